@@ -1,0 +1,70 @@
+"""MultiSWAG: an equally weighted mixture of members' posteriors."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
+
+import torch
+from torch import Tensor, nn
+
+from members.draws import average_draws, draw_seeds
+from members.errors import InputError
+from members.models import Batch, Inputs, in_batches
+from members.posterior import Posterior
+from members.prediction import Average, Prediction
+
+
+class Mixture:
+    """Members are posteriors, or paths of saved ones, which are loaded one at a time."""
+
+    def __init__(self, posteriors: Iterable[Posterior | str | PathLike[str]]) -> None:
+        if isinstance(posteriors, Posterior | str | PathLike):
+            raise InputError("a mixture takes a list of posteriors or of paths, not a single one")
+        self._members = list(posteriors)
+        if not self._members:
+            raise InputError("a mixture needs at least one posterior")
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, index: int) -> Posterior:
+        member = self._members[index]
+        return member if isinstance(member, Posterior) else Posterior.load(member)
+
+    def __iter__(self) -> Iterator[Posterior]:
+        return (self[index] for index in range(len(self)))
+
+    def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
+        """The log of the mean of the members' densities."""
+        densities = torch.stack([member.log_prob(weights, scale) for member in self])
+        return densities.logsumexp(dim=0) - math.log(len(self))
+
+    def predict(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        samples: int = 30,
+        bn_data: Iterable[Batch] | None = None,
+        seed: int = 0,
+        *,
+        scale: float | None = None,
+        batch_size: int | None = None,
+    ) -> Prediction:
+        """Average the class probabilities of `samples` draws from each member.
+
+        `model` lends its architecture and device, and is left as it was. `inputs` is a tensor, a
+        tuple or a dict of keyword arguments; it passes in one piece unless `batch_size` cuts it
+        along the first dimension. A model with batch norm needs `bn_data`: `(inputs, targets)`
+        batches of training data.
+        """
+        if samples < 1:
+            raise InputError(f"samples must be 1 or more; got {samples}")
+        if isinstance(bn_data, Iterator):
+            bn_data = list(bn_data)
+        batches = [inputs] if batch_size is None else in_batches(inputs, batch_size)
+        average = Average()
+        for index, member in enumerate(self):
+            seeds = draw_seeds(seed, index, range(samples if member.variance else 1))
+            average.add(average_draws(model, member, batches, seeds, scale, bn_data))
+        precision = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+        return average.result().to(precision)

@@ -1,0 +1,161 @@
+"""How any `nn.Module` is called, and how its tensors are named, read and set."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from members.errors import InputError
+from members.files import Tensors
+
+# A tensor, a tuple of positional arguments or a dict of keyword arguments.
+Inputs = Any
+Batch = tuple[Inputs, Tensor]
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The network inside `torch.compile` and data-parallel wrappers."""
+    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return unwrap(model.module)
+    compiled = model._modules.get("_orig_mod")
+    return model if compiled is None else unwrap(compiled)
+
+
+def plain_name(name: str) -> str:
+    """A name as it is when no submodule is compiled."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def parameters_of(model: nn.Module) -> Tensors:
+    """Parameters by name. A tied parameter appears once, under the name declared first."""
+    return {plain_name(name): value for name, value in unwrap(model).named_parameters()}
+
+
+def buffers_of(model: nn.Module) -> Tensors:
+    """The buffers that belong in a checkpoint, by name."""
+    model = unwrap(model)
+    kept = model.state_dict().keys()
+    return {plain_name(name): value for name, value in model.named_buffers() if name in kept}
+
+
+def modules_of(model: nn.Module) -> dict[str, nn.Module]:
+    """Modules by name; the model itself is named ""."""
+    return {plain_name(name): module for name, module in unwrap(model).named_modules()}
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next(model.parameters()).device
+
+
+def cpu_copy(tensors: Mapping[str, Tensor]) -> Tensors:
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def check_match(
+    expected: Mapping[str, Tensor], given: Mapping[str, Tensor], owner: str, other: str
+) -> None:
+    """Refuse unless `owner`'s tensors and `other`'s have the same names and shapes."""
+    problems = [f"'{name}' is missing from {other}" for name in expected if name not in given]
+    problems += [f"'{name}' is missing from {owner}" for name in given if name not in expected]
+    problems += [
+        f"'{name}' has shape {list(tensor.shape)} in {owner} and {list(given[name].shape)} in {other}"
+        for name, tensor in expected.items()
+        if name in given and tensor.shape != given[name].shape
+    ]
+    if problems:
+        more = f" (and {len(problems) - 1} more differences)" if len(problems) > 1 else ""
+        raise InputError(f"{other} does not match {owner}: {problems[0]}{more}")
+
+
+@torch.no_grad()
+def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    """Copy each value into the target of the same name, which keeps ties, types and devices."""
+    for name, value in values.items():
+        targets[name].copy_(value)
+
+
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
+    """Set every parameter and buffer from `weights`, which `source` names in an error."""
+    targets = parameters_of(model) | buffers_of(model)
+    check_match(targets, weights, "the model", source)
+    assign(targets, weights)
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode without gradients; each module gets its own mode back."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes.items():
+            module.training = training
+
+
+@contextmanager
+def borrowed(model: nn.Module) -> Iterator[None]:
+    """Like `evaluating`, and every parameter and buffer gets its value back too."""
+    saved = cpu_copy(dict(chain(model.named_parameters(), model.named_buffers())))
+    try:
+        with evaluating(model):
+            yield
+    finally:
+        assign(dict(chain(model.named_parameters(), model.named_buffers())), saved)
+
+
+def forward(model: nn.Module, inputs: Inputs) -> Tensor:
+    """The model's logits, whether it returns them bare or as `logits` of an object or dict."""
+    if isinstance(inputs, Mapping):
+        output = model(**inputs)
+    elif isinstance(inputs, tuple | list):
+        output = model(*inputs)
+    else:
+        output = model(inputs)
+    if isinstance(output, Tensor | fx.Proxy):
+        return output  # type: ignore[return-value]
+    logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)
+    if logits is None:
+        raise InputError(
+            f"the model returned a {type(output).__name__}; it must return a tensor of logits, or "
+            "an object with `.logits`"
+        )
+    return logits
+
+
+def to_device(inputs: Inputs, device: torch.device) -> Inputs:
+    plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), plain)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def cloned(value: Any) -> Any:
+    """A copy that a model may change in place."""
+    return tree_map_only(Tensor, Tensor.clone, value)
+
+
+def in_batches(inputs: Inputs, size: int) -> list[Inputs]:
+    """Cut every tensor in `inputs` along its first dimension."""
+    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    lengths = {len(tensor) for tensor in tensors_in(inputs)}
+    if size < 1 or len(lengths) != 1:
+        raise InputError(
+            f"batch_size must be 1 or more, with inputs of one length; got {size} and lengths "
+            f"{sorted(lengths)}"
+        )
+
+    def rows(start: int) -> Inputs:
+        return tree_map_only(Tensor, lambda tensor: tensor[start : start + size], inputs)
+
+    return [rows(start) for start in range(0, lengths.pop(), size)]

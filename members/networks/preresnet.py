@@ -1,0 +1,60 @@
+"""Pre-activation residual networks for small images."""
+
+from torch import Tensor, nn
+from torch.nn.functional import relu
+
+
+def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
+
+
+class Block(nn.Module):
+    """Two 3×3 convolutions, or a bottleneck of 1×1, 3×3 and 1×1, each after batch norm and ReLU."""
+
+    def __init__(self, inputs: int, width: int, stride: int, bottleneck: bool) -> None:
+        super().__init__()
+        self.bottleneck = bottleneck
+        self.outputs = 4 * width if bottleneck else width
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = _conv(inputs, width, 1) if bottleneck else _conv(inputs, width, 3, stride)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv2 = _conv(width, width, 3, stride if bottleneck else 1)
+        if bottleneck:
+            self.bn3 = nn.BatchNorm2d(width)
+            self.conv3 = _conv(width, self.outputs, 1)
+        same = stride == 1 and inputs == self.outputs
+        self.shortcut = nn.Identity() if same else _conv(inputs, self.outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.conv1(relu(self.bn1(x), inplace=True))
+        y = self.conv2(relu(self.bn2(y), inplace=True))
+        if self.bottleneck:
+            y = self.conv3(relu(self.bn3(y), inplace=True))
+        return y + self.shortcut(x)
+
+
+class PreResNet(nn.Module):
+    """Three stages of width 16, 32 and 64. From depth 56 on, the blocks are bottlenecks."""
+
+    def __init__(self, depth: int, shape: tuple[int, int, int], classes: int) -> None:
+        super().__init__()
+        bottleneck = depth >= 56
+        blocks = (depth - 2) // (9 if bottleneck else 6)
+        self.conv1 = _conv(shape[0], 16, 3)
+        channels, stages = 16, []
+        for width, stride in ((16, 1), (32, 2), (64, 2)):
+            stage = nn.Sequential()
+            for index in range(blocks):
+                block = Block(channels, width, stride if index == 0 else 1, bottleneck)
+                channels = block.outputs
+                stage.append(block)
+            stages.append(stage)
+        self.layer1, self.layer2, self.layer3 = stages
+        self.bn = nn.BatchNorm2d(channels)
+        self.fc = nn.Linear(channels, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.layer3(self.layer2(self.layer1(self.conv1(x))))
+        return self.fc(relu(self.bn(x), inplace=True).mean(dim=(2, 3)))

@@ -1,0 +1,149 @@
+"""One member's distribution over weights: a low-rank plus diagonal Gaussian."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from members import files
+from members.errors import InputError
+from members.files import Tensors
+from members.models import buffers_of, check_match, cpu_copy, parameters_of
+from members.seeds import derive_seed
+
+
+def default_scale(rank: int) -> float:
+    """One half where two estimates of the covariance are added, one for the diagonal alone."""
+    return 0.5 if rank else 1.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """N(mean, scale · (diag(variance) + D Dᵀ / (k − 1))), with D's k columns in `deviations`.
+
+    Only parameters named in `variance` are sampled; the others are the trunk and stay at `mean`.
+    With none named, the posterior is one stored set of weights. `stale_norms` names the
+    batch-norm layers whose statistics must be computed anew for each draw.
+    """
+
+    mean: Tensors
+    buffers: Tensors
+    variance: Tensors = field(default_factory=dict)
+    deviations: Tensors = field(default_factory=dict)
+    stale_norms: tuple[str, ...] = ()
+    snapshots: int = 1
+
+    def __repr__(self) -> str:
+        sampled, weights = (sum(map(torch.numel, d.values())) for d in (self.variance, self.mean))
+        return (
+            f"Posterior({sampled:,} of {weights:,} weights sampled, rank {self.rank}, "
+            f"{self.snapshots} snapshots)"
+        )
+
+    @classmethod
+    def from_model(cls, model: nn.Module) -> Self:
+        """All mass on the model as it stands: a deep ensemble's member."""
+        return cls(cpu_copy(parameters_of(model)), cpu_copy(buffers_of(model)))
+
+    def at_mean(self) -> Self:
+        """All mass on the mean: SWA."""
+        return replace(self, variance={}, deviations={})
+
+    @property
+    def rank(self) -> int:
+        """The number of deviation columns held."""
+        return max(map(len, self.deviations.values()), default=0)
+
+    def sample(
+        self, generator: torch.Generator | None = None, scale: float | None = None
+    ) -> Tensors:
+        """Every parameter by name: `mean + √scale · (σ ⊙ z₁ + D z₂ / √(k − 1))`."""
+        device = generator.device if generator else None
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        branch = self.sample_branch(seed, scale)
+        return {
+            name: branch[name] if name in branch else mean.clone()
+            for name, mean in self.mean.items()
+        }
+
+    def sample_branch(self, seed: int, scale: float | None) -> Tensors:
+        # z₁ is seeded by tensor name and z₂ is a prefix of one stream, so that posteriors which
+        # differ only in rank or branchout meet the same random numbers.
+        root = math.sqrt(self._scale(scale))
+        z2 = torch.from_numpy(np.random.default_rng(seed).standard_normal(self.rank))
+        z2 /= math.sqrt(self._divisor)
+        weights = {}
+        for name, variance in self.variance.items():
+            generator = torch.Generator().manual_seed(derive_seed(seed, name))
+            z1 = torch.randn(variance.shape, generator=generator, dtype=variance.dtype)
+            low_rank = torch.tensordot(z2.to(variance.dtype), self.deviations[name], dims=1)
+            weights[name] = self.mean[name] + root * (variance.sqrt() * z1 + low_rank)
+        return weights
+
+    def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
+        """The log density, in float64, of the weights that vary.
+
+        The trunk, and any weight whose variance is zero, have no density and are left out.
+        """
+        scale = self._scale(scale)
+        given = {name: weights[name] for name in self.variance if name in weights}
+        check_match(self.variance, given, "the posterior", "the weights")
+        if scale == 0 or not any(variance.any() for variance in self.variance.values()):
+            raise InputError("this posterior has no density: its variance or the scale is zero")
+
+        def flat(tensors: Mapping[str, Tensor]) -> Tensor:
+            return torch.cat([tensors[name].reshape(-1).cpu() for name in self.variance]).double()
+
+        variance = flat(self.variance)
+        moved = variance > 0
+        # A column of zeros stands in for rank 0, and changes nothing otherwise.
+        columns = [torch.zeros_like(variance)] + [
+            flat({name: d[column] for name, d in self.deviations.items()})
+            for column in range(self.rank)
+        ]
+        gaussian = torch.distributions.LowRankMultivariateNormal(
+            flat(self.mean)[moved],
+            cov_factor=torch.stack(columns, dim=1)[moved] * math.sqrt(scale / self._divisor),
+            cov_diag=variance[moved] * scale,
+        )
+        return gaussian.log_prob(flat(given)[moved])
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, whole or not at all."""
+        files.write_whole(Path(path), self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        groups = {
+            "mean": self.mean,
+            "buffers": self.buffers,
+            "variance": self.variance,
+            "deviations": self.deviations,
+        }
+        facts = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
+        return files.encode("posterior", groups, facts)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str], model: nn.Module | None = None) -> Self:
+        """Read a saved posterior, running no code. With `model`, refuse another architecture's."""
+        groups, facts = files.read(Path(path), "posterior")
+        if model is not None:
+            expected = parameters_of(model) | buffers_of(model)
+            check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
+        return cls(**groups, stale_norms=tuple(facts["stale_norms"]), snapshots=facts["snapshots"])
+
+    @property
+    def _divisor(self) -> int:
+        return max(self.rank - 1, 1)
+
+    def _scale(self, scale: float | None) -> float:
+        if scale is None:
+            return default_scale(self.rank)
+        if not 0 <= scale < math.inf:
+            raise InputError(f"scale must be a finite number, 0 or more; got {scale}")
+        return scale

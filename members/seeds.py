@@ -1,0 +1,30 @@
+"""Random streams named by their purpose, so that no result depends on the order of work."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+
+def derive_seed(*path: int | str) -> int:
+    """A 63-bit seed for a path such as `(seed, "draw", member, draw)`."""
+    digest = hashlib.blake2b("/".join(map(str, path)).encode(), digest_size=8).digest()
+    return int.from_bytes(digest, "big") >> 1
+
+
+def seeded_generator(*path: int | str) -> torch.Generator:
+    """A CPU generator for that path."""
+    return torch.Generator().manual_seed(derive_seed(*path))
+
+
+@contextmanager
+def global_seed(*path: int | str, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators, which dropout and initialisers use, then put them back."""
+    gpus = [device] if device is not None and device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        seed = derive_seed(*path)
+        torch.default_generator.manual_seed(seed)
+        for gpu in gpus:
+            torch.cuda.default_generators[gpu.index or 0].manual_seed(seed)
+        yield

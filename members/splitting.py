@@ -1,0 +1,115 @@
+"""Cut a network into a trunk and a branch that share its modules, by `torch.fx` tracing."""
+
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from members.models import Inputs, cloned, forward, parameters_of
+
+
+@dataclass(frozen=True)
+class Split:
+    """`branch(trunk(inputs))` gives the model's logits; the trunk uses no sampled weight."""
+
+    trunk: Callable[[Inputs], Any]
+    branch: Callable[[Any], Tensor]
+    trunk_modules: frozenset[nn.Module] = frozenset()
+
+
+class Tracer(fx.Tracer):
+    """Keeps batch norm and its subclasses whole, so that a refresh can switch their mode."""
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return isinstance(m, _BatchNorm) or super().is_leaf_module(m, module_qualified_name)
+
+
+def parameters_used(root: nn.Module, node: fx.Node) -> list[Tensor]:
+    if node.op == "call_module":
+        return list(root.get_submodule(str(node.target)).parameters())
+    if node.op == "get_attr":
+        return [weight for name, weight in root.named_parameters() if name == node.target]
+    return []
+
+
+def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) -> Split:
+    """Split a model in evaluation mode before its first use of a `sampled` parameter.
+
+    The halves are checked against the whole on `examples`. Where they cannot stand in for it,
+    this warns and the branch is the whole network.
+    """
+    whole = Split(trunk=lambda inputs: inputs, branch=partial(forward, model))
+    weights = parameters_of(model)
+    if len(sampled) in (0, len(weights)):
+        return whole
+    try:
+        halves = _cut(_Caller(model, examples[0]), {id(weights[name]) for name in sampled})
+        for inputs in examples:
+            found = halves.branch(cloned(halves.trunk(cloned(inputs))))
+            if not torch.allclose(found, whole.branch(cloned(inputs)), atol=1e-5, equal_nan=True):
+                raise ValueError("its traced graph gives other outputs")
+    except Exception as error:  # Tracing runs the user's code on proxies, which can raise anything.
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"{type(model).__name__} cannot be split at the branchout ({reason}), so its trunk "
+            "runs again for each draw: the results are the same, but slower",
+            stacklevel=2,
+        )
+        return whole
+    return halves
+
+
+class _Caller(nn.Module):
+    """Gives the traced model one argument, shaped like the example, and one result."""
+
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        super().__init__()
+        self.model = model
+        self.example = [example]
+
+    def forward(self, inputs: Any) -> Tensor:
+        example = self.example[0]
+        if isinstance(example, dict):
+            inputs = {k: None if v is None else inputs[k] for k, v in example.items()}
+        elif isinstance(example, tuple | list):
+            inputs = [None if v is None else inputs[i] for i, v in enumerate(example)]
+        return forward(self.model, inputs)
+
+
+def _cut(root: nn.Module, sampled: set[int]) -> Split:
+    nodes = list(Tracer().trace(root).nodes)
+    cut = next(
+        (i for i, n in enumerate(nodes) if sampled & set(map(id, parameters_used(root, n)))),
+        len(nodes) - 1,
+    )
+    before, after = nodes[:cut], nodes[cut:]
+    trunk_modules = _modules_called(root, before)
+    if any(isinstance(m, _BatchNorm) for m in trunk_modules & _modules_called(root, after)):
+        raise ValueError("one batch-norm layer runs on both sides")
+
+    later = set(after)
+    needed = [node for node in before if later.intersection(node.users)]
+    crossing = [node for node in needed if node.op != "get_attr"]
+
+    trunk = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in before:
+        copies[node] = trunk.node_copy(node, copies.__getitem__)
+    trunk.output(tuple(copies[node] for node in crossing))
+
+    branch = fx.Graph()
+    copies = {node: branch.placeholder(f"feature_{i}") for i, node in enumerate(crossing)}
+    for node in [*(node for node in needed if node.op == "get_attr"), *after]:
+        copies[node] = branch.node_copy(node, copies.__getitem__)
+    run_branch = fx.GraphModule(root, branch)
+    return Split(fx.GraphModule(root, trunk), lambda found: run_branch(*found), trunk_modules)
+
+
+def _modules_called(root: nn.Module, nodes: list[fx.Node]) -> frozenset[nn.Module]:
+    called = [root.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
+    return frozenset(module for leaf in called for module in leaf.modules())

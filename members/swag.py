@@ -1,0 +1,181 @@
+"""Collect a SWAG posterior from inside any training loop."""
+
+from collections.abc import Iterable
+from numbers import Integral
+from typing import Any, get_args
+
+import psutil
+import torch
+from torch import nn
+
+from members import branching
+from members.batchnorm import trained_norms
+from members.errors import DivergedError, InputError
+from members.files import Groups, Tensors
+from members.models import (
+    Inputs,
+    buffers_of,
+    check_match,
+    cpu_copy,
+    device_of,
+    parameters_of,
+    unwrap,
+)
+from members.moments import Centre, Moments
+from members.posterior import Posterior
+
+
+class SWAG:
+    """Call `collect()` at each snapshot of a constant-rate tail, then `posterior()`.
+
+    `rank` is the number of recent snapshots kept; 0 gives diagonal SWAG. With a `branchout`,
+    only that module and what runs after it are sampled. The order of execution comes from
+    `example_inputs`, else from tracing, else from the model's next forward pass. `centre` picks
+    the mean that deviations are taken from: the "final" one, or the "running" one at each snapshot.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        rank: int = 20,
+        branchout: str | None = None,
+        *,
+        centre: Centre = "final",
+        example_inputs: Inputs = None,
+    ) -> None:
+        if not isinstance(rank, Integral) or rank < 0:
+            raise InputError(f"rank must be a whole number, 0 or more; got {rank!r}")
+        if centre not in get_args(Centre):
+            raise InputError(f"centre must be one of {get_args(Centre)}; got {centre!r}")
+        self._model = unwrap(model)
+        self._rank = int(rank)
+        self._branchout = branchout
+        self._centre = centre
+        self._moments: Moments | None = None
+        self._buffers: Tensors = {}
+        self._inputs = example_inputs
+        if branchout is None:
+            self._start(parameters_of(model))
+        elif example_inputs is not None:
+            self._start(branching.observed_order(model, example_inputs).branch(branchout))
+        elif (order := branching.traced_order(model)) and branchout in order.points:
+            self._start(order.branch(branchout))
+        else:
+            branching.check_point(branchout, branching.weighted_modules(model))
+            self._watch = model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True)
+
+    @property
+    def snapshots(self) -> int:
+        return self._moments.count if self._moments else 0
+
+    def collect(self) -> None:
+        """Take the model's present weights as one snapshot."""
+        self._started().update(parameters_of(self._model))
+        self._buffers = {name: b.detach().clone() for name, b in buffers_of(self._model).items()}
+
+    def posterior(self) -> Posterior:
+        """The Gaussian fitted so far, as a copy on the CPU."""
+        if self.snapshots < 2:
+            raise InputError(
+                f"a posterior needs at least 2 snapshots and has {self.snapshots}: call collect() "
+                "as training goes on"
+            )
+        moments = self._started()
+        posterior = Posterior(
+            mean=cpu_copy(moments.mean),
+            buffers=cpu_copy(self._buffers),
+            variance=moments.variance(),
+            deviations=moments.deviations(),
+            stale_norms=tuple(trained_norms(self._model)),
+            snapshots=moments.count,
+        )
+        for name, value in [*posterior.mean.items(), *posterior.variance.items()]:
+            if not value.isfinite().all():
+                raise DivergedError(f"snapshots of '{name}' are not finite: training diverged")
+        return posterior
+
+    def state_dict(self) -> Tensors:
+        """Everything collected so far, as named tensors to keep in a checkpoint."""
+        groups = self._moments.state() | {"buffers": self._buffers} if self._moments else {}
+        state = {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
+        # `recent` is stacked afresh; the rest would change under the caller at the next snapshot.
+        live = {key: tensor for key, tensor in state.items() if not key.startswith("recent/")}
+        return state | cpu_copy(live)
+
+    def load_state_dict(self, state: Tensors) -> None:
+        """Go on from a `state_dict()` of a SWAG with the same model and settings."""
+        groups: Groups = {group: {} for group in ("count", "mean", "squares", "recent", "buffers")}
+        for key, tensor in state.items():
+            group, _, name = key.partition("/")
+            if group not in groups:
+                raise InputError(f"this is not the state of a SWAG: it holds '{key}'")
+            groups[group][name] = tensor
+        weights = parameters_of(self._model)
+        if groups["mean"]:
+            check_match(weights, groups["mean"], "the model", "the state")
+            self._check_settings(groups, weights)
+            self._start(groups["squares"]).restore(groups, weights)
+        elif self._moments:
+            self._start(self._moments.branch)
+        self._buffers = cpu_copy(groups["buffers"])
+
+    def _check_settings(self, state: Groups, weights: Tensors) -> None:
+        if self._moments:
+            branch = {name: weights[name] for name in self._moments.branch}
+            check_match(branch, state["squares"], "this branchout", "the state")
+        held = max(map(len, state["recent"].values()))
+        if held != min(self._rank, int(state["count"]["count"])):
+            raise InputError(f"the state holds {held} snapshots, which is not rank {self._rank}")
+
+    def _keep_inputs(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._inputs = branching.Call(args, kwargs)
+        self._watch.remove()
+
+    def _started(self) -> Moments:
+        if self._moments:
+            return self._moments
+        if self._inputs is None or self._branchout is None:
+            raise InputError(
+                f"the order of execution, which places branchout '{self._branchout}', is not known "
+                "yet: run the model once before collect(), or give SWAG example_inputs"
+            )
+        order = branching.observed_order(self._model, self._inputs)
+        return self._start(order.branch(self._branchout))
+
+    def _start(self, branch: Iterable[str]) -> Moments:
+        names = sampled_names(self._model, branch)
+        device = device_of(self._model)
+        memory = (
+            torch.cuda.get_device_properties(device).total_memory
+            if device.type == "cuda"
+            else psutil.virtual_memory().total
+        )
+        check_memory(summary_bytes(self._model, names, self._rank), memory, self._rank)
+        self._inputs = None
+        self._moments = Moments(dict.fromkeys(names), self._rank, self._centre)
+        return self._moments
+
+
+def sampled_names(model: nn.Module, branch: Iterable[str]) -> list[str]:
+    """The branch without its frozen parameters."""
+    weights = parameters_of(model)
+    names = [name for name in branch if weights[name].requires_grad]
+    if not names:
+        raise InputError(
+            "there is nothing to sample: the branch's weights are all frozen, or tied to the trunk"
+        )
+    return names
+
+
+def summary_bytes(model: nn.Module, sampled: Iterable[str], rank: int) -> int:
+    """The size of a posterior: a mean for all weights, and rank + 1 more values for the branch."""
+    sizes = {name: w.numel() * max(w.element_size(), 4) for name, w in parameters_of(model).items()}
+    return sum(sizes.values()) + (rank + 1) * sum(sizes[name] for name in sampled)
+
+
+def check_memory(needed: int, memory: int, rank: int) -> None:
+    if needed > memory:
+        raise InputError(
+            f"SWAG at rank {rank} needs {needed / 1e9:,.1f} GB and there is {memory / 1e9:,.1f} GB "
+            "of memory: choose a lower rank or a later branchout"
+        )

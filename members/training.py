@@ -1,0 +1,202 @@
+"""The one training loop. It can stop after any step and go on to the same weights."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from members.batchnorm import frozen_norms
+from members.errors import DivergedError, InputError
+from members.files import Groups
+from members.models import (
+    Batch,
+    buffers_of,
+    cpu_copy,
+    device_of,
+    forward,
+    load_weights,
+    parameters_of,
+    to_device,
+)
+from members.schedules import Schedule
+from members.seeds import derive_seed, global_seed
+from members.swag import SWAG
+
+Optimizer = Literal["sgd", "adam", "adamw"]
+
+
+class Epochs(Protocol):
+    """Training data whose batches are decided by a seed."""
+
+    def __len__(self) -> int: ...
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One phase of training. `first_epoch` counts the epochs of the phases before it."""
+
+    epochs: int
+    schedule: Schedule
+    optimizer: Optimizer = "sgd"
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    first_epoch: int = 0
+    snapshot_every: int | None = None
+
+    def snapshots(self, batches: int) -> int:
+        """How many snapshots this gives at `batches` an epoch. Fewer than two are refused."""
+        count = self.epochs * batches // (self.snapshot_every or batches)
+        if count < 2:
+            raise InputError(
+                f"SWAG needs at least 2 snapshots, and {self.epochs} epoch(s) of {batches} batches "
+                f"with a snapshot every {self.snapshot_every or batches} batches give {count}: "
+                "train longer or take snapshots more often"
+            )
+        return count
+
+
+class Step(NamedTuple):
+    """`epoch` counts from 1. `loss` is the epoch's mean, known at its last step only."""
+
+    epoch: int
+    lr: float
+    loss: float | None
+
+
+class Trainer:
+    """Runs a recipe, taking snapshots for `swag` if it is given.
+
+    Batches and dropout are seeded from the step's number, so the state holds no generator.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Epochs,
+        recipe: Recipe,
+        seed: int,
+        *,
+        swag: SWAG | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
+        autocast: bool = False,
+    ) -> None:
+        if swag:
+            recipe.snapshots(len(data))
+        self.model = model
+        self.data = data
+        self.recipe = recipe
+        self.seed = seed
+        self.swag = swag
+        self.loss = loss
+        self.autocast = autocast
+        self.step = 0
+        self.total_steps = recipe.epochs * len(data)
+        self._device = device_of(model)
+        self._weights = {n: w for n, w in parameters_of(model).items() if w.requires_grad}
+        self._optimizer = _optimizer(list(self._weights.values()), recipe)
+        self._epoch_loss = torch.zeros((), device=self._device)
+        self._first_loss = torch.full((), math.nan, device=self._device)
+
+    def steps(self) -> Iterator[Step]:
+        """Train to the end, yielding after each step. Only an epoch's end waits for the device."""
+        batches = len(self.data)
+        self._train_mode()
+        while self.step < self.total_steps:
+            epoch, start = divmod(self.step, batches)
+            seed = derive_seed(self.seed, "epoch", self.recipe.first_epoch + epoch)
+            for batch in self.data.epoch(seed, start):
+                if not self.model.training:
+                    self._train_mode()
+                lr = self.recipe.schedule(self.step / self.total_steps)
+                with global_seed(seed, self.step % batches, device=self._device):
+                    self._descend(*to_device(batch, self._device), lr)
+                self.step += 1
+                if self.swag and self.step % (self.recipe.snapshot_every or batches) == 0:
+                    self.swag.collect()
+                yield Step(epoch + 1, lr, None if self.step % batches else self._end_epoch())
+
+    def state(self) -> Groups:
+        """A copy, on the CPU, of all that `restore` or `fork` needs."""
+        optimizer = {
+            f"{key}/{name}": value
+            for name, weight in self._weights.items()
+            for key, value in self._optimizer.state.get(weight, {}).items()
+        }
+        loop = {
+            "step": torch.tensor(self.step),
+            "epoch_loss": self._epoch_loss,
+            "first_loss": self._first_loss,
+        }
+        return {
+            "model": cpu_copy(parameters_of(self.model) | buffers_of(self.model)),
+            self.recipe.optimizer: cpu_copy(optimizer),
+            "loop": cpu_copy(loop),
+            "swag": self.swag.state_dict() if self.swag else {},
+        }
+
+    def fork(self, state: Groups) -> None:
+        """Start where another phase ended. Its optimiser's state is kept if the kind is the same."""
+        load_weights(self.model, state["model"], "the checkpoint")
+        self._first_loss.copy_(state["loop"]["first_loss"])
+        saved: dict[int, dict[str, Tensor]] = {}
+        positions = {name: index for index, name in enumerate(self._weights)}
+        for entry, value in state.get(self.recipe.optimizer, {}).items():
+            key, _, name = entry.partition("/")
+            # The weight's own memory layout, or rounding would differ from an unbroken run's.
+            like = value if key == "step" else self._weights[name]
+            saved.setdefault(positions[name], {})[key] = torch.empty_like(like).copy_(value)
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": saved})
+
+    def restore(self, state: Groups) -> None:
+        """Go on from this phase's own `state()`."""
+        self.fork(state)
+        self.step = int(state["loop"]["step"])
+        self._epoch_loss.copy_(state["loop"]["epoch_loss"])
+        if self.swag:
+            self.swag.load_state_dict(state["swag"])
+
+    def _train_mode(self) -> None:
+        self.model.train()
+        for norm in frozen_norms(self.model):
+            norm.eval()
+
+    def _descend(self, inputs: object, targets: Tensor, lr: float) -> None:
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self.autocast):
+            loss = self.loss(forward(self.model, inputs), targets)
+        self._optimizer.zero_grad()
+        loss.backward()
+        if self.recipe.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self._weights.values(), self.recipe.clip_norm)
+        self._optimizer.step()
+        self._epoch_loss += loss.detach()
+        if self.step == 0:
+            self._first_loss = self._first_loss.where(~self._first_loss.isnan(), loss.detach())
+
+    def _end_epoch(self) -> float:
+        loss, first = float(self._epoch_loss) / len(self.data), float(self._first_loss)
+        self._epoch_loss.zero_()
+        # A loss can run away and stay finite. It may spike and recover, so only the end counts.
+        ran_away = self.step == self.total_steps and loss > first + max(abs(first), 1)
+        finite = torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all()
+        if ran_away or not math.isfinite(loss) or not finite:
+            raise DivergedError(
+                f"training diverged in epoch {self.step // len(self.data)} (the loss went from "
+                f"{first:.3g} to {loss:.3g}{'' if finite else ', and weights are not finite'})"
+            )
+        return loss
+
+
+def _optimizer(weights: list[Tensor], recipe: Recipe) -> torch.optim.Optimizer:
+    decay = recipe.weight_decay
+    if recipe.optimizer == "sgd":
+        return torch.optim.SGD(weights, momentum=recipe.momentum, weight_decay=decay)
+    adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[recipe.optimizer]
+    return adam(weights, betas=(recipe.momentum, 0.999), weight_decay=decay)
