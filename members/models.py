@@ -65,7 +65,7 @@ def check_match(
     problems = [f"'{name}' is missing from {other}" for name in expected if name not in given]
     problems += [f"'{name}' is missing from {owner}" for name in given if name not in expected]
     problems += [
-        f"'{name}' has shape {list(tensor.shape)} in {owner} and {list(given[name].shape)} in {other}"
+        f"'{name}' is {list(tensor.shape)} in {owner} and {list(given[name].shape)} in {other}"
         for name, tensor in expected.items()
         if name in given and tensor.shape != given[name].shape
     ]

@@ -141,7 +141,7 @@ class Trainer:
         }
 
     def fork(self, state: Groups) -> None:
-        """Start where another phase ended. Its optimiser's state is kept if the kind is the same."""
+        """Start where another phase ended. An optimiser of the same kind keeps its state."""
         load_weights(self.model, state["model"], "the checkpoint")
         self._first_loss.copy_(state["loop"]["first_loss"])
         saved: dict[int, dict[str, Tensor]] = {}

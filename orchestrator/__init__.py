@@ -1,0 +1,19 @@
+"""MultiSWAG experiments on Ray. The names exported here are public."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from orchestrator.settings import Experiment
+    from orchestrator.workflow import run
+
+__all__ = ["Experiment", "run"]
+
+_HOMES = {"Experiment": "orchestrator.settings", "run": "orchestrator.workflow"}
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `multiswag --help` does not wait for PyTorch.
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

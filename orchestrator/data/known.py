@@ -1,0 +1,112 @@
+"""Data sets known by name: scikit-learn's digits and six of torchvision's."""
+
+import os
+import pickle
+import tempfile
+import zlib
+from pathlib import Path
+from tarfile import TarError
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from members.errors import InputError
+from members.images import Augment
+from orchestrator.data.source import Pool, Source
+
+_IDX = tuple(
+    f"{split}-{part}-ubyte.gz"
+    for split in ("train", "t10k")
+    for part in ("images-idx3", "labels-idx1")
+)
+
+
+class Known(NamedTuple):
+    """torchvision's class, the folder it reads under its root, and the archives it comes in."""
+
+    loader: str
+    folder: str
+    archives: tuple[str, ...]
+    augment: Augment = "crop_flip"
+    named_splits: bool = False
+
+
+TORCHVISION_SETS = {
+    "mnist": Known("MNIST", "MNIST/raw", _IDX, "crop"),
+    "fashion_mnist": Known("FashionMNIST", "FashionMNIST/raw", _IDX),
+    "cifar10": Known("CIFAR10", "cifar-10-batches-py", ("cifar-10-python.tar.gz",)),
+    "cifar100": Known("CIFAR100", "cifar-100-python", ("cifar-100-python.tar.gz",)),
+    "svhn": Known("SVHN", "", (), "crop", named_splits=True),
+    "stl10": Known("STL10", "stl10_binary", ("stl10_binary.tar.gz",), named_splits=True),
+}
+
+
+def digits() -> Source:
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    pixels = np.round(bunch.images * (255 / 16)).astype(np.uint8)
+    return Source([str(n) for n in bunch.target_names], 1, 8, "none", _pool(pixels, bunch.target))
+
+
+def torchvision_set(name: str, root: Path | None) -> Source:
+    """Download to the cache; or, given a `root`, read from it with no download and no write."""
+    known = TORCHVISION_SETS[name]
+    if root is not None and not root.is_dir():
+        raise InputError(f"data.root: {root} is not a folder")
+    try:
+        if root is None:
+            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+            return _read(known, cache / "multiswag", download=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            return _read(known, _arranged(known, root, Path(scratch)), download=False)
+    except (RuntimeError, OSError, EOFError, TarError, zlib.error, pickle.PickleError) as error:
+        cause = " ".join(str(error).split()).partition(" You can use download")[0]
+        if root is None:
+            raise InputError(
+                f"data.source: {name} could not be downloaded ({cause}); set data.root to a folder "
+                "that holds its files"
+            ) from error
+        wanted = ", ".join(known.archives) or "train_32x32.mat, test_32x32.mat"
+        raise InputError(
+            f"data.root: {root} does not hold {name} ({cause}); it needs {wanted}, packed or not"
+        ) from error
+
+
+def _arranged(known: Known, root: Path, scratch: Path) -> Path:
+    """A folder laid out as torchvision expects, whether `root` is that or holds the bare files."""
+    from torchvision.datasets.utils import extract_archive
+
+    if (root / known.folder).is_dir():
+        return root
+    folder = scratch / known.folder
+    folder.parent.mkdir(exist_ok=True)
+    if not all((root / archive).is_file() for archive in known.archives):
+        folder.symlink_to(root)
+        return scratch
+    folder.mkdir()
+    for archive in known.archives:
+        extract_archive(root / archive, scratch if ".tar" in archive else folder)
+    return scratch
+
+
+def _read(known: Known, root: Path, download: bool) -> Source:
+    from torchvision import datasets
+
+    pools = []
+    for split in ("train", "test"):
+        which = {"split": split} if known.named_splits else {"train": split == "train"}
+        found = getattr(datasets, known.loader)(root, download=download, **which)
+        pixels = np.asarray(found.data)
+        if known.named_splits:
+            pools.append(_pool(pixels.transpose(0, 2, 3, 1), found.labels))
+        else:
+            pools.append(_pool(pixels, found.targets))
+    first = pools[0].image(0)
+    classes = list(getattr(found, "classes", "0123456789"))
+    return Source(classes, len(first.getbands()), first.width, known.augment, *pools)
+
+
+def _pool(pixels: Any, labels: Any) -> Pool:
+    return Pool(np.asarray(labels).astype(np.int64), lambda row: Image.fromarray(pixels[row]))

@@ -1,0 +1,103 @@
+"""An embedded Ray that listens on loopback alone, contacts nobody and leaves no process."""
+
+import logging
+import os
+import secrets
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib import reload
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import psutil
+
+PRIVATE = {
+    # No look-up of this machine's address through a public DNS server, and loopback sockets only.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Without this, Ray reports that reports are off.
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    # Under `uv run`, Ray would upload the working directory and install everything again.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "RAY_AUTH_MODE": "token",
+}
+
+
+def connected() -> bool:
+    """Whether the caller has a Ray of its own."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@contextmanager
+def ray_session(**options: Any) -> Iterator[None]:
+    """Use the caller's Ray, or else embed one for the block. `options` go to `ray.init`."""
+    if connected():
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="multiswag-") as home, _private_environment():
+        import ray
+
+        # Ray asks cloud metadata addresses who it is unless this file is in its home. There is no
+        # switch, so its daemons get a home of their own. Workers get the user's, for its caches.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        workers = {"env_vars": {"HOME": str(Path.home())}}
+        older = set(psutil.Process().children())
+        daemons: set[psutil.Process] = set()
+        try:
+            try:
+                with patch.dict(os.environ, HOME=home):
+                    ray.init(
+                        address="local",
+                        _node_ip_address="127.0.0.1",
+                        include_dashboard=False,
+                        log_to_driver=False,
+                        logging_level=logging.ERROR,
+                        runtime_env=workers,
+                        **options,
+                    )
+            finally:
+                daemons = set(psutil.Process().children()) - older
+            yield
+        finally:
+            started = _with_descendants(daemons)
+            ray.shutdown()
+            _end(started)
+
+
+@contextmanager
+def _private_environment() -> Iterator[None]:
+    # The token travels in the environment because daemons and workers have different homes.
+    try:
+        with patch.dict(os.environ, PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+            _reread_environment()
+            yield
+    finally:
+        _reread_environment()
+
+
+def _reread_environment() -> None:
+    """Ray reads its switches on import and its token on first use; both may be past."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader
+
+    reload(ray_constants)
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
+    found = list(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += process.children(recursive=True)
+    return found
+
+
+def _end(processes: list[psutil.Process]) -> None:
+    """Workers and agents outlive `ray.shutdown` for a while."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)

@@ -1,0 +1,43 @@
+"""`report.html`: one file that needs no network, made from the run folder alone."""
+
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from members.files import write_whole
+from orchestrator.report import plots
+from orchestrator.report.tables import HEADINGS, by_condition, comparison
+from orchestrator.store import RunFolder
+
+
+def render(template: str, path: Path, **values: Any) -> None:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("orchestrator.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    write_whole(path, environment.get_template(template).render(**values).encode())
+
+
+def write_report(folder: RunFolder) -> None:
+    results, experiment = folder.read_results()
+    conditions = list(by_condition(results))
+    figures = {}
+    for shift in experiment.evaluate.shifts or ["none"]:
+        shown = [(title, rows) for name, title, rows in conditions if name in ("none", shift)]
+        figures[shift.replace("_", " ").capitalize()] = plots.data_uri(plots.nll_by_size(shown))
+    members = experiment.ensemble.members
+    render(
+        "run.html",
+        folder.report,
+        experiment=experiment,
+        source=Path(experiment.data.source).name,
+        data=folder.record["data"],
+        versions=folder.record["versions"],
+        headings=HEADINGS,
+        tables={size: comparison(results, size) for size in range(members, 0, -1)},
+        figures=figures,
+    )

@@ -1,0 +1,64 @@
+"""The long table of results, arranged for reading."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from members.shifts import SHIFTS
+from orchestrator.methods import METHODS
+
+HEADINGS = {
+    "nll": "NLL",
+    "accuracy": "Accuracy",
+    "ece": "ECE",
+    "brier": "Brier",
+    "total_uncertainty": "Total",
+    "aleatoric_uncertainty": "Aleatoric",
+    "epistemic_uncertainty": "Epistemic",
+}
+
+
+class Cell(NamedTuple):
+    text: str
+    interval: str
+    best: bool
+
+
+class Row(NamedTuple):
+    method: str
+    cells: dict[str, Cell]
+
+
+def by_condition(results: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
+    """Each condition's shift, title and rows, in the table's order."""
+    for _, rows in results.groupby(["shift", "severity"], sort=False):
+        shift, severity = rows["shift"].iloc[0], int(rows["severity"].iloc[0])
+        if shift == "none":
+            yield shift, "Clean", rows
+        else:
+            name = shift.removeprefix("gaussian_").capitalize()
+            yield shift, f"{name} {severity} (σ {SHIFTS[shift].sigmas[severity - 1]:g})", rows
+
+
+def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
+    """For each condition, a row a method at one ensemble size. The best scores are marked."""
+    table = {}
+    for _, title, rows in by_condition(results[results["members"] == members]):
+        cells: dict[str, dict[str, Cell]] = {method: {} for method in rows["method"]}
+        for metric, scores in rows.groupby("metric", sort=False):
+            values = scores["value"]
+            best = values.max() if metric == "accuracy" else values.min()
+            ranked = len(cells) > 1 and not str(metric).endswith("uncertainty")
+            for method, value, low, high in scores[["method", "value", "low", "high"]].to_numpy():
+                shown, lowest, highest = (_number(str(metric), n) for n in (value, low, high))
+                interval = "" if pd.isna(low) else f"{lowest} to {highest}"
+                cells[method][str(metric)] = Cell(shown, interval, ranked and value == best)
+        table[title] = [Row(METHODS[method].label, cells[method]) for method in cells]
+    return table
+
+
+def _number(metric: str, value: float) -> str:
+    if pd.isna(value):
+        return "n/a"
+    return f"{value:.1%}" if metric == "accuracy" else f"{value:.3f}"

@@ -1,0 +1,94 @@
+"""Strict sections of settings, whose mistakes are reported in one line."""
+
+import difflib
+import os
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, field_validator
+
+from members.errors import InputError
+
+
+class Section(BaseModel):
+    """Each field's docstring is its comment in the file that `multiswag init` writes."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _plain(cls, value: Any) -> Any:
+        """Python callers pass NumPy scalars, tuples and paths where TOML has plain values."""
+        if isinstance(value, tuple | list | np.ndarray):
+            return [cls._plain(item) for item in value]
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        return value.item() if isinstance(value, np.generic) else value
+
+
+def one_of(choices: Collection[str]) -> AfterValidator:
+    def check(value: str) -> str:
+        if value not in choices:
+            raise ValueError(f"'{value}' is not known{offer(value, choices)}")
+        return value
+
+    return AfterValidator(check)
+
+
+def _without_repeats(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
+
+
+distinct = AfterValidator(_without_repeats)
+
+
+def offer(wrong: str, choices: Collection[str]) -> str:
+    close = difflib.get_close_matches(wrong, choices, n=1)
+    guess = f" (did you mean '{close[0]}'?)" if close else ""
+    return f"{guess}; choose from {', '.join(choices)}"
+
+
+def explain(error: ValidationError, root: type[Section]) -> InputError:
+    """The first mistake, as `key: what is wrong`."""
+    mistakes = error.errors()
+    path = _key_path(mistakes[0]["loc"], root)
+    kind, given = mistakes[0]["type"], mistakes[0]["input"]
+    if kind == "extra_forbidden":
+        *sections, key = map(str, mistakes[0]["loc"])
+        path = [*sections, key]
+        text = f"unknown key{offer(key, _section_at(sections, root).model_fields)}"
+    elif kind == "value_error":
+        text = str(mistakes[0]["ctx"]["error"])
+    elif kind == "model_type":
+        keys = ", ".join(_section_at(path, root).model_fields)
+        text = f"should be a section with keys from {keys}; got {given!r}"
+    else:
+        # A value that fits no side of a union fails once for each side.
+        wants = [m["msg"] for m in mistakes if _key_path(m["loc"], root) == path]
+        wanted = " or ".join(dict.fromkeys(w.removeprefix("Input should be ") for w in wants))
+        prefix = "should be " if wants[0].startswith("Input should be ") else ""
+        text = f"{prefix}{wanted}; got {given!r}"
+    return InputError(f"{'.'.join(path)}: {text}")
+
+
+def _key_path(location: Sequence[int | str], root: type[Section]) -> list[str]:
+    """The keys in pydantic's location, without its list positions and union labels."""
+    path: list[str] = []
+    for part in map(str, location):
+        if part in _section_at(path, root).model_fields:
+            path.append(part)
+    return path
+
+
+def _section_at(path: Sequence[str], section: type[Section]) -> type[Section]:
+    for key in path:
+        inner = section.model_fields[key].annotation
+        section = inner if isinstance(inner, type) and issubclass(inner, Section) else Section
+    return section

@@ -1,0 +1,108 @@
+"""An experiment: read from a file or a preset, with overrides."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, ValidationError
+
+from members.errors import InputError
+from orchestrator.settings.checking import Section, explain, offer
+from orchestrator.settings.sections import Data, Ensemble, Evaluate, Model, Resources, Swag, Train
+
+PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
+
+DATA_SETS = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn", "stl10")
+
+Overrides = Iterable[str] | Mapping[str, Any]
+
+
+class Experiment(Section):
+    """All settings of a run. Sections are given as dicts: `Experiment(swag={"rank": 5})`."""
+
+    seed: Annotated[int, Field(ge=0)] = 0
+    """Decides splits, initial weights, batch orders and draws."""
+    data: Data = Data()
+    model: Model = Model()
+    train: Train = Train()
+    swag: Swag = Swag()
+    ensemble: Ensemble = Ensemble()
+    evaluate: Evaluate = Evaluate()
+    resources: Resources = Resources()
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except ValidationError as error:
+            raise explain(error, type(self)) from None
+
+    @classmethod
+    def load(cls, source: str | os.PathLike[str], overrides: Overrides = ()) -> Self:
+        """Read a TOML file or a preset, and apply `overrides`: "a.b=VALUE" texts, or a dict.
+
+        Paths in a file are relative to that file; paths in overrides, to the working directory.
+        """
+        path = Path(source)
+        if not path.is_file():
+            if str(source) not in PRESETS:
+                raise InputError(
+                    f"'{source}' is neither an experiment file nor a preset"
+                    f"{offer(str(source), PRESETS)}, or give the path of a TOML file"
+                )
+            path = PRESETS[str(source)]
+        try:
+            settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise InputError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from None
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{path} is not valid TOML: {error}") from None
+        return cls(**settings).anchored(path.parent).override(overrides)
+
+    def override(self, overrides: Overrides) -> Self:
+        """A copy with some keys changed, as in `load`."""
+        pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
+        settings = self.model_dump(exclude_unset=True)
+        for key, value in pairs:
+            *sections, name = key.split(".")
+            table = settings
+            for section in sections:
+                if not isinstance(table.get(section), dict):
+                    table[section] = {}
+                table = table[section]
+            table[name] = value
+        return type(self)(**settings)
+
+    def anchored(self, folder: Path) -> Self:
+        """A copy whose relative paths start at `folder`."""
+        paths = {"data.root": self.data.root}
+        if self.data.source not in DATA_SETS:
+            paths["data.source"] = self.data.source
+        return self.override(
+            {
+                key: (folder / Path(path).expanduser()).resolve()
+                for key, path in paths.items()
+                if path
+            }
+        )
+
+    def flat(self) -> dict[str, Any]:
+        """Every value by its dotted key."""
+        flat = {}
+        for name, value in self.model_dump().items():
+            if isinstance(value, dict):
+                flat |= {f"{name}.{key}": item for key, item in value.items()}
+            else:
+                flat[name] = value
+        return flat
+
+
+def _parse(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key.strip():
+        raise InputError(f"an override looks like swag.rank=10; got '{override}'")
+    try:
+        return key.strip(), tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key.strip(), text.strip()

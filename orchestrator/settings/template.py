@@ -1,0 +1,33 @@
+"""An experiment as a TOML file in which every key is explained."""
+
+import tomli_w
+
+from orchestrator.settings.checking import Section
+from orchestrator.settings.experiment import Experiment
+
+
+def commented_toml(experiment: Experiment) -> str:
+    """Keys that the experiment sets are live; the others are comments that show their default."""
+    intro = "# Run with: multiswag run THIS_FILE --out RUN\n# A key in a comment has its default.\n"
+    return "\n".join([intro, *_lines(experiment), ""])
+
+
+def _lines(section: Section) -> list[str]:
+    lines = []
+    for key, field in type(section).model_fields.items():
+        value = getattr(section, key)
+        if isinstance(value, Section):
+            lines += ["", f"[{key}]", *_lines(value)]
+        else:
+            comment = "" if key in section.model_fields_set and value is not None else "# "
+            setting = f"{comment}{key} = {_inline(value)}"
+            lines.append(f"{setting:<28}  # {field.description}")
+    return lines
+
+
+def _inline(value: object) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, list):
+        return f"[{', '.join(map(_inline, value))}]"
+    return tomli_w.dumps({"value": value}).removeprefix("value = ").strip()
