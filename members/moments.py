@@ -31,7 +31,9 @@ class Moments:
     @torch.no_grad()
     def update(self, weights: Mapping[str, Tensor]) -> None:
         self.count += 1
-        for name, weight in weights.items():
+        # The branch goes first, so that its moments are kept in its order, that of execution.
+        for name in dict.fromkeys([*self.branch, *weights]):
+            weight = weights[name]
             precision = torch.promote_types(weight.dtype, torch.float32)
             value = weight.detach().to(precision, copy=True, memory_format=torch.contiguous_format)
             if self.count == 1:

@@ -101,7 +101,8 @@ class Trainer:
         self._weights = {n: w for n, w in parameters_of(model).items() if w.requires_grad}
         self._optimizer = _optimizer(list(self._weights.values()), recipe)
         self._epoch_loss = torch.zeros((), device=self._device)
-        self._first_loss = torch.full((), math.nan, device=self._device)
+        # The untrained network's loss, and the lowest of any epoch since: both outlive a fork.
+        self._first_and_best = torch.full((2,), math.inf, device=self._device)
 
     def steps(self) -> Iterator[Step]:
         """Train to the end, yielding after each step. Only an epoch's end waits for the device."""
@@ -131,7 +132,7 @@ class Trainer:
         loop = {
             "step": torch.tensor(self.step),
             "epoch_loss": self._epoch_loss,
-            "first_loss": self._first_loss,
+            "first_and_best": self._first_and_best,
         }
         return {
             "model": cpu_copy(parameters_of(self.model) | buffers_of(self.model)),
@@ -143,7 +144,7 @@ class Trainer:
     def fork(self, state: Groups) -> None:
         """Start where another phase ended. An optimiser of the same kind keeps its state."""
         load_weights(self.model, state["model"], "the checkpoint")
-        self._first_loss.copy_(state["loop"]["first_loss"])
+        self._first_and_best.copy_(state["loop"]["first_and_best"])
         saved: dict[int, dict[str, Tensor]] = {}
         positions = {name: index for index, name in enumerate(self._weights)}
         for entry, value in state.get(self.recipe.optimizer, {}).items():
@@ -178,13 +179,19 @@ class Trainer:
         self._optimizer.step()
         self._epoch_loss += loss.detach()
         if self.step == 0:
-            self._first_loss = self._first_loss.where(~self._first_loss.isnan(), loss.detach())
+            known = self._first_and_best.isfinite()
+            self._first_and_best = self._first_and_best.where(known, loss.detach())
 
     def _end_epoch(self) -> float:
-        loss, first = float(self._epoch_loss) / len(self.data), float(self._first_loss)
+        loss = float(self._epoch_loss) / len(self.data)
         self._epoch_loss.zero_()
-        # A loss can run away and stay finite. It may spike and recover, so only the end counts.
-        ran_away = self.step == self.total_steps and loss > first + max(abs(first), 1)
+        first, best = self._first_and_best.tolist()
+        self._first_and_best[1] = min(best, loss)
+        # A loss can run away and stay finite: far above its best, and about as bad as untrained.
+        # It may also spike and recover, so only a phase's end counts.
+        ran_away = self.step == self.total_steps and loss > max(
+            best + max(abs(best), 1), first - 0.1 * abs(first)
+        )
         finite = torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all()
         if ran_away or not math.isfinite(loss) or not finite:
             raise DivergedError(

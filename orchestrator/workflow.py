@@ -58,7 +58,12 @@ def opened(experiment: Experiment, out: Path) -> Iterator["Steps"]:
             check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
     folder = RunFolder(out)
     with folder.claimed(plan.experiment, data.describe()), ExitStack() as cleanup:
-        yield Steps(plan, data, folder, cleanup)
+        steps = Steps(plan, data, folder, cleanup)
+        try:
+            yield steps
+        except KeyboardInterrupt:
+            steps.display.note("Interrupted: the same command resumes")
+            raise
 
 
 class Steps:

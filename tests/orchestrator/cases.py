@@ -1,0 +1,74 @@
+"""A tiny experiment, folders of images, and a run made without Ray to compare with."""
+
+import numpy as np
+import torch
+from PIL import Image
+
+from members import Posterior
+from orchestrator import Experiment, workflow
+from orchestrator.member import train_member
+from orchestrator.methods import METHODS
+from orchestrator.scoring import Scorer, Shard, merge
+
+CPU = torch.device("cpu")
+
+TINY = Experiment(
+    data={"train_examples": 120, "test_examples": 11, "augment": "crop"},
+    model={"name": "cnn"},
+    train={"epochs": 2},
+    swag={"epochs": 4, "rank": 3, "branchout": "layer2"},
+    ensemble={"members": 2},
+    evaluate={
+        "samples": 7,
+        "bn_examples": 64,
+        "shifts": ["gaussian_blur", "gaussian_noise"],
+        "severities": [1, 5],
+        "batch_size": 4,
+    },
+    resources={"gpus_per_member": 0},
+)
+
+
+def write_images(root, counts, size=(8, 8), suffix=".png"):
+    """`counts` maps a class folder to its number of images, which differ from each other."""
+    generator = np.random.default_rng(0)
+    for name, count in counts.items():
+        (root / name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = generator.integers(256, size=(size[1], size[0], 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(root / name / f"{index}{suffix}")
+    return root
+
+
+def train_here(steps, member, stop=lambda report: False):
+    """What a member's actor and the coordinator do, in this process."""
+    folder = steps.folder
+    resume = folder.resume(member, steps.plan.recipes)
+    for report in train_member(steps.plan, steps.data, member, resume, CPU):
+        if report.checkpoint:
+            folder.write_checkpoint(member, report.phase, report.checkpoint)
+        if report.result:
+            folder.write_phase(member, report.phase, report.result, report.history)
+        if stop(report):
+            return
+
+
+def run_here(experiment, out):
+    """A whole run in this process, with nothing sharded."""
+    with workflow.opened(experiment, out) as steps:
+        plan, folder = steps.plan, steps.folder
+        scorer = Scorer(plan, steps.data, "test", plan.conditions, CPU)
+        for member in range(experiment.ensemble.members):
+            train_here(steps, member)
+            for name in experiment.ensemble.methods:
+                method = METHODS[name]
+                posterior = method.view(Posterior.load(folder.phase_path(member, method.tail)))
+                shard = Shard((name, member), range(plan.draws(name)), range(len(scorer.batches)))
+                found = scorer.score(shard, posterior, plan.experiment.swag.scale)
+                folder.write_prediction(name, member, merge({shard: found}))
+    return workflow.run(experiment, out)
+
+
+def contents(folder, pattern="*"):
+    files = (path for path in folder.rglob(pattern) if path.is_file())
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}

@@ -1,0 +1,87 @@
+import subprocess
+import sys
+
+import pytest
+
+from orchestrator import Experiment, cli
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path, no_ray):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["multiswag", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+def test_help_loads_no_heavy_library():
+    code = "from orchestrator.cli import main; main()"
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", code, "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"torch", "ray", "pandas", "numpy", "matplotlib"}
+    assert all(
+        name in done.stdout for name in ("run", "train", "evaluate", "report", "layers", "init")
+    )
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "demo", "--set", "swag.rnak=3"],
+        ["train", "demo", "--set", "swag.branchout=nowhere"],
+        ["run", "missing.toml"],
+        ["evaluate", "nowhere"],
+        ["report", "."],
+        ["init", "nothing"],
+    ],
+)
+def test_a_mistake_is_one_line_and_leaves_no_file(command, tmp_path, arguments):
+    code, out, err = command(*arguments)
+    assert (code, out) == (2, "")
+    assert err.startswith("error: ")
+    assert err.count("\n") == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_init_writes_a_file_that_loads_and_never_overwrites(command, tmp_path):
+    assert command("init", "demo")[0] == 0
+    assert Experiment.load(tmp_path / "experiment.toml") == Experiment.load("demo")
+    assert command("init")[0] == 2
+    assert command("init", "demo", "--out", "-")[1] == (tmp_path / "experiment.toml").read_text()
+
+
+def test_layers_lists_nested_points_in_order(command):
+    settings = ["model.name=torchvision:densenet121", "data.image_size=32", "swag.branchout=wrong"]
+    code, out, _ = command("layers", "demo", *(f"--set={setting}" for setting in settings))
+    rows = {line.split()[0]: line.split()[1:] for line in out.splitlines() if "%" in line}
+    assert code == 0
+    assert list(rows)[:2] == ["features", "features.conv0"]
+    assert rows["features.conv0"][1:] == ["100.0%", "100.0%"]
+    assert rows["classifier"][0] == "10,250"
+    assert "features.denseblock3" in rows
+    assert "features.denseblock3.denselayer1" not in rows
+
+
+@pytest.mark.parametrize(
+    ("step", "written"), [("evaluate", "results.csv"), ("report", "report.html")]
+)
+@pytest.mark.parametrize("by_experiment", [False, True])
+def test_single_steps_take_a_run_folder_or_an_experiment(
+    command, finished, step, written, by_experiment
+):
+    before = (finished / written).read_bytes()
+    (finished / written).unlink()
+    target = [finished / "experiment.toml", "--out", finished] if by_experiment else [finished]
+    code, out, _ = command(step, *target)
+    assert code == 0
+    assert "MultiSWAG" in out
+    assert (finished / written).read_bytes() == before

@@ -1,0 +1,24 @@
+import pytest
+
+from orchestrator.display import Display
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_terminal_gets_bars_and_everything_else_plain_lines(
+    tmp_path, capsys, monkeypatch, terminal
+):
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    display = Display(tmp_path / "log")
+    with display.bars():
+        display.bar("member 0", 1, 4, "[bold]swag")
+        display.detail("epoch 1")
+        display.note("[red]done")
+    screen = capsys.readouterr().err
+    if terminal:
+        assert all(text in screen for text in ("member 0", "25%", "[bold]swag", "[red]done"))
+        assert "epoch 1" not in screen
+    else:
+        assert screen == "epoch 1\n[red]done\n"
+    lines = (tmp_path / "log").read_text().splitlines()
+    assert [line.split(" ", 2)[2] for line in lines] == ["epoch 1", "[red]done"]

@@ -1,0 +1,95 @@
+from collections import Counter
+
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from members import Mixture, Posterior, metrics
+from orchestrator.methods import METHODS
+from orchestrator.scoring import Scorer, merge, plan_shards
+from orchestrator.store import RunFolder
+from orchestrator.workflow import prepare
+from tests.orchestrator.cases import CPU, TINY
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    plan, data = prepare(TINY)
+    return Scorer(plan, data, "test", plan.conditions, CPU)
+
+
+@given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.integers(1, 6), st.integers(1, 40))
+def test_shards_cover_each_draw_of_each_batch_once(counts, batches, workers):
+    draws = {("multiswag", member): count for member, count in enumerate(counts)}
+    shards = plan_shards(draws, batches, workers)
+    covered = Counter(
+        (s.job, draw, batch) for s in shards for draw in s.draws for batch in s.batches
+    )
+    wanted = [(job, d, b) for job in draws for d in range(draws[job]) for b in range(batches)]
+    assert covered == Counter(wanted)
+    assert all(shard.draws and shard.batches for shard in shards)
+    if sum(counts) >= workers:
+        assert all(len(shard.batches) == batches for shard in shards)
+
+
+@pytest.mark.parametrize(("members", "workers", "shards"), [(4, 2, 4), (2, 8, 8), (1, 16, 21)])
+def test_a_member_is_cut_only_to_keep_workers_busy(members, workers, shards):
+    draws = {("multiswag", member): 7 for member in range(members)}
+    assert len(plan_shards(draws, 5, workers)) == shards
+
+
+@pytest.mark.parametrize("workers", [1, 3, 16])
+def test_11_rows_and_7_draws_give_the_same_on_any_number_of_workers(reference, scorer, workers):
+    posterior = Posterior.load(reference / "members/001/swag.safetensors")
+    shards = plan_shards({("multiswag", 1): 7}, len(scorer.batches), workers)
+    assert len(shards) >= workers
+    found = merge({shard: scorer.score(shard, posterior, 0.5) for shard in reversed(shards)})
+    expected = RunFolder(reference).read_prediction("multiswag", 1)
+    assert (found.draws, len(found.mean)) == (7, 11 * 5)
+    assert torch.equal(found.log_mean, expected.log_mean)
+    assert torch.equal(found.aleatoric, expected.aleatoric)
+
+
+@pytest.mark.parametrize("method", TINY.ensemble.methods)
+def test_the_table_holds_the_scores_of_the_public_mixture(finished, scorer, method):
+    posterior = Posterior.load(finished / f"members/000/{METHODS[method].tail}.safetensors")
+    mixture = Mixture([METHODS[method].view(posterior)])
+    inputs = scorer.images.shifted_inputs(slice(11), "gaussian_noise", 5, seed=0)
+    prediction = mixture.predict(scorer.model, inputs, 7, scorer.refresh_data(0))
+
+    table = pd.read_csv(finished / "results.csv").set_index(
+        ["method", "members", "shift", "severity"]
+    )
+    rows = table.sort_index().loc[method, 1, "gaussian_noise", 5].set_index("metric")
+    for name, metric in metrics.METRICS.items():
+        expected = [
+            float("nan") if n is None else n for n in metric(prediction, scorer.images.labels)
+        ]
+        found = rows.loc[name, ["value", "low", "high"]].tolist()
+        assert found == pytest.approx(expected, abs=1e-5, nan_ok=True)
+
+
+def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(reference, scorer):
+    table = pd.read_csv(reference / "results.csv")
+    assert ",".join(table) == "method,members,samples,shift,severity,metric,value,low,high"
+    assert len(table) == len(table.drop_duplicates(list(table)[:6])) == 3 * 2 * 5 * 7
+    assert dict(zip(table["method"], table["samples"], strict=True)) == {
+        "deep_ensemble": 1,
+        "multiswa": 1,
+        "multiswag": 7,
+    }
+    members = [RunFolder(reference).read_prediction("multiswag", m).mean[:11] for m in (0, 1)]
+    nll = torch.nn.functional.nll_loss((sum(members) / 2).log(), scorer.images.labels)
+    row = table.query(
+        "method == 'multiswag' and members == 2 and severity == 0 and metric == 'nll'"
+    )
+    assert (row["shift"].item(), row["value"].item()) == ("none", pytest.approx(float(nll)))
+
+
+def test_the_refresh_takes_as_many_training_rows_as_asked(scorer):
+    assert sum(len(labels) for _, labels in scorer.refresh_data(0)) == 64
+    plan, data = prepare(TINY.override({"evaluate.bn_examples": "all"}))
+    whole = Scorer(plan, data, "test", plan.conditions, CPU).refresh_data(0)
+    assert sum(len(labels) for _, labels in whole) == 120

@@ -1,0 +1,108 @@
+import json
+import re
+
+import pandas as pd
+import pytest
+
+from members.errors import InputError
+from orchestrator import Experiment, run, workflow
+from orchestrator.store import FORMAT, RunFolder
+from tests.orchestrator.cases import TINY, contents, write_images
+
+pytestmark = pytest.mark.usefixtures("no_ray")
+
+
+def test_a_finished_run_that_was_moved_gives_the_same_without_ray(reference, finished):
+    (finished / "results.csv").unlink()
+    (finished / "report.html").unlink()
+    results = run(finished / "experiment.toml", finished)
+    pd.testing.assert_frame_equal(results, pd.read_csv(reference / "results.csv"))
+    assert contents(finished, "*.html") == contents(reference, "*.html")
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"seed": 1}, "seed is 0 there and 1 here"),
+        ({"swag.lr": 0.01}, "swag.lr is 0.05 there and 0.01 here"),
+        ({"swag.branchout": None}, "swag.branchout is 'layer2' there and absent here"),
+        ({"data.train_examples": 100}, "data.train_examples is 120 there and 100 here"),
+    ],
+)
+def test_a_different_experiment_is_refused_and_nothing_changes(finished, overrides, message):
+    before = contents(finished)
+    with pytest.raises(InputError, match=re.escape(f"different experiment ({message})")):
+        run(TINY.override(overrides), finished)
+    assert contents(finished) == before
+
+
+def test_data_may_move_but_not_change(tmp_path):
+    def claim(images):
+        with workflow.opened(Experiment(data={"source": images}), tmp_path / "run"):
+            pass
+
+    images = write_images(tmp_path / "images", {"a": 6, "b": 6})
+    claim(images)
+    images = images.rename(tmp_path / "moved")
+    claim(images)
+    (images / "a/0.png").write_bytes((images / "b/0.png").read_bytes())
+    with pytest.raises(InputError, match=r"images, from .*moved, were not the same"):
+        claim(images)
+
+
+def test_a_folder_of_other_files_is_left_alone(tmp_path):
+    (tmp_path / "results.csv").write_text("mine")
+    for out in (tmp_path, tmp_path / "results.csv"):
+        with pytest.raises(InputError, match="not a run folder"):
+            run(TINY, out)
+    assert contents(tmp_path) == {"results.csv": b"mine"}
+
+
+def test_two_drivers_cannot_hold_one_folder(tmp_path):
+    with workflow.opened(TINY, tmp_path), pytest.raises(InputError, match="another multiswag"):
+        run(TINY, tmp_path)
+
+
+def test_a_newer_format_is_refused(finished):
+    record = json.loads((finished / "run.json").read_text())
+    assert (record["format"], record["versions"][0]["multiswag"][0]) == (FORMAT, "0")
+    (finished / "run.json").write_text(json.dumps(record | {"format": FORMAT + 1}))
+    with pytest.raises(InputError, match="upgrade multiswag"):
+        run(TINY, finished)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["run.json", "members/001/swag.safetensors", "members/000/predictions/multiswa.safetensors"],
+)
+def test_a_damaged_file_is_named(finished, name):
+    (finished / name).write_bytes((finished / name).read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"{name} .*damaged"):
+        run(TINY, finished)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "stale"),
+    [
+        ({"resources.workers": 1, "ensemble.members": 1}, []),
+        ({"swag.scale": 1.0}, ["multiswag"]),
+        ({"evaluate.samples": 8}, ["multiswag"]),
+        ({"evaluate.severities": [2, 5]}, TINY.ensemble.methods),
+    ],
+)
+def test_a_prediction_is_kept_only_while_its_settings_hold(finished, overrides, stale):
+    with workflow.opened(TINY.override(overrides), finished) as steps:
+        assert [m for m in TINY.ensemble.methods if not steps.folder.has_prediction(m, 0)] == stale
+
+
+def test_a_prediction_of_another_posterior_is_not_kept(finished):
+    (finished / "members/001/swag.safetensors").replace(finished / "members/000/swag.safetensors")
+    assert not RunFolder(finished).has_prediction("multiswag", 0)
+
+
+def test_members_that_are_not_trained_cannot_be_evaluated(finished):
+    with (
+        workflow.opened(TINY.override({"ensemble.members": 4}), finished) as steps,
+        pytest.raises(InputError, match=r"not trained \(2, 3\)"),
+    ):
+        steps.evaluate()
