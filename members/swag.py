@@ -7,6 +7,7 @@ from typing import Any, get_args
 import psutil
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from members import branching
 from members.batchnorm import trained_norms
@@ -47,13 +48,14 @@ class SWAG:
             raise InputError(f"rank must be a whole number, 0 or more; got {rank!r}")
         if centre not in get_args(Centre):
             raise InputError(f"centre must be one of {get_args(Centre)}; got {centre!r}")
-        self._model = unwrap(model)
-        self._rank = int(rank)
-        self._branchout = branchout
-        self._centre = centre
+        self._model: nn.Module = unwrap(model)
+        self._rank: int = int(rank)
+        self._branchout: str | None = branchout
+        self._centre: Centre = centre
         self._moments: Moments | None = None
         self._buffers: Tensors = {}
-        self._inputs = example_inputs
+        self._inputs: Inputs = example_inputs
+        self._watch: RemovableHandle
         if branchout is None:
             self._start(parameters_of(model))
         elif example_inputs is not None:

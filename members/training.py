@@ -116,7 +116,7 @@ class Trainer:
                     self._train_mode()
                 lr = self.recipe.schedule(self.step / self.total_steps)
                 with global_seed(seed, self.step % batches, device=self._device):
-                    self._descend(*to_device(batch, self._device), lr)
+                    self._descend(batch, lr)
                 self.step += 1
                 if self.swag and self.step % (self.recipe.snapshot_every or batches) == 0:
                     self.swag.collect()
@@ -167,7 +167,8 @@ class Trainer:
         for norm in frozen_norms(self.model):
             norm.eval()
 
-    def _descend(self, inputs: object, targets: Tensor, lr: float) -> None:
+    def _descend(self, batch: Batch, lr: float) -> None:
+        inputs, targets = (to_device(part, self._device) for part in batch)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self.autocast):

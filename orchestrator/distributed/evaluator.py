@@ -32,7 +32,8 @@ class Evaluator:
             self.workplace.start(EvaluatorActor)
             for _ in range(min(self.placement.slots, len(waiting)))
         ]
-        idle, calls, done, total = list(workers), {}, 0, sum(draws.values())
+        calls: dict[ray.ObjectRef, tuple[Shard, Any]] = {}
+        idle, done, total = list(workers), 0, sum(draws.values())
         self.display.note(f"Evaluating {total} draw(s) on {len(workers)} worker(s)")
         try:
             with self.display.bars():

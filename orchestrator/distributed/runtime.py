@@ -81,7 +81,7 @@ def _private_environment() -> Iterator[None]:
 def _reread_environment() -> None:
     """Ray reads its switches on import and its token on first use; both may be past."""
     from ray._private import ray_constants
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     reload(ray_constants)
     AuthenticationTokenLoader.instance().reset_cache()

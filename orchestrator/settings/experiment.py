@@ -89,7 +89,7 @@ class Experiment(Section):
 
     def flat(self) -> dict[str, Any]:
         """Every value by its dotted key."""
-        flat = {}
+        flat: dict[str, Any] = {}
         for name, value in self.model_dump().items():
             if isinstance(value, dict):
                 flat |= {f"{name}.{key}": item for key, item in value.items()}
