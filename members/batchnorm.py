@@ -12,17 +12,13 @@ from members.errors import InputError
 from members.models import modules_of
 
 
-def trained_norms(model: nn.Module) -> dict[str, nn.Module]:
-    """The batch-norm layers whose running statistics follow the weights."""
-    return {name: norm for name, norm, frozen in _norms(model) if not frozen}
-
-
 def frozen_norms(model: nn.Module) -> list[nn.Module]:
-    """The layers whose statistics are left alone, in training and in a refresh."""
-    return [norm for _, norm, frozen in _norms(model) if frozen]
+    """The layers whose statistics training leaves alone."""
+    return [norm for _, norm, frozen in batch_norms(model) if frozen]
 
 
-def _norms(model: nn.Module) -> Iterator[tuple[str, nn.Module, bool]]:
+def batch_norms(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
+    """Each layer that keeps running statistics: its name, itself and whether it is frozen."""
     modules = modules_of(model)
     for name, module in modules.items():
         if isinstance(module, _BatchNorm) and module.track_running_stats:

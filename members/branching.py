@@ -87,20 +87,21 @@ def check_point(point: str, points: Collection[str]) -> None:
 
 
 def traced_order(model: nn.Module) -> Order | None:
-    """The order as `torch.fx` sees it without inputs; None for a model that it cannot trace."""
+    """The order as `torch.fx` sees it without inputs; None where tracing cannot tell."""
     model = unwrap(model)
     try:
         with evaluating(model):
-            graph = splitting.Tracer().trace(model)
+            stand_in, graph = splitting.traced(model)
     except Exception:  # Tracing runs the user's code on proxies, which can raise anything.
         return None
     order = Order(model)
     for node in graph.nodes:
         leaf = plain_name(node.target) if node.op == "call_module" else None
         order.enter(leaf or "")
-        for weight in splitting.parameters_used(model, node):
+        for weight in splitting.parameters_used(stand_in, node):
             order.use(weight, within=leaf)
-    return order
+    # A weight that the graph lacks may have been taken for a constant.
+    return order if len(order.parameters) == len(parameters_of(model)) else None
 
 
 def observed_order(model: nn.Module, inputs: Inputs) -> Order:

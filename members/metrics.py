@@ -48,6 +48,9 @@ def brier(prediction: Prediction, labels: Tensor) -> Score:
     return _mean((prediction.mean - truth).square().sum(dim=-1))
 
 
+# The metrics that rank predictions; the others describe them.
+SCORES = ("nll", "accuracy", "ece", "brier")
+
 METRICS: dict[str, Callable[[Prediction, Tensor], Score]] = {
     "nll": nll,
     "accuracy": accuracy,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
 from os import PathLike
 
 import torch
@@ -55,10 +56,12 @@ class Mixture:
         `model` lends its architecture and device, and is left as it was. `inputs` is a tensor, a
         tuple or a dict of keyword arguments; it passes in one piece unless `batch_size` cuts it
         along the first dimension. A model with batch norm needs `bn_data`: `(inputs, targets)`
-        batches of training data.
+        batches of training data. The model returns logits, with the classes last.
         """
-        if samples < 1:
-            raise InputError(f"samples must be 1 or more; got {samples}")
+        if not isinstance(samples, Integral) or samples < 1:
+            raise InputError(f"samples must be a whole number, 1 or more; got {samples!r}")
+        if not isinstance(seed, Integral):
+            raise InputError(f"seed must be a whole number; got {seed!r}")
         if isinstance(bn_data, Iterator):
             bn_data = list(bn_data)
         batches = [inputs] if batch_size is None else in_batches(inputs, batch_size)

@@ -21,6 +21,8 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The network inside `torch.compile` and data-parallel wrappers."""
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return unwrap(model.module)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise InputError("TorchScript hides a model's layers: pass the model before scripting")
     compiled = model._modules.get("_orig_mod")
     return model if compiled is None else unwrap(compiled)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from members.files import Groups, Tensors
+from members.models import cpu_copy
 
 Centre = Literal["final", "running"]
 
@@ -61,10 +62,11 @@ class Moments:
         return columns
 
     def state(self) -> Groups:
+        """A copy, on the CPU."""
         return {
             "count": {"count": torch.tensor(self.count)},
-            "mean": self.mean,
-            "squares": self.squares,
+            "mean": cpu_copy(self.mean),
+            "squares": cpu_copy(self.squares),
             "recent": self._columns(),
         }
 

@@ -1,7 +1,7 @@
 """One member's distribution over weights: a low-rank plus diagonal Gaussian."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -54,6 +54,12 @@ class Posterior:
     def at_mean(self) -> Self:
         """All mass on the mean: SWA."""
         return replace(self, variance={}, deviations={})
+
+    def sliced(self, rank: int, sampled: Iterable[str]) -> Self:
+        """What the same trajectory gives at a lower rank, with fewer parameters sampled."""
+        variance = {name: self.variance[name] for name in sampled}
+        deviations = {name: self.deviations[name][:rank] for name in variance}
+        return replace(self, variance=variance, deviations=deviations)
 
     @property
     def rank(self) -> int:
@@ -135,7 +141,11 @@ class Posterior:
         if model is not None:
             expected = parameters_of(model) | buffers_of(model)
             check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
-        return cls(**groups, stale_norms=tuple(facts["stale_norms"]), snapshots=facts["snapshots"])
+        tensors = (groups[name] for name in ("mean", "buffers", "variance", "deviations"))
+        mean, buffers, variance, deviations = tensors
+        return cls(
+            mean, buffers, variance, deviations, tuple(facts["stale_norms"]), facts["snapshots"]
+        )
 
     @property
     def _divisor(self) -> int:

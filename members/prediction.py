@@ -45,10 +45,10 @@ class Prediction:
 
 def from_logits(logits: Tensor) -> Prediction:
     """One draw's prediction, in float64 on the CPU."""
-    if logits.ndim < 2 or logits.shape[-1] < 2:
+    if logits.ndim not in (2, 3) or logits.shape[-1] < 2:
         raise InputError(
-            f"the model's output has shape {list(logits.shape)}; it must hold one logit for each "
-            "of two or more classes, classes last"
+            f"the model's output has shape {list(logits.shape)}; it must be (rows, classes) or "
+            "(rows, positions, classes), with two or more classes"
         )
     log_probs = logits.cpu().double().log_softmax(dim=-1)
     return Prediction(log_probs, _entropy(log_probs), draws=1)

@@ -1,5 +1,6 @@
 """Cut a network into a trunk and a branch that share its modules, by `torch.fx` tracing."""
 
+import copy
 import warnings
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
 
 from members.models import Inputs, cloned, forward, parameters_of
 
@@ -22,11 +24,27 @@ class Split:
     trunk_modules: frozenset[nn.Module] = frozenset()
 
 
-class Tracer(fx.Tracer):
+class _Tracer(fx.Tracer):
     """Keeps batch norm and its subclasses whole, so that a refresh can switch their mode."""
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         return isinstance(m, _BatchNorm) or super().is_leaf_module(m, module_qualified_name)
+
+
+def traced(model: nn.Module) -> tuple[nn.Module, fx.Graph]:
+    """A stand-in that shares the model's parameters and leaf modules, and its graph.
+
+    Tracing runs `forward` on proxies, which a model that caches anything would keep.
+    """
+    tracer = _Tracer()
+    shared: list[object] = list(model.parameters())
+    for name, module in model.named_modules():
+        if name and tracer.is_leaf_module(module, name):
+            shared.append(module)
+        # Tensors computed from parameters cannot be copied.
+        shared += [v for v in vars(module).values() if isinstance(v, Tensor) and v.requires_grad]
+    stand_in = copy.deepcopy(model, {id(item): item for item in shared})
+    return stand_in, tracer.trace(stand_in)
 
 
 def parameters_used(root: nn.Module, node: fx.Node) -> list[Tensor]:
@@ -49,10 +67,7 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
         return whole
     try:
         halves = _cut(_Caller(model, examples[0]), {id(weights[name]) for name in sampled})
-        for inputs in examples:
-            found = halves.branch(cloned(halves.trunk(cloned(inputs))))
-            if not torch.allclose(found, whole.branch(cloned(inputs)), atol=1e-5, equal_nan=True):
-                raise ValueError("its traced graph gives other outputs")
+        _verify(halves, whole, [weights[name] for name in sampled], examples)
     except Exception as error:  # Tracing runs the user's code on proxies, which can raise anything.
         reason = str(error).strip().partition("\n")[0]
         warnings.warn(
@@ -64,13 +79,30 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
     return halves
 
 
+def _verify(halves: Split, whole: Split, sampled: list[Tensor], examples: list[Inputs]) -> None:
+    """With the sampled weights moved, in case tracing took one of them for a constant."""
+    features = [halves.trunk(cloned(inputs)) for inputs in examples]
+    saved = cloned(sampled)
+    try:
+        for weight in sampled:
+            steps = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
+            weight += 0.1 * (weight.abs().mean() + 0.01) * steps.cos()
+        for inputs, cached in zip(examples, features, strict=True):
+            found, expected = halves.branch(cached), whole.branch(cloned(inputs))
+            if not torch.allclose(found, expected, atol=1e-5, equal_nan=True):
+                raise ValueError("its traced graph gives other outputs")
+    finally:
+        for weight, value in zip(sampled, saved, strict=True):
+            weight.copy_(value)
+
+
 class _Caller(nn.Module):
     """Gives the traced model one argument, shaped like the example, and one result."""
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
         self.model = model
-        self.example = [example]
+        self.example = [tree_map_only(Tensor, lambda _: True, example)]
 
     def forward(self, inputs: Any) -> Tensor:
         example = self.example[0]
@@ -81,8 +113,9 @@ class _Caller(nn.Module):
         return forward(self.model, inputs)
 
 
-def _cut(root: nn.Module, sampled: set[int]) -> Split:
-    nodes = list(Tracer().trace(root).nodes)
+def _cut(model: nn.Module, sampled: set[int]) -> Split:
+    root, graph = traced(model)
+    nodes = list(graph.nodes)
     cut = next(
         (i for i, n in enumerate(nodes) if sampled & set(map(id, parameters_used(root, n)))),
         len(nodes) - 1,
@@ -91,6 +124,14 @@ def _cut(root: nn.Module, sampled: set[int]) -> Split:
     trunk_modules = _modules_called(root, before)
     if any(isinstance(m, _BatchNorm) for m in trunk_modules & _modules_called(root, after)):
         raise ValueError("one batch-norm layer runs on both sides")
+
+    earlier = {id(weight) for node in before for weight in parameters_used(root, node)} | sampled
+    if any(w.requires_grad and id(w) not in earlier for w in parameters_used(root, after[0])):
+        warnings.warn(
+            f"the branchout lies inside '{str(after[0].target).removeprefix('model.')}', which "
+            "tracing keeps whole, so all of that runs for each draw: the same results, but slower",
+            stacklevel=3,
+        )
 
     later = set(after)
     needed = [node for node in before if later.intersection(node.users)]

@@ -1,6 +1,7 @@
 """Collect a SWAG posterior from inside any training loop."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any, get_args
 
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from members import branching
-from members.batchnorm import trained_norms
+from members.batchnorm import batch_norms
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
 from members.models import (
@@ -54,14 +55,16 @@ class SWAG:
         self._centre: Centre = centre
         self._moments: Moments | None = None
         self._buffers: Tensors = {}
+        self._resting: Tensors = {}
+        self._branch: list[str] | None = None
         self._inputs: Inputs = example_inputs
         self._watch: RemovableHandle
         if branchout is None:
-            self._start(parameters_of(model))
+            self._place(list(parameters_of(model)))
         elif example_inputs is not None:
-            self._start(branching.observed_order(model, example_inputs).branch(branchout))
+            self._place(branching.observed_order(model, example_inputs).branch(branchout))
         elif (order := branching.traced_order(model)) and branchout in order.points:
-            self._start(order.branch(branchout))
+            self._place(order.branch(branchout))
         else:
             branching.check_point(branchout, branching.weighted_modules(model))
             self._watch = model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True)
@@ -71,24 +74,39 @@ class SWAG:
         return self._moments.count if self._moments else 0
 
     def collect(self) -> None:
-        """Take the model's present weights as one snapshot."""
-        self._started().update(parameters_of(self._model))
+        """Take the model's present weights as one snapshot.
+
+        Weights that are frozen at the first snapshot are not sampled.
+        """
+        if self._moments is None:
+            self._moments = self._new_moments(sampled_names(self._model, self._placed()))
+            # Batch norm that may be held on purpose: frozen, or trained and in evaluation mode.
+            self._resting = cpu_copy(
+                {
+                    name: norm.running_mean
+                    for name, norm, frozen in batch_norms(self._model)
+                    if frozen or (not norm.training and norm.running_mean.any())
+                }
+            )
+        self._moments.update(parameters_of(self._model))
         self._buffers = {name: b.detach().clone() for name, b in buffers_of(self._model).items()}
 
     def posterior(self) -> Posterior:
         """The Gaussian fitted so far, as a copy on the CPU."""
-        if self.snapshots < 2:
+        moments, buffers = self._moments, cpu_copy(self._buffers)
+        if moments is None or moments.count < 2:
             raise InputError(
                 f"a posterior needs at least 2 snapshots and has {self.snapshots}: call collect() "
                 "as training goes on"
             )
-        moments = self._started()
+        # The weights were fitted to statistics that stayed, so those must not be refreshed.
+        held = [n for n, mean in self._resting.items() if mean.equal(buffers[f"{n}.running_mean"])]
         posterior = Posterior(
             mean=cpu_copy(moments.mean),
-            buffers=cpu_copy(self._buffers),
+            buffers=buffers,
             variance=moments.variance(),
             deviations=moments.deviations(),
-            stale_norms=tuple(trained_norms(self._model)),
+            stale_norms=tuple(name for name, *_ in batch_norms(self._model) if name not in held),
             snapshots=moments.count,
         )
         for name, value in [*posterior.mean.items(), *posterior.variance.items()]:
@@ -98,64 +116,67 @@ class SWAG:
 
     def state_dict(self) -> Tensors:
         """Everything collected so far, as named tensors to keep in a checkpoint."""
-        groups = self._moments.state() | {"buffers": self._buffers} if self._moments else {}
-        state = {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
-        # `recent` is stacked afresh; the rest would change under the caller at the next snapshot.
-        live = {key: tensor for key, tensor in state.items() if not key.startswith("recent/")}
-        return state | cpu_copy(live)
+        groups = {"settings": self._settings(), "resting": self._resting, "buffers": self._buffers}
+        groups = {group: cpu_copy(tensors) for group, tensors in groups.items()}
+        groups |= self._moments.state() if self._moments else {}
+        return {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
 
     def load_state_dict(self, state: Tensors) -> None:
         """Go on from a `state_dict()` of a SWAG with the same model and settings."""
-        groups: Groups = {group: {} for group in ("count", "mean", "squares", "recent", "buffers")}
+        groups: Groups = defaultdict(dict)
         for key, tensor in state.items():
             group, _, name = key.partition("/")
-            if group not in groups:
-                raise InputError(f"this is not the state of a SWAG: it holds '{key}'")
             groups[group][name] = tensor
-        weights = parameters_of(self._model)
+        if "settings" not in groups:
+            raise InputError("this is not the state of a SWAG: give what its state_dict() returned")
+        for name, value in self._settings().items():
+            if (theirs := int(groups["settings"][name])) != value:
+                raise InputError(f"the state has {name} {theirs}, and this SWAG {int(value)}")
+        moments, weights = None, parameters_of(self._model)
         if groups["mean"]:
             check_match(weights, groups["mean"], "the model", "the state")
-            self._check_settings(groups, weights)
-            self._start(groups["squares"]).restore(groups, weights)
-        elif self._moments:
-            self._start(self._moments.branch)
-        self._buffers = cpu_copy(groups["buffers"])
+            if self._branch is not None:
+                branch = {name: weights[name] for name in sampled_names(self._model, self._branch)}
+                check_match(branch, groups["squares"], "this branchout", "the state")
+            moments = self._new_moments(groups["squares"])
+            moments.restore(groups, weights)
+        self._moments = moments
+        self._resting, self._buffers = cpu_copy(groups["resting"]), cpu_copy(groups["buffers"])
 
-    def _check_settings(self, state: Groups, weights: Tensors) -> None:
-        if self._moments:
-            branch = {name: weights[name] for name in self._moments.branch}
-            check_match(branch, state["squares"], "this branchout", "the state")
-        held = max(map(len, state["recent"].values()))
-        if held != min(self._rank, int(state["count"]["count"])):
-            raise InputError(f"the state holds {held} snapshots, which is not rank {self._rank}")
+    def _settings(self) -> Tensors:
+        settings = {"version": 1, "rank": self._rank, "running centre": self._centre == "running"}
+        return {name: torch.tensor(int(value)) for name, value in settings.items()}
 
     def _keep_inputs(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._inputs = branching.Call(args, kwargs)
         self._watch.remove()
 
-    def _started(self) -> Moments:
-        if self._moments:
-            return self._moments
+    def _placed(self) -> list[str]:
+        if self._branch is not None:
+            return self._branch
         if self._inputs is None or self._branchout is None:
             raise InputError(
                 f"the order of execution, which places branchout '{self._branchout}', is not known "
                 "yet: run the model once before collect(), or give SWAG example_inputs"
             )
         order = branching.observed_order(self._model, self._inputs)
-        return self._start(order.branch(self._branchout))
+        return self._place(order.branch(self._branchout))
 
-    def _start(self, branch: Iterable[str]) -> Moments:
-        names = sampled_names(self._model, branch)
+    def _place(self, branch: list[str]) -> list[str]:
+        """Take the branch, and refuse now what the first snapshot would."""
+        self._new_moments(sampled_names(self._model, branch))
+        self._branch, self._inputs = branch, None
+        return branch
+
+    def _new_moments(self, sampled: Collection[str]) -> Moments:
         device = device_of(self._model)
         memory = (
             torch.cuda.get_device_properties(device).total_memory
             if device.type == "cuda"
             else psutil.virtual_memory().total
         )
-        check_memory(summary_bytes(self._model, names, self._rank), memory, self._rank)
-        self._inputs = None
-        self._moments = Moments(dict.fromkeys(names), self._rank, self._centre)
-        return self._moments
+        check_memory(summary_bytes(self._model, sampled, self._rank), memory, self._rank)
+        return Moments(dict.fromkeys(sampled), self._rank, self._centre)
 
 
 def sampled_names(model: nn.Module, branch: Iterable[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -171,7 +172,7 @@ class Trainer:
         inputs, targets = (to_device(part, self._device) for part in batch)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self.autocast):
+        with torch.autocast(self._device.type, torch.bfloat16) if self.autocast else nullcontext():
             loss = self.loss(forward(self.model, inputs), targets)
         self._optimizer.zero_grad()
         loss.backward()

@@ -69,7 +69,13 @@ class TracedWrongly(HeadFirst):
         return super().forward(x) * (2 if isinstance(x, torch.Tensor) else 1)
 
 
-@pytest.mark.parametrize("kind", [Untraceable, SharedNorm, TracedWrongly])
+class ConstantWhenTraced(HeadFirst):
+    def forward(self, x):
+        weight, _ = self.head.parameters()
+        return nn.functional.linear(self.norm(self.trunk(x)), nn.functional.normalize(weight))
+
+
+@pytest.mark.parametrize("kind", [Untraceable, SharedNorm, TracedWrongly, ConstantWhenTraced])
 def test_a_model_that_cannot_be_split_gives_the_same_numbers_and_says_so(kind):
     with pytest.warns(UserWarning, match=f"{kind.__name__} cannot be split.*slower"):
         assert_matches_whole_network(kind(), "norm", (4,))
@@ -157,3 +163,18 @@ def test_outputs_that_are_not_class_logits_are_refused():
     model = nn.Linear(4, 3)
     with pytest.raises(DivergedError, match="not finite"):
         Mixture([wander(model)]).predict(model, torch.full((3, 4), torch.nan))
+
+
+def test_a_segmentation_map_and_a_generator_as_seed_are_refused():
+    model = nn.Conv2d(3, 4, 1)
+    with pytest.raises(InputError, match=r"\(rows, positions, classes\)"):
+        Mixture([wander(model)]).predict(model, torch.randn(2, 3, 8, 8))
+    with pytest.raises(InputError, match="seed must be a whole number"):
+        Mixture([wander(model)]).predict(model, torch.randn(2, 3, 8, 8), seed=torch.Generator())
+
+
+def test_a_branchout_inside_a_module_that_is_traced_whole_says_so():
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    model = nn.Sequential(nn.TransformerEncoder(layer, 2), nn.Linear(4, 3))
+    with pytest.warns(UserWarning, match="lies inside '0'.*slower"):
+        assert_matches_whole_network(model, "0.layers.1", (5, 4))

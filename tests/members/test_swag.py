@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from members import SWAG, Mixture
 from members.errors import DivergedError, InputError
-from tests.members.cases import Untraceable, follow, normed_mlp, wander
+from tests.members.cases import HeadFirst, Untraceable, follow, normed_mlp, wander
 
 
 def test_members_loads_without_ray():
@@ -70,10 +70,12 @@ def test_a_state_from_other_settings_is_refused():
     swag = SWAG(normed_mlp(), rank=2, branchout="7")
     for _ in range(3):
         swag.collect()
-    with pytest.raises(InputError, match="not rank 3"):
+    with pytest.raises(InputError, match="has rank 2, and this SWAG 3"):
         SWAG(normed_mlp(), rank=3, branchout="7").load_state_dict(swag.state_dict())
     with pytest.raises(InputError, match="does not match this branchout"):
         SWAG(normed_mlp(), rank=2, branchout="4").load_state_dict(swag.state_dict())
+    with pytest.raises(InputError, match="running centre"):
+        SWAG(normed_mlp(), 2, "7", centre="running").load_state_dict(swag.state_dict())
     with pytest.raises(InputError, match="not the state of a SWAG"):
         swag.load_state_dict(normed_mlp().state_dict())
 
@@ -115,3 +117,61 @@ def test_predicting_in_the_middle_of_a_plain_loop_changes_nothing():
         return model.state_dict()
 
     torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_weights_unfrozen_before_the_first_snapshot_are_sampled():
+    model = normed_mlp()
+    model[:4].requires_grad_(False)
+    swag = SWAG(model)
+    model.requires_grad_(True)
+    swag.collect()
+    swag.collect()
+    assert swag.posterior().variance.keys() == swag.posterior().mean.keys()
+
+
+@pytest.mark.parametrize(
+    ("held", "frozen", "stale"),
+    [([], [], ("1", "5")), ([1, 5], [], ()), ([1], [1], ("5",)), ([], [1, 5], ("1", "5"))],
+)
+def test_batch_norm_is_refreshed_only_if_training_moved_its_statistics(held, frozen, stale):
+    model = normed_mlp()
+    model(torch.randn(9, 4))
+    for layer in frozen:
+        model[layer].requires_grad_(False)
+    swag = SWAG(model)
+    for _ in range(3):
+        model.train()
+        for layer in held:
+            model[layer].eval()
+        model(torch.randn(9, 4))
+        model.eval()
+        swag.collect()
+        state, swag = swag.state_dict(), SWAG(model)
+        swag.load_state_dict(state)
+    model.requires_grad_(False)
+    assert swag.posterior().stale_norms == stale
+
+
+def test_tracing_leaves_nothing_in_the_model():
+    class Caching(HeadFirst):
+        def __init__(self):
+            super().__init__()
+            self.offsets = None
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, x):
+            self.calls += 1
+            if self.offsets is None:
+                self.offsets = torch.arange(x.size(1))
+            return super().forward(x + self.offsets)
+
+    model = Caching()
+    SWAG(model, branchout="head")
+    assert model.offsets is None
+    assert model.calls.item() == 0
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_torchscript_is_refused_with_the_reason():
+    with pytest.raises(InputError, match="TorchScript"):
+        SWAG(torch.jit.script(normed_mlp()))

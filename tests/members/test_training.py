@@ -6,7 +6,6 @@ from functools import partial
 import pytest
 import torch
 from torch import distributed, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from members import SWAG, Mixture, files, schedules
 from members.errors import DivergedError, InputError
@@ -229,18 +228,15 @@ def test_a_wrapped_model_gives_the_plain_models_posterior(process_group, wrap, b
 
 
 def test_only_the_end_of_an_epoch_reads_a_value_back():
-    class Reads(TorchDispatchMode):
-        count = 0
-
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            self.count += func is torch.ops.aten._local_scalar_dense.default
-            return func(*args, **(kwargs or {}))
-
-    trainer = collecting()
-    with Reads() as reads:
-        counts = [reads.count for _ in trainer.steps()]
-    assert counts[:3] == [0, 0, 0]
-    assert counts[3] == counts[4] == counts[6] > 0
+    # Tensors on the meta device have no values, so any read raises, as does any stray CPU tensor.
+    data = images()
+    tensors = (tensor.to("meta") for tensor in (data.pixels, data.labels, data.mean, data.std))
+    data, model = Images(*tensors, 8, "crop_flip"), build_network("mlp", (3, 8, 8), 3).to("meta")
+    recipe = Recipe(2, STEADY, clip_norm=1, snapshot_every=1)
+    trainer = Trainer(model, data, recipe, 0, swag=SWAG(model))
+    with pytest.raises(RuntimeError, match="meta"):
+        list(trainer.steps())
+    assert trainer.step == trainer.swag.snapshots == len(data)
 
 
 def test_under_autocast_layers_run_in_bfloat16_and_moments_stay_in_float32():
