@@ -4,12 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.search import tune
     from orchestrator.settings import Experiment
     from orchestrator.workflow import run
 
-__all__ = ["Experiment", "run"]
+__all__ = ["Experiment", "run", "tune"]
 
-_HOMES = {"Experiment": "orchestrator.settings", "run": "orchestrator.workflow"}
+_HOMES = {
+    "Experiment": "orchestrator.settings",
+    "run": "orchestrator.workflow",
+    "tune": "orchestrator.search",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """The `multiswag` command. Commands import what they need, so that `--help` is quick."""
 
+import shlex
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -76,25 +77,50 @@ def train(experiment: Source, out: Out = None, sets: Sets = None) -> None:
 def evaluate(target: Target, out: RunOf = None, sets: Sets = None) -> None:
     """Score a trained run, and write results.csv."""
     from orchestrator import workflow
-    from orchestrator.store import RunFolder
+    from orchestrator.report import write_report
+    from orchestrator.run_store import RunFolder
 
     folder = RunFolder(out or Path(target))
     stored = folder.experiment
     experiment = _load(target, sets) if out else stored.override(sets or ())
-    with workflow.opened(experiment, folder.path) as steps:
+    with workflow.opened(experiment, folder.path, trained=True) as steps:
         steps.evaluate()
+        if folder.report.exists():
+            write_report(steps.folder)
     _summarise(folder.path, "results.csv")
 
 
 @app.command()
 def report(target: Target, out: RunOf = None) -> None:
-    """Write report.html from an evaluated run."""
-    from orchestrator.report import write_report
-    from orchestrator.store import RunFolder
+    """Write report.html from an evaluated run, or from a search."""
+    from orchestrator.report import write_report, write_search_report
+    from orchestrator.run_store import RunFolder
+    from orchestrator.search_store import SearchFolder
 
-    folder = RunFolder(out or Path(target))
-    write_report(folder)
-    _summarise(folder.path, "report.html")
+    path = out or Path(target)
+    if RunFolder(path).record["kind"] == SearchFolder.KIND:
+        write_search_report(SearchFolder(path))
+        _summarise_search(path)
+    else:
+        write_report(RunFolder(path))
+        _summarise(path, "report.html")
+
+
+@app.command()
+def tune(
+    experiment: Source,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The search's folder. Default: runs/NAME-tune."),
+    ] = None,
+    sets: Sets = None,
+) -> None:
+    """Search the constant rate, rank, branchout and scale."""
+    from orchestrator import search
+
+    out = out or Path(f"{_default_out(experiment)}-tune")
+    search.tune(_load(experiment, sets), out)
+    _summarise_search(out)
 
 
 @app.command()
@@ -161,7 +187,17 @@ def _default_out(source: str) -> Path:
 
 def _summarise(out: Path, written: str) -> None:
     from orchestrator.report.terminal import print_summary
-    from orchestrator.store import RunFolder
+    from orchestrator.run_store import RunFolder
 
     print_summary(RunFolder(out).read_results()[0])
     print(f"Wrote {out / written}")
+
+
+def _summarise_search(out: Path) -> None:
+    from orchestrator.report.terminal import print_trials
+    from orchestrator.search_store import SearchFolder
+
+    trials, experiment = SearchFolder(out).read_table()
+    print_trials(trials, experiment.tune.metric)
+    print(f"Wrote {out / 'report.html'}")
+    print(f"Next: multiswag run {shlex.quote(str(out / 'best.toml'))}")

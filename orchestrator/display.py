@@ -21,13 +21,13 @@ class Display:
     def note(self, text: str) -> None:
         """A line that stays on the screen."""
         self._console.print(text, soft_wrap=True)
-        self._record(text)
+        self.log(text)
 
     def detail(self, text: str) -> None:
         """A line that the bars stand in for on a terminal."""
         if not self._console.is_interactive:
             self._console.print(text, soft_wrap=True)
-        self._record(text)
+        self.log(text)
 
     @contextmanager
     def bars(self) -> Iterator[None]:
@@ -56,7 +56,8 @@ class Display:
         if self._bars and name in self._tasks:
             self._bars.remove_task(self._tasks.pop(name))
 
-    def _record(self, text: str) -> None:
+    def log(self, text: str) -> None:
+        """A line for the log alone."""
         if self._log:
             with self._log.open("a", encoding="utf-8") as log:
                 log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")

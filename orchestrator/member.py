@@ -2,14 +2,12 @@
 
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import nn
 
 import members
-from members import files, metrics
+from members import Posterior, files, metrics
 from members.errors import DivergedError
 from members.files import Groups
 from members.images import Images
@@ -20,55 +18,46 @@ from members.training import Trainer
 from orchestrator.data import Dataset
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.plan import Plan, new_network
-from orchestrator.store import Epoch, Resume
+from orchestrator.store import Checkpoint, Epoch, Report, Resume
 
 REPORT_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Report:
-    """News from a member. `epochs` is how far the phase has come; files travel as bytes."""
-
-    phase: str
-    epochs: float
-    device: str
-    history: list[Epoch] = field(default_factory=list)
-    checkpoint: bytes | None = None
-    result: bytes | None = None
 
 
 def train_member(
     plan: Plan, data: Dataset, index: int, resume: Resume, device: torch.device
 ) -> Iterator[Report]:
     """Train the phases that `resume` lists. Reports come at each epoch, and every second or so."""
-    images = data.images("train", plan.batch_size, device)
-    validation = data.images("validation", plan.experiment.evaluate.batch_size, device)
-    pretrained = resume.pretrained
+    pretrained, checkpoint = resume.pretrained, resume.checkpoint
     for name in resume.phases:
-        phase = _Phase(plan, name, new_network(plan.experiment, data, index, device), images, index)
-        if resume.checkpoint and resume.checkpoint[1]["phase"] == name:
-            phase.restore(*resume.checkpoint)
-        elif pretrained:
-            phase.trainer.fork(pretrained)
+        phase = Phase(plan, data, name, index, device)
+        phase.start_from(pretrained, checkpoint)
+        checkpoint = None
         try:
-            yield from phase.run(validation)
+            yield from phase.run(plan.recipes[name].epochs)
         except DivergedError as error:
             key = "swag.lr" if name == SWAG else "train.lr"
             raise DivergedError(
                 f"member {index}, {name} phase: {error}; lower {key} or set train.clip_norm, and "
-                "give a new --out"
+                "give another --out"
             ) from None
         if name == PRETRAIN:
             pretrained = phase.trainer.state()
 
 
-class _Phase:
-    def __init__(self, plan: Plan, name: str, model: nn.Module, images: Images, index: int) -> None:
+class Phase:
+    """One phase of one member."""
+
+    def __init__(
+        self, plan: Plan, data: Dataset, name: str, index: int, device: torch.device
+    ) -> None:
         experiment = plan.experiment
+        model = new_network(experiment, data, index, device)
+        images = data.images("train", plan.batch_size, device)
+        self.validation = data.images("validation", experiment.evaluate.batch_size, device)
         self.name = name
         self.history: list[Epoch] = []
         self.checkpoint_seconds = experiment.train.checkpoint_seconds
-        self.device = images.pixels.device
+        self.device = device
         self.swag = None
         if name == SWAG:
             self.swag = members.SWAG(
@@ -89,20 +78,25 @@ class _Phase:
             and torch.cuda.is_bf16_supported(including_emulation=False),
         )
 
-    def restore(self, state: Groups, facts: dict[str, Any]) -> None:
-        self.trainer.restore(state)
-        self.history = facts["history"]
+    def start_from(self, pretrained: Groups | None, checkpoint: Checkpoint | None) -> None:
+        if checkpoint:
+            self.trainer.restore(checkpoint[0])
+            self.history = checkpoint[1]["history"]
+        elif pretrained:
+            self.trainer.fork(pretrained)
 
-    def run(self, validation: Images) -> Iterator[Report]:
+    def run(self, until: int) -> Iterator[Report]:
+        """Train to that epoch's end. The last report holds the result, or else a checkpoint."""
         reported = saved = time.monotonic()
+        stop = until * len(self.trainer.data)
         yield self._report()
-        for step in self.trainer.steps():
+        for step in self.trainer.steps() if self.trainer.step < stop else ():
             if step.loss is not None:
-                scores = _validate(self.trainer.model, validation)
+                scores = _validate(self.trainer.model, self.validation)
                 self.history.append(
                     {"epoch": step.epoch, "lr": step.lr, "loss": step.loss} | scores
                 )
-            if self.trainer.step == self.trainer.total_steps:
+            if self.trainer.step == stop:
                 break
             now = time.monotonic()
             if now - saved >= self.checkpoint_seconds:
@@ -111,22 +105,21 @@ class _Phase:
             elif step.loss is not None or now - reported >= REPORT_SECONDS:
                 yield self._report()
                 reported = now
-        yield self._report(result=self._result())
+        if stop < self.trainer.total_steps:
+            yield self._report(checkpoint=self._checkpoint())
+        else:
+            result = self._checkpoint() if self.name == PRETRAIN else self.posterior().to_bytes()
+            yield self._report(result=result)
+
+    def posterior(self) -> Posterior:
+        return self.swag.posterior() if self.swag else Posterior.from_model(self.trainer.model)
 
     def _report(self, checkpoint: bytes | None = None, result: bytes | None = None) -> Report:
         epochs = self.trainer.step / len(self.trainer.data)
         return Report(self.name, epochs, self.device.type, list(self.history), checkpoint, result)
 
     def _checkpoint(self) -> bytes:
-        facts = {"phase": self.name, "history": self.history}
-        return files.encode("checkpoint", self.trainer.state(), facts)
-
-    def _result(self) -> bytes:
-        if self.name == PRETRAIN:
-            return self._checkpoint()
-        if self.swag:
-            return self.swag.posterior().to_bytes()
-        return members.Posterior.from_model(self.trainer.model).to_bytes()
+        return files.encode("checkpoint", self.trainer.state(), {"history": self.history})
 
 
 def _validate(model: nn.Module, validation: Images) -> Epoch:

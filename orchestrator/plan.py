@@ -39,14 +39,15 @@ class Condition(NamedTuple):
 class Plan:
     """`recipes` holds pretraining, then the tails that the methods need.
 
-    `rank` is the number of columns that a posterior will hold, and `member_bytes` the memory
-    that collecting it takes.
+    A posterior will hold `rank` columns for the parameters named in `sampled`, and collecting it
+    takes `member_bytes` of memory.
     """
 
     experiment: Experiment
     recipes: dict[str, Recipe]
     batch_size: int
     rank: int
+    sampled: list[str]
     member_bytes: int
     notes: list[str]
 
@@ -116,7 +117,8 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         with evaluating(model):
             split(model, sampled, [example])
     size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
-    return Plan(experiment, recipes, batch_size, rank, size, [str(w.message) for w in caught])
+    notes = [str(warning.message) for warning in caught]
+    return Plan(experiment, recipes, batch_size, rank, sampled, size, notes)
 
 
 def branch_of(model: nn.Module, example: Tensor, branchout: str | None) -> list[str]:

@@ -11,7 +11,7 @@ from members.metrics import METRICS, Score
 from members.prediction import Average
 from orchestrator.data import Dataset
 from orchestrator.plan import Condition, Plan
-from orchestrator.store import RunFolder
+from orchestrator.run_store import RunFolder
 
 COLUMNS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]
 

@@ -1,28 +1,20 @@
-"""The steps of a run: prepare, train, evaluate, report. Ray starts only if there is work for it."""
+"""The steps of a run: prepare, train, evaluate, report."""
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cached_property
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pandas as pd
-import psutil
 
 from members.errors import InputError
-from members.swag import check_memory
 from orchestrator.data import Dataset, load_dataset
-from orchestrator.display import Display
-from orchestrator.distributed import runtime
-from orchestrator.plan import Plan, blame, make_plan
+from orchestrator.methods import SWAG
+from orchestrator.plan import Plan, make_plan
 from orchestrator.report import write_report
 from orchestrator.results import tabulate
+from orchestrator.run_store import RunFolder
+from orchestrator.session import Session
 from orchestrator.settings import Experiment
-from orchestrator.store import RunFolder
-
-if TYPE_CHECKING:
-    from orchestrator.distributed.workplace import Workplace
 
 
 def run(
@@ -49,51 +41,28 @@ def prepare(experiment: Experiment) -> tuple[Plan, Dataset]:
     return make_plan(experiment, data), data
 
 
-@contextmanager
-def opened(experiment: Experiment, out: Path) -> Iterator["Steps"]:
-    """Check the experiment, then hold its folder."""
+def opened(
+    experiment: Experiment, out: Path, trained: bool = False
+) -> AbstractContextManager["Steps"]:
+    """Check the experiment, and if asked that its members are `trained`; then hold its folder."""
     plan, data = prepare(experiment)
-    if not runtime.connected():
-        with blame("swag.rank"):
-            check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
-    folder = RunFolder(out)
-    with folder.claimed(plan.experiment, data.describe()), ExitStack() as cleanup:
-        steps = Steps(plan, data, folder, cleanup)
-        try:
-            yield steps
-        except KeyboardInterrupt:
-            steps.display.note("Interrupted: the same command resumes")
-            raise
+    steps = Steps(plan, data, RunFolder(out))
+    if trained and (untrained := steps.untrained()):
+        raise InputError(
+            f"{out} has members that are not trained ({', '.join(map(str, untrained))}): run "
+            "`multiswag train` first"
+        )
+    return steps.held(plan.experiment)
 
 
-class Steps:
-    def __init__(self, plan: Plan, data: Dataset, folder: RunFolder, cleanup: ExitStack) -> None:
-        self.plan = plan
-        self.data = data
-        self.folder = folder
-        self.display = Display(folder.log)
-        self._cleanup = cleanup
-        sizes = ", ".join(f"{data.rows(split):,} {split}" for split in data.splits)
-        self.display.note(f"{plan.experiment.model.name} on {len(data.classes)} classes: {sizes}")
-        for note in plan.notes:
-            self.display.note(note)
+class Steps(Session):
+    folder: RunFolder
 
     def train(self) -> None:
-        untrained = self._untrained()
-        if not untrained:
-            self.display.note("All members are already trained")
-            return
-        workplace = self._workplace
-        from orchestrator.distributed.coordinator import Coordinator
-
-        Coordinator(workplace).train(untrained)
+        lr = self.plan.experiment.swag.lr
+        self.train_members({SWAG: lr} if lr and SWAG in self.plan.recipes else {})
 
     def evaluate(self) -> None:
-        if untrained := self._untrained():
-            raise InputError(
-                f"{self.folder.path} has members that are not trained "
-                f"({', '.join(map(str, untrained))}): run `multiswag train` first"
-            )
         ensemble = self.plan.experiment.ensemble
         jobs = [
             (method, member)
@@ -102,20 +71,8 @@ class Steps:
             if not self.folder.has_prediction(method, member)
         ]
         if jobs:
-            workplace = self._workplace
+            workplace = self.workplace
             from orchestrator.distributed.evaluator import Evaluator
 
-            Evaluator(workplace).evaluate(jobs, self.data.rows("test"))
+            Evaluator(workplace, self.folder).evaluate(jobs, self.data.rows("test"))
         self.folder.write_results(tabulate(self.plan, self.data, self.folder))
-
-    def _untrained(self) -> list[int]:
-        members = range(self.plan.experiment.ensemble.members)
-        return [m for m in members if self.folder.missing_phases(m, self.plan.recipes)]
-
-    @cached_property
-    def _workplace(self) -> "Workplace":
-        """Start Ray and hand it the data, once. Modules that import Ray are loaded after this."""
-        self._cleanup.enter_context(runtime.ray_session())
-        from orchestrator.distributed.workplace import Workplace
-
-        return Workplace(self.plan, self.data, self.folder, self.display)

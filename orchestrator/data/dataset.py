@@ -23,6 +23,8 @@ from orchestrator.settings.checking import offer
 from orchestrator.settings.experiment import DATA_SETS
 from orchestrator.settings.sections import Data
 
+LARGEST_DEFAULT_SIZE = 64
+
 
 class Labelled(NamedTuple):
     """uint8 pixels shaped (rows, height, width, channels). NumPy, so that workers share them."""
@@ -40,6 +42,7 @@ class Dataset:
     augment: Augment
     mean: list[float]
     std: list[float]
+    notes: list[str]
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -69,21 +72,29 @@ class Dataset:
         }
 
 
-def load_dataset(settings: Data, seed: int) -> Dataset:
+def load_dataset(settings: Data, seed: int, test: bool = True) -> Dataset:
+    """Without `test`, the other splits are the same and no test image is decoded."""
     with tempfile.TemporaryDirectory() as scratch:
         source = _open(settings, Path(scratch))
-        chosen = _choose(source, settings, seed)
-        size = settings.image_size or source.size
+        chosen = _choose(source, settings, seed, test)
+        pool, rows = chosen["train"]
+        short, long = np.median([sorted(pool.image(row).size) for row in rows[:32]], axis=0)
+        size = settings.image_size or source.size or int(np.clip(short, 2, LARGEST_DEFAULT_SIZE))
         _check_fits(sum(len(rows) for _, rows in chosen.values()), size, source.channels)
         splits = {name: _decode(*chosen[name], size, source.channels) for name in chosen}
     mean, std = _channel_moments(splits["train"].pixels)
-    return Dataset(splits, source.classes, settings.augment or source.augment, mean, std)
+    notes = list(source.notes)
+    if long > 1.5 * short:
+        notes.append(
+            f"Images are cropped to their central square, about {short / long:.0%} of each"
+        )
+    return Dataset(splits, source.classes, settings.augment or source.augment, mean, std, notes)
 
 
 def _open(settings: Data, scratch: Path) -> Source:
     if settings.source in known.TORCHVISION_SETS:
         return known.torchvision_set(
-            settings.source, Path(settings.root) if settings.root else None
+            settings.source, Path(settings.root) if settings.root else None, scratch
         )
     if settings.root is not None:
         raise InputError(
@@ -101,18 +112,21 @@ def _open(settings: Data, scratch: Path) -> Source:
     return folders.image_folder(path if path.is_dir() else folders.unpacked(path, scratch))
 
 
-def _choose(source: Source, settings: Data, seed: int) -> dict[str, tuple[Pool, Rows]]:
+def _choose(source: Source, settings: Data, seed: int, test: bool) -> dict[str, tuple[Pool, Rows]]:
     """Which rows of which pool go to each split."""
 
     def order(pool: Pool, name: str) -> Rows:
         return stratified_order(pool.labels, derive_seed(seed, "split", name))
 
     train = order(source.train, "train")
-    if source.test:
-        test = source.test, order(source.test, "test")[: settings.test_examples]
-    else:
+    tested = {}
+    if source.test is None:
         train, held = hold_out(train, max(round(settings.test_fraction * len(train)), 1))
-        test = source.train, held[::-1][: settings.test_examples]
+        if test:
+            tested["test"] = source.train, held[::-1][: settings.test_examples]
+    elif test:
+        pool = source.test()
+        tested["test"] = pool, order(pool, "test")[: settings.test_examples]
     if source.validation:
         validation = source.validation, order(source.validation, "validation")
     else:
@@ -127,7 +141,7 @@ def _choose(source: Source, settings: Data, seed: int) -> dict[str, tuple[Pool, 
             "images, raise data.train_examples, or lower data.validation_fraction or "
             "data.test_fraction"
         )
-    return {"train": (source.train, train), "validation": validation, "test": test}
+    return {"train": (source.train, train), "validation": validation} | tested
 
 
 def _check_fits(rows: int, size: int, channels: int) -> None:

@@ -1,9 +1,10 @@
 """Folders of images, one subfolder a class."""
 
+import re
 import shutil
-import statistics
 import unicodedata
 import zipfile
+from functools import partial
 from pathlib import Path
 from tarfile import TarError
 
@@ -13,7 +14,6 @@ from PIL import Image, ImageOps
 from members.errors import InputError
 from orchestrator.data.source import Pool, Source
 
-LARGEST_DEFAULT_SIZE = 64
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "test": ("test", "testing"),
@@ -41,33 +41,58 @@ def unpacked(archive: Path, scratch: Path) -> Path:
 
 def image_folder(root: Path) -> Source:
     """Read `root/CLASS/`, or `root/train/CLASS/` with or without `test/` and `val/` beside it."""
-    by_name = {folder.name.lower(): folder for folder in _subfolders(root)}
-    splits = {
-        split: by_name[name]
-        for split, names in SPLIT_NAMES.items()
-        for name in names
-        if name in by_name
-    }
-    # A class may be called "train"; the split of that name holds folders and no images.
-    if "train" not in splits or any(map(_is_image, splits["train"].iterdir())):
-        splits = {"train": root}
-    files = {split: _files_by_class(folder) for split, folder in splits.items()}
-    classes = list(files["train"])
+    splits = _find_splits(root)
+    notes = [
+        f"Ignoring {folder}: splits are named train, test and val"
+        for folder in _subfolders(root)
+        if splits["train"] != root and folder not in splits.values()
+    ]
+    if loose := sum(map(_is_image, splits["train"].iterdir())):
+        notes.append(f"Ignoring {loose} image(s) in {splits['train']} that are in no class folder")
+    if "test" not in splits:
+        notes.append("There is no test folder, so data.test_fraction of the images is held out")
+    files = _files_by_class(splits["train"])
+    classes = list(files)
     if len(classes) < 2:
         raise InputError(
             f"data.source: {splits['train']} needs a subfolder of images for each of two or more "
             f"classes, and has {len(classes)}"
         )
-    for name, paths in files["train"].items():
+    for name, paths in files.items():
         if not paths:
             raise InputError(
                 f"data.source: the class folder {splits['train'] / name} has no images"
             )
-    pools = {split: _pool(files[split], classes, splits[split]) for split in splits}
-    train = pools["train"]
-    spread = range(0, len(train.labels), max(len(train.labels) // 32, 1))
-    size = statistics.median_low(min(train.image(row).size) for row in spread)
-    return Source(classes, 3, max(min(size, LARGEST_DEFAULT_SIZE), 2), "crop_flip", **pools)
+
+    def pool(split: str) -> Pool:
+        return _pool(_files_by_class(splits[split]), classes, splits[split])
+
+    train = _pool(files, classes, splits["train"])
+    test = partial(pool, "test") if "test" in splits else None
+    validation = pool("validation") if "validation" in splits else None
+    return Source(classes, 3, None, "crop_flip", train, test, validation, notes)
+
+
+def _find_splits(root: Path) -> dict[str, Path]:
+    """By a word in the folder's name, as in `training_set`; the shortest name wins."""
+    folders = _subfolders(root)
+    splits = {
+        split: folder
+        for folder in sorted(folders, key=lambda folder: -len(folder.name))
+        for split, words in SPLIT_NAMES.items()
+        if set(re.findall("[a-z]+", folder.name.lower())).intersection(words)
+    }
+    # A class may be called "train"; the split of that name holds the classes' folders.
+    if "train" in splits and len(_subfolders(splits["train"])) > 1:
+        return splits
+    inner = {tuple(sub.name for sub in _subfolders(folder)) for folder in folders}
+    if len(inner) == 1 and len(names := inner.pop()) > 1:
+        raise InputError(
+            f"data.source: each folder in {root} holds the same subfolders ({names[0]}, "
+            f"{names[1]}); if those are the classes, name the outer folders train, test and val, "
+            "and if not, move the images up into the class folders"
+        )
+    return {"train": root}
 
 
 def _pool(files: dict[str, list[Path]], classes: list[str], folder: Path) -> Pool:
@@ -77,7 +102,10 @@ def _pool(files: dict[str, list[Path]], classes: list[str], folder: Path) -> Poo
         )
     paths = [path for name in files for path in files[name]]
     if not paths:
-        raise InputError(f"data.source: {folder} has no subfolders of images by class")
+        raise InputError(
+            f"data.source: {folder} has no subfolders of images by class; if its images have no "
+            "labels, rename it, and some training images are held out instead"
+        )
     labels = np.repeat([classes.index(name) for name in files], list(map(len, files.values())))
     return Pool(labels.astype(np.int64), lambda row: _read_image(paths[row]))
 
@@ -112,10 +140,15 @@ def _read_image(path: Path) -> Image.Image:
             image = ImageOps.exif_transpose(file)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise InputError(f"data.source: the image {path} cannot be read ({error})") from error
-    if image.mode in ("I", "F"):
-        raise InputError(f"data.source: {path} has 32-bit pixels; save it with 8 or 16 bits")
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode.startswith(("I", "F")):
+        levels = np.asarray(image)
+        # Scanners often fill only the low bits, and how many cannot be told from one image.
+        if not image.mode.startswith("I;16") or 0 < levels.max() < 2**12:
+            raise InputError(
+                f"data.source: the range of {path} is unclear (its pixels reach {levels.max():g}); "
+                "save the images with 8 bits, or as PNG or TIFF that spans all of 16 bits"
+            )
+        image = Image.fromarray((levels >> 8).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -2,8 +2,9 @@
 
 import os
 import pickle
-import tempfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from tarfile import TarError
 from typing import Any, NamedTuple
@@ -50,17 +51,36 @@ def digits() -> Source:
     return Source([str(n) for n in bunch.target_names], 1, 8, "none", _pool(pixels, bunch.target))
 
 
-def torchvision_set(name: str, root: Path | None) -> Source:
+def torchvision_set(name: str, root: Path | None, scratch: Path) -> Source:
     """Download to the cache; or, given a `root`, read from it with no download and no write."""
+    from torchvision import datasets
+
     known = TORCHVISION_SETS[name]
     if root is not None and not root.is_dir():
         raise InputError(f"data.root: {root} is not a folder")
+    with _explained(name, root):
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "multiswag"
+        folder = cache if root is None else _arranged(known, root, scratch)
+
+    def read(split: str) -> tuple[Pool, list[str]]:
+        which = {"split": split} if known.named_splits else {"train": split == "train"}
+        with _explained(name, root):
+            found = getattr(datasets, known.loader)(folder, download=root is None, **which)
+        classes = list(getattr(found, "classes", "0123456789"))
+        if known.named_splits:
+            return _pool(found.data.transpose(0, 2, 3, 1), found.labels), classes
+        return _pool(np.asarray(found.data), found.targets), classes
+
+    train, classes = read("train")
+    first = train.image(0)
+    channels = len(first.getbands())
+    return Source(classes, channels, first.width, known.augment, train, lambda: read("test")[0])
+
+
+@contextmanager
+def _explained(name: str, root: Path | None) -> Iterator[None]:
     try:
-        if root is None:
-            cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            return _read(known, cache / "multiswag", download=True)
-        with tempfile.TemporaryDirectory() as scratch:
-            return _read(known, _arranged(known, root, Path(scratch)), download=False)
+        yield
     except (RuntimeError, OSError, EOFError, TarError, zlib.error, pickle.PickleError) as error:
         cause = " ".join(str(error).split()).partition(" You can use download")[0]
         if root is None:
@@ -68,7 +88,7 @@ def torchvision_set(name: str, root: Path | None) -> Source:
                 f"data.source: {name} could not be downloaded ({cause}); set data.root to a folder "
                 "that holds its files"
             ) from error
-        wanted = ", ".join(known.archives) or "train_32x32.mat, test_32x32.mat"
+        wanted = ", ".join(TORCHVISION_SETS[name].archives) or "train_32x32.mat, test_32x32.mat"
         raise InputError(
             f"data.root: {root} does not hold {name} ({cause}); it needs {wanted}, packed or not"
         ) from error
@@ -89,23 +109,6 @@ def _arranged(known: Known, root: Path, scratch: Path) -> Path:
     for archive in known.archives:
         extract_archive(root / archive, scratch if ".tar" in archive else folder)
     return scratch
-
-
-def _read(known: Known, root: Path, download: bool) -> Source:
-    from torchvision import datasets
-
-    pools = []
-    for split in ("train", "test"):
-        which = {"split": split} if known.named_splits else {"train": split == "train"}
-        found = getattr(datasets, known.loader)(root, download=download, **which)
-        pixels = np.asarray(found.data)
-        if known.named_splits:
-            pools.append(_pool(pixels.transpose(0, 2, 3, 1), found.labels))
-        else:
-            pools.append(_pool(pixels, found.targets))
-    first = pools[0].image(0)
-    classes = list(getattr(found, "classes", "0123456789"))
-    return Source(classes, len(first.getbands()), first.width, known.augment, *pools)
 
 
 def _pool(pixels: Any, labels: Any) -> Pool:

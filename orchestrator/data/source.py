@@ -1,6 +1,6 @@
 """What every source of data provides."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,12 +20,13 @@ class Pool:
 
 @dataclass(frozen=True)
 class Source:
-    """`size` and `augment` are the defaults that suit these images."""
+    """`size` and `augment` are the defaults that suit these images. `test` opens its pool."""
 
     classes: list[str]
     channels: int
-    size: int
+    size: int | None
     augment: Augment
     train: Pool
-    test: Pool | None = None
+    test: Callable[[], Pool] | None = None
     validation: Pool | None = None
+    notes: Sequence[str] = ()

@@ -4,14 +4,14 @@ from typing import Any
 
 import ray
 import torch
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from members import MultiswagError, Posterior, Prediction
 from orchestrator.data import Dataset
-from orchestrator.member import Report, train_member
+from orchestrator.member import train_member
 from orchestrator.plan import Plan
 from orchestrator.scoring import Scorer, Shard
-from orchestrator.store import Resume
+from orchestrator.store import Report, Resume
 
 
 def claim_device(cpus: float) -> torch.device:
@@ -23,14 +23,27 @@ def claim_device(cpus: float) -> torch.device:
     return torch.device("cpu")
 
 
-def fetch(reference: ray.ObjectRef) -> Any:
-    """`ray.get`, with the product's own errors freed from Ray's wrapping."""
+def fetch(reference: ray.ObjectRef, worker: str) -> Any:
+    """`ray.get`. A lost worker is the caller's to replace; an error in one would only repeat."""
     try:
         return ray.get(reference)
-    except RayTaskError as error:
-        if isinstance(error.cause, MultiswagError):
-            raise error.cause from None
-        raise
+    except (RayTaskError, RayActorError) as error:
+        if isinstance(error, RayActorError) and not error.actor_init_failed:
+            raise
+        raise plain_error(error, worker) from error
+
+
+def plain_error(error: BaseException, worker: str) -> BaseException:
+    """One line, without Ray's wrapping."""
+    cause = getattr(error, "cause", None) or error
+    if isinstance(cause, MultiswagError):
+        return cause
+    # Ray's own messages end with their cause; the others start with it.
+    lines = str(cause).strip().splitlines() or [""]
+    text = lines[-1] if isinstance(cause, RayError) else f"{type(cause).__name__}: {lines[0]}"
+    if isinstance(cause, torch.OutOfMemoryError | MemoryError):
+        text += "; lower train.batch_size or evaluate.batch_size"
+    return MultiswagError(f"{worker} failed with {text} (run.log has the details)")
 
 
 @ray.remote

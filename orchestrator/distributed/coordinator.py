@@ -9,14 +9,13 @@ from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
 from members import Mixture, MultiswagError
 from orchestrator.distributed.actors import MemberActor, fetch
 from orchestrator.distributed.workplace import Workplace
-from orchestrator.member import Report
-from orchestrator.store import Epoch, RunFolder
+from orchestrator.store import Epoch, Folder, Report
 
 LOST = (RayActorError, OutOfMemoryError, ObjectLostError)
 ATTEMPTS = 3
 
 
-def gather(folder: RunFolder, tail: str, members: int) -> Mixture:
+def gather(folder: Folder, tail: str, members: int) -> Mixture:
     """The mixture of one tail's summaries. It loads them one at a time, as they are asked for."""
     return Mixture(folder.phase_path(member, tail) for member in range(members))
 
@@ -73,7 +72,7 @@ class Coordinator:
     def _receive(self, call: ray.ObjectRef) -> None:
         member = self._calls.pop(call)
         try:
-            report: Report | None = fetch(call)
+            report: Report | None = fetch(call, f"member {member}")
         except LOST as error:
             self._replace(member, error)
             return
@@ -83,10 +82,7 @@ class Coordinator:
             return
         # The member trains on while its last report is written.
         self._advance(member)
-        if report.checkpoint:
-            self.folder.write_checkpoint(member, report.phase, report.checkpoint)
-        if report.result:
-            self.folder.write_phase(member, report.phase, report.result, report.history)
+        self.folder.keep(member, report.phase, report)
         self._show(member, report)
 
     def _replace(self, member: int, error: Exception) -> None:
@@ -95,7 +91,7 @@ class Coordinator:
         if self._losses[member] >= ATTEMPTS:
             raise MultiswagError(
                 f"member {member} lost its worker {ATTEMPTS} times; if memory ran out, lower "
-                f"resources.workers. The same command resumes. Ray says: {error}"
+                "resources.workers. The same command resumes (run.log has the details)"
             ) from error
         self.display.note(f"member {member} lost its worker, and resumes from its checkpoint")
         self._start(member)

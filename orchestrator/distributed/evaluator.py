@@ -1,6 +1,7 @@
 """Shard Bayesian model averaging over workers, and store each member's prediction."""
 
 from collections import Counter, defaultdict, deque
+from typing import Any
 
 import ray
 
@@ -9,15 +10,16 @@ from orchestrator.distributed.actors import EvaluatorActor, fetch
 from orchestrator.distributed.coordinator import LOST, gather
 from orchestrator.distributed.workplace import Workplace
 from orchestrator.methods import METHODS
+from orchestrator.run_store import RunFolder
 from orchestrator.scoring import Job, Shard, batches_under, merge, plan_shards
 
 
 class Evaluator:
     """A posterior is in the object store only while its shards are at work."""
 
-    def __init__(self, workplace: Workplace) -> None:
+    def __init__(self, workplace: Workplace, folder: RunFolder) -> None:
         self.workplace = workplace
-        self.plan, self.folder, self.display = workplace.plan, workplace.folder, workplace.display
+        self.plan, self.folder, self.display = workplace.plan, folder, workplace.display
         self.placement = workplace.placement
         self._posteriors: dict[Job, ray.ObjectRef] = {}
         self._parts: dict[Job, dict[Shard, Prediction]] = defaultdict(dict)
@@ -47,7 +49,7 @@ class Evaluator:
                     for call in ray.wait(list(calls), timeout=1)[0]:
                         shard, worker = calls.pop(call)
                         idle.append(worker)
-                        self._parts[shard.job][shard] = fetch(call)
+                        self._parts[shard.job][shard] = fetch(call, "an evaluator")
                         if len(self._parts[shard.job]) == expected[shard.job]:
                             self._finish(shard.job)
                             done += draws[shard.job]
@@ -55,8 +57,8 @@ class Evaluator:
         except LOST as error:
             raise MultiswagError(
                 "an evaluator was lost again and again; if memory ran out, lower "
-                "evaluate.batch_size or resources.workers. The same command resumes. Ray says: "
-                f"{error}"
+                "evaluate.batch_size or resources.workers. The same command resumes (run.log has "
+                "the details)"
             ) from error
         finally:
             for worker in workers:

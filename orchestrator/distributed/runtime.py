@@ -6,7 +6,7 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import chdir, contextmanager, suppress
 from importlib import reload
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ PRIVATE = {
     # Under `uv run`, Ray would upload the working directory and install everything again.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "RAY_AUTH_MODE": "token",
+    # Or SIGTERM prints a native stack trace.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
 
 
@@ -48,7 +50,10 @@ def ray_session(**options: Any) -> Iterator[None]:
         daemons: set[psutil.Process] = set()
         try:
             try:
-                with patch.dict(os.environ, HOME=home):
+                # Ray puts the working directory first on workers' path, where a stray `members.py`
+                # would shadow the package. They get this process's path instead.
+                path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+                with patch.dict(os.environ, HOME=home, PYTHONPATH=path), chdir(home):
                     ray.init(
                         address="local",
                         _node_ip_address="127.0.0.1",

@@ -8,7 +8,7 @@ from orchestrator.data import Dataset
 from orchestrator.display import Display
 from orchestrator.distributed.placement import fit
 from orchestrator.plan import Plan
-from orchestrator.store import RunFolder
+from orchestrator.store import Folder
 
 # What a worker takes before it holds a network: Python, PyTorch and Ray.
 WORKER_BYTES = 600_000_000
@@ -17,7 +17,7 @@ WORKER_BYTES = 600_000_000
 class Workplace:
     """The data enters the object store here, once."""
 
-    def __init__(self, plan: Plan, data: Dataset, folder: RunFolder, display: Display) -> None:
+    def __init__(self, plan: Plan, data: Dataset, folder: Folder, display: Display) -> None:
         self.plan = plan
         self.folder = folder
         self.display = display

@@ -8,7 +8,7 @@ import jinja2
 from members.files import write_whole
 from orchestrator.report import plots
 from orchestrator.report.tables import HEADINGS, by_condition, comparison
-from orchestrator.store import RunFolder
+from orchestrator.run_store import RunFolder
 
 
 def render(template: str, path: Path, **values: Any) -> None:

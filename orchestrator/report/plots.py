@@ -48,9 +48,12 @@ def nll_by_size(conditions: Sequence[tuple[str, pd.DataFrame]]) -> "Figure":
         panel.set(title=title, xlabel="Members")
         panel.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
     figure.supylabel("Test NLL", fontsize="medium")
-    figure.legend(
-        *axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
-    )
+    return with_legend(figure)
+
+
+def with_legend(figure: "Figure") -> "Figure":
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    figure.legend(handles, labels, loc="outside upper center", ncols=3, frameon=False)
     return figure
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from members.metrics import SCORES
 from members.shifts import SHIFTS
 from orchestrator.methods import METHODS
 
@@ -49,7 +50,7 @@ def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
         for metric, scores in rows.groupby("metric", sort=False):
             values = scores["value"]
             best = values.max() if metric == "accuracy" else values.min()
-            ranked = len(cells) > 1 and not str(metric).endswith("uncertainty")
+            ranked = len(cells) > 1 and metric in SCORES
             for method, value, low, high in scores[["method", "value", "low", "high"]].to_numpy():
                 shown, lowest, highest = (_number(str(metric), n) for n in (value, low, high))
                 interval = "" if pd.isna(low) else f"{lowest} to {highest}"
@@ -58,7 +59,23 @@ def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
     return table
 
 
-def _number(metric: str, value: float) -> str:
+def trial_rows(scored: pd.DataFrame, metric: str) -> list[dict[str, str]]:
+    """Each setting's texts by heading. Four decimals, since settings lie close together."""
+    return [
+        {
+            "lr": f"{row['lr']:g}",
+            "rank": str(row["rank"]),
+            "branchout": row["branchout"],
+            "scale": f"{row['scale']:g}",
+            "Cost": f"{row['cost']:.1f}" + (" (too high)" if row["status"] == "too_costly" else ""),
+            "Objective": _number(metric, row["objective"], 4),
+        }
+        | {HEADINGS[name]: _number(name, row[name], 4) for name in SCORES}
+        for row in scored.to_dict("records")
+    ]
+
+
+def _number(metric: str, value: float, digits: int = 3) -> str:
     if pd.isna(value):
         return "n/a"
-    return f"{value:.1%}" if metric == "accuracy" else f"{value:.3f}"
+    return f"{value:.1%}" if metric == "accuracy" else f"{value:.{digits}f}"

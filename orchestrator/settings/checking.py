@@ -60,7 +60,10 @@ def explain(error: ValidationError, root: type[Section]) -> InputError:
     mistakes = error.errors()
     path = _key_path(mistakes[0]["loc"], root)
     kind, given = mistakes[0]["type"], mistakes[0]["input"]
-    if kind == "extra_forbidden":
+    if "range" in mistakes[0]["loc"][2:] and kind != "value_error":
+        part, problem = mistakes[0]["loc"][-1], mistakes[0]["msg"]
+        text = f"a range has min, max and perhaps points; {part}: {problem}"
+    elif kind == "extra_forbidden":
         *sections, key = map(str, mistakes[0]["loc"])
         path = [*sections, key]
         text = f"unknown key{offer(key, _section_at(sections, root).model_fields)}"

@@ -9,8 +9,9 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError
 
 from members.errors import InputError
-from orchestrator.settings.checking import Section, explain, offer
+from orchestrator.settings.checking import Section, distinct, explain, offer
 from orchestrator.settings.sections import Data, Ensemble, Evaluate, Model, Resources, Swag, Train
+from orchestrator.settings.tuning import Tune
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
@@ -24,6 +25,8 @@ class Experiment(Section):
 
     seed: Annotated[int, Field(ge=0)] = 0
     """Decides splits, initial weights, batch orders and draws."""
+    reuse: Annotated[list[str], distinct] = []
+    """Folders of runs or searches whose training is taken, where the settings behind it match."""
     data: Data = Data()
     model: Model = Model()
     train: Train = Train()
@@ -31,6 +34,7 @@ class Experiment(Section):
     ensemble: Ensemble = Ensemble()
     evaluate: Evaluate = Evaluate()
     resources: Resources = Resources()
+    tune: Tune = Tune()
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -76,16 +80,20 @@ class Experiment(Section):
 
     def anchored(self, folder: Path) -> Self:
         """A copy whose relative paths start at `folder`."""
-        paths = {"data.root": self.data.root}
+
+        def placed(path: str) -> Path:
+            return (folder / Path(path).expanduser()).resolve()
+
+        paths: dict[str, Any] = {"reuse": list(map(placed, self.reuse))} if self.reuse else {}
+        if self.data.root:
+            paths["data.root"] = placed(self.data.root)
         if self.data.source not in DATA_SETS:
-            paths["data.source"] = self.data.source
-        return self.override(
-            {
-                key: (folder / Path(path).expanduser()).resolve()
-                for key, path in paths.items()
-                if path
-            }
-        )
+            paths["data.source"] = placed(self.data.source)
+        return self.override(paths)
+
+    def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:
+        """Every value that is not absent, as TOML and JSON hold it."""
+        return self.model_dump(exclude_none=True, exclude=exclude)
 
     def flat(self) -> dict[str, Any]:
         """Every value by its dotted key."""

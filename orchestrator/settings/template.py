@@ -4,6 +4,7 @@ import tomli_w
 
 from orchestrator.settings.checking import Section
 from orchestrator.settings.experiment import Experiment
+from orchestrator.settings.tuning import Range
 
 
 def commented_toml(experiment: Experiment) -> str:
@@ -16,7 +17,7 @@ def _lines(section: Section) -> list[str]:
     lines = []
     for key, field in type(section).model_fields.items():
         value = getattr(section, key)
-        if isinstance(value, Section):
+        if isinstance(value, Section) and not isinstance(value, Range):
             lines += ["", f"[{key}]", *_lines(value)]
         else:
             comment = "" if key in section.model_fields_set and value is not None else "# "
@@ -28,6 +29,8 @@ def _lines(section: Section) -> list[str]:
 def _inline(value: object) -> str:
     if value is None:
         return ""
+    if isinstance(value, Range):
+        return "{" + ", ".join(f"{key} = {_inline(item)}" for key, item in value) + "}"
     if isinstance(value, list):
         return f"[{', '.join(map(_inline, value))}]"
     return tomli_w.dumps({"value": value}).removeprefix("value = ").strip()

@@ -45,10 +45,7 @@ def train_here(steps, member, stop=lambda report: False):
     folder = steps.folder
     resume = folder.resume(member, steps.plan.recipes)
     for report in train_member(steps.plan, steps.data, member, resume, CPU):
-        if report.checkpoint:
-            folder.write_checkpoint(member, report.phase, report.checkpoint)
-        if report.result:
-            folder.write_phase(member, report.phase, report.result, report.history)
+        folder.keep(member, report.phase, report)
         if stop(report):
             return
 

@@ -85,3 +85,8 @@ def test_single_steps_take_a_run_folder_or_an_experiment(
     assert code == 0
     assert "MultiSWAG" in out
     assert (finished / written).read_bytes() == before
+
+
+def test_evaluating_again_keeps_an_existing_report_in_step(command, finished):
+    assert command("evaluate", finished, "--set", 'ensemble.methods=["multiswa"]')[0] == 0
+    assert "Deep ensemble" not in (finished / "report.html").read_text()

@@ -69,6 +69,28 @@ def test_given_splits_are_kept_and_classes_are_matched_by_name(tmp_path):
     assert data.splits["validation"].labels.tolist() == [1]
 
 
+def test_splits_are_found_by_a_word_in_their_name_and_what_is_left_out_is_noted(tmp_path):
+    counts = {
+        "training_set/a": 5,
+        "training_set/b": 5,
+        "training_set": 1,
+        "test_set/a": 3,
+        "eval/a": 1,
+    }
+    data = load(source=write_images(tmp_path, counts, size=(32, 8)))
+    assert (data.classes, data.rows("test")) == (["a", "b"], 3)
+    for note, words in zip(data.notes, ["eval", "1 image(s)", "25% of each"], strict=True):
+        assert words in note
+
+
+def test_a_16_bit_image_that_fills_only_the_low_bits_is_refused(tmp_path):
+    Image.fromarray(np.full((8, 8), 4000, np.uint16)).save(
+        write_images(tmp_path, {"a": 3, "b": 3}) / "a/0.png"
+    )
+    with pytest.raises(InputError, match=r"range of .*0\.png is unclear"):
+        load(source=tmp_path)
+
+
 def test_a_class_may_be_called_train(tmp_path):
     assert load(source=write_images(tmp_path, {"bus": 5, "train": 5})).classes == ["bus", "train"]
 
@@ -127,6 +149,7 @@ def test_large_images_are_shrunk_to_64_unless_asked(tmp_path):
             "class 'c', which the training images lack",
         ),
         ({"train/a": 2, "train/b": 2, "test": 1}, {}, "test has no subfolders of images"),
+        ({"x/a": 2, "x/b": 2, "y/a": 2, "y/b": 2}, {}, r"same subfolders \(a, b\)"),
         ({"a": 4, "b": 4}, {"image_size": 10**6}, "GB; lower data.image_size"),
         ({"a": 4, "b": 4}, {"root": "elsewhere"}, "data.root: goes with mnist"),
     ],

@@ -15,7 +15,7 @@ from orchestrator.settings.template import commented_toml
     ("override", "message"),
     [
         ("swag.rnak=3", "swag.rnak: unknown key (did you mean 'rank'?); choose from epochs,"),
-        ("swg.rank=3", "swg: unknown key (did you mean 'swag'?); choose from seed, data,"),
+        ("swg.rank=3", "swg: unknown key (did you mean 'swag'?); choose from seed, reuse,"),
         ("swag=3", "swag: should be a section with keys from epochs,"),
         ("swag.rank=-1", "swag.rank: should be greater than or equal to 0; got -1"),
         ("swag.rank=true", "swag.rank: should be a valid integer; got True"),

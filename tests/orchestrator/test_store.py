@@ -6,7 +6,8 @@ import pytest
 
 from members.errors import InputError
 from orchestrator import Experiment, run, workflow
-from orchestrator.store import FORMAT, RunFolder
+from orchestrator.run_store import RunFolder
+from orchestrator.store import FORMAT
 from tests.orchestrator.cases import TINY, contents, write_images
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -73,7 +74,7 @@ def test_a_newer_format_is_refused(finished):
 
 @pytest.mark.parametrize(
     "name",
-    ["run.json", "members/001/swag.safetensors", "members/000/predictions/multiswa.safetensors"],
+    ["run.json", "members/001/swag.safetensors"],
 )
 def test_a_damaged_file_is_named(finished, name):
     (finished / name).write_bytes((finished / name).read_bytes()[:-20])
@@ -100,9 +101,19 @@ def test_a_prediction_of_another_posterior_is_not_kept(finished):
     assert not RunFolder(finished).has_prediction("multiswag", 0)
 
 
-def test_members_that_are_not_trained_cannot_be_evaluated(finished):
-    with (
-        workflow.opened(TINY.override({"ensemble.members": 4}), finished) as steps,
-        pytest.raises(InputError, match=r"not trained \(2, 3\)"),
-    ):
-        steps.evaluate()
+def test_members_that_are_not_trained_cannot_be_evaluated_and_nothing_changes(finished):
+    before = contents(finished)
+    with pytest.raises(InputError, match=r"not trained \(2, 3\)"):
+        workflow.opened(TINY.override({"ensemble.members": 4}), finished, trained=True)
+    assert contents(finished) == before
+
+
+def test_a_damaged_prediction_counts_as_absent(finished):
+    path = finished / "members/000/predictions/multiswa.safetensors"
+    path.write_bytes(path.read_bytes()[:-4] + b"oops")
+    assert not RunFolder(finished).has_prediction("multiswa", 0)
+
+
+def test_a_finished_run_does_not_need_its_pretraining(reference, finished):
+    (finished / "members/000/pretrain.safetensors").unlink()
+    pd.testing.assert_frame_equal(run(TINY, finished), pd.read_csv(reference / "results.csv"))

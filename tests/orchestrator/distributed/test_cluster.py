@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -13,7 +14,6 @@ from members.errors import DivergedError, InputError
 from orchestrator import run, workflow
 from orchestrator.data import Dataset
 from orchestrator.distributed import evaluator
-from orchestrator.distributed.actors import claim_device
 from orchestrator.distributed.coordinator import Coordinator
 from orchestrator.distributed.workplace import Workplace
 from tests.orchestrator.cases import TINY, contents
@@ -78,12 +78,25 @@ def test_members_get_a_gpu_each_and_wait_for_one(tmp_path, monkeypatch, share, m
     assert gpus[0] != gpus[1]
 
 
-def test_a_4_cpu_worker_uses_4_threads_no_gpu_and_the_users_home():
-    @ray.remote(num_cpus=4, runtime_env={"env_vars": {"OMP_NUM_THREADS": "1"}})
-    def share():
-        return claim_device(4).type, torch.get_num_threads(), os.environ["HOME"]
+def test_a_4_cpu_member_uses_4_threads_and_the_users_home(tmp_path, monkeypatch):
+    seen = set()
 
-    assert ray.get(share.remote()) == ("cpu", 4, os.environ["HOME"])
+    def look(coordinator, member, _):
+        seen.add(inside(coordinator.actors[member], lambda: (torch.get_num_threads(), Path.home())))
+
+    on_each_report(monkeypatch, look)
+    overrides = {"resources.cpus_per_member": 4, "ensemble.members": 1, "train.epochs": 1}
+    with workflow.opened(QUICK.override(overrides), tmp_path) as steps:
+        steps.train()
+    assert seen == {(4, Path.home())}
+
+
+def test_an_error_in_a_worker_is_one_line_with_its_traceback_in_the_log(tmp_path):
+    with pytest.raises(MultiswagError, match=r"^member 0 failed with RuntimeError: .*details\)$"):
+        run(QUICK.override({"ensemble.members": 1, "train.lr": 1e39}), tmp_path)
+    log = (tmp_path / "run.log").read_text()
+    assert "_descend" in log
+    assert "lost its worker" not in log
 
 
 def test_a_member_killed_in_mid_collection_loses_and_doubles_no_snapshot(

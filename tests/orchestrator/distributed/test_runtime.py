@@ -16,7 +16,7 @@ import pytest
 
 from tests.orchestrator.cases import TINY, contents
 
-MULTISWAG = [sys.executable, "-c", "from orchestrator.cli import main; main()"]
+MULTISWAG = [Path(sys.executable).with_name("multiswag")]
 
 # Stops at Ray's first daemon and prints what it would have been given. Nothing can connect.
 INTERCEPT = """
@@ -121,6 +121,7 @@ def test_the_daemons_would_get_a_private_environment(environment, ray_imported_f
 
 
 def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(environment, tmp_path):
+    (tmp_path / "members.py").write_text("raise SystemExit('a file of the user')")
     with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
         driver = subprocess.Popen(
             [*MULTISWAG, "run", "demo"], env=environment, cwd=tmp_path, stdout=out, stderr=err

@@ -1,0 +1,80 @@
+"""Take training that another run or search has already done."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from members import files
+from orchestrator.methods import ANNEAL, PRETRAIN, SWAG
+from orchestrator.plan import Plan
+from orchestrator.search_store import SearchFolder, tail_name
+from orchestrator.store import Folder
+
+_PRETRAINING = ("seed", "data.augment", "model.", "train.")
+# The settings that decide a phase's trajectory, beside the data and the constant rate.
+DECIDED_BY = {
+    PRETRAIN: _PRETRAINING,
+    ANNEAL: (*_PRETRAINING, "swag.epochs"),
+    SWAG: (*_PRETRAINING, "swag.epochs", "swag.optimizer", "swag.snapshot_every", "swag.centre"),
+}
+
+
+def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
+    """Copy in the phases that `folder` lacks from those in `reuse`, and say what was taken.
+
+    `rates` gives the constant rate of each SWAG tail that `folder` wants, by its name there.
+    """
+    sources = [Folder(Path(path)) for path in plan.experiment.reuse]
+    sources = [source for source in sources if source.exists() and source.path != folder.path]
+    members = range(plan.experiment.ensemble.members)
+    names = [*(phase for phase in plan.recipes if phase != SWAG), *rates]
+    if (
+        plan.experiment.reuse
+        and not sources
+        and any(folder.missing_phases(m, names) for m in members)
+    ):
+        yield f"Nothing to reuse: there is no run or search in {', '.join(plan.experiment.reuse)}"
+    for source in sources:
+        for member in members:
+            taken = [
+                name
+                for name in folder.missing_phases(member, names)
+                if _take(plan, source, folder, member, name, rates.get(name))
+            ]
+            if taken:
+                yield f"member {member} reuses {', '.join(taken)} from {source.path}"
+        if difference := _difference(source, folder, PRETRAIN):
+            yield f"Nothing to reuse in {source.path}: it differs in {difference}"
+
+
+def _take(
+    plan: Plan, source: Folder, folder: Folder, member: int, name: str, lr: float | None
+) -> bool:
+    there = name
+    if lr is not None:
+        searched = source.record["kind"] == SearchFolder.KIND
+        there = SWAG if not searched and source.experiment.swag.lr == lr else tail_name(lr)
+    path = source.phase_path(member, there)
+    if not path.exists() or _difference(source, folder, name if lr is None else SWAG):
+        return False
+    if name == PRETRAIN:
+        content = files.encode("checkpoint", *files.read(path, "checkpoint"))
+    else:
+        posterior = source.read_posterior(member, there)
+        if lr is not None:
+            if posterior.rank < plan.rank or not posterior.variance.keys() >= set(plan.sampled):
+                return False
+            posterior = posterior.sliced(plan.rank, plan.sampled)
+        content = posterior.to_bytes()
+    folder.write_phase(member, name, content, source.read_history(member, there))
+    return True
+
+
+def _difference(source: Folder, folder: Folder, phase: str) -> str | None:
+    theirs, ours = source.experiment.flat(), folder.experiment.flat()
+    for key, value in ours.items():
+        deciding = key.startswith(DECIDED_BY[phase]) and not key.startswith(Folder.MAY_CHANGE)
+        if deciding and theirs[key] != value:
+            return key
+    data = [one.record["data"] for one in (source, folder)]
+    same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1
+    return None if same else "its training images"

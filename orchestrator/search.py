@@ -1,0 +1,58 @@
+"""The steps of a search: pretrain once, try each rate, name the winner."""
+
+import os
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import pandas as pd
+
+from members.errors import InputError
+from orchestrator.data import load_dataset
+from orchestrator.methods import PRETRAIN
+from orchestrator.report import write_search_report
+from orchestrator.search_store import SearchFolder, tail_name
+from orchestrator.session import Session
+from orchestrator.settings import Experiment
+from orchestrator.tuning.outcome import edge_warnings, tabulate_trials, winner
+from orchestrator.tuning.space import make_space
+from orchestrator.tuning.trial import rates_left
+
+
+def tune(
+    experiment: Experiment | str | os.PathLike[str], out: str | os.PathLike[str]
+) -> pd.DataFrame:
+    """Search the settings in `[tune]` on validation data, and return the rows of `trials.csv`.
+
+    The winner is the first row, and `out` gets it as `best.toml`. Trials that `out` already holds
+    are not repeated. Ray is used as in `run`.
+    """
+    if not isinstance(experiment, Experiment):
+        experiment = Experiment.load(experiment)
+    if experiment.tune.search == "optuna" and not find_spec("optuna"):
+        raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
+    experiment = experiment.anchored(Path.cwd())
+    data = load_dataset(experiment.data, experiment.seed, test=False)
+    space = make_space(experiment, data)
+    folder = SearchFolder(Path(out))
+    pretraining = replace(space.plan, recipes={PRETRAIN: space.plan.recipes[PRETRAIN]})
+
+    with Session(pretraining, data, folder).held(space.experiment) as session:
+        if rates_left(space, folder.trials()):
+            session.train_members({tail_name(lr): lr for lr in space.rates() or ()})
+            workplace = session.workplace
+            from orchestrator.distributed.search import run_trials
+
+            run_trials(space, folder, workplace)
+        records = folder.trials()
+        table = tabulate_trials(space, records)
+        folder.write_table(table)
+        best = winner(table, records)
+        warnings = edge_warnings(space, table, best)
+        if any(record.status == "unfinished" for record in records) and rates_left(space, records):
+            warnings.append("Time ran out before every rate was tried: the same command goes on")
+        folder.write_best(best, list(space.branches), warnings)
+        for warning in warnings:
+            session.display.note(warning)
+        write_search_report(folder)
+        return folder.read_table()[0]

@@ -1,0 +1,92 @@
+"""A search's folder: a run folder with a tail for each rate, and a record of each trial."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+import tomli_w
+
+from members.errors import InputError
+from members.files import write_whole
+from orchestrator.methods import SWAG
+from orchestrator.settings import Experiment
+from orchestrator.store import Folder
+
+
+@dataclass
+class TrialRecord:
+    """`rungs` holds the loss by epoch, and `scores` a row for each slice that gave numbers."""
+
+    lr: float
+    status: Literal["unfinished", "finished", "stopped", "diverged"] = "unfinished"
+    rungs: dict[int, float] = field(default_factory=dict)
+    scores: list[dict[str, Any]] = field(default_factory=list)
+    reason: str = ""
+
+
+def tail_name(lr: float) -> str:
+    return f"{SWAG}-{float(lr)!r}"
+
+
+class SearchFolder(Folder):
+    KIND = "search"
+    # Settings that leave stored trials as they are. The [swag] keys here give way to [tune]'s.
+    MAY_CHANGE = (
+        *Folder.MAY_CHANGE,
+        *("swag.lr", "swag.rank", "swag.branchout", "evaluate.shifts", "evaluate.severities"),
+        *("tune.lr", "tune.search", "tune.trials", "tune.minutes", "tune.early_stop"),
+        "tune.max_cost",
+    )
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.table = self.path / "trials.csv"
+        self.best = self.path / "best.toml"
+
+    def read_trial(self, lr: float) -> TrialRecord:
+        path = self._trial(lr)
+        return _read_trial(path) if path.exists() else TrialRecord(lr)
+
+    def trials(self) -> list[TrialRecord]:
+        """Every trial that was started, by rate."""
+        return sorted(map(_read_trial, self.path.glob("trials/*.json")), key=lambda trial: trial.lr)
+
+    def write_trial(self, record: TrialRecord) -> None:
+        write_whole(self._trial(record.lr), json.dumps(asdict(record), allow_nan=False).encode())
+
+    def write_table(self, table: pd.DataFrame) -> None:
+        """The outcome of an earlier table goes first, so that the two never disagree."""
+        self._save(self.record | {"evaluated": None})
+        for path in (self.best, self.report):
+            path.unlink(missing_ok=True)
+        write_whole(self.table, table.to_csv(index=False, float_format="%.8g").encode())
+
+    def write_best(self, best: dict[str, Any], branchouts: list[str], warnings: list[str]) -> None:
+        """`best.toml` finds this folder both if it moves with it and if it is copied out of it."""
+        overrides = {f"swag.{axis}": value for axis, value in best.items()}
+        reuse = [".", str(self.path), *self.experiment.reuse]
+        experiment = self.experiment.override(overrides | {"reuse": reuse})
+        write_whole(self.best, tomli_w.dumps(experiment.to_table(exclude={"tune"})).encode())
+        outcome = {"best": best, "branchouts": branchouts, "warnings": warnings}
+        self._save(self.record | {"evaluated": self.record["experiment"], "outcome": outcome})
+
+    def read_table(self) -> tuple[pd.DataFrame, Experiment]:
+        """The trials, and the experiment as it stood when they were tabulated."""
+        if self.record["evaluated"] is None or not self.table.exists():
+            raise InputError(f"{self.path} has no winner yet: run `multiswag tune` again")
+        table = pd.read_csv(self.table, dtype={"branchout": str, "lr": float, "scale": float})
+        return table, Experiment(**self.record["evaluated"])
+
+    def _trial(self, lr: float) -> Path:
+        return self.path / "trials" / f"{tail_name(lr)}.json"
+
+
+def _read_trial(path: Path) -> TrialRecord:
+    try:
+        record = TrialRecord(**json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is damaged; delete it to redo that trial ({error})") from error
+    record.rungs = {int(epoch): loss for epoch, loss in record.rungs.items()}
+    return record

@@ -1,0 +1,76 @@
+"""The settings of a search."""
+
+from typing import Annotated, Any, Generic, Literal, Self, TypeVar
+
+import numpy as np
+from pydantic import Discriminator, Field, Tag, model_validator
+
+from orchestrator.settings.checking import Section, distinct
+from orchestrator.settings.sections import Count, NonNegative, Positive, Rank, Severities, Shifts
+
+T = TypeVar("T")
+
+
+class Range(Section, Generic[T]):
+    min: T
+    max: T
+    points: Annotated[int, Field(ge=2, le=100)] = 4
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if isinstance(self.min, int | float) and self.min >= self.max:  # type: ignore[operator]
+            raise ValueError(f"min must be below max; got {self.min} and {self.max}")
+        return self
+
+    def spaced(self: "Range[Any]") -> list[float]:
+        """In equal ratios, or in equal steps if the range starts at 0."""
+        spacing = np.geomspace if self.min else np.linspace
+        return [rounded(value) for value in spacing(self.min, self.max, self.points)]
+
+
+def rounded(value: float) -> float:
+    """Four digits, so that a rate reads well in a file's name."""
+    return float(f"{value:.4g}")
+
+
+def _form(value: Any) -> str:
+    return "range" if isinstance(value, dict | Range) else "list"
+
+
+# Telling the forms apart first keeps an error to the form that the user meant.
+Axis = Annotated[
+    Annotated[list[T], Field(min_length=1), distinct, Tag("list")]
+    | Annotated[Range[T], Tag("range")],
+    Discriminator(_form),
+]
+
+
+class Tune(Section):
+    """With none of the four axes given, all are chosen; else an absent one keeps its value."""
+
+    lr: Axis[Positive] | None = None
+    """Constant rates: a list, or a range such as {min = 0.01, max = 0.1, points = 4}."""
+    rank: Axis[Rank] | None = None
+    """A list or a range."""
+    branchout: Axis[str] | None = None
+    """A list, or a range such as {min = "layer2", max = "fc"}."""
+    scale: Axis[NonNegative] | None = None
+    """A list or a range."""
+    search: Literal["grid", "random", "optuna"] = "grid"
+    """How rates are chosen: grid, random or optuna. Each is scored at all the other settings."""
+    trials: Count | None = None
+    """The most rates to try. Absent: the whole grid; or 8, unless minutes is given."""
+    minutes: Positive | None = None
+    """Stop this long after pretraining ends. Absent: no limit."""
+    early_stop: bool = True
+    """Let ASHA stop hopeless rates."""
+    members: Count = 1
+    """Score each setting as a mixture of this many members."""
+    metric: Literal["nll", "accuracy", "ece", "brier"] = "nll"
+    """The objective, on validation data: nll, accuracy, ece or brier."""
+    shifts: Shifts = []
+    """Average the objective over clean validation data and these shifts of it."""
+    severities: Severities = [3]
+    """The severities of those shifts."""
+    max_cost: Annotated[float, Field(ge=1)] | None = None
+    """The most that a member's prediction may cost, in forward passes. Absent: no limit."""

@@ -1,0 +1,69 @@
+"""What the trials amount to: their table, the winner, and whether the range held it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from members.errors import DivergedError, InputError, MultiswagError
+from orchestrator.search_store import TrialRecord
+from orchestrator.tuning.space import Space
+
+AXES = ["lr", "rank", "branchout", "scale"]
+
+
+def tabulate_trials(space: Space, records: Sequence[TrialRecord]) -> pd.DataFrame:
+    """A row a setting, the winner first. Ties go to the lower NLL, then to the lower cost."""
+    rows = []
+    for record in records:
+        scored = {(s["rank"], s["branchout"], s["scale"]): s for s in record.scores}
+        for one in space.slices:
+            status: str = "diverged" if record.status == "finished" else record.status
+            affordable = space.affordable(one.branchout)
+            if one in scored:
+                status = "scored" if affordable else "too_costly"
+            about = {"status": status, "cost": space.costs[one.branchout]}
+            rows.append({"lr": record.lr} | one._asdict() | about | scored.get(one, {}))
+    columns = [*AXES, "status", "cost", "objective", "nll", *(key for row in rows for key in row)]
+    table = pd.DataFrame(rows, columns=list(dict.fromkeys(columns)))
+    table.insert(5, "members", space.tune.members)
+    return (
+        table.assign(lost=table["status"] != "scored")
+        .sort_values(
+            ["lost", "objective", "nll", "cost"],
+            ascending=[True, space.tune.metric != "accuracy", True, True],
+        )
+        .drop(columns="lost")
+        .reset_index(drop=True)
+    )
+
+
+def winner(table: pd.DataFrame, records: Sequence[TrialRecord]) -> dict[str, Any]:
+    statuses = set(table["status"])
+    if "scored" in statuses:
+        return {axis: table[axis].tolist()[0] for axis in AXES}
+    if statuses == {"diverged"}:
+        raise DivergedError(
+            f"every trial diverged, down to lr {records[0].lr:g} ({records[0].reason}): search "
+            "lower rates in tune.lr"
+        )
+    if "too_costly" in statuses:
+        raise InputError("tune.max_cost: every setting within the bound diverged; raise it")
+    raise MultiswagError(
+        "no trial has finished: raise tune.minutes or tune.trials, and the same command goes on"
+    )
+
+
+def edge_warnings(space: Space, table: pd.DataFrame, best: dict[str, Any]) -> list[str]:
+    tried = table[table["status"] != "unfinished"]
+    warnings = []
+    for axis in AXES:
+        values = list(space.branches) if axis == "branchout" else sorted(set(tried[axis]))
+        if len(values) > 1 and best[axis] not in space.limits[axis]:
+            ends = ("earliest", "latest") if axis == "branchout" else ("lowest", "highest")
+            warnings += [
+                f"The best {axis}, {best[axis]}, is the {end} tried: widen tune.{axis}"
+                for end, value in zip(ends, (values[0], values[-1]), strict=True)
+                if value == best[axis]
+            ]
+    return warnings

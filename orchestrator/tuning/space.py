@@ -1,0 +1,187 @@
+"""What a search covers. Rank, branchout and scale are slices of one trajectory for each rate."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from members import schedules
+from members.branching import Point, check_point, describe_points
+from members.errors import InputError
+from members.images import batch_slices
+from members.seeds import derive_seed
+from orchestrator.data import Dataset
+from orchestrator.methods import SWAG
+from orchestrator.plan import Condition, Plan, blame, branch_of, conditions, make_plan, probe
+from orchestrator.settings import Experiment
+from orchestrator.settings.tuning import Range, Tune, rounded
+
+USUAL_TRIALS = 8
+MOST_TRIALS = 1000
+
+
+class Slice(NamedTuple):
+    rank: int
+    branchout: str
+    scale: float
+
+
+@dataclass(frozen=True)
+class Space:
+    """`experiment` is the user's, resolved, with lists for all axes but the rate.
+
+    `plan` records at the largest rank and the earliest branchout. `branches` holds each
+    branchout's sampled weights, and `costs` its forward passes for a member's prediction.
+    `limits` holds the values of each axis beyond which nothing lies.
+    """
+
+    experiment: Experiment
+    plan: Plan
+    lr: list[float] | Range[float]
+    slices: list[Slice]
+    branches: dict[str, list[str]]
+    costs: dict[str, float]
+    limits: dict[str, tuple[object, ...]]
+    snapshot_epochs: float
+
+    @property
+    def tune(self) -> Tune:
+        return self.experiment.tune
+
+    @property
+    def conditions(self) -> list[Condition]:
+        return conditions(self.tune.shifts, self.tune.severities)
+
+    @property
+    def budget(self) -> int:
+        """The most rates that the settings allow."""
+        if isinstance(self.lr, list):
+            return min(self.tune.trials or len(self.lr), len(self.lr))
+        return self.tune.trials or (MOST_TRIALS if self.tune.minutes else USUAL_TRIALS)
+
+    @property
+    def rungs(self) -> list[int]:
+        """The epochs of the tail after which ASHA judges a rate: near one third and two thirds."""
+        epochs = self.experiment.swag.epochs
+        first = int(np.ceil(max(epochs / 3, 2 * self.snapshot_epochs)))
+        return [e for e in (first, 2 * first) if e < epochs and self.tune.early_stop]
+
+    def rates(self) -> list[float] | None:
+        """The rates in the order to try them, or None where Optuna proposes them one by one."""
+        generator = np.random.default_rng(derive_seed(self.experiment.seed, "rates"))
+        if isinstance(self.lr, list):
+            rates = (
+                self.lr if self.tune.search == "grid" else generator.permutation(self.lr).tolist()
+            )
+            return rates[: self.budget]
+        if self.tune.search == "optuna":
+            return None
+        logs = generator.uniform(np.log(self.lr.min), np.log(self.lr.max), self.budget)
+        return list(dict.fromkeys(map(rounded, np.exp(logs))))
+
+    def plan_at(self, lr: float) -> Plan:
+        recipe = replace(self.plan.recipes[SWAG], schedule=partial(schedules.constant, lr=lr))
+        return replace(self.plan, recipes={SWAG: recipe})
+
+    def affordable(self, branchout: str) -> bool:
+        return self.costs[branchout] <= (self.tune.max_cost or np.inf)
+
+
+def make_space(experiment: Experiment, data: Dataset) -> Space:
+    if not data.rows("validation"):
+        raise InputError("data.validation_fraction: a search needs validation rows, and has none")
+    alone = {"ensemble.methods": ["multiswag"], "ensemble.members": experiment.tune.members}
+    plan = make_plan(experiment.override(alone), data)
+    experiment = plan.experiment.override({"ensemble": experiment.ensemble.model_dump()})
+    model, example = probe(experiment, data)
+    points = describe_points(model, example)
+    batches = len(batch_slices(data.rows("train"), plan.batch_size))
+    snapshots = plan.recipes[SWAG].snapshots(batches)
+
+    tune = _with_all_axes(experiment, points, snapshots)
+    assert tune.lr and tune.rank and tune.branchout and tune.scale
+    lr = _values(tune.lr) if tune.search == "grid" else tune.lr
+    ranks = sorted({min(round(rank), snapshots) for rank in _values(tune.rank)})
+    scales = sorted(_values(tune.scale))
+    with blame("tune.branchout"):
+        chosen = _points(tune.branchout, points)
+        branches = {point.name: branch_of(model, example, point.name) for point in chosen}
+    repeats = experiment.evaluate.samples - 1
+    costs = {point.name: 1 + repeats * point.operation_share for point in chosen}
+    if tune.max_cost and min(costs.values()) > tune.max_cost:
+        raise InputError(
+            f"tune.max_cost: the cheapest branchout costs {min(costs.values()):.4g} forward "
+            "passes; raise the bound, add a later branchout or lower evaluate.samples"
+        )
+
+    axes = {"rank": ranks, "branchout": list(branches), "scale": scales}
+    experiment = experiment.override({"tune": tune.model_dump() | axes})
+    widest = {"swag.rank": ranks[-1], "swag.branchout": chosen[0].name}
+    ends = [p.name for p in chosen if p.weights in (points[0].weights, points[-1].weights)]
+    return Space(
+        experiment,
+        make_plan(experiment.override(alone | widest), data),
+        lr,
+        [Slice(*values) for values in product(ranks, branches, scales)],
+        branches,
+        costs,
+        {"lr": (), "rank": (0, snapshots), "branchout": tuple(ends), "scale": (0,)},
+        (experiment.swag.snapshot_every or batches) / batches,
+    )
+
+
+def _with_all_axes(experiment: Experiment, points: list[Point], snapshots: int) -> Tune:
+    swag, tune = experiment.swag, experiment.tune
+    assert swag.lr is not None
+    branchout = swag.branchout or points[0].name
+    axes = {"lr": [swag.lr], "rank": [swag.rank], "branchout": [branchout], "scale": [swag.scale]}
+    given = tune.model_dump(exclude_none=True)
+    if not axes.keys() & given.keys():
+        rank = min(swag.rank or 20, snapshots)
+        chosen = {
+            "lr": {"min": rounded(swag.lr / 4), "max": rounded(swag.lr * 2)},
+            "rank": [0, rank // 2, rank],
+            "branchout": [branchout, *(point.name for point in _spread(points, 4))],
+            "scale": [0.25, 0.5, 1.0, swag.scale],
+        }
+        return Tune.model_validate(chosen | given)
+    return Tune.model_validate(axes | given)
+
+
+def _values(axis: list[float] | list[int] | Range[float] | Range[int]) -> list[float]:
+    return axis.spaced() if isinstance(axis, Range) else list(axis)
+
+
+def _points(axis: list[str] | Range[str], points: list[Point]) -> list[Point]:
+    """In order of execution."""
+    names = [point.name for point in points]
+    for name in axis if isinstance(axis, list) else (axis.min, axis.max):
+        check_point(name, names)
+    if isinstance(axis, list):
+        return [point for point in points if point.name in axis]
+    first, last = names.index(axis.min), names.index(axis.max)
+    if first >= last:
+        raise InputError(f"min must run before max, and '{axis.min}' does not precede '{axis.max}'")
+    return _spread(points[first : last + 1], axis.points, last=points[last])
+
+
+def _spread(points: list[Point], count: int, last: Point | None = None) -> list[Point]:
+    """The first point, the last, and others at even steps of cost, as little nested as can be."""
+    distinct: dict[int, Point] = {}
+    for point in sorted(points, key=lambda point: point.name.count(".")):
+        distinct.setdefault(point.weights, point)
+    first = points[0]
+    last = last or distinct[points[-1].weights]
+    between = [p for p in distinct.values() if last.weights < p.weights < first.weights]
+    wanted = min(count - 2, len(between))
+    depth = between[wanted - 1].name.count(".") if wanted else 0
+    between = [point for point in between if point.name.count(".") <= depth]
+    chosen = {first, last}
+    for share in np.linspace(first.operation_share, last.operation_share, wanted + 2)[1:-1]:
+        gaps = {
+            point: abs(point.operation_share - share) for point in between if point not in chosen
+        }
+        chosen.add(min(gaps, key=gaps.__getitem__))
+    return [point for point in points if point in chosen]
