@@ -15,6 +15,10 @@ from torch.utils._pytree import tree_map_only
 from members.models import Inputs, cloned, forward, parameters_of
 
 
+class SlowSplitWarning(UserWarning):
+    """Some or all of the trunk runs again for each draw."""
+
+
 @dataclass(frozen=True)
 class Split:
     """`branch(trunk(inputs))` gives the model's logits; the trunk uses no sampled weight."""
@@ -73,6 +77,7 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
         warnings.warn(
             f"{type(model).__name__} cannot be split at the branchout ({reason}), so its trunk "
             "runs again for each draw: the results are the same, but slower",
+            SlowSplitWarning,
             stacklevel=2,
         )
         return whole
@@ -130,6 +135,7 @@ def _cut(model: nn.Module, sampled: set[int]) -> Split:
         warnings.warn(
             f"the branchout lies inside '{str(after[0].target).removeprefix('model.')}', which "
             "tracing keeps whole, so all of that runs for each draw: the same results, but slower",
+            SlowSplitWarning,
             stacklevel=3,
         )
 

@@ -164,6 +164,7 @@ def init(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
         app()
     except Exception as error:
@@ -200,4 +201,5 @@ def _summarise_search(out: Path) -> None:
     trials, experiment = SearchFolder(out).read_table()
     print_trials(trials, experiment.tune.metric)
     print(f"Wrote {out / 'report.html'}")
-    print(f"Next: multiswag run {shlex.quote(str(out / 'best.toml'))}")
+    command = ["multiswag", "run", str(out / "best.toml"), "--out", f"{out}-best"]
+    print(f"Next: {shlex.join(command)}")

@@ -18,7 +18,7 @@ from members.models import evaluating, forward, parameters_of
 from members.networks import build_network
 from members.posterior import default_scale
 from members.seeds import global_seed
-from members.splitting import split
+from members.splitting import SlowSplitWarning, split
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
 from orchestrator.data import Dataset
@@ -111,13 +111,10 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
             rank = min(swag.rank, recipes[SWAG].snapshots(len(batch_slices(rows, batch_size))))
 
     model, example = probe(experiment, data)
-    with blame("swag.branchout"), warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
+    with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
-        with evaluating(model):
-            split(model, sampled, [example])
     size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
-    notes = [str(warning.message) for warning in caught]
+    notes = split_warnings(model, example, sampled)
     return Plan(experiment, recipes, batch_size, rank, sampled, size, notes)
 
 
@@ -126,6 +123,14 @@ def branch_of(model: nn.Module, example: Tensor, branchout: str | None) -> list[
     if branchout is None:
         return sampled_names(model, parameters_of(model))
     return sampled_names(model, observed_order(model, example).branch(branchout))
+
+
+def split_warnings(model: nn.Module, example: Tensor, sampled: list[str]) -> list[str]:
+    """What workers would warn of, unheard, when the trunk cannot run once."""
+    with warnings.catch_warnings(record=True) as caught, evaluating(model):
+        warnings.simplefilter("always", SlowSplitWarning)
+        split(model, sampled, [example])
+    return [str(warning.message) for warning in caught if warning.category is SlowSplitWarning]
 
 
 def new_network(

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from members import files
+from members.errors import InputError
 from orchestrator.methods import ANNEAL, PRETRAIN, SWAG
 from orchestrator.plan import Plan
 from orchestrator.search_store import SearchFolder, tail_name
@@ -24,7 +25,7 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
     `rates` gives the constant rate of each SWAG tail that `folder` wants, by its name there.
     """
     sources = [Folder(Path(path)) for path in plan.experiment.reuse]
-    sources = [source for source in sources if source.exists() and source.path != folder.path]
+    sources = [source for source in sources if _readable(source) and source.path != folder.path]
     members = range(plan.experiment.ensemble.members)
     names = [*(phase for phase in plan.recipes if phase != SWAG), *rates]
     if (
@@ -32,7 +33,7 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
         and not sources
         and any(folder.missing_phases(m, names) for m in members)
     ):
-        yield f"Nothing to reuse: there is no run or search in {', '.join(plan.experiment.reuse)}"
+        yield f"Nothing to reuse: found no run or search in {', '.join(plan.experiment.reuse)}"
     for source in sources:
         for member in members:
             taken = [
@@ -44,6 +45,13 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
                 yield f"member {member} reuses {', '.join(taken)} from {source.path}"
         if difference := _difference(source, folder, PRETRAIN):
             yield f"Nothing to reuse in {source.path}: it differs in {difference}"
+
+
+def _readable(source: Folder) -> bool:
+    try:
+        return "kind" in source.record
+    except InputError:
+        return False
 
 
 def _take(

@@ -11,12 +11,12 @@ from members.errors import InputError
 from orchestrator.data import load_dataset
 from orchestrator.methods import PRETRAIN
 from orchestrator.report import write_search_report
-from orchestrator.search_store import SearchFolder, tail_name
+from orchestrator.search_store import SearchFolder, TrialRecord, tail_name
 from orchestrator.session import Session
 from orchestrator.settings import Experiment
+from orchestrator.tuning.ledger import rates_left, trials_of
 from orchestrator.tuning.outcome import edge_warnings, tabulate_trials, winner
-from orchestrator.tuning.space import make_space
-from orchestrator.tuning.trial import rates_left
+from orchestrator.tuning.space import MOST_TRIALS, make_space
 
 
 def tune(
@@ -29,27 +29,31 @@ def tune(
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
-    if experiment.tune.search == "optuna" and not find_spec("optuna"):
-        raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
     experiment = experiment.anchored(Path.cwd())
     data = load_dataset(experiment.data, experiment.seed, test=False)
-    space = make_space(experiment, data)
     folder = SearchFolder(Path(out))
+    resumed = folder.exists() and folder.record["kind"] == folder.KIND
+    space = make_space(experiment, data, folder.experiment.tune if resumed else None)
+    if space.rates() is None and not find_spec("optuna"):
+        raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
     pretraining = replace(space.plan, recipes={PRETRAIN: space.plan.recipes[PRETRAIN]})
 
     with Session(pretraining, data, folder).held(space.experiment) as session:
-        if rates_left(space, folder.trials()):
+        if rates_left(space, trials_of(space, folder.trials())):
             session.train_members({tail_name(lr): lr for lr in space.rates() or ()})
             workplace = session.workplace
             from orchestrator.distributed.search import run_trials
 
             run_trials(space, folder, workplace)
-        records = folder.trials()
+        records = trials_of(space, folder.trials())
+        open_ended = space.budget == MOST_TRIALS
+        if open_ended:
+            records = [record for record in records if record != TrialRecord(record.lr)]
         table = tabulate_trials(space, records)
         folder.write_table(table)
         best = winner(table, records)
         warnings = edge_warnings(space, table, best)
-        if any(record.status == "unfinished" for record in records) and rates_left(space, records):
+        if rates_left(space, records) and not open_ended:
             warnings.append("Time ran out before every rate was tried: the same command goes on")
         folder.write_best(best, list(space.branches), warnings)
         for warning in warnings:

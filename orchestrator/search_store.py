@@ -17,7 +17,7 @@ from orchestrator.store import Folder
 
 @dataclass
 class TrialRecord:
-    """`rungs` holds the loss by epoch, and `scores` a row for each slice that gave numbers."""
+    """`rungs` holds the SWA weights' NLL by epoch, and `scores` each slice with its metrics."""
 
     lr: float
     status: Literal["unfinished", "finished", "stopped", "diverged"] = "unfinished"
@@ -37,7 +37,8 @@ class SearchFolder(Folder):
         *Folder.MAY_CHANGE,
         *("swag.lr", "swag.rank", "swag.branchout", "evaluate.shifts", "evaluate.severities"),
         *("tune.lr", "tune.search", "tune.trials", "tune.minutes", "tune.early_stop"),
-        "tune.max_cost",
+        *("tune.max_cost", "tune.scale", "tune.metric", "evaluate.batch_size"),
+        "data.test_examples",
     )
 
     def __init__(self, path: Path) -> None:

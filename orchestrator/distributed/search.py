@@ -4,8 +4,12 @@ import io
 import logging
 import math
 import os
+import signal
 import tempfile
-from contextlib import redirect_stdout
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from functools import partial
 from types import SimpleNamespace
@@ -17,6 +21,7 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from members import MultiswagError
 from members.seeds import derive_seed
 from orchestrator.data import Dataset
 from orchestrator.display import Display
@@ -24,21 +29,17 @@ from orchestrator.distributed.actors import claim_device, fetch, plain_error
 from orchestrator.distributed.workplace import Workplace
 from orchestrator.search_store import SearchFolder, TrialRecord
 from orchestrator.settings.tuning import Range, rounded
+from orchestrator.tuning.ledger import is_due, rates_left, trial_loss, trials_of
 from orchestrator.tuning.space import Space
-from orchestrator.tuning.trial import Trial, rates_left, trial_loss
+from orchestrator.tuning.trial import News, Trial
 
-# A rate within this factor of the best loss at a rung is never hopeless.
-HOPEFUL = 1.05
-
-TUNE_SWITCHES = {
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    # Tune would answer Ctrl-C by returning as if it had finished.
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-}
+# A rate whose NLL is within this share of a rung's best, plus this many nats, is never hopeless.
+MARGIN_SHARE, MARGIN_NATS = 0.05, 0.01
 
 
 def run_trials(space: Space, folder: SearchFolder, workplace: Workplace) -> None:
-    records, display, placement = folder.trials(), workplace.display, workplace.placement
+    records = trials_of(space, folder.trials())
+    display, placement = workplace.display, workplace.placement
     count = rates_left(space, records)
     at_once = min(count, placement.slots)
     display.note(
@@ -60,67 +61,109 @@ def run_trials(space: Space, folder: SearchFolder, workplace: Workplace) -> None
         **search,
     )
     try:
-        with (
-            tempfile.TemporaryDirectory(prefix="multiswag-") as scratch,
-            patch.dict(os.environ, TUNE_SWITCHES),
-            patch.object(logging.getLogger("ray.tune"), "propagate", False),
-            patch.object(logging.getLogger("ray.tune"), "handlers", [logging.NullHandler()]),
-            display.bars(),
-            redirect_stdout(io.StringIO()),
-        ):
+        with display.bars(), _tamed_tune() as scratch:
             run = tune.RunConfig(
                 storage_path=scratch,
                 verbose=0,
+                stop=_FirstFailure(),
                 callbacks=[_Progress(display)],
                 failure_config=tune.FailureConfig(max_failures=2),
             )
             tuner = tune.Tuner(
                 trainable, param_space=param_space, tune_config=config, run_config=run
             )
-            errors = tuner.fit().errors
+            results = tuner.fit()
     finally:
         ray.kill(keeper)
-    if errors:
-        raise plain_error(errors[0], "a trial") from errors[0]
+    for last in (results[index].metrics for index in range(len(results))):
+        if last and "failure" in last:
+            display.log(last["trace"])
+            raise MultiswagError(last["failure"])
+    if results.errors:
+        raise MultiswagError(
+            "a trial lost its worker 3 times; if memory ran out, lower resources.workers. The same "
+            "command resumes (run.log has the details)"
+        ) from results.errors[0]
+
+
+@contextmanager
+def _tamed_tune() -> Iterator[str]:
+    """Keep Tune quiet, give it a scratch folder, and let Ctrl-C out once Tune has tidied up."""
+    logger = logging.getLogger("ray.tune")
+    main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="multiswag-") as scratch,
+            patch.dict(
+                os.environ, TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="0"
+            ),
+            patch.multiple(logger, propagate=False, handlers=[logging.NullHandler()]),
+            redirect_stdout(io.StringIO()),
+        ):
+            yield scratch
+        # Tune returns from Ctrl-C as if it had finished, but only then puts the old handler back.
+        if main and signal.getsignal(signal.SIGINT) is handler:
+            raise KeyboardInterrupt
+    finally:
+        if main:
+            signal.signal(signal.SIGINT, handler)
 
 
 def _proposals(
     space: Space, records: list[TrialRecord], count: int
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """Tune's parameter space and searcher settings, leaving out the trials that have ended."""
-    ended = {record.lr: record for record in records if record.status != "unfinished"}
-    if (rates := space.rates()) is not None:
-        return {"lr": tune.grid_search([lr for lr in rates if lr not in ended])}, {}
+    due = [record.lr for record in records if is_due(space, record)]
+    if space.rates() is not None:
+        return {"lr": tune.grid_search(due)}, {}
     import optuna
     from ray.tune.search.optuna import OptunaSearch
 
     span = cast(Range[float], space.lr)
-    within = [record for record in records if span.min <= record.lr <= span.max]
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     seed = derive_seed(space.experiment.seed, "optuna", len(records)) % 2**32
     searcher = OptunaSearch(
         {"lr": optuna.distributions.FloatDistribution(span.min, span.max, log=True)},
         metric="loss",
         mode="min",
-        points_to_evaluate=[{"lr": record.lr} for record in within if record.lr not in ended],
+        points_to_evaluate=[{"lr": lr} for lr in due],
         # Optuna's usual 10 random trials would use up a whole budget.
         sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=3),
     )
-    for record in within:
-        if record.lr in ended:
-            searcher.add_evaluated_point({"lr": record.lr}, trial_loss(record, space))
+    for record in records:
+        if record.lr not in due:
+            searcher.add_evaluated_point({"lr": record.lr}, trial_loss(space, record))
     return {}, {"search_alg": searcher, "num_samples": count}
 
 
-def _rate(space: Space, config: dict[str, Any]) -> float:
-    return float(config["lr"]) if isinstance(space.lr, list) else rounded(config["lr"])
-
-
 def _trial(config: dict[str, Any], space: Space, data: Dataset, keeper: Any) -> None:
-    device = claim_device(space.experiment.resources.cpus_per_member)
-    folder, lr = cast(SearchFolder, _RemoteFolder(keeper)), _rate(space, config)
-    for news in Trial(space, data, folder, lr, device).run():
-        tune.report({"lr": lr} | {key: v for key, v in asdict(news).items() if v is not None})
+    lr = float(config["lr"])
+    if isinstance(space.lr, Range):
+        lr = min(max(rounded(lr), space.lr.min), space.lr.max)
+
+    def report(news: News, **more: str) -> None:
+        tune.report({"lr": lr, **more} | {k: v for k, v in asdict(news).items() if v is not None})
+
+    try:
+        device = claim_device(space.experiment.resources.cpus_per_member)
+        for news in Trial(space, data, cast(SearchFolder, _RemoteFolder(keeper)), lr, device).run():
+            report(news)
+    except Exception as error:
+        # Reported, not raised: Tune would try this rate again, and then every other.
+        failure = str(plain_error(error, f"the trial of lr {lr:g}"))
+        report(News("failed", 1), failure=failure, trace=traceback.format_exc())
+
+
+class _FirstFailure(tune.Stopper):
+    failed = False
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        self.failed |= "failure" in result
+        return self.failed
+
+    def stop_all(self) -> bool:
+        return self.failed
 
 
 @ray.remote(num_cpus=0)
@@ -151,7 +194,7 @@ class _Hopeless(ASHAScheduler):
     def __init__(self, space: Space, folder: SearchFolder, records: list[TrialRecord]) -> None:
         super().__init__(
             time_attr="rung",
-            metric="loss",
+            metric="nll",
             mode="min",
             max_t=space.experiment.swag.epochs,
             grace_period=space.rungs[0],
@@ -159,11 +202,11 @@ class _Hopeless(ASHAScheduler):
         )
         self._folder = folder
         self._best: dict[int, float] = {}
-        for record in records:
+        for record in (record for record in records if record.status != "diverged"):
             earlier = SimpleNamespace(trial_id=f"earlier {record.lr}")
             self.on_trial_add(None, earlier)  # type: ignore[arg-type]
-            for rung, loss in record.rungs.items():
-                self._hopeless(earlier, {"rung": rung, "loss": loss})
+            for rung, nll in record.rungs.items():
+                self._hopeless(earlier, {"rung": rung, "nll": nll})
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if "rung" not in result or not self._hopeless(trial, result):
@@ -174,10 +217,10 @@ class _Hopeless(ASHAScheduler):
         return self.STOP
 
     def _hopeless(self, trial: Any, result: dict[str, Any]) -> bool:
-        rung, loss = result["rung"], result["loss"]
-        self._best[rung] = min(self._best.get(rung, math.inf), loss)
+        rung, nll = result["rung"], result["nll"]
+        self._best[rung] = min(self._best.get(rung, math.inf), nll)
         behind = super().on_trial_result(None, trial, result) == self.STOP  # type: ignore[arg-type]
-        return behind and loss > HOPEFUL * self._best[rung]
+        return behind and nll > (1 + MARGIN_SHARE) * self._best[rung] + MARGIN_NATS
 
 
 class _Progress(tune.Callback):

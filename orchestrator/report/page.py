@@ -9,9 +9,11 @@ from members.files import write_whole
 from orchestrator.report import plots
 from orchestrator.report.tables import HEADINGS, by_condition, comparison
 from orchestrator.run_store import RunFolder
+from orchestrator.settings import Experiment
+from orchestrator.store import Folder
 
 
-def render(template: str, path: Path, **values: Any) -> None:
+def render(template: str, folder: Folder, experiment: Experiment, **values: Any) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.report"),
         autoescape=True,
@@ -19,7 +21,14 @@ def render(template: str, path: Path, **values: Any) -> None:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    write_whole(path, environment.get_template(template).render(**values).encode())
+    page = environment.get_template(template).render(
+        experiment=experiment,
+        source=Path(experiment.data.source).name,
+        data=folder.record["data"],
+        versions=folder.record["versions"],
+        **values,
+    )
+    write_whole(folder.report, page.encode())
 
 
 def write_report(folder: RunFolder) -> None:
@@ -32,11 +41,8 @@ def write_report(folder: RunFolder) -> None:
     members = experiment.ensemble.members
     render(
         "run.html",
-        folder.report,
-        experiment=experiment,
-        source=Path(experiment.data.source).name,
-        data=folder.record["data"],
-        versions=folder.record["versions"],
+        folder,
+        experiment,
         headings=HEADINGS,
         tables={size: comparison(results, size) for size in range(members, 0, -1)},
         figures=figures,

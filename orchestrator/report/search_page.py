@@ -1,6 +1,5 @@
 """A search's `report.html`: each setting's effect, and what a lower NLL costs at inference."""
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -25,11 +24,8 @@ def write_search_report(folder: SearchFolder) -> None:
     unscored = table[table["objective"].isna()]
     render(
         "search.html",
-        folder.report,
-        experiment=experiment,
-        source=Path(experiment.data.source).name,
-        data=folder.record["data"],
-        versions=folder.record["versions"],
+        folder,
+        experiment,
         outcome=outcome,
         metric=HEADINGS[tune.metric],
         rows=trial_rows(scored, tune.metric),

@@ -37,31 +37,45 @@ def _form(value: Any) -> str:
     return "range" if isinstance(value, dict | Range) else "list"
 
 
+class Rates(Range[Positive]):
+    pass
+
+
+class Ranks(Range[Rank]):
+    pass
+
+
+class Branchouts(Range[str]):
+    pass
+
+
+class Scales(Range[NonNegative]):
+    pass
+
+
+Listed = Annotated[list[T], Field(min_length=1), distinct, Tag("list")]
+Ranged = Annotated[T, Tag("range")]
 # Telling the forms apart first keeps an error to the form that the user meant.
-Axis = Annotated[
-    Annotated[list[T], Field(min_length=1), distinct, Tag("list")]
-    | Annotated[Range[T], Tag("range")],
-    Discriminator(_form),
-]
+Axis = Annotated[T, Discriminator(_form)]
 
 
 class Tune(Section):
     """With none of the four axes given, all are chosen; else an absent one keeps its value."""
 
-    lr: Axis[Positive] | None = None
+    lr: Axis[Listed[Positive] | Ranged[Rates]] | None = None
     """Constant rates: a list, or a range such as {min = 0.01, max = 0.1, points = 4}."""
-    rank: Axis[Rank] | None = None
+    rank: Axis[Listed[Rank] | Ranged[Ranks]] | None = None
     """A list or a range."""
-    branchout: Axis[str] | None = None
+    branchout: Axis[Listed[str] | Ranged[Branchouts]] | None = None
     """A list, or a range such as {min = "layer2", max = "fc"}."""
-    scale: Axis[NonNegative] | None = None
+    scale: Axis[Listed[NonNegative] | Ranged[Scales]] | None = None
     """A list or a range."""
     search: Literal["grid", "random", "optuna"] = "grid"
     """How rates are chosen: grid, random or optuna. Each is scored at all the other settings."""
     trials: Count | None = None
     """The most rates to try. Absent: the whole grid; or 8, unless minutes is given."""
     minutes: Positive | None = None
-    """Stop this long after pretraining ends. Absent: no limit."""
+    """Stop trials after this long, each time the command runs. Absent: no limit."""
     early_stop: bool = True
     """Let ASHA stop hopeless rates."""
     members: Count = 1

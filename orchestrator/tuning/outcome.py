@@ -7,6 +7,7 @@ import pandas as pd
 
 from members.errors import DivergedError, InputError, MultiswagError
 from orchestrator.search_store import TrialRecord
+from orchestrator.tuning.ledger import is_due, scores_of
 from orchestrator.tuning.space import Space
 
 AXES = ["lr", "rank", "branchout", "scale"]
@@ -16,14 +17,17 @@ def tabulate_trials(space: Space, records: Sequence[TrialRecord]) -> pd.DataFram
     """A row a setting, the winner first. Ties go to the lower NLL, then to the lower cost."""
     rows = []
     for record in records:
-        scored = {(s["rank"], s["branchout"], s["scale"]): s for s in record.scores}
+        scores = scores_of(record)
         for one in space.slices:
-            status: str = "diverged" if record.status == "finished" else record.status
-            affordable = space.affordable(one.branchout)
-            if one in scored:
-                status = "scored" if affordable else "too_costly"
-            about = {"status": status, "cost": space.costs[one.branchout]}
-            rows.append({"lr": record.lr} | one._asdict() | about | scored.get(one, {}))
+            row = {"lr": record.lr, **one._asdict(), "cost": space.costs[one.branchout]}
+            if metrics := scores.get(one):
+                status = "scored" if space.affordable(one.branchout) else "too_costly"
+                row |= {"objective": space.objective(metrics), **metrics}
+            elif one in scores:
+                status = "diverged"
+            else:
+                status = "unfinished" if is_due(space, record) else record.status
+            rows.append(row | {"status": status})
     columns = [*AXES, "status", "cost", "objective", "nll", *(key for row in rows for key in row)]
     table = pd.DataFrame(rows, columns=list(dict.fromkeys(columns)))
     table.insert(5, "members", space.tune.members)
@@ -43,15 +47,16 @@ def winner(table: pd.DataFrame, records: Sequence[TrialRecord]) -> dict[str, Any
     if "scored" in statuses:
         return {axis: table[axis].tolist()[0] for axis in AXES}
     if statuses == {"diverged"}:
+        lowest = min(records, key=lambda record: record.lr)
         raise DivergedError(
-            f"every trial diverged, down to lr {records[0].lr:g} ({records[0].reason}): search "
+            f"every trial diverged, down to lr {lowest.lr:g} ({lowest.reason}): search "
             "lower rates in tune.lr"
         )
     if "too_costly" in statuses:
         raise InputError("tune.max_cost: every setting within the bound diverged; raise it")
-    raise MultiswagError(
-        "no trial has finished: raise tune.minutes or tune.trials, and the same command goes on"
-    )
+    if statuses == {"diverged", "stopped"}:
+        raise DivergedError("every rate that ASHA kept diverged: set tune.early_stop = false")
+    raise MultiswagError("no trial has finished: raise tune.minutes, or run the same command again")
 
 
 def edge_warnings(space: Space, table: pd.DataFrame, best: dict[str, Any]) -> list[str]:
@@ -61,8 +66,9 @@ def edge_warnings(space: Space, table: pd.DataFrame, best: dict[str, Any]) -> li
         values = list(space.branches) if axis == "branchout" else sorted(set(tried[axis]))
         if len(values) > 1 and best[axis] not in space.limits[axis]:
             ends = ("earliest", "latest") if axis == "branchout" else ("lowest", "highest")
+            where = "" if axis in ("lr", "scale") else ", with another --out"
             warnings += [
-                f"The best {axis}, {best[axis]}, is the {end} tried: widen tune.{axis}"
+                f"The best {axis}, {best[axis]}, is the {end} tried: widen tune.{axis}{where}"
                 for end, value in zip(ends, (values[0], values[-1]), strict=True)
                 if value == best[axis]
             ]

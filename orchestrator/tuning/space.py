@@ -3,7 +3,8 @@
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from statistics import fmean
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,16 @@ from members.images import batch_slices
 from members.seeds import derive_seed
 from orchestrator.data import Dataset
 from orchestrator.methods import SWAG
-from orchestrator.plan import Condition, Plan, blame, branch_of, conditions, make_plan, probe
+from orchestrator.plan import (
+    Condition,
+    Plan,
+    blame,
+    branch_of,
+    conditions,
+    make_plan,
+    probe,
+    split_warnings,
+)
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import Range, Tune, rounded
 
@@ -26,6 +36,10 @@ class Slice(NamedTuple):
     rank: int
     branchout: str
     scale: float
+
+
+def column(metric: str, condition: Condition) -> str:
+    return metric if condition == Condition() else "{}_{}_{}".format(metric, *condition)
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,12 @@ class Space:
         if self.tune.search == "optuna":
             return None
         logs = generator.uniform(np.log(self.lr.min), np.log(self.lr.max), self.budget)
-        return list(dict.fromkeys(map(rounded, np.exp(logs))))
+        rates = np.clip([rounded(lr) for lr in np.exp(logs)], self.lr.min, self.lr.max).tolist()
+        return list(dict.fromkeys(rates))
+
+    def objective(self, scores: dict[str, Any], metric: str | None = None) -> float:
+        """The metric's mean over clean data and the shifts."""
+        return fmean(scores[column(metric or self.tune.metric, one)] for one in self.conditions)
 
     def plan_at(self, lr: float) -> Plan:
         recipe = replace(self.plan.recipes[SWAG], schedule=partial(schedules.constant, lr=lr))
@@ -89,7 +108,8 @@ class Space:
         return self.costs[branchout] <= (self.tune.max_cost or np.inf)
 
 
-def make_space(experiment: Experiment, data: Dataset) -> Space:
+def make_space(experiment: Experiment, data: Dataset, earlier: Tune | None = None) -> Space:
+    """`earlier` is the space of the search that this one goes on with."""
     if not data.rows("validation"):
         raise InputError("data.validation_fraction: a search needs validation rows, and has none")
     alone = {"ensemble.methods": ["multiswag"], "ensemble.members": experiment.tune.members}
@@ -100,16 +120,24 @@ def make_space(experiment: Experiment, data: Dataset) -> Space:
     batches = len(batch_slices(data.rows("train"), plan.batch_size))
     snapshots = plan.recipes[SWAG].snapshots(batches)
 
-    tune = _with_all_axes(experiment, points, snapshots)
+    tune = _with_all_axes(experiment, points, snapshots, earlier)
     assert tune.lr and tune.rank and tune.branchout and tune.scale
-    lr = _values(tune.lr) if tune.search == "grid" else tune.lr
+    lr, notes = tune.lr, []
+    if isinstance(lr, Range) and tune.search == "grid":
+        lr = lr.model_copy(update={"points": min(lr.points, tune.trials or lr.points)}).spaced()
+    elif isinstance(lr, list) and tune.search == "optuna":
+        notes.append("Optuna needs tune.lr to be a range; this list is tried in random order")
     ranks = sorted({min(round(rank), snapshots) for rank in _values(tune.rank)})
     scales = sorted(_values(tune.scale))
     with blame("tune.branchout"):
         chosen = _points(tune.branchout, points)
         branches = {point.name: branch_of(model, example, point.name) for point in chosen}
-    repeats = experiment.evaluate.samples - 1
-    costs = {point.name: 1 + repeats * point.operation_share for point in chosen}
+    costs = {}
+    for point in chosen:
+        slow = split_warnings(model, example, branches[point.name])
+        notes += [f"At {point.name}: {warning}" for warning in slow]
+        share = 1 if slow else point.operation_share
+        costs[point.name] = 1 + (experiment.evaluate.samples - 1) * share
     if tune.max_cost and min(costs.values()) > tune.max_cost:
         raise InputError(
             f"tune.max_cost: the cheapest branchout costs {min(costs.values()):.4g} forward "
@@ -122,7 +150,7 @@ def make_space(experiment: Experiment, data: Dataset) -> Space:
     ends = [p.name for p in chosen if p.weights in (points[0].weights, points[-1].weights)]
     return Space(
         experiment,
-        make_plan(experiment.override(alone | widest), data),
+        replace(make_plan(experiment.override(alone | widest), data), notes=notes),
         lr,
         [Slice(*values) for values in product(ranks, branches, scales)],
         branches,
@@ -132,7 +160,9 @@ def make_space(experiment: Experiment, data: Dataset) -> Space:
     )
 
 
-def _with_all_axes(experiment: Experiment, points: list[Point], snapshots: int) -> Tune:
+def _with_all_axes(
+    experiment: Experiment, points: list[Point], snapshots: int, earlier: Tune | None
+) -> Tune:
     swag, tune = experiment.swag, experiment.tune
     assert swag.lr is not None
     branchout = swag.branchout or points[0].name
@@ -147,7 +177,8 @@ def _with_all_axes(experiment: Experiment, points: list[Point], snapshots: int) 
             "scale": [0.25, 0.5, 1.0, swag.scale],
         }
         return Tune.model_validate(chosen | given)
-    return Tune.model_validate(axes | given)
+    kept = earlier.model_dump(include=set(axes)) if earlier else axes
+    return Tune.model_validate(kept | given)
 
 
 def _values(axis: list[float] | list[int] | Range[float] | Range[int]) -> list[float]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from statistics import fmean
 
 import torch
@@ -14,46 +15,23 @@ from members.prediction import Average
 from orchestrator.data import Dataset
 from orchestrator.member import Phase
 from orchestrator.methods import SWAG
-from orchestrator.plan import Condition
+from orchestrator.plan import SUMMARY_COPIES
 from orchestrator.results import scores
 from orchestrator.scoring import Scorer, Shard
 from orchestrator.search_store import SearchFolder, TrialRecord, tail_name
-from orchestrator.tuning.space import Slice, Space
+from orchestrator.tuning.ledger import is_due, scores_of, trial_loss
+from orchestrator.tuning.space import Space, column
 
 
 @dataclass(frozen=True)
 class News:
-    """`share` runs from 0 to 1. At a rung, `loss` is that of the SWA weights so far."""
+    """`share` runs from 0 to 1. The last news has a `loss`; a rung's, the SWA weights' `nll`."""
 
     status: str
     share: float
     loss: float = math.inf
     rung: int | None = None
-
-
-def as_loss(objective: float, metric: str) -> float:
-    """Never negative, and lower is better."""
-    return 1 - objective if metric == "accuracy" else objective
-
-
-def trial_loss(record: TrialRecord, space: Space) -> float:
-    """What a searcher learns of a rate: its best affordable slice, or the rung it stopped at."""
-    if record.status == "stopped":
-        return record.rungs[max(record.rungs)]
-    return min(
-        (
-            as_loss(row["objective"], space.tune.metric)
-            for row in record.scores
-            if space.affordable(row["branchout"])
-        ),
-        default=math.inf,
-    )
-
-
-def rates_left(space: Space, records: list[TrialRecord]) -> int:
-    ended = {record.lr for record in records if record.status != "unfinished"}
-    rates = space.rates()
-    return max(space.budget - len(ended), 0) if rates is None else len(set(rates) - ended)
+    nll: float = math.inf
 
 
 class Trial:
@@ -76,34 +54,38 @@ class Trial:
 
     def run(self) -> Iterator[News]:
         record = self.folder.read_trial(self.lr)
-        if record.status == "unfinished":
+        if is_due(self.space, record):
+            record.status = "unfinished"
             self.folder.write_trial(record)
             try:
                 yield from self._train(record)
                 yield from self._score(record)
-                record.status = "finished" if record.scores else "diverged"
+                record.status = "finished"
             except DivergedError as error:
                 record.status, record.reason = "diverged", str(error)
             self.folder.write_trial(record)
-        yield News(record.status, 1, trial_loss(record, self.space))
+        yield News(record.status, 1, trial_loss(self.space, record))
 
     def _train(self, record: TrialRecord) -> Iterator[News]:
         untrained = [m for m in self.members if self.folder.missing_phases(m, [self.tail])]
-        # With a tail that is already whole, there is no earlier state to compare.
-        rungs = self.space.rungs if len(untrained) == len(self.members) else []
-        for rung in (rung for rung in rungs if rung > max(record.rungs, default=0)):
-            average = Average()
-            for member in self.members:
-                phase = self._resumed(member)
-                yield from self._advance(member, phase, until=rung)
-                average.add(self._predict(member, phase.posterior().at_mean(), draws=1))
-            objective = self._metrics(average.result())["objective"]
-            record.rungs[rung] = as_loss(objective, self.space.tune.metric)
-            self.folder.write_trial(record)
-            status = f"SWA {self.space.tune.metric} {objective:.4f} at epoch {rung}"
-            yield News(status, self._done(), record.rungs[rung], rung)
+        # A rung that any member has passed has no state left to compare.
+        if len(untrained) == len(self.members):
+            for rung in self.space.rungs:
+                if rung not in record.rungs and len(self._resumed(0).history) <= rung:
+                    yield from self._climb(record, rung)
         for member in untrained:
             yield from self._advance(member, self._resumed(member), until=self.epochs)
+
+    def _climb(self, record: TrialRecord, rung: int) -> Iterator[News]:
+        """Rungs are judged on NLL, whatever the objective: the other metrics are too coarse."""
+        average = Average()
+        for member in self.members:
+            phase = self._resumed(member)
+            yield from self._advance(member, phase, until=rung)
+            average.add(self._predict(member, phase.posterior().at_mean(), draws=1))
+        nll = record.rungs[rung] = self.space.objective(self._metrics(average.result()), "nll")
+        self.folder.write_trial(record)
+        yield News(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
 
     def _resumed(self, member: int) -> Phase:
         resume = self.folder.resume(member, [self.tail])
@@ -119,23 +101,22 @@ class Trial:
 
     def _score(self, record: TrialRecord) -> Iterator[News]:
         """Every slice meets the same draws' random numbers and the same refresh rows."""
-        slices, samples = self.space.slices, self.space.experiment.evaluate.samples
-        averages: dict[Slice, Average] = {one: Average() for one in slices}
-        for member in self.members:
-            whole = self.folder.read_posterior(member, self.tail)
-            for count, one in enumerate(slices, 1):
-                if one in averages:
-                    posterior = whole.sliced(one.rank, self.space.branches[one.branchout])
-                    try:
-                        averages[one].add(self._predict(member, posterior, samples, one.scale))
-                    except DivergedError as error:
-                        record.reason = str(error)
-                        del averages[one]
-                share = (member + count / len(slices)) / len(self.members)
-                yield News(f"scoring {len(slices)} settings", (1 + share) / 2)
-        record.scores = [
-            one._asdict() | self._metrics(average.result()) for one, average in averages.items()
-        ]
+        slices = [one for one in self.space.slices if one not in scores_of(record)]
+        samples = self.space.experiment.evaluate.samples
+        # Training's share of memory is free now, and holds this many posteriors.
+        tail_of = lru_cache(SUMMARY_COPIES)(lambda m: self.folder.read_posterior(m, self.tail))
+        for count, one in enumerate(slices):
+            yield News(f"scoring {len(slices)} settings", (1 + count / len(slices)) / 2)
+            average = Average()
+            try:
+                for member in self.members:
+                    sliced = tail_of(member).sliced(one.rank, self.space.branches[one.branchout])
+                    average.add(self._predict(member, sliced, samples, one.scale))
+                metrics = self._metrics(average.result())
+            except DivergedError as error:
+                metrics, record.reason = {}, str(error)
+            record.scores.append({"slice": one._asdict(), "metrics": metrics})
+            self.folder.write_trial(record)
 
     def _predict(
         self, member: int, posterior: Posterior, draws: int, scale: float | None = None
@@ -145,15 +126,10 @@ class Trial:
 
     def _metrics(self, prediction: Prediction) -> dict[str, float]:
         labels = self.scorer.images.labels.cpu()
-        found = {
-            (condition, metric): score.value
+        return {
+            column(metric, condition): score.value
             for condition, metric, score in scores(prediction, labels, self.space.conditions)
             if metric in SCORES and score.value is not None
-        }
-        objective = fmean(found[c, self.space.tune.metric] for c in self.space.conditions)
-        return {"objective": objective} | {
-            metric if condition == Condition() else "{}_{}_{}".format(metric, *condition): value
-            for (condition, metric), value in found.items()
         }
 
     def _done(self) -> float:

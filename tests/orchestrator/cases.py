@@ -1,14 +1,19 @@
 """A tiny experiment, folders of images, and a run made without Ray to compare with."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import numpy as np
 import torch
 from PIL import Image
 
 from members import Posterior
-from orchestrator import Experiment, workflow
+from orchestrator import Experiment, tune, workflow
 from orchestrator.member import train_member
 from orchestrator.methods import METHODS
 from orchestrator.scoring import Scorer, Shard, merge
+from orchestrator.session import Session
+from orchestrator.tuning.trial import Trial
 
 CPU = torch.device("cpu")
 
@@ -55,8 +60,9 @@ def run_here(experiment, out):
     with workflow.opened(experiment, out) as steps:
         plan, folder = steps.plan, steps.folder
         scorer = Scorer(plan, steps.data, "test", plan.conditions, CPU)
-        for member in range(experiment.ensemble.members):
+        for member in steps.untrained():
             train_here(steps, member)
+        for member in range(experiment.ensemble.members):
             for name in experiment.ensemble.methods:
                 method = METHODS[name]
                 posterior = method.view(Posterior.load(folder.phase_path(member, method.tail)))
@@ -69,3 +75,47 @@ def run_here(experiment, out):
 def contents(folder, pattern="*"):
     files = (path for path in folder.rglob(pattern) if path.is_file())
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+SEARCH = TINY.override(
+    {
+        "data.validation_fraction": 0.2,
+        "evaluate.samples": 3,
+        "evaluate.batch_size": 32,
+        "tune": {
+            "lr": [0.01, 0.05],
+            "rank": [0, 2, 4],
+            "branchout": ["layer1", "layer3", "fc"],
+            "scale": [0.5, 2.0],
+        },
+    }
+)
+
+
+@contextmanager
+def search_without_ray():
+    """`tune` as it is, but for its members and trials, which run here, one after another."""
+
+    class Here:
+        def __init__(self, session):
+            self.session = session
+
+        def train(self, members):
+            for member in members:
+                train_here(self.session, member)
+
+    def run_trials(space, folder, session):
+        for lr in space.rates():
+            list(Trial(space, session.data, folder, lr, CPU).run())
+
+    with (
+        patch.object(Session, "workplace", property(lambda session: session)),
+        patch("orchestrator.distributed.coordinator.Coordinator", Here),
+        patch("orchestrator.distributed.search.run_trials", run_trials),
+    ):
+        yield
+
+
+def tune_here(experiment, out):
+    with search_without_ray():
+        return tune(experiment, out)

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from orchestrator.distributed import runtime
-from tests.orchestrator.cases import TINY, run_here
+from tests.orchestrator.cases import SEARCH, TINY, run_here, tune_here
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +33,17 @@ def cluster():
         patch.setenv("OMP_NUM_THREADS", "1")
         with runtime.ray_session(num_cpus=4, num_gpus=2, object_store_memory=200_000_000):
             yield
+
+
+@pytest.fixture(scope="session")
+def reference_search(tmp_path_factory):
+    """The tiny search, finished without Ray. Tests must not change it."""
+    out = tmp_path_factory.mktemp("search")
+    tune_here(SEARCH, out)
+    return out
+
+
+@pytest.fixture
+def searched(reference_search, tmp_path):
+    """A copy of the reference search, in another place."""
+    return shutil.copytree(reference_search, tmp_path / "searched")

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -90,3 +91,23 @@ def test_single_steps_take_a_run_folder_or_an_experiment(
 def test_evaluating_again_keeps_an_existing_report_in_step(command, finished):
     assert command("evaluate", finished, "--set", 'ensemble.methods=["multiswa"]')[0] == 0
     assert "Deep ensemble" not in (finished / "report.html").read_text()
+
+
+def test_a_finished_search_prints_its_best_settings_and_the_next_command(command, searched):
+    for arguments in (
+        ["tune", searched / "experiment.toml", "--out", searched],
+        ["report", searched],
+    ):
+        (searched / "report.html").unlink()
+        code, out, _ = command(*arguments)
+        assert code == 0
+        assert "best settings on validation data" in out
+        assert out.endswith(f"multiswag run {searched / 'best.toml'} --out {searched}-best\n")
+        assert (searched / "report.html").exists()
+
+
+def test_an_ascii_terminal_still_gets_the_table(command, finished, monkeypatch):
+    screen = io.TextIOWrapper(io.BytesIO(), encoding="ascii", write_through=True)
+    monkeypatch.setattr(sys, "stdout", screen)
+    assert command("report", finished)[0] == 0
+    assert b"Blur 5 (? 1)" in screen.buffer.getvalue()

@@ -1,0 +1,135 @@
+"""Searches on a real `ray.tune.Tuner`, with two CPUs."""
+
+import signal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from members import MultiswagError
+from members.errors import DivergedError
+from orchestrator import Experiment, run, tune
+from orchestrator.distributed import runtime, search
+from orchestrator.search_store import SearchFolder
+from tests.orchestrator.cases import SEARCH, contents, tune_here, write_images
+
+ONE_SLICE = {"rank": [2], "branchout": ["fc"], "scale": [0.5]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_cpus():
+    with runtime.ray_session(num_cpus=2, num_gpus=0, object_store_memory=200_000_000):
+        yield
+
+
+def searching(reference_search, **settings):
+    """A search that takes its pretraining from the reference."""
+    return SEARCH.override({"tune": ONE_SLICE | settings, "reuse": [reference_search]})
+
+
+def statuses(out):
+    return {record.lr: record.status for record in SearchFolder(out).trials()}
+
+
+def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    write_images(Path("images"), {"a": 30, "b": 30})
+    overrides = {"data.source": "images", "tune.members": 3, "tune.early_stop": False}
+    experiment = SEARCH.override(overrides | {"tune.lr": np.array([0.01, 0.05])})
+    trials = tune(experiment, "search")
+    out, err = capfd.readouterr()
+    ours = ("cnn on", "There is no test", "Training", "member ", "Trying", "lr 0.0", "The best")
+    assert (out, [line for line in err.splitlines() if not line.startswith(ours)]) == ("", [])
+    assert "2 rate(s) at 18 setting(s) each, 2 at a time" in err
+    pd.testing.assert_frame_equal(trials, tune_here(experiment, "here"), check_exact=True)
+
+    monkeypatch.chdir("here")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("orchestrator.distributed.coordinator.Coordinator", None)
+        best = SearchFolder(tmp_path / "search").best
+        results = run(Experiment.load(best, {"ensemble.methods": ["multiswag"]}), "../run")
+    assert set(results["members"]) == {1, 2}
+
+
+def test_a_diverged_first_trial_never_wins_and_asha_stops_a_hopeless_rate(
+    reference_search, tmp_path
+):
+    # A rate of 1e-9 leaves the two-epoch network as it is; 0.059 is a close call, and goes on.
+    experiment = searching(reference_search, lr=[1e20, 0.06, 0.059, 1e-9])
+    trials = tune(experiment.override({"resources.workers": 1}), tmp_path)
+    assert statuses(tmp_path) == {
+        1e20: "diverged",
+        0.06: "finished",
+        1e-9: "stopped",
+        0.059: "finished",
+    }
+    rungs = [SearchFolder(tmp_path).read_trial(lr).rungs[2] for lr in (0.06, 0.059)]
+    assert rungs[0] < rungs[1]
+    assert trials["status"].tolist()[:2] == ["scored", "scored"]
+    assert not (tmp_path / "members/000/swag-1e-09.safetensors").exists()
+
+    # A resumed search judges new rates against the old ones.
+    tune(experiment.override({"tune.lr": [0.06, 2e-9]}), tmp_path)
+    assert statuses(tmp_path)[2e-9] == "stopped"
+    tune_here(experiment.override({"tune.early_stop": False}), tmp_path)
+    assert statuses(tmp_path)[1e-9] == "finished"
+
+
+def test_an_error_in_a_trial_ends_the_search_in_one_line(reference_search, tmp_path):
+    experiment = searching(reference_search, lr=[1e39, 0.05]).override({"resources.workers": 1})
+    with pytest.raises(MultiswagError, match=r"^the trial of lr 1e\+39 failed with RuntimeError"):
+        tune(experiment, tmp_path)
+    assert statuses(tmp_path) == {1e39: "unfinished"}
+    assert "_descend" in (tmp_path / "run.log").read_text()
+
+
+def test_every_trial_diverging_says_so(reference_search, tmp_path):
+    with pytest.raises(DivergedError, match="every trial diverged"):
+        tune(searching(reference_search, lr=[1e20]), tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["random", "optuna"])
+def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path, monkeypatch, kind):
+    from ray.tune.search.optuna import OptunaSearch
+
+    told, tell = [], OptunaSearch.add_evaluated_point
+    monkeypatch.setattr(
+        OptunaSearch, "add_evaluated_point", lambda *a: told.append(a[1:]) or tell(*a)
+    )
+    experiment = searching(
+        reference_search, lr={"min": 0.01, "max": 0.1}, search=kind, early_stop=False
+    )
+    first = tune(experiment.override({"tune.trials": 3}), tmp_path)
+    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("trials/*")}
+    both = tune(experiment.override({"tune.trials": 5}), tmp_path)
+
+    assert (len(first), len(both), len(stamps)) == (3, 5, 3)
+    assert both["lr"].between(0.01, 0.1).all()
+    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
+    if kind == "optuna":
+        assert {point["lr"]: loss for point, loss in told} == pytest.approx(
+            dict(zip(first["lr"], first["objective"], strict=True))
+        )
+
+
+def test_an_interrupted_search_resumes_without_repeating_finished_trials(
+    reference_search, tmp_path
+):
+    def interrupt(self, iteration, trials, trial, **info):
+        signal.raise_signal(signal.SIGINT)
+
+    experiment = SEARCH.override({"resources.workers": 1, "tune.early_stop": False})
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(search._Progress, "on_trial_complete", interrupt)
+        tune(experiment, tmp_path)
+    assert statuses(tmp_path) == {0.01: "finished"}
+    tune(experiment.override({"resources.cpus_per_member": 1.5}), tmp_path)
+    assert "Trying up to 1 rate(s)" in (tmp_path / "run.log").read_text()
+    assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
+
+
+def test_a_time_budget_ends_a_search_that_would_take_hours(reference_search, tmp_path):
+    experiment = searching(reference_search, lr=[0.01], minutes=0.2)
+    with pytest.raises(MultiswagError, match=r"no trial has finished: raise tune\.minutes"):
+        tune(experiment.override({"swag.epochs": 10**6}), tmp_path)

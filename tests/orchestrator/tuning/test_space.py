@@ -1,0 +1,107 @@
+import re
+
+import pytest
+
+from members.errors import InputError
+from orchestrator import Experiment, tune
+from orchestrator.data import load_dataset
+from orchestrator.tuning.space import make_space
+from tests.orchestrator.cases import SEARCH, TINY
+
+
+def space_of(overrides, base=TINY):
+    experiment = base.override(overrides)
+    return make_space(experiment, load_dataset(experiment.data, 0, test=False))
+
+
+def test_without_a_tune_section_the_space_surrounds_the_default_setting():
+    space = space_of({}, Experiment())
+    assert space.rates() == [0.0125, 0.025, 0.05, 0.1]
+    assert (space.tune.rank, space.tune.scale) == ([0, 5, 10], [0.25, 0.5, 1.0])
+    assert space.tune.branchout == ["conv1", "layer2", "layer3", "fc"]
+    assert (space.plan.rank, space.plan.experiment.swag.branchout) == (10, "conv1")
+
+
+def test_a_network_with_one_large_module_is_searched_inside_it():
+    overrides = {"model.name": "torchvision:mobilenet_v2", "swag.branchout": None}
+    first, *middle, last = space_of(overrides).tune.branchout
+    assert (first, last) == ("features", "classifier")
+    assert [bool(re.fullmatch(r"features\.\d+", point)) for point in middle] == [True, True]
+
+
+def test_an_axis_that_is_left_out_keeps_its_value():
+    space = space_of({"tune.rank": [1, 2]})
+    assert space.rates() == [0.05]
+    assert space.slices == [(1, "layer2", 0.5), (2, "layer2", 0.5)]
+
+
+def test_ranges_become_points():
+    space = space_of(
+        {
+            "swag.epochs": 16,
+            "tune.lr": {"min": 0.001, "max": 0.1, "points": 3},
+            "tune.rank": {"min": 2, "max": 64, "points": 6},
+            "tune.scale": {"min": 0, "max": 1, "points": 3},
+            "tune.branchout": {"min": "layer2", "max": "fc", "points": 3},
+        }
+    )
+    assert space.rates() == [0.001, 0.01, 0.1]
+    assert (space.tune.rank, space.tune.scale) == ([2, 4, 8, 16], [0, 0.5, 1])
+    assert space.tune.branchout == ["layer2", "layer3", "fc"]
+
+
+def test_random_rates_are_seeded_even_in_the_logarithm_and_grow_with_the_budget():
+    random = {"tune.search": "random", "tune.lr": {"min": 1e-4, "max": 1.0}}
+    few, many = (space_of(random | {"tune.trials": count}).rates() for count in (3, 400))
+    assert few == many[:3] != space_of(random | {"tune.trials": 3, "seed": 1}).rates()
+    assert all(1e-4 <= lr <= 1 for lr in many)
+    assert sum(lr < 0.01 for lr in many) == pytest.approx(200, abs=35)
+
+
+def test_a_budget_cuts_a_grid():
+    assert space_of({"tune.lr": [0.3, 0.1, 0.2], "tune.trials": 2}).rates() == [0.3, 0.1]
+    assert space_of({"tune.lr": {"min": 0.1, "max": 0.3}, "tune.trials": 2}).rates() == [0.1, 0.3]
+
+
+def test_the_trunk_costs_once_and_the_branch_once_a_draw():
+    costs = space_of(
+        {"model.name": "mlp", "swag.branchout": None, "tune.branchout": ["layer1", "fc"]}
+    ).costs
+    assert costs == pytest.approx({"layer1": 7, "fc": 1 + 6 * 10 / (64 + 128 + 10)})
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rungs"),
+    [
+        ({"swag.epochs": 15}, [5, 10]),
+        ({"swag.epochs": 3}, [2]),
+        ({"swag.epochs": 2}, []),
+        ({"swag.epochs": 6, "swag.snapshot_every": 8}, [4]),
+        ({"tune.early_stop": False}, []),
+    ],
+)
+def test_rungs_come_after_two_snapshots_and_before_the_end(overrides, rungs):
+    assert space_of(overrides).rungs == rungs
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"tune.branchout": ["layer9"]}, "tune.branchout: 'layer9' is not a branchout point"),
+        ({"tune.branchout": {"min": "fc", "max": "layer1"}}, "'fc' does not precede 'layer1'"),
+        ({"tune.lr": {"min": 0.1, "max": 0.01}}, "tune.lr: min must be below max"),
+        ({"tune.lr": {"low": 0.1, "max": 1.0}}, "tune.lr: a range has min, max"),
+        ({"tune.lr": {"min": 0, "max": 1}}, "min: Input should be greater than 0"),
+        ({"tune.rank": {"min": 1, "max": "x"}}, "max: Input should be a valid integer"),
+        ({"tune.branchout": {"min": 1, "max": 3}}, "min: Input should be a valid string"),
+        ({"tune.lr": [0.1, 0]}, "tune.lr: should be greater than 0"),
+        ({"tune.lr": 0.1}, "tune.lr: should be a valid list"),
+        ({"tune.search": "bayes"}, "tune.search: should be 'grid', 'random' or 'optuna'"),
+        ({"tune.max_cost": 1}, "tune.max_cost: the cheapest branchout costs"),
+        ({"data.validation_fraction": 0}, "a search needs validation rows"),
+    ],
+)
+def test_a_bad_space_is_refused_before_ray_and_the_folder(no_ray, tmp_path, overrides, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        tune(SEARCH.override(overrides), tmp_path / "search")
+    assert not (tmp_path / "search").exists()

@@ -1,0 +1,281 @@
+"""What a search computes and writes. Trials run in this process; `distributed` has Tune's part."""
+
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from members import Posterior, metrics
+from members.errors import DivergedError, InputError
+from members.training import Trainer
+from orchestrator import Experiment, run, tune, workflow
+from orchestrator.plan import Condition
+from orchestrator.report.search_page import effects, front
+from orchestrator.scoring import Scorer, Shard
+from orchestrator.search_store import SearchFolder
+from orchestrator.tuning.trial import Trial
+from tests.members.cases import flat, follow
+from tests.orchestrator.cases import (
+    CPU,
+    SEARCH,
+    contents,
+    run_here,
+    train_here,
+    tune_here,
+    write_images,
+)
+
+pytestmark = pytest.mark.usefixtures("no_ray")
+
+AXES = ["lr", "rank", "branchout", "scale"]
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    taken, descend = [], Trainer._descend
+    monkeypatch.setattr(Trainer, "_descend", lambda *args: taken.append(descend(*args)))
+    return taken
+
+
+def directly(setting, out, members=1, conditions=(Condition(),)):  # noqa: B008
+    """Train with one setting as a run does. Gives the posteriors, and their validation scores."""
+    overrides = {f"swag.{axis}": value for axis, value in zip(AXES, setting, strict=True)}
+    with workflow.opened(SEARCH.override(overrides), out) as steps:
+        for member in range(members):
+            train_here(steps, member)
+    posteriors = [steps.folder.read_posterior(member, "swag") for member in range(members)]
+    losses = []
+    for condition in conditions:
+        scorer = Scorer(steps.plan, steps.data, "validation", [condition], CPU)
+        shards = [Shard(("multiswag", m), range(3), range(1)) for m in range(members)]
+        each = [
+            scorer.score(s, p, setting[3]).mean for s, p in zip(shards, posteriors, strict=True)
+        ]
+        losses.append(
+            float(torch.nn.functional.nll_loss((sum(each) / members).log(), scorer.images.labels))
+        )
+    return posteriors, losses
+
+
+@pytest.mark.parametrize(
+    "setting", [(0.01, 2, "layer3", 2.0), (0.05, 0, "fc", 0.5), (0.05, 4, "layer1", 0.5)]
+)
+def test_a_slice_equals_a_member_trained_directly(reference_search, tmp_path, setting):
+    (direct,), (nll,) = directly(setting, tmp_path)
+    whole = Posterior.load(reference_search / f"members/000/swag-{setting[0]}.safetensors")
+    sliced = whole.sliced(setting[1], direct.variance)
+    for part in ("mean", "variance", "deviations", "buffers"):
+        torch.testing.assert_close(getattr(sliced, part), getattr(direct, part), rtol=0, atol=0)
+    trials = pd.read_csv(reference_search / "trials.csv").set_index(AXES)
+    assert trials.loc[setting, "nll"] == pytest.approx(nll, rel=1e-6)
+    assert trials["nll"].nunique() == len(trials) == 36
+
+
+def test_slices_meet_the_same_random_numbers():
+    whole = follow(torch.randn(6, 4).double(), rank=6).posterior()
+    mean = flat(whole.mean)
+
+    def noise(rank, scale=1.0):
+        return flat(whole.sliced(rank, whole.variance).sample_branch(7, scale)) - mean
+
+    torch.testing.assert_close(noise(6, scale=4.0), 2 * noise(6))
+    assert torch.equal(
+        whole.sliced(6, ["bias"]).sample_branch(7, 1)["bias"], whole.sample_branch(7, 1)["bias"]
+    )
+    # A higher rank adds a multiple of its extra column, and changes nothing else.
+    added = (noise(3) - noise(0)) * 2**0.5 - (noise(2) - noise(0))
+    ratios = added / flat({name: columns[2] for name, columns in whole.deviations.items()})
+    torch.testing.assert_close(ratios, ratios[:1].expand(4))
+
+
+def test_pretraining_is_done_once_and_a_tail_once_a_rate(tmp_path, steps_taken):
+    tune_here(SEARCH, tmp_path)
+    assert len(steps_taken) == 4 * (2 + 2 * 4)
+
+
+def test_a_mixture_is_scored_on_clean_and_shifted_data(tmp_path):
+    setting = (0.05, 2, "layer3", 2.0)
+    axes = {axis: [value] for axis, value in zip(AXES, setting, strict=True)}
+    shifted = {"members": 2, "shifts": ["gaussian_blur"], "severities": [5]}
+    (row,) = tune_here(SEARCH.override({"tune": axes | shifted}), tmp_path / "s").to_dict("records")
+    conditions = [Condition(), Condition("gaussian_blur", 5)]
+    _, (clean, blurred) = directly(setting, tmp_path / "run", 2, conditions)
+    assert [
+        row["nll"],
+        row["nll_gaussian_blur_5"],
+        row["objective"],
+        row["members"],
+    ] == pytest.approx([clean, blurred, (clean + blurred) / 2, 2], rel=1e-6)
+
+
+@pytest.mark.parametrize(("metric", "best"), [("nll", min), ("accuracy", max), ("ece", min)])
+def test_the_best_by_the_metric_wins(searched, metric, best):
+    trials = tune(SEARCH.override({"tune.metric": metric}), searched)
+    assert trials["objective"].tolist() == trials[metric].tolist()
+    assert trials[metric][0] == best(trials[metric]) != trials[metric].iloc[-1]
+    chosen = Experiment.load(searched / "best.toml").swag
+    assert [getattr(chosen, axis) for axis in AXES] == trials.loc[0, AXES].tolist()
+
+
+def test_a_bound_on_cost_picks_among_the_cheap_without_new_work(searched):
+    trials = tune(SEARCH.override({"tune.max_cost": 1.5}), searched)
+    assert set(trials.query("status == 'scored'")["branchout"]) == {"fc"}
+    assert set(trials.query("status == 'too_costly'")["branchout"]) == {"layer1", "layer3"}
+    assert trials["nll"][0] == trials.query("branchout == 'fc'")["nll"].min()
+
+
+@pytest.mark.parametrize("given_split", [False, True])
+def test_test_data_is_never_read(tmp_path, monkeypatch, given_split):
+    from orchestrator.data import folders, load_dataset
+
+    counts = {"train/a": 20, "train/b": 20} | ({"test/a": 3, "test/b": 3} if given_split else {})
+    experiment = SEARCH.override({"data.source": write_images(tmp_path / "images", counts)})
+    read, read_image = [], folders._read_image
+    monkeypatch.setattr(folders, "_read_image", lambda path: read.append(path) or read_image(path))
+    test_images = {p.tobytes() for p in load_dataset(experiment.data, 0).splits["test"].pixels}
+    test_files = {path for path in read if np.asarray(read_image(path)).tobytes() in test_images}
+    assert len(test_files) == (6 if given_split else 8)
+    for path in test_files:
+        path.write_bytes(b"not an image")
+
+    assert set(tune_here(experiment, tmp_path / "search")["status"]) == {"scored"}
+    with pytest.raises(InputError, match="cannot be read"):
+        run(tmp_path / "search/best.toml", tmp_path / "run")
+
+
+@pytest.mark.parametrize("how", ["copied", "moved"])
+def test_best_toml_reuses_the_search_from_any_folder(tmp_path, monkeypatch, steps_taken, how):
+    tune_here(SEARCH, tmp_path / "search")
+    if how == "copied":
+        best = shutil.copy(tmp_path / "search/best.toml", tmp_path)
+    else:
+        best = (tmp_path / "search").rename(tmp_path / "moved") / "best.toml"
+    monkeypatch.chdir("/")
+    experiment = Experiment.load(best, {"ensemble.members": 1, "ensemble.methods": ["multiswag"]})
+    steps_taken.clear()
+    with workflow.opened(experiment, tmp_path / "reused") as steps:
+        steps.train()
+    assert not steps_taken
+
+    fresh = run_here(experiment.override({"reuse": []}), tmp_path / "fresh")
+    pd.testing.assert_frame_equal(
+        run_here(experiment, tmp_path / "reused"), fresh, check_exact=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("overrides", "taken"),
+    [
+        (
+            {"swag.rank": 2, "swag.branchout": "fc", "swag.scale": 3.0},
+            ["anneal", "pretrain", "swag"],
+        ),
+        ({"swag.lr": 0.04}, ["anneal", "pretrain"]),
+        ({"swag.rank": 4}, ["anneal", "pretrain"]),
+        ({"swag.branchout": "layer1"}, ["anneal", "pretrain"]),
+        ({"swag.centre": "running"}, ["anneal", "pretrain"]),
+        ({"swag.snapshot_every": 2}, ["anneal", "pretrain"]),
+        ({"swag.epochs": 5}, ["pretrain"]),
+        ({"train.weight_decay": 0}, []),
+        ({"data.augment": "none"}, []),
+        ({"data.train_examples": 121}, []),
+        ({"seed": 1}, []),
+    ],
+)
+def test_only_training_that_would_come_out_the_same_is_reused(
+    reference, tmp_path, monkeypatch, overrides, taken
+):
+    experiment = Experiment.load(reference / "experiment.toml", overrides | {"reuse": [reference]})
+    monkeypatch.setattr(workflow.Steps, "untrained", lambda _: [])
+    with workflow.opened(experiment, tmp_path) as steps:
+        steps.train()
+    assert sorted(path.stem for path in tmp_path.glob("members/001/*.safetensors")) == taken
+
+
+@pytest.mark.parametrize("stop", ["epoch 1/4", "at epoch 2", "epoch 3/4", "scoring"])
+def test_an_interrupted_trial_resumes_and_repeats_no_step(
+    reference_search, tmp_path, steps_taken, stop
+):
+    run_trial = Trial.run
+
+    def interrupted(trial):
+        for news in run_trial(trial):
+            if trial.lr == 0.05 and stop in news.status:
+                raise KeyboardInterrupt
+            yield news
+
+    experiment = SEARCH.override({"train.checkpoint_seconds": 0})
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Trial, "run", interrupted)
+        tune_here(experiment, tmp_path)
+    tune_here(experiment, tmp_path)
+    assert len(steps_taken) == 4 * (2 + 2 * 4)
+    assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
+
+
+def test_widening_does_only_the_new_work_and_other_changes_are_refused(searched, steps_taken):
+    # Axes that are left out are the folder's.
+    trials = tune_here(SEARCH.override({"tune": {"lr": [0.02, 0.05]}}), searched)
+    assert (len(steps_taken), len(trials), set(trials["lr"])) == (4 * 4, 36, {0.02, 0.05})
+    trials = tune_here(SEARCH.override({"tune.scale": [0.5, 1.0, 2.0]}), searched)
+    assert (len(steps_taken), trials["status"].tolist()) == (4 * 4, ["scored"] * 54)
+    assert len(SearchFolder(searched).read_trial(0.01).scores) == 27
+    for key, value in {"tune.rank": [1], "evaluate.samples": 9, "tune.members": 2}.items():
+        with pytest.raises(InputError, match=f"different experiment \\({key}"):
+            tune(SEARCH.override({key: value}), searched)
+    with pytest.raises(InputError, match="holds a search, not a run"):
+        run(SEARCH, searched)
+
+
+def test_every_trial_diverging_is_a_clear_error_and_names_no_winner(tmp_path):
+    with pytest.raises(DivergedError, match=r"every trial diverged, down to lr 1e\+15"):
+        tune_here(SEARCH.override({"tune.lr": [1e20, 1e15]}), tmp_path)
+    assert set(pd.read_csv(tmp_path / "trials.csv")["status"]) == {"diverged"}
+    assert not (tmp_path / "best.toml").exists()
+
+
+def test_a_slice_whose_draws_diverge_is_recorded_beside_the_others(reference_search, tmp_path):
+    overrides = {"tune.scale": [0.5, 1e100], "reuse": [reference_search]}
+    trials = tune_here(SEARCH.override(overrides), tmp_path)
+    assert trials.groupby("scale")["status"].agg(set).tolist() == [{"scored"}, {"diverged"}]
+
+
+@pytest.mark.parametrize(
+    ("best", "expected"),
+    [
+        ((0.02, 4, "layer1", 1.0), []),
+        ((0.01, 0, "fc", 1.0), ["lr, 0.01, is the lowest"]),
+        ((0.05, 2, "layer3", 0.5), ["lr, 0.05, is the highest", "scale, 0.5, is the lowest"]),
+    ],
+)
+def test_a_winner_on_an_edge_that_could_move_is_warned_of(tmp_path, monkeypatch, best, expected):
+    def rigged(trial, record):
+        for one in trial.space.slices:
+            scores = dict.fromkeys(metrics.SCORES, 0.5 if (trial.lr, *one) == best else 1.0)
+            record.scores.append({"slice": one._asdict(), "metrics": scores})
+        return ()
+
+    monkeypatch.setattr(Trial, "_score", rigged)
+    tune_here(
+        SEARCH.override({"tune.lr": [0.01, 0.02, 0.05], "tune.scale": [0.5, 1.0, 2.0]}), tmp_path
+    )
+    for name in ("run.log", "report.html"):
+        assert re.findall("The best (.*) tried: widen", (tmp_path / name).read_text()) == expected
+
+
+def test_the_report_shows_each_axis_and_the_front(reference_search):
+    trials = SearchFolder(reference_search).read_table()[0]
+    branchouts = ["layer1", "layer3", "fc"]
+    for panel, axis in zip(effects(trials, branchouts, "nll").axes, AXES, strict=True):
+        best = trials.groupby(axis)["nll"].min()
+        best = best[branchouts] if axis == "branchout" else best
+        assert panel.lines[0].get_ydata().tolist() == best.tolist()
+
+    table = pd.DataFrame({"cost": [5, 1, 1, 3, 4, 9], "nll": [0.2, 0.6, 0.5, 0.5, 0.3, 0.4]})
+    assert front(table).to_numpy().tolist() == [[1, 0.5], [4, 0.3], [5, 0.2]]
+    page = (reference_search / "report.html").read_text()
+    assert page.count('src="data:image/svg') == 2
+    assert all(f"{nll:.4f}" in page for nll in trials["nll"])
