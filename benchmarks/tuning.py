@@ -1,0 +1,95 @@
+"""The compute of a 4 × 3 × 4 search, against training and scoring each setting from scratch.
+
+Compute is CPU time. The search is charged all that the machine does meanwhile, Ray and loading
+the data included, so run this on an idle machine. The baseline is timed on two settings, without
+Ray or loading, and the cheaper of the two is scaled to all 48.
+"""
+
+import argparse
+import multiprocessing
+import time
+from pathlib import Path
+
+import psutil
+import torch
+
+from members import metrics
+from orchestrator import Experiment, tune
+from orchestrator.data import load_dataset
+from orchestrator.member import Phase
+from orchestrator.methods import PRETRAIN, SWAG
+from orchestrator.plan import Condition, make_plan
+from orchestrator.scoring import Scorer, Shard
+
+GRID = {
+    "lr": [0.0125, 0.025, 0.05, 0.1],
+    "rank": [2, 5, 15],
+    "branchout": ["conv1", "layer2", "layer3", "fc"],
+    "scale": [0.5],
+}
+# The dearest setting and the cheapest.
+TIMED = [
+    {"lr": 0.05, "rank": 15, "branchout": "conv1"},
+    {"lr": 0.025, "rank": 2, "branchout": "fc"},
+]
+
+
+def busy_seconds() -> float:
+    times = psutil.cpu_times()
+    return times.user + times.nice + times.system
+
+
+def from_scratch(experiment: Experiment) -> tuple[float, float]:
+    """One setting's CPU seconds and validation NLL."""
+    torch.set_num_threads(1)
+    device = torch.device("cpu")
+    data = load_dataset(experiment.data, experiment.seed, test=False)
+    plan = make_plan(experiment, data)
+    phases = [Phase(plan, data, name, 0, device) for name in (PRETRAIN, SWAG)]
+    pretrain, tail = phases
+
+    start = time.process_time()
+    list(pretrain.trainer.steps())
+    tail.start_from(pretrain.trainer.state(), None)
+    list(tail.trainer.steps())
+    scorer = Scorer(plan, data, "validation", [Condition()], device)
+    shard = Shard(("multiswag", 0), range(plan.draws("multiswag")), range(len(scorer.batches)))
+    prediction = scorer.score(shard, tail.posterior(), plan.experiment.swag.scale)
+    nll = metrics.nll(prediction, scorer.images.labels).value
+    assert nll is not None
+    return time.process_time() - start, nll
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", help="CIFAR-10 as folders of images")
+    parser.add_argument("--out", type=Path, required=True, help="a new folder for the search")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    if arguments.out.exists():
+        parser.error(f"{arguments.out} exists, and a resumed search would look free")
+    experiment = Experiment.load("cifar10-small", arguments.set).override(
+        {"data.source": arguments.data, "resources.gpus_per_member": 0}
+    )
+
+    start, wall = busy_seconds(), time.monotonic()
+    trials = tune(experiment.override({"tune": GRID | {"early_stop": False}}), arguments.out)
+    search = busy_seconds() - start
+    print(
+        f"search of {len(trials)}: {search:.0f} CPU s, {time.monotonic() - wall:.0f} s of wall time"
+    )
+
+    settings = [experiment.override({f"swag.{key}": one[key] for key in one}) for one in TIMED]
+    with multiprocessing.get_context("spawn").Pool(len(settings)) as pool:
+        timings = pool.map(from_scratch, settings)
+    sliced = trials.set_index(list(TIMED[0]))["nll"].to_dict()
+    for one, (seconds, nll) in zip(TIMED, timings, strict=True):
+        in_search = sliced[tuple(one.values())]
+        print(f"from scratch, {one}: {seconds:.0f} CPU s, NLL {nll:.6f} (search: {in_search:.6f})")
+    baseline = len(trials) * min(seconds for seconds, _ in timings)
+    print(f"from scratch, extrapolated: {baseline:.0f} CPU s")
+    print(f"ratio: {baseline / search:.1f}")
+
+
+if __name__ == "__main__":
+    main()
