@@ -111,8 +111,8 @@ class Folder:
             if self._record.exists():
                 self._check_same(experiment, data)
                 record = self.record
-            for partial in self.path.rglob(".*.partial"):
-                partial.unlink()
+                for partial in self.path.rglob(".*.partial"):
+                    partial.unlink()
             settings = experiment.to_table()
             used = {"python": platform.python_version()} | {n: version(n) for n in LIBRARIES}
             versions = [*(v for v in record["versions"] if v != used), used]
