@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/multiswag run demo --out runs/demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .
