@@ -1,0 +1,35 @@
+# One image for the head and the GPU workers. From the repository's root:
+#   docker build -f cluster/Dockerfile -t IMAGE .
+
+# PyTorch's wheels bring their own CUDA libraries, so the base needs none.
+FROM python:3.11-slim-bookworm
+
+ARG RAY_VERSION=2.61.0
+
+# KubeRay starts Ray with bash, which the base has, and some of its probes call wget.
+# The cluster launcher copies files in with rsync, and its head reaches workers with ssh.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
+    && rm -rf /var/lib/apt/lists/*
+
+# No virtual environment: the launcher's login shells reset PATH. Its autoscaler needs boto3 on AWS.
+WORKDIR /opt/multiswag
+COPY . .
+RUN pip install --no-cache-dir ".[s3]" "ray==${RAY_VERSION}" boto3
+
+# The launcher mounts the token in ~/.ray as a file of its SSH user, whose id is usually 1000.
+RUN useradd --create-home --uid 1000 --shell /bin/bash ray \
+    && install --directory --owner ray --group ray /home/ray/.ray
+
+# The launcher reads HOME from the image. Without the URL, Ray reports that reports are off.
+ENV HOME=/home/ray \
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_USAGE_STATS_REPORT_URL=disabled \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# By number, or Kubernetes cannot tell that it is not root.
+USER 1000
+WORKDIR /home/ray
+
+# No ENTRYPOINT: the launcher passes its own command.
+CMD ["multiswag", "--help"]
