@@ -7,19 +7,28 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
 
-from members.errors import InputError
+from members.errors import DamagedError, InputError
 
 VERSION = 1
+_LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 Tensors = dict[str, Tensor]
 Groups = dict[str, Tensors]
+
+
+class Readable(Protocol):
+    """A path, local or not."""
+
+    def open(self, mode: Any) -> Any: ...
+
+    def read_bytes(self) -> bytes: ...
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -54,10 +63,17 @@ def encode(kind: str, groups: Mapping[str, Mapping[str, Tensor]], facts: dict[st
     return safetensors.torch.save(tensors, metadata={"multiswag": text})
 
 
-def read_header(path: Path, kind: str) -> dict[str, Any]:
-    """The header alone, without reading any tensor."""
-    with _opened(path, kind) as file:
-        metadata = file.metadata() or {}
+def read_header(path: Readable, kind: str) -> dict[str, Any]:
+    """The header alone, without reading any tensor. A file of the wrong length is refused."""
+    with _understood(path, kind), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > _LONGEST_HEADER:
+            raise ValueError("it has no safetensors header")
+        table = json.loads(file.read(length))
+        metadata = table.pop("__metadata__", {})
+        end = max((entry["data_offsets"][1] for entry in table.values()), default=0)
+        if file.seek(0, os.SEEK_END) != 8 + length + end:
+            raise ValueError("its length is not the one in its header")
         if "multiswag" not in metadata:
             raise InputError(f"{path} holds plain tensors, not a multiswag {kind}")
         header: dict[str, Any] = json.loads(metadata["multiswag"])
@@ -71,13 +87,16 @@ def read_header(path: Path, kind: str) -> dict[str, Any]:
     return header
 
 
-def read(path: Path, kind: str) -> tuple[Groups, dict[str, Any]]:
+def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
     """The groups and facts that `encode` was given."""
     header = read_header(path, kind)
-    with _opened(path, kind) as file:
-        tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+    with _understood(path, kind):
+        if isinstance(path, Path):
+            tensors = safetensors.torch.load_file(path)
+        else:
+            tensors = safetensors.torch.load(path.read_bytes())
         if _checksum(tensors) != header["checksum"]:
-            raise InputError(f"{path} is damaged: its tensors do not match their checksum")
+            raise DamagedError(f"{path} is damaged: its tensors do not match their checksum")
         groups = {
             group: {name: tensors[f"{group}/{name}"] for name in names}
             for group, names in header["names"].items()
@@ -86,12 +105,19 @@ def read(path: Path, kind: str) -> tuple[Groups, dict[str, Any]]:
 
 
 @contextmanager
-def _opened(path: Path, kind: str) -> Iterator[Any]:
+def _understood(path: Readable, kind: str) -> Iterator[None]:
     try:
-        with safetensors.safe_open(path, framework="pt") as file:
-            yield file
-    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError) as error:
-        raise InputError(
+        yield
+    except InputError:
+        raise
+    except (
+        safetensors.SafetensorError,
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+    ) as error:
+        raise DamagedError(
             f"{path} is not a multiswag {kind}: it is damaged, or in another format such as a "
             f"torch.save checkpoint ({error})"
         ) from error

@@ -37,6 +37,7 @@ class Images:
     std: Tensor
     batch_size: int
     augment: Augment = "none"
+    channels_last: bool = True
 
     def __len__(self) -> int:
         """Batches in an epoch."""
@@ -81,7 +82,8 @@ class Images:
             yield self._normalised(pixels.permute(0, 3, 1, 2)), self.labels[order[rows]]
 
     def _normalised(self, images: Tensor) -> Tensor:
-        floats = images.to(torch.float32, memory_format=torch.channels_last)
+        layout = torch.channels_last if self.channels_last else torch.contiguous_format
+        floats = images.to(torch.float32, memory_format=layout)
         return floats.sub_(self.mean[:, None, None]).div_(self.std[:, None, None])
 
 

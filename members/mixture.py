@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from members.draws import average_draws, draw_seeds
 from members.errors import InputError
+from members.files import Readable
 from members.models import Batch, Inputs, in_batches
 from members.posterior import Posterior
 from members.prediction import Average, Prediction
@@ -18,7 +19,7 @@ from members.prediction import Average, Prediction
 class Mixture:
     """Members are posteriors, or paths of saved ones, which are loaded one at a time."""
 
-    def __init__(self, posteriors: Iterable[Posterior | str | PathLike[str]]) -> None:
+    def __init__(self, posteriors: Iterable[Posterior | str | PathLike[str] | Readable]) -> None:
         if isinstance(posteriors, Posterior | str | PathLike):
             raise InputError("a mixture takes a list of posteriors or of paths, not a single one")
         self._members = list(posteriors)

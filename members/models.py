@@ -156,8 +156,8 @@ def in_batches(inputs: Inputs, size: int) -> list[Inputs]:
             f"batch_size must be 1 or more, with inputs of one length; got {size} and lengths "
             f"{sorted(lengths)}"
         )
+    return [with_rows(inputs, slice(at, at + size)) for at in range(0, lengths.pop(), size)]
 
-    def rows(start: int) -> Inputs:
-        return tree_map_only(Tensor, lambda tensor: tensor[start : start + size], inputs)
 
-    return [rows(start) for start in range(0, lengths.pop(), size)]
+def with_rows(value: Any, rows: slice) -> Any:
+    return tree_map_only(Tensor, lambda tensor: tensor[rows], value)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from members import files
 from members.errors import InputError
-from members.files import Tensors
+from members.files import Readable, Tensors
 from members.models import buffers_of, check_match, cpu_copy, parameters_of
 from members.seeds import derive_seed
 
@@ -135,9 +135,10 @@ class Posterior:
         return files.encode("posterior", groups, facts)
 
     @classmethod
-    def load(cls, path: str | PathLike[str], model: nn.Module | None = None) -> Self:
+    def load(cls, path: str | PathLike[str] | Readable, model: nn.Module | None = None) -> Self:
         """Read a saved posterior, running no code. With `model`, refuse another architecture's."""
-        groups, facts = files.read(Path(path), "posterior")
+        file = Path(path) if isinstance(path, str | PathLike) else path
+        groups, facts = files.read(file, "posterior")
         if model is not None:
             expected = parameters_of(model) | buffers_of(model)
             check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))

@@ -22,6 +22,7 @@ from members.models import (
     parameters_of,
     to_device,
 )
+from members.parallel import Peers
 from members.schedules import Schedule
 from members.seeds import derive_seed, global_seed
 from members.swag import SWAG
@@ -86,6 +87,7 @@ class Trainer:
         swag: SWAG | None = None,
         loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
         autocast: bool = False,
+        peers: Peers | None = None,
     ) -> None:
         if swag:
             recipe.snapshots(len(data))
@@ -96,9 +98,11 @@ class Trainer:
         self.swag = swag
         self.loss = loss
         self.autocast = autocast
+        self.peers = peers
         self.step = 0
         self.total_steps = recipe.epochs * len(data)
         self._device = device_of(model)
+        self._network = peers.wrap(model) if peers else model
         self._weights = {n: w for n, w in parameters_of(model).items() if w.requires_grad}
         self._optimizer = _optimizer(list(self._weights.values()), recipe)
         self._epoch_loss = torch.zeros((), device=self._device)
@@ -108,6 +112,7 @@ class Trainer:
     def steps(self) -> Iterator[Step]:
         """Train to the end, yielding after each step. Only an epoch's end waits for the device."""
         batches = len(self.data)
+        peer = [self.peers.rank] if self.peers else []
         self._train_mode()
         while self.step < self.total_steps:
             epoch, start = divmod(self.step, batches)
@@ -116,7 +121,7 @@ class Trainer:
                 if not self.model.training:
                     self._train_mode()
                 lr = self.recipe.schedule(self.step / self.total_steps)
-                with global_seed(seed, self.step % batches, device=self._device):
+                with global_seed(seed, self.step % batches, *peer, device=self._device):
                     self._descend(batch, lr)
                 self.step += 1
                 if self.swag and self.step % (self.recipe.snapshot_every or batches) == 0:
@@ -169,20 +174,25 @@ class Trainer:
             norm.eval()
 
     def _descend(self, batch: Batch, lr: float) -> None:
+        batch, weight = self.peers.part(batch) if self.peers else (batch, None)
         inputs, targets = (to_device(part, self._device) for part in batch)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         with torch.autocast(self._device.type, torch.bfloat16) if self.autocast else nullcontext():
-            loss = self.loss(forward(self.model, inputs), targets)
+            loss = self.loss(forward(self._network, inputs), targets)
+        if weight is not None:
+            loss = loss * weight
         self._optimizer.zero_grad()
         loss.backward()
         if self.recipe.clip_norm is not None:
             nn.utils.clip_grad_norm_(self._weights.values(), self.recipe.clip_norm)
         self._optimizer.step()
-        self._epoch_loss += loss.detach()
+        # Peers agree on the loss, and so on whether training has diverged.
+        loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
+        self._epoch_loss += loss
         if self.step == 0:
             known = self._first_and_best.isfinite()
-            self._first_and_best = self._first_and_best.where(known, loss.detach())
+            self._first_and_best = self._first_and_best.where(known, loss)
 
     def _end_epoch(self) -> float:
         loss = float(self._epoch_loss) / len(self.data)

@@ -1,19 +1,19 @@
-"""Progress: live bars on a terminal, plain lines anywhere else, and plain lines in the log."""
+"""Progress: live bars on a terminal, plain lines anywhere else, and both in the journal."""
 
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
+
+from orchestrator.store.journal import Journal
 
 
 class Display:
     """Writes to standard error, which leaves standard output to the results."""
 
-    def __init__(self, log: Path | None = None) -> None:
-        self._log = log
+    def __init__(self, journal: Journal) -> None:
+        self.journal = journal
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bars: Progress | None = None
         self._tasks: dict[str, TaskID] = {}
@@ -21,17 +21,18 @@ class Display:
     def note(self, text: str) -> None:
         """A line that stays on the screen."""
         self._console.print(text, soft_wrap=True)
-        self.log(text)
+        self.journal.log(text)
 
     def detail(self, text: str) -> None:
         """A line that the bars stand in for on a terminal."""
         if not self._console.is_interactive:
             self._console.print(text, soft_wrap=True)
-        self.log(text)
+        self.journal.log(text)
 
     @contextmanager
     def bars(self) -> Iterator[None]:
         self._tasks = {}
+        self.journal.activity.work = {}
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),
             BarColumn(bar_width=16),
@@ -47,17 +48,14 @@ class Display:
             yield
 
     def bar(self, name: str, done: float, total: float, status: str) -> None:
+        self.journal.activity.work[name] = status
+        self.journal.save_if_due()
         if self._bars:
             if name not in self._tasks:
                 self._tasks[name] = self._bars.add_task(name, status=status)
             self._bars.update(self._tasks[name], completed=done, total=total, status=status)
 
     def drop_bar(self, name: str) -> None:
+        self.journal.activity.work.pop(name, None)
         if self._bars and name in self._tasks:
             self._bars.remove_task(self._tasks.pop(name))
-
-    def log(self, text: str) -> None:
-        """A line for the log alone."""
-        if self._log:
-            with self._log.open("a", encoding="utf-8") as log:
-                log.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")

@@ -1,6 +1,7 @@
 """One member's training: pretraining, then each tail from the same weights. Touches no disk."""
 
 import time
+from collections import deque
 from collections.abc import Iterator
 
 import torch
@@ -12,24 +13,30 @@ from members.errors import DivergedError
 from members.files import Groups
 from members.images import Images
 from members.models import evaluating, forward
+from members.parallel import Peers
 from members.prediction import from_logits
 from members.seeds import derive_seed
 from members.training import Trainer
 from orchestrator.data import Dataset
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.plan import Plan, new_network
-from orchestrator.store import Checkpoint, Epoch, Report, Resume
+from orchestrator.store.folder import Checkpoint, Epoch, Report, Resume
 
 REPORT_SECONDS = 1.0
 
 
 def train_member(
-    plan: Plan, data: Dataset, index: int, resume: Resume, device: torch.device
+    plan: Plan,
+    data: Dataset,
+    index: int,
+    resume: Resume,
+    device: torch.device,
+    peers: Peers | None = None,
 ) -> Iterator[Report]:
     """Train the phases that `resume` lists. Reports come at each epoch, and every second or so."""
     pretrained, checkpoint = resume.pretrained, resume.checkpoint
     for name in resume.phases:
-        phase = Phase(plan, data, name, index, device)
+        phase = Phase(plan, data, name, index, device, peers)
         phase.start_from(pretrained, checkpoint)
         checkpoint = None
         try:
@@ -45,21 +52,28 @@ def train_member(
 
 
 class Phase:
-    """One phase of one member."""
+    """One phase of one member. Among `peers`, only the leader validates, collects and reports."""
 
     def __init__(
-        self, plan: Plan, data: Dataset, name: str, index: int, device: torch.device
+        self,
+        plan: Plan,
+        data: Dataset,
+        name: str,
+        index: int,
+        device: torch.device,
+        peers: Peers | None = None,
     ) -> None:
         experiment = plan.experiment
-        model = new_network(experiment, data, index, device)
+        model = new_network(experiment, data, index, device, plan.code)
         images = data.images("train", plan.batch_size, device)
         self.validation = data.images("validation", experiment.evaluate.batch_size, device)
         self.name = name
         self.history: list[Epoch] = []
         self.checkpoint_seconds = experiment.train.checkpoint_seconds
         self.device = device
+        self.leads = not peers or peers.leads
         self.swag = None
-        if name == SWAG:
+        if name == SWAG and self.leads:
             self.swag = members.SWAG(
                 model,
                 plan.rank,
@@ -76,6 +90,7 @@ class Phase:
             autocast=experiment.train.autocast
             and self.device.type == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False),
+            peers=peers,
         )
 
     def start_from(self, pretrained: Groups | None, checkpoint: Checkpoint | None) -> None:
@@ -89,8 +104,12 @@ class Phase:
         """Train to that epoch's end. The last report holds the result, or else a checkpoint."""
         reported = saved = time.monotonic()
         stop = until * len(self.trainer.data)
+        steps = self.trainer.steps() if self.trainer.step < stop else ()
+        if not self.leads:
+            deque(steps, maxlen=0)
+            return
         yield self._report()
-        for step in self.trainer.steps() if self.trainer.step < stop else ():
+        for step in steps:
             if step.loss is not None:
                 scores = _validate(self.trainer.model, self.validation)
                 self.history.append(

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -21,9 +21,10 @@ from members.seeds import global_seed
 from members.splitting import SlowSplitWarning, split
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
-from orchestrator.data import Dataset
+from orchestrator.data import Dataset, load_dataset
 from orchestrator.methods import ANNEAL, METHODS, PRETRAIN, SWAG
 from orchestrator.settings import Experiment
+from orchestrator.usercode import Code, one_line, split_reference
 
 USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
 # A summary is held as moments, as a checkpoint's tensors and as that checkpoint's bytes.
@@ -40,7 +41,7 @@ class Plan:
     """`recipes` holds pretraining, then the tails that the methods need.
 
     A posterior will hold `rank` columns for the parameters named in `sampled`, and collecting it
-    takes `member_bytes` of memory.
+    takes `member_bytes` of memory. `code` builds the network, if that is the user's own.
     """
 
     experiment: Experiment
@@ -50,6 +51,7 @@ class Plan:
     sampled: list[str]
     member_bytes: int
     notes: list[str]
+    code: Code | None = None
 
     @property
     def conditions(self) -> list[Condition]:
@@ -110,12 +112,13 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         with blame("swag.epochs, swag.snapshot_every"):
             rank = min(swag.rank, recipes[SWAG].snapshots(len(batch_slices(rows, batch_size))))
 
+    code = code_of(experiment)
     model, example = probe(experiment, data)
     with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
     size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
     notes = split_warnings(model, example, sampled)
-    return Plan(experiment, recipes, batch_size, rank, sampled, size, notes)
+    return Plan(experiment, recipes, batch_size, rank, sampled, size, notes, code)
 
 
 def branch_of(model: nn.Module, example: Tensor, branchout: str | None) -> list[str]:
@@ -133,30 +136,63 @@ def split_warnings(model: nn.Module, example: Tensor, sampled: list[str]) -> lis
     return [str(warning.message) for warning in caught if warning.category is SlowSplitWarning]
 
 
+def code_of(experiment: Experiment) -> Code | None:
+    with blame("model.name"):
+        return Code.named(experiment.model.name)
+
+
+def data_of(experiment: Experiment, test: bool = True) -> Dataset:
+    data = load_dataset(experiment.data, experiment.seed, test)
+    # Many networks call `view` on their activations, which fails with channels last.
+    return replace(data, channels_last=not split_reference(experiment.model.name))
+
+
 def new_network(
-    experiment: Experiment, data: Dataset, member: int = 0, device: torch.device | str = "cpu"
+    experiment: Experiment,
+    data: Dataset,
+    member: int = 0,
+    device: torch.device | str = "cpu",
+    code: Code | None = None,
 ) -> nn.Module:
     """A member's network before training. It is initialised on the CPU, so alike on any device."""
+    name, shape, classes = experiment.model.name, data.shape, len(data.classes)
+    if code:
+        build = partial(code.load(), num_classes=classes, in_channels=shape[0], input_shape=shape)
+    else:
+        build = partial(build_network, name, shape, classes, bool(experiment.model.small_stem))
     with global_seed(experiment.seed, "weights", member):
-        model = build_network(
-            experiment.model.name, data.shape, len(data.classes), bool(experiment.model.small_stem)
-        )
-    return model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        model = build()
+    if not isinstance(model, nn.Module) or not parameters_of(model):
+        raise InputError(f"{name} must return an nn.Module with parameters; got {model!r:.60}")
+    layout = torch.channels_last if data.channels_last else torch.preserve_format
+    return model.to(device, memory_format=layout)  # type: ignore[call-overload]
 
 
 def probe(experiment: Experiment, data: Dataset) -> tuple[nn.Module, Tensor]:
     """An untrained network, and a small batch that it is known to accept."""
-    example = data.images("train", 2).inputs(slice(2))
+    example, code = data.images("train", 2).inputs(slice(2)), code_of(experiment)
+    name, (channels, height, width) = experiment.model.name, data.shape
     try:
-        model = new_network(experiment, data)
+        model = new_network(experiment, data, code=code)
         with evaluating(model):
-            forward(model, example)
-    except (RuntimeError, AssertionError, ValueError) as error:
-        _, height, width = data.shape
+            shape = list(forward(model, example).shape)
+    except InputError as error:
+        raise InputError(f"model.name: {error}") from error
+    except (Exception, SystemExit) as error:
+        if code:
+            raise InputError(
+                f"model.name: {name} failed with {one_line(error)}; it was tried on two images of "
+                f"{channels}×{height}×{width}"
+            ) from error
         raise InputError(
-            f"model.name: {experiment.model.name} cannot take images of {height}×{width} "
-            f"({str(error).splitlines()[0]}); raise data.image_size or choose another network"
+            f"model.name: {name} cannot take images of {height}×{width} ({one_line(error)}); "
+            "raise data.image_size or choose another network"
         ) from error
+    if shape != [2, len(data.classes)]:
+        raise InputError(
+            f"model.name: {name} gives outputs shaped {shape} for 2 images of "
+            f"{len(data.classes)} classes; it must give a logit for each class"
+        )
     return model, example
 
 

@@ -11,21 +11,21 @@ from members.metrics import METRICS, Score
 from members.prediction import Average
 from orchestrator.data import Dataset
 from orchestrator.plan import Condition, Plan
-from orchestrator.run_store import RunFolder
+from orchestrator.store.runs import RunFolder
 
 COLUMNS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]
 
 
-def tabulate(plan: Plan, data: Dataset, folder: RunFolder) -> pd.DataFrame:
-    """The ensemble of size m is the first m members. Their predictions are read one at a time."""
+def tabulate(plan: Plan, data: Dataset, folder: RunFolder, members: list[int]) -> pd.DataFrame:
+    """The ensemble of size m is the first m of `members`. Predictions are read one at a time."""
     labels = torch.from_numpy(data.splits["test"].labels)
     rows = []
     for method in plan.experiment.ensemble.methods:
         average = Average()
-        for member in range(plan.experiment.ensemble.members):
+        for size, member in enumerate(members, 1):
             average.add(folder.read_prediction(method, member))
             rows += [
-                (method, member + 1, plan.draws(method), *condition, metric, *score)
+                (method, size, plan.draws(method), *condition, metric, *score)
                 for condition, metric, score in scores(average.result(), labels, plan.conditions)
             ]
     return pd.DataFrame(rows, columns=COLUMNS)

@@ -1,14 +1,13 @@
 """Take training that another run or search has already done."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from members import files
 from members.errors import InputError
 from orchestrator.methods import ANNEAL, PRETRAIN, SWAG
 from orchestrator.plan import Plan
-from orchestrator.search_store import SearchFolder, tail_name
-from orchestrator.store import Folder
+from orchestrator.store.folder import Folder, identity
+from orchestrator.store.searches import SearchFolder, tail_name
 
 _PRETRAINING = ("seed", "data.augment", "model.", "train.")
 # The settings that decide a phase's trajectory, beside the data and the constant rate.
@@ -24,7 +23,7 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
 
     `rates` gives the constant rate of each SWAG tail that `folder` wants, by its name there.
     """
-    sources = [Folder(Path(path)) for path in plan.experiment.reuse]
+    sources = [Folder(path) for path in plan.experiment.reuse]
     sources = [source for source in sources if _readable(source) and source.path != folder.path]
     members = range(plan.experiment.ensemble.members)
     names = [*(phase for phase in plan.recipes if phase != SWAG), *rates]
@@ -43,7 +42,7 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
             ]
             if taken:
                 yield f"member {member} reuses {', '.join(taken)} from {source.path}"
-        if difference := _difference(source, folder, PRETRAIN):
+        if difference := _difference(plan, source, folder, PRETRAIN):
             yield f"Nothing to reuse in {source.path}: it differs in {difference}"
 
 
@@ -62,7 +61,7 @@ def _take(
         searched = source.record["kind"] == SearchFolder.KIND
         there = SWAG if not searched and source.experiment.swag.lr == lr else tail_name(lr)
     path = source.phase_path(member, there)
-    if not path.exists() or _difference(source, folder, name if lr is None else SWAG):
+    if not path.exists() or _difference(plan, source, folder, name if lr is None else SWAG):
         return False
     if name == PRETRAIN:
         content = files.encode("checkpoint", *files.read(path, "checkpoint"))
@@ -77,12 +76,14 @@ def _take(
     return True
 
 
-def _difference(source: Folder, folder: Folder, phase: str) -> str | None:
-    theirs, ours = source.experiment.flat(), folder.experiment.flat()
+def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str | None:
+    theirs, ours = identity(source.experiment), identity(folder.experiment)
     for key, value in ours.items():
         deciding = key.startswith(DECIDED_BY[phase]) and not key.startswith(Folder.MAY_CHANGE)
         if deciding and theirs[key] != value:
             return key
+    if plan.code and not source.may_rest_on(plan.code.sources):
+        return "the network's code"
     data = [one.record["data"] for one in (source, folder)]
     same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1
     return None if same else "its training images"

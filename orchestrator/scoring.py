@@ -79,7 +79,7 @@ class Scorer:
         device: torch.device,
     ) -> None:
         self.experiment = plan.experiment
-        self.model = new_network(plan.experiment, data, device=device)
+        self.model = new_network(plan.experiment, data, device=device, code=plan.code)
         self.train = data.images("train", plan.batch_size, device)
         self.images = data.images(split, plan.experiment.evaluate.batch_size, device)
         self.batches = batches_under(conditions, data.rows(split), self.images.batch_size)

@@ -1,6 +1,5 @@
 """The steps of a search: pretrain once, try each rate, name the winner."""
 
-import os
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -8,19 +7,20 @@ from pathlib import Path
 import pandas as pd
 
 from members.errors import InputError
-from orchestrator.data import load_dataset
 from orchestrator.methods import PRETRAIN
+from orchestrator.places import Address
+from orchestrator.plan import data_of
 from orchestrator.report import write_search_report
-from orchestrator.search_store import SearchFolder, TrialRecord, tail_name
 from orchestrator.session import Session
 from orchestrator.settings import Experiment
+from orchestrator.store.searches import SearchFolder, TrialRecord, tail_name
 from orchestrator.tuning.ledger import rates_left, trials_of
 from orchestrator.tuning.outcome import edge_warnings, tabulate_trials, winner
 from orchestrator.tuning.space import MOST_TRIALS, make_space
 
 
 def tune(
-    experiment: Experiment | str | os.PathLike[str], out: str | os.PathLike[str]
+    experiment: Experiment | Address, out: Address, *, address: str | None = None
 ) -> pd.DataFrame:
     """Search the settings in `[tune]` on validation data, and return the rows of `trials.csv`.
 
@@ -30,15 +30,15 @@ def tune(
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
     experiment = experiment.anchored(Path.cwd())
-    data = load_dataset(experiment.data, experiment.seed, test=False)
-    folder = SearchFolder(Path(out))
+    folder = SearchFolder(out)
+    data = data_of(experiment, test=False)
     resumed = folder.exists() and folder.record["kind"] == folder.KIND
     space = make_space(experiment, data, folder.experiment.tune if resumed else None)
     if space.rates() is None and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
     pretraining = replace(space.plan, recipes={PRETRAIN: space.plan.recipes[PRETRAIN]})
 
-    with Session(pretraining, data, folder).held(space.experiment) as session:
+    with Session(pretraining, data, folder, address).held(space.experiment) as session:
         if rates_left(space, trials_of(space, folder.trials())):
             session.train_members({tail_name(lr): lr for lr in space.rates() or ()})
             workplace = session.workplace

@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Self
 
 import psutil
@@ -12,53 +13,83 @@ import psutil
 from members.swag import check_memory
 from orchestrator.data import Dataset
 from orchestrator.display import Display
-from orchestrator.distributed import runtime
+from orchestrator.distributed import joining, runtime
 from orchestrator.plan import Plan, blame
 from orchestrator.reuse import adopt
+from orchestrator.roster import Roster
 from orchestrator.settings import Experiment
-from orchestrator.store import Folder
+from orchestrator.store.folder import Folder
+from orchestrator.store.journal import Journal
 
 if TYPE_CHECKING:
     from orchestrator.distributed.workplace import Workplace
 
 
 class Session:
-    def __init__(self, plan: Plan, data: Dataset, folder: Folder) -> None:
+    """`address` names a cluster to join. `least` is the fewest members to go on with."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        data: Dataset,
+        folder: Folder,
+        address: str | None = None,
+        least: int | None = None,
+    ) -> None:
         self.plan = plan
         self.data = data
         self.folder = folder
-        self.display = Display(folder.log)
+        self.display = Display(Journal(folder))
+        self._address = address or ("auto" if joining.in_job() else None)
+        self._least = least
         self._cleanup = ExitStack()
 
     @contextmanager
     def held(self, experiment: Experiment) -> Iterator[Self]:
-        """Claim the folder for `experiment`. A Ray embedded meanwhile ends with the block."""
+        """Claim the folder for `experiment`. Workers and an embedded Ray end with the block."""
         plan, data = self.plan, self.data
-        if not runtime.connected():
-            with blame("swag.rank"):
-                check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
-        with self.folder.claimed(experiment, data.describe()), self._cleanup:
+        with ExitStack() as stack:
+            if self._address and not runtime.connected():
+                stack.enter_context(joining.joined(self._address))
+            if not runtime.connected():
+                with blame("swag.rank"):
+                    check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
+            stack.enter_context(self.folder.claimed(experiment, data.describe(), plan.code))
+            self.__dict__.pop("roster", None)
+            stack.enter_context(self._journalled())
+            stack.enter_context(self._cleanup)
             sizes = ", ".join(f"{data.rows(split):,} {split}" for split in data.splits)
             names = textwrap.shorten(", ".join(data.classes), 40, placeholder=" ...")
-            self.display.note(
-                f"{experiment.model.name} on {len(data.classes)} classes ({names}): {sizes}"
-            )
+            network = PurePath(experiment.model.name).name
+            self.display.note(f"{network} on {len(data.classes)} classes ({names}): {sizes}")
             for note in [*data.notes, *plan.notes]:
                 self.display.note(note)
-            try:
-                yield self
-            except (KeyboardInterrupt, SystemExit):
+            yield self
+
+    @contextmanager
+    def _journalled(self) -> Iterator[None]:
+        journal = self.display.journal
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            with suppress(OSError):
                 self.display.note("Interrupted: the same command resumes")
-                raise
-            except Exception:
-                with suppress(OSError):
-                    self.display.log(traceback.format_exc())
-                raise
+                journal.end("interrupted")
+            raise
+        except Exception as error:
+            with suppress(OSError):
+                journal.log(traceback.format_exc())
+                journal.end("failed", str(error))
+            raise
+        journal.end("finished")
 
     def train_members(self, rates: dict[str, float]) -> None:
         """Reuse what fits, SWAG tails at `rates` too, and train the plan's other phases."""
         for note in adopt(self.plan, self.folder, rates):
             self.display.note(note)
+        self.roster.readmit()
+        for failure in self.roster.failures.values():
+            self.display.note(f"Left out, as before: {failure.reason}")
         if untrained := self.untrained():
             workplace = self.workplace
             from orchestrator.distributed.coordinator import Coordinator
@@ -68,8 +99,11 @@ class Session:
             self.display.note(f"Every member has its phases: {', '.join(self.plan.recipes)}")
 
     def untrained(self) -> list[int]:
-        members = range(self.plan.experiment.ensemble.members)
-        return [m for m in members if self.folder.missing_phases(m, self.plan.recipes)]
+        return [m for m in self.roster.standing if self.folder.missing_phases(m, self.plan.recipes)]
+
+    @cached_property
+    def roster(self) -> Roster:
+        return Roster(self.plan, self.folder, self._least)
 
     @cached_property
     def workplace(self) -> "Workplace":
@@ -77,4 +111,6 @@ class Session:
         self._cleanup.enter_context(runtime.ray_session())
         from orchestrator.distributed.workplace import Workplace
 
-        return Workplace(self.plan, self.data, self.folder, self.display)
+        workplace = Workplace(self.plan, self.data, self.folder, self.display, self.roster)
+        self._cleanup.callback(workplace.crew.disband)
+        return workplace

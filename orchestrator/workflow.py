@@ -1,34 +1,34 @@
 """The steps of a run: prepare, train, evaluate, report."""
 
-import os
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import pandas as pd
 
 from members.errors import InputError
-from orchestrator.data import Dataset, load_dataset
+from orchestrator.data import Dataset
 from orchestrator.methods import SWAG
-from orchestrator.plan import Plan, make_plan
+from orchestrator.places import Address
+from orchestrator.plan import Plan, data_of, make_plan
 from orchestrator.report import write_report
 from orchestrator.results import tabulate
-from orchestrator.run_store import RunFolder
 from orchestrator.session import Session
 from orchestrator.settings import Experiment
+from orchestrator.store.runs import RunFolder
 
 
 def run(
-    experiment: Experiment | str | os.PathLike[str], out: str | os.PathLike[str]
+    experiment: Experiment | Address, out: Address, *, address: str | None = None
 ) -> pd.DataFrame:
     """Train, evaluate and report into the folder `out`, and return the rows of `results.csv`.
 
-    `experiment` is an `Experiment`, a TOML file or a preset's name. Work that `out` already holds
-    is not done again. A Ray that the caller has initialised is used and left running; otherwise
-    one is embedded for the call.
+    `experiment` is an `Experiment`, a TOML file or a preset's name. `out` may be a URI, and work
+    that it already holds is not done again. A Ray that the caller has initialised is used and left
+    running; otherwise the cluster at `address` is joined, or a Ray is embedded for the call.
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
-    with opened(experiment, Path(out)) as steps:
+    with opened(experiment, out, address=address) as steps:
         steps.train()
         steps.evaluate()
         write_report(steps.folder)
@@ -37,17 +37,25 @@ def run(
 
 def prepare(experiment: Experiment) -> tuple[Plan, Dataset]:
     experiment = experiment.anchored(Path.cwd())
-    data = load_dataset(experiment.data, experiment.seed)
+    data = data_of(experiment)
     return make_plan(experiment, data), data
 
 
 def opened(
-    experiment: Experiment, out: Path, trained: bool = False
+    experiment: Experiment, out: Address, trained: bool = False, address: str | None = None
 ) -> AbstractContextManager["Steps"]:
     """Check the experiment, and if asked that its members are `trained`; then hold its folder."""
+    ensemble = experiment.ensemble
+    least = ensemble.min_members or ensemble.members
+    if least > ensemble.members:
+        raise InputError(
+            f"ensemble.min_members: {least} is more than ensemble.members, {ensemble.members}"
+        )
+    folder = RunFolder(out)
     plan, data = prepare(experiment)
-    steps = Steps(plan, data, RunFolder(out))
-    if trained and (untrained := steps.untrained()):
+    steps = Steps(plan, data, folder, address, least)
+    if trained and (steps.untrained() or not steps.roster.enough):
+        untrained = sorted([*steps.untrained(), *steps.roster.failures])
         raise InputError(
             f"{out} has members that are not trained ({', '.join(map(str, untrained))}): run "
             "`multiswag train` first"
@@ -63,16 +71,21 @@ class Steps(Session):
         self.train_members({SWAG: lr} if lr and SWAG in self.plan.recipes else {})
 
     def evaluate(self) -> None:
-        ensemble = self.plan.experiment.ensemble
+        folder, roster = self.folder, self.roster
+        folder.write_failures(roster.failures)
         jobs = [
             (method, member)
-            for member in range(ensemble.members)
-            for method in ensemble.methods
-            if not self.folder.has_prediction(method, member)
+            for member in roster.standing
+            for method in self.plan.experiment.ensemble.methods
+            if not folder.has_prediction(method, member)
         ]
+        for path in folder.damaged:
+            self.display.note(f"{path} is damaged, and is computed again")
         if jobs:
             workplace = self.workplace
             from orchestrator.distributed.evaluator import Evaluator
 
-            Evaluator(workplace, self.folder).evaluate(jobs, self.data.rows("test"))
-        self.folder.write_results(tabulate(self.plan, self.data, self.folder))
+            Evaluator(workplace, folder).evaluate(jobs, self.data.rows("test"))
+            workplace.crew.disband()
+        results = tabulate(self.plan, self.data, folder, roster.standing)
+        folder.write_results(results, {m: one.reason for m, one in roster.failures.items()})

@@ -19,6 +19,7 @@ from members.seeds import derive_seed
 from orchestrator.data import folders, known
 from orchestrator.data.source import Pool, Source
 from orchestrator.data.splits import Rows, hold_out, stratified_order
+from orchestrator.places import is_uri, locate
 from orchestrator.settings.checking import offer
 from orchestrator.settings.experiment import DATA_SETS
 from orchestrator.settings.sections import Data
@@ -43,6 +44,7 @@ class Dataset:
     mean: list[float]
     std: list[float]
     notes: list[str]
+    channels_last: bool = True
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -58,7 +60,7 @@ class Dataset:
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
             pixels, labels = (torch.from_numpy(array).to(device) for array in self.splits[split])
         mean, std = torch.tensor([self.mean, self.std], device=device)
-        return Images(pixels, labels, mean, std, batch_size, self.augment)
+        return Images(pixels, labels, mean, std, batch_size, self.augment, self.channels_last)
 
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. Digests identify it wherever its files lie."""
@@ -103,13 +105,27 @@ def _open(settings: Data, scratch: Path) -> Source:
         )
     if settings.source == "digits":
         return known.digits()
-    path = Path(settings.source)
+    path = (
+        _downloaded(settings.source, scratch) if is_uri(settings.source) else Path(settings.source)
+    )
     if not path.exists():
         raise InputError(
             f"data.source: {path} does not exist, and '{path.name}' is not a known data set"
             f"{offer(path.name, DATA_SETS)}, or a folder of images by class"
         )
-    return folders.image_folder(path if path.is_dir() else folders.unpacked(path, scratch))
+    return folders.image_folder(path if path.is_dir() else folders.unpacked(path, scratch / "all"))
+
+
+def _downloaded(uri: str, scratch: Path) -> Path:
+    place = locate(uri)
+    if isinstance(place, Path):
+        return place
+    if not place.exists():
+        raise InputError(f"data.source: {uri} does not exist")
+    copy = scratch / "download" / (place.name or "bucket")
+    copy.parent.mkdir()
+    place.fs.get(place.path, str(copy), recursive=True)
+    return copy
 
 
 def _choose(source: Source, settings: Data, seed: int, test: bool) -> dict[str, tuple[Pool, Rows]]:

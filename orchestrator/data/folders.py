@@ -28,6 +28,7 @@ SUFFIXES = {
 
 def unpacked(archive: Path, scratch: Path) -> Path:
     """Unpack a zip or tar archive, and give the folder in it that holds the splits or classes."""
+    scratch.mkdir(exist_ok=True)
     try:
         shutil.unpack_archive(archive, scratch, filter=None if archive.suffix == ".zip" else "data")
     except (shutil.ReadError, TarError, zipfile.BadZipFile, EOFError) as error:

@@ -1,17 +1,17 @@
-"""The Ray actors. They hold no logic of their own, and send only CPU data."""
+"""The Ray actor. It holds no logic of its own, and sends only CPU data."""
 
-from typing import Any
+from collections.abc import Iterator
 
 import ray
 import torch
-from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from members import MultiswagError, Posterior, Prediction
+from members import Posterior, Prediction
 from orchestrator.data import Dataset
+from orchestrator.distributed.failures import explained
 from orchestrator.member import train_member
 from orchestrator.plan import Plan
 from orchestrator.scoring import Scorer, Shard
-from orchestrator.store import Report, Resume
+from orchestrator.store.folder import Report, Resume
 
 
 def claim_device(cpus: float) -> torch.device:
@@ -19,57 +19,45 @@ def claim_device(cpus: float) -> torch.device:
     torch.set_num_threads(max(int(cpus), 1))
     if ray.get_gpu_ids() and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
-        return torch.device("cuda", 0)
+        return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 
 
-def fetch(reference: ray.ObjectRef, worker: str) -> Any:
-    """`ray.get`. A lost worker is the caller's to replace; an error in one would only repeat."""
-    try:
-        return ray.get(reference)
-    except (RayTaskError, RayActorError) as error:
-        if isinstance(error, RayActorError) and not error.actor_init_failed:
-            raise
-        raise plain_error(error, worker) from error
-
-
-def plain_error(error: BaseException, worker: str) -> BaseException:
-    """One line, without Ray's wrapping."""
-    cause = getattr(error, "cause", None) or error
-    if isinstance(cause, MultiswagError):
-        return cause
-    # Ray's own messages end with their cause; the others start with it.
-    lines = str(cause).strip().splitlines() or [""]
-    text = lines[-1] if isinstance(cause, RayError) else f"{type(cause).__name__}: {lines[0]}"
-    if isinstance(cause, torch.OutOfMemoryError | MemoryError):
-        text += "; lower train.batch_size or evaluate.batch_size"
-    return MultiswagError(f"{worker} failed with {text} (run.log has the details)")
+def node_name() -> str:
+    """An address, and the start of the id that tells apart nodes on one machine."""
+    return f"{ray.util.get_node_ip_address()} ({ray.get_runtime_context().get_node_id()[:6]})"
 
 
 @ray.remote
-class MemberActor:
-    """Trains one member. If it is lost, the coordinator starts another from the checkpoint."""
+class Worker:
+    """Trains one member after another, then scores: starting PyTorch takes seconds.
 
-    def __init__(self, plan: Plan, data: Dataset, index: int, resume: Resume) -> None:
-        device = claim_device(plan.experiment.resources.cpus_per_member)
-        self._reports = train_member(plan, data, index, resume, device)
+    Ray never restarts it, since it would come back empty. Its work goes to another instead.
+    """
+
+    def __init__(self, plan: Plan, data: Dataset) -> None:
+        self._plan, self._data = plan, data
+        self._device = claim_device(plan.experiment.resources.cpus_per_member)
+        self._member = 0
+        self._reports: Iterator[Report] = iter(())
+        self._scorer: Scorer | None = None
+
+    def ready(self) -> str:
+        return node_name()
+
+    def begin(self, member: int, resume: Resume) -> Report | None:
+        self._member = member
+        self._reports = train_member(self._plan, self._data, member, resume, self._device)
+        return self.advance()
 
     def advance(self) -> Report | None:
         """Train until there is news; None at the end."""
-        return next(self._reports, None)
+        with explained(f"member {self._member}"):
+            return next(self._reports, None)
 
-
-@ray.remote(max_restarts=2, max_task_retries=2)
-class EvaluatorActor:
-    """Scores shards. It keeps nothing between them, so Ray can restart it."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._device = claim_device(plan.experiment.resources.cpus_per_member)
-        self._scorer: Scorer | None = None
-
-    def score(self, data: Dataset, shard: Shard, posterior: Posterior) -> Prediction:
-        # Data comes with each call: Ray warns of a restartable actor that is built from it.
+    def score(self, shard: Shard, posterior: Posterior) -> Prediction:
         plan = self._plan
-        self._scorer = self._scorer or Scorer(plan, data, "test", plan.conditions, self._device)
-        return self._scorer.score(shard, posterior, plan.experiment.swag.scale)
+        with explained(f"the evaluation of member {shard.job[1]}"):
+            if not self._scorer:
+                self._scorer = Scorer(plan, self._data, "test", plan.conditions, self._device)
+            return self._scorer.score(shard, posterior, plan.experiment.swag.scale)

@@ -1,100 +1,101 @@
-"""Train members in waves, store what they send, and gather their summaries into a mixture."""
+"""Train members in waves, and store what they send."""
 
 from collections import Counter, deque
-from typing import Any
 
-import ray
-from ray.exceptions import ObjectLostError, OutOfMemoryError, RayActorError
-
-from members import Mixture, MultiswagError
-from orchestrator.distributed.actors import MemberActor, fetch
+from members import MultiswagError
+from members.errors import DivergedError
+from orchestrator.distributed.crew import Answer, Hand
+from orchestrator.distributed.failures import ATTEMPTS, LostWorker
 from orchestrator.distributed.workplace import Workplace
-from orchestrator.store import Epoch, Folder, Report
-
-LOST = (RayActorError, OutOfMemoryError, ObjectLostError)
-ATTEMPTS = 3
-
-
-def gather(folder: Folder, tail: str, members: int) -> Mixture:
-    """The mixture of one tail's summaries. It loads them one at a time, as they are asked for."""
-    return Mixture(folder.phase_path(member, tail) for member in range(members))
+from orchestrator.store.folder import Epoch, Report
 
 
 class Coordinator:
-    """Each member has its own actor, which is ended to make room for the next."""
+    """A report is stored and dropped before the next is fetched, so summaries never pile up."""
 
     def __init__(self, workplace: Workplace) -> None:
         self.workplace = workplace
         self.plan, self.folder, self.display = workplace.plan, workplace.folder, workplace.display
-        self.placement = workplace.placement
-        self.actors: dict[int, Any] = {}
-        self._calls: dict[ray.ObjectRef, int] = {}
+        self.crew = workplace.trainers()
+        self.hands: dict[int, Hand] = {}
+        self._waiting: deque[int] = deque()
         self._losses: Counter[int] = Counter()
         self._logged: dict[tuple[int, str], int] = {}
 
     def train(self, members: list[int]) -> None:
-        waiting = deque(members)
-        at_once = min(self.placement.slots, len(members))
-        self.display.note(
-            f"Training {len(members)} member(s), {at_once} at a time, on {self.placement} each"
-        )
+        crew, waiting, capacity = self.crew, self._waiting, self.workplace.capacity
+        waiting.extend(members)
+        slots = min(capacity.slots(crew.size), len(members))
+        at_once = f", {slots} at a time," if slots else ""
+        each = f"{crew.size} workers of {capacity.share}" if crew.size > 1 else capacity.share
+        self.display.note(f"Training {len(members)} member(s){at_once} on {each} each")
         try:
             with self.display.bars():
-                while waiting or self._calls:
-                    finished = len(members) - len(waiting) - len(self.actors)
-                    self.display.bar("training", finished, len(members), f"{len(waiting)} waiting")
-                    if waiting and len(self.actors) < self.placement.slots:
+                while waiting or self.hands:
+                    done = len(members) - len(waiting) - len(self.hands)
+                    self.display.bar("training", done, len(members), f"{len(waiting)} waiting")
+                    if waiting and crew.idle:
                         self._start(waiting.popleft())
                         continue
-                    # The timeout lets Ctrl-C through.
-                    for call in ray.wait(list(self._calls), timeout=1)[0]:
-                        self._receive(call)
+                    for answer in crew.answers(len(waiting)):
+                        self._receive(answer)
                 self.display.bar("training", len(members), len(members), "done")
         finally:
-            for member in list(self.actors):
-                self._stop(member)
+            if crew is not self.workplace.crew:
+                crew.disband()
 
     def _start(self, member: int) -> None:
-        if not self.folder.missing_phases(member, self.plan.recipes):
+        if not self._missing(member):  # Its worker was lost after its last result.
             return
         resume = self.folder.resume(member, self.plan.recipes)
-        self.actors[member] = self.workplace.start(MemberActor, self.workplace.data, member, resume)
-        self._advance(member)
+        hand = self.hands[member] = self.crew.idle.pop()
+        self.crew.send(hand, hand.actor.begin.remote(member, resume), member)
         self.display.bar(f"member {member}", 0, 1, "starting")
+        self.display.detail(f"member {member} starts on {hand.node}")
 
-    def _advance(self, member: int) -> None:
-        self._calls[self.actors[member].advance.remote()] = member
-
-    def _stop(self, member: int) -> None:
-        ray.kill(self.actors.pop(member))
+    def _receive(self, answer: Answer) -> None:
+        hand, member, outcome = answer.hand, answer.task, answer.outcome
+        if isinstance(outcome, Report):
+            # The member trains on while its last report is written.
+            self.crew.send(hand, hand.actor.advance.remote(), member)
+            self.folder.keep(member, outcome.phase, outcome)
+            if outcome.checkpoint or outcome.result:
+                self._losses[member] = 0
+            self._show(member, outcome)
+            return
+        del self.hands[member]
         self.display.drop_bar(f"member {member}")
-
-    def _receive(self, call: ray.ObjectRef) -> None:
-        member = self._calls.pop(call)
-        try:
-            report: Report | None = fetch(call, f"member {member}")
-        except LOST as error:
-            self._replace(member, error)
-            return
-        if report is None:
-            self._stop(member)
+        if outcome is None:
+            self.crew.idle.append(hand)
             self.display.note(f"member {member} is trained")
-            return
-        # The member trains on while its last report is written.
-        self._advance(member)
-        self.folder.keep(member, report.phase, report)
-        self._show(member, report)
+        elif isinstance(outcome, LostWorker):
+            self._retry(member)
+        elif isinstance(outcome, DivergedError):
+            if self.crew.size > 1:  # The rest of its team may be in the middle of a step.
+                self.crew.dismiss(hand)
+            else:
+                self.crew.idle.append(hand)
+            self._give_up(member, outcome)
+        else:
+            raise outcome
 
-    def _replace(self, member: int, error: Exception) -> None:
-        self._stop(member)
+    def _retry(self, member: int) -> None:
         self._losses[member] += 1
-        if self._losses[member] >= ATTEMPTS:
-            raise MultiswagError(
-                f"member {member} lost its worker {ATTEMPTS} times; if memory ran out, lower "
-                "resources.workers. The same command resumes (run.log has the details)"
-            ) from error
-        self.display.note(f"member {member} lost its worker, and resumes from its checkpoint")
-        self._start(member)
+        if self._losses[member] < ATTEMPTS:
+            self.display.note(f"member {member} lost its worker, and resumes from its checkpoint")
+            self._waiting.appendleft(member)
+        else:
+            reason = (
+                f"member {member} lost its worker {ATTEMPTS} times without progress; if memory ran "
+                "out, lower resources.workers. The same command tries it again"
+            )
+            self._give_up(member, MultiswagError(reason))
+
+    def _give_up(self, member: int, error: MultiswagError) -> None:
+        self.display.note(self.workplace.roster.drop(member, self._missing(member)[0], error))
+
+    def _missing(self, member: int) -> list[str]:
+        return self.folder.missing_phases(member, self.plan.recipes)
 
     def _show(self, member: int, report: Report) -> None:
         epochs = {phase: recipe.epochs for phase, recipe in self.plan.recipes.items()}

@@ -1,77 +1,110 @@
 """Shard Bayesian model averaging over workers, and store each member's prediction."""
 
 from collections import Counter, defaultdict, deque
-from typing import Any
 
 import ray
 
-from members import MultiswagError, Prediction
-from orchestrator.distributed.actors import EvaluatorActor, fetch
-from orchestrator.distributed.coordinator import LOST, gather
+from members import Mixture, MultiswagError, Prediction
+from members.errors import DivergedError
+from orchestrator.distributed.crew import Answer
+from orchestrator.distributed.failures import ATTEMPTS, LostWorker
 from orchestrator.distributed.workplace import Workplace
 from orchestrator.methods import METHODS
-from orchestrator.run_store import RunFolder
 from orchestrator.scoring import Job, Shard, batches_under, merge, plan_shards
+from orchestrator.store.folder import Folder, replaceable
+from orchestrator.store.runs import RunFolder
+
+
+def gather(folder: Folder, tail: str, members: int) -> Mixture:
+    """The mixture of one tail's summaries. It loads them one at a time, as they are asked for."""
+    return Mixture(folder.phase_path(member, tail) for member in range(members))
 
 
 class Evaluator:
     """A posterior is in the object store only while its shards are at work."""
 
     def __init__(self, workplace: Workplace, folder: RunFolder) -> None:
-        self.workplace = workplace
         self.plan, self.folder, self.display = workplace.plan, folder, workplace.display
-        self.placement = workplace.placement
+        self.crew, self.capacity, self.roster = workplace.crew, workplace.capacity, workplace.roster
+        self._waiting: deque[Shard] = deque()
+        self._unfinished: Counter[Job] = Counter()
+        self._losses: Counter[Shard] = Counter()
         self._posteriors: dict[Job, ray.ObjectRef] = {}
         self._parts: dict[Job, dict[Shard, Prediction]] = defaultdict(dict)
 
     def evaluate(self, jobs: list[Job], test_rows: int) -> None:
-        plan = self.plan
+        plan, crew, waiting = self.plan, self.crew, self._waiting
         batches = batches_under(plan.conditions, test_rows, plan.experiment.evaluate.batch_size)
         draws = {job: plan.draws(job[0]) for job in jobs}
-        waiting = deque(plan_shards(draws, len(batches), self.placement.slots))
-        expected = Counter(shard.job for shard in waiting)
-        workers = [
-            self.workplace.start(EvaluatorActor)
-            for _ in range(min(self.placement.slots, len(waiting)))
-        ]
-        calls: dict[ray.ObjectRef, tuple[Shard, Any]] = {}
-        idle, done, total = list(workers), 0, sum(draws.values())
-        self.display.note(f"Evaluating {total} draw(s) on {len(workers)} worker(s)")
-        try:
-            with self.display.bars():
-                while waiting or calls:
-                    while waiting and idle:
-                        shard, worker = waiting.popleft(), idle.pop()
-                        posterior = self._posterior(shard.job)
-                        call = worker.score.remote(self.workplace.data, shard, posterior)
-                        calls[call] = shard, worker
-                    self.display.bar("evaluating", done, total, f"{done}/{total} draws")
-                    for call in ray.wait(list(calls), timeout=1)[0]:
-                        shard, worker = calls.pop(call)
-                        idle.append(worker)
-                        self._parts[shard.job][shard] = fetch(call, "an evaluator")
-                        if len(self._parts[shard.job]) == expected[shard.job]:
-                            self._finish(shard.job)
-                            done += draws[shard.job]
-                self.display.bar("evaluating", done, total, "done")
-        except LOST as error:
-            raise MultiswagError(
-                "an evaluator was lost again and again; if memory ran out, lower "
-                "evaluate.batch_size or resources.workers. The same command resumes (run.log has "
-                "the details)"
-            ) from error
-        finally:
-            for worker in workers:
-                ray.kill(worker)
+        slots = self.capacity.slots()
+        waiting.extend(plan_shards(draws, len(batches), slots or 1))
+        self._unfinished.update(shard.job for shard in waiting)
+        total = sum(draws.values())
+        workers = f" on {min(slots, len(waiting))} worker(s)" if slots else ""
+        self.display.note(f"Evaluating {total} draw(s){workers}")
+        with self.display.bars():
+            while waiting or crew.busy:
+                while waiting and crew.idle:
+                    self._start(waiting.popleft())
+                done = total - sum(draws[job] for job in self._unfinished)
+                self.display.bar("evaluating", done, total, f"{done}/{total} draws")
+                for answer in crew.answers(len(waiting)):
+                    self._receive(answer)
+            self.display.bar("evaluating", total, total, "done")
 
-    def _posterior(self, job: Job) -> ray.ObjectRef:
+    def _start(self, shard: Shard) -> None:
+        job = shard.job
         if job not in self._posteriors:
-            method, member = METHODS[job[0]], job[1]
+            method = METHODS[job[0]]
             mixture = gather(self.folder, method.tail, self.plan.experiment.ensemble.members)
-            self._posteriors[job] = ray.put(method.view(mixture[member]))
-        return self._posteriors[job]
+            with replaceable():
+                self._posteriors[job] = ray.put(method.view(mixture[job[1]]))
+        hand = self.crew.idle.pop()
+        self.crew.send(hand, hand.actor.score.remote(shard, self._posteriors[job]), shard)
 
-    def _finish(self, job: Job) -> None:
-        del self._posteriors[job]
-        self.folder.write_prediction(*job, merge(self._parts.pop(job)))
-        self.display.detail(f"member {job[1]}: {job[0]} is evaluated")
+    def _receive(self, answer: Answer) -> None:
+        shard, outcome = answer.task, answer.outcome
+        if not isinstance(outcome, LostWorker):
+            self.crew.idle.append(answer.hand)
+        if shard.job not in self._unfinished:  # Its member has been left out meanwhile.
+            return
+        if isinstance(outcome, Prediction):
+            self._keep(shard, outcome)
+        elif isinstance(outcome, LostWorker):
+            self._retry(shard)
+        elif isinstance(outcome, DivergedError):
+            self._give_up(shard.job[1], outcome)
+        else:
+            raise outcome
+
+    def _keep(self, shard: Shard, prediction: Prediction) -> None:
+        job = shard.job
+        self._parts[job][shard] = prediction
+        if len(self._parts[job]) == self._unfinished[job]:
+            self.folder.write_prediction(*job, merge(self._parts[job]))
+            self._forget(job)
+            self.display.detail(f"member {job[1]}: {job[0]} is evaluated")
+
+    def _retry(self, shard: Shard) -> None:
+        member = shard.job[1]
+        self._losses[shard] += 1
+        if self._losses[shard] < ATTEMPTS:
+            self.display.note(f"member {member} lost its evaluator, and goes to another")
+            self._waiting.appendleft(shard)
+        else:
+            reason = (
+                f"member {member} lost its evaluator {ATTEMPTS} times; if memory ran out, lower "
+                "evaluate.batch_size or resources.workers. The same command tries it again"
+            )
+            self._give_up(member, MultiswagError(reason))
+
+    def _give_up(self, member: int, error: MultiswagError) -> None:
+        self.display.note(self.roster.drop(member, "evaluate", error))
+        for shard in [shard for shard in self._waiting if shard.job[1] == member]:
+            self._waiting.remove(shard)
+        for job in [job for job in self._unfinished if job[1] == member]:
+            self._forget(job)
+
+    def _forget(self, job: Job) -> None:
+        for held in (self._unfinished, self._posteriors, self._parts):
+            held.pop(job, None)

@@ -1,42 +1,78 @@
-"""How many workers fit on the cluster, and what each of them asks for."""
+"""What each worker asks for, and how many of them the cluster has room for."""
 
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from members.errors import InputError
+import yaml
+
 from orchestrator.settings.sections import Resources
+
+Node = Mapping[str, float]
 
 
 @dataclass(frozen=True)
-class Placement:
-    slots: int
+class Share:
     cpus: float
     gpus: float
+    memory: int = 0
 
     def __str__(self) -> str:
         return f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
 
+    def slots(self, nodes: Sequence[Node]) -> int:
+        return sum(map(self._slots, nodes))
 
-def fit(resources: Resources, memory: int, nodes: Sequence[Mapping[str, float]]) -> Placement:
-    """A request that no node can meet is refused, since Ray would wait for it for ever."""
-    cpus, gpus = resources.cpus_per_member, resources.gpus_per_member
-    if gpus is None:
-        gpus = float(any(node.get("GPU") for node in nodes))
-
-    def slots(node: Mapping[str, float]) -> int:
-        limits = [_times(cpus, node.get("CPU", 0)), max(_times(memory, node.get("memory", 0)), 1)]
-        if gpus:  # A fraction cannot straddle two GPUs.
-            limits.append(int(node.get("GPU", 0)) * _times(gpus, 1))
+    def _slots(self, node: Node) -> int:
+        limits = [_times(self.cpus, node.get("CPU", 0))]
+        if self.memory:
+            limits.append(_times(self.memory, node.get("memory", 0)))
+        if self.gpus:  # A fraction cannot straddle two GPUs.
+            limits.append(int(node.get("GPU", 0)) * _times(self.gpus, 1))
         return min(limits)
 
-    total = sum(map(slots, nodes))
-    if not total:
-        kinds = {f"{node.get('CPU', 0):g} CPU and {node.get('GPU', 0):g} GPU" for node in nodes}
-        raise InputError(
-            f"resources.cpus_per_member, resources.gpus_per_member: a member asks for {cpus:g} CPU "
-            f"and {gpus:g} GPU, and nodes have {'; '.join(sorted(kinds))}"
-        )
-    return Placement(min(total, resources.workers or total), cpus, gpus)
+
+def share_of(
+    resources: Resources, memory: int, nodes: Sequence[Node], kinds: Sequence[Node] | None = None
+) -> Share:
+    """`kinds` are the nodes that an autoscaler can add, as far as they are known."""
+    gpus = resources.gpus_per_member
+    if gpus is None:
+        gpus = float(any(node.get("GPU") for node in [*nodes, *(kinds or ())]))
+    share = Share(resources.cpus_per_member, gpus)
+    if kinds is not None:  # An autoscaler that does not know its nodes' memory would add none.
+        return share
+    # The memory is an estimate, so it never keeps a member off the largest node.
+    largest = max((node.get("memory", 0) for node in nodes if share.slots([node])), default=0)
+    return replace(share, memory=int(min(memory, largest)))
+
+
+def shortage(share: Share, workers: int, nodes: Sequence[Node]) -> str:
+    """What is asked, and what exists."""
+    kinds = [f"{node.get('CPU', 0):g} CPU and {node.get('GPU', 0):g} GPU" for node in nodes]
+    have = "; ".join(
+        kind + (f" ({kinds.count(kind)} of them)" if kinds.count(kind) > 1 else "")
+        for kind in sorted(set(kinds))
+    )
+    each = f"{workers} workers, each with " if workers > 1 else ""
+    return (
+        f"a member asks for {each}{share.cpus:g} CPU and {share.gpus:g} GPU, and nodes have {have}"
+    )
+
+
+def autoscaled_kinds() -> list[Node] | None:
+    """None for a cluster of fixed size. Ray does not say, but its two autoscalers leave marks."""
+    if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
+        return []
+    launched = Path.home() / "ray_bootstrap_config.yaml"
+    config: dict[str, Any] = (launched.is_file() and yaml.safe_load(launched.read_bytes())) or {}
+    return [
+        kind.get("resources", {})
+        for kind in config.get("available_node_types", {}).values()
+        if kind.get("max_workers", config.get("max_workers"))
+    ] or None
 
 
 def _times(part: float, whole: float) -> int:

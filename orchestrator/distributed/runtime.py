@@ -14,23 +14,40 @@ from unittest.mock import patch
 
 import psutil
 
-PRIVATE = {
-    # No look-up of this machine's address through a public DNS server, and loopback sockets only.
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     # Without this, Ray reports that reports are off.
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     # Under `uv run`, Ray would upload the working directory and install everything again.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    "RAY_AUTH_MODE": "token",
     # Or SIGTERM prints a native stack trace.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
 }
+# No look-up of this machine's address through a public DNS server, and loopback sockets only.
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+}
+_embedded = False
 
 
 def connected() -> bool:
     """Whether the caller has a Ray of its own."""
     return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def embedded() -> bool:
+    return _embedded
+
+
+def private_switches() -> dict[str, str]:
+    """The token travels in the environment because daemons and workers have different homes."""
+    return QUIET | LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def furnish(home: Path) -> None:
+    """Ray asks cloud metadata addresses who it is, unless this file is in its daemons' home."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
 @contextmanager
@@ -39,12 +56,12 @@ def ray_session(**options: Any) -> Iterator[None]:
     if connected():
         yield
         return
-    with tempfile.TemporaryDirectory(prefix="multiswag-") as home, _private_environment():
+    global _embedded
+    with tempfile.TemporaryDirectory(prefix="multiswag-") as home, switched(private_switches()):
         import ray
 
-        # Ray asks cloud metadata addresses who it is unless this file is in its home. There is no
-        # switch, so its daemons get a home of their own. Workers get the user's, for its caches.
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        furnish(Path(home))
+        # Workers get the user's home, for its caches.
         workers = {"env_vars": {"HOME": str(Path.home())}}
         older = set(psutil.Process().children())
         daemons: set[psutil.Process] = set()
@@ -65,18 +82,20 @@ def ray_session(**options: Any) -> Iterator[None]:
                     )
             finally:
                 daemons = set(psutil.Process().children()) - older
+            _embedded = True
             yield
         finally:
-            started = _with_descendants(daemons)
+            _embedded = False
+            started = with_descendants(daemons)
             ray.shutdown()
-            _end(started)
+            end_all(started)
 
 
 @contextmanager
-def _private_environment() -> Iterator[None]:
-    # The token travels in the environment because daemons and workers have different homes.
+def switched(switches: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the block, and have Ray notice."""
     try:
-        with patch.dict(os.environ, PRIVATE, RAY_AUTH_TOKEN=secrets.token_hex(32)):
+        with patch.dict(os.environ, switches):
             _reread_environment()
             yield
     finally:
@@ -92,7 +111,7 @@ def _reread_environment() -> None:
     AuthenticationTokenLoader.instance().reset_cache()
 
 
-def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
+def with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
     found = list(processes)
     for process in processes:
         with suppress(psutil.NoSuchProcess):
@@ -100,7 +119,7 @@ def _with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
     return found
 
 
-def _end(processes: list[psutil.Process]) -> None:
+def end_all(processes: list[psutil.Process]) -> None:
     """Workers and agents outlive `ray.shutdown` for a while."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):

@@ -11,24 +11,24 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
-from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 from unittest.mock import patch
 
-import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from members import MultiswagError
 from members.seeds import derive_seed
 from orchestrator.data import Dataset
 from orchestrator.display import Display
-from orchestrator.distributed.actors import claim_device, fetch, plain_error
+from orchestrator.distributed.actors import claim_device
+from orchestrator.distributed.capacity import Capacity
+from orchestrator.distributed.failures import ATTEMPTS, explained
+from orchestrator.distributed.relay import relayed
 from orchestrator.distributed.workplace import Workplace
-from orchestrator.search_store import SearchFolder, TrialRecord
 from orchestrator.settings.tuning import Range, rounded
+from orchestrator.store.searches import SearchFolder, TrialRecord
 from orchestrator.tuning.ledger import is_due, rates_left, trial_loss, trials_of
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.trial import News, Trial
@@ -39,19 +39,17 @@ MARGIN_SHARE, MARGIN_NATS = 0.05, 0.01
 
 def run_trials(space: Space, folder: SearchFolder, workplace: Workplace) -> None:
     records = trials_of(space, folder.trials())
-    display, placement = workplace.display, workplace.placement
+    display, capacity, share = workplace.display, workplace.capacity, workplace.capacity.share
+    workplace.crew.disband()
     count = rates_left(space, records)
-    at_once = min(count, placement.slots)
+    slots = min(count, capacity.slots())
     display.note(
-        f"Trying up to {count} rate(s) at {len(space.slices)} setting(s) each, {at_once} at a "
-        f"time, on {placement} each"
+        f"Trying up to {count} rate(s) at {len(space.slices)} setting(s) each"
+        f"{f', {slots} at a time,' if slots else ''} on {share} each"
     )
-    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-    keeper = _Keeper.options(scheduling_strategy=here).remote(folder)  # type: ignore[attr-defined]
-    trainable = tune.with_resources(
-        tune.with_parameters(_trial, space=space, data=workplace.data, keeper=keeper),
-        {"cpu": placement.cpus, "gpu": placement.gpus},
-    )
+    # Rates that are known all queue, so a node that joins takes one. Optuna proposes each from
+    # the results before it, so it is asked only when a trial can start.
+    at_once = space.experiment.resources.workers or (count if space.rates() else slots or 1)
     param_space, search = _proposals(space, records, count)
     config = tune.TuneConfig(
         scheduler=_Hopeless(space, folder, records) if space.rungs else None,
@@ -60,29 +58,32 @@ def run_trials(space: Space, folder: SearchFolder, workplace: Workplace) -> None
         reuse_actors=True,
         **search,
     )
-    try:
-        with display.bars(), _tamed_tune() as scratch:
-            run = tune.RunConfig(
-                storage_path=scratch,
-                verbose=0,
-                stop=_FirstFailure(),
-                callbacks=[_Progress(display)],
-                failure_config=tune.FailureConfig(max_failures=2),
-            )
-            tuner = tune.Tuner(
-                trainable, param_space=param_space, tune_config=config, run_config=run
-            )
-            results = tuner.fit()
-    finally:
-        ray.kill(keeper)
+    stopper = _FirstFailure()
+    progress = _Progress(display, capacity, stopper)
+    with relayed(folder) as stand_in, display.bars(), _tamed_tune() as scratch:
+        trainable = tune.with_resources(
+            tune.with_parameters(_trial, space=space, data=workplace.data, folder=stand_in),
+            {"cpu": share.cpus, "gpu": share.gpus, "memory": share.memory},
+        )
+        run = tune.RunConfig(
+            storage_path=scratch,
+            verbose=0,
+            stop=stopper,
+            callbacks=[progress],
+            failure_config=tune.FailureConfig(max_failures=ATTEMPTS - 1),
+        )
+        tuner = tune.Tuner(trainable, param_space=param_space, tune_config=config, run_config=run)
+        results = tuner.fit()
+    if progress.error:
+        raise progress.error
     for last in (results[index].metrics for index in range(len(results))):
         if last and "failure" in last:
-            display.log(last["trace"])
+            display.journal.log(last["trace"])
             raise MultiswagError(last["failure"])
     if results.errors:
         raise MultiswagError(
-            "a trial lost its worker 3 times; if memory ran out, lower resources.workers. The same "
-            "command resumes (run.log has the details)"
+            f"a trial lost its worker {ATTEMPTS} times; if memory ran out, lower "
+            "resources.workers. The same command resumes (run.log has the details)"
         ) from results.errors[0]
 
 
@@ -137,7 +138,7 @@ def _proposals(
     return {}, {"search_alg": searcher, "num_samples": count}
 
 
-def _trial(config: dict[str, Any], space: Space, data: Dataset, keeper: Any) -> None:
+def _trial(config: dict[str, Any], space: Space, data: Dataset, folder: SearchFolder) -> None:
     lr = float(config["lr"])
     if isinstance(space.lr, Range):
         lr = min(max(rounded(lr), space.lr.min), space.lr.max)
@@ -145,14 +146,17 @@ def _trial(config: dict[str, Any], space: Space, data: Dataset, keeper: Any) -> 
     def report(news: News, **more: str) -> None:
         tune.report({"lr": lr, **more} | {k: v for k, v in asdict(news).items() if v is not None})
 
+    def work() -> Iterator[News]:
+        with explained(f"the trial of lr {lr:g}"):
+            device = claim_device(space.experiment.resources.cpus_per_member)
+            yield from Trial(space, data, folder, lr, device).run()
+
     try:
-        device = claim_device(space.experiment.resources.cpus_per_member)
-        for news in Trial(space, data, cast(SearchFolder, _RemoteFolder(keeper)), lr, device).run():
+        for news in work():
             report(news)
-    except Exception as error:
+    except MultiswagError as error:
         # Reported, not raised: Tune would try this rate again, and then every other.
-        failure = str(plain_error(error, f"the trial of lr {lr:g}"))
-        report(News("failed", 1), failure=failure, trace=traceback.format_exc())
+        report(News("failed", 1), failure=str(error), trace=traceback.format_exc())
 
 
 class _FirstFailure(tune.Stopper):
@@ -164,28 +168,6 @@ class _FirstFailure(tune.Stopper):
 
     def stop_all(self) -> bool:
         return self.failed
-
-
-@ray.remote(num_cpus=0)
-class _Keeper:
-    """Reads and writes the folder on the driver's node, for trials that may not see its disk."""
-
-    def __init__(self, folder: SearchFolder) -> None:
-        self._folder = folder
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._folder, method)(*arguments)
-
-
-class _RemoteFolder:
-    def __init__(self, keeper: Any) -> None:
-        self._keeper = keeper
-
-    def __getattr__(self, method: str) -> Any:
-        return partial(self._call, method)
-
-    def _call(self, method: str, *arguments: Any) -> Any:
-        return fetch(self._keeper.call.remote(method, *arguments), "the folder's keeper")
 
 
 class _Hopeless(ASHAScheduler):
@@ -224,13 +206,26 @@ class _Hopeless(ASHAScheduler):
 
 
 class _Progress(tune.Callback):
-    def __init__(self, display: Display) -> None:
-        self._display = display
+    """Shows the trials, and stops them if the nodes they wait for do not come."""
+
+    def __init__(self, display: Display, capacity: Capacity, stopper: _FirstFailure) -> None:
+        self.error: MultiswagError | None = None
+        self._display, self._capacity, self._stopper = display, capacity, stopper
         self._shown: dict[float, str] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles its callbacks for a restore that is never asked of it."""
         return {}
+
+    def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
+        try:
+            self._capacity.slots()
+        except MultiswagError as error:
+            self.error, self._stopper.failed = error, True
+
+    def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+        self._display.journal.activity.lost_workers += 1
+        self._display.note(f"lr {trial.config['lr']:g}: lost its worker, and resumes")
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any

@@ -1,31 +1,43 @@
-"""What training and evaluation share on a running Ray."""
+"""What training, evaluation and trials share on a running Ray."""
 
-from typing import Any
+from functools import partial
 
 import ray
 
 from orchestrator.data import Dataset
 from orchestrator.display import Display
-from orchestrator.distributed.placement import fit
+from orchestrator.distributed.actors import Worker
+from orchestrator.distributed.capacity import Capacity
+from orchestrator.distributed.crew import Crew
 from orchestrator.plan import Plan
-from orchestrator.store import Folder
-
-# What a worker takes before it holds a network: Python, PyTorch and Ray.
-WORKER_BYTES = 600_000_000
+from orchestrator.roster import Roster
+from orchestrator.store.folder import Folder
 
 
 class Workplace:
     """The data enters the object store here, once."""
 
-    def __init__(self, plan: Plan, data: Dataset, folder: Folder, display: Display) -> None:
+    def __init__(
+        self, plan: Plan, data: Dataset, folder: Folder, display: Display, roster: Roster
+    ) -> None:
         self.plan = plan
         self.folder = folder
         self.display = display
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        self.placement = fit(plan.experiment.resources, plan.member_bytes + WORKER_BYTES, nodes)
+        self.roster = roster
+        self.capacity = Capacity(plan, display)
         self.data = ray.put(data)
+        share = self.capacity.share
+        worker = Worker.options(  # type: ignore[attr-defined]
+            num_cpus=share.cpus, num_gpus=share.gpus, memory=share.memory
+        )
+        self.crew = Crew(partial(worker.remote, plan, self.data), self.capacity, display)
 
-    def start(self, actor: Any, *arguments: Any) -> Any:
-        """An actor on one member's share, built from the plan and `arguments`."""
-        share = actor.options(num_cpus=self.placement.cpus, num_gpus=self.placement.gpus)
-        return share.remote(self.plan, *arguments)
+    def trainers(self) -> Crew:
+        """The crew, or one of data-parallel teams."""
+        size = self.plan.experiment.resources.workers_per_member
+        if size == 1:
+            return self.crew
+        from orchestrator.distributed import team  # Ray Train takes a second to import.
+
+        hire = partial(team.hire, self.plan, self.data, self.capacity.share)
+        return Crew(hire, self.capacity, self.display, size, team.end)

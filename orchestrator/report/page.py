@@ -1,16 +1,15 @@
 """`report.html`: one file that needs no network, made from the run folder alone."""
 
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import jinja2
 
-from members.files import write_whole
 from orchestrator.report import plots
 from orchestrator.report.tables import HEADINGS, by_condition, comparison
-from orchestrator.run_store import RunFolder
 from orchestrator.settings import Experiment
-from orchestrator.store import Folder
+from orchestrator.store.folder import Folder
+from orchestrator.store.runs import RunFolder
 
 
 def render(template: str, folder: Folder, experiment: Experiment, **values: Any) -> None:
@@ -23,12 +22,13 @@ def render(template: str, folder: Folder, experiment: Experiment, **values: Any)
     )
     page = environment.get_template(template).render(
         experiment=experiment,
-        source=Path(experiment.data.source).name,
+        network=PurePath(experiment.model.name).name,
+        source=PurePath(experiment.data.source).name,
         data=folder.record["data"],
         versions=folder.record["versions"],
         **values,
     )
-    write_whole(folder.report, page.encode())
+    folder.write(folder.report, page.encode())
 
 
 def write_report(folder: RunFolder) -> None:
@@ -38,11 +38,13 @@ def write_report(folder: RunFolder) -> None:
     for shift in experiment.evaluate.shifts or ["none"]:
         shown = [(title, rows) for name, title, rows in conditions if name in ("none", shift)]
         figures[shift.replace("_", " ").capitalize()] = plots.data_uri(plots.nll_by_size(shown))
-    members = experiment.ensemble.members
+    members = int(results["members"].max())
     render(
         "run.html",
         folder,
         experiment,
+        members=members,
+        left_out=folder.left_out,
         headings=HEADINGS,
         tables={size: comparison(results, size) for size in range(members, 0, -1)},
         figures=figures,

@@ -7,7 +7,7 @@ import pandas as pd
 from orchestrator.report import plots
 from orchestrator.report.page import render
 from orchestrator.report.tables import HEADINGS, trial_rows
-from orchestrator.search_store import SearchFolder
+from orchestrator.store.searches import SearchFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import pandas as pd
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
@@ -10,14 +9,20 @@ from rich.text import Text
 
 from members.branching import Point
 from members.metrics import SCORES
+from orchestrator.places import Address
 from orchestrator.report.tables import HEADINGS, comparison, trial_rows
+from orchestrator.store.runs import RunFolder
+from orchestrator.store.searches import SearchFolder
 
 
-def print_summary(results: pd.DataFrame) -> None:
+def print_run(address: Address) -> None:
+    folder = RunFolder(address)
+    results, left_out = folder.read_results()[0], folder.left_out
     members = int(results["members"].max())
+    asked = f" of {members + len(left_out)}" if left_out else ""
     numbers = [Column(HEADINGS[metric], justify="right") for metric in SCORES]
     table = Table(
-        "Test data", "Method", *numbers, box=box.SIMPLE_HEAD, title=f"{members} member(s)"
+        "Test data", "Method", *numbers, box=box.SIMPLE_HEAD, title=f"{members}{asked} member(s)"
     )
     for title, rows in comparison(results, members).items():
         for index, row in enumerate(rows):
@@ -25,10 +30,13 @@ def print_summary(results: pd.DataFrame) -> None:
             texts = [Text(cell.text, style="bold green" if cell.best else "") for cell in cells]
             table.add_row("" if index else title, row.method, *texts)
     Console().print(table)
+    for reason in left_out:
+        print(f"Left out: {reason}")
 
 
-def print_trials(trials: pd.DataFrame, metric: str) -> None:
-    rows = trial_rows(trials[trials["status"] == "scored"].head(5), metric)
+def print_search(address: Address) -> None:
+    trials, experiment = SearchFolder(address).read_table()
+    rows = trial_rows(trials[trials["status"] == "scored"].head(5), experiment.tune.metric)
     shown = [heading for heading in rows[0] if heading not in ("ECE", "Brier")]
     columns = [Column(heading, justify="right", no_wrap=True) for heading in shown]
     table = Table(*columns, box=box.SIMPLE_HEAD, title="The best settings on validation data")

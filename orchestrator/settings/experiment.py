@@ -1,6 +1,5 @@
 """An experiment: read from a file or a preset, with overrides."""
 
-import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -9,9 +8,11 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError
 
 from members.errors import InputError
+from orchestrator.places import Address, Place, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer
 from orchestrator.settings.sections import Data, Ensemble, Evaluate, Model, Resources, Swag, Train
 from orchestrator.settings.tuning import Tune
+from orchestrator.usercode import split_reference
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
@@ -43,12 +44,12 @@ class Experiment(Section):
             raise explain(error, type(self)) from None
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str], overrides: Overrides = ()) -> Self:
+    def load(cls, source: Address, overrides: Overrides = ()) -> Self:
         """Read a TOML file or a preset, and apply `overrides`: "a.b=VALUE" texts, or a dict.
 
         Paths in a file are relative to that file; paths in overrides, to the working directory.
         """
-        path = Path(source)
+        path = locate(source)
         if not path.is_file():
             if str(source) not in PRESETS:
                 raise InputError(
@@ -78,17 +79,22 @@ class Experiment(Section):
             table[name] = value
         return type(self)(**settings)
 
-    def anchored(self, folder: Path) -> Self:
+    def anchored(self, folder: Place) -> Self:
         """A copy whose relative paths start at `folder`."""
 
-        def placed(path: str) -> Path:
-            return (folder / Path(path).expanduser()).resolve()
+        def placed(path: str) -> str:
+            if is_uri(path):
+                return path
+            local = Path(path).expanduser()
+            return str((local if local.is_absolute() else folder / str(local)).resolve())
 
         paths: dict[str, Any] = {"reuse": list(map(placed, self.reuse))} if self.reuse else {}
         if self.data.root:
             paths["data.root"] = placed(self.data.root)
         if self.data.source not in DATA_SETS:
             paths["data.source"] = placed(self.data.source)
+        if own := split_reference(self.model.name):
+            paths["model.name"] = f"{placed(own[0])}:{own[1]}"
         return self.override(paths)
 
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:

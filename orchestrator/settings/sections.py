@@ -11,6 +11,7 @@ from members.shifts import SHIFTS
 from members.training import Optimizer
 from orchestrator.methods import METHODS
 from orchestrator.settings.checking import Section, distinct, one_of
+from orchestrator.usercode import split_reference
 
 Count = Annotated[int, Field(ge=1)]
 Rows = Annotated[int, Field(ge=2)]
@@ -40,9 +41,17 @@ class Data(Section):
     """none, crop or crop_flip. Absent: none for digits, crop for mnist and svhn, else crop_flip."""
 
 
+def _network(name: str) -> str:
+    if split_reference(name):
+        return name
+    if ".py" in name:
+        raise ValueError(f"your own network is named as file.py:function; got '{name}'")
+    return check_name(name)
+
+
 class Model(Section):
-    name: Annotated[str, AfterValidator(check_name)] = "preresnet8"
-    """preresnet8, 20, 56, 110 or 164, cnn, mlp, or torchvision:NAME."""
+    name: Annotated[str, AfterValidator(_network)] = "preresnet8"
+    """preresnet8, 20, 56, 110 or 164, cnn, mlp, torchvision:NAME, or file.py:function."""
     small_stem: bool | None = None
     """Start a torchvision ResNet with a 3×3 convolution and no pooling. Absent: up to 64 pixels."""
 
@@ -92,6 +101,8 @@ class Swag(Section):
 class Ensemble(Section):
     members: Count = 4
     """Networks trained independently."""
+    min_members: Count | None = None
+    """Go on without members that diverge or keep failing, while this many remain. Absent: all."""
     methods: Annotated[list[Annotated[str, one_of(METHODS)]], Field(min_length=1), distinct] = [
         "deep_ensemble",
         "multiswa",
@@ -120,3 +131,7 @@ class Resources(Section):
     """Also the number of PyTorch threads. Fractions below 1 are allowed."""
     gpus_per_member: Annotated[float, Field(ge=0, le=1)] | None = None
     """Absent: 1 where there are GPUs. A fraction shares a GPU; 0 trains on CPUs."""
+    workers_per_member: Count = 1
+    """Train each member data-parallel on this many workers, each with the CPUs and GPU above."""
+    wait_minutes: NonNegative | None = None
+    """How long to wait for nodes that fit. Absent: 10 if the cluster autoscales or loses them."""

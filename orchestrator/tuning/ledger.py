@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-from orchestrator.search_store import TrialRecord
 from orchestrator.settings.tuning import Range
+from orchestrator.store.searches import TrialRecord
 from orchestrator.tuning.space import Slice, Space
 
 

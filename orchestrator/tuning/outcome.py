@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from members.errors import DivergedError, InputError, MultiswagError
-from orchestrator.search_store import TrialRecord
+from orchestrator.store.searches import TrialRecord
 from orchestrator.tuning.ledger import is_due, scores_of
 from orchestrator.tuning.space import Space
 

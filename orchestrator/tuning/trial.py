@@ -18,7 +18,7 @@ from orchestrator.methods import SWAG
 from orchestrator.plan import SUMMARY_COPIES
 from orchestrator.results import scores
 from orchestrator.scoring import Scorer, Shard
-from orchestrator.search_store import SearchFolder, TrialRecord, tail_name
+from orchestrator.store.searches import SearchFolder, TrialRecord, tail_name
 from orchestrator.tuning.ledger import is_due, scores_of, trial_loss
 from orchestrator.tuning.space import Space, column
 

@@ -7,7 +7,7 @@ from members.errors import InputError
 from orchestrator import workflow
 from orchestrator.report import plots, write_report
 from orchestrator.report.tables import by_condition, comparison
-from orchestrator.run_store import RunFolder
+from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, run_here, write_images
 
 

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from members import Mixture, Posterior, metrics
 from orchestrator.methods import METHODS
-from orchestrator.run_store import RunFolder
 from orchestrator.scoring import Scorer, merge, plan_shards
+from orchestrator.store.runs import RunFolder
 from orchestrator.workflow import prepare
 from tests.orchestrator.cases import CPU, TINY
 

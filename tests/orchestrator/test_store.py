@@ -6,8 +6,8 @@ import pytest
 
 from members.errors import InputError
 from orchestrator import Experiment, run, workflow
-from orchestrator.run_store import RunFolder
-from orchestrator.store import FORMAT
+from orchestrator.store.folder import FORMAT
+from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, contents, write_images
 
 pytestmark = pytest.mark.usefixtures("no_ray")

@@ -11,7 +11,7 @@ from members import MultiswagError
 from members.errors import DivergedError
 from orchestrator import Experiment, run, tune
 from orchestrator.distributed import runtime, search
-from orchestrator.search_store import SearchFolder
+from orchestrator.store.searches import SearchFolder
 from tests.orchestrator.cases import SEARCH, contents, tune_here, write_images
 
 ONE_SLICE = {"rank": [2], "branchout": ["fc"], "scale": [0.5]}

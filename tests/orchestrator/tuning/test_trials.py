@@ -15,7 +15,7 @@ from orchestrator import Experiment, run, tune, workflow
 from orchestrator.plan import Condition
 from orchestrator.report.search_page import effects, front
 from orchestrator.scoring import Scorer, Shard
-from orchestrator.search_store import SearchFolder
+from orchestrator.store.searches import SearchFolder
 from orchestrator.tuning.trial import Trial
 from tests.members.cases import flat, follow
 from tests.orchestrator.cases import (

@@ -2,17 +2,16 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 import tomli_w
 
-from members.errors import InputError
-from members.files import write_whole
+from members.errors import DamagedError, InputError
 from orchestrator.methods import SWAG
+from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
-from orchestrator.store import Folder
+from orchestrator.store.folder import Folder
 
 
 @dataclass
@@ -41,8 +40,8 @@ class SearchFolder(Folder):
         "data.test_examples",
     )
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
+    def __init__(self, address: Address) -> None:
+        super().__init__(address)
         self.table = self.path / "trials.csv"
         self.best = self.path / "best.toml"
 
@@ -55,21 +54,20 @@ class SearchFolder(Folder):
         return sorted(map(_read_trial, self.path.glob("trials/*.json")), key=lambda trial: trial.lr)
 
     def write_trial(self, record: TrialRecord) -> None:
-        write_whole(self._trial(record.lr), json.dumps(asdict(record), allow_nan=False).encode())
+        self.write(self._trial(record.lr), json.dumps(asdict(record), allow_nan=False).encode())
 
     def write_table(self, table: pd.DataFrame) -> None:
         """The outcome of an earlier table goes first, so that the two never disagree."""
-        self._save(self.record | {"evaluated": None})
         for path in (self.best, self.report):
             path.unlink(missing_ok=True)
-        write_whole(self.table, table.to_csv(index=False, float_format="%.8g").encode())
+        self._write_table(self.table, table)
 
     def write_best(self, best: dict[str, Any], branchouts: list[str], warnings: list[str]) -> None:
         """`best.toml` finds this folder both if it moves with it and if it is copied out of it."""
         overrides = {f"swag.{axis}": value for axis, value in best.items()}
         reuse = [".", str(self.path), *self.experiment.reuse]
         experiment = self.experiment.override(overrides | {"reuse": reuse})
-        write_whole(self.best, tomli_w.dumps(experiment.to_table(exclude={"tune"})).encode())
+        self.write(self.best, tomli_w.dumps(experiment.to_table(exclude={"tune"})).encode())
         outcome = {"best": best, "branchouts": branchouts, "warnings": warnings}
         self._save(self.record | {"evaluated": self.record["experiment"], "outcome": outcome})
 
@@ -77,17 +75,18 @@ class SearchFolder(Folder):
         """The trials, and the experiment as it stood when they were tabulated."""
         if self.record["evaluated"] is None or not self.table.exists():
             raise InputError(f"{self.path} has no winner yet: run `multiswag tune` again")
-        table = pd.read_csv(self.table, dtype={"branchout": str, "lr": float, "scale": float})
+        types = {"branchout": str, "lr": float, "scale": float}
+        table = self._read_table(self.table, "multiswag tune", dtype=types)
         return table, Experiment(**self.record["evaluated"])
 
-    def _trial(self, lr: float) -> Path:
+    def _trial(self, lr: float) -> Place:
         return self.path / "trials" / f"{tail_name(lr)}.json"
 
 
-def _read_trial(path: Path) -> TrialRecord:
+def _read_trial(path: Place) -> TrialRecord:
     try:
         record = TrialRecord(**json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise InputError(f"{path} is damaged; delete it to redo that trial ({error})") from error
+        raise DamagedError(f"{path} is damaged; delete it to redo that trial ({error})") from error
     record.rungs = {int(epoch): loss for epoch, loss in record.rungs.items()}
     return record

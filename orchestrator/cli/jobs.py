@@ -1,0 +1,169 @@
+"""`multiswag submit`: runs and searches as jobs on a cluster."""
+
+import shlex
+import sys
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from orchestrator.cli.options import Out, SearchOut, Sets, Source, default_out, load
+
+if TYPE_CHECKING:
+    from orchestrator.distributed.jobs import Job, Jobs
+
+app = typer.Typer(help="Run or tune as a job on a Ray cluster.", no_args_is_help=True)
+
+LOCAL = "http://127.0.0.1:8265"
+Dashboard = Annotated[
+    str,
+    typer.Option(
+        metavar="URL",
+        envvar=["RAY_API_SERVER_ADDRESS", "RAY_ADDRESS"],
+        help="The cluster's dashboard, which serves the Jobs API.",
+    ),
+]
+Storage = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FOLDER",
+        help="Where the job keeps its files: a URI, or a folder on the head node. Default: --out "
+        "if that is a URI, else a folder in ~/multiswag-runs there.",
+    ),
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the job's name and leave it to run.")]
+Weights = Annotated[bool, typer.Option(help="Bring back the members' tensor files too.")]
+Name = Annotated[str, typer.Argument(metavar="JOB", help="A name from `multiswag submit list`.")]
+
+
+@app.command()
+def run(
+    experiment: Source,
+    out: Out = None,
+    sets: Sets = None,
+    address: Dashboard = LOCAL,
+    storage: Storage = None,
+    detach: Detach = False,
+    weights: Weights = True,
+) -> None:
+    """Send a run, follow it, and bring back its results. The same command again resumes."""
+    settings, jobs = load(experiment, sets), _connect(address)
+    job = jobs.submit("run", settings, out or default_out(experiment), storage)
+    _attend(jobs, job, detach, weights)
+
+
+@app.command()
+def tune(
+    experiment: Source,
+    out: SearchOut = None,
+    sets: Sets = None,
+    address: Dashboard = LOCAL,
+    storage: Storage = None,
+    detach: Detach = False,
+    weights: Weights = True,
+) -> None:
+    """The same for a search."""
+    settings, jobs = load(experiment, sets), _connect(address)
+    job = jobs.submit("tune", settings, out or default_out(experiment, "-tune"), storage)
+    _attend(jobs, job, detach, weights)
+
+
+@app.command("list")
+def list_jobs(address: Dashboard = LOCAL) -> None:
+    """List multiswag's jobs, oldest first."""
+    rows = [
+        (job.name, job.kind, job.state, _date(job.started), job.out)
+        for job in _connect(address).all()
+    ]
+    rows.insert(0, ("Job", "Kind", "State", "Started", "Out"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@app.command()
+def status(name: Name, address: Dashboard = LOCAL) -> None:
+    """Show a job's state, its folders and its latest lines."""
+    jobs = _connect(address)
+    job = jobs.find(name)
+    print(f"{job.name}: {job.kind}, {job.state}, started {_date(job.started)}")
+    print(f"Storage: {job.storage}\nOut: {job.out}")
+    for line in (jobs.logs(job) or job.message).splitlines()[-12:]:
+        print(f"  {line}")
+
+
+@app.command()
+def logs(
+    name: Name,
+    address: Dashboard = LOCAL,
+    follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
+) -> None:
+    """Print a job's output."""
+    jobs = _connect(address)
+    if follow:
+        jobs.follow(jobs.find(name), sys.stdout)
+    else:
+        print(jobs.logs(jobs.find(name)), end="")
+
+
+@app.command()
+def stop(name: Name, address: Dashboard = LOCAL) -> None:
+    """Stop a job. The command that sent it resumes it."""
+    jobs = _connect(address)
+    print(f"{name}: {jobs.stop(jobs.find(name)).state}")
+
+
+@app.command()
+def fetch(
+    name: Name,
+    out: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Default: the --out it was sent with.")
+    ] = None,
+    address: Dashboard = LOCAL,
+    weights: Weights = True,
+) -> None:
+    """Bring back a job's folder as it stands."""
+    jobs = _connect(address)
+    job = jobs.find(name)
+    jobs.fetch(job, out or job.out, weights)
+    print(f"Wrote {out or job.out} (the job is {job.state})")
+
+
+def _connect(address: str) -> "Jobs":
+    from orchestrator.distributed.jobs import Jobs
+
+    return Jobs(address)
+
+
+def _attend(jobs: "Jobs", job: "Job", detach: bool, weights: bool) -> None:
+    from members import MultiswagError
+
+    later = f"multiswag submit {{logs --follow|stop|fetch}} {job.name} --address {jobs.address}"
+    print(f"Sent {job.name}, which keeps its files in {job.storage}", file=sys.stderr)
+    if detach:
+        print(f"Later: {later}", file=sys.stderr)
+        print(job.name)
+        return
+    try:
+        job = jobs.follow(job, sys.stderr)
+    except (KeyboardInterrupt, MultiswagError):
+        print(f"The job goes on: {later}", file=sys.stderr)
+        raise
+    if job.state == "succeeded":
+        if job.out != job.storage:
+            jobs.fetch(job, job.out, weights)
+        print(f"Wrote {job.out}/report.html")
+        if job.kind == "tune":
+            best = [f"{job.out}/best.toml", "--out", f"{job.out}-best", "--address", jobs.address]
+            print(f"Next: multiswag submit run {shlex.join(best)}")
+    elif job.state == "failed" and job.exit_status in (1, 2):  # The job has said why.
+        if job.exit_status == 1 and job.out != job.storage:
+            jobs.fetch(job, job.out, weights=False, missing_ok=True)
+        raise typer.Exit(job.exit_status)
+    else:
+        cause = job.message.partition("\n")[0].partition(", last available logs")[0]
+        raise MultiswagError(f"{job.name} has {job.state} ({cause}); the same command resumes")
+
+
+def _date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(seconds))

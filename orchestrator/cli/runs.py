@@ -1,0 +1,168 @@
+"""The commands that work on a run or a search from this machine."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.options import Out, SearchOut, Sets, Source, default_out, load
+
+app = typer.Typer()
+
+Target = Annotated[
+    str, typer.Argument(metavar="RUN", help="A run's folder or URI; or, with --out, an experiment.")
+]
+RunOf = Annotated[
+    str | None, typer.Option(metavar="RUN", help="The run folder, if RUN names an experiment.")
+]
+Head = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Join the cluster that this machine is a node of, or auto. Default: embed a Ray.",
+    ),
+]
+
+
+@app.command()
+def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
+    """Train, evaluate and report. The same command again resumes."""
+    from orchestrator import workflow
+
+    out = out or default_out(experiment)
+    workflow.run(load(experiment, sets), out, address=address)
+    _summarise(out, "report.html")
+
+
+@app.command()
+def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
+    """Train the members that the run folder lacks."""
+    from orchestrator import workflow
+
+    out = out or default_out(experiment)
+    with workflow.opened(load(experiment, sets), out, address=address) as steps:
+        steps.train()
+    print(f"Trained: {steps.folder.path}")
+
+
+@app.command()
+def evaluate(target: Target, out: RunOf = None, sets: Sets = None, address: Head = None) -> None:
+    """Score a trained run, and write results.csv."""
+    from orchestrator import workflow
+    from orchestrator.report import write_report
+    from orchestrator.store.runs import RunFolder
+
+    folder = RunFolder(out or target)
+    stored = folder.experiment
+    experiment = load(target, sets) if out else stored.override(sets or ())
+    with workflow.opened(experiment, folder.path, trained=True, address=address) as steps:
+        steps.evaluate()
+        if folder.report.exists():
+            write_report(steps.folder)
+    _summarise(str(folder.path), "results.csv")
+
+
+@app.command()
+def report(target: Target, out: RunOf = None) -> None:
+    """Write report.html from an evaluated run, or from a search."""
+    from orchestrator.report import write_report, write_search_report
+    from orchestrator.store.runs import RunFolder
+    from orchestrator.store.searches import SearchFolder
+
+    path = out or target
+    if RunFolder(path).record["kind"] == SearchFolder.KIND:
+        write_search_report(SearchFolder(path))
+        _summarise_search(path)
+    else:
+        write_report(RunFolder(path))
+        _summarise(path, "report.html")
+
+
+@app.command()
+def tune(
+    experiment: Source, out: SearchOut = None, sets: Sets = None, address: Head = None
+) -> None:
+    """Search the constant rate, rank, branchout and scale."""
+    from orchestrator import search
+
+    out = out or default_out(experiment, "-tune")
+    search.tune(load(experiment, sets), out, address=address)
+    _summarise_search(out)
+
+
+@app.command()
+def status(
+    target: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run's or search's folder or URI.")
+    ],
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Read every tensor, to check its checksum.")
+    ] = False,
+) -> None:
+    """Show members, progress and failures, whether or not the run is alive."""
+    from orchestrator.report.status import Status
+
+    found = Status(target, verify)
+    found.show()
+    if found.damage:
+        raise typer.Exit(2)
+
+
+@app.command()
+def layers(
+    experiment: Source,
+    sets: Sets = None,
+    depth: Annotated[int, typer.Option(min=1, help="Levels of nested modules to list.")] = 2,
+) -> None:
+    """List branchout points, with their share of weights and operations."""
+    from members.branching import describe_points
+    from orchestrator.plan import probe
+    from orchestrator.report.terminal import print_points
+    from orchestrator.workflow import prepare
+
+    plan, data = prepare(load(experiment, sets).override({"swag.branchout": None}))
+    points = describe_points(*probe(plan.experiment, data))
+    print_points([point for point in points if point.name.count(".") < depth])
+
+
+@app.command()
+def init(
+    preset: Annotated[str | None, typer.Argument(help="A preset to start from.")] = None,
+    out: Annotated[
+        Path, typer.Option(metavar="FILE", help="Where to write; - is standard output.")
+    ] = Path("experiment.toml"),
+) -> None:
+    """Write a commented experiment file to start from."""
+    from members.errors import InputError
+    from members.files import write_whole
+    from orchestrator.settings import Experiment
+    from orchestrator.settings.template import commented_toml
+
+    text = commented_toml(load(preset) if preset else Experiment(data={"source": "digits"}))
+    if str(out) == "-":
+        print(text, end="")
+    elif out.exists():
+        raise InputError(f"{out} exists already: give another --out, or --out - to print the file")
+    else:
+        write_whole(out, text.encode())
+        print(f"Wrote {out}")
+
+
+def _summarise(out: str, written: str) -> None:
+    from orchestrator.places import locate
+    from orchestrator.report.terminal import print_run
+
+    print_run(out)
+    print(f"Wrote {locate(out) / written}")
+
+
+def _summarise_search(out: str) -> None:
+    from orchestrator.places import locate
+    from orchestrator.report.terminal import print_search
+
+    folder = locate(out)
+    print_search(folder)
+    print(f"Wrote {folder / 'report.html'}")
+    command = ["multiswag", "run", str(folder / "best.toml"), "--out", f"{folder}-best"]
+    print(f"Next: {shlex.join(command)}")

@@ -1,0 +1,58 @@
+"""A lost worker is replaced. An error in a worker would only repeat, so it is shown, once."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import (
+    ObjectLostError,
+    OutOfMemoryError,
+    RayActorError,
+    RayError,
+    RayTaskError,
+)
+
+from members import MultiswagError
+from orchestrator.usercode import one_line
+
+# How often work may lose its worker, with nothing stored in between, before it is given up.
+ATTEMPTS = 3
+
+
+class LostWorker(Exception):
+    """Its process or its node ended."""
+
+
+@contextmanager
+def explained(who: str) -> Iterator[None]:
+    """On a worker: only multiswag's own errors leave, since the driver may lack another's class."""
+    try:
+        yield
+    except (MultiswagError, LostWorker):
+        raise
+    except (Exception, SystemExit) as error:
+        text = one_line(error)
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            text += "; lower train.batch_size or evaluate.batch_size"
+        plain = MultiswagError(f"{who} failed with {text} (run.log has the details)")
+        plain.add_note(traceback.format_exc())
+        raise plain from None
+
+
+def fetch(reference: ray.ObjectRef) -> Any:
+    """`ray.get`, without Ray's wrapping of errors."""
+    try:
+        return ray.get(reference)
+    except RayError as error:
+        cause = error.cause if isinstance(error, RayTaskError) else error
+        if isinstance(cause, MultiswagError | LostWorker):
+            raise cause from None
+        died = isinstance(cause, RayActorError) and not cause.actor_init_failed
+        if died or isinstance(cause, OutOfMemoryError | ObjectLostError):
+            raise LostWorker(str(cause)) from error
+        # Ray's own messages end with their cause.
+        last = str(cause).strip().rpartition("\n")[2]
+        raise MultiswagError(f"a worker failed with {last} (run.log has the details)") from error

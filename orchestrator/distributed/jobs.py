@@ -1,0 +1,248 @@
+"""The sender's side of the Ray Jobs API."""
+
+import asyncio
+import getpass
+import hashlib
+import json
+import logging
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import metadata
+from pathlib import Path
+from typing import Any, TextIO
+from unittest.mock import patch
+
+import aiohttp
+import requests
+from packaging.requirements import Requirement
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobSubmissionClient
+
+from members.errors import InputError, MultiswagError
+from orchestrator.distributed import courier
+from orchestrator.distributed.joining import PACKAGES, REACH_SECONDS, TOKEN_ADVICE
+from orchestrator.places import is_uri
+from orchestrator.plan import code_of
+from orchestrator.settings import Experiment
+from orchestrator.store import parcel
+from orchestrator.version import __version__
+
+POLL_SECONDS = 0.5
+CHATTY = (
+    "dashboard.modules.dashboard_sdk",
+    "dashboard.modules.job.sdk",
+    "_private.runtime_env.packaging",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """`storage` is the run's folder as the cluster sees it, and `out` as the sender does."""
+
+    name: str
+    kind: str
+    storage: str
+    out: str
+    state: str
+    started: float
+    message: str
+    exit_status: int | None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("pending", "running")
+
+
+class Jobs:
+    """Ray reads the token itself and sends it in a header, so nothing here ever holds it."""
+
+    def __init__(self, address: str) -> None:
+        self.address = (address if is_uri(address) else f"http://{address}").rstrip("/")
+        if not self.address.startswith(("http://", "https://")):
+            raise InputError(f"--address takes the dashboard's http://HOST:8265; got {address}")
+        for name in CHATTY:
+            logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+        # Ray's client has no timeout, and prefers the environment's address to the one given.
+        with self._talking(), patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.address):
+            requests.get(f"{self.address}/api/version", timeout=REACH_SECONDS)
+            self._client = JobSubmissionClient(self.address)
+
+    def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
+        """Send the package, the experiment and the user's own network. Data stays where it is."""
+        requirements = self._requirements()
+        experiment = experiment.anchored(Path.cwd())
+        code = code_of(experiment)
+        out = out.rstrip("/") if is_uri(out) else str(Path(out).resolve())
+        if is_uri(out) and storage not in (None, out):
+            raise InputError("--storage: a job with a URI for --out keeps its files there")
+        storage = storage or (out if is_uri(out) else _usual_storage(out))
+        if storage != out:
+            parcel.check_room(Path(out), storage)
+        for job in self.all():
+            if job.storage == storage and not job.ended:
+                raise InputError(f"{job.name} is at work in {storage}: follow it, or stop it first")
+        order = {
+            "kind": kind,
+            "experiment": experiment.model_dump(exclude_unset=True),
+            "code": {code.path: code.sources} if code else {},
+            "storage": storage,
+            "python": metadata("multiswag")["Requires-Python"],
+            "requirements": requirements,
+        }
+        name = f"{_plain(out)}-{secrets.token_hex(3)}"
+        facts = {"multiswag": __version__, "kind": kind, "storage": storage, "out": out}
+        self._send(name, "orchestrator.job", order, facts)
+        return self.find(name)
+
+    def all(self) -> list[Job]:
+        with self._talking():
+            found = [job for job in self._client.list_jobs() if "multiswag" in (job.metadata or {})]
+        return sorted(map(_job, found), key=lambda job: job.started)
+
+    def find(self, name: str) -> Job:
+        jobs = {job.name: job for job in self.all()}
+        if name not in jobs:
+            latest = ", ".join(list(jobs)[-3:]) or "none"
+            raise InputError(f"{self.address} has no job '{name}'; its latest are: {latest}")
+        return jobs[name]
+
+    def logs(self, job: Job) -> str:
+        with self._talking():
+            return str(self._client.get_job_logs(job.name))
+
+    def follow(self, job: Job, screen: TextIO) -> Job:
+        """Show the job's output until it ends."""
+
+        async def show() -> None:
+            async for text in self._client.tail_job_logs(job.name):
+                print(text, end="", file=screen, flush=True)
+
+        with self._talking():
+            asyncio.run(show())
+        return self._ended(job)
+
+    def stop(self, job: Job) -> Job:
+        with self._talking():
+            self._client.stop_job(job.name)
+        return self._ended(job)
+
+    def fetch(self, job: Job, out: str, weights: bool, missing_ok: bool = False) -> None:
+        """A second job packs the folder among Ray's logs, which the dashboard serves."""
+        if is_uri(out):
+            raise InputError(f"{job.name} keeps its files in {job.storage}: give --out a folder")
+        parcel.check_room(Path(out), job.storage)
+        name = f"{job.name}-fetch-{secrets.token_hex(3)}"
+        order = {"storage": job.storage, "weights": weights, "file": f"{name}.zip"}
+        self._send(name, courier.__name__, order, {})
+        try:
+            with self._talking():
+                if node := self._packed_on(name):
+                    parcel.unpack(self._download(node, f"{name}.zip"), Path(out), job.storage)
+                elif not missing_ok:
+                    raise InputError(f"{job.storage} holds no run on the cluster, or none yet")
+        finally:
+            with self._talking():
+                self._client.stop_job(name)
+
+    def _download(self, node: str, file: str) -> Iterator[bytes]:
+        # Ray's own reader of logs needs the head's address, which a sender may not reach.
+        query = {"node_id": node, "filename": file, "lines": -1}
+        with self._client._do_request(
+            "GET", "/api/v0/logs/file", params=query, stream=True, timeout=60
+        ) as response:
+            response.raise_for_status()
+            yield from response.iter_content(2**20)
+
+    def _packed_on(self, name: str) -> str | None:
+        """The node that holds the courier's parcel; None if there was nothing to pack."""
+        while True:
+            ended = self._client.get_job_status(name).is_terminal()
+            said = self._client.get_job_logs(name)
+            if found := re.search(rf"^{courier.PACKED} (\w+)$", said, re.MULTILINE):
+                return found[1]
+            if courier.NOTHING in said:
+                return None
+            if ended:
+                last = said.strip().rpartition("\n")[2]
+                raise MultiswagError(f"the cluster could not pack the results: {last}")
+            time.sleep(POLL_SECONDS)
+
+    def _ended(self, job: Job) -> Job:
+        while True:
+            with self._talking():
+                job = _job(self._client.get_job_info(job.name))
+            if job.ended:
+                return job
+            time.sleep(POLL_SECONDS)
+
+    def _send(self, name: str, module: str, order: dict[str, Any], facts: dict[str, str]) -> None:
+        """Users' text travels in a file, since the entry point goes through a shell."""
+        with tempfile.TemporaryDirectory(prefix="multiswag-") as folder, self._talking():
+            Path(folder, "order.json").write_text(json.dumps(order), encoding="ascii")
+            self._client.submit_job(
+                entrypoint=f"exec python -m {module} order.json",
+                submission_id=name,
+                runtime_env={"working_dir": folder, "py_modules": PACKAGES, "excludes": ["*.pyc"]},
+                metadata=facts,
+            )
+
+    def _requirements(self) -> list[str]:
+        """What the job will check on the cluster. Ray's own version is known already."""
+        listed = map(Requirement, metadata("multiswag").get_all("Requires-Dist") or ())
+        needed = {one.name: one for one in listed if not one.marker}
+        theirs, ray = self._client._server_ray_version, needed["ray"].specifier
+        if theirs and not ray.contains(theirs, prereleases=True):
+            raise InputError(f"{self.address} runs Ray {theirs}, and multiswag needs Ray {ray}")
+        return [str(one) for one in needed.values()]
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except MultiswagError:
+            raise
+        except AuthenticationError as error:
+            # Ray's own text may quote the server's, so none of it is shown.
+            raise InputError(
+                f"{self.address} needs a token that it knows: {TOKEN_ADVICE}"
+            ) from error
+        except (
+            requests.ConnectionError,
+            requests.Timeout,
+            aiohttp.ClientError,
+            ConnectionError,
+        ) as error:
+            raise MultiswagError(
+                f"no Ray dashboard answers at {self.address} ({type(error).__name__}): check the "
+                "address, its port (usually 8265) and any tunnel to it"
+            ) from error
+        except (RuntimeError, requests.RequestException) as error:
+            last = str(error).strip().rpartition("\n")[2]
+            raise MultiswagError(f"the Jobs API at {self.address} failed: {last:.300}") from error
+
+
+def _job(details: Any) -> Job:
+    return Job(
+        details.submission_id,
+        **{key: details.metadata[key] for key in ("kind", "storage", "out")},
+        state=details.status.value.lower(),
+        started=(details.start_time or 0) / 1000,
+        message=details.message or "",
+        exit_status=details.driver_exit_code,
+    )
+
+
+def _usual_storage(out: str) -> str:
+    """The same for the same user and `--out`, so that sending a job again resumes it."""
+    digest = hashlib.sha256(os.fsencode(f"{getpass.getuser()} {out}")).hexdigest()
+    return f"~/multiswag-runs/{_plain(out)}-{digest[:8]}"
+
+
+def _plain(out: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", Path(out).name).strip("-")[:40] or "run"

@@ -1,0 +1,57 @@
+"""What a submitted job runs. It checks the cluster's packages before it imports any of them."""
+
+import json
+import platform
+import socket
+import sys
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+
+
+def mismatches(python: str, requirements: "list[str]") -> "list[str]":
+    found = []
+    if not SpecifierSet(python).contains(platform.python_version(), prereleases=True):
+        found.append(f"Python {python} (it has {platform.python_version()})")
+    for needed in map(Requirement, requirements):
+        try:
+            if not needed.specifier.contains(version(needed.name), prereleases=True):
+                found.append(f"{needed} (it has {version(needed.name)})")
+        except PackageNotFoundError:
+            found.append(f"{needed} (it has none)")
+    return found
+
+
+def main(order_file: str) -> None:
+    order = json.loads(Path(order_file).read_bytes())
+    if lacking := mismatches(order["python"], order["requirements"]):
+        print(f"error: every node of the cluster needs {'; '.join(lacking)}", file=sys.stderr)
+        sys.exit(2)
+
+    from members.errors import InputError
+    from orchestrator import Experiment, run, tune, usercode
+    from orchestrator.cli import plain_errors
+    from orchestrator.places import from_home, is_uri
+    from orchestrator.report.terminal import print_run, print_search
+    from orchestrator.settings.experiment import DATA_SETS
+
+    with plain_errors():
+        experiment = Experiment(**order["experiment"])
+        for key, path in (("source", experiment.data.source), ("root", experiment.data.root)):
+            if path and path not in DATA_SETS and not is_uri(path) and not Path(path).exists():
+                raise InputError(
+                    f"data.{key}: the cluster cannot see {path}. Data is not sent with a job: put "
+                    f"it on the head node ({socket.gethostname()}) or a disk that it mounts, and "
+                    "give its path there; or give data.source a URI"
+                )
+        usercode.shipped.update(order["code"])
+        work, show = (run, print_run) if order["kind"] == "run" else (tune, print_search)
+        folder = from_home(order["storage"])
+        work(experiment, folder)
+        show(folder)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

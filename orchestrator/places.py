@@ -1,0 +1,53 @@
+"""Where files lie: a local path, or a URI in an object store."""
+
+import os
+from pathlib import Path
+
+from upath import UPath
+
+from members.errors import InputError, StorageError
+from members.files import write_whole
+
+Place = Path | UPath
+Address = str | os.PathLike[str] | UPath
+
+
+def is_uri(address: Address) -> bool:
+    return "://" in str(address)
+
+
+def locate(address: Address) -> Place:
+    """A store that cannot be reached, or that refuses the credentials, is an error here."""
+    if isinstance(address, UPath):
+        return address
+    if not is_uri(address):
+        return Path(address)
+    try:
+        # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
+        place = UPath(address, use_listings_cache=False, default_cache_type="none")
+        if place.protocol == "file":
+            return Path(place.path)
+        place.fs.info(place.path)
+    except FileNotFoundError:
+        pass
+    except ImportError as error:
+        raise InputError(f"{address} needs a package that is missing: {error}") from error
+    except Exception as error:  # Each store's client has errors of its own.
+        raise InputError(f"{address} cannot be opened: {error}") from error
+    return place
+
+
+def from_home(address: str) -> Place:
+    """A job's working directory does not last, so its relative paths start at home."""
+    return locate(address) if is_uri(address) else Path.home() / Path(address).expanduser()
+
+
+def write(place: Place, content: bytes) -> None:
+    """Replace the file with `content`, or leave it as it was."""
+    try:
+        if isinstance(place, Path):
+            write_whole(place, content)
+        else:
+            place.fs.pipe_file(place.path, content)
+    except Exception as error:
+        raise StorageError.writing(place, error) from error

@@ -1,0 +1,144 @@
+"""Where a run or a search stands, whether or not its driver lives."""
+
+import time
+from itertools import groupby
+from pathlib import PurePath
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from members import files
+from members.errors import DamagedError
+from orchestrator.methods import METHODS, PRETRAIN
+from orchestrator.places import Address, Place
+from orchestrator.store.folder import Folder
+from orchestrator.store.journal import Activity, read_activity
+from orchestrator.store.parcel import origin_of
+from orchestrator.store.runs import RunFolder
+from orchestrator.store.searches import SearchFolder
+
+
+class Status:
+    """Headers and lengths of files are always checked; with `verify`, their tensors too."""
+
+    def __init__(self, address: Address, verify: bool = False) -> None:
+        self.damage: list[str] = []
+        self._verify = verify
+        folder = Folder(address)
+        self._searching = folder.record["kind"] == SearchFolder.KIND
+        self._folder = (SearchFolder if self._searching else RunFolder)(folder.path)
+        self._experiment = folder.experiment
+        self._held = folder.is_held()
+        self._activity = self._unless_damaged(read_activity, folder)
+        self._work = self._activity.work if self._activity and self._held else {}
+
+    def show(self) -> None:
+        folder, experiment = self._folder, self._experiment
+        names = (PurePath(name).name for name in (experiment.model.name, experiment.data.source))
+        print(f"{folder.path}: a {folder.KIND} of {' on '.join(names)}")
+        print(f"State: {self._state(self._activity)}")
+        for name in ("waiting", "evaluating"):
+            if name in self._work:
+                print(f"{name.capitalize()}: {self._work[name]}")
+        if self._activity and self._activity.lost_workers:
+            print(f"Workers lost and replaced: {self._activity.lost_workers}")
+        self._show_members()
+        if isinstance(folder, SearchFolder):
+            self._show_trials(folder)
+        print(f"Results: {self._unless_damaged(self._results) or 'damaged'}")
+        for failure in folder.failures.values():
+            print(f"Failed: {failure.reason}")
+        for damage in self.damage:
+            print(f"Damaged: {damage}")
+
+    def _state(self, activity: Activity | None) -> str:
+        if not activity:
+            return "running" if self._held else "not running"
+        when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(activity.updated))
+        driver = f"on {activity.host} (process {activity.pid})"
+        if self._held:
+            return f"running {driver}, last heard from at {when}"
+        if activity.ending:
+            return f"{activity.ending} at {when}" + (
+                f": {activity.error}" if activity.error else ""
+            )
+        if self._held is None or origin_of(self._folder.path):
+            return f"was running {driver} at {when}; that is all this copy or reader can tell"
+        return f"dead: its driver {driver} was last heard from at {when}. The same command resumes"
+
+    def _show_members(self) -> None:
+        experiment, failed = self._experiment, self._folder.failures
+        methods = [] if self._searching else experiment.ensemble.methods
+        phases = list(dict.fromkeys([PRETRAIN, *(METHODS[method].tail for method in methods)]))
+        count = experiment.tune.members if self._searching else experiment.ensemble.members
+
+        def cells(member: int) -> list[str]:
+            row = [self._unless_damaged(self._phase, member, one) or "damaged" for one in phases]
+            if methods:
+                scored = [self._unless_damaged(self._scored, member, one) for one in methods]
+                row.append(f"{scored.count(True)}/{len(methods)}")
+            return [*row, "failed" if member in failed else self._work.get(f"member {member}", "")]
+
+        table = Table("Member", *phases, *["evaluated"] * bool(methods), "", box=box.SIMPLE_HEAD)
+        for row, alike in groupby(range(count), cells):
+            first, *rest = alike
+            table.add_row(f"{first}-{rest[-1]}" if rest else str(first), *map(Text, row))
+        Console().print(table)
+
+    def _phase(self, member: int, phase: str) -> str:
+        folder, experiment = self._folder, self._experiment
+        kind = "checkpoint" if phase == PRETRAIN else "posterior"
+        if self._facts(folder.phase_path(member, phase), kind) is not None:
+            return "done"
+        saved = self._facts(folder.checkpoint_path(member, phase), "checkpoint")
+        epochs = experiment.train.epochs if phase == PRETRAIN else experiment.swag.epochs
+        return f"{len(saved['history'])}/{epochs} saved" if saved else "-"
+
+    def _scored(self, member: int, method: str) -> bool:
+        assert isinstance(self._folder, RunFolder)
+        facts = self._facts(self._folder.prediction_path(method, member), "prediction")
+        try:
+            return facts is not None and facts["basis"] == self._folder.basis(method, member)
+        except (FileNotFoundError, DamagedError):  # Its posterior, which has a cell of its own.
+            return False
+
+    def _facts(self, path: Place, kind: str) -> dict[str, Any] | None:
+        try:
+            if self._verify:
+                return files.read(path, kind)[1]
+            return dict(files.read_header(path, kind)["facts"])
+        except FileNotFoundError:
+            return None
+
+    def _show_trials(self, folder: SearchFolder) -> None:
+        table = Table("lr", "Trial", "Settings scored", "", box=box.SIMPLE_HEAD)
+        for trial in self._unless_damaged(folder.trials) or ():
+            note = self._work.get(f"lr {trial.lr:g}", trial.reason)
+            table.add_row(f"{trial.lr:g}", trial.status, str(len(trial.scores)), Text(note))
+        if table.rows:
+            Console().print(table)
+
+    def _results(self) -> str:
+        folder = self._folder
+        if folder.record["evaluated"] is None:
+            return "none yet"
+        if isinstance(folder, SearchFolder):
+            folder.read_table()
+            best = folder.record["outcome"]["best"]
+            return "the best is " + ", ".join(f"{axis} {value}" for axis, value in best.items())
+        assert isinstance(folder, RunFolder)
+        if not folder.results.exists():
+            return "none yet"
+        results, evaluated = folder.read_results()
+        older = "" if evaluated == self._experiment else ", with earlier settings"
+        return f"on {results['members'].max()} of {evaluated.ensemble.members} member(s){older}"
+
+    def _unless_damaged(self, read: Any, *arguments: Any) -> Any:
+        try:
+            return read(*arguments)
+        except DamagedError as error:
+            self.damage.append(str(error))
+            return None

@@ -1,0 +1,285 @@
+"""A folder of trained members. Only the driver writes it, each file whole or not at all."""
+
+import io
+import json
+import platform
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar
+
+import pandas as pd
+import tomli_w
+
+from members import Posterior, files
+from members.errors import DamagedError, InputError
+from members.files import Groups
+from orchestrator import places
+from orchestrator.methods import PRETRAIN
+from orchestrator.places import Address, Place
+from orchestrator.settings import Experiment
+from orchestrator.store.locks import Lock, holding, lock_of
+from orchestrator.usercode import Code, Sources, same_program, split_reference
+from orchestrator.version import __version__
+
+FORMAT = 2
+LIBRARIES = ("torch", "torchvision", "ray", "numpy")
+
+# One epoch's line of a training history.
+Epoch = dict[str, float | None]
+Checkpoint = tuple[Groups, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The phases that a member still needs, and the stored state that the first starts from."""
+
+    phases: list[str]
+    pretrained: Groups | None = None
+    checkpoint: Checkpoint | None = None
+
+
+@dataclass(frozen=True)
+class Report:
+    """News from a member. `epochs` is how far the phase has come; files travel as bytes."""
+
+    phase: str
+    epochs: float
+    device: str
+    history: list[Epoch]
+    checkpoint: bytes | None = None
+    result: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a member is left out, and in which phase of training or evaluation that came."""
+
+    phase: str
+    diverged: bool
+    reason: str
+
+
+class Folder:
+    """What runs and searches both keep. Paths inside are relative, so the folder can be moved."""
+
+    KIND: ClassVar[str]
+    # Settings that leave what is stored as it is. Digests identify the data, not its path.
+    MAY_CHANGE: ClassVar[tuple[str, ...]] = (
+        *("data.source", "data.root", "reuse", "train.checkpoint_seconds", "swag.scale"),
+        *("ensemble.", "resources."),
+    )
+
+    def __init__(self, address: Address) -> None:
+        self.path = places.locate(address).absolute()
+        self.log = self.path / "run.log"
+        self.status = self.path / "status.json"
+        self.report = self.path / "report.html"
+        self._record = self.path / "run.json"
+        self._experiment = self.path / "experiment.toml"
+        self._code = self.path / "code.json"
+        self._lock: Lock | None = None
+
+    def exists(self) -> bool:
+        return self._record.is_file()
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """The format version, the settings, the data's description and the versions used."""
+        if not self.exists():
+            raise InputError(f"{self.path} is not a run folder: it has no {self._record.name}")
+        try:
+            record: dict[str, Any] = json.loads(self._record.read_bytes())
+            newer = record["format"] > FORMAT
+        except (ValueError, KeyError, TypeError) as error:
+            raise DamagedError(
+                f"{self._record} is damaged, or not multiswag's ({error})"
+            ) from error
+        if newer:
+            raise InputError(
+                f"{self.path} has format version {record['format']} and this multiswag reads up to "
+                f"{FORMAT}: upgrade multiswag"
+            )
+        return record
+
+    @property
+    def experiment(self) -> Experiment:
+        return Experiment(**self.record["experiment"])
+
+    @property
+    def failures(self) -> dict[int, Failure]:
+        return {int(m): Failure(**one) for m, one in self.record.get("failures", {}).items()}
+
+    def write_failures(self, failures: dict[int, Failure]) -> None:
+        if failures != self.failures:
+            self._save(self.record | {"failures": {str(m): asdict(f) for m, f in failures.items()}})
+
+    def is_held(self) -> bool | None:
+        return lock_of(self.path).is_held()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            with holding(self.path) as self._lock:
+                yield
+        finally:
+            self._lock = None
+
+    @contextmanager
+    def claimed(
+        self, experiment: Experiment, data: dict[str, Any], code: Code | None = None
+    ) -> Iterator[None]:
+        """Hold the folder for this resolved experiment, unless it holds anything else."""
+        if self.path.is_file() or (not self._record.exists() and any(self.path.glob("[!.]*"))):
+            raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
+        with self._locked():
+            self.__dict__.pop("record", None)
+            record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
+            if self._record.exists():
+                self._check_same(experiment, data)
+                self._check_code(code)
+                record = self.record
+            if isinstance(self.path, Path):
+                for partial in self.path.rglob(".*.partial"):
+                    partial.unlink()
+            settings = experiment.to_table()
+            used = {"python": platform.python_version(), "multiswag": __version__}
+            used |= {name: version(name) for name in LIBRARIES}
+            versions = [*(v for v in record["versions"] if v != used), used]
+            news = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
+            self._save(record | news)
+            self.write(self._experiment, tomli_w.dumps(settings).encode())
+            if code:
+                self.write(self._code, json.dumps(code.sources, indent=2).encode())
+            yield
+
+    def _check_same(self, experiment: Experiment, data: dict[str, Any]) -> None:
+        if (kind := self.record["kind"]) != self.KIND:
+            raise InputError(f"{self.path} holds a {kind}, not a {self.KIND}: give another --out")
+        stored = identity(self.experiment)
+        changes = [
+            f"{key} is {_shown(stored[key])} there and {_shown(value)} here"
+            for key, value in identity(experiment).items()
+            if value != stored[key] and not key.startswith(self.MAY_CHANGE)
+        ]
+        if not changes and any(data[k] != self.record["data"][k] for k in ("digests", "classes")):
+            changes = [f"its images, from {stored['data.source']}, were not the same as these"]
+        if changes:
+            raise InputError(
+                f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "
+                "another --out, and name this folder in `reuse` to keep the training that fits"
+            )
+
+    def _check_code(self, code: Code | None) -> None:
+        trained = code and any(self.path.glob("members/**/*.safetensors"))
+        if code and trained and not self.may_rest_on(code.sources):
+            raise InputError(
+                f"{code.path}, or a file that it imports, has changed since {self.path} was "
+                f"trained: give another --out, or delete {self._code} if the network is the same"
+            )
+
+    def may_rest_on(self, sources: Sources) -> bool:
+        """False if the members were built by other code of the user's."""
+        try:
+            return same_program(json.loads(self._code.read_bytes()), sources)
+        except FileNotFoundError:
+            return True
+        except (ValueError, SyntaxError) as error:
+            raise DamagedError(f"{self._code} is damaged; it can be deleted ({error})") from error
+
+    def write(self, path: Place, content: bytes) -> None:
+        if self._lock:
+            self._lock.check()
+        places.write(path, content)
+
+    def _save(self, record: dict[str, Any]) -> None:
+        self.write(self._record, json.dumps(record, indent=2, allow_nan=False).encode())
+        self.record = record
+
+    def _write_table(self, path: Place, table: pd.DataFrame, **news: Any) -> None:
+        """The record vouches for no table while one is replaced, so the two never disagree."""
+        content = table.to_csv(index=False, float_format="%.8g").encode()
+        self._save(self.record | {"evaluated": None})
+        self.write(path, content)
+        self._save(self.record | {"table_checksum": _text_checksum(content), **news})
+
+    def _read_table(self, path: Place, command: str, **options: Any) -> pd.DataFrame:
+        content = path.read_bytes()
+        if self.record.get("table_checksum") not in (None, _text_checksum(content)):
+            raise DamagedError(f"{path} is damaged or was edited: `{command}` writes it again")
+        return pd.read_csv(io.BytesIO(content), **options)
+
+    def phase_path(self, member: int, phase: str) -> Place:
+        """A checkpoint for pretraining, and a posterior for each tail."""
+        return self._member(member) / f"{phase}.safetensors"
+
+    def checkpoint_path(self, member: int, phase: str) -> Place:
+        return self._member(member) / "checkpoints" / f"{phase}.safetensors"
+
+    def missing_phases(self, member: int, phases: Iterable[str]) -> list[str]:
+        """Pretraining is needed only for itself, or for a tail that is missing."""
+        phases = list(phases)
+        missing = [phase for phase in phases if not self.phase_path(member, phase).exists()]
+        return [] if missing == [PRETRAIN] != phases else missing
+
+    def resume(self, member: int, phases: Iterable[str]) -> Resume:
+        missing = self.missing_phases(member, phases)
+        pretrained = self.phase_path(member, PRETRAIN)
+        checkpoint = self.checkpoint_path(member, missing[0])
+        with replaceable():
+            return Resume(
+                missing,
+                None if PRETRAIN in missing else files.read(pretrained, "checkpoint")[0],
+                files.read(checkpoint, "checkpoint") if checkpoint.exists() else None,
+            )
+
+    def keep(self, member: int, phase: str, report: Report) -> None:
+        """Store the files that a report carries."""
+        if report.checkpoint:
+            self.write(self.checkpoint_path(member, phase), report.checkpoint)
+        if report.result:
+            history = pd.DataFrame(report.history).to_csv(index=False).encode()
+            self.write_phase(member, phase, report.result, history)
+
+    def write_phase(self, member: int, phase: str, content: bytes, history: bytes) -> None:
+        self.write(self._member(member) / f"{phase}.csv", history)
+        self.write(self.phase_path(member, phase), content)
+        self.checkpoint_path(member, phase).unlink(missing_ok=True)
+
+    def read_history(self, member: int, phase: str) -> bytes:
+        return (self._member(member) / f"{phase}.csv").read_bytes()
+
+    def read_posterior(self, member: int, phase: str) -> Posterior:
+        with replaceable():
+            return Posterior.load(self.phase_path(member, phase))
+
+    def _member(self, member: int) -> Place:
+        return self.path / "members" / f"{member:03d}"
+
+
+def identity(experiment: Experiment) -> dict[str, Any]:
+    """The settings by dotted key, but for where the user's own code lies: that may move."""
+    own = split_reference(experiment.model.name)
+    return experiment.flat() | ({"model.name": f"{own[1]}()"} if own else {})
+
+
+@contextmanager
+def replaceable() -> Iterator[None]:
+    """Add the remedy to the news of a member's damaged file."""
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{error}; delete it, and that part is trained again") from error
+
+
+def _text_checksum(content: bytes) -> int:
+    """Git and file transfers may change the line ends."""
+    return zlib.crc32(content.replace(b"\r\n", b"\n"))
+
+
+def _shown(value: object) -> str:
+    return "absent" if value is None else repr(value)

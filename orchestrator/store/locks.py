@@ -1,0 +1,157 @@
+"""One driver a folder: a file lock on a disk, and a lease in an object store, which has none."""
+
+import json
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+
+from filelock import FileLock, Timeout
+from upath import UPath
+
+from members.errors import InputError, StorageError
+from orchestrator import places
+from orchestrator.places import Place
+
+LEASE_SECONDS = 20.0
+
+
+class Lock(Protocol):
+    def acquire(self) -> bool: ...
+
+    def release(self) -> None: ...
+
+    def check(self) -> None:
+        """Raise unless the holder may still write."""
+
+    def is_held(self) -> bool | None:
+        """Whether any driver holds it; None if that cannot be told."""
+
+
+def lock_of(folder: Place) -> Lock:
+    return DiskLock(folder / ".lock") if isinstance(folder, Path) else Lease(folder / ".lock")
+
+
+@contextmanager
+def holding(folder: Place) -> Iterator[Lock]:
+    lock = lock_of(folder)
+    if not lock.acquire():
+        raise InputError(f"another multiswag is at work in {folder}")
+    try:
+        yield lock
+    finally:
+        lock.release()
+
+
+class DiskLock:
+    """The system frees it when its holder dies."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lock = FileLock(path, thread_local=False)
+
+    def acquire(self) -> bool:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(timeout=0.5)  # `is_held` takes it for a moment.
+        except Timeout:
+            return False
+        return True
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def check(self) -> None:
+        pass
+
+    def is_held(self) -> bool | None:
+        try:
+            if self._path.exists():
+                self._lock.acquire(blocking=False)
+                self._lock.release()
+        except Timeout:
+            return True
+        except OSError:
+            return None
+        return False
+
+
+class Lease:
+    """Each holder creates the next numbered file, which only one can, and keeps renewing it.
+
+    A lease that stays unchanged for `LEASE_SECONDS` has lapsed, so no two clocks are compared.
+    """
+
+    def __init__(self, folder: UPath) -> None:
+        self._folder = folder
+        self._number = 0
+        self._safe_until = 0.0
+        self._renewing = threading.Lock()
+        self._released = threading.Event()
+
+    def acquire(self) -> bool:
+        last = self._last()
+        seen = self._renewed(last)
+        lapses = time.monotonic() + LEASE_SECONDS
+        while seen is not None and time.monotonic() < lapses:
+            time.sleep(LEASE_SECONDS / 40)
+            if (now := self._renewed(last)) not in (seen, None):
+                return False
+            seen = now
+        self._number = last + 1
+        try:
+            self._folder.fs.pipe_file(self._file(self._number).path, _stamp(), mode="create")
+        except FileExistsError:
+            return False
+        except Exception as error:
+            raise StorageError.writing(self._folder.parent, error) from error
+        # A holder writes and then looks for a successor, so one of the two sees the other.
+        if self._renewed(last) not in (seen, None):
+            self._file(self._number).unlink()
+            return False
+        threading.Thread(target=self._keep, daemon=True).start()
+        return True
+
+    def release(self) -> None:
+        with self._renewing, suppress(StorageError):
+            self._released.set()
+            places.write(self._file(self._number), b'{"renewed": null}')
+
+    def check(self) -> None:
+        if time.monotonic() > self._safe_until:
+            self._renew()
+
+    def is_held(self) -> bool:
+        renewed = self._renewed(self._last())
+        return renewed is not None and time.time() - renewed < LEASE_SECONDS
+
+    def _keep(self) -> None:
+        while not self._released.wait(LEASE_SECONDS / 5):
+            with suppress(Exception):  # `check` meets it again, where it can be raised.
+                self._renew()
+
+    def _renew(self) -> None:
+        with self._renewing:
+            if self._released.is_set():
+                return
+            start = time.monotonic()
+            places.write(self._file(self._number), _stamp())
+            if self._last() != self._number:
+                self._safe_until = 0
+                raise StorageError(f"another multiswag has taken over {self._folder.parent}")
+            self._safe_until = start + LEASE_SECONDS / 2
+
+    def _last(self) -> int:
+        return max((int(file.stem) for file in self._folder.glob("*.json")), default=0)
+
+    def _renewed(self, number: int) -> float | None:
+        return json.loads(self._file(number).read_bytes())["renewed"] if number else None
+
+    def _file(self, number: int) -> UPath:
+        return self._folder / f"{number}.json"
+
+
+def _stamp() -> bytes:
+    return json.dumps({"renewed": time.time()}).encode()
