@@ -25,11 +25,11 @@ import signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-cpus, gpus, store = map(int, sys.argv[2:])
+cpus, gpus, store = map(int, sys.argv[3:])
 settings = RayParams(
     gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=cpus, num_gpus=gpus,
     object_store_memory=store, include_log_monitor=False, node_manager_port=0,
-    min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0,
+    min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0, temp_dir=sys.argv[2],
 )
 node = Node(settings, head=False)
 print("Ray runtime started")
@@ -84,7 +84,9 @@ class LocalCluster:
 
     def add_node(self, cpus: int, gpus: int = 0) -> subprocess.Popen[bytes]:
         sizes = map(str, (cpus, gpus, STORE_BYTES))
-        return self._start(sys.executable, "-c", NODE, self.address, *sizes, gpus=gpus)
+        # With one in common, a node that unpacks a job's files would delete another's.
+        scratch = f"{self.scratch.name}/{self._started}"
+        return self._start(sys.executable, "-c", NODE, self.address, scratch, *sizes, gpus=gpus)
 
     def kill_node(self, node: subprocess.Popen[bytes]) -> None:
         """As a power cut would."""

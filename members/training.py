@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +22,11 @@ from members.models import (
     parameters_of,
     to_device,
 )
+from members.optimizers import Descent, Optimizer
 from members.parallel import Peers
 from members.schedules import Schedule
 from members.seeds import derive_seed, global_seed
 from members.swag import SWAG
-
-Optimizer = Literal["sgd", "adam", "adamw"]
 
 
 class Epochs(Protocol):
@@ -104,7 +103,10 @@ class Trainer:
         self._device = device_of(model)
         self._network = peers.wrap(model) if peers else model
         self._weights = {n: w for n, w in parameters_of(model).items() if w.requires_grad}
-        self._optimizer = _optimizer(list(self._weights.values()), recipe)
+        self._optimizer = Descent(
+            self._weights, recipe.optimizer, recipe.momentum, recipe.weight_decay
+        )
+        model.zero_grad()
         self._epoch_loss = torch.zeros((), device=self._device)
         # The untrained network's loss, and the lowest of any epoch since: both outlive a fork.
         self._first_and_best = torch.full((2,), math.inf, device=self._device)
@@ -130,11 +132,6 @@ class Trainer:
 
     def state(self) -> Groups:
         """A copy, on the CPU, of all that `restore` or `fork` needs."""
-        optimizer = {
-            f"{key}/{name}": value
-            for name, weight in self._weights.items()
-            for key, value in self._optimizer.state.get(weight, {}).items()
-        }
         loop = {
             "step": torch.tensor(self.step),
             "epoch_loss": self._epoch_loss,
@@ -142,7 +139,7 @@ class Trainer:
         }
         return {
             "model": cpu_copy(parameters_of(self.model) | buffers_of(self.model)),
-            self.recipe.optimizer: cpu_copy(optimizer),
+            self.recipe.optimizer: cpu_copy(self._optimizer.state),
             "loop": cpu_copy(loop),
             "swag": self.swag.state_dict() if self.swag else {},
         }
@@ -151,14 +148,7 @@ class Trainer:
         """Start where another phase ended. An optimiser of the same kind keeps its state."""
         load_weights(self.model, state["model"], "the checkpoint")
         self._first_and_best.copy_(state["loop"]["first_and_best"])
-        saved: dict[int, dict[str, Tensor]] = {}
-        positions = {name: index for index, name in enumerate(self._weights)}
-        for entry, value in state.get(self.recipe.optimizer, {}).items():
-            key, _, name = entry.partition("/")
-            # The weight's own memory layout, or rounding would differ from an unbroken run's.
-            like = value if key == "step" else self._weights[name]
-            saved.setdefault(positions[name], {})[key] = torch.empty_like(like).copy_(value)
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": saved})
+        self._optimizer.load(state.get(self.recipe.optimizer, {}))
 
     def restore(self, state: Groups) -> None:
         """Go on from this phase's own `state()`."""
@@ -176,17 +166,14 @@ class Trainer:
     def _descend(self, batch: Batch, lr: float) -> None:
         batch, weight = self.peers.part(batch) if self.peers else (batch, None)
         inputs, targets = (to_device(part, self._device) for part in batch)
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
         with torch.autocast(self._device.type, torch.bfloat16) if self.autocast else nullcontext():
             loss = self.loss(forward(self._network, inputs), targets)
         if weight is not None:
             loss = loss * weight
-        self._optimizer.zero_grad()
         loss.backward()
         if self.recipe.clip_norm is not None:
             nn.utils.clip_grad_norm_(self._weights.values(), self.recipe.clip_norm)
-        self._optimizer.step()
+        self._optimizer.step(lr)
         # Peers agree on the loss, and so on whether training has diverged.
         loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
         self._epoch_loss += loss
@@ -211,11 +198,3 @@ class Trainer:
                 f"{first:.3g} to {loss:.3g}{'' if finite else ', and weights are not finite'})"
             )
         return loss
-
-
-def _optimizer(weights: list[Tensor], recipe: Recipe) -> torch.optim.Optimizer:
-    decay = recipe.weight_decay
-    if recipe.optimizer == "sgd":
-        return torch.optim.SGD(weights, momentum=recipe.momentum, weight_decay=decay)
-    adam = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}[recipe.optimizer]
-    return adam(weights, betas=(recipe.momentum, 0.999), weight_decay=decay)

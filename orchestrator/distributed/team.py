@@ -5,7 +5,6 @@ import os
 import tempfile
 from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from typing import Any
 
 import ray
@@ -49,6 +48,7 @@ class Team:
         self._news: asyncio.Queue[Report | MultiswagError | None] = asyncio.Queue(1)
         self._nodes: list[str] = []
         self._complete = asyncio.Event()
+        self._ended: asyncio.Future[None] | None = None
         me = ray.get_runtime_context().current_actor
         self._trainer = _fit.options(scheduling_strategy=beside_driver()).remote(
             plan, data, share, me
@@ -85,11 +85,8 @@ class Team:
     async def deliver(self, news: Report | MultiswagError | None) -> None:
         await self._news.put(news)
 
-    @cached_property
-    def _ended(self) -> asyncio.Future[None]:
-        return asyncio.ensure_future(self._trainer)
-
     async def _unless_lost(self, awaited: Awaitable[Any]) -> Any:
+        self._ended = self._ended or asyncio.ensure_future(self._trainer)
         wanted = asyncio.ensure_future(awaited)
         await asyncio.wait([wanted, self._ended], return_when=asyncio.FIRST_COMPLETED)
         if self._ended.done():

@@ -7,8 +7,8 @@ from pydantic import AfterValidator, Field
 from members.images import Augment
 from members.moments import Centre
 from members.networks import check_name
+from members.optimizers import Optimizer
 from members.shifts import SHIFTS
-from members.training import Optimizer
 from orchestrator.methods import METHODS
 from orchestrator.settings.checking import Section, distinct, one_of
 from orchestrator.usercode import split_reference

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from PIL import Image
 
-from members import Posterior
 from orchestrator import Experiment, tune, workflow
 from orchestrator.member import train_member
 from orchestrator.methods import METHODS
@@ -45,6 +44,51 @@ def write_images(root, counts, size=(8, 8), suffix=".png"):
     return root
 
 
+NETWORK = """from torch import nn
+
+from parts.blocks import block
+
+
+class Odd(Exception):
+    pass
+
+
+class Net(nn.Module):
+    def __init__(self, channels, classes):
+        super().__init__()
+        self.body = block(channels, 4)
+        self.fc = nn.Linear(4 * 8 * 8, classes)
+
+    def forward(self, x):
+        if self.training and FAILS:
+            raise Odd("no")
+        return self.fc(self.body(x).view(x.size(0), -1))
+
+
+def build(num_classes, in_channels):
+    return Net(in_channels, num_classes)
+"""
+BLOCKS = """from torch import nn
+
+
+def block(inputs, outputs):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1), nn.ReLU())
+"""
+
+
+def write_network(root, fails_in_training=False):
+    """A user's network in two files, without batch norm, and the `model.name` for it."""
+    (root / "parts").mkdir(parents=True, exist_ok=True)
+    (root / "net.py").write_text(NETWORK.replace("FAILS", str(fails_in_training)))
+    (root / "parts/blocks.py").write_text(BLOCKS)
+    return f"{root / 'net.py'}:build"
+
+
+def with_own_network(root):
+    overrides = {"model.name": write_network(root), "swag.branchout": "fc", "train.lr": 0.02}
+    return TINY.override(overrides)
+
+
 def train_here(steps, member, stop=lambda report: False):
     """What a member's actor and the coordinator do, in this process."""
     folder = steps.folder
@@ -62,10 +106,10 @@ def run_here(experiment, out):
         scorer = Scorer(plan, steps.data, "test", plan.conditions, CPU)
         for member in steps.untrained():
             train_here(steps, member)
-        for member in range(experiment.ensemble.members):
+        for member in steps.roster.standing:
             for name in experiment.ensemble.methods:
                 method = METHODS[name]
-                posterior = method.view(Posterior.load(folder.phase_path(member, method.tail)))
+                posterior = method.view(folder.read_posterior(member, method.tail))
                 shard = Shard((name, member), range(plan.draws(name)), range(len(scorer.batches)))
                 found = scorer.score(shard, posterior, plan.experiment.swag.scale)
                 folder.write_prediction(name, member, merge({shard: found}))
@@ -74,7 +118,7 @@ def run_here(experiment, out):
 
 def contents(folder, pattern="*"):
     files = (path for path in folder.rglob(pattern) if path.is_file())
-    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+    return {str(path).removeprefix(f"{folder}/"): path.read_bytes() for path in files}
 
 
 SEARCH = TINY.override(

@@ -1,7 +1,11 @@
+import logging
+import secrets
 import shutil
+import sys
 
 import pytest
 
+from orchestrator import cli
 from orchestrator.distributed import runtime
 from tests.orchestrator.cases import SEARCH, TINY, run_here, tune_here
 
@@ -47,3 +51,47 @@ def reference_search(tmp_path_factory):
 def searched(reference_search, tmp_path):
     """A copy of the reference search, in another place."""
     return shutil.copytree(reference_search, tmp_path / "searched")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path, no_ray):
+    """The command line, in this process: gives the exit status, the output and the errors."""
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["multiswag", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """An S3 server on loopback, and the environment that leads every client to it alone."""
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
+    server.start()
+    with pytest.MonkeyPatch.context() as patch:
+        for key in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
+            patch.delenv(key, raising=False)
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("AWS_ACCESS_KEY_ID", "test")
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
+        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        yield
+    server.stop()
+
+
+@pytest.fixture
+def bucket(s3):
+    import s3fs
+
+    name = f"bucket-{secrets.token_hex(4)}"
+    s3fs.S3FileSystem().mkdir(name)
+    return f"s3://{name}"

@@ -4,21 +4,7 @@ import sys
 
 import pytest
 
-from orchestrator import Experiment, cli
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path, no_ray):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["multiswag", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return ended.value.code, *capsys.readouterr()
-
-    return call
+from orchestrator import Experiment
 
 
 def test_help_loads_no_heavy_library():
@@ -29,9 +15,8 @@ def test_help_loads_no_heavy_library():
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"torch", "ray", "pandas", "numpy", "matplotlib"}
-    assert all(
-        name in done.stdout for name in ("run", "train", "evaluate", "report", "layers", "init")
-    )
+    commands = ("run", "train", "evaluate", "report", "layers", "init", "submit", "status")
+    assert all(name in done.stdout for name in commands)
 
 
 @pytest.mark.parametrize(
@@ -43,6 +28,13 @@ def test_help_loads_no_heavy_library():
         ["evaluate", "nowhere"],
         ["report", "."],
         ["init", "nothing"],
+        ["status", "nowhere"],
+        ["run", "demo", "--set", "ensemble.min_members=5"],
+        ["run", "demo", "--set", "model.name=missing.py:build"],
+        ["run", "demo", "--out", "nonsense://bucket/run"],
+        ["run", "demo", "--address", "http://127.0.0.1:8265"],
+        ["run", "demo", "--address", "head"],
+        ["submit", "run", "demo", "--address", "ray://127.0.0.1:10001"],
     ],
 )
 def test_a_mistake_is_one_line_and_leaves_no_file(command, tmp_path, arguments):

@@ -1,6 +1,8 @@
 import pytest
 
 from orchestrator.display import Display
+from orchestrator.store.folder import Folder
+from orchestrator.store.journal import Journal
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -9,7 +11,7 @@ def test_a_terminal_gets_bars_and_everything_else_plain_lines(
 ):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
-    display = Display(tmp_path / "log")
+    display = Display(Journal(Folder(tmp_path)))
     with display.bars():
         display.bar("member 0", 1, 4, "[bold]swag")
         display.detail("epoch 1")
@@ -20,5 +22,5 @@ def test_a_terminal_gets_bars_and_everything_else_plain_lines(
         assert "epoch 1" not in screen
     else:
         assert screen == "epoch 1\n[red]done\n"
-    lines = (tmp_path / "log").read_text().splitlines()
+    lines = (tmp_path / "run.log").read_text().splitlines()
     assert [line.split(" ", 2)[2] for line in lines] == ["epoch 1", "[red]done"]

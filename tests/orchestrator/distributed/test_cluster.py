@@ -1,7 +1,8 @@
 """Training and evaluation on a real Ray, against the same work done in one process."""
 
+import errno
 import os
-import signal
+from collections import Counter
 from pathlib import Path
 
 import pandas as pd
@@ -9,156 +10,230 @@ import pytest
 import ray
 import torch
 
-from members import MultiswagError
+from members import MultiswagError, files
 from members.errors import DivergedError, InputError
 from orchestrator import run, workflow
 from orchestrator.data import Dataset
-from orchestrator.distributed import evaluator
-from orchestrator.distributed.coordinator import Coordinator
-from orchestrator.distributed.workplace import Workplace
-from tests.orchestrator.cases import TINY, contents
+from orchestrator.distributed.evaluator import Evaluator
+from orchestrator.store.runs import RunFolder
+from tests.orchestrator.cases import TINY, contents, write_network
+from tests.orchestrator.distributed.scenes import (
+    EVERY_STEP,
+    QUICK,
+    inside,
+    kill,
+    on_each_report,
+    warm,
+)
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
-QUICK = TINY.override({"ensemble.methods": ["multiswag"]})
+ALONE = {"resources.workers": 1}
 
 
-def inside(actor, function):
-    return ray.get(actor.__ray_call__.remote(lambda _: function()))
-
-
-def on_each_report(monkeypatch, act):
-    """Call `act(coordinator, member, report)` after each report is stored."""
-    show = Coordinator._show
-
-    def shown(self, member, report):
-        show(self, member, report)
-        act(self, member, report)
-
-    monkeypatch.setattr(Coordinator, "_show", shown)
+def first(results, members):
+    return results[results["members"] <= members].reset_index(drop=True)
 
 
 def test_5_members_on_2_slots_run_in_waves_and_are_evaluated(reference, tmp_path, monkeypatch):
-    at_once, actors, stored, put = [], set(), [], ray.put
+    at_once, hands, stored, put = [], set(), [], ray.put
 
     def watch(coordinator, member, _):
-        at_once.append(len(coordinator.actors))
-        actors.add(coordinator.actors[member]._actor_id)
+        at_once.append(len(coordinator.hands))
+        hands.add(coordinator.hands[member])
 
     on_each_report(monkeypatch, watch)
     monkeypatch.setattr(ray, "put", lambda value: stored.append(type(value)) or put(value))
-    results = run(TINY.override({"ensemble.members": 5, "resources.workers": 2}), tmp_path)
+    experiment = TINY.override({"ensemble.members": 5, "resources.workers": 2})
+    with workflow.opened(experiment, tmp_path) as steps:
+        warm(steps.workplace.crew, 2)
+        steps.train()
+        steps.evaluate()
 
-    assert (max(at_once), len(actors), stored.count(Dataset)) == (2, 5, 1)
+    results = pd.read_csv(tmp_path / "results.csv")
+    assert (max(at_once), len(hands), stored.count(Dataset)) == (2, 2, 1)
     assert sorted(set(results["members"])) == [1, 2, 3, 4, 5]
-    pd.testing.assert_frame_equal(
-        results[results["members"] <= 2].reset_index(drop=True),
-        pd.read_csv(reference / "results.csv"),
-        check_exact=True,
-    )
+    expected = pd.read_csv(reference / "results.csv")
+    pd.testing.assert_frame_equal(first(results, 2), expected, check_exact=True)
     assert contents(tmp_path / "members/001") == contents(reference / "members/001")
     assert ray.is_initialized()
 
 
-@pytest.mark.parametrize(("share", "members"), [(None, 2), (0.6, 3)])
-def test_members_get_a_gpu_each_and_wait_for_one(tmp_path, monkeypatch, share, members):
+def test_three_members_at_six_tenths_of_two_gpus_run_two_at_once(tmp_path, monkeypatch):
     gpus, at_once = {}, []
 
     def watch(coordinator, member, _):
-        at_once.append(len(coordinator.actors))
+        at_once.append(len(coordinator.hands))
         if member not in gpus:
-            gpus[member] = tuple(inside(coordinator.actors[member], ray.get_gpu_ids))
+            gpus[member] = tuple(inside(coordinator.hands[member], ray.get_gpu_ids))
 
     on_each_report(monkeypatch, watch)
-    overrides = {"resources.gpus_per_member": share, "ensemble.members": members}
+    overrides = {"resources.gpus_per_member": 0.6, "ensemble.members": 3}
     with workflow.opened(QUICK.override(overrides), tmp_path) as steps:
+        warm(steps.workplace.crew, 2)
         steps.train()
+        assert len(steps.workplace.crew.hands) == 2
     assert max(at_once) == 2
-    assert [len(ids) for ids in gpus.values()] == [1] * members
+    assert [len(ids) for ids in gpus.values()] == [1, 1, 1]
     assert gpus[0] != gpus[1]
-
-
-def test_a_4_cpu_member_uses_4_threads_and_the_users_home(tmp_path, monkeypatch):
-    seen = set()
-
-    def look(coordinator, member, _):
-        seen.add(inside(coordinator.actors[member], lambda: (torch.get_num_threads(), Path.home())))
-
-    on_each_report(monkeypatch, look)
-    overrides = {"resources.cpus_per_member": 4, "ensemble.members": 1, "train.epochs": 1}
-    with workflow.opened(QUICK.override(overrides), tmp_path) as steps:
-        steps.train()
-    assert seen == {(4, Path.home())}
-
-
-def test_an_error_in_a_worker_is_one_line_with_its_traceback_in_the_log(tmp_path):
-    with pytest.raises(MultiswagError, match=r"^member 0 failed with RuntimeError: .*details\)$"):
-        run(QUICK.override({"ensemble.members": 1, "train.lr": 1e39}), tmp_path)
-    log = (tmp_path / "run.log").read_text()
-    assert "_descend" in log
-    assert "lost its worker" not in log
-
-
-def test_a_member_killed_in_mid_collection_loses_and_doubles_no_snapshot(
-    reference, tmp_path, monkeypatch
-):
-    starts, killed = [], []
-
-    def kill_once(coordinator, member, report):
-        if killed and not starts and coordinator.actors[member] is not killed[0]:
-            starts.append((report.phase, report.epochs >= 2))
-        if (report.phase, report.epochs) == ("swag", 2) and not killed:
-            killed.append(coordinator.actors[member])
-            os.kill(inside(killed[0], os.getpid), signal.SIGKILL)
-
-    on_each_report(monkeypatch, kill_once)
-    overrides = {"ensemble.members": 1, "train.checkpoint_seconds": 0}
-    with workflow.opened(QUICK.override(overrides), tmp_path) as steps:
-        steps.train()
-    assert starts == [("swag", True)]
-    assert contents(tmp_path / "members/000", "swag.*") == contents(
-        reference / "members/000", "swag.*"
-    )
-
-
-def test_a_member_that_keeps_dying_is_named(tmp_path, monkeypatch):
-    on_each_report(monkeypatch, lambda coordinator, member, _: ray.kill(coordinator.actors[member]))
-    with pytest.raises(MultiswagError, match="member 0 lost its worker 3 times"):
-        run(QUICK.override({"ensemble.members": 1, "train.epochs": 1000}), tmp_path)
-
-
-def test_a_diverged_member_is_reported_in_one_line(tmp_path):
-    with pytest.raises(DivergedError, match=r"^member 0, pretrain phase.*--out$"):
-        run(QUICK.override({"ensemble.members": 1, "train.lr": 1e20}), tmp_path)
 
 
 def test_a_request_that_cannot_be_met_fails_and_does_not_wait(tmp_path):
     with pytest.raises(InputError, match=r"asks for 5 CPU.*nodes have 4 CPU and 2 GPU"):
         run(QUICK.override({"resources.cpus_per_member": 5}), tmp_path)
+    with pytest.raises(InputError, match=r"workers_per_member: a member asks for 5 workers, each"):
+        run(QUICK.override({"resources.workers_per_member": 5}), tmp_path)
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-def test_the_number_of_evaluators_changes_no_result(reference, finished, workers):
-    for path in [*finished.glob("members/*/predictions/*"), finished / "results.csv"]:
-        path.unlink()
-    run(TINY.override({"resources.workers": workers}), finished)
-    assert f"Evaluating 18 draw(s) on {workers} worker(s)" in (finished / "run.log").read_text()
-    assert contents(finished, "*.csv") == contents(reference, "*.csv")
+def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkeypatch, capfd):
+    """Its worker also has 4 threads, the user's home, and no sight of the network's files."""
+    seen, name = set(), write_network(tmp_path / "code", fails_in_training=True)
+
+    def look(coordinator, member, _):
+        hand = coordinator.hands[member]
+        seen.add(inside(hand, lambda: (torch.get_num_threads(), Path.home())))
+
+    on_each_report(monkeypatch, look)
+    overrides = {"model.name": name, "swag.branchout": None, "resources.cpus_per_member": 4}
+    experiment = QUICK.override(overrides | {"ensemble.min_members": 1})
+    with (
+        pytest.raises(MultiswagError, match=r"^member 0 failed with Odd at net\.py:\d+: no \(run"),
+        workflow.opened(experiment, tmp_path / "run") as steps,
+    ):
+        (tmp_path / "code").rename(tmp_path / "gone")
+        steps.train()
+    log = (tmp_path / "run/run.log").read_text()
+    assert (log.count("starts on"), log.count("raise Odd")) == (1, 1)
+    assert "Traceback" not in capfd.readouterr().err
+    assert seen == {(4, Path.home())}
 
 
-def test_a_killed_evaluator_changes_no_result(reference, finished, monkeypatch):
-    workers, start, merge = [], Workplace.start, evaluator.merge
+@pytest.fixture(scope="module")
+def thrice_killed(tmp_path_factory):
+    """A run whose worker is killed in pretraining, in mid-collection and in evaluation."""
+    out, resumed = tmp_path_factory.mktemp("killed"), {}
+    due, killed, keep = [("pretrain", 1.25), ("swag", 2.5)], {}, Evaluator._keep
 
-    def kill_then_merge(parts):
-        while workers:
-            os.kill(inside(workers.pop(), os.getpid), signal.SIGKILL)
-        return merge(parts)
+    def kill_member(coordinator, member, report):
+        hand = coordinator.hands[member]
+        if killed and hand not in killed.values():
+            resumed.setdefault(list(killed)[-1], (report.phase, report.epochs))
+        if due and (report.phase, report.epochs) == due[0]:
+            killed[due.pop(0)] = hand
+            kill(hand)
 
-    monkeypatch.setattr(
-        Workplace, "start", lambda *args: workers.append(start(*args)) or workers[-1]
+    def kill_evaluator(self, shard, prediction):
+        if "evaluator" not in killed:
+            killed["evaluator"] = self.crew.idle[0]
+            kill(killed["evaluator"])
+        keep(self, shard, prediction)
+
+    with pytest.MonkeyPatch.context() as patch:
+        on_each_report(patch, kill_member)
+        patch.setattr(Evaluator, "_keep", kill_evaluator)
+        run(EVERY_STEP.override(ALONE), out)
+    return out, resumed
+
+
+@pytest.mark.parametrize("at", [("pretrain", 1.25), ("swag", 2.5)])
+def test_a_killed_member_resumes_from_its_last_checkpoint(thrice_killed, at):
+    phase, epochs = thrice_killed[1][at]
+    # The step that was under way may have ended before the kill.
+    assert (phase, epochs) in (at, (at[0], at[1] + 0.25))
+
+
+def test_killed_members_and_evaluators_change_no_file(thrice_killed, reference):
+    out = thrice_killed[0]
+    log = (out / "run.log").read_text()
+    assert (log.count("lost its worker"), log.count("lost its evaluator")) == (2, 1)
+    assert contents(out / "members") == contents(reference / "members")
+    assert contents(out, "*.csv") == contents(reference, "*.csv")
+
+
+def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, monkeypatch, capfd):
+    """Member 0 diverges in a tail, 1 is sound, and 2 dies whenever it starts."""
+    starts, folder = Counter(), RunFolder(finished)
+    state, facts = files.read(folder.phase_path(0, "pretrain"), "checkpoint")
+    state["model"]["fc.weight"] = state["model"]["fc.weight"] * torch.nan
+    folder.phase_path(0, "pretrain").write_bytes(files.encode("checkpoint", state, facts))
+    folder.phase_path(0, "swag").unlink()
+
+    def harm(coordinator, member, report):
+        starts[member] += not report.epochs
+        if member == 2:
+            ray.kill(coordinator.hands[member].actor)
+
+    on_each_report(monkeypatch, harm)
+    experiment = TINY.override(ALONE | {"ensemble.members": 3, "ensemble.min_members": 1})
+    results = run(experiment, finished)
+
+    assert starts == {0: 1, 2: 3}
+    assert set(results["members"]) == {1}
+    screen, page = capfd.readouterr().err, (finished / "report.html").read_text()
+    assert "Going on with 2 of 3 members: member 0, swag phase: training diverged" in screen
+    assert "Going on with 1 of 3 members: member 2 lost its worker 3 times" in screen
+    assert all(text in page for text in ("rest on 1 of 3", "member 0, swag", "member 2 lost"))
+    nll = results.query("method == 'multiswa' and shift == 'none' and metric == 'nll'")["value"]
+    labels = torch.from_numpy(workflow.prepare(TINY)[1].splits["test"].labels)
+    own = folder.read_prediction("multiswa", 1).log_mean[: len(labels)]
+    assert nll.item() == pytest.approx(torch.nn.functional.nll_loss(own, labels).item())
+
+
+def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path):
+    with pytest.raises(DivergedError, match=r"^member 0, pretrain phase.*lower ensemble.min_mem"):
+        run(QUICK.override(ALONE | {"train.lr": 1e20}), tmp_path)
+
+
+def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkeypatch):
+    fsync, checkpoint = os.fsync, tmp_path / "members/000/checkpoints/swag.safetensors"
+
+    def full_once_collecting(descriptor):
+        if checkpoint.exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full_once_collecting)
+        with pytest.raises(MultiswagError, match=r"cannot write .*: No space left.*resumes$"):
+            run(EVERY_STEP.override(ALONE), tmp_path)
+    assert not list(tmp_path.rglob("*.partial"))
+    assert files.read(checkpoint, "checkpoint")[0]["loop"]["step"] == 1
+    run(EVERY_STEP.override(ALONE), tmp_path)
+    assert contents(tmp_path / "members") == contents(reference / "members")
+    assert contents(tmp_path, "*.csv") == contents(reference, "*.csv")
+
+
+def test_growing_trains_only_the_new_member_and_scores_only_what_changed(reference, finished):
+    def stamps(pattern):
+        return {path: path.stat().st_mtime_ns for path in finished.glob(pattern)}
+
+    trained = stamps("members/*/*.safetensors")
+    more = {"ensemble.members": 3, "evaluate.samples": 8, "evaluate.severities": [1, 3, 5]}
+    results = run(TINY.override(ALONE | more), finished)
+
+    assert trained.items() < stamps("members/*/*.safetensors").items()
+    assert (finished / "run.log").read_text().count("starts on") == 1
+    assert set(results["severity"]) == {0, 1, 3, 5}
+    same = "method != 'multiswag' and severity != 3"
+    pd.testing.assert_frame_equal(
+        first(results.query(same), 2), first(pd.read_csv(reference / "results.csv").query(same), 2)
     )
-    monkeypatch.setattr(evaluator, "merge", kill_then_merge)
-    for path in finished.glob("members/*/predictions/*"):
-        path.unlink()
-    run(TINY.override({"resources.workers": 1}), finished)
+
+
+def test_three_evaluators_that_share_draws_change_no_result(reference, finished, capfd):
+    damaged = finished / "members/000/predictions/multiswag.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+    run(TINY.override({"resources.workers": 3}), finished)
+    screen = capfd.readouterr().err
+    assert f"{damaged} is damaged" in screen
+    assert "Evaluating 7 draw(s) on 3 worker(s)" in screen
     assert contents(finished / "members") == contents(reference / "members")
+
+
+def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
+    results = run(EVERY_STEP.override(ALONE), f"{bucket}/run")
+    pd.testing.assert_frame_equal(results, pd.read_csv(reference / "results.csv"))
+    folder = RunFolder(f"{bucket}/run")
+    assert contents(folder.path / "members") == contents(reference / "members")
+    assert b"member 1 is trained" in folder.log.read_bytes()
+    assert not folder.is_held()

@@ -1,7 +1,7 @@
 import pytest
 
-from members.errors import InputError
-from orchestrator.distributed.placement import Placement, fit
+from orchestrator.distributed import runtime
+from orchestrator.distributed.placement import Share, autoscaled_kinds, share_of, shortage
 from orchestrator.settings.sections import Resources
 
 LAPTOP = {"CPU": 8, "memory": 16e9}
@@ -11,23 +11,42 @@ SERVER = {"CPU": 16, "GPU": 2, "memory": 64e9}
 @pytest.mark.parametrize(
     ("settings", "memory", "nodes", "expected"),
     [
-        ({}, 1e9, [LAPTOP], Placement(8, 1, 0)),
-        ({"workers": 3}, 1e9, [LAPTOP], Placement(3, 1, 0)),
-        ({"cpus_per_member": 3}, 1e9, [LAPTOP, LAPTOP], Placement(4, 3, 0)),
-        ({}, 5e9, [LAPTOP], Placement(3, 1, 0)),
-        ({}, 1e9, [LAPTOP, SERVER], Placement(2, 1, 1)),
-        ({"gpus_per_member": 0}, 1e9, [SERVER], Placement(16, 1, 0)),
-        ({"gpus_per_member": 0.4}, 1e9, [SERVER], Placement(4, 1, 0.4)),
-        ({"gpus_per_member": 0.2}, 1e9, [SERVER], Placement(10, 1, 0.2)),
+        ({}, 1e9, [LAPTOP], (8, 0)),
+        ({"cpus_per_member": 3}, 1e9, [LAPTOP, LAPTOP], (4, 0)),
+        ({}, 5e9, [LAPTOP], (3, 0)),
+        ({}, 99e9, [LAPTOP], (1, 0)),
+        ({"gpus_per_member": 0}, 20e9, [LAPTOP, SERVER], (3, 0)),
+        ({}, 1e9, [LAPTOP, SERVER], (2, 1)),
+        ({"gpus_per_member": 0}, 1e9, [SERVER], (16, 0)),
+        ({"gpus_per_member": 0.4}, 1e9, [SERVER], (4, 0.4)),
+        ({"gpus_per_member": 0.2}, 1e9, [SERVER], (10, 0.2)),
+        ({"gpus_per_member": 1}, 1e9, [LAPTOP], (0, 1)),
+        ({"cpus_per_member": 9}, 1e9, [LAPTOP, LAPTOP], (0, 0)),
     ],
 )
 def test_slots_are_what_fits_on_each_node(settings, memory, nodes, expected):
-    assert fit(Resources(**settings), memory, nodes) == expected
+    share = share_of(Resources(**settings), memory, nodes)
+    assert (share.slots(nodes), share.gpus) == expected
 
 
-@pytest.mark.parametrize("settings", [{"gpus_per_member": 1}, {"cpus_per_member": 9}])
-def test_a_request_that_no_node_meets_names_what_is_asked_and_what_exists(settings):
-    with pytest.raises(
-        InputError, match=r"asks for (1 CPU and 1|9 CPU and 0) GPU.*8 CPU and 0 GPU"
-    ):
-        fit(Resources(**settings), 1e9, [LAPTOP, LAPTOP])
+def test_a_shortage_names_what_is_asked_and_what_exists():
+    assert shortage(Share(20, 1), 2, [LAPTOP, SERVER, LAPTOP]) == (
+        "a member asks for 2 workers, each with 20 CPU and 1 GPU, and nodes have 16 CPU and 2 GPU; "
+        "8 CPU and 0 GPU (2 of them)"
+    )
+
+
+def test_gpus_that_an_autoscaler_can_add_are_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert autoscaled_kinds() is None
+    runtime.furnish(tmp_path)
+    assert autoscaled_kinds() is None
+    (tmp_path / "ray_bootstrap_config.yaml").write_text(
+        "available_node_types:\n"
+        "  head: {max_workers: 0, resources: {CPU: 0}}\n"
+        "  gpu: {max_workers: 4, resources: {CPU: 4, GPU: 1}}\n"
+    )
+    assert autoscaled_kinds() == [{"CPU": 4, "GPU": 1}]
+    assert share_of(Resources(), 1e9, [LAPTOP], autoscaled_kinds()) == Share(1, 1)
+    monkeypatch.setenv("RAY_USAGE_STATS_KUBERAY_IN_USE", "1")
+    assert autoscaled_kinds() == []

@@ -1,0 +1,128 @@
+"""Kill workers, nodes and drivers at random, and compare every file with an unbroken run's.
+
+    python -m benchmarks.soak --kills 50 --seed 0
+
+The seed decides what is killed and after how long. What that hits depends on the machine's speed.
+"""
+
+import argparse
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from cluster.local import LocalCluster
+
+SETTINGS = (
+    *("model.name=cnn", "train.epochs=20", "swag.epochs=12", "train.checkpoint_seconds=0.5"),
+    *("ensemble.members=4", "evaluate.samples=40"),
+)
+VICTIMS = {"worker": 5, "node": 2, "driver, SIGKILL": 2, "driver, Ctrl-C": 1}
+NODES = 2
+
+
+class Driver:
+    def __init__(self, cluster: LocalCluster, out: Path, settings: list[str]) -> None:
+        self.cluster, self.out, self.settings = cluster, out, settings
+        self.start()
+
+    def start(self) -> None:
+        command = [Path(sys.executable).with_name("multiswag"), "run", "demo", "--out", self.out]
+        command += ["--address", self.cluster.address, *(f"--set={one}" for one in self.settings)]
+        with self.out.with_suffix(".txt").open("ab") as log:
+            self.process = subprocess.Popen(
+                command,
+                env=os.environ | self.cluster.environment,
+                stdout=log,
+                stderr=log,
+                # A shell starts background commands with Ctrl-C ignored.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
+            )
+
+    def stage(self) -> str | None:
+        """What some worker is at, by this driver's own account."""
+        with suppress(FileNotFoundError):
+            activity = json.loads((self.out / "status.json").read_bytes())
+            if activity["pid"] == self.process.pid:
+                work = activity["work"]
+                phases = (text.split()[0] for name, text in work.items() if name[:6] == "member")
+                return "evaluate" if "evaluating" in work else next(phases, None)
+        return None
+
+    def files(self) -> dict[Path, bytes]:
+        if self.process.wait():
+            sys.exit(f"a driver failed:\n{self.out.with_suffix('.txt').read_text()[-2000:]}")
+        paths = [*self.out.glob("members/**/*.*"), self.out / "results.csv"]
+        return {path.relative_to(self.out): path.read_bytes() for path in paths}
+
+
+def strike(victim: str, driver: Driver, chance: random.Random) -> bool:
+    """False if there was nothing to hit."""
+    cluster, pick = driver.cluster, chance.random()
+    if victim == "worker":
+        workers = []
+        for node in cluster.nodes[1:]:
+            for process in psutil.Process(node.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if process.name().startswith(("ray::Worker", "ray::RayTrainWo")):
+                        workers.append(process)
+        with suppress(psutil.NoSuchProcess, IndexError):
+            workers[int(pick * len(workers))].kill()
+            return True
+        return False
+    if victim == "node":
+        cluster.kill_node(cluster.nodes[1 + int(pick * NODES)])
+        cluster.add_node(1)
+    else:
+        driver.process.send_signal(signal.SIGKILL if "KILL" in victim else signal.SIGINT)
+        if not driver.process.wait():
+            return False
+        driver.start()
+    return True
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    options = parser.parse_args()
+    chance, settings = random.Random(options.seed), [*SETTINGS, *options.set]
+    kills: list[tuple[str, str]] = []
+    folder = Path(tempfile.mkdtemp(prefix="soak-"))
+    print(f"Runs and their logs go to {folder}", flush=True)
+    with LocalCluster(folder / "home", jobs_api=False) as cluster:
+        for _ in range(NODES):
+            cluster.add_node(1)
+        unbroken, runs = Driver(cluster, folder / "unbroken", settings).files(), 0
+        while len(kills) < options.kills:
+            runs += 1
+            driver = Driver(cluster, folder / f"broken-{runs}", settings)
+            while driver.process.poll() is None and len(kills) < options.kills:
+                if not driver.stage():
+                    time.sleep(0.2)
+                    continue
+                victim = chance.choices(list(VICTIMS), list(VICTIMS.values()))[0]
+                time.sleep(chance.uniform(0, 8))
+                if (stage := driver.stage()) and strike(victim, driver, chance):
+                    kills.append((victim, stage))
+                    print(f"{len(kills)}: {victim} ({stage})", flush=True)
+            found = driver.files()
+            if wrong := [str(p) for p in unbroken | found if unbroken.get(p) != found.get(p)]:
+                sys.exit(f"run {runs} differs in {', '.join(wrong)}")
+            print(f"Run {runs}: all {len(found)} files are identical", flush=True)
+    for side in zip(*kills, strict=True):
+        print("; ".join(f"{name}: {count}" for name, count in Counter(side).most_common()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""PyTorch's update rules, with their state kept by parameter name.
+
+The classes in `torch.optim` load the compiler, which takes seconds in every worker; their
+functions do not.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from members.files import Tensors
+
+Optimizer = Literal["sgd", "adam", "adamw"]
+
+
+@dataclass
+class Descent:
+    """`state` holds tensors as KEY/NAME, under PyTorch's keys. `momentum` is Adam's first beta."""
+
+    weights: Tensors
+    rule: Optimizer
+    momentum: float
+    weight_decay: float
+    state: Tensors = field(default_factory=dict)
+
+    @torch.no_grad()
+    def step(self, lr: float) -> None:
+        """Follow the gradients, and clear them."""
+        gradients = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+        weights = [self.weights[name] for name in gradients]
+        (self._sgd if self.rule == "sgd" else self._adam)(weights, gradients, lr)
+        for weight in weights:
+            weight.grad = None
+
+    def load(self, state: Tensors) -> None:
+        self.state = {entry: self._empty(entry).copy_(value) for entry, value in state.items()}
+
+    def _sgd(self, weights: list[Tensor], gradients: Tensors, lr: float) -> None:
+        entries = [f"momentum_buffer/{name}" for name in gradients]
+        buffers = [self.state.get(entry) for entry in entries]
+        sgd(
+            weights,
+            list(gradients.values()),
+            buffers,
+            has_sparse_grad=any(gradient.is_sparse for gradient in gradients.values()),
+            weight_decay=self.weight_decay,
+            momentum=self.momentum,
+            lr=lr,
+            dampening=0,
+            nesterov=False,
+            maximize=False,
+        )
+        self.state |= {e: b for e, b in zip(entries, buffers, strict=True) if b is not None}
+
+    def _adam(self, weights: list[Tensor], gradients: Tensors, lr: float) -> None:
+        steps, means, squares = (
+            [self._started(f"{key}/{name}") for name in gradients]
+            for key in ("step", "exp_avg", "exp_avg_sq")
+        )
+        adam(
+            weights,
+            list(gradients.values()),
+            means,
+            squares,
+            [],
+            steps,
+            decoupled_weight_decay=self.rule == "adamw",
+            amsgrad=False,
+            beta1=self.momentum,
+            beta2=0.999,
+            lr=lr,
+            weight_decay=self.weight_decay,
+            eps=1e-8,
+            maximize=False,
+        )
+
+    def _started(self, entry: str) -> Tensor:
+        if entry not in self.state:
+            self.state[entry] = self._empty(entry).zero_()
+        return self.state[entry]
+
+    def _empty(self, entry: str) -> Tensor:
+        """In the weight's own memory layout, or a resumed run would round differently."""
+        key, _, name = entry.partition("/")
+        return torch.empty(()) if key == "step" else torch.empty_like(self.weights[name])
