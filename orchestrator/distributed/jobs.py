@@ -71,7 +71,12 @@ class Jobs:
         # Ray's client has no timeout, and prefers the environment's address to the one given.
         with self._talking(), patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.address):
             requests.get(f"{self.address}/api/version", timeout=REACH_SECONDS)
-            self._client = JobSubmissionClient(self.address)
+            try:
+                self._client = JobSubmissionClient(self.address)
+            except (ValueError, KeyError, TypeError, RuntimeError) as error:
+                raise InputError(
+                    f"what answers at {self.address} is not a Ray dashboard"
+                ) from error
 
     def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
         """Send the package, the experiment and the user's own network. Data stays where it is."""

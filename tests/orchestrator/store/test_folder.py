@@ -1,14 +1,17 @@
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
 
 from members.errors import InputError
 from orchestrator import Experiment, run, workflow
+from orchestrator.reuse import adopt
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, contents, write_images
+from tests.orchestrator.cases import TINY, contents, train_here, write_images
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -117,3 +120,57 @@ def test_a_damaged_prediction_counts_as_absent(finished):
 def test_a_finished_run_does_not_need_its_pretraining(reference, finished):
     (finished / "members/000/pretrain.safetensors").unlink()
     pd.testing.assert_frame_equal(run(TINY, finished), pd.read_csv(reference / "results.csv"))
+
+
+@pytest.mark.parametrize("name", ["checkpoints/swag.safetensors", "pretrain.safetensors"])
+@pytest.mark.parametrize("at", [3, 40, -1])
+def test_a_flipped_bit_in_what_training_resumes_from_is_named(tmp_path, name, at):
+    with workflow.opened(TINY.override({"train.checkpoint_seconds": 0}), tmp_path) as steps:
+        train_here(steps, 0, stop=lambda report: report.phase == "swag" and report.checkpoint)
+        content = bytearray((tmp_path / "members/000" / name).read_bytes())
+        content[at] ^= 0x80
+        (tmp_path / "members/000" / name).write_bytes(content)
+        with pytest.raises(InputError, match=f"{name} .*damaged.*delete it"):
+            steps.folder.resume(0, steps.plan.recipes)
+
+
+def test_results_that_were_cut_short_are_named_and_written_again(reference, finished):
+    lines = (finished / "results.csv").read_bytes().splitlines()
+    (finished / "results.csv").write_bytes(b"\r\n".join([*lines, b""]))
+    assert len(RunFolder(finished).read_results()[0]) == len(lines) - 1
+    (finished / "results.csv").write_bytes(b"\n".join(lines[:-7]))
+    with pytest.raises(InputError, match=r"results\.csv is damaged"):
+        RunFolder(finished).read_results()
+    run(TINY, finished)
+    assert contents(finished, "*.csv") == contents(reference, "*.csv")
+
+
+@pytest.fixture
+def format_1(tmp_path):
+    """A run and a search as multiswag 0.1.0 wrote them, less their reports."""
+    archive = Path(__file__).parents[2] / "fixtures/format-1.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("step", "name", "table"), [("run", "run", "results.csv"), ("tune", "search", "trials.csv")]
+)
+def test_format_1_opens_whole_and_repeats_no_work(format_1, command, step, name, table):
+    folder = format_1 / name
+    tensors, scores = contents(folder, "*.safetensors"), pd.read_csv(folder / table)
+    assert command("status", folder, "--verify")[0] == 0
+    assert command("report", folder)[0] == 0
+    assert command(step, folder / "experiment.toml", "--out", folder)[0] == 0
+    assert contents(folder, "*.safetensors") == tensors
+    pd.testing.assert_frame_equal(pd.read_csv(folder / table), scores)
+    assert RunFolder(folder).record["format"] == FORMAT
+
+
+def test_training_of_format_1_is_reused_and_goes_on(format_1):
+    best = Experiment.load(format_1 / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
+    with workflow.opened(best, format_1 / "new") as steps:
+        assert "reuses pretrain" in next(adopt(steps.plan, steps.folder, {}))
+        train_here(steps, 0)
+    before, after = (pd.read_csv(format_1 / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
+    assert after["loss"].iloc[0] < before["loss"].iloc[-1]

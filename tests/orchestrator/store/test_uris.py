@@ -1,0 +1,158 @@
+"""Folders, locks and data in an object store: moto's S3 server."""
+
+import io
+import shutil
+import threading
+import time
+import zipfile
+
+import pandas as pd
+import pytest
+
+from members import Posterior
+from members.errors import InputError, MultiswagError, StorageError
+from orchestrator import Experiment, run, workflow
+from orchestrator.data import load_dataset
+from orchestrator.places import locate, write
+from orchestrator.store import locks, parcel
+from orchestrator.store.locks import Lease
+from orchestrator.store.runs import RunFolder
+from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here, write_images
+
+pytestmark = pytest.mark.usefixtures("no_ray")
+
+
+@pytest.fixture
+def uploaded(reference, bucket):
+    folder = locate(f"{bucket}/run")
+    for name, content in contents(reference, "[!.]*").items():
+        write(folder / name, content)
+    return f"{bucket}/run"
+
+
+@pytest.fixture
+def lease(bucket, monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)
+    made = []
+    yield lambda: made.append(Lease(locate(f"{bucket}/run/.lock"))) or made[-1]
+    for one in made:
+        one._released.set()
+
+
+def test_every_command_takes_a_uri(uploaded, reference, command):
+    for step in ("status", "evaluate", "report"):
+        code, out, _ = command(step, uploaded)
+        assert code == 0
+    assert out.endswith(f"Wrote {uploaded}/report.html\n")
+    assert command("run", f"{uploaded}/experiment.toml", "--out", uploaded)[0] == 0
+    assert contents(locate(uploaded), "*.html") == contents(reference, "*.html")
+    log = RunFolder(uploaded).log.read_bytes()
+    assert log.startswith((reference / "run.log").read_bytes())
+    assert log.count(b"cnn on 10 classes") == 4
+
+
+def test_a_damaged_object_is_named(uploaded):
+    path = RunFolder(uploaded).phase_path(1, "swag")
+    write(path, path.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"^{uploaded}/members/001/swag.safetensors .*damaged"):
+        run(TINY, uploaded)
+
+
+def test_a_posterior_of_rank_0_is_read_from_a_uri(reference, bucket):
+    posterior = RunFolder(reference).read_posterior(0, "swag")
+    content = posterior.sliced(0, posterior.variance).to_bytes()
+    write(locate(f"{bucket}/p"), content)
+    assert Posterior.load(locate(f"{bucket}/p")).variance.keys() == posterior.variance.keys()
+
+
+def test_a_search_in_s3_gives_a_winner_that_reuses_it(bucket, tmp_path, capsys):
+    experiment = SEARCH.override({"tune": {"lr": [0.05], "rank": [2], "branchout": ["fc"]}})
+    found = tune_here(experiment, f"{bucket}/search")
+    pd.testing.assert_frame_equal(found, tune_here(experiment, tmp_path / "disk"))
+    best = Experiment.load(f"{bucket}/search/best.toml")
+    assert best.reuse == [f"{bucket}/search"]
+    with workflow.opened(
+        best.override({"ensemble": {"members": 1, "methods": ["multiswag"]}}), tmp_path / "run"
+    ) as steps:
+        steps.train()
+    assert f"reuses pretrain, swag from {bucket}/search" in capsys.readouterr().err
+
+
+def test_other_objects_are_left_alone_and_a_missing_bucket_is_named(bucket):
+    write(locate(f"{bucket}/mine/notes.txt"), b"mine")
+    with pytest.raises(InputError, match="not a run folder"):
+        run(TINY, f"{bucket}/mine")
+    with pytest.raises(StorageError, match=r"s3://absent/run: .*bucket does not exist"):
+        run(TINY, "s3://absent/run")
+
+
+def test_a_file_uri_is_a_local_folder(reference, tmp_path):
+    run_here(TINY.override({"ensemble.members": 1}), f"file://{tmp_path}/run")
+    assert contents(tmp_path / "run/members/000") == contents(reference / "members/000")
+
+
+@pytest.mark.parametrize("name", ["images", "images.zip"])
+def test_data_comes_from_a_uri(bucket, tmp_path, name):
+    images = write_images(tmp_path / "data/images", {"a": 6, "b": 6})
+    shutil.make_archive(images, "zip", images)
+    for path, content in contents(tmp_path / "data").items():
+        write(locate(bucket) / path, content)
+    there, here = (
+        load_dataset(Experiment(data={"source": source}).anchored(tmp_path).data, 0).describe()
+        for source in (f"{bucket}/{name}", images)
+    )
+    assert there == here
+
+
+def test_two_drivers_cannot_hold_one_uri(bucket, lease):
+    with workflow.opened(TINY, f"{bucket}/run"):
+        assert RunFolder(f"{bucket}/run").is_held()
+        with pytest.raises(InputError, match="another multiswag"):
+            run(TINY, f"{bucket}/run")
+    assert not RunFolder(f"{bucket}/run").is_held()
+
+
+def test_of_many_that_ask_at_once_one_gets_the_lease(lease, monkeypatch):
+    """All see the same last holder, so only the store's exclusive create tells them apart."""
+    rivals, won = [lease() for _ in range(4)], []
+    for rival in rivals:
+        monkeypatch.setattr(rival, "_last", lambda: 0)
+        won.append(rival.acquire())
+    assert won == [True, False, False, False]
+
+
+def test_a_silent_holders_lease_lapses_and_it_can_write_no_more(lease):
+    first, second = lease(), lease()
+    assert first.acquire()
+    first.check()
+    with first._renewing:  # As if its machine were suspended.
+        start = time.monotonic()
+        assert second.acquire()
+        assert time.monotonic() - start >= locks.LEASE_SECONDS
+    with pytest.raises(StorageError, match="taken over"):
+        first.check()
+    first.release()
+    second.check()
+    assert second.is_held()
+
+
+def test_a_holder_that_ends_hands_over_to_one_that_waits(lease):
+    first = lease()
+    first._keep = lambda: None
+    assert first.acquire()
+    threading.Timer(0.2, first.release).start()
+    assert lease().acquire()
+
+
+def test_a_parcel_from_s3_unpacks_whole_or_not_at_all(uploaded, reference, tmp_path):
+    parcel.pack(locate(uploaded), tmp_path / "parcel.zip", weights=True)
+    content, out = (tmp_path / "parcel.zip").read_bytes(), tmp_path / "out"
+    entry = zipfile.ZipFile(io.BytesIO(content)).getinfo("results.csv").header_offset + 200
+    for broken in (content[:-100], content[:entry] + b"\xff" + content[entry + 1 :]):
+        with pytest.raises(MultiswagError, match="damaged on their way"):
+            parcel.unpack([broken], out, uploaded)
+        assert not contents(out, "[!.]*")
+    parcel.unpack([content[:99], content[99:]], out, uploaded)
+    assert contents(out, "[!.]*") == contents(reference, "[!.]*")
+    with pytest.raises(InputError, match="not a copy of elsewhere"):
+        parcel.unpack([content], out, "elsewhere")

@@ -1,0 +1,113 @@
+import pickle
+import re
+import shutil
+
+import pytest
+import torch
+
+from members.errors import InputError
+from orchestrator import Experiment, run, workflow
+from orchestrator.plan import new_network
+from orchestrator.reuse import adopt
+from orchestrator.usercode import Code
+from tests.orchestrator.cases import TINY, run_here, with_own_network
+
+pytestmark = pytest.mark.usefixtures("no_ray")
+
+LINEAR = "from torch import nn\n\ndef build({}):\n    return nn.Sequential(nn.Flatten(), {})\n"
+
+
+def prepared(tmp_path, content):
+    (tmp_path / "net.py").write_bytes(content if isinstance(content, bytes) else content.encode())
+    overrides = {"model.name": f"{tmp_path}/net.py:build", "swag.branchout": None}
+    return workflow.prepare(TINY.override(overrides))
+
+
+def test_only_the_files_that_are_imported_are_gathered(tmp_path):
+    files = {
+        "net.py": "import torch, a.b\nfrom members import SWAG\ndef build():\n    from c import d",
+        "a/__init__.py": "from . import e",
+        "a/b.py": "from .f import thing\nimport net",
+        "a/e.py": "",
+        "a/f.py": "",
+        "c/d.py": "",
+    }
+    for name, text in (files | {"secrets.py": "", "a/g.py": "", "members.py": ""}).items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert Code.named(f"{tmp_path}/net.py:build").sources == files
+
+
+def test_a_plan_builds_its_network_where_the_files_are_gone_or_changed(tmp_path):
+    plan, data = workflow.prepare(with_own_network(tmp_path / "code"))
+    expected = new_network(plan.experiment, data, 1, code=plan.code).state_dict()
+    (tmp_path / "code/parts/blocks.py").write_text("block = None")
+    with pytest.raises(InputError, match=r"TypeError at net\.py:\d+: 'NoneType'"):
+        workflow.prepare(plan.experiment)
+    shutil.rmtree(tmp_path / "code")
+    sent = pickle.loads(pickle.dumps(plan))
+    found = new_network(sent.experiment, data, 1, code=sent.code).state_dict()
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_seed_set_on_import_leaves_members_different(tmp_path):
+    source = "import torch\ntorch.manual_seed(0)\n" + LINEAR.format("", "nn.Linear(64, 10)")
+    plan, data = prepared(tmp_path, source)
+    first, second = (new_network(plan.experiment, data, m, code=plan.code) for m in (0, 1))
+    assert not torch.equal(first[1].weight, second[1].weight)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
+def test_a_file_saved_on_windows_gives_the_same_network(tmp_path, encoding):
+    mark = "# coding: latin-1\n" * (encoding == "latin-1")
+    source = f"{mark}# café\n" + LINEAR.format("input_shape", "nn.Linear(input_shape[1] ** 2, 10)")
+    plan, data = prepared(tmp_path, source.replace("\n", "\r\n").encode(encoding))
+    assert plan.code.sources == {"net.py": source}
+    assert new_network(plan.experiment, data, code=plan.code)[1].in_features == 64
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def build(:", "net.py is not valid Python"),
+        ("x = 'é'".encode("utf-16"), "net.py is not valid Python"),
+        ("def make(): pass", "has no function 'build'; it has make"),
+        ("import absent_package", "ModuleNotFoundError at net.py:1: No module named"),
+        ("raise SystemExit('usage')", "SystemExit at net.py:1: usage"),
+        ("def build(): return 3", "must return an nn.Module with parameters; got 3"),
+        (LINEAR.format("n", "nn.Linear(64, n)"), "argument 'n', and can be given only num_classes"),
+        (LINEAR.format("", "nn.Linear(64, 3)"), "outputs shaped [2, 3] for 2 images of 10 classes"),
+        (LINEAR.format("", "nn.Linear(9, 10)"), "tried on two images of 1×8×8"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named_before_any_training(tmp_path, source, message):
+    with pytest.raises(InputError, match=f"^model.name: .*{re.escape(message)}"):
+        prepared(tmp_path, source)
+
+
+def test_the_file_is_found_beside_the_experiment_and_needs_its_function_named(tmp_path):
+    (tmp_path / "e.toml").write_text('model.name = "net.py:build"')
+    assert Experiment.load(tmp_path / "e.toml").model.name == f"{tmp_path}/net.py:build"
+    with pytest.raises(InputError, match=r"named as file\.py:function"):
+        Experiment(model={"name": "net.py"})
+
+
+def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp_path):
+    one, out = {"ensemble.members": 1}, tmp_path / "run"
+    with workflow.opened(with_own_network(tmp_path / "draft"), out):
+        (tmp_path / "draft/parts/blocks.py").write_text("block = None")
+    run_here(with_own_network(tmp_path / "first").override(one), out)
+
+    moved, blocks = (
+        with_own_network(tmp_path / "moved").override(one),
+        tmp_path / "moved/parts/blocks.py",
+    )
+    blocks.write_text("# A comment.\n" + blocks.read_text())
+    run(moved, out)
+    blocks.write_text(blocks.read_text().replace("ReLU", "Tanh"))
+    with pytest.raises(InputError, match=r"has changed since .* delete .*code\.json"):
+        run(moved, out)
+    with workflow.opened(moved.override({"reuse": [out]}), tmp_path / "new") as steps:
+        assert list(adopt(steps.plan, steps.folder, {}))[-1].endswith(
+            "it differs in the network's code"
+        )
