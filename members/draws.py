@@ -1,11 +1,12 @@
 """Bayesian model averaging for one member: the trunk runs once, the branch once a draw."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from members.batchnorm import refreshing
 from members.errors import DivergedError, InputError
@@ -25,7 +26,7 @@ from members.models import (
     unwrap,
 )
 from members.posterior import Posterior
-from members.prediction import Average, Prediction, concatenate, from_logits
+from members.prediction import Prediction, average_by_halves, concatenate, from_logits
 from members.seeds import derive_seed, global_seed
 from members.splitting import split
 
@@ -64,10 +65,8 @@ def average_draws(
         features = (member.split.trunk(cloned(batch)) for batch in chain([first], inputs))
         parts = []
         for chunk in _chunks(features, cache_bytes):
-            average = Average()
-            for seed, norms in zip(seeds, statistics, strict=True):
-                average.add(from_logits(member.logits(seed, norms, chunk)))
-            parts.append(average.result())
+            one_draw = partial(member.one_draw, seeds, statistics, chunk)
+            parts.append(average_by_halves(range(len(seeds)), one_draw))
             chunk.clear()
     prediction = concatenate(parts)
     if prediction.log_mean.isnan().any():
@@ -137,10 +136,15 @@ class _Member:
             statistics.append(cloned(self.statistics))
         return statistics
 
-    def logits(self, seed: int, statistics: Tensors, chunk: list[Any]) -> Tensor:
-        self._draw(seed)
-        assign(self.statistics, statistics)
-        return torch.cat([self.split.branch(cloned(features)) for features in chunk])
+    def one_draw(
+        self, seeds: Sequence[int], statistics: list[Tensors], chunk: list[Any], draws: range
+    ) -> Prediction | None:
+        """None if `draws` holds several."""
+        if len(draws) > 1:
+            return None
+        self._draw(seeds[draws[0]])
+        assign(self.statistics, statistics[draws[0]])
+        return from_logits(torch.cat([self.split.branch(cloned(features)) for features in chunk]))
 
     def _draw(self, seed: int) -> None:
         assign(self.weights, self.posterior.sample_branch(seed, self.scale))

@@ -58,8 +58,10 @@ def encode(kind: str, groups: Mapping[str, Mapping[str, Tensor]], facts: dict[st
         "checksum": _checksum(tensors),
         "names": {group: list(named) for group, named in groups.items()},
         "facts": facts,
+        "layout": _layout(tensors),
     }
-    text = json.dumps(header, allow_nan=False, default=lambda scalar: scalar.item())
+    header = json.loads(json.dumps(header, allow_nan=False, default=lambda scalar: scalar.item()))
+    text = json.dumps(header | {"seal": _seal(header)})
     return safetensors.torch.save(tensors, metadata={"multiswag": text})
 
 
@@ -77,6 +79,9 @@ def read_header(path: Readable, kind: str) -> dict[str, Any]:
         if "multiswag" not in metadata:
             raise InputError(f"{path} holds plain tensors, not a multiswag {kind}")
         header: dict[str, Any] = json.loads(metadata["multiswag"])
+        # Early files have no seal and no layout.
+        if (seal := header.pop("seal", None)) is not None and seal != _seal(header):
+            raise DamagedError(f"{path} is damaged: its header does not match its checksum")
         if header["kind"] != kind:
             raise InputError(f"{path} holds a {header['kind']}, not a {kind}")
         if header["version"] > VERSION:
@@ -95,7 +100,8 @@ def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
             tensors = safetensors.torch.load_file(path)
         else:
             tensors = safetensors.torch.load(path.read_bytes())
-        if _checksum(tensors) != header["checksum"]:
+        layout = _layout(tensors)
+        if _checksum(tensors) != header["checksum"] or layout != header.get("layout", layout):
             raise DamagedError(f"{path} is damaged: its tensors do not match their checksum")
         groups = {
             group: {name: tensors[f"{group}/{name}"] for name in names}
@@ -121,6 +127,14 @@ def _understood(path: Readable, kind: str) -> Iterator[None]:
             f"{path} is not a multiswag {kind}: it is damaged, or in another format such as a "
             f"torch.save checkpoint ({error})"
         ) from error
+
+
+def _seal(header: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(header).encode())
+
+
+def _layout(tensors: Tensors) -> int:
+    return _seal({key: [str(tensors[key].dtype), *tensors[key].shape] for key in sorted(tensors)})
 
 
 def _checksum(tensors: Tensors) -> int:

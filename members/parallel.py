@@ -17,13 +17,13 @@ class Peers:
         self.leads = self.rank == 0
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Gradients are averaged. Buffers stay each peer's own, and the leader's are kept.
+        """Gradients are averaged. Every peer gets the leader's buffers.
 
         Looking for unused parameters also fixes the order of the sums, which would otherwise
         change after a process's first step, and so differ in a resumed run.
         """
         return nn.parallel.DistributedDataParallel(
-            model, process_group=self.group, broadcast_buffers=False, find_unused_parameters=True
+            model, process_group=self.group, find_unused_parameters=True
         )
 
     def part(self, batch: Batch) -> tuple[Batch, float]:

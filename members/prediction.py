@@ -1,10 +1,11 @@
 """Predictive distributions over classes, and their average."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,7 +75,12 @@ class Average:
 
     def add(self, prediction: Prediction, weight: float = 1.0) -> None:
         prediction = prediction.to(torch.float64)
-        self._log_sum = torch.logaddexp(self._log_sum, prediction.log_mean + math.log(weight))
+        # PyTorch's own rounds an element differently according to where in the tensor it lies.
+        with np.errstate(invalid="ignore"):
+            log_sum = np.logaddexp(
+                self._log_sum.numpy(), prediction.log_mean.numpy() + math.log(weight)
+            )
+        self._log_sum = torch.from_numpy(log_sum)
         self._entropy_sum = self._entropy_sum + weight * prediction.aleatoric
         self._weight += weight
         self._draws += prediction.draws
@@ -83,6 +89,23 @@ class Average:
         return Prediction(
             self._log_sum - math.log(self._weight), self._entropy_sum / self._weight, self._draws
         )
+
+
+def halves(draws: range) -> tuple[range, range]:
+    return draws[: len(draws) // 2], draws[len(draws) // 2 :]
+
+
+def average_by_halves(draws: range, known: Callable[[range], Prediction | None]) -> Prediction:
+    """The mean over `draws`, from the means of those halves of halves that `known` gives.
+
+    The order of the sums is fixed, so work that is cut at halves gives the same bits as the whole.
+    """
+    if (prediction := known(draws)) is not None:
+        return prediction
+    average = Average()
+    for half in halves(draws):
+        average.add(average_by_halves(half, known), weight=len(half))
+    return average.result()
 
 
 def _entropy(log_probs: Tensor) -> Tensor:

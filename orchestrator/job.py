@@ -36,9 +36,10 @@ def main(order_file: str) -> None:
     from orchestrator.places import from_home, is_uri
     from orchestrator.report.terminal import print_run, print_search
     from orchestrator.settings.experiment import DATA_SETS
+    from orchestrator.store.folder import Folder
 
     with plain_errors():
-        experiment = Experiment(**order["experiment"])
+        experiment = Experiment(**order["experiment"]).anchored(Path.home())
         for key, path in (("source", experiment.data.source), ("root", experiment.data.root)):
             if path and path not in DATA_SETS and not is_uri(path) and not Path(path).exists():
                 raise InputError(
@@ -46,9 +47,16 @@ def main(order_file: str) -> None:
                     f"it on the head node ({socket.gethostname()}) or a disk that it mounts, and "
                     "give its path there; or give data.source a URI"
                 )
-        usercode.shipped.update(order["code"])
+        if own := usercode.split_reference(experiment.model.name):
+            usercode.shipped[own[0]] = order["code"]
         work, show = (run, print_run) if order["kind"] == "run" else (tune, print_search)
         folder = from_home(order["storage"])
+        stored = Folder(folder)
+        if order["copy_of"] not in (None, stored.exists() and stored.record.get("id", "")):
+            raise InputError(
+                f"--out holds a copy of a run that this cluster does not have in {folder}: give "
+                "another --out, or the --storage that holds that run"
+            )
         work(experiment, folder)
         show(folder)
 

@@ -42,6 +42,28 @@ def from_home(address: str) -> Place:
     return locate(address) if is_uri(address) else Path.home() / Path(address).expanduser()
 
 
+def is_in_use(folder: Place) -> bool:
+    """Whether it is a file, or holds anything that is not hidden."""
+    if folder.is_file():
+        return True
+    return folder.exists() and any(not one.name.startswith(".") for one in folder.iterdir())
+
+
+def files_in(folder: Place) -> list[str]:
+    """The files at any depth that are not hidden. `glob` would take a URI's [ ] for a pattern."""
+    if isinstance(folder, Path):
+        found = [one.relative_to(folder).as_posix() for one in folder.rglob("*") if one.is_file()]
+    else:
+        start = folder.path.rstrip("/") + "/"
+        found = [one.removeprefix(start) for one in folder.fs.find(start) if one[-1] != "/"]
+    return sorted(name for name in found if "/." not in f"/{name}")
+
+
+def is_store_error(error: BaseException) -> bool:
+    """S3's client raises errors of its own, beside `OSError`."""
+    return type(error).__module__.startswith(("botocore", "aiobotocore"))
+
+
 def write(place: Place, content: bytes) -> None:
     """Replace the file with `content`, or leave it as it was."""
     try:

@@ -17,14 +17,13 @@ from members.images import batch_slices
 from members.models import evaluating, forward, parameters_of
 from members.networks import build_network
 from members.posterior import default_scale
-from members.seeds import global_seed
 from members.splitting import SlowSplitWarning, split
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
 from orchestrator.data import Dataset, load_dataset
 from orchestrator.methods import ANNEAL, METHODS, PRETRAIN, SWAG
 from orchestrator.settings import Experiment
-from orchestrator.usercode import Code, one_line, split_reference
+from orchestrator.usercode import Code, one_line, seeded, split_reference
 
 USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
 # A summary is held as moments, as a checkpoint's tensors and as that checkpoint's bytes.
@@ -118,6 +117,13 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         sampled = branch_of(model, example, swag.branchout)
     size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
     notes = split_warnings(model, example, sampled)
+    if code and experiment.ensemble.members > 1:
+        second = parameters_of(new_network(experiment, data, 1, code=code)).values()
+        if all(map(torch.equal, parameters_of(model).values(), second)):
+            notes.append(
+                f"All members start from the same weights; unless {code.function} loads them, it "
+                "sets a seed, which it should leave to multiswag"
+            )
     return Plan(experiment, recipes, batch_size, rank, sampled, size, notes, code)
 
 
@@ -157,10 +163,12 @@ def new_network(
     """A member's network before training. It is initialised on the CPU, so alike on any device."""
     name, shape, classes = experiment.model.name, data.shape, len(data.classes)
     if code:
-        build = partial(code.load(), num_classes=classes, in_channels=shape[0], input_shape=shape)
+        with seeded(experiment.seed, "import", member):
+            function = code.load()
+        build = partial(function, num_classes=classes, in_channels=shape[0], input_shape=shape)
     else:
         build = partial(build_network, name, shape, classes, bool(experiment.model.small_stem))
-    with global_seed(experiment.seed, "weights", member):
+    with seeded(experiment.seed, "weights", member):
         model = build()
     if not isinstance(model, nn.Module) or not parameters_of(model):
         raise InputError(f"{name} must return an nn.Module with parameters; got {model!r:.60}")

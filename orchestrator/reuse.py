@@ -23,8 +23,8 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
 
     `rates` gives the constant rate of each SWAG tail that `folder` wants, by its name there.
     """
-    sources = [Folder(path) for path in plan.experiment.reuse]
-    sources = [source for source in sources if _readable(source) and source.path != folder.path]
+    sources = [source for path in plan.experiment.reuse if (source := _readable(path))]
+    sources = [source for source in sources if source.path != folder.path]
     members = range(plan.experiment.ensemble.members)
     names = [*(phase for phase in plan.recipes if phase != SWAG), *rates]
     if (
@@ -46,11 +46,12 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
             yield f"Nothing to reuse in {source.path}: it differs in {difference}"
 
 
-def _readable(source: Folder) -> bool:
+def _readable(path: str) -> Folder | None:
     try:
-        return "kind" in source.record
+        source = Folder(path)
+        return source if source.record else None
     except InputError:
-        return False
+        return None
 
 
 def _take(

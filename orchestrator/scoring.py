@@ -13,7 +13,7 @@ from members.draws import average_draws, draw_seeds
 from members.errors import DivergedError
 from members.images import Images, batch_slices
 from members.models import Batch
-from members.prediction import Average, concatenate
+from members.prediction import average_by_halves, concatenate, halves
 from members.seeds import derive_seed, seeded_generator
 from orchestrator.data import Dataset
 from orchestrator.plan import Condition, Plan, new_network
@@ -44,7 +44,7 @@ def plan_shards(draws: Mapping[Job, int], batches: int, workers: int) -> list[Sh
     return [
         Shard(job, some_draws, some_batches)
         for job in sorted(draws, key=lambda job: -draws[job])
-        for some_draws in _cut(draws[job], draw_parts)
+        for some_draws in _halved(range(draws[job]), draw_parts)
         for some_batches in _cut(batches, row_parts)
     ]
 
@@ -52,11 +52,11 @@ def plan_shards(draws: Mapping[Job, int], batches: int, workers: int) -> list[Sh
 def merge(parts: Mapping[Shard, Prediction]) -> Prediction:
     """One job's prediction from all its shards. Sums are in float64 and the result in float32."""
     shards = sorted(parts, key=lambda shard: (shard.draws.start, shard.batches.start))
-    average = Average()
-    for draws in dict.fromkeys(shard.draws for shard in shards):
-        rows = [parts[shard] for shard in shards if shard.draws == draws]
-        average.add(concatenate(rows), weight=len(draws))
-    return average.result().to(torch.float32)
+    means = {
+        draws: concatenate([parts[shard] for shard in shards if shard.draws == draws])
+        for draws in {shard.draws for shard in shards}
+    }
+    return average_by_halves(range(shards[-1].draws.stop), means.get).to(torch.float32)
 
 
 def batches_under(
@@ -123,6 +123,12 @@ class _Refresh:
 
     def __iter__(self) -> Iterator[Batch]:
         return self.images.epoch(self.seed)
+
+
+def _halved(draws: range, parts: int) -> list[range]:
+    if parts == 1 or len(draws) == 1:
+        return [draws]
+    return [part for half in halves(draws) for part in _halved(half, math.ceil(parts / 2))]
 
 
 def _cut(count: int, parts: int) -> list[range]:

@@ -54,6 +54,7 @@ class Session:
             if not runtime.connected():
                 with blame("swag.rank"):
                     check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
+            notes = [*data.notes, *plan.notes, *self._changes(experiment)]
             stack.enter_context(self.folder.claimed(experiment, data.describe(), plan.code))
             self.__dict__.pop("roster", None)
             stack.enter_context(self._journalled())
@@ -62,9 +63,20 @@ class Session:
             names = textwrap.shorten(", ".join(data.classes), 40, placeholder=" ...")
             network = PurePath(experiment.model.name).name
             self.display.note(f"{network} on {len(data.classes)} classes ({names}): {sizes}")
-            for note in [*data.notes, *plan.notes]:
+            for note in notes:
                 self.display.note(note)
             yield self
+
+    def _changes(self, experiment: Experiment) -> Iterator[str]:
+        now = experiment.resources.workers_per_member
+        before = (
+            self.folder.experiment.resources.workers_per_member if self.folder.exists() else now
+        )
+        if before != now:
+            yield (
+                f"resources.workers_per_member was {before} and is {now}: batch norm and dropout "
+                "will differ from an unbroken run's in what is still to train"
+            )
 
     @contextmanager
     def _journalled(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import ast
 import atexit
 import inspect
+import random
 import re
 import shutil
 import sys
@@ -12,14 +13,17 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
-from importlib import invalidate_caches
+from importlib import import_module, invalidate_caches
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path, PurePosixPath
 from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from members.errors import InputError
 from members.files import write_whole
+from members.seeds import derive_seed, global_seed
 
 Sources = Mapping[str, str]
 
@@ -39,7 +43,7 @@ def split_reference(name: str) -> tuple[str, str] | None:
 
 @dataclass(frozen=True)
 class Code:
-    """`sources` holds the file at `path`, first, and the files beside it that it imports."""
+    """`sources` holds the file at `path`, first, and the project's files that it imports."""
 
     path: str
     function: str
@@ -53,8 +57,13 @@ class Code:
         return cls(*parts, shipped.get(parts[0]) or _gather(Path(parts[0])))
 
     def load(self) -> Callable[..., Any]:
-        """The function, taking only those of its caller's keyword arguments that it names."""
-        root, module = _imported(self.path, tuple(self.sources.items()))
+        """The function, taking only those of its caller's keyword arguments that it names.
+
+        `**kwargs` gets the first alone, since it is usually passed on to a constructor.
+        The files run afresh, so that nothing in them passes from one member to the next.
+        """
+        root = _folder(self.path, tuple(self.sources.items()))
+        module = _imported(root, self.sources)
         function = getattr(module, self.function, None)
         if not callable(function):
             own = [
@@ -75,18 +84,40 @@ class Code:
                         f"{self.function} needs the argument '{one.name}', and can be given only "
                         f"{', '.join(offered)}"
                     )
-            with _first_on_path(root):
-                return function(
-                    **{p.name: offered[p.name] for p in parameters if p.name in offered}
-                )
+            names = {one.name for one in parameters}
+            if any(one.kind == one.VAR_KEYWORD for one in parameters):
+                names.add(next(iter(offered)))
+            with _first_on_path(root, self.sources):
+                return function(**{name: offered[name] for name in offered if name in names})
 
         return call
 
 
 def same_program(one: Sources, other: Sources) -> bool:
-    """Whether the two differ only in comments, layout and the names of files."""
-    trees = [sorted(ast.dump(ast.parse(text)) for text in s.values()) for s in (one, other)]
-    return trees[0] == trees[1]
+    """Whether the two differ only in comments, docstrings, layout and the names of files."""
+    return sorted(map(_gist, one.values())) == sorted(map(_gist, other.values()))
+
+
+def _gist(source: str) -> str:
+    class WithoutDocstrings(ast.NodeTransformer):
+        def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+            return None if isinstance(node.value, ast.Constant) else node
+
+    return ast.dump(WithoutDocstrings().visit(ast.parse(source)))
+
+
+@contextmanager
+def seeded(*path: int | str) -> Iterator[None]:
+    """Users' code may draw from Python's and NumPy's global generators as well as PyTorch's."""
+    states = random.getstate(), np.random.get_state()
+    random.seed(derive_seed(*path))
+    np.random.seed(derive_seed(*path) % 2**32)
+    try:
+        with global_seed(*path):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
 
 
 def one_line(error: BaseException) -> str:
@@ -97,20 +128,41 @@ def one_line(error: BaseException) -> str:
 
 
 def _gather(path: Path) -> dict[str, str]:
+    """By name from the project's root. Imports may start there, or beside the file."""
     if not path.is_file():
         raise InputError(f"{path} does not exist")
+    root = _root(path)
+    first = PurePosixPath(path.relative_to(root).as_posix())
     sources: dict[str, str] = {}
-    waiting = [PurePosixPath(path.name)]
+    waiting = [first, *(package / "__init__.py" for package in first.parents[:-1])]
     for name in waiting:
-        file = path.parent / name
-        if str(name) not in sources and file.is_file():
-            try:
-                sources[str(name)] = decode_source(file.read_bytes())
-                tree = ast.parse(sources[str(name)], str(name))
-            except (SyntaxError, ValueError) as error:
-                raise InputError(f"{file} is not valid Python: {error}") from None
-            waiting += _candidates(tree, name)
+        if str(name) not in sources and (root / name).is_file():
+            sources[str(name)], tree = _parsed(root / name)
+            for candidate in _candidates(tree, name):
+                waiting += [candidate, first.parent / candidate]
     return sources
+
+
+def _root(path: Path) -> Path:
+    """The folder above the package that the file is in; or, if it is in none, its own."""
+    root = path.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    # A package need have no __init__.py; then its files give it away by their imports.
+    for node in ast.walk(_parsed(path)[1]) if root == path.parent else ():
+        if isinstance(node, ast.ImportFrom):
+            first, _, second = (node.module or "").partition(".")
+            if node.level or (first == root.name and (root / f"{second}.py").is_file()):
+                return root.parent
+    return root
+
+
+def _parsed(file: Path) -> tuple[str, ast.AST]:
+    try:
+        source = decode_source(file.read_bytes())
+        return source, ast.parse(source, file.name)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{file} is not valid Python: {error}") from None
 
 
 def _candidates(tree: ast.AST, name: PurePosixPath) -> Iterator[PurePosixPath]:
@@ -128,9 +180,9 @@ def _candidates(tree: ast.AST, name: PurePosixPath) -> Iterator[PurePosixPath]:
 
 
 @lru_cache(1)
-def _imported(path: str, sources: tuple[tuple[str, str], ...]) -> tuple[Path, ModuleType]:
-    """From their own folder where it holds the same files, else from a copy."""
-    root = Path(path).parent
+def _folder(path: str, sources: tuple[tuple[str, str], ...]) -> Path:
+    """The files' own folder where it holds the same, else a copy."""
+    root = Path(path).parents[sources[0][0].count("/")]
     try:
         in_place = all(decode_source((root / n).read_bytes()) == text for n, text in sources)
     except (OSError, SyntaxError, ValueError):
@@ -140,24 +192,34 @@ def _imported(path: str, sources: tuple[tuple[str, str], ...]) -> tuple[Path, Mo
         atexit.register(shutil.rmtree, root, ignore_errors=True)
         for name, text in sources:
             write_whole(root / name, text.encode())
+    return root
+
+
+def _imported(root: Path, sources: Sources) -> ModuleType:
     for name, earlier in list(sys.modules.items()):
         if name != "__main__" and getattr(earlier, "__dict__", {}).get("__file__") in _shown:
             del sys.modules[name]
     _shown.clear()
-    _shown.update({str(root / name): name for name, _ in sources})
-    spec = spec_from_file_location("multiswag_user_code", root / sources[0][0])
-    assert spec and spec.origin
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    with _first_on_path(root):
-        exec(compile(sources[0][1], spec.origin, "exec"), vars(module))
-    return root, module
+    _shown.update({str(root / name): name for name in sources})
+    first = next(iter(sources))
+    with _first_on_path(root, sources):
+        if "/" in first:
+            return import_module(first.removesuffix(".py").replace("/", "."))
+        # Under a name of its own, since the file's may be taken, or no identifier.
+        spec = spec_from_file_location("multiswag_user_code", root / first)
+        assert spec and spec.origin
+        module = sys.modules[spec.name] = module_from_spec(spec)
+        exec(compile(sources[first], spec.origin, "exec"), vars(module))
+    return module
 
 
 @contextmanager
-def _first_on_path(folder: Path) -> Iterator[None]:
-    sys.path.insert(0, str(folder))
+def _first_on_path(root: Path, sources: Sources) -> Iterator[None]:
+    folders = [str(root), str((root / next(iter(sources))).parent)]
+    sys.path[:0] = folders
     invalidate_caches()
     try:
         yield
     finally:
-        sys.path.remove(str(folder))
+        for folder in folders:
+            sys.path.remove(folder)

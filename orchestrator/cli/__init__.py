@@ -49,8 +49,9 @@ def plain_errors() -> Iterator[None]:
         yield
     except Exception as error:
         from members import MultiswagError
+        from orchestrator.places import is_store_error
 
-        if not isinstance(error, MultiswagError | OSError):
+        if not isinstance(error, MultiswagError | OSError) and not is_store_error(error):
             raise
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, ValueError) else 1)

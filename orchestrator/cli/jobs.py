@@ -3,14 +3,16 @@
 import shlex
 import sys
 import time
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.options import Out, SearchOut, Sets, Source, default_out, load
+from orchestrator.cli.options import Out, SearchOut, Sets, Source, default_out
 
 if TYPE_CHECKING:
     from orchestrator.distributed.jobs import Job, Jobs
+    from orchestrator.settings import Experiment
 
 app = typer.Typer(help="Run or tune as a job on a Ray cluster.", no_args_is_help=True)
 
@@ -47,7 +49,7 @@ def run(
     weights: Weights = True,
 ) -> None:
     """Send a run, follow it, and bring back its results. The same command again resumes."""
-    settings, jobs = load(experiment, sets), _connect(address)
+    settings, jobs = _load(experiment, sets), _connect(address)
     job = jobs.submit("run", settings, out or default_out(experiment), storage)
     _attend(jobs, job, detach, weights)
 
@@ -63,7 +65,7 @@ def tune(
     weights: Weights = True,
 ) -> None:
     """The same for a search."""
-    settings, jobs = load(experiment, sets), _connect(address)
+    settings, jobs = _load(experiment, sets), _connect(address)
     job = jobs.submit("tune", settings, out or default_out(experiment, "-tune"), storage)
     _attend(jobs, job, detach, weights)
 
@@ -129,6 +131,14 @@ def fetch(
     print(f"Wrote {out or job.out} (the job is {job.state})")
 
 
+def _load(source: str, sets: list[str] | None) -> "Experiment":
+    from orchestrator.settings import Experiment
+
+    experiment, folder = Experiment.read(source)
+    experiment = experiment.anchored(folder, for_job=True).override(sets or ())
+    return experiment.anchored(Path.cwd(), for_job=True)
+
+
 def _connect(address: str) -> "Jobs":
     from orchestrator.distributed.jobs import Jobs
 
@@ -150,14 +160,14 @@ def _attend(jobs: "Jobs", job: "Job", detach: bool, weights: bool) -> None:
         print(f"The job goes on: {later}", file=sys.stderr)
         raise
     if job.state == "succeeded":
-        if job.out != job.storage:
+        if not job.is_shared:
             jobs.fetch(job, job.out, weights)
         print(f"Wrote {job.out}/report.html")
         if job.kind == "tune":
             best = [f"{job.out}/best.toml", "--out", f"{job.out}-best", "--address", jobs.address]
             print(f"Next: multiswag submit run {shlex.join(best)}")
     elif job.state == "failed" and job.exit_status in (1, 2):  # The job has said why.
-        if job.exit_status == 1 and job.out != job.storage:
+        if job.exit_status == 1 and not job.is_shared:
             jobs.fetch(job, job.out, weights=False, missing_ok=True)
         raise typer.Exit(job.exit_status)
     else:

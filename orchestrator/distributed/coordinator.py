@@ -1,54 +1,54 @@
 """Train members in waves, and store what they send."""
 
-from collections import Counter, deque
-
 from members import MultiswagError
 from members.errors import DivergedError
+from orchestrator.distributed.backlog import Backlog
 from orchestrator.distributed.crew import Answer, Hand
-from orchestrator.distributed.failures import ATTEMPTS, LostWorker
+from orchestrator.distributed.failures import LostWorker
 from orchestrator.distributed.workplace import Workplace
 from orchestrator.store.folder import Epoch, Report
+from orchestrator.store.writer import Writer
 
 
 class Coordinator:
-    """A report is stored and dropped before the next is fetched, so summaries never pile up."""
+    """A report is dropped once it is stored, so summaries never pile up."""
 
     def __init__(self, workplace: Workplace) -> None:
         self.workplace = workplace
         self.plan, self.folder, self.display = workplace.plan, workplace.folder, workplace.display
         self.crew = workplace.trainers()
         self.hands: dict[int, Hand] = {}
-        self._waiting: deque[int] = deque()
-        self._losses: Counter[int] = Counter()
+        self.writer = Writer(self.folder)
+        self._backlog: Backlog[int] = Backlog()
         self._logged: dict[tuple[int, str], int] = {}
 
     def train(self, members: list[int]) -> None:
-        crew, waiting, capacity = self.crew, self._waiting, self.workplace.capacity
-        waiting.extend(members)
+        crew, backlog, capacity = self.crew, self._backlog, self.workplace.capacity
+        backlog.waiting.extend(members)
+        capacity.watch(crew.size)
         slots = min(capacity.slots(crew.size), len(members))
         at_once = f", {slots} at a time," if slots else ""
         each = f"{crew.size} workers of {capacity.share}" if crew.size > 1 else capacity.share
         self.display.note(f"Training {len(members)} member(s){at_once} on {each} each")
         try:
-            with self.display.bars():
-                while waiting or self.hands:
-                    done = len(members) - len(waiting) - len(self.hands)
-                    self.display.bar("training", done, len(members), f"{len(waiting)} waiting")
-                    if waiting and crew.idle:
-                        self._start(waiting.popleft())
+            with self.display.bars(), self.writer:
+                while backlog or self.hands:
+                    done = len(members) - len(backlog) - len(self.hands)
+                    self.display.bar("training", done, len(members), f"{len(backlog)} waiting")
+                    self.writer.check()
+                    if match := crew.match(backlog):
+                        self._start(*match)
                         continue
-                    for answer in crew.answers(len(waiting)):
+                    for answer in crew.answers(len(backlog)):
                         self._receive(answer)
                 self.display.bar("training", len(members), len(members), "done")
         finally:
             if crew is not self.workplace.crew:
                 crew.disband()
 
-    def _start(self, member: int) -> None:
-        if not self._missing(member):  # Its worker was lost after its last result.
-            return
+    def _start(self, hand: Hand, member: int) -> None:
         resume = self.folder.resume(member, self.plan.recipes)
-        hand = self.hands[member] = self.crew.idle.pop()
+        self.hands[member] = hand
         self.crew.send(hand, hand.actor.begin.remote(member, resume), member)
         self.display.bar(f"member {member}", 0, 1, "starting")
         self.display.detail(f"member {member} starts on {hand.node}")
@@ -58,36 +58,35 @@ class Coordinator:
         if isinstance(outcome, Report):
             # The member trains on while its last report is written.
             self.crew.send(hand, hand.actor.advance.remote(), member)
-            self.folder.keep(member, outcome.phase, outcome)
             if outcome.checkpoint or outcome.result:
-                self._losses[member] = 0
+                self.writer.keep(member, outcome)
+                self._backlog.forgive(member)
             self._show(member, outcome)
             return
+        self.writer.settle(member)
         del self.hands[member]
         self.display.drop_bar(f"member {member}")
         if outcome is None:
-            self.crew.idle.append(hand)
+            self.crew.release(hand)
             self.display.note(f"member {member} is trained")
         elif isinstance(outcome, LostWorker):
-            self._retry(member)
+            self._retry(member, hand)
         elif isinstance(outcome, DivergedError):
-            if self.crew.size > 1:  # The rest of its team may be in the middle of a step.
-                self.crew.dismiss(hand)
-            else:
-                self.crew.idle.append(hand)
+            # The rest of a team may be in the middle of a step.
+            (self.crew.dismiss if self.crew.size > 1 else self.crew.release)(hand)
             self._give_up(member, outcome)
         else:
             raise outcome
 
-    def _retry(self, member: int) -> None:
-        self._losses[member] += 1
-        if self._losses[member] < ATTEMPTS:
+    def _retry(self, member: int, hand: Hand) -> None:
+        if not self._missing(member):
+            self.display.note(f"member {member} is trained")
+        elif self._backlog.retry(member, hand.node):
             self.display.note(f"member {member} lost its worker, and resumes from its checkpoint")
-            self._waiting.appendleft(member)
         else:
             reason = (
-                f"member {member} lost its worker {ATTEMPTS} times without progress; if memory ran "
-                "out, lower resources.workers. The same command tries it again"
+                f"member {member} lost its worker {self._backlog.history(member)}; if memory ran "
+                "out, lower resources.workers (run.log has the details)"
             )
             self._give_up(member, MultiswagError(reason))
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import signal
 import sys
 import time
@@ -12,28 +13,26 @@ import ray
 from orchestrator.places import from_home
 from orchestrator.store import parcel
 
-PACKED = "Packed on node"
-NOTHING = "Nothing to pack"
-# In case the sender never says that it has the parcel. An open download outlasts the file.
-WAIT_SECONDS = 600
+PACKED = "Packed, on this node, in this many parts:"
+# The dashboard's own limit on a download.
+PART_SECONDS = 300
 
 
 def main(order_file: str) -> None:
     order = json.loads(Path(order_file).read_bytes())
     folder = from_home(order["storage"])
-    if not (folder / "run.json").exists():
-        print(NOTHING)
-        return
     cluster = ray.init("auto", logging_level=logging.ERROR).address_info  # type: ignore[attr-defined]
     ray.shutdown()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    file = Path(cluster["session_dir"], "logs", order["file"])
+    parts, count = Path(cluster["session_dir"], "logs", order["folder"]), 0
+    parts.mkdir()
     try:
-        parcel.pack(folder, file, order["weights"])
-        print(PACKED, cluster["node_id"], flush=True)
-        time.sleep(WAIT_SECONDS)
+        if (folder / "run.json").exists():
+            count = parcel.pack(folder, parts, order["weights"], order["held"])
+        print(PACKED, cluster["node_id"], count, flush=True)
+        time.sleep(PART_SECONDS * count)  # In case the sender never says that it has them all.
     finally:
-        file.unlink(missing_ok=True)
+        shutil.rmtree(parts)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,12 @@ import ray
 
 from members import MultiswagError
 from orchestrator.display import Display
+from orchestrator.distributed.backlog import Backlog, Task
 from orchestrator.distributed.capacity import Capacity
-from orchestrator.distributed.failures import ATTEMPTS, LostWorker, fetch
+from orchestrator.distributed.failures import LostWorker, fetch
 
 # A spare worker waits this long for the next step's work, and then frees its node.
 SPARE_SECONDS = 30.0
-PATIENCE_SECONDS = 60.0
 
 
 @dataclass(eq=False)
@@ -34,6 +34,11 @@ class Answer:
     outcome: Any
 
 
+def _kill(actors: list[Any]) -> None:
+    for actor in actors:
+        ray.kill(actor)
+
+
 class Crew:
     """Work goes only to a worker that has answered, so none waits behind one that has no node.
 
@@ -46,7 +51,7 @@ class Crew:
         capacity: Capacity,
         display: Display,
         size: int = 1,
-        end: Callable[[Any], None] = ray.kill,
+        end: Callable[[list[Any]], None] = _kill,
     ) -> None:
         self.hands: list[Hand] = []
         self.idle: list[Hand] = []
@@ -56,11 +61,23 @@ class Crew:
         self._starting: dict[ray.ObjectRef, Hand] = {}
         self._calls: dict[ray.ObjectRef, tuple[Hand, Any]] = {}
         self._false_starts = 0
-        self._needed = self._staffed = time.monotonic()
+        self._needed = time.monotonic()
 
     @property
     def busy(self) -> int:
         return len(self._calls)
+
+    def match(self, backlog: Backlog[Task]) -> tuple[Hand, Task] | None:
+        """An idle worker and a task for it, both taken. The caller must `send` or `release` it."""
+        nodes = {hand.node for hand in self.hands if hand.node}
+        for hand in self.idle if self.busy < self._capacity.slots(self.size) else ():
+            if (task := backlog.take(hand.node, nodes)) is not None:
+                self.idle.remove(hand)
+                return hand, task
+        return None
+
+    def release(self, hand: Hand) -> None:
+        self.idle.append(hand)
 
     def send(self, hand: Hand, call: ray.ObjectRef, task: Any) -> None:
         self._calls[call] = hand, task
@@ -68,8 +85,9 @@ class Crew:
     def answers(self, waiting: int) -> Iterator[Answer]:
         """Hire for `waiting` more tasks, and give what comes within a second, which lets Ctrl-C in.
 
-        The caller sends each answer's hand more work, or puts it in `idle`, unless it was lost.
+        The caller sends each answer's hand more work, or releases it, unless it was lost.
         """
+        self._capacity.watch(self.size, working=bool(self._calls or self.idle))
         self._staff(min(self.busy + waiting, self._capacity.worth_asking(self.size)))
         calls = [*self._starting, *self._calls]
         if not calls:
@@ -89,12 +107,12 @@ class Crew:
 
     def dismiss(self, hand: Hand) -> None:
         self.hands.remove(hand)
-        self._end(hand.actor)
+        self._end([hand.actor])
 
     def disband(self) -> None:
-        self.idle, self._starting, self._calls = [], {}, {}
-        for hand in list(self.hands):
-            self.dismiss(hand)
+        actors = [hand.actor for hand in self.hands]
+        self.hands, self.idle, self._starting, self._calls = [], [], {}, {}
+        self._end(actors)
 
     def _staff(self, wanted: int) -> None:
         now = time.monotonic()
@@ -105,11 +123,6 @@ class Crew:
             self._needed = now
         elif now - self._needed > SPARE_SECONDS and (self._starting or self.idle):
             self.dismiss(self._starting.popitem()[1] if self._starting else self.idle.pop())
-        if self._calls or self.idle or not self._capacity.slots(self.size):
-            self._staffed = now
-        elif now - self._staffed > PATIENCE_SECONDS:
-            self._staffed = now
-            self._display.note("Still waiting for a worker: other jobs may be using the cluster")
 
     def _call_up(self, hand: Hand) -> None:
         self._starting[hand.actor.ready.remote()] = hand
@@ -122,10 +135,10 @@ class Crew:
             self.idle.append(hand)
             return
         self._false_starts += not hand.node
-        if self._false_starts >= ATTEMPTS * (len(self.hands) + 1):
+        if self._false_starts > 2 * len(self.hands):
             raise MultiswagError(
-                "workers keep ending as they start; if memory ran out, lower resources.workers. "
-                "The same command resumes (run.log has the details)"
+                f"workers keep ending as they start, the last with: {outcome.cause} (run.log has "
+                "the details)"
             ) from outcome
         self._lose(hand, outcome)
 

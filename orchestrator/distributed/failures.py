@@ -1,5 +1,6 @@
 """A lost worker is replaced. An error in a worker would only repeat, so it is shown, once."""
 
+import textwrap
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,12 +19,14 @@ from ray.exceptions import (
 from members import MultiswagError
 from orchestrator.usercode import one_line
 
-# How often work may lose its worker, with nothing stored in between, before it is given up.
-ATTEMPTS = 3
-
 
 class LostWorker(Exception):
-    """Its process or its node ended."""
+    """Its process or its node ended, or its GPU failed."""
+
+    @property
+    def cause(self) -> str:
+        """Ray's messages end with it."""
+        return textwrap.shorten(str(self).strip().rpartition("\n")[2], 200, placeholder=" ...")
 
 
 @contextmanager
@@ -35,6 +38,9 @@ def explained(who: str) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         text = one_line(error)
+        # A failed assertion on the device is the code's fault; the rest may be the device's.
+        if isinstance(error, torch.AcceleratorError) and "device-side assert" not in str(error):
+            raise LostWorker(text) from None
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             text += "; lower train.batch_size or evaluate.batch_size"
         plain = MultiswagError(f"{who} failed with {text} (run.log has the details)")

@@ -23,9 +23,11 @@ import requests
 from packaging.requirements import Requirement
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
+from rich.console import Console
 
 from members.errors import InputError, MultiswagError
 from orchestrator.distributed import courier
+from orchestrator.distributed.courier import PART_SECONDS
 from orchestrator.distributed.joining import PACKAGES, REACH_SECONDS, TOKEN_ADVICE
 from orchestrator.places import is_uri
 from orchestrator.plan import code_of
@@ -58,6 +60,13 @@ class Job:
     def ended(self) -> bool:
         return self.state not in ("pending", "running")
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether the sender sees the very folder that the job writes."""
+        if is_uri(self.out) or self.out != self.storage:
+            return is_uri(self.out)
+        return Path(self.out, "run.json").exists() and parcel.copied_run(Path(self.out)) is None
+
 
 class Jobs:
     """Ray reads the token itself and sends it in a header, so nothing here ever holds it."""
@@ -73,6 +82,10 @@ class Jobs:
             requests.get(f"{self.address}/api/version", timeout=REACH_SECONDS)
             try:
                 self._client = JobSubmissionClient(self.address)
+            except (requests.exceptions.InvalidHeader, UnicodeEncodeError):  # They quote the token.
+                raise InputError(
+                    f"the token is not one line of plain text: {TOKEN_ADVICE}"
+                ) from None
             except (ValueError, KeyError, TypeError, RuntimeError) as error:
                 raise InputError(
                     f"what answers at {self.address} is not a Ray dashboard"
@@ -81,21 +94,21 @@ class Jobs:
     def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
         """Send the package, the experiment and the user's own network. Data stays where it is."""
         requirements = self._requirements()
-        experiment = experiment.anchored(Path.cwd())
         code = code_of(experiment)
         out = out.rstrip("/") if is_uri(out) else str(Path(out).resolve())
-        if is_uri(out) and storage not in (None, out):
+        storage = storage.rstrip("/") if storage else out if is_uri(out) else _usual_storage(out)
+        if is_uri(out) and storage != out:
             raise InputError("--storage: a job with a URI for --out keeps its files there")
-        storage = storage or (out if is_uri(out) else _usual_storage(out))
         if storage != out:
-            parcel.check_room(Path(out), storage)
+            parcel.check_room(Path(out))
         for job in self.all():
             if job.storage == storage and not job.ended:
                 raise InputError(f"{job.name} is at work in {storage}: follow it, or stop it first")
         order = {
             "kind": kind,
             "experiment": experiment.model_dump(exclude_unset=True),
-            "code": {code.path: code.sources} if code else {},
+            "code": code and code.sources,
+            "copy_of": None if is_uri(out) else parcel.copied_run(Path(out)),
             "storage": storage,
             "python": metadata("multiswag")["Requires-Python"],
             "requirements": requirements,
@@ -141,38 +154,43 @@ class Jobs:
         """A second job packs the folder among Ray's logs, which the dashboard serves."""
         if is_uri(out):
             raise InputError(f"{job.name} keeps its files in {job.storage}: give --out a folder")
-        parcel.check_room(Path(out), job.storage)
+        parcel.check_room(Path(out))
         name = f"{job.name}-fetch-{secrets.token_hex(3)}"
-        order = {"storage": job.storage, "weights": weights, "file": f"{name}.zip"}
-        self._send(name, courier.__name__, order, {})
+        order = {"storage": job.storage, "weights": weights, "held": parcel.inventory(Path(out))}
+        self._send(name, courier.__name__, order | {"folder": name}, {})
         try:
-            with self._talking():
-                if node := self._packed_on(name):
-                    parcel.unpack(self._download(node, f"{name}.zip"), Path(out), job.storage)
+            with self._talking(), Console(stderr=True).status("Packing the results") as shown:
+                node, count = self._packed(name)
+
+                def parts() -> Iterator[bytes]:
+                    for index in range(count):
+                        shown.update(f"Fetching the results: {index / count:.0%}")
+                        yield self._download(node, f"{name}/{index}")
+
+                if count:
+                    parcel.unpack(parts(), Path(out))
                 elif not missing_ok:
                     raise InputError(f"{job.storage} holds no run on the cluster, or none yet")
         finally:
             with self._talking():
                 self._client.stop_job(name)
 
-    def _download(self, node: str, file: str) -> Iterator[bytes]:
+    def _download(self, node: str, file: str) -> bytes:
         # Ray's own reader of logs needs the head's address, which a sender may not reach.
-        query = {"node_id": node, "filename": file, "lines": -1}
-        with self._client._do_request(
-            "GET", "/api/v0/logs/file", params=query, stream=True, timeout=60
-        ) as response:
-            response.raise_for_status()
-            yield from response.iter_content(2**20)
+        query = {"node_id": node, "filename": file, "lines": -1, "timeout": PART_SECONDS}
+        response = self._client._do_request(
+            "GET", "/api/v0/logs/file", params=query, timeout=PART_SECONDS
+        )
+        response.raise_for_status()
+        return bytes(response.content)
 
-    def _packed_on(self, name: str) -> str | None:
-        """The node that holds the courier's parcel; None if there was nothing to pack."""
+    def _packed(self, name: str) -> tuple[str, int]:
+        """The node that holds the courier's parcel, and its number of parts."""
         while True:
             ended = self._client.get_job_status(name).is_terminal()
             said = self._client.get_job_logs(name)
-            if found := re.search(rf"^{courier.PACKED} (\w+)$", said, re.MULTILINE):
-                return found[1]
-            if courier.NOTHING in said:
-                return None
+            if found := re.search(rf"^{courier.PACKED} (\w+) (\d+)$", said, re.MULTILINE):
+                return found[1], int(found[2])
             if ended:
                 last = said.strip().rpartition("\n")[2]
                 raise MultiswagError(f"the cluster could not pack the results: {last}")

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,8 @@ Node = Mapping[str, float]
 
 @dataclass(frozen=True)
 class Share:
+    """Ray is not asked for the memory: autoscalers and callers' placement groups may have none."""
+
     cpus: float
     gpus: float
     memory: int = 0
@@ -26,27 +28,20 @@ class Share:
         return sum(map(self._slots, nodes))
 
     def _slots(self, node: Node) -> int:
+        # The memory is an estimate, so it never keeps the first member off a node.
         limits = [_times(self.cpus, node.get("CPU", 0))]
         if self.memory:
-            limits.append(_times(self.memory, node.get("memory", 0)))
+            limits.append(max(_times(self.memory, node.get("memory", 0)), 1))
         if self.gpus:  # A fraction cannot straddle two GPUs.
             limits.append(int(node.get("GPU", 0)) * _times(self.gpus, 1))
         return min(limits)
 
 
-def share_of(
-    resources: Resources, memory: int, nodes: Sequence[Node], kinds: Sequence[Node] | None = None
-) -> Share:
-    """`kinds` are the nodes that an autoscaler can add, as far as they are known."""
+def share_of(resources: Resources, memory: int, nodes: Sequence[Node]) -> Share:
     gpus = resources.gpus_per_member
     if gpus is None:
-        gpus = float(any(node.get("GPU") for node in [*nodes, *(kinds or ())]))
-    share = Share(resources.cpus_per_member, gpus)
-    if kinds is not None:  # An autoscaler that does not know its nodes' memory would add none.
-        return share
-    # The memory is an estimate, so it never keeps a member off the largest node.
-    largest = max((node.get("memory", 0) for node in nodes if share.slots([node])), default=0)
-    return replace(share, memory=int(min(memory, largest)))
+        gpus = float(any(node.get("GPU") for node in nodes))
+    return Share(resources.cpus_per_member, gpus, memory)
 
 
 def shortage(share: Share, workers: int, nodes: Sequence[Node]) -> str:

@@ -4,7 +4,7 @@ import asyncio
 import pickle
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from typing import Any
@@ -33,7 +33,7 @@ def relayed(target: object) -> Iterator[Any]:
 
 
 def _serve(mailbox: Any, target: object) -> None:
-    with suppress(RayActorError):
+    try:
         while True:
             number, method, arguments = ray.get(mailbox.take.remote())
             try:
@@ -41,6 +41,10 @@ def _serve(mailbox: Any, target: object) -> None:
             except Exception as error:
                 outcome = error
             mailbox.answer.remote(number, pickle.dumps(outcome))
+    except RayActorError:
+        pass
+    finally:  # Or callers would wait for ever.
+        ray.kill(mailbox)
 
 
 class _StandIn:

@@ -8,6 +8,7 @@ import signal
 import tempfile
 import threading
 import traceback
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
@@ -23,8 +24,9 @@ from members.seeds import derive_seed
 from orchestrator.data import Dataset
 from orchestrator.display import Display
 from orchestrator.distributed.actors import claim_device
+from orchestrator.distributed.backlog import ATTEMPTS
 from orchestrator.distributed.capacity import Capacity
-from orchestrator.distributed.failures import ATTEMPTS, explained
+from orchestrator.distributed.failures import explained
 from orchestrator.distributed.relay import relayed
 from orchestrator.distributed.workplace import Workplace
 from orchestrator.settings.tuning import Range, rounded
@@ -42,14 +44,16 @@ def run_trials(space: Space, folder: SearchFolder, workplace: Workplace) -> None
     display, capacity, share = workplace.display, workplace.capacity, workplace.capacity.share
     workplace.crew.disband()
     count = rates_left(space, records)
+    capacity.watch(working=True)
     slots = min(count, capacity.slots())
     display.note(
         f"Trying up to {count} rate(s) at {len(space.slices)} setting(s) each"
         f"{f', {slots} at a time,' if slots else ''} on {share} each"
     )
     # Rates that are known all queue, so a node that joins takes one. Optuna proposes each from
-    # the results before it, so it is asked only when a trial can start.
-    at_once = space.experiment.resources.workers or (count if space.rates() else slots or 1)
+    # the results before it, so it is asked only for as many as fit now.
+    queued = space.rates() and not capacity.short_of_memory
+    at_once = (space.experiment.resources.workers or count) if queued else slots or 1
     param_space, search = _proposals(space, records, count)
     config = tune.TuneConfig(
         scheduler=_Hopeless(space, folder, records) if space.rungs else None,
@@ -63,14 +67,14 @@ def run_trials(space: Space, folder: SearchFolder, workplace: Workplace) -> None
     with relayed(folder) as stand_in, display.bars(), _tamed_tune() as scratch:
         trainable = tune.with_resources(
             tune.with_parameters(_trial, space=space, data=workplace.data, folder=stand_in),
-            {"cpu": share.cpus, "gpu": share.gpus, "memory": share.memory},
+            {"cpu": share.cpus, "gpu": share.gpus},
         )
         run = tune.RunConfig(
             storage_path=scratch,
             verbose=0,
             stop=stopper,
             callbacks=[progress],
-            failure_config=tune.FailureConfig(max_failures=ATTEMPTS - 1),
+            failure_config=tune.FailureConfig(max_failures=-1),
         )
         tuner = tune.Tuner(trainable, param_space=param_space, tune_config=config, run_config=run)
         results = tuner.fit()
@@ -81,10 +85,7 @@ def run_trials(space: Space, folder: SearchFolder, workplace: Workplace) -> None
             display.journal.log(last["trace"])
             raise MultiswagError(last["failure"])
     if results.errors:
-        raise MultiswagError(
-            f"a trial lost its worker {ATTEMPTS} times; if memory ran out, lower "
-            "resources.workers. The same command resumes (run.log has the details)"
-        ) from results.errors[0]
+        raise MultiswagError("a trial failed (run.log has the details)") from results.errors[0]
 
 
 @contextmanager
@@ -206,12 +207,14 @@ class _Hopeless(ASHAScheduler):
 
 
 class _Progress(tune.Callback):
-    """Shows the trials, and stops them if the nodes they wait for do not come."""
+    """Shows the trials, and stops them if nodes do not come or a trial keeps losing its worker."""
 
     def __init__(self, display: Display, capacity: Capacity, stopper: _FirstFailure) -> None:
         self.error: MultiswagError | None = None
         self._display, self._capacity, self._stopper = display, capacity, stopper
         self._shown: dict[float, str] = {}
+        self._furthest: dict[str, float] = {}
+        self._losses: Counter[str] = Counter()
 
     def __getstate__(self) -> dict[str, Any]:
         """Tune pickles its callbacks for a restore that is never asked of it."""
@@ -219,18 +222,30 @@ class _Progress(tune.Callback):
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         try:
-            self._capacity.slots()
+            self._capacity.watch(working=any(trial.status == trial.RUNNING for trial in trials))
         except MultiswagError as error:
             self.error, self._stopper.failed = error, True
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        self._display.journal.activity.lost_workers += 1
-        self._display.note(f"lr {trial.config['lr']:g}: lost its worker, and resumes")
+        journal, name = self._display.journal, f"lr {trial.config['lr']:g}"
+        journal.activity.lost_workers += 1
+        journal.log(f"A worker was lost: {trial.get_error()}")
+        self._losses[trial.trial_id] += 1
+        if self._losses[trial.trial_id] < ATTEMPTS:
+            self._display.note(f"{name}: lost its worker, and resumes from its checkpoint")
+            return
+        self._stopper.failed = True
+        self.error = MultiswagError(
+            f"the trial of {name} lost its worker {ATTEMPTS} times without progress; if memory ran "
+            "out, lower resources.workers (run.log has the details)"
+        )
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
         lr, status = result["lr"], result["status"]
+        if result["share"] > self._furthest.get(trial.trial_id, 0):
+            self._furthest[trial.trial_id], self._losses[trial.trial_id] = result["share"], 0
         self._display.bar(f"lr {lr:g}", result["share"], 1, status)
         if self._shown.get(lr) != status and result["share"] < 1:
             self._shown[lr] = status

@@ -29,11 +29,11 @@ def hire(plan: Plan, data: ray.ObjectRef, share: Share) -> Any:
     return Team.options(scheduling_strategy=beside_driver()).remote(plan, [data], share)  # type: ignore[attr-defined]
 
 
-def end(team: Any) -> None:
+def end(teams: list[Any]) -> None:
     """A trainer that is merely killed can leave its resources reserved."""
-    with suppress(RayError):
-        ray.get(team.close.remote(), timeout=END_SECONDS)
-    ray.kill(team)
+    ray.wait([team.close.remote() for team in teams], num_returns=len(teams), timeout=END_SECONDS)
+    for team in teams:
+        ray.kill(team)
 
 
 @ray.remote(num_cpus=0)
@@ -102,7 +102,7 @@ def _fit(plan: Plan, data: list[ray.ObjectRef], share: Share, team: Any) -> None
     from ray.train.torch import TorchConfig, TorchTrainer
 
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
-    each = {"CPU": share.cpus, "GPU": share.gpus, "memory": share.memory}
+    each = {"CPU": share.cpus, "GPU": share.gpus}
     with tempfile.TemporaryDirectory(prefix="multiswag-") as scratch:
         TorchTrainer(
             lambda: _work(plan, data[0], share, team),

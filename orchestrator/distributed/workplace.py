@@ -27,9 +27,7 @@ class Workplace:
         self.capacity = Capacity(plan, display)
         self.data = ray.put(data)
         share = self.capacity.share
-        worker = Worker.options(  # type: ignore[attr-defined]
-            num_cpus=share.cpus, num_gpus=share.gpus, memory=share.memory
-        )
+        worker = Worker.options(num_cpus=share.cpus, num_gpus=share.gpus)  # type: ignore[attr-defined]
         self.crew = Crew(partial(worker.remote, plan, self.data), self.capacity, display)
 
     def trainers(self) -> Crew:

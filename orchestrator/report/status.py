@@ -11,12 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from members import files
-from members.errors import DamagedError
+from members.errors import InputError
 from orchestrator.methods import METHODS, PRETRAIN
-from orchestrator.places import Address, Place
+from orchestrator.places import Address, Place, files_in
 from orchestrator.store.folder import Folder
 from orchestrator.store.journal import Activity, read_activity
-from orchestrator.store.parcel import origin_of
+from orchestrator.store.parcel import copied_run
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder
 
@@ -34,12 +34,21 @@ class Status:
         self._held = folder.is_held()
         self._activity = self._unless_damaged(read_activity, folder)
         self._work = self._activity.work if self._activity and self._held else {}
+        # The facts of each tensor file; None if it is damaged.
+        members = folder.path / "members"
+        self._files = {
+            members / name: self._unless_damaged(self._facts, members / name)
+            for name in files_in(members)
+            if name.endswith(".safetensors")
+        }
 
     def show(self) -> None:
         folder, experiment = self._folder, self._experiment
         names = (PurePath(name).name for name in (experiment.model.name, experiment.data.source))
         print(f"{folder.path}: a {folder.KIND} of {' on '.join(names)}")
         print(f"State: {self._state(self._activity)}")
+        if copied_run(folder.path) is not None:
+            print("This is a job's copy: the table counts only the files that were fetched")
         for name in ("waiting", "evaluating"):
             if name in self._work:
                 print(f"{name.capitalize()}: {self._work[name]}")
@@ -65,7 +74,7 @@ class Status:
             return f"{activity.ending} at {when}" + (
                 f": {activity.error}" if activity.error else ""
             )
-        if self._held is None or origin_of(self._folder.path):
+        if self._held is None or copied_run(self._folder.path) is not None:
             return f"was running {driver} at {when}; that is all this copy or reader can tell"
         return f"dead: its driver {driver} was last heard from at {when}. The same command resumes"
 
@@ -76,9 +85,9 @@ class Status:
         count = experiment.tune.members if self._searching else experiment.ensemble.members
 
         def cells(member: int) -> list[str]:
-            row = [self._unless_damaged(self._phase, member, one) or "damaged" for one in phases]
+            row = [self._phase(member, phase) for phase in phases]
             if methods:
-                scored = [self._unless_damaged(self._scored, member, one) for one in methods]
+                scored = [self._scored(member, method) for method in methods]
                 row.append(f"{scored.count(True)}/{len(methods)}")
             return [*row, "failed" if member in failed else self._work.get(f"member {member}", "")]
 
@@ -90,28 +99,36 @@ class Status:
 
     def _phase(self, member: int, phase: str) -> str:
         folder, experiment = self._folder, self._experiment
-        kind = "checkpoint" if phase == PRETRAIN else "posterior"
-        if self._facts(folder.phase_path(member, phase), kind) is not None:
-            return "done"
-        saved = self._facts(folder.checkpoint_path(member, phase), "checkpoint")
+        done, saved = folder.phase_path(member, phase), folder.checkpoint_path(member, phase)
+        if done in self._files:
+            return "damaged" if self._files[done] is None else "done"
+        if (facts := self._files.get(saved, {})) is None:
+            return "damaged"
         epochs = experiment.train.epochs if phase == PRETRAIN else experiment.swag.epochs
-        return f"{len(saved['history'])}/{epochs} saved" if saved else "-"
+        return f"{len(facts['history'])}/{epochs} saved" if facts else "-"
 
     def _scored(self, member: int, method: str) -> bool:
         assert isinstance(self._folder, RunFolder)
-        facts = self._facts(self._folder.prediction_path(method, member), "prediction")
+        facts = self._files.get(self._folder.prediction_path(method, member))
         try:
-            return facts is not None and facts["basis"] == self._folder.basis(method, member)
-        except (FileNotFoundError, DamagedError):  # Its posterior, which has a cell of its own.
+            return (facts or {}).get("basis") == self._folder.basis(method, member)
+        except (FileNotFoundError, InputError):  # Its posterior, which has a cell of its own.
             return False
 
-    def _facts(self, path: Place, kind: str) -> dict[str, Any] | None:
+    def _facts(self, path: Place, again: bool = False) -> dict[str, Any]:
+        kind = "prediction" if path.parent.name == "predictions" else "posterior"
+        if path.stem == PRETRAIN or path.parent.name == "checkpoints":
+            kind = "checkpoint"
         try:
             if self._verify:
                 return files.read(path, kind)[1]
             return dict(files.read_header(path, kind)["facts"])
-        except FileNotFoundError:
-            return None
+        except FileNotFoundError:  # A live driver removes checkpoints,
+            return {}
+        except InputError:  # and may replace one while it is read.
+            if again:
+                raise
+            return self._facts(path, again=True)
 
     def _show_trials(self, folder: SearchFolder) -> None:
         table = Table("lr", "Trial", "Settings scored", "", box=box.SIMPLE_HEAD)
@@ -139,6 +156,6 @@ class Status:
     def _unless_damaged(self, read: Any, *arguments: Any) -> Any:
         try:
             return read(*arguments)
-        except DamagedError as error:
+        except InputError as error:
             self.damage.append(str(error))
             return None

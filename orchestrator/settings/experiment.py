@@ -49,6 +49,12 @@ class Experiment(Section):
 
         Paths in a file are relative to that file; paths in overrides, to the working directory.
         """
+        experiment, folder = cls.read(source)
+        return experiment.anchored(folder).override(overrides)
+
+    @classmethod
+    def read(cls, source: Address) -> tuple[Self, Place]:
+        """The settings with their paths as written, and the folder that those start at."""
         path = locate(source)
         if not path.is_file():
             if str(source) not in PRESETS:
@@ -63,7 +69,7 @@ class Experiment(Section):
             raise InputError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from None
         except tomllib.TOMLDecodeError as error:
             raise InputError(f"{path} is not valid TOML: {error}") from None
-        return cls(**settings).anchored(path.parent).override(overrides)
+        return cls(**settings), path.parent
 
     def override(self, overrides: Overrides) -> Self:
         """A copy with some keys changed, as in `load`."""
@@ -79,11 +85,14 @@ class Experiment(Section):
             table[name] = value
         return type(self)(**settings)
 
-    def anchored(self, folder: Place) -> Self:
-        """A copy whose relative paths start at `folder`."""
+    def anchored(self, folder: Place, for_job: bool = False) -> Self:
+        """A copy whose relative paths start at `folder`.
 
-        def placed(path: str) -> str:
-            if is_uri(path):
+        `for_job` leaves `~` and links in the paths of data and `reuse` to the cluster.
+        """
+
+        def placed(path: str, here: bool = not for_job) -> str:
+            if is_uri(path) or (not here and path.startswith(("~", "/"))):
                 return path
             local = Path(path).expanduser()
             return str((local if local.is_absolute() else folder / str(local)).resolve())
@@ -94,7 +103,7 @@ class Experiment(Section):
         if self.data.source not in DATA_SETS:
             paths["data.source"] = placed(self.data.source)
         if own := split_reference(self.model.name):
-            paths["model.name"] = f"{placed(own[0])}:{own[1]}"
+            paths["model.name"] = f"{placed(own[0], here=True)}:{own[1]}"
         return self.override(paths)
 
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:

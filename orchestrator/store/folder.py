@@ -3,12 +3,14 @@
 import io
 import json
 import platform
+import secrets
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,6 +29,9 @@ from orchestrator.usercode import Code, Sources, same_program, split_reference
 from orchestrator.version import __version__
 
 FORMAT = 2
+# Marks a fetched copy of a job's folder, until a driver works in it.
+COPY_OF = ".copy-of"
+_RECORDED = ("kind", "experiment", "data", "versions", "evaluated")
 LIBRARIES = ("torch", "torchvision", "ray", "numpy")
 
 # One epoch's line of a training history.
@@ -95,6 +100,8 @@ class Folder:
         try:
             record: dict[str, Any] = json.loads(self._record.read_bytes())
             newer = record["format"] > FORMAT
+            if not newer:
+                itemgetter(*_RECORDED)(record)
         except (ValueError, KeyError, TypeError) as error:
             raise DamagedError(
                 f"{self._record} is damaged, or not multiswag's ({error})"
@@ -134,7 +141,7 @@ class Folder:
         self, experiment: Experiment, data: dict[str, Any], code: Code | None = None
     ) -> Iterator[None]:
         """Hold the folder for this resolved experiment, unless it holds anything else."""
-        if self.path.is_file() or (not self._record.exists() and any(self.path.glob("[!.]*"))):
+        if not self.exists() and places.is_in_use(self.path):
             raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
         with self._locked():
             self.__dict__.pop("record", None)
@@ -151,7 +158,8 @@ class Folder:
             used |= {name: version(name) for name in LIBRARIES}
             versions = [*(v for v in record["versions"] if v != used), used]
             news = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
-            self._save(record | news)
+            self._save({"id": secrets.token_hex(8)} | record | news)
+            (self.path / COPY_OF).unlink(missing_ok=True)
             self.write(self._experiment, tomli_w.dumps(settings).encode())
             if code:
                 self.write(self._code, json.dumps(code.sources, indent=2).encode())
@@ -175,7 +183,7 @@ class Folder:
             )
 
     def _check_code(self, code: Code | None) -> None:
-        trained = code and any(self.path.glob("members/**/*.safetensors"))
+        trained = code and places.files_in(self.path / "members")
         if code and trained and not self.may_rest_on(code.sources):
             raise InputError(
                 f"{code.path}, or a file that it imports, has changed since {self.path} was "

@@ -1,6 +1,7 @@
 """What the driver is doing: `run.log` for people, and `status.json` for `multiswag status`."""
 
 import json
+import math
 import os
 import socket
 import time
@@ -12,6 +13,7 @@ from members.errors import DamagedError, StorageError
 from orchestrator.store.folder import Folder
 
 SAVE_SECONDS = 2.0
+UPLOAD_SECONDS = 30.0
 
 Ending = Literal["finished", "interrupted", "failed"]
 
@@ -33,7 +35,7 @@ class Journal:
     def __init__(self, folder: Folder) -> None:
         self.activity = Activity()
         self._folder = folder
-        self._saved = -SAVE_SECONDS
+        self._saved = self._uploaded = -math.inf
         self._unsaved = ""
 
     def log(self, text: str) -> None:
@@ -44,7 +46,7 @@ class Journal:
                     file.write(line)
             except OSError as error:
                 raise StorageError.writing(log, error) from error
-        else:  # An object cannot be appended to, so lines gather until the next save.
+        else:  # An object cannot be appended to, so lines gather until the next upload.
             self._unsaved += line
         self.save_if_due()
 
@@ -57,13 +59,13 @@ class Journal:
         self._save()
 
     def _save(self) -> None:
-        folder = self._folder
+        folder, now = self._folder, time.monotonic()
         self.activity.updated = time.time()
         folder.write(folder.status, json.dumps(asdict(self.activity), indent=2).encode())
-        if self._unsaved:
+        if self._unsaved and (self.activity.ending or now - self._uploaded >= UPLOAD_SECONDS):
             earlier = folder.log.read_bytes() if folder.log.exists() else b""
             folder.write(folder.log, earlier + self._unsaved.encode(errors="replace"))
-            self._unsaved = ""
+            self._unsaved, self._uploaded = "", now
         self._saved = time.monotonic()
 
 

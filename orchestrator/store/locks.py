@@ -31,7 +31,7 @@ class Lock(Protocol):
 
 
 def lock_of(folder: Place) -> Lock:
-    return DiskLock(folder / ".lock") if isinstance(folder, Path) else Lease(folder / ".lock")
+    return DiskLock(folder / ".lock") if isinstance(folder, Path) else Lease(folder / ".lease")
 
 
 @contextmanager
@@ -144,10 +144,14 @@ class Lease:
             self._safe_until = start + LEASE_SECONDS / 2
 
     def _last(self) -> int:
-        return max((int(file.stem) for file in self._folder.glob("*.json")), default=0)
+        names = (name.removesuffix(".json") for name in places.files_in(self._folder))
+        return max((int(name) for name in names if name.isdecimal()), default=0)
 
     def _renewed(self, number: int) -> float | None:
-        return json.loads(self._file(number).read_bytes())["renewed"] if number else None
+        try:
+            return json.loads(self._file(number).read_bytes())["renewed"] if number else None
+        except (ValueError, KeyError, TypeError):
+            return 0  # Damaged: it lapses like any other, unless its holder renews it.
 
     def _file(self, number: int) -> UPath:
         return self._folder / f"{number}.json"

@@ -9,7 +9,7 @@ import tomli_w
 
 from members.errors import DamagedError, InputError
 from orchestrator.methods import SWAG
-from orchestrator.places import Address, Place
+from orchestrator.places import Address, Place, files_in
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
 
@@ -51,7 +51,9 @@ class SearchFolder(Folder):
 
     def trials(self) -> list[TrialRecord]:
         """Every trial that was started, by rate."""
-        return sorted(map(_read_trial, self.path.glob("trials/*.json")), key=lambda trial: trial.lr)
+        folder = self.path / "trials"
+        found = (_read_trial(folder / name) for name in files_in(folder) if name.endswith(".json"))
+        return sorted(found, key=lambda trial: trial.lr)
 
     def write_trial(self, record: TrialRecord) -> None:
         self.write(self._trial(record.lr), json.dumps(asdict(record), allow_nan=False).encode())

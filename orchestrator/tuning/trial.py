@@ -95,7 +95,8 @@ class Trial:
 
     def _advance(self, member: int, phase: Phase, until: int) -> Iterator[News]:
         for report in phase.run(until):
-            self.folder.keep(member, self.tail, report)
+            if report.checkpoint or report.result:
+                self.folder.keep(member, self.tail, report)
             self._trained[member] = report.epochs
             yield News(f"member {member}: epoch {len(report.history)}/{self.epochs}", self._done())
 

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from members import Mixture, Posterior, metrics
+from members.prediction import average_by_halves, from_logits
 from orchestrator.methods import METHODS
 from orchestrator.scoring import Scorer, merge, plan_shards
 from orchestrator.store.runs import RunFolder
@@ -50,6 +51,26 @@ def test_11_rows_and_7_draws_give_the_same_on_any_number_of_workers(reference, s
     assert (found.draws, len(found.mean)) == (7, 11 * 5)
     assert torch.equal(found.log_mean, expected.log_mean)
     assert torch.equal(found.aleatoric, expected.aleatoric)
+
+
+@given(st.integers(1, 23), st.integers(1, 60))
+def test_no_cut_changes_a_bit_even_of_near_certain_predictions(draws, workers):
+    """Their log-probabilities are so near 0 that float32 shows float64's rounding."""
+    logits = torch.randn(draws, 35, 3) + torch.tensor([25.0, 0, 0])
+
+    def scored(shard):
+        rows = slice(5 * shard.batches.start, 5 * shard.batches.stop)
+        mine = logits[shard.draws.start : shard.draws.stop, rows]
+        return average_by_halves(
+            range(len(mine)), lambda some: from_logits(mine[some[0]]) if len(some) == 1 else None
+        )
+
+    whole, cut = (
+        merge({shard: scored(shard) for shard in plan_shards({("multiswag", 0): draws}, 7, count)})
+        for count in (1, workers)
+    )
+    assert torch.equal(cut.log_mean, whole.log_mean)
+    torch.testing.assert_close(whole.mean, logits.softmax(-1).mean(0), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("method", TINY.ensemble.methods)

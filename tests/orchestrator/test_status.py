@@ -53,6 +53,9 @@ def test_a_search_shows_its_trials_and_winner(command, searched):
     assert code == 0
     assert ["0.05", "finished", "18"] in rows(out)
     assert "Results: the best is lr" in out
+    (searched / "members/000/swag-0.05.safetensors").write_text("junk")
+    code, out, _ = command("status", searched)
+    assert (code, f"Damaged: {searched}/members/000/swag-0.05" in out) == (2, True)
 
 
 @pytest.mark.parametrize("kind", [DivergedError, MultiswagError])

@@ -57,6 +57,43 @@ def test_a_seed_set_on_import_leaves_members_different(tmp_path):
     assert not torch.equal(first[1].weight, second[1].weight)
 
 
+def test_a_layer_made_on_import_is_not_shared_between_members(tmp_path):
+    source = LINEAR.format("", "HEAD") + "HEAD = nn.Linear(64, 10)"
+    plan, data = prepared(tmp_path, source)
+    first, other, again = (new_network(plan.experiment, data, m, code=plan.code) for m in (0, 1, 0))
+    assert first[1] is not again[1]
+    assert torch.equal(first[1].weight, again[1].weight)
+    assert not torch.equal(first[1].weight, other[1].weight)
+
+
+def test_a_seed_set_in_the_function_is_noted_and_numpy_is_seeded(tmp_path):
+    fixed = "import torch\n" + LINEAR.format("", "torch.manual_seed(1) and nn.Linear(64, 10)")
+    assert "All members start from the same weights" in prepared(tmp_path, fixed)[0].notes[0]
+    drawn = "import numpy\n" + LINEAR.format(
+        "", "nn.Dropout(numpy.random.rand()), nn.Linear(64, 10)"
+    )
+    plan, data = prepared(tmp_path, drawn)
+    rates = [new_network(plan.experiment, data, m, code=plan.code)[1].p for m in (0, 0, 1)]
+    assert (rates[0] == rates[1] != rates[2], plan.notes) == (True, [])
+
+
+@pytest.mark.parametrize("marked", [False, True])
+@pytest.mark.parametrize(
+    "line", ["from .sizes import", "from nets.sizes import", "from sizes import"]
+)
+def test_a_network_in_a_package_travels_with_it(tmp_path, marked, line):
+    package = tmp_path / "project/nets"
+    package.mkdir(parents=True)
+    (package / "sizes.py").write_text("WIDTH = 64")
+    head = "nn.Linear(WIDTH, **{'out_features': kwargs.pop('num_classes')}, **kwargs)"
+    (package / "net.py").write_text(f"{line} WIDTH\n" + LINEAR.format("**kwargs", head))
+    if marked:
+        (package / "__init__.py").write_text("from .net import build")
+    code = Code.named(f"{package}/net.py:build")
+    shutil.rmtree(tmp_path / "project")
+    assert code.load()(num_classes=3, in_channels=1)[1].weight.shape == (3, 64)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
 def test_a_file_saved_on_windows_gives_the_same_network(tmp_path, encoding):
     mark = "# coding: latin-1\n" * (encoding == "latin-1")
@@ -102,7 +139,7 @@ def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp
         with_own_network(tmp_path / "moved").override(one),
         tmp_path / "moved/parts/blocks.py",
     )
-    blocks.write_text("# A comment.\n" + blocks.read_text())
+    blocks.write_text('"""Docs."""  # A comment.\n' + blocks.read_text())
     run(moved, out)
     blocks.write_text(blocks.read_text().replace("ReLU", "Tanh"))
     with pytest.raises(InputError, match=r"has changed since .* delete .*code\.json"):

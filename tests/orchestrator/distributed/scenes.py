@@ -25,6 +25,7 @@ def on_each_report(monkeypatch, act):
     show = Coordinator._show
 
     def shown(self, member, report):
+        self.writer.settle(member)
         show(self, member, report)
         act(self, member, report)
 

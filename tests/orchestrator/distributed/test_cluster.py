@@ -3,12 +3,14 @@
 import errno
 import os
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 import pytest
 import ray
 import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
@@ -182,6 +184,24 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
 def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path):
     with pytest.raises(DivergedError, match=r"^member 0, pretrain phase.*lower ensemble.min_mem"):
         run(QUICK.override(ALONE | {"train.lr": 1e20}), tmp_path)
+
+
+def test_a_member_whose_draws_diverge_is_left_out_even_inside_a_callers_placement_group(finished):
+    folder = RunFolder(finished)
+    sound = folder.read_posterior(0, "swag")
+    variance = {name: torch.full_like(value, torch.inf) for name, value in sound.variance.items()}
+    replace(sound, variance=variance).save(folder.phase_path(0, "swag"))
+    group = ray.util.placement_group([{"CPU": 1}])
+    within = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
+    caller = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=within)(run)
+    try:
+        results = ray.get(
+            caller.remote(TINY.override(ALONE | {"ensemble.min_members": 1}), finished)
+        )
+    finally:
+        ray.util.remove_placement_group(group)
+    assert set(results["members"]) == {1}
+    assert RunFolder(finished).left_out[0].startswith("member 0, multiswag: outputs are not finite")
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkeypatch):

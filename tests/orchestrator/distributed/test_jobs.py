@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from orchestrator.cli import jobs
 from orchestrator.distributed import runtime
 
 
@@ -27,7 +28,7 @@ def server():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as served:
         threading.Thread(target=served.serve_forever, args=(0.01,)).start()
-        with runtime.switched({"RAY_AUTH_MODE": "disabled"}):
+        with runtime.switched({"RAY_AUTH_TOKEN": "0" * 64}):
             yield served
         served.shutdown()
 
@@ -62,6 +63,21 @@ def test_an_old_ray_or_another_server_is_named(command, server, monkeypatch, ans
     code, _, err = command("submit", "run", "demo", "--address", f"127.0.0.1:{server.server_port}")
     assert (code, err.count("\n")) == (2, 1)
     assert message in err
+
+
+def test_a_token_that_is_not_plain_text_is_named_and_not_shown(command, server):
+    server.answer = "{}"
+    with runtime.switched({"RAY_AUTH_TOKEN": "“secret”"}):
+        code, _, err = command("submit", "list", "--address", f"127.0.0.1:{server.server_port}")
+    assert (code, "not one line of plain text" in err, "secret" in err) == (2, True, False)
+
+
+def test_paths_on_the_cluster_are_sent_as_written(tmp_path):
+    (tmp_path / "link").symlink_to("/")
+    (tmp_path / "e.toml").write_text('reuse = ["~/a", "b"]\nmodel.name = "net.py:build"')
+    sent = jobs._load(tmp_path / "e.toml", [f"data.source={tmp_path}/link/data"])
+    assert (sent.reuse, sent.data.source) == (["~/a", f"{tmp_path}/b"], f"{tmp_path}/link/data")
+    assert sent.model.name == f"{tmp_path}/net.py:build"
 
 
 def test_a_job_names_what_its_cluster_lacks_without_importing_it(tmp_path):

@@ -1,5 +1,6 @@
 """Searches on a real `ray.tune.Tuner`, with two CPUs."""
 
+import os
 import signal
 from pathlib import Path
 
@@ -113,8 +114,8 @@ def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path,
         )
 
 
-def test_an_interrupted_search_resumes_without_repeating_finished_trials(
-    reference_search, tmp_path
+def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finished_trials(
+    reference_search, tmp_path, monkeypatch
 ):
     def interrupt(self, iteration, trials, trial, **info):
         signal.raise_signal(signal.SIGINT)
@@ -124,7 +125,17 @@ def test_an_interrupted_search_resumes_without_repeating_finished_trials(
         patch.setattr(search._Progress, "on_trial_complete", interrupt)
         tune(experiment, tmp_path)
     assert statuses(tmp_path) == {0.01: "finished"}
+
+    show, killed = search._Progress.on_trial_result, []
+
+    def kill_once(self, iteration, trials, trial, result, **info):
+        show(self, iteration, trials, trial, result)
+        if result["status"].endswith("epoch 2/4") and not killed:
+            killed.append(os.kill(result["pid"], signal.SIGKILL))
+
+    monkeypatch.setattr(search._Progress, "on_trial_result", kill_once)
     tune(experiment.override({"resources.cpus_per_member": 1.5}), tmp_path)
+    assert "lr 0.05: lost its worker, and resumes" in (tmp_path / "run.log").read_text()
     assert "Trying up to 1 rate(s)" in (tmp_path / "run.log").read_text()
     assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
 

@@ -134,6 +134,22 @@ def test_a_flipped_bit_in_what_training_resumes_from_is_named(tmp_path, name, at
             steps.folder.resume(0, steps.plan.recipes)
 
 
+@pytest.mark.parametrize(
+    ("old", "new"), [(b'"F32"', b'"I32"'), (b'snapshots\\": 4', b'snapshots\\": 5')]
+)
+def test_damage_that_leaves_a_header_readable_is_named(finished, old, new):
+    path = finished / "members/000/swag.safetensors"
+    path.write_bytes(path.read_bytes().replace(old, new, 1))
+    with pytest.raises(InputError, match=r"swag\.safetensors is damaged"):
+        RunFolder(finished).read_posterior(0, "swag")
+
+
+def test_a_record_that_lacks_a_key_is_named(finished):
+    (finished / "run.json").write_text((finished / "run.json").read_text().replace("kind", "kinb"))
+    with pytest.raises(InputError, match=r"run\.json is damaged"):
+        run(TINY, finished)
+
+
 def test_results_that_were_cut_short_are_named_and_written_again(reference, finished):
     lines = (finished / "results.csv").read_bytes().splitlines()
     (finished / "results.csv").write_bytes(b"\r\n".join([*lines, b""]))

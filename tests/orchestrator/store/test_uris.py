@@ -1,20 +1,20 @@
 """Folders, locks and data in an object store: moto's S3 server."""
 
-import io
+import re
 import shutil
 import threading
 import time
-import zipfile
 
 import pandas as pd
 import pytest
+from botocore.exceptions import EndpointConnectionError
 
-from members import Posterior
-from members.errors import InputError, MultiswagError, StorageError
+from members import Posterior, files
+from members.errors import InputError, StorageError
 from orchestrator import Experiment, run, workflow
 from orchestrator.data import load_dataset
 from orchestrator.places import locate, write
-from orchestrator.store import locks, parcel
+from orchestrator.store import locks
 from orchestrator.store.locks import Lease
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here, write_images
@@ -24,17 +24,17 @@ pytestmark = pytest.mark.usefixtures("no_ray")
 
 @pytest.fixture
 def uploaded(reference, bucket):
-    folder = locate(f"{bucket}/run")
+    folder = locate(f"{bucket}/run[1] x")
     for name, content in contents(reference, "[!.]*").items():
         write(folder / name, content)
-    return f"{bucket}/run"
+    return f"{bucket}/run[1] x"
 
 
 @pytest.fixture
 def lease(bucket, monkeypatch):
     monkeypatch.setattr(locks, "LEASE_SECONDS", 2.0)
     made = []
-    yield lambda: made.append(Lease(locate(f"{bucket}/run/.lock"))) or made[-1]
+    yield lambda: made.append(Lease(locate(f"{bucket}/run/.lease"))) or made[-1]
     for one in made:
         one._released.set()
 
@@ -45,7 +45,7 @@ def test_every_command_takes_a_uri(uploaded, reference, command):
         assert code == 0
     assert out.endswith(f"Wrote {uploaded}/report.html\n")
     assert command("run", f"{uploaded}/experiment.toml", "--out", uploaded)[0] == 0
-    assert contents(locate(uploaded), "*.html") == contents(reference, "*.html")
+    assert RunFolder(uploaded).report.read_bytes() == (reference / "report.html").read_bytes()
     log = RunFolder(uploaded).log.read_bytes()
     assert log.startswith((reference / "run.log").read_bytes())
     assert log.count(b"cnn on 10 classes") == 4
@@ -54,7 +54,9 @@ def test_every_command_takes_a_uri(uploaded, reference, command):
 def test_a_damaged_object_is_named(uploaded):
     path = RunFolder(uploaded).phase_path(1, "swag")
     write(path, path.read_bytes()[:-20])
-    with pytest.raises(InputError, match=f"^{uploaded}/members/001/swag.safetensors .*damaged"):
+    with pytest.raises(
+        InputError, match=f"^{re.escape(uploaded)}/members/001/swag.safetensors .*damaged"
+    ):
         run(TINY, uploaded)
 
 
@@ -144,15 +146,18 @@ def test_a_holder_that_ends_hands_over_to_one_that_waits(lease):
     assert lease().acquire()
 
 
-def test_a_parcel_from_s3_unpacks_whole_or_not_at_all(uploaded, reference, tmp_path):
-    parcel.pack(locate(uploaded), tmp_path / "parcel.zip", weights=True)
-    content, out = (tmp_path / "parcel.zip").read_bytes(), tmp_path / "out"
-    entry = zipfile.ZipFile(io.BytesIO(content)).getinfo("results.csv").header_offset + 200
-    for broken in (content[:-100], content[:entry] + b"\xff" + content[entry + 1 :]):
-        with pytest.raises(MultiswagError, match="damaged on their way"):
-            parcel.unpack([broken], out, uploaded)
-        assert not contents(out, "[!.]*")
-    parcel.unpack([content[:99], content[99:]], out, uploaded)
-    assert contents(out, "[!.]*") == contents(reference, "[!.]*")
-    with pytest.raises(InputError, match="not a copy of elsewhere"):
-        parcel.unpack([content], out, "elsewhere")
+def test_a_store_that_goes_away_is_one_line(uploaded, command, monkeypatch):
+    def gone(*_):
+        raise EndpointConnectionError(endpoint_url="http://127.0.0.1")
+
+    monkeypatch.setattr(files, "read_header", gone)
+    code, _, err = command("status", uploaded)
+    assert (code, err.count("\n"), "Could not connect" in err) == (1, 1, True)
+
+
+def test_a_folder_copied_down_from_s3_goes_on(uploaded, reference, tmp_path):
+    run(TINY, uploaded)
+    for name in locate(uploaded).fs.find(locate(uploaded).path):
+        write(tmp_path / name.partition(" x/")[2], locate(uploaded).fs.cat_file(name))
+    assert (tmp_path / ".lease").is_dir()
+    pd.testing.assert_frame_equal(run(TINY, tmp_path), pd.read_csv(reference / "results.csv"))

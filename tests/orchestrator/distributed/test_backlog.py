@@ -1,0 +1,32 @@
+import pytest
+import torch
+
+from members import MultiswagError
+from orchestrator.distributed.backlog import ATTEMPTS, Backlog
+from orchestrator.distributed.failures import LostWorker, explained
+
+
+def test_a_node_that_loses_every_worker_fails_no_task():
+    backlog, nodes = Backlog(range(5)), {"bad", "good"}
+    while (task := backlog.take("bad", nodes)) is not None:
+        assert backlog.retry(task, "bad")
+    assert sorted(backlog.take("good", nodes) for _ in range(5)) == list(range(5))
+
+
+def test_with_no_other_node_a_task_has_its_attempts_and_progress_renews_them():
+    backlog, outcomes = Backlog([0]), []
+    while (task := backlog.take("only", {"only"})) is not None:
+        if len(outcomes) == 2:
+            backlog.forgive(task)
+        outcomes.append(backlog.retry(task, "only"))
+    assert outcomes == [True] * (ATTEMPTS + 1) + [False]
+    assert backlog.history(0) == "3 times without progress, on only"
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [("uncorrectable ECC error", LostWorker), ("device-side assert triggered", MultiswagError)],
+)
+def test_a_failing_device_is_a_lost_worker_and_a_failing_kernel_is_not(text, kind):
+    with pytest.raises(kind, match=text), explained("member 0"):
+        raise torch.AcceleratorError(f"CUDA error: {text}")
