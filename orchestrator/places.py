@@ -1,6 +1,7 @@
 """Where files lie: a local path, or a URI in an object store."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from upath import UPath
@@ -54,14 +55,20 @@ def files_in(folder: Place) -> list[str]:
     if isinstance(folder, Path):
         found = [one.relative_to(folder).as_posix() for one in folder.rglob("*") if one.is_file()]
     else:
-        start = folder.path.rstrip("/") + "/"
-        found = [one.removeprefix(start) for one in folder.fs.find(start) if one[-1] != "/"]
+        start, found = folder.path.rstrip("/") + "/", []
+        with suppress(FileNotFoundError):
+            found = [one.removeprefix(start) for one in folder.fs.find(start) if one[-1] != "/"]
     return sorted(name for name in found if "/." not in f"/{name}")
 
 
 def is_store_error(error: BaseException) -> bool:
     """S3's client raises errors of its own, beside `OSError`."""
     return type(error).__module__.startswith(("botocore", "aiobotocore"))
+
+
+def read(place: Place) -> bytes:
+    """In one request: `read_bytes` makes two, and fails if the object is replaced in between."""
+    return place.read_bytes() if isinstance(place, Path) else place.fs.cat_file(place.path)
 
 
 def write(place: Place, content: bytes) -> None:

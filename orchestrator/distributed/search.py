@@ -191,6 +191,10 @@ class _Hopeless(ASHAScheduler):
             for rung, nll in record.rungs.items():
                 self._hopeless(earlier, {"rung": rung, "nll": nll})
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Tune pickles it for a restore that is never asked for, and the folder holds a lock."""
+        return {}
+
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if "rung" not in result or not self._hopeless(trial, result):
             return self.CONTINUE

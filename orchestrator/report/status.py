@@ -125,7 +125,7 @@ class Status:
             return dict(files.read_header(path, kind)["facts"])
         except FileNotFoundError:  # A live driver removes checkpoints,
             return {}
-        except InputError:  # and may replace one while it is read.
+        except (InputError, OSError):  # and may replace one while it is read.
             if again:
                 raise
             return self._facts(path, again=True)

@@ -98,7 +98,7 @@ class Folder:
         if not self.exists():
             raise InputError(f"{self.path} is not a run folder: it has no {self._record.name}")
         try:
-            record: dict[str, Any] = json.loads(self._record.read_bytes())
+            record: dict[str, Any] = json.loads(places.read(self._record))
             newer = record["format"] > FORMAT
             if not newer:
                 itemgetter(*_RECORDED)(record)
@@ -193,7 +193,7 @@ class Folder:
     def may_rest_on(self, sources: Sources) -> bool:
         """False if the members were built by other code of the user's."""
         try:
-            return same_program(json.loads(self._code.read_bytes()), sources)
+            return same_program(json.loads(places.read(self._code)), sources)
         except FileNotFoundError:
             return True
         except (ValueError, SyntaxError) as error:
@@ -216,7 +216,7 @@ class Folder:
         self._save(self.record | {"table_checksum": _text_checksum(content), **news})
 
     def _read_table(self, path: Place, command: str, **options: Any) -> pd.DataFrame:
-        content = path.read_bytes()
+        content = places.read(path)
         if self.record.get("table_checksum") not in (None, _text_checksum(content)):
             raise DamagedError(f"{path} is damaged or was edited: `{command}` writes it again")
         return pd.read_csv(io.BytesIO(content), **options)

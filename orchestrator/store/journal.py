@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from members.errors import DamagedError, StorageError
+from orchestrator import places
 from orchestrator.store.folder import Folder
 
 SAVE_SECONDS = 2.0
@@ -63,7 +64,7 @@ class Journal:
         self.activity.updated = time.time()
         folder.write(folder.status, json.dumps(asdict(self.activity), indent=2).encode())
         if self._unsaved and (self.activity.ending or now - self._uploaded >= UPLOAD_SECONDS):
-            earlier = folder.log.read_bytes() if folder.log.exists() else b""
+            earlier = places.read(folder.log) if folder.log.exists() else b""
             folder.write(folder.log, earlier + self._unsaved.encode(errors="replace"))
             self._unsaved, self._uploaded = "", now
         self._saved = time.monotonic()
@@ -74,6 +75,6 @@ def read_activity(folder: Folder) -> Activity | None:
     if not folder.status.exists():
         return None
     try:
-        return Activity(**json.loads(folder.status.read_bytes()))
+        return Activity(**json.loads(places.read(folder.status)))
     except (ValueError, TypeError) as error:
         raise DamagedError(f"{folder.status} is damaged; it can be deleted ({error})") from error

@@ -149,7 +149,7 @@ class Lease:
 
     def _renewed(self, number: int) -> float | None:
         try:
-            return json.loads(self._file(number).read_bytes())["renewed"] if number else None
+            return json.loads(places.read(self._file(number)))["renewed"] if number else None
         except (ValueError, KeyError, TypeError):
             return 0  # Damaged: it lapses like any other, unless its holder renews it.
 

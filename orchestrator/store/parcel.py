@@ -79,6 +79,9 @@ def unpack(parts: Iterable[bytes], out: Path) -> None:
 
 
 def _add(archive: zipfile.ZipFile, name: str, path: Place) -> None:
+    if not name.endswith(".safetensors"):  # A live driver may replace it at any moment.
+        archive.writestr(name, places.read(path))
+        return
     with path.open("rb") as source, archive.open(name, "w", force_zip64=True) as entry:
         shutil.copyfileobj(source, entry, PART_BYTES)
 

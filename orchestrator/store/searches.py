@@ -9,7 +9,7 @@ import tomli_w
 
 from members.errors import DamagedError, InputError
 from orchestrator.methods import SWAG
-from orchestrator.places import Address, Place, files_in
+from orchestrator.places import Address, Place, files_in, read
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
 
@@ -87,7 +87,7 @@ class SearchFolder(Folder):
 
 def _read_trial(path: Place) -> TrialRecord:
     try:
-        record = TrialRecord(**json.loads(path.read_bytes()))
+        record = TrialRecord(**json.loads(read(path)))
     except (ValueError, TypeError) as error:
         raise DamagedError(f"{path} is damaged; delete it to redo that trial ({error})") from error
     record.rungs = {int(epoch): loss for epoch, loss in record.rungs.items()}

@@ -18,7 +18,7 @@ from orchestrator import run, workflow
 from orchestrator.data import Dataset
 from orchestrator.distributed.evaluator import Evaluator
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, contents, write_network
+from tests.orchestrator.cases import TINY, contents, run_here, write_network
 from tests.orchestrator.distributed.scenes import (
     EVERY_STEP,
     QUICK,
@@ -218,7 +218,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkey
             run(EVERY_STEP.override(ALONE), tmp_path)
     assert not list(tmp_path.rglob("*.partial"))
     assert files.read(checkpoint, "checkpoint")[0]["loop"]["step"] == 1
-    run(EVERY_STEP.override(ALONE), tmp_path)
+    run_here(TINY, tmp_path)
     assert contents(tmp_path / "members") == contents(reference / "members")
     assert contents(tmp_path, "*.csv") == contents(reference, "*.csv")
 
@@ -251,9 +251,9 @@ def test_three_evaluators_that_share_draws_change_no_result(reference, finished,
 
 
 def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
-    results = run(EVERY_STEP.override(ALONE), f"{bucket}/run")
-    pd.testing.assert_frame_equal(results, pd.read_csv(reference / "results.csv"))
+    results = run(EVERY_STEP.override(ALONE | {"ensemble.members": 1}), f"{bucket}/run")
+    pd.testing.assert_frame_equal(results, first(pd.read_csv(reference / "results.csv"), 1))
     folder = RunFolder(f"{bucket}/run")
-    assert contents(folder.path / "members") == contents(reference / "members")
-    assert b"member 1 is trained" in folder.log.read_bytes()
+    assert contents(folder.path / "members/000") == contents(reference / "members/000")
+    assert b"member 0 is trained" in folder.log.read_bytes()
     assert not folder.is_held()

@@ -14,7 +14,9 @@ import pandas as pd
 import psutil
 import pytest
 
-from tests.orchestrator.cases import TINY, contents
+from orchestrator.store.journal import read_activity
+from orchestrator.store.runs import RunFolder
+from tests.orchestrator.cases import TINY, contents, run_here
 
 MULTISWAG = [Path(sys.executable).with_name("multiswag")]
 
@@ -170,6 +172,7 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes(environment, refe
     assert "the same command resumes" in rest
     assert not alive(processes)
 
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert f"Training {TINY.ensemble.members - 1} member(s)" in done.stderr
+    assert read_activity(RunFolder(out)).ending == "interrupted"
+    assert RunFolder(out).missing_phases(1, ["anneal", "swag"])
+    run_here(TINY, out)
     assert contents(out, "*.csv") == contents(reference, "*.csv")

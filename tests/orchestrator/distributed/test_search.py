@@ -1,6 +1,7 @@
 """Searches on a real `ray.tune.Tuner`, with two CPUs."""
 
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -10,10 +11,10 @@ import pytest
 
 from members import MultiswagError
 from members.errors import DivergedError
-from orchestrator import Experiment, run, tune
+from orchestrator import Experiment, tune, workflow
 from orchestrator.distributed import runtime, search
 from orchestrator.store.searches import SearchFolder
-from tests.orchestrator.cases import SEARCH, contents, tune_here, write_images
+from tests.orchestrator.cases import SEARCH, contents, run_here, tune_here, write_images
 
 ONE_SLICE = {"rank": [2], "branchout": ["fc"], "scale": [0.5]}
 
@@ -46,10 +47,11 @@ def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, mo
     pd.testing.assert_frame_equal(trials, tune_here(experiment, "here"), check_exact=True)
 
     monkeypatch.chdir("here")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("orchestrator.distributed.coordinator.Coordinator", None)
-        best = SearchFolder(tmp_path / "search").best
-        results = run(Experiment.load(best, {"ensemble.methods": ["multiswag"]}), "../run")
+    best = Experiment.load(tmp_path / "search/best.toml", {"ensemble.methods": ["multiswag"]})
+    with workflow.opened(best, "../run") as steps:
+        steps.train()
+        assert "workplace" not in vars(steps)
+    results = run_here(best, "../run")
     assert set(results["members"]) == {1, 2}
 
 
@@ -87,7 +89,7 @@ def test_an_error_in_a_trial_ends_the_search_in_one_line(reference_search, tmp_p
 
 def test_every_trial_diverging_says_so(reference_search, tmp_path):
     with pytest.raises(DivergedError, match="every trial diverged"):
-        tune(searching(reference_search, lr=[1e20]), tmp_path)
+        tune_here(searching(reference_search, lr=[1e20]), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["random", "optuna"])
@@ -101,9 +103,12 @@ def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path,
     experiment = searching(
         reference_search, lr={"min": 0.01, "max": 0.1}, search=kind, early_stop=False
     )
-    first = tune(experiment.override({"tune.trials": 3}), tmp_path)
+    # Random rates reach Tune as a grid, which the other tests cover.
+    search_for = tune if kind == "optuna" else tune_here
+    experiment = experiment.override({"resources.workers": 1})
+    first = search_for(experiment.override({"tune.trials": 3}), tmp_path)
     stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("trials/*")}
-    both = tune(experiment.override({"tune.trials": 5}), tmp_path)
+    both = search_for(experiment.override({"tune.trials": 5}), tmp_path)
 
     assert (len(first), len(both), len(stamps)) == (3, 5, 3)
     assert both["lr"].between(0.01, 0.1).all()
@@ -121,6 +126,9 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
         signal.raise_signal(signal.SIGINT)
 
     experiment = SEARCH.override({"resources.workers": 1, "tune.early_stop": False})
+    shutil.copytree(reference_search, tmp_path, dirs_exist_ok=True)
+    for path in [*tmp_path.glob("trials/*"), *tmp_path.glob("members/*/swag-*")]:
+        path.unlink()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(search._Progress, "on_trial_complete", interrupt)
         tune(experiment, tmp_path)
