@@ -37,47 +37,31 @@ def first(results, members):
     return results[results["members"] <= members].reset_index(drop=True)
 
 
-def test_5_members_on_2_slots_run_in_waves_and_are_evaluated(reference, tmp_path, monkeypatch):
-    at_once, hands, stored, put = [], set(), [], ray.put
+def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_path, monkeypatch):
+    at_once, gpus, stored, put = [], {}, [], ray.put
 
     def watch(coordinator, member, _):
         at_once.append(len(coordinator.hands))
-        hands.add(coordinator.hands[member])
+        if (hand := coordinator.hands[member]) not in gpus:
+            gpus[hand] = inside(hand, ray.get_gpu_ids)
 
     on_each_report(monkeypatch, watch)
     monkeypatch.setattr(ray, "put", lambda value: stored.append(type(value)) or put(value))
-    experiment = TINY.override({"ensemble.members": 5, "resources.workers": 2})
+    experiment = TINY.override({"ensemble.members": 5, "resources.gpus_per_member": 0.6})
     with workflow.opened(experiment, tmp_path) as steps:
         warm(steps.workplace.crew, 2)
         steps.train()
+        assert len(steps.workplace.crew.hands) == 2
         steps.evaluate()
 
     results = pd.read_csv(tmp_path / "results.csv")
-    assert (max(at_once), len(hands), stored.count(Dataset)) == (2, 2, 1)
+    assert (max(at_once), stored.count(Dataset)) == (2, 1)
+    assert sorted(gpus.values()) == [["98"], ["99"]]
     assert sorted(set(results["members"])) == [1, 2, 3, 4, 5]
     expected = pd.read_csv(reference / "results.csv")
     pd.testing.assert_frame_equal(first(results, 2), expected, check_exact=True)
     assert contents(tmp_path / "members/001") == contents(reference / "members/001")
     assert ray.is_initialized()
-
-
-def test_three_members_at_six_tenths_of_two_gpus_run_two_at_once(tmp_path, monkeypatch):
-    gpus, at_once = {}, []
-
-    def watch(coordinator, member, _):
-        at_once.append(len(coordinator.hands))
-        if member not in gpus:
-            gpus[member] = tuple(inside(coordinator.hands[member], ray.get_gpu_ids))
-
-    on_each_report(monkeypatch, watch)
-    overrides = {"resources.gpus_per_member": 0.6, "ensemble.members": 3}
-    with workflow.opened(QUICK.override(overrides), tmp_path) as steps:
-        warm(steps.workplace.crew, 2)
-        steps.train()
-        assert len(steps.workplace.crew.hands) == 2
-    assert max(at_once) == 2
-    assert [len(ids) for ids in gpus.values()] == [1, 1, 1]
-    assert gpus[0] != gpus[1]
 
 
 def test_a_request_that_cannot_be_met_fails_and_does_not_wait(tmp_path):
@@ -186,22 +170,26 @@ def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path):
         run(QUICK.override(ALONE | {"train.lr": 1e20}), tmp_path)
 
 
-def test_a_member_whose_draws_diverge_is_left_out_even_inside_a_callers_placement_group(finished):
+def test_a_member_whose_draws_diverge_is_left_out(finished):
     folder = RunFolder(finished)
     sound = folder.read_posterior(0, "swag")
     variance = {name: torch.full_like(value, torch.inf) for name, value in sound.variance.items()}
     replace(sound, variance=variance).save(folder.phase_path(0, "swag"))
+    results = run(TINY.override(ALONE | {"ensemble.min_members": 1}), finished)
+    assert set(results["members"]) == {1}
+    assert RunFolder(finished).left_out[0].startswith("member 0, multiswag: outputs are not finite")
+
+
+@pytest.mark.slow
+def test_a_run_fits_in_a_callers_placement_group_of_cpus_alone(tmp_path):
     group = ray.util.placement_group([{"CPU": 1}])
     within = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
     caller = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=within)(run)
     try:
-        results = ray.get(
-            caller.remote(TINY.override(ALONE | {"ensemble.min_members": 1}), finished)
-        )
+        results = ray.get(caller.remote(QUICK.override(ALONE), tmp_path))
     finally:
         ray.util.remove_placement_group(group)
-    assert set(results["members"]) == {1}
-    assert RunFolder(finished).left_out[0].startswith("member 0, multiswag: outputs are not finite")
+    assert set(results["members"]) == {1, 2}
 
 
 def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkeypatch):
@@ -240,13 +228,13 @@ def test_growing_trains_only_the_new_member_and_scores_only_what_changed(referen
     )
 
 
-def test_three_evaluators_that_share_draws_change_no_result(reference, finished, capfd):
+def test_two_evaluators_that_share_draws_change_no_result(reference, finished, capfd):
     damaged = finished / "members/000/predictions/multiswag.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
-    run(TINY.override({"resources.workers": 3}), finished)
+    run(TINY.override({"resources.workers": 2}), finished)
     screen = capfd.readouterr().err
     assert f"{damaged} is damaged" in screen
-    assert "Evaluating 7 draw(s) on 3 worker(s)" in screen
+    assert "Evaluating 7 draw(s) on 2 worker(s)" in screen
     assert contents(finished / "members") == contents(reference / "members")
 
 

@@ -187,6 +187,7 @@ def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp
     assert secret.decode() not in screens + err
 
 
+@pytest.mark.slow
 def test_a_search_is_a_job_whose_trials_need_no_disk(nodes, searched, tmp_path, command):
     overrides = {"tune": {"lr": [0.01, 0.05], "rank": [2], "branchout": ["fc"], "scale": [0.5]}}
     overrides |= {"tune.early_stop": False, "resources.gpus_per_member": None}

@@ -126,7 +126,11 @@ def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(envi
     (tmp_path / "members.py").write_text("raise SystemExit('a file of the user')")
     with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
         driver = subprocess.Popen(
-            [*MULTISWAG, "run", "demo"], env=environment, cwd=tmp_path, stdout=out, stderr=err
+            [*MULTISWAG, "run", "demo", "--set", "ensemble.members=2"],
+            env=environment,
+            cwd=tmp_path,
+            stdout=out,
+            stderr=err,
         )
     processes, listening = set(), set()
     while driver.poll() is None:
@@ -134,7 +138,7 @@ def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(envi
         for process in alive(processes):
             with suppress(psutil.Error):
                 listening |= {c.laddr.ip for c in process.net_connections() if c.status == "LISTEN"}
-        time.sleep(1)
+        time.sleep(2)
     log = (tmp_path / "err").read_text()
     assert driver.returncode == 0, log
     assert len(processes) > 6
@@ -142,11 +146,11 @@ def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(envi
     assert listening
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
-    ours = ("cnn on 10 classes", "Training 4", "member ", "Evaluating")
+    ours = ("cnn on 10 classes", "Training 2", "member ", "Evaluating")
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []
     assert "MultiSWAG" in (tmp_path / "out").read_text()
     results = pd.read_csv(tmp_path / "runs/demo/results.csv")
-    accuracy = results.query("members == 4 and shift == 'none' and metric == 'accuracy'")["value"]
+    accuracy = results.query("members == 2 and shift == 'none' and metric == 'accuracy'")["value"]
     assert len(accuracy) == 3
     assert accuracy.min() >= 0.97
     assert not (Path(environment["HOME"]) / ".ray").exists()

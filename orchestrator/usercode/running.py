@@ -1,21 +1,19 @@
-"""A function in the user's own Python file, with the source that lets it run on any node."""
+"""Call a function of the user's, on any node, from the source that travels with it."""
 
-import ast
 import atexit
 import inspect
 import random
-import re
 import shutil
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib import import_module, invalidate_caches
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -24,21 +22,12 @@ import numpy as np
 from members.errors import InputError
 from members.files import write_whole
 from members.seeds import derive_seed, global_seed
+from orchestrator.usercode.sources import Sources, gather, split_reference
 
-Sources = Mapping[str, str]
-
-_REFERENCE = re.compile(r"(.+\.py):(\w+)")
-_OURS = ("members", "orchestrator")
 # Sources that came with a job, by the path that their first file has on the sender's machine.
 shipped: dict[str, Sources] = {}
 # The name by which each imported file is shown.
 _shown: dict[str, str] = {}
-
-
-def split_reference(name: str) -> tuple[str, str] | None:
-    """The two parts of "file.py:function"."""
-    match = _REFERENCE.fullmatch(name)
-    return (match[1], match[2]) if match else None
 
 
 @dataclass(frozen=True)
@@ -54,7 +43,7 @@ class Code:
         """Read the files, and run none of them. None unless the name is "file.py:function"."""
         if not (parts := split_reference(name)):
             return None
-        return cls(*parts, shipped.get(parts[0]) or _gather(Path(parts[0])))
+        return cls(*parts, shipped.get(parts[0]) or gather(Path(parts[0])))
 
     def load(self) -> Callable[..., Any]:
         """The function, taking only those of its caller's keyword arguments that it names.
@@ -93,19 +82,6 @@ class Code:
         return call
 
 
-def same_program(one: Sources, other: Sources) -> bool:
-    """Whether the two differ only in comments, docstrings, layout and the names of files."""
-    return sorted(map(_gist, one.values())) == sorted(map(_gist, other.values()))
-
-
-def _gist(source: str) -> str:
-    class WithoutDocstrings(ast.NodeTransformer):
-        def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
-            return None if isinstance(node.value, ast.Constant) else node
-
-    return ast.dump(WithoutDocstrings().visit(ast.parse(source)))
-
-
 @contextmanager
 def seeded(*path: int | str) -> Iterator[None]:
     """Users' code may draw from Python's and NumPy's global generators as well as PyTorch's."""
@@ -125,58 +101,6 @@ def one_line(error: BaseException) -> str:
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in _shown]
     where = f" at {_shown[frames[-1].filename]}:{frames[-1].lineno}" if frames else ""
     return ": ".join([type(error).__name__ + where, *str(error).strip().splitlines()[:1]])
-
-
-def _gather(path: Path) -> dict[str, str]:
-    """By name from the project's root. Imports may start there, or beside the file."""
-    if not path.is_file():
-        raise InputError(f"{path} does not exist")
-    root = _root(path)
-    first = PurePosixPath(path.relative_to(root).as_posix())
-    sources: dict[str, str] = {}
-    waiting = [first, *(package / "__init__.py" for package in first.parents[:-1])]
-    for name in waiting:
-        if str(name) not in sources and (root / name).is_file():
-            sources[str(name)], tree = _parsed(root / name)
-            for candidate in _candidates(tree, name):
-                waiting += [candidate, first.parent / candidate]
-    return sources
-
-
-def _root(path: Path) -> Path:
-    """The folder above the package that the file is in; or, if it is in none, its own."""
-    root = path.parent
-    while (root / "__init__.py").is_file():
-        root = root.parent
-    # A package need have no __init__.py; then its files give it away by their imports.
-    for node in ast.walk(_parsed(path)[1]) if root == path.parent else ():
-        if isinstance(node, ast.ImportFrom):
-            first, _, second = (node.module or "").partition(".")
-            if node.level or (first == root.name and (root / f"{second}.py").is_file()):
-                return root.parent
-    return root
-
-
-def _parsed(file: Path) -> tuple[str, ast.AST]:
-    try:
-        source = decode_source(file.read_bytes())
-        return source, ast.parse(source, file.name)
-    except (SyntaxError, ValueError) as error:
-        raise InputError(f"{file} is not valid Python: {error}") from None
-
-
-def _candidates(tree: ast.AST, name: PurePosixPath) -> Iterator[PurePosixPath]:
-    """Every file that the imports of the file `name` might mean."""
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            start: list[str] = []
-            if isinstance(node, ast.ImportFrom):
-                start += name.parts[: -node.level] if node.level else ()
-                start += node.module.split(".") if node.module else ()
-            for parts in ([*start, *alias.name.split(".")] for alias in node.names):
-                for depth in range(len(parts) if parts[0] not in _OURS else 0):
-                    module = PurePosixPath(*parts[: depth + 1])
-                    yield from (module.with_suffix(".py"), module / "__init__.py")
 
 
 @lru_cache(1)

@@ -1,0 +1,85 @@
+"""Find and compare the files behind "file.py:function", running none of them."""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from importlib.util import decode_source
+from pathlib import Path, PurePosixPath
+
+from members.errors import InputError
+
+Sources = Mapping[str, str]
+
+_REFERENCE = re.compile(r"(.+\.py):(\w+)")
+_OURS = ("members", "orchestrator")
+
+
+def split_reference(name: str) -> tuple[str, str] | None:
+    """The two parts of "file.py:function"."""
+    match = _REFERENCE.fullmatch(name)
+    return (match[1], match[2]) if match else None
+
+
+def gather(path: Path) -> dict[str, str]:
+    """By name from the project's root. Imports may start there, or beside the file."""
+    if not path.is_file():
+        raise InputError(f"{path} does not exist")
+    root = _root(path)
+    first = PurePosixPath(path.relative_to(root).as_posix())
+    sources: dict[str, str] = {}
+    waiting = [first, *(package / "__init__.py" for package in first.parents[:-1])]
+    for name in waiting:
+        if str(name) not in sources and (root / name).is_file():
+            sources[str(name)], tree = _parsed(root / name)
+            for candidate in _candidates(tree, name):
+                waiting += [candidate, first.parent / candidate]
+    return sources
+
+
+def _root(path: Path) -> Path:
+    """The folder above the package that the file is in; or, if it is in none, its own."""
+    root = path.parent
+    while (root / "__init__.py").is_file():
+        root = root.parent
+    # A package need have no __init__.py; then its files give it away by their imports.
+    for node in ast.walk(_parsed(path)[1]) if root == path.parent else ():
+        if isinstance(node, ast.ImportFrom):
+            first, _, second = (node.module or "").partition(".")
+            if node.level or (first == root.name and (root / f"{second}.py").is_file()):
+                return root.parent
+    return root
+
+
+def _parsed(file: Path) -> tuple[str, ast.AST]:
+    try:
+        source = decode_source(file.read_bytes())
+        return source, ast.parse(source, file.name)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{file} is not valid Python: {error}") from None
+
+
+def _candidates(tree: ast.AST, name: PurePosixPath) -> Iterator[PurePosixPath]:
+    """Every file that the imports of the file `name` might mean."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            start: list[str] = []
+            if isinstance(node, ast.ImportFrom):
+                start += name.parts[: -node.level] if node.level else ()
+                start += node.module.split(".") if node.module else ()
+            for parts in ([*start, *alias.name.split(".")] for alias in node.names):
+                for depth in range(len(parts) if parts[0] not in _OURS else 0):
+                    module = PurePosixPath(*parts[: depth + 1])
+                    yield from (module.with_suffix(".py"), module / "__init__.py")
+
+
+def same_program(one: Sources, other: Sources) -> bool:
+    """Whether the two differ only in comments, docstrings, layout and the names of files."""
+    return sorted(map(_gist, one.values())) == sorted(map(_gist, other.values()))
+
+
+def _gist(source: str) -> str:
+    class WithoutDocstrings(ast.NodeTransformer):
+        def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
+            return None if isinstance(node.value, ast.Constant) else node
+
+    return ast.dump(WithoutDocstrings().visit(ast.parse(source)))
