@@ -1,8 +1,18 @@
+import os
+import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import distributed, nn
 
 from members.parallel import Peers
+from members.training import Recipe, Trainer
+from orchestrator.distributed.runtime import LOOPBACK
+from tests.members.cases import Listed, batches
 
 
 def peer(rank, size):
@@ -19,3 +29,41 @@ def test_the_peers_weighted_losses_average_to_the_batchs(rows, size):
     torch.testing.assert_close(sum(weighted) / size, losses.mean())
     assert all(torch.equal(inputs["x"], targets) for (inputs, targets), _ in parts)
     assert min(len(targets) for (_, targets), _ in parts) >= min(rows, 2)
+
+
+def train_with_peers(rank, folder):
+    torch.set_num_threads(1)
+    distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
+    peers, data = Peers(distributed.group.WORLD), Listed(batches((4,), [9, 8, 3]))
+
+    def trainer():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(4, 99), nn.BatchNorm1d(99), nn.Dropout(), nn.Linear(99, 3))
+        return Trainer(model, data, Recipe(3, lambda _: 0.01), seed=0, peers=peers)
+
+    unbroken, broken, resumed = trainer(), trainer(), trainer()
+    losses = [step.loss for step in unbroken.steps()]
+    list(islice(broken.steps(), 4))
+    leaders = [broken.state()]
+    distributed.broadcast_object_list(leaders)
+    resumed.restore(leaders[0])
+    assert [step.loss for step in resumed.steps()] == losses[4:]
+    torch.testing.assert_close(resumed.state(), unbroken.state(), rtol=0, atol=0)
+    distributed.destroy_process_group()
+
+
+def test_three_peers_resume_from_the_leaders_checkpoint_to_the_same_bits(tmp_path):
+    """In a process of its own, which forks the peers once PyTorch is loaded."""
+    code = (
+        "import sys, torch._dynamo; from tests.members.test_parallel import train_with_peers; "
+        "torch.multiprocessing.start_processes("
+        "train_with_peers, (sys.argv[1],), nprocs=3, start_method='fork')"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code, tmp_path],
+        env=os.environ | LOOPBACK,
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
