@@ -100,7 +100,7 @@ def status(
         bool, typer.Option("--verify", help="Read every tensor, to check its checksum.")
     ] = False,
 ) -> None:
-    """Show members, progress and failures, whether or not the run is alive."""
+    """Show members, progress and failures, live or dead."""
     from orchestrator.report.status import Status
 
     found = Status(target, verify)
