@@ -112,7 +112,7 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
             rank = min(swag.rank, recipes[SWAG].snapshots(len(batch_slices(rows, batch_size))))
 
     code = code_of(experiment)
-    model, example = probe(experiment, data)
+    model, example = probe(experiment, data, code)
     with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
     size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
@@ -176,9 +176,9 @@ def new_network(
     return model.to(device, memory_format=layout)  # type: ignore[call-overload]
 
 
-def probe(experiment: Experiment, data: Dataset) -> tuple[nn.Module, Tensor]:
+def probe(experiment: Experiment, data: Dataset, code: Code | None) -> tuple[nn.Module, Tensor]:
     """An untrained network, and a small batch that it is known to accept."""
-    example, code = data.images("train", 2).inputs(slice(2)), code_of(experiment)
+    example = data.images("train", 2).inputs(slice(2))
     name, (channels, height, width) = experiment.model.name, data.shape
     try:
         model = new_network(experiment, data, code=code)

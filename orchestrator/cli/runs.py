@@ -122,7 +122,7 @@ def layers(
     from orchestrator.workflow import prepare
 
     plan, data = prepare(load(experiment, sets).override({"swag.branchout": None}))
-    points = describe_points(*probe(plan.experiment, data))
+    points = describe_points(*probe(plan.experiment, data, plan.code))
     print_points([point for point in points if point.name.count(".") < depth])
 
 
@@ -153,8 +153,9 @@ def _summarise(out: str, written: str) -> None:
     from orchestrator.places import locate
     from orchestrator.report.terminal import print_run
 
-    print_run(out)
-    print(f"Wrote {locate(out) / written}")
+    folder = locate(out)
+    print_run(folder)
+    print(f"Wrote {folder / written}")
 
 
 def _summarise_search(out: str) -> None:

@@ -32,9 +32,10 @@ class Backlog(Generic[Task]):
     def retry(self, task: Task, node: str) -> bool:
         """Put a task whose worker was lost at the front; False if it has had its attempts."""
         self.lost_on[task].append(node)
-        if len(self.lost_on[task]) < ATTEMPTS:
-            self.waiting.appendleft(task)
-        return len(self.lost_on[task]) < ATTEMPTS
+        if len(self.lost_on[task]) >= ATTEMPTS:
+            return False
+        self.waiting.appendleft(task)
+        return True
 
     def forgive(self, task: Task) -> None:
         self.lost_on.pop(task, None)

@@ -20,13 +20,17 @@ from members import MultiswagError
 from orchestrator.usercode import one_line
 
 
+def last_line(message: object) -> str:
+    """Ray's messages end with their cause."""
+    return str(message).strip().rpartition("\n")[2]
+
+
 class LostWorker(Exception):
     """Its process or its node ended, or its GPU failed."""
 
     @property
     def cause(self) -> str:
-        """Ray's messages end with it."""
-        return textwrap.shorten(str(self).strip().rpartition("\n")[2], 200, placeholder=" ...")
+        return textwrap.shorten(last_line(self), 200, placeholder=" ...")
 
 
 @contextmanager
@@ -59,6 +63,6 @@ def fetch(reference: ray.ObjectRef) -> Any:
         died = isinstance(cause, RayActorError) and not cause.actor_init_failed
         if died or isinstance(cause, OutOfMemoryError | ObjectLostError):
             raise LostWorker(str(cause)) from error
-        # Ray's own messages end with their cause.
-        last = str(cause).strip().rpartition("\n")[2]
-        raise MultiswagError(f"a worker failed with {last} (run.log has the details)") from error
+        raise MultiswagError(
+            f"a worker failed with {last_line(cause)} (run.log has the details)"
+        ) from error

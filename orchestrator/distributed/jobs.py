@@ -28,6 +28,7 @@ from rich.console import Console
 from members.errors import InputError, MultiswagError
 from orchestrator.distributed import courier
 from orchestrator.distributed.courier import PART_SECONDS
+from orchestrator.distributed.failures import last_line
 from orchestrator.distributed.joining import PACKAGES, REACH_SECONDS, TOKEN_ADVICE
 from orchestrator.places import is_uri
 from orchestrator.plan import code_of
@@ -192,8 +193,7 @@ class Jobs:
             if found := re.search(rf"^{courier.PACKED} (\w+) (\d+)$", said, re.MULTILINE):
                 return found[1], int(found[2])
             if ended:
-                last = said.strip().rpartition("\n")[2]
-                raise MultiswagError(f"the cluster could not pack the results: {last}")
+                raise MultiswagError(f"the cluster could not pack the results: {last_line(said)}")
             time.sleep(POLL_SECONDS)
 
     def _ended(self, job: Job) -> Job:
@@ -246,7 +246,7 @@ class Jobs:
                 "address, its port (usually 8265) and any tunnel to it"
             ) from error
         except (RuntimeError, requests.RequestException) as error:
-            last = str(error).strip().rpartition("\n")[2]
+            last = last_line(error)
             raise MultiswagError(f"the Jobs API at {self.address} failed: {last:.300}") from error
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import RayError
-from torch import distributed
+from torch import cuda, distributed
 
 from members import MultiswagError
 from members.parallel import Peers
@@ -118,7 +118,6 @@ def _fit(plan: Plan, data: list[ray.ObjectRef], share: Share, team: Any) -> None
 
 def _work(plan: Plan, reference: ray.ObjectRef, share: Share, team: Any) -> None:
     from ray.train.torch import get_device
-    from torch import cuda
 
     if share.gpus and cuda.is_available():
         cuda.set_device(get_device())

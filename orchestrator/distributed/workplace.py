@@ -6,6 +6,7 @@ import ray
 
 from orchestrator.data import Dataset
 from orchestrator.display import Display
+from orchestrator.distributed import team
 from orchestrator.distributed.actors import Worker
 from orchestrator.distributed.capacity import Capacity
 from orchestrator.distributed.crew import Crew
@@ -35,7 +36,5 @@ class Workplace:
         size = self.plan.experiment.resources.workers_per_member
         if size == 1:
             return self.crew
-        from orchestrator.distributed import team  # Ray Train takes a second to import.
-
         hire = partial(team.hire, self.plan, self.data, self.capacity.share)
         return Crew(hire, self.capacity, self.display, size, team.end)
