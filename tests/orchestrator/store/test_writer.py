@@ -15,7 +15,7 @@ def test_a_slow_write_holds_up_only_its_own_member_and_few_reports_are_held():
     stored, slow = [], threading.Event()
 
     def keep(member, _, report):
-        assert member or slow.wait(30)
+        assert (member, report.epochs) != (0, 1) or slow.wait(30)
         stored.append((member, report.epochs))
 
     with Writer(SimpleNamespace(keep=keep)) as writer:
