@@ -55,7 +55,7 @@ def from_scratch(experiment: Experiment) -> tuple[float, float]:
     scorer = Scorer(plan, data, "validation", [Condition()], device)
     shard = Shard(("multiswag", 0), range(plan.draws("multiswag")), range(len(scorer.batches)))
     prediction = scorer.score(shard, tail.posterior(), plan.experiment.swag.scale)
-    nll = metrics.nll(prediction, scorer.images.labels).value
+    nll = metrics.nll(prediction, scorer.rows.labels).value
     assert nll is not None
     return time.process_time() - start, nll
 

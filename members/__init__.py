@@ -1,9 +1,21 @@
-"""SWAG, Branch-SWAG and MultiSWAG in PyTorch alone. The names exported here are public."""
+"""SWAG, Branch-SWAG and MultiSWAG without Ray. The names exported here are public."""
 
 from members.errors import MultiswagError
+from members.likelihoods import gaussian_loss
 from members.mixture import Mixture
 from members.posterior import Posterior
 from members.prediction import Prediction
+from members.predictor import Predictor
+from members.regression import RegressionPrediction
 from members.swag import SWAG
 
-__all__ = ["SWAG", "Mixture", "MultiswagError", "Posterior", "Prediction"]
+__all__ = [
+    "SWAG",
+    "Mixture",
+    "MultiswagError",
+    "Posterior",
+    "Prediction",
+    "Predictor",
+    "RegressionPrediction",
+    "gaussian_loss",
+]

@@ -1,22 +1,27 @@
 """Bayesian model averaging for one member: the trunk runs once, the branch once a draw."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from members.averaging import Predictive, average_by_halves, concatenate
 from members.batchnorm import refreshing
 from members.errors import DivergedError, InputError
 from members.files import Tensors
+from members.likelihoods import Categorical, Likelihood
 from members.models import (
     Batch,
     Inputs,
     assign,
     borrowed,
+    buffers_of,
     cloned,
+    cpu_copy,
     device_of,
     load_weights,
     modules_of,
@@ -26,11 +31,19 @@ from members.models import (
     unwrap,
 )
 from members.posterior import Posterior
-from members.prediction import Prediction, average_by_halves, concatenate, from_logits
 from members.seeds import derive_seed, global_seed
-from members.splitting import split
+from members.splitting import Split, split
 
 CACHE_BYTES = 2**29
+CLASSES = Categorical()
+
+
+@dataclass(frozen=True)
+class Masked:
+    """Inputs, and which of their outputs to predict from. Those become the prediction's rows."""
+
+    inputs: Inputs
+    keep: Tensor | None = None
 
 
 def draw_seeds(seed: int, member: int, draws: range) -> list[int]:
@@ -41,43 +54,92 @@ def draw_seeds(seed: int, member: int, draws: range) -> list[int]:
 def average_draws(
     model: nn.Module,
     posterior: Posterior,
-    batches: Iterable[Inputs],
+    batches: Iterable[Inputs | Masked],
     seeds: Sequence[int],
     scale: float | None = None,
     bn_data: Iterable[Batch] | None = None,
     cache_bytes: int = CACHE_BYTES,
-) -> Prediction:
+    likelihood: Likelihood = CLASSES,
+) -> Predictive:
     """The prediction for `batches`, averaged over one draw a seed. The model is left as it was.
 
     `batches` is read once; `bn_data` must be readable again. Trunk features are held up to
     `cache_bytes` at a time, first those of the refresh rows and then those of `batches`.
     """
     model = unwrap(model)
-    device = device_of(model)
-    inputs = (to_device(batch, device) for batch in batches)
-    first = next(inputs, None)
+    masked = on_device(batches, device_of(model))
+    first = next(masked, None)
     if first is None:
         raise InputError("there are no inputs to predict")
     with borrowed(model):
-        load_weights(model, posterior.mean | posterior.buffers, "the posterior")
-        member = _Member(model, posterior, scale, bn_data, first)
-        statistics = member.refresh(seeds, cache_bytes)
-        features = (member.split.trunk(cloned(batch)) for batch in chain([first], inputs))
-        parts = []
-        for chunk in _chunks(features, cache_bytes):
-            one_draw = partial(member.one_draw, seeds, statistics, chunk)
-            parts.append(average_by_halves(range(len(seeds)), one_draw))
-            chunk.clear()
+        member = _Member(model, posterior, scale, bn_data, first.inputs)
+        become = partial(member.become, seeds, member.refresh(seeds, cache_bytes))
+        every = chain([first], masked)
+        return average_branches(member.split, become, len(seeds), every, likelihood, cache_bytes)
+
+
+def average_branches(
+    halves: Split,
+    become: Callable[[int], None],
+    draws: int,
+    batches: Iterable[Masked],
+    likelihood: Likelihood,
+    cache_bytes: int = CACHE_BYTES,
+) -> Predictive:
+    """`become` gives the branch the weights and statistics of the draw with that number."""
+
+    def one_draw(chunk: list[Masked], some: range) -> Predictive | None:
+        if len(some) > 1:
+            return None
+        become(some[0])
+        outputs = ((halves.branch(cloned(one.inputs)), one.keep) for one in chunk)
+        return likelihood.predict(
+            torch.cat([x if keep is None else x[keep] for x, keep in outputs])
+        )
+
+    features = (Masked(halves.trunk(cloned(batch.inputs)), batch.keep) for batch in batches)
+    parts = []
+    for chunk in _chunks(features, cache_bytes):
+        parts.append(average_by_halves(range(draws), partial(one_draw, chunk)))
+        chunk.clear()
     prediction = concatenate(parts)
-    if prediction.log_mean.isnan().any():
+    if not prediction.is_sound():
         raise DivergedError(
             "a draw's outputs are not finite: the inputs hold NaN, or the scale is too large"
         )
     return prediction
 
 
+def frozen_draws(
+    model: nn.Module,
+    posterior: Posterior,
+    example: Inputs,
+    seeds: Sequence[int],
+    scale: float | None,
+    bn_data: Iterable[Batch],
+) -> Iterator[Tensors]:
+    """What `average_draws` would predict with: all that the draws share, then the rest of each."""
+    model = unwrap(model)
+    with borrowed(model):
+        member = _Member(model, posterior, scale, bn_data, example)
+        statistics = member.refresh(seeds, CACHE_BYTES)
+        tensors = parameters_of(model) | buffers_of(model)
+        refreshed = set(map(id, member.statistics.values()))
+        own = {n for n, t in tensors.items() if n in posterior.variance or id(t) in refreshed}
+        yield cpu_copy({name: tensors[name] for name in tensors if name not in own})
+        for draw in range(len(seeds)):
+            member.become(seeds, statistics, draw)
+            yield cpu_copy({name: tensors[name] for name in tensors if name in own})
+
+
+def on_device(batches: Iterable[Inputs | Masked], device: torch.device) -> Iterator[Masked]:
+    for batch in batches:
+        masked = batch if isinstance(batch, Masked) else Masked(batch)
+        yield Masked(to_device(masked.inputs, device), to_device(masked.keep, device))
+
+
 class _Member:
-    """A model at a posterior's mean, split where sampling starts."""
+    """Sets a model to a posterior's mean, and splits it where sampling starts."""
 
     def __init__(
         self,
@@ -87,6 +149,7 @@ class _Member:
         bn_data: Iterable[Batch] | None,
         example: Inputs,
     ) -> None:
+        load_weights(model, posterior.mean | posterior.buffers, "the posterior")
         self.posterior = posterior
         self.scale = scale
         self.bn_data = () if bn_data is None else bn_data
@@ -136,15 +199,9 @@ class _Member:
             statistics.append(cloned(self.statistics))
         return statistics
 
-    def one_draw(
-        self, seeds: Sequence[int], statistics: list[Tensors], chunk: list[Any], draws: range
-    ) -> Prediction | None:
-        """None if `draws` holds several."""
-        if len(draws) > 1:
-            return None
-        self._draw(seeds[draws[0]])
-        assign(self.statistics, statistics[draws[0]])
-        return from_logits(torch.cat([self.split.branch(cloned(features)) for features in chunk]))
+    def become(self, seeds: Sequence[int], statistics: list[Tensors], draw: int) -> None:
+        self._draw(seeds[draw])
+        assign(self.statistics, statistics[draw])
 
     def _draw(self, seed: int) -> None:
         assign(self.weights, self.posterior.sample_branch(seed, self.scale))
@@ -166,11 +223,11 @@ def _size(features: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors_in(features))
 
 
-def _chunks(batches: Iterable[Any], limit: int) -> Iterator[list[Any]]:
+def _chunks(batches: Iterable[Masked], limit: int) -> Iterator[list[Masked]]:
     chunk, size = [], 0
     for batch in batches:
         chunk.append(batch)
-        size += _size(batch)
+        size += _size(batch.inputs)
         if size >= limit:
             yield chunk
             chunk, size = [], 0

@@ -1,5 +1,8 @@
 """Errors whose message alone tells the user what to change."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class MultiswagError(Exception):
     """A failure with a known cause. The command line prints it without a traceback."""
@@ -26,3 +29,12 @@ class StorageError(MultiswagError, OSError):
         return cls(
             f"cannot write {path}: {cause}. Once that is put right, the same command resumes"
         )
+
+
+@contextmanager
+def blame(where: object) -> Iterator[None]:
+    """Name the setting or the file behind an error from code that knows neither."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error

@@ -1,37 +1,30 @@
-"""Images that stay on the device as uint8, and become augmented floats a batch at a time."""
+"""Images that stay on the device as uint8, or in their files, until a batch needs them."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 from typing import Literal, Self
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from members.batches import Batches, batch_slices
 from members.models import Batch
+from members.preprocessing.images import ImageFiles
 from members.seeds import derive_seed, seeded_generator
 from members.shifts import shifted
 
 Augment = Literal["none", "crop", "crop_flip"]
 
 
-def batch_slices(rows: int, size: int) -> list[slice]:
-    """Cover the rows. A last lone row joins the batch before it: batch norm needs two."""
-    starts = list(range(0, rows, size))
-    if len(starts) > 1 and starts[-1] == rows - 1:
-        starts.pop()
-    return [slice(start, stop) for start, stop in pairwise([*starts, rows])]
-
-
 @dataclass(frozen=True, eq=False)
-class Images:
+class Images(Batches):
     """`pixels` is uint8, shaped (rows, height, width, channels), and is never written to.
 
     `mean` and `std` hold one value a channel, on the scale 0 to 255.
     """
 
-    pixels: Tensor
+    pixels: Tensor | ImageFiles
     labels: Tensor
     mean: Tensor
     std: Tensor
@@ -39,30 +32,27 @@ class Images:
     augment: Augment = "none"
     channels_last: bool = True
 
-    def __len__(self) -> int:
-        """Batches in an epoch."""
-        return len(batch_slices(len(self.labels), self.batch_size))
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
 
-    def __iter__(self) -> Iterator[Batch]:
-        """Batches in order, not augmented."""
-        for rows in batch_slices(len(self.labels), self.batch_size):
-            yield self.inputs(rows), self.labels[rows]
+    def batch(self, rows: slice) -> Batch:
+        return self.inputs(rows), self.labels[rows]
 
     def subset(self, rows: Tensor) -> Self:
         return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
     def inputs(self, rows: slice) -> Tensor:
-        return self._normalised(self.pixels[rows].permute(0, 3, 1, 2))
+        return self._normalised(self._pixels(rows).permute(0, 3, 1, 2))
 
     def shifted_inputs(self, rows: slice, shift: str, severity: int, seed: int) -> Tensor:
         indices: Sequence[int] = range(len(self.labels))[rows]
         seeds = [derive_seed(seed, shift, severity, row) for row in indices]
         return self._normalised(
-            shifted(self.pixels[rows].permute(0, 3, 1, 2), shift, severity, seeds)
+            shifted(self._pixels(rows).permute(0, 3, 1, 2), shift, severity, seeds)
         )
 
     def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        """Shuffled, augmented batches from the `start`-th on. The seed alone decides them."""
         count, height, width, _ = self.pixels.shape
         pad = max(min(height, width) // 8, 1)
         generator = seeded_generator(seed)
@@ -74,17 +64,26 @@ class Images:
                 torch.randint(2 * pad + 1, (count,), generator=generator),
                 torch.randint(1 + (self.augment == "crop_flip"), (count,), generator=generator),
             ]
-        ).to(self.pixels.device)
+        ).to(self.labels.device)
         for rows in batch_slices(count, self.batch_size)[start:]:
-            pixels = self.pixels.index_select(0, order[rows])
+            pixels = self._pixels(order[rows])
             if self.augment != "none":
                 pixels = _crop_and_flip(pixels, pad, top[rows], left[rows], flip[rows])
             yield self._normalised(pixels.permute(0, 3, 1, 2)), self.labels[order[rows]]
 
+    def _pixels(self, rows: slice | Tensor) -> Tensor:
+        if isinstance(rows, Tensor) and isinstance(self.pixels, Tensor):
+            return self.pixels.index_select(0, rows)  # Quicker than indexing.
+        return self.pixels[rows].to(self.labels.device)
+
     def _normalised(self, images: Tensor) -> Tensor:
-        layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        floats = images.to(torch.float32, memory_format=layout)
-        return floats.sub_(self.mean[:, None, None]).div_(self.std[:, None, None])
+        return normalised(images, self.mean, self.std, self.channels_last)
+
+
+def normalised(images: Tensor, mean: Tensor, std: Tensor, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    floats = images.to(torch.float32, memory_format=layout)
+    return floats.sub_(mean[:, None, None]).div_(std[:, None, None])
 
 
 def _crop_and_flip(pixels: Tensor, pad: int, top: Tensor, left: Tensor, flip: Tensor) -> Tensor:

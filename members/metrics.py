@@ -1,13 +1,15 @@
-"""Scores of a prediction against labels. Each is a mean over rows."""
+"""Scores of a prediction against its targets. Each rests on a mean over rows."""
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from members.likelihoods import Task
 from members.prediction import Prediction
+from members.regression import RegressionPrediction
 
 Z_95 = 1.959963984540054
 
@@ -25,13 +27,7 @@ def nll(prediction: Prediction, labels: Tensor) -> Score:
 
 
 def accuracy(prediction: Prediction, labels: Tensor) -> Score:
-    """With Wilson's interval, which keeps its width at 0% and 100%."""
-    rows = labels.numel()
-    share = int((prediction.log_mean.argmax(dim=-1) == labels).sum()) / rows
-    pull = Z_95**2 / rows
-    centre = (share + pull / 2) / (1 + pull)
-    half = math.sqrt(pull * (share * (1 - share) + pull / 4)) / (1 + pull)
-    return Score(share, max(centre - half, 0.0), min(centre + half, 1.0))
+    return _share(prediction.log_mean.argmax(dim=-1) == labels)
 
 
 def ece(prediction: Prediction, labels: Tensor, bins: int = 15) -> Score:
@@ -48,26 +44,69 @@ def brier(prediction: Prediction, labels: Tensor) -> Score:
     return _mean((prediction.mean - truth).square().sum(dim=-1))
 
 
-# The metrics that rank predictions; the others describe them.
-SCORES = ("nll", "accuracy", "ece", "brier")
+def regression_nll(prediction: RegressionPrediction, targets: Tensor) -> Score:
+    """Of a density, so it may be negative, and it shifts with the target's units."""
+    return _mean(-prediction.log_prob(targets), least=-math.inf)
 
-METRICS: dict[str, Callable[[Prediction, Tensor], Score]] = {
-    "nll": nll,
-    "accuracy": accuracy,
-    "ece": ece,
-    "brier": brier,
-    "total_uncertainty": lambda prediction, _: _mean(prediction.total),
-    "aleatoric_uncertainty": lambda prediction, _: _mean(prediction.aleatoric),
-    "epistemic_uncertainty": lambda prediction, _: _mean(prediction.epistemic),
+
+def rmse(prediction: RegressionPrediction, targets: Tensor) -> Score:
+    squared = _mean((prediction.mean - targets).square())
+    return Score(*(None if value is None else math.sqrt(value) for value in squared))
+
+
+def coverage(prediction: RegressionPrediction, targets: Tensor) -> Score:
+    """The share of targets within the central 95% interval."""
+    return _share((prediction.lower <= targets) & (targets <= prediction.upper))
+
+
+METRICS: dict[Task, dict[str, Callable[[Any, Tensor], Score]]] = {
+    "classification": {
+        "nll": nll,
+        "accuracy": accuracy,
+        "ece": ece,
+        "brier": brier,
+        "total_uncertainty": lambda prediction, _: _mean(prediction.total),
+        "aleatoric_uncertainty": lambda prediction, _: _mean(prediction.aleatoric),
+        "epistemic_uncertainty": lambda prediction, _: _mean(prediction.epistemic),
+    },
+    "regression": {
+        "nll": regression_nll,
+        "rmse": rmse,
+        "coverage": coverage,
+        "width": lambda prediction, _: _mean(prediction.upper - prediction.lower),
+        "total_std": lambda prediction, _: _mean(prediction.std),
+        "aleatoric_std": lambda prediction, _: _mean(root(prediction.aleatoric)),
+        "epistemic_std": lambda prediction, _: _mean(root(prediction.epistemic)),
+    },
+}
+
+# The metrics that judge predictions; the others describe them. Epochs are scored by the first two.
+SCORES: dict[Task, tuple[str, ...]] = {
+    "classification": ("nll", "accuracy", "ece", "brier"),
+    "regression": ("nll", "rmse", "coverage", "width"),
 }
 
 
-def _mean(rows: Tensor | None) -> Score:
-    """The mean of values that cannot be negative, with the normal interval."""
+def root(variance: Tensor | None) -> Tensor | None:
+    return None if variance is None else variance.sqrt()
+
+
+def _share(hits: Tensor) -> Score:
+    """With Wilson's interval, which keeps its width at 0% and 100%."""
+    rows = hits.numel()
+    share = int(hits.sum()) / rows
+    pull = Z_95**2 / rows
+    centre = (share + pull / 2) / (1 + pull)
+    half = math.sqrt(pull * (share * (1 - share) + pull / 4)) / (1 + pull)
+    return Score(share, max(centre - half, 0.0), min(centre + half, 1.0))
+
+
+def _mean(rows: Tensor | None, least: float = 0.0) -> Score:
+    """The mean of values that cannot be below `least`, with the normal interval."""
     if rows is None:
         return Score(None)
     mean = float(rows.double().mean())
     if rows.numel() < 2:
         return Score(mean)
     half = Z_95 * float(rows.double().std()) / math.sqrt(rows.numel())
-    return Score(mean, max(mean - half, 0.0), mean + half)
+    return Score(mean, max(mean - half, least), mean + half)

@@ -4,16 +4,18 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from numbers import Integral
 from os import PathLike
+from typing import Any, get_args
 
 import torch
 from torch import Tensor, nn
 
+from members.averaging import Average
 from members.draws import average_draws, draw_seeds
 from members.errors import InputError
 from members.files import Readable
+from members.likelihoods import Categorical, Gaussian, Task
 from members.models import Batch, Inputs, in_batches
 from members.posterior import Posterior
-from members.prediction import Average, Prediction
 
 
 class Mixture:
@@ -51,14 +53,19 @@ class Mixture:
         *,
         scale: float | None = None,
         batch_size: int | None = None,
-    ) -> Prediction:
-        """Average the class probabilities of `samples` draws from each member.
+        task: Task = "classification",
+    ) -> Any:
+        """Average the predictions of `samples` draws from each member.
 
         `model` lends its architecture and device, and is left as it was. `inputs` is a tensor, a
         tuple or a dict of keyword arguments; it passes in one piece unless `batch_size` cuts it
         along the first dimension. A model with batch norm needs `bn_data`: `(inputs, targets)`
-        batches of training data. The model returns logits, with the classes last.
+        batches of training data. The model returns logits, with the classes last, and the result
+        is a `Prediction`; or, for regression, what `gaussian_loss` takes, and the result is a
+        `RegressionPrediction`.
         """
+        if task not in get_args(Task):
+            raise InputError(f"task must be one of {get_args(Task)}; got {task!r}")
         if not isinstance(samples, Integral) or samples < 1:
             raise InputError(f"samples must be a whole number, 1 or more; got {samples!r}")
         if not isinstance(seed, Integral):
@@ -66,9 +73,12 @@ class Mixture:
         if isinstance(bn_data, Iterator):
             bn_data = list(bn_data)
         batches = [inputs] if batch_size is None else in_batches(inputs, batch_size)
+        likelihood = Gaussian() if task == Gaussian.task else Categorical()
         average = Average()
         for index, member in enumerate(self):
             seeds = draw_seeds(seed, index, range(samples if member.variance else 1))
-            average.add(average_draws(model, member, batches, seeds, scale, bn_data))
+            average.add(
+                average_draws(model, member, batches, seeds, scale, bn_data, likelihood=likelihood)
+            )
         precision = torch.promote_types(next(model.parameters()).dtype, torch.float32)
         return average.result().to(precision)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from members.errors import InputError
 from members.files import Tensors
@@ -133,9 +133,10 @@ def forward(model: nn.Module, inputs: Inputs) -> Tensor:
     return logits
 
 
-def to_device(inputs: Inputs, device: torch.device) -> Inputs:
+def to_device(inputs: Inputs, device: torch.device | str) -> Inputs:
+    """Tensors move, and so does any object with a `to`, such as a batch of graphs."""
     plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device), plain)
+    return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, plain)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -144,7 +145,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def cloned(value: Any) -> Any:
     """A copy that a model may change in place."""
-    return tree_map_only(Tensor, Tensor.clone, value)
+    return tree_map(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else leaf, value)
 
 
 def in_batches(inputs: Inputs, size: int) -> list[Inputs]:

@@ -1,7 +1,7 @@
-"""Predictive distributions over classes, and their average."""
+"""Predictive distributions over classes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -43,6 +43,34 @@ class Prediction:
     def to(self, dtype: torch.dtype) -> Self:
         return type(self)(self.log_mean.to(dtype), self.aleatoric.to(dtype), self.draws)
 
+    def compact(self) -> Self:
+        return self.to(torch.float32)
+
+    def is_sound(self) -> bool:
+        return not self.log_mean.isnan().any()
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self:
+        """The same draws' predictions for several runs of rows."""
+        return cls(
+            torch.cat([part.log_mean for part in parts]),
+            torch.cat([part.aleatoric for part in parts]),
+            parts[0].draws,
+        )
+
+    def added_to(self, total: Self | None, weight: float) -> Self:
+        """Probabilities are summed in log space."""
+        log_sum, entropy = self.log_mean + math.log(weight), weight * self.aleatoric
+        if total is None:
+            return type(self)(log_sum, entropy, self.draws)
+        # PyTorch's own rounds an element differently according to where in the tensor it lies.
+        with np.errstate(invalid="ignore"):
+            log_sum = torch.from_numpy(np.logaddexp(total.log_mean.numpy(), log_sum.numpy()))
+        return type(self)(log_sum, total.aleatoric + entropy, total.draws + self.draws)
+
+    def divided(self, weight: float) -> Self:
+        return type(self)(self.log_mean - math.log(weight), self.aleatoric / weight, self.draws)
+
 
 def from_logits(logits: Tensor) -> Prediction:
     """One draw's prediction, in float64 on the CPU."""
@@ -53,59 +81,6 @@ def from_logits(logits: Tensor) -> Prediction:
         )
     log_probs = logits.cpu().double().log_softmax(dim=-1)
     return Prediction(log_probs, _entropy(log_probs), draws=1)
-
-
-def concatenate(parts: Sequence[Prediction]) -> Prediction:
-    """The same draws' predictions for several runs of rows."""
-    return Prediction(
-        torch.cat([part.log_mean for part in parts]),
-        torch.cat([part.aleatoric for part in parts]),
-        parts[0].draws,
-    )
-
-
-class Average:
-    """A weighted average of probabilities, summed in log space and in float64."""
-
-    def __init__(self) -> None:
-        self._log_sum = torch.tensor(-math.inf, dtype=torch.float64)
-        self._entropy_sum = torch.tensor(0.0, dtype=torch.float64)
-        self._weight = 0.0
-        self._draws = 0
-
-    def add(self, prediction: Prediction, weight: float = 1.0) -> None:
-        prediction = prediction.to(torch.float64)
-        # PyTorch's own rounds an element differently according to where in the tensor it lies.
-        with np.errstate(invalid="ignore"):
-            log_sum = np.logaddexp(
-                self._log_sum.numpy(), prediction.log_mean.numpy() + math.log(weight)
-            )
-        self._log_sum = torch.from_numpy(log_sum)
-        self._entropy_sum = self._entropy_sum + weight * prediction.aleatoric
-        self._weight += weight
-        self._draws += prediction.draws
-
-    def result(self) -> Prediction:
-        return Prediction(
-            self._log_sum - math.log(self._weight), self._entropy_sum / self._weight, self._draws
-        )
-
-
-def halves(draws: range) -> tuple[range, range]:
-    return draws[: len(draws) // 2], draws[len(draws) // 2 :]
-
-
-def average_by_halves(draws: range, known: Callable[[range], Prediction | None]) -> Prediction:
-    """The mean over `draws`, from the means of those halves of halves that `known` gives.
-
-    The order of the sums is fixed, so work that is cut at halves gives the same bits as the whole.
-    """
-    if (prediction := known(draws)) is not None:
-        return prediction
-    average = Average()
-    for half in halves(draws):
-        average.add(average_by_halves(half, known), weight=len(half))
-    return average.result()
 
 
 def _entropy(log_probs: Tensor) -> Tensor:

@@ -4,14 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.exporting import export
     from orchestrator.search import tune
     from orchestrator.settings import Experiment
     from orchestrator.workflow import run
 
-__all__ = ["Experiment", "run", "tune"]
+__all__ = ["Experiment", "export", "run", "tune"]
 
 _HOMES = {
     "Experiment": "orchestrator.settings",
+    "export": "orchestrator.exporting",
     "run": "orchestrator.workflow",
     "tune": "orchestrator.search",
 }

@@ -30,25 +30,27 @@ def main(order_file: str) -> None:
         print(f"error: every node of the cluster needs {'; '.join(lacking)}", file=sys.stderr)
         sys.exit(2)
 
+    from members import usercode
     from members.errors import InputError
-    from orchestrator import Experiment, run, tune, usercode
+    from orchestrator import Experiment, run, tune
     from orchestrator.cli import plain_errors
     from orchestrator.places import from_home, is_uri
     from orchestrator.report.terminal import print_run, print_search
-    from orchestrator.settings.experiment import DATA_SETS
+    from orchestrator.settings.experiment import DATA_FILES, DATA_SETS, is_function
     from orchestrator.store.folder import Folder
 
     with plain_errors():
         experiment = Experiment(**order["experiment"]).anchored(Path.home())
-        for key, path in (("source", experiment.data.source), ("root", experiment.data.root)):
-            if path and path not in DATA_SETS and not is_uri(path) and not Path(path).exists():
+        for key in ("data.source", *DATA_FILES):
+            path = experiment.flat()[key]
+            local = path and path not in DATA_SETS and not is_uri(path) and not is_function(path)
+            if local and not Path(path).exists():
                 raise InputError(
-                    f"data.{key}: the cluster cannot see {path}. Data is not sent with a job: put "
-                    f"it on the head node ({socket.gethostname()}) or a disk that it mounts, and "
-                    "give its path there; or give data.source a URI"
+                    f"{key}: the cluster cannot see {path}. Data is not sent with a job: put it on "
+                    f"the head node ({socket.gethostname()}) or a disk that it mounts, and give "
+                    "its path there; or give data.source a URI"
                 )
-        if own := usercode.split_reference(experiment.model.name):
-            usercode.shipped[own[0]] = order["code"]
+        usercode.shipped.update(order["code"])
         work, show = (run, print_run) if order["kind"] == "run" else (tune, print_search)
         folder = from_home(order["storage"])
         stored = Folder(folder)

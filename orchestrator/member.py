@@ -1,5 +1,6 @@
 """One member's training: pretraining, then each tail from the same weights. Touches no disk."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -8,18 +9,20 @@ import torch
 from torch import nn
 
 import members
-from members import Posterior, files, metrics
+from members import Posterior, files
+from members.averaging import concatenate
+from members.batches import Batches
 from members.errors import DivergedError
-from members.files import Groups
-from members.images import Images
-from members.models import evaluating, forward
+from members.files import Groups, Tensors
+from members.likelihoods import Likelihood
+from members.metrics import METRICS, SCORES
+from members.models import assign, buffers_of, evaluating, forward, parameters_of
 from members.parallel import Peers
-from members.prediction import from_logits
 from members.seeds import derive_seed
 from members.training import Trainer
 from orchestrator.data import Dataset
 from orchestrator.methods import PRETRAIN, SWAG
-from orchestrator.plan import Plan, new_network
+from orchestrator.plan import Plan
 from orchestrator.store.folder import Checkpoint, Epoch, Report, Resume
 
 REPORT_SECONDS = 1.0
@@ -36,7 +39,9 @@ def train_member(
     """Train the phases that `resume` lists. Reports come at each epoch, and every second or so."""
     pretrained, checkpoint = resume.pretrained, resume.checkpoint
     for name in resume.phases:
-        phase = Phase(plan, data, name, index, device, peers)
+        phase = Phase(
+            plan, data, name, index, device, peers, resume.start if name == PRETRAIN else None
+        )
         phase.start_from(pretrained, checkpoint)
         checkpoint = None
         try:
@@ -62,11 +67,14 @@ class Phase:
         index: int,
         device: torch.device,
         peers: Peers | None = None,
+        start: Tensors | None = None,
     ) -> None:
         experiment = plan.experiment
-        model = new_network(experiment, data, index, device, plan.code)
-        images = data.images("train", plan.batch_size, device)
-        self.validation = data.images("validation", experiment.evaluate.batch_size, device)
+        train = data.batches("train", plan.batch_size, device)
+        model = plan.new_network(index, device)
+        assign(parameters_of(model) | buffers_of(model), start or {})
+        self.validation = data.batches("validation", experiment.evaluate.batch_size, device)
+        self.likelihood = data.likelihood
         self.name = name
         self.history: list[Epoch] = []
         self.checkpoint_seconds = experiment.train.checkpoint_seconds
@@ -79,14 +87,15 @@ class Phase:
                 plan.rank,
                 experiment.swag.branchout,
                 centre=experiment.swag.centre,
-                example_inputs=images.inputs(slice(2)),
+                example_inputs=train.batch(slice(2))[0],
             )
         self.trainer = Trainer(
             model,
-            images,
+            train,
             plan.recipes[name],
             derive_seed(experiment.seed, "batches", index),
             swag=self.swag,
+            loss=data.loss,
             autocast=experiment.train.autocast
             and self.device.type == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False),
@@ -108,13 +117,12 @@ class Phase:
         if not self.leads:
             deque(steps, maxlen=0)
             return
+        if not stop:  # The user's checkpoint as it is: its scores show if it gets what it expects.
+            self._record({"epoch": 0})
         yield self._report()
         for step in steps:
             if step.loss is not None:
-                scores = _validate(self.trainer.model, self.validation)
-                self.history.append(
-                    {"epoch": step.epoch, "lr": step.lr, "loss": step.loss} | scores
-                )
+                self._record({"epoch": step.epoch, "lr": step.lr, "loss": step.loss})
             if self.trainer.step == stop:
                 break
             now = time.monotonic()
@@ -133,6 +141,9 @@ class Phase:
     def posterior(self) -> Posterior:
         return self.swag.posterior() if self.swag else Posterior.from_model(self.trainer.model)
 
+    def _record(self, epoch: Epoch) -> None:
+        self.history.append(epoch | _validate(self.trainer.model, self.validation, self.likelihood))
+
     def _report(self, checkpoint: bytes | None = None, result: bytes | None = None) -> Report:
         epochs = self.trainer.step / len(self.trainer.data)
         return Report(self.name, epochs, self.device.type, list(self.history), checkpoint, result)
@@ -141,15 +152,17 @@ class Phase:
         return files.encode("checkpoint", self.trainer.state(), {"history": self.history})
 
 
-def _validate(model: nn.Module, validation: Images) -> Epoch:
+def _validate(model: nn.Module, validation: Batches, likelihood: Likelihood) -> Epoch:
     if not len(validation):
         return {}
+    parts, truths = [], []
     with evaluating(model):
-        logits = torch.cat([forward(model, inputs) for inputs, _ in validation])
-    if not logits.isfinite().all():
+        for inputs, targets in validation:
+            labelled = likelihood.labelled(targets)
+            parts.append(likelihood.predict(forward(model, inputs)[labelled]))
+            truths.append(targets[labelled].cpu())
+    prediction, truth, task = concatenate(parts), torch.cat(truths), likelihood.task
+    scores = {name: METRICS[task][name](prediction, truth).value for name in SCORES[task][:2]}
+    if not math.isfinite(scores["nll"] or 0):
         raise DivergedError("training diverged (outputs on validation data are not finite)")
-    prediction, labels = from_logits(logits), validation.labels.cpu()
-    return {
-        "validation_nll": metrics.nll(prediction, labels).value,
-        "validation_accuracy": metrics.accuracy(prediction, labels).value,
-    }
+    return {f"validation_{name}": value for name, value in scores.items()}

@@ -1,31 +1,30 @@
 """An experiment with every default filled in and checked against its data and network."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from members import schedules
+from members.batches import batch_slices
 from members.branching import observed_order
-from members.errors import InputError
-from members.images import batch_slices
-from members.models import evaluating, forward, parameters_of
-from members.networks import build_network
-from members.posterior import default_scale
+from members.errors import InputError, blame
+from members.models import Inputs, cloned, evaluating, forward, parameters_of
+from members.networks import Network, published_format
 from members.splitting import SlowSplitWarning, split
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
+from members.usercode import Code, Sources, is_own, one_line
 from orchestrator.data import Dataset, load_dataset
+from orchestrator.data.images import ImageData
+from orchestrator.data.own import OwnData
+from orchestrator.defaults import pretrained, resolved
 from orchestrator.methods import ANNEAL, METHODS, PRETRAIN, SWAG
 from orchestrator.settings import Experiment
-from orchestrator.usercode import Code, one_line, seeded, split_reference
 
-USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
 # A summary is held as moments, as a checkpoint's tensors and as that checkpoint's bytes.
 SUMMARY_COPIES = 3
 
@@ -40,17 +39,18 @@ class Plan:
     """`recipes` holds pretraining, then the tails that the methods need.
 
     A posterior will hold `rank` columns for the parameters named in `sampled`, and collecting it
-    takes `member_bytes` of memory. `code` builds the network, if that is the user's own.
+    takes `member_bytes` of memory. `sources` holds the user's files behind network and data.
     """
 
     experiment: Experiment
+    network: Network
     recipes: dict[str, Recipe]
     batch_size: int
     rank: int
     sampled: list[str]
     member_bytes: int
     notes: list[str]
-    code: Code | None = None
+    sources: Sources
 
     @property
     def conditions(self) -> list[Condition]:
@@ -58,6 +58,9 @@ class Plan:
 
     def draws(self, method: str) -> int:
         return self.experiment.evaluate.samples if METHODS[method].sampled else 1
+
+    def new_network(self, member: int = 0, device: torch.device | str = "cpu") -> nn.Module:
+        return self.network.build(self.experiment.seed, member, device)
 
 
 def conditions(shifts: list[str], severities: list[int]) -> list[Condition]:
@@ -67,26 +70,38 @@ def conditions(shifts: list[str], severities: list[int]) -> list[Condition]:
 
 def make_plan(experiment: Experiment, data: Dataset) -> Plan:
     """Everything that can be refused without training is refused here."""
-    train, swag, rows = experiment.train, experiment.swag, data.rows("train")
-    lr = train.lr or USUAL_LR[train.optimizer]
-    final_lr = train.final_lr or lr / 2
-    optimizer = swag.optimizer or train.optimizer
-    swag_lr = swag.lr or (final_lr if optimizer == train.optimizer else USUAL_LR[optimizer] / 2)
-    batch_size = train.batch_size or (32 if rows < 2000 else 64 if rows < 20_000 else 128)
-    small_stem = experiment.model.small_stem
-    experiment = experiment.override(
-        {
-            "data.image_size": data.shape[1],
-            "data.augment": data.augment,
-            "model.small_stem": data.shape[1] <= 64 if small_stem is None else small_stem,
-            "train.lr": lr,
-            "train.final_lr": final_lr,
-            "train.batch_size": batch_size,
-            "swag.optimizer": optimizer,
-            "swag.lr": swag_lr,
-            "swag.scale": default_scale(swag.rank) if swag.scale is None else swag.scale,
-        }
-    )
+    experiment = resolved(experiment, data)
+    _check_combinations(experiment, data)
+    swag, batch_size = experiment.swag, experiment.train.batch_size
+    assert batch_size
+    recipes, rank = _recipes(experiment), 0
+    if SWAG in recipes:
+        batches = len(batch_slices(data.rows("train"), batch_size))
+        with blame("swag.epochs, swag.snapshot_every"):
+            rank = min(swag.rank, recipes[SWAG].snapshots(batches))
+
+    network = network_of(experiment, data)
+    model, example = probe(network, data, experiment.seed)
+    with blame("swag.branchout"):
+        sampled = branch_of(model, example, swag.branchout)
+    size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
+    notes, members = split_warnings(model, example, sampled), experiment.ensemble.members
+    if 0 < (count := len(experiment.model.checkpoints)) < members:
+        notes.append(f"{members} members share {count} checkpoint(s), so they will be more alike")
+    elif network.code and members > 1 and not count:
+        second = parameters_of(network.build(experiment.seed, 1)).values()
+        if all(map(torch.equal, parameters_of(model).values(), second)):
+            notes.append(
+                f"All members start from the same weights; unless {network.code.function} loads "
+                "them, it sets a seed, which it should leave to multiswag"
+            )
+    sources = {**(network.code.sources if network.code else {}), **data.sources}
+    return Plan(experiment, network, recipes, batch_size, rank, sampled, size, notes, sources)
+
+
+def _recipes(experiment: Experiment) -> dict[str, Recipe]:
+    train, swag = experiment.train, experiment.swag
+    assert train.lr and train.final_lr and swag.lr and swag.optimizer
     recipe = partial(
         Recipe,
         optimizer=train.optimizer,
@@ -94,47 +109,45 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         weight_decay=train.weight_decay,
         clip_norm=train.clip_norm,
     )
-    tail = partial(recipe, swag.epochs, first_epoch=train.epochs)
+    tail = partial(recipe, first_epoch=train.epochs)
+    falling = partial(schedules.hold_then_fall, lr=train.lr, final_lr=train.final_lr)
     recipes = {
-        PRETRAIN: recipe(train.epochs, partial(schedules.hold_then_fall, lr=lr, final_lr=final_lr)),
-        ANNEAL: tail(partial(schedules.anneal, lr=final_lr)),
+        PRETRAIN: recipe(train.epochs, falling),
+        # Checkpoints that are trained no further are themselves the deep ensemble.
+        ANNEAL: tail(train.epochs and swag.epochs, partial(schedules.anneal, lr=train.final_lr)),
         SWAG: tail(
-            partial(schedules.constant, lr=swag_lr),
-            optimizer=optimizer,
+            swag.epochs,
+            partial(schedules.constant, lr=swag.lr),
+            optimizer=swag.optimizer,
             snapshot_every=swag.snapshot_every,
         ),
     }
     needed = {PRETRAIN, *(METHODS[method].tail for method in experiment.ensemble.methods)}
-    recipes = {phase: recipes[phase] for phase in recipes if phase in needed}
-    rank = 0
-    if SWAG in recipes:
-        with blame("swag.epochs, swag.snapshot_every"):
-            rank = min(swag.rank, recipes[SWAG].snapshots(len(batch_slices(rows, batch_size))))
-
-    code = code_of(experiment)
-    model, example = probe(experiment, data, code)
-    with blame("swag.branchout"):
-        sampled = branch_of(model, example, swag.branchout)
-    size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
-    notes = split_warnings(model, example, sampled)
-    if code and experiment.ensemble.members > 1:
-        second = parameters_of(new_network(experiment, data, 1, code=code)).values()
-        if all(map(torch.equal, parameters_of(model).values(), second)):
-            notes.append(
-                f"All members start from the same weights; unless {code.function} loads them, it "
-                "sets a seed, which it should leave to multiswag"
-            )
-    return Plan(experiment, recipes, batch_size, rank, sampled, size, notes, code)
+    return {phase: recipes[phase] for phase in recipes if phase in needed}
 
 
-def branch_of(model: nn.Module, example: Tensor, branchout: str | None) -> list[str]:
+def _check_combinations(experiment: Experiment, data: Dataset) -> None:
+    if not experiment.train.epochs and not experiment.model.checkpoints:
+        raise InputError("train.epochs: must be 1 or more, unless model.checkpoints are given")
+    if experiment.model.small_stem and pretrained(experiment):
+        raise InputError("model.small_stem: published weights need the network's own stem")
+    for key in ("evaluate.shifts", "tune.shifts"):
+        if experiment.flat()[key] and not isinstance(data, ImageData):
+            raise InputError(f"{key}: shifts corrupt a folder of images or a known set only")
+    if isinstance(data, OwnData) and data.collates and experiment.resources.workers_per_member > 1:
+        raise InputError(
+            "resources.workers_per_member: batches from your own collate cannot be cut into parts"
+        )
+
+
+def branch_of(model: nn.Module, example: Inputs, branchout: str | None) -> list[str]:
     """The names of the parameters that are sampled."""
     if branchout is None:
         return sampled_names(model, parameters_of(model))
     return sampled_names(model, observed_order(model, example).branch(branchout))
 
 
-def split_warnings(model: nn.Module, example: Tensor, sampled: list[str]) -> list[str]:
+def split_warnings(model: nn.Module, example: Inputs, sampled: list[str]) -> list[str]:
     """What workers would warn of, unheard, when the trunk cannot run once."""
     with warnings.catch_warnings(record=True) as caught, evaluating(model):
         warnings.simplefilter("always", SlowSplitWarning)
@@ -142,72 +155,51 @@ def split_warnings(model: nn.Module, example: Tensor, sampled: list[str]) -> lis
     return [str(warning.message) for warning in caught if warning.category is SlowSplitWarning]
 
 
-def code_of(experiment: Experiment) -> Code | None:
-    with blame("model.name"):
-        return Code.named(experiment.model.name)
-
-
 def data_of(experiment: Experiment, test: bool = True) -> Dataset:
-    data = load_dataset(experiment.data, experiment.seed, test)
-    # Many networks call `view` on their activations, which fails with channels last.
-    return replace(data, channels_last=not split_reference(experiment.model.name))
+    name, published = experiment.model.name, None
+    if pretrained(experiment):
+        with blame("model.name"):
+            published = published_format(name)
+    data = load_dataset(experiment.data, experiment.seed, test, published)
+    return replace(data, channels_last=not is_own(name)) if isinstance(data, ImageData) else data
 
 
-def new_network(
-    experiment: Experiment,
-    data: Dataset,
-    member: int = 0,
-    device: torch.device | str = "cpu",
-    code: Code | None = None,
-) -> nn.Module:
-    """A member's network before training. It is initialised on the CPU, so alike on any device."""
-    name, shape, classes = experiment.model.name, data.shape, len(data.classes)
-    if code:
-        with seeded(experiment.seed, "import", member):
-            function = code.load()
-        build = partial(function, num_classes=classes, in_channels=shape[0], input_shape=shape)
-    else:
-        build = partial(build_network, name, shape, classes, bool(experiment.model.small_stem))
-    with seeded(experiment.seed, "weights", member):
-        model = build()
-    if not isinstance(model, nn.Module) or not parameters_of(model):
-        raise InputError(f"{name} must return an nn.Module with parameters; got {model!r:.60}")
-    layout = torch.channels_last if data.channels_last else torch.preserve_format
-    return model.to(device, memory_format=layout)  # type: ignore[call-overload]
+def network_of(experiment: Experiment, data: Dataset) -> Network:
+    model = experiment.model
+    with blame("model.name"):
+        code = Code.named(model.name)
+    options = bool(model.small_stem), pretrained(experiment), code
+    return Network(model.name, data.shape, data.likelihood.outputs, *options)
 
 
-def probe(experiment: Experiment, data: Dataset, code: Code | None) -> tuple[nn.Module, Tensor]:
+def probe(network: Network, data: Dataset, seed: int) -> tuple[nn.Module, Inputs]:
     """An untrained network, and a small batch that it is known to accept."""
-    example = data.images("train", 2).inputs(slice(2))
-    name, (channels, height, width) = experiment.model.name, data.shape
+    example, targets = data.batches("train", 2).batch(slice(2))
+    name, sides = network.name, "×".join(map(str, data.shape or ()))
     try:
-        model = new_network(experiment, data, code=code)
+        model = network.build(seed)
         with evaluating(model):
-            shape = list(forward(model, example).shape)
+            outputs = forward(model, cloned(example))
     except InputError as error:
         raise InputError(f"model.name: {error}") from error
     except (Exception, SystemExit) as error:
-        if code:
+        if network.code or not isinstance(data, ImageData):
             raise InputError(
-                f"model.name: {name} failed with {one_line(error)}; it was tried on two images of "
-                f"{channels}×{height}×{width}"
+                f"model.name: {name} failed with {one_line(error)}; it was tried on two inputs"
+                + f" of {sides}" * bool(sides)
             ) from error
         raise InputError(
-            f"model.name: {name} cannot take images of {height}×{width} ({one_line(error)}); "
-            "raise data.image_size or choose another network"
+            f"model.name: {name} cannot take images of {sides.partition('×')[2]} "
+            f"({one_line(error)}); raise data.image_size or choose another network"
         ) from error
-    if shape != [2, len(data.classes)]:
+    if list(outputs.shape) != (wanted := [*targets.shape, network.outputs]):
+        each = (
+            "a mean and a noise"
+            if data.likelihood.task == "regression"
+            else "a logit for each class"
+        )
         raise InputError(
-            f"model.name: {name} gives outputs shaped {shape} for 2 images of "
-            f"{len(data.classes)} classes; it must give a logit for each class"
+            f"model.name: {name} gives outputs shaped {list(outputs.shape)} for targets shaped "
+            f"{list(targets.shape)}; it must give {wanted}, with {each} last"
         )
     return model, example
-
-
-@contextmanager
-def blame(key: str) -> Iterator[None]:
-    """Name the setting behind an error from `members`, which knows no settings."""
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error

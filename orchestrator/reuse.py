@@ -9,7 +9,7 @@ from orchestrator.plan import Plan
 from orchestrator.store.folder import Folder, identity
 from orchestrator.store.searches import SearchFolder, tail_name
 
-_PRETRAINING = ("seed", "data.augment", "model.", "train.")
+_PRETRAINING = ("seed", "data.augment", "data.mean", "data.std", "data.task", "model.", "train.")
 # The settings that decide a phase's trajectory, beside the data and the constant rate.
 DECIDED_BY = {
     PRETRAIN: _PRETRAINING,
@@ -64,6 +64,8 @@ def _take(
     path = source.phase_path(member, there)
     if not path.exists() or _difference(plan, source, folder, name if lr is None else SWAG):
         return False
+    if source.start_of(member) != folder.start_of(member):
+        return False
     if name == PRETRAIN:
         content = files.encode("checkpoint", *files.read(path, "checkpoint"))
     else:
@@ -83,8 +85,8 @@ def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str |
         deciding = key.startswith(DECIDED_BY[phase]) and not key.startswith(Folder.MAY_CHANGE)
         if deciding and theirs[key] != value:
             return key
-    if plan.code and not source.may_rest_on(plan.code.sources):
-        return "the network's code"
+    if plan.sources and not source.may_rest_on(plan.sources):
+        return "your code"
     data = [one.record["data"] for one in (source, folder)]
     same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1
-    return None if same else "its training images"
+    return None if same else "its training data"

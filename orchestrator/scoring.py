@@ -4,19 +4,21 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Self
 
 import torch
-from torch import Tensor
 
-from members import Posterior, Prediction
-from members.draws import average_draws, draw_seeds
+from members import Posterior
+from members.averaging import Predictive, average_by_halves, concatenate, halves
+from members.batches import Batches, batch_slices
+from members.draws import Masked, average_draws, draw_seeds
 from members.errors import DivergedError
-from members.images import Images, batch_slices
+from members.images import Images
 from members.models import Batch
-from members.prediction import average_by_halves, concatenate, halves
 from members.seeds import derive_seed, seeded_generator
 from orchestrator.data import Dataset
-from orchestrator.plan import Condition, Plan, new_network
+from orchestrator.plan import Condition, Plan
+from orchestrator.settings import Experiment
 
 # A method and a member.
 Job = tuple[str, int]
@@ -49,14 +51,14 @@ def plan_shards(draws: Mapping[Job, int], batches: int, workers: int) -> list[Sh
     ]
 
 
-def merge(parts: Mapping[Shard, Prediction]) -> Prediction:
-    """One job's prediction from all its shards. Sums are in float64 and the result in float32."""
+def merge(parts: Mapping[Shard, Predictive]) -> Predictive:
+    """One job's prediction from all its shards. Sums are in float64."""
     shards = sorted(parts, key=lambda shard: (shard.draws.start, shard.batches.start))
     means = {
         draws: concatenate([parts[shard] for shard in shards if shard.draws == draws])
         for draws in {shard.draws for shard in shards}
     }
-    return average_by_halves(range(shards[-1].draws.stop), means.get).to(torch.float32)
+    return average_by_halves(range(shards[-1].draws.stop), means.get).compact()
 
 
 def batches_under(
@@ -79,12 +81,13 @@ class Scorer:
         device: torch.device,
     ) -> None:
         self.experiment = plan.experiment
-        self.model = new_network(plan.experiment, data, device=device, code=plan.code)
-        self.train = data.images("train", plan.batch_size, device)
-        self.images = data.images(split, plan.experiment.evaluate.batch_size, device)
-        self.batches = batches_under(conditions, data.rows(split), self.images.batch_size)
+        self.likelihood = data.likelihood
+        self.train = data.batches("train", plan.batch_size, device)
+        self.rows = data.batches(split, plan.experiment.evaluate.batch_size, device)
+        self.model = plan.new_network(device=device)
+        self.batches = batches_under(conditions, data.rows(split), self.rows.batch_size)
 
-    def score(self, shard: Shard, posterior: Posterior, scale: float | None) -> Prediction:
+    def score(self, shard: Shard, posterior: Posterior, scale: float | None) -> Predictive:
         method, member = shard.job
         seed = self.experiment.seed
         try:
@@ -94,35 +97,39 @@ class Scorer:
                 (self._inputs(*self.batches[index]) for index in shard.batches),
                 draw_seeds(seed, member, shard.draws),
                 scale,
-                self.refresh_data(member),
+                Refresh.of(self.train, self.experiment, member),
+                likelihood=self.likelihood,
             )
         except DivergedError:
             raise DivergedError(
                 f"member {member}, {method}: outputs are not finite; lower swag.scale or swag.lr"
             ) from None
 
-    def refresh_data(self, member: int) -> "_Refresh":
-        """The member's own sample of training rows, augmented as in training."""
-        seed = derive_seed(self.experiment.seed, "refresh", member)
-        count = self.experiment.evaluate.bn_examples
-        if count == "all":
-            return _Refresh(self.train, seed)
-        rows = torch.randperm(len(self.train.labels), generator=seeded_generator(seed, "rows"))
-        return _Refresh(self.train.subset(rows[:count]), seed)
-
-    def _inputs(self, condition: Condition, rows: slice) -> Tensor:
+    def _inputs(self, condition: Condition, rows: slice) -> Masked:
         if condition == Condition():
-            return self.images.inputs(rows)
-        return self.images.shifted_inputs(rows, *condition, self.experiment.seed)
+            inputs, targets = self.rows.batch(rows)
+            return Masked(inputs, self.likelihood.labelled(targets))
+        assert isinstance(self.rows, Images)
+        return Masked(self.rows.shifted_inputs(rows, *condition, self.experiment.seed))
 
 
 @dataclass(frozen=True)
-class _Refresh:
-    images: Images
+class Refresh:
+    """A member's own sample of training rows, augmented as in training, alike at each reading."""
+
+    rows: Batches
     seed: int
 
+    @classmethod
+    def of(cls, train: Batches, experiment: Experiment, member: int) -> Self:
+        seed = derive_seed(experiment.seed, "refresh", member)
+        if (count := experiment.evaluate.bn_examples) == "all":
+            return cls(train, seed)
+        rows = torch.randperm(train.rows, generator=seeded_generator(seed, "rows"))
+        return cls(train.subset(rows[:count]), seed)
+
     def __iter__(self) -> Iterator[Batch]:
-        return self.images.epoch(self.seed)
+        return self.rows.epoch(self.seed)
 
 
 def _halved(draws: range, parts: int) -> list[range]:

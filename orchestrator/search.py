@@ -33,7 +33,7 @@ def tune(
     folder = SearchFolder(out)
     data = data_of(experiment, test=False)
     resumed = folder.exists() and folder.record["kind"] == folder.KIND
-    space = make_space(experiment, data, folder.experiment.tune if resumed else None)
+    space = make_space(experiment, data, folder.experiment if resumed else None)
     if space.rates() is None and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
     pretraining = replace(space.plan, recipes={PRETRAIN: space.plan.recipes[PRETRAIN]})

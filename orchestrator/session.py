@@ -10,14 +10,16 @@ from typing import TYPE_CHECKING, Self
 
 import psutil
 
+from members.errors import blame
 from members.swag import check_memory
 from orchestrator.data import Dataset
 from orchestrator.display import Display
 from orchestrator.distributed import joining, runtime
-from orchestrator.plan import Plan, blame
+from orchestrator.plan import Plan
 from orchestrator.reuse import adopt
 from orchestrator.roster import Roster
 from orchestrator.settings import Experiment
+from orchestrator.starts import Starts
 from orchestrator.store.folder import Folder
 from orchestrator.store.journal import Journal
 
@@ -39,6 +41,7 @@ class Session:
         self.plan = plan
         self.data = data
         self.folder = folder
+        self.starts = Starts(plan, folder)
         self.display = Display(Journal(folder))
         self._address = address or ("auto" if joining.in_job() else None)
         self._least = least
@@ -55,14 +58,19 @@ class Session:
                 with blame("swag.rank"):
                     check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
             notes = [*data.notes, *plan.notes, *self._changes(experiment)]
-            stack.enter_context(self.folder.claimed(experiment, data.describe(), plan.code))
+            stack.enter_context(
+                self.folder.claimed(
+                    experiment, data.describe(), plan.sources, self.starts.digests()
+                )
+            )
             self.__dict__.pop("roster", None)
             stack.enter_context(self._journalled())
             stack.enter_context(self._cleanup)
-            sizes = ", ".join(f"{data.rows(split):,} {split}" for split in data.splits)
-            names = textwrap.shorten(", ".join(data.classes), 40, placeholder=" ...")
-            network = PurePath(experiment.model.name).name
-            self.display.note(f"{network} on {len(data.classes)} classes ({names}): {sizes}")
+            sizes = ", ".join(f"{rows:,} {split}" for split, rows in data.sizes.items())
+            classes = data.likelihood.classes
+            names = textwrap.shorten(", ".join(classes), 40, placeholder=" ...")
+            task = f"on {len(classes):,} classes ({names})" if classes else "for regression"
+            self.display.note(f"{PurePath(experiment.model.name).name} {task}: {sizes}")
             for note in notes:
                 self.display.note(note)
             yield self
@@ -103,10 +111,11 @@ class Session:
         for failure in self.roster.failures.values():
             self.display.note(f"Left out, as before: {failure.reason}")
         if untrained := self.untrained():
+            self.starts.fetch(untrained)
             workplace = self.workplace
             from orchestrator.distributed.coordinator import Coordinator
 
-            Coordinator(workplace).train(untrained)
+            Coordinator(workplace).train(untrained, self.starts)
         else:
             self.display.note(f"Every member has its phases: {', '.join(self.plan.recipes)}")
 

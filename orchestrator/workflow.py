@@ -7,6 +7,7 @@ import pandas as pd
 
 from members.errors import InputError
 from orchestrator.data import Dataset
+from orchestrator.defaults import resolved
 from orchestrator.methods import SWAG
 from orchestrator.places import Address
 from orchestrator.plan import Plan, data_of, make_plan
@@ -35,24 +36,24 @@ def run(
         return steps.folder.read_results()[0]
 
 
-def prepare(experiment: Experiment) -> tuple[Plan, Dataset]:
+def prepare(experiment: Experiment, earlier: Experiment | None = None) -> tuple[Plan, Dataset]:
     experiment = experiment.anchored(Path.cwd())
     data = data_of(experiment)
-    return make_plan(experiment, data), data
+    return make_plan(resolved(experiment, data, earlier), data), data
 
 
 def opened(
     experiment: Experiment, out: Address, trained: bool = False, address: str | None = None
 ) -> AbstractContextManager["Steps"]:
     """Check the experiment, and if asked that its members are `trained`; then hold its folder."""
-    ensemble = experiment.ensemble
+    folder = RunFolder(out)
+    plan, data = prepare(experiment, folder.experiment if folder.exists() else None)
+    ensemble = plan.experiment.ensemble
     least = ensemble.min_members or ensemble.members
     if least > ensemble.members:
         raise InputError(
             f"ensemble.min_members: {least} is more than ensemble.members, {ensemble.members}"
         )
-    folder = RunFolder(out)
-    plan, data = prepare(experiment)
     steps = Steps(plan, data, folder, address, least)
     if trained and (steps.untrained() or not steps.roster.enough):
         untrained = sorted([*steps.untrained(), *steps.roster.failures])

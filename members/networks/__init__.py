@@ -1,43 +1,155 @@
-"""Classifiers by name."""
+"""Networks by name: built in, torchvision's, timm's, or the user's own."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from typing import Any
 
+import torch
 from torch import nn
 
 from members.errors import InputError
+from members.files import Tensors
+from members.models import buffers_of, cpu_copy, parameters_of
 from members.networks.preresnet import PreResNet
 from members.networks.small import cnn, mlp
+from members.networks.vgg import vgg16
+from members.preprocessing.images import ImageFormat
+from members.usercode import Code, is_own, seeded
 
-# Channels, height, width.
-Shape = tuple[int, int, int]
+# Channels, height and width for images; the number of features for a table.
+Shape = tuple[int, ...]
 
-TORCHVISION = "torchvision:"
-
-BUILT_IN: dict[str, Callable[[Shape, int], nn.Module]] = {
+BUILT_IN: dict[str, Callable[[Any, int], nn.Module]] = {
     **{f"preresnet{depth}": partial(PreResNet, depth) for depth in (8, 20, 56, 110, 164)},
     "cnn": cnn,
     "mlp": mlp,
+    "vgg16": vgg16,
+    "wideresnet28_10": partial(PreResNet, 28, widen=10),
 }
+# Built in by way of torchvision's network of that name, with a stem for small images.
+ADAPTED = {
+    "mobilenetv2": "mobilenet_v2",
+    "densenet161": "densenet161",
+    "resnet50": "resnet50",
+    "resnet152": "resnet152",
+}
+# The second spelling of timm is that of its pages on the Hugging Face Hub.
+LIBRARIES = {"torchvision:": "vision", "timm:": "hub", "timm/": "hub"}
 
 
 def check_name(name: str) -> str:
-    if name.startswith(TORCHVISION):
-        from members.networks.vision import check_classifier
-
-        check_classifier(name.removeprefix(TORCHVISION))
-    elif name not in BUILT_IN:
+    if found := _library(name):
+        found[0].check_name(found[1])
+    elif name not in BUILT_IN and not is_own(name):
+        if ".py" in name:
+            raise InputError(f"your own network is named as file.py:function; got '{name}'")
         raise InputError(
-            f"'{name}' is not a network; choose from {', '.join(BUILT_IN)}, or {TORCHVISION}NAME"
+            f"'{name}' is not a network; choose from {', '.join([*BUILT_IN, *ADAPTED])}, "
+            "torchvision:NAME, timm:NAME, file.py:function or module:function"
         )
     return name
 
 
-def build_network(name: str, shape: Shape, classes: int, small_stem: bool = False) -> nn.Module:
-    """A network with fresh weights from the global generator."""
-    if check_name(name) in BUILT_IN:
-        return BUILT_IN[name](shape, classes)
-    # Imported here because torchvision takes seconds to load, in every worker.
-    from members.networks.vision import classifier
+def is_pretrained(name: str, asked: bool | None) -> bool:
+    """Unless `asked` says: timm's networks are, and torchvision's whose name has a weights' tag."""
+    if asked and not _library(name):
+        raise InputError(f"{name} has no published weights; those of torchvision and timm do")
+    usual = name.startswith(("timm:", "timm/")) or (name.startswith("torchvision:") and "." in name)
+    return usual and not is_own(name) if asked is None else asked
 
-    return classifier(name.removeprefix(TORCHVISION), shape, classes, small_stem)
+
+def published_format(name: str) -> ImageFormat:
+    """The preprocessing that a pretrained network's publisher tests it with."""
+    found = _library(name)
+    assert found
+    library, inner = found
+    return library.published_format(inner)
+
+
+@dataclass(frozen=True)
+class Network:
+    """All it takes to build a network on any machine. `shape` is that of one input, if it has one.
+
+    `pretrained` builds the form that published weights need. It does not load them.
+    """
+
+    name: str
+    shape: Shape | None
+    outputs: int
+    small_stem: bool = False
+    pretrained: bool = False
+    code: Code | None = None
+
+    @property
+    def channels_last(self) -> bool:
+        """Users' networks often call `view` on their activations, which fails in that layout."""
+        return not self.code and len(self.shape or ()) == 3
+
+    def build(
+        self, seed: int = 0, member: int = 0, device: torch.device | str = "cpu"
+    ) -> nn.Module:
+        """With fresh weights. They are initialised on the CPU, so alike on any device."""
+        with seeded(seed, "import", member):
+            make = self._maker()
+        with seeded(seed, "weights", member):
+            model = make()
+        if not isinstance(model, nn.Module) or not parameters_of(model):
+            raise InputError(
+                f"{self.name} must return an nn.Module with parameters; got {model!r:.60}"
+            )
+        layout = torch.channels_last if self.channels_last else torch.preserve_format
+        return model.to(device, memory_format=layout)  # type: ignore[call-overload]
+
+    def published_trunk(self) -> Tensors:
+        """Download the published weights, less the head: the tensors shaped by the classes."""
+        found = _library(self.name)
+        assert found
+        library, inner = found
+        try:
+            with seeded("download"):
+                published = library.published_weights(inner)
+        except Exception as error:  # Each hub's client has errors of its own.
+            cause = str(error).strip().partition("\n")[0]
+            raise InputError(
+                f"the weights of {self.name} could not be fetched ({cause})"
+            ) from error
+        wider = Network(self.name, self.shape, self.outputs + 1, pretrained=True)
+        ours, other = (parameters_of(m) | buffers_of(m) for m in (self.build(), wider.build()))
+        trunk = [name for name in ours if ours[name].shape == other[name].shape]
+        for name in trunk:
+            if name not in published or published[name].shape != ours[name].shape:
+                raise InputError(
+                    f"the published '{name}' does not fit {self.name} on inputs shaped "
+                    f"{list(self.shape or ())}; leave data.image_size out"
+                )
+        return cpu_copy({name: published[name] for name in trunk})
+
+    def _maker(self) -> Callable[[], nn.Module]:
+        shape = self.shape
+        if self.code:
+            offered: dict[str, Any] = {"num_classes": self.outputs, "num_outputs": self.outputs}
+            offered |= {"in_channels": shape[0], "input_shape": shape} if shape else {}
+            return partial(self.code.load(), **offered)
+        if not shape or (len(shape) != 3 and self.name != "mlp"):
+            raise InputError(
+                f"{self.name} takes {'a tensor of features' if self.name == 'mlp' else 'images'}, "
+                f"which these inputs are not; use {'mlp or ' * bool(shape)}your own network"
+            )
+        if not (found := _library(self.name)):
+            return partial(BUILT_IN[self.name], shape, self.outputs)
+        library, inner = found
+        # Of the networks named as torchvision's own, only ResNets get the small stem.
+        stem = self.small_stem and (self.name in ADAPTED or "resne" in inner)
+        return partial(library.classifier, inner, shape, self.outputs, stem, self.pretrained)
+
+
+def _library(name: str) -> tuple[Any, str] | None:
+    """Its module, and the name there. Loaded on demand, since either takes seconds."""
+    name = f"torchvision:{ADAPTED[name]}" if name in ADAPTED else name
+    for prefix, module in LIBRARIES.items():
+        if name.startswith(prefix) and not is_own(name):
+            inner = name.removeprefix(prefix).removeprefix("timm/")
+            return import_module(f"{__name__}.{module}"), inner
+    return None

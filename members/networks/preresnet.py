@@ -36,18 +36,24 @@ class Block(nn.Module):
 
 
 class PreResNet(nn.Module):
-    """Three stages of width 16, 32 and 64. From depth 56 on, the blocks are bottlenecks."""
+    """Three stages of width 16, 32 and 64. From depth 56 on, the blocks are bottlenecks.
 
-    def __init__(self, depth: int, shape: tuple[int, int, int], classes: int) -> None:
+    With `widen` it is a Wide ResNet: the stages are that many times as wide.
+    """
+
+    def __init__(
+        self, depth: int, shape: tuple[int, int, int], classes: int, widen: int = 1
+    ) -> None:
         super().__init__()
         bottleneck = depth >= 56
+        # A Wide ResNet's depth counts two more layers, and its division leaves them over.
         blocks = (depth - 2) // (9 if bottleneck else 6)
         self.conv1 = _conv(shape[0], 16, 3)
         channels, stages = 16, []
         for width, stride in ((16, 1), (32, 2), (64, 2)):
             stage = nn.Sequential()
             for index in range(blocks):
-                block = Block(channels, width, stride if index == 0 else 1, bottleneck)
+                block = Block(channels, widen * width, stride if index == 0 else 1, bottleneck)
                 channels = block.outputs
                 stage.append(block)
             stages.append(stage)

@@ -1,4 +1,7 @@
-"""torchvision's classifiers, untrained, fitted to the data's size, channels and classes."""
+"""torchvision's classifiers, fitted to the data's size, channels and classes.
+
+A name may end in the tag of published weights, as in `resnet50.IMAGENET1K_V1`.
+"""
 
 from typing import Any
 
@@ -6,30 +9,71 @@ from torch import Tensor, nn
 from torchvision import models
 
 from members.errors import InputError
+from members.files import Tensors
+from members.preprocessing.images import ImageFormat
 
 
-def check_classifier(name: str) -> None:
+def check_name(tagged: str) -> None:
+    name, dot, tag = tagged.partition(".")
     names = models.list_models(module=models)
     if name not in names:
         raise InputError(f"torchvision has no classifier '{name}'; choose from {', '.join(names)}")
+    tags = models.get_model_weights(name).__members__
+    if dot and tag.upper() not in tags:
+        raise InputError(f"{name} has no weights '{tag}'; choose from {', '.join(tags)}")
 
 
-def classifier(name: str, shape: tuple[int, int, int], classes: int, small_stem: bool) -> nn.Module:
-    """`small_stem` gives a ResNet a 3×3 first convolution and no pooling; others ignore it."""
+def classifier(
+    tagged: str, shape: tuple[int, ...], classes: int, small_stem: bool, pretrained: bool
+) -> nn.Module:
+    name = tagged.partition(".")[0]
     options: dict[str, Any] = {}
     if name in ("googlenet", "inception_v3"):
-        options = {"aux_logits": False, "init_weights": True}
+        options = {"aux_logits": False, "init_weights": True, "transform_input": pretrained}
     elif name.startswith("vit_"):
         options = {"image_size": shape[1]}
     model = models.get_model(name, weights=None, num_classes=classes, **options)
-    if small_stem and isinstance(model, models.ResNet):
-        model.conv1 = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-        nn.init.kaiming_normal_(model.conv1.weight, mode="fan_out", nonlinearity="relu")
-        model.maxpool = nn.Identity()
+    if small_stem:
+        _keep_resolution(model)
     if shape[0] == 1:
         # A hook rather than a wrapper, so that layers keep torchvision's names.
         model.register_forward_pre_hook(_grey_as_colour)
     return model
+
+
+def published_format(tagged: str) -> ImageFormat:
+    steps = _weights(tagged).transforms()
+    size, resized = steps.crop_size[0], steps.resize_size[0]
+    mean, std = ([255 * value for value in values] for values in (steps.mean, steps.std))
+    return ImageFormat(size, 3, size / resized, steps.interpolation.value, mean, std)
+
+
+def published_weights(tagged: str) -> Tensors:
+    """Through the model, which renames the tensors of some old files."""
+    return models.get_model(tagged.partition(".")[0], weights=_weights(tagged)).state_dict()
+
+
+def _weights(tagged: str) -> Any:
+    name, _, tag = tagged.partition(".")
+    return models.get_model_weights(name)[tag.upper() or "DEFAULT"]
+
+
+def _keep_resolution(model: nn.Module) -> None:
+    """Leave out the first two halvings of the image."""
+    if isinstance(model, models.ResNet):
+        model.conv1, model.maxpool = _small_conv(64), nn.Identity()
+    elif isinstance(model, models.DenseNet):
+        model.features.conv0 = _small_conv(model.features.conv0.out_channels)
+        model.features.pool0 = nn.Identity()
+    elif isinstance(model, models.MobileNetV2):
+        for conv in [m for m in model.modules() if getattr(m, "stride", None) == (2, 2)][:2]:
+            conv.stride = (1, 1)
+
+
+def _small_conv(outputs: int) -> nn.Module:
+    conv = nn.Conv2d(3, outputs, 3, padding=1, bias=False)
+    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+    return conv
 
 
 def _grey_as_colour(_: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:

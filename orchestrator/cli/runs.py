@@ -122,7 +122,7 @@ def layers(
     from orchestrator.workflow import prepare
 
     plan, data = prepare(load(experiment, sets).override({"swag.branchout": None}))
-    points = describe_points(*probe(plan.experiment, data, plan.code))
+    points = describe_points(*probe(plan.network, data, plan.experiment.seed))
     print_points([point for point in points if point.name.count(".") < depth])
 
 

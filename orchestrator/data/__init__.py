@@ -1,5 +1,6 @@
-"""From a source of images to seeded splits held as uint8 arrays."""
+"""From images, a table or the user's own datasets to seeded splits."""
 
-from orchestrator.data.dataset import Dataset, load_dataset
+from orchestrator.data.dataset import Dataset
+from orchestrator.data.loading import load_dataset
 
 __all__ = ["Dataset", "load_dataset"]

@@ -4,12 +4,12 @@ import re
 import shutil
 import unicodedata
 import zipfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from tarfile import TarError
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from members.errors import InputError
 from orchestrator.data.source import Pool, Source
@@ -33,14 +33,14 @@ def unpacked(archive: Path, scratch: Path) -> Path:
         shutil.unpack_archive(archive, scratch, filter=None if archive.suffix == ".zip" else "data")
     except (shutil.ReadError, TarError, zipfile.BadZipFile, EOFError) as error:
         raise InputError(
-            f"data.source: {archive} is neither a folder of images nor a whole zip or tar archive "
-            f"of one ({error})"
+            f"data.source: {archive} is not a table, a folder of images, or a whole zip or tar "
+            f"archive of one ({error})"
         ) from error
     inside = _subfolders(scratch)
     return inside[0] if len(inside) == 1 else scratch
 
 
-def image_folder(root: Path) -> Source:
+def image_folder(root: Path, lasts: bool) -> Source:
     """Read `root/CLASS/`, or `root/train/CLASS/` with or without `test/` and `val/` beside it."""
     splits = _find_splits(root)
     notes = [
@@ -48,10 +48,8 @@ def image_folder(root: Path) -> Source:
         for folder in _subfolders(root)
         if splits["train"] != root and folder not in splits.values()
     ]
-    if loose := sum(map(_is_image, splits["train"].iterdir())):
+    if loose := sum(map(is_image, splits["train"].iterdir())):
         notes.append(f"Ignoring {loose} image(s) in {splits['train']} that are in no class folder")
-    if "test" not in splits:
-        notes.append("There is no test folder, so data.test_fraction of the images is held out")
     files = _files_by_class(splits["train"])
     classes = list(files)
     if len(classes) < 2:
@@ -71,7 +69,7 @@ def image_folder(root: Path) -> Source:
     train = _pool(files, classes, splits["train"])
     test = partial(pool, "test") if "test" in splits else None
     validation = pool("validation") if "validation" in splits else None
-    return Source(classes, 3, None, "crop_flip", train, test, validation, notes)
+    return Source(classes, 3, None, "crop_flip", train, test, validation, notes, lasts)
 
 
 def _find_splits(root: Path) -> dict[str, Path]:
@@ -96,7 +94,7 @@ def _find_splits(root: Path) -> dict[str, Path]:
     return {"train": root}
 
 
-def _pool(files: dict[str, list[Path]], classes: list[str], folder: Path) -> Pool:
+def _pool(files: dict[str, list[str]], classes: list[str], folder: Path) -> Pool:
     if strangers := [name for name in files if name not in classes]:
         raise InputError(
             f"data.source: {folder} has the class '{strangers[0]}', which the training images lack"
@@ -108,48 +106,31 @@ def _pool(files: dict[str, list[Path]], classes: list[str], folder: Path) -> Poo
             "labels, rename it, and some training images are held out instead"
         )
     labels = np.repeat([classes.index(name) for name in files], list(map(len, files.values())))
-    return Pool(labels.astype(np.int64), lambda row: _read_image(paths[row]))
+    return Pool(labels.astype(np.int64), paths.__getitem__, paths)
 
 
-def _files_by_class(folder: Path) -> dict[str, list[Path]]:
+def _files_by_class(folder: Path) -> dict[str, list[str]]:
     # macOS and Linux spell accented names with different code points.
     named = {unicodedata.normalize("NFC", sub.name): sub for sub in _subfolders(folder)}
-    return {name: _images_under(named[name]) for name in sorted(named)}
+    return {name: list(images_under(named[name])) for name in sorted(named)}
 
 
-def _images_under(folder: Path) -> list[Path]:
-    own = sorted(filter(_is_image, folder.iterdir()), key=lambda path: path.name)
-    return own + [path for sub in _subfolders(folder) for path in _images_under(sub)]
+def images_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """A folder's own images by name, then each subfolder's. Only one folder's names are held."""
+    if (real := folder.resolve()) in above:
+        raise InputError(f"{folder} is a link to a folder that it lies in")
+    yield from sorted(str(path) for path in folder.iterdir() if is_image(path))
+    for sub in _subfolders(folder):
+        yield from images_under(sub, (*above, real))
 
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted(
         path
         for path in folder.iterdir()
-        if not path.name.startswith((".", "__MACOSX")) and not _is_image(path) and path.is_dir()
+        if not path.name.startswith((".", "__MACOSX")) and not is_image(path) and path.is_dir()
     )
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
-
-
-def _read_image(path: Path) -> Image.Image:
-    """As a viewer shows it: upright, 8 bits a channel, with white behind what is transparent."""
-    try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"data.source: the image {path} cannot be read ({error})") from error
-    if image.mode.startswith(("I", "F")):
-        levels = np.asarray(image)
-        # Scanners often fill only the low bits, and how many cannot be told from one image.
-        if not image.mode.startswith("I;16") or 0 < levels.max() < 2**12:
-            raise InputError(
-                f"data.source: the range of {path} is unclear (its pixels reach {levels.max():g}); "
-                "save the images with 8 bits, or as PNG or TIFF that spans all of 16 bits"
-            )
-        image = Image.fromarray((levels >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")

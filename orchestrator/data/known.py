@@ -14,6 +14,7 @@ from PIL import Image
 
 from members.errors import InputError
 from members.images import Augment
+from members.preprocessing.images import as_shown
 from orchestrator.data.source import Pool, Source
 
 _IDX = tuple(
@@ -72,7 +73,7 @@ def torchvision_set(name: str, root: Path | None, scratch: Path) -> Source:
         return _pool(np.asarray(found.data), found.targets), classes
 
     train, classes = read("train")
-    first = train.image(0)
+    first = as_shown(train.image(0))
     channels = len(first.getbands())
     return Source(classes, channels, first.width, known.augment, train, lambda: read("test")[0])
 

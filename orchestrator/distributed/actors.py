@@ -5,7 +5,8 @@ from collections.abc import Iterator
 import ray
 import torch
 
-from members import Posterior, Prediction
+from members import Posterior
+from members.averaging import Predictive
 from orchestrator.data import Dataset
 from orchestrator.distributed.failures import explained
 from orchestrator.member import train_member
@@ -55,7 +56,7 @@ class Worker:
         with explained(f"member {self._member}"):
             return next(self._reports, None)
 
-    def score(self, shard: Shard, posterior: Posterior) -> Prediction:
+    def score(self, shard: Shard, posterior: Posterior) -> Predictive:
         plan = self._plan
         with explained(f"the evaluation of member {shard.job[1]}"):
             if not self._scorer:

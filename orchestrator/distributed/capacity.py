@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import ray
 
-from members.errors import InputError, MultiswagError
+from members.errors import InputError, MultiswagError, blame
 from members.swag import check_memory
 from orchestrator.display import Display
 from orchestrator.distributed import runtime
 from orchestrator.distributed.placement import Node, autoscaled_kinds, share_of, shortage
-from orchestrator.plan import Plan, blame
+from orchestrator.plan import Plan
 
 # What a worker takes before it holds a network: Python, PyTorch and Ray.
 WORKER_BYTES = 600_000_000

@@ -6,8 +6,11 @@ from orchestrator.distributed.backlog import Backlog
 from orchestrator.distributed.crew import Answer, Hand
 from orchestrator.distributed.failures import LostWorker
 from orchestrator.distributed.workplace import Workplace
-from orchestrator.store.folder import Epoch, Report
+from orchestrator.starts import Starts
+from orchestrator.store.folder import Epoch, Report, Resume
 from orchestrator.store.writer import Writer
+
+LINES_A_PHASE = 20
 
 
 class Coordinator:
@@ -22,7 +25,7 @@ class Coordinator:
         self._backlog: Backlog[int] = Backlog()
         self._logged: dict[tuple[int, str], int] = {}
 
-    def train(self, members: list[int]) -> None:
+    def train(self, members: list[int], starts: Starts) -> None:
         crew, backlog, capacity = self.crew, self._backlog, self.workplace.capacity
         backlog.waiting.extend(members)
         capacity.watch(crew.size)
@@ -37,7 +40,7 @@ class Coordinator:
                     self.display.bar("training", done, len(members), f"{len(backlog)} waiting")
                     self.writer.check()
                     if match := crew.match(backlog):
-                        self._start(*match)
+                        self._start(*match, starts.resume(match[1]))
                         continue
                     for answer in crew.answers(len(backlog)):
                         self._receive(answer)
@@ -46,8 +49,7 @@ class Coordinator:
             if crew is not self.workplace.crew:
                 crew.disband()
 
-    def _start(self, hand: Hand, member: int) -> None:
-        resume = self.folder.resume(member, self.plan.recipes)
+    def _start(self, hand: Hand, member: int, resume: Resume) -> None:
         self.hands[member] = hand
         self.crew.send(hand, hand.actor.begin.remote(member, resume), member)
         self.display.bar(f"member {member}", 0, 1, "starting")
@@ -100,17 +102,19 @@ class Coordinator:
         epochs = {phase: recipe.epochs for phase, recipe in self.plan.recipes.items()}
         phases = list(epochs)
         before = sum(epochs[phase] for phase in phases[: phases.index(report.phase)])
-        status = f"{report.phase} {len(report.history)}/{epochs[report.phase]} on {report.device}"
+        done, total = int(report.epochs), epochs[report.phase]
+        status = f"{report.phase} {done}/{total} on {report.device}"
         if report.history:
             status += _scores(report.history[-1])
         self.display.bar(f"member {member}", before + report.epochs, sum(epochs.values()), status)
-        if self._logged.get((member, report.phase)) != len(report.history):
-            self._logged[member, report.phase] = len(report.history)
+        # A table's phase has hundreds of epochs, too many for a line each.
+        stage = done * LINES_A_PHASE // max(total, 1)
+        if self._logged.get((member, report.phase)) != stage:
+            self._logged[member, report.phase] = stage
             self.display.detail(f"member {member}: {status}")
 
 
 def _scores(epoch: Epoch) -> str:
-    text = f", loss {epoch['loss']:.3f}"
-    if "validation_accuracy" in epoch:
-        text += f", val {epoch['validation_accuracy']:.1%}"
-    return text
+    forms = {"loss": "loss {:.3f}", "validation_accuracy": "val {:.1%}"}
+    forms["validation_rmse"] = "val RMSE {:.4g}"
+    return "".join(f", {forms[key].format(epoch[key])}" for key in forms if key in epoch)

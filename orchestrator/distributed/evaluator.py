@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 
 import ray
 
-from members import Mixture, MultiswagError, Prediction
+from members import Mixture, MultiswagError
+from members.averaging import Predictive
 from members.errors import DivergedError
 from orchestrator.distributed.backlog import Backlog
 from orchestrator.distributed.crew import Answer, Hand
@@ -30,7 +31,7 @@ class Evaluator:
         self._backlog: Backlog[Shard] = Backlog()
         self._unfinished: Counter[Job] = Counter()
         self._posteriors: dict[Job, ray.ObjectRef] = {}
-        self._parts: dict[Job, dict[Shard, Prediction]] = defaultdict(dict)
+        self._parts: dict[Job, dict[Shard, Predictive]] = defaultdict(dict)
 
     def evaluate(self, jobs: list[Job], test_rows: int) -> None:
         plan, crew, waiting = self.plan, self.crew, self._backlog.waiting
@@ -68,7 +69,7 @@ class Evaluator:
             self.crew.release(answer.hand)
         if shard.job not in self._unfinished:  # Its member has been left out meanwhile.
             return
-        if isinstance(outcome, Prediction):
+        if isinstance(outcome, Predictive):
             self._keep(shard, outcome)
         elif isinstance(outcome, LostWorker):
             self._retry(shard, answer.hand)
@@ -77,7 +78,7 @@ class Evaluator:
         else:
             raise outcome
 
-    def _keep(self, shard: Shard, prediction: Prediction) -> None:
+    def _keep(self, shard: Shard, prediction: Predictive) -> None:
         job = shard.job
         self._parts[job][shard] = prediction
         if len(self._parts[job]) == self._unfinished[job]:

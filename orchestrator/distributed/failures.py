@@ -14,10 +14,11 @@ from ray.exceptions import (
     RayActorError,
     RayError,
     RayTaskError,
+    WorkerCrashedError,
 )
 
 from members import MultiswagError
-from orchestrator.usercode import one_line
+from members.usercode import one_line
 
 
 def last_line(message: object) -> str:
@@ -61,7 +62,7 @@ def fetch(reference: ray.ObjectRef) -> Any:
         if isinstance(cause, MultiswagError | LostWorker):
             raise cause from None
         died = isinstance(cause, RayActorError) and not cause.actor_init_failed
-        if died or isinstance(cause, OutOfMemoryError | ObjectLostError):
+        if died or isinstance(cause, OutOfMemoryError | ObjectLostError | WorkerCrashedError):
             raise LostWorker(str(cause)) from error
         raise MultiswagError(
             f"a worker failed with {last_line(cause)} (run.log has the details)"

@@ -25,18 +25,20 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 from rich.console import Console
 
-from members.errors import InputError, MultiswagError
+from members.errors import InputError, MultiswagError, blame
+from members.usercode import Code
 from orchestrator.distributed import courier
 from orchestrator.distributed.courier import PART_SECONDS
 from orchestrator.distributed.failures import last_line
 from orchestrator.distributed.joining import PACKAGES, REACH_SECONDS, TOKEN_ADVICE
 from orchestrator.places import is_uri
-from orchestrator.plan import code_of
 from orchestrator.settings import Experiment
 from orchestrator.store import parcel
 from orchestrator.version import __version__
 
 POLL_SECONDS = 0.5
+# Only some experiments import these, so a cluster may lack them.
+ON_DEMAND = ("openpyxl", "timm")
 CHATTY = (
     "dashboard.modules.dashboard_sdk",
     "dashboard.modules.job.sdk",
@@ -93,9 +95,13 @@ class Jobs:
                 ) from error
 
     def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
-        """Send the package, the experiment and the user's own network. Data stays where it is."""
+        """Send the package, the experiment and the user's own code. Data stays where it is."""
         requirements = self._requirements()
-        code = code_of(experiment)
+        code = {}
+        for key in ("model.name", "data.source"):
+            with blame(key):
+                if own := Code.named(experiment.flat()[key]):
+                    code[own.path] = own.sources
         out = out.rstrip("/") if is_uri(out) else str(Path(out).resolve())
         storage = storage.rstrip("/") if storage else out if is_uri(out) else _usual_storage(out)
         if is_uri(out) and storage != out:
@@ -108,7 +114,7 @@ class Jobs:
         order = {
             "kind": kind,
             "experiment": experiment.model_dump(exclude_unset=True),
-            "code": code and code.sources,
+            "code": code,
             "copy_of": None if is_uri(out) else parcel.copied_run(Path(out)),
             "storage": storage,
             "python": metadata("multiswag")["Requires-Python"],
@@ -222,7 +228,7 @@ class Jobs:
         theirs, ray = self._client._server_ray_version, needed["ray"].specifier
         if theirs and not ray.contains(theirs, prereleases=True):
             raise InputError(f"{self.address} runs Ray {theirs}, and multiswag needs Ray {ray}")
-        return [str(one) for one in needed.values()]
+        return [str(one) for one in needed.values() if one.name not in ON_DEMAND]
 
     @contextmanager
     def _talking(self) -> Iterator[None]:

@@ -205,9 +205,9 @@ class _Hopeless(ASHAScheduler):
 
     def _hopeless(self, trial: Any, result: dict[str, Any]) -> bool:
         rung, nll = result["rung"], result["nll"]
-        self._best[rung] = min(self._best.get(rung, math.inf), nll)
+        best = self._best[rung] = min(self._best.get(rung, math.inf), nll)
         behind = super().on_trial_result(None, trial, result) == self.STOP  # type: ignore[arg-type]
-        return behind and nll > (1 + MARGIN_SHARE) * self._best[rung] + MARGIN_NATS
+        return behind and nll > best + MARGIN_SHARE * abs(best) + MARGIN_NATS
 
 
 class _Progress(tune.Callback):

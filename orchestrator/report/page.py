@@ -5,6 +5,7 @@ from typing import Any
 
 import jinja2
 
+from members.metrics import METRICS
 from orchestrator.report import plots
 from orchestrator.report.tables import HEADINGS, by_condition, comparison
 from orchestrator.settings import Experiment
@@ -25,6 +26,8 @@ def render(template: str, folder: Folder, experiment: Experiment, **values: Any)
         network=PurePath(experiment.model.name).name,
         source=PurePath(experiment.data.source).name,
         data=folder.record["data"],
+        regression=folder.task == "regression",
+        examples={"table": "rows", "own": "items"}.get(folder.record["data"].get("kind"), "images"),
         versions=folder.record["versions"],
         **values,
     )
@@ -45,7 +48,7 @@ def write_report(folder: RunFolder) -> None:
         experiment,
         members=members,
         left_out=folder.left_out,
-        headings=HEADINGS,
+        headings={metric: HEADINGS[metric] for metric in METRICS[folder.task]},
         tables={size: comparison(results, size) for size in range(members, 0, -1)},
         figures=figures,
     )

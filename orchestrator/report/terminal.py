@@ -20,13 +20,13 @@ def print_run(address: Address) -> None:
     results, left_out = folder.read_results()[0], folder.left_out
     members = int(results["members"].max())
     asked = f" of {members + len(left_out)}" if left_out else ""
-    numbers = [Column(HEADINGS[metric], justify="right") for metric in SCORES]
+    numbers = [Column(HEADINGS[metric], justify="right") for metric in SCORES[folder.task]]
     table = Table(
         "Test data", "Method", *numbers, box=box.SIMPLE_HEAD, title=f"{members}{asked} member(s)"
     )
     for title, rows in comparison(results, members).items():
         for index, row in enumerate(rows):
-            cells = [row.cells[metric] for metric in SCORES]
+            cells = [row.cells[metric] for metric in SCORES[folder.task]]
             texts = [Text(cell.text, style="bold green" if cell.best else "") for cell in cells]
             table.add_row("" if index else title, row.method, *texts)
     Console().print(table)
@@ -35,9 +35,12 @@ def print_run(address: Address) -> None:
 
 
 def print_search(address: Address) -> None:
-    trials, experiment = SearchFolder(address).read_table()
-    rows = trial_rows(trials[trials["status"] == "scored"].head(5), experiment.tune.metric)
-    shown = [heading for heading in rows[0] if heading not in ("ECE", "Brier")]
+    folder = SearchFolder(address)
+    trials, experiment = folder.read_table()
+    rows = trial_rows(
+        trials[trials["status"] == "scored"].head(5), experiment.tune.metric, folder.task
+    )
+    shown = list(rows[0])[:-2]
     columns = [Column(heading, justify="right", no_wrap=True) for heading in shown]
     table = Table(*columns, box=box.SIMPLE_HEAD, title="The best settings on validation data")
     for row in rows:

@@ -8,15 +8,16 @@ from typing import Annotated, Any, Self
 from pydantic import Field, ValidationError
 
 from members.errors import InputError
+from members.usercode import is_own, split_module, split_reference
 from orchestrator.places import Address, Place, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer
 from orchestrator.settings.sections import Data, Ensemble, Evaluate, Model, Resources, Swag, Train
 from orchestrator.settings.tuning import Tune
-from orchestrator.usercode import split_reference
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
 DATA_SETS = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn", "stl10")
+DATA_FILES = ("data.root", "data.test_source", "data.test_rows")
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -88,7 +89,7 @@ class Experiment(Section):
     def anchored(self, folder: Place, for_job: bool = False) -> Self:
         """A copy whose relative paths start at `folder`.
 
-        `for_job` leaves `~` and links in the paths of data and `reuse` to the cluster.
+        `for_job` leaves `~` and links in the paths of data, checkpoints and `reuse` to the cluster.
         """
 
         def placed(path: str, here: bool = not for_job) -> str:
@@ -97,13 +98,24 @@ class Experiment(Section):
             local = Path(path).expanduser()
             return str((local if local.is_absolute() else folder / str(local)).resolve())
 
-        paths: dict[str, Any] = {"reuse": list(map(placed, self.reuse))} if self.reuse else {}
-        if self.data.root:
-            paths["data.root"] = placed(self.data.root)
-        if self.data.source not in DATA_SETS:
-            paths["data.source"] = placed(self.data.source)
-        if own := split_reference(self.model.name):
-            paths["model.name"] = f"{placed(own[0], here=True)}:{own[1]}"
+        def function(name: str) -> str:
+            """A module that lies in `folder` is named by its file, which then travels."""
+            if module := split_module(name):
+                stem = module[0].replace(".", "/")
+                files = (f"{stem}.py", f"{stem}/__init__.py")
+                name = next((f"{f}:{module[1]}" for f in files if (folder / f).is_file()), name)
+            own = split_reference(name)
+            return f"{placed(own[0], here=True)}:{own[1]}" if own else name
+
+        flat, source = self.flat(), self.data.source
+        paths: dict[str, Any] = {key: placed(flat[key]) for key in DATA_FILES if flat[key]}
+        paths |= {k: list(map(placed, flat[k])) for k in ("reuse", "model.checkpoints") if flat[k]}
+        if is_function(source) and not (folder / source).exists():
+            paths["data.source"] = function(source)
+        elif source not in DATA_SETS:
+            paths["data.source"] = placed(source)
+        if is_own(self.model.name):
+            paths["model.name"] = function(self.model.name)
         return self.override(paths)
 
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:
@@ -119,6 +131,11 @@ class Experiment(Section):
             else:
                 flat[name] = value
         return flat
+
+
+def is_function(source: str) -> bool:
+    """Whether `data.source` is the user's own function, and no folder with a colon in its name."""
+    return is_own(source) and not Path(source).exists()
 
 
 def _parse(override: str) -> tuple[str, Any]:

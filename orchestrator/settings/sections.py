@@ -5,28 +5,39 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from members.images import Augment
+from members.likelihoods import Task
 from members.moments import Centre
 from members.networks import check_name
 from members.optimizers import Optimizer
 from members.shifts import SHIFTS
 from orchestrator.methods import METHODS
 from orchestrator.settings.checking import Section, distinct, one_of
-from orchestrator.usercode import split_reference
 
 Count = Annotated[int, Field(ge=1)]
 Rows = Annotated[int, Field(ge=2)]
 Rank = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+Names = Annotated[list[str], distinct]
 Shifts = Annotated[list[Annotated[str, one_of(SHIFTS)]], distinct]
 Severities = Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1), distinct]
 
 
 class Data(Section):
     source: Annotated[str, Field(min_length=1)] = "digits"
-    """digits, mnist, fashion_mnist, cifar10, cifar100, svhn, stl10, or a folder by class."""
+    """A table, a folder of images by class, file.py:function, or a known set such as cifar10."""
+    target: str | None = None
+    """A table's column to predict. Absent: the last."""
+    task: Task | None = None
+    """classification or regression. Absent: regression for numbers, unless whole and few."""
+    ignore: Names = []
+    """A table's columns to leave out. Identifiers are left out anyway."""
+    categorical: Names = []
+    """A table's columns whose numbers are codes, not quantities."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark, for numbers such as 1,234. Absent: as its other numbers show."""
     root: str | None = None
-    """A folder that holds a known data set's files. Absent: download them to the user's cache."""
+    """A folder with a known set's files, or for your function. Absent: download to the cache."""
     train_examples: Rows | None = None
     """Train on a stratified subset of this size. Absent: all."""
     test_examples: Count | None = None
@@ -35,44 +46,56 @@ class Data(Section):
     """The share of training rows held out, where the data has no validation split."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of rows held out, where the data has no test split."""
+    test_source: str | None = None
+    """A second table, to test on."""
+    split_column: str | None = None
+    """A table's column that says train, validation or test in each row."""
+    test_rows: str | None = None
+    """A JSON file with a table's test rows, counted from 0: a list, or a list for each fold."""
+    folds: Rows | None = None
+    """Cut the data into this many folds, and test on one of them."""
+    fold: Rank | None = None
+    """The fold to test on, counted from 0. Absent: 0."""
     image_size: Rows | None = None
-    """Resize and crop to this square. Absent: a known set's own size; for a folder, at most 64."""
+    """Resize and crop to this square. Absent: a pretrained network's, a known set's, or to 64."""
     augment: Augment | None = None
     """none, crop or crop_flip. Absent: none for digits, crop for mnist and svhn, else crop_flip."""
-
-
-def _network(name: str) -> str:
-    if split_reference(name):
-        return name
-    if ".py" in name:
-        raise ValueError(f"your own network is named as file.py:function; got '{name}'")
-    return check_name(name)
+    mean: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] | None = None
+    """By channel, from 0 to 1. Absent: a pretrained network's own, or the training images'."""
+    std: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)] | None = None
+    """The same for the deviation."""
+    stream: bool | None = None
+    """Read a folder's images in each epoch. Absent: if they exceed a quarter of the memory."""
 
 
 class Model(Section):
-    name: Annotated[str, AfterValidator(_network)] = "preresnet8"
-    """preresnet8, 20, 56, 110 or 164, cnn, mlp, torchvision:NAME, or file.py:function."""
+    name: Annotated[str, AfterValidator(check_name)] = "preresnet8"
+    """Built in, torchvision:NAME, timm:NAME, file.py:function or module:function. Tables: mlp."""
+    pretrained: bool | None = None
+    """Start from published weights, with a fresh head. Absent: for timm, or a tag of weights."""
+    checkpoints: Names = []
+    """Files of trained weights, or patterns such as "*.pt". Each starts one member."""
     small_stem: bool | None = None
-    """Start a torchvision ResNet with a 3×3 convolution and no pooling. Absent: up to 64 pixels."""
+    """Let a torchvision ResNet start at full resolution. Absent: untrained, up to 64 pixels."""
 
 
 class Train(Section):
-    epochs: Count = 20
-    """Epochs before the fork."""
+    epochs: Annotated[int, Field(ge=0)] = 20
+    """Epochs before the fork. Tables: by their size. Pretrained: 5. From checkpoints: 0."""
     optimizer: Optimizer = "sgd"
-    """sgd, adam or adamw."""
+    """sgd, adam or adamw. Tables: adam. Your own datasets and pretrained networks: adamw."""
     lr: Positive | None = None
-    """The rate for the first half. Absent: 0.1 for sgd, else 0.001."""
+    """The first half's rate. Absent: 0.1 for sgd, else 0.001, but for tables and fine-tuning."""
     final_lr: Positive | None = None
     """The rate at the fork, from which the deep ensemble's tail falls to 0. Absent: half of lr."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: NonNegative = 3e-4
-    """Applied to every weight, in all phases."""
+    """Applied to every weight, in all phases. Tables: chosen on their training rows."""
     batch_size: Rows | None = None
-    """Absent: 32 below 2,000 training rows, 64 below 20,000, else 128."""
+    """Absent: 32 below 2,000 training rows, 64 below 20,000, else 128; more for big tables."""
     clip_norm: Positive | None = None
-    """Clip the gradient to this norm. Absent: no clipping."""
+    """Clip the gradient to this norm. Absent: 1 for tables and your own datasets, else none."""
     autocast: bool = True
     """Train in bfloat16 on GPUs that have it. Weights and moments stay in float32."""
     checkpoint_seconds: NonNegative = 30.0
@@ -81,13 +104,13 @@ class Train(Section):
 
 class Swag(Section):
     epochs: Count = 10
-    """Epochs after the fork, in the constant-rate tail and in the annealed one alike."""
+    """Epochs after the fork, in both tails. Tables: half of train.epochs. Pretrained: 5."""
     optimizer: Optimizer | None = None
     """For the constant-rate tail. Absent: train.optimizer."""
     lr: Positive | None = None
     """The constant rate. Absent: train.final_lr, or half the usual rate of another optimizer."""
     snapshot_every: Count | None = None
-    """Batches between snapshots. Absent: one snapshot an epoch."""
+    """Batches between snapshots. Absent: one an epoch; for tables, 40 in all."""
     rank: Rank = 20
     """K, the number of snapshots in the low-rank term. 0 is diagonal SWAG."""
     branchout: str | None = None
@@ -100,7 +123,7 @@ class Swag(Section):
 
 class Ensemble(Section):
     members: Count = 4
-    """Networks trained independently."""
+    """Networks trained independently. From checkpoints: one for each."""
     min_members: Count | None = None
     """Go on without members that diverge or keep failing, while this many remain. Absent: all."""
     methods: Annotated[list[Annotated[str, one_of(METHODS)]], Field(min_length=1), distinct] = [
@@ -117,7 +140,7 @@ class Evaluate(Section):
     bn_examples: Rows | Literal["all"] = 2048
     """Training rows on which batch norm is refreshed for each draw, or "all"."""
     shifts: Shifts = ["gaussian_blur"]
-    """Any of gaussian_blur and gaussian_noise. Clean data is always scored."""
+    """For images: any of gaussian_blur and gaussian_noise. Clean data is always scored."""
     severities: Severities = [1, 3, 5]
     """From 1 to 5."""
     batch_size: Count = 128

@@ -80,8 +80,8 @@ class Tune(Section):
     """Let ASHA stop hopeless rates."""
     members: Count = 1
     """Score each setting as a mixture of this many members."""
-    metric: Literal["nll", "accuracy", "ece", "brier"] = "nll"
-    """The objective, on validation data: nll, accuracy, ece or brier."""
+    metric: Literal["nll", "accuracy", "ece", "brier", "rmse"] = "nll"
+    """The objective, on validation data: nll; accuracy, ece or brier; or rmse for regression."""
     shifts: Shifts = []
     """Average the objective over clean validation data and these shifts of it."""
     severities: Severities = [3]

@@ -19,16 +19,17 @@ import tomli_w
 
 from members import Posterior, files
 from members.errors import DamagedError, InputError
-from members.files import Groups
+from members.files import Groups, Tensors
+from members.likelihoods import Task
+from members.usercode import Sources, same_program, split_reference
 from orchestrator import places
 from orchestrator.methods import PRETRAIN
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
 from orchestrator.store.locks import Lock, holding, lock_of
-from orchestrator.usercode import Code, Sources, same_program, split_reference
 from orchestrator.version import __version__
 
-FORMAT = 2
+FORMAT = 3
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
 _RECORDED = ("kind", "experiment", "data", "versions", "evaluated")
@@ -41,11 +42,15 @@ Checkpoint = tuple[Groups, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Resume:
-    """The phases that a member still needs, and the stored state that the first starts from."""
+    """The phases that a member still needs, and the stored state that the first starts from.
+
+    `start` holds trained weights that take the place of some or all of the initial ones.
+    """
 
     phases: list[str]
     pretrained: Groups | None = None
     checkpoint: Checkpoint | None = None
+    start: Tensors | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +81,7 @@ class Folder:
     # Settings that leave what is stored as it is. Digests identify the data, not its path.
     MAY_CHANGE: ClassVar[tuple[str, ...]] = (
         *("data.source", "data.root", "reuse", "train.checkpoint_seconds", "swag.scale"),
+        *("data.test_source", "data.test_rows", "data.decimal", "data.stream", "model.checkpoints"),
         *("ensemble.", "resources."),
     )
 
@@ -118,6 +124,10 @@ class Folder:
         return Experiment(**self.record["experiment"])
 
     @property
+    def task(self) -> Task:
+        return self.record["data"].get("task", "classification")
+
+    @property
     def failures(self) -> dict[int, Failure]:
         return {int(m): Failure(**one) for m, one in self.record.get("failures", {}).items()}
 
@@ -138,17 +148,24 @@ class Folder:
 
     @contextmanager
     def claimed(
-        self, experiment: Experiment, data: dict[str, Any], code: Code | None = None
+        self,
+        experiment: Experiment,
+        data: dict[str, Any],
+        sources: Sources | None = None,
+        starts: dict[str, str] | None = None,
     ) -> Iterator[None]:
-        """Hold the folder for this resolved experiment, unless it holds anything else."""
+        """Hold the folder for this resolved experiment, unless it holds anything else.
+
+        `sources` are the user's files, and `starts` the digests of members' checkpoints.
+        """
         if not self.exists() and places.is_in_use(self.path):
             raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
         with self._locked():
             self.__dict__.pop("record", None)
             record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
             if self._record.exists():
-                self._check_same(experiment, data)
-                self._check_code(code)
+                self.check_same(experiment, data, sources)
+                self._check_starts(experiment, starts or {})
                 record = self.record
             if isinstance(self.path, Path):
                 for partial in self.path.rglob(".*.partial"):
@@ -158,14 +175,17 @@ class Folder:
             used |= {name: version(name) for name in LIBRARIES}
             versions = [*(v for v in record["versions"] if v != used), used]
             news = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
+            news["starts"] = record.get("starts", {}) | (starts or {})
             self._save({"id": secrets.token_hex(8)} | record | news)
             (self.path / COPY_OF).unlink(missing_ok=True)
             self.write(self._experiment, tomli_w.dumps(settings).encode())
-            if code:
-                self.write(self._code, json.dumps(code.sources, indent=2).encode())
+            if sources:
+                self.write(self._code, json.dumps(sources, indent=2).encode())
             yield
 
-    def _check_same(self, experiment: Experiment, data: dict[str, Any]) -> None:
+    def check_same(
+        self, experiment: Experiment, data: dict[str, Any], sources: Sources | None
+    ) -> None:
         if (kind := self.record["kind"]) != self.KIND:
             raise InputError(f"{self.path} holds a {kind}, not a {self.KIND}: give another --out")
         stored = identity(self.experiment)
@@ -175,20 +195,33 @@ class Folder:
             if value != stored[key] and not key.startswith(self.MAY_CHANGE)
         ]
         if not changes and any(data[k] != self.record["data"][k] for k in ("digests", "classes")):
-            changes = [f"its images, from {stored['data.source']}, were not the same as these"]
+            changes = [f"its data, from {stored['data.source']}, was not the same as this"]
         if changes:
             raise InputError(
                 f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "
                 "another --out, and name this folder in `reuse` to keep the training that fits"
             )
-
-    def _check_code(self, code: Code | None) -> None:
-        trained = code and places.files_in(self.path / "members")
-        if code and trained and not self.may_rest_on(code.sources):
+        if sources and places.files_in(self.path / "members") and not self.may_rest_on(sources):
+            names = " or ".join(name.removeprefix("data: ") for name in sources)
             raise InputError(
-                f"{code.path}, or a file that it imports, has changed since {self.path} was "
-                f"trained: give another --out, or delete {self._code} if the network is the same"
+                f"{names} has changed since {self.path} was trained: give another --out, or delete "
+                f"{self._code} if the network and the data are the same"
             )
+
+    def start_of(self, member: int) -> str | None:
+        """The digest of the user's checkpoint that the member starts from."""
+        return self.record.get("starts", {}).get(str(member))
+
+    def _check_starts(self, experiment: Experiment, starts: dict[str, str]) -> None:
+        for member in range(experiment.ensemble.members):
+            before, now = self.start_of(member), starts.get(str(member))
+            # A checkpoint that is listed and no longer there is not needed any more.
+            gone = now is None and before and experiment.model.checkpoints
+            if before != now and not gone and places.files_in(self._member(member)):
+                raise InputError(
+                    f"model.checkpoints: member {member} of {self.path} started from other "
+                    "weights: keep the files' order and contents, or give another --out"
+                )
 
     def may_rest_on(self, sources: Sources) -> bool:
         """False if the members were built by other code of the user's."""

@@ -1,10 +1,12 @@
 """A run's folder: beside its members, their predictions and the table of results."""
 
+from dataclasses import fields
 from typing import Any
 
 import pandas as pd
 
-from members import Prediction, files
+from members import Prediction, RegressionPrediction, files
+from members.averaging import Predictive
 from members.errors import InputError
 from orchestrator.methods import METHODS
 from orchestrator.places import Address, Place
@@ -35,14 +37,17 @@ class RunFolder(Folder):
             self.damaged.append(path)
             return False
 
-    def write_prediction(self, method: str, member: int, prediction: Prediction) -> None:
-        tensors = {"log_mean": prediction.log_mean, "aleatoric": prediction.aleatoric}
+    def write_prediction(self, method: str, member: int, prediction: Predictive) -> None:
+        values = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
+        tensors = {name: value for name, value in values.items() if name != "draws"}
         facts = {"draws": prediction.draws, "basis": self.basis(method, member)}
         content = files.encode("prediction", {"test": tensors}, facts)
         self.write(self.prediction_path(method, member), content)
 
-    def read_prediction(self, method: str, member: int) -> Prediction:
+    def read_prediction(self, method: str, member: int) -> Predictive:
         groups, facts = files.read(self.prediction_path(method, member), "prediction")
+        if "means" in groups["test"]:
+            return RegressionPrediction(**groups["test"])
         return Prediction(**groups["test"], draws=facts["draws"])
 
     def write_results(self, results: pd.DataFrame, left_out: dict[int, str]) -> None:

@@ -9,16 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from members import schedules
+from members.batches import batch_slices
 from members.branching import Point, check_point, describe_points
-from members.errors import InputError
-from members.images import batch_slices
+from members.errors import InputError, blame
+from members.metrics import SCORES
 from members.seeds import derive_seed
 from orchestrator.data import Dataset
+from orchestrator.defaults import resolved
 from orchestrator.methods import SWAG
 from orchestrator.plan import (
     Condition,
     Plan,
-    blame,
     branch_of,
     conditions,
     make_plan,
@@ -108,19 +109,21 @@ class Space:
         return self.costs[branchout] <= (self.tune.max_cost or np.inf)
 
 
-def make_space(experiment: Experiment, data: Dataset, earlier: Tune | None = None) -> Space:
-    """`earlier` is the space of the search that this one goes on with."""
+def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None = None) -> Space:
+    """`earlier` is the experiment of the search that this one goes on with."""
     if not data.rows("validation"):
         raise InputError("data.validation_fraction: a search needs validation rows, and has none")
+    if (metric := experiment.tune.metric) not in SCORES[task := data.likelihood.task]:
+        raise InputError(f"tune.metric: {metric} does not score {task}")
+    experiment = resolved(experiment, data, earlier)
     alone = {"ensemble.methods": ["multiswag"], "ensemble.members": experiment.tune.members}
     plan = make_plan(experiment.override(alone), data)
-    experiment = plan.experiment.override({"ensemble": experiment.ensemble.model_dump()})
-    model, example = probe(experiment, data, plan.code)
+    model, example = probe(plan.network, data, experiment.seed)
     points = describe_points(model, example)
     batches = len(batch_slices(data.rows("train"), plan.batch_size))
     snapshots = plan.recipes[SWAG].snapshots(batches)
 
-    tune = _with_all_axes(experiment, points, snapshots, earlier)
+    tune = _with_all_axes(experiment, points, snapshots, earlier.tune if earlier else None)
     assert tune.lr and tune.rank and tune.branchout and tune.scale
     lr, notes = tune.lr, []
     if isinstance(lr, Range) and tune.search == "grid":

@@ -8,10 +8,10 @@ from statistics import fmean
 
 import torch
 
-from members import Posterior, Prediction
+from members import Posterior
+from members.averaging import Average, Predictive
 from members.errors import DivergedError
 from members.metrics import SCORES
-from members.prediction import Average
 from orchestrator.data import Dataset
 from orchestrator.member import Phase
 from orchestrator.methods import SWAG
@@ -50,6 +50,7 @@ class Trial:
         self.members = range(space.tune.members)
         self.epochs = space.experiment.swag.epochs
         self.scorer = Scorer(self.plan, data, "validation", space.conditions, device)
+        self.targets = data.targets("validation", space.experiment.evaluate.batch_size)
         self._trained = dict.fromkeys(self.members, 0.0)
 
     def run(self) -> Iterator[News]:
@@ -121,16 +122,16 @@ class Trial:
 
     def _predict(
         self, member: int, posterior: Posterior, draws: int, scale: float | None = None
-    ) -> Prediction:
+    ) -> Predictive:
         shard = Shard(("multiswag", member), range(draws), range(len(self.scorer.batches)))
         return self.scorer.score(shard, posterior, scale)
 
-    def _metrics(self, prediction: Prediction) -> dict[str, float]:
-        labels = self.scorer.images.labels.cpu()
+    def _metrics(self, prediction: Predictive) -> dict[str, float]:
+        task, conditions = self.data.likelihood.task, self.space.conditions
         return {
             column(metric, condition): score.value
-            for condition, metric, score in scores(prediction, labels, self.space.conditions)
-            if metric in SCORES and score.value is not None
+            for condition, metric, score in scores(prediction, self.targets, task, conditions)
+            if metric in SCORES[task] and score.value is not None
         }
 
     def _done(self) -> float:

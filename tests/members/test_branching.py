@@ -5,7 +5,7 @@ from torch import nn
 from members import SWAG
 from members.branching import describe_points, observed_order, traced_order
 from members.errors import InputError
-from members.networks import build_network
+from members.networks import Network
 from tests.members.cases import Attending, HeadFirst, Tied, normed_mlp, wander
 
 
@@ -43,7 +43,7 @@ def test_a_branch_with_nothing_to_sample_is_refused():
     "name", ["preresnet20", "torchvision:resnet18", "torchvision:mobilenet_v2"]
 )
 def test_tracing_and_watching_agree(name):
-    model = build_network(name, (3, 32, 32), 4)
+    model = Network(name, (3, 32, 32), 4).build()
     traced, watched = traced_order(model), observed_order(model, torch.randn(2, 3, 32, 32))
     assert traced.parameters == watched.parameters
     assert traced.points == watched.points

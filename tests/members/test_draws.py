@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from members import Mixture, Posterior
 from members.draws import average_draws, draw_seeds
 from members.errors import DivergedError, InputError
-from members.networks import build_network
+from members.networks import Network
 from tests.members.cases import (
     HeadFirst,
     Tied,
@@ -40,7 +40,7 @@ def assert_matches_whole_network(model, branchout, shape):
     ],
 )
 def test_branching_gives_the_whole_networks_numbers(name, branchout):
-    assert_matches_whole_network(build_network(name, (1, 32, 32), 3), branchout, (1, 32, 32))
+    assert_matches_whole_network(Network(name, (1, 32, 32), 3).build(), branchout, (1, 32, 32))
 
 
 def test_a_vision_transformer_is_split():

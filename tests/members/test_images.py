@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter
 
-from members.images import Images, batch_slices
+from members.batches import batch_slices
+from members.images import Images
 from members.shifts import shifted
 
 

@@ -10,7 +10,8 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from members import metrics
-from members.prediction import Average, from_logits
+from members.averaging import Average
+from members.prediction import from_logits
 
 
 def averaged(draws):
@@ -45,7 +46,10 @@ def test_a_confident_wrong_answer_from_every_draw_has_a_large_finite_nll():
 
 def test_disagreement_of_one_draw_is_not_applicable_in_valid_json():
     prediction, labels = from_logits(torch.randn(5, 3)), torch.zeros(5).long()
-    scores = {name: metric(prediction, labels).value for name, metric in metrics.METRICS.items()}
+    scores = {
+        name: metric(prediction, labels).value
+        for name, metric in metrics.METRICS["classification"].items()
+    }
     assert json.loads(json.dumps(scores, allow_nan=False))["epistemic_uncertainty"] is None
     assert prediction.epistemic is None
 
@@ -56,7 +60,10 @@ def test_scores_match_scikit_learn_and_scipy(count, rows, classes, seed):
     draws = torch.tensor(generator.normal(0, 2, (count, rows, classes)))
     labels = generator.integers(classes, size=rows)
     prediction = averaged(draws)
-    found = {name: f(prediction, torch.tensor(labels)) for name, f in metrics.METRICS.items()}
+    found = {
+        name: f(prediction, torch.tensor(labels))
+        for name, f in metrics.METRICS["classification"].items()
+    }
 
     each = draws.softmax(-1).numpy()
     mean, names = each.mean(0), range(classes)

@@ -11,7 +11,7 @@ from members import SWAG, Mixture, files, schedules
 from members.errors import DivergedError, InputError
 from members.images import Images
 from members.models import evaluating
-from members.networks import build_network
+from members.networks import Network
 from members.training import Recipe, Trainer
 from tests.members.cases import Attending, Listed, TwoInputs, Untraceable, batches, normed_mlp
 
@@ -28,7 +28,7 @@ def images(rows=33, batch_size=8):
 
 def network():
     torch.manual_seed(0)
-    model = nn.Sequential(build_network("cnn", (3, 8, 8), 6), nn.Dropout(0.2), nn.Linear(6, 3))
+    model = nn.Sequential(Network("cnn", (3, 8, 8), 6).build(), nn.Dropout(0.2), nn.Linear(6, 3))
     return model.to(memory_format=torch.channels_last)
 
 
@@ -231,7 +231,7 @@ def test_only_the_end_of_an_epoch_reads_a_value_back():
     # Tensors on the meta device have no values, so any read raises, as does any stray CPU tensor.
     data = images()
     tensors = (tensor.to("meta") for tensor in (data.pixels, data.labels, data.mean, data.std))
-    data, model = Images(*tensors, 8, "crop_flip"), build_network("mlp", (3, 8, 8), 3).to("meta")
+    data, model = Images(*tensors, 8, "crop_flip"), Network("mlp", (3, 8, 8), 3).build().to("meta")
     recipe = Recipe(2, STEADY, clip_norm=1, snapshot_every=1)
     trainer = Trainer(model, data, recipe, 0, swag=SWAG(model))
     with pytest.raises(RuntimeError, match="meta"):

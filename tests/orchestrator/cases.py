@@ -4,6 +4,7 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import numpy as np
+import pandas as pd
 import torch
 from PIL import Image
 
@@ -92,7 +93,7 @@ def with_own_network(root):
 def train_here(steps, member, stop=lambda report: False):
     """What a member's actor and the coordinator do, in this process."""
     folder = steps.folder
-    resume = folder.resume(member, steps.plan.recipes)
+    resume = steps.starts.resume(member)
     for report in train_member(steps.plan, steps.data, member, resume, CPU):
         folder.keep(member, report.phase, report)
         if stop(report):
@@ -144,7 +145,7 @@ def search_without_ray():
         def __init__(self, session):
             self.session = session
 
-        def train(self, members):
+        def train(self, members, starts):
             for member in members:
                 train_here(self.session, member)
 
@@ -163,3 +164,36 @@ def search_without_ray():
 def tune_here(experiment, out):
     with search_without_ray():
         return tune(experiment, out)
+
+
+def birds(rows=90, seed=0):
+    """A made-up table with an identifier, text, empty cells, a class and a quantity."""
+    generator = np.random.default_rng(seed)
+    kind = np.arange(rows) % 3
+    wing = (20 + 6 * kind + generator.normal(size=rows)).round(1)
+    table = pd.DataFrame(
+        {
+            "ring_id": generator.permutation(rows) + 1000,
+            "coast": generator.choice(["north", "south", "Øst"], rows),
+            "wing": wing,
+            "eggs": generator.integers(5, size=rows),
+            "grams": (100 * wing + generator.normal(size=rows) * 40).round(2),
+            "kind": np.array(["auk", "gull", "tern"])[kind],
+        }
+    )
+    table.loc[3::11, "wing"] = np.nan
+    table.loc[5::13, "coast"] = None
+    return table
+
+
+def on_table(root, table=None, **data):
+    """A quick experiment on a table, which is written into `root`."""
+    (birds() if table is None else table).to_csv(root / "birds.csv", index=False)
+    return Experiment(
+        data={"source": root / "birds.csv"} | data,
+        train={"epochs": 12},
+        swag={"epochs": 4, "rank": 3},
+        ensemble={"members": 2},
+        evaluate={"samples": 3},
+        resources={"gpus_per_member": 0},
+    )

@@ -6,7 +6,6 @@ from members import Posterior
 from members.errors import DivergedError
 from members.images import Images
 from orchestrator import workflow
-from orchestrator.plan import new_network
 from tests.orchestrator.cases import TINY, contents, train_here
 
 
@@ -26,7 +25,7 @@ def test_members_differ_in_initial_weights_and_in_batch_order(tmp_path, monkeypa
         for member in (0, 1):
             train_here(steps, member, stop=lambda report: report.result)
     assert len(set(orders)) == len(orders) == 4
-    first, again, second = (new_network(TINY, steps.data, m).fc.weight for m in (0, 0, 1))
+    first, again, second = (steps.plan.new_network(m).fc.weight for m in (0, 0, 1))
     assert torch.equal(first, again)
     assert not torch.equal(first, second)
 
@@ -53,7 +52,7 @@ def test_both_tails_start_from_the_pretrained_weights(tmp_path):
     with workflow.opened(TINY.override(still), tmp_path) as steps:
         train_here(steps, 0)
     pretrained = steps.folder.resume(0, ["another"]).pretrained["model"]["fc.weight"]
-    assert not torch.equal(pretrained, new_network(TINY, steps.data).fc.weight)
+    assert not torch.equal(pretrained, steps.plan.new_network().fc.weight)
     for tail in ("anneal", "swag"):
         posterior = Posterior.load(steps.folder.phase_path(0, tail))
         assert torch.equal(posterior.mean["fc.weight"], pretrained)

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from members import Mixture, Posterior, metrics
-from members.prediction import average_by_halves, from_logits
+from members.averaging import average_by_halves
+from members.prediction import from_logits
 from orchestrator.methods import METHODS
-from orchestrator.scoring import Scorer, merge, plan_shards
+from orchestrator.scoring import Refresh, Scorer, merge, plan_shards
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflow import prepare
 from tests.orchestrator.cases import CPU, TINY
@@ -77,16 +78,18 @@ def test_no_cut_changes_a_bit_even_of_near_certain_predictions(draws, workers):
 def test_the_table_holds_the_scores_of_the_public_mixture(finished, scorer, method):
     posterior = Posterior.load(finished / f"members/000/{METHODS[method].tail}.safetensors")
     mixture = Mixture([METHODS[method].view(posterior)])
-    inputs = scorer.images.shifted_inputs(slice(11), "gaussian_noise", 5, seed=0)
-    prediction = mixture.predict(scorer.model, inputs, 7, scorer.refresh_data(0))
+    inputs = scorer.rows.shifted_inputs(slice(11), "gaussian_noise", 5, seed=0)
+    prediction = mixture.predict(
+        scorer.model, inputs, 7, Refresh.of(scorer.train, scorer.experiment, 0)
+    )
 
     table = pd.read_csv(finished / "results.csv").set_index(
         ["method", "members", "shift", "severity"]
     )
     rows = table.sort_index().loc[method, 1, "gaussian_noise", 5].set_index("metric")
-    for name, metric in metrics.METRICS.items():
+    for name, metric in metrics.METRICS["classification"].items():
         expected = [
-            float("nan") if n is None else n for n in metric(prediction, scorer.images.labels)
+            float("nan") if n is None else n for n in metric(prediction, scorer.rows.labels)
         ]
         found = rows.loc[name, ["value", "low", "high"]].tolist()
         assert found == pytest.approx(expected, abs=1e-5, nan_ok=True)
@@ -102,7 +105,7 @@ def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(re
         "multiswag": 7,
     }
     members = [RunFolder(reference).read_prediction("multiswag", m).mean[:11] for m in (0, 1)]
-    nll = torch.nn.functional.nll_loss((sum(members) / 2).log(), scorer.images.labels)
+    nll = torch.nn.functional.nll_loss((sum(members) / 2).log(), scorer.rows.labels)
     row = table.query(
         "method == 'multiswag' and members == 2 and severity == 0 and metric == 'nll'"
     )
@@ -110,7 +113,7 @@ def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(re
 
 
 def test_the_refresh_takes_as_many_training_rows_as_asked(scorer):
-    assert sum(len(labels) for _, labels in scorer.refresh_data(0)) == 64
-    plan, data = prepare(TINY.override({"evaluate.bn_examples": "all"}))
-    whole = Scorer(plan, data, "test", plan.conditions, CPU).refresh_data(0)
+    assert sum(len(labels) for _, labels in Refresh.of(scorer.train, scorer.experiment, 0)) == 64
+    plan, _ = prepare(TINY.override({"evaluate.bn_examples": "all"}))
+    whole = Refresh.of(scorer.train, plan.experiment, 0)
     assert sum(len(labels) for _, labels in whole) == 120

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from members.errors import InputError
+from members.usercode import Code
 from orchestrator import Experiment, run, workflow
-from orchestrator.plan import new_network
 from orchestrator.reuse import adopt
-from orchestrator.usercode import Code
 from tests.orchestrator.cases import TINY, run_here, with_own_network
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -39,28 +38,28 @@ def test_only_the_files_that_are_imported_are_gathered(tmp_path):
 
 
 def test_a_plan_builds_its_network_where_the_files_are_gone_or_changed(tmp_path):
-    plan, data = workflow.prepare(with_own_network(tmp_path / "code"))
-    expected = new_network(plan.experiment, data, 1, code=plan.code).state_dict()
+    plan, _ = workflow.prepare(with_own_network(tmp_path / "code"))
+    expected = plan.new_network(1).state_dict()
     (tmp_path / "code/parts/blocks.py").write_text("block = None")
     with pytest.raises(InputError, match=r"TypeError at net\.py:\d+: 'NoneType'"):
         workflow.prepare(plan.experiment)
     shutil.rmtree(tmp_path / "code")
     sent = pickle.loads(pickle.dumps(plan))
-    found = new_network(sent.experiment, data, 1, code=sent.code).state_dict()
+    found = sent.new_network(1).state_dict()
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_seed_set_on_import_leaves_members_different(tmp_path):
     source = "import torch\ntorch.manual_seed(0)\n" + LINEAR.format("", "nn.Linear(64, 10)")
-    plan, data = prepared(tmp_path, source)
-    first, second = (new_network(plan.experiment, data, m, code=plan.code) for m in (0, 1))
+    plan, _ = prepared(tmp_path, source)
+    first, second = (plan.new_network(m) for m in (0, 1))
     assert not torch.equal(first[1].weight, second[1].weight)
 
 
 def test_a_layer_made_on_import_is_not_shared_between_members(tmp_path):
     source = LINEAR.format("", "HEAD") + "HEAD = nn.Linear(64, 10)"
-    plan, data = prepared(tmp_path, source)
-    first, other, again = (new_network(plan.experiment, data, m, code=plan.code) for m in (0, 1, 0))
+    plan, _ = prepared(tmp_path, source)
+    first, other, again = (plan.new_network(m) for m in (0, 1, 0))
     assert first[1] is not again[1]
     assert torch.equal(first[1].weight, again[1].weight)
     assert not torch.equal(first[1].weight, other[1].weight)
@@ -72,8 +71,8 @@ def test_a_seed_set_in_the_function_is_noted_and_numpy_is_seeded(tmp_path):
     drawn = "import numpy\n" + LINEAR.format(
         "", "nn.Dropout(numpy.random.rand()), nn.Linear(64, 10)"
     )
-    plan, data = prepared(tmp_path, drawn)
-    rates = [new_network(plan.experiment, data, m, code=plan.code)[1].p for m in (0, 0, 1)]
+    plan, _ = prepared(tmp_path, drawn)
+    rates = [plan.new_network(m)[1].p for m in (0, 0, 1)]
     assert (rates[0] == rates[1] != rates[2], plan.notes) == (True, [])
 
 
@@ -98,9 +97,9 @@ def test_a_network_in_a_package_travels_with_it(tmp_path, marked, line):
 def test_a_file_saved_on_windows_gives_the_same_network(tmp_path, encoding):
     mark = "# coding: latin-1\n" * (encoding == "latin-1")
     source = f"{mark}# café\n" + LINEAR.format("input_shape", "nn.Linear(input_shape[1] ** 2, 10)")
-    plan, data = prepared(tmp_path, source.replace("\n", "\r\n").encode(encoding))
-    assert plan.code.sources == {"net.py": source}
-    assert new_network(plan.experiment, data, code=plan.code)[1].in_features == 64
+    plan, _ = prepared(tmp_path, source.replace("\n", "\r\n").encode(encoding))
+    assert plan.network.code.sources == {"net.py": source}
+    assert plan.new_network()[1].in_features == 64
 
 
 @pytest.mark.parametrize(
@@ -113,8 +112,11 @@ def test_a_file_saved_on_windows_gives_the_same_network(tmp_path, encoding):
         ("raise SystemExit('usage')", "SystemExit at net.py:1: usage"),
         ("def build(): return 3", "must return an nn.Module with parameters; got 3"),
         (LINEAR.format("n", "nn.Linear(64, n)"), "argument 'n', and can be given only num_classes"),
-        (LINEAR.format("", "nn.Linear(64, 3)"), "outputs shaped [2, 3] for 2 images of 10 classes"),
-        (LINEAR.format("", "nn.Linear(9, 10)"), "tried on two images of 1×8×8"),
+        (
+            LINEAR.format("", "nn.Linear(64, 3)"),
+            "outputs shaped [2, 3] for targets shaped [2]; it must give [2, 10]",
+        ),
+        (LINEAR.format("", "nn.Linear(9, 10)"), "tried on two inputs of 1×8×8"),
     ],
 )
 def test_a_mistake_in_the_file_is_named_before_any_training(tmp_path, source, message):
@@ -145,6 +147,4 @@ def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp
     with pytest.raises(InputError, match=r"has changed since .* delete .*code\.json"):
         run(moved, out)
     with workflow.opened(moved.override({"reuse": [out]}), tmp_path / "new") as steps:
-        assert list(adopt(steps.plan, steps.folder, {}))[-1].endswith(
-            "it differs in the network's code"
-        )
+        assert list(adopt(steps.plan, steps.folder, {}))[-1].endswith("it differs in your code")

@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
 from orchestrator import run, workflow
-from orchestrator.data import Dataset
+from orchestrator.data.images import ImageData
 from orchestrator.distributed.evaluator import Evaluator
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, contents, run_here, write_network
@@ -55,7 +55,7 @@ def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_pa
         steps.evaluate()
 
     results = pd.read_csv(tmp_path / "results.csv")
-    assert (max(at_once), stored.count(Dataset)) == (2, 1)
+    assert (max(at_once), stored.count(ImageData)) == (2, 1)
     assert sorted(gpus.values()) == [["98"], ["99"]]
     assert sorted(set(results["members"])) == [1, 2, 3, 4, 5]
     expected = pd.read_csv(reference / "results.csv")

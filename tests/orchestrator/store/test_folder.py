@@ -50,7 +50,7 @@ def test_data_may_move_but_not_change(tmp_path):
     images = images.rename(tmp_path / "moved")
     claim(images)
     (images / "a/0.png").write_bytes((images / "b/0.png").read_bytes())
-    with pytest.raises(InputError, match=r"images, from .*moved, were not the same"):
+    with pytest.raises(InputError, match=r"data, from .*moved, was not the same"):
         claim(images)
 
 
@@ -161,10 +161,10 @@ def test_results_that_were_cut_short_are_named_and_written_again(reference, fini
     assert contents(finished, "*.csv") == contents(reference, "*.csv")
 
 
-@pytest.fixture
-def format_1(tmp_path):
-    """A run and a search as multiswag 0.1.0 wrote them, less their reports."""
-    archive = Path(__file__).parents[2] / "fixtures/format-1.tar.xz"
+@pytest.fixture(params=range(1, FORMAT))
+def earlier(request, tmp_path):
+    """A run and a search as the last release of that format wrote them, less their reports."""
+    archive = Path(__file__).parents[2] / f"fixtures/format-{request.param}.tar.xz"
     shutil.unpack_archive(archive, tmp_path, filter="data")
     return tmp_path
 
@@ -172,8 +172,8 @@ def format_1(tmp_path):
 @pytest.mark.parametrize(
     ("step", "name", "table"), [("run", "run", "results.csv"), ("tune", "search", "trials.csv")]
 )
-def test_format_1_opens_whole_and_repeats_no_work(format_1, command, step, name, table):
-    folder = format_1 / name
+def test_an_earlier_format_opens_whole_and_repeats_no_work(earlier, command, step, name, table):
+    folder = earlier / name
     tensors, scores = contents(folder, "*.safetensors"), pd.read_csv(folder / table)
     assert command("status", folder, "--verify")[0] == 0
     assert command("report", folder)[0] == 0
@@ -183,10 +183,10 @@ def test_format_1_opens_whole_and_repeats_no_work(format_1, command, step, name,
     assert RunFolder(folder).record["format"] == FORMAT
 
 
-def test_training_of_format_1_is_reused_and_goes_on(format_1):
-    best = Experiment.load(format_1 / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
-    with workflow.opened(best, format_1 / "new") as steps:
+def test_training_of_an_earlier_format_is_reused_and_goes_on(earlier):
+    best = Experiment.load(earlier / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
+    with workflow.opened(best, earlier / "new") as steps:
         assert "reuses pretrain" in next(adopt(steps.plan, steps.folder, {}))
         train_here(steps, 0)
-    before, after = (pd.read_csv(format_1 / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
+    before, after = (pd.read_csv(earlier / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
     assert after["loss"].iloc[0] < before["loss"].iloc[-1]

@@ -2,8 +2,8 @@
 
 import re
 import shutil
+from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
@@ -12,6 +12,7 @@ from members import Posterior, metrics
 from members.errors import DivergedError, InputError
 from members.training import Trainer
 from orchestrator import Experiment, run, tune, workflow
+from orchestrator.data import load_dataset
 from orchestrator.plan import Condition
 from orchestrator.report.search_page import effects, front
 from orchestrator.scoring import Scorer, Shard
@@ -55,7 +56,7 @@ def directly(setting, out, members=1, conditions=(Condition(),)):  # noqa: B008
             scorer.score(s, p, setting[3]).mean for s, p in zip(shards, posteriors, strict=True)
         ]
         losses.append(
-            float(torch.nn.functional.nll_loss((sum(each) / members).log(), scorer.images.labels))
+            float(torch.nn.functional.nll_loss((sum(each) / members).log(), scorer.rows.labels))
         )
     return posteriors, losses
 
@@ -128,15 +129,11 @@ def test_a_bound_on_cost_picks_among_the_cheap_without_new_work(searched):
 
 
 @pytest.mark.parametrize("given_split", [False, True])
-def test_test_data_is_never_read(tmp_path, monkeypatch, given_split):
-    from orchestrator.data import folders, load_dataset
-
+def test_test_data_is_never_read(tmp_path, given_split):
     counts = {"train/a": 20, "train/b": 20} | ({"test/a": 3, "test/b": 3} if given_split else {})
     experiment = SEARCH.override({"data.source": write_images(tmp_path / "images", counts)})
-    read, read_image = [], folders._read_image
-    monkeypatch.setattr(folders, "_read_image", lambda path: read.append(path) or read_image(path))
-    test_images = {p.tobytes() for p in load_dataset(experiment.data, 0).splits["test"].pixels}
-    test_files = {path for path in read if np.asarray(read_image(path)).tobytes() in test_images}
+    streamed = load_dataset(experiment.override({"data.stream": True}).data, 0)
+    test_files = [Path(path.decode()) for path in streamed.splits["test"].pixels.paths]
     assert len(test_files) == (6 if given_split else 8)
     for path in test_files:
         path.write_bytes(b"not an image")
@@ -254,7 +251,9 @@ def test_a_slice_whose_draws_diverge_is_recorded_beside_the_others(reference_sea
 def test_a_winner_on_an_edge_that_could_move_is_warned_of(tmp_path, monkeypatch, best, expected):
     def rigged(trial, record):
         for one in trial.space.slices:
-            scores = dict.fromkeys(metrics.SCORES, 0.5 if (trial.lr, *one) == best else 1.0)
+            scores = dict.fromkeys(
+                metrics.SCORES["classification"], 0.5 if (trial.lr, *one) == best else 1.0
+            )
             record.scores.append({"slice": one._asdict(), "metrics": scores})
         return ()
 

@@ -11,6 +11,8 @@ from members.errors import InputError
 Sources = Mapping[str, str]
 
 _REFERENCE = re.compile(r"(.+\.py):(\w+)")
+_MODULE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*)")
+_LIBRARIES = ("torchvision", "timm")
 _OURS = ("members", "orchestrator")
 
 
@@ -18,6 +20,16 @@ def split_reference(name: str) -> tuple[str, str] | None:
     """The two parts of "file.py:function"."""
     match = _REFERENCE.fullmatch(name)
     return (match[1], match[2]) if match else None
+
+
+def split_module(name: str) -> tuple[str, str] | None:
+    """The two parts of "module:function". A library's network, such as "timm:vgg16", is not one."""
+    match = None if split_reference(name) else _MODULE.fullmatch(name)
+    return (match[1], match[2]) if match and match[1] not in _LIBRARIES else None
+
+
+def is_own(name: str) -> bool:
+    return bool(split_reference(name) or split_module(name))
 
 
 def gather(path: Path) -> dict[str, str]:

@@ -10,12 +10,14 @@ import threading
 import numpy as np
 import pytest
 import scipy.io
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from torchvision import datasets
 
 from members.errors import InputError
+from members.preprocessing.images import ImageFiles
 from orchestrator.data import load_dataset
 from orchestrator.data.splits import stratified_order
 from orchestrator.settings.sections import Data
@@ -50,7 +52,9 @@ def test_digits_are_split_by_the_seed_with_no_row_lost_or_shared():
     assert load().describe() == data.describe()
     assert rows_of(load(seed=1), "test") != rows_of(data, "test")
     pixels = data.splits["train"].pixels
-    assert (data.mean[0], data.std[0]) == pytest.approx((pixels.mean(), pixels.std()))
+    assert (data.preprocessing.mean[0], data.preprocessing.std[0]) == pytest.approx(
+        (pixels.mean(), pixels.std())
+    )
 
 
 def test_subsets_have_their_size_and_lie_within_the_whole():
@@ -63,7 +67,7 @@ def test_subsets_have_their_size_and_lie_within_the_whole():
 def test_given_splits_are_kept_and_classes_are_matched_by_name(tmp_path):
     counts = {"Train/a": 3, "Train/b": 3, "Train/c": 2, "test/c": 2, "val/b": 1}
     data = load(source=write_images(tmp_path, counts))
-    assert data.classes == ["a", "b", "c"]
+    assert data.likelihood.classes == ["a", "b", "c"]
     assert data.rows("train") == 8
     assert data.splits["test"].labels.tolist() == [2, 2]
     assert data.splits["validation"].labels.tolist() == [1]
@@ -78,7 +82,7 @@ def test_splits_are_found_by_a_word_in_their_name_and_what_is_left_out_is_noted(
         "eval/a": 1,
     }
     data = load(source=write_images(tmp_path, counts, size=(32, 8)))
-    assert (data.classes, data.rows("test")) == (["a", "b"], 3)
+    assert (data.likelihood.classes, data.rows("test")) == (["a", "b"], 3)
     for note, words in zip(data.notes, ["eval", "1 image(s)", "25% of each"], strict=True):
         assert words in note
 
@@ -92,7 +96,10 @@ def test_a_16_bit_image_that_fills_only_the_low_bits_is_refused(tmp_path):
 
 
 def test_a_class_may_be_called_train(tmp_path):
-    assert load(source=write_images(tmp_path, {"bus": 5, "train": 5})).classes == ["bus", "train"]
+    assert load(source=write_images(tmp_path, {"bus": 5, "train": 5})).likelihood.classes == [
+        "bus",
+        "train",
+    ]
 
 
 def test_stray_files_and_upper_case_suffixes_change_nothing(tmp_path):
@@ -142,7 +149,7 @@ def test_large_images_are_shrunk_to_64_unless_asked(tmp_path):
     [
         ({"a": 4}, {}, "two or more classes, and has 1"),
         ({"a": 4, "b": 0}, {}, "b has no images"),
-        ({"a": 1, "b": 1}, {}, "1 training images are left for 2 classes"),
+        ({"a": 1, "b": 1}, {}, "1 training examples are left for 2 classes"),
         (
             {"train/a": 2, "train/b": 2, "test/c": 1},
             {},
@@ -244,7 +251,7 @@ def test_a_known_set_is_read_from_a_folder_of_its_files_without_writing_there(
     data = load(source=name, root=tmp_path, validation_fraction=0)
     expected = {(image.tobytes(), int(label)) for image, label in zip(pixels, labels, strict=True)}
     assert rows_of(data, "train") == rows_of(data, "test") == expected
-    assert (data.shape, len(data.classes)) == ((channels, side, side), 10)
+    assert (data.shape, len(data.likelihood.classes)) == ((channels, side, side), 10)
     assert contents(tmp_path) == before
 
 
@@ -264,3 +271,35 @@ def test_a_known_set_is_downloaded_once_to_the_cache(tmp_path, monkeypatch):
         server.shutdown()
     assert load(source="mnist").describe() == downloaded
     assert load(source="mnist", root=tmp_path / "cache/multiswag").describe() == downloaded
+
+
+def test_streamed_images_are_the_same_batches_and_hold_no_pixels(tmp_path):
+    root = write_images(tmp_path, {"a": 9, "é": 9}, size=(40, 30))
+    held, streamed = load(source=root), load(source=root, stream=True)
+    assert streamed.describe() == held.describe()
+    assert len(pickle.dumps(streamed)) < len(pickle.dumps(held)) / 5
+    rows = torch.tensor([4, 0, 7, 2, 9])
+
+    def everything(data):
+        images = data.batches("train", 4)
+        shifted = images.shifted_inputs(slice(2, 5), "gaussian_noise", 3, seed=0)
+        return [*images, *images.epoch(3, start=1), *images.subset(rows).epoch(5), shifted]
+
+    torch.testing.assert_close(everything(streamed), everything(held), rtol=0, atol=0)
+    shutil.rmtree(root)
+    with pytest.raises(InputError, match="same path on every node"):
+        streamed.batches("train", 4)
+
+
+def test_a_folder_beyond_memory_streams_and_an_archive_is_refused(tmp_path, monkeypatch):
+    root = write_images(tmp_path / "set", {"a": 6, "b": 6})
+    monkeypatch.setattr("orchestrator.data.images.memory_limit", lambda: 2000)
+    assert isinstance(load(source=root).splits["train"].pixels, ImageFiles)
+    with pytest.raises(InputError, match="give a plain folder"):
+        load(source=shutil.make_archive(tmp_path / "packed", "zip", root))
+
+
+def test_a_given_mean_and_deviation_replace_the_datas():
+    data = load(mean=[0.5], std=[0.25])
+    expected = (torch.from_numpy(data.splits["test"].pixels[:3, ..., 0]) / 255 - 0.5) / 0.25
+    torch.testing.assert_close(data.batches("test", 3).inputs(slice(3))[:, 0], expected)

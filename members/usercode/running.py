@@ -8,9 +8,9 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from importlib import import_module, invalidate_caches
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -22,17 +22,22 @@ import numpy as np
 from members.errors import InputError
 from members.files import write_whole
 from members.seeds import derive_seed, global_seed
-from orchestrator.usercode.sources import Sources, gather, split_reference
+from members.usercode.sources import Sources, gather, split_module, split_reference
 
 # Sources that came with a job, by the path that their first file has on the sender's machine.
 shipped: dict[str, Sources] = {}
 # The name by which each imported file is shown.
 _shown: dict[str, str] = {}
+# The files of the last import, whose names the next may need.
+_imports: list[str] = []
 
 
 @dataclass(frozen=True)
 class Code:
-    """`sources` holds the file at `path`, first, and the project's files that it imports."""
+    """`sources` holds the file at `path`, first, and the project's files that it imports.
+
+    Without sources, `path` names a module that is installed wherever the function is called.
+    """
 
     path: str
     function: str
@@ -40,7 +45,9 @@ class Code:
 
     @classmethod
     def named(cls, name: str) -> "Code | None":
-        """Read the files, and run none of them. None unless the name is "file.py:function"."""
+        """Read the files, and run none of them. None unless the name is that of a function."""
+        if parts := split_module(name):
+            return cls(*parts, {})
         if not (parts := split_reference(name)):
             return None
         return cls(*parts, shipped.get(parts[0]) or gather(Path(parts[0])))
@@ -51,8 +58,8 @@ class Code:
         `**kwargs` gets the first alone, since it is usually passed on to a constructor.
         The files run afresh, so that nothing in them passes from one member to the next.
         """
-        root = _folder(self.path, tuple(self.sources.items()))
-        module = _imported(root, self.sources)
+        root = _folder(self.path, self.sources) if self.sources else None
+        module = _imported(root, self.sources) if root else _installed(self.path)
         function = getattr(module, self.function, None)
         if not callable(function):
             own = [
@@ -76,7 +83,7 @@ class Code:
             names = {one.name for one in parameters}
             if any(one.kind == one.VAR_KEYWORD for one in parameters):
                 names.add(next(iter(offered)))
-            with _first_on_path(root, self.sources):
+            with _first_on_path(root, self.sources) if root else nullcontext():
                 return function(**{name: offered[name] for name in offered if name in names})
 
         return call
@@ -103,27 +110,41 @@ def one_line(error: BaseException) -> str:
     return ": ".join([type(error).__name__ + where, *str(error).strip().splitlines()[:1]])
 
 
-@lru_cache(1)
-def _folder(path: str, sources: tuple[tuple[str, str], ...]) -> Path:
-    """The files' own folder where it holds the same, else a copy."""
-    root = Path(path).parents[sources[0][0].count("/")]
+def _installed(module: str) -> ModuleType:
     try:
-        in_place = all(decode_source((root / n).read_bytes()) == text for n, text in sources)
-    except (OSError, SyntaxError, ValueError):
-        in_place = False
-    if not in_place:
-        root = Path(tempfile.mkdtemp(prefix="multiswag-"))
-        atexit.register(shutil.rmtree, root, ignore_errors=True)
-        for name, text in sources:
-            write_whole(root / name, text.encode())
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if not f"{module}.".startswith(f"{error.name}."):
+            raise
+        raise InputError(
+            f"there is no module '{module}': install it on every node, or name its file as "
+            "file.py:function"
+        ) from error
+
+
+def _folder(path: str, sources: Sources) -> Path:
+    """The files' own folder where it holds the same, else a copy."""
+    root = Path(path).parents[next(iter(sources)).count("/")]
+    with suppress(OSError, SyntaxError, ValueError):
+        if all(decode_source((root / name).read_bytes()) == sources[name] for name in sources):
+            return root
+    return _copied(tuple(sources.items()))
+
+
+@cache
+def _copied(sources: tuple[tuple[str, str], ...]) -> Path:
+    root = Path(tempfile.mkdtemp(prefix="multiswag-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    for name, text in sources:
+        write_whole(root / name, text.encode())
     return root
 
 
 def _imported(root: Path, sources: Sources) -> ModuleType:
     for name, earlier in list(sys.modules.items()):
-        if name != "__main__" and getattr(earlier, "__dict__", {}).get("__file__") in _shown:
+        if name != "__main__" and getattr(earlier, "__dict__", {}).get("__file__") in _imports:
             del sys.modules[name]
-    _shown.clear()
+    _imports[:] = [str(root / name) for name in sources]
     _shown.update({str(root / name): name for name in sources})
     first = next(iter(sources))
     with _first_on_path(root, sources):

@@ -1,0 +1,86 @@
+"""An LSTM language model with tied weights, scored by perplexity: a label for each token.
+
+TEXT is a folder with test.txt and train.txt, or else valid.txt, each plain or packed as .xz.
+WikiText-2 comes like that. Rare words become one, so perplexities are below published ones.
+"""
+
+import argparse
+import lzma
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import TensorDataset
+
+from orchestrator import Experiment, run
+
+VOCABULARY, WINDOW, WIDTH = 2000, 35, 128
+MASKED = -100
+
+
+def words(root: Path, *names: str) -> list[str]:
+    found = [path for name in names for path in sorted(root.glob(f"{name}.txt*"))]
+    if not found:
+        raise FileNotFoundError(f"{root} has no {names[0]}.txt")
+    with (lzma.open if found[0].suffix == ".xz" else open)(
+        found[0], "rt", encoding="utf-8"
+    ) as file:
+        return [word for line in file for word in [*line.split(), "<eos>"]]
+
+
+def text(root: Path) -> dict[str, Any]:
+    train = words(root, "train", "valid")
+    common = Counter(word for word in train if word != "<unk>").most_common(VOCABULARY - 1)
+    numbers = {word: number for number, (word, _) in enumerate([("<unk>", 0), *common])}
+
+    def windows(stream: list[str]) -> TensorDataset:
+        """The last window is padded, and its padding is masked."""
+        tokens = torch.tensor([numbers.get(word, 0) for word in stream])
+        return TensorDataset(
+            pad_sequence(list(tokens[:-1].split(WINDOW)), batch_first=True),
+            pad_sequence(list(tokens[1:].split(WINDOW)), batch_first=True, padding_value=MASKED),
+        )
+
+    return {"train": windows(train), "test": windows(words(root, "test")), "classes": list(numbers)}
+
+
+class LanguageModel(nn.Module):
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.embed = nn.Embedding(num_classes, WIDTH)
+        self.lstm = nn.LSTM(WIDTH, WIDTH, batch_first=True)
+        self.drop = nn.Dropout(0.2)
+        self.head = nn.Linear(WIDTH, num_classes)
+        nn.init.uniform_(self.embed.weight, -0.1, 0.1)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.head(self.drop(self.lstm(self.drop(self.embed(tokens)))[0]))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path, metavar="TEXT")
+    parser.add_argument("out", type=Path, help="the run's folder")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
+    arguments = parser.parse_args()
+    experiment = Experiment(
+        data={
+            "source": f"{__file__}:text",
+            "root": arguments.text,
+            "validation_fraction": 0.03,
+            "test_examples": 400,
+        },
+        model={"name": f"{__file__}:LanguageModel"},
+        train={"epochs": 5, "lr": 0.01, "batch_size": 32, "weight_decay": 0.05},
+        swag={"epochs": 2, "snapshot_every": 20, "rank": 10},
+        ensemble={"members": 2},
+        evaluate={"samples": 8},
+    )
+    results = run(experiment.override(arguments.set), arguments.out).query("metric == 'nll'")
+    print("Test perplexity")
+    print(np.exp(results.pivot(index="method", columns="members", values="value")).round(1))

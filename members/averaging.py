@@ -1,0 +1,48 @@
+"""The average of predictions, whether over classes or over a number."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from members.prediction import Prediction
+from members.regression import RegressionPrediction
+
+Predictive = Prediction | RegressionPrediction
+
+
+class Average:
+    """A weighted average of distributions of one kind, summed in float64."""
+
+    def __init__(self) -> None:
+        self._sum: Any = None
+        self._weight = 0.0
+
+    def add(self, prediction: Predictive, weight: float = 1.0) -> None:
+        self._sum = prediction.to(torch.float64).added_to(self._sum, weight)
+        self._weight += weight
+
+    def result(self) -> Predictive:
+        return self._sum.divided(self._weight)
+
+
+def concatenate(parts: Sequence[Any]) -> Predictive:
+    """The same draws' predictions for several runs of rows."""
+    return type(parts[0]).concatenate(parts)
+
+
+def halves(draws: range) -> tuple[range, range]:
+    return draws[: len(draws) // 2], draws[len(draws) // 2 :]
+
+
+def average_by_halves(draws: range, known: Callable[[range], Predictive | None]) -> Predictive:
+    """The mean over `draws`, from the means of those halves of halves that `known` gives.
+
+    The order of the sums is fixed, so work that is cut at halves gives the same bits as the whole.
+    """
+    if (prediction := known(draws)) is not None:
+        return prediction
+    average = Average()
+    for half in halves(draws):
+        average.add(average_by_halves(half, known), weight=len(half))
+    return average.result()

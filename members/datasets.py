@@ -1,0 +1,62 @@
+"""Batches from a torch `Dataset`, whose random choices are seeded like everything else."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from members.batches import Batches
+from members.errors import InputError
+from members.models import Batch, to_device
+from members.usercode import seeded
+
+TARGET_KEYS = ("labels", "label", "targets", "target")
+
+
+@dataclass(frozen=True, eq=False)
+class Items(Batches):
+    """The items of `dataset` at `indices`. `target_type` is what the likelihood takes."""
+
+    dataset: Any
+    indices: Tensor
+    collate: Callable[[list[Any]], Any]
+    batch_size: int
+    target_type: torch.dtype | None = None
+    device: torch.device | str = "cpu"
+
+    @property
+    def rows(self) -> int:
+        return len(self.indices)
+
+    def batch(self, rows: slice) -> Batch:
+        return self._collated(self.indices[rows], "in order", rows.start or 0)
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        for number, rows in enumerate(self._shuffled(seed, start), start):
+            yield self._collated(self.indices[rows], seed, number)
+
+    def subset(self, rows: Tensor) -> Self:
+        return replace(self, indices=self.indices[rows])
+
+    def _collated(self, indices: Tensor, *seed: int | str) -> Batch:
+        with seeded("items", *seed):
+            inputs, targets = _as_pair(self.collate([self.dataset[i] for i in indices.tolist()]))
+        return to_device(inputs, self.device), targets.to(self.device, self.target_type)
+
+
+def _as_pair(batch: Any) -> Batch:
+    inputs: Any = None
+    targets = None
+    if isinstance(batch, Mapping):
+        inputs = dict(batch)
+        targets = inputs.pop(next((key for key in TARGET_KEYS if key in batch), ""), None)
+    elif isinstance(batch, tuple | list) and len(batch) > 1:
+        inputs, targets = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
+    if not isinstance(targets, Tensor):
+        raise InputError(
+            "a batch must be (inputs, targets) or a dict with 'labels', and its targets a tensor "
+            f"of numbers; got {batch!r:.60}"
+        )
+    return inputs, targets

@@ -1,0 +1,26 @@
+"""VGG-16 for small images: thirteen convolutions without batch norm, and three narrow layers."""
+
+from collections import OrderedDict
+
+from torch import nn
+
+STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
+
+
+def vgg16(shape: tuple[int, int, int], classes: int) -> nn.Module:
+    layers: OrderedDict[str, nn.Module] = OrderedDict()
+    channels = shape[0]
+    for number, (width, depth) in enumerate(STAGES, 1):
+        stage = layers[f"layer{number}"] = nn.Sequential()
+        for _ in range(depth):
+            conv = nn.Conv2d(channels, width, 3, padding=1)
+            nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
+            nn.init.zeros_(conv.get_parameter("bias"))
+            stage.extend([conv, nn.ReLU(inplace=True)])
+            channels = width
+        stage.append(nn.MaxPool2d(2, ceil_mode=True))
+    layers["pool"], layers["flatten"] = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    for name in ("dense1", "dense2"):
+        layers[name] = nn.Sequential(nn.Dropout(), nn.Linear(512, 512), nn.ReLU(inplace=True))
+    layers["fc"] = nn.Linear(512, classes)
+    return nn.Sequential(layers)

@@ -1,0 +1,185 @@
+"""An exported predictor: stored draws, behind the preprocessing that they were trained with."""
+
+import copy
+import math
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from members.averaging import Average, Predictive, concatenate
+from members.bundle import MANIFEST, Bundle, Shelf, read_weights
+from members.draws import average_branches, on_device
+from members.errors import InputError
+from members.files import Tensors
+from members.images import normalised
+from members.likelihoods import Task
+from members.models import (
+    Inputs,
+    assign,
+    buffers_of,
+    check_match,
+    in_batches,
+    parameters_of,
+    unwrap,
+)
+from members.networks import check_name
+from members.preprocessing.images import ImageFormat, as_pictures
+from members.preprocessing.tables import TableFormat
+from members.splitting import Split, split
+
+# Weights stay in memory up to this size. The rest are read again for each chunk of inputs.
+RESIDENT_BYTES = 2**29
+# A chunk of inputs meets every draw before the next is prepared.
+CHUNK_ROWS, CHUNK_VALUES = 8192, 2**24
+TABLE_BATCH, IMAGE_BATCH = 1024, 32
+
+
+class Predictor:
+    """Get one from `Predictor.load`. Calls from several threads take turns."""
+
+    def __init__(
+        self,
+        shelf: Shelf,
+        trust_code: bool = False,
+        model: nn.Module | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        self.bundle = Bundle.read(shelf)
+        self._shelf, self._device = shelf, torch.device(device)
+        network = self.bundle.network
+        if model is not None:
+            self._model = copy.deepcopy(unwrap(model)).to(self._device)
+        elif network.code and not trust_code:
+            raise InputError(
+                f"this predictor's network is built by the code in {network.code.path}. If you "
+                "trust it, give trust_code=True, or --trust-code on the command line; or give the "
+                "network as model="
+            )
+        else:
+            check_name(network.name)
+            self._model = network.build(device=self._device)
+        self._model.eval()
+        self._channels_last = model is None and network.channels_last
+        self._tensors = parameters_of(self._model) | buffers_of(self._model)
+        self._resident: dict[str, Tensors] = {}
+        self._room = RESIDENT_BYTES
+        self._split: tuple[Any, Split] | None = None
+        self._lock = threading.Lock()
+        trunk, branch = map(self._weights, self.bundle.members[0][:2])
+        check_match(self._tensors, trunk | branch, "the network", "the predictor")
+        self._sampled = [name for name in parameters_of(self._model) if name in branch]
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        trust_code: bool = False,
+        model: nn.Module | None = None,
+        device: torch.device | str = "cpu",
+    ) -> Self:
+        """Open the folder that `multiswag export` wrote.
+
+        If its network is the user's own, give that network as `model`, which is copied, or let
+        `trust_code` run the Python files in the folder. Nothing else in it is ever run.
+        """
+        return cls(shelf_at(path), trust_code, model, device)
+
+    @property
+    def task(self) -> Task:
+        return self.bundle.likelihood.task
+
+    @property
+    def classes(self) -> list[str]:
+        """The names behind a prediction's last dimension; none for regression."""
+        return list(self.bundle.likelihood.classes)
+
+    def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
+        """A `Prediction` or a `RegressionPrediction`, with a row for each input, in float64.
+
+        A table is a DataFrame, a dict of columns or a list of dicts. Images are paths, PIL images
+        or pixels. Without preprocessing, `inputs` is what the network takes, and passes in one
+        piece unless `batch_size` cuts it.
+        """
+        preprocessing = self.bundle.preprocessing
+        if preprocessing is None:
+            return self._average([inputs] if batch_size is None else in_batches(inputs, batch_size))
+        size = chunk_rows(self.bundle)
+        if isinstance(preprocessing, TableFormat):
+            frame = preprocessing.matched(inputs)
+            preprocessing.warn_of_unseen(frame)
+            chunks: Iterable[Any] = map(preprocessing.encode, _cut(frame.iloc, len(frame), size))
+        else:
+            pictures = as_pictures(inputs)
+            chunks = map(preprocessing.pixels, _cut(pictures, len(pictures), size))
+        return concatenate([self.predict_encoded(torch.from_numpy(c), batch_size) for c in chunks])
+
+    def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
+        """For what the preprocessing's `encode` or `pixels` gave."""
+        images = self.bundle.preprocessing
+        if not isinstance(images, ImageFormat):
+            return self._average(in_batches(chunk, batch_size or TABLE_BATCH))
+        mean, std = torch.tensor([images.mean, images.std])
+        floats = normalised(chunk.permute(0, 3, 1, 2), mean, std, self._channels_last)
+        return self._average(in_batches(floats, batch_size or IMAGE_BATCH))
+
+    def _average(self, inputs: Sequence[Inputs]) -> Predictive:
+        batches, average = list(on_device(inputs, self._device)), Average()
+        if not batches:
+            raise InputError("there are no inputs to predict")
+        with self._lock, torch.no_grad():
+            for trunk, *draws in self.bundle.members:
+                become = partial(self._become, draws)
+                self._become([trunk], 0)
+                become(0)
+                halves = self._halves(batches[0].inputs)
+                average.add(
+                    average_branches(halves, become, len(draws), batches, self.bundle.likelihood)
+                )
+        return average.result()
+
+    def _halves(self, example: Inputs) -> Split:
+        """Traced once for each arrangement of arguments. The halves share the model's weights."""
+        form = tree_map(type, example)
+        if not self._split or self._split[0] != form:
+            self._split = form, split(self._model, self._sampled, [example])
+        return self._split[1]
+
+    def _become(self, names: list[str], index: int) -> None:
+        assign(self._tensors, self._weights(names[index]))
+
+    def _weights(self, name: str) -> Tensors:
+        if name in self._resident:
+            return self._resident[name]
+        weights = read_weights(self._shelf, name)
+        if (size := sum(tensor.nbytes for tensor in weights.values())) <= self._room:
+            self._resident[name], self._room = weights, self._room - size
+        return weights
+
+
+def shelf_at(path: str | PathLike[str]) -> Shelf:
+    folder = Path(path).absolute()
+    if not (folder / MANIFEST).is_file():
+        run = ": it is a run, which `multiswag export` makes one from"
+        why = run if (folder / "run.json").is_file() else f": it has no {MANIFEST}"
+        raise InputError(f"{path} is not a predictor{why}")
+    return folder.joinpath
+
+
+def chunk_rows(bundle: Bundle) -> int:
+    """Neither a chunk's inputs nor a draw's outputs for it exceed `CHUNK_VALUES`."""
+    values = max(math.prod(bundle.network.shape or ()), bundle.network.outputs)
+    return max(min(CHUNK_ROWS, CHUNK_VALUES // values), 1)
+
+
+def _cut(rows: Any, count: int, size: int) -> Iterator[Any]:
+    if not count:
+        raise InputError("there are no inputs to predict")
+    return (rows[at : at + size] for at in range(0, count, size))

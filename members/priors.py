@@ -1,0 +1,71 @@
+"""Choose a small table's weight decay on its training rows, by a trial of stacked networks.
+
+No one value is safe. A network that learns its noise grows far too sure of a noisy table under a
+weak prior, and a strong one blurs a precise table.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from members.batches import Vectors
+from members.likelihoods import Likelihood
+from members.networks.small import mlp
+from members.optimizers import Descent
+from members.seeds import global_seed, seeded_generator
+
+# Precisions of a Gaussian prior on each weight. Weight decay is the precision over the rows.
+PRECISIONS = (1, 3, 10, 20, 40, 80)
+FOLDS, HELD_SHARE = 2, 0.25
+
+
+def choose_precision(
+    train: Vectors, likelihood: Likelihood, steps: int, lr: float, seed: int
+) -> int:
+    """The one whose `mlp`, trained with Adam, has the lowest loss on the rows held out from it."""
+    held = max(int(HELD_SHARE * train.rows), 1)
+    generator = seeded_generator(seed, "prior")
+    order = torch.randperm(train.rows, generator=generator)
+    folds = torch.stack([order.roll(fold * held) for fold in range(FOLDS)])
+    tested, kept = folds[:, :held], folds[:, held:]
+    with global_seed(seed, "prior"):
+        network = mlp(tuple(train.features.shape[1:]), likelihood.outputs)
+    stack = _Stack(network, (len(PRECISIONS), FOLDS))
+    decay = torch.tensor(PRECISIONS).view(-1, 1, 1, 1) / kept.shape[1]
+    descent = Descent(stack.weights, "adam", 0.9, 0.0)
+
+    def loss(outputs: Tensor, rows: Tensor) -> Tensor:
+        return likelihood.loss(outputs, train.targets[rows].expand(outputs.shape[:-1]))
+
+    for step in range(steps):
+        rows = kept[:, torch.randint(kept.shape[1], (train.batch_size,), generator=generator)]
+        (len(PRECISIONS) * FOLDS * loss(stack(train.features[rows]), rows)).backward()
+        stack.clip_and_decay(decay)
+        descent.step(lr * min(1, 2 * (1 - step / steps)))
+    with torch.no_grad():
+        losses = torch.stack([loss(one, tested) for one in stack(train.features[tested])])
+    return PRECISIONS[int(losses.nan_to_num(torch.inf).argmin())]
+
+
+class _Stack:
+    """Copies of a network of linear layers and ReLUs, along two leading dimensions."""
+
+    def __init__(self, network: nn.Module, copies: tuple[int, int]) -> None:
+        linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
+        self.layers = [
+            [t.detach().repeat(*copies, 1, 1).requires_grad_() for t in (one.weight.T, one.bias)]
+            for one in linear
+        ]
+        self.weights = {str(n): w for n, w in enumerate(w for layer in self.layers for w in layer)}
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        for depth, (weight, bias) in enumerate(self.layers):
+            inputs = (inputs.relu() if depth else inputs) @ weight + bias
+        return inputs
+
+    @torch.no_grad()
+    def clip_and_decay(self, decay: Tensor) -> None:
+        """Each copy's gradient is clipped to norm 1 on its own."""
+        pairs = [(w, w.grad) for w in self.weights.values() if w.grad is not None]
+        norms = torch.stack([g.norm(dim=(2, 3), keepdim=True) for _, g in pairs]).norm(dim=0)
+        for weight, gradient in pairs:
+            gradient.div_(norms.clamp_min(1)).addcmul_(weight, decay)

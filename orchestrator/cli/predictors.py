@@ -1,0 +1,66 @@
+"""The commands that make a predictor, and that use one."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.options import Sets
+
+app = typer.Typer()
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A trained run's folder or URI.")],
+    out: Annotated[str, typer.Option(metavar="MODEL", help="The new folder.")],
+    method: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="One of the run's methods. Default: multiswag."),
+    ] = None,
+    sets: Sets = None,
+) -> None:
+    """Write a predictor that needs neither Ray nor the training data."""
+    from orchestrator import exporting
+
+    folder = exporting.export(run, out, method=method, overrides=sets or ())
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    print(f"Wrote {folder} ({size / 1e6:,.1f} MB)")
+    print(f"Next: multiswag predict {shlex.quote(str(folder))} INPUT --out predictions.csv")
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="An exported predictor.")],
+    source: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="A table, an image, or a folder of images.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv, .tsv or .parquet file.")],
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy this column too, as identifiers are."),
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="The table's decimal mark, if it is unclear.")
+    ] = None,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the Python files that build its network.")
+    ] = False,
+    workers: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Shard the rows over N Ray workers.")
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="Shard them over this cluster, or auto."),
+    ] = None,
+) -> None:
+    """Write one row an input, with its uncertainty."""
+    from orchestrator import prediction
+
+    options = keep or (), decimal, trust_code, workers, address
+    rows, notes = prediction.predict(model, source, out, *options)
+    for note in notes:
+        print(note, file=sys.stderr)
+    print(f"Wrote {rows:,} row(s) to {out}")

@@ -1,0 +1,81 @@
+"""What a table's columns are, judged from its training rows alone."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+
+from members.errors import InputError
+from members.preprocessing.tables import Numeric, TableFormat, Text, numbers, parsed, texts
+from orchestrator.data.tablefiles import UNNAMED
+
+MOST_CATEGORIES = 100
+# Fewer rows than this may all differ by chance.
+ENOUGH_ROWS = 20
+ADVICE = "; correct or empty the cell, or list the column in data.categorical or data.ignore"
+_IDENTIFYING = {"id", "index", "idx", "row", "rownames", "key", "no", "nr", "#", "unnamed", "uuid"}
+
+
+def fit_columns(
+    train: pd.DataFrame, numeric: Collection[str], kept: Collection[str], notes: list[str]
+) -> TableFormat:
+    """`numeric` columns hold plain numbers. Those in `kept` are never taken for identifiers."""
+    columns: list[Numeric | Text] = []
+    identifiers, constant = [], []
+    for name in train:
+        name = str(name)
+        values = pd.Series(numbers(train[name], ADVICE)) if name in numeric else texts(train[name])
+        if values.nunique(dropna=False) == 1:
+            constant += [] if name.startswith(UNNAMED) else [name]
+        elif name not in kept and _identifies(name, values, name in numeric):
+            identifiers.append(name)
+        elif name in numeric:
+            columns.append(_numeric(name, values))
+        else:
+            columns.append(_text(name, values, notes))
+    if identifiers:
+        notes.append(
+            f"Left out as identifiers, since nearly every row differs: {', '.join(identifiers)}. "
+            "To use text as categories all the same, list it in data.categorical"
+        )
+    if constant:
+        notes.append(f"Left out, being empty or alike in all training rows: {', '.join(constant)}")
+    if not columns:
+        left = ", ".join([*identifiers, *constant])
+        why = f" ({left}: identifiers, or alike in all training rows)" if left else ""
+        raise InputError(f"no column is left to predict from{why}")
+    return TableFormat(columns, identifiers)
+
+
+def counts_rows(cells: pd.Series) -> bool:
+    """Whether a whole column of numbers goes up by one at each row."""
+    return len(cells) >= ENOUGH_ROWS and all(
+        (np.diff(parsed(part)[0]) == 1).all() for part in (cells.iloc[:ENOUGH_ROWS], cells)
+    )
+
+
+def _identifies(name: str, values: pd.Series, is_numeric: bool) -> bool:
+    if not is_numeric:
+        values = values[values != ""]
+        return len(values) >= ENOUGH_ROWS and values.nunique() > 0.9 * len(values)
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|#", name.replace(UNNAMED, "unnamed"))
+    named = "".join(words[-1:]).lower() in _IDENTIFYING or name.startswith("__index_level")
+    return named and bool((values % 1 == 0).all()) and values.nunique() > 0.9 * len(values)
+
+
+def _numeric(name: str, values: pd.Series) -> Numeric:
+    mean, std = float(values.mean()), float(values.std(ddof=0))
+    if not np.isfinite(std):
+        raise InputError(f"'{name}' holds numbers too large to work with; rescale them")
+    return Numeric(name, mean, std or 1.0, bool(values.isna().any()))
+
+
+def _text(name: str, values: pd.Series, notes: list[str]) -> Text:
+    counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    if len(counts) > MOST_CATEGORIES:
+        notes.append(
+            f"'{name}' has {len(counts):,} categories; all but the {MOST_CATEGORIES} commonest "
+            "count as one"
+        )
+    return Text(name, sorted(counts.index[:MOST_CATEGORIES]), len(counts) <= MOST_CATEGORIES)

@@ -1,0 +1,87 @@
+"""Tell what kind of data a source is, and load it."""
+
+import tempfile
+from pathlib import Path
+
+from members.errors import InputError
+from members.preprocessing.images import ImageFormat
+from orchestrator.data import folders, known
+from orchestrator.data.dataset import Dataset, Kind
+from orchestrator.data.images import load_images
+from orchestrator.data.own import load_own
+from orchestrator.data.source import Source
+from orchestrator.data.tablefiles import is_table
+from orchestrator.data.tables import load_table
+from orchestrator.places import is_uri, locate
+from orchestrator.settings.checking import offer
+from orchestrator.settings.experiment import DATA_SETS, is_function
+from orchestrator.settings.sections import Data
+
+NAMES: dict[Kind, str] = {"images": "images", "table": "a table", "own": "your own datasets"}
+ONLY_FOR: dict[Kind, tuple[str, ...]] = {
+    "images": ("image_size", "augment", "mean", "std", "stream"),
+    "table": (
+        *("target", "ignore", "categorical", "decimal"),
+        *("test_source", "test_rows", "split_column"),
+    ),
+}
+
+
+def load_dataset(
+    settings: Data, seed: int, test: bool = True, published: ImageFormat | None = None
+) -> Dataset:
+    """Without `test`, the other splits are the same and no test row is prepared.
+
+    `published` is the preprocessing of a pretrained network.
+    """
+    source = settings.source
+    kind: Kind = "own" if is_function(source) else "table" if is_table(source) else "images"
+    for other, keys in ONLY_FOR.items():
+        for key in keys if other != kind else ():
+            if getattr(settings, key) not in (None, []):
+                raise InputError(
+                    f"data.{key}: goes with {NAMES[other]}, and data.source is {NAMES[kind]}"
+                )
+    if kind == "own":
+        return load_own(settings, seed, test)
+    if settings.root is not None and source not in known.TORCHVISION_SETS:
+        raise InputError(
+            f"data.root: goes with {', '.join(known.TORCHVISION_SETS)} and your own datasets only; "
+            "give a folder of images or a table as data.source"
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        if kind == "images":
+            return load_images(_images(settings, scratch), settings, seed, test, published)
+        keys = ("source", "test_source", "test_rows")
+        given = {key: address for key in keys if (address := getattr(settings, key))}
+        paths = {key: _local(key, address, scratch) for key, address in given.items()}
+        return load_table(paths, settings, seed, test)
+
+
+def _images(settings: Data, scratch: Path) -> Source:
+    if settings.source in known.TORCHVISION_SETS:
+        root = Path(settings.root) if settings.root else None
+        return known.torchvision_set(settings.source, root, scratch)
+    if settings.source == "digits":
+        return known.digits()
+    path = _local("source", settings.source, scratch)
+    folder = path if path.is_dir() else folders.unpacked(path, scratch / "all")
+    return folders.image_folder(folder, lasts=not folder.is_relative_to(scratch))
+
+
+def _local(key: str, address: str, scratch: Path) -> Path:
+    place = locate(address)
+    if not place.exists():
+        known_sets = f", and '{place.name}' is not a known data set{offer(place.name, DATA_SETS)}"
+        guess = key == "source" and not is_uri(address) and not is_table(address)
+        raise InputError(
+            f"data.{key}: {address} does not exist"
+            + f"{known_sets}, a folder of images by class, a table, or file.py:function" * guess
+        )
+    if isinstance(place, Path):
+        return place
+    copy = scratch / key / (place.name or "bucket")
+    copy.parent.mkdir()
+    place.fs.get(place.path, str(copy), recursive=True)
+    return copy

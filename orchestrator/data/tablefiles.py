@@ -1,0 +1,212 @@
+"""The cells of a CSV, TSV, Parquet or xlsx file, some rows at a time."""
+
+import csv
+import datetime
+import gzip
+import re
+import warnings
+import zipfile
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import closing, suppress
+from itertools import chain, islice
+from pathlib import Path, PurePath
+from typing import Any
+
+import pandas as pd
+
+from members.errors import InputError
+from members.preprocessing.tables import column_name, parsed
+
+TEXT = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz")
+PARQUET = (".parquet", ".pq")
+EXCEL = (".xlsx", ".xlsm")
+UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".feather", ".arff")
+# On a tie the earlier wins, since it is the less likely to be part of a value.
+SEPARATORS = "\t;|,"
+HEAD_ROWS = 100
+UNNAMED = "Unnamed: "
+
+# A line's number, and its cells.
+Record = tuple[int, list[str]]
+
+
+def is_table(address: str | Path) -> bool:
+    name = PurePath(address).name.lower()
+    return name.endswith((*TEXT, *PARQUET, *EXCEL, *UNREAD)) and not Path(address).is_dir()
+
+
+class TableFile:
+    """Cells are text, but for Parquet's numbers. A frame's index is each row's place in the file.
+
+    `wanted` names columns that help to find the header below a title.
+    """
+
+    def __init__(self, path: Path, wanted: Collection[str] = ()) -> None:
+        self.path = path
+        self.notes: list[str] = []
+        self.separator: str | None = None
+        self._wanted = set(wanted)
+
+    def whole(self) -> pd.DataFrame:
+        return pd.concat(self.chunks(2**16))
+
+    def chunks(self, rows: int) -> Iterator[pd.DataFrame]:
+        name = self.path.name.lower()
+        if name.endswith(PARQUET):
+            frames = self._parquet(rows)
+        elif name.endswith(EXCEL):
+            frames = self._framed(self._sheet(), "row", rows)
+        elif name.endswith(TEXT):
+            frames = self._framed(self._text(), "line", rows)
+        else:
+            raise InputError("this kind of file is not read; save it as CSV, TSV, Parquet or xlsx")
+        if (first := next(frames, None)) is None:
+            raise InputError("it has no rows of data")
+        yield from chain([first], frames)
+
+    def _framed(self, records: Iterator[Record], unit: str, rows: int) -> Iterator[pd.DataFrame]:
+        filled = (record for record in records if any(map(str.strip, record[1])))
+        head = list(islice(filled, HEAD_ROWS))
+        if not head:
+            return
+        at = self._header_in([cells for _, cells in head])
+        line, header = head[at]
+        if at:
+            self.notes.append(f"The header is taken from {unit} {line}; what is above is ignored")
+        while not header[-1].strip():
+            header = header[:-1]
+        names = _names(header)
+        if not self._wanted & set(names) and not parsed(pd.Series(header))[1].any():
+            raise InputError(f"{unit} {line} holds numbers, where the columns' names should be")
+        body = _fitted(chain(head[at + 1 :], filled), header, unit)
+        while chunk := list(islice(body, rows)):
+            index = pd.Index([line for line, _ in chunk], name=unit)
+            yield pd.DataFrame([cells for _, cells in chunk], index, names, "string[pyarrow]")
+
+    def _header_in(self, head: list[list[str]]) -> int:
+        """The fullest row that has the wanted names, or else the first that is mostly filled."""
+        names = [[name for cell in cells if (name := column_name(cell))] for cells in head]
+        fitting = [at for at in range(len(head)) if self._wanted <= set(names[at])]
+        if self._wanted and fitting:
+            return max(fitting, key=lambda at: len(names[at]))
+        most = max(map(len, names))
+        return next(at for at in range(len(head)) if len(names[at]) > most / 2)
+
+    def _text(self) -> Iterator[Record]:
+        regularity = {separator: self._regularity(separator) for separator in SEPARATORS}
+        best = max(SEPARATORS, key=regularity.__getitem__)
+        self.separator = best if regularity[best] else ","
+        return self._records(self.separator)
+
+    def _records(self, separator: str) -> Iterator[Record]:
+        opened: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
+        line = 1
+        try:
+            with opened(self.path, "rt", encoding="utf-8-sig", newline="") as file:
+                reader = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True)
+                for cells in reader:
+                    yield line, cells
+                    line = reader.line_num + 1
+        except UnicodeDecodeError as error:
+            raise InputError(f"it is not UTF-8 text: save it as CSV UTF-8 ({error})") from None
+        except csv.Error as error:
+            raise InputError(f"line {line} has a quotation mark out of place ({error})") from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"it is not a whole gzip file ({error})") from None
+
+    def _regularity(self, separator: str) -> int:
+        """How many of the first lines it cuts into the same number of cells."""
+        widths: Counter[int] = Counter()
+        with suppress(InputError):
+            for _, cells in islice(self._records(separator), HEAD_ROWS):
+                widths[len(cells)] += len(cells) > 1
+        return max(widths.values(), default=0)
+
+    def _sheet(self) -> Iterator[Record]:
+        try:
+            import openpyxl
+        except ImportError:
+            raise InputError(
+                "xlsx needs openpyxl on this machine: `pip install openpyxl`"
+            ) from None
+
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Of styles and extensions, which hold no cell.
+                book = openpyxl.load_workbook(self.path, read_only=True, data_only=True)
+            with closing(book):
+                sheets: list[Any] = [s for s in book.worksheets if s.sheet_state == "visible"]
+                for sheet in sheets:
+                    sheet.reset_dimensions()  # Some programs record them wrongly.
+                sheets = [sheet for sheet in sheets if any(map(any, sheet.values))]
+                sheets.sort(key=lambda sheet: not self._is_wanted(sheet))
+                if len(sheets) > 1:
+                    self.notes.append(f"Of {len(sheets)} sheets, '{sheets[0].title}' is read")
+                for number, values in enumerate(sheets[0].values if sheets else (), 1):
+                    yield number, list(map(_shown, values))
+        except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError) as error:
+            raise InputError(f"it is not a whole xlsx file, or has a password ({error})") from None
+
+    def _is_wanted(self, sheet: Any) -> bool:
+        head = islice(sheet.values, HEAD_ROWS)
+        return any(self._wanted <= set(map(column_name, row)) for row in head)
+
+    def _parquet(self, rows: int) -> Iterator[pd.DataFrame]:
+        import pyarrow as pa
+        from pyarrow import parquet
+
+        try:
+            with parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=2**20) as file:
+                done = 0
+                for batch in file.iter_batches(rows):
+                    columns = zip(_names(batch.schema.names), batch.columns, strict=True)
+                    frame = pd.DataFrame({name: _from_arrow(column) for name, column in columns})
+                    yield frame.set_axis(pd.RangeIndex(done + 1, done + 1 + len(frame), name="row"))
+                    done += len(frame)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"it is not a whole Parquet file ({error})") from None
+
+
+def _names(header: list[str]) -> list[str]:
+    names = [column_name(cell) or f"{UNNAMED}{at}" for at, cell in enumerate(header)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"two columns are named '{repeated[0]}'")
+    return names
+
+
+def _fitted(records: Iterator[Record], header: list[str], unit: str) -> Iterator[Record]:
+    """Rows as wide as the header. Files that were joined end to end repeat it."""
+    width = len(header)
+    for line, cells in records:
+        if len(cells) != width:
+            # A sheet does not store the empty cells at a row's end; a line of text does.
+            if any(map(str.strip, cells[width:])) or (len(cells) < width and unit == "line"):
+                raise InputError(
+                    f"{unit} {line} has {len(cells)} cell(s) and the header {width} (it starts "
+                    f"'{cells[0]:.30}'); remove notes, and quote any value that holds the separator"
+                )
+            cells = (cells + [""] * width)[:width]
+        if cells != header:
+            yield line, cells
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(sep=" ").removesuffix(" 00:00:00")
+    text = "" if value is None else str(value)
+    # A fourth decimal keeps a number that the sheet is sure of from reading as thousands.
+    return text + "0" if isinstance(value, float) and re.search(r"\.\d{3}$", text) else text
+
+
+def _from_arrow(column: Any) -> pd.Series:
+    from pyarrow import float64, types
+
+    if types.is_dictionary(column.type):
+        column = column.dictionary_decode()
+    if types.is_floating(column.type) or types.is_decimal(column.type):
+        return column.cast(float64()).to_pandas()
+    if types.is_integer(column.type):
+        return column.to_pandas(types_mapper=pd.ArrowDtype)
+    return pd.Series(list(map(_shown, column.to_pylist())), dtype="string[pyarrow]")

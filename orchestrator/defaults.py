@@ -1,0 +1,151 @@
+"""The settings that an experiment leaves to its data and its network."""
+
+import glob
+import math
+from pathlib import Path
+from typing import Any
+
+from members.batches import Vectors, batch_slices
+from members.errors import InputError, blame
+from members.networks import is_pretrained
+from members.posterior import default_scale
+from members.priors import PRECISIONS, choose_precision
+from orchestrator.data import Dataset
+from orchestrator.places import is_uri
+from orchestrator.settings import Experiment
+
+USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
+# From trained weights, as a share of the usual rate.
+FINE_TUNING = 0.2
+TABLE_LR = {"sgd": 0.01, "adam": 0.003, "adamw": 0.003}
+TABLE_SNAPSHOTS = 40
+LEAST_TABLE_STEPS, MOST_TABLE_STEPS, MOST_TABLE_EPOCHS = 2000, 8000, 200
+# A larger table is seen too few times to be learned by heart, and gets the usual prior.
+PILOT_ROWS, PILOT_STEPS, USUAL_PRECISION = range(8, 20_000), 2000, 3
+
+
+def pretrained(experiment: Experiment) -> bool:
+    with blame("model.pretrained"):
+        return is_pretrained(experiment.model.name, experiment.model.pretrained)
+
+
+def resolved(
+    experiment: Experiment, data: Dataset, earlier: Experiment | None = None
+) -> Experiment:
+    """Every default is written down, so resolving the result again changes nothing.
+
+    `earlier` is the experiment that this one goes on with.
+    """
+    experiment = experiment.override({f"data.{key}": value for key, value in data.chosen.items()})
+    if experiment.model.checkpoints:
+        files = [path for one in experiment.model.checkpoints for path in _matches(one)]
+        experiment = experiment.override({"model.checkpoints": files})
+    rows, published = data.rows("train"), pretrained(experiment)
+    started = len(experiment.model.checkpoints)
+    images = len(data.shape or ()) == 3
+    flat = len(data.shape or ()) == 1
+
+    # The first value offered for a key stands.
+    if started:
+        experiment = _filled(experiment, {"train.epochs": 0, "ensemble.members": started})
+        experiment = _filled(experiment, {"train.optimizer": "sgd"} if images else {})
+    if published:
+        experiment = _filled(experiment, _fine_tuning(rows))
+    if flat:
+        experiment = _for_tables(experiment, data, earlier)
+    if data.KIND != "images":
+        careful = {"train.optimizer": "adamw", "train.clip_norm": 1.0, "evaluate.shifts": []}
+        experiment = _filled(experiment, careful)
+
+    train, swag = experiment.train, experiment.swag
+    share = FINE_TUNING if started or published else 1
+    usual = {rule: float(f"{share * lr:g}") for rule, lr in USUAL_LR.items()}
+    lr = train.lr or usual[train.optimizer]
+    final_lr = train.final_lr or lr / 2
+    optimizer = swag.optimizer or train.optimizer
+    last = {
+        "model.small_stem": not published and data.shape[1] <= 64
+        if data.shape and images
+        else None,
+        "train.lr": lr,
+        "train.final_lr": final_lr,
+        "train.batch_size": _batch_size(rows),
+        "swag.optimizer": optimizer,
+        "swag.lr": final_lr if optimizer == train.optimizer else usual[optimizer] / 2,
+        "swag.scale": default_scale(swag.rank),
+    }
+    return _filled(experiment, last)
+
+
+def _fine_tuning(rows: int) -> dict[str, Any]:
+    return {
+        "train.epochs": 5,
+        "train.optimizer": "adamw",
+        "train.batch_size": 16 if rows < 2000 else 32,
+        "swag.epochs": 5,
+        "evaluate.samples": 10,
+        "evaluate.bn_examples": 512,
+        "evaluate.batch_size": 32,
+    }
+
+
+def _for_tables(experiment: Experiment, data: Dataset, earlier: Experiment | None) -> Experiment:
+    """Twenty epochs, but enough steps for a small table and not too many for a large one."""
+    rows, from_scratch = data.rows("train"), not experiment.model.checkpoints
+    first = {
+        "model.name": "mlp",
+        "train.optimizer": "adam",
+        "train.batch_size": 512 if rows >= 200_000 else _batch_size(rows),
+        "evaluate.batch_size": 1024,
+    }
+    experiment = _filled(experiment, first)
+    if from_scratch:
+        experiment = _filled(experiment, {"train.lr": TABLE_LR[experiment.train.optimizer]})
+    batches = len(batch_slices(rows, experiment.train.batch_size or 0))
+    steps = min(max(20 * batches, LEAST_TABLE_STEPS), MOST_TABLE_STEPS)
+    epochs = min(max(math.ceil(steps / batches), 4), MOST_TABLE_EPOCHS)
+    experiment = _filled(experiment, {"train.epochs": epochs})
+    tail = max((experiment.train.epochs or epochs) // 2, 2)
+    experiment = _filled(experiment, {"swag.epochs": tail})
+    every = max(experiment.swag.epochs * batches // TABLE_SNAPSHOTS, 1)
+    experiment = _filled(experiment, {"swag.snapshot_every": every})
+    if "weight_decay" in experiment.train.model_fields_set:
+        return experiment
+    return _filled(experiment, {"train.weight_decay": _weight_decay(experiment, data, earlier)})
+
+
+def _weight_decay(experiment: Experiment, data: Dataset, earlier: Experiment | None) -> float:
+    train = experiment.train
+    rows = data.batches("train", train.batch_size or 0)
+    decays = {precision: float(f"{precision / rows.rows:.3g}") for precision in PRECISIONS}
+    usual = (experiment.model.name, train.optimizer) == ("mlp", "adam") and train.epochs
+    if not usual or not isinstance(rows, Vectors) or rows.rows not in PILOT_ROWS:
+        return decays[USUAL_PRECISION]
+    # Another machine rounds differently, and might choose differently.
+    if earlier and earlier.train.weight_decay in decays.values():
+        return earlier.train.weight_decay
+    steps = min(train.epochs * len(rows), PILOT_STEPS)
+    return decays[choose_precision(rows, data.likelihood, steps, train.lr or 0, experiment.seed)]
+
+
+def _batch_size(rows: int) -> int:
+    return 32 if rows < 2000 else 64 if rows < 20_000 else 128
+
+
+def _filled(experiment: Experiment, defaults: dict[str, Any]) -> Experiment:
+    given = experiment.model_dump(exclude_unset=True, exclude_none=True)
+    absent = {}
+    for key, value in defaults.items():
+        section, name = key.split(".")
+        if name not in given.get(section, {}):
+            absent[key] = value
+    return experiment.override(absent)
+
+
+def _matches(pattern: str) -> list[str]:
+    if is_uri(pattern) or "*" not in pattern or Path(pattern).exists():
+        return [pattern]
+    # Only * is special: a folder's name may hold brackets.
+    if not (found := glob.glob(glob.escape(pattern).replace("[*]", "*"))):  # noqa: PTH207
+        raise InputError(f"model.checkpoints: no file matches {pattern}")
+    return sorted(found)

@@ -1,0 +1,102 @@
+"""From a trained run to a predictor's folder, with the very draws that the evaluator takes."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from members.bundle import Bundle, weight_files
+from members.draws import draw_seeds, frozen_draws
+from members.errors import DivergedError, InputError
+from members.files import Tensors
+from members.models import to_device
+from orchestrator import places
+from orchestrator.data import Dataset
+from orchestrator.methods import METHODS
+from orchestrator.places import Address
+from orchestrator.plan import Plan, data_of, make_plan
+from orchestrator.scoring import Refresh
+from orchestrator.settings.experiment import Overrides
+from orchestrator.store.runs import RunFolder
+from orchestrator.version import __version__
+
+
+def export(
+    run: Address,
+    out: str | os.PathLike[str],
+    *,
+    method: str | None = None,
+    overrides: Overrides = (),
+) -> Path:
+    """Write the folder `out`, which `members.Predictor.load` opens, and return its path.
+
+    `method` is one that the run trained; by default multiswag, or else its first. `overrides`
+    may change what `multiswag evaluate` could, such as `evaluate.samples` or the data's path.
+    """
+    folder = RunFolder(run)
+    if places.is_uri(out):
+        raise InputError(f"a predictor is written to a local folder; got {out}")
+    if places.is_in_use(out := Path(out)):
+        raise InputError(f"{out} is in use: remove it, or give another --out")
+    if (kind := folder.record["kind"]) != folder.KIND:
+        raise InputError(f"{run} holds a {kind}: run its best.toml, and export that run")
+    experiment = folder.experiment.override(overrides).anchored(Path.cwd())
+    methods = experiment.ensemble.methods
+    method = method or ("multiswag" if "multiswag" in methods else methods[0])
+    if method not in methods:
+        raise InputError(f"the run has no method '{method}'; choose from {', '.join(methods)}")
+    members = [m for m in range(experiment.ensemble.members) if m not in folder.failures]
+    untrained = [m for m in members if folder.missing_phases(m, [METHODS[method].tail])]
+    if untrained or len(members) < (experiment.ensemble.min_members or experiment.ensemble.members):
+        listed = ", ".join(map(str, sorted([*untrained, *folder.failures])))
+        raise InputError(f"{run} has members that are not trained ({listed}): finish it first")
+    data = data_of(experiment)
+    plan = make_plan(experiment, data)
+    folder.check_same(plan.experiment, data.describe(), plan.sources)
+
+    about: dict[str, object] = {
+        "multiswag": __version__,
+        "torch": str(torch.__version__),
+        "method": method,
+    }
+    about |= {"run": folder.record.get("id"), "target": plan.experiment.data.target}
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+        partial, console = Path(scratch, "predictor"), Console(stderr=True)
+        stored: list[list[str]] = []
+        for member in track(
+            members, "Drawing", console=console, disable=not console.is_interactive
+        ):
+            stored.append([])
+            for name, content in weight_files(_draws(plan, data, folder, method, member)):
+                places.write(partial / name, content)
+                stored[-1].append(name)
+        bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about)
+        for name, content in bundle.text_files():
+            places.write(partial / name, content)
+        out.mkdir(exist_ok=True)
+        for path in sorted(partial.iterdir(), key=Path.is_file):  # The manifest comes last.
+            path.rename(out / path.name)
+    return out
+
+
+def _draws(
+    plan: Plan, data: Dataset, folder: RunFolder, method: str, member: int
+) -> Iterator[Tensors]:
+    experiment, device = plan.experiment, "cuda" if torch.cuda.is_available() else "cpu"
+    train = data.batches("train", plan.batch_size, device)
+    for tensors in frozen_draws(
+        plan.new_network(device=device),
+        METHODS[method].view(folder.read_posterior(member, METHODS[method].tail)),
+        to_device(train.batch(slice(2))[0], device),
+        draw_seeds(experiment.seed, member, range(plan.draws(method))),
+        experiment.swag.scale,
+        Refresh.of(train, experiment, member),
+    ):
+        if any(tensor.isnan().any() for tensor in tensors.values()):
+            raise DivergedError(f"member {member}: a draw is not finite; lower swag.scale")
+        yield tensors

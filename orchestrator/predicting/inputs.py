@@ -1,0 +1,87 @@
+"""A table or a folder of images, encoded a chunk at a time for a predictor."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from members.bundle import Bundle
+from members.errors import InputError, blame
+from members.predictor import chunk_rows
+from members.preprocessing.images import ImageFormat
+from members.preprocessing.tables import Numeric, TableFormat, column_name, unseen_note
+from orchestrator.data.folders import images_under, is_image
+from orchestrator.data.numbers import Numbers
+from orchestrator.data.tablefiles import TableFile, is_table
+from orchestrator.settings.checking import offer
+
+
+class Chunk(NamedTuple):
+    """`kept` holds the columns that tell the rows apart in the output."""
+
+    encoded: NDArray[Any]
+    kept: pd.DataFrame
+
+
+def read_chunks(
+    bundle: Bundle, path: Path, keep: Sequence[str], decimal: str | None, notes: list[str]
+) -> Iterator[Chunk]:
+    """`notes` is complete once the chunks have been read."""
+    form, rows = bundle.preprocessing, chunk_rows(bundle)
+    if form is None:
+        raise InputError(
+            "this predictor was trained on your own datasets, so only your code can prepare its "
+            "inputs: call members.Predictor.load(...).predict from Python"
+        )
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if decimal not in (None, ".", ","):
+        raise InputError(f'--decimal is "." or ","; got "{decimal}"')
+    if isinstance(form, TableFormat):
+        if not is_table(path):
+            raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx")
+        return _table(form, path, rows, list(map(column_name, keep)), decimal, notes)
+    if not path.is_dir() and not is_image(path):
+        raise InputError(f"{path}: this predictor takes an image, or a folder of them")
+    if keep or decimal:
+        raise InputError("--keep and --decimal go with a table, and this predictor takes images")
+    return _images(form, path, rows)
+
+
+def _table(
+    form: TableFormat, path: Path, rows: int, keep: list[str], decimal: str | None, notes: list[str]
+) -> Iterator[Chunk]:
+    file, numbers = TableFile(path, form.names), None
+    numeric = [column.name for column in form.columns if isinstance(column, Numeric)]
+    unseen: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    with blame(path):
+        for frame in file.chunks(rows):
+            for name in (name for name in keep if name not in frame):
+                raise InputError(
+                    f"it has no column '{name}' to keep{offer(name, list(map(str, frame)))}"
+                )
+            numbers = numbers or Numbers(decimal, file.separator, "--decimal")
+            inputs = numbers.plain(form.matched(frame), numeric)
+            for name, cells in form.unseen(inputs).items():
+                unseen[name] += len(cells)
+                examples.setdefault(name, cells.iloc[0])
+            kept = [name for name in dict.fromkeys([*form.identifiers, *keep]) if name in frame]
+            yield Chunk(form.encode(inputs), frame[kept].reset_index(drop=True))
+    notes += [*file.notes, *(unseen_note(name, unseen[name], examples[name]) for name in unseen)]
+
+
+def _images(form: ImageFormat, path: Path, rows: int) -> Iterator[Chunk]:
+    paths, root = (images_under(path), path) if path.is_dir() else (iter([str(path)]), path.parent)
+    if not (chunk := list(islice(paths, rows))):
+        raise InputError(f"{path} holds no images")
+    while chunk:
+        names = [Path(one).relative_to(root).as_posix() for one in chunk]
+        # A name that is not UTF-8 is written with escapes.
+        shown = [name.encode(errors="backslashreplace").decode() for name in names]
+        yield Chunk(form.pixels(chunk), pd.DataFrame({"file": shown}))
+        chunk = list(islice(paths, rows))

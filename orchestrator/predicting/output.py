@@ -1,0 +1,93 @@
+"""Predictions as rows of a table, in a file that appears whole or not at all."""
+
+import tempfile
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
+from torch import Tensor
+
+from members import Prediction, Predictor
+from members.errors import InputError
+from members.metrics import root
+from members.preprocessing.tables import parsed
+from orchestrator.data.dataset import as_tensor
+
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
+# With a carriage return as part of the line end, one within a cell is quoted.
+_TEXT: dict[str, Any] = {"index": False, "float_format": "%.15g", "lineterminator": "\r\n"}
+
+
+def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> pd.DataFrame:
+    """What does not apply to a single draw is left empty."""
+    prediction, classes = predictor.predict_encoded(as_tensor(encoded)), predictor.classes
+    columns: dict[str, Tensor | None]
+    if isinstance(prediction, Prediction):
+        chances = zip(classes, prediction.mean.unbind(-1), strict=True)
+        columns = {f"p_{name}": chance for name, chance in chances}
+        for kind in ("total", "aleatoric", "epistemic"):
+            columns[f"{kind}_uncertainty"] = getattr(prediction, kind)
+    else:
+        columns = {name: getattr(prediction, name) for name in ("mean", "std", "lower", "upper")}
+        columns["aleatoric_std"] = root(prediction.aleatoric)
+        columns["epistemic_std"] = root(prediction.epistemic)
+    rows = pd.DataFrame({k: np.nan if v is None else v.numpy() for k, v in columns.items()})
+    if isinstance(prediction, Prediction):
+        rows.insert(0, "label", [classes[at] for at in prediction.log_mean.argmax(-1).tolist()])
+    return rows
+
+
+def beside(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    names = {}
+    for name in kept:
+        names[name] = name
+        while names[name] in rows or (names[name] != name and names[name] in kept):
+            names[name] = f"input_{names[name]}"
+    return pd.concat([kept.rename(columns=names), rows], axis=1)
+
+
+def check_out(out: Path, source: Path) -> None:
+    if out.suffix.lower() not in SEPARATORS or out.is_dir():
+        raise InputError(f"--out must be a file that ends in {', '.join(SEPARATORS)}; got {out}")
+    if out.exists() and source.exists() and out.samefile(source):
+        raise InputError(f"--out would overwrite the input, {source}")
+
+
+def write_rows(tables: Iterable[pd.DataFrame], out: Path) -> int:
+    """Give the number of rows."""
+    separator, count = SEPARATORS[out.suffix.lower()], 0
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+        partial = Path(scratch, out.name)
+        with ExitStack() as stack:
+            for table in tables:
+                if separator:
+                    inert(table).to_csv(partial, sep=separator, mode="a", header=not count, **_TEXT)
+                else:
+                    from pyarrow import Table, parquet
+
+                    columns = Table.from_pandas(table, preserve_index=False)
+                    if not count:
+                        writer = stack.enter_context(parquet.ParquetWriter(partial, columns.schema))
+                    writer.write_table(columns)
+                count += len(table)
+        partial.replace(out)
+    return count
+
+
+def inert(table: pd.DataFrame) -> pd.DataFrame:
+    """An apostrophe before each text that a spreadsheet would run as a formula."""
+    words = {name: _inert(table[name]) for name in table if not is_numeric_dtype(table[name])}
+    table = pd.DataFrame({name: words.get(name, table[name]) for name in table})
+    return table.set_axis(_inert(pd.Series(table.columns)), axis=1)
+
+
+def _inert(cells: pd.Series) -> pd.Series:
+    text = cells.astype("string")
+    runs = text.str.contains(r"^[\t\r]|^\s*[-=+@]").to_numpy(bool, na_value=False)
+    return text.mask(runs & np.isnan(parsed(text)[0]), "'" + text)

@@ -1,0 +1,68 @@
+import io
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+from members.checkpoints import weights_for
+from members.errors import InputError
+from members.models import buffers_of, parameters_of
+from tests.members.cases import Tied, normed_mlp
+
+
+def saved(content):
+    file = io.BytesIO()
+    torch.save(content, file)
+    return file.getvalue()
+
+
+def prefixed(state, prefix):
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+@pytest.mark.parametrize("build", [normed_mlp, Tied])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: dict(reversed(state.items())),
+        lambda state: {"epoch": 3, "model_state_dict": state, "optimizer": {"lr": 0.1}},
+        lambda state: prefixed(state, "_orig_mod.module."),
+        lambda state: {"state_dict": prefixed(state, "net.") | {"loss.weight": torch.ones(3)}},
+    ],
+)
+def test_weights_are_found_as_training_scripts_save_them(build, wrap):
+    trained = build()
+    found = weights_for(build(), saved(wrap(trained.state_dict())), "a.pt")
+    torch.testing.assert_close(found, parameters_of(trained) | buffers_of(trained), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dropped", ["embed.weight", "head.weight"])
+def test_a_tied_weight_may_be_stored_under_either_name(dropped):
+    trained = Tied()
+    state = {name: w for name, w in trained.state_dict().items() if name != dropped}
+    found = weights_for(Tied(), safetensors.torch.save(state), "a.safetensors")
+    assert torch.equal(found["embed.weight"], trained.embed.weight)
+
+
+class Runs:
+    def __reduce__(self):
+        return pytest.fail, ("the checkpoint's code ran",)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (saved(nn.Linear(4, 2).state_dict()), r"'weight' is \[3, 4\] in the network and \[2, 4\]"),
+        (saved({"weight": torch.zeros(3, 4)}), "'bias' is missing from a.pt"),
+        (saved(nn.Linear(4, 3)), r"save the weights with torch.save\(model.state_dict"),
+        (saved(Runs()), "only its own code can load"),
+        (saved([1, 2]), "holds no state dict"),
+        (saved(nn.Linear(4, 3).state_dict())[:300], "a.pt is damaged"),
+    ],
+    ids=range(6),
+)
+def test_any_other_file_is_refused_with_the_cause(content, message):
+    with pytest.raises(InputError, match=message):
+        weights_for(nn.Linear(4, 3), content, "a.pt")

@@ -1,0 +1,152 @@
+import pickle
+import re
+
+import pytest
+import torch
+
+from members import Mixture, Predictor
+from members.errors import InputError
+from orchestrator import Experiment, export, run
+from orchestrator.store.runs import RunFolder
+from orchestrator.workflow import prepare
+from tests.orchestrator.cases import contents, run_here
+
+TAGGER = """import random
+from types import SimpleNamespace
+
+import torch
+from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+
+
+class Sentences:
+    def __init__(self, count):
+        self.tokens = [torch.randint(1, 7, (random.randint(2, 9),)) for _ in range(count)]
+
+    def __len__(self):
+        return len(self.tokens)
+
+    def __getitem__(self, index):
+        tokens = self.tokens[index]
+        return tokens, (tokens % 3).where(tokens != 6, -100)
+
+
+def collate(items):
+    tokens, tags = zip(*items)
+    gain = 1 + torch.rand(len(items), 1, 1) / 100
+    return {
+        "tokens": pad_sequence(tokens, True),
+        "gain": gain,
+        "labels": pad_sequence(tags, True, -100),
+    }
+
+
+def data(seed):
+    return {"train": Sentences(40), "test": Sentences(9), "collate": collate, "classes": "abc"}
+
+
+class Tagger(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.head = nn.Linear(8, num_classes)
+        self.embed = nn.Embedding(7, 8)
+        self.register_buffer("shift", torch.tensor(0))
+
+    def forward(self, tokens, gain):
+        return SimpleNamespace(logits=self.head(self.embed(tokens + self.shift) * gain))
+"""
+LINE = """import torch
+from torch.utils.data import TensorDataset
+
+x = torch.randn(50, 3)
+
+
+def data():
+    return {}
+"""
+
+
+def own(root, source, **model):
+    (root / "mine.py").write_text(source)
+    return Experiment(
+        data={"source": "mine.py:data"},
+        model=model,
+        train={"epochs": 8, "lr": 0.05, "batch_size": 8},
+        swag={"epochs": 3},
+        ensemble={"members": 2},
+        evaluate={"samples": 3, "batch_size": 4},
+    ).anchored(root)
+
+
+@pytest.mark.filterwarnings("error:.*cannot be split")
+def test_a_tagger_is_trained_scored_and_exported_on_its_unmasked_tokens(tmp_path):
+    experiment = own(tmp_path, TAGGER, name="mine:Tagger").override({"swag.branchout": "head"})
+    results = run_here(experiment, tmp_path / "run").query("method == 'multiswag' and members == 2")
+    scores = results.set_index("metric")["value"]
+    plan, data = prepare(experiment)
+    model, folder = plan.new_network(), RunFolder(tmp_path / "run")
+    mixture = Mixture(folder.read_posterior(member, "swag") for member in range(2))
+    predictor = Predictor.load(export(folder.path, tmp_path / "model"), model=model)
+    losses = []
+    for inputs, tags in data.batches("test", 4):
+        prediction = mixture.predict(model, inputs, samples=3)
+        torch.testing.assert_close(predictor.predict(inputs).mean.float(), prediction.mean)
+        losses += (-prediction.log_mean[tags >= 0, tags[tags >= 0]]).tolist()
+    assert scores["nll"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
+    assert (scores["accuracy"], predictor.classes) == (1, ["a", "b", "c"])
+    assert plan.sampled == ["head.weight", "head.bias"]
+
+
+def test_a_worker_makes_the_same_batches_from_any_step(tmp_path):
+    data = prepare(own(tmp_path, TAGGER, name="mine.py:Tagger"))[1]
+    (tmp_path / "mine.py").unlink()
+    here, there = (one.batches("train", 8) for one in (data, pickle.loads(pickle.dumps(data))))
+    torch.testing.assert_close(list(there.epoch(7, 2)), list(here.epoch(7))[2:], rtol=0, atol=0)
+    assert not torch.equal(*(next(here.epoch(seed))[0]["gain"] for seed in (7, 8)))
+
+
+def test_a_worker_that_gets_other_data_says_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "gain").write_text("1")
+    source = LINE.format("TensorDataset(x * int(open('gain').read()), x[:, 0])")
+    sent = pickle.dumps(prepare(own(tmp_path, source))[1])
+    monkeypatch.chdir("/")
+    assert pickle.loads(sent).batches("train", 8).rows == 36
+    (tmp_path / "gain").write_text("2")
+    with pytest.raises(InputError, match="other data than the driver"):
+        pickle.loads(sent).batches("train", 8)
+
+
+def test_the_users_loss_is_the_one_trained_on_and_is_part_of_the_experiment(tmp_path):
+    source = LINE.format(
+        "{'train': TensorDataset(x, x[:, 0]), 'loss': lambda o, y: (o[:, 0] - 3).square().mean()}"
+    )
+    one = {"ensemble.members": 1, "ensemble.methods": ["deep_ensemble"], "train.lr": 0.01}
+    run_here(experiment := own(tmp_path, source).override(one), tmp_path / "run")
+    found = RunFolder(tmp_path / "run").read_prediction("deep_ensemble", 0)
+    assert found.mean.mean().item() == pytest.approx(3, abs=0.3)
+    before = contents(tmp_path / "run", "*.safetensors")
+    (tmp_path / "mine.py").write_text(source.replace("- 3", "- 4"))
+    with pytest.raises(InputError, match=r"mine\.py has changed"):
+        run(experiment, tmp_path / "run")
+    assert contents(tmp_path / "run", "*.safetensors") == before
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        ("1 / 0", "failed with ZeroDivisionError at mine.py:8"),
+        ("{'training': TensorDataset(x, x)}", "unknown key 'training' (did you mean 'train'?)"),
+        ("torch.utils.data.DataLoader(x)", "'train' must be a Dataset"),
+        ("TensorDataset(x)", "a batch must be (inputs, targets)"),
+        ("[(row, 'cat') for row in x]", "its targets a tensor of numbers"),
+        ("TensorDataset(x, x[:, 0].sign().long())", "the target -1; labels count from 0"),
+        ("TensorDataset(x, torch.full((50,), -100))", "every target of the train split is masked"),
+        ("[(x[0], 0), (x[1], 1)] * 9, [(x[2], 2)]", "the test split has the label 2"),
+        ("TensorDataset(x, x[:, :2])", "for targets shaped [2, 2]; it must give [2, 2, 2]"),
+        ("TensorDataset(x, x, x[:, 0])", "model.name: preresnet8 takes images"),
+    ],
+)
+def test_a_mistake_in_the_data_is_named_before_any_training(tmp_path, result, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        prepare(own(tmp_path, LINE.format(result)))

@@ -1,0 +1,117 @@
+import pytest
+import torch
+from torchvision import models
+
+from members import files
+from members.errors import InputError
+from orchestrator import Experiment, run, workflow
+from orchestrator.reuse import adopt
+from orchestrator.store.runs import RunFolder
+from tests.orchestrator.cases import TINY, run_here, train_here, tune_here, write_images
+
+
+@pytest.fixture
+def started(reference, tmp_path):
+    """An experiment that starts from the reference run's deep ensemble, saved as users do."""
+    for member in range(2):
+        posterior = RunFolder(reference).read_posterior(member, "anneal")
+        torch.save({"model": posterior.mean | posterior.buffers}, tmp_path / f"net[{member}].pt")
+    settings = TINY.model_dump(exclude_unset=True, exclude={"train", "ensemble"})
+    return Experiment(**settings).override({"model.checkpoints": [tmp_path / "net[*].pt"]})
+
+
+def test_an_ensemble_of_checkpoints_pays_only_for_the_tail(started, reference, tmp_path):
+    results, folder = run_here(started, tmp_path / "run"), RunFolder(tmp_path / "run")
+    theirs = RunFolder(reference).read_results()[0]
+    ensemble = "method == 'deep_ensemble'"
+    assert results.query(ensemble).equals(theirs.query(ensemble))
+    assert [recipe.epochs for recipe in workflow.prepare(started)[0].recipes.values()] == [0, 0, 4]
+    start, tail = (
+        folder.read_posterior(1, phase).mean["fc.weight"] for phase in ("anneal", "swag")
+    )
+    assert 0 < (tail - start).norm() < 0.5 * start.norm()
+
+
+def test_checkpoints_may_go_once_used_but_not_change(started, tmp_path, no_ray):
+    run_here(started, tmp_path / "run")
+    stored = tmp_path / "run/experiment.toml"
+    (tmp_path / "net[1].pt").unlink()
+    run(stored, tmp_path / "run")
+    (tmp_path / "net[1].pt").write_bytes((tmp_path / "net[0].pt").read_bytes())
+    with pytest.raises(InputError, match=r"member 1 .* started from other weights"):
+        run(stored, tmp_path / "run")
+    with workflow.opened(started.override({"reuse": [tmp_path / "run"]}), tmp_path / "new") as new:
+        assert [note[:15] for note in adopt(new.plan, new.folder, {})] == ["member 0 reuses"]
+
+
+def test_a_search_starts_from_them_and_its_winner_has_a_member_for_each(started, tmp_path):
+    tune_here(started.override({"tune.lr": [0.01], "evaluate.samples": 2}), tmp_path / "search")
+    assert Experiment.load(tmp_path / "search/best.toml").ensemble.members == 2
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"model.name": "mlp", "swag.branchout": None}, r"net\[0\].pt does not match the network"),
+        ({"model.checkpoints": ["absent.pt"]}, "absent.pt is not a file"),
+        ({"model.checkpoints": ["*.absent"]}, "no file matches"),
+        ({"model.checkpoints": [], "train.epochs": 0}, "unless model.checkpoints are given"),
+        ({"model.pretrained": True}, "cnn has no published weights"),
+    ],
+)
+def test_what_cannot_start_a_member_is_refused_before_ray(
+    started, tmp_path, no_ray, overrides, message
+):
+    with pytest.raises(InputError, match=message):
+        run(started.override(overrides), tmp_path / "run")
+    assert not (tmp_path / "run/run.json").exists()
+
+
+def first_weights(name, tmp_path, **overrides):
+    """Two members' weights after a step too small to matter, and their data."""
+    experiment = Experiment(
+        data={"source": write_images(tmp_path / "images", {"a": 3, "b": 3}), "image_size": 48},
+        model={"name": name},
+        train={"epochs": 1, "lr": 1e-12},
+        ensemble={"members": 2},
+    ).override(overrides)
+    with workflow.opened(experiment, tmp_path / "run") as steps:
+        for member in range(2):
+            train_here(steps, member, stop=lambda report: report.result)
+    paths = (steps.folder.phase_path(member, "pretrain") for member in range(2))
+    return [files.read(path, "checkpoint")[0]["model"] for path in paths], steps.data
+
+
+def test_torchvisions_weights_come_with_their_preprocessing_and_a_fresh_head(tmp_path, monkeypatch):
+    published = models.squeezenet1_1().state_dict()
+    cached = tmp_path / "hub/checkpoints" / models.SqueezeNet1_1_Weights.DEFAULT.url.split("/")[-1]
+    cached.parent.mkdir(parents=True)
+    torch.save(published, cached)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    (first, second), data = first_weights("torchvision:squeezenet1_1.DEFAULT", tmp_path)
+    for name, weight in published.items():
+        if name.startswith("features"):
+            torch.testing.assert_close([first[name], second[name]], [weight, weight])
+    assert not torch.allclose(first["classifier.1.weight"], second["classifier.1.weight"])
+    assert data.preprocessing.mean[0] == pytest.approx(0.485 * 255)
+
+
+def test_a_failed_download_is_one_line_before_ray(tmp_path, monkeypatch, no_ray):
+    def offline(*_, **__):
+        raise OSError("no route\nand much more")
+
+    monkeypatch.setattr(models._api, "load_state_dict_from_url", offline)
+    root = write_images(tmp_path / "images", {"a": 3, "b": 3})
+    experiment = Experiment(data={"source": root}, model={"name": "torchvision:squeezenet1_1"})
+    with pytest.raises(InputError, match=r"could not be fetched \(no route\)"):
+        run(experiment.override({"model.pretrained": True}), tmp_path / "run")
+
+
+@pytest.mark.slow
+def test_timms_published_resnet_is_downloaded_and_gets_a_fresh_head(tmp_path):
+    import timm
+
+    (first, second), _ = first_weights("timm:resnet18.a1_in1k", tmp_path)
+    published = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    torch.testing.assert_close(first["layer4.1.conv2.weight"], published.layer4[1].conv2.weight)
+    assert not torch.allclose(first["fc.weight"], second["fc.weight"])
