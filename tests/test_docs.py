@@ -8,7 +8,7 @@ from orchestrator import Experiment
 from orchestrator.workflow import prepare
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", ROOT / "cluster/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[ce]*/README.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
@@ -36,5 +36,5 @@ def test_links_and_named_settings_exist(page):
     text, keys = page.read_text(), Experiment().flat()
     links = re.findall(r"\]\(([^)#]+)", text)
     assert [link for link in links if not (page.parent / link).exists()] == []
-    named = re.findall(r"`((?:data|train|evaluate|ensemble|resources|tune)\.\w+)`", text)
+    named = re.findall(r"`((?:data|model|train|evaluate|ensemble|resources|tune)\.\w+)`", text)
     assert [key for key in named if key not in keys] == []

@@ -24,6 +24,7 @@ def test_batches_cover_every_row_once_and_none_is_alone(rows, size):
     parts = [range(rows)[part] for part in batch_slices(rows, size)]
     assert [row for part in parts for row in part] == list(range(rows))
     assert all(min(rows, 2) <= len(part) <= size + 1 for part in parts)
+    assert len(raw(noise(rows, 1, 1, 1), size)) == len(parts)
 
 
 @pytest.mark.parametrize(("augment", "kinds"), [("none", 1), ("crop", 9), ("crop_flip", 18)])

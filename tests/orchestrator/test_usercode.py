@@ -148,3 +148,14 @@ def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp
         run(moved, out)
     with workflow.opened(moved.override({"reuse": [out]}), tmp_path / "new") as steps:
         assert list(adopt(steps.plan, steps.folder, {}))[-1].endswith("it differs in your code")
+
+
+def test_a_module_is_imported_where_it_is_installed_or_travels_as_a_file(tmp_path, monkeypatch):
+    (tmp_path / "zoo_of_nets").mkdir()
+    (tmp_path / "zoo_of_nets/flat.py").write_text(LINEAR.format("", "nn.Linear(64, 10)"))
+    experiment = Experiment(model={"name": "zoo_of_nets.flat:build"})
+    assert experiment.anchored(tmp_path).model.name == f"{tmp_path}/zoo_of_nets/flat.py:build"
+    with pytest.raises(InputError, match=r"no module 'zoo_of_nets\.flat'"):
+        workflow.prepare(experiment)
+    monkeypatch.syspath_prepend(tmp_path)
+    assert workflow.prepare(experiment)[0].new_network()[1].in_features == 64

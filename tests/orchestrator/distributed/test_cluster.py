@@ -14,11 +14,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
-from orchestrator import run, workflow
+from orchestrator import export, run, workflow
 from orchestrator.data.images import ImageData
 from orchestrator.distributed.evaluator import Evaluator
+from orchestrator.prediction import predict
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, contents, run_here, write_network
+from tests.orchestrator.cases import TINY, contents, on_table, run_here, write_network
+from tests.orchestrator.data.programs import TAGGER, own
 from tests.orchestrator.distributed.scenes import (
     EVERY_STEP,
     QUICK,
@@ -245,3 +247,28 @@ def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
     assert contents(folder.path / "members/000") == contents(reference / "members/000")
     assert b"member 0 is trained" in folder.log.read_bytes()
     assert not folder.is_held()
+
+
+def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monkeypatch):
+    overrides = {"ensemble.members": 1, "resources.workers": 2}
+    experiment = on_table(tmp_path, target="grams").override(overrides)
+    run_here(experiment, tmp_path / "here")
+    run(experiment, tmp_path / "ray")
+    assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")
+
+    monkeypatch.setattr("members.predictor.CHUNK_ROWS", 16)
+    model, table = export(tmp_path / "ray", tmp_path / "model"), tmp_path / "birds.csv"
+    predict(model, table, tmp_path / "here.csv")
+    monkeypatch.setattr("orchestrator.prediction.rows_of", None)
+    assert predict(model, table, tmp_path / "ray.csv", workers=2)[0] == 90
+    assert (tmp_path / "ray.csv").read_text() == (tmp_path / "here.csv").read_text()
+
+
+def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
+    experiment = own(tmp_path, TAGGER, name="mine.py:Tagger")
+    torch.save(workflow.prepare(experiment)[0].new_network(7).state_dict(), tmp_path / "a.pt")
+    overrides = {"model.checkpoints": [tmp_path / "a.pt"], "resources.gpus_per_member": 0}
+    experiment = experiment.override(overrides | ALONE)
+    run_here(experiment, tmp_path / "here")
+    run(experiment, tmp_path / "ray")
+    assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")

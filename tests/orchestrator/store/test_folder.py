@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
+from members import Predictor
 from members.errors import InputError
-from orchestrator import Experiment, run, workflow
+from orchestrator import Experiment, export, run, workflow
 from orchestrator.reuse import adopt
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
@@ -190,3 +192,11 @@ def test_training_of_an_earlier_format_is_reused_and_goes_on(earlier):
         train_here(steps, 0)
     before, after = (pd.read_csv(earlier / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
     assert after["loss"].iloc[0] < before["loss"].iloc[-1]
+
+
+def test_a_run_of_an_earlier_format_is_exported_with_the_numbers_it_stored(earlier):
+    folder = RunFolder(earlier / "run")
+    pixels = workflow.prepare(folder.experiment)[1].splits["test"].pixels
+    found = Predictor.load(export(folder.path, earlier / "model")).predict(pixels)
+    expected = folder.read_prediction("multiswag", 0).mean
+    torch.testing.assert_close(found.mean.float(), expected, rtol=1e-3, atol=1e-5)

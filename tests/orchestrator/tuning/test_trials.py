@@ -23,6 +23,7 @@ from tests.orchestrator.cases import (
     CPU,
     SEARCH,
     contents,
+    on_table,
     run_here,
     train_here,
     tune_here,
@@ -278,3 +279,12 @@ def test_the_report_shows_each_axis_and_the_front(reference_search):
     page = (reference_search / "report.html").read_text()
     assert page.count('src="data:image/svg') == 2
     assert all(f"{nll:.4f}" in page for nll in trials["nll"])
+
+
+def test_a_regression_is_searched_by_its_own_scores(tmp_path):
+    experiment = on_table(tmp_path, target="grams").override({"tune.lr": [0.001, 0.01]})
+    trials = tune_here(experiment.override({"tune.metric": "rmse"}), tmp_path / "search")
+    assert trials["objective"].tolist() == sorted(trials["rmse"])
+    assert "95% coverage" in (tmp_path / "search/report.html").read_text()
+    with pytest.raises(InputError, match="accuracy does not score regression"):
+        tune_here(experiment.override({"tune.metric": "accuracy"}), tmp_path / "other")

@@ -1,0 +1,63 @@
+"""Each example, cut short, with its members in this process."""
+
+import math
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+from members import Predictor
+from tests.orchestrator.cases import run_here
+
+SHORT = ("ensemble.members=1", "evaluate.samples=2", "swag.epochs=1", "swag.snapshot_every=2")
+
+
+@pytest.fixture
+def example(monkeypatch, capsys, tmp_path):
+    def printed(name, *arguments, sets=None):
+        script = Path(__file__).parents[1] / f"examples/{name}.py"
+        if sets:
+            arguments = (*arguments, tmp_path, *(f"--set={one}" for one in (*SHORT, *sets)))
+        monkeypatch.setattr("orchestrator.run", run_here)
+        monkeypatch.setattr(sys, "argv", list(map(str, (script, *arguments))))
+        runpy.run_path(str(script), run_name="__main__")
+        return capsys.readouterr().out
+
+    return printed
+
+
+def test_the_band_follows_the_curve(example, tmp_path):
+    example("band", sets=["train.epochs=40", "train.weight_decay=0"])
+    assert (tmp_path / "band.png").read_bytes().startswith(b"\x89PNG")
+    found = Predictor.load(tmp_path / "model").predict({"x": [-3.0]})
+    assert found.lower < math.sin(-4.5) - 0.9 < found.upper < found.lower + 1
+
+
+def test_each_synthetic_problem_is_scored_beside_its_truth(example):
+    printed = example("synthetic", sets=["train.epochs=2", "train.weight_decay=0"])
+    nlls = [float(n) for n in re.findall(r"(?:multiswag|the truth) +(\S+)", printed)]
+    assert len(nlls) == 8
+    assert all(0 < found - best < 2 for found, best in zip(nlls[::2], nlls[1::2], strict=True))
+
+
+def test_the_language_model_beats_guessing(example, tmp_path_factory):
+    root = tmp_path_factory.mktemp("text")
+    for name, lines in (("train", 600), ("test", 9)):
+        (root / f"{name}.txt").write_text("one two three four five six seven\n" * lines)
+    printed = example("language_model", root, sets=["train.epochs=3", "train.batch_size=8"])
+    assert 1 <= float(re.search(r"multiswag +(\S+)", printed)[1]) < 2
+
+
+def test_the_gcn_scores_the_nodes_of_its_test_graphs(example, tmp_path, monkeypatch):
+    sets = ["train.epochs=1", "data.train_examples=32", "data.test_examples=4"]
+    example("graphs", sets=[*sets, "evaluate.bn_examples=8"])
+    accuracy = pd.read_csv(tmp_path / "results.csv").query("metric == 'accuracy'")
+    # An interval this narrow rests on hundreds of nodes, not on four graphs.
+    assert ((accuracy["high"] - accuracy["low"]) < 0.12).tolist() == [True] * 3
+
+
+def test_the_plain_loop_learns_the_digits(example):
+    assert [float(n) > 90 for n in re.findall(r"accuracy (\S+)%", example("plain_loop"))] == [1] * 3
