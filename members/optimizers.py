@@ -4,6 +4,8 @@ The classes in `torch.optim` load the compiler, which takes seconds in every wor
 functions do not.
 """
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,13 +30,16 @@ class Descent:
     state: Tensors = field(default_factory=dict)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Follow the gradients, and clear them."""
-        gradients = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
-        weights = [self.weights[name] for name in gradients]
-        (self._sgd if self.rule == "sgd" else self._adam)(weights, gradients, lr)
-        for weight in weights:
-            weight.grad = None
+    def step(self, lr: float, factors: Mapping[str, float] | None = None) -> None:
+        """Follow the gradients, and clear them. `factors` multiplies the rate of some weights."""
+        groups: dict[float, Tensors] = defaultdict(dict)
+        for name, weight in self.weights.items():
+            if weight.grad is not None:
+                groups[factors.get(name, 1) if factors else 1][name] = weight.grad
+                weight.grad = None
+        for factor, gradients in groups.items():
+            weights = [self.weights[name] for name in gradients]
+            (self._sgd if self.rule == "sgd" else self._adam)(weights, gradients, factor * lr)
 
     def load(self, state: Tensors) -> None:
         self.state = {entry: self._empty(entry).copy_(value) for entry, value in state.items()}

@@ -1,7 +1,7 @@
 """The one training loop. It can stop after any step and go on to the same weights."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -39,7 +39,10 @@ class Epochs(Protocol):
 
 @dataclass(frozen=True)
 class Recipe:
-    """One phase of training. `first_epoch` counts the epochs of the phases before it."""
+    """One phase of training. `first_epoch` counts the epochs of the phases before it.
+
+    `factors` multiplies the rate of the parameters that it names.
+    """
 
     epochs: int
     schedule: Schedule
@@ -49,6 +52,7 @@ class Recipe:
     clip_norm: float | None = None
     first_epoch: int = 0
     snapshot_every: int | None = None
+    factors: Mapping[str, float] | None = None
 
     def snapshots(self, batches: int) -> int:
         """How many snapshots this gives at `batches` an epoch. Fewer than two are refused."""
@@ -173,7 +177,7 @@ class Trainer:
         loss.backward()
         if self.recipe.clip_norm is not None:
             nn.utils.clip_grad_norm_(self._weights.values(), self.recipe.clip_norm)
-        self._optimizer.step(lr)
+        self._optimizer.step(lr, self.recipe.factors)
         # Peers agree on the loss, and so on whether training has diverged.
         loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
         self._epoch_loss += loss

@@ -27,6 +27,8 @@ from orchestrator.settings import Experiment
 
 # A summary is held as moments, as a checkpoint's tensors and as that checkpoint's bytes.
 SUMMARY_COPIES = 3
+# A rate that spares a published trunk would leave a fresh head untrained on a small folder.
+HEAD_FACTOR = 25
 
 
 class Condition(NamedTuple):
@@ -82,6 +84,9 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
 
     network = network_of(experiment, data)
     model, example = probe(network, data, experiment.seed)
+    if network.pretrained and not experiment.model.checkpoints:
+        factors = dict.fromkeys(network.head(model), HEAD_FACTOR)
+        recipes[PRETRAIN] = replace(recipes[PRETRAIN], factors=factors)
     with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
     size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)

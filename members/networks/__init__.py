@@ -1,7 +1,7 @@
 """Networks by name: built in, torchvision's, timm's, or the user's own."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -102,8 +102,13 @@ class Network:
         layout = torch.channels_last if self.channels_last else torch.preserve_format
         return model.to(device, memory_format=layout)  # type: ignore[call-overload]
 
+    def head(self, model: nn.Module) -> list[str]:
+        """The names of a built model's tensors whose shapes follow the number of outputs."""
+        wider = _tensors(replace(self, outputs=self.outputs + 1).build())
+        return [name for name, one in _tensors(model).items() if one.shape != wider[name].shape]
+
     def published_trunk(self) -> Tensors:
-        """Download the published weights, less the head: the tensors shaped by the classes."""
+        """Download the published weights, and give all but the head's."""
         found = _library(self.name)
         assert found
         library, inner = found
@@ -115,10 +120,9 @@ class Network:
             raise InputError(
                 f"the weights of {self.name} could not be fetched ({cause})"
             ) from error
-        wider = Network(self.name, self.shape, self.outputs + 1, pretrained=True)
-        ours, other = (parameters_of(m) | buffers_of(m) for m in (self.build(), wider.build()))
-        trunk = [name for name in ours if ours[name].shape == other[name].shape]
-        for name in trunk:
+        ours = _tensors(model := self.build())
+        trunk = ours.keys() - self.head(model)
+        for name in sorted(trunk):
             if name not in published or published[name].shape != ours[name].shape:
                 raise InputError(
                     f"the published '{name}' does not fit {self.name} on inputs shaped "
@@ -143,6 +147,10 @@ class Network:
         # Of the networks named as torchvision's own, only ResNets get the small stem.
         stem = self.small_stem and (self.name in ADAPTED or "resne" in inner)
         return partial(library.classifier, inner, shape, self.outputs, stem, self.pretrained)
+
+
+def _tensors(model: nn.Module) -> Tensors:
+    return parameters_of(model) | buffers_of(model)
 
 
 def _library(name: str) -> tuple[Any, str] | None:

@@ -300,3 +300,12 @@ def test_a_finite_loss_has_diverged_only_if_it_ends_far_above_its_best(losses, d
     )
     with pytest.raises(DivergedError) if diverged else nullcontext():
         assert [step.loss for step in trainer.steps()] == pytest.approx(losses)
+
+
+def test_a_factor_multiplies_the_rate_of_the_weights_that_it_names():
+    model, data, moves = nn.Linear(4, 3), Listed(batches((4,), [8])), []
+    for factors in (None, {"bias": 25}):
+        trained = copy.deepcopy(model)
+        list(Trainer(trained, data, Recipe(1, STEADY, factors=factors), 0).steps())
+        moves.append([trained.weight - model.weight, trained.bias - model.bias])
+    torch.testing.assert_close(moves[1], [moves[0][0], 25 * moves[0][1]])
