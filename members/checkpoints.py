@@ -1,10 +1,14 @@
 """Weights from users' own checkpoints, read without running any code in them."""
 
 import io
+import re
 import warnings
+from argparse import Namespace
 from collections.abc import Mapping
+from pathlib import PosixPath
 from typing import Any
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -44,14 +48,29 @@ def _loaded(content: bytes, name: str) -> Any:
     try:
         if name.endswith(".safetensors"):
             return safetensors.torch.load(content)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), torch.serialization.safe_globals(_inert_types()):
             warnings.simplefilter("ignore")
             return torch.load(io.BytesIO(content), map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise nearly anything.
+        found = re.search(r"GLOBAL (\S+)", str(error))
+        cause = f"holds a {found[1]}, which would run code" if found else "is damaged"
         raise InputError(
-            f"{name} is damaged, or holds objects that only its own code can load "
-            f"({type(error).__name__}); save the weights with torch.save(model.state_dict(), path)"
+            f"{name} {cause}; save the weights alone, with torch.save(model.state_dict(), path)"
         ) from error
+
+
+def _inert_types() -> list[Any]:
+    """What training scripts save beside the weights: their arguments, paths and NumPy scores."""
+    scalar = np.float64().__reduce__()[0]
+    numbers = [type(np.dtype(code)) for code in "?ilefd"]
+    return [
+        Namespace,
+        PosixPath,
+        np.dtype,
+        scalar,
+        (scalar, "numpy.core.multiarray.scalar"),
+        *numbers,
+    ]
 
 
 def _state(found: Any, name: str) -> Tensors:

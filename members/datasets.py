@@ -17,12 +17,16 @@ TARGET_KEYS = ("labels", "label", "targets", "target")
 
 @dataclass(frozen=True, eq=False)
 class Items(Batches):
-    """The items of `dataset` at `indices`. `target_type` is what the likelihood takes."""
+    """The items of `dataset` at `indices`. `target_type` is what the likelihood takes.
+
+    `squeeze` says that each item's one target comes in a list of its own.
+    """
 
     dataset: Any
     indices: Tensor
     collate: Callable[[list[Any]], Any]
     batch_size: int
+    squeeze: bool = False
     target_type: torch.dtype | None = None
     device: torch.device | str = "cpu"
 
@@ -43,6 +47,7 @@ class Items(Batches):
     def _collated(self, indices: Tensor, *seed: int | str) -> Batch:
         with seeded("items", *seed):
             inputs, targets = _as_pair(self.collate([self.dataset[i] for i in indices.tolist()]))
+        targets = targets.squeeze(-1) if self.squeeze else targets
         return to_device(inputs, self.device), targets.to(self.device, self.target_type)
 
 

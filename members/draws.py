@@ -26,7 +26,7 @@ from members.models import (
     load_weights,
     modules_of,
     parameters_of,
-    tensors_in,
+    tensors_held,
     to_device,
     unwrap,
 )
@@ -220,7 +220,7 @@ class _Member:
 
 
 def _size(features: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(features))
+    return sum(tensor.nbytes for tensor in tensors_held(features))
 
 
 def _chunks(batches: Iterable[Masked], limit: int) -> Iterator[list[Masked]]:

@@ -143,6 +143,12 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def tensors_held(value: Any) -> list[Tensor]:
+    """Also those inside objects such as a batch of graphs."""
+    objects = [leaf.to_dict() for leaf in tree_leaves(value) if hasattr(leaf, "to_dict")]
+    return tensors_in([value, objects])
+
+
 def cloned(value: Any) -> Any:
     """A copy that a model may change in place."""
     return tree_map(lambda leaf: leaf.clone() if hasattr(leaf, "clone") else leaf, value)

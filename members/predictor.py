@@ -3,15 +3,17 @@
 import copy
 import math
 import threading
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from members.averaging import Average, Predictive, concatenate
 from members.bundle import MANIFEST, Bundle, Shelf, read_weights
@@ -31,7 +33,7 @@ from members.models import (
 )
 from members.networks import check_name
 from members.preprocessing.images import ImageFormat, as_pictures
-from members.preprocessing.tables import TableFormat
+from members.preprocessing.tables import TableFormat, UnseenWarning
 from members.splitting import Split, split
 
 # Weights stay in memory up to this size. The rest are read again for each chunk of inputs.
@@ -110,11 +112,13 @@ class Predictor:
         """
         preprocessing = self.bundle.preprocessing
         if preprocessing is None:
+            inputs = self._as_given(inputs)
             return self._average([inputs] if batch_size is None else in_batches(inputs, batch_size))
         size = chunk_rows(self.bundle)
         if isinstance(preprocessing, TableFormat):
             frame = preprocessing.matched(inputs)
-            preprocessing.warn_of_unseen(frame)
+            for unseen in preprocessing.unseen(frame):
+                warnings.warn(unseen.note, UnseenWarning, stacklevel=2)
             chunks: Iterable[Any] = map(preprocessing.encode, _cut(frame.iloc, len(frame), size))
         else:
             pictures = as_pictures(inputs)
@@ -129,6 +133,17 @@ class Predictor:
         mean, std = torch.tensor([images.mean, images.std])
         floats = normalised(chunk.permute(0, 3, 1, 2), mean, std, self._channels_last)
         return self._average(in_batches(floats, batch_size or IMAGE_BATCH))
+
+    def _as_given(self, inputs: Any) -> Inputs:
+        """A network of the user's may take anything; any other takes one tensor of floats."""
+        network = self.bundle.network
+        if network.code:
+            return tree_map_only(np.ndarray, torch.tensor, inputs)
+        floats = torch.as_tensor(inputs, dtype=torch.float32)
+        if floats.shape[1:] != network.shape:
+            wanted = ", ".join(map(str, ("rows", *(network.shape or ()))))
+            raise InputError(f"inputs must be shaped ({wanted}); got {tuple(floats.shape)}")
+        return floats
 
     def _average(self, inputs: Sequence[Inputs]) -> Predictive:
         batches, average = list(on_device(inputs, self._device)), Average()

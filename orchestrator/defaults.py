@@ -1,5 +1,6 @@
 """The settings that an experiment leaves to its data and its network."""
 
+import fnmatch
 import glob
 import math
 from pathlib import Path
@@ -38,12 +39,17 @@ def resolved(
     """
     experiment = experiment.override({f"data.{key}": value for key, value in data.chosen.items()})
     if experiment.model.checkpoints:
-        files = [path for one in experiment.model.checkpoints for path in _matches(one)]
+        used = earlier.model.checkpoints if earlier else []
+        files = [path for one in experiment.model.checkpoints for path in _matches(one, used)]
         experiment = experiment.override({"model.checkpoints": files})
     rows, published = data.rows("train"), pretrained(experiment)
     started = len(experiment.model.checkpoints)
     images = len(data.shape or ()) == 3
-    flat = len(data.shape or ()) == 1
+    # A row of whole numbers is a run of tokens, not a table's.
+    flat = (
+        len(data.shape or ()) == 1
+        and data.batches("train", 2).batch(slice(2))[0].is_floating_point()
+    )
 
     # The first value offered for a key stands.
     if started:
@@ -63,10 +69,9 @@ def resolved(
     lr = train.lr or usual[train.optimizer]
     final_lr = train.final_lr or lr / 2
     optimizer = swag.optimizer or train.optimizer
+    small = not (published or started) and images and (data.shape or ())[1] <= 64
     last = {
-        "model.small_stem": not published and data.shape[1] <= 64
-        if data.shape and images
-        else None,
+        "model.small_stem": small if images else None,
         "train.lr": lr,
         "train.final_lr": final_lr,
         "train.batch_size": _batch_size(rows),
@@ -142,10 +147,12 @@ def _filled(experiment: Experiment, defaults: dict[str, Any]) -> Experiment:
     return experiment.override(absent)
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str, used: list[str]) -> list[str]:
+    """A file that was `used` before keeps its place, though it may have been deleted since."""
     if is_uri(pattern) or "*" not in pattern or Path(pattern).exists():
         return [pattern]
     # Only * is special: a folder's name may hold brackets.
-    if not (found := glob.glob(glob.escape(pattern).replace("[*]", "*"))):  # noqa: PTH207
+    stars = glob.escape(pattern).replace("[*]", "*")
+    if not (found := {*glob.glob(stars), *fnmatch.filter(used, stars)}):  # noqa: PTH207
         raise InputError(f"model.checkpoints: no file matches {pattern}")
     return sorted(found)

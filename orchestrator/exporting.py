@@ -18,7 +18,7 @@ from orchestrator import places
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS
 from orchestrator.places import Address
-from orchestrator.plan import Plan, data_of, make_plan
+from orchestrator.plan import NOT_PORTABLE, Plan, data_of, make_plan
 from orchestrator.scoring import Refresh
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.runs import RunFolder
@@ -57,6 +57,8 @@ def export(
     data = data_of(experiment)
     plan = make_plan(experiment, data)
     folder.check_same(plan.experiment, data.describe(), plan.sources)
+    if not plan.portable:
+        raise InputError(f"model.name: {NOT_PORTABLE}")
 
     about: dict[str, object] = {
         "multiswag": __version__,

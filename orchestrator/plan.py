@@ -12,12 +12,21 @@ from members import schedules
 from members.batches import batch_slices
 from members.branching import observed_order
 from members.errors import InputError, blame
-from members.models import Inputs, cloned, evaluating, forward, parameters_of
+from members.models import (
+    Inputs,
+    buffers_of,
+    cloned,
+    evaluating,
+    forward,
+    load_weights,
+    parameters_of,
+    tensors_held,
+)
 from members.networks import Network, published_format
 from members.splitting import SlowSplitWarning, split
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
-from members.usercode import Code, Sources, is_own, one_line
+from members.usercode import Code, Sources, is_own, one_line, seeded
 from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.images import ImageData
 from orchestrator.data.own import OwnData
@@ -29,6 +38,10 @@ from orchestrator.settings import Experiment
 SUMMARY_COPIES = 3
 # A rate that spares a published trunk would leave a fresh head untrained on a small folder.
 HEAD_FACTOR = 25
+NOT_PORTABLE = (
+    "the network depends on something random that is not in its state dict; keep such a tensor "
+    "with register_buffer"
+)
 
 
 class Condition(NamedTuple):
@@ -42,6 +55,7 @@ class Plan:
 
     A posterior will hold `rank` columns for the parameters named in `sampled`, and collecting it
     takes `member_bytes` of memory. `sources` holds the user's files behind network and data.
+    A network is `portable` if any member's weights may be loaded into any member's build of it.
     """
 
     experiment: Experiment
@@ -53,6 +67,7 @@ class Plan:
     member_bytes: int
     notes: list[str]
     sources: Sources
+    portable: bool
 
     @property
     def conditions(self) -> list[Condition]:
@@ -90,18 +105,33 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
     with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
     size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
-    notes, members = split_warnings(model, example, sampled), experiment.ensemble.members
-    if 0 < (count := len(experiment.model.checkpoints)) < members:
-        notes.append(f"{members} members share {count} checkpoint(s), so they will be more alike")
-    elif network.code and members > 1 and not count:
-        second = parameters_of(network.build(experiment.seed, 1)).values()
-        if all(map(torch.equal, parameters_of(model).values(), second)):
+    notes, portable = split_warnings(model, example, sampled), True
+    members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
+    if count and count != members:
+        notes.append(f"{members} member(s) take {count} checkpoint(s) in turn")
+    if network.code:
+        second, function = network.build(experiment.seed, 1), network.code.function
+        pairs = parameters_of(model).values(), parameters_of(second).values()
+        if members > 1 and not count and all(map(torch.equal, *pairs)):
             notes.append(
-                f"All members start from the same weights; unless {network.code.function} loads "
-                "them, it sets a seed, which it should leave to multiswag"
+                f"All members start from the same weights; unless {function} loads them, it sets a "
+                "seed, which it should leave to multiswag"
             )
+        if not (portable := _is_its_weights(model, second, example)):
+            notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
     sources = {**(network.code.sources if network.code else {}), **data.sources}
-    return Plan(experiment, network, recipes, batch_size, rank, sampled, size, notes, sources)
+    facts = batch_size, rank, sampled, size, notes, sources, portable
+    return Plan(experiment, network, recipes, *facts)
+
+
+def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
+    """Whether another member's network gives the same outputs once it has the same weights."""
+    load_weights(second, parameters_of(model) | buffers_of(model), "another member's network")
+    outputs = []
+    for one in (model, second):
+        with evaluating(one), seeded("portable"):
+            outputs.append(forward(one, cloned(example)))
+    return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
 
 
 def _recipes(experiment: Experiment) -> dict[str, Recipe]:
@@ -189,9 +219,11 @@ def probe(network: Network, data: Dataset, seed: int) -> tuple[nn.Module, Inputs
         raise InputError(f"model.name: {error}") from error
     except (Exception, SystemExit) as error:
         if network.code or not isinstance(data, ImageData):
+            doubles = any(one.dtype == torch.float64 for one in tensors_held(example))
             raise InputError(
                 f"model.name: {name} failed with {one_line(error)}; it was tried on two inputs"
                 + f" of {sides}" * bool(sides)
+                + ", in float64, where networks usually take float32" * doubles
             ) from error
         raise InputError(
             f"model.name: {name} cannot take images of {sides.partition('×')[2]} "

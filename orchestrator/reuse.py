@@ -6,10 +6,11 @@ from members import files
 from members.errors import InputError
 from orchestrator.methods import ANNEAL, PRETRAIN, SWAG
 from orchestrator.plan import Plan
-from orchestrator.store.folder import Folder, identity
+from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
 from orchestrator.store.searches import SearchFolder, tail_name
 
-_PRETRAINING = ("seed", "data.augment", "data.mean", "data.std", "data.task", "model.", "train.")
+_DATA = (DATA_FUNCTION, "data.augment", "data.mean", "data.std", "data.task")
+_PRETRAINING = ("seed", *_DATA, "model.", "train.")
 # The settings that decide a phase's trajectory, beside the data and the constant rate.
 DECIDED_BY = {
     PRETRAIN: _PRETRAINING,

@@ -85,6 +85,7 @@ class Scorer:
         self.train = data.batches("train", plan.batch_size, device)
         self.rows = data.batches(split, plan.experiment.evaluate.batch_size, device)
         self.model = plan.new_network(device=device)
+        self._plan, self._device = plan, device
         self.batches = batches_under(conditions, data.rows(split), self.rows.batch_size)
 
     def score(self, shard: Shard, posterior: Posterior, scale: float | None) -> Predictive:
@@ -92,7 +93,7 @@ class Scorer:
         seed = self.experiment.seed
         try:
             return average_draws(
-                self.model,
+                self.model if self._plan.portable else self._plan.new_network(member, self._device),
                 posterior,
                 (self._inputs(*self.batches[index]) for index in shard.batches),
                 draw_seeds(seed, member, shard.draws),

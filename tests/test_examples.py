@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 
 from members import Predictor
+from members.models import cloned, tensors_held
 from tests.orchestrator.cases import run_here
 
 SHORT = ("ensemble.members=1", "evaluate.samples=2", "swag.epochs=1", "swag.snapshot_every=2")
@@ -57,6 +59,14 @@ def test_the_gcn_scores_the_nodes_of_its_test_graphs(example, tmp_path, monkeypa
     accuracy = pd.read_csv(tmp_path / "results.csv").query("metric == 'accuracy'")
     # An interval this narrow rests on hundreds of nodes, not on four graphs.
     assert ((accuracy["high"] - accuracy["low"]) < 0.12).tolist() == [True] * 3
+
+
+def test_a_batch_of_graphs_is_copied_and_its_tensors_are_found():
+    from torch_geometric.data import Batch, Data
+
+    batch = Batch.from_data_list([Data(x=torch.ones(3, 2))])
+    cloned(batch).x.zero_()
+    assert any(one.equal(torch.ones(3, 2)) for one in tensors_held((batch,)))
 
 
 def test_the_plain_loop_learns_the_digits(example):

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from members.errors import InputError
 from members.files import Tensors
-from members.models import buffers_of, cpu_copy, parameters_of
+from members.models import buffers_of, cpu_copy, evaluating, parameters_of
 from members.networks.preresnet import PreResNet
 from members.networks.small import cnn, mlp
 from members.networks.vgg import vgg16
@@ -95,6 +96,8 @@ class Network:
             make = self._maker()
         with seeded(seed, "weights", member):
             model = make()
+            if isinstance(model, nn.Module) and any(map(is_lazy, model.parameters())):
+                self._size_lazy_layers(model)
         if not isinstance(model, nn.Module) or not parameters_of(model):
             raise InputError(
                 f"{self.name} must return an nn.Module with parameters; got {model!r:.60}"
@@ -126,14 +129,23 @@ class Network:
             if name not in published or published[name].shape != ours[name].shape:
                 raise InputError(
                     f"the published '{name}' does not fit {self.name} on inputs shaped "
-                    f"{list(self.shape or ())}; leave data.image_size out"
+                    f"{list(self.shape or ())}; it needs its publisher's channels and size"
                 )
         return cpu_copy({name: published[name] for name in trunk})
+
+    def _size_lazy_layers(self, model: nn.Module) -> None:
+        if not self.shape:
+            raise InputError(
+                f"{self.name} has lazy layers, and its input is not one tensor: run the network "
+                "once inside the function"
+            )
+        with evaluating(model):
+            model(torch.zeros(2, *self.shape))
 
     def _maker(self) -> Callable[[], nn.Module]:
         shape = self.shape
         if self.code:
-            offered: dict[str, Any] = {"num_classes": self.outputs, "num_outputs": self.outputs}
+            offered: dict[str, Any] = {"num_classes": self.outputs}
             offered |= {"in_channels": shape[0], "input_shape": shape} if shape else {}
             return partial(self.code.load(), **offered)
         if not shape or (len(shape) != 3 and self.name != "mlp"):

@@ -1,15 +1,14 @@
 """Columns of numbers and of text, as rows of floats."""
 
 import unicodedata
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.types import is_bool_dtype, is_numeric_dtype
+from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 from members.errors import InputError
@@ -21,7 +20,7 @@ _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 
 
 class UnseenWarning(UserWarning):
-    """Rows hold categories that training did not."""
+    """Rows hold categories, or empty cells, that training did not."""
 
 
 def texts(cells: pd.Series) -> pd.Series:
@@ -29,6 +28,7 @@ def texts(cells: pd.Series) -> pd.Series:
     codes, distinct = pd.factorize(cells)
     found = pd.Series([*map(str, distinct.tolist()), ""], dtype=object).str.normalize("NFC")
     found = found.str.split().str.join(" ").str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
+    found = found.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1", regex=True)
     found = found.mask(found.str.lower().isin(["true", "false"]), found.str.capitalize())
     return pd.Series(found.mask(found.isin(EMPTY), "").to_numpy()[codes], cells.index, object)
 
@@ -40,7 +40,7 @@ def is_empty(cells: pd.Series) -> NDArray[np.bool_]:
 
 def parsed(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """The numbers, with NaN for the rest; and which cells are neither numbers nor empty."""
-    if is_numeric_dtype(cells) and not is_bool_dtype(cells):
+    if is_numeric_dtype(cells):
         values = cells.to_numpy(np.float64, na_value=np.nan)
         return values, np.isinf(values)
     text = cells.astype("string").fillna("").str.strip()
@@ -66,6 +66,18 @@ def place(cells: pd.Series | pd.DataFrame, position: int) -> str:
     return f"{cells.index.name or 'index'} {cells.index[position]}"
 
 
+class Unseen(NamedTuple):
+    """How many rows have something in a column that training lacked."""
+
+    column: str
+    rows: int
+    what: str
+
+    @property
+    def note(self) -> str:
+        return f"{self.rows:,} row(s) have {self.what}"
+
+
 @dataclass(frozen=True)
 class Numeric:
     """Standardised. An empty cell gets the mean, and a flag if training had such cells."""
@@ -85,6 +97,12 @@ class Numeric:
         out[:, 0] = np.where(empty, 0, (values - self.mean) / self.std).clip(-1e30, 1e30)
         out[:, 1:] = empty[:, None]
 
+    def unseen(self, cells: pd.Series) -> Unseen:
+        rows = 0 if self.flagged else int(np.isnan(parsed(cells)[0]).sum())
+        return Unseen(
+            self.name, rows, f"no '{self.name}', which training always had; they get its mean"
+        )
+
 
 @dataclass(frozen=True)
 class Text:
@@ -102,7 +120,21 @@ class Text:
         return len(self.categories)
 
     def codes(self, cells: pd.Series) -> NDArray[np.intp]:
-        return pd.Index(list(self.categories)).get_indexer(pd.Index(texts(cells)))
+        """−1 for any other value. A code such as 007 is also known by its number alone."""
+        names, categories = texts(cells), pd.Series(list(self.categories))
+        codes = pd.Index(categories).get_indexer(pd.Index(names))
+        if (codes < 0).any():
+            known = pd.Series(parsed(categories)[0]).dropna().drop_duplicates(keep=False)
+            known = known[known.abs() < 2**53]
+            at = pd.Index(known).get_indexer(pd.Index(parsed(names[codes < 0])[0]))
+            codes[codes < 0] = np.append(known.index, -1)[at]
+        return codes
+
+    def unseen(self, cells: pd.Series) -> Unseen:
+        strange = texts(cells[(self.codes(cells) < 0) & self.complete])
+        shown = next((f"'{one:.40}'" for one in strange if one), "an empty cell")
+        what = f"a value of '{self.name}' that training lacked, such as {shown}"
+        return Unseen(self.name, len(strange), f"{what}; they count as none of its categories")
 
     def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
         out[:] = self.codes(cells)[:, None] == np.arange(self.width)
@@ -110,15 +142,19 @@ class Text:
 
 @dataclass(frozen=True)
 class TableFormat:
-    """`identifiers` names the columns that were left out because they tell rows apart."""
+    """`identifiers` names the columns that were left out because they tell rows apart.
+
+    `decimal_commas` says that the training file had them, so that others may too.
+    """
 
     columns: Sequence[Numeric | Text]
     identifiers: Sequence[str] = ()
+    decimal_commas: bool = False
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         columns = [(Text if "categories" in one else Numeric)(**one) for one in stored["columns"]]
-        return cls(columns, stored["identifiers"])
+        return cls(columns, stored["identifiers"], stored["decimal_commas"])
 
     @property
     def names(self) -> list[str]:
@@ -127,6 +163,9 @@ class TableFormat:
     @property
     def width(self) -> int:
         return sum(column.width for column in self.columns)
+
+    def names_of(self, kind: type[Numeric | Text]) -> list[str]:
+        return [column.name for column in self.columns if isinstance(column, kind)]
 
     def matched(self, inputs: Any) -> pd.DataFrame:
         """The format's columns, by name. Only an array, which has no names, goes by position."""
@@ -163,23 +202,8 @@ class TableFormat:
             at += column.width
         return features
 
-    def unseen(self, frame: pd.DataFrame) -> dict[str, pd.Series]:
-        """By column, the cells whose category training never met."""
-        closed = (one for one in self.columns if isinstance(one, Text) and one.complete)
-        found = {one.name: frame[one.name][one.codes(frame[one.name]) < 0] for one in closed}
-        return {name: texts(cells) for name, cells in found.items() if len(cells)}
-
-    def warn_of_unseen(self, frame: pd.DataFrame) -> None:
-        for name, cells in self.unseen(frame).items():
-            warnings.warn(unseen_note(name, len(cells), cells.iloc[0]), UnseenWarning, stacklevel=3)
-
-
-def unseen_note(column: str, count: int, example: str) -> str:
-    shown = f"'{example:.40}'" if example else "an empty cell"
-    return (
-        f"{count:,} row(s) have a value of '{column}' that training lacked, such as {shown}; "
-        "they count as none of its categories"
-    )
+    def unseen(self, frame: pd.DataFrame) -> list[Unseen]:
+        return [found for one in self.columns if (found := one.unseen(frame[one.name])).rows]
 
 
 def column_name(name: object) -> str:

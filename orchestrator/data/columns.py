@@ -14,7 +14,10 @@ MOST_CATEGORIES = 100
 # Fewer rows than this may all differ by chance.
 ENOUGH_ROWS = 20
 ADVICE = "; correct or empty the cell, or list the column in data.categorical or data.ignore"
-_IDENTIFYING = {"id", "index", "idx", "row", "rownames", "key", "no", "nr", "#", "unnamed", "uuid"}
+_IDENTIFYING = re.compile(
+    rf"(?i:index|idx|row|rownames|key|#|{UNNAMED}\d+|(.*[\W_])?(id|uuid|no|nr)\.?)|.*[a-z]I[Dd]"
+)
+_WITH_UNIT = r"^[-+]?[\d.,]*\d ?([^\W\d_]+|[°%][^\d]*|[^\W\d_]+/[^\W\d_]+)$"
 
 
 def fit_columns(
@@ -26,6 +29,8 @@ def fit_columns(
     for name in train:
         name = str(name)
         values = pd.Series(numbers(train[name], ADVICE)) if name in numeric else texts(train[name])
+        if name not in numeric and name not in kept:
+            _refuse_units(name, values)
         if values.nunique(dropna=False) == 1:
             constant += [] if name.startswith(UNNAMED) else [name]
         elif name not in kept and _identifies(name, values, name in numeric):
@@ -55,12 +60,22 @@ def counts_rows(cells: pd.Series) -> bool:
     )
 
 
+def _refuse_units(name: str, values: pd.Series) -> None:
+    """A few values such as "36 months" do well as categories. Many would lose their order."""
+    distinct = pd.Series(values[values != ""].unique()[:1000], dtype=object)
+    units = distinct.str.extract(_WITH_UNIT)[0]
+    if len(distinct) >= ENOUGH_ROWS and units.notna().all() and units.nunique() <= 2:
+        raise InputError(
+            f"'{name}' holds numbers with a unit, such as '{distinct[0]}'; remove the unit, or "
+            "list the column in data.categorical or data.ignore"
+        )
+
+
 def _identifies(name: str, values: pd.Series, is_numeric: bool) -> bool:
     if not is_numeric:
         values = values[values != ""]
         return len(values) >= ENOUGH_ROWS and values.nunique() > 0.9 * len(values)
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|#", name.replace(UNNAMED, "unnamed"))
-    named = "".join(words[-1:]).lower() in _IDENTIFYING or name.startswith("__index_level")
+    named = bool(_IDENTIFYING.fullmatch(name))
     return named and bool((values % 1 == 0).all()) and values.nunique() > 0.9 * len(values)
 
 

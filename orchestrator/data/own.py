@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import Dataset as TorchDataset
+from torch.utils.data import IterableDataset, Subset, default_collate
 
 from members.datasets import Items
 from members.errors import InputError, blame
 from members.likelihoods import UNLABELLED, Categorical, Gaussian, Likelihood, Task
-from members.models import Batch, tensors_in
+from members.models import Batch, tensors_held
 from members.usercode import Code, Sources, one_line, seeded
 from orchestrator.data.dataset import Dataset, Device, digest_of, memory_limit
 from orchestrator.data.splits import Rows, choose_rows
@@ -44,7 +45,7 @@ class Maker:
         offered = {"seed": self.seed} | ({"root": Path(self.root)} if self.root else {})
         with seeded(self.seed, "data"):
             found = self.code.load()(**offered)
-        if isinstance(found, tuple) and len(found) in (2, 3):
+        if _is_splits(found):
             found = dict(zip(SPLITS if len(found) == 3 else SPLITS[::2], found, strict=True))
         parts = dict(found) if isinstance(found, Mapping) else {"train": found}
         parts = {"validation" if k in ("val", "valid") else k: v for k, v in parts.items()}
@@ -71,6 +72,7 @@ class OwnData(Dataset):
     picked: dict[str, tuple[str, Rows]]
     sample: str
     collates: bool
+    squeeze: bool
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "parts"}
@@ -96,7 +98,7 @@ class OwnData(Dataset):
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Items:
         kind = torch.int64 if isinstance(self.likelihood, Categorical) else None
-        return _items(self.parts, *self.picked[split], batch_size, kind, device)
+        return _items(self.parts, *self.picked[split], batch_size, self.squeeze, kind, device)
 
     def targets(self, split: str, batch_size: int) -> Tensor:
         with _explained(self.maker.code):
@@ -114,11 +116,12 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
         parts = maker()
     strata = {split: np.zeros(len(parts[split]), np.int64) for split in SPLITS if split in parts}
     picked = choose_rows(strata, settings, seed, test, "test" in parts)
+    notes: list[str] = []
     with _explained(code):
         items = {split: _items(parts, *picked[split]) for split in picked}
         inputs, first = items["train"].batch(slice(SURVEY_ROWS))
         task = settings.task or ("regression" if first.is_floating_point() else "classification")
-        found = {split: _labelled(items[split], split, task) for split in items}
+        found = {split: _labelled(items[split], split, task, notes) for split in items}
         likelihood = Gaussian() if task == "regression" else _classes(parts, found)
         samples = {split: _sample(items[split]) for split in items}
     _check_fits(found, likelihood)
@@ -129,14 +132,21 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
         {split: items[split].rows for split in items},
         {split: samples[split] + digest_of(_rounded(found[split])) for split in items},
         {"task": task},
-        list(_scale_notes(found["train"])) if task == "regression" else [],
+        [*notes, *(_scale_notes(found["train"]) if task == "regression" else ())],
         maker,
         picked,
         samples["train"],
         "collate" in parts,
+        first.shape[1:] == (1,),
     )
     vars(data)["parts"] = parts
     return data
+
+
+def _is_splits(found: Any) -> bool:
+    """A list is a dataset itself, unless it holds datasets, as `random_split`'s does."""
+    listed = isinstance(found, list) and all(isinstance(one, TorchDataset) for one in found)
+    return (listed or isinstance(found, tuple)) and len(found) in (2, 3)
 
 
 def _items(
@@ -146,9 +156,14 @@ def _items(
     return Items(parts[name], torch.from_numpy(rows.copy()), collate, batch_size, *options)
 
 
-def _labelled(batches: Iterable[Batch], split: str, task: Task) -> Tensor:
+def _labelled(batches: Iterable[Batch], split: str, task: Task, notes: list[str]) -> Tensor:
     """All of a split's targets that count, in float64."""
-    found = [targets.flatten().double() for _, targets in batches]
+    found, has_nan = [], False
+    for inputs, targets in batches:
+        found.append(targets.flatten().double())
+        has_nan = has_nan or any(one.isnan().any() for one in tensors_held(inputs))
+    if has_nan:
+        notes.append(f"The {split} split's inputs hold NaN, which the network must deal with")
     if not found:
         return torch.empty(0, dtype=torch.float64)
     targets = torch.cat(found)
@@ -168,7 +183,13 @@ def _labelled(batches: Iterable[Batch], split: str, task: Task) -> Tensor:
 def _classes(parts: dict[str, Any], found: dict[str, Tensor]) -> Categorical:
     """Test labels have no say, so that a search and a run agree."""
     seen = torch.cat([found["train"], found["validation"]])
-    given = parts.get("classes", getattr(parts["train"], "classes", int(seen.max()) + 1))
+    own = {split: _names(parts[split]) for split in SPLITS if split in parts}
+    for split in (split for split in own if own[split] and own["train"] not in ([], own[split])):
+        raise InputError(
+            f"the {split} split's classes ({', '.join(own[split]):.60}) are not the train split's "
+            f"({', '.join(own['train']):.60}), so their labels mean different things"
+        )
+    given = parts.get("classes", own["train"] or int(seen.max()) + 1)
     classes = list(map(str, range(given) if isinstance(given, int | np.integer) else given))
     for split, labels in found.items():
         if len(classes) < 2 or (len(labels) and labels.max() >= len(classes)):
@@ -179,9 +200,16 @@ def _classes(parts: dict[str, Any], found: dict[str, Tensor]) -> Categorical:
     return Categorical(classes)
 
 
+def _names(dataset: Any) -> list[str]:
+    if isinstance(dataset, Subset):
+        return _names(dataset.dataset)
+    classes = getattr(dataset, "classes", None)
+    return list(map(str, classes)) if isinstance(classes, Iterable) else []
+
+
 def _sample(items: Items) -> str:
     batch = items.batch(slice(SURVEY_ROWS)) if items.rows else ()
-    return digest_of(*map(_rounded, tensors_in(batch)))
+    return digest_of(*map(_rounded, tensors_held(batch)))
 
 
 def _rounded(tensor: Tensor) -> Any:

@@ -3,7 +3,6 @@
 import csv
 import datetime
 import gzip
-import re
 import warnings
 import zipfile
 import zlib
@@ -14,10 +13,12 @@ from itertools import chain, islice
 from pathlib import Path, PurePath
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from members.errors import InputError
 from members.preprocessing.tables import column_name, parsed
+from orchestrator.data.numbers import SURE
 
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz")
 PARQUET = (".parquet", ".pq")
@@ -26,6 +27,8 @@ UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".feather", ".
 # On a tie the earlier wins, since it is the less likely to be part of a value.
 SEPARATORS = "\t;|,"
 HEAD_ROWS = 100
+# Cells are Python strings while they are read, so a wide file comes in fewer rows at a time.
+CHUNK_CELLS = 2**19
 UNNAMED = "Unnamed: "
 
 # A line's number, and its cells.
@@ -46,7 +49,8 @@ class TableFile:
     def __init__(self, path: Path, wanted: Collection[str] = ()) -> None:
         self.path = path
         self.notes: list[str] = []
-        self.separator: str | None = None
+        # Semicolons are the separator where the comma is the decimal mark.
+        self.commas_likely = False
         self._wanted = set(wanted)
 
     def whole(self) -> pd.DataFrame:
@@ -67,7 +71,7 @@ class TableFile:
         yield from chain([first], frames)
 
     def _framed(self, records: Iterator[Record], unit: str, rows: int) -> Iterator[pd.DataFrame]:
-        filled = (record for record in records if any(map(str.strip, record[1])))
+        filled = self._filled(records, unit)
         head = list(islice(filled, HEAD_ROWS))
         if not head:
             return
@@ -78,27 +82,44 @@ class TableFile:
         while not header[-1].strip():
             header = header[:-1]
         names = _names(header)
-        if not self._wanted & set(names) and not parsed(pd.Series(header))[1].any():
-            raise InputError(f"{unit} {line} holds numbers, where the columns' names should be")
+        if not self._wanted & set(names) and 2 * np.isfinite(
+            parsed(pd.Series(header))[0]
+        ).sum() > len(header):
+            raise InputError(
+                f"{unit} {line} holds numbers, where the columns' names should be; if they are "
+                "names, give data.target"
+            )
         body = _fitted(chain(head[at + 1 :], filled), header, unit)
-        while chunk := list(islice(body, rows)):
+        while chunk := list(islice(body, _rows_of(len(names), rows))):
             index = pd.Index([line for line, _ in chunk], name=unit)
             yield pd.DataFrame([cells for _, cells in chunk], index, names, "string[pyarrow]")
 
+    def _filled(self, records: Iterator[Record], unit: str) -> Iterator[Record]:
+        """A gap among the first rows usually sets off a title, and one at the end is padding."""
+        gap, skipped, first, seen = 0, 0, 0, 0
+        for line, cells in records:
+            if not any(map(str.strip, cells)):
+                gap += seen > 1
+                continue
+            first = first or (line - gap if gap else 0)
+            skipped, gap, seen = skipped + gap, 0, seen + 1
+            yield line, cells
+        if skipped:
+            self.notes.append(f"Skipping {skipped:,} empty row(s); the first is {unit} {first}")
+
     def _header_in(self, head: list[list[str]]) -> int:
-        """The fullest row that has the wanted names, or else the first that is mostly filled."""
+        """The first row that is mostly filled, among any that have the wanted names."""
         names = [[name for cell in cells if (name := column_name(cell))] for cells in head]
         fitting = [at for at in range(len(head)) if self._wanted <= set(names[at])]
-        if self._wanted and fitting:
-            return max(fitting, key=lambda at: len(names[at]))
-        most = max(map(len, names))
-        return next(at for at in range(len(head)) if len(names[at]) > most / 2)
+        full = [at for at in range(len(head)) if len(names[at]) > max(map(len, names)) / 2]
+        return next((at for at in fitting if at in full), (fitting or full)[0])
 
     def _text(self) -> Iterator[Record]:
         regularity = {separator: self._regularity(separator) for separator in SEPARATORS}
         best = max(SEPARATORS, key=regularity.__getitem__)
-        self.separator = best if regularity[best] else ","
-        return self._records(self.separator)
+        separator = best if regularity[best] else ","
+        self.commas_likely = separator == ";"
+        return self._records(separator)
 
     def _records(self, separator: str) -> Iterator[Record]:
         opened: Any = gzip.open if self.path.suffix.lower() == ".gz" else open
@@ -112,7 +133,9 @@ class TableFile:
         except UnicodeDecodeError as error:
             raise InputError(f"it is not UTF-8 text: save it as CSV UTF-8 ({error})") from None
         except csv.Error as error:
-            raise InputError(f"line {line} has a quotation mark out of place ({error})") from None
+            raise InputError(
+                f"line {line} has a quotation mark out of place, or a huge cell ({error})"
+            ) from None
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"it is not a whole gzip file ({error})") from None
 
@@ -141,7 +164,7 @@ class TableFile:
                 for sheet in sheets:
                     sheet.reset_dimensions()  # Some programs record them wrongly.
                 sheets = [sheet for sheet in sheets if any(map(any, sheet.values))]
-                sheets.sort(key=lambda sheet: not self._is_wanted(sheet))
+                sheets.sort(key=self._unlikeness)
                 if len(sheets) > 1:
                     self.notes.append(f"Of {len(sheets)} sheets, '{sheets[0].title}' is read")
                 for number, values in enumerate(sheets[0].values if sheets else (), 1):
@@ -149,9 +172,11 @@ class TableFile:
         except (zipfile.BadZipFile, zlib.error, KeyError, SyntaxError) as error:
             raise InputError(f"it is not a whole xlsx file, or has a password ({error})") from None
 
-    def _is_wanted(self, sheet: Any) -> bool:
-        head = islice(sheet.values, HEAD_ROWS)
-        return any(self._wanted <= set(map(column_name, row)) for row in head)
+    def _unlikeness(self, sheet: Any) -> tuple[bool, int]:
+        """The wider header wins: a sheet that explains the columns names them too."""
+        head = [list(map(_shown, row)) for row in islice(filter(any, sheet.values), HEAD_ROWS)]
+        header = set(map(column_name, head[self._header_in(head)])) if self._wanted else set()
+        return not self._wanted <= header, -len(header)
 
     def _parquet(self, rows: int) -> Iterator[pd.DataFrame]:
         import pyarrow as pa
@@ -159,14 +184,22 @@ class TableFile:
 
         try:
             with parquet.ParquetFile(self.path, pre_buffer=False, buffer_size=2**20) as file:
-                done = 0
-                for batch in file.iter_batches(rows):
+                schema, done = file.schema_arrow, 0
+                # pandas writes a frame's index last, and makes up a name if it has none.
+                index = (schema.pandas_metadata or {}).get("index_columns", [])
+                stored = [name for name in schema.names if not name.startswith("__index_level_")]
+                stored.sort(key=lambda name: name not in index)
+                for batch in file.iter_batches(_rows_of(len(stored), rows), columns=stored):
                     columns = zip(_names(batch.schema.names), batch.columns, strict=True)
                     frame = pd.DataFrame({name: _from_arrow(column) for name, column in columns})
                     yield frame.set_axis(pd.RangeIndex(done + 1, done + 1 + len(frame), name="row"))
                     done += len(frame)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"it is not a whole Parquet file ({error})") from None
+
+
+def _rows_of(width: int, most: int) -> int:
+    return max(min(most, CHUNK_CELLS // max(width, 1)), 1)
 
 
 def _names(header: list[str]) -> list[str]:
@@ -188,7 +221,7 @@ def _fitted(records: Iterator[Record], header: list[str], unit: str) -> Iterator
                     f"'{cells[0]:.30}'); remove notes, and quote any value that holds the separator"
                 )
             cells = (cells + [""] * width)[:width]
-        if cells != header:
+        if cells[1:] != header[1:] or cells[0].removeprefix("\ufeff") != header[0]:
             yield line, cells
 
 
@@ -196,8 +229,7 @@ def _shown(value: Any) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(sep=" ").removesuffix(" 00:00:00")
     text = "" if value is None else str(value)
-    # A fourth decimal keeps a number that the sheet is sure of from reading as thousands.
-    return text + "0" if isinstance(value, float) and re.search(r"\.\d{3}$", text) else text
+    return text + SURE if isinstance(value, float) and "." in text else text
 
 
 def _from_arrow(column: Any) -> pd.Series:

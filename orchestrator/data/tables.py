@@ -1,11 +1,9 @@
 """An experiment's table, as splits of floats. All that is fitted comes from training rows."""
 
 import json
-from collections.abc import Collection
-from contextlib import AbstractContextManager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,29 +11,15 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from members.batches import Vectors
-from members.errors import InputError, blame
-from members.likelihoods import Categorical, Likelihood
-from members.preprocessing.tables import (
-    NO_NUMBER,
-    TableFormat,
-    Text,
-    column_name,
-    is_empty,
-    numbers,
-    place,
-    texts,
-    unseen_note,
-)
+from members.errors import InputError
+from members.likelihoods import Categorical, Likelihood, Task
+from members.preprocessing.tables import Numeric, TableFormat, Text, numbers
 from orchestrator.data import columns, targets
 from orchestrator.data.dataset import Dataset, Device, as_tensor, digest_of, memory_limit
-from orchestrator.data.folders import SPLIT_NAMES
-from orchestrator.data.numbers import Numbers, is_mostly_numbers
-from orchestrator.data.splits import choose_rows, fold_of
-from orchestrator.data.tablefiles import TableFile
-from orchestrator.settings.checking import offer
+from orchestrator.data.numbers import is_mostly_numbers
+from orchestrator.data.sheets import Sheet
+from orchestrator.data.splits import choose_rows
 from orchestrator.settings.sections import Data
-
-SUMMARIES = ("total", "totals", "grand total", "sum", "average", "mean")
 
 
 @dataclass(frozen=True)
@@ -57,26 +41,9 @@ class TableData(Dataset):
         return super().describe() | asdict(self.preprocessing)
 
 
-class _Sheet:
-    """One file's rows, and the spelling of its numbers."""
-
-    def __init__(self, key: str, path: Path, wanted: Collection[str], decimal: str | None) -> None:
-        self._where = f"data.{key}: {path}"
-        file = TableFile(path, wanted)
-        with self.blamed():
-            self.frame = file.whole()
-            _refuse_totals(self.frame)
-        self.notes = file.notes
-        self.numbers = Numbers(decimal, file.separator, "data.decimal")
-
-    def blamed(self) -> AbstractContextManager[None]:
-        return blame(self._where)
-
-    def column(self, key: str, name: str) -> str:
-        names = list(map(str, self.frame))
-        if (name := column_name(name)) not in names:
-            raise InputError(f"data.{key}: the table has no column '{name}'{offer(name, names)}")
-        return name
+class _Part(NamedTuple):
+    sheet: Sheet
+    rows: pd.DataFrame
 
 
 def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) -> TableData:
@@ -84,86 +51,53 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     given = [k for k in ("test_source", "test_rows", "split_column") if getattr(settings, k)]
     if len(given) > 1:
         raise InputError(f"data.{given[1]}: give this or data.{given[0]}, not both")
-    wanted = [column_name(settings.target)] if settings.target else []
-    sheet = _Sheet("source", paths["source"], wanted, settings.decimal)
-    notes = list(sheet.notes)
+    if "test_source" in paths and paths["test_source"].samefile(paths["source"]):
+        raise InputError("data.test_source: it is data.source, which is trained on")
+    notes: list[str] = []
+    sheet = Sheet("source", paths["source"], settings, notes)
     target, names = _roles(sheet, settings, notes)
     categorical = [sheet.column("categorical", name) for name in settings.categorical]
-    marks = _marks(sheet, paths, settings)
-
     with sheet.blamed():
-        frame = _labelled(sheet.frame, target, names, notes)
-        task = settings.task
-        if task == "regression" or (not task and is_mostly_numbers(frame[target])):
-            # The other columns may show what the target's decimal mark is.
-            numeric = [n for n in names if n not in categorical and is_mostly_numbers(frame[n])]
-            sheet.numbers.observe(frame, numeric)
-            values = numbers(sheet.numbers.plain(frame, [target])[target], targets.ADVICE)
-            task = task or targets.task_of(values)
-            if task == "classification":
-                notes.append(
-                    f"'{target}' has few whole numbers, so they are classes: see data.task"
-                )
-        classes = [] if task == "regression" else targets.classes_of(frame[target], notes)
+        task = settings.task or _task(sheet, target, notes)
+        labelled = sheet.labelled(target, names, task == "regression")
+        classes = [] if task == "regression" else targets.classes_of(labelled[target], notes)
 
-    parts = {name: frame[marks[frame.index] == name] for name in SPLIT_NAMES}
-    pools = {name: (sheet, part) for name, part in parts.items() if len(part) or name == "train"}
+    found = sheet.given_splits(labelled, settings, paths.get("test_rows"))
+    pools = {name: _Part(sheet, rows) for name, rows in found.items()}
     if "test_source" in paths and test:
-        other = _Sheet("test_source", paths["test_source"], [target], settings.decimal)
+        settings = settings.model_copy(update={"target": target})
+        other = Sheet("test_source", paths["test_source"], settings, notes)
         with other.blamed():
-            if target not in other.frame:
-                raise InputError(f"it lacks the target '{target}'")
-            shared = [name for name in names if name in other.frame]
-            pools["test"] = other, _labelled(other.frame, target, shared, notes)
-    strata = {}
-    for name, (owner, part) in pools.items():
-        with owner.blamed():
-            zeros = np.zeros(len(part), np.int64)
-            strata[name] = targets.labels_of(part[target], classes) if classes else zeros
+            pools["test"] = _Part(other, other.labelled(target, names, task == "regression"))
+    strata = {
+        name: _truth(part, target, classes) if classes else np.zeros(len(part.rows), np.int64)
+        for name, part in pools.items()
+    }
     has_test = "test" in pools or "test_source" in paths
     picked = choose_rows(strata, settings, seed, test, has_test, classes)
-    chosen = {split: (pools[p][0], pools[p][1].iloc[rows]) for split, (p, rows) in picked.items()}
+    parts = {s: _Part(pools[p].sheet, pools[p].rows.iloc[at]) for s, (p, at) in picked.items()}
 
-    with sheet.blamed():
-        train = chosen["train"][1]
-        numeric = [n for n in names if n not in categorical and is_mostly_numbers(train[n])]
-        sheet.numbers.observe(frame, numeric)
-        plain = sheet.numbers.plain(train[names], numeric)
-        form = columns.fit_columns(plain, numeric, categorical, notes)
-        numeric = [name for name in form.names if name in numeric]
-        notes += [
-            f"'{name}' counts the rows; if it is no real input, list it in data.ignore"
-            for name in numeric
-            if columns.counts_rows(sheet.frame[name])
-        ]
-    sizes = {split: len(part) for split, (_, part) in chosen.items()}
+    form, fitted = _fit(parts["train"], names, categorical, notes)
+    sizes = {split: len(part.rows) for split, part in parts.items()}
     _check_fits(sum(sizes.values()), form.width)
-
     splits = {}
-    for split, (owner, part) in chosen.items():
-        with owner.blamed():
-            inputs = plain if split == "train" else owner.numbers.plain(form.matched(part), numeric)
-            for name in numeric if split != "train" else ():
-                numbers(inputs[name], columns.ADVICE)
-            if classes:
-                truth: NDArray[Any] = targets.labels_of(part[target], classes)
-            else:
-                truth = numbers(owner.numbers.plain(part, [target])[target], targets.ADVICE)
-            splits[split] = form.encode(inputs), truth
-        for name, cells in form.unseen(inputs).items() if split == "test" else ():
-            notes.append(f"In the test split, {unseen_note(name, len(cells), cells.iloc[0])}")
+    for split, part in parts.items():
+        inputs = fitted if split == "train" else _inputs(part, form)
+        splits[split] = form.encode(inputs), _truth(part, target, classes)
+        if split == "test":
+            notes += [f"In the test split, {one.note}" for one in form.unseen(inputs)]
     with sheet.blamed():
         likelihood: Likelihood = (
             Categorical(classes) if classes else targets.gaussian_for(target, splits["train"][1])
         )
-    words = [column.name for column in form.columns if isinstance(column, Text)]
-    notes.insert(0, f"Predicting '{target}' from {_listed(numeric, words)}")
-    digests = {split: digest_of(*arrays) for split, arrays in splits.items()}
-    decided = {"target": target, "task": likelihood.task}
+    digests = {split: digest_of(*arrays, _units(form)) for split, arrays in splits.items()}
+    form = replace(form, decimal_commas=sheet.numbers.met_commas)
+    notes.insert(0, f"Predicting '{target}' from {_listed(form)}")
+    decided = {"target": target, "task": task}
     return TableData(likelihood, (form.width,), form, sizes, digests, decided, notes, splits)
 
 
-def _roles(sheet: _Sheet, settings: Data, notes: list[str]) -> tuple[str, list[str]]:
+def _roles(sheet: Sheet, settings: Data, notes: list[str]) -> tuple[str, list[str]]:
     """The target, and the columns that may be inputs."""
     aside = [sheet.column("ignore", name) for name in settings.ignore]
     aside += [sheet.column("split_column", settings.split_column)] if settings.split_column else []
@@ -179,62 +113,52 @@ def _roles(sheet: _Sheet, settings: Data, notes: list[str]) -> tuple[str, list[s
     return target, [name for name in names if name != target]
 
 
-def _marks(sheet: _Sheet, paths: dict[str, Path], settings: Data) -> pd.Series:
-    """The split that each row was given to; "train" if none."""
-    frame = sheet.frame
-    marks = pd.Series("train", frame.index, object)
-    if settings.split_column:
-        cells = texts(frame[column_name(settings.split_column)])
-        known = {word: split for split, words in SPLIT_NAMES.items() for word in words}
-        marks = cells.str.lower().map(known)
-        if marks.isna().any():
-            at = int(marks.isna().argmax())
-            raise InputError(
-                f"data.split_column: {place(frame, at)} has '{cells.iloc[at]:.40}', which is not "
-                "train, validation or test"
-            )
-    elif "test_rows" in paths:
-        with blame(f"data.test_rows: {paths['test_rows']}"):
-            folds = _folds(paths["test_rows"], len(frame))
-        marks.iloc[folds[fold_of(settings, len(folds))]] = "test"
-    return marks
+def _task(sheet: Sheet, target: str, notes: list[str]) -> Task:
+    if not is_mostly_numbers(sheet.frame[target]):
+        return "classification"
+    task = targets.task_of(numbers(sheet.plain(sheet.frame, [target])[target], targets.ADVICE))
+    if task == "classification":
+        notes.append(f"'{target}' has few whole numbers, so they are classes: see data.task")
+    return task
 
 
-def _folds(path: Path, rows: int) -> list[list[int]]:
-    try:
-        found = json.loads(path.read_bytes())
-        folds = found if isinstance(found[0], list) else [found]
-        if all(fold and all(type(n) is int and 0 <= n < rows for n in fold) for fold in folds):
-            return list(folds)
-    except (ValueError, TypeError, LookupError):
-        pass
-    raise InputError(
-        f"it must be a JSON list of rows from 0 to {rows - 1}, or a list of such lists"
-    )
+def _fit(
+    train: _Part, names: list[str], categorical: list[str], notes: list[str]
+) -> tuple[TableFormat, pd.DataFrame]:
+    """The format, and the training rows with plain numbers."""
+    sheet, rows = train
+    with sheet.blamed():
+        numeric = [n for n in names if n not in categorical and is_mostly_numbers(rows[n])]
+        plain = sheet.plain(rows[names], numeric)
+        form = columns.fit_columns(plain, numeric, categorical, notes)
+    notes += [
+        f"'{name}' counts the rows; if it is no real input, list it in data.ignore"
+        for name in form.names_of(Numeric)
+        if columns.counts_rows(sheet.frame[name])
+    ]
+    return form, plain
 
 
-def _labelled(frame: pd.DataFrame, target: str, names: list[str], notes: list[str]) -> pd.DataFrame:
-    """Without the rows that lack a target, or that have nothing else, such as a footnote."""
-    unlabelled = is_empty(frame[target])
-    if is_mostly_numbers(frame[target]):
-        unlabelled |= frame[target].astype("string").str.strip().isin(NO_NUMBER).to_numpy(bool)
-    if unlabelled.all():
-        raise InputError(f"the target '{target}' is empty in every row")
-    bare = ~unlabelled & (len(names) > 1)
-    for name in names:
-        bare[bare] = is_empty(frame[name][bare])
-    for rows, lack in ((unlabelled, f"'{target}'"), (bare, "any input")):
-        if rows.any():
-            first = place(frame, int(rows.argmax()))
-            notes.append(f"Skipping {rows.sum():,} row(s) without {lack}; the first is {first}")
-    return frame[~(unlabelled | bare)]
+def _inputs(part: _Part, form: TableFormat) -> pd.DataFrame:
+    with part.sheet.blamed():
+        inputs = part.sheet.plain(form.matched(part.rows), form.names_of(Numeric))
+        for name in form.names_of(Numeric):
+            inputs[name] = numbers(inputs[name], columns.ADVICE)
+    return inputs
 
 
-def _refuse_totals(frame: pd.DataFrame) -> None:
-    for name, cell in frame.iloc[-1].items():
-        summary = str(cell).strip(" :").lower() in SUMMARIES
-        if summary and len(frame) > 1 and (frame[name] == cell).sum() == 1:
-            raise InputError(f"{place(frame, -1)} looks like a summary ('{cell}'); remove it")
+def _truth(part: _Part, target: str, classes: list[str]) -> NDArray[Any]:
+    with part.sheet.blamed():
+        if classes:
+            return targets.labels_of(part.rows[target], classes)
+        return numbers(part.sheet.plain(part.rows, [target])[target], targets.ADVICE)
+
+
+def _units(form: TableFormat) -> NDArray[np.uint8]:
+    """What encoding hides: names, categories, and scales to nine digits."""
+    exact = json.dumps(list(map(asdict, form.columns)))
+    rounded = json.loads(exact, parse_float=lambda number: f"{float(number):.9g}")
+    return np.frombuffer(json.dumps(rounded).encode(), np.uint8)
 
 
 def _check_fits(rows: int, width: int) -> None:
@@ -246,9 +170,9 @@ def _check_fits(rows: int, width: int) -> None:
         )
 
 
-def _listed(numeric: list[str], words: list[str]) -> str:
+def _listed(form: TableFormat) -> str:
     return " and ".join(
         f"{len(names)} {kind} column(s) ({', '.join(names[:6])}{', ...' * (len(names) > 6)})"
-        for kind, names in (("numeric", numeric), ("text", words))
+        for kind, names in (("numeric", form.names_of(Numeric)), ("text", form.names_of(Text)))
         if names
     )

@@ -1,6 +1,5 @@
 """A table or a folder of images, encoded a chunk at a time for a predictor."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -13,9 +12,9 @@ from members.bundle import Bundle
 from members.errors import InputError, blame
 from members.predictor import chunk_rows
 from members.preprocessing.images import ImageFormat
-from members.preprocessing.tables import Numeric, TableFormat, column_name, unseen_note
+from members.preprocessing.tables import Numeric, TableFormat, Text, Unseen, column_name
 from orchestrator.data.folders import images_under, is_image
-from orchestrator.data.numbers import Numbers
+from orchestrator.data.numbers import SURE, Numbers
 from orchestrator.data.tablefiles import TableFile, is_table
 from orchestrator.settings.checking import offer
 
@@ -56,23 +55,25 @@ def _table(
     form: TableFormat, path: Path, rows: int, keep: list[str], decimal: str | None, notes: list[str]
 ) -> Iterator[Chunk]:
     file, numbers = TableFile(path, form.names), None
-    numeric = [column.name for column in form.columns if isinstance(column, Numeric)]
-    unseen: Counter[str] = Counter()
-    examples: dict[str, str] = {}
+    unseen: dict[str, Unseen] = {}
     with blame(path):
         for frame in file.chunks(rows):
             for name in (name for name in keep if name not in frame):
                 raise InputError(
                     f"it has no column '{name}' to keep{offer(name, list(map(str, frame)))}"
                 )
-            numbers = numbers or Numbers(decimal, file.separator, "--decimal")
-            inputs = numbers.plain(form.matched(frame), numeric)
-            for name, cells in form.unseen(inputs).items():
-                unseen[name] += len(cells)
-                examples.setdefault(name, cells.iloc[0])
+            commas = file.commas_likely or form.decimal_commas
+            numbers = numbers or Numbers(decimal, commas, "--decimal", form.names_of(Text))
+            inputs = numbers.plain(form.matched(frame), form.names_of(Numeric), frame)
+            encoded = form.encode(inputs)
+            for one in form.unseen(inputs):
+                before = unseen.get(one.column, one._replace(rows=0))
+                unseen[one.column] = before._replace(rows=before.rows + one.rows)
             kept = [name for name in dict.fromkeys([*form.identifiers, *keep]) if name in frame]
-            yield Chunk(form.encode(inputs), frame[kept].reset_index(drop=True))
-    notes += [*file.notes, *(unseen_note(name, unseen[name], examples[name]) for name in unseen)]
+            yield Chunk(
+                encoded, frame[kept].replace(f"{SURE}$", "", regex=True).reset_index(drop=True)
+            )
+    notes += [*file.notes, *(one.note for one in unseen.values())]
 
 
 def _images(form: ImageFormat, path: Path, rows: int) -> Iterator[Chunk]:

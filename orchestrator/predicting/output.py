@@ -20,7 +20,7 @@ from orchestrator.data.dataset import as_tensor
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 # With a carriage return as part of the line end, one within a cell is quoted.
-_TEXT: dict[str, Any] = {"index": False, "float_format": "%.15g", "lineterminator": "\r\n"}
+_TEXT: dict[str, Any] = {"index": False, "lineterminator": "\r\n"}
 
 
 def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> pd.DataFrame:

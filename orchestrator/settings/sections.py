@@ -76,7 +76,7 @@ class Model(Section):
     checkpoints: Names = []
     """Files of trained weights, or patterns such as "*.pt". Each starts one member."""
     small_stem: bool | None = None
-    """Let a torchvision ResNet start at full resolution. Absent: untrained, up to 64 pixels."""
+    """Let a torchvision ResNet start at full resolution. Absent: from scratch, up to 64 pixels."""
 
 
 class Train(Section):

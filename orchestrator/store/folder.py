@@ -21,7 +21,7 @@ from members import Posterior, files
 from members.errors import DamagedError, InputError
 from members.files import Groups, Tensors
 from members.likelihoods import Task
-from members.usercode import Sources, same_program, split_reference
+from members.usercode import Sources, same_program, split_module, split_reference
 from orchestrator import places
 from orchestrator.methods import PRETRAIN
 from orchestrator.places import Address, Place
@@ -32,6 +32,7 @@ from orchestrator.version import __version__
 FORMAT = 3
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
+DATA_FUNCTION = "the function of data.source"
 _RECORDED = ("kind", "experiment", "data", "versions", "evaluated")
 LIBRARIES = ("torch", "torchvision", "ray", "numpy")
 
@@ -204,8 +205,8 @@ class Folder:
         if sources and places.files_in(self.path / "members") and not self.may_rest_on(sources):
             names = " or ".join(name.removeprefix("data: ") for name in sources)
             raise InputError(
-                f"{names} has changed since {self.path} was trained: give another --out, or delete "
-                f"{self._code} if the network and the data are the same"
+                f"{names} has changed since {self.path} was trained: undo that, start another run, "
+                f"or delete {self._code} if the network and the data are the same"
             )
 
     def start_of(self, member: int) -> str | None:
@@ -304,8 +305,14 @@ class Folder:
 
 def identity(experiment: Experiment) -> dict[str, Any]:
     """The settings by dotted key, but for where the user's own code lies: that may move."""
-    own = split_reference(experiment.model.name)
-    return experiment.flat() | ({"model.name": f"{own[1]}()"} if own else {})
+    model, data = _function(experiment.model.name), _function(experiment.data.source)
+    return experiment.flat() | {"model.name": model or experiment.model.name, DATA_FUNCTION: data}
+
+
+def _function(name: str) -> str | None:
+    if in_file := split_reference(name):
+        return f"{in_file[1]}()"
+    return name if split_module(name) else None
 
 
 @contextmanager

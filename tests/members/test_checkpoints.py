@@ -1,5 +1,8 @@
 import io
+from argparse import Namespace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -28,6 +31,7 @@ def prefixed(state, prefix):
         lambda state: state,
         lambda state: dict(reversed(state.items())),
         lambda state: {"epoch": 3, "model_state_dict": state, "optimizer": {"lr": 0.1}},
+        lambda state: {"net": state, "best": np.float64(1), "args": Namespace(out=Path("a"))},
         lambda state: prefixed(state, "_orig_mod.module."),
         lambda state: {"state_dict": prefixed(state, "net.") | {"loss.weight": torch.ones(3)}},
     ],
@@ -56,8 +60,8 @@ class Runs:
     [
         (saved(nn.Linear(4, 2).state_dict()), r"'weight' is \[3, 4\] in the network and \[2, 4\]"),
         (saved({"weight": torch.zeros(3, 4)}), "'bias' is missing from a.pt"),
-        (saved(nn.Linear(4, 3)), r"save the weights with torch.save\(model.state_dict"),
-        (saved(Runs()), "only its own code can load"),
+        (saved(nn.Linear(4, 3)), r"holds a torch.nn.*Linear, .* with torch.save\(model.state_dict"),
+        (saved(Runs()), "which would run code"),
         (saved([1, 2]), "holds no state dict"),
         (saved(nn.Linear(4, 3).state_dict())[:300], "a.pt is damaged"),
     ],

@@ -13,12 +13,12 @@ from tests.orchestrator.cases import birds, run_here
 
 
 def test_noise_gets_a_stronger_prior_than_a_precise_table():
-    inputs = torch.randn(80, 8)
+    few, many = torch.randn(200, 2), torch.randn(80, 20)
     precise, noise = (
-        choose_precision(Vectors(inputs, targets, 16), Gaussian(), steps=150, lr=0.01, seed=0)
-        for targets in (inputs[:, 0] + 0.01 * torch.randn(80), torch.randn(80))
+        choose_precision(Vectors(*table, 16), Gaussian(), steps=200, lr=0.01, seed=0)
+        for table in ((few, few[:, 0].abs() + 0.02 * torch.randn(200)), (many, torch.randn(80)))
     )
-    assert 3 * precise <= noise
+    assert precise < 10 < noise
 
 
 def test_a_resumed_run_keeps_the_prior_that_it_chose(tmp_path, monkeypatch):

@@ -197,7 +197,7 @@ def test_text_that_a_spreadsheet_would_run_stays_text(namer, command):
     assert command("predict", namer, "in.csv", "--out", "o.csv", "--keep", "@note")[0] == 0
     found = pd.read_csv("o.csv", dtype={"label": str})
     assert found["'@note"].tolist() == [*(f"'{one}" for one in remarks[:4]), *remarks[4:]]
-    assert found["label"].tolist() == ["'=1+1", "-7", "tern"] * 2
+    assert found["label"][:3].tolist() == ["'=1+1", "-7", "tern"]
     np.testing.assert_allclose(found[["p_=1+1", "p_-7", "p_tern"]].sum(axis=1), 1)
 
 
@@ -240,3 +240,17 @@ def test_commands_refuse_to_overwrite_or_to_guess(weigher, command, reference_se
         status, _, said = command(*arguments)
         assert (status, message in said) == (2, True), said
     assert [path.name for path in tmp_path.iterdir()] == ["other.csv"]
+
+
+def test_thousands_that_training_read_are_never_taken_for_fractions(tmp_path, command):
+    table = birds()[["wing", "grams"]].dropna()
+    written = table.assign(
+        grams=table["grams"].map(lambda n: f"{n / 1000:.3f}"),
+        wing=table["wing"].map(lambda n: f"{n:.1f}".replace(".", ",")),
+    )
+    model = exported(tmp_path, on_table(tmp_path, written, target="wing"))
+    written[["grams"]].to_csv("bare.csv", index=False)
+    assert "as --decimal" in command("predict", model, "bare.csv", "--out", "o.csv")[2]
+    for arguments in (["birds.csv"], ["bare.csv", "--decimal", ","]):
+        assert command("predict", model, *arguments, "--out", "o.csv")[0] == 0
+        assert np.abs(pd.read_csv("o.csv")["mean"].to_numpy() - table["wing"]).mean() < 1

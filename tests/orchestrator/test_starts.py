@@ -36,7 +36,7 @@ def test_checkpoints_may_go_once_used_but_not_change(started, tmp_path, no_ray):
     run_here(started, tmp_path / "run")
     stored = tmp_path / "run/experiment.toml"
     (tmp_path / "net[1].pt").unlink()
-    run(stored, tmp_path / "run")
+    assert run(started, tmp_path / "run")["members"].max() == 2
     (tmp_path / "net[1].pt").write_bytes((tmp_path / "net[0].pt").read_bytes())
     with pytest.raises(InputError, match=r"member 1 .* started from other weights"):
         run(stored, tmp_path / "run")
@@ -67,6 +67,11 @@ def test_what_cannot_start_a_member_is_refused_before_ray(
     assert not (tmp_path / "run/run.json").exists()
 
 
+def test_a_stock_checkpoint_gets_the_stock_stem(started):
+    stock = started.override({"model.name": "torchvision:resnet18", "swag.branchout": None})
+    assert workflow.prepare(stock)[0].new_network().conv1.kernel_size == (7, 7)
+
+
 def first_weights(name, tmp_path, **overrides):
     """Two members' weights after a step too small to matter, and their data."""
     experiment = Experiment(
@@ -78,6 +83,9 @@ def first_weights(name, tmp_path, **overrides):
     with workflow.opened(experiment, tmp_path / "run") as steps:
         for member in range(2):
             train_here(steps, member, stop=lambda report: report.result)
+    assert all(
+        name.startswith(("fc", "classifier")) for name in steps.plan.recipes["pretrain"].factors
+    )
     paths = (steps.folder.phase_path(member, "pretrain") for member in range(2))
     return [files.read(path, "checkpoint")[0]["model"] for path in paths], steps.data
 

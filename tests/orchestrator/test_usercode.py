@@ -7,7 +7,7 @@ import torch
 
 from members.errors import InputError
 from members.usercode import Code
-from orchestrator import Experiment, run, workflow
+from orchestrator import Experiment, export, run, workflow
 from orchestrator.reuse import adopt
 from tests.orchestrator.cases import TINY, run_here, with_own_network
 
@@ -159,3 +159,32 @@ def test_a_module_is_imported_where_it_is_installed_or_travels_as_a_file(tmp_pat
         workflow.prepare(experiment)
     monkeypatch.syspath_prepend(tmp_path)
     assert workflow.prepare(experiment)[0].new_network()[1].in_features == 64
+
+
+def test_lazy_layers_are_sized_and_seeded_for_their_member(tmp_path):
+    plan, _ = prepared(tmp_path, LINEAR.format("", "nn.LazyLinear(10)"))
+    first, other, again = (plan.new_network(member)[1].weight for member in (0, 1, 0))
+    assert (first.shape, first.equal(again), first.equal(other)) == ((10, 64), True, False)
+
+
+def test_a_random_tensor_outside_the_state_dict_is_scored_as_it_was_trained(tmp_path):
+    mixing = """
+import torch
+
+
+class Mixing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mix = torch.randn(64, 64) / 8
+
+    def forward(self, x):
+        return x @ self.mix
+"""
+    plan, _ = prepared(tmp_path, LINEAR.format("", "Mixing(), nn.Linear(64, 10)") + mixing)
+    short = {"train.epochs": 1, "swag.epochs": 1, "ensemble.members": 2, "evaluate.shifts": []}
+    experiment = plan.experiment.override(short | {"ensemble.methods": ["deep_ensemble"]})
+    results = run_here(experiment, tmp_path / "run")
+    one, two = results.query("metric == 'nll'")["value"]
+    assert two < 1.2 * one
+    with pytest.raises(InputError, match="register_buffer"):
+        export(tmp_path / "run", tmp_path / "model")

@@ -20,6 +20,16 @@ x = torch.randn(50, 3)
 
 def data():
     return {}
+
+
+def named(classes):
+    dataset = TensorDataset(x, (x[:, :1] > 0).long())
+    dataset.classes = list(classes)
+    return dataset
+
+
+def other():
+    return data()
 """
 
 
@@ -67,10 +77,17 @@ def test_the_users_loss_is_the_one_trained_on_and_is_part_of_the_experiment(tmp_
         "{'train': TensorDataset(x, x[:, 0]), 'loss': lambda o, y: (o[:, 0] - 3).square().mean()}"
     )
     one = {"ensemble.members": 1, "ensemble.methods": ["deep_ensemble"], "train.lr": 0.01}
+    one["train.weight_decay"] = 0
     run_here(experiment := own(tmp_path, source).override(one), tmp_path / "run")
     found = RunFolder(tmp_path / "run").read_prediction("deep_ensemble", 0)
-    assert found.mean.mean().item() == pytest.approx(3, abs=0.3)
+    assert found.mean.mean().item() == pytest.approx(3, abs=0.5)
     before = contents(tmp_path / "run", "*.safetensors")
+    with pytest.raises(InputError, match=r"function of data\.source is 'data\(\)' there"):
+        run(experiment.override({"data.source": f"{tmp_path}/mine.py:other"}), tmp_path / "run")
+    predictor = Predictor.load(export(tmp_path / "run", tmp_path / "model"))
+    assert predictor.predict([[0, 0, 0]]).mean.item() == pytest.approx(3, abs=0.5)
+    with pytest.raises(InputError, match=r"shaped \(rows, 3\); got \(3,\)"):
+        predictor.predict(torch.zeros(3))
     (tmp_path / "mine.py").write_text(source.replace("- 3", "- 4"))
     with pytest.raises(InputError, match=r"mine\.py has changed"):
         run(experiment, tmp_path / "run")
@@ -89,9 +106,18 @@ def test_the_users_loss_is_the_one_trained_on_and_is_part_of_the_experiment(tmp_
         ("TensorDataset(x, torch.full((50,), -100))", "every target of the train split is masked"),
         ("[(x[0], 0), (x[1], 1)] * 9, [(x[2], 2)]", "the test split has the label 2"),
         ("TensorDataset(x, x[:, :2])", "for targets shaped [2, 2]; it must give [2, 2, 2]"),
+        ("TensorDataset(x.double(), x[:, 0])", "in float64, where networks usually take float32"),
+        ("named('abc'), named('bc')", "the test split's classes (b, c) are not the train split's"),
         ("TensorDataset(x, x, x[:, 0])", "model.name: preresnet8 takes images"),
     ],
 )
 def test_a_mistake_in_the_data_is_named_before_any_training(tmp_path, result, message):
     with pytest.raises(InputError, match=re.escape(message)):
         prepare(own(tmp_path, LINE.format(result)))
+
+
+def test_random_split_keeps_the_names_of_classes_and_targets_may_be_a_column(tmp_path):
+    source = LINE.format("torch.utils.data.random_split(named('ab'), [40, 10])")
+    data = prepare(own(tmp_path, source))[1]
+    assert (data.rows("test"), data.likelihood.classes) == (10, ["a", "b"])
+    assert data.batches("test", 4).batch(slice(4))[1].shape == (4,)

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -47,7 +48,8 @@ def test_rows_that_are_held_out_change_nothing_that_is_fitted(load):
     after = load(table, target="grams")
     assert (after.preprocessing, after.likelihood) == (before.preprocessing, before.likelihood)
     assert after.digests["train"] == before.digests["train"]
-    assert "18 row(s) have a value of 'coast' that training lacked" in after.notes[-1]
+    assert "18 row(s) have a value of 'coast' that training lacked" in "".join(after.notes)
+    assert "18 row(s) have no 'eggs', which training always had" in after.notes[-1]
 
 
 @pytest.mark.parametrize(
@@ -103,16 +105,24 @@ def test_what_is_odd_but_usable_is_noted(load, table, note, inputs):
         (birds().assign(kind="auk"), {}, "'kind' is 'auk' in every row"),
         (birds().assign(kind=2.5), {}, "'kind' is 2.5 in every training row"),
         (birds().assign(kind=[f"b{n}" for n in range(90)]), {}, "looks like an identifier"),
-        (None, {"task": "regression"}, "line 2: 'kind' holds numbers, and 'auk' is not one"),
+        (None, {"task": "regression"}, "'kind' holds numbers, and '[a-z]+' is not one"),
         (changed(7, wing="2o.1"), {}, "line 9: 'wing' holds numbers, and '2o.1' .*data.ignore"),
         (changed(7, wing="inf"), {}, "line 9: 'wing' holds numbers, and 'inf'"),
         (birds()[["ring_id", "kind"]], {}, r"no column is left to predict from \(ring_id"),
+        (changed(7, wing="12%"), {}, "'wing' has '.*' beside '12%'"),
+        (changed(slice(60), wing="unknown"), {}, "'wing' holds numbers, and 'unknown'"),
+        (birds().assign(wing=[f"{n}.5 cm" for n in range(90)]), {}, "numbers with a unit"),
+        (
+            birds().assign(set=["test"] + ["train"] * 89, kind=[None] + ["a", "b"] * 44 + ["a"]),
+            {"split_column": "set"},
+            "no row that has a target is given to the test split",
+        ),
         (None, {"image_size": 8}, "data.image_size: goes with images"),
         (None, {"fold": 1}, "data.fold: goes with data.folds"),
         (None, {"folds": 3, "fold": 3}, "there are 3 folds"),
         (None, {"split_column": "coast"}, "line 2 has '.*', which is not train"),
     ],
-    ids=range(14),
+    ids=range(18),
 )
 def test_what_cannot_be_used_is_refused_with_the_cause(load, table, settings, message):
     with pytest.raises(InputError, match=message):
@@ -149,3 +159,34 @@ def test_folds_test_every_row_once_with_the_classes_in_proportion(counts, folds,
         taken = np.bincount(labels[picked["test"][1]], minlength=len(counts))
         assert np.abs(taken - np.array(counts) / folds).max() < 3
     assert sorted(tested) == [*range(len(labels))]
+
+
+@pytest.mark.parametrize(
+    ("name", "identifies"),
+    [
+        ("PassengerId", True),
+        ("Order no.", True),
+        ("index", True),
+        ("cost_index", False),
+        ("paid", False),
+    ],
+)
+def test_whole_numbers_that_all_differ_are_an_identifier_only_by_their_name(load, name, identifies):
+    found = load(birds().rename(columns={"ring_id": name})).preprocessing
+    assert (name in found.identifiers, name in found.names) == (identifies, not identifies)
+
+
+def test_other_units_or_categories_are_other_data_though_they_encode_alike(load):
+    table = birds()
+    tables = table, table.assign(eggs=4 * table["eggs"]), table.replace("south", "sud")
+    found = [load(one) for one in tables]
+    assert len({data.splits["train"][0].tobytes() for data in found}) == 1
+    assert len({data.digests["train"] for data in found}) == 3
+
+
+def test_a_category_is_known_however_pandas_holds_it(load):
+    table = birds().assign(zip=["007", "0.50", "x"] * 30, day=["2020-01-02", "2021-03-04"] * 45)
+    form = load(table, target="kind", categorical=["zip"]).preprocessing
+    typed = table.assign(zip=[7, 0.5, "x"] * 30, day=pd.to_datetime(table["day"]))
+    np.testing.assert_array_equal(form.encode(typed), form.encode(table))
+    assert form.unseen(typed) == []
