@@ -82,9 +82,8 @@ class TableFile:
         while not header[-1].strip():
             header = header[:-1]
         names = _names(header)
-        if not self._wanted & set(names) and 2 * np.isfinite(
-            parsed(pd.Series(header))[0]
-        ).sum() > len(header):
+        numeric = np.isfinite(parsed(pd.Series(header))[0])
+        if numeric.mean() > 0.5 and not self._wanted & set(names):
             raise InputError(
                 f"{unit} {line} holds numbers, where the columns' names should be; if they are "
                 "names, give data.target"
