@@ -57,6 +57,9 @@ def resolved(
         experiment = _filled(experiment, {"train.optimizer": "sgd"} if images else {})
     if published:
         experiment = _filled(experiment, _fine_tuning(rows))
+    if experiment.model.name == "vgg16" and experiment.train.optimizer == "sgd" and not started:
+        # It has no batch norm, and at the usual rate its units die in the first steps.
+        experiment = _filled(experiment, {"train.lr": 0.02, "train.clip_norm": 1.0})
     if flat:
         experiment = _for_tables(experiment, data, earlier)
     if data.KIND != "images":

@@ -13,14 +13,22 @@ def vgg16(shape: tuple[int, int, int], classes: int) -> nn.Module:
     for number, (width, depth) in enumerate(STAGES, 1):
         stage = layers[f"layer{number}"] = nn.Sequential()
         for _ in range(depth):
-            conv = nn.Conv2d(channels, width, 3, padding=1)
-            nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-            nn.init.zeros_(conv.get_parameter("bias"))
-            stage.extend([conv, nn.ReLU(inplace=True)])
+            stage.extend(
+                [_for_relu(nn.Conv2d(channels, width, 3, padding=1)), nn.ReLU(inplace=True)]
+            )
             channels = width
         stage.append(nn.MaxPool2d(2, ceil_mode=True))
     layers["pool"], layers["flatten"] = nn.AdaptiveAvgPool2d(1), nn.Flatten()
     for name in ("dense1", "dense2"):
-        layers[name] = nn.Sequential(nn.Dropout(), nn.Linear(512, 512), nn.ReLU(inplace=True))
+        layers[name] = nn.Sequential(
+            nn.Dropout(), _for_relu(nn.Linear(512, 512)), nn.ReLU(inplace=True)
+        )
     layers["fc"] = nn.Linear(512, classes)
     return nn.Sequential(layers)
+
+
+def _for_relu(layer: nn.Conv2d | nn.Linear) -> nn.Module:
+    """Without batch norm, any smaller start lets the signal fade before the last layer."""
+    nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
+    nn.init.zeros_(layer.get_parameter("bias"))
+    return layer

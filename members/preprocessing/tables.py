@@ -168,7 +168,7 @@ class TableFormat:
         return [column.name for column in self.columns if isinstance(column, kind)]
 
     def matched(self, inputs: Any) -> pd.DataFrame:
-        """The format's columns, by name. Only an array, which has no names, goes by position."""
+        """The format's columns, by name in any case. Only an array goes by position."""
         if isinstance(inputs, Tensor | np.ndarray):
             array = inputs.numpy(force=True) if isinstance(inputs, Tensor) else inputs
             if array.ndim != 2 or array.shape[1] != len(self.columns):
@@ -185,6 +185,10 @@ class TableFormat:
             raise InputError(
                 f"give a DataFrame, a dict of columns or a list of dicts ({error})"
             ) from error
+        absent = {name.casefold(): name for name in self.names if name not in frame}
+        frame = frame.rename(
+            columns=lambda n: n if n in self.names else absent.get(n.casefold(), n)
+        )
         if missing := [name for name in self.names if name not in frame]:
             has = ", ".join(frame.columns[:30])
             raise InputError(f"the table lacks the column(s) {', '.join(missing)}; it has {has}")

@@ -60,6 +60,15 @@ def counts_rows(cells: pd.Series) -> bool:
     )
 
 
+def case_twins(name: str, categories: list[str]) -> list[str]:
+    """A note on the first two that differ only in case, if any do."""
+    folded: dict[str, str] = {}
+    for one in categories:
+        if (twin := folded.setdefault(one.casefold(), one)) != one:
+            return [f"In '{name}', '{twin}' and '{one}' differ only in case, and stay apart"]
+    return []
+
+
 def _refuse_units(name: str, values: pd.Series) -> None:
     """A few values such as "36 months" do well as categories. Many would lose their order."""
     distinct = pd.Series(values[values != ""].unique()[:1000], dtype=object)
@@ -93,4 +102,6 @@ def _text(name: str, values: pd.Series, notes: list[str]) -> Text:
             f"'{name}' has {len(counts):,} categories; all but the {MOST_CATEGORIES} commonest "
             "count as one"
         )
-    return Text(name, sorted(counts.index[:MOST_CATEGORIES]), len(counts) <= MOST_CATEGORIES)
+    categories = sorted(counts.index[:MOST_CATEGORIES])
+    notes += case_twins(name, categories)
+    return Text(name, categories, len(counts) <= MOST_CATEGORIES)

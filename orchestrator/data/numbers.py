@@ -75,7 +75,8 @@ class Numbers:
     def _mark(self, name: str, unclear: pd.Series, whole: pd.DataFrame) -> str:
         if self._decimal:
             return self._decimal
-        self._learn(name, *_readings(_spread(whole[name]))[1:])
+        if name in whole:
+            self._learn(name, *_readings(_spread(whole[name]))[1:])
         for other in map(str, whole) if not self._marks[name] else ():
             cells = _spread(whole[other])
             if (

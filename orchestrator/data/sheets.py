@@ -1,7 +1,6 @@
 """One file of an experiment's table: which of its rows count, and the splits they were given to."""
 
 import json
-import re
 from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -15,11 +14,9 @@ from members.preprocessing.tables import NO_NUMBER, column_name, is_empty, place
 from orchestrator.data.folders import SPLIT_NAMES
 from orchestrator.data.numbers import Numbers
 from orchestrator.data.splits import fold_of
-from orchestrator.data.tablefiles import TableFile
+from orchestrator.data.tablefiles import TableFile, summary_in
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
-
-_SUMMARY = re.compile(r"\s*(grand |sub-?)?(totals?|sum|average|mean)\s*([:(].*)?", re.IGNORECASE)
 
 
 class Sheet:
@@ -30,7 +27,8 @@ class Sheet:
         file = TableFile(path, [column_name(settings.target)] if settings.target else [])
         with self.blamed():
             self.frame = file.whole()
-            _refuse_totals(self.frame)
+            if summary := summary_in(self.frame):
+                raise InputError(f"{summary}; remove it")
         notes += file.notes
         codes = list(map(column_name, [*settings.categorical, *settings.ignore]))
         self.numbers = Numbers(settings.decimal, file.commas_likely, "data.decimal", codes)
@@ -108,9 +106,3 @@ def _folds(path: Path, rows: int) -> list[list[int]]:
     raise InputError(
         f"it must be a JSON list of rows from 0 to {rows - 1}, or a list of such lists"
     )
-
-
-def _refuse_totals(frame: pd.DataFrame) -> None:
-    for name, cell in frame.iloc[-1].items():
-        if _SUMMARY.fullmatch(str(cell)) and len(frame) > 1 and (frame[name] == cell).sum() == 1:
-            raise InputError(f"{place(frame, -1)} looks like a summary ('{cell}'); remove it")

@@ -3,6 +3,7 @@
 import csv
 import datetime
 import gzip
+import re
 import warnings
 import zipfile
 import zlib
@@ -17,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from members.errors import InputError
-from members.preprocessing.tables import column_name, parsed
+from members.preprocessing.tables import column_name, parsed, place
 from orchestrator.data.numbers import SURE
 
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz")
@@ -30,6 +31,7 @@ HEAD_ROWS = 100
 # Cells are Python strings while they are read, so a wide file comes in fewer rows at a time.
 CHUNK_CELLS = 2**19
 UNNAMED = "Unnamed: "
+_SUMMARY = re.compile(r"\s*(grand |sub-?)?(totals?|sum|average|mean)\s*([:(].*)?", re.IGNORECASE)
 
 # A line's number, and its cells.
 Record = tuple[int, list[str]]
@@ -195,6 +197,14 @@ class TableFile:
                     done += len(frame)
         except (pa.ArrowException, OSError) as error:
             raise InputError(f"it is not a whole Parquet file ({error})") from None
+
+
+def summary_in(frame: pd.DataFrame) -> str | None:
+    """Says so if the last row is one of totals."""
+    for name, cell in frame.iloc[-1].items():
+        if _SUMMARY.fullmatch(str(cell)) and len(frame) > 1 and (frame[name] == cell).sum() == 1:
+            return f"{place(frame, -1)} looks like a summary ('{cell}')"
+    return None
 
 
 def _rows_of(width: int, most: int) -> int:

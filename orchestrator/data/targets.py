@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from members.errors import InputError
 from members.likelihoods import Gaussian, Task
 from members.preprocessing.tables import parsed, place, texts
+from orchestrator.data.columns import case_twins
 from orchestrator.data.splits import Rows
 
 # Whole numbers are taken for classes up to this many.
@@ -45,12 +46,7 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
             + (f" {len(lone) - 1} more class(es) have one row" if len(lone) > 1 else "")
         )
     classes = sorted(counts.index)
-    folded = pd.Index(classes).str.casefold()
-    if folded.has_duplicates:
-        alike = [name for name in classes if name.casefold() == folded[folded.duplicated()][0]]
-        notes.append(
-            f"The classes '{alike[0]}' and '{alike[1]}' differ only in case, and stay apart"
-        )
+    notes += case_twins(str(cells.name), classes)
     values, wrong = parsed(pd.Series(classes))
     return classes if wrong.any() else [classes[at] for at in np.argsort(values, kind="stable")]
 

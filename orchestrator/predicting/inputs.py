@@ -15,7 +15,7 @@ from members.preprocessing.images import ImageFormat
 from members.preprocessing.tables import Numeric, TableFormat, Text, Unseen, column_name
 from orchestrator.data.folders import images_under, is_image
 from orchestrator.data.numbers import SURE, Numbers
-from orchestrator.data.tablefiles import TableFile, is_table
+from orchestrator.data.tablefiles import TableFile, is_table, summary_in
 from orchestrator.settings.checking import offer
 
 
@@ -73,6 +73,8 @@ def _table(
             yield Chunk(
                 encoded, frame[kept].replace(f"{SURE}$", "", regex=True).reset_index(drop=True)
             )
+    if summary := summary_in(frame):
+        notes.append(f"The last row was predicted too, though {summary}")
     notes += [*file.notes, *(one.note for one in unseen.values())]
 
 

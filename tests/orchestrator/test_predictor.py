@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -143,6 +144,7 @@ def test_columns_go_by_name_and_an_unseen_category_is_none_of_them(weigher):
     predictor, table = Predictor.load(weigher), birds(5, seed=1)
     expected = predictor.predict(table).mean
     shuffled = table.iloc[:, ::-1].assign(extra=1).astype({"eggs": str, "kind": "category"})
+    shuffled = shuffled.rename(columns={"wing": " WING"})
     for inputs in (shuffled, table.to_dict("list"), table.to_dict("records")):
         torch.testing.assert_close(predictor.predict(inputs).mean, expected)
     with pytest.warns(UnseenWarning, match="5 row.* 'coast' that training lacked, such as 'moon'"):
@@ -213,6 +215,13 @@ def test_predict_names_each_image_of_a_folder_and_a_broken_one(reader, command, 
     assert pd.read_csv("o.csv").equals(found)
 
 
+def test_a_last_row_of_totals_is_pointed_out(weigher, command):
+    birds(5).assign(ring_id=[1, 2, 3, 4, "Total"]).to_csv("in.csv")
+    assert (
+        "line 6 looks like a summary" in command("predict", weigher, "in.csv", "--out", "o.csv")[2]
+    )
+
+
 def test_a_bad_cell_late_in_the_file_is_named_and_leaves_no_output(
     weigher, command, monkeypatch, tmp_path
 ):
@@ -254,3 +263,11 @@ def test_thousands_that_training_read_are_never_taken_for_fractions(tmp_path, co
     for arguments in (["birds.csv"], ["bare.csv", "--decimal", ","]):
         assert command("predict", model, *arguments, "--out", "o.csv")[0] == 0
         assert np.abs(pd.read_csv("o.csv")["mean"].to_numpy() - table["wing"]).mean() < 1
+
+
+def test_a_predictor_of_format_1_gives_the_numbers_that_it_gave_when_written(command):
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/predictor-1.tar.xz", filter="data")
+    for name, source in (("table", "birds.csv"), ("images", "images-in")):
+        assert command("predict", name, source, "--out", "now.csv")[0] == 0
+        now, then = pd.read_csv("now.csv"), pd.read_csv(f"{name}.csv")
+        pd.testing.assert_frame_equal(now, then, rtol=1e-3, atol=1e-5)

@@ -86,9 +86,10 @@ def changed(row, **cells):
         (changed(7, kind="gulll"), "'gulll' has one row (line 9), too few", 4),
         (changed(7, kind="gulll"), "is it 'gull'?", 4),
         (changed(slice(4, 6), kind="Auk"), "'Auk' and 'auk' differ only in case", 4),
+        (changed(slice(4, 9), coast="NORTH"), "In 'coast', 'NORTH' and 'north' differ", 4),
         (changed(slice(4, 6), kind=None), "3 row(s) without 'kind'; the first is line 6", 4),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_what_is_odd_but_usable_is_noted(load, table, note, inputs):
     data = load(table, target="kind")
