@@ -72,7 +72,7 @@ class Predictor:
         self._tensors = parameters_of(self._model) | buffers_of(self._model)
         self._resident: dict[str, Tensors] = {}
         self._room = RESIDENT_BYTES
-        self._split: tuple[Any, Split] | None = None
+        self._splits: dict[tuple[str, str], Split] = {}
         self._lock = threading.Lock()
         trunk, branch = map(self._weights, self.bundle.members[0][:2])
         check_match(self._tensors, trunk | branch, "the network", "the predictor")
@@ -154,18 +154,18 @@ class Predictor:
                 become = partial(self._become, draws)
                 self._become([trunk], 0)
                 become(0)
-                halves = self._halves(batches[0].inputs)
+                halves = self._halves(trunk, batches[0].inputs)
                 average.add(
                     average_branches(halves, become, len(draws), batches, self.bundle.likelihood)
                 )
         return average.result()
 
-    def _halves(self, example: Inputs) -> Split:
-        """Traced once for each arrangement of arguments. The halves share the model's weights."""
-        form = tree_map(type, example)
-        if not self._split or self._split[0] != form:
-            self._split = form, split(self._model, self._sampled, [example])
-        return self._split[1]
+    def _halves(self, trunk: str, example: Inputs) -> Split:
+        """Traced once for each trunk, whose buffers tracing copies, and each form of inputs."""
+        key = trunk, repr(tree_map(type, example))
+        if key not in self._splits:
+            self._splits[key] = split(self._model, self._sampled, [example])
+        return self._splits[key]
 
     def _become(self, names: list[str], index: int) -> None:
         assign(self._tensors, self._weights(names[index]))

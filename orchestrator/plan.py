@@ -126,7 +126,10 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
 
 def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
     """Whether another member's network gives the same outputs once it has the same weights."""
-    load_weights(second, parameters_of(model) | buffers_of(model), "another member's network")
+    try:
+        load_weights(second, parameters_of(model) | buffers_of(model), "another member's network")
+    except InputError:  # Even its shapes are random.
+        return False
     outputs = []
     for one in (model, second):
         with evaluating(one), seeded("portable"):

@@ -51,12 +51,12 @@ def build():
 def test_the_predictor_gives_the_evaluators_numbers(tmp_path, tensors, network, branchout):
     experiment = own(tmp_path, FILE.format(tensors, network), name="mine.py:build").override(
         {"seed": 3, "train.epochs": 1, "train.lr": 0.01, "swag.branchout": branchout}
-        | {"ensemble": {"members": 1, "methods": ["multiswag"]}, "evaluate.batch_size": 8}
+        | {"ensemble": {"members": 2, "methods": ["multiswag"]}, "evaluate.batch_size": 8}
     )
     run_here(experiment, tmp_path / "run")
     predictor = Predictor.load(export(tmp_path / "run", tmp_path / "model"), trust_code=True)
     ((inputs, _),) = workflow.prepare(experiment)[1].batches("test", 8)
     found = predictor.predict(inputs)
-    expected = RunFolder(tmp_path / "run").read_prediction("multiswag", 0)
-    torch.testing.assert_close(found.mean.flatten(end_dim=-2).float(), expected.mean)
+    each = (RunFolder(tmp_path / "run").read_prediction("multiswag", m).mean for m in range(2))
+    torch.testing.assert_close(found.mean.flatten(end_dim=-2).float(), sum(each) / 2)
     assert found.epistemic.min() > 0
