@@ -9,6 +9,7 @@ from members.errors import InputError
 from members.usercode import Code
 from orchestrator import Experiment, export, run, workflow
 from orchestrator.reuse import adopt
+from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, run_here, with_own_network
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -180,11 +181,13 @@ class Mixing(nn.Module):
     def forward(self, x):
         return x @ self.mix
 """
-    plan, _ = prepared(tmp_path, LINEAR.format("", "Mixing(), nn.Linear(64, 10)") + mixing)
+    plan, data = prepared(tmp_path, LINEAR.format("", "Mixing(), nn.Linear(64, 10)") + mixing)
     short = {"train.epochs": 1, "swag.epochs": 1, "ensemble.members": 2, "evaluate.shifts": []}
     experiment = plan.experiment.override(short | {"ensemble.methods": ["deep_ensemble"]})
-    results = run_here(experiment, tmp_path / "run")
-    one, two = results.query("metric == 'nll'")["value"]
-    assert two < 1.2 * one
+    run_here(experiment, tmp_path / "run")
+    folder, second = RunFolder(tmp_path / "run"), plan.new_network(1)
+    second.load_state_dict(folder.read_posterior(1, "anneal").mean)
+    expected = second(data.batches("test", 2).inputs(slice(None))).softmax(-1)
+    torch.testing.assert_close(folder.read_prediction("deep_ensemble", 1).mean, expected)
     with pytest.raises(InputError, match="register_buffer"):
         export(tmp_path / "run", tmp_path / "model")
