@@ -40,7 +40,7 @@ class Batches(ABC):
     def subset(self, rows: Tensor) -> Self: ...
 
     def __len__(self) -> int:
-        """Batches in an epoch."""
+        """Batches in an epoch, as `batch_slices` cuts them. Training asks at every step."""
         whole, rest = divmod(self.rows, self.batch_size)
         alone = self.rows > 1 and (self.rows - 1) % self.batch_size == 0
         return whole + bool(rest) - alone

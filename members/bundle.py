@@ -78,10 +78,7 @@ class Bundle:
         try:
             manifest = json.loads(path.read_bytes())
             if manifest["format"] > FORMAT:
-                raise InputError(
-                    f"{path} has format version {manifest['format']} and this multiswag reads up "
-                    f"to {FORMAT}: upgrade multiswag"
-                )
+                raise InputError.too_new(path, manifest["format"], FORMAT)
             members = [list(map(_inside, member)) for member in manifest["members"]]
             if min(map(len, members)) < 2:
                 raise ValueError("a member has no draw")

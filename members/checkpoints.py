@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from members.errors import InputError
 from members.files import Tensors
-from members.models import buffers_of, check_match, parameters_of, plain_name, unwrap
+from members.models import check_match, plain_name, state_of, unwrap
 
 # Where training scripts keep a state dict beside the optimiser's, the likeliest first.
 _KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "network", "weights")
@@ -24,7 +24,7 @@ _KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "netwo
 def weights_for(model: nn.Module, content: bytes, name: str) -> Tensors:
     """Every parameter and buffer of `model`, from a `torch.save` or safetensors file's bytes."""
     stored = {plain_name(key): value for key, value in _state(_loaded(content, name), name).items()}
-    tensors = parameters_of(model) | buffers_of(model)
+    tensors = state_of(model)
     first_name = {id(tensor): key for key, tensor in tensors.items()}
     # A tied weight may be stored under any of its names, or all of them.
     aliases = {

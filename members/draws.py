@@ -19,13 +19,13 @@ from members.models import (
     Inputs,
     assign,
     borrowed,
-    buffers_of,
     cloned,
     cpu_copy,
     device_of,
     load_weights,
     modules_of,
     parameters_of,
+    state_of,
     tensors_held,
     to_device,
     unwrap,
@@ -123,7 +123,7 @@ def frozen_draws(
     with borrowed(model):
         member = _Member(model, posterior, scale, bn_data, example)
         statistics = member.refresh(seeds, CACHE_BYTES)
-        tensors = parameters_of(model) | buffers_of(model)
+        tensors = state_of(model)
         refreshed = set(map(id, member.statistics.values()))
         own = {n for n, t in tensors.items() if n in posterior.variance or id(t) in refreshed}
         yield cpu_copy({name: tensors[name] for name in tensors if name not in own})

@@ -11,6 +11,13 @@ class MultiswagError(Exception):
 class InputError(MultiswagError, ValueError):
     """A setting, argument or file cannot be used as given."""
 
+    @classmethod
+    def too_new(cls, path: object, found: int, known: int) -> "InputError":
+        return cls(
+            f"{path} has format version {found} and this multiswag reads up to {known}: upgrade "
+            "multiswag"
+        )
+
 
 class DamagedError(InputError):
     """A stored file is not as it was written."""

@@ -85,10 +85,7 @@ def read_header(path: Readable, kind: str) -> dict[str, Any]:
         if header["kind"] != kind:
             raise InputError(f"{path} holds a {header['kind']}, not a {kind}")
         if header["version"] > VERSION:
-            raise InputError(
-                f"{path} has format version {header['version']} and this multiswag reads up to "
-                f"{VERSION}: upgrade multiswag"
-            )
+            raise InputError.too_new(path, header["version"], VERSION)
     return header
 
 

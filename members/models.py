@@ -44,6 +44,11 @@ def buffers_of(model: nn.Module) -> Tensors:
     return {plain_name(name): value for name, value in model.named_buffers() if name in kept}
 
 
+def state_of(model: nn.Module) -> Tensors:
+    """Every tensor that belongs in a checkpoint, by name."""
+    return parameters_of(model) | buffers_of(model)
+
+
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     """Modules by name; the model itself is named ""."""
     return {plain_name(name): module for name, module in unwrap(model).named_modules()}
@@ -85,7 +90,7 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
     """Set every parameter and buffer from `weights`, which `source` names in an error."""
-    targets = parameters_of(model) | buffers_of(model)
+    targets = state_of(model)
     check_match(targets, weights, "the model", source)
     assign(targets, weights)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from members import files
 from members.errors import InputError
 from members.files import Readable, Tensors
-from members.models import buffers_of, check_match, cpu_copy, parameters_of
+from members.models import buffers_of, check_match, cpu_copy, parameters_of, state_of
 from members.seeds import derive_seed
 
 
@@ -140,7 +140,7 @@ class Posterior:
         file = Path(path) if isinstance(path, str | PathLike) else path
         groups, facts = files.read(file, "posterior")
         if model is not None:
-            expected = parameters_of(model) | buffers_of(model)
+            expected = state_of(model)
             check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
         tensors = (groups[name] for name in ("mean", "buffers", "variance", "deviations"))
         mean, buffers, variance, deviations = tensors

@@ -25,10 +25,10 @@ from members.likelihoods import Task
 from members.models import (
     Inputs,
     assign,
-    buffers_of,
     check_match,
     in_batches,
     parameters_of,
+    state_of,
     unwrap,
 )
 from members.networks import check_name
@@ -69,7 +69,7 @@ class Predictor:
             self._model = network.build(device=self._device)
         self._model.eval()
         self._channels_last = model is None and network.channels_last
-        self._tensors = parameters_of(self._model) | buffers_of(self._model)
+        self._tensors = state_of(self._model)
         self._resident: dict[str, Tensors] = {}
         self._room = RESIDENT_BYTES
         self._splits: dict[tuple[str, str], Split] = {}

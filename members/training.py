@@ -14,12 +14,12 @@ from members.errors import DivergedError, InputError
 from members.files import Groups
 from members.models import (
     Batch,
-    buffers_of,
     cpu_copy,
     device_of,
     forward,
     load_weights,
     parameters_of,
+    state_of,
     to_device,
 )
 from members.optimizers import Descent, Optimizer
@@ -142,7 +142,7 @@ class Trainer:
             "first_and_best": self._first_and_best,
         }
         return {
-            "model": cpu_copy(parameters_of(self.model) | buffers_of(self.model)),
+            "model": cpu_copy(state_of(self.model)),
             self.recipe.optimizer: cpu_copy(self._optimizer.state),
             "loop": cpu_copy(loop),
             "swag": self.swag.state_dict() if self.swag else {},

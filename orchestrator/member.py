@@ -16,7 +16,7 @@ from members.errors import DivergedError
 from members.files import Groups, Tensors
 from members.likelihoods import Likelihood
 from members.metrics import METRICS, SCORES
-from members.models import assign, buffers_of, evaluating, forward, parameters_of
+from members.models import assign, evaluating, forward, state_of
 from members.parallel import Peers
 from members.seeds import derive_seed
 from members.training import Trainer
@@ -72,7 +72,7 @@ class Phase:
         experiment = plan.experiment
         train = data.batches("train", plan.batch_size, device)
         model = plan.new_network(index, device)
-        assign(parameters_of(model) | buffers_of(model), start or {})
+        assign(state_of(model), start or {})
         self.validation = data.batches("validation", experiment.evaluate.batch_size, device)
         self.likelihood = data.likelihood
         self.name = name

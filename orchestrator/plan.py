@@ -14,12 +14,12 @@ from members.branching import observed_order
 from members.errors import InputError, blame
 from members.models import (
     Inputs,
-    buffers_of,
     cloned,
     evaluating,
     forward,
     load_weights,
     parameters_of,
+    state_of,
     tensors_held,
 )
 from members.networks import Network, published_format
@@ -127,7 +127,7 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
 def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
     """Whether another member's network gives the same outputs once it has the same weights."""
     try:
-        load_weights(second, parameters_of(model) | buffers_of(model), "another member's network")
+        load_weights(second, state_of(model), "another member's network")
     except InputError:  # Even its shapes are random.
         return False
     outputs = []

@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 from members.errors import InputError
 from members.files import Tensors
-from members.models import buffers_of, cpu_copy, evaluating, parameters_of
+from members.models import cpu_copy, evaluating, parameters_of, state_of
 from members.networks.preresnet import PreResNet
 from members.networks.small import cnn, mlp
 from members.networks.vgg import vgg16
@@ -107,8 +107,8 @@ class Network:
 
     def head(self, model: nn.Module) -> list[str]:
         """The names of a built model's tensors whose shapes follow the number of outputs."""
-        wider = _tensors(replace(self, outputs=self.outputs + 1).build())
-        return [name for name, one in _tensors(model).items() if one.shape != wider[name].shape]
+        wider = state_of(replace(self, outputs=self.outputs + 1).build())
+        return [name for name, one in state_of(model).items() if one.shape != wider[name].shape]
 
     def published_trunk(self) -> Tensors:
         """Download the published weights, and give all but the head's."""
@@ -123,7 +123,7 @@ class Network:
             raise InputError(
                 f"the weights of {self.name} could not be fetched ({cause})"
             ) from error
-        ours = _tensors(model := self.build())
+        ours = state_of(model := self.build())
         trunk = ours.keys() - self.head(model)
         for name in sorted(trunk):
             if name not in published or published[name].shape != ours[name].shape:
@@ -159,10 +159,6 @@ class Network:
         # Of the networks named as torchvision's own, only ResNets get the small stem.
         stem = self.small_stem and (self.name in ADAPTED or "resne" in inner)
         return partial(library.classifier, inner, shape, self.outputs, stem, self.pretrained)
-
-
-def _tensors(model: nn.Module) -> Tensors:
-    return parameters_of(model) | buffers_of(model)
 
 
 def _library(name: str) -> tuple[Any, str] | None:

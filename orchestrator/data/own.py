@@ -167,7 +167,7 @@ def _labelled(batches: Iterable[Batch], split: str, task: Task, notes: list[str]
     if not found:
         return torch.empty(0, dtype=torch.float64)
     targets = torch.cat(found)
-    targets = targets[~targets.isnan() if task == "regression" else targets != UNLABELLED]
+    targets = targets[(Gaussian() if task == "regression" else Categorical()).labelled(targets)]
     wrong = targets.isinf() if task == "regression" else (targets < 0) | (targets % 1 != 0)
     if wrong.any():
         rule = f"labels count from 0, and {UNLABELLED} masks one"

@@ -112,7 +112,8 @@ class TableFile:
         """The first row that is mostly filled, among any that have the wanted names."""
         names = [[name for cell in cells if (name := column_name(cell))] for cells in head]
         fitting = [at for at in range(len(head)) if self._wanted <= set(names[at])]
-        full = [at for at in range(len(head)) if len(names[at]) > max(map(len, names)) / 2]
+        half = max(map(len, names)) / 2
+        full = [at for at in range(len(head)) if len(names[at]) > half]
         return next((at for at in fitting if at in full), (fitting or full)[0])
 
     def _text(self) -> Iterator[Record]:

@@ -114,10 +114,7 @@ class Folder:
                 f"{self._record} is damaged, or not multiswag's ({error})"
             ) from error
         if newer:
-            raise InputError(
-                f"{self.path} has format version {record['format']} and this multiswag reads up to "
-                f"{FORMAT}: upgrade multiswag"
-            )
+            raise InputError.too_new(self.path, record["format"], FORMAT)
         return record
 
     @property
