@@ -54,7 +54,7 @@ def from_scratch(experiment: Experiment) -> tuple[float, float]:
     list(tail.trainer.steps())
     scorer = Scorer(plan, data, "validation", [Condition()], device)
     shard = Shard(("multiswag", 0), range(plan.draws("multiswag")), range(len(scorer.batches)))
-    prediction = scorer.score(shard, tail.posterior(), plan.experiment.swag.scale)
+    prediction = scorer.score(shard, tail.posterior(), plan.experiment.swag.scale).prediction
     nll = metrics.nll(prediction, scorer.rows.labels).value
     assert nll is not None
     return time.process_time() - start, nll

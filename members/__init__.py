@@ -1,5 +1,6 @@
 """SWAG, Branch-SWAG and MultiSWAG without Ray. The names exported here are public."""
 
+from members.calibration import Calibration
 from members.errors import MultiswagError
 from members.likelihoods import gaussian_loss
 from members.mixture import Mixture
@@ -11,6 +12,7 @@ from members.swag import SWAG
 
 __all__ = [
     "SWAG",
+    "Calibration",
     "Mixture",
     "MultiswagError",
     "Posterior",

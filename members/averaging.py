@@ -1,6 +1,6 @@
 """The average of predictions, whether over classes or over a number."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,18 @@ class Average:
         self._weight = 0.0
 
     def add(self, prediction: Predictive, weight: float = 1.0) -> None:
-        self._sum = prediction.to(torch.float64).added_to(self._sum, weight)
+        self._sum = prediction.to(torch.float64).added_to(self._sum, self._weight, weight)
         self._weight += weight
 
     def result(self) -> Predictive:
         return self._sum.divided(self._weight)
+
+
+def mean_of(predictions: Iterable[Predictive]) -> Predictive:
+    average = Average()
+    for prediction in predictions:
+        average.add(prediction)
+    return average.result()
 
 
 def concatenate(parts: Sequence[Any]) -> Predictive:
@@ -35,14 +42,18 @@ def halves(draws: range) -> tuple[range, range]:
     return draws[: len(draws) // 2], draws[len(draws) // 2 :]
 
 
-def average_by_halves(draws: range, known: Callable[[range], Predictive | None]) -> Predictive:
+def average_by_halves(
+    draws: range, known: Callable[[range], Predictive | None], shares: Sequence[float] = ()
+) -> Predictive:
     """The mean over `draws`, from the means of those halves of halves that `known` gives.
 
     The order of the sums is fixed, so work that is cut at halves gives the same bits as the whole.
+    Without `shares`, the draws weigh the same.
     """
     if (prediction := known(draws)) is not None:
         return prediction
     average = Average()
     for half in halves(draws):
-        average.add(average_by_halves(half, known), weight=len(half))
+        weight = sum(shares[half.start : half.stop]) if shares else len(half)
+        average.add(average_by_halves(half, known, shares), weight)
     return average.result()

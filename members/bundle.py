@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, Self
 
 from members import files
+from members.calibration import Calibration
 from members.errors import DamagedError, InputError
 from members.files import Readable, Tensors
 from members.likelihoods import Likelihood, likelihood_of
@@ -16,7 +17,7 @@ from members.preprocessing.images import ImageFormat
 from members.preprocessing.tables import TableFormat
 from members.usercode import Code, is_own, split_module, split_reference
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "predictor.json"
 
 # Gives a file of the folder by its name there.
@@ -28,7 +29,8 @@ Preprocessing = TableFormat | ImageFormat | None
 class Bundle:
     """Each member is a list of files: what its draws share, then the rest of each draw.
 
-    `about` says where the predictor came from, and changes no prediction.
+    `about` says where the predictor came from, and changes no prediction. `shares` holds how much
+    each of a member's draws counts, if not the same. `temperature` applies to every draw.
     """
 
     network: Network
@@ -36,6 +38,12 @@ class Bundle:
     likelihood: Likelihood
     members: list[list[str]]
     about: dict[str, Any]
+    shares: list[list[float]] = field(default_factory=list)
+    temperature: float | None = None
+    calibration: Calibration | None = None
+
+    def shares_of(self, member: int) -> list[float]:
+        return self.shares[member] if self.shares else [1.0] * (len(self.members[member]) - 1)
 
     @property
     def weight_files(self) -> list[str]:
@@ -67,6 +75,9 @@ class Bundle:
             "preprocessing": {kind: asdict(self.preprocessing)} if self.preprocessing else {},
             "likelihood": self.likelihood.describe(),
             "members": self.members,
+            "shares": self.shares,
+            "temperature": self.temperature,
+            "calibration": self.calibration and asdict(self.calibration),
         }
         yield from ((name, text.encode()) for name, text in self.code_files.items())
         yield MANIFEST, json.dumps(manifest, indent=2, allow_nan=False).encode()
@@ -82,12 +93,19 @@ class Bundle:
             members = [list(map(_inside, member)) for member in manifest["members"]]
             if min(map(len, members)) < 2:
                 raise ValueError("a member has no draw")
+            # Format 1 has no shares, temperature or calibration.
+            shares, calibration = manifest.get("shares", []), manifest.get("calibration")
+            if shares and [len(one) + 1 for one in shares] != list(map(len, members)):
+                raise ValueError("its shares do not match its draws")
             return cls(
                 _network(manifest["network"], shelf),
                 _preprocessing(manifest["preprocessing"]),
                 likelihood_of(manifest["likelihood"]),
                 members,
                 manifest["about"],
+                shares,
+                manifest.get("temperature"),
+                calibration and Calibration(**calibration),
             )
         except InputError:
             raise

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -30,8 +30,7 @@ from members.models import (
     to_device,
     unwrap,
 )
-from members.posterior import Posterior
-from members.seeds import derive_seed, global_seed
+from members.seeds import global_seed
 from members.splitting import Split, split
 
 CACHE_BYTES = 2**29
@@ -46,22 +45,46 @@ class Masked:
     keep: Tensor | None = None
 
 
-def draw_seeds(seed: int, member: int, draws: range) -> list[int]:
-    """A draw is the same wherever it is computed, and whatever is drawn beside it."""
-    return [derive_seed(seed, "draw", member, draw) for draw in draws]
+class Drawable(Protocol):
+    """A distribution over the `sampled` weights: a Gaussian, snapshots, or dropout."""
+
+    @property
+    def mean(self) -> Tensors: ...
+
+    @property
+    def buffers(self) -> Tensors: ...
+
+    @property
+    def stale_norms(self) -> Sequence[str]: ...
+
+    @property
+    def sampled(self) -> Sequence[str]: ...
+
+    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
+        """What names each of a member's draws: a seed, or a place in a list."""
+
+    def share(self, key: int) -> float:
+        """How much the draw counts, beside the member's others."""
+
+    def sample_branch(self, key: int, scale: float | None, /) -> Tensors: ...
+
+
+# Is shown each draw's number and prediction, for one run of rows after another.
+Observer = Callable[[int, Predictive], None]
 
 
 def average_draws(
     model: nn.Module,
-    posterior: Posterior,
+    posterior: Drawable,
     batches: Iterable[Inputs | Masked],
-    seeds: Sequence[int],
+    keys: Sequence[int],
     scale: float | None = None,
     bn_data: Iterable[Batch] | None = None,
     cache_bytes: int = CACHE_BYTES,
     likelihood: Likelihood = CLASSES,
+    observe: Observer | None = None,
 ) -> Predictive:
-    """The prediction for `batches`, averaged over one draw a seed. The model is left as it was.
+    """The prediction for `batches`, averaged over one draw a key. The model is left as it was.
 
     `batches` is read once; `bn_data` must be readable again. Trunk features are held up to
     `cache_bytes` at a time, first those of the refresh rows and then those of `batches`.
@@ -73,18 +96,22 @@ def average_draws(
         raise InputError("there are no inputs to predict")
     with borrowed(model):
         member = _Member(model, posterior, scale, bn_data, first.inputs)
-        become = partial(member.become, seeds, member.refresh(seeds, cache_bytes))
+        become = partial(member.become, keys, member.refresh(keys, cache_bytes))
         every = chain([first], masked)
-        return average_branches(member.split, become, len(seeds), every, likelihood, cache_bytes)
+        shares = list(map(posterior.share, keys))
+        return average_branches(
+            member.split, become, shares, every, likelihood, cache_bytes, observe
+        )
 
 
 def average_branches(
     halves: Split,
     become: Callable[[int], None],
-    draws: int,
+    shares: Sequence[float],
     batches: Iterable[Masked],
     likelihood: Likelihood,
     cache_bytes: int = CACHE_BYTES,
+    observe: Observer | None = None,
 ) -> Predictive:
     """`become` gives the branch the weights and statistics of the draw with that number."""
 
@@ -93,14 +120,16 @@ def average_branches(
             return None
         become(some[0])
         outputs = ((halves.branch(cloned(one.inputs)), one.keep) for one in chunk)
-        return likelihood.predict(
-            torch.cat([x if keep is None else x[keep] for x, keep in outputs])
-        )
+        kept = torch.cat([x if keep is None else x[keep] for x, keep in outputs])
+        prediction = likelihood.predict(kept)
+        if observe:
+            observe(some[0], prediction)
+        return prediction
 
     features = (Masked(halves.trunk(cloned(batch.inputs)), batch.keep) for batch in batches)
     parts = []
     for chunk in _chunks(features, cache_bytes):
-        parts.append(average_by_halves(range(draws), partial(one_draw, chunk)))
+        parts.append(average_by_halves(range(len(shares)), partial(one_draw, chunk), shares))
         chunk.clear()
     prediction = concatenate(parts)
     if not prediction.is_sound():
@@ -112,9 +141,9 @@ def average_branches(
 
 def frozen_draws(
     model: nn.Module,
-    posterior: Posterior,
+    posterior: Drawable,
     example: Inputs,
-    seeds: Sequence[int],
+    keys: Sequence[int],
     scale: float | None,
     bn_data: Iterable[Batch],
 ) -> Iterator[Tensors]:
@@ -122,13 +151,14 @@ def frozen_draws(
     model = unwrap(model)
     with borrowed(model):
         member = _Member(model, posterior, scale, bn_data, example)
-        statistics = member.refresh(seeds, CACHE_BYTES)
+        statistics = member.refresh(keys, CACHE_BYTES)
         tensors = state_of(model)
         refreshed = set(map(id, member.statistics.values()))
-        own = {n for n, t in tensors.items() if n in posterior.variance or id(t) in refreshed}
+        sampled = set(posterior.sampled)
+        own = {n for n, t in tensors.items() if n in sampled or id(t) in refreshed}
         yield cpu_copy({name: tensors[name] for name in tensors if name not in own})
-        for draw in range(len(seeds)):
-            member.become(seeds, statistics, draw)
+        for draw in range(len(keys)):
+            member.become(keys, statistics, draw)
             yield cpu_copy({name: tensors[name] for name in tensors if name in own})
 
 
@@ -144,7 +174,7 @@ class _Member:
     def __init__(
         self,
         model: nn.Module,
-        posterior: Posterior,
+        posterior: Drawable,
         scale: float | None,
         bn_data: Iterable[Batch] | None,
         example: Inputs,
@@ -166,7 +196,7 @@ class _Member:
                     "this model has batch norm, whose statistics must be refreshed for new "
                     "weights: give bn_data, batches of (inputs, targets) from the training set"
                 )
-        self.split = split(model, posterior.variance, examples)
+        self.split = split(model, posterior.sampled, examples)
         self.branch_norms = [m for m in self.norms if m not in self.split.trunk_modules]
         self.statistics: Tensors = {
             f"{index}.{name}": buffer
@@ -174,7 +204,7 @@ class _Member:
             for name, buffer in norm.named_buffers()
         }
 
-    def refresh(self, seeds: Sequence[int], cache_bytes: int) -> list[Tensors]:
+    def refresh(self, keys: Sequence[int], cache_bytes: int) -> list[Tensors]:
         """Refresh the trunk's batch norm for good, and give the branch's statistics by draw."""
         trunk_norms = [m for m in self.norms if m in self.split.trunk_modules]
         cache: list[Any] | None = [] if self.branch_norms else None
@@ -188,9 +218,9 @@ class _Member:
                     else:
                         cache = None
         statistics = []
-        for seed in seeds:
+        for key in keys:
             if self.branch_norms:
-                self._draw(seed)
+                self._draw(key)
                 # A trunk that runs again must normalise by the batch again; it ends as before.
                 norms = self.norms if cache is None else self.branch_norms
                 with refreshing(norms), global_seed("refresh"):
@@ -199,12 +229,12 @@ class _Member:
             statistics.append(cloned(self.statistics))
         return statistics
 
-    def become(self, seeds: Sequence[int], statistics: list[Tensors], draw: int) -> None:
-        self._draw(seeds[draw])
+    def become(self, keys: Sequence[int], statistics: list[Tensors], draw: int) -> None:
+        self._draw(keys[draw])
         assign(self.statistics, statistics[draw])
 
-    def _draw(self, seed: int) -> None:
-        assign(self.weights, self.posterior.sample_branch(seed, self.scale))
+    def _draw(self, key: int) -> None:
+        assign(self.weights, self.posterior.sample_branch(key, self.scale))
 
     def _refresh_features(self) -> Iterator[Any]:
         return (self.split.trunk(cloned(inputs)) for inputs in self._refresh_inputs())

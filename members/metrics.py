@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from members.averaging import Predictive
+from members.calibration.bins import log_bins, top_class_bins
 from members.likelihoods import Task
 from members.prediction import Prediction
 from members.regression import RegressionPrediction
+from members.selective import risks
 
 Z_95 = 1.959963984540054
 
@@ -23,40 +26,47 @@ class Score(NamedTuple):
 
 
 def nll(prediction: Prediction, labels: Tensor) -> Score:
-    return _mean(-prediction.log_mean.gather(-1, labels.unsqueeze(-1)))
+    return mean_score(-prediction.log_prob(labels))
 
 
 def accuracy(prediction: Prediction, labels: Tensor) -> Score:
-    return _share(prediction.log_mean.argmax(dim=-1) == labels)
+    return share_score(prediction.log_mean.argmax(dim=-1) == labels)
 
 
 def ece(prediction: Prediction, labels: Tensor, bins: int = 15) -> Score:
     """Expected calibration error of the top class, over equal bins that include their top edge."""
-    confidence, chosen = prediction.mean.double().flatten(end_dim=-2).max(dim=-1)
-    gap = confidence - (chosen == labels.flatten()).double()
-    index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
-    return Score(float(torch.bincount(index, weights=gap).abs().sum() / len(gap)))
+    return Score(top_class_bins(prediction, labels, bins).error)
+
+
+def ece_log(prediction: Prediction, labels: Tensor) -> Score:
+    """Of every class's probability, over 30 bins that narrow toward 0 and 1."""
+    return Score(log_bins(prediction, labels).error)
+
+
+def aurc(prediction: Predictive, targets: Tensor) -> Score:
+    """The area under the curve of risk against coverage."""
+    return Score(float(risks(prediction, targets).mean()))
 
 
 def brier(prediction: Prediction, labels: Tensor) -> Score:
     """Squared error summed over classes, from 0 to 2."""
     truth = torch.nn.functional.one_hot(labels, prediction.log_mean.shape[-1])
-    return _mean((prediction.mean - truth).square().sum(dim=-1))
+    return mean_score((prediction.mean - truth).square().sum(dim=-1))
 
 
 def regression_nll(prediction: RegressionPrediction, targets: Tensor) -> Score:
     """Of a density, so it may be negative, and it shifts with the target's units."""
-    return _mean(-prediction.log_prob(targets), least=-math.inf)
+    return mean_score(-prediction.log_prob(targets), least=-math.inf)
 
 
 def rmse(prediction: RegressionPrediction, targets: Tensor) -> Score:
-    squared = _mean((prediction.mean - targets).square())
+    squared = mean_score((prediction.mean - targets).square())
     return Score(*(None if value is None else math.sqrt(value) for value in squared))
 
 
 def coverage(prediction: RegressionPrediction, targets: Tensor) -> Score:
     """The share of targets within the central 95% interval."""
-    return _share((prediction.lower <= targets) & (targets <= prediction.upper))
+    return share_score((prediction.lower <= targets) & (targets <= prediction.upper))
 
 
 METRICS: dict[Task, dict[str, Callable[[Any, Tensor], Score]]] = {
@@ -65,18 +75,21 @@ METRICS: dict[Task, dict[str, Callable[[Any, Tensor], Score]]] = {
         "accuracy": accuracy,
         "ece": ece,
         "brier": brier,
-        "total_uncertainty": lambda prediction, _: _mean(prediction.total),
-        "aleatoric_uncertainty": lambda prediction, _: _mean(prediction.aleatoric),
-        "epistemic_uncertainty": lambda prediction, _: _mean(prediction.epistemic),
+        "total_uncertainty": lambda prediction, _: mean_score(prediction.total),
+        "aleatoric_uncertainty": lambda prediction, _: mean_score(prediction.aleatoric),
+        "epistemic_uncertainty": lambda prediction, _: mean_score(prediction.epistemic),
+        "ece_log": ece_log,
+        "aurc": aurc,
     },
     "regression": {
         "nll": regression_nll,
         "rmse": rmse,
         "coverage": coverage,
-        "width": lambda prediction, _: _mean(prediction.upper - prediction.lower),
-        "total_std": lambda prediction, _: _mean(prediction.std),
-        "aleatoric_std": lambda prediction, _: _mean(root(prediction.aleatoric)),
-        "epistemic_std": lambda prediction, _: _mean(root(prediction.epistemic)),
+        "width": lambda prediction, _: mean_score(prediction.upper - prediction.lower),
+        "total_std": lambda prediction, _: mean_score(prediction.std),
+        "aleatoric_std": lambda prediction, _: mean_score(root(prediction.aleatoric)),
+        "epistemic_std": lambda prediction, _: mean_score(root(prediction.epistemic)),
+        "aurc": aurc,
     },
 }
 
@@ -91,7 +104,7 @@ def root(variance: Tensor | None) -> Tensor | None:
     return None if variance is None else variance.sqrt()
 
 
-def _share(hits: Tensor) -> Score:
+def share_score(hits: Tensor) -> Score:
     """With Wilson's interval, which keeps its width at 0% and 100%."""
     rows = hits.numel()
     share = int(hits.sum()) / rows
@@ -101,7 +114,7 @@ def _share(hits: Tensor) -> Score:
     return Score(share, max(centre - half, 0.0), min(centre + half, 1.0))
 
 
-def _mean(rows: Tensor | None, least: float = 0.0) -> Score:
+def mean_score(rows: Tensor | None, least: float = 0.0) -> Score:
     """The mean of values that cannot be below `least`, with the normal interval."""
     if rows is None:
         return Score(None)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from members.averaging import Average
-from members.draws import average_draws, draw_seeds
+from members.draws import average_draws
 from members.errors import InputError
 from members.files import Readable
 from members.likelihoods import Categorical, Gaussian, Task
@@ -76,7 +76,7 @@ class Mixture:
         likelihood = Gaussian() if task == Gaussian.task else Categorical()
         average = Average()
         for index, member in enumerate(self):
-            seeds = draw_seeds(seed, index, range(samples if member.variance else 1))
+            seeds = member.draw_keys(seed, index, range(samples if member.variance else 1))
             average.add(
                 average_draws(model, member, batches, seeds, scale, bn_data, likelihood=likelihood)
             )

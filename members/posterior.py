@@ -1,7 +1,7 @@
 """One member's distribution over weights: a low-rank plus diagonal Gaussian."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -15,7 +15,7 @@ from members import files
 from members.errors import InputError
 from members.files import Readable, Tensors
 from members.models import buffers_of, check_match, cpu_copy, parameters_of, state_of
-from members.seeds import derive_seed
+from members.seeds import derive_seed, draw_seeds
 
 
 def default_scale(rank: int) -> float:
@@ -30,6 +30,9 @@ class Posterior:
     Only parameters named in `variance` are sampled; the others are the trunk and stay at `mean`.
     With none named, the posterior is one stored set of weights. `stale_norms` names the
     batch-norm layers whose statistics must be computed anew for each draw.
+
+    A run may also keep the `last` weights of the trajectory, and `shares`: how much each column's
+    snapshot counts when the snapshots themselves are the draws.
     """
 
     mean: Tensors
@@ -38,6 +41,8 @@ class Posterior:
     deviations: Tensors = field(default_factory=dict)
     stale_norms: tuple[str, ...] = ()
     snapshots: int = 1
+    last: Tensors = field(default_factory=dict)
+    shares: tuple[float, ...] = ()
 
     def __repr__(self) -> str:
         sampled, weights = (sum(map(torch.numel, d.values())) for d in (self.variance, self.mean))
@@ -53,7 +58,7 @@ class Posterior:
 
     def at_mean(self) -> Self:
         """All mass on the mean: SWA."""
-        return replace(self, variance={}, deviations={})
+        return replace(self, variance={}, deviations={}, last={}, shares=())
 
     def sliced(self, rank: int, sampled: Iterable[str]) -> Self:
         """What the same trajectory gives at a lower rank, with fewer parameters sampled."""
@@ -65,6 +70,16 @@ class Posterior:
     def rank(self) -> int:
         """The number of deviation columns held."""
         return max(map(len, self.deviations.values()), default=0)
+
+    @property
+    def sampled(self) -> Sequence[str]:
+        return list(self.variance)
+
+    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
+        return draw_seeds(seed, member, draws)
+
+    def share(self, key: int) -> float:
+        return 1.0
 
     def sample(
         self, generator: torch.Generator | None = None, scale: float | None = None
@@ -131,7 +146,9 @@ class Posterior:
             "variance": self.variance,
             "deviations": self.deviations,
         }
+        groups |= {"last": self.last} if self.last else {}
         facts = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
+        facts |= {"shares": self.shares} if self.shares else {}
         return files.encode("posterior", groups, facts)
 
     @classmethod
@@ -144,9 +161,9 @@ class Posterior:
             check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
         tensors = (groups[name] for name in ("mean", "buffers", "variance", "deviations"))
         mean, buffers, variance, deviations = tensors
-        return cls(
-            mean, buffers, variance, deviations, tuple(facts["stale_norms"]), facts["snapshots"]
-        )
+        norms, snapshots = tuple(facts["stale_norms"]), facts["snapshots"]
+        last, shares = groups.get("last", {}), tuple(facts.get("shares", ()))
+        return cls(mean, buffers, variance, deviations, norms, snapshots, last, shares)
 
     @property
     def _divisor(self) -> int:

@@ -1,7 +1,7 @@
 """Predictive distributions over classes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,12 +16,14 @@ from members.errors import InputError
 class Prediction:
     """Class probabilities averaged over `draws`, classes last. Uncertainties are in nats.
 
-    `aleatoric` is the mean of the draws' own entropies.
+    `aleatoric` is the mean of the draws' own entropies. `variance` is that of each class's
+    probability over the draws, and None when there is one draw.
     """
 
     log_mean: Tensor
     aleatoric: Tensor
     draws: int
+    variance: Tensor | None = None
 
     @property
     def mean(self) -> Tensor:
@@ -37,11 +39,33 @@ class Prediction:
         """How far the draws disagree: total minus aleatoric. None when there is one draw."""
         return (self.total - self.aleatoric).clamp_min(0) if self.draws > 1 else None
 
+    def log_prob(self, labels: Tensor) -> Tensor:
+        if labels.shape != self.log_mean.shape[:-1]:
+            raise InputError(
+                f"labels must be shaped {list(self.log_mean.shape[:-1])}; got {list(labels.shape)}"
+            )
+        return self.log_mean.gather(-1, labels[..., None].long())[..., 0]
+
+    def tempered(self, temperature: float) -> "Prediction":
+        """A single draw, with its logits divided by the temperature."""
+        assert self.draws == 1
+        return from_logits(self.log_mean.double() / temperature)
+
+    def of_top_class(self) -> Self:
+        """Only that class's probability and variance, for its credible interval."""
+        top = self.log_mean.argmax(dim=-1, keepdim=True)
+        variance = None if self.variance is None else self.variance.gather(-1, top)
+        return type(self)(self.log_mean.gather(-1, top), self.aleatoric, self.draws, variance)
+
     def __getitem__(self, rows: slice | Tensor) -> Self:
-        return type(self)(self.log_mean[rows], self.aleatoric[rows], self.draws)
+        return self._mapped(lambda tensor: tensor[rows])
 
     def to(self, dtype: torch.dtype) -> Self:
-        return type(self)(self.log_mean.to(dtype), self.aleatoric.to(dtype), self.draws)
+        return self._mapped(lambda tensor: tensor.to(dtype))
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
+        variance = None if self.variance is None else change(self.variance)
+        return type(self)(change(self.log_mean), change(self.aleatoric), self.draws, variance)
 
     def compact(self) -> Self:
         return self.to(torch.float32)
@@ -52,24 +76,32 @@ class Prediction:
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
         """The same draws' predictions for several runs of rows."""
+        variances = [part.variance for part in parts if part.variance is not None]
         return cls(
             torch.cat([part.log_mean for part in parts]),
             torch.cat([part.aleatoric for part in parts]),
             parts[0].draws,
+            torch.cat(variances) if variances else None,
         )
 
-    def added_to(self, total: Self | None, weight: float) -> Self:
-        """Probabilities are summed in log space."""
+    def added_to(self, total: Self | None, held: float, weight: float) -> Self:
+        """`total` is a weighted sum, of weight `held`. Probabilities are summed in log space."""
         log_sum, entropy = self.log_mean + math.log(weight), weight * self.aleatoric
+        squares = None if self.variance is None else weight * self.variance
         if total is None:
-            return type(self)(log_sum, entropy, self.draws)
+            return type(self)(log_sum, entropy, self.draws, squares)
+        pooled = (total.mean / held).sub_(self.mean).square_().mul_(held * weight / (held + weight))
+        for within in (total.variance, squares):
+            pooled += 0 if within is None else within
         # PyTorch's own rounds an element differently according to where in the tensor it lies.
         with np.errstate(invalid="ignore"):
             log_sum = torch.from_numpy(np.logaddexp(total.log_mean.numpy(), log_sum.numpy()))
-        return type(self)(log_sum, total.aleatoric + entropy, total.draws + self.draws)
+        return type(self)(log_sum, total.aleatoric + entropy, total.draws + self.draws, pooled)
 
     def divided(self, weight: float) -> Self:
-        return type(self)(self.log_mean - math.log(weight), self.aleatoric / weight, self.draws)
+        variance = None if self.variance is None else self.variance / weight
+        log_mean = self.log_mean - math.log(weight)
+        return type(self)(log_mean, self.aleatoric / weight, self.draws, variance)
 
 
 def from_logits(logits: Tensor) -> Prediction:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map, tree_map_only
 
-from members.averaging import Average, Predictive, concatenate
+from members.averaging import Predictive, concatenate, mean_of
 from members.bundle import MANIFEST, Bundle, Shelf, read_weights
-from members.draws import average_branches, on_device
+from members.calibration import Calibration
+from members.draws import Masked, average_branches, on_device
 from members.errors import InputError
 from members.files import Tensors
 from members.images import normalised
@@ -103,6 +104,11 @@ class Predictor:
         """The names behind a prediction's last dimension; none for regression."""
         return list(self.bundle.likelihood.classes)
 
+    @property
+    def calibration(self) -> Calibration | None:
+        """Fitted on the run's validation rows. None if it had none, and for format 1."""
+        return self.bundle.calibration
+
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
         """A `Prediction` or a `RegressionPrediction`, with a row for each input, in float64.
 
@@ -146,19 +152,25 @@ class Predictor:
         return floats
 
     def _average(self, inputs: Sequence[Inputs]) -> Predictive:
-        batches, average = list(on_device(inputs, self._device)), Average()
+        heat = self.bundle.temperature
+        return mean_of(one.tempered(heat) if heat else one for one in self.by_member(inputs))
+
+    def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
+        """For batches as the network takes them, and before any temperature."""
+        batches = list(on_device(inputs, self._device))
         if not batches:
             raise InputError("there are no inputs to predict")
-        with self._lock, torch.no_grad():
-            for trunk, *draws in self.bundle.members:
+        for member, (trunk, *draws) in enumerate(self.bundle.members):
+            with self._lock, torch.no_grad():
                 become = partial(self._become, draws)
                 self._become([trunk], 0)
                 become(0)
-                halves = self._halves(trunk, batches[0].inputs)
-                average.add(
-                    average_branches(halves, become, len(draws), batches, self.bundle.likelihood)
+                halves, shares = (
+                    self._halves(trunk, batches[0].inputs),
+                    self.bundle.shares_of(member),
                 )
-        return average.result()
+                found = average_branches(halves, become, shares, batches, self.bundle.likelihood)
+            yield found
 
     def _halves(self, trunk: str, example: Inputs) -> Split:
         """Traced once for each trunk, whose buffers tracing copies, and each form of inputs."""

@@ -73,6 +73,9 @@ class RegressionPrediction:
         each = log_density(targets[..., None], self.means, self.stds)
         return (each + self.weights.log()).logsumexp(dim=-1)
 
+    def cdf(self, targets: Tensor) -> Tensor:
+        return torch.special.ndtr((targets[..., None] - self.means) / self.stds) @ self.weights
+
     def quantile(self, level: float) -> Tensor:
         """By bisection, between the lowest and the highest of the draws' own quantiles."""
         if not 0 < level < 1:
@@ -89,6 +92,10 @@ class RegressionPrediction:
                 low, high = middle.where(below, low), high.where(below, middle)
             found.append((low + high) / 2)
         return torch.cat(found).view(self.means.shape[:-1]).to(self.means.dtype)
+
+    def tempered(self, temperature: float) -> Self:
+        """Each draw, with its variance multiplied by the temperature."""
+        return replace(self, stds=self.stds * math.sqrt(temperature))
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return type(self)(self.means[rows], self.stds[rows], self.weights)
@@ -108,7 +115,7 @@ class RegressionPrediction:
         means, stds = torch.cat([p.means for p in parts]), torch.cat([p.stds for p in parts])
         return cls(means, stds, parts[0].weights)
 
-    def added_to(self, total: Self | None, weight: float) -> Self:
+    def added_to(self, total: Self | None, held: float, weight: float) -> Self:
         if total is None:
             return replace(self, weights=weight * self.weights)
         return type(self)(

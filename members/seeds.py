@@ -13,6 +13,11 @@ def derive_seed(*path: int | str) -> int:
     return int.from_bytes(digest, "big") >> 1
 
 
+def draw_seeds(seed: int, member: int, draws: range) -> list[int]:
+    """A draw is the same wherever it is computed, and whatever is drawn beside it."""
+    return [derive_seed(seed, "draw", member, draw) for draw in draws]
+
+
 def seeded_generator(*path: int | str) -> torch.Generator:
     """A CPU generator for that path."""
     return torch.Generator().manual_seed(derive_seed(*path))

@@ -1,9 +1,12 @@
 """Corruptions of test images, each at five severities."""
 
+import io
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
@@ -28,19 +31,61 @@ def gaussian_noise(images: Tensor, sigma: float, seeds: Sequence[int]) -> Tensor
     return images + sigma * torch.stack(noise).to(images.device)
 
 
+def contrast(images: Tensor, factor: float, seeds: Sequence[int]) -> Tensor:
+    """Toward each channel's own mean in each image."""
+    return images.mean(dim=(2, 3), keepdim=True).lerp(images, factor)
+
+
+def brightness(images: Tensor, amount: float, seeds: Sequence[int]) -> Tensor:
+    """Added to the value of HSV, which keeps hue and saturation."""
+    value = images.amax(dim=1, keepdim=True)
+    return (images / value).nan_to_num(1) * (value + amount).clamp_max(1)
+
+
+def pixelate(images: Tensor, share: float, seeds: Sequence[int]) -> Tensor:
+    def coarse(image: Image.Image) -> Image.Image:
+        size = max(int(share * image.width), 1), max(int(share * image.height), 1)
+        return image.resize(size, Image.Resampling.BOX).resize(image.size, Image.Resampling.BOX)
+
+    return _by_pillow(images, coarse)
+
+
+def jpeg(images: Tensor, quality: float, seeds: Sequence[int]) -> Tensor:
+    def compressed(image: Image.Image) -> Image.Image:
+        image.save(file := io.BytesIO(), "JPEG", quality=int(quality))
+        return Image.open(file)
+
+    return _by_pillow(images, compressed)
+
+
+def _by_pillow(images: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
+    pixels = (images * 255).round().byte().permute(0, 2, 3, 1).cpu()
+    changed = np.stack(
+        [np.asarray(change(Image.fromarray(one))) for one in pixels.squeeze(3).numpy()]
+    )
+    return torch.from_numpy(changed).view(pixels.shape).permute(0, 3, 1, 2).to(images) / 255
+
+
 class Shift(NamedTuple):
+    """`strength` words one of the `levels`, which are by severity."""
+
     corrupt: Callable[[Tensor, float, Sequence[int]], Tensor]
-    sigmas: tuple[float, ...]
+    levels: tuple[float, ...]
+    label: str
+    strength: str
 
 
 SHIFTS = {
-    "gaussian_blur": Shift(gaussian_blur, (0.4, 0.6, 0.7, 0.8, 1.0)),
-    "gaussian_noise": Shift(gaussian_noise, (0.04, 0.06, 0.08, 0.09, 0.10)),
+    "gaussian_blur": Shift(gaussian_blur, (0.4, 0.6, 0.7, 0.8, 1.0), "Blur", "σ {:g}"),
+    "gaussian_noise": Shift(gaussian_noise, (0.04, 0.06, 0.08, 0.09, 0.10), "Noise", "σ {:g}"),
+    "contrast": Shift(contrast, (0.75, 0.5, 0.4, 0.3, 0.15), "Contrast", "× {:g}"),
+    "brightness": Shift(brightness, (0.05, 0.1, 0.15, 0.2, 0.3), "Brightness", "+ {:g}"),
+    "pixelate": Shift(pixelate, (0.95, 0.9, 0.85, 0.75, 0.65), "Pixelation", "{:.0%}"),
+    "jpeg": Shift(jpeg, (80, 65, 58, 50, 40), "JPEG", "quality {:g}"),
 }
 
 
 def shifted(images: Tensor, shift: str, severity: int, seeds: Sequence[int]) -> Tensor:
     """Corrupt uint8 images shaped (rows, channels, height, width); the result is uint8 too."""
-    corrupt, sigmas = SHIFTS[shift]
-    corrupted = corrupt(images / 255, sigmas[severity - 1], seeds)
+    corrupted = SHIFTS[shift].corrupt(images / 255, SHIFTS[shift].levels[severity - 1], seeds)
     return (corrupted * 255).round().clamp(0, 255).to(torch.uint8)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from members.batchnorm import frozen_norms
+from members.diffusions import Diffusion, Langevin
 from members.errors import DivergedError, InputError
 from members.files import Groups
 from members.models import (
@@ -41,7 +42,8 @@ class Epochs(Protocol):
 class Recipe:
     """One phase of training. `first_epoch` counts the epochs of the phases before it.
 
-    `factors` multiplies the rate of the parameters that it names.
+    `factors` multiplies the rate of the parameters that it names. `langevin` takes the place of
+    the optimiser, and `snapshot_steps`, counted from 0, that of `snapshot_every`.
     """
 
     epochs: int
@@ -53,9 +55,22 @@ class Recipe:
     first_epoch: int = 0
     snapshot_every: int | None = None
     factors: Mapping[str, float] | None = None
+    langevin: Langevin | None = None
+    snapshot_steps: tuple[int, ...] = ()
+
+    @property
+    def rule(self) -> str:
+        return "langevin" if self.langevin else self.optimizer
+
+    def snapshot_follows(self, step: int, batches: int) -> bool:
+        if self.snapshot_steps:
+            return step in self.snapshot_steps
+        return (step + 1) % (self.snapshot_every or batches) == 0
 
     def snapshots(self, batches: int) -> int:
         """How many snapshots this gives at `batches` an epoch. Fewer than two are refused."""
+        if self.snapshot_steps:
+            return len(self.snapshot_steps)
         count = self.epochs * batches // (self.snapshot_every or batches)
         if count < 2:
             raise InputError(
@@ -107,8 +122,10 @@ class Trainer:
         self._device = device_of(model)
         self._network = peers.wrap(model) if peers else model
         self._weights = {n: w for n, w in parameters_of(model).items() if w.requires_grad}
-        self._optimizer = Descent(
-            self._weights, recipe.optimizer, recipe.momentum, recipe.weight_decay
+        self._optimizer = (
+            Diffusion(self._weights, recipe.langevin, recipe.weight_decay)
+            if recipe.langevin
+            else Descent(self._weights, recipe.optimizer, recipe.momentum, recipe.weight_decay)
         )
         model.zero_grad()
         self._epoch_loss = torch.zeros((), device=self._device)
@@ -129,9 +146,9 @@ class Trainer:
                 lr = self.recipe.schedule(self.step / self.total_steps)
                 with global_seed(seed, self.step % batches, *peer, device=self._device):
                     self._descend(batch, lr)
-                self.step += 1
-                if self.swag and self.step % (self.recipe.snapshot_every or batches) == 0:
+                if self.swag and self.recipe.snapshot_follows(self.step, batches):
                     self.swag.collect()
+                self.step += 1
                 yield Step(epoch + 1, lr, None if self.step % batches else self._end_epoch())
 
     def state(self) -> Groups:
@@ -143,7 +160,7 @@ class Trainer:
         }
         return {
             "model": cpu_copy(state_of(self.model)),
-            self.recipe.optimizer: cpu_copy(self._optimizer.state),
+            self.recipe.rule: cpu_copy(self._optimizer.state),
             "loop": cpu_copy(loop),
             "swag": self.swag.state_dict() if self.swag else {},
         }
@@ -152,7 +169,7 @@ class Trainer:
         """Start where another phase ended. An optimiser of the same kind keeps its state."""
         load_weights(self.model, state["model"], "the checkpoint")
         self._first_and_best.copy_(state["loop"]["first_and_best"])
-        self._optimizer.load(state.get(self.recipe.optimizer, {}))
+        self._optimizer.load(state.get(self.recipe.rule, {}))
 
     def restore(self, state: Groups) -> None:
         """Go on from this phase's own `state()`."""
@@ -177,7 +194,12 @@ class Trainer:
         loss.backward()
         if self.recipe.clip_norm is not None:
             nn.utils.clip_grad_norm_(self._weights.values(), self.recipe.clip_norm)
-        self._optimizer.step(lr, self.recipe.factors)
+        if isinstance(self._optimizer, Diffusion):
+            # Peers must add the same noise, or their copies of the weights would part.
+            with global_seed(self.seed, "noise", self.step, device=self._device):
+                self._optimizer.step(lr, self.step)
+        else:
+            self._optimizer.step(lr, self.recipe.factors)
         # Peers agree on the loss, and so on whether training has diverged.
         loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
         self._epoch_loss += loss

@@ -5,14 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.exporting import export
+    from orchestrator.report.comparison import compare
     from orchestrator.search import tune
     from orchestrator.settings import Experiment
     from orchestrator.workflow import run
 
-__all__ = ["Experiment", "export", "run", "tune"]
+__all__ = ["Experiment", "compare", "export", "run", "tune"]
 
 _HOMES = {
     "Experiment": "orchestrator.settings",
+    "compare": "orchestrator.report.comparison",
     "export": "orchestrator.exporting",
     "run": "orchestrator.workflow",
     "tune": "orchestrator.search",

@@ -19,10 +19,27 @@ USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
 # From trained weights, as a share of the usual rate.
 FINE_TUNING = 0.2
 TABLE_LR = {"sgd": 0.01, "adam": 0.003, "adamw": 0.003}
+# Where Adam trains, whose rate says nothing of a plain gradient step's.
+SAMPLER_LR = 0.05
 TABLE_SNAPSHOTS = 40
 LEAST_TABLE_STEPS, MOST_TABLE_STEPS, MOST_TABLE_EPOCHS = 2000, 8000, 200
 # A larger table is seen too few times to be learned by heart, and gets the usual prior.
 PILOT_ROWS, PILOT_STEPS, USUAL_PRECISION = range(8, 20_000), 2000, 3
+# Defaults that may differ between seeds or folds of one experiment.
+BY_DATA = (
+    *("train.epochs", "train.batch_size", "train.weight_decay"),
+    *("swag.epochs", "swag.snapshot_every", "sampler.temperature"),
+)
+
+
+def left_to_data(given: Experiment, resolved: Experiment) -> list[str]:
+    return [key for key in BY_DATA if _is_set(resolved, key) and not _is_set(given, key)]
+
+
+def _is_set(experiment: Experiment, key: str) -> bool:
+    section, name = key.split(".")
+    settings = getattr(experiment, section)
+    return name in settings.model_fields_set and getattr(settings, name) is not None
 
 
 def pretrained(experiment: Experiment) -> bool:
@@ -82,7 +99,23 @@ def resolved(
         "swag.lr": final_lr if optimizer == train.optimizer else usual[optimizer] / 2,
         "swag.scale": default_scale(swag.rank),
     }
-    return _filled(experiment, last)
+    return _other_tails(_filled(experiment, last), rows, trained=bool(started or published))
+
+
+def _other_tails(experiment: Experiment, rows: int, trained: bool) -> Experiment:
+    swag = experiment.swag
+    assert swag.lr
+    highest = experiment.cyclic.lr or 2 * swag.lr
+    # A sampler has next to no momentum, so it needs the whole of SGD's stride in one step.
+    stride = swag.lr / (1 - experiment.train.momentum)
+    step = stride if swag.optimizer == "sgd" else SAMPLER_LR * (FINE_TUNING if trained else 1)
+    rates = {
+        "cyclic.lr": highest,
+        "cyclic.final_lr": highest / 100,
+        "sampler.lr": step,
+        "sampler.temperature": 1 / rows,
+    }
+    return _filled(experiment, {key: float(f"{value:.4g}") for key, value in rates.items()})
 
 
 def _fine_tuning(rows: int) -> dict[str, Any]:
@@ -141,13 +174,7 @@ def _batch_size(rows: int) -> int:
 
 
 def _filled(experiment: Experiment, defaults: dict[str, Any]) -> Experiment:
-    given = experiment.model_dump(exclude_unset=True, exclude_none=True)
-    absent = {}
-    for key, value in defaults.items():
-        section, name = key.split(".")
-        if name not in given.get(section, {}):
-            absent[key] = value
-    return experiment.override(absent)
+    return experiment.override({k: v for k, v in defaults.items() if not _is_set(experiment, k)})
 
 
 def _matches(pattern: str, used: list[str]) -> list[str]:

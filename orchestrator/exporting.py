@@ -2,21 +2,27 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
 from rich.console import Console
 from rich.progress import track
 
+from members import Calibration, Predictor
+from members.averaging import concatenate, mean_of
 from members.bundle import Bundle, weight_files
-from members.draws import draw_seeds, frozen_draws
+from members.calibration.temperature import fit_temperature
+from members.draws import Drawable, Masked, frozen_draws
 from members.errors import DivergedError, InputError
 from members.files import Tensors
 from members.models import to_device
+from members.predictor import chunk_rows
 from orchestrator import places
 from orchestrator.data import Dataset
-from orchestrator.methods import METHODS
+from orchestrator.methods import METHODS, usual_method
 from orchestrator.places import Address
 from orchestrator.plan import NOT_PORTABLE, Plan, data_of, make_plan
 from orchestrator.scoring import Refresh
@@ -46,7 +52,7 @@ def export(
         raise InputError(f"{run} holds a {kind}: run its best.toml, and export that run")
     experiment = folder.experiment.override(overrides).anchored(Path.cwd())
     methods = experiment.ensemble.methods
-    method = method or ("multiswag" if "multiswag" in methods else methods[0])
+    method = method or usual_method(methods)
     if method not in methods:
         raise InputError(f"the run has no method '{method}'; choose from {', '.join(methods)}")
     members = [m for m in range(experiment.ensemble.members) if m not in folder.failures]
@@ -70,35 +76,66 @@ def export(
     with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
         partial, console = Path(scratch, "predictor"), Console(stderr=True)
         stored: list[list[str]] = []
+        shares = []
         for member in track(
             members, "Drawing", console=console, disable=not console.is_interactive
         ):
+            posterior = plan.view(method, folder.read_posterior(member, METHODS[method].tail))
+            keys = posterior.draw_keys(experiment.seed, member, range(plan.draws(method)))
             stored.append([])
-            for name, content in weight_files(_draws(plan, data, folder, method, member)):
+            shares.append(list(map(posterior.share, keys)))
+            for name, content in weight_files(_draws(plan, data, posterior, keys, method, member)):
                 places.write(partial / name, content)
                 stored[-1].append(name)
-        bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about)
-        for name, content in bundle.text_files():
-            places.write(partial / name, content)
+        bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about, shares)
+        _write_text(bundle, partial)
+        if data.rows("validation"):
+            _write_text(_calibrated(bundle, partial, plan, data, method), partial)
         out.mkdir(exist_ok=True)
         for path in sorted(partial.iterdir(), key=Path.is_file):  # The manifest comes last.
             path.rename(out / path.name)
     return out
 
 
+def _write_text(bundle: Bundle, folder: Path) -> None:
+    for name, content in bundle.text_files():
+        places.write(folder / name, content)
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
 def _draws(
-    plan: Plan, data: Dataset, folder: RunFolder, method: str, member: int
+    plan: Plan, data: Dataset, posterior: Drawable, keys: Sequence[int], method: str, member: int
 ) -> Iterator[Tensors]:
-    experiment, device = plan.experiment, "cuda" if torch.cuda.is_available() else "cpu"
-    train = data.batches("train", plan.batch_size, device)
+    train = data.batches("train", plan.batch_size, _device())
     for tensors in frozen_draws(
-        plan.new_network(device=device),
-        METHODS[method].view(folder.read_posterior(member, METHODS[method].tail)),
-        to_device(train.batch(slice(2))[0], device),
-        draw_seeds(experiment.seed, member, range(plan.draws(method))),
-        experiment.swag.scale,
-        Refresh.of(train, experiment, member),
+        plan.new_network(device=_device()),
+        posterior,
+        to_device(train.batch(slice(2))[0], _device()),
+        keys,
+        plan.scale(method),
+        Refresh.of(train, plan.experiment, member),
     ):
         if any(tensor.isnan().any() for tensor in tensors.values()):
             raise DivergedError(f"member {member}: a draw is not finite; lower swag.scale")
         yield tensors
+
+
+def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method: str) -> Bundle:
+    """Fitted to what the written weights themselves predict for the validation rows."""
+    evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
+    predictor = Predictor(folder.joinpath, trust_code=True, device=_device())
+    rows = data.batches("validation", evaluate.batch_size)
+    batches = (Masked(inputs, data.likelihood.labelled(targets)) for inputs, targets in rows)
+    parts = []
+    while chunk := list(islice(batches, max(chunk_rows(bundle) // evaluate.batch_size, 1))):
+        found = predictor.by_member(chunk)
+        parts.append(list(found) if tempered else [mean_of(found)])
+    members = list(map(concatenate, zip(*parts, strict=True)))
+    targets = data.targets("validation", evaluate.batch_size)
+    heat = fit_temperature(members, targets) if tempered else None
+    prediction = mean_of(one.tempered(heat) if heat else one for one in members)
+    calibration = Calibration.fit(prediction, targets, evaluate.coverage)
+    return replace(bundle, temperature=heat, calibration=calibration)

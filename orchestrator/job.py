@@ -36,12 +36,12 @@ def main(order_file: str) -> None:
     from orchestrator.cli import plain_errors
     from orchestrator.places import from_home, is_uri
     from orchestrator.report.terminal import print_run, print_search
-    from orchestrator.settings.experiment import DATA_FILES, DATA_SETS, is_function
+    from orchestrator.settings.experiment import DATA_FILES, DATA_SETS, OTHER_SOURCES, is_function
     from orchestrator.store.folder import Folder
 
     with plain_errors():
         experiment = Experiment(**order["experiment"]).anchored(Path.home())
-        for key in ("data.source", *DATA_FILES):
+        for key in ("data.source", *DATA_FILES, *OTHER_SOURCES):
             path = experiment.flat()[key]
             local = path and path not in DATA_SETS and not is_uri(path) and not is_function(path)
             if local and not Path(path).exists():

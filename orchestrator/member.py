@@ -4,24 +4,29 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import members
 from members import Posterior, files
-from members.averaging import concatenate
+from members.averaging import Predictive, concatenate
 from members.batches import Batches
+from members.diffusions import cycle_shares
+from members.dropout import add_dropout
 from members.errors import DivergedError
 from members.files import Groups, Tensors
 from members.likelihoods import Likelihood
 from members.metrics import METRICS, SCORES
-from members.models import assign, evaluating, forward, state_of
+from members.models import assign, cpu_copy, evaluating, forward, parameters_of, state_of
 from members.parallel import Peers
+from members.schedules import Cycles
 from members.seeds import derive_seed
 from members.training import Trainer
 from orchestrator.data import Dataset
-from orchestrator.methods import PRETRAIN, SWAG
+from orchestrator.methods import DROPOUT, DROPOUT_SWA, PHASES, PRETRAIN, SAMPLERS, SWAG
 from orchestrator.plan import Plan
 from orchestrator.store.folder import Checkpoint, Epoch, Report, Resume
 
@@ -47,7 +52,7 @@ def train_member(
         try:
             yield from phase.run(plan.recipes[name].epochs)
         except DivergedError as error:
-            key = "swag.lr" if name == SWAG else "train.lr"
+            key = PHASES[name].rate
             raise DivergedError(
                 f"member {index}, {name} phase: {error}; lower {key} or set train.clip_norm, and "
                 "give another --out"
@@ -73,6 +78,8 @@ class Phase:
         train = data.batches("train", plan.batch_size, device)
         model = plan.new_network(index, device)
         assign(state_of(model), start or {})
+        if name in (DROPOUT, DROPOUT_SWA) and plan.dropout.added:
+            add_dropout(model, plan.dropout.rates)
         self.validation = data.batches("validation", experiment.evaluate.batch_size, device)
         self.likelihood = data.likelihood
         self.name = name
@@ -81,12 +88,19 @@ class Phase:
         self.device = device
         self.leads = not peers or peers.leads
         self.swag = None
-        if name == SWAG and self.leads:
+        # One member's last weights are enough for a loss surface.
+        self.keeps_last = name == SWAG and index == 0
+        weighed = name in SAMPLERS and SAMPLERS[name].cyclical and experiment.sampler.cycle_weights
+        self.cycles = experiment.sampler.cycles if weighed else 0
+        # Of all training rows under each sample so far, if cycles are weighed.
+        self.log_likelihoods: list[float] = []
+        self.train = train
+        if name in plan.ranks and self.leads:
             self.swag = members.SWAG(
                 model,
-                plan.rank,
-                experiment.swag.branchout,
-                centre=experiment.swag.centre,
+                plan.ranks[name],
+                experiment.swag.branchout if name == SWAG else None,
+                centre=experiment.swag.centre if name == SWAG else "final",
                 example_inputs=train.batch(slice(2))[0],
             )
         self.trainer = Trainer(
@@ -106,6 +120,7 @@ class Phase:
         if checkpoint:
             self.trainer.restore(checkpoint[0])
             self.history = checkpoint[1]["history"]
+            self.log_likelihoods = checkpoint[1].get("log_likelihoods", [])
         elif pretrained:
             self.trainer.fork(pretrained)
 
@@ -121,6 +136,11 @@ class Phase:
             self._record({"epoch": 0})
         yield self._report()
         for step in steps:
+            if self.cycles and self.swag and self.swag.snapshots > len(self.log_likelihoods):
+                each = _predictions(self.trainer.model, self.train, self.likelihood)
+                self.log_likelihoods.append(sum(float(p.log_prob(y).sum()) for p, y in each))
+                if not math.isfinite(self.log_likelihoods[-1]):
+                    raise DivergedError("training diverged (a sample's outputs are not finite)")
             if step.loss is not None:
                 self._record({"epoch": step.epoch, "lr": step.lr, "loss": step.loss})
             if self.trainer.step == stop:
@@ -139,7 +159,18 @@ class Phase:
             yield self._report(result=result)
 
     def posterior(self) -> Posterior:
-        return self.swag.posterior() if self.swag else Posterior.from_model(self.trainer.model)
+        if not self.swag:
+            return Posterior.from_model(self.trainer.model)
+        posterior, trainer = self.swag.posterior(), self.trainer
+        if self.keeps_last:
+            return replace(posterior, last=cpu_copy(parameters_of(trainer.model)))
+        if self.cycles:
+            cycles = map(
+                Cycles(trainer.total_steps, self.cycles).index, trainer.recipe.snapshot_steps
+            )
+            shares = cycle_shares(self.log_likelihoods, list(cycles))
+            return replace(posterior, shares=tuple(reversed(shares)))
+        return posterior
 
     def _record(self, epoch: Epoch) -> None:
         self.history.append(epoch | _validate(self.trainer.model, self.validation, self.likelihood))
@@ -149,18 +180,25 @@ class Phase:
         return Report(self.name, epochs, self.device.type, list(self.history), checkpoint, result)
 
     def _checkpoint(self) -> bytes:
-        return files.encode("checkpoint", self.trainer.state(), {"history": self.history})
+        facts: dict[str, Any] = {"history": self.history}
+        facts |= {"log_likelihoods": self.log_likelihoods} if self.cycles else {}
+        return files.encode("checkpoint", self.trainer.state(), facts)
+
+
+def _predictions(
+    model: nn.Module, rows: Batches, likelihood: Likelihood
+) -> Iterator[tuple[Predictive, Tensor]]:
+    for inputs, targets in rows:
+        labelled = likelihood.labelled(targets)
+        with evaluating(model):
+            prediction = likelihood.predict(forward(model, inputs)[labelled])
+        yield prediction, targets[labelled].cpu()
 
 
 def _validate(model: nn.Module, validation: Batches, likelihood: Likelihood) -> Epoch:
     if not len(validation):
         return {}
-    parts, truths = [], []
-    with evaluating(model):
-        for inputs, targets in validation:
-            labelled = likelihood.labelled(targets)
-            parts.append(likelihood.predict(forward(model, inputs)[labelled]))
-            truths.append(targets[labelled].cpu())
+    parts, truths = zip(*_predictions(model, validation, likelihood), strict=True)
     prediction, truth, task = concatenate(parts), torch.cat(truths), likelihood.task
     scores = {name: METRICS[task][name](prediction, truth).value for name in SCORES[task][:2]}
     if not math.isfinite(scores["nll"] or 0):

@@ -1,16 +1,17 @@
 """An experiment with every default filled in and checked against its data and network."""
 
+import math
 import warnings
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from members import schedules
+from members import Posterior
 from members.batches import batch_slices
 from members.branching import observed_order
+from members.draws import Drawable
+from members.dropout import Dropped, Thinned, dropped_layers
 from members.errors import InputError, blame
 from members.models import (
     Inputs,
@@ -23,38 +24,51 @@ from members.models import (
     tensors_held,
 )
 from members.networks import Network, published_format
+from members.snapshots import Snapshots
 from members.splitting import SlowSplitWarning, split
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
 from members.usercode import Code, Sources, is_own, one_line, seeded
+from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.images import ImageData
 from orchestrator.data.own import OwnData
 from orchestrator.defaults import pretrained, resolved
-from orchestrator.methods import ANNEAL, METHODS, PRETRAIN, SWAG
+from orchestrator.methods import (
+    DROPOUT,
+    DROPOUT_SWA,
+    METHODS,
+    PRETRAIN,
+    SAMPLERS,
+    SWAG,
+    branching_at,
+    parts_of,
+    source_of,
+)
+from orchestrator.recipes import recipes_of
 from orchestrator.settings import Experiment
 
 # A summary is held as moments, as a checkpoint's tensors and as that checkpoint's bytes.
 SUMMARY_COPIES = 3
 # A rate that spares a published trunk would leave a fresh head untrained on a small folder.
 HEAD_FACTOR = 25
+# A small problem: its network's weights times an input's values, and its rows to score.
+SMALL_WORK, SMALL_ROWS = 10**7, 10_000
+SURFACE_POINTS = 11
 NOT_PORTABLE = (
     "the network depends on something random that is not in its state dict; keep such a tensor "
     "with register_buffer"
 )
 
 
-class Condition(NamedTuple):
-    shift: str = "none"
-    severity: int = 0
-
-
 @dataclass(frozen=True)
 class Plan:
     """`recipes` holds pretraining, then the tails that the methods need.
 
-    A posterior will hold `rank` columns for the parameters named in `sampled`, and collecting it
-    takes `member_bytes` of memory. `sources` holds the user's files behind network and data.
+    `ranks` gives the columns that each tail keeps, if it takes snapshots. The SWAG tail keeps them
+    for the parameters named in `sampled`, and the largest takes `member_bytes` of memory.
+    `sweep` has the sampled parameters of each later branchout that is scored too, and `splits`
+    the data's splits that have rows. `sources` holds the user's files behind network and data.
     A network is `portable` if any member's weights may be loaded into any member's build of it.
     """
 
@@ -62,27 +76,72 @@ class Plan:
     network: Network
     recipes: dict[str, Recipe]
     batch_size: int
-    rank: int
+    ranks: dict[str, int]
     sampled: list[str]
     member_bytes: int
     notes: list[str]
     sources: Sources
     portable: bool
+    dropout: Dropped
+    sweep: dict[str, list[str]]
+    surface_points: int
+    splits: list[str]
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.get(SWAG, 0)
 
     @property
     def conditions(self) -> list[Condition]:
-        return conditions(self.experiment.evaluate.shifts, self.experiment.evaluate.severities)
+        """In the order of a prediction's rows."""
+        evaluate = self.experiment.evaluate
+        clean, *shifted = conditions(evaluate.shifts, evaluate.severities)
+        every = [clean, VALIDATION, *shifted, SECOND_TEST, OOD]
+        return [one for one in every if one.split("test") in self.splits]
 
-    def draws(self, method: str) -> int:
-        return self.experiment.evaluate.samples if METHODS[method].sampled else 1
+    @property
+    def scored(self) -> list[str]:
+        """The names under which each member's predictions are stored."""
+        methods = self.experiment.ensemble.methods
+        names = list(map(source_of, methods))
+        if any(METHODS[method].reading in ("gaussian", "diagonal") for method in methods):
+            names.append("multiswa")  # A health check compares draws with their mean.
+        later = [point for point, sampled in self.sweep.items() if sampled != self.sampled]
+        return list(dict.fromkeys([*names, *map(branching_at, later)]))
+
+    def scored_on(self, name: str) -> list[Condition]:
+        """The sweep leaves out all but the first conditions, the clean ones."""
+        clean = [one for one in self.conditions if one in (CLEAN, VALIDATION)]
+        return clean if parts_of(name)[1] else self.conditions
+
+    def draws(self, name: str) -> int:
+        method = parts_of(name)[0]
+        if method.reading == "snapshots":
+            return self.ranks[method.tail]
+        return self.experiment.evaluate.samples if method.sampled else 1
+
+    def scale(self, name: str) -> float | None:
+        return self.experiment.swag.scale if parts_of(name)[0].reading == "gaussian" else None
+
+    def view(self, name: str, posterior: Posterior) -> Drawable:
+        """What that method draws from, given its tail's posterior."""
+        method, branchout = parts_of(name)
+        match method.reading:
+            case "mean":
+                return posterior.at_mean()
+            case "gaussian":
+                return (
+                    posterior.sliced(self.rank, self.sweep[branchout]) if branchout else posterior
+                )
+            case "diagonal":
+                return posterior.sliced(0, posterior.sampled)
+            case "snapshots":
+                return Snapshots(posterior)
+            case "dropout":
+                return Thinned(posterior, self.dropout.rates)
 
     def new_network(self, member: int = 0, device: torch.device | str = "cpu") -> nn.Module:
         return self.network.build(self.experiment.seed, member, device)
-
-
-def conditions(shifts: list[str], severities: list[int]) -> list[Condition]:
-    """Clean data, then each shift at each severity."""
-    return [Condition(), *(Condition(shift, n) for shift in shifts for n in sorted(severities))]
 
 
 def make_plan(experiment: Experiment, data: Dataset) -> Plan:
@@ -91,11 +150,10 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
     _check_combinations(experiment, data)
     swag, batch_size = experiment.swag, experiment.train.batch_size
     assert batch_size
-    recipes, rank = _recipes(experiment), 0
-    if SWAG in recipes:
-        batches = len(batch_slices(data.rows("train"), batch_size))
-        with blame("swag.epochs, swag.snapshot_every"):
-            rank = min(swag.rank, recipes[SWAG].snapshots(batches))
+    batches = len(batch_slices(data.rows("train"), batch_size))
+    recipes = recipes_of(experiment, data.rows("train"), batches)
+    with blame("swag.epochs, swag.snapshot_every"):
+        ranks = _ranks(recipes, swag.rank, batches)
 
     network = network_of(experiment, data)
     model, example = probe(network, data, experiment.seed)
@@ -104,7 +162,18 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         recipes[PRETRAIN] = replace(recipes[PRETRAIN], factors=factors)
     with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
-    size = SUMMARY_COPIES * summary_bytes(model, sampled if SWAG in recipes else (), rank)
+    every = branch_of(model, example, None)
+    sizes = [summary_bytes(model, sampled if p == SWAG else every, k) for p, k in ranks.items()]
+    size = SUMMARY_COPIES * max(sizes, default=summary_bytes(model, (), 0))
+    dropout = Dropped({}, added=False)
+    if recipes.keys() & {DROPOUT, DROPOUT_SWA}:
+        with blame("ensemble.methods"):
+            dropout = dropped_layers(model, example, experiment.dropout.rate)
+    small = _is_small(network, model, data)
+    with blame("evaluate.branchouts"):
+        sweep = _sweep(experiment, model, example, sampled, small)
+    points = experiment.evaluate.surface_points
+    points = (SURFACE_POINTS * small if points is None else points) * (SWAG in recipes)
     notes, portable = split_warnings(model, example, sampled), True
     members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
     if count and count != members:
@@ -120,8 +189,46 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         if not (portable := _is_its_weights(model, second, example)):
             notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
     sources = {**(network.code.sources if network.code else {}), **data.sources}
-    facts = batch_size, rank, sampled, size, notes, sources, portable
-    return Plan(experiment, network, recipes, *facts)
+    facts = batch_size, ranks, sampled, size, notes, sources, portable, dropout, sweep, points
+    return Plan(experiment, network, recipes, *facts, [s for s in data.sizes if data.rows(s)])
+
+
+def _ranks(recipes: dict[str, Recipe], rank: int, batches: int) -> dict[str, int]:
+    """Where snapshots are themselves the draws, all are kept. SWA with dropout needs none."""
+    ranks = {}
+    for phase, recipe in recipes.items():
+        if phase in (SWAG, DROPOUT_SWA) or recipe.snapshot_steps:
+            count = recipe.snapshots(batches)
+            ranks[phase] = {SWAG: min(rank, count), DROPOUT_SWA: 0}.get(phase, count)
+    return ranks
+
+
+def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
+    """Whether a sweep and loss surfaces take seconds, and so are made unasked."""
+    weights = sum(weight.numel() for weight in model.parameters())
+    scored = data.rows("test") + data.rows("validation")
+    built_in = not network.code and data.KIND != "own"
+    return built_in and weights * math.prod(data.shape or ()) <= SMALL_WORK and scored <= SMALL_ROWS
+
+
+def _sweep(
+    experiment: Experiment, model: nn.Module, example: Inputs, sampled: list[str], small: bool
+) -> dict[str, list[str]]:
+    """In order of execution, from the run's own branchout on."""
+    asked = experiment.evaluate.branchouts
+    if "multiswag" not in experiment.ensemble.methods or not (small if asked is None else asked):
+        return {}
+    order = observed_order(model, example)
+    for point in asked or ():
+        if not set(sampled_names(model, order.branch(point))) <= set(sampled):
+            raise InputError(f"'{point}' runs before swag.branchout, so its variance was not kept")
+    sweep = {experiment.swag.branchout or next(iter(order.points)): sampled}
+    for point in order.points:
+        if point in asked if asked else "." not in point:
+            branch = sampled_names(model, order.branch(point))
+            if len(branch) < min(map(len, sweep.values())):
+                sweep[point] = branch
+    return sweep if len(sweep) > 1 else {}
 
 
 def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
@@ -137,36 +244,16 @@ def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> boo
     return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
 
 
-def _recipes(experiment: Experiment) -> dict[str, Recipe]:
-    train, swag = experiment.train, experiment.swag
-    assert train.lr and train.final_lr and swag.lr and swag.optimizer
-    recipe = partial(
-        Recipe,
-        optimizer=train.optimizer,
-        momentum=train.momentum,
-        weight_decay=train.weight_decay,
-        clip_norm=train.clip_norm,
-    )
-    tail = partial(recipe, first_epoch=train.epochs)
-    falling = partial(schedules.hold_then_fall, lr=train.lr, final_lr=train.final_lr)
-    recipes = {
-        PRETRAIN: recipe(train.epochs, falling),
-        # Checkpoints that are trained no further are themselves the deep ensemble.
-        ANNEAL: tail(train.epochs and swag.epochs, partial(schedules.anneal, lr=train.final_lr)),
-        SWAG: tail(
-            swag.epochs,
-            partial(schedules.constant, lr=swag.lr),
-            optimizer=swag.optimizer,
-            snapshot_every=swag.snapshot_every,
-        ),
-    }
-    needed = {PRETRAIN, *(METHODS[method].tail for method in experiment.ensemble.methods)}
-    return {phase: recipes[phase] for phase in recipes if phase in needed}
-
-
 def _check_combinations(experiment: Experiment, data: Dataset) -> None:
-    if not experiment.train.epochs and not experiment.model.checkpoints:
-        raise InputError("train.epochs: must be 1 or more, unless model.checkpoints are given")
+    methods = experiment.ensemble.methods
+    if not (experiment.train.epochs or experiment.model.checkpoints or set(methods) <= {*SAMPLERS}):
+        raise InputError(
+            "train.epochs: must be 1 or more, unless model.checkpoints are given or every method "
+            "is a sampler"
+        )
+    for method in (name for name in methods if METHODS[name].tempers):
+        if not data.rows("validation"):
+            raise InputError(f"data.validation_fraction: {method} needs validation rows")
     if experiment.model.small_stem and pretrained(experiment):
         raise InputError("model.small_stem: published weights need the network's own stem")
     for key in ("evaluate.shifts", "tune.shifts"):

@@ -4,18 +4,24 @@ from collections.abc import Iterator
 
 from members import files
 from members.errors import InputError
-from orchestrator.methods import ANNEAL, PRETRAIN, SWAG
+from orchestrator.methods import ANNEAL, CYCLIC, DROPOUT, DROPOUT_SWA, PRETRAIN, SAMPLERS, SWAG
 from orchestrator.plan import Plan
 from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
 from orchestrator.store.searches import SearchFolder, tail_name
 
 _DATA = (DATA_FUNCTION, "data.augment", "data.mean", "data.std", "data.task")
 _PRETRAINING = ("seed", *_DATA, "model.", "train.")
-# The settings that decide a phase's trajectory, beside the data and the constant rate.
+_TAIL = (*_PRETRAINING, "swag.epochs")
+_CONSTANT = (*_TAIL, "swag.optimizer", "swag.snapshot_every")
+# The settings that decide a phase's trajectory, beside the data and the SWAG tail's rate.
 DECIDED_BY = {
     PRETRAIN: _PRETRAINING,
-    ANNEAL: (*_PRETRAINING, "swag.epochs"),
-    SWAG: (*_PRETRAINING, "swag.epochs", "swag.optimizer", "swag.snapshot_every", "swag.centre"),
+    ANNEAL: _TAIL,
+    SWAG: (*_CONSTANT, "swag.centre"),
+    CYCLIC: (*_TAIL, "swag.optimizer", "cyclic."),
+    **dict.fromkeys(SAMPLERS, (*_TAIL, "sampler.")),
+    DROPOUT: (*_TAIL, "dropout."),
+    DROPOUT_SWA: (*_CONSTANT, "swag.lr", "dropout."),
 }
 
 

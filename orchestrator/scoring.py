@@ -1,26 +1,33 @@
 """Evaluation cut into shards: how the work is divided, done and put together again."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
 
 import torch
+from torch import Tensor
 
-from members import Posterior
 from members.averaging import Predictive, average_by_halves, concatenate, halves
 from members.batches import Batches, batch_slices
-from members.draws import Masked, average_draws, draw_seeds
+from members.draws import Drawable, Masked, average_draws
 from members.errors import DivergedError
 from members.images import Images
 from members.models import Batch
 from members.seeds import derive_seed, seeded_generator
+from orchestrator.conditions import Condition
 from orchestrator.data import Dataset
-from orchestrator.plan import Condition, Plan
+from orchestrator.methods import PHASES, parts_of
+from orchestrator.plan import Plan
 from orchestrator.settings import Experiment
+from orchestrator.store.runs import Scored
 
-# A method and a member.
+# Keeps a log likelihood finite in float32.
+LEAST_LOG = -1e30
+
+# A name that is scored, and a member.
 Job = tuple[str, int]
 
 
@@ -47,30 +54,35 @@ def plan_shards(draws: Mapping[Job, int], batches: int, workers: int) -> list[Sh
         Shard(job, some_draws, some_batches)
         for job in sorted(draws, key=lambda job: -draws[job])
         for some_draws in _halved(range(draws[job]), draw_parts)
-        for some_batches in _cut(batches, row_parts)
+        for some_batches in cut(batches, row_parts)
     ]
 
 
-def merge(parts: Mapping[Shard, Predictive]) -> Predictive:
+def merge(parts: Mapping[Shard, Scored]) -> Scored:
     """One job's prediction from all its shards. Sums are in float64."""
-    shards = sorted(parts, key=lambda shard: (shard.draws.start, shard.batches.start))
-    means = {
-        draws: concatenate([parts[shard] for shard in shards if shard.draws == draws])
-        for draws in {shard.draws for shard in shards}
-    }
-    return average_by_halves(range(shards[-1].draws.stop), means.get).compact()
+    by_draws: dict[range, list[Scored]] = defaultdict(list)
+    for shard in sorted(parts, key=lambda shard: (shard.draws.start, shard.batches.start)):
+        by_draws[shard.draws].append(parts[shard])
+    means = {draws: concatenate([one.prediction for one in by_draws[draws]]) for draws in by_draws}
+    each = torch.cat([torch.cat([one.each for one in rows]) for rows in by_draws.values()], dim=1)
+    shares = torch.cat([rows[0].shares for rows in by_draws.values()])
+    prediction = average_by_halves(range(len(shares)), means.get, shares.tolist())
+    return Scored(prediction.compact(), each, shares)
 
 
 def batches_under(
-    conditions: Sequence[Condition], rows: int, batch_size: int
+    conditions: Sequence[Condition], data: Dataset, split: str, plan: Plan
 ) -> list[tuple[Condition, slice]]:
+    size = plan.experiment.evaluate.batch_size
     return [
-        (condition, part) for condition in conditions for part in batch_slices(rows, batch_size)
+        (condition, part)
+        for condition in conditions
+        for part in batch_slices(data.rows(condition.split(split)), size)
     ]
 
 
 class Scorer:
-    """A network and one split of the data on a device, ready for any member's draws."""
+    """A network and the data on a device, ready for any member's draws. Shifts corrupt `split`."""
 
     def __init__(
         self,
@@ -83,35 +95,60 @@ class Scorer:
         self.experiment = plan.experiment
         self.likelihood = data.likelihood
         self.train = data.batches("train", plan.batch_size, device)
-        self.rows = data.batches(split, plan.experiment.evaluate.batch_size, device)
+        self.rows = {
+            name: data.batches(name, plan.experiment.evaluate.batch_size, device)
+            for name in {condition.split(split) for condition in conditions}
+        }
         self.model = plan.new_network(device=device)
-        self._plan, self._device = plan, device
-        self.batches = batches_under(conditions, data.rows(split), self.rows.batch_size)
+        self._plan, self._device, self._split = plan, device, split
+        self.batches = batches_under(conditions, data, split, plan)
 
-    def score(self, shard: Shard, posterior: Posterior, scale: float | None) -> Predictive:
-        method, member = shard.job
-        seed = self.experiment.seed
+    def score(self, shard: Shard, posterior: Drawable, scale: float | None) -> Scored:
+        name, member = shard.job
+        keys = posterior.draw_keys(self.experiment.seed, member, shard.draws)
+        truths: list[Tensor] = []
+        each: list[list[Tensor]] = [[] for _ in keys]
+
+        def inputs() -> Iterator[Masked]:
+            for index in shard.batches:
+                masked, targets = self._batch(*self.batches[index])
+                truths.append(targets.cpu())
+                yield masked
+
+        def observe(draw: int, prediction: Predictive) -> None:
+            """Inputs are read no further than the rows that are being predicted."""
+            targets = torch.cat(truths)[sum(map(len, each[draw])) :]
+            each[draw].append(prediction.log_prob(targets).clamp_min(LEAST_LOG).float())
+
         try:
-            return average_draws(
+            prediction = average_draws(
                 self.model if self._plan.portable else self._plan.new_network(member, self._device),
                 posterior,
-                (self._inputs(*self.batches[index]) for index in shard.batches),
-                draw_seeds(seed, member, shard.draws),
+                inputs(),
+                keys,
                 scale,
                 Refresh.of(self.train, self.experiment, member),
                 likelihood=self.likelihood,
+                observe=observe,
             )
         except DivergedError:
+            method = parts_of(name)[0]
+            remedy = "swag.scale or " * (method.reading == "gaussian") + PHASES[method.tail].rate
             raise DivergedError(
-                f"member {member}, {method}: outputs are not finite; lower swag.scale or swag.lr"
+                f"member {member}, {name}: outputs are not finite; lower {remedy}"
             ) from None
+        shares = torch.tensor(list(map(posterior.share, keys)), dtype=torch.float64)
+        return Scored(prediction, torch.stack(list(map(torch.cat, each)), dim=1), shares)
 
-    def _inputs(self, condition: Condition, rows: slice) -> Masked:
-        if condition == Condition():
-            inputs, targets = self.rows.batch(rows)
-            return Masked(inputs, self.likelihood.labelled(targets))
-        assert isinstance(self.rows, Images)
-        return Masked(self.rows.shifted_inputs(rows, *condition, self.experiment.seed))
+    def _batch(self, condition: Condition, part: slice) -> tuple[Masked, Tensor]:
+        rows = self.rows[condition.split(self._split)]
+        if condition.severity:
+            assert isinstance(rows, Images)
+            inputs = rows.shifted_inputs(part, *condition, self.experiment.seed)
+            return Masked(inputs), rows.labels[part]
+        inputs, targets = rows.batch(part)
+        labelled = self.likelihood.labelled(targets)
+        return Masked(inputs, labelled), targets[labelled]
 
 
 @dataclass(frozen=True)
@@ -122,12 +159,17 @@ class Refresh:
     seed: int
 
     @classmethod
-    def of(cls, train: Batches, experiment: Experiment, member: int) -> Self:
-        seed = derive_seed(experiment.seed, "refresh", member)
-        if (count := experiment.evaluate.bn_examples) == "all":
+    def of(
+        cls, train: Batches, experiment: Experiment, member: int, most: int | None = None
+    ) -> Self:
+        seed, count = (
+            derive_seed(experiment.seed, "refresh", member),
+            experiment.evaluate.bn_examples,
+        )
+        if count == "all" and not most:
             return cls(train, seed)
         rows = torch.randperm(train.rows, generator=seeded_generator(seed, "rows"))
-        return cls(train.subset(rows[:count]), seed)
+        return cls(train.subset(rows[: None if count == "all" else count][:most]), seed)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.rows.epoch(self.seed)
@@ -139,6 +181,6 @@ def _halved(draws: range, parts: int) -> list[range]:
     return [part for half in halves(draws) for part in _halved(half, math.ceil(parts / 2))]
 
 
-def _cut(count: int, parts: int) -> list[range]:
+def cut(count: int, parts: int) -> list[range]:
     parts = min(parts, count)
     return [range(a, b) for a, b in pairwise(count * part // parts for part in range(parts + 1))]

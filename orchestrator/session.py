@@ -2,7 +2,7 @@
 
 import textwrap
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import PurePath
@@ -48,7 +48,7 @@ class Session:
         self._cleanup = ExitStack()
 
     @contextmanager
-    def held(self, experiment: Experiment) -> Iterator[Self]:
+    def held(self, experiment: Experiment, by_data: Sequence[str] = ()) -> Iterator[Self]:
         """Claim the folder for `experiment`. Workers and an embedded Ray end with the block."""
         plan, data = self.plan, self.data
         with ExitStack() as stack:
@@ -60,7 +60,7 @@ class Session:
             notes = [*data.notes, *plan.notes, *self._changes(experiment)]
             stack.enter_context(
                 self.folder.claimed(
-                    experiment, data.describe(), plan.sources, self.starts.digests()
+                    experiment, data.describe(), plan.sources, self.starts.digests(), by_data
                 )
             )
             self.__dict__.pop("roster", None)
@@ -121,6 +121,11 @@ class Session:
 
     def untrained(self) -> list[int]:
         return [m for m in self.roster.standing if self.folder.missing_phases(m, self.plan.recipes)]
+
+    def disband(self) -> None:
+        """Let the workers go, if any were hired."""
+        if "workplace" in vars(self):
+            self.workplace.crew.disband()
 
     @cached_property
     def roster(self) -> Roster:

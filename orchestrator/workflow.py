@@ -6,16 +6,18 @@ from pathlib import Path
 import pandas as pd
 
 from members.errors import InputError
+from orchestrator.analysis import analyse
 from orchestrator.data import Dataset
-from orchestrator.defaults import resolved
+from orchestrator.data.extras import with_extras
+from orchestrator.defaults import left_to_data, resolved
 from orchestrator.methods import SWAG
 from orchestrator.places import Address
 from orchestrator.plan import Plan, data_of, make_plan
 from orchestrator.report import write_report
-from orchestrator.results import tabulate
 from orchestrator.session import Session
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
+from orchestrator.surfaces import PLANES, plane_of
 
 
 def run(
@@ -38,7 +40,7 @@ def run(
 
 def prepare(experiment: Experiment, earlier: Experiment | None = None) -> tuple[Plan, Dataset]:
     experiment = experiment.anchored(Path.cwd())
-    data = data_of(experiment)
+    data = with_extras(data_of(experiment), experiment)
     return make_plan(resolved(experiment, data, earlier), data), data
 
 
@@ -61,7 +63,7 @@ def opened(
             f"{out} has members that are not trained ({', '.join(map(str, untrained))}): run "
             "`multiswag train` first"
         )
-    return steps.held(plan.experiment)
+    return steps.held(plan.experiment, left_to_data(experiment, plan.experiment))
 
 
 class Steps(Session):
@@ -75,10 +77,10 @@ class Steps(Session):
         folder, roster = self.folder, self.roster
         folder.write_failures(roster.failures)
         jobs = [
-            (method, member)
+            (name, member)
             for member in roster.standing
-            for method in self.plan.experiment.ensemble.methods
-            if not folder.has_prediction(method, member)
+            for name in self.plan.scored
+            if not folder.has_prediction(name, member)
         ]
         for path in folder.damaged:
             self.display.note(f"{path} is damaged, and is computed again")
@@ -86,7 +88,18 @@ class Steps(Session):
             workplace = self.workplace
             from orchestrator.distributed.evaluator import Evaluator
 
-            Evaluator(workplace, folder).evaluate(jobs, self.data.rows("test"))
-            workplace.crew.disband()
-        results = tabulate(self.plan, self.data, folder, roster.standing)
+            Evaluator(workplace, folder).evaluate(jobs, self.data)
+        self._survey(roster.standing[0])
+        self.disband()
+        results, analysis, losses = analyse(self.plan, self.data, folder, roster.standing)
+        folder.write_analysis(analysis, losses)
         folder.write_results(results, {m: one.reason for m, one in roster.failures.items()})
+
+    def _survey(self, member: int) -> None:
+        plan, folder = self.plan, self.folder
+        wanted = [n for n in PLANES if plan.surface_points and not folder.read_surface(n, member)]
+        if planes := {n: plane for n in wanted if (plane := plane_of(n, plan, folder, member))}:
+            workplace = self.workplace
+            from orchestrator.distributed.surveyor import Surveyor
+
+            Surveyor(workplace, folder).survey(planes, member)

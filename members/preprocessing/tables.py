@@ -1,5 +1,6 @@
 """Columns of numbers and of text, as rows of floats."""
 
+import math
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -97,6 +98,12 @@ class Numeric:
         out[:, 0] = np.where(empty, 0, (values - self.mean) / self.std).clip(-1e30, 1e30)
         out[:, 1:] = empty[:, None]
 
+    def decode(self, values: NDArray[np.float32]) -> str:
+        """To a ten-thousandth of the column's spread, which float32 keeps."""
+        value = self.mean + self.std * float(values[0])
+        decimals = 4 - math.floor(math.log10(self.std))
+        return "" if values[1:].any() else f"{round(value, decimals) + 0.0:.12g}"
+
     def unseen(self, cells: pd.Series) -> Unseen:
         rows = 0 if self.flagged else int(np.isnan(parsed(cells)[0]).sum())
         return Unseen(
@@ -138,6 +145,9 @@ class Text:
 
     def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
         out[:] = self.codes(cells)[:, None] == np.arange(self.width)
+
+    def decode(self, values: NDArray[np.float32]) -> str:
+        return self.categories[int(values.argmax())] if values.any() else "(another)"
 
 
 @dataclass(frozen=True)
@@ -205,6 +215,11 @@ class TableFormat:
             column.encode(frame[column.name], features[:, at : at + column.width])
             at += column.width
         return features
+
+    def decode(self, features: NDArray[np.float32]) -> dict[str, str]:
+        """One encoded row, for people to read."""
+        parts = np.split(features, np.cumsum([column.width for column in self.columns])[:-1])
+        return {one.name: one.decode(part) for one, part in zip(self.columns, parts, strict=True)}
 
     def unseen(self, frame: pd.DataFrame) -> list[Unseen]:
         return [found for one in self.columns if (found := one.unseen(frame[one.name])).rows]

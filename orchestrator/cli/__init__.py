@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import jobs, predictors, runs
+from orchestrator.cli import comparisons, jobs, predictors, runs
 from orchestrator.version import __version__
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(runs.app)
+app.add_typer(comparisons.app)
 app.add_typer(predictors.app)
 app.add_typer(jobs.app, name="submit")
 

@@ -25,6 +25,13 @@ Sets = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, as in swag.rank=10."),
 ]
+Head = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        help="Join the cluster that this machine is a node of, or auto. Default: embed a Ray.",
+    ),
+]
 
 
 def load(source: str, sets: list[str] | None = None) -> "Experiment":

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Out, SearchOut, Sets, Source, default_out, load
+from orchestrator.cli.options import Head, Out, SearchOut, Sets, Source, default_out, load
 
 app = typer.Typer()
 
@@ -15,13 +15,6 @@ Target = Annotated[
 ]
 RunOf = Annotated[
     str | None, typer.Option(metavar="RUN", help="The run folder, if RUN names an experiment.")
-]
-Head = Annotated[
-    str | None,
-    typer.Option(
-        metavar="HOST:PORT",
-        help="Join the cluster that this machine is a node of, or auto. Default: embed a Ray.",
-    ),
 ]
 
 

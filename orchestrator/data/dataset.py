@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 import psutil
@@ -34,6 +34,8 @@ class Dataset(ABC):
     digests: dict[str, str]
     chosen: dict[str, Any]
     notes: list[str]
+    # The digests of splits from elsewhere, which no training rests on.
+    extras: dict[str, str] = field(default_factory=dict, kw_only=True)
 
     @abstractmethod
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Batches: ...
@@ -58,6 +60,7 @@ class Dataset(ABC):
         """What a run records of its data. Digests identify it wherever its files lie."""
         shape = self.shape and list(self.shape)
         facts = {"shape": shape, "rows": self.sizes, "digests": self.digests}
+        facts |= {"extras": self.extras} if self.extras else {}
         return {"kind": self.KIND} | self.likelihood.describe() | facts
 
 

@@ -11,7 +11,7 @@ from tarfile import TarError
 
 import numpy as np
 
-from members.errors import InputError
+from members.errors import InputError, blame
 from orchestrator.data.source import Pool, Source
 
 SPLIT_NAMES = {
@@ -33,7 +33,7 @@ def unpacked(archive: Path, scratch: Path) -> Path:
         shutil.unpack_archive(archive, scratch, filter=None if archive.suffix == ".zip" else "data")
     except (shutil.ReadError, TarError, zipfile.BadZipFile, EOFError) as error:
         raise InputError(
-            f"data.source: {archive} is not a table, a folder of images, or a whole zip or tar "
+            f"{archive} is not a table, a folder of images, or a whole zip or tar "
             f"archive of one ({error})"
         ) from error
     inside = _subfolders(scratch)
@@ -50,26 +50,31 @@ def image_folder(root: Path, lasts: bool) -> Source:
     ]
     if loose := sum(map(is_image, splits["train"].iterdir())):
         notes.append(f"Ignoring {loose} image(s) in {splits['train']} that are in no class folder")
-    files = _files_by_class(splits["train"])
+    files = files_by_class(splits["train"])
     classes = list(files)
     if len(classes) < 2:
         raise InputError(
-            f"data.source: {splits['train']} needs a subfolder of images for each of two or more "
+            f"{splits['train']} needs a subfolder of images for each of two or more "
             f"classes, and has {len(classes)}"
         )
     for name, paths in files.items():
         if not paths:
-            raise InputError(
-                f"data.source: the class folder {splits['train'] / name} has no images"
-            )
+            raise InputError(f"the class folder {splits['train'] / name} has no images")
 
     def pool(split: str) -> Pool:
-        return _pool(_files_by_class(splits[split]), classes, splits[split])
+        return pool_of(files_by_class(splits[split]), classes, splits[split])
 
-    train = _pool(files, classes, splits["train"])
-    test = partial(pool, "test") if "test" in splits else None
+    train = pool_of(files, classes, splits["train"])
+    # It is opened later, by a caller that adds no setting's name.
+    test = blame("data.source")(partial(pool, "test")) if "test" in splits else None
     validation = pool("validation") if "validation" in splits else None
     return Source(classes, 3, None, "crop_flip", train, test, validation, notes, lasts)
+
+
+def test_folder(root: Path) -> Path:
+    """Its test split, if it is laid out in splits; or else all of it."""
+    splits = _find_splits(root)
+    return splits.get("test", root)
 
 
 def _find_splits(root: Path) -> dict[str, Path]:
@@ -87,29 +92,27 @@ def _find_splits(root: Path) -> dict[str, Path]:
     inner = {tuple(sub.name for sub in _subfolders(folder)) for folder in folders}
     if len(inner) == 1 and len(names := inner.pop()) > 1:
         raise InputError(
-            f"data.source: each folder in {root} holds the same subfolders ({names[0]}, "
+            f"each folder in {root} holds the same subfolders ({names[0]}, "
             f"{names[1]}); if those are the classes, name the outer folders train, test and val, "
             "and if not, move the images up into the class folders"
         )
     return {"train": root}
 
 
-def _pool(files: dict[str, list[str]], classes: list[str], folder: Path) -> Pool:
+def pool_of(files: dict[str, list[str]], classes: list[str], folder: Path) -> Pool:
     if strangers := [name for name in files if name not in classes]:
-        raise InputError(
-            f"data.source: {folder} has the class '{strangers[0]}', which the training images lack"
-        )
+        raise InputError(f"{folder} has the class '{strangers[0]}', which the training images lack")
     paths = [path for name in files for path in files[name]]
     if not paths:
         raise InputError(
-            f"data.source: {folder} has no subfolders of images by class; if its images have no "
+            f"{folder} has no subfolders of images by class; if its images have no "
             "labels, rename it, and some training images are held out instead"
         )
     labels = np.repeat([classes.index(name) for name in files], list(map(len, files.values())))
     return Pool(labels.astype(np.int64), paths.__getitem__, paths)
 
 
-def _files_by_class(folder: Path) -> dict[str, list[str]]:
+def files_by_class(folder: Path) -> dict[str, list[str]]:
     # macOS and Linux spell accented names with different code points.
     named = {unicodedata.normalize("NFC", sub.name): sub for sub in _subfolders(folder)}
     return {name: list(images_under(named[name])) for name in sorted(named)}

@@ -52,20 +52,20 @@ def digits() -> Source:
     return Source([str(n) for n in bunch.target_names], 1, 8, "none", _pool(pixels, bunch.target))
 
 
-def torchvision_set(name: str, root: Path | None, scratch: Path) -> Source:
-    """Download to the cache; or, given a `root`, read from it with no download and no write."""
+def torchvision_set(name: str, root: Path | None, scratch: Path, section: str = "data") -> Source:
+    """Download to the cache; or, given that section's `root`, read from it and write nothing."""
     from torchvision import datasets
 
     known = TORCHVISION_SETS[name]
     if root is not None and not root.is_dir():
-        raise InputError(f"data.root: {root} is not a folder")
-    with _explained(name, root):
+        raise InputError(f"{section}.root: {root} is not a folder")
+    with _explained(name, root, section):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "multiswag"
         folder = cache if root is None else _arranged(known, root, scratch)
 
     def read(split: str) -> tuple[Pool, list[str]]:
         which = {"split": split} if known.named_splits else {"train": split == "train"}
-        with _explained(name, root):
+        with _explained(name, root, section):
             found = getattr(datasets, known.loader)(folder, download=root is None, **which)
         classes = list(getattr(found, "classes", "0123456789"))
         if known.named_splits:
@@ -79,19 +79,20 @@ def torchvision_set(name: str, root: Path | None, scratch: Path) -> Source:
 
 
 @contextmanager
-def _explained(name: str, root: Path | None) -> Iterator[None]:
+def _explained(name: str, root: Path | None, section: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, OSError, EOFError, TarError, zlib.error, pickle.PickleError) as error:
         cause = " ".join(str(error).split()).partition(" You can use download")[0]
         if root is None:
             raise InputError(
-                f"data.source: {name} could not be downloaded ({cause}); set data.root to a folder "
-                "that holds its files"
+                f"{name} could not be downloaded ({cause}); set {section}.root to a folder that "
+                "holds its files"
             ) from error
         wanted = ", ".join(TORCHVISION_SETS[name].archives) or "train_32x32.mat, test_32x32.mat"
         raise InputError(
-            f"data.root: {root} does not hold {name} ({cause}); it needs {wanted}, packed or not"
+            f"{section}.root: {root} does not hold {name} ({cause}); it needs {wanted}, packed or "
+            "not"
         ) from error
 
 

@@ -3,7 +3,7 @@
 import tempfile
 from pathlib import Path
 
-from members.errors import InputError
+from members.errors import InputError, blame
 from members.preprocessing.images import ImageFormat
 from orchestrator.data import folders, known
 from orchestrator.data.dataset import Dataset, Kind
@@ -55,7 +55,7 @@ def load_dataset(
             return load_images(_images(settings, scratch), settings, seed, test, published)
         keys = ("source", "test_source", "test_rows")
         given = {key: address for key in keys if (address := getattr(settings, key))}
-        paths = {key: _local(key, address, scratch) for key, address in given.items()}
+        paths = {key: local_path(f"data.{key}", address, scratch) for key, address in given.items()}
         return load_table(paths, settings, seed, test)
 
 
@@ -65,18 +65,20 @@ def _images(settings: Data, scratch: Path) -> Source:
         return known.torchvision_set(settings.source, root, scratch)
     if settings.source == "digits":
         return known.digits()
-    path = _local("source", settings.source, scratch)
-    folder = path if path.is_dir() else folders.unpacked(path, scratch / "all")
-    return folders.image_folder(folder, lasts=not folder.is_relative_to(scratch))
+    path = local_path("data.source", settings.source, scratch)
+    with blame("data.source"):
+        folder = path if path.is_dir() else folders.unpacked(path, scratch / "all")
+        return folders.image_folder(folder, lasts=not folder.is_relative_to(scratch))
 
 
-def _local(key: str, address: str, scratch: Path) -> Path:
+def local_path(key: str, address: str, scratch: Path) -> Path:
+    """The file or folder that the setting `key` names, fetched if it lies in a store."""
     place = locate(address)
     if not place.exists():
         known_sets = f", and '{place.name}' is not a known data set{offer(place.name, DATA_SETS)}"
-        guess = key == "source" and not is_uri(address) and not is_table(address)
+        guess = key == "data.source" and not is_uri(address) and not is_table(address)
         raise InputError(
-            f"data.{key}: {address} does not exist"
+            f"{key}: {address} does not exist"
             + f"{known_sets}, a folder of images by class, a table, or file.py:function" * guess
         )
     if isinstance(place, Path):

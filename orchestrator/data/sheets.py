@@ -10,7 +10,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from members.errors import InputError, blame
-from members.preprocessing.tables import NO_NUMBER, column_name, is_empty, place, texts
+from members.preprocessing.tables import (
+    NO_NUMBER,
+    TableFormat,
+    Text,
+    column_name,
+    is_empty,
+    place,
+    texts,
+)
 from orchestrator.data.folders import SPLIT_NAMES
 from orchestrator.data.numbers import Numbers
 from orchestrator.data.splits import fold_of
@@ -20,18 +28,31 @@ from orchestrator.settings.sections import Data
 
 
 class Sheet:
-    """`key` is the setting that names the file. What is odd about it joins `notes`."""
+    """`key` is the setting that names the file. What is odd about it joins `notes`.
 
-    def __init__(self, key: str, path: Path, settings: Data, notes: list[str]) -> None:
-        self._where, self._notes = f"data.{key}: {path}", notes
-        file = TableFile(path, [column_name(settings.target)] if settings.target else [])
+    `form` is that of the training table, if this file follows it.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        path: Path,
+        settings: Data,
+        notes: list[str],
+        form: TableFormat | None = None,
+    ) -> None:
+        self._where, self._notes = f"{key}: {path}", notes
+        expected = [column_name(settings.target)] if settings.target else []
+        file = TableFile(path, [*expected, *(form.names if form else ())])
         with self.blamed():
             self.frame = file.whole()
             if summary := summary_in(self.frame):
                 raise InputError(f"{summary}; remove it")
         notes += file.notes
         codes = list(map(column_name, [*settings.categorical, *settings.ignore]))
-        self.numbers = Numbers(settings.decimal, file.commas_likely, "data.decimal", codes)
+        codes += form.names_of(Text) if form else []
+        commas = file.commas_likely or bool(form and form.decimal_commas)
+        self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes)
 
     def blamed(self) -> AbstractContextManager[None]:
         return blame(self._where)

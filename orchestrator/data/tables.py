@@ -41,7 +41,7 @@ class TableData(Dataset):
         return super().describe() | asdict(self.preprocessing)
 
 
-class _Part(NamedTuple):
+class Part(NamedTuple):
     sheet: Sheet
     rows: pd.DataFrame
 
@@ -54,7 +54,7 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     if "test_source" in paths and paths["test_source"].samefile(paths["source"]):
         raise InputError("data.test_source: it is data.source, which is trained on")
     notes: list[str] = []
-    sheet = Sheet("source", paths["source"], settings, notes)
+    sheet = Sheet("data.source", paths["source"], settings, notes)
     target, names = _roles(sheet, settings, notes)
     categorical = [sheet.column("categorical", name) for name in settings.categorical]
     with sheet.blamed():
@@ -63,27 +63,27 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
         classes = [] if task == "regression" else targets.classes_of(labelled[target], notes)
 
     found = sheet.given_splits(labelled, settings, paths.get("test_rows"))
-    pools = {name: _Part(sheet, rows) for name, rows in found.items()}
+    pools = {name: Part(sheet, rows) for name, rows in found.items()}
     if "test_source" in paths and test:
         settings = settings.model_copy(update={"target": target})
-        other = Sheet("test_source", paths["test_source"], settings, notes)
+        other = Sheet("data.test_source", paths["test_source"], settings, notes)
         with other.blamed():
-            pools["test"] = _Part(other, other.labelled(target, names, task == "regression"))
+            pools["test"] = Part(other, other.labelled(target, names, task == "regression"))
     strata = {
-        name: _truth(part, target, classes) if classes else np.zeros(len(part.rows), np.int64)
+        name: truth_of(part, target, classes) if classes else np.zeros(len(part.rows), np.int64)
         for name, part in pools.items()
     }
     has_test = "test" in pools or "test_source" in paths
     picked = choose_rows(strata, settings, seed, test, has_test, classes)
-    parts = {s: _Part(pools[p].sheet, pools[p].rows.iloc[at]) for s, (p, at) in picked.items()}
+    parts = {s: Part(pools[p].sheet, pools[p].rows.iloc[at]) for s, (p, at) in picked.items()}
 
     form, fitted = _fit(parts["train"], names, categorical, notes)
     sizes = {split: len(part.rows) for split, part in parts.items()}
     _check_fits(sum(sizes.values()), form.width)
     splits = {}
     for split, part in parts.items():
-        inputs = fitted if split == "train" else _inputs(part, form)
-        splits[split] = form.encode(inputs), _truth(part, target, classes)
+        inputs = fitted if split == "train" else inputs_of(part, form)
+        splits[split] = form.encode(inputs), truth_of(part, target, classes)
         if split == "test":
             notes += [f"In the test split, {one.note}" for one in form.unseen(inputs)]
     with sheet.blamed():
@@ -123,7 +123,7 @@ def _task(sheet: Sheet, target: str, notes: list[str]) -> Task:
 
 
 def _fit(
-    train: _Part, names: list[str], categorical: list[str], notes: list[str]
+    train: Part, names: list[str], categorical: list[str], notes: list[str]
 ) -> tuple[TableFormat, pd.DataFrame]:
     """The format, and the training rows with plain numbers."""
     sheet, rows = train
@@ -139,7 +139,7 @@ def _fit(
     return form, plain
 
 
-def _inputs(part: _Part, form: TableFormat) -> pd.DataFrame:
+def inputs_of(part: Part, form: TableFormat) -> pd.DataFrame:
     with part.sheet.blamed():
         inputs = part.sheet.plain(form.matched(part.rows), form.names_of(Numeric))
         for name in form.names_of(Numeric):
@@ -147,7 +147,7 @@ def _inputs(part: _Part, form: TableFormat) -> pd.DataFrame:
     return inputs
 
 
-def _truth(part: _Part, target: str, classes: list[str]) -> NDArray[Any]:
+def truth_of(part: Part, target: str, classes: list[str]) -> NDArray[Any]:
     with part.sheet.blamed():
         if classes:
             return targets.labels_of(part.rows[target], classes)

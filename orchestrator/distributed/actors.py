@@ -4,15 +4,18 @@ from collections.abc import Iterator
 
 import ray
 import torch
+from torch import Tensor
 
-from members import Posterior
-from members.averaging import Predictive
+from members.draws import Drawable
+from members.planes import Plane
 from orchestrator.data import Dataset
 from orchestrator.distributed.failures import explained
 from orchestrator.member import train_member
 from orchestrator.plan import Plan
 from orchestrator.scoring import Scorer, Shard
 from orchestrator.store.folder import Report, Resume
+from orchestrator.store.runs import Scored
+from orchestrator.surfaces import Survey
 
 
 def claim_device(cpus: float) -> torch.device:
@@ -56,9 +59,14 @@ class Worker:
         with explained(f"member {self._member}"):
             return next(self._reports, None)
 
-    def score(self, shard: Shard, posterior: Posterior) -> Predictive:
+    def score(self, shard: Shard, posterior: Drawable) -> Scored:
         plan = self._plan
         with explained(f"the evaluation of member {shard.job[1]}"):
             if not self._scorer:
                 self._scorer = Scorer(plan, self._data, "test", plan.conditions, self._device)
-            return self._scorer.score(shard, posterior, plan.experiment.swag.scale)
+            return self._scorer.score(shard, posterior, plan.scale(shard.job[0]))
+
+    def survey(self, shard: Shard, plane: Plane) -> Tensor:
+        member = shard.job[1]
+        with explained(f"a loss surface of member {member}"):
+            return Survey(self._plan, self._data, self._device).losses(plane, member, shard.draws)

@@ -1,7 +1,8 @@
 """Predictions as rows of a table, in a file that appears whole or not at all."""
 
+import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
-from members import Prediction, Predictor
+from members import Calibration, Prediction, Predictor
+from members.averaging import Predictive
 from members.errors import InputError
 from members.metrics import root
 from members.preprocessing.tables import parsed
@@ -39,7 +41,31 @@ def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> pd.DataFrame:
     rows = pd.DataFrame({k: np.nan if v is None else v.numpy() for k, v in columns.items()})
     if isinstance(prediction, Prediction):
         rows.insert(0, "label", [classes[at] for at in prediction.log_mean.argmax(-1).tolist()])
+    if calibration := predictor.calibration:
+        rows = rows.assign(**_calibrated(calibration, prediction, classes))
     return rows
+
+
+def _calibrated(
+    calibration: Calibration, prediction: Predictive, classes: list[str]
+) -> dict[str, Any]:
+    def ends(prefix: str, interval: Sequence[Tensor] | None) -> dict[str, Any]:
+        values = [end.flatten().numpy() for end in interval] if interval else [np.nan] * 2
+        return dict(zip((f"{prefix}_lower", f"{prefix}_upper"), values, strict=True))
+
+    if not isinstance(prediction, Prediction):
+        return ends("conformal", calibration.conformal_interval(prediction))
+    top = prediction.of_top_class()
+    columns = ends("label", calibration.credible_interval(top))
+    columns |= ends("recalibrated", calibration.credible_interval(top, recalibrated=True))
+    if (within := calibration.conformal_set(prediction)) is None:
+        return columns | {"set_size": np.nan, "set": ""}
+    sizes, order = within.sum(dim=-1), prediction.log_mean.argsort(stable=True, descending=True)
+    sets = [
+        json.dumps([classes[at] for at in row[:size]], ensure_ascii=False)
+        for row, size in zip(order.numpy(), sizes.tolist(), strict=True)
+    ]
+    return columns | {"set_size": sizes.numpy(), "set": sets}
 
 
 def beside(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:

@@ -1,19 +1,38 @@
-"""`report.html`: one file that needs no network, made from the run folder alone."""
+"""`report.html`, which needs no network, and its figures as files. Made from the folder alone."""
 
 from pathlib import PurePath
 from typing import Any
 
 import jinja2
+import pandas as pd
 
-from members.metrics import METRICS
+from members.metrics import METRICS, SCORES
+from orchestrator.conditions import CLEAN
+from orchestrator.methods import METHODS
 from orchestrator.report import plots
-from orchestrator.report.tables import HEADINGS, by_condition, comparison
+from orchestrator.report.figures import figures_of
+from orchestrator.report.tables import HEADINGS, comparison, gap_text, title_of
+from orchestrator.report.verdict import ranking, verdict
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import Analysis, RunFolder
+
+COSTS = ("training_epochs", "forward_passes")
+DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
+BETAS = tuple(
+    f"wasserstein_{shape}{stage}"
+    for shape in ("unimodal", "bimodal")
+    for stage in ("", "_calibrated")
+)
+CALIBRATION = {
+    "classification": ("ece", "ece_log", "temperature", "conformal_coverage", "conformal_size"),
+    "regression": ("coverage", "width", "temperature", "conformal_coverage", "conformal_width"),
+}
+# Smaller ensembles are in results.csv alone, where there are more sizes than this.
+MOST_SIZES = 10
 
 
-def render(template: str, folder: Folder, experiment: Experiment, **values: Any) -> None:
+def filled(template: str, **values: Any) -> bytes:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("orchestrator.report"),
         autoescape=True,
@@ -21,7 +40,14 @@ def render(template: str, folder: Folder, experiment: Experiment, **values: Any)
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    page = environment.get_template(template).render(
+    environment.filters["gap"] = gap_text
+    page = environment.get_template(template).render(headings=HEADINGS, **values)
+    return page.encode(errors="replace")
+
+
+def render(template: str, folder: Folder, experiment: Experiment, **values: Any) -> None:
+    page = filled(
+        template,
         experiment=experiment,
         network=PurePath(experiment.model.name).name,
         source=PurePath(experiment.data.source).name,
@@ -31,24 +57,53 @@ def render(template: str, folder: Folder, experiment: Experiment, **values: Any)
         versions=folder.record["versions"],
         **values,
     )
-    folder.write(folder.report, page.encode())
+    folder.write(folder.report, page)
 
 
 def write_report(folder: RunFolder) -> None:
-    results, experiment = folder.read_results()
-    conditions = list(by_condition(results))
-    figures = {}
-    for shift in experiment.evaluate.shifts or ["none"]:
-        shown = [(title, rows) for name, title, rows in conditions if name in ("none", shift)]
-        figures[shift.replace("_", " ").capitalize()] = plots.data_uri(plots.nll_by_size(shown))
-    members = int(results["members"].max())
+    (results, experiment), analysis = folder.read_results(), folder.read_analysis()
+    members, task = int(results["members"].max()), folder.task
+    sizes = range(members, 0, -1)[:MOST_SIZES]
+    tables = {size: comparison(results, size) for size in sizes}
+    present = set(results["metric"])
+    columns = {
+        "ranking": (*SCORES[task], *COSTS),
+        "scores": tuple(METRICS[task]),
+        "calibration": CALIBRATION[task],
+        "betas": BETAS,
+        "detection": DETECTION,
+    }
     render(
         "run.html",
         folder,
         experiment,
         members=members,
         left_out=folder.left_out,
-        headings={metric: HEADINGS[metric] for metric in METRICS[folder.task]},
-        tables={size: comparison(results, size) for size in range(members, 0, -1)},
-        figures=figures,
+        analysis=analysis,
+        verdict=verdict(results, analysis),
+        ranking=ranking(results, analysis, CLEAN),
+        columns={
+            key: [name for name in names if name in present] for key, names in columns.items()
+        },
+        tables=tables,
+        clean={row.method: row.cells for row in tables[members][title_of(*CLEAN)]},
+        figures=write_figures(folder, results, analysis, experiment),
+        methods=METHODS,
     )
+
+
+def write_figures(
+    folder: RunFolder, results: pd.DataFrame, analysis: Analysis | None, experiment: Experiment
+) -> dict[str, str]:
+    """Give each as a URI. One that an earlier report had, and this has not, is removed."""
+    uris = {}
+    for name, make in figures_of(results, analysis, experiment):
+        svg, pdf = (folder.figures / f"{name}.{kind}" for kind in ("svg", "pdf"))
+        if figure := make():
+            folder.write(svg, content := plots.rendered(figure, "svg"))
+            folder.write(pdf, plots.rendered(figure, "pdf"))
+            uris[name] = plots.data_uri(content)
+        elif svg.exists():
+            svg.unlink()
+            pdf.unlink(missing_ok=True)
+    return uris

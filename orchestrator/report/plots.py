@@ -1,67 +1,77 @@
-"""Figures, as SVG that a page can hold."""
+"""What every figure shares: panels, a look for each method, and the way to a file."""
 
 import base64
 import io
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-import pandas as pd
+from typing import TYPE_CHECKING, Any
 
 from orchestrator.methods import METHODS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Told apart by marker as well as by colour.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9")
-MARKERS = "os^Dv<>P"
+# Told apart by marker and dash as well as by colour.
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#444444")
+MARKERS = "os^Dv<>PXph*d8"
+GREY = "#9aa3ad"
 
 
-def panels(count: int) -> tuple["Figure", list]:
+def look(index: int) -> dict[str, Any]:
+    dashes, colour = divmod(index, len(COLOURS))
+    marker = {"marker": MARKERS[index % len(MARKERS)], "markersize": 4}
+    return marker | {"color": COLOURS[colour], "linestyle": "--" if dashes else "-", "lw": 1.2}
+
+
+def style(method: str) -> dict[str, Any]:
+    return look(list(METHODS).index(method)) | {"label": METHODS[method].label}
+
+
+def panels(count: int, columns: int | None = None, height: float = 2.6) -> tuple["Figure", list]:
     from matplotlib.figure import Figure
 
-    columns = count if count <= 4 else 3
-    rows = math.ceil(count / columns)
-    figure = Figure(figsize=(max(2.6 * columns, 4.5), 2.6 * rows + 0.4), layout="constrained")
+    columns = min(columns or (count if count <= 4 else 3), count)
+    rows, width = math.ceil(count / columns), min(max(2.9 * columns, 5.5), 10.4)
+    figure = Figure(figsize=(width, height * rows + 0.4), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in axes:
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(axis="y", color="#e5e5e5")
+        panel.set_axisbelow(True)
+        panel.locator_params(nbins=5)
     return figure, axes
 
 
-def nll_by_size(conditions: Sequence[tuple[str, pd.DataFrame]]) -> "Figure":
-    """A panel a condition, each on its own scale."""
-    figure, axes = panels(len(conditions))
-    for panel, (title, rows) in zip(axes, conditions, strict=True):
-        for method, curve in rows[rows["metric"] == "nll"].groupby("method", sort=False):
-            index = list(METHODS).index(str(method))
-            panel.plot(
-                curve["members"],
-                curve["value"],
-                label=METHODS[str(method)].label,
-                color=COLOURS[index % len(COLOURS)],
-                marker=MARKERS[index % len(MARKERS)],
-                markersize=4,
-            )
-        panel.set(title=title, xlabel="Members")
-        panel.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
-    figure.supylabel("Test NLL", fontsize="medium")
-    return with_legend(figure)
-
-
 def with_legend(figure: "Figure") -> "Figure":
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside upper center", ncols=3, frameon=False)
+    """Above the panels, with each label once."""
+    entries = {
+        label: handle
+        for panel in figure.axes
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
+    width, height = figure.get_size_inches()
+    columns = max(int(width / (0.7 + 0.065 * max(map(len, entries)))), 1)
+    figure.set_size_inches(width, height + 0.22 * (math.ceil(len(entries) / columns) - 1))
+    options: dict[str, Any] = {"loc": "outside upper center", "frameon": False, "fontsize": "small"}
+    figure.legend(list(entries.values()), list(entries), ncols=columns, **options)
     return figure
 
 
-def data_uri(figure: "Figure") -> str:
+def named(text: str | None, otherwise: str) -> str:
+    """A name of the user's, as plain text, if the font has its letters."""
+    drawable = text and text.isprintable() and max(map(ord, text)) < 0x530
+    return text[:40].replace("$", r"\$") if text and drawable else otherwise
+
+
+def rendered(figure: "Figure", kind: str) -> bytes:
+    """As "svg" or "pdf". No date and no random ids: the same results give the same bytes."""
     from matplotlib import rc_context
 
-    svg = io.BytesIO()
-    # No date and no random ids: the same results give the same page.
+    file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
     with rc_context({"svg.hashsalt": "multiswag"}):
-        figure.savefig(svg, format="svg", metadata={"Date": None})
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+        figure.savefig(file, format=kind, metadata={date: None})
+    figure.set_layout_engine(None)  # Laying it out again would double the time.
+    return file.getvalue()
+
+
+def data_uri(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 BLUE, ORANGE = plots.COLOURS[:2]
-FAINT = {"color": "#9aa3ad", "s": 9, "alpha": 0.5, "linewidths": 0, "label": "A setting"}
+FAINT = {"color": plots.GREY, "s": 9, "alpha": 0.5, "linewidths": 0, "label": "A setting"}
 WINNER = {"color": ORANGE, "s": 130, "marker": "*", "zorder": 3, "label": "The winner"}
 
 
@@ -31,9 +31,13 @@ def write_search_report(folder: SearchFolder) -> None:
         rows=trial_rows(scored, tune.metric, folder.task),
         front=trial_rows(front(scored), tune.metric, folder.task),
         unscored=unscored.groupby(["lr", "status"]).size().items(),
-        effects=plots.data_uri(effects(scored, outcome["branchouts"], tune.metric)),
-        costs=plots.data_uri(nll_by_cost(scored)),
+        effects=_uri(effects(scored, outcome["branchouts"], tune.metric)),
+        costs=_uri(nll_by_cost(scored)),
     )
+
+
+def _uri(figure: "Figure") -> str:
+    return plots.data_uri(plots.rendered(figure, "svg"))
 
 
 def front(scored: pd.DataFrame) -> pd.DataFrame:
@@ -55,7 +59,9 @@ def effects(scored: pd.DataFrame, branchouts: list[str], metric: str) -> "Figure
         )
         panel.scatter(places.iloc[0], scored["objective"].iloc[0], **WINNER)
         step = -(-len(values) // 8)
-        labels = [value if isinstance(value, str) else f"{value:g}" for value in values]
+        labels = [
+            plots.named(value, "?") if isinstance(value, str) else f"{value:g}" for value in values
+        ]
         slant = {"rotation": 40, "ha": "right"} if len("".join(labels)) > 20 else {}
         panel.set_xticks(range(0, len(values), step), labels[::step], **slant)
         panel.set(title=axis, xlim=(-0.5, len(values) - 0.5))

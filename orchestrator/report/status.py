@@ -12,7 +12,7 @@ from rich.text import Text
 
 from members import files
 from members.errors import InputError
-from orchestrator.methods import METHODS, PRETRAIN
+from orchestrator.methods import METHODS, PHASES, PRETRAIN, source_of
 from orchestrator.places import Address, Place, files_in
 from orchestrator.store.folder import Folder
 from orchestrator.store.journal import Activity, read_activity
@@ -81,17 +81,25 @@ class Status:
     def _show_members(self) -> None:
         experiment, failed = self._experiment, self._folder.failures
         methods = [] if self._searching else experiment.ensemble.methods
-        phases = list(dict.fromkeys([PRETRAIN, *(METHODS[method].tail for method in methods)]))
+        needed = {PRETRAIN, *(METHODS[method].tail for method in methods)}
+        phases = [phase for phase in PHASES if phase in needed]
+        # More columns would not fit a terminal.
+        phases, others = (phases[:3], phases[3:]) if len(phases) > 4 else (phases, [])
         count = experiment.tune.members if self._searching else experiment.ensemble.members
 
         def cells(member: int) -> list[str]:
             row = [self._phase(member, phase) for phase in phases]
+            if others:
+                states = [self._phase(member, phase) for phase in others]
+                done = f"{states.count('done')}/{len(others)} done"
+                row.append("damaged" if "damaged" in states else done)
             if methods:
-                scored = [self._scored(member, method) for method in methods]
+                scored = [self._scored(member, source_of(method)) for method in methods]
                 row.append(f"{scored.count(True)}/{len(methods)}")
             return [*row, "failed" if member in failed else self._work.get(f"member {member}", "")]
 
-        table = Table("Member", *phases, *["evaluated"] * bool(methods), "", box=box.SIMPLE_HEAD)
+        headings = [*phases, *["other tails"] * bool(others), *["evaluated"] * bool(methods)]
+        table = Table("Member", *headings, "", box=box.SIMPLE_HEAD)
         for row, alike in groupby(range(count), cells):
             first, *rest = alike
             table.add_row(f"{first}-{rest[-1]}" if rest else str(first), *map(Text, row))
@@ -150,6 +158,7 @@ class Status:
         if not folder.results.exists():
             return "none yet"
         results, evaluated = folder.read_results()
+        folder.read_analysis()
         older = "" if evaluated == self._experiment else ", with earlier settings"
         return f"on {results['members'].max()} of {evaluated.ensemble.members} member(s){older}"
 

@@ -1,14 +1,17 @@
 """The long table of results, arranged for reading."""
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 
 from members.likelihoods import Task
 from members.metrics import SCORES
 from members.shifts import SHIFTS
+from orchestrator.conditions import ALL_SHIFTS, CLEAN, OOD, SECOND_TEST, Condition
 from orchestrator.methods import METHODS
 
 HEADINGS = {
@@ -25,16 +28,47 @@ HEADINGS = {
     "total_std": "Total",
     "aleatoric_std": "Aleatoric",
     "epistemic_std": "Epistemic",
+    "ece_log": "ECE, log bins",
+    "aurc": "AURC",
+    "training_epochs": "Epochs",
+    "forward_passes": "Passes",
+    "temperature": "Temperature",
+    "conformal_coverage": "Conformal coverage",
+    "conformal_size": "Set size",
+    "conformal_width": "Conformal width",
+    "auroc": "AUROC",
+    "fpr95": "FPR95",
+    "auroc_epistemic": "AUROC, epistemic",
+    "fpr95_epistemic": "FPR95, epistemic",
+    "wasserstein_unimodal": "Unimodal",
+    "wasserstein_unimodal_calibrated": "recalibrated",
+    "wasserstein_bimodal": "Bimodal",
+    "wasserstein_bimodal_calibrated": "recalibrated",
 }
 
 # A narrower interval is better only at the same coverage, so width is not ranked.
 SHORTFALLS: dict[str, Callable[[pd.Series], pd.Series]] = {
-    **dict.fromkeys(("nll", "ece", "brier", "rmse"), operator.pos),
-    "accuracy": operator.neg,
+    **dict.fromkeys(("nll", "ece", "brier", "rmse", "ece_log", "aurc"), operator.pos),
+    **dict.fromkeys(("fpr95", "fpr95_epistemic"), operator.pos),
+    **dict.fromkeys(("accuracy", "auroc", "auroc_epistemic"), operator.neg),
     "coverage": lambda share: (share - 0.95).abs(),
 }
-CELL_COLUMNS = ["method", "value", "low", "high", "best"]
-IN_TARGET_UNITS = ("rmse", "width", "total_std", "aleatoric_std", "epistemic_std")
+CELL_COLUMNS = ["method", "metric", "value", "low", "high", "best"]
+IN_TARGET_UNITS = (
+    "rmse",
+    "width",
+    "total_std",
+    "aleatoric_std",
+    "epistemic_std",
+    "conformal_width",
+)
+SHARES = ("accuracy", "coverage", "conformal_coverage", "fpr95", "fpr95_epistemic")
+TITLES = {
+    CLEAN: "Clean",
+    SECOND_TEST: "Second test set",
+    OOD: "Out of distribution",
+    ALL_SHIFTS: "Mean over the shifts",
+}
 
 
 class Cell(NamedTuple):
@@ -48,30 +82,39 @@ class Row(NamedTuple):
     cells: dict[str, Cell]
 
 
+def title_of(shift: str, severity: int) -> str:
+    if not severity:
+        return TITLES[Condition(shift)]
+    _, levels, label, strength = SHIFTS[shift]
+    return f"{label} {severity} ({strength.format(levels[severity - 1])})"
+
+
+def at_full_size(results: pd.DataFrame) -> pd.DataFrame:
+    return results[results["members"] == results["members"].max()]
+
+
 def by_condition(results: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
     """Each condition's shift, title and rows, in the table's order."""
     for _, rows in results.groupby(["shift", "severity"], sort=False):
-        shift, severity = rows["shift"].iloc[0], int(rows["severity"].iloc[0])
-        if shift == "none":
-            yield shift, "Clean", rows
-        else:
-            name = shift.removeprefix("gaussian_").capitalize()
-            yield shift, f"{name} {severity} (σ {SHIFTS[shift].sigmas[severity - 1]:g})", rows
+        shift = rows["shift"].iloc[0]
+        yield shift, title_of(shift, int(rows["severity"].iloc[0])), rows
 
 
 def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
     """For each condition, a row a method at one ensemble size. The best scores are marked."""
+    rows = results[results["members"] == members]
+    shortfalls = pd.Series(math.nan, rows.index)
+    for metric, shortfall in SHORTFALLS.items() if rows["method"].nunique() > 1 else ():
+        shortfalls = shortfalls.mask(rows["metric"] == metric, shortfall(rows["value"]))
+    least = shortfalls.groupby([rows[key] for key in ("shift", "severity", "metric")]).transform(
+        "min"
+    )
     table = {}
-    for _, title, rows in by_condition(results[results["members"] == members]):
-        cells: dict[str, dict[str, Cell]] = {method: {} for method in rows["method"]}
-        for metric, scores in rows.groupby("metric", sort=False):
-            ranked = len(cells) > 1 and metric in SHORTFALLS
-            shortfalls = SHORTFALLS.get(str(metric), operator.pos)(scores["value"])
-            marked = scores.assign(best=ranked & (shortfalls == shortfalls.min()))
-            for method, value, low, high, best in marked[CELL_COLUMNS].to_numpy():
-                shown, lowest, highest = (_number(str(metric), n) for n in (value, low, high))
-                interval = "" if pd.isna(low) else f"{lowest} to {highest}"
-                cells[method][str(metric)] = Cell(shown, interval, best)
+    for _, title, some in by_condition(rows.assign(best=shortfalls == least)):
+        cells: dict[str, dict[str, Cell]] = {method: {} for method in some["method"]}
+        for method, metric, value, low, high, best in some[CELL_COLUMNS].to_numpy():
+            interval = "" if pd.isna(low) else f"{number(metric, low)} to {number(metric, high)}"
+            cells[method][metric] = Cell(number(metric, value), interval, best)
         table[title] = [Row(METHODS[method].label, cells[method]) for method in cells]
     return table
 
@@ -85,16 +128,33 @@ def trial_rows(scored: pd.DataFrame, metric: str, task: Task) -> list[dict[str, 
             "branchout": row["branchout"],
             "scale": f"{row['scale']:g}",
             "Cost": f"{row['cost']:.1f}" + (" (too high)" if row["status"] == "too_costly" else ""),
-            "Objective": _number(metric, row["objective"], 4),
+            "Objective": number(metric, row["objective"], 4),
         }
-        | {HEADINGS[name]: _number(name, row[name], 4) for name in SCORES[task]}
+        | {HEADINGS[name]: number(name, row[name], 4) for name in SCORES[task]}
         for row in scored.to_dict("records")
     ]
 
 
-def _number(metric: str, value: float, digits: int = 3) -> str:
+def number(metric: str, value: float, digits: int = 3) -> str:
     if pd.isna(value):
         return "n/a"
+    if metric in ("training_epochs", "forward_passes"):
+        return amount(value)
     if metric in IN_TARGET_UNITS:
         return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:#.{digits + 1}g}"
-    return f"{value:.1%}" if metric in ("accuracy", "coverage") else f"{value:.{digits}f}"
+    if metric in ("ece_log", "aurc") or abs(value) >= 1e6:
+        return f"{value:#.3g}"
+    return f"{value:.1%}" if metric in SHARES else f"{value:.{digits}f}"
+
+
+def amount(value: float) -> str:
+    return f"{value:,.1f}".removesuffix(".0")
+
+
+def gap_text(value: float) -> str:
+    """Two digits that count, however small it is."""
+    return (
+        np.format_float_positional(value + 0.0, 2, fractional=False, trim="-")
+        if abs(value) >= 1e-6
+        else "0"
+    )

@@ -10,9 +10,13 @@ from rich.text import Text
 from members.branching import Point
 from members.metrics import SCORES
 from orchestrator.places import Address
+from orchestrator.report.comparison import Comparison
 from orchestrator.report.tables import HEADINGS, comparison, trial_rows
+from orchestrator.report.verdict import verdict
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder
+
+MOST_ROWS = 40
 
 
 def print_run(address: Address) -> None:
@@ -24,7 +28,11 @@ def print_run(address: Address) -> None:
     table = Table(
         "Test data", "Method", *numbers, box=box.SIMPLE_HEAD, title=f"{members}{asked} member(s)"
     )
-    for title, rows in comparison(results, members).items():
+    scores = {t: rows for t, rows in comparison(results, members).items() if "nll" in rows[0].cells}
+    if sum(map(len, scores.values())) > MOST_ROWS:
+        table.caption = "The report has the scores on the other test data"
+        scores = dict([next(iter(scores.items()))])
+    for title, rows in scores.items():
         for index, row in enumerate(rows):
             cells = [row.cells[metric] for metric in SCORES[folder.task]]
             texts = [Text(cell.text, style="bold green" if cell.best else "") for cell in cells]
@@ -32,6 +40,23 @@ def print_run(address: Address) -> None:
     Console().print(table)
     for reason in left_out:
         print(f"Left out: {reason}")
+    analysis = folder.read_analysis()
+    print(*verdict(results, analysis), sep="\n")
+    for one in analysis["health"] if analysis else ():
+        print(f"Health: {one['finding']} Remedy: {one['remedy']}")
+
+
+def print_comparison(found: Comparison) -> None:
+    """Each group of runs under its settings. The page has more columns."""
+    rows = found.rows()
+    shown = [heading for heading in rows[0] if heading != "Settings"][:5]
+    for group in dict.fromkeys(row.get("Settings", "") for row in rows):
+        numbers = [Column(heading, justify="right") for heading in shown[1:]]
+        table = Table(shown[0], *numbers, box=box.SIMPLE_HEAD, title=Text(group))
+        for row in (row for row in rows if row.get("Settings", "") == group):
+            table.add_row(*(Text(row[heading]) for heading in shown))
+        Console().print(table)
+    print(*found.verdict, sep="\n")
 
 
 def print_search(address: Address) -> None:

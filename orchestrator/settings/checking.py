@@ -6,7 +6,14 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    field_validator,
+)
 
 from members.errors import InputError
 
@@ -40,6 +47,11 @@ def one_of(choices: Collection[str]) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def or_all(choices: Collection[str]) -> BeforeValidator:
+    """For a list of names: "all" stands for every choice."""
+    return BeforeValidator(lambda value: list(choices) if value in ("all", ["all"]) else value)
 
 
 def _without_repeats(values: list[Any]) -> list[Any]:

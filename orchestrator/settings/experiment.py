@@ -11,13 +11,26 @@ from members.errors import InputError
 from members.usercode import is_own, split_module, split_reference
 from orchestrator.places import Address, Place, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer
-from orchestrator.settings.sections import Data, Ensemble, Evaluate, Model, Resources, Swag, Train
+from orchestrator.settings.sections import (
+    Cyclic,
+    Data,
+    Dropout,
+    Ensemble,
+    Evaluate,
+    Model,
+    Resources,
+    Sampler,
+    Swag,
+    Train,
+)
 from orchestrator.settings.tuning import Tune
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
 DATA_SETS = ("digits", "mnist", "fashion_mnist", "cifar10", "cifar100", "svhn", "stl10")
-DATA_FILES = ("data.root", "data.test_source", "data.test_rows")
+DATA_FILES = ("data.root", "data.test_source", "data.test_rows", "evaluate.root")
+# Each is a path, or the name of a known set.
+OTHER_SOURCES = ("evaluate.second_test", "evaluate.ood")
 
 Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -33,6 +46,9 @@ class Experiment(Section):
     model: Model = Model()
     train: Train = Train()
     swag: Swag = Swag()
+    cyclic: Cyclic = Cyclic()
+    sampler: Sampler = Sampler()
+    dropout: Dropout = Dropout()
     ensemble: Ensemble = Ensemble()
     evaluate: Evaluate = Evaluate()
     resources: Resources = Resources()
@@ -110,6 +126,7 @@ class Experiment(Section):
         flat, source = self.flat(), self.data.source
         paths: dict[str, Any] = {key: placed(flat[key]) for key in DATA_FILES if flat[key]}
         paths |= {k: list(map(placed, flat[k])) for k in ("reuse", "model.checkpoints") if flat[k]}
+        paths |= {k: placed(flat[k]) for k in OTHER_SOURCES if flat[k] not in (None, *DATA_SETS)}
         if is_function(source) and not (folder / source).exists():
             paths["data.source"] = function(source)
         elif source not in DATA_SETS:

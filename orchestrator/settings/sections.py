@@ -11,7 +11,7 @@ from members.networks import check_name
 from members.optimizers import Optimizer
 from members.shifts import SHIFTS
 from orchestrator.methods import METHODS
-from orchestrator.settings.checking import Section, distinct, one_of
+from orchestrator.settings.checking import Section, distinct, one_of, or_all
 
 Count = Annotated[int, Field(ge=1)]
 Rows = Annotated[int, Field(ge=2)]
@@ -19,7 +19,10 @@ Rank = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Names = Annotated[list[str], distinct]
-Shifts = Annotated[list[Annotated[str, one_of(SHIFTS)]], distinct]
+Shifts = Annotated[list[Annotated[str, one_of(SHIFTS)]], distinct, or_all(SHIFTS)]
+Methods = Annotated[
+    list[Annotated[str, one_of(METHODS)]], Field(min_length=1), distinct, or_all(METHODS)
+]
 Severities = Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1), distinct]
 
 
@@ -104,7 +107,7 @@ class Train(Section):
 
 class Swag(Section):
     epochs: Count = 10
-    """Epochs after the fork, in both tails. Tables: half of train.epochs. Pretrained: 5."""
+    """Epochs after the fork, in every tail. Tables: half of train.epochs. Pretrained: 5."""
     optimizer: Optimizer | None = None
     """For the constant-rate tail. Absent: train.optimizer."""
     lr: Positive | None = None
@@ -121,17 +124,50 @@ class Swag(Section):
     """Take deviations from the final mean, or from the running mean at each snapshot."""
 
 
+class Cyclic(Section):
+    """The tail of fge and multiswa_cyclic."""
+
+    lr: Positive | None = None
+    """The rate at a cycle's start, for fge and multiswa_cyclic. Absent: twice swag.lr."""
+    final_lr: NonNegative | None = None
+    """The rate at its end, where the snapshot is taken. Absent: a hundredth of lr."""
+    cycles: Annotated[int, Field(ge=2)] = 4
+    """Cycles in the tail."""
+
+
+class Sampler(Section):
+    """The tails of sgld, sghmc, csgld and csghmc."""
+
+    lr: Positive | None = None
+    """The first step of sgld, sghmc, csgld and csghmc. Absent: by the optimiser and its rate."""
+    temperature: NonNegative | None = None
+    """1 is the Bayesian posterior, and 0 adds no noise. Absent: 1 over the training rows."""
+    friction: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of their velocity that sghmc and csghmc lose at each step."""
+    cycles: Count = 4
+    """Cycles in the tail. sgld and sghmc have none, and take as many samples in all."""
+    samples_per_cycle: Count = 3
+    """Spread over a cycle's sampling stage."""
+    sampling_share: Annotated[float, Field(gt=0, le=1)] = 0.2
+    """The end of each cycle that has noise and samples. The rest explores."""
+    cycle_weights: bool = False
+    """Weigh each cycle's samples by their likelihood on the training rows."""
+
+
+class Dropout(Section):
+    """The tails of mc_dropout and multiswa_dropout."""
+
+    rate: Annotated[float, Field(gt=0, lt=1)] = 0.05
+    """What mc_dropout and multiswa_dropout add to a network that has no dropout of its own."""
+
+
 class Ensemble(Section):
     members: Count = 4
     """Networks trained independently. From checkpoints: one for each."""
     min_members: Count | None = None
     """Go on without members that diverge or keep failing, while this many remain. Absent: all."""
-    methods: Annotated[list[Annotated[str, one_of(METHODS)]], Field(min_length=1), distinct] = [
-        "deep_ensemble",
-        "multiswa",
-        "multiswag",
-    ]
-    """The methods to compare."""
+    methods: Methods = ["deep_ensemble", "multiswa", "multiswag"]
+    """The methods to compare, or "all"."""
 
 
 class Evaluate(Section):
@@ -140,11 +176,23 @@ class Evaluate(Section):
     bn_examples: Rows | Literal["all"] = 2048
     """Training rows on which batch norm is refreshed for each draw, or "all"."""
     shifts: Shifts = ["gaussian_blur"]
-    """For images: any of gaussian_blur and gaussian_noise. Clean data is always scored."""
+    """Images: gaussian_blur, gaussian_noise, contrast, brightness, pixelate, jpeg; or "all"."""
     severities: Severities = [1, 3, 5]
     """From 1 to 5."""
     batch_size: Count = 128
     """Test rows in a forward pass."""
+    second_test: Annotated[str, Field(min_length=1)] | None = None
+    """Another table, folder or known set to test on. Its classes are matched by name."""
+    ood: Annotated[str, Field(min_length=1)] | None = None
+    """Inputs that should be found strange. Absent: the second test set's unknown classes."""
+    root: str | None = None
+    """A folder with the files of those known sets. Absent: download to the cache."""
+    coverage: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    """How often a conformal set or interval is to hold the truth."""
+    branchouts: Names | None = None
+    """Score MultiSWAG at these branchouts too. Absent: the main layers, for small problems."""
+    surface_points: Literal[0] | Annotated[int, Field(ge=3, le=101)] | None = None
+    """Points along each side of a loss surface; 0 draws none. Absent: 11 for small problems."""
 
 
 class Resources(Section):

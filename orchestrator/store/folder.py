@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
 from operator import itemgetter
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -23,13 +23,13 @@ from members.files import Groups, Tensors
 from members.likelihoods import Task
 from members.usercode import Sources, same_program, split_module, split_reference
 from orchestrator import places
-from orchestrator.methods import PRETRAIN
+from orchestrator.methods import PHASES, PRETRAIN
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
 from orchestrator.store.locks import Lock, holding, lock_of
 from orchestrator.version import __version__
 
-FORMAT = 3
+FORMAT = 4
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
 DATA_FUNCTION = "the function of data.source"
@@ -151,16 +151,19 @@ class Folder:
         data: dict[str, Any],
         sources: Sources | None = None,
         starts: dict[str, str] | None = None,
+        by_data: Iterable[str] = (),
     ) -> Iterator[None]:
         """Hold the folder for this resolved experiment, unless it holds anything else.
 
         `sources` are the user's files, and `starts` the digests of members' checkpoints.
+        `by_data` names the settings that the user left to the data.
         """
         if not self.exists() and places.is_in_use(self.path):
             raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
         with self._locked():
             self.__dict__.pop("record", None)
             record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
+            record["by_data"] = list(by_data)
             if self._record.exists():
                 self.check_same(experiment, data, sources)
                 self._check_starts(experiment, starts or {})
@@ -186,11 +189,11 @@ class Folder:
     ) -> None:
         if (kind := self.record["kind"]) != self.KIND:
             raise InputError(f"{self.path} holds a {kind}, not a {self.KIND}: give another --out")
-        stored = identity(self.experiment)
+        stored, free = identity(self.experiment), (*self.MAY_CHANGE, *self._unused_sections())
         changes = [
             f"{key} is {_shown(stored[key])} there and {_shown(value)} here"
             for key, value in identity(experiment).items()
-            if value != stored[key] and not key.startswith(self.MAY_CHANGE)
+            if value != stored[key] and not key.startswith(free)
         ]
         if not changes and any(data[k] != self.record["data"][k] for k in ("digests", "classes")):
             changes = [f"its data, from {stored['data.source']}, was not the same as this"]
@@ -205,6 +208,13 @@ class Folder:
                 f"{names} has changed since {self.path} was trained: undo that, start another run, "
                 f"or delete {self._code} if the network and the data are the same"
             )
+
+    def _unused_sections(self) -> list[str]:
+        """Those of tails that no member has begun."""
+        begun = {PurePath(name).stem for name in places.files_in(self.path / "members")}
+        sections = {tail.section for tail in PHASES.values()}
+        used = {tail.section for phase, tail in PHASES.items() if phase in begun}
+        return [f"{section}." for section in sections - used if section]
 
     def start_of(self, member: int) -> str | None:
         """The digest of the user's checkpoint that the member starts from."""
@@ -291,6 +301,13 @@ class Folder:
 
     def read_history(self, member: int, phase: str) -> bytes:
         return (self._member(member) / f"{phase}.csv").read_bytes()
+
+    def history(self, member: int, phase: str) -> list[Epoch]:
+        """Empty if the file is gone."""
+        try:
+            return pd.read_csv(io.BytesIO(self.read_history(member, phase))).to_dict("records")  # type: ignore[return-value]
+        except (FileNotFoundError, ValueError):
+            return []
 
     def read_posterior(self, member: int, phase: str) -> Posterior:
         with replaceable():

@@ -1,17 +1,34 @@
-"""A run's folder: beside its members, their predictions and the table of results."""
+"""A run's folder: beside its members, their predictions, the table of results and the analysis."""
 
+import json
+import zlib
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import pandas as pd
+from torch import Tensor
 
 from members import Prediction, RegressionPrediction, files
 from members.averaging import Predictive
-from members.errors import InputError
-from orchestrator.methods import METHODS
+from members.errors import DamagedError, InputError
+from members.files import Tensors
+from orchestrator import places
+from orchestrator.methods import SWAG, parts_of
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
-from orchestrator.store.folder import Folder, replaceable
+from orchestrator.store.folder import Checkpoint, Folder, replaceable
+
+# What JSON holds: docs/runs.md lists its keys.
+Analysis = dict[str, Any]
+
+
+class Scored(NamedTuple):
+    """`each` is every draw's log likelihood of every row's target, and `shares` its weight."""
+
+    prediction: Predictive
+    each: Tensor
+    shares: Tensor
 
 
 class RunFolder(Folder):
@@ -21,34 +38,71 @@ class RunFolder(Folder):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self.results = self.path / "results.csv"
+        self.figures = self.path / "figures"
         self.damaged: list[Place] = []
+        self._analysis = self.path / "analysis.json"
+        self._losses = self.path / "losses.safetensors"
 
-    def has_prediction(self, method: str, member: int) -> bool:
+    def has_prediction(self, name: str, member: int) -> bool:
         """Whether a prediction is stored that rests on the present posterior and settings.
 
         A damaged one counts as absent, since it can be computed again, and joins `damaged`.
         """
-        basis, path = self.basis(method, member), self.prediction_path(method, member)
-        try:
-            return files.read(path, "prediction")[1]["basis"] == basis
-        except FileNotFoundError:
-            return False
-        except InputError:
-            self.damaged.append(path)
-            return False
+        path, basis = self.prediction_path(name, member), self.basis(name, member)
+        return self._current(path, "prediction", basis) is not None
 
-    def write_prediction(self, method: str, member: int, prediction: Predictive) -> None:
+    def write_scored(self, name: str, member: int, scored: Scored) -> None:
+        prediction = scored.prediction
         values = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
-        tensors = {name: value for name, value in values.items() if name != "draws"}
-        facts = {"draws": prediction.draws, "basis": self.basis(method, member)}
-        content = files.encode("prediction", {"test": tensors}, facts)
-        self.write(self.prediction_path(method, member), content)
+        groups = {
+            "test": {key: value for key, value in values.items() if isinstance(value, Tensor)},
+            "draws": {"each": scored.each, "shares": scored.shares},
+        }
+        facts = {"draws": prediction.draws, "basis": self.basis(name, member)}
+        self.write(self.prediction_path(name, member), files.encode("prediction", groups, facts))
 
-    def read_prediction(self, method: str, member: int) -> Predictive:
-        groups, facts = files.read(self.prediction_path(method, member), "prediction")
-        if "means" in groups["test"]:
-            return RegressionPrediction(**groups["test"])
-        return Prediction(**groups["test"], draws=facts["draws"])
+    def read_scored(self, name: str, member: int) -> Scored:
+        groups, facts = files.read(self.prediction_path(name, member), "prediction")
+        tensors: dict[str, Any] = groups["test"]
+        if "means" in tensors:
+            return Scored(RegressionPrediction(**tensors), **groups["draws"])
+        return Scored(Prediction(**tensors, draws=facts["draws"]), **groups["draws"])
+
+    def write_surface(self, name: str, member: int, losses: Tensor, plane: dict[str, Any]) -> None:
+        facts = {"plane": plane, "basis": self._surface_basis(member)}
+        content = files.encode("surface", {"surface": {"losses": losses}}, facts)
+        self.write(self._surface_path(name), content)
+
+    def read_surface(self, name: str, member: int) -> tuple[Tensor, dict[str, Any]] | None:
+        """The losses and the plane, if they rest on the present posterior and settings."""
+        found = self._current(self._surface_path(name), "surface", self._surface_basis(member))
+        return found and (found[0]["surface"]["losses"], found[1]["plane"])
+
+    def write_analysis(self, analysis: Analysis, losses: Tensors) -> None:
+        """It counts once `write_results` follows. `losses` are each method's, by clean test row."""
+        content = json.dumps(analysis, allow_nan=False, separators=(",", ":")).encode()
+        checksum = zlib.crc32(content)
+        self._save(self.record | {"evaluated": None, "analysis_checksum": checksum})
+        self.write(self._analysis, content)
+        self.write(self._losses, files.encode("losses", {"nll": losses}, {"analysis": checksum}))
+
+    def read_analysis(self) -> Analysis | None:
+        """None for results of format 3 or earlier."""
+        if "analysis_checksum" not in self.record:
+            return None
+        content = places.read(self._analysis) if self._analysis.exists() else b""
+        if zlib.crc32(content.strip()) != self.record["analysis_checksum"]:
+            raise DamagedError(
+                f"{self._analysis} is missing or damaged: `multiswag evaluate` writes it again"
+            )
+        return dict(json.loads(content))
+
+    def read_losses(self) -> Tensors:
+        """Empty where there are none, as in a job's copy without weights."""
+        if not self._losses.exists():
+            return {}
+        groups, facts = files.read(self._losses, "losses")
+        return groups["nll"] if facts["analysis"] == self.record.get("analysis_checksum") else {}
 
     def write_results(self, results: pd.DataFrame, left_out: dict[int, str]) -> None:
         """`left_out` gives the reason for each member that the results do not rest on."""
@@ -67,14 +121,42 @@ class RunFolder(Folder):
     def left_out(self) -> list[str]:
         return list(self.record.get("left_out", {}).values())
 
-    def basis(self, method: str, member: int) -> dict[str, Any]:
-        settings = self.record["experiment"]
-        with replaceable():
-            header = files.read_header(self.phase_path(member, METHODS[method].tail), "posterior")
-        basis = settings["evaluate"] | {"posterior": header["checksum"]}
-        if METHODS[method].sampled:
+    def basis(self, name: str, member: int) -> dict[str, Any]:
+        """All that a prediction rests on."""
+        settings, method = self.record["experiment"], parts_of(name)[0]
+        keys = ("samples", "bn_examples", "shifts", "severities", "batch_size")
+        basis = {key: settings["evaluate"][key] for key in keys}
+        basis["posterior"] = self._checksum(member, method.tail)
+        if self.record["format"] > 3:  # Earlier predictions lack validation rows and draws.
+            basis["extras"] = self.record["data"].get("extras", {})
+        if method.reading == "gaussian":
             return basis | {"scale": settings["swag"]["scale"]}
-        return basis | {"samples": 1}
+        return basis if method.sampled else basis | {"samples": 1}
 
-    def prediction_path(self, method: str, member: int) -> Place:
-        return self._member(member) / "predictions" / f"{method}.safetensors"
+    def prediction_path(self, name: str, member: int) -> Place:
+        return self._member(member) / "predictions" / f"{quote(name, safe='@')}.safetensors"
+
+    def _surface_path(self, name: str) -> Place:
+        return self.path / "surfaces" / f"{name}.safetensors"
+
+    def _surface_basis(self, member: int) -> dict[str, Any]:
+        settings = self.record["experiment"]
+        basis = {key: settings["evaluate"].get(key) for key in ("surface_points", "bn_examples")}
+        return basis | {
+            "posterior": self._checksum(member, SWAG),
+            "scale": settings["swag"]["scale"],
+        }
+
+    def _checksum(self, member: int, tail: str) -> int:
+        with replaceable():
+            return files.read_header(self.phase_path(member, tail), "posterior")["checksum"]
+
+    def _current(self, path: Place, kind: str, basis: dict[str, Any]) -> Checkpoint | None:
+        try:
+            groups, facts = files.read(path, kind)
+        except FileNotFoundError:
+            return None
+        except InputError:
+            self.damaged.append(path)
+            return None
+        return (groups, facts) if facts["basis"] == basis else None

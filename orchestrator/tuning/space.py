@@ -14,14 +14,13 @@ from members.branching import Point, check_point, describe_points
 from members.errors import InputError, blame
 from members.metrics import SCORES
 from members.seeds import derive_seed
+from orchestrator.conditions import Condition, conditions
 from orchestrator.data import Dataset
 from orchestrator.defaults import resolved
 from orchestrator.methods import SWAG
 from orchestrator.plan import (
-    Condition,
     Plan,
     branch_of,
-    conditions,
     make_plan,
     probe,
     split_warnings,
@@ -117,6 +116,7 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
         raise InputError(f"tune.metric: {metric} does not score {task}")
     experiment = resolved(experiment, data, earlier)
     alone = {"ensemble.methods": ["multiswag"], "ensemble.members": experiment.tune.members}
+    alone["evaluate.branchouts"] = []
     plan = make_plan(experiment.override(alone), data)
     model, example = probe(plan.network, data, experiment.seed)
     points = describe_points(model, example)

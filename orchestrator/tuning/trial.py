@@ -11,12 +11,11 @@ import torch
 from members import Posterior
 from members.averaging import Average, Predictive
 from members.errors import DivergedError
-from members.metrics import SCORES
+from members.metrics import METRICS, SCORES
 from orchestrator.data import Dataset
 from orchestrator.member import Phase
 from orchestrator.methods import SWAG
 from orchestrator.plan import SUMMARY_COPIES
-from orchestrator.results import scores
 from orchestrator.scoring import Scorer, Shard
 from orchestrator.store.searches import SearchFolder, TrialRecord, tail_name
 from orchestrator.tuning.ledger import is_due, scores_of, trial_loss
@@ -124,15 +123,16 @@ class Trial:
         self, member: int, posterior: Posterior, draws: int, scale: float | None = None
     ) -> Predictive:
         shard = Shard(("multiswag", member), range(draws), range(len(self.scorer.batches)))
-        return self.scorer.score(shard, posterior, scale)
+        return self.scorer.score(shard, posterior, scale).prediction
 
     def _metrics(self, prediction: Predictive) -> dict[str, float]:
-        task, conditions = self.data.likelihood.task, self.space.conditions
-        return {
-            column(metric, condition): score.value
-            for condition, metric, score in scores(prediction, self.targets, task, conditions)
-            if metric in SCORES[task] and score.value is not None
-        }
+        task, rows = self.data.likelihood.task, len(self.targets)
+        values = {}
+        for index, condition in enumerate(self.space.conditions):
+            part = prediction[index * rows : (index + 1) * rows]
+            for metric in SCORES[task]:
+                values[column(metric, condition)] = METRICS[task][metric](part, self.targets).value
+        return {name: value for name, value in values.items() if value is not None}
 
     def _done(self) -> float:
         return fmean(self._trained.values()) / self.epochs / 2

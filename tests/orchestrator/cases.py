@@ -10,9 +10,10 @@ from PIL import Image
 
 from orchestrator import Experiment, tune, workflow
 from orchestrator.member import train_member
-from orchestrator.methods import METHODS
-from orchestrator.scoring import Scorer, Shard, merge
+from orchestrator.methods import parts_of
+from orchestrator.scoring import Scorer, Shard, batches_under, merge
 from orchestrator.session import Session
+from orchestrator.surfaces import PLANES, Survey, described, plane_of
 from orchestrator.tuning.trial import Trial
 
 CPU = torch.device("cpu")
@@ -29,6 +30,8 @@ TINY = Experiment(
         "shifts": ["gaussian_blur", "gaussian_noise"],
         "severities": [1, 5],
         "batch_size": 4,
+        "branchouts": [],
+        "surface_points": 0,
     },
     resources={"gpus_per_member": 0},
 )
@@ -100,21 +103,33 @@ def train_here(steps, member, stop=lambda report: False):
             return
 
 
+def evaluate_here(steps):
+    """What the evaluator and the surveyor do, in this process, with nothing sharded."""
+    plan, folder, data = steps.plan, steps.folder, steps.data
+    scorer = Scorer(plan, data, "test", plan.conditions, CPU)
+    for member in steps.roster.standing:
+        for name in (name for name in plan.scored if not folder.has_prediction(name, member)):
+            posterior = plan.view(name, folder.read_posterior(member, parts_of(name)[0].tail))
+            batches = batches_under(plan.scored_on(name), data, "test", plan)
+            shard = Shard((name, member), range(plan.draws(name)), range(len(batches)))
+            found = scorer.score(shard, posterior, plan.scale(name))
+            folder.write_scored(name, member, merge({shard: found}))
+    member = steps.roster.standing[0]
+    for name in PLANES if plan.surface_points else ():
+        if plane := plane_of(name, plan, folder, member):
+            losses = Survey(plan, data, CPU).losses(plane, member, range(plan.surface_points**2))
+            folder.write_surface(name, member, losses, described(plane))
+
+
 def run_here(experiment, out):
-    """A whole run in this process, with nothing sharded."""
+    """A whole run in this process."""
     with workflow.opened(experiment, out) as steps:
-        plan, folder = steps.plan, steps.folder
-        scorer = Scorer(plan, steps.data, "test", plan.conditions, CPU)
         for member in steps.untrained():
             train_here(steps, member)
-        for member in steps.roster.standing:
-            for name in experiment.ensemble.methods:
-                method = METHODS[name]
-                posterior = method.view(folder.read_posterior(member, method.tail))
-                shard = Shard((name, member), range(plan.draws(name)), range(len(scorer.batches)))
-                found = scorer.score(shard, posterior, plan.experiment.swag.scale)
-                folder.write_prediction(name, member, merge({shard: found}))
-    return workflow.run(experiment, out)
+        evaluate_here(steps)
+        steps.evaluate()
+        workflow.write_report(steps.folder)
+        return steps.folder.read_results()[0]
 
 
 def contents(folder, pattern="*"):
@@ -194,6 +209,6 @@ def on_table(root, table=None, **data):
         train={"epochs": 20, "weight_decay": 0.01},
         swag={"epochs": 4, "rank": 3},
         ensemble={"members": 2},
-        evaluate={"samples": 3},
+        evaluate={"samples": 3, "branchouts": [], "surface_points": 0},
         resources={"gpus_per_member": 0},
     )

@@ -7,7 +7,22 @@ import pytest
 
 from orchestrator import cli
 from orchestrator.distributed import runtime
+from orchestrator.report import page
+from orchestrator.report.figures import figures_of
 from tests.orchestrator.cases import SEARCH, TINY, run_here, tune_here
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _without_figures():
+    """Drawing them takes seconds for each run. Tests that look at them ask for `figures`."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(page, "figures_of", lambda *_: ())
+        yield
+
+
+@pytest.fixture
+def figures(monkeypatch):
+    monkeypatch.setattr(page, "figures_of", figures_of)
 
 
 @pytest.fixture(scope="session")

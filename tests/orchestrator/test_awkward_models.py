@@ -57,6 +57,8 @@ def test_the_predictor_gives_the_evaluators_numbers(tmp_path, tensors, network, 
     predictor = Predictor.load(export(tmp_path / "run", tmp_path / "model"), trust_code=True)
     ((inputs, _),) = workflow.prepare(experiment)[1].batches("test", 8)
     found = predictor.predict(inputs)
-    each = (RunFolder(tmp_path / "run").read_prediction("multiswag", m).mean for m in range(2))
+    each = (
+        RunFolder(tmp_path / "run").read_scored("multiswag", m).prediction.mean for m in range(2)
+    )
     torch.testing.assert_close(found.mean.flatten(end_dim=-2).float(), sum(each) / 2)
     assert found.epistemic.min() > 0

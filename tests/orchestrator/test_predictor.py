@@ -32,7 +32,7 @@ from tests.orchestrator.cases import (
 def evaluated(run, method="multiswag"):
     folder, average = RunFolder(run), Average()
     for member in range(folder.experiment.ensemble.members):
-        average.add(folder.read_prediction(method, member))
+        average.add(folder.read_scored(method, member).prediction)
     return average.result()
 
 

@@ -48,7 +48,7 @@ def test_11_rows_and_7_draws_give_the_same_on_any_number_of_workers(reference, s
     shards = plan_shards({("multiswag", 1): 7}, len(scorer.batches), workers)
     assert len(shards) >= workers
     found = merge({shard: scorer.score(shard, posterior, 0.5) for shard in reversed(shards)})
-    expected = RunFolder(reference).read_prediction("multiswag", 1)
+    expected = RunFolder(reference).read_scored("multiswag", 1).prediction
     assert (found.draws, len(found.mean)) == (7, 11 * 5)
     assert torch.equal(found.log_mean, expected.log_mean)
     assert torch.equal(found.aleatoric, expected.aleatoric)
@@ -104,7 +104,9 @@ def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(re
         "multiswa": 1,
         "multiswag": 7,
     }
-    members = [RunFolder(reference).read_prediction("multiswag", m).mean[:11] for m in (0, 1)]
+    members = [
+        RunFolder(reference).read_scored("multiswag", m).prediction.mean[:11] for m in (0, 1)
+    ]
     nll = torch.nn.functional.nll_loss((sum(members) / 2).log(), scorer.rows.labels)
     row = table.query(
         "method == 'multiswag' and members == 2 and severity == 0 and metric == 'nll'"

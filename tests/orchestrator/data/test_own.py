@@ -79,7 +79,7 @@ def test_the_users_loss_is_the_one_trained_on_and_is_part_of_the_experiment(tmp_
     one = {"ensemble.members": 1, "ensemble.methods": ["deep_ensemble"], "train.lr": 0.01}
     one["train.weight_decay"] = 0
     run_here(experiment := own(tmp_path, source).override(one), tmp_path / "run")
-    found = RunFolder(tmp_path / "run").read_prediction("deep_ensemble", 0)
+    found = RunFolder(tmp_path / "run").read_scored("deep_ensemble", 0).prediction
     assert found.mean.mean().item() == pytest.approx(3, abs=0.5)
     before = contents(tmp_path / "run", "*.safetensors")
     with pytest.raises(InputError, match=r"function of data\.source is 'data\(\)' there"):

@@ -163,7 +163,7 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
     assert all(text in page for text in ("rest on 1 of 3", "member 0, swag", "member 2 lost"))
     nll = results.query("method == 'multiswa' and shift == 'none' and metric == 'nll'")["value"]
     labels = torch.from_numpy(workflow.prepare(TINY)[1].splits["test"].labels)
-    own = folder.read_prediction("multiswa", 1).log_mean[: len(labels)]
+    own = folder.read_scored("multiswa", 1).prediction.log_mean[: len(labels)]
     assert nll.item() == pytest.approx(torch.nn.functional.nll_loss(own, labels).item())
 
 

@@ -198,5 +198,5 @@ def test_a_run_of_an_earlier_format_is_exported_with_the_numbers_it_stored(earli
     folder = RunFolder(earlier / "run")
     pixels = workflow.prepare(folder.experiment)[1].splits["test"].pixels
     found = Predictor.load(export(folder.path, earlier / "model")).predict(pixels)
-    expected = folder.read_prediction("multiswag", 0).mean
+    expected = folder.read_scored("multiswag", 0).prediction.mean
     torch.testing.assert_close(found.mean.float(), expected, rtol=1e-3, atol=1e-5)

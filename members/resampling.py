@@ -1,0 +1,82 @@
+"""How much a score owes to the rows, the members or the draws that happened to be taken."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import combinations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from members.seeds import derive_seed
+
+RESAMPLES = 2000
+# Resamples are drawn this many rows at a time.
+_BLOCK = 2**22
+
+Subsets = Sequence[Sequence[int]]
+
+
+def resampled_means(values: Tensor, seed: int = 0) -> Tensor:
+    """Each column's mean in each bootstrap resample of the rows. All columns get the same ones."""
+    rows, means = len(values), []
+    generator = np.random.default_rng(derive_seed(seed, "bootstrap"))
+    at_once, values = max(_BLOCK // rows, 1), values.double()
+    for start in range(0, RESAMPLES, at_once):
+        picks = generator.integers(rows, size=(min(at_once, RESAMPLES - start), rows))
+        counts = np.stack([np.bincount(one, minlength=rows) for one in picks])
+        means.append(torch.from_numpy(counts).double() @ values / rows)
+    return torch.cat(means)
+
+
+def percentile_interval(resampled: Tensor) -> Tensor:
+    """The 2.5% and 97.5% points along the first dimension."""
+    return resampled.quantile(torch.tensor([0.025, 0.975], dtype=resampled.dtype), dim=0)
+
+
+def subsets(count: int, size: int, most: int, seed: int = 0) -> list[tuple[int, ...]]:
+    """All subsets of that size; or, if there are more, `most` that hold each item equally often.
+
+    Equally to within one: they are consecutive runs of shuffled orders.
+    """
+    if math.comb(count, size) <= most:
+        return list(combinations(range(count), size))
+    generator = np.random.default_rng(derive_seed(seed, "subsets", size))
+    found: list[tuple[int, ...]] = []
+    while len(found) < most:
+        order = np.tile(generator.permutation(count), 2).tolist()
+        starts = range(0, math.lcm(count, size), size)
+        found += [tuple(order[at % count :][:size]) for at in starts]
+    return found[:most]
+
+
+def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:
+    """The log of the weighted mean, along the last dimension, of what `logs` are the logs of."""
+    weights = torch.ones(logs.shape[-1]) if shares is None else shares
+    return (logs.double() + weights.double().log()).logsumexp(-1) - weights.double().sum().log()
+
+
+def nll_of_draws(members: Iterable[tuple[Tensor, Tensor]], chosen: Subsets) -> Tensor:
+    """The mixture's NLL if every member kept only the chosen draws, for each choice.
+
+    A member is its draws' log likelihoods, shaped (rows, draws), and those draws' shares.
+    """
+    total, count = torch.tensor(-math.inf), 0
+    for each, shares in members:
+        own = torch.stack([log_mean(each[:, list(some)], shares[list(some)]) for some in chosen])
+        total, count = torch.logaddexp(total, own), count + 1
+    return math.log(count) - total.mean(dim=1)
+
+
+def jackknife_subsets(count: int, groups: int = 10) -> list[list[int]]:
+    """Everything, and then everything but each group in turn."""
+    groups = min(groups, count)
+    without = [[n for n in range(count) if n % groups != group] for group in range(groups)]
+    return [list(range(count)), *without]
+
+
+def jackknife(values: Tensor) -> tuple[float, float]:
+    """The bias and the standard error of a statistic, from its values on `jackknife_subsets`."""
+    whole, rest = values[0], values[1:]
+    others = len(rest) - 1
+    return float(others * (rest.mean() - whole)), math.sqrt(others * rest.var(correction=0))

@@ -1,0 +1,73 @@
+"""From stored predictions to the table of results, and all else that the report shows."""
+
+import json
+import math
+from typing import Any
+
+import pandas as pd
+
+from members.files import Tensors
+from orchestrator.analysis import curves, health
+from orchestrator.analysis.costs import Costs
+from orchestrator.analysis.differences import differences
+from orchestrator.analysis.evidence import Evidence
+from orchestrator.analysis.examples import examples
+from orchestrator.analysis.scores import COLUMNS, Judged, judge, sweep
+from orchestrator.conditions import CLEAN
+from orchestrator.data import Dataset
+from orchestrator.methods import usual_method
+from orchestrator.plan import Plan
+from orchestrator.store.runs import Analysis, RunFolder
+from orchestrator.surfaces import PLANES, SPLITS
+
+# Training curves are drawn for this many members.
+CURVES = 8
+
+
+def analyse(
+    plan: Plan, data: Dataset, folder: RunFolder, members: list[int]
+) -> tuple[pd.DataFrame, Analysis, Tensors]:
+    """The rows of `results.csv`, the analysis, and each method's NLL by clean test row."""
+    evidence, costs = Evidence(plan, data, folder, members), Costs(plan, data)
+    methods = plan.experiment.ensemble.methods
+    judged: dict[str, Judged] = {}
+    analysis: Analysis = {"members": members}
+    for method in methods:
+        judged[method], whole = judge(evidence, costs, method)
+        if method == usual_method(methods):
+            analysis["examples"] = {"method": method} | examples(evidence, whole)
+    results = pd.DataFrame([row for one in judged.values() for row in one.rows], columns=COLUMNS)
+    analysis |= {
+        "methods": {method: one.details for method, one in judged.items()},
+        "differences": differences(evidence, judged),
+        "by_size": [row for method in methods for row in curves.by_size(evidence, method)],
+        "by_draws": [row for method in methods for row in curves.by_draws(evidence, method)],
+        "sweep": sweep(evidence, costs),
+        "training": {
+            phase: [folder.history(member, phase) for member in members[:CURVES]]
+            for phase in plan.recipes
+        },
+        "surfaces": _surfaces(plan, folder, members[0]),
+        "health": [finding._asdict() for finding in health.findings(evidence, judged)],
+    }
+    losses = {method: one.losses[CLEAN].float() for method, one in judged.items()}
+    return results, _plain(analysis), losses
+
+
+def _surfaces(plan: Plan, folder: RunFolder, member: int) -> dict[str, Any]:
+    surfaces = {}
+    for name in PLANES if plan.surface_points else ():
+        if found := folder.read_surface(name, member):
+            losses, plane = found
+            grids = losses.T.reshape(len(SPLITS), len(plane["ys"]), -1).tolist()
+            surfaces[name] = plane | dict(zip(SPLITS, grids, strict=True))
+    return surfaces
+
+
+def _plain(analysis: Analysis) -> Analysis:
+    """Valid JSON, with the digits of `results.csv`. What is not finite is not applicable."""
+
+    def number(text: str) -> float | None:
+        return float(f"{value:.8g}") if math.isfinite(value := float(text)) else None
+
+    return dict(json.loads(json.dumps(analysis), parse_float=number, parse_constant=number))

@@ -1,0 +1,49 @@
+"""Differences between methods, with paired bootstrap intervals over the test rows."""
+
+from collections.abc import Iterator
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from members.resampling import percentile_interval, resampled_means
+from orchestrator.analysis.evidence import Evidence
+from orchestrator.analysis.scores import Judged
+from orchestrator.conditions import ALL_SHIFTS, SECOND_TEST, Condition
+
+# For each condition and metric, the rows' values under each method, shaped (rows, methods).
+Blocks = dict[tuple[Condition, str], Tensor]
+
+
+def differences(evidence: Evidence, judged: dict[str, Judged]) -> list[dict[str, Any]]:
+    """`method` minus `other`, for each pair once. A row's corruptions are resampled with it."""
+    if len(judged) < 2:
+        return []
+    blocks: Blocks = {}
+    second = "rmse" if evidence.task == "regression" else "accuracy"
+    for condition in evidence.tested:
+        blocks[condition, "nll"] = torch.stack(
+            [one.losses[condition] for one in judged.values()], 1
+        )
+        errors = torch.stack([one.errors[condition] for one in judged.values()], 1)
+        blocks[condition, second] = errors if second == "rmse" else 1 - errors
+    if shifted := [one for one in evidence.tested if one.severity]:
+        for metric in ("nll", second):
+            blocks[ALL_SHIFTS, metric] = torch.stack([blocks[c, metric] for c in shifted]).mean(0)
+    apart = {key: blocks.pop(key) for key in list(blocks) if key[0] == SECOND_TEST}
+    return [row for some in (blocks, apart) if some for row in _paired(some, list(judged))]
+
+
+def _paired(blocks: Blocks, methods: list[str]) -> Iterator[dict[str, Any]]:
+    values, pairs = torch.cat(list(blocks.values()), 1), list(combinations(methods, 2))
+    # The first row is the estimate itself.
+    means = torch.cat([values.mean(0, keepdim=True), resampled_means(values)])
+    first, other = ([methods.index(pair[side]) for pair in pairs] for side in (0, 1))
+    for (condition, metric), scores in zip(blocks, means.split(len(methods), 1), strict=True):
+        scores = scores.sqrt() if metric == "rmse" else scores
+        gaps = scores[:, first] - scores[:, other]
+        found = torch.cat([gaps[:1], percentile_interval(gaps[1:])]).T.tolist()
+        for pair, numbers in zip(pairs, found, strict=True):
+            names = ("method", "other", "shift", "severity", "metric", "value", "low", "high")
+            yield dict(zip(names, (*pair, *condition, metric, *numbers), strict=True))

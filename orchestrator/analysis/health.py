@@ -1,0 +1,175 @@
+"""Signs that a run's uncertainty or its comparison should not be trusted, each with a remedy."""
+
+import math
+from collections.abc import Iterator
+from statistics import fmean
+from typing import NamedTuple
+
+import torch
+
+from members.averaging import Average, mean_of
+from members.calibration import conformal, temperature
+from members.resampling import jackknife, jackknife_subsets, log_mean
+from orchestrator.analysis.curves import clean_nll
+from orchestrator.analysis.evidence import Evidence
+from orchestrator.analysis.scores import Judged
+from orchestrator.conditions import CLEAN, VALIDATION
+from orchestrator.methods import METHODS, SWAG, usual_method
+
+# The snapshots' deviation, as a share of the weights' size.
+LEAST_MOVEMENT = 0.003
+# In nats: how much worse than the mean's a single draw's NLL is, and the average of the draws'.
+DRAW_EXCESS, AVERAGE_EXCESS = 0.25, 0.05
+# The share of the ensemble's uncertainty that lies between its members.
+LEAST_DISAGREEMENT = 0.002
+
+Judgements = dict[str, Judged]
+
+
+class Finding(NamedTuple):
+    check: str
+    finding: str
+    remedy: str
+
+
+def findings(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    checks = _unlearned, _still, _wild_draws, _few_snapshots, _copies, _few_draws, _few_rows
+    for check in checks:
+        yield from check(evidence, judged)
+
+
+def _unlearned(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    targets = evidence.targets[CLEAN]
+    if evidence.task == "regression":
+        guess = float(targets.double().var(correction=0))
+    else:
+        guess = 1 - int(torch.bincount(targets).max()) / len(targets)
+    if guess and all(one.errors[CLEAN].mean() >= guess for one in judged.values()):
+        yield Finding(
+            "unlearned",
+            "No method predicts better than giving every test row the same answer.",
+            "Check the target and the inputs; then raise train.epochs, or change train.lr.",
+        )
+
+
+def _still(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    if SWAG not in evidence.plan.recipes:
+        return
+    posterior = evidence.folder.read_posterior(evidence.members[0], SWAG)
+    spread = sum(float(variance.sum()) for variance in posterior.variance.values())
+    size = sum(float(posterior.mean[name].square().sum()) for name in posterior.sampled)
+    if (movement := math.sqrt(spread / (size or 1))) < LEAST_MOVEMENT:
+        yield Finding(
+            "still",
+            f"The weights hardly moved at the constant rate (by {movement:.2%} of their size), so "
+            "SWA has little to average and SWAG's draws are nearly one network.",
+            f"Raise swag.lr from {evidence.plan.experiment.swag.lr:g}, or let `multiswag tune` "
+            "choose it.",
+        )
+
+
+def _wild_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    rows = evidence.spans[evidence.held_out]
+    remedies = {
+        "gaussian": "Lower swag.scale or swag.lr, or choose a later swag.branchout.",
+        "diagonal": "Lower swag.lr, or choose a later swag.branchout.",
+    }
+    for method in (name for name in judged if METHODS[name].reading in remedies):
+        mean = fmean(-float(one.each[rows].mean()) for one in evidence.scored("multiswa"))
+        single, averaged = torch.tensor(
+            [
+                [-one.each[rows].mean(), -log_mean(one.each[rows]).mean()]
+                for one in evidence.scored(method)
+            ]
+        ).mean(0)
+        if single > mean + DRAW_EXCESS and averaged > mean + AVERAGE_EXCESS:
+            yield Finding(
+                "wild_draws",
+                f"{METHODS[method].label}: draws are far worse than the mean weights. A member's "
+                f"NLL is {mean:.3g} at its mean, {single:.3g} for one draw, and {averaged:.3g} "
+                "with its draws averaged.",
+                remedies[METHODS[method].reading],
+            )
+
+
+def _few_snapshots(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    plan = evidence.plan
+    if "multiswag" in judged and plan.rank < (asked := plan.experiment.swag.rank):
+        every = plan.experiment.swag.epochs * len(evidence.data.batches("train", plan.batch_size))
+        more = f"Set swag.snapshot_every = {every // asked}" if every >= asked else "Train longer"
+        yield Finding(
+            "few_snapshots",
+            f"There are {plan.rank} snapshots, too few for rank {asked}.",
+            f"{more}, or lower swag.rank.",
+        )
+
+
+def _copies(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    if len(evidence.members) < 2:
+        return
+    method, rows = usual_method(list(judged)), evidence.spans[evidence.held_out]
+    average, own = Average(), []
+    for scored in evidence.scored(method):
+        average.add(part := scored.prediction[rows].to(torch.float64))
+        own.append(float(part.total.mean()))
+    total = float(average.result().total.mean())
+    if total and (between := max(1 - fmean(own) / total, 0)) < LEAST_DISAGREEMENT:
+        started = evidence.plan.experiment.model.checkpoints
+        yield Finding(
+            "copies",
+            f"The members are near copies: {between:.2%} of their uncertainty lies between them, "
+            "so more members add next to nothing.",
+            "Start each from its own checkpoint, or raise swag.lr."
+            if started
+            else "Lower ensemble.members to save the cost; for more variety, lower "
+            "train.weight_decay or choose a larger network.",
+        )
+
+
+def _few_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    """Whether other draws, or more, could change which method comes first."""
+    nll = {method: float(one.losses[CLEAN].mean()) for method, one in judged.items()}
+    samples, doubts = evidence.plan.experiment.evaluate.samples, []
+    sampled = [name for name in judged if METHODS[name].sampled and len(judged) > 1]
+    for method in sampled if samples > 1 else ():
+        gap = abs(nll[method] - min(value for name, value in nll.items() if name != method))
+        bias, error = jackknife(clean_nll(evidence, method, jackknife_subsets(samples)))
+        if (noise := abs(bias) + 2 * error) > gap:
+            doubts.append(f"{METHODS[method].label} by {noise:.2g}, against a gap of {gap:.2g}")
+    if doubts or (sampled and samples == 1):
+        yield Finding(
+            "few_draws",
+            f"With {samples} draw(s) a member, other draws could move the NLL across its gap to "
+            f"the best other method{': ' * bool(doubts)}{'; '.join(doubts)}.",
+            f"Run `multiswag evaluate` with --set evaluate.samples={max(4 * samples, 20)}.",
+        )
+
+
+def _few_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    rows, coverage = (
+        len(evidence.targets.get(VALIDATION, ())),
+        evidence.plan.experiment.evaluate.coverage,
+    )
+    if rows < (least := conformal.least_rows(coverage)):
+        yield Finding(
+            "few_rows",
+            f"Conformal prediction at {100 * coverage:g}% needs {least} validation rows, and there "
+            f"are {rows}.",
+            "Raise data.validation_fraction, or lower evaluate.coverage.",
+        )
+    flawless = [
+        METHODS[method].label
+        for method in judged
+        if METHODS[method].tempers
+        and temperature.is_flawless(
+            mean_of(one.prediction[evidence.spans[VALIDATION]] for one in evidence.scored(method)),
+            evidence.targets[VALIDATION],
+        )
+    ]
+    if flawless:
+        yield Finding(
+            "flawless",
+            f"The {rows:,} validation rows hold no mistake, so they say little about the right "
+            f"temperature for {' and '.join(flawless)}.",
+            "Raise data.validation_fraction, or use a method without a temperature.",
+        )

@@ -1,0 +1,151 @@
+"""One method's scores: at each ensemble size, and in depth with every member."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from members import Calibration, Prediction, RegressionPrediction, selective
+from members.averaging import Predictive, mean_of
+from members.calibration import beta, beta_levels
+from members.calibration.bins import Bins, log_bins, top_class_bins
+from members.metrics import METRICS, SCORES, Score, mean_score, share_score
+from orchestrator.analysis.costs import Costs
+from orchestrator.analysis.evidence import Evidence
+from orchestrator.conditions import CLEAN, VALIDATION, Condition
+from orchestrator.methods import branching_at
+from orchestrator.scoring import LEAST_LOG
+
+COLUMNS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]
+# The shares at which curves of risk and of coverage are kept.
+SHARES = np.linspace(0.02, 1, 50)
+
+Named = Iterator[tuple[str, Score]]
+
+
+class Judged(NamedTuple):
+    """`losses` and `errors` are by row, with every member. `details` is for the report."""
+
+    rows: list[tuple[Any, ...]]
+    losses: dict[Condition, Tensor]
+    errors: dict[Condition, Tensor]
+    details: dict[str, Any]
+
+
+def judge(evidence: Evidence, costs: Costs, method: str) -> tuple[Judged, Predictive]:
+    """Also gives the prediction of all members. The ensemble of size m is the first m."""
+    rows: list[tuple[Any, ...]] = []
+
+    def keep(condition: Condition, scores: Named) -> None:
+        start = (method, size, evidence.plan.draws(method), *condition)
+        rows.extend((*start, metric, *score) for metric, score in scores)
+
+    for size, whole in enumerate(evidence.ensembles(method), 1):
+        parts = {one: whole[span] for one, span in evidence.spans.items()}
+        for one in evidence.tested:
+            metrics = METRICS[evidence.task].items()
+            keep(one, ((name, f(parts[one], evidence.targets[one])) for name, f in metrics))
+        facts = {
+            "training_epochs": size * costs.epochs(method),
+            "forward_passes": size * costs.passes(method),
+            "temperature": evidence.temperature(method, size),
+        }
+        keep(CLEAN, ((name, Score(value)) for name, value in facts.items() if value is not None))
+
+    calibration = calibration_of(evidence, whole)
+    for one, part in parts.items():
+        if one in evidence.tested:
+            keep(one, _conformal(calibration, part, evidence.targets[one]))
+        if one not in (CLEAN, VALIDATION):
+            keep(one, _detection(parts[CLEAN], part))
+    levels = beta_levels(parts[CLEAN], evidence.targets[CLEAN])
+    if isinstance(whole, Prediction):
+        keep(CLEAN, _wasserstein(calibration, levels))
+
+    tested = {one: (parts[one], evidence.targets[one]) for one in evidence.tested}
+    losses = {one: -part.log_prob(y).clamp_min(LEAST_LOG) for one, (part, y) in tested.items()}
+    errors = {one: selective.errors(*pair) for one, pair in tested.items()}
+    details = {"beta_cases": {shape: len(found) for shape, found in levels.items()}}
+    return Judged(rows, losses, errors, details | _curves(tested)), whole
+
+
+def calibration_of(evidence: Evidence, whole: Predictive) -> Calibration:
+    coverage = evidence.plan.experiment.evaluate.coverage
+    if VALIDATION not in evidence.targets:
+        return Calibration(coverage, None, {})
+    held = whole[evidence.spans[VALIDATION]]
+    return Calibration.fit(held, evidence.targets[VALIDATION], coverage)
+
+
+def sweep(evidence: Evidence, costs: Costs) -> list[dict[str, Any]]:
+    """MultiSWAG's scores on clean rows at each branchout."""
+    plan, rows = evidence.plan, []
+    for point, sampled in plan.sweep.items():
+        name = "multiswag" if sampled == plan.sampled else branching_at(point)
+        whole = mean_of(one.prediction for one in evidence.scored(name))
+        part, targets = whole[evidence.spans[CLEAN]], evidence.targets[CLEAN]
+        metrics, scores = METRICS[evidence.task], {}
+        for metric in (*SCORES[evidence.task], *metrics.keys() & {"ece_log"}):
+            scores[metric] = metrics[metric](part, targets)
+        if VALIDATION in evidence.targets:
+            held = whole[evidence.spans[VALIDATION]], evidence.targets[VALIDATION]
+            scores["validation_nll"] = metrics["nll"](*held)
+        if isinstance(whole, Prediction):
+            scores |= _wasserstein(calibration_of(evidence, whole), beta_levels(part, targets))
+        cost = {"forward_passes": len(evidence.members) * costs.passes(name)}
+        rows.append({"branchout": point} | cost | {key: one.value for key, one in scores.items()})
+    return rows
+
+
+def _conformal(calibration: Calibration, part: Predictive, targets: Tensor) -> Named:
+    covered = size = Score(None)
+    if isinstance(part, Prediction):
+        if (within := calibration.conformal_set(part)) is not None:
+            covered = share_score(within.gather(-1, targets[:, None]))
+            size = mean_score(within.sum(dim=-1))
+    elif ends := calibration.conformal_interval(part):
+        covered = share_score((ends[0] <= targets) & (targets <= ends[1]))
+        size = mean_score(ends[1] - ends[0])
+    yield "conformal_coverage", covered
+    yield "conformal_size" if isinstance(part, Prediction) else "conformal_width", size
+
+
+def _detection(clean: Predictive, other: Predictive) -> Named:
+    for suffix, kind in (("", "total"), ("_epistemic", "epistemic")):
+        usual, strange = getattr(clean, kind), getattr(other, kind)
+        for name, measure in (("auroc", selective.auroc), ("fpr95", selective.fpr95)):
+            yield name + suffix, Score(None if usual is None else measure(usual, strange))
+
+
+def _wasserstein(calibration: Calibration, levels: dict[str, beta.Floats]) -> Named:
+    for shape in beta.SHAPES:
+        found, knots = levels.get(shape, np.empty(0)), calibration.maps.get(shape)
+        before = after = None
+        if len(found) >= beta.LEAST_CASES:
+            before = beta.wasserstein(found)
+            after = beta.wasserstein(beta.recalibrated(found, knots)) if knots else None
+        yield f"wasserstein_{shape}", Score(before)
+        yield f"wasserstein_{shape}_calibrated", Score(after)
+
+
+def _curves(tested: dict[Condition, tuple[Predictive, Tensor]]) -> dict[str, Any]:
+    """By condition, in the order of `results.csv`."""
+    curves = []
+    for condition, (part, targets) in tested.items():
+        risks = selective.risks(part, targets)
+        found: dict[str, Any] = condition._asdict()
+        found["risk"] = risks[np.ceil(SHARES * len(risks) - 1e-9).astype(int) - 1].tolist()
+        if isinstance(part, RegressionPrediction):
+            central = (2 * part.cdf(targets) - 1).abs()
+            found["coverage"] = (central[:, None] <= torch.tensor(SHARES)).double().mean(0).tolist()
+        else:
+            found["bins"] = _listed(top_class_bins(part, targets))
+            found["log_bins"] = _listed(log_bins(part, targets))
+        curves.append(found)
+    return {"shares": SHARES.tolist(), "conditions": curves}
+
+
+def _listed(bins: Bins) -> dict[str, list[float]]:
+    return {name: values.tolist() for name, values in bins._asdict().items()}

@@ -1,0 +1,56 @@
+"""The commands that set several runs side by side."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from orchestrator.cli.options import Head, Sets, Source, default_out, load
+
+app = typer.Typer()
+
+
+@app.command()
+def compare(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Evaluated runs, or folders of them.")
+    ],
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="Also write comparison.csv and comparison.html there."),
+    ] = None,
+) -> None:
+    """Compare runs. Those that differ only in seed or fold are averaged, with standard errors."""
+    from orchestrator.report.comparison import Comparison
+    from orchestrator.report.terminal import print_comparison
+
+    found = Comparison(runs)
+    print_comparison(found)
+    if out is not None:
+        print(f"Wrote {found.write(out)}")
+
+
+@app.command()
+def repeat(
+    experiment: Source,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The folder of the runs. Default: runs/NAME-repeats."),
+    ] = None,
+    seeds: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Seeds, counted up from the experiment's.")
+    ] = 1,
+    folds: Annotated[
+        int | None, typer.Option(min=2, metavar="K", help="Test on each of K folds in turn.")
+    ] = None,
+    sets: Sets = None,
+    address: Head = None,
+) -> None:
+    """Run an experiment over seeds or folds, and compare. The same command again resumes."""
+    from orchestrator import repeats
+
+    out, runs = out or default_out(experiment, "-repeats"), []
+    for folder in repeats.repeat(load(experiment, sets), out, seeds, folds, address):
+        runs.append(str(folder))
+        print(f"Finished {folder}", file=sys.stderr)
+    compare(runs, out)

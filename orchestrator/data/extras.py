@@ -1,0 +1,154 @@
+"""Data from elsewhere: a second test set, and inputs of no known class."""
+
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from members.errors import InputError, blame
+from members.preprocessing.tables import texts
+from members.seeds import derive_seed
+from orchestrator.conditions import OOD, SECOND_TEST
+from orchestrator.data import folders, known
+from orchestrator.data.dataset import Dataset, digest_of, memory_limit
+from orchestrator.data.images import ImageData, Labelled
+from orchestrator.data.loading import local_path
+from orchestrator.data.sheets import Sheet
+from orchestrator.data.source import Pool
+from orchestrator.data.splits import Rows, stratified_order
+from orchestrator.data.tablefiles import is_table
+from orchestrator.data.tables import Part, TableData, inputs_of, truth_of
+from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import DATA_SETS
+
+# Known sets have these names for the same thing.
+SYNONYMS = {"car": "automobile", "plane": "airplane", "aeroplane": "airplane"}
+SECOND, STRANGE = SECOND_TEST.shift, OOD.shift
+
+# By split, its inputs and its targets. Inputs of no known class get the target 0.
+Found = dict[str, tuple[Any, Any]]
+
+
+def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
+    """Rows of the second test set whose class training lacks stand in for `evaluate.ood`."""
+    given = {key: at for key in (SECOND, STRANGE) if (at := getattr(experiment.evaluate, key))}
+    if not given:
+        return data
+    found: Found = {}
+    notes = list(data.notes)
+    for key, address in given.items():
+        if not isinstance(data, ImageData | TableData):
+            raise InputError(f"evaluate.{key}: goes with images or a table, not your own datasets")
+        if is_table(address) != isinstance(data, TableData):
+            kind = "a table" if isinstance(data, TableData) else "images"
+            raise InputError(f"evaluate.{key}: must be {kind}, as data.source is")
+        with tempfile.TemporaryDirectory() as scratch:
+            read: Any = _table if isinstance(data, TableData) else _images
+            found |= read(data, experiment, key, address, Path(scratch), notes)
+    assert isinstance(data, ImageData | TableData)
+    return replace(
+        data,
+        splits=data.splits | found,  # type: ignore[arg-type]
+        sizes=data.sizes | {split: len(targets) for split, (_, targets) in found.items()},
+        extras={split: digest_of(*arrays) for split, arrays in found.items()},
+        notes=notes,
+    )
+
+
+def _images(
+    data: ImageData, experiment: Experiment, key: str, address: str, scratch: Path, notes: list[str]
+) -> Found:
+    path = None if address in DATA_SETS else local_path(f"evaluate.{key}", address, scratch)
+    with blame(f"evaluate.{key}"):
+        pool, names = _folder(path, key, scratch) if path else _known(address, experiment, scratch)
+        labels = np.full(len(pool.labels), -1)
+        if key == SECOND:
+            labels = _matched(names, list(data.likelihood.classes), notes)[pool.labels]
+        found, form = {}, data.preprocessing
+        for split, rows in _parted(labels, pool.labels, experiment, key).items():
+            if (needed := len(rows) * form.size**2 * form.channels) > memory_limit():
+                raise InputError(
+                    f"{len(rows):,} images take {needed / 1e9:,.1f} GB, and the limit is a quarter "
+                    "of the memory; give fewer"
+                )
+            pixels = form.pixels([pool.image(row) for row in rows])
+            found[split] = Labelled(pixels, labels[rows].clip(0))
+    return dict(found)
+
+
+def _known(name: str, experiment: Experiment, scratch: Path) -> tuple[Pool, list[str]]:
+    root = experiment.evaluate.root
+    if name == "digits":
+        source = known.digits()
+    else:
+        source = known.torchvision_set(name, Path(root) if root else None, scratch, "evaluate")
+    return source.test() if source.test else source.train, source.classes
+
+
+def _folder(path: Path, key: str, scratch: Path) -> tuple[Pool, list[str]]:
+    root = folders.test_folder(path if path.is_dir() else folders.unpacked(path, scratch / "all"))
+    files = folders.files_by_class(root) if key == SECOND else {"": [*folders.images_under(root)]}
+    if not any(files.values()):
+        raise InputError(f"{root} has no {'subfolders of ' * (key == SECOND)}images")
+    return folders.pool_of(files, list(files), root), list(files)
+
+
+def _table(
+    data: TableData, experiment: Experiment, key: str, address: str, scratch: Path, notes: list[str]
+) -> Found:
+    form, classes, target = data.preprocessing, list(data.likelihood.classes), data.chosen["target"]
+    settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
+    path = local_path(f"evaluate.{key}", address, scratch)
+    sheet = Sheet(f"evaluate.{key}", path, settings, notes, form)
+    with sheet.blamed():
+        frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
+        labels = np.full(len(frame), -1 if key == STRANGE else 0)
+        if key == SECOND and classes:
+            names, codes = np.unique(texts(frame[target]).to_numpy(str), return_inverse=True)
+            labels = _matched(names.tolist(), classes, notes)[codes]
+    found = {}
+    for split, rows in _parted(labels, labels, experiment, key).items():
+        part = Part(sheet, frame.iloc[rows])
+        inputs, targets = inputs_of(part, form), labels[rows].clip(0)
+        if not classes:
+            targets = truth_of(part, target, []) if split == SECOND else targets.astype(float)
+        found[split] = form.encode(inputs), targets
+        notes += [f"In evaluate.{key}, {one.note}" for one in form.unseen(inputs)]
+    return found
+
+
+def _parted(labels: Rows, strata: Rows, experiment: Experiment, key: str) -> dict[str, Rows]:
+    """Up to `data.test_examples` rows for each split. Those without a class have the label −1."""
+    order = stratified_order(strata, derive_seed(experiment.seed, "split", key))
+    parts = {SECOND: order[labels[order] >= 0], STRANGE: order[labels[order] < 0]}
+    most = experiment.data.test_examples
+    return {split: rows[:most] for split, rows in parts.items() if len(rows)}
+
+
+def _matched(names: list[str], classes: list[str], notes: list[str]) -> Rows:
+    """Each name's label, or −1. Failing an exact match, case and separators do not count."""
+
+    def plain(name: str) -> str:
+        words = " ".join(re.split(r"[\s_]+|(?<=\w)-", name.casefold()))
+        return SYNONYMS.get(words, words)
+
+    labels, plains = [], list(map(plain, classes))
+    for name in names:
+        alike = [at for at, one in enumerate(plains) if one == plain(name)]
+        if name not in classes and len(alike) > 1:
+            raise InputError(f"'{name}' could be '{classes[alike[0]]}' or '{classes[alike[1]]}'")
+        labels.append(classes.index(name) if name in classes else alike[0] if alike else -1)
+    if max(labels) < 0:
+        raise InputError(
+            f"none of its classes ({', '.join(names):.60}) is named as one of training's "
+            f"({', '.join(classes):.60}); rename them, or give it as evaluate.ood"
+        )
+    if strangers := [name for name, label in zip(names, labels, strict=True) if label < 0]:
+        notes.append(
+            f"The second test set is scored without {len(strangers)} class(es) that training "
+            f"lacks: {', '.join(strangers):.80}"
+        )
+    return np.array(labels, np.int64)

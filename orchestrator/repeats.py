@@ -1,0 +1,35 @@
+"""One experiment over several seeds or folds."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+from members.errors import InputError
+from orchestrator import places, workflow
+from orchestrator.places import Address, Place
+from orchestrator.plan import data_of
+from orchestrator.settings import Experiment
+from orchestrator.store.runs import RunFolder
+
+
+def repeat(
+    experiment: Experiment, out: Address, seeds: int, folds: int | None, address: str | None
+) -> Iterator[Place]:
+    """Run each repeat into a folder of its own inside `out`, and give that folder.
+
+    `folds` cuts the data into that many, unless the experiment has folds of its own.
+    """
+    if seeds * (folds or 1) < 2:
+        raise InputError("give --seeds or --folds, with 2 or more")
+    if RunFolder(out).exists():
+        raise InputError(f"{out} holds a single run: give another --out")
+    if folds:
+        if not (experiment.data.folds or experiment.data.test_rows):
+            experiment = experiment.override({"data.folds": folds})
+        # A fold that does not exist is refused before the others are trained.
+        data_of(experiment.override({"data.fold": folds - 1}).anchored(Path.cwd()))
+    for seed, fold in product(range(experiment.seed, experiment.seed + seeds), range(folds or 1)):
+        folder = places.locate(out) / (f"seed-{seed}" + f"-fold-{fold}" * bool(folds))
+        changes = {"seed": seed} | ({"data.fold": fold} if folds else {})
+        workflow.run(experiment.override(changes), folder, address=address)
+        yield folder

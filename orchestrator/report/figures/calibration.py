@@ -1,0 +1,115 @@
+"""Whether a method is right as often as it says, and knows when it is not."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from orchestrator.methods import METHODS
+from orchestrator.report import plots
+from orchestrator.report.tables import title_of
+from orchestrator.store.runs import Analysis
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LOG_TICKS = {0.001: "0.001", 0.5: "0.5", 0.999: "0.999"}
+# A frequency of exactly 0 or 1 is drawn at this distance from it.
+EDGE = 2e-5
+
+
+def reliability(analysis: Analysis, bins: str) -> "Figure | None":
+    """A panel a method. A point's area grows with the cases in its bin."""
+    methods, shown = analysis["methods"], _shown(analysis)
+    if bins not in _first(analysis)["conditions"][0]:
+        return None
+
+    def placed(values: Any) -> Any:
+        inside = np.clip(values, EDGE, 1 - EDGE)
+        return np.log(inside / (1 - inside)) if bins == "log_bins" else values
+
+    figure, axes = plots.panels(len(methods), columns=5, height=2.1 if len(methods) > 3 else 2.7)
+    for panel, (method, details) in zip(axes, methods.items(), strict=True):
+        panel.plot(placed([0, 1]), placed([0, 1]), color=plots.GREY, lw=1)
+        for colour, (at, title) in zip(plots.COLOURS, shown.items(), strict=False):
+            found = details["conditions"][at][bins]
+            points = placed(found["predicted"]), placed(found["observed"])
+            sizes = 5 + 70 * np.sqrt(np.array(found["cases"]) / sum(found["cases"]))
+            panel.scatter(*points, sizes, colour, alpha=0.75, linewidths=0, label=title)
+        ticks = LOG_TICKS if bins == "log_bins" else {0: "0", 0.5: "0.5", 1: "1"}
+        for axis in (panel.xaxis, panel.yaxis):
+            axis.set_ticks(placed(list(ticks)), ticks.values(), fontsize="small")
+        panel.set_title(METHODS[method].label, fontsize="small")
+    whose = "each class" if bins == "log_bins" else "the top class"
+    figure.supxlabel(f"Predicted probability of {whose}", fontsize="medium")
+    figure.supylabel("Observed frequency", fontsize="medium")
+    return plots.with_legend(figure)
+
+
+def coverage(analysis: Analysis) -> "Figure | None":
+    def finish(panel: Any) -> None:
+        panel.axhline(0, color=plots.GREY, lw=1)
+        panel.set(xlabel="Level of the central interval", ylabel="Coverage minus level")
+
+    if "coverage" not in _first(analysis)["conditions"][0]:
+        return None
+    return _by_share(analysis, lambda found, shares: found["coverage"] - shares, finish)
+
+
+def risk(analysis: Analysis) -> "Figure":
+    name = "RMSE" if "coverage" in _first(analysis)["conditions"][0] else "Error rate"
+    labels = {"xlabel": "Share of rows answered, surest first", "ylabel": name}
+    return _by_share(analysis, lambda found, _: found["risk"], lambda panel: panel.set(**labels))
+
+
+def band(analysis: Analysis, target: str | None) -> "Figure | None":
+    if not (found := analysis["examples"].get("band")):
+        return None
+    figure, (panel,) = plots.panels(1, height=3.4)
+    figure.set_figwidth(9)
+    along = found["x"] if found["input"] else np.arange(1, len(found["x"]) + 1)
+    blue, orange = plots.COLOURS[:2]
+    panel.fill_between(
+        along, found["lower"], found["upper"], color=blue, alpha=0.2, lw=0, label="95% interval"
+    )
+    panel.plot(along, found["mean"], color=blue, label="Prediction")
+    truth = np.array(found["truth"])
+    inside = (truth >= found["lower"]) & (truth <= found["upper"])
+    for rows, colour, label in ((inside, "#444444", "Target"), (~inside, orange, "Outside it")):
+        panel.scatter(np.array(along)[rows], truth[rows], 10, colour, linewidths=0, label=label)
+    order = "Test rows, in order of their prediction"
+    panel.set_xlabel(plots.named(found["input"], "Input") if found["input"] else order)
+    panel.set_ylabel(plots.named(target, "Target"))
+    return plots.with_legend(figure)
+
+
+def _by_share(
+    analysis: Analysis, values: Callable[..., Any], finish: Callable[..., Any]
+) -> "Figure":
+    shown = _shown(analysis)
+    figure, axes = plots.panels(len(shown), height=3)
+    figure.set_figwidth(7 if len(shown) == 1 else 10)
+    for panel, (at, title) in zip(axes, shown.items(), strict=True):
+        for method, details in analysis["methods"].items():
+            shares = np.array(details["shares"])
+            found = values(details["conditions"][at], shares)
+            panel.plot(shares, found, markevery=(9, 10), **plots.style(method))
+        panel.set_title(title)
+        finish(panel)
+    return plots.with_legend(figure)
+
+
+def _first(analysis: Analysis) -> dict[str, Any]:
+    return next(iter(analysis["methods"].values()))
+
+
+def _shown(analysis: Analysis) -> dict[int, str]:
+    """Clean rows, the corruption with the most errors, and the second test set, by place."""
+    conditions = _first(analysis)["conditions"]
+    shifted = [at for at, one in enumerate(conditions) if one["severity"]]
+    worst = max(shifted, key=lambda at: conditions[at]["risk"][-1], default=None)
+    return {
+        at: title_of(one["shift"], one["severity"])
+        for at, one in enumerate(conditions)
+        if at == worst or at not in shifted
+    }

@@ -1,0 +1,147 @@
+"""NLL against members, draws, cost, branchout and epochs; and the methods' differences."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.conditions import ALL_SHIFTS, CLEAN, SECOND_TEST
+from orchestrator.methods import METHODS, PHASES, PRETRAIN
+from orchestrator.report import plots
+from orchestrator.report.tables import HEADINGS, by_condition, title_of
+from orchestrator.report.verdict import ranking
+from orchestrator.store.runs import Analysis
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+def nll_by_size(curves: pd.DataFrame, shift: str) -> "Figure | None":
+    """A panel for clean rows and for each severity, each on its own scale."""
+    shifts = set(curves["shift"])
+    if shift not in shifts or (shift == CLEAN.shift and len(shifts) > 1):
+        return None
+    shown = [one for one in by_condition(curves) if one[0] in (CLEAN.shift, shift)]
+    figure, axes = plots.panels(len(shown))
+    for panel, (_, title, rows) in zip(axes, shown, strict=True):
+        _lines(panel, rows, "members")
+        panel.set(title=title, xlabel="Members")
+        panel.locator_params(axis="x", integer=True, min_n_ticks=1, nbins=6)
+    figure.supylabel("Test NLL", fontsize="medium")
+    return plots.with_legend(figure)
+
+
+def nll_by_cost(results: pd.DataFrame, curves: pd.DataFrame) -> "Figure":
+    units = {"training_epochs": "Epochs of training", "forward_passes": "Forward passes an input"}
+    costs = results[results["metric"].isin(units)]
+    costs = costs.pivot(index=["method", "members"], columns="metric", values="value")
+    rows = curves[curves["shift"] == CLEAN.shift].join(costs, on=["method", "members"])
+    figure, axes = plots.panels(2, height=3)
+    figure.set_figwidth(9)
+    for panel, unit in zip(axes, units, strict=True):
+        _lines(panel, rows, unit)
+        panel.set(xlabel=units[unit], ylabel="Clean test NLL")
+    _logarithmic(axes[1])
+    return plots.with_legend(figure)
+
+
+def nll_by_draws(analysis: Analysis) -> "Figure | None":
+    if not analysis["by_draws"]:
+        return None
+    figure, (panel,) = plots.panels(1, height=3)
+    figure.set_figwidth(7)
+    _lines(panel, pd.DataFrame(analysis["by_draws"]), "samples")
+    panel.set(xlabel="Draws a member", ylabel="Clean test NLL")
+    _logarithmic(panel)
+    return plots.with_legend(figure)
+
+
+def differences(results: pd.DataFrame, analysis: Analysis) -> "Figure | None":
+    """Each method's NLL above the best one's, in the order of the clean ranking."""
+    rankings = {one: ranking(results, analysis, one) for one in (CLEAN, ALL_SHIFTS, SECOND_TEST)}
+    rankings = {condition: places for condition, places in rankings.items() if len(places) > 1}
+    if not rankings:
+        return None
+    order = [place.method for place in next(iter(rankings.values()))]
+    figure, axes = plots.panels(len(rankings), height=0.6 + 0.24 * len(order))
+    figure.set_figwidth(min(3.2 + 3 * len(rankings), 10.4))
+    for panel, (condition, places) in zip(axes, rankings.items(), strict=True):
+        panel.axvline(0, color=plots.GREY, lw=1)
+        for place in (place for place in places if place.method in order):
+            at, look = order.index(place.method), plots.style(place.method) | {"markersize": 5}
+            if place.interval:
+                panel.plot(place.interval, [at, at], color=look["color"])
+            panel.plot(place.gap, at, **look)
+        labels = [METHODS[method].label if panel is axes[0] else "" for method in order]
+        panel.set_yticks(range(len(order)), labels)
+        panel.set(title=title_of(*condition), xlabel="NLL above the best method's")
+        panel.set_ylim(len(order) - 0.5, -0.5)
+    return figure
+
+
+def sweep(analysis: Analysis) -> "Figure | None":
+    if not analysis["sweep"]:
+        return None
+    table = pd.DataFrame(analysis["sweep"]).dropna(axis=1, how="all")
+    beta = "wasserstein_unimodal"
+    lines = {
+        "Test NLL": {"nll": ""},
+        "Validation NLL": {"validation_nll": ""},
+        **{HEADINGS[name]: {name: ""} for name in ("ece", "ece_log", "rmse", "coverage")},
+        "Wasserstein, unimodal": {beta: "Before", f"{beta}_calibrated": "After recalibration"},
+        "Forward passes an input": {"forward_passes": ""},
+    }
+    lines = {title: some for title, some in lines.items() if next(iter(some)) in table}
+    figure, axes = plots.panels(len(lines), height=2.2)
+    names = [plots.named(name, f"point {at + 1}") for at, name in enumerate(table["branchout"])]
+    slant = {"rotation": 40, "ha": "right"} if len("".join(names)) > 22 else {}
+    for panel, (title, some) in zip(axes, lines.items(), strict=True):
+        for index, column in enumerate(name for name in some if name in table):
+            panel.plot(table[column], label=some[column], **plots.look(index))
+        if len(some) > 1:
+            panel.legend(frameon=False, fontsize="small")
+        panel.set_xticks(range(len(names)), names, **slant)
+        panel.set_title(title, fontsize="medium")
+    return figure
+
+
+def training(analysis: Analysis) -> "Figure | None":
+    """The mean over members. Tails go on from the end of pretraining."""
+    histories = {
+        phase: pd.DataFrame([epoch for member in members for epoch in member])
+        for phase, members in analysis["training"].items()
+    }
+    means = {p: rows.groupby("epoch").mean() for p, rows in histories.items() if "loss" in rows}
+    titles = {"lr": "Rate at each epoch's end", "loss": "Training loss"}
+    titles |= {f"validation_{name}": f"Validation {HEADINGS[name]}" for name in ("nll", "rmse")}
+    titles["validation_accuracy"] = "Validation accuracy"
+    titles = {key: text for key, text in titles.items() if any(key in m for m in means.values())}
+    if not titles:
+        return None
+    fork = means[PRETRAIN].index.max() if PRETRAIN in means else 0
+    figure, axes = plots.panels(len(titles), columns=2)
+    figure.set_figwidth(9)
+    for panel, (key, title) in zip(axes, titles.items(), strict=True):
+        for phase, rows in means.items():
+            look = plots.look(list(PHASES).index(phase)) | {"marker": "." * (len(rows) < 3)}
+            epochs = rows.index + (0 if phase == PRETRAIN else fork)
+            panel.plot(epochs, rows[key], label=PHASES[phase].label, **look)
+        values = np.concatenate([line.get_ydata() for line in panel.lines])
+        if values.min() > 0 and values.max() > 20 * values.min():
+            panel.set_yscale("log")
+        panel.set(title=title, xlabel="Epoch")
+    return plots.with_legend(figure)
+
+
+def _lines(panel: Any, rows: pd.DataFrame, along: str) -> None:
+    for method, curve in rows.groupby("method", sort=False):
+        panel.plot(curve[along], curve["nll"], **plots.style(str(method)))
+
+
+def _logarithmic(panel: Any) -> None:
+    from matplotlib.ticker import LogLocator
+
+    panel.set_xscale("log")
+    panel.minorticks_off()
+    panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    panel.xaxis.set_major_formatter("{x:g}")

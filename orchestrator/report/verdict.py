@@ -1,0 +1,135 @@
+"""Which method is best, by how much, whether that is beyond noise, and at what cost."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import pandas as pd
+
+from orchestrator.conditions import ALL_SHIFTS, CLEAN, SECOND_TEST, Condition
+from orchestrator.methods import METHODS
+from orchestrator.report.tables import amount, at_full_size, gap_text
+from orchestrator.store.runs import Analysis
+
+BASELINE = "deep_ensemble"
+
+
+class Place(NamedTuple):
+    """`gap` is a method's NLL above the best one's, and `interval` that gap's."""
+
+    method: str
+    nll: float
+    gap: float
+    interval: tuple[float, float] | None
+
+    @property
+    def label(self) -> str:
+        return METHODS[self.method].label
+
+    @property
+    def behind(self) -> bool:
+        """Beyond noise."""
+        return bool(self.interval and self.interval[0] > 0)
+
+
+def ranking(results: pd.DataFrame, analysis: Analysis | None, condition: Condition) -> list[Place]:
+    """By NLL with every member, best first."""
+    rows = at_full_size(results).query("metric == 'nll'")
+    rows = rows[
+        rows["severity"] > 0 if condition == ALL_SHIFTS else rows["shift"] == condition.shift
+    ]
+    if rows.empty:
+        return []
+    nll = rows.groupby("method", sort=False)["value"].mean().sort_values(kind="stable")
+    best, intervals = nll.index[0], {}
+    for one in analysis["differences"] if analysis else ():
+        known = one["low"] is not None and one["high"] is not None
+        if known and (one["shift"], one["metric"]) == (condition.shift, "nll"):
+            intervals[one["method"], one["other"]] = one["low"], one["high"]
+            intervals[one["other"], one["method"]] = -one["high"], -one["low"]
+    return [
+        Place(str(method), value, value - nll.iloc[0], intervals.get((method, best)))
+        for method, value in nll.items()
+    ]
+
+
+def verdict(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
+    """Sentences, the headline first."""
+    clean = ranking(results, analysis, CLEAN)
+    best = clean[0]
+    if len(clean) == 1:
+        return [f"{best.label} is the only method here. Its test NLL is {best.nll:.4g}."]
+    lines = [_lead(clean, "on clean test data")]
+    if not analysis:
+        return lines
+    costs = _costs(results)
+    rival = next((place for place in clean[1:] if place.method == BASELINE), clean[1])
+    if rival is not clean[1]:
+        lines.append(f"Against the deep ensemble, its NLL is {_margin(rival)}.")
+    if len(clean) > 2:
+        tied = [place.label for place in clean[1:] if not place.behind]
+        if len(tied) == len(clean) - 1:
+            lines.append("These test rows cannot tell any other method from it.")
+        elif tied:
+            lines.append(f"Within noise of it: {', '.join(tied)}.")
+    ours, theirs = _cost(costs, best), _cost(costs, rival)
+    lines.append(
+        f"It costs {ours}. {rival.label} costs {'the same' if ours == theirs else theirs}."
+    )
+    others = {
+        where: places
+        for where, condition in (
+            ("under the shifts", ALL_SHIFTS),
+            ("on the second test set", SECOND_TEST),
+        )
+        if (places := ranking(results, analysis, condition))
+    }
+    lines += [_lead(places, where) for where, places in others.items()]
+    return [*lines, " ".join(_advice(clean, others, costs))]
+
+
+def _advice(
+    clean: list[Place], others: dict[str, list[Place]], costs: pd.DataFrame
+) -> Iterator[str]:
+    def cheapest(places: list[Place]) -> Place:
+        level = [place for place in places if not place.behind]
+        return min(level, key=lambda place: costs["forward_passes"][place.method])
+
+    choice = cheapest(clean)
+    if all(place.behind for place in clean[1:]):
+        yield f"For data like the training set's, use {choice.label}."
+    else:
+        yield (
+            f"For data like the training set's, use {choice.label}: no method within noise of the "
+            "best is cheaper to run."
+        )
+    for where, places in others.items():
+        if any(place.method == choice.method and place.behind for place in places):
+            yield f"It is behind {where}; if such data matters, use {cheapest(places).label}."
+
+
+def _lead(places: list[Place], where: str) -> str:
+    best, runner = places[:2]
+    clearly = ", but not clearly" * bool(runner.interval and not runner.behind)
+    return (
+        f"{best.label} is best {where}{clearly}. Its NLL is {best.nll:.4g}; against the next, "
+        f"{runner.label}, that is {_margin(runner)}."
+    )
+
+
+def _margin(place: Place) -> str:
+    if not place.interval:
+        return f"lower by {gap_text(place.gap)}"
+    ends = " to ".join(map(gap_text, place.interval))
+    side = "beyond" if place.behind else "within"
+    return f"lower by {gap_text(place.gap)} (95% interval {ends}), which is {side} noise"
+
+
+def _costs(results: pd.DataFrame) -> pd.DataFrame:
+    rows = at_full_size(results).query("shift == 'none'")
+    return rows.pivot(index="method", columns="metric", values="value")
+
+
+def _cost(costs: pd.DataFrame, place: Place) -> str:
+    epochs, passes = (costs[unit][place.method] for unit in ("training_epochs", "forward_passes"))
+    plural = "es" * bool(passes != 1)
+    return f"{amount(epochs)} epochs of training and {amount(passes)} forward pass{plural} an input"
