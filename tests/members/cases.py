@@ -8,9 +8,8 @@ from torch import nn
 
 from members import SWAG
 from members.batchnorm import refreshing
-from members.draws import draw_seeds
 from members.models import forward
-from members.seeds import seeded_generator
+from members.seeds import draw_seeds, seeded_generator
 
 
 def follow(trajectory, rank, **options):

@@ -4,9 +4,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from members import Mixture, Posterior
-from members.draws import average_draws, draw_seeds
+from members.draws import average_draws
 from members.errors import DivergedError, InputError
 from members.networks import Network
+from members.seeds import draw_seeds
 from tests.members.cases import (
     HeadFirst,
     Tied,

@@ -3,7 +3,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
 from scipy.ndimage import gaussian_filter
+from torchvision.io import decode_jpeg, encode_jpeg
 
 from members.batches import batch_slices
 from members.images import Images
@@ -79,3 +81,28 @@ def test_a_rows_noise_does_not_depend_on_its_batch():
     )
     assert torch.equal(whole[4:], part)
     assert not torch.equal(whole[0], whole[1])
+
+
+def test_contrast_shrinks_each_channel_toward_its_own_mean():
+    images = noise(2, 3, 9, 9)
+    found, before = shifted(images, "contrast", 2, [0, 1]).double(), images.double()
+    torch.testing.assert_close(found.mean((2, 3)), before.mean((2, 3)), atol=0.3, rtol=0)
+    torch.testing.assert_close(found.std((2, 3)), before.std((2, 3)) / 2, atol=0.3, rtol=0)
+
+
+def test_brightness_raises_the_value_of_hsv():
+    images = noise(1, 3, 6, 6)
+    images[..., 0, 0] = 0
+    hsv = rgb_to_hsv(images[0].permute(1, 2, 0).numpy() / 255)
+    expected = 255 * hsv_to_rgb(np.minimum(hsv + np.array([0, 0, 0.3]), 1))
+    found = shifted(images, "brightness", 5, [0])[0].permute(1, 2, 0)
+    np.testing.assert_allclose(found, expected, atol=0.501)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_pixelation_and_jpeg_lose_detail(channels):
+    images = noise(2, channels, 20, 40)
+    coarse = shifted(images, "pixelate", 5, [0, 1])[1, 0]
+    assert (len(coarse.unique(dim=0)), coarse.unique(dim=1).shape[1]) == (13, 26)
+    expected = decode_jpeg(encode_jpeg(images[1].contiguous(), quality=40))
+    assert (shifted(images, "jpeg", 5, [0, 1])[1].double() - expected).abs().mean() < 1

@@ -9,10 +9,11 @@ from torch import nn
 
 from members import Mixture, Posterior, RegressionPrediction, gaussian_loss
 from members.averaging import Average
-from members.draws import Masked, average_draws, draw_seeds
+from members.draws import Masked, average_draws
 from members.errors import InputError
 from members.likelihoods import LEAST_STD, UNLABELLED, Categorical, Gaussian
 from members.metrics import METRICS
+from members.seeds import draw_seeds
 from tests.members.cases import wander
 
 

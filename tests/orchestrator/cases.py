@@ -36,6 +36,22 @@ TINY = Experiment(
     resources={"gpus_per_member": 0},
 )
 
+EVERY_METHOD = TINY.override(
+    {
+        "ensemble.methods": "all",
+        "evaluate": {
+            "samples": 3,
+            "bn_examples": 64,
+            "shifts": ["jpeg"],
+            "severities": [5],
+            "coverage": 0.8,
+            "branchouts": ["fc"],
+            "surface_points": 3,
+        },
+        "sampler.temperature": 0.1,
+    }
+)
+
 
 def write_images(root, counts, size=(8, 8), suffix=".png"):
     """`counts` maps a class folder to its number of images, which differ from each other."""

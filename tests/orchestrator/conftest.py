@@ -9,7 +9,7 @@ from orchestrator import cli
 from orchestrator.distributed import runtime
 from orchestrator.report import page
 from orchestrator.report.figures import figures_of
-from tests.orchestrator.cases import SEARCH, TINY, run_here, tune_here
+from tests.orchestrator.cases import EVERY_METHOD, SEARCH, TINY, run_here, tune_here
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +30,14 @@ def reference(tmp_path_factory):
     """The tiny experiment, finished without Ray. Tests must not change it."""
     out = tmp_path_factory.mktemp("reference")
     run_here(TINY, out)
+    return out
+
+
+@pytest.fixture(scope="session")
+def every_method(tmp_path_factory):
+    """The same with every method, a sweep and surfaces. Tests must not change it."""
+    out = tmp_path_factory.mktemp("every")
+    run_here(EVERY_METHOD, out)
     return out
 
 

@@ -124,7 +124,7 @@ def test_the_folders_code_runs_only_if_it_is_trusted(tmp_path, command, monkeypa
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format=2), "upgrade multiswag"),
+        (lambda m: m.update(format=3), "upgrade multiswag"),
         (lambda m: m["network"].update(name="os:abort"), "trust_code=True"),
         (lambda m: m["network"].update(outputs=5), "does not match the network"),
         (lambda m: m["members"][1].append("../run/x"), "outside the folder"),
@@ -201,6 +201,36 @@ def test_text_that_a_spreadsheet_would_run_stays_text(namer, command):
     assert found["'@note"].tolist() == [*(f"'{one}" for one in remarks[:4]), *remarks[4:]]
     assert found["label"][:3].tolist() == ["'=1+1", "-7", "tern"]
     np.testing.assert_allclose(found[["p_=1+1", "p_-7", "p_tern"]].sum(axis=1), 1)
+
+
+def test_predict_writes_the_calibrated_sets_and_intervals(tmp_path, command):
+    for target in ("kind", "grams"):
+        (root := tmp_path / target).mkdir()
+        experiment = on_table(root, birds(300), target=target, validation_fraction=0.5)
+        model = exported(root, experiment.override({"train.epochs": 2, "evaluate.coverage": 0.98}))
+        assert command("predict", model, root / "birds.csv", "--out", "o.csv")[0] == 0
+        found, predictor = pd.read_csv("o.csv"), Predictor.load(model)
+        prediction, calibration = predictor.predict(birds(300)), predictor.calibration
+        if target == "grams":
+            ends = {"conformal": calibration.conformal_interval(prediction)}
+            assert birds(300)["grams"].between(*map(np.asarray, ends["conformal"])).mean() > 0.94
+        else:
+            top = np.arange(300), prediction.mean.argmax(-1)
+            ends = {
+                name: [
+                    end[top] for end in calibration.credible_interval(prediction, recalibrated=way)
+                ]
+                for name, way in (("label", False), ("recalibrated", True))
+            }
+            sets = [
+                set(np.compress(row, predictor.classes))
+                for row in calibration.conformal_set(prediction).numpy()
+            ]
+            assert [set(json.loads(text)) for text in found["set"]] == sets
+            assert found["set_size"].tolist() == list(map(len, sets)) != [1] * 300
+            assert not found["label_lower"].equals(found["recalibrated_lower"])
+        for name, pair in ends.items():
+            np.testing.assert_allclose(found[[f"{name}_lower", f"{name}_upper"]].T, np.stack(pair))
 
 
 def test_predict_names_each_image_of_a_folder_and_a_broken_one(reader, command, tmp_path):

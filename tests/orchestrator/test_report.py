@@ -1,37 +1,132 @@
 import re
+import shutil
 
+import numpy as np
 import pandas as pd
 import pytest
 
 from members.errors import InputError
 from orchestrator import workflow
 from orchestrator.report import plots, write_report
-from orchestrator.report.tables import by_condition, comparison
+from orchestrator.report.figures import curves, figures_of
+from orchestrator.report.tables import comparison
+from orchestrator.report.verdict import verdict
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, run_here, write_images
+from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
 
 
-def test_the_page_needs_no_other_file_and_holds_every_score(reference):
-    page = (reference / "report.html").read_text()
+def test_the_page_needs_no_other_file_and_its_figures_are_files_too(
+    every_method, tmp_path, figures
+):
+    folder = RunFolder(shutil.copytree(every_method, tmp_path / "run"))
+    folder.write(folder.figures / "band.svg", b"of an earlier report")
+    write_report(folder)
+    page = folder.report.read_text()
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert sum(link.startswith("data:image/svg") for link in links) == 2
     assert all(link.startswith("data:") for link in links)
     assert "<script" not in page
-    for value in pd.read_csv(reference / "results.csv").query("metric == 'nll'")["value"]:
+    names = {
+        *("differences", "nll-by-size-jpeg", "nll-by-cost", "nll-by-draws", "reliability"),
+        *("reliability-log", "risk", "branchout-sweep", "training"),
+        *("surface-swa", "surface-principal"),
+    }
+    files = contents(folder.figures)
+    assert set(files) == {f"{name}.{kind}" for name in names for kind in ("svg", "pdf")}
+    assert {plots.data_uri(files[f"{name}.svg"]) for name in names} == {
+        link for link in links if "svg" in link[:20]
+    }
+    assert files["risk.pdf"].startswith(b"%PDF")
+    assert sum(link.startswith("data:image/png") for link in links) == 10
+    for value in pd.read_csv(folder.results).query("metric == 'nll'")["value"]:
         assert f">{value:.3f} <small>" in page
-    assert page.count(">n/a<") == 2 * 5
 
 
-def test_each_panel_draws_the_tables_nll_against_size(reference):
-    results = pd.read_csv(reference / "results.csv")
-    figure = plots.nll_by_size([(title, rows) for _, title, rows in by_condition(results)])
-    panel = figure.axes[2]
+def test_a_regression_gets_bands_along_its_one_input_whatever_its_name(tmp_path):
+    table = birds()[["wing", "grams"]].dropna().set_axis([r"<b>$\bad{$", "克"], axis=1)
+    experiment = on_table(tmp_path, table)
+    results = run_here(experiment, tmp_path / "run")
+    folder = RunFolder(tmp_path / "run")
+    made = dict(figures_of(results, folder.read_analysis(), folder.experiment))
+    band, coverage = made["band"](), made["coverage"]()
+    assert plots.rendered(band, "svg") and made["reliability"]() is None
+    assert band.axes[0].get_ylabel() == "Target"
+    along, means = band.axes[0].lines[0].get_data()
+    assert set(np.round(along, 3)) <= set(table.iloc[:, 0])
+    assert np.corrcoef(along, means)[0, 1] > 0.95
+    levels, gaps = coverage.axes[0].lines[2].get_data()
+    covered = results.query("metric == 'coverage'")["value"].iloc[-1]
+    assert levels[46] + gaps[46] - 1e-6 <= covered <= levels[47] + gaps[47] + 1e-6
+    assert "<b>$" not in folder.report.read_text()
+
+
+def test_each_panel_draws_the_curves_nll_against_size(reference):
+    rows = pd.DataFrame(RunFolder(reference).read_analysis()["by_size"])
+    panel = curves.nll_by_size(rows, "gaussian_blur").axes[2]
     assert panel.get_title() == "Blur 5 (σ 1)"
-    rows = results.query("shift == 'gaussian_blur' and severity == 5 and metric == 'nll'")
+    rows = rows.query("shift == 'gaussian_blur' and severity == 5")
     assert [line.get_label() for line in panel.lines] == ["Deep ensemble", "MultiSWA", "MultiSWAG"]
     assert [list(point) for line in panel.lines for point in line.get_xydata()] == (
-        rows[["members", "value"]].to_numpy().tolist()
+        rows[["members", "nll"]].to_numpy().tolist()
     )
+
+
+def judged(clean, shifted, half):
+    """The verdict on a deep ensemble and a ten times costlier MultiSWAG, ahead by those gaps."""
+    rows = [
+        (method, 2, *condition, metric, value)
+        for method, better, passes in (("deep_ensemble", 0, 2), ("multiswag", 1, 20))
+        for *condition, metric, value in [
+            ("none", 0, "nll", 1 - better * clean),
+            ("jpeg", 5, "nll", 2 - better * shifted),
+            ("none", 0, "training_epochs", 60),
+            ("none", 0, "forward_passes", passes),
+        ]
+    ]
+    results = pd.DataFrame(
+        rows, columns=["method", "members", "shift", "severity", "metric", "value"]
+    )
+    pair = {"method": "deep_ensemble", "other": "multiswag", "metric": "nll"}
+    differences = [
+        pair | {"shift": shift, "low": gap - half, "high": gap + half}
+        for shift, gap in (("none", clean), ("all_shifts", shifted))
+    ]
+    return " ".join(verdict(results, {"differences": differences}))
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"),
+    [
+        (
+            (0.1, 0.1, 0.05),
+            [
+                "MultiSWAG is best on clean test data.",
+                "0.1 (95% interval 0.05 to 0.15), which is beyond",
+                "20 forward passes",
+                "use MultiSWAG.",
+            ],
+        ),
+        (
+            (0.1, 0.1, 0.2),
+            [
+                "data, but not clearly",
+                "(95% interval -0.1 to 0.3), which is within",
+                "use Deep ensemble: no",
+            ],
+        ),
+        (
+            (-0.1, 0.5, 0.05),
+            [
+                "Deep ensemble is best on clean",
+                "0.05 to 0.15), which is beyond",
+                "MultiSWAG is best under the shifts",
+                "if such data matters, use MultiSWAG",
+            ],
+        ),
+    ],
+)
+def test_the_verdict_names_the_best_the_noise_the_cost_and_a_choice(gaps, expected):
+    said = judged(*gaps)
+    assert [part for part in expected if part not in said] == []
 
 
 def test_the_lowest_loss_and_the_highest_accuracy_are_marked(reference):
@@ -41,7 +136,7 @@ def test_the_lowest_loss_and_the_highest_accuracy_are_marked(reference):
     )
     rows = comparison(results, 2)["Clean"]
     assert [[metric for metric, cell in row.cells.items() if cell.best] for row in rows] == [
-        ["nll", "ece", "brier"],
+        ["nll", "ece", "brier", "ece_log", "aurc"],
         [],
         ["accuracy"],
     ]

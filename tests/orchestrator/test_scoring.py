@@ -1,4 +1,5 @@
 from collections import Counter
+from functools import partial
 
 import pandas as pd
 import pytest
@@ -8,10 +9,12 @@ from hypothesis import strategies as st
 
 from members import Mixture, Posterior, metrics
 from members.averaging import average_by_halves
+from members.draws import average_draws
 from members.prediction import from_logits
+from orchestrator import scoring
 from orchestrator.methods import METHODS
-from orchestrator.scoring import Refresh, Scorer, merge, plan_shards
-from orchestrator.store.runs import RunFolder
+from orchestrator.scoring import Refresh, Scorer, Shard, merge, plan_shards
+from orchestrator.store.runs import RunFolder, Scored
 from orchestrator.workflow import prepare
 from tests.orchestrator.cases import CPU, TINY
 
@@ -48,10 +51,10 @@ def test_11_rows_and_7_draws_give_the_same_on_any_number_of_workers(reference, s
     shards = plan_shards({("multiswag", 1): 7}, len(scorer.batches), workers)
     assert len(shards) >= workers
     found = merge({shard: scorer.score(shard, posterior, 0.5) for shard in reversed(shards)})
-    expected = RunFolder(reference).read_scored("multiswag", 1).prediction
-    assert (found.draws, len(found.mean)) == (7, 11 * 5)
-    assert torch.equal(found.log_mean, expected.log_mean)
-    assert torch.equal(found.aleatoric, expected.aleatoric)
+    expected = RunFolder(reference).read_scored("multiswag", 1)
+    assert found.each.shape == (11 * 5 + 13, 7)
+    assert torch.equal(found.each, expected.each)
+    torch.testing.assert_close(vars(found.prediction), vars(expected.prediction), rtol=0, atol=0)
 
 
 @given(st.integers(1, 23), st.integers(1, 60))
@@ -62,23 +65,25 @@ def test_no_cut_changes_a_bit_even_of_near_certain_predictions(draws, workers):
     def scored(shard):
         rows = slice(5 * shard.batches.start, 5 * shard.batches.stop)
         mine = logits[shard.draws.start : shard.draws.stop, rows]
-        return average_by_halves(
+        prediction = average_by_halves(
             range(len(mine)), lambda some: from_logits(mine[some[0]]) if len(some) == 1 else None
         )
+        return Scored(prediction, mine[..., 0].T, torch.ones(len(mine)))
 
     whole, cut = (
         merge({shard: scored(shard) for shard in plan_shards({("multiswag", 0): draws}, 7, count)})
         for count in (1, workers)
     )
-    assert torch.equal(cut.log_mean, whole.log_mean)
-    torch.testing.assert_close(whole.mean, logits.softmax(-1).mean(0), rtol=1e-5, atol=0)
+    torch.testing.assert_close(vars(cut.prediction), vars(whole.prediction), rtol=0, atol=0)
+    assert torch.equal(cut.each, logits[..., 0].T)
+    torch.testing.assert_close(whole.prediction.mean, logits.softmax(-1).mean(0), rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("method", TINY.ensemble.methods)
 def test_the_table_holds_the_scores_of_the_public_mixture(finished, scorer, method):
     posterior = Posterior.load(finished / f"members/000/{METHODS[method].tail}.safetensors")
-    mixture = Mixture([METHODS[method].view(posterior)])
-    inputs = scorer.rows.shifted_inputs(slice(11), "gaussian_noise", 5, seed=0)
+    mixture = Mixture([posterior if method == "multiswag" else posterior.at_mean()])
+    inputs = scorer.rows["test"].shifted_inputs(slice(11), "gaussian_noise", 5, seed=0)
     prediction = mixture.predict(
         scorer.model, inputs, 7, Refresh.of(scorer.train, scorer.experiment, 0)
     )
@@ -89,7 +94,7 @@ def test_the_table_holds_the_scores_of_the_public_mixture(finished, scorer, meth
     rows = table.sort_index().loc[method, 1, "gaussian_noise", 5].set_index("metric")
     for name, metric in metrics.METRICS["classification"].items():
         expected = [
-            float("nan") if n is None else n for n in metric(prediction, scorer.rows.labels)
+            float("nan") if n is None else n for n in metric(prediction, scorer.rows["test"].labels)
         ]
         found = rows.loc[name, ["value", "low", "high"]].tolist()
         assert found == pytest.approx(expected, abs=1e-5, nan_ok=True)
@@ -98,7 +103,8 @@ def test_the_table_holds_the_scores_of_the_public_mixture(finished, scorer, meth
 def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(reference, scorer):
     table = pd.read_csv(reference / "results.csv")
     assert ",".join(table) == "method,members,samples,shift,severity,metric,value,low,high"
-    assert len(table) == len(table.drop_duplicates(list(table)[:6])) == 3 * 2 * 5 * 7
+    assert len(table) == len(table.drop_duplicates(list(table)[:6]))
+    assert table["metric"].isin(metrics.METRICS["classification"]).sum() == 3 * 2 * 5 * 9
     assert dict(zip(table["method"], table["samples"], strict=True)) == {
         "deep_ensemble": 1,
         "multiswa": 1,
@@ -107,11 +113,23 @@ def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(re
     members = [
         RunFolder(reference).read_scored("multiswag", m).prediction.mean[:11] for m in (0, 1)
     ]
-    nll = torch.nn.functional.nll_loss((sum(members) / 2).log(), scorer.rows.labels)
+    nll = torch.nn.functional.nll_loss((sum(members) / 2).log(), scorer.rows["test"].labels)
     row = table.query(
         "method == 'multiswag' and members == 2 and severity == 0 and metric == 'nll'"
     )
     assert (row["shift"].item(), row["value"].item()) == ("none", pytest.approx(float(nll)))
+
+
+def test_each_draws_likelihoods_keep_their_rows_across_chunks(reference, scorer, monkeypatch):
+    monkeypatch.setattr(scoring, "average_draws", partial(average_draws, cache_bytes=20_000))
+    folder, shard = (
+        RunFolder(reference),
+        Shard(("multiswag", 1), range(7), range(len(scorer.batches))),
+    )
+    found = scorer.score(shard, folder.read_posterior(1, "swag"), 0.5)
+    test, validation = (scorer.rows[split].labels for split in ("test", "validation"))
+    expected = found.prediction.log_prob(torch.cat([test, validation, *[test] * 4]))
+    torch.testing.assert_close(found.each.exp().mean(1).log(), expected.float())
 
 
 def test_the_refresh_takes_as_many_training_rows_as_asked(scorer):

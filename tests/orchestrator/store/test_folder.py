@@ -7,13 +7,13 @@ import pandas as pd
 import pytest
 import torch
 
-from members import Predictor
+from members import Predictor, files
 from members.errors import InputError
 from orchestrator import Experiment, export, run, workflow
 from orchestrator.reuse import adopt
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, contents, train_here, write_images
+from tests.orchestrator.cases import TINY, contents, evaluate_here, train_here, write_images
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -174,14 +174,19 @@ def earlier(request, tmp_path):
 @pytest.mark.parametrize(
     ("step", "name", "table"), [("run", "run", "results.csv"), ("tune", "search", "trials.csv")]
 )
-def test_an_earlier_format_opens_whole_and_repeats_no_work(earlier, command, step, name, table):
+def test_an_earlier_format_opens_whole_and_trains_nothing(earlier, command, step, name, table):
     folder = earlier / name
-    tensors, scores = contents(folder, "*.safetensors"), pd.read_csv(folder / table)
+    trained, scores = contents(folder / "members/000", "[aps]*.*"), pd.read_csv(folder / table)
     assert command("status", folder, "--verify")[0] == 0
     assert command("report", folder)[0] == 0
+    if step == "run":
+        assert "from an earlier version" in (folder / "report.html").read_text()
+        with workflow.opened(RunFolder(folder).experiment, folder, trained=True) as steps:
+            evaluate_here(steps)
     assert command(step, folder / "experiment.toml", "--out", folder)[0] == 0
-    assert contents(folder, "*.safetensors") == tensors
-    pd.testing.assert_frame_equal(pd.read_csv(folder / table), scores)
+    assert contents(folder / "members/000", "[aps]*.*") == trained
+    now = pd.read_csv(folder / table)[: len(scores)]
+    pd.testing.assert_frame_equal(now, scores, rtol=1e-3, atol=1e-5)
     assert RunFolder(folder).record["format"] == FORMAT
 
 
@@ -198,5 +203,7 @@ def test_a_run_of_an_earlier_format_is_exported_with_the_numbers_it_stored(earli
     folder = RunFolder(earlier / "run")
     pixels = workflow.prepare(folder.experiment)[1].splits["test"].pixels
     found = Predictor.load(export(folder.path, earlier / "model")).predict(pixels)
-    expected = folder.read_scored("multiswag", 0).prediction.mean
+    expected = files.read(folder.prediction_path("multiswag", 0), "prediction")[0]["test"][
+        "log_mean"
+    ].exp()
     torch.testing.assert_close(found.mean.float(), expected, rtol=1e-3, atol=1e-5)

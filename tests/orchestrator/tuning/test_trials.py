@@ -54,7 +54,8 @@ def directly(setting, out, members=1, conditions=(Condition(),)):  # noqa: B008
         scorer = Scorer(steps.plan, steps.data, "validation", [condition], CPU)
         shards = [Shard(("multiswag", m), range(3), range(1)) for m in range(members)]
         each = [
-            scorer.score(s, p, setting[3]).mean for s, p in zip(shards, posteriors, strict=True)
+            scorer.score(s, p, setting[3]).prediction.mean
+            for s, p in zip(shards, posteriors, strict=True)
         ]
         losses.append(
             float(torch.nn.functional.nll_loss((sum(each) / members).log(), scorer.rows.labels))
