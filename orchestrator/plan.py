@@ -206,7 +206,7 @@ def _ranks(recipes: dict[str, Recipe], rank: int, batches: int) -> dict[str, int
 def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
     """Whether a sweep and loss surfaces take seconds, and so are made unasked."""
     weights = sum(weight.numel() for weight in model.parameters())
-    scored = data.rows("test") + data.rows("validation")
+    scored = data.sizes.get("test", 0) + data.rows("validation")
     built_in = not network.code and data.KIND != "own"
     return built_in and weights * math.prod(data.shape or ()) <= SMALL_WORK and scored <= SMALL_ROWS
 

@@ -151,7 +151,7 @@ class Comparison:
         nll = self._rows.query("shift == 'none' and metric == 'nll'")
         tested = [self.runs[at].folder.record["data"]["digests"]["test"] for at in nll["run"]]
         nll = nll.assign(tested=tested)
-        ours, theirs = (nll[(nll[KEYS[:2]] == one).all(axis=1)] for one in (entry, best))
+        ours, theirs = (nll[(nll[KEYS[:2]] == list(one)).all(axis=1)] for one in (entry, best))
         pairs = ours.merge(theirs, on=["repeat", "tested"])
         gaps = pairs["value_x"] - pairs["value_y"]
         if len(gaps) > 1:

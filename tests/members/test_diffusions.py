@@ -72,9 +72,9 @@ def test_the_loop_samples_the_posterior_of_a_linear_regression():
     data = Vectors(inputs, targets, rows)
     trainer = Trainer(model, data, recipe, 0, loss=lambda f, y: (f - y).square().mean(0).sum() / 2)
     list(trainer.steps())
-    variance = 1 / (precision + inputs.square().sum())
+    variance = 1 / (precision + float(inputs.square().sum()))
     found = model.weight.detach()
-    assert found.mean() == pytest.approx(variance * (inputs * targets).sum(), abs=0.02)
+    assert found.mean() == pytest.approx(variance * float((inputs * targets).sum()), abs=0.02)
     assert found.var() == pytest.approx(variance, rel=0.08)
 
 

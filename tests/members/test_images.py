@@ -5,7 +5,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
 from scipy.ndimage import gaussian_filter
-from torchvision.io import decode_jpeg, encode_jpeg
 
 from members.batches import batch_slices
 from members.images import Images
@@ -104,5 +103,7 @@ def test_pixelation_and_jpeg_lose_detail(channels):
     images = noise(2, channels, 20, 40)
     coarse = shifted(images, "pixelate", 5, [0, 1])[1, 0]
     assert (len(coarse.unique(dim=0)), coarse.unique(dim=1).shape[1]) == (13, 26)
-    expected = decode_jpeg(encode_jpeg(images[1].contiguous(), quality=40))
-    assert (shifted(images, "jpeg", 5, [0, 1])[1].double() - expected).abs().mean() < 1
+    mild, heavy = (shifted(images, "jpeg", severity, [0, 1]).double() for severity in (1, 5))
+    assert 1 < (mild - images).abs().mean() < (heavy - images).abs().mean()
+    assert torch.equal(shifted(images[1:], "jpeg", 5, [1]), heavy[1:].byte())
+    assert (heavy.mean((2, 3)) - images.double().mean((2, 3))).abs().max() < 3

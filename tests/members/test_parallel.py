@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributed, nn
 
+from members.diffusions import Langevin
 from members.parallel import Peers
 from members.training import Recipe, Trainer
 from orchestrator.distributed.runtime import LOOPBACK
@@ -49,6 +50,13 @@ def train_with_peers(rank, folder):
     resumed.restore(leaders[0])
     assert [step.loss for step in resumed.steps()] == losses[4:]
     torch.testing.assert_close(resumed.state(), unbroken.state(), rtol=0, atol=0)
+
+    model = nn.Linear(4, 3)
+    recipe = Recipe(1, lambda _: 0.01, langevin=Langevin(0.5, 1))
+    list(Trainer(model, data, recipe, seed=0, peers=peers).steps())
+    leaders = [model.weight.detach().clone()]
+    distributed.broadcast_object_list(leaders)
+    assert torch.equal(model.weight, leaders[0]), "a sampler's peers must add the same noise"
     distributed.destroy_process_group()
 
 

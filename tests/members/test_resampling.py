@@ -35,12 +35,12 @@ def test_risk_is_the_error_of_the_surest_rows():
 
 def test_the_bootstrap_is_paired_and_matches_scipy(monkeypatch):
     monkeypatch.setattr(resampling, "_BLOCK", 70_000)
-    shared, gap = 50 * torch.randn(300).double(), torch.randn(300).double().exp()
+    shared, gap = 50 * torch.randn(300).double(), torch.randn(300).double().abs()
     means = resampling.resampled_means(torch.stack([shared + gap, shared], dim=1))
     found = resampling.percentile_interval(means[:, 0] - means[:, 1])
     expected = stats.bootstrap([gap.numpy()], np.mean, method="percentile", random_state=0)
     assert len(means) == 2000
-    assert found.tolist() == pytest.approx(list(expected.confidence_interval), abs=0.03)
+    assert found.tolist() == pytest.approx(list(expected.confidence_interval), abs=0.005)
 
 
 @given(st.integers(1, 14), st.integers(1, 14), st.integers(1, 40))

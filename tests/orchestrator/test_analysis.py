@@ -16,6 +16,7 @@ from members.averaging import mean_of
 from members.errors import InputError
 from orchestrator import workflow
 from orchestrator.store.runs import RunFolder
+from orchestrator.surfaces import Survey, plane_of
 from tests.orchestrator.cases import (
     EVERY_METHOD,
     TINY,
@@ -47,7 +48,7 @@ def test_the_curve_over_size_averages_subsets_and_ends_at_the_tables_score(every
     curves = table(every_method, "by_size")
     alone = [-ensemble(every_method, "fge", [m])[-11:].log_prob(labels).mean() for m in (0, 1)]
     row = curves.query("method == 'fge' and members == 1 and severity == 5").iloc[0]
-    expected = [2, sum(alone) / 2, min(alone), max(alone)]
+    expected = [2, np.mean(alone), np.min(alone), np.max(alone)]
     assert row[["subsets", "nll", "lowest", "highest"]].tolist() == pytest.approx(
         expected, rel=1e-5
     )
@@ -125,8 +126,6 @@ def test_a_surface_has_the_swa_weights_loss_at_its_centre_and_the_last_weights(
 
 
 def test_a_surfaces_rows_are_along_y(every_method):
-    from orchestrator.surfaces import Survey, plane_of
-
     (plan, data), folder = workflow.prepare(EVERY_METHOD), RunFolder(every_method)
     plane, stored = plane_of("swa", plan, folder, 0), folder.read_analysis()["surfaces"]["swa"]
     corner = replace(plane, xs=stored["xs"][2:], ys=stored["ys"][:1])
@@ -231,7 +230,11 @@ def test_each_fault_is_found_alone_with_its_remedy(healthy, tmp_path, overrides,
 
 
 def test_a_clear_lead_needs_no_more_draws_and_noise_is_unlearned(healthy, tmp_path):
-    apart = {"ensemble.methods": ["multiswag", "sgld"], "sampler.temperature": 30.0}
+    apart = {
+        "ensemble.methods": ["multiswag", "sgld"],
+        "sampler.temperature": 1.0,
+        "evaluate.samples": 20,
+    }
     assert "few_draws" not in checks(healthy.override(apart), tmp_path / "apart")
     noise = birds(150).assign(grams=np.random.default_rng(1).normal(size=150))
     assert "unlearned" in checks(on_table(tmp_path, noise, target="grams"), tmp_path / "noise")

@@ -17,9 +17,10 @@ from members.errors import DivergedError, InputError
 from orchestrator import export, run, workflow
 from orchestrator.data.images import ImageData
 from orchestrator.distributed.evaluator import Evaluator
+from orchestrator.distributed.surveyor import Surveyor
 from orchestrator.prediction import predict
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, contents, on_table, run_here, write_network
+from tests.orchestrator.cases import EVERY_METHOD, TINY, contents, on_table, run_here, write_network
 from tests.orchestrator.data.programs import TAGGER, own
 from tests.orchestrator.distributed.scenes import (
     EVERY_STEP,
@@ -64,6 +65,25 @@ def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_pa
     pd.testing.assert_frame_equal(first(results, 2), expected, check_exact=True)
     assert contents(tmp_path / "members/001") == contents(reference / "members/001")
     assert ray.is_initialized()
+
+
+def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
+    every_method, tmp_path, monkeypatch
+):
+    """One worker is killed while it surveys."""
+    start, surveyed = Surveyor._start, []
+
+    def start_and_kill(surveyor, hand, shard):
+        if not surveyed:
+            kill(hand)
+        surveyed.append(shard)
+        start(surveyor, hand, shard)
+
+    monkeypatch.setattr(Surveyor, "_start", start_and_kill)
+    run(EVERY_METHOD.override({"resources.workers": 3}), tmp_path)
+    assert (len(set(surveyed)), len(surveyed)) == (6, 7)
+    for pattern in ("*.safetensors", "*.csv", "analysis.json"):
+        assert contents(tmp_path, pattern) == contents(every_method, pattern)
 
 
 def test_a_request_that_cannot_be_met_fails_and_does_not_wait(tmp_path):
