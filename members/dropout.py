@@ -29,6 +29,9 @@ _DROP = {
     5: functional.dropout3d,
 }
 
+# Dropping before one of these is dropping after it.
+_COMMUTING = (nn.ReLU, nn.LeakyReLU, nn.Flatten, nn.Identity)
+
 
 class Dropped(NamedTuple):
     """The rate at which each layer loses inputs. If `added`, training must do the dropping."""
@@ -38,7 +41,7 @@ class Dropped(NamedTuple):
 
 
 def dropped_layers(model: nn.Module, example: Inputs, rate: float) -> Dropped:
-    """The linear layers that the network's own `nn.Dropout`s feed directly.
+    """The linear layers that the network's own `nn.Dropout`s feed.
 
     If there are none: at `rate`, each linear layer and convolution after the first layer.
     """
@@ -51,15 +54,23 @@ def dropped_layers(model: nn.Module, example: Inputs, rate: float) -> Dropped:
         outputs.append((output.clone(), module.p))
         return outputs[-1][0]
 
+    def rate_of(args: tuple[Any, ...]) -> float:
+        return next((p for output, p in outputs if args and output is args[0]), 0.0)
+
+    def passing(_: Any, args: tuple[Any, ...], output: Tensor) -> None:
+        if own := rate_of(args):
+            outputs.append((output, own))
+
     def entering(name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         if args:
-            own = next((p for output, p in outputs if output is args[0]), 0.0)
-            fed[name] = own if isinstance(module, nn.Linear) else 0.0
+            fed[name] = rate_of(args) if isinstance(module, nn.Linear) else 0.0
 
     with ExitStack() as hooks:
         for name, module in modules_of(model).items():
             if isinstance(module, nn.Dropout) and module.p < 1:
                 hooks.enter_context(module.register_forward_hook(leaving))
+            elif isinstance(module, _COMMUTING):
+                hooks.enter_context(module.register_forward_hook(passing))
             elif name and _has_columns(module) and uses[id(module.weight)] == 1:
                 hooks.enter_context(module.register_forward_pre_hook(partial(entering, name)))
         first = observed_order(model, example).parameters[0].rpartition(".")[0]
@@ -68,7 +79,7 @@ def dropped_layers(model: nn.Module, example: Inputs, rate: float) -> Dropped:
     if not (added := {name: rate for name in fed if name != first}):
         raise InputError(
             "MC dropout needs a trained linear layer or convolution after the network's first "
-            "layer, with a weight that is not tied"
+            "layer, with a weight that is not tied; leave out mc_dropout and multiswa_dropout"
         )
     return Dropped(added, added=True)
 

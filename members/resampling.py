@@ -11,21 +11,30 @@ from torch import Tensor
 from members.seeds import derive_seed
 
 RESAMPLES = 2000
-# Resamples are drawn this many rows at a time.
+# With fewer, a percentile interval is far too narrow.
+LEAST_ITEMS = 30
+# Resamples are drawn this many items at a time.
 _BLOCK = 2**22
 
 Subsets = Sequence[Sequence[int]]
 
 
-def resampled_means(values: Tensor, seed: int = 0) -> Tensor:
-    """Each column's mean in each bootstrap resample of the rows. All columns get the same ones."""
-    rows, means = len(values), []
-    generator = np.random.default_rng(derive_seed(seed, "bootstrap"))
-    at_once, values = max(_BLOCK // rows, 1), values.double()
+def resampled_means(values: Tensor, sizes: Tensor) -> Tensor:
+    """Each column's mean in each bootstrap resample of the items. All columns get the same ones.
+
+    An item is a run of rows, such as a sentence's tokens, and `sizes` has their lengths. With too
+    few items the means are NaN.
+    """
+    if (items := len(sizes)) < LEAST_ITEMS:
+        return torch.full((1, values.shape[1]), math.nan, dtype=torch.float64)
+    sums = torch.zeros(items, values.shape[1], dtype=torch.float64)
+    sums.index_add_(0, torch.repeat_interleave(sizes), values.double())
+    generator, means = np.random.default_rng(derive_seed(0, "bootstrap")), []
+    at_once = max(_BLOCK // items, 1)
     for start in range(0, RESAMPLES, at_once):
-        picks = generator.integers(rows, size=(min(at_once, RESAMPLES - start), rows))
-        counts = np.stack([np.bincount(one, minlength=rows) for one in picks])
-        means.append(torch.from_numpy(counts).double() @ values / rows)
+        picks = generator.integers(items, size=(min(at_once, RESAMPLES - start), items))
+        counts = torch.from_numpy(np.stack([np.bincount(one, minlength=items) for one in picks]))
+        means.append(counts.double() @ sums / (counts @ sizes)[:, None])
     return torch.cat(means)
 
 

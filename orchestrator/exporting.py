@@ -126,7 +126,7 @@ def _draws(
 def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method: str) -> Bundle:
     """Fitted to what the written weights themselves predict for the validation rows."""
     evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
-    predictor = Predictor(folder.joinpath, trust_code=True, device=_device())
+    predictor = Predictor(folder.joinpath, model=plan.new_network(), device=_device())
     rows = data.batches("validation", evaluate.batch_size)
     batches = (Masked(inputs, data.likelihood.labelled(targets)) for inputs, targets in rows)
     parts = []

@@ -55,7 +55,7 @@ def train_member(
             key = PHASES[name].rate
             raise DivergedError(
                 f"member {index}, {name} phase: {error}; lower {key} or set train.clip_norm, and "
-                "give another --out"
+                "give another --out" + ", with this one in `reuse`" * bool(PHASES[name].section)
             ) from None
         if name == PRETRAIN:
             pretrained = phase.trainer.state()

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
+from torch.nn.modules.dropout import _DropoutNd
 
 from members import Posterior
 from members.batches import batch_slices
@@ -52,8 +53,9 @@ from orchestrator.settings import Experiment
 SUMMARY_COPIES = 3
 # A rate that spares a published trunk would leave a fresh head untrained on a small folder.
 HEAD_FACTOR = 25
-# A small problem: its network's weights times an input's values, and its rows to score.
-SMALL_WORK, SMALL_ROWS = 10**7, 10_000
+# A small problem: its network's weights times an input's values, its rows to score, and their
+# outputs.
+SMALL_WORK, SMALL_ROWS, SMALL_OUTPUTS = 10**7, 10_000, 100_000
 SURFACE_POINTS = 11
 NOT_PORTABLE = (
     "the network depends on something random that is not in its state dict; keep such a tensor "
@@ -175,6 +177,11 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
     points = experiment.evaluate.surface_points
     points = (SURFACE_POINTS * small if points is None else points) * (SWAG in recipes)
     notes, portable = split_warnings(model, example, sampled), True
+    if dropout.added and any(isinstance(one, _DropoutNd) for one in model.modules()):
+        notes.append(
+            "The network's own dropout feeds no linear layer, so MC dropout adds its own, at "
+            "dropout.rate"
+        )
     members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
     if count and count != members:
         notes.append(f"{members} member(s) take {count} checkpoint(s) in turn")
@@ -208,7 +215,8 @@ def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
     weights = sum(weight.numel() for weight in model.parameters())
     scored = data.sizes.get("test", 0) + data.rows("validation")
     built_in = not network.code and data.KIND != "own"
-    return built_in and weights * math.prod(data.shape or ()) <= SMALL_WORK and scored <= SMALL_ROWS
+    few = scored <= min(SMALL_ROWS, SMALL_OUTPUTS / network.outputs)
+    return built_in and few and weights * math.prod(data.shape or ()) <= SMALL_WORK
 
 
 def _sweep(
@@ -216,12 +224,14 @@ def _sweep(
 ) -> dict[str, list[str]]:
     """In order of execution, from the run's own branchout on."""
     asked = experiment.evaluate.branchouts
-    if "multiswag" not in experiment.ensemble.methods or not (small if asked is None else asked):
+    if not (small if asked is None else asked):
         return {}
     order = observed_order(model, example)
     for point in asked or ():
         if not set(sampled_names(model, order.branch(point))) <= set(sampled):
             raise InputError(f"'{point}' runs before swag.branchout, so its variance was not kept")
+    if "multiswag" not in experiment.ensemble.methods:
+        return {}
     sweep = {experiment.swag.branchout or next(iter(order.points)): sampled}
     for point in order.points:
         if point in asked if asked else "." not in point:

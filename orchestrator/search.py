@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from members.errors import InputError
+from orchestrator.defaults import BY_SWAG_LR
 from orchestrator.methods import PRETRAIN
 from orchestrator.places import Address
 from orchestrator.plan import data_of
@@ -55,7 +56,9 @@ def tune(
         warnings = edge_warnings(space, table, best)
         if rates_left(space, records) and not open_ended:
             warnings.append("Time ran out before every rate was tried: the same command goes on")
-        folder.write_best(best, list(space.branches), warnings)
+        following = {key: experiment.flat()[key] for key in BY_SWAG_LR}
+        following["evaluate.branchouts"] = space.swept_after(best["branchout"])
+        folder.write_best(best, list(space.branches), warnings, following)
         for warning in warnings:
             session.display.note(warning)
         write_search_report(folder)

@@ -54,13 +54,13 @@ class Calibration:
         """The ends for each class's probability. None for a single draw.
 
         As it is, the interval says where the draws lie. Recalibrated, it says where the observed
-        frequency lies among cases with a like probability.
+        frequency lies among cases with a like probability, and is NaN where those were too few.
         """
         _check_kind(prediction, Prediction, "credible_interval", "conformal_interval")
         _check_level("level", level)
         if prediction.variance is None:
             return None
-        maps = self.maps if recalibrated else {}
+        maps = self.maps if recalibrated else None
         return beta.credible_interval(beta.fit(prediction), level, maps)
 
 

@@ -16,7 +16,8 @@ from members.calibration.bins import HALF_EDGES
 from members.prediction import Prediction
 
 SHAPES = ("unimodal", "bimodal")
-LEAST_CASES = 50
+# The fewest cases of a shape, and in a bin.
+LEAST_CASES, LEAST_IN_BIN = 50, 10
 KNOTS = np.linspace(0, 1, 201)
 # Beyond these, α + β means draws that all agree, or that are each sure and disagree.
 CONCENTRATIONS = (1e-6, 1e10)
@@ -58,7 +59,8 @@ def observed_levels(prediction: Prediction, labels: Tensor) -> dict[str, Floats]
     """By shape, each Beta's distribution function at the frequency observed in its bin.
 
     These are uniform if the Betas are calibrated. The outermost bin is left out: its cases differ
-    by many orders of magnitude, so that its frequency describes none of them.
+    by many orders of magnitude, so that its frequency describes none of them. So is a bin with
+    too few cases to have a frequency.
     """
     from scipy.special import betainc
 
@@ -73,7 +75,8 @@ def observed_levels(prediction: Prediction, labels: Tensor) -> dict[str, Floats]
         happened = np.bincount(bins, is_class[cases] != some.mirrored)[bins]
         predicted = np.bincount(bins, some.mean)[bins] / count
         # One case at the predicted rate is added, so that a bin too small to show any stays there.
-        levels[shape] = betainc(some.a, some.b, (happened + 1) / (count + 1 / predicted))
+        frequency = (happened + 1) / (count + 1 / predicted)
+        levels[shape] = betainc(some.a, some.b, frequency)[count >= LEAST_IN_BIN]
     return levels
 
 
@@ -98,14 +101,14 @@ def wasserstein(levels: Floats) -> float:
     return float((end * abs(end) - start * abs(start)).sum() / 2)
 
 
-def credible_interval(betas: Betas, level: float, maps: Maps) -> tuple[Tensor, Tensor]:
-    """The central interval of each class's probability. A shape with no map keeps its Beta's."""
+def credible_interval(betas: Betas, level: float, maps: Maps | None) -> tuple[Tensor, Tensor]:
+    """The central interval of each class's probability. NaN for a shape that `maps` lack."""
     from scipy.special import betaincinv
 
     ends = []
     for tail in ((1 - level) / 2, (1 + level) / 2):
-        levels = np.full(betas.a.shape, tail)
-        for shape, knots in maps.items():
+        levels = np.full(betas.a.shape, tail if maps is None else np.nan)
+        for shape, knots in (maps or {}).items():
             if knots:
                 levels[betas.of_shape(shape)] = np.interp(tail, KNOTS, knots)
         ends.append(betaincinv(betas.a, betas.b, levels))

@@ -1,6 +1,7 @@
 """Find and compare the files behind "file.py:function", running none of them."""
 
 import ast
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
 from importlib.util import decode_source
@@ -87,6 +88,11 @@ def _candidates(tree: ast.AST, name: PurePosixPath) -> Iterator[PurePosixPath]:
 def same_program(one: Sources, other: Sources) -> bool:
     """Whether the two differ only in comments, docstrings, layout and the names of files."""
     return sorted(map(_gist, one.values())) == sorted(map(_gist, other.values()))
+
+
+def fingerprint(sources: Sources) -> str:
+    """A short name that such files share."""
+    return hashlib.sha256(repr(sorted(map(_gist, sources.values()))).encode()).hexdigest()[:8]
 
 
 def _gist(source: str) -> str:

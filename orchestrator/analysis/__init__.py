@@ -6,7 +6,6 @@ from typing import Any
 
 import pandas as pd
 
-from members.files import Tensors
 from orchestrator.analysis import curves, health
 from orchestrator.analysis.costs import Costs
 from orchestrator.analysis.differences import differences
@@ -15,9 +14,10 @@ from orchestrator.analysis.examples import examples
 from orchestrator.analysis.scores import COLUMNS, Judged, judge, sweep
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
+from orchestrator.data.dataset import digest_of
 from orchestrator.methods import usual_method
 from orchestrator.plan import Plan
-from orchestrator.store.runs import Analysis, RunFolder
+from orchestrator.store.runs import Analysis, Losses, RunFolder
 from orchestrator.surfaces import PLANES, SPLITS
 
 # Training curves are drawn for this many members.
@@ -26,12 +26,12 @@ CURVES = 8
 
 def analyse(
     plan: Plan, data: Dataset, folder: RunFolder, members: list[int]
-) -> tuple[pd.DataFrame, Analysis, Tensors]:
-    """The rows of `results.csv`, the analysis, and each method's NLL by clean test row."""
+) -> tuple[pd.DataFrame, Analysis, Losses]:
+    """The rows of `results.csv`, the analysis, and what pairs this run with another."""
     evidence, costs = Evidence(plan, data, folder, members), Costs(plan, data)
     methods = plan.experiment.ensemble.methods
     judged: dict[str, Judged] = {}
-    analysis: Analysis = {"members": members}
+    analysis: Analysis = {"members": members, "targets": digest_of(evidence.targets[CLEAN].numpy())}
     for method in methods:
         judged[method], whole = judge(evidence, costs, method)
         if method == usual_method(methods):
@@ -51,7 +51,7 @@ def analyse(
         "health": [finding._asdict() for finding in health.findings(evidence, judged)],
     }
     losses = {method: one.losses[CLEAN].float() for method, one in judged.items()}
-    return results, _plain(analysis), losses
+    return results, _plain(analysis), Losses(losses, evidence.item_sizes("test"))
 
 
 def _surfaces(plan: Plan, folder: RunFolder, member: int) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Differences between methods, with paired bootstrap intervals over the test rows."""
+"""Differences between methods, with paired bootstrap intervals over the test items."""
 
 from collections.abc import Iterator
 from itertools import combinations
@@ -32,13 +32,18 @@ def differences(evidence: Evidence, judged: dict[str, Judged]) -> list[dict[str,
         for metric in ("nll", second):
             blocks[ALL_SHIFTS, metric] = torch.stack([blocks[c, metric] for c in shifted]).mean(0)
     apart = {key: blocks.pop(key) for key in list(blocks) if key[0] == SECOND_TEST}
-    return [row for some in (blocks, apart) if some for row in _paired(some, list(judged))]
+    return [
+        row
+        for split, some in (("test", blocks), (SECOND_TEST.shift, apart))
+        if some
+        for row in _paired(some, list(judged), evidence.item_sizes(split))
+    ]
 
 
-def _paired(blocks: Blocks, methods: list[str]) -> Iterator[dict[str, Any]]:
+def _paired(blocks: Blocks, methods: list[str], sizes: Tensor) -> Iterator[dict[str, Any]]:
     values, pairs = torch.cat(list(blocks.values()), 1), list(combinations(methods, 2))
     # The first row is the estimate itself.
-    means = torch.cat([values.mean(0, keepdim=True), resampled_means(values)])
+    means = torch.cat([values.mean(0, keepdim=True), resampled_means(values, sizes)])
     first, other = ([methods.index(pair[side]) for pair in pairs] for side in (0, 1))
     for (condition, metric), scores in zip(blocks, means.split(len(methods), 1), strict=True):
         scores = scores.sqrt() if metric == "rmse" else scores

@@ -19,13 +19,15 @@ class Evidence:
     def __init__(self, plan: Plan, data: Dataset, folder: RunFolder, members: list[int]) -> None:
         self.plan, self.data, self.folder, self.members = plan, data, folder, members
         self.task = data.likelihood.task
-        targets_of = cache(lambda split: data.targets(split, plan.experiment.evaluate.batch_size))
+        batch_size = plan.experiment.evaluate.batch_size
+        targets_of = cache(lambda split: data.targets(split, batch_size))
         self.targets = {one: targets_of(one.split("test")) for one in plan.conditions}
         ends = accumulate(map(len, self.targets.values()))
         self.spans = {
             one: slice(end - len(self.targets[one]), end)
             for one, end in zip(self.targets, ends, strict=True)
         }
+        self.item_sizes = cache(lambda split: data.item_sizes(split, batch_size))
         self._temperatures: dict[tuple[str, int], float] = {}
 
     @property

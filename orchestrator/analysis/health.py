@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from members import resampling
 from members.averaging import Average, mean_of
 from members.calibration import conformal, temperature
 from members.resampling import jackknife, jackknife_subsets, log_mean
@@ -22,6 +23,8 @@ LEAST_MOVEMENT = 0.003
 DRAW_EXCESS, AVERAGE_EXCESS = 0.25, 0.05
 # The share of the ensemble's uncertainty that lies between its members.
 LEAST_DISAGREEMENT = 0.002
+# In nats: what one row may add to the NLL, if it also adds more than all other bad rows.
+ROW_EXCESS = 0.1
 
 Judgements = dict[str, Judged]
 
@@ -33,8 +36,8 @@ class Finding(NamedTuple):
 
 
 def findings(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    checks = _unlearned, _still, _wild_draws, _few_snapshots, _copies, _few_draws, _few_rows
-    for check in checks:
+    of_training = _unlearned, _still, _wild_draws, _few_snapshots, _copies
+    for check in (*of_training, _few_draws, _few_rows, _few_test_rows, _outlier):
         yield from check(evidence, judged)
 
 
@@ -44,7 +47,8 @@ def _unlearned(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
         guess = float(targets.double().var(correction=0))
     else:
         guess = 1 - int(torch.bincount(targets).max()) / len(targets)
-    if guess and all(one.errors[CLEAN].mean() >= guess for one in judged.values()):
+    least = min(float(one.errors[CLEAN].mean()) for one in judged.values())
+    if guess and (least > guess or math.isclose(least, guess)):
         yield Finding(
             "unlearned",
             "No method predicts better than giving every test row the same answer.",
@@ -172,4 +176,30 @@ def _few_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
             f"The {rows:,} validation rows hold no mistake, so they say little about the right "
             f"temperature for {' and '.join(flawless)}.",
             "Raise data.validation_fraction, or use a method without a temperature.",
+        )
+
+
+def _few_test_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    items, least = len(evidence.item_sizes("test")), resampling.LEAST_ITEMS
+    if items < least and len(judged) > 1:
+        yield Finding(
+            "few_test_rows",
+            f"An interval on a difference needs {least} test items, and there are {items}.",
+            "Test on more, or compare over seeds or folds with `multiswag repeat`.",
+        )
+
+
+def _outlier(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    swayed = []
+    for method, one in judged.items():
+        excess = (one.losses[CLEAN] - one.losses[CLEAN].median()).clamp_min(0)
+        if (most := float(excess.max())) > max(ROW_EXCESS * len(excess), float(excess.sum()) / 2):
+            swayed.append((most / len(excess), METHODS[method].label))
+    if swayed and len(evidence.targets[CLEAN]) >= resampling.LEAST_ITEMS:
+        added, label = max(swayed)
+        yield Finding(
+            "outlier",
+            f"One test target decides the NLL of {len(swayed)} method(s), and adds {added:.3g} to "
+            f"that of {label}.",
+            "Look for a faulty test row; and compare over folds with `multiswag repeat`.",
         )

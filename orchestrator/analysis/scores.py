@@ -1,6 +1,6 @@
 """One method's scores: at each ensemble size, and in depth with every member."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +22,7 @@ COLUMNS = ["method", "members", "samples", "shift", "severity", "metric", "value
 # The shares at which curves of risk and of coverage are kept.
 SHARES = np.linspace(0.02, 1, 50)
 
-Named = Iterator[tuple[str, Score]]
+Named = Iterable[tuple[str, Score]]
 
 
 class Judged(NamedTuple):
@@ -47,6 +47,9 @@ def judge(evidence: Evidence, costs: Costs, method: str) -> tuple[Judged, Predic
         for one in evidence.tested:
             metrics = METRICS[evidence.task].items()
             keep(one, ((name, f(parts[one], evidence.targets[one])) for name, f in metrics))
+        if VALIDATION in parts:
+            held = METRICS[evidence.task]["nll"](parts[VALIDATION], evidence.targets[VALIDATION])
+            keep(CLEAN, [("validation_nll", held)])
         facts = {
             "training_epochs": size * costs.epochs(method),
             "forward_passes": size * costs.passes(method),

@@ -44,6 +44,10 @@ class Dataset(ABC):
     def targets(self, split: str, batch_size: int) -> Tensor:
         """One for each row of a prediction that was made in batches of that size."""
 
+    def item_sizes(self, split: str, batch_size: int) -> Tensor:
+        """How many of those targets each item has. Items are independent; their targets are not."""
+        return torch.ones(self.rows(split), dtype=torch.int64)
+
     @property
     def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
         return self.likelihood.loss

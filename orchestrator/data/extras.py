@@ -42,12 +42,18 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
     for key, address in given.items():
         if not isinstance(data, ImageData | TableData):
             raise InputError(f"evaluate.{key}: goes with images or a table, not your own datasets")
-        if is_table(address) != isinstance(data, TableData):
-            kind = "a table" if isinstance(data, TableData) else "images"
-            raise InputError(f"evaluate.{key}: must be {kind}, as data.source is")
-        with tempfile.TemporaryDirectory() as scratch:
-            read: Any = _table if isinstance(data, TableData) else _images
-            found |= read(data, experiment, key, address, Path(scratch), notes)
+        if address == experiment.data.source:
+            raise InputError(f"evaluate.{key}: is data.source itself; give other data")
+        with tempfile.TemporaryDirectory() as folder:
+            scratch, named = Path(folder), address in DATA_SETS
+            path = None if named else local_path(f"evaluate.{key}", address, scratch)
+            if is_table(address) != isinstance(data, TableData):
+                kind = "a table" if isinstance(data, TableData) else "images"
+                raise InputError(f"evaluate.{key}: must be {kind}, as data.source is")
+            if isinstance(data, ImageData):
+                found |= _images(data, experiment, key, path or address, scratch, notes)
+            elif path:
+                found |= _table(data, experiment, key, path, notes)
     assert isinstance(data, ImageData | TableData)
     return replace(
         data,
@@ -59,11 +65,19 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
 
 
 def _images(
-    data: ImageData, experiment: Experiment, key: str, address: str, scratch: Path, notes: list[str]
+    data: ImageData,
+    experiment: Experiment,
+    key: str,
+    source: Path | str,
+    scratch: Path,
+    notes: list[str],
 ) -> Found:
-    path = None if address in DATA_SETS else local_path(f"evaluate.{key}", address, scratch)
+    """`source` is a path, or the name of a known set."""
     with blame(f"evaluate.{key}"):
-        pool, names = _folder(path, key, scratch) if path else _known(address, experiment, scratch)
+        if isinstance(source, Path):
+            pool, names = _folder(source, key, scratch, notes)
+        else:
+            pool, names = _known(source, experiment, scratch)
         labels = np.full(len(pool.labels), -1)
         if key == SECOND:
             labels = _matched(names, list(data.likelihood.classes), notes)[pool.labels]
@@ -88,20 +102,24 @@ def _known(name: str, experiment: Experiment, scratch: Path) -> tuple[Pool, list
     return source.test() if source.test else source.train, source.classes
 
 
-def _folder(path: Path, key: str, scratch: Path) -> tuple[Pool, list[str]]:
-    root = folders.test_folder(path if path.is_dir() else folders.unpacked(path, scratch / "all"))
-    files = folders.files_by_class(root) if key == SECOND else {"": [*folders.images_under(root)]}
+def _folder(path: Path, key: str, scratch: Path, notes: list[str]) -> tuple[Pool, list[str]]:
+    root = folders.scored_folder(path if path.is_dir() else folders.unpacked(path, scratch / "all"))
+    if key == STRANGE:
+        files = {"": [*folders.images_under(root)]}
+    elif files := folders.files_by_class(root):
+        notes += folders.loose_images(root)
+    elif root.parent == scratch / "all":  # The archive's one folder is a class.
+        files = folders.files_by_class(root.parent)
     if not any(files.values()):
         raise InputError(f"{root} has no {'subfolders of ' * (key == SECOND)}images")
     return folders.pool_of(files, list(files), root), list(files)
 
 
 def _table(
-    data: TableData, experiment: Experiment, key: str, address: str, scratch: Path, notes: list[str]
+    data: TableData, experiment: Experiment, key: str, path: Path, notes: list[str]
 ) -> Found:
     form, classes, target = data.preprocessing, list(data.likelihood.classes), data.chosen["target"]
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
-    path = local_path(f"evaluate.{key}", address, scratch)
     sheet = Sheet(f"evaluate.{key}", path, settings, notes, form)
     with sheet.blamed():
         frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame

@@ -48,8 +48,7 @@ def image_folder(root: Path, lasts: bool) -> Source:
         for folder in _subfolders(root)
         if splits["train"] != root and folder not in splits.values()
     ]
-    if loose := sum(map(is_image, splits["train"].iterdir())):
-        notes.append(f"Ignoring {loose} image(s) in {splits['train']} that are in no class folder")
+    notes += loose_images(splits["train"])
     files = files_by_class(splits["train"])
     classes = list(files)
     if len(classes) < 2:
@@ -71,21 +70,29 @@ def image_folder(root: Path, lasts: bool) -> Source:
     return Source(classes, 3, None, "crop_flip", train, test, validation, notes, lasts)
 
 
-def test_folder(root: Path) -> Path:
-    """Its test split, if it is laid out in splits; or else all of it."""
-    splits = _find_splits(root)
-    return splits.get("test", root)
+def scored_folder(root: Path) -> Path:
+    """Its test split or else its validation split, if it is laid out in splits; or all of it."""
+    splits = _named_splits(root)
+    alone = len(splits) == len(_subfolders(root))
+    for split in (split for split in ("test", "validation", "train") if split in splits):
+        # A class may have such a name too.
+        if alone or (split != "train" and _subfolders(splits[split])):
+            return splits[split]
+    return root
 
 
-def _find_splits(root: Path) -> dict[str, Path]:
+def _named_splits(root: Path) -> dict[str, Path]:
     """By a word in the folder's name, as in `training_set`; the shortest name wins."""
-    folders = _subfolders(root)
-    splits = {
+    return {
         split: folder
-        for folder in sorted(folders, key=lambda folder: -len(folder.name))
+        for folder in sorted(_subfolders(root), key=lambda folder: -len(folder.name))
         for split, words in SPLIT_NAMES.items()
         if set(re.findall("[a-z]+", folder.name.lower())).intersection(words)
     }
+
+
+def _find_splits(root: Path) -> dict[str, Path]:
+    folders, splits = _subfolders(root), _named_splits(root)
     # A class may be called "train"; the split of that name holds the classes' folders.
     if "train" in splits and len(_subfolders(splits["train"])) > 1:
         return splits
@@ -97,6 +104,11 @@ def _find_splits(root: Path) -> dict[str, Path]:
             "and if not, move the images up into the class folders"
         )
     return {"train": root}
+
+
+def loose_images(folder: Path) -> Iterator[str]:
+    if loose := sum(map(is_image, folder.iterdir())):
+        yield f"Ignoring {loose} image(s) in {folder} that are in no class folder"
 
 
 def pool_of(files: dict[str, list[str]], classes: list[str], folder: Path) -> Pool:

@@ -14,7 +14,7 @@ from orchestrator.data.tablefiles import is_table
 from orchestrator.data.tables import load_table
 from orchestrator.places import is_uri, locate
 from orchestrator.settings.checking import offer
-from orchestrator.settings.experiment import DATA_SETS, is_function
+from orchestrator.settings.experiment import DATA_SETS, OTHER_SOURCES, is_function
 from orchestrator.settings.sections import Data
 
 NAMES: dict[Kind, str] = {"images": "images", "table": "a table", "own": "your own datasets"}
@@ -76,10 +76,12 @@ def local_path(key: str, address: str, scratch: Path) -> Path:
     place = locate(address)
     if not place.exists():
         known_sets = f", and '{place.name}' is not a known data set{offer(place.name, DATA_SETS)}"
-        guess = key == "data.source" and not is_uri(address) and not is_table(address)
+        named = key in ("data.source", *OTHER_SOURCES) and not is_uri(address)
+        others = "a table, or file.py:function" if key == "data.source" else "or a table"
         raise InputError(
             f"{key}: {address} does not exist"
-            + f"{known_sets}, a folder of images by class, a table, or file.py:function" * guess
+            + f"{known_sets}, a folder of images by class, {others}"
+            * (named and not is_table(address))
         )
     if isinstance(place, Path):
         return place

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.utils.data import Dataset as TorchDataset
 from torch.utils.data import IterableDataset, Subset, default_collate
 
+from members.batches import batch_slices
 from members.datasets import Items
 from members.errors import InputError, blame
 from members.likelihoods import UNLABELLED, Categorical, Gaussian, Likelihood, Task
@@ -104,6 +105,19 @@ class OwnData(Dataset):
         with _explained(self.maker.code):
             found = (targets for _, targets in self.batches(split, batch_size))
             return torch.cat([targets[self.likelihood.labelled(targets)] for targets in found])
+
+    def item_sizes(self, split: str, batch_size: int) -> Tensor:
+        """Where a collate joins items of several lengths, these are equal runs of its batch."""
+        batches = self.batches(split, batch_size)
+        with _explained(self.maker.code):
+            runs = (
+                self.likelihood.labelled(batches.batch(rows)[1])
+                .flatten()
+                .tensor_split(len(batches.indices[rows]))
+                for rows in batch_slices(batches.rows, batch_size)
+            )
+            sizes = torch.stack([item.sum() for batch in runs for item in batch])
+        return sizes[sizes > 0]
 
 
 def load_own(settings: Data, seed: int, test: bool) -> OwnData:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from members.preprocessing.tables import parsed
 from orchestrator.data.dataset import as_tensor
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
+_CALIBRATED = ("label_", "recalibrated_", "conformal_")
 # With a carriage return as part of the line end, one within a cell is quoted.
 _TEXT: dict[str, Any] = {"index": False, "lineterminator": "\r\n"}
 
@@ -59,22 +60,29 @@ def _calibrated(
     columns = ends("label", calibration.credible_interval(top))
     columns |= ends("recalibrated", calibration.credible_interval(top, recalibrated=True))
     if (within := calibration.conformal_set(prediction)) is None:
-        return columns | {"set_size": np.nan, "set": ""}
+        return columns | {"conformal_size": np.nan, "conformal_set": ""}
     sizes, order = within.sum(dim=-1), prediction.log_mean.argsort(stable=True, descending=True)
     sets = [
         json.dumps([classes[at] for at in row[:size]], ensure_ascii=False)
         for row, size in zip(order.numpy(), sizes.tolist(), strict=True)
     ]
-    return columns | {"set_size": sizes.numpy(), "set": sets}
+    return columns | {"conformal_size": sizes.numpy(), "conformal_set": sets}
 
 
 def beside(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-    names = {}
-    for name in kept:
-        names[name] = name
-        while names[name] in rows or (names[name] != name and names[name] in kept):
-            names[name] = f"input_{names[name]}"
-    return pd.concat([kept.rename(columns=names), rows], axis=1)
+    """A calibration's columns give way: a kept one has its name with a calibration or without."""
+    added = [name for name in rows if str(name).startswith(_CALIBRATED)]
+    rows = rows.rename(columns=_apart(added, kept, "model_"))
+    return pd.concat([kept.rename(columns=_apart(list(kept), rows, "input_")), rows], axis=1)
+
+
+def _apart(names: list[Any], taken: Container[Any], prefix: str) -> dict[str, str]:
+    free = {}
+    for name in names:
+        free[name] = name
+        while free[name] in taken or (free[name] != name and free[name] in names):
+            free[name] = prefix + free[name]
+    return free
 
 
 def check_out(out: Path, source: Path) -> None:

@@ -1,26 +1,25 @@
 """Several runs side by side: repeats as means with standard errors, and paired differences."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from os import PathLike
-from pathlib import PurePath
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 import pandas as pd
-import torch
 
 from members.errors import InputError
 from members.metrics import SCORES
 from members.resampling import percentile_interval, resampled_means
+from members.usercode import fingerprint
 from orchestrator import places
 from orchestrator.methods import METHODS, PHASES
 from orchestrator.places import Address, Place
 from orchestrator.report.page import COSTS, filled
 from orchestrator.report.tables import HEADINGS, at_full_size, gap_text, number
 from orchestrator.settings import Experiment
-from orchestrator.store.folder import identity
 from orchestrator.store.runs import RunFolder
 
 KEYS = ["settings", "method", "shift", "severity", "metric"]
@@ -30,13 +29,6 @@ NOT_COMPARED = (
     *("ensemble.methods", "ensemble.min_members", "data.root", "data.stream", "data.decimal"),
     *("evaluate.shifts", "evaluate.severities", "evaluate.branchouts", "evaluate.surface_points"),
     *("evaluate.root", "evaluate.batch_size"),
-)
-PATHS = (
-    "data.source",
-    "data.test_source",
-    "data.test_rows",
-    "evaluate.second_test",
-    "evaluate.ood",
 )
 
 
@@ -61,13 +53,33 @@ class Run:
     def sections(self) -> set[str | None]:
         return {PHASES[METHODS[name].tail].section for name in self.experiment.ensemble.methods}
 
+    @property
+    def problem(self) -> tuple[Any, ...]:
+        return self.experiment.data.target, *self.folder.record["data"]["classes"]
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return self.folder.record["data"]["digests"]
+
+    @cached_property
+    def targets(self) -> str | None:
+        """The digest of the test targets. Results before format 4 have none."""
+        return (self.folder.read_analysis() or {}).get("targets")
+
     def settings(self, unused: Iterable[str]) -> dict[str, Any]:
-        flat, skipped = identity(self.experiment), (*NOT_COMPARED, *unused)
-        flat |= {key: PurePath(flat[key]).name for key in PATHS if flat[key]}
-        flat |= dict.fromkeys(self.folder.record.get("by_data", ()), "as the data decides")
+        flat, skipped = self.experiment.flat(), (*NOT_COMPARED, *unused)
         flat |= {"ensemble.members": self.results["members"].max(), "data.fold": None}
-        flat["model.checkpoints"] = [PurePath(one).name for one in flat["model.checkpoints"]]
+        flat["code"] = fingerprint(code) if (code := self.folder.read_code()) else None
         return {key: value for key, value in flat.items() if not key.startswith(skipped)}
+
+    def shares_rows_with(self, other: "Run") -> bool:
+        """The same test rows may be prepared otherwise, such as at another size."""
+        one, two = self.experiment.data, other.experiment.data
+        same_files = (one.source, one.test_source) == (two.source, two.test_source)
+        return self.repeat == other.repeat and (
+            self.digests["test"] == other.digests["test"]
+            or bool(same_files and self.targets and self.targets == other.targets)
+        )
 
 
 class Gap(NamedTuple):
@@ -81,7 +93,7 @@ class Gap(NamedTuple):
 
 class Comparison:
     def __init__(self, addresses: Iterable[Address]) -> None:
-        if isinstance(addresses, str | PathLike):
+        if isinstance(addresses, str | os.PathLike):
             addresses = [addresses]
         paths = dict.fromkeys(path for address in addresses for path in _runs_at(address))
         runs = [Run(folder, *folder.read_results()) for folder in map(RunFolder, paths)]
@@ -91,6 +103,15 @@ class Comparison:
         for run in (run for run in runs if run.folder.task != self.task):
             raise InputError(f"{runs[0].path} is {self.task}, and {run.path} is {run.folder.task}")
         self.runs = _grouped(runs)
+        for one, other in combinations(self.runs, 2):
+            if (one.group, one.repeat) == (
+                other.group,
+                other.repeat,
+            ) and one.digests != other.digests:
+                raise InputError(
+                    f"{one.path} and {other.path} have the same settings and seed, but their data "
+                    "differs: it was changed between them"
+                )
         rows = pd.concat(
             at_full_size(run.results).assign(settings=run.group, run=at, repeat=str(run.repeat))
             for at, run in enumerate(self.runs)
@@ -111,10 +132,18 @@ class Comparison:
         names = [METHODS[m].label + f" ({group})" * bool(group) for group, m in self.order]
         if len(names) == 1:
             return [f"{names[0]} is the only method here."]
-        gap = self.gaps[1]
-        lead = f"{names[0]} has the lowest clean NLL, by {gap_text(gap.value)} before {names[1]}."
+        if len({run.problem for run in self.runs}) > 1 and len({r.group for r in self.runs}) > 1:
+            return ["These runs predict different targets or classes, so they cannot be ranked."]
+        gap, (best, runner) = self.gaps[1], names[:2]
+        lead = f"{best} has the lowest clean NLL, by {gap_text(gap.value)} before {runner}."
+        if gap.value < 0:
+            lead = (
+                f"{best} has the lowest mean clean NLL, but on the repeats that both have, "
+                f"{runner} is lower by {gap_text(-gap.value)}."
+            )
+            gap = Gap(-gap.value, -gap.high, -gap.low, gap.over)
         if not gap.over:
-            return [lead, "They cannot be paired on the same test rows, so this is no test."]
+            return [lead, "They share too few test rows to be paired, so this is no test."]
         side = "beyond" if gap.low > 0 else "within"
         ends = f"{gap_text(gap.low)} to {gap_text(gap.high)}"
         return [lead, f"That is {side} noise: the paired 95% interval over {gap.over} is {ends}."]
@@ -149,22 +178,27 @@ class Comparison:
         from scipy.special import stdtrit
 
         nll = self._rows.query("shift == 'none' and metric == 'nll'")
-        tested = [self.runs[at].folder.record["data"]["digests"]["test"] for at in nll["run"]]
-        nll = nll.assign(tested=tested)
-        ours, theirs = (nll[(nll[KEYS[:2]] == list(one)).all(axis=1)] for one in (entry, best))
-        pairs = ours.merge(theirs, on=["repeat", "tested"])
-        gaps = pairs["value_x"] - pairs["value_y"]
+        ours, theirs = (
+            nll[(nll[KEYS[:2]] == list(one)).all(axis=1)].set_index("run")["value"]
+            for one in (entry, best)
+        )
+        pairs = [
+            (a, b)
+            for a, b in product(ours.index, theirs.index)
+            if self.runs[a].shares_rows_with(self.runs[b])
+        ]
+        gaps = pd.Series([ours[a] - theirs[b] for a, b in pairs], dtype=float)
         if len(gaps) > 1:
             mean, half = gaps.mean(), stdtrit(len(gaps) - 1, 0.975) * gaps.sem()
             return Gap(mean, mean - half, mean + half, f"{len(gaps)} repeats")
-        for first, second in zip(pairs["run_x"], pairs["run_y"], strict=True):
-            if (one := self.runs[first].folder.read_losses()) and (
-                other := self.runs[second].folder.read_losses()
-            ):
-                each = torch.stack([one[entry[1]] - other[best[1]]], dim=1)
-                ends = percentile_interval(resampled_means(each)).flatten().tolist()
-                return Gap(gaps.iloc[0], ends[0], ends[1], f"{len(each):,} test targets")
-        return Gap(ours["value"].mean() - theirs["value"].mean())
+        for pair in pairs:
+            one, other = (self.runs[at].folder.read_losses() for at in pair)
+            if one and other:
+                each = (one.nll[entry[1]] - other.nll[best[1]])[:, None]
+                low, high = percentile_interval(resampled_means(each, one.sizes)).flatten().tolist()
+                if not math.isnan(low):
+                    return Gap(gaps[0], low, high, f"{len(one.sizes):,} test items")
+        return Gap(ours.mean() - theirs.mean())
 
 
 def compare(runs: Iterable[Address], out: Address | None = None) -> pd.DataFrame:
@@ -195,15 +229,28 @@ def _grouped(runs: list[Run]) -> list[Run]:
     used = set().union(*(run.sections for run in runs))
     unused = [f"{tail.section}." for tail in PHASES.values() if tail.section not in used]
     settings = [run.settings(unused) for run in runs]
-    differing = [key for key in settings[0] if len({str(one[key]) for one in settings}) > 1]
-    for section in used - {None}:
-        # These follow swag.lr unless they are given, and matter only to runs that use them.
-        users = [one for one, run in zip(settings, runs, strict=True) if section in run.sections]
-        same = [key for key in differing if len({str(one[key]) for one in users}) == 1]
-        differing = [k for k in differing if k not in same or not k.startswith(f"{section}.")]
-    return [
-        replace(
-            run, group=", ".join(f"{k} {'absent' if one[k] is None else one[k]}" for k in differing)
-        )
-        for run, one in zip(runs, settings, strict=True)
-    ]
+    differing = [key for key in settings[0] if _varies(key, settings)]
+    for run, one in zip(runs, settings, strict=True):
+        one |= dict.fromkeys(run.folder.record.get("by_data", ()), "as the data decides")
+    labels: list[list[str]] = [[] for _ in runs]
+    for key in differing:
+        # A tail's rates follow swag.lr unless they are given, and matter only to runs that use it.
+        section = key.partition(".")[0]
+        users = [
+            at for at, run in enumerate(runs) if section not in used or section in run.sections
+        ]
+        if _varies(key, [settings[at] for at in users]):
+            shared = _shared_folder([settings[at][key] for at in users])
+            for at in users:
+                value = "absent" if settings[at][key] is None else str(settings[at][key])
+                labels[at].append(f"{key} {value.removeprefix(shared)}")
+    return [replace(run, group=", ".join(label)) for run, label in zip(runs, labels, strict=True)]
+
+
+def _varies(key: str, settings: list[dict[str, Any]]) -> bool:
+    return len({str(one[key]) for one in settings}) > 1
+
+
+def _shared_folder(values: list[Any]) -> str:
+    paths = all(str(value).startswith("/") for value in values)
+    return f"{os.path.commonpath(values)}/" if paths else ""

@@ -11,7 +11,7 @@ from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
 from orchestrator.report import plots
 from orchestrator.report.figures import figures_of
-from orchestrator.report.tables import HEADINGS, comparison, gap_text, title_of
+from orchestrator.report.tables import HEADINGS, comparison, gap_text, title_of, to_width
 from orchestrator.report.verdict import ranking, verdict
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
@@ -40,7 +40,7 @@ def filled(template: str, **values: Any) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["gap"] = gap_text
+    environment.filters |= {"gap": gap_text, "to_width": to_width}
     page = environment.get_template(template).render(headings=HEADINGS, **values)
     return page.encode(errors="replace")
 
@@ -67,7 +67,7 @@ def write_report(folder: RunFolder) -> None:
     tables = {size: comparison(results, size) for size in sizes}
     present = set(results["metric"])
     columns = {
-        "ranking": (*SCORES[task], *COSTS),
+        "ranking": (*SCORES[task], "validation_nll", *COSTS),
         "scores": tuple(METRICS[task]),
         "calibration": CALIBRATION[task],
         "betas": BETAS,

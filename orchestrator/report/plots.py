@@ -38,6 +38,7 @@ def panels(count: int, columns: int | None = None, height: float = 2.6) -> tuple
         panel.grid(axis="y", color="#e5e5e5")
         panel.set_axisbelow(True)
         panel.locator_params(nbins=5)
+        panel.ticklabel_format(useOffset=False)
     return figure, axes
 
 

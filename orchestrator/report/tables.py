@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +28,7 @@ HEADINGS = {
     "total_std": "Total",
     "aleatoric_std": "Aleatoric",
     "epistemic_std": "Epistemic",
+    "validation_nll": "Validation NLL",
     "ece_log": "ECE, log bins",
     "aurc": "AURC",
     "training_epochs": "Epochs",
@@ -158,3 +159,9 @@ def gap_text(value: float) -> str:
         if abs(value) >= 1e-6
         else "0"
     )
+
+
+def to_width(value: float, interval: Sequence[float]) -> str:
+    """With the decimals that give the interval's width three digits."""
+    width = max(interval[1] - interval[0], 1e-12)
+    return f"{value:,.{max(2 - math.floor(math.log10(width)), 0)}f}"

@@ -11,6 +11,8 @@ from orchestrator.report.tables import amount, at_full_size, gap_text
 from orchestrator.store.runs import Analysis
 
 BASELINE = "deep_ensemble"
+# In nats. A wide interval that holds zero does not show that a method is as good as the best.
+NEGLIGIBLE = 0.02
 
 
 class Place(NamedTuple):
@@ -29,6 +31,11 @@ class Place(NamedTuple):
     def behind(self) -> bool:
         """Beyond noise."""
         return bool(self.interval and self.interval[0] > 0)
+
+    @property
+    def level(self) -> bool:
+        """Within noise of the best, and surely not far behind it."""
+        return bool(self.interval and self.interval[0] <= 0 and self.interval[1] <= NEGLIGIBLE)
 
 
 def ranking(results: pd.DataFrame, analysis: Analysis | None, condition: Condition) -> list[Place]:
@@ -65,7 +72,9 @@ def verdict(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
     rival = next((place for place in clean[1:] if place.method == BASELINE), clean[1])
     if rival is not clean[1]:
         lines.append(f"Against the deep ensemble, its NLL is {_margin(rival)}.")
-    if len(clean) > 2:
+    if not rival.interval:
+        lines.append("There are too few test items to say whether that is beyond noise.")
+    elif len(clean) > 2:
         tied = [place.label for place in clean[1:] if not place.behind]
         if len(tied) == len(clean) - 1:
             lines.append("These test rows cannot tell any other method from it.")
@@ -91,17 +100,12 @@ def _advice(
     clean: list[Place], others: dict[str, list[Place]], costs: pd.DataFrame
 ) -> Iterator[str]:
     def cheapest(places: list[Place]) -> Place:
-        level = [place for place in places if not place.behind]
+        level = [places[0], *(place for place in places if place.level)]
         return min(level, key=lambda place: costs["forward_passes"][place.method])
 
     choice = cheapest(clean)
-    if all(place.behind for place in clean[1:]):
-        yield f"For data like the training set's, use {choice.label}."
-    else:
-        yield (
-            f"For data like the training set's, use {choice.label}: no method within noise of the "
-            "best is cheaper to run."
-        )
+    why = f": it is cheaper to run, and at most {NEGLIGIBLE} behind in NLL" * (choice != clean[0])
+    yield f"For data like the training set's, use {choice.label}{why}."
     for where, places in others.items():
         if any(place.method == choice.method and place.behind for place in places):
             yield f"It is behind {where}; if such data matters, use {cheapest(places).label}."
@@ -109,7 +113,7 @@ def _advice(
 
 def _lead(places: list[Place], where: str) -> str:
     best, runner = places[:2]
-    clearly = ", but not clearly" * bool(runner.interval and not runner.behind)
+    clearly = ", but not clearly" * any(place.interval and not place.behind for place in places)
     return (
         f"{best.label} is best {where}{clearly}. Its NLL is {best.nll:.4g}; against the next, "
         f"{runner.label}, that is {_margin(runner)}."

@@ -18,6 +18,8 @@ Rows = Annotated[int, Field(ge=2)]
 Rank = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
+# An empty text takes one away, since TOML has no value for absent.
+OtherSource = Annotated[str | None, AfterValidator(lambda address: address or None)]
 Names = Annotated[list[str], distinct]
 Shifts = Annotated[list[Annotated[str, one_of(SHIFTS)]], distinct, or_all(SHIFTS)]
 Methods = Annotated[
@@ -181,9 +183,9 @@ class Evaluate(Section):
     """From 1 to 5."""
     batch_size: Count = 128
     """Test rows in a forward pass."""
-    second_test: Annotated[str, Field(min_length=1)] | None = None
+    second_test: OtherSource = None
     """Another table, folder or known set to test on. Its classes are matched by name."""
-    ood: Annotated[str, Field(min_length=1)] | None = None
+    ood: OtherSource = None
     """Inputs that should be found strange. Absent: the second test set's unknown classes."""
     root: str | None = None
     """A folder with the files of those known sets. Absent: download to the cache."""

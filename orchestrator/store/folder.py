@@ -231,13 +231,20 @@ class Folder:
                     "weights: keep the files' order and contents, or give another --out"
                 )
 
+    def read_code(self) -> Sources:
+        """The user's files that the members were built by."""
+        try:
+            return dict(json.loads(places.read(self._code)))
+        except FileNotFoundError:
+            return {}
+        except (ValueError, TypeError) as error:
+            raise DamagedError(f"{self._code} is damaged; it can be deleted ({error})") from error
+
     def may_rest_on(self, sources: Sources) -> bool:
         """False if the members were built by other code of the user's."""
         try:
-            return same_program(json.loads(places.read(self._code)), sources)
-        except FileNotFoundError:
-            return True
-        except (ValueError, SyntaxError) as error:
+            return not (stored := self.read_code()) or same_program(stored, sources)
+        except SyntaxError as error:
             raise DamagedError(f"{self._code} is damaged; it can be deleted ({error})") from error
 
     def write(self, path: Place, content: bytes) -> None:

@@ -31,6 +31,13 @@ class Scored(NamedTuple):
     shares: Tensor
 
 
+class Losses(NamedTuple):
+    """Each method's NLL by clean test target, and how many targets each test item has."""
+
+    nll: Tensors
+    sizes: Tensor
+
+
 class RunFolder(Folder):
     KIND = "run"
     MAY_CHANGE = (*Folder.MAY_CHANGE, "evaluate.", "tune.")
@@ -78,13 +85,14 @@ class RunFolder(Folder):
         found = self._current(self._surface_path(name), "surface", self._surface_basis(member))
         return found and (found[0]["surface"]["losses"], found[1]["plane"])
 
-    def write_analysis(self, analysis: Analysis, losses: Tensors) -> None:
-        """It counts once `write_results` follows. `losses` are each method's, by clean test row."""
+    def write_analysis(self, analysis: Analysis, losses: Losses) -> None:
+        """It counts once `write_results` follows."""
         content = json.dumps(analysis, allow_nan=False, separators=(",", ":")).encode()
         checksum = zlib.crc32(content)
         self._save(self.record | {"evaluated": None, "analysis_checksum": checksum})
         self.write(self._analysis, content)
-        self.write(self._losses, files.encode("losses", {"nll": losses}, {"analysis": checksum}))
+        groups = {"nll": losses.nll, "items": {"sizes": losses.sizes}}
+        self.write(self._losses, files.encode("losses", groups, {"analysis": checksum}))
 
     def read_analysis(self) -> Analysis | None:
         """None for results of format 3 or earlier."""
@@ -97,12 +105,13 @@ class RunFolder(Folder):
             )
         return dict(json.loads(content))
 
-    def read_losses(self) -> Tensors:
-        """Empty where there are none, as in a job's copy without weights."""
+    def read_losses(self) -> Losses | None:
+        """None where there are none, as in a job's copy without weights."""
         if not self._losses.exists():
-            return {}
+            return None
         groups, facts = files.read(self._losses, "losses")
-        return groups["nll"] if facts["analysis"] == self.record.get("analysis_checksum") else {}
+        current = facts["analysis"] == self.record.get("analysis_checksum")
+        return Losses(groups["nll"], groups["items"]["sizes"]) if current else None
 
     def write_results(self, results: pd.DataFrame, left_out: dict[int, str]) -> None:
         """`left_out` gives the reason for each member that the results do not rest on."""

@@ -64,9 +64,18 @@ class SearchFolder(Folder):
             path.unlink(missing_ok=True)
         self._write_table(self.table, table)
 
-    def write_best(self, best: dict[str, Any], branchouts: list[str], warnings: list[str]) -> None:
-        """`best.toml` finds this folder both if it moves with it and if it is copied out of it."""
-        overrides = {f"swag.{axis}": value for axis, value in best.items()}
+    def write_best(
+        self,
+        best: dict[str, Any],
+        branchouts: list[str],
+        warnings: list[str],
+        following: dict[str, Any],
+    ) -> None:
+        """`best.toml` finds this folder both if it moves with it and if it is copied out of it.
+
+        `following` holds the other settings that change with the winner.
+        """
+        overrides = {f"swag.{axis}": value for axis, value in best.items()} | following
         reuse = [".", str(self.path), *self.experiment.reuse]
         experiment = self.experiment.override(overrides | {"reuse": reuse})
         self.write(self.best, tomli_w.dumps(experiment.to_table(exclude={"tune"})).encode())

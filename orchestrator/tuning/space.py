@@ -48,7 +48,8 @@ class Space:
 
     `plan` records at the largest rank and the earliest branchout. `branches` holds each
     branchout's sampled weights, and `costs` its forward passes for a member's prediction.
-    `limits` holds the values of each axis beyond which nothing lies.
+    `limits` holds the values of each axis beyond which nothing lies. `swept` is as `branches`,
+    for `evaluate.branchouts`.
     """
 
     experiment: Experiment
@@ -59,6 +60,7 @@ class Space:
     costs: dict[str, float]
     limits: dict[str, tuple[object, ...]]
     snapshot_epochs: float
+    swept: dict[str, list[str]]
 
     @property
     def tune(self) -> Tune:
@@ -104,6 +106,12 @@ class Space:
         recipe = replace(self.plan.recipes[SWAG], schedule=partial(schedules.constant, lr=lr))
         return replace(self.plan, recipes={SWAG: recipe})
 
+    def swept_after(self, branchout: str) -> list[str] | None:
+        """What a run at that branchout can keep of `evaluate.branchouts`."""
+        sampled = set(self.branches[branchout])
+        later = [point for point, names in self.swept.items() if set(names) <= sampled]
+        return self.experiment.evaluate.branchouts and later
+
     def affordable(self, branchout: str) -> bool:
         return self.costs[branchout] <= (self.tune.max_cost or np.inf)
 
@@ -135,6 +143,8 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
     with blame("tune.branchout"):
         chosen = _points(tune.branchout, points)
         branches = {point.name: branch_of(model, example, point.name) for point in chosen}
+    with blame("evaluate.branchouts"):
+        swept = {p: branch_of(model, example, p) for p in experiment.evaluate.branchouts or ()}
     costs = {}
     for point in chosen:
         slow = split_warnings(model, example, branches[point.name])
@@ -160,6 +170,7 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
         costs,
         {"lr": (), "rank": (0, snapshots), "branchout": tuple(ends), "scale": (0,)},
         (experiment.swag.snapshot_every or batches) / batches,
+        swept,
     )
 
 

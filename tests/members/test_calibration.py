@@ -96,10 +96,18 @@ def test_recalibration_brings_new_cases_near_uniform_and_intervals_onto_the_trut
     assert (upper[:, 0] < prediction.mean[:, 0]).double().mean() > 0.8
 
 
+def test_a_bin_of_under_ten_cases_gives_no_level():
+    miss = torch.tensor([0.3] * 5 + [0.01] * 4, dtype=torch.float64)
+    prediction = binary(1 - miss, miss * (1 - miss) / 500)
+    assert len(beta_levels(prediction, torch.zeros(9).long())["unimodal"]) == 10
+
+
 def test_too_few_bimodal_cases_or_one_draw_are_not_applicable():
     prediction, labels, _ = overconfident(200)
     calibration = Calibration.fit(prediction, labels)
     assert (calibration.maps["bimodal"], len(calibration.maps["unimodal"])) == (None, 201)
+    lower, _ = calibration.credible_interval(prediction, recalibrated=True)
+    assert lower[:, 0].isnan().tolist() == [row % 10 == 0 for row in range(200)]
     assert calibration.credible_interval(from_logits(torch.randn(3, 2))) is None
     with pytest.raises(InputError, match="between 0 and 1"):
         calibration.credible_interval(prediction, 95)

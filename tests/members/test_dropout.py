@@ -36,6 +36,19 @@ def test_a_networks_own_dropout_is_used_or_else_some_is_added(name, rates, added
     assert dropped_layers(model, torch.zeros(2, 1, 8, 8), 0.1) == (rates, added)
 
 
+@pytest.mark.parametrize(
+    ("between", "expected"),
+    [
+        (nn.ReLU(), ({"3": 0.4}, False)),
+        (nn.Flatten(), ({"3": 0.4}, False)),
+        (nn.Tanh(), ({"3": 0.1}, True)),
+    ],
+)
+def test_own_dropout_counts_through_a_layer_that_commutes_with_it(between, expected):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.4), between, nn.Linear(2, 2))
+    assert dropped_layers(model, torch.zeros(2, 2), 0.1) == expected
+
+
 def test_a_layer_beside_a_dropout_or_with_a_tied_weight_is_left_alone():
     class Net(nn.Module):
         def __init__(self):

@@ -36,11 +36,30 @@ def test_risk_is_the_error_of_the_surest_rows():
 def test_the_bootstrap_is_paired_and_matches_scipy(monkeypatch):
     monkeypatch.setattr(resampling, "_BLOCK", 70_000)
     shared, gap = 50 * torch.randn(300).double(), torch.randn(300).double().abs()
-    means = resampling.resampled_means(torch.stack([shared + gap, shared], dim=1))
+    means = resampling.resampled_means(
+        torch.stack([shared + gap, shared], dim=1), torch.ones(300).long()
+    )
     found = resampling.percentile_interval(means[:, 0] - means[:, 1])
     expected = stats.bootstrap([gap.numpy()], np.mean, method="percentile", random_state=0)
     assert len(means) == 2000
     assert found.tolist() == pytest.approx(list(expected.confidence_interval), abs=0.005)
+
+
+def test_the_bootstrap_keeps_an_items_rows_together_and_needs_30_items():
+    sizes, values = torch.randint(1, 40, (200,)), torch.randn(200).double()
+    rows = values.repeat_interleave(sizes)[:, None]
+    found = resampling.percentile_interval(resampling.resampled_means(rows, sizes))
+    expected = stats.bootstrap(
+        [values.numpy(), sizes.numpy()],
+        lambda values, sizes: np.average(values, weights=sizes),
+        paired=True,
+        method="percentile",
+        random_state=0,
+    )
+    assert found.flatten().tolist() == pytest.approx(list(expected.confidence_interval), abs=0.015)
+    for items, missing in ((29, True), (30, False)):
+        means = resampling.resampled_means(rows[: sizes[:items].sum()], sizes[:items])
+        assert resampling.percentile_interval(means).isnan().all() == missing
 
 
 @given(st.integers(1, 14), st.integers(1, 14), st.integers(1, 40))

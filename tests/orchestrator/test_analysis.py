@@ -1,6 +1,7 @@
 """What is made of stored predictions, against plain calculations from them."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score
 from torch.utils.flop_counter import FlopCounterMode
 
-from members import files
+from members import files, resampling
 from members.averaging import mean_of
 from members.errors import InputError
 from orchestrator import workflow
@@ -25,6 +26,7 @@ from tests.orchestrator.cases import (
     run_here,
     write_images,
 )
+from tests.orchestrator.data.programs import TAGGER, own
 
 
 def table(folder, name):
@@ -65,12 +67,17 @@ def test_the_curve_over_draws_runs_from_single_draws_to_the_tables_score(every_m
 
 
 @pytest.mark.parametrize(("shift", "rows"), [("none", [0]), ("all_shifts", [24, 35, 46, 57])])
-def test_a_difference_has_the_interval_of_scipys_paired_bootstrap(reference, labels, shift, rows):
+def test_a_difference_has_the_interval_of_scipys_paired_bootstrap(
+    reference, finished, command, monkeypatch, labels, shift, rows
+):
+    assert table(reference, "differences")["low"].isna().all()
+    monkeypatch.setattr(resampling, "LEAST_ITEMS", 11)
+    assert command("evaluate", finished)[0] == 0
     first, other = (
         np.mean([-ensemble(reference, name)[at : at + 11].log_prob(labels) for at in rows], axis=0)
         for name in ("deep_ensemble", "multiswag")
     )
-    found = table(reference, "differences").query(
+    found = table(finished, "differences").query(
         "method == 'deep_ensemble' and other == 'multiswag' and shift == @shift and metric == 'nll'"
     )
     ends = stats.bootstrap([first - other], np.mean, method="percentile", random_state=0)
@@ -79,6 +86,21 @@ def test_a_difference_has_the_interval_of_scipys_paired_bootstrap(reference, lab
     assert found[["value", "low", "high"]].iloc[0].tolist() == pytest.approx(
         expected, abs=tolerance
     )
+
+
+@pytest.mark.parametrize("batch_size", [2, 4])
+def test_a_sentence_is_one_item_with_all_its_labelled_tokens(tmp_path, batch_size):
+    data = workflow.prepare(own(tmp_path, TAGGER, name="mine.py:Tagger"))[1]
+    counts = [int((row >= 0).sum()) for _, tags in data.batches("test", 9) for row in tags]
+    assert data.item_sizes("test", batch_size).tolist() == [n for n in counts if n]
+    assert sum(counts) == len(data.targets("test", batch_size)) > 9
+
+
+def test_the_validation_nll_is_that_of_the_validation_rows(reference):
+    labels = workflow.prepare(TINY)[1].targets("validation", 1)
+    expected = -ensemble(reference, "multiswag")[11:24].log_prob(labels).mean()
+    query = "method == 'multiswag' and members == 2 and metric == 'validation_nll'"
+    assert score(reference, query) == pytest.approx(float(expected))
 
 
 def test_costs_count_the_trunk_once_and_the_sweep_is_a_run_at_that_branchout(
@@ -171,11 +193,34 @@ def test_a_second_test_set_is_matched_by_name_and_its_other_classes_are_strange(
     for source, message in [
         (loose, "no subfolders of images"),
         ("digits", "none of its classes"),
-        ("a.csv", "must be images"),
-        ("gone", "gone does not exist"),
+        (out / "results.csv", "must be images"),
+        ("a.csv", "a.csv does not exist$"),
+        ("stl-10", "did you mean 'stl10'"),
+        (images, "is data.source itself"),
     ]:
         with pytest.raises(InputError, match=f"^evaluate.second_test: .*{message}"):
             workflow.prepare(experiment.override({"evaluate.second_test": source}))
+
+
+@pytest.mark.parametrize(
+    ("key", "layout", "packed"),
+    [
+        ("second_test", {"test/a": 2, "test/b": 1}, False),
+        ("second_test", {"train/a": 5, "train/b": 5, "val/a": 2, "val/b": 1}, False),
+        ("second_test", {"train/a": 2, "train/b": 1}, True),
+        ("second_test", {"a": 2, "b": 1, "train": 4, "test": 4}, False),
+        ("second_test", {"a": 3}, True),
+        ("ood", {"2023/may": 1, "2023/june": 1, "2024/may": 1, "2024/june": 0}, False),
+        ("ood", {"train": 5, "test": 3}, False),
+    ],
+)
+def test_other_images_may_be_laid_out_as_people_keep_them(tmp_path, key, layout, packed):
+    other = write_images(tmp_path / "other", layout)
+    other = shutil.make_archive(other, "zip", other) if packed else other
+    images = write_images(tmp_path / "first", {"a": 6, "b": 6})
+    experiment = TINY.override({"data.source": images, f"evaluate.{key}": other})
+    assert workflow.prepare(experiment)[1].rows(key) == 3
+    assert key not in workflow.prepare(experiment.override([f"evaluate.{key}="]))[1].sizes
 
 
 @pytest.mark.parametrize("target", ["kind", "grams"])
@@ -219,6 +264,11 @@ def healthy(tmp_path):
         ({"swag.lr": 1e-6}, ["still"], "Raise swag.lr from 1e-06"),
         ({"swag.scale": 3000.0}, ["wild_draws"], "Lower swag.scale"),
         ({"swag.rank": 6, "swag.snapshot_every": 3}, ["few_snapshots"], "snapshot_every = 2"),
+        (
+            {"data.test_examples": 29, "ensemble.methods": ["deep_ensemble", "multiswa"]},
+            ["few_test_rows"],
+            "multiswag repeat",
+        ),
         ({"evaluate.coverage": 0.999}, ["few_rows"], "lower evaluate.coverage"),
         ({"ensemble.methods": ["multiswag", "multiswag_diag"]}, ["few_draws"], "samples=20"),
     ],
@@ -238,6 +288,13 @@ def test_a_clear_lead_needs_no_more_draws_and_noise_is_unlearned(healthy, tmp_pa
     assert "few_draws" not in checks(healthy.override(apart), tmp_path / "apart")
     noise = birds(150).assign(grams=np.random.default_rng(1).normal(size=150))
     assert "unlearned" in checks(on_table(tmp_path, noise, target="grams"), tmp_path / "noise")
+
+
+def test_one_faulty_test_row_is_found(healthy, tmp_path):
+    table = birds(150).assign(part=np.where(np.arange(150) < 40, "test", "train"))
+    table.loc[7, "grams"] *= 3
+    table.to_csv(tmp_path / "birds.csv", index=False)
+    assert "outlier" in checks(healthy.override({"data.split_column": "part"}), tmp_path / "run")
 
 
 def test_members_from_one_checkpoint_are_near_copies(healthy, tmp_path, command):

@@ -4,8 +4,9 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from orchestrator import compare, workflow
-from orchestrator.report.comparison import Comparison
+from members.errors import InputError
+from orchestrator import Experiment, compare, workflow
+from orchestrator.report.comparison import Comparison, Gap
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import birds, on_table, run_here
 
@@ -31,6 +32,12 @@ def nll(run, method):
     return rows.query("method == @method and metric == 'nll'")["value"].iloc[-1]
 
 
+def alone(root, seed=0):
+    root.mkdir(exist_ok=True)
+    experiment = on_table(root, birds(150, seed), target="grams")
+    return experiment.override({"ensemble": {"members": 1, "methods": ["multiswa"]}})
+
+
 def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp_path):
     birds(91).to_csv("birds.csv", index=False)
     (tmp_path / "e.toml").write_text(TOML)
@@ -51,7 +58,7 @@ def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp
 
 
 def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
-    experiment = on_table(tmp_path, target="grams").override({"ensemble.methods": ["multiswa"]})
+    experiment = alone(tmp_path)
     for name, overrides in {
         "a": {},
         "<b>": {"swag.lr": 0.03},
@@ -63,9 +70,44 @@ def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
     assert set(table["runs"]) <= {0, 1}
     gap = Comparison(["a", "<b>"]).gaps[1]
     assert gap.value == pytest.approx(abs(nll("a", "multiswa") - nll("<b>", "multiswa")))
-    assert (gap.low < gap.value < gap.high, gap.over) == (True, "18 test targets")
+    assert (gap.low < gap.value < gap.high, gap.over) == (True, "30 test items")
     assert "&lt;b&gt;" in (tmp_path / "out/comparison.html").read_text()
-    assert "cannot be paired" in command("compare", "a", "c")[1]
+    assert "too few test rows to be paired" in command("compare", "a", "c")[1]
+
+
+def test_other_files_or_code_of_one_name_are_no_repeats(tmp_path):
+    for seed, name in enumerate("ab"):
+        run_here(alone(tmp_path / name, seed).override({"seed": seed}), tmp_path / "runs" / name)
+    groups = [run.group for run in Comparison([tmp_path / "runs"]).runs]
+    assert groups == ["data.source a/birds.csv", "data.source b/birds.csv"]
+
+    run_here(alone(tmp_path / "a", seed=5), tmp_path / "changed")
+    with pytest.raises(InputError, match="their data differs"):
+        compare([tmp_path / "runs", tmp_path / "changed"])
+    run_here(alone(tmp_path / "a").override({"data.target": "wing"}), tmp_path / "wing")
+    assert "cannot be ranked" in Comparison([tmp_path / "runs", tmp_path / "wing"]).verdict[0]
+
+    for seed, width in enumerate((4, 4, 8)):
+        net = f"nn.Sequential(nn.LazyLinear({width}), nn.LazyLinear(2))"
+        (tmp_path / "net.py").write_text(f"from torch import nn\nnet = lambda: {net}  # {seed}")
+        own = {"model.name": f"{tmp_path}/net.py:net", "seed": seed}
+        run_here(alone(tmp_path).override(own), tmp_path / f"own/{seed}")
+    assert compare([tmp_path / "own"]).query("metric == 'nll'")["runs"].tolist() == [2, 1]
+
+
+def test_a_run_from_anothers_resolved_settings_is_its_repeat(tmp_path):
+    run_here(alone(tmp_path), tmp_path / "runs/a")
+    run_here(Experiment.load(tmp_path / "runs/a/experiment.toml", ["seed=2"]), tmp_path / "runs/b")
+    assert [run.group for run in Comparison([tmp_path / "runs"]).runs] == ["", ""]
+
+
+def test_the_same_rows_are_paired_though_they_are_prepared_otherwise(tmp_path):
+    run_here(alone(tmp_path), tmp_path / "runs/a")
+    run_here(alone(tmp_path).override({"data.ignore": ["wing"]}), tmp_path / "runs/b")
+    found = Comparison([tmp_path / "runs"])
+    assert (found.gaps[1].over, "beyond noise" in found.verdict[1]) == ("30 test items", True)
+    found.gaps[1] = Gap(-0.2, -0.3, -0.1, "2 repeats")
+    assert "is lower by 0.2. That is beyond noise" in " ".join(found.verdict)
 
 
 def test_what_cannot_be_compared_or_repeated_is_refused(

@@ -37,6 +37,12 @@ def test_every_name_plans_on_the_demo_with_its_defaults_and_equal_epochs():
     assert (list(plan.sweep), plan.surface_points) == (["layer1", "layer2", "layer3", "fc"], 11)
 
 
+def test_many_outputs_get_no_sweep_or_surface_unasked(monkeypatch):
+    monkeypatch.setattr("orchestrator.plan.SMALL_OUTPUTS", 5000)
+    plan, _ = workflow.prepare(Experiment.load("demo"))
+    assert (plan.sweep, plan.surface_points) == ({}, 0)
+
+
 def test_no_two_methods_predict_the_same(every_method):
     results = RunFolder(every_method).read_results()[0]
     nll = results.query("metric == 'nll' and members == 2 and shift == 'none'")
@@ -152,6 +158,7 @@ def test_a_temperature_is_fitted_on_validation_rows(tmp_path):
         ({"train.epochs": 0}, "or every method is a sampler"),
         ({"evaluate.branchouts": ["layer1"]}, "'layer1' runs before swag.branchout"),
         ({"evaluate.branchouts": ["head"]}, "evaluate.branchouts: 'head' is not a branchout"),
+        ({"evaluate.branchouts": ["head"], "ensemble.methods": ["fge"]}, "not a branchout"),
         ({"evaluate.surface_points": 2}, "evaluate.surface_points: should be"),
     ],
 )

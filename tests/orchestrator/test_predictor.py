@@ -22,6 +22,7 @@ from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import (
     TINY,
     birds,
+    contents,
     on_table,
     run_here,
     with_own_network,
@@ -226,8 +227,8 @@ def test_predict_writes_the_calibrated_sets_and_intervals(tmp_path, command):
                 set(np.compress(row, predictor.classes))
                 for row in calibration.conformal_set(prediction).numpy()
             ]
-            assert [set(json.loads(text)) for text in found["set"]] == sets
-            assert found["set_size"].tolist() == list(map(len, sets)) != [1] * 300
+            assert [set(json.loads(text)) for text in found["conformal_set"]] == sets
+            assert found["conformal_size"].tolist() == list(map(len, sets)) != [1] * 300
             assert not found["label_lower"].equals(found["recalibrated_lower"])
         for name, pair in ends.items():
             np.testing.assert_allclose(found[[f"{name}_lower", f"{name}_upper"]].T, np.stack(pair))
@@ -293,6 +294,29 @@ def test_thousands_that_training_read_are_never_taken_for_fractions(tmp_path, co
     for arguments in (["birds.csv"], ["bare.csv", "--decimal", ","]):
         assert command("predict", model, *arguments, "--out", "o.csv")[0] == 0
         assert np.abs(pd.read_csv("o.csv")["mean"].to_numpy() - table["wing"]).mean() < 1
+
+
+def test_a_kept_column_keeps_its_name_beside_a_calibrations(tmp_path, command):
+    model = exported(tmp_path, on_table(tmp_path))
+    birds().assign(label_lower="mine", label="old").to_csv("new.csv", index=False)
+    keep = ["--keep", "label_lower", "--keep", "label"]
+    assert command("predict", model, "new.csv", "--out", "o.csv", *keep)[0] == 0
+    found = pd.read_csv("o.csv").iloc[0]
+    assert (found["label_lower"], found["input_label"]) == ("mine", "old")
+    assert 0 < found["model_label_lower"] <= found["label_upper"]
+
+
+def test_a_network_that_reads_a_file_beside_its_code_is_exported_and_calibrated(tmp_path):
+    experiment = with_own_network(tmp_path / "project")
+    (tmp_path / "project/width.txt").write_text("4")
+    with (tmp_path / "project/net.py").open("a") as file:
+        file.write(
+            "import pathlib\nWIDTH = pathlib.Path(__file__).with_name('width.txt').read_text()"
+        )
+    model = exported(tmp_path, experiment)
+    network = workflow.prepare(experiment)[0].new_network()
+    assert Predictor.load(model, model=network).calibration
+    assert set(contents(model / "code")) == {"net.py", "parts/blocks.py"}
 
 
 def test_a_predictor_of_format_1_gives_the_numbers_that_it_gave_when_written(command):

@@ -9,7 +9,7 @@ from members.errors import InputError
 from orchestrator import workflow
 from orchestrator.report import plots, write_report
 from orchestrator.report.figures import curves, figures_of
-from orchestrator.report.tables import comparison
+from orchestrator.report.tables import comparison, to_width
 from orchestrator.report.verdict import verdict
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
@@ -87,7 +87,7 @@ def judged(clean, shifted, half):
     )
     pair = {"method": "deep_ensemble", "other": "multiswag", "metric": "nll"}
     differences = [
-        pair | {"shift": shift, "low": gap - half, "high": gap + half}
+        pair | {"shift": shift, "low": half and gap - half, "high": half and gap + half}
         for shift, gap in (("none", clean), ("all_shifts", shifted))
     ]
     return " ".join(verdict(results, {"differences": differences}))
@@ -110,9 +110,11 @@ def judged(clean, shifted, half):
             [
                 "data, but not clearly",
                 "(95% interval -0.1 to 0.3), which is within",
-                "use Deep ensemble: no",
+                "use MultiSWAG.",
             ],
         ),
+        ((0.005, 0.005, 0.01), ["not clearly", "use Deep ensemble: it is cheaper"]),
+        ((0.1, 0.1, None), ["lower by 0.1.", "too few test items", "use MultiSWAG."]),
         (
             (-0.1, 0.5, 0.05),
             [
@@ -127,6 +129,11 @@ def judged(clean, shifted, half):
 def test_the_verdict_names_the_best_the_noise_the_cost_and_a_choice(gaps, expected):
     said = judged(*gaps)
     assert [part for part in expected if part not in said] == []
+
+
+def test_a_regressions_example_has_the_digits_that_its_interval_needs():
+    assert to_width(1_000_000.512, (1_000_000.4, 1_000_000.6)) == "1,000,000.512"
+    assert to_width(-1234.5678, (-2000, 0)) == "-1,235"
 
 
 def test_the_lowest_loss_and_the_highest_accuracy_are_marked(reference):

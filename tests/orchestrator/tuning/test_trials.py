@@ -289,3 +289,12 @@ def test_a_regression_is_searched_by_its_own_scores(tmp_path):
     assert "95% coverage" in (tmp_path / "search/report.html").read_text()
     with pytest.raises(InputError, match="accuracy does not score regression"):
         tune_here(experiment.override({"tune.metric": "accuracy"}), tmp_path / "other")
+
+
+def test_the_winner_carries_the_rates_and_the_sweep_that_follow_from_it(tmp_path):
+    axes = {"lr": [0.01], "rank": [2], "branchout": ["layer3"], "scale": [0.5]}
+    given = {"tune": axes, "evaluate.branchouts": ["layer2", "fc"], "cyclic.final_lr": 0.001}
+    tune_here(SEARCH.override(given), tmp_path)
+    best = workflow.prepare(Experiment.load(tmp_path / "best.toml"))[0].experiment
+    assert (best.cyclic.lr, best.cyclic.final_lr, best.sampler.lr) == (0.02, 0.001, 0.1)
+    assert best.evaluate.branchouts == ["fc"]
