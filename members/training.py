@@ -43,7 +43,8 @@ class Recipe:
     """One phase of training. `first_epoch` counts the epochs of the phases before it.
 
     `factors` multiplies the rate of the parameters that it names. `langevin` takes the place of
-    the optimiser, and `snapshot_steps`, counted from 0, that of `snapshot_every`.
+    the optimiser, and `snapshot_steps`, counted from 0, that of `snapshot_every`. `slack` is how
+    much higher the loss may end before it counts as diverged.
     """
 
     epochs: int
@@ -57,6 +58,7 @@ class Recipe:
     factors: Mapping[str, float] | None = None
     langevin: Langevin | None = None
     snapshot_steps: tuple[int, ...] = ()
+    slack: float = 0.0
 
     @property
     def rule(self) -> str:
@@ -214,7 +216,7 @@ class Trainer:
         self._first_and_best[1] = min(best, loss)
         # A loss can run away and stay finite: far above its best, and about as bad as untrained.
         # It may also spike and recover, so only a phase's end counts.
-        ran_away = self.step == self.total_steps and loss > max(
+        ran_away = self.step == self.total_steps and loss - self.recipe.slack > max(
             best + max(abs(best), 1), first - 0.1 * abs(first)
         )
         finite = torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all()

@@ -25,6 +25,8 @@ from orchestrator.settings import Experiment
 
 # Over a tail, the step of SGLD and SGHMC falls to about a thirteenth.
 DECAY_OFFSET = 0.01
+# In nats. Dropout and a sampler's noise are meant to raise the training loss.
+NOISY_SLACK = 10.0
 
 
 def recipes_of(experiment: Experiment, rows: int, batches: int) -> dict[str, Recipe]:
@@ -49,8 +51,8 @@ def recipes_of(experiment: Experiment, rows: int, batches: int) -> dict[str, Rec
         ANNEAL: lambda: replace(annealed, epochs=train.epochs and swag.epochs),
         SWAG: lambda: constant,
         CYCLIC: lambda: _cyclic(experiment, constant, batches),
-        DROPOUT: lambda: annealed,
-        DROPOUT_SWA: lambda: constant,
+        DROPOUT: lambda: replace(annealed, slack=NOISY_SLACK),
+        DROPOUT_SWA: lambda: replace(constant, slack=NOISY_SLACK),
     }
     for name, sampler in SAMPLERS.items():
         makers[name] = partial(_sampling, experiment, annealed, sampler, rows, batches)
@@ -88,7 +90,9 @@ def _sampling(
         late = range(min(steps // 2, steps - len(samples)), steps)
         samples = tuple(schedules.spread(late, len(samples)))
     langevin = Langevin(friction, heat, cycles.is_sampling if sampler.cyclical else None)
-    return replace(tail, schedule=schedule, langevin=langevin, snapshot_steps=samples)
+    return replace(
+        tail, schedule=schedule, langevin=langevin, snapshot_steps=samples, slack=NOISY_SLACK
+    )
 
 
 def _cycles(key: str, steps: int, count: int, sampling: float = 1.0) -> Cycles:

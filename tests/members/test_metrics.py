@@ -63,6 +63,7 @@ def test_scores_match_scikit_learn_and_scipy(count, rows, classes, seed):
     found = {
         name: f(prediction, torch.tensor(labels))
         for name, f in metrics.METRICS["classification"].items()
+        if name not in ("ece_log", "aurc")  # Tested with the bins and the risks.
     }
 
     each = draws.softmax(-1).numpy()

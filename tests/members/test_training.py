@@ -302,6 +302,14 @@ def test_a_finite_loss_has_diverged_only_if_it_ends_far_above_its_best(losses, d
         assert [step.loss for step in trainer.steps()] == pytest.approx(losses)
 
 
+@pytest.mark.parametrize(("last", "diverged"), [(11.0, False), (13.0, True)])
+def test_slack_lets_a_noisy_phase_end_higher(last, diverged):
+    script, recipe = iter([2.0, 1.0, last]), Recipe(3, STEADY, slack=10)
+    data, loss = Listed(batches((4,), [2])), lambda outputs, _: 0 * outputs.sum() + next(script)
+    with pytest.raises(DivergedError) if diverged else nullcontext():
+        assert list(Trainer(nn.Linear(4, 3), data, recipe, 0, loss=loss).steps())[-1].loss == last
+
+
 def test_a_factor_multiplies_the_rate_of_the_weights_that_it_names():
     model, data, moves = nn.Linear(4, 3), Listed(batches((4,), [8])), []
     for factors in (None, {"bias": 25}):

@@ -281,8 +281,8 @@ def test_each_fault_is_found_alone_with_its_remedy(healthy, tmp_path, overrides,
 
 def test_a_clear_lead_needs_no_more_draws_and_noise_is_unlearned(healthy, tmp_path):
     apart = {
-        "ensemble.methods": ["multiswag", "sgld"],
-        "sampler.temperature": 1.0,
+        "ensemble.methods": ["multiswag", "mc_dropout"],
+        "dropout.rate": 0.3,
         "evaluate.samples": 20,
     }
     assert "few_draws" not in checks(healthy.override(apart), tmp_path / "apart")

@@ -105,7 +105,8 @@ def test_the_same_rows_are_paired_though_they_are_prepared_otherwise(tmp_path):
     run_here(alone(tmp_path), tmp_path / "runs/a")
     run_here(alone(tmp_path).override({"data.ignore": ["wing"]}), tmp_path / "runs/b")
     found = Comparison([tmp_path / "runs"])
-    assert (found.gaps[1].over, "beyond noise" in found.verdict[1]) == ("30 test items", True)
+    assert found.runs[0].digests["test"] != found.runs[1].digests["test"]
+    assert found.gaps[1].over == "30 test items"
     found.gaps[1] = Gap(-0.2, -0.3, -0.1, "2 repeats")
     assert "is lower by 0.2. That is beyond noise" in " ".join(found.verdict)
 

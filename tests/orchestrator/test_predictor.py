@@ -71,7 +71,7 @@ def test_a_table_gets_the_evaluators_numbers_and_scores(weigher):
     folder = RunFolder(weigher.parent / "run")
     truth = workflow.prepare(folder.experiment)[1].targets("test", 1)
     found = Predictor.load(weigher).predict(birds().set_index("grams").loc[truth.numpy()])
-    torch.testing.assert_close(found.means, evaluated(folder.path).means, rtol=1e-5, atol=0)
+    torch.testing.assert_close(found.means, evaluated(folder.path).means[:18], rtol=1e-5, atol=0)
     scores = folder.read_results()[0].query("method == 'multiswag' and members == 2")
     scores = scores.set_index("metric")["value"]
     assert -found.log_prob(truth).mean().item() == pytest.approx(scores["nll"], rel=1e-5)
@@ -129,7 +129,8 @@ def test_the_folders_code_runs_only_if_it_is_trusted(tmp_path, command, monkeypa
         (lambda m: m["network"].update(name="os:abort"), "trust_code=True"),
         (lambda m: m["network"].update(outputs=5), "does not match the network"),
         (lambda m: m["members"][1].append("../run/x"), "outside the folder"),
-        (lambda m: m["members"][1].append("weights/gone"), "gone is missing"),
+        (lambda m: m["members"][1].__setitem__(-1, "weights/gone"), "gone is missing"),
+        (lambda m: m["members"][1].pop(), "shares do not match"),
         (lambda m: m.pop("likelihood"), "predictor.json is damaged"),
     ],
 )

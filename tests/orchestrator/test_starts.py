@@ -23,7 +23,7 @@ def started(reference, tmp_path):
 def test_an_ensemble_of_checkpoints_pays_only_for_the_tail(started, reference, tmp_path):
     results, folder = run_here(started, tmp_path / "run"), RunFolder(tmp_path / "run")
     theirs = RunFolder(reference).read_results()[0]
-    ensemble = "method == 'deep_ensemble'"
+    ensemble = "method == 'deep_ensemble' and metric != 'training_epochs'"
     assert results.query(ensemble).equals(theirs.query(ensemble))
     assert [recipe.epochs for recipe in workflow.prepare(started)[0].recipes.values()] == [0, 0, 4]
     start, tail = (

@@ -146,7 +146,7 @@ def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(envi
     assert listening
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
-    ours = ("cnn on 10 classes", "Training 2", "member ", "Evaluating")
+    ours = ("cnn on 10 classes", "Training 2", "member ", "Evaluating", "Surveying 2 loss")
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []
     assert "MultiSWAG" in (tmp_path / "out").read_text()
     results = pd.read_csv(tmp_path / "runs/demo/results.csv")

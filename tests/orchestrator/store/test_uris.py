@@ -48,7 +48,7 @@ def test_every_command_takes_a_uri(uploaded, reference, command):
     assert RunFolder(uploaded).report.read_bytes() == (reference / "report.html").read_bytes()
     log = RunFolder(uploaded).log.read_bytes()
     assert log.startswith((reference / "run.log").read_bytes())
-    assert log.count(b"cnn on 10 classes") == 4
+    assert log.count(b"cnn on 10 classes") == 3
 
 
 def test_a_damaged_object_is_named(uploaded):

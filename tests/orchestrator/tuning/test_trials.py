@@ -58,7 +58,11 @@ def directly(setting, out, members=1, conditions=(Condition(),)):  # noqa: B008
             for s, p in zip(shards, posteriors, strict=True)
         ]
         losses.append(
-            float(torch.nn.functional.nll_loss((sum(each) / members).log(), scorer.rows.labels))
+            float(
+                torch.nn.functional.nll_loss(
+                    (sum(each) / members).log(), scorer.rows["validation"].labels
+                )
+            )
         )
     return posteriors, losses
 
