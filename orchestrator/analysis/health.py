@@ -25,6 +25,8 @@ DRAW_EXCESS, AVERAGE_EXCESS = 0.25, 0.05
 LEAST_DISAGREEMENT = 0.002
 # In nats: what one row may add to the NLL, if it also adds more than all other bad rows.
 ROW_EXCESS = 0.1
+# The last digit of an NLL in the tables.
+LEAST_NOISE = 0.001
 
 Judgements = dict[str, Judged]
 
@@ -138,7 +140,7 @@ def _few_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
     for method in sampled if samples > 1 else ():
         gap = abs(nll[method] - min(value for name, value in nll.items() if name != method))
         bias, error = jackknife(clean_nll(evidence, method, jackknife_subsets(samples)))
-        if (noise := abs(bias) + 2 * error) > gap:
+        if (noise := abs(bias) + 2 * error) > max(gap, LEAST_NOISE):
             doubts.append(f"{METHODS[method].label} by {noise:.2g}, against a gap of {gap:.2g}")
     if doubts or (sampled and samples == 1):
         yield Finding(

@@ -105,13 +105,12 @@ def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
     """For each condition, a row a method at one ensemble size. The best scores are marked."""
     rows = results[results["members"] == members]
     shortfalls = pd.Series(math.nan, rows.index)
-    for metric, shortfall in SHORTFALLS.items() if rows["method"].nunique() > 1 else ():
+    for metric, shortfall in SHORTFALLS.items():
         shortfalls = shortfalls.mask(rows["metric"] == metric, shortfall(rows["value"]))
-    least = shortfalls.groupby([rows[key] for key in ("shift", "severity", "metric")]).transform(
-        "min"
-    )
+    groups = shortfalls.groupby([rows[key] for key in ("shift", "severity", "metric")])
+    leads = (shortfalls == groups.transform("min")) & (shortfalls < groups.transform("max"))
     table = {}
-    for _, title, some in by_condition(rows.assign(best=shortfalls == least)):
+    for _, title, some in by_condition(rows.assign(best=leads)):
         cells: dict[str, dict[str, Cell]] = {method: {} for method in some["method"]}
         for method, metric, value, low, high, best in some[CELL_COLUMNS].to_numpy():
             interval = "" if pd.isna(low) else f"{number(metric, low)} to {number(metric, high)}"

@@ -113,7 +113,8 @@ def _advice(
 
 def _lead(places: list[Place], where: str) -> str:
     best, runner = places[:2]
-    clearly = ", but not clearly" * any(place.interval and not place.behind for place in places)
+    doubt = ", but not clearly" + " ahead of every method" * runner.behind
+    clearly = doubt * any(bool(place.interval) and not place.behind for place in places)
     return (
         f"{best.label} is best {where}{clearly}. Its NLL is {best.nll:.4g}; against the next, "
         f"{runner.label}, that is {_margin(runner)}."

@@ -147,6 +147,8 @@ def test_the_lowest_loss_and_the_highest_accuracy_are_marked(reference):
         [],
         ["accuracy"],
     ]
+    tied = comparison(results.assign(value=1.0), 2)["Clean"]
+    assert not any(cell.best for row in tied for cell in row.cells.values())
 
 
 def test_the_users_names_stay_text(tmp_path):
