@@ -18,7 +18,7 @@ from orchestrator import places
 from orchestrator.methods import METHODS, PHASES
 from orchestrator.places import Address, Place
 from orchestrator.report.page import COSTS, filled
-from orchestrator.report.tables import HEADINGS, at_full_size, gap_text, number
+from orchestrator.report.tables import HEADINGS, IN_TARGET_UNITS, at_full_size, gap_text, number
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
 
@@ -148,22 +148,23 @@ class Comparison:
         ends = f"{gap_text(gap.low)} to {gap_text(gap.high)}"
         return [lead, f"That is {side} noise: the paired 95% interval over {gap.over} is {ends}."]
 
-    def rows(self) -> list[dict[str, str]]:
-        """Texts by heading, best first."""
-        rows: list[dict[str, str]] = []
+    def rows(self) -> dict[str, list[dict[str, str]]]:
+        """For each group of runs, texts by heading. The best come first."""
+        rows: dict[str, list[dict[str, str]]] = {}
         for entry, gap in zip(self.order, self.gaps, strict=True):
             scores = self._clean[self._clean.index == entry].set_index("metric")
-            row = {"Settings": entry[0]} if entry[0] else {}
-            row |= {"Method": METHODS[entry[1]].label, "Runs": str(scores["runs"]["nll"])}
+            row = {"Method": METHODS[entry[1]].label, "Runs": str(scores["runs"]["nll"])}
             interval = f" ({gap_text(gap.low)} to {gap_text(gap.high)})" * bool(gap.over)
             row["NLL above the best"] = gap_text(gap.value) + interval if rows else ""
             for metric in (*SCORES[self.task], *COSTS):
                 mean, error = (
                     scores[key].get(metric, math.nan) for key in ("mean", "standard_error")
                 )
-                known = metric not in COSTS and not math.isnan(error)
-                row[HEADINGS[metric]] = number(metric, mean) + f" ± {number(metric, error)}" * known
-            rows.append(row)
+                row[HEADINGS[metric]] = number(metric, mean)
+                if metric not in COSTS and not math.isnan(error):
+                    text = gap_text(error) if metric in IN_TARGET_UNITS else number(metric, error)
+                    row[HEADINGS[metric]] += f" ± {text}"
+            rows.setdefault(entry[0], []).append(row)
         return rows
 
     def write(self, out: Address) -> Place:
@@ -171,7 +172,7 @@ class Comparison:
         table = self.table.to_csv(index=False, float_format="%.8g")
         places.write(folder / "comparison.csv", table.encode(errors="replace"))
         page = folder / "comparison.html"
-        places.write(page, filled("comparison.html", found=self, rows=self.rows()))
+        places.write(page, filled("comparison.html", found=self))
         return page
 
     def _gap(self, entry: tuple[str, str], best: tuple[str, str]) -> Gap:

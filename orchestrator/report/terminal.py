@@ -48,12 +48,11 @@ def print_run(address: Address) -> None:
 
 def print_comparison(found: Comparison) -> None:
     """Each group of runs under its settings. The page has more columns."""
-    rows = found.rows()
-    shown = [heading for heading in rows[0] if heading != "Settings"][:5]
-    for group in dict.fromkeys(row.get("Settings", "") for row in rows):
+    for group, rows in found.rows().items():
+        shown = list(rows[0])[:5]
         numbers = [Column(heading, justify="right") for heading in shown[1:]]
         table = Table(shown[0], *numbers, box=box.SIMPLE_HEAD, title=Text(group))
-        for row in (row for row in rows if row.get("Settings", "") == group):
+        for row in rows:
             table.add_row(*(Text(row[heading]) for heading in shown))
         Console().print(table)
     print(*found.verdict, sep="\n")
