@@ -53,8 +53,9 @@ class Predictor:
         trust_code: bool = False,
         model: nn.Module | None = None,
         device: torch.device | str = "cpu",
+        bundle: Bundle | None = None,
     ) -> None:
-        self.bundle = Bundle.read(shelf)
+        self.bundle = bundle or Bundle.read(shelf)
         self._shelf, self._device = shelf, torch.device(device)
         network = self.bundle.network
         if model is not None:

@@ -88,18 +88,14 @@ def export(
                 places.write(partial / name, content)
                 stored[-1].append(name)
         bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about, shares)
-        _write_text(bundle, partial)
         if data.rows("validation"):
-            _write_text(_calibrated(bundle, partial, plan, data, method), partial)
+            bundle = _calibrated(bundle, partial, plan, data, method)
+        for name, content in bundle.text_files():
+            places.write(partial / name, content)
         out.mkdir(exist_ok=True)
         for path in sorted(partial.iterdir(), key=Path.is_file):  # The manifest comes last.
             path.rename(out / path.name)
     return out
-
-
-def _write_text(bundle: Bundle, folder: Path) -> None:
-    for name, content in bundle.text_files():
-        places.write(folder / name, content)
 
 
 def _device() -> str:
@@ -126,7 +122,7 @@ def _draws(
 def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method: str) -> Bundle:
     """Fitted to what the written weights themselves predict for the validation rows."""
     evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
-    predictor = Predictor(folder.joinpath, model=plan.new_network(), device=_device())
+    predictor = Predictor(folder.joinpath, trust_code=True, device=_device(), bundle=bundle)
     rows = data.batches("validation", evaluate.batch_size)
     batches = (Masked(inputs, data.likelihood.labelled(targets)) for inputs, targets in rows)
     parts = []

@@ -103,7 +103,9 @@ def _known(name: str, experiment: Experiment, scratch: Path) -> tuple[Pool, list
 
 
 def _folder(path: Path, key: str, scratch: Path, notes: list[str]) -> tuple[Pool, list[str]]:
-    root = folders.scored_folder(path if path.is_dir() else folders.unpacked(path, scratch / "all"))
+    whole = path if path.is_dir() else folders.unpacked(path, scratch / "all")
+    if (root := folders.scored_folder(whole, labelled=key == SECOND)) != whole:
+        notes.append(f"Of evaluate.{key}, only the split '{root.name}' is scored")
     if key == STRANGE:
         files = {"": [*folders.images_under(root)]}
     elif files := folders.files_by_class(root):
@@ -121,6 +123,8 @@ def _table(
     form, classes, target = data.preprocessing, list(data.likelihood.classes), data.chosen["target"]
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
     sheet = Sheet(f"evaluate.{key}", path, settings, notes, form)
+    if target not in sheet.frame:  # In any case, as the inputs.
+        target = next((one for one in sheet.frame if one.casefold() == target.casefold()), target)
     with sheet.blamed():
         frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
         labels = np.full(len(frame), -1 if key == STRANGE else 0)

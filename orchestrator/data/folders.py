@@ -70,13 +70,14 @@ def image_folder(root: Path, lasts: bool) -> Source:
     return Source(classes, 3, None, "crop_flip", train, test, validation, notes, lasts)
 
 
-def scored_folder(root: Path) -> Path:
+def scored_folder(root: Path, labelled: bool) -> Path:
     """Its test split or else its validation split, if it is laid out in splits; or all of it."""
     splits = _named_splits(root)
-    alone = len(splits) == len(_subfolders(root))
-    for split in (split for split in ("test", "validation", "train") if split in splits):
+    alone = len(splits) == len(_subfolders(root)) and not any(map(is_image, root.iterdir()))
+    for split in ("test", "validation", "train") if alone else ("test", "validation"):
         # A class may have such a name too.
-        if alone or (split != "train" and _subfolders(splits[split])):
+        among_splits = split in splits and (alone or "train" in splits)
+        if among_splits and (not labelled or _subfolders(splits[split])):
             return splits[split]
     return root
 

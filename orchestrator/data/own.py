@@ -107,17 +107,20 @@ class OwnData(Dataset):
             return torch.cat([targets[self.likelihood.labelled(targets)] for targets in found])
 
     def item_sizes(self, split: str, batch_size: int) -> Tensor:
-        """Where a collate joins items of several lengths, these are equal runs of its batch."""
-        batches = self.batches(split, batch_size)
+        """Where a collate joins items end to end, these are equal runs of its batch.
+
+        A batch in which the items' targets are interleaved counts as one item.
+        """
+        batches, sizes = self.batches(split, batch_size), []
         with _explained(self.maker.code):
-            runs = (
-                self.likelihood.labelled(batches.batch(rows)[1])
-                .flatten()
-                .tensor_split(len(batches.indices[rows]))
-                for rows in batch_slices(batches.rows, batch_size)
-            )
-            sizes = torch.stack([item.sum() for batch in runs for item in batch])
-        return sizes[sizes > 0]
+            for rows in batch_slices(batches.rows, batch_size):
+                labelled, items = (
+                    self.likelihood.labelled(batches.batch(rows)[1]),
+                    rows.stop - rows.start,
+                )
+                runs = items if labelled.ndim == 1 or len(labelled) == items else 1
+                sizes += [int(run.sum()) for run in labelled.flatten().tensor_split(runs)]
+        return torch.tensor([size for size in sizes if size])
 
 
 def load_own(settings: Data, seed: int, test: bool) -> OwnData:

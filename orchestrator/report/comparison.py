@@ -12,7 +12,7 @@ import pandas as pd
 
 from members.errors import InputError
 from members.metrics import SCORES
-from members.resampling import percentile_interval, resampled_means
+from members.resampling import LEAST_ITEMS, percentile_interval, resampled_means
 from members.usercode import fingerprint
 from orchestrator import places
 from orchestrator.methods import METHODS, PHASES
@@ -30,6 +30,11 @@ NOT_COMPARED = (
     *("evaluate.shifts", "evaluate.severities", "evaluate.branchouts", "evaluate.surface_points"),
     *("evaluate.root", "evaluate.batch_size"),
 )
+# The settings of [data] that decide which rows are tested on.
+CHOOSE_ROWS = {
+    *("source", "target", "task", "test_source", "test_rows", "split_column"),
+    *("folds", "test_fraction", "test_examples"),
+}
 
 
 @dataclass(frozen=True)
@@ -74,11 +79,10 @@ class Run:
 
     def shares_rows_with(self, other: "Run") -> bool:
         """The same test rows may be prepared otherwise, such as at another size."""
-        one, two = self.experiment.data, other.experiment.data
-        same_files = (one.source, one.test_source) == (two.source, two.test_source)
+        one, two = (run.experiment.data.model_dump(include=CHOOSE_ROWS) for run in (self, other))
         return self.repeat == other.repeat and (
             self.digests["test"] == other.digests["test"]
-            or bool(same_files and self.targets and self.targets == other.targets)
+            or bool(one == two and self.targets and self.targets == other.targets)
         )
 
 
@@ -112,6 +116,7 @@ class Comparison:
                     f"{one.path} and {other.path} have the same settings and seed, but their data "
                     "differs: it was changed between them"
                 )
+        self.ranked = len({run.problem for run in runs}) == 1 or not any(r.group for r in self.runs)
         rows = pd.concat(
             at_full_size(run.results).assign(settings=run.group, run=at, repeat=str(run.repeat))
             for at, run in enumerate(self.runs)
@@ -132,7 +137,7 @@ class Comparison:
         names = [METHODS[m].label + f" ({group})" * bool(group) for group, m in self.order]
         if len(names) == 1:
             return [f"{names[0]} is the only method here."]
-        if len({run.problem for run in self.runs}) > 1 and len({r.group for r in self.runs}) > 1:
+        if not self.ranked:
             return ["These runs predict different targets or classes, so they cannot be ranked."]
         gap, (best, runner) = self.gaps[1], names[:2]
         lead = f"{best} has the lowest clean NLL, by {gap_text(gap.value)} before {runner}."
@@ -143,7 +148,10 @@ class Comparison:
             )
             gap = Gap(-gap.value, -gap.high, -gap.low, gap.over)
         if not gap.over:
-            return [lead, "They share too few test rows to be paired, so this is no test."]
+            return [
+                lead,
+                f"They cannot be paired on {LEAST_ITEMS} or more test items, so this is no test.",
+            ]
         side = "beyond" if gap.low > 0 else "within"
         ends = f"{gap_text(gap.low)} to {gap_text(gap.high)}"
         return [lead, f"That is {side} noise: the paired 95% interval over {gap.over} is {ends}."]
@@ -155,7 +163,9 @@ class Comparison:
             scores = self._clean[self._clean.index == entry].set_index("metric")
             row = {"Method": METHODS[entry[1]].label, "Runs": str(scores["runs"]["nll"])}
             interval = f" ({gap_text(gap.low)} to {gap_text(gap.high)})" * bool(gap.over)
-            row["NLL above the best"] = gap_text(gap.value) + interval if rows else ""
+            row["NLL above the best"] = (
+                gap_text(gap.value) + interval if rows and self.ranked else ""
+            )
             for metric in (*SCORES[self.task], *COSTS):
                 mean, error = (
                     scores[key].get(metric, math.nan) for key in ("mean", "standard_error")

@@ -163,11 +163,12 @@ class Folder:
         with self._locked():
             self.__dict__.pop("record", None)
             record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
-            record["by_data"] = list(by_data)
+            left = set(by_data)
             if self._record.exists():
                 self.check_same(experiment, data, sources)
                 self._check_starts(experiment, starts or {})
-                record = self.record
+                record, before, now = self.record, self.experiment.flat(), experiment.flat()
+                left |= {key for key in record.get("by_data", ()) if before[key] == now[key]}
             if isinstance(self.path, Path):
                 for partial in self.path.rglob(".*.partial"):
                     partial.unlink()
@@ -176,6 +177,7 @@ class Folder:
             used |= {name: version(name) for name in LIBRARIES}
             versions = [*(v for v in record["versions"] if v != used), used]
             news = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
+            news["by_data"] = sorted(left)
             news["starts"] = record.get("starts", {}) | (starts or {})
             self._save({"id": secrets.token_hex(8)} | record | news)
             (self.path / COPY_OF).unlink(missing_ok=True)

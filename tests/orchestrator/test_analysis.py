@@ -16,6 +16,7 @@ from members import files, resampling
 from members.averaging import mean_of
 from members.errors import InputError
 from orchestrator import workflow
+from orchestrator.plan import data_of
 from orchestrator.store.runs import RunFolder
 from orchestrator.surfaces import Survey, plane_of
 from tests.orchestrator.cases import (
@@ -94,6 +95,12 @@ def test_a_sentence_is_one_item_with_all_its_labelled_tokens(tmp_path, batch_siz
     counts = [int((row >= 0).sum()) for _, tags in data.batches("test", 9) for row in tags]
     assert data.item_sizes("test", batch_size).tolist() == [n for n in counts if n]
     assert sum(counts) == len(data.targets("test", batch_size)) > 9
+
+
+def test_a_batch_with_time_first_is_one_item(tmp_path):
+    program = TAGGER.replace("pad_sequence(tags, True, -100)", "pad_sequence(tags, False, -100)")
+    data = data_of(own(tmp_path, program.replace("Sentences(9)", "Sentences(12)")))
+    assert data.item_sizes("test", 20).tolist() == [len(data.targets("test", 20))]
 
 
 def test_the_validation_nll_is_that_of_the_validation_rows(reference):
@@ -211,7 +218,10 @@ def test_a_second_test_set_is_matched_by_name_and_its_other_classes_are_strange(
         ("second_test", {"a": 2, "b": 1, "train": 4, "test": 4}, False),
         ("second_test", {"a": 3}, True),
         ("ood", {"2023/may": 1, "2023/june": 1, "2024/may": 1, "2024/june": 0}, False),
-        ("ood", {"train": 5, "test": 3}, False),
+        ("second_test", {"train/a": 5, "val/a": 3, "test": 4}, False),
+        ("ood", {"train": 5, "test": 3, "meta": 0}, False),
+        ("ood", {"cars": 2, "test_tubes/glass": 1}, False),
+        ("ood", {"": 2, "test": 1}, False),
     ],
 )
 def test_other_images_may_be_laid_out_as_people_keep_them(tmp_path, key, layout, packed):
@@ -225,7 +235,7 @@ def test_other_images_may_be_laid_out_as_people_keep_them(tmp_path, key, layout,
 
 @pytest.mark.parametrize("target", ["kind", "grams"])
 def test_other_tables_are_read_as_the_training_table_was(tmp_path, target):
-    birds(30, seed=3).iloc[:, ::-1].to_csv(
+    birds(30, seed=3).iloc[:, ::-1].rename(columns=str.upper).to_csv(
         tmp_path / "later.csv", sep=";", decimal=",", index=False
     )
     birds(20, seed=4).assign(wing=900).drop(columns=target).to_csv(

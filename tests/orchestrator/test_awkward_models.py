@@ -36,17 +36,25 @@ def build():
 """
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot be split")
+@pytest.mark.filterwarnings("ignore:.*cannot be split", "ignore:.*weight_norm.* is deprecated")
 @pytest.mark.parametrize(
     ("tensors", "network", "branchout"),
     [
         ("x[:, 0], x[:, 1, :1], y", "TwoInputs()", "norm"),
         ("x[:, 0], y", "Counting()", "norm"),
         ("tokens, tokens", "Tied()", "middle"),
+        ("x[:, 0], y", "torch.nn.utils.weight_norm(torch.nn.Linear(4, 3))", None),
         ("x, y", "Attending()", "attention"),
         ("x[:, 0], y", "torch.compile(HeadFirst(), backend='eager')", "norm"),
     ],
-    ids=["tuples and logits", "buffers", "tied", "weight norm and attention", "compiled"],
+    ids=[
+        "tuples and logits",
+        "buffers",
+        "tied",
+        "uncopyable",
+        "weight norm and attention",
+        "compiled",
+    ],
 )
 def test_the_predictor_gives_the_evaluators_numbers(tmp_path, tensors, network, branchout):
     experiment = own(tmp_path, FILE.format(tensors, network), name="mine.py:build").override(

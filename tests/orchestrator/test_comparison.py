@@ -72,7 +72,7 @@ def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
     assert gap.value == pytest.approx(abs(nll("a", "multiswa") - nll("<b>", "multiswa")))
     assert (gap.low < gap.value < gap.high, gap.over) == (True, "30 test items")
     assert "&lt;b&gt;" in (tmp_path / "out/comparison.html").read_text()
-    assert "too few test rows to be paired" in command("compare", "a", "c")[1]
+    assert "cannot be paired" in command("compare", "a", "c")[1]
 
 
 def test_other_files_or_code_of_one_name_are_no_repeats(tmp_path):
@@ -109,6 +109,24 @@ def test_the_same_rows_are_paired_though_they_are_prepared_otherwise(tmp_path):
     assert found.gaps[1].over == "30 test items"
     found.gaps[1] = Gap(-0.2, -0.3, -0.1, "2 repeats")
     assert "is lower by 0.2. That is beyond noise" in " ".join(found.verdict)
+
+
+def test_other_rows_with_the_same_labels_are_not_paired(tmp_path):
+    experiment = on_table(tmp_path, birds(240)).override({"ensemble.methods": ["multiswa"]})
+    run_here(experiment, tmp_path / "runs/a")
+    run_here(experiment.override({"data.folds": 5}), tmp_path / "runs/b")
+    found = Comparison([tmp_path / "runs"])
+    assert (found.runs[0].targets == found.runs[1].targets, found.gaps[1].over) == (True, "")
+
+
+def test_a_setting_that_is_given_later_is_no_longer_left_to_the_data(tmp_path):
+    for heat in (0.001, 0.1):
+        run_here(experiment := alone(tmp_path), out := tmp_path / f"runs/{heat}")
+        run_here(
+            experiment.override({"ensemble.methods": ["sgld"], "sampler.temperature": heat}), out
+        )
+    groups = [run.group for run in Comparison([tmp_path / "runs"]).runs]
+    assert groups == ["sampler.temperature 0.001", "sampler.temperature 0.1"]
 
 
 def test_what_cannot_be_compared_or_repeated_is_refused(
