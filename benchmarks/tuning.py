@@ -54,8 +54,9 @@ def from_scratch(experiment: Experiment) -> tuple[float, float]:
     list(tail.trainer.steps())
     scorer = Scorer(plan, data, "validation", [Condition()], device)
     shard = Shard(("multiswag", 0), range(plan.draws("multiswag")), range(len(scorer.batches)))
-    prediction = scorer.score(shard, tail.posterior(), plan.experiment.swag.scale).prediction
-    nll = metrics.nll(prediction, scorer.rows.labels).value
+    assert tail.swag
+    prediction = scorer.score(shard, tail.swag.posterior(), plan.experiment.swag.scale).prediction
+    nll = metrics.nll(prediction, data.targets("validation", 1)).value
     assert nll is not None
     return time.process_time() - start, nll
 

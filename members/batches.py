@@ -1,13 +1,14 @@
 """Labelled rows, served a batch at a time: in order for scoring, or shuffled by a seed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from members.models import Batch
 from members.seeds import seeded_generator
@@ -39,6 +40,11 @@ class Batches(ABC):
     @abstractmethod
     def subset(self, rows: Tensor) -> Self: ...
 
+    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
+        """Each seed's epoch, along a new first dimension."""
+        for batches in zip(*(self.epoch(seed, start) for seed in seeds), strict=True):
+            yield tree_map(lambda *tensors: torch.stack(tensors), *batches)
+
     def __len__(self) -> int:
         """Batches in an epoch, as `batch_slices` cuts them. Training asks at every step."""
         whole, rest = divmod(self.rows, self.batch_size)
@@ -49,8 +55,11 @@ class Batches(ABC):
         return map(self.batch, batch_slices(self.rows, self.batch_size))
 
     def _shuffled(self, seed: int, start: int, device: torch.device | None = None) -> list[Tensor]:
-        order = torch.randperm(self.rows, generator=seeded_generator(seed)).to(device)
+        order = self._order(seed).to(device)
         return [order[rows] for rows in batch_slices(self.rows, self.batch_size)[start:]]
+
+    def _order(self, seed: int) -> Tensor:
+        return torch.randperm(self.rows, generator=seeded_generator(seed))
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,6 +80,11 @@ class Vectors(Batches):
     def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
         for rows in self._shuffled(seed, start, self.targets.device):
             yield self.features[rows], self.targets[rows]
+
+    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
+        orders = torch.stack(list(map(self._order, seeds))).to(self.targets.device)
+        for rows in batch_slices(self.rows, self.batch_size)[start:]:
+            yield self.features[orders[:, rows]], self.targets[orders[:, rows]]
 
     def subset(self, rows: Tensor) -> Self:
         return replace(self, features=self.features[rows], targets=self.targets[rows])

@@ -30,6 +30,7 @@ from members.models import (
     to_device,
     unwrap,
 )
+from members.posterior import Posterior, beside
 from members.seeds import global_seed
 from members.splitting import Split, split
 
@@ -180,10 +181,12 @@ class _Member:
         example: Inputs,
     ) -> None:
         load_weights(model, posterior.mean | posterior.buffers, "the posterior")
-        self.posterior = posterior
+        self.device = device_of(model)
+        self.posterior = (
+            beside(posterior, self.device) if isinstance(posterior, Posterior) else posterior
+        )
         self.scale = scale
         self.bn_data = () if bn_data is None else bn_data
-        self.device = device_of(model)
         self.weights = parameters_of(model)
         modules = modules_of(model)
         self.norms = [modules[name] for name in posterior.stale_norms]

@@ -26,6 +26,9 @@ class DamagedError(InputError):
 class DivergedError(MultiswagError):
     """Training or a draw gave numbers that mean nothing."""
 
+    # Among members that train together, the one that it came from.
+    member = 0
+
 
 class StorageError(MultiswagError, OSError):
     """A file could not be written. What was stored before is whole."""
@@ -45,3 +48,12 @@ def blame(where: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error}") from error
+
+
+@contextmanager
+def blame_member(member: int) -> Iterator[None]:
+    try:
+        yield
+    except DivergedError as error:
+        error.member = member
+        raise

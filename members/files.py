@@ -17,6 +17,7 @@ from torch import Tensor
 from members.errors import DamagedError, InputError
 
 VERSION = 1
+PIECE_BYTES = 2**22
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 
 Tensors = dict[str, Tensor]
@@ -47,8 +48,15 @@ def write_whole(path: Path, content: bytes) -> None:
 
 def encode(kind: str, groups: Mapping[str, Mapping[str, Tensor]], facts: dict[str, Any]) -> bytes:
     """The bytes of a file that holds each tensor as `group/name`, and `facts` as JSON."""
+    return b"".join(encode_in_pieces(kind, groups, facts))
+
+
+def encode_in_pieces(
+    kind: str, groups: Mapping[str, Mapping[str, Tensor]], facts: dict[str, Any]
+) -> Iterator[bytes]:
+    """Those bytes, about `PIECE_BYTES` at a time. Meanwhile the tensors must stay as they are."""
     tensors = {
-        f"{group}/{name}": tensor.detach().cpu().contiguous()
+        f"{group}/{name}": tensor.detach()
         for group, named in groups.items()
         for name, tensor in named.items()
     }
@@ -62,7 +70,24 @@ def encode(kind: str, groups: Mapping[str, Mapping[str, Tensor]], facts: dict[st
     }
     header = json.loads(json.dumps(header, allow_nan=False, default=lambda scalar: scalar.item()))
     text = json.dumps(header | {"seal": _seal(header)})
-    return safetensors.torch.save(tensors, metadata={"multiswag": text})
+    # The library would hold the whole file, twice. So it only names the types and sets their order.
+    empty = {key: torch.empty(0, dtype=tensor.dtype) for key, tensor in tensors.items()}
+    table, end = json.loads(safetensors.torch.save(empty, metadata={"multiswag": text})[8:]), 0
+    keys = [key for key in table if key in tensors]
+    for key in keys:
+        start, end = end, end + tensors[key].nbytes
+        table[key] |= {"shape": tensors[key].shape, "data_offsets": [start, end]}
+    written = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode()
+    written += b" " * (-len(written) % 8)
+    held: list[Any] = [len(written).to_bytes(8, "little"), written]
+    size = 0
+    for run in (run for key in keys for run in _runs(tensors[key])):
+        if size + len(run) > PIECE_BYTES:
+            yield b"".join(held)
+            held, size = [], 0
+        held.append(run)
+        size += len(run)
+    yield b"".join(held)
 
 
 def read_header(path: Readable, kind: str) -> dict[str, Any]:
@@ -137,7 +162,14 @@ def _layout(tensors: Tensors) -> int:
 def _checksum(tensors: Tensors) -> int:
     checksum = 0
     for key in sorted(tensors):
-        if tensors[key].numel():
-            content = tensors[key].reshape(-1).view(torch.uint8).numpy()
-            checksum = zlib.crc32(content.data, checksum)
+        for run in _runs(tensors[key]):
+            checksum = zlib.crc32(run, checksum)
     return checksum
+
+
+def _runs(tensor: Tensor) -> Iterator[memoryview]:
+    """Its bytes in order, of which only `PIECE_BYTES` at a time leave its device."""
+    flat = tensor.contiguous().view(-1)
+    for part in flat.split(PIECE_BYTES // flat.itemsize) if len(flat) else ():
+        # A lone value counts as contiguous whatever its stride.
+        yield part.cpu().as_strided(part.shape, (1,)).view(torch.uint8).numpy().data

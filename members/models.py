@@ -1,6 +1,6 @@
 """How any `nn.Module` is called, and how its tensors are named, read and set."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
@@ -119,7 +119,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         assign(dict(chain(model.named_parameters(), model.named_buffers())), saved)
 
 
-def forward(model: nn.Module, inputs: Inputs) -> Tensor:
+def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:
     """The model's logits, whether it returns them bare or as `logits` of an object or dict."""
     if isinstance(inputs, Mapping):
         output = model(**inputs)

@@ -1,16 +1,18 @@
 """Running moments of a trajectory of weights."""
 
-from collections import deque
-from collections.abc import Collection, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from members.files import Groups, Tensors
-from members.models import cpu_copy
 
 Centre = Literal["final", "running"]
+
+# An update works on about this many values at a time, so it needs next to no memory of its own.
+BLOCK = 2**18
 
 
 class Moments:
@@ -19,74 +21,115 @@ class Moments:
     Welford's update, in float32 or better:
 
         δ = θ − mean;  mean += δ / n;  squares += δ · (θ − mean)
+
+    Snapshots lie in a ring for each tensor, beside the weights or else `on_host`.
     """
 
-    def __init__(self, branch: Collection[str], rank: int, centre: Centre) -> None:
+    def __init__(
+        self, branch: Collection[str], rank: int, centre: Centre, on_host: bool = False
+    ) -> None:
         self.branch = branch
+        self.rank = rank
         self.centre = centre
+        self.on_host = on_host
         self.count = 0
         self.mean: Tensors = {}
         self.squares: Tensors = {}
-        self.recent: dict[str, deque[Tensor]] = {name: deque(maxlen=rank) for name in branch}
+        self._rings: Tensors = {}
+        # The ring is filled backwards, so older snapshots follow the newest.
+        self._newest = 0
 
     @torch.no_grad()
     def update(self, weights: Mapping[str, Tensor]) -> None:
         self.count += 1
+        self._newest = (self._newest - 1) % (self.rank or 1)
         # The branch goes first, so that its moments are kept in its order, that of execution.
         for name in dict.fromkeys([*self.branch, *weights]):
-            weight = weights[name]
-            precision = torch.promote_types(weight.dtype, torch.float32)
-            value = weight.detach().to(precision, copy=True, memory_format=torch.contiguous_format)
             if self.count == 1:
-                self.mean[name] = value.clone()
-            mean = self.mean[name]
-            delta = value - mean
-            mean += delta / self.count
+                self._start(name, weights[name])
+            tensors = [weights[name], self.mean[name]]
             if name in self.branch:
-                if self.count == 1:
-                    self.squares[name] = torch.zeros_like(value)
-                deviation = value - mean
-                self.squares[name] += delta * deviation
-                self.recent[name].appendleft(value if self.centre == "final" else deviation)
-
-    def variance(self) -> Tensors:
-        """On the CPU, with divisor n."""
-        return {name: squares.cpu() / self.count for name, squares in self.squares.items()}
-
-    def deviations(self) -> Tensors:
-        """On the CPU, shaped `(k, *weight shape)`, newest first: a lower rank is a prefix."""
-        columns = self._columns()
-        if self.centre == "final":
-            for name, snapshots in columns.items():
-                snapshots -= self.mean[name].cpu()
-        return columns
+                tensors += [self.squares[name], *self._rings[name][self._newest :][:1]]
+            for block in _blocks(tensors):
+                self._add(*block)
 
     def state(self) -> Groups:
-        """A copy, on the CPU."""
+        """The tensors themselves, which the next update changes."""
         return {
             "count": {"count": torch.tensor(self.count)},
-            "mean": cpu_copy(self.mean),
-            "squares": cpu_copy(self.squares),
+            "mean": self.mean,
+            "squares": self.squares,
             "recent": self._columns(),
         }
 
     def restore(self, state: Groups, weights: Mapping[str, Tensor]) -> None:
-        """Take `state` back, each tensor to the device of its weight."""
-
-        def placed(name: str, tensor: Tensor) -> Tensor:
-            return tensor.to(weights[name].device, copy=True)
-
+        """Take a copy of `state`, each tensor to the device of its weight."""
         self.count = int(state["count"]["count"])
-        self.mean = {name: placed(name, value) for name, value in state["mean"].items()}
-        self.squares = {name: placed(name, value) for name, value in state["squares"].items()}
-        for name, columns in state["recent"].items():
-            self.recent[name].extend(placed(name, column) for column in columns)
+        self._newest = max(self.rank - self.count, 0)
+        for name in dict.fromkeys([*self.branch, *state["mean"]]):
+            self._start(name, state["mean"][name].to(weights[name].device))
+            if name in self.branch:
+                self.squares[name].copy_(state["squares"][name])
+                self._rings[name][self._newest :] = state["recent"][name]
+
+    def finished(self, in_place: bool) -> tuple[Tensors, Tensors, Tensors]:
+        """The mean, the variance with divisor n, and the deviations: as copies on the CPU.
+
+        Deviations are shaped `(k, *weight shape)`, newest first, so a lower rank is a prefix.
+        `in_place` copies nothing, and no update may follow it.
+        """
+        mean, variance, deviations = (
+            tensors if in_place else {n: t.to("cpu", copy=True) for n, t in tensors.items()}
+            for tensors in (self.mean, self.squares, self._columns())
+        )
+        for name in variance:
+            variance[name] /= self.count
+            if self.centre == "final":
+                deviations[name] -= mean[name].to(deviations[name].device)
+        return mean, variance, deviations
+
+    def _start(self, name: str, weight: Tensor) -> None:
+        precision = torch.promote_types(weight.dtype, torch.float32)
+        mean = weight.detach().to(precision, copy=True, memory_format=torch.contiguous_format)
+        self.mean[name] = mean
+        if name in self.branch:
+            self.squares[name] = torch.zeros_like(mean)
+            device = "cpu" if self.on_host else mean.device
+            self._rings[name] = mean.new_empty((self.rank, *mean.shape), device=device)
+
+    def _add(
+        self,
+        weight: Tensor,
+        mean: Tensor,
+        squares: Tensor | None = None,
+        newest: Tensor | None = None,
+    ) -> None:
+        value = weight.to(mean.dtype, memory_format=torch.contiguous_format)
+        delta = value - mean
+        mean += delta / self.count
+        if squares is not None:
+            deviation = value - mean
+            squares += delta * deviation
+            if newest is not None:
+                newest.copy_(value if self.centre == "final" else deviation)
 
     def _columns(self) -> Tensors:
-        columns = {}
-        for name, squares in self.squares.items():
-            recent = self.recent[name]
-            columns[name] = torch.empty((len(recent), *squares.shape), dtype=squares.dtype)
-            for index, column in enumerate(recent):
-                columns[name][index] = column
-        return columns
+        if self.count > self.rank and self._newest:
+            for ring in self._rings.values():
+                _rotate(ring, self._newest)
+            self._newest = 0
+        return {name: ring[self._newest :] for name, ring in self._rings.items()}
+
+
+def _blocks(tensors: list[Tensor]) -> Iterable[Iterable[Tensor]]:
+    if (size := tensors[0].numel()) <= BLOCK:
+        return [tensors]
+    rows = max(len(tensors[0]) * BLOCK // size, 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+def _rotate(ring: Tensor, first: int) -> None:
+    """Bring that row to the front, in place."""
+    flat = ring.view(len(ring), math.prod(ring.shape[1:]))
+    for block in flat.split(max(BLOCK // len(ring), 1), dim=1):
+        block.copy_(block.roll(-first, 0))

@@ -21,13 +21,17 @@ Optimizer = Literal["sgd", "adam", "adamw"]
 
 @dataclass
 class Descent:
-    """`state` holds tensors as KEY/NAME, under PyTorch's keys. `momentum` is Adam's first beta."""
+    """`state` holds tensors as KEY/NAME, under PyTorch's keys. `momentum` is Adam's first beta.
+
+    `fused` takes one kernel for all weights, where that is possible.
+    """
 
     weights: Tensors
     rule: Optimizer
     momentum: float
     weight_decay: float
     state: Tensors = field(default_factory=dict)
+    fused: bool = False
 
     @torch.no_grad()
     def step(self, lr: float, factors: Mapping[str, float] | None = None) -> None:
@@ -47,6 +51,7 @@ class Descent:
     def _sgd(self, weights: list[Tensor], gradients: Tensors, lr: float) -> None:
         entries = [f"momentum_buffer/{name}" for name in gradients]
         buffers = [self.state.get(entry) for entry in entries]
+        started = {buffer is not None for buffer in buffers}
         sgd(
             weights,
             list(gradients.values()),
@@ -57,6 +62,7 @@ class Descent:
             lr=lr,
             dampening=0,
             nesterov=False,
+            fused=(len(started) == 1 and self._fuses(gradients)) or None,
             maximize=False,
         )
         self.state |= {e: b for e, b in zip(entries, buffers, strict=True) if b is not None}
@@ -75,12 +81,18 @@ class Descent:
             steps,
             decoupled_weight_decay=self.rule == "adamw",
             amsgrad=False,
+            fused=self._fuses(gradients) or None,
             beta1=self.momentum,
             beta2=0.999,
             lr=lr,
             weight_decay=self.weight_decay,
             eps=1e-8,
             maximize=False,
+        )
+
+    def _fuses(self, gradients: Tensors) -> bool:
+        return self.fused and all(
+            one.is_floating_point() and not one.is_sparse for one in gradients.values()
         )
 
     def _started(self, entry: str) -> Tensor:
@@ -91,4 +103,7 @@ class Descent:
     def _empty(self, entry: str) -> Tensor:
         """In the weight's own memory layout, or a resumed run would round differently."""
         key, _, name = entry.partition("/")
-        return torch.empty(()) if key == "step" else torch.empty_like(self.weights[name])
+        weight = self.weights[name]
+        if key == "step":
+            return torch.empty((), device=weight.device if self.fused else "cpu")
+        return torch.empty_like(weight)

@@ -1,7 +1,7 @@
 """One member's distribution over weights: a low-rank plus diagonal Gaussian."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from members import files
+from members.devices import has_room
 from members.errors import InputError
 from members.files import Readable, Tensors
-from members.models import buffers_of, check_match, cpu_copy, parameters_of, state_of
+from members.models import buffers_of, check_match, cpu_copy, parameters_of, state_of, to_device
 from members.seeds import derive_seed, draw_seeds
 
 
@@ -95,7 +96,8 @@ class Posterior:
 
     def sample_branch(self, seed: int, scale: float | None) -> Tensors:
         # z₁ is seeded by tensor name and z₂ is a prefix of one stream, so that posteriors which
-        # differ only in rank or branchout meet the same random numbers.
+        # differ only in rank or branchout meet the same random numbers. Those come from the host,
+        # so a draw is the same on any device.
         root = math.sqrt(self._scale(scale))
         z2 = torch.from_numpy(np.random.default_rng(seed).standard_normal(self.rank))
         z2 /= math.sqrt(self._divisor)
@@ -103,8 +105,8 @@ class Posterior:
         for name, variance in self.variance.items():
             generator = torch.Generator().manual_seed(derive_seed(seed, name))
             z1 = torch.randn(variance.shape, generator=generator, dtype=variance.dtype)
-            low_rank = torch.tensordot(z2.to(variance.dtype), self.deviations[name], dims=1)
-            weights[name] = self.mean[name] + root * (variance.sqrt() * z1 + low_rank)
+            low_rank = torch.tensordot(z2.to(variance), self.deviations[name], dims=1)
+            weights[name] = self.mean[name] + root * (variance.sqrt() * z1.to(variance) + low_rank)
         return weights
 
     def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
@@ -140,6 +142,9 @@ class Posterior:
         files.write_whole(Path(path), self.to_bytes())
 
     def to_bytes(self) -> bytes:
+        return b"".join(self.in_pieces())
+
+    def in_pieces(self) -> Iterator[bytes]:
         groups = {
             "mean": self.mean,
             "buffers": self.buffers,
@@ -149,7 +154,7 @@ class Posterior:
         groups |= {"last": self.last} if self.last else {}
         facts = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
         facts |= {"shares": self.shares} if self.shares else {}
-        return files.encode("posterior", groups, facts)
+        return files.encode_in_pieces("posterior", groups, facts)
 
     @classmethod
     def load(cls, path: str | PathLike[str] | Readable, model: nn.Module | None = None) -> Self:
@@ -175,3 +180,13 @@ class Posterior:
         if not 0 <= scale < math.inf:
             raise InputError(f"scale must be a finite number, 0 or more; got {scale}")
         return scale
+
+
+def beside(posterior: Posterior, device: torch.device) -> Posterior:
+    """With what a draw reads on that device, if it has room."""
+    mean = {name: posterior.mean[name] for name in posterior.variance}
+    parts = mean, posterior.variance, posterior.deviations
+    if not has_room(device, sum(tensor.nbytes for part in parts for tensor in part.values())):
+        return posterior
+    mean, variance, deviations = (to_device(part, device) for part in parts)
+    return replace(posterior, mean=posterior.mean | mean, variance=variance, deviations=deviations)

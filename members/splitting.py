@@ -69,6 +69,7 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
     weights = parameters_of(model)
     if len(sampled) in (0, len(weights)):
         return whole
+    examples = list(map(_few, examples))
     try:
         halves = _cut(_Caller(model, examples[0]), {id(weights[name]) for name in sampled})
         _verify(halves, whole, [weights[name] for name in sampled], examples)
@@ -82,6 +83,11 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
         )
         return whole
     return halves
+
+
+def _few(inputs: Inputs) -> Inputs:
+    """Two images prove as much as a batch. Of other inputs, the rows are not known."""
+    return inputs[:2] if isinstance(inputs, Tensor) and inputs.ndim == 4 else inputs
 
 
 def _verify(halves: Split, whole: Split, sampled: list[Tensor], examples: list[Inputs]) -> None:

@@ -12,6 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from members import branching
 from members.batchnorm import batch_norms
+from members.devices import has_room
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
 from members.models import (
@@ -93,6 +94,9 @@ class SWAG:
 
     def posterior(self) -> Posterior:
         """The Gaussian fitted so far, as a copy on the CPU."""
+        return self._fitted(in_place=False)
+
+    def _fitted(self, in_place: bool) -> Posterior:
         moments, buffers = self._moments, cpu_copy(self._buffers)
         if moments is None or moments.count < 2:
             raise InputError(
@@ -101,14 +105,9 @@ class SWAG:
             )
         # The weights were fitted to statistics that stayed, so those must not be refreshed.
         held = [n for n, mean in self._resting.items() if mean.equal(buffers[f"{n}.running_mean"])]
-        posterior = Posterior(
-            mean=cpu_copy(moments.mean),
-            buffers=buffers,
-            variance=moments.variance(),
-            deviations=moments.deviations(),
-            stale_norms=tuple(name for name, *_ in batch_norms(self._model) if name not in held),
-            snapshots=moments.count,
-        )
+        mean, variance, deviations = moments.finished(in_place)
+        stale = tuple(name for name, *_ in batch_norms(self._model) if name not in held)
+        posterior = Posterior(mean, buffers, variance, deviations, stale, moments.count)
         for name, value in [*posterior.mean.items(), *posterior.variance.items()]:
             if not value.isfinite().all():
                 raise DivergedError(f"snapshots of '{name}' are not finite: training diverged")
@@ -116,8 +115,10 @@ class SWAG:
 
     def state_dict(self) -> Tensors:
         """Everything collected so far, as named tensors to keep in a checkpoint."""
+        return cpu_copy(self._held())
+
+    def _held(self) -> Tensors:
         groups = {"settings": self._settings(), "resting": self._resting, "buffers": self._buffers}
-        groups = {group: cpu_copy(tensors) for group, tensors in groups.items()}
         groups |= self._moments.state() if self._moments else {}
         return {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
 
@@ -169,14 +170,23 @@ class SWAG:
         return branch
 
     def _new_moments(self, sampled: Collection[str]) -> Moments:
-        device = device_of(self._model)
-        memory = (
-            torch.cuda.get_device_properties(device).total_memory
-            if device.type == "cuda"
-            else psutil.virtual_memory().total
-        )
-        check_memory(summary_bytes(self._model, sampled, self._rank), memory, self._rank)
-        return Moments(dict.fromkeys(sampled), self._rank, self._centre)
+        device, needed = device_of(self._model), summary_bytes(self._model, sampled, self._rank)
+        on_host = not has_room(device, needed)
+        if on_host or device.type != "cuda":
+            check_memory(needed, psutil.virtual_memory().total, self._rank)
+        return Moments(dict.fromkeys(sampled), self._rank, self._centre, on_host)
+
+
+class Collector(SWAG):
+    """For a run's members, which have no memory for copies: it lends its own tensors."""
+
+    def state_dict(self) -> Tensors:
+        return self._held()
+
+    def last_posterior(self) -> Posterior:
+        """Nothing more can be collected or saved after this."""
+        posterior, self._moments = self._fitted(in_place=True), None
+        return posterior
 
 
 def sampled_names(model: nn.Module, branch: Iterable[str]) -> list[str]:

@@ -15,6 +15,7 @@ from members.errors import DivergedError, InputError
 from members.files import Groups
 from members.models import (
     Batch,
+    Inputs,
     cpu_copy,
     device_of,
     forward,
@@ -120,6 +121,7 @@ class Trainer:
         self.autocast = autocast
         self.peers = peers
         self.step = 0
+        self.last_loss = math.nan
         self.total_steps = recipe.epochs * len(data)
         self._device = device_of(model)
         self._network = peers.wrap(model) if peers else model
@@ -127,7 +129,13 @@ class Trainer:
         self._optimizer = (
             Diffusion(self._weights, recipe.langevin, recipe.weight_decay)
             if recipe.langevin
-            else Descent(self._weights, recipe.optimizer, recipe.momentum, recipe.weight_decay)
+            else Descent(
+                self._weights,
+                recipe.optimizer,
+                recipe.momentum,
+                recipe.weight_decay,
+                fused=self._device.type == "cuda",
+            )
         )
         model.zero_grad()
         self._epoch_loss = torch.zeros((), device=self._device)
@@ -141,29 +149,33 @@ class Trainer:
         self._train_mode()
         while self.step < self.total_steps:
             epoch, start = divmod(self.step, batches)
-            seed = derive_seed(self.seed, "epoch", self.recipe.first_epoch + epoch)
-            for batch in self.data.epoch(seed, start):
+            seed = self._epoch_seed(epoch)
+            for batch in self._batches(epoch, start):
                 if not self.model.training:
                     self._train_mode()
                 lr = self.recipe.schedule(self.step / self.total_steps)
                 with global_seed(seed, self.step % batches, *peer, device=self._device):
                     self._descend(batch, lr)
-                if self.swag and self.recipe.snapshot_follows(self.step, batches):
-                    self.swag.collect()
+                if self.recipe.snapshot_follows(self.step, batches):
+                    self._collect()
                 self.step += 1
                 yield Step(epoch + 1, lr, None if self.step % batches else self._end_epoch())
 
     def state(self) -> Groups:
         """A copy, on the CPU, of all that `restore` or `fork` needs."""
+        return {group: cpu_copy(tensors) for group, tensors in self.held().items()}
+
+    def held(self) -> Groups:
+        """The tensors of `state` themselves, which the next step changes."""
         loop = {
             "step": torch.tensor(self.step),
             "epoch_loss": self._epoch_loss,
             "first_and_best": self._first_and_best,
         }
         return {
-            "model": cpu_copy(state_of(self.model)),
-            self.recipe.rule: cpu_copy(self._optimizer.state),
-            "loop": cpu_copy(loop),
+            "model": state_of(self.model),
+            self.recipe.rule: self._optimizer.state,
+            "loop": loop,
             "swag": self.swag.state_dict() if self.swag else {},
         }
 
@@ -181,6 +193,22 @@ class Trainer:
         if self.swag:
             self.swag.load_state_dict(state["swag"])
 
+    def _epoch_seed(self, epoch: int) -> int:
+        return derive_seed(self.seed, "epoch", self.recipe.first_epoch + epoch)
+
+    def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
+        return self.data.epoch(self._epoch_seed(epoch), start)
+
+    def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
+        return self.loss(forward(self._network, inputs), targets)
+
+    def _clip(self, limit: float) -> None:
+        nn.utils.clip_grad_norm_(self._weights.values(), limit)
+
+    def _collect(self) -> None:
+        if self.swag:
+            self.swag.collect()
+
     def _train_mode(self) -> None:
         self.model.train()
         for norm in frozen_norms(self.model):
@@ -190,12 +218,12 @@ class Trainer:
         batch, weight = self.peers.part(batch) if self.peers else (batch, None)
         inputs, targets = (to_device(part, self._device) for part in batch)
         with torch.autocast(self._device.type, torch.bfloat16) if self.autocast else nullcontext():
-            loss = self.loss(forward(self._network, inputs), targets)
+            loss = self._loss(inputs, targets)
         if weight is not None:
             loss = loss * weight
-        loss.backward()
+        loss.backward(torch.ones_like(loss))
         if self.recipe.clip_norm is not None:
-            nn.utils.clip_grad_norm_(self._weights.values(), self.recipe.clip_norm)
+            self._clip(self.recipe.clip_norm)
         if isinstance(self._optimizer, Diffusion):
             # Peers must add the same noise, or their copies of the weights would part.
             with global_seed(self.seed, "noise", self.step, device=self._device):
@@ -207,10 +235,10 @@ class Trainer:
         self._epoch_loss += loss
         if self.step == 0:
             known = self._first_and_best.isfinite()
-            self._first_and_best = self._first_and_best.where(known, loss)
+            self._first_and_best.copy_(self._first_and_best.where(known, loss))
 
     def _end_epoch(self) -> float:
-        loss = float(self._epoch_loss) / len(self.data)
+        loss = self.last_loss = float(self._epoch_loss) / len(self.data)
         self._epoch_loss.zero_()
         first, best = self._first_and_best.tolist()
         self._first_and_best[1] = min(best, loss)

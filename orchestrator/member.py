@@ -1,4 +1,4 @@
-"""One member's training: pretraining, then each tail from the same weights. Touches no disk."""
+"""A member's training: pretraining, then each tail from the same weights. Touches no disk."""
 
 import math
 import time
@@ -10,21 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import members
 from members import Posterior, files
 from members.averaging import Predictive, concatenate
 from members.batches import Batches
 from members.diffusions import cycle_shares
 from members.dropout import add_dropout
-from members.errors import DivergedError
+from members.errors import DivergedError, blame_member
 from members.files import Groups, Tensors
 from members.likelihoods import Likelihood
 from members.metrics import METRICS, SCORES
-from members.models import assign, cpu_copy, evaluating, forward, parameters_of, state_of
+from members.models import assign, buffers_of, evaluating, forward, parameters_of, state_of
 from members.parallel import Peers
 from members.schedules import Cycles
 from members.seeds import derive_seed
-from members.training import Trainer
+from members.stacking import Stack
+from members.swag import Collector
+from members.training import Step, Trainer
 from orchestrator.data import Dataset
 from orchestrator.methods import DROPOUT, DROPOUT_SWA, PHASES, PRETRAIN, SAMPLERS, SWAG
 from orchestrator.plan import Plan
@@ -32,33 +33,92 @@ from orchestrator.store.folder import Checkpoint, Epoch, Report, Resume
 
 REPORT_SECONDS = 1.0
 
+# By member.
+Reports = dict[int, Report]
 
-def train_member(
+
+def train_members(
     plan: Plan,
     data: Dataset,
-    index: int,
-    resume: Resume,
+    resumes: dict[int, Resume],
     device: torch.device,
     peers: Peers | None = None,
-) -> Iterator[Report]:
-    """Train the phases that `resume` lists. Reports come at each epoch, and every second or so."""
-    pretrained, checkpoint = resume.pretrained, resume.checkpoint
-    for name in resume.phases:
-        phase = Phase(
-            plan, data, name, index, device, peers, resume.start if name == PRETRAIN else None
-        )
-        phase.start_from(pretrained, checkpoint)
-        checkpoint = None
+) -> Iterator[Reports]:
+    """Train the phases that the members need. Several must stand alike, and are stacked.
+
+    `resumes` are emptied as they are used, to free their memory.
+    """
+    names = next(iter(resumes.values())).phases
+    for name in names:
+        phases = []
+        for index, resume in resumes.items():
+            start = resume.start if name == PRETRAIN else None
+            phases.append(Phase(plan, data, name, index, device, peers, start))
+            phases[-1].start_from(resume.pretrained, resume.checkpoint)
+            resume.checkpoint = resume.start = None
+            if name == names[-1]:
+                resume.pretrained = None
         try:
-            yield from phase.run(plan.recipes[name].epochs)
+            yield from together(phases, plan.recipes[name].epochs)
         except DivergedError as error:
-            key = PHASES[name].rate
-            raise DivergedError(
-                f"member {index}, {name} phase: {error}; lower {key} or set train.clip_norm, and "
-                "give another --out" + ", with this one in `reuse`" * bool(PHASES[name].section)
-            ) from None
-        if name == PRETRAIN:
-            pretrained = phase.trainer.state()
+            index = phases[error.member].index
+            advised = DivergedError(
+                f"member {index}, {name} phase: {error}; lower {PHASES[name].rate} or set "
+                "train.clip_norm, and give another --out"
+                + ", with this one in `reuse`"
+                * bool(PHASES[name].section)
+            )
+            advised.member = index
+            raise advised from None
+        for at, resume in enumerate(resumes.values() if name == PRETRAIN else ()):
+            resume.pretrained = phases[at].trainer.state()
+
+
+def together(phases: list["Phase"], until: int) -> Iterator[Reports]:
+    """Train to that epoch's end. The last reports hold the results, or else checkpoints.
+
+    Others come every second or so, and for a lone member at each epoch.
+    """
+    lead, stacked = phases[0], len(phases) > 1
+    stack = Stack([phase.trainer for phase in phases]) if stacked else None
+    trainer, stop = stack or lead.trainer, until * len(lead.trainer.data)
+    steps = trainer.steps() if trainer.step < stop else ()
+    if not lead.leads:
+        deque(steps, maxlen=0)
+        return
+
+    def stored(result: bool) -> Iterator[Reports]:
+        if stack:
+            stack.hand_back()
+        ends = {}
+        for at, phase in enumerate(phases):
+            with blame_member(at):
+                for report in phase.file(result):
+                    if report.piece:
+                        yield {phase.index: report}
+            ends[phase.index] = report
+        yield ends
+
+    for at, phase in enumerate(() if stop else phases):
+        with blame_member(at):
+            # The user's checkpoint as it is: its scores show if it gets what it expects.
+            phase.record({"epoch": 0})
+    yield {phase.index: phase.report() for phase in phases}
+    reported = saved = time.monotonic()
+    for step in steps:
+        for at, phase in enumerate(phases if step.loss is not None or lead.cycles else ()):
+            with blame_member(at):
+                phase.follow(step)
+        if trainer.step == stop:
+            break
+        now = time.monotonic()
+        if now - saved >= lead.checkpoint_seconds:
+            yield from stored(result=False)
+            reported = saved = time.monotonic()
+        elif (step.loss is not None and not stacked) or now - reported >= REPORT_SECONDS:
+            yield {phase.index: phase.report() for phase in phases}
+            reported = now
+    yield from stored(result=stop == trainer.total_steps)
 
 
 class Phase:
@@ -82,7 +142,7 @@ class Phase:
             add_dropout(model, plan.dropout.rates)
         self.validation = data.batches("validation", experiment.evaluate.batch_size, device)
         self.likelihood = data.likelihood
-        self.name = name
+        self.name, self.index = name, index
         self.history: list[Epoch] = []
         self.checkpoint_seconds = experiment.train.checkpoint_seconds
         self.device = device
@@ -96,7 +156,7 @@ class Phase:
         self.log_likelihoods: list[float] = []
         self.train = train
         if name in plan.ranks and self.leads:
-            self.swag = members.SWAG(
+            self.swag = Collector(
                 model,
                 plan.ranks[name],
                 experiment.swag.branchout if name == SWAG else None,
@@ -125,45 +185,44 @@ class Phase:
             self.trainer.fork(pretrained)
 
     def run(self, until: int) -> Iterator[Report]:
-        """Train to that epoch's end. The last report holds the result, or else a checkpoint."""
-        reported = saved = time.monotonic()
-        stop = until * len(self.trainer.data)
-        steps = self.trainer.steps() if self.trainer.step < stop else ()
-        if not self.leads:
-            deque(steps, maxlen=0)
-            return
-        if not stop:  # The user's checkpoint as it is: its scores show if it gets what it expects.
-            self._record({"epoch": 0})
-        yield self._report()
-        for step in steps:
-            if self.cycles and self.swag and self.swag.snapshots > len(self.log_likelihoods):
-                each = _predictions(self.trainer.model, self.train, self.likelihood)
-                self.log_likelihoods.append(sum(float(p.log_prob(y).sum()) for p, y in each))
-                if not math.isfinite(self.log_likelihoods[-1]):
-                    raise DivergedError("training diverged (a sample's outputs are not finite)")
-            if step.loss is not None:
-                self._record({"epoch": step.epoch, "lr": step.lr, "loss": step.loss})
-            if self.trainer.step == stop:
-                break
-            now = time.monotonic()
-            if now - saved >= self.checkpoint_seconds:
-                yield self._report(checkpoint=self._checkpoint())
-                reported = saved = time.monotonic()
-            elif step.loss is not None or now - reported >= REPORT_SECONDS:
-                yield self._report()
-                reported = now
-        if stop < self.trainer.total_steps:
-            yield self._report(checkpoint=self._checkpoint())
-        else:
-            result = self._checkpoint() if self.name == PRETRAIN else self.posterior().to_bytes()
-            yield self._report(result=result)
+        return (reports[self.index] for reports in together([self], until))
 
-    def posterior(self) -> Posterior:
+    def follow(self, step: Step) -> None:
+        if self.cycles and self.swag and self.swag.snapshots > len(self.log_likelihoods):
+            each = _predictions(self.trainer.model, self.train, self.likelihood)
+            self.log_likelihoods.append(sum(float(p.log_prob(y).sum()) for p, y in each))
+            if not math.isfinite(self.log_likelihoods[-1]):
+                raise DivergedError("training diverged (a sample's outputs are not finite)")
+        if step.loss is not None:
+            self.record({"epoch": step.epoch, "lr": step.lr, "loss": self.trainer.last_loss})
+
+    def record(self, epoch: Epoch) -> None:
+        self.history.append(epoch | _validate(self.trainer.model, self.validation, self.likelihood))
+
+    def report(self, **file: Any) -> Report:
+        epochs = self.trainer.step / len(self.trainer.data)
+        return Report(self.name, epochs, self.device.type, list(self.history), **file)
+
+    def file(self, result: bool) -> Iterator[Report]:
+        """A checkpoint, or the phase's result. Its pieces are read from the tensors themselves."""
+        if result and self.name != PRETRAIN:
+            pieces = self._result().in_pieces()
+        else:
+            facts: dict[str, Any] = {"history": self.history}
+            facts |= {"log_likelihoods": self.log_likelihoods} if self.cycles else {}
+            pieces = files.encode_in_pieces("checkpoint", self.trainer.held(), facts)
+        offset, piece = 0, next(pieces)
+        for following in pieces:
+            yield self.report(piece=piece, offset=offset)
+            offset, piece = offset + len(piece), following
+        yield self.report(**{"result" if result else "checkpoint": piece}, offset=offset)
+
+    def _result(self) -> Posterior:
         if not self.swag:
-            return Posterior.from_model(self.trainer.model)
-        posterior, trainer = self.swag.posterior(), self.trainer
+            return Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
+        posterior, trainer = self.swag.last_posterior(), self.trainer
         if self.keeps_last:
-            return replace(posterior, last=cpu_copy(parameters_of(trainer.model)))
+            return replace(posterior, last=parameters_of(trainer.model))
         if self.cycles:
             cycles = map(
                 Cycles(trainer.total_steps, self.cycles).index, trainer.recipe.snapshot_steps
@@ -171,18 +230,6 @@ class Phase:
             shares = cycle_shares(self.log_likelihoods, list(cycles))
             return replace(posterior, shares=tuple(reversed(shares)))
         return posterior
-
-    def _record(self, epoch: Epoch) -> None:
-        self.history.append(epoch | _validate(self.trainer.model, self.validation, self.likelihood))
-
-    def _report(self, checkpoint: bytes | None = None, result: bytes | None = None) -> Report:
-        epochs = self.trainer.step / len(self.trainer.data)
-        return Report(self.name, epochs, self.device.type, list(self.history), checkpoint, result)
-
-    def _checkpoint(self) -> bytes:
-        facts: dict[str, Any] = {"history": self.history}
-        facts |= {"log_likelihoods": self.log_likelihoods} if self.cycles else {}
-        return files.encode("checkpoint", self.trainer.state(), facts)
 
 
 def _predictions(

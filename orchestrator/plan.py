@@ -13,7 +13,7 @@ from members.batches import batch_slices
 from members.branching import observed_order
 from members.draws import Drawable
 from members.dropout import Dropped, Thinned, dropped_layers
-from members.errors import InputError, blame
+from members.errors import DivergedError, InputError, blame
 from members.models import (
     Inputs,
     cloned,
@@ -27,8 +27,9 @@ from members.models import (
 from members.networks import Network, published_format
 from members.snapshots import Snapshots
 from members.splitting import SlowSplitWarning, split
+from members.stacking import Stack
 from members.swag import sampled_names, summary_bytes
-from members.training import Recipe
+from members.training import Recipe, Trainer
 from members.usercode import Code, Sources, is_own, one_line, seeded
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset, load_dataset
@@ -49,7 +50,7 @@ from orchestrator.methods import (
 from orchestrator.recipes import recipes_of
 from orchestrator.settings import Experiment
 
-# A summary is held as moments, as a checkpoint's tensors and as that checkpoint's bytes.
+# A member that resumes holds its summary as moments, as a checkpoint, and in Ray's object store.
 SUMMARY_COPIES = 3
 # A rate that spares a published trunk would leave a fresh head untrained on a small folder.
 HEAD_FACTOR = 25
@@ -72,6 +73,7 @@ class Plan:
     `sweep` has the sampled parameters of each later branchout that is scored too, and `splits`
     the data's splits that have rows. `sources` holds the user's files behind network and data.
     A network is `portable` if any member's weights may be loaded into any member's build of it.
+    A worker trains up to `stack` members at once.
     """
 
     experiment: Experiment
@@ -88,6 +90,7 @@ class Plan:
     sweep: dict[str, list[str]]
     surface_points: int
     splits: list[str]
+    stack: int
 
     @property
     def rank(self) -> int:
@@ -195,9 +198,26 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
             )
         if not (portable := _is_its_weights(model, second, example)):
             notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
+    stack = min(experiment.resources.members_per_worker, members)
+    if stack > 1 and (obstacle := _against_stacking(network, data, recipes[PRETRAIN], portable)):
+        notes.append(f"Members are trained one at a time, since they cannot be stacked: {obstacle}")
+        stack = 1
     sources = {**(network.code.sources if network.code else {}), **data.sources}
-    facts = batch_size, ranks, sampled, size, notes, sources, portable, dropout, sweep, points
-    return Plan(experiment, network, recipes, *facts, [s for s in data.sizes if data.rows(s)])
+    facts = (
+        batch_size,
+        ranks,
+        sampled,
+        stack * size,
+        notes,
+        sources,
+        portable,
+        dropout,
+        sweep,
+        points,
+    )
+    return Plan(
+        experiment, network, recipes, *facts, [s for s in data.sizes if data.rows(s)], stack
+    )
 
 
 def _ranks(recipes: dict[str, Recipe], rank: int, batches: int) -> dict[str, int]:
@@ -254,6 +274,23 @@ def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> boo
     return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
 
 
+def _against_stacking(network: Network, data: Dataset, recipe: Recipe, portable: bool) -> str:
+    """Empty if two members could take a step together."""
+    if not portable:
+        return NOT_PORTABLE
+    if isinstance(data, OwnData) and data.collates:
+        return "batches from your own collate may differ in shape"
+    rows, recipe = data.batches("train", 2).subset(torch.arange(2)), replace(recipe, epochs=1)
+    try:
+        pair = [Trainer(network.build(0, m), rows, recipe, m, loss=data.loss) for m in range(2)]
+        next(Stack(pair).steps())
+    except DivergedError:
+        pass
+    except Exception as error:  # vmap runs the user's code, which can raise anything.
+        return one_line(error)
+    return ""
+
+
 def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     methods = experiment.ensemble.methods
     if not (experiment.train.epochs or experiment.model.checkpoints or set(methods) <= {*SAMPLERS}):
@@ -269,6 +306,8 @@ def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     for key in ("evaluate.shifts", "tune.shifts"):
         if experiment.flat()[key] and not isinstance(data, ImageData):
             raise InputError(f"{key}: shifts corrupt a folder of images or a known set only")
+    if min(experiment.resources.members_per_worker, experiment.resources.workers_per_member) > 1:
+        raise InputError("resources.members_per_worker: must be 1 if workers_per_member is above 1")
     if isinstance(data, OwnData) and data.collates and experiment.resources.workers_per_member > 1:
         raise InputError(
             "resources.workers_per_member: batches from your own collate cannot be cut into parts"

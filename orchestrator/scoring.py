@@ -12,7 +12,7 @@ from torch import Tensor
 
 from members.averaging import Predictive, average_by_halves, concatenate, halves
 from members.batches import Batches, batch_slices
-from members.draws import Drawable, Masked, average_draws
+from members.draws import CACHE_BYTES, Drawable, Masked, average_draws
 from members.errors import DivergedError
 from members.images import Images
 from members.models import Batch
@@ -102,8 +102,20 @@ class Scorer:
         self.model = plan.new_network(device=device)
         self._plan, self._device, self._split = plan, device, split
         self.batches = batches_under(conditions, data, split, plan)
+        # The targets of a user's own datasets may depend on how they are batched.
+        self._parts, self._cuts = 1, data.KIND != "own"
 
     def score(self, shard: Shard, posterior: Drawable, scale: float | None) -> Scored:
+        """When a GPU runs out of memory, batches and the trunk's cache are halved for good."""
+        while True:
+            try:
+                return self._score(shard, posterior, scale)
+            except torch.OutOfMemoryError:
+                if self._parts >= self.experiment.evaluate.batch_size:
+                    raise
+            self._parts *= 2
+
+    def _score(self, shard: Shard, posterior: Drawable, scale: float | None) -> Scored:
         name, member = shard.job
         keys = posterior.draw_keys(self.experiment.seed, member, shard.draws)
         truths: list[Tensor] = []
@@ -111,9 +123,12 @@ class Scorer:
 
         def inputs() -> Iterator[Masked]:
             for index in shard.batches:
-                masked, targets = self._batch(*self.batches[index])
-                truths.append(targets.cpu())
-                yield masked
+                condition, rows = self.batches[index]
+                for part in cut(rows.stop - rows.start, self._parts if self._cuts else 1):
+                    some = slice(rows.start + part.start, rows.start + part.stop)
+                    masked, targets = self._batch(condition, some)
+                    truths.append(targets.cpu())
+                    yield masked
 
         def observe(draw: int, prediction: Predictive) -> None:
             """Inputs are read no further than the rows that are being predicted."""
@@ -128,8 +143,9 @@ class Scorer:
                 keys,
                 scale,
                 Refresh.of(self.train, self.experiment, member),
-                likelihood=self.likelihood,
-                observe=observe,
+                CACHE_BYTES // self._parts,
+                self.likelihood,
+                observe,
             )
         except DivergedError:
             method = parts_of(name)[0]

@@ -23,8 +23,10 @@ def export(
     sets: Sets = None,
 ) -> None:
     """Write a predictor that needs neither Ray nor the training data."""
+    from members.devices import keep_freed_memory
     from orchestrator import exporting
 
+    keep_freed_memory()
     folder = exporting.export(run, out, method=method, overrides=sets or ())
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     print(f"Wrote {folder} ({size / 1e6:,.1f} MB)")
@@ -57,8 +59,10 @@ def predict(
     ] = None,
 ) -> None:
     """Write one row an input, with its uncertainty."""
+    from members.devices import keep_freed_memory
     from orchestrator import prediction
 
+    keep_freed_memory()
     options = keep or (), decimal, trust_code, workers, address
     rows, notes = prediction.predict(model, source, out, *options)
     for note in notes:

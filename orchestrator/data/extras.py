@@ -124,7 +124,9 @@ def _table(
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
     sheet = Sheet(f"evaluate.{key}", path, settings, notes, form)
     if target not in sheet.frame:  # In any case, as the inputs.
-        target = next((one for one in sheet.frame if one.casefold() == target.casefold()), target)
+        target = {name.casefold(): name for name in sheet.frame.columns}.get(
+            target.casefold(), target
+        )
     with sheet.blamed():
         frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
         labels = np.full(len(frame), -1 if key == STRANGE else 0)

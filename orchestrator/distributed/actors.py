@@ -6,14 +6,15 @@ import ray
 import torch
 from torch import Tensor
 
+from members.devices import keep_freed_memory
 from members.draws import Drawable
 from members.planes import Plane
 from orchestrator.data import Dataset
 from orchestrator.distributed.failures import explained
-from orchestrator.member import train_member
+from orchestrator.member import Reports, train_members
 from orchestrator.plan import Plan
 from orchestrator.scoring import Scorer, Shard
-from orchestrator.store.folder import Report, Resume
+from orchestrator.store.folder import Resume
 from orchestrator.store.runs import Scored
 from orchestrator.surfaces import Survey
 
@@ -21,6 +22,7 @@ from orchestrator.surfaces import Survey
 def claim_device(cpus: float) -> torch.device:
     """Take this worker's share. With no GPU from Ray it uses none, though it sees them all."""
     torch.set_num_threads(max(int(cpus), 1))
+    keep_freed_memory()
     if ray.get_gpu_ids() and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
         return torch.device("cuda", torch.cuda.current_device())
@@ -42,21 +44,21 @@ class Worker:
     def __init__(self, plan: Plan, data: Dataset) -> None:
         self._plan, self._data = plan, data
         self._device = claim_device(plan.experiment.resources.cpus_per_member)
-        self._member = 0
-        self._reports: Iterator[Report] = iter(())
+        self._who = ""
+        self._reports: Iterator[Reports] = iter(())
         self._scorer: Scorer | None = None
 
     def ready(self) -> str:
         return node_name()
 
-    def begin(self, member: int, resume: Resume) -> Report | None:
-        self._member = member
-        self._reports = train_member(self._plan, self._data, member, resume, self._device)
+    def begin(self, resumes: dict[int, Resume]) -> Reports | None:
+        self._who = f"member{'s' * (len(resumes) > 1)} {', '.join(map(str, resumes))}"
+        self._reports = train_members(self._plan, self._data, resumes, self._device)
         return self.advance()
 
-    def advance(self) -> Report | None:
+    def advance(self) -> Reports | None:
         """Train until there is news; None at the end."""
-        with explained(f"member {self._member}"):
+        with explained(self._who):
             return next(self._reports, None)
 
     def score(self, shard: Shard, posterior: Drawable) -> Scored:

@@ -1,5 +1,8 @@
 """Train members in waves, and store what they send."""
 
+import math
+from itertools import islice
+
 from members import MultiswagError
 from members.errors import DivergedError
 from orchestrator.distributed.backlog import Backlog
@@ -30,7 +33,9 @@ class Coordinator:
         backlog.waiting.extend(members)
         capacity.watch(crew.size)
         slots = min(capacity.slots(crew.size), len(members))
-        at_once = f", {slots} at a time," if slots else ""
+        size = min(self.plan.stack, math.ceil(len(members) / (slots or 1)))
+        stacks = f" stack(s) of {size}" * (size > 1)
+        at_once = f", {slots}{stacks} at a time," if slots else ""
         each = f"{crew.size} workers of {capacity.share}" if crew.size > 1 else capacity.share
         self.display.note(f"Training {len(members)} member(s){at_once} on {each} each")
         try:
@@ -40,43 +45,59 @@ class Coordinator:
                     self.display.bar("training", done, len(members), f"{len(backlog)} waiting")
                     self.writer.check()
                     if match := crew.match(backlog):
-                        self._start(*match, starts.resume(match[1]))
+                        self._start(match[0], self._stacked(match[1], starts, size))
                         continue
-                    for answer in crew.answers(len(backlog)):
+                    for answer in crew.answers(math.ceil(len(backlog) / size)):
                         self._receive(answer)
                 self.display.bar("training", len(members), len(members), "done")
         finally:
             if crew is not self.workplace.crew:
                 crew.disband()
 
-    def _start(self, hand: Hand, member: int, resume: Resume) -> None:
-        self.hands[member] = hand
-        self.crew.send(hand, hand.actor.begin.remote(member, resume), member)
-        self.display.bar(f"member {member}", 0, 1, "starting")
-        self.display.detail(f"member {member} starts on {hand.node}")
+    def _stacked(self, first: int, starts: Starts, size: int) -> dict[int, Resume]:
+        """That member, and those of the next to wait that stand where it does."""
+        resumes, waiting = {first: starts.resume(first)}, self._backlog.waiting
+        for member in list(islice(waiting, size - 1)):
+            if (resume := starts.resume(member)).position == resumes[first].position:
+                resumes[member] = resume
+                waiting.remove(member)
+        return resumes
+
+    def _start(self, hand: Hand, resumes: dict[int, Resume]) -> None:
+        self.crew.send(hand, hand.actor.begin.remote(resumes), list(resumes))
+        for member in resumes:
+            self.hands[member] = hand
+            self.display.bar(f"member {member}", 0, 1, "starting")
+            self.display.detail(f"member {member} starts on {hand.node}")
 
     def _receive(self, answer: Answer) -> None:
-        hand, member, outcome = answer.hand, answer.task, answer.outcome
-        if isinstance(outcome, Report):
-            # The member trains on while its last report is written.
-            self.crew.send(hand, hand.actor.advance.remote(), member)
-            if outcome.checkpoint or outcome.result:
-                self.writer.keep(member, outcome)
-                self._backlog.forgive(member)
-            self._show(member, outcome)
+        hand, members, outcome = answer.hand, answer.task, answer.outcome
+        if isinstance(outcome, dict):
+            # Members train on while their last reports are written.
+            self.crew.send(hand, hand.actor.advance.remote(), members)
+            for member, report in outcome.items():
+                if report.content:
+                    self.writer.keep(member, report)
+                if report.checkpoint or report.result:
+                    self._backlog.forgive(member)
+                self._show(member, report)
             return
-        self.writer.settle(member)
-        del self.hands[member]
-        self.display.drop_bar(f"member {member}")
+        for member in members:
+            self.writer.settle(member)
+            del self.hands[member]
+            self.display.drop_bar(f"member {member}")
         if outcome is None:
             self.crew.release(hand)
-            self.display.note(f"member {member} is trained")
+            for member in members:
+                self.display.note(f"member {member} is trained")
         elif isinstance(outcome, LostWorker):
-            self._retry(member, hand)
+            for member in members:
+                self._retry(member, hand)
         elif isinstance(outcome, DivergedError):
             # The rest of a team may be in the middle of a step.
             (self.crew.dismiss if self.crew.size > 1 else self.crew.release)(hand)
-            self._give_up(member, outcome)
+            self._give_up(outcome.member, outcome)
+            self._backlog.waiting.extendleft(one for one in members if one != outcome.member)
         else:
             raise outcome
 

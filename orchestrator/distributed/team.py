@@ -17,9 +17,9 @@ from orchestrator.distributed.actors import claim_device, node_name
 from orchestrator.distributed.failures import LostWorker, explained
 from orchestrator.distributed.placement import Share
 from orchestrator.distributed.relay import beside_driver
-from orchestrator.member import train_member
+from orchestrator.member import Reports, train_members
 from orchestrator.plan import Plan
-from orchestrator.store.folder import Report, Resume
+from orchestrator.store.folder import Resume
 
 END_SECONDS = 20
 
@@ -42,10 +42,10 @@ class Team:
 
     def __init__(self, plan: Plan, data: list[ray.ObjectRef], share: Share) -> None:
         size = plan.experiment.resources.workers_per_member
-        self._orders: list[asyncio.Queue[tuple[int, Resume]]] = [
+        self._orders: list[asyncio.Queue[dict[int, Resume]]] = [
             asyncio.Queue() for _ in range(size)
         ]
-        self._news: asyncio.Queue[Report | MultiswagError | None] = asyncio.Queue(1)
+        self._news: asyncio.Queue[Reports | MultiswagError | None] = asyncio.Queue(1)
         self._nodes: list[str] = []
         self._complete = asyncio.Event()
         self._ended: asyncio.Future[None] | None = None
@@ -58,12 +58,12 @@ class Team:
         await self._unless_lost(self._complete.wait())
         return " + ".join(dict.fromkeys(self._nodes))
 
-    async def begin(self, member: int, resume: Resume) -> Report | None:
+    async def begin(self, resumes: dict[int, Resume]) -> Reports | None:
         for orders in self._orders:
-            orders.put_nowait((member, resume))
+            orders.put_nowait(resumes)
         return await self.advance()
 
-    async def advance(self) -> Report | None:
+    async def advance(self) -> Reports | None:
         news = await self._unless_lost(self._news.get())
         if isinstance(news, MultiswagError):
             raise news
@@ -79,10 +79,10 @@ class Team:
         if len(self._nodes) == len(self._orders):
             self._complete.set()
 
-    async def order(self, rank: int) -> tuple[int, Resume]:
+    async def order(self, rank: int) -> dict[int, Resume]:
         return await self._orders[rank].get()
 
-    async def deliver(self, news: Report | MultiswagError | None) -> None:
+    async def deliver(self, news: Reports | MultiswagError | None) -> None:
         await self._news.put(news)
 
     async def _unless_lost(self, awaited: Awaitable[Any]) -> Any:
@@ -127,11 +127,11 @@ def _work(plan: Plan, reference: ray.ObjectRef, share: Share, team: Any) -> None
     peers = Peers(distributed.new_group(backend="nccl") if whole else distributed.group.WORLD)
     ray.get(team.join.remote(node_name()))
     while True:
-        member, resume = ray.get(team.order.remote(peers.rank))
+        (member,) = resumes = ray.get(team.order.remote(peers.rank))
         try:
             with explained(f"member {member}"), _noticing_lost_peers():
-                for report in train_member(plan, data, member, resume, device, peers):
-                    ray.get(team.deliver.remote(report))
+                for reports in train_members(plan, data, resumes, device, peers):
+                    ray.get(team.deliver.remote(reports))
             if peers.leads:
                 ray.get(team.deliver.remote(None))
         except MultiswagError as error:

@@ -206,5 +206,7 @@ class Resources(Section):
     """Absent: 1 where there are GPUs. A fraction shares a GPU; 0 trains on CPUs."""
     workers_per_member: Count = 1
     """Train each member data-parallel on this many workers, each with the CPUs and GPU above."""
+    members_per_worker: Count = 1
+    """Stack up to this many members in a worker: several times faster for small networks."""
     wait_minutes: NonNegative | None = None
     """How long to wait for nodes that fit. Absent: 10 if the cluster autoscales or loses them."""

@@ -18,7 +18,7 @@ import pandas as pd
 import tomli_w
 
 from members import Posterior, files
-from members.errors import DamagedError, InputError
+from members.errors import DamagedError, InputError, StorageError
 from members.files import Groups, Tensors
 from members.likelihoods import Task
 from members.usercode import Sources, same_program, split_module, split_reference
@@ -27,6 +27,7 @@ from orchestrator.methods import PHASES, PRETRAIN
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
 from orchestrator.store.locks import Lock, holding, lock_of
+from orchestrator.store.pieces import Pieces
 from orchestrator.version import __version__
 
 FORMAT = 4
@@ -41,7 +42,7 @@ Epoch = dict[str, float | None]
 Checkpoint = tuple[Groups, dict[str, Any]]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Resume:
     """The phases that a member still needs, and the stored state that the first starts from.
 
@@ -53,10 +54,18 @@ class Resume:
     checkpoint: Checkpoint | None = None
     start: Tensors | None = None
 
+    @property
+    def position(self) -> tuple[list[str], int]:
+        return self.phases, int(self.checkpoint[0]["loop"]["step"]) if self.checkpoint else 0
+
 
 @dataclass(frozen=True)
 class Report:
-    """News from a member. `epochs` is how far the phase has come; files travel as bytes."""
+    """News from a member. `epochs` is how far the phase has come; files travel as bytes.
+
+    A large file comes as a `piece` a report, and its end as the `checkpoint` or the `result`.
+    `offset` is where in the file those bytes belong.
+    """
 
     phase: str
     epochs: float
@@ -64,6 +73,12 @@ class Report:
     history: list[Epoch]
     checkpoint: bytes | None = None
     result: bytes | None = None
+    piece: bytes | None = None
+    offset: int = 0
+
+    @property
+    def content(self) -> bytes | None:
+        return self.piece or self.checkpoint or self.result
 
 
 @dataclass(frozen=True)
@@ -95,6 +110,7 @@ class Folder:
         self._experiment = self.path / "experiment.toml"
         self._code = self.path / "code.json"
         self._lock: Lock | None = None
+        self._pieces = Pieces(self.path if isinstance(self.path, Path) else None)
 
     def exists(self) -> bool:
         return self._record.is_file()
@@ -143,6 +159,7 @@ class Folder:
                 yield
         finally:
             self._lock = None
+            self._pieces.close()
 
     @contextmanager
     def claimed(
@@ -296,12 +313,21 @@ class Folder:
             )
 
     def keep(self, member: int, phase: str, report: Report) -> None:
-        """Store the files that a report carries."""
+        """Store the file that a report carries or ends."""
+        if not (content := report.content):
+            return
+        if report.piece or report.offset:
+            try:
+                content = self._pieces.add(
+                    (member, phase), report.offset, content, not report.piece
+                )
+            except OSError as error:
+                raise StorageError.writing(self.phase_path(member, phase), error) from error
         if report.checkpoint:
-            self.write(self.checkpoint_path(member, phase), report.checkpoint)
-        if report.result:
+            self.write(self.checkpoint_path(member, phase), content)
+        elif report.result:
             history = pd.DataFrame(report.history).to_csv(index=False).encode()
-            self.write_phase(member, phase, report.result, history)
+            self.write_phase(member, phase, content, history)
 
     def write_phase(self, member: int, phase: str, content: bytes, history: bytes) -> None:
         self.write(self._member(member) / f"{phase}.csv", history)

@@ -82,7 +82,8 @@ class Trial:
         for member in self.members:
             phase = self._resumed(member)
             yield from self._advance(member, phase, until=rung)
-            average.add(self._predict(member, phase.posterior().at_mean(), draws=1))
+            assert phase.swag
+            average.add(self._predict(member, phase.swag.posterior().at_mean(), draws=1))
         nll = record.rungs[rung] = self.space.objective(self._metrics(average.result()), "nll")
         self.folder.write_trial(record)
         yield News(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
@@ -95,7 +96,7 @@ class Trial:
 
     def _advance(self, member: int, phase: Phase, until: int) -> Iterator[News]:
         for report in phase.run(until):
-            if report.checkpoint or report.result:
+            if report.content:
                 self.folder.keep(member, self.tail, report)
             self._trained[member] = report.epochs
             yield News(f"member {member}: epoch {len(report.history)}/{self.epochs}", self._done())

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from orchestrator import Experiment, tune, workflow
-from orchestrator.member import train_member
+from orchestrator.member import train_members
 from orchestrator.methods import parts_of
 from orchestrator.scoring import Scorer, Shard, batches_under, merge
 from orchestrator.session import Session
@@ -111,10 +111,14 @@ def with_own_network(root):
 
 def train_here(steps, member, stop=lambda report: False):
     """What a member's actor and the coordinator do, in this process."""
-    folder = steps.folder
-    resume = steps.starts.resume(member)
-    for report in train_member(steps.plan, steps.data, member, resume, CPU):
-        folder.keep(member, report.phase, report)
+    stack_here(steps, [member], stop)
+
+
+def stack_here(steps, members, stop=lambda report: False):
+    resumes = {member: steps.starts.resume(member) for member in members}
+    for reports in train_members(steps.plan, steps.data, resumes, CPU):
+        for member, report in reports.items():
+            steps.folder.keep(member, report.phase, report)
         if stop(report):
             return
 

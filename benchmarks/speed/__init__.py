@@ -1,0 +1,1 @@
+"""Speed and memory, side by side with the published recipe and with torch-uncertainty."""

@@ -1,0 +1,189 @@
+"""Print multiswag's speed and memory against its yardsticks, as Markdown.
+
+python -m benchmarks.speed [PART ...] [--rival PYTHON] [--cifar FOLDER]
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks.speed.measure import CIFAR_BATCHES, RANK, Figures
+
+RECIPE, RIVAL = "The recipe", "torch-uncertainty"
+SPEED = "| Work | Against | Its time | Its peak | Our time | Our peak | Ratio | Target |"
+MEMORY = "| Memory | Measured | Bound |"
+
+
+class Bench:
+    """`quick` shrinks every size, to show that the benchmarks run. Its figures mean nothing."""
+
+    def __init__(self, rival: str | None, cifar: str | None, device: str, quick: bool) -> None:
+        self.rival, self.cifar, self.device, self.quick = rival, cifar, device, quick
+        self.sizes = {"train": self.size(50_000, 256), "test": self.size(10_000, 128)}
+        self.sizes["draws"] = self.size(20, 2)
+        self.refresh = self.size(2048, 128)
+        self._heading = ""
+
+    def size(self, whole: int, quick: int) -> int:
+        return quick if self.quick else whole
+
+    def run(self, name: str, cores: int | None = 1, **options: Any) -> Figures:
+        python = self.rival if name.startswith("rival.") else sys.executable
+        command = [python, "-m", "benchmarks.speed.measure", json.dumps([name, cores, options])]
+        done = subprocess.run(
+            command, capture_output=True, text=True, cwd=Path(__file__).parents[2]
+        )
+        if done.returncode:
+            sys.exit(f"{name} failed:\n{done.stderr}")
+        return json.loads(done.stdout.splitlines()[-1])
+
+    def yardsticks(self, function: str, **options: Any) -> dict[str, Figures]:
+        names = {RECIPE: "recipe"} | ({RIVAL: "rival"} if self.rival else {})
+        return {label: self.run(f"{name}.{function}", **options) for label, name in names.items()}
+
+    def row(self, heading: str, *cells: str) -> None:
+        if heading != self._heading:
+            print(f"\n{heading}\n|{' --- |' * (heading.count('|') - 1)}")
+            self._heading = heading
+        print("|", " | ".join(cells), "|", flush=True)
+
+    def compare(
+        self, work: str, ours: Figures, others: dict[str, Figures], target: float | None
+    ) -> None:
+        for label, other in others.items():
+            ratio, least = other["seconds"] / ours["seconds"], 1 if label == RIVAL else target
+            both = [(f"{one['seconds']:,.1f} s", f"{one['peak']:,.0f} MB") for one in (other, ours)]
+            aim = f"{least:.3g}{' (missed)' * (ratio < least)}" if least else ""
+            self.row(SPEED, work, label, *both[0], *both[1], f"**{ratio:.2f}**", aim)
+
+
+def averaging(bench: Bench) -> None:
+    measure = partial(bench.run, "ours.averaging", refresh=bench.refresh, **bench.sizes)
+    whole, ours = bench.yardsticks("averaging", timed_draws=1, **bench.sizes), measure()
+    small = bench.yardsticks("averaging", timed_draws=2, **bench.sizes | {"train": bench.refresh})
+    bench.compare("Model averaging", ours, whole, 8)
+    bench.compare("The same, all with the small refresh set", ours, small, 1.5)
+    bench.compare("Model averaging from `layer3`", measure(branchout="layer3"), whole, 20)
+
+
+def branching(bench: Bench) -> None:
+    rows, draws = bench.size(64, 2), bench.size(30, 3)
+    network = {"network": "torchvision:resnet50", "size": bench.size(224, 64), "batch": 32}
+    measure = partial(
+        bench.run, "ours.averaging", train=rows, refresh=rows, test=2 * rows, **network
+    )
+    one, full = measure(draws=1), measure(draws=3)
+    full["seconds"] += (full["seconds"] - one["seconds"]) * (draws - 3) / 2
+    for point in ("layer4", "fc"):
+        ours = measure(draws=draws, branchout=point)
+        bench.compare(
+            f"ResNet-50 from `{point}`", ours, {"Our full SWAG": full}, 0.8 * ours["allowed"]
+        )
+
+
+def training(bench: Bench) -> None:
+    batches = bench.size(60, 1)
+    others, ours = (
+        bench.yardsticks("training", batches=batches),
+        bench.run("ours.training", batches=batches),
+    )
+    kept = bench.run("recipe.training", batches=batches, keep_memory=True)
+    bench.compare("An epoch of training", ours, others, 1.4)
+    bench.compare(
+        "An epoch of training", ours, {"The recipe, with our `malloc` settings": kept}, None
+    )
+    added = ours["collecting"] / (ours["seconds"] * 20 / CIFAR_BATCHES)
+    print(f"\nA snapshot every 20 batches adds {added:.2%} to training. The target is under 2%.")
+
+
+def stacking(bench: Bench) -> None:
+    sizes = {"rows": 750, "epochs": bench.size(84, 2), "tail": bench.size(42, 2)}
+    measure = partial(bench.run, "runs.tables", None, **sizes)
+    others = bench.yardsticks("tables", members=20, timed_members=5, **sizes)
+    ours, alone = measure(members=20, stack=20), measure(members=5, stack=1)
+    alone["seconds"] *= 4
+    bench.compare("20 MLPs, stacked", ours, others, 8)
+    bench.compare("20 MLPs, stacked", ours, {"Our own, one after another": alone}, 8)
+
+
+def workers(bench: Bench) -> None:
+    sizes = {"epochs": bench.size(2, 1), "draws": bench.size(20, 1)}
+    pair = [bench.run("runs.scaling", None, workers=count, **sizes) for count in (1, 2)]
+    parts = {"training": "training", "evaluation": "evaluation", "whole": "both, with Ray's start"}
+    for part, label in parts.items():
+        one, two = (figures | {"seconds": figures[part]} for figures in pair)
+        bench.compare(f"Two workers, {label}", two, {"One worker": one}, 1.8 * (part != "whole"))
+
+
+def memory(bench: Bench) -> None:
+    plain = bench.run("runs.member", None, method="deep_ensemble")["peak"]
+    for point in (None, "layer4"):
+        found = bench.run("runs.member", None, method="multiswag", branchout=point)
+        what = f"A ResNet-18 member{f' from `{point}`' * bool(point)}, beyond plain training"
+        bench.row(MEMORY, what, f"{found['peak'] - plain:,.0f} MB", f"{found['allowed']:,.0f} MB")
+    if bench.rival:
+        plain, theirs = (bench.run("rival.member", snapshots=n)["peak"] for n in (0, RANK + 10))
+        bench.row(MEMORY, f"{RIVAL}'s, beyond its plain training", f"{theirs - plain:,.0f} MB", "")
+
+    rows = bench.size(1000, 20)
+    usual = {"train": 512, "refresh": 512, "test": rows, "draws": 3, "members": 1}
+    measure = partial(bench.run, "ours.averaging", network="preresnet8", branchout="layer3")
+    for change in ({}, {"draws": 30}, {"members": 10}, {"test": 10 * rows}, {"test": 100 * rows}):
+        sizes = usual | change
+        what = "An evaluator: {members} member(s), {draws} draws, {test:,} images".format(**sizes)
+        bench.row(MEMORY, what, f"{measure(**sizes)['peak']:,.0f} MB", "")
+
+
+def fidelity(bench: Bench) -> None:
+    if not bench.cifar:
+        print("\nThe NLL is not checked: that needs --cifar.")
+    sizes = {"epochs": bench.size(4, 1), "tail": 2, "draws": bench.size(10, 2)}
+    for seed in range(2) if bench.cifar else ():
+        found = bench.run(
+            "fidelity.member", source=bench.cifar, seed=seed, refresh=bench.refresh, **sizes
+        )
+        cells = f"{found['accuracy']:.1%}", f"{found['recipe']:.4f}", f"{found['ours']:.4f}"
+        heading = "| Member | Accuracy | NLL, the recipe's refresh | NLL, ours | Difference |"
+        bench.row(heading, str(seed), *cells, f"{found['ours'] / found['recipe'] - 1:+.2%}")
+
+
+def gpu(bench: Bench) -> None:
+    """Ten members of 300 epochs and 20 draws, scaled from one member's epoch and draws."""
+    measure = partial(bench.run, cores=None, device=bench.device)
+    batches = bench.size(200, 1)
+    their_epoch = measure("recipe.training", batches=batches)
+    their_draws = measure("recipe.averaging", timed_draws=2, **bench.sizes)
+    our_draws = measure("ours.averaging", refresh=bench.refresh, **bench.sizes)
+    bench.compare("Model averaging", our_draws, {RECIPE: their_draws}, None)
+
+    def whole(epoch: Figures, draws: Figures) -> Figures:
+        seconds = 10 * (300 * epoch["seconds"] + draws["seconds"])
+        return {"seconds": seconds, "peak": max(epoch["peak"], draws["peak"])}
+
+    for stacked, how in ((1, "one after another"), (bench.size(10, 2), "stacked")):
+        ours = whole(measure("ours.training", batches=batches, stacked=stacked), our_draws)
+        others = {RECIPE: whole(their_epoch, their_draws)}
+        bench.compare(f"Ten members, {how}, from training to scores", ours, others, 10)
+
+
+USUAL = (averaging, branching, stacking, workers, training, memory, fidelity)
+PARTS: dict[str, Callable[[Bench], None]] = {part.__name__: part for part in (*USUAL, gpu)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. Default: all but gpu.")
+    parser.add_argument("--rival", help="The Python of an environment with torch-uncertainty.")
+    parser.add_argument("--cifar", help="CIFAR-10 as train/CLASS and test/CLASS folders.")
+    parser.add_argument("--device", default="cuda", help="For the part gpu.")
+    parser.add_argument("--quick", action="store_true", help=Bench.__doc__)
+    given = parser.parse_args()
+    for unknown in set(given.parts) - PARTS.keys():
+        parser.error(f"'{unknown}' is not a part; choose from {', '.join(PARTS)}")
+    rival, cifar = (path and str(Path(path).absolute()) for path in (given.rival, given.cifar))
+    for part in [PARTS[name] for name in given.parts] or USUAL:
+        part(Bench(rival, cifar, given.device, given.quick))

@@ -1,0 +1,107 @@
+"""What one of multiswag's workers does, with `members` alone: this needs no Ray."""
+
+import tempfile
+from collections.abc import Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.speed.measure import (
+    BATCH,
+    CIFAR_BATCHES,
+    MEAN,
+    RANK,
+    STD,
+    Figures,
+    Labelled,
+    noise,
+    timed,
+)
+from members import Posterior, schedules
+from members.averaging import mean_of
+from members.branching import describe_points
+from members.devices import keep_freed_memory
+from members.draws import average_draws
+from members.images import Images
+from members.models import evaluating
+from members.networks import Network
+from members.stacking import Stack
+from members.swag import Collector
+from members.training import Recipe, Trainer
+
+WARM_UP = 3
+STEADY = Recipe(1, partial(schedules.constant, lr=0.01), weight_decay=3e-4)
+
+# As a worker does when it starts.
+keep_freed_memory()
+torch.backends.cudnn.benchmark = True
+
+
+def images(rows: Labelled, batch: int = BATCH, device: str = "cpu") -> Images:
+    pixels, labels = (torch.from_numpy(one).to(device) for one in rows)
+    mean, std = 255 * torch.tensor([MEAN, STD], device=device)
+    return Images(pixels, labels, mean, std, batch, "crop_flip")
+
+
+class Refresh:
+    def __init__(self, rows: Images, count: int) -> None:
+        self.rows = rows.subset(torch.randperm(rows.rows)[:count])
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        return self.rows.epoch(0)
+
+
+def untrained(model: nn.Module, branchout: str | None) -> Posterior:
+    swag = Collector(model, RANK, branchout)
+    for _ in range(RANK):
+        swag.collect()
+    return swag.last_posterior()
+
+
+def averaging(
+    train: int,
+    refresh: int,
+    test: int,
+    draws: int,
+    branchout: str | None = None,
+    network: str = "preresnet20",
+    size: int = 32,
+    batch: int = BATCH,
+    members: int = 1,
+    device: str = "cpu",
+) -> Figures:
+    """From the stored summary to the prediction. `allowed` is the gain that operations allow."""
+    model = Network(network, (3, size, size), 10 if size == 32 else 1000).build(device=device)
+    train_rows, test_rows = (images(noise(rows, size), batch, device) for rows in (train, test))
+    with evaluating(model):
+        model(example := test_rows.inputs(slice(batch)))
+    shares = {point.name: point.operation_share for point in describe_points(model, example[:2])}
+
+    def member(path: Path) -> object:
+        inputs, rows = (inputs for inputs, _ in test_rows), Refresh(train_rows, refresh)
+        return average_draws(model, Posterior.load(path), inputs, range(draws), bn_data=rows)
+
+    with tempfile.TemporaryDirectory() as folder:
+        with (path := Path(folder, "swag")).open("wb") as file:
+            file.writelines(untrained(model, branchout).in_pieces())
+        seconds = timed(lambda: mean_of(map(member, [path] * members)))
+    return {"seconds": seconds, "allowed": draws / (1 + (draws - 1) * shares.get(branchout, 1))}
+
+
+def training(batches: int, device: str = "cpu", stacked: int = 1) -> Figures:
+    """An epoch of CIFAR-10 and its snapshot, for each member. `collecting` is the snapshot's."""
+    rows = images(noise((batches + WARM_UP) * BATCH), device=device)
+    network = Network("preresnet20", (3, 32, 32), 10)
+    trainers = [
+        Trainer(network.build(0, at, device), rows, STEADY, at, autocast=device != "cpu")
+        for at in range(stacked)
+    ]
+    steps = (Stack(trainers) if stacked > 1 else trainers[0]).steps()
+    list(islice(steps, WARM_UP))
+    epoch = timed(lambda: list(steps)) * CIFAR_BATCHES / batches / stacked
+    swag = Collector(trainers[0].model, RANK)
+    collecting = timed(lambda: [swag.collect() for _ in range(RANK)]) / RANK
+    return {"seconds": epoch + collecting, "collecting": collecting}

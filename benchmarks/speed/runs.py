@@ -1,0 +1,87 @@
+"""Measurements of whole runs' steps, on an embedded Ray."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.speed.measure import RANK, Figures, table, timed
+from members.swag import summary_bytes
+from orchestrator import Experiment, workflow
+
+BARE = {"shifts": [], "branchouts": [], "surface_points": 0}
+
+
+@contextmanager
+def started(experiment: Experiment, workers: int) -> Iterator[workflow.Steps]:
+    """With Ray and its workers up."""
+    experiment = experiment.override({"resources.workers": workers, "resources.gpus_per_member": 0})
+    with tempfile.TemporaryDirectory() as out, workflow.opened(experiment, out) as steps:
+        crew = steps.workplace.crew
+        while len(crew.idle) < workers:
+            list(crew.answers(workers))
+        yield steps
+
+
+def worker_peak(steps: workflow.Steps) -> float:
+    import ray
+
+    def peak(_: object) -> float:
+        """Unlike `getrusage`, this leaves out the process that it was forked from."""
+        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+
+    return max(ray.get([one.actor.__ray_call__.remote(peak) for one in steps.workplace.crew.hands]))
+
+
+def tables(rows: int, epochs: int, tail: int, members: int, stack: int) -> Figures:
+    """Unlike the yardsticks, this also scores validation rows each epoch, and stores its results."""
+    inputs, targets = table(rows + 200)
+    parts = ["train"] * rows + ["validation"] * 80 + ["test"] * 120
+    with tempfile.TemporaryDirectory() as folder:
+        frame = pd.DataFrame(inputs).add_prefix("x").assign(part=parts, y=targets)
+        frame.to_csv(source := Path(folder, "table.csv"), index=False)
+        experiment = Experiment(
+            data={"source": source, "split_column": "part"},
+            train={"epochs": epochs, "weight_decay": 0.004},
+            swag={"epochs": tail, "snapshot_every": -(-rows // 32)},
+            ensemble={"members": members, "methods": ["multiswag"]},
+            resources={"members_per_worker": stack},
+        )
+        with started(experiment, 1) as steps:
+            return {"seconds": timed(steps.train), "peak": worker_peak(steps)}
+
+
+def scaling(workers: int, epochs: int, draws: int) -> Figures:
+    """Four PreResNet-20 members on the digits at 32 pixels."""
+    experiment = Experiment(
+        data={"image_size": 32},
+        model={"name": "preresnet20"},
+        train={"epochs": epochs},
+        swag={"epochs": 2},
+        ensemble={"methods": ["multiswag"]},
+        evaluate=BARE | {"samples": draws, "bn_examples": 512},
+    )
+    start = time.perf_counter()
+    with started(experiment, workers) as steps:
+        figures = {"training": timed(steps.train), "peak": worker_peak(steps)}
+        figures["evaluation"] = timed(steps.evaluate)
+    return figures | {"whole": time.perf_counter() - start}
+
+
+def member(method: str, branchout: str | None = None) -> Figures:
+    """A worker's peak for a ResNet-18 that fills its rank, and writes checkpoints on the way."""
+    experiment = Experiment(
+        data={"image_size": 32, "train_examples": 16},
+        model={"name": "torchvision:resnet18", "small_stem": False},
+        train={"epochs": 1, "lr": 0.001, "batch_size": 8, "checkpoint_seconds": 2},
+        swag={"epochs": RANK + 10, "rank": RANK, "branchout": branchout},
+        ensemble={"members": 1, "methods": [method]},
+        evaluate=BARE,
+    )
+    with started(experiment, 1) as steps:
+        steps.train()
+        allowed = summary_bytes(steps.plan.new_network(), steps.plan.sampled, RANK + 1)
+        return {"peak": worker_peak(steps), "allowed": allowed / 1e6}

@@ -1,0 +1,28 @@
+"""What fits on a device, and how the host's memory is handed out."""
+
+import ctypes
+import platform
+
+import torch
+
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_MALLOC = {-1: 2**30, -3: 2**28}
+
+
+def keep_freed_memory() -> None:
+    """For a process of our own. It lasts, so the library never does it to a user's.
+
+    By default glibc gives a freed activation back to the kernel, which then has to zero and map
+    it again for the next batch, a page at a time.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        for option, size in _MALLOC.items():
+            ctypes.CDLL(None).mallopt(option, size)
+
+
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether that many bytes leave half of a GPU's free memory to activations."""
+    if device.type != "cuda":
+        return True
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return 2 * size <= torch.cuda.mem_get_info(device)[0] + cached

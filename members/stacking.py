@@ -1,0 +1,115 @@
+"""Small networks trained as one, with a leading dimension for the member.
+
+Each has its own weights, batches, gradient, clipping and optimiser state. Only Python's overhead
+for each operation is shared, and for a small network that is nearly all of a step.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.func import functional_call, vmap
+
+from members.batches import Batches
+from members.errors import blame_member
+from members.files import Tensors
+from members.models import Batch, Inputs, forward, state_of, unwrap
+from members.optimizers import Descent
+from members.training import Step, Trainer
+
+
+class Stack(Trainer):
+    """Steps `trainers` that have one recipe and one `Batches`, and stand at the same step.
+
+    Their networks become views of the stack, so they collect and are scored as they would alone.
+    """
+
+    def __init__(self, trainers: Sequence[Trainer]) -> None:
+        lead = trainers[0]
+        options = {"loss": lead.loss, "autocast": lead.autocast}
+        super().__init__(lead.model, lead.data, lead.recipe, lead.seed, **options)  # type: ignore[arg-type]
+        self.trainers, self.step = trainers, lead.step
+        self._tensors = _stacked([state_of(one.model) for one in trainers])
+        self._weights = {name: self._tensors[name].requires_grad_() for name in lead._weights}
+        self._optimizer = replace(lead._optimizer, weights=self._weights, state={})
+        if isinstance(self._optimizer, Descent):
+            self._optimizer.fused = True
+        states = [one._optimizer.state for one in trainers]
+        self._optimizer.load(
+            {
+                entry: value if _is_count(entry) else torch.stack([one[entry] for one in states])
+                for entry, value in states[0].items()
+            }
+        )
+        self._epoch_loss = torch.stack([one._epoch_loss for one in trainers])
+        self._first_and_best = torch.stack([one._first_and_best for one in trainers], dim=1)
+        for at, one in enumerate(trainers):
+            one._epoch_loss, one._first_and_best = self._epoch_loss[at], self._first_and_best[:, at]
+            one._train_mode()
+        named = unwrap(self.model).named_parameters
+        self._tied = len(list(named())) < len(list(named(remove_duplicate=False)))
+        self._each_loss = vmap(self._own_loss, randomness="different")
+
+    def steps(self) -> Iterator[Step]:
+        for step in super().steps():
+            for one in self.trainers:
+                one.step = self.step
+            yield step
+
+    def hand_back(self) -> None:
+        """Give each trainer its part of the optimiser's state, for a checkpoint."""
+        for at, one in enumerate(self.trainers):
+            state = self._optimizer.state.items()
+            one._optimizer.state = {e: value if _is_count(e) else value[at] for e, value in state}
+
+    def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
+        assert isinstance(self.data, Batches)
+        return self.data.epochs([one._epoch_seed(epoch) for one in self.trainers], start)
+
+    def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
+        return self._each_loss(self._tensors, inputs, targets)
+
+    def _own_loss(self, tensors: Tensors, inputs: Inputs, targets: Tensor) -> Tensor:
+        def network(*args: Inputs, **kwargs: Inputs) -> Tensor:
+            return functional_call(
+                unwrap(self.model), tensors, args, kwargs, tie_weights=self._tied
+            )
+
+        return self.loss(forward(network, inputs), targets)
+
+    def _clip(self, limit: float) -> None:
+        gradients = [one.grad for one in self._weights.values() if one.grad is not None]
+        norms = [
+            torch.linalg.vector_norm(g[..., None], dim=[*range(1, g.ndim + 1)]) for g in gradients
+        ]
+        factors = (limit / (torch.stack(norms).norm(dim=0) + 1e-6)).clamp(max=1)
+        for gradient in gradients:
+            gradient *= factors.view(-1, *[1] * (gradient.ndim - 1))
+
+    def _collect(self) -> None:
+        for one in self.trainers:
+            one._collect()
+
+    def _end_epoch(self) -> float:
+        for at, one in enumerate(self.trainers):
+            one.step = self.step
+            with blame_member(at):
+                one._end_epoch()
+        return sum(one.last_loss for one in self.trainers) / len(self.trainers)
+
+
+def _is_count(entry: str) -> bool:
+    return entry.startswith("step/")
+
+
+def _stacked(members: list[Tensors]) -> Tensors:
+    """Each member's tensors become views of the result."""
+    stacks = {}
+    for name in members[0]:
+        stack = torch.stack([tensors[name].detach() for tensors in members])
+        # A linear layer's gradient comes transposed, and would be copied at each step.
+        stacks[name] = stack.mT.contiguous().mT if stack.ndim == 3 else stack
+        for tensors, own in zip(members, stacks[name], strict=True):
+            tensors[name].data = own
+    return stacks
