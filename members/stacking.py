@@ -47,7 +47,8 @@ class Stack(Trainer):
         for at, one in enumerate(trainers):
             one._epoch_loss, one._first_and_best = self._epoch_loss[at], self._first_and_best[:, at]
             one._train_mode()
-        named = unwrap(self.model).named_parameters
+        self._lead = unwrap(self.model)
+        named = self._lead.named_parameters
         self._tied = len(list(named())) < len(list(named(remove_duplicate=False)))
         self._each_loss = vmap(self._own_loss, randomness="different")
 
@@ -56,6 +57,10 @@ class Stack(Trainer):
             for one in self.trainers:
                 one.step = self.step
             yield step
+
+    def outputs(self, inputs: Inputs) -> Tensor:
+        each = vmap(self._own_outputs, in_dims=(0, None), randomness="different")
+        return each(self._tensors, inputs)
 
     def hand_back(self) -> None:
         """Give each trainer its part of the optimiser's state, for a checkpoint."""
@@ -70,37 +75,45 @@ class Stack(Trainer):
     def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
         return self._each_loss(self._tensors, inputs, targets)
 
-    def _own_loss(self, tensors: Tensors, inputs: Inputs, targets: Tensor) -> Tensor:
+    def _own_outputs(self, tensors: Tensors, inputs: Inputs) -> Tensor:
         def network(*args: Inputs, **kwargs: Inputs) -> Tensor:
-            return functional_call(
-                unwrap(self.model), tensors, args, kwargs, tie_weights=self._tied
-            )
+            return functional_call(self._lead, tensors, args, kwargs, tie_weights=self._tied)
 
-        return self.loss(forward(network, inputs), targets)
+        return forward(network, inputs)
+
+    def _own_loss(self, tensors: Tensors, inputs: Inputs, targets: Tensor) -> Tensor:
+        return self.loss(self._own_outputs(tensors, inputs), targets)
 
     def _clip(self, limit: float) -> None:
-        gradients = [one.grad for one in self._weights.values() if one.grad is not None]
-        norms = [
-            torch.linalg.vector_norm(g[..., None], dim=[*range(1, g.ndim + 1)]) for g in gradients
-        ]
-        factors = (limit / (torch.stack(norms).norm(dim=0) + 1e-6)).clamp(max=1)
-        for gradient in gradients:
-            gradient *= factors.view(-1, *[1] * (gradient.ndim - 1))
+        rows = [_rows(one.grad) for one in self._weights.values() if one.grad is not None]
+        norms = torch.stack([torch.linalg.vector_norm(one, dim=1) for one in rows]).norm(dim=0)
+        factors = (limit / (norms[:, None] + 1e-6)).clamp(max=1)
+        for one in rows:
+            one.mul_(factors)
+
+    def _finite(self) -> Tensor:
+        each = [_rows(weight.detach()).isfinite().all(dim=1) for weight in self._weights.values()]
+        return torch.stack(each).all(dim=0)
 
     def _collect(self) -> None:
         for one in self.trainers:
             one._collect()
 
-    def _end_epoch(self) -> float:
+    def _end_epoch(self, finite: Tensor) -> float:
         for at, one in enumerate(self.trainers):
             one.step = self.step
             with blame_member(at):
-                one._end_epoch()
+                one._end_epoch(finite[at])
         return sum(one.last_loss for one in self.trainers) / len(self.trainers)
 
 
 def _is_count(entry: str) -> bool:
     return entry.startswith("step/")
+
+
+def _rows(stack: Tensor) -> Tensor:
+    """A view with a row for each member."""
+    return (stack.mT if stack.ndim == 3 else stack).view(len(stack), -1)
 
 
 def _stacked(members: list[Tensors]) -> Tensors:
@@ -109,7 +122,7 @@ def _stacked(members: list[Tensors]) -> Tensors:
     for name in members[0]:
         stack = torch.stack([tensors[name].detach() for tensors in members])
         # A linear layer's gradient comes transposed, and would be copied at each step.
-        stacks[name] = stack.mT.contiguous().mT if stack.ndim == 3 else stack
+        stacks[name] = stack.mT.contiguous().mT if stack.ndim == 3 else stack.contiguous()
         for tensors, own in zip(members, stacks[name], strict=True):
             tensors[name].data = own
     return stacks

@@ -159,7 +159,13 @@ class Trainer:
                 if self.recipe.snapshot_follows(self.step, batches):
                     self._collect()
                 self.step += 1
-                yield Step(epoch + 1, lr, None if self.step % batches else self._end_epoch())
+                yield Step(
+                    epoch + 1, lr, None if self.step % batches else self._end_epoch(self._finite())
+                )
+
+    def outputs(self, inputs: Inputs) -> Tensor:
+        """With a first dimension for the networks that this steps."""
+        return forward(self.model, inputs)[None]
 
     def state(self) -> Groups:
         """A copy, on the CPU, of all that `restore` or `fork` needs."""
@@ -237,7 +243,10 @@ class Trainer:
             known = self._first_and_best.isfinite()
             self._first_and_best.copy_(self._first_and_best.where(known, loss))
 
-    def _end_epoch(self) -> float:
+    def _finite(self) -> Tensor:
+        return torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all()
+
+    def _end_epoch(self, finite: Tensor) -> float:
         loss = self.last_loss = float(self._epoch_loss) / len(self.data)
         self._epoch_loss.zero_()
         first, best = self._first_and_best.tolist()
@@ -247,7 +256,6 @@ class Trainer:
         ran_away = self.step == self.total_steps and loss - self.recipe.slack > max(
             best + max(abs(best), 1), first - 0.1 * abs(first)
         )
-        finite = torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all()
         if ran_away or not math.isfinite(loss) or not finite:
             raise DivergedError(
                 f"training diverged in epoch {self.step // len(self.data)} (the loss went from "

@@ -5,27 +5,24 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from members import Posterior, files
-from members.averaging import Predictive, concatenate
-from members.batches import Batches
 from members.diffusions import cycle_shares
 from members.dropout import add_dropout
 from members.errors import DivergedError, blame_member
 from members.files import Groups, Tensors
-from members.likelihoods import Likelihood
-from members.metrics import METRICS, SCORES
-from members.models import assign, buffers_of, evaluating, forward, parameters_of, state_of
+from members.models import assign, buffers_of, parameters_of, state_of
 from members.parallel import Peers
 from members.schedules import Cycles
 from members.seeds import derive_seed
 from members.stacking import Stack
 from members.swag import Collector
 from members.training import Step, Trainer
+from members.validation import Tally, tallies
 from orchestrator.data import Dataset
 from orchestrator.methods import DROPOUT, DROPOUT_SWA, PHASES, PRETRAIN, SAMPLERS, SWAG
 from orchestrator.plan import Plan
@@ -99,16 +96,16 @@ def together(phases: list["Phase"], until: int) -> Iterator[Reports]:
             ends[phase.index] = report
         yield ends
 
-    for at, phase in enumerate(() if stop else phases):
-        with blame_member(at):
-            # The user's checkpoint as it is: its scores show if it gets what it expects.
-            phase.record({"epoch": 0})
+    if not stop:  # The user's checkpoints as they are: scores show if they get what they expect.
+        _record(trainer, phases, None)
     yield {phase.index: phase.report() for phase in phases}
     reported = saved = time.monotonic()
     for step in steps:
-        for at, phase in enumerate(phases if step.loss is not None or lead.cycles else ()):
-            with blame_member(at):
-                phase.follow(step)
+        if lead.cycles and lead.swag and lead.swag.snapshots > len(lead.log_likelihoods):
+            for phase, tally in zip(phases, _tallied(trainer, lead, "training"), strict=True):
+                phase.log_likelihoods.append(tally.log_likelihood)
+        if step.loss is not None:
+            _record(trainer, phases, step)
         if trainer.step == stop:
             break
         now = time.monotonic()
@@ -119,6 +116,26 @@ def together(phases: list["Phase"], until: int) -> Iterator[Reports]:
             yield {phase.index: phase.report() for phase in phases}
             reported = now
     yield from stored(result=stop == trainer.total_steps)
+
+
+def _record(trainer: Trainer, phases: list["Phase"], step: Step | None) -> None:
+    lead = phases[0]
+    found = _tallied(trainer, lead, "validation") if len(lead.rows["validation"]) else []
+    for phase, tally in zip_longest(phases, found):
+        epoch: Epoch = {"epoch": 0}
+        if step:
+            epoch = {"epoch": step.epoch, "lr": step.lr, "loss": phase.trainer.last_loss}
+        scores = tally.scores(lead.likelihood) if tally else {}
+        phase.history.append(epoch | {f"validation_{name}": scores[name] for name in scores})
+
+
+def _tallied(trainer: Trainer, lead: "Phase", split: str) -> list[Tally]:
+    found = tallies(trainer, lead.rows[split], lead.likelihood)
+    for at, tally in enumerate(found):
+        if not math.isfinite(tally.log_likelihood):
+            with blame_member(at):
+                raise DivergedError(f"training diverged (outputs on {split} data are not finite)")
+    return found
 
 
 class Phase:
@@ -140,7 +157,8 @@ class Phase:
         assign(state_of(model), start or {})
         if name in (DROPOUT, DROPOUT_SWA) and plan.dropout.added:
             add_dropout(model, plan.dropout.rates)
-        self.validation = data.batches("validation", experiment.evaluate.batch_size, device)
+        validation = data.batches("validation", experiment.evaluate.batch_size, device)
+        self.rows = {"training": train, "validation": validation}
         self.likelihood = data.likelihood
         self.name, self.index = name, index
         self.history: list[Epoch] = []
@@ -154,7 +172,6 @@ class Phase:
         self.cycles = experiment.sampler.cycles if weighed else 0
         # Of all training rows under each sample so far, if cycles are weighed.
         self.log_likelihoods: list[float] = []
-        self.train = train
         if name in plan.ranks and self.leads:
             self.swag = Collector(
                 model,
@@ -187,18 +204,6 @@ class Phase:
     def run(self, until: int) -> Iterator[Report]:
         return (reports[self.index] for reports in together([self], until))
 
-    def follow(self, step: Step) -> None:
-        if self.cycles and self.swag and self.swag.snapshots > len(self.log_likelihoods):
-            each = _predictions(self.trainer.model, self.train, self.likelihood)
-            self.log_likelihoods.append(sum(float(p.log_prob(y).sum()) for p, y in each))
-            if not math.isfinite(self.log_likelihoods[-1]):
-                raise DivergedError("training diverged (a sample's outputs are not finite)")
-        if step.loss is not None:
-            self.record({"epoch": step.epoch, "lr": step.lr, "loss": self.trainer.last_loss})
-
-    def record(self, epoch: Epoch) -> None:
-        self.history.append(epoch | _validate(self.trainer.model, self.validation, self.likelihood))
-
     def report(self, **file: Any) -> Report:
         epochs = self.trainer.step / len(self.trainer.data)
         return Report(self.name, epochs, self.device.type, list(self.history), **file)
@@ -230,24 +235,3 @@ class Phase:
             shares = cycle_shares(self.log_likelihoods, list(cycles))
             return replace(posterior, shares=tuple(reversed(shares)))
         return posterior
-
-
-def _predictions(
-    model: nn.Module, rows: Batches, likelihood: Likelihood
-) -> Iterator[tuple[Predictive, Tensor]]:
-    for inputs, targets in rows:
-        labelled = likelihood.labelled(targets)
-        with evaluating(model):
-            prediction = likelihood.predict(forward(model, inputs)[labelled])
-        yield prediction, targets[labelled].cpu()
-
-
-def _validate(model: nn.Module, validation: Batches, likelihood: Likelihood) -> Epoch:
-    if not len(validation):
-        return {}
-    parts, truths = zip(*_predictions(model, validation, likelihood), strict=True)
-    prediction, truth, task = concatenate(parts), torch.cat(truths), likelihood.task
-    scores = {name: METRICS[task][name](prediction, truth).value for name in SCORES[task][:2]}
-    if not math.isfinite(scores["nll"] or 0):
-        raise DivergedError("training diverged (outputs on validation data are not finite)")
-    return {f"validation_{name}": value for name, value in scores.items()}

@@ -5,11 +5,11 @@ This and the yardsticks need only PyTorch and torchvision, so that another envir
 
 import json
 import os
-import resource
 import sys
 import time
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -46,8 +46,10 @@ def table(rows: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     return inputs, np.sin(inputs).sum(1) / 2 + 0.3 * generator.standard_normal(rows, np.float32)
 
 
-def peak_megabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6
+def peak_megabytes(process: int | str = "self") -> float:
+    """Unlike `getrusage`, this leaves out the process that it was forked from."""
+    status = Path(f"/proc/{process}/status").read_text()
+    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
 
 
 if __name__ == "__main__":

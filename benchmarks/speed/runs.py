@@ -1,5 +1,6 @@
 """Measurements of whole runs' steps, on an embedded Ray."""
 
+import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed.measure import RANK, Figures, table, timed
+from benchmarks.speed.measure import RANK, Figures, peak_megabytes, table, timed
 from members.swag import summary_bytes
 from orchestrator import Experiment, workflow
 
@@ -29,15 +30,14 @@ def started(experiment: Experiment, workers: int) -> Iterator[workflow.Steps]:
 def worker_peak(steps: workflow.Steps) -> float:
     import ray
 
-    def peak(_: object) -> float:
-        """Unlike `getrusage`, this leaves out the process that it was forked from."""
-        return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
-
-    return max(ray.get([one.actor.__ray_call__.remote(peak) for one in steps.workplace.crew.hands]))
+    calls = [
+        hand.actor.__ray_call__.remote(lambda _: os.getpid()) for hand in steps.workplace.crew.hands
+    ]
+    return max(map(peak_megabytes, ray.get(calls)))
 
 
 def tables(rows: int, epochs: int, tail: int, members: int, stack: int) -> Figures:
-    """Unlike the yardsticks, this also scores validation rows each epoch, and stores its results."""
+    """Unlike the yardsticks, this scores validation rows each epoch, and stores its results."""
     inputs, targets = table(rows + 200)
     parts = ["train"] * rows + ["validation"] * 80 + ["test"] * 120
     with tempfile.TemporaryDirectory() as folder:

@@ -34,7 +34,9 @@ def wander(model, snapshots=4, seed=0, **options):
         with torch.no_grad():
             for weight in model.parameters():
                 if weight.requires_grad:
-                    weight += 0.02 * torch.randn(weight.shape, generator=generator)
+                    weight += 0.02 * torch.randn(weight.shape, generator=generator).to(
+                        weight.device
+                    )
         swag.collect()
     return swag.posterior()
 

@@ -3,7 +3,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch import nn
 
+from members import SWAG, moments
+from members.swag import Collector
 from tests.members.cases import flat, follow
 
 
@@ -27,6 +30,31 @@ def test_moments_match_numpy(snapshots, rank, centre, seed):
     np.testing.assert_allclose(flat(posterior.variance), path.var(0))
     np.testing.assert_allclose(columns(posterior), deviations[::-1][:rank], atol=1e-12)
     assert (posterior.snapshots, posterior.rank) == (snapshots, min(rank, snapshots))
+
+
+@given(
+    st.integers(0, 5), st.integers(1, 9), st.integers(1, 9), st.sampled_from(["final", "running"])
+)
+def test_blocks_restarts_and_lent_tensors_change_no_bit(rank, before, after, centre):
+    model, path = nn.Linear(3, 5), torch.randn(before + after, 20)
+
+    def walk(swag, rows):
+        for row in rows:
+            nn.utils.vector_to_parameters(row.clone(), model.parameters())
+            swag.collect()
+        return swag
+
+    expected = walk(SWAG(model, rank, centre=centre), path).posterior()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(moments, "BLOCK", 7)
+        first, second = (Collector(model, rank, centre=centre) for _ in range(2))
+        second.load_state_dict(walk(first, path[:before]).state_dict())
+        for swag in (first, second):
+            lent = walk(swag, path[before:]).state_dict()
+            found = swag.last_posterior()
+            assert found.to_bytes() == expected.to_bytes()
+            assert found.deviations["bias"].data_ptr() == lent["recent/bias"].data_ptr()
+            assert found.variance["bias"].data_ptr() == lent["squares/bias"].data_ptr()
 
 
 def test_small_moves_near_one_keep_their_variance_in_float32():

@@ -1,5 +1,4 @@
 from collections import Counter
-from functools import partial
 
 import pandas as pd
 import pytest
@@ -9,7 +8,6 @@ from hypothesis import strategies as st
 
 from members import Mixture, Posterior, metrics
 from members.averaging import average_by_halves
-from members.draws import average_draws
 from members.prediction import from_logits
 from orchestrator import scoring
 from orchestrator.methods import METHODS
@@ -121,7 +119,7 @@ def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(re
 
 
 def test_each_draws_likelihoods_keep_their_rows_across_chunks(reference, scorer, monkeypatch):
-    monkeypatch.setattr(scoring, "average_draws", partial(average_draws, cache_bytes=20_000))
+    monkeypatch.setattr(scoring, "CACHE_BYTES", 20_000)
     folder, shard = (
         RunFolder(reference),
         Shard(("multiswag", 1), range(7), range(len(scorer.batches))),
@@ -137,3 +135,22 @@ def test_the_refresh_takes_as_many_training_rows_as_asked(scorer):
     plan, _ = prepare(TINY.override({"evaluate.bn_examples": "all"}))
     whole = Refresh.of(scorer.train, plan.experiment, 0)
     assert sum(len(labels) for _, labels in whole) == 120
+
+
+def test_running_out_of_memory_halves_the_batches_and_changes_no_result(reference):
+    plan, data = prepare(TINY.override({"evaluate.batch_size": 16}))
+    posterior = RunFolder(reference).read_posterior(0, "anneal")
+
+    def score(most):
+        def limit(_, inputs):
+            if len(inputs[0]) > most:
+                raise torch.OutOfMemoryError
+
+        scorer = Scorer(plan, data, "test", plan.conditions, CPU)
+        scorer.model.register_forward_pre_hook(limit)
+        shard = Shard(("deep_ensemble", 0), range(1), range(len(scorer.batches)))
+        return scorer.score(shard, posterior, None).each
+
+    torch.testing.assert_close(score(most=3), score(most=16))
+    with pytest.raises(torch.OutOfMemoryError):
+        score(most=0)

@@ -14,13 +14,22 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
-from orchestrator import export, run, workflow
+from orchestrator import export, places, run, workflow
 from orchestrator.data.images import ImageData
+from orchestrator.distributed.coordinator import Coordinator
 from orchestrator.distributed.evaluator import Evaluator
 from orchestrator.distributed.surveyor import Surveyor
 from orchestrator.prediction import predict
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import EVERY_METHOD, TINY, contents, on_table, run_here, write_network
+from tests.orchestrator.cases import (
+    EVERY_METHOD,
+    TINY,
+    contents,
+    on_table,
+    run_here,
+    train_here,
+    write_network,
+)
 from tests.orchestrator.data.programs import TAGGER, own
 from tests.orchestrator.distributed.scenes import (
     EVERY_STEP,
@@ -187,6 +196,37 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
     labels = torch.from_numpy(workflow.prepare(TINY)[1].splits["test"].labels)
     own = folder.read_scored("multiswa", 1).prediction.log_mean[: len(labels)]
     assert nll.item() == pytest.approx(torch.nn.functional.nll_loss(own, labels).item())
+
+
+def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkeypatch):
+    """Its files are large enough to come in pieces. Member 1 is harmed as the worker is killed."""
+    experiment = TINY.override(
+        {"data.image_size": 72, "model.name": "mlp", "train.lr": 0.002, "swag.branchout": None}
+        | {"ensemble": {"members": 3, "min_members": 2, "methods": ["multiswag"]}}
+        | {"resources.members_per_worker": 3, "resources.workers": 1}
+    )
+    folder, stacks, start = RunFolder(tmp_path / "run"), [], Coordinator._start
+
+    def harm(coordinator, member, report):
+        if report.phase == "swag" and report.piece and len(stacks) == 1:
+            state, facts = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
+            state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
+            places.write(folder.phase_path(1, "pretrain"), files.encode("checkpoint", state, facts))
+            ray.kill(coordinator.hands[member].actor)
+
+    def started(coordinator, hand, resumes):
+        stacks.append(sorted(resumes))
+        start(coordinator, hand, resumes)
+
+    on_each_report(monkeypatch, harm)
+    monkeypatch.setattr(Coordinator, "_start", started)
+    with workflow.opened(experiment, folder.path) as steps:
+        steps.train()
+    assert (stacks, list(steps.roster.failures)) == ([[0, 1, 2], [0, 1, 2], [0, 2]], [1])
+    with workflow.opened(experiment, tmp_path / "alone") as alone:
+        train_here(alone, 2)
+    found, expected = (one.read_posterior(2, "swag") for one in (folder, alone.folder))
+    torch.testing.assert_close(found.deviations, expected.deviations, atol=1e-4, rtol=0)
 
 
 def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path):

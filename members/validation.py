@@ -1,0 +1,40 @@
+"""The quick scores that training keeps of its latest weights."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from members.likelihoods import Likelihood
+from members.models import Batch, evaluating
+from members.selective import errors
+from members.training import Trainer
+
+
+class Tally(NamedTuple):
+    """Sums over `count` targets. An error is a wrong class, or a squared distance."""
+
+    count: int
+    log_likelihood: float
+    errors: float
+
+    def scores(self, likelihood: Likelihood) -> dict[str, float]:
+        nll = {"nll": -self.log_likelihood / self.count}
+        if likelihood.task == "regression":
+            return nll | {"rmse": math.sqrt(self.errors / self.count)}
+        return nll | {"accuracy": (self.count - self.errors) / self.count}
+
+
+def tallies(trainer: Trainer, rows: Iterable[Batch], likelihood: Likelihood) -> list[Tally]:
+    """One for each network that the trainer steps."""
+    count, sums = 0, torch.zeros((), dtype=torch.float64)
+    with evaluating(trainer.model):
+        for inputs, targets in rows:
+            labelled = likelihood.labelled(targets)
+            outputs = trainer.outputs(inputs)[:, labelled]
+            prediction, truth = likelihood.predict(outputs), targets[labelled].cpu()
+            truth = truth.expand(len(outputs), -1)
+            each = torch.stack([prediction.log_prob(truth), errors(prediction, truth)], dim=1)
+            count, sums = count + truth.shape[1], sums + each.sum(dim=-1)
+    return [Tally(count, *own) for own in sums.tolist()]
