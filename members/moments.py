@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -38,6 +38,16 @@ class Moments:
         self._rings: Tensors = {}
         # The ring is filled backwards, so older snapshots follow the newest.
         self._newest = 0
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A SWAG that was pickled before version 0.4 has its snapshots in deques."""
+        if (recent := state.get("recent")) is None:
+            vars(self).update(state)
+            return
+        mean, rank = state["mean"], next(iter(recent.values())).maxlen
+        vars(self).update(vars(Moments(state["branch"], rank, state["centre"])))
+        columns = {name: torch.stack([mean[name], *recent[name]])[1:] for name in recent}
+        self.restore(state | {"count": {"count": state["count"]}, "recent": columns}, mean)
 
     @torch.no_grad()
     def update(self, weights: Mapping[str, Tensor]) -> None:
@@ -115,8 +125,9 @@ class Moments:
 
     def _columns(self) -> Tensors:
         if self.count > self.rank and self._newest:
-            for ring in self._rings.values():
-                _rotate(ring, self._newest)
+            with torch.inference_mode():  # They may have been collected in it.
+                for ring in self._rings.values():
+                    _rotate(ring, self._newest)
             self._newest = 0
         return {name: ring[self._newest :] for name, ring in self._rings.items()}
 

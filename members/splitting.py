@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -69,7 +70,7 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
     weights = parameters_of(model)
     if len(sampled) in (0, len(weights)):
         return whole
-    examples = list(map(_few, examples))
+    examples = [_few(whole, inputs) for inputs in examples]
     try:
         halves = _cut(_Caller(model, examples[0]), {id(weights[name]) for name in sampled})
         _verify(halves, whole, [weights[name] for name in sampled], examples)
@@ -85,9 +86,13 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
     return halves
 
 
-def _few(inputs: Inputs) -> Inputs:
-    """Two images prove as much as a batch. Of other inputs, the rows are not known."""
-    return inputs[:2] if isinstance(inputs, Tensor) and inputs.ndim == 4 else inputs
+def _few(whole: Split, inputs: Inputs) -> Inputs:
+    """Two images prove as much as a batch, if the network takes them. Other rows are not known."""
+    if isinstance(inputs, Tensor) and inputs.ndim == 4:
+        with suppress(Exception):
+            whole.branch(inputs[:2].clone())
+            return inputs[:2]
+    return inputs
 
 
 def _verify(halves: Split, whole: Split, sampled: list[Tensor], examples: list[Inputs]) -> None:

@@ -4,19 +4,24 @@ Each has its own weights, batches, gradient, clipping and optimiser state. Only 
 for each operation is shared, and for a small network that is nearly all of a step.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.nn.modules.dropout import _DropoutNd
+from torch.utils._pytree import tree_map_only
 
 from members.batches import Batches
 from members.errors import blame_member
 from members.files import Tensors
+from members.likelihoods import Likelihood
 from members.models import Batch, Inputs, forward, state_of, unwrap
 from members.optimizers import Descent
-from members.training import Step, Trainer
+from members.training import Recipe, Step, Trainer
+from members.usercode import one_line
+from members.validation import tallies
 
 
 class Stack(Trainer):
@@ -59,8 +64,10 @@ class Stack(Trainer):
             yield step
 
     def outputs(self, inputs: Inputs) -> Tensor:
-        each = vmap(self._own_outputs, in_dims=(0, None), randomness="different")
-        return each(self._tensors, inputs)
+        # Laid out as in training: under vmap, cuDNN's batch norm cannot take channels last.
+        count = len(self.trainers)
+        copies = tree_map_only(Tensor, lambda x: x.expand(count, *x.shape).contiguous(), inputs)
+        return vmap(self._own_outputs, randomness="different")(self._tensors, copies)
 
     def hand_back(self) -> None:
         """Give each trainer its part of the optimiser's state, for a checkpoint."""
@@ -105,6 +112,42 @@ class Stack(Trainer):
             with blame_member(at):
                 one._end_epoch(finite[at])
         return sum(one.last_loss for one in self.trainers) / len(self.trainers)
+
+
+def obstacle(
+    build: Callable[[int], nn.Module],
+    rows: Batches,
+    likelihood: Likelihood,
+    loss: Callable[[Tensor, Tensor], Tensor],
+) -> str:
+    """Empty if two members take the same step in a stack as alone, and can then be scored.
+
+    Hooks on weights, buffers that are replaced, and weights held in plain lists all escape vmap.
+    """
+
+    def trainer(member: int) -> Trainer:
+        model = build(member)
+        for layer in model.modules():  # A stack draws other masks.
+            if isinstance(layer, _DropoutNd):
+                layer.p = 0.0
+            elif isinstance(layer, nn.MultiheadAttention):
+                layer.dropout = 0.0
+        return Trainer(model, rows, Recipe(2, lambda _: 0.01), member, loss=loss)
+
+    alone, pair = trainer(1), [trainer(0), trainer(1)]
+    before = alone.state()["model"]
+    try:
+        next(alone.steps())
+        next((stack := Stack(pair)).steps())
+        tallies(stack, rows, likelihood)
+        found = [one.state()["model"] for one in pair][1]
+    except Exception as error:  # vmap runs the user's code, which can raise anything.
+        return one_line(error)
+    for name, expected in alone.state()["model"].items():
+        step, miss = ((expected.double() - one[name].double()).norm() for one in (before, found))
+        if miss > 0.05 * step + 1e-6 * (1 + expected.double().norm()):
+            return f"'{name}' takes another step than it does alone"
+    return ""
 
 
 def _is_count(entry: str) -> bool:

@@ -3,17 +3,18 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from members import Posterior
+from members import Posterior, stacking
 from members.batches import batch_slices
 from members.branching import observed_order
 from members.draws import Drawable
 from members.dropout import Dropped, Thinned, dropped_layers
-from members.errors import DivergedError, InputError, blame
+from members.errors import InputError, blame
 from members.models import (
     Inputs,
     cloned,
@@ -27,9 +28,8 @@ from members.models import (
 from members.networks import Network, published_format
 from members.snapshots import Snapshots
 from members.splitting import SlowSplitWarning, split
-from members.stacking import Stack
 from members.swag import sampled_names, summary_bytes
-from members.training import Recipe, Trainer
+from members.training import Recipe
 from members.usercode import Code, Sources, is_own, one_line, seeded
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset, load_dataset
@@ -199,7 +199,7 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         if not (portable := _is_its_weights(model, second, example)):
             notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
     stack = min(experiment.resources.members_per_worker, members)
-    if stack > 1 and (obstacle := _against_stacking(network, data, recipes[PRETRAIN], portable)):
+    if stack > 1 and (obstacle := _against_stacking(network, data, portable)):
         notes.append(f"Members are trained one at a time, since they cannot be stacked: {obstacle}")
         stack = 1
     sources = {**(network.code.sources if network.code else {}), **data.sources}
@@ -274,21 +274,13 @@ def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> boo
     return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
 
 
-def _against_stacking(network: Network, data: Dataset, recipe: Recipe, portable: bool) -> str:
-    """Empty if two members could take a step together."""
+def _against_stacking(network: Network, data: Dataset, portable: bool) -> str:
     if not portable:
         return NOT_PORTABLE
     if isinstance(data, OwnData) and data.collates:
         return "batches from your own collate may differ in shape"
-    rows, recipe = data.batches("train", 2).subset(torch.arange(2)), replace(recipe, epochs=1)
-    try:
-        pair = [Trainer(network.build(0, m), rows, recipe, m, loss=data.loss) for m in range(2)]
-        next(Stack(pair).steps())
-    except DivergedError:
-        pass
-    except Exception as error:  # vmap runs the user's code, which can raise anything.
-        return one_line(error)
-    return ""
+    rows = data.batches("train", 8).subset(torch.arange(min(data.rows("train"), 8)))
+    return stacking.obstacle(partial(network.build, 0), rows, data.likelihood, data.loss)
 
 
 def _check_combinations(experiment: Experiment, data: Dataset) -> None:

@@ -15,6 +15,7 @@ from typing import Any
 from benchmarks.speed.measure import CIFAR_BATCHES, RANK, Figures
 
 RECIPE, RIVAL = "The recipe", "torch-uncertainty"
+KEEPING = "The recipe, with our `malloc` settings"
 SPEED = "| Work | Against | Its time | Its peak | Our time | Our peak | Ratio | Target |"
 MEMORY = "| Memory | Measured | Bound |"
 
@@ -65,9 +66,14 @@ class Bench:
 def averaging(bench: Bench) -> None:
     measure = partial(bench.run, "ours.averaging", refresh=bench.refresh, **bench.sizes)
     whole, ours = bench.yardsticks("averaging", timed_draws=1, **bench.sizes), measure()
-    small = bench.yardsticks("averaging", timed_draws=2, **bench.sizes | {"train": bench.refresh})
+    few = bench.sizes | {"train": bench.refresh, "timed_draws": 2}
+    small, kept = (
+        bench.yardsticks("averaging", **few),
+        bench.run("recipe.averaging", keep_memory=True, **few),
+    )
     bench.compare("Model averaging", ours, whole, 8)
     bench.compare("The same, all with the small refresh set", ours, small, 1.5)
+    bench.compare("The same, all with the small refresh set", ours, {KEEPING: kept}, None)
     bench.compare("Model averaging from `layer3`", measure(branchout="layer3"), whole, 20)
 
 
@@ -94,19 +100,17 @@ def training(bench: Bench) -> None:
     )
     kept = bench.run("recipe.training", batches=batches, keep_memory=True)
     bench.compare("An epoch of training", ours, others, 1.4)
-    bench.compare(
-        "An epoch of training", ours, {"The recipe, with our `malloc` settings": kept}, None
-    )
+    bench.compare("An epoch of training", ours, {KEEPING: kept}, None)
     added = ours["collecting"] / (ours["seconds"] * 20 / CIFAR_BATCHES)
     print(f"\nA snapshot every 20 batches adds {added:.2%} to training. The target is under 2%.")
 
 
 def stacking(bench: Bench) -> None:
     sizes = {"rows": 750, "epochs": bench.size(84, 2), "tail": bench.size(42, 2)}
-    measure = partial(bench.run, "runs.tables", None, **sizes)
+    measure = partial(bench.run, "runs.tables", **sizes)
     others = bench.yardsticks("tables", members=20, timed_members=5, **sizes)
-    ours, alone = measure(members=20, stack=20), measure(members=5, stack=1)
-    alone["seconds"] *= 4
+    ours, alone = measure(members=20, stack=20), measure(members=10, stack=1)
+    alone["seconds"] *= 2
     bench.compare("20 MLPs, stacked", ours, others, 8)
     bench.compare("20 MLPs, stacked", ours, {"Our own, one after another": alone}, 8)
 
@@ -153,7 +157,10 @@ def fidelity(bench: Bench) -> None:
 
 
 def gpu(bench: Bench) -> None:
-    """Ten members of 300 epochs and 20 draws, scaled from one member's epoch and draws."""
+    """Ten members of 300 epochs and 20 draws, scaled from one member's epoch and draws.
+
+    Ours train in bfloat16, and the recipe in float32. Neither validates. Peaks are the GPU's.
+    """
     measure = partial(bench.run, cores=None, device=bench.device)
     batches = bench.size(200, 1)
     their_epoch = measure("recipe.training", batches=batches)

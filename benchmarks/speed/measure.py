@@ -58,6 +58,9 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
         torch.set_num_threads(cores)
     torch.manual_seed(0)
+    if options.pop("keep_memory", False):
+        import_module("members.devices").keep_freed_memory()
     module, function = name.split(".")
     figures = getattr(import_module(f"benchmarks.speed.{module}"), function)(**options)
-    print(json.dumps({"peak": peak_megabytes()} | figures))
+    on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() / 1e6
+    print(json.dumps({"peak": on_gpu or peak_megabytes()} | figures))

@@ -92,7 +92,9 @@ def probabilities(model: nn.Module, test: Iterable[Any], device: str = "cpu") ->
     return torch.cat([model(inputs.to(device)).softmax(-1) for inputs, _ in test])
 
 
-def refreshed(model: nn.Module, train: DataLoader, test: DataLoader, device: str = "cpu") -> Tensor:
+def refreshed(
+    model: nn.Module, train: Iterable[Any], test: Iterable[Any], device: str = "cpu"
+) -> Tensor:
     update_bn(train, model, device=device)
     return probabilities(model, test, device)
 
@@ -102,7 +104,8 @@ def averaging(train: int, test: int, draws: int, timed_draws: int, device: str =
     for _ in range(RANK):
         swag.collect()
     loaders = loader(noise(train), True, device), loader(noise(test), False, device)
-    probabilities(swag.model, islice(loaders[1], WARM_UP), device)
+    swag.draw()
+    refreshed(swag.model, *(islice(one, WARM_UP) for one in loaders), device)
 
     def work() -> None:
         for _ in range(timed_draws):
@@ -128,11 +131,10 @@ def epoch_seconds(model: nn.Module, batches: int, device: str = "cpu") -> float:
     return timed(lambda: list(steps)) * CIFAR_BATCHES / batches
 
 
-def training(batches: int, device: str = "cpu", keep_memory: bool = False) -> Figures:
+def training(batches: int, device: str = "cpu") -> Figures:
     """An epoch of CIFAR-10 and its snapshot."""
-    if keep_memory:
-        source("devices.py")["keep_freed_memory"]()
     swag = Swag(preresnet(20, device))
+    swag.collect()
     return {"seconds": epoch_seconds(swag.model, batches, device) + timed(swag.collect)}
 
 

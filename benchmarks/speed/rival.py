@@ -1,7 +1,5 @@
 """torch-uncertainty's SWAG, in the recipe's own loops: those are leaner than its Lightning ones."""
 
-from itertools import islice
-
 from torch import nn
 from torch_uncertainty.methods import SWAG
 from torchvision.models import resnet18
@@ -17,20 +15,22 @@ def wrapped(model: nn.Module, start: int = 0) -> SWAG:
 
 def averaging(train: int, test: int, draws: int, timed_draws: int) -> Figures:
     swag = wrapped(recipe.preresnet(20))
-    for epoch in range(1, RANK):
-        swag.update_wrapper(epoch)
-    swag.num_estimators = timed_draws
+    for epoch in range(RANK):
+        swag.update_wrapper(epoch + 1)
     train_rows, test_rows = recipe.loader(noise(train), True), recipe.loader(noise(test), False)
-    recipe.probabilities(swag.core_model, islice(test_rows, recipe.WARM_UP))
+    # It shows each batch to all its draws, so it prepares the test images once.
+    batches = []
+    preparing = timed(lambda: batches.extend(test_rows))
+    recipe.probabilities(swag.core_model, batches[: recipe.WARM_UP])
 
     def work() -> None:
-        swag.update_wrapper(RANK)
+        swag.samples = [swag.sample(swag.scale) for _ in range(timed_draws)]
         swag.bn_update(train_rows, "cpu")
         for network in swag.samples:
             network.eval()
-        recipe.probabilities(swag, test_rows)
+        recipe.probabilities(swag, batches)
 
-    return {"seconds": timed(work) * draws / timed_draws}
+    return {"seconds": preparing + timed(work) * draws / timed_draws}
 
 
 def training(batches: int) -> Figures:

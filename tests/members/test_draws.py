@@ -8,6 +8,7 @@ from members.draws import average_draws
 from members.errors import DivergedError, InputError
 from members.networks import Network
 from members.seeds import draw_seeds
+from members.splitting import split
 from tests.members.cases import (
     HeadFirst,
     Tied,
@@ -179,3 +180,16 @@ def test_a_branchout_inside_a_module_that_is_traced_whole_says_so():
     model = nn.Sequential(nn.TransformerEncoder(layer, 2), nn.Linear(4, 3))
     with pytest.warns(UserWarning, match="lies inside '0'.*slower"):
         assert_matches_whole_network(model, "0.layers.1", (5, 4))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("frames", "most"), [(1, 2), (4, 8)])
+def test_a_split_is_checked_on_two_images_if_the_network_takes_them(frames, most):
+    model = nn.Sequential(
+        nn.Conv2d(1, 2, 1), nn.Unflatten(0, (-1, frames)), nn.Flatten(), nn.Linear(8 * frames, 3)
+    )
+    seen = []
+    model[0].register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0])))
+    with torch.no_grad():
+        halves = split(model, ["3.weight", "3.bias"], [torch.randn(8, 1, 2, 2)])
+    assert (model[0] in halves.trunk_modules, max(seen)) == (True, most)

@@ -144,5 +144,8 @@ def test_a_stack_of_convolutions_learns_in_bfloat16(device):
     networks = [Network("preresnet8", (3, 4, 4), 2).build(0, at, device) for at in range(2)]
     recipe = replace(RECIPE, epochs=15, clip_norm=None)
     members = [Trainer(one, data, recipe, at, autocast=True) for at, one in enumerate(networks)]
-    list(Stack(members).steps())
+    list((stack := Stack(members)).steps())
     assert max(one.last_loss for one in members) < 0.3
+    rows = replace(data, features=inputs.contiguous(memory_format=torch.channels_last))
+    for tally in tallies(stack, rows, Categorical("ab")):
+        assert tally.errors < 16

@@ -48,25 +48,48 @@ def test_a_stack_names_the_member_that_diverged(tmp_path):
     assert caught.value.member == 7
 
 
-BRANCHING = """from torch import nn
+NET = """import torch
+from torch import nn
 
-class Net(nn.Linear):
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.fc = nn.Linear(64, 64), nn.Linear(64, 10)
+        self.register_buffer("seen", torch.zeros(64))
+        {}
+
     def forward(self, x):
-        return super().forward(x.flatten(1) if x.sum() > 0 else -x.flatten(1))
-
-def net():
-    return Net(64, 10)
+        x = self.a(x.flatten(1))
+        {}
+        return self.fc(x)
 """
 
 
-def test_what_cannot_be_stacked_trains_alone_and_says_why(tmp_path):
-    (tmp_path / "net.py").write_text(BRANCHING)
-    branching = TINY.override({"model.name": f"{tmp_path}/net.py:net", "swag.branchout": None})
-    collating = own(tmp_path, TAGGER, name="mine.py:Tagger")
-    for experiment, why in ((branching, "data-dependent control flow"), (collating, "collate")):
-        plan, _ = workflow.prepare(experiment.override(STACKED))
-        assert (plan.stack, why in plan.notes[-1]) == (1, True)
-    assert workflow.prepare(TINY.override({"resources.members_per_worker": 9}))[0].stack == 2
+@pytest.mark.parametrize(
+    ("built", "run", "why"),
+    [
+        ("self.drop = nn.Dropout()", "x = self.drop(x)", ""),
+        ("", "x = x if x.sum() > 0 else -x", "data-dependent control flow"),
+        ("", "assert self.training or x.isfinite().all()", "data-dependent control flow"),
+        ("", "self.seen = self.seen + x.detach().mean(0) * self.training", "'seen' takes another"),
+        ("self.a.weight.register_hook(torch.triu)", "", "'a.weight' takes another step"),
+        ("self.held = [self.a.weight]", "x = x @ self.held[0]", "'a.weight' takes another step"),
+        ("self.b = self.a", "x = self.b(x)", "escaped"),
+    ],
+)
+def test_what_a_stack_would_get_wrong_trains_alone_and_says_why(tmp_path, built, run, why):
+    (tmp_path / "net.py").write_text(NET.format(built, run))
+    mine = {"model.name": f"{tmp_path}/net.py:Net", "swag.branchout": None}
+    plan, _ = workflow.prepare(TINY.override(mine | STACKED))
+    assert (plan.stack, why in " ".join(plan.notes)) == (1 if why else 2, True), plan.notes
+
+
+def test_stacks_go_with_built_in_networks_but_not_with_a_collate_or_a_team(tmp_path):
+    for name in ("cnn", "preresnet20"):
+        nine = {"resources.members_per_worker": 9, "model.name": name}
+        assert workflow.prepare(TINY.override(nine))[0].stack == 2
+    plan, _ = workflow.prepare(own(tmp_path, TAGGER, name="mine.py:Tagger").override(STACKED))
+    assert (plan.stack, "collate" in plan.notes[-1]) == (1, True)
     with pytest.raises(InputError, match="members_per_worker: must be 1 if"):
         workflow.prepare(TINY.override(STACKED | {"resources.workers_per_member": 2}))
 
