@@ -4,7 +4,7 @@ PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 # Modules are compiled when first used, which is far quicker than all at install, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-all lint bench
 
 install: .venv/installed
 
@@ -27,3 +27,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
+
+# CIFAR=FOLDER adds the check of the NLL.
+bench: install .venv-rival/installed
+	$(BIN)/python -m benchmarks.speed --rival .venv-rival/bin/python $(if $(CIFAR),--cifar "$(CIFAR)")
+
+# With the same PyTorch.
+.venv-rival/installed: .venv/installed
+	$(PYTHON) -m venv .venv-rival
+	.venv-rival/bin/pip install --quiet "torch-uncertainty[cpu]>=0.13,<0.14" \
+		$$($(BIN)/pip freeze | grep -E '^torch(vision)?==')
+	touch $@

@@ -125,19 +125,21 @@ def workers(bench: Bench) -> None:
 
 
 def memory(bench: Bench) -> None:
-    plain = bench.run("runs.member", None, method="deep_ensemble")["peak"]
+    plain = bench.run("runs.member", None, method="deep_ensemble")
     for point in (None, "layer4"):
         found = bench.run("runs.member", None, method="multiswag", branchout=point)
         what = f"A ResNet-18 member{f' from `{point}`' * bool(point)}, beyond plain training"
-        bench.row(MEMORY, what, f"{found['peak'] - plain:,.0f} MB", f"{found['allowed']:,.0f} MB")
+        own, shared = (f"{found[kind] - plain[kind]:,.0f} MB" for kind in ("own", "shared"))
+        bench.row(MEMORY, what, own, f"{found['allowed']:,.0f} MB")
+        bench.row(MEMORY, "Beside that, pages of Ray's object store that it touched", shared, "")
     if bench.rival:
         plain, theirs = (bench.run("rival.member", snapshots=n)["peak"] for n in (0, RANK + 10))
         bench.row(MEMORY, f"{RIVAL}'s, beyond its plain training", f"{theirs - plain:,.0f} MB", "")
 
-    rows = bench.size(1000, 20)
+    rows = bench.size(10_000, 20)
     usual = {"train": 512, "refresh": 512, "test": rows, "draws": 3, "members": 1}
-    measure = partial(bench.run, "ours.averaging", network="preresnet8", branchout="layer3")
-    for change in ({}, {"draws": 30}, {"members": 10}, {"test": 10 * rows}, {"test": 100 * rows}):
+    measure = partial(bench.run, "ours.averaging", network="cnn", branchout="layer2")
+    for change in ({}, {"draws": 30}, {"members": 10}, {"test": 10 * rows}):
         sizes = usual | change
         what = "An evaluator: {members} member(s), {draws} draws, {test:,} images".format(**sizes)
         bench.row(MEMORY, what, f"{measure(**sizes)['peak']:,.0f} MB", "")

@@ -46,10 +46,10 @@ def table(rows: int) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
     return inputs, np.sin(inputs).sum(1) / 2 + 0.3 * generator.standard_normal(rows, np.float32)
 
 
-def peak_megabytes(process: int | str = "self") -> float:
-    """Unlike `getrusage`, this leaves out the process that it was forked from."""
+def megabytes(process: int | str = "self", kind: str = "VmHWM") -> float:
+    """By default the peak. Unlike `getrusage`, it leaves out the process it was forked from."""
     status = Path(f"/proc/{process}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) * 1024 / 1e6
+    return int(status.split(f"{kind}:")[1].split()[0]) * 1024 / 1e6
 
 
 if __name__ == "__main__":
@@ -63,4 +63,4 @@ if __name__ == "__main__":
     module, function = name.split(".")
     figures = getattr(import_module(f"benchmarks.speed.{module}"), function)(**options)
     on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() / 1e6
-    print(json.dumps({"peak": on_gpu or peak_megabytes()} | figures))
+    print(json.dumps({"peak": on_gpu or megabytes()} | figures))

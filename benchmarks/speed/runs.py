@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from benchmarks.speed.measure import RANK, Figures, peak_megabytes, table, timed
+from benchmarks.speed.measure import RANK, Figures, megabytes, table, timed
 from members.swag import summary_bytes
 from orchestrator import Experiment, workflow
 
@@ -27,13 +27,13 @@ def started(experiment: Experiment, workers: int) -> Iterator[workflow.Steps]:
         yield steps
 
 
-def worker_peak(steps: workflow.Steps) -> float:
+def worker_memory(steps: workflow.Steps, kind: str = "VmHWM") -> float:
     import ray
 
     calls = [
         hand.actor.__ray_call__.remote(lambda _: os.getpid()) for hand in steps.workplace.crew.hands
     ]
-    return max(map(peak_megabytes, ray.get(calls)))
+    return max(megabytes(process, kind) for process in ray.get(calls))
 
 
 def tables(rows: int, epochs: int, tail: int, members: int, stack: int) -> Figures:
@@ -51,7 +51,7 @@ def tables(rows: int, epochs: int, tail: int, members: int, stack: int) -> Figur
             resources={"members_per_worker": stack},
         )
         with started(experiment, 1) as steps:
-            return {"seconds": timed(steps.train), "peak": worker_peak(steps)}
+            return {"seconds": timed(steps.train), "peak": worker_memory(steps)}
 
 
 def scaling(workers: int, epochs: int, draws: int) -> Figures:
@@ -66,13 +66,16 @@ def scaling(workers: int, epochs: int, draws: int) -> Figures:
     )
     start = time.perf_counter()
     with started(experiment, workers) as steps:
-        figures = {"training": timed(steps.train), "peak": worker_peak(steps)}
+        figures = {"training": timed(steps.train), "peak": worker_memory(steps)}
         figures["evaluation"] = timed(steps.evaluate)
     return figures | {"whole": time.perf_counter() - start}
 
 
 def member(method: str, branchout: str | None = None) -> Figures:
-    """A worker's peak for a ResNet-18 that fills its rank, and writes checkpoints on the way."""
+    """A worker's peak for a ResNet-18 that fills its rank, and writes checkpoints on the way.
+
+    `shared` is the pages of Ray's object store that it touched, and `own` the rest.
+    """
     experiment = Experiment(
         data={"image_size": 32, "train_examples": 16},
         model={"name": "torchvision:resnet18", "small_stem": False},
@@ -84,4 +87,5 @@ def member(method: str, branchout: str | None = None) -> Figures:
     with started(experiment, 1) as steps:
         steps.train()
         allowed = summary_bytes(steps.plan.new_network(), steps.plan.sampled, RANK + 1)
-        return {"peak": worker_peak(steps), "allowed": allowed / 1e6}
+        shared = worker_memory(steps, "RssShmem")
+        return {"own": worker_memory(steps) - shared, "shared": shared, "allowed": allowed / 1e6}
