@@ -43,8 +43,8 @@ class Stack(Trainer):
         states = [one._optimizer.state for one in trainers]
         self._optimizer.load(
             {
-                entry: value if _is_count(entry) else torch.stack([one[entry] for one in states])
-                for entry, value in states[0].items()
+                e: value if _is_count(e) else _turned(torch.stack([one[e] for one in states]))
+                for e, value in states[0].items()
             }
         )
         self._epoch_loss = torch.stack([one._epoch_loss for one in trainers])
@@ -67,20 +67,25 @@ class Stack(Trainer):
         # Laid out as in training: under vmap, cuDNN's batch norm cannot take channels last.
         count = len(self.trainers)
         copies = tree_map_only(Tensor, lambda x: x.expand(count, *x.shape).contiguous(), inputs)
-        return vmap(self._own_outputs, randomness="different")(self._tensors, copies)
+        return vmap(self._own_outputs, randomness="different")(self._upright(), copies)
 
     def hand_back(self) -> None:
         """Give each trainer its part of the optimiser's state, for a checkpoint."""
         for at, one in enumerate(self.trainers):
-            state = self._optimizer.state.items()
-            one._optimizer.state = {e: value if _is_count(e) else value[at] for e, value in state}
+            one._optimizer.state = {
+                entry: value if _is_count(entry) else _turned(value)[at]
+                for entry, value in self._optimizer.state.items()
+            }
 
     def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
         assert isinstance(self.data, Batches)
         return self.data.epochs([one._epoch_seed(epoch) for one in self.trainers], start)
 
     def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
-        return self._each_loss(self._tensors, inputs, targets)
+        return self._each_loss(self._upright(), inputs, targets)
+
+    def _upright(self) -> Tensors:
+        return {name: _turned(stack) for name, stack in self._tensors.items()}
 
     def _own_outputs(self, tensors: Tensors, inputs: Inputs) -> Tensor:
         def network(*args: Inputs, **kwargs: Inputs) -> Tensor:
@@ -156,7 +161,12 @@ def _is_count(entry: str) -> bool:
 
 def _rows(stack: Tensor) -> Tensor:
     """A view with a row for each member."""
-    return (stack.mT if stack.ndim == 3 else stack).view(len(stack), -1)
+    return stack.view(len(stack), -1)
+
+
+def _turned(stack: Tensor) -> Tensor:
+    """Matrices are held transposed, as a linear layer's gradient comes: no step copies them."""
+    return stack.mT if stack.ndim == 3 else stack
 
 
 def _stacked(members: list[Tensors]) -> Tensors:
@@ -164,8 +174,7 @@ def _stacked(members: list[Tensors]) -> Tensors:
     stacks = {}
     for name in members[0]:
         stack = torch.stack([tensors[name].detach() for tensors in members])
-        # A linear layer's gradient comes transposed, and would be copied at each step.
-        stacks[name] = stack.mT.contiguous().mT if stack.ndim == 3 else stack.contiguous()
-        for tensors, own in zip(members, stacks[name], strict=True):
+        stacks[name] = _turned(stack).contiguous()
+        for tensors, own in zip(members, _turned(stacks[name]), strict=True):
             tensors[name].data = own
     return stacks

@@ -13,17 +13,17 @@ from members.training import Trainer
 
 
 class Tally(NamedTuple):
-    """Sums over `count` targets. An error is a wrong class, or a squared distance."""
+    """Sums over that many `targets`. An error is a wrong class, or a squared distance."""
 
-    count: int
+    targets: int
     log_likelihood: float
     errors: float
 
     def scores(self, likelihood: Likelihood) -> dict[str, float]:
-        nll = {"nll": -self.log_likelihood / self.count}
+        nll = {"nll": -self.log_likelihood / self.targets}
         if likelihood.task == "regression":
-            return nll | {"rmse": math.sqrt(self.errors / self.count)}
-        return nll | {"accuracy": (self.count - self.errors) / self.count}
+            return nll | {"rmse": math.sqrt(self.errors / self.targets)}
+        return nll | {"accuracy": (self.targets - self.errors) / self.targets}
 
 
 def tallies(trainer: Trainer, rows: Iterable[Batch], likelihood: Likelihood) -> list[Tally]:
