@@ -1,4 +1,4 @@
-"""What fits on a device, and how the host's memory is handed out."""
+"""What fits on a device, and the settings of a process that is there only to compute."""
 
 import ctypes
 import platform
@@ -7,6 +7,16 @@ import torch
 
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 _MALLOC = {-1: 2**30, -3: 2**28}
+
+
+def dedicate_process() -> None:
+    """Before any work: threads that PyTorch starts later inherit how numbers are flushed.
+
+    Weight decay takes a dead unit's weights below 1e-38, where Intel's arithmetic is many times
+    slower. Such numbers become zero.
+    """
+    torch.set_flush_denormal(True)
+    keep_freed_memory()
 
 
 def keep_freed_memory() -> None:

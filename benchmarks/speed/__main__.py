@@ -9,13 +9,16 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 from benchmarks.speed.measure import CIFAR_BATCHES, RANK, Figures
 
-RECIPE, RIVAL = "The recipe", "torch-uncertainty"
-KEEPING = "The recipe, with our `malloc` settings"
+Contenders = dict[str, Callable[[], Figures]]
+
+OURS, RECIPE, RIVAL = "Ours", "The recipe", "torch-uncertainty"
+DEDICATED = "The recipe, with our process settings"
 SPEED = "| Work | Against | Its time | Its peak | Our time | Our peak | Ratio | Target |"
 MEMORY = "| Memory | Measured | Bound |"
 
@@ -43,9 +46,22 @@ class Bench:
             sys.exit(f"{name} failed:\n{done.stderr}")
         return json.loads(done.stdout.splitlines()[-1])
 
-    def yardsticks(self, function: str, **options: Any) -> dict[str, Figures]:
+    def yardsticks(self, function: str, **options: Any) -> Contenders:
         names = {RECIPE: "recipe"} | ({RIVAL: "rival"} if self.rival else {})
-        return {label: self.run(f"{name}.{function}", **options) for label, name in names.items()}
+        return {
+            label: partial(self.run, f"{name}.{function}", **options)
+            for label, name in names.items()
+        }
+
+    def race(self, contenders: Contenders, rounds: int = 1) -> dict[str, Figures]:
+        """They take turns, since a machine's speed drifts. Each one's median round counts."""
+        found = [
+            {label: run() for label, run in contenders.items()} for _ in range(self.size(rounds, 1))
+        ]
+        return {
+            label: sorted((one[label] for one in found), key=itemgetter("seconds"))[len(found) // 2]
+            for label in contenders
+        }
 
     def row(self, heading: str, *cells: str) -> None:
         if heading != self._heading:
@@ -57,7 +73,8 @@ class Bench:
         self, work: str, ours: Figures, others: dict[str, Figures], target: float | None
     ) -> None:
         for label, other in others.items():
-            ratio, least = other["seconds"] / ours["seconds"], 1 if label == RIVAL else target
+            ratio = other["seconds"] / ours["seconds"]
+            least = {RIVAL: 1, DEDICATED: None}.get(label, target)
             both = [(f"{one['seconds']:,.1f} s", f"{one['peak']:,.0f} MB") for one in (other, ours)]
             aim = f"{least:.3g}{' (missed)' * (ratio < least)}" if least else ""
             self.row(SPEED, work, label, *both[0], *both[1], f"**{ratio:.2f}**", aim)
@@ -65,15 +82,11 @@ class Bench:
 
 def averaging(bench: Bench) -> None:
     measure = partial(bench.run, "ours.averaging", refresh=bench.refresh, **bench.sizes)
-    whole, ours = bench.yardsticks("averaging", timed_draws=1, **bench.sizes), measure()
-    few = bench.sizes | {"train": bench.refresh, "timed_draws": 2}
-    small, kept = (
-        bench.yardsticks("averaging", **few),
-        bench.run("recipe.averaging", keep_memory=True, **few),
-    )
+    whole, ours = bench.race(bench.yardsticks("averaging", timed_draws=1, **bench.sizes)), measure()
+    few = bench.yardsticks("averaging", **bench.sizes | {"train": bench.refresh, "timed_draws": 2})
+    small = bench.race(few | {DEDICATED: partial(few[RECIPE], dedicated=True)})
     bench.compare("Model averaging", ours, whole, 8)
     bench.compare("The same, all with the small refresh set", ours, small, 1.5)
-    bench.compare("The same, all with the small refresh set", ours, {KEEPING: kept}, None)
     bench.compare("Model averaging from `layer3`", measure(branchout="layer3"), whole, 20)
 
 
@@ -93,14 +106,12 @@ def branching(bench: Bench) -> None:
 
 
 def training(bench: Bench) -> None:
-    batches = bench.size(60, 1)
-    others, ours = (
-        bench.yardsticks("training", batches=batches),
-        bench.run("ours.training", batches=batches),
-    )
-    kept = bench.run("recipe.training", batches=batches, keep_memory=True)
-    bench.compare("An epoch of training", ours, others, 1.4)
-    bench.compare("An epoch of training", ours, {KEEPING: kept}, None)
+    batches = bench.size(16, 1)
+    contenders = bench.yardsticks("training", batches=batches)
+    contenders[DEDICATED] = partial(contenders[RECIPE], dedicated=True)
+    contenders[OURS] = partial(bench.run, "ours.training", batches=batches)
+    found = bench.race(contenders, rounds=3)
+    bench.compare("An epoch of training", ours := found.pop(OURS), found, 1.4)
     added = ours["collecting"] / (ours["seconds"] * 20 / CIFAR_BATCHES)
     print(f"\nA snapshot every 20 batches adds {added:.2%} to training. The target is under 2%.")
 
@@ -108,11 +119,13 @@ def training(bench: Bench) -> None:
 def stacking(bench: Bench) -> None:
     sizes = {"rows": 750, "epochs": bench.size(84, 2), "tail": bench.size(42, 2)}
     measure = partial(bench.run, "runs.tables", **sizes)
-    others = bench.yardsticks("tables", members=20, timed_members=5, **sizes)
-    ours, alone = measure(members=20, stack=20), measure(members=10, stack=1)
-    alone["seconds"] *= 2
-    bench.compare("20 MLPs, stacked", ours, others, 8)
-    bench.compare("20 MLPs, stacked", ours, {"Our own, one after another": alone}, 8)
+    contenders = bench.yardsticks("tables", members=20, timed_members=1, **sizes)
+    contenders[DEDICATED] = partial(contenders[RECIPE], dedicated=True)
+    contenders[OURS] = partial(measure, members=20, stack=20)
+    contenders[alone := "Our own, one after another"] = partial(measure, members=2, stack=1)
+    found = bench.race(contenders, rounds=3)
+    found[alone]["seconds"] *= 10
+    bench.compare("20 MLPs, stacked", found.pop(OURS), found, 8)
 
 
 def workers(bench: Bench) -> None:
@@ -148,7 +161,7 @@ def memory(bench: Bench) -> None:
 def fidelity(bench: Bench) -> None:
     if not bench.cifar:
         print("\nThe NLL is not checked: that needs --cifar.")
-    sizes = {"epochs": bench.size(4, 1), "tail": 2, "draws": bench.size(10, 2)}
+    sizes = {"epochs": bench.size(3, 1), "tail": 1, "draws": bench.size(5, 2)}
     for seed in range(2) if bench.cifar else ():
         found = bench.run(
             "fidelity.member", source=bench.cifar, seed=seed, refresh=bench.refresh, **sizes

@@ -58,8 +58,8 @@ if __name__ == "__main__":
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-cores:])
         torch.set_num_threads(cores)
     torch.manual_seed(0)
-    if options.pop("keep_memory", False):
-        import_module("members.devices").keep_freed_memory()
+    if options.pop("dedicated", False):
+        import_module("members.devices").dedicate_process()
     module, function = name.split(".")
     figures = getattr(import_module(f"benchmarks.speed.{module}"), function)(**options)
     on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() / 1e6

@@ -23,7 +23,7 @@ from benchmarks.speed.measure import (
 from members import Posterior, schedules
 from members.averaging import mean_of
 from members.branching import describe_points
-from members.devices import keep_freed_memory
+from members.devices import dedicate_process
 from members.draws import average_draws
 from members.images import Images
 from members.models import evaluating
@@ -36,7 +36,7 @@ WARM_UP = 3
 STEADY = Recipe(1, partial(schedules.constant, lr=0.01), weight_decay=3e-4)
 
 # As a worker does when it starts.
-keep_freed_memory()
+dedicate_process()
 torch.backends.cudnn.benchmark = True
 
 

@@ -6,7 +6,7 @@ import ray
 import torch
 from torch import Tensor
 
-from members.devices import keep_freed_memory
+from members.devices import dedicate_process
 from members.draws import Drawable
 from members.planes import Plane
 from orchestrator.data import Dataset
@@ -22,7 +22,7 @@ from orchestrator.surfaces import Survey
 def claim_device(cpus: float) -> torch.device:
     """Take this worker's share. With no GPU from Ray it uses none, though it sees them all."""
     torch.set_num_threads(max(int(cpus), 1))
-    keep_freed_memory()
+    dedicate_process()
     if ray.get_gpu_ids() and torch.cuda.is_available():
         torch.backends.cudnn.benchmark = True
         return torch.device("cuda", torch.cuda.current_device())

@@ -93,3 +93,15 @@ print(plain[-1], [faults() for _ in range(3)][-1])
 """
     plain, kept = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
     assert 10 * kept < plain
+
+
+def test_a_dedicated_process_flushes_numbers_near_zero_on_all_its_threads():
+    script = """
+import torch
+from members.devices import dedicate_process
+
+torch.set_num_threads(2)
+dedicate_process()
+print([int((torch.full((10**6,), x) / 1e4).view(torch.int32).count_nonzero()) for x in (1e-36, 1.)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0, 1000000]\n"

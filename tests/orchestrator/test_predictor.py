@@ -13,7 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
-from members import Predictor, files
+from members import Predictor, bundle, files
 from members.averaging import Average
 from members.errors import InputError
 from members.preprocessing.tables import UnseenWarning
@@ -320,8 +320,10 @@ def test_a_network_that_reads_a_file_beside_its_code_is_exported_and_calibrated(
     assert set(contents(model / "code")) == {"net.py", "parts/blocks.py"}
 
 
-def test_a_predictor_of_format_1_gives_the_numbers_that_it_gave_when_written(command):
-    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/predictor-1.tar.xz", filter="data")
+@pytest.mark.parametrize("version", range(1, bundle.FORMAT + 1))
+def test_a_predictor_of_each_format_gives_the_numbers_that_it_gave_when_written(command, version):
+    archive = Path(__file__).parents[1] / f"fixtures/predictor-{version}.tar.xz"
+    shutil.unpack_archive(archive, filter="data")
     for name, source in (("table", "birds.csv"), ("images", "images-in")):
         assert command("predict", name, source, "--out", "now.csv")[0] == 0
         now, then = pd.read_csv("now.csv"), pd.read_csv(f"{name}.csv")
