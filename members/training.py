@@ -227,7 +227,7 @@ class Trainer:
             loss = self._loss(inputs, targets)
         if weight is not None:
             loss = loss * weight
-        loss.backward(torch.ones_like(loss))
+        loss.sum().backward()
         if self.recipe.clip_norm is not None:
             self._clip(self.recipe.clip_norm)
         if isinstance(self._optimizer, Diffusion):
