@@ -5,7 +5,8 @@ import platform
 
 import torch
 
-# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+# Its M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 _MALLOC = {-1: 2**30, -3: 2**28}
 
 
@@ -25,9 +26,15 @@ def keep_freed_memory() -> None:
     By default glibc gives a freed activation back to the kernel, which then has to zero and map
     it again for the next batch, a page at a time.
     """
-    if platform.libc_ver()[0] == "glibc":
+    if _GLIBC:
         for option, size in _MALLOC.items():
-            ctypes.CDLL(None).mallopt(option, size)
+            _GLIBC.mallopt(option, size)
+
+
+def release_holes() -> None:
+    """Give freed pages back, once. glibc cannot fit an aligned block in a hole of its own size."""
+    if _GLIBC:
+        _GLIBC.malloc_trim(0)
 
 
 def has_room(device: torch.device, size: int) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from members.averaging import Predictive, average_by_halves, concatenate
 from members.batchnorm import refreshing
+from members.devices import release_holes
 from members.errors import DivergedError, InputError
 from members.files import Tensors
 from members.likelihoods import Categorical, Likelihood
@@ -35,6 +36,8 @@ from members.seeds import global_seed
 from members.splitting import Split, split
 
 CACHE_BYTES = 2**29
+# Each batch that is cached can leave a hole as large as itself. This bounds their sum.
+HOLE_BYTES = 2**26
 CLASSES = Categorical()
 
 
@@ -260,7 +263,9 @@ def _chunks(batches: Iterable[Masked], limit: int) -> Iterator[list[Masked]]:
     chunk, size = [], 0
     for batch in batches:
         chunk.append(batch)
-        size += _size(batch.inputs)
+        before, size = size, size + _size(batch.inputs)
+        if before // HOLE_BYTES < size // HOLE_BYTES:
+            release_holes()
         if size >= limit:
             yield chunk
             chunk, size = [], 0

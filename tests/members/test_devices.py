@@ -105,3 +105,19 @@ dedicate_process()
 print([int((torch.full((10**6,), x) / 1e4).view(torch.int32).count_nonzero()) for x in (1e-36, 1.)])
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0, 1000000]\n"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+def test_holes_between_cached_features_take_no_memory():
+    script = """
+import psutil, torch
+from members.devices import keep_freed_memory
+from members.draws import CACHE_BYTES, Masked, _chunks
+
+keep_freed_memory()
+features = [torch.ones(2**21) for _ in range(32)][::2]
+before = psutil.Process().memory_info().rss
+chunk = next(_chunks(map(Masked, features), CACHE_BYTES))
+print((before - psutil.Process().memory_info().rss) / 2**23)
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script])) > 14

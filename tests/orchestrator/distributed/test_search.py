@@ -92,7 +92,7 @@ def test_every_trial_diverging_says_so(reference_search, tmp_path):
         tune_here(searching(reference_search, lr=[1e20]), tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["random", "optuna"])
+@pytest.mark.parametrize("kind", ["random", pytest.param("optuna", marks=pytest.mark.slow)])
 def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path, monkeypatch, kind):
     from ray.tune.search.optuna import OptunaSearch
 
