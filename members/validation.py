@@ -20,6 +20,8 @@ class Tally(NamedTuple):
     errors: float
 
     def scores(self, likelihood: Likelihood) -> dict[str, float]:
+        if not self.targets:
+            return {}
         nll = {"nll": -self.log_likelihood / self.targets}
         if likelihood.task == "regression":
             return nll | {"rmse": math.sqrt(self.errors / self.targets)}

@@ -149,3 +149,9 @@ def test_a_stack_of_convolutions_learns_in_bfloat16(device):
     rows = replace(data, features=inputs.contiguous(memory_format=torch.channels_last))
     for tally in tallies(stack, rows, Categorical("ab")):
         assert tally.errors < 16
+
+
+def test_rows_that_are_all_masked_give_no_scores():
+    data, likelihood = replace(rows(), targets=torch.full((21,), -100)), Categorical("abc")
+    (tally,) = tallies(trainers(MLP, data)[0], data, likelihood)
+    assert tally.scores(likelihood) == {}
