@@ -26,7 +26,7 @@ from members.validation import Tally, tallies
 from orchestrator.data import Dataset
 from orchestrator.methods import DROPOUT, DROPOUT_SWA, PHASES, PRETRAIN, SAMPLERS, SWAG
 from orchestrator.plan import Plan
-from orchestrator.store.folder import Checkpoint, Epoch, Report, Resume
+from orchestrator.store.phases import Checkpoint, Epoch, Report, Resume
 
 REPORT_SECONDS = 1.0
 

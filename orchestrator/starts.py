@@ -12,7 +12,8 @@ from members.files import Tensors
 from orchestrator import places
 from orchestrator.methods import PRETRAIN
 from orchestrator.plan import Plan
-from orchestrator.store.folder import Folder, Resume
+from orchestrator.store.folder import Folder
+from orchestrator.store.phases import Resume
 
 
 class Starts:

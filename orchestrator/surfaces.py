@@ -16,7 +16,7 @@ from orchestrator.data import Dataset
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.plan import Plan
 from orchestrator.scoring import Refresh
-from orchestrator.store.folder import replaceable
+from orchestrator.store.phases import replaceable
 from orchestrator.store.runs import RunFolder
 
 PLANES = ("swa", "principal")

@@ -14,7 +14,7 @@ from orchestrator.distributed.failures import explained
 from orchestrator.member import Reports, train_members
 from orchestrator.plan import Plan
 from orchestrator.scoring import Scorer, Shard
-from orchestrator.store.folder import Resume
+from orchestrator.store.phases import Resume
 from orchestrator.store.runs import Scored
 from orchestrator.surfaces import Survey
 

@@ -10,7 +10,7 @@ from orchestrator.distributed.crew import Answer, Hand
 from orchestrator.distributed.failures import LostWorker
 from orchestrator.distributed.workplace import Workplace
 from orchestrator.starts import Starts
-from orchestrator.store.folder import Epoch, Report, Resume
+from orchestrator.store.phases import Epoch, Report, Resume
 from orchestrator.store.writer import Writer
 
 LINES_A_PHASE = 20

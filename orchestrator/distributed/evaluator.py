@@ -11,7 +11,8 @@ from orchestrator.data import Dataset
 from orchestrator.distributed.sharding import Sharded
 from orchestrator.methods import parts_of
 from orchestrator.scoring import Job, Shard, batches_under, merge, plan_shards
-from orchestrator.store.folder import Folder, replaceable
+from orchestrator.store.folder import Folder
+from orchestrator.store.phases import replaceable
 from orchestrator.store.runs import Scored
 
 

@@ -19,7 +19,7 @@ from orchestrator.distributed.placement import Share
 from orchestrator.distributed.relay import beside_driver
 from orchestrator.member import Reports, train_members
 from orchestrator.plan import Plan
-from orchestrator.store.folder import Resume
+from orchestrator.store.phases import Resume
 
 END_SECONDS = 20
 

@@ -17,7 +17,8 @@ from orchestrator import places
 from orchestrator.methods import SWAG, parts_of
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
-from orchestrator.store.folder import Checkpoint, Folder, replaceable
+from orchestrator.store.folder import Folder
+from orchestrator.store.phases import Checkpoint, replaceable
 
 # What JSON holds: docs/runs.md lists its keys.
 Analysis = dict[str, Any]

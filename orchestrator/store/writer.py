@@ -2,7 +2,7 @@
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from orchestrator.store.folder import Folder, Report
+from orchestrator.store.phases import PhaseFiles, Report
 
 AT_ONCE = 4
 
@@ -10,7 +10,7 @@ AT_ONCE = 4
 class Writer(ThreadPoolExecutor):
     """Each member's files are written in order, and at most `AT_ONCE` reports are held."""
 
-    def __init__(self, folder: Folder) -> None:
+    def __init__(self, folder: PhaseFiles) -> None:
         super().__init__(AT_ONCE)
         self._folder = folder
         self._writes: dict[int, Future[None]] = {}

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.store.folder import Report
+from orchestrator.store.phases import Report
 from orchestrator.store.writer import AT_ONCE, Writer
 
 

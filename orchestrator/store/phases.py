@@ -1,0 +1,160 @@
+"""Members' phases: what a member sends, where that is kept, and what it resumes from."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from members import Posterior, files
+from members.errors import DamagedError, StorageError
+from members.files import Groups, Tensors
+from orchestrator import places
+from orchestrator.methods import PRETRAIN
+from orchestrator.places import Address, Place
+from orchestrator.store.locks import Lock, holding, lock_of
+from orchestrator.store.pieces import Pieces
+
+# One epoch's line of a training history.
+Epoch = dict[str, float | None]
+Checkpoint = tuple[Groups, dict[str, Any]]
+
+
+@dataclass
+class Resume:
+    """The phases that a member still needs, and the stored state that the first starts from.
+
+    `start` holds trained weights that take the place of some or all of the initial ones.
+    """
+
+    phases: list[str]
+    pretrained: Groups | None = None
+    checkpoint: Checkpoint | None = None
+    start: Tensors | None = None
+
+    @property
+    def position(self) -> tuple[list[str], int]:
+        return self.phases, int(self.checkpoint[0]["loop"]["step"]) if self.checkpoint else 0
+
+
+@dataclass(frozen=True)
+class Report:
+    """News from a member. `epochs` is how far the phase has come; files travel as bytes.
+
+    A large file comes as a `piece` a report, and its end as the `checkpoint` or the `result`.
+    `offset` is where in the file those bytes belong.
+    """
+
+    phase: str
+    epochs: float
+    device: str
+    history: list[Epoch]
+    checkpoint: bytes | None = None
+    result: bytes | None = None
+    piece: bytes | None = None
+    offset: int = 0
+
+    @property
+    def content(self) -> bytes | None:
+        return self.piece or self.checkpoint or self.result
+
+
+class PhaseFiles:
+    """Only the driver that holds the folder's lock writes them, each whole or not at all."""
+
+    def __init__(self, address: Address) -> None:
+        self.path = places.locate(address).absolute()
+        self._lock: Lock | None = None
+        self._pieces = Pieces(self.path if isinstance(self.path, Path) else None)
+
+    def is_held(self) -> bool | None:
+        return lock_of(self.path).is_held()
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        try:
+            with holding(self.path) as self._lock:
+                yield
+        finally:
+            self._lock = None
+            self._pieces.close()
+
+    def write(self, path: Place, content: bytes) -> None:
+        if self._lock:
+            self._lock.check()
+        places.write(path, content)
+
+    def phase_path(self, member: int, phase: str) -> Place:
+        """A checkpoint for pretraining, and a posterior for each tail."""
+        return self._member(member) / f"{phase}.safetensors"
+
+    def checkpoint_path(self, member: int, phase: str) -> Place:
+        return self._member(member) / "checkpoints" / f"{phase}.safetensors"
+
+    def missing_phases(self, member: int, phases: Iterable[str]) -> list[str]:
+        """Pretraining is needed only for itself, or for a tail that is missing."""
+        phases = list(phases)
+        missing = [phase for phase in phases if not self.phase_path(member, phase).exists()]
+        return [] if missing == [PRETRAIN] != phases else missing
+
+    def resume(self, member: int, phases: Iterable[str]) -> Resume:
+        missing = self.missing_phases(member, phases)
+        pretrained = self.phase_path(member, PRETRAIN)
+        checkpoint = self.checkpoint_path(member, missing[0])
+        with replaceable():
+            return Resume(
+                missing,
+                None if PRETRAIN in missing else files.read(pretrained, "checkpoint")[0],
+                files.read(checkpoint, "checkpoint") if checkpoint.exists() else None,
+            )
+
+    def keep(self, member: int, phase: str, report: Report) -> None:
+        """Store the file that a report carries or ends."""
+        if not (content := report.content):
+            return
+        if report.piece or report.offset:
+            try:
+                content = self._pieces.add(
+                    (member, phase), report.offset, content, not report.piece
+                )
+            except OSError as error:
+                raise StorageError.writing(self.phase_path(member, phase), error) from error
+        if report.checkpoint:
+            self.write(self.checkpoint_path(member, phase), content)
+        elif report.result:
+            history = pd.DataFrame(report.history).to_csv(index=False).encode()
+            self.write_phase(member, phase, content, history)
+
+    def write_phase(self, member: int, phase: str, content: bytes, history: bytes) -> None:
+        self.write(self._member(member) / f"{phase}.csv", history)
+        self.write(self.phase_path(member, phase), content)
+        self.checkpoint_path(member, phase).unlink(missing_ok=True)
+
+    def read_history(self, member: int, phase: str) -> bytes:
+        return (self._member(member) / f"{phase}.csv").read_bytes()
+
+    def history(self, member: int, phase: str) -> list[Epoch]:
+        """Empty if the file is gone."""
+        try:
+            return pd.read_csv(io.BytesIO(self.read_history(member, phase))).to_dict("records")  # type: ignore[return-value]
+        except (FileNotFoundError, ValueError):
+            return []
+
+    def read_posterior(self, member: int, phase: str) -> Posterior:
+        with replaceable():
+            return Posterior.load(self.phase_path(member, phase))
+
+    def _member(self, member: int) -> Place:
+        return self.path / "members" / f"{member:03d}"
+
+
+@contextmanager
+def replaceable() -> Iterator[None]:
+    """Add the remedy to the news of a member's damaged file."""
+    try:
+        yield
+    except DamagedError as error:
+        raise DamagedError(f"{error}; delete it, and that part is trained again") from error
