@@ -165,7 +165,7 @@ class TableFile:
                 sheets: list[Any] = [s for s in book.worksheets if s.sheet_state == "visible"]
                 for sheet in sheets:
                     sheet.reset_dimensions()  # Some programs record them wrongly.
-                sheets = [sheet for sheet in sheets if any(map(any, sheet.values))]
+                sheets = [sheet for sheet in sheets if next(_filled_rows(sheet), None)]
                 sheets.sort(key=self._unlikeness)
                 if len(sheets) > 1:
                     self.notes.append(f"Of {len(sheets)} sheets, '{sheets[0].title}' is read")
@@ -176,7 +176,7 @@ class TableFile:
 
     def _unlikeness(self, sheet: Any) -> tuple[bool, int]:
         """The wider header wins: a sheet that explains the columns names them too."""
-        head = [list(map(_shown, row)) for row in islice(filter(any, sheet.values), HEAD_ROWS)]
+        head = list(islice(_filled_rows(sheet), HEAD_ROWS))
         header = set(map(column_name, head[self._header_in(head)])) if self._wanted else set()
         return not self._wanted <= header, -len(header)
 
@@ -233,6 +233,11 @@ def _fitted(records: Iterator[Record], header: list[str], unit: str) -> Iterator
             cells = (cells + [""] * width)[:width]
         if cells[1:] != header[1:] or cells[0].removeprefix("\ufeff") != header[0]:
             yield line, cells
+
+
+def _filled_rows(sheet: Any) -> Iterator[list[str]]:
+    rows = (list(map(_shown, values)) for values in sheet.values)
+    return (cells for cells in rows if any(map(str.strip, cells)))
 
 
 def _shown(value: Any) -> str:

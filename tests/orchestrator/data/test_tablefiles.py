@@ -72,6 +72,15 @@ def test_parquet_xlsx_and_gzip_give_the_clean_result(tmp_path, clean):
         assert described(path) == clean, path.name
 
 
+@pytest.mark.parametrize("wanted", [[], ["grams"]])
+def test_a_sheet_that_holds_only_a_space_counts_as_empty(tmp_path, wanted):
+    with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame([[" "]]).to_excel(book, sheet_name="Blank", header=False, index=False)
+        birds().to_excel(book, sheet_name="Birds", index=False)
+    file = TableFile(tmp_path / "a.xlsx", wanted)
+    assert file.whole().shape == birds().shape and file.notes == []
+
+
 def test_a_sheets_own_numbers_are_never_read_as_thousands(tmp_path):
     pd.DataFrame({"a": [1.234, 5.678], "b": ["1,5", "2,5"]}).to_excel(tmp_path / "a.xlsx")
     frame = TableFile(tmp_path / "a.xlsx").whole()
