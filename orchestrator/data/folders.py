@@ -30,7 +30,10 @@ def unpacked(archive: Path, scratch: Path) -> Path:
     """Unpack a zip or tar archive, and give the folder in it that holds the splits or classes."""
     scratch.mkdir(exist_ok=True)
     try:
-        shutil.unpack_archive(archive, scratch, filter=None if archive.suffix == ".zip" else "data")
+        if archive.suffix.lower() == ".zip":
+            shutil.unpack_archive(archive, scratch, "zip")
+        else:
+            shutil.unpack_archive(archive, scratch, "tar", filter="data")
     except (shutil.ReadError, TarError, zipfile.BadZipFile, EOFError) as error:
         raise InputError(
             f"{archive} is not a table, a folder of images, or a whole zip or tar "

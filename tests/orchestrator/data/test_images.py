@@ -119,6 +119,13 @@ def test_an_archive_reads_as_its_folder(tmp_path, kind):
     assert load(source=archive).describe() == load(source=root).describe()
 
 
+def test_an_archives_suffix_may_be_in_upper_case(tmp_path):
+    root = write_images(tmp_path / "set", {"a": 6, "b": 6})
+    for kind, name in (("zip", "A.ZIP"), ("gztar", "A.TGZ")):
+        archive = shutil.move(shutil.make_archive(tmp_path / "a", kind, root), tmp_path / name)
+        assert load(source=archive).digests == load(source=root).digests
+
+
 def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     grey = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
     grey[0] = 255
