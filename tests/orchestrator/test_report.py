@@ -11,6 +11,7 @@ from orchestrator.report import plots, write_report
 from orchestrator.report.figures import curves, figures_of
 from orchestrator.report.tables import comparison, to_width
 from orchestrator.report.verdict import verdict
+from orchestrator.reuse import adopt
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
 
@@ -57,6 +58,19 @@ def test_a_regression_gets_bands_along_its_one_input_whatever_its_name(tmp_path)
     covered = results.query("metric == 'coverage'")["value"].iloc[-1]
     assert levels[46] + gaps[46] - 1e-6 <= covered <= levels[47] + gaps[47] + 1e-6
     assert "<b>$" not in folder.report.read_text()
+
+
+def test_reused_pretraining_without_validation_rows_has_no_validation_curve(tmp_path):
+    small = TINY.override({"ensemble": {"members": 1, "methods": ["deep_ensemble"]}})
+    run_here(small.override({"data.validation_fraction": 0}), tmp_path / "first")
+    later = {"reuse": [str(tmp_path / "first")], "ensemble.methods": ["multiswa"]}
+    with workflow.opened(small.override(later), tmp_path / "run") as steps:
+        assert "reuses pretrain" in next(adopt(steps.plan, steps.folder, {}))
+    run_here(small.override(later), tmp_path / "run")
+    figure = curves.training(RunFolder(tmp_path / "run").read_analysis())
+    drawn = {one.get_title(): [line.get_label() for line in one.lines] for one in figure.axes}
+    assert drawn["Training loss"] == ["Pretraining", "Constant rate"]
+    assert drawn["Validation NLL"] == ["Constant rate"]
 
 
 def test_each_panel_draws_the_curves_nll_against_size(reference):

@@ -123,6 +123,8 @@ def training(analysis: Analysis) -> "Figure | None":
     figure.set_figwidth(9)
     for panel, (key, title) in zip(axes, titles.items(), strict=True):
         for phase, rows in means.items():
+            if key not in rows:  # It was reused from a run without validation rows.
+                continue
             look = plots.look(list(PHASES).index(phase)) | {"marker": "." * (len(rows) < 3)}
             epochs = rows.index + (0 if phase == PRETRAIN else fork)
             panel.plot(epochs, rows[key], label=PHASES[phase].label, **look)
