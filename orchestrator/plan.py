@@ -1,36 +1,24 @@
 """An experiment with every default filled in and checked against its data and network."""
 
 import math
-import warnings
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from members import Posterior, stacking
+from members import Posterior
 from members.batches import batch_slices
 from members.branching import observed_order
 from members.draws import Drawable
 from members.dropout import Dropped, Thinned, dropped_layers
 from members.errors import InputError, blame
-from members.models import (
-    Inputs,
-    cloned,
-    evaluating,
-    forward,
-    load_weights,
-    parameters_of,
-    state_of,
-    tensors_held,
-)
+from members.models import Inputs, parameters_of
 from members.networks import Network, published_format
 from members.snapshots import Snapshots
-from members.splitting import SlowSplitWarning, split
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
-from members.usercode import Code, Sources, is_own, one_line, seeded
+from members.usercode import Code, Sources, is_own
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.images import ImageData
@@ -47,6 +35,7 @@ from orchestrator.methods import (
     parts_of,
     source_of,
 )
+from orchestrator.probing import against_stacking, branch_of, is_its_weights, probe, split_warnings
 from orchestrator.recipes import recipes_of
 from orchestrator.settings import Experiment
 
@@ -196,27 +185,28 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
                 f"All members start from the same weights; unless {function} loads them, it sets a "
                 "seed, which it should leave to multiswag"
             )
-        if not (portable := _is_its_weights(model, second, example)):
+        if not (portable := is_its_weights(model, second, example)):
             notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
     stack = min(experiment.resources.members_per_worker, members)
-    if stack > 1 and (obstacle := _against_stacking(network, data, portable)):
+    if stack > 1 and (obstacle := against_stacking(network, data) if portable else NOT_PORTABLE):
         notes.append(f"Members are trained one at a time, since they cannot be stacked: {obstacle}")
         stack = 1
-    sources = {**(network.code.sources if network.code else {}), **data.sources}
-    facts = (
-        batch_size,
-        ranks,
-        sampled,
-        stack * size,
-        notes,
-        sources,
-        portable,
-        dropout,
-        sweep,
-        points,
-    )
     return Plan(
-        experiment, network, recipes, *facts, [s for s in data.sizes if data.rows(s)], stack
+        experiment=experiment,
+        network=network,
+        recipes=recipes,
+        batch_size=batch_size,
+        ranks=ranks,
+        sampled=sampled,
+        member_bytes=stack * size,
+        notes=notes,
+        sources={**(network.code.sources if network.code else {}), **data.sources},
+        portable=portable,
+        dropout=dropout,
+        sweep=sweep,
+        surface_points=points,
+        splits=[split for split in data.sizes if data.rows(split)],
+        stack=stack,
     )
 
 
@@ -261,28 +251,6 @@ def _sweep(
     return sweep if len(sweep) > 1 else {}
 
 
-def _is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
-    """Whether another member's network gives the same outputs once it has the same weights."""
-    try:
-        load_weights(second, state_of(model), "another member's network")
-    except InputError:  # Even its shapes are random.
-        return False
-    outputs = []
-    for one in (model, second):
-        with evaluating(one), seeded("portable"):
-            outputs.append(forward(one, cloned(example)))
-    return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
-
-
-def _against_stacking(network: Network, data: Dataset, portable: bool) -> str:
-    if not portable:
-        return NOT_PORTABLE
-    if isinstance(data, OwnData) and data.collates:
-        return "batches from your own collate may differ in shape"
-    rows = data.batches("train", 8).subset(torch.arange(min(data.rows("train"), 8)))
-    return stacking.obstacle(partial(network.build, 0), rows, data.likelihood, data.loss)
-
-
 def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     methods = experiment.ensemble.methods
     if not (experiment.train.epochs or experiment.model.checkpoints or set(methods) <= {*SAMPLERS}):
@@ -306,21 +274,6 @@ def _check_combinations(experiment: Experiment, data: Dataset) -> None:
         )
 
 
-def branch_of(model: nn.Module, example: Inputs, branchout: str | None) -> list[str]:
-    """The names of the parameters that are sampled."""
-    if branchout is None:
-        return sampled_names(model, parameters_of(model))
-    return sampled_names(model, observed_order(model, example).branch(branchout))
-
-
-def split_warnings(model: nn.Module, example: Inputs, sampled: list[str]) -> list[str]:
-    """What workers would warn of, unheard, when the trunk cannot run once."""
-    with warnings.catch_warnings(record=True) as caught, evaluating(model):
-        warnings.simplefilter("always", SlowSplitWarning)
-        split(model, sampled, [example])
-    return [str(warning.message) for warning in caught if warning.category is SlowSplitWarning]
-
-
 def data_of(experiment: Experiment, test: bool = True) -> Dataset:
     name, published = experiment.model.name, None
     if pretrained(experiment):
@@ -336,38 +289,3 @@ def network_of(experiment: Experiment, data: Dataset) -> Network:
         code = Code.named(model.name)
     options = bool(model.small_stem), pretrained(experiment), code
     return Network(model.name, data.shape, data.likelihood.outputs, *options)
-
-
-def probe(network: Network, data: Dataset, seed: int) -> tuple[nn.Module, Inputs]:
-    """An untrained network, and a small batch that it is known to accept."""
-    example, targets = data.batches("train", 2).batch(slice(2))
-    name, sides = network.name, "×".join(map(str, data.shape or ()))
-    try:
-        model = network.build(seed)
-        with evaluating(model):
-            outputs = forward(model, cloned(example))
-    except InputError as error:
-        raise InputError(f"model.name: {error}") from error
-    except (Exception, SystemExit) as error:
-        if network.code or not isinstance(data, ImageData):
-            doubles = any(one.dtype == torch.float64 for one in tensors_held(example))
-            raise InputError(
-                f"model.name: {name} failed with {one_line(error)}; it was tried on two inputs"
-                + f" of {sides}" * bool(sides)
-                + ", in float64, where networks usually take float32" * doubles
-            ) from error
-        raise InputError(
-            f"model.name: {name} cannot take images of {sides.partition('×')[2]} "
-            f"({one_line(error)}); raise data.image_size or choose another network"
-        ) from error
-    if list(outputs.shape) != (wanted := [*targets.shape, network.outputs]):
-        each = (
-            "a mean and a noise"
-            if data.likelihood.task == "regression"
-            else "a logit for each class"
-        )
-        raise InputError(
-            f"model.name: {name} gives outputs shaped {list(outputs.shape)} for targets shaped "
-            f"{list(targets.shape)}; it must give {wanted}, with {each} last"
-        )
-    return model, example

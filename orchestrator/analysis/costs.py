@@ -9,7 +9,8 @@ from members.dropout import thinned_names
 from members.models import Inputs
 from orchestrator.data import Dataset
 from orchestrator.methods import PRETRAIN, parts_of
-from orchestrator.plan import Plan, branch_of, probe, split_warnings
+from orchestrator.plan import Plan
+from orchestrator.probing import branch_of, probe, split_warnings
 
 
 class Costs:

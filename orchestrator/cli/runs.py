@@ -110,7 +110,7 @@ def layers(
 ) -> None:
     """List branchout points, with their share of weights and operations."""
     from members.branching import describe_points
-    from orchestrator.plan import probe
+    from orchestrator.probing import probe
     from orchestrator.report.terminal import print_points
     from orchestrator.workflow import prepare
 

@@ -18,13 +18,8 @@ from orchestrator.conditions import Condition, conditions
 from orchestrator.data import Dataset
 from orchestrator.defaults import resolved
 from orchestrator.methods import SWAG
-from orchestrator.plan import (
-    Plan,
-    branch_of,
-    make_plan,
-    probe,
-    split_warnings,
-)
+from orchestrator.plan import Plan, make_plan
+from orchestrator.probing import branch_of, probe, split_warnings
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import Range, Tune, rounded
 
