@@ -4,6 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
 from typing import Generic, TypeVar
 
+from members import MultiswagError
+
 # How often work may lose its worker, with nothing stored in between, before it is given up.
 ATTEMPTS = 3
 
@@ -40,6 +42,13 @@ class Backlog(Generic[Task]):
     def forgive(self, task: Task) -> None:
         self.lost_on.pop(task, None)
 
-    def history(self, task: Task) -> str:
-        nodes = self.lost_on[task]
-        return f"{len(nodes)} times without progress, on {' and '.join(dict.fromkeys(nodes))}"
+
+def lost_too_often(
+    loss: str, nodes: Iterable[str] = (), lower: str = "resources.workers"
+) -> MultiswagError:
+    """The error for work that has had its attempts. `lower` names the settings that save memory."""
+    where = " and ".join(dict.fromkeys(nodes))
+    return MultiswagError(
+        f"{loss} {ATTEMPTS} times without progress{where and f', on {where}'}; if memory ran out, "
+        f"lower {lower} (run.log has the details)"
+    )

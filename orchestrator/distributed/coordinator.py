@@ -5,7 +5,7 @@ from itertools import islice
 
 from members import MultiswagError
 from members.errors import DivergedError
-from orchestrator.distributed.backlog import Backlog
+from orchestrator.distributed.backlog import Backlog, lost_too_often
 from orchestrator.distributed.crew import Answer, Hand
 from orchestrator.distributed.failures import LostWorker
 from orchestrator.distributed.workplace import Workplace
@@ -102,16 +102,13 @@ class Coordinator:
             raise outcome
 
     def _retry(self, member: int, hand: Hand) -> None:
+        loss = f"member {member} lost its worker"
         if not self._missing(member):
             self.display.note(f"member {member} is trained")
         elif self._backlog.retry(member, hand.node):
-            self.display.note(f"member {member} lost its worker, and resumes from its checkpoint")
+            self.display.note(f"{loss}, and resumes from its checkpoint")
         else:
-            reason = (
-                f"member {member} lost its worker {self._backlog.history(member)}; if memory ran "
-                "out, lower resources.workers (run.log has the details)"
-            )
-            self._give_up(member, MultiswagError(reason))
+            self._give_up(member, lost_too_often(loss, self._backlog.lost_on[member]))
 
     def _give_up(self, member: int, error: MultiswagError) -> None:
         self.display.note(self.workplace.roster.drop(member, self._missing(member)[0], error))

@@ -8,7 +8,7 @@ import ray
 
 from members import MultiswagError
 from members.errors import DivergedError
-from orchestrator.distributed.backlog import Backlog
+from orchestrator.distributed.backlog import Backlog, lost_too_often
 from orchestrator.distributed.crew import Answer, Hand
 from orchestrator.distributed.failures import LostWorker
 from orchestrator.distributed.workplace import Workplace
@@ -88,14 +88,12 @@ class Sharded(ABC):
 
     def _retry(self, shard: Shard, hand: Hand) -> None:
         member = shard.job[1]
+        loss = f"member {member} lost its evaluator"
         if self._backlog.retry(shard, hand.node):
-            self.display.note(f"member {member} lost its evaluator, and goes to another")
+            self.display.note(f"{loss}, and goes to another")
         else:
-            reason = (
-                f"member {member} lost its evaluator {self._backlog.history(shard)}; if memory ran "
-                "out, lower evaluate.batch_size or resources.workers (run.log has the details)"
-            )
-            self._give_up(member, MultiswagError(reason))
+            lower = "evaluate.batch_size or resources.workers"
+            self._give_up(member, lost_too_often(loss, self._backlog.lost_on[shard], lower))
 
     def _give_up(self, member: int, error: MultiswagError) -> None:
         self._fail(member, error)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from members import MultiswagError
-from orchestrator.distributed.backlog import ATTEMPTS, Backlog
+from orchestrator.distributed.backlog import ATTEMPTS, Backlog, lost_too_often
 from orchestrator.distributed.failures import LostWorker, explained
 
 
@@ -20,7 +20,9 @@ def test_with_no_other_node_a_task_has_its_attempts_and_progress_renews_them():
             backlog.forgive(task)
         outcomes.append(backlog.retry(task, "only"))
     assert outcomes == [True] * (ATTEMPTS + 1) + [False]
-    assert backlog.history(0) == "3 times without progress, on only"
+    named, unnamed = (str(lost_too_often("lost", nodes)) for nodes in (backlog.lost_on[0], ()))
+    assert named.startswith("lost 3 times without progress, on only; if memory ran out")
+    assert unnamed == named.replace(", on only", "")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ import pytest
 from members import MultiswagError
 from members.errors import DivergedError
 from orchestrator import Experiment, tune, workflow
-from orchestrator.distributed import runtime, search
+from orchestrator.distributed import runtime
+from orchestrator.distributed.hooks import Progress
 from orchestrator.store.searches import SearchFolder
 from tests.orchestrator.cases import SEARCH, contents, run_here, tune_here, write_images
 
@@ -130,18 +131,18 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
     for path in [*tmp_path.glob("trials/*"), *tmp_path.glob("members/*/swag-*")]:
         path.unlink()
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(search._Progress, "on_trial_complete", interrupt)
+        patch.setattr(Progress, "on_trial_complete", interrupt)
         tune(experiment, tmp_path)
     assert statuses(tmp_path) == {0.01: "finished"}
 
-    show, killed = search._Progress.on_trial_result, []
+    show, killed = Progress.on_trial_result, []
 
     def kill_once(self, iteration, trials, trial, result, **info):
         show(self, iteration, trials, trial, result)
         if result["status"].endswith("epoch 2/4") and not killed:
             killed.append(os.kill(result["pid"], signal.SIGKILL))
 
-    monkeypatch.setattr(search._Progress, "on_trial_result", kill_once)
+    monkeypatch.setattr(Progress, "on_trial_result", kill_once)
     tune(experiment.override({"resources.cpus_per_member": 1.5}), tmp_path)
     assert "lr 0.05: lost its worker, and resumes" in (tmp_path / "run.log").read_text()
     assert "Trying up to 1 rate(s)" in (tmp_path / "run.log").read_text()
