@@ -14,6 +14,7 @@ from torch import Tensor
 
 from members.batches import Batches
 from members.bundle import Preprocessing
+from members.errors import InputError
 from members.likelihoods import Likelihood
 from members.networks import Shape
 from members.usercode import Sources
@@ -49,8 +50,12 @@ class Dataset(ABC):
         return torch.ones(self.rows(split), dtype=torch.int64)
 
     @property
-    def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss(self) -> Callable[..., Tensor]:
         return self.likelihood.loss
+
+    @property
+    def has_gaussian_loss(self) -> bool:
+        return self.likelihood.task == "regression" and self.loss == self.likelihood.loss
 
     @property
     def sources(self) -> Sources:
@@ -71,6 +76,15 @@ class Dataset(ABC):
 def memory_limit() -> float:
     """Data is held once in the driver and once in Ray's object store, which gets 30%."""
     return psutil.virtual_memory().total / 4
+
+
+def check_fits(needed: int, what: str, remedy: str) -> None:
+    """`what` names the things that take `needed` bytes."""
+    if needed > (limit := memory_limit()):
+        raise InputError(
+            f"{what} take {needed / 1e9:,.1f} GB, and the limit is a quarter of the memory, "
+            f"{limit / 1e9:,.1f} GB; {remedy}"
+        )
 
 
 def as_tensor(array: NDArray[Any], device: Device = "cpu") -> Tensor:

@@ -13,7 +13,7 @@ from members.preprocessing.tables import texts
 from members.seeds import derive_seed
 from orchestrator.conditions import OOD, SECOND_TEST
 from orchestrator.data import folders, known
-from orchestrator.data.dataset import Dataset, digest_of, memory_limit
+from orchestrator.data.dataset import Dataset, check_fits, digest_of
 from orchestrator.data.images import ImageData, Labelled
 from orchestrator.data.loading import local_path
 from orchestrator.data.sheets import Sheet
@@ -37,11 +37,12 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
     given = {key: at for key in (SECOND, STRANGE) if (at := getattr(experiment.evaluate, key))}
     if not given:
         return data
+    if not isinstance(data, ImageData | TableData):
+        key = next(iter(given))
+        raise InputError(f"evaluate.{key}: goes with images or a table, not your own datasets")
     found: Found = {}
     notes = list(data.notes)
     for key, address in given.items():
-        if not isinstance(data, ImageData | TableData):
-            raise InputError(f"evaluate.{key}: goes with images or a table, not your own datasets")
         if address == experiment.data.source:
             raise InputError(f"evaluate.{key}: is data.source itself; give other data")
         with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +55,6 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
                 found |= _images(data, experiment, key, path or address, scratch, notes)
             elif path:
                 found |= _table(data, experiment, key, path, notes)
-    assert isinstance(data, ImageData | TableData)
     return replace(
         data,
         splits=data.splits | found,  # type: ignore[arg-type]
@@ -77,33 +77,22 @@ def _images(
         if isinstance(source, Path):
             pool, names = _folder(source, key, scratch, notes)
         else:
-            pool, names = _known(source, experiment, scratch)
+            whole = known.source_of(source, experiment.evaluate.root, scratch, "evaluate")
+            pool, names = whole.test() if whole.test else whole.train, whole.classes
         labels = np.full(len(pool.labels), -1)
         if key == SECOND:
             labels = _matched(names, list(data.likelihood.classes), notes)[pool.labels]
         found, form = {}, data.preprocessing
         for split, rows in _parted(labels, pool.labels, experiment, key).items():
-            if (needed := len(rows) * form.size**2 * form.channels) > memory_limit():
-                raise InputError(
-                    f"{len(rows):,} images take {needed / 1e9:,.1f} GB, and the limit is a quarter "
-                    "of the memory; give fewer"
-                )
+            needed = len(rows) * form.size**2 * form.channels
+            check_fits(needed, f"{len(rows):,} images", "give fewer")
             pixels = form.pixels([pool.image(row) for row in rows])
             found[split] = Labelled(pixels, labels[rows].clip(0))
     return dict(found)
 
 
-def _known(name: str, experiment: Experiment, scratch: Path) -> tuple[Pool, list[str]]:
-    root = experiment.evaluate.root
-    if name == "digits":
-        source = known.digits()
-    else:
-        source = known.torchvision_set(name, Path(root) if root else None, scratch, "evaluate")
-    return source.test() if source.test else source.train, source.classes
-
-
 def _folder(path: Path, key: str, scratch: Path, notes: list[str]) -> tuple[Pool, list[str]]:
-    whole = path if path.is_dir() else folders.unpacked(path, scratch / "all")
+    whole = folders.unpacked(path, scratch / "all")
     if (root := folders.scored_folder(whole, labelled=key == SECOND)) != whole:
         notes.append(f"Of evaluate.{key}, only the split '{root.name}' is scored")
     if key == STRANGE:
@@ -124,9 +113,8 @@ def _table(
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
     sheet = Sheet(f"evaluate.{key}", path, settings, notes, form)
     if target not in sheet.frame:  # In any case, as the inputs.
-        target = {name.casefold(): name for name in sheet.frame.columns}.get(
-            target.casefold(), target
-        )
+        folded = {name.casefold(): name for name in sheet.frame.columns}
+        target = folded.get(target.casefold(), target)
     with sheet.blamed():
         frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
         labels = np.full(len(frame), -1 if key == STRANGE else 0)

@@ -27,7 +27,9 @@ SUFFIXES = {
 
 
 def unpacked(archive: Path, scratch: Path) -> Path:
-    """Unpack a zip or tar archive, and give the folder in it that holds the splits or classes."""
+    """The folder in a zip or tar archive that holds the splits or classes; or a folder itself."""
+    if archive.is_dir():
+        return archive
     scratch.mkdir(exist_ok=True)
     try:
         if archive.suffix.lower() == ".zip":

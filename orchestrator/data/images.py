@@ -15,7 +15,7 @@ from members.errors import InputError, blame
 from members.images import Images
 from members.likelihoods import Categorical
 from members.preprocessing.images import ImageFiles, ImageFormat, as_shown
-from orchestrator.data.dataset import Dataset, Device, as_tensor, memory_limit
+from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, memory_limit
 from orchestrator.data.source import Pool, Source
 from orchestrator.data.splits import Rows, choose_rows
 from orchestrator.settings.sections import Data
@@ -105,19 +105,19 @@ def load_images(
 
 
 def _streams(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:
-    needed, limit = rows * form.size**2 * form.channels, memory_limit()
-    if needed <= limit and not settings.stream:
-        return False
-    if source.lasts and settings.stream is not False and form.size <= LARGEST_SIZE:
-        return True
+    needed = rows * form.size**2 * form.channels
+    streamable = form.size <= LARGEST_SIZE
+    if source.lasts and settings.stream is not False and streamable:
+        return bool(settings.stream) or needed > memory_limit()
     way = "set data.stream" if source.lasts else "give a plain folder, which can be streamed"
-    if needed <= limit:
-        raise InputError("data.stream: only a plain folder of images can be streamed")
-    raise InputError(
-        f"data: {rows:,} images of {form.size}×{form.size} take {needed / 1e9:,.1f} GB, and the "
-        f"limit is a quarter of the memory, {limit / 1e9:,.1f} GB; lower data.image_size or "
-        f"data.train_examples{f', or {way}' * (form.size <= LARGEST_SIZE)}"
+    check_fits(
+        needed,
+        f"data: {rows:,} images of {form.size}×{form.size}",
+        "lower data.image_size or data.train_examples" + f", or {way}" * streamable,
     )
+    if settings.stream:
+        raise InputError("data.stream: only a plain folder of images can be streamed")
+    return False
 
 
 def _decoded(pool: Pool, rows: Rows, form: ImageFormat) -> Iterator[tuple[int, NDArray[np.uint8]]]:

@@ -44,7 +44,14 @@ TORCHVISION_SETS = {
 }
 
 
-def digits() -> Source:
+def source_of(name: str, root: str | None, scratch: Path, section: str) -> Source:
+    """Download to the cache; or, given that section's `root`, read from it and write nothing."""
+    if name == "digits":
+        return _digits()
+    return _torchvision_set(name, Path(root) if root else None, scratch, section)
+
+
+def _digits() -> Source:
     from sklearn.datasets import load_digits
 
     bunch = load_digits()
@@ -52,8 +59,7 @@ def digits() -> Source:
     return Source([str(n) for n in bunch.target_names], 1, 8, "none", _pool(pixels, bunch.target))
 
 
-def torchvision_set(name: str, root: Path | None, scratch: Path, section: str = "data") -> Source:
-    """Download to the cache; or, given that section's `root`, read from it and write nothing."""
+def _torchvision_set(name: str, root: Path | None, scratch: Path, section: str) -> Source:
     from torchvision import datasets
 
     known = TORCHVISION_SETS[name]

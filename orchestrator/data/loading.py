@@ -60,14 +60,11 @@ def load_dataset(
 
 
 def _images(settings: Data, scratch: Path) -> Source:
-    if settings.source in known.TORCHVISION_SETS:
-        root = Path(settings.root) if settings.root else None
-        return known.torchvision_set(settings.source, root, scratch)
-    if settings.source == "digits":
-        return known.digits()
+    if settings.source in DATA_SETS:
+        return known.source_of(settings.source, settings.root, scratch, "data")
     path = local_path("data.source", settings.source, scratch)
     with blame("data.source"):
-        folder = path if path.is_dir() else folders.unpacked(path, scratch / "all")
+        folder = folders.unpacked(path, scratch / "all")
         return folders.image_folder(folder, lasts=not folder.is_relative_to(scratch))
 
 

@@ -20,7 +20,7 @@ from members.errors import InputError, blame
 from members.likelihoods import UNLABELLED, Categorical, Gaussian, Likelihood, Task
 from members.models import Batch, tensors_held
 from members.usercode import Code, Sources, one_line, seeded
-from orchestrator.data.dataset import Dataset, Device, digest_of, memory_limit
+from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
 from orchestrator.data.splits import Rows, choose_rows
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
@@ -90,7 +90,7 @@ class OwnData(Dataset):
         return parts
 
     @property
-    def loss(self) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss(self) -> Callable[..., Tensor]:
         return self.parts.get("loss", self.likelihood.loss)
 
     @property
@@ -114,10 +114,8 @@ class OwnData(Dataset):
         batches, sizes = self.batches(split, batch_size), []
         with _explained(self.maker.code):
             for rows in batch_slices(batches.rows, batch_size):
-                labelled, items = (
-                    self.likelihood.labelled(batches.batch(rows)[1]),
-                    rows.stop - rows.start,
-                )
+                labelled = self.likelihood.labelled(batches.batch(rows)[1])
+                items = rows.stop - rows.start
                 runs = items if labelled.ndim == 1 or len(labelled) == items else 1
                 sizes += [int(run.sum()) for run in labelled.flatten().tensor_split(runs)]
         return torch.tensor([size for size in sizes if size])
@@ -141,7 +139,7 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
         found = {split: _labelled(items[split], split, task, notes) for split in items}
         likelihood = Gaussian() if task == "regression" else _classes(parts, found)
         samples = {split: _sample(items[split]) for split in items}
-    _check_fits(found, likelihood)
+    _check_scoring_fits(found, likelihood)
     data = OwnData(
         likelihood,
         tuple(inputs.shape[1:]) or None if isinstance(inputs, Tensor) else None,
@@ -201,11 +199,12 @@ def _classes(parts: dict[str, Any], found: dict[str, Tensor]) -> Categorical:
     """Test labels have no say, so that a search and a run agree."""
     seen = torch.cat([found["train"], found["validation"]])
     own = {split: _names(parts[split]) for split in SPLITS if split in parts}
-    for split in (split for split in own if own[split] and own["train"] not in ([], own[split])):
-        raise InputError(
-            f"the {split} split's classes ({', '.join(own[split]):.60}) are not the train split's "
-            f"({', '.join(own['train']):.60}), so their labels mean different things"
-        )
+    for split, names in own.items():
+        if names and own["train"] and names != own["train"]:
+            raise InputError(
+                f"the {split} split's classes ({', '.join(names):.60}) are not the train split's "
+                f"({', '.join(own['train']):.60}), so their labels mean different things"
+            )
     given = parts.get("classes", own["train"] or int(seen.max()) + 1)
     classes = list(map(str, range(given) if isinstance(given, int | np.integer) else given))
     for split, labels in found.items():
@@ -231,7 +230,7 @@ def _sample(items: Items) -> str:
 
 def _rounded(tensor: Tensor) -> Any:
     """Floats lose their last bits, in which machines may differ. Whole numbers stay exact."""
-    values = (tensor.detach().to_dense()).double()
+    values = tensor.detach().to_dense().double()
     return values.where(values % 1 == 0, values.bfloat16().double()).nan_to_num().numpy()
 
 
@@ -244,17 +243,16 @@ def _scale_notes(targets: Tensor) -> Iterator[str]:
         )
 
 
-def _check_fits(found: dict[str, Tensor], likelihood: Likelihood) -> None:
+def _check_scoring_fits(found: dict[str, Tensor], likelihood: Likelihood) -> None:
     for split in found.keys() - {"train"}:
+        targets, outputs = len(found[split]), likelihood.outputs
+        key = "test_examples" if split == "test" else "validation_fraction"
         # An average by halves holds several predictions at once, in float64.
-        needed, limit = 4 * 8 * len(found[split]) * likelihood.outputs, memory_limit()
-        if needed > limit:
-            key = "test_examples" if split == "test" else "validation_fraction"
-            raise InputError(
-                f"data: scoring {len(found[split]):,} {split} targets of {likelihood.outputs:,} "
-                f"outputs each takes {needed / 1e9:,.1f} GB, and the limit is a quarter of the "
-                f"memory, {limit / 1e9:,.1f} GB; lower data.{key}, or return a smaller split"
-            )
+        check_fits(
+            4 * 8 * targets * outputs,
+            f"data: predictions for {targets:,} {split} targets of {outputs:,} outputs each",
+            f"lower data.{key}, or return a smaller split",
+        )
 
 
 @contextmanager

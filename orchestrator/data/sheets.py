@@ -111,8 +111,9 @@ class Sheet:
             marks[folds[fold_of(settings, len(folds))]] = "test"
         given = [split for split in SPLIT_NAMES if split == "train" or (marks == split).any()]
         parts = {split: rows[marks[used] == split] for split in given}
-        for split in (split for split in parts if parts[split].empty):
-            raise InputError(f"data: no row that has a target is given to the {split} split")
+        for split, part in parts.items():
+            if part.empty:
+                raise InputError(f"data: no row that has a target is given to the {split} split")
         return parts
 
 

@@ -15,7 +15,7 @@ from members.errors import InputError
 from members.likelihoods import Categorical, Likelihood, Task
 from members.preprocessing.tables import Numeric, TableFormat, Text, numbers
 from orchestrator.data import columns, targets
-from orchestrator.data.dataset import Dataset, Device, as_tensor, digest_of, memory_limit
+from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, digest_of
 from orchestrator.data.numbers import is_mostly_numbers
 from orchestrator.data.sheets import Sheet
 from orchestrator.data.splits import choose_rows
@@ -79,7 +79,12 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
 
     form, fitted = _fit(parts["train"], names, categorical, notes)
     sizes = {split: len(part.rows) for split, part in parts.items()}
-    _check_fits(sum(sizes.values()), form.width)
+    count = sum(sizes.values())
+    check_fits(
+        4 * count * form.width,
+        f"data: {count:,} rows of {form.width:,} inputs",
+        "lower data.train_examples, or list columns in data.ignore",
+    )
     splits = {}
     for split, part in parts.items():
         inputs = fitted if split == "train" else inputs_of(part, form)
@@ -159,15 +164,6 @@ def _units(form: TableFormat) -> NDArray[np.uint8]:
     exact = json.dumps(list(map(asdict, form.columns)))
     rounded = json.loads(exact, parse_float=lambda number: f"{float(number):.9g}")
     return np.frombuffer(json.dumps(rounded).encode(), np.uint8)
-
-
-def _check_fits(rows: int, width: int) -> None:
-    if (needed := 4 * rows * width) > (limit := memory_limit()):
-        raise InputError(
-            f"data: {rows:,} rows of {width:,} inputs take {needed / 1e9:,.1f} GB, and the limit "
-            f"is a quarter of the memory, {limit / 1e9:,.1f} GB; lower data.train_examples, or "
-            "list columns in data.ignore"
-        )
 
 
 def _listed(form: TableFormat) -> str:

@@ -58,10 +58,9 @@ def _table(
     unseen: dict[str, Unseen] = {}
     with blame(path):
         for frame in file.chunks(rows):
-            for name in (name for name in keep if name not in frame):
-                raise InputError(
-                    f"it has no column '{name}' to keep{offer(name, list(map(str, frame)))}"
-                )
+            if absent := [name for name in keep if name not in frame]:
+                close = offer(absent[0], list(map(str, frame)))
+                raise InputError(f"it has no column '{absent[0]}' to keep{close}")
             commas = file.commas_likely or form.decimal_commas
             numbers = numbers or Numbers(decimal, commas, "--decimal", form.names_of(Text))
             inputs = numbers.plain(form.matched(frame), form.names_of(Numeric), frame)

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import struct
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -300,7 +301,7 @@ def test_streamed_images_are_the_same_batches_and_hold_no_pixels(tmp_path):
 
 def test_a_folder_beyond_memory_streams_and_an_archive_is_refused(tmp_path, monkeypatch):
     root = write_images(tmp_path / "set", {"a": 6, "b": 6})
-    monkeypatch.setattr("orchestrator.data.images.memory_limit", lambda: 2000)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8000))
     assert isinstance(load(source=root).splits["train"].pixels, ImageFiles)
     with pytest.raises(InputError, match="give a plain folder"):
         load(source=shutil.make_archive(tmp_path / "packed", "zip", root))
