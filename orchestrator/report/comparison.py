@@ -17,8 +17,15 @@ from members.usercode import fingerprint
 from orchestrator import places
 from orchestrator.methods import METHODS, PHASES
 from orchestrator.places import Address, Place
-from orchestrator.report.page import COSTS, filled
-from orchestrator.report.tables import HEADINGS, IN_TARGET_UNITS, at_full_size, gap_text, number
+from orchestrator.report.page import filled
+from orchestrator.report.tables import (
+    COSTS,
+    HEADINGS,
+    IN_TARGET_UNITS,
+    at_full_size,
+    gap_text,
+    number,
+)
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
 
@@ -104,14 +111,12 @@ class Comparison:
         if len(runs) < 2:
             raise InputError(f"a comparison needs two or more runs; got {len(runs)}")
         self.task = runs[0].folder.task
-        for run in (run for run in runs if run.folder.task != self.task):
-            raise InputError(f"{runs[0].path} is {self.task}, and {run.path} is {run.folder.task}")
+        if odd := next((run for run in runs if run.folder.task != self.task), None):
+            raise InputError(f"{runs[0].path} is {self.task}, and {odd.path} is {odd.folder.task}")
         self.runs = _grouped(runs)
         for one, other in combinations(self.runs, 2):
-            if (one.group, one.repeat) == (
-                other.group,
-                other.repeat,
-            ) and one.digests != other.digests:
+            alike = one.group == other.group and one.repeat == other.repeat
+            if alike and one.digests != other.digests:
                 raise InputError(
                     f"{one.path} and {other.path} have the same settings and seed, but their data "
                     "differs: it was changed between them"

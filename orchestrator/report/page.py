@@ -11,13 +11,12 @@ from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
 from orchestrator.report import plots
 from orchestrator.report.figures import figures_of
-from orchestrator.report.tables import HEADINGS, comparison, gap_text, title_of, to_width
+from orchestrator.report.tables import COSTS, HEADINGS, comparison, gap_text, title_of, to_width
 from orchestrator.report.verdict import ranking, verdict
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
 from orchestrator.store.runs import Analysis, RunFolder
 
-COSTS = ("training_epochs", "forward_passes")
 DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
 BETAS = tuple(
     f"wasserstein_{shape}{stage}"

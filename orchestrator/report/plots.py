@@ -26,11 +26,14 @@ def style(method: str) -> dict[str, Any]:
     return look(list(METHODS).index(method)) | {"label": METHODS[method].label}
 
 
-def panels(count: int, columns: int | None = None, height: float = 2.6) -> tuple["Figure", list]:
+def panels(
+    count: int, columns: int | None = None, height: float = 2.6, width: float | None = None
+) -> tuple["Figure", list]:
+    """`height` is that of a row, and `width` that of the figure."""
     from matplotlib.figure import Figure
 
     columns = min(columns or (count if count <= 4 else 3), count)
-    rows, width = math.ceil(count / columns), min(max(2.9 * columns, 5.5), 10.4)
+    rows, width = math.ceil(count / columns), width or min(max(2.9 * columns, 5.5), 10.4)
     figure = Figure(figsize=(width, height * rows + 0.4), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in axes:

@@ -72,8 +72,7 @@ def effects(scored: pd.DataFrame, branchouts: list[str], metric: str) -> "Figure
 
 
 def nll_by_cost(scored: pd.DataFrame) -> "Figure":
-    figure, (panel,) = plots.panels(1)
-    figure.set_size_inches(6.5, 3.4)
+    figure, (panel,) = plots.panels(1, height=3, width=6.5)
     best = front(scored)
     panel.scatter(scored["cost"], scored["nll"], **FAINT)
     panel.step(best["cost"], best["nll"], where="post", color=BLUE, marker="o", label="The front")

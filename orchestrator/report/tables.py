@@ -54,6 +54,7 @@ SHORTFALLS: dict[str, Callable[[pd.Series], pd.Series]] = {
     **dict.fromkeys(("accuracy", "auroc", "auroc_epistemic"), operator.neg),
     "coverage": lambda share: (share - 0.95).abs(),
 }
+COSTS = ("training_epochs", "forward_passes")
 CELL_COLUMNS = ["method", "metric", "value", "low", "high", "best"]
 IN_TARGET_UNITS = (
     "rmse",
@@ -138,7 +139,7 @@ def trial_rows(scored: pd.DataFrame, metric: str, task: Task) -> list[dict[str, 
 def number(metric: str, value: float, digits: int = 3) -> str:
     if pd.isna(value):
         return "n/a"
-    if metric in ("training_epochs", "forward_passes"):
+    if metric in COSTS:
         return amount(value)
     if metric in IN_TARGET_UNITS:
         return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:#.{digits + 1}g}"
@@ -153,11 +154,9 @@ def amount(value: float) -> str:
 
 def gap_text(value: float) -> str:
     """Two digits that count, however small it is."""
-    return (
-        np.format_float_positional(value + 0.0, 2, fractional=False, trim="-")
-        if abs(value) >= 1e-6
-        else "0"
-    )
+    if abs(value) >= 1e-6:
+        return np.format_float_positional(value, 2, fractional=False, trim="-")
+    return "0"
 
 
 def to_width(value: float, interval: Sequence[float]) -> str:

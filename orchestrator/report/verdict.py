@@ -7,12 +7,13 @@ import pandas as pd
 
 from orchestrator.conditions import ALL_SHIFTS, CLEAN, SECOND_TEST, Condition
 from orchestrator.methods import METHODS
-from orchestrator.report.tables import amount, at_full_size, gap_text
+from orchestrator.report.tables import COSTS, amount, at_full_size, gap_text
 from orchestrator.store.runs import Analysis
 
 BASELINE = "deep_ensemble"
 # In nats. A wide interval that holds zero does not show that a method is as good as the best.
 NEGLIGIBLE = 0.02
+ELSEWHERE = {"under the shifts": ALL_SHIFTS, "on the second test set": SECOND_TEST}
 
 
 class Place(NamedTuple):
@@ -86,10 +87,7 @@ def verdict(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
     )
     others = {
         where: places
-        for where, condition in (
-            ("under the shifts", ALL_SHIFTS),
-            ("on the second test set", SECOND_TEST),
-        )
+        for where, condition in ELSEWHERE.items()
         if (places := ranking(results, analysis, condition))
     }
     lines += [_lead(places, where) for where, places in others.items()]
@@ -135,6 +133,6 @@ def _costs(results: pd.DataFrame) -> pd.DataFrame:
 
 
 def _cost(costs: pd.DataFrame, place: Place) -> str:
-    epochs, passes = (costs[unit][place.method] for unit in ("training_epochs", "forward_passes"))
+    epochs, passes = (costs[unit][place.method] for unit in COSTS)
     plural = "es" * bool(passes != 1)
     return f"{amount(epochs)} epochs of training and {amount(passes)} forward pass{plural} an input"

@@ -65,8 +65,7 @@ def risk(analysis: Analysis) -> "Figure":
 def band(analysis: Analysis, target: str | None) -> "Figure | None":
     if not (found := analysis["examples"].get("band")):
         return None
-    figure, (panel,) = plots.panels(1, height=3.4)
-    figure.set_figwidth(9)
+    figure, (panel,) = plots.panels(1, height=3.4, width=9)
     along = found["x"] if found["input"] else np.arange(1, len(found["x"]) + 1)
     blue, orange = plots.COLOURS[:2]
     panel.fill_between(
@@ -87,8 +86,7 @@ def _by_share(
     analysis: Analysis, values: Callable[..., Any], finish: Callable[..., Any]
 ) -> "Figure":
     shown = _shown(analysis)
-    figure, axes = plots.panels(len(shown), height=3)
-    figure.set_figwidth(7 if len(shown) == 1 else 10)
+    figure, axes = plots.panels(len(shown), height=3, width=7 if len(shown) == 1 else 10)
     for panel, (at, title) in zip(axes, shown.items(), strict=True):
         for method, details in analysis["methods"].items():
             shares = np.array(details["shares"])

@@ -36,8 +36,7 @@ def nll_by_cost(results: pd.DataFrame, curves: pd.DataFrame) -> "Figure":
     costs = results[results["metric"].isin(units)]
     costs = costs.pivot(index=["method", "members"], columns="metric", values="value")
     rows = curves[curves["shift"] == CLEAN.shift].join(costs, on=["method", "members"])
-    figure, axes = plots.panels(2, height=3)
-    figure.set_figwidth(9)
+    figure, axes = plots.panels(2, height=3, width=9)
     for panel, unit in zip(axes, units, strict=True):
         _lines(panel, rows, unit)
         panel.set(xlabel=units[unit], ylabel="Clean test NLL")
@@ -48,8 +47,7 @@ def nll_by_cost(results: pd.DataFrame, curves: pd.DataFrame) -> "Figure":
 def nll_by_draws(analysis: Analysis) -> "Figure | None":
     if not analysis["by_draws"]:
         return None
-    figure, (panel,) = plots.panels(1, height=3)
-    figure.set_figwidth(7)
+    figure, (panel,) = plots.panels(1, height=3, width=7)
     _lines(panel, pd.DataFrame(analysis["by_draws"]), "samples")
     panel.set(xlabel="Draws a member", ylabel="Clean test NLL")
     _logarithmic(panel)
@@ -63,8 +61,8 @@ def differences(results: pd.DataFrame, analysis: Analysis) -> "Figure | None":
     if not rankings:
         return None
     order = [place.method for place in next(iter(rankings.values()))]
-    figure, axes = plots.panels(len(rankings), height=0.6 + 0.24 * len(order))
-    figure.set_figwidth(min(3.2 + 3 * len(rankings), 10.4))
+    width = min(3.2 + 3 * len(rankings), 10.4)
+    figure, axes = plots.panels(len(rankings), height=0.6 + 0.24 * len(order), width=width)
     for panel, (condition, places) in zip(axes, rankings.items(), strict=True):
         panel.axvline(0, color=plots.GREY, lw=1)
         for place in (place for place in places if place.method in order):
@@ -119,8 +117,7 @@ def training(analysis: Analysis) -> "Figure | None":
     if not titles:
         return None
     fork = means[PRETRAIN].index.max() if PRETRAIN in means else 0
-    figure, axes = plots.panels(len(titles), columns=2)
-    figure.set_figwidth(9)
+    figure, axes = plots.panels(len(titles), columns=2, width=9)
     for panel, (key, title) in zip(axes, titles.items(), strict=True):
         for phase, rows in means.items():
             if key not in rows:  # It was reused from a run without validation rows.

@@ -22,14 +22,12 @@ def surface(analysis: Analysis, name: str) -> "Figure | None":
     plane = analysis["surfaces"].get(name)
     if not plane or np.isnan(np.array([plane["train"], plane["test"]], float)).all((1, 2)).any():
         return None
-    figure, axes = plots.panels(2, height=3.4)
-    figure.set_figwidth(10)
+    figure, axes = plots.panels(2, height=3.4, width=10)
     for panel, split, title in zip(axes, ("train", "test"), ("Training", "Test"), strict=True):
         losses = np.ma.masked_invalid(np.array(plane[split], float))
         # Levels crowd toward the floor, where the weights lie.
-        levels = (
-            losses.min() + max(np.ptp(losses.compressed()), 1e-6) * np.linspace(0, 1, 13) ** 2.5
-        )
+        span = max(np.ptp(losses.compressed()), 1e-6)
+        levels = losses.min() + span * np.linspace(0, 1, 13) ** 2.5
         colours = _shades(len(levels) - 1)
         filled = panel.contourf(plane["xs"], plane["ys"], losses, levels, colors=colours)
         figure.colorbar(filled, format="{x:.4g}", ticks=levels[::2])
