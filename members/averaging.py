@@ -26,10 +26,11 @@ class Average:
         return self._sum.divided(self._weight)
 
 
-def mean_of(predictions: Iterable[Predictive]) -> Predictive:
+def mean_of(predictions: Iterable[Predictive], temperature: float | None = None) -> Predictive:
+    """A `temperature` applies to each, before the average."""
     average = Average()
     for prediction in predictions:
-        average.add(prediction)
+        average.add(prediction.tempered(temperature) if temperature else prediction)
     return average.result()
 
 

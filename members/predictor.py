@@ -153,8 +153,7 @@ class Predictor:
         return floats
 
     def _average(self, inputs: Sequence[Inputs]) -> Predictive:
-        heat = self.bundle.temperature
-        return mean_of(one.tempered(heat) if heat else one for one in self.by_member(inputs))
+        return mean_of(self.by_member(inputs), self.bundle.temperature)
 
     def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
         """For batches as the network takes them, and before any temperature."""
@@ -166,10 +165,8 @@ class Predictor:
                 become = partial(self._become, draws)
                 self._become([trunk], 0)
                 become(0)
-                halves, shares = (
-                    self._halves(trunk, batches[0].inputs),
-                    self.bundle.shares_of(member),
-                )
+                halves = self._halves(trunk, batches[0].inputs)
+                shares = self.bundle.shares_of(member)
                 found = average_branches(halves, become, shares, batches, self.bundle.likelihood)
             yield found
 

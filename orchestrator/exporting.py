@@ -66,12 +66,13 @@ def export(
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")
 
-    about: dict[str, object] = {
+    about = {
         "multiswag": __version__,
         "torch": str(torch.__version__),
         "method": method,
+        "run": folder.record.get("id"),
+        "target": plan.experiment.data.target,
     }
-    about |= {"run": folder.record.get("id"), "target": plan.experiment.data.target}
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
         partial, console = Path(scratch, "predictor"), Console(stderr=True)
@@ -132,6 +133,5 @@ def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method:
     members = list(map(concatenate, zip(*parts, strict=True)))
     targets = data.targets("validation", evaluate.batch_size)
     heat = fit_temperature(members, targets) if tempered else None
-    prediction = mean_of(one.tempered(heat) if heat else one for one in members)
-    calibration = Calibration.fit(prediction, targets, evaluate.coverage)
+    calibration = Calibration.fit(mean_of(members, heat), targets, evaluate.coverage)
     return replace(bundle, temperature=heat, calibration=calibration)

@@ -59,7 +59,7 @@ class Evidence:
         average = Average()
         for size, scored in enumerate(self.scored(name), 1):
             if heat := self.temperature(name, size):
-                yield mean_of(one.prediction.tempered(heat) for one in self.scored(name, size))
+                yield mean_of((one.prediction for one in self.scored(name, size)), heat)
             else:
                 average.add(scored.prediction)
                 yield average.result()
