@@ -50,7 +50,6 @@ if __name__ == "__main__":
     seen.to_csv(out / "curve.csv", index=False)
     experiment = Experiment(data={"source": out / "curve.csv", "target": "y"})
     run(experiment.override(arguments.set), out / "run")
-    draw(Predictor.load(export(out / "run", out / "model")), seen).savefig(
-        out / "band.png", dpi=130
-    )
+    predictor = Predictor.load(export(out / "run", out / "model"))
+    draw(predictor, seen).savefig(out / "band.png", dpi=130)
     print(f"Wrote {out / 'band.png'}")

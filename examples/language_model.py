@@ -26,9 +26,8 @@ def words(root: Path, *names: str) -> list[str]:
     found = [path for name in names for path in sorted(root.glob(f"{name}.txt*"))]
     if not found:
         raise FileNotFoundError(f"{root} has no {names[0]}.txt")
-    with (lzma.open if found[0].suffix == ".xz" else open)(
-        found[0], "rt", encoding="utf-8"
-    ) as file:
+    opened = lzma.open if found[0].suffix == ".xz" else open
+    with opened(found[0], "rt", encoding="utf-8") as file:
         return [word for line in file for word in [*line.split(), "<eos>"]]
 
 

@@ -23,9 +23,8 @@ def errors(prediction: Predictive, targets: Tensor) -> Tensor:
 
 def risks(prediction: Predictive, targets: Tensor) -> Tensor:
     """The error rate, or the RMSE, of the 1, 2, 3, ... rows that are doubted least."""
-    ordered = errors(prediction, targets).flatten()[
-        doubt(prediction).flatten().argsort(stable=True)
-    ]
+    order = doubt(prediction).flatten().argsort(stable=True)
+    ordered = errors(prediction, targets).flatten()[order]
     means = ordered.cumsum(0) / torch.arange(1, len(ordered) + 1)
     return means if isinstance(prediction, Prediction) else means.sqrt()
 

@@ -152,10 +152,8 @@ def _few_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
 
 
 def _few_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    rows, coverage = (
-        len(evidence.targets.get(VALIDATION, ())),
-        evidence.plan.experiment.evaluate.coverage,
-    )
+    rows = len(evidence.targets.get(VALIDATION, ()))
+    coverage = evidence.plan.experiment.evaluate.coverage
     if rows < (least := conformal.least_rows(coverage)):
         yield Finding(
             "few_rows",
