@@ -61,7 +61,12 @@ class Gaussian:
     def labelled(self, targets: Tensor) -> Tensor:
         return ~targets.isnan()
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, outputs: Tensor, targets: Tensor, beta: float = 0.0) -> Tensor:
+        """The mean NLL. Its gradient weighs each target by its predicted variance to the `beta`.
+
+        That is β-NLL (Seitzer et al., 2022). Without it a network takes what is hard to fit for
+        noise, and stops learning it. The weights average 1, so the prior keeps its strength.
+        """
         means, stds = _parts(outputs.to(torch.promote_types(outputs.dtype, torch.float32)))
         if targets.shape != means.shape:
             raise InputError(
@@ -70,8 +75,12 @@ class Gaussian:
             )
         labelled = self.labelled(targets)
         scaled = ((targets - self.centre) / self.spread).where(labelled, 0).to(means.dtype)
-        total = log_density(scaled, means, stds).where(labelled, 0).sum()
-        return -total / labelled.sum().clamp_min(1)
+        each, count = log_density(scaled, means, stds).where(labelled, 0), labelled.sum()
+        if beta:
+            weights = stds.detach().pow(2 * beta).where(labelled, 0)
+            weights = weights * count / weights.sum().where(count > 0, 1)
+            each = each.detach() + weights * (each - each.detach())
+        return -each.sum() / count.clamp_min(1)
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
         """In float64 on the CPU."""

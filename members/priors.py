@@ -4,24 +4,37 @@ No one value is safe. A network that learns its noise grows far too sure of a no
 weak prior, and a strong one blurs a precise table.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
+from torch.func import vmap
 
 from members.batches import Vectors
 from members.likelihoods import Likelihood
 from members.networks.small import mlp
 from members.optimizers import Descent
+from members.schedules import hold_then_fall, spread
 from members.seeds import global_seed, seeded_generator
 
 # Precisions of a Gaussian prior on each weight. Weight decay is the precision over the rows.
-PRECISIONS = (1, 3, 10, 20, 40, 80)
-FOLDS, HELD_SHARE = 2, 0.25
+PRECISIONS = (1, 2, 3, 5, 10, 20, 40, 80)
+FOLDS, HELD_SHARE, SNAPSHOTS = 2, 0.25, 20
 
 
 def choose_precision(
-    train: Vectors, likelihood: Likelihood, steps: int, lr: float, seed: int
+    train: Vectors,
+    likelihood: Likelihood,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    steps: int,
+    lr: float,
+    seed: int,
 ) -> int:
-    """The one whose `mlp`, trained with Adam, has the lowest loss on the rows held out from it."""
+    """The one whose `mlp`, trained with Adam, has the lowest NLL on the rows held out from it.
+
+    Snapshots from the last third are mixed, since one network alone would ask for a stronger prior
+    than a mixture needs.
+    """
     held = max(int(HELD_SHARE * train.rows), 1)
     generator = seeded_generator(seed, "prior")
     order = torch.randperm(train.rows, generator=generator)
@@ -31,19 +44,20 @@ def choose_precision(
         network = mlp(tuple(train.features.shape[1:]), likelihood.outputs)
     stack = _Stack(network, (len(PRECISIONS), FOLDS))
     decay = torch.tensor(PRECISIONS).view(-1, 1, 1, 1) / kept.shape[1]
-    descent = Descent(stack.weights, "adam", 0.9, 0.0)
-
-    def loss(outputs: Tensor, rows: Tensor) -> Tensor:
-        return likelihood.loss(outputs, train.targets[rows].expand(outputs.shape[:-1]))
-
+    descent = Descent(stack.weights, "adam", 0.9, 0.0, fused=True)
+    each_loss, tail = vmap(vmap(loss), in_dims=(0, None)), range(2 * steps // 3, steps)
+    scored, truth = spread(tail, SNAPSHOTS), train.targets[tested].expand(len(PRECISIONS), -1, -1)
+    log_probs = []
     for step in range(steps):
         rows = kept[:, torch.randint(kept.shape[1], (train.batch_size,), generator=generator)]
-        (len(PRECISIONS) * FOLDS * loss(stack(train.features[rows]), rows)).backward()
+        each_loss(stack(train.features[rows]), train.targets[rows]).sum().backward()
         stack.clip_and_decay(decay)
-        descent.step(lr * min(1, 2 * (1 - step / steps)))
-    with torch.no_grad():
-        losses = torch.stack([loss(one, tested) for one in stack(train.features[tested])])
-    return PRECISIONS[int(losses.nan_to_num(torch.inf).argmin())]
+        descent.step(hold_then_fall(step / max(tail.start, 1), lr=lr, final_lr=lr / 2))
+        if step in scored:
+            with torch.no_grad():
+                log_probs.append(likelihood.predict(stack(train.features[tested])).log_prob(truth))
+    mixed = torch.stack(log_probs).logsumexp(dim=0).sum(dim=(1, 2))
+    return PRECISIONS[int(mixed.nan_to_num(-torch.inf).argmax())]
 
 
 class _Stack:

@@ -19,6 +19,8 @@ USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
 # From trained weights, as a share of the usual rate.
 FINE_TUNING = 0.2
 TABLE_LR = {"sgd": 0.01, "adam": 0.003, "adamw": 0.003}
+# For regression. The noise of a higher rate keeps `mlp` from learning a small table by heart.
+TABLE_BETA, BETA_LR = 0.5, 0.01
 # Where Adam trains, whose rate says nothing of a plain gradient step's.
 SAMPLER_LR = 0.05
 TABLE_SNAPSHOTS = 40
@@ -141,6 +143,11 @@ def _for_tables(experiment: Experiment, data: Dataset, earlier: Experiment | Non
         "evaluate.batch_size": 1024,
     }
     experiment = _filled(experiment, first)
+    # A run that began on the plain likelihood goes on with it, and at the rate that goes with it.
+    if data.has_gaussian_loss and (not earlier or earlier.train.beta_nll):
+        experiment = _filled(experiment, {"train.beta_nll": TABLE_BETA})
+    if from_scratch and experiment.train.beta_nll and _is_usual(experiment):
+        experiment = _filled(experiment, {"train.lr": BETA_LR})
     if from_scratch:
         experiment = _filled(experiment, {"train.lr": TABLE_LR[experiment.train.optimizer]})
     batches = len(batch_slices(rows, experiment.train.batch_size or 0))
@@ -160,14 +167,21 @@ def _weight_decay(experiment: Experiment, data: Dataset, earlier: Experiment | N
     train = experiment.train
     rows = data.batches("train", train.batch_size or 0)
     decays = {precision: float(f"{precision / rows.rows:.3g}") for precision in PRECISIONS}
-    usual = (experiment.model.name, train.optimizer) == ("mlp", "adam") and train.epochs
+    usual = _is_usual(experiment) and train.epochs
     if not usual or not isinstance(rows, Vectors) or rows.rows not in PILOT_ROWS:
         return decays[USUAL_PRECISION]
     # Another machine rounds differently, and might choose differently.
     if earlier and earlier.train.weight_decay in decays.values():
         return earlier.train.weight_decay
     steps = min(train.epochs * len(rows), PILOT_STEPS)
-    return decays[choose_precision(rows, data.likelihood, steps, train.lr or 0, experiment.seed)]
+    loss = data.loss_at(train.beta_nll)
+    return decays[
+        choose_precision(rows, data.likelihood, loss, steps, train.lr or 0, experiment.seed)
+    ]
+
+
+def _is_usual(experiment: Experiment) -> bool:
+    return (experiment.model.name, experiment.train.optimizer) == ("mlp", "adam")
 
 
 def _batch_size(rows: int) -> int:

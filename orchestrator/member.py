@@ -180,13 +180,15 @@ class Phase:
                 centre=experiment.swag.centre if name == SWAG else "final",
                 example_inputs=train.batch(slice(2))[0],
             )
+        # A sampler must follow the likelihood's own gradient.
+        beta = 0 if name in SAMPLERS else experiment.train.beta_nll
         self.trainer = Trainer(
             model,
             train,
             plan.recipes[name],
             derive_seed(experiment.seed, "batches", index),
             swag=self.swag,
-            loss=data.loss,
+            loss=data.loss_at(beta),
             autocast=experiment.train.autocast
             and self.device.type == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False),

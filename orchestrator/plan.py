@@ -261,6 +261,8 @@ def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     for method in (name for name in methods if METHODS[name].tempers):
         if not data.rows("validation"):
             raise InputError(f"data.validation_fraction: {method} needs validation rows")
+    if experiment.train.beta_nll and not data.has_gaussian_loss:
+        raise InputError("train.beta_nll: must be 0 for classes, or with a loss of your own")
     if experiment.model.small_stem and pretrained(experiment):
         raise InputError("model.small_stem: published weights need the network's own stem")
     for key in ("evaluate.shifts", "tune.shifts"):

@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from members import files
 from members.errors import InputError
+from orchestrator.data import Dataset
 from orchestrator.methods import ANNEAL, CYCLIC, DROPOUT, DROPOUT_SWA, PRETRAIN, SAMPLERS, SWAG
 from orchestrator.plan import Plan
+from orchestrator.settings import Experiment
 from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
 from orchestrator.store.searches import SearchFolder, tail_name
 
@@ -51,6 +53,18 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
                 yield f"member {member} reuses {', '.join(taken)} from {source.path}"
         if difference := _difference(plan, source, folder, PRETRAIN):
             yield f"Nothing to reuse in {source.path}: it differs in {difference}"
+
+
+def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:
+    """The experiment of a folder in `reuse` that is older than β-NLL, and has these training rows.
+
+    Its defaults are kept, or none of its training would fit.
+    """
+    for source in filter(None, map(_readable, experiment.reuse)):
+        older = "beta_nll" not in source.record["experiment"]["train"]
+        if older and source.record["data"]["digests"]["train"] == data.digests["train"]:
+            return source.experiment.override({"model.checkpoints": []})
+    return None
 
 
 def _readable(path: str) -> Folder | None:

@@ -12,6 +12,7 @@ from orchestrator.methods import PRETRAIN
 from orchestrator.places import Address
 from orchestrator.plan import data_of
 from orchestrator.report import write_search_report
+from orchestrator.reuse import predecessor
 from orchestrator.session import Session
 from orchestrator.settings import Experiment
 from orchestrator.store.searches import SearchFolder, TrialRecord, tail_name
@@ -34,7 +35,8 @@ def tune(
     folder = SearchFolder(out)
     data = data_of(experiment, test=False)
     resumed = folder.exists() and folder.record["kind"] == folder.KIND
-    space = make_space(experiment, data, folder.experiment if resumed else None)
+    earlier = folder.experiment if resumed else predecessor(experiment, data)
+    space = make_space(experiment, data, earlier)
     if space.rates() is None and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
     pretraining = replace(space.plan, recipes={PRETRAIN: space.plan.recipes[PRETRAIN]})

@@ -14,6 +14,7 @@ from orchestrator.methods import SWAG
 from orchestrator.places import Address
 from orchestrator.plan import Plan, data_of, make_plan
 from orchestrator.report import write_report
+from orchestrator.reuse import predecessor
 from orchestrator.session import Session
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
@@ -41,6 +42,7 @@ def run(
 def prepare(experiment: Experiment, earlier: Experiment | None = None) -> tuple[Plan, Dataset]:
     experiment = experiment.anchored(Path.cwd())
     data = with_extras(data_of(experiment), experiment)
+    earlier = earlier or predecessor(experiment, data)
     return make_plan(resolved(experiment, data, earlier), data), data
 
 

@@ -5,6 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import psutil
@@ -56,6 +57,10 @@ class Dataset(ABC):
     @property
     def has_gaussian_loss(self) -> bool:
         return self.likelihood.task == "regression" and self.loss == self.likelihood.loss
+
+    def loss_at(self, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
+        """β-NLL where the loss is the Gaussian's, and the loss itself elsewhere."""
+        return partial(self.loss, beta=beta) if beta and self.has_gaussian_loss else self.loss
 
     @property
     def sources(self) -> Sources:

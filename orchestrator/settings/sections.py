@@ -101,6 +101,8 @@ class Train(Section):
     """Absent: 32 below 2,000 training rows, 64 below 20,000, else 128; more for big tables."""
     clip_norm: Positive | None = None
     """Clip the gradient to this norm. Absent: 1 for tables and your own datasets, else none."""
+    beta_nll: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Regression: weigh a row's gradient by its predicted variance to this power. Tables: 0.5."""
     autocast: bool = True
     """Train in bfloat16 on GPUs that have it. Weights and moments stay in float32."""
     checkpoint_seconds: NonNegative = 30.0

@@ -27,7 +27,7 @@ from orchestrator.settings import Experiment
 from orchestrator.store.phases import PhaseFiles
 from orchestrator.version import __version__
 
-FORMAT = 4
+FORMAT = 5
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
 DATA_FUNCTION = "the function of data.source"
@@ -87,7 +87,9 @@ class Folder(PhaseFiles):
 
     @property
     def experiment(self) -> Experiment:
-        return Experiment(**self.record["experiment"])
+        stored = self.record["experiment"]
+        # Until format 5, all regression was trained on the plain likelihood.
+        return Experiment(**stored | {"train": {"beta_nll": 0.0} | stored["train"]})
 
     @property
     def task(self) -> Task:
