@@ -1,0 +1,1 @@
+"""The papers' comparisons, at the size that two CPU cores allow."""

@@ -1,0 +1,20 @@
+"""The defaults on four UCI regression tables, over their 20 standard splits."""
+
+from pathlib import Path
+
+from orchestrator import Experiment
+from orchestrator.repeats import repeat
+
+TABLES, SPLITS = ("concrete", "wine", "energy", "yacht"), 20
+
+
+def measure(folder: Path, out: Path) -> None:
+    """`folder` holds NAME.csv, with the target last, and NAME.test-rows.json."""
+    for name in TABLES:
+        data = {"source": folder / f"{name}.csv", "test_rows": folder / f"{name}.test-rows.json"}
+        experiment = Experiment(
+            data=data | {"task": "regression", "validation_fraction": 0},
+            evaluate={"branchouts": [], "surface_points": 0},
+            resources={"members_per_worker": 4, "workers": 1},
+        )
+        list(repeat(experiment, out / name, 1, SPLITS, None))
