@@ -24,7 +24,11 @@ def choose(
     }
     print(f"{method}, validation NLL by {key}:", *(f"{v} {s:.4f};" for v, s in scores.items()))
     best = min(scores, key=scores.__getitem__)
-    return experiment.override({key: best, "reuse": [*experiment.reuse, str(folders[best])]})
+    return reusing(experiment.override({key: best}), folders[best])
+
+
+def reusing(experiment: Experiment, folder: Path) -> Experiment:
+    return experiment.override({"reuse": [*experiment.reuse, str(folder)]})
 
 
 def validation_nll(results: pd.DataFrame) -> float:

@@ -2,22 +2,34 @@
 
 from pathlib import Path
 
-from benchmarks.papers.choosing import choose
+import pandas as pd
+
+from benchmarks.papers.choosing import choose, reusing
 from orchestrator import Experiment, run, tune
 
 WEIGHT_DECAYS = [0.001, 0.003, 0.01]
-RATES = [0.01, 0.03, 0.1]
-SCALES = [0.25, 0.5, 1.0, 2.0]
+RATES = [0.003, 0.01, 0.03, 0.1]
+SCALES = [0.125, 0.25, 0.5, 1.0, 2.0]
+BLURRED = {"tune.shifts": ["gaussian_blur"], "tune.severities": [5], "tune.early_stop": False}
+# The column of trials.csv that each variant minimises.
+TUNED_FOR = {"clean": "nll", "both": "objective"}
 
 
 def measure(experiment: Experiment, out: Path) -> None:
     """The deep ensemble chooses the shared recipe, and MultiSWAG only what follows the fork."""
     experiment = choose(experiment, "deep_ensemble", "train.weight_decay", WEIGHT_DECAYS, out)
-    rates = {"tune.lr": RATES, "tune.scale": [0.5], "tune.early_stop": False}
-    lr = tune(experiment.override(rates), out / "rates")["lr"].iloc[0]
-    experiment = experiment.override({"reuse": [*experiment.reuse, str(out / "rates")]})
-    # One member wants a wider Gaussian than a mixture does, so all of them choose the scale.
-    scales = {"tune.lr": [lr], "tune.scale": SCALES, "tune.members": experiment.ensemble.members}
-    scale = tune(experiment.override(scales), out / "scales")["scale"].iloc[0]
-    tuned = {"swag.lr": lr, "swag.scale": scale, "reuse": [*experiment.reuse, str(out / "scales")]}
-    run(experiment.override(tuned), out / "tuned")
+    experiment = experiment.override(BLURRED)
+    rates = tune(experiment.override({"tune.lr": RATES, "tune.scale": [0.5]}), out / "rates")
+    experiment = reusing(experiment, out / "rates")
+    for name, score in TUNED_FOR.items():
+        lr = _best(rates, score)["lr"]
+        # One member wants a wider Gaussian than a mixture does, so all of them choose the scale.
+        space = {"tune.lr": [lr], "tune.scale": SCALES, "tune.members": experiment.ensemble.members}
+        scale = _best(tune(experiment.override(space), out / f"scales-{lr}"), score)["scale"]
+        tuned = reusing(experiment, out / f"scales-{lr}")
+        run(tuned.override({"swag.lr": lr, "swag.scale": scale}), out / name)
+        experiment = reusing(experiment, out / name)
+
+
+def _best(trials: pd.DataFrame, score: str) -> pd.Series:
+    return trials.loc[trials[score].idxmin()]
