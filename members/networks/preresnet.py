@@ -4,10 +4,11 @@ from torch import Tensor, nn
 from torch.nn.functional import relu
 
 
-def _conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
-    conv = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return conv
+def conv(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    """Padded, without a bias, and initialised for ReLU."""
+    layer = nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+    nn.init.kaiming_normal_(layer.weight, mode="fan_out", nonlinearity="relu")
+    return layer
 
 
 class Block(nn.Module):
@@ -18,14 +19,14 @@ class Block(nn.Module):
         self.bottleneck = bottleneck
         self.outputs = 4 * width if bottleneck else width
         self.bn1 = nn.BatchNorm2d(inputs)
-        self.conv1 = _conv(inputs, width, 1) if bottleneck else _conv(inputs, width, 3, stride)
+        self.conv1 = conv(inputs, width, 1) if bottleneck else conv(inputs, width, 3, stride)
         self.bn2 = nn.BatchNorm2d(width)
-        self.conv2 = _conv(width, width, 3, stride if bottleneck else 1)
+        self.conv2 = conv(width, width, 3, stride if bottleneck else 1)
         if bottleneck:
             self.bn3 = nn.BatchNorm2d(width)
-            self.conv3 = _conv(width, self.outputs, 1)
+            self.conv3 = conv(width, self.outputs, 1)
         same = stride == 1 and inputs == self.outputs
-        self.shortcut = nn.Identity() if same else _conv(inputs, self.outputs, 1, stride)
+        self.shortcut = nn.Identity() if same else conv(inputs, self.outputs, 1, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.conv1(relu(self.bn1(x), inplace=True))
@@ -48,7 +49,7 @@ class PreResNet(nn.Module):
         bottleneck = depth >= 56
         # A Wide ResNet's depth counts two more layers, and its division leaves them over.
         blocks = (depth - 2) // (9 if bottleneck else 6)
-        self.conv1 = _conv(shape[0], 16, 3)
+        self.conv1 = conv(shape[0], 16, 3)
         channels, stages = 16, []
         for width, stride in ((16, 1), (32, 2), (64, 2)):
             stage = nn.Sequential()

@@ -10,6 +10,7 @@ from torchvision import models
 
 from members.errors import InputError
 from members.files import Tensors
+from members.networks import preresnet
 from members.preprocessing.images import ImageFormat
 
 
@@ -61,19 +62,13 @@ def _weights(tagged: str) -> Any:
 def _keep_resolution(model: nn.Module) -> None:
     """Leave out the first two halvings of the image."""
     if isinstance(model, models.ResNet):
-        model.conv1, model.maxpool = _small_conv(64), nn.Identity()
+        model.conv1, model.maxpool = preresnet.conv(3, 64, 3), nn.Identity()
     elif isinstance(model, models.DenseNet):
-        model.features.conv0 = _small_conv(model.features.conv0.out_channels)
+        model.features.conv0 = preresnet.conv(3, model.features.conv0.out_channels, 3)
         model.features.pool0 = nn.Identity()
     elif isinstance(model, models.MobileNetV2):
         for conv in [m for m in model.modules() if getattr(m, "stride", None) == (2, 2)][:2]:
             conv.stride = (1, 1)
-
-
-def _small_conv(outputs: int) -> nn.Module:
-    conv = nn.Conv2d(3, outputs, 3, padding=1, bias=False)
-    nn.init.kaiming_normal_(conv.weight, mode="fan_out", nonlinearity="relu")
-    return conv
 
 
 def _grey_as_colour(_: nn.Module, args: tuple[Tensor]) -> tuple[Tensor]:
