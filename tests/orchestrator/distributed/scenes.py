@@ -2,10 +2,16 @@
 
 import os
 import signal
+from contextlib import suppress
+from functools import partial
 
 import ray
+from ray.exceptions import RayActorError
 
+from orchestrator.distributed import workplace
+from orchestrator.distributed.actors import Worker
 from orchestrator.distributed.coordinator import Coordinator
+from orchestrator.distributed.crew import Crew
 from tests.orchestrator.cases import TINY
 
 QUICK = TINY.override({"ensemble.methods": ["multiswag"]})
@@ -30,6 +36,26 @@ def on_each_report(monkeypatch, act):
         act(self, member, report)
 
     monkeypatch.setattr(Coordinator, "_show", shown)
+
+
+def lend(monkeypatch, spares):
+    """Crews hire from `spares` first, and hand back: a new worker takes seconds to load PyTorch.
+
+    Spares reserve nothing, so that they leave the cluster to tests of what a worker is given.
+    """
+
+    def borrow(*arguments):
+        while spares:
+            actor = spares.pop()
+            with suppress(RayActorError):
+                ray.get(actor.__ray_call__.remote(lambda me, *new: me.__init__(*new), *arguments))
+                return actor
+        return Worker.options(num_cpus=0).remote(*arguments)
+
+    def crew(hire, capacity, display):
+        return Crew(partial(borrow, *hire.args), capacity, display, end=spares.extend)
+
+    monkeypatch.setattr(workplace, "Crew", crew)
 
 
 def warm(crew, workers):

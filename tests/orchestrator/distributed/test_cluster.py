@@ -36,6 +36,7 @@ from tests.orchestrator.distributed.scenes import (
     QUICK,
     inside,
     kill,
+    lend,
     on_each_report,
     warm,
 )
@@ -43,6 +44,16 @@ from tests.orchestrator.distributed.scenes import (
 pytestmark = pytest.mark.usefixtures("cluster")
 
 ALONE = {"resources.workers": 1}
+
+
+@pytest.fixture(scope="module")
+def spares(cluster):
+    return []
+
+
+@pytest.fixture
+def used_workers(spares, monkeypatch):
+    lend(monkeypatch, spares)
 
 
 def first(results, members):
@@ -78,6 +89,7 @@ def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_pa
     assert ray.is_initialized()
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
     every_method, tmp_path, monkeypatch
 ):
@@ -128,7 +140,7 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
 
 
 @pytest.fixture(scope="module")
-def thrice_killed(tmp_path_factory):
+def thrice_killed(tmp_path_factory, spares):
     """A run whose worker is killed in pretraining, in mid-collection and in evaluation."""
     out, resumed = tmp_path_factory.mktemp("killed"), {}
     due, killed, keep = [("pretrain", 1.25), ("swag", 2.5)], {}, Evaluator._keep
@@ -148,6 +160,7 @@ def thrice_killed(tmp_path_factory):
         keep(self, shard, prediction)
 
     with pytest.MonkeyPatch.context() as patch:
+        lend(patch, spares)
         on_each_report(patch, kill_member)
         patch.setattr(Evaluator, "_keep", kill_evaluator)
         run(EVERY_STEP.override(ALONE), out)
@@ -169,6 +182,7 @@ def test_killed_members_and_evaluators_change_no_file(thrice_killed, reference):
     assert contents(out, "*.csv") == contents(reference, "*.csv")
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, monkeypatch, capfd):
     """Member 0 diverges in a tail, 1 is sound, and 2 dies whenever it starts."""
     starts, folder = Counter(), RunFolder(finished)
@@ -198,6 +212,7 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
     assert nll.item() == pytest.approx(torch.nn.functional.nll_loss(own, labels).item())
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkeypatch):
     """Its files are large enough to come in pieces. Member 1 is harmed as the worker is killed."""
     experiment = TINY.override(
@@ -229,11 +244,13 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
     torch.testing.assert_close(found.deviations, expected.deviations, atol=1e-4, rtol=0)
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path):
     with pytest.raises(DivergedError, match=r"^member 0, pretrain phase.*lower ensemble.min_mem"):
         run(QUICK.override(ALONE | {"train.lr": 1e20}), tmp_path)
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_a_member_whose_draws_diverge_is_left_out(finished):
     folder = RunFolder(finished)
     sound = folder.read_posterior(0, "swag")
@@ -256,6 +273,7 @@ def test_a_run_fits_in_a_callers_placement_group_of_cpus_alone(tmp_path):
     assert set(results["members"]) == {1, 2}
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkeypatch):
     fsync, checkpoint = os.fsync, tmp_path / "members/000/checkpoints/swag.safetensors"
 
@@ -275,6 +293,7 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkey
     assert contents(tmp_path, "*.csv") == contents(reference, "*.csv")
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_growing_trains_only_the_new_member_and_scores_only_what_changed(reference, finished):
     def stamps(pattern):
         return {path: path.stat().st_mtime_ns for path in finished.glob(pattern)}
@@ -292,6 +311,7 @@ def test_growing_trains_only_the_new_member_and_scores_only_what_changed(referen
     )
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_two_evaluators_that_share_draws_change_no_result(reference, finished, capfd):
     damaged = finished / "members/000/predictions/multiswag.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
@@ -302,6 +322,7 @@ def test_two_evaluators_that_share_draws_change_no_result(reference, finished, c
     assert contents(finished / "members") == contents(reference / "members")
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
     results = run(EVERY_STEP.override(ALONE | {"ensemble.members": 1}), f"{bucket}/run")
     pd.testing.assert_frame_equal(
@@ -313,6 +334,7 @@ def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
     assert not folder.is_held()
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monkeypatch):
     overrides = {"ensemble.members": 1, "resources.workers": 2}
     experiment = on_table(tmp_path, target="grams").override(overrides)

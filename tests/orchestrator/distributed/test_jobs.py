@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from orchestrator import job
 from orchestrator.cli import jobs
 from orchestrator.distributed import runtime
 
@@ -78,6 +79,16 @@ def test_paths_on_the_cluster_are_sent_as_written(tmp_path):
     sent = jobs._load(tmp_path / "e.toml", [f"data.source={tmp_path}/link/data"])
     assert (sent.reuse, sent.data.source) == (["~/a", f"{tmp_path}/b"], f"{tmp_path}/link/data")
     assert sent.model.name == f"{tmp_path}/net.py:build"
+
+
+def test_a_job_names_data_that_its_cluster_cannot_see(tmp_path, capsys):
+    experiment = {"data": {"source": f"{tmp_path}/photos"}}
+    order = {"python": ">=3", "requirements": [], "experiment": experiment}
+    (tmp_path / "order.json").write_text(json.dumps(order))
+    with pytest.raises(SystemExit, match="2"):
+        job.main(tmp_path / "order.json")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"error: data.source: the cluster cannot see {tmp_path}/photos")
 
 
 def test_a_job_names_what_its_cluster_lacks_without_importing_it(tmp_path):

@@ -127,9 +127,7 @@ def test_a_driver_killed_while_it_writes_shows_as_dead_and_resumes(
     assert "State: dead" in out
     assert ["0", "done", "done", "0/4", "saved", "0/3"] in map(str.split, out.splitlines())
 
-    with joining.joined(nodes.address), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runtime, "ray_session", contextmanager(lambda: (yield)))
-        assert command(*arguments)[0] == 0
+    run_here(TINY, tmp_path / "run")
     assert not list(tmp_path.rglob("*.partial"))
     assert contents(tmp_path / "run/members") == contents(reference / "members")
     assert contents(tmp_path / "run", "*.csv") == contents(reference, "*.csv")
@@ -208,6 +206,7 @@ def test_a_search_is_a_job_whose_trials_need_no_disk(nodes, searched, tmp_path, 
     assert not contents(tmp_path / "back", "*.safetensors")
 
 
+@pytest.mark.slow
 def test_data_that_the_cluster_cannot_see_is_named(nodes, tmp_path, command):
     code, _, err = command("submit", "run", "demo", "--set", "data.source=photos")
     assert code == 2

@@ -124,9 +124,11 @@ def test_the_daemons_would_get_a_private_environment(environment, ray_imported_f
 
 def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(environment, tmp_path):
     (tmp_path / "members.py").write_text("raise SystemExit('a file of the user')")
+    # The size of the sweep and of the surfaces changes no score.
+    less = ("ensemble.members=2", "evaluate.surface_points=3", 'evaluate.branchouts=["fc"]')
     with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
         driver = subprocess.Popen(
-            [*MULTISWAG, "run", "demo", "--set", "ensemble.members=2"],
+            [*MULTISWAG, "run", "demo", *(f"--set={setting}" for setting in less)],
             env=environment,
             cwd=tmp_path,
             stdout=out,

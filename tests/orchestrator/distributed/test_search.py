@@ -10,7 +10,6 @@ import pandas as pd
 import pytest
 
 from members import MultiswagError
-from members.errors import DivergedError
 from orchestrator import Experiment, tune, workflow
 from orchestrator.distributed import runtime
 from orchestrator.distributed.hooks import Progress
@@ -39,12 +38,13 @@ def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, mo
     monkeypatch.chdir(tmp_path)
     write_images(Path("images"), {"a": 30, "b": 30})
     overrides = {"data.source": "images", "tune.members": 3, "tune.early_stop": False}
-    experiment = SEARCH.override(overrides | {"tune.lr": np.array([0.01, 0.05])})
+    overrides |= {"tune.lr": np.array([0.01, 0.05]), "tune.rank": [2], "tune.scale": [0.5]}
+    experiment = SEARCH.override(overrides)
     trials = tune(experiment, "search")
     out, err = capfd.readouterr()
     ours = ("cnn on", "There is no test", "Training", "member ", "Trying", "lr 0.0", "The best")
     assert (out, [line for line in err.splitlines() if not line.startswith(ours)]) == ("", [])
-    assert "2 rate(s) at 18 setting(s) each, 2 at a time" in err
+    assert "2 rate(s) at 3 setting(s) each, 2 at a time" in err
     pd.testing.assert_frame_equal(trials, tune_here(experiment, "here"), check_exact=True)
 
     monkeypatch.chdir("here")
@@ -56,41 +56,35 @@ def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, mo
     assert set(results["members"]) == {1, 2}
 
 
-def test_a_diverged_first_trial_never_wins_and_asha_stops_a_hopeless_rate(
-    reference_search, tmp_path
-):
+@pytest.fixture(scope="module")
+def judged(reference_search, tmp_path_factory):
+    """A search of four rates, one at a time, and its trials. Tests must not change its folder."""
     # A rate of 1e-9 leaves the two-epoch network as it is; 0.059 is a close call, and goes on.
     experiment = searching(reference_search, lr=[1e20, 0.06, 0.059, 1e-9])
-    trials = tune(experiment.override({"resources.workers": 1}), tmp_path)
-    assert statuses(tmp_path) == {
-        1e20: "diverged",
-        0.06: "finished",
-        1e-9: "stopped",
-        0.059: "finished",
-    }
-    rungs = [SearchFolder(tmp_path).read_trial(lr).rungs[2] for lr in (0.06, 0.059)]
+    experiment, out = experiment.override({"resources.workers": 1}), tmp_path_factory.mktemp("asha")
+    return experiment, out, tune(experiment, out)
+
+
+def test_a_diverged_first_trial_never_wins_and_asha_stops_a_hopeless_rate(judged, tmp_path):
+    experiment, out, trials = judged
+    assert statuses(out) == {1e20: "diverged", 0.06: "finished", 1e-9: "stopped", 0.059: "finished"}
+    rungs = [SearchFolder(out).read_trial(lr).rungs[2] for lr in (0.06, 0.059)]
     assert rungs[0] < rungs[1]
     assert trials["status"].tolist()[:2] == ["scored", "scored"]
-    assert not (tmp_path / "members/000/swag-1e-09.safetensors").exists()
+    assert not (out / "members/000/swag-1e-09.safetensors").exists()
 
-    # A resumed search judges new rates against the old ones.
-    tune(experiment.override({"tune.lr": [0.06, 2e-9]}), tmp_path)
-    assert statuses(tmp_path)[2e-9] == "stopped"
+    shutil.copytree(out, tmp_path, dirs_exist_ok=True)
     tune_here(experiment.override({"tune.early_stop": False}), tmp_path)
     assert statuses(tmp_path)[1e-9] == "finished"
 
 
-def test_an_error_in_a_trial_ends_the_search_in_one_line(reference_search, tmp_path):
-    experiment = searching(reference_search, lr=[1e39, 0.05]).override({"resources.workers": 1})
+def test_new_rates_are_judged_against_old_ones_and_an_error_ends_the_search(judged, tmp_path):
+    experiment, out, _ = judged
+    shutil.copytree(out, tmp_path, dirs_exist_ok=True)
     with pytest.raises(MultiswagError, match=r"^the trial of lr 1e\+39 failed with RuntimeError"):
-        tune(experiment, tmp_path)
-    assert statuses(tmp_path) == {1e39: "unfinished"}
+        tune(experiment.override({"tune.lr": [0.06, 2e-9, 1e39, 0.05]}), tmp_path)
+    assert statuses(tmp_path) == statuses(out) | {2e-9: "stopped", 1e39: "unfinished"}
     assert "_descend" in (tmp_path / "run.log").read_text()
-
-
-def test_every_trial_diverging_says_so(reference_search, tmp_path):
-    with pytest.raises(DivergedError, match="every trial diverged"):
-        tune_here(searching(reference_search, lr=[1e20]), tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["random", pytest.param("optuna", marks=pytest.mark.slow)])

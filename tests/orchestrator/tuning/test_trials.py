@@ -12,8 +12,8 @@ from members import Posterior, metrics
 from members.errors import DivergedError, InputError
 from members.training import Trainer
 from orchestrator import Experiment, run, tune, workflow
+from orchestrator.conditions import Condition
 from orchestrator.data import load_dataset
-from orchestrator.plan import Condition
 from orchestrator.report.search_page import effects, front
 from orchestrator.scoring import Scorer, Shard
 from orchestrator.store.searches import SearchFolder
@@ -40,6 +40,12 @@ def steps_taken(monkeypatch):
     taken, descend = [], Trainer._descend
     monkeypatch.setattr(Trainer, "_descend", lambda *args: taken.append(descend(*args)))
     return taken
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """For searches whose table is of a kind that other tests have drawn."""
+    monkeypatch.setattr("orchestrator.search.write_search_report", lambda folder: None)
 
 
 def directly(setting, out, members=1, conditions=(Condition(),)):  # noqa: B008
@@ -98,6 +104,7 @@ def test_slices_meet_the_same_random_numbers():
     torch.testing.assert_close(ratios, ratios[:1].expand(4))
 
 
+@pytest.mark.usefixtures("no_report")
 def test_pretraining_is_done_once_and_a_tail_once_a_rate(tmp_path, steps_taken):
     tune_here(SEARCH, tmp_path)
     assert len(steps_taken) == 4 * (2 + 2 * 4)
@@ -135,9 +142,11 @@ def test_a_bound_on_cost_picks_among_the_cheap_without_new_work(searched):
 
 
 @pytest.mark.parametrize("given_split", [False, True])
+@pytest.mark.usefixtures("no_report")
 def test_test_data_is_never_read(tmp_path, given_split):
     counts = {"train/a": 20, "train/b": 20} | ({"test/a": 3, "test/b": 3} if given_split else {})
-    experiment = SEARCH.override({"data.source": write_images(tmp_path / "images", counts)})
+    images = write_images(tmp_path / "images", counts)
+    experiment = SEARCH.override({"data.source": images, "tune.lr": [0.05], "tune.rank": [2]})
     streamed = load_dataset(experiment.override({"data.stream": True}).data, 0)
     test_files = [Path(path.decode()) for path in streamed.splits["test"].pixels.paths]
     assert len(test_files) == (6 if given_split else 8)
@@ -150,12 +159,15 @@ def test_test_data_is_never_read(tmp_path, given_split):
 
 
 @pytest.mark.parametrize("how", ["copied", "moved"])
-def test_best_toml_reuses_the_search_from_any_folder(tmp_path, monkeypatch, steps_taken, how):
-    tune_here(SEARCH, tmp_path / "search")
+@pytest.mark.usefixtures("no_report")
+def test_best_toml_reuses_the_search_from_any_folder(
+    searched, tmp_path, monkeypatch, steps_taken, how
+):
+    tune(SEARCH, searched)  # Writes best.toml for the copy's place.
     if how == "copied":
-        best = shutil.copy(tmp_path / "search/best.toml", tmp_path)
+        best = shutil.copy(searched / "best.toml", tmp_path)
     else:
-        best = (tmp_path / "search").rename(tmp_path / "moved") / "best.toml"
+        best = searched.rename(tmp_path / "moved") / "best.toml"
     monkeypatch.chdir("/")
     experiment = Experiment.load(best, {"ensemble.members": 1, "ensemble.methods": ["multiswag"]})
     steps_taken.clear()
@@ -199,9 +211,12 @@ def test_only_training_that_would_come_out_the_same_is_reused(
 
 
 @pytest.mark.parametrize("stop", ["epoch 1/4", "at epoch 2", "epoch 3/4", "scoring"])
+@pytest.mark.usefixtures("no_report")
 def test_an_interrupted_trial_resumes_and_repeats_no_step(
-    reference_search, tmp_path, steps_taken, stop
+    reference_search, searched, steps_taken, stop
 ):
+    for path in [*searched.rglob("swag-0.05.*"), searched / "trials.csv"]:
+        path.unlink()
     run_trial = Trial.run
 
     def interrupted(trial):
@@ -213,12 +228,13 @@ def test_an_interrupted_trial_resumes_and_repeats_no_step(
     experiment = SEARCH.override({"train.checkpoint_seconds": 0})
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Trial, "run", interrupted)
-        tune_here(experiment, tmp_path)
-    tune_here(experiment, tmp_path)
-    assert len(steps_taken) == 4 * (2 + 2 * 4)
-    assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
+        tune_here(experiment, searched)
+    tune_here(experiment, searched)
+    assert len(steps_taken) == 4 * 4
+    assert contents(searched, "*.csv") == contents(reference_search, "*.csv")
 
 
+@pytest.mark.usefixtures("no_report")
 def test_widening_does_only_the_new_work_and_other_changes_are_refused(searched, steps_taken):
     # Axes that are left out are the folder's.
     trials = tune_here(SEARCH.override({"tune": {"lr": [0.02, 0.05]}}), searched)
@@ -241,7 +257,7 @@ def test_every_trial_diverging_is_a_clear_error_and_names_no_winner(tmp_path):
 
 
 def test_a_slice_whose_draws_diverge_is_recorded_beside_the_others(reference_search, tmp_path):
-    overrides = {"tune.scale": [0.5, 1e100], "reuse": [reference_search]}
+    overrides = {"tune.lr": [0.05], "tune.scale": [0.5, 1e100], "reuse": [reference_search]}
     trials = tune_here(SEARCH.override(overrides), tmp_path)
     assert trials.groupby("scale")["status"].agg(set).tolist() == [{"scored"}, {"diverged"}]
 
