@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 from upath import UPath
@@ -17,12 +18,19 @@ def is_uri(address: Address) -> bool:
     return "://" in str(address)
 
 
+def check_installed(address: Address) -> None:
+    """S3's client is an optional extra."""
+    if str(address).startswith(("s3://", "s3a://")) and not find_spec("s3fs"):
+        raise InputError(f"{address}: s3fs is not installed; run `pip install s3fs`")
+
+
 def locate(address: Address) -> Place:
     """A store that cannot be reached, or that refuses the credentials, is an error here."""
     if isinstance(address, UPath):
         return address
     if not is_uri(address):
         return Path(address)
+    check_installed(address)
     try:
         # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
         place = UPath(address, use_listings_cache=False, default_cache_type="none")

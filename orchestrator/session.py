@@ -15,6 +15,7 @@ from members.swag import check_memory
 from orchestrator.data import Dataset
 from orchestrator.display import Display
 from orchestrator.distributed import joining, runtime
+from orchestrator.places import check_installed
 from orchestrator.plan import Plan
 from orchestrator.reuse import adopt
 from orchestrator.roster import Roster
@@ -51,6 +52,9 @@ class Session:
     def held(self, experiment: Experiment, by_data: Sequence[str] = ()) -> Iterator[Self]:
         """Claim the folder for `experiment`. Workers and an embedded Ray end with the block."""
         plan, data = self.plan, self.data
+        if experiment.reuse and self.untrained():
+            for address in experiment.reuse:  # Or it would be passed over, and trained again.
+                check_installed(address)
         with ExitStack() as stack:
             if self._address and not runtime.connected():
                 stack.enter_context(joining.joined(self._address))

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import sys
 import threading
 import time
 
@@ -86,6 +87,36 @@ def test_other_objects_are_left_alone_and_a_missing_bucket_is_named(bucket):
         run(TINY, f"{bucket}/mine")
     with pytest.raises(StorageError, match=r"s3://absent/run: .*bucket does not exist"):
         run(TINY, "s3://absent/run")
+
+
+@pytest.mark.usefixtures("s3")
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "demo", "--out", "s3://bucket/run"],
+        ["run", "s3://bucket/experiment.toml"],
+        ["run", "demo", "--set", 'reuse=["s3://bucket/run"]'],
+        ["tune", "demo", "--set", 'reuse=["s3://bucket/run"]'],
+        ["run", "demo", "--set", 'model.checkpoints=["s3://bucket/a.pt"]'],
+        ["run", "demo", "--set", "data.source=s3://bucket/birds.csv"],
+        ["run", "demo", "--set", "evaluate.ood=s3://bucket/images"],
+        ["status", "s3://bucket/run"],
+    ],
+)
+def test_without_s3fs_the_command_that_installs_it_is_given(
+    command, tmp_path, monkeypatch, arguments
+):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    code, _, err = command(*arguments)
+    assert (code, err.count("\n")) == (2, 1)
+    assert re.search(r"s3://bucket/\S+: s3fs is not installed; run `pip install s3fs`$", err)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.usefixtures("s3")
+def test_without_s3fs_a_finished_run_that_reused_from_s3_goes_on(finished, command, monkeypatch):
+    monkeypatch.setitem(sys.modules, "s3fs", None)
+    assert command("evaluate", finished, "--set", 'reuse=["s3://bucket/run"]')[0] == 0
 
 
 def test_a_file_uri_is_a_local_folder(reference, tmp_path):

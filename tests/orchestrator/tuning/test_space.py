@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pytest
 
@@ -105,3 +106,11 @@ def test_a_bad_space_is_refused_before_ray_and_the_folder(no_ray, tmp_path, over
     with pytest.raises(InputError, match=re.escape(message)):
         tune(SEARCH.override(overrides), tmp_path / "search")
     assert not (tmp_path / "search").exists()
+
+
+def test_without_optuna_the_command_that_installs_it_is_given(command, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    code, _, err = command("tune", "demo", "--set", "tune.search=optuna")
+    assert code == 2
+    assert err == "error: tune.search: Optuna is not installed; run `pip install optuna`\n"
+    assert not list(tmp_path.iterdir())
