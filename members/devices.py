@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -29,6 +31,17 @@ def keep_freed_memory() -> None:
     if _GLIBC:
         for option, size in _MALLOC.items():
             _GLIBC.mallopt(option, size)
+
+
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For many tiny operations. On a busy machine, threads spend ten times as long waiting."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def release_holes() -> None:

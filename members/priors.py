@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from members.batches import Vectors
+from members.devices import one_thread
 from members.likelihoods import Likelihood
 from members.networks.small import mlp
 from members.optimizers import Descent
@@ -22,6 +23,7 @@ PRECISIONS = (1, 2, 3, 5, 10, 20, 40, 80)
 FOLDS, HELD_SHARE, SNAPSHOTS = 2, 0.25, 20
 
 
+@one_thread()
 def choose_precision(
     train: Vectors,
     likelihood: Likelihood,
