@@ -2,12 +2,15 @@
 
 import re
 import shutil
+import tarfile
 import unicodedata
-import zipfile
+import zlib
 from collections.abc import Iterator
 from functools import partial
+from gzip import BadGzipFile
+from lzma import LZMAError
 from pathlib import Path
-from tarfile import TarError
+from zipfile import BadZipFile
 
 import numpy as np
 
@@ -24,6 +27,11 @@ SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
     *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
 }
+# A zip with a password, or with a compression that Python lacks, raises RuntimeError.
+_NOT_UNPACKED = (
+    *(shutil.ReadError, tarfile.TarError, BadZipFile, RuntimeError),
+    *(EOFError, BadGzipFile, LZMAError, zlib.error),
+)
 
 
 def unpacked(archive: Path, scratch: Path) -> Path:
@@ -35,11 +43,15 @@ def unpacked(archive: Path, scratch: Path) -> Path:
         if archive.suffix.lower() == ".zip":
             shutil.unpack_archive(archive, scratch, "zip")
         else:
-            shutil.unpack_archive(archive, scratch, "tar", filter="data")
-    except (shutil.ReadError, TarError, zipfile.BadZipFile, EOFError) as error:
+            with tarfile.open(archive) as tar:
+                tar.extractall(scratch, filter="data")
+                while tar.fileobj.read(2**20):  # gzip's checksum lies beyond the last file.
+                    pass
+    except _NOT_UNPACKED as error:
+        cause = str(error).partition(":\n")[0]
         raise InputError(
             f"{archive} is not a table, a folder of images, or a whole zip or tar "
-            f"archive of one ({error})"
+            f"archive of one ({cause})"
         ) from error
     inside = _subfolders(scratch)
     return inside[0] if len(inside) == 1 else scratch

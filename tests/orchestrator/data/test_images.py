@@ -6,6 +6,8 @@ import pickle
 import shutil
 import struct
 import threading
+import zipfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -125,6 +127,38 @@ def test_an_archives_suffix_may_be_in_upper_case(tmp_path):
     for kind, name in (("zip", "A.ZIP"), ("gztar", "A.TGZ")):
         archive = shutil.move(shutil.make_archive(tmp_path / "a", kind, root), tmp_path / name)
         assert load(source=archive).digests == load(source=root).digests
+
+
+@pytest.mark.parametrize(
+    ("mark", "offset", "value", "cause"),
+    [
+        (b"PK\3\4", 30 + len("a/0.png"), 0xFF, "invalid block type"),
+        (b"PK\1\2", 8, 1, "password required"),
+        (b"PK\1\2", 10, 9, "compression method is not supported"),
+    ],
+    ids=["damaged", "password", "deflate64"],
+)
+def test_a_zip_that_cannot_be_unpacked_is_refused_with_the_cause(
+    tmp_path, mark, offset, value, cause
+):
+    with zipfile.ZipFile(path := tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a/0.png", bytes(99))
+    content = bytearray(path.read_bytes())
+    content[content.index(mark) + offset] = value
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=rf"data.source: .*a\.zip .*{cause}"):
+        load(source=path)
+
+
+@pytest.mark.parametrize(("kind", "cause"), [("gztar", "CRC check failed"), ("xztar", "Corrupt")])
+def test_a_tar_with_a_damaged_pixel_is_refused(tmp_path, kind, cause):
+    root = write_images(tmp_path / "set", {"a": 3, "b": 3}, (200, 200), ".bmp")
+    path = Path(shutil.make_archive(root, kind, root))
+    content = bytearray(path.read_bytes())
+    content[len(content) * 3 // 4] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(InputError, match=f"whole zip or tar archive.*{cause}"):
+        load(source=path)
 
 
 def test_images_are_read_as_a_viewer_shows_them(tmp_path):
