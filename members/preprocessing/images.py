@@ -31,6 +31,10 @@ class ImageFormat:
     mean: Sequence[float] = ()
     std: Sequence[float] = ()
 
+    @property
+    def image_bytes(self) -> int:
+        return self.size**2 * self.channels
+
     def pixels(self, pictures: Sequence[Picture]) -> NDArray[np.uint8]:
         """Shaped (rows, height, width, channels). Pillow decodes on several threads at once."""
         pixels = np.empty((len(pictures), self.size, self.size, self.channels), dtype=np.uint8)

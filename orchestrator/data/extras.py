@@ -84,8 +84,7 @@ def _images(
             labels = _matched(names, list(data.likelihood.classes), notes)[pool.labels]
         found, form = {}, data.preprocessing
         for split, rows in _parted(labels, pool.labels, experiment, key).items():
-            needed = len(rows) * form.size**2 * form.channels
-            check_fits(needed, f"{len(rows):,} images", "give fewer")
+            check_fits(len(rows) * form.image_bytes, f"{len(rows):,} images", "give fewer")
             pixels = form.pixels([pool.image(row) for row in rows])
             found[split] = Labelled(pixels, labels[rows].clip(0))
     return dict(found)

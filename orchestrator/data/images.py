@@ -105,7 +105,7 @@ def load_images(
 
 
 def _streams(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:
-    needed = rows * form.size**2 * form.channels
+    needed = rows * form.image_bytes
     streamable = form.size <= LARGEST_SIZE
     if source.lasts and settings.stream is not False and streamable:
         return bool(settings.stream) or needed > memory_limit()
@@ -121,7 +121,7 @@ def _streams(source: Source, settings: Data, form: ImageFormat, rows: int) -> bo
 
 
 def _decoded(pool: Pool, rows: Rows, form: ImageFormat) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-    step = min(max(DECODED_AT_ONCE_BYTES // (form.size**2 * form.channels), 1), 1024)
+    step = min(max(DECODED_AT_ONCE_BYTES // form.image_bytes, 1), 1024)
     for at in range(0, len(rows), step):
         with blame("data.source"):
             block = form.pixels([pool.image(row) for row in rows[at : at + step]])
