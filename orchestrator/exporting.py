@@ -66,6 +66,29 @@ def export(
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")
 
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+        partial = Path(scratch, "predictor")
+        _write(partial, folder, plan, data, method, members)
+        out.mkdir(exist_ok=True)
+        for path in sorted(partial.iterdir(), key=Path.is_file):  # The manifest comes last.
+            path.rename(out / path.name)
+    return out
+
+
+def _write(
+    out: Path, folder: RunFolder, plan: Plan, data: Dataset, method: str, members: list[int]
+) -> None:
+    stored: list[list[str]] = []
+    shares, console = [], Console(stderr=True)
+    for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
+        posterior = plan.view(method, folder.read_posterior(member, METHODS[method].tail))
+        keys = posterior.draw_keys(plan.experiment.seed, member, range(plan.draws(method)))
+        stored.append([])
+        shares.append(list(map(posterior.share, keys)))
+        for name, content in weight_files(_draws(plan, data, posterior, keys, method, member)):
+            places.write(out / name, content)
+            stored[-1].append(name)
     about = {
         "multiswag": __version__,
         "torch": str(torch.__version__),
@@ -73,30 +96,11 @@ def export(
         "run": folder.record.get("id"),
         "target": plan.experiment.data.target,
     }
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
-        partial, console = Path(scratch, "predictor"), Console(stderr=True)
-        stored: list[list[str]] = []
-        shares = []
-        for member in track(
-            members, "Drawing", console=console, disable=not console.is_interactive
-        ):
-            posterior = plan.view(method, folder.read_posterior(member, METHODS[method].tail))
-            keys = posterior.draw_keys(experiment.seed, member, range(plan.draws(method)))
-            stored.append([])
-            shares.append(list(map(posterior.share, keys)))
-            for name, content in weight_files(_draws(plan, data, posterior, keys, method, member)):
-                places.write(partial / name, content)
-                stored[-1].append(name)
-        bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about, shares)
-        if data.rows("validation"):
-            bundle = _calibrated(bundle, partial, plan, data, method)
-        for name, content in bundle.text_files():
-            places.write(partial / name, content)
-        out.mkdir(exist_ok=True)
-        for path in sorted(partial.iterdir(), key=Path.is_file):  # The manifest comes last.
-            path.rename(out / path.name)
-    return out
+    bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about, shares)
+    if data.rows("validation"):
+        bundle = _calibrated(bundle, out, plan, data, method)
+    for name, content in bundle.text_files():
+        places.write(out / name, content)
 
 
 def _device() -> str:
