@@ -15,7 +15,7 @@ from members.likelihoods import Likelihood, likelihood_of
 from members.networks import Network
 from members.preprocessing.images import ImageFormat
 from members.preprocessing.tables import TableFormat
-from members.usercode import Code, is_own, split_module, split_reference
+from members.usercode import Code, split_module, split_reference
 
 FORMAT = 2
 MANIFEST = "predictor.json"
@@ -129,8 +129,8 @@ def read_weights(shelf: Shelf, name: str) -> Tensors:
 
 def _network(stored: dict[str, Any], shelf: Shelf) -> Network:
     name, shape, code = stored["name"], stored["shape"], None
-    if is_own(name):
-        first, function = split_reference(name) or split_module(name) or ("", "")
+    if own := split_reference(name) or split_module(name):
+        first, function = own
         paths = {file: shelf(f"code/{_inside(file)}") for file in stored["code"]}
         sources = {file: path.read_bytes().decode() for file, path in paths.items()}
         code = Code(str(paths[first]) if sources else first, function, sources)

@@ -47,9 +47,7 @@ def judge(evidence: Evidence, costs: Costs, method: str) -> tuple[Judged, Predic
         for one in evidence.tested:
             metrics = METRICS[evidence.task].items()
             keep(one, ((name, f(parts[one], evidence.targets[one])) for name, f in metrics))
-        if VALIDATION in parts:
-            held = METRICS[evidence.task]["nll"](parts[VALIDATION], evidence.targets[VALIDATION])
-            keep(CLEAN, [("validation_nll", held)])
+        keep(CLEAN, _validation_nll(evidence, whole))
         facts = {
             "training_epochs": size * costs.epochs(method),
             "forward_passes": size * costs.passes(method),
@@ -92,14 +90,18 @@ def sweep(evidence: Evidence, costs: Costs) -> list[dict[str, Any]]:
         metrics, scores = METRICS[evidence.task], {}
         for metric in (*SCORES[evidence.task], *metrics.keys() & {"ece_log"}):
             scores[metric] = metrics[metric](part, targets)
-        if VALIDATION in evidence.targets:
-            held = whole[evidence.spans[VALIDATION]], evidence.targets[VALIDATION]
-            scores["validation_nll"] = metrics["nll"](*held)
+        scores |= _validation_nll(evidence, whole)
         if isinstance(whole, Prediction):
             scores |= _wasserstein(calibration_of(evidence, whole), beta_levels(part, targets))
         cost = {"forward_passes": len(evidence.members) * costs.passes(name)}
         rows.append({"branchout": point} | cost | {key: one.value for key, one in scores.items()})
     return rows
+
+
+def _validation_nll(evidence: Evidence, whole: Predictive) -> Named:
+    if VALIDATION in evidence.targets:
+        held = whole[evidence.spans[VALIDATION]], evidence.targets[VALIDATION]
+        yield "validation_nll", METRICS[evidence.task]["nll"](*held)
 
 
 def _conformal(calibration: Calibration, part: Predictive, targets: Tensor) -> Named:

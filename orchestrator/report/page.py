@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 import pandas as pd
 
+from members.calibration.beta import SHAPES
 from members.metrics import METRICS, SCORES
 from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
@@ -18,11 +19,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.runs import Analysis, RunFolder
 
 DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
-BETAS = tuple(
-    f"wasserstein_{shape}{stage}"
-    for shape in ("unimodal", "bimodal")
-    for stage in ("", "_calibrated")
-)
+BETAS = tuple(f"wasserstein_{shape}{stage}" for shape in SHAPES for stage in ("", "_calibrated"))
 CALIBRATION = {
     "classification": ("ece", "ece_log", "temperature", "conformal_coverage", "conformal_size"),
     "regression": ("coverage", "width", "temperature", "conformal_coverage", "conformal_width"),

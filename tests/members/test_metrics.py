@@ -10,15 +10,12 @@ from scipy import stats
 from sklearn import metrics as reference
 
 from members import metrics
-from members.averaging import Average
+from members.averaging import mean_of
 from members.prediction import from_logits
 
 
 def averaged(draws):
-    average = Average()
-    for logits in draws:
-        average.add(from_logits(logits))
-    return average.result()
+    return mean_of(map(from_logits, draws))
 
 
 @pytest.mark.parametrize("rows", [1, 7, 1000])

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 
 from members import Predictor, bundle, files
-from members.averaging import Average
+from members.averaging import mean_of
 from members.errors import InputError
 from members.preprocessing.tables import UnseenWarning
 from orchestrator import export, workflow
@@ -31,10 +31,9 @@ from tests.orchestrator.cases import (
 
 
 def evaluated(run, method="multiswag"):
-    folder, average = RunFolder(run), Average()
-    for member in range(folder.experiment.ensemble.members):
-        average.add(folder.read_scored(method, member).prediction)
-    return average.result()
+    folder = RunFolder(run)
+    members = range(folder.experiment.ensemble.members)
+    return mean_of(folder.read_scored(method, member).prediction for member in members)
 
 
 def exported(root, experiment):
