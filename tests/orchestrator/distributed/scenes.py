@@ -12,6 +12,7 @@ from orchestrator.distributed import workplace
 from orchestrator.distributed.actors import Worker
 from orchestrator.distributed.coordinator import Coordinator
 from orchestrator.distributed.crew import Crew
+from orchestrator.distributed.failures import LostWorker
 from tests.orchestrator.cases import TINY
 
 QUICK = TINY.override({"ensemble.methods": ["multiswag"]})
@@ -24,6 +25,15 @@ def inside(hand, function):
 
 def kill(hand):
     os.kill(inside(hand, os.getpid), signal.SIGKILL)
+
+
+def break_gpu(hand):
+    """The worker is lost at its next step of training, but its process can be lent again."""
+
+    def step():
+        raise LostWorker("its GPU failed")
+
+    hand.actor.__ray_call__.remote(lambda me: setattr(me, "_reports", iter(step, None)))
 
 
 def on_each_report(monkeypatch, act):

@@ -34,6 +34,7 @@ from tests.orchestrator.data.programs import TAGGER, own
 from tests.orchestrator.distributed.scenes import (
     EVERY_STEP,
     QUICK,
+    break_gpu,
     inside,
     kill,
     lend,
@@ -116,6 +117,7 @@ def test_a_request_that_cannot_be_met_fails_and_does_not_wait(tmp_path):
         run(QUICK.override({"resources.workers_per_member": 5}), tmp_path)
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkeypatch, capfd):
     """Its worker also has 4 threads, the user's home, and no sight of the network's files."""
     seen, name = set(), write_network(tmp_path / "code", fails_in_training=True)
@@ -184,7 +186,7 @@ def test_killed_members_and_evaluators_change_no_file(thrice_killed, reference):
 
 @pytest.mark.usefixtures("used_workers")
 def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, monkeypatch, capfd):
-    """Member 0 diverges in a tail, 1 is sound, and 2 dies whenever it starts."""
+    """Member 0 diverges in a tail, 1 is sound, and 2 loses its worker whenever it starts."""
     starts, folder = Counter(), RunFolder(finished)
     state, facts = files.read(folder.phase_path(0, "pretrain"), "checkpoint")
     state["model"]["fc.weight"] = state["model"]["fc.weight"] * torch.nan
@@ -194,7 +196,7 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
     def harm(coordinator, member, report):
         starts[member] += not report.epochs
         if member == 2:
-            ray.kill(coordinator.hands[member].actor)
+            break_gpu(coordinator.hands[member])
 
     on_each_report(monkeypatch, harm)
     experiment = TINY.override(ALONE | {"ensemble.members": 3, "ensemble.min_members": 1})
@@ -214,7 +216,7 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
 
 @pytest.mark.usefixtures("used_workers")
 def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkeypatch):
-    """Its files are large enough to come in pieces. Member 1 is harmed as the worker is killed."""
+    """Its files are large enough to come in pieces. Member 1 is harmed as the worker is lost."""
     experiment = TINY.override(
         {"data.image_size": 72, "model.name": "mlp", "train.lr": 0.002, "swag.branchout": None}
         | {"ensemble": {"members": 3, "min_members": 2, "methods": ["multiswag"]}}
@@ -227,7 +229,7 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
             state, facts = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
             state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
             places.write(folder.phase_path(1, "pretrain"), files.encode("checkpoint", state, facts))
-            ray.kill(coordinator.hands[member].actor)
+            break_gpu(coordinator.hands[member])
 
     def started(coordinator, hand, resumes):
         stacks.append(sorted(resumes))
@@ -350,6 +352,7 @@ def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monk
     assert (tmp_path / "ray.csv").read_text() == (tmp_path / "here.csv").read_text()
 
 
+@pytest.mark.usefixtures("used_workers")
 def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
     experiment = own(tmp_path, TAGGER, name="mine.py:Tagger")
     torch.save(workflow.prepare(experiment)[0].new_network(7).state_dict(), tmp_path / "a.pt")

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -43,7 +44,11 @@ main()
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory):
     """Two worker nodes, each with one CPU and one logical GPU."""
-    with LocalCluster(tmp_path_factory.mktemp("home")) as cluster:
+    # On busy cores, a driver's threads only wait for each other.
+    with (
+        patch.dict(os.environ, OMP_NUM_THREADS="1"),
+        LocalCluster(tmp_path_factory.mktemp("home")) as cluster,
+    ):
         cluster.add_node(1, 1)
         cluster.add_node(1, 1)
         with runtime.switched(cluster.environment):

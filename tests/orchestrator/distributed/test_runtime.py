@@ -64,6 +64,7 @@ def environment(tmp_path):
     """A user's environment: an empty home, and nothing set for Ray."""
     (tmp_path / "home").mkdir()
     plain = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    plain["OMP_NUM_THREADS"] = "1"  # On busy cores, more threads only wait for each other.
     return plain | {"HOME": str(tmp_path / "home"), "MULTISWAG_TEST": str(tmp_path)}
 
 
