@@ -58,17 +58,22 @@ def train_members(
         try:
             yield from together(phases, plan.recipes[name].epochs)
         except DivergedError as error:
-            index = phases[error.member].index
-            advised = DivergedError(
-                f"member {index}, {name} phase: {error}; lower {PHASES[name].rate} or set "
-                "train.clip_norm, and give another --out"
-                + ", with this one in `reuse`"
-                * bool(PHASES[name].section)
-            )
-            advised.member = index
-            raise advised from None
-        for at, resume in enumerate(resumes.values() if name == PRETRAIN else ()):
-            resume.pretrained = phases[at].trainer.state()
+            raise _advised(error, phases[error.member]) from None
+        if name == PRETRAIN:
+            for at, resume in enumerate(resumes.values()):
+                resume.pretrained = phases[at].trainer.state()
+
+
+def _advised(error: DivergedError, phase: "Phase") -> DivergedError:
+    """The error with its remedy, and with the member's own number for its place in the stack."""
+    tail = PHASES[phase.name]
+    reuse = ", with this one in `reuse`" if tail.section else ""
+    advised = DivergedError(
+        f"member {phase.index}, {phase.name} phase: {error}; lower {tail.rate} or set "
+        f"train.clip_norm, and give another --out{reuse}"
+    )
+    advised.member = phase.index
+    return advised
 
 
 def together(phases: list["Phase"], until: int) -> Iterator[Reports]:
