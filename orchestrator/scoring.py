@@ -178,10 +178,8 @@ class Refresh:
     def of(
         cls, train: Batches, experiment: Experiment, member: int, most: int | None = None
     ) -> Self:
-        seed, count = (
-            derive_seed(experiment.seed, "refresh", member),
-            experiment.evaluate.bn_examples,
-        )
+        seed = derive_seed(experiment.seed, "refresh", member)
+        count = experiment.evaluate.bn_examples
         if count == "all" and not most:
             return cls(train, seed)
         rows = torch.randperm(train.rows, generator=seeded_generator(seed, "rows"))

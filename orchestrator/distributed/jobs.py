@@ -66,9 +66,10 @@ class Job:
     @property
     def is_shared(self) -> bool:
         """Whether the sender sees the very folder that the job writes."""
-        if is_uri(self.out) or self.out != self.storage:
-            return is_uri(self.out)
-        return Path(self.out, "run.json").exists() and parcel.copied_run(Path(self.out)) is None
+        if is_uri(self.out):
+            return True
+        is_there = self.out == self.storage and Path(self.out, "run.json").exists()
+        return is_there and parcel.copied_run(Path(self.out)) is None
 
 
 class Jobs:
