@@ -6,6 +6,7 @@ import pandas as pd
 
 from benchmarks.papers.choosing import choose, reusing
 from orchestrator import Experiment, run, tune
+from orchestrator.store.runs import RunFolder
 
 WEIGHT_DECAYS = [0.001, 0.003, 0.01]
 RATES = [0.003, 0.01, 0.03, 0.1]
@@ -15,7 +16,7 @@ BLURRED = {"tune.shifts": ["gaussian_blur"], "tune.severities": [5], "tune.early
 TUNED_FOR = {"clean": "nll", "both": "objective"}
 
 
-def measure(experiment: Experiment, out: Path) -> None:
+def measure(experiment: Experiment, out: Path) -> pd.DataFrame:
     """The deep ensemble chooses the shared recipe, and MultiSWAG only what follows the fork."""
     experiment = choose(experiment, "deep_ensemble", "train.weight_decay", WEIGHT_DECAYS, out)
     experiment = experiment.override(BLURRED)
@@ -29,6 +30,15 @@ def measure(experiment: Experiment, out: Path) -> None:
         tuned = reusing(experiment, out / f"scales-{lr}")
         run(tuned.override({"swag.lr": lr, "swag.scale": scale}), out / name)
         experiment = reusing(experiment, out / name)
+    return pd.concat({name: _scores(RunFolder(out / name)) for name in TUNED_FOR})
+
+
+def _scores(folder: RunFolder) -> pd.DataFrame:
+    """NLL by size, and the gap to the deep ensemble with all members."""
+    analysis, keys = folder.read_analysis(), ["shift", "severity", "method"]
+    sizes = pd.DataFrame(analysis["by_size"]).pivot(index=keys, columns="members", values="nll")
+    gaps = pd.DataFrame(analysis["differences"]).query("other == 'deep_ensemble' & metric == 'nll'")
+    return sizes.join(gaps.set_index(keys)[["value", "low", "high"]])
 
 
 def _best(trials: pd.DataFrame, score: str) -> pd.Series:

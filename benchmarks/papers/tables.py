@@ -2,14 +2,17 @@
 
 from pathlib import Path
 
-from orchestrator import Experiment
+import pandas as pd
+
+from orchestrator import Experiment, compare
 from orchestrator.repeats import repeat
 
 TABLES, SPLITS = ("concrete", "wine", "energy", "yacht"), 20
 
 
-def measure(folder: Path, out: Path) -> None:
+def measure(folder: Path, out: Path) -> pd.DataFrame:
     """`folder` holds NAME.csv, with the target last, and NAME.test-rows.json."""
+    found = {}
     for name in TABLES:
         data = {"source": folder / f"{name}.csv", "test_rows": folder / f"{name}.test-rows.json"}
         experiment = Experiment(
@@ -17,4 +20,6 @@ def measure(folder: Path, out: Path) -> None:
             evaluate={"branchouts": [], "surface_points": 0},
             resources={"members_per_worker": 4, "workers": 1},
         )
-        list(repeat(experiment, out / name, 1, SPLITS, None))
+        means = compare(list(repeat(experiment, out / name, 1, SPLITS, None)))
+        found[name] = means.set_index(["metric", "method"]).loc[["nll", "rmse", "coverage"]]
+    return pd.concat(found)[["mean", "standard_error"]]

@@ -1,0 +1,26 @@
+"""Branch-SWAG from each stage of a pretrained ResNet."""
+
+from pathlib import Path
+
+import pandas as pd
+
+from benchmarks.papers.choosing import reusing
+from benchmarks.papers.intervals import mean_and_margin
+from orchestrator import Experiment, tune
+from orchestrator.repeats import repeat
+from orchestrator.store.runs import RunFolder
+
+RATES, SEEDS = [0.001, 0.01, 0.1], 3
+
+
+def measure(experiment: Experiment, out: Path) -> pd.DataFrame:
+    """The rate is chosen for the whole network, which favours no branch."""
+    rates = {"tune.lr": RATES, "tune.early_stop": False}
+    lr = tune(experiment.override(rates), out / "rates")["lr"].iloc[0]
+    tuned = reusing(experiment.override({"swag.lr": lr}), out / "rates")
+    sweeps = [
+        pd.DataFrame(RunFolder(folder).read_analysis()["sweep"]).set_index("branchout")
+        for folder in repeat(tuned, out / "seeds", SEEDS, None, None)
+    ]
+    gaps = [one.assign(nll_less_whole=one["nll"] - one["nll"].iloc[0]) for one in sweeps]
+    return pd.concat(gaps).astype(float).groupby(level=0, sort=False).agg(mean_and_margin).T
