@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.papers import branchouts, ensembles, samplers, tables
+from benchmarks.papers import branchouts, ensembles, presets, samplers, tables
 from orchestrator import Experiment
 from orchestrator.distributed.runtime import ray_session
 
@@ -18,7 +18,7 @@ ON_IMAGES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.papers", description=__doc__)
-    parser.add_argument("part", choices=[*ON_IMAGES, "tables"])
+    parser.add_argument("part", choices=[*ON_IMAGES, "tables", "presets"])
     parser.add_argument("--uci", type=Path, default=Path("uci"), help="the folder of the tables")
     parser.add_argument("--set", action="append", default=[], help="a setting, for images")
     parser.add_argument("--out", type=Path, default=Path("runs/papers"))
@@ -27,6 +27,8 @@ def main() -> None:
     with ray_session():
         if given.part == "tables":
             table = tables.measure(given.uci, out)
+        elif given.part == "presets":
+            table = presets.measure(given.set, out)
         else:
             experiment = Experiment.load(Path(__file__).with_name(f"{given.part}.toml"), given.set)
             table = ON_IMAGES[given.part].measure(experiment, out)
