@@ -1,4 +1,4 @@
-"""A GCN on generated CLUSTER graphs: a label for each node. Needs `pip install ".[graphs]"`.
+"""A GCN on generated CLUSTER graphs: a label for each node.
 
 Each graph has six communities. One node of each shows its community, and the network must find
 those of all the others. The nodes that show theirs are masked.
@@ -10,11 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.data import Batch, Data
-from torch_geometric.nn import GCNConv
-from torch_geometric.utils import stochastic_blockmodel_graph
 
 from orchestrator import Experiment, run
+
+try:
+    from torch_geometric.data import Batch, Data
+    from torch_geometric.nn import GCNConv
+    from torch_geometric.utils import stochastic_blockmodel_graph
+except ModuleNotFoundError as error:
+    raise SystemExit(f"{error}: run `pip install torch-geometric`") from None
 
 GRAPHS, COMMUNITIES, WITHIN, BETWEEN = 600, 6, 0.55, 0.25
 MASKED = -100

@@ -144,8 +144,9 @@ def _for_tables(experiment: Experiment, data: Dataset, earlier: Experiment | Non
     }
     experiment = _filled(experiment, first)
     # A run that began on the plain likelihood goes on with it, and at the rate that goes with it.
-    if data.has_gaussian_loss and (not earlier or earlier.train.beta_nll):
-        experiment = _filled(experiment, {"train.beta_nll": TABLE_BETA})
+    if data.has_gaussian_loss:
+        plain = earlier and not earlier.train.beta_nll
+        experiment = _filled(experiment, {"train.beta_nll": 0.0 if plain else TABLE_BETA})
     if from_scratch and experiment.train.beta_nll and _is_usual(experiment):
         experiment = _filled(experiment, {"train.lr": BETA_LR})
     if from_scratch:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from packaging.version import Version
+
 from members import files
 from members.errors import InputError
 from orchestrator.data import Dataset
@@ -32,16 +34,13 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
 
     `rates` gives the constant rate of each SWAG tail that `folder` wants, by its name there.
     """
-    sources = [source for path in plan.experiment.reuse if (source := _readable(path))]
+    sources, faults = _opened(plan.experiment.reuse)
     sources = [source for source in sources if source.path != folder.path]
     members = range(plan.experiment.ensemble.members)
     names = [*(phase for phase in plan.recipes if phase != SWAG), *rates]
-    if (
-        plan.experiment.reuse
-        and not sources
-        and any(folder.missing_phases(m, names) for m in members)
-    ):
-        yield f"Nothing to reuse: found no run or search in {', '.join(plan.experiment.reuse)}"
+    # A search's best.toml names it in two ways, of which one may be out of date.
+    if not sources and any(folder.missing_phases(member, names) for member in members):
+        yield from (f"Nothing to reuse: {fault}" for fault in faults)
     for source in sources:
         for member in members:
             taken = [
@@ -56,23 +55,27 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
 
 
 def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:
-    """The experiment of a folder in `reuse` that is older than β-NLL, and has these training rows.
+    """The experiment of a folder in `reuse` that began before 0.5, and has these training rows.
 
-    Its defaults are kept, or none of its training would fit.
+    Its defaults for tables are kept, or none of its training would fit.
     """
-    for source in filter(None, map(_readable, experiment.reuse)):
-        older = "beta_nll" not in source.record["experiment"]["train"]
+    for source in _opened(experiment.reuse)[0]:
+        older = Version(source.record["versions"][0]["multiswag"]) < Version("0.5")
         if older and source.record["data"]["digests"]["train"] == data.digests["train"]:
             return source.experiment.override({"model.checkpoints": []})
     return None
 
 
-def _readable(path: str) -> Folder | None:
-    try:
-        source = Folder(path)
-        return source if source.record else None
-    except InputError:
-        return None
+def _opened(paths: list[str]) -> tuple[list[Folder], list[InputError]]:
+    """The folders that can be read, and why each of the others cannot."""
+    sources, faults = [], []
+    for path in paths:
+        try:
+            if (source := Folder(path)).record:
+                sources.append(source)
+        except InputError as fault:
+            faults.append(fault)
+    return sources, faults
 
 
 def _take(

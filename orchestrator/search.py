@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from members.errors import InputError
-from orchestrator.defaults import BY_SWAG_LR
+from orchestrator.defaults import BY_SWAG_LR, resolved
 from orchestrator.methods import PRETRAIN
 from orchestrator.places import Address
 from orchestrator.plan import data_of
@@ -35,8 +35,10 @@ def tune(
     folder = SearchFolder(out)
     data = data_of(experiment, test=False)
     resumed = folder.exists() and folder.record["kind"] == folder.KIND
-    earlier = folder.experiment if resumed else predecessor(experiment, data)
-    space = make_space(experiment, data, earlier)
+    if resumed:
+        space = make_space(experiment, data, folder.experiment)
+    else:
+        space = make_space(resolved(experiment, data, predecessor(experiment, data)), data)
     if space.rates() is None and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
     pretraining = replace(space.plan, recipes={PRETRAIN: space.plan.recipes[PRETRAIN]})

@@ -71,3 +71,9 @@ def test_a_batch_of_graphs_is_copied_and_its_tensors_are_found():
 
 def test_the_plain_loop_learns_the_digits(example):
     assert [float(n) > 90 for n in re.findall(r"accuracy (\S+)%", example("plain_loop"))] == [1] * 3
+
+
+def test_the_gcn_says_how_to_install_what_it_lacks(example, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch_geometric.data", None)
+    with pytest.raises(SystemExit, match="run `pip install torch-geometric`"):
+        example("graphs")

@@ -88,6 +88,30 @@ def test_the_loss_is_pytorchs_gaussian_nll():
     torch.testing.assert_close(gaussian_loss(outputs, truth), expected)
 
 
+@given(st.floats(0, 1), st.integers(0, 999))
+def test_beta_keeps_the_nll_and_weighs_its_gradient_by_the_variance(beta, seed):
+    torch.manual_seed(seed)
+    outputs, truth = torch.randn(9, 2, requires_grad=True), torch.randn(9)
+    variance = (nn.functional.softplus(outputs[:, 1]) + LEAST_STD) ** 2
+    each = nn.functional.gaussian_nll_loss(
+        outputs[:, 0], truth, variance, full=True, reduction="none"
+    )
+    weights, found = variance.detach() ** beta, Gaussian().loss(outputs, truth, beta)
+    torch.testing.assert_close(found, each.mean())
+    gradients = (torch.autograd.grad(y, outputs) for y in (found, each @ weights / weights.sum()))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("labelled", [0, 4])
+def test_masked_targets_take_no_share_of_betas_weights(labelled):
+    outputs, truth = torch.randn(9, 2, requires_grad=True), torch.randn(9)
+    truth[labelled:] = torch.nan
+    (found,) = torch.autograd.grad(Gaussian().loss(outputs, truth, 0.5), outputs)
+    alone = Gaussian().loss(outputs[:labelled], truth[:labelled], 0.5)
+    torch.testing.assert_close(found, torch.autograd.grad(alone, outputs)[0])
+    assert found.any(dim=1).equal(~truth.isnan())
+
+
 @pytest.mark.parametrize(
     ("outputs", "targets", "message"),
     [((9, 2), (9, 1), r"need targets shaped \[9\]"), ((9, 1), (9,), "a mean and a noise")],

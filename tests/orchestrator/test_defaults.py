@@ -1,24 +1,78 @@
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+from members import gaussian_loss
 from members.batches import Vectors
+from members.errors import InputError
 from members.likelihoods import Gaussian
 from members.priors import choose_precision
 from orchestrator import Experiment, workflow
 from orchestrator.defaults import resolved
 from orchestrator.plan import data_of
-from tests.orchestrator.cases import birds, run_here
+from tests.orchestrator.cases import birds, on_table, run_here, train_here
 
 
 def test_noise_gets_a_stronger_prior_than_a_precise_table():
     few, many = torch.randn(200, 2), torch.randn(80, 20)
     precise, noise = (
-        choose_precision(Vectors(*table, 16), Gaussian(), steps=200, lr=0.01, seed=0)
+        choose_precision(Vectors(*table, 16), Gaussian(), gaussian_loss, steps=200, lr=0.01, seed=0)
         for table in ((few, few[:, 0].abs() + 0.02 * torch.randn(200)), (many, torch.randn(80)))
     )
     assert precise < 10 < noise
+
+
+def test_the_pilot_runs_on_one_thread_and_gives_the_others_back():
+    def loss(outputs, targets):
+        seen.add(torch.get_num_threads())
+        return gaussian_loss(outputs, targets)
+
+    seen, rows = set(), Vectors(torch.randn(16, 2), torch.randn(16), 4)
+    torch.set_num_threads(2)
+    try:
+        choose_precision(rows, Gaussian(), loss, steps=3, lr=0.01, seed=0)
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize(
+    ("target", "overrides", "expected"),
+    [
+        ("grams", {}, (0.5, 0.01)),
+        ("grams", {"train.beta_nll": 0}, (0, 0.003)),
+        ("grams", {"train.optimizer": "adamw"}, (0.5, 0.003)),
+        ("kind", {}, (0, 0.003)),
+    ],
+)
+def test_beta_and_its_rate_are_for_regression(tmp_path, target, overrides, expected):
+    plan, _ = workflow.prepare(on_table(tmp_path, target=target).override(overrides))
+    assert (plan.experiment.train.beta_nll, plan.experiment.train.lr) == expected
+
+
+def test_beta_is_refused_for_classes(tmp_path):
+    with pytest.raises(InputError, match=r"train\.beta_nll: must be 0 for classes"):
+        workflow.prepare(on_table(tmp_path).override({"train.beta_nll": 0.5}))
+
+
+@pytest.mark.parametrize(("method", "tail", "same"), [("sgld", "sgld", 1), ("fge", "cyclic", 0)])
+def test_beta_changes_training_but_never_a_samplers(tmp_path, method, tail, same):
+    experiment = on_table(tmp_path, target="grams").override({"ensemble.members": 1})
+    experiment = experiment.override({"train.lr": 0.003, "ensemble.methods": [method]})
+    weights = []
+    for beta in (0, 0.5):
+        with workflow.opened(
+            experiment.override({"train.beta_nll": beta}), tmp_path / str(beta)
+        ) as steps:
+            if beta:  # From the same fork.
+                others = shutil.ignore_patterns(f"{tail}.*")
+                shutil.copytree(tmp_path / "0/members", tmp_path / "0.5/members", ignore=others)
+            train_here(steps, 0)
+            weights.append(steps.folder.read_posterior(0, tail).mean["fc.weight"])
+    assert torch.equal(*weights) == same
 
 
 def test_a_resumed_run_keeps_the_prior_that_it_chose(tmp_path, monkeypatch):

@@ -13,7 +13,14 @@ from orchestrator import Experiment, export, run, workflow
 from orchestrator.reuse import adopt
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, contents, evaluate_here, train_here, write_images
+from tests.orchestrator.cases import (
+    TINY,
+    contents,
+    evaluate_here,
+    train_here,
+    tune_here,
+    write_images,
+)
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -163,9 +170,12 @@ def test_results_that_were_cut_short_are_named_and_written_again(reference, fini
     assert contents(finished, "*.csv") == contents(reference, "*.csv")
 
 
-@pytest.fixture(params=range(1, FORMAT))
-def earlier(request, tmp_path):
-    """A run and a search as the last release of that format wrote them, less their reports."""
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request, tmp_path):
+    """A run and a search as the last release of that format wrote them, less their reports.
+
+    From format 4 there is also `table`, a regression on `birds.csv`.
+    """
     archive = Path(__file__).parents[2] / f"fixtures/format-{request.param}.tar.xz"
     shutil.unpack_archive(archive, tmp_path, filter="data")
     return tmp_path
@@ -174,13 +184,14 @@ def earlier(request, tmp_path):
 @pytest.mark.parametrize(
     ("step", "name", "table"), [("run", "run", "results.csv"), ("tune", "search", "trials.csv")]
 )
-def test_an_earlier_format_opens_whole_and_trains_nothing(earlier, command, step, name, table):
-    folder = earlier / name
+def test_each_format_opens_whole_and_trains_nothing(stored, command, step, name, table):
+    folder = stored / name
     trained, scores = contents(folder / "members/000", "[aps]*.*"), pd.read_csv(folder / table)
     assert command("status", folder, "--verify")[0] == 0
     assert command("report", folder)[0] == 0
     if step == "run":
-        assert "from an earlier version" in (folder / "report.html").read_text()
+        lacking = RunFolder(folder).record["format"] < 4
+        assert ("from an earlier version" in (folder / "report.html").read_text()) == lacking
         with workflow.opened(RunFolder(folder).experiment, folder, trained=True) as steps:
             evaluate_here(steps)
     assert command(step, folder / "experiment.toml", "--out", folder)[0] == 0
@@ -190,20 +201,54 @@ def test_an_earlier_format_opens_whole_and_trains_nothing(earlier, command, step
     assert RunFolder(folder).record["format"] == FORMAT
 
 
-def test_training_of_an_earlier_format_is_reused_and_goes_on(earlier):
-    best = Experiment.load(earlier / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
-    with workflow.opened(best, earlier / "new") as steps:
+def test_training_of_each_format_is_reused_and_goes_on(stored):
+    best = Experiment.load(stored / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
+    with workflow.opened(best, stored / "new") as steps:
         assert "reuses pretrain" in next(adopt(steps.plan, steps.folder, {}))
         train_here(steps, 0)
-    before, after = (pd.read_csv(earlier / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
+    before, after = (pd.read_csv(stored / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
     assert after["loss"].iloc[0] < before["loss"].iloc[-1]
 
 
-def test_a_run_of_an_earlier_format_is_exported_with_the_numbers_it_stored(earlier):
-    folder = RunFolder(earlier / "run")
+def test_a_run_of_each_format_is_exported_with_the_numbers_it_stored(stored):
+    folder = RunFolder(stored / "run")
     pixels = workflow.prepare(folder.experiment)[1].splits["test"].pixels
-    found = Predictor.load(export(folder.path, earlier / "model")).predict(pixels)
-    expected = files.read(folder.prediction_path("multiswag", 0), "prediction")[0]["test"][
-        "log_mean"
-    ].exp()
+    found = Predictor.load(export(folder.path, stored / "model")).predict(pixels)
+    scored = files.read(folder.prediction_path("multiswag", 0), "prediction")[0]["test"]
+    expected = scored["log_mean"][: len(pixels)].exp()
     torch.testing.assert_close(found.mean.float(), expected, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("stored", "beta", "lr"), [(4, 0, 0.003), (5, 0.5, 0.01)], indirect=["stored"]
+)
+def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, lr):
+    """The experiment is the user's own, which leaves both to the defaults."""
+    folder = stored / "table"
+    given = Experiment(
+        data={"source": stored / "birds.csv", "target": "grams"},
+        train={"epochs": 20, "weight_decay": 0.01},
+        swag={"epochs": 4, "rank": 2, "branchout": "fc"},
+        ensemble={"members": 1, "methods": ["multiswag"]},
+        evaluate={"samples": 3, "branchouts": [], "surface_points": 0},
+    )
+    scores = pd.read_csv(folder / "results.csv")
+    for _ in range(2):
+        pd.testing.assert_frame_equal(run(given, folder), scores, rtol=1e-3, atol=1e-5)
+        train = RunFolder(folder).experiment.train
+        assert (train.beta_nll, train.lr) == (beta, lr)
+    tune_here(given.override({"reuse": [folder], "tune.scale": [0.5]}), stored / "tuned")
+    assert "reuses pretrain, swag" in (stored / "tuned/run.log").read_text()
+    with workflow.opened(given.override({"reuse": [folder]}), stored / "new") as steps:
+        assert "reuses pretrain, swag" in next(adopt(steps.plan, steps.folder, {"swag": lr / 2}))
+    birds = pd.read_csv(stored / "birds.csv")
+    found = Predictor.load(export(folder, stored / "model")).predict(birds)
+    assert found.mean.numpy() == pytest.approx(birds["grams"], rel=0.5)
+
+
+def test_a_folder_in_reuse_that_cannot_be_read_is_named_with_the_cause(finished, tmp_path_factory):
+    (finished / "run.json").write_text("{")
+    out = tmp_path_factory.mktemp("new")
+    with workflow.opened(TINY.override({"reuse": [finished]}), out) as steps:
+        (said,) = adopt(steps.plan, steps.folder, {})
+    assert said.startswith(f"Nothing to reuse: {finished}/run.json is damaged")
