@@ -31,6 +31,11 @@ def test_example_experiments_are_valid(text):
     assert prepare(Experiment(**tomllib.loads(text)))[0].recipes
 
 
+@pytest.mark.parametrize("text", blocks("ini"))
+def test_experiments_on_a_readers_own_files_have_valid_settings(text):
+    assert Experiment(**tomllib.loads(text)) != Experiment()
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_and_named_settings_exist(page):
     text, keys = page.read_text(), Experiment().flat()

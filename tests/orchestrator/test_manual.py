@@ -1,0 +1,157 @@
+"""Each page's commands and snippets, in its own order, on the files that it speaks of.
+
+Experiments are cut short, and their members work in this process.
+"""
+
+import argparse
+import re
+import runpy
+import shlex
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+
+from orchestrator import Experiment, cli, workflow
+from tests.orchestrator.cases import birds, run_here, search_without_ray, write_images
+from tests.test_docs import PAGES, ROOT
+
+SHORT = {
+    "data.train_examples": 32,
+    "data.test_examples": 30,
+    "train.epochs": 1,
+    "train.lr": 0.001,
+    "train.batch_size": 8,
+    "train.weight_decay": 0.01,
+    "swag.epochs": 2,
+    "ensemble.members": 1,
+    "evaluate.samples": 2,
+    "evaluate.severities": [5],
+    "evaluate.branchouts": [],
+    "evaluate.surface_points": 0,
+    "tune.scale": [0.5],
+}
+TABLE = '[data]\nsource = "birds.csv"\ntarget = "species"\n'
+# The runs that a page takes to exist.
+BEFORE = {"deployment": "run", "faults": "runs/first", "comparison": "runs/other"}
+# Their commands need whole data sets or a cluster, so only their arguments are checked.
+ELSEWHERE = ("docs/results.md", "docs/papers.md", "docs/speed.md", "cluster/README.md")
+
+
+def fenced(page, languages):
+    return re.findall(rf"```({languages})\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def lines(block):
+    return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
+
+
+def commands(program):
+    return [
+        pytest.param(words[1:], id=" ".join(words[1:4]))
+        for page in PAGES
+        for _, block in fenced(page, "sh")
+        for words in lines(block)
+        if words[:1] == [program]
+    ]
+
+
+def is_run_here(page):
+    blocks = "".join(block for _, block in fenced(page, "sh"))
+    return re.search(r"multiswag (?!submit)", blocks) and not str(page).endswith(ELSEWHERE)
+
+
+@pytest.fixture
+def desk(command, monkeypatch, tmp_path):
+    """A working directory with a reader's files."""
+    table = (
+        birds(180).replace("north", "Dream").rename(columns={"kind": "species", "coast": "island"})
+    )
+    table = table.rename(columns={"wing": "bill_length_mm"})[
+        ["island", "bill_length_mm", "species"]
+    ]
+    table.to_csv("birds.csv", index=False)
+    table.drop(columns="species").to_csv("new.csv", index=False)
+    write_images(tmp_path / "photos", {"cats": 25, "dogs": 25})
+    Path("experiment.toml").write_text(TABLE)
+    load = Experiment.load
+
+    def shortened(source, overrides=()):
+        experiment = load(source, overrides).override(SHORT)
+        if experiment.model.name.startswith("timm:"):  # Without a download.
+            return experiment.override({"model.pretrained": False, "swag.branchout": "fc"})
+        return experiment
+
+    monkeypatch.setattr(Experiment, "load", shortened)
+    monkeypatch.setattr(workflow, "run", lambda given, out, address=None: run_here(given, out))
+    with search_without_ray():
+        yield
+
+
+@pytest.mark.parametrize("page", list(filter(is_run_here, PAGES)), ids=lambda page: page.stem)
+def test_a_pages_commands_and_snippets_succeed(page, desk, command, request):
+    if page.stem in BEFORE:
+        assert command("run", "experiment.toml", "--out", BEFORE[page.stem])[0] == 0
+    for language, block in fenced(page, "sh|py"):
+        if language == "py":
+            exec(block, {})
+            continue
+        if "s3://bucket" in block:
+            block = block.replace("s3://bucket", request.getfixturevalue("bucket"))
+        for program, *words in filter(None, lines(block)):
+            if program != "multiswag" or words[0] == "submit":
+                continue
+            if words[0] == "init":
+                Path("experiment.toml").unlink()
+            code, _, said = command(*words)
+            assert code == 0, (words, said)
+            if words[0] == "init":  # The reader's edit.
+                Path("experiment.toml").write_text([*fenced(page, "ini"), ("", TABLE)][0][1])
+            if "--out" in words and "://" not in (out := words[words.index("--out") + 1]):
+                assert Path(out).exists()
+
+
+def test_the_checkpoints_and_the_network_of_the_models_page_train_together(desk):
+    page = ROOT / "docs/models.md"
+    Path("net.py").write_text(fenced(page, "python")[0][1])
+    Path("ensemble").mkdir()
+    for name in "ab":
+        torch.save(runpy.run_path("net.py")["build"](10, 1).state_dict(), f"ensemble/{name}.pt")
+    experiment = Experiment(**tomllib.loads(fenced(page, "ini")[1][1]))
+    short = {
+        key: value
+        for key, value in SHORT.items()
+        if key not in ("ensemble.members", "train.epochs")
+    }
+    assert set(run_here(experiment.override(short), "run")["members"]) == {1, 2}
+
+
+@pytest.mark.parametrize("words", commands("multiswag"))
+def test_every_command_has_arguments_and_settings_that_exist(words):
+    command = typer.main.get_command(cli.app)
+    while hasattr(command, "commands"):
+        command, words = command.commands[words[0]], words[1:]
+    given = command.make_context("multiswag", words).params
+    Experiment().override(given.get("sets") or ())
+
+
+@pytest.mark.parametrize("words", commands("python"))
+def test_every_script_takes_its_arguments(words, monkeypatch):
+    def parse_and_stop(parser):
+        parse(parser)
+        sys.exit("parsed")
+
+    parse, module = argparse.ArgumentParser.parse_args, words[0] == "-m"
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", parse_and_stop)
+    monkeypatch.setattr(sys, "argv", words[module:])
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit, match="parsed"):
+        (runpy.run_module if module else runpy.run_path)(words[module], run_name="__main__")
+
+
+@pytest.mark.parametrize("words", commands("make"))
+def test_every_make_target_exists(words):
+    assert f"\n{words[0]}:" in (ROOT / "Makefile").read_text()
