@@ -34,11 +34,14 @@ def measure(experiment: Experiment, out: Path) -> pd.DataFrame:
 
 
 def _scores(folder: RunFolder) -> pd.DataFrame:
-    """NLL by size, and the gap to the deep ensemble with all members."""
-    analysis, keys = folder.read_analysis(), ["shift", "severity", "method"]
-    sizes = pd.DataFrame(analysis["by_size"]).pivot(index=keys, columns="members", values="nll")
-    gaps = pd.DataFrame(analysis["differences"]).query("other == 'deep_ensemble' & metric == 'nll'")
-    return sizes.join(gaps.set_index(keys)[["value", "low", "high"]])
+    """NLL by size, and with all members how far it is below the deep ensemble's."""
+    analysis, keys = folder.read_analysis(), ["shift", "severity"]
+    sizes = pd.DataFrame(analysis["by_size"]).set_index([*keys, "method", "members"])["nll"]
+    gains = pd.DataFrame(analysis["differences"]).query(
+        "method == 'deep_ensemble' & metric == 'nll'"
+    )
+    gains = gains.set_index([*keys, "other"]).rename_axis([*keys, "method"])
+    return sizes.unstack().join(gains[["value", "low", "high"]].add_prefix("gain_"))
 
 
 def _best(trials: pd.DataFrame, score: str) -> pd.Series:
