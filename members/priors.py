@@ -48,7 +48,10 @@ def choose_precision(
     decay = torch.tensor(PRECISIONS).view(-1, 1, 1, 1) / kept.shape[1]
     descent = Descent(stack.weights, "adam", 0.9, 0.0, fused=True)
     each_loss, tail = vmap(vmap(loss), in_dims=(0, None)), range(2 * steps // 3, steps)
-    scored, truth = spread(tail, SNAPSHOTS), train.targets[tested].expand(len(PRECISIONS), -1, -1)
+    scored, truth = (
+        spread(tail, SNAPSHOTS),
+        train.targets[tested.flatten()].expand(len(PRECISIONS), -1),
+    )
     log_probs = []
     for step in range(steps):
         rows = kept[:, torch.randint(kept.shape[1], (train.batch_size,), generator=generator)]
@@ -57,8 +60,9 @@ def choose_precision(
         descent.step(hold_then_fall(step / max(tail.start, 1), lr=lr, final_lr=lr / 2))
         if step in scored:
             with torch.no_grad():
-                log_probs.append(likelihood.predict(stack(train.features[tested])).log_prob(truth))
-    mixed = torch.stack(log_probs).logsumexp(dim=0).sum(dim=(1, 2))
+                outputs = stack(train.features[tested]).flatten(1, 2)
+            log_probs.append(likelihood.predict(outputs).log_prob(truth))
+    mixed = torch.stack(log_probs).logsumexp(dim=0).sum(dim=1)
     return PRECISIONS[int(mixed.nan_to_num(-torch.inf).argmax())]
 
 

@@ -8,8 +8,8 @@ import torch
 from members import gaussian_loss
 from members.batches import Vectors
 from members.errors import InputError
-from members.likelihoods import Gaussian
-from members.priors import choose_precision
+from members.likelihoods import Categorical, Gaussian
+from members.priors import PRECISIONS, choose_precision
 from orchestrator import Experiment, workflow
 from orchestrator.defaults import resolved
 from orchestrator.plan import data_of
@@ -23,6 +23,22 @@ def test_noise_gets_a_stronger_prior_than_a_precise_table():
         for table in ((few, few[:, 0].abs() + 0.02 * torch.randn(200)), (many, torch.randn(80)))
     )
     assert precise < 10 < noise
+
+
+def test_random_classes_get_a_stronger_prior_than_separate_ones():
+    few, many, likelihood = torch.randn(200, 2), torch.randn(80, 20), Categorical("ab")
+    separate, noise = (
+        choose_precision(Vectors(*table, 16), likelihood, likelihood.loss, 200, 0.01, seed=0)
+        for table in ((few, (few[:, 0] > 0).long()), (many, torch.randint(2, (80,))))
+    )
+    assert separate < 5 < noise
+
+
+@pytest.mark.parametrize("target", ["kind", "grams"])
+def test_either_kind_of_table_gets_its_prior_from_the_pilot(tmp_path, target):
+    data = on_table(tmp_path, target=target).data
+    plan, rows = workflow.prepare(Experiment(data=data, train={"epochs": 30}))
+    assert round(plan.experiment.train.weight_decay * rows.rows("train")) in PRECISIONS
 
 
 def test_the_pilot_runs_on_one_thread_and_gives_the_others_back():
