@@ -90,7 +90,8 @@ def isotonic_maps(levels: Mapping[str, Floats]) -> dict[str, list[float] | None]
 
 def recalibrated(levels: Floats, knots: Sequence[float]) -> Floats:
     """Where knots are tied, a level gets the middle of their frequencies."""
-    distinct, index = np.unique(knots, return_inverse=True)
+    # The slope between two smaller knots can overflow.
+    distinct, index = np.unique(np.where(np.less(knots, 1e-280), 0, knots), return_inverse=True)
     return np.interp(levels, distinct, np.bincount(index, KNOTS) / np.bincount(index))
 
 

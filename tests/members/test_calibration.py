@@ -76,6 +76,12 @@ def test_the_map_is_scikit_learns_isotonic_regression():
     )
 
 
+def test_recalibration_stays_finite_between_knots_that_are_next_to_zero():
+    knots = np.concatenate([[0, 2e-311], np.linspace(0.1, 1, 199)])
+    found = beta.recalibrated(np.array([0, 1e-311, 1]), knots)
+    assert found == pytest.approx([0.0025, 0.0025, 1])
+
+
 def overconfident(rows):
     """It is wrong half as often again as it says. A tenth of the Betas are bimodal."""
     miss = torch.exp(-1.2 - 3 * torch.rand(rows, dtype=torch.float64))
