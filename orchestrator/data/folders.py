@@ -45,8 +45,7 @@ def unpacked(archive: Path, scratch: Path) -> Path:
         else:
             with tarfile.open(archive) as tar:
                 tar.extractall(scratch, filter="data")
-                while tar.fileobj.read(2**20):  # gzip's checksum lies beyond the last file.
-                    pass
+                _read_to_checksum(tar)
     except _NOT_UNPACKED as error:
         cause = str(error).partition(":\n")[0]
         raise InputError(
@@ -55,6 +54,16 @@ def unpacked(archive: Path, scratch: Path) -> Path:
         ) from error
     inside = _subfolders(scratch)
     return inside[0] if len(inside) == 1 else scratch
+
+
+def _read_to_checksum(tar: tarfile.TarFile) -> None:
+    """gzip's lies beyond the last file. Stray bytes after it do no harm."""
+    try:
+        while tar.fileobj.read(2**20):
+            pass
+    except BadGzipFile as error:
+        if not str(error).startswith("Not a gzipped file"):
+            raise
 
 
 def image_folder(root: Path, lasts: bool) -> Source:

@@ -161,6 +161,13 @@ def test_a_tar_with_a_damaged_pixel_is_refused(tmp_path, kind, cause):
         load(source=path)
 
 
+def test_stray_bytes_after_a_whole_gzip_do_no_harm(tmp_path):
+    root = write_images(tmp_path / "set", {"a": 6, "b": 6})
+    path = Path(shutil.make_archive(root, "gztar", root))
+    path.write_bytes(path.read_bytes() + b"\n")
+    assert load(source=path).digests == load(source=root).digests
+
+
 def test_images_are_read_as_a_viewer_shows_them(tmp_path):
     grey = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
     grey[0] = 255
