@@ -34,14 +34,14 @@ def measure(experiment: Experiment, out: Path) -> pd.DataFrame:
 
 
 def _scores(folder: RunFolder) -> pd.DataFrame:
-    """NLL by size, and with all members how far it is below the deep ensemble's."""
+    """NLL by size, and with all members how far it is below each deep ensemble's."""
     analysis, keys = folder.read_analysis(), ["shift", "severity"]
     sizes = pd.DataFrame(analysis["by_size"]).set_index([*keys, "method", "members"])["nll"]
-    gains = pd.DataFrame(analysis["differences"]).query(
-        "method == 'deep_ensemble' & metric == 'nll'"
-    )
-    gains = gains.set_index([*keys, "other"]).rename_axis([*keys, "method"])
-    return sizes.unstack().join(gains[["value", "low", "high"]].add_prefix("gain_"))
+    gains = pd.DataFrame(analysis["differences"]).query("metric == 'nll'")
+    gains["gain"] = gains.apply("{0.value:.4f} ({0.low:.4f} to {0.high:.4f})".format, axis=1)
+    gains = gains.pivot(index=[*keys, "other"], columns="method", values="gain")
+    baselines = gains.rename_axis([*keys, "method"]).filter(like="deep_ensemble")
+    return sizes.unstack().join(baselines.add_prefix("below_")).fillna("")
 
 
 def _best(trials: pd.DataFrame, score: str) -> pd.Series:

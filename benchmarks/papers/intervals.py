@@ -5,8 +5,7 @@ from scipy import stats
 
 
 def mean_and_margin(values: pd.Series) -> str:
-    """The margin is half of Student's 95% interval."""
-    values = values.dropna()
-    if len(values) < 2:
+    """The margin is half of Student's 95% interval. Empty unless every repeat has a value."""
+    if values.isna().any():
         return ""
     return f"{values.mean():.4f} ± {stats.t.ppf(0.975, len(values) - 1) * values.sem():.4f}"

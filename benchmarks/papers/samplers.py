@@ -11,7 +11,8 @@ from orchestrator import Experiment, run
 SEEDS = 4
 # The first method of each family chooses its rate.
 FAMILIES = {
-    ("multiswag", "multiswa", "deep_ensemble"): ("swag.lr", [0.03, 0.1, 0.3]),
+    ("multiswag", "multiswa"): ("swag.lr", [0.03, 0.1, 0.3]),
+    ("deep_ensemble",): ("train.final_lr", [0.03, 0.1, 0.3]),
     ("sghmc", "sgld"): ("sampler.lr", [0.5, 1.5, 4.5]),
     ("csghmc", "csgld"): ("sampler.lr", [0.5, 1.5, 4.5]),
 }
