@@ -32,4 +32,7 @@ def repeat(
         folder = places.locate(out) / (f"seed-{seed}" + f"-fold-{fold}" * bool(folds))
         changes = {"seed": seed} | ({"data.fold": fold} if folds else {})
         workflow.run(experiment.override(changes), folder, address=address)
+        # Repeats that began on the plain likelihood go on with it.
+        if not RunFolder(folder).experiment.train.beta_nll:
+            experiment = experiment.override({"train.beta_nll": 0.0})
         yield folder

@@ -7,6 +7,7 @@ from packaging.version import Version
 from members import files
 from members.errors import InputError
 from orchestrator.data import Dataset
+from orchestrator.defaults import resolved
 from orchestrator.methods import ANNEAL, CYCLIC, DROPOUT, DROPOUT_SWA, PRETRAIN, SAMPLERS, SWAG
 from orchestrator.plan import Plan
 from orchestrator.settings import Experiment
@@ -55,14 +56,18 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
 
 
 def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:
-    """The experiment of a folder in `reuse` that began before 0.5, and has these training rows.
+    """The experiment of a folder in `reuse` that began before 0.5, and fits under its defaults.
 
-    Its defaults for tables are kept, or none of its training would fit.
+    Those defaults for tables are then kept, or its training would be lost. The seed may differ, so
+    that repeats keep to one recipe.
     """
     for source in _opened(experiment.reuse)[0]:
         older = Version(source.record["versions"][0]["multiswag"]) < Version("0.5")
         if older and source.record["data"]["digests"]["train"] == data.digests["train"]:
-            return source.experiment.override({"model.checkpoints": []})
+            earlier = source.experiment.override({"model.checkpoints": []})
+            ours = resolved(experiment, data, earlier).override({"seed": earlier.seed})
+            if not _setting_that_differs(source.experiment, ours, PRETRAIN):
+                return earlier
     return None
 
 
@@ -103,12 +108,18 @@ def _take(
     return True
 
 
-def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str | None:
-    theirs, ours = identity(source.experiment), identity(folder.experiment)
-    for key, value in ours.items():
+def _setting_that_differs(first: Experiment, second: Experiment, phase: str) -> str | None:
+    theirs = identity(first)
+    for key, value in identity(second).items():
         deciding = key.startswith(DECIDED_BY[phase]) and not key.startswith(Folder.MAY_CHANGE)
         if deciding and theirs[key] != value:
             return key
+    return None
+
+
+def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str | None:
+    if key := _setting_that_differs(source.experiment, folder.experiment, phase):
+        return key
     if plan.sources and not source.may_rest_on(plan.sources):
         return "your code"
     data = [one.record["data"] for one in (source, folder)]

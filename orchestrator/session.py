@@ -86,8 +86,8 @@ class Session:
         )
         if before != now:
             yield (
-                f"resources.workers_per_member was {before} and is {now}: batch norm and dropout "
-                "will differ from an unbroken run's in what is still to train"
+                f"resources.workers_per_member was {before} and is {now}: batch norm, dropout "
+                "and β-NLL will differ from an unbroken run's in what is still to train"
             )
 
     @contextmanager

@@ -10,6 +10,7 @@ import torch
 from members import Predictor, files
 from members.errors import InputError
 from orchestrator import Experiment, export, run, workflow
+from orchestrator.repeats import repeat
 from orchestrator.reuse import adopt
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
@@ -17,6 +18,7 @@ from tests.orchestrator.cases import (
     TINY,
     contents,
     evaluate_here,
+    run_here,
     train_here,
     tune_here,
     write_images,
@@ -219,19 +221,38 @@ def test_a_run_of_each_format_is_exported_with_the_numbers_it_stored(stored):
     torch.testing.assert_close(found.mean.float(), expected, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("stored", "beta", "lr"), [(4, 0, 0.003), (5, 0.5, 0.01)], indirect=["stored"]
-)
-def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, lr):
-    """The experiment is the user's own, which leaves both to the defaults."""
-    folder = stored / "table"
-    given = Experiment(
+def on_birds(stored):
+    return Experiment(
         data={"source": stored / "birds.csv", "target": "grams"},
         train={"epochs": 20, "weight_decay": 0.01},
         swag={"epochs": 4, "rank": 2, "branchout": "fc"},
         ensemble={"members": 1, "methods": ["multiswag"]},
         evaluate={"samples": 3, "branchouts": [], "surface_points": 0},
     )
+
+
+@pytest.mark.parametrize("stored", [4], indirect=True)
+def test_an_old_regression_that_does_not_fit_lends_no_defaults(stored):
+    longer = on_birds(stored).override({"reuse": [stored / "table"], "train.epochs": 21})
+    assert workflow.prepare(longer)[0].experiment.train.beta_nll == 0.5
+
+
+@pytest.mark.parametrize("stored", [4], indirect=True)
+def test_further_repeats_keep_the_loss_of_the_first(stored, monkeypatch):
+    shutil.copytree(stored / "table", stored / "repeats/seed-0")
+    monkeypatch.setattr(workflow, "run", lambda given, out, address: run_here(given, out))
+    *_, last = repeat(on_birds(stored), stored / "repeats", 2, None, None)
+    train = RunFolder(last).experiment.train
+    assert (train.beta_nll, train.lr) == (0, 0.003)
+
+
+@pytest.mark.parametrize(
+    ("stored", "beta", "lr"), [(4, 0, 0.003), (5, 0.5, 0.01)], indirect=["stored"]
+)
+def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, lr):
+    """The experiment is the user's own, which leaves both to the defaults."""
+    folder = stored / "table"
+    given = on_birds(stored)
     scores = pd.read_csv(folder / "results.csv")
     for _ in range(2):
         pd.testing.assert_frame_equal(run(given, folder), scores, rtol=1e-3, atol=1e-5)
