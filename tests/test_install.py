@@ -31,7 +31,7 @@ def test_a_clean_install_runs_the_demo_a_search_and_a_prediction(way, tmp_path):
     call("pip", "install", "--quiet", "--no-compile", source)
 
     call("multiswag", "run", "demo")
-    assert "<svg" in (tmp_path / "runs/demo/report.html").read_text()
+    assert "image/svg+xml" in (tmp_path / "runs/demo/report.html").read_text()
 
     iris = load_iris(as_frame=True).frame
     iris.to_csv(tmp_path / "iris.csv", index=False)
