@@ -272,7 +272,7 @@ def healthy(tmp_path):
     [
         ({}, [], ""),
         ({"swag.lr": 1e-6}, ["still"], "Raise swag.lr from 1e-06"),
-        ({"swag.scale": 3000.0}, ["wild_draws"], "Lower swag.scale"),
+        ({"swag.scale": 300.0}, ["wild_draws"], "Lower swag.scale"),
         ({"swag.rank": 6, "swag.snapshot_every": 3}, ["few_snapshots"], "snapshot_every = 2"),
         (
             {"data.test_examples": 29, "ensemble.methods": ["deep_ensemble", "multiswa"]},

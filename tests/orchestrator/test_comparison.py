@@ -66,7 +66,7 @@ def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
     }.items():
         run_here(experiment.override(overrides), tmp_path / name)
     table = compare(["a", "<b>", "a"], "out")
-    assert list(table["settings"].unique()) == ["swag.lr 0.0015", "swag.lr 0.03"]
+    assert list(table["settings"].unique()) == ["swag.lr 0.005", "swag.lr 0.03"]
     assert set(table["runs"]) <= {0, 1}
     gap = Comparison(["a", "<b>"]).gaps[1]
     assert gap.value == pytest.approx(abs(nll("a", "multiswa") - nll("<b>", "multiswa")))
