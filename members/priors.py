@@ -48,10 +48,8 @@ def choose_precision(
     decay = torch.tensor(PRECISIONS).view(-1, 1, 1, 1) / kept.shape[1]
     descent = Descent(stack.weights, "adam", 0.9, 0.0, fused=True)
     each_loss, tail = vmap(vmap(loss), in_dims=(0, None)), range(2 * steps // 3, steps)
-    scored, truth = (
-        spread(tail, SNAPSHOTS),
-        train.targets[tested.flatten()].expand(len(PRECISIONS), -1),
-    )
+    scored = spread(tail, SNAPSHOTS)
+    truth = train.targets[tested.flatten()].expand(len(PRECISIONS), -1)
     log_probs = []
     for step in range(steps):
         rows = kept[:, torch.randint(kept.shape[1], (train.batch_size,), generator=generator)]
