@@ -35,7 +35,8 @@ def test_random_classes_get_a_stronger_prior_than_separate_ones():
 
 
 @pytest.mark.parametrize("target", ["kind", "grams"])
-def test_either_kind_of_table_gets_its_prior_from_the_pilot(tmp_path, target):
+def test_either_kind_of_table_gets_its_prior_from_the_pilot(tmp_path, monkeypatch, target):
+    monkeypatch.delattr("orchestrator.defaults.USUAL_PRECISION")
     data = on_table(tmp_path, target=target).data
     plan, rows = workflow.prepare(Experiment(data=data, train={"epochs": 30}))
     assert round(plan.experiment.train.weight_decay * rows.rows("train")) in PRECISIONS
