@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from members.images import Augment
 from members.likelihoods import Task
@@ -20,7 +20,9 @@ Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 # An empty text takes one away, since TOML has no value for absent.
 OtherSource = Annotated[str | None, AfterValidator(lambda address: address or None)]
-Names = Annotated[list[str], distinct]
+# `--set data.sheet=2024` arrives as a number.
+Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
+Names = Annotated[list[Name], distinct]
 Shifts = Annotated[list[Annotated[str, one_of(SHIFTS)]], distinct, or_all(SHIFTS)]
 Methods = Annotated[
     list[Annotated[str, one_of(METHODS)]], Field(min_length=1), distinct, or_all(METHODS)
@@ -31,7 +33,7 @@ Severities = Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length
 class Data(Section):
     source: Annotated[str, Field(min_length=1)] = "digits"
     """A table, a folder of images by class, file.py:function, or a known set such as cifar10."""
-    target: str | None = None
+    target: Name | None = None
     """A table's column to predict. Absent: the last."""
     task: Task | None = None
     """classification or regression. Absent: regression for numbers, unless whole and few."""
@@ -41,6 +43,14 @@ class Data(Section):
     """A table's columns whose numbers are codes, not quantities."""
     decimal: Literal[".", ","] | None = None
     """A table's decimal mark, for numbers such as 1,234. Absent: as its other numbers show."""
+    encoding: Name | None = None
+    """The encoding of a text table, such as cp1252 or utf-16. Absent: UTF-8."""
+    sheet: Name | None = None
+    """The name of the sheet to read in an xlsx file. Absent: the one that holds the table."""
+    keep_outliers: bool | None = None
+    """Use a table's extreme values as they are. Absent: set them aside, and name them."""
+    ignore_index: int | None = None
+    """Your own datasets: a label to leave out of the loss and all scores, beside -100."""
     root: str | None = None
     """A folder with a known set's files, or for your function. Absent: download to the cache."""
     train_examples: Rows | None = None
@@ -53,7 +63,7 @@ class Data(Section):
     """The share of rows held out, where the data has no test split."""
     test_source: str | None = None
     """A second table, to test on."""
-    split_column: str | None = None
+    split_column: Name | None = None
     """A table's column that says train, validation or test in each row."""
     test_rows: str | None = None
     """A JSON file with a table's test rows, counted from 0: a list, or a list for each fold."""
@@ -80,6 +90,8 @@ class Model(Section):
     """Start from published weights, with a fresh head. Absent: for timm, or a tag of weights."""
     checkpoints: Names = []
     """Files of trained weights, or patterns such as "*.pt". Each starts one member."""
+    checkpoint_prefix: str | None = None
+    """Which weights to take from a checkpoint that holds several sets, such as "ema"."""
     small_stem: bool | None = None
     """Let a torchvision ResNet start at full resolution. Absent: from scratch, up to 64 pixels."""
 
