@@ -1,0 +1,56 @@
+"""Keep the caller's global PyTorch and NumPy settings out of the results."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def default_state(dtype: torch.dtype = torch.float32) -> Iterator[None]:
+    """Run a block, or a decorated function, with the settings of a fresh process.
+
+    Autocast and inference mode are off, gradients are on, new tensors are `dtype` on the CPU, and
+    NumPy treats floating-point errors in its usual way. The caller's settings come back afterwards.
+    """
+    with (
+        without_autocast(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        default_device("cpu"),
+        _default_dtype(dtype),
+        np.errstate(all="warn", under="ignore"),
+    ):
+        yield
+
+
+def autocast_devices() -> list[str]:
+    """The types of device on which autocast is switched on."""
+    return [kind for kind in ("cpu", "cuda", "mps", "xpu") if torch.is_autocast_enabled(kind)]
+
+
+@contextmanager
+def without_autocast() -> Iterator[None]:
+    """Autocast rounds weights to as few as 8 bits, which can be coarser than a posterior."""
+    with ExitStack() as stack:
+        for kind in autocast_devices():
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
+
+
+def default_device(device: torch.device | str) -> AbstractContextManager[object]:
+    """Takes the place of a default device that the caller has set, and otherwise does nothing."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device(device)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    callers = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        # The setting is shared by all threads, and another may have put the caller's back already.
+        if callers != dtype:
+            torch.set_default_dtype(callers)
