@@ -1,7 +1,7 @@
 """Image files of any size and kind, as square arrays of 8-bit pixels."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -13,8 +13,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from members.errors import InputError
+from members.preprocessing.decoding import Picture, as_shown
 
-Picture = Image.Image | str | os.PathLike[str]
+# Scaling the shorter side of a thin strip up can take any amount of memory.
+MOST_RESIZED_PIXELS = 2**28
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,12 @@ class ImageFormat:
         # The roundings are those of torchvision's Resize and CenterCrop, which timm uses too.
         short = int(self.size / self.crop + 1e-6)
         width, height = (int(short * side / min(image.size)) for side in image.size)
+        if width * height > MOST_RESIZED_PIXELS:
+            name = "an image" if isinstance(picture, Image.Image) else f"the image {picture}"
+            raise InputError(
+                f"{name} would be resized from {image.width}×{image.height} to {width}×{height}, "
+                f"and the limit is {MOST_RESIZED_PIXELS:,} pixels; crop it"
+            )
         left, top = (round((side - self.size) / 2) for side in (width, height))
         image = image.resize((width, height), resample)
         return image.crop((left, top, left + self.size, top + self.size))
@@ -84,39 +92,18 @@ class ImageFiles:
         return torch.from_numpy(pixels).to(device)
 
 
-def as_shown(picture: Picture) -> Image.Image:
-    """As a viewer shows it: upright, 8 bits a channel, with white behind what is transparent."""
-    if isinstance(picture, Image.Image):
-        return _eight_bits(ImageOps.exif_transpose(picture), "an image")
-    try:
-        with Image.open(picture) as file:
-            image = ImageOps.exif_transpose(file)
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise InputError(f"the image {picture} cannot be read ({error})") from error
-    return _eight_bits(image, str(picture))
-
-
-def _eight_bits(image: Image.Image, name: str) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        levels = np.asarray(image)
-        # Scanners often fill only the low bits, and how many cannot be told from one image.
-        if not image.mode.startswith("I;16") or 0 < levels.max() < 2**12:
-            raise InputError(
-                f"the range of {name} is unclear (its pixels reach {levels.max():g}); save the "
-                "images with 8 bits, or as PNG or TIFF that spans all of 16 bits"
-            )
-        image = Image.fromarray((levels >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
-
-
 def as_pictures(inputs: Any) -> list[Picture]:
     """What a caller may give for images: one, a list, or a batch in a tensor or an array."""
     if isinstance(inputs, Image.Image | str | os.PathLike):
         return [inputs]
+    if isinstance(inputs, np.ndarray) and inputs.ndim == 1 and inputs.dtype.kind in "OU":
+        inputs = inputs.tolist()
     if isinstance(inputs, Tensor | np.ndarray):
         return list(map(_from_array, inputs if inputs.ndim == 4 else [inputs]))
+    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
+    is_sequence = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+    if is_table or not is_sequence or isinstance(inputs, bytes):
+        raise _not_an_image(type(inputs).__name__)
     return [
         one if isinstance(one, Image.Image | str | os.PathLike) else _from_array(one)
         for one in inputs
@@ -125,15 +112,33 @@ def as_pictures(inputs: Any) -> list[Picture]:
 
 def _from_array(pixels: Any) -> Image.Image:
     """Tensors have their channels first, as in PyTorch; arrays last, as in Pillow."""
-    if isinstance(pixels, Tensor) and pixels.ndim == 3:
-        pixels = pixels.detach().cpu().permute(1, 2, 0)
-    array = np.atleast_3d(pixels)
-    if array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:
+    if isinstance(pixels, Tensor):
+        tensor = pixels.detach().cpu()
+        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    else:
+        try:
+            array = np.asarray(pixels)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise _not_an_image(f"a {type(pixels).__name__} that makes no array") from error
+    given = f"{array.dtype} shaped {list(array.shape)}"
+    # The rows of one colour image, given as nested lists, would pass for many grey images.
+    row_of_colours = isinstance(pixels, list) and array.ndim == 2 and array.shape[1] in (1, 3, 4)
+    if array.ndim not in (2, 3) or not array.size or row_of_colours:
+        raise _not_an_image(given)
+    channels_first = isinstance(pixels, Tensor) and array.ndim == 3
+    array = array.transpose(1, 2, 0) if channels_first else np.atleast_3d(array)
+    if array.dtype.kind == "f":
+        if not 0 <= array.min() <= array.max() <= 1:
+            raise _not_an_image(f"{given}, from {array.min():g} to {array.max():g}")
         array = (array * 255).round().astype(np.uint8)
-    if array.dtype != np.uint8 or array.ndim != 3 or array.shape[2] not in (1, 3, 4):
-        raise InputError(
-            "an image is a path, a PIL image, a tensor (channels, height, width) or an array "
-            "(height, width, channels), of uint8 or of floats from 0 to 1 that are not normalised; "
-            f"got {array.dtype} shaped {list(array.shape)}"
-        )
+    if array.dtype != np.uint8 or array.shape[2] not in (1, 3, 4):
+        raise _not_an_image(given)
     return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+
+
+def _not_an_image(given: str) -> InputError:
+    return InputError(
+        "an image is a path, a PIL image, a tensor (channels, height, width) or an array "
+        "(height, width, channels), of uint8 or of floats from 0 to 1 that are not normalised; "
+        f"got {given}"
+    )

@@ -1,80 +1,46 @@
 """Folders of images, one subfolder a class."""
 
 import re
-import shutil
-import tarfile
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from functools import partial
-from gzip import BadGzipFile
-from lzma import LZMAError
 from pathlib import Path
-from zipfile import BadZipFile
 
 import numpy as np
 
 from members.errors import InputError, blame
+from members.preprocessing.names import escaped
+from orchestrator.data.archives import unpacked
+from orchestrator.data.layouts import SPLIT_NAMES, find_splits, named_splits
+from orchestrator.data.listing import (
+    images_under,
+    is_image,
+    left_out,
+    listing,
+    loose_images,
+    subfolders,
+)
 from orchestrator.data.source import Pool, Source
 
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "test": ("test", "testing"),
-    "validation": ("validation", "val", "valid"),
-}
-# Photo formats that Pillow needs a plug-in for are listed too: an error beats leaving them out.
-SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
-}
-# A zip with a password, or with a compression that Python lacks, raises RuntimeError.
-_NOT_UNPACKED = (
-    *(shutil.ReadError, tarfile.TarError, BadZipFile, RuntimeError),
-    *(EOFError, BadGzipFile, LZMAError, zlib.error),
-)
+__all__ = [
+    "SPLIT_NAMES",
+    "files_by_class",
+    "image_folder",
+    "images_under",
+    "is_image",
+    "left_out",
+    "loose_images",
+    "pool_of",
+    "scored_folder",
+    "unpacked",
+]
 
-
-def unpacked(archive: Path, scratch: Path) -> Path:
-    """The folder in a zip or tar archive that holds the splits or classes; or a folder itself."""
-    if archive.is_dir():
-        return archive
-    scratch.mkdir(exist_ok=True)
-    try:
-        if archive.suffix.lower() == ".zip":
-            shutil.unpack_archive(archive, scratch, "zip")
-        else:
-            with tarfile.open(archive) as tar:
-                tar.extractall(scratch, filter="data")
-                _read_to_checksum(tar)
-    except _NOT_UNPACKED as error:
-        cause = str(error).partition(":\n")[0]
-        raise InputError(
-            f"{archive} is not a table, a folder of images, or a whole zip or tar "
-            f"archive of one ({cause})"
-        ) from error
-    inside = _subfolders(scratch)
-    return inside[0] if len(inside) == 1 else scratch
-
-
-def _read_to_checksum(tar: tarfile.TarFile) -> None:
-    """gzip's lies beyond the last file. Stray bytes after it do no harm."""
-    try:
-        while tar.fileobj.read(2**20):
-            pass
-    except BadGzipFile as error:
-        if not str(error).startswith("Not a gzipped file"):
-            raise
+_MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt)(_\d+)?$", re.IGNORECASE)
 
 
 def image_folder(root: Path, lasts: bool) -> Source:
     """Read `root/CLASS/`, or `root/train/CLASS/` with or without `test/` and `val/` beside it."""
-    splits = _find_splits(root)
-    notes = [
-        f"Ignoring {folder}: splits are named train, test and val"
-        for folder in _subfolders(root)
-        if splits["train"] != root and folder not in splits.values()
-    ]
-    notes += loose_images(splits["train"])
+    splits, notes = find_splits(root)
     files = files_by_class(splits["train"])
     classes = list(files)
     if len(classes) < 2:
@@ -84,12 +50,19 @@ def image_folder(root: Path, lasts: bool) -> Source:
         )
     for name, paths in files.items():
         if not paths:
-            raise InputError(f"the class folder {splits['train'] / name} has no images")
+            raise InputError(
+                f"the class folder {splits['train'] / name} has no images in a supported format, "
+                "such as JPEG, PNG or TIFF"
+            )
+    for folder in dict.fromkeys([root, *splits.values()]):
+        notes += loose_images(folder)
+    notes += left_out(*(sub for folder in splits.values() for sub in subfolders(folder)))
 
     def pool(split: str) -> Pool:
         return pool_of(files_by_class(splits[split]), classes, splits[split])
 
     train = pool_of(files, classes, splits["train"])
+    notes += _masks_among(files)
     # It is opened later, by a caller that adds no setting's name.
     test = blame("data.source")(partial(pool, "test")) if "test" in splits else None
     validation = pool("validation") if "validation" in splits else None
@@ -98,48 +71,19 @@ def image_folder(root: Path, lasts: bool) -> Source:
 
 def scored_folder(root: Path, labelled: bool) -> Path:
     """Its test split or else its validation split, if it is laid out in splits; or all of it."""
-    splits = _named_splits(root)
-    alone = len(splits) == len(_subfolders(root)) and not any(map(is_image, root.iterdir()))
+    splits, found = named_splits(root), listing(root)
+    alone = len(splits) == len(found.folders) and not found.images
     for split in ("test", "validation", "train") if alone else ("test", "validation"):
         # A class may have such a name too.
         among_splits = split in splits and (alone or "train" in splits)
-        if among_splits and (not labelled or _subfolders(splits[split])):
+        if among_splits and (not labelled or subfolders(splits[split])):
             return splits[split]
     return root
 
 
-def _named_splits(root: Path) -> dict[str, Path]:
-    """By a word in the folder's name, as in `training_set`; the shortest name wins."""
-    return {
-        split: folder
-        for folder in sorted(_subfolders(root), key=lambda folder: -len(folder.name))
-        for split, words in SPLIT_NAMES.items()
-        if set(re.findall("[a-z]+", folder.name.lower())).intersection(words)
-    }
-
-
-def _find_splits(root: Path) -> dict[str, Path]:
-    folders, splits = _subfolders(root), _named_splits(root)
-    # A class may be called "train"; the split of that name holds the classes' folders.
-    if "train" in splits and len(_subfolders(splits["train"])) > 1:
-        return splits
-    inner = {tuple(sub.name for sub in _subfolders(folder)) for folder in folders}
-    if len(inner) == 1 and len(names := inner.pop()) > 1:
-        raise InputError(
-            f"each folder in {root} holds the same subfolders ({names[0]}, "
-            f"{names[1]}); if those are the classes, name the outer folders train, test and val, "
-            "and if not, move the images up into the class folders"
-        )
-    return {"train": root}
-
-
-def loose_images(folder: Path) -> Iterator[str]:
-    if loose := sum(map(is_image, folder.iterdir())):
-        yield f"Ignoring {loose} image(s) in {folder} that are in no class folder"
-
-
 def pool_of(files: dict[str, list[str]], classes: list[str], folder: Path) -> Pool:
-    if strangers := [name for name in files if name not in classes]:
+    label_of = {name: label for label, name in enumerate(classes)}
+    if strangers := [name for name in files if name not in label_of]:
         raise InputError(f"{folder} has the class '{strangers[0]}', which the training images lack")
     paths = [path for name in files for path in files[name]]
     if not paths:
@@ -147,32 +91,30 @@ def pool_of(files: dict[str, list[str]], classes: list[str], folder: Path) -> Po
             f"{folder} has no subfolders of images by class; if its images have no "
             "labels, rename it, and some training images are held out instead"
         )
-    labels = np.repeat([classes.index(name) for name in files], list(map(len, files.values())))
+    labels = np.repeat([label_of[name] for name in files], list(map(len, files.values())))
     return Pool(labels.astype(np.int64), paths.__getitem__, paths)
 
 
 def files_by_class(folder: Path) -> dict[str, list[str]]:
     # macOS and Linux spell accented names with different code points.
-    named = {unicodedata.normalize("NFC", sub.name): sub for sub in _subfolders(folder)}
-    return {name: list(images_under(named[name])) for name in sorted(named)}
+    spelt = sorted((unicodedata.normalize("NFC", sub.name), sub) for sub in subfolders(folder))
+    files: dict[str, list[str]] = {}
+    for name, sub in spelt:
+        paths = list(images_under(sub))
+        if paths and files.get(escaped(name)):
+            raise InputError(
+                f"{folder} has two folders for the class '{escaped(name)}', whose names differ "
+                "only in how they are encoded; move their images into one"
+            )
+        files.setdefault(escaped(name), []).extend(paths)
+    return files
 
 
-def images_under(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[str]:
-    """A folder's own images by name, then each subfolder's. Only one folder's names are held."""
-    if (real := folder.resolve()) in above:
-        raise InputError(f"{folder} is a link to a folder that it lies in")
-    yield from sorted(str(path) for path in folder.iterdir() if is_image(path))
-    for sub in _subfolders(folder):
-        yield from images_under(sub, (*above, real))
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    return sorted(
-        path
-        for path in folder.iterdir()
-        if not path.name.startswith((".", "__MACOSX")) and not is_image(path) and path.is_dir()
-    )
-
-
-def is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+def _masks_among(files: dict[str, list[str]]) -> Iterator[str]:
+    stems = {path.rpartition(".")[0]: path for paths in files.values() for path in paths}
+    endings = ((path, _MASK_ENDING.search(stem), stem) for stem, path in stems.items())
+    if masks := [path for path, end, stem in endings if end and stem[: end.start()] in stems]:
+        yield (
+            f"{len(masks):,} image(s) are named like the segmentation mask of another, such as "
+            f"{masks[0]}; they count as examples of their class unless you remove them"
+        )

@@ -15,6 +15,8 @@ from members.errors import InputError, blame
 from members.images import Images
 from members.likelihoods import Categorical
 from members.preprocessing.images import ImageFiles, ImageFormat, as_shown
+from members.preprocessing.names import escaped
+from orchestrator.data import overlaps
 from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, memory_limit
 from orchestrator.data.source import Pool, Source
 from orchestrator.data.splits import Rows, choose_rows
@@ -71,6 +73,8 @@ def load_images(
         notes.append("There is no test folder, so data.test_fraction of the images is held out")
 
     with blame("data.source"):
+        if source.train.paths:
+            chosen = overlaps.without_shared_files(chosen, notes)
         first = (as_shown(source.train.image(row)) for row in chosen["train"][1][:32])
         short, long = np.median([sorted(image.size) for image in first], axis=0)
     usual = source.size or int(np.clip(short, 2, LARGEST_DEFAULT_SIZE))
@@ -86,11 +90,14 @@ def load_images(
         notes.append("Images are read from their files in each epoch, by every node")
 
     splits, digests, counts = {}, {}, np.zeros((form.channels, 256), np.int64)
+    prints = {split: np.empty(size, np.uint64) for split, size in sizes.items()}
     for split, (pool, rows) in chosen.items():
         shape = (0 if streams else len(rows), form.size, form.size, form.channels)
         pixels, digest = np.empty(shape, np.uint8), hashlib.sha256()
         for at, block in _decoded(pool, rows, form):
             digest.update(block.data)
+            if pool.paths:
+                prints[split][at : at + len(block)] = overlaps.fingerprints(block)
             if split == "train":
                 counts += _histograms(block)
             if not streams:
@@ -98,6 +105,9 @@ def load_images(
         digest.update(pool.labels[rows].data)
         digests[split] = digest.hexdigest()
         splits[split] = Labelled(_files(pool, rows, form) if streams else pixels, pool.labels[rows])
+    if source.train.paths:
+        notes += overlaps.copies(chosen, prints)
+    notes = list(map(escaped, notes))
     form = replace(form, **(({} if published else _moments(counts)) | given))
     decided = {"image_size": form.size, "augment": settings.augment or source.augment}
     likelihood, square = Categorical(source.classes), (form.channels, form.size, form.size)
@@ -110,11 +120,9 @@ def _streams(source: Source, settings: Data, form: ImageFormat, rows: int) -> bo
     if source.lasts and settings.stream is not False and streamable:
         return bool(settings.stream) or needed > memory_limit()
     way = "set data.stream" if source.lasts else "give a plain folder, which can be streamed"
-    check_fits(
-        needed,
-        f"data: {rows:,} images of {form.size}×{form.size}",
-        "lower data.image_size or data.train_examples" + f", or {way}" * streamable,
-    )
+    remedy = "lower data.image_size or data.train_examples"
+    what = f"data: {rows:,} images of {form.size}×{form.size}"
+    check_fits(needed, what, f"{remedy}, or {way}" if streamable else remedy)
     if settings.stream:
         raise InputError("data.stream: only a plain folder of images can be streamed")
     return False
