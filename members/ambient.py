@@ -47,10 +47,11 @@ def default_device(device: torch.device | str) -> AbstractContextManager[object]
 @contextmanager
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     callers = torch.get_default_dtype()
+    if callers == dtype:  # All threads share this setting, so it is touched only if it must be.
+        yield
+        return
     torch.set_default_dtype(dtype)
     try:
         yield
     finally:
-        # The setting is shared by all threads, and another may have put the caller's back already.
-        if callers != dtype:
-            torch.set_default_dtype(callers)
+        torch.set_default_dtype(callers)

@@ -1,5 +1,6 @@
 """Batches from a torch `Dataset`, whose random choices are seeded like everything else."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -9,17 +10,25 @@ from torch import Tensor
 
 from members.batches import Batches
 from members.errors import InputError
+from members.likelihoods import Task
 from members.models import Batch, to_device
+from members.prediction import UNLABELLED
 from members.usercode import seeded
 
 TARGET_KEYS = ("labels", "label", "targets", "target")
+# Regression targets of any other type, such as bool or bfloat16, lack some arithmetic.
+NUMBERS = (
+    *(torch.float16, torch.float32, torch.float64),
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
 
 
 @dataclass(frozen=True, eq=False)
 class Items(Batches):
-    """The items of `dataset` at `indices`. `target_type` is what the likelihood takes.
+    """The items of `dataset` at `indices`.
 
-    `squeeze` says that each item's one target comes in a list of its own.
+    `squeeze` says that each item's one target comes in a list of its own. With a `task`, targets
+    come as its likelihood takes them, and those that equal `ignore_index` are masked.
     """
 
     dataset: Any
@@ -27,7 +36,8 @@ class Items(Batches):
     collate: Callable[[list[Any]], Any]
     batch_size: int
     squeeze: bool = False
-    target_type: torch.dtype | None = None
+    task: Task | None = None
+    ignore_index: int | None = None
     device: torch.device | str = "cpu"
 
     @property
@@ -48,7 +58,19 @@ class Items(Batches):
         with seeded("items", *seed):
             inputs, targets = _as_pair(self.collate([self.dataset[i] for i in indices.tolist()]))
         targets = targets.squeeze(-1) if self.squeeze else targets
-        return to_device(inputs, self.device), targets.to(self.device, self.target_type)
+        return to_device(inputs, self.device), self._typed(targets).to(self.device)
+
+    def _typed(self, targets: Tensor) -> Tensor:
+        masks = self.ignore_index is not None
+        if self.task == "classification":
+            labels = targets.long()
+            return labels.where(labels != self.ignore_index, UNLABELLED) if masks else labels
+        if self.task == "regression":
+            void = targets.double() == self.ignore_index if masks else None
+            if targets.dtype not in NUMBERS or (masks and not targets.is_floating_point()):
+                targets = targets.float() if targets.itemsize <= 2 else targets.double()
+            return targets if void is None else targets.masked_fill(void, math.nan)
+        return targets
 
 
 def _as_pair(batch: Any) -> Batch:
@@ -59,9 +81,9 @@ def _as_pair(batch: Any) -> Batch:
         targets = inputs.pop(next((key for key in TARGET_KEYS if key in batch), ""), None)
     elif isinstance(batch, tuple | list) and len(batch) > 1:
         inputs, targets = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
-    if not isinstance(targets, Tensor):
+    if not isinstance(targets, Tensor) or targets.is_complex():
         raise InputError(
             "a batch must be (inputs, targets) or a dict with 'labels', and its targets a tensor "
             f"of numbers; got {batch!r:.60}"
         )
-    return inputs, targets
+    return inputs, targets.detach()

@@ -9,11 +9,13 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from members.ambient import default_device
 from members.averaging import Predictive, average_by_halves, concatenate
 from members.batchnorm import refreshing
 from members.devices import release_holes
-from members.errors import DivergedError, InputError
+from members.errors import DivergedError, InputError, blame
 from members.files import Tensors
+from members.inputs import conversion_for
 from members.likelihoods import Categorical, Likelihood
 from members.models import (
     Batch,
@@ -123,6 +125,8 @@ def average_branches(
         if len(some) > 1:
             return None
         become(some[0])
+        # A network with an autocast block of its own must not meet the last draw's weights there.
+        torch.clear_autocast_cache()
         outputs = ((halves.branch(cloned(one.inputs)), one.keep) for one in chunk)
         kept = torch.cat([x if keep is None else x[keep] for x, keep in outputs])
         prediction = likelihood.predict(kept)
@@ -196,12 +200,16 @@ class _Member:
         examples = [example]
         if self.norms:
             with global_seed("refresh"):
-                examples.append(next(self._refresh_inputs(), None))
-            if examples[-1] is None:
+                first = next(self._given_inputs(), None)
+            if first is None:
                 raise InputError(
                     "this model has batch norm, whose statistics must be refreshed for new "
                     "weights: give bn_data, batches of (inputs, targets) from the training set"
                 )
+            with blame("bn_data"):
+                self.convert = conversion_for(model, first)
+            examples.append(to_device(self.convert(first), self.device))
+        torch.clear_autocast_cache()
         self.split = split(model, posterior.sampled, examples)
         self.branch_norms = [m for m in self.norms if m not in self.split.trunk_modules]
         self.statistics: Tensors = {
@@ -240,19 +248,24 @@ class _Member:
         assign(self.statistics, statistics[draw])
 
     def _draw(self, key: int) -> None:
-        assign(self.weights, self.posterior.sample_branch(key, self.scale))
+        with default_device("cpu"):  # Where the random numbers come from.
+            assign(self.weights, self.posterior.sample_branch(key, self.scale))
+        torch.clear_autocast_cache()
 
     def _refresh_features(self) -> Iterator[Any]:
         return (self.split.trunk(cloned(inputs)) for inputs in self._refresh_inputs())
 
     def _refresh_inputs(self) -> Iterator[Inputs]:
+        return (to_device(self.convert(inputs), self.device) for inputs in self._given_inputs())
+
+    def _given_inputs(self) -> Iterator[Any]:
         """Read under `global_seed`, so that a loader that shuffles gives every draw the same."""
         for batch in self.bn_data:
             if not isinstance(batch, tuple | list) or len(batch) not in (1, 2):
                 raise InputError(
                     f"bn_data must yield (inputs, targets) pairs; it gave a {type(batch).__name__}"
                 )
-            yield to_device(batch[0], self.device)
+            yield batch[0]
 
 
 def _size(features: Any) -> int:

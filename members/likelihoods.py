@@ -13,12 +13,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from members.errors import InputError
-from members.prediction import Prediction, from_logits
+from members.prediction import UNLABELLED, Prediction, from_logits
 from members.regression import RegressionPrediction, log_density
 
 Task = Literal["classification", "regression"]
 
-UNLABELLED = -100
 # Keeps the likelihood bounded where a network fits its training rows exactly.
 LEAST_STD = 1e-4
 
@@ -85,7 +84,7 @@ class Gaussian:
     def predict(self, outputs: Tensor) -> RegressionPrediction:
         """In float64 on the CPU."""
         means, stds = (part[..., None] for part in _parts(outputs.cpu().double()))
-        one = torch.ones(1, dtype=torch.float64)
+        one = means.new_ones(1)
         return RegressionPrediction(self.centre + self.spread * means, self.spread * stds, one)
 
     def describe(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Integral
 from os import PathLike
 from typing import Any, get_args
@@ -9,12 +10,15 @@ from typing import Any, get_args
 import torch
 from torch import Tensor, nn
 
+from members.ambient import default_device
 from members.averaging import Average
 from members.draws import average_draws
 from members.errors import InputError
 from members.files import Readable
-from members.likelihoods import Categorical, Gaussian, Task
-from members.models import Batch, Inputs, in_batches
+from members.inputs import feeding
+from members.likelihoods import Gaussian, Task
+from members.misreading import CheckedLogits, check_classes_last, check_not_probabilities
+from members.models import Batch, Inputs, device_of, unwrap
 from members.posterior import Posterior
 
 
@@ -58,11 +62,11 @@ class Mixture:
         """Average the predictions of `samples` draws from each member.
 
         `model` lends its architecture and device, and is left as it was. `inputs` is a tensor, a
-        tuple or a dict of keyword arguments; it passes in one piece unless `batch_size` cuts it
-        along the first dimension. A model with batch norm needs `bn_data`: `(inputs, targets)`
-        batches of training data. The model returns logits, with the classes last, and the result
-        is a `Prediction`; or, for regression, what `gaussian_loss` takes, and the result is a
-        `RegressionPrediction`.
+        tuple or a dict of keyword arguments; arrays and lists of numbers become tensors. It passes
+        in one piece unless `batch_size` cuts it along the first dimension. A model with batch norm
+        needs `bn_data`: `(inputs, targets)` batches of training data. The model returns logits,
+        with the classes last, and the result is a `Prediction`; or, for regression, what
+        `gaussian_loss` takes, and the result is a `RegressionPrediction`.
         """
         if task not in get_args(Task):
             raise InputError(f"task must be one of {get_args(Task)}; got {task!r}")
@@ -70,15 +74,40 @@ class Mixture:
             raise InputError(f"samples must be a whole number, 1 or more; got {samples!r}")
         if not isinstance(seed, Integral):
             raise InputError(f"seed must be a whole number; got {seed!r}")
+        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+            raise InputError(
+                f"model must be an nn.Module with parameters; got a {type(model).__name__}"
+            )
         if isinstance(bn_data, Iterator):
             bn_data = list(bn_data)
-        batches = [inputs] if batch_size is None else in_batches(inputs, batch_size)
-        likelihood = Gaussian() if task == Gaussian.task else Categorical()
+        logits = CheckedLogits()
+        likelihood = Gaussian() if task == Gaussian.task else logits
         average = Average()
-        for index, member in enumerate(self):
-            seeds = member.draw_keys(seed, index, range(samples if member.variance else 1))
-            average.add(
-                average_draws(model, member, batches, seeds, scale, bn_data, likelihood=likelihood)
-            )
-        precision = torch.promote_types(next(model.parameters()).dtype, torch.float32)
-        return average.result().to(precision)
+        with _running(model), feeding(unwrap(model), inputs, batch_size) as batches:
+            for index, member in enumerate(self):
+                seeds = member.draw_keys(seed, index, range(samples if member.variance else 1))
+                found = average_draws(
+                    model, member, batches, seeds, scale, bn_data, likelihood=likelihood
+                )
+                if index == 0 and found.aleatoric.ndim > 1:
+                    check_classes_last(unwrap(model), batches[0])
+                if index == 0 and likelihood is logits and all(logits.normalised):
+                    check_not_probabilities(unwrap(model), batches[0])
+                average.add(found)
+            precision = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+            return average.result().to(precision)
+
+
+@contextmanager
+def _running(model: nn.Module) -> Iterator[None]:
+    """The model is the caller's, so their default dtype stays: its `forward` may count on it."""
+    # Weights that were made in inference mode can be set only there.
+    inference = torch.is_inference_mode_enabled() or any(
+        w.is_inference() for w in model.parameters()
+    )
+    with default_device(device_of(model)), torch.inference_mode(inference):
+        try:
+            yield
+        finally:
+            # Or the caller's autocast would go on with its copy of the last draw's weights.
+            torch.clear_autocast_cache()

@@ -3,13 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from members.errors import InputError
+from members.inputs import as_numbers
+
+# The label of a position that counts for nothing.
+UNLABELLED = -100
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +43,22 @@ class Prediction:
         """How far the draws disagree: total minus aleatoric. None when there is one draw."""
         return (self.total - self.aleatoric).clamp_min(0) if self.draws > 1 else None
 
-    def log_prob(self, labels: Tensor) -> Tensor:
+    def log_prob(self, labels: Any) -> Tensor:
+        """The log probability of each label, and NaN where the label is −100."""
+        labels = as_numbers(labels, "labels").to(self.log_mean.device, torch.float64)
         if labels.shape != self.log_mean.shape[:-1]:
             raise InputError(
                 f"labels must be shaped {list(self.log_mean.shape[:-1])}; got {list(labels.shape)}"
             )
-        return self.log_mean.gather(-1, labels[..., None].long())[..., 0]
+        classes, labelled = self.log_mean.shape[-1], labels != UNLABELLED
+        indices = labels.where(labelled, 0).long()
+        wrong = labelled & ((indices != labels) | (indices < 0) | (indices >= classes))
+        if wrong.any():
+            raise InputError(
+                f"labels must be whole numbers from 0 to {classes - 1}, or {UNLABELLED} to leave "
+                f"one out; got {labels[wrong][0]:g}"
+            )
+        return self.log_mean.gather(-1, indices[..., None])[..., 0].where(labelled, math.nan)
 
     def tempered(self, temperature: float) -> "Prediction":
         """A single draw, with its logits divided by the temperature."""
@@ -94,7 +108,7 @@ class Prediction:
         for within in (total.variance, squares):
             pooled += 0 if within is None else within
         # PyTorch's own rounds an element differently according to where in the tensor it lies.
-        with np.errstate(invalid="ignore"):
+        with np.errstate(all="ignore"):
             log_sum = torch.from_numpy(np.logaddexp(total.log_mean.numpy(), log_sum.numpy()))
         return type(self)(log_sum, total.aleatoric + entropy, total.draws + self.draws, pooled)
 
@@ -106,10 +120,10 @@ class Prediction:
 
 def from_logits(logits: Tensor) -> Prediction:
     """One draw's prediction, in float64 on the CPU."""
-    if logits.ndim not in (2, 3) or logits.shape[-1] < 2:
+    if logits.ndim < 2 or logits.shape[-1] < 2:
         raise InputError(
             f"the model's output has shape {list(logits.shape)}; it must be (rows, classes) or "
-            "(rows, positions, classes), with two or more classes"
+            "(rows, ..., classes), with two or more classes"
         )
     log_probs = logits.cpu().double().log_softmax(dim=-1)
     return Prediction(log_probs, _entropy(log_probs), draws=1)

@@ -1,20 +1,22 @@
 """An exported predictor: stored draws, behind the preprocessing that they were trained with."""
 
 import copy
+import io
 import math
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_map
 
+from members.ambient import default_state
 from members.averaging import Predictive, concatenate, mean_of
 from members.bundle import MANIFEST, Bundle, Shelf, read_weights
 from members.calibration import Calibration
@@ -22,12 +24,12 @@ from members.draws import Masked, average_branches, on_device
 from members.errors import InputError
 from members.files import Tensors
 from members.images import normalised
+from members.inputs import as_numbers, feeding
 from members.likelihoods import Task
 from members.models import (
     Inputs,
     assign,
     check_match,
-    in_batches,
     parameters_of,
     state_of,
     unwrap,
@@ -45,7 +47,10 @@ TABLE_BATCH, IMAGE_BATCH = 1024, 32
 
 
 class Predictor:
-    """Get one from `Predictor.load`. Calls from several threads take turns."""
+    """Get one from `Predictor.load`. Calls from several threads take turns.
+
+    A pickle holds the weights too, so it does not need the folder.
+    """
 
     def __init__(
         self,
@@ -58,25 +63,33 @@ class Predictor:
         self.bundle = bundle or Bundle.read(shelf)
         self._shelf, self._device = shelf, torch.device(device)
         network = self.bundle.network
-        if model is not None:
-            self._model = copy.deepcopy(unwrap(model)).to(self._device)
-        elif network.code and not trust_code:
+        if model is None and network.code and not trust_code:
             raise InputError(
                 f"this predictor's network is built by the code in {network.code.path}. If you "
                 "trust it, give trust_code=True, or --trust-code on the command line; or give the "
                 "network as model="
             )
-        else:
-            check_name(network.name)
-            self._model = network.build(device=self._device)
+        default = torch.get_default_dtype()
+        with default_state():
+            if model is not None:
+                self._model = copy.deepcopy(unwrap(model)).to(self._device)
+            else:
+                check_name(network.name)
+                self._model = network.build(device=self._device)
+                default = torch.get_default_dtype()
+        # A network that was made under another default dtype may count on it when it runs.
+        made_so = all(weight.dtype == default for weight in self._model.parameters())
+        self._dtype = default if made_so else torch.float32
+        self._given = model is not None
         self._model.eval()
         self._channels_last = model is None and network.channels_last
         self._tensors = state_of(self._model)
         self._resident: dict[str, Tensors] = {}
         self._room = RESIDENT_BYTES
         self._splits: dict[tuple[str, str], Split] = {}
-        self._lock = threading.Lock()
-        trunk, branch = map(self._weights, self.bundle.members[0][:2])
+        self._lock = threading.RLock()
+        with default_state():
+            trunk, branch = map(self._weights, self.bundle.members[0][:2])
         check_match(self._tensors, trunk | branch, "the network", "the predictor")
         self._sampled = [name for name in parameters_of(self._model) if name in branch]
 
@@ -95,6 +108,34 @@ class Predictor:
         `trust_code` run the Python files in the folder. Nothing else in it is ever run.
         """
         return cls(shelf_at(path), trust_code, model, device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        files = {}
+        for name in self.bundle.weight_files:
+            self._weights(name)  # Names a file that is missing or damaged.
+            files[name] = _FileInMemory(name, self._shelf(name).read_bytes())
+        return self._state() | {"shelf": files.__getitem__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Without `model`, the original built its network, so any code in it was trusted."""
+        model, bundle = state["model"], state["bundle"]
+        Predictor.__init__(self, state["shelf"], model is None, model, state["device"], bundle)
+        self._dtype = state["dtype"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy has a network of its own, and reads the same files."""
+        twin = object.__new__(type(self))
+        twin.__setstate__(self._state() | {"bundle": copy.deepcopy(self.bundle, memo)})
+        return twin
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "shelf": self._shelf,
+            "bundle": self.bundle,
+            "model": self._model if self._given else None,
+            "device": self._device,
+            "dtype": self._dtype,
+        }
 
     @property
     def task(self) -> Task:
@@ -117,43 +158,46 @@ class Predictor:
         or pixels. Without preprocessing, `inputs` is what the network takes, and passes in one
         piece unless `batch_size` cuts it.
         """
-        preprocessing = self.bundle.preprocessing
-        if preprocessing is None:
-            inputs = self._as_given(inputs)
-            return self._average([inputs] if batch_size is None else in_batches(inputs, batch_size))
-        size = chunk_rows(self.bundle)
-        if isinstance(preprocessing, TableFormat):
-            frame = preprocessing.matched(inputs)
-            for unseen in preprocessing.unseen(frame):
-                warnings.warn(unseen.note, UnseenWarning, stacklevel=2)
-            chunks: Iterable[Any] = map(preprocessing.encode, _cut(frame.iloc, len(frame), size))
-        else:
-            pictures = as_pictures(inputs)
-            chunks = map(preprocessing.pixels, _cut(pictures, len(pictures), size))
-        return concatenate([self.predict_encoded(torch.from_numpy(c), batch_size) for c in chunks])
+        preprocessing, size = self.bundle.preprocessing, chunk_rows(self.bundle)
+        chunks: Iterable[Any]
+        with default_state(self._dtype):
+            if preprocessing is None:
+                return self._average(self._as_given(inputs), batch_size)
+            if isinstance(preprocessing, TableFormat):
+                frame = preprocessing.matched(inputs)
+                for unseen in preprocessing.unseen(frame):
+                    warnings.warn(unseen.note, UnseenWarning, stacklevel=2)
+                chunks = map(preprocessing.encode, _cut(frame.iloc, len(frame), size))
+            else:
+                pictures = as_pictures(inputs)
+                chunks = map(preprocessing.pixels, _cut(pictures, len(pictures), size))
+            encoded = map(torch.from_numpy, chunks)
+            return concatenate([self.predict_encoded(chunk, batch_size) for chunk in encoded])
 
     def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
         """For what the preprocessing's `encode` or `pixels` gave."""
         images = self.bundle.preprocessing
-        if not isinstance(images, ImageFormat):
-            return self._average(in_batches(chunk, batch_size or TABLE_BATCH))
-        mean, std = torch.tensor([images.mean, images.std])
-        floats = normalised(chunk.permute(0, 3, 1, 2), mean, std, self._channels_last)
-        return self._average(in_batches(floats, batch_size or IMAGE_BATCH))
+        with default_state(self._dtype):
+            if not isinstance(images, ImageFormat):
+                return self._average(chunk, batch_size or TABLE_BATCH)
+            mean, std = torch.tensor([images.mean, images.std])
+            floats = normalised(chunk.permute(0, 3, 1, 2), mean, std, self._channels_last)
+            return self._average(floats, batch_size or IMAGE_BATCH)
 
     def _as_given(self, inputs: Any) -> Inputs:
         """A network of the user's may take anything; any other takes one tensor of floats."""
         network = self.bundle.network
         if network.code:
-            return tree_map_only(np.ndarray, torch.tensor, inputs)
-        floats = torch.as_tensor(inputs, dtype=torch.float32)
+            return inputs
+        floats = as_numbers(inputs, "inputs").float()
         if floats.shape[1:] != network.shape:
             wanted = ", ".join(map(str, ("rows", *(network.shape or ()))))
             raise InputError(f"inputs must be shaped ({wanted}); got {tuple(floats.shape)}")
         return floats
 
-    def _average(self, inputs: Sequence[Inputs]) -> Predictive:
-        return mean_of(self.by_member(inputs), self.bundle.temperature)
+    def _average(self, inputs: Inputs, batch_size: int | None) -> Predictive:
+        with self._lock, feeding(self._model, inputs, batch_size) as batches:
+            return mean_of(self.by_member(batches), self.bundle.temperature)
 
     def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
         """For batches as the network takes them, and before any temperature."""
@@ -187,6 +231,21 @@ class Predictor:
         if (size := sum(tensor.nbytes for tensor in weights.values())) <= self._room:
             self._resident[name], self._room = weights, self._room - size
         return weights
+
+
+@dataclass(frozen=True)
+class _FileInMemory:
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self, mode: str) -> io.BytesIO:
+        return io.BytesIO(self.content)
+
+    def read_bytes(self) -> bytes:
+        return self.content
 
 
 def shelf_at(path: str | PathLike[str]) -> Shelf:

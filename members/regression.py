@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from members.errors import InputError
+from members.inputs import as_numbers
 
 _HALVINGS = 40
 # Quantiles are sought for this many components at once, which stay in the processor's cache.
@@ -65,22 +66,39 @@ class RegressionPrediction:
     def upper(self) -> Tensor:
         return self.quantile(0.975)
 
-    def log_prob(self, targets: Tensor) -> Tensor:
+    def log_prob(self, targets: Any) -> Tensor:
+        """The log density of each target, and NaN where the target is NaN."""
+        targets = self._comparable(targets)
         if targets.shape != self.means.shape[:-1]:
-            raise InputError(
-                f"targets must be shaped {list(self.means.shape[:-1])}; got {list(targets.shape)}"
-            )
+            raise self._misshapen(targets)
         each = log_density(targets[..., None], self.means, self.stds)
         return (each + self.weights.log()).logsumexp(dim=-1)
 
-    def cdf(self, targets: Tensor) -> Tensor:
-        return torch.special.ndtr((targets[..., None] - self.means) / self.stds) @ self.weights
+    def cdf(self, targets: Any) -> Tensor:
+        """The probability of a value up to each target. One number may stand for all targets."""
+        targets, shape = self._comparable(targets), self.means.shape[:-1]
+        pairs = zip(reversed(targets.shape), reversed(shape), strict=False)
+        fits = all(ours == theirs or 1 in (ours, theirs) for ours, theirs in pairs)
+        # A column of targets would broadcast to a table of every target under every row.
+        if not fits or (targets.shape == (*shape, 1) and targets.numel() > 1):
+            raise self._misshapen(targets)
+        each = torch.special.ndtr((targets[..., None] - self.means) / self.stds)
+        return each @ self.weights.to(each.dtype)
+
+    def _comparable(self, targets: Any) -> Tensor:
+        targets = as_numbers(targets, "targets").to(self.means.device)
+        return targets if targets.is_floating_point() else targets.to(self.means.dtype)
+
+    def _misshapen(self, targets: Tensor) -> InputError:
+        return InputError(
+            f"targets must be shaped {list(self.means.shape[:-1])}; got {list(targets.shape)}"
+        )
 
     def quantile(self, level: float) -> Tensor:
         """By bisection, between the lowest and the highest of the draws' own quantiles."""
         if not 0 < level < 1:
             raise InputError(f"a quantile's level lies between 0 and 1; got {level}")
-        z = torch.special.ndtri(torch.tensor(level, dtype=torch.float64))
+        z = torch.special.ndtri(self.means.new_tensor(level, dtype=torch.float64))
         rows, weights, found = max(_BLOCK // self.draws, 1), self.weights.double(), []
         blocks = (t.double().reshape(-1, self.draws).split(rows) for t in (self.means, self.stds))
         for means, stds in zip(*blocks, strict=True):

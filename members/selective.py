@@ -25,7 +25,7 @@ def risks(prediction: Predictive, targets: Tensor) -> Tensor:
     """The error rate, or the RMSE, of the 1, 2, 3, ... rows that are doubted least."""
     order = doubt(prediction).flatten().argsort(stable=True)
     ordered = errors(prediction, targets).flatten()[order]
-    means = ordered.cumsum(0) / torch.arange(1, len(ordered) + 1)
+    means = ordered.cumsum(0) / torch.arange(1, len(ordered) + 1, device=ordered.device)
     return means if isinstance(prediction, Prediction) else means.sqrt()
 
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.progress import track
 
 from members import Calibration, Predictor
+from members.ambient import default_state
 from members.averaging import concatenate, mean_of
 from members.bundle import Bundle, weight_files
 from members.calibration.temperature import fit_temperature
@@ -31,6 +32,7 @@ from orchestrator.store.runs import RunFolder
 from orchestrator.version import __version__
 
 
+@default_state()
 def export(
     run: Address,
     out: str | os.PathLike[str],
@@ -129,7 +131,11 @@ def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method:
     evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
     predictor = Predictor(folder.joinpath, trust_code=True, device=_device(), bundle=bundle)
     rows = data.batches("validation", evaluate.batch_size)
-    batches = (Masked(inputs, data.likelihood.labelled(targets)) for inputs, targets in rows)
+    # A predictor builds all but the user's own networks in float32.
+    batches = (
+        Masked(inputs if plan.network.code else inputs.float(), data.likelihood.labelled(targets))
+        for inputs, targets in rows
+    )
     parts = []
     while chunk := list(islice(batches, max(chunk_rows(bundle) // evaluate.batch_size, 1))):
         found = predictor.by_member(chunk)

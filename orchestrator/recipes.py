@@ -29,8 +29,12 @@ DECAY_OFFSET = 0.01
 NOISY_SLACK = 10.0
 
 
-def recipes_of(experiment: Experiment, rows: int, batches: int) -> dict[str, Recipe]:
-    """Pretraining, then the tails that the methods need."""
+def recipes_of(experiment: Experiment, targets: int, batches: int) -> dict[str, Recipe]:
+    """Pretraining, then the tails that the methods need.
+
+    `targets` counts the labelled training targets. The loss is a mean over them, so that number,
+    and not the number of rows, scales a sampler's noise.
+    """
     train, swag = experiment.train, experiment.swag
     assert train.lr and train.final_lr and swag.lr and swag.optimizer
     falling = partial(schedules.hold_then_fall, lr=train.lr, final_lr=train.final_lr)
@@ -55,7 +59,7 @@ def recipes_of(experiment: Experiment, rows: int, batches: int) -> dict[str, Rec
         DROPOUT_SWA: lambda: replace(constant, slack=NOISY_SLACK),
     }
     for name, sampler in SAMPLERS.items():
-        makers[name] = partial(_sampling, experiment, annealed, sampler, rows, batches)
+        makers[name] = partial(_sampling, experiment, annealed, sampler, targets, batches)
     needed = {PRETRAIN, *(METHODS[method].tail for method in experiment.ensemble.methods)}
     return {phase: makers[phase]() for phase in PHASES if phase in needed}
 
@@ -71,7 +75,7 @@ def _cyclic(experiment: Experiment, tail: Recipe, batches: int) -> Recipe:
 
 
 def _sampling(
-    experiment: Experiment, tail: Recipe, sampler: Sampler, rows: int, batches: int
+    experiment: Experiment, tail: Recipe, sampler: Sampler, targets: int, batches: int
 ) -> Recipe:
     settings, steps = experiment.sampler, tail.epochs * batches
     assert settings.lr and settings.temperature is not None
@@ -82,7 +86,7 @@ def _sampling(
             "sampler.samples_per_cycle: a chain needs at least 2 samples, and gets 1; raise this, "
             "sampler.cycles or sampler.sampling_share"
         )
-    friction, heat = settings.friction if sampler.momentum else 1.0, settings.temperature / rows
+    friction, heat = settings.friction if sampler.momentum else 1.0, settings.temperature / targets
     if sampler.cyclical:
         schedule = partial(cycles.cosine, lr=settings.lr)
     else:  # As many samples, after a burn-in of up to half the tail.

@@ -70,6 +70,11 @@ class Dataset(ABC):
     def rows(self, split: str) -> int:
         return self.sizes[split]
 
+    @property
+    def training_targets(self) -> int:
+        """How many labelled targets the training rows have in all."""
+        return self.rows("train")
+
     def describe(self) -> dict[str, Any]:
         """What a run records of its data. Digests identify it wherever its files lie."""
         shape = self.shape and list(self.shape)

@@ -1,25 +1,26 @@
 """Torch `Dataset`s from a function of the user's. Each worker calls that function for itself."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset as TorchDataset
-from torch.utils.data import IterableDataset, Subset, default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 from members.batches import batch_slices
 from members.datasets import Items
 from members.errors import InputError, blame
-from members.likelihoods import UNLABELLED, Categorical, Gaussian, Likelihood, Task
-from members.models import Batch, tensors_held
+from members.likelihoods import UNLABELLED, Gaussian, Likelihood, Task
+from members.models import tensors_held
 from members.usercode import Code, Sources, one_line, seeded
+from orchestrator.data import labels, leaks
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
 from orchestrator.data.splits import Rows, choose_rows
 from orchestrator.settings.checking import offer
@@ -49,6 +50,8 @@ class Maker:
         if _is_splits(found):
             found = dict(zip(SPLITS if len(found) == 3 else SPLITS[::2], found, strict=True))
         parts = dict(found) if isinstance(found, Mapping) else {"train": found}
+        if len(twice := sorted(parts.keys() & {"val", "valid", "validation"})) > 1:
+            raise InputError(f"its result has both '{twice[0]}' and '{twice[1]}'; return one")
         parts = {"validation" if k in ("val", "valid") else k: v for k, v in parts.items()}
         for key in parts.keys() - set(KEYS):
             raise InputError(f"its result has the unknown key '{key}'{offer(str(key), KEYS)}")
@@ -74,6 +77,8 @@ class OwnData(Dataset):
     sample: str
     collates: bool
     squeeze: bool
+    ignore_index: int | None
+    labelled_count: int
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "parts"}
@@ -94,12 +99,16 @@ class OwnData(Dataset):
         return self.parts.get("loss", self.likelihood.loss)
 
     @property
+    def training_targets(self) -> int:
+        return self.labelled_count
+
+    @property
     def sources(self) -> Sources:
         return {f"data: {name}": text for name, text in self.maker.code.sources.items()}
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Items:
-        kind = torch.int64 if isinstance(self.likelihood, Categorical) else None
-        return _items(self.parts, *self.picked[split], batch_size, self.squeeze, kind, device)
+        options = self.squeeze, self.likelihood.task, self.ignore_index, device
+        return _items(self.parts, *self.picked[split], batch_size, *options)
 
     def targets(self, split: str, batch_size: int) -> Tensor:
         with _explained(self.maker.code):
@@ -129,6 +138,7 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
     maker = Maker(code, settings.root, seed, str(Path.cwd()))
     with _explained(code):
         parts = maker()
+        leaks.check_apart({split: parts[split] for split in SPLITS if split in parts})
     strata = {split: np.zeros(len(parts[split]), np.int64) for split in SPLITS if split in parts}
     picked = choose_rows(strata, settings, seed, test, "test" in parts)
     notes: list[str] = []
@@ -136,8 +146,20 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
         items = {split: _items(parts, *picked[split]) for split in picked}
         inputs, first = items["train"].batch(slice(SURVEY_ROWS))
         task = settings.task or ("regression" if first.is_floating_point() else "classification")
-        found = {split: _labelled(items[split], split, task, notes) for split in items}
-        likelihood = Gaussian() if task == "regression" else _classes(parts, found)
+        surveys = {
+            split: _survey(items[split], split, task, settings.ignore_index, notes)
+            for split in items
+        }
+        found = {split: survey.targets for split, survey in surveys.items()}
+        likelihood: Likelihood = Gaussian()
+        if task == "classification":
+            likelihood = labels.classes_of(parts, found, notes)
+        else:
+            if not settings.task:
+                several = first.shape[1:].numel() > 1
+                labels.check_quantities(found["train"], several, surveys["train"].distributions)
+            notes += labels.regression_notes(found, task_given=bool(settings.task))
+        notes += leaks.copy_notes({split: survey.prints for split, survey in surveys.items()})
         samples = {split: _sample(items[split]) for split in items}
     _check_scoring_fits(found, likelihood)
     data = OwnData(
@@ -147,14 +169,19 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
         {split: items[split].rows for split in items},
         {split: samples[split] + digest_of(_rounded(found[split])) for split in items},
         {"task": task},
-        [*notes, *(_scale_notes(found["train"]) if task == "regression" else ())],
+        notes,
         maker,
         picked,
         samples["train"],
         "collate" in parts,
         first.shape[1:] == (1,),
+        settings.ignore_index,
+        len(found["train"]),
     )
     vars(data)["parts"] = parts
+    if "loss" in parts and settings.ignore_index is not None:
+        with _explained(code):
+            _check_loss_takes_masks(data)
     return data
 
 
@@ -171,56 +198,49 @@ def _items(
     return Items(parts[name], torch.from_numpy(rows.copy()), collate, batch_size, *options)
 
 
-def _labelled(batches: Iterable[Batch], split: str, task: Task, notes: list[str]) -> Tensor:
-    """All of a split's targets that count, in float64."""
-    found, has_nan = [], False
-    for inputs, targets in batches:
-        found.append(targets.flatten().double())
+class _Survey(NamedTuple):
+    """A split's labelled targets in float64, and a digest of each item.
+
+    `distributions` says that the targets of every batch sum to one over a dimension.
+    """
+
+    targets: Tensor
+    prints: list[bytes]
+    distributions: bool
+
+
+def _survey(
+    items: Items, split: str, task: Task, ignore_index: int | None, notes: list[str]
+) -> _Survey:
+    found, prints, has_nan, distributions = [], [], False, True
+    for rows in batch_slices(items.rows, items.batch_size):
+        inputs, targets = items.batch(rows)
+        found.append(targets.flatten().double().cpu())
+        prints += leaks.fingerprints((inputs, targets), rows.stop - rows.start)
         has_nan = has_nan or any(one.isnan().any() for one in tensors_held(inputs))
+        distributions = distributions and labels.sums_to_one(targets.double())
     if has_nan:
         notes.append(f"The {split} split's inputs hold NaN, which the network must deal with")
     if not found:
-        return torch.empty(0, dtype=torch.float64)
-    targets = torch.cat(found)
-    targets = targets[(Gaussian() if task == "regression" else Categorical()).labelled(targets)]
-    wrong = targets.isinf() if task == "regression" else (targets < 0) | (targets % 1 != 0)
-    if wrong.any():
-        rule = f"labels count from 0, and {UNLABELLED} masks one"
-        raise InputError(
-            f"the {split} split has the target {targets[wrong][0]:g}; "
-            + ("targets are finite, and NaN masks one" if task == "regression" else rule)
-        )
-    if not len(targets):
-        raise InputError(f"every target of the {split} split is masked")
-    return targets
+        return _Survey(torch.empty(0, dtype=torch.float64), [], False)
+    targets = labels.labelled(torch.cat(found), split, task, ignore_index)
+    return _Survey(targets, prints, distributions)
 
 
-def _classes(parts: dict[str, Any], found: dict[str, Tensor]) -> Categorical:
-    """Test labels have no say, so that a search and a run agree."""
-    seen = torch.cat([found["train"], found["validation"]])
-    own = {split: _names(parts[split]) for split in SPLITS if split in parts}
-    for split, names in own.items():
-        if names and own["train"] and names != own["train"]:
-            raise InputError(
-                f"the {split} split's classes ({', '.join(names):.60}) are not the train split's "
-                f"({', '.join(own['train']):.60}), so their labels mean different things"
-            )
-    given = parts.get("classes", own["train"] or int(seen.max()) + 1)
-    classes = list(map(str, range(given) if isinstance(given, int | np.integer) else given))
-    for split, labels in found.items():
-        if len(classes) < 2 or (len(labels) and labels.max() >= len(classes)):
-            raise InputError(
-                f"the {split} split has the label {labels.max():.0f}, and there are "
-                f"{len(classes)} class(es); return two or more as 'classes', by number or by name"
-            )
-    return Categorical(classes)
-
-
-def _names(dataset: Any) -> list[str]:
-    if isinstance(dataset, Subset):
-        return _names(dataset.dataset)
-    classes = getattr(dataset, "classes", None)
-    return list(map(str, classes)) if isinstance(classes, Iterable) else []
+def _check_loss_takes_masks(data: OwnData) -> None:
+    """A loss that was written for the dataset's own void label would fail in some later batch."""
+    batches = (targets for _, targets in data.batches("train", SURVEY_ROWS))
+    masked = next((one for one in batches if not data.likelihood.labelled(one).all()), None)
+    if masked is None:
+        return
+    mask = "NaN" if data.likelihood.task == "regression" else UNLABELLED
+    rule = f"'loss' gets {mask} in place of data.ignore_index, and must leave those targets out"
+    try:
+        loss = data.loss(torch.zeros(*masked.shape, data.likelihood.outputs), masked)
+    except Exception as error:
+        raise InputError(f"{rule}; it failed with {one_line(error)}") from error
+    if masked.isnan().any() and not masked.isnan().all() and loss.isnan().any():
+        raise InputError(f"{rule}; it gave NaN")
 
 
 def _sample(items: Items) -> str:
@@ -232,15 +252,6 @@ def _rounded(tensor: Tensor) -> Any:
     """Floats lose their last bits, in which machines may differ. Whole numbers stay exact."""
     values = tensor.detach().to_dense().double()
     return values.where(values % 1 == 0, values.bfloat16().double()).nan_to_num().numpy()
-
-
-def _scale_notes(targets: Tensor) -> Iterator[str]:
-    mean, std = float(targets.mean()), float(targets.std(correction=0))
-    if not 0.01 < std < 20 or abs(mean) > 20:
-        yield (
-            f"Targets have mean {mean:.3g} and deviation {std:.3g}, and are not rescaled: have the "
-            "network or the dataset bring them near 0 and 1"
-        )
 
 
 def _check_scoring_fits(found: dict[str, Tensor], likelihood: Likelihood) -> None:

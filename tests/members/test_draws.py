@@ -167,7 +167,7 @@ def test_outputs_that_are_not_class_logits_are_refused():
         Mixture([wander(model)]).predict(model, torch.full((3, 4), torch.nan))
 
 
-def test_a_segmentation_map_and_a_generator_as_seed_are_refused():
+def test_a_segmentation_map_with_classes_second_and_a_generator_as_seed_are_refused():
     model = nn.Conv2d(3, 4, 1)
     with pytest.raises(InputError, match=r"\(rows, positions, classes\)"):
         Mixture([wander(model)]).predict(model, torch.randn(2, 3, 8, 8))

@@ -1,0 +1,83 @@
+"""Outputs that `Mixture.predict` would misread, since no targets tell it what they should be."""
+
+import warnings
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+
+from members.errors import InputError
+from members.likelihoods import Categorical
+from members.models import Inputs, borrowed, cloned, device_of, forward, to_device
+from members.prediction import Prediction
+
+
+@dataclass(frozen=True)
+class CheckedLogits(Categorical):
+    """Records whether each draw's outputs looked like probabilities."""
+
+    normalised: list[bool] = field(default_factory=list)
+
+    def predict(self, outputs: Tensor) -> Prediction:
+        if all(self.normalised):
+            self.normalised.append(_are_probabilities(outputs))
+        return super().predict(outputs)
+
+
+def check_not_probabilities(model: nn.Module, example: Inputs) -> None:
+    """Logits can sum to one by chance, but not with other weights too."""
+    with borrowed(model):
+        for weight in model.parameters():
+            if weight.is_floating_point():
+                weight.mul_(1.25).add_(0.125)
+        outputs = _outputs(model, example)
+    if _are_probabilities(outputs):
+        raise InputError(
+            "the model returns probabilities, and a second softmax would flatten them; it must "
+            "return logits: remove its last softmax, or use log_softmax"
+        )
+
+
+def check_classes_last(model: nn.Module, example: Inputs) -> None:
+    """A convolution leaves its channels second, where they would be read as positions."""
+    if not any(isinstance(module, _ConvNd) for module in model.modules()):
+        return
+    last: list[tuple[nn.Module, Tensor]] = []
+
+    def remember(layer: nn.Module, _: object, output: Tensor) -> None:
+        last[:] = [(layer, output)]
+
+    layers = [module for module in model.modules() if isinstance(module, _ConvNd | nn.Linear)]
+    hooks = [layer.register_forward_hook(remember) for layer in layers]
+    try:
+        with borrowed(model):
+            outputs = _outputs(model, example)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    if not last or not isinstance(last[0][0], _ConvNd):
+        return
+    channels, as_left = last[0][0].out_channels, outputs is last[0][1]
+    if outputs.shape[1] == channels and (outputs.shape[-1] != channels or as_left):
+        message = (
+            f"the model's output has shape {list(outputs.shape)}, with a convolution's channels "
+            "second; it must be (rows, positions, classes), with any number of dimensions for the "
+            "positions: end it with .movedim(1, -1), or the same permute"
+        )
+        if outputs.ndim > 3:
+            raise InputError(message)
+        # A convolution over one dimension may be meant to mix positions.
+        warnings.warn(message, stacklevel=3)
+
+
+def _outputs(model: nn.Module, example: Inputs) -> Tensor:
+    torch.clear_autocast_cache()
+    return forward(model, cloned(to_device(example, device_of(model))))
+
+
+def _are_probabilities(outputs: Tensor) -> bool:
+    if outputs.ndim < 2 or not outputs.numel() or not outputs.is_floating_point():
+        return False
+    tolerance = max(4 * torch.finfo(outputs.dtype).eps, 1e-4)
+    return bool(outputs.min() >= 0 and (outputs.sum(dim=-1) - 1).abs().max() <= tolerance)
