@@ -58,8 +58,10 @@ def check_classes_last(model: nn.Module, example: Inputs) -> None:
             hook.remove()
     if not last or not isinstance(last[0][0], _ConvNd):
         return
-    channels, as_left = last[0][0].out_channels, outputs is last[0][1]
-    if outputs.shape[1] == channels and (outputs.shape[-1] != channels or as_left):
+    channels = last[0][0].out_channels
+    # With as many channels as columns, only PyTorch's own layer, returned as it is, settles it.
+    untouched = outputs is last[0][1] and type(last[0][0]).__module__.startswith("torch.nn")
+    if outputs.shape[1] == channels and (outputs.shape[-1] != channels or untouched):
         message = (
             f"the model's output has shape {list(outputs.shape)}, with a convolution's channels "
             "second; it must be (rows, positions, classes), with any number of dimensions for the "

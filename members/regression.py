@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from members.ambient import without_autocast
 from members.errors import InputError
 from members.inputs import as_numbers
 
@@ -34,7 +35,7 @@ class RegressionPrediction:
 
     @property
     def mean(self) -> Tensor:
-        return self.means @ self.weights
+        return self._over_draws(self.means)
 
     @property
     def std(self) -> Tensor:
@@ -48,14 +49,18 @@ class RegressionPrediction:
     @property
     def aleatoric(self) -> Tensor:
         """The mean of the draws' own variances."""
-        return self.stds.square() @ self.weights
+        return self._over_draws(self.stds.square())
 
     @property
     def epistemic(self) -> Tensor | None:
         """The variance of the draws' means. None when there is one draw."""
         if self.draws == 1:
             return None
-        return (self.means - self.mean[..., None]).square() @ self.weights
+        return self._over_draws((self.means - self.mean[..., None]).square())
+
+    def _over_draws(self, values: Tensor) -> Tensor:
+        with without_autocast():
+            return values @ self.weights.to(values.dtype)
 
     @cached_property
     def lower(self) -> Tensor:
@@ -82,8 +87,7 @@ class RegressionPrediction:
         # A column of targets would broadcast to a table of every target under every row.
         if not fits or (targets.shape == (*shape, 1) and targets.numel() > 1):
             raise self._misshapen(targets)
-        each = torch.special.ndtr((targets[..., None] - self.means) / self.stds)
-        return each @ self.weights.to(each.dtype)
+        return self._over_draws(torch.special.ndtr((targets[..., None] - self.means) / self.stds))
 
     def _comparable(self, targets: Any) -> Tensor:
         targets = as_numbers(targets, "targets").to(self.means.device)

@@ -116,5 +116,6 @@ class Net(nn.Module):
     def forward(self, x, gain=None):
         hidden = self.body(x if gain is None else x * gain)
         found = self.head(self.norm(hidden.reshape(-1, 6)).view_as(hidden).tanh())
-        return {"dict": dict, "object": SimpleNamespace}[outputs](logits=found) if outputs else found
+        wrap = {"dict": dict, "object": SimpleNamespace}.get(outputs)
+        return wrap(logits=found) if wrap else found
 """

@@ -7,6 +7,7 @@ import torch
 from members import Mixture, Predictor
 from members.errors import InputError
 from orchestrator import export, run
+from orchestrator.plan import data_of
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflow import prepare
 from tests.orchestrator.cases import contents, run_here
@@ -121,3 +122,74 @@ def test_random_split_keeps_the_names_of_classes_and_targets_may_be_a_column(tmp
     data = prepare(own(tmp_path, source))[1]
     assert (data.rows("test"), data.likelihood.classes) == (10, ["a", "b"])
     assert data.batches("test", 4).batch(slice(4))[1].shape == (4,)
+
+
+def loaded(root, result, **data):
+    source = LINE.format(result).replace("import TensorDataset", "import Subset, TensorDataset")
+    settings = {f"data.{key}": value for key, value in data.items()}
+    return data_of(own(root, source).override(settings))
+
+
+MASKS = "TensorDataset(x, torch.tensor([0, 1, 255], dtype=torch.uint8).expand(50, 3))"
+VOID_LOSS = "lambda o, y: torch.nn.functional.cross_entropy(o.mT, y, ignore_index={})"
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (MASKS, "would make 256 classes: set data.ignore_index = 255"),
+        (f"{{'train': {MASKS}, 'classes': 2}}", "set data.ignore_index = 255"),
+        ("TensorDataset(x, (x > 0).float())", "like multi-label targets"),
+        ("TensorDataset(x, torch.eye(3)[x.argmax(1)])", "like one-hot or soft labels"),
+        ("TensorDataset(x, x.softmax(1))", "like one-hot or soft labels"),
+        ("TensorDataset(x, torch.arange(50) * 10**9)", "at most 1,000,000 classes"),
+        ("TensorDataset(x, x[:, 0] * 1j)", "its targets a tensor of numbers"),
+        ("{'train': named('ab'), 'classes': 2.0}", "'classes' must be their names"),
+        ("(one := named('ab')), one", "the train and test splits share 50 item(s)"),
+        ("named('ab'), (one := named('ab')), one", "validation and test splits share 50"),
+        (
+            "Subset(one := named('ab'), range(40)) + named('ab'), Subset(one, [-11, -10, 0])",
+            "the train and test splits share 2 item(s)",
+        ),
+        ("dict.fromkeys(['train', 'val', 'valid'], x)", "both 'val' and 'valid'"),
+    ],
+)
+def test_targets_and_splits_that_would_mislead_are_refused(tmp_path, result, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        loaded(tmp_path, result)
+
+
+@pytest.mark.parametrize(
+    ("result", "note"),
+    [
+        ("TensorDataset(x, (x[:, 0] > 0).float())", "their only values are 0, 1"),
+        ("TensorDataset(x, x[:, 0].where(torch.arange(50) % 20 > 0, 999999))", "such as 999999"),
+        ("TensorDataset(x, x.where(x < 0, -100))", "set data.ignore_index = -100"),
+        ("TensorDataset(x, torch.tensor([0, 1, 999]).expand(50, 3))", "data.ignore_index = 999"),
+        (
+            "[(row, row[0]) for row in x[:40]], [(x[0], x[0, 0])], [(r, r[0]) for r in x[37:]]",
+            "3 of the 13 test items equal a train item",
+        ),
+    ],
+)
+def test_doubtful_targets_and_copied_items_get_a_note(tmp_path, result, note):
+    assert any(note in one for one in loaded(tmp_path, result).notes)
+
+
+def test_ordinary_data_gets_no_note_and_the_task_settles_floats_of_zero_and_one(tmp_path):
+    for targets in ("x[:, 0]", "x[:, 0].relu()", "x.argmax(1)", "x > 0"):
+        assert loaded(tmp_path, f"TensorDataset(x, {targets})").notes == []
+    for task in ("classification", "regression"):
+        data = loaded(tmp_path, "TensorDataset(x, (x > 0).float())", task=task)
+        assert (data.likelihood.task, data.notes) == (task, [])
+
+
+def test_the_void_label_is_masked_and_a_loss_that_expects_it_is_refused(tmp_path):
+    result = f"{{'train': {MASKS}, 'loss': {VOID_LOSS.format(-100)}}}"
+    data = loaded(tmp_path, result, ignore_index=255)
+    assert data.likelihood.classes == ["0", "1"]
+    assert data.batches("test", 1).batch(slice(1))[1].tolist() == [[0, 1, -100]]
+    assert data.targets("test", 4).tolist() == [0, 1] * data.rows("test")
+    assert data.training_targets == 2 * data.rows("train")
+    with pytest.raises(InputError, match=r"'loss' gets -100 in place of data\.ignore_index"):
+        loaded(tmp_path, result.replace("-100", "255"), ignore_index=255)
