@@ -1,5 +1,6 @@
 """Zip and tar archives of image folders."""
 
+import io
 import shutil
 import tarfile
 import zlib
@@ -81,7 +82,13 @@ def _untar(archive: Path, scratch: Path) -> None:
 
     with tarfile.open(archive) as tar:
         tar.extractall(scratch, filter=checked)
-        _read_to_checksum(tar)
+        if isinstance(tar.fileobj, io.BufferedReader):
+            # Without compression there is no checksum, and a damaged header passes for the end.
+            tar.fileobj.seek(tar.offset)
+            if any(tar.fileobj.read(tarfile.BLOCKSIZE)):
+                raise tarfile.ReadError(f"the header at byte {tar.offset:,} is damaged")
+        else:
+            _read_to_checksum(tar)
 
 
 def _check_size(archive: Path, files: int, size: int, free: int) -> None:

@@ -22,6 +22,11 @@ _IDX = tuple(
     for split in ("train", "t10k")
     for part in ("images-idx3", "labels-idx1")
 )
+# torchvision checks no unpacked file of MNIST, and asserts on what it finds there.
+_NOT_READ = (
+    *(RuntimeError, OSError, EOFError, TarError, zlib.error, pickle.PickleError),
+    *(ValueError, AssertionError, KeyError),
+)
 
 
 class Known(NamedTuple):
@@ -73,10 +78,13 @@ def _torchvision_set(name: str, root: Path | None, scratch: Path, section: str) 
         which = {"split": split} if known.named_splits else {"train": split == "train"}
         with _explained(name, root, section):
             found = getattr(datasets, known.loader)(folder, download=root is None, **which)
+            labels = found.labels if known.named_splits else found.targets
+            if len(labels) != len(found.data):
+                raise ValueError(f"{len(found.data):,} images have {len(labels):,} labels")
         classes = list(getattr(found, "classes", "0123456789"))
         if known.named_splits:
-            return _pool(found.data.transpose(0, 2, 3, 1), found.labels), classes
-        return _pool(np.asarray(found.data), found.targets), classes
+            return _pool(found.data.transpose(0, 2, 3, 1), labels), classes
+        return _pool(np.asarray(found.data), labels), classes
 
     train, classes = read("train")
     first = as_shown(train.image(0))
@@ -88,8 +96,9 @@ def _torchvision_set(name: str, root: Path | None, scratch: Path, section: str) 
 def _explained(name: str, root: Path | None, section: str) -> Iterator[None]:
     try:
         yield
-    except (RuntimeError, OSError, EOFError, TarError, zlib.error, pickle.PickleError) as error:
+    except _NOT_READ as error:
         cause = " ".join(str(error).split()).partition(" You can use download")[0]
+        cause = cause or "a file is damaged"
         if root is None:
             raise InputError(
                 f"{name} could not be downloaded ({cause}); set {section}.root to a folder that "

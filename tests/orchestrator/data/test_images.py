@@ -5,6 +5,7 @@ import http.server
 import pickle
 import shutil
 import struct
+import tarfile
 import threading
 import zipfile
 from pathlib import Path
@@ -161,6 +162,18 @@ def test_a_tar_with_a_damaged_pixel_is_refused(tmp_path, kind, cause):
         load(source=path)
 
 
+def test_a_plain_tar_is_not_read_just_up_to_a_damaged_header(tmp_path):
+    root = write_images(tmp_path / "set", {"a": 6, "b": 6})
+    path = Path(shutil.make_archive(root, "tar", root))
+    assert load(source=path).digests == load(source=root).digests
+    content = path.read_bytes()
+    with tarfile.open(path) as tar:
+        last = tar.getmembers()[-1].offset
+    path.write_bytes(content[: last + 100])
+    with pytest.raises(InputError, match=f"header at byte {last:,} is damaged"):
+        load(source=path)
+
+
 def test_stray_bytes_after_a_whole_gzip_do_no_harm(tmp_path):
     root = write_images(tmp_path / "set", {"a": 6, "b": 6})
     path = Path(shutil.make_archive(root, "gztar", root))
@@ -302,6 +315,18 @@ def test_a_known_set_is_read_from_a_folder_of_its_files_without_writing_there(
     assert rows_of(data, "train") == rows_of(data, "test") == expected
     assert (data.shape, len(data.likelihood.classes)) == ((channels, side, side), 10)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "labels", [b"", b"<html>", struct.pack(">2I", 0x801, 10) + bytes(10)], ids=len
+)
+def test_a_known_sets_damaged_labels_are_refused(tmp_path, labels):
+    for split in ("train", "t10k"):
+        images = struct.pack(">4I", 0x803, 20, 28, 28) + bytes(20 * 28 * 28)
+        (tmp_path / f"{split}-images-idx3-ubyte").write_bytes(images)
+        (tmp_path / f"{split}-labels-idx1-ubyte").write_bytes(labels)
+    with pytest.raises(InputError, match="does not hold mnist"):
+        load(source="mnist", root=tmp_path)
 
 
 def test_a_known_set_is_downloaded_once_to_the_cache(tmp_path, monkeypatch):
