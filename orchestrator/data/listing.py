@@ -78,7 +78,8 @@ def images_under(folder: Path) -> Iterator[str]:
 
 def left_out(*folders: Path) -> Iterator[str]:
     """Notes on what these folders hold, at any depth, that may be an image and is not read."""
-    skipped, framed = [], []
+    skipped: list[str] = []
+    framed: list[str] = []
     for found in (found for folder in folders for found in walk(folder)):
         skipped += [path for path in found.others if not path.lower().endswith(_NEVER_IMAGES)]
         candidates = (path for path in found.images if path.lower().endswith(_WITH_FRAMES))
