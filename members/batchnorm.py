@@ -29,6 +29,18 @@ def batch_norms(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
             yield name, module, not any(p.requires_grad for p in modules[owner].parameters())
 
 
+def check_refreshable(model: nn.Module) -> None:
+    for name, module in modules_of(model).items():
+        scripted = (
+            isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name
+        )
+        if scripted and any(weight.requires_grad for weight in module.parameters()):
+            raise InputError(
+                f"TorchScript hides the batch norm '{name}', whose statistics must be refreshed: "
+                "leave that part unscripted"
+            )
+
+
 @contextmanager
 def refreshing(norms: Iterable[nn.Module]) -> Iterator[None]:
     """Give each layer the mean and variance of all that passes through it inside the block.
@@ -60,8 +72,8 @@ class _Pool:
         norm.momentum = 1.0
         try:
             with (
-                norm.register_forward_pre_hook(self._before),
-                norm.register_forward_hook(self._after),
+                norm.register_forward_pre_hook(self._before, with_kwargs=True),
+                norm.register_forward_hook(self._after, with_kwargs=True),
             ):
                 yield
             if self.count:
@@ -69,9 +81,9 @@ class _Pool:
         finally:
             norm.momentum, norm.training = momentum, training
 
-    def _before(self, norm: Any, args: tuple[Tensor, ...]) -> None:
+    def _before(self, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         # One value a channel has no variance to normalise by, so it borrows the pool's.
-        norm.training = args[0].numel() > norm.num_features
+        norm.training = (*args, *kwargs.values())[0].numel() > norm.num_features
         if norm.training:
             norm.reset_running_stats()
         elif self.count:
@@ -81,9 +93,12 @@ class _Pool:
                 "batch norm cannot be refreshed on batches of one row: use larger ones"
             )
 
-    def _after(self, norm: Any, args: tuple[Tensor, ...], _: Tensor) -> None:
-        count = args[0].numel() // norm.num_features
-        delta = (norm.running_mean if norm.training else args[0].reshape(-1)) - self.mean
+    def _after(
+        self, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any], _: Tensor
+    ) -> None:
+        values = (*args, *kwargs.values())[0]
+        count = values.numel() // norm.num_features
+        delta = (norm.running_mean if norm.training else values.reshape(-1)) - self.mean
         total = self.count + count
         self.mean += delta * (count / total)
         self.squares += norm.running_var.to(delta.dtype) * (count - 1)

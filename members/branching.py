@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 from torch.overrides import TorchFunctionMode
 
 from members import splitting
@@ -170,7 +170,14 @@ def _on_entry(model: nn.Module, notice: Callable[[str], object]) -> Iterator[Non
 
     with ExitStack() as hooks:
         for name, module in modules_of(model).items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(hook, name), prepend=True))
+            if not isinstance(module, jit.ScriptModule):
+                noticing = partial(hook, name)
+                hooks.enter_context(module.register_forward_pre_hook(noticing, prepend=True))
+            elif any(weight.requires_grad for weight in module.parameters()):
+                raise InputError(
+                    f"TorchScript hides the order in which the layers of '{name}' run: leave that "
+                    "part unscripted"
+                )
         yield
 
 

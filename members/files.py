@@ -60,6 +60,8 @@ def encode_in_pieces(
         for group, named in groups.items()
         for name, tensor in named.items()
     }
+    for named in groups.values():
+        check_types(named)
     header = {
         "kind": kind,
         "version": VERSION,
@@ -88,6 +90,18 @@ def encode_in_pieces(
         held.append(run)
         size += len(run)
     yield b"".join(held)
+
+
+def check_types(tensors: Mapping[str, Tensor]) -> None:
+    """Refuse a tensor whose type the format lacks, such as complex128."""
+    for dtype, name in {tensor.dtype: name for name, tensor in tensors.items()}.items():
+        try:
+            safetensors.torch.save({"empty": torch.empty(0, dtype=dtype)})
+        except (KeyError, safetensors.SafetensorError) as error:
+            raise InputError(
+                f"'{name}' is {dtype}, which safetensors cannot store; use float32, float64 or "
+                "complex64"
+            ) from error
 
 
 def read_header(path: Readable, kind: str) -> dict[str, Any]:
@@ -169,7 +183,7 @@ def _checksum(tensors: Tensors) -> int:
 
 def _runs(tensor: Tensor) -> Iterator[memoryview]:
     """Its bytes in order, of which only `PIECE_BYTES` at a time leave its device."""
-    flat = tensor.contiguous().view(-1)
+    flat = tensor.resolve_conj().contiguous().view(-1)
     for part in flat.split(PIECE_BYTES // flat.itemsize) if len(flat) else ():
         # A lone value counts as contiguous whatever its stride.
         yield part.cpu().as_strided(part.shape, (1,)).view(torch.uint8).numpy().data

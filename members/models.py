@@ -1,12 +1,13 @@
 """How any `nn.Module` is called, and how its tensors are named, read and set."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from members.errors import InputError
@@ -49,6 +50,20 @@ def state_of(model: nn.Module) -> Tensors:
     return parameters_of(model) | buffers_of(model)
 
 
+def lazy_names(model: nn.Module) -> list[str]:
+    """The tensors that will get their shape from the first forward pass."""
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    return [name for name, tensor in tensors if is_lazy(tensor)]
+
+
+def check_sized(model: nn.Module) -> None:
+    if lazy := lazy_names(model):
+        raise InputError(
+            f"'{lazy[0]}' belongs to a lazy layer that has not run, and has no shape yet: run the "
+            "model once first, and remove any lazy layer that it does not use"
+        )
+
+
 def modules_of(model: nn.Module) -> dict[str, nn.Module]:
     """Modules by name; the model itself is named ""."""
     return {plain_name(name): module for name, module in unwrap(model).named_modules()}
@@ -85,7 +100,18 @@ def check_match(
 def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     """Copy each value into the target of the same name, which keeps ties, types and devices."""
     for name, value in values.items():
-        targets[name].copy_(value)
+        target = targets[name]
+        if 0 in target.stride():  # What `expand` made cannot be written to.
+            target.data = target.contiguous()
+        target.copy_(value)
+
+
+@torch.no_grad()
+def perturb(weights: Iterable[Tensor], share: float) -> None:
+    """Add noise from the global generator, of about that `share` of each weight's usual size."""
+    for weight in weights:
+        if weight.is_floating_point() or weight.is_complex():
+            weight += share * (weight.abs().mean() + 0.1) * torch.randn_like(weight)
 
 
 def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> None:
@@ -104,6 +130,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        if modes[model]:
+            model.train()  # A model's own train() may undo what its eval() did.
         for module, training in modes.items():
             module.training = training
 
@@ -111,12 +139,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
     """Like `evaluating`, and every parameter and buffer gets its value back too."""
-    saved = cpu_copy(dict(chain(model.named_parameters(), model.named_buffers())))
+    check_sized(model)
+    saved = cpu_copy(_dense_tensors(model))
     try:
         with evaluating(model):
             yield
     finally:
-        assign(dict(chain(model.named_parameters(), model.named_buffers())), saved)
+        assign(_dense_tensors(model), saved)
+
+
+def _dense_tensors(model: nn.Module) -> Tensors:
+    tensors = chain(model.named_parameters(), model.named_buffers())
+    return {name: tensor for name, tensor in tensors if tensor.layout == torch.strided}
 
 
 def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:
@@ -127,8 +161,14 @@ def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:
         output = model(*inputs)
     else:
         output = model(inputs)
+    logits = _logits_in(output)
+    squeezed = isinstance(logits, Tensor) and logits.ndim == 1 and is_one_row(inputs)
+    return logits[None] if squeezed else logits
+
+
+def _logits_in(output: Any) -> Any:
     if isinstance(output, Tensor | fx.Proxy):
-        return output  # type: ignore[return-value]
+        return output
     logits = output.get("logits") if isinstance(output, dict) else getattr(output, "logits", None)
     if logits is None:
         raise InputError(
@@ -136,6 +176,11 @@ def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:
             "an object with `.logits`"
         )
     return logits
+
+
+def is_one_row(inputs: Inputs) -> bool:
+    """A bare `squeeze()` in a network drops the dimension of rows from such a batch."""
+    return {tensor.shape[:1] for tensor in tensors_in(inputs)} == {(1,)}
 
 
 def to_device(inputs: Inputs, device: torch.device | str) -> Inputs:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from members.errors import InputError
 from members.files import Groups, Tensors
 
 Centre = Literal["final", "running"]
@@ -21,6 +22,8 @@ class Moments:
     Welford's update, in float32 or better:
 
         δ = θ − mean;  mean += δ / n;  squares += δ · (θ − mean)
+
+    A complex weight's variance is real: the mean of |θ − mean|².
 
     Snapshots lie in a ring for each tensor, beside the weights or else `on_host`.
     """
@@ -79,6 +82,7 @@ class Moments:
         for name in dict.fromkeys([*self.branch, *state["mean"]]):
             self._start(name, state["mean"][name].to(weights[name].device))
             if name in self.branch:
+                check_variance(name, state["squares"][name])
                 self.squares[name].copy_(state["squares"][name])
                 self._rings[name][self._newest :] = state["recent"][name]
 
@@ -99,11 +103,12 @@ class Moments:
         return mean, variance, deviations
 
     def _start(self, name: str, weight: Tensor) -> None:
-        precision = torch.promote_types(weight.dtype, torch.float32)
+        whole = weight.dtype in (torch.int32, torch.int64)  # float32 would round these.
+        precision = torch.float64 if whole else torch.promote_types(weight.dtype, torch.float32)
         mean = weight.detach().to(precision, copy=True, memory_format=torch.contiguous_format)
         self.mean[name] = mean
         if name in self.branch:
-            self.squares[name] = torch.zeros_like(mean)
+            self.squares[name] = torch.zeros_like(mean, dtype=precision.to_real())
             device = "cpu" if self.on_host else mean.device
             self._rings[name] = mean.new_empty((self.rank, *mean.shape), device=device)
 
@@ -119,7 +124,7 @@ class Moments:
         mean += delta / self.count
         if squares is not None:
             deviation = value - mean
-            squares += delta * deviation
+            squares += (delta * deviation.conj()).real
             if newest is not None:
                 newest.copy_(value if self.centre == "final" else deviation)
 
@@ -130,6 +135,14 @@ class Moments:
                     _rotate(ring, self._newest)
             self._newest = 0
         return {name: ring[self._newest :] for name, ring in self._rings.items()}
+
+
+def check_variance(name: str, variance: Tensor) -> None:
+    if variance.is_complex():
+        raise InputError(
+            f"an earlier multiswag stored a wrong variance for the complex weight '{name}': "
+            "collect the snapshots again"
+        )
 
 
 def _blocks(tensors: list[Tensor]) -> Iterable[Iterable[Tensor]]:

@@ -15,8 +15,18 @@ from members import files
 from members.devices import has_room
 from members.errors import InputError
 from members.files import Readable, Tensors
-from members.models import buffers_of, check_match, cpu_copy, parameters_of, state_of, to_device
+from members.models import (
+    buffers_of,
+    check_match,
+    check_sized,
+    cpu_copy,
+    parameters_of,
+    state_of,
+    to_device,
+)
+from members.moments import check_variance
 from members.seeds import derive_seed, draw_seeds
+from members.storable import check_storable
 
 
 def default_scale(rank: int) -> float:
@@ -30,7 +40,8 @@ class Posterior:
 
     Only parameters named in `variance` are sampled; the others are the trunk and stay at `mean`.
     With none named, the posterior is one stored set of weights. `stale_norms` names the
-    batch-norm layers whose statistics must be computed anew for each draw.
+    batch-norm layers whose statistics must be computed anew for each draw. The real and the
+    imaginary part of a complex weight each have half of its `variance`.
 
     A run may also keep the `last` weights of the trajectory, and `shares`: how much each column's
     snapshot counts when the snapshots themselves are the draws.
@@ -55,6 +66,7 @@ class Posterior:
     @classmethod
     def from_model(cls, model: nn.Module) -> Self:
         """All mass on the model as it stands: a deep ensemble's member."""
+        check_storable(model)
         return cls(cpu_copy(parameters_of(model)), cpu_copy(buffers_of(model)))
 
     def at_mean(self) -> Self:
@@ -103,10 +115,13 @@ class Posterior:
         z2 /= math.sqrt(self._divisor)
         weights = {}
         for name, variance in self.variance.items():
+            check_variance(name, variance)
+            mean = self.mean[name]
+            like = mean if mean.is_complex() else variance
             generator = torch.Generator().manual_seed(derive_seed(seed, name))
-            z1 = torch.randn(variance.shape, generator=generator, dtype=variance.dtype)
-            low_rank = torch.tensordot(z2.to(variance), self.deviations[name], dims=1)
-            weights[name] = self.mean[name] + root * (variance.sqrt() * z1.to(variance) + low_rank)
+            z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype)
+            low_rank = torch.tensordot(z2.to(like), self.deviations[name], dims=1)
+            weights[name] = mean + root * (variance.sqrt() * z1.to(like) + low_rank)
         return weights
 
     def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
@@ -121,9 +136,15 @@ class Posterior:
             raise InputError("this posterior has no density: its variance or the scale is zero")
 
         def flat(tensors: Mapping[str, Tensor]) -> Tensor:
-            return torch.cat([tensors[name].reshape(-1).cpu() for name in self.variance]).double()
+            parts = (_real_parts(tensors[name]).reshape(-1).cpu() for name in self.variance)
+            return torch.cat(list(parts)).double()
 
-        variance = flat(self.variance)
+        by_part = {}
+        for name, variance in self.variance.items():
+            check_variance(name, variance)
+            halves = self.mean[name].is_complex()
+            by_part[name] = torch.stack([variance / 2] * 2, dim=-1) if halves else variance
+        variance = flat(by_part)
         moved = variance > 0
         # A column of zeros stands in for rank 0, and changes nothing otherwise.
         columns = [torch.zeros_like(variance)] + [
@@ -162,6 +183,7 @@ class Posterior:
         file = Path(path) if isinstance(path, str | PathLike) else path
         groups, facts = files.read(file, "posterior")
         if model is not None:
+            check_sized(model)
             expected = state_of(model)
             check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
         tensors = (groups[name] for name in ("mean", "buffers", "variance", "deviations"))
@@ -180,6 +202,10 @@ class Posterior:
         if not 0 <= scale < math.inf:
             raise InputError(f"scale must be a finite number, 0 or more; got {scale}")
         return scale
+
+
+def _real_parts(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def beside(posterior: Posterior, device: torch.device) -> Posterior:

@@ -6,14 +6,14 @@ from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
-from members.models import Inputs, cloned, forward, parameters_of
+from members.models import Inputs, cloned, forward, is_one_row, parameters_of
 
 
 class SlowSplitWarning(UserWarning):
@@ -164,8 +164,27 @@ def _cut(model: nn.Module, sampled: set[int]) -> Split:
     copies = {node: branch.placeholder(f"feature_{i}") for i, node in enumerate(crossing)}
     for node in [*(node for node in needed if node.op == "get_attr"), *after]:
         copies[node] = branch.node_copy(node, copies.__getitem__)
-    run_branch = fx.GraphModule(root, branch)
-    return Split(fx.GraphModule(root, trunk), lambda found: run_branch(*found), trunk_modules)
+    return Split(
+        partial(_run_trunk, fx.GraphModule(root, trunk)),
+        partial(_run_branch, fx.GraphModule(root, branch)),
+        trunk_modules,
+    )
+
+
+class _OneRow(NamedTuple):
+    """A lone row's features, whose outputs may need their dimension of rows back."""
+
+    features: tuple[Any, ...]
+
+
+def _run_trunk(trunk: nn.Module, inputs: Inputs) -> Any:
+    return _OneRow(trunk(inputs)) if is_one_row(inputs) else trunk(inputs)
+
+
+def _run_branch(branch: nn.Module, found: Any) -> Tensor:
+    return (
+        torch.atleast_2d(branch(*found.features)) if isinstance(found, _OneRow) else branch(*found)
+    )
 
 
 def _modules_called(root: nn.Module, nodes: list[fx.Node]) -> frozenset[nn.Module]:

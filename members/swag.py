@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from members import branching
-from members.batchnorm import batch_norms
+from members.batchnorm import batch_norms, check_refreshable
 from members.devices import has_room
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
@@ -19,13 +19,16 @@ from members.models import (
     Inputs,
     buffers_of,
     check_match,
+    check_sized,
     cpu_copy,
     device_of,
+    lazy_names,
     parameters_of,
     unwrap,
 )
 from members.moments import Centre, Moments
 from members.posterior import Posterior
+from members.storable import check_modes_keep_weights, check_storable
 
 
 class SWAG:
@@ -50,6 +53,7 @@ class SWAG:
             raise InputError(f"rank must be a whole number, 0 or more; got {rank!r}")
         if centre not in get_args(Centre):
             raise InputError(f"centre must be one of {get_args(Centre)}; got {centre!r}")
+        check_refreshable(model)
         self._model: nn.Module = unwrap(model)
         self._rank: int = int(rank)
         self._branchout: str | None = branchout
@@ -135,6 +139,7 @@ class SWAG:
                 raise InputError(f"the state has {name} {theirs}, and this SWAG {int(value)}")
         moments, weights = None, parameters_of(self._model)
         if groups["mean"]:
+            check_sized(self._model)
             check_match(weights, groups["mean"], "the model", "the state")
             if self._branch is not None:
                 branch = {name: weights[name] for name in sampled_names(self._model, self._branch)}
@@ -165,11 +170,14 @@ class SWAG:
 
     def _place(self, branch: list[str]) -> list[str]:
         """Take the branch, and refuse now what the first snapshot would."""
-        self._new_moments(sampled_names(self._model, branch))
+        if not lazy_names(self._model):
+            self._new_moments(sampled_names(self._model, branch))
         self._branch, self._inputs = branch, None
         return branch
 
     def _new_moments(self, sampled: Collection[str]) -> Moments:
+        check_storable(self._model)
+        check_modes_keep_weights(self._model)
         device, needed = device_of(self._model), summary_bytes(self._model, sampled, self._rank)
         on_host = not has_room(device, needed)
         if on_host or device.type != "cuda":

@@ -206,7 +206,7 @@ class Trainer:
         return self.data.epoch(self._epoch_seed(epoch), start)
 
     def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
-        return self.loss(forward(self._network, inputs), targets)
+        return self.loss(forward(self._network, inputs), targets).squeeze()
 
     def _clip(self, limit: float) -> None:
         nn.utils.clip_grad_norm_(self._weights.values(), limit)
@@ -228,6 +228,10 @@ class Trainer:
         if weight is not None:
             loss = loss * weight
         loss.sum().backward()
+        for one in self._weights.values():
+            # Weight decay, clipping and Adam take no sparse gradient, such as an embedding's.
+            if one.grad is not None and one.grad.is_sparse:
+                one.grad = one.grad.to_dense()
         if self.recipe.clip_norm is not None:
             self._clip(self.recipe.clip_norm)
         if isinstance(self._optimizer, Diffusion):

@@ -9,6 +9,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from members import Posterior
 from members.batches import batch_slices
+from members.batchnorm import check_refreshable
 from members.branching import observed_order
 from members.draws import Drawable
 from members.dropout import Dropped, Thinned, dropped_layers
@@ -36,6 +37,8 @@ from orchestrator.methods import (
     source_of,
 )
 from orchestrator.probing import against_stacking, branch_of, is_its_weights, probe, split_warnings
+from orchestrator.probing.checkpoints import checkpoint_notes
+from orchestrator.probing.rehearsing import rehearse
 from orchestrator.recipes import recipes_of
 from orchestrator.settings import Experiment
 
@@ -150,10 +153,14 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         ranks = _ranks(recipes, swag.rank, batches)
 
     network = network_of(experiment, data)
-    model, example = probe(network, data, experiment.seed)
+    model, example = probe(network, data, experiment.seed, batch_size)
     if network.pretrained and not experiment.model.checkpoints:
         factors = dict.fromkeys(network.head(model), HEAD_FACTOR)
         recipes[PRETRAIN] = replace(recipes[PRETRAIN], factors=factors)
+    if ranks:
+        with blame("model.name"):
+            check_refreshable(model)
+    notes = rehearse(network, data, experiment, recipes)
     with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
     every = branch_of(model, example, None)
@@ -168,15 +175,16 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
         sweep = _sweep(experiment, model, example, sampled, small)
     points = experiment.evaluate.surface_points
     points = (SURFACE_POINTS * small if points is None else points) * (SWAG in recipes)
-    notes, portable = split_warnings(model, example, sampled), True
+    _check_complex(model, recipes, points)
+    notes += split_warnings(model, example, sampled)
+    portable = True
     if dropout.added and any(isinstance(one, _DropoutNd) for one in model.modules()):
         notes.append(
             "The network's own dropout feeds no linear layer, so MC dropout adds its own, at "
             "dropout.rate"
         )
     members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
-    if count and count != members:
-        notes.append(f"{members} member(s) take {count} checkpoint(s) in turn")
+    notes += checkpoint_notes(experiment, data, model)
     if network.code:
         second, function = network.build(experiment.seed, 1), network.code.function
         pairs = parameters_of(model).values(), parameters_of(second).values()
@@ -251,6 +259,19 @@ def _sweep(
     return sweep if len(sweep) > 1 else {}
 
 
+def _check_complex(model: nn.Module, recipes: dict[str, Recipe], surface_points: int) -> None:
+    """A sampler's noise and a loss surface's plane are defined for real weights."""
+    name = next((name for name, one in parameters_of(model).items() if one.is_complex()), None)
+    if name and any(recipe.langevin and recipe.langevin.heat for recipe in recipes.values()):
+        raise InputError(
+            f"ensemble.methods: the samplers need real weights, and '{name}' is complex"
+        )
+    if name and surface_points:
+        raise InputError(
+            f"evaluate.surface_points: must be 0, since the weight '{name}' is complex"
+        )
+
+
 def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     methods = experiment.ensemble.methods
     if not (experiment.train.epochs or experiment.model.checkpoints or set(methods) <= {*SAMPLERS}):
@@ -258,6 +279,8 @@ def _check_combinations(experiment: Experiment, data: Dataset) -> None:
             "train.epochs: must be 1 or more, unless model.checkpoints are given or every method "
             "is a sampler"
         )
+    if experiment.model.checkpoint_prefix is not None and not experiment.model.checkpoints:
+        raise InputError("model.checkpoint_prefix: goes with model.checkpoints")
     for method in (name for name in methods if METHODS[name].tempers):
         if not data.rows("validation"):
             raise InputError(f"data.validation_fraction: {method} needs validation rows")

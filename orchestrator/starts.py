@@ -65,8 +65,9 @@ class Starts:
         return places.read(place)
 
     def _weights(self, member: int, content: bytes) -> Tensors:
+        prefix = self._plan.experiment.model.checkpoint_prefix
         with blame("model.checkpoints"):
-            return weights_for(self._model, content, self._path(member))
+            return weights_for(self._model, content, self._path(member), prefix)
 
     @cached_property
     def _model(self) -> nn.Module:

@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 
 from members.errors import InputError
 from members.files import Tensors
-from members.models import cpu_copy, evaluating, parameters_of, state_of
+from members.models import check_sized, cpu_copy, evaluating, lazy_names, parameters_of, state_of
 from members.networks.preresnet import PreResNet
 from members.networks.small import cnn, mlp
 from members.networks.vgg import vgg16
@@ -96,12 +95,15 @@ class Network:
             make = self._maker()
         with seeded(seed, "weights", member):
             model = make()
-            if isinstance(model, nn.Module) and any(map(is_lazy, model.parameters())):
+            if isinstance(model, nn.Module) and lazy_names(model):
                 self._size_lazy_layers(model)
         if not isinstance(model, nn.Module) or not parameters_of(model):
             raise InputError(
                 f"{self.name} must return an nn.Module with parameters; got {model!r:.60}"
             )
+        for module in model.modules():
+            if hasattr(module, "attention_bias_cache"):
+                module.register_forward_pre_hook(_forget_biases)
         layout = torch.channels_last if self.channels_last else torch.preserve_format
         return model.to(device, memory_format=layout)  # type: ignore[call-overload]
 
@@ -140,7 +142,13 @@ class Network:
                 "once inside the function"
             )
         with evaluating(model):
-            model(torch.zeros(2, *self.shape))
+            try:
+                model(torch.zeros(2, *self.shape))
+            except RuntimeError:
+                if not any(isinstance(one, nn.Embedding) for one in model.modules()):
+                    raise
+                model(torch.zeros(2, *self.shape, dtype=torch.int64))
+        check_sized(model)
 
     def _maker(self) -> Callable[[], nn.Module]:
         shape = self.shape
@@ -159,6 +167,11 @@ class Network:
         # Of the networks named as torchvision's own, only ResNets get the small stem.
         stem = self.small_stem and (self.name in ADAPTED or "resne" in inner)
         return partial(library.classifier, inner, shape, self.outputs, stem, self.pretrained)
+
+
+def _forget_biases(module: Any, _: Any) -> None:
+    """In evaluation mode, timm's LeViT and its kin would keep one draw's biases for all others."""
+    module.attention_bias_cache = {}
 
 
 def _library(name: str) -> tuple[Any, str] | None:

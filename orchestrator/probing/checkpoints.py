@@ -1,0 +1,61 @@
+"""What a user who starts from checkpoints should know before trusting the scores."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import PurePath
+
+from torch import nn
+
+from members.checkpoints import choose_weights
+from members.errors import InputError
+from orchestrator import places
+from orchestrator.data import Dataset
+from orchestrator.data.own import OwnData
+from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import DATA_SETS
+
+
+def checkpoint_notes(experiment: Experiment, data: Dataset, model: nn.Module) -> Iterator[str]:
+    members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
+    if not count:
+        return
+    if count != members:
+        yield f"{members} member(s) take {count} checkpoint(s) in turn"
+    if experiment.model.checkpoint_prefix is None:
+        yield from _choices(experiment.model.checkpoints[:members], model)
+    drawn = [split for split in _drawn_splits(experiment, data) if data.sizes.get(split)]
+    if drawn:
+        harms = {"validation": "validation scores, tuning and calibration", "test": "test scores"}
+        yield (
+            f"Warning: model.checkpoints may have been trained on the {' and '.join(drawn)} rows, "
+            "which the seed draws from your training data. If so, "
+            f"{' and '.join(harms[split] for split in drawn)} are too optimistic; give such rows "
+            "as splits of their own, from data that the checkpoints never saw"
+        )
+
+
+def _choices(paths: list[str], model: nn.Module) -> Iterator[str]:
+    """One note for all files that offer the same choice."""
+    files = defaultdict(list)
+    for path in paths:
+        with suppress(InputError, OSError):  # A file is refused only if its member still needs it.
+            choice = choose_weights(model, places.read(places.locate(path)), path)
+            if choice.others:
+                files[choice.prefix, *choice.others].append(PurePath(path).name)
+    for (taken, *others), names in files.items():
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        alternatives = " or ".join(f'"{other}"' for other in others)
+        yield (
+            f'There are several sets of weights in {names[0]}{more}: "{taken}" is taken. For '
+            f"another, set model.checkpoint_prefix to {alternatives}"
+        )
+
+
+def _drawn_splits(experiment: Experiment, data: Dataset) -> list[str]:
+    """The splits that are not known to have been given."""
+    if isinstance(data, OwnData):
+        return [s for s, (pool, _) in data.picked.items() if s != "train" and pool == "train"]
+    settings = experiment.data
+    given = settings.test_source or settings.test_rows or settings.split_column
+    return ["validation"] if given or settings.source in DATA_SETS else ["validation", "test"]
