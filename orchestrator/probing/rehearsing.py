@@ -44,7 +44,7 @@ def rehearse(
     It works on builds of its own and under seeds of its own, so no result of the run changes.
     """
     batch_size, seed = experiment.train.batch_size, experiment.seed
-    if not (network.code or isinstance(data, OwnData) or batch_size == 1):
+    if not (network.code or isinstance(data, OwnData)):
         return []
     assert batch_size
     with blame("model.name"), _plain_training():

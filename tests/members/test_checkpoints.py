@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from members.checkpoints import weights_for
+from members.checkpoints import choose_weights, weights_for
 from members.errors import InputError
 from members.models import buffers_of, parameters_of
 from tests.members.cases import Tied, normed_mlp
@@ -70,3 +70,45 @@ class Runs:
 def test_any_other_file_is_refused_with_the_cause(content, message):
     with pytest.raises(InputError, match=message):
         weights_for(nn.Linear(4, 3), content, "a.pt")
+
+
+def constant(value):
+    return {"weight": torch.full((3, 4), float(value)), "bias": torch.zeros(3)}
+
+
+FLAT = prefixed(constant(1), "model.") | prefixed(constant(2), "ema.")
+NESTED = {"state_dict_ema": constant(2), "state_dict": prefixed(constant(1), "module.")}
+
+
+@pytest.mark.parametrize(
+    ("content", "prefix", "value", "taken", "others"),
+    [
+        (FLAT, None, 2, "ema", ["model"]),
+        (FLAT, "model", 1, "model", ["ema"]),
+        ({"model": FLAT}, "model.", 1, "model.model", ["model.ema"]),
+        (NESTED, None, 1, "state_dict.module", ["state_dict_ema"]),
+        (NESTED, "state_dict", 1, "state_dict.module", ["state_dict_ema"]),
+        (NESTED, "state_dict_ema", 2, "state_dict_ema", ["state_dict.module"]),
+        (constant(1) | {"ema": constant(2)}, None, 1, "", ["ema"]),
+        (constant(1) | prefixed(constant(2), "ema."), "", 1, "", ["ema"]),
+        (
+            {"student": constant(1), "optimizer": {0: {"step": torch.ones(1)}}},
+            None,
+            1,
+            "student",
+            [],
+        ),
+    ],
+)
+def test_one_of_several_sets_is_chosen_and_named(content, prefix, value, taken, others):
+    choice = choose_weights(nn.Linear(4, 3), saved(content), "a.pt", prefix)
+    torch.testing.assert_close(choice.weights, constant(value))
+    assert (choice.prefix, choice.others) == (taken, others)
+
+
+@pytest.mark.parametrize(
+    ("prefix", "message"), [("em", 'no weights under "em"'), ("net", "several sets")]
+)
+def test_a_prefix_must_name_one_set(prefix, message):
+    with pytest.raises(InputError, match=f'{message}.* one of "net.ema", "net.model"'):
+        weights_for(nn.Linear(4, 3), saved({"net": FLAT}), "a.pt", prefix)

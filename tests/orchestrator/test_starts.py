@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torchvision import models
@@ -7,7 +9,16 @@ from members.errors import InputError
 from orchestrator import Experiment, run, workflow
 from orchestrator.reuse import adopt
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, run_here, train_here, tune_here, write_images
+from tests.orchestrator.cases import (
+    TINY,
+    birds,
+    on_table,
+    run_here,
+    train_here,
+    tune_here,
+    write_images,
+)
+from tests.orchestrator.data.programs import own
 
 
 @pytest.fixture
@@ -56,6 +67,8 @@ def test_a_search_starts_from_them_and_its_winner_has_a_member_for_each(started,
         ({"model.checkpoints": ["absent.pt"]}, "absent.pt is not a file"),
         ({"model.checkpoints": ["*.absent"]}, "no file matches"),
         ({"model.checkpoints": [], "train.epochs": 0}, "unless model.checkpoints are given"),
+        ({"model.checkpoint_prefix": "ema"}, 'no weights under "ema"'),
+        ({"model.checkpoints": [], "model.checkpoint_prefix": "ema"}, "goes with model.checkp"),
         ({"model.pretrained": True}, "cnn has no published weights"),
     ],
 )
@@ -65,6 +78,45 @@ def test_what_cannot_start_a_member_is_refused_before_ray(
     with pytest.raises(InputError, match=message):
         run(started.override(overrides), tmp_path / "run")
     assert not (tmp_path / "run/run.json").exists()
+
+
+@pytest.mark.parametrize(("prefix", "member"), [(None, 0), ("ema", 1)])
+def test_the_choice_among_a_checkpoints_weights_is_said_and_kept(tmp_path, prefix, member):
+    plan, _ = workflow.prepare(experiment := on_table(tmp_path))
+    states = [plan.new_network(m).state_dict() for m in range(2)]
+    torch.save({"model": states[0], "ema": states[1]}, tmp_path / "both.pt")
+    experiment = experiment.override({"model.checkpoints": [tmp_path / "both.pt"]})
+    chosen = experiment.override({"model.checkpoint_prefix": prefix})
+    with workflow.opened(chosen, tmp_path / "run") as steps:
+        torch.testing.assert_close(steps.starts.resume(0).start, dict(states[member]))
+    note = 'in both.pt: "model" is taken. For another, set model.checkpoint_prefix to "ema"'
+    assert any(note in one for one in steps.plan.notes) == (prefix is None)
+    with pytest.raises(InputError, match=r"different experiment \(model.checkpoint_prefix"):
+        run(experiment.override({"model.checkpoint_prefix": "model"}), tmp_path / "run")
+
+
+def rows_warned_of(experiment):
+    plan, _ = workflow.prepare(experiment.override({"model.checkpoints": ["trained.pt"]}))
+    found = (re.search("may have been trained on the (.*?) rows", note) for note in plan.notes)
+    return [one[1] for one in found if one]
+
+
+def test_held_out_rows_of_a_table_that_checkpoints_may_have_seen_are_warned_of(tmp_path):
+    birds(seed=1).to_csv(tmp_path / "later.csv", index=False)
+    assert rows_warned_of(on_table(tmp_path)) == ["validation and test"]
+    assert rows_warned_of(on_table(tmp_path, test_source=tmp_path / "later.csv")) == ["validation"]
+
+
+@pytest.mark.parametrize(
+    ("given", "warned"), [(1, ["validation and test"]), (2, ["validation"]), (3, [])]
+)
+def test_so_are_those_of_your_own_datasets(tmp_path, given, warned):
+    source = f"""import torch
+def data():
+    names = ["train", "test", "validation"][:{given}]
+    return {{name: [(torch.randn(4), row % 2) for row in range(30)] for name in names}}
+"""
+    assert rows_warned_of(own(tmp_path, source)) == warned
 
 
 def test_a_stock_checkpoint_gets_the_stock_stem(started):
