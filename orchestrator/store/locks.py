@@ -53,11 +53,13 @@ class DiskLock:
         self._lock = FileLock(path, thread_local=False)
 
     def acquire(self) -> bool:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
         try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
             self._lock.acquire(timeout=0.5)  # `is_held` takes it for a moment.
         except Timeout:
             return False
+        except (OSError, NotImplementedError) as error:  # The second, on a disk without locks.
+            raise StorageError.writing(self._path, error) from error
         return True
 
     def release(self) -> None:
@@ -73,7 +75,7 @@ class DiskLock:
                 self._lock.release()
         except Timeout:
             return True
-        except OSError:
+        except (OSError, NotImplementedError):
             return None
         return False
 
@@ -82,6 +84,9 @@ class Lease:
     """Each holder creates the next numbered file, which only one can, and keeps renewing it.
 
     A lease that stays unchanged for `LEASE_SECONDS` has lapsed, so no two clocks are compared.
+
+    A contender that finds the lease renewed after all withdraws, by deleting its own file. So a
+    file that vanishes is never a free lease: the holder below it was alive a moment ago.
     """
 
     def __init__(self, folder: UPath) -> None:
@@ -93,13 +98,16 @@ class Lease:
 
     def acquire(self) -> bool:
         last = self._last()
-        seen = self._renewed(last)
-        lapses = time.monotonic() + LEASE_SECONDS
-        while seen is not None and time.monotonic() < lapses:
-            time.sleep(LEASE_SECONDS / 40)
-            if (now := self._renewed(last)) not in (seen, None):
-                return False
-            seen = now
+        try:
+            seen = self._renewed(last)
+            lapses = time.monotonic() + LEASE_SECONDS
+            while seen is not None and time.monotonic() < lapses:
+                time.sleep(LEASE_SECONDS / 40)
+                if (now := self._renewed(last)) not in (seen, None):
+                    return False
+                seen = now
+        except FileNotFoundError:
+            return False
         self._number = last + 1
         try:
             self._folder.fs.pipe_file(self._file(self._number).path, _stamp(), mode="create")
@@ -107,9 +115,8 @@ class Lease:
             return False
         except Exception as error:
             raise StorageError.writing(self._folder.parent, error) from error
-        # A holder writes and then looks for a successor, so one of the two sees the other.
-        if self._renewed(last) not in (seen, None):
-            self._file(self._number).unlink()
+        if not self._is_unopposed(last, seen):
+            self._file(self._number).unlink(missing_ok=True)
             return False
         threading.Thread(target=self._keep, daemon=True).start()
         return True
@@ -124,8 +131,21 @@ class Lease:
             self._renew()
 
     def is_held(self) -> bool:
-        renewed = self._renewed(self._last())
+        try:
+            renewed = self._renewed(self._last())
+        except FileNotFoundError:
+            return True
         return renewed is not None and time.time() - renewed < LEASE_SECONDS
+
+    def _is_unopposed(self, last: int, seen: float | None) -> bool:
+        """A holder writes and then looks for a successor, so one of the two sees the other.
+
+        A withdrawal can also leave a free number below a later holder's, which gives no right.
+        """
+        try:
+            return self._renewed(last) in (seen, None) and self._last() <= self._number
+        except FileNotFoundError:
+            return False
 
     def _keep(self) -> None:
         while not self._released.wait(LEASE_SECONDS / 5):
