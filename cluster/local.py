@@ -15,6 +15,8 @@ from typing import Self
 
 import psutil
 
+from members.errors import MultiswagError
+from orchestrator.cli import plain_errors
 from orchestrator.distributed import runtime
 
 START_SECONDS = 180
@@ -55,8 +57,10 @@ class LocalCluster:
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
         runtime.furnish(self.folder)
-        # Not inside `folder`: the paths of Ray's sockets must be short.
-        self.scratch = tempfile.TemporaryDirectory(prefix="ray-", ignore_cleanup_errors=True)
+        # Not inside `folder` or TMPDIR: the paths of Ray's sockets must be short.
+        self.scratch = tempfile.TemporaryDirectory(
+            prefix="ray-", dir="/tmp", ignore_cleanup_errors=True
+        )
         try:
             self.head = self._start(
                 *(str(Path(sys.executable).with_name("ray")), "start", "--head", "--block"),
@@ -98,7 +102,7 @@ class LocalCluster:
     def _start(self, *command: str, gpus: int = 0) -> subprocess.Popen[bytes]:
         tools = Path(sys.executable).parent
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-        environment = inherited | self.environment
+        environment = inherited | runtime.PATIENCE | self.environment
         environment |= {
             "HOME": str(self.folder),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
@@ -127,7 +131,7 @@ class LocalCluster:
         deadline = time.monotonic() + START_SECONDS
         while b"Ray runtime started" not in log.read_bytes():
             if node.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"a node did not start: see {log}")
+                raise MultiswagError(f"a node did not start: see {log}")
             time.sleep(0.1)
         return node
 
@@ -165,4 +169,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with plain_errors():
+        main()

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from importlib.metadata import metadata
 from pathlib import Path
 from typing import Any, TextIO
-from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import aiohttp
 import requests
@@ -29,9 +29,10 @@ from members.errors import InputError, MultiswagError, blame
 from members.usercode import Code
 from orchestrator.distributed import courier
 from orchestrator.distributed.courier import PART_SECONDS
+from orchestrator.distributed.environment import variables
 from orchestrator.distributed.failures import last_line
 from orchestrator.distributed.joining import PACKAGES, REACH_SECONDS, TOKEN_ADVICE
-from orchestrator.places import is_uri
+from orchestrator.places import is_uri, locate
 from orchestrator.settings import Experiment
 from orchestrator.store import parcel
 from orchestrator.version import __version__
@@ -77,12 +78,12 @@ class Jobs:
 
     def __init__(self, address: str) -> None:
         self.address = (address if is_uri(address) else f"http://{address}").rstrip("/")
-        if not self.address.startswith(("http://", "https://")):
-            raise InputError(f"--address takes the dashboard's http://HOST:8265; got {address}")
+        if not _is_web_address(self.address):
+            raise InputError(f"--address takes the dashboard's http://HOST:8265; got {address!r}")
         for name in CHATTY:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
         # Ray's client has no timeout, and prefers the environment's address to the one given.
-        with self._talking(), patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.address):
+        with self._talking(), variables({"RAY_API_SERVER_ADDRESS": self.address}):
             requests.get(f"{self.address}/api/version", timeout=REACH_SECONDS)
             try:
                 self._client = JobSubmissionClient(self.address)
@@ -103,7 +104,7 @@ class Jobs:
             with blame(key):
                 if own := Code.named(experiment.flat()[key]):
                     code[own.path] = own.sources
-        out = out.rstrip("/") if is_uri(out) else str(Path(out).resolve())
+        out = out.rstrip("/") if is_uri(out) else str(locate(out).resolve())
         storage = storage.rstrip("/") if storage else out if is_uri(out) else _usual_storage(out)
         if is_uri(out) and storage != out:
             raise InputError("--storage: a job with a URI for --out keeps its files there")
@@ -255,6 +256,15 @@ class Jobs:
         except (RuntimeError, requests.RequestException) as error:
             last = last_line(error)
             raise MultiswagError(f"the Jobs API at {self.address} failed: {last:.300}") from error
+
+
+def _is_web_address(address: str) -> bool:
+    try:
+        requests.Request("GET", address).prepare()
+        (urlsplit(address).hostname or "").encode("idna")
+    except ValueError:
+        return False
+    return address.startswith(("http://", "https://"))
 
 
 def _job(details: Any) -> Job:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from members.errors import InputError
+from members.errors import InputError, MultiswagError
 from orchestrator.distributed import runtime
 
 PACKAGES = [str(Path(__file__).parents[2] / name) for name in ("members", "orchestrator")]
@@ -33,7 +33,7 @@ def joined(address: str) -> Iterator[None]:
             f"cluster; from another machine use `multiswag submit`. Got {address}"
         )
     with ExitStack() as stack:
-        stack.enter_context(runtime.switched(runtime.QUIET))
+        stack.enter_context(runtime.switched(runtime.patience() | runtime.QUIET))
         import ray
         from ray.exceptions import AuthenticationError
 
@@ -48,8 +48,15 @@ def joined(address: str) -> Iterator[None]:
             )
         except AuthenticationError as error:
             raise InputError(f"{address} wants a token, or another: {TOKEN_ADVICE}") from error
-        except (ConnectionError, RuntimeError) as error:
-            cause = " ".join(str(error.__cause__ or error).split())
+        except MultiswagError:
+            raise
+        except Exception as error:  # Ray's errors here have no common class.
+            cause = runtime.cause_of(error.__cause__ or error)
+            if runtime.is_timeout(error):
+                raise MultiswagError(
+                    f"{address} did not answer in time ({cause}): check that it is the head's "
+                    "port (usually 6379), and if the cluster is busy, run the same command again"
+                ) from error
             raise InputError(
                 f"cannot join {address}: {cause} (the driver must be on a node of the cluster, "
                 "with its Ray and Python; from another machine use `multiswag submit`)"
@@ -64,11 +71,11 @@ def _resolved(address: str) -> str:
     if address == "auto":
         address = get_ray_address_from_environment(address, None)
     host, _, port = address.rpartition(":")
-    if not host or not port.isdecimal() or int(port) > 65535:
+    if not host or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
         raise InputError(f"--address takes the head's HOST:PORT or auto; got '{address}'")
     try:
         socket.create_connection((host.strip("[]"), int(port)), REACH_SECONDS).close()
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise InputError(f"no Ray cluster answers at {address}: {error}") from error
     return address
 

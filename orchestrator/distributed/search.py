@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import signal
 import tempfile
 import threading
@@ -11,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any, cast
-from unittest.mock import patch
 
 from ray import tune
 
@@ -19,6 +17,7 @@ from members import MultiswagError
 from members.seeds import derive_seed
 from orchestrator.data import Dataset
 from orchestrator.distributed.actors import claim_device
+from orchestrator.distributed.environment import temporary_root, variables
 from orchestrator.distributed.failures import explained
 from orchestrator.distributed.hooks import FirstFailure, Hopeless, Progress
 from orchestrator.distributed.relay import relayed
@@ -85,13 +84,14 @@ def _tamed_tune() -> Iterator[str]:
     logger = logging.getLogger("ray.tune")
     main = threading.current_thread() is threading.main_thread()
     handler = signal.getsignal(signal.SIGINT)
+    logged = logger.propagate, logger.handlers
+    logger.propagate, logger.handlers = False, [logging.NullHandler()]
     try:
         with (
-            tempfile.TemporaryDirectory(prefix="multiswag-") as scratch,
-            patch.dict(
-                os.environ, TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1", TUNE_DISABLE_SIGINT_HANDLER="0"
+            tempfile.TemporaryDirectory(prefix="multiswag-", dir=temporary_root()) as scratch,
+            variables(
+                {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_SIGINT_HANDLER": "0"}
             ),
-            patch.multiple(logger, propagate=False, handlers=[logging.NullHandler()]),
             redirect_stdout(io.StringIO()),
         ):
             yield scratch
@@ -99,6 +99,7 @@ def _tamed_tune() -> Iterator[str]:
         if main and signal.getsignal(signal.SIGINT) is handler:
             raise KeyboardInterrupt
     finally:
+        logger.propagate, logger.handlers = logged
         if main:
             signal.signal(signal.SIGINT, handler)
 
