@@ -3,6 +3,8 @@
 import fnmatch
 import glob
 import math
+import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ from members.networks import is_pretrained
 from members.posterior import default_scale
 from members.priors import PRECISIONS, choose_precision
 from orchestrator.data import Dataset
+from orchestrator.methods import METHODS, SAMPLERS
 from orchestrator.places import is_uri
 from orchestrator.settings import Experiment
+from orchestrator.settings.limits import LARGEST_RATE, MOST_CHAIN_SAMPLES, check_at_most
 
 USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
 # From trained weights, as a share of the usual rate.
@@ -27,6 +31,8 @@ TABLE_SNAPSHOTS = 40
 LEAST_TABLE_STEPS, MOST_TABLE_STEPS, MOST_TABLE_EPOCHS = 2000, 8000, 200
 # A larger table is seen too few times to be learned by heart, and gets the usual prior.
 PILOT_ROWS, PILOT_STEPS, USUAL_PRECISION = range(8, 20_000), 2000, 3
+# The pilot draws its batches with replacement, so a size that only says "all rows" is cut to them.
+LARGEST_PILOT_BATCH = 2**16
 # Defaults that may differ between seeds or folds of one experiment.
 BY_DATA = (
     *("train.epochs", "train.batch_size", "train.weight_decay"),
@@ -102,7 +108,19 @@ def resolved(
         "swag.lr": final_lr if optimizer == train.optimizer else usual[optimizer] / 2,
         "swag.scale": default_scale(swag.rank),
     }
-    return _other_tails(_filled(experiment, last), rows, trained=bool(started or published))
+    experiment = _filled(experiment, last)
+    _check_chains(experiment, rows)
+    return _other_tails(experiment, rows, trained=bool(started or published))
+
+
+def _check_chains(experiment: Experiment, rows: int) -> None:
+    """A plan lists the step of every sample, so too many would hold up planning itself."""
+    if any(METHODS[method].tail in SAMPLERS for method in experiment.ensemble.methods):
+        sampler, batches = experiment.sampler, batch_slices(rows, experiment.train.batch_size or 0)
+        steps = int(sampler.sampling_share * experiment.swag.epochs * len(batches))
+        samples = min(sampler.cycles * sampler.samples_per_cycle, steps)
+        keys = "sampler.cycles, sampler.samples_per_cycle"
+        check_at_most(keys, samples, MOST_CHAIN_SAMPLES, "samples in a chain")
 
 
 def _other_tails(experiment: Experiment, rows: int, trained: bool) -> Experiment:
@@ -118,7 +136,8 @@ def _other_tails(experiment: Experiment, rows: int, trained: bool) -> Experiment
         "sampler.lr": step,
         "sampler.temperature": 1 / rows,
     }
-    return _filled(experiment, {key: float(f"{value:.4g}") for key, value in rates.items()})
+    rounded = {key: float(f"{min(value, LARGEST_RATE):.4g}") for key, value in rates.items()}
+    return _filled(experiment, rounded)
 
 
 def _fine_tuning(rows: int) -> dict[str, Any]:
@@ -175,10 +194,18 @@ def _weight_decay(experiment: Experiment, data: Dataset, earlier: Experiment | N
     if earlier and earlier.train.weight_decay in decays.values():
         return earlier.train.weight_decay
     steps = min(train.epochs * len(rows), PILOT_STEPS)
+    if rows.batch_size > LARGEST_PILOT_BATCH:
+        rows = replace(rows, batch_size=rows.rows)
     loss = data.loss_at(train.beta_nll)
-    return decays[
-        choose_precision(rows, data.likelihood, loss, steps, train.lr or 0, experiment.seed)
-    ]
+    print(
+        f"Choosing train.weight_decay: trying {len(decays)} values on the {rows.rows:,} training "
+        "rows (set it to skip this)",
+        file=sys.stderr,
+        flush=True,
+    )
+    chosen = choose_precision(rows, data.likelihood, loss, steps, train.lr or 0, experiment.seed)
+    print(f"Chose train.weight_decay = {decays[chosen]:g}", file=sys.stderr, flush=True)
+    return decays[chosen]
 
 
 def _is_usual(experiment: Experiment) -> bool:

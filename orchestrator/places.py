@@ -1,5 +1,6 @@
 """Where files lie: a local path, or a URI in an object store."""
 
+import errno
 import os
 from contextlib import suppress
 from importlib.util import find_spec
@@ -28,17 +29,21 @@ def locate(address: Address) -> Place:
     """A store that cannot be reached, or that refuses the credentials, is an error here."""
     if isinstance(address, UPath):
         return address
+    if not isinstance(address, str | os.PathLike):
+        raise InputError(f"expected a path or a URI; got {type(address).__name__}")
     if not is_uri(address):
-        return Path(address)
+        return _checked(Path(address))
     check_installed(address)
     try:
         # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
         place = UPath(address, use_listings_cache=False, default_cache_type="none")
         if place.protocol == "file":
-            return Path(place.path)
+            return _checked(Path(place.path))
         place.fs.info(place.path)
     except FileNotFoundError:
         pass
+    except InputError:
+        raise
     except ImportError as error:
         raise InputError(f"{address} needs a package that is missing: {error}") from error
     except Exception as error:  # Each store's client has errors of its own.
@@ -46,9 +51,51 @@ def locate(address: Address) -> Place:
     return place
 
 
+def absolute(path: str, folder: Place) -> Place:
+    """`path` as seen from `folder`, with links followed. A `~name` that is no user's stays."""
+    local = Path(os.path.expanduser(path))  # noqa: PTH111
+    place = local if local.is_absolute() else folder / str(local)
+    return (_checked(place) if isinstance(place, Path) else place).resolve()
+
+
+def _checked(path: Path) -> Path:
+    """Refuse a path that no file can have. Whether a file has it is for the caller to ask."""
+    try:
+        path.stat()
+    except ValueError as error:
+        raise InputError(f"{str(path)!r:.200} is not a usable path: {error}") from None
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            raise InputError(f"{str(path)!r:.200} is not a usable path: {error.strerror}") from None
+    return path
+
+
+def check_folder(folder: Place) -> None:
+    """Refuse a folder that cannot be made, because a file stands in its place or above it."""
+    if isinstance(folder, Path):
+        for place in (folder, *folder.parents):
+            if os.path.lexists(place) and not place.is_dir():
+                raise InputError(f"{place} is in use and is not a folder: give another --out")
+
+
+def check_run_folder(folder: Place) -> None:
+    """Refuse a path at which a run or a search could not be kept."""
+    if isinstance(folder, Path) and not folder.is_file():  # Claiming a file is refused anyway.
+        check_folder(folder)
+    try:
+        str(folder).encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{folder} is not a UTF-8 path, so tensor files in it could not be read: rename it, "
+            "or give another --out"
+        ) from None
+
+
 def from_home(address: str) -> Place:
     """A job's working directory does not last, so its relative paths start at home."""
-    return locate(address) if is_uri(address) else Path.home() / Path(address).expanduser()
+    if is_uri(address):
+        return locate(address)
+    return Path.home() / os.path.expanduser(address)  # noqa: PTH111
 
 
 def is_in_use(folder: Place) -> bool:

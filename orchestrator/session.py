@@ -1,5 +1,6 @@
 """What a run and a search share: a held folder, and a Ray that starts only if there is work."""
 
+import math
 import textwrap
 import traceback
 from collections.abc import Iterator, Sequence
@@ -10,12 +11,13 @@ from typing import TYPE_CHECKING, Self
 
 import psutil
 
-from members.errors import blame
+from members.errors import InputError, blame
 from members.swag import check_memory
 from orchestrator.data import Dataset
 from orchestrator.display import Display
 from orchestrator.distributed import joining, runtime
-from orchestrator.places import check_installed
+from orchestrator.methods import parts_of
+from orchestrator.places import check_installed, check_run_folder
 from orchestrator.plan import Plan
 from orchestrator.reuse import adopt
 from orchestrator.roster import Roster
@@ -52,6 +54,7 @@ class Session:
     def held(self, experiment: Experiment, by_data: Sequence[str] = ()) -> Iterator[Self]:
         """Claim the folder for `experiment`. Workers and an embedded Ray end with the block."""
         plan, data = self.plan, self.data
+        check_run_folder(self.folder.path)
         if experiment.reuse and self.untrained():
             for address in experiment.reuse:  # Or it would be passed over, and trained again.
                 check_installed(address)
@@ -61,6 +64,8 @@ class Session:
             if not runtime.connected():
                 with blame("swag.rank"):
                     check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
+                self._check_batch_memory()
+            self._check_draw_memory()
             notes = [*data.notes, *plan.notes, *self._changes(experiment)]
             stack.enter_context(
                 self.folder.claimed(
@@ -77,7 +82,31 @@ class Session:
             self.display.note(f"{PurePath(experiment.model.name).name} {task}: {sizes}")
             for note in notes:
                 self.display.note(note)
+            if by_data:
+                settings = experiment.flat()
+                chosen = ", ".join(f"{key} = {settings[key]}" for key in by_data)
+                self.display.journal.log(f"Defaults for this data: {chosen}")
             yield self
+
+    def _check_batch_memory(self) -> None:
+        rows = min(self.plan.batch_size, self.data.rows("train"))
+        if self.data.KIND == "images":
+            _check_fits(
+                "train.batch_size, data.image_size",
+                f"a batch of {rows:,} images",
+                rows * math.prod(self.data.shape or ()),
+            )
+
+    def _check_draw_memory(self) -> None:
+        """The driver gathers every draw's likelihood of every row."""
+        plan = self.plan
+        for name in plan.scored:
+            if parts_of(name)[0].tail in plan.recipes:
+                rows = sum(self.data.rows(one.split("test")) for one in plan.scored_on(name))
+                draws = plan.draws(name)
+                _check_fits(
+                    "evaluate.samples", f"scoring {rows:,} rows with {draws:,} draws", rows * draws
+                )
 
     def _changes(self, experiment: Experiment) -> Iterator[str]:
         now = experiment.resources.workers_per_member
@@ -144,3 +173,12 @@ class Session:
         workplace = Workplace(self.plan, self.data, self.folder, self.display, self.roster)
         self._cleanup.callback(workplace.crew.disband)
         return workplace
+
+
+def _check_fits(keys: str, work: str, floats: int) -> None:
+    needed, memory = 4 * floats, psutil.virtual_memory().total
+    if needed > memory:
+        raise InputError(
+            f"{keys}: {work} needs {needed / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB of memory; choose a lower value"
+        )

@@ -1,5 +1,7 @@
 """The `multiswag` command. Commands import what they need, so that `--help` is quick."""
 
+import errno
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +11,9 @@ import typer
 
 from orchestrator.cli import comparisons, jobs, predictors, runs
 from orchestrator.version import __version__
+
+# What the system says of a path that names the wrong kind of thing, or can name nothing.
+_BAD_PATH = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EEXIST)
 
 app = typer.Typer(
     help="Train MultiSWAG on Ray, and compare it with a deep ensemble.",
@@ -46,14 +51,41 @@ def main() -> None:
 @contextmanager
 def plain_errors() -> Iterator[None]:
     """A failure with a known cause is one line and an exit status."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # The caller closed it.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
     sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        yield
+        try:
+            yield
+        finally:
+            _flush_output()
+    except BrokenPipeError:  # The reader has gone, as `head` does, and wants no message.
+        sys.exit(1)
     except Exception as error:
         from members import MultiswagError
         from orchestrator.places import is_store_error
 
-        if not isinstance(error, MultiswagError | OSError) and not is_store_error(error):
+        known = MultiswagError | OSError | MemoryError
+        if not isinstance(error, known) and not is_store_error(error):
             raise
-        print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, ValueError) else 1)
+        print(f"error: {' '.join(_described(error).splitlines())}", file=sys.stderr)
+        is_input = isinstance(error, ValueError) or getattr(error, "errno", None) in _BAD_PATH
+        sys.exit(2 if is_input else 1)
+
+
+def _flush_output() -> None:
+    """Python's own flush, at exit, would report a failure as an ignored exception."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise
+
+
+def _described(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "this machine ran out of memory: use fewer rows, smaller images or a smaller network"
+    if isinstance(error, OSError) and error.filename and error.strerror:
+        return f"{error.filename}: {error.strerror}"
+    return str(error)

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Head, Sets, Source, default_out, load
+from orchestrator.cli.options import Head, Sets, Source, check_count, checked_out, default_out, load
 
 app = typer.Typer()
+
+MOST_REPEATS = 100_000
 
 
 @app.command()
@@ -24,6 +26,8 @@ def compare(
     from orchestrator.report.comparison import Comparison
     from orchestrator.report.terminal import print_comparison
 
+    if out is not None:
+        checked_out(out)
     found = Comparison(runs)
     print_comparison(found)
     if out is not None:
@@ -47,10 +51,14 @@ def repeat(
     address: Head = None,
 ) -> None:
     """Run an experiment over seeds or folds, and compare. The same command again resumes."""
+    check_count("--seeds", seeds, MOST_REPEATS)
+    check_count("--folds", folds, MOST_REPEATS)
+    check_count("--seeds times --folds", seeds * (folds or 1), MOST_REPEATS)
     from orchestrator import repeats
 
-    out, runs = out or default_out(experiment, "-repeats"), []
-    for folder in repeats.repeat(load(experiment, sets), out, seeds, folds, address):
+    settings = load(experiment, sets)
+    out, runs = checked_out(out or default_out(experiment, "-repeats")), []
+    for folder in repeats.repeat(settings, out, seeds, folds, address):
         runs.append(str(folder))
         print(f"Finished {folder}", file=sys.stderr)
     compare(runs, out)

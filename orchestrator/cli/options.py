@@ -34,6 +34,22 @@ Head = Annotated[
 ]
 
 
+def check_count(option: str, count: int | None, limit: int) -> None:
+    if count is not None and count > limit:
+        from members.errors import InputError
+
+        raise InputError(f"{option}: should be at most {limit:,}; got {count:,}")
+
+
+def checked_out(out: str) -> str:
+    """Refuse a folder that cannot be made now, and not after the data has been read."""
+    from orchestrator.places import check_folder, is_uri, locate
+
+    if not is_uri(out):
+        check_folder(locate(out))
+    return out
+
+
 def load(source: str, sets: list[str] | None = None) -> "Experiment":
     from orchestrator.settings import Experiment
 

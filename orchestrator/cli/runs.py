@@ -6,7 +6,16 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Head, Out, SearchOut, Sets, Source, default_out, load
+from orchestrator.cli.options import (
+    Head,
+    Out,
+    SearchOut,
+    Sets,
+    Source,
+    checked_out,
+    default_out,
+    load,
+)
 
 app = typer.Typer()
 
@@ -23,8 +32,8 @@ def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = 
     """Train, evaluate and report. The same command again resumes."""
     from orchestrator import workflow
 
-    out = out or default_out(experiment)
-    workflow.run(load(experiment, sets), out, address=address)
+    settings, out = load(experiment, sets), checked_out(out or default_out(experiment))
+    workflow.run(settings, out, address=address)
     _summarise(out, "report.html")
 
 
@@ -33,8 +42,8 @@ def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head 
     """Train the members that the run folder lacks."""
     from orchestrator import workflow
 
-    out = out or default_out(experiment)
-    with workflow.opened(load(experiment, sets), out, address=address) as steps:
+    settings, out = load(experiment, sets), checked_out(out or default_out(experiment))
+    with workflow.opened(settings, out, address=address) as steps:
         steps.train()
     print(f"Trained: {steps.folder.path}")
 
@@ -42,11 +51,14 @@ def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head 
 @app.command()
 def evaluate(target: Target, out: RunOf = None, sets: Sets = None, address: Head = None) -> None:
     """Score a trained run, and write results.csv."""
+    from members.errors import InputError
     from orchestrator import workflow
     from orchestrator.report import write_report
     from orchestrator.store.runs import RunFolder
 
     folder = RunFolder(out or target)
+    if folder.record["kind"] != RunFolder.KIND:
+        raise InputError(f"{folder.path} holds a search, not a run: run its best.toml instead")
     stored = folder.experiment
     experiment = load(target, sets) if out else stored.override(sets or ())
     with workflow.opened(experiment, folder.path, trained=True, address=address) as steps:
@@ -79,8 +91,8 @@ def tune(
     """Search the constant rate, rank, branchout and scale."""
     from orchestrator import search
 
-    out = out or default_out(experiment, "-tune")
-    search.tune(load(experiment, sets), out, address=address)
+    settings, out = load(experiment, sets), checked_out(out or default_out(experiment, "-tune"))
+    search.tune(settings, out, address=address)
     _summarise_search(out)
 
 
@@ -114,7 +126,9 @@ def layers(
     from orchestrator.report.terminal import print_points
     from orchestrator.workflow import prepare
 
-    plan, data = prepare(load(experiment, sets).override({"swag.branchout": None}))
+    # A given weight decay spares a table the pilot that would choose one.
+    unused = {"swag.branchout": None, "train.weight_decay": 0.0}
+    plan, data = prepare(load(experiment, sets).override(unused))
     points = describe_points(*probe(plan.network, data, plan.experiment.seed))
     print_points([point for point in points if point.name.count(".") < depth])
 
@@ -128,17 +142,18 @@ def init(
 ) -> None:
     """Write a commented experiment file to start from."""
     from members.errors import InputError
-    from members.files import write_whole
+    from orchestrator.places import check_folder, locate, write
     from orchestrator.settings import Experiment
     from orchestrator.settings.template import commented_toml
 
     text = commented_toml(load(preset) if preset else Experiment(data={"source": "digits"}))
     if str(out) == "-":
         print(text, end="")
-    elif out.exists():
+    elif locate(out).exists():
         raise InputError(f"{out} exists already: give another --out, or --out - to print the file")
     else:
-        write_whole(out, text.encode())
+        check_folder(out.parent)
+        write(out, text.encode())
         print(f"Wrote {out}")
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -36,14 +37,38 @@ class Section(BaseModel):
         if isinstance(value, tuple | list | np.ndarray):
             return [cls._plain(item) for item in value]
         if isinstance(value, os.PathLike):
-            return os.fspath(value)
+            value = os.fspath(value)
+        if isinstance(value, str):
+            _check_text(value)
         return value.item() if isinstance(value, np.generic) else value
+
+
+def _check_text(text: str) -> None:
+    """A run stores its settings as UTF-8, and no path may hold a NUL."""
+    if "\0" in text:
+        raise ValueError(f"should hold no NUL character; got {shown(text)}")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError(
+            f"{shown(text)} is not UTF-8 text: if it is a path, rename that file or folder"
+        ) from None
+
+
+def shown(value: object) -> str:
+    """A value for a message, cut short if it is long."""
+    short = reprlib.Repr()
+    short.maxstring = short.maxother = 200
+    try:
+        return short.repr(value)
+    except ValueError:  # Python does not print integers of thousands of digits.
+        return "a number of thousands of digits"
 
 
 def one_of(choices: Collection[str]) -> AfterValidator:
     def check(value: str) -> str:
         if value not in choices:
-            raise ValueError(f"'{value}' is not known{offer(value, choices)}")
+            raise ValueError(f"{shown(value)} is not known{offer(value, choices)}")
         return value
 
     return AfterValidator(check)
@@ -79,17 +104,19 @@ def explain(error: ValidationError, root: type[Section]) -> InputError:
         *sections, key = map(str, mistakes[0]["loc"])
         path = [*sections, key]
         text = f"unknown key{offer(key, _section_at(sections, root).model_fields)}"
+    elif kind == "string_unicode":
+        return InputError(f"{'.'.join(path) or 'a key'}: {shown(given)} is not UTF-8 text")
     elif kind == "value_error":
         text = str(mistakes[0]["ctx"]["error"])
     elif kind == "model_type":
         keys = ", ".join(_section_at(path, root).model_fields)
-        text = f"should be a section with keys from {keys}; got {given!r}"
+        text = f"should be a section with keys from {keys}; got {shown(given)}"
     else:
         # A value that fits no side of a union fails once for each side.
         wants = [m["msg"] for m in mistakes if _key_path(m["loc"], root) == path]
         wanted = " or ".join(dict.fromkeys(w.removeprefix("Input should be ") for w in wants))
         prefix = "should be " if wants[0].startswith("Input should be ") else ""
-        text = f"{prefix}{wanted}; got {given!r}"
+        text = f"{prefix}{wanted}; got {shown(given)}"
     return InputError(f"{'.'.join(path)}: {text}")
 
 

@@ -3,14 +3,15 @@
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_type_hints
 
 from pydantic import Field, ValidationError
 
-from members.errors import InputError
+from members.errors import InputError, blame
 from members.usercode import is_own, split_module, split_reference
-from orchestrator.places import Address, Place, is_uri, locate
-from orchestrator.settings.checking import Section, distinct, explain, offer
+from orchestrator.places import Address, Place, absolute, is_uri, locate
+from orchestrator.settings.checking import Section, distinct, explain, offer, shown
+from orchestrator.settings.limits import LARGEST_FILE_BYTES, check_limits
 from orchestrator.settings.sections import (
     Cyclic,
     Data,
@@ -59,6 +60,7 @@ class Experiment(Section):
             super().__init__(**settings)
         except ValidationError as error:
             raise explain(error, type(self)) from None
+        check_limits(self.flat())
 
     @classmethod
     def load(cls, source: Address, overrides: Overrides = ()) -> Self:
@@ -80,20 +82,16 @@ class Experiment(Section):
                     f"{offer(str(source), PRESETS)}, or give the path of a TOML file"
                 )
             path = PRESETS[str(source)]
-        try:
-            settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except UnicodeDecodeError as error:
-            raise InputError(f"{path} is not UTF-8 text: save it as UTF-8 ({error})") from None
-        except tomllib.TOMLDecodeError as error:
-            raise InputError(f"{path} is not valid TOML: {error}") from None
-        return cls(**settings), path.parent
+        return cls(**_read_toml(path)), path.parent
 
     def override(self, overrides: Overrides) -> Self:
         """A copy with some keys changed, as in `load`."""
+        if isinstance(overrides, str):
+            overrides = [overrides]
         pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
         settings = self.model_dump(exclude_unset=True)
         for key, value in pairs:
-            *sections, name = key.split(".")
+            *sections, name = str(key).split(".")
             table = settings
             for section in sections:
                 if not isinstance(table.get(section), dict):
@@ -108,31 +106,39 @@ class Experiment(Section):
         `for_job` leaves `~` and links in the paths of data, checkpoints and `reuse` to the cluster.
         """
 
-        def placed(path: str, here: bool = not for_job) -> str:
+        def placed(key: str, path: str, here: bool = not for_job) -> str:
             if is_uri(path) or (not here and path.startswith(("~", "/"))):
                 return path
-            local = Path(path).expanduser()
-            return str((local if local.is_absolute() else folder / str(local)).resolve())
+            with blame(key):
+                return str(absolute(path, folder))
 
-        def function(name: str) -> str:
+        def function(key: str, name: str) -> str:
             """A module that lies in `folder` is named by its file, which then travels."""
             if module := split_module(name):
                 stem = module[0].replace(".", "/")
                 files = (f"{stem}.py", f"{stem}/__init__.py")
-                name = next((f"{f}:{module[1]}" for f in files if (folder / f).is_file()), name)
+                with blame(key):
+                    found = [file for file in files if absolute(file, folder).is_file()]
+                name = f"{found[0]}:{module[1]}" if found else name
             own = split_reference(name)
-            return f"{placed(own[0], here=True)}:{own[1]}" if own else name
+            return f"{placed(key, own[0], here=True)}:{own[1]}" if own else name
 
         flat, source = self.flat(), self.data.source
-        paths: dict[str, Any] = {key: placed(flat[key]) for key in DATA_FILES if flat[key]}
-        paths |= {k: list(map(placed, flat[k])) for k in ("reuse", "model.checkpoints") if flat[k]}
-        paths |= {k: placed(flat[k]) for k in OTHER_SOURCES if flat[k] not in (None, *DATA_SETS)}
-        if is_function(source) and not (folder / source).exists():
-            paths["data.source"] = function(source)
+        paths: dict[str, Any] = {key: placed(key, flat[key]) for key in DATA_FILES if flat[key]}
+        for key in ("reuse", "model.checkpoints"):
+            if flat[key]:
+                paths[key] = [placed(key, path) for path in flat[key]]
+        for key in OTHER_SOURCES:
+            if flat[key] not in (None, *DATA_SETS):
+                paths[key] = placed(key, flat[key])
+        with blame("data.source"):
+            is_code = is_function(source) and not absolute(source, folder).exists()
+        if is_code:
+            paths["data.source"] = function("data.source", source)
         elif source not in DATA_SETS:
-            paths["data.source"] = placed(source)
+            paths["data.source"] = placed("data.source", source)
         if is_own(self.model.name):
-            paths["model.name"] = function(self.model.name)
+            paths["model.name"] = function("model.name", self.model.name)
         return self.override(paths)
 
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:
@@ -152,14 +158,50 @@ class Experiment(Section):
 
 def is_function(source: str) -> bool:
     """Whether `data.source` is the user's own function, and no folder with a colon in its name."""
-    return is_own(source) and not Path(source).exists()
+    return is_own(source) and not absolute(source, Path.cwd()).exists()
+
+
+def _read_toml(path: Place) -> dict[str, Any]:
+    advice = ""
+    if path.suffix.lower() != ".toml":
+        advice = ". To train on a data file, name it as data.source in an experiment file"
+    if path.stat().st_size > LARGEST_FILE_BYTES:
+        raise InputError(
+            f"{path} is above the {LARGEST_FILE_BYTES / 1e6:g} MB that an experiment file may "
+            f"have{advice}"
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text: save it as UTF-8 ({error}){advice}") from None
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} nests its lists or tables too deeply{advice}") from None
+    except ValueError as error:
+        if not advice and "\\" in text:
+            advice = ". A path with backslashes goes in single quotes"
+        raise InputError(f"{path} is not valid TOML: {error}{advice}") from None
 
 
 def _parse(override: str) -> tuple[str, Any]:
-    key, equals, text = override.partition("=")
+    key, equals, text = str(override).partition("=")
     if not equals or not key.strip():
-        raise InputError(f"an override looks like swag.rank=10; got '{override}'")
+        raise InputError(f"an override looks like swag.rank=10; got {shown(override)}")
+    key = key.strip()
     try:
-        return key.strip(), tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
-        return key.strip(), text.strip()
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (ValueError, RecursionError):
+        return key, text.strip()
+    # A layer named 1.0, or a folder named 2024-01-01, is still a name.
+    if _takes_text(key) and not isinstance(value, str | list | dict):
+        return key, text.strip()
+    return key, value
+
+
+def _takes_text(key: str) -> bool:
+    wanted: Any = Experiment
+    for name in key.split("."):
+        is_section = isinstance(wanted, type) and issubclass(wanted, Section)
+        wanted = get_type_hints(wanted).get(name) if is_section else None
+    return wanted in (str, str | None)

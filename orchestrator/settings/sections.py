@@ -1,4 +1,7 @@
-"""Every setting, with its limits and its default. None is filled in once the data is known."""
+"""Every setting and its default. None is filled in once the data is known.
+
+The upper limits of sizes and rates are in `limits.py`.
+"""
 
 from typing import Annotated, Literal
 
@@ -49,7 +52,7 @@ class Data(Section):
     """The name of the sheet to read in an xlsx file. Absent: the one that holds the table."""
     keep_outliers: bool | None = None
     """Use a table's extreme values as they are. Absent: set them aside, and name them."""
-    ignore_index: int | None = None
+    ignore_index: Annotated[int, Field(ge=-(2**63))] | None = None
     """Your own datasets: a label to leave out of the loss and all scores, beside -100."""
     root: str | None = None
     """A folder with a known set's files, or for your function. Absent: download to the cache."""

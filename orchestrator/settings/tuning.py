@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, Literal, Self, TypeVar
 import numpy as np
 from pydantic import Discriminator, Field, Tag, model_validator
 
-from orchestrator.settings.checking import Section, distinct
+from orchestrator.settings.checking import Section, distinct, shown
 from orchestrator.settings.sections import Count, NonNegative, Positive, Rank, Severities, Shifts
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ class Range(Section, Generic[T]):
     @model_validator(mode="after")
     def _ordered(self) -> Self:
         if isinstance(self.min, int | float) and self.min >= self.max:  # type: ignore[operator]
-            raise ValueError(f"min must be below max; got {self.min} and {self.max}")
+            raise ValueError(f"min must be below max; got {shown(self.min)} and {shown(self.max)}")
         return self
 
     def spaced(self: "Range[Any]") -> list[float]:

@@ -12,6 +12,7 @@ from typing import Literal
 from members.errors import DamagedError, StorageError
 from orchestrator import places
 from orchestrator.store.folder import Folder
+from orchestrator.store.records import parsed
 
 SAVE_SECONDS = 2.0
 UPLOAD_SECONDS = 30.0
@@ -75,6 +76,6 @@ def read_activity(folder: Folder) -> Activity | None:
     if not folder.status.exists():
         return None
     try:
-        return Activity(**json.loads(places.read(folder.status)))
-    except (ValueError, TypeError) as error:
+        return parsed(Activity, places.read(folder.status))
+    except ValueError as error:
         raise DamagedError(f"{folder.status} is damaged; it can be deleted ({error})") from error

@@ -12,6 +12,7 @@ from orchestrator.methods import SWAG
 from orchestrator.places import Address, Place, files_in, read
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
+from orchestrator.store.records import parsed
 
 
 @dataclass
@@ -84,7 +85,7 @@ class SearchFolder(Folder):
 
     def read_table(self) -> tuple[pd.DataFrame, Experiment]:
         """The trials, and the experiment as it stood when they were tabulated."""
-        if self.record["evaluated"] is None or not self.table.exists():
+        if not (self.record["evaluated"] and self.record.get("outcome") and self.table.exists()):
             raise InputError(f"{self.path} has no winner yet: run `multiswag tune` again")
         types = {"branchout": str, "lr": float, "scale": float}
         table = self._read_table(self.table, "multiswag tune", dtype=types)
@@ -96,8 +97,6 @@ class SearchFolder(Folder):
 
 def _read_trial(path: Place) -> TrialRecord:
     try:
-        record = TrialRecord(**json.loads(read(path)))
-    except (ValueError, TypeError) as error:
+        return parsed(TrialRecord, read(path))
+    except ValueError as error:
         raise DamagedError(f"{path} is damaged; delete it to redo that trial ({error})") from error
-    record.rungs = {int(epoch): loss for epoch, loss in record.rungs.items()}
-    return record

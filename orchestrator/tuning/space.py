@@ -21,6 +21,12 @@ from orchestrator.methods import SWAG
 from orchestrator.plan import Plan, make_plan
 from orchestrator.probing import branch_of, probe, split_warnings
 from orchestrator.settings import Experiment
+from orchestrator.settings.limits import (
+    LARGEST_RATE,
+    MOST_SEARCH_ROWS,
+    MOST_SETTINGS_PER_RATE,
+    check_at_most,
+)
 from orchestrator.settings.tuning import Range, Tune, rounded
 
 USUAL_TRIALS = 8
@@ -138,6 +144,9 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
     with blame("tune.branchout"):
         chosen = _points(tune.branchout, points)
         branches = {point.name: branch_of(model, example, point.name) for point in chosen}
+    settings = len(ranks) * len(branches) * len(scales)
+    keys = "tune.rank, tune.branchout, tune.scale"
+    check_at_most(keys, settings, MOST_SETTINGS_PER_RATE, "combinations")
     with blame("evaluate.branchouts"):
         swept = {p: branch_of(model, example, p) for p in experiment.evaluate.branchouts or ()}
     costs = {}
@@ -156,7 +165,7 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
     experiment = experiment.override({"tune": tune.model_dump() | axes})
     widest = {"swag.rank": ranks[-1], "swag.branchout": chosen[0].name}
     ends = [p.name for p in chosen if p.weights in (points[0].weights, points[-1].weights)]
-    return Space(
+    space = Space(
         experiment,
         replace(make_plan(experiment.override(alone | widest), data), notes=notes),
         lr,
@@ -167,6 +176,9 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
         (experiment.swag.snapshot_every or batches) / batches,
         swept,
     )
+    rows = len(space.rates() or ()) * settings
+    check_at_most(f"tune.lr, tune.trials, {keys}", rows, MOST_SEARCH_ROWS, "combinations")
+    return space
 
 
 def _with_all_axes(
@@ -180,7 +192,7 @@ def _with_all_axes(
     if not axes.keys() & given.keys():
         rank = min(swag.rank or 20, snapshots)
         chosen = {
-            "lr": {"min": rounded(swag.lr / 4), "max": rounded(swag.lr * 2)},
+            "lr": {"min": rounded(swag.lr / 4), "max": rounded(min(swag.lr * 2, LARGEST_RATE))},
             "rank": [0, rank // 2, rank],
             "branchout": [branchout, *(point.name for point in _spread(points, 4))],
             "scale": [0.25, 0.5, 1.0, swag.scale],

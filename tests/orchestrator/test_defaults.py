@@ -127,3 +127,25 @@ def test_a_target_that_grows_steeply_trains_with_sgd_as_it_is_given(tmp_path):
     )
     results = run_here(experiment, tmp_path / "run")
     assert results.query("metric == 'rmse'")["value"].max() < 0.25 * table["drag"].std()
+
+
+def test_the_pilot_says_that_it_starts_and_what_it_chose(tmp_path, monkeypatch, capsys):
+    def pilot(*_):
+        assert "Choosing train.weight_decay: trying 8 values" in capsys.readouterr().err
+        return 80
+
+    monkeypatch.setattr("orchestrator.defaults.choose_precision", pilot)
+    with workflow.opened(Experiment(data=on_table(tmp_path).data), tmp_path / "run") as steps:
+        assert capsys.readouterr().err.startswith("Chose train.weight_decay = 1.23\n")
+    assert "train.weight_decay = 1.23" in steps.folder.log.read_text()
+
+
+def test_a_batch_size_that_means_all_rows_gives_the_pilot_all_rows(tmp_path, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        "orchestrator.defaults.choose_precision",
+        lambda rows, *_: sizes.append(rows.batch_size) or 1,
+    )
+    for size in (128, 10**9):
+        workflow.prepare(Experiment(data=on_table(tmp_path).data, train={"batch_size": size}))
+    assert sizes == [128, 65]

@@ -13,6 +13,7 @@ from members import MultiswagError
 from orchestrator import Experiment, tune, workflow
 from orchestrator.distributed import runtime
 from orchestrator.distributed.hooks import Progress
+from orchestrator.settings.limits import LIMITS
 from orchestrator.store.searches import SearchFolder
 from tests.orchestrator.cases import SEARCH, contents, run_here, tune_here, write_images
 
@@ -78,7 +79,10 @@ def test_a_diverged_first_trial_never_wins_and_asha_stops_a_hopeless_rate(judged
     assert statuses(tmp_path)[1e-9] == "finished"
 
 
-def test_new_rates_are_judged_against_old_ones_and_an_error_ends_the_search(judged, tmp_path):
+def test_new_rates_are_judged_against_old_ones_and_an_error_ends_the_search(
+    judged, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(LIMITS, "tune.lr", 1e40)  # Lets a rate through that overflows in a worker.
     experiment, out, _ = judged
     shutil.copytree(out, tmp_path, dirs_exist_ok=True)
     with pytest.raises(MultiswagError, match=r"^the trial of lr 1e\+39 failed with RuntimeError"):

@@ -1,0 +1,66 @@
+"""The shapes of a folder's JSON files, so that an edited or damaged one is named as it is read."""
+
+import json
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from members.likelihoods import Task
+
+T = TypeVar("T")
+
+_adapter = cache(TypeAdapter)
+
+
+def parsed(shape: type[T], content: bytes) -> T:
+    """JSON as that dataclass or model. A `ValueError` names the first entry that does not fit."""
+    try:
+        found: T = _adapter(shape).validate_python(json.loads(content))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{where}: {first['msg']}" if where else first["msg"]) from None
+    return found
+
+
+class _Settings(BaseModel):
+    train: dict[str, Any]
+    swag: dict[str, Any]
+    evaluate: dict[str, Any]
+
+
+class _Data(BaseModel):
+    task: Task = "classification"
+    classes: list[Any]
+    rows: dict[str, int]
+    digests: dict[str, str]
+
+
+class _Failure(BaseModel):
+    phase: str
+    diverged: bool
+    reason: str
+
+
+class _Outcome(BaseModel):
+    best: dict[str, Any]
+    branchouts: list[str]
+    warnings: list[str]
+
+
+class Record(BaseModel):
+    """What readers rely on in `run.json`, in every format so far. Other entries are ignored."""
+
+    kind: Literal["run", "search"]
+    experiment: _Settings
+    evaluated: _Settings | None
+    data: _Data
+    versions: list[dict[str, str]]
+    by_data: list[str] = []
+    starts: dict[int, str] = {}
+    left_out: dict[int, str] = {}
+    failures: dict[int, _Failure] = {}
+    outcome: _Outcome | None = None
