@@ -86,8 +86,8 @@ def check_run_folder(folder: Place) -> None:
         str(folder).encode()
     except UnicodeEncodeError:
         raise InputError(
-            f"{folder} is not a UTF-8 path, so tensor files in it could not be read: rename it, "
-            "or give another --out"
+            f"{str(folder)!r} is not a UTF-8 path, so its tensor files could not be read: "
+            "rename it, or give another --out"
         ) from None
 
 
