@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from members.averaging import Predictive
 from members.calibration.bins import log_bins, top_class_bins
+from members.calibration.targets import paired
 from members.likelihoods import Task
 from members.prediction import Prediction
 from members.regression import RegressionPrediction
@@ -25,45 +27,70 @@ class Score(NamedTuple):
     high: float | None = None
 
 
+def _on_labelled(metric: Callable[..., Score]) -> Callable[..., Score]:
+    """Give the metric one row for each labelled target. Without any, it is not applicable."""
+
+    @wraps(metric)
+    def score(prediction: Predictive, targets: Any, *args: Any, **options: Any) -> Score:
+        prediction, targets = paired(prediction, targets)
+        return metric(prediction, targets, *args, **options) if len(targets) else Score(None)
+
+    return score
+
+
+def _mean_of(rows: Callable[[Any], Tensor | None]) -> Callable[..., Score]:
+    """The metric that averages something which the prediction alone gives."""
+    return _on_labelled(lambda prediction, _: mean_score(rows(prediction)))
+
+
+@_on_labelled
 def nll(prediction: Prediction, labels: Tensor) -> Score:
     return mean_score(-prediction.log_prob(labels))
 
 
+@_on_labelled
 def accuracy(prediction: Prediction, labels: Tensor) -> Score:
     return share_score(prediction.log_mean.argmax(dim=-1) == labels)
 
 
+@_on_labelled
 def ece(prediction: Prediction, labels: Tensor, bins: int = 15) -> Score:
     """Expected calibration error of the top class, over equal bins that include their top edge."""
     return Score(top_class_bins(prediction, labels, bins).error)
 
 
+@_on_labelled
 def ece_log(prediction: Prediction, labels: Tensor) -> Score:
     """Of every class's probability, over 30 bins that narrow toward 0 and 1."""
     return Score(log_bins(prediction, labels).error)
 
 
+@_on_labelled
 def aurc(prediction: Predictive, targets: Tensor) -> Score:
     """The area under the curve of risk against coverage."""
     return Score(float(risks(prediction, targets).mean()))
 
 
+@_on_labelled
 def brier(prediction: Prediction, labels: Tensor) -> Score:
     """Squared error summed over classes, from 0 to 2."""
     truth = torch.nn.functional.one_hot(labels, prediction.log_mean.shape[-1])
     return mean_score((prediction.mean - truth).square().sum(dim=-1))
 
 
+@_on_labelled
 def regression_nll(prediction: RegressionPrediction, targets: Tensor) -> Score:
     """Of a density, so it may be negative, and it shifts with the target's units."""
     return mean_score(-prediction.log_prob(targets), least=-math.inf)
 
 
+@_on_labelled
 def rmse(prediction: RegressionPrediction, targets: Tensor) -> Score:
     squared = mean_score((prediction.mean - targets).square())
     return Score(*(None if value is None else math.sqrt(value) for value in squared))
 
 
+@_on_labelled
 def coverage(prediction: RegressionPrediction, targets: Tensor) -> Score:
     """The share of targets within the central 95% interval."""
     return share_score((prediction.lower <= targets) & (targets <= prediction.upper))
@@ -75,9 +102,9 @@ METRICS: dict[Task, dict[str, Callable[[Any, Tensor], Score]]] = {
         "accuracy": accuracy,
         "ece": ece,
         "brier": brier,
-        "total_uncertainty": lambda prediction, _: mean_score(prediction.total),
-        "aleatoric_uncertainty": lambda prediction, _: mean_score(prediction.aleatoric),
-        "epistemic_uncertainty": lambda prediction, _: mean_score(prediction.epistemic),
+        "total_uncertainty": _mean_of(lambda prediction: prediction.total),
+        "aleatoric_uncertainty": _mean_of(lambda prediction: prediction.aleatoric),
+        "epistemic_uncertainty": _mean_of(lambda prediction: prediction.epistemic),
         "ece_log": ece_log,
         "aurc": aurc,
     },
@@ -85,10 +112,10 @@ METRICS: dict[Task, dict[str, Callable[[Any, Tensor], Score]]] = {
         "nll": regression_nll,
         "rmse": rmse,
         "coverage": coverage,
-        "width": lambda prediction, _: mean_score(prediction.upper - prediction.lower),
-        "total_std": lambda prediction, _: mean_score(prediction.std),
-        "aleatoric_std": lambda prediction, _: mean_score(root(prediction.aleatoric)),
-        "epistemic_std": lambda prediction, _: mean_score(root(prediction.epistemic)),
+        "width": _mean_of(lambda prediction: prediction.upper - prediction.lower),
+        "total_std": _mean_of(lambda prediction: prediction.std),
+        "aleatoric_std": _mean_of(lambda prediction: root(prediction.aleatoric)),
+        "epistemic_std": _mean_of(lambda prediction: root(prediction.epistemic)),
         "aurc": aurc,
     },
 }

@@ -1,14 +1,16 @@
 """What validation rows teach about a model's predictions."""
 
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-import torch
 from torch import Tensor
 
 from members.averaging import Predictive
-from members.calibration import beta, conformal
+from members.calibration import beta, conformal, recalibration
+from members.calibration.targets import paired
 from members.errors import InputError
+from members.likelihoods import Task
 from members.prediction import Prediction
 from members.regression import RegressionPrediction
 
@@ -21,29 +23,40 @@ class Calibration:
     """`threshold` bounds the conformal score at `coverage`, and `maps` recalibrate the Betas.
 
     What too few rows could not give is None, and so is each answer that would rest on it.
+    `counts` stand in where the maps fail. They and `task` are None if an earlier version fitted it.
     """
 
     coverage: float
     threshold: float | None
     maps: beta.Maps
+    counts: recalibration.Counts | None = None
+    task: Task | None = None
 
     @classmethod
-    def fit(cls, prediction: Predictive, targets: Tensor, coverage: float = 0.95) -> Self:
-        """From a prediction for rows that were not trained on."""
-        _check_level("coverage", coverage)
-        targets = torch.as_tensor(targets).cpu()
+    def fit(cls, prediction: Predictive, targets: Any, coverage: float = 0.95) -> Self:
+        """From a prediction for rows that were not trained on.
+
+        `targets` is a tensor, array, list or pandas object with one target for each prediction.
+        Those that are NaN, or -100 among labels, are left out.
+        """
+        coverage = _checked_level("coverage", coverage)
+        prediction, targets = paired(prediction, targets)
+        if not prediction.is_sound():
+            raise InputError("the prediction is not finite in some rows: leave those rows out")
         threshold = conformal.threshold(prediction, targets, coverage)
-        return cls(coverage, threshold, beta.isotonic_maps(beta_levels(prediction, targets)))
+        maps = beta.isotonic_maps(beta_levels(prediction, targets))
+        counts = recalibration.count(*_thinned(prediction, targets)) if any(maps.values()) else None
+        return cls(coverage, threshold, maps, counts, _task_of(prediction))
 
     def conformal_set(self, prediction: Prediction) -> Tensor | None:
         """True for each class in a row's set."""
-        _check_kind(prediction, Prediction, "conformal_set", "conformal_interval")
+        self._check_kind(prediction, Prediction, "conformal_set", "conformal_interval")
         if self.threshold is None:
             return None
         return conformal.classes_within(prediction, self.threshold)
 
     def conformal_interval(self, prediction: RegressionPrediction) -> tuple[Tensor, Tensor] | None:
-        _check_kind(prediction, RegressionPrediction, "conformal_interval", "conformal_set")
+        self._check_kind(prediction, RegressionPrediction, "conformal_interval", "conformal_set")
         if self.threshold is None:
             return None
         return conformal.interval_within(prediction, self.threshold)
@@ -56,29 +69,47 @@ class Calibration:
         As it is, the interval says where the draws lie. Recalibrated, it says where the observed
         frequency lies among cases with a like probability, and is NaN where those were too few.
         """
-        _check_kind(prediction, Prediction, "credible_interval", "conformal_interval")
-        _check_level("level", level)
+        self._check_kind(prediction, Prediction, "credible_interval", "conformal_interval")
+        level = _checked_level("level", level)
         if prediction.variance is None:
             return None
-        maps = self.maps if recalibrated else None
-        return beta.credible_interval(beta.fit(prediction), level, maps)
+        betas = beta.fit(prediction)
+        if recalibrated:
+            ends = recalibration.interval(betas, level, self.maps, self.counts)
+        else:
+            ends = betas.quantiles(beta.tails(level))
+        return beta.unmirrored(betas, ends)
+
+    def _check_kind(self, prediction: Predictive, kind: type, asked: str, other: str) -> None:
+        if not isinstance(prediction, kind):
+            raise InputError(
+                f"{asked} takes a {kind.__name__}, not a {type(prediction).__name__}; see {other}"
+            )
+        if self.task not in (None, task := _task_of(prediction)):
+            raise InputError(
+                f"this calibration was fitted for {self.task}, and the prediction is for {task}: "
+                "fit one on the same model's predictions"
+            )
 
 
 def beta_levels(prediction: Predictive, targets: Tensor) -> dict[str, beta.Floats]:
     """By shape. None for regression, or for a single draw."""
     if not isinstance(prediction, Prediction) or prediction.variance is None or not len(targets):
         return {}
+    return beta.observed_levels(*_thinned(prediction, targets))
+
+
+def _thinned(prediction: Any, labels: Tensor) -> tuple[Prediction, Tensor]:
     rows = slice(None, None, -(-prediction.log_mean.numel() // MOST_BETAS))
-    return beta.observed_levels(prediction[rows], targets[rows])
+    return prediction[rows], labels[rows]
 
 
-def _check_level(name: str, level: float) -> None:
-    if not 0 < level < 1:
-        raise InputError(f"{name} lies between 0 and 1; got {level}")
+def _task_of(prediction: Predictive) -> Task:
+    return "classification" if isinstance(prediction, Prediction) else "regression"
 
 
-def _check_kind(prediction: object, kind: type, asked: str, other: str) -> None:
-    if not isinstance(prediction, kind):
-        raise InputError(
-            f"{asked} takes a {kind.__name__}, not a {type(prediction).__name__}; see {other}"
-        )
+def _checked_level(name: str, level: float) -> float:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if 0 < level < 1:
+            return float(level)
+    raise InputError(f"{name} lies between 0 and 1; got {level!r}")

@@ -38,6 +38,17 @@ class Betas(NamedTuple):
     def mean(self) -> Floats:
         return self.a / (self.a + self.b)
 
+    @property
+    def bin(self) -> NDArray[np.intp]:
+        """The logarithmic bin of each mean. Bin 0 is the outermost."""
+        return np.searchsorted(HALF_EDGES.numpy()[:-1], self.mean)
+
+    def quantiles(self, levels: Sequence[float]) -> Floats:
+        """Stacked, with the levels first."""
+        from scipy.special import betaincinv
+
+        return np.stack([betaincinv(self.a, self.b, level) for level in levels])
+
     def of_shape(self, shape: str) -> NDArray[np.bool_]:
         return ((self.a < 1) & (self.b < 1)) == (shape == "bimodal")
 
@@ -48,11 +59,17 @@ class Betas(NamedTuple):
 def fit(prediction: Prediction) -> Betas:
     """By the method of moments: α + β = m (1 − m) / v − 1, for the draws' mean and variance."""
     assert prediction.variance is not None
-    logs, variance = prediction.log_mean.double().numpy(), prediction.variance.double().numpy()
+    logs = prediction.log_mean.double().numpy(force=True)
+    variance = prediction.variance.double().numpy(force=True)
     mirrored = logs > np.log(0.5)
     rare = np.where(mirrored, -np.expm1(logs), np.exp(logs)).clip(1e-100)
     total = (rare * (1 - rare) / variance.clip(1e-200) - 1).clip(*CONCENTRATIONS)
     return Betas(rare * total, (1 - rare) * total, mirrored)
+
+
+def rarer_happened(betas: Betas, labels: Tensor) -> NDArray[np.bool_]:
+    is_class = labels.numpy()[..., None] == np.arange(betas.a.shape[-1])
+    return is_class != betas.mirrored
 
 
 def observed_levels(prediction: Prediction, labels: Tensor) -> dict[str, Floats]:
@@ -65,14 +82,13 @@ def observed_levels(prediction: Prediction, labels: Tensor) -> dict[str, Floats]
     from scipy.special import betainc
 
     betas = fit(prediction)
-    is_class = labels.numpy()[..., None] == np.arange(betas.a.shape[-1])
-    index = np.searchsorted(HALF_EDGES.numpy()[:-1], betas.mean)
+    outcomes, index = rarer_happened(betas, labels), betas.bin
     levels = {}
     for shape in SHAPES:
         cases = betas.of_shape(shape) & (index > 0)
         some, bins = betas.select(cases), index[cases]
         count = np.bincount(bins)[bins]
-        happened = np.bincount(bins, is_class[cases] != some.mirrored)[bins]
+        happened = np.bincount(bins, outcomes[cases])[bins]
         predicted = np.bincount(bins, some.mean)[bins] / count
         # One case at the predicted rate is added, so that a bin too small to show any stays there.
         frequency = (happened + 1) / (count + 1 / predicted)
@@ -102,16 +118,12 @@ def wasserstein(levels: Floats) -> float:
     return float((end * abs(end) - start * abs(start)).sum() / 2)
 
 
-def credible_interval(betas: Betas, level: float, maps: Maps | None) -> tuple[Tensor, Tensor]:
-    """The central interval of each class's probability. NaN for a shape that `maps` lack."""
-    from scipy.special import betaincinv
+def tails(level: float) -> tuple[float, float]:
+    """The levels at which a central interval begins and ends."""
+    return (1 - level) / 2, (1 + level) / 2
 
-    ends = []
-    for tail in ((1 - level) / 2, (1 + level) / 2):
-        levels = np.full(betas.a.shape, tail if maps is None else np.nan)
-        for shape, knots in (maps or {}).items():
-            if knots:
-                levels[betas.of_shape(shape)] = np.interp(tail, KNOTS, knots)
-        ends.append(betaincinv(betas.a, betas.b, levels))
-    lower, upper = np.where(betas.mirrored, 1 - np.stack(ends[::-1]), ends)
+
+def unmirrored(betas: Betas, ends: Floats) -> tuple[Tensor, Tensor]:
+    """An interval for each class's probability, from the stacked ends for its rarer outcome."""
+    lower, upper = np.where(betas.mirrored, 1 - ends[::-1], ends)
     return torch.from_numpy(lower), torch.from_numpy(upper)

@@ -5,21 +5,27 @@ import math
 from torch import Tensor
 
 from members.averaging import Predictive
+from members.calibration.targets import paired
 from members.prediction import Prediction
 from members.regression import RegressionPrediction
 
+# The score of a label with probability 0. Infinity could not be stored as JSON.
+MOST_SCORE = 1e30
+
+
+def scores(prediction: Predictive, targets: Tensor) -> Tensor:
+    """Minus each label's log probability, or each error in standard deviations."""
+    prediction, targets = paired(prediction, targets)
+    if isinstance(prediction, Prediction):
+        return (-prediction.log_prob(targets)).clamp_max(MOST_SCORE)
+    return (targets - prediction.mean).abs() / prediction.std
+
 
 def threshold(prediction: Predictive, targets: Tensor, coverage: float) -> float | None:
-    """The ⌈(n + 1) · coverage⌉-th smallest score of n held-out rows. None if they are too few.
-
-    A row's score is minus its label's log probability, or its error in standard deviations.
-    """
-    if isinstance(prediction, Prediction):
-        scores = -prediction.log_prob(targets)
-    else:
-        scores = (targets - prediction.mean).abs() / prediction.std
-    rank = math.ceil(round((scores.numel() + 1) * coverage, 9))
-    return float(scores.flatten().kthvalue(rank).values) if rank <= scores.numel() else None
+    """The ⌈(n + 1) · coverage⌉-th smallest score of n held-out rows. None if they are too few."""
+    found = scores(prediction, targets)
+    rank = max(math.ceil(round((len(found) + 1) * coverage, 9)), 1)
+    return found.kthvalue(rank).values.item() if rank <= len(found) else None
 
 
 def least_rows(coverage: float) -> int:
@@ -29,7 +35,7 @@ def least_rows(coverage: float) -> int:
 def classes_within(prediction: Prediction, limit: float) -> Tensor:
     """The top class is always among them, so that no set is empty."""
     logs = prediction.log_mean
-    return (-logs <= limit) | (logs == logs.amax(dim=-1, keepdim=True))
+    return ((-logs).clamp_max(MOST_SCORE) <= limit) | (logs == logs.amax(dim=-1, keepdim=True))
 
 
 def interval_within(prediction: RegressionPrediction, limit: float) -> tuple[Tensor, Tensor]:

@@ -7,11 +7,14 @@ import torch
 from torch import Tensor
 
 from members.averaging import Predictive, mean_of
+from members.calibration.targets import paired
 from members.prediction import Prediction
 from members.resampling import log_mean
 from members.selective import errors
 
 BOUNDS = (math.log(0.05), math.log(50))
+# The search stops just short of a bound, so a temperature within 1% of one counts as at it.
+AT_BOUND = 0.01
 
 
 def fit_temperature(members: Sequence[Predictive], targets: Tensor) -> float:
@@ -22,6 +25,8 @@ def fit_temperature(members: Sequence[Predictive], targets: Tensor) -> float:
     """
     from scipy.optimize import minimize_scalar
 
+    pairs = [paired(one, targets) for one in members]
+    members, targets = [one for one, _ in pairs], pairs[0][1]
     doubt = 1 / (len(targets) + 2) if is_flawless(mean_of(members), targets) else 0
 
     def nll(log_temperature: float) -> float:
@@ -32,6 +37,19 @@ def fit_temperature(members: Sequence[Predictive], targets: Tensor) -> float:
         return -float(right.mean())
 
     return math.exp(minimize_scalar(nll, bounds=BOUNDS, options={"xatol": 1e-4}).x)
+
+
+def bound_warning(temperature: float | None) -> str | None:
+    """What is wrong with a temperature that stopped at an end of its range. None for any other."""
+    if temperature is None:
+        return None
+    for bound, end, fault in zip(BOUNDS, ("lower", "upper"), ("little", "much"), strict=True):
+        if abs(math.log(temperature) - bound) < AT_BOUND:
+            return (
+                f"The temperature stopped at its {end} bound of {math.exp(bound):g}, so the "
+                f"predictions still claim too {fault} certainty on the validation rows."
+            )
+    return None
 
 
 def is_flawless(prediction: Predictive, targets: Tensor) -> bool:

@@ -1,4 +1,9 @@
+import json
+import pickle
+from dataclasses import asdict
+
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -12,7 +17,7 @@ from members import Calibration, Prediction, RegressionPrediction, metrics
 from members.averaging import average_by_halves, mean_of
 from members.calibration import beta, beta_levels, conformal
 from members.calibration.bins import LOG_EDGES, log_bins, top_class_bins
-from members.calibration.temperature import fit_temperature
+from members.calibration.temperature import bound_warning, fit_temperature
 from members.errors import InputError
 from members.prediction import from_logits
 
@@ -191,3 +196,213 @@ def test_rows_without_a_mistake_get_platts_confidence():
     member = from_logits(torch.tensor([[3.0, 0, 0]] * 98))
     heat = fit_temperature([member], torch.zeros(98).long())
     assert float(member.tempered(heat).mean[0, 0]) == pytest.approx(0.99, abs=1e-4)
+
+
+@pytest.mark.parametrize(("std", "end"), [(0.01, "upper"), (100, "lower"), (0.15, None), (4, None)])
+def test_a_temperature_at_a_bound_has_a_warning(std, end):
+    stds = torch.full((2, 1), std).double()
+    member = RegressionPrediction(torch.zeros_like(stds), stds, torch.ones(1).double())
+    warning = bound_warning(fit_temperature([member], torch.tensor([1.0, -1])))
+    assert f"its {end} bound" in warning if end else warning is None
+
+
+def test_platts_rule_counts_labelled_positions():
+    member, labels = from_logits(torch.tensor([[[3.0, 0]] * 50] * 2)), torch.zeros(2, 50).long()
+    labels[:, 0] = -100
+    heat = fit_temperature([member], labels)
+    assert float(member.tempered(heat).mean[0, 0, 0]) == pytest.approx(0.99, abs=1e-4)
+
+
+def numbers(means):
+    """One draw, with a deviation of 1."""
+    means = means.double()[..., None]
+    return RegressionPrediction(means, torch.ones_like(means), torch.ones(1).double())
+
+
+def classes(*shape, count=2):
+    """Three draws that nearly agree, and labels that follow them."""
+    logits = torch.randn(*shape, count).flatten(end_dim=-2)
+    flat = mean_of(from_logits(logits + 0.3 * torch.randn_like(logits)) for _ in range(3))
+    rows = torch.arange(len(logits)).view(shape)
+    return flat[rows], labels_from(flat.mean)[rows]
+
+
+FORMS = {
+    "column": lambda targets: targets[:, None],
+    "list": lambda targets: targets.tolist(),
+    "list of tensors": list,
+    "reversed view": lambda targets: targets.flip(0).numpy()[::-1],
+    "big-endian": lambda targets: targets.numpy().astype(">f8"),
+    "series": lambda targets: pd.Series(targets.numpy(), index=range(len(targets), 0, -1)),
+    "frame": lambda targets: pd.DataFrame({"y": targets.numpy()}),
+    "nullable": lambda targets: pd.Series(targets.numpy()).convert_dtypes(),
+    "categorical": lambda targets: pd.Series(targets.numpy()).astype("category"),
+    "gradient": lambda targets: targets.double().requires_grad_(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_targets_in_any_form_give_the_same_calibration(form):
+    """The regression's targets are like timestamps, which float32 cannot tell apart."""
+    means, errors = 1.7e9 + 100 * torch.rand(200).double(), torch.randn(200).double()
+    found = Calibration.fit(numbers(means), FORMS[form](means + errors))
+    assert found.threshold == pytest.approx(float(errors.abs().sort().values[190]), abs=1e-5)
+    prediction, labels = classes(200)
+    assert Calibration.fit(prediction, FORMS[form](labels)) == Calibration.fit(prediction, labels)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.bfloat16])
+def test_labels_may_have_any_type(dtype):
+    prediction, labels = classes(200)
+    assert Calibration.fit(prediction, labels.to(dtype)) == Calibration.fit(prediction, labels)
+
+
+@pytest.mark.parametrize("shape", [(240,), (240, 1), (20, 12), (15, 4, 4)])
+def test_any_shape_is_calibrated_on_its_labelled_targets(shape):
+    (prediction, labels), kept = classes(*shape, count=3), torch.rand(shape) < 0.8
+    expected = Calibration.fit(prediction[kept], labels[kept])
+    for targets in (
+        labels.where(kept, -100),
+        labels.float().where(kept, torch.nan)[..., None],
+        np.ma.array(labels.numpy(), mask=~kept.numpy()),
+    ):
+        assert Calibration.fit(prediction, targets) == expected
+    lower, _ = expected.credible_interval(prediction, recalibrated=True)
+    flat, _ = expected.credible_interval(prediction[kept], recalibrated=True)
+    torch.testing.assert_close(lower[kept], flat, equal_nan=True)
+    assert expected.conformal_set(prediction).shape == (*shape, 3)
+
+    errors = torch.randn(shape).double()
+    found = Calibration.fit(numbers(torch.zeros(shape)), errors.where(kept, torch.nan), 0.5)
+    assert found.threshold == errors[kept].abs().sort().values[int(kept.sum()) // 2]
+
+
+def test_without_a_labelled_row_nothing_is_applicable():
+    prediction, _ = classes(30)
+    missing = pd.Series([pd.NA] * 30, dtype="boolean")
+    for some, labels in ((prediction[:0], []), (prediction, [-100] * 30), (prediction, missing)):
+        calibration = Calibration.fit(some, labels)
+        assert calibration.conformal_set(prediction) is None
+        assert calibration.credible_interval(prediction, recalibrated=True)[0].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"),
+    [
+        ([0, 1], r"shaped \[3\], one for each prediction; got \[2\]"),
+        (1, r"got \[\]"),
+        ([[0, 1]] * 3, "For one-hot labels"),
+        ([0, 1, 2], "from 0 to 1, or -100 where they are missing; got 2"),
+        ([0, 1, -1], "got -1"),
+        ([0, 1, 0.5], "got 0.5"),
+        (torch.tensor([0, 1, 156], dtype=torch.uint8), "got 156"),
+        (["0", "1", "1"], "as its index"),
+        (pd.Series(["0", "1", "1"]), "as its index"),
+        ([[0], [1, 1], [0]], "array of real numbers"),
+        (torch.ones(3) * 1j, "array of real numbers"),
+    ],
+)
+def test_labels_that_do_not_fit_are_refused(targets, message):
+    with pytest.raises(InputError, match=message):
+        Calibration.fit(classes(3)[0], targets)
+
+
+def test_other_faults_of_a_fit_are_refused():
+    zeros = torch.zeros(20)
+    for arguments, message in [
+        ((numbers(torch.zeros(20, 20)), zeros), r"shaped \[20, 20\]"),
+        ((numbers(zeros), zeros + torch.inf), "must be finite"),
+        ((numbers(zeros + torch.nan), zeros), "not finite"),
+        ((zeros, zeros), "got Tensor"),
+        ((numbers(zeros), zeros, "95%"), "between 0 and 1"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            Calibration.fit(*arguments)
+    with pytest.raises(InputError, match="fitted for regression"):
+        Calibration.fit(numbers(zeros), zeros).conformal_set(classes(3)[0])
+
+
+def stored(calibration):
+    return Calibration(**json.loads(json.dumps(asdict(calibration), allow_nan=False)))
+
+
+def test_labels_of_probability_zero_give_a_full_set_that_can_be_stored():
+    prediction = from_logits(torch.tensor([[0, -torch.inf]] * 20))
+    assert stored(Calibration.fit(prediction, [1] * 20)).conformal_set(prediction).all()
+
+
+def two_members(chances, rows, wrong):
+    draws = (torch.tensor([[one, 1 - one]] * rows).log() for one in chances)
+    return mean_of(map(from_logits, draws)), (torch.arange(rows) < wrong).long()
+
+
+@pytest.mark.parametrize("chances", [(0.9, 0.901), (0.9, 0.9), (0.85, 0.95), (0.99999, 0.999999)])
+@pytest.mark.parametrize(("rows", "wrong"), [(30, 4), (3000, 400), (300, 3)])
+def test_like_cases_get_jeffreys_interval_for_their_frequency(chances, rows, wrong):
+    prediction, labels = two_members(chances, rows, wrong)
+    calibration = stored(Calibration.fit(prediction, labels))
+    lower, upper = calibration.credible_interval(prediction[:1], recalibrated=True)
+    if chances[0] > 0.9999:  # The outermost bin gives no map.
+        assert torch.cat([lower, upper]).isnan().all()
+        return
+    low, high = stats.beta(rows - wrong + 0.5, wrong + 0.5).interval(0.95)
+    np.testing.assert_allclose([lower[0], upper[0]], [[low, 1 - high], [high, 1 - low]], rtol=1e-4)
+
+
+@pytest.mark.parametrize("miss", [2e-4, 1e-7])
+def test_mistakes_among_sure_cases_widen_their_interval(miss):
+    usual, labels, _ = overconfident(2000)
+    sure = binary([1 - miss] * 100, [miss**2] * 100)
+    labels = torch.cat([labels, (torch.arange(100) < 5).long()])
+    calibration = Calibration.fit(Prediction.concatenate([usual, sure]), labels)
+    lower, upper = calibration.credible_interval(sure[:1], recalibrated=True)
+    assert [lower[0, 0], upper[0, 0]] == pytest.approx(stats.beta(95.5, 5.5).interval(0.95))
+
+
+def without_counts(calibration):
+    """As an earlier version pickled it: without the later fields."""
+    earlier = object.__new__(Calibration)
+    vars(earlier).update(coverage=0.95, threshold=calibration.threshold, maps=calibration.maps)
+    return pickle.loads(pickle.dumps(earlier))
+
+
+@pytest.mark.parametrize(
+    ("chances", "wrong"), [((0.9, 0.901), 4), ((0.9, 0.901), 0), ((0.85, 0.95), 4)]
+)
+def test_a_calibration_without_counts_gives_nan_for_a_collapsed_interval(chances, wrong):
+    prediction, labels = two_members(chances, 30, wrong)
+    earlier = without_counts(Calibration.fit(prediction, labels))
+    assert torch.cat(earlier.credible_interval(prediction, recalibrated=True)).isnan().all()
+    assert earlier.conformal_set(prediction)[:, 0].all()
+
+
+@pytest.mark.parametrize(("last", "levels"), [(0.8, [0.02, 0.78]), (2, [np.nan] * 2)])
+def test_a_map_without_counts_keeps_its_quantiles_unless_it_saturates(last, levels):
+    truth, knots = stats.beta(2, 5), np.linspace(0, last, 201).clip(max=1).tolist()
+    ends = Calibration(0.95, None, {"unimodal": knots}).credible_interval(
+        binary([truth.mean()], [truth.var()]), recalibrated=True
+    )
+    np.testing.assert_allclose([end[0, 0] for end in ends], truth.ppf(levels))
+
+
+@pytest.mark.parametrize("concentration", [20, 500, 1e5])
+@pytest.mark.parametrize(("rows", "spread"), [(40, 0.1), (400, 0.1), (2000, 0.1), (400, 4)])
+def test_the_recalibrated_interval_holds_a_known_frequency(concentration, rows, spread):
+    """The model is wrong half as often as it says, as often, or twice as often."""
+
+    def cases(count, factor):
+        miss = 0.1 * torch.exp(spread * (0.25 - torch.rand(count, dtype=torch.float64)))
+        total = concentration * torch.exp(0.7 * torch.randn(count))
+        labels = torch.bernoulli(factor * miss).long()
+        return binary(1 - miss, miss * (1 - miss) / (total + 1)), labels, 1 - factor * miss
+
+    held, widths = [], []
+    for factor in (0.5, 1, 2) * 15:
+        calibration = Calibration.fit(*cases(rows, factor)[:2])
+        prediction, _, truth = cases(30, factor)
+        ends = calibration.credible_interval(prediction, recalibrated=True)
+        lower, upper = (end[:, 0] for end in ends)
+        held.append((lower <= truth) & (truth <= upper))
+        widths.append(upper - lower)
+    assert torch.cat(held).double().mean() > 0.87
+    assert torch.cat(widths).mean() < 0.25

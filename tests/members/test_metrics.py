@@ -11,6 +11,8 @@ from sklearn import metrics as reference
 
 from members import metrics
 from members.averaging import mean_of
+from members.errors import InputError
+from members.likelihoods import Gaussian
 from members.prediction import from_logits
 
 
@@ -84,3 +86,21 @@ def test_scores_match_scikit_learn_and_scipy(count, rows, classes, seed):
     losses = -np.log(mean[np.arange(rows), labels])
     low, high = stats.norm.interval(0.95, losses.mean(), stats.sem(losses))
     assert found["nll"][1:] == pytest.approx((max(low, 0), high))
+
+
+@pytest.mark.parametrize("task", metrics.METRICS)
+def test_every_metric_pairs_each_labelled_target_with_its_own_prediction(task):
+    outputs, kept = torch.randn(2, 24, 2), torch.arange(24) % 5 > 0
+    if task == "regression":
+        prediction, targets = mean_of(map(Gaussian().predict, outputs)), torch.randn(24)
+    else:
+        prediction, targets = averaged(outputs), torch.randint(2, (24,))
+    missing = torch.nan if task == "regression" else -100
+    grid = torch.arange(24).view(2, 3, 4)
+    for metric in metrics.METRICS[task].values():
+        assert metric(prediction, targets[:, None]) == metric(prediction, targets)
+        found = metric(prediction[grid], targets.where(kept, missing)[grid])
+        assert found == metric(prediction[kept], targets[kept])
+        assert metric(prediction[:0], targets[:0]).value is None
+        with pytest.raises(InputError, match="must be shaped"):
+            metric(prediction, targets[:1])
