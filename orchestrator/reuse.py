@@ -1,5 +1,7 @@
 """Take training that another run or search has already done."""
 
+import csv
+import io
 from collections.abc import Iterator
 
 from packaging.version import Version
@@ -104,8 +106,22 @@ def _take(
                 return False
             posterior = posterior.sliced(plan.rank, plan.sampled)
         content = posterior.to_bytes()
-    folder.write_phase(member, name, content, source.read_history(member, there))
+    history = source.read_history(member, there)
+    if len({one.record["data"]["digests"].get("validation") for one in (source, folder)}) > 1:
+        history = _without_validation_scores(history)
+    folder.write_phase(member, name, content, history)
     return True
+
+
+def _without_validation_scores(history: bytes) -> bytes:
+    """The same table, with the cells of its validation columns left empty."""
+    epochs, text = csv.DictReader(io.StringIO(history.decode())), io.StringIO()
+    columns = epochs.fieldnames or []
+    blanks = {column: "" for column in columns if column.startswith("validation_")}
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(epoch | blanks for epoch in epochs)
+    return text.getvalue().encode()
 
 
 def _setting_that_differs(first: Experiment, second: Experiment, phase: str) -> str | None:

@@ -106,10 +106,14 @@ def sweep(analysis: Analysis) -> "Figure | None":
 def training(analysis: Analysis) -> "Figure | None":
     """The mean over members. Tails go on from the end of pretraining."""
     histories = {
-        phase: pd.DataFrame([epoch for member in members for epoch in member])
+        phase: pd.DataFrame([epoch for member in members for epoch in member], dtype=float)
         for phase, members in analysis["training"].items()
     }
-    means = {p: rows.groupby("epoch").mean() for p, rows in histories.items() if "loss" in rows}
+    means = {
+        phase: rows.groupby("epoch").mean().dropna(axis=1, how="all")
+        for phase, rows in histories.items()
+        if "loss" in rows
+    }
     titles = {"lr": "Rate at each epoch's end", "loss": "Training loss"}
     titles |= {f"validation_{name}": f"Validation {HEADINGS[name]}" for name in ("nll", "rmse")}
     titles["validation_accuracy"] = "Validation accuracy"
@@ -120,13 +124,13 @@ def training(analysis: Analysis) -> "Figure | None":
     figure, axes = plots.panels(len(titles), columns=2, width=9)
     for panel, (key, title) in zip(axes, titles.items(), strict=True):
         for phase, rows in means.items():
-            if key not in rows:  # It was reused from a run without validation rows.
+            if key not in rows:  # It was reused from a run with other validation rows, or none.
                 continue
             look = plots.look(list(PHASES).index(phase)) | {"marker": "." * (len(rows) < 3)}
             epochs = rows.index + (0 if phase == PRETRAIN else fork)
             panel.plot(epochs, rows[key], label=PHASES[phase].label, **look)
         values = np.concatenate([line.get_ydata() for line in panel.lines])
-        if values.min() > 0 and values.max() > 20 * values.min():
+        if np.nanmin(values) > 0 and np.nanmax(values) > 20 * np.nanmin(values):
             panel.set_yscale("log")
         panel.set(title=title, xlabel="Epoch")
     return plots.with_legend(figure)
