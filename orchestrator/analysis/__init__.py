@@ -12,6 +12,7 @@ from orchestrator.analysis.differences import differences
 from orchestrator.analysis.evidence import Evidence
 from orchestrator.analysis.examples import examples
 from orchestrator.analysis.scores import COLUMNS, Judged, judge, sweep
+from orchestrator.analysis.unlearned import left_out
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
 from orchestrator.data.dataset import digest_of
@@ -49,6 +50,7 @@ def analyse(
         },
         "surfaces": _surfaces(plan, folder, members[0]),
         "health": [finding._asdict() for finding in health.findings(evidence, judged)],
+        "unlearned": left_out(judged),
     }
     losses = {method: one.losses[CLEAN].float() for method, one in judged.items()}
     return results, _plain(analysis), Losses(losses, evidence.item_sizes("test"))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from statistics import fmean
-from typing import NamedTuple
 
 import torch
 
@@ -11,9 +10,12 @@ from members import resampling
 from members.averaging import Average, mean_of
 from members.calibration import conformal, temperature
 from members.resampling import jackknife, jackknife_subsets, log_mean
+from orchestrator.analysis import extremes
 from orchestrator.analysis.curves import clean_nll
 from orchestrator.analysis.evidence import Evidence
+from orchestrator.analysis.finding import Finding
 from orchestrator.analysis.scores import Judged
+from orchestrator.analysis.unlearned import unlearned
 from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.methods import METHODS, SWAG, usual_method
 
@@ -23,39 +25,24 @@ LEAST_MOVEMENT = 0.003
 DRAW_EXCESS, AVERAGE_EXCESS = 0.25, 0.05
 # The share of the ensemble's uncertainty that lies between its members.
 LEAST_DISAGREEMENT = 0.002
-# In nats: what one row may add to the NLL, if it also adds more than all other bad rows.
-ROW_EXCESS = 0.1
 # The last digit of an NLL in the tables.
 LEAST_NOISE = 0.001
 
 Judgements = dict[str, Judged]
 
 
-class Finding(NamedTuple):
-    check: str
-    finding: str
-    remedy: str
-
-
 def findings(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    of_training = _unlearned, _still, _wild_draws, _few_snapshots, _copies
-    for check in (*of_training, _few_draws, _few_rows, _few_test_rows, _outlier):
+    of_training = unlearned, _still, _wild_draws, _few_snapshots, _copies
+    of_counts = _few_draws, _few_rows, _few_test_rows
+    of_extremes = extremes.outliers, extremes.temperatures, extremes.conformal_width
+    for check in (_extreme_values, *of_training, *of_counts, *of_extremes):
         yield from check(evidence, judged)
 
 
-def _unlearned(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    targets = evidence.targets[CLEAN]
-    if evidence.task == "regression":
-        guess = float(targets.double().var(correction=0))
-    else:
-        guess = 1 - int(torch.bincount(targets).max()) / len(targets)
-    least = min(float(one.errors[CLEAN].mean()) for one in judged.values())
-    if guess and (least > guess or math.isclose(least, guess)):
-        yield Finding(
-            "unlearned",
-            "No method predicts better than giving every test row the same answer.",
-            "Check the target and the inputs; then raise train.epochs, or change train.lr.",
-        )
+def _extreme_values(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+    """What was noticed while the data was read."""
+    for finding, remedy in getattr(evidence.data, "cautions", ()):
+        yield Finding("extreme_values", finding, remedy)
 
 
 def _still(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
@@ -143,10 +130,11 @@ def _few_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
         if (noise := abs(bias) + 2 * error) > max(gap, LEAST_NOISE):
             doubts.append(f"{METHODS[method].label} by {noise:.2g}, against a gap of {gap:.2g}")
     if doubts or (sampled and samples == 1):
+        details = f": {'; '.join(doubts)}" if doubts else ""
         yield Finding(
             "few_draws",
             f"With {samples} draw(s) a member, other draws could move the NLL across its gap to "
-            f"the best other method{': ' * bool(doubts)}{'; '.join(doubts)}.",
+            f"the best other method{details}.",
             f"Run `multiswag evaluate` with --set evaluate.samples={max(4 * samples, 20)}.",
         )
 
@@ -186,20 +174,4 @@ def _few_test_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
             "few_test_rows",
             f"An interval on a difference needs {least} test items, and there are {items}.",
             "Test on more, or compare over seeds or folds with `multiswag repeat`.",
-        )
-
-
-def _outlier(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    swayed = []
-    for method, one in judged.items():
-        excess = (one.losses[CLEAN] - one.losses[CLEAN].median()).clamp_min(0)
-        if (most := float(excess.max())) > max(ROW_EXCESS * len(excess), float(excess.sum()) / 2):
-            swayed.append((most / len(excess), METHODS[method].label))
-    if swayed and len(evidence.targets[CLEAN]) >= resampling.LEAST_ITEMS:
-        added, label = max(swayed)
-        yield Finding(
-            "outlier",
-            f"One test target decides the NLL of {len(swayed)} method(s), and adds {added:.3g} to "
-            f"that of {label}.",
-            "Look for a faulty test row; and compare over folds with `multiswag repeat`.",
         )

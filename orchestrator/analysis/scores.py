@@ -14,6 +14,7 @@ from members.calibration.bins import Bins, log_bins, top_class_bins
 from members.metrics import METRICS, SCORES, Score, mean_score, share_score
 from orchestrator.analysis.costs import Costs
 from orchestrator.analysis.evidence import Evidence
+from orchestrator.analysis.skill import Skill, skill_of
 from orchestrator.conditions import CLEAN, VALIDATION, Condition
 from orchestrator.methods import branching_at
 from orchestrator.scoring import LEAST_LOG
@@ -32,6 +33,7 @@ class Judged(NamedTuple):
     losses: dict[Condition, Tensor]
     errors: dict[Condition, Tensor]
     details: dict[str, Any]
+    skill: Skill
 
 
 def judge(evidence: Evidence, costs: Costs, method: str) -> tuple[Judged, Predictive]:
@@ -69,7 +71,7 @@ def judge(evidence: Evidence, costs: Costs, method: str) -> tuple[Judged, Predic
     losses = {one: -part.log_prob(y).clamp_min(LEAST_LOG) for one, (part, y) in tested.items()}
     errors = {one: selective.errors(*pair) for one, pair in tested.items()}
     details = {"beta_cases": {shape: len(found) for shape, found in levels.items()}}
-    return Judged(rows, losses, errors, details | _curves(tested)), whole
+    return Judged(rows, losses, errors, details | _curves(tested), skill_of(*tested[CLEAN])), whole
 
 
 def calibration_of(evidence: Evidence, whole: Predictive) -> Calibration:

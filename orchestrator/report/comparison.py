@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,8 +27,9 @@ from orchestrator.report.tables import (
     gap_text,
     number,
 )
+from orchestrator.report.verdict import unlearned_in
 from orchestrator.settings import Experiment
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.runs import Analysis, RunFolder
 
 KEYS = ["settings", "method", "shift", "severity", "metric"]
 # Settings that tell repeats apart, or that change no score which two runs both have.
@@ -74,9 +76,14 @@ class Run:
         return self.folder.record["data"]["digests"]
 
     @cached_property
+    def analysis(self) -> Analysis:
+        """Empty for results before format 4."""
+        return self.folder.read_analysis() or {}
+
+    @property
     def targets(self) -> str | None:
         """The digest of the test targets. Results before format 4 have none."""
-        return (self.folder.read_analysis() or {}).get("targets")
+        return self.analysis.get("targets")
 
     def settings(self, unused: Iterable[str]) -> dict[str, Any]:
         flat, skipped = self.experiment.flat(), (*NOT_COMPARED, *unused)
@@ -160,6 +167,29 @@ class Comparison:
         side = "beyond" if gap.low > 0 else "within"
         ends = f"{gap_text(gap.low)} to {gap_text(gap.high)}"
         return [lead, f"That is {side} noise: the paired 95% interval over {gap.over} is {ends}."]
+
+    @property
+    def cautions(self) -> list[str]:
+        """What the runs' own health checks found, which a mean over runs would hide."""
+        unlearned = Counter(
+            (run.group, method) for run in self.runs for method in unlearned_in(run.analysis)
+        )
+        lines = []
+        for (group, method), count in unlearned.items():
+            name = f"{METHODS[method].label} ({group})" if group else METHODS[method].label
+            lines.append(f"{name} learned nothing in {count} run(s), whatever its rank here.")
+        checks = Counter(
+            check
+            for run in self.runs
+            for check in dict.fromkeys(one["check"] for one in run.analysis.get("health", ()))
+        )
+        if checks:
+            fired = ", ".join(f"{check} in {count}" for check, count in checks.items())
+            lines.append(
+                f"Health checks that fired among these {len(self.runs)} runs: {fired}. "
+                "Each run's report has the findings."
+            )
+        return lines
 
     def rows(self) -> dict[str, list[dict[str, str]]]:
         """For each group of runs, texts by heading. The best come first."""

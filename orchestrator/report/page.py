@@ -13,7 +13,7 @@ from orchestrator.methods import METHODS
 from orchestrator.report import plots
 from orchestrator.report.figures import figures_of
 from orchestrator.report.tables import COSTS, HEADINGS, comparison, gap_text, title_of, to_width
-from orchestrator.report.verdict import ranking, verdict
+from orchestrator.report.verdict import ranking, unlearned_in, verdict
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
 from orchestrator.store.runs import Analysis, RunFolder
@@ -77,6 +77,7 @@ def write_report(folder: RunFolder) -> None:
         left_out=folder.left_out,
         analysis=analysis,
         verdict=verdict(results, analysis),
+        unlearned=unlearned_in(analysis),
         ranking=ranking(results, analysis, CLEAN),
         columns={
             key: [name for name in names if name in present] for key, names in columns.items()

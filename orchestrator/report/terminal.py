@@ -55,7 +55,7 @@ def print_comparison(found: Comparison) -> None:
         for row in rows:
             table.add_row(*(Text(row[heading]) for heading in shown))
         Console().print(table)
-    print(*found.verdict, sep="\n")
+    print(*found.verdict, *found.cautions, sep="\n")
 
 
 def print_search(address: Address) -> None:

@@ -60,8 +60,35 @@ def ranking(results: pd.DataFrame, analysis: Analysis | None, condition: Conditi
     ]
 
 
+def unlearned_in(analysis: Analysis | None) -> list[str]:
+    """The methods that learned nothing. An analysis from an earlier version names none."""
+    return list((analysis or {}).get("unlearned", ()))
+
+
 def verdict(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
-    """Sentences, the headline first."""
+    """Sentences, the headline first. A method that learned nothing takes no part.
+
+    Such a method could otherwise come first, since its NLL does not grow under a shift.
+    """
+    unlearned = unlearned_in(analysis)
+    if not unlearned:
+        return _compared(results, analysis)
+    others = results[~results["method"].isin(unlearned)]
+    if others.empty:
+        best = ranking(results, analysis, CLEAN)[0]
+        return [
+            "No method is recommended: none is clearly better than one answer for every row.",
+            f"The lowest test NLL is {best.nll:.4g}, of {best.label}. See the health checks.",
+        ]
+    note = f"Left out for learning nothing: {', '.join(METHODS[m].label for m in unlearned)}."
+    if len(clean := ranking(others, analysis, CLEAN)) == 1:
+        only = f"{clean[0].label} is the only method that learned."
+        return [f"{only} Its test NLL is {clean[0].nll:.4g}.", note]
+    *lines, advice = _compared(others, analysis)
+    return [*lines, note, advice]
+
+
+def _compared(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
     clean = ranking(results, analysis, CLEAN)
     best = clean[0]
     if len(clean) == 1:

@@ -73,6 +73,25 @@ def test_reused_pretraining_without_validation_rows_has_no_validation_curve(tmp_
     assert drawn["Validation NLL"] == ["Constant rate"]
 
 
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_reused_training_keeps_its_validation_scores_only_for_the_same_rows(tmp_path, is_changed):
+    table = birds().assign(part=np.repeat(["train", "validation", "test"], 30))
+    small = {"ensemble": {"members": 1, "methods": ["deep_ensemble"]}, "train.epochs": 3}
+    experiment = on_table(tmp_path, table, target="kind", split_column="part").override(small)
+    run_here(experiment, tmp_path / "first")
+    table.loc[30 if is_changed else 60, "kind"] = "tern"
+    table.to_csv(tmp_path / "birds.csv", index=False)
+    later = experiment.override({"reuse": [str(tmp_path / "first")]})
+    with workflow.opened(later, tmp_path / "run") as steps:
+        assert "reuses pretrain, anneal" in next(adopt(steps.plan, steps.folder, {}))
+    run_here(later, tmp_path / "run")
+    then, now = (pd.read_csv(tmp_path / one / "members/000/anneal.csv") for one in ("first", "run"))
+    blank = {"validation_nll": np.nan, "validation_accuracy": np.nan} if is_changed else {}
+    pd.testing.assert_frame_equal(now, then.assign(**blank), check_exact=True)
+    figure = curves.training(RunFolder(tmp_path / "run").read_analysis())
+    assert ("Validation NLL" in [panel.get_title() for panel in figure.axes]) != is_changed
+
+
 def test_each_panel_draws_the_curves_nll_against_size(reference):
     rows = pd.DataFrame(RunFolder(reference).read_analysis()["by_size"])
     panel = curves.nll_by_size(rows, "gaussian_blur").axes[2]
@@ -84,7 +103,7 @@ def test_each_panel_draws_the_curves_nll_against_size(reference):
     )
 
 
-def judged(clean, shifted, half):
+def judged(clean, shifted, half, unlearned=()):
     """The verdict on a deep ensemble and a ten times costlier MultiSWAG, ahead by those gaps."""
     rows = [
         (method, 2, *condition, metric, value)
@@ -104,7 +123,7 @@ def judged(clean, shifted, half):
         pair | {"shift": shift, "low": half and gap - half, "high": half and gap + half}
         for shift, gap in (("none", clean), ("all_shifts", shifted))
     ]
-    return " ".join(verdict(results, {"differences": differences}))
+    return " ".join(verdict(results, {"differences": differences, "unlearned": unlearned}))
 
 
 @pytest.mark.parametrize(
@@ -143,6 +162,16 @@ def judged(clean, shifted, half):
 def test_the_verdict_names_the_best_the_noise_the_cost_and_a_choice(gaps, expected):
     said = judged(*gaps)
     assert [part for part in expected if part not in said] == []
+
+
+def test_the_verdict_never_recommends_a_method_that_learned_nothing():
+    assert "if such data matters, use Deep ensemble" in judged(0.1, -0.1, 0.05)
+    assert judged(0.1, -0.1, 0.05, ["deep_ensemble"]) == (
+        "MultiSWAG is the only method that learned. Its test NLL is 0.9. "
+        "Left out for learning nothing: Deep ensemble."
+    )
+    said = judged(0.1, 0.1, 0.05, ["deep_ensemble", "multiswag"])
+    assert (said.startswith("No method is recommended"), "use " in said) == (True, False)
 
 
 def test_a_regressions_example_has_the_digits_that_its_interval_needs():

@@ -1,0 +1,120 @@
+"""Whether a prediction knows more about its targets than one answer for every row would."""
+
+import math
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+
+from members import Prediction, selective
+from members.averaging import Predictive
+from members.regression import log_density
+
+# In nats. A row whose loss is this far above another's was given under a thousandth of its chance.
+WILD_LOSS = 7.0
+# A squared error this many times the 90th percentile of them all is wild.
+WILD_ERROR = 100.0
+# Outputs that vary by less than this, in probability or in the targets' deviations, are constant.
+LEAST_VARIATION = 1e-5
+# In standard errors: a gain in NLL that counts, and any gain that is beyond noise.
+SOME_GAIN, CLEAR_GAIN = 1.0, 2.0
+# The share of the labels' variance that probabilities must follow to be of use.
+LEAST_COVARIANCE = 0.01
+
+
+class Skill(IntEnum):
+    """`SLIGHT` is a gain that noise alone would often give."""
+
+    CONSTANT = 0
+    NONE = 1
+    SLIGHT = 2
+    SOME = 3
+    CLEAR = 4
+
+    @property
+    def learned(self) -> bool:
+        return self >= Skill.SOME
+
+
+def skill_of(prediction: Predictive, targets: Tensor) -> Skill:
+    """Against the best constant answer: the classes' shares, or the targets' mean and variance.
+
+    Either a lower NLL or a lower error counts. A model of a rare class may have only the first, and
+    an overconfident one only the second. Targets that are all the same count against no model.
+    """
+    if (targets == targets[0]).all():
+        return Skill.SOME
+    if _is_constant(prediction, targets):
+        return Skill.CONSTANT
+    skill = _against_constant(prediction, targets)
+    if not isinstance(prediction, Prediction):
+        # A few wild rows would otherwise hide what was learned about all the others.
+        usual = ~wild_errors(selective.errors(prediction, targets))
+        if not usual.all() and len(targets[usual].unique()) > 1:
+            skill = max(skill, _against_constant(prediction[usual], targets[usual]))
+    return skill
+
+
+def ranks_classes(prediction: Predictive, labels: Tensor) -> bool:
+    """Whether a class gets a clearly higher probability in its own rows than in all rows."""
+    if not isinstance(prediction, Prediction):
+        return False
+    chances = prediction.mean.double()
+    centred, shares = chances - chances.mean(dim=0), _shares(prediction, labels)
+    # Each row's part of the covariance between the probabilities and the one-hot labels.
+    parts = centred.gather(-1, labels[:, None].long())[:, 0] - centred @ shares
+    is_large = parts.mean() > LEAST_COVARIANCE * (1 - shares.square().sum())
+    return bool(is_large) and _in_standard_errors(parts) > CLEAR_GAIN
+
+
+def wild_losses(losses: Tensor) -> Tensor:
+    """True for each row whose NLL is far above the median row's."""
+    return losses - losses.median() > WILD_LOSS
+
+
+def wild_errors(squared: Tensor) -> Tensor:
+    """True for each row whose squared error is far above that of nine rows in ten."""
+    return squared > WILD_ERROR * squared.kthvalue(max(len(squared) * 9 // 10, 1)).values
+
+
+def _is_constant(prediction: Predictive, targets: Tensor) -> bool:
+    if isinstance(prediction, Prediction):
+        outputs = prediction.mean
+    else:
+        outputs = torch.stack([prediction.mean, prediction.std], dim=1) / _typical_gap(targets)
+    return bool((outputs - outputs[0]).abs().max() < LEAST_VARIATION)
+
+
+def _typical_gap(targets: Tensor) -> Tensor:
+    """The median distance from the median, of the targets that differ from it."""
+    gaps = (targets.double() - targets.median()).abs()
+    return gaps[gaps > 0].median()
+
+
+def _against_constant(prediction: Predictive, targets: Tensor) -> Skill:
+    logs, errors = prediction.log_prob(targets), selective.errors(prediction, targets)
+    if isinstance(prediction, Prediction):
+        shares = _shares(prediction, targets)
+        # One wrong label must not outweigh every other row.
+        gains = (logs - shares[targets.long()].log()).clamp_min(-WILD_LOSS)
+        base_errors = (targets != shares.argmax()).double()
+    else:
+        std, mean = torch.std_mean(targets.double(), correction=0)
+        gains, base_errors = logs - log_density(targets, mean, std), (targets - mean).square()
+    in_nll, in_error = _in_standard_errors(gains), _in_standard_errors(base_errors - errors)
+    if in_nll > CLEAR_GAIN or in_error > CLEAR_GAIN:
+        return Skill.CLEAR
+    # Among a few rows even a large gain is within noise.
+    if in_nll > SOME_GAIN or errors.mean() < base_errors.mean() / 2:
+        return Skill.SOME
+    return Skill.SLIGHT if in_nll > 0 or in_error > SOME_GAIN else Skill.NONE
+
+
+def _shares(prediction: Prediction, labels: Tensor) -> Tensor:
+    counts = torch.bincount(labels.long(), minlength=prediction.log_mean.shape[-1])
+    return counts.double() / len(labels)
+
+
+def _in_standard_errors(gains: Tensor) -> float:
+    error = float(gains.double().std()) / math.sqrt(len(gains))
+    return float(gains.double().mean()) / max(error, 1e-12)

@@ -1,0 +1,116 @@
+"""The health check for runs, methods and members that learned nothing."""
+
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+from orchestrator.analysis.evidence import Evidence
+from orchestrator.analysis.finding import Finding, listed
+from orchestrator.analysis.scores import Judged
+from orchestrator.analysis.skill import Skill, ranks_classes, skill_of
+from orchestrator.conditions import CLEAN
+from orchestrator.methods import METHODS, PHASES, PRETRAIN, SAMPLERS, source_of
+
+# A method, or a member.
+Key = TypeVar("Key")
+
+
+def unlearned(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Finding]:
+    skills = {method: one.skill for method, one in judged.items()}
+    if not max(skills.values()).learned:
+        yield _whole_run(skills)
+        return
+    failed = left_out(judged)
+    for skill, fault in (
+        (Skill.CONSTANT, "gave every test row the same answer"),
+        (Skill.NONE, "predicted no better than giving every test row the same answer"),
+    ):
+        if methods := [method for method in failed if skills[method] == skill]:
+            yield Finding(
+                "unlearned",
+                f"{_labels(methods)} {fault}, although other methods learned. The verdict leaves "
+                f"{'it' if len(methods) == 1 else 'them'} out.",
+                _remedy(_settings(methods), skill),
+            )
+    yield from _members(evidence, [method for method in judged if method not in failed])
+
+
+def left_out(judged: dict[str, Judged]) -> list[str]:
+    """The methods that no verdict should recommend: all of them, if none learned."""
+    skills = {method: one.skill for method, one in judged.items()}
+    return _failed(skills) if max(skills.values()).learned else list(judged)
+
+
+def _failed(skills: dict[Key, Skill]) -> list[Key]:
+    """Beside a gain that is itself in doubt, a lack of gain may be only noise."""
+    worst = Skill.NONE if Skill.CLEAR in skills.values() else Skill.CONSTANT
+    return [key for key, skill in skills.items() if skill <= worst]
+
+
+def _whole_run(skills: dict[str, Skill]) -> Finding:
+    finding = "No method predicts clearly better than giving every test row the same answer."
+    rates = [PHASES[PRETRAIN].rate, *(PHASES[METHODS[method].tail].rate for method in skills)]
+    lower = listed(list(dict.fromkeys(rates)), "or")
+    if max(skills.values()) == Skill.CONSTANT:
+        remedy = f"The outputs do not depend on the inputs: lower {lower}, and check the inputs."
+    else:
+        remedy = f"Check the target and the inputs; then raise train.epochs, or lower {lower}."
+    return Finding("unlearned", finding, remedy)
+
+
+def _members(evidence: Evidence, methods: list[str]) -> Iterator[Finding]:
+    """Methods with the same failed members share a finding."""
+    sources = list(dict.fromkeys(map(source_of, methods)))
+    by_members: dict[tuple[int, ...], list[str]] = {}
+    for method in sources if len(evidence.members) > 1 else ():
+        if members := _failed_members(evidence, method):
+            by_members.setdefault(members, []).append(method)
+    tails = {METHODS[method].tail for method in sources}
+    for members, affected in by_members.items():
+        settings = _settings(affected)
+        if affected == sources:  # Every tail starts from the same pretrained weights.
+            pretraining = PHASES[PRETRAIN].rate
+            settings = [pretraining] if len(tails) > 1 else [*settings, pretraining]
+        yield Finding(
+            "unlearned",
+            f"{'Member' if len(members) == 1 else 'Members'} {listed(members)} of "
+            f"{_labels(affected)} learned nothing, although others did. That blurs the average, "
+            "and shows as uncertainty.",
+            _remedy(settings, Skill.CONSTANT),
+        )
+
+
+def _failed_members(evidence: Evidence, method: str) -> tuple[int, ...]:
+    targets, skills = evidence.targets[CLEAN], {}
+    for member, scored in zip(evidence.members, evidence.scored(method), strict=True):
+        prediction = scored.prediction[evidence.spans[CLEAN]]
+        skill = skill_of(prediction, targets)
+        # A single network is often too sure of a rare class, and still helps the average.
+        is_useful = skill == Skill.NONE and ranks_classes(prediction, targets)
+        skills[member] = Skill.SOME if is_useful else skill
+    return tuple(_failed(skills))
+
+
+def _settings(methods: Iterable[str]) -> list[str]:
+    """Those that ruin these methods when they are too high, the likeliest first."""
+    settings = []
+    for name in methods:
+        method = METHODS[name]
+        settings.append(PHASES[method.tail].rate)
+        if name in SAMPLERS:
+            settings.append("sampler.temperature")
+        elif method.reading == "gaussian":
+            settings.append("swag.scale")
+        elif method.reading == "dropout":
+            settings.append("dropout.rate")
+    return settings
+
+
+def _remedy(settings: list[str], skill: Skill) -> str:
+    lower = f"Lower {listed(list(dict.fromkeys(settings)), 'or')}"
+    if skill == Skill.CONSTANT:
+        return f"{lower}."
+    return f"{lower}; if the training loss is low, raise train.weight_decay instead."
+
+
+def _labels(methods: list[str]) -> str:
+    return listed([METHODS[method].label for method in methods])
