@@ -56,7 +56,7 @@ def temperatures(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Find
                 "method without a temperature.",
             )
         members, targets = _on_validation(evidence, method), evidence.targets[VALIDATION]
-        wild = wild_losses(-mean_of(members).log_prob(targets))
+        wild = wild_losses(-mean_of(members).log_prob(targets), evidence.task)
         if not 0 < wild.sum() <= max(FEW_ROWS, FEW_SHARE * len(wild)):
             continue
         without = fit_temperature([one[~wild] for one in members], targets[~wild])
@@ -93,7 +93,7 @@ def _decided_nll(evidence: Evidence, judged: dict[str, Judged], condition: Condi
     swayed = []
     for method, one in judged.items():
         losses = one.losses[condition]
-        excess, rows = (losses - losses.median()).clamp_min(0), wild_losses(losses)
+        excess, rows = (losses - losses.median()).clamp_min(0), wild_losses(losses, evidence.task)
         if not rows.any() and len(losses) >= resampling.LEAST_ITEMS:
             rows[excess.argmax()] = True
         if (added := float(excess[rows].sum()) / len(losses)) > max(ROW_EXCESS, excess.mean() / 2):

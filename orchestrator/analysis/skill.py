@@ -8,10 +8,12 @@ from torch import Tensor
 
 from members import Prediction, selective
 from members.averaging import Predictive
+from members.likelihoods import Task
 from members.regression import log_density
 
-# In nats. A row whose loss is this far above another's was given under a thousandth of its chance.
-WILD_LOSS = 7.0
+# In nats above the median row's: a label given about a thousandth of its chance, or a target 4.5
+# deviations off. Ordinary errors have heavier tails than a Gaussian, so theirs is the higher limit.
+WILD_LOSS: dict[Task, float] = {"classification": 7.0, "regression": 10.0}
 # A squared error this many times the 90th percentile of them all is wild.
 WILD_ERROR = 100.0
 # Outputs that vary by less than this, in probability or in the targets' deviations, are constant.
@@ -67,9 +69,9 @@ def ranks_classes(prediction: Predictive, labels: Tensor) -> bool:
     return bool(is_large) and _in_standard_errors(parts) > CLEAR_GAIN
 
 
-def wild_losses(losses: Tensor) -> Tensor:
+def wild_losses(losses: Tensor, task: Task) -> Tensor:
     """True for each row whose NLL is far above the median row's."""
-    return losses - losses.median() > WILD_LOSS
+    return losses - losses.median() > WILD_LOSS[task]
 
 
 def wild_errors(squared: Tensor) -> Tensor:
@@ -96,7 +98,7 @@ def _against_constant(prediction: Predictive, targets: Tensor) -> Skill:
     if isinstance(prediction, Prediction):
         shares = _shares(prediction, targets)
         # One wrong label must not outweigh every other row.
-        gains = (logs - shares[targets.long()].log()).clamp_min(-WILD_LOSS)
+        gains = (logs - shares[targets.long()].log()).clamp_min(-WILD_LOSS["classification"])
         base_errors = (targets != shares.argmax()).double()
     else:
         std, mean = torch.std_mean(targets.double(), correction=0)
