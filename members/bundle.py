@@ -17,7 +17,7 @@ from members.preprocessing.images import ImageFormat
 from members.preprocessing.tables import TableFormat
 from members.usercode import Code, split_module, split_reference
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST = "predictor.json"
 
 # Gives a file of the folder by its name there.

@@ -12,7 +12,7 @@ from rich.console import Console
 from members import Predictor
 from members.predictor import shelf_at
 from orchestrator.distributed import joining, runtime
-from orchestrator.predicting.inputs import Chunk, read_chunks
+from orchestrator.predicting.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.predicting.output import beside, check_out, rows_of, write_rows
 
 
@@ -25,6 +25,9 @@ def predict(
     trust_code: bool = False,
     workers: int | None = None,
     address: str | None = None,
+    *,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> tuple[int, list[str]]:
     """Give the number of rows written, and notes on the input. Ray is used only if asked for."""
     check_out(out, source)
@@ -32,7 +35,8 @@ def predict(
     device = "cuda" if torch.cuda.is_available() and not sharded else "cpu"
     predictor = Predictor.load(model, trust_code=trust_code, device=device)
     notes: list[str] = []
-    chunks: Iterator[Chunk] = read_chunks(predictor.bundle, source, keep, decimal, notes)
+    options = TableOptions(keep, decimal, encoding, sheet)
+    chunks: Iterator[Chunk] = read_chunks(predictor.bundle, source, options, notes)
     chunks = chain([next(chunks)], chunks)  # Most bad inputs are refused before Ray starts.
     with ExitStack() as stack:
         if sharded:

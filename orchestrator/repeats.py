@@ -32,7 +32,10 @@ def repeat(
         folder = places.locate(out) / (f"seed-{seed}" + f"-fold-{fold}" * bool(folds))
         changes = {"seed": seed} | ({"data.fold": fold} if folds else {})
         workflow.run(experiment.override(changes), folder, address=address)
-        # Repeats that began on the plain likelihood go on with it.
-        if not RunFolder(folder).experiment.train.beta_nll:
+        # Repeats that began on the plain likelihood, or with outliers kept, go on that way.
+        stored = RunFolder(folder).experiment
+        if not stored.train.beta_nll:
             experiment = experiment.override({"train.beta_nll": 0.0})
+        if stored.data.keep_outliers:
+            experiment = experiment.override({"data.keep_outliers": True})
         yield folder

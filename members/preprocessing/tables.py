@@ -1,6 +1,7 @@
 """Columns of numbers and of text, as rows of floats."""
 
 import math
+import re
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,20 +19,31 @@ EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
 # Marks that stand for an unknown number, and that could be a real category.
 NO_NUMBER = ("-", "--", "–", "—", "?", ".", "None", "none", "na", "NAN", "n.a.")
 _NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_WHOLE_FLOAT = re.compile(r"^(-?\d+)\.0+$")
+_MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d) 00:00:00$")
+# A number is far outside training's range if it lies this share of the range beyond it. Where the
+# range was not stored, it is far if it lies this many standard deviations from the mean.
+FAR_SHARE, FAR_DEVIATIONS = 0.5, 4.5
+PLACES_SHOWN = 3
 
 
 class UnseenWarning(UserWarning):
-    """Rows hold categories, or empty cells, that training did not."""
+    """Rows hold categories, empty cells or extreme numbers that training did not."""
 
 
 def texts(cells: pd.Series) -> pd.Series:
     """Categories, spelt alike whichever program wrote them. An empty cell is ""."""
-    codes, distinct = pd.factorize(cells)
-    found = pd.Series([*map(str, distinct.tolist()), ""], dtype=object).str.normalize("NFC")
-    found = found.str.split().str.join(" ").str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
-    found = found.str.replace(r"^(\d{4}-\d\d-\d\d) 00:00:00$", r"\1", regex=True)
-    found = found.mask(found.str.lower().isin(["true", "false"]), found.str.capitalize())
-    return pd.Series(found.mask(found.isin(EMPTY), "").to_numpy()[codes], cells.index, object)
+    try:
+        codes, distinct = pd.factorize(cells)
+    except TypeError as error:
+        raise InputError(f"each cell of '{cells.name}' must hold one value ({error})") from None
+    found = np.array([*map(_category, distinct.tolist()), ""], dtype=object)
+    return pd.Series(found[codes], cells.index, object)
+
+
+def _category(value: object) -> str:
+    text = _MIDNIGHT.sub(r"\1", _WHOLE_FLOAT.sub(r"\1", column_name(value)))
+    return "" if text in EMPTY else text.capitalize() if text.lower() in ("true", "false") else text
 
 
 def is_empty(cells: pd.Series) -> NDArray[np.bool_]:
@@ -42,7 +54,8 @@ def is_empty(cells: pd.Series) -> NDArray[np.bool_]:
 def parsed(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """The numbers, with NaN for the rest; and which cells are neither numbers nor empty."""
     if is_numeric_dtype(cells):
-        values = cells.to_numpy(np.float64, na_value=np.nan)
+        is_float64 = cells.dtype == np.float64
+        values = cells.to_numpy() if is_float64 else cells.to_numpy(np.float64, na_value=np.nan)
         return values, np.isinf(values)
     text = cells.astype("string").fillna("").str.strip()
     is_number = text.str.fullmatch(_NUMBER).to_numpy(bool)
@@ -67,48 +80,115 @@ def place(cells: pd.Series | pd.DataFrame, position: int) -> str:
     return f"{cells.index.name or 'index'} {cells.index[position]}"
 
 
+def span_of(low: float, high: float) -> float:
+    """The width of a range. A single value is measured by its own size."""
+    return high - low or abs(high) or 1.0
+
+
 class Unseen(NamedTuple):
-    """How many rows have something in a column that training lacked."""
+    """The rows that have something in a column that training lacked.
+
+    `places` names the first few.
+    """
 
     column: str
+    kind: str
     rows: int
     what: str
+    places: tuple[str, ...]
+
+    @classmethod
+    def among(cls, cells: pd.Series, chosen: NDArray[np.bool_], kind: str, what: str) -> Self:
+        return cls(str(cells.name), kind, int(chosen.sum()), what, places_of(cells, chosen))
+
+    def joined(self, later: Self) -> Self:
+        """With the same finding in later rows."""
+        places = (*self.places, *later.places)[:PLACES_SHOWN]
+        return self._replace(rows=self.rows + later.rows, places=places)
 
     @property
     def note(self) -> str:
-        return f"{self.rows:,} row(s) have {self.what}"
+        more = " and others" if self.rows > len(self.places) else ""
+        return f"{self.rows:,} row(s) have {self.what}. See {', '.join(self.places)}{more}"
+
+
+def places_of(cells: pd.Series, chosen: NDArray[np.bool_]) -> tuple[str, ...]:
+    """The first few chosen cells in the order of their file, such as "line 7 (999999)"."""
+    if not chosen.any():
+        return ()
+    some = cells[chosen].sort_index() if cells.index.name else cells[chosen]
+    return tuple(
+        f"{place(some, at)} ({value:.10g})"
+        if isinstance(value, float) and not math.isnan(value)
+        else place(some, at)
+        for at, value in enumerate(some.iloc[:PLACES_SHOWN])
+    )
 
 
 @dataclass(frozen=True)
 class Numeric:
-    """Standardised. An empty cell gets the mean, and a flag if training had such cells."""
+    """Standardised. An empty cell gets the mean, and a flag if training had such cells.
+
+    `low` and `high` are training's range without its outliers; early predictors lack them.
+    With a `scale`, a number x first becomes asinh((x − median) / scale), which is nearly linear
+    among the usual values and logarithmic far from them. `mean` and `std` are then of that.
+    """
 
     name: str
     mean: float
     std: float
     flagged: bool
+    low: float | None = None
+    high: float | None = None
+    median: float | None = None
+    scale: float | None = None
 
     @property
     def width(self) -> int:
         return 1 + self.flagged
 
+    def compressed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
+        return np.arcsinh((values - (self.median or 0)) / self.scale) if self.scale else values
+
     def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
         values = numbers(cells)
         empty = np.isnan(values)
-        out[:, 0] = np.where(empty, 0, (values - self.mean) / self.std).clip(-1e30, 1e30)
+        with np.errstate(over="ignore"):
+            standard = (self.compressed(values) - self.mean) / self.std
+        out[:, 0] = np.where(empty, 0, standard).clip(-1e30, 1e30)
         out[:, 1:] = empty[:, None]
+
+    def restored(self, standard: NDArray[np.float32]) -> NDArray[np.float64]:
+        """Encoded numbers, in the column's own units."""
+        values = self.mean + self.std * standard.astype(np.float64)
+        return (self.median or 0) + self.scale * np.sinh(values) if self.scale else values
 
     def decode(self, values: NDArray[np.float32]) -> str:
         """To a ten-thousandth of the column's spread, which float32 keeps."""
-        value = self.mean + self.std * float(values[0])
-        decimals = 4 - math.floor(math.log10(self.std))
+        value = float(self.restored(values[:1])[0])
+        decimals = 4 - math.floor(math.log10(self.scale or self.std))
         return "" if values[1:].any() else f"{round(value, decimals) + 0.0:.12g}"
 
-    def unseen(self, cells: pd.Series) -> Unseen:
-        rows = 0 if self.flagged else int(np.isnan(parsed(cells)[0]).sum())
-        return Unseen(
-            self.name, rows, f"no '{self.name}', which training always had; they get its mean"
-        )
+    def unseen(self, cells: pd.Series) -> list[Unseen]:
+        values = parsed(cells)[0]
+        if self.low is None or self.high is None:
+            reach = FAR_DEVIATIONS * self.std
+            far = (values < self.mean - reach) | (values > self.mean + reach)
+            known = f"(mean {self.mean:.6g}, standard deviation {self.std:.6g})"
+        else:
+            reach = FAR_SHARE * span_of(self.low, self.high)
+            far = (values < self.low - reach) | (values > self.high + reach)
+            known = f"({self.low:.10g} to {self.high:.10g})"
+        found, empty = [], np.isnan(values) & (not self.flagged)
+        if far.any():
+            what = f"a value of '{self.name}' far outside training's range {known}"
+            found.append(
+                Unseen.among(pd.Series(values, cells.index, name=self.name), far, "far", what)
+            )
+        if empty.any():
+            what = f"no '{self.name}', which training always had; they get its mean"
+            found.append(Unseen.among(cells, empty, "empty", what))
+        return found
 
 
 @dataclass(frozen=True)
@@ -137,11 +217,16 @@ class Text:
             codes[codes < 0] = np.append(known.index, -1)[at]
         return codes
 
-    def unseen(self, cells: pd.Series) -> Unseen:
-        strange = texts(cells[(self.codes(cells) < 0) & self.complete])
-        shown = next((f"'{one:.40}'" for one in strange if one), "an empty cell")
-        what = f"a value of '{self.name}' that training lacked, such as {shown}"
-        return Unseen(self.name, len(strange), f"{what}; they count as none of its categories")
+    def unseen(self, cells: pd.Series) -> list[Unseen]:
+        if not self.complete or not (strange := self.codes(cells) < 0).any():
+            return []
+        names = texts(cells).rename(self.name)
+        shown = next((f"'{one:.40}'" for one in names[strange] if one), "an empty cell")
+        what = (
+            f"a value of '{self.name}' that training lacked, such as {shown}; they count as none "
+            "of its categories"
+        )
+        return [Unseen.among(names, strange, "category", what)]
 
     def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
         out[:] = self.codes(cells)[:, None] == np.arange(self.width)
@@ -195,14 +280,16 @@ class TableFormat:
             raise InputError(
                 f"give a DataFrame, a dict of columns or a list of dicts ({error})"
             ) from error
-        absent = {name.casefold(): name for name in self.names if name not in frame}
-        frame = frame.rename(
-            columns=lambda n: n if n in self.names else absent.get(n.casefold(), n)
-        )
-        if missing := [name for name in self.names if name not in frame]:
+        names, present = self.names, set(frame.columns)
+        absent = {name.casefold(): name for name in names if name not in present}
+        others = present.difference(names)
+        frame = frame.rename(columns={n: absent.get(n.casefold(), n) for n in others})
+        if missing := [name for name in names if name not in frame]:
             has = ", ".join(frame.columns[:30])
-            raise InputError(f"the table lacks the column(s) {', '.join(missing)}; it has {has}")
-        frame = frame[self.names]
+            raise InputError(
+                f"the table lacks the column(s) {', '.join(missing[:30])}; it has {has}"
+            )
+        frame = frame[names]
         if frame.columns.has_duplicates:
             raise InputError(
                 f"two columns are named '{frame.columns[frame.columns.duplicated()][0]}'"
@@ -210,11 +297,12 @@ class TableFormat:
         return frame
 
     def encode(self, frame: pd.DataFrame) -> NDArray[np.float32]:
-        features, at = np.empty((len(frame), self.width), np.float32), 0
+        # Columns are filled where each is contiguous, which is several times faster.
+        features, at = np.empty((len(frame), self.width), np.float32, order="F"), 0
         for column in self.columns:
             column.encode(frame[column.name], features[:, at : at + column.width])
             at += column.width
-        return features
+        return np.ascontiguousarray(features)
 
     def decode(self, features: NDArray[np.float32]) -> dict[str, str]:
         """One encoded row, for people to read."""
@@ -222,7 +310,7 @@ class TableFormat:
         return {one.name: one.decode(part) for one, part in zip(self.columns, parts, strict=True)}
 
     def unseen(self, frame: pd.DataFrame) -> list[Unseen]:
-        return [found for one in self.columns if (found := one.unseen(frame[one.name])).rows]
+        return [found for one in self.columns for found in one.unseen(frame[one.name])]
 
 
 def column_name(name: object) -> str:

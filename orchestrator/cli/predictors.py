@@ -23,6 +23,7 @@ def export(
     sets: Sets = None,
 ) -> None:
     """Write a predictor that needs neither Ray nor the training data."""
+    from members.bundle import Bundle
     from members.devices import keep_freed_memory
     from orchestrator import exporting
 
@@ -30,7 +31,15 @@ def export(
     folder = exporting.export(run, out, method=method, overrides=sets or ())
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     print(f"Wrote {folder} ({size / 1e6:,.1f} MB)")
-    print(f"Next: multiswag predict {shlex.quote(str(folder))} INPUT --out predictions.csv")
+    bundle = Bundle.read(folder.joinpath)
+    has_code = bundle.network.code is not None
+    if bundle.preprocessing is None:
+        trusting = ", trust_code=True" if has_code else ""
+        call = f"Predictor.load({str(folder)!r}{trusting}).predict(inputs)"
+        print(f"Next, in Python: from members import Predictor; {call}")
+    else:
+        command = ["multiswag", "predict", str(folder), "INPUT", "--out", "predictions.csv"]
+        print(f"Next: {shlex.join([*command, '--trust-code'] if has_code else command)}")
 
 
 @app.command()
@@ -46,6 +55,12 @@ def predict(
     ] = None,
     decimal: Annotated[
         str | None, typer.Option(metavar="MARK", help="The table's decimal mark, if it is unclear.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A text table's encoding. Default: UTF-8.")
+    ] = None,
+    sheet: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The sheet to read in an xlsx file.")
     ] = None,
     trust_code: Annotated[
         bool, typer.Option("--trust-code", help="Run the Python files that build its network.")
@@ -64,7 +79,7 @@ def predict(
 
     keep_freed_memory()
     options = keep or (), decimal, trust_code, workers, address
-    rows, notes = prediction.predict(model, source, out, *options)
+    rows, notes = prediction.predict(model, source, out, *options, encoding=encoding, sheet=sheet)
     for note in notes:
         print(note, file=sys.stderr)
     print(f"Wrote {rows:,} row(s) to {out}")

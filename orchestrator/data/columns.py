@@ -2,43 +2,52 @@
 
 import re
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from members.errors import InputError
-from members.preprocessing.tables import Numeric, TableFormat, Text, numbers, parsed, texts
-from orchestrator.data.tablefiles import UNNAMED
+from members.preprocessing.tables import Numeric, TableFormat, Text, parsed, texts
+from orchestrator.data.headers import UNNAMED
+from orchestrator.data.numbers import UNKNOWN
+from orchestrator.data.outliers import Outliers
 
 MOST_CATEGORIES = 100
 # Fewer rows than this may all differ by chance.
 ENOUGH_ROWS = 20
+FEW_VALUES = 4
 ADVICE = "; correct or empty the cell, or list the column in data.categorical or data.ignore"
 _IDENTIFYING = re.compile(
     rf"(?i:index|idx|row|rownames|key|#|{UNNAMED}\d+|(.*[\W_])?(id|uuid|no|nr)\.?)|.*[a-z]I[Dd]"
 )
-_WITH_UNIT = r"^[-+]?[\d.,]*\d ?([^\W\d_]+|[°%][^\d]*|[^\W\d_]+/[^\W\d_]+)$"
+_WITH_UNIT = r"^[-+]?[\d.,]*\d ?([^\W\d_]+[.²³]?|[°%][^\d]*|[^\W\d_]+/[^\W\d_]+|)$"
+# Beyond this, float64 gives neighbouring whole numbers the same value.
+_EXACT = 2**53
 
 
 def fit_columns(
-    train: pd.DataFrame, numeric: Collection[str], kept: Collection[str], notes: list[str]
+    train: pd.DataFrame,
+    numeric: Collection[str],
+    kept: Collection[str],
+    outliers: Outliers,
+    notes: list[str],
 ) -> TableFormat:
-    """`numeric` columns hold plain numbers. Those in `kept` are never taken for identifiers."""
+    """`numeric` columns hold floats. Those in `kept` are never taken for identifiers."""
     columns: list[Numeric | Text] = []
     identifiers, constant = [], []
-    for name in train:
-        name = str(name)
-        values = pd.Series(numbers(train[name], ADVICE)) if name in numeric else texts(train[name])
-        if name not in numeric and name not in kept:
-            _refuse_units(name, values)
-        if values.nunique(dropna=False) == 1:
-            constant += [] if name.startswith(UNNAMED) else [name]
-        elif name not in kept and _identifies(name, values, name in numeric):
+    for name in map(str, train):
+        is_numeric = name in numeric
+        values = train[name] if is_numeric else texts(train[name]).rename(name)
+        if not is_numeric and name not in kept:
+            _check_units(values, notes)
+        if name not in kept and _identifies(values, is_numeric):
             identifiers.append(name)
-        elif name in numeric:
-            columns.append(_numeric(name, values))
+        elif _is_constant(values):
+            constant += [] if name.startswith(UNNAMED) else [name]
         else:
-            columns.append(_text(name, values, notes))
+            columns.append(_numeric(values, outliers) if is_numeric else _text(values, notes))
     if identifiers:
         notes.append(
             f"Left out as identifiers, since nearly every row differs: {', '.join(identifiers)}. "
@@ -55,9 +64,7 @@ def fit_columns(
 
 def counts_rows(cells: pd.Series) -> bool:
     """Whether a whole column of numbers goes up by one at each row."""
-    return len(cells) >= ENOUGH_ROWS and all(
-        (np.diff(parsed(part)[0]) == 1).all() for part in (cells.iloc[:ENOUGH_ROWS], cells)
-    )
+    return len(cells) >= ENOUGH_ROWS and bool((np.diff(parsed(cells)[0]) == 1).all())
 
 
 def case_twins(name: str, categories: list[str]) -> list[str]:
@@ -69,33 +76,65 @@ def case_twins(name: str, categories: list[str]) -> list[str]:
     return []
 
 
-def _refuse_units(name: str, values: pd.Series) -> None:
-    """A few values such as "36 months" do well as categories. Many would lose their order."""
-    distinct = pd.Series(values[values != ""].unique()[:1000], dtype=object)
+def with_units(values: pd.Series) -> list[str]:
+    """The distinct values, if they are numbers with a unit, such as "5 mm"; else none."""
+    distinct = pd.Series(values[~values.isin(UNKNOWN)].unique()[:1000], dtype=object)
     units = distinct.str.extract(_WITH_UNIT)[0]
-    if len(distinct) >= ENOUGH_ROWS and units.notna().all() and units.nunique() <= 2:
+    named = units[units != ""]
+    if units.notna().all() and 1 <= named.nunique() <= 2:
+        return distinct[named.index].tolist()
+    return []
+
+
+def _check_units(values: pd.Series, notes: list[str]) -> None:
+    """A few values such as "36 months" do well as categories. Many would lose their order."""
+    found = with_units(values)
+    if len(found) >= ENOUGH_ROWS:
         raise InputError(
-            f"'{name}' holds numbers with a unit, such as '{distinct[0]}'; remove the unit, or "
+            f"'{values.name}' holds numbers with a unit, such as '{found[0]}'; remove the unit, or "
             "list the column in data.categorical or data.ignore"
+        )
+    if len(found) > FEW_VALUES:
+        notes.append(
+            f"'{values.name}' holds numbers with a unit, such as '{found[0]}', which are taken as "
+            "categories; remove the unit to use them as numbers"
         )
 
 
-def _identifies(name: str, values: pd.Series, is_numeric: bool) -> bool:
+def _is_constant(values: pd.Series) -> bool:
+    array = values.to_numpy()
+    return bool((array == array[0]).all() or pd.isna(array).all())
+
+
+def _identifies(values: pd.Series, is_numeric: bool) -> bool:
     if not is_numeric:
         values = values[values != ""]
         return len(values) >= ENOUGH_ROWS and values.nunique() > 0.9 * len(values)
-    named = bool(_IDENTIFYING.fullmatch(name))
-    return named and bool((values % 1 == 0).all()) and values.nunique() > 0.9 * len(values)
+    if not _IDENTIFYING.fullmatch(str(values.name)):
+        return False
+    is_whole = bool((values % 1 == 0).all())
+    return is_whole and bool(values.nunique() > 0.9 * len(values) or values.median() > _EXACT)
 
 
-def _numeric(name: str, values: pd.Series) -> Numeric:
-    mean, std = float(values.mean()), float(values.std(ddof=0))
+def _numeric(values: pd.Series, outliers: Outliers) -> Numeric:
+    array = values.to_numpy()
+    column = Numeric(str(values.name), *_moments(array), flagged=bool(np.isnan(array).any()))
+    column = outliers.fitted(column, values)
+    mean, std = _moments(column.compressed(array)) if column.scale else (column.mean, column.std)
     if not np.isfinite(std):
-        raise InputError(f"'{name}' holds numbers too large to work with; rescale them")
-    return Numeric(name, mean, std or 1.0, bool(values.isna().any()))
+        raise InputError(f"'{column.name}' holds numbers too large to work with; rescale them")
+    return replace(column, mean=mean, std=std or 1.0)
 
 
-def _text(name: str, values: pd.Series, notes: list[str]) -> Text:
+def _moments(values: NDArray[np.float64]) -> tuple[float, float]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        if np.isnan(values).any():
+            return float(np.nanmean(values)), float(np.nanstd(values))
+        return float(values.mean()), float(values.std())
+
+
+def _text(values: pd.Series, notes: list[str]) -> Text:
+    name = str(values.name)
     counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
     if len(counts) > MOST_CATEGORIES:
         notes.append(

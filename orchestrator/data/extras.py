@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from members.errors import InputError, blame
-from members.preprocessing.tables import texts
+from members.preprocessing.tables import Text, texts
 from members.seeds import derive_seed
 from orchestrator.conditions import OOD, SECOND_TEST
 from orchestrator.data import folders, known
@@ -45,10 +45,12 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
     for key, address in given.items():
         if address == experiment.data.source:
             raise InputError(f"evaluate.{key}: is data.source itself; give other data")
+        if isinstance(data, TableData) and Path(address).is_relative_to(experiment.data.source):
+            raise InputError(f"evaluate.{key}: is a part of data.source; give other data")
         with tempfile.TemporaryDirectory() as folder:
             scratch, named = Path(folder), address in DATA_SETS
             path = None if named else local_path(f"evaluate.{key}", address, scratch)
-            if is_table(address) != isinstance(data, TableData):
+            if is_table(path or address) != isinstance(data, TableData):
                 kind = "a table" if isinstance(data, TableData) else "images"
                 raise InputError(f"evaluate.{key}: must be {kind}, as data.source is")
             if isinstance(data, ImageData):
@@ -110,10 +112,9 @@ def _table(
 ) -> Found:
     form, classes, target = data.preprocessing, list(data.likelihood.classes), data.chosen["target"]
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
-    sheet = Sheet(f"evaluate.{key}", path, settings, notes, form)
-    if target not in sheet.frame:  # In any case, as the inputs.
-        folded = {name.casefold(): name for name in sheet.frame.columns}
-        target = folded.get(target.casefold(), target)
+    trained = form.names, form.names_of(Text), form.decimal_commas
+    sheet = Sheet(f"evaluate.{key}", path, settings, notes, *trained)
+    sheet.follow([*form.names, target], settings.target)
     with sheet.blamed():
         frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
         labels = np.full(len(frame), -1 if key == STRANGE else 0)
@@ -126,6 +127,12 @@ def _table(
         inputs, targets = inputs_of(part, form), labels[rows].clip(0)
         if not classes:
             targets = truth_of(part, target, []) if split == SECOND else targets.astype(float)
+        if split == SECOND:
+            before = len(data.cautions)
+            quantity = None if classes else (target, targets)
+            scored = data.outliers.scorable(inputs, f"evaluate.{key}", quantity)
+            inputs, targets = inputs[scored], targets[scored]
+            notes += map(" ".join, data.cautions[before:])
         found[split] = form.encode(inputs), targets
         notes += [f"In evaluate.{key}, {one.note}" for one in form.unseen(inputs)]
     return found

@@ -21,9 +21,10 @@ NAMES: dict[Kind, str] = {"images": "images", "table": "a table", "own": "your o
 ONLY_FOR: dict[Kind, tuple[str, ...]] = {
     "images": ("image_size", "augment", "mean", "std", "stream"),
     "table": (
-        *("target", "ignore", "categorical", "decimal"),
+        *("target", "ignore", "categorical", "decimal", "encoding", "sheet", "keep_outliers"),
         *("test_source", "test_rows", "split_column"),
     ),
+    "own": ("ignore_index",),
 }
 
 

@@ -2,35 +2,42 @@
 
 import json
 from collections.abc import Collection
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
 
 from members.errors import InputError, blame
 from members.preprocessing.tables import (
     NO_NUMBER,
-    TableFormat,
-    Text,
     column_name,
     is_empty,
+    parsed,
     place,
     texts,
 )
 from orchestrator.data.folders import SPLIT_NAMES
-from orchestrator.data.numbers import Numbers
+from orchestrator.data.numbers import Numbers, is_mostly_numbers
 from orchestrator.data.splits import fold_of
-from orchestrator.data.tablefiles import TableFile, summary_in
+from orchestrator.data.summaries import labelled_summary, summed_row
+from orchestrator.data.tablefiles import ReadOptions, TableFile
+from orchestrator.data.targets import numbered_classes
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
+
+# Numbers with marks or signs are slow to read, and a few such columns show a row of totals.
+SPELT_COLUMNS_SUMMED = 4
 
 
 class Sheet:
     """`key` is the setting that names the file. What is odd about it joins `notes`.
 
-    `form` is that of the training table, if this file follows it.
+    `inputs` and `codes` come from the training table, if this file follows it: the columns that it
+    needs, and those that are no numbers. `commas` says that that table had decimal commas.
     """
 
     def __init__(
@@ -39,20 +46,39 @@ class Sheet:
         path: Path,
         settings: Data,
         notes: list[str],
-        form: TableFormat | None = None,
+        inputs: Collection[str] = (),
+        codes: Collection[str] = (),
+        commas: bool = False,
     ) -> None:
         self._where, self._notes = f"{key}: {path}", notes
         expected = [column_name(settings.target)] if settings.target else []
-        file = TableFile(path, [*expected, *(form.names if form else ())])
+        options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
+        file = TableFile(path, [*expected, *inputs], options)
+        aside = set(map(column_name, filter(None, [*settings.ignore, settings.split_column])))
+        codes = {*codes, *aside, *map(column_name, settings.categorical)}
         with self.blamed():
-            self.frame = file.whole()
-            if summary := summary_in(self.frame):
+            self._cells = file.whole()
+            commas = commas or file.commas_likely
+            self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes)
+            names = list(map(str, self._cells))
+            # Classes keep their spelling, so the target stays text.
+            last = [name for name in names if name not in aside][-1:]
+            spelt = {name.casefold() for name in (*codes, *(expected or last))}
+            plain = [name for name in names if name.casefold() not in spelt]
+            self.frame = self.numbers.typed(self._cells, plain)
+            if summary := labelled_summary(self._cells) or self._summed_row(codes):
                 raise InputError(f"{summary}; remove it")
+        self.chosen_sheet = file.chosen_sheet
         notes += file.notes
-        codes = list(map(column_name, [*settings.categorical, *settings.ignore]))
-        codes += form.names_of(Text) if form else []
-        commas = file.commas_likely or bool(form and form.decimal_commas)
-        self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes)
+
+    def _summed_row(self, codes: Collection[str]) -> str | None:
+        columns = {str(name): cells for name, cells in self.frame.items() if name not in codes}
+        numbers = {n: parsed(cells)[0] for n, cells in columns.items() if is_numeric_dtype(cells)}
+        spelt = (n for n in columns if n not in numbers and is_mostly_numbers(columns[n]))
+        for name in list(islice(spelt, SPELT_COLUMNS_SUMMED)):
+            with suppress(InputError):  # It is raised again if the column is used.
+                numbers[name] = parsed(self.values(self.frame, name))[0]
+        return summed_row(self.frame, numbers)
 
     def blamed(self) -> AbstractContextManager[None]:
         return blame(self._where)
@@ -64,13 +90,38 @@ class Sheet:
         return name
 
     def plain(self, part: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-        return self.numbers.plain(part, names, self.frame)
+        return self.numbers.plain(part, names, self._cells)
+
+    def values(self, rows: pd.DataFrame, name: str) -> pd.Series:
+        """That column alone, with plain numbers."""
+        return self.plain(rows[[name]], [name])[name]
+
+    def follow(self, names: Collection[str], target: str | None) -> None:
+        """Take the training table's spelling of the columns that differ from it in case alone."""
+        absent = {name.casefold(): name for name in names if name not in self.frame}
+        others = sorted(set(map(str, self.frame)).difference(names))
+        renamed = {n: absent.pop(n.casefold()) for n in others if n.casefold() in absent}
+        self.frame, self._cells = (f.rename(columns=renamed) for f in (self.frame, self._cells))
+        if target and target not in self.frame:
+            raise InputError(f"{self._where}: it lacks the target '{target}'")
+
+    def unify_classes(self, target: str) -> None:
+        """For a target whose classes are numbers: give each one spelling."""
+        cells = self.frame[target]
+        unified = numbered_classes(cells, parsed(self.values(self.frame, target))[0])
+        changed = ((unified != texts(cells)) & (unified != "")).to_numpy(bool)
+        if changed.any():
+            at = int(changed.argmax())
+            self._notes.append(
+                f"In '{target}', {changed.sum():,} cell(s) spell a class in another way, such as "
+                f"'{cells.iloc[at]}' for '{unified.iloc[at]}' in {place(cells, at)}; to keep them "
+                "apart, list the target in data.categorical"
+            )
+        self.frame = self.frame.assign(**{target: unified})
 
     def labelled(self, target: str, inputs: Collection[str], quantity: bool) -> pd.DataFrame:
         """Without the rows that lack a target, or that have nothing else, such as a footnote."""
         frame = self.frame
-        if target not in frame:
-            raise InputError(f"it lacks the target '{target}'")
         unlabelled = is_empty(frame[target])
         if quantity:
             unlabelled |= frame[target].astype("string").str.strip().isin(NO_NUMBER).to_numpy(bool)
@@ -79,6 +130,8 @@ class Sheet:
         inputs = [name for name in inputs if name in frame]
         bare = ~unlabelled & (len(inputs) > 1)
         for name in inputs:
+            if not bare.any():
+                break
             bare[bare] = is_empty(frame[name][bare])
         for rows, lack in ((unlabelled, f"'{target}'"), (bare, "any input")):
             if rows.any():
@@ -88,29 +141,34 @@ class Sheet:
                 )
         if (unlabelled | bare).all():
             raise InputError("no row has both a target and an input")
-        return frame[~(unlabelled | bare)]
+        return frame[~(unlabelled | bare)] if (unlabelled | bare).any() else frame
 
-    def given_splits(
-        self, rows: pd.DataFrame, settings: Data, test_rows: Path | None
-    ) -> dict[str, pd.DataFrame]:
-        """Some of the sheet's `rows` by split. Those that were given to none are "train"."""
-        marks: NDArray[np.object_] = np.full(len(self.frame), "train", object)
-        used = self.frame.index.isin(rows.index)
+    def split_marks(self, settings: Data, test_rows: Path | None) -> NDArray[np.object_]:
+        """The split that each row is given to: by default "train", and NaN for an unknown word."""
         if settings.split_column:
-            cells = texts(self.frame[column_name(settings.split_column)])
             known = {word: split for split, words in SPLIT_NAMES.items() for word in words}
-            marks = cells.str.lower().map(known).to_numpy(object)
-            if (wrong := pd.isna(marks) & used).any():
-                raise InputError(
-                    f"data.split_column: {place(cells, int(wrong.argmax()))} has "
-                    f"'{cells[wrong].iloc[0]:.40}', which is not train, validation or test"
-                )
-        elif test_rows:
+            cells = texts(self.frame[column_name(settings.split_column)])
+            return cells.str.lower().map(known).to_numpy(object)
+        marks: NDArray[np.object_] = np.full(len(self.frame), "train", object)
+        if test_rows:
             with blame(f"data.test_rows: {test_rows}"):
                 folds = _folds(test_rows, len(marks))
             marks[folds[fold_of(settings, len(folds))]] = "test"
+        return marks
+
+    def given_splits(
+        self, rows: pd.DataFrame, marks: NDArray[np.object_], settings: Data
+    ) -> dict[str, pd.DataFrame]:
+        """Some of the sheet's `rows`, by their `split_marks`."""
+        own = marks[self.frame.index.isin(rows.index)]
+        if (wrong := pd.isna(own)).any():
+            cells = texts(rows[column_name(settings.split_column)])
+            raise InputError(
+                f"data.split_column: {place(cells, int(wrong.argmax()))} has "
+                f"'{cells[wrong].iloc[0]:.40}', which is not train, validation or test"
+            )
         given = [split for split in SPLIT_NAMES if split == "train" or (marks == split).any()]
-        parts = {split: rows[marks[used] == split] for split in given}
+        parts = {split: rows[own == split] if given[1:] else rows for split in given}
         for split, part in parts.items():
             if part.empty:
                 raise InputError(f"data: no row that has a target is given to the {split} split")

@@ -8,27 +8,40 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 from members.batches import Vectors
 from members.errors import InputError
 from members.likelihoods import Categorical, Likelihood, Task
-from members.preprocessing.tables import Numeric, TableFormat, Text, numbers
+from members.preprocessing.tables import Numeric, TableFormat, Text, column_name, numbers
 from orchestrator.data import columns, targets
 from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, digest_of
-from orchestrator.data.numbers import is_mostly_numbers
+from orchestrator.data.numbers import is_mostly_numbers, with_floats
+from orchestrator.data.outliers import Caution, Outliers
 from orchestrator.data.sheets import Sheet
 from orchestrator.data.splits import choose_rows
 from orchestrator.settings.sections import Data
 
+# The share of test rows with a twin in training from which that is pointed out.
+MANY_TWINS = 0.01
+
 
 @dataclass(frozen=True)
 class TableData(Dataset):
-    """Each split is its features and its targets: labels, or float64 in the target's own units."""
+    """Each split is its features and its targets: labels, or float64 in the target's own units.
+
+    `outliers` knows the training rows' ranges, and what became of the values far from them.
+    """
 
     KIND = "table"
     preprocessing: TableFormat
     splits: dict[str, tuple[NDArray[np.float32], NDArray[Any]]]
+    outliers: Outliers
+
+    @property
+    def cautions(self) -> list[Caution]:
+        return self.outliers.cautions
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Vectors:
         features, values = (as_tensor(array, device) for array in self.splits[split])
@@ -47,59 +60,108 @@ class Part(NamedTuple):
 
 
 def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) -> TableData:
-    """`paths` holds a local file for each key of the settings that names one."""
-    given = [k for k in ("test_source", "test_rows", "split_column") if getattr(settings, k)]
-    if len(given) > 1:
-        raise InputError(f"data.{given[1]}: give this or data.{given[0]}, not both")
-    if "test_source" in paths and paths["test_source"].samefile(paths["source"]):
-        raise InputError("data.test_source: it is data.source, which is trained on")
+    """`paths` holds a local file or folder for each key of the settings that names one."""
+    _check_sources(paths, settings)
     notes: list[str] = []
     sheet = Sheet("data.source", paths["source"], settings, notes)
     target, names = _roles(sheet, settings, notes)
     categorical = [sheet.column("categorical", name) for name in settings.categorical]
+    task, pools = _pools(sheet, target, names, settings, paths.get("test_rows"), notes)
     with sheet.blamed():
-        task = settings.task or _task(sheet, target, notes)
-        labelled = sheet.labelled(target, names, task == "regression")
-        classes = [] if task == "regression" else targets.classes_of(labelled[target], notes)
-
-    found = sheet.given_splits(labelled, settings, paths.get("test_rows"))
-    pools = {name: Part(sheet, rows) for name, rows in found.items()}
+        known = pd.concat([part.rows[target] for name, part in pools.items() if name != "test"])
+        classes = [] if task == "regression" else targets.classes_of(known, notes)
     if "test_source" in paths and test:
-        settings = settings.model_copy(update={"target": target})
-        other = Sheet("data.test_source", paths["test_source"], settings, notes)
+        codes = [name for name in names if not is_numeric_dtype(sheet.frame[name])]
+        for_test = settings.model_copy(update={"target": target})
+        other = Sheet("data.test_source", paths["test_source"], for_test, notes, codes=codes)
+        other.follow([*names, target], target)
         with other.blamed():
+            if classes and target not in categorical and is_mostly_numbers(other.frame[target]):
+                other.unify_classes(target)
             pools["test"] = Part(other, other.labelled(target, names, task == "regression"))
     strata = {
         name: truth_of(part, target, classes) if classes else np.zeros(len(part.rows), np.int64)
         for name, part in pools.items()
+        if test or name != "test"
     }
     has_test = "test" in pools or "test_source" in paths
     picked = choose_rows(strata, settings, seed, test, has_test, classes)
     parts = {s: Part(pools[p].sheet, pools[p].rows.iloc[at]) for s, (p, at) in picked.items()}
 
-    form, fitted = _fit(parts["train"], names, categorical, notes)
-    sizes = {split: len(part.rows) for split, part in parts.items()}
-    count = sum(sizes.values())
-    check_fits(
-        4 * count * form.width,
-        f"data: {count:,} rows of {form.width:,} inputs",
-        "lower data.train_examples, or list columns in data.ignore",
-    )
-    splits = {}
-    for split, part in parts.items():
-        inputs = fitted if split == "train" else inputs_of(part, form)
-        splits[split] = form.encode(inputs), truth_of(part, target, classes)
-        if split == "test":
-            notes += [f"In the test split, {one.note}" for one in form.unseen(inputs)]
+    outliers, train = Outliers(keep=bool(settings.keep_outliers)), parts.pop("train")
+    truth = truth_of(train, target, classes)
+    if not classes:
+        usable = outliers.usable_targets(pd.Series(truth, train.rows.index, name=target))
+        train, truth = (
+            Part(sheet, train.rows if usable.all() else train.rows[usable]),
+            truth[usable],
+        )
+    form, fitted = _fit(train, names, categorical, outliers, notes)
     with sheet.blamed():
         likelihood: Likelihood = (
-            Categorical(classes) if classes else targets.gaussian_for(target, splits["train"][1])
+            Categorical(classes) if classes else targets.gaussian_for(target, truth)
         )
-    digests = {split: digest_of(*arrays, _units(form)) for split, arrays in splits.items()}
+    _check_size(form, likelihood, len(truth), sum(len(part.rows) for part in parts.values()))
+    splits = {"train": (form.encode(fitted), truth)}
+    for split, part in parts.items():
+        inputs = inputs_of(part, form)
+        truth = truth_of(part, target, classes)
+        scored = outliers.scorable(
+            inputs, f"the {split} split", None if classes else (target, truth)
+        )
+        splits[split] = form.encode(inputs)[scored], truth[scored]
+        if split == "test":
+            notes += _twins(splits["train"], splits["test"])
+            notes += [f"In the test split, {one.note}" for one in form.unseen(inputs[scored])]
+    sizes = {split: len(values) for split, (_, values) in splits.items()}
+    units = _units(form)
+    digests = {split: digest_of(*arrays, units) for split, arrays in splits.items()}
     form = replace(form, decimal_commas=sheet.numbers.met_commas)
-    notes.insert(0, f"Predicting '{target}' from {_listed(form)}")
-    decided = {"target": target, "task": task}
-    return TableData(likelihood, (form.width,), form, sizes, digests, decided, notes, splits)
+    notes[:0] = [f"Predicting '{target}' from {_listed(form)}", *map(" ".join, outliers.cautions)]
+    decided = {"target": target, "task": task, "keep_outliers": bool(settings.keep_outliers)}
+    decided |= {"sheet": sheet.chosen_sheet} if sheet.chosen_sheet else {}
+    shape = (form.width,)
+    return TableData(likelihood, shape, form, sizes, digests, decided, notes, splits, outliers)
+
+
+def _check_sources(paths: dict[str, Path], settings: Data) -> None:
+    given = [k for k in ("test_source", "test_rows", "split_column") if getattr(settings, k)]
+    if len(given) > 1:
+        raise InputError(f"data.{given[1]}: give this or data.{given[0]}, not both")
+    if "test_source" in paths:
+        source, tested = paths["source"].resolve(), paths["test_source"].resolve()
+        if tested.samefile(source):
+            raise InputError("data.test_source: it is data.source, which is trained on")
+        if tested.is_relative_to(source) or source.is_relative_to(tested):
+            raise InputError(
+                "data.test_source: it and data.source lie one within the other, so the same rows "
+                "would train and test"
+            )
+
+
+def _pools(
+    sheet: Sheet,
+    target: str,
+    names: list[str],
+    settings: Data,
+    test_rows: Path | None,
+    notes: list[str],
+) -> tuple[Task, dict[str, Part]]:
+    """The task, and the rows of each split that is given. Test rows have no say in the task."""
+    marks = sheet.split_marks(settings, test_rows)
+    known = sheet.frame[[target]][marks != "test"]
+    is_code = target in map(column_name, settings.categorical)
+    with sheet.blamed():
+        is_number = is_mostly_numbers(known[target])
+        if not (task := settings.task):
+            task = _task(sheet.values(known, target), notes) if is_number else "classification"
+            if not is_number:
+                targets.refuse_units(known[target])
+        if task == "classification" and is_number and not is_code:
+            sheet.unify_classes(target)
+        labelled = sheet.labelled(target, names, task == "regression")
+    found = sheet.given_splits(labelled, marks, settings)
+    return task, {name: Part(sheet, rows) for name, rows in found.items()}
 
 
 def _roles(sheet: Sheet, settings: Data, notes: list[str]) -> tuple[str, list[str]]:
@@ -118,24 +180,24 @@ def _roles(sheet: Sheet, settings: Data, notes: list[str]) -> tuple[str, list[st
     return target, [name for name in names if name != target]
 
 
-def _task(sheet: Sheet, target: str, notes: list[str]) -> Task:
-    if not is_mostly_numbers(sheet.frame[target]):
-        return "classification"
-    task = targets.task_of(numbers(sheet.plain(sheet.frame, [target])[target], targets.ADVICE))
+def _task(cells: pd.Series, notes: list[str]) -> Task:
+    task = targets.task_of(numbers(cells, targets.ADVICE))
     if task == "classification":
-        notes.append(f"'{target}' has few whole numbers, so they are classes: see data.task")
+        notes.append(f"'{cells.name}' has few whole numbers, so they are classes: see data.task")
     return task
 
 
 def _fit(
-    train: Part, names: list[str], categorical: list[str], notes: list[str]
+    train: Part, names: list[str], categorical: list[str], outliers: Outliers, notes: list[str]
 ) -> tuple[TableFormat, pd.DataFrame]:
     """The format, and the training rows with plain numbers."""
     sheet, rows = train
     with sheet.blamed():
-        numeric = [n for n in names if n not in categorical and is_mostly_numbers(rows[n])]
-        plain = sheet.plain(rows[names], numeric)
-        form = columns.fit_columns(plain, numeric, categorical, notes)
+        typed = set(rows.select_dtypes("number").columns)
+        inputs = (name for name in names if name not in categorical)
+        numeric = [name for name in inputs if name in typed or is_mostly_numbers(rows[name])]
+        plain = with_floats(sheet.plain(rows[names], numeric), numeric, columns.ADVICE)
+        form = columns.fit_columns(plain, set(numeric), categorical, outliers, notes)
     notes += [
         f"'{name}' counts the rows; if it is no real input, list it in data.ignore"
         for name in form.names_of(Numeric)
@@ -144,24 +206,53 @@ def _fit(
     return form, plain
 
 
+def _check_size(form: TableFormat, likelihood: Likelihood, trained: int, held_out: int) -> None:
+    check_fits(
+        4 * (trained + held_out) * form.width,
+        f"data: {trained + held_out:,} rows of {form.width:,} inputs",
+        "lower data.train_examples, or list columns in data.ignore",
+    )
+    check_fits(
+        8 * held_out * likelihood.outputs,
+        f"data: predictions for {held_out:,} rows of {likelihood.outputs:,} classes",
+        "lower data.test_examples and data.validation_fraction",
+    )
+
+
+def _twins(*splits: tuple[NDArray[np.float32], NDArray[Any]]) -> list[str]:
+    """A note if many rows of the second split are also in the first."""
+    hashes = []
+    for features, values in splits:
+        factors = np.random.default_rng(0).integers(2**63, size=features.shape[1], dtype=np.uint64)
+        hashes.append(np.einsum("ij,j->i", features.view(np.uint32), factors))
+        hashes[-1] += pd.util.hash_array(values)
+    twins = pd.Series(hashes[1]).isin(hashes[0])
+    if not twins.mean() >= MANY_TWINS:
+        return []
+    return [
+        f"{twins.sum():,} of {len(twins):,} test rows have the same inputs and target as a "
+        "training row; if they are copies, remove them, since they flatter the scores"
+    ]
+
+
 def inputs_of(part: Part, form: TableFormat) -> pd.DataFrame:
     with part.sheet.blamed():
         inputs = part.sheet.plain(form.matched(part.rows), form.names_of(Numeric))
-        for name in form.names_of(Numeric):
-            inputs[name] = numbers(inputs[name], columns.ADVICE)
-    return inputs
+        return with_floats(inputs, form.names_of(Numeric), columns.ADVICE)
 
 
 def truth_of(part: Part, target: str, classes: list[str]) -> NDArray[Any]:
     with part.sheet.blamed():
         if classes:
             return targets.labels_of(part.rows[target], classes)
-        return numbers(part.sheet.plain(part.rows, [target])[target], targets.ADVICE)
+        return numbers(part.sheet.values(part.rows, target), targets.ADVICE)
 
 
 def _units(form: TableFormat) -> NDArray[np.uint8]:
     """What encoding hides: names, categories, and scales to nine digits."""
-    exact = json.dumps(list(map(asdict, form.columns)))
+    # Runs stored before ranges were recorded must keep their digests.
+    described = [dict(vars(column), low=None, high=None) for column in form.columns]
+    exact = json.dumps([{k: v for k, v in one.items() if v is not None} for one in described])
     rounded = json.loads(exact, parse_float=lambda number: f"{float(number):.9g}")
     return np.frombuffer(json.dumps(rounded).encode(), np.uint8)
 

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from members.errors import InputError
 from members.likelihoods import Gaussian, Task
-from members.preprocessing.tables import parsed, place, texts
-from orchestrator.data.columns import case_twins
+from members.preprocessing.tables import Text, parsed, place, texts
+from orchestrator.data.columns import case_twins, with_units
+from orchestrator.data.numbers import UNKNOWN
 from orchestrator.data.splits import Rows
 
 # Whole numbers are taken for classes up to this many.
@@ -22,6 +23,32 @@ def task_of(values: NDArray[np.float64]) -> Task:
     distinct = np.unique(values[~np.isnan(values)])
     few = len(distinct) <= MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
     return "classification" if few else "regression"
+
+
+def refuse_units(cells: pd.Series) -> None:
+    """For a target of text that is about to be taken for classes."""
+    if len(found := with_units(texts(cells))) > MOST_NUMBERED_CLASSES:
+        raise InputError(
+            f"the target '{cells.name}' holds numbers with a unit, such as '{found[0]}'; remove "
+            'the unit, or set data.task = "classification"'
+        )
+
+
+def numbered_classes(cells: pd.Series, values: NDArray[np.float64]) -> pd.Series:
+    """Where classes are numbers: ? and - are empty, and 1, 01 and +1 get the shortest spelling."""
+    names = texts(cells)
+    names = names.mask(names.isin(UNKNOWN), "")
+    # Larger numbers may differ in digits that float64 lacks, and 1.1 and 1.10 may be two codes.
+    whole = (values % 1 == 0) & (np.abs(values) < 2**53)
+    spellings = pd.Series(values[whole], names[whole].to_numpy())
+    spellings = spellings[~spellings.index.duplicated()]
+    shortest = {spellings[name]: name for name in sorted(spellings.index, key=_by_length)[::-1]}
+    names[whole] = [shortest[value] for value in values[whole]]
+    return names.astype("string[pyarrow]").rename(cells.name)
+
+
+def _by_length(name: str) -> tuple[int, str]:
+    return len(name), name
 
 
 def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
@@ -54,6 +81,8 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
 def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
     names = texts(cells)
     labels = pd.Index(classes, dtype=object).get_indexer(pd.Index(names)).astype(np.int64)
+    if (labels < 0).any():  # Another file may spell a number otherwise.
+        labels = Text("", classes, complete=True).codes(cells).astype(np.int64)
     if (labels < 0).any():
         at = int(labels.argmin())
         raise InputError(

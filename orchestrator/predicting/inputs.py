@@ -1,5 +1,6 @@
 """A table or a folder of images, encoded a chunk at a time for a predictor."""
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -14,8 +15,9 @@ from members.predictor import chunk_rows
 from members.preprocessing.images import ImageFormat
 from members.preprocessing.tables import Numeric, TableFormat, Text, Unseen, column_name
 from orchestrator.data.folders import images_under, is_image
-from orchestrator.data.numbers import SURE, Numbers
-from orchestrator.data.tablefiles import TableFile, is_table, summary_in
+from orchestrator.data.numbers import Numbers
+from orchestrator.data.summaries import labelled_summary
+from orchestrator.data.tablefiles import ReadOptions, TableFile, is_table
 from orchestrator.settings.checking import offer
 
 
@@ -26,8 +28,17 @@ class Chunk(NamedTuple):
     kept: pd.DataFrame
 
 
+class TableOptions(NamedTuple):
+    """The options of `multiswag predict` that go with a table."""
+
+    keep: Sequence[str] = ()
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+
+
 def read_chunks(
-    bundle: Bundle, path: Path, keep: Sequence[str], decimal: str | None, notes: list[str]
+    bundle: Bundle, path: Path, options: TableOptions, notes: list[str]
 ) -> Iterator[Chunk]:
     """`notes` is complete once the chunks have been read."""
     form, rows = bundle.preprocessing, chunk_rows(bundle)
@@ -38,42 +49,44 @@ def read_chunks(
         )
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    if decimal not in (None, ".", ","):
-        raise InputError(f'--decimal is "." or ","; got "{decimal}"')
+    if options.decimal not in (None, ".", ","):
+        raise InputError(f'--decimal is "." or ","; got "{options.decimal}"')
     if isinstance(form, TableFormat):
         if not is_table(path):
             raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx")
-        return _table(form, path, rows, list(map(column_name, keep)), decimal, notes)
+        return _table(form, path, rows, options, notes)
     if not path.is_dir() and not is_image(path):
         raise InputError(f"{path}: this predictor takes an image, or a folder of them")
-    if keep or decimal:
-        raise InputError("--keep and --decimal go with a table, and this predictor takes images")
+    if given := [name for name, value in options._asdict().items() if value]:
+        raise InputError(f"--{given[0]} goes with a table, and this predictor takes images")
     return _images(form, path, rows)
 
 
 def _table(
-    form: TableFormat, path: Path, rows: int, keep: list[str], decimal: str | None, notes: list[str]
+    form: TableFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
 ) -> Iterator[Chunk]:
-    file, numbers = TableFile(path, form.names), None
-    unseen: dict[str, Unseen] = {}
+    keep, numbers = list(map(column_name, options.keep)), None
+    unseen: dict[tuple[str, str], Unseen] = {}
+    # The last rows, which may lie in two chunks.
+    ending: deque[pd.DataFrame] = deque(maxlen=2)
     with blame(path):
-        for frame in file.chunks(rows):
-            if absent := [name for name in keep if name not in frame]:
+        file = TableFile(path, form.names, ReadOptions(options.encoding, options.sheet, "--"))
+        for frame, kept in file.chunks_with_copies(rows, [*form.identifiers, *keep]):
+            present = {str(name).casefold() for name in kept}
+            if absent := [name for name in keep if name.casefold() not in present]:
                 close = offer(absent[0], list(map(str, frame)))
                 raise InputError(f"it has no column '{absent[0]}' to keep{close}")
             commas = file.commas_likely or form.decimal_commas
-            numbers = numbers or Numbers(decimal, commas, "--decimal", form.names_of(Text))
+            numbers = numbers or Numbers(options.decimal, commas, "--decimal", form.names_of(Text))
             inputs = numbers.plain(form.matched(frame), form.names_of(Numeric), frame)
             encoded = form.encode(inputs)
             for one in form.unseen(inputs):
-                before = unseen.get(one.column, one._replace(rows=0))
-                unseen[one.column] = before._replace(rows=before.rows + one.rows)
-            kept = [name for name in dict.fromkeys([*form.identifiers, *keep]) if name in frame]
-            yield Chunk(
-                encoded, frame[kept].replace(f"{SURE}$", "", regex=True).reset_index(drop=True)
-            )
-    if summary := summary_in(frame):
-        notes.append(f"The last row was predicted too, though {summary}")
+                key = one.column, one.kind
+                unseen[key] = unseen[key].joined(one) if key in unseen else one
+            ending.append(frame)
+            yield Chunk(encoded, kept)
+    if summary := labelled_summary(pd.concat(ending)):
+        notes.append(f"Every row was predicted, though {summary}")
     notes += [*file.notes, *(one.note for one in unseen.values())]
 
 

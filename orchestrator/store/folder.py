@@ -27,7 +27,7 @@ from orchestrator.settings import Experiment
 from orchestrator.store.phases import PhaseFiles
 from orchestrator.version import __version__
 
-FORMAT = 5
+FORMAT = 6
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
 DATA_FUNCTION = "the function of data.source"
@@ -52,6 +52,7 @@ class Folder(PhaseFiles):
     MAY_CHANGE: ClassVar[tuple[str, ...]] = (
         *("data.source", "data.root", "reuse", "train.checkpoint_seconds", "swag.scale"),
         *("data.test_source", "data.test_rows", "data.decimal", "data.stream", "model.checkpoints"),
+        *("data.encoding", "data.sheet", "data.categorical", "data.keep_outliers"),
         *("ensemble.", "resources."),
     )
 
@@ -89,7 +90,10 @@ class Folder(PhaseFiles):
     def experiment(self) -> Experiment:
         stored = self.record["experiment"]
         # Until format 5, all regression was trained on the plain likelihood.
-        return Experiment(**stored | {"train": {"beta_nll": 0.0} | stored["train"]})
+        stored = stored | {"train": {"beta_nll": 0.0} | stored["train"]}
+        if self.record["data"].get("kind") == "table":  # Until format 6, outliers were kept.
+            stored["data"] = {"keep_outliers": True} | stored["data"]
+        return Experiment(**stored)
 
     @property
     def task(self) -> Task:
@@ -158,6 +162,8 @@ class Folder(PhaseFiles):
         ]
         if not changes and any(data[k] != self.record["data"][k] for k in ("digests", "classes")):
             changes = [f"its data, from {stored['data.source']}, was not the same as this"]
+            if self.record["format"] < 6:
+                changes.append("or an earlier multiswag misread it: see docs/runs.md")
         if changes:
             raise InputError(
                 f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "

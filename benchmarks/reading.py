@@ -1,0 +1,59 @@
+"""Time the reading of a wide table against `pandas.read_csv`: python benchmarks/reading.py
+
+Ours is all of loading: structure, column types, splits, scales, checks and digests.
+"""
+
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from orchestrator.data import load_dataset
+from orchestrator.settings.sections import Data
+
+REPEATS = 3
+# Rows, columns, and how numbers are written.
+TABLES = [
+    (10_000, 1000, None),
+    (10_000, 1000, "%.3f"),
+    (10_000, 500, "%.3f"),
+    (5000, 1000, "%.3f"),
+    (50, 1000, "%.3f"),
+    (50, 2000, "%.3f"),
+    (1_000_000, 10, "%.3f"),
+]
+
+
+def seconds(read, path: Path) -> float:
+    times = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        read(path)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def main() -> None:
+    print("| Rows | Columns | Decimals | pandas, s | Ours, s | Ratio |\n" + "| --- " * 6 + "|")
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "table.csv")
+        for rows, columns, spelling in TABLES:
+            values = np.random.default_rng(0).normal(5, 1, (rows, columns))
+            header = ",".join(f"x{at}" for at in range(columns))
+            np.savetxt(path, values, spelling or "%.17g", ",", header=header, comments="")
+            theirs = seconds(pd.read_csv, path)
+            ours = seconds(lambda path: load_dataset(Data(source=path), 0), path)
+            cells = (
+                f"{rows:,}",
+                f"{columns:,}",
+                3 if spelling else 16,
+                f"{theirs:.2f}",
+                f"{ours:.2f}",
+            )
+            print("|", " | ".join(map(str, cells)), f"| {ours / theirs:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

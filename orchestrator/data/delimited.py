@@ -1,0 +1,181 @@
+"""The rows of a CSV or TSV file."""
+
+import csv
+import gzip
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+from pyarrow import csv as arrow_csv
+
+from members.errors import InputError
+from orchestrator.data.numbers import looks_like_number
+from orchestrator.data.records import HEAD_ROWS, Record, first_filled, numbered, table_of
+
+# On a tie the earlier wins, since it is the less likely to be part of a value.
+SEPARATORS = "\t;|,"
+LONGEST_QUOTED_CELL = 10_000_000
+# The header that R's write.table gives by default.
+_QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')
+
+
+class DelimitedText:
+    """A `RowSource`. `option` is how the user would give another encoding."""
+
+    unit = "line"
+
+    def __init__(self, path: Path, encoding: str | None, option: str) -> None:
+        self._path, self._encoding, self._option = path, encoding or "UTF-8", option
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_QUOTED_CELL))
+        with self._lines() as lines:
+            self._first_line = next((line for line in lines if line.strip()), "")
+            if "\0" in self._first_line:
+                raise UnicodeError("its first line holds NUL characters")
+        self.separator = self._find_separator()
+        self.may_have_row_names = self.separator == "\t" or self._first_line.startswith('"')
+
+    def head(self) -> list[Record]:
+        with self._lines() as lines:
+            return first_filled(_records(lines, self.separator))
+
+    def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
+        """pyarrow splits regular lines. The slower `csv` takes the rest, and names their faults."""
+        with self._lines() as lines:
+            number = 1 + next(end for at, _, end in _spans(lines, self.separator, 1) if at == after)
+            while some := list(islice(lines, rows)):
+                end = number + len(some)
+                if (columns := self._split(some, width)) is not None:
+                    yield numbered(columns, np.arange(number, end))
+                    number = end
+                    continue
+                records = []
+                # The last record may go on into the lines that follow.
+                for first, cells, last in _spans(chain(some, lines), self.separator, number):
+                    if last > first:
+                        self._refuse_swallowed_rows(first, last, cells)
+                    is_blank = not some[first - end].strip()
+                    records.append((first, [] if is_blank else cells))
+                    if (number := last + 1) >= end:
+                        break
+                yield table_of(records, width, self.unit, may_be_short=False)
+
+    @contextmanager
+    def _lines(self) -> Iterator[Iterator[str]]:
+        opened: Any = gzip.open if self._path.suffix.lower() == ".gz" else open
+        try:
+            "".encode(self._encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"{self._option} is '{self._encoding}', which is not a known text encoding; "
+                "examples are cp1252, utf-16 and shift_jis"
+            ) from None
+        try:
+            with opened(self._path, "rt", encoding=self._encoding, newline="") as file:
+                yield chain([file.readline().removeprefix("\ufeff")], file)
+        except UnicodeError as error:
+            raise InputError(
+                f"it is not {self._encoding} text ({error}); give its encoding as {self._option}, "
+                "such as cp1252 or utf-16, or save it as CSV UTF-8"
+            ) from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"it is not a whole gzip file ({error})") from None
+
+    def _find_separator(self) -> str:
+        if _QUOTED_NAMES.fullmatch(self._first_line):
+            return " "
+        regularity = {separator: self._regularity(separator) for separator in SEPARATORS}
+        best = max(SEPARATORS, key=regularity.__getitem__)
+        return best if regularity[best] else ","
+
+    def _regularity(self, separator: str) -> int:
+        """How many of the first lines the separator cuts into the same number of cells."""
+        widths: Counter[int] = Counter()
+        with self._lines() as lines, suppress(InputError):
+            for _, cells in islice(_records(lines, separator), HEAD_ROWS):
+                widths[len(cells)] += len(cells) > 1
+        return max(widths.values(), default=0)
+
+    def _split(self, lines: list[str], width: int) -> list[pa.Array] | None:
+        """None unless each line is one row of that width, with quotes around whole cells only."""
+        text, separator = "".join(lines), re.escape(self.separator)
+        if self.separator == " " or text.startswith("\ufeff") or any(map(str.isspace, lines)):
+            return None
+        if '"' in text:
+            cell = f'(?:"(?:(?:[^" ]|"")(?:[^"]|"")*)?"|[^"{separator}]*)'
+            regular = compute.match_substring_regex(
+                lines, rf"^{cell}(?:{separator}{cell})*[\r\n]*$"
+            )
+            if not compute.all(regular).as_py():
+                return None
+        names, content = list(map(str, range(width))), text.encode()
+        try:
+            table = arrow_csv.read_csv(
+                pa.py_buffer(content),
+                arrow_csv.ReadOptions(
+                    use_threads=False, block_size=len(content) + 1, column_names=names
+                ),
+                arrow_csv.ParseOptions(delimiter=self.separator),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if " " in text:  # As `csv` does, drop the spaces before a cell.
+            return [compute.ascii_ltrim(column, " ") for column in table.columns]
+        return table.columns
+
+    def _refuse_swallowed_rows(self, first: int, last: int, cells: list[str]) -> None:
+        """Two stray quotes join the rows between them into one row, of the right width.
+
+        That is told from text with line breaks by taking the quotes away: each line is then a
+        whole row, with its numbers in the same columns as the others.
+        """
+        spaced = self.separator + " "
+        for at, cell in enumerate(cells):
+            is_prose = spaced in cell and spaced not in self._first_line
+            rows = [line.split(self.separator) for line in re.split(r"[\r\n]+", cell)]
+            if is_prose or len(rows) == 1 or len(cells) == 1:
+                continue
+            rows[0], rows[-1] = cells[:at] + rows[0], rows[-1] + cells[at + 1 :]
+            if all(len(row) == len(cells) for row in rows) and _agree_in_kind(rows, skip=at):
+                raise InputError(
+                    f"line {first} opens a quotation mark that closes on line {last}, so that "
+                    f"{len(rows)} rows would become one; put a value that holds a quotation mark "
+                    'in quotes and double the mark, as in "5"""'
+                )
+
+
+def _agree_in_kind(rows: list[list[str]], skip: int) -> bool:
+    """Whether no column but `skip` holds both numbers and words."""
+    columns = (column for at, column in enumerate(zip(*rows, strict=True)) if at != skip)
+    return all(len(set(map(looks_like_number, column)) - {None}) < 2 for column in columns)
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
+    return ((first, cells) for first, cells, _ in _spans(lines, separator, 1))
+
+
+def _spans(
+    lines: Iterable[str], separator: str, start: int
+) -> Iterator[tuple[int, list[str], int]]:
+    """Each record's first line, its cells and its last line."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    first = start
+    try:
+        for cells in reader:
+            yield first, cells, start + reader.line_num - 1
+            first = start + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"line {first} has a quotation mark out of place, or a cell of over "
+            f"{LONGEST_QUOTED_CELL:,} characters ({error})"
+        ) from None

@@ -1,0 +1,128 @@
+"""Rows of text cells as a file holds them, and their arrangement into columns under a header."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from pyarrow import compute
+
+from members.errors import InputError
+
+# The header must be among this many rows that are not empty.
+HEAD_ROWS = 100
+
+# A row's number in its file, and its cells.
+Record = tuple[int, list[str]]
+
+
+class RowSource(Protocol):
+    """A text file, or a sheet of a workbook."""
+
+    # What a message calls a row: "line" or "row".
+    unit: str
+    # Whether the first column may hold row names and have no heading, as R writes a table.
+    may_have_row_names: bool
+
+    def head(self) -> list[Record]:
+        """The first `HEAD_ROWS` rows that are not empty."""
+
+    def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
+        """The rows below number `after`, about `rows` at a time, as `table_of` arranges them."""
+
+
+def first_filled(records: Iterable[Record]) -> list[Record]:
+    filled = (record for record in records if any(map(str.strip, record[1])))
+    return list(islice(filled, HEAD_ROWS))
+
+
+def table_of(records: list[Record], width: int, unit: str, may_be_short: bool) -> pa.Table:
+    """The rows' numbers, then `width` columns of text. A row that does not fit is refused.
+
+    A row without any cell gets nulls.
+    """
+    rows: list[list[str] | list[None]] = []
+    for number, cells in records:
+        if len(cells) != width:
+            is_short = len(cells) < width and any(map(str.strip, cells))
+            if any(map(str.strip, cells[width:])) or (is_short and not may_be_short):
+                raise InputError(
+                    f"{unit} {number} has {len(cells)} cell(s) and the header {width} (it starts "
+                    f"'{cells[0]:.30}'); remove notes, and quote any value that holds the separator"
+                )
+            rows.append((cells + [""] * width)[:width] if cells else [None] * width)
+        else:
+            rows.append(cells)
+    columns = [pa.array(column, pa.large_string()) for column in zip(*rows, strict=True)]
+    return numbered(columns, np.array([number for number, _ in records]))
+
+
+def numbered(columns: list[pa.Array], numbers: NDArray[np.int64]) -> pa.Table:
+    return pa.Table.from_arrays([pa.array(numbers), *columns], [""] * (1 + len(columns)))
+
+
+@dataclass
+class Skipped:
+    """A count of rows that are no data, and the number of the first."""
+
+    count: int = 0
+    first: int = 0
+
+    def add(self, numbers: NDArray[np.int64]) -> None:
+        if len(numbers):
+            self.first = self.first or int(numbers[0])
+            self.count += len(numbers)
+
+
+class Body:
+    """The rows below a header, without those that are empty or that repeat the header."""
+
+    def __init__(self, source: RowSource, header: Record) -> None:
+        self._source = source
+        self._header_number, self._header = header
+        self._empty, self._repeats = Skipped(), Skipped()
+
+    def tables(self, rows: int) -> Iterator[pa.Table]:
+        # Empty rows count once data follows them. Those at the file's end are padding.
+        pending = np.empty(0, np.int64)
+        for table in self._source.tables(self._header_number, len(self._header), rows):
+            numbers = table[0].to_numpy()
+            empty, repeats = self._are_empty(table), self._are_repeats(table)
+            self._repeats.add(numbers[repeats])
+            pending = np.append(pending, numbers[empty])
+            if (is_data := ~(empty | repeats)).any():
+                inside = pending < numbers[is_data][-1]
+                self._empty.add(pending[inside])
+                pending = pending[~inside]
+                yield table if is_data.all() else table.filter(is_data)
+
+    def notes(self) -> Iterator[str]:
+        """On the rows that were skipped so far."""
+        unit = self._source.unit
+        kinds = {"empty row(s)": self._empty, "repeat(s) of the header": self._repeats}
+        for kind, skipped in kinds.items():
+            if skipped.count:
+                yield f"Skipping {skipped.count:,} {kind}; the first is {unit} {skipped.first}"
+
+    def _are_empty(self, table: pa.Table) -> NDArray[np.bool_]:
+        if len(self._header) == 1:  # There, "" is a row with an empty cell.
+            return np.asarray(table[1].is_null())
+        empty = np.ones(len(table), bool)
+        for at in range(1, table.num_columns):
+            blank = compute.equal(compute.utf8_trim_whitespace(table[at]), "")
+            empty &= np.asarray(blank.fill_null(True))
+            if not empty.any():
+                break
+        return empty
+
+    def _are_repeats(self, table: pa.Table) -> NDArray[np.bool_]:
+        """Files that were joined end to end repeat the header, perhaps after a byte-order mark."""
+        repeats = np.ones(len(table), bool)
+        for at, name in enumerate(self._header, 1):
+            repeats &= np.asarray(compute.is_in(table[at], pa.array([name, f"\ufeff{name}"])))
+            if not repeats.any():
+                break
+        return repeats
