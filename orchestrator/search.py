@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pandas as pd
 
+from members.ambient import default_state
 from members.errors import InputError
+from orchestrator.continuing import continued_data
 from orchestrator.defaults import BY_SWAG_LR, resolved
 from orchestrator.methods import PRETRAIN
 from orchestrator.places import Address
-from orchestrator.plan import data_of
 from orchestrator.report import write_search_report
 from orchestrator.reuse import predecessor
 from orchestrator.session import Session
@@ -21,6 +22,7 @@ from orchestrator.tuning.outcome import edge_warnings, tabulate_trials, winner
 from orchestrator.tuning.space import MOST_TRIALS, make_space
 
 
+@default_state()
 def tune(
     experiment: Experiment | Address, out: Address, *, address: str | None = None
 ) -> pd.DataFrame:
@@ -33,8 +35,8 @@ def tune(
         experiment = Experiment.load(experiment)
     experiment = experiment.anchored(Path.cwd())
     folder = SearchFolder(out)
-    data = data_of(experiment, test=False)
     resumed = folder.exists() and folder.record["kind"] == folder.KIND
+    data = continued_data(experiment, folder.experiment if resumed else None, test=False)
     if resumed:
         space = make_space(experiment, data, folder.experiment)
     else:

@@ -5,14 +5,16 @@ from pathlib import Path
 
 import pandas as pd
 
+from members.ambient import default_state
 from members.errors import InputError
 from orchestrator.analysis import analyse
+from orchestrator.continuing import continued_data
 from orchestrator.data import Dataset
 from orchestrator.data.extras import with_extras
 from orchestrator.defaults import left_to_data, resolved
 from orchestrator.methods import SWAG
 from orchestrator.places import Address
-from orchestrator.plan import Plan, data_of, make_plan
+from orchestrator.plan import Plan, make_plan
 from orchestrator.report import write_report
 from orchestrator.reuse import predecessor
 from orchestrator.session import Session
@@ -21,6 +23,7 @@ from orchestrator.store.runs import RunFolder
 from orchestrator.surfaces import PLANES, plane_of
 
 
+@default_state()
 def run(
     experiment: Experiment | Address, out: Address, *, address: str | None = None
 ) -> pd.DataFrame:
@@ -41,7 +44,7 @@ def run(
 
 def prepare(experiment: Experiment, earlier: Experiment | None = None) -> tuple[Plan, Dataset]:
     experiment = experiment.anchored(Path.cwd())
-    data = with_extras(data_of(experiment), experiment)
+    data = with_extras(continued_data(experiment, earlier), experiment)
     earlier = earlier or predecessor(experiment, data)
     return make_plan(resolved(experiment, data, earlier), data), data
 

@@ -147,6 +147,9 @@ class Numeric:
     def width(self) -> int:
         return 1 + self.flagged
 
+    def are_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
+        return np.isnan(parsed(cells)[0])
+
     def compressed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.arcsinh((values - (self.median or 0)) / self.scale) if self.scale else values
 
@@ -205,6 +208,9 @@ class Text:
     @property
     def width(self) -> int:
         return len(self.categories)
+
+    def are_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
+        return (texts(cells) == "").to_numpy(bool)
 
     def codes(self, cells: pd.Series) -> NDArray[np.intp]:
         """−1 for any other value. A code such as 007 is also known by its number alone."""
@@ -310,7 +316,17 @@ class TableFormat:
         return {one.name: one.decode(part) for one, part in zip(self.columns, parts, strict=True)}
 
     def unseen(self, frame: pd.DataFrame) -> list[Unseen]:
-        return [found for one in self.columns for found in one.unseen(frame[one.name])]
+        """What training lacked, column by column, and then the rows that have no input at all."""
+        found = [unseen for one in self.columns for unseen in one.unseen(frame[one.name])]
+        blank = np.full(len(frame), len(self.columns) > 1)
+        for one in self.columns:
+            if not blank.any():
+                return found
+            blank[blank] = one.are_empty(frame[one.name][blank])
+        if blank.any():
+            what = "no input at all, as a note below a table would; they are predicted all the same"
+            found.append(Unseen.among(frame.iloc[:, 0].rename(""), blank, "blank", what))
+        return found
 
 
 def column_name(name: object) -> str:

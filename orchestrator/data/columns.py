@@ -1,6 +1,7 @@
 """What a table's columns are, judged from its training rows alone."""
 
 import re
+import unicodedata
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -68,11 +69,13 @@ def counts_rows(cells: pd.Series) -> bool:
 
 
 def case_twins(name: str, categories: list[str]) -> list[str]:
-    """A note on the first two that differ only in case, if any do."""
+    """A note on the first two that differ only in case, width or a full stop, if any do."""
     folded: dict[str, str] = {}
     for one in categories:
-        if (twin := folded.setdefault(one.casefold(), one)) != one:
-            return [f"In '{name}', '{twin}' and '{one}' differ only in case, and stay apart"]
+        plain = unicodedata.normalize("NFKC", one).casefold().removesuffix(".")
+        if plain and (twin := folded.setdefault(plain, one)) != one:
+            how = "case" if twin.casefold() == one.casefold() else "how they are typed"
+            return [f"In '{name}', '{twin}' and '{one}' differ only in {how}, and stay apart"]
     return []
 
 

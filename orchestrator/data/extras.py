@@ -114,7 +114,6 @@ def _table(
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
     trained = form.names, form.names_of(Text), form.decimal_commas
     sheet = Sheet(f"evaluate.{key}", path, settings, notes, *trained)
-    sheet.follow([*form.names, target], settings.target)
     with sheet.blamed():
         frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
         labels = np.full(len(frame), -1 if key == STRANGE else 0)
@@ -129,9 +128,7 @@ def _table(
             targets = truth_of(part, target, []) if split == SECOND else targets.astype(float)
         if split == SECOND:
             before = len(data.cautions)
-            quantity = None if classes else (target, targets)
-            scored = data.outliers.scorable(inputs, f"evaluate.{key}", quantity)
-            inputs, targets = inputs[scored], targets[scored]
+            inputs, targets = data.outliers.scored(inputs, targets, f"evaluate.{key}")
             notes += map(" ".join, data.cautions[before:])
         found[split] = form.encode(inputs), targets
         notes += [f"In evaluate.{key}, {one.note}" for one in form.unseen(inputs)]

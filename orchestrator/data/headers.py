@@ -40,7 +40,8 @@ def find_header(source: RowSource, wanted: Collection[str], notes: list[str]) ->
         header = ["", *header]
     while not header[-1].strip():
         header = header[:-1]
-    if not set(wanted) & set(map(column_name, header)) and (kind := _data_in(header, below)):
+    is_known = {n.casefold() for n in wanted} & {column_name(cell).casefold() for cell in header}
+    if not is_known and (kind := _data_in(header, below)):
         raise InputError(
             f"{where} holds {kind}, where the columns' names should be; add a header, or if these "
             "are names, give data.target"

@@ -1,7 +1,7 @@
 """Extreme values in a table: found on training rows, named, and kept from deciding a result."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -102,6 +102,7 @@ class Outliers:
     def __init__(self, keep: bool) -> None:
         self.cautions: list[Caution] = []
         self._keep = keep
+        self._target: str | None = None
         # By column: the range of its training values, unless the network learns its outliers.
         self._ranges: dict[str, tuple[float, float]] = {}
 
@@ -113,7 +114,8 @@ class Outliers:
             finding = f"{described(values, extreme, low, high)}. They are used as they are."
             self.cautions.append(Caution(finding, 'If they stand for "unknown", empty them.'))
             return np.ones(len(values), bool)
-        self._ranges[str(values.name)] = low, high
+        self._target = str(values.name)
+        self._ranges[self._target] = low, high
         if extreme.any():
             self._caution(described(values, extreme, low, high), "Those rows are not trained on")
         return ~extreme | self._keep
@@ -140,16 +142,14 @@ class Outliers:
         self._caution(finding, "The column is put on a logarithmic scale far from its median")
         return column if self._keep else replace(column, median=spread.median, scale=spread.width)
 
-    def scorable(
-        self, inputs: pd.DataFrame, split: str, target: tuple[str, Floats] | None
-    ) -> NDArray[np.bool_]:
-        """Which held-out rows to score, given their inputs and a regression's named target."""
+    def scored(
+        self, inputs: pd.DataFrame, targets: NDArray[Any], split: str
+    ) -> tuple[pd.DataFrame, NDArray[Any]]:
+        """The held-out rows to score. Their numeric inputs are floats."""
         findings, left_out = [], np.zeros(len(inputs), bool)
         for name, (low, high) in self._ranges.items():
-            if target and name == target[0]:
-                values = pd.Series(target[1], inputs.index, name=name)
-            elif (values := inputs.get(name)) is None:
-                continue
+            is_target = name == self._target
+            values = pd.Series(targets, inputs.index, name=name) if is_target else inputs[name]
             if (extreme := are_outliers(values.to_numpy(), low, high)).any():
                 findings.append(f"In {split}, {described(values, extreme, low, high)}")
                 left_out |= extreme
@@ -160,7 +160,9 @@ class Outliers:
             else:
                 advice = "Check that its units are those of the training rows."
                 self.cautions.append(Caution(f"{finding}. They are scored as they are.", advice))
-        return ~left_out | self._keep | (not few)
+        if self._keep or not few or not findings:
+            return inputs, targets
+        return inputs[~left_out], targets[~left_out]
 
     def _caution(self, finding: str, treatment: str) -> None:
         if self._keep:

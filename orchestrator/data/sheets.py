@@ -55,19 +55,22 @@ class Sheet:
         options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
         file = TableFile(path, [*expected, *inputs], options)
         aside = set(map(column_name, filter(None, [*settings.ignore, settings.split_column])))
-        codes = {*codes, *aside, *map(column_name, settings.categorical)}
+        self._categorical = set(map(column_name, settings.categorical))
+        codes = {*codes, *aside, *self._categorical}
         with self.blamed():
-            self._cells = file.whole()
+            self._cells = _renamed(file.whole(), {*expected, *inputs, *codes})
             commas = commas or file.commas_likely
             self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes)
             names = list(map(str, self._cells))
             # Classes keep their spelling, so the target stays text.
             last = [name for name in names if name not in aside][-1:]
-            spelt = {name.casefold() for name in (*codes, *(expected or last))}
-            plain = [name for name in names if name.casefold() not in spelt]
+            spelt = {*codes, *(expected or last)}
+            plain = [name for name in names if name not in spelt]
             self.frame = self.numbers.typed(self._cells, plain)
             if summary := labelled_summary(self._cells) or self._summed_row(codes):
                 raise InputError(f"{summary}; remove it")
+            if key != "data.source" and expected and expected[0] not in names:
+                raise InputError(f"it lacks the target '{expected[0]}'")
         self.chosen_sheet = file.chosen_sheet
         notes += file.notes
 
@@ -96,17 +99,10 @@ class Sheet:
         """That column alone, with plain numbers."""
         return self.plain(rows[[name]], [name])[name]
 
-    def follow(self, names: Collection[str], target: str | None) -> None:
-        """Take the training table's spelling of the columns that differ from it in case alone."""
-        absent = {name.casefold(): name for name in names if name not in self.frame}
-        others = sorted(set(map(str, self.frame)).difference(names))
-        renamed = {n: absent.pop(n.casefold()) for n in others if n.casefold() in absent}
-        self.frame, self._cells = (f.rename(columns=renamed) for f in (self.frame, self._cells))
-        if target and target not in self.frame:
-            raise InputError(f"{self._where}: it lacks the target '{target}'")
-
     def unify_classes(self, target: str) -> None:
-        """For a target whose classes are numbers: give each one spelling."""
+        """For a target whose classes are numbers: give each one spelling, unless they are codes."""
+        if target in self._categorical:
+            return
         cells = self.frame[target]
         unified = numbered_classes(cells, parsed(self.values(self.frame, target))[0])
         changed = ((unified != texts(cells)) & (unified != "")).to_numpy(bool)
@@ -173,6 +169,14 @@ class Sheet:
             if part.empty:
                 raise InputError(f"data: no row that has a target is given to the {split} split")
         return parts
+
+
+def _renamed(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """A column that differs from one of `names` in case alone takes that name."""
+    absent = {name.casefold(): name for name in sorted(names) if name not in frame}
+    others = (name for name in map(str, frame) if name not in names)
+    renamed = {name: absent.pop(name.casefold()) for name in others if name.casefold() in absent}
+    return frame.rename(columns=renamed) if renamed else frame
 
 
 def _folds(path: Path, rows: int) -> list[list[int]]:

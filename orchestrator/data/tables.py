@@ -14,7 +14,7 @@ from torch import Tensor
 from members.batches import Vectors
 from members.errors import InputError
 from members.likelihoods import Categorical, Likelihood, Task
-from members.preprocessing.tables import Numeric, TableFormat, Text, column_name, numbers
+from members.preprocessing.tables import Numeric, TableFormat, Text, numbers
 from orchestrator.data import columns, targets
 from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, digest_of
 from orchestrator.data.numbers import is_mostly_numbers, with_floats
@@ -23,8 +23,8 @@ from orchestrator.data.sheets import Sheet
 from orchestrator.data.splits import choose_rows
 from orchestrator.settings.sections import Data
 
-# The share of test rows with a twin in training from which that is pointed out.
-MANY_TWINS = 0.01
+# The share of test rows that repeat a training row, from which that is pointed out.
+MANY_DUPLICATES = 0.01
 
 
 @dataclass(frozen=True)
@@ -71,14 +71,8 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
         known = pd.concat([part.rows[target] for name, part in pools.items() if name != "test"])
         classes = [] if task == "regression" else targets.classes_of(known, notes)
     if "test_source" in paths and test:
-        codes = [name for name in names if not is_numeric_dtype(sheet.frame[name])]
-        for_test = settings.model_copy(update={"target": target})
-        other = Sheet("data.test_source", paths["test_source"], for_test, notes, codes=codes)
-        other.follow([*names, target], target)
-        with other.blamed():
-            if classes and target not in categorical and is_mostly_numbers(other.frame[target]):
-                other.unify_classes(target)
-            pools["test"] = Part(other, other.labelled(target, names, task == "regression"))
+        for_test = settings.model_copy(update={"target": target, "task": task})
+        pools["test"] = _test_pool(paths["test_source"], sheet, names, for_test, notes)
     strata = {
         name: truth_of(part, target, classes) if classes else np.zeros(len(part.rows), np.int64)
         for name, part in pools.items()
@@ -88,14 +82,8 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     picked = choose_rows(strata, settings, seed, test, has_test, classes)
     parts = {s: Part(pools[p].sheet, pools[p].rows.iloc[at]) for s, (p, at) in picked.items()}
 
-    outliers, train = Outliers(keep=bool(settings.keep_outliers)), parts.pop("train")
-    truth = truth_of(train, target, classes)
-    if not classes:
-        usable = outliers.usable_targets(pd.Series(truth, train.rows.index, name=target))
-        train, truth = (
-            Part(sheet, train.rows if usable.all() else train.rows[usable]),
-            truth[usable],
-        )
+    outliers = Outliers(keep=bool(settings.keep_outliers))
+    train, truth = _trainable(parts.pop("train"), target, classes, outliers)
     form, fitted = _fit(train, names, categorical, outliers, notes)
     with sheet.blamed():
         likelihood: Likelihood = (
@@ -104,15 +92,13 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     _check_size(form, likelihood, len(truth), sum(len(part.rows) for part in parts.values()))
     splits = {"train": (form.encode(fitted), truth)}
     for split, part in parts.items():
-        inputs = inputs_of(part, form)
-        truth = truth_of(part, target, classes)
-        scored = outliers.scorable(
-            inputs, f"the {split} split", None if classes else (target, truth)
+        inputs, truth = outliers.scored(
+            inputs_of(part, form), truth_of(part, target, classes), f"the {split} split"
         )
-        splits[split] = form.encode(inputs)[scored], truth[scored]
+        splits[split] = form.encode(inputs), truth
         if split == "test":
-            notes += _twins(splits["train"], splits["test"])
-            notes += [f"In the test split, {one.note}" for one in form.unseen(inputs[scored])]
+            notes += _duplicates_note(splits["train"], splits["test"])
+            notes += [f"In the test split, {one.note}" for one in form.unseen(inputs)]
     sizes = {split: len(values) for split, (_, values) in splits.items()}
     units = _units(form)
     digests = {split: digest_of(*arrays, units) for split, arrays in splits.items()}
@@ -150,18 +136,43 @@ def _pools(
     """The task, and the rows of each split that is given. Test rows have no say in the task."""
     marks = sheet.split_marks(settings, test_rows)
     known = sheet.frame[[target]][marks != "test"]
-    is_code = target in map(column_name, settings.categorical)
     with sheet.blamed():
         is_number = is_mostly_numbers(known[target])
         if not (task := settings.task):
             task = _task(sheet.values(known, target), notes) if is_number else "classification"
             if not is_number:
                 targets.refuse_units(known[target])
-        if task == "classification" and is_number and not is_code:
+        if task == "classification" and is_number:
             sheet.unify_classes(target)
         labelled = sheet.labelled(target, names, task == "regression")
     found = sheet.given_splits(labelled, marks, settings)
     return task, {name: Part(sheet, rows) for name, rows in found.items()}
+
+
+def _test_pool(
+    path: Path, source: Sheet, names: list[str], settings: Data, notes: list[str]
+) -> Part:
+    """The rows of `data.test_source`. `settings` has the target and the task of `source`."""
+    target, is_regression = str(settings.target), settings.task == "regression"
+    codes = [name for name in names if not is_numeric_dtype(source.frame[name])]
+    sheet = Sheet("data.test_source", path, settings, notes, codes=codes)
+    with sheet.blamed():
+        if not is_regression and is_mostly_numbers(sheet.frame[target]):
+            sheet.unify_classes(target)
+        return Part(sheet, sheet.labelled(target, names, is_regression))
+
+
+def _trainable(
+    train: Part, target: str, classes: list[str], outliers: Outliers
+) -> tuple[Part, NDArray[Any]]:
+    """The training rows and their targets, without those whose target is an outlier."""
+    truth = truth_of(train, target, classes)
+    if classes:
+        return train, truth
+    usable = outliers.usable_targets(pd.Series(truth, train.rows.index, name=target))
+    return (
+        (train, truth) if usable.all() else (Part(train.sheet, train.rows[usable]), truth[usable])
+    )
 
 
 def _roles(sheet: Sheet, settings: Data, notes: list[str]) -> tuple[str, list[str]]:
@@ -219,18 +230,18 @@ def _check_size(form: TableFormat, likelihood: Likelihood, trained: int, held_ou
     )
 
 
-def _twins(*splits: tuple[NDArray[np.float32], NDArray[Any]]) -> list[str]:
+def _duplicates_note(*splits: tuple[NDArray[np.float32], NDArray[Any]]) -> list[str]:
     """A note if many rows of the second split are also in the first."""
     hashes = []
     for features, values in splits:
         factors = np.random.default_rng(0).integers(2**63, size=features.shape[1], dtype=np.uint64)
         hashes.append(np.einsum("ij,j->i", features.view(np.uint32), factors))
         hashes[-1] += pd.util.hash_array(values)
-    twins = pd.Series(hashes[1]).isin(hashes[0])
-    if not twins.mean() >= MANY_TWINS:
+    repeated = pd.Series(hashes[1]).isin(hashes[0])
+    if repeated.mean() < MANY_DUPLICATES:
         return []
     return [
-        f"{twins.sum():,} of {len(twins):,} test rows have the same inputs and target as a "
+        f"{repeated.sum():,} of {len(repeated):,} test rows have the same inputs and target as a "
         "training row; if they are copies, remove them, since they flatter the scores"
     ]
 

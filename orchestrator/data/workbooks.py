@@ -33,11 +33,10 @@ class Worksheet:
     def __init__(self, path: Path, name: str | None, wanted: Collection[str]) -> None:
         self._path = path
         with _opened(path) as sheets:
-            named = [
-                title for title in sheets if title == name and first_filled(_records(sheets[title]))
-            ]
-            visible = [title for title in sheets if sheets[title].sheet_state == "visible"]
-            heads = {title: first_filled(_records(sheets[title])) for title in named or visible}
+            titles = [title for title in sheets if sheets[title].sheet_state == "visible"]
+            if name in sheets and first_filled(_records(sheets[name])):
+                titles = [name]
+            heads = {title: first_filled(_records(sheets[title])) for title in titles}
             filled = [title for title in heads if heads[title]]
             if not filled:
                 raise InputError("it has no rows of data")
@@ -141,6 +140,10 @@ def _merged_ranges(sheet: Any) -> list[CellRange]:
 
 
 def _unlikeness(head: list[Record], wanted: Collection[str]) -> tuple[bool, int]:
-    """The wider header wins: a sheet that explains the columns names them too."""
-    header = set(map(column_name, head[header_index(head, wanted)][1])) if wanted else set()
-    return not set(wanted) <= header, -len(header)
+    """Among those with the wanted names the widest wins, since a sheet of explanations has them too.
+
+    With none wanted, the first sheet wins that has two columns or more.
+    """
+    header = {column_name(cell).casefold() for cell in head[header_index(head, wanted)][1]} - {""}
+    fits = {name.casefold() for name in wanted} <= header
+    return not fits, -len(header) if wanted else -min(len(header), 2)

@@ -85,6 +85,10 @@ def _table(
                 unseen[key] = unseen[key].joined(one) if key in unseen else one
             ending.append(frame)
             yield Chunk(encoded, kept)
+    if lacking := [name for name in form.identifiers if name.casefold() not in present]:
+        notes.append(
+            f"The table lacks the identifier(s) {', '.join(lacking)}; --keep copies other columns"
+        )
     if summary := labelled_summary(pd.concat(ending)):
         notes.append(f"Every row was predicted, though {summary}")
     notes += [*file.notes, *(one.note for one in unseen.values())]
