@@ -14,6 +14,7 @@ from members.files import Readable, Tensors
 from members.likelihoods import Likelihood, likelihood_of
 from members.networks import Network
 from members.preprocessing.images import ImageFormat
+from members.preprocessing.names import escaped
 from members.preprocessing.tables import TableFormat
 from members.usercode import Code, split_module, split_reference
 
@@ -100,7 +101,7 @@ class Bundle:
             return cls(
                 _network(manifest["network"], shelf),
                 _preprocessing(manifest["preprocessing"]),
-                likelihood_of(manifest["likelihood"]),
+                _likelihood(manifest["likelihood"]),
                 members,
                 manifest["about"],
                 shares,
@@ -136,6 +137,11 @@ def _network(stored: dict[str, Any], shelf: Shelf) -> Network:
         code = Code(str(paths[first]) if sources else first, function, sources)
     options = stored["outputs"], stored["small_stem"], stored["pretrained"], code
     return Network(name, shape and tuple(shape), *options)
+
+
+def _likelihood(stored: dict[str, Any]) -> Likelihood:
+    """Older predictors hold a class's name as the file system gave it, even if not as UTF-8."""
+    return likelihood_of(stored | {"classes": list(map(escaped, stored["classes"]))})
 
 
 def _preprocessing(stored: dict[str, Any]) -> Preprocessing:

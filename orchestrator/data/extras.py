@@ -12,7 +12,7 @@ from members.errors import InputError, blame
 from members.preprocessing.tables import Text, texts
 from members.seeds import derive_seed
 from orchestrator.conditions import OOD, SECOND_TEST
-from orchestrator.data import folders, known
+from orchestrator.data import folders, known, overlaps
 from orchestrator.data.dataset import Dataset, check_fits, digest_of
 from orchestrator.data.images import ImageData, Labelled
 from orchestrator.data.loading import local_path
@@ -88,6 +88,13 @@ def _images(
         for split, rows in _parted(labels, pool.labels, experiment, key).items():
             check_fits(len(rows) * form.image_bytes, f"{len(rows):,} images", "give fewer")
             pixels = form.pixels([pool.image(row) for row in rows])
+            if isinstance(trained := data.splits["train"].pixels, np.ndarray) and pool.paths:
+                seen = np.isin(overlaps.fingerprints(pixels), overlaps.fingerprints(trained))
+                if seen.any():
+                    notes.append(
+                        f"{seen.sum():,} image(s) of evaluate.{key} are identical copies of "
+                        "training images"
+                    )
             found[split] = Labelled(pixels, labels[rows].clip(0))
     return dict(found)
 
@@ -104,6 +111,7 @@ def _folder(path: Path, key: str, scratch: Path, notes: list[str]) -> tuple[Pool
         files = folders.files_by_class(root.parent)
     if not any(files.values()):
         raise InputError(f"{root} has no {'subfolders of ' * (key == SECOND)}images")
+    notes += folders.left_out(root)
     return folders.pool_of(files, list(files), root), list(files)
 
 

@@ -14,7 +14,7 @@ from members.errors import InputError, blame
 from members.predictor import chunk_rows
 from members.preprocessing.images import ImageFormat
 from members.preprocessing.tables import Numeric, TableFormat, Text, Unseen, column_name
-from orchestrator.data.folders import images_under, is_image
+from orchestrator.data.folders import images_under, is_image, left_out
 from orchestrator.data.numbers import Numbers
 from orchestrator.data.summaries import labelled_summary
 from orchestrator.data.tablefiles import ReadOptions, TableFile, is_table
@@ -59,6 +59,8 @@ def read_chunks(
         raise InputError(f"{path}: this predictor takes an image, or a folder of them")
     if given := [name for name, value in options._asdict().items() if value]:
         raise InputError(f"--{given[0]} goes with a table, and this predictor takes images")
+    if path.is_dir():
+        notes += left_out(path)
     return _images(form, path, rows)
 
 

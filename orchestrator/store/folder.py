@@ -19,6 +19,7 @@ import tomli_w
 
 from members.errors import DamagedError, InputError
 from members.likelihoods import Task
+from members.preprocessing.names import escaped
 from members.usercode import Sources, same_program, split_module, split_reference
 from orchestrator import places
 from orchestrator.methods import PHASES
@@ -160,7 +161,10 @@ class Folder(PhaseFiles):
             for key, value in identity(experiment).items()
             if value != stored[key] and not key.startswith(free)
         ]
-        if not changes and any(data[k] != self.record["data"][k] for k in ("digests", "classes")):
+        # Older runs hold a class's name as the file system gave it, even if not as UTF-8.
+        recorded = self.record["data"]
+        same_classes = [*map(escaped, data["classes"])] == [*map(escaped, recorded["classes"])]
+        if not changes and (data["digests"] != recorded["digests"] or not same_classes):
             changes = [f"its data, from {stored['data.source']}, was not the same as this"]
             if self.record["format"] < 6:
                 changes.append("or an earlier multiswag misread it: see docs/runs.md")

@@ -12,6 +12,7 @@ from PIL import Image
 from members.errors import InputError
 from orchestrator import export
 from orchestrator.data import archives, load_dataset
+from orchestrator.data.extras import with_extras
 from orchestrator.data.folders import images_under
 from orchestrator.prediction import predict
 from orchestrator.settings.sections import Data
@@ -252,3 +253,28 @@ def test_an_archive_must_fit_the_disk_and_the_limit_on_files(tmp_path, monkeypat
     monkeypatch.setattr(archives, "MOST_FILES", 2)
     with pytest.raises(InputError, match="the limit of 2 files"):
         load(path)
+
+
+def test_a_run_and_a_predictor_that_hold_an_unescaped_class_still_work(tmp_path):
+    root = write_images(tmp_path / "set", {os.fsdecode(b"caf\xe9"): 8, "tea": 8})
+    quick = {"data.source": str(root), "evaluate.shifts": [], "evaluate.samples": 2}
+    run_here(TINY.override(quick), tmp_path / "run")
+
+    def unescape(path):
+        assert r"caf\\udce9" in path.read_text()
+        path.write_text(path.read_text().replace(r"caf\\udce9", r"caf\udce9"))
+
+    unescape(tmp_path / "run/run.json")
+    unescape(export(tmp_path / "run", tmp_path / "model") / "predictor.json")
+    (root / "scan.dcm").touch()
+    _, notes = predict(tmp_path / "model", root, tmp_path / "out.csv")
+    assert r"p_caf\udce9" in pd.read_csv(tmp_path / "out.csv")
+    assert "scan.dcm" in notes[0]
+
+
+def test_training_images_in_a_second_test_set_are_noted(tmp_path):
+    (splits(tmp_path, "train", "test") / "train/cat/scan.dcm").touch()
+    given = {"data.source": str(tmp_path), "evaluate.second_test": str(tmp_path / "train")}
+    data = with_extras(load(tmp_path), TINY.override(given | {"data.test_examples": 20}))
+    assert noted(data, "18 image(s) of evaluate.second_test are identical copies")
+    assert sum("scan.dcm" in note for note in data.notes) == 2
