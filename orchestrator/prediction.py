@@ -13,7 +13,7 @@ from members import Predictor
 from members.predictor import shelf_at
 from orchestrator.distributed import joining, runtime
 from orchestrator.predicting.inputs import Chunk, TableOptions, read_chunks
-from orchestrator.predicting.output import beside, check_out, rows_of, write_rows
+from orchestrator.predicting.output import beside, check_out, rows_of, uncalibrated, write_rows
 
 
 def predict(
@@ -51,9 +51,15 @@ def predict(
         status = stack.enter_context(Console(stderr=True).status("Predicting"))
 
         def tables() -> Iterator[pd.DataFrame]:
-            done = 0
+            done = lacking = 0
             for kept, rows in scored:
                 status.update(f"Predicted {(done := done + len(rows)):,} rows")
+                lacking += uncalibrated(rows)
                 yield beside(kept, rows)
+            if lacking:
+                notes.append(
+                    f"{lacking:,} row(s) have no recalibrated interval, since too few validation "
+                    "rows were like them; use label_lower and label_upper, or the conformal set"
+                )
 
-        return write_rows(tables(), out), notes
+        return write_rows(tables(), out, notes), notes

@@ -140,7 +140,7 @@ def _merged_ranges(sheet: Any) -> list[CellRange]:
 
 
 def _unlikeness(head: list[Record], wanted: Collection[str]) -> tuple[bool, int]:
-    """Among those with the wanted names the widest wins, since a sheet of explanations has them too.
+    """Of those with the wanted names the widest wins, since a sheet of notes may have them too.
 
     With none wanted, the first sheet wins that has two columns or more.
     """

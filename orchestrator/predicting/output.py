@@ -92,16 +92,19 @@ def check_out(out: Path, source: Path) -> None:
         raise InputError(f"--out would overwrite the input, {source}")
 
 
-def write_rows(tables: Iterable[pd.DataFrame], out: Path) -> int:
-    """Give the number of rows."""
+def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> int:
+    """Give the number of rows. What a reader of the file should know joins `notes`."""
     separator, count = SEPARATORS[out.suffix.lower()], 0
+    escaped: set[str] = set()
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
         partial = Path(scratch, out.name)
         with ExitStack() as stack:
             for table in tables:
                 if separator:
-                    inert(table).to_csv(partial, sep=separator, mode="a", header=not count, **_TEXT)
+                    safe, changed = inert(table)
+                    safe.to_csv(partial, sep=separator, mode="a", header=not count, **_TEXT)
+                    escaped.update(changed)
                 else:
                     from pyarrow import Table, parquet
 
@@ -111,17 +114,30 @@ def write_rows(tables: Iterable[pd.DataFrame], out: Path) -> int:
                     writer.write_table(columns)
                 count += len(table)
         partial.replace(out)
+    if escaped:
+        notes.append(
+            f"Some cells of {', '.join(sorted(escaped))} got an apostrophe before them, so that a "
+            "spreadsheet does not run them as formulas; a .parquet output has them unchanged"
+        )
     return count
 
 
-def inert(table: pd.DataFrame) -> pd.DataFrame:
-    """An apostrophe before each text that a spreadsheet would run as a formula."""
-    words = {name: _inert(table[name]) for name in table if not is_numeric_dtype(table[name])}
-    table = pd.DataFrame({name: words.get(name, table[name]) for name in table})
-    return table.set_axis(_inert(pd.Series(table.columns)), axis=1)
+def uncalibrated(rows: pd.DataFrame) -> int:
+    """How many of the rows from `rows_of` have a credible interval, but no recalibrated one."""
+    if "recalibrated_lower" not in rows:
+        return 0
+    return int((rows["label_lower"].notna() & rows["recalibrated_lower"].isna()).sum())
+
+
+def inert(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """An apostrophe before each text that a spreadsheet would run; and the columns with any."""
+    words = {str(n): _inert(table[n]) for n in table if not is_numeric_dtype(table[n])}
+    changed = [name for name in words if not words[name].equals(table[name].astype("string"))]
+    table = pd.DataFrame({name: words.get(str(name), table[name]) for name in table})
+    return table.set_axis(_inert(pd.Series(table.columns)), axis=1), changed
 
 
 def _inert(cells: pd.Series) -> pd.Series:
     text = cells.astype("string")
     runs = text.str.contains(r"^[\t\r]|^\s*[-=+@]").to_numpy(bool, na_value=False)
-    return text.mask(runs & np.isnan(parsed(text)[0]), "'" + text)
+    return text.mask(runs & np.isnan(parsed(text)[0]), "'" + text) if runs.any() else text
