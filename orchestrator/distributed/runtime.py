@@ -41,7 +41,7 @@ PATIENCE = {
     "RAY_worker_register_timeout_seconds": "300",
     "RAY_raylet_client_num_connect_attempts": "60",
 }
-# Ray's wait for its own node is fixed at 30 seconds, so the only way to give it longer is again.
+# Ray's waits for its node and for that node's agent cannot be set, so a slow start is repeated.
 START_ATTEMPTS = 3
 _embedded = False
 

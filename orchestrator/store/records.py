@@ -1,6 +1,7 @@
 """The shapes of a folder's JSON files, so that an edited or damaged one is named as it is read."""
 
 import json
+from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, TypeVar
 
@@ -10,7 +11,7 @@ from members.likelihoods import Task
 
 T = TypeVar("T")
 
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def parsed(shape: type[T], content: bytes) -> T:
