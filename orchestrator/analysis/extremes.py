@@ -96,7 +96,8 @@ def _decided_nll(evidence: Evidence, judged: dict[str, Judged], condition: Condi
         excess, rows = (losses - losses.median()).clamp_min(0), wild_losses(losses, evidence.task)
         if not rows.any() and len(losses) >= resampling.LEAST_ITEMS:
             rows[excess.argmax()] = True
-        if (added := float(excess[rows].sum()) / len(losses)) > max(ROW_EXCESS, excess.mean() / 2):
+        added = float(excess[rows].sum()) / len(losses)
+        if added > max(ROW_EXCESS, float(excess.mean()) / 2):
             swayed.append((added, METHODS[method].label, rows))
     if not swayed:
         return None
