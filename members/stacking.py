@@ -94,7 +94,7 @@ class Stack(Trainer):
         return forward(network, inputs)
 
     def _own_loss(self, tensors: Tensors, inputs: Inputs, targets: Tensor) -> Tensor:
-        return self.loss(self._own_outputs(tensors, inputs), targets)
+        return self.loss(self._own_outputs(tensors, inputs), targets).squeeze()
 
     def _clip(self, limit: float) -> None:
         rows = [_rows(one.grad) for one in self._weights.values() if one.grad is not None]
