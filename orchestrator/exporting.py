@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -23,6 +24,7 @@ from members.models import to_device
 from members.predictor import chunk_rows
 from orchestrator import places
 from orchestrator.data import Dataset
+from orchestrator.data.own import OverlapError
 from orchestrator.methods import METHODS, usual_method
 from orchestrator.places import Address
 from orchestrator.plan import NOT_PORTABLE, Plan, data_of, make_plan
@@ -62,7 +64,12 @@ def export(
     if untrained or len(members) < (experiment.ensemble.min_members or experiment.ensemble.members):
         listed = ", ".join(map(str, sorted([*untrained, *folder.failures])))
         raise InputError(f"{run} has members that are not trained ({listed}): finish it first")
-    data = data_of(experiment)
+    try:
+        data = data_of(experiment)
+    except OverlapError as error:  # It spoils scores, but not the weights.
+        assert error.data
+        warnings.warn(str(error), stacklevel=3)
+        data = error.data
     plan = make_plan(experiment, data)
     folder.check_same(plan.experiment, data.describe(), plan.sources)
     if not plan.portable:

@@ -94,7 +94,7 @@ def classes_of(parts: Mapping[str, Any], found: Found, notes: list[str]) -> Cate
 def regression_notes(found: Found, task_given: bool) -> Iterator[str]:
     train = found["train"]
     values = np.unique(train.numpy())
-    if not task_given and len(values) <= FEW_VALUES and not (values % 1).any():
+    if not task_given and 1 < len(values) <= FEW_VALUES and not (values % 1).any():
         yield (
             f"The targets are floats, and so are regressed, but their only values are "
             f"{', '.join(f'{value:g}' for value in values)}: if these are classes, set data.task "

@@ -10,12 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
-from members.errors import InputError
 from members.models import Batch, tensors_held
 
 
-def check_apart(datasets: Mapping[str, Any]) -> None:
-    """Refuse splits that are one dataset, or overlapping subsets of one."""
+def overlap(datasets: Mapping[str, Any]) -> str | None:
+    """Says which splits are one dataset, or overlapping subsets of one, if any are."""
     origins = {split: _origins(dataset) for split, dataset in datasets.items()}
     for first, second in combinations(origins, 2):
         ours, theirs = origins[first], origins[second]
@@ -25,15 +24,16 @@ def check_apart(datasets: Mapping[str, Any]) -> None:
         )
         if shared:
             absent = "validation" if "validation" in (first, second) else second
-            raise InputError(
+            return (
                 f"the {first} and {second} splits share {shared:,} item(s), so scores would be too "
                 f"good; give each item to one split, or leave '{absent}' out, and it is held out "
                 "of 'train'"
             )
+    return None
 
 
 def fingerprints(batch: Batch, items: int) -> list[bytes]:
-    """A digest of each item's inputs and targets. None where a collate has joined the items."""
+    """A digest of each item's inputs and targets; empty if a collate has joined the items."""
     tensors = tensors_held(batch)
     if len(tensors) < 2 or any(
         t.shape[:1] != (items,) or t.layout != torch.strided for t in tensors

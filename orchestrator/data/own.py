@@ -130,6 +130,14 @@ class OwnData(Dataset):
         return torch.tensor([size for size in sizes if size])
 
 
+class OverlapError(InputError):
+    """Two splits share items. `data` is there for exporting a run that was trained all the same."""
+
+    def __init__(self, message: str, data: OwnData | None = None) -> None:
+        super().__init__(message)
+        self.data = data
+
+
 def load_own(settings: Data, seed: int, test: bool) -> OwnData:
     """Every item is read here once, so that a bad one stops no member."""
     with blame("data.source"):
@@ -138,7 +146,7 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
     maker = Maker(code, settings.root, seed, str(Path.cwd()))
     with _explained(code):
         parts = maker()
-        leaks.check_apart({split: parts[split] for split in SPLITS if split in parts})
+        overlap = leaks.overlap({split: parts[split] for split in SPLITS if split in parts})
     strata = {split: np.zeros(len(parts[split]), np.int64) for split in SPLITS if split in parts}
     picked = choose_rows(strata, settings, seed, test, "test" in parts)
     notes: list[str] = []
@@ -182,6 +190,8 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
     if "loss" in parts and settings.ignore_index is not None:
         with _explained(code):
             _check_loss_takes_masks(data)
+    if overlap:
+        raise OverlapError(f"{_where(code)}: {overlap}", data)
     return data
 
 
@@ -266,9 +276,13 @@ def _check_scoring_fits(found: dict[str, Tensor], likelihood: Likelihood) -> Non
         )
 
 
+def _where(code: Code) -> str:
+    return f"data.source: {Path(code.path).name}:{code.function}"
+
+
 @contextmanager
 def _explained(code: Code) -> Iterator[None]:
-    where = f"data.source: {Path(code.path).name}:{code.function}"
+    where = _where(code)
     try:
         yield
     except InputError as error:

@@ -9,8 +9,8 @@ from members.errors import InputError
 from orchestrator import export, run
 from orchestrator.plan import data_of
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflow import prepare
-from tests.orchestrator.cases import contents, run_here
+from orchestrator.workflow import opened, prepare
+from tests.orchestrator.cases import contents, run_here, train_here
 from tests.orchestrator.data.programs import TAGGER, own
 
 LINE = """import torch
@@ -193,3 +193,14 @@ def test_the_void_label_is_masked_and_a_loss_that_expects_it_is_refused(tmp_path
     assert data.training_targets == 2 * data.rows("train")
     with pytest.raises(InputError, match=r"'loss' gets -100 in place of data\.ignore_index"):
         loaded(tmp_path, result.replace("-100", "255"), ignore_index=255)
+
+
+def test_a_run_that_was_trained_on_overlapping_splits_is_still_exported(tmp_path, monkeypatch):
+    experiment = own(tmp_path, LINE.format("named('ab'), (one := named('ab')), one"))
+    quick = {"ensemble.members": 1, "train.epochs": 1, "train.weight_decay": 0, "train.lr": 0.001}
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("orchestrator.data.leaks.overlap", lambda datasets: None)
+        with opened(experiment.override(quick), tmp_path / "run") as steps:
+            train_here(steps, 0)
+    with pytest.warns(UserWarning, match="splits share 50 item"):
+        assert Predictor.load(export(tmp_path / "run", tmp_path / "model")).classes == ["a", "b"]
