@@ -61,16 +61,15 @@ class Items(Batches):
         return to_device(inputs, self.device), self._typed(targets).to(self.device)
 
     def _typed(self, targets: Tensor) -> Tensor:
-        masks = self.ignore_index is not None
+        if self.task is None:
+            return targets
+        void = self.ignore_index
         if self.task == "classification":
             labels = targets.long()
-            return labels.where(labels != self.ignore_index, UNLABELLED) if masks else labels
-        if self.task == "regression":
-            void = targets.double() == self.ignore_index if masks else None
-            if targets.dtype not in NUMBERS or (masks and not targets.is_floating_point()):
-                targets = targets.float() if targets.itemsize <= 2 else targets.double()
-            return targets if void is None else targets.masked_fill(void, math.nan)
-        return targets
+            return labels if void is None else labels.masked_fill(labels == void, UNLABELLED)
+        if targets.dtype not in NUMBERS or (void is not None and not targets.is_floating_point()):
+            targets = targets.float() if targets.itemsize <= 2 else targets.double()
+        return targets if void is None else targets.masked_fill(targets.double() == void, math.nan)
 
 
 def _as_pair(batch: Any) -> Batch:

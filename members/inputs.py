@@ -76,17 +76,18 @@ def conversion_for(
     dtype = next((w.dtype for w in model.parameters() if w.is_floating_point()), torch.float32)
     if not always_try and _are_ready(inputs, dtype):
         return _unchanged
-    changes = [
+    changes: list[Conversion] = [
         partial(_as_tensor, lists=False),
         _as_tensor,
         partial(_as_tensor, lists=False, floats=dtype),
         partial(_as_tensor, floats=dtype),
         partial(_as_tensor, floats=dtype, integers=dtype),
     ]
+    conversions: list[Conversion] = [partial(_mapped, change) for change in changes]
     # A list of arrays is tried as several arguments first, and then as the rows of one.
-    last_resorts = [partial(_as_tensor, floats=dtype), _unchanged]
+    conversions += [partial(_as_tensor, floats=dtype), _unchanged]
     failures = []
-    for convert in [*(partial(_mapped, change) for change in changes), *last_resorts]:
+    for convert in conversions:
         try:
             _try(model, _batches(convert(inputs), batch_size))
         except torch.OutOfMemoryError:
