@@ -2,7 +2,8 @@
 
     v ← (1 − α) v − η g + √(2 η α T / N) ε;   θ ← θ + v
 
-for friction α, temperature T and N training rows. That is SGHMC, and at α = 1 it is SGLD.
+for friction α, temperature T and N labelled training targets. That is SGHMC, and at α = 1 it is
+SGLD.
 """
 
 import math

@@ -243,8 +243,9 @@ class Trainer:
         # Peers agree on the loss, and so on whether training has diverged.
         loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
         self._epoch_loss += loss
-        if self.step == 0:
-            known = self._first_and_best.isfinite()
+        if self.step < len(self.data):
+            # A batch whose targets are all masked has a loss of zero, which is no starting point.
+            known = self._first_and_best.isfinite() | (loss == 0)
             self._first_and_best.copy_(self._first_and_best.where(known, loss))
 
     def _finite(self) -> Tensor:

@@ -148,7 +148,7 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
     swag, batch_size = experiment.swag, experiment.train.batch_size
     assert batch_size
     batches = len(batch_slices(data.rows("train"), batch_size))
-    recipes = recipes_of(experiment, data.rows("train"), batches)
+    recipes = recipes_of(experiment, data.training_targets, batches)
     with blame("swag.epochs, swag.snapshot_every"):
         ranks = _ranks(recipes, swag.rank, batches)
 
