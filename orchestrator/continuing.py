@@ -19,7 +19,7 @@ def continued_data(
     That is the training of `earlier`, or else of a folder in `reuse` that has the same rows.
     """
     data = data_of(experiment, test)
-    if experiment.data.keep_outliers is not None or not getattr(data, "cautions", ()):
+    if experiment.data.keep_outliers is not None or not data.cautions:
         return data
     if earlier:
         return data_of(experiment.override(KEEP), test) if earlier.data.keep_outliers else data

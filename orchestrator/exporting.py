@@ -1,6 +1,7 @@
 """From a trained run to a predictor's folder, with the very draws that the evaluator takes."""
 
 import os
+import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -16,7 +17,7 @@ from members import Calibration, Predictor
 from members.ambient import default_state
 from members.averaging import concatenate, mean_of
 from members.bundle import Bundle, weight_files
-from members.calibration.temperature import fit_temperature
+from members.calibration.temperature import bound_warning, fit_temperature
 from members.draws import Drawable, Masked, frozen_draws
 from members.errors import DivergedError, InputError
 from members.files import Tensors
@@ -28,6 +29,7 @@ from orchestrator.data.own import OverlapError
 from orchestrator.methods import METHODS, usual_method
 from orchestrator.places import Address
 from orchestrator.plan import NOT_PORTABLE, Plan, data_of, make_plan
+from orchestrator.report.verdict import unlearned_in
 from orchestrator.scoring import Refresh
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.runs import RunFolder
@@ -75,6 +77,9 @@ def export(
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")
 
+    if folder.record["evaluated"] and method in unlearned_in(folder.read_analysis()):
+        _warn(f"The run's health checks found that {method} learned nothing; see its report")
+
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
         partial = Path(scratch, "predictor")
@@ -110,6 +115,10 @@ def _write(
         bundle = _calibrated(bundle, out, plan, data, method)
     for name, content in bundle.text_files():
         places.write(out / name, content)
+
+
+def _warn(text: str) -> None:
+    print(text, file=sys.stderr)
 
 
 def _device() -> str:
@@ -150,5 +159,7 @@ def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method:
     members = list(map(concatenate, zip(*parts, strict=True)))
     targets = data.targets("validation", evaluate.batch_size)
     heat = fit_temperature(members, targets) if tempered else None
+    if warning := bound_warning(heat):
+        _warn(warning)
     calibration = Calibration.fit(mean_of(members, heat), targets, evaluate.coverage)
     return replace(bundle, temperature=heat, calibration=calibration)

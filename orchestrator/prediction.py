@@ -58,8 +58,9 @@ def predict(
                 yield beside(kept, rows)
             if lacking:
                 notes.append(
-                    f"{lacking:,} row(s) have no recalibrated interval, since too few validation "
-                    "rows were like them; use label_lower and label_upper, or the conformal set"
+                    f"recalibrated_lower and recalibrated_upper are empty in {lacking:,} of "
+                    f"{done:,} rows, since too few validation rows had a similar probability; the "
+                    "other columns are not affected"
                 )
 
         return write_rows(tables(), out, notes), notes

@@ -54,8 +54,7 @@ def is_empty(cells: pd.Series) -> NDArray[np.bool_]:
 def parsed(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """The numbers, with NaN for the rest; and which cells are neither numbers nor empty."""
     if is_numeric_dtype(cells):
-        is_float64 = cells.dtype == np.float64
-        values = cells.to_numpy() if is_float64 else cells.to_numpy(np.float64, na_value=np.nan)
+        values = cells.to_numpy(np.float64, na_value=np.nan)
         return values, np.isinf(values)
     text = cells.astype("string").fillna("").str.strip()
     is_number = text.str.fullmatch(_NUMBER).to_numpy(bool)
@@ -73,6 +72,12 @@ def numbers(cells: pd.Series, advice: str = "") -> NDArray[np.float64]:
             f"'{cells[wrong].iloc[0]!s:.40}' is not one{advice}"
         )
     return values
+
+
+def float_columns(frame: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
+    """The columns that are float64 already. Taking them together is far quicker than one by one."""
+    floats = frame.loc[:, (frame.dtypes == np.float64).to_numpy(bool)]
+    return dict(zip(floats.columns.tolist(), floats.to_numpy().T, strict=True))
 
 
 def place(cells: pd.Series | pd.DataFrame, position: int) -> str:
@@ -147,14 +152,10 @@ class Numeric:
     def width(self) -> int:
         return 1 + self.flagged
 
-    def are_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
-        return np.isnan(parsed(cells)[0])
-
     def compressed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.arcsinh((values - (self.median or 0)) / self.scale) if self.scale else values
 
-    def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
-        values = numbers(cells)
+    def encode(self, values: NDArray[np.float64], out: NDArray[np.float32]) -> None:
         empty = np.isnan(values)
         with np.errstate(over="ignore"):
             standard = (self.compressed(values) - self.mean) / self.std
@@ -172,8 +173,7 @@ class Numeric:
         decimals = 4 - math.floor(math.log10(self.scale or self.std))
         return "" if values[1:].any() else f"{round(value, decimals) + 0.0:.12g}"
 
-    def unseen(self, cells: pd.Series) -> list[Unseen]:
-        values = parsed(cells)[0]
+    def unseen(self, values: NDArray[np.float64], rows: pd.Index) -> list[Unseen]:
         if self.low is None or self.high is None:
             reach = FAR_DEVIATIONS * self.std
             far = (values < self.mean - reach) | (values > self.mean + reach)
@@ -182,16 +182,16 @@ class Numeric:
             reach = FAR_SHARE * span_of(self.low, self.high)
             far = (values < self.low - reach) | (values > self.high + reach)
             known = f"({self.low:.10g} to {self.high:.10g})"
-        found, empty = [], np.isnan(values) & (not self.flagged)
-        if far.any():
-            what = f"a value of '{self.name}' far outside training's range {known}"
-            found.append(
-                Unseen.among(pd.Series(values, cells.index, name=self.name), far, "far", what)
-            )
-        if empty.any():
-            what = f"no '{self.name}', which training always had; they get its mean"
-            found.append(Unseen.among(cells, empty, "empty", what))
-        return found
+        empty = np.isnan(values) & (not self.flagged)
+        kinds = [
+            (far, "far", f"a value of '{self.name}' far outside training's range {known}"),
+            (empty, "empty", f"no '{self.name}', which training always had; they get its mean"),
+        ]
+        return [
+            Unseen.among(pd.Series(values, rows, name=self.name), chosen, kind, what)
+            for chosen, kind, what in kinds
+            if chosen.any()
+        ]
 
 
 @dataclass(frozen=True)
@@ -208,9 +208,6 @@ class Text:
     @property
     def width(self) -> int:
         return len(self.categories)
-
-    def are_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
-        return (texts(cells) == "").to_numpy(bool)
 
     def codes(self, cells: pd.Series) -> NDArray[np.intp]:
         """−1 for any other value. A code such as 007 is also known by its number alone."""
@@ -302,11 +299,21 @@ class TableFormat:
             )
         return frame
 
+    def numbers(self, frame: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
+        """The numeric columns, with NaN for an empty cell. Text and infinities are refused."""
+        ready = {n: one for n, one in float_columns(frame).items() if not np.isinf(one).any()}
+        return {n: ready[n] if n in ready else numbers(frame[n]) for n in self.names_of(Numeric)}
+
     def encode(self, frame: pd.DataFrame) -> NDArray[np.float32]:
         # Columns are filled where each is contiguous, which is several times faster.
         features, at = np.empty((len(frame), self.width), np.float32, order="F"), 0
+        values = self.numbers(frame)
         for column in self.columns:
-            column.encode(frame[column.name], features[:, at : at + column.width])
+            out = features[:, at : at + column.width]
+            if isinstance(column, Numeric):
+                column.encode(values[column.name], out)
+            else:
+                column.encode(frame[column.name], out)
             at += column.width
         return np.ascontiguousarray(features)
 
@@ -317,12 +324,16 @@ class TableFormat:
 
     def unseen(self, frame: pd.DataFrame) -> list[Unseen]:
         """What training lacked, column by column, and then the rows that have no input at all."""
-        found = [unseen for one in self.columns for unseen in one.unseen(frame[one.name])]
+        found, values = [], self.numbers(frame)
         blank = np.full(len(frame), len(self.columns) > 1)
         for one in self.columns:
-            if not blank.any():
-                return found
-            blank[blank] = one.are_empty(frame[one.name][blank])
+            if isinstance(one, Numeric):
+                found += one.unseen(values[one.name], frame.index)
+                blank &= np.isnan(values[one.name])
+            else:
+                found += one.unseen(frame[one.name])
+                if blank.any():
+                    blank[blank] = texts(frame[one.name][blank]) == ""
         if blank.any():
             what = "no input at all, as a note below a table would; they are predicted all the same"
             found.append(Unseen.among(frame.iloc[:, 0].rename(""), blank, "blank", what))

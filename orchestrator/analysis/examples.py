@@ -81,8 +81,8 @@ def _band(data: Dataset, part: RegressionPrediction, targets: Tensor) -> dict[st
     if isinstance(data, TableData) and data.preprocessing.width == 1:
         (column,) = data.preprocessing.columns
         if isinstance(column, Numeric):
-            scaled = torch.tensor(data.splits["test"][0][:, 0], dtype=torch.float64)
-            along, name = column.mean + column.std * scaled, column.name
+            along = torch.from_numpy(column.restored(data.splits["test"][0][:, 0]))
+            name = column.name
     spaced = np.unique(np.linspace(0, len(along) - 1, BAND_ROWS).round().astype(int))
     rows = along.argsort(stable=True)[spaced]
     some = part[rows]

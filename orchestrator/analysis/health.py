@@ -41,7 +41,7 @@ def findings(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
 
 def _extreme_values(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
     """What was noticed while the data was read."""
-    for finding, remedy in getattr(evidence.data, "cautions", ()):
+    for finding, remedy in evidence.data.cautions:
         yield Finding("extreme_values", finding, remedy)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from members.errors import InputError
-from members.preprocessing.tables import Numeric, TableFormat, Text, parsed, texts
+from members.preprocessing.tables import Numeric, TableFormat, Text, texts
 from orchestrator.data.headers import UNNAMED
 from orchestrator.data.numbers import UNKNOWN
 from orchestrator.data.outliers import Outliers
@@ -63,9 +63,9 @@ def fit_columns(
     return TableFormat(columns, identifiers)
 
 
-def counts_rows(cells: pd.Series) -> bool:
+def counts_rows(values: NDArray[np.float64]) -> bool:
     """Whether a whole column of numbers goes up by one at each row."""
-    return len(cells) >= ENOUGH_ROWS and bool((np.diff(parsed(cells)[0]) == 1).all())
+    return len(values) >= ENOUGH_ROWS and bool((np.diff(values) == 1).all())
 
 
 def case_twins(name: str, categories: list[str]) -> list[str]:

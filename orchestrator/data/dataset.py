@@ -3,7 +3,7 @@
 import hashlib
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal
@@ -61,6 +61,11 @@ class Dataset(ABC):
     def loss_at(self, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
         """β-NLL where the loss is the Gaussian's, and the loss itself elsewhere."""
         return partial(self.loss, beta=beta) if beta and self.has_gaussian_loss else self.loss
+
+    @property
+    def cautions(self) -> Sequence[tuple[str, str]]:
+        """Findings in the data that bear on the scores, each with its remedy."""
+        return ()
 
     @property
     def sources(self) -> Sources:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
@@ -96,7 +97,10 @@ class Numbers:
         self, part: pd.DataFrame, names: Collection[str], whole: pd.DataFrame
     ) -> dict[str, NDArray[np.float64]]:
         """The quick way: the columns that pyarrow's parser reads as the slow way would."""
-        parsed = {name: _parsed(part[name]) for name in _of_text(part, names)}
+        names = _of_text(part, names)
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:
+            found = pool.map(_parsed, [pa.array(part[name].array) for name in names])
+            parsed = dict(zip(names, found, strict=True))
         floats = {name: values for name, values in parsed.items() if values is not None}
         if self._decimal == ".":
             return floats
@@ -191,9 +195,9 @@ def _replaced(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
     return pd.DataFrame(every, frame.index)
 
 
-def _parsed(cells: pd.Series) -> NDArray[np.float64] | None:
+def _parsed(text: Any) -> NDArray[np.float64] | None:
     """None unless the cells are finite numbers or unknown, and at least one is a number."""
-    text, values = pa.array(cells), None
+    values = None
     try:
         values = text.cast(pa.float64())
     except pa.ArrowInvalid:

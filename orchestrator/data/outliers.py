@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.preprocessing.tables import PLACES_SHOWN, Numeric, places_of, span_of
+from members.preprocessing.tables import PLACES_SHOWN, Numeric, float_columns, places_of, span_of
 
 # A value is an outlier if a gap of this many times the range of the others lies before it.
 GAP = 5
@@ -147,10 +147,10 @@ class Outliers:
     ) -> tuple[pd.DataFrame, NDArray[Any]]:
         """The held-out rows to score. Their numeric inputs are floats."""
         findings, left_out = [], np.zeros(len(inputs), bool)
+        columns = float_columns(inputs) | ({self._target: targets} if self._target else {})
         for name, (low, high) in self._ranges.items():
-            is_target = name == self._target
-            values = pd.Series(targets, inputs.index, name=name) if is_target else inputs[name]
-            if (extreme := are_outliers(values.to_numpy(), low, high)).any():
+            if (extreme := are_outliers(columns[name], low, high)).any():
+                values = pd.Series(columns[name], inputs.index, name=name)
                 findings.append(f"In {split}, {described(values, extreme, low, high)}")
                 left_out |= extreme
         few = left_out.sum() <= MOST_LEFT_OUT * len(inputs)

@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.types import is_numeric_dtype
 
 from members.errors import InputError, blame
 from members.preprocessing.tables import (
     NO_NUMBER,
     column_name,
+    float_columns,
     is_empty,
     parsed,
     place,
@@ -75,9 +75,11 @@ class Sheet:
         notes += file.notes
 
     def _summed_row(self, codes: Collection[str]) -> str | None:
-        columns = {str(name): cells for name, cells in self.frame.items() if name not in codes}
-        numbers = {n: parsed(cells)[0] for n, cells in columns.items() if is_numeric_dtype(cells)}
-        spelt = (n for n in columns if n not in numbers and is_mostly_numbers(columns[n]))
+        numbers = {n: one for n, one in float_columns(self.frame).items() if n not in codes}
+        others = (
+            name for name in map(str, self.frame) if name not in codes and name not in numbers
+        )
+        spelt = (name for name in others if is_mostly_numbers(self.frame[name]))
         for name in list(islice(spelt, SPELT_COLUMNS_SUMMED)):
             with suppress(InputError):  # It is raised again if the column is used.
                 numbers[name] = parsed(self.values(self.frame, name))[0]

@@ -14,7 +14,7 @@ from torch import Tensor
 from members.batches import Vectors
 from members.errors import InputError
 from members.likelihoods import Categorical, Likelihood, Task
-from members.preprocessing.tables import Numeric, TableFormat, Text, numbers
+from members.preprocessing.tables import Numeric, TableFormat, Text, float_columns, numbers, parsed
 from orchestrator.data import columns, targets
 from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, digest_of
 from orchestrator.data.numbers import is_mostly_numbers, with_floats
@@ -209,10 +209,11 @@ def _fit(
         numeric = [name for name in inputs if name in typed or is_mostly_numbers(rows[name])]
         plain = with_floats(sheet.plain(rows[names], numeric), numeric, columns.ADVICE)
         form = columns.fit_columns(plain, set(numeric), categorical, outliers, notes)
+    floats = float_columns(sheet.frame)
     notes += [
         f"'{name}' counts the rows; if it is no real input, list it in data.ignore"
         for name in form.names_of(Numeric)
-        if columns.counts_rows(sheet.frame[name])
+        if columns.counts_rows(floats[name] if name in floats else parsed(sheet.frame[name])[0])
     ]
     return form, plain
 
