@@ -1,6 +1,7 @@
 """Time the reading of a wide table against `pandas.read_csv`: python benchmarks/reading.py
 
-Ours is all of loading: structure, column types, splits, scales, checks and digests.
+"Read" is the same work as pandas does, from the file to typed columns. "Load" adds the splits, the
+scales, the search for outliers, encoding and digests.
 """
 
 import tempfile
@@ -11,6 +12,7 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.data import load_dataset
+from orchestrator.data.sheets import Sheet
 from orchestrator.settings.sections import Data
 
 REPEATS = 3
@@ -36,7 +38,8 @@ def seconds(read, path: Path) -> float:
 
 
 def main() -> None:
-    print("| Rows | Columns | Decimals | pandas, s | Ours, s | Ratio |\n" + "| --- " * 6 + "|")
+    print("| Rows | Columns | Decimals | pandas, s | Read, s | Ratio | Load, s | Ratio |")
+    print("| --- " * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "table.csv")
         for rows, columns, spelling in TABLES:
@@ -44,15 +47,11 @@ def main() -> None:
             header = ",".join(f"x{at}" for at in range(columns))
             np.savetxt(path, values, spelling or "%.17g", ",", header=header, comments="")
             theirs = seconds(pd.read_csv, path)
-            ours = seconds(lambda path: load_dataset(Data(source=path), 0), path)
-            cells = (
-                f"{rows:,}",
-                f"{columns:,}",
-                3 if spelling else 16,
-                f"{theirs:.2f}",
-                f"{ours:.2f}",
-            )
-            print("|", " | ".join(map(str, cells)), f"| {ours / theirs:.1f} |", flush=True)
+            read = seconds(lambda path: Sheet("data.source", path, Data(source=path), []), path)
+            load = seconds(lambda path: load_dataset(Data(source=path), 0), path)
+            ours = " | ".join(f"{time:.2f} | {time / theirs:.1f}" for time in (read, load))
+            size = f"{rows:,} | {columns:,} | {3 if spelling else 16}"
+            print(f"| {size} | {theirs:.2f} | {ours} |", flush=True)
 
 
 if __name__ == "__main__":

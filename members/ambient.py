@@ -8,14 +8,17 @@ import torch
 
 
 @contextmanager
-def default_state(dtype: torch.dtype = torch.float32) -> Iterator[None]:
+def default_state(
+    dtype: torch.dtype = torch.float32, keep_autocast: bool = False
+) -> Iterator[None]:
     """Run a block, or a decorated function, with the settings of a fresh process.
 
     Autocast and inference mode are off, gradients are on, new tensors are `dtype` on the CPU, and
     NumPy treats floating-point errors in its usual way. The caller's settings come back afterwards.
+    `keep_autocast` is for a block that decides on autocast itself.
     """
     with (
-        without_autocast(),
+        nullcontext() if keep_autocast else without_autocast(),
         torch.inference_mode(False),
         torch.enable_grad(),
         default_device("cpu"),

@@ -160,7 +160,7 @@ class Predictor:
         """
         preprocessing, size = self.bundle.preprocessing, chunk_rows(self.bundle)
         chunks: Iterable[Any]
-        with default_state(self._dtype):
+        with default_state(self._dtype, keep_autocast=preprocessing is None):
             if preprocessing is None:
                 return self._average(self._as_given(inputs), batch_size)
             if isinstance(preprocessing, TableFormat):

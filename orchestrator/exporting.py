@@ -5,6 +5,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -19,7 +20,7 @@ from members.averaging import concatenate, mean_of
 from members.bundle import Bundle, weight_files
 from members.calibration.temperature import bound_warning, fit_temperature
 from members.draws import Drawable, Masked, frozen_draws
-from members.errors import DivergedError, InputError
+from members.errors import DamagedError, DivergedError, InputError
 from members.files import Tensors
 from members.models import to_device
 from members.predictor import chunk_rows
@@ -77,8 +78,9 @@ def export(
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")
 
-    if folder.record["evaluated"] and method in unlearned_in(folder.read_analysis()):
-        _warn(f"The run's health checks found that {method} learned nothing; see its report")
+    with suppress(DamagedError):  # The predictor does not rest on the analysis.
+        if folder.record["evaluated"] and method in unlearned_in(folder.read_analysis()):
+            _warn(f"The run's health checks found that {method} learned nothing; see its report")
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:

@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Sets
+from orchestrator.cli.options import Sets, check_count
+
+MOST_WORKERS = 100_000
 
 app = typer.Typer()
 
@@ -77,6 +79,7 @@ def predict(
     from members.devices import keep_freed_memory
     from orchestrator import prediction
 
+    check_count("--workers", workers, MOST_WORKERS)
     keep_freed_memory()
     options = keep or (), decimal, trust_code, workers, address
     rows, notes = prediction.predict(model, source, out, *options, encoding=encoding, sheet=sheet)

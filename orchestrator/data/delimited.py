@@ -23,6 +23,7 @@ from orchestrator.data.records import HEAD_ROWS, Record, first_filled, numbered,
 # On a tie the earlier wins, since it is the less likely to be part of a value.
 SEPARATORS = "\t;|,"
 LONGEST_QUOTED_CELL = 10_000_000
+MOST_THREADS = 4
 # The header that R's write.table gives by default.
 _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')
 
@@ -116,12 +117,12 @@ class DelimitedText:
             if not compute.all(regular).as_py():
                 return None
         names, content = list(map(str, range(width))), text.encode()
+        # A block for each thread. Every block has a cost for each column, so they are few.
+        block_size = len(content) // min(pa.cpu_count(), MOST_THREADS) + 4 * max(map(len, lines))
         try:
             table = arrow_csv.read_csv(
                 pa.py_buffer(content),
-                arrow_csv.ReadOptions(
-                    use_threads=False, block_size=len(content) + 1, column_names=names
-                ),
+                arrow_csv.ReadOptions(block_size=block_size, column_names=names),
                 arrow_csv.ParseOptions(delimiter=self.separator),
                 arrow_csv.ConvertOptions(
                     check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())

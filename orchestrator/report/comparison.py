@@ -36,6 +36,7 @@ KEYS = ["settings", "method", "shift", "severity", "metric"]
 NOT_COMPARED = (
     *("seed", "reuse", "resources.", "tune.", "train.checkpoint_seconds"),
     *("ensemble.methods", "ensemble.min_members", "data.root", "data.stream", "data.decimal"),
+    "data.encoding",
     *("evaluate.shifts", "evaluate.severities", "evaluate.branchouts", "evaluate.surface_points"),
     *("evaluate.root", "evaluate.batch_size"),
 )
@@ -88,6 +89,7 @@ class Run:
     def settings(self, unused: Iterable[str]) -> dict[str, Any]:
         flat, skipped = self.experiment.flat(), (*NOT_COMPARED, *unused)
         flat |= {"ensemble.members": self.results["members"].max(), "data.fold": None}
+        flat["data.keep_outliers"] = flat["data.keep_outliers"] or None  # Earlier runs lack it.
         flat["code"] = fingerprint(code) if (code := self.folder.read_code()) else None
         return {key: value for key, value in flat.items() if not key.startswith(skipped)}
 

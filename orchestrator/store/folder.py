@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib.metadata import version
-from operator import itemgetter
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
@@ -26,13 +25,13 @@ from orchestrator.methods import PHASES
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
 from orchestrator.store.phases import PhaseFiles
+from orchestrator.store.records import Record, parsed
 from orchestrator.version import __version__
 
 FORMAT = 6
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
 DATA_FUNCTION = "the function of data.source"
-_RECORDED = ("kind", "experiment", "data", "versions", "evaluated")
 LIBRARIES = ("torch", "torchvision", "ray", "numpy")
 
 
@@ -75,11 +74,12 @@ class Folder(PhaseFiles):
         if not self.exists():
             raise InputError(f"{self.path} is not a run folder: it has no {self._record.name}")
         try:
-            record: dict[str, Any] = json.loads(places.read(self._record))
+            content = places.read(self._record)
+            record: dict[str, Any] = json.loads(content)
             newer = record["format"] > FORMAT
             if not newer:
-                itemgetter(*_RECORDED)(record)
-        except (ValueError, KeyError, TypeError) as error:
+                parsed(Record, content)
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedError(
                 f"{self._record} is damaged, or not multiswag's ({error})"
             ) from error

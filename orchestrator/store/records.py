@@ -28,6 +28,7 @@ def parsed(shape: type[T], content: bytes) -> T:
 
 
 class _Settings(BaseModel):
+    data: dict[str, Any]
     train: dict[str, Any]
     swag: dict[str, Any]
     evaluate: dict[str, Any]

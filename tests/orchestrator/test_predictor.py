@@ -124,7 +124,7 @@ def test_the_folders_code_runs_only_if_it_is_trusted(tmp_path, command, monkeypa
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda m: m.update(format=3), "upgrade multiswag"),
+        (lambda m: m.update(format=bundle.FORMAT + 1), "upgrade multiswag"),
         (lambda m: m["network"].update(name="os:abort"), "trust_code=True"),
         (lambda m: m["network"].update(outputs=5), "does not match the network"),
         (lambda m: m["members"][1].append("../run/x"), "outside the folder"),
