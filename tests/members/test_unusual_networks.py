@@ -122,10 +122,10 @@ def test_a_large_whole_number_among_the_parameters_stays_exact():
     assert int(collected(model).mean["key"]) == 2**24 + 1
 
 
-def test_a_lazy_network_that_has_not_run_cannot_take_a_posterior():
-    mixture = Mixture([Posterior.from_model(nn.Linear(4, 3))])
+def test_a_lazy_network_that_has_not_run_cannot_take_a_posterior(tmp_path):
+    Posterior.from_model(nn.Linear(4, 3)).save(tmp_path / "posterior")
     with pytest.raises(InputError, match="run the model once first"):
-        mixture.predict(nn.LazyLinear(3), INPUTS)
+        Posterior.load(tmp_path / "posterior", nn.LazyLinear(3))
 
 
 @pytest.mark.slow

@@ -14,7 +14,7 @@ from tests.orchestrator.cases import TINY
         ({"swag.branchout": "layer9"}, "swag.branchout: 'layer9' is not a branchout point"),
         ({"swag.epochs": 1}, "swag.epochs, swag.snapshot_every: SWAG needs at least 2 snapshots"),
         ({"swag.snapshot_every": 9}, "with a snapshot every 9 batches give 1"),
-        ({"swag.epochs": 10**9, "swag.rank": 10**9}, "lower rank or a later branchout"),
+        ({"swag.epochs": 10**7, "swag.rank": 10**7}, "lower rank or a later branchout"),
         ({"model.name": "torchvision:alexnet"}, "alexnet cannot take images of 8×8"),
         ({"data.source": "nowhere"}, "data.source:"),
     ],
