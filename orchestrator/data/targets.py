@@ -44,7 +44,7 @@ def numbered_classes(cells: pd.Series, values: NDArray[np.float64]) -> pd.Series
     spellings = spellings[~spellings.index.duplicated()]
     shortest = {spellings[name]: name for name in sorted(spellings.index, key=_by_length)[::-1]}
     names[whole] = [shortest[value] for value in values[whole]]
-    return names.astype("string[pyarrow]").rename(cells.name)
+    return pd.Series(names, dtype="string[pyarrow]", name=cells.name)
 
 
 def _by_length(name: str) -> tuple[int, str]:
