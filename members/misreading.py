@@ -1,42 +1,13 @@
 """Outputs that `Mixture.predict` would misread, since no targets tell it what they should be."""
 
 import warnings
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from members.errors import InputError
-from members.likelihoods import Categorical
 from members.models import Inputs, borrowed, cloned, device_of, forward, to_device
-from members.prediction import Prediction
-
-
-@dataclass(frozen=True)
-class CheckedLogits(Categorical):
-    """Records whether each draw's outputs looked like probabilities."""
-
-    normalised: list[bool] = field(default_factory=list)
-
-    def predict(self, outputs: Tensor) -> Prediction:
-        if all(self.normalised):
-            self.normalised.append(_are_probabilities(outputs))
-        return super().predict(outputs)
-
-
-def check_not_probabilities(model: nn.Module, example: Inputs) -> None:
-    """Logits can sum to one by chance, but not with other weights too."""
-    with borrowed(model):
-        for weight in model.parameters():
-            if weight.is_floating_point():
-                weight.mul_(1.25).add_(0.125)
-        outputs = _outputs(model, example)
-    if _are_probabilities(outputs):
-        raise InputError(
-            "the model returns probabilities, and a second softmax would flatten them; it must "
-            "return logits: remove its last softmax, or use log_softmax"
-        )
 
 
 def check_classes_last(model: nn.Module, example: Inputs) -> None:
@@ -76,10 +47,3 @@ def check_classes_last(model: nn.Module, example: Inputs) -> None:
 def _outputs(model: nn.Module, example: Inputs) -> Tensor:
     torch.clear_autocast_cache()
     return forward(model, cloned(to_device(example, device_of(model))))
-
-
-def _are_probabilities(outputs: Tensor) -> bool:
-    if outputs.ndim < 2 or not outputs.numel() or not outputs.is_floating_point():
-        return False
-    tolerance = max(4 * torch.finfo(outputs.dtype).eps, 1e-4)
-    return bool(outputs.min() >= 0 and (outputs.sum(dim=-1) - 1).abs().max() <= tolerance)

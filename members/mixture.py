@@ -16,10 +16,12 @@ from members.draws import average_draws
 from members.errors import InputError
 from members.files import Readable
 from members.inputs import feeding
-from members.likelihoods import Gaussian, Task
-from members.misreading import CheckedLogits, check_classes_last, check_not_probabilities
-from members.models import Batch, Inputs, device_of, unwrap
+from members.likelihoods import Categorical, Gaussian, Task
+from members.logits import check_if_flat
+from members.misreading import check_classes_last
+from members.models import Batch, Inputs, check_sized, device_of, unwrap
 from members.posterior import Posterior
+from members.seeds import global_seed
 
 
 class Mixture:
@@ -78,21 +80,23 @@ class Mixture:
             raise InputError(
                 f"model must be an nn.Module with parameters; got a {type(model).__name__}"
             )
+        check_sized(model)
         if isinstance(bn_data, Iterator):
             bn_data = list(bn_data)
-        logits = CheckedLogits()
-        likelihood = Gaussian() if task == Gaussian.task else logits
+        likelihood = Gaussian() if task == Gaussian.task else Categorical()
         average = Average()
         with _running(model), feeding(unwrap(model), inputs, batch_size) as batches:
             for index, member in enumerate(self):
                 seeds = member.draw_keys(seed, index, range(samples if member.variance else 1))
-                found = average_draws(
-                    model, member, batches, seeds, scale, bn_data, likelihood=likelihood
-                )
+                # Some networks are random even in evaluation mode.
+                with global_seed(seed, "forward", index, device=device_of(model)):
+                    found = average_draws(
+                        model, member, batches, seeds, scale, bn_data, likelihood=likelihood
+                    )
                 if index == 0 and found.aleatoric.ndim > 1:
                     check_classes_last(unwrap(model), batches[0])
-                if index == 0 and likelihood is logits and all(logits.normalised):
-                    check_not_probabilities(unwrap(model), batches[0])
+                if index == 0 and task == Categorical.task:
+                    check_if_flat(model, batches[0], found.mean)
                 average.add(found)
             precision = torch.promote_types(next(model.parameters()).dtype, torch.float32)
             return average.result().to(precision)

@@ -131,6 +131,8 @@ def _draws(
     plan: Plan, data: Dataset, posterior: Drawable, keys: Sequence[int], method: str, member: int
 ) -> Iterator[Tensors]:
     train = data.batches("train", plan.batch_size, _device())
+    # A buffer may hold NaN on purpose.
+    marked = {name for name, buffer in posterior.buffers.items() if buffer.isnan().any()}
     for tensors in frozen_draws(
         plan.new_network(device=_device()),
         posterior,
@@ -139,7 +141,7 @@ def _draws(
         plan.scale(method),
         Refresh.of(train, plan.experiment, member),
     ):
-        if any(tensor.isnan().any() for tensor in tensors.values()):
+        if any(tensors[name].isnan().any() for name in tensors.keys() - marked):
             raise DivergedError(f"member {member}: a draw is not finite; lower swag.scale")
         yield tensors
 

@@ -38,6 +38,8 @@ class Dataset(ABC):
     notes: list[str]
     # The digests of splits from elsewhere, which no training rests on.
     extras: dict[str, str] = field(default_factory=dict, kw_only=True)
+    # The splits that were held out of the training data, and not given.
+    drawn: tuple[str, ...] = field(default=(), kw_only=True)
 
     @abstractmethod
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Batches: ...

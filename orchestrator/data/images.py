@@ -19,7 +19,7 @@ from members.preprocessing.names import escaped
 from orchestrator.data import overlaps
 from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, memory_limit
 from orchestrator.data.source import Pool, Source
-from orchestrator.data.splits import Rows, choose_rows
+from orchestrator.data.splits import Rows, choose_rows, drawn_splits
 from orchestrator.settings.sections import Data
 
 LARGEST_DEFAULT_SIZE = 64
@@ -111,7 +111,9 @@ def load_images(
     form = replace(form, **(({} if published else _moments(counts)) | given))
     decided = {"image_size": form.size, "augment": settings.augment or source.augment}
     likelihood, square = Categorical(source.classes), (form.channels, form.size, form.size)
-    return ImageData(likelihood, square, form, sizes, digests, decided, notes, splits)
+    return ImageData(
+        likelihood, square, form, sizes, digests, decided, notes, splits, drawn=drawn_splits(picked)
+    )
 
 
 def _streams(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:

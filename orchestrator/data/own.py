@@ -22,7 +22,7 @@ from members.models import tensors_held
 from members.usercode import Code, Sources, one_line, seeded
 from orchestrator.data import labels, leaks
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
-from orchestrator.data.splits import Rows, choose_rows
+from orchestrator.data.splits import Rows, choose_rows, drawn_splits
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
 
@@ -185,6 +185,7 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
         first.shape[1:] == (1,),
         settings.ignore_index,
         len(found["train"]),
+        drawn=drawn_splits(picked),
     )
     vars(data)["parts"] = parts
     if "loss" in parts and settings.ignore_index is not None:

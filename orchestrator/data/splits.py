@@ -78,6 +78,11 @@ def choose_rows(
     return {"train": ("train", train), "validation": validation} | tested
 
 
+def drawn_splits(picked: Mapping[str, tuple[str, Rows]]) -> tuple[str, ...]:
+    """Those of the splits from `choose_rows` that it held out of the training pool."""
+    return tuple(split for split, (pool, _) in picked.items() if pool == "train" != split)
+
+
 def _without_test(order: Rows, settings: Data) -> tuple[Rows, Rows]:
     if not settings.folds:
         return hold_out(order, max(round(settings.test_fraction * len(order)), 1))

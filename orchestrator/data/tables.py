@@ -20,7 +20,7 @@ from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, di
 from orchestrator.data.numbers import is_mostly_numbers, with_floats
 from orchestrator.data.outliers import Caution, Outliers
 from orchestrator.data.sheets import Sheet
-from orchestrator.data.splits import choose_rows
+from orchestrator.data.splits import choose_rows, drawn_splits
 from orchestrator.settings.sections import Data
 
 # The share of test rows that repeat a training row, from which that is pointed out.
@@ -107,7 +107,18 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     decided = {"target": target, "task": task, "keep_outliers": bool(settings.keep_outliers)}
     decided |= {"sheet": sheet.chosen_sheet} if sheet.chosen_sheet else {}
     shape = (form.width,)
-    return TableData(likelihood, shape, form, sizes, digests, decided, notes, splits, outliers)
+    return TableData(
+        likelihood,
+        shape,
+        form,
+        sizes,
+        digests,
+        decided,
+        notes,
+        splits,
+        outliers,
+        drawn=drawn_splits(picked),
+    )
 
 
 def _check_sources(paths: dict[str, Path], settings: Data) -> None:

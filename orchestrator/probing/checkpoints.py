@@ -11,9 +11,7 @@ from members.checkpoints import choose_weights
 from members.errors import InputError
 from orchestrator import places
 from orchestrator.data import Dataset
-from orchestrator.data.own import OwnData
 from orchestrator.settings import Experiment
-from orchestrator.settings.experiment import DATA_SETS
 
 
 def checkpoint_notes(experiment: Experiment, data: Dataset, model: nn.Module) -> Iterator[str]:
@@ -24,7 +22,7 @@ def checkpoint_notes(experiment: Experiment, data: Dataset, model: nn.Module) ->
         yield f"{members} member(s) take {count} checkpoint(s) in turn"
     if experiment.model.checkpoint_prefix is None:
         yield from _choices(experiment.model.checkpoints[:members], model)
-    drawn = [split for split in _drawn_splits(experiment, data) if data.sizes.get(split)]
+    drawn = [split for split in data.drawn if data.sizes.get(split)]
     if drawn:
         harms = {"validation": "validation scores, tuning and calibration", "test": "test scores"}
         yield (
@@ -50,12 +48,3 @@ def _choices(paths: list[str], model: nn.Module) -> Iterator[str]:
             f'There are several sets of weights in {names[0]}{more}: "{taken}" is taken. For '
             f"another, set model.checkpoint_prefix to {alternatives}"
         )
-
-
-def _drawn_splits(experiment: Experiment, data: Dataset) -> list[str]:
-    """The splits that are not known to have been given."""
-    if isinstance(data, OwnData):
-        return [s for s, (pool, _) in data.picked.items() if s != "train" and pool == "train"]
-    settings = experiment.data
-    given = settings.test_source or settings.test_rows or settings.split_column
-    return ["validation"] if given or settings.source in DATA_SETS else ["validation", "test"]

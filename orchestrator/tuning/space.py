@@ -134,7 +134,7 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
 
     tune = _with_all_axes(experiment, points, snapshots, earlier.tune if earlier else None)
     assert tune.lr and tune.rank and tune.branchout and tune.scale
-    lr, notes = tune.lr, []
+    lr, notes = tune.lr, list(plan.notes)
     if isinstance(lr, Range) and tune.search == "grid":
         lr = lr.model_copy(update={"points": min(lr.points, tune.trials or lr.points)}).spaced()
     elif isinstance(lr, list) and tune.search == "optuna":

@@ -89,7 +89,7 @@ def test_probabilities_are_refused_and_logits_that_look_like_them_are_not():
     for last in (nn.Identity(), nn.LogSoftmax(-1)):
         found = mixture.predict(nn.Sequential(linear, last), inputs)
         torch.testing.assert_close(found.mean, inputs.softmax(-1))
-    with pytest.raises(MultiswagError, match="returns probabilities"):
+    with pytest.raises(MultiswagError, match="outputs are probabilities"):
         mixture.predict(nn.Sequential(linear, nn.Softmax(-1)), inputs)
 
 

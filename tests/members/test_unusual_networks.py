@@ -126,6 +126,8 @@ def test_a_lazy_network_that_has_not_run_cannot_take_a_posterior(tmp_path):
     Posterior.from_model(nn.Linear(4, 3)).save(tmp_path / "posterior")
     with pytest.raises(InputError, match="run the model once first"):
         Posterior.load(tmp_path / "posterior", nn.LazyLinear(3))
+    with pytest.raises(InputError, match="run the model once first"):
+        Mixture([tmp_path / "posterior"]).predict(nn.LazyLinear(3), INPUTS)
 
 
 @pytest.mark.slow

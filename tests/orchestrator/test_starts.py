@@ -101,6 +101,15 @@ def rows_warned_of(experiment):
     return [one[1] for one in found if one]
 
 
+@pytest.mark.parametrize(("given", "warned"), [(2, ["validation"]), (3, [])])
+def test_splits_that_are_given_are_not_warned_of(tmp_path, given, warned):
+    names = ["train", "test", "validation"][:given]
+    table = birds().assign(part=[names[row // 3 % given] for row in range(90)])
+    assert rows_warned_of(on_table(tmp_path, table, split_column="part")) == warned
+    root = write_images(tmp_path / "images", {f"{n}/{c}": 10 for n in names for c in "ab"})
+    assert rows_warned_of(Experiment(data={"source": root}, model={"name": "cnn"})) == warned
+
+
 def test_held_out_rows_of_a_table_that_checkpoints_may_have_seen_are_warned_of(tmp_path):
     birds(seed=1).to_csv(tmp_path / "later.csv", index=False)
     assert rows_warned_of(on_table(tmp_path)) == ["validation and test"]
