@@ -7,6 +7,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -138,27 +139,43 @@ class DelimitedText:
         """Two stray quotes join the rows between them into one row, of the right width.
 
         That is told from text with line breaks by taking the quotes away: each line is then a
-        whole row, with its numbers in the same columns as the others.
+        whole row like the others.
         """
         spaced = self.separator + " "
         for at, cell in enumerate(cells):
-            is_prose = spaced in cell and spaced not in self._first_line
+            is_prose = self.separator in ",;" and spaced in cell and spaced not in self._first_line
             rows = [line.split(self.separator) for line in re.split(r"[\r\n]+", cell)]
             if is_prose or len(rows) == 1 or len(cells) == 1:
                 continue
             rows[0], rows[-1] = cells[:at] + rows[0], rows[-1] + cells[at + 1 :]
-            if all(len(row) == len(cells) for row in rows) and _agree_in_kind(rows, skip=at):
+            if all(len(row) == len(cells) for row in rows) and self._are_data(rows, skip=at):
                 raise InputError(
                     f"line {first} opens a quotation mark that closes on line {last}, so that "
                     f"{len(rows)} rows would become one; put a value that holds a quotation mark "
                     'in quotes and double the mark, as in "5"""'
                 )
 
+    def _are_data(self, rows: list[list[str]], skip: int) -> bool:
+        """Judged by the columns but `skip`.
 
-def _agree_in_kind(rows: list[list[str]], skip: int) -> bool:
-    """Whether no column but `skip` holds both numbers and words."""
-    columns = (column for at, column in enumerate(zip(*rows, strict=True)) if at != skip)
-    return all(len(set(map(looks_like_number, column)) - {None}) < 2 for column in columns)
+        Three full rows are data. Otherwise no column may hold both numbers and words, and one must
+        hold two numbers, or two values that the file's first rows have there.
+        """
+        columns = {at: cells for at, cells in enumerate(zip(*rows, strict=True)) if at != skip}
+        if len(rows) > 2 and all(map(all, columns.values())):
+            return True
+        if any({True, False} <= set(map(looks_like_number, one)) for one in columns.values()):
+            return False
+        return any(
+            sum(bool(looks_like_number(cell)) or (at, cell.strip()) in self._seen for cell in cells)
+            > 1
+            for at, cells in columns.items()
+        )
+
+    @cached_property
+    def _seen(self) -> set[tuple[int, str]]:
+        """The values of the first rows, each with its column."""
+        return {(at, c.strip()) for _, row in self.head() for at, c in enumerate(row) if c.strip()}
 
 
 def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:

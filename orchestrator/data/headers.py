@@ -1,5 +1,6 @@
 """Find a table's header among its first rows, and name its columns."""
 
+import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from itertools import pairwise
@@ -11,6 +12,7 @@ from orchestrator.data.records import Record, RowSource
 
 UNNAMED = "Unnamed: "
 MOST_COLUMNS = 1_000_000
+_YEAR = re.compile(r"\s*(19|20)\d\d\s*")
 
 
 def header_index(head: list[Record], wanted: Collection[str]) -> int:
@@ -71,13 +73,14 @@ def _data_in(header: list[str], below: list[list[str]]) -> str | None:
     if 2 * sum(map(bool, is_number)) > len(header):
         return "numbers"
     whole = [int(cell) for cell in header if cell.strip().isdecimal() and len(cell) < 10]
-    if len(whole) > 1 and all(b == a + 1 for a, b in pairwise(whole)):
-        return None  # Years, or numbered columns.
+    are_numbered = len(whole) > 1 and all(b == a + 1 for a, b in pairwise(whole))
     rows = [cells for cells in below if cells[: len(header)] != header]
     balance = 0
     for at, name in enumerate(header):
         values = [cells[at] for cells in rows if at < len(cells) and cells[at].strip()]
-        if is_number[at] is None or not values:
+        if is_number[at] is None or not values or (are_numbered and name.strip().isdecimal()):
+            continue
+        if _YEAR.fullmatch(name) and not _YEAR.fullmatch(values[0]):
             continue
         if sum(map(bool, map(looks_like_number, values[:10]))) > len(values[:10]) / 2:
             if not is_number[at]:

@@ -27,6 +27,7 @@ _CODES = (
 )
 # A code needs its space, or the identifier INR0042 would be a sum of money.
 _CURRENCY = f"[A-Z]{{0,2}}\\$|[€£¥₹₩₽₺₪₫₱฿₴₦]|^(?:{_CODES})[{_GAPS}]|[{_GAPS}](?:{_CODES})$"
+_AMOUNT = f"[0-9][eE][-+]?[0-9]|[-+−()0-9.,{_GAPS}]"
 _UNCLEAR = r"^\s*[-+]?[1-9][0-9]{0,2}\.[0-9]{3} *$"
 _NUMBER_LIKE = re.compile(r"[-+−(]*[$€£¥]? ?[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)? ?[%)$€£]?")
 
@@ -167,12 +168,13 @@ class Numbers:
         priced = cells[cells.str.strip().str.contains(_CURRENCY)]
         if priced.empty:
             return
-        currencies = priced.str.strip().str.replace(f"[-+−()0-9.,{_GAPS}]", "", regex=True)
+        currencies = priced.str.strip().str.replace(_AMOUNT, "", regex=True)
         first = self._currencies.setdefault(str(cells.name), currencies.iloc[0])
         if (other := currencies != first).any():
             raise InputError(
                 f"{place(priced, int(other.argmax()))}: '{cells.name}' has "
-                f"'{priced[other].iloc[0]}' beside sums in {first}; convert them to one currency"
+                f"'{priced[other].iloc[0]}' beside sums in {first}; convert them to one currency, "
+                "or train with the column in data.categorical"
             )
 
 

@@ -92,7 +92,8 @@ def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
 
 
 def gaussian_for(name: str, train: NDArray[np.float64]) -> Gaussian:
-    centre, spread = float(train.mean()), float(train.std())
+    with np.errstate(over="ignore", invalid="ignore"):
+        centre, spread = float(train.mean()), float(train.std())
     if train.min() == train.max():
         raise InputError(f"the target '{name}' is {centre:g} in every training row")
     if not 0 < spread < np.inf:

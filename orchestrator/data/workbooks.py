@@ -42,13 +42,16 @@ class Worksheet:
                 raise InputError("it has no rows of data")
             self.name, *self.others = sorted(filled, key=lambda t: _unlikeness(heads[t], wanted))
             head = heads[self.name]
-            header_row = head[header_index(head, wanted)][0]
+            header_row, header = head[header_index(head, wanted)]
             # A range across columns, down to the header, is a title or a heading for a group.
             self._merged = [
                 area
                 for area in _merged_ranges(sheets[self.name])
                 if area.min_col == area.max_col or area.min_row > header_row
             ]
+        width = max(at for at, cell in enumerate(header, 1) if cell.strip())
+        for area in self._merged:  # A range that reaches beyond the table adds no column to it.
+            area.max_col = max(min(area.max_col, width), area.min_col)
 
     def head(self) -> list[Record]:
         with _opened(self._path) as sheets:

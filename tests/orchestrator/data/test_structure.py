@@ -77,6 +77,26 @@ def test_text_with_line_breaks_is_one_cell(tmp_path, note):
     assert found["note"].tolist() == [note, "ok"]
 
 
+@pytest.mark.parametrize("note", ["Hello,\nI like it", "one,two\nthree", "Hi,\nThanks,\nBo"])
+@pytest.mark.parametrize("label", ["a", "1"])
+def test_text_that_happens_to_split_into_rows_is_one_cell(tmp_path, note, label):
+    found = read(tmp_path / "a.csv", f'note,y\n"{note}",{label}\nok,{label}\n')
+    assert found["note"].tolist() == [note, "ok"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        'x,note,k,y\n1,"big,7,a\n2,ok,u,b\n3,5",u,a\n',
+        'x\tnote\ty\n1\t"big\ta\n2\t ok\tb\n3\t5"\ta\n',
+        'x,note,y\nred,"big,a\nblue,5",b\ngreen,ok,a\n',
+    ],
+)
+def test_stray_quotes_are_refused_among_mixed_spaced_or_wordy_cells(tmp_path, content):
+    with pytest.raises(InputError, match="line 2 opens a quotation mark"):
+        read(tmp_path / "a.csv", content)
+
+
 def test_a_long_text_is_read_and_a_space_before_a_quote_is_dropped(tmp_path):
     found = read(tmp_path / "a.csv", f'x, note\n1, "a, b"\n2,"{"c" * 200_000}"\n3," d"\n')
     assert found["note"].tolist() == ["a, b", "c" * 200_000, " d"]
@@ -105,12 +125,15 @@ ROWS = "".join(f"n{at},{at},{2 * at}\n" for at in range(1, 21))
     [
         (f"{ROWS}Total,141,200\nSource: survey,,\n", 22),
         (f"{ROWS}Mean,10.5,21\n\nNotes,,\nMore notes,,\n", 22),
+        (f"{ROWS}Total,141,200\nSource: survey,2020,\n", 22),
+        (f"{ROWS}Avg,10.5,21\nStd,5.9,11.8\n", 22),
+        ("a,1,7\nb,2,7\nc,4,7\nNorth total,7,\n", 5),
         (f"{ROWS}Gesamt,210,420\n", 22),
         (f"{ROWS},210,420\n", 22),
         (f"All regions,210,420\n{ROWS}", 2),
         (f"{ROWS}North total,210,420\n{ROWS}South total,210,420\nn,1,2\n", 22),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 def test_a_row_of_totals_is_refused_wherever_it_stands(tmp_path, content, line):
     (tmp_path / "a.csv").write_text(f"name,x,y\n{content}")
@@ -123,7 +146,16 @@ def test_a_name_that_mentions_a_total_is_data(tmp_path):
     assert sum(loaded(tmp_path / "a.csv").sizes.values()) == 41
 
 
-@pytest.mark.parametrize("row", ["blue,{n}.5,{y}", "blue,red,{y}", "id{n},{n}.5,{y}", "a,a,{n}"])
+@pytest.mark.parametrize("counts", [[3, 1, 1, 1] + [0] * 36, [1, 2, 3, 6, *range(36)]])
+def test_a_cell_that_is_the_sum_of_a_few_others_by_chance_is_data(tmp_path, counts):
+    table = pd.DataFrame({"x": counts, "y": ["dent", "theft", "dent", "total loss"] * 10})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    assert sum(loaded(tmp_path / "a.csv").sizes.values()) == 40
+
+
+@pytest.mark.parametrize(
+    "row", ["blue,{n}.5,{y}", "blue,red,{y}", "id{n},{n}.5,{y}", "a,a,{n}", "a,1,2,b,{y}"]
+)
 def test_a_file_without_a_header_is_refused(tmp_path, row):
     lines = (row.format(n=n, y=["yes", "no"][n % 2]) for n in range(20))
     with pytest.raises(InputError, match=r"line 1 holds values like those below .* data\.target"):
@@ -134,6 +166,11 @@ def test_a_file_without_a_header_is_refused(tmp_path, row):
 def test_a_header_with_years_or_a_category_for_a_name_is_a_header(tmp_path, header):
     lines = (f"blue,{2000 + n},{n},{'ab'[n % 2]}" for n in range(20))
     assert len(read(tmp_path / "a.csv", "\n".join([header, *lines]))) == 20
+
+
+def test_years_that_are_not_consecutive_are_names(tmp_path):
+    lines = (f"land{n},L{n},{n}.5,{2 * n}" for n in range(20))
+    assert len(read(tmp_path / "a.csv", "\n".join(["country,code,1990,2000", *lines]))) == 20
 
 
 @pytest.mark.parametrize("separator", ["\t", " ", ","])
@@ -192,6 +229,11 @@ def test_merged_cells_fill_their_range_but_invent_no_row_and_no_header(tmp_path)
         ["south", "6", "7"],
         ["A footnote", "", ""],
     ]
+
+
+def test_a_merged_range_beyond_the_last_column_adds_no_cells(tmp_path):
+    workbook(tmp_path / "a.xlsx", [["a", "b"], [1, 2], [3, 4]], "B2:F2")
+    assert read(tmp_path / "a.xlsx").to_numpy().tolist() == [["1", "2"], ["3", "4"]]
 
 
 @pytest.mark.parametrize("position", [0, 1])

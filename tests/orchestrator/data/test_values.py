@@ -29,6 +29,11 @@ def test_money_in_any_currency_gives_the_result_of_plain_numbers(load, form):
     assert load(priced).digests == load(birds().assign(eggs=lambda t: t["eggs"] + 10)).digests
 
 
+def test_an_exponent_is_no_part_of_a_currency(load):
+    priced, plain = (birds().assign(eggs=[f"{s}1e1", f"{s}2", f"{s}7"] * 30) for s in ("$", ""))
+    assert load(priced).digests == load(plain).digests
+
+
 def test_two_currencies_in_a_column_are_refused_and_codes_are_not_money(load):
     with pytest.raises(InputError, match=r"'eggs' has '.*' beside sums in"):
         load(birds().assign(eggs=["$1", "€2", "$3"] * 30))
