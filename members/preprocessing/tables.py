@@ -121,7 +121,8 @@ def places_of(cells: pd.Series, chosen: NDArray[np.bool_]) -> tuple[str, ...]:
     """The first few chosen cells in the order of their file, such as "line 7 (999999)"."""
     if not chosen.any():
         return ()
-    some = cells[chosen].sort_index() if cells.index.name else cells[chosen]
+    is_numbered = cells.index.name and is_numeric_dtype(cells.index)
+    some = cells[chosen].sort_index() if is_numbered else cells[chosen]
     return tuple(
         f"{place(some, at)} ({value:.10g})"
         if isinstance(value, float) and not math.isnan(value)

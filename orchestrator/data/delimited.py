@@ -58,9 +58,9 @@ class DelimitedText:
                     yield numbered(columns, np.arange(number, end))
                     number = end
                     continue
-                records = []
+                records, trim = [], self._is_padded("".join(some))
                 # The last record may go on into the lines that follow.
-                for first, cells, last in _spans(chain(some, lines), self.separator, number):
+                for first, cells, last in _spans(chain(some, lines), self.separator, number, trim):
                     if last > first:
                         self._refuse_swallowed_rows(first, last, cells)
                     is_blank = not some[first - end].strip()
@@ -105,6 +105,12 @@ class DelimitedText:
                 widths[len(cells)] += len(cells) > 1
         return max(widths.values(), default=0)
 
+    def _is_padded(self, text: str) -> bool:
+        """Whether the spaces before a cell are layout. Otherwise an identifier keeps its own."""
+        if self.separator == " " or f"{self.separator} " in self._first_line:
+            return True
+        return ' "' in text and bool(re.search(f'(?:^|[\r\n{self.separator}]) +"', text))
+
     def _split(self, lines: list[str], width: int) -> list[pa.Array] | None:
         """None unless each line is one row of that width, with quotes around whole cells only."""
         text, separator = "".join(lines), re.escape(self.separator)
@@ -131,7 +137,7 @@ class DelimitedText:
             )
         except pa.ArrowInvalid:
             return None
-        if " " in text:  # As `csv` does, drop the spaces before a cell.
+        if self._is_padded(text):
             return [compute.ascii_ltrim(column, " ") for column in table.columns]
         return table.columns
 
@@ -183,10 +189,10 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
 
 
 def _spans(
-    lines: Iterable[str], separator: str, start: int
+    lines: Iterable[str], separator: str, start: int, trim: bool = True
 ) -> Iterator[tuple[int, list[str], int]]:
     """Each record's first line, its cells and its last line."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=trim, strict=True)
     first = start
     try:
         for cells in reader:

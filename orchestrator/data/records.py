@@ -122,7 +122,10 @@ class Body:
         """Files that were joined end to end repeat the header, perhaps after a byte-order mark."""
         repeats = np.ones(len(table), bool)
         for at, name in enumerate(self._header, 1):
-            repeats &= np.asarray(compute.is_in(table[at], pa.array([name, f"\ufeff{name}"])))
+            cells = compute.ascii_ltrim(table[at], " ")
+            repeats &= np.asarray(
+                compute.is_in(cells, pa.array([name, name.lstrip(" "), f"\ufeff{name}"]))
+            )
             if not repeats.any():
                 break
         return repeats

@@ -66,6 +66,12 @@ def test_an_earlier_predictor_reports_by_its_means_and_deviations(earlier, recwa
         predictor.predict(birds().assign(eggs=40))
 
 
+def test_far_inputs_are_reported_by_an_index_that_cannot_be_sorted(earlier):
+    table = birds(2).assign(eggs=999).set_axis(pd.Index(["a", 0], name="key"))
+    with pytest.warns(UnseenWarning, match=r"key a \(999\), key 0"):
+        Predictor.load(earlier).predict(table)
+
+
 def test_an_earlier_run_with_outliers_goes_on_with_its_own_numbers(tmp_path, command):
     shutil.unpack_archive(FIXTURES / "outliers-5.tar.xz", filter="data")
     before = pd.read_csv("run/results.csv")

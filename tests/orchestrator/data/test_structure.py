@@ -260,6 +260,14 @@ def test_a_sheet_is_chosen_by_name_and_a_run_records_the_choice(tmp_path):
         loaded(tmp_path / "test.csv", sheet="2024")
 
 
+@pytest.mark.parametrize("note", ["ok", '"two\nlines"'])
+def test_an_identifier_keeps_its_spaces_unless_the_whole_file_is_padded(tmp_path, note):
+    (tmp_path / "a.csv").write_text(f"x,id,note\n1,  A7,{note}\n2,B ,ok\n")
+    assert copies(tmp_path / "a.csv", "id") == {"id": ["  A7", "B "]}
+    (tmp_path / "a.csv").write_text(f"x, id, note\n1, A7, {note}\n")
+    assert copies(tmp_path / "a.csv", "id") == {"id": ["A7"]}
+
+
 def test_identifiers_are_copied_as_the_file_has_them(tmp_path):
     book = workbook(tmp_path / "a.xlsx", [["id", "x"], [501, 1.5], ["007", 2]])
     book.active["A2"].number_format = "00000"
