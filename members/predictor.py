@@ -160,7 +160,7 @@ class Predictor:
         """
         preprocessing, size = self.bundle.preprocessing, chunk_rows(self.bundle)
         chunks: Iterable[Any]
-        with default_state(self._dtype, keep_autocast=preprocessing is None):
+        with default_state(self._dtype, keep_autocast=True):
             if preprocessing is None:
                 return self._average(self._as_given(inputs), batch_size)
             if isinstance(preprocessing, TableFormat):
@@ -177,7 +177,7 @@ class Predictor:
     def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
         """For what the preprocessing's `encode` or `pixels` gave."""
         images = self.bundle.preprocessing
-        with default_state(self._dtype):
+        with default_state(self._dtype, keep_autocast=True):
             if not isinstance(images, ImageFormat):
                 return self._average(chunk, batch_size or TABLE_BATCH)
             mean, std = torch.tensor([images.mean, images.std])

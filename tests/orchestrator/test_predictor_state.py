@@ -12,7 +12,7 @@ from torch import nn
 from members import Predictor
 from orchestrator import export
 from orchestrator.workflow import opened
-from tests.members.test_ambient import STATES
+from tests.members.test_ambient import STATES, Casting
 from tests.orchestrator.cases import birds, contents, on_table, train_here
 from tests.orchestrator.data.programs import own
 
@@ -85,3 +85,19 @@ def test_a_copy_runs_the_folders_code_only_if_the_original_was_trusted_to(tmp_pa
     for twin in (pickle.loads(pickle.dumps(wary)), copy.deepcopy(wary), copy.copy(wary)):
         assert torch.equal(twin.predict(rows).mean, expected)
     assert os.environ["TIMES_RUN"] == "0"
+
+
+@pytest.mark.parametrize("source", ["table", "datasets"])
+def test_a_given_model_that_needs_the_callers_autocast_gets_draws_that_differ(tmp_path, source):
+    experiment, rows = own(tmp_path, LINEAR, name="mine.py:build"), torch.randn(5, 3)
+    if source == "table":
+        rows = birds()[["wing", "eggs", "grams"]].dropna().assign(heavy=lambda t: t.grams > 2600)
+        rows = rows.astype({"heavy": str})
+        experiment = on_table(tmp_path, rows).override({"model.name": experiment.model.name})
+    folder = export(trained(experiment.override({"swag.scale": 1e4}), tmp_path), tmp_path / "m")
+    expected = Predictor.load(folder, model=nn.Linear(3, 2)).predict(rows).epistemic
+    predictor = Predictor.load(folder, model=Casting(3, 2))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = predictor.predict(rows).epistemic
+    assert expected.mean() > 0.01
+    torch.testing.assert_close(found, expected, rtol=0.1, atol=0.005)
