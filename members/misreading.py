@@ -27,11 +27,15 @@ def check_classes_last(model: nn.Module, example: Inputs) -> None:
     finally:
         for hook in hooks:
             hook.remove()
-    if not last or not isinstance(last[0][0], _ConvNd):
+    if not last:
         return
-    channels = last[0][0].out_channels
+    layer, convolved = last[0]
+    # A further dimension, such as that of a mean and a noise, comes after the channels.
+    if not isinstance(layer, _ConvNd) or outputs.ndim > 2 + len(layer.kernel_size):
+        return
+    channels = layer.out_channels
     # With as many channels as columns, only PyTorch's own layer, returned as it is, settles it.
-    untouched = outputs is last[0][1] and type(last[0][0]).__module__.startswith("torch.nn")
+    untouched = outputs is convolved and type(layer).__module__.startswith("torch.nn")
     if outputs.shape[1] == channels and (outputs.shape[-1] != channels or untouched):
         message = (
             f"the model's output has shape {list(outputs.shape)}, with a convolution's channels "

@@ -76,6 +76,17 @@ def test_a_map_is_predicted_with_its_classes_last_and_refused_with_them_second(s
         mixture.predict(nn.Conv2d(3, 2, 1), images)
 
 
+def test_channels_may_stay_second_if_a_last_dimension_is_added_after_them():
+    class WithNoise(nn.Conv2d):
+        def forward(self, x):
+            means = super().forward(x)
+            return torch.stack([means, torch.zeros_like(means)], -1)
+
+    model, images = WithNoise(3, 1, 1), torch.randn(2, 3, 4, 4)
+    found = Mixture([Posterior.from_model(model)]).predict(model, images, task="regression")
+    torch.testing.assert_close(found.mean, model(images)[..., 0])
+
+
 def test_a_sequence_with_its_classes_second_gets_a_warning():
     model = nn.Conv1d(3, 2, 1)
     with pytest.warns(UserWarning, match="channels second"):
