@@ -44,6 +44,23 @@ def as_numbers(values: Any, name: str) -> Tensor:
         ) from error
 
 
+def as_targets(values: Any, name: str) -> Tensor:
+    """A real tensor as it is, and anything else in float64, with NaN for what is missing."""
+    if isinstance(values, Tensor) and not values.is_complex():
+        return values
+    advice = f"{name} must be an array of real numbers; give a class as its index, not its name"
+    try:
+        array = np.asanyarray(values)
+        if array.dtype == object and hasattr(values, "isna"):  # pandas.NA is no float.
+            array = np.where(values.isna(), None, array)
+        is_text = array.dtype == object and any(isinstance(one, str | bytes) for one in array.flat)
+        if array.dtype.kind in "biufO" and not is_text:
+            return torch.from_numpy(np.ma.filled(array.astype(np.float64), np.nan))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(advice) from error
+    raise InputError(advice)
+
+
 @contextmanager
 def feeding(model: nn.Module, inputs: Any, batch_size: int | None) -> Iterator[list[Inputs]]:
     """Gives the inputs as batches that the model takes.

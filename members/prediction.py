@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from members.errors import InputError
-from members.inputs import as_numbers
+from members.inputs import as_targets
 
 # The label of a position that counts for nothing.
 UNLABELLED = -100
@@ -45,19 +45,13 @@ class Prediction:
 
     def log_prob(self, labels: Any) -> Tensor:
         """The log probability of each label, and NaN where the label is −100."""
-        labels = as_numbers(labels, "labels").to(self.log_mean.device, torch.float64)
+        labels = as_targets(labels, "labels").to(self.log_mean.device, torch.float64)
         if labels.shape != self.log_mean.shape[:-1]:
             raise InputError(
                 f"labels must be shaped {list(self.log_mean.shape[:-1])}; got {list(labels.shape)}"
             )
-        classes, labelled = self.log_mean.shape[-1], labels != UNLABELLED
-        indices = labels.where(labelled, 0).long()
-        wrong = labelled & ((indices != labels) | (indices < 0) | (indices >= classes))
-        if wrong.any():
-            raise InputError(
-                f"labels must be whole numbers from 0 to {classes - 1}, or {UNLABELLED} to leave "
-                f"one out; got {labels[wrong][0]:g}"
-            )
+        labelled = labels != UNLABELLED
+        indices = as_labels(labels.where(labelled, 0), classes=self.log_mean.shape[-1])
         return self.log_mean.gather(-1, indices[..., None])[..., 0].where(labelled, math.nan)
 
     def tempered(self, temperature: float) -> "Prediction":
@@ -116,6 +110,17 @@ class Prediction:
         variance = None if self.variance is None else self.variance / weight
         log_mean = self.log_mean - math.log(weight)
         return type(self)(log_mean, self.aleatoric / weight, self.draws, variance)
+
+
+def as_labels(values: Tensor, classes: int) -> Tensor:
+    """Floats as int64 labels, once those that are missing have been set aside."""
+    wrong = (values < 0) | (values >= classes) | (values != values.round())
+    if wrong.any():
+        raise InputError(
+            f"labels must be whole numbers from 0 to {classes - 1}, or {UNLABELLED} where they "
+            f"are missing; got {float(values[wrong][0]):g}"
+        )
+    return values.long()
 
 
 def from_logits(logits: Tensor) -> Prediction:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from members.ambient import without_autocast
 from members.errors import InputError
-from members.inputs import as_numbers
+from members.inputs import as_targets
 
 _HALVINGS = 40
 # Quantiles are sought for this many components at once, which stay in the processor's cache.
@@ -90,7 +90,7 @@ class RegressionPrediction:
         return self._over_draws(torch.special.ndtr((targets[..., None] - self.means) / self.stds))
 
     def _comparable(self, targets: Any) -> Tensor:
-        targets = as_numbers(targets, "targets").to(self.means.device)
+        targets = as_targets(targets, "targets").to(self.means.device)
         return targets if targets.is_floating_point() else targets.to(self.means.dtype)
 
     def _misshapen(self, targets: Tensor) -> InputError:

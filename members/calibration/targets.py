@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from members.errors import InputError
-from members.likelihoods import UNLABELLED
-from members.prediction import Prediction
+from members.inputs import as_targets
+from members.prediction import UNLABELLED, Prediction, as_labels
 from members.regression import RegressionPrediction
 
 
@@ -25,7 +23,7 @@ def paired(prediction: Any, targets: Any) -> tuple[Any, Tensor]:
         )
     is_classes = isinstance(prediction, Prediction)
     outputs = prediction.log_mean if isinstance(prediction, Prediction) else prediction.means
-    shape, values = outputs.shape[:-1], _as_numbers(targets)
+    shape, values = outputs.shape[:-1], as_targets(targets, "targets").detach().cpu().double()
     if [size for size in values.shape if size != 1] != [size for size in shape if size != 1]:
         one_hot = is_classes and values.shape == outputs.shape
         advice = ". For one-hot labels, give targets.argmax(-1)" if one_hot else ""
@@ -40,33 +38,7 @@ def paired(prediction: Any, targets: Any) -> tuple[Any, Tensor]:
     if len(shape) != 1 or not labelled.all():
         prediction, values = prediction[labelled], values[labelled]
     if is_classes:
-        return prediction, _as_labels(values, classes=outputs.shape[-1])
+        return prediction, as_labels(values, classes=outputs.shape[-1])
     if values.isinf().any():
         raise InputError("targets must be finite, or NaN where they are missing; got infinity")
     return prediction, values
-
-
-def _as_numbers(targets: Any) -> Tensor:
-    if isinstance(targets, Tensor) and not targets.is_complex():
-        return targets.detach().cpu().double()
-    advice = "targets must be an array of real numbers; give a class as its index, not its name"
-    try:
-        array = np.asanyarray(targets)
-        if array.dtype == object and hasattr(targets, "isna"):  # pandas.NA is no float.
-            array = np.where(targets.isna(), None, array)
-        is_text = array.dtype == object and any(isinstance(one, str | bytes) for one in array.flat)
-        if array.dtype.kind in "biufO" and not is_text:
-            return torch.from_numpy(np.ma.filled(array.astype(np.float64), np.nan))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(advice) from error
-    raise InputError(advice)
-
-
-def _as_labels(values: Tensor, classes: int) -> Tensor:
-    wrong = (values < 0) | (values >= classes) | (values != values.round())
-    if wrong.any():
-        raise InputError(
-            f"labels must be whole numbers from 0 to {classes - 1}, or {UNLABELLED} where they "
-            f"are missing; got {float(values[wrong][0]):g}"
-        )
-    return values.long()
