@@ -26,7 +26,7 @@ from members.models import to_device
 from members.predictor import chunk_rows
 from orchestrator import places
 from orchestrator.data import Dataset
-from orchestrator.data.own import OverlapError
+from orchestrator.data.own import MisleadingDataError
 from orchestrator.methods import METHODS, usual_method
 from orchestrator.places import Address
 from orchestrator.plan import NOT_PORTABLE, Plan, data_of, make_plan
@@ -69,7 +69,7 @@ def export(
         raise InputError(f"{run} has members that are not trained ({listed}): finish it first")
     try:
         data = data_of(experiment)
-    except OverlapError as error:  # It spoils scores, but not the weights.
+    except MisleadingDataError as error:  # It spoils scores, but not the weights.
         assert error.data
         warnings.warn(str(error), stacklevel=3)
         data = error.data

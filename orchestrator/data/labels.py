@@ -18,6 +18,10 @@ USUAL_VOID = 255
 FEW_VALUES = 10
 # A target is extreme if it lies this many times the width of the central 80% outside them.
 EXTREME_WIDTHS = 20
+LIKE_SOFT_LABELS = (
+    "floats that sum to 1, like one-hot or soft labels, which are not supported: give each class "
+    "as its number, with argmax"
+)
 
 # Each split's labelled targets, in float64.
 Found = Mapping[str, Tensor]
@@ -50,15 +54,15 @@ def sums_to_one(targets: Tensor) -> bool:
     return any(bool((targets.sum(dim) - 1).abs().le(0.01).all()) for dim in (1, -1))
 
 
-def check_quantities(train: Tensor, several: bool, distributions: bool) -> None:
+def check_quantities(train: Tensor, several: bool, distributions: bool) -> Iterator[str]:
     """Floats are regressed unless they look like labels. `several` says that a row has many."""
     regress = 'To regress them as numbers, set data.task = "regression"'
+    binary = torch.isin(train, train.new_tensor([0, 1, UNLABELLED])).all()
     if several and distributions:
-        raise InputError(
-            "the targets are floats that sum to 1, like one-hot or soft labels, which are not "
-            f"supported: give each class as its number, with argmax. {regress}"
-        )
-    if several and torch.isin(train, train.new_tensor([0, 1, UNLABELLED])).all():
+        if binary:
+            raise InputError(f"the targets are {LIKE_SOFT_LABELS}. {regress}")
+        yield f"The targets are regressed as shares, but they are {LIKE_SOFT_LABELS}"
+    if several and binary:
         raise InputError(
             "the targets are floats of 0 and 1, several to a row, like multi-label targets or a "
             "binary mask. One logit for each label is not supported: set data.task = "
@@ -66,8 +70,13 @@ def check_quantities(train: Tensor, several: bool, distributions: bool) -> None:
         )
 
 
-def classes_of(parts: Mapping[str, Any], found: Found, notes: list[str]) -> Categorical:
-    """Test labels have no say, so that a search and a run agree."""
+def classes_of(
+    parts: Mapping[str, Any], found: Found, notes: list[str], objections: list[str]
+) -> Categorical:
+    """Test labels have no say, so that a search and a run agree.
+
+    `objections` gets what should stop a run, although the classes can be counted.
+    """
     own = {split: _names(parts.get(split)) for split in ("train", "validation", "test")}
     for split, names in own.items():
         if names and own["train"] and names != own["train"]:
@@ -77,7 +86,7 @@ def classes_of(parts: Mapping[str, Any], found: Found, notes: list[str]) -> Cate
             )
     given = parts.get("classes", own["train"] or None)
     if given is None:
-        given = _count_classes(torch.cat([found["train"], found["validation"]]), notes)
+        given = _count_classes(torch.cat([found["train"], found["validation"]]), notes, objections)
     classes = _listed(given)
     for split, labels in found.items():
         if len(classes) < 2 or (len(labels) and labels.max() >= len(classes)):
@@ -126,7 +135,7 @@ def regression_notes(found: Found, task_given: bool) -> Iterator[str]:
         )
 
 
-def _count_classes(seen: Tensor, notes: list[str]) -> int:
+def _count_classes(seen: Tensor, notes: list[str], objections: list[str]) -> int:
     """Up to the highest label, unless that lies so far above the rest that it may mean none."""
     *others, top = map(int, seen.unique()[-2:])
     below = max(others, default=0)
@@ -137,8 +146,8 @@ def _count_classes(seen: Tensor, notes: list[str]) -> int:
     )
     # Bytes of text also reach 255, and their letters start at 97.
     if top == USUAL_VOID and below < 97:
-        raise InputError(f"{gap}: {remedy}")
-    if top - below > 50 and (top == USUAL_VOID or top > 2 * below):
+        objections.append(f"{gap}: {remedy}")
+    elif top - below > 50 and (top == USUAL_VOID or top > 2 * below):
         notes.append(f"In your data, {gap}: {remedy}")
     return top + 1
 

@@ -130,8 +130,8 @@ class OwnData(Dataset):
         return torch.tensor([size for size in sizes if size])
 
 
-class OverlapError(InputError):
-    """Two splits share items. `data` is there for exporting a run that was trained all the same."""
+class MisleadingDataError(InputError):
+    """It would spoil the scores. `data` serves to export a run that was trained all the same."""
 
     def __init__(self, message: str, data: OwnData | None = None) -> None:
         super().__init__(message)
@@ -150,6 +150,7 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
     strata = {split: np.zeros(len(parts[split]), np.int64) for split in SPLITS if split in parts}
     picked = choose_rows(strata, settings, seed, test, "test" in parts)
     notes: list[str] = []
+    objections = [overlap] if overlap else []
     with _explained(code):
         items = {split: _items(parts, *picked[split]) for split in picked}
         inputs, first = items["train"].batch(slice(SURVEY_ROWS))
@@ -161,15 +162,17 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
         found = {split: survey.targets for split, survey in surveys.items()}
         likelihood: Likelihood = Gaussian()
         if task == "classification":
-            likelihood = labels.classes_of(parts, found, notes)
+            likelihood = labels.classes_of(parts, found, notes, objections)
         else:
             if not settings.task:
                 several = first.shape[1:].numel() > 1
-                labels.check_quantities(found["train"], several, surveys["train"].distributions)
+                distributions = surveys["train"].distributions
+                notes += labels.check_quantities(found["train"], several, distributions)
             notes += labels.regression_notes(found, task_given=bool(settings.task))
         notes += leaks.copy_notes({split: survey.prints for split, survey in surveys.items()})
         samples = {split: _sample(items[split]) for split in items}
-    _check_scoring_fits(found, likelihood)
+    if not objections:
+        _check_scoring_fits(found, likelihood)
     data = OwnData(
         likelihood,
         tuple(inputs.shape[1:]) or None if isinstance(inputs, Tensor) else None,
@@ -191,8 +194,8 @@ def load_own(settings: Data, seed: int, test: bool) -> OwnData:
     if "loss" in parts and settings.ignore_index is not None:
         with _explained(code):
             _check_loss_takes_masks(data)
-    if overlap:
-        raise OverlapError(f"{_where(code)}: {overlap}", data)
+    if objections:
+        raise MisleadingDataError(f"{_where(code)}: {objections[0]}", data)
     return data
 
 

@@ -141,7 +141,6 @@ VOID_LOSS = "lambda o, y: torch.nn.functional.cross_entropy(o.mT, y, ignore_inde
         (f"{{'train': {MASKS}, 'classes': 2}}", "set data.ignore_index = 255"),
         ("TensorDataset(x, (x > 0).float())", "like multi-label targets"),
         ("TensorDataset(x, torch.eye(3)[x.argmax(1)])", "like one-hot or soft labels"),
-        ("TensorDataset(x, x.softmax(1))", "like one-hot or soft labels"),
         ("TensorDataset(x, torch.arange(50) * 10**9)", "at most 1,000,000 classes"),
         ("TensorDataset(x, x[:, 0] * 1j)", "its targets a tensor of numbers"),
         ("{'train': named('ab'), 'classes': 2.0}", "'classes' must be their names"),
@@ -162,6 +161,7 @@ def test_targets_and_splits_that_would_mislead_are_refused(tmp_path, result, mes
 @pytest.mark.parametrize(
     ("result", "note"),
     [
+        ("TensorDataset(x, x.softmax(1))", "like one-hot or soft labels"),
         ("TensorDataset(x, (x[:, 0] > 0).float())", "their only values are 0, 1"),
         ("TensorDataset(x, x[:, 0].where(torch.arange(50) % 20 > 0, 999999))", "such as 999999"),
         ("TensorDataset(x, x.where(x < 0, -100))", "set data.ignore_index = -100"),
@@ -204,3 +204,14 @@ def test_a_run_that_was_trained_on_overlapping_splits_is_still_exported(tmp_path
             train_here(steps, 0)
     with pytest.warns(UserWarning, match="splits share 50 item"):
         assert Predictor.load(export(tmp_path / "run", tmp_path / "model")).classes == ["a", "b"]
+
+
+def test_a_run_that_took_the_void_label_for_a_class_is_still_exported(tmp_path, monkeypatch):
+    experiment = own(tmp_path, LINE.format("TensorDataset(x, (x[:, 0] > 0) * 255)"))
+    quick = {"ensemble.members": 1, "train.epochs": 1, "train.weight_decay": 0, "train.lr": 0.001}
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("orchestrator.data.labels.USUAL_VOID", -1)
+        with opened(experiment.override(quick), tmp_path / "run") as steps:
+            train_here(steps, 0)
+    with pytest.warns(UserWarning, match="would make 256 classes"):
+        assert len(Predictor.load(export(tmp_path / "run", tmp_path / "model")).classes) == 256
