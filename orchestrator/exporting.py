@@ -30,6 +30,7 @@ from orchestrator.data.own import MisleadingDataError
 from orchestrator.methods import METHODS, usual_method
 from orchestrator.places import Address
 from orchestrator.plan import NOT_PORTABLE, Plan, data_of, make_plan
+from orchestrator.probing.rehearsing import rehearse
 from orchestrator.report.verdict import unlearned_in
 from orchestrator.scoring import Refresh
 from orchestrator.settings.experiment import Overrides
@@ -73,10 +74,14 @@ def export(
         assert error.data
         warnings.warn(str(error), stacklevel=3)
         data = error.data
-    plan = make_plan(experiment, data)
+    plan = make_plan(experiment, data, rehearsal=False)
     folder.check_same(plan.experiment, data.describe(), plan.sources)
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")
+    try:
+        rehearse(plan.network, data, plan.experiment, plan.recipes)
+    except InputError as error:  # What would stop a new run does not lock away trained weights.
+        warnings.warn(str(error), stacklevel=3)
 
     with suppress(DamagedError):  # The predictor does not rest on the analysis.
         if folder.record["evaluated"] and method in unlearned_in(folder.read_analysis()):

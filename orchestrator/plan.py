@@ -141,8 +141,11 @@ class Plan:
         return self.network.build(self.experiment.seed, member, device)
 
 
-def make_plan(experiment: Experiment, data: Dataset) -> Plan:
-    """Everything that can be refused without training is refused here."""
+def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> Plan:
+    """Everything that can be refused without training is refused here.
+
+    `rehearsal` says whether a user's network is also put through a trial training step.
+    """
     experiment = resolved(experiment, data)
     _check_combinations(experiment, data)
     swag, batch_size = experiment.swag, experiment.train.batch_size
@@ -160,7 +163,7 @@ def make_plan(experiment: Experiment, data: Dataset) -> Plan:
     if ranks:
         with blame("model.name"):
             check_refreshable(model)
-    notes = rehearse(network, data, experiment, recipes)
+    notes = rehearse(network, data, experiment, recipes) if rehearsal else []
     with blame("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
     every = branch_of(model, example, None)

@@ -27,6 +27,7 @@ from members.swag import sampled_names
 from members.usercode import one_line, seeded
 from orchestrator.data import Dataset
 from orchestrator.data.images import ImageData
+from orchestrator.data.labels import LIKE_SOFT_LABELS, sums_to_one
 from orchestrator.data.own import OwnData
 
 
@@ -106,6 +107,8 @@ def check_outputs(network: Network, data: Dataset, outputs: Tensor, targets: Ten
         each = "a mean and a noise" if regression else "a logit for each class"
         second = outputs.ndim > 2 and list(outputs.movedim(1, -1).shape) == wanted
         remedy = f", not second: return {permuted(outputs.ndim)}" if second else ""
+        if regression and found == list(targets.shape) and sums_to_one(targets):
+            remedy = f". The targets are {LIKE_SOFT_LABELS}"
         raise InputError(
             f"{network.name} gives outputs shaped {found} for targets shaped "
             f"{list(targets.shape)}; it must give {wanted}, with {each} last{remedy}"

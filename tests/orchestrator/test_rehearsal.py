@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from members import Predictor
 from members.errors import InputError
-from orchestrator import run, workflow
+from orchestrator import export, run, workflow
 from tests.orchestrator.cases import train_here
 from tests.orchestrator.data.programs import own
 
@@ -181,3 +182,20 @@ def test_the_rehearsal_leaves_generators_and_shared_layers_alone(tmp_path, monke
     assert layer.weight.equal(weight)
     assert layer.weight.grad is None
     assert torch.get_rng_state().equal(generator)
+
+
+def test_a_trained_network_that_would_be_refused_is_exported_with_a_warning(tmp_path, monkeypatch):
+    settings = experiment(tmp_path, forward="return self.fc(x).softmax(-1)")
+    with monkeypatch.context() as unchecked:
+        unchecked.setattr("orchestrator.plan.rehearse", lambda *_: [])
+        with workflow.opened(settings.override({"ensemble.members": 1}), tmp_path / "run") as steps:
+            train_here(steps, 0)
+    with pytest.warns(UserWarning, match="ends in a softmax"):
+        folder = export(tmp_path / "run", tmp_path / "model")
+    assert Predictor.load(folder, trust_code=True).classes == ["0", "1", "2"]
+
+
+def test_soft_labels_are_named_when_the_network_gives_a_logit_for_each(tmp_path):
+    source = FILE.format(init="", forward="return self.fc(x)", loss=None)
+    with pytest.raises(InputError, match="like one-hot or soft labels"):
+        workflow.prepare(own(tmp_path, source.replace("argmax", "softmax"), name="mine.py:Net"))
