@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -28,6 +28,9 @@ from members.moments import check_variance
 from members.seeds import derive_seed, draw_seeds
 from members.storable import check_storable
 
+# One set of weights; SWAG's Gaussian; or snapshots that are each a draw, as mean plus deviation.
+Kind = Literal["point", "gaussian", "snapshots"]
+
 
 def default_scale(rank: int) -> float:
     """One half where two estimates of the covariance are added, one for the diagonal alone."""
@@ -44,7 +47,7 @@ class Posterior:
     imaginary part of a complex weight each have half of its `variance`.
 
     A run may also keep the `last` weights of the trajectory, and `shares`: how much each column's
-    snapshot counts when the snapshots themselves are the draws.
+    snapshot counts when the snapshots themselves are the draws. `kind` says so in that case.
     """
 
     mean: Tensors
@@ -55,6 +58,7 @@ class Posterior:
     snapshots: int = 1
     last: Tensors = field(default_factory=dict)
     shares: tuple[float, ...] = ()
+    kind: Kind | None = None
 
     def __repr__(self) -> str:
         sampled, weights = (sum(map(torch.numel, d.values())) for d in (self.variance, self.mean))
@@ -71,7 +75,7 @@ class Posterior:
 
     def at_mean(self) -> Self:
         """All mass on the mean: SWA."""
-        return replace(self, variance={}, deviations={}, last={}, shares=())
+        return replace(self, variance={}, deviations={}, last={}, shares=(), kind=None)
 
     def sliced(self, rank: int, sampled: Iterable[str]) -> Self:
         """What the same trajectory gives at a lower rank, with fewer parameters sampled."""
@@ -174,6 +178,7 @@ class Posterior:
         }
         groups |= {"last": self.last} if self.last else {}
         facts = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
+        facts["distribution"] = self.kind or ("gaussian" if self.variance else "point")
         facts |= {"shares": self.shares} if self.shares else {}
         return files.encode_in_pieces("posterior", groups, facts)
 
@@ -190,7 +195,10 @@ class Posterior:
         mean, buffers, variance, deviations = tensors
         norms, snapshots = tuple(facts["stale_norms"]), facts["snapshots"]
         last, shares = groups.get("last", {}), tuple(facts.get("shares", ()))
-        return cls(mean, buffers, variance, deviations, norms, snapshots, last, shares)
+        # Files of earlier versions do not record it.
+        if (kind := facts.get("distribution")) not in (None, *get_args(Kind)):
+            raise InputError(f"{path} holds a posterior of the kind '{kind}': upgrade multiswag")
+        return cls(mean, buffers, variance, deviations, norms, snapshots, last, shares, kind)
 
     @property
     def _divisor(self) -> int:

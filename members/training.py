@@ -30,6 +30,9 @@ from members.schedules import Schedule
 from members.seeds import derive_seed, global_seed
 from members.swag import SWAG
 
+# In nats, as a `Recipe.slack`: dropout and a sampler's noise are meant to raise the training loss.
+NOISY_SLACK = 10.0
+
 
 class Epochs(Protocol):
     """Training data whose batches are decided by a seed."""

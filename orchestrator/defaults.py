@@ -14,10 +14,11 @@ from members.networks import is_pretrained
 from members.posterior import default_scale
 from members.priors import PRECISIONS, choose_precision
 from orchestrator.data import Dataset
-from orchestrator.methods import METHODS, SAMPLERS
+from orchestrator.methods import METHODS
 from orchestrator.places import is_uri
 from orchestrator.settings import Experiment
 from orchestrator.settings.limits import LARGEST_RATE, MOST_CHAIN_SAMPLES, check_at_most
+from orchestrator.stages import Stage
 
 USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
 # From trained weights, as a share of the usual rate.
@@ -115,7 +116,7 @@ def resolved(
 
 def _check_chains(experiment: Experiment, rows: int) -> None:
     """A plan lists the step of every sample, so too many would hold up planning itself."""
-    if any(METHODS[method].tail in SAMPLERS for method in experiment.ensemble.methods):
+    if any(Stage.SAMPLER in METHODS[method].phase.stages for method in experiment.ensemble.methods):
         sampler, batches = experiment.sampler, batch_slices(rows, experiment.train.batch_size or 0)
         steps = int(sampler.sampling_share * experiment.swag.epochs * len(batches))
         samples = min(sampler.cycles * sampler.samples_per_cycle, steps)

@@ -27,7 +27,8 @@ from members.predictor import chunk_rows
 from orchestrator import places
 from orchestrator.data import Dataset
 from orchestrator.data.own import MisleadingDataError
-from orchestrator.methods import METHODS, usual_method
+from orchestrator.methods import METHODS, default_method
+from orchestrator.methods.interface import MemberContext
 from orchestrator.places import Address
 from orchestrator.plan import NOT_PORTABLE, Plan, data_of, make_plan
 from orchestrator.probing.rehearsing import rehearse
@@ -60,11 +61,11 @@ def export(
         raise InputError(f"{run} holds a {kind}: run its best.toml, and export that run")
     experiment = folder.experiment.override(overrides).anchored(Path.cwd())
     methods = experiment.ensemble.methods
-    method = method or usual_method(methods)
+    method = method or default_method(methods)
     if method not in methods:
         raise InputError(f"the run has no method '{method}'; choose from {', '.join(methods)}")
     members = [m for m in range(experiment.ensemble.members) if m not in folder.failures]
-    untrained = [m for m in members if folder.missing_phases(m, [METHODS[method].tail])]
+    untrained = [m for m in members if folder.missing_phases(m, [METHODS[method].phase.name])]
     if untrained or len(members) < (experiment.ensemble.min_members or experiment.ensemble.members):
         listed = ", ".join(map(str, sorted([*untrained, *folder.failures])))
         raise InputError(f"{run} has members that are not trained ({listed}): finish it first")
@@ -102,8 +103,11 @@ def _write(
 ) -> None:
     stored: list[list[str]] = []
     shares, console = [], Console(stderr=True)
+    device = torch.device(_device())
+    model = plan.new_network(device=device)
     for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
-        posterior = plan.view(method, folder.read_posterior(member, METHODS[method].tail))
+        posterior = plan.view(method, folder.read_posterior(member, METHODS[method].phase.name))
+        posterior = METHODS[method].fit(posterior, MemberContext(plan, data, member, model, device))
         keys = posterior.draw_keys(plan.experiment.seed, member, range(plan.draws(method)))
         stored.append([])
         shares.append(list(map(posterior.share, keys)))

@@ -4,28 +4,24 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
 
 import torch
 
 from members import Posterior, files
-from members.diffusions import cycle_shares
-from members.dropout import add_dropout
 from members.errors import DivergedError, blame_member
 from members.files import Groups, Tensors
 from members.models import assign, buffers_of, parameters_of, state_of
 from members.parallel import Peers
-from members.schedules import Cycles
 from members.seeds import derive_seed
 from members.stacking import Stack
-from members.swag import Collector
 from members.training import Step, Trainer
 from members.validation import Tally, tallies
 from orchestrator.data import Dataset
-from orchestrator.methods import DROPOUT, DROPOUT_SWA, PHASES, PRETRAIN, SAMPLERS, SWAG
+from orchestrator.methods import PHASES, PRETRAIN
 from orchestrator.plan import Plan
+from orchestrator.stages import OPTIONAL_STAGES
 from orchestrator.store.phases import Checkpoint, Epoch, Report, Resume
 
 REPORT_SECONDS = 1.0
@@ -66,11 +62,11 @@ def train_members(
 
 def _advised(error: DivergedError, phase: "Phase") -> DivergedError:
     """The error with its remedy, and with the member's own number for its place in the stack."""
-    tail = PHASES[phase.name]
-    reuse = ", with this one in `reuse`" if tail.section else ""
+    is_optional = OPTIONAL_STAGES.intersection(phase.spec.stages)
+    reuse = ", with this one in `reuse`" if is_optional else ""
     advised = DivergedError(
-        f"member {phase.index}, {phase.name} phase: {error}; lower {tail.rate} or set "
-        f"train.clip_norm, and give another --out{reuse}"
+        f"member {phase.index}, {phase.name} phase: {error}; lower {phase.spec.lr_setting} or "
+        f"set train.clip_norm, and give another --out{reuse}"
     )
     advised.member = phase.index
     return advised
@@ -106,7 +102,7 @@ def together(phases: list["Phase"], until: int) -> Iterator[Reports]:
     yield {phase.index: phase.report() for phase in phases}
     reported = saved = time.monotonic()
     for step in steps:
-        if lead.cycles and lead.swag and lead.swag.snapshots > len(lead.log_likelihoods):
+        if lead.scores_snapshots and lead.swag and lead.swag.snapshots > len(lead.log_likelihoods):
             for phase, tally in zip(phases, _tallied(trainer, lead, "training"), strict=True):
                 phase.log_likelihoods.append(tally.log_likelihood)
         if step.loss is not None:
@@ -160,8 +156,8 @@ class Phase:
         train = data.batches("train", plan.batch_size, device)
         model = plan.new_network(index, device)
         assign(state_of(model), start or {})
-        if name in (DROPOUT, DROPOUT_SWA) and plan.dropout.added:
-            add_dropout(model, plan.dropout.rates)
+        self.plan, self.spec = plan, PHASES[name]
+        self.spec.prepare(plan, model)
         validation = data.batches("validation", experiment.evaluate.batch_size, device)
         self.rows = {"training": train, "validation": validation}
         self.likelihood = data.likelihood
@@ -171,29 +167,18 @@ class Phase:
         self.device = device
         self.leads = not peers or peers.leads
         self.swag = None
-        # One member's last weights are enough for a loss surface.
-        self.keeps_last = name == SWAG and index == 0
-        weighed = name in SAMPLERS and SAMPLERS[name].cyclical and experiment.sampler.cycle_weights
-        self.cycles = experiment.sampler.cycles if weighed else 0
-        # Of all training rows under each sample so far, if cycles are weighed.
+        self.scores_snapshots = self.spec.scores_snapshots(experiment)
+        # Of all training rows under each snapshot so far, if the phase needs that.
         self.log_likelihoods: list[float] = []
         if name in plan.ranks and self.leads:
-            self.swag = Collector(
-                model,
-                plan.ranks[name],
-                experiment.swag.branchout if name == SWAG else None,
-                centre=experiment.swag.centre if name == SWAG else "final",
-                example_inputs=train.batch(slice(2))[0],
-            )
-        # A sampler must follow the likelihood's own gradient.
-        beta = 0 if name in SAMPLERS else experiment.train.beta_nll
+            self.swag = self.spec.collector(plan, model, train.batch(slice(2))[0])
         self.trainer = Trainer(
             model,
             train,
             plan.recipes[name],
             derive_seed(experiment.seed, "batches", index),
             swag=self.swag,
-            loss=data.loss_at(beta),
+            loss=data.loss_at(self.spec.beta_nll(experiment)),
             autocast=experiment.train.autocast
             and self.device.type == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False),
@@ -221,7 +206,7 @@ class Phase:
             pieces = self._result().in_pieces()
         else:
             facts: dict[str, Any] = {"history": self.history}
-            facts |= {"log_likelihoods": self.log_likelihoods} if self.cycles else {}
+            facts |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
             pieces = files.encode_in_pieces("checkpoint", self.trainer.held(), facts)
         offset, piece = 0, next(pieces)
         for following in pieces:
@@ -232,13 +217,5 @@ class Phase:
     def _result(self) -> Posterior:
         if not self.swag:
             return Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
-        posterior, trainer = self.swag.last_posterior(), self.trainer
-        if self.keeps_last:
-            return replace(posterior, last=parameters_of(trainer.model))
-        if self.cycles:
-            cycles = map(
-                Cycles(trainer.total_steps, self.cycles).index, trainer.recipe.snapshot_steps
-            )
-            shares = cycle_shares(self.log_likelihoods, list(cycles))
-            return replace(posterior, shares=tuple(reversed(shares)))
-        return posterior
+        found = self.swag.last_posterior()
+        return self.spec.finish(self.plan, self.index, self.trainer, found, self.log_likelihoods)

@@ -2,21 +2,19 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.dropout import _DropoutNd
 
 from members import Posterior
 from members.batches import batch_slices
 from members.batchnorm import check_refreshable
 from members.branching import observed_order
 from members.draws import Drawable
-from members.dropout import Dropped, Thinned, dropped_layers
 from members.errors import InputError, blame
 from members.models import Inputs, parameters_of
 from members.networks import Network, published_format
-from members.snapshots import Snapshots
 from members.swag import sampled_names, summary_bytes
 from members.training import Recipe
 from members.usercode import Code, Sources, is_own
@@ -26,20 +24,17 @@ from orchestrator.data.images import ImageData
 from orchestrator.data.own import OwnData
 from orchestrator.defaults import pretrained, resolved
 from orchestrator.methods import (
-    DROPOUT,
-    DROPOUT_SWA,
     METHODS,
     PRETRAIN,
-    SAMPLERS,
     SWAG,
     branching_at,
-    parts_of,
-    source_of,
+    method_named,
+    phases_for,
 )
+from orchestrator.methods.interface import Method, Phase, TrainingSize, Untrained
 from orchestrator.probing import against_stacking, branch_of, is_its_weights, probe, split_warnings
 from orchestrator.probing.checkpoints import checkpoint_notes
 from orchestrator.probing.rehearsing import rehearse
-from orchestrator.recipes import recipes_of
 from orchestrator.settings import Experiment
 
 # A member that resumes holds its summary as moments, as a checkpoint, and in Ray's object store.
@@ -65,6 +60,7 @@ class Plan:
     `sweep` has the sampled parameters of each later branchout that is scored too, and `splits`
     the data's splits that have rows. `sources` holds the user's files behind network and data.
     A network is `portable` if any member's weights may be loaded into any member's build of it.
+    `inspected` holds what each method and phase found in the network.
     A worker trains up to `stack` members at once.
     """
 
@@ -78,7 +74,7 @@ class Plan:
     notes: list[str]
     sources: Sources
     portable: bool
-    dropout: Dropped
+    inspected: dict[Method | Phase, Any]
     sweep: dict[str, list[str]]
     surface_points: int
     splits: list[str]
@@ -99,43 +95,27 @@ class Plan:
     @property
     def scored(self) -> list[str]:
         """The names under which each member's predictions are stored."""
-        methods = self.experiment.ensemble.methods
-        names = list(map(source_of, methods))
-        if any(METHODS[method].reading in ("gaussian", "diagonal") for method in methods):
-            names.append("multiswa")  # A health check compares draws with their mean.
+        methods = [METHODS[name] for name in self.experiment.ensemble.methods]
+        names = [method.stored_as for method in methods]
+        # A health check compares draws with their mean.
+        names += [method.mean_method for method in methods if method.mean_method]
         later = [point for point, sampled in self.sweep.items() if sampled != self.sampled]
         return list(dict.fromkeys([*names, *map(branching_at, later)]))
 
     def scored_on(self, name: str) -> list[Condition]:
         """The sweep leaves out all but the first conditions, the clean ones."""
         clean = [one for one in self.conditions if one in (CLEAN, VALIDATION)]
-        return clean if parts_of(name)[1] else self.conditions
+        return clean if name not in METHODS else self.conditions
 
     def draws(self, name: str) -> int:
-        method = parts_of(name)[0]
-        if method.reading == "snapshots":
-            return self.ranks[method.tail]
-        return self.experiment.evaluate.samples if method.sampled else 1
+        return method_named(name).num_draws(self)
 
     def scale(self, name: str) -> float | None:
-        return self.experiment.swag.scale if parts_of(name)[0].reading == "gaussian" else None
+        return self.experiment.swag.scale if method_named(name).uses_scale else None
 
     def view(self, name: str, posterior: Posterior) -> Drawable:
-        """What that method draws from, given its tail's posterior."""
-        method, branchout = parts_of(name)
-        match method.reading:
-            case "mean":
-                return posterior.at_mean()
-            case "gaussian":
-                return (
-                    posterior.sliced(self.rank, self.sweep[branchout]) if branchout else posterior
-                )
-            case "diagonal":
-                return posterior.sliced(0, posterior.sampled)
-            case "snapshots":
-                return Snapshots(posterior)
-            case "dropout":
-                return Thinned(posterior, self.dropout.rates)
+        """What that method draws from, given the posterior that its phase stored."""
+        return method_named(name).distribution(self, posterior)
 
     def new_network(self, member: int = 0, device: torch.device | str = "cpu") -> nn.Module:
         return self.network.build(self.experiment.seed, member, device)
@@ -151,9 +131,12 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     swag, batch_size = experiment.swag, experiment.train.batch_size
     assert batch_size
     batches = len(batch_slices(data.rows("train"), batch_size))
-    recipes = recipes_of(experiment, data.training_targets, batches)
+    phases = phases_for(experiment.ensemble.methods)
+    training_size = TrainingSize(data.training_targets, batches)
+    recipes = {phase.name: phase.recipe(experiment, training_size) for phase in phases}
     with blame("swag.epochs, swag.snapshot_every"):
-        ranks = _ranks(recipes, swag.rank, batches)
+        found = {one.name: one.rank(experiment, recipes[one.name], batches) for one in phases}
+    ranks = {name: rank for name, rank in found.items() if rank is not None}
 
     network = network_of(experiment, data)
     model, example = probe(network, data, experiment.seed, batch_size)
@@ -169,10 +152,11 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     every = branch_of(model, example, None)
     sizes = [summary_bytes(model, sampled if p == SWAG else every, k) for p, k in ranks.items()]
     size = SUMMARY_COPIES * max(sizes, default=summary_bytes(model, (), 0))
-    dropout = Dropped({}, added=False)
-    if recipes.keys() & {DROPOUT, DROPOUT_SWA}:
-        with blame("ensemble.methods"):
-            dropout = dropped_layers(model, example, experiment.dropout.rate)
+    with blame("ensemble.methods"):
+        inspected = _inspect(Untrained(experiment, model, example, notes), phases)
+    usable = [name for name in experiment.ensemble.methods if METHODS[name] in inspected]
+    if usable != experiment.ensemble.methods:
+        experiment = experiment.override({"ensemble.methods": usable})
     small = _is_small(network, model, data)
     with blame("evaluate.branchouts"):
         sweep = _sweep(experiment, model, example, sampled, small)
@@ -181,11 +165,6 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     _check_complex(model, recipes, points)
     notes += split_warnings(model, example, sampled)
     portable = True
-    if dropout.added and any(isinstance(one, _DropoutNd) for one in model.modules()):
-        notes.append(
-            "The network's own dropout feeds no linear layer, so MC dropout adds its own, at "
-            "dropout.rate"
-        )
     members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
     notes += checkpoint_notes(experiment, data, model)
     if network.code:
@@ -210,10 +189,10 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
         ranks=ranks,
         sampled=sampled,
         member_bytes=stack * size,
-        notes=notes,
+        notes=list(dict.fromkeys(notes)),
         sources={**(network.code.sources if network.code else {}), **data.sources},
         portable=portable,
-        dropout=dropout,
+        inspected=inspected,
         sweep=sweep,
         surface_points=points,
         splits=[split for split in data.sizes if data.rows(split)],
@@ -221,14 +200,18 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     )
 
 
-def _ranks(recipes: dict[str, Recipe], rank: int, batches: int) -> dict[str, int]:
-    """Where snapshots are themselves the draws, all are kept. SWA with dropout needs none."""
-    ranks = {}
-    for phase, recipe in recipes.items():
-        if phase in (SWAG, DROPOUT_SWA) or recipe.snapshot_steps:
-            count = recipe.snapshots(batches)
-            ranks[phase] = {SWAG: min(rank, count), DROPOUT_SWA: 0}.get(phase, count)
-    return ranks
+def _inspect(network: Untrained, phases: list[Phase]) -> dict[Method | Phase, Any]:
+    """If all methods were asked for, one that does not suit the network is left out."""
+    inspected: dict[Method | Phase, Any] = {phase: phase.inspect(network) for phase in phases}
+    names = network.experiment.ensemble.methods
+    for name in names:
+        try:
+            inspected[METHODS[name]] = METHODS[name].inspect(network)
+        except InputError as error:
+            if names != list(METHODS):
+                raise
+            network.notes.append(f"The method {name} is left out: {error}")
+    return inspected
 
 
 def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
@@ -277,7 +260,8 @@ def _check_complex(model: nn.Module, recipes: dict[str, Recipe], surface_points:
 
 def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     methods = experiment.ensemble.methods
-    if not (experiment.train.epochs or experiment.model.checkpoints or set(methods) <= {*SAMPLERS}):
+    needs_pretraining = any(METHODS[name].phase.needs_pretraining for name in methods)
+    if needs_pretraining and not (experiment.train.epochs or experiment.model.checkpoints):
         raise InputError(
             "train.epochs: must be 1 or more, unless model.checkpoints are given or every method "
             "is a sampler"

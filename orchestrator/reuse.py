@@ -10,26 +10,13 @@ from members import files
 from members.errors import InputError
 from orchestrator.data import Dataset
 from orchestrator.defaults import resolved
-from orchestrator.methods import ANNEAL, CYCLIC, DROPOUT, DROPOUT_SWA, PRETRAIN, SAMPLERS, SWAG
+from orchestrator.methods import PHASES, PRETRAIN, SWAG
 from orchestrator.plan import Plan
 from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import SEARCHED, settings_of
+from orchestrator.stages import Stage
 from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
 from orchestrator.store.searches import SearchFolder, tail_name
-
-_DATA = (DATA_FUNCTION, "data.augment", "data.mean", "data.std", "data.task")
-_PRETRAINING = ("seed", *_DATA, "model.", "train.")
-_TAIL = (*_PRETRAINING, "swag.epochs")
-_CONSTANT = (*_TAIL, "swag.optimizer", "swag.snapshot_every")
-# The settings that decide a phase's trajectory, beside the data and the SWAG tail's rate.
-DECIDED_BY = {
-    PRETRAIN: _PRETRAINING,
-    ANNEAL: _TAIL,
-    SWAG: (*_CONSTANT, "swag.centre"),
-    CYCLIC: (*_TAIL, "swag.optimizer", "cyclic."),
-    **dict.fromkeys(SAMPLERS, (*_TAIL, "sampler.")),
-    DROPOUT: (*_TAIL, "dropout."),
-    DROPOUT_SWA: (*_CONSTANT, "swag.lr", "dropout."),
-}
 
 
 def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
@@ -125,12 +112,12 @@ def _without_validation_scores(history: bytes) -> bytes:
 
 
 def _setting_that_differs(first: Experiment, second: Experiment, phase: str) -> str | None:
-    theirs = identity(first)
-    for key, value in identity(second).items():
-        deciding = key.startswith(DECIDED_BY[phase]) and not key.startswith(Folder.MAY_CHANGE)
-        if deciding and theirs[key] != value:
-            return key
-    return None
+    """The first of those that decide the phase. The data's digests stand for its other settings."""
+    deciding = {DATA_FUNCTION, *settings_of(Stage.PRETRAINING, *PHASES[phase].stages)}
+    if phase == SWAG:  # `_take` finds the learning rate, and slices the posterior.
+        deciding -= SEARCHED
+    theirs, ours = identity(first), identity(second)
+    return next((key for key in ours if key in deciding and theirs[key] != ours[key]), None)
 
 
 def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str | None:

@@ -19,7 +19,8 @@ from members.models import Batch
 from members.seeds import derive_seed, seeded_generator
 from orchestrator.conditions import Condition
 from orchestrator.data import Dataset
-from orchestrator.methods import PHASES, parts_of
+from orchestrator.methods import method_named
+from orchestrator.methods.interface import MemberContext
 from orchestrator.plan import Plan
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import Scored
@@ -100,7 +101,7 @@ class Scorer:
             for name in {condition.split(split) for condition in conditions}
         }
         self.model = plan.new_network(device=device)
-        self._plan, self._device, self._split = plan, device, split
+        self._plan, self._data, self._device, self._split = plan, data, device, split
         self.batches = batches_under(conditions, data, split, plan)
         # The targets of a user's own datasets may depend on how they are batched.
         self._parts, self._cuts = 1, data.KIND != "own"
@@ -117,6 +118,11 @@ class Scorer:
 
     def _score(self, shard: Shard, posterior: Drawable, scale: float | None) -> Scored:
         name, member = shard.job
+        method, plan = method_named(name), self._plan
+        model = self.model if plan.portable else plan.new_network(member, self._device)
+        posterior = method.fit(
+            posterior, MemberContext(plan, self._data, member, model, self._device)
+        )
         keys = posterior.draw_keys(self.experiment.seed, member, shard.draws)
         truths: list[Tensor] = []
         each: list[list[Tensor]] = [[] for _ in keys]
@@ -137,7 +143,7 @@ class Scorer:
 
         try:
             prediction = average_draws(
-                self.model if self._plan.portable else self._plan.new_network(member, self._device),
+                model,
                 posterior,
                 inputs(),
                 keys,
@@ -148,8 +154,7 @@ class Scorer:
                 observe,
             )
         except DivergedError:
-            method = parts_of(name)[0]
-            remedy = "swag.scale or " * (method.reading == "gaussian") + PHASES[method.tail].rate
+            remedy = " or ".join([*method.spread_settings, method.phase.lr_setting])
             raise DivergedError(
                 f"member {member}, {name}: outputs are not finite; lower {remedy}"
             ) from None

@@ -16,7 +16,7 @@ from members.swag import check_memory
 from orchestrator.data import Dataset
 from orchestrator.display import Display
 from orchestrator.distributed import joining, runtime
-from orchestrator.methods import parts_of
+from orchestrator.methods import method_named
 from orchestrator.places import check_installed, check_run_folder
 from orchestrator.plan import Plan
 from orchestrator.reuse import adopt
@@ -101,7 +101,7 @@ class Session:
         """The driver gathers every draw's likelihood of every row."""
         plan = self.plan
         for name in plan.scored:
-            if parts_of(name)[0].tail in plan.recipes:
+            if method_named(name).phase.name in plan.recipes:
                 rows = sum(self.data.rows(one.split("test")) for one in plan.scored_on(name))
                 draws = plan.draws(name)
                 _check_fits(

@@ -16,7 +16,7 @@ from orchestrator.analysis.unlearned import left_out
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
 from orchestrator.data.dataset import digest_of
-from orchestrator.methods import usual_method
+from orchestrator.methods import default_method
 from orchestrator.plan import Plan
 from orchestrator.store.runs import Analysis, Losses, RunFolder
 from orchestrator.surfaces import PLANES, SPLITS
@@ -35,7 +35,7 @@ def analyse(
     analysis: Analysis = {"members": members, "targets": digest_of(evidence.targets[CLEAN].numpy())}
     for method in methods:
         judged[method], whole = judge(evidence, costs, method)
-        if method == usual_method(methods):
+        if method == default_method(methods):
             analysis["examples"] = {"method": method} | examples(evidence, whole)
     results = pd.DataFrame([row for one in judged.values() for row in one.rows], columns=COLUMNS)
     analysis |= {

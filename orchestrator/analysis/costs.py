@@ -5,12 +5,11 @@ from functools import cached_property
 from torch import nn
 
 from members.branching import describe_points
-from members.dropout import thinned_names
 from members.models import Inputs
 from orchestrator.data import Dataset
-from orchestrator.methods import PRETRAIN, parts_of
+from orchestrator.methods import PRETRAIN, method_named
 from orchestrator.plan import Plan
-from orchestrator.probing import branch_of, probe, split_warnings
+from orchestrator.probing import probe, split_warnings
 
 
 class Costs:
@@ -20,18 +19,13 @@ class Costs:
 
     def epochs(self, name: str) -> int:
         recipes = self._plan.recipes
-        return recipes[PRETRAIN].epochs + recipes[parts_of(name)[0].tail].epochs
+        return recipes[PRETRAIN].epochs + recipes[method_named(name).phase.name].epochs
 
     def passes(self, name: str) -> float:
         """Forward passes for one input: the trunk runs once, and the branch once a draw."""
-        plan, (method, branchout) = self._plan, parts_of(name)
-        share = 1.0
-        if method.reading == "dropout":
-            first = next(iter(plan.dropout.rates))
-            share = self._share(first, thinned_names(self._probe[0], plan.dropout.rates))
-        elif method.sampled and (point := branchout or plan.experiment.swag.branchout):
-            share = self._share(point, branch_of(*self._probe, point))
-        return 1 + (plan.draws(name) - 1) * share
+        draws = self._plan.draws(name)
+        branch = draws > 1 and method_named(name).branch(self._plan, *self._probe)
+        return 1 + (draws - 1) * (self._share(*branch) if branch else 1.0)
 
     def _share(self, point: str, sampled: list[str]) -> float:
         if (key := tuple(sampled)) not in self._shares:

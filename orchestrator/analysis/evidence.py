@@ -8,7 +8,7 @@ from members.averaging import Average, Predictive, mean_of
 from members.calibration.temperature import fit_temperature
 from orchestrator.conditions import CLEAN, OOD, VALIDATION, Condition
 from orchestrator.data import Dataset
-from orchestrator.methods import parts_of
+from orchestrator.methods import method_named
 from orchestrator.plan import Plan
 from orchestrator.store.runs import RunFolder, Scored
 
@@ -42,12 +42,12 @@ class Evidence:
 
     def scored(self, name: str, size: int | None = None) -> Iterator[Scored]:
         """Of the first `size` members, before any temperature."""
-        stored = parts_of(name)[0].tempers or name
+        stored = method_named(name).stored_as
         return (self.folder.read_scored(stored, member) for member in self.members[:size])
 
     def temperature(self, name: str, size: int) -> float | None:
         """Fitted for the first `size` members, if the method has one."""
-        if parts_of(name)[0].tempers and (name, size) not in self._temperatures:
+        if method_named(name).tempers and (name, size) not in self._temperatures:
             rows = self.spans[VALIDATION]
             # A slice alone would keep every other row in memory too.
             held = [one.prediction[rows].tempered(1) for one in self.scored(name, size)]

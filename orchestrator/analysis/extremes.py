@@ -14,7 +14,7 @@ from orchestrator.analysis.finding import Finding, listed
 from orchestrator.analysis.scores import Judged
 from orchestrator.analysis.skill import wild_errors, wild_losses
 from orchestrator.conditions import CLEAN, SECOND_TEST, VALIDATION, Condition
-from orchestrator.methods import METHODS, usual_method
+from orchestrator.methods import METHODS, default_method
 
 # In nats: what a few rows may add to the NLL, if they also add more than all other bad rows.
 ROW_EXCESS = 0.1
@@ -73,7 +73,7 @@ def conformal_width(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[F
     """With few validation rows the threshold is their largest score, or nearly."""
     if evidence.task != "regression" or VALIDATION not in evidence.targets:
         return
-    method, targets = usual_method(list(judged)), evidence.targets[VALIDATION]
+    method, targets = default_method(list(judged)), evidence.targets[VALIDATION]
     heat = evidence.temperature(method, len(evidence.members))
     held = mean_of(_on_validation(evidence, method), heat)
     limit = conformal.threshold(held, targets, evidence.plan.experiment.evaluate.coverage)

@@ -17,7 +17,7 @@ from orchestrator.analysis.finding import Finding
 from orchestrator.analysis.scores import Judged
 from orchestrator.analysis.unlearned import unlearned
 from orchestrator.conditions import CLEAN, VALIDATION
-from orchestrator.methods import METHODS, SWAG, usual_method
+from orchestrator.methods import METHODS, SWAG, default_method
 
 # The snapshots' deviation, as a share of the weights' size.
 LEAST_MOVEMENT = 0.003
@@ -63,12 +63,10 @@ def _still(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
 
 def _wild_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
     rows = evidence.spans[evidence.held_out]
-    remedies = {
-        "gaussian": "Lower swag.scale or swag.lr, or choose a later swag.branchout.",
-        "diagonal": "Lower swag.lr, or choose a later swag.branchout.",
-    }
-    for method in (name for name in judged if METHODS[name].reading in remedies):
-        mean = fmean(-float(one.each[rows].mean()) for one in evidence.scored("multiswa"))
+    for method in judged:
+        if not (mean_method := METHODS[method].mean_method):
+            continue
+        mean = fmean(-float(one.each[rows].mean()) for one in evidence.scored(mean_method))
         single, averaged = torch.tensor(
             [
                 [-one.each[rows].mean(), -log_mean(one.each[rows]).mean()]
@@ -81,7 +79,7 @@ def _wild_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
                 f"{METHODS[method].label}: draws are far worse than the mean weights. A member's "
                 f"NLL is {mean:.3g} at its mean, {single:.3g} for one draw, and {averaged:.3g} "
                 "with its draws averaged.",
-                remedies[METHODS[method].reading],
+                METHODS[method].wide_draws_remedy,
             )
 
 
@@ -100,7 +98,7 @@ def _few_snapshots(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
 def _copies(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
     if len(evidence.members) < 2:
         return
-    method, rows = usual_method(list(judged)), evidence.spans[evidence.held_out]
+    method, rows = default_method(list(judged)), evidence.spans[evidence.held_out]
     average, own = Average(), []
     for scored in evidence.scored(method):
         average.add(part := scored.prediction[rows].to(torch.float64))
@@ -123,7 +121,7 @@ def _few_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
     """Whether other draws, or more, could change which method comes first."""
     nll = {method: float(one.losses[CLEAN].mean()) for method, one in judged.items()}
     samples, doubts = evidence.plan.experiment.evaluate.samples, []
-    sampled = [name for name in judged if METHODS[name].sampled and len(judged) > 1]
+    sampled = [name for name in judged if METHODS[name].is_random and len(judged) > 1]
     for method in sampled if samples > 1 else ():
         gap = abs(nll[method] - min(value for name, value in nll.items() if name != method))
         bias, error = jackknife(clean_nll(evidence, method, jackknife_subsets(samples)))

@@ -8,7 +8,7 @@ from orchestrator.analysis.finding import Finding, listed
 from orchestrator.analysis.scores import Judged
 from orchestrator.analysis.skill import Skill, ranks_classes, skill_of
 from orchestrator.conditions import CLEAN
-from orchestrator.methods import METHODS, PHASES, PRETRAIN, SAMPLERS, source_of
+from orchestrator.methods import METHODS, PHASES, PRETRAIN
 
 # A method, or a member.
 Key = TypeVar("Key")
@@ -48,7 +48,7 @@ def _failed(skills: dict[Key, Skill]) -> list[Key]:
 
 def _whole_run(skills: dict[str, Skill]) -> Finding:
     finding = "No method predicts clearly better than giving every test row the same answer."
-    rates = [PHASES[PRETRAIN].rate, *(PHASES[METHODS[method].tail].rate for method in skills)]
+    rates = [PHASES[PRETRAIN].lr_setting, *(METHODS[method].phase.lr_setting for method in skills)]
     lower = listed(list(dict.fromkeys(rates)), "or")
     if max(skills.values()) == Skill.CONSTANT:
         remedy = f"The outputs do not depend on the inputs: lower {lower}, and check the inputs."
@@ -59,16 +59,16 @@ def _whole_run(skills: dict[str, Skill]) -> Finding:
 
 def _members(evidence: Evidence, methods: list[str]) -> Iterator[Finding]:
     """Methods with the same failed members share a finding."""
-    sources = list(dict.fromkeys(map(source_of, methods)))
+    sources = list(dict.fromkeys(METHODS[method].stored_as for method in methods))
     by_members: dict[tuple[int, ...], list[str]] = {}
     for method in sources if len(evidence.members) > 1 else ():
         if members := _failed_members(evidence, method):
             by_members.setdefault(members, []).append(method)
-    tails = {METHODS[method].tail for method in sources}
+    tails = {METHODS[method].phase for method in sources}
     for members, affected in by_members.items():
         settings = _settings(affected)
         if affected == sources:  # Every tail starts from the same pretrained weights.
-            pretraining = PHASES[PRETRAIN].rate
+            pretraining = PHASES[PRETRAIN].lr_setting
             settings = [pretraining] if len(tails) > 1 else [*settings, pretraining]
         yield Finding(
             "unlearned",
@@ -92,17 +92,8 @@ def _failed_members(evidence: Evidence, method: str) -> tuple[int, ...]:
 
 def _settings(methods: Iterable[str]) -> list[str]:
     """Those that ruin these methods when they are too high, the likeliest first."""
-    settings = []
-    for name in methods:
-        method = METHODS[name]
-        settings.append(PHASES[method.tail].rate)
-        if name in SAMPLERS:
-            settings.append("sampler.temperature")
-        elif method.reading == "gaussian":
-            settings.append("swag.scale")
-        elif method.reading == "dropout":
-            settings.append("dropout.rate")
-    return settings
+    chosen = (METHODS[name] for name in methods)
+    return [key for method in chosen for key in (method.phase.lr_setting, *method.spread_settings)]
 
 
 def _remedy(settings: list[str], skill: Skill) -> str:

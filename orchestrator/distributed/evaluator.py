@@ -9,7 +9,7 @@ from members import Mixture, MultiswagError
 from members.draws import Drawable
 from orchestrator.data import Dataset
 from orchestrator.distributed.sharding import Sharded
-from orchestrator.methods import parts_of
+from orchestrator.methods import method_named
 from orchestrator.scoring import Job, Shard, batches_under, merge, plan_shards
 from orchestrator.store.folder import Folder
 from orchestrator.store.phases import replaceable
@@ -40,7 +40,9 @@ class Evaluator(Sharded):
 
     def _load(self, job: Job) -> Drawable:
         name, member = job
-        mixture = gather(self.folder, parts_of(name)[0].tail, self.plan.experiment.ensemble.members)
+        mixture = gather(
+            self.folder, method_named(name).phase.name, self.plan.experiment.ensemble.members
+        )
         with replaceable():
             return self.plan.view(name, mixture[member])
 

@@ -16,7 +16,7 @@ from members.metrics import SCORES
 from members.resampling import LEAST_ITEMS, percentile_interval, resampled_means
 from members.usercode import fingerprint
 from orchestrator import places
-from orchestrator.methods import METHODS, PHASES
+from orchestrator.methods import METHODS
 from orchestrator.places import Address, Place
 from orchestrator.report.page import filled
 from orchestrator.report.tables import (
@@ -29,16 +29,14 @@ from orchestrator.report.tables import (
 )
 from orchestrator.report.verdict import unlearned_in
 from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import CHANGES, settings_of
+from orchestrator.stages import OPTIONAL_STAGES, Stage
 from orchestrator.store.runs import Analysis, RunFolder
 
 KEYS = ["settings", "method", "shift", "severity", "metric"]
 # Settings that tell repeats apart, or that change no score which two runs both have.
-NOT_COMPARED = (
-    *("seed", "reuse", "resources.", "tune.", "train.checkpoint_seconds"),
-    *("ensemble.methods", "ensemble.min_members", "data.root", "data.stream", "data.decimal"),
-    "data.encoding",
-    *("evaluate.shifts", "evaluate.severities", "evaluate.branchouts", "evaluate.surface_points"),
-    *("evaluate.root", "evaluate.batch_size"),
+NOT_COMPARED = {"seed"} | settings_of(
+    Stage.NONE, Stage.PREDICTIONS, Stage.REPORT, Stage.TRIALS, Stage.SEARCH
 )
 # The settings of [data] that decide which rows are tested on.
 CHOOSE_ROWS = {
@@ -65,8 +63,9 @@ class Run:
         return self.experiment.seed, self.experiment.data.fold or 0
 
     @property
-    def sections(self) -> set[str | None]:
-        return {PHASES[METHODS[name].tail].section for name in self.experiment.ensemble.methods}
+    def stages(self) -> set[Stage]:
+        """The stages of the phases that it trained."""
+        return {s for name in self.experiment.ensemble.methods for s in METHODS[name].phase.stages}
 
     @property
     def problem(self) -> tuple[Any, ...]:
@@ -87,11 +86,11 @@ class Run:
         return self.analysis.get("targets")
 
     def settings(self, unused: Iterable[str]) -> dict[str, Any]:
-        flat, skipped = self.experiment.flat(), (*NOT_COMPARED, *unused)
+        flat, skipped = self.experiment.flat(), {*NOT_COMPARED, *unused}
         flat |= {"ensemble.members": self.results["members"].max(), "data.fold": None}
         flat["data.keep_outliers"] = flat["data.keep_outliers"] or None  # Earlier runs lack it.
         flat["code"] = fingerprint(code) if (code := self.folder.read_code()) else None
-        return {key: value for key, value in flat.items() if not key.startswith(skipped)}
+        return {key: value for key, value in flat.items() if key not in skipped}
 
     def shares_rows_with(self, other: "Run") -> bool:
         """The same test rows may be prepared otherwise, such as at another size."""
@@ -274,8 +273,7 @@ def _runs_at(address: Address) -> Iterator[Place]:
 
 
 def _grouped(runs: list[Run]) -> list[Run]:
-    used = set().union(*(run.sections for run in runs))
-    unused = [f"{tail.section}." for tail in PHASES.values() if tail.section not in used]
+    unused = settings_of(*OPTIONAL_STAGES.difference(*(run.stages for run in runs)))
     settings = [run.settings(unused) for run in runs]
     differing = [key for key in settings[0] if _varies(key, settings)]
     for run, one in zip(runs, settings, strict=True):
@@ -283,10 +281,9 @@ def _grouped(runs: list[Run]) -> list[Run]:
     labels: list[list[str]] = [[] for _ in runs]
     for key in differing:
         # A tail's rates follow swag.lr unless they are given, and matter only to runs that use it.
-        section = key.partition(".")[0]
-        users = [
-            at for at, run in enumerate(runs) if section not in used or section in run.sections
-        ]
+        stage = CHANGES[key].stage if key in CHANGES else None
+        is_optional = stage in OPTIONAL_STAGES
+        users = [at for at, run in enumerate(runs) if not is_optional or stage in run.stages]
         if _varies(key, [settings[at] for at in users]):
             shared = _shared_folder([settings[at][key] for at in users])
             for at in users:

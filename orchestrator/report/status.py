@@ -12,7 +12,7 @@ from rich.text import Text
 
 from members import files
 from members.errors import InputError
-from orchestrator.methods import METHODS, PHASES, PRETRAIN, source_of
+from orchestrator.methods import METHODS, PRETRAIN, phases_for
 from orchestrator.places import Address, Place, files_in
 from orchestrator.store.folder import Folder
 from orchestrator.store.journal import Activity, read_activity
@@ -81,8 +81,7 @@ class Status:
     def _show_members(self) -> None:
         experiment, failed = self._experiment, self._folder.failures
         methods = [] if self._searching else experiment.ensemble.methods
-        needed = {PRETRAIN, *(METHODS[method].tail for method in methods)}
-        phases = [phase for phase in PHASES if phase in needed]
+        phases = [phase.name for phase in phases_for(methods)]
         # More columns would not fit a terminal.
         phases, others = (phases[:3], phases[3:]) if len(phases) > 4 else (phases, [])
         count = experiment.tune.members if self._searching else experiment.ensemble.members
@@ -94,7 +93,7 @@ class Status:
                 done = f"{states.count('done')}/{len(others)} done"
                 row.append("damaged" if "damaged" in states else done)
             if methods:
-                scored = [self._scored(member, source_of(method)) for method in methods]
+                scored = [self._scored(member, METHODS[method].stored_as) for method in methods]
                 row.append(f"{scored.count(True)}/{len(methods)}")
             return [*row, "failed" if member in failed else self._work.get(f"member {member}", "")]
 

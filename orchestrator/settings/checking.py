@@ -4,7 +4,7 @@ import difflib
 import os
 import reprlib
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from pydantic import (
@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from members.errors import InputError
+from orchestrator.stages import Stage
 
 
 class Section(BaseModel):
@@ -29,6 +30,9 @@ class Section(BaseModel):
         allow_inf_nan=False,
         use_attribute_docstrings=True,
     )
+
+    # The stage of the section's settings, unless one is annotated with its own.
+    STAGE: ClassVar[Stage]
 
     @field_validator("*", mode="before")
     @classmethod

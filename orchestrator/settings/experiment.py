@@ -1,7 +1,7 @@
 """An experiment: read from a file or a preset, with overrides."""
 
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, get_type_hints
 
@@ -25,6 +25,7 @@ from orchestrator.settings.sections import (
     Train,
 )
 from orchestrator.settings.tuning import Tune
+from orchestrator.stages import Changes, Stage
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
 
@@ -39,9 +40,9 @@ Overrides = Iterable[str] | Mapping[str, Any]
 class Experiment(Section):
     """All settings of a run. Sections are given as dicts: `Experiment(swag={"rank": 5})`."""
 
-    seed: Annotated[int, Field(ge=0)] = 0
+    seed: Annotated[int, Field(ge=0), Changes(Stage.PRETRAINING)] = 0
     """Decides splits, initial weights, batch orders and draws."""
-    reuse: Annotated[list[str], distinct] = []
+    reuse: Annotated[list[str], distinct, Changes(Stage.NONE)] = []
     """Folders of runs or searches whose training is taken, where the settings behind it match."""
     data: Data = Data()
     model: Model = Model()
@@ -154,6 +155,25 @@ class Experiment(Section):
             else:
                 flat[name] = value
         return flat
+
+
+def _declarations(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Changes]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
+            yield from _declarations(field.annotation, f"{name}.")
+        else:
+            own = [one for one in field.metadata if isinstance(one, Changes)]
+            yield prefix + name, own[0] if own else Changes(section.STAGE)
+
+
+# What each setting changes, by its dotted key.
+CHANGES = dict(_declarations(Experiment))
+SEARCHED = frozenset(key for key, changes in CHANGES.items() if changes.searched)
+
+
+def settings_of(*stages: Stage) -> frozenset[str]:
+    """The dotted keys of the settings that change those stages first."""
+    return frozenset(key for key, changes in CHANGES.items() if changes.stage in stages)
 
 
 def is_function(source: str) -> bool:

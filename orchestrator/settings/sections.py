@@ -15,6 +15,7 @@ from members.optimizers import Optimizer
 from members.shifts import SHIFTS
 from orchestrator.methods import METHODS
 from orchestrator.settings.checking import Section, distinct, one_of, or_all
+from orchestrator.stages import Changes, Stage
 
 Count = Annotated[int, Field(ge=1)]
 Rows = Annotated[int, Field(ge=2)]
@@ -30,45 +31,49 @@ Shifts = Annotated[list[Annotated[str, one_of(SHIFTS)]], distinct, or_all(SHIFTS
 Methods = Annotated[
     list[Annotated[str, one_of(METHODS)]], Field(min_length=1), distinct, or_all(METHODS)
 ]
+Means = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)]
+Deviations = Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)]
 Severities = Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1), distinct]
 
 
 class Data(Section):
-    source: Annotated[str, Field(min_length=1)] = "digits"
+    STAGE = Stage.SPLITS
+
+    source: Annotated[str, Field(min_length=1), Changes(Stage.INPUTS)] = "digits"
     """A table, a folder of images by class, file.py:function, or a known set such as cifar10."""
     target: Name | None = None
     """A table's column to predict. Absent: the last."""
-    task: Task | None = None
+    task: Annotated[Task | None, Changes(Stage.PRETRAINING)] = None
     """classification or regression. Absent: regression for numbers, unless whole and few."""
     ignore: Names = []
     """A table's columns to leave out. Identifiers are left out anyway."""
-    categorical: Names = []
+    categorical: Annotated[Names, Changes(Stage.INPUTS)] = []
     """A table's columns whose numbers are codes, not quantities."""
-    decimal: Literal[".", ","] | None = None
+    decimal: Annotated[Literal[".", ","] | None, Changes(Stage.NONE)] = None
     """A table's decimal mark, for numbers such as 1,234. Absent: as its other numbers show."""
-    encoding: Name | None = None
+    encoding: Annotated[Name | None, Changes(Stage.NONE)] = None
     """The encoding of a text table, such as cp1252 or utf-16. Absent: UTF-8."""
-    sheet: Name | None = None
+    sheet: Annotated[Name | None, Changes(Stage.INPUTS)] = None
     """The name of the sheet to read in an xlsx file. Absent: the one that holds the table."""
-    keep_outliers: bool | None = None
+    keep_outliers: Annotated[bool | None, Changes(Stage.INPUTS)] = None
     """Use a table's extreme values as they are. Absent: set them aside, and name them."""
     ignore_index: Annotated[int, Field(ge=-(2**63))] | None = None
     """Your own datasets: a label to leave out of the loss and all scores, beside -100."""
-    root: str | None = None
+    root: Annotated[str | None, Changes(Stage.NONE)] = None
     """A folder with a known set's files, or for your function. Absent: download to the cache."""
     train_examples: Rows | None = None
     """Train on a stratified subset of this size. Absent: all."""
-    test_examples: Count | None = None
+    test_examples: Annotated[Count | None, Changes(Stage.TEST_SPLIT)] = None
     """Test on a stratified subset of this size. Absent: all."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The share of training rows held out, where the data has no validation split."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
     """The share of rows held out, where the data has no test split."""
-    test_source: str | None = None
+    test_source: Annotated[str | None, Changes(Stage.INPUTS)] = None
     """A second table, to test on."""
     split_column: Name | None = None
     """A table's column that says train, validation or test in each row."""
-    test_rows: str | None = None
+    test_rows: Annotated[str | None, Changes(Stage.INPUTS)] = None
     """A JSON file with a table's test rows, counted from 0: a list, or a list for each fold."""
     folds: Rows | None = None
     """Cut the data into this many folds, and test on one of them."""
@@ -76,22 +81,24 @@ class Data(Section):
     """The fold to test on, counted from 0. Absent: 0."""
     image_size: Rows | None = None
     """Resize and crop to this square. Absent: a pretrained network's, a known set's, or to 64."""
-    augment: Augment | None = None
+    augment: Annotated[Augment | None, Changes(Stage.PRETRAINING)] = None
     """none, crop or crop_flip. Absent: none for digits, crop for mnist and svhn, else crop_flip."""
-    mean: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)] | None = None
+    mean: Annotated[Means | None, Changes(Stage.PRETRAINING)] = None
     """By channel, from 0 to 1. Absent: a pretrained network's own, or the training images'."""
-    std: Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)] | None = None
+    std: Annotated[Deviations | None, Changes(Stage.PRETRAINING)] = None
     """The same for the deviation."""
-    stream: bool | None = None
+    stream: Annotated[bool | None, Changes(Stage.NONE)] = None
     """Read a folder's images in each epoch. Absent: if they exceed a quarter of the memory."""
 
 
 class Model(Section):
+    STAGE = Stage.PRETRAINING
+
     name: Annotated[str, AfterValidator(check_name)] = "preresnet8"
     """Built in, torchvision:NAME, timm:NAME, file.py:function or module:function. Tables: mlp."""
     pretrained: bool | None = None
     """Start from published weights, with a fresh head. Absent: for timm, or a tag of weights."""
-    checkpoints: Names = []
+    checkpoints: Annotated[Names, Changes(Stage.INPUTS)] = []
     """Files of trained weights, or patterns such as "*.pt". Each starts one member."""
     checkpoint_prefix: str | None = None
     """Which weights to take from a checkpoint that holds several sets, such as "ema"."""
@@ -100,6 +107,8 @@ class Model(Section):
 
 
 class Train(Section):
+    STAGE = Stage.PRETRAINING
+
     epochs: Annotated[int, Field(ge=0)] = 20
     """Epochs before the fork. Tables: by their size. Pretrained: 5. From checkpoints: 0."""
     optimizer: Optimizer = "sgd"
@@ -120,24 +129,26 @@ class Train(Section):
     """Regression: weigh a row's gradient by its predicted variance to this power. Tables: 0.5."""
     autocast: bool = True
     """Train in bfloat16 on GPUs that have it. Weights and moments stay in float32."""
-    checkpoint_seconds: NonNegative = 30.0
+    checkpoint_seconds: Annotated[NonNegative, Changes(Stage.NONE)] = 30.0
     """The most training time that an interruption can lose, for each member."""
 
 
 class Swag(Section):
-    epochs: Count = 10
+    STAGE = Stage.SWAG
+
+    epochs: Annotated[Count, Changes(Stage.LATER_PHASES)] = 10
     """Epochs after the fork, in every tail. Tables: half of train.epochs. Pretrained: 5."""
-    optimizer: Optimizer | None = None
+    optimizer: Annotated[Optimizer | None, Changes(Stage.OPTIMIZER)] = None
     """For the constant-rate tail. Absent: train.optimizer."""
-    lr: Positive | None = None
+    lr: Annotated[Positive | None, Changes(Stage.CONSTANT_LR, searched=True)] = None
     """The constant rate. Absent: train.final_lr, or half the usual rate of another optimizer."""
-    snapshot_every: Count | None = None
+    snapshot_every: Annotated[Count | None, Changes(Stage.CONSTANT_LR)] = None
     """Batches between snapshots. Absent: one an epoch; for tables, 40 in all."""
-    rank: Rank = 20
+    rank: Annotated[Rank, Changes(Stage.SWAG, searched=True)] = 20
     """K, the number of snapshots in the low-rank term. 0 is diagonal SWAG."""
-    branchout: str | None = None
+    branchout: Annotated[str | None, Changes(Stage.SWAG, searched=True)] = None
     """Sample from this layer on; `multiswag layers` lists them. Absent: the whole network."""
-    scale: NonNegative | None = None
+    scale: Annotated[NonNegative | None, Changes(Stage.DRAWS, searched=True)] = None
     """Multiplies the covariance. Absent: 0.5, or 1 at rank 0."""
     centre: Centre = "final"
     """Take deviations from the final mean, or from the running mean at each snapshot."""
@@ -145,6 +156,8 @@ class Swag(Section):
 
 class Cyclic(Section):
     """The tail of fge and multiswa_cyclic."""
+
+    STAGE = Stage.CYCLIC
 
     lr: Positive | None = None
     """The rate at a cycle's start, for fge and multiswa_cyclic. Absent: twice swag.lr."""
@@ -156,6 +169,8 @@ class Cyclic(Section):
 
 class Sampler(Section):
     """The tails of sgld, sghmc, csgld and csghmc."""
+
+    STAGE = Stage.SAMPLER
 
     lr: Positive | None = None
     """The first step of sgld, sghmc, csgld and csghmc. Absent: by the optimiser and its rate."""
@@ -176,23 +191,29 @@ class Sampler(Section):
 class Dropout(Section):
     """The tails of mc_dropout and multiswa_dropout."""
 
+    STAGE = Stage.DROPOUT
+
     rate: Annotated[float, Field(gt=0, lt=1)] = 0.05
     """What mc_dropout and multiswa_dropout add to a network that has no dropout of its own."""
 
 
 class Ensemble(Section):
+    STAGE = Stage.SCORES
+
     members: Count = 4
     """Networks trained independently. From checkpoints: one for each."""
-    min_members: Count | None = None
+    min_members: Annotated[Count | None, Changes(Stage.NONE)] = None
     """Go on without members that diverge or keep failing, while this many remain. Absent: all."""
-    methods: Methods = ["deep_ensemble", "multiswa", "multiswag"]
+    methods: Annotated[Methods, Changes(Stage.REPORT)] = ["deep_ensemble", "multiswa", "multiswag"]
     """The methods to compare, or "all"."""
 
 
 class Evaluate(Section):
-    samples: Count = 20
+    STAGE = Stage.PREDICTIONS
+
+    samples: Annotated[Count, Changes(Stage.DRAWS)] = 20
     """Draws a member."""
-    bn_examples: Rows | Literal["all"] = 2048
+    bn_examples: Annotated[Rows | Literal["all"], Changes(Stage.DRAWS)] = 2048
     """Training rows on which batch norm is refreshed for each draw, or "all"."""
     shifts: Shifts = ["gaussian_blur"]
     """Images: gaussian_blur, gaussian_noise, contrast, brightness, pixelate, jpeg; or "all"."""
@@ -200,21 +221,25 @@ class Evaluate(Section):
     """From 1 to 5."""
     batch_size: Count = 128
     """Test rows in a forward pass."""
-    second_test: OtherSource = None
+    second_test: Annotated[OtherSource, Changes(Stage.INPUTS)] = None
     """Another table, folder or known set to test on. Its classes are matched by name."""
-    ood: OtherSource = None
+    ood: Annotated[OtherSource, Changes(Stage.INPUTS)] = None
     """Inputs that should be found strange. Absent: the second test set's unknown classes."""
-    root: str | None = None
+    root: Annotated[str | None, Changes(Stage.NONE)] = None
     """A folder with the files of those known sets. Absent: download to the cache."""
-    coverage: Annotated[float, Field(gt=0, lt=1)] = 0.95
+    coverage: Annotated[float, Field(gt=0, lt=1), Changes(Stage.SCORES)] = 0.95
     """How often a conformal set or interval is to hold the truth."""
-    branchouts: Names | None = None
+    branchouts: Annotated[Names | None, Changes(Stage.REPORT)] = None
     """Score MultiSWAG at these branchouts too. Absent: the main layers, for small problems."""
-    surface_points: Literal[0] | Annotated[int, Field(ge=3, le=101)] | None = None
+    surface_points: Annotated[
+        Literal[0] | Annotated[int, Field(ge=3, le=101)] | None, Changes(Stage.REPORT)
+    ] = None
     """Points along each side of a loss surface; 0 draws none. Absent: 11 for small problems."""
 
 
 class Resources(Section):
+    STAGE = Stage.NONE
+
     workers: Count | None = None
     """The most members, or evaluators, at work at once. Absent: all that fit."""
     cpus_per_member: Annotated[float, Field(ge=0.01)] = 1.0

@@ -7,6 +7,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from orchestrator.settings.checking import Section, distinct, shown
 from orchestrator.settings.sections import Count, NonNegative, Positive, Rank, Severities, Shifts
+from orchestrator.stages import Changes, Stage
 
 T = TypeVar("T")
 
@@ -62,11 +63,15 @@ Axis = Annotated[T, Discriminator(_form)]
 class Tune(Section):
     """With none of the four axes given, all are chosen; else an absent one keeps its value."""
 
+    STAGE = Stage.SEARCH
+
     lr: Axis[Listed[Positive] | Ranged[Rates]] | None = None
     """Constant rates: a list, or a range such as {min = 0.01, max = 0.1, points = 4}."""
-    rank: Axis[Listed[Rank] | Ranged[Ranks]] | None = None
+    rank: Annotated[Axis[Listed[Rank] | Ranged[Ranks]] | None, Changes(Stage.TRIALS)] = None
     """A list or a range."""
-    branchout: Axis[Listed[str] | Ranged[Branchouts]] | None = None
+    branchout: Annotated[Axis[Listed[str] | Ranged[Branchouts]] | None, Changes(Stage.TRIALS)] = (
+        None
+    )
     """A list, or a range such as {min = "layer2", max = "fc"}."""
     scale: Axis[Listed[NonNegative] | Ranged[Scales]] | None = None
     """A list or a range."""
@@ -78,13 +83,13 @@ class Tune(Section):
     """Stop trials after this long, each time the command runs. Absent: no limit."""
     early_stop: bool = True
     """Let ASHA stop hopeless rates."""
-    members: Count = 1
+    members: Annotated[Count, Changes(Stage.TRIALS)] = 1
     """Score each setting as a mixture of this many members."""
     metric: Literal["nll", "accuracy", "ece", "brier", "rmse"] = "nll"
     """The objective, on validation data: nll; accuracy, ece or brier; or rmse for regression."""
-    shifts: Shifts = []
+    shifts: Annotated[Shifts, Changes(Stage.TRIALS)] = []
     """Average the objective over clean validation data and these shifts of it."""
-    severities: Severities = [3]
+    severities: Annotated[Severities, Changes(Stage.TRIALS)] = [3]
     """The severities of those shifts."""
     max_cost: Annotated[float, Field(ge=1)] | None = None
     """The most that a member's prediction may cost, in forward passes. Absent: no limit."""

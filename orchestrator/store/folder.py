@@ -24,6 +24,8 @@ from orchestrator import places
 from orchestrator.methods import PHASES
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import settings_of
+from orchestrator.stages import OPTIONAL_STAGES, Stage
 from orchestrator.store.phases import PhaseFiles
 from orchestrator.store.records import Record, parsed
 from orchestrator.version import __version__
@@ -48,12 +50,9 @@ class Folder(PhaseFiles):
     """What runs and searches both keep. Paths inside are relative, so the folder can be moved."""
 
     KIND: ClassVar[str]
-    # Settings that leave what is stored as it is. Digests identify the data, not its path.
-    MAY_CHANGE: ClassVar[tuple[str, ...]] = (
-        *("data.source", "data.root", "reuse", "train.checkpoint_seconds", "swag.scale"),
-        *("data.test_source", "data.test_rows", "data.decimal", "data.stream", "model.checkpoints"),
-        *("data.encoding", "data.sheet", "data.categorical", "data.keep_outliers"),
-        *("ensemble.", "resources."),
+    # The settings that may differ when work goes on in the folder.
+    MAY_CHANGE: ClassVar[frozenset[str]] = settings_of(
+        Stage.NONE, Stage.INPUTS, Stage.PREDICTIONS, Stage.SCORES, Stage.REPORT, Stage.SEARCH
     )
 
     def __init__(self, address: Address) -> None:
@@ -155,11 +154,11 @@ class Folder(PhaseFiles):
     ) -> None:
         if (kind := self.record["kind"]) != self.KIND:
             raise InputError(f"{self.path} holds a {kind}, not a {self.KIND}: give another --out")
-        stored, free = identity(self.experiment), (*self.MAY_CHANGE, *self._unused_sections())
+        stored, free = identity(self.experiment), self.MAY_CHANGE | self._unused_settings()
         changes = [
             f"{key} is {_shown(stored[key])} there and {_shown(value)} here"
             for key, value in identity(experiment).items()
-            if value != stored[key] and not key.startswith(free)
+            if value != stored[key] and key not in free
         ]
         # Older runs hold a class's name as the file system gave it, even if not as UTF-8.
         recorded = self.record["data"]
@@ -180,12 +179,11 @@ class Folder(PhaseFiles):
                 f"or delete {self._code} if the network and the data are the same"
             )
 
-    def _unused_sections(self) -> list[str]:
-        """Those of tails that no member has begun."""
+    def _unused_settings(self) -> frozenset[str]:
+        """The settings of optional phases that no member has begun."""
         begun = {PurePath(name).stem for name in places.files_in(self.path / "members")}
-        sections = {tail.section for tail in PHASES.values()}
-        used = {tail.section for phase, tail in PHASES.items() if phase in begun}
-        return [f"{section}." for section in sections - used if section]
+        used = {stage for name in begun & PHASES.keys() for stage in PHASES[name].stages}
+        return settings_of(*(OPTIONAL_STAGES - used))
 
     def start_of(self, member: int) -> str | None:
         """The digest of the user's checkpoint that the member starts from."""

@@ -14,9 +14,11 @@ from members.averaging import Predictive
 from members.errors import DamagedError, InputError
 from members.files import Tensors
 from orchestrator import places
-from orchestrator.methods import SWAG, parts_of
+from orchestrator.methods import SWAG, method_named
 from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import settings_of
+from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
 from orchestrator.store.phases import Checkpoint, replaceable
 
@@ -41,7 +43,7 @@ class Losses(NamedTuple):
 
 class RunFolder(Folder):
     KIND = "run"
-    MAY_CHANGE = (*Folder.MAY_CHANGE, "evaluate.", "tune.")
+    MAY_CHANGE = Folder.MAY_CHANGE | settings_of(Stage.DRAWS, Stage.TRIALS)
 
     def __init__(self, address: Address) -> None:
         super().__init__(address)
@@ -133,15 +135,16 @@ class RunFolder(Folder):
 
     def basis(self, name: str, member: int) -> dict[str, Any]:
         """All that a prediction rests on."""
-        settings, method = self.record["experiment"], parts_of(name)[0]
-        keys = ("samples", "bn_examples", "shifts", "severities", "batch_size")
-        basis = {key: settings["evaluate"][key] for key in keys}
-        basis["posterior"] = self._checksum(member, method.tail)
+        settings, method, basis = self.record["experiment"], method_named(name), {}
+        for key in sorted(settings_of(Stage.DRAWS, Stage.PREDICTIONS)):
+            section, setting = key.split(".")
+            basis[setting] = settings[section].get(setting)
+        basis["posterior"] = self._checksum(member, method.phase.name)
         if self.record["format"] > 3:  # Earlier predictions lack validation rows and draws.
             basis["extras"] = self.record["data"].get("extras", {})
-        if method.reading == "gaussian":
-            return basis | {"scale": settings["swag"]["scale"]}
-        return basis if method.sampled else basis | {"samples": 1}
+        if not method.uses_scale:
+            del basis["scale"]
+        return basis if method.is_random else basis | {"samples": 1}
 
     def prediction_path(self, name: str, member: int) -> Place:
         return self._member(member) / "predictions" / f"{quote(name, safe='@')}.safetensors"

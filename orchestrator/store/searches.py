@@ -11,6 +11,8 @@ from members.errors import DamagedError, InputError
 from orchestrator.methods import SWAG
 from orchestrator.places import Address, Place, files_in, read
 from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import SEARCHED, settings_of
+from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
 from orchestrator.store.records import parsed
 
@@ -32,14 +34,7 @@ def tail_name(lr: float) -> str:
 
 class SearchFolder(Folder):
     KIND = "search"
-    # Settings that leave stored trials as they are. The [swag] keys here give way to [tune]'s.
-    MAY_CHANGE = (
-        *Folder.MAY_CHANGE,
-        *("swag.lr", "swag.rank", "swag.branchout", "evaluate.shifts", "evaluate.severities"),
-        *("tune.lr", "tune.search", "tune.trials", "tune.minutes", "tune.early_stop"),
-        *("tune.max_cost", "tune.scale", "tune.metric", "evaluate.batch_size"),
-        "data.test_examples",
-    )
+    MAY_CHANGE = Folder.MAY_CHANGE | SEARCHED | settings_of(Stage.TEST_SPLIT)
 
     def __init__(self, address: Address) -> None:
         super().__init__(address)

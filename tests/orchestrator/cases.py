@@ -10,7 +10,7 @@ from PIL import Image
 
 from orchestrator import Experiment, tune, workflow
 from orchestrator.member import train_members
-from orchestrator.methods import parts_of
+from orchestrator.methods import method_named
 from orchestrator.scoring import Scorer, Shard, batches_under, merge
 from orchestrator.session import Session
 from orchestrator.surfaces import PLANES, Survey, described, plane_of
@@ -129,7 +129,9 @@ def evaluate_here(steps):
     scorer = Scorer(plan, data, "test", plan.conditions, CPU)
     for member in steps.roster.standing:
         for name in (name for name in plan.scored if not folder.has_prediction(name, member)):
-            posterior = plan.view(name, folder.read_posterior(member, parts_of(name)[0].tail))
+            posterior = plan.view(
+                name, folder.read_posterior(member, method_named(name).phase.name)
+            )
             batches = batches_under(plan.scored_on(name), data, "test", plan)
             shard = Shard((name, member), range(plan.draws(name)), range(len(batches)))
             found = scorer.score(shard, posterior, plan.scale(name))

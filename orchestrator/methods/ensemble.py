@@ -1,0 +1,52 @@
+"""Pretraining, and the deep ensemble (Lakshminarayanan et al., 2017, section 2.4)."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from members import schedules
+from members.training import Recipe
+from orchestrator.methods.interface import Method, Phase, TrainingSize
+
+if TYPE_CHECKING:
+    from orchestrator.settings import Experiment
+
+
+def pretraining_recipe(experiment: "Experiment") -> Recipe:
+    train = experiment.train
+    assert train.lr and train.final_lr
+    falling = partial(schedules.hold_then_fall, lr=train.lr, final_lr=train.final_lr)
+    return Recipe(
+        train.epochs, falling, train.optimizer, train.momentum, train.weight_decay, train.clip_norm
+    )
+
+
+def annealing_recipe(experiment: "Experiment") -> Recipe:
+    """Continues pretraining for `swag.epochs`, as long as every other later phase."""
+    train = experiment.train
+    assert train.final_lr
+    return replace(
+        pretraining_recipe(experiment),
+        epochs=experiment.swag.epochs,
+        schedule=partial(schedules.anneal, lr=train.final_lr),
+        first_epoch=train.epochs,
+    )
+
+
+class Pretraining(Phase):
+    stages = ()
+
+    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+        return pretraining_recipe(experiment)
+
+
+class Annealing(Phase):
+    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+        recipe = annealing_recipe(experiment)
+        # Checkpoints that are trained no further are themselves the deep ensemble.
+        return recipe if experiment.train.epochs else replace(recipe, epochs=0)
+
+
+PRETRAINING = Pretraining("pretrain", "Pretraining", "train.lr")
+ANNEALING = Annealing("anneal", "Annealed", "train.lr")
+DEEP_ENSEMBLE = Method("deep_ensemble", "Deep ensemble", ANNEALING)

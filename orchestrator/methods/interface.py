@@ -1,0 +1,160 @@
+"""What a method is: a phase of training, and a distribution over the weights that it leaves."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+import torch
+from torch import nn
+
+from members.draws import Drawable
+from members.models import Inputs
+from members.posterior import Posterior
+from members.snapshots import Snapshots
+from members.swag import Collector
+from members.training import Recipe, Trainer
+from orchestrator.stages import Stage
+
+if TYPE_CHECKING:
+    from orchestrator.data import Dataset
+    from orchestrator.plan import Plan
+    from orchestrator.settings import Experiment
+
+
+class TrainingSize(NamedTuple):
+    """The labelled training targets in all, and the batches in an epoch."""
+
+    targets: int
+    batches: int
+
+
+class Untrained(NamedTuple):
+    """An untrained network and a batch that it accepts. Remarks for the user go into `notes`."""
+
+    experiment: "Experiment"
+    model: nn.Module
+    example: Inputs
+    notes: list[str]
+
+
+class MemberContext(NamedTuple):
+    """What a worker has for one member. `model` has the member's architecture, on `device`."""
+
+    plan: "Plan"
+    data: "Dataset"
+    member: int
+    model: nn.Module
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Phase(ABC):
+    """A stretch of training. All phases after pretraining start from its weights.
+
+    `lr_setting` is the setting to lower if it diverges.
+    """
+
+    name: str
+    label: str
+    lr_setting: str
+
+    # Beside pretraining's, the stages whose settings decide this phase.
+    stages: ClassVar[tuple[Stage, ...]] = (Stage.LATER_PHASES,)
+    needs_pretraining: ClassVar[bool] = True
+
+    @abstractmethod
+    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+        """What the training loop is to do."""
+
+    def rank(self, experiment: "Experiment", recipe: Recipe, batches: int) -> int | None:
+        """How many snapshots are kept beside their mean. None if the phase takes no snapshots."""
+        return len(recipe.snapshot_steps) or None
+
+    def inspect(self, network: Untrained) -> Any:
+        """Refuse a network that does not suit the phase. The result goes into `Plan.inspected`."""
+        return None
+
+    def prepare(self, plan: "Plan", model: nn.Module) -> None:
+        """Change a member's network before the phase starts."""
+        return
+
+    def beta_nll(self, experiment: "Experiment") -> float:
+        return experiment.train.beta_nll
+
+    def collector(self, plan: "Plan", model: nn.Module, example: Inputs) -> Collector:
+        """For a phase that takes snapshots."""
+        return Collector(model, plan.ranks[self.name], example_inputs=example)
+
+    def scores_snapshots(self, experiment: "Experiment") -> bool:
+        """Whether `finish` needs the log likelihood of the training rows under each snapshot."""
+        return False
+
+    def finish(
+        self, plan: "Plan", member: int, trainer: Trainer, found: Posterior, scores: list[float]
+    ) -> Posterior:
+        """The posterior to store, given the collector's and the snapshots' log likelihoods."""
+        return replace(found, kind="snapshots") if trainer.recipe.snapshot_steps else found
+
+
+@dataclass(frozen=True)
+class Method:
+    """Each member predicts with its phase's mean weights. Subclasses draw other weights.
+
+    A method that `tempers` another reuses that one's predictions, and adds a temperature.
+    """
+
+    name: str
+    label: str
+    phase: Phase
+    tempers: str | None = None
+
+    # Whether a member takes `evaluate.samples` random draws.
+    is_random: ClassVar[bool] = False
+    uses_scale: ClassVar[bool] = False
+    # Settings that ruin the draws if they are too high, beside the phase's learning rate.
+    spread_settings: ClassVar[tuple[str, ...]] = ()
+    # The method that predicts with this one's mean, and advice for draws that are far worse.
+    mean_method: ClassVar[str | None] = None
+    wide_draws_remedy: ClassVar[str] = ""
+
+    @property
+    def stored_as(self) -> str:
+        """The name under which its predictions are stored."""
+        return self.tempers or self.name
+
+    def tempered(self, label: str) -> Self:
+        """With temperature scaling (Guo et al., 2017, eq. 9), fitted on validation rows."""
+        return replace(self, name=f"{self.name}_temp", label=label, tempers=self.name)
+
+    def inspect(self, network: Untrained) -> Any:
+        """Refuse a network that does not suit the method. The result goes into `Plan.inspected`."""
+        return None
+
+    def num_draws(self, plan: "Plan") -> int:
+        """For each member."""
+        return plan.experiment.evaluate.samples if self.is_random else 1
+
+    def distribution(self, plan: "Plan", stored: Posterior) -> Drawable:
+        """What to draw from. This runs in the driver, and only its result is sent to workers."""
+        return stored.at_mean()
+
+    def fit(self, distribution: Any, context: MemberContext) -> Drawable:
+        """Complete `distribution` on a worker, for a method that needs the data to do so."""
+        return distribution
+
+    def branch(
+        self, plan: "Plan", model: nn.Module, example: Inputs
+    ) -> tuple[str, list[str]] | None:
+        """The first layer that differs between draws, and the sampled parameters. None for all."""
+        return None
+
+
+@dataclass(frozen=True)
+class SnapshotMethod(Method):
+    """Each of the phase's snapshots is a draw."""
+
+    def num_draws(self, plan: "Plan") -> int:
+        return plan.ranks[self.phase.name]
+
+    def distribution(self, plan: "Plan", stored: Posterior) -> Drawable:
+        return Snapshots(stored)

@@ -1,0 +1,96 @@
+"""Mixtures of SWA (Izmailov et al., 2018, algorithm 1) and of SWAG (Maddox et al., 2019, eq. 1).
+
+The mixtures are MultiSWA and MultiSWAG (Wilson and Izmailov, 2020, section 4).
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from torch import nn
+
+from members import schedules
+from members.branching import observed_order
+from members.models import Inputs, parameters_of
+from members.posterior import Posterior
+from members.swag import Collector, sampled_names
+from members.training import Recipe, Trainer
+from orchestrator.methods.ensemble import annealing_recipe
+from orchestrator.methods.interface import Method, Phase, TrainingSize
+from orchestrator.stages import Stage
+
+if TYPE_CHECKING:
+    from orchestrator.plan import Plan
+    from orchestrator.settings import Experiment
+
+
+def constant_lr_recipe(experiment: "Experiment") -> Recipe:
+    swag = experiment.swag
+    assert swag.lr and swag.optimizer
+    return replace(
+        annealing_recipe(experiment),
+        schedule=partial(schedules.constant, lr=swag.lr),
+        optimizer=swag.optimizer,
+        snapshot_every=swag.snapshot_every,
+    )
+
+
+class SwagPhase(Phase):
+    stages = (Stage.LATER_PHASES, Stage.OPTIMIZER, Stage.CONSTANT_LR, Stage.SWAG)
+
+    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+        return constant_lr_recipe(experiment)
+
+    def rank(self, experiment: "Experiment", recipe: Recipe, batches: int) -> int:
+        return min(experiment.swag.rank, recipe.snapshots(batches))
+
+    def collector(self, plan: "Plan", model: nn.Module, example: Inputs) -> Collector:
+        swag = plan.experiment.swag
+        return Collector(
+            model, plan.rank, swag.branchout, centre=swag.centre, example_inputs=example
+        )
+
+    def finish(
+        self, plan: "Plan", member: int, trainer: Trainer, found: Posterior, scores: list[float]
+    ) -> Posterior:
+        # A loss surface needs one member's last weights.
+        return replace(found, last=parameters_of(trainer.model)) if member == 0 else found
+
+
+@dataclass(frozen=True)
+class GaussianMethod(Method):
+    """Draws from the phase's Gaussian, from `branchout` on if that is later than the run's own."""
+
+    branchout: str | None = None
+
+    is_random = True
+    mean_method = "multiswa"
+
+    def branch(
+        self, plan: "Plan", model: nn.Module, example: Inputs
+    ) -> tuple[str, list[str]] | None:
+        if not (point := self.branchout or plan.experiment.swag.branchout):
+            return None
+        return point, sampled_names(model, observed_order(model, example).branch(point))
+
+
+class LowRankSwag(GaussianMethod):
+    uses_scale = True
+    spread_settings = ("swag.scale",)
+    wide_draws_remedy = "Lower swag.scale or swag.lr, or choose a later swag.branchout."
+
+    def distribution(self, plan: "Plan", stored: Posterior) -> Posterior:
+        return stored.sliced(plan.rank, plan.sweep[self.branchout]) if self.branchout else stored
+
+
+class DiagonalSwag(GaussianMethod):
+    wide_draws_remedy = "Lower swag.lr, or choose a later swag.branchout."
+
+    def distribution(self, plan: "Plan", stored: Posterior) -> Posterior:
+        return stored.sliced(0, stored.sampled)
+
+
+SWAG_PHASE = SwagPhase("swag", "Constant rate", "swag.lr")
+MULTISWA = Method("multiswa", "MultiSWA", SWAG_PHASE)
+MULTISWAG = LowRankSwag("multiswag", "MultiSWAG", SWAG_PHASE)
+DIAGONAL_MULTISWAG = DiagonalSwag("multiswag_diag", "Diagonal MultiSWAG", SWAG_PHASE)
