@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrator.methods import cyclic, dropout, ensemble, sgmcmc, swag
+from orchestrator.methods import cyclic, dropout, ensemble, laplace, sgmcmc, swag
 from orchestrator.methods.interface import Method, Phase
 
 # The order is that of tables and of the colours in figures.
@@ -20,6 +20,7 @@ METHODS: dict[str, Method] = {
         dropout.MULTISWA_DROPOUT,
         ensemble.DEEP_ENSEMBLE.tempered("Tempered ensemble"),
         swag.MULTISWA.tempered("Tempered MultiSWA"),
+        laplace.LAPLACE,
     )
 }
 PHASES: dict[str, Phase] = {
