@@ -10,9 +10,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from members.diffusions import Diffusion, Langevin
-from members.schedules import Cycles, Schedule, power_decay
 from members.seeds import global_seed
+from members.training.schedules import Cycles, Schedule, power_decay
+from members.training.sgmcmc import SGMCMC, Langevin
 
 LINE = torch.tensor([-4.0, -2, 0, 2, 4])
 VARIANCE, STEPS, CHAINS = 0.03, 50_000, 4
@@ -35,7 +35,7 @@ def modes_covered(sampler: str, seed: int) -> int:
     (schedule, sampling), samples = SAMPLERS[sampler], []
     with global_seed(seed, sampler):
         points = torch.randn(CHAINS, 2)
-        diffusion = Diffusion({"points": points}, Langevin(friction=1, heat=1, noisy=sampling))
+        diffusion = SGMCMC({"points": points}, Langevin(friction=1, heat=1, noisy=sampling))
         for step in range(STEPS):
             points.grad = gradient(points)
             diffusion.step(schedule(step / STEPS), step)

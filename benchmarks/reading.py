@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.data import load_dataset
-from orchestrator.data.sheets import Sheet
+from orchestrator.data.tables.source import SourceTable
 from orchestrator.settings.sections import Data
 
 REPEATS = 3
@@ -47,7 +47,9 @@ def main() -> None:
             header = ",".join(f"x{at}" for at in range(columns))
             np.savetxt(path, values, spelling or "%.17g", ",", header=header, comments="")
             theirs = seconds(pd.read_csv, path)
-            read = seconds(lambda path: Sheet("data.source", path, Data(source=path), []), path)
+            read = seconds(
+                lambda path: SourceTable("data.source", path, Data(source=path), []), path
+            )
             load = seconds(lambda path: load_dataset(Data(source=path), 0), path)
             ours = " | ".join(f"{time:.2f} | {time / theirs:.1f}" for time in (read, load))
             size = f"{rows:,} | {columns:,} | {3 if spelling else 16}"

@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 import torch
 
-from members import metrics
+from members.evaluation import metrics
 from orchestrator import Experiment, tune
 from orchestrator.data import load_dataset
-from orchestrator.member import Phase
+from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.methods import PRETRAIN, SWAG
-from orchestrator.plan import Condition, make_plan
-from orchestrator.scoring import Scorer, Shard
+from orchestrator.planning.plan import Condition, make_plan
+from orchestrator.training.member import Phase
 
 GRID = {
     "lr": [0.0125, 0.025, 0.05, 0.1],

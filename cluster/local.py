@@ -17,7 +17,7 @@ import psutil
 
 from members.errors import MultiswagError
 from orchestrator.cli import plain_errors
-from orchestrator.distributed import runtime
+from orchestrator.distributed.cluster import runtime
 
 START_SECONDS = 180
 STORE_BYTES = 300_000_000

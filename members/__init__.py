@@ -1,14 +1,16 @@
 """SWAG, Branch-SWAG and MultiSWAG without Ray. The names exported here are public."""
 
-from members.calibration import Calibration
+import sys
+
+from members.deploy.predictor import Predictor
 from members.errors import MultiswagError
+from members.evaluation.calibration import Calibration
+from members.inference.mixture import Mixture
 from members.likelihoods import gaussian_loss
-from members.mixture import Mixture
-from members.posterior import Posterior
-from members.prediction import Prediction
-from members.predictor import Predictor
-from members.regression import RegressionPrediction
-from members.swag import SWAG
+from members.likelihoods.classification import Prediction
+from members.likelihoods.regression import RegressionPrediction
+from members.posteriors.posterior import Posterior
+from members.posteriors.swag import SWAG
 
 __all__ = [
     "SWAG",
@@ -21,3 +23,21 @@ __all__ = [
     "RegressionPrediction",
     "gaussian_loss",
 ]
+
+# Earlier versions' pickles, and warning filters, name these modules by their old paths.
+_MOVED = {
+    "branching": "nn.branching",
+    "calibration": "evaluation.calibration",
+    "mixture": "inference.mixture",
+    "moments": "posteriors.moments",
+    "posterior": "posteriors.posterior",
+    "prediction": "likelihoods.classification",
+    "predictor": "deploy.predictor",
+    "preprocessing": "data.preprocessing",
+    "preprocessing.tables": "data.preprocessing.tables",
+    "regression": "likelihoods.regression",
+    "splitting": "nn.splitting",
+    "swag": "posteriors.swag",
+}
+for _old, _new in _MOVED.items():
+    globals()[_old] = sys.modules[f"members.{_old}"] = sys.modules[f"members.{_new}"]

@@ -42,7 +42,7 @@ class StorageError(MultiswagError, OSError):
 
 
 @contextmanager
-def blame(where: object) -> Iterator[None]:
+def error_context(where: object) -> Iterator[None]:
     """Name the setting or the file behind an error from code that knows neither."""
     try:
         yield
@@ -51,7 +51,7 @@ def blame(where: object) -> Iterator[None]:
 
 
 @contextmanager
-def blame_member(member: int) -> Iterator[None]:
+def attributed_to_member(member: int) -> Iterator[None]:
     try:
         yield
     except DivergedError as error:

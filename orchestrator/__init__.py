@@ -4,20 +4,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from orchestrator.exporting import export
     from orchestrator.report.comparison import compare
-    from orchestrator.search import tune
     from orchestrator.settings import Experiment
-    from orchestrator.workflow import run
+    from orchestrator.workflows.exporting import export
+    from orchestrator.workflows.running import run
+    from orchestrator.workflows.searching import tune
 
 __all__ = ["Experiment", "compare", "export", "run", "tune"]
 
 _HOMES = {
     "Experiment": "orchestrator.settings",
     "compare": "orchestrator.report.comparison",
-    "export": "orchestrator.exporting",
-    "run": "orchestrator.workflow",
-    "tune": "orchestrator.search",
+    "export": "orchestrator.workflows.exporting",
+    "run": "orchestrator.workflows.running",
+    "tune": "orchestrator.workflows.searching",
 }
 
 

@@ -34,7 +34,7 @@ def main(order_file: str) -> None:
     from members.errors import InputError
     from orchestrator import Experiment, run, tune
     from orchestrator.cli import plain_errors
-    from orchestrator.places import from_home, is_uri
+    from orchestrator.locations import from_home, is_uri
     from orchestrator.report.terminal import print_run, print_search
     from orchestrator.settings.experiment import DATA_FILES, DATA_SETS, OTHER_SOURCES, is_function
     from orchestrator.store.folder import Folder

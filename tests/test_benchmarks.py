@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.speed import measure, recipe
 from members import SWAG
-from members.draws import average_draws
-from members.images import Images
+from members.data.images import Images
+from members.inference.draws import average_draws
 
 
 def test_the_recipe_predicts_what_multiswag_does_with_the_same_weights():

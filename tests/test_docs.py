@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from orchestrator import Experiment
-from orchestrator.workflow import prepare
+from orchestrator.workflows.running import prepare
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[ce]*/README.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from members import Predictor
-from members.models import cloned, tensors_held
+from members.nn.models import cloned, tensors_held
 from tests.orchestrator.cases import run_here
 
 SHORT = ("ensemble.members=1", "evaluate.samples=2", "swag.epochs=1", "swag.snapshot_every=2")

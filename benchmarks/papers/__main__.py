@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.papers import branchouts, ensembles, presets, samplers, tables
 from orchestrator import Experiment
-from orchestrator.distributed.runtime import ray_session
+from orchestrator.distributed.cluster.runtime import ray_session
 
 # Each has an experiment file of its name.
 ON_IMAGES = {

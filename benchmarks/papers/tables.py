@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from orchestrator import Experiment, compare
-from orchestrator.repeats import repeat
+from orchestrator.workflows.repeating import repeat
 
 TABLES, SPLITS = ("concrete", "wine", "energy", "yacht"), 20
 

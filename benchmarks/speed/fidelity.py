@@ -8,13 +8,14 @@ from torch.nn import functional
 
 from benchmarks.speed import ours, recipe
 from benchmarks.speed.measure import RANK, Figures
-from members import SWAG, schedules
-from members.draws import average_draws
-from members.models import assign, parameters_of
+from members import SWAG
+from members.inference.draws import average_draws
 from members.networks import Network
-from members.training import Trainer
+from members.nn.models import assign, parameters_of
+from members.training import schedules
+from members.training.trainer import Trainer
 from orchestrator import Experiment
-from orchestrator.plan import data_of
+from orchestrator.planning.plan import data_of
 
 
 def member(source: str, seed: int, epochs: int, tail: int, draws: int, refresh: int) -> Figures:

@@ -59,7 +59,7 @@ if __name__ == "__main__":
         torch.set_num_threads(cores)
     torch.manual_seed(0)
     if options.pop("dedicated", False):
-        import_module("members.devices").dedicate_process()
+        import_module("members.nn.devices").dedicate_process()
     module, function = name.split(".")
     figures = getattr(import_module(f"benchmarks.speed.{module}"), function)(**options)
     on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() / 1e6

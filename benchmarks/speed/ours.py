@@ -20,17 +20,18 @@ from benchmarks.speed.measure import (
     noise,
     timed,
 )
-from members import Posterior, schedules
-from members.averaging import mean_of
-from members.branching import describe_points
-from members.devices import dedicate_process
-from members.draws import average_draws
-from members.images import Images
-from members.models import evaluating
+from members import Posterior
+from members.data.images import Images
+from members.inference.draws import average_draws
+from members.likelihoods.averaging import mean_of
 from members.networks import Network
-from members.stacking import Stack
-from members.swag import Collector
-from members.training import Recipe, Trainer
+from members.nn.branching import describe_points
+from members.nn.devices import dedicate_process
+from members.nn.models import evaluating
+from members.posteriors.swag import Collector
+from members.training import schedules
+from members.training.stacking import Stack
+from members.training.trainer import Recipe, Trainer
 
 WARM_UP = 3
 STEADY = Recipe(1, partial(schedules.constant, lr=0.01), weight_decay=3e-4)

@@ -10,28 +10,30 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.speed.measure import RANK, Figures, megabytes, table, timed
-from members.swag import summary_bytes
-from orchestrator import Experiment, workflow
+from members.posteriors.swag import summary_bytes
+from orchestrator import Experiment
+from orchestrator.workflows import running
 
 BARE = {"shifts": [], "branchouts": [], "surface_points": 0}
 
 
 @contextmanager
-def started(experiment: Experiment, workers: int) -> Iterator[workflow.Steps]:
+def started(experiment: Experiment, workers: int) -> Iterator[running.RunSession]:
     """With Ray and its workers up."""
     experiment = experiment.override({"resources.workers": workers, "resources.gpus_per_member": 0})
-    with tempfile.TemporaryDirectory() as out, workflow.opened(experiment, out) as steps:
-        crew = steps.workplace.crew
-        while len(crew.idle) < workers:
-            list(crew.answers(workers))
+    with tempfile.TemporaryDirectory() as out, running.opened(experiment, out) as steps:
+        pool = steps.executor.pool
+        while len(pool.idle) < workers:
+            list(pool.answers(workers))
         yield steps
 
 
-def worker_memory(steps: workflow.Steps, kind: str = "VmHWM") -> float:
+def worker_memory(steps: running.RunSession, kind: str = "VmHWM") -> float:
     import ray
 
     calls = [
-        hand.actor.__ray_call__.remote(lambda _: os.getpid()) for hand in steps.workplace.crew.hands
+        handle.actor.__ray_call__.remote(lambda _: os.getpid())
+        for handle in steps.executor.pool.handles
     ]
     return max(megabytes(process, kind) for process in ray.get(calls))
 

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError
 from members.files import Tensors
-from members.models import check_sized, cpu_copy, evaluating, lazy_names, parameters_of, state_of
 from members.networks.preresnet import PreResNet
 from members.networks.small import cnn, mlp
 from members.networks.vgg import vgg16
-from members.preprocessing.images import ImageFormat
+from members.nn.models import check_sized, cpu_copy, evaluating, lazy_names, parameters_of, state_of
 from members.usercode import Code, is_own, seeded
 
 # Channels, height and width for images; the number of features for a table.

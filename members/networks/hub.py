@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
+from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError
 from members.files import Tensors
-from members.preprocessing.images import ImageFormat
 
 try:
     import timm

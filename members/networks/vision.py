@@ -8,10 +8,10 @@ from typing import Any
 from torch import Tensor, nn
 from torchvision import models
 
+from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError
 from members.files import Tensors
 from members.networks import preresnet
-from members.preprocessing.images import ImageFormat
 
 
 def check_name(tagged: str) -> None:

@@ -9,17 +9,17 @@ import pandas as pd
 from orchestrator.analysis import curves, health
 from orchestrator.analysis.costs import Costs
 from orchestrator.analysis.differences import differences
-from orchestrator.analysis.evidence import Evidence
 from orchestrator.analysis.examples import examples
-from orchestrator.analysis.scores import COLUMNS, Judged, judge, sweep
+from orchestrator.analysis.predictions import StoredPredictions
+from orchestrator.analysis.scores import COLUMNS, MethodScores, judge, sweep
 from orchestrator.analysis.unlearned import left_out
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
 from orchestrator.data.dataset import digest_of
+from orchestrator.evaluation.surfaces import PLANES, SPLITS
 from orchestrator.methods import default_method
-from orchestrator.plan import Plan
+from orchestrator.planning.plan import Plan
 from orchestrator.store.runs import Analysis, Losses, RunFolder
-from orchestrator.surfaces import PLANES, SPLITS
 
 # Training curves are drawn for this many members.
 CURVES = 8
@@ -29,31 +29,34 @@ def analyse(
     plan: Plan, data: Dataset, folder: RunFolder, members: list[int]
 ) -> tuple[pd.DataFrame, Analysis, Losses]:
     """The rows of `results.csv`, the analysis, and what pairs this run with another."""
-    evidence, costs = Evidence(plan, data, folder, members), Costs(plan, data)
+    predictions, costs = StoredPredictions(plan, data, folder, members), Costs(plan, data)
     methods = plan.experiment.ensemble.methods
-    judged: dict[str, Judged] = {}
-    analysis: Analysis = {"members": members, "targets": digest_of(evidence.targets[CLEAN].numpy())}
+    judged: dict[str, MethodScores] = {}
+    analysis: Analysis = {
+        "members": members,
+        "targets": digest_of(predictions.targets[CLEAN].numpy()),
+    }
     for method in methods:
-        judged[method], whole = judge(evidence, costs, method)
+        judged[method], whole = judge(predictions, costs, method)
         if method == default_method(methods):
-            analysis["examples"] = {"method": method} | examples(evidence, whole)
+            analysis["examples"] = {"method": method} | examples(predictions, whole)
     results = pd.DataFrame([row for one in judged.values() for row in one.rows], columns=COLUMNS)
     analysis |= {
         "methods": {method: one.details for method, one in judged.items()},
-        "differences": differences(evidence, judged),
-        "by_size": [row for method in methods for row in curves.by_size(evidence, method)],
-        "by_draws": [row for method in methods for row in curves.by_draws(evidence, method)],
-        "sweep": sweep(evidence, costs),
+        "differences": differences(predictions, judged),
+        "by_size": [row for method in methods for row in curves.by_size(predictions, method)],
+        "by_draws": [row for method in methods for row in curves.by_draws(predictions, method)],
+        "sweep": sweep(predictions, costs),
         "training": {
             phase: [folder.history(member, phase) for member in members[:CURVES]]
             for phase in plan.recipes
         },
         "surfaces": _surfaces(plan, folder, members[0]),
-        "health": [finding._asdict() for finding in health.findings(evidence, judged)],
+        "health": [finding._asdict() for finding in health.findings(predictions, judged)],
         "unlearned": left_out(judged),
     }
     losses = {method: one.losses[CLEAN].float() for method, one in judged.items()}
-    return results, _plain(analysis), Losses(losses, evidence.item_sizes("test"))
+    return results, _plain(analysis), Losses(losses, predictions.item_sizes("test"))
 
 
 def _surfaces(plan: Plan, folder: RunFolder, member: int) -> dict[str, Any]:

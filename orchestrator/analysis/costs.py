@@ -4,12 +4,12 @@ from functools import cached_property
 
 from torch import nn
 
-from members.branching import describe_points
-from members.models import Inputs
+from members.nn.branching import describe_points
+from members.nn.models import Inputs
 from orchestrator.data import Dataset
 from orchestrator.methods import PRETRAIN, method_named
-from orchestrator.plan import Plan
-from orchestrator.probing import probe, split_warnings
+from orchestrator.planning.plan import Plan
+from orchestrator.planning.probing import probe, split_warnings
 
 
 class Costs:

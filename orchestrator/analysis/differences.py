@@ -7,28 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from members.resampling import percentile_interval, resampled_means
-from orchestrator.analysis.evidence import Evidence
-from orchestrator.analysis.scores import Judged
+from members.evaluation.resampling import percentile_interval, resampled_means
+from orchestrator.analysis.predictions import StoredPredictions
+from orchestrator.analysis.scores import MethodScores
 from orchestrator.conditions import ALL_SHIFTS, SECOND_TEST, Condition
 
 # For each condition and metric, the rows' values under each method, shaped (rows, methods).
 Blocks = dict[tuple[Condition, str], Tensor]
 
 
-def differences(evidence: Evidence, judged: dict[str, Judged]) -> list[dict[str, Any]]:
+def differences(
+    predictions: StoredPredictions, judged: dict[str, MethodScores]
+) -> list[dict[str, Any]]:
     """`method` minus `other`, for each pair once. A row's corruptions are resampled with it."""
     if len(judged) < 2:
         return []
     blocks: Blocks = {}
-    second = "rmse" if evidence.task == "regression" else "accuracy"
-    for condition in evidence.tested:
+    second = "rmse" if predictions.task == "regression" else "accuracy"
+    for condition in predictions.tested:
         blocks[condition, "nll"] = torch.stack(
             [one.losses[condition] for one in judged.values()], 1
         )
         errors = torch.stack([one.errors[condition] for one in judged.values()], 1)
         blocks[condition, second] = errors if second == "rmse" else 1 - errors
-    if shifted := [one for one in evidence.tested if one.severity]:
+    if shifted := [one for one in predictions.tested if one.severity]:
         for metric in ("nll", second):
             blocks[ALL_SHIFTS, metric] = torch.stack([blocks[c, metric] for c in shifted]).mean(0)
     apart = {key: blocks.pop(key) for key in list(blocks) if key[0] == SECOND_TEST}
@@ -36,7 +38,7 @@ def differences(evidence: Evidence, judged: dict[str, Judged]) -> list[dict[str,
         row
         for split, some in (("test", blocks), (SECOND_TEST.shift, apart))
         if some
-        for row in _paired(some, list(judged), evidence.item_sizes(split))
+        for row in _paired(some, list(judged), predictions.item_sizes(split))
     ]
 
 

@@ -11,22 +11,22 @@ from PIL import Image
 from torch import Tensor
 
 from members import Calibration, Prediction, RegressionPrediction
-from members.averaging import Predictive
-from members.preprocessing.tables import Numeric
-from members.selective import doubt
-from orchestrator.analysis.evidence import Evidence
+from members.data.preprocessing.tables import Numeric
+from members.evaluation.selective import doubt
+from members.likelihoods.averaging import Predictive
+from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.scores import calibration_of
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
-from orchestrator.data.images import ImageData
-from orchestrator.data.tables import TableData
+from orchestrator.data.images.loading import ImageData
+from orchestrator.data.tables.loading import TableData
 
 SHOWN, BAND_ROWS, THUMBNAIL, INPUTS_SHOWN, CLASSES_SHOWN = 6, 300, 96, 8, 5
 
 
-def examples(evidence: Evidence, whole: Predictive) -> dict[str, Any]:
-    data, calibration = evidence.data, calibration_of(evidence, whole)
-    part, targets = whole[evidence.spans[CLEAN]], evidence.targets[CLEAN]
+def examples(predictions: StoredPredictions, whole: Predictive) -> dict[str, Any]:
+    data, calibration = predictions.data, calibration_of(predictions, whole)
+    part, targets = whole[predictions.spans[CLEAN]], predictions.targets[CLEAN]
     order, count = doubt(part).argsort(stable=True), min(SHOWN, max(len(targets) // 2, 1))
     found: dict[str, Any] = {}
     for name, rows in (("most", order[:count]), ("least", order.flip(0)[:count])):

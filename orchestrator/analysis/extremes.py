@@ -5,13 +5,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from members import resampling
-from members.averaging import Predictive, mean_of
-from members.calibration import conformal
-from members.calibration.temperature import bound_warning, fit_temperature
-from orchestrator.analysis.evidence import Evidence
+from members.evaluation import resampling
+from members.evaluation.calibration import conformal
+from members.evaluation.calibration.temperature import bound_warning, fit_temperature
+from members.likelihoods.averaging import Predictive, mean_of
 from orchestrator.analysis.finding import Finding, listed
-from orchestrator.analysis.scores import Judged
+from orchestrator.analysis.predictions import StoredPredictions
+from orchestrator.analysis.scores import MethodScores
 from orchestrator.analysis.skill import wild_errors, wild_losses
 from orchestrator.conditions import CLEAN, SECOND_TEST, VALIDATION, Condition
 from orchestrator.methods import METHODS, default_method
@@ -28,13 +28,13 @@ FEW_ROWS, FEW_SHARE = 5, 0.05
 TEST_SETS = {CLEAN: "test", SECOND_TEST: "second-test"}
 
 
-def outliers(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Finding]:
+def outliers(predictions: StoredPredictions, judged: dict[str, MethodScores]) -> Iterator[Finding]:
     """One finding for each test set: on its NLL, or else on its RMSE."""
     learned = {method: one for method, one in judged.items() if one.skill.learned} or judged
-    for condition in (one for one in TEST_SETS if one in evidence.targets):
-        finding = _decided_nll(evidence, learned, condition)
-        if evidence.task == "regression":
-            finding = finding or _decided_rmse(evidence, learned, condition)
+    for condition in (one for one in TEST_SETS if one in predictions.targets):
+        finding = _decided_nll(predictions, learned, condition)
+        if predictions.task == "regression":
+            finding = finding or _decided_rmse(predictions, learned, condition)
         if finding:
             yield Finding(
                 "outlier",
@@ -44,9 +44,14 @@ def outliers(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Finding]
             )
 
 
-def temperatures(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Finding]:
+def temperatures(
+    predictions: StoredPredictions, judged: dict[str, MethodScores]
+) -> Iterator[Finding]:
     for method in (name for name in judged if METHODS[name].tempers):
-        heat, label = evidence.temperature(method, len(evidence.members)), METHODS[method].label
+        heat, label = (
+            predictions.temperature(method, len(predictions.members)),
+            METHODS[method].label,
+        )
         assert heat
         if warning := bound_warning(heat):
             yield Finding(
@@ -55,45 +60,52 @@ def temperatures(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Find
                 "Look for faulty validation rows and for members that learned nothing, or use a "
                 "method without a temperature.",
             )
-        members, targets = _on_validation(evidence, method), evidence.targets[VALIDATION]
-        wild = wild_losses(-mean_of(members).log_prob(targets), evidence.task)
+        members, targets = _on_validation(predictions, method), predictions.targets[VALIDATION]
+        wild = wild_losses(-mean_of(members).log_prob(targets), predictions.task)
         if not 0 < wild.sum() <= max(FEW_ROWS, FEW_SHARE * len(wild)):
             continue
         without = fit_temperature([one[~wild] for one in members], targets[~wild])
         if heat > TEMPERATURE_FACTOR * without:
             yield Finding(
                 "outlier",
-                f"{_subject(evidence, VALIDATION, wild)} the temperature of {label}: it is "
+                f"{_subject(predictions, VALIDATION, wild)} the temperature of {label}: it is "
                 f"{heat:.3g}, and the other rows give {without:.3g}.",
                 "Look for faulty validation rows, or raise data.validation_fraction.",
             )
 
 
-def conformal_width(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Finding]:
+def conformal_width(
+    predictions: StoredPredictions, judged: dict[str, MethodScores]
+) -> Iterator[Finding]:
     """With few validation rows the threshold is their largest score, or nearly."""
-    if evidence.task != "regression" or VALIDATION not in evidence.targets:
+    if predictions.task != "regression" or VALIDATION not in predictions.targets:
         return
-    method, targets = default_method(list(judged)), evidence.targets[VALIDATION]
-    heat = evidence.temperature(method, len(evidence.members))
-    held = mean_of(_on_validation(evidence, method), heat)
-    limit = conformal.threshold(held, targets, evidence.plan.experiment.evaluate.coverage)
+    method, targets = default_method(list(judged)), predictions.targets[VALIDATION]
+    heat = predictions.temperature(method, len(predictions.members))
+    held = mean_of(_on_validation(predictions, method), heat)
+    limit = conformal.threshold(held, targets, predictions.plan.experiment.evaluate.coverage)
     scores = conformal.scores(held, targets)
     # An interval within 3 deviations is not wide, however small the usual error is.
     if limit and limit > max(THRESHOLD_FACTOR * float(scores.median()), 3):
         yield Finding(
             "outlier",
-            f"{_subject(evidence, VALIDATION, scores >= limit)} the conformal intervals of "
+            f"{_subject(predictions, VALIDATION, scores >= limit)} the conformal intervals of "
             f"{METHODS[method].label}: they reach {limit:.3g} standard deviations each way, and "
             f"the median row is off by {scores.median():.2g}.",
             "Look for faulty validation rows, or raise data.validation_fraction.",
         )
 
 
-def _decided_nll(evidence: Evidence, judged: dict[str, Judged], condition: Condition) -> str | None:
+def _decided_nll(
+    predictions: StoredPredictions, judged: dict[str, MethodScores], condition: Condition
+) -> str | None:
     swayed = []
     for method, one in judged.items():
         losses = one.losses[condition]
-        excess, rows = (losses - losses.median()).clamp_min(0), wild_losses(losses, evidence.task)
+        excess, rows = (
+            (losses - losses.median()).clamp_min(0),
+            wild_losses(losses, predictions.task),
+        )
         if not rows.any() and len(losses) >= resampling.LEAST_ITEMS:
             rows[excess.argmax()] = True
         added = float(excess[rows].sum()) / len(losses)
@@ -103,13 +115,13 @@ def _decided_nll(evidence: Evidence, judged: dict[str, Judged], condition: Condi
         return None
     added, label, rows = max(swayed, key=lambda one: one[0])
     return (
-        f"{_subject(evidence, condition, rows)} the NLL of {len(swayed)} method(s), adding "
+        f"{_subject(predictions, condition, rows)} the NLL of {len(swayed)} method(s), adding "
         f"{added:.3g} to that of {label}."
     )
 
 
 def _decided_rmse(
-    evidence: Evidence, judged: dict[str, Judged], condition: Condition
+    predictions: StoredPredictions, judged: dict[str, MethodScores], condition: Condition
 ) -> str | None:
     for method, one in judged.items():
         squared = one.errors[condition]
@@ -117,22 +129,25 @@ def _decided_rmse(
         whole, rest = squared.mean().sqrt(), squared[~rows].mean().sqrt()
         if whole > RMSE_FACTOR * rest:
             return (
-                f"{_subject(evidence, condition, rows)} the RMSE of {METHODS[method].label}: it is "
-                f"{whole:.3g}, and {rest:.3g} on the other rows."
+                f"{_subject(predictions, condition, rows)} the RMSE of {METHODS[method].label}: "
+                f"it is {whole:.3g}, and {rest:.3g} on the other rows."
             )
     return None
 
 
-def _on_validation(evidence: Evidence, method: str) -> list[Predictive]:
+def _on_validation(predictions: StoredPredictions, method: str) -> list[Predictive]:
     """Each member's prediction, copied so that its other rows do not stay in memory."""
-    span = evidence.spans[VALIDATION]
+    span = predictions.spans[VALIDATION]
     rows = torch.arange(span.start, span.stop)
-    return [one.prediction[rows] for one in evidence.scored(method)]
+    return [one.prediction[rows] for one in predictions.scored(method)]
 
 
-def _subject(evidence: Evidence, condition: Condition, rows: Tensor) -> str:
+def _subject(predictions: StoredPredictions, condition: Condition, rows: Tensor) -> str:
     """A sentence's start, such as "2 of 90 test targets (4.5 and 7) decide"."""
-    targets, classes = evidence.targets[condition][rows].tolist(), evidence.data.likelihood.classes
+    targets, classes = (
+        predictions.targets[condition][rows].tolist(),
+        predictions.data.likelihood.classes,
+    )
     shown = [repr(classes[at]) for at in targets] if classes else [f"{one:g}" for one in targets]
     return (
         f"{len(targets):,} of {len(rows):,} {TEST_SETS.get(condition, 'validation')} targets "

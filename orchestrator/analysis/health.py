@@ -6,15 +6,15 @@ from statistics import fmean
 
 import torch
 
-from members import resampling
-from members.averaging import Average, mean_of
-from members.calibration import conformal, temperature
-from members.resampling import jackknife, jackknife_subsets, log_mean
+from members.evaluation import resampling
+from members.evaluation.calibration import conformal, temperature
+from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean
+from members.likelihoods.averaging import Average, mean_of
 from orchestrator.analysis import extremes
 from orchestrator.analysis.curves import clean_nll
-from orchestrator.analysis.evidence import Evidence
 from orchestrator.analysis.finding import Finding
-from orchestrator.analysis.scores import Judged
+from orchestrator.analysis.predictions import StoredPredictions
+from orchestrator.analysis.scores import MethodScores
 from orchestrator.analysis.unlearned import unlearned
 from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.methods import METHODS, SWAG, default_method
@@ -28,27 +28,27 @@ LEAST_DISAGREEMENT = 0.002
 # The last digit of an NLL in the tables.
 LEAST_NOISE = 0.001
 
-Judgements = dict[str, Judged]
+Judgements = dict[str, MethodScores]
 
 
-def findings(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+def findings(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
     of_training = unlearned, _still, _wild_draws, _few_snapshots, _copies
     of_counts = _few_draws, _few_rows, _few_test_rows
     of_extremes = extremes.outliers, extremes.temperatures, extremes.conformal_width
     for check in (_extreme_values, *of_training, *of_counts, *of_extremes):
-        yield from check(evidence, judged)
+        yield from check(predictions, judged)
 
 
-def _extreme_values(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+def _extreme_values(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
     """What was noticed while the data was read."""
-    for finding, remedy in evidence.data.cautions:
+    for finding, remedy in predictions.data.cautions:
         yield Finding("extreme_values", finding, remedy)
 
 
-def _still(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    if SWAG not in evidence.plan.recipes:
+def _still(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+    if SWAG not in predictions.plan.recipes:
         return
-    posterior = evidence.folder.read_posterior(evidence.members[0], SWAG)
+    posterior = predictions.folder.read_posterior(predictions.members[0], SWAG)
     spread = sum(float(variance.sum()) for variance in posterior.variance.values())
     size = sum(float(posterior.mean[name].square().sum()) for name in posterior.sampled)
     if (movement := math.sqrt(spread / (size or 1))) < LEAST_MOVEMENT:
@@ -56,21 +56,21 @@ def _still(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
             "still",
             f"The weights hardly moved at the constant rate (by {movement:.2%} of their size), so "
             "SWA has little to average and SWAG's draws are nearly one network.",
-            f"Raise swag.lr from {evidence.plan.experiment.swag.lr:g}, or let `multiswag tune` "
+            f"Raise swag.lr from {predictions.plan.experiment.swag.lr:g}, or let `multiswag tune` "
             "choose it.",
         )
 
 
-def _wild_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    rows = evidence.spans[evidence.held_out]
+def _wild_draws(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+    rows = predictions.spans[predictions.held_out]
     for method in judged:
         if not (mean_method := METHODS[method].mean_method):
             continue
-        mean = fmean(-float(one.each[rows].mean()) for one in evidence.scored(mean_method))
+        mean = fmean(-float(one.each[rows].mean()) for one in predictions.scored(mean_method))
         single, averaged = torch.tensor(
             [
                 [-one.each[rows].mean(), -log_mean(one.each[rows]).mean()]
-                for one in evidence.scored(method)
+                for one in predictions.scored(method)
             ]
         ).mean(0)
         if single > mean + DRAW_EXCESS and averaged > mean + AVERAGE_EXCESS:
@@ -83,10 +83,12 @@ def _wild_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
             )
 
 
-def _few_snapshots(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    plan = evidence.plan
+def _few_snapshots(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+    plan = predictions.plan
     if "multiswag" in judged and plan.rank < (asked := plan.experiment.swag.rank):
-        every = plan.experiment.swag.epochs * len(evidence.data.batches("train", plan.batch_size))
+        every = plan.experiment.swag.epochs * len(
+            predictions.data.batches("train", plan.batch_size)
+        )
         more = f"Set swag.snapshot_every = {every // asked}" if every >= asked else "Train longer"
         yield Finding(
             "few_snapshots",
@@ -95,17 +97,17 @@ def _few_snapshots(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
         )
 
 
-def _copies(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    if len(evidence.members) < 2:
+def _copies(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+    if len(predictions.members) < 2:
         return
-    method, rows = default_method(list(judged)), evidence.spans[evidence.held_out]
+    method, rows = default_method(list(judged)), predictions.spans[predictions.held_out]
     average, own = Average(), []
-    for scored in evidence.scored(method):
+    for scored in predictions.scored(method):
         average.add(part := scored.prediction[rows].to(torch.float64))
         own.append(float(part.total.mean()))
     total = float(average.result().total.mean())
     if total and (between := max(1 - fmean(own) / total, 0)) < LEAST_DISAGREEMENT:
-        started = evidence.plan.experiment.model.checkpoints
+        started = predictions.plan.experiment.model.checkpoints
         yield Finding(
             "copies",
             f"The members are near copies: {between:.2%} of their uncertainty lies between them, "
@@ -117,14 +119,14 @@ def _copies(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
         )
 
 
-def _few_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
+def _few_draws(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
     """Whether other draws, or more, could change which method comes first."""
     nll = {method: float(one.losses[CLEAN].mean()) for method, one in judged.items()}
-    samples, doubts = evidence.plan.experiment.evaluate.samples, []
+    samples, doubts = predictions.plan.experiment.evaluate.samples, []
     sampled = [name for name in judged if METHODS[name].is_random and len(judged) > 1]
     for method in sampled if samples > 1 else ():
         gap = abs(nll[method] - min(value for name, value in nll.items() if name != method))
-        bias, error = jackknife(clean_nll(evidence, method, jackknife_subsets(samples)))
+        bias, error = jackknife(clean_nll(predictions, method, jackknife_subsets(samples)))
         if (noise := abs(bias) + 2 * error) > max(gap, LEAST_NOISE):
             doubts.append(f"{METHODS[method].label} by {noise:.2g}, against a gap of {gap:.2g}")
     if doubts or (sampled and samples == 1):
@@ -137,9 +139,9 @@ def _few_draws(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
         )
 
 
-def _few_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    rows = len(evidence.targets.get(VALIDATION, ()))
-    coverage = evidence.plan.experiment.evaluate.coverage
+def _few_rows(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+    rows = len(predictions.targets.get(VALIDATION, ()))
+    coverage = predictions.plan.experiment.evaluate.coverage
     if rows < (least := conformal.least_rows(coverage)):
         yield Finding(
             "few_rows",
@@ -152,8 +154,10 @@ def _few_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
         for method in judged
         if METHODS[method].tempers
         and temperature.is_flawless(
-            mean_of(one.prediction[evidence.spans[VALIDATION]] for one in evidence.scored(method)),
-            evidence.targets[VALIDATION],
+            mean_of(
+                one.prediction[predictions.spans[VALIDATION]] for one in predictions.scored(method)
+            ),
+            predictions.targets[VALIDATION],
         )
     ]
     if flawless:
@@ -165,8 +169,8 @@ def _few_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
         )
 
 
-def _few_test_rows(evidence: Evidence, judged: Judgements) -> Iterator[Finding]:
-    items, least = len(evidence.item_sizes("test")), resampling.LEAST_ITEMS
+def _few_test_rows(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+    items, least = len(predictions.item_sizes("test")), resampling.LEAST_ITEMS
     if items < least and len(judged) > 1:
         yield Finding(
             "few_test_rows",

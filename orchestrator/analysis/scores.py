@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from members import Calibration, Prediction, RegressionPrediction, selective
-from members.averaging import Predictive, mean_of
-from members.calibration import beta, beta_levels
-from members.calibration.bins import Bins, log_bins, top_class_bins
-from members.metrics import METRICS, SCORES, Score, mean_score, share_score
+from members import Calibration, Prediction, RegressionPrediction
+from members.evaluation import selective
+from members.evaluation.calibration import beta, beta_levels
+from members.evaluation.calibration.bins import Bins, log_bins, top_class_bins
+from members.evaluation.metrics import METRICS, SCORES, Score, mean_score, share_score
+from members.likelihoods.averaging import Predictive, mean_of
 from orchestrator.analysis.costs import Costs
-from orchestrator.analysis.evidence import Evidence
+from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.skill import Skill, skill_of
 from orchestrator.conditions import CLEAN, VALIDATION, Condition
+from orchestrator.evaluation.scoring import LEAST_LOG
 from orchestrator.methods import branching_at
-from orchestrator.scoring import LEAST_LOG
 
 COLUMNS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]
 # The shares at which curves of risk and of coverage are kept.
@@ -26,7 +27,7 @@ SHARES = np.linspace(0.02, 1, 50)
 Named = Iterable[tuple[str, Score]]
 
 
-class Judged(NamedTuple):
+class MethodScores(NamedTuple):
     """`losses` and `errors` are by row, with every member. `details` is for the report."""
 
     rows: list[tuple[Any, ...]]
@@ -36,74 +37,78 @@ class Judged(NamedTuple):
     skill: Skill
 
 
-def judge(evidence: Evidence, costs: Costs, method: str) -> tuple[Judged, Predictive]:
+def judge(
+    predictions: StoredPredictions, costs: Costs, method: str
+) -> tuple[MethodScores, Predictive]:
     """Also gives the prediction of all members. The ensemble of size m is the first m."""
     rows: list[tuple[Any, ...]] = []
 
     def keep(condition: Condition, scores: Named) -> None:
-        start = (method, size, evidence.plan.draws(method), *condition)
+        start = (method, size, predictions.plan.draws(method), *condition)
         rows.extend((*start, metric, *score) for metric, score in scores)
 
-    for size, whole in enumerate(evidence.ensembles(method), 1):
-        parts = {one: whole[span] for one, span in evidence.spans.items()}
-        for one in evidence.tested:
-            metrics = METRICS[evidence.task].items()
-            keep(one, ((name, f(parts[one], evidence.targets[one])) for name, f in metrics))
-        keep(CLEAN, _validation_nll(evidence, whole))
+    for size, whole in enumerate(predictions.ensembles(method), 1):
+        parts = {one: whole[span] for one, span in predictions.spans.items()}
+        for one in predictions.tested:
+            metrics = METRICS[predictions.task].items()
+            keep(one, ((name, f(parts[one], predictions.targets[one])) for name, f in metrics))
+        keep(CLEAN, _validation_nll(predictions, whole))
         facts = {
             "training_epochs": size * costs.epochs(method),
             "forward_passes": size * costs.passes(method),
-            "temperature": evidence.temperature(method, size),
+            "temperature": predictions.temperature(method, size),
         }
         keep(CLEAN, ((name, Score(value)) for name, value in facts.items() if value is not None))
 
-    calibration = calibration_of(evidence, whole)
+    calibration = calibration_of(predictions, whole)
     for one, part in parts.items():
-        if one in evidence.tested:
-            keep(one, _conformal(calibration, part, evidence.targets[one]))
+        if one in predictions.tested:
+            keep(one, _conformal(calibration, part, predictions.targets[one]))
         if one not in (CLEAN, VALIDATION):
             keep(one, _detection(parts[CLEAN], part))
-    levels = beta_levels(parts[CLEAN], evidence.targets[CLEAN])
+    levels = beta_levels(parts[CLEAN], predictions.targets[CLEAN])
     if isinstance(whole, Prediction):
         keep(CLEAN, _wasserstein(calibration, levels))
 
-    tested = {one: (parts[one], evidence.targets[one]) for one in evidence.tested}
+    tested = {one: (parts[one], predictions.targets[one]) for one in predictions.tested}
     losses = {one: -part.log_prob(y).clamp_min(LEAST_LOG) for one, (part, y) in tested.items()}
     errors = {one: selective.errors(*pair) for one, pair in tested.items()}
     details = {"beta_cases": {shape: len(found) for shape, found in levels.items()}}
-    return Judged(rows, losses, errors, details | _curves(tested), skill_of(*tested[CLEAN])), whole
+    return MethodScores(
+        rows, losses, errors, details | _curves(tested), skill_of(*tested[CLEAN])
+    ), whole
 
 
-def calibration_of(evidence: Evidence, whole: Predictive) -> Calibration:
-    coverage = evidence.plan.experiment.evaluate.coverage
-    if VALIDATION not in evidence.targets:
+def calibration_of(predictions: StoredPredictions, whole: Predictive) -> Calibration:
+    coverage = predictions.plan.experiment.evaluate.coverage
+    if VALIDATION not in predictions.targets:
         return Calibration(coverage, None, {})
-    held = whole[evidence.spans[VALIDATION]]
-    return Calibration.fit(held, evidence.targets[VALIDATION], coverage)
+    held = whole[predictions.spans[VALIDATION]]
+    return Calibration.fit(held, predictions.targets[VALIDATION], coverage)
 
 
-def sweep(evidence: Evidence, costs: Costs) -> list[dict[str, Any]]:
+def sweep(predictions: StoredPredictions, costs: Costs) -> list[dict[str, Any]]:
     """MultiSWAG's scores on clean rows at each branchout."""
-    plan, rows = evidence.plan, []
+    plan, rows = predictions.plan, []
     for point, sampled in plan.sweep.items():
         name = "multiswag" if sampled == plan.sampled else branching_at(point)
-        whole = mean_of(one.prediction for one in evidence.scored(name))
-        part, targets = whole[evidence.spans[CLEAN]], evidence.targets[CLEAN]
-        metrics, scores = METRICS[evidence.task], {}
-        for metric in (*SCORES[evidence.task], *metrics.keys() & {"ece_log"}):
+        whole = mean_of(one.prediction for one in predictions.scored(name))
+        part, targets = whole[predictions.spans[CLEAN]], predictions.targets[CLEAN]
+        metrics, scores = METRICS[predictions.task], {}
+        for metric in (*SCORES[predictions.task], *metrics.keys() & {"ece_log"}):
             scores[metric] = metrics[metric](part, targets)
-        scores |= _validation_nll(evidence, whole)
+        scores |= _validation_nll(predictions, whole)
         if isinstance(whole, Prediction):
-            scores |= _wasserstein(calibration_of(evidence, whole), beta_levels(part, targets))
-        cost = {"forward_passes": len(evidence.members) * costs.passes(name)}
+            scores |= _wasserstein(calibration_of(predictions, whole), beta_levels(part, targets))
+        cost = {"forward_passes": len(predictions.members) * costs.passes(name)}
         rows.append({"branchout": point} | cost | {key: one.value for key, one in scores.items()})
     return rows
 
 
-def _validation_nll(evidence: Evidence, whole: Predictive) -> Named:
-    if VALIDATION in evidence.targets:
-        held = whole[evidence.spans[VALIDATION]], evidence.targets[VALIDATION]
-        yield "validation_nll", METRICS[evidence.task]["nll"](*held)
+def _validation_nll(predictions: StoredPredictions, whole: Predictive) -> Named:
+    if VALIDATION in predictions.targets:
+        held = whole[predictions.spans[VALIDATION]], predictions.targets[VALIDATION]
+        yield "validation_nll", METRICS[predictions.task]["nll"](*held)
 
 
 def _conformal(calibration: Calibration, part: Predictive, targets: Tensor) -> Named:

@@ -6,10 +6,11 @@ from enum import IntEnum
 import torch
 from torch import Tensor
 
-from members import Prediction, selective
-from members.averaging import Predictive
+from members import Prediction
+from members.evaluation import selective
 from members.likelihoods import Task
-from members.regression import log_density
+from members.likelihoods.averaging import Predictive
+from members.likelihoods.regression import log_density
 
 # In nats above the median row's: a label given about a thousandth of its chance, or a target 4.5
 # deviations off. Ordinary errors have heavier tails than a Gaussian, so theirs is the higher limit.

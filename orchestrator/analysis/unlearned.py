@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from orchestrator.analysis.evidence import Evidence
 from orchestrator.analysis.finding import Finding, listed
-from orchestrator.analysis.scores import Judged
+from orchestrator.analysis.predictions import StoredPredictions
+from orchestrator.analysis.scores import MethodScores
 from orchestrator.analysis.skill import Skill, ranks_classes, skill_of
 from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS, PHASES, PRETRAIN
@@ -14,7 +14,7 @@ from orchestrator.methods import METHODS, PHASES, PRETRAIN
 Key = TypeVar("Key")
 
 
-def unlearned(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Finding]:
+def unlearned(predictions: StoredPredictions, judged: dict[str, MethodScores]) -> Iterator[Finding]:
     skills = {method: one.skill for method, one in judged.items()}
     if not max(skills.values()).learned:
         yield _whole_run(skills)
@@ -31,10 +31,10 @@ def unlearned(evidence: Evidence, judged: dict[str, Judged]) -> Iterator[Finding
                 f"{'it' if len(methods) == 1 else 'them'} out.",
                 _remedy(_settings(methods), skill),
             )
-    yield from _members(evidence, [method for method in judged if method not in failed])
+    yield from _members(predictions, [method for method in judged if method not in failed])
 
 
-def left_out(judged: dict[str, Judged]) -> list[str]:
+def left_out(judged: dict[str, MethodScores]) -> list[str]:
     """The methods that no verdict should recommend: all of them, if none learned."""
     skills = {method: one.skill for method, one in judged.items()}
     return _failed(skills) if max(skills.values()).learned else list(judged)
@@ -57,12 +57,12 @@ def _whole_run(skills: dict[str, Skill]) -> Finding:
     return Finding("unlearned", finding, remedy)
 
 
-def _members(evidence: Evidence, methods: list[str]) -> Iterator[Finding]:
+def _members(predictions: StoredPredictions, methods: list[str]) -> Iterator[Finding]:
     """Methods with the same failed members share a finding."""
     sources = list(dict.fromkeys(METHODS[method].stored_as for method in methods))
     by_members: dict[tuple[int, ...], list[str]] = {}
-    for method in sources if len(evidence.members) > 1 else ():
-        if members := _failed_members(evidence, method):
+    for method in sources if len(predictions.members) > 1 else ():
+        if members := _failed_members(predictions, method):
             by_members.setdefault(members, []).append(method)
     tails = {METHODS[method].phase for method in sources}
     for members, affected in by_members.items():
@@ -79,10 +79,10 @@ def _members(evidence: Evidence, methods: list[str]) -> Iterator[Finding]:
         )
 
 
-def _failed_members(evidence: Evidence, method: str) -> tuple[int, ...]:
-    targets, skills = evidence.targets[CLEAN], {}
-    for member, scored in zip(evidence.members, evidence.scored(method), strict=True):
-        prediction = scored.prediction[evidence.spans[CLEAN]]
+def _failed_members(predictions: StoredPredictions, method: str) -> tuple[int, ...]:
+    targets, skills = predictions.targets[CLEAN], {}
+    for member, scored in zip(predictions.members, predictions.scored(method), strict=True):
+        prediction = scored.prediction[predictions.spans[CLEAN]]
         skill = skill_of(prediction, targets)
         # A single network is often too sure of a rare class, and still helps the average.
         is_useful = skill == Skill.NONE and ranks_classes(prediction, targets)

@@ -64,7 +64,7 @@ def plain_errors() -> Iterator[None]:
         sys.exit(1)
     except Exception as error:
         from members import MultiswagError
-        from orchestrator.places import is_store_error
+        from orchestrator.locations import is_store_error
 
         known = MultiswagError | OSError | MemoryError
         if not isinstance(error, known) and not is_store_error(error):

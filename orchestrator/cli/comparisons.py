@@ -54,11 +54,11 @@ def repeat(
     check_count("--seeds", seeds, MOST_REPEATS)
     check_count("--folds", folds, MOST_REPEATS)
     check_count("--seeds times --folds", seeds * (folds or 1), MOST_REPEATS)
-    from orchestrator import repeats
+    from orchestrator.workflows import repeating
 
     settings = load(experiment, sets)
     out, runs = checked_out(out or default_out(experiment, "-repeats")), []
-    for folder in repeats.repeat(settings, out, seeds, folds, address):
+    for folder in repeating.repeat(settings, out, seeds, folds, address):
         runs.append(str(folder))
         print(f"Finished {folder}", file=sys.stderr)
     compare(runs, out)

@@ -11,7 +11,7 @@ import typer
 from orchestrator.cli.options import Out, SearchOut, Sets, Source, default_out
 
 if TYPE_CHECKING:
-    from orchestrator.distributed.jobs import Job, Jobs
+    from orchestrator.distributed.jobs.client import Job, Jobs
     from orchestrator.settings import Experiment
 
 app = typer.Typer(help="Run or tune as a job on a Ray cluster.", no_args_is_help=True)
@@ -140,7 +140,7 @@ def _load(source: str, sets: list[str] | None) -> "Experiment":
 
 
 def _connect(address: str) -> "Jobs":
-    from orchestrator.distributed.jobs import Jobs
+    from orchestrator.distributed.jobs.client import Jobs
 
     return Jobs(address)
 

@@ -43,7 +43,7 @@ def check_count(option: str, count: int | None, limit: int) -> None:
 
 def checked_out(out: str) -> str:
     """Refuse a folder that cannot be made now, and not after the data has been read."""
-    from orchestrator.places import check_folder, is_uri, locate
+    from orchestrator.locations import check_folder, is_uri, locate
 
     if not is_uri(out):
         check_folder(locate(out))

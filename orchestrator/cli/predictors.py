@@ -25,9 +25,9 @@ def export(
     sets: Sets = None,
 ) -> None:
     """Write a predictor that needs neither Ray nor the training data."""
-    from members.bundle import Bundle
-    from members.devices import keep_freed_memory
-    from orchestrator import exporting
+    from members.deploy.bundle import Bundle
+    from members.nn.devices import keep_freed_memory
+    from orchestrator.workflows import exporting
 
     keep_freed_memory()
     folder = exporting.export(run, out, method=method, overrides=sets or ())
@@ -76,13 +76,13 @@ def predict(
     ] = None,
 ) -> None:
     """Write one row an input, with its uncertainty."""
-    from members.devices import keep_freed_memory
-    from orchestrator import prediction
+    from members.nn.devices import keep_freed_memory
+    from orchestrator.workflows import predicting
 
     check_count("--workers", workers, MOST_WORKERS)
     keep_freed_memory()
     options = keep or (), decimal, trust_code, workers, address
-    rows, notes = prediction.predict(model, source, out, *options, encoding=encoding, sheet=sheet)
+    rows, notes = predicting.predict(model, source, out, *options, encoding=encoding, sheet=sheet)
     for note in notes:
         print(note, file=sys.stderr)
     print(f"Wrote {rows:,} row(s) to {out}")

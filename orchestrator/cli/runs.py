@@ -30,20 +30,20 @@ RunOf = Annotated[
 @app.command()
 def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
     """Train, evaluate and report. The same command again resumes."""
-    from orchestrator import workflow
+    from orchestrator.workflows import running
 
     settings, out = load(experiment, sets), checked_out(out or default_out(experiment))
-    workflow.run(settings, out, address=address)
+    running.run(settings, out, address=address)
     _summarise(out, "report.html")
 
 
 @app.command()
 def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
     """Train the members that the run folder lacks."""
-    from orchestrator import workflow
+    from orchestrator.workflows import running
 
     settings, out = load(experiment, sets), checked_out(out or default_out(experiment))
-    with workflow.opened(settings, out, address=address) as steps:
+    with running.opened(settings, out, address=address) as steps:
         steps.train()
     print(f"Trained: {steps.folder.path}")
 
@@ -52,16 +52,16 @@ def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head 
 def evaluate(target: Target, out: RunOf = None, sets: Sets = None, address: Head = None) -> None:
     """Score a trained run, and write results.csv."""
     from members.errors import InputError
-    from orchestrator import workflow
     from orchestrator.report import write_report
     from orchestrator.store.runs import RunFolder
+    from orchestrator.workflows import running
 
     folder = RunFolder(out or target)
     if folder.record["kind"] != RunFolder.KIND:
         raise InputError(f"{folder.path} holds a search, not a run: run its best.toml instead")
     stored = folder.experiment
     experiment = load(target, sets) if out else stored.override(sets or ())
-    with workflow.opened(experiment, folder.path, trained=True, address=address) as steps:
+    with running.opened(experiment, folder.path, trained=True, address=address) as steps:
         steps.evaluate()
         if folder.report.exists():
             write_report(steps.folder)
@@ -89,10 +89,10 @@ def tune(
     experiment: Source, out: SearchOut = None, sets: Sets = None, address: Head = None
 ) -> None:
     """Search the constant rate, rank, branchout and scale."""
-    from orchestrator import search
+    from orchestrator.workflows import searching
 
     settings, out = load(experiment, sets), checked_out(out or default_out(experiment, "-tune"))
-    search.tune(settings, out, address=address)
+    searching.tune(settings, out, address=address)
     _summarise_search(out)
 
 
@@ -121,10 +121,10 @@ def layers(
     depth: Annotated[int, typer.Option(min=1, help="Levels of nested modules to list.")] = 2,
 ) -> None:
     """List branchout points, with their share of weights and operations."""
-    from members.branching import describe_points
-    from orchestrator.probing import probe
+    from members.nn.branching import describe_points
+    from orchestrator.planning.probing import probe
     from orchestrator.report.terminal import print_points
-    from orchestrator.workflow import prepare
+    from orchestrator.workflows.running import prepare
 
     # A given weight decay spares a table the pilot that would choose one.
     unused = {"swag.branchout": None, "train.weight_decay": 0.0}
@@ -142,7 +142,7 @@ def init(
 ) -> None:
     """Write a commented experiment file to start from."""
     from members.errors import InputError
-    from orchestrator.places import check_folder, locate, write
+    from orchestrator.locations import check_folder, locate, write
     from orchestrator.settings import Experiment
     from orchestrator.settings.template import commented_toml
 
@@ -158,7 +158,7 @@ def init(
 
 
 def _summarise(out: str, written: str) -> None:
-    from orchestrator.places import locate
+    from orchestrator.locations import locate
     from orchestrator.report.terminal import print_run
 
     folder = locate(out)
@@ -167,7 +167,7 @@ def _summarise(out: str, written: str) -> None:
 
 
 def _summarise_search(out: str) -> None:
-    from orchestrator.places import locate
+    from orchestrator.locations import locate
     from orchestrator.report.terminal import print_search
 
     folder = locate(out)

@@ -13,8 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from members.batches import Batches
-from members.bundle import Preprocessing
+from members.data.batches import Batches
+from members.deploy.bundle import Preprocessing
 from members.errors import InputError
 from members.likelihoods import Likelihood
 from members.networks import Shape

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from members.errors import InputError, blame
-from members.preprocessing.tables import Text, texts
+from members.data.preprocessing.tables import Text, texts
+from members.errors import InputError, error_context
 from members.seeds import derive_seed
 from orchestrator.conditions import OOD, SECOND_TEST
-from orchestrator.data import folders, known, overlaps
 from orchestrator.data.dataset import Dataset, check_fits, digest_of
-from orchestrator.data.images import ImageData, Labelled
+from orchestrator.data.images import folders, known, overlaps
+from orchestrator.data.images.loading import ImageData, Labelled
+from orchestrator.data.images.source import Pool
 from orchestrator.data.loading import local_path
-from orchestrator.data.sheets import Sheet
-from orchestrator.data.source import Pool
 from orchestrator.data.splits import Rows, stratified_order
-from orchestrator.data.tablefiles import is_table
-from orchestrator.data.tables import Part, TableData, inputs_of, truth_of
+from orchestrator.data.tables.files import is_table
+from orchestrator.data.tables.loading import Part, TableData, inputs_of, truth_of
+from orchestrator.data.tables.source import SourceTable
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import DATA_SETS
 
@@ -75,7 +75,7 @@ def _images(
     notes: list[str],
 ) -> Found:
     """`source` is a path, or the name of a known set."""
-    with blame(f"evaluate.{key}"):
+    with error_context(f"evaluate.{key}"):
         if isinstance(source, Path):
             pool, names = _folder(source, key, scratch, notes)
         else:
@@ -121,8 +121,8 @@ def _table(
     form, classes, target = data.preprocessing, list(data.likelihood.classes), data.chosen["target"]
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
     trained = form.names, form.names_of(Text), form.decimal_commas
-    sheet = Sheet(f"evaluate.{key}", path, settings, notes, *trained)
-    with sheet.blamed():
+    sheet = SourceTable(f"evaluate.{key}", path, settings, notes, *trained)
+    with sheet.error_context():
         frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
         labels = np.full(len(frame), -1 if key == STRANGE else 0)
         if key == SECOND and classes:

@@ -3,16 +3,16 @@
 import tempfile
 from pathlib import Path
 
-from members.errors import InputError, blame
-from members.preprocessing.images import ImageFormat
-from orchestrator.data import folders, known
+from members.data.preprocessing.images import ImageFormat
+from members.errors import InputError, error_context
+from orchestrator.data.custom.loading import load_custom
 from orchestrator.data.dataset import Dataset, Kind
-from orchestrator.data.images import load_images
-from orchestrator.data.own import load_own
-from orchestrator.data.source import Source
-from orchestrator.data.tablefiles import is_table
-from orchestrator.data.tables import load_table
-from orchestrator.places import is_uri, locate
+from orchestrator.data.images import folders, known
+from orchestrator.data.images.loading import load_images
+from orchestrator.data.images.source import Source
+from orchestrator.data.tables.files import is_table
+from orchestrator.data.tables.loading import load_table
+from orchestrator.locations import is_uri, locate
 from orchestrator.settings.checking import offer
 from orchestrator.settings.experiment import DATA_SETS, OTHER_SOURCES, is_function
 from orchestrator.settings.sections import Data
@@ -44,7 +44,7 @@ def load_dataset(
                     f"data.{key}: goes with {NAMES[other]}, and data.source is {NAMES[kind]}"
                 )
     if kind == "own":
-        return load_own(settings, seed, test)
+        return load_custom(settings, seed, test)
     if settings.root is not None and source not in known.TORCHVISION_SETS:
         raise InputError(
             f"data.root: goes with {', '.join(known.TORCHVISION_SETS)} and your own datasets only; "
@@ -64,7 +64,7 @@ def _images(settings: Data, scratch: Path) -> Source:
     if settings.source in DATA_SETS:
         return known.source_of(settings.source, settings.root, scratch, "data")
     path = local_path("data.source", settings.source, scratch)
-    with blame("data.source"):
+    with error_context("data.source"):
         folder = folders.unpacked(path, scratch / "all")
         return folders.image_folder(folder, lasts=not folder.is_relative_to(scratch))
 

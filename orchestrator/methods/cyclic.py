@@ -9,8 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from members.errors import InputError
-from members.schedules import Cycles
-from members.training import Recipe
+from members.training.schedules import Cycles
+from members.training.trainer import Recipe
 from orchestrator.methods.interface import Method, Phase, SnapshotMethod, TrainingSize
 from orchestrator.methods.swag import constant_lr_recipe
 from orchestrator.stages import Stage

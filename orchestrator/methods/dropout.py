@@ -6,17 +6,23 @@ from typing import TYPE_CHECKING, ClassVar
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from members.dropout import Dropped, Thinned, add_dropout, dropped_layers, thinned_names
-from members.models import Inputs
-from members.posterior import Posterior
-from members.training import NOISY_SLACK, Recipe
+from members.nn.models import Inputs
+from members.posteriors.dropout import (
+    DropoutPosterior,
+    Dropped,
+    add_dropout,
+    dropped_layers,
+    thinned_names,
+)
+from members.posteriors.posterior import Posterior
+from members.training.trainer import NOISY_SLACK, Recipe
 from orchestrator.methods.ensemble import annealing_recipe
 from orchestrator.methods.interface import Method, Phase, TrainingSize, Untrained
 from orchestrator.methods.swag import constant_lr_recipe
 from orchestrator.stages import Stage
 
 if TYPE_CHECKING:
-    from orchestrator.plan import Plan
+    from orchestrator.planning.plan import Plan
     from orchestrator.settings import Experiment
 
 
@@ -55,8 +61,8 @@ class DropoutMethod(Method):
     is_random = True
     spread_settings = ("dropout.rate",)
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> Thinned:
-        return Thinned(stored, plan.inspected[self.phase].rates)
+    def distribution(self, plan: "Plan", stored: Posterior) -> DropoutPosterior:
+        return DropoutPosterior(stored, plan.inspected[self.phase].rates)
 
     def branch(self, plan: "Plan", model: nn.Module, example: Inputs) -> tuple[str, list[str]]:
         rates = plan.inspected[self.phase].rates

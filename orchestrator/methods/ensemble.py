@@ -4,8 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from members import schedules
-from members.training import Recipe
+from members.training import schedules
+from members.training.trainer import Recipe
 from orchestrator.methods.interface import Method, Phase, TrainingSize
 
 if TYPE_CHECKING:

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 import torch
 from torch import nn
 
-from members.draws import Drawable
-from members.models import Inputs
-from members.posterior import Posterior
-from members.snapshots import Snapshots
-from members.swag import Collector
-from members.training import Recipe, Trainer
+from members.inference.draws import WeightDistribution
+from members.nn.models import Inputs
+from members.posteriors.posterior import Posterior
+from members.posteriors.snapshots import Snapshots
+from members.posteriors.swag import Collector
+from members.training.trainer import Recipe, Trainer
 from orchestrator.stages import Stage
 
 if TYPE_CHECKING:
     from orchestrator.data import Dataset
-    from orchestrator.plan import Plan
+    from orchestrator.planning.plan import Plan
     from orchestrator.settings import Experiment
 
 
@@ -134,11 +134,11 @@ class Method:
         """For each member."""
         return plan.experiment.evaluate.samples if self.is_random else 1
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> Drawable:
+    def distribution(self, plan: "Plan", stored: Posterior) -> WeightDistribution:
         """What to draw from. This runs in the driver, and only its result is sent to workers."""
         return stored.at_mean()
 
-    def fit(self, distribution: Any, context: MemberContext) -> Drawable:
+    def fit(self, distribution: Any, context: MemberContext) -> WeightDistribution:
         """Complete `distribution` on a worker, for a method that needs the data to do so."""
         return distribution
 
@@ -156,5 +156,5 @@ class SnapshotMethod(Method):
     def num_draws(self, plan: "Plan") -> int:
         return plan.ranks[self.phase.name]
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> Drawable:
+    def distribution(self, plan: "Plan", stored: Posterior) -> WeightDistribution:
         return Snapshots(stored)

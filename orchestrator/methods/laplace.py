@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from members.batches import Batches
+from members.data.batches import Batches
 from members.errors import DivergedError, InputError
 from members.files import Tensors
 from members.likelihoods import Likelihood
-from members.models import (
+from members.nn.models import (
     Inputs,
     borrowed,
     cloned,
@@ -30,13 +30,13 @@ from members.models import (
     modules_of,
     parameters_of,
 )
-from members.posterior import Posterior
+from members.posteriors.posterior import Posterior
 from members.seeds import draw_seeds, global_seed, seeded_generator
 from orchestrator.methods.ensemble import ANNEALING
 from orchestrator.methods.interface import MemberContext, Method, Untrained
 
 if TYPE_CHECKING:
-    from orchestrator.plan import Plan
+    from orchestrator.planning.plan import Plan
 
 # The candidates for τ, and how many validation targets and draws judge each.
 PRIOR_PRECISIONS = [10 ** (half / 2) for half in range(-4, 17)]

@@ -8,19 +8,19 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from members import schedules
-from members.diffusions import Langevin, cycle_shares
 from members.errors import InputError
-from members.posterior import Posterior
-from members.schedules import Cycles
-from members.training import NOISY_SLACK, Recipe, Trainer
+from members.posteriors.posterior import Posterior
+from members.training import schedules
+from members.training.schedules import Cycles
+from members.training.sgmcmc import Langevin, cycle_shares
+from members.training.trainer import NOISY_SLACK, Recipe, Trainer
 from orchestrator.methods.cyclic import checked_cycles
 from orchestrator.methods.ensemble import annealing_recipe
 from orchestrator.methods.interface import Phase, SnapshotMethod, TrainingSize
 from orchestrator.stages import Stage
 
 if TYPE_CHECKING:
-    from orchestrator.plan import Plan
+    from orchestrator.planning.plan import Plan
     from orchestrator.settings import Experiment
 
 # Over the phase, the step size of SGLD and SGHMC falls to about a thirteenth.

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from members import schedules
-from members.branching import observed_order
-from members.models import Inputs, parameters_of
-from members.posterior import Posterior
-from members.swag import Collector, sampled_names
-from members.training import Recipe, Trainer
+from members.nn.branching import observed_order
+from members.nn.models import Inputs, parameters_of
+from members.posteriors.posterior import Posterior
+from members.posteriors.swag import Collector, sampled_names
+from members.training import schedules
+from members.training.trainer import Recipe, Trainer
 from orchestrator.methods.ensemble import annealing_recipe
 from orchestrator.methods.interface import Method, Phase, TrainingSize
 from orchestrator.stages import Stage
 
 if TYPE_CHECKING:
-    from orchestrator.plan import Plan
+    from orchestrator.planning.plan import Plan
     from orchestrator.settings import Experiment
 
 

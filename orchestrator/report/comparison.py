@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import pandas as pd
 
 from members.errors import InputError
-from members.metrics import SCORES
-from members.resampling import LEAST_ITEMS, percentile_interval, resampled_means
+from members.evaluation.metrics import SCORES
+from members.evaluation.resampling import LEAST_ITEMS, percentile_interval, resampled_means
 from members.usercode import fingerprint
-from orchestrator import places
+from orchestrator import locations
+from orchestrator.locations import Address, Location
 from orchestrator.methods import METHODS
-from orchestrator.places import Address, Place
 from orchestrator.report.page import filled
 from orchestrator.report.tables import (
     COSTS,
@@ -213,12 +213,12 @@ class Comparison:
             rows.setdefault(entry[0], []).append(row)
         return rows
 
-    def write(self, out: Address) -> Place:
-        folder = places.locate(out)
+    def write(self, out: Address) -> Location:
+        folder = locations.locate(out)
         table = self.table.to_csv(index=False, float_format="%.8g")
-        places.write(folder / "comparison.csv", table.encode(errors="replace"))
+        locations.write(folder / "comparison.csv", table.encode(errors="replace"))
         page = folder / "comparison.html"
-        places.write(page, filled("comparison.html", found=self))
+        locations.write(page, filled("comparison.html", found=self))
         return page
 
     def _gap(self, entry: tuple[str, str], best: tuple[str, str]) -> Gap:
@@ -259,7 +259,7 @@ def compare(runs: Iterable[Address], out: Address | None = None) -> pd.DataFrame
     return found.table
 
 
-def _runs_at(address: Address) -> Iterator[Place]:
+def _runs_at(address: Address) -> Iterator[Location]:
     folder = RunFolder(address)
     inside = [] if folder.exists() or not folder.path.is_dir() else list(folder.path.iterdir())
     runs = [

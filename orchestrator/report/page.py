@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from members.calibration.beta import SHAPES
-from members.metrics import METRICS, SCORES
+from members.evaluation.calibration.beta import SHAPES
+from members.evaluation.metrics import METRICS, SCORES
 from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
 from orchestrator.report import plots

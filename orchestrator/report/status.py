@@ -12,11 +12,11 @@ from rich.text import Text
 
 from members import files
 from members.errors import InputError
+from orchestrator.locations import Address, Location, files_in
 from orchestrator.methods import METHODS, PRETRAIN, phases_for
-from orchestrator.places import Address, Place, files_in
+from orchestrator.store.archiving import copied_run
 from orchestrator.store.folder import Folder
-from orchestrator.store.journal import Activity, read_activity
-from orchestrator.store.parcel import copied_run
+from orchestrator.store.run_log import Activity, read_activity
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder
 
@@ -122,7 +122,7 @@ class Status:
         except (FileNotFoundError, InputError):  # Its posterior, which has a cell of its own.
             return False
 
-    def _facts(self, path: Place, again: bool = False) -> dict[str, Any]:
+    def _facts(self, path: Location, again: bool = False) -> dict[str, Any]:
         kind = "prediction" if path.parent.name == "predictions" else "posterior"
         if path.stem == PRETRAIN or path.parent.name == "checkpoints":
             kind = "checkpoint"

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from members.data.shifts import SHIFTS
+from members.evaluation.metrics import SCORES
 from members.likelihoods import Task
-from members.metrics import SCORES
-from members.shifts import SHIFTS
 from orchestrator.conditions import ALL_SHIFTS, CLEAN, OOD, SECOND_TEST, Condition
 from orchestrator.methods import METHODS
 

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from members.branching import Point
-from members.metrics import SCORES
-from orchestrator.places import Address
+from members.evaluation.metrics import SCORES
+from members.nn.branching import Point
+from orchestrator.locations import Address
 from orchestrator.report.comparison import Comparison
 from orchestrator.report.tables import HEADINGS, comparison, trial_rows
 from orchestrator.report.verdict import verdict

@@ -16,7 +16,7 @@ NEGLIGIBLE = 0.02
 ELSEWHERE = {"under the shifts": ALL_SHIFTS, "on the second test set": SECOND_TEST}
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """`gap` is a method's NLL above the best one's, and `interval` that gap's."""
 
     method: str
@@ -39,7 +39,9 @@ class Place(NamedTuple):
         return bool(self.interval and self.interval[0] <= 0 and self.interval[1] <= NEGLIGIBLE)
 
 
-def ranking(results: pd.DataFrame, analysis: Analysis | None, condition: Condition) -> list[Place]:
+def ranking(
+    results: pd.DataFrame, analysis: Analysis | None, condition: Condition
+) -> list[Location]:
     """By NLL with every member, best first."""
     rows = at_full_size(results).query("metric == 'nll'")
     rows = rows[
@@ -55,7 +57,7 @@ def ranking(results: pd.DataFrame, analysis: Analysis | None, condition: Conditi
             intervals[one["method"], one["other"]] = one["low"], one["high"]
             intervals[one["other"], one["method"]] = -one["high"], -one["low"]
     return [
-        Place(str(method), value, value - nll.iloc[0], intervals.get((method, best)))
+        Location(str(method), value, value - nll.iloc[0], intervals.get((method, best)))
         for method, value in nll.items()
     ]
 
@@ -122,9 +124,9 @@ def _compared(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
 
 
 def _advice(
-    clean: list[Place], others: dict[str, list[Place]], costs: pd.DataFrame
+    clean: list[Location], others: dict[str, list[Location]], costs: pd.DataFrame
 ) -> Iterator[str]:
-    def cheapest(places: list[Place]) -> Place:
+    def cheapest(places: list[Location]) -> Location:
         level = [places[0], *(place for place in places if place.level)]
         return min(level, key=lambda place: costs["forward_passes"][place.method])
 
@@ -136,7 +138,7 @@ def _advice(
             yield f"It is behind {where}; if such data matters, use {cheapest(places).label}."
 
 
-def _lead(places: list[Place], where: str) -> str:
+def _lead(places: list[Location], where: str) -> str:
     best, runner = places[:2]
     doubt = ", but not clearly" + " ahead of every method" * runner.behind
     clearly = doubt * any(bool(place.interval) and not place.behind for place in places)
@@ -146,7 +148,7 @@ def _lead(places: list[Place], where: str) -> str:
     )
 
 
-def _margin(place: Place) -> str:
+def _margin(place: Location) -> str:
     if not place.interval:
         return f"lower by {gap_text(place.gap)}"
     ends = " to ".join(map(gap_text, place.interval))
@@ -159,7 +161,7 @@ def _costs(results: pd.DataFrame) -> pd.DataFrame:
     return rows.pivot(index="method", columns="metric", values="value")
 
 
-def _cost(costs: pd.DataFrame, place: Place) -> str:
+def _cost(costs: pd.DataFrame, place: Location) -> str:
     epochs, passes = (costs[unit][place.method] for unit in COSTS)
     plural = "es" * bool(passes != 1)
     return f"{amount(epochs)} epochs of training and {amount(passes)} forward pass{plural} an input"

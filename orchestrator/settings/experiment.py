@@ -7,9 +7,9 @@ from typing import Annotated, Any, Self, get_type_hints
 
 from pydantic import Field, ValidationError
 
-from members.errors import InputError, blame
+from members.errors import InputError, error_context
 from members.usercode import is_own, split_module, split_reference
-from orchestrator.places import Address, Place, absolute, is_uri, locate
+from orchestrator.locations import Address, Location, absolute, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer, shown
 from orchestrator.settings.limits import LARGEST_FILE_BYTES, check_limits
 from orchestrator.settings.sections import (
@@ -73,7 +73,7 @@ class Experiment(Section):
         return experiment.anchored(folder).override(overrides)
 
     @classmethod
-    def read(cls, source: Address) -> tuple[Self, Place]:
+    def read(cls, source: Address) -> tuple[Self, Location]:
         """The settings with their paths as written, and the folder that those start at."""
         path = locate(source)
         if not path.is_file():
@@ -101,7 +101,7 @@ class Experiment(Section):
             table[name] = value
         return type(self)(**settings)
 
-    def anchored(self, folder: Place, for_job: bool = False) -> Self:
+    def anchored(self, folder: Location, for_job: bool = False) -> Self:
         """A copy whose relative paths start at `folder`.
 
         `for_job` leaves `~` and links in the paths of data, checkpoints and `reuse` to the cluster.
@@ -110,7 +110,7 @@ class Experiment(Section):
         def placed(key: str, path: str, here: bool = not for_job) -> str:
             if is_uri(path) or (not here and path.startswith(("~", "/"))):
                 return path
-            with blame(key):
+            with error_context(key):
                 return str(absolute(path, folder))
 
         def function(key: str, name: str) -> str:
@@ -118,7 +118,7 @@ class Experiment(Section):
             if module := split_module(name):
                 stem = module[0].replace(".", "/")
                 files = (f"{stem}.py", f"{stem}/__init__.py")
-                with blame(key):
+                with error_context(key):
                     found = [file for file in files if absolute(file, folder).is_file()]
                 name = f"{found[0]}:{module[1]}" if found else name
             own = split_reference(name)
@@ -132,7 +132,7 @@ class Experiment(Section):
         for key in OTHER_SOURCES:
             if flat[key] not in (None, *DATA_SETS):
                 paths[key] = placed(key, flat[key])
-        with blame("data.source"):
+        with error_context("data.source"):
             is_code = is_function(source) and not absolute(source, folder).exists()
         if is_code:
             paths["data.source"] = function("data.source", source)
@@ -181,7 +181,7 @@ def is_function(source: str) -> bool:
     return is_own(source) and not absolute(source, Path.cwd()).exists()
 
 
-def _read_toml(path: Place) -> dict[str, Any]:
+def _read_toml(path: Location) -> dict[str, Any]:
     advice = ""
     if path.suffix.lower() != ".toml":
         advice = ". To train on a data file, name it as data.source in an experiment file"

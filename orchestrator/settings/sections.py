@@ -7,12 +7,12 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from members.images import Augment
+from members.data.images import Augment
+from members.data.shifts import SHIFTS
 from members.likelihoods import Task
-from members.moments import Centre
 from members.networks import check_name
-from members.optimizers import Optimizer
-from members.shifts import SHIFTS
+from members.posteriors.moments import Centre
+from members.training.optimizers import Optimizer
 from orchestrator.methods import METHODS
 from orchestrator.settings.checking import Section, distinct, one_of, or_all
 from orchestrator.stages import Changes, Stage

@@ -16,13 +16,13 @@ from typing import Any, ClassVar
 import pandas as pd
 import tomli_w
 
+from members.data.preprocessing.names import escaped
 from members.errors import DamagedError, InputError
 from members.likelihoods import Task
-from members.preprocessing.names import escaped
 from members.usercode import Sources, same_program, split_module, split_reference
-from orchestrator import places
+from orchestrator import locations
+from orchestrator.locations import Address, Location
 from orchestrator.methods import PHASES
-from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import OPTIONAL_STAGES, Stage
@@ -73,7 +73,7 @@ class Folder(PhaseFiles):
         if not self.exists():
             raise InputError(f"{self.path} is not a run folder: it has no {self._record.name}")
         try:
-            content = places.read(self._record)
+            content = locations.read(self._record)
             record: dict[str, Any] = json.loads(content)
             newer = record["format"] > FORMAT
             if not newer:
@@ -121,7 +121,7 @@ class Folder(PhaseFiles):
         `sources` are the user's files, and `starts` the digests of members' checkpoints.
         `by_data` names the settings that the user left to the data.
         """
-        if not self.exists() and places.is_in_use(self.path):
+        if not self.exists() and locations.is_in_use(self.path):
             raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
         with self._locked():
             self.__dict__.pop("record", None)
@@ -172,7 +172,7 @@ class Folder(PhaseFiles):
                 f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "
                 "another --out, and name this folder in `reuse` to keep the training that fits"
             )
-        if sources and places.files_in(self.path / "members") and not self.may_rest_on(sources):
+        if sources and locations.files_in(self.path / "members") and not self.may_rest_on(sources):
             names = " or ".join(name.removeprefix("data: ") for name in sources)
             raise InputError(
                 f"{names} has changed since {self.path} was trained: undo that, start another run, "
@@ -181,7 +181,7 @@ class Folder(PhaseFiles):
 
     def _unused_settings(self) -> frozenset[str]:
         """The settings of optional phases that no member has begun."""
-        begun = {PurePath(name).stem for name in places.files_in(self.path / "members")}
+        begun = {PurePath(name).stem for name in locations.files_in(self.path / "members")}
         used = {stage for name in begun & PHASES.keys() for stage in PHASES[name].stages}
         return settings_of(*(OPTIONAL_STAGES - used))
 
@@ -194,7 +194,7 @@ class Folder(PhaseFiles):
             before, now = self.start_of(member), starts.get(str(member))
             # A checkpoint that is listed and no longer there is not needed any more.
             gone = now is None and before and experiment.model.checkpoints
-            if before != now and not gone and places.files_in(self._member(member)):
+            if before != now and not gone and locations.files_in(self._member(member)):
                 raise InputError(
                     f"model.checkpoints: member {member} of {self.path} started from other "
                     "weights: keep the files' order and contents, or give another --out"
@@ -203,7 +203,7 @@ class Folder(PhaseFiles):
     def read_code(self) -> Sources:
         """The user's files that the members were built by."""
         try:
-            return dict(json.loads(places.read(self._code)))
+            return dict(json.loads(locations.read(self._code)))
         except FileNotFoundError:
             return {}
         except (ValueError, TypeError) as error:
@@ -220,15 +220,15 @@ class Folder(PhaseFiles):
         self.write(self._record, json.dumps(record, indent=2, allow_nan=False).encode())
         self.record = record
 
-    def _write_table(self, path: Place, table: pd.DataFrame, **news: Any) -> None:
+    def _write_table(self, path: Location, table: pd.DataFrame, **news: Any) -> None:
         """The record vouches for no table while one is replaced, so the two never disagree."""
         content = table.to_csv(index=False, float_format="%.8g").encode()
         self._save(self.record | {"evaluated": None})
         self.write(path, content)
         self._save(self.record | {"table_checksum": _text_checksum(content), **news})
 
-    def _read_table(self, path: Place, command: str, **options: Any) -> pd.DataFrame:
-        content = places.read(path)
+    def _read_table(self, path: Location, command: str, **options: Any) -> pd.DataFrame:
+        content = locations.read(path)
         if self.record.get("table_checksum") not in (None, _text_checksum(content)):
             raise DamagedError(f"{path} is damaged or was edited: `{command}` writes it again")
         return pd.read_csv(io.BytesIO(content), **options)

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from upath import UPath
 
 from members.errors import InputError, StorageError
-from orchestrator import places
-from orchestrator.places import Place
+from orchestrator import locations
+from orchestrator.locations import Location
 
 LEASE_SECONDS = 20.0
 
@@ -30,12 +30,12 @@ class Lock(Protocol):
         """Whether any driver holds it; None if that cannot be told."""
 
 
-def lock_of(folder: Place) -> Lock:
+def lock_of(folder: Location) -> Lock:
     return DiskLock(folder / ".lock") if isinstance(folder, Path) else Lease(folder / ".lease")
 
 
 @contextmanager
-def holding(folder: Place) -> Iterator[Lock]:
+def holding(folder: Location) -> Iterator[Lock]:
     lock = lock_of(folder)
     if not lock.acquire():
         raise InputError(f"another multiswag is at work in {folder}")
@@ -124,7 +124,7 @@ class Lease:
     def release(self) -> None:
         with self._renewing, suppress(StorageError):
             self._released.set()
-            places.write(self._file(self._number), b'{"renewed": null}')
+            locations.write(self._file(self._number), b'{"renewed": null}')
 
     def check(self) -> None:
         if time.monotonic() > self._safe_until:
@@ -157,19 +157,19 @@ class Lease:
             if self._released.is_set():
                 return
             start = time.monotonic()
-            places.write(self._file(self._number), _stamp())
+            locations.write(self._file(self._number), _stamp())
             if self._last() != self._number:
                 self._safe_until = 0
                 raise StorageError(f"another multiswag has taken over {self._folder.parent}")
             self._safe_until = start + LEASE_SECONDS / 2
 
     def _last(self) -> int:
-        names = (name.removesuffix(".json") for name in places.files_in(self._folder))
+        names = (name.removesuffix(".json") for name in locations.files_in(self._folder))
         return max((int(name) for name in names if name.isdecimal()), default=0)
 
     def _renewed(self, number: int) -> float | None:
         try:
-            return json.loads(places.read(self._file(number)))["renewed"] if number else None
+            return json.loads(locations.read(self._file(number)))["renewed"] if number else None
         except (ValueError, KeyError, TypeError):
             return 0  # Damaged: it lapses like any other, unless its holder renews it.
 

@@ -12,11 +12,11 @@ import pandas as pd
 from members import Posterior, files
 from members.errors import DamagedError, StorageError
 from members.files import Groups, Tensors
-from orchestrator import places
+from orchestrator import locations
+from orchestrator.locations import Address, Location
 from orchestrator.methods import PRETRAIN
-from orchestrator.places import Address, Place
+from orchestrator.store.chunks import ChunkAssembler
 from orchestrator.store.locks import Lock, holding, lock_of
-from orchestrator.store.pieces import Pieces
 
 # One epoch's line of a training history.
 Epoch = dict[str, float | None]
@@ -41,7 +41,7 @@ class Resume:
 
 
 @dataclass(frozen=True)
-class Report:
+class TrainingUpdate:
     """News from a member. `epochs` is how far the phase has come; files travel as bytes.
 
     A large file comes as a `piece` a report, and its end as the `checkpoint` or the `result`.
@@ -66,9 +66,9 @@ class PhaseFiles:
     """Only the driver that holds the folder's lock writes them, each whole or not at all."""
 
     def __init__(self, address: Address) -> None:
-        self.path = places.locate(address).absolute()
+        self.path = locations.locate(address).absolute()
         self._lock: Lock | None = None
-        self._pieces = Pieces(self.path if isinstance(self.path, Path) else None)
+        self._pieces = ChunkAssembler(self.path if isinstance(self.path, Path) else None)
 
     def is_held(self) -> bool | None:
         return lock_of(self.path).is_held()
@@ -82,16 +82,16 @@ class PhaseFiles:
             self._lock = None
             self._pieces.close()
 
-    def write(self, path: Place, content: bytes) -> None:
+    def write(self, path: Location, content: bytes) -> None:
         if self._lock:
             self._lock.check()
-        places.write(path, content)
+        locations.write(path, content)
 
-    def phase_path(self, member: int, phase: str) -> Place:
+    def phase_path(self, member: int, phase: str) -> Location:
         """A checkpoint for pretraining, and a posterior for each tail."""
         return self._member(member) / f"{phase}.safetensors"
 
-    def checkpoint_path(self, member: int, phase: str) -> Place:
+    def checkpoint_path(self, member: int, phase: str) -> Location:
         return self._member(member) / "checkpoints" / f"{phase}.safetensors"
 
     def missing_phases(self, member: int, phases: Iterable[str]) -> list[str]:
@@ -111,7 +111,7 @@ class PhaseFiles:
                 files.read(checkpoint, "checkpoint") if checkpoint.exists() else None,
             )
 
-    def keep(self, member: int, phase: str, report: Report) -> None:
+    def keep(self, member: int, phase: str, report: TrainingUpdate) -> None:
         """Store the file that a report carries or ends."""
         if not (content := report.content):
             return
@@ -147,7 +147,7 @@ class PhaseFiles:
         with replaceable():
             return Posterior.load(self.phase_path(member, phase))
 
-    def _member(self, member: int) -> Place:
+    def _member(self, member: int) -> Location:
         return self.path / "members" / f"{member:03d}"
 
 

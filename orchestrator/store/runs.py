@@ -10,12 +10,12 @@ import pandas as pd
 from torch import Tensor
 
 from members import Prediction, RegressionPrediction, files
-from members.averaging import Predictive
 from members.errors import DamagedError, InputError
 from members.files import Tensors
-from orchestrator import places
+from members.likelihoods.averaging import Predictive
+from orchestrator import locations
+from orchestrator.locations import Address, Location
 from orchestrator.methods import SWAG, method_named
-from orchestrator.places import Address, Place
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import Stage
@@ -49,7 +49,7 @@ class RunFolder(Folder):
         super().__init__(address)
         self.results = self.path / "results.csv"
         self.figures = self.path / "figures"
-        self.damaged: list[Place] = []
+        self.damaged: list[Location] = []
         self._analysis = self.path / "analysis.json"
         self._losses = self.path / "losses.safetensors"
 
@@ -101,7 +101,7 @@ class RunFolder(Folder):
         """None for results of format 3 or earlier."""
         if "analysis_checksum" not in self.record:
             return None
-        content = places.read(self._analysis) if self._analysis.exists() else b""
+        content = locations.read(self._analysis) if self._analysis.exists() else b""
         if zlib.crc32(content.strip()) != self.record["analysis_checksum"]:
             raise DamagedError(
                 f"{self._analysis} is missing or damaged: `multiswag evaluate` writes it again"
@@ -146,10 +146,10 @@ class RunFolder(Folder):
             del basis["scale"]
         return basis if method.is_random else basis | {"samples": 1}
 
-    def prediction_path(self, name: str, member: int) -> Place:
+    def prediction_path(self, name: str, member: int) -> Location:
         return self._member(member) / "predictions" / f"{quote(name, safe='@')}.safetensors"
 
-    def _surface_path(self, name: str) -> Place:
+    def _surface_path(self, name: str) -> Location:
         return self.path / "surfaces" / f"{name}.safetensors"
 
     def _surface_basis(self, member: int) -> dict[str, Any]:
@@ -164,7 +164,7 @@ class RunFolder(Folder):
         with replaceable():
             return files.read_header(self.phase_path(member, tail), "posterior")["checksum"]
 
-    def _current(self, path: Place, kind: str, basis: dict[str, Any]) -> Checkpoint | None:
+    def _current(self, path: Location, kind: str, basis: dict[str, Any]) -> Checkpoint | None:
         try:
             groups, facts = files.read(path, kind)
         except FileNotFoundError:

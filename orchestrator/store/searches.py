@@ -8,8 +8,8 @@ import pandas as pd
 import tomli_w
 
 from members.errors import DamagedError, InputError
+from orchestrator.locations import Address, Location, files_in, read
 from orchestrator.methods import SWAG
-from orchestrator.places import Address, Place, files_in, read
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
 from orchestrator.stages import Stage
@@ -86,11 +86,11 @@ class SearchFolder(Folder):
         table = self._read_table(self.table, "multiswag tune", dtype=types)
         return table, Experiment(**self.record["evaluated"])
 
-    def _trial(self, lr: float) -> Place:
+    def _trial(self, lr: float) -> Location:
         return self.path / "trials" / f"{tail_name(lr)}.json"
 
 
-def _read_trial(path: Place) -> TrialRecord:
+def _read_trial(path: Location) -> TrialRecord:
     try:
         return parsed(TrialRecord, read(path))
     except ValueError as error:

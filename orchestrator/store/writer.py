@@ -2,7 +2,7 @@
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
-from orchestrator.store.phases import PhaseFiles, Report
+from orchestrator.store.phases import PhaseFiles, TrainingUpdate
 
 AT_ONCE = 4
 
@@ -15,7 +15,7 @@ class Writer(ThreadPoolExecutor):
         self._folder = folder
         self._writes: dict[int, Future[None]] = {}
 
-    def keep(self, member: int, report: Report) -> None:
+    def keep(self, member: int, report: TrainingUpdate) -> None:
         self.settle(member)
         if len(self._writes) == AT_ONCE:
             wait(self._writes.values(), return_when=FIRST_COMPLETED)

@@ -7,8 +7,8 @@ import pandas as pd
 
 from members.errors import DivergedError, InputError, MultiswagError
 from orchestrator.store.searches import TrialRecord
-from orchestrator.tuning.ledger import is_due, scores_of
 from orchestrator.tuning.space import Space
+from orchestrator.tuning.trial_state import is_due, scores_of
 
 AXES = ["lr", "rank", "branchout", "scale"]
 

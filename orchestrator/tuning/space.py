@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from members import schedules
-from members.batches import batch_slices
-from members.branching import Point, check_point, describe_points
-from members.errors import InputError, blame
-from members.metrics import SCORES
+from members.data.batches import batch_slices
+from members.errors import InputError, error_context
+from members.evaluation.metrics import SCORES
+from members.nn.branching import Point, check_point, describe_points
 from members.seeds import derive_seed
+from members.training import schedules
 from orchestrator.conditions import Condition, conditions
 from orchestrator.data import Dataset
-from orchestrator.defaults import resolved
 from orchestrator.methods import SWAG
-from orchestrator.plan import Plan, make_plan
-from orchestrator.probing import branch_of, probe, split_warnings
+from orchestrator.planning.defaults import resolved
+from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.planning.probing import branch_of, probe, split_warnings
 from orchestrator.settings import Experiment
 from orchestrator.settings.limits import (
     LARGEST_RATE,
@@ -141,13 +141,13 @@ def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None
         notes.append("Optuna needs tune.lr to be a range; this list is tried in random order")
     ranks = sorted({min(round(rank), snapshots) for rank in _values(tune.rank)})
     scales = sorted(_values(tune.scale))
-    with blame("tune.branchout"):
+    with error_context("tune.branchout"):
         chosen = _points(tune.branchout, points)
         branches = {point.name: branch_of(model, example, point.name) for point in chosen}
     settings = len(ranks) * len(branches) * len(scales)
     keys = "tune.rank, tune.branchout, tune.scale"
     check_at_most(keys, settings, MOST_SETTINGS_PER_RATE, "combinations")
-    with blame("evaluate.branchouts"):
+    with error_context("evaluate.branchouts"):
         swept = {p: branch_of(model, example, p) for p in experiment.evaluate.branchouts or ()}
     costs = {}
     for point in chosen:

@@ -9,21 +9,21 @@ from statistics import fmean
 import torch
 
 from members import Posterior
-from members.averaging import Average, Predictive
 from members.errors import DivergedError
-from members.metrics import METRICS, SCORES
+from members.evaluation.metrics import METRICS, SCORES
+from members.likelihoods.averaging import Average, Predictive
 from orchestrator.data import Dataset
-from orchestrator.member import Phase
+from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.methods import SWAG
-from orchestrator.plan import SUMMARY_COPIES
-from orchestrator.scoring import Scorer, Shard
+from orchestrator.planning.plan import SUMMARY_COPIES
 from orchestrator.store.searches import SearchFolder, TrialRecord, tail_name
-from orchestrator.tuning.ledger import is_due, scores_of, trial_loss
+from orchestrator.training.member import Phase
 from orchestrator.tuning.space import Space, column
+from orchestrator.tuning.trial_state import is_due, scores_of, trial_loss
 
 
 @dataclass(frozen=True)
-class News:
+class TrialUpdate:
     """`share` runs from 0 to 1. The last news has a `loss`; a rung's, the SWA weights' `nll`."""
 
     status: str
@@ -52,7 +52,7 @@ class Trial:
         self.targets = data.targets("validation", space.experiment.evaluate.batch_size)
         self._trained = dict.fromkeys(self.members, 0.0)
 
-    def run(self) -> Iterator[News]:
+    def run(self) -> Iterator[TrialUpdate]:
         record = self.folder.read_trial(self.lr)
         if is_due(self.space, record):
             record.status = "unfinished"
@@ -64,9 +64,9 @@ class Trial:
             except DivergedError as error:
                 record.status, record.reason = "diverged", str(error)
             self.folder.write_trial(record)
-        yield News(record.status, 1, trial_loss(self.space, record))
+        yield TrialUpdate(record.status, 1, trial_loss(self.space, record))
 
-    def _train(self, record: TrialRecord) -> Iterator[News]:
+    def _train(self, record: TrialRecord) -> Iterator[TrialUpdate]:
         untrained = [m for m in self.members if self.folder.missing_phases(m, [self.tail])]
         # A rung that any member has passed has no state left to compare.
         if len(untrained) == len(self.members):
@@ -76,7 +76,7 @@ class Trial:
         for member in untrained:
             yield from self._advance(member, self._resumed(member), until=self.epochs)
 
-    def _climb(self, record: TrialRecord, rung: int) -> Iterator[News]:
+    def _climb(self, record: TrialRecord, rung: int) -> Iterator[TrialUpdate]:
         """Rungs are judged on NLL, whatever the objective: the other metrics are too coarse."""
         average = Average()
         for member in self.members:
@@ -86,7 +86,7 @@ class Trial:
             average.add(self._predict(member, phase.swag.posterior().at_mean(), draws=1))
         nll = record.rungs[rung] = self.space.objective(self._metrics(average.result()), "nll")
         self.folder.write_trial(record)
-        yield News(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
+        yield TrialUpdate(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
 
     def _resumed(self, member: int) -> Phase:
         resume = self.folder.resume(member, [self.tail])
@@ -94,21 +94,23 @@ class Trial:
         phase.start_from(resume.pretrained, resume.checkpoint)
         return phase
 
-    def _advance(self, member: int, phase: Phase, until: int) -> Iterator[News]:
+    def _advance(self, member: int, phase: Phase, until: int) -> Iterator[TrialUpdate]:
         for report in phase.run(until):
             if report.content:
                 self.folder.keep(member, self.tail, report)
             self._trained[member] = report.epochs
-            yield News(f"member {member}: epoch {len(report.history)}/{self.epochs}", self._done())
+            yield TrialUpdate(
+                f"member {member}: epoch {len(report.history)}/{self.epochs}", self._done()
+            )
 
-    def _score(self, record: TrialRecord) -> Iterator[News]:
+    def _score(self, record: TrialRecord) -> Iterator[TrialUpdate]:
         """Every slice meets the same draws' random numbers and the same refresh rows."""
         slices = [one for one in self.space.slices if one not in scores_of(record)]
         samples = self.space.experiment.evaluate.samples
         # Training's share of memory is free now, and holds this many posteriors.
         tail_of = lru_cache(SUMMARY_COPIES)(lambda m: self.folder.read_posterior(m, self.tail))
         for count, one in enumerate(slices):
-            yield News(f"scoring {len(slices)} settings", (1 + count / len(slices)) / 2)
+            yield TrialUpdate(f"scoring {len(slices)} settings", (1 + count / len(slices)) / 2)
             average = Average()
             try:
                 for member in self.members:

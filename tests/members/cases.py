@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from members import SWAG
-from members.batchnorm import refreshing
-from members.models import forward
+from members.nn.batchnorm import refreshing
+from members.nn.models import forward
 from members.seeds import draw_seeds, seeded_generator
 
 

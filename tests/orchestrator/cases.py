@@ -8,13 +8,14 @@ import pandas as pd
 import torch
 from PIL import Image
 
-from orchestrator import Experiment, tune, workflow
-from orchestrator.member import train_members
+from orchestrator import Experiment, tune
+from orchestrator.evaluation.scoring import Scorer, Shard, batches_under, merge
+from orchestrator.evaluation.surfaces import PLANES, LossSurface, described, plane_of
 from orchestrator.methods import method_named
-from orchestrator.scoring import Scorer, Shard, batches_under, merge
-from orchestrator.session import Session
-from orchestrator.surfaces import PLANES, Survey, described, plane_of
+from orchestrator.training.member import train_members
 from orchestrator.tuning.trial import Trial
+from orchestrator.workflows import running
+from orchestrator.workflows.session import Session
 
 CPU = torch.device("cpu")
 
@@ -127,7 +128,7 @@ def evaluate_here(steps):
     """What the evaluator and the surveyor do, in this process, with nothing sharded."""
     plan, folder, data = steps.plan, steps.folder, steps.data
     scorer = Scorer(plan, data, "test", plan.conditions, CPU)
-    for member in steps.roster.standing:
+    for member in steps.active_members.remaining:
         for name in (name for name in plan.scored if not folder.has_prediction(name, member)):
             posterior = plan.view(
                 name, folder.read_posterior(member, method_named(name).phase.name)
@@ -136,21 +137,23 @@ def evaluate_here(steps):
             shard = Shard((name, member), range(plan.draws(name)), range(len(batches)))
             found = scorer.score(shard, posterior, plan.scale(name))
             folder.write_scored(name, member, merge({shard: found}))
-    member = steps.roster.standing[0]
+    member = steps.active_members.remaining[0]
     for name in PLANES if plan.surface_points else ():
         if plane := plane_of(name, plan, folder, member):
-            losses = Survey(plan, data, CPU).losses(plane, member, range(plan.surface_points**2))
+            losses = LossSurface(plan, data, CPU).losses(
+                plane, member, range(plan.surface_points**2)
+            )
             folder.write_surface(name, member, losses, described(plane))
 
 
 def run_here(experiment, out):
     """A whole run in this process."""
-    with workflow.opened(experiment, out) as steps:
+    with running.opened(experiment, out) as steps:
         for member in steps.untrained():
             train_here(steps, member)
         evaluate_here(steps)
         steps.evaluate()
-        workflow.write_report(steps.folder)
+        running.write_report(steps.folder)
         return steps.folder.read_results()[0]
 
 
@@ -191,9 +194,9 @@ def search_without_ray():
             list(Trial(space, session.data, folder, lr, CPU).run())
 
     with (
-        patch.object(Session, "workplace", property(lambda session: session)),
-        patch("orchestrator.distributed.coordinator.Coordinator", Here),
-        patch("orchestrator.distributed.search.run_trials", run_trials),
+        patch.object(Session, "executor", property(lambda session: session)),
+        patch("orchestrator.distributed.pool.coordinator.Coordinator", Here),
+        patch("orchestrator.distributed.ray_tune.search.run_trials", run_trials),
     ):
         yield
 

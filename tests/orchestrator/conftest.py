@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from orchestrator import cli
-from orchestrator.distributed import runtime
+from orchestrator.distributed.cluster import runtime
 from orchestrator.report import page
 from orchestrator.report.figures import figures_of
 from tests.orchestrator.cases import EVERY_METHOD, SEARCH, TINY, run_here, tune_here

@@ -15,7 +15,8 @@ import pytest
 import torch
 import typer
 
-from orchestrator import Experiment, cli, workflow
+from orchestrator import Experiment, cli
+from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, run_here, search_without_ray, write_images
 from tests.test_docs import PAGES, ROOT
 
@@ -86,7 +87,7 @@ def desk(command, monkeypatch, tmp_path):
         return experiment
 
     monkeypatch.setattr(Experiment, "load", shortened)
-    monkeypatch.setattr(workflow, "run", lambda given, out, address=None: run_here(given, out))
+    monkeypatch.setattr(running, "run", lambda given, out, address=None: run_here(given, out))
     with search_without_ray():
         yield
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from members.shifts import SHIFTS
+from members.data.shifts import SHIFTS
 from orchestrator.conditions import CLEAN, SECOND_TEST
 from orchestrator.report.figures import calibration, curves, surfaces
 from orchestrator.settings import Experiment

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from members.planes import SIGMAS
+from members.evaluation.planes import SIGMAS
 from orchestrator.report import plots
 from orchestrator.store.runs import Analysis
 

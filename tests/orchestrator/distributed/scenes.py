@@ -8,32 +8,32 @@ from functools import partial
 import ray
 from ray.exceptions import RayActorError
 
-from orchestrator.distributed import workplace
-from orchestrator.distributed.actors import Worker
-from orchestrator.distributed.coordinator import Coordinator
-from orchestrator.distributed.crew import Crew
-from orchestrator.distributed.failures import LostWorker
+from orchestrator.distributed.pool import executor
+from orchestrator.distributed.pool.actors import Worker
+from orchestrator.distributed.pool.coordinator import Coordinator
+from orchestrator.distributed.pool.failures import LostWorker
+from orchestrator.distributed.pool.worker_pool import WorkerPool
 from tests.orchestrator.cases import TINY
 
 QUICK = TINY.override({"ensemble.methods": ["multiswag"]})
 EVERY_STEP = TINY.override({"train.checkpoint_seconds": 0})
 
 
-def inside(hand, function):
-    return ray.get(hand.actor.__ray_call__.remote(lambda _: function()))
+def inside(handle, function):
+    return ray.get(handle.actor.__ray_call__.remote(lambda _: function()))
 
 
-def kill(hand):
-    os.kill(inside(hand, os.getpid), signal.SIGKILL)
+def kill(handle):
+    os.kill(inside(handle, os.getpid), signal.SIGKILL)
 
 
-def break_gpu(hand):
+def break_gpu(handle):
     """The worker is lost at its next step of training, but its process can be lent again."""
 
     def step():
         raise LostWorker("its GPU failed")
 
-    hand.actor.__ray_call__.remote(lambda me: setattr(me, "_reports", iter(step, None)))
+    handle.actor.__ray_call__.remote(lambda me: setattr(me, "_reports", iter(step, None)))
 
 
 def on_each_report(monkeypatch, act):
@@ -62,13 +62,13 @@ def lend(monkeypatch, spares):
                 return actor
         return Worker.options(num_cpus=0).remote(*arguments)
 
-    def crew(hire, capacity, display):
-        return Crew(partial(borrow, *hire.args), capacity, display, end=spares.extend)
+    def pool(hire, capacity, display):
+        return WorkerPool(partial(borrow, *hire.args), capacity, display, end=spares.extend)
 
-    monkeypatch.setattr(workplace, "Crew", crew)
+    monkeypatch.setattr(executor, "WorkerPool", pool)
 
 
-def warm(crew, workers):
+def warm(pool, workers):
     """Wait for the workers: members are so small that the first would train them all."""
-    while len(crew.idle) < workers:
-        assert not list(crew.answers(workers))
+    while len(pool.idle) < workers:
+        assert not list(pool.answers(workers))

@@ -6,14 +6,15 @@ import torch
 from torch import nn
 
 from members import Predictor
-from members.averaging import mean_of
-from members.batches import Vectors
+from members.data.batches import Vectors
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian
-from members.models import parameters_of
-from orchestrator import export, workflow
+from members.likelihoods.averaging import mean_of
+from members.nn.models import parameters_of
+from orchestrator import export
 from orchestrator.methods import METHODS, laplace
 from orchestrator.store.runs import RunFolder
+from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, on_table, run_here, with_own_network
 
 
@@ -95,13 +96,13 @@ def test_the_prior_is_chosen_by_validation_rows_or_else_by_the_marginal_likeliho
     )
     assert right > 100 * wrong
 
-    def evidence(precision):
+    def predictions(precision):
         covariance = covariance_of(replace(posterior, prior_precision=precision))
         prior = torch.distributions.Normal(0, precision**-0.5).log_prob(posterior.weights).sum()
         return prior + (2 * math.pi * covariance).logdet() / 2
 
     alone = laplace.choose_prior(posterior, iter(()), Categorical())
-    assert alone.prior_precision == max(laplace.PRIOR_PRECISIONS, key=evidence)
+    assert alone.prior_precision == max(laplace.PRIOR_PRECISIONS, key=predictions)
 
 
 def test_the_last_layer_is_found_or_the_network_is_refused():
@@ -119,8 +120,8 @@ def test_all_methods_leaves_it_out_where_the_network_does_not_suit(tmp_path):
     code = (tmp_path / "net.py").read_text()
     (tmp_path / "net.py").write_text(code.replace("return self.fc", "return 2 * self.fc"))
     with pytest.raises(InputError, match=r"ensemble\.methods: laplace needs"):
-        workflow.prepare(experiment.override({"ensemble.methods": ["laplace"]}))
-    plan = workflow.prepare(experiment.override({"ensemble.methods": "all"}))[0]
+        running.prepare(experiment.override({"ensemble.methods": ["laplace"]}))
+    plan = running.prepare(experiment.override({"ensemble.methods": "all"}))[0]
     assert plan.experiment.ensemble.methods == [name for name in METHODS if name != "laplace"]
     assert "The method laplace is left out" in "".join(plan.notes)
 

@@ -7,7 +7,7 @@ import pytest
 from upath import UPath
 
 from members.errors import StorageError
-from orchestrator import places
+from orchestrator import locations
 from orchestrator.store import locks
 from orchestrator.store.locks import Lease
 
@@ -49,7 +49,7 @@ def with_a_claim(folder):
     holder = Lease(folder)
     assert holder.acquire()
     holder.check()
-    places.write(folder / "2.json", locks._stamp())
+    locations.write(folder / "2.json", locks._stamp())
     return holder, folder / "2.json"
 
 
@@ -60,7 +60,7 @@ def test_a_claim_withdrawn_before_any_read_leaves_the_holder_alone(folder, monke
     reads = before_read(monkeypatch, third, read, claim.unlink)
     assert not third.acquire()
     assert len(reads) == read + 1
-    assert places.files_in(folder) == ["1.json"]
+    assert locations.files_in(folder) == ["1.json"]
     holder._renew()
 
 
@@ -80,21 +80,21 @@ def test_the_number_that_a_withdrawal_frees_below_a_holder_gives_no_lease(folder
     assert first.acquire()
 
     def overtake():
-        places.write(folder / "2.json", locks._stamp())
+        locations.write(folder / "2.json", locks._stamp())
         assert third.acquire()
         (folder / "2.json").unlink()
         first.release()
 
     before_read(monkeypatch, slow, 0, overtake)
     assert not slow.acquire()
-    assert places.files_in(folder) == ["1.json", "3.json"]
+    assert locations.files_in(folder) == ["1.json", "3.json"]
     third.check()
 
 
 def test_a_contender_withdraws_if_the_holder_renews_at_the_last_moment(folder, monkeypatch):
     holder, second = Lease(folder), Lease(folder)
     assert holder.acquire()
-    before_read(monkeypatch, second, 5, lambda: places.write(folder / "1.json", locks._stamp()))
+    before_read(monkeypatch, second, 5, lambda: locations.write(folder / "1.json", locks._stamp()))
     assert not second.acquire()
     holder.check()
 

@@ -3,12 +3,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.store.phases import Report
+from orchestrator.store.phases import TrainingUpdate
 from orchestrator.store.writer import AT_ONCE, Writer
 
 
 def report(epochs):
-    return Report("swag", epochs, "cpu", [], checkpoint=b"state")
+    return TrainingUpdate("swag", epochs, "cpu", [], checkpoint=b"state")
 
 
 def test_a_slow_write_holds_up_only_its_own_member_and_few_reports_are_held():

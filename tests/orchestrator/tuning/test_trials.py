@@ -8,16 +8,18 @@ import pandas as pd
 import pytest
 import torch
 
-from members import Posterior, metrics
+from members import Posterior
 from members.errors import DivergedError, InputError
-from members.training import Trainer
-from orchestrator import Experiment, run, tune, workflow
+from members.evaluation import metrics
+from members.training.trainer import Trainer
+from orchestrator import Experiment, run, tune
 from orchestrator.conditions import Condition
 from orchestrator.data import load_dataset
+from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.report.search_page import effects, front
-from orchestrator.scoring import Scorer, Shard
 from orchestrator.store.searches import SearchFolder
 from orchestrator.tuning.trial import Trial
+from orchestrator.workflows import running
 from tests.members.cases import flat, follow
 from tests.orchestrator.cases import (
     CPU,
@@ -45,13 +47,13 @@ def steps_taken(monkeypatch):
 @pytest.fixture
 def no_report(monkeypatch):
     """For searches whose table is of a kind that other tests have drawn."""
-    monkeypatch.setattr("orchestrator.search.write_search_report", lambda folder: None)
+    monkeypatch.setattr("orchestrator.workflows.searching.write_search_report", lambda folder: None)
 
 
 def directly(setting, out, members=1, conditions=(Condition(),)):  # noqa: B008
     """Train with one setting as a run does. Gives the posteriors, and their validation scores."""
     overrides = {f"swag.{axis}": value for axis, value in zip(AXES, setting, strict=True)}
-    with workflow.opened(SEARCH.override(overrides), out) as steps:
+    with running.opened(SEARCH.override(overrides), out) as steps:
         for member in range(members):
             train_here(steps, member)
     posteriors = [steps.folder.read_posterior(member, "swag") for member in range(members)]
@@ -171,7 +173,7 @@ def test_best_toml_reuses_the_search_from_any_folder(
     monkeypatch.chdir("/")
     experiment = Experiment.load(best, {"ensemble.members": 1, "ensemble.methods": ["multiswag"]})
     steps_taken.clear()
-    with workflow.opened(experiment, tmp_path / "reused") as steps:
+    with running.opened(experiment, tmp_path / "reused") as steps:
         steps.train()
     assert not steps_taken
 
@@ -204,8 +206,8 @@ def test_only_training_that_would_come_out_the_same_is_reused(
     reference, tmp_path, monkeypatch, overrides, taken
 ):
     experiment = Experiment.load(reference / "experiment.toml", overrides | {"reuse": [reference]})
-    monkeypatch.setattr(workflow.Steps, "untrained", lambda _: [])
-    with workflow.opened(experiment, tmp_path) as steps:
+    monkeypatch.setattr(running.RunSession, "untrained", lambda _: [])
+    with running.opened(experiment, tmp_path) as steps:
         steps.train()
     assert sorted(path.stem for path in tmp_path.glob("members/001/*.safetensors")) == taken
 
@@ -315,6 +317,6 @@ def test_the_winner_carries_the_rates_and_the_sweep_that_follow_from_it(tmp_path
     axes = {"lr": [0.01], "rank": [2], "branchout": ["layer3"], "scale": [0.5]}
     given = {"tune": axes, "evaluate.branchouts": ["layer2", "fc"], "cyclic.final_lr": 0.001}
     tune_here(SEARCH.override(given), tmp_path)
-    best = workflow.prepare(Experiment.load(tmp_path / "best.toml"))[0].experiment
+    best = running.prepare(Experiment.load(tmp_path / "best.toml"))[0].experiment
     assert (best.cyclic.lr, best.cyclic.final_lr, best.sampler.lr) == (0.02, 0.001, 0.1)
     assert best.evaluate.branchouts == ["fc"]

@@ -1,0 +1,1 @@
+"""Turn inputs into batches."""

@@ -1,0 +1,90 @@
+"""Labelled rows, served a batch at a time: in order for scoring, or shuffled by a seed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from members.nn.models import Batch
+from members.seeds import seeded_generator
+
+
+def batch_slices(rows: int, size: int) -> list[slice]:
+    """Cover the rows. A last lone row joins the batch before it: batch norm needs two."""
+    starts = list(range(0, rows, size))
+    if len(starts) > 1 and starts[-1] == rows - 1:
+        starts.pop()
+    return [slice(start, stop) for start, stop in pairwise([*starts, rows])]
+
+
+class Batches(ABC):
+    batch_size: int
+
+    @property
+    @abstractmethod
+    def rows(self) -> int: ...
+
+    @abstractmethod
+    def batch(self, rows: slice) -> Batch:
+        """Those rows, not augmented."""
+
+    @abstractmethod
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        """Shuffled, augmented batches from the `start`-th on. The seed alone decides them."""
+
+    @abstractmethod
+    def subset(self, rows: Tensor) -> Self: ...
+
+    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
+        """Each seed's epoch, along a new first dimension."""
+        for batches in zip(*(self.epoch(seed, start) for seed in seeds), strict=True):
+            yield tree_map(lambda *tensors: torch.stack(tensors), *batches)
+
+    def __len__(self) -> int:
+        """Batches in an epoch, as `batch_slices` cuts them. Training asks at every step."""
+        whole, rest = divmod(self.rows, self.batch_size)
+        alone = self.rows > 1 and (self.rows - 1) % self.batch_size == 0
+        return whole + bool(rest) - alone
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.batch, batch_slices(self.rows, self.batch_size))
+
+    def _shuffled(self, seed: int, start: int, device: torch.device | None = None) -> list[Tensor]:
+        order = self._order(seed).to(device)
+        return [order[rows] for rows in batch_slices(self.rows, self.batch_size)[start:]]
+
+    def _order(self, seed: int) -> Tensor:
+        return torch.randperm(self.rows, generator=seeded_generator(seed))
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors(Batches):
+    """Rows of numbers on one device. Batches are copies, since a model may work in place."""
+
+    features: Tensor
+    targets: Tensor
+    batch_size: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.targets)
+
+    def batch(self, rows: slice) -> Batch:
+        return self.features[rows].clone(), self.targets[rows]
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        for rows in self._shuffled(seed, start, self.targets.device):
+            yield self.features[rows], self.targets[rows]
+
+    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
+        orders = torch.stack(list(map(self._order, seeds))).to(self.targets.device)
+        for rows in batch_slices(self.rows, self.batch_size)[start:]:
+            yield self.features[orders[:, rows]], self.targets[orders[:, rows]]
+
+    def subset(self, rows: Tensor) -> Self:
+        return replace(self, features=self.features[rows], targets=self.targets[rows])

@@ -1,0 +1,88 @@
+"""Batches from a torch `Dataset`, whose random choices are seeded like everything else."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from members.data.batches import Batches
+from members.errors import InputError
+from members.likelihoods import Task
+from members.likelihoods.classification import UNLABELLED
+from members.nn.models import Batch, to_device
+from members.usercode import seeded
+
+TARGET_KEYS = ("labels", "label", "targets", "target")
+# Regression targets of any other type, such as bool or bfloat16, lack some arithmetic.
+NUMBERS = (
+    *(torch.float16, torch.float32, torch.float64),
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Items(Batches):
+    """The items of `dataset` at `indices`.
+
+    `squeeze` says that each item's one target comes in a list of its own. With a `task`, targets
+    come as its likelihood takes them, and those that equal `ignore_index` are masked.
+    """
+
+    dataset: Any
+    indices: Tensor
+    collate: Callable[[list[Any]], Any]
+    batch_size: int
+    squeeze: bool = False
+    task: Task | None = None
+    ignore_index: int | None = None
+    device: torch.device | str = "cpu"
+
+    @property
+    def rows(self) -> int:
+        return len(self.indices)
+
+    def batch(self, rows: slice) -> Batch:
+        return self._collated(self.indices[rows], "in order", rows.start or 0)
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        for number, rows in enumerate(self._shuffled(seed, start), start):
+            yield self._collated(self.indices[rows], seed, number)
+
+    def subset(self, rows: Tensor) -> Self:
+        return replace(self, indices=self.indices[rows])
+
+    def _collated(self, indices: Tensor, *seed: int | str) -> Batch:
+        with seeded("items", *seed):
+            inputs, targets = _as_pair(self.collate([self.dataset[i] for i in indices.tolist()]))
+        targets = targets.squeeze(-1) if self.squeeze else targets
+        return to_device(inputs, self.device), self._typed(targets).to(self.device)
+
+    def _typed(self, targets: Tensor) -> Tensor:
+        if self.task is None:
+            return targets
+        void = self.ignore_index
+        if self.task == "classification":
+            labels = targets.long()
+            return labels if void is None else labels.masked_fill(labels == void, UNLABELLED)
+        if targets.dtype not in NUMBERS or (void is not None and not targets.is_floating_point()):
+            targets = targets.float() if targets.itemsize <= 2 else targets.double()
+        return targets if void is None else targets.masked_fill(targets.double() == void, math.nan)
+
+
+def _as_pair(batch: Any) -> Batch:
+    inputs: Any = None
+    targets = None
+    if isinstance(batch, Mapping):
+        inputs = dict(batch)
+        targets = inputs.pop(next((key for key in TARGET_KEYS if key in batch), ""), None)
+    elif isinstance(batch, tuple | list) and len(batch) > 1:
+        inputs, targets = batch[0] if len(batch) == 2 else tuple(batch[:-1]), batch[-1]
+    if not isinstance(targets, Tensor) or targets.is_complex():
+        raise InputError(
+            "a batch must be (inputs, targets) or a dict with 'labels', and its targets a tensor "
+            f"of numbers; got {batch!r:.60}"
+        )
+    return inputs, targets.detach()

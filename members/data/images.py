@@ -1,0 +1,95 @@
+"""Images that stay on the device as uint8, or in their files, until a batch needs them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from members.data.batches import Batches, batch_slices
+from members.data.preprocessing.images import ImageFiles
+from members.data.shifts import shifted
+from members.nn.models import Batch
+from members.seeds import derive_seed, seeded_generator
+
+Augment = Literal["none", "crop", "crop_flip"]
+
+
+@dataclass(frozen=True, eq=False)
+class Images(Batches):
+    """`pixels` is uint8, shaped (rows, height, width, channels), and is never written to.
+
+    `mean` and `std` hold one value a channel, on the scale 0 to 255.
+    """
+
+    pixels: Tensor | ImageFiles
+    labels: Tensor
+    mean: Tensor
+    std: Tensor
+    batch_size: int
+    augment: Augment = "none"
+    channels_last: bool = True
+
+    @property
+    def rows(self) -> int:
+        return len(self.labels)
+
+    def batch(self, rows: slice) -> Batch:
+        return self.inputs(rows), self.labels[rows]
+
+    def subset(self, rows: Tensor) -> Self:
+        return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
+
+    def inputs(self, rows: slice) -> Tensor:
+        return self._normalised(self._pixels(rows).permute(0, 3, 1, 2))
+
+    def shifted_inputs(self, rows: slice, shift: str, severity: int, seed: int) -> Tensor:
+        indices: Sequence[int] = range(len(self.labels))[rows]
+        seeds = [derive_seed(seed, shift, severity, row) for row in indices]
+        return self._normalised(
+            shifted(self._pixels(rows).permute(0, 3, 1, 2), shift, severity, seeds)
+        )
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        count, height, width, _ = self.pixels.shape
+        pad = max(min(height, width) // 8, 1)
+        generator = seeded_generator(seed)
+        # One transfer an epoch, so that no step waits for the host.
+        order, top, left, flip = torch.stack(
+            [
+                torch.randperm(count, generator=generator),
+                torch.randint(2 * pad + 1, (count,), generator=generator),
+                torch.randint(2 * pad + 1, (count,), generator=generator),
+                torch.randint(1 + (self.augment == "crop_flip"), (count,), generator=generator),
+            ]
+        ).to(self.labels.device)
+        for rows in batch_slices(count, self.batch_size)[start:]:
+            pixels = self._pixels(order[rows])
+            if self.augment != "none":
+                pixels = _crop_and_flip(pixels, pad, top[rows], left[rows], flip[rows])
+            yield self._normalised(pixels.permute(0, 3, 1, 2)), self.labels[order[rows]]
+
+    def _pixels(self, rows: slice | Tensor) -> Tensor:
+        if isinstance(rows, Tensor) and isinstance(self.pixels, Tensor):
+            return self.pixels.index_select(0, rows)  # Quicker than indexing.
+        return self.pixels[rows].to(self.labels.device)
+
+    def _normalised(self, images: Tensor) -> Tensor:
+        return normalised(images, self.mean, self.std, self.channels_last)
+
+
+def normalised(images: Tensor, mean: Tensor, std: Tensor, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    floats = images.to(torch.float32, memory_format=layout)
+    return floats.sub_(mean[:, None, None]).div_(std[:, None, None])
+
+
+def _crop_and_flip(pixels: Tensor, pad: int, top: Tensor, left: Tensor, flip: Tensor) -> Tensor:
+    """Pad with black, then take each image's own window, mirrored or not, in one gather."""
+    image, down, across = (torch.arange(n, device=pixels.device) for n in pixels.shape[:3])
+    rows = top[:, None] + down
+    columns = left[:, None] + torch.where(flip[:, None].bool(), across.flip(0), across)
+    padded = functional.pad(pixels, (0, 0, pad, pad, pad, pad))
+    return padded[image[:, None, None], rows[:, :, None], columns[:, None, :]]

@@ -1,0 +1,144 @@
+"""Image files of any size and kind, as square arrays of 8-bit pixels."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from members.data.preprocessing.decoding import Picture, as_shown
+from members.errors import InputError
+
+# Scaling the shorter side of a thin strip up can take any amount of memory.
+MOST_RESIZED_PIXELS = 2**28
+
+
+@dataclass(frozen=True)
+class ImageFormat:
+    """Keep the central `crop` of the shorter side, at `size` pixels, then normalise by channel.
+
+    `mean` and `std` are on the scale 0 to 255. `resample` names one of Pillow's filters.
+    """
+
+    size: int
+    channels: int = 3
+    crop: float = 1.0
+    resample: str = "bicubic"
+    mean: Sequence[float] = ()
+    std: Sequence[float] = ()
+
+    @property
+    def image_bytes(self) -> int:
+        return self.size**2 * self.channels
+
+    def pixels(self, pictures: Sequence[Picture]) -> NDArray[np.uint8]:
+        """Shaped (rows, height, width, channels). Pillow decodes on several threads at once."""
+        pixels = np.empty((len(pictures), self.size, self.size, self.channels), dtype=np.uint8)
+
+        def fill(rows: range) -> None:
+            for row in rows:
+                pixels[row] = np.asarray(self._fitted(pictures[row])).reshape(pixels.shape[1:])
+
+        threads = torch.get_num_threads()
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(fill, (range(at, len(pictures), threads) for at in range(threads))))
+        return pixels
+
+    def _fitted(self, picture: Picture) -> Image.Image:
+        image = as_shown(picture).convert("RGB" if self.channels == 3 else "L")
+        resample = Image.Resampling[self.resample.upper()]
+        if self.crop == 1:
+            square = (self.size, self.size)
+            return image if image.size == square else ImageOps.fit(image, square, resample)
+        # The roundings are those of torchvision's Resize and CenterCrop, which timm uses too.
+        short = int(self.size / self.crop + 1e-6)
+        width, height = (int(short * side / min(image.size)) for side in image.size)
+        if width * height > MOST_RESIZED_PIXELS:
+            name = "an image" if isinstance(picture, Image.Image) else f"the image {picture}"
+            raise InputError(
+                f"{name} would be resized from {image.width}×{image.height} to {width}×{height}, "
+                f"and the limit is {MOST_RESIZED_PIXELS:,} pixels; crop it"
+            )
+        left, top = (round((side - self.size) / 2) for side in (width, height))
+        image = image.resize((width, height), resample)
+        return image.crop((left, top, left + self.size, top + self.size))
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFiles:
+    """Stands for a tensor of pixels: rows are chosen freely, and decoded when they go to a device.
+
+    `paths` holds encoded paths, which take little room and are shared between processes.
+    """
+
+    paths: NDArray[np.bytes_]
+    format: ImageFormat
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return len(self.paths), self.format.size, self.format.size, self.format.channels
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return replace(self, paths=self.paths[rows if isinstance(rows, slice) else rows.tolist()])
+
+    def to(self, device: torch.device | str) -> Tensor:
+        pixels = self.format.pixels(list(map(os.fsdecode, self.paths)))
+        return torch.from_numpy(pixels).to(device)
+
+
+def as_pictures(inputs: Any) -> list[Picture]:
+    """What a caller may give for images: one, a list, or a batch in a tensor or an array."""
+    if isinstance(inputs, Image.Image | str | os.PathLike):
+        return [inputs]
+    if isinstance(inputs, np.ndarray) and inputs.ndim == 1 and inputs.dtype.kind in "OU":
+        inputs = inputs.tolist()
+    if isinstance(inputs, Tensor | np.ndarray):
+        return list(map(_from_array, inputs if inputs.ndim == 4 else [inputs]))
+    is_table = isinstance(inputs, Mapping) or hasattr(inputs, "columns")
+    is_sequence = isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")
+    if is_table or not is_sequence or isinstance(inputs, bytes):
+        raise _not_an_image(type(inputs).__name__)
+    return [
+        one if isinstance(one, Image.Image | str | os.PathLike) else _from_array(one)
+        for one in inputs
+    ]
+
+
+def _from_array(pixels: Any) -> Image.Image:
+    """Tensors have their channels first, as in PyTorch; arrays last, as in Pillow."""
+    if isinstance(pixels, Tensor):
+        tensor = pixels.detach().cpu()
+        array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    else:
+        try:
+            array = np.asarray(pixels)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise _not_an_image(f"a {type(pixels).__name__} that makes no array") from error
+    given = f"{array.dtype} shaped {list(array.shape)}"
+    # The rows of one colour image, given as nested lists, would pass for many grey images.
+    row_of_colours = isinstance(pixels, list) and array.ndim == 2 and array.shape[1] in (1, 3, 4)
+    if array.ndim not in (2, 3) or not array.size or row_of_colours:
+        raise _not_an_image(given)
+    channels_first = isinstance(pixels, Tensor) and array.ndim == 3
+    array = array.transpose(1, 2, 0) if channels_first else np.atleast_3d(array)
+    if array.dtype.kind == "f":
+        if not 0 <= array.min() <= array.max() <= 1:
+            raise _not_an_image(f"{given}, from {array.min():g} to {array.max():g}")
+        array = (array * 255).round().astype(np.uint8)
+    if array.dtype != np.uint8 or array.shape[2] not in (1, 3, 4):
+        raise _not_an_image(given)
+    return Image.fromarray(array[..., 0] if array.shape[2] == 1 else array)
+
+
+def _not_an_image(given: str) -> InputError:
+    return InputError(
+        "an image is a path, a PIL image, a tensor (channels, height, width) or an array "
+        "(height, width, channels), of uint8 or of floats from 0 to 1 that are not normalised; "
+        f"got {given}"
+    )

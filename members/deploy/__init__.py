@@ -1,0 +1,1 @@
+"""Exported predictors: their folder, and predicting with them."""

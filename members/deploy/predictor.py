@@ -1,0 +1,262 @@
+"""An exported predictor: stored draws, behind the preprocessing that they were trained with."""
+
+import copy
+import io
+import math
+import threading
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from members.ambient import default_state
+from members.data.images import normalised
+from members.data.preprocessing.images import ImageFormat, as_pictures
+from members.data.preprocessing.tables import TableFormat, UnseenWarning
+from members.deploy.bundle import MANIFEST, Bundle, FileOpener, read_weights
+from members.errors import InputError
+from members.evaluation.calibration import Calibration
+from members.files import Tensors
+from members.inference.draws import Masked, average_branches, on_device
+from members.likelihoods import Task
+from members.likelihoods.averaging import Predictive, concatenate, mean_of
+from members.networks import check_name
+from members.nn.inputs import as_numbers, feeding
+from members.nn.models import Inputs, assign, check_match, parameters_of, state_of, unwrap
+from members.nn.splitting import Split, split
+
+# Weights stay in memory up to this size. The rest are read again for each chunk of inputs.
+RESIDENT_BYTES = 2**29
+# A chunk of inputs meets every draw before the next is prepared.
+CHUNK_ROWS, CHUNK_VALUES = 8192, 2**24
+TABLE_BATCH, IMAGE_BATCH = 1024, 32
+
+
+class Predictor:
+    """Get one from `Predictor.load`. Calls from several threads take turns.
+
+    A pickle holds the weights too, so it does not need the folder.
+    """
+
+    def __init__(
+        self,
+        shelf: FileOpener,
+        trust_code: bool = False,
+        model: nn.Module | None = None,
+        device: torch.device | str = "cpu",
+        bundle: Bundle | None = None,
+    ) -> None:
+        self.bundle = bundle or Bundle.read(shelf)
+        self._shelf, self._device = shelf, torch.device(device)
+        network = self.bundle.network
+        if model is None and network.code and not trust_code:
+            raise InputError(
+                f"this predictor's network is built by the code in {network.code.path}. If you "
+                "trust it, give trust_code=True, or --trust-code on the command line; or give the "
+                "network as model="
+            )
+        default = torch.get_default_dtype()
+        with default_state():
+            if model is not None:
+                self._model = copy.deepcopy(unwrap(model)).to(self._device)
+            else:
+                check_name(network.name)
+                self._model = network.build(device=self._device)
+                default = torch.get_default_dtype()
+        # A network that was made under another default dtype may count on it when it runs.
+        made_so = all(weight.dtype == default for weight in self._model.parameters())
+        self._dtype = default if made_so else torch.float32
+        self._given = model is not None
+        self._model.eval()
+        self._channels_last = model is None and network.channels_last
+        self._tensors = state_of(self._model)
+        self._resident: dict[str, Tensors] = {}
+        self._room = RESIDENT_BYTES
+        self._splits: dict[tuple[str, str], Split] = {}
+        self._lock = threading.RLock()
+        with default_state():
+            trunk, branch = map(self._weights, self.bundle.members[0][:2])
+        check_match(self._tensors, trunk | branch, "the network", "the predictor")
+        self._sampled = [name for name in parameters_of(self._model) if name in branch]
+
+    @classmethod
+    def load(
+        cls,
+        path: str | PathLike[str],
+        *,
+        trust_code: bool = False,
+        model: nn.Module | None = None,
+        device: torch.device | str = "cpu",
+    ) -> Self:
+        """Open the folder that `multiswag export` wrote.
+
+        If its network is the user's own, give that network as `model`, which is copied, or let
+        `trust_code` run the Python files in the folder. Nothing else in it is ever run.
+        """
+        return cls(shelf_at(path), trust_code, model, device)
+
+    def __getstate__(self) -> dict[str, Any]:
+        files = {}
+        for name in self.bundle.weight_files:
+            self._weights(name)  # Names a file that is missing or damaged.
+            files[name] = _FileInMemory(name, self._shelf(name).read_bytes())
+        return self._state() | {"shelf": files.__getitem__}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Without `model`, the original built its network, so any code in it was trusted."""
+        model, bundle = state["model"], state["bundle"]
+        Predictor.__init__(self, state["shelf"], model is None, model, state["device"], bundle)
+        self._dtype = state["dtype"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The copy has a network of its own, and reads the same files."""
+        twin = object.__new__(type(self))
+        twin.__setstate__(self._state() | {"bundle": copy.deepcopy(self.bundle, memo)})
+        return twin
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "shelf": self._shelf,
+            "bundle": self.bundle,
+            "model": self._model if self._given else None,
+            "device": self._device,
+            "dtype": self._dtype,
+        }
+
+    @property
+    def task(self) -> Task:
+        return self.bundle.likelihood.task
+
+    @property
+    def classes(self) -> list[str]:
+        """The names behind a prediction's last dimension; none for regression."""
+        return list(self.bundle.likelihood.classes)
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """Fitted on the run's validation rows. None if it had none, and for format 1."""
+        return self.bundle.calibration
+
+    def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
+        """A `Prediction` or a `RegressionPrediction`, with a row for each input, in float64.
+
+        A table is a DataFrame, a dict of columns or a list of dicts. Images are paths, PIL images
+        or pixels. Without preprocessing, `inputs` is what the network takes, and passes in one
+        piece unless `batch_size` cuts it.
+        """
+        preprocessing, size = self.bundle.preprocessing, chunk_rows(self.bundle)
+        chunks: Iterable[Any]
+        with default_state(self._dtype, keep_autocast=True):
+            if preprocessing is None:
+                return self._average(self._as_given(inputs), batch_size)
+            if isinstance(preprocessing, TableFormat):
+                frame = preprocessing.matched(inputs)
+                for unseen in preprocessing.unseen(frame):
+                    warnings.warn(unseen.note, UnseenWarning, stacklevel=2)
+                chunks = map(preprocessing.encode, _cut(frame.iloc, len(frame), size))
+            else:
+                pictures = as_pictures(inputs)
+                chunks = map(preprocessing.pixels, _cut(pictures, len(pictures), size))
+            encoded = map(torch.from_numpy, chunks)
+            return concatenate([self.predict_encoded(chunk, batch_size) for chunk in encoded])
+
+    def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
+        """For what the preprocessing's `encode` or `pixels` gave."""
+        images = self.bundle.preprocessing
+        with default_state(self._dtype, keep_autocast=True):
+            if not isinstance(images, ImageFormat):
+                return self._average(chunk, batch_size or TABLE_BATCH)
+            mean, std = torch.tensor([images.mean, images.std])
+            floats = normalised(chunk.permute(0, 3, 1, 2), mean, std, self._channels_last)
+            return self._average(floats, batch_size or IMAGE_BATCH)
+
+    def _as_given(self, inputs: Any) -> Inputs:
+        """A network of the user's may take anything; any other takes one tensor of floats."""
+        network = self.bundle.network
+        if network.code:
+            return inputs
+        floats = as_numbers(inputs, "inputs").float()
+        if floats.shape[1:] != network.shape:
+            wanted = ", ".join(map(str, ("rows", *(network.shape or ()))))
+            raise InputError(f"inputs must be shaped ({wanted}); got {tuple(floats.shape)}")
+        return floats
+
+    def _average(self, inputs: Inputs, batch_size: int | None) -> Predictive:
+        with self._lock, feeding(self._model, inputs, batch_size) as batches:
+            return mean_of(self.by_member(batches), self.bundle.temperature)
+
+    def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
+        """For batches as the network takes them, and before any temperature."""
+        batches = list(on_device(inputs, self._device))
+        if not batches:
+            raise InputError("there are no inputs to predict")
+        for member, (trunk, *draws) in enumerate(self.bundle.members):
+            with self._lock, torch.no_grad():
+                become = partial(self._become, draws)
+                self._become([trunk], 0)
+                become(0)
+                halves = self._halves(trunk, batches[0].inputs)
+                shares = self.bundle.shares_of(member)
+                found = average_branches(halves, become, shares, batches, self.bundle.likelihood)
+            yield found
+
+    def _halves(self, trunk: str, example: Inputs) -> Split:
+        """Traced once for each trunk, whose buffers tracing copies, and each form of inputs."""
+        key = trunk, repr(tree_map(type, example))
+        if key not in self._splits:
+            self._splits[key] = split(self._model, self._sampled, [example])
+        return self._splits[key]
+
+    def _become(self, names: list[str], index: int) -> None:
+        assign(self._tensors, self._weights(names[index]))
+
+    def _weights(self, name: str) -> Tensors:
+        if name in self._resident:
+            return self._resident[name]
+        weights = read_weights(self._shelf, name)
+        if (size := sum(tensor.nbytes for tensor in weights.values())) <= self._room:
+            self._resident[name], self._room = weights, self._room - size
+        return weights
+
+
+@dataclass(frozen=True)
+class _FileInMemory:
+    name: str
+    content: bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self, mode: str) -> io.BytesIO:
+        return io.BytesIO(self.content)
+
+    def read_bytes(self) -> bytes:
+        return self.content
+
+
+def shelf_at(path: str | PathLike[str]) -> FileOpener:
+    folder = Path(path).absolute()
+    if not (folder / MANIFEST).is_file():
+        run = ": it is a run, which `multiswag export` makes one from"
+        why = run if (folder / "run.json").is_file() else f": it has no {MANIFEST}"
+        raise InputError(f"{path} is not a predictor{why}")
+    return folder.joinpath
+
+
+def chunk_rows(bundle: Bundle) -> int:
+    """Neither a chunk's inputs nor a draw's outputs for it exceed `CHUNK_VALUES`."""
+    values = max(math.prod(bundle.network.shape or ()), bundle.network.outputs)
+    return max(min(CHUNK_ROWS, CHUNK_VALUES // values), 1)
+
+
+def _cut(rows: Any, count: int, size: int) -> Iterator[Any]:
+    if not count:
+        raise InputError("there are no inputs to predict")
+    return (rows[at : at + size] for at in range(0, count, size))

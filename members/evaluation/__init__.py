@@ -1,0 +1,1 @@
+"""Score and calibrate predictions."""

@@ -1,0 +1,47 @@
+"""Predicted probabilities against observed frequencies, a bin at a time."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from members.likelihoods.classification import Prediction
+
+# Fifteen bins on each side of one half. The outermost take all within 0.0001 of 0 or of 1.
+HALF_EDGES = torch.from_numpy(np.geomspace(1e-4, 0.5, 15))
+LOG_EDGES = torch.cat([HALF_EDGES, 1 - HALF_EDGES.flip(0)[1:]])
+
+
+class Bins(NamedTuple):
+    """The bins that are not empty: their cases, mean prediction and observed frequency."""
+
+    cases: Tensor
+    predicted: Tensor
+    observed: Tensor
+
+    @property
+    def error(self) -> float:
+        """The expected calibration error."""
+        return float((self.predicted - self.observed).abs() @ self.cases / self.cases.sum())
+
+
+def top_class_bins(prediction: Prediction, labels: Tensor, bins: int = 15) -> Bins:
+    """Equal bins, which include their top edge."""
+    confidence, chosen = prediction.mean.double().flatten(end_dim=-2).max(dim=-1)
+    index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+    return _binned(index, confidence, chosen == labels.flatten())
+
+
+def log_bins(prediction: Prediction, labels: Tensor) -> Bins:
+    """Every class's probability, in 30 bins that narrow logarithmically toward 0 and 1."""
+    chances = prediction.mean.double()
+    happened = labels[..., None] == torch.arange(chances.shape[-1])
+    chances = chances.flatten()
+    return _binned(torch.bucketize(chances, LOG_EDGES), chances, happened.flatten())
+
+
+def _binned(index: Tensor, chances: Tensor, happened: Tensor) -> Bins:
+    cases = torch.bincount(index).double()
+    sums = (torch.bincount(index, weights=one)[cases > 0] for one in (chances, happened.double()))
+    return Bins(cases[cases > 0], *(total / cases[cases > 0] for total in sums))

@@ -1,0 +1,1 @@
+"""Bayesian model averaging over draws of the weights."""

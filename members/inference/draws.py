@@ -1,0 +1,286 @@
+"""Bayesian model averaging for one member: the trunk runs once, the branch once a draw."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from members.ambient import default_device
+from members.errors import DivergedError, InputError, error_context
+from members.files import Tensors
+from members.likelihoods import Categorical, Likelihood
+from members.likelihoods.averaging import Predictive, average_by_halves, concatenate
+from members.nn.batchnorm import refreshing
+from members.nn.devices import release_holes
+from members.nn.inputs import conversion_for
+from members.nn.models import (
+    Batch,
+    Inputs,
+    assign,
+    borrowed,
+    cloned,
+    cpu_copy,
+    device_of,
+    load_weights,
+    modules_of,
+    parameters_of,
+    state_of,
+    tensors_held,
+    to_device,
+    unwrap,
+)
+from members.nn.splitting import Split, split
+from members.posteriors.posterior import Posterior, beside
+from members.seeds import global_seed
+
+CACHE_BYTES = 2**29
+# Each batch that is cached can leave a hole as large as itself. This bounds their sum.
+HOLE_BYTES = 2**26
+CLASSES = Categorical()
+
+
+@dataclass(frozen=True)
+class Masked:
+    """Inputs, and which of their outputs to predict from. Those become the prediction's rows."""
+
+    inputs: Inputs
+    keep: Tensor | None = None
+
+
+class WeightDistribution(Protocol):
+    """A distribution over the `sampled` weights: a Gaussian, snapshots, or dropout."""
+
+    @property
+    def mean(self) -> Tensors: ...
+
+    @property
+    def buffers(self) -> Tensors: ...
+
+    @property
+    def stale_norms(self) -> Sequence[str]: ...
+
+    @property
+    def sampled(self) -> Sequence[str]: ...
+
+    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
+        """What names each of a member's draws: a seed, or a place in a list."""
+
+    def share(self, key: int) -> float:
+        """How much the draw counts, beside the member's others."""
+
+    def sample_branch(self, key: int, scale: float | None, /) -> Tensors: ...
+
+
+# Is shown each draw's number and prediction, for one run of rows after another.
+Observer = Callable[[int, Predictive], None]
+
+
+def average_draws(
+    model: nn.Module,
+    posterior: WeightDistribution,
+    batches: Iterable[Inputs | Masked],
+    keys: Sequence[int],
+    scale: float | None = None,
+    bn_data: Iterable[Batch] | None = None,
+    cache_bytes: int = CACHE_BYTES,
+    likelihood: Likelihood = CLASSES,
+    observe: Observer | None = None,
+) -> Predictive:
+    """The prediction for `batches`, averaged over one draw a key. The model is left as it was.
+
+    `batches` is read once; `bn_data` must be readable again. Trunk features are held up to
+    `cache_bytes` at a time, first those of the refresh rows and then those of `batches`.
+    """
+    model = unwrap(model)
+    masked = on_device(batches, device_of(model))
+    first = next(masked, None)
+    if first is None:
+        raise InputError("there are no inputs to predict")
+    with borrowed(model):
+        member = _Member(model, posterior, scale, bn_data, first.inputs)
+        become = partial(member.become, keys, member.refresh(keys, cache_bytes))
+        every = chain([first], masked)
+        shares = list(map(posterior.share, keys))
+        return average_branches(
+            member.split, become, shares, every, likelihood, cache_bytes, observe
+        )
+
+
+def average_branches(
+    halves: Split,
+    become: Callable[[int], None],
+    shares: Sequence[float],
+    batches: Iterable[Masked],
+    likelihood: Likelihood,
+    cache_bytes: int = CACHE_BYTES,
+    observe: Observer | None = None,
+) -> Predictive:
+    """`become` gives the branch the weights and statistics of the draw with that number."""
+
+    def one_draw(chunk: list[Masked], some: range) -> Predictive | None:
+        if len(some) > 1:
+            return None
+        become(some[0])
+        # A network with an autocast block of its own must not meet the last draw's weights there.
+        torch.clear_autocast_cache()
+        outputs = ((halves.branch(cloned(one.inputs)), one.keep) for one in chunk)
+        kept = torch.cat([x if keep is None else x[keep] for x, keep in outputs])
+        prediction = likelihood.predict(kept)
+        if observe:
+            observe(some[0], prediction)
+        return prediction
+
+    features = (Masked(halves.trunk(cloned(batch.inputs)), batch.keep) for batch in batches)
+    parts = []
+    for chunk in _chunks(features, cache_bytes):
+        parts.append(average_by_halves(range(len(shares)), partial(one_draw, chunk), shares))
+        chunk.clear()
+    prediction = concatenate(parts)
+    if not prediction.is_sound():
+        raise DivergedError(
+            "a draw's outputs are not finite: the inputs hold NaN, or the scale is too large"
+        )
+    return prediction
+
+
+def frozen_draws(
+    model: nn.Module,
+    posterior: WeightDistribution,
+    example: Inputs,
+    keys: Sequence[int],
+    scale: float | None,
+    bn_data: Iterable[Batch],
+) -> Iterator[Tensors]:
+    """What `average_draws` would predict with: all that the draws share, then the rest of each."""
+    model = unwrap(model)
+    with borrowed(model):
+        member = _Member(model, posterior, scale, bn_data, example)
+        statistics = member.refresh(keys, CACHE_BYTES)
+        tensors = state_of(model)
+        refreshed = set(map(id, member.statistics.values()))
+        sampled = set(posterior.sampled)
+        own = {n for n, t in tensors.items() if n in sampled or id(t) in refreshed}
+        yield cpu_copy({name: tensors[name] for name in tensors if name not in own})
+        for draw in range(len(keys)):
+            member.become(keys, statistics, draw)
+            yield cpu_copy({name: tensors[name] for name in tensors if name in own})
+
+
+def on_device(batches: Iterable[Inputs | Masked], device: torch.device) -> Iterator[Masked]:
+    for batch in batches:
+        masked = batch if isinstance(batch, Masked) else Masked(batch)
+        yield Masked(to_device(masked.inputs, device), to_device(masked.keep, device))
+
+
+class _Member:
+    """Sets a model to a posterior's mean, and splits it where sampling starts."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        posterior: WeightDistribution,
+        scale: float | None,
+        bn_data: Iterable[Batch] | None,
+        example: Inputs,
+    ) -> None:
+        load_weights(model, posterior.mean | posterior.buffers, "the posterior")
+        self.device = device_of(model)
+        self.posterior = (
+            beside(posterior, self.device) if isinstance(posterior, Posterior) else posterior
+        )
+        self.scale = scale
+        self.bn_data = () if bn_data is None else bn_data
+        self.weights = parameters_of(model)
+        modules = modules_of(model)
+        self.norms = [modules[name] for name in posterior.stale_norms]
+        examples = [example]
+        if self.norms:
+            with global_seed("refresh"):
+                first = next(self._given_inputs(), None)
+            if first is None:
+                raise InputError(
+                    "this model has batch norm, whose statistics must be refreshed for new "
+                    "weights: give bn_data, batches of (inputs, targets) from the training set"
+                )
+            with error_context("bn_data"):
+                self.convert = conversion_for(model, first)
+            examples.append(to_device(self.convert(first), self.device))
+        torch.clear_autocast_cache()
+        self.split = split(model, posterior.sampled, examples)
+        self.branch_norms = [m for m in self.norms if m not in self.split.trunk_modules]
+        self.statistics: Tensors = {
+            f"{index}.{name}": buffer
+            for index, norm in enumerate(self.branch_norms)
+            for name, buffer in norm.named_buffers()
+        }
+
+    def refresh(self, keys: Sequence[int], cache_bytes: int) -> list[Tensors]:
+        """Refresh the trunk's batch norm for good, and give the branch's statistics by draw."""
+        trunk_norms = [m for m in self.norms if m in self.split.trunk_modules]
+        cache: list[Any] | None = [] if self.branch_norms else None
+        if self.norms:
+            size = 0
+            with refreshing(trunk_norms), global_seed("refresh"):
+                for features in self._refresh_features():
+                    size += _size(features)
+                    if cache is not None and size <= cache_bytes:
+                        cache.append(features)
+                    else:
+                        cache = None
+        statistics = []
+        for key in keys:
+            if self.branch_norms:
+                self._draw(key)
+                # A trunk that runs again must normalise by the batch again; it ends as before.
+                norms = self.norms if cache is None else self.branch_norms
+                with refreshing(norms), global_seed("refresh"):
+                    for features in self._refresh_features() if cache is None else cache:
+                        self.split.branch(cloned(features))
+            statistics.append(cloned(self.statistics))
+        return statistics
+
+    def become(self, keys: Sequence[int], statistics: list[Tensors], draw: int) -> None:
+        self._draw(keys[draw])
+        assign(self.statistics, statistics[draw])
+
+    def _draw(self, key: int) -> None:
+        with default_device("cpu"):  # Where the random numbers come from.
+            assign(self.weights, self.posterior.sample_branch(key, self.scale))
+        torch.clear_autocast_cache()
+
+    def _refresh_features(self) -> Iterator[Any]:
+        return (self.split.trunk(cloned(inputs)) for inputs in self._refresh_inputs())
+
+    def _refresh_inputs(self) -> Iterator[Inputs]:
+        return (to_device(self.convert(inputs), self.device) for inputs in self._given_inputs())
+
+    def _given_inputs(self) -> Iterator[Any]:
+        """Read under `global_seed`, so that a loader that shuffles gives every draw the same."""
+        for batch in self.bn_data:
+            if not isinstance(batch, tuple | list) or len(batch) not in (1, 2):
+                raise InputError(
+                    f"bn_data must yield (inputs, targets) pairs; it gave a {type(batch).__name__}"
+                )
+            yield batch[0]
+
+
+def _size(features: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors_held(features))
+
+
+def _chunks(batches: Iterable[Masked], limit: int) -> Iterator[list[Masked]]:
+    chunk, size = [], 0
+    for batch in batches:
+        chunk.append(batch)
+        before, size = size, size + _size(batch.inputs)
+        if before // HOLE_BYTES < size // HOLE_BYTES:
+            release_holes()
+        if size >= limit:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

@@ -1,0 +1,117 @@
+"""MultiSWAG: an equally weighted mixture of members' posteriors."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from numbers import Integral
+from os import PathLike
+from typing import Any, get_args
+
+import torch
+from torch import Tensor, nn
+
+from members.ambient import default_device
+from members.errors import InputError
+from members.files import Readable
+from members.inference.draws import average_draws
+from members.likelihoods import Categorical, Gaussian, Task
+from members.likelihoods.averaging import Average
+from members.nn.inputs import feeding
+from members.nn.logits import check_if_flat
+from members.nn.models import Batch, Inputs, check_sized, device_of, unwrap
+from members.nn.outputs import check_classes_last
+from members.posteriors.posterior import Posterior
+from members.seeds import global_seed
+
+
+class Mixture:
+    """Members are posteriors, or paths of saved ones, which are loaded one at a time."""
+
+    def __init__(self, posteriors: Iterable[Posterior | str | PathLike[str] | Readable]) -> None:
+        if isinstance(posteriors, Posterior | str | PathLike):
+            raise InputError("a mixture takes a list of posteriors or of paths, not a single one")
+        self._members = list(posteriors)
+        if not self._members:
+            raise InputError("a mixture needs at least one posterior")
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def __getitem__(self, index: int) -> Posterior:
+        member = self._members[index]
+        return member if isinstance(member, Posterior) else Posterior.load(member)
+
+    def __iter__(self) -> Iterator[Posterior]:
+        return (self[index] for index in range(len(self)))
+
+    def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
+        """The log of the mean of the members' densities."""
+        densities = torch.stack([member.log_prob(weights, scale) for member in self])
+        return densities.logsumexp(dim=0) - math.log(len(self))
+
+    def predict(
+        self,
+        model: nn.Module,
+        inputs: Inputs,
+        samples: int = 30,
+        bn_data: Iterable[Batch] | None = None,
+        seed: int = 0,
+        *,
+        scale: float | None = None,
+        batch_size: int | None = None,
+        task: Task = "classification",
+    ) -> Any:
+        """Average the predictions of `samples` draws from each member.
+
+        `model` lends its architecture and device, and is left as it was. `inputs` is a tensor, a
+        tuple or a dict of keyword arguments; arrays and lists of numbers become tensors. It passes
+        in one piece unless `batch_size` cuts it along the first dimension. A model with batch norm
+        needs `bn_data`: `(inputs, targets)` batches of training data. The model returns logits,
+        with the classes last, and the result is a `Prediction`; or, for regression, what
+        `gaussian_loss` takes, and the result is a `RegressionPrediction`.
+        """
+        if task not in get_args(Task):
+            raise InputError(f"task must be one of {get_args(Task)}; got {task!r}")
+        if not isinstance(samples, Integral) or samples < 1:
+            raise InputError(f"samples must be a whole number, 1 or more; got {samples!r}")
+        if not isinstance(seed, Integral):
+            raise InputError(f"seed must be a whole number; got {seed!r}")
+        if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+            raise InputError(
+                f"model must be an nn.Module with parameters; got a {type(model).__name__}"
+            )
+        check_sized(model)
+        if isinstance(bn_data, Iterator):
+            bn_data = list(bn_data)
+        likelihood = Gaussian() if task == Gaussian.task else Categorical()
+        average = Average()
+        with _running(model), feeding(unwrap(model), inputs, batch_size) as batches:
+            for index, member in enumerate(self):
+                seeds = member.draw_keys(seed, index, range(samples if member.variance else 1))
+                # Some networks are random even in evaluation mode.
+                with global_seed(seed, "forward", index, device=device_of(model)):
+                    found = average_draws(
+                        model, member, batches, seeds, scale, bn_data, likelihood=likelihood
+                    )
+                if index == 0 and found.aleatoric.ndim > 1:
+                    check_classes_last(unwrap(model), batches[0])
+                if index == 0 and task == Categorical.task:
+                    check_if_flat(model, batches[0], found.mean)
+                average.add(found)
+            precision = torch.promote_types(next(model.parameters()).dtype, torch.float32)
+            return average.result().to(precision)
+
+
+@contextmanager
+def _running(model: nn.Module) -> Iterator[None]:
+    """The model is the caller's, so their default dtype stays: its `forward` may count on it."""
+    # Weights that were made in inference mode can be set only there.
+    inference = torch.is_inference_mode_enabled() or any(
+        w.is_inference() for w in model.parameters()
+    )
+    with default_device(device_of(model)), torch.inference_mode(inference):
+        try:
+            yield
+        finally:
+            # Or the caller's autocast would go on with its copy of the last draw's weights.
+            torch.clear_autocast_cache()

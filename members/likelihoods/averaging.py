@@ -1,0 +1,60 @@
+"""The average of predictions, whether over classes or over a number."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from members.likelihoods.classification import Prediction
+from members.likelihoods.regression import RegressionPrediction
+
+Predictive = Prediction | RegressionPrediction
+
+
+class Average:
+    """A weighted average of distributions of one kind, summed in float64."""
+
+    def __init__(self) -> None:
+        self._sum: Any = None
+        self._weight = 0.0
+
+    def add(self, prediction: Predictive, weight: float = 1.0) -> None:
+        self._sum = prediction.to(torch.float64).added_to(self._sum, self._weight, weight)
+        self._weight += weight
+
+    def result(self) -> Predictive:
+        return self._sum.divided(self._weight)
+
+
+def mean_of(predictions: Iterable[Predictive], temperature: float | None = None) -> Predictive:
+    """A `temperature` applies to each, before the average."""
+    average = Average()
+    for prediction in predictions:
+        average.add(prediction.tempered(temperature) if temperature else prediction)
+    return average.result()
+
+
+def concatenate(parts: Sequence[Any]) -> Predictive:
+    """The same draws' predictions for several runs of rows."""
+    return type(parts[0]).concatenate(parts)
+
+
+def halves(draws: range) -> tuple[range, range]:
+    return draws[: len(draws) // 2], draws[len(draws) // 2 :]
+
+
+def average_by_halves(
+    draws: range, known: Callable[[range], Predictive | None], shares: Sequence[float] = ()
+) -> Predictive:
+    """The mean over `draws`, from the means of those halves of halves that `known` gives.
+
+    The order of the sums is fixed, so work that is cut at halves gives the same bits as the whole.
+    Without `shares`, the draws weigh the same.
+    """
+    if (prediction := known(draws)) is not None:
+        return prediction
+    average = Average()
+    for half in halves(draws):
+        weight = sum(shares[half.start : half.stop]) if shares else len(half)
+        average.add(average_by_halves(half, known, shares), weight)
+    return average.result()

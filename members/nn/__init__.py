@@ -1,0 +1,1 @@
+"""Inspect, call and split any `nn.Module`."""

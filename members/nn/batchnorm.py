@@ -1,0 +1,110 @@
+"""Batch-norm statistics for weights that were never trained as a whole."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from members.errors import InputError
+from members.nn.models import modules_of
+
+
+def frozen_norms(model: nn.Module) -> list[nn.Module]:
+    """The layers whose statistics training leaves alone."""
+    return [norm for _, norm, frozen in batch_norms(model) if frozen]
+
+
+def batch_norms(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
+    """Each layer that keeps running statistics: its name, itself and whether it is frozen."""
+    modules = modules_of(model)
+    for name, module in modules.items():
+        if isinstance(module, _BatchNorm) and module.track_running_stats:
+            # A layer without weights of its own follows the nearest container that has some.
+            owner = name
+            while owner and not list(modules[owner].parameters()):
+                owner = owner.rpartition(".")[0]
+            yield name, module, not any(p.requires_grad for p in modules[owner].parameters())
+
+
+def check_refreshable(model: nn.Module) -> None:
+    for name, module in modules_of(model).items():
+        scripted = (
+            isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name
+        )
+        if scripted and any(weight.requires_grad for weight in module.parameters()):
+            raise InputError(
+                f"TorchScript hides the batch norm '{name}', whose statistics must be refreshed: "
+                "leave that part unscripted"
+            )
+
+
+@contextmanager
+def refreshing(norms: Iterable[nn.Module]) -> Iterator[None]:
+    """Give each layer the mean and variance of all that passes through it inside the block.
+
+    Meanwhile the layers normalise by the batch, as in training; the rest of the model keeps its
+    mode, so dropout stays off. Batches may differ in size.
+    """
+    with ExitStack() as stack:
+        for norm in norms:
+            stack.enter_context(_Pool(norm).attached())
+        yield
+
+
+class _Pool:
+    """Pools one layer's batches: the variance within them plus the variance between them."""
+
+    def __init__(self, norm: Any) -> None:
+        self.norm = norm
+        self.count = 0
+        precision = torch.promote_types(norm.running_mean.dtype, torch.float32)
+        self.mean = torch.zeros_like(norm.running_mean, dtype=precision)
+        self.squares = torch.zeros_like(self.mean)
+
+    @contextmanager
+    def attached(self) -> Iterator[None]:
+        norm = self.norm
+        momentum, training = norm.momentum, norm.training
+        # With momentum 1 the layer's buffers hold the last batch's statistics, at no extra cost.
+        norm.momentum = 1.0
+        try:
+            with (
+                norm.register_forward_pre_hook(self._before, with_kwargs=True),
+                norm.register_forward_hook(self._after, with_kwargs=True),
+            ):
+                yield
+            if self.count:
+                self._write()
+        finally:
+            norm.momentum, norm.training = momentum, training
+
+    def _before(self, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
+        # One value a channel has no variance to normalise by, so it borrows the pool's.
+        norm.training = (*args, *kwargs.values())[0].numel() > norm.num_features
+        if norm.training:
+            norm.reset_running_stats()
+        elif self.count:
+            self._write()
+        else:
+            raise InputError(
+                "batch norm cannot be refreshed on batches of one row: use larger ones"
+            )
+
+    def _after(
+        self, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any], _: Tensor
+    ) -> None:
+        values = (*args, *kwargs.values())[0]
+        count = values.numel() // norm.num_features
+        delta = (norm.running_mean if norm.training else values.reshape(-1)) - self.mean
+        total = self.count + count
+        self.mean += delta * (count / total)
+        self.squares += norm.running_var.to(delta.dtype) * (count - 1)
+        self.squares += delta.square() * (self.count * count / total)
+        self.count = total
+
+    def _write(self) -> None:
+        self.norm.running_mean.copy_(self.mean)
+        self.norm.running_var.copy_(self.squares / (self.count - 1))

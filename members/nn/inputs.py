@@ -1,0 +1,189 @@
+"""Bring a caller's inputs, such as NumPy arrays or lists, into a form that their network takes."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from numbers import Integral, Number
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
+
+from members.ambient import autocast_devices, without_autocast
+from members.errors import InputError
+from members.nn.models import (
+    Inputs,
+    assign,
+    buffers_of,
+    cloned,
+    device_of,
+    evaluating,
+    forward,
+    in_batches,
+    tensors_held,
+    to_device,
+)
+
+Conversion = Callable[[Inputs], Inputs]
+
+
+def as_numbers(values: Any, name: str) -> Tensor:
+    """A tensor from an array, a column, a number or nested lists. Python's floats stay float64."""
+    if isinstance(values, Tensor):
+        return values
+    try:
+        array = np.asarray(values)
+        # A copy, since PyTorch takes neither negative strides nor a foreign byte order.
+        return torch.from_numpy(array.astype(array.dtype.newbyteorder("="), order="C"))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"{name} must be a tensor, an array, or lists of numbers that are equally long; got "
+            + " ".join(f"{values!r:.60}".split())
+        ) from error
+
+
+def as_targets(values: Any, name: str) -> Tensor:
+    """A real tensor as it is, and anything else in float64, with NaN for what is missing."""
+    if isinstance(values, Tensor) and not values.is_complex():
+        return values
+    advice = f"{name} must be an array of real numbers; give a class as its index, not its name"
+    try:
+        array = np.asanyarray(values)
+        if array.dtype == object and hasattr(values, "isna"):  # pandas.NA is no float.
+            array = np.where(values.isna(), None, array)
+        is_text = array.dtype == object and any(isinstance(one, str | bytes) for one in array.flat)
+        if array.dtype.kind in "biufO" and not is_text:
+            return torch.from_numpy(np.ma.filled(array.astype(np.float64), np.nan))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(advice) from error
+    raise InputError(advice)
+
+
+@contextmanager
+def feeding(model: nn.Module, inputs: Any, batch_size: int | None) -> Iterator[list[Inputs]]:
+    """Gives the inputs as batches that the model takes.
+
+    The caller's autocast is off inside the block, unless the model cannot run without it.
+    """
+    if batch_size is not None and not isinstance(batch_size, Integral):
+        raise InputError(f"batch_size must be a whole number, 1 or more; got {batch_size!r}")
+    autocast = bool(autocast_devices())
+    with ExitStack() as stack:
+        stack.enter_context(without_autocast())
+        try:
+            convert = conversion_for(model, inputs, batch_size, always_try=autocast)
+        except InputError:
+            if not autocast:
+                raise
+            stack.close()
+            convert = conversion_for(model, inputs, batch_size, always_try=True)
+        yield _batches(convert(inputs), batch_size)
+
+
+def conversion_for(
+    model: nn.Module, inputs: Any, batch_size: int | None = None, always_try: bool = False
+) -> Conversion:
+    """The smallest change after which the model takes these inputs, found by trying it on them.
+
+    Only the model knows whether it wants its whole numbers as tokens or as features, or its
+    float64 with every digit. Tensors that have the model's own precision need no trial.
+    """
+    dtype = next((w.dtype for w in model.parameters() if w.is_floating_point()), torch.float32)
+    if not always_try and _are_ready(inputs, dtype):
+        return _unchanged
+    changes: list[Conversion] = [
+        partial(_as_tensor, lists=False),
+        _as_tensor,
+        partial(_as_tensor, lists=False, floats=dtype),
+        partial(_as_tensor, floats=dtype),
+        partial(_as_tensor, floats=dtype, integers=dtype),
+    ]
+    conversions: list[Conversion] = [partial(_mapped, change) for change in changes]
+    # A list of arrays is tried as several arguments first, and then as the rows of one.
+    conversions += [partial(_as_tensor, floats=dtype), _unchanged]
+    failures = []
+    for convert in conversions:
+        try:
+            _try(model, _batches(convert(inputs), batch_size))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The user's network can raise anything.
+            failures.append(error)
+        else:
+            return convert
+    failure = failures[len(changes) - 1]
+    if isinstance(failure, InputError):
+        raise failure
+    cause = str(failure).strip().partition("\n")[0]
+    raise InputError(
+        f"the model cannot take these inputs ({type(failure).__name__}: {cause}); give tensors "
+        "of the shapes and types that it was trained on"
+    ) from failure
+
+
+def _try(model: nn.Module, batches: list[Inputs]) -> None:
+    buffers = cloned(buffers_of(model))
+    try:
+        with evaluating(model):
+            for batch in batches[:1]:
+                forward(model, cloned(to_device(batch, device_of(model))))
+    finally:
+        assign(buffers_of(model), buffers)
+
+
+def _batches(inputs: Inputs, size: int | None) -> list[Inputs]:
+    return [inputs] if size is None else in_batches(inputs, size)
+
+
+def _unchanged(inputs: Inputs) -> Inputs:
+    return inputs
+
+
+def _mapped(change: Callable[[Any], Any], inputs: Any) -> Inputs:
+    plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    return tree_map(change, plain, is_leaf=_is_list_of_numbers)
+
+
+def _are_ready(inputs: Any, dtype: torch.dtype) -> bool:
+    plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
+    if isinstance(plain, list) or not tensors_held(plain):
+        return False
+    leaves = tree_leaves(plain, is_leaf=_is_list_of_numbers)
+    return not any(_may_need_change(leaf, dtype) for leaf in leaves)
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    """Judged by its first entry, at any depth."""
+    if not isinstance(value, list):
+        return False
+    while isinstance(value, list | tuple) and value:
+        value = value[0]
+    return isinstance(value, Number | np.bool_)
+
+
+def _may_need_change(leaf: Any, dtype: torch.dtype) -> bool:
+    if isinstance(leaf, Tensor):
+        return leaf.is_floating_point() and leaf.dtype != dtype
+    return isinstance(leaf, list) or _is_array(leaf)
+
+
+def _is_array(leaf: Any) -> bool:
+    return hasattr(leaf, "__array__") and not isinstance(leaf, Tensor | np.generic)
+
+
+def _as_tensor(
+    leaf: Any,
+    lists: bool = True,
+    floats: torch.dtype | None = None,
+    integers: torch.dtype | None = None,
+) -> Any:
+    if _is_array(leaf) or (lists and isinstance(leaf, list)):
+        with suppress(InputError):  # Text and ragged lists stay, for a model that takes them.
+            leaf = as_numbers(leaf, "inputs")
+            # Bytes are left alone: they are usually pixels, which would need scaling too.
+            if integers and leaf.dtype in (torch.int16, torch.int32, torch.int64):
+                leaf = leaf.to(integers)
+    is_float = isinstance(leaf, Tensor) and leaf.is_floating_point()
+    return leaf.to(floats) if floats and is_float else leaf

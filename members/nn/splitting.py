@@ -1,0 +1,192 @@
+"""Cut a network into a trunk and a branch that share its modules, by `torch.fx` tracing."""
+
+import copy
+import warnings
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils._pytree import tree_map_only
+
+from members.nn.models import Inputs, cloned, forward, is_one_row, parameters_of
+
+
+class SlowSplitWarning(UserWarning):
+    """Some or all of the trunk runs again for each draw."""
+
+
+@dataclass(frozen=True)
+class Split:
+    """`branch(trunk(inputs))` gives the model's logits; the trunk uses no sampled weight."""
+
+    trunk: Callable[[Inputs], Any]
+    branch: Callable[[Any], Tensor]
+    trunk_modules: frozenset[nn.Module] = frozenset()
+
+
+class _Tracer(fx.Tracer):
+    """Keeps batch norm and its subclasses whole, so that a refresh can switch their mode."""
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return isinstance(m, _BatchNorm) or super().is_leaf_module(m, module_qualified_name)
+
+
+def traced(model: nn.Module) -> tuple[nn.Module, fx.Graph]:
+    """A stand-in that shares the model's parameters and leaf modules, and its graph.
+
+    Tracing runs `forward` on proxies, which a model that caches anything would keep.
+    """
+    tracer = _Tracer()
+    shared: list[object] = list(model.parameters())
+    for name, module in model.named_modules():
+        if name and tracer.is_leaf_module(module, name):
+            shared.append(module)
+        # Tensors computed from parameters cannot be copied.
+        shared += [v for v in vars(module).values() if isinstance(v, Tensor) and v.requires_grad]
+    stand_in = copy.deepcopy(model, {id(item): item for item in shared})
+    return stand_in, tracer.trace(stand_in)
+
+
+def parameters_used(root: nn.Module, node: fx.Node) -> list[Tensor]:
+    if node.op == "call_module":
+        return list(root.get_submodule(str(node.target)).parameters())
+    if node.op == "get_attr":
+        return [weight for name, weight in root.named_parameters() if name == node.target]
+    return []
+
+
+def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) -> Split:
+    """Split a model in evaluation mode before its first use of a `sampled` parameter.
+
+    The halves are checked against the whole on `examples`. Where they cannot stand in for it,
+    this warns and the branch is the whole network.
+    """
+    whole = Split(trunk=lambda inputs: inputs, branch=partial(forward, model))
+    weights = parameters_of(model)
+    if len(sampled) in (0, len(weights)):
+        return whole
+    examples = [_few(whole, inputs) for inputs in examples]
+    try:
+        halves = _cut(_Caller(model, examples[0]), {id(weights[name]) for name in sampled})
+        _verify(halves, whole, [weights[name] for name in sampled], examples)
+    except Exception as error:  # Tracing runs the user's code on proxies, which can raise anything.
+        reason = str(error).strip().partition("\n")[0]
+        warnings.warn(
+            f"{type(model).__name__} cannot be split at the branchout ({reason}), so its trunk "
+            "runs again for each draw: the results are the same, but slower",
+            SlowSplitWarning,
+            stacklevel=2,
+        )
+        return whole
+    return halves
+
+
+def _few(whole: Split, inputs: Inputs) -> Inputs:
+    """Two images prove as much as a batch, if the network takes them. Other rows are not known."""
+    if isinstance(inputs, Tensor) and inputs.ndim == 4:
+        with suppress(Exception):
+            whole.branch(inputs[:2].clone())
+            return inputs[:2]
+    return inputs
+
+
+def _verify(halves: Split, whole: Split, sampled: list[Tensor], examples: list[Inputs]) -> None:
+    """With the sampled weights moved, in case tracing took one of them for a constant."""
+    features = [halves.trunk(cloned(inputs)) for inputs in examples]
+    saved = cloned(sampled)
+    try:
+        for weight in sampled:
+            steps = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
+            weight += 0.1 * (weight.abs().mean() + 0.01) * steps.cos()
+        for inputs, cached in zip(examples, features, strict=True):
+            found, expected = halves.branch(cached), whole.branch(cloned(inputs))
+            if not torch.allclose(found, expected, atol=1e-5, equal_nan=True):
+                raise ValueError("its traced graph gives other outputs")
+    finally:
+        for weight, value in zip(sampled, saved, strict=True):
+            weight.copy_(value)
+
+
+class _Caller(nn.Module):
+    """Gives the traced model one argument, shaped like the example, and one result."""
+
+    def __init__(self, model: nn.Module, example: Inputs) -> None:
+        super().__init__()
+        self.model = model
+        self.example = [tree_map_only(Tensor, lambda _: True, example)]
+
+    def forward(self, inputs: Any) -> Tensor:
+        example = self.example[0]
+        if isinstance(example, dict):
+            inputs = {k: None if v is None else inputs[k] for k, v in example.items()}
+        elif isinstance(example, tuple | list):
+            inputs = [None if v is None else inputs[i] for i, v in enumerate(example)]
+        return forward(self.model, inputs)
+
+
+def _cut(model: nn.Module, sampled: set[int]) -> Split:
+    root, graph = traced(model)
+    nodes = list(graph.nodes)
+    cut = next(
+        (i for i, n in enumerate(nodes) if sampled & set(map(id, parameters_used(root, n)))),
+        len(nodes) - 1,
+    )
+    before, after = nodes[:cut], nodes[cut:]
+    trunk_modules = _modules_called(root, before)
+    if any(isinstance(m, _BatchNorm) for m in trunk_modules & _modules_called(root, after)):
+        raise ValueError("one batch-norm layer runs on both sides")
+
+    earlier = {id(weight) for node in before for weight in parameters_used(root, node)} | sampled
+    if any(w.requires_grad and id(w) not in earlier for w in parameters_used(root, after[0])):
+        warnings.warn(
+            f"the branchout lies inside '{str(after[0].target).removeprefix('model.')}', which "
+            "tracing keeps whole, so all of that runs for each draw: the same results, but slower",
+            SlowSplitWarning,
+            stacklevel=3,
+        )
+
+    later = set(after)
+    needed = [node for node in before if later.intersection(node.users)]
+    crossing = [node for node in needed if node.op != "get_attr"]
+
+    trunk = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in before:
+        copies[node] = trunk.node_copy(node, copies.__getitem__)
+    trunk.output(tuple(copies[node] for node in crossing))
+
+    branch = fx.Graph()
+    copies = {node: branch.placeholder(f"feature_{i}") for i, node in enumerate(crossing)}
+    for node in [*(node for node in needed if node.op == "get_attr"), *after]:
+        copies[node] = branch.node_copy(node, copies.__getitem__)
+    return Split(
+        partial(_run_trunk, fx.GraphModule(root, trunk)),
+        partial(_run_branch, fx.GraphModule(root, branch)),
+        trunk_modules,
+    )
+
+
+class _OneRow(NamedTuple):
+    """A lone row's features, whose outputs may need their dimension of rows back."""
+
+    features: tuple[Any, ...]
+
+
+def _run_trunk(trunk: nn.Module, inputs: Inputs) -> Any:
+    return _OneRow(trunk(inputs)) if is_one_row(inputs) else trunk(inputs)
+
+
+def _run_branch(branch: nn.Module, found: Any) -> Tensor:
+    return (
+        torch.atleast_2d(branch(*found.features)) if isinstance(found, _OneRow) else branch(*found)
+    )
+
+
+def _modules_called(root: nn.Module, nodes: list[fx.Node]) -> frozenset[nn.Module]:
+    called = [root.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
+    return frozenset(module for leaf in called for module in leaf.modules())

@@ -1,0 +1,44 @@
+"""What a network must be like for its parameters and buffers to stand for it."""
+
+import torch
+from torch import nn
+
+from members.errors import InputError
+from members.nn.models import check_sized, cpu_copy, state_of
+
+
+def check_storable(model: nn.Module) -> None:
+    """Refuse a network whose weights cannot be written to a file."""
+    check_sized(model)
+    for name, tensor in state_of(model).items():
+        if tensor.layout != torch.strided:
+            raise InputError(
+                f"'{name}' is a sparse tensor, which cannot be stored; make it dense, or if it "
+                "never changes, register it as a buffer with persistent=False"
+            )
+
+
+def check_modes_keep_weights(model: nn.Module) -> None:
+    """Some LoRA layers add their update to the weight in eval(), where a draw overwrites it."""
+    if all(type(module).train is nn.Module.train for module in model.modules()):
+        return
+    modes = {module: module.training for module in model.modules()}
+    trained = {weight: weight.requires_grad for weight in model.parameters()}
+    weights = dict(model.named_parameters())
+    before, training = cpu_copy(weights), model.training
+    model.train(not training)
+    changed = [
+        name
+        for name, weight in weights.items()
+        if not torch.allclose(weight.cpu(), before[name], rtol=0, atol=0, equal_nan=True)
+    ]
+    model.train(training)
+    for module, mode in modes.items():
+        module.training = mode
+    for weight, requires_grad in trained.items():
+        weight.requires_grad_(requires_grad)
+    if changed:
+        raise InputError(
+            f"switching between train() and eval() changes '{changed[0]}', so drawn weights would "
+            "be misread; turn that off, as merge_weights=False does for LoRA layers"
+        )

@@ -1,0 +1,1 @@
+"""Distributions over weights, and how they are collected."""

@@ -1,0 +1,226 @@
+"""One member's distribution over weights: a low-rank plus diagonal Gaussian."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Literal, Self, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from members import files
+from members.errors import InputError
+from members.files import Readable, Tensors
+from members.nn.devices import has_room
+from members.nn.models import (
+    buffers_of,
+    check_match,
+    check_sized,
+    cpu_copy,
+    parameters_of,
+    state_of,
+    to_device,
+)
+from members.nn.storable import check_storable
+from members.posteriors.moments import check_variance
+from members.seeds import derive_seed, draw_seeds
+
+# One set of weights; SWAG's Gaussian; or snapshots that are each a draw, as mean plus deviation.
+Kind = Literal["point", "gaussian", "snapshots"]
+
+
+def default_scale(rank: int) -> float:
+    """One half where two estimates of the covariance are added, one for the diagonal alone."""
+    return 0.5 if rank else 1.0
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Posterior:
+    """N(mean, scale · (diag(variance) + D Dᵀ / (k − 1))), with D's k columns in `deviations`.
+
+    Only parameters named in `variance` are sampled; the others are the trunk and stay at `mean`.
+    With none named, the posterior is one stored set of weights. `stale_norms` names the
+    batch-norm layers whose statistics must be computed anew for each draw. The real and the
+    imaginary part of a complex weight each have half of its `variance`.
+
+    A run may also keep the `last` weights of the trajectory, and `shares`: how much each column's
+    snapshot counts when the snapshots themselves are the draws. `kind` says so in that case.
+    """
+
+    mean: Tensors
+    buffers: Tensors
+    variance: Tensors = field(default_factory=dict)
+    deviations: Tensors = field(default_factory=dict)
+    stale_norms: tuple[str, ...] = ()
+    snapshots: int = 1
+    last: Tensors = field(default_factory=dict)
+    shares: tuple[float, ...] = ()
+    kind: Kind | None = None
+
+    def __repr__(self) -> str:
+        sampled, weights = (sum(map(torch.numel, d.values())) for d in (self.variance, self.mean))
+        return (
+            f"Posterior({sampled:,} of {weights:,} weights sampled, rank {self.rank}, "
+            f"{self.snapshots} snapshots)"
+        )
+
+    @classmethod
+    def from_model(cls, model: nn.Module) -> Self:
+        """All mass on the model as it stands: a deep ensemble's member."""
+        check_storable(model)
+        return cls(cpu_copy(parameters_of(model)), cpu_copy(buffers_of(model)))
+
+    def at_mean(self) -> Self:
+        """All mass on the mean: SWA."""
+        return replace(self, variance={}, deviations={}, last={}, shares=(), kind=None)
+
+    def sliced(self, rank: int, sampled: Iterable[str]) -> Self:
+        """What the same trajectory gives at a lower rank, with fewer parameters sampled."""
+        variance = {name: self.variance[name] for name in sampled}
+        deviations = {name: self.deviations[name][:rank] for name in variance}
+        return replace(self, variance=variance, deviations=deviations)
+
+    @property
+    def rank(self) -> int:
+        """The number of deviation columns held."""
+        return max(map(len, self.deviations.values()), default=0)
+
+    @property
+    def sampled(self) -> Sequence[str]:
+        return list(self.variance)
+
+    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
+        return draw_seeds(seed, member, draws)
+
+    def share(self, key: int) -> float:
+        return 1.0
+
+    def sample(
+        self, generator: torch.Generator | None = None, scale: float | None = None
+    ) -> Tensors:
+        """Every parameter by name: `mean + √scale · (σ ⊙ z₁ + D z₂ / √(k − 1))`."""
+        device = generator.device if generator else None
+        seed = int(torch.randint(2**62, (), generator=generator, device=device))
+        branch = self.sample_branch(seed, scale)
+        return {
+            name: branch[name] if name in branch else mean.clone()
+            for name, mean in self.mean.items()
+        }
+
+    def sample_branch(self, seed: int, scale: float | None) -> Tensors:
+        # z₁ is seeded by tensor name and z₂ is a prefix of one stream, so that posteriors which
+        # differ only in rank or branchout meet the same random numbers. Those come from the host,
+        # so a draw is the same on any device.
+        root = math.sqrt(self._scale(scale))
+        z2 = torch.from_numpy(np.random.default_rng(seed).standard_normal(self.rank))
+        z2 /= math.sqrt(self._divisor)
+        weights = {}
+        for name, variance in self.variance.items():
+            check_variance(name, variance)
+            mean = self.mean[name]
+            like = mean if mean.is_complex() else variance
+            generator = torch.Generator().manual_seed(derive_seed(seed, name))
+            z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype)
+            low_rank = torch.tensordot(z2.to(like), self.deviations[name], dims=1)
+            weights[name] = mean + root * (variance.sqrt() * z1.to(like) + low_rank)
+        return weights
+
+    def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
+        """The log density, in float64, of the weights that vary.
+
+        The trunk, and any weight whose variance is zero, have no density and are left out.
+        """
+        scale = self._scale(scale)
+        given = {name: weights[name] for name in self.variance if name in weights}
+        check_match(self.variance, given, "the posterior", "the weights")
+        if scale == 0 or not any(variance.any() for variance in self.variance.values()):
+            raise InputError("this posterior has no density: its variance or the scale is zero")
+
+        def flat(tensors: Mapping[str, Tensor]) -> Tensor:
+            parts = (_real_parts(tensors[name]).reshape(-1).cpu() for name in self.variance)
+            return torch.cat(list(parts)).double()
+
+        by_part = {}
+        for name, variance in self.variance.items():
+            check_variance(name, variance)
+            halves = self.mean[name].is_complex()
+            by_part[name] = torch.stack([variance / 2] * 2, dim=-1) if halves else variance
+        variance = flat(by_part)
+        moved = variance > 0
+        # A column of zeros stands in for rank 0, and changes nothing otherwise.
+        columns = [torch.zeros_like(variance)] + [
+            flat({name: d[column] for name, d in self.deviations.items()})
+            for column in range(self.rank)
+        ]
+        gaussian = torch.distributions.LowRankMultivariateNormal(
+            flat(self.mean)[moved],
+            cov_factor=torch.stack(columns, dim=1)[moved] * math.sqrt(scale / self._divisor),
+            cov_diag=variance[moved] * scale,
+        )
+        return gaussian.log_prob(flat(given)[moved])
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, whole or not at all."""
+        files.write_whole(Path(path), self.to_bytes())
+
+    def to_bytes(self) -> bytes:
+        return b"".join(self.in_pieces())
+
+    def in_pieces(self) -> Iterator[bytes]:
+        groups = {
+            "mean": self.mean,
+            "buffers": self.buffers,
+            "variance": self.variance,
+            "deviations": self.deviations,
+        }
+        groups |= {"last": self.last} if self.last else {}
+        facts = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
+        facts["distribution"] = self.kind or ("gaussian" if self.variance else "point")
+        facts |= {"shares": self.shares} if self.shares else {}
+        return files.encode_in_pieces("posterior", groups, facts)
+
+    @classmethod
+    def load(cls, path: str | PathLike[str] | Readable, model: nn.Module | None = None) -> Self:
+        """Read a saved posterior, running no code. With `model`, refuse another architecture's."""
+        file = Path(path) if isinstance(path, str | PathLike) else path
+        groups, facts = files.read(file, "posterior")
+        if model is not None:
+            check_sized(model)
+            expected = state_of(model)
+            check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
+        tensors = (groups[name] for name in ("mean", "buffers", "variance", "deviations"))
+        mean, buffers, variance, deviations = tensors
+        norms, snapshots = tuple(facts["stale_norms"]), facts["snapshots"]
+        last, shares = groups.get("last", {}), tuple(facts.get("shares", ()))
+        # Files of earlier versions do not record it.
+        if (kind := facts.get("distribution")) not in (None, *get_args(Kind)):
+            raise InputError(f"{path} holds a posterior of the kind '{kind}': upgrade multiswag")
+        return cls(mean, buffers, variance, deviations, norms, snapshots, last, shares, kind)
+
+    @property
+    def _divisor(self) -> int:
+        return max(self.rank - 1, 1)
+
+    def _scale(self, scale: float | None) -> float:
+        if scale is None:
+            return default_scale(self.rank)
+        if not 0 <= scale < math.inf:
+            raise InputError(f"scale must be a finite number, 0 or more; got {scale}")
+        return scale
+
+
+def _real_parts(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def beside(posterior: Posterior, device: torch.device) -> Posterior:
+    """With what a draw reads on that device, if it has room."""
+    mean = {name: posterior.mean[name] for name in posterior.variance}
+    parts = mean, posterior.variance, posterior.deviations
+    if not has_room(device, sum(tensor.nbytes for part in parts for tensor in part.values())):
+        return posterior
+    mean, variance, deviations = (to_device(part, device) for part in parts)
+    return replace(posterior, mean=posterior.mean | mean, variance=variance, deviations=deviations)

@@ -1,0 +1,222 @@
+"""Collect a SWAG posterior from inside any training loop."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from numbers import Integral
+from typing import Any, get_args
+
+import psutil
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from members.errors import DivergedError, InputError
+from members.files import Groups, Tensors
+from members.nn import branching
+from members.nn.batchnorm import batch_norms, check_refreshable
+from members.nn.devices import has_room
+from members.nn.models import (
+    Inputs,
+    buffers_of,
+    check_match,
+    check_sized,
+    cpu_copy,
+    device_of,
+    lazy_names,
+    parameters_of,
+    unwrap,
+)
+from members.nn.storable import check_modes_keep_weights, check_storable
+from members.posteriors.moments import Centre, Moments
+from members.posteriors.posterior import Posterior
+
+
+class SWAG:
+    """Call `collect()` at each snapshot of a constant-rate tail, then `posterior()`.
+
+    `rank` is the number of recent snapshots kept; 0 gives diagonal SWAG. With a `branchout`,
+    only that module and what runs after it are sampled. The order of execution comes from
+    `example_inputs`, else from tracing, else from the model's next forward pass. `centre` picks
+    the mean that deviations are taken from: the "final" one, or the "running" one at each snapshot.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        rank: int = 20,
+        branchout: str | None = None,
+        *,
+        centre: Centre = "final",
+        example_inputs: Inputs = None,
+    ) -> None:
+        if not isinstance(rank, Integral) or rank < 0:
+            raise InputError(f"rank must be a whole number, 0 or more; got {rank!r}")
+        if centre not in get_args(Centre):
+            raise InputError(f"centre must be one of {get_args(Centre)}; got {centre!r}")
+        check_refreshable(model)
+        self._model: nn.Module = unwrap(model)
+        self._rank: int = int(rank)
+        self._branchout: str | None = branchout
+        self._centre: Centre = centre
+        self._moments: Moments | None = None
+        self._buffers: Tensors = {}
+        self._resting: Tensors = {}
+        self._branch: list[str] | None = None
+        self._inputs: Inputs = example_inputs
+        self._watch: RemovableHandle
+        if branchout is None:
+            self._place(list(parameters_of(model)))
+        elif example_inputs is not None:
+            self._place(branching.observed_order(model, example_inputs).branch(branchout))
+        elif (order := branching.traced_order(model)) and branchout in order.points:
+            self._place(order.branch(branchout))
+        else:
+            branching.check_point(branchout, branching.weighted_modules(model))
+            self._watch = model.register_forward_pre_hook(self._keep_inputs, with_kwargs=True)
+
+    @property
+    def snapshots(self) -> int:
+        return self._moments.count if self._moments else 0
+
+    def collect(self) -> None:
+        """Take the model's present weights as one snapshot.
+
+        Weights that are frozen at the first snapshot are not sampled.
+        """
+        if self._moments is None:
+            self._moments = self._new_moments(sampled_names(self._model, self._placed()))
+            # Batch norm that may be held on purpose: frozen, or trained and in evaluation mode.
+            self._resting = cpu_copy(
+                {
+                    name: norm.running_mean
+                    for name, norm, frozen in batch_norms(self._model)
+                    if frozen or (not norm.training and norm.running_mean.any())
+                }
+            )
+        self._moments.update(parameters_of(self._model))
+        self._buffers = {name: b.detach().clone() for name, b in buffers_of(self._model).items()}
+
+    def posterior(self) -> Posterior:
+        """The Gaussian fitted so far, as a copy on the CPU."""
+        return self._fitted(in_place=False)
+
+    def _fitted(self, in_place: bool) -> Posterior:
+        moments, buffers = self._moments, cpu_copy(self._buffers)
+        if moments is None or moments.count < 2:
+            raise InputError(
+                f"a posterior needs at least 2 snapshots and has {self.snapshots}: call collect() "
+                "as training goes on"
+            )
+        # The weights were fitted to statistics that stayed, so those must not be refreshed.
+        held = [n for n, mean in self._resting.items() if mean.equal(buffers[f"{n}.running_mean"])]
+        mean, variance, deviations = moments.finished(in_place)
+        stale = tuple(name for name, *_ in batch_norms(self._model) if name not in held)
+        posterior = Posterior(mean, buffers, variance, deviations, stale, moments.count)
+        for name, value in [*posterior.mean.items(), *posterior.variance.items()]:
+            if not value.isfinite().all():
+                raise DivergedError(f"snapshots of '{name}' are not finite: training diverged")
+        return posterior
+
+    def state_dict(self) -> Tensors:
+        """Everything collected so far, as named tensors to keep in a checkpoint."""
+        return cpu_copy(self._held())
+
+    def _held(self) -> Tensors:
+        groups = {"settings": self._settings(), "resting": self._resting, "buffers": self._buffers}
+        groups |= self._moments.state() if self._moments else {}
+        return {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
+
+    def load_state_dict(self, state: Tensors) -> None:
+        """Go on from a `state_dict()` of a SWAG with the same model and settings."""
+        groups: Groups = defaultdict(dict)
+        for key, tensor in state.items():
+            group, _, name = key.partition("/")
+            groups[group][name] = tensor
+        if "settings" not in groups:
+            raise InputError("this is not the state of a SWAG: give what its state_dict() returned")
+        for name, value in self._settings().items():
+            if (theirs := int(groups["settings"][name])) != value:
+                raise InputError(f"the state has {name} {theirs}, and this SWAG {int(value)}")
+        moments, weights = None, parameters_of(self._model)
+        if groups["mean"]:
+            check_sized(self._model)
+            check_match(weights, groups["mean"], "the model", "the state")
+            if self._branch is not None:
+                branch = {name: weights[name] for name in sampled_names(self._model, self._branch)}
+                check_match(branch, groups["squares"], "this branchout", "the state")
+            moments = self._new_moments(groups["squares"])
+            moments.restore(groups, weights)
+        self._moments = moments
+        self._resting, self._buffers = cpu_copy(groups["resting"]), cpu_copy(groups["buffers"])
+
+    def _settings(self) -> Tensors:
+        settings = {"version": 1, "rank": self._rank, "running centre": self._centre == "running"}
+        return {name: torch.tensor(int(value)) for name, value in settings.items()}
+
+    def _keep_inputs(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._inputs = branching.Call(args, kwargs)
+        self._watch.remove()
+
+    def _placed(self) -> list[str]:
+        if self._branch is not None:
+            return self._branch
+        if self._inputs is None or self._branchout is None:
+            raise InputError(
+                f"the order of execution, which places branchout '{self._branchout}', is not known "
+                "yet: run the model once before collect(), or give SWAG example_inputs"
+            )
+        order = branching.observed_order(self._model, self._inputs)
+        return self._place(order.branch(self._branchout))
+
+    def _place(self, branch: list[str]) -> list[str]:
+        """Take the branch, and refuse now what the first snapshot would."""
+        if not lazy_names(self._model):
+            self._new_moments(sampled_names(self._model, branch))
+        self._branch, self._inputs = branch, None
+        return branch
+
+    def _new_moments(self, sampled: Collection[str]) -> Moments:
+        check_storable(self._model)
+        check_modes_keep_weights(self._model)
+        device, needed = device_of(self._model), summary_bytes(self._model, sampled, self._rank)
+        on_host = not has_room(device, needed)
+        if on_host or device.type != "cuda":
+            check_memory(needed, psutil.virtual_memory().total, self._rank)
+        return Moments(dict.fromkeys(sampled), self._rank, self._centre, on_host)
+
+
+class Collector(SWAG):
+    """For a run's members, which have no memory for copies: it lends its own tensors."""
+
+    def state_dict(self) -> Tensors:
+        return self._held()
+
+    def last_posterior(self) -> Posterior:
+        """Nothing more can be collected or saved after this."""
+        posterior, self._moments = self._fitted(in_place=True), None
+        return posterior
+
+
+def sampled_names(model: nn.Module, branch: Iterable[str]) -> list[str]:
+    """The branch without its frozen parameters."""
+    weights = parameters_of(model)
+    names = [name for name in branch if weights[name].requires_grad]
+    if not names:
+        raise InputError(
+            "there is nothing to sample: the branch's weights are all frozen, or tied to the trunk"
+        )
+    return names
+
+
+def summary_bytes(model: nn.Module, sampled: Iterable[str], rank: int) -> int:
+    """The size of a posterior: a mean for all weights, and rank + 1 more values for the branch."""
+    sizes = {name: w.numel() * max(w.element_size(), 4) for name, w in parameters_of(model).items()}
+    return sum(sizes.values()) + (rank + 1) * sum(sizes[name] for name in sampled)
+
+
+def check_memory(needed: int, memory: int, rank: int) -> None:
+    if needed > memory:
+        raise InputError(
+            f"SWAG at rank {rank} needs {needed / 1e9:,.1f} GB and there is {memory / 1e9:,.1f} GB "
+            "of memory: choose a lower rank or a later branchout"
+        )

@@ -1,0 +1,272 @@
+"""The one training loop. It can stop after any step and go on to the same weights."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from members.errors import DivergedError, InputError
+from members.files import Groups
+from members.nn.batchnorm import frozen_norms
+from members.nn.models import (
+    Batch,
+    Inputs,
+    cpu_copy,
+    device_of,
+    forward,
+    load_weights,
+    parameters_of,
+    state_of,
+    to_device,
+)
+from members.posteriors.swag import SWAG
+from members.seeds import derive_seed, global_seed
+from members.training.optimizers import Optimizer, TorchOptimizer
+from members.training.parallel import Peers
+from members.training.schedules import Schedule
+from members.training.sgmcmc import SGMCMC, Langevin
+
+# In nats, as a `Recipe.slack`: dropout and a sampler's noise are meant to raise the training loss.
+NOISY_SLACK = 10.0
+
+
+class Epochs(Protocol):
+    """Training data whose batches are decided by a seed."""
+
+    def __len__(self) -> int: ...
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]: ...
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """One phase of training. `first_epoch` counts the epochs of the phases before it.
+
+    `factors` multiplies the rate of the parameters that it names. `langevin` takes the place of
+    the optimiser, and `snapshot_steps`, counted from 0, that of `snapshot_every`. `slack` is how
+    much higher the loss may end before it counts as diverged.
+    """
+
+    epochs: int
+    schedule: Schedule
+    optimizer: Optimizer = "sgd"
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+    first_epoch: int = 0
+    snapshot_every: int | None = None
+    factors: Mapping[str, float] | None = None
+    langevin: Langevin | None = None
+    snapshot_steps: tuple[int, ...] = ()
+    slack: float = 0.0
+
+    @property
+    def rule(self) -> str:
+        return "langevin" if self.langevin else self.optimizer
+
+    def snapshot_follows(self, step: int, batches: int) -> bool:
+        if self.snapshot_steps:
+            return step in self.snapshot_steps
+        return (step + 1) % (self.snapshot_every or batches) == 0
+
+    def snapshots(self, batches: int) -> int:
+        """How many snapshots this gives at `batches` an epoch. Fewer than two are refused."""
+        if self.snapshot_steps:
+            return len(self.snapshot_steps)
+        count = self.epochs * batches // (self.snapshot_every or batches)
+        if count < 2:
+            raise InputError(
+                f"SWAG needs at least 2 snapshots, and {self.epochs} epoch(s) of {batches} batches "
+                f"with a snapshot every {self.snapshot_every or batches} batches give {count}: "
+                "train longer or take snapshots more often"
+            )
+        return count
+
+
+class Step(NamedTuple):
+    """`epoch` counts from 1. `loss` is the epoch's mean, known at its last step only."""
+
+    epoch: int
+    lr: float
+    loss: float | None
+
+
+class Trainer:
+    """Runs a recipe, taking snapshots for `swag` if it is given.
+
+    Batches and dropout are seeded from the step's number, so the state holds no generator.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        data: Epochs,
+        recipe: Recipe,
+        seed: int,
+        *,
+        swag: SWAG | None = None,
+        loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
+        autocast: bool = False,
+        peers: Peers | None = None,
+    ) -> None:
+        if swag:
+            recipe.snapshots(len(data))
+        self.model = model
+        self.data = data
+        self.recipe = recipe
+        self.seed = seed
+        self.swag = swag
+        self.loss = loss
+        self.autocast = autocast
+        self.peers = peers
+        self.step = 0
+        self.last_loss = math.nan
+        self.total_steps = recipe.epochs * len(data)
+        self._device = device_of(model)
+        self._network = peers.wrap(model) if peers else model
+        self._weights = {n: w for n, w in parameters_of(model).items() if w.requires_grad}
+        self._optimizer = (
+            SGMCMC(self._weights, recipe.langevin, recipe.weight_decay)
+            if recipe.langevin
+            else TorchOptimizer(
+                self._weights,
+                recipe.optimizer,
+                recipe.momentum,
+                recipe.weight_decay,
+                fused=self._device.type == "cuda",
+            )
+        )
+        model.zero_grad()
+        self._epoch_loss = torch.zeros((), device=self._device)
+        # The untrained network's loss, and the lowest of any epoch since: both outlive a fork.
+        self._first_and_best = torch.full((2,), math.inf, device=self._device)
+
+    def steps(self) -> Iterator[Step]:
+        """Train to the end, yielding after each step. Only an epoch's end waits for the device."""
+        batches = len(self.data)
+        peer = [self.peers.rank] if self.peers else []
+        self._train_mode()
+        while self.step < self.total_steps:
+            epoch, start = divmod(self.step, batches)
+            seed = self._epoch_seed(epoch)
+            for batch in self._batches(epoch, start):
+                if not self.model.training:
+                    self._train_mode()
+                lr = self.recipe.schedule(self.step / self.total_steps)
+                with global_seed(seed, self.step % batches, *peer, device=self._device):
+                    self._descend(batch, lr)
+                if self.recipe.snapshot_follows(self.step, batches):
+                    self._collect()
+                self.step += 1
+                yield Step(
+                    epoch + 1, lr, None if self.step % batches else self._end_epoch(self._finite())
+                )
+
+    def outputs(self, inputs: Inputs) -> Tensor:
+        """With a first dimension for the networks that this steps."""
+        return forward(self.model, inputs)[None]
+
+    def state(self) -> Groups:
+        """A copy, on the CPU, of all that `restore` or `fork` needs."""
+        return {group: cpu_copy(tensors) for group, tensors in self.held().items()}
+
+    def held(self) -> Groups:
+        """The tensors of `state` themselves, which the next step changes."""
+        loop = {
+            "step": torch.tensor(self.step),
+            "epoch_loss": self._epoch_loss,
+            "first_and_best": self._first_and_best,
+        }
+        return {
+            "model": state_of(self.model),
+            self.recipe.rule: self._optimizer.state,
+            "loop": loop,
+            "swag": self.swag.state_dict() if self.swag else {},
+        }
+
+    def fork(self, state: Groups) -> None:
+        """Start where another phase ended. An optimiser of the same kind keeps its state."""
+        load_weights(self.model, state["model"], "the checkpoint")
+        self._first_and_best.copy_(state["loop"]["first_and_best"])
+        self._optimizer.load(state.get(self.recipe.rule, {}))
+
+    def restore(self, state: Groups) -> None:
+        """Go on from this phase's own `state()`."""
+        self.fork(state)
+        self.step = int(state["loop"]["step"])
+        self._epoch_loss.copy_(state["loop"]["epoch_loss"])
+        if self.swag:
+            self.swag.load_state_dict(state["swag"])
+
+    def _epoch_seed(self, epoch: int) -> int:
+        return derive_seed(self.seed, "epoch", self.recipe.first_epoch + epoch)
+
+    def _batches(self, epoch: int, start: int) -> Iterator[Batch]:
+        return self.data.epoch(self._epoch_seed(epoch), start)
+
+    def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
+        return self.loss(forward(self._network, inputs), targets).squeeze()
+
+    def _clip(self, limit: float) -> None:
+        nn.utils.clip_grad_norm_(self._weights.values(), limit)
+
+    def _collect(self) -> None:
+        if self.swag:
+            self.swag.collect()
+
+    def _train_mode(self) -> None:
+        self.model.train()
+        for norm in frozen_norms(self.model):
+            norm.eval()
+
+    def _descend(self, batch: Batch, lr: float) -> None:
+        batch, weight = self.peers.part(batch) if self.peers else (batch, None)
+        inputs, targets = (to_device(part, self._device) for part in batch)
+        with torch.autocast(self._device.type, torch.bfloat16) if self.autocast else nullcontext():
+            loss = self._loss(inputs, targets)
+        if weight is not None:
+            loss = loss * weight
+        loss.sum().backward()
+        for one in self._weights.values():
+            # Weight decay, clipping and Adam take no sparse gradient, such as an embedding's.
+            if one.grad is not None and one.grad.is_sparse:
+                one.grad = one.grad.to_dense()
+        if self.recipe.clip_norm is not None:
+            self._clip(self.recipe.clip_norm)
+        if isinstance(self._optimizer, SGMCMC):
+            # Peers must add the same noise, or their copies of the weights would part.
+            with global_seed(self.seed, "noise", self.step, device=self._device):
+                self._optimizer.step(lr, self.step)
+        else:
+            self._optimizer.step(lr, self.recipe.factors)
+        # Peers agree on the loss, and so on whether training has diverged.
+        loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
+        self._epoch_loss += loss
+        if self.step < len(self.data):
+            # A batch whose targets are all masked has a loss of zero, which is no starting point.
+            known = self._first_and_best.isfinite() | (loss == 0)
+            self._first_and_best.copy_(self._first_and_best.where(known, loss))
+
+    def _finite(self) -> Tensor:
+        return torch.stack([weight.isfinite().all() for weight in self._weights.values()]).all()
+
+    def _end_epoch(self, finite: Tensor) -> float:
+        loss = self.last_loss = float(self._epoch_loss) / len(self.data)
+        self._epoch_loss.zero_()
+        first, best = self._first_and_best.tolist()
+        self._first_and_best[1] = min(best, loss)
+        # A loss can run away and stay finite: far above its best, and about as bad as untrained.
+        # It may also spike and recover, so only a phase's end counts.
+        ran_away = self.step == self.total_steps and loss - self.recipe.slack > max(
+            best + max(abs(best), 1), first - 0.1 * abs(first)
+        )
+        if ran_away or not math.isfinite(loss) or not finite:
+            raise DivergedError(
+                f"training diverged in epoch {self.step // len(self.data)} (the loss went from "
+                f"{first:.3g} to {loss:.3g}{'' if finite else ', and weights are not finite'})"
+            )
+        return loss

@@ -1,0 +1,44 @@
+"""The quick scores that training keeps of its latest weights."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+
+from members.evaluation.selective import errors
+from members.likelihoods import Likelihood
+from members.nn.models import Batch, evaluating
+from members.training.trainer import Trainer
+
+
+class ValidationScores(NamedTuple):
+    """Sums over that many `targets`. An error is a wrong class, or a squared distance."""
+
+    targets: int
+    log_likelihood: float
+    errors: float
+
+    def scores(self, likelihood: Likelihood) -> dict[str, float]:
+        if not self.targets:
+            return {}
+        nll = {"nll": -self.log_likelihood / self.targets}
+        if likelihood.task == "regression":
+            return nll | {"rmse": math.sqrt(self.errors / self.targets)}
+        return nll | {"accuracy": (self.targets - self.errors) / self.targets}
+
+
+def validation_scores(
+    trainer: Trainer, rows: Iterable[Batch], likelihood: Likelihood
+) -> list[ValidationScores]:
+    """One for each network that the trainer steps."""
+    count, sums = 0, torch.zeros((), dtype=torch.float64)
+    with evaluating(trainer.model):
+        for inputs, targets in rows:
+            labelled = likelihood.labelled(targets)
+            outputs = trainer.outputs(inputs)[:, labelled]
+            prediction, truth = likelihood.predict(outputs), targets[labelled].cpu()
+            truth = truth.expand(len(outputs), -1)
+            each = torch.stack([prediction.log_prob(truth), errors(prediction, truth)], dim=1)
+            count, sums = count + truth.shape[1], sums + each.sum(dim=-1)
+    return [ValidationScores(count, *own) for own in sums.tolist()]

@@ -1,0 +1,108 @@
+"""A table or a folder of images, encoded a chunk at a time for a predictor."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+from numpy.typing import NDArray
+
+from members.data.preprocessing.images import ImageFormat
+from members.data.preprocessing.tables import Numeric, TableFormat, Text, Unseen, column_name
+from members.deploy.bundle import Bundle
+from members.deploy.predictor import chunk_rows
+from members.errors import InputError, error_context
+from orchestrator.data.images.folders import images_under, is_image, left_out
+from orchestrator.data.tables.files import ReadOptions, TableFile, is_table
+from orchestrator.data.tables.numbers import Numbers
+from orchestrator.data.tables.summaries import labelled_summary
+from orchestrator.settings.checking import offer
+
+
+class Chunk(NamedTuple):
+    """`kept` holds the columns that tell the rows apart in the output."""
+
+    encoded: NDArray[Any]
+    kept: pd.DataFrame
+
+
+class TableOptions(NamedTuple):
+    """The options of `multiswag predict` that go with a table."""
+
+    keep: Sequence[str] = ()
+    decimal: str | None = None
+    encoding: str | None = None
+    sheet: str | None = None
+
+
+def read_chunks(
+    bundle: Bundle, path: Path, options: TableOptions, notes: list[str]
+) -> Iterator[Chunk]:
+    """`notes` is complete once the chunks have been read."""
+    form, rows = bundle.preprocessing, chunk_rows(bundle)
+    if form is None:
+        raise InputError(
+            "this predictor was trained on your own datasets, so only your code can prepare its "
+            "inputs: call members.Predictor.load(...).predict from Python"
+        )
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if options.decimal not in (None, ".", ","):
+        raise InputError(f'--decimal is "." or ","; got "{options.decimal}"')
+    if isinstance(form, TableFormat):
+        if not is_table(path):
+            raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx")
+        return _table(form, path, rows, options, notes)
+    if not path.is_dir() and not is_image(path):
+        raise InputError(f"{path}: this predictor takes an image, or a folder of them")
+    if given := [name for name, value in options._asdict().items() if value]:
+        raise InputError(f"--{given[0]} goes with a table, and this predictor takes images")
+    if path.is_dir():
+        notes += left_out(path)
+    return _images(form, path, rows)
+
+
+def _table(
+    form: TableFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
+) -> Iterator[Chunk]:
+    keep, numbers = list(map(column_name, options.keep)), None
+    unseen: dict[tuple[str, str], Unseen] = {}
+    # The last rows, which may lie in two chunks.
+    ending: deque[pd.DataFrame] = deque(maxlen=2)
+    with error_context(path):
+        file = TableFile(path, form.names, ReadOptions(options.encoding, options.sheet, "--"))
+        for frame, kept in file.chunks_with_copies(rows, [*form.identifiers, *keep]):
+            present = {str(name).casefold() for name in kept}
+            if absent := [name for name in keep if name.casefold() not in present]:
+                close = offer(absent[0], list(map(str, frame)))
+                raise InputError(f"it has no column '{absent[0]}' to keep{close}")
+            commas = file.commas_likely or form.decimal_commas
+            numbers = numbers or Numbers(options.decimal, commas, "--decimal", form.names_of(Text))
+            inputs = numbers.plain(form.matched(frame), form.names_of(Numeric), frame)
+            encoded = form.encode(inputs)
+            for one in form.unseen(inputs):
+                key = one.column, one.kind
+                unseen[key] = unseen[key].joined(one) if key in unseen else one
+            ending.append(frame)
+            yield Chunk(encoded, kept)
+    if lacking := [name for name in form.identifiers if name.casefold() not in present]:
+        notes.append(
+            f"The table lacks the identifier(s) {', '.join(lacking)}; --keep copies other columns"
+        )
+    if summary := labelled_summary(pd.concat(ending)):
+        notes.append(f"Every row was predicted, though {summary}")
+    notes += [*file.notes, *(one.note for one in unseen.values())]
+
+
+def _images(form: ImageFormat, path: Path, rows: int) -> Iterator[Chunk]:
+    paths, root = (images_under(path), path) if path.is_dir() else (iter([str(path)]), path.parent)
+    if not (chunk := list(islice(paths, rows))):
+        raise InputError(f"{path} holds no images")
+    while chunk:
+        names = [Path(one).relative_to(root).as_posix() for one in chunk]
+        # A name that is not UTF-8 is written with escapes.
+        shown = [name.encode(errors="backslashreplace").decode() for name in names]
+        yield Chunk(form.pixels(chunk), pd.DataFrame({"file": shown}))
+        chunk = list(islice(paths, rows))

@@ -1,0 +1,143 @@
+"""Predictions as rows of a table, in a file that appears whole or not at all."""
+
+import json
+import tempfile
+from collections.abc import Container, Iterable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
+from torch import Tensor
+
+from members import Calibration, Prediction, Predictor
+from members.data.preprocessing.tables import parsed
+from members.errors import InputError
+from members.evaluation.metrics import root
+from members.likelihoods.averaging import Predictive
+from orchestrator.data.dataset import as_tensor
+
+SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
+_CALIBRATED = ("label_", "recalibrated_", "conformal_")
+# With a carriage return as part of the line end, one within a cell is quoted.
+_TEXT: dict[str, Any] = {"index": False, "lineterminator": "\r\n"}
+
+
+def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> pd.DataFrame:
+    """What does not apply to a single draw is left empty."""
+    prediction, classes = predictor.predict_encoded(as_tensor(encoded)), predictor.classes
+    columns: dict[str, Tensor | None]
+    if isinstance(prediction, Prediction):
+        chances = zip(classes, prediction.mean.unbind(-1), strict=True)
+        columns = {f"p_{name}": chance for name, chance in chances}
+        for kind in ("total", "aleatoric", "epistemic"):
+            columns[f"{kind}_uncertainty"] = getattr(prediction, kind)
+    else:
+        columns = {name: getattr(prediction, name) for name in ("mean", "std", "lower", "upper")}
+        columns["aleatoric_std"] = root(prediction.aleatoric)
+        columns["epistemic_std"] = root(prediction.epistemic)
+    rows = pd.DataFrame({k: np.nan if v is None else v.numpy() for k, v in columns.items()})
+    if isinstance(prediction, Prediction):
+        rows.insert(0, "label", [classes[at] for at in prediction.log_mean.argmax(-1).tolist()])
+    if calibration := predictor.calibration:
+        rows = rows.assign(**_calibrated(calibration, prediction, classes))
+    return rows
+
+
+def _calibrated(
+    calibration: Calibration, prediction: Predictive, classes: list[str]
+) -> dict[str, Any]:
+    def ends(prefix: str, interval: Sequence[Tensor] | None) -> dict[str, Any]:
+        values = [end.flatten().numpy() for end in interval] if interval else [np.nan] * 2
+        return dict(zip((f"{prefix}_lower", f"{prefix}_upper"), values, strict=True))
+
+    if not isinstance(prediction, Prediction):
+        return ends("conformal", calibration.conformal_interval(prediction))
+    top = prediction.of_top_class()
+    columns = ends("label", calibration.credible_interval(top))
+    columns |= ends("recalibrated", calibration.credible_interval(top, recalibrated=True))
+    if (within := calibration.conformal_set(prediction)) is None:
+        return columns | {"conformal_size": np.nan, "conformal_set": ""}
+    sizes, order = within.sum(dim=-1), prediction.log_mean.argsort(stable=True, descending=True)
+    sets = [
+        json.dumps([classes[at] for at in row[:size]], ensure_ascii=False)
+        for row, size in zip(order.numpy(), sizes.tolist(), strict=True)
+    ]
+    return columns | {"conformal_size": sizes.numpy(), "conformal_set": sets}
+
+
+def beside(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+    """A calibration's columns give way: a kept one has its name with a calibration or without."""
+    added = [name for name in rows if str(name).startswith(_CALIBRATED)]
+    rows = rows.rename(columns=_apart(added, kept, "model_"))
+    return pd.concat([kept.rename(columns=_apart(list(kept), rows, "input_")), rows], axis=1)
+
+
+def _apart(names: list[Any], taken: Container[Any], prefix: str) -> dict[str, str]:
+    free = {}
+    for name in names:
+        free[name] = name
+        while free[name] in taken or (free[name] != name and free[name] in names):
+            free[name] = prefix + free[name]
+    return free
+
+
+def check_out(out: Path, source: Path) -> None:
+    if out.suffix.lower() not in SEPARATORS or out.is_dir():
+        raise InputError(f"--out must be a file that ends in {', '.join(SEPARATORS)}; got {out}")
+    if out.exists() and source.exists() and out.samefile(source):
+        raise InputError(f"--out would overwrite the input, {source}")
+
+
+def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> int:
+    """Give the number of rows. What a reader of the file should know joins `notes`."""
+    separator, count = SEPARATORS[out.suffix.lower()], 0
+    escaped: set[str] = set()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+        partial = Path(scratch, out.name)
+        with ExitStack() as stack:
+            for table in tables:
+                if separator:
+                    safe, changed = inert(table)
+                    safe.to_csv(partial, sep=separator, mode="a", header=not count, **_TEXT)
+                    escaped.update(changed)
+                else:
+                    from pyarrow import Table, parquet
+
+                    columns = Table.from_pandas(table, preserve_index=False)
+                    if not count:
+                        writer = stack.enter_context(parquet.ParquetWriter(partial, columns.schema))
+                    writer.write_table(columns)
+                count += len(table)
+        partial.replace(out)
+    if escaped:
+        notes.append(
+            f"Some cells of {', '.join(sorted(escaped))} got an apostrophe before them, so that a "
+            "spreadsheet does not run them as formulas; a .parquet output has them unchanged"
+        )
+    return count
+
+
+def uncalibrated(rows: pd.DataFrame) -> int:
+    """How many of the rows from `rows_of` have a credible interval, but no recalibrated one."""
+    if "recalibrated_lower" not in rows:
+        return 0
+    return int((rows["label_lower"].notna() & rows["recalibrated_lower"].isna()).sum())
+
+
+def inert(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """An apostrophe before each text that a spreadsheet would run; and the columns with any."""
+    words = {str(n): _inert(table[n]) for n in table if not is_numeric_dtype(table[n])}
+    changed = [name for name in words if not words[name].equals(table[name].astype("string"))]
+    table = pd.DataFrame({name: words.get(str(name), table[name]) for name in table})
+    return table.set_axis(_inert(pd.Series(table.columns)), axis=1), changed
+
+
+def _inert(cells: pd.Series) -> pd.Series:
+    text = cells.astype("string")
+    runs = text.str.contains(r"^[\t\r]|^\s*[-=+@]").to_numpy(bool, na_value=False)
+    return text.mask(runs & np.isnan(parsed(text)[0]), "'" + text) if runs.any() else text

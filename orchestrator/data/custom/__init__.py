@@ -1,0 +1,1 @@
+"""Load the `Dataset`s that a function of the user's returns."""

@@ -1,0 +1,295 @@
+"""Torch `Dataset`s from a function of the user's. Each worker calls that function for itself."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset as TorchDataset
+from torch.utils.data import IterableDataset, default_collate
+
+from members.data.batches import batch_slices
+from members.data.datasets import Items
+from members.errors import InputError, error_context
+from members.likelihoods import UNLABELLED, Gaussian, Likelihood, Task
+from members.nn.models import tensors_held
+from members.usercode import Code, Sources, one_line, seeded
+from orchestrator.data.custom import labels, leaks
+from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
+from orchestrator.data.splits import Rows, choose_rows, drawn_splits
+from orchestrator.settings.checking import offer
+from orchestrator.settings.sections import Data
+
+SPLITS = ("train", "validation", "test")
+KEYS = (*SPLITS, "collate", "loss", "classes")
+# Items are read in batches of this size to be checked. The first batch's inputs join the digest.
+SURVEY_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Maker:
+    """`folder` is the driver's working directory, where the function's relative paths start."""
+
+    code: Code
+    root: str | None
+    seed: int
+    folder: str
+
+    def __call__(self) -> dict[str, Any]:
+        with suppress(OSError):
+            os.chdir(self.folder)
+        offered = {"seed": self.seed} | ({"root": Path(self.root)} if self.root else {})
+        with seeded(self.seed, "data"):
+            found = self.code.load()(**offered)
+        if _is_splits(found):
+            found = dict(zip(SPLITS if len(found) == 3 else SPLITS[::2], found, strict=True))
+        parts = dict(found) if isinstance(found, Mapping) else {"train": found}
+        if len(twice := sorted(parts.keys() & {"val", "valid", "validation"})) > 1:
+            raise InputError(f"its result has both '{twice[0]}' and '{twice[1]}'; return one")
+        parts = {"validation" if k in ("val", "valid") else k: v for k, v in parts.items()}
+        for key in parts.keys() - set(KEYS):
+            raise InputError(f"its result has the unknown key '{key}'{offer(str(key), KEYS)}")
+        parts = {key: value for key, value in parts.items() if value is not None}
+        for split in (split for split in SPLITS if split in parts or split == "train"):
+            one = parts.get(split)
+            indexed = hasattr(one, "__getitem__") and not isinstance(one, IterableDataset)
+            if not indexed or not hasattr(one, "__len__") or not len(one):  # type: ignore[arg-type]
+                raise InputError(
+                    f"'{split}' must be a Dataset that has a length above zero and can be indexed; "
+                    f"got {type(one).__name__}"
+                )
+        return parts
+
+
+@dataclass(frozen=True)
+class CustomData(Dataset):
+    """`picked` gives each split's dataset and rows, and `sample` the digest of a first batch."""
+
+    KIND = "own"
+    maker: Maker
+    picked: dict[str, tuple[str, Rows]]
+    sample: str
+    collates: bool
+    squeeze: bool
+    ignore_index: int | None
+    labelled_count: int
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "parts"}
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        with _explained(self.maker.code):
+            parts = self.maker()
+            if _sample(_items(parts, *self.picked["train"])) != self.sample:
+                raise InputError(
+                    "it gave a worker other data than the driver; every node needs the same "
+                    "files, and the function must take its randomness from `seed`"
+                )
+        return parts
+
+    @property
+    def loss(self) -> Callable[..., Tensor]:
+        return self.parts.get("loss", self.likelihood.loss)
+
+    @property
+    def training_targets(self) -> int:
+        return self.labelled_count
+
+    @property
+    def sources(self) -> Sources:
+        return {f"data: {name}": text for name, text in self.maker.code.sources.items()}
+
+    def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Items:
+        options = self.squeeze, self.likelihood.task, self.ignore_index, device
+        return _items(self.parts, *self.picked[split], batch_size, *options)
+
+    def targets(self, split: str, batch_size: int) -> Tensor:
+        with _explained(self.maker.code):
+            found = (targets for _, targets in self.batches(split, batch_size))
+            return torch.cat([targets[self.likelihood.labelled(targets)] for targets in found])
+
+    def item_sizes(self, split: str, batch_size: int) -> Tensor:
+        """Where a collate joins items end to end, these are equal runs of its batch.
+
+        A batch in which the items' targets are interleaved counts as one item.
+        """
+        batches, sizes = self.batches(split, batch_size), []
+        with _explained(self.maker.code):
+            for rows in batch_slices(batches.rows, batch_size):
+                labelled = self.likelihood.labelled(batches.batch(rows)[1])
+                items = rows.stop - rows.start
+                runs = items if labelled.ndim == 1 or len(labelled) == items else 1
+                sizes += [int(run.sum()) for run in labelled.flatten().tensor_split(runs)]
+        return torch.tensor([size for size in sizes if size])
+
+
+class MisleadingDataError(InputError):
+    """It would spoil the scores. `data` serves to export a run that was trained all the same."""
+
+    def __init__(self, message: str, data: CustomData | None = None) -> None:
+        super().__init__(message)
+        self.data = data
+
+
+def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
+    """Every item is read here once, so that a bad one stops no member."""
+    with error_context("data.source"):
+        code = Code.named(settings.source)
+    assert code
+    maker = Maker(code, settings.root, seed, str(Path.cwd()))
+    with _explained(code):
+        parts = maker()
+        overlap = leaks.overlap({split: parts[split] for split in SPLITS if split in parts})
+    strata = {split: np.zeros(len(parts[split]), np.int64) for split in SPLITS if split in parts}
+    picked = choose_rows(strata, settings, seed, test, "test" in parts)
+    notes: list[str] = []
+    objections = [overlap] if overlap else []
+    with _explained(code):
+        items = {split: _items(parts, *picked[split]) for split in picked}
+        inputs, first = items["train"].batch(slice(SURVEY_ROWS))
+        task = settings.task or ("regression" if first.is_floating_point() else "classification")
+        surveys = {
+            split: _survey(items[split], split, task, settings.ignore_index, notes)
+            for split in items
+        }
+        found = {split: survey.targets for split, survey in surveys.items()}
+        likelihood: Likelihood = Gaussian()
+        if task == "classification":
+            likelihood = labels.classes_of(parts, found, notes, objections)
+        else:
+            if not settings.task:
+                several = first.shape[1:].numel() > 1
+                distributions = surveys["train"].distributions
+                notes += labels.check_quantities(found["train"], several, distributions)
+            notes += labels.regression_notes(found, task_given=bool(settings.task))
+        notes += leaks.copy_notes({split: survey.prints for split, survey in surveys.items()})
+        samples = {split: _sample(items[split]) for split in items}
+    if not objections:
+        _check_scoring_fits(found, likelihood)
+    data = CustomData(
+        likelihood,
+        tuple(inputs.shape[1:]) or None if isinstance(inputs, Tensor) else None,
+        None,
+        {split: items[split].rows for split in items},
+        {split: samples[split] + digest_of(_rounded(found[split])) for split in items},
+        {"task": task},
+        notes,
+        maker,
+        picked,
+        samples["train"],
+        "collate" in parts,
+        first.shape[1:] == (1,),
+        settings.ignore_index,
+        len(found["train"]),
+        drawn=drawn_splits(picked),
+    )
+    vars(data)["parts"] = parts
+    if "loss" in parts and settings.ignore_index is not None:
+        with _explained(code):
+            _check_loss_takes_masks(data)
+    if objections:
+        raise MisleadingDataError(f"{_where(code)}: {objections[0]}", data)
+    return data
+
+
+def _is_splits(found: Any) -> bool:
+    """A list is a dataset itself, unless it holds datasets, as `random_split`'s does."""
+    listed = isinstance(found, list) and all(isinstance(one, TorchDataset) for one in found)
+    return (listed or isinstance(found, tuple)) and len(found) in (2, 3)
+
+
+def _items(
+    parts: dict[str, Any], name: str, rows: Rows, batch_size: int = SURVEY_ROWS, *options: Any
+) -> Items:
+    collate = parts.get("collate", default_collate)
+    return Items(parts[name], torch.from_numpy(rows.copy()), collate, batch_size, *options)
+
+
+class _Survey(NamedTuple):
+    """A split's labelled targets in float64, and a digest of each item.
+
+    `distributions` says that the targets of every batch sum to one over a dimension.
+    """
+
+    targets: Tensor
+    prints: list[bytes]
+    distributions: bool
+
+
+def _survey(
+    items: Items, split: str, task: Task, ignore_index: int | None, notes: list[str]
+) -> _Survey:
+    found, prints, has_nan, distributions = [], [], False, True
+    for rows in batch_slices(items.rows, items.batch_size):
+        inputs, targets = items.batch(rows)
+        found.append(targets.flatten().double().cpu())
+        prints += leaks.fingerprints((inputs, targets), rows.stop - rows.start)
+        has_nan = has_nan or any(one.isnan().any() for one in tensors_held(inputs))
+        distributions = distributions and labels.sums_to_one(targets.double())
+    if has_nan:
+        notes.append(f"The {split} split's inputs hold NaN, which the network must deal with")
+    if not found:
+        return _Survey(torch.empty(0, dtype=torch.float64), [], False)
+    targets = labels.labelled(torch.cat(found), split, task, ignore_index)
+    return _Survey(targets, prints, distributions)
+
+
+def _check_loss_takes_masks(data: CustomData) -> None:
+    """A loss that was written for the dataset's own void label would fail in some later batch."""
+    batches = (targets for _, targets in data.batches("train", SURVEY_ROWS))
+    masked = next((one for one in batches if not data.likelihood.labelled(one).all()), None)
+    if masked is None:
+        return
+    mask = "NaN" if data.likelihood.task == "regression" else UNLABELLED
+    rule = f"'loss' gets {mask} in place of data.ignore_index, and must leave those targets out"
+    try:
+        loss = data.loss(torch.zeros(*masked.shape, data.likelihood.outputs), masked)
+    except Exception as error:
+        raise InputError(f"{rule}; it failed with {one_line(error)}") from error
+    if masked.isnan().any() and not masked.isnan().all() and loss.isnan().any():
+        raise InputError(f"{rule}; it gave NaN")
+
+
+def _sample(items: Items) -> str:
+    batch = items.batch(slice(SURVEY_ROWS)) if items.rows else ()
+    return digest_of(*map(_rounded, tensors_held(batch)))
+
+
+def _rounded(tensor: Tensor) -> Any:
+    """Floats lose their last bits, in which machines may differ. Whole numbers stay exact."""
+    values = tensor.detach().to_dense().double()
+    return values.where(values % 1 == 0, values.bfloat16().double()).nan_to_num().numpy()
+
+
+def _check_scoring_fits(found: dict[str, Tensor], likelihood: Likelihood) -> None:
+    for split in found.keys() - {"train"}:
+        targets, outputs = len(found[split]), likelihood.outputs
+        key = "test_examples" if split == "test" else "validation_fraction"
+        # An average by halves holds several predictions at once, in float64.
+        check_fits(
+            4 * 8 * targets * outputs,
+            f"data: predictions for {targets:,} {split} targets of {outputs:,} outputs each",
+            f"lower data.{key}, or return a smaller split",
+        )
+
+
+def _where(code: Code) -> str:
+    return f"data.source: {Path(code.path).name}:{code.function}"
+
+
+@contextmanager
+def _explained(code: Code) -> Iterator[None]:
+    where = _where(code)
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{where}: {error}") from error
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{where} failed with {one_line(error)}") from error

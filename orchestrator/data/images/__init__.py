@@ -1,0 +1,1 @@
+"""Read images from folders, archives and known sets."""

@@ -1,0 +1,117 @@
+"""Zip and tar archives of image folders."""
+
+import io
+import shutil
+import tarfile
+import zlib
+from contextlib import suppress
+from gzip import BadGzipFile
+from lzma import LZMAError
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile, ZipInfo
+
+from members.errors import InputError
+from orchestrator.data.images.listing import is_image, listing, subfolders
+
+MOST_FILES = 5_000_000
+# An archive may unpack to this many times its size, and to this many bytes however small it is.
+MOST_GROWTH, ALWAYS_ALLOWED_BYTES = 200, 2 * 10**9
+# A zip with a password, or with a compression that Python lacks, raises RuntimeError.
+_NOT_UNPACKED = (
+    *(tarfile.TarError, BadZipFile, RuntimeError, KeyError, ValueError),
+    *(EOFError, OSError, LZMAError, zlib.error),
+)
+_UTF8_FLAG = 0x800
+
+
+def unpacked(archive: Path, scratch: Path) -> Path:
+    """The folder in a zip or tar archive that holds the splits or classes; or a folder itself."""
+    if archive.is_dir():
+        return archive
+    scratch.mkdir(exist_ok=True)
+    try:
+        (_unzip if archive.suffix.lower() == ".zip" else _untar)(archive, scratch)
+    except InputError:
+        raise
+    except _NOT_UNPACKED as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"{archive} cannot be unpacked ({error})") from error
+        cause = str(error).partition(":\n")[0]
+        raise InputError(
+            f"{archive} is not a table, a folder of images, or a whole zip or tar "
+            f"archive of one ({cause})"
+        ) from error
+    top = listing(scratch)
+    only_wraps = len(top.folders) == 1 and (not top.images or subfolders(top.folders[0]))
+    return top.folders[0] if only_wraps else scratch
+
+
+def _unzip(archive: Path, scratch: Path) -> None:
+    with ZipFile(archive) as packed:
+        entries = packed.infolist()
+        size = sum(entry.file_size for entry in entries)
+        _check_size(archive, len(entries), size, shutil.disk_usage(scratch).free)
+        checksums: dict[str, int] = {}
+        for entry in entries:
+            name = entry.filename = _name_of(entry)
+            if is_image(Path(name)) and checksums.setdefault(name, entry.CRC) != entry.CRC:
+                raise InputError(f"{archive} holds two different images named {name}; rename one")
+        packed.extractall(scratch, entries)
+
+
+def _name_of(entry: ZipInfo) -> str:
+    """Some Windows tools write backslashes, and macOS writes UTF-8 without saying so.
+
+    A file's own name is left as it is: it only orders the images, and splits rest on that order.
+    """
+    folder, slash, file = entry.filename.replace("\\", "/").rpartition("/")
+    if not entry.flag_bits & _UTF8_FLAG:
+        with suppress(UnicodeError):
+            folder = folder.encode("cp437").decode()
+    return folder + slash + file
+
+
+def _untar(archive: Path, scratch: Path) -> None:
+    free, files, size = shutil.disk_usage(scratch).free, 0, 0
+
+    def checked(entry: tarfile.TarInfo, folder: str) -> tarfile.TarInfo | None:
+        nonlocal files, size
+        files, size = files + 1, size + entry.size
+        _check_size(archive, files, size, free)
+        return tarfile.data_filter(entry, folder)
+
+    with tarfile.open(archive) as tar:
+        tar.extractall(scratch, filter=checked)
+        if isinstance(tar.fileobj, io.BufferedReader):
+            # Without compression there is no checksum, and a damaged header passes for the end.
+            tar.fileobj.seek(tar.offset)
+            if any(tar.fileobj.read(tarfile.BLOCKSIZE)):
+                raise tarfile.ReadError(f"the header at byte {tar.offset:,} is damaged")
+        else:
+            _read_to_checksum(tar)
+
+
+def _check_size(archive: Path, files: int, size: int, free: int) -> None:
+    remedy = "unpack it yourself, and give the folder"
+    if files > MOST_FILES:
+        raise InputError(f"{archive} holds more than the limit of {MOST_FILES:,} files; {remedy}")
+    if size > ALWAYS_ALLOWED_BYTES and size > MOST_GROWTH * archive.stat().st_size:
+        raise InputError(
+            f"{archive} unpacks to {size / 1e9:,.1f} GB or more, and the limit is {MOST_GROWTH} "
+            f"times its own size; {remedy}"
+        )
+    if size > free:
+        raise InputError(
+            f"{archive} unpacks to more than the {free / 1e9:,.1f} GB that are free for temporary "
+            f"files; set TMPDIR to a larger disk, or {remedy}"
+        )
+
+
+def _read_to_checksum(tar: tarfile.TarFile) -> None:
+    """gzip's lies beyond the last file. Stray bytes after it do no harm."""
+    try:
+        while tar.fileobj.read(2**20):
+            pass
+    except BadGzipFile as error:
+        if not str(error).startswith("Not a gzipped file"):
+            raise

@@ -1,0 +1,108 @@
+"""What folders hold: images, subfolders, and files that are left out."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from members.data.preprocessing.decoding import has_several_frames
+from members.data.preprocessing.names import escaped
+from members.errors import InputError
+
+# Photo formats that Pillow needs a plug-in for are listed too: an error beats leaving them out.
+SUFFIXES = {
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
+    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
+}
+DEEPEST = 100
+_WITH_FRAMES = (".tif", ".tiff", ".gif", ".webp", ".avif")
+# Files that often lie beside images, and that nobody takes for one.
+_NEVER_IMAGES = (
+    *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml", ".yml"),
+    *(".db", ".ini", ".py", ".ipynb", ":zone.identifier"),
+)
+
+
+class Listing(NamedTuple):
+    """What lies directly in a folder and is not hidden, each kind sorted by name."""
+
+    folders: list[Path]
+    images: list[str]
+    others: list[str]
+
+
+def listing(folder: Path) -> Listing:
+    found = Listing([], [], [])
+    try:
+        with os.scandir(folder) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                if entry.name.startswith((".", "__MACOSX")):
+                    continue
+                path, link = folder / entry.name, entry.is_symlink()
+                if path.is_dir() if link else entry.is_dir():
+                    found.folders.append(path)
+                elif is_image(path) and (link or entry.is_file()):
+                    found.images.append(str(path))
+                else:
+                    found.others.append(str(path))
+    except OSError as error:
+        raise InputError(f"{error.filename or folder} cannot be read ({error.strerror})") from error
+    return found
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return listing(folder).folders
+
+
+def is_image(path: Path) -> bool:
+    """By its name alone."""
+    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
+
+
+def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Listing]:
+    """A folder's listing, then those below each of its subfolders. Links are followed."""
+    if (real := folder.resolve()) in above:
+        raise InputError(f"{folder} is a link to a folder that it lies in")
+    if len(above) > DEEPEST:
+        raise InputError(f"{above[0]} has folders more than {DEEPEST} deep; move the images up")
+    yield (found := listing(folder))
+    for sub in found.folders:
+        yield from walk(sub, (*above, real))
+
+
+def images_under(folder: Path) -> Iterator[str]:
+    """A folder's own images by name, then each subfolder's. Only one folder's names are held."""
+    for found in walk(folder):
+        yield from found.images
+
+
+def left_out(*folders: Path) -> Iterator[str]:
+    """Notes on what these folders hold, at any depth, that may be an image and is not read."""
+    skipped: list[str] = []
+    framed: list[str] = []
+    for found in (found for folder in folders for found in walk(folder)):
+        skipped += [path for path in found.others if not path.lower().endswith(_NEVER_IMAGES)]
+        candidates = (path for path in found.images if path.lower().endswith(_WITH_FRAMES))
+        framed += filter(has_several_frames, candidates)
+    if skipped:
+        yield escaped(
+            f"Ignoring {len(skipped):,} file(s) without the suffix of a supported image format, "
+            f"such as {skipped[0]}"
+        )
+    if framed:
+        yield escaped(
+            f"Only the first page or frame is read of {len(framed):,} file(s) that have several, "
+            f"such as {framed[0]}"
+        )
+
+
+def loose_images(folder: Path) -> Iterator[str]:
+    """Notes on what lies beside a folder's classes or splits."""
+    found = listing(folder)
+    if found.images:
+        yield escaped(
+            f"Ignoring {len(found.images)} image(s) in {folder} that are in no class folder"
+        )
+    for path in found.others:
+        if not Path(path).exists():
+            yield escaped(f"Ignoring {path}: it is a link to something that does not exist")

@@ -1,0 +1,175 @@
+"""An experiment's images: decoded into memory, or left in their files."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from members.data.images import Images
+from members.data.preprocessing.images import ImageFiles, ImageFormat, as_shown
+from members.data.preprocessing.names import escaped
+from members.errors import InputError, error_context
+from members.likelihoods import Categorical
+from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, memory_limit
+from orchestrator.data.images import overlaps
+from orchestrator.data.images.source import Pool, Source
+from orchestrator.data.splits import Rows, choose_rows, drawn_splits
+from orchestrator.settings.sections import Data
+
+LARGEST_DEFAULT_SIZE = 64
+LARGEST_SIZE = 8192
+DECODED_AT_ONCE_BYTES = 2**22
+
+
+class Labelled(NamedTuple):
+    """uint8 pixels shaped (rows, height, width, channels). NumPy, so that workers share them."""
+
+    pixels: NDArray[np.uint8] | ImageFiles
+    labels: Rows
+
+
+@dataclass(frozen=True)
+class ImageData(Dataset):
+    KIND = "images"
+    preprocessing: ImageFormat
+    splits: dict[str, Labelled]
+    channels_last: bool = True
+
+    def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Images:
+        stored, labels = self.splits[split]
+        if isinstance(stored, ImageFiles):
+            _check_visible(stored)
+        pixels = stored if isinstance(stored, ImageFiles) else as_tensor(stored, device)
+        mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std], device=device)
+        options = batch_size, self.chosen["augment"], self.channels_last
+        return Images(pixels, as_tensor(labels, device), mean, std, *options)
+
+    def targets(self, split: str, batch_size: int) -> Tensor:
+        return as_tensor(self.splits[split].labels)
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | asdict(self.preprocessing)
+
+
+def load_images(
+    source: Source, settings: Data, seed: int, test: bool, published: ImageFormat | None
+) -> ImageData:
+    """Every image is decoded here once, even to be streamed, so a broken one stops no member."""
+    if settings.task == "regression":
+        raise InputError("data.task: regression on images needs your own datasets")
+    pools = {"train": source.train, "validation": source.validation}
+    pools["test"] = source.test() if source.test and test else None
+    strata = {name: pool.labels for name, pool in pools.items() if pool}
+    picked = choose_rows(strata, settings, seed, test, source.test is not None, source.classes)
+    chosen = {split: (pools[name] or source.train, rows) for split, (name, rows) in picked.items()}
+    notes = list(source.notes)
+    if source.test is None and not settings.folds and source.train.paths:
+        notes.append("There is no test folder, so data.test_fraction of the images is held out")
+
+    with error_context("data.source"):
+        if source.train.paths:
+            chosen = overlaps.without_shared_files(chosen, notes)
+        first = (as_shown(source.train.image(row)) for row in chosen["train"][1][:32])
+        short, long = np.median([sorted(image.size) for image in first], axis=0)
+    usual = source.size or int(np.clip(short, 2, LARGEST_DEFAULT_SIZE))
+    form = published or ImageFormat(usual, source.channels)
+    form = replace(form, size=settings.image_size or form.size)
+    if long > 1.5 * short:
+        notes.append(
+            f"Images are cropped to their central square, about {short / long:.0%} of each"
+        )
+    given = _given_moments(settings, form.channels)
+    sizes = {split: len(rows) for split, (_, rows) in chosen.items()}
+    if streams := _streams(source, settings, form, sum(sizes.values())):
+        notes.append("Images are read from their files in each epoch, by every node")
+
+    splits, digests, counts = {}, {}, np.zeros((form.channels, 256), np.int64)
+    prints = {split: np.empty(size, np.uint64) for split, size in sizes.items()}
+    for split, (pool, rows) in chosen.items():
+        shape = (0 if streams else len(rows), form.size, form.size, form.channels)
+        pixels, digest = np.empty(shape, np.uint8), hashlib.sha256()
+        for at, block in _decoded(pool, rows, form):
+            digest.update(block.data)
+            if pool.paths:
+                prints[split][at : at + len(block)] = overlaps.fingerprints(block)
+            if split == "train":
+                counts += _histograms(block)
+            if not streams:
+                pixels[at : at + len(block)] = block
+        digest.update(pool.labels[rows].data)
+        digests[split] = digest.hexdigest()
+        splits[split] = Labelled(_files(pool, rows, form) if streams else pixels, pool.labels[rows])
+    if source.train.paths:
+        notes += overlaps.copies(chosen, prints)
+    notes = list(map(escaped, notes))
+    form = replace(form, **(({} if published else _moments(counts)) | given))
+    decided = {"image_size": form.size, "augment": settings.augment or source.augment}
+    likelihood, square = Categorical(source.classes), (form.channels, form.size, form.size)
+    return ImageData(
+        likelihood, square, form, sizes, digests, decided, notes, splits, drawn=drawn_splits(picked)
+    )
+
+
+def _streams(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:
+    needed = rows * form.image_bytes
+    streamable = form.size <= LARGEST_SIZE
+    if source.lasts and settings.stream is not False and streamable:
+        return bool(settings.stream) or needed > memory_limit()
+    way = "set data.stream" if source.lasts else "give a plain folder, which can be streamed"
+    remedy = "lower data.image_size or data.train_examples"
+    what = f"data: {rows:,} images of {form.size}×{form.size}"
+    check_fits(needed, what, f"{remedy}, or {way}" if streamable else remedy)
+    if settings.stream:
+        raise InputError("data.stream: only a plain folder of images can be streamed")
+    return False
+
+
+def _decoded(pool: Pool, rows: Rows, form: ImageFormat) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+    step = min(max(DECODED_AT_ONCE_BYTES // form.image_bytes, 1), 1024)
+    for at in range(0, len(rows), step):
+        with error_context("data.source"):
+            block = form.pixels([pool.image(row) for row in rows[at : at + step]])
+        yield at, block
+
+
+def _files(pool: Pool, rows: Rows, form: ImageFormat) -> ImageFiles:
+    assert pool.paths
+    return ImageFiles(np.array([os.fsencode(pool.paths[row]) for row in rows], np.bytes_), form)
+
+
+def _check_visible(files: ImageFiles) -> None:
+    for path in map(os.fsdecode, files.paths[:1]):
+        if not os.access(path, os.R_OK):
+            raise InputError(
+                f"data.source: a worker cannot read {path}; streamed images must lie at the same "
+                "path on every node"
+            )
+
+
+def _histograms(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:
+    channels = torch.from_numpy(pixels).unbind(-1)
+    return torch.stack([torch.bincount(one.flatten(), minlength=256) for one in channels]).numpy()
+
+
+def _moments(histograms: NDArray[np.int64]) -> dict[str, Any]:
+    """Histograms are exact, and need no float copy of the data."""
+    levels = np.arange(256)
+    means, stds = [], []
+    for counts in histograms:
+        means.append(float(np.average(levels, weights=counts)))
+        stds.append(float(np.average((levels - means[-1]) ** 2, weights=counts)) ** 0.5 or 1.0)
+    return {"mean": means, "std": stds}
+
+
+def _given_moments(settings: Data, channels: int) -> dict[str, Any]:
+    given = {key: values for key in ("mean", "std") if (values := getattr(settings, key))}
+    for key, values in given.items():
+        if len(values) not in (1, channels):
+            raise InputError(f"data.{key}: has {len(values)} values for {channels} channel(s)")
+    return {key: (255 * np.resize(values, channels)).tolist() for key, values in given.items()}

@@ -1,0 +1,104 @@
+"""Images that occur more than once: links to one file, and copies."""
+
+import filecmp
+import hashlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from members.errors import InputError
+from orchestrator.data.images.listing import images_under
+from orchestrator.data.images.source import Pool
+from orchestrator.data.splits import Rows
+
+# For each split, its pool and the rows that it takes. Training comes first, and testing last.
+Chosen = dict[str, tuple[Pool, Rows]]
+Fingerprints = NDArray[np.uint64]
+
+
+def share_a_file(one: Path, other: Path) -> bool:
+    """Whether the two folders hold a file of the same content and name, in namesake folders."""
+    by_name: dict[tuple[str, ...], list[str]] = {}
+    for path in images_under(one):
+        by_name.setdefault(Path(path).parts[-2:], []).append(path)
+    try:
+        return any(
+            filecmp.cmp(path, namesake, shallow=False)
+            for path in images_under(other)
+            for namesake in by_name.get(Path(path).parts[-2:], ())
+        )
+    except OSError as error:
+        raise _unreadable(error) from error
+
+
+def without_shared_files(chosen: Chosen, notes: list[str]) -> Chosen:
+    """A file that links put in several splits stays in the first of them only."""
+    kept: Chosen = {}
+    earlier: dict[object, str] = {}
+    for split, (pool, rows) in chosen.items():
+        paths = [_path(pool, row) for row in rows]
+        files = list(map(_identity, paths))
+        shared = np.array([file in earlier for file in files], bool)
+        if shared.any():
+            first = int(shared.argmax())
+            example = f"{paths[first]} is the same file as {earlier[files[first]]}"
+            if shared.all():
+                raise InputError(
+                    f"every {split} image lies in another split too ({example}); remove the links"
+                )
+            notes.append(
+                f"Leaving out {shared.sum():,} {split} image(s) that links put in another split "
+                f"too: {example}"
+            )
+        kept[split] = pool, rows[~shared]
+        earlier |= zip(files, paths, strict=True)
+    return kept
+
+
+def fingerprints(pixels: NDArray[np.uint8]) -> Fingerprints:
+    """One number for each image, which only images with the same pixels share."""
+    return np.frombuffer(b"".join(hashlib.sha256(one).digest()[:8] for one in pixels), np.uint64)
+
+
+def copies(chosen: Chosen, prints: Mapping[str, Fingerprints]) -> Iterator[str]:
+    """Notes on images whose pixels recur in another split, or under another class."""
+    paths = [_path(pool, row) for pool, rows in chosen.values() for row in rows]
+    labels = np.concatenate([pool.labels[rows] for pool, rows in chosen.values()])
+    splits = np.repeat(np.arange(len(chosen)), [len(rows) for _, rows in chosen.values()])
+    together = np.concatenate([prints[split] for split in chosen])
+    _, firsts, groups = np.unique(together, return_index=True, return_inverse=True)
+    original = firsts[groups]
+
+    def example(rows: Rows) -> str:
+        return f"{paths[rows[0]]} and {paths[original[rows[0]]]}"
+
+    if len(leaked := np.flatnonzero(splits != splits[original])):
+        yield (
+            f"{len(leaked):,} validation or test image(s) are identical copies of an image in "
+            f"another split, so scores may look better than they are: see {example(leaked)}"
+        )
+    if len(torn := np.flatnonzero(labels != labels[original])):
+        yield (
+            f"{len(torn):,} image(s) are identical copies of an image of another class: see "
+            f"{example(torn)}"
+        )
+
+
+def _path(pool: Pool, row: int) -> str:
+    assert pool.paths
+    return pool.paths[row]
+
+
+def _identity(path: str) -> object:
+    try:
+        status = Path(path).stat()
+    except OSError as error:
+        raise _unreadable(error) from error
+    # Some network file systems number no files.
+    return status.st_dev, status.st_ino or Path(path).resolve(), status.st_size
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"the image {error.filename} cannot be read ({error.strerror})")

@@ -1,0 +1,1 @@
+"""Read tables from CSV, Parquet and xlsx files."""

@@ -1,0 +1,149 @@
+"""What a table's columns are, judged from its training rows alone."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from members.data.preprocessing.tables import Numeric, TableFormat, Text, texts
+from members.errors import InputError
+from orchestrator.data.tables.headers import UNNAMED
+from orchestrator.data.tables.numbers import UNKNOWN
+from orchestrator.data.tables.outliers import Outliers
+
+MOST_CATEGORIES = 100
+# Fewer rows than this may all differ by chance.
+ENOUGH_ROWS = 20
+FEW_VALUES = 4
+ADVICE = "; correct or empty the cell, or list the column in data.categorical or data.ignore"
+_IDENTIFYING = re.compile(
+    rf"(?i:index|idx|row|rownames|key|#|{UNNAMED}\d+|(.*[\W_])?(id|uuid|no|nr)\.?)|.*[a-z]I[Dd]"
+)
+_WITH_UNIT = r"^[-+]?[\d.,]*\d ?([^\W\d_]+[.²³]?|[°%][^\d]*|[^\W\d_]+/[^\W\d_]+|)$"
+# Beyond this, float64 gives neighbouring whole numbers the same value.
+_EXACT = 2**53
+
+
+def fit_columns(
+    train: pd.DataFrame,
+    numeric: Collection[str],
+    kept: Collection[str],
+    outliers: Outliers,
+    notes: list[str],
+) -> TableFormat:
+    """`numeric` columns hold floats. Those in `kept` are never taken for identifiers."""
+    columns: list[Numeric | Text] = []
+    identifiers, constant = [], []
+    for name in map(str, train):
+        is_numeric = name in numeric
+        values = train[name] if is_numeric else texts(train[name]).rename(name)
+        if not is_numeric and name not in kept:
+            _check_units(values, notes)
+        if name not in kept and _identifies(values, is_numeric):
+            identifiers.append(name)
+        elif _is_constant(values):
+            constant += [] if name.startswith(UNNAMED) else [name]
+        else:
+            columns.append(_numeric(values, outliers) if is_numeric else _text(values, notes))
+    if identifiers:
+        notes.append(
+            f"Left out as identifiers, since nearly every row differs: {', '.join(identifiers)}. "
+            "To use text as categories all the same, list it in data.categorical"
+        )
+    if constant:
+        notes.append(f"Left out, being empty or alike in all training rows: {', '.join(constant)}")
+    if not columns:
+        left = ", ".join([*identifiers, *constant])
+        why = f" ({left}: identifiers, or alike in all training rows)" if left else ""
+        raise InputError(f"no column is left to predict from{why}")
+    return TableFormat(columns, identifiers)
+
+
+def counts_rows(values: NDArray[np.float64]) -> bool:
+    """Whether a whole column of numbers goes up by one at each row."""
+    return len(values) >= ENOUGH_ROWS and bool((np.diff(values) == 1).all())
+
+
+def case_twins(name: str, categories: list[str]) -> list[str]:
+    """A note on the first two that differ only in case, width or a full stop, if any do."""
+    folded: dict[str, str] = {}
+    for one in categories:
+        plain = unicodedata.normalize("NFKC", one).casefold().removesuffix(".")
+        if plain and (twin := folded.setdefault(plain, one)) != one:
+            how = "case" if twin.casefold() == one.casefold() else "how they are typed"
+            return [f"In '{name}', '{twin}' and '{one}' differ only in {how}, and stay apart"]
+    return []
+
+
+def with_units(values: pd.Series) -> list[str]:
+    """The distinct values, if they are numbers with a unit, such as "5 mm"; else none."""
+    distinct = pd.Series(values[~values.isin(UNKNOWN)].unique()[:1000], dtype=object)
+    units = distinct.str.extract(_WITH_UNIT)[0]
+    named = units[units != ""]
+    if units.notna().all() and 1 <= named.nunique() <= 2:
+        return distinct[named.index].tolist()
+    return []
+
+
+def _check_units(values: pd.Series, notes: list[str]) -> None:
+    """A few values such as "36 months" do well as categories. Many would lose their order."""
+    found = with_units(values)
+    if len(found) >= ENOUGH_ROWS:
+        raise InputError(
+            f"'{values.name}' holds numbers with a unit, such as '{found[0]}'; remove the unit, or "
+            "list the column in data.categorical or data.ignore"
+        )
+    if len(found) > FEW_VALUES:
+        notes.append(
+            f"'{values.name}' holds numbers with a unit, such as '{found[0]}', which are taken as "
+            "categories; remove the unit to use them as numbers"
+        )
+
+
+def _is_constant(values: pd.Series) -> bool:
+    array = values.to_numpy()
+    return bool((array == array[0]).all() or pd.isna(array).all())
+
+
+def _identifies(values: pd.Series, is_numeric: bool) -> bool:
+    if not is_numeric:
+        values = values[values != ""]
+        return len(values) >= ENOUGH_ROWS and values.nunique() > 0.9 * len(values)
+    if not _IDENTIFYING.fullmatch(str(values.name)):
+        return False
+    is_whole = bool((values % 1 == 0).all())
+    return is_whole and bool(values.nunique() > 0.9 * len(values) or values.median() > _EXACT)
+
+
+def _numeric(values: pd.Series, outliers: Outliers) -> Numeric:
+    array = values.to_numpy()
+    column = Numeric(str(values.name), *_moments(array), flagged=bool(np.isnan(array).any()))
+    column = outliers.fitted(column, values)
+    mean, std = _moments(column.compressed(array)) if column.scale else (column.mean, column.std)
+    if not np.isfinite(std):
+        raise InputError(f"'{column.name}' holds numbers too large to work with; rescale them")
+    return replace(column, mean=mean, std=std or 1.0)
+
+
+def _moments(values: NDArray[np.float64]) -> tuple[float, float]:
+    with np.errstate(over="ignore", invalid="ignore"):
+        if np.isnan(values).any():
+            return float(np.nanmean(values)), float(np.nanstd(values))
+        return float(values.mean()), float(values.std())
+
+
+def _text(values: pd.Series, notes: list[str]) -> Text:
+    name = str(values.name)
+    counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    if len(counts) > MOST_CATEGORIES:
+        notes.append(
+            f"'{name}' has {len(counts):,} categories; all but the {MOST_CATEGORIES} commonest "
+            "count as one"
+        )
+    categories = sorted(counts.index[:MOST_CATEGORIES])
+    notes += case_twins(name, categories)
+    return Text(name, categories, len(counts) <= MOST_CATEGORIES)

@@ -1,0 +1,205 @@
+"""The rows of a CSV or TSV file."""
+
+import csv
+import gzip
+import re
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute
+from pyarrow import csv as arrow_csv
+
+from members.errors import InputError
+from orchestrator.data.tables.numbers import looks_like_number
+from orchestrator.data.tables.records import HEAD_ROWS, Record, first_filled, numbered, table_of
+
+# On a tie the earlier wins, since it is the less likely to be part of a value.
+SEPARATORS = "\t;|,"
+LONGEST_QUOTED_CELL = 10_000_000
+MOST_THREADS = 4
+# The header that R's write.table gives by default.
+_QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')
+
+
+class DelimitedText:
+    """A `RowSource`. `option` is how the user would give another encoding."""
+
+    unit = "line"
+
+    def __init__(self, path: Path, encoding: str | None, option: str) -> None:
+        self._path, self._encoding, self._option = path, encoding or "UTF-8", option
+        csv.field_size_limit(max(csv.field_size_limit(), LONGEST_QUOTED_CELL))
+        with self._lines() as lines:
+            self._first_line = next((line for line in lines if line.strip()), "")
+            if "\0" in self._first_line:
+                raise UnicodeError("its first line holds NUL characters")
+        self.separator = self._find_separator()
+        self.may_have_row_names = self.separator == "\t" or self._first_line.startswith('"')
+
+    def head(self) -> list[Record]:
+        with self._lines() as lines:
+            return first_filled(_records(lines, self.separator))
+
+    def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
+        """pyarrow splits regular lines. The slower `csv` takes the rest, and names their faults."""
+        with self._lines() as lines:
+            number = 1 + next(end for at, _, end in _spans(lines, self.separator, 1) if at == after)
+            while some := list(islice(lines, rows)):
+                end = number + len(some)
+                if (columns := self._split(some, width)) is not None:
+                    yield numbered(columns, np.arange(number, end))
+                    number = end
+                    continue
+                records, trim = [], self._is_padded("".join(some))
+                # The last record may go on into the lines that follow.
+                for first, cells, last in _spans(chain(some, lines), self.separator, number, trim):
+                    if last > first:
+                        self._refuse_swallowed_rows(first, last, cells)
+                    is_blank = not some[first - end].strip()
+                    records.append((first, [] if is_blank else cells))
+                    if (number := last + 1) >= end:
+                        break
+                yield table_of(records, width, self.unit, may_be_short=False)
+
+    @contextmanager
+    def _lines(self) -> Iterator[Iterator[str]]:
+        opened: Any = gzip.open if self._path.suffix.lower() == ".gz" else open
+        try:
+            "".encode(self._encoding)
+        except (LookupError, ValueError):
+            raise InputError(
+                f"{self._option} is '{self._encoding}', which is not a known text encoding; "
+                "examples are cp1252, utf-16 and shift_jis"
+            ) from None
+        try:
+            with opened(self._path, "rt", encoding=self._encoding, newline="") as file:
+                yield chain([file.readline().removeprefix("\ufeff")], file)
+        except UnicodeError as error:
+            raise InputError(
+                f"it is not {self._encoding} text ({error}); give its encoding as {self._option}, "
+                "such as cp1252 or utf-16, or save it as CSV UTF-8"
+            ) from None
+        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+            raise InputError(f"it is not a whole gzip file ({error})") from None
+
+    def _find_separator(self) -> str:
+        if _QUOTED_NAMES.fullmatch(self._first_line):
+            return " "
+        regularity = {separator: self._regularity(separator) for separator in SEPARATORS}
+        best = max(SEPARATORS, key=regularity.__getitem__)
+        return best if regularity[best] else ","
+
+    def _regularity(self, separator: str) -> int:
+        """How many of the first lines the separator cuts into the same number of cells."""
+        widths: Counter[int] = Counter()
+        with self._lines() as lines, suppress(InputError):
+            for _, cells in islice(_records(lines, separator), HEAD_ROWS):
+                widths[len(cells)] += len(cells) > 1
+        return max(widths.values(), default=0)
+
+    def _is_padded(self, text: str) -> bool:
+        """Whether the spaces before a cell are layout. Otherwise an identifier keeps its own."""
+        if self.separator == " " or f"{self.separator} " in self._first_line:
+            return True
+        return ' "' in text and bool(re.search(f'(?:^|[\r\n{self.separator}]) +"', text))
+
+    def _split(self, lines: list[str], width: int) -> list[pa.Array] | None:
+        """None unless each line is one row of that width, with quotes around whole cells only."""
+        text, separator = "".join(lines), re.escape(self.separator)
+        if self.separator == " " or text.startswith("\ufeff") or any(map(str.isspace, lines)):
+            return None
+        if '"' in text:
+            cell = f'(?:"(?:(?:[^" ]|"")(?:[^"]|"")*)?"|[^"{separator}]*)'
+            regular = compute.match_substring_regex(
+                lines, rf"^{cell}(?:{separator}{cell})*[\r\n]*$"
+            )
+            if not compute.all(regular).as_py():
+                return None
+        names, content = list(map(str, range(width))), text.encode()
+        # A block for each thread. Every block has a cost for each column, so they are few.
+        block_size = len(content) // min(pa.cpu_count(), MOST_THREADS) + 4 * max(map(len, lines))
+        try:
+            table = arrow_csv.read_csv(
+                pa.py_buffer(content),
+                arrow_csv.ReadOptions(block_size=block_size, column_names=names),
+                arrow_csv.ParseOptions(delimiter=self.separator),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if self._is_padded(text):
+            return [compute.ascii_ltrim(column, " ") for column in table.columns]
+        return table.columns
+
+    def _refuse_swallowed_rows(self, first: int, last: int, cells: list[str]) -> None:
+        """Two stray quotes join the rows between them into one row, of the right width.
+
+        That is told from text with line breaks by taking the quotes away: each line is then a
+        whole row like the others.
+        """
+        spaced = self.separator + " "
+        for at, cell in enumerate(cells):
+            is_prose = self.separator in ",;" and spaced in cell and spaced not in self._first_line
+            rows = [line.split(self.separator) for line in re.split(r"[\r\n]+", cell)]
+            if is_prose or len(rows) == 1 or len(cells) == 1:
+                continue
+            rows[0], rows[-1] = cells[:at] + rows[0], rows[-1] + cells[at + 1 :]
+            if all(len(row) == len(cells) for row in rows) and self._are_data(rows, skip=at):
+                raise InputError(
+                    f"line {first} opens a quotation mark that closes on line {last}, so that "
+                    f"{len(rows)} rows would become one; put a value that holds a quotation mark "
+                    'in quotes and double the mark, as in "5"""'
+                )
+
+    def _are_data(self, rows: list[list[str]], skip: int) -> bool:
+        """Judged by the columns but `skip`.
+
+        Three full rows are data. Otherwise no column may hold both numbers and words, and one must
+        hold two numbers, or two values that the file's first rows have there.
+        """
+        columns = {at: cells for at, cells in enumerate(zip(*rows, strict=True)) if at != skip}
+        if len(rows) > 2 and all(map(all, columns.values())):
+            return True
+        if any({True, False} <= set(map(looks_like_number, one)) for one in columns.values()):
+            return False
+        return any(
+            sum(bool(looks_like_number(cell)) or (at, cell.strip()) in self._seen for cell in cells)
+            > 1
+            for at, cells in columns.items()
+        )
+
+    @cached_property
+    def _seen(self) -> set[tuple[int, str]]:
+        """The values of the first rows, each with its column."""
+        return {(at, c.strip()) for _, row in self.head() for at, c in enumerate(row) if c.strip()}
+
+
+def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
+    return ((first, cells) for first, cells, _ in _spans(lines, separator, 1))
+
+
+def _spans(
+    lines: Iterable[str], separator: str, start: int, trim: bool = True
+) -> Iterator[tuple[int, list[str], int]]:
+    """Each record's first line, its cells and its last line."""
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=trim, strict=True)
+    first = start
+    try:
+        for cells in reader:
+            yield first, cells, start + reader.line_num - 1
+            first = start + reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"line {first} has a quotation mark out of place, or a cell of over "
+            f"{LONGEST_QUOTED_CELL:,} characters ({error})"
+        ) from None

@@ -1,0 +1,168 @@
+"""The cells of a CSV, TSV, Parquet or xlsx table, as data frames of some rows at a time."""
+
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from members.errors import InputError
+from orchestrator.data.dataset import check_fits
+from orchestrator.data.tables import parquet
+from orchestrator.data.tables.delimited import DelimitedText
+from orchestrator.data.tables.headers import column_names, find_header
+from orchestrator.data.tables.numbers import SURE
+from orchestrator.data.tables.records import Body, RowSource
+from orchestrator.data.tables.workbooks import Worksheet
+from orchestrator.settings.checking import offer
+
+TEXT = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz")
+EXCEL = (".xlsx", ".xlsm")
+UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".feather", ".arff")
+# A wide file comes in fewer rows at a time.
+CHUNK_CELLS = 2**21
+
+
+class ReadOptions(NamedTuple):
+    """What a file does not say of itself. `prefix` makes an option's name: "data." or "--".
+
+    With `prefer_sheet`, a file that has no such `sheet` is read as if none had been named.
+    """
+
+    encoding: str | None = None
+    sheet: str | None = None
+    prefix: str = "data."
+    prefer_sheet: bool = False
+
+
+USUAL = ReadOptions()
+
+
+def is_table(address: str | Path) -> bool:
+    if Path(address).is_dir():
+        return parquet.is_parquet_folder(Path(address))
+    return PurePath(address).name.lower().endswith((*TEXT, *parquet.SUFFIXES, *EXCEL, *UNREAD))
+
+
+class TableFile:
+    """Cells are text, but for Parquet's numbers. A frame's index is each row's place in the file.
+
+    `wanted` names columns that help to find the header below a title. `notes` is complete once
+    every row has been read.
+    """
+
+    def __init__(
+        self, path: Path, wanted: Collection[str] = (), options: ReadOptions = USUAL
+    ) -> None:
+        self.notes: list[str] = []
+        # Semicolons are the separator where the comma is the decimal mark.
+        self.commas_likely = False
+        # The sheet that was read, if there was a choice.
+        self.chosen_sheet: str | None = None
+        self._path, self._wanted, self._options = path, set(wanted), options
+        self._is_parquet = path.is_dir() or path.suffix.lower() in parquet.SUFFIXES
+        self._unit = "row"
+        if options.sheet and not options.prefer_sheet and path.suffix.lower() not in EXCEL:
+            raise InputError(f"{options.prefix}sheet goes with an xlsx file, and this is none")
+
+    def whole(self) -> pd.DataFrame:
+        tables, size = [], 0
+        for table in self._tables(2**16):
+            tables.append(table)
+            size += table.nbytes
+            # Text takes more room than the numbers that it spells, and is let go before training.
+            check_fits(size // 3, "a third of its cells", "train on a part of the table")
+        return self._frame(pa.concat_tables(tables))
+
+    def chunks(self, rows: int) -> Iterator[pd.DataFrame]:
+        return map(self._frame, self._tables(rows))
+
+    def chunks_with_copies(
+        self, rows: int, copied: Collection[str]
+    ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+        """Each chunk, and its `copied` columns as the file has them. Any case matches."""
+        for table in self._tables(rows):
+            frame = self._frame(table)
+            folded = {str(name).casefold(): str(name) for name in frame}
+            names = [name if name in frame else folded.get(name.casefold()) for name in copied]
+            copy = parquet.copy_of if self._is_parquet else _without_marks
+            copies = {name: copy(table[name]) for name in names if name}
+            yield frame, pd.DataFrame(copies, pd.RangeIndex(len(frame)))
+
+    def _frame(self, table: pa.Table) -> pd.DataFrame:
+        index = pd.Index(table[0].to_numpy(), name=self._unit)
+        columns = zip(table.column_names[1:], table.columns[1:], strict=True)
+        if self._is_parquet:
+            return pd.DataFrame({n: parquet.cells_of(c) for n, c in columns}).set_axis(index)
+        return pd.DataFrame({n: pd.arrays.ArrowStringArray(c) for n, c in columns}, index)
+
+    def _tables(self, rows: int) -> Iterator[pa.Table]:
+        """The first column of each holds the rows' places in the file."""
+        count = 0
+        for table in self._parquet(rows) if self._is_parquet else self._below_header(rows):
+            count += len(table)
+            yield table
+        if not count:
+            raise InputError("it has no rows of data")
+
+    def _parquet(self, rows: int) -> Iterator[pa.Table]:
+        source, done = parquet.ParquetTable(self._path, self.notes), 0
+        names, rows = column_names(source.names), _rows_of(len(source.names), rows)
+        for table in _in_chunks(source.tables(rows), rows):
+            places = pa.array(np.arange(done + 1, done + 1 + len(table)))
+            yield table.rename_columns(names).add_column(0, "", places)
+            done += len(table)
+
+    def _below_header(self, rows: int) -> Iterator[pa.Table]:
+        source = self._row_source()
+        self._unit, header = source.unit, find_header(source, self._wanted, self.notes)
+        body, names = Body(source, header), column_names(header[1])
+        rows = _rows_of(len(names), rows)
+        for table in _in_chunks(body.tables(rows), rows):
+            yield table.rename_columns(["", *names])
+        self.notes += body.notes()
+
+    def _row_source(self) -> RowSource:
+        name, options = self._path.name.lower(), self._options
+        if name.endswith(TEXT):
+            text = DelimitedText(self._path, options.encoding, f"{options.prefix}encoding")
+            self.commas_likely = text.separator == ";"
+            return text
+        if not name.endswith(EXCEL):
+            raise InputError("this kind of file is not read; save it as CSV, TSV, Parquet or xlsx")
+        sheet = Worksheet(self._path, options.sheet, self._wanted)
+        if options.sheet not in (None, sheet.name) and not options.prefer_sheet:
+            raise InputError(
+                f"{options.prefix}sheet: there is no sheet '{options.sheet}' with cells in it"
+                + offer(str(options.sheet), [sheet.name, *sheet.others])
+            )
+        if sheet.others:
+            self.chosen_sheet = sheet.name
+            self.notes.append(
+                f"Of {len(sheet.others) + 1} sheets, '{sheet.name}' is read; give "
+                f"{options.prefix}sheet to read another ({', '.join(sheet.others):.80})"
+            )
+        return sheet
+
+
+def _without_marks(column: pa.ChunkedArray) -> pd.Series:
+    cells = pd.Series(pd.arrays.ArrowStringArray(column))
+    return cells.str.replace(rf"^([-+.\de]+){SURE}$", r"\1", regex=True)
+
+
+def _rows_of(width: int, most: int) -> int:
+    return max(min(most, CHUNK_CELLS // max(width, 1)), 1)
+
+
+def _in_chunks(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The same rows, in tables of that length but for the last."""
+    held = None
+    for table in tables:
+        held = table if held is None else pa.concat_tables([held, table])
+        while len(held) >= rows:
+            yield held.slice(0, rows)
+            held = held.slice(rows)
+    if held is not None and len(held):
+        yield held

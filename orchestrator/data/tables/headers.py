@@ -1,0 +1,93 @@
+"""Find a table's header among its first rows, and name its columns."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from itertools import pairwise
+
+from members.data.preprocessing.tables import column_name
+from members.errors import InputError
+from orchestrator.data.tables.numbers import looks_like_number
+from orchestrator.data.tables.records import Record, RowSource
+
+UNNAMED = "Unnamed: "
+MOST_COLUMNS = 1_000_000
+_YEAR = re.compile(r"\s*(19|20)\d\d\s*")
+
+
+def header_index(head: list[Record], wanted: Collection[str]) -> int:
+    """The first row that is mostly filled, among any that have the wanted names in any case."""
+    filled = [sum(map(bool, map(str.strip, cells))) for _, cells in head]
+    half, folded = max(filled) / 2, {name.casefold() for name in wanted}
+    full, fitting = [at for at, count in enumerate(filled) if count > half], []
+    for at, (_, cells) in enumerate(head):
+        if folded <= {column_name(cell).casefold() for cell in cells}:
+            if at in full:
+                return at
+            fitting.append(at)
+    return (fitting or full)[0]
+
+
+def find_header(source: RowSource, wanted: Collection[str], notes: list[str]) -> Record:
+    """It has a cell for each column. `wanted` names columns that the table should have."""
+    if not (head := source.head()):
+        raise InputError("it has no rows of data")
+    at = header_index(head, wanted)
+    (number, header), below = head[at], [cells for _, cells in head[at + 1 :]]
+    where = f"{source.unit} {number}"
+    if at:
+        notes.append(f"The header is taken from {where}; what is above is ignored")
+    if source.may_have_row_names and _has_row_names(header, below):
+        notes.append("The header has one cell fewer than the rows, so they start with row names")
+        header = ["", *header]
+    while not header[-1].strip():
+        header = header[:-1]
+    is_known = {n.casefold() for n in wanted} & {column_name(cell).casefold() for cell in header}
+    if not is_known and (kind := _data_in(header, below)):
+        raise InputError(
+            f"{where} holds {kind}, where the columns' names should be; add a header, or if these "
+            "are names, give data.target"
+        )
+    return number, header
+
+
+def column_names(header: Sequence[str]) -> list[str]:
+    if len(header) > MOST_COLUMNS:
+        raise InputError(f"it has {len(header):,} columns, and the limit is {MOST_COLUMNS:,}")
+    names = [column_name(cell) or f"{UNNAMED}{at}" for at, cell in enumerate(header)]
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"two columns are named '{repeated[0]}'")
+    return names
+
+
+def _has_row_names(header: list[str], below: list[list[str]]) -> bool:
+    """Every row has one more cell, which no trailing separator explains, and a name of its own."""
+    longer = all(len(cells) == len(header) + 1 for cells in below)
+    distinct = len({cells[0] for cells in below}) == len(below)
+    return longer and distinct and any(cells[-1].strip() for cells in below)
+
+
+def _data_in(header: list[str], below: list[list[str]]) -> str | None:
+    """What makes the header look like a row of data, if anything does."""
+    is_number = list(map(looks_like_number, header))
+    if 2 * sum(map(bool, is_number)) > len(header):
+        return "numbers"
+    whole = [int(cell) for cell in header if cell.strip().isdecimal() and len(cell) < 10]
+    are_numbered = len(whole) > 1 and all(b == a + 1 for a, b in pairwise(whole))
+    rows = [cells for cells in below if cells[: len(header)] != header]
+    balance = 0
+    for at, name in enumerate(header):
+        values = [cells[at] for cells in rows if at < len(cells) and cells[at].strip()]
+        if is_number[at] is None or not values or (are_numbered and name.strip().isdecimal()):
+            continue
+        if _YEAR.fullmatch(name) and not _YEAR.fullmatch(values[0]):
+            continue
+        if sum(map(bool, map(looks_like_number, values[:10]))) > len(values[:10]) / 2:
+            if not is_number[at]:
+                return None
+            balance += 1
+        elif name in values:
+            balance += 1
+        elif 4 * len(set(values)) <= len(values):  # Few categories, and the name is none of them.
+            balance -= 1
+    return "values like those below it" if balance > 0 else None

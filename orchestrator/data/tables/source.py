@@ -1,0 +1,194 @@
+"""One file of an experiment's table: which of its rows count, and the splits they were given to."""
+
+import json
+from collections.abc import Collection
+from contextlib import AbstractContextManager, suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from members.data.preprocessing.tables import (
+    NO_NUMBER,
+    column_name,
+    float_columns,
+    is_empty,
+    parsed,
+    place,
+    texts,
+)
+from members.errors import InputError, error_context
+from orchestrator.data.images.folders import SPLIT_NAMES
+from orchestrator.data.splits import fold_of
+from orchestrator.data.tables.files import ReadOptions, TableFile
+from orchestrator.data.tables.numbers import Numbers, is_mostly_numbers
+from orchestrator.data.tables.summaries import labelled_summary, summed_row
+from orchestrator.data.tables.targets import numbered_classes
+from orchestrator.settings.checking import offer
+from orchestrator.settings.sections import Data
+
+# Numbers with marks or signs are slow to read, and a few such columns show a row of totals.
+SPELT_COLUMNS_SUMMED = 4
+
+
+class SourceTable:
+    """`key` is the setting that names the file. What is odd about it joins `notes`.
+
+    `inputs` and `codes` come from the training table, if this file follows it: the columns that it
+    needs, and those that are no numbers. `commas` says that that table had decimal commas.
+    """
+
+    def __init__(
+        self,
+        key: str,
+        path: Path,
+        settings: Data,
+        notes: list[str],
+        inputs: Collection[str] = (),
+        codes: Collection[str] = (),
+        commas: bool = False,
+    ) -> None:
+        self._where, self._notes = f"{key}: {path}", notes
+        expected = [column_name(settings.target)] if settings.target else []
+        options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
+        file = TableFile(path, [*expected, *inputs], options)
+        aside = set(map(column_name, filter(None, [*settings.ignore, settings.split_column])))
+        self._categorical = set(map(column_name, settings.categorical))
+        codes = {*codes, *aside, *self._categorical}
+        with self.error_context():
+            self._cells = _renamed(file.whole(), {*expected, *inputs, *codes})
+            commas = commas or file.commas_likely
+            self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes)
+            names = list(map(str, self._cells))
+            # Classes keep their spelling, so the target stays text.
+            last = [name for name in names if name not in aside][-1:]
+            spelt = {*codes, *(expected or last)}
+            plain = [name for name in names if name not in spelt]
+            self.frame = self.numbers.typed(self._cells, plain)
+            if summary := labelled_summary(self._cells) or self._summed_row(codes):
+                raise InputError(f"{summary}; remove it")
+            if key != "data.source" and expected and expected[0] not in names:
+                raise InputError(f"it lacks the target '{expected[0]}'")
+        self.chosen_sheet = file.chosen_sheet
+        notes += file.notes
+
+    def _summed_row(self, codes: Collection[str]) -> str | None:
+        numbers = {n: one for n, one in float_columns(self.frame).items() if n not in codes}
+        others = (
+            name for name in map(str, self.frame) if name not in codes and name not in numbers
+        )
+        spelt = (name for name in others if is_mostly_numbers(self.frame[name]))
+        for name in list(islice(spelt, SPELT_COLUMNS_SUMMED)):
+            with suppress(InputError):  # It is raised again if the column is used.
+                numbers[name] = parsed(self.values(self.frame, name))[0]
+        return summed_row(self.frame, numbers)
+
+    def error_context(self) -> AbstractContextManager[None]:
+        return error_context(self._where)
+
+    def column(self, key: str, name: str) -> str:
+        names = list(map(str, self.frame))
+        if (name := column_name(name)) not in names:
+            raise InputError(f"data.{key}: the table has no column '{name}'{offer(name, names)}")
+        return name
+
+    def plain(self, part: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+        return self.numbers.plain(part, names, self._cells)
+
+    def values(self, rows: pd.DataFrame, name: str) -> pd.Series:
+        """That column alone, with plain numbers."""
+        return self.plain(rows[[name]], [name])[name]
+
+    def unify_classes(self, target: str) -> None:
+        """For a target whose classes are numbers: give each one spelling, unless they are codes."""
+        if target in self._categorical:
+            return
+        cells = self.frame[target]
+        unified = numbered_classes(cells, parsed(self.values(self.frame, target))[0])
+        changed = ((unified != texts(cells)) & (unified != "")).to_numpy(bool)
+        if changed.any():
+            at = int(changed.argmax())
+            self._notes.append(
+                f"In '{target}', {changed.sum():,} cell(s) spell a class in another way, such as "
+                f"'{cells.iloc[at]}' for '{unified.iloc[at]}' in {place(cells, at)}; to keep them "
+                "apart, list the target in data.categorical"
+            )
+        self.frame = self.frame.assign(**{target: unified})
+
+    def labelled(self, target: str, inputs: Collection[str], quantity: bool) -> pd.DataFrame:
+        """Without the rows that lack a target, or that have nothing else, such as a footnote."""
+        frame = self.frame
+        unlabelled = is_empty(frame[target])
+        if quantity:
+            unlabelled |= frame[target].astype("string").str.strip().isin(NO_NUMBER).to_numpy(bool)
+        if unlabelled.all():
+            raise InputError(f"the target '{target}' is empty in every row")
+        inputs = [name for name in inputs if name in frame]
+        bare = ~unlabelled & (len(inputs) > 1)
+        for name in inputs:
+            if not bare.any():
+                break
+            bare[bare] = is_empty(frame[name][bare])
+        for rows, lack in ((unlabelled, f"'{target}'"), (bare, "any input")):
+            if rows.any():
+                first = place(frame, int(rows.argmax()))
+                self._notes.append(
+                    f"Skipping {rows.sum():,} row(s) without {lack}; the first is {first}"
+                )
+        if (unlabelled | bare).all():
+            raise InputError("no row has both a target and an input")
+        return frame[~(unlabelled | bare)] if (unlabelled | bare).any() else frame
+
+    def split_marks(self, settings: Data, test_rows: Path | None) -> NDArray[np.object_]:
+        """The split that each row is given to: by default "train", and NaN for an unknown word."""
+        if settings.split_column:
+            known = {word: split for split, words in SPLIT_NAMES.items() for word in words}
+            cells = texts(self.frame[column_name(settings.split_column)])
+            return cells.str.lower().map(known).to_numpy(object)
+        marks: NDArray[np.object_] = np.full(len(self.frame), "train", object)
+        if test_rows:
+            with error_context(f"data.test_rows: {test_rows}"):
+                folds = _folds(test_rows, len(marks))
+            marks[folds[fold_of(settings, len(folds))]] = "test"
+        return marks
+
+    def given_splits(
+        self, rows: pd.DataFrame, marks: NDArray[np.object_], settings: Data
+    ) -> dict[str, pd.DataFrame]:
+        """Some of the sheet's `rows`, by their `split_marks`."""
+        own = marks[self.frame.index.isin(rows.index)]
+        if (wrong := pd.isna(own)).any():
+            cells = texts(rows[column_name(settings.split_column)])
+            raise InputError(
+                f"data.split_column: {place(cells, int(wrong.argmax()))} has "
+                f"'{cells[wrong].iloc[0]:.40}', which is not train, validation or test"
+            )
+        given = [split for split in SPLIT_NAMES if split == "train" or (marks == split).any()]
+        parts = {split: rows[own == split] if given[1:] else rows for split in given}
+        for split, part in parts.items():
+            if part.empty:
+                raise InputError(f"data: no row that has a target is given to the {split} split")
+        return parts
+
+
+def _renamed(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
+    """A column that differs from one of `names` in case alone takes that name."""
+    absent = {name.casefold(): name for name in sorted(names) if name not in frame}
+    others = (name for name in map(str, frame) if name not in names)
+    renamed = {name: absent.pop(name.casefold()) for name in others if name.casefold() in absent}
+    return frame.rename(columns=renamed) if renamed else frame
+
+
+def _folds(path: Path, rows: int) -> list[list[int]]:
+    try:
+        found = json.loads(path.read_bytes())
+        folds = found if isinstance(found[0], list) else [found]
+        if all(fold and all(type(n) is int and 0 <= n < rows for n in fold) for fold in folds):
+            return list(folds)
+    except (ValueError, TypeError, LookupError):
+        pass
+    raise InputError(
+        f"it must be a JSON list of rows from 0 to {rows - 1}, or a list of such lists"
+    )

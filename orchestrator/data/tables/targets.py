@@ -1,0 +1,101 @@
+"""A table's target: which task it sets, and its values."""
+
+import difflib
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from members.data.preprocessing.tables import Text, parsed, place, texts
+from members.errors import InputError
+from members.likelihoods import Gaussian, Task
+from orchestrator.data.splits import Rows
+from orchestrator.data.tables.columns import case_twins, with_units
+from orchestrator.data.tables.numbers import UNKNOWN
+
+# Whole numbers are taken for classes up to this many.
+MOST_NUMBERED_CLASSES = 10
+ADVICE = '; correct or empty the cell, or set data.task = "classification"'
+
+
+def task_of(values: NDArray[np.float64]) -> Task:
+    """For a target of numbers."""
+    distinct = np.unique(values[~np.isnan(values)])
+    few = len(distinct) <= MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
+    return "classification" if few else "regression"
+
+
+def refuse_units(cells: pd.Series) -> None:
+    """For a target of text that is about to be taken for classes."""
+    if len(found := with_units(texts(cells))) > MOST_NUMBERED_CLASSES:
+        raise InputError(
+            f"the target '{cells.name}' holds numbers with a unit, such as '{found[0]}'; remove "
+            'the unit, or set data.task = "classification"'
+        )
+
+
+def numbered_classes(cells: pd.Series, values: NDArray[np.float64]) -> pd.Series:
+    """Where classes are numbers: ? and - are empty, and 1, 01 and +1 get the shortest spelling."""
+    names = texts(cells)
+    names = names.mask(names.isin(UNKNOWN), "")
+    # Larger numbers may differ in digits that float64 lacks, and 1.1 and 1.10 may be two codes.
+    whole = (values % 1 == 0) & (np.abs(values) < 2**53)
+    spellings = pd.Series(values[whole], names[whole].to_numpy())
+    spellings = spellings[~spellings.index.duplicated()]
+    shortest = {spellings[name]: name for name in sorted(spellings.index, key=_by_length)[::-1]}
+    names[whole] = [shortest[value] for value in values[whole]]
+    return pd.Series(names, dtype="string[pyarrow]", name=cells.name)
+
+
+def _by_length(name: str) -> tuple[int, str]:
+    return len(name), name
+
+
+def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
+    """In order of name, or of size if they are numbers."""
+    names = texts(cells)
+    counts = names.value_counts()
+    if len(counts) < 2:
+        raise InputError(f"the target '{cells.name}' is '{names.iloc[0]}' in every row")
+    lone = counts.index[counts == 1]
+    if len(lone) > max(len(names) / 2, 1):
+        raise InputError(
+            f"the target '{cells.name}' has {len(counts):,} classes in {len(names):,} rows, so it "
+            "looks like an identifier or a quantity; check data.target and data.task"
+        )
+    if len(lone):
+        common = counts.index[counts > 1].tolist()
+        close = difflib.get_close_matches(lone[0], common, n=1)
+        notes.append(
+            f"The class '{lone[0]}' has one row ({place(names[names == lone[0]], 0)}), too few to "
+            "learn and to test"
+            + (f"; is it '{close[0]}'?" if close else "")
+            + (f" {len(lone) - 1} more class(es) have one row" if len(lone) > 1 else "")
+        )
+    classes = sorted(counts.index)
+    notes += case_twins(str(cells.name), classes)
+    values, wrong = parsed(pd.Series(classes))
+    return classes if wrong.any() else [classes[at] for at in np.argsort(values, kind="stable")]
+
+
+def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
+    names = texts(cells)
+    labels = pd.Index(classes, dtype=object).get_indexer(pd.Index(names)).astype(np.int64)
+    if (labels < 0).any():  # Another file may spell a number otherwise.
+        labels = Text("", classes, complete=True).codes(cells).astype(np.int64)
+    if (labels < 0).any():
+        at = int(labels.argmin())
+        raise InputError(
+            f"{place(cells, at)} has the class '{names.iloc[at]}', which training lacks"
+        )
+    return labels
+
+
+def gaussian_for(name: str, train: NDArray[np.float64]) -> Gaussian:
+    with np.errstate(over="ignore", invalid="ignore"):
+        centre, spread = float(train.mean()), float(train.std())
+    if train.min() == train.max():
+        raise InputError(f"the target '{name}' is {centre:g} in every training row")
+    if not 0 < spread < np.inf:
+        raise InputError(f"the target '{name}' is too large or too small to work with; rescale it")
+    return Gaussian(centre, spread)

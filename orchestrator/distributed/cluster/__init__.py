@@ -1,0 +1,1 @@
+"""Start or join Ray, and find what fits on it."""

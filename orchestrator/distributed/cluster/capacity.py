@@ -1,0 +1,109 @@
+"""The room on a cluster whose nodes come and go, and how long to wait when there is none."""
+
+import time
+from dataclasses import replace
+
+import ray
+
+from members.errors import InputError, MultiswagError, error_context
+from members.posteriors.swag import check_memory
+from orchestrator.distributed.cluster import runtime
+from orchestrator.distributed.cluster.placement import Node, autoscaled_kinds, share_of, shortage
+from orchestrator.planning.plan import Plan
+from orchestrator.progress import Display
+
+# What a worker takes before it holds a network: Python, PyTorch and Ray.
+WORKER_BYTES = 600_000_000
+USUAL_WAIT_MINUTES = 10.0
+LOOK_SECONDS = 1.0
+PATIENCE_SECONDS = 120.0
+_KEYS = "resources.cpus_per_member, resources.gpus_per_member"
+
+
+class Capacity:
+    """Ray would wait for ever, in silence, for a request that no node can meet."""
+
+    def __init__(self, plan: Plan, display: Display) -> None:
+        self._resources = plan.experiment.resources
+        self._members = plan.experiment.ensemble.members
+        self._display = display
+        self._nodes, self._looked = _nodes(), time.monotonic()
+        self._short_since: float | None = None
+        self._had_room = False
+        self._worked = time.monotonic()
+        kinds = None if runtime.embedded() else autoscaled_kinds()
+        self._autoscaling = kinds is not None
+        memory = plan.member_bytes + WORKER_BYTES
+        self.share = share_of(self._resources, memory, [*self._nodes, *(kinds or ())])
+        fitting = [node for node in self._nodes if self.share.slots([node])]
+        if fitting and not self._autoscaling and not runtime.embedded():
+            largest = max(n.get("memory", 0) + n.get("object_store_memory", 0) for n in fitting)
+            with error_context("swag.rank"):
+                check_memory(plan.member_bytes, int(largest), plan.rank)
+        growing = self._autoscaling or self._resources.wait_minutes
+        if growing and self._resources.gpus_per_member is None and not self.share.gpus:
+            display.note(
+                "No GPU is up, so members use CPUs; resources.gpus_per_member = 1 asks for GPUs"
+            )
+
+    def slots(self, workers: int = 1) -> int:
+        """How many teams of `workers` fitted at the last look."""
+        slots = self.share.slots(self._nodes) // workers
+        return min(slots, self._resources.workers or slots)
+
+    def worth_asking(self, workers: int = 1) -> int:
+        """An autoscaler adds nodes only for what has been asked for, so ask it for more.
+
+        Teams are asked for one at a time: even a waiting one takes memory on the driver's node.
+        """
+        slots = self.slots(workers)
+        if not self._autoscaling:
+            return slots
+        wanted = max(slots, self._resources.workers or self._members)
+        return wanted if workers == 1 else min(wanted, slots + 1)
+
+    @property
+    def short_of_memory(self) -> bool:
+        """Whether Ray, left to itself, would start more workers than memory allows."""
+        return self.share.slots(self._nodes) < replace(self.share, memory=0).slots(self._nodes)
+
+    def watch(self, workers: int = 1, working: bool = False) -> None:
+        """Look at the nodes, and say what is awaited. Call it often: it is what ends a wait."""
+        now = time.monotonic()
+        if now - self._looked >= LOOK_SECONDS:
+            before, self._nodes, self._looked = len(self._nodes), _nodes(), now
+            if len(self._nodes) != before:
+                self._display.note(f"The cluster has {len(self._nodes)} node(s), and had {before}")
+        if not self.slots(workers):
+            self._worked = now
+            self._wait(workers)
+            return
+        self._short_since, self._had_room = None, True
+        self._display.drop_bar("waiting")
+        if working:
+            self._worked = now
+        elif now - self._worked > PATIENCE_SECONDS:
+            self._worked = now
+            self._display.note("Still waiting for a worker: other jobs may be using the cluster")
+
+    def _wait(self, workers: int) -> None:
+        minutes = self._resources.wait_minutes
+        if minutes is None:
+            minutes = USUAL_WAIT_MINUTES if self._autoscaling or self._had_room else 0
+        lack = shortage(self.share, workers, self._nodes)
+        if not minutes and not self._had_room:
+            raise InputError(f"{_KEYS}{', resources.workers_per_member' * (workers > 1)}: {lack}")
+        if self._short_since is None:
+            self._short_since = time.monotonic()
+            self._display.note(f"Waiting up to {minutes:g} minutes for nodes: {lack}")
+        waited = (time.monotonic() - self._short_since) / 60
+        if waited >= minutes:
+            raise MultiswagError(
+                f"no node that fits came within {minutes:g} minutes (resources.wait_minutes): "
+                f"{lack}. The same command resumes"
+            )
+        self._display.bar("waiting", waited, minutes, f"for nodes: {waited:.1f}/{minutes:g} min")
+
+
+def _nodes() -> list[Node]:
+    return [node["Resources"] for node in ray.nodes() if node["Alive"]]

@@ -1,0 +1,74 @@
+"""What each worker asks for, and how many of them the cluster has room for."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from orchestrator.settings.sections import Resources
+
+Node = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class WorkerResources:
+    """Ray is not asked for the memory: autoscalers and callers' placement groups may have none."""
+
+    cpus: float
+    gpus: float
+    memory: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
+
+    def slots(self, nodes: Sequence[Node]) -> int:
+        return sum(map(self._slots, nodes))
+
+    def _slots(self, node: Node) -> int:
+        # The memory is an estimate, so it never keeps the first member off a node.
+        limits = [_times(self.cpus, node.get("CPU", 0))]
+        if self.memory:
+            limits.append(max(_times(self.memory, node.get("memory", 0)), 1))
+        if self.gpus:  # A fraction cannot straddle two GPUs.
+            limits.append(int(node.get("GPU", 0)) * _times(self.gpus, 1))
+        return min(limits)
+
+
+def share_of(resources: Resources, memory: int, nodes: Sequence[Node]) -> WorkerResources:
+    gpus = resources.gpus_per_member
+    if gpus is None:
+        gpus = float(any(node.get("GPU") for node in nodes))
+    return WorkerResources(resources.cpus_per_member, gpus, memory)
+
+
+def shortage(share: WorkerResources, workers: int, nodes: Sequence[Node]) -> str:
+    """What is asked, and what exists."""
+    kinds = [f"{node.get('CPU', 0):g} CPU and {node.get('GPU', 0):g} GPU" for node in nodes]
+    have = "; ".join(
+        kind + (f" ({kinds.count(kind)} of them)" if kinds.count(kind) > 1 else "")
+        for kind in sorted(set(kinds))
+    )
+    each = f"{workers} workers, each with " if workers > 1 else ""
+    return (
+        f"a member asks for {each}{share.cpus:g} CPU and {share.gpus:g} GPU, and nodes have {have}"
+    )
+
+
+def autoscaled_kinds() -> list[Node] | None:
+    """None for a cluster of fixed size. Ray does not say, but its two autoscalers leave marks."""
+    if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
+        return []
+    launched = Path.home() / "ray_bootstrap_config.yaml"
+    config: dict[str, Any] = (launched.is_file() and yaml.safe_load(launched.read_bytes())) or {}
+    return [
+        kind.get("resources", {})
+        for kind in config.get("available_node_types", {}).values()
+        if kind.get("max_workers", config.get("max_workers"))
+    ] or None
+
+
+def _times(part: float, whole: float) -> int:
+    return int(whole / max(part, 1e-4) + 1e-9)

@@ -1,0 +1,191 @@
+"""An embedded Ray that listens on loopback alone, contacts nobody and leaves no process."""
+
+import logging
+import os
+import re
+import secrets
+import sys
+import tempfile
+import textwrap
+from collections.abc import Iterator
+from contextlib import ExitStack, chdir, contextmanager, suppress
+from importlib import reload
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from members.errors import MultiswagError
+from orchestrator.distributed.cluster.environment import short_name, temporary_root, variables
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Without this, Ray reports that reports are off.
+    "RAY_USAGE_STATS_REPORT_URL": "disabled",
+    # Under `uv run`, Ray would upload the working directory and install everything again.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    # Or SIGTERM prints a native stack trace.
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+    # Or gRPC logs each connection that a failed start leaves behind.
+    "GRPC_VERBOSITY": "ERROR",
+}
+# No look-up of this machine's address through a public DNS server, and loopback sockets only.
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+}
+PATIENCE = {
+    "RAY_gcs_server_port_wait_time_s": "90",
+    "RAY_gcs_server_request_timeout_seconds": "120",
+    "RAY_agent_register_timeout_ms": "300000",
+    "RAY_worker_register_timeout_seconds": "300",
+    "RAY_raylet_client_num_connect_attempts": "60",
+}
+# Ray's waits for its node and for that node's agent cannot be set, so a slow start is repeated.
+START_ATTEMPTS = 3
+_embedded = False
+
+
+def connected() -> bool:
+    """Whether the caller has a Ray of its own."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+def embedded() -> bool:
+    return _embedded
+
+
+def private_switches() -> dict[str, str]:
+    """The token travels in the environment because daemons and workers have different homes."""
+    return QUIET | LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+def furnish(home: Path) -> None:
+    """Ray asks cloud metadata addresses who it is, unless this file is in its daemons' home."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+@contextmanager
+def ray_session(**options: Any) -> Iterator[None]:
+    """Use the caller's Ray, or else embed one for the block. `options` go to `ray.init`."""
+    if connected():
+        yield
+        return
+    global _embedded
+    root = temporary_root()
+    with ExitStack() as stack:
+        short = stack.enter_context(short_name(root))
+        home = stack.enter_context(tempfile.TemporaryDirectory(prefix="multiswag-", dir=short))
+        furnish(Path(home))
+        stack.enter_context(switched(patience() | private_switches() | {"RAY_TMPDIR": str(short)}))
+        for attempts_left in reversed(range(START_ATTEMPTS)):
+            try:
+                stack.enter_context(_started(home, options))
+                break
+            except Exception as error:  # Ray raises a bare Exception when it runs out of time.
+                if not (attempts_left and is_timeout(error)):
+                    raise _not_started(error, root) from error
+                print("Ray did not start in time, and is started again", file=sys.stderr)
+        _embedded = True
+        try:
+            yield
+        finally:
+            _embedded = False
+
+
+@contextmanager
+def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
+    """Ray's processes end with the block, or with a start that fails."""
+    import ray
+
+    # Workers get the user's home, for its caches.
+    workers = {"env_vars": {"HOME": str(Path.home())}}
+    older = set(psutil.Process().children())
+    daemons: set[psutil.Process] = set()
+    try:
+        try:
+            # Ray puts the working directory first on workers' path, where a stray `members.py`
+            # would shadow the package. They get this process's path instead.
+            path = os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path)
+            with variables({"HOME": home, "PYTHONPATH": path}), chdir(home):
+                ray.init(
+                    address="local",
+                    _node_ip_address="127.0.0.1",
+                    include_dashboard=False,
+                    log_to_driver=False,
+                    logging_level=logging.ERROR,
+                    runtime_env=workers,
+                    **options,
+                )
+        finally:
+            daemons = set(psutil.Process().children()) - older
+        yield
+    finally:
+        started = with_descendants(daemons)
+        try:
+            ray.shutdown()
+        finally:
+            end_all(started)
+
+
+def patience() -> dict[str, str]:
+    """Longer waits for a busy machine, but for those that the user has set."""
+    return {name: value for name, value in PATIENCE.items() if name not in os.environ}
+
+
+def is_timeout(error: Exception) -> bool:
+    return bool(re.search("timed? ?out", f"{type(error).__name__} {error}", re.IGNORECASE))
+
+
+def cause_of(error: BaseException) -> str:
+    """Ray's messages can hold whole logs."""
+    return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
+
+
+def _not_started(error: Exception, root: Path) -> MultiswagError:
+    logs = f"Its logs are in {root / 'ray'}"
+    if is_timeout(error):
+        return MultiswagError(
+            f"Ray did not start in time, in {START_ATTEMPTS} attempts: the machine may be too busy "
+            f"or short of memory. Run the same command again when it has less to do. {logs}"
+        )
+    return MultiswagError(
+        f"Ray could not start: {cause_of(error)} (check the RAY_* environment variables, and that "
+        f"there is free memory and disk space). {logs}"
+    )
+
+
+@contextmanager
+def switched(switches: dict[str, str]) -> Iterator[None]:
+    """Set environment variables for the block, and have Ray notice."""
+    try:
+        with variables(switches):
+            _reread_environment()
+            yield
+    finally:
+        _reread_environment()
+
+
+def _reread_environment() -> None:
+    """Ray reads its switches on import and its token on first use; both may be past."""
+    from ray._private import ray_constants
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+    reload(ray_constants)
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
+    found = list(processes)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            found += process.children(recursive=True)
+    return found
+
+
+def end_all(processes: list[psutil.Process]) -> None:
+    """Workers and agents outlive `ray.shutdown` for a while."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)

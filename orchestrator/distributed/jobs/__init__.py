@@ -1,0 +1,1 @@
+"""Submit jobs to a cluster, and download their results."""

@@ -1,0 +1,288 @@
+"""The sender's side of the Ray Jobs API."""
+
+import asyncio
+import getpass
+import hashlib
+import json
+import logging
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import metadata
+from pathlib import Path
+from typing import Any, TextIO
+from urllib.parse import urlsplit
+
+import aiohttp
+import requests
+from packaging.requirements import Requirement
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobSubmissionClient
+from rich.console import Console
+
+from members.errors import InputError, MultiswagError, error_context
+from members.usercode import Code
+from orchestrator.distributed.cluster.environment import variables
+from orchestrator.distributed.cluster.joining import PACKAGES, REACH_SECONDS, TOKEN_ADVICE
+from orchestrator.distributed.jobs import download
+from orchestrator.distributed.jobs.download import PART_SECONDS
+from orchestrator.distributed.pool.failures import last_line
+from orchestrator.locations import is_uri, locate
+from orchestrator.settings import Experiment
+from orchestrator.store import archiving
+from orchestrator.version import __version__
+
+POLL_SECONDS = 0.5
+# Only some experiments import these, so a cluster may lack them.
+ON_DEMAND = ("openpyxl", "timm")
+CHATTY = (
+    "dashboard.modules.dashboard_sdk",
+    "dashboard.modules.job.sdk",
+    "_private.runtime_env.packaging",
+)
+
+
+@dataclass(frozen=True)
+class Job:
+    """`storage` is the run's folder as the cluster sees it, and `out` as the sender does."""
+
+    name: str
+    kind: str
+    storage: str
+    out: str
+    state: str
+    started: float
+    message: str
+    exit_status: int | None
+
+    @property
+    def ended(self) -> bool:
+        return self.state not in ("pending", "running")
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the sender sees the very folder that the job writes."""
+        if is_uri(self.out):
+            return True
+        is_there = self.out == self.storage and Path(self.out, "run.json").exists()
+        return is_there and archiving.copied_run(Path(self.out)) is None
+
+
+class Jobs:
+    """Ray reads the token itself and sends it in a header, so nothing here ever holds it."""
+
+    def __init__(self, address: str) -> None:
+        self.address = (address if is_uri(address) else f"http://{address}").rstrip("/")
+        if not _is_web_address(self.address):
+            raise InputError(f"--address takes the dashboard's http://HOST:8265; got {address!r}")
+        for name in CHATTY:
+            logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
+        # Ray's client has no timeout, and prefers the environment's address to the one given.
+        with self._talking(), variables({"RAY_API_SERVER_ADDRESS": self.address}):
+            requests.get(f"{self.address}/api/version", timeout=REACH_SECONDS)
+            try:
+                self._client = JobSubmissionClient(self.address)
+            except (requests.exceptions.InvalidHeader, UnicodeEncodeError):  # They quote the token.
+                raise InputError(
+                    f"the token is not one line of plain text: {TOKEN_ADVICE}"
+                ) from None
+            except (ValueError, KeyError, TypeError, RuntimeError) as error:
+                raise InputError(
+                    f"what answers at {self.address} is not a Ray dashboard"
+                ) from error
+
+    def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
+        """Send the package, the experiment and the user's own code. Data stays where it is."""
+        requirements = self._requirements()
+        code = {}
+        for key in ("model.name", "data.source"):
+            with error_context(key):
+                if own := Code.named(experiment.flat()[key]):
+                    code[own.path] = own.sources
+        out = out.rstrip("/") if is_uri(out) else str(locate(out).resolve())
+        storage = storage.rstrip("/") if storage else out if is_uri(out) else _usual_storage(out)
+        if is_uri(out) and storage != out:
+            raise InputError("--storage: a job with a URI for --out keeps its files there")
+        if storage != out:
+            archiving.check_room(Path(out))
+        for job in self.all():
+            if job.storage == storage and not job.ended:
+                raise InputError(f"{job.name} is at work in {storage}: follow it, or stop it first")
+        order = {
+            "kind": kind,
+            "experiment": experiment.model_dump(exclude_unset=True),
+            "code": code,
+            "copy_of": None if is_uri(out) else archiving.copied_run(Path(out)),
+            "storage": storage,
+            "python": metadata("multiswag")["Requires-Python"],
+            "requirements": requirements,
+        }
+        name = f"{_plain(out)}-{secrets.token_hex(3)}"
+        facts = {"multiswag": __version__, "kind": kind, "storage": storage, "out": out}
+        self._send(name, "orchestrator.job", order, facts)
+        return self.find(name)
+
+    def all(self) -> list[Job]:
+        with self._talking():
+            found = [job for job in self._client.list_jobs() if "multiswag" in (job.metadata or {})]
+        return sorted(map(_job, found), key=lambda job: job.started)
+
+    def find(self, name: str) -> Job:
+        jobs = {job.name: job for job in self.all()}
+        if name not in jobs:
+            latest = ", ".join(list(jobs)[-3:]) or "none"
+            raise InputError(f"{self.address} has no job '{name}'; its latest are: {latest}")
+        return jobs[name]
+
+    def logs(self, job: Job) -> str:
+        with self._talking():
+            return str(self._client.get_job_logs(job.name))
+
+    def follow(self, job: Job, screen: TextIO) -> Job:
+        """Show the job's output until it ends."""
+
+        async def show() -> None:
+            async for text in self._client.tail_job_logs(job.name):
+                print(text, end="", file=screen, flush=True)
+
+        with self._talking():
+            asyncio.run(show())
+        return self._ended(job)
+
+    def stop(self, job: Job) -> Job:
+        with self._talking():
+            self._client.stop_job(job.name)
+        return self._ended(job)
+
+    def fetch(self, job: Job, out: str, weights: bool, missing_ok: bool = False) -> None:
+        """A second job packs the folder among Ray's logs, which the dashboard serves."""
+        if is_uri(out):
+            raise InputError(f"{job.name} keeps its files in {job.storage}: give --out a folder")
+        archiving.check_room(Path(out))
+        name = f"{job.name}-fetch-{secrets.token_hex(3)}"
+        order = {"storage": job.storage, "weights": weights, "held": archiving.inventory(Path(out))}
+        self._send(name, download.__name__, order | {"folder": name}, {})
+        try:
+            with self._talking(), Console(stderr=True).status("Packing the results") as shown:
+                node, count = self._packed(name)
+
+                def parts() -> Iterator[bytes]:
+                    for index in range(count):
+                        shown.update(f"Fetching the results: {index / count:.0%}")
+                        yield self._download(node, f"{name}/{index}")
+
+                if count:
+                    archiving.unpack(parts(), Path(out))
+                elif not missing_ok:
+                    raise InputError(f"{job.storage} holds no run on the cluster, or none yet")
+        finally:
+            with self._talking():
+                self._client.stop_job(name)
+
+    def _download(self, node: str, file: str) -> bytes:
+        # Ray's own reader of logs needs the head's address, which a sender may not reach.
+        query = {"node_id": node, "filename": file, "lines": -1, "timeout": PART_SECONDS}
+        response = self._client._do_request(
+            "GET", "/api/v0/logs/file", params=query, timeout=PART_SECONDS
+        )
+        response.raise_for_status()
+        return bytes(response.content)
+
+    def _packed(self, name: str) -> tuple[str, int]:
+        """The node that holds the courier's parcel, and its number of parts."""
+        while True:
+            ended = self._client.get_job_status(name).is_terminal()
+            said = self._client.get_job_logs(name)
+            if found := re.search(rf"^{download.PACKED} (\w+) (\d+)$", said, re.MULTILINE):
+                return found[1], int(found[2])
+            if ended:
+                raise MultiswagError(f"the cluster could not pack the results: {last_line(said)}")
+            time.sleep(POLL_SECONDS)
+
+    def _ended(self, job: Job) -> Job:
+        while True:
+            with self._talking():
+                job = _job(self._client.get_job_info(job.name))
+            if job.ended:
+                return job
+            time.sleep(POLL_SECONDS)
+
+    def _send(self, name: str, module: str, order: dict[str, Any], facts: dict[str, str]) -> None:
+        """Users' text travels in a file, since the entry point goes through a shell."""
+        with tempfile.TemporaryDirectory(prefix="multiswag-") as folder, self._talking():
+            Path(folder, "order.json").write_text(json.dumps(order), encoding="ascii")
+            self._client.submit_job(
+                entrypoint=f"exec python -m {module} order.json",
+                submission_id=name,
+                runtime_env={"working_dir": folder, "py_modules": PACKAGES, "excludes": ["*.pyc"]},
+                metadata=facts,
+            )
+
+    def _requirements(self) -> list[str]:
+        """What the job will check on the cluster. Ray's own version is known already."""
+        listed = map(Requirement, metadata("multiswag").get_all("Requires-Dist") or ())
+        needed = {one.name: one for one in listed if not one.marker}
+        theirs, ray = self._client._server_ray_version, needed["ray"].specifier
+        if theirs and not ray.contains(theirs, prereleases=True):
+            raise InputError(f"{self.address} runs Ray {theirs}, and multiswag needs Ray {ray}")
+        return [str(one) for one in needed.values() if one.name not in ON_DEMAND]
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        try:
+            yield
+        except MultiswagError:
+            raise
+        except AuthenticationError as error:
+            # Ray's own text may quote the server's, so none of it is shown.
+            raise InputError(
+                f"{self.address} needs a token that it knows: {TOKEN_ADVICE}"
+            ) from error
+        except (
+            requests.ConnectionError,
+            requests.Timeout,
+            aiohttp.ClientError,
+            ConnectionError,
+        ) as error:
+            raise MultiswagError(
+                f"no Ray dashboard answers at {self.address} ({type(error).__name__}): check the "
+                "address, its port (usually 8265) and any tunnel to it"
+            ) from error
+        except (RuntimeError, requests.RequestException) as error:
+            last = last_line(error)
+            raise MultiswagError(f"the Jobs API at {self.address} failed: {last:.300}") from error
+
+
+def _is_web_address(address: str) -> bool:
+    try:
+        requests.Request("GET", address).prepare()
+        (urlsplit(address).hostname or "").encode("idna")
+    except ValueError:
+        return False
+    return address.startswith(("http://", "https://"))
+
+
+def _job(details: Any) -> Job:
+    return Job(
+        details.submission_id,
+        **{key: details.metadata[key] for key in ("kind", "storage", "out")},
+        state=details.status.value.lower(),
+        started=(details.start_time or 0) / 1000,
+        message=details.message or "",
+        exit_status=details.driver_exit_code,
+    )
+
+
+def _usual_storage(out: str) -> str:
+    """The same for the same user and `--out`, so that sending a job again resumes it."""
+    digest = hashlib.sha256(os.fsencode(f"{getpass.getuser()} {out}")).hexdigest()
+    return f"~/multiswag-runs/{_plain(out)}-{digest[:8]}"
+
+
+def _plain(out: str) -> str:
+    return re.sub(r"[^A-Za-z0-9]+", "-", Path(out).name).strip("-")[:40] or "run"

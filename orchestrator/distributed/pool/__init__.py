@@ -1,0 +1,1 @@
+"""Run training, evaluation and prediction on Ray workers."""

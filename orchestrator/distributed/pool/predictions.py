@@ -1,0 +1,74 @@
+"""A predictor's chunks, scored by Ray tasks. Its files travel through the object store."""
+
+import io
+import secrets
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+import ray
+from numpy.typing import NDArray
+
+from members import MultiswagError, Predictor
+from members.deploy.bundle import MANIFEST, Bundle, FileOpener
+from orchestrator.batch_predict.inputs import Chunk
+from orchestrator.batch_predict.output import rows_of
+from orchestrator.distributed.pool.actors import claim_device
+from orchestrator.distributed.pool.failures import LostWorker, explained, fetch
+
+# The predictor that this worker process last used, by the token of the command that sent it.
+_loaded: dict[str, Predictor] = {}
+
+
+@dataclass(frozen=True)
+class _Stored:
+    name: str
+    content: ray.ObjectRef
+
+    def __str__(self) -> str:
+        return self.name
+
+    def open(self, mode: str) -> io.BytesIO:
+        return io.BytesIO(self.read_bytes())
+
+    def read_bytes(self) -> bytes:
+        return ray.get(self.content)
+
+
+def in_order(
+    bundle: Bundle, shelf: FileOpener, chunks: Iterable[Chunk], workers: int | None
+) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    """Each chunk's kept columns and its rows. No more chunks are under way than there are workers.
+
+    Ray runs a task again if its worker is lost.
+    """
+    names = [MANIFEST, *bundle.code_files, *bundle.weight_files]
+    files = {name: _Stored(str(shelf(name)), ray.put(shelf(name).read_bytes())) for name in names}
+    shared, token = ray.put(files), secrets.token_hex(8)
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    # By default, a task that had a GPU ends its process.
+    score = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_calls=0)(_score)
+    pending: deque[tuple[pd.DataFrame, ray.ObjectRef]] = deque()
+    for chunk in chunks:
+        pending.append((chunk.kept, score.remote(token, shared, chunk.encoded)))
+        if len(pending) >= (workers or gpus or ray.cluster_resources().get("CPU", 1)):
+            yield _finished(*pending.popleft())
+    yield from (_finished(*one) for one in pending)
+
+
+def _score(token: str, files: dict[str, _Stored], encoded: NDArray[Any]) -> pd.DataFrame:
+    with explained("a prediction"):
+        if token not in _loaded:
+            _loaded.clear()
+            # The driver has loaded it already, so any code in it was trusted.
+            _loaded[token] = Predictor(files.__getitem__, trust_code=True, device=claim_device(1))
+        return rows_of(_loaded[token], encoded)
+
+
+def _finished(kept: pd.DataFrame, call: ray.ObjectRef) -> tuple[pd.DataFrame, pd.DataFrame]:
+    try:
+        return kept, fetch(call)
+    except LostWorker as error:
+        raise MultiswagError(f"a chunk kept losing its worker ({error.cause})") from error

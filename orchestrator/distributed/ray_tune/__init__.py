@@ -1,0 +1,1 @@
+"""Run a search's trials on Ray Tune."""

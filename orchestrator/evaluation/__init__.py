@@ -1,0 +1,1 @@
+"""Compute members' predictions and loss surfaces."""

@@ -1,0 +1,205 @@
+"""Evaluation cut into shards: how the work is divided, done and put together again."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from members.data.batches import Batches, batch_slices
+from members.data.images import Images
+from members.errors import DivergedError
+from members.inference.draws import CACHE_BYTES, Masked, WeightDistribution, average_draws
+from members.likelihoods.averaging import Predictive, average_by_halves, concatenate, halves
+from members.nn.models import Batch
+from members.seeds import derive_seed, seeded_generator
+from orchestrator.conditions import Condition
+from orchestrator.data import Dataset
+from orchestrator.methods import method_named
+from orchestrator.methods.interface import MemberContext
+from orchestrator.planning.plan import Plan
+from orchestrator.settings import Experiment
+from orchestrator.store.runs import Scored
+
+# Keeps a log likelihood finite in float32.
+LEAST_LOG = -1e30
+
+# A name that is scored, and a member.
+Job = tuple[str, int]
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Some draws of one job, on some of the batches of all conditions laid end to end."""
+
+    job: Job
+    draws: range
+    batches: range
+
+
+def plan_shards(draws: Mapping[Job, int], batches: int, workers: int) -> list[Shard]:
+    """Cut as little as keeps `workers` busy, longest jobs first.
+
+    A cut between draws repeats the trunk, and one between rows repeats each batch-norm refresh
+    too. So draws are cut only when the long jobs are fewer than the workers, and rows only when
+    all draws are.
+    """
+    longest = max(draws.values())
+    draw_parts = math.ceil(workers / sum(count == longest for count in draws.values()))
+    row_parts = math.ceil(workers / sum(draws.values()))
+    return [
+        Shard(job, some_draws, some_batches)
+        for job in sorted(draws, key=lambda job: -draws[job])
+        for some_draws in _halved(range(draws[job]), draw_parts)
+        for some_batches in cut(batches, row_parts)
+    ]
+
+
+def merge(parts: Mapping[Shard, Scored]) -> Scored:
+    """One job's prediction from all its shards. Sums are in float64."""
+    by_draws: dict[range, list[Scored]] = defaultdict(list)
+    for shard in sorted(parts, key=lambda shard: (shard.draws.start, shard.batches.start)):
+        by_draws[shard.draws].append(parts[shard])
+    means = {draws: concatenate([one.prediction for one in by_draws[draws]]) for draws in by_draws}
+    each = torch.cat([torch.cat([one.each for one in rows]) for rows in by_draws.values()], dim=1)
+    shares = torch.cat([rows[0].shares for rows in by_draws.values()])
+    prediction = average_by_halves(range(len(shares)), means.get, shares.tolist())
+    return Scored(prediction.compact(), each, shares)
+
+
+def batches_under(
+    conditions: Sequence[Condition], data: Dataset, split: str, plan: Plan
+) -> list[tuple[Condition, slice]]:
+    size = plan.experiment.evaluate.batch_size
+    return [
+        (condition, part)
+        for condition in conditions
+        for part in batch_slices(data.rows(condition.split(split)), size)
+    ]
+
+
+class Scorer:
+    """A network and the data on a device, ready for any member's draws. Shifts corrupt `split`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        data: Dataset,
+        split: str,
+        conditions: Sequence[Condition],
+        device: torch.device,
+    ) -> None:
+        self.experiment = plan.experiment
+        self.likelihood = data.likelihood
+        self.train = data.batches("train", plan.batch_size, device)
+        self.rows = {
+            name: data.batches(name, plan.experiment.evaluate.batch_size, device)
+            for name in {condition.split(split) for condition in conditions}
+        }
+        self.model = plan.new_network(device=device)
+        self._plan, self._data, self._device, self._split = plan, data, device, split
+        self.batches = batches_under(conditions, data, split, plan)
+        # The targets of a user's own datasets may depend on how they are batched.
+        self._parts, self._cuts = 1, data.KIND != "own"
+
+    def score(self, shard: Shard, posterior: WeightDistribution, scale: float | None) -> Scored:
+        """When a GPU runs out of memory, batches and the trunk's cache are halved for good."""
+        while True:
+            try:
+                return self._score(shard, posterior, scale)
+            except torch.OutOfMemoryError:
+                if self._parts >= self.experiment.evaluate.batch_size:
+                    raise
+            self._parts *= 2
+
+    def _score(self, shard: Shard, posterior: WeightDistribution, scale: float | None) -> Scored:
+        name, member = shard.job
+        method, plan = method_named(name), self._plan
+        model = self.model if plan.portable else plan.new_network(member, self._device)
+        posterior = method.fit(
+            posterior, MemberContext(plan, self._data, member, model, self._device)
+        )
+        keys = posterior.draw_keys(self.experiment.seed, member, shard.draws)
+        truths: list[Tensor] = []
+        each: list[list[Tensor]] = [[] for _ in keys]
+
+        def inputs() -> Iterator[Masked]:
+            for index in shard.batches:
+                condition, rows = self.batches[index]
+                for part in cut(rows.stop - rows.start, self._parts if self._cuts else 1):
+                    some = slice(rows.start + part.start, rows.start + part.stop)
+                    masked, targets = self._batch(condition, some)
+                    truths.append(targets.cpu())
+                    yield masked
+
+        def observe(draw: int, prediction: Predictive) -> None:
+            """Inputs are read no further than the rows that are being predicted."""
+            targets = torch.cat(truths)[sum(map(len, each[draw])) :]
+            each[draw].append(prediction.log_prob(targets).clamp_min(LEAST_LOG).float())
+
+        try:
+            prediction = average_draws(
+                model,
+                posterior,
+                inputs(),
+                keys,
+                scale,
+                Refresh.of(self.train, self.experiment, member),
+                CACHE_BYTES // self._parts,
+                self.likelihood,
+                observe,
+            )
+        except DivergedError:
+            remedy = " or ".join([*method.spread_settings, method.phase.lr_setting])
+            raise DivergedError(
+                f"member {member}, {name}: outputs are not finite; lower {remedy}"
+            ) from None
+        shares = torch.tensor(list(map(posterior.share, keys)), dtype=torch.float64)
+        return Scored(prediction, torch.stack(list(map(torch.cat, each)), dim=1), shares)
+
+    def _batch(self, condition: Condition, part: slice) -> tuple[Masked, Tensor]:
+        rows = self.rows[condition.split(self._split)]
+        if condition.severity:
+            assert isinstance(rows, Images)
+            inputs = rows.shifted_inputs(part, *condition, self.experiment.seed)
+            return Masked(inputs), rows.labels[part]
+        inputs, targets = rows.batch(part)
+        labelled = self.likelihood.labelled(targets)
+        return Masked(inputs, labelled), targets[labelled]
+
+
+@dataclass(frozen=True)
+class Refresh:
+    """A member's own sample of training rows, augmented as in training, alike at each reading."""
+
+    rows: Batches
+    seed: int
+
+    @classmethod
+    def of(
+        cls, train: Batches, experiment: Experiment, member: int, most: int | None = None
+    ) -> Self:
+        seed = derive_seed(experiment.seed, "refresh", member)
+        count = experiment.evaluate.bn_examples
+        if count == "all" and not most:
+            return cls(train, seed)
+        rows = torch.randperm(train.rows, generator=seeded_generator(seed, "rows"))
+        return cls(train.subset(rows[: None if count == "all" else count][:most]), seed)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self.rows.epoch(self.seed)
+
+
+def _halved(draws: range, parts: int) -> list[range]:
+    if parts == 1 or len(draws) == 1:
+        return [draws]
+    return [part for half in halves(draws) for part in _halved(half, math.ceil(parts / 2))]
+
+
+def cut(count: int, parts: int) -> list[range]:
+    parts = min(parts, count)
+    return [range(a, b) for a, b in pairwise(count * part // parts for part in range(parts + 1))]

@@ -1,0 +1,76 @@
+"""Loss surfaces: which planes a member has, and the loss at some of a plane's points."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from members import files
+from members.errors import DivergedError
+from members.evaluation import planes
+from members.evaluation.planes import Plane
+from members.inference.draws import Masked, average_draws
+from members.seeds import seeded_generator
+from orchestrator.data import Dataset
+from orchestrator.evaluation.scoring import Refresh
+from orchestrator.methods import PRETRAIN, SWAG
+from orchestrator.planning.plan import Plan
+from orchestrator.store.phases import replaceable
+from orchestrator.store.runs import RunFolder
+
+PLANES = ("swa", "principal")
+SPLITS = ("train", "test")
+# Of each split; and the most for a refresh of batch norm.
+ROWS = 512
+
+
+def plane_of(name: str, plan: Plan, folder: RunFolder, member: int) -> Plane | None:
+    """None where the weights that span it were not kept, or span no plane."""
+    posterior, pretrained = folder.read_posterior(member, SWAG), folder.phase_path(member, PRETRAIN)
+    if name == "principal":
+        return planes.principal(posterior, plan.experiment.swag.scale or 0, plan.surface_points)
+    last = posterior.last
+    if not last and posterior.rank and posterior.variance.keys() == posterior.mean.keys():
+        last = {key: mean + posterior.deviations[key][0] for key, mean in posterior.mean.items()}
+    if not last or not pretrained.exists():
+        return None
+    with replaceable():
+        weights = files.read(pretrained, "checkpoint")[0]["model"]
+    return planes.through(posterior, weights, last, plan.surface_points)
+
+
+def described(plane: Plane) -> dict[str, Any]:
+    return {"xs": plane.xs, "ys": plane.ys, "marks": plane.marks}
+
+
+@dataclass(frozen=True)
+class LossSurface:
+    plan: Plan
+    data: Dataset
+    device: torch.device
+
+    def losses(self, plane: Plane, member: int, points: range) -> Tensor:
+        """The NLL at each point, on each of `SPLITS`. It is NaN where outputs are not finite."""
+        experiment, likelihood = self.plan.experiment, self.data.likelihood
+        batches, truths = [], []
+        for split in SPLITS:
+            rows = self.data.batches(split, experiment.evaluate.batch_size, self.device)
+            order = torch.randperm(rows.rows, generator=seeded_generator(experiment.seed, split))
+            pairs = [(x, y, likelihood.labelled(y)) for x, y in rows.subset(order[:ROWS])]
+            batches += [Masked(inputs, keep) for inputs, _, keep in pairs]
+            truths.append(torch.cat([targets[keep].cpu() for _, targets, keep in pairs]))
+        train = self.data.batches("train", self.plan.batch_size, self.device)
+        refresh = list(Refresh.of(train, experiment, member, most=ROWS))
+        model, found = self.plan.new_network(member, self.device), []
+        for point in points:
+            try:
+                prediction = average_draws(
+                    model, plane.at(point), batches, [0], None, refresh, likelihood=likelihood
+                )
+                each = prediction.log_prob(torch.cat(truths)).split(list(map(len, truths)))
+                found.append([-float(part.mean()) for part in each])
+            except DivergedError:
+                found.append([math.nan] * len(SPLITS))
+        return torch.tensor(found)

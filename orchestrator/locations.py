@@ -1,0 +1,137 @@
+"""Where files lie: a local path, or a URI in an object store."""
+
+import errno
+import os
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from upath import UPath
+
+from members.errors import InputError, StorageError
+from members.files import write_whole
+
+Location = Path | UPath
+Address = str | os.PathLike[str] | UPath
+
+
+def is_uri(address: Address) -> bool:
+    return "://" in str(address)
+
+
+def check_installed(address: Address) -> None:
+    """S3's client is an optional extra."""
+    if str(address).startswith(("s3://", "s3a://")) and not find_spec("s3fs"):
+        raise InputError(f"{address}: s3fs is not installed; run `pip install s3fs`")
+
+
+def locate(address: Address) -> Location:
+    """A store that cannot be reached, or that refuses the credentials, is an error here."""
+    if isinstance(address, UPath):
+        return address
+    if not isinstance(address, str | os.PathLike):
+        raise InputError(f"expected a path or a URI; got {type(address).__name__}")
+    if not is_uri(address):
+        return _checked(Path(address))
+    check_installed(address)
+    try:
+        # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
+        place = UPath(address, use_listings_cache=False, default_cache_type="none")
+        if place.protocol == "file":
+            return _checked(Path(place.path))
+        place.fs.info(place.path)
+    except FileNotFoundError:
+        pass
+    except InputError:
+        raise
+    except ImportError as error:
+        raise InputError(f"{address} needs a package that is missing: {error}") from error
+    except Exception as error:  # Each store's client has errors of its own.
+        raise InputError(f"{address} cannot be opened: {error}") from error
+    return place
+
+
+def absolute(path: str, folder: Location) -> Location:
+    """`path` as seen from `folder`, with links followed. A `~name` that is no user's stays."""
+    local = Path(os.path.expanduser(path))  # noqa: PTH111
+    place = local if local.is_absolute() else folder / str(local)
+    return (_checked(place) if isinstance(place, Path) else place).resolve()
+
+
+def _checked(path: Path) -> Path:
+    """Refuse a path that no file can have. Whether a file has it is for the caller to ask."""
+    try:
+        path.stat()
+    except ValueError as error:
+        raise InputError(f"{str(path)!r:.200} is not a usable path: {error}") from None
+    except OSError as error:
+        if error.errno in (errno.ENAMETOOLONG, errno.ELOOP):
+            raise InputError(f"{str(path)!r:.200} is not a usable path: {error.strerror}") from None
+    return path
+
+
+def check_folder(folder: Location) -> None:
+    """Refuse a folder that cannot be made, because a file stands in its place or above it."""
+    if isinstance(folder, Path):
+        for place in (folder, *folder.parents):
+            if os.path.lexists(place) and not place.is_dir():
+                raise InputError(f"{place} is in use and is not a folder: give another --out")
+
+
+def check_run_folder(folder: Location) -> None:
+    """Refuse a path at which a run or a search could not be kept."""
+    if isinstance(folder, Path) and not folder.is_file():  # Claiming a file is refused anyway.
+        check_folder(folder)
+    try:
+        str(folder).encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"{str(folder)!r} is not a UTF-8 path, so its tensor files could not be read: "
+            "rename it, or give another --out"
+        ) from None
+
+
+def from_home(address: str) -> Location:
+    """A job's working directory does not last, so its relative paths start at home."""
+    if is_uri(address):
+        return locate(address)
+    return Path.home() / os.path.expanduser(address)  # noqa: PTH111
+
+
+def is_in_use(folder: Location) -> bool:
+    """Whether it is a file, or holds anything that is not hidden."""
+    if folder.is_file():
+        return True
+    return folder.exists() and any(not one.name.startswith(".") for one in folder.iterdir())
+
+
+def files_in(folder: Location) -> list[str]:
+    """The files at any depth that are not hidden. `glob` would take a URI's [ ] for a pattern."""
+    if isinstance(folder, Path):
+        found = [one.relative_to(folder).as_posix() for one in folder.rglob("*") if one.is_file()]
+    else:
+        start, found = folder.path.rstrip("/") + "/", []
+        with suppress(FileNotFoundError):
+            found = [one.removeprefix(start) for one in folder.fs.find(start) if one[-1] != "/"]
+    return sorted(name for name in found if "/." not in f"/{name}")
+
+
+def is_store_error(error: BaseException) -> bool:
+    """S3's client raises errors of its own, beside `OSError`."""
+    return type(error).__module__.startswith(("botocore", "aiobotocore"))
+
+
+def read(place: Location) -> bytes:
+    """In one request: `read_bytes` makes two, and fails if the object is replaced in between."""
+    return place.read_bytes() if isinstance(place, Path) else place.fs.cat_file(place.path)
+
+
+def write(place: Location, content: bytes) -> None:
+    """Replace the file with `content`, or leave it as it was."""
+    try:
+        if isinstance(place, Path):
+            write_whole(place, content)
+        else:
+            place.fs.pipe_file(place.path, content)
+    except Exception as error:
+        raise StorageError.writing(place, error) from error

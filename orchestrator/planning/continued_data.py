@@ -1,0 +1,32 @@
+"""Load an experiment's data as the folder that it continues, or reuses, had loaded it."""
+
+from contextlib import suppress
+
+from members.errors import InputError
+from orchestrator.data import Dataset
+from orchestrator.planning.plan import data_of
+from orchestrator.settings import Experiment
+from orchestrator.store.folder import Folder
+
+KEEP = {"data.keep_outliers": True}
+
+
+def continued_data(
+    experiment: Experiment, earlier: Experiment | None, test: bool = True
+) -> Dataset:
+    """Where `data.keep_outliers` is absent, outliers are kept if stored training rests on them.
+
+    That is the training of `earlier`, or else of a folder in `reuse` that has the same rows.
+    """
+    data = data_of(experiment, test)
+    if experiment.data.keep_outliers is not None or not data.cautions:
+        return data
+    if earlier:
+        return data_of(experiment.override(KEEP), test) if earlier.data.keep_outliers else data
+    digests = set()
+    for address in experiment.reuse:
+        with suppress(InputError):  # A folder that cannot be read is reported when it is reused.
+            if (source := Folder(address)).experiment.data.keep_outliers:
+                digests.add(source.record["data"]["digests"]["train"])
+    kept = data_of(experiment.override(KEEP), test) if digests else data
+    return kept if kept.digests["train"] in digests else data

@@ -1,0 +1,232 @@
+"""The settings that an experiment leaves to its data and its network."""
+
+import fnmatch
+import glob
+import math
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from members.data.batches import Vectors, batch_slices
+from members.errors import InputError, error_context
+from members.networks import is_pretrained
+from members.posteriors.posterior import default_scale
+from members.training.weight_decay_search import PRECISIONS, choose_precision
+from orchestrator.data import Dataset
+from orchestrator.locations import is_uri
+from orchestrator.methods import METHODS
+from orchestrator.settings import Experiment
+from orchestrator.settings.limits import LARGEST_RATE, MOST_CHAIN_SAMPLES, check_at_most
+from orchestrator.stages import Stage
+
+USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
+# From trained weights, as a share of the usual rate.
+FINE_TUNING = 0.2
+TABLE_LR = {"sgd": 0.01, "adam": 0.003, "adamw": 0.003}
+# For regression. The noise of a higher rate keeps `mlp` from learning a small table by heart.
+TABLE_BETA, BETA_LR = 0.5, 0.01
+# Where Adam trains, whose rate says nothing of a plain gradient step's.
+SAMPLER_LR = 0.05
+TABLE_SNAPSHOTS = 40
+LEAST_TABLE_STEPS, MOST_TABLE_STEPS, MOST_TABLE_EPOCHS = 2000, 8000, 200
+# A larger table is seen too few times to be learned by heart, and gets the usual prior.
+PILOT_ROWS, PILOT_STEPS, USUAL_PRECISION = range(8, 20_000), 2000, 3
+# The pilot draws its batches with replacement, so a size that only says "all rows" is cut to them.
+LARGEST_PILOT_BATCH = 2**16
+# Defaults that may differ between seeds or folds of one experiment.
+BY_DATA = (
+    *("train.epochs", "train.batch_size", "train.weight_decay"),
+    *("swag.epochs", "swag.snapshot_every", "sampler.temperature"),
+)
+BY_SWAG_LR = ("cyclic.lr", "cyclic.final_lr", "sampler.lr")
+
+
+def left_to_data(given: Experiment, resolved: Experiment) -> list[str]:
+    return [key for key in BY_DATA if _is_set(resolved, key) and not _is_set(given, key)]
+
+
+def _is_set(experiment: Experiment, key: str) -> bool:
+    section, name = key.split(".")
+    settings = getattr(experiment, section)
+    return name in settings.model_fields_set and getattr(settings, name) is not None
+
+
+def pretrained(experiment: Experiment) -> bool:
+    with error_context("model.pretrained"):
+        return is_pretrained(experiment.model.name, experiment.model.pretrained)
+
+
+def resolved(
+    experiment: Experiment, data: Dataset, earlier: Experiment | None = None
+) -> Experiment:
+    """Every default is written down, so resolving the result again changes nothing.
+
+    `earlier` is the experiment that this one goes on with.
+    """
+    experiment = experiment.override({f"data.{key}": value for key, value in data.chosen.items()})
+    if experiment.model.checkpoints:
+        used = earlier.model.checkpoints if earlier else []
+        files = [path for one in experiment.model.checkpoints for path in _matches(one, used)]
+        experiment = experiment.override({"model.checkpoints": files})
+    rows, published = data.rows("train"), pretrained(experiment)
+    started = len(experiment.model.checkpoints)
+    images = len(data.shape or ()) == 3
+    # A row of whole numbers is a run of tokens, not a table's.
+    flat = (
+        len(data.shape or ()) == 1
+        and data.batches("train", 2).batch(slice(2))[0].is_floating_point()
+    )
+
+    # The first value offered for a key stands.
+    if started:
+        experiment = _filled(experiment, {"train.epochs": 0, "ensemble.members": started})
+        experiment = _filled(experiment, {"train.optimizer": "sgd"} if images else {})
+    if published:
+        experiment = _filled(experiment, _fine_tuning(rows))
+    if experiment.model.name == "vgg16" and experiment.train.optimizer == "sgd" and not started:
+        # It has no batch norm, and at the usual rate its units die in the first steps.
+        experiment = _filled(experiment, {"train.lr": 0.02, "train.clip_norm": 1.0})
+    if flat:
+        experiment = _for_tables(experiment, data, earlier)
+    if data.KIND != "images":
+        careful = {"train.optimizer": "adamw", "train.clip_norm": 1.0, "evaluate.shifts": []}
+        experiment = _filled(experiment, careful)
+
+    train, swag = experiment.train, experiment.swag
+    share = FINE_TUNING if started or published else 1
+    usual = {rule: float(f"{share * lr:g}") for rule, lr in USUAL_LR.items()}
+    lr = train.lr or usual[train.optimizer]
+    final_lr = train.final_lr or lr / 2
+    optimizer = swag.optimizer or train.optimizer
+    small = not (published or started) and images and (data.shape or ())[1] <= 64
+    last = {
+        "model.small_stem": small if images else None,
+        "train.lr": lr,
+        "train.final_lr": final_lr,
+        "train.batch_size": _batch_size(rows),
+        "swag.optimizer": optimizer,
+        "swag.lr": final_lr if optimizer == train.optimizer else usual[optimizer] / 2,
+        "swag.scale": default_scale(swag.rank),
+    }
+    experiment = _filled(experiment, last)
+    _check_chains(experiment, rows)
+    return _other_tails(experiment, rows, trained=bool(started or published))
+
+
+def _check_chains(experiment: Experiment, rows: int) -> None:
+    """A plan lists the step of every sample, so too many would hold up planning itself."""
+    if any(Stage.SAMPLER in METHODS[method].phase.stages for method in experiment.ensemble.methods):
+        sampler, batches = experiment.sampler, batch_slices(rows, experiment.train.batch_size or 0)
+        steps = int(sampler.sampling_share * experiment.swag.epochs * len(batches))
+        samples = min(sampler.cycles * sampler.samples_per_cycle, steps)
+        keys = "sampler.cycles, sampler.samples_per_cycle"
+        check_at_most(keys, samples, MOST_CHAIN_SAMPLES, "samples in a chain")
+
+
+def _other_tails(experiment: Experiment, rows: int, trained: bool) -> Experiment:
+    swag = experiment.swag
+    assert swag.lr
+    highest = experiment.cyclic.lr or 2 * swag.lr
+    # A sampler has next to no momentum, so it needs the whole of SGD's stride in one step.
+    stride = swag.lr / (1 - experiment.train.momentum)
+    step = stride if swag.optimizer == "sgd" else SAMPLER_LR * (FINE_TUNING if trained else 1)
+    rates = {
+        "cyclic.lr": highest,
+        "cyclic.final_lr": highest / 100,
+        "sampler.lr": step,
+        "sampler.temperature": 1 / rows,
+    }
+    rounded = {key: float(f"{min(value, LARGEST_RATE):.4g}") for key, value in rates.items()}
+    return _filled(experiment, rounded)
+
+
+def _fine_tuning(rows: int) -> dict[str, Any]:
+    return {
+        "train.epochs": 5,
+        "train.optimizer": "adamw",
+        "train.batch_size": 16 if rows < 2000 else 32,
+        "swag.epochs": 5,
+        "evaluate.samples": 10,
+        "evaluate.bn_examples": 512,
+        "evaluate.batch_size": 32,
+    }
+
+
+def _for_tables(experiment: Experiment, data: Dataset, earlier: Experiment | None) -> Experiment:
+    """Twenty epochs, but enough steps for a small table and not too many for a large one."""
+    rows, from_scratch = data.rows("train"), not experiment.model.checkpoints
+    first = {
+        "model.name": "mlp",
+        "train.optimizer": "adam",
+        "train.batch_size": 512 if rows >= 200_000 else _batch_size(rows),
+        "evaluate.batch_size": 1024,
+    }
+    experiment = _filled(experiment, first)
+    # A run that began on the plain likelihood goes on with it, and at the rate that goes with it.
+    if data.has_gaussian_loss:
+        plain = earlier and not earlier.train.beta_nll
+        experiment = _filled(experiment, {"train.beta_nll": 0.0 if plain else TABLE_BETA})
+    if from_scratch and experiment.train.beta_nll and _is_usual(experiment):
+        experiment = _filled(experiment, {"train.lr": BETA_LR})
+    if from_scratch:
+        experiment = _filled(experiment, {"train.lr": TABLE_LR[experiment.train.optimizer]})
+    batches = len(batch_slices(rows, experiment.train.batch_size or 0))
+    steps = min(max(20 * batches, LEAST_TABLE_STEPS), MOST_TABLE_STEPS)
+    epochs = min(max(math.ceil(steps / batches), 4), MOST_TABLE_EPOCHS)
+    experiment = _filled(experiment, {"train.epochs": epochs})
+    tail = max((experiment.train.epochs or epochs) // 2, 2)
+    experiment = _filled(experiment, {"swag.epochs": tail})
+    every = max(experiment.swag.epochs * batches // TABLE_SNAPSHOTS, 1)
+    experiment = _filled(experiment, {"swag.snapshot_every": every})
+    if "weight_decay" in experiment.train.model_fields_set:
+        return experiment
+    return _filled(experiment, {"train.weight_decay": _weight_decay(experiment, data, earlier)})
+
+
+def _weight_decay(experiment: Experiment, data: Dataset, earlier: Experiment | None) -> float:
+    train = experiment.train
+    rows = data.batches("train", train.batch_size or 0)
+    decays = {precision: float(f"{precision / rows.rows:.3g}") for precision in PRECISIONS}
+    usual = _is_usual(experiment) and train.epochs
+    if not usual or not isinstance(rows, Vectors) or rows.rows not in PILOT_ROWS:
+        return decays[USUAL_PRECISION]
+    # Another machine rounds differently, and might choose differently.
+    if earlier and earlier.train.weight_decay in decays.values():
+        return earlier.train.weight_decay
+    steps = min(train.epochs * len(rows), PILOT_STEPS)
+    if rows.batch_size > LARGEST_PILOT_BATCH:
+        rows = replace(rows, batch_size=rows.rows)
+    loss = data.loss_at(train.beta_nll)
+    print(
+        f"Choosing train.weight_decay: trying {len(decays)} values on the {rows.rows:,} training "
+        "rows (set it to skip this)",
+        file=sys.stderr,
+        flush=True,
+    )
+    chosen = choose_precision(rows, data.likelihood, loss, steps, train.lr or 0, experiment.seed)
+    print(f"Chose train.weight_decay = {decays[chosen]:g}", file=sys.stderr, flush=True)
+    return decays[chosen]
+
+
+def _is_usual(experiment: Experiment) -> bool:
+    return (experiment.model.name, experiment.train.optimizer) == ("mlp", "adam")
+
+
+def _batch_size(rows: int) -> int:
+    return 32 if rows < 2000 else 64 if rows < 20_000 else 128
+
+
+def _filled(experiment: Experiment, defaults: dict[str, Any]) -> Experiment:
+    return experiment.override({k: v for k, v in defaults.items() if not _is_set(experiment, k)})
+
+
+def _matches(pattern: str, used: list[str]) -> list[str]:
+    """A file that was `used` before keeps its place, though it may have been deleted since."""
+    if is_uri(pattern) or "*" not in pattern or Path(pattern).exists():
+        return [pattern]
+    # Only * is special: a folder's name may hold brackets.
+    stars = glob.escape(pattern).replace("[*]", "*")
+    if not (found := {*glob.glob(stars), *fnmatch.filter(used, stars)}):  # noqa: PTH207
+        raise InputError(f"model.checkpoints: no file matches {pattern}")
+    return sorted(found)

@@ -1,0 +1,306 @@
+"""An experiment with every default filled in and checked against its data and network."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from members import Posterior
+from members.data.batches import batch_slices
+from members.errors import InputError, error_context
+from members.inference.draws import WeightDistribution
+from members.networks import Network, published_format
+from members.nn.batchnorm import check_refreshable
+from members.nn.branching import observed_order
+from members.nn.models import Inputs, parameters_of
+from members.posteriors.swag import sampled_names, summary_bytes
+from members.training.trainer import Recipe
+from members.usercode import Code, Sources, is_own
+from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
+from orchestrator.data import Dataset, load_dataset
+from orchestrator.data.custom.loading import CustomData
+from orchestrator.data.images.loading import ImageData
+from orchestrator.methods import METHODS, PRETRAIN, SWAG, branching_at, method_named, phases_for
+from orchestrator.methods.interface import Method, Phase, TrainingSize, Untrained
+from orchestrator.planning.defaults import pretrained, resolved
+from orchestrator.planning.probing import (
+    against_stacking,
+    branch_of,
+    is_its_weights,
+    probe,
+    split_warnings,
+)
+from orchestrator.planning.probing.checkpoints import checkpoint_notes
+from orchestrator.planning.probing.dry_run import dry_run_notes
+from orchestrator.settings import Experiment
+
+# A member that resumes holds its summary as moments, as a checkpoint, and in Ray's object store.
+SUMMARY_COPIES = 3
+# A rate that spares a published trunk would leave a fresh head untrained on a small folder.
+HEAD_FACTOR = 25
+# A small problem: its network's weights times an input's values, its rows to score, and their
+# outputs.
+SMALL_WORK, SMALL_ROWS, SMALL_OUTPUTS = 10**7, 10_000, 100_000
+SURFACE_POINTS = 11
+NOT_PORTABLE = (
+    "the network depends on something random that is not in its state dict; keep such a tensor "
+    "with register_buffer"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`recipes` holds pretraining, then the tails that the methods need.
+
+    `ranks` gives the columns that each tail keeps, if it takes snapshots. The SWAG tail keeps them
+    for the parameters named in `sampled`, and the largest takes `member_bytes` of memory.
+    `sweep` has the sampled parameters of each later branchout that is scored too, and `splits`
+    the data's splits that have rows. `sources` holds the user's files behind network and data.
+    A network is `portable` if any member's weights may be loaded into any member's build of it.
+    `inspected` holds what each method and phase found in the network.
+    A worker trains up to `stack` members at once.
+    """
+
+    experiment: Experiment
+    network: Network
+    recipes: dict[str, Recipe]
+    batch_size: int
+    ranks: dict[str, int]
+    sampled: list[str]
+    member_bytes: int
+    notes: list[str]
+    sources: Sources
+    portable: bool
+    inspected: dict[Method | Phase, Any]
+    sweep: dict[str, list[str]]
+    surface_points: int
+    splits: list[str]
+    stack: int
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.get(SWAG, 0)
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """In the order of a prediction's rows."""
+        evaluate = self.experiment.evaluate
+        clean, *shifted = conditions(evaluate.shifts, evaluate.severities)
+        every = [clean, VALIDATION, *shifted, SECOND_TEST, OOD]
+        return [one for one in every if one.split("test") in self.splits]
+
+    @property
+    def scored(self) -> list[str]:
+        """The names under which each member's predictions are stored."""
+        methods = [METHODS[name] for name in self.experiment.ensemble.methods]
+        names = [method.stored_as for method in methods]
+        # A health check compares draws with their mean.
+        names += [method.mean_method for method in methods if method.mean_method]
+        later = [point for point, sampled in self.sweep.items() if sampled != self.sampled]
+        return list(dict.fromkeys([*names, *map(branching_at, later)]))
+
+    def scored_on(self, name: str) -> list[Condition]:
+        """The sweep leaves out all but the first conditions, the clean ones."""
+        clean = [one for one in self.conditions if one in (CLEAN, VALIDATION)]
+        return clean if name not in METHODS else self.conditions
+
+    def draws(self, name: str) -> int:
+        return method_named(name).num_draws(self)
+
+    def scale(self, name: str) -> float | None:
+        return self.experiment.swag.scale if method_named(name).uses_scale else None
+
+    def view(self, name: str, posterior: Posterior) -> WeightDistribution:
+        """What that method draws from, given the posterior that its phase stored."""
+        return method_named(name).distribution(self, posterior)
+
+    def new_network(self, member: int = 0, device: torch.device | str = "cpu") -> nn.Module:
+        return self.network.build(self.experiment.seed, member, device)
+
+
+def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> Plan:
+    """Everything that can be refused without training is refused here.
+
+    `rehearsal` says whether a user's network is also put through a trial training step.
+    """
+    experiment = resolved(experiment, data)
+    _check_combinations(experiment, data)
+    swag, batch_size = experiment.swag, experiment.train.batch_size
+    assert batch_size
+    batches = len(batch_slices(data.rows("train"), batch_size))
+    phases = phases_for(experiment.ensemble.methods)
+    training_size = TrainingSize(data.training_targets, batches)
+    recipes = {phase.name: phase.recipe(experiment, training_size) for phase in phases}
+    with error_context("swag.epochs, swag.snapshot_every"):
+        found = {one.name: one.rank(experiment, recipes[one.name], batches) for one in phases}
+    ranks = {name: rank for name, rank in found.items() if rank is not None}
+
+    network = network_of(experiment, data)
+    model, example = probe(network, data, experiment.seed, batch_size)
+    if network.pretrained and not experiment.model.checkpoints:
+        factors = dict.fromkeys(network.head(model), HEAD_FACTOR)
+        recipes[PRETRAIN] = replace(recipes[PRETRAIN], factors=factors)
+    if ranks:
+        with error_context("model.name"):
+            check_refreshable(model)
+    notes = dry_run_notes(network, data, experiment, recipes) if rehearsal else []
+    with error_context("swag.branchout"):
+        sampled = branch_of(model, example, swag.branchout)
+    every = branch_of(model, example, None)
+    sizes = [summary_bytes(model, sampled if p == SWAG else every, k) for p, k in ranks.items()]
+    size = SUMMARY_COPIES * max(sizes, default=summary_bytes(model, (), 0))
+    with error_context("ensemble.methods"):
+        inspected = _inspect(Untrained(experiment, model, example, notes), phases)
+    usable = [name for name in experiment.ensemble.methods if METHODS[name] in inspected]
+    if usable != experiment.ensemble.methods:
+        experiment = experiment.override({"ensemble.methods": usable})
+    small = _is_small(network, model, data)
+    with error_context("evaluate.branchouts"):
+        sweep = _sweep(experiment, model, example, sampled, small)
+    points = experiment.evaluate.surface_points
+    points = (SURFACE_POINTS * small if points is None else points) * (SWAG in recipes)
+    _check_complex(model, recipes, points)
+    notes += split_warnings(model, example, sampled)
+    portable = True
+    members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
+    notes += checkpoint_notes(experiment, data, model)
+    if network.code:
+        second, function = network.build(experiment.seed, 1), network.code.function
+        pairs = parameters_of(model).values(), parameters_of(second).values()
+        if members > 1 and not count and all(map(torch.equal, *pairs)):
+            notes.append(
+                f"All members start from the same weights; unless {function} loads them, it sets a "
+                "seed, which it should leave to multiswag"
+            )
+        if not (portable := is_its_weights(model, second, example)):
+            notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
+    stack = min(experiment.resources.members_per_worker, members)
+    if stack > 1 and (obstacle := against_stacking(network, data) if portable else NOT_PORTABLE):
+        notes.append(f"Members are trained one at a time, since they cannot be stacked: {obstacle}")
+        stack = 1
+    return Plan(
+        experiment=experiment,
+        network=network,
+        recipes=recipes,
+        batch_size=batch_size,
+        ranks=ranks,
+        sampled=sampled,
+        member_bytes=stack * size,
+        notes=list(dict.fromkeys(notes)),
+        sources={**(network.code.sources if network.code else {}), **data.sources},
+        portable=portable,
+        inspected=inspected,
+        sweep=sweep,
+        surface_points=points,
+        splits=[split for split in data.sizes if data.rows(split)],
+        stack=stack,
+    )
+
+
+def _inspect(network: Untrained, phases: list[Phase]) -> dict[Method | Phase, Any]:
+    """If all methods were asked for, one that does not suit the network is left out."""
+    inspected: dict[Method | Phase, Any] = {phase: phase.inspect(network) for phase in phases}
+    names = network.experiment.ensemble.methods
+    for name in names:
+        try:
+            inspected[METHODS[name]] = METHODS[name].inspect(network)
+        except InputError as error:
+            if names != list(METHODS):
+                raise
+            network.notes.append(f"The method {name} is left out: {error}")
+    return inspected
+
+
+def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
+    """Whether a sweep and loss surfaces take seconds, and so are made unasked."""
+    weights = sum(weight.numel() for weight in model.parameters())
+    scored = data.sizes.get("test", 0) + data.rows("validation")
+    built_in = not network.code and data.KIND != "own"
+    few = scored <= min(SMALL_ROWS, SMALL_OUTPUTS / network.outputs)
+    return built_in and few and weights * math.prod(data.shape or ()) <= SMALL_WORK
+
+
+def _sweep(
+    experiment: Experiment, model: nn.Module, example: Inputs, sampled: list[str], small: bool
+) -> dict[str, list[str]]:
+    """In order of execution, from the run's own branchout on."""
+    asked = experiment.evaluate.branchouts
+    if not (small if asked is None else asked):
+        return {}
+    order = observed_order(model, example)
+    for point in asked or ():
+        if not set(sampled_names(model, order.branch(point))) <= set(sampled):
+            raise InputError(f"'{point}' runs before swag.branchout, so its variance was not kept")
+    if "multiswag" not in experiment.ensemble.methods:
+        return {}
+    sweep = {experiment.swag.branchout or next(iter(order.points)): sampled}
+    for point in order.points:
+        if point in asked if asked else "." not in point:
+            branch = sampled_names(model, order.branch(point))
+            if len(branch) < min(map(len, sweep.values())):
+                sweep[point] = branch
+    return sweep if len(sweep) > 1 else {}
+
+
+def _check_complex(model: nn.Module, recipes: dict[str, Recipe], surface_points: int) -> None:
+    """A sampler's noise and a loss surface's plane are defined for real weights."""
+    name = next((name for name, one in parameters_of(model).items() if one.is_complex()), None)
+    if name and any(recipe.langevin and recipe.langevin.heat for recipe in recipes.values()):
+        raise InputError(
+            f"ensemble.methods: the samplers need real weights, and '{name}' is complex"
+        )
+    if name and surface_points:
+        raise InputError(
+            f"evaluate.surface_points: must be 0, since the weight '{name}' is complex"
+        )
+
+
+def _check_combinations(experiment: Experiment, data: Dataset) -> None:
+    methods = experiment.ensemble.methods
+    needs_pretraining = any(METHODS[name].phase.needs_pretraining for name in methods)
+    if needs_pretraining and not (experiment.train.epochs or experiment.model.checkpoints):
+        raise InputError(
+            "train.epochs: must be 1 or more, unless model.checkpoints are given or every method "
+            "is a sampler"
+        )
+    if experiment.model.checkpoint_prefix is not None and not experiment.model.checkpoints:
+        raise InputError("model.checkpoint_prefix: goes with model.checkpoints")
+    for method in (name for name in methods if METHODS[name].tempers):
+        if not data.rows("validation"):
+            raise InputError(f"data.validation_fraction: {method} needs validation rows")
+    if experiment.train.beta_nll and not data.has_gaussian_loss:
+        raise InputError("train.beta_nll: must be 0 for classes, or with a loss of your own")
+    if experiment.model.small_stem and pretrained(experiment):
+        raise InputError("model.small_stem: published weights need the network's own stem")
+    for key in ("evaluate.shifts", "tune.shifts"):
+        if experiment.flat()[key] and not isinstance(data, ImageData):
+            raise InputError(f"{key}: shifts corrupt a folder of images or a known set only")
+    if min(experiment.resources.members_per_worker, experiment.resources.workers_per_member) > 1:
+        raise InputError("resources.members_per_worker: must be 1 if workers_per_member is above 1")
+    if (
+        isinstance(data, CustomData)
+        and data.collates
+        and experiment.resources.workers_per_member > 1
+    ):
+        raise InputError(
+            "resources.workers_per_member: batches from your own collate cannot be cut into parts"
+        )
+
+
+def data_of(experiment: Experiment, test: bool = True) -> Dataset:
+    name, published = experiment.model.name, None
+    if pretrained(experiment):
+        with error_context("model.name"):
+            published = published_format(name)
+    data = load_dataset(experiment.data, experiment.seed, test, published)
+    return replace(data, channels_last=not is_own(name)) if isinstance(data, ImageData) else data
+
+
+def network_of(experiment: Experiment, data: Dataset) -> Network:
+    model = experiment.model
+    with error_context("model.name"):
+        code = Code.named(model.name)
+    options = bool(model.small_stem), pretrained(experiment), code
+    return Network(model.name, data.shape, data.likelihood.outputs, *options)

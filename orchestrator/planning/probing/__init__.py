@@ -1,0 +1,161 @@
+"""What a network shows when it is tried on a few rows, before any training."""
+
+import warnings
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from members.errors import InputError
+from members.files import check_types
+from members.networks import Network
+from members.nn.branching import observed_order
+from members.nn.models import (
+    Inputs,
+    cloned,
+    evaluating,
+    forward,
+    load_weights,
+    parameters_of,
+    state_of,
+    tensors_held,
+)
+from members.nn.splitting import SlowSplitWarning, split
+from members.nn.storable import check_modes_keep_weights, check_storable
+from members.posteriors.swag import sampled_names
+from members.training import stacking
+from members.usercode import one_line, seeded
+from orchestrator.data import Dataset
+from orchestrator.data.custom.labels import LIKE_SOFT_LABELS, sums_to_one
+from orchestrator.data.custom.loading import CustomData
+from orchestrator.data.images.loading import ImageData
+
+
+def probe(
+    network: Network, data: Dataset, seed: int, batch_size: int | None = None
+) -> tuple[nn.Module, Inputs]:
+    """An untrained network, and a small batch that it is known to accept.
+
+    `batch_size` serves to explain the failure of a network that takes no other.
+    """
+    example, targets = data.batches("train", 2).batch(slice(2))
+    model = None
+    try:
+        model = network.build(seed)
+        with evaluating(model), seeded("probe"):
+            outputs = forward(model, cloned(example))
+        check_storable(model)
+        check_modes_keep_weights(model)
+        check_types(state_of(model))
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise InputError("there is nothing to train or sample: every weight is frozen")
+        check_outputs(network, data, outputs, targets)
+    except InputError as error:
+        raise InputError(f"model.name: {error}") from error
+    except (Exception, SystemExit) as error:
+        failure = _failure(network, data, model, example, batch_size, error)
+        raise InputError(f"model.name: {failure}") from error
+    return model, example
+
+
+def _failure(
+    network: Network,
+    data: Dataset,
+    model: nn.Module | None,
+    example: Inputs,
+    batch_size: int | None,
+    error: BaseException,
+) -> str:
+    sides = "×".join(map(str, data.shape or ()))
+    if not network.code and isinstance(data, ImageData):
+        return (
+            f"{network.name} cannot take images of {sides.partition('×')[2]} ({one_line(error)}); "
+            "raise data.image_size or choose another network"
+        )
+    failure = f"{network.name} failed with {one_line(error)}"
+    if model is None:
+        return failure
+    if batch_size and _takes(model, data.batches("train", batch_size).batch(slice(batch_size))[0]):
+        return (
+            f"{failure}; it takes a batch of {batch_size} rows and not one of 2, and must take any "
+            "number"
+        )
+    failure += "; it was tried on two inputs" + (f" of {sides}" if sides else "")
+    given = {one.dtype for one in tensors_held(example)}
+    weights = {one.dtype for one in model.parameters() if one.is_floating_point()}
+    if torch.float64 in given - weights:
+        return f"{failure}, in float64, where networks usually take float32"
+    if weights and torch.float32 in given - weights:
+        return f"{failure}, in float32, and its weights are {weights.pop()}"
+    return f"{failure}, in evaluation mode and without gradients"
+
+
+def _takes(model: nn.Module, inputs: Inputs) -> bool:
+    try:
+        with evaluating(model), seeded("probe"):
+            forward(model, inputs)
+    except (Exception, SystemExit):  # The user's code can raise anything.
+        return False
+    return True
+
+
+def check_outputs(network: Network, data: Dataset, outputs: Tensor, targets: Tensor) -> None:
+    """Refuse outputs that the likelihood cannot read beside those targets."""
+    found, wanted = list(outputs.shape), [*targets.shape, network.outputs]
+    if found != wanted:
+        regression = data.likelihood.task == "regression"
+        each = "a mean and a noise" if regression else "a logit for each class"
+        second = outputs.ndim > 2 and list(outputs.movedim(1, -1).shape) == wanted
+        remedy = f", not second: return {permuted(outputs.ndim)}" if second else ""
+        if regression and found == list(targets.shape) and sums_to_one(targets):
+            remedy = f". The targets are {LIKE_SOFT_LABELS}"
+        raise InputError(
+            f"{network.name} gives outputs shaped {found} for targets shaped "
+            f"{list(targets.shape)}; it must give {wanted}, with {each} last{remedy}"
+        )
+    if not outputs.is_floating_point():
+        raise InputError(
+            f"{network.name} gives outputs of type {outputs.dtype}; they must be real floating-"
+            "point numbers, such as logits"
+        )
+
+
+def permuted(dimensions: int) -> str:
+    """The code that moves the second of that many axes last."""
+    return f"outputs.permute{(0, *range(2, dimensions), 1)}"
+
+
+def branch_of(model: nn.Module, example: Inputs, branchout: str | None) -> list[str]:
+    """The names of the parameters that are sampled."""
+    if branchout is None:
+        return sampled_names(model, parameters_of(model))
+    return sampled_names(model, observed_order(model, example).branch(branchout))
+
+
+def split_warnings(model: nn.Module, example: Inputs, sampled: list[str]) -> list[str]:
+    """What workers would warn of, unheard, when the trunk cannot run once."""
+    with warnings.catch_warnings(record=True) as caught, evaluating(model):
+        warnings.simplefilter("always", SlowSplitWarning)
+        split(model, sampled, [example])
+    return [str(warning.message) for warning in caught if warning.category is SlowSplitWarning]
+
+
+def is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
+    """Whether another member's network gives the same outputs once it has the same weights."""
+    try:
+        load_weights(second, state_of(model), "another member's network")
+    except InputError:  # Even its shapes are random.
+        return False
+    outputs = []
+    for one in (model, second):
+        with evaluating(one), seeded("portable"):
+            outputs.append(forward(one, cloned(example)))
+    return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
+
+
+def against_stacking(network: Network, data: Dataset) -> str:
+    """Why members cannot train in one loop; empty if they can."""
+    if isinstance(data, CustomData) and data.collates:
+        return "batches from your own collate may differ in shape"
+    rows = data.batches("train", 8).subset(torch.arange(min(data.rows("train"), 8)))
+    return stacking.obstacle(partial(network.build, 0), rows, data.likelihood, data.loss)

@@ -1,0 +1,81 @@
+"""What the driver is doing: `run.log` for people, and `status.json` for `multiswag status`."""
+
+import json
+import math
+import os
+import socket
+import time
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from members.errors import DamagedError, StorageError
+from orchestrator import locations
+from orchestrator.store.folder import Folder
+from orchestrator.store.records import parsed
+
+SAVE_SECONDS = 2.0
+UPLOAD_SECONDS = 30.0
+
+Ending = Literal["finished", "interrupted", "failed"]
+
+
+@dataclass
+class Activity:
+    """`work` maps each thing in hand, such as "member 3", to how far it has come."""
+
+    host: str = field(default_factory=socket.gethostname)
+    pid: int = field(default_factory=os.getpid)
+    updated: float = 0.0
+    work: dict[str, str] = field(default_factory=dict)
+    lost_workers: int = 0
+    ending: Ending | None = None
+    error: str = ""
+
+
+class RunLog:
+    def __init__(self, folder: Folder) -> None:
+        self.activity = Activity()
+        self._folder = folder
+        self._saved = self._uploaded = -math.inf
+        self._unsaved = ""
+
+    def log(self, text: str) -> None:
+        line, log = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n", self._folder.log
+        if isinstance(log, Path):
+            try:
+                with log.open("a", encoding="utf-8", errors="replace") as file:
+                    file.write(line)
+            except OSError as error:
+                raise StorageError.writing(log, error) from error
+        else:  # An object cannot be appended to, so lines gather until the next upload.
+            self._unsaved += line
+        self.save_if_due()
+
+    def save_if_due(self) -> None:
+        if time.monotonic() - self._saved >= SAVE_SECONDS:
+            self._save()
+
+    def end(self, ending: Ending, error: str = "") -> None:
+        self.activity.ending, self.activity.error, self.activity.work = ending, error, {}
+        self._save()
+
+    def _save(self) -> None:
+        folder, now = self._folder, time.monotonic()
+        self.activity.updated = time.time()
+        folder.write(folder.status, json.dumps(asdict(self.activity), indent=2).encode())
+        if self._unsaved and (self.activity.ending or now - self._uploaded >= UPLOAD_SECONDS):
+            earlier = locations.read(folder.log) if folder.log.exists() else b""
+            folder.write(folder.log, earlier + self._unsaved.encode(errors="replace"))
+            self._unsaved, self._uploaded = "", now
+        self._saved = time.monotonic()
+
+
+def read_activity(folder: Folder) -> Activity | None:
+    """The last driver's. Folders of format 1 have none."""
+    if not folder.status.exists():
+        return None
+    try:
+        return parsed(Activity, locations.read(folder.status))
+    except ValueError as error:
+        raise DamagedError(f"{folder.status} is damaged; it can be deleted ({error})") from error

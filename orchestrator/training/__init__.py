@@ -1,0 +1,1 @@
+"""Train members, and choose the weights that they start from."""

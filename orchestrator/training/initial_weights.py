@@ -1,0 +1,74 @@
+"""Trained weights that members start from. Only the driver reads them, and sends them on."""
+
+import hashlib
+from dataclasses import replace
+from functools import cached_property
+
+from torch import nn
+
+from members.errors import InputError, error_context
+from members.files import Tensors
+from members.nn.checkpoints import weights_for
+from orchestrator import locations
+from orchestrator.methods import PRETRAIN
+from orchestrator.planning.plan import Plan
+from orchestrator.store.folder import Folder
+from orchestrator.store.phases import Resume
+
+
+class InitialWeights:
+    """The user's checkpoints, taken in turn; or else a pretrained network's published trunk."""
+
+    def __init__(self, plan: Plan, folder: Folder) -> None:
+        self._plan, self._folder = plan, folder
+        self._paths = plan.experiment.model.checkpoints
+
+    def digests(self) -> dict[str, str]:
+        """By member. A file that its member still needs is checked against the network."""
+        found = {}
+        for member in range(self._plan.experiment.ensemble.members if self._paths else 0):
+            needed = self._needs(member)
+            if needed or locations.locate(self._path(member)).is_file():
+                content = self._read(member)
+                found[str(member)] = hashlib.sha256(content).hexdigest()
+                if needed:
+                    self._weights(member, content)
+        return found
+
+    def resume(self, member: int) -> Resume:
+        resume = self._folder.resume(member, self._plan.recipes)
+        if PRETRAIN not in resume.phases or resume.checkpoint:
+            return resume
+        start = self._weights(member, self._read(member)) if self._paths else self._published
+        return replace(resume, start=start)
+
+    def fetch(self, members: list[int]) -> None:
+        """Download now what those members will need, so that a failure comes before Ray starts."""
+        if any(map(self._needs, members)):
+            _ = self._published
+
+    def _needs(self, member: int) -> bool:
+        return PRETRAIN in self._folder.missing_phases(member, self._plan.recipes)
+
+    @cached_property
+    def _published(self) -> Tensors:
+        network = self._plan.network
+        with error_context("model.name"):
+            return network.published_trunk() if network.pretrained and not self._paths else {}
+
+    def _path(self, member: int) -> str:
+        return self._paths[member % len(self._paths)]
+
+    def _read(self, member: int) -> bytes:
+        if not (place := locations.locate(self._path(member))).is_file():
+            raise InputError(f"model.checkpoints: {place} is not a file")
+        return locations.read(place)
+
+    def _weights(self, member: int, content: bytes) -> Tensors:
+        prefix = self._plan.experiment.model.checkpoint_prefix
+        with error_context("model.checkpoints"):
+            return weights_for(self._model, content, self._path(member), prefix)
+
+    @cached_property
+    def _model(self) -> nn.Module:
+        return self._plan.new_network()

@@ -1,0 +1,221 @@
+"""A member's training: pretraining, then each tail from the same weights. Touches no disk."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from members import Posterior, files
+from members.errors import DivergedError, attributed_to_member
+from members.files import Groups, Tensors
+from members.nn.models import assign, buffers_of, parameters_of, state_of
+from members.seeds import derive_seed
+from members.training.parallel import Peers
+from members.training.stacking import Stack
+from members.training.trainer import Step, Trainer
+from members.training.validation import ValidationScores, validation_scores
+from orchestrator.data import Dataset
+from orchestrator.methods import PHASES, PRETRAIN
+from orchestrator.planning.plan import Plan
+from orchestrator.stages import OPTIONAL_STAGES
+from orchestrator.store.phases import Checkpoint, Epoch, Resume, TrainingUpdate
+
+REPORT_SECONDS = 1.0
+
+# By member.
+TrainingUpdates = dict[int, TrainingUpdate]
+
+
+def train_members(
+    plan: Plan,
+    data: Dataset,
+    resumes: dict[int, Resume],
+    device: torch.device,
+    peers: Peers | None = None,
+) -> Iterator[TrainingUpdates]:
+    """Train the phases that the members need. Several must stand alike, and are stacked.
+
+    `resumes` are emptied as they are used, to free their memory.
+    """
+    names = next(iter(resumes.values())).phases
+    for name in names:
+        phases = []
+        for index, resume in resumes.items():
+            start = resume.start if name == PRETRAIN else None
+            phases.append(Phase(plan, data, name, index, device, peers, start))
+            phases[-1].start_from(resume.pretrained, resume.checkpoint)
+            resume.checkpoint = resume.start = None
+            if name == names[-1]:
+                resume.pretrained = None
+        try:
+            yield from together(phases, plan.recipes[name].epochs)
+        except DivergedError as error:
+            raise _advised(error, phases[error.member]) from None
+        if name == PRETRAIN:
+            for at, resume in enumerate(resumes.values()):
+                resume.pretrained = phases[at].trainer.state()
+
+
+def _advised(error: DivergedError, phase: "Phase") -> DivergedError:
+    """The error with its remedy, and with the member's own number for its place in the stack."""
+    is_optional = OPTIONAL_STAGES.intersection(phase.spec.stages)
+    reuse = ", with this one in `reuse`" if is_optional else ""
+    advised = DivergedError(
+        f"member {phase.index}, {phase.name} phase: {error}; lower {phase.spec.lr_setting} or "
+        f"set train.clip_norm, and give another --out{reuse}"
+    )
+    advised.member = phase.index
+    return advised
+
+
+def together(phases: list["Phase"], until: int) -> Iterator[TrainingUpdates]:
+    """Train to that epoch's end. The last reports hold the results, or else checkpoints.
+
+    Others come every second or so, and for a lone member at each epoch.
+    """
+    lead, stacked = phases[0], len(phases) > 1
+    stack = Stack([phase.trainer for phase in phases]) if stacked else None
+    trainer, stop = stack or lead.trainer, until * len(lead.trainer.data)
+    steps = trainer.steps() if trainer.step < stop else ()
+    if not lead.leads:
+        deque(steps, maxlen=0)
+        return
+
+    def stored(result: bool) -> Iterator[TrainingUpdates]:
+        if stack:
+            stack.hand_back()
+        ends = {}
+        for at, phase in enumerate(phases):
+            with attributed_to_member(at):
+                for report in phase.file(result):
+                    if report.piece:
+                        yield {phase.index: report}
+            ends[phase.index] = report
+        yield ends
+
+    if not stop:  # The user's checkpoints as they are: scores show if they get what they expect.
+        _record(trainer, phases, None)
+    yield {phase.index: phase.report() for phase in phases}
+    reported = saved = time.monotonic()
+    for step in steps:
+        if lead.scores_snapshots and lead.swag and lead.swag.snapshots > len(lead.log_likelihoods):
+            for phase, tally in zip(phases, _tallied(trainer, lead, "training"), strict=True):
+                phase.log_likelihoods.append(tally.log_likelihood)
+        if step.loss is not None:
+            _record(trainer, phases, step)
+        if trainer.step == stop:
+            break
+        now = time.monotonic()
+        if now - saved >= lead.checkpoint_seconds:
+            yield from stored(result=False)
+            reported = saved = time.monotonic()
+        elif (step.loss is not None and not stacked) or now - reported >= REPORT_SECONDS:
+            yield {phase.index: phase.report() for phase in phases}
+            reported = now
+    yield from stored(result=stop == trainer.total_steps)
+
+
+def _record(trainer: Trainer, phases: list["Phase"], step: Step | None) -> None:
+    lead = phases[0]
+    found = _tallied(trainer, lead, "validation") if len(lead.rows["validation"]) else []
+    for phase, tally in zip_longest(phases, found):
+        epoch: Epoch = {"epoch": 0}
+        if step:
+            epoch = {"epoch": step.epoch, "lr": step.lr, "loss": phase.trainer.last_loss}
+        scores = tally.scores(lead.likelihood) if tally else {}
+        phase.history.append(epoch | {f"validation_{name}": scores[name] for name in scores})
+
+
+def _tallied(trainer: Trainer, lead: "Phase", split: str) -> list[ValidationScores]:
+    found = validation_scores(trainer, lead.rows[split], lead.likelihood)
+    for at, tally in enumerate(found):
+        if not math.isfinite(tally.log_likelihood):
+            with attributed_to_member(at):
+                raise DivergedError(f"training diverged (outputs on {split} data are not finite)")
+    return found
+
+
+class Phase:
+    """One phase of one member. Among `peers`, only the leader validates, collects and reports."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        data: Dataset,
+        name: str,
+        index: int,
+        device: torch.device,
+        peers: Peers | None = None,
+        start: Tensors | None = None,
+    ) -> None:
+        experiment = plan.experiment
+        train = data.batches("train", plan.batch_size, device)
+        model = plan.new_network(index, device)
+        assign(state_of(model), start or {})
+        self.plan, self.spec = plan, PHASES[name]
+        self.spec.prepare(plan, model)
+        validation = data.batches("validation", experiment.evaluate.batch_size, device)
+        self.rows = {"training": train, "validation": validation}
+        self.likelihood = data.likelihood
+        self.name, self.index = name, index
+        self.history: list[Epoch] = []
+        self.checkpoint_seconds = experiment.train.checkpoint_seconds
+        self.device = device
+        self.leads = not peers or peers.leads
+        self.swag = None
+        self.scores_snapshots = self.spec.scores_snapshots(experiment)
+        # Of all training rows under each snapshot so far, if the phase needs that.
+        self.log_likelihoods: list[float] = []
+        if name in plan.ranks and self.leads:
+            self.swag = self.spec.collector(plan, model, train.batch(slice(2))[0])
+        self.trainer = Trainer(
+            model,
+            train,
+            plan.recipes[name],
+            derive_seed(experiment.seed, "batches", index),
+            swag=self.swag,
+            loss=data.loss_at(self.spec.beta_nll(experiment)),
+            autocast=experiment.train.autocast
+            and self.device.type == "cuda"
+            and torch.cuda.is_bf16_supported(including_emulation=False),
+            peers=peers,
+        )
+
+    def start_from(self, pretrained: Groups | None, checkpoint: Checkpoint | None) -> None:
+        if checkpoint:
+            self.trainer.restore(checkpoint[0])
+            self.history = checkpoint[1]["history"]
+            self.log_likelihoods = checkpoint[1].get("log_likelihoods", [])
+        elif pretrained:
+            self.trainer.fork(pretrained)
+
+    def run(self, until: int) -> Iterator[TrainingUpdate]:
+        return (reports[self.index] for reports in together([self], until))
+
+    def report(self, **file: Any) -> TrainingUpdate:
+        epochs = self.trainer.step / len(self.trainer.data)
+        return TrainingUpdate(self.name, epochs, self.device.type, list(self.history), **file)
+
+    def file(self, result: bool) -> Iterator[TrainingUpdate]:
+        """A checkpoint, or the phase's result. Its pieces are read from the tensors themselves."""
+        if result and self.name != PRETRAIN:
+            pieces = self._result().in_pieces()
+        else:
+            facts: dict[str, Any] = {"history": self.history}
+            facts |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
+            pieces = files.encode_in_pieces("checkpoint", self.trainer.held(), facts)
+        offset, piece = 0, next(pieces)
+        for following in pieces:
+            yield self.report(piece=piece, offset=offset)
+            offset, piece = offset + len(piece), following
+        yield self.report(**{"result" if result else "checkpoint": piece}, offset=offset)
+
+    def _result(self) -> Posterior:
+        if not self.swag:
+            return Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
+        found = self.swag.last_posterior()
+        return self.spec.finish(self.plan, self.index, self.trainer, found, self.log_likelihoods)

@@ -1,0 +1,130 @@
+"""Take training that another run or search has already done."""
+
+import csv
+import io
+from collections.abc import Iterator
+
+from packaging.version import Version
+
+from members import files
+from members.errors import InputError
+from orchestrator.data import Dataset
+from orchestrator.methods import PHASES, PRETRAIN, SWAG
+from orchestrator.planning.defaults import resolved
+from orchestrator.planning.plan import Plan
+from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import SEARCHED, settings_of
+from orchestrator.stages import Stage
+from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
+from orchestrator.store.searches import SearchFolder, tail_name
+
+
+def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
+    """Copy in the phases that `folder` lacks from those in `reuse`, and say what was taken.
+
+    `rates` gives the constant rate of each SWAG tail that `folder` wants, by its name there.
+    """
+    sources, faults = _opened(plan.experiment.reuse)
+    sources = [source for source in sources if source.path != folder.path]
+    members = range(plan.experiment.ensemble.members)
+    names = [*(phase for phase in plan.recipes if phase != SWAG), *rates]
+    # A search's best.toml names it in two ways, of which one may be out of date.
+    if not sources and any(folder.missing_phases(member, names) for member in members):
+        yield from (f"Nothing to reuse: {fault}" for fault in faults)
+    for source in sources:
+        for member in members:
+            taken = [
+                name
+                for name in folder.missing_phases(member, names)
+                if _take(plan, source, folder, member, name, rates.get(name))
+            ]
+            if taken:
+                yield f"member {member} reuses {', '.join(taken)} from {source.path}"
+        if difference := _difference(plan, source, folder, PRETRAIN):
+            yield f"Nothing to reuse in {source.path}: it differs in {difference}"
+
+
+def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:
+    """The experiment of a folder in `reuse` that began before 0.5, and fits under its defaults.
+
+    Those defaults for tables are then kept, or its training would be lost. The seed may differ, so
+    that repeats keep to one recipe.
+    """
+    for source in _opened(experiment.reuse)[0]:
+        older = Version(source.record["versions"][0]["multiswag"]) < Version("0.5")
+        if older and source.record["data"]["digests"]["train"] == data.digests["train"]:
+            earlier = source.experiment.override({"model.checkpoints": []})
+            ours = resolved(experiment, data, earlier).override({"seed": earlier.seed})
+            if not _setting_that_differs(source.experiment, ours, PRETRAIN):
+                return earlier
+    return None
+
+
+def _opened(paths: list[str]) -> tuple[list[Folder], list[InputError]]:
+    """The folders that can be read, and why each of the others cannot."""
+    sources, faults = [], []
+    for path in paths:
+        try:
+            if (source := Folder(path)).record:
+                sources.append(source)
+        except InputError as fault:
+            faults.append(fault)
+    return sources, faults
+
+
+def _take(
+    plan: Plan, source: Folder, folder: Folder, member: int, name: str, lr: float | None
+) -> bool:
+    there = name
+    if lr is not None:
+        searched = source.record["kind"] == SearchFolder.KIND
+        there = SWAG if not searched and source.experiment.swag.lr == lr else tail_name(lr)
+    path = source.phase_path(member, there)
+    if not path.exists() or _difference(plan, source, folder, name if lr is None else SWAG):
+        return False
+    if source.start_of(member) != folder.start_of(member):
+        return False
+    if name == PRETRAIN:
+        content = files.encode("checkpoint", *files.read(path, "checkpoint"))
+    else:
+        posterior = source.read_posterior(member, there)
+        if lr is not None:
+            if posterior.rank < plan.rank or not posterior.variance.keys() >= set(plan.sampled):
+                return False
+            posterior = posterior.sliced(plan.rank, plan.sampled)
+        content = posterior.to_bytes()
+    history = source.read_history(member, there)
+    if len({one.record["data"]["digests"].get("validation") for one in (source, folder)}) > 1:
+        history = _without_validation_scores(history)
+    folder.write_phase(member, name, content, history)
+    return True
+
+
+def _without_validation_scores(history: bytes) -> bytes:
+    """The same table, with the cells of its validation columns left empty."""
+    epochs, text = csv.DictReader(io.StringIO(history.decode())), io.StringIO()
+    columns = epochs.fieldnames or []
+    blanks = {column: "" for column in columns if column.startswith("validation_")}
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(epoch | blanks for epoch in epochs)
+    return text.getvalue().encode()
+
+
+def _setting_that_differs(first: Experiment, second: Experiment, phase: str) -> str | None:
+    """The first of those that decide the phase. The data's digests stand for its other settings."""
+    deciding = {DATA_FUNCTION, *settings_of(Stage.PRETRAINING, *PHASES[phase].stages)}
+    if phase == SWAG:  # `_take` finds the learning rate, and slices the posterior.
+        deciding -= SEARCHED
+    theirs, ours = identity(first), identity(second)
+    return next((key for key in ours if key in deciding and theirs[key] != ours[key]), None)
+
+
+def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str | None:
+    if key := _setting_that_differs(source.experiment, folder.experiment, phase):
+        return key
+    if plan.sources and not source.may_rest_on(plan.sources):
+        return "your code"
+    data = [one.record["data"] for one in (source, folder)]
+    same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1
+    return None if same else "its training data"

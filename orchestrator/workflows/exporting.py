@@ -1,0 +1,183 @@
+"""From a trained run to a predictor's folder, with the very draws that the evaluator takes."""
+
+import os
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import track
+
+from members import Calibration, Predictor
+from members.ambient import default_state
+from members.deploy.bundle import Bundle, weight_files
+from members.deploy.predictor import chunk_rows
+from members.errors import DamagedError, DivergedError, InputError
+from members.evaluation.calibration.temperature import bound_warning, fit_temperature
+from members.files import Tensors
+from members.inference.draws import Masked, WeightDistribution, frozen_draws
+from members.likelihoods.averaging import concatenate, mean_of
+from members.nn.models import to_device
+from orchestrator import locations
+from orchestrator.data import Dataset
+from orchestrator.data.custom.loading import MisleadingDataError
+from orchestrator.evaluation.scoring import Refresh
+from orchestrator.locations import Address
+from orchestrator.methods import METHODS, default_method
+from orchestrator.methods.interface import MemberContext
+from orchestrator.planning.plan import NOT_PORTABLE, Plan, data_of, make_plan
+from orchestrator.planning.probing.dry_run import dry_run_notes
+from orchestrator.report.verdict import unlearned_in
+from orchestrator.settings.experiment import Overrides
+from orchestrator.store.runs import RunFolder
+from orchestrator.version import __version__
+
+
+@default_state()
+def export(
+    run: Address,
+    out: str | os.PathLike[str],
+    *,
+    method: str | None = None,
+    overrides: Overrides = (),
+) -> Path:
+    """Write the folder `out`, which `members.Predictor.load` opens, and return its path.
+
+    `method` is one that the run trained; by default multiswag, or else its first. `overrides`
+    may change what `multiswag evaluate` could, such as `evaluate.samples` or the data's path.
+    """
+    folder = RunFolder(run)
+    if locations.is_uri(out):
+        raise InputError(f"a predictor is written to a local folder; got {out}")
+    if locations.is_in_use(out := Path(out)):
+        raise InputError(f"{out} is in use: remove it, or give another --out")
+    if (kind := folder.record["kind"]) != folder.KIND:
+        raise InputError(f"{run} holds a {kind}: run its best.toml, and export that run")
+    experiment = folder.experiment.override(overrides).anchored(Path.cwd())
+    methods = experiment.ensemble.methods
+    method = method or default_method(methods)
+    if method not in methods:
+        raise InputError(f"the run has no method '{method}'; choose from {', '.join(methods)}")
+    members = [m for m in range(experiment.ensemble.members) if m not in folder.failures]
+    untrained = [m for m in members if folder.missing_phases(m, [METHODS[method].phase.name])]
+    if untrained or len(members) < (experiment.ensemble.min_members or experiment.ensemble.members):
+        listed = ", ".join(map(str, sorted([*untrained, *folder.failures])))
+        raise InputError(f"{run} has members that are not trained ({listed}): finish it first")
+    try:
+        data = data_of(experiment)
+    except MisleadingDataError as error:  # It spoils scores, but not the weights.
+        assert error.data
+        warnings.warn(str(error), stacklevel=3)
+        data = error.data
+    plan = make_plan(experiment, data, rehearsal=False)
+    folder.check_same(plan.experiment, data.describe(), plan.sources)
+    if not plan.portable:
+        raise InputError(f"model.name: {NOT_PORTABLE}")
+    try:
+        dry_run_notes(plan.network, data, plan.experiment, plan.recipes)
+    except InputError as error:  # What would stop a new run does not lock away trained weights.
+        warnings.warn(str(error), stacklevel=3)
+
+    with suppress(DamagedError):  # The predictor does not rest on the analysis.
+        if folder.record["evaluated"] and method in unlearned_in(folder.read_analysis()):
+            _warn(f"The run's health checks found that {method} learned nothing; see its report")
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+        partial = Path(scratch, "predictor")
+        _write(partial, folder, plan, data, method, members)
+        out.mkdir(exist_ok=True)
+        for path in sorted(partial.iterdir(), key=Path.is_file):  # The manifest comes last.
+            path.rename(out / path.name)
+    return out
+
+
+def _write(
+    out: Path, folder: RunFolder, plan: Plan, data: Dataset, method: str, members: list[int]
+) -> None:
+    stored: list[list[str]] = []
+    shares, console = [], Console(stderr=True)
+    device = torch.device(_device())
+    model = plan.new_network(device=device)
+    for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
+        posterior = plan.view(method, folder.read_posterior(member, METHODS[method].phase.name))
+        posterior = METHODS[method].fit(posterior, MemberContext(plan, data, member, model, device))
+        keys = posterior.draw_keys(plan.experiment.seed, member, range(plan.draws(method)))
+        stored.append([])
+        shares.append(list(map(posterior.share, keys)))
+        for name, content in weight_files(_draws(plan, data, posterior, keys, method, member)):
+            locations.write(out / name, content)
+            stored[-1].append(name)
+    about = {
+        "multiswag": __version__,
+        "torch": str(torch.__version__),
+        "method": method,
+        "run": folder.record.get("id"),
+        "target": plan.experiment.data.target,
+    }
+    bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about, shares)
+    if data.rows("validation"):
+        bundle = _calibrated(bundle, out, plan, data, method)
+    for name, content in bundle.text_files():
+        locations.write(out / name, content)
+
+
+def _warn(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def _device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _draws(
+    plan: Plan,
+    data: Dataset,
+    posterior: WeightDistribution,
+    keys: Sequence[int],
+    method: str,
+    member: int,
+) -> Iterator[Tensors]:
+    train = data.batches("train", plan.batch_size, _device())
+    # A buffer may hold NaN on purpose.
+    marked = {name for name, buffer in posterior.buffers.items() if buffer.isnan().any()}
+    for tensors in frozen_draws(
+        plan.new_network(device=_device()),
+        posterior,
+        to_device(train.batch(slice(2))[0], _device()),
+        keys,
+        plan.scale(method),
+        Refresh.of(train, plan.experiment, member),
+    ):
+        if any(tensors[name].isnan().any() for name in tensors.keys() - marked):
+            raise DivergedError(f"member {member}: a draw is not finite; lower swag.scale")
+        yield tensors
+
+
+def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method: str) -> Bundle:
+    """Fitted to what the written weights themselves predict for the validation rows."""
+    evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
+    predictor = Predictor(folder.joinpath, trust_code=True, device=_device(), bundle=bundle)
+    rows = data.batches("validation", evaluate.batch_size)
+    # A predictor builds all but the user's own networks in float32.
+    batches = (
+        Masked(inputs if plan.network.code else inputs.float(), data.likelihood.labelled(targets))
+        for inputs, targets in rows
+    )
+    parts = []
+    while chunk := list(islice(batches, max(chunk_rows(bundle) // evaluate.batch_size, 1))):
+        found = predictor.by_member(chunk)
+        parts.append(list(found) if tempered else [mean_of(found)])
+    members = list(map(concatenate, zip(*parts, strict=True)))
+    targets = data.targets("validation", evaluate.batch_size)
+    heat = fit_temperature(members, targets) if tempered else None
+    if warning := bound_warning(heat):
+        _warn(warning)
+    calibration = Calibration.fit(mean_of(members, heat), targets, evaluate.coverage)
+    return replace(bundle, temperature=heat, calibration=calibration)

@@ -1,0 +1,66 @@
+"""The steps of `multiswag predict`: read a chunk, score it here or on Ray, write its rows."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from pathlib import Path
+
+import pandas as pd
+import torch
+from rich.console import Console
+
+from members import Predictor
+from members.deploy.predictor import shelf_at
+from orchestrator.batch_predict.inputs import Chunk, TableOptions, read_chunks
+from orchestrator.batch_predict.output import beside, check_out, rows_of, uncalibrated, write_rows
+from orchestrator.distributed.cluster import joining, runtime
+
+
+def predict(
+    model: Path,
+    source: Path,
+    out: Path,
+    keep: Sequence[str] = (),
+    decimal: str | None = None,
+    trust_code: bool = False,
+    workers: int | None = None,
+    address: str | None = None,
+    *,
+    encoding: str | None = None,
+    sheet: str | None = None,
+) -> tuple[int, list[str]]:
+    """Give the number of rows written, and notes on the input. Ray is used only if asked for."""
+    check_out(out, source)
+    sharded = bool(workers or address)
+    device = "cuda" if torch.cuda.is_available() and not sharded else "cpu"
+    predictor = Predictor.load(model, trust_code=trust_code, device=device)
+    notes: list[str] = []
+    options = TableOptions(keep, decimal, encoding, sheet)
+    chunks: Iterator[Chunk] = read_chunks(predictor.bundle, source, options, notes)
+    chunks = chain([next(chunks)], chunks)  # Most bad inputs are refused before Ray starts.
+    with ExitStack() as stack:
+        if sharded:
+            if address and not runtime.connected():
+                stack.enter_context(joining.joined(address))
+            stack.enter_context(runtime.ray_session())
+            from orchestrator.distributed.pool.predictions import in_order
+
+            scored = in_order(predictor.bundle, shelf_at(model), chunks, workers)
+        else:
+            scored = ((chunk.kept, rows_of(predictor, chunk.encoded)) for chunk in chunks)
+        status = stack.enter_context(Console(stderr=True).status("Predicting"))
+
+        def tables() -> Iterator[pd.DataFrame]:
+            done = lacking = 0
+            for kept, rows in scored:
+                status.update(f"Predicted {(done := done + len(rows)):,} rows")
+                lacking += uncalibrated(rows)
+                yield beside(kept, rows)
+            if lacking:
+                notes.append(
+                    f"recalibrated_lower and recalibrated_upper are empty in {lacking:,} of "
+                    f"{done:,} rows, since too few validation rows had a similar probability; the "
+                    "other columns are not affected"
+                )
+
+        return write_rows(tables(), out, notes), notes

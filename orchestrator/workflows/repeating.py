@@ -1,0 +1,42 @@
+"""One experiment over several seeds or folds."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+from members.errors import InputError
+from orchestrator import locations
+from orchestrator.locations import Address, Location
+from orchestrator.planning.plan import data_of
+from orchestrator.settings import Experiment
+from orchestrator.store.runs import RunFolder
+from orchestrator.workflows import running
+
+
+def repeat(
+    experiment: Experiment, out: Address, seeds: int, folds: int | None, address: str | None
+) -> Iterator[Location]:
+    """Run each repeat into a folder of its own inside `out`, and give that folder.
+
+    `folds` cuts the data into that many, unless the experiment has folds of its own.
+    """
+    if seeds * (folds or 1) < 2:
+        raise InputError("give --seeds or --folds, with 2 or more")
+    if RunFolder(out).exists():
+        raise InputError(f"{out} holds a single run: give another --out")
+    if folds:
+        if not (experiment.data.folds or experiment.data.test_rows):
+            experiment = experiment.override({"data.folds": folds})
+        # A fold that does not exist is refused before the others are trained.
+        data_of(experiment.override({"data.fold": folds - 1}).anchored(Path.cwd()))
+    for seed, fold in product(range(experiment.seed, experiment.seed + seeds), range(folds or 1)):
+        folder = locations.locate(out) / (f"seed-{seed}" + f"-fold-{fold}" * bool(folds))
+        changes = {"seed": seed} | ({"data.fold": fold} if folds else {})
+        running.run(experiment.override(changes), folder, address=address)
+        # Repeats that began on the plain likelihood, or with outliers kept, go on that way.
+        stored = RunFolder(folder).experiment
+        if not stored.train.beta_nll:
+            experiment = experiment.override({"train.beta_nll": 0.0})
+        if stored.data.keep_outliers:
+            experiment = experiment.override({"data.keep_outliers": True})
+        yield folder

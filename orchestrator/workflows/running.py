@@ -1,0 +1,110 @@
+"""The steps of a run: prepare, train, evaluate, report."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import pandas as pd
+
+from members.ambient import default_state
+from members.errors import InputError
+from orchestrator.analysis import analyse
+from orchestrator.data import Dataset
+from orchestrator.data.extras import with_extras
+from orchestrator.evaluation.surfaces import PLANES, plane_of
+from orchestrator.locations import Address
+from orchestrator.methods import SWAG
+from orchestrator.planning.continued_data import continued_data
+from orchestrator.planning.defaults import left_to_data, resolved
+from orchestrator.planning.plan import Plan, make_plan
+from orchestrator.report import write_report
+from orchestrator.settings import Experiment
+from orchestrator.store.runs import RunFolder
+from orchestrator.training.reuse import predecessor
+from orchestrator.workflows.session import Session
+
+
+@default_state()
+def run(
+    experiment: Experiment | Address, out: Address, *, address: str | None = None
+) -> pd.DataFrame:
+    """Train, evaluate and report into the folder `out`, and return the rows of `results.csv`.
+
+    `experiment` is an `Experiment`, a TOML file or a preset's name. `out` may be a URI, and work
+    that it already holds is not done again. A Ray that the caller has initialised is used and left
+    running; otherwise the cluster at `address` is joined, or a Ray is embedded for the call.
+    """
+    if not isinstance(experiment, Experiment):
+        experiment = Experiment.load(experiment)
+    with opened(experiment, out, address=address) as steps:
+        steps.train()
+        steps.evaluate()
+        write_report(steps.folder)
+        return steps.folder.read_results()[0]
+
+
+def prepare(experiment: Experiment, earlier: Experiment | None = None) -> tuple[Plan, Dataset]:
+    experiment = experiment.anchored(Path.cwd())
+    data = with_extras(continued_data(experiment, earlier), experiment)
+    earlier = earlier or predecessor(experiment, data)
+    return make_plan(resolved(experiment, data, earlier), data), data
+
+
+def opened(
+    experiment: Experiment, out: Address, trained: bool = False, address: str | None = None
+) -> AbstractContextManager["RunSession"]:
+    """Check the experiment, and if asked that its members are `trained`; then hold its folder."""
+    folder = RunFolder(out)
+    plan, data = prepare(experiment, folder.experiment if folder.exists() else None)
+    ensemble = plan.experiment.ensemble
+    least = ensemble.min_members or ensemble.members
+    if least > ensemble.members:
+        raise InputError(
+            f"ensemble.min_members: {least} is more than ensemble.members, {ensemble.members}"
+        )
+    steps = RunSession(plan, data, folder, address, least)
+    if trained and (steps.untrained() or not steps.active_members.enough):
+        untrained = sorted([*steps.untrained(), *steps.active_members.failures])
+        raise InputError(
+            f"{out} has members that are not trained ({', '.join(map(str, untrained))}): run "
+            "`multiswag train` first"
+        )
+    return steps.held(plan.experiment, left_to_data(experiment, plan.experiment))
+
+
+class RunSession(Session):
+    folder: RunFolder
+
+    def train(self) -> None:
+        lr = self.plan.experiment.swag.lr
+        self.train_members({SWAG: lr} if lr and SWAG in self.plan.recipes else {})
+
+    def evaluate(self) -> None:
+        folder, active_members = self.folder, self.active_members
+        folder.write_failures(active_members.failures)
+        jobs = [
+            (name, member)
+            for member in active_members.remaining
+            for name in self.plan.scored
+            if not folder.has_prediction(name, member)
+        ]
+        for path in folder.damaged:
+            self.display.note(f"{path} is damaged, and is computed again")
+        if jobs:
+            executor = self.executor
+            from orchestrator.distributed.pool.evaluator import Evaluator
+
+            Evaluator(executor, folder).evaluate(jobs, self.data)
+        self._survey(active_members.remaining[0])
+        self.shut_down()
+        results, analysis, losses = analyse(self.plan, self.data, folder, active_members.remaining)
+        folder.write_analysis(analysis, losses)
+        folder.write_results(results, {m: one.reason for m, one in active_members.failures.items()})
+
+    def _survey(self, member: int) -> None:
+        plan, folder = self.plan, self.folder
+        wanted = [n for n in PLANES if plan.surface_points and not folder.read_surface(n, member)]
+        if planes := {n: plane for n in wanted if (plane := plane_of(n, plan, folder, member))}:
+            executor = self.executor
+            from orchestrator.distributed.pool.surface_evaluator import LossSurfaceEvaluator
+
+            LossSurfaceEvaluator(executor, folder).survey(planes, member)

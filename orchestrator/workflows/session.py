@@ -1,0 +1,188 @@
+"""What a run and a search share: a held folder, and a Ray that starts only if there is work."""
+
+import math
+import textwrap
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import PurePath
+from typing import TYPE_CHECKING, Self
+
+import psutil
+
+from members.errors import InputError, error_context
+from members.posteriors.swag import check_memory
+from orchestrator.data import Dataset
+from orchestrator.distributed.cluster import joining, runtime
+from orchestrator.locations import check_installed, check_run_folder
+from orchestrator.methods import method_named
+from orchestrator.planning.plan import Plan
+from orchestrator.progress import Display
+from orchestrator.settings import Experiment
+from orchestrator.store.folder import Folder
+from orchestrator.store.run_log import RunLog
+from orchestrator.training.active_members import ActiveMembers
+from orchestrator.training.initial_weights import InitialWeights
+from orchestrator.training.reuse import adopt
+
+if TYPE_CHECKING:
+    from orchestrator.distributed.pool.executor import RayExecutor
+
+
+class Session:
+    """`address` names a cluster to join. `least` is the fewest members to go on with."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        data: Dataset,
+        folder: Folder,
+        address: str | None = None,
+        least: int | None = None,
+    ) -> None:
+        self.plan = plan
+        self.data = data
+        self.folder = folder
+        self.starts = InitialWeights(plan, folder)
+        self.display = Display(RunLog(folder))
+        self._address = address or ("auto" if joining.in_job() else None)
+        self._least = least
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def held(self, experiment: Experiment, by_data: Sequence[str] = ()) -> Iterator[Self]:
+        """Claim the folder for `experiment`. Workers and an embedded Ray end with the block."""
+        plan, data = self.plan, self.data
+        check_run_folder(self.folder.path)
+        if experiment.reuse and self.untrained():
+            for address in experiment.reuse:  # Or it would be passed over, and trained again.
+                check_installed(address)
+        with ExitStack() as stack:
+            if self._address and not runtime.connected():
+                stack.enter_context(joining.joined(self._address))
+            if not runtime.connected():
+                with error_context("swag.rank"):
+                    check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
+                self._check_batch_memory()
+            self._check_draw_memory()
+            notes = [*data.notes, *plan.notes, *self._changes(experiment)]
+            stack.enter_context(
+                self.folder.claimed(
+                    experiment, data.describe(), plan.sources, self.starts.digests(), by_data
+                )
+            )
+            self.__dict__.pop("active_members", None)
+            stack.enter_context(self._journalled())
+            stack.enter_context(self._cleanup)
+            sizes = ", ".join(f"{rows:,} {split}" for split, rows in data.sizes.items())
+            classes = data.likelihood.classes
+            names = textwrap.shorten(", ".join(classes), 40, placeholder=" ...")
+            task = f"on {len(classes):,} classes ({names})" if classes else "for regression"
+            self.display.note(f"{PurePath(experiment.model.name).name} {task}: {sizes}")
+            for note in notes:
+                self.display.note(note)
+            if by_data:
+                settings = experiment.flat()
+                chosen = ", ".join(f"{key} = {settings[key]}" for key in by_data)
+                self.display.run_log.log(f"Defaults for this data: {chosen}")
+            yield self
+
+    def _check_batch_memory(self) -> None:
+        rows = min(self.plan.batch_size, self.data.rows("train"))
+        if self.data.KIND == "images":
+            _check_fits(
+                "train.batch_size, data.image_size",
+                f"a batch of {rows:,} images",
+                rows * math.prod(self.data.shape or ()),
+            )
+
+    def _check_draw_memory(self) -> None:
+        """The driver gathers every draw's likelihood of every row."""
+        plan = self.plan
+        for name in plan.scored:
+            if method_named(name).phase.name in plan.recipes:
+                rows = sum(self.data.rows(one.split("test")) for one in plan.scored_on(name))
+                draws = plan.draws(name)
+                _check_fits(
+                    "evaluate.samples", f"scoring {rows:,} rows with {draws:,} draws", rows * draws
+                )
+
+    def _changes(self, experiment: Experiment) -> Iterator[str]:
+        now = experiment.resources.workers_per_member
+        before = (
+            self.folder.experiment.resources.workers_per_member if self.folder.exists() else now
+        )
+        if before != now:
+            yield (
+                f"resources.workers_per_member was {before} and is {now}: batch norm, dropout "
+                "and β-NLL will differ from an unbroken run's in what is still to train"
+            )
+
+    @contextmanager
+    def _journalled(self) -> Iterator[None]:
+        run_log = self.display.run_log
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            with suppress(OSError):
+                self.display.note("Interrupted: the same command resumes")
+                run_log.end("interrupted")
+            raise
+        except Exception as error:
+            with suppress(OSError):
+                run_log.log(traceback.format_exc())
+                run_log.end("failed", str(error))
+            raise
+        run_log.end("finished")
+
+    def train_members(self, rates: dict[str, float]) -> None:
+        """Reuse what fits, SWAG tails at `rates` too, and train the plan's other phases."""
+        for note in adopt(self.plan, self.folder, rates):
+            self.display.note(note)
+        self.active_members.readmit()
+        for failure in self.active_members.failures.values():
+            self.display.note(f"Left out, as before: {failure.reason}")
+        if untrained := self.untrained():
+            self.starts.fetch(untrained)
+            executor = self.executor
+            from orchestrator.distributed.pool.coordinator import Coordinator
+
+            Coordinator(executor).train(untrained, self.starts)
+        else:
+            self.display.note(f"Every member has its phases: {', '.join(self.plan.recipes)}")
+
+    def untrained(self) -> list[int]:
+        return [
+            m
+            for m in self.active_members.remaining
+            if self.folder.missing_phases(m, self.plan.recipes)
+        ]
+
+    def shut_down(self) -> None:
+        """Let the workers go, if any were hired."""
+        if "executor" in vars(self):
+            self.executor.pool.shut_down()
+
+    @cached_property
+    def active_members(self) -> ActiveMembers:
+        return ActiveMembers(self.plan, self.folder, self._least)
+
+    @cached_property
+    def executor(self) -> "RayExecutor":
+        """Start Ray and hand it the data, once. Modules that import Ray are loaded after this."""
+        self._cleanup.enter_context(runtime.ray_session())
+        from orchestrator.distributed.pool.executor import RayExecutor
+
+        executor = RayExecutor(self.plan, self.data, self.folder, self.display, self.active_members)
+        self._cleanup.callback(executor.pool.shut_down)
+        return executor
+
+
+def _check_fits(keys: str, work: str, floats: int) -> None:
+    needed, memory = 4 * floats, psutil.virtual_memory().total
+    if needed > memory:
+        raise InputError(
+            f"{keys}: {work} needs {needed / 1e9:,.1f} GB, and this machine has "
+            f"{memory / 1e9:,.1f} GB of memory; choose a lower value"
+        )

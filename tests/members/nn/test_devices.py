@@ -1,0 +1,125 @@
+"""The GPU's fast paths against the plain ones. Each test also runs on the CPU."""
+
+import copy
+import platform
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from members import SWAG, Mixture, files
+from members.data.batches import Vectors
+from members.nn.devices import has_room
+from members.posteriors import posterior, swag
+from members.training import schedules
+from members.training.optimizers import TorchOptimizer
+from members.training.trainer import Recipe, Trainer
+from tests.members.cases import HeadFirst, batches, wander
+
+
+@pytest.mark.parametrize("rule", ["sgd", "adam", "adamw"])
+def test_fused_steps_are_the_plain_ones_across_a_restart_and_an_idle_weight(device, rule):
+    start, found = {"a": torch.randn(3, 4), "late": torch.randn(5)}, []
+    for fused in (False, True):
+        weights = {name: one.to(device, copy=True).requires_grad_() for name, one in start.items()}
+        state = {}
+        for step in range(4):
+            descent = TorchOptimizer(weights, rule, 0.9, 0.1, fused=fused)
+            descent.load({entry: value.cpu() for entry, value in state.items()})
+            sum(one.sin().sum() for one in list(weights.values())[: step + 1]).backward()
+            descent.step(0.1)
+            state = descent.state
+        found.append(weights)
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_a_summary_and_its_draws_are_the_cpus_wherever_they_lie(device, monkeypatch, room):
+    model, data = HeadFirst(), batches((4,), [8, 8])
+    expected = wander(copy.deepcopy(model), 7, rank=3)
+    prediction = Mixture([expected]).predict(model, data[0][0], 3, data)
+
+    for module in (swag, posterior):
+        monkeypatch.setattr(module, "has_room", lambda *_: room)
+    found = wander(model.to(device), 7, rank=3)
+    for part in ("mean", "variance", "deviations"):
+        torch.testing.assert_close(getattr(found, part), getattr(expected, part))
+    again = Mixture([found]).predict(model, data[0][0], 3, data)
+    torch.testing.assert_close(again.mean, prediction.mean, atol=1e-4, rtol=0)
+    drawn = posterior.beside(found, device).sample_branch(0, None)["head.weight"]
+    assert drawn.device.type == (device.type if room else "cpu")
+
+
+def test_snapshots_go_to_the_host_when_the_device_has_no_room(monkeypatch):
+    for room, expected in ((True, "meta"), (False, "cpu")):
+        monkeypatch.setattr(swag, "has_room", lambda *_, room=room: room)
+        moments = SWAG(nn.Linear(2, 2, device="meta"))._new_moments(["bias"])
+        moments._start("bias", torch.empty(2, device="meta"))
+        assert moments.state()["recent"]["bias"].device.type == expected
+
+
+def test_bfloat16_training_learns_and_its_checkpoint_comes_back(device, tmp_path):
+    inputs = torch.randn(256, 4, device=device)
+    data, model = Vectors(inputs, (inputs[:, 0] > 0).long(), 32), HeadFirst().to(device)
+    recipe = Recipe(6, partial(schedules.constant, lr=0.02), "adam")
+    trainer = Trainer(model, data, recipe, 0, swag=swag.Collector(model, 3), autocast=True)
+    assert list(trainer.steps())[-1].loss < 0.25
+    (path := tmp_path / "state").write_bytes(files.encode("checkpoint", trainer.held(), {}))
+    torch.testing.assert_close(files.read(path, "checkpoint")[0], trainer.state(), rtol=0, atol=0)
+
+
+@pytest.mark.cuda
+def test_a_gpu_has_room_for_little_and_not_for_all_of_its_memory():
+    gpu = torch.device("cuda", 0)
+    whole = torch.cuda.get_device_properties(gpu).total_memory
+    assert (has_room(gpu, 2**20), has_room(gpu, whole)) == (True, False)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+def test_freed_memory_is_used_again_without_page_faults():
+    script = """
+import resource, torch
+from members.nn.devices import keep_freed_memory
+
+def faults():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(2**26)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+plain = [faults() for _ in range(3)]
+keep_freed_memory()
+print(plain[-1], [faults() for _ in range(3)][-1])
+"""
+    plain, kept = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert 10 * kept < plain
+
+
+def test_a_dedicated_process_flushes_numbers_near_zero_on_all_its_threads():
+    script = """
+import torch
+from members.nn.devices import dedicate_process
+
+torch.set_num_threads(2)
+dedicate_process()
+print([int((torch.full((10**6,), x) / 1e4).view(torch.int32).count_nonzero()) for x in (1e-36, 1.)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0, 1000000]\n"
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+def test_holes_between_cached_features_take_no_memory():
+    script = """
+import psutil, torch
+from members.nn.devices import keep_freed_memory
+from members.inference.draws import CACHE_BYTES, Masked, _chunks
+
+keep_freed_memory()
+features = [torch.ones(2**21) for _ in range(32)][::2]
+before = psutil.Process().memory_info().rss
+chunk = next(_chunks(map(Masked, features), CACHE_BYTES))
+print((before - psutil.Process().memory_info().rss) / 2**23)
+"""
+    assert float(subprocess.check_output([sys.executable, "-c", script])) > 14

@@ -1,0 +1,206 @@
+"""Health checks on predictions whose faults are known, and on runs that have those faults."""
+
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from members import RegressionPrediction
+from members.evaluation import selective
+from members.evaluation.calibration.temperature import fit_temperature
+from members.likelihoods.averaging import mean_of
+from members.likelihoods.classification import from_logits
+from orchestrator.analysis import extremes, health
+from orchestrator.analysis.scores import MethodScores
+from orchestrator.analysis.skill import Skill, skill_of
+from orchestrator.analysis.unlearned import left_out, unlearned
+from orchestrator.conditions import CLEAN, VALIDATION
+from orchestrator.methods import METHODS
+from orchestrator.report.comparison import Comparison
+from orchestrator.store.runs import RunFolder
+from tests.orchestrator.cases import TINY, birds, on_table, run_here
+
+
+def numbers(means, std=1.0):
+    means = means.double()[:, None]
+    return RegressionPrediction(means, torch.full_like(means, std), torch.ones(1).double())
+
+
+def binary(logits):
+    return from_logits(torch.stack([torch.zeros_like(logits), logits], dim=1))
+
+
+def run_of(targets, **methods):
+    """Evidence and judgements from each method's members. The same rows validate and test."""
+    is_classes = not targets.is_floating_point()
+
+    def temperature(name, size):
+        return fit_temperature(methods[name], targets) if METHODS[name].tempers else None
+
+    predictions = SimpleNamespace(
+        task="classification" if is_classes else "regression",
+        plan=SimpleNamespace(experiment=TINY),
+        data=SimpleNamespace(likelihood=SimpleNamespace(classes="ab" if is_classes else ())),
+        members=list(range(len(next(iter(methods.values()))))),
+        targets=dict.fromkeys((CLEAN, VALIDATION), targets),
+        spans=dict.fromkeys((CLEAN, VALIDATION), slice(0, len(targets))),
+        scored=lambda name: (SimpleNamespace(prediction=one) for one in methods[name]),
+        temperature=temperature,
+    )
+    judged = {}
+    for name, members in methods.items():
+        whole = mean_of(members)
+        losses, errors = -whole.log_prob(targets), selective.errors(whole, targets)
+        judged[name] = MethodScores(
+            [], {CLEAN: losses}, {CLEAN: errors}, {}, skill_of(whole, targets)
+        )
+    return predictions, judged
+
+
+def test_a_rare_class_is_learned_at_the_majoritys_accuracy_and_noise_is_not():
+    logits = (torch.randn(3000) - 3.3).clamp_max(-0.1)
+    labels = torch.bernoulli(logits.sigmoid()).long()
+    assert not binary(logits).mean.argmax(-1).any()
+    assert skill_of(binary(logits), labels) == Skill.CLEAR
+    assert skill_of(binary(logits.flip(0)), labels) == Skill.NONE
+    assert skill_of(binary(0 * logits - 3), labels) == Skill.CONSTANT
+    too_sure = [binary(logits), binary(logits), binary(4 * logits + 6)]
+    assert skill_of(too_sure[2], labels) == Skill.NONE
+    assert not list(unlearned(*run_of(labels, deep_ensemble=too_sure)))
+
+
+def test_a_lucky_accuracy_on_noise_is_seldom_taken_for_learning():
+    trials = [(binary(torch.randn(100)), torch.randint(2, (100,))) for _ in range(200)]
+    assert sum(skill_of(*trial).learned for trial in trials) <= 4
+
+
+def test_overconfidence_and_wild_rows_neither_hide_learning_nor_pass_for_it():
+    logits = 2 * torch.randn(300)
+    assert skill_of(binary(100 * logits), torch.bernoulli(logits.sigmoid()).long()).learned
+    means = 10 * torch.randn(300)
+    targets, wild = means + torch.randn(300), torch.arange(300) < 3
+    assert skill_of(numbers(means, 0.01), targets).learned
+    assert skill_of(numbers(means.where(~wild, 1e9)), targets).learned
+    assert skill_of(numbers(means), targets.where(~wild, 1e9)).learned
+    assert not skill_of(numbers(means.flip(0), 10), targets.where(~wild, 1e9)).learned
+
+
+@pytest.fixture(params=["classification", "regression"])
+def models(request):
+    """Targets, and predictions that follow them, that are constant, and that are unrelated."""
+    signal = 3 * torch.randn(200)
+    if request.param == "regression":
+        return signal + torch.randn(200), *map(numbers, (signal, 0 * signal, signal.flip(0)))
+    labels = torch.bernoulli(signal.sigmoid()).long()
+    return labels, *map(binary, (signal, 0 * signal, signal.flip(0)))
+
+
+def test_each_method_that_learned_nothing_is_named_with_its_setting(models):
+    targets, good, dead, unrelated = models
+    run = run_of(targets, multiswa=[good] * 2, sgld=[dead] * 2, fge=[unrelated] * 2)
+    constant, no_better = unlearned(*run)
+    assert constant.finding.startswith("SGLD gave every test row the same answer")
+    assert constant.remedy.startswith("Lower sampler.lr")
+    assert no_better.finding.startswith("FGE predicted no better")
+    assert no_better.remedy.startswith("Lower cyclic.lr")
+    assert left_out(run[1]) == ["sgld", "fge"]
+    (alone,) = unlearned(*run_of(targets, sgld=[dead] * 2))
+    assert "lower train.lr or sampler.lr" in alone.remedy
+
+
+def test_a_member_that_learned_nothing_is_named_with_the_phase_at_fault(models):
+    targets, good, dead, unrelated = models
+    mixed = [good, dead, good, unrelated, good, good]
+    (found,) = unlearned(*run_of(targets, multiswa=[good] * 6, sghmc=mixed))
+    assert found.finding.startswith("Members 1 and 3 of SGHMC learned nothing")
+    assert found.remedy.startswith("Lower sampler.lr")
+    (found,) = unlearned(*run_of(targets, multiswa=mixed, sghmc=mixed))
+    assert found.remedy == "Lower train.lr."
+
+
+@pytest.mark.parametrize(("rows", "count"), [(100, 2), (100, 3), (200, 12), (20, 1)])
+def test_any_few_wild_rows_that_decide_the_nll_are_found(rows, count):
+    means = 100 * torch.randn(rows)
+    targets = means + (-1) ** torch.arange(rows)
+    assert not list(extremes.outliers(*run_of(targets, multiswa=[numbers(means)])))
+    targets[:count] = means[:count] + 21
+    (found,) = extremes.outliers(*run_of(targets, multiswa=[numbers(means)]))
+    assert found.finding.startswith(f"{count} of {rows} test targets ({targets[0]:g}")
+    assert f"adding {count * (21**2 - 1) / 2 / rows:.3g} to" in found.finding
+
+
+def test_ordinary_mistakes_are_no_outliers_and_confident_ones_are():
+    labels, wrong = torch.arange(60) % 2, torch.arange(60) < 3
+    for logit, expected in ((3.0, 0), (30.0, 1)):
+        logits = (2 * labels - 1) * torch.where(wrong, -logit, 6.0)
+        assert len(list(extremes.outliers(*run_of(labels, fge=[binary(logits)])))) == expected
+
+
+def test_a_row_that_decides_the_rmse_is_found_although_its_deviation_is_as_large():
+    targets = 100 * torch.randn(400).double()
+    prediction = numbers(targets + 1)
+    prediction.means[0], prediction.stds[0] = targets[0] + 1e4, 1e4
+    (found,) = extremes.outliers(*run_of(targets, multiswa=[prediction]))
+    assert "the RMSE of MultiSWA: it is 500, and 1 on the other rows" in found.finding
+
+
+@pytest.mark.parametrize(
+    ("error", "std", "expected"),
+    [
+        (1, 1, []),
+        (1, 0.3, []),
+        (1, 0.1, ["upper bound of 50"]),
+        (1, 10, ["lower bound of 0.05"]),
+        (15, 1, ["it is 5.48, and the other rows give 1."]),
+        (1000, 1, ["upper bound of 50", "it is 50, and the other rows give 1."]),
+    ],
+)
+def test_a_temperature_at_its_bound_or_set_by_two_rows_is_found(error, std, expected):
+    errors = torch.where(torch.arange(100) < 2, error, 1.0)
+    run = run_of(errors, deep_ensemble_temp=[numbers(torch.zeros(100), std)])
+    for found, text in zip(extremes.temperatures(*run), expected, strict=True):
+        assert text in found.finding
+
+
+@pytest.mark.parametrize(("rows", "expected"), [(30, 1), (100, 0)])
+def test_a_wild_row_is_found_if_it_is_the_conformal_threshold(rows, expected):
+    run = run_of(torch.tensor([500.0] + [1] * (rows - 1)), multiswa=[numbers(torch.zeros(rows))])
+    found = [one.finding for one in extremes.conformal_width(*run)]
+    assert ["reach 500 standard deviations" in one for one in found] == [True] * expected
+
+
+def test_the_datas_cautions_come_first_among_the_findings():
+    predictions = SimpleNamespace(data=SimpleNamespace(cautions=[("x has 999999.", "Empty it.")]))
+    assert next(health.findings(predictions, {})) == (
+        "extreme_values",
+        "x has 999999.",
+        "Empty it.",
+    )
+
+
+def test_a_dead_sampler_is_in_the_report_and_in_a_comparison_of_runs(tmp_path, command):
+    methods = {"ensemble.methods": ["deep_ensemble", "sgld"], "ensemble.members": 1}
+    experiment, out = on_table(tmp_path, birds(150)).override(methods), tmp_path / "run"
+    run_here(experiment, out)
+    shutil.copytree(out, tmp_path / "alive")
+    folder = RunFolder(out)
+    assert folder.read_analysis()["unlearned"] == []
+    chain = folder.read_posterior(0, "sgld")
+    zeros = {
+        part: {name: 0 * tensor for name, tensor in getattr(chain, part).items()}
+        for part in ("mean", "deviations")
+    }
+    folder.write(folder.phase_path(0, "sgld"), replace(chain, **zeros).to_bytes())
+    results = run_here(experiment, out).query("method == 'sgld' and metric == 'nll'")
+    assert results["value"].item() == pytest.approx(np.log(3))
+
+    said = command("report", out)[1]
+    assert "Deep ensemble is the only method that learned." in said
+    assert "Health: SGLD gave every test row the same answer" in said
+    assert "SGLD <small>(learned nothing)" in folder.report.read_text()
+    comparison = Comparison([out, tmp_path / "alive"])
+    assert "SGLD learned nothing in 1 run(s)" in comparison.cautions[0]
+    assert "unlearned in 1" in comparison.write(tmp_path / "compared").read_text()

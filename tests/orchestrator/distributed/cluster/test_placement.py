@@ -1,0 +1,93 @@
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+
+from members.errors import InputError
+from orchestrator.distributed.cluster import capacity, runtime
+from orchestrator.distributed.cluster.placement import (
+    WorkerResources,
+    autoscaled_kinds,
+    share_of,
+    shortage,
+)
+from orchestrator.settings.sections import Resources
+from orchestrator.workflows.running import prepare
+from tests.orchestrator.cases import TINY
+
+LAPTOP = {"CPU": 8, "memory": 16e9}
+SERVER = {"CPU": 16, "GPU": 2, "memory": 64e9}
+
+
+@pytest.mark.parametrize(
+    ("settings", "memory", "nodes", "expected"),
+    [
+        ({}, 1e9, [LAPTOP], (8, 0)),
+        ({"cpus_per_member": 3}, 1e9, [LAPTOP, LAPTOP], (4, 0)),
+        ({}, 5e9, [LAPTOP], (3, 0)),
+        ({}, 99e9, [LAPTOP], (1, 0)),
+        ({"gpus_per_member": 0}, 20e9, [LAPTOP, SERVER], (4, 0)),
+        ({}, 1e9, [LAPTOP, SERVER], (2, 1)),
+        ({"gpus_per_member": 0}, 1e9, [SERVER], (16, 0)),
+        ({"gpus_per_member": 0.4}, 1e9, [SERVER], (4, 0.4)),
+        ({"gpus_per_member": 0.2}, 1e9, [SERVER], (10, 0.2)),
+        ({"gpus_per_member": 1}, 1e9, [LAPTOP], (0, 1)),
+        ({"cpus_per_member": 9}, 1e9, [LAPTOP, LAPTOP], (0, 0)),
+    ],
+)
+def test_slots_are_what_fits_on_each_node(settings, memory, nodes, expected):
+    share = share_of(Resources(**settings), memory, nodes)
+    assert (share.slots(nodes), share.gpus) == expected
+
+
+def test_a_shortage_names_what_is_asked_and_what_exists():
+    assert shortage(WorkerResources(20, 1), 2, [LAPTOP, SERVER, LAPTOP]) == (
+        "a member asks for 2 workers, each with 20 CPU and 1 GPU, and nodes have 16 CPU and 2 GPU; "
+        "8 CPU and 0 GPU (2 of them)"
+    )
+
+
+def test_an_autoscaler_is_known_by_its_marks(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert autoscaled_kinds() is None
+    runtime.furnish(tmp_path)
+    assert autoscaled_kinds() is None
+    (tmp_path / "ray_bootstrap_config.yaml").write_text(
+        "available_node_types:\n"
+        "  head: {max_workers: 0, resources: {CPU: 0}}\n"
+        "  gpu: {max_workers: 4, resources: {CPU: 4, GPU: 1}}\n"
+    )
+    assert autoscaled_kinds() == [{"CPU": 4, "GPU": 1}]
+    monkeypatch.setenv("RAY_USAGE_STATS_KUBERAY_IN_USE", "1")
+    assert autoscaled_kinds() == []
+
+
+@pytest.fixture
+def room(monkeypatch):
+    """The capacity for 20 members of that many bytes, on these nodes."""
+    plan = prepare(TINY.override({"ensemble.members": 20, "resources.gpus_per_member": None}))[0]
+
+    def make(member_bytes, nodes, kinds=None):
+        monkeypatch.setattr(capacity, "_nodes", lambda: nodes)
+        monkeypatch.setattr(capacity, "autoscaled_kinds", lambda: kinds)
+        return capacity.Capacity(replace(plan, member_bytes=member_bytes), Mock())
+
+    return make
+
+
+def test_an_autoscaler_is_asked_for_gpus_for_all_members_but_for_one_team_at_a_time(room):
+    empty = room(1, [{"memory": 8e9}], [{"CPU": 4, "GPU": 1}])
+    assert (empty.share.gpus, empty.slots(), empty.worth_asking()) == (1, 0, 20)
+    assert [empty.worth_asking(2), room(1, [SERVER], []).worth_asking(2)] == [1, 2]
+
+
+@pytest.mark.parametrize("kinds", [None, []])
+def test_memory_limits_the_workers_on_any_cluster(room, kinds):
+    assert room(5e9, [LAPTOP], kinds).slots() == 2
+    assert room(5e9, [LAPTOP], kinds).short_of_memory
+    assert not room(1, [LAPTOP], kinds).short_of_memory
+
+
+def test_a_rank_beyond_every_nodes_memory_is_refused_before_training(room):
+    with pytest.raises(InputError, match=r"^swag.rank: .*branchout"):
+        room(int(70e9), [LAPTOP, SERVER])

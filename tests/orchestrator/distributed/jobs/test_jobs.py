@@ -1,0 +1,106 @@
+"""What a sender is told when the other end is not the cluster it needs."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from orchestrator import job
+from orchestrator.cli import jobs
+from orchestrator.distributed.cluster import runtime
+
+
+@pytest.fixture
+def server():
+    """A server on loopback that gives every request the answer in its `answer`."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(served.answer.encode())
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as served:
+        threading.Thread(target=served.serve_forever, args=(0.01,)).start()
+        with runtime.switched({"RAY_AUTH_TOKEN": "0" * 64}):
+            yield served
+        served.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [(["submit", "run"], "no Ray dashboard answers at"), (["run"], "no Ray cluster answers at")],
+)
+def test_an_unreachable_cluster_is_one_line_and_leaves_no_file(
+    command, tmp_path, arguments, message
+):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        code, _, err = command(*arguments, "demo", "--address", address)
+    assert code
+    assert (message in err, address in err, err.count("\n")) == (True, True, 1)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        ('{"ray_version": "2.40.0"}', "runs Ray 2.40.0, and multiswag needs Ray"),
+        ("<html>Sign in</html>", "is not a Ray dashboard"),
+        ("{}", "is not a Ray dashboard"),
+    ],
+)
+def test_an_old_ray_or_another_server_is_named(command, server, monkeypatch, answer, message):
+    monkeypatch.setenv("RAY_API_SERVER_ADDRESS", "http://127.0.0.1:1")  # --address wins.
+    server.answer = answer
+    code, _, err = command("submit", "run", "demo", "--address", f"127.0.0.1:{server.server_port}")
+    assert (code, err.count("\n")) == (2, 1)
+    assert message in err
+
+
+def test_a_token_that_is_not_plain_text_is_named_and_not_shown(command, server):
+    server.answer = "{}"
+    with runtime.switched({"RAY_AUTH_TOKEN": "“secret”"}):
+        code, _, err = command("submit", "list", "--address", f"127.0.0.1:{server.server_port}")
+    assert (code, "not one line of plain text" in err, "secret" in err) == (2, True, False)
+
+
+def test_paths_on_the_cluster_are_sent_as_written(tmp_path):
+    (tmp_path / "link").symlink_to("/")
+    (tmp_path / "e.toml").write_text('reuse = ["~/a", "b"]\nmodel.name = "net.py:build"')
+    sent = jobs._load(tmp_path / "e.toml", [f"data.source={tmp_path}/link/data"])
+    assert (sent.reuse, sent.data.source) == (["~/a", f"{tmp_path}/b"], f"{tmp_path}/link/data")
+    assert sent.model.name == f"{tmp_path}/net.py:build"
+
+
+def test_a_job_names_data_that_its_cluster_cannot_see(tmp_path, capsys):
+    experiment = {"data": {"source": f"{tmp_path}/photos"}}
+    order = {"python": ">=3", "requirements": [], "experiment": experiment}
+    (tmp_path / "order.json").write_text(json.dumps(order))
+    with pytest.raises(SystemExit, match="2"):
+        job.main(tmp_path / "order.json")
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"error: data.source: the cluster cannot see {tmp_path}/photos")
+
+
+def test_a_job_names_what_its_cluster_lacks_without_importing_it(tmp_path):
+    order = {"python": ">=4", "requirements": ["numpy>=2", "torch<2", "absent-package>=1"]}
+    (tmp_path / "order.json").write_text(json.dumps(order))
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "orchestrator.job", tmp_path / "order.json"],
+        capture_output=True,
+        text=True,
+    )
+    *imports, error = done.stderr.splitlines()
+    assert done.returncode == 2
+    assert all(text in error for text in ("Python >=4 (it has 3.", "torch<2 (it has 2.", "none"))
+    assert "numpy" not in error
+    assert not {line.rpartition("|")[2].strip() for line in imports} & {"torch", "pydantic"}

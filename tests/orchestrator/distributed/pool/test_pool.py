@@ -1,0 +1,366 @@
+"""Training and evaluation on a real Ray, against the same work done in one process."""
+
+import errno
+import os
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import ray
+import torch
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from members import MultiswagError, files
+from members.errors import DivergedError, InputError
+from orchestrator import export, locations, run
+from orchestrator.data.images.loading import ImageData
+from orchestrator.distributed.pool.coordinator import Coordinator
+from orchestrator.distributed.pool.evaluator import Evaluator
+from orchestrator.distributed.pool.surface_evaluator import LossSurfaceEvaluator
+from orchestrator.store.runs import RunFolder
+from orchestrator.workflows import running
+from orchestrator.workflows.predicting import predict
+from tests.orchestrator.cases import (
+    EVERY_METHOD,
+    TINY,
+    contents,
+    on_table,
+    run_here,
+    train_here,
+    write_network,
+)
+from tests.orchestrator.data.custom.programs import TAGGER, own
+from tests.orchestrator.distributed.scenes import (
+    EVERY_STEP,
+    QUICK,
+    break_gpu,
+    inside,
+    kill,
+    lend,
+    on_each_report,
+    warm,
+)
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+ALONE = {"resources.workers": 1}
+
+
+@pytest.fixture(scope="module")
+def spares(cluster):
+    return []
+
+
+@pytest.fixture
+def used_workers(spares, monkeypatch):
+    lend(monkeypatch, spares)
+
+
+def first(results, members):
+    """Without the scores that only the whole ensemble has."""
+    whole = results["metric"].str.match("conformal|auroc|fpr95|wasserstein")
+    return results[(results["members"] <= members) & ~whole].reset_index(drop=True)
+
+
+def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_path, monkeypatch):
+    at_once, gpus, stored, put = [], {}, [], ray.put
+
+    def watch(coordinator, member, _):
+        at_once.append(len(coordinator.handles))
+        if (handle := coordinator.handles[member]) not in gpus:
+            gpus[handle] = inside(handle, ray.get_gpu_ids)
+
+    on_each_report(monkeypatch, watch)
+    monkeypatch.setattr(ray, "put", lambda value: stored.append(type(value)) or put(value))
+    experiment = TINY.override({"ensemble.members": 5, "resources.gpus_per_member": 0.6})
+    with running.opened(experiment, tmp_path) as steps:
+        warm(steps.executor.pool, 2)
+        steps.train()
+        assert len(steps.executor.pool.handles) == 2
+        steps.evaluate()
+
+    results = pd.read_csv(tmp_path / "results.csv")
+    assert (max(at_once), stored.count(ImageData)) == (2, 1)
+    assert sorted(gpus.values()) == [["98"], ["99"]]
+    assert sorted(set(results["members"])) == [1, 2, 3, 4, 5]
+    expected = pd.read_csv(reference / "results.csv")
+    pd.testing.assert_frame_equal(first(results, 2), first(expected, 2), check_exact=True)
+    assert contents(tmp_path / "members/001") == contents(reference / "members/001")
+    assert ray.is_initialized()
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
+    every_method, tmp_path, monkeypatch
+):
+    """One worker is killed while it surveys."""
+    start, surveyed = LossSurfaceEvaluator._start, []
+
+    def start_and_kill(surveyor, handle, shard):
+        if not surveyed:
+            kill(handle)
+        surveyed.append(shard)
+        start(surveyor, handle, shard)
+
+    monkeypatch.setattr(LossSurfaceEvaluator, "_start", start_and_kill)
+    run(EVERY_METHOD.override({"resources.workers": 3}), tmp_path)
+    assert (len(set(surveyed)), len(surveyed)) == (6, 7)
+    for pattern in ("*.safetensors", "*.csv", "analysis.json"):
+        assert contents(tmp_path, pattern) == contents(every_method, pattern)
+
+
+def test_a_request_that_cannot_be_met_fails_and_does_not_wait(tmp_path):
+    with pytest.raises(InputError, match=r"asks for 5 CPU.*nodes have 4 CPU and 2 GPU"):
+        run(QUICK.override({"resources.cpus_per_member": 5}), tmp_path)
+    with pytest.raises(InputError, match=r"workers_per_member: a member asks for 5 workers, each"):
+        run(QUICK.override({"resources.workers_per_member": 5}), tmp_path)
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkeypatch, capfd):
+    """Its worker also has 4 threads, the user's home, and no sight of the network's files."""
+    seen, name = set(), write_network(tmp_path / "code", fails_in_training=True)
+
+    def look(coordinator, member, _):
+        handle = coordinator.handles[member]
+        seen.add(inside(handle, lambda: (torch.get_num_threads(), Path.home())))
+
+    on_each_report(monkeypatch, look)
+    overrides = {"model.name": name, "swag.branchout": None, "resources.cpus_per_member": 4}
+    experiment = QUICK.override(overrides | {"ensemble.min_members": 1})
+    with (
+        pytest.raises(MultiswagError, match=r"^member 0 failed with Odd at net\.py:\d+: no \(run"),
+        running.opened(experiment, tmp_path / "run") as steps,
+    ):
+        (tmp_path / "code").rename(tmp_path / "gone")
+        steps.train()
+    log = (tmp_path / "run/run.log").read_text()
+    assert (log.count("starts on"), log.count("raise Odd")) == (1, 1)
+    assert "Traceback" not in capfd.readouterr().err
+    assert seen == {(4, Path.home())}
+
+
+@pytest.fixture(scope="module")
+def thrice_killed(tmp_path_factory, spares):
+    """A run whose worker is killed in pretraining, in mid-collection and in evaluation."""
+    out, resumed = tmp_path_factory.mktemp("killed"), {}
+    due, killed, keep = [("pretrain", 1.25), ("swag", 2.5)], {}, Evaluator._keep
+
+    def kill_member(coordinator, member, report):
+        handle = coordinator.handles[member]
+        if killed and handle not in killed.values():
+            resumed.setdefault(list(killed)[-1], (report.phase, report.epochs))
+        if due and (report.phase, report.epochs) == due[0]:
+            killed[due.pop(0)] = handle
+            kill(handle)
+
+    def kill_evaluator(self, shard, prediction):
+        if "evaluator" not in killed:
+            killed["evaluator"] = self.pool.idle[0]
+            kill(killed["evaluator"])
+        keep(self, shard, prediction)
+
+    with pytest.MonkeyPatch.context() as patch:
+        lend(patch, spares)
+        on_each_report(patch, kill_member)
+        patch.setattr(Evaluator, "_keep", kill_evaluator)
+        run(EVERY_STEP.override(ALONE), out)
+    return out, resumed
+
+
+@pytest.mark.parametrize("at", [("pretrain", 1.25), ("swag", 2.5)])
+def test_a_killed_member_resumes_from_its_last_checkpoint(thrice_killed, at):
+    phase, epochs = thrice_killed[1][at]
+    # The step that was under way may have ended before the kill.
+    assert (phase, epochs) in (at, (at[0], at[1] + 0.25))
+
+
+def test_killed_members_and_evaluators_change_no_file(thrice_killed, reference):
+    out = thrice_killed[0]
+    log = (out / "run.log").read_text()
+    assert (log.count("lost its worker"), log.count("lost its evaluator")) == (2, 1)
+    assert contents(out / "members") == contents(reference / "members")
+    assert contents(out, "*.csv") == contents(reference, "*.csv")
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, monkeypatch, capfd):
+    """Member 0 diverges in a tail, 1 is sound, and 2 loses its worker whenever it starts."""
+    starts, folder = Counter(), RunFolder(finished)
+    state, facts = files.read(folder.phase_path(0, "pretrain"), "checkpoint")
+    state["model"]["fc.weight"] = state["model"]["fc.weight"] * torch.nan
+    folder.phase_path(0, "pretrain").write_bytes(files.encode("checkpoint", state, facts))
+    folder.phase_path(0, "swag").unlink()
+
+    def harm(coordinator, member, report):
+        starts[member] += not report.epochs
+        if member == 2:
+            break_gpu(coordinator.handles[member])
+
+    on_each_report(monkeypatch, harm)
+    experiment = TINY.override(ALONE | {"ensemble.members": 3, "ensemble.min_members": 1})
+    results = run(experiment, finished)
+
+    assert starts == {0: 1, 2: 3}
+    assert set(results["members"]) == {1}
+    screen, page = capfd.readouterr().err, (finished / "report.html").read_text()
+    assert "Going on with 2 of 3 members: member 0, swag phase: training diverged" in screen
+    assert "Going on with 1 of 3 members: member 2 lost its worker 3 times" in screen
+    assert all(text in page for text in ("rest on 1 of 3", "member 0, swag", "member 2 lost"))
+    nll = results.query("method == 'multiswa' and shift == 'none' and metric == 'nll'")["value"]
+    labels = torch.from_numpy(running.prepare(TINY)[1].splits["test"].labels)
+    own = folder.read_scored("multiswa", 1).prediction.log_mean[: len(labels)]
+    assert nll.item() == pytest.approx(torch.nn.functional.nll_loss(own, labels).item())
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkeypatch):
+    """Its files are large enough to come in pieces. Member 1 is harmed as the worker is lost."""
+    experiment = TINY.override(
+        {"data.image_size": 72, "model.name": "mlp", "train.lr": 0.002, "swag.branchout": None}
+        | {"ensemble": {"members": 3, "min_members": 2, "methods": ["multiswag"]}}
+        | {"resources.members_per_worker": 3, "resources.workers": 1}
+    )
+    folder, stacks, start = RunFolder(tmp_path / "run"), [], Coordinator._start
+
+    def harm(coordinator, member, report):
+        if report.phase == "swag" and report.piece and len(stacks) == 1:
+            state, facts = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
+            state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
+            locations.write(
+                folder.phase_path(1, "pretrain"), files.encode("checkpoint", state, facts)
+            )
+            break_gpu(coordinator.handles[member])
+
+    def started(coordinator, handle, resumes):
+        stacks.append(sorted(resumes))
+        start(coordinator, handle, resumes)
+
+    on_each_report(monkeypatch, harm)
+    monkeypatch.setattr(Coordinator, "_start", started)
+    with running.opened(experiment, folder.path) as steps:
+        steps.train()
+    assert (stacks, list(steps.active_members.failures)) == ([[0, 1, 2], [0, 1, 2], [0, 2]], [1])
+    with running.opened(experiment, tmp_path / "alone") as alone:
+        train_here(alone, 2)
+    found, expected = (one.read_posterior(2, "swag") for one in (folder, alone.folder))
+    torch.testing.assert_close(found.deviations, expected.deviations, atol=1e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path):
+    with pytest.raises(DivergedError, match=r"^member 0, pretrain phase.*lower ensemble.min_mem"):
+        run(QUICK.override(ALONE | {"train.lr": 1e20}), tmp_path)
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_member_whose_draws_diverge_is_left_out(finished):
+    folder = RunFolder(finished)
+    sound = folder.read_posterior(0, "swag")
+    variance = {name: torch.full_like(value, torch.inf) for name, value in sound.variance.items()}
+    replace(sound, variance=variance).save(folder.phase_path(0, "swag"))
+    results = run(TINY.override(ALONE | {"ensemble.min_members": 1}), finished)
+    assert set(results["members"]) == {1}
+    assert RunFolder(finished).left_out[0].startswith("member 0, multiswag: outputs are not finite")
+
+
+@pytest.mark.slow
+def test_a_run_fits_in_a_callers_placement_group_of_cpus_alone(tmp_path):
+    group = ray.util.placement_group([{"CPU": 1}])
+    within = PlacementGroupSchedulingStrategy(group, placement_group_capture_child_tasks=True)
+    caller = ray.remote(num_cpus=0, max_calls=1, scheduling_strategy=within)(run)
+    try:
+        results = ray.get(caller.remote(QUICK.override(ALONE), tmp_path))
+    finally:
+        ray.util.remove_placement_group(group)
+    assert set(results["members"]) == {1, 2}
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkeypatch):
+    fsync, checkpoint = os.fsync, tmp_path / "members/000/checkpoints/swag.safetensors"
+
+    def full_once_collecting(descriptor):
+        if checkpoint.exists():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        fsync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full_once_collecting)
+        with pytest.raises(MultiswagError, match=r"cannot write .*: No space left.*resumes$"):
+            run(EVERY_STEP.override(ALONE), tmp_path)
+    assert not list(tmp_path.rglob("*.partial"))
+    assert files.read(checkpoint, "checkpoint")[0]["loop"]["step"] == 1
+    run_here(TINY, tmp_path)
+    assert contents(tmp_path / "members") == contents(reference / "members")
+    assert contents(tmp_path, "*.csv") == contents(reference, "*.csv")
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_growing_trains_only_the_new_member_and_scores_only_what_changed(reference, finished):
+    def stamps(pattern):
+        return {path: path.stat().st_mtime_ns for path in finished.glob(pattern)}
+
+    trained = stamps("members/*/*.safetensors")
+    more = {"ensemble.members": 3, "evaluate.samples": 8, "evaluate.severities": [1, 3, 5]}
+    results = run(TINY.override(ALONE | more), finished)
+
+    assert trained.items() < stamps("members/*/*.safetensors").items()
+    assert (finished / "run.log").read_text().count("starts on") == 1
+    assert set(results["severity"]) == {0, 1, 3, 5}
+    same = "method != 'multiswag' and severity != 3"
+    pd.testing.assert_frame_equal(
+        first(results.query(same), 2), first(pd.read_csv(reference / "results.csv").query(same), 2)
+    )
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_two_evaluators_that_share_draws_change_no_result(reference, finished, capfd):
+    damaged = finished / "members/000/predictions/multiswag.safetensors"
+    damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
+    run(TINY.override({"resources.workers": 2}), finished)
+    screen = capfd.readouterr().err
+    assert f"{damaged} is damaged" in screen
+    assert "Evaluating 7 draw(s) on 2 worker(s)" in screen
+    assert contents(finished / "members") == contents(reference / "members")
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
+    results = run(EVERY_STEP.override(ALONE | {"ensemble.members": 1}), f"{bucket}/run")
+    pd.testing.assert_frame_equal(
+        first(results, 1), first(pd.read_csv(reference / "results.csv"), 1)
+    )
+    folder = RunFolder(f"{bucket}/run")
+    assert contents(folder.path / "members/000") == contents(reference / "members/000")
+    assert b"member 0 is trained" in folder.log.read_bytes()
+    assert not folder.is_held()
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monkeypatch):
+    overrides = {"ensemble.members": 1, "resources.workers": 2}
+    experiment = on_table(tmp_path, target="grams").override(overrides)
+    run_here(experiment, tmp_path / "here")
+    run(experiment, tmp_path / "ray")
+    assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")
+
+    monkeypatch.setattr("members.deploy.predictor.CHUNK_ROWS", 16)
+    model, table = export(tmp_path / "ray", tmp_path / "model"), tmp_path / "birds.csv"
+    predict(model, table, tmp_path / "here.csv")
+    monkeypatch.setattr("orchestrator.workflows.predicting.rows_of", None)
+    assert predict(model, table, tmp_path / "ray.csv", workers=2)[0] == 90
+    assert (tmp_path / "ray.csv").read_text() == (tmp_path / "here.csv").read_text()
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
+    experiment = own(tmp_path, TAGGER, name="mine.py:Tagger")
+    torch.save(running.prepare(experiment)[0].new_network(7).state_dict(), tmp_path / "a.pt")
+    overrides = {"model.checkpoints": [tmp_path / "a.pt"], "resources.gpus_per_member": 0}
+    experiment = experiment.override(overrides | ALONE)
+    run_here(experiment, tmp_path / "here")
+    run(experiment, tmp_path / "ray")
+    assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")

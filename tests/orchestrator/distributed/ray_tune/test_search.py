@@ -1,0 +1,154 @@
+"""Searches on a real `ray.tune.Tuner`, with two CPUs."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from members import MultiswagError
+from orchestrator import Experiment, tune
+from orchestrator.distributed.cluster import runtime
+from orchestrator.distributed.ray_tune.hooks import Progress
+from orchestrator.settings.limits import LIMITS
+from orchestrator.store.searches import SearchFolder
+from orchestrator.workflows import running
+from tests.orchestrator.cases import SEARCH, contents, run_here, tune_here, write_images
+
+ONE_SLICE = {"rank": [2], "branchout": ["fc"], "scale": [0.5]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_cpus():
+    with runtime.ray_session(num_cpus=2, num_gpus=0, object_store_memory=200_000_000):
+        yield
+
+
+def searching(reference_search, **settings):
+    """A search that takes its pretraining from the reference."""
+    return SEARCH.override({"tune": ONE_SLICE | settings, "reuse": [reference_search]})
+
+
+def statuses(out):
+    return {record.lr: record.status for record in SearchFolder(out).trials()}
+
+
+def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    write_images(Path("images"), {"a": 30, "b": 30})
+    overrides = {"data.source": "images", "tune.members": 3, "tune.early_stop": False}
+    overrides |= {"tune.lr": np.array([0.01, 0.05]), "tune.rank": [2], "tune.scale": [0.5]}
+    experiment = SEARCH.override(overrides)
+    trials = tune(experiment, "search")
+    out, err = capfd.readouterr()
+    ours = ("cnn on", "There is no test", "Training", "member ", "Trying", "lr 0.0", "The best")
+    assert (out, [line for line in err.splitlines() if not line.startswith(ours)]) == ("", [])
+    assert "2 rate(s) at 3 setting(s) each, 2 at a time" in err
+    pd.testing.assert_frame_equal(trials, tune_here(experiment, "here"), check_exact=True)
+
+    monkeypatch.chdir("here")
+    best = Experiment.load(tmp_path / "search/best.toml", {"ensemble.methods": ["multiswag"]})
+    with running.opened(best, "../run") as steps:
+        steps.train()
+        assert "executor" not in vars(steps)
+    results = run_here(best, "../run")
+    assert set(results["members"]) == {1, 2}
+
+
+@pytest.fixture(scope="module")
+def judged(reference_search, tmp_path_factory):
+    """A search of four rates, one at a time, and its trials. Tests must not change its folder."""
+    # A rate of 1e-9 leaves the two-epoch network as it is; 0.059 is a close call, and goes on.
+    experiment = searching(reference_search, lr=[1e20, 0.06, 0.059, 1e-9])
+    experiment, out = experiment.override({"resources.workers": 1}), tmp_path_factory.mktemp("asha")
+    return experiment, out, tune(experiment, out)
+
+
+def test_a_diverged_first_trial_never_wins_and_asha_stops_a_hopeless_rate(judged, tmp_path):
+    experiment, out, trials = judged
+    assert statuses(out) == {1e20: "diverged", 0.06: "finished", 1e-9: "stopped", 0.059: "finished"}
+    rungs = [SearchFolder(out).read_trial(lr).rungs[2] for lr in (0.06, 0.059)]
+    assert rungs[0] < rungs[1]
+    assert trials["status"].tolist()[:2] == ["scored", "scored"]
+    assert not (out / "members/000/swag-1e-09.safetensors").exists()
+
+    shutil.copytree(out, tmp_path, dirs_exist_ok=True)
+    tune_here(experiment.override({"tune.early_stop": False}), tmp_path)
+    assert statuses(tmp_path)[1e-9] == "finished"
+
+
+def test_new_rates_are_judged_against_old_ones_and_an_error_ends_the_search(
+    judged, tmp_path, monkeypatch
+):
+    monkeypatch.setitem(LIMITS, "tune.lr", 1e40)  # Lets a rate through that overflows in a worker.
+    experiment, out, _ = judged
+    shutil.copytree(out, tmp_path, dirs_exist_ok=True)
+    with pytest.raises(MultiswagError, match=r"^the trial of lr 1e\+39 failed with RuntimeError"):
+        tune(experiment.override({"tune.lr": [0.06, 2e-9, 1e39, 0.05]}), tmp_path)
+    assert statuses(tmp_path) == statuses(out) | {2e-9: "stopped", 1e39: "unfinished"}
+    assert "_descend" in (tmp_path / "run.log").read_text()
+
+
+@pytest.mark.parametrize("kind", ["random", pytest.param("optuna", marks=pytest.mark.slow)])
+def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path, monkeypatch, kind):
+    from ray.tune.search.optuna import OptunaSearch
+
+    told, tell = [], OptunaSearch.add_evaluated_point
+    monkeypatch.setattr(
+        OptunaSearch, "add_evaluated_point", lambda *a: told.append(a[1:]) or tell(*a)
+    )
+    experiment = searching(
+        reference_search, lr={"min": 0.01, "max": 0.1}, search=kind, early_stop=False
+    )
+    # Random rates reach Tune as a grid, which the other tests cover.
+    search_for = tune if kind == "optuna" else tune_here
+    experiment = experiment.override({"resources.workers": 1})
+    first = search_for(experiment.override({"tune.trials": 3}), tmp_path)
+    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("trials/*")}
+    both = search_for(experiment.override({"tune.trials": 5}), tmp_path)
+
+    assert (len(first), len(both), len(stamps)) == (3, 5, 3)
+    assert both["lr"].between(0.01, 0.1).all()
+    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
+    if kind == "optuna":
+        assert {point["lr"]: loss for point, loss in told} == pytest.approx(
+            dict(zip(first["lr"], first["objective"], strict=True))
+        )
+
+
+def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finished_trials(
+    reference_search, tmp_path, monkeypatch
+):
+    def interrupt(self, iteration, trials, trial, **info):
+        signal.raise_signal(signal.SIGINT)
+
+    experiment = SEARCH.override({"resources.workers": 1, "tune.early_stop": False})
+    shutil.copytree(reference_search, tmp_path, dirs_exist_ok=True)
+    for path in [*tmp_path.glob("trials/*"), *tmp_path.glob("members/*/swag-*")]:
+        path.unlink()
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Progress, "on_trial_complete", interrupt)
+        tune(experiment, tmp_path)
+    assert statuses(tmp_path) == {0.01: "finished"}
+
+    show, killed = Progress.on_trial_result, []
+
+    def kill_once(self, iteration, trials, trial, result, **info):
+        show(self, iteration, trials, trial, result)
+        if result["status"].endswith("epoch 2/4") and not killed:
+            killed.append(os.kill(result["pid"], signal.SIGKILL))
+
+    monkeypatch.setattr(Progress, "on_trial_result", kill_once)
+    tune(experiment.override({"resources.cpus_per_member": 1.5}), tmp_path)
+    assert "lr 0.05: lost its worker, and resumes" in (tmp_path / "run.log").read_text()
+    assert "Trying up to 1 rate(s)" in (tmp_path / "run.log").read_text()
+    assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
+
+
+def test_a_time_budget_ends_a_search_that_would_take_hours(reference_search, tmp_path):
+    experiment = searching(reference_search, lr=[0.01], minutes=0.2)
+    with pytest.raises(MultiswagError, match=r"no trial has finished: raise tune\.minutes"):
+        tune(experiment.override({"swag.epochs": 10**6}), tmp_path)

@@ -1,0 +1,215 @@
+import re
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from members.errors import InputError
+from orchestrator.report import plots, write_report
+from orchestrator.report.figures import curves, figures_of
+from orchestrator.report.tables import comparison, to_width
+from orchestrator.report.verdict import verdict
+from orchestrator.store.runs import RunFolder
+from orchestrator.training.reuse import adopt
+from orchestrator.workflows import running
+from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
+
+
+def test_the_page_needs_no_other_file_and_its_figures_are_files_too(
+    every_method, tmp_path, figures
+):
+    folder = RunFolder(shutil.copytree(every_method, tmp_path / "run"))
+    folder.write(folder.figures / "band.svg", b"of an earlier report")
+    write_report(folder)
+    page = folder.report.read_text()
+    links = re.findall(r'(?:src|href)="([^"]*)"', page)
+    assert all(link.startswith("data:") for link in links)
+    assert "<script" not in page
+    names = {
+        *("differences", "nll-by-size-jpeg", "nll-by-cost", "nll-by-draws", "reliability"),
+        *("reliability-log", "risk", "branchout-sweep", "training"),
+        *("surface-swa", "surface-principal"),
+    }
+    files = contents(folder.figures)
+    assert set(files) == {f"{name}.{kind}" for name in names for kind in ("svg", "pdf")}
+    assert {plots.data_uri(files[f"{name}.svg"]) for name in names} == {
+        link for link in links if "svg" in link[:20]
+    }
+    assert files["risk.pdf"].startswith(b"%PDF")
+    assert sum(link.startswith("data:image/png") for link in links) == 10
+    for value in pd.read_csv(folder.results).query("metric == 'nll'")["value"]:
+        assert f">{value:.3f} <small>" in page
+
+
+def test_a_regression_gets_bands_along_its_one_input_whatever_its_name(tmp_path):
+    table = birds()[["wing", "grams"]].dropna().set_axis([r"<b>$\bad{$", "克"], axis=1)
+    experiment = on_table(tmp_path, table)
+    results = run_here(experiment, tmp_path / "run")
+    folder = RunFolder(tmp_path / "run")
+    made = dict(figures_of(results, folder.read_analysis(), folder.experiment))
+    band, coverage = made["band"](), made["coverage"]()
+    assert plots.rendered(band, "svg") and made["reliability"]() is None
+    assert band.axes[0].get_ylabel() == "Target"
+    along, means = band.axes[0].lines[0].get_data()
+    assert set(np.round(along, 3)) <= set(table.iloc[:, 0])
+    assert np.corrcoef(along, means)[0, 1] > 0.95
+    levels, gaps = coverage.axes[0].lines[2].get_data()
+    covered = results.query("metric == 'coverage'")["value"].iloc[-1]
+    assert levels[46] + gaps[46] - 1e-6 <= covered <= levels[47] + gaps[47] + 1e-6
+    assert "<b>$" not in folder.report.read_text()
+
+
+def test_reused_pretraining_without_validation_rows_has_no_validation_curve(tmp_path):
+    small = TINY.override({"ensemble": {"members": 1, "methods": ["deep_ensemble"]}})
+    run_here(small.override({"data.validation_fraction": 0}), tmp_path / "first")
+    later = {"reuse": [str(tmp_path / "first")], "ensemble.methods": ["multiswa"]}
+    with running.opened(small.override(later), tmp_path / "run") as steps:
+        assert "reuses pretrain" in next(adopt(steps.plan, steps.folder, {}))
+    run_here(small.override(later), tmp_path / "run")
+    figure = curves.training(RunFolder(tmp_path / "run").read_analysis())
+    drawn = {one.get_title(): [line.get_label() for line in one.lines] for one in figure.axes}
+    assert drawn["Training loss"] == ["Pretraining", "Constant rate"]
+    assert drawn["Validation NLL"] == ["Constant rate"]
+
+
+@pytest.mark.parametrize("is_changed", [False, True])
+def test_reused_training_keeps_its_validation_scores_only_for_the_same_rows(tmp_path, is_changed):
+    table = birds().assign(part=np.repeat(["train", "validation", "test"], 30))
+    small = {"ensemble": {"members": 1, "methods": ["deep_ensemble"]}, "train.epochs": 3}
+    experiment = on_table(tmp_path, table, target="kind", split_column="part").override(small)
+    run_here(experiment, tmp_path / "first")
+    table.loc[30 if is_changed else 60, "kind"] = "tern"
+    table.to_csv(tmp_path / "birds.csv", index=False)
+    later = experiment.override({"reuse": [str(tmp_path / "first")]})
+    with running.opened(later, tmp_path / "run") as steps:
+        assert "reuses pretrain, anneal" in next(adopt(steps.plan, steps.folder, {}))
+    run_here(later, tmp_path / "run")
+    then, now = (pd.read_csv(tmp_path / one / "members/000/anneal.csv") for one in ("first", "run"))
+    blank = {"validation_nll": np.nan, "validation_accuracy": np.nan} if is_changed else {}
+    pd.testing.assert_frame_equal(now, then.assign(**blank), check_exact=True)
+    figure = curves.training(RunFolder(tmp_path / "run").read_analysis())
+    assert ("Validation NLL" in [panel.get_title() for panel in figure.axes]) != is_changed
+
+
+def test_each_panel_draws_the_curves_nll_against_size(reference):
+    rows = pd.DataFrame(RunFolder(reference).read_analysis()["by_size"])
+    panel = curves.nll_by_size(rows, "gaussian_blur").axes[2]
+    assert panel.get_title() == "Blur 5 (σ 1)"
+    rows = rows.query("shift == 'gaussian_blur' and severity == 5")
+    assert [line.get_label() for line in panel.lines] == ["Deep ensemble", "MultiSWA", "MultiSWAG"]
+    assert [list(point) for line in panel.lines for point in line.get_xydata()] == (
+        rows[["members", "nll"]].to_numpy().tolist()
+    )
+
+
+def judged(clean, shifted, half, unlearned=()):
+    """The verdict on a deep ensemble and a ten times costlier MultiSWAG, ahead by those gaps."""
+    rows = [
+        (method, 2, *condition, metric, value)
+        for method, better, passes in (("deep_ensemble", 0, 2), ("multiswag", 1, 20))
+        for *condition, metric, value in [
+            ("none", 0, "nll", 1 - better * clean),
+            ("jpeg", 5, "nll", 2 - better * shifted),
+            ("none", 0, "training_epochs", 60),
+            ("none", 0, "forward_passes", passes),
+        ]
+    ]
+    results = pd.DataFrame(
+        rows, columns=["method", "members", "shift", "severity", "metric", "value"]
+    )
+    pair = {"method": "deep_ensemble", "other": "multiswag", "metric": "nll"}
+    differences = [
+        pair | {"shift": shift, "low": half and gap - half, "high": half and gap + half}
+        for shift, gap in (("none", clean), ("all_shifts", shifted))
+    ]
+    return " ".join(verdict(results, {"differences": differences, "unlearned": unlearned}))
+
+
+@pytest.mark.parametrize(
+    ("gaps", "expected"),
+    [
+        (
+            (0.1, 0.1, 0.05),
+            [
+                "MultiSWAG is best on clean test data.",
+                "0.1 (95% interval 0.05 to 0.15), which is beyond",
+                "20 forward passes",
+                "use MultiSWAG.",
+            ],
+        ),
+        (
+            (0.1, 0.1, 0.2),
+            [
+                "data, but not clearly",
+                "(95% interval -0.1 to 0.3), which is within",
+                "use MultiSWAG.",
+            ],
+        ),
+        ((0.005, 0.005, 0.01), ["not clearly", "use Deep ensemble: it is cheaper"]),
+        ((0.1, 0.1, None), ["lower by 0.1.", "too few test items", "use MultiSWAG."]),
+        (
+            (-0.1, 0.5, 0.05),
+            [
+                "Deep ensemble is best on clean",
+                "0.05 to 0.15), which is beyond",
+                "MultiSWAG is best under the shifts",
+                "if such data matters, use MultiSWAG",
+            ],
+        ),
+    ],
+)
+def test_the_verdict_names_the_best_the_noise_the_cost_and_a_choice(gaps, expected):
+    said = judged(*gaps)
+    assert [part for part in expected if part not in said] == []
+
+
+def test_the_verdict_never_recommends_a_method_that_learned_nothing():
+    assert "if such data matters, use Deep ensemble" in judged(0.1, -0.1, 0.05)
+    assert judged(0.1, -0.1, 0.05, ["deep_ensemble"]) == (
+        "MultiSWAG is the only method that learned. Its test NLL is 0.9. "
+        "Left out for learning nothing: Deep ensemble."
+    )
+    said = judged(0.1, 0.1, 0.05, ["deep_ensemble", "multiswag"])
+    assert (said.startswith("No method is recommended"), "use " in said) == (True, False)
+
+
+def test_a_regressions_example_has_the_digits_that_its_interval_needs():
+    assert to_width(1_000_000.512, (1_000_000.4, 1_000_000.6)) == "1,000,000.512"
+    assert to_width(-1234.5678, (-2000, 0)) == "-1,235"
+
+
+def test_the_lowest_loss_and_the_highest_accuracy_are_marked(reference):
+    results = pd.read_csv(reference / "results.csv")
+    results["value"] = results["method"].map(
+        {"deep_ensemble": 0.1, "multiswa": 0.2, "multiswag": 0.3}
+    )
+    rows = comparison(results, 2)["Clean"]
+    assert [[metric for metric, cell in row.cells.items() if cell.best] for row in rows] == [
+        ["nll", "ece", "brier", "ece_log", "aurc"],
+        [],
+        ["accuracy"],
+    ]
+    tied = comparison(results.assign(value=1.0), 2)["Clean"]
+    assert not any(cell.best for row in tied for cell in row.cells.values())
+
+
+def test_the_users_names_stay_text(tmp_path):
+    images = write_images(tmp_path / "<i>set", {"<img src=x onerror=alert(1)>": 6, "a&b": 6})
+    overrides = {"data.source": images, "ensemble.members": 1, "evaluate.shifts": []}
+    run_here(TINY.override(overrides), tmp_path / "run")
+    page = (tmp_path / "run/report.html").read_text()
+    assert "&lt;img src=x onerror=alert(1)&gt;, a&amp;b" in page
+    assert "<img src=x" not in page
+    assert "<i>" not in page
+
+
+def test_the_page_describes_the_settings_that_gave_its_scores(reference, finished):
+    with running.opened(TINY.override({"ensemble.members": 5}), finished) as steps:
+        write_report(steps.folder)
+    assert (finished / "report.html").read_text() == (reference / "report.html").read_text()
+
+
+def test_a_run_without_results_says_what_to_do(tmp_path):
+    with running.opened(TINY, tmp_path), pytest.raises(InputError, match="multiswag evaluate"):
+        write_report(RunFolder(tmp_path))
