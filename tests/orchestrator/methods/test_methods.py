@@ -47,7 +47,7 @@ def test_many_outputs_get_no_sweep_or_surface_unasked(monkeypatch):
 def test_no_two_methods_predict_the_same(every_method):
     results = RunFolder(every_method).read_results()[0]
     nll = results.query("metric == 'nll' and members == 2 and shift == 'none'")
-    assert (list(nll["method"]), nll["value"].nunique()) == (list(METHODS), 14)
+    assert (list(nll["method"]), nll["value"].nunique()) == (list(METHODS), 15)
 
 
 def test_adding_methods_changes_no_other(every_method, reference):
@@ -151,7 +151,7 @@ def test_a_temperature_is_fitted_on_validation_rows(tmp_path):
     [
         (
             {"cyclic.cycles": 9},
-            "cyclic.cycles: 9 cycles need at least 18 steps, and the tail has 16",
+            "cyclic.cycles: 9 cycles need at least 18 steps, and the phase has 16",
         ),
         ({"cyclic.final_lr": 1.0}, "cyclic.final_lr: 1 is above"),
         ({"sampler.cycles": 1, "sampler.samples_per_cycle": 1}, "at least 2 samples"),
@@ -198,5 +198,5 @@ def test_a_tails_settings_may_change_until_it_is_begun(finished, every_method, t
 
 def test_status_counts_every_tail_and_method(every_method, command):
     status, said, _ = command("status", every_method, "--verify")
-    assert (status, "7/7 done" in said, "14/14" in said) == (0, True, True)
+    assert (status, "7/7 done" in said, "15/15" in said) == (0, True, True)
     assert len(pd.read_csv(every_method / "members/000/csgld.csv")) == 4
