@@ -6,10 +6,10 @@ import platform
 import secrets
 import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
 
@@ -136,8 +136,7 @@ class Folder(PhaseFiles):
                 for partial in self.path.rglob(".*.partial"):
                     partial.unlink()
             settings = experiment.to_table()
-            used = {"python": platform.python_version(), "multiswag": __version__}
-            used |= {name: version(name) for name in LIBRARIES}
+            used = _installed_versions()
             versions = [*(v for v in record["versions"] if v != used), used]
             news = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
             news["by_data"] = sorted(left)
@@ -238,6 +237,14 @@ def identity(experiment: Experiment) -> dict[str, Any]:
     """The settings by dotted key, but for where the user's own code lies: that may move."""
     model, data = _function(experiment.model.name), _function(experiment.data.source)
     return experiment.flat() | {"model.name": model or experiment.model.name, DATA_FUNCTION: data}
+
+
+def _installed_versions() -> dict[str, str]:
+    versions = {"python": platform.python_version(), "multiswag": __version__}
+    for name in LIBRARIES:
+        with suppress(PackageNotFoundError):  # The local engine runs without Ray.
+            versions[name] = version(name)
+    return versions
 
 
 def _function(name: str) -> str | None:

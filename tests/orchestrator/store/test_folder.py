@@ -79,6 +79,13 @@ def test_two_drivers_cannot_hold_one_folder(tmp_path):
         run(TINY, tmp_path)
 
 
+def test_a_library_that_is_not_installed_is_left_out_of_the_versions(tmp_path, monkeypatch):
+    monkeypatch.setattr("orchestrator.store.folder.LIBRARIES", ("not-installed", "torch"))
+    with running.opened(TINY, tmp_path):
+        (versions,) = RunFolder(tmp_path).record["versions"]
+    assert list(versions) == ["python", "multiswag", "torch"]
+
+
 def test_a_newer_format_is_refused(finished):
     record = json.loads((finished / "run.json").read_text())
     assert (record["format"], record["versions"][0]["multiswag"][0]) == (FORMAT, "0")
