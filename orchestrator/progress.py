@@ -1,4 +1,4 @@
-"""Progress: live bars on a terminal, plain lines anywhere else, and both in the journal."""
+"""Progress: live bars on a terminal, plain lines anywhere else, and both in `run.log`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from orchestrator.store.run_log import RunLog
 
 
 class Display:
-    """Writes to standard error, which leaves standard output to the results."""
+    """Shows progress on standard error, which leaves standard output to the results."""
 
     def __init__(self, run_log: RunLog) -> None:
         self.run_log = run_log
@@ -19,15 +19,19 @@ class Display:
         self._tasks: dict[str, TaskID] = {}
 
     def note(self, text: str) -> None:
-        """A line that stays on the screen."""
+        """Print and log a line."""
         self._console.print(text, soft_wrap=True)
         self.run_log.log(text)
 
     def detail(self, text: str) -> None:
-        """A line that the bars stand in for on a terminal."""
+        """Log a line, and print it unless a terminal shows progress bars instead."""
         if not self._console.is_interactive:
             self._console.print(text, soft_wrap=True)
         self.run_log.log(text)
+
+    def lost_worker(self, error: object) -> None:
+        self.run_log.activity.lost_workers += 1
+        self.run_log.log(f"A worker was lost: {error}")
 
     @contextmanager
     def bars(self) -> Iterator[None]:

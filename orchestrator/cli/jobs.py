@@ -132,14 +132,23 @@ def fetch(
 
 
 def _load(source: str, sets: list[str] | None) -> "Experiment":
+    from members.errors import InputError
     from orchestrator.settings import Experiment
 
     experiment, folder = Experiment.read(source)
     experiment = experiment.anchored(folder, for_job=True).override(sets or ())
+    if experiment.resources.engine == "local":
+        raise InputError(
+            "resources.engine: `multiswag submit` needs Ray, and the engine is local; add --set "
+            "resources.engine=ray, or use `multiswag run` or `multiswag tune`"
+        )
     return experiment.anchored(Path.cwd(), for_job=True)
 
 
 def _connect(address: str) -> "Jobs":
+    from orchestrator.distributed.cluster.runtime import require_ray
+
+    require_ray()
     from orchestrator.distributed.jobs.client import Jobs
 
     return Jobs(address)

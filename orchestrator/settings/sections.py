@@ -3,9 +3,9 @@
 The upper limits of sizes and rates are in `limits.py`.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from members.data.images import Augment
 from members.data.shifts import SHIFTS
@@ -240,6 +240,8 @@ class Evaluate(Section):
 class Resources(Section):
     STAGE = Stage.NONE
 
+    engine: Literal["ray", "local"] = "ray"
+    """ray, or local: one member at a time in this process, on a CPU or one GPU, without Ray."""
     workers: Count | None = None
     """The most members, or evaluators, at work at once. Absent: all that fit."""
     cpus_per_member: Annotated[float, Field(ge=0.01)] = 1.0
@@ -252,3 +254,16 @@ class Resources(Section):
     """Stack up to this many members in a worker: several times faster for small networks."""
     wait_minutes: NonNegative | None = None
     """How long to wait for nodes that fit. Absent: 10 if the cluster autoscales or loses them."""
+
+    @model_validator(mode="after")
+    def _check_engine(self) -> Self:
+        if self.engine == "local" and self.workers_per_member > 1:
+            raise ValueError(
+                f"workers_per_member is {self.workers_per_member}, and the local engine has one "
+                'worker: set it to 1, or set resources.engine = "ray"'
+            )
+        return self
+
+    def __setstate__(self, state: dict[Any, Any]) -> None:
+        state["__dict__"].setdefault("engine", "ray")  # Pickles of version 0.5 lack it.
+        super().__setstate__(state)

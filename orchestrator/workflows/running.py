@@ -11,6 +11,7 @@ from orchestrator.analysis import analyse
 from orchestrator.data import Dataset
 from orchestrator.data.extras import with_extras
 from orchestrator.evaluation.surfaces import PLANES, plane_of
+from orchestrator.execution.evaluation import Evaluation, LossSurfaces
 from orchestrator.locations import Address
 from orchestrator.methods import SWAG
 from orchestrator.planning.continued_data import continued_data
@@ -32,6 +33,7 @@ def run(
     `experiment` is an `Experiment`, a TOML file or a preset's name. `out` may be a URI, and work
     that it already holds is not done again. A Ray that the caller has initialised is used and left
     running; otherwise the cluster at `address` is joined, or a Ray is embedded for the call.
+    With `resources.engine = "local"`, all work runs in this process instead, without Ray.
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
@@ -52,7 +54,7 @@ def prepare(experiment: Experiment, earlier: Experiment | None = None) -> tuple[
 def opened(
     experiment: Experiment, out: Address, trained: bool = False, address: str | None = None
 ) -> AbstractContextManager["RunSession"]:
-    """Check the experiment, and if asked that its members are `trained`; then hold its folder."""
+    """Check the experiment, then lock its folder. `trained` requires trained members."""
     folder = RunFolder(out)
     plan, data = prepare(experiment, folder.experiment if folder.exists() else None)
     ensemble = plan.experiment.ensemble
@@ -79,32 +81,30 @@ class RunSession(Session):
         self.train_members({SWAG: lr} if lr and SWAG in self.plan.recipes else {})
 
     def evaluate(self) -> None:
+        """Compute the predictions that are missing, and write the analysis and `results.csv`."""
         folder, active_members = self.folder, self.active_members
         folder.write_failures(active_members.failures)
-        jobs = [
-            (name, member)
-            for member in active_members.remaining
-            for name in self.plan.scored
-            if not folder.has_prediction(name, member)
-        ]
-        for path in folder.damaged:
-            self.display.note(f"{path} is damaged, and is computed again")
-        if jobs:
-            executor = self.executor
-            from orchestrator.distributed.pool.evaluator import Evaluator
-
-            Evaluator(executor, folder).evaluate(jobs, self.data)
-        self._survey(active_members.remaining[0])
+        self.predict()
         self.shut_down()
         results, analysis, losses = analyse(self.plan, self.data, folder, active_members.remaining)
         folder.write_analysis(analysis, losses)
         folder.write_results(results, {m: one.reason for m, one in active_members.failures.items()})
 
-    def _survey(self, member: int) -> None:
-        plan, folder = self.plan, self.folder
-        wanted = [n for n in PLANES if plan.surface_points and not folder.read_surface(n, member)]
-        if planes := {n: plane for n in wanted if (plane := plane_of(n, plan, folder, member))}:
-            executor = self.executor
-            from orchestrator.distributed.pool.surface_evaluator import LossSurfaceEvaluator
-
-            LossSurfaceEvaluator(executor, folder).survey(planes, member)
+    def predict(self) -> None:
+        """Store each member's missing predictions, and the first member's loss surfaces."""
+        plan, folder, display, members = self.plan, self.folder, self.display, self.active_members
+        jobs = [
+            (name, member)
+            for member in members.remaining
+            for name in plan.scored
+            if not folder.has_prediction(name, member)
+        ]
+        for path in folder.damaged:
+            display.note(f"{path} is damaged, and is computed again")
+        if jobs:
+            self.executor.run_shards(Evaluation(plan, self.data, folder, display, members, jobs))
+        first = members.remaining[0]
+        names = [n for n in PLANES if plan.surface_points and not folder.read_surface(n, first)]
+        planes = {(n, first): plane for n in names if (plane := plane_of(n, plan, folder, first))}
+        if planes:
+            self.executor.run_shards(LossSurfaces(plan, folder, display, planes))

@@ -1,4 +1,4 @@
-"""The steps of a search: pretrain once, try each rate, name the winner."""
+"""The steps of a search: pretrain once, try each learning rate, and choose the best setting."""
 
 from dataclasses import replace
 from importlib.util import find_spec
@@ -8,6 +8,7 @@ import pandas as pd
 
 from members.ambient import default_state
 from members.errors import InputError
+from orchestrator.execution.search import Search
 from orchestrator.locations import Address
 from orchestrator.methods import PRETRAIN
 from orchestrator.planning.continued_data import continued_data
@@ -29,7 +30,7 @@ def tune(
     """Search the settings in `[tune]` on validation data, and return the rows of `trials.csv`.
 
     The winner is the first row, and `out` gets it as `best.toml`. Trials that `out` already holds
-    are not repeated. Ray is used as in `run`.
+    are not repeated. The engine is chosen as in `run`.
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
@@ -48,10 +49,7 @@ def tune(
     with Session(pretraining, data, folder, address).held(space.experiment) as session:
         if rates_left(space, trials_of(space, folder.trials())):
             session.train_members({tail_name(lr): lr for lr in space.rates() or ()})
-            executor = session.executor
-            from orchestrator.distributed.ray_tune.search import run_trials
-
-            run_trials(space, folder, executor)
+            session.executor.run_trials(Search(space, folder, session.display))
         records = trials_of(space, folder.trials())
         open_ended = space.budget == MOST_TRIALS
         if open_ended:

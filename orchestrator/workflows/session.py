@@ -1,4 +1,4 @@
-"""What a run and a search share: a held folder, and a Ray that starts only if there is work."""
+"""What a run and a search share: a locked folder, and an executor started on demand."""
 
 import math
 import textwrap
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import PurePath
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import psutil
 
@@ -15,6 +15,9 @@ from members.errors import InputError, error_context
 from members.posteriors.swag import check_memory
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster import joining, runtime
+from orchestrator.execution.executor import Executor
+from orchestrator.execution.local import LocalExecutor
+from orchestrator.execution.training import Training
 from orchestrator.locations import check_installed, check_run_folder
 from orchestrator.methods import method_named
 from orchestrator.planning.plan import Plan
@@ -26,12 +29,12 @@ from orchestrator.training.active_members import ActiveMembers
 from orchestrator.training.initial_weights import InitialWeights
 from orchestrator.training.reuse import adopt
 
-if TYPE_CHECKING:
-    from orchestrator.distributed.pool.executor import RayExecutor
-
 
 class Session:
-    """`address` names a cluster to join. `least` is the fewest members to go on with."""
+    """One command's work on a folder.
+
+    `address` names a cluster to join. `least` is the fewest members to go on with.
+    """
 
     def __init__(
         self,
@@ -46,22 +49,31 @@ class Session:
         self.folder = folder
         self.starts = InitialWeights(plan, folder)
         self.display = Display(RunLog(folder))
-        self._address = address or ("auto" if joining.in_job() else None)
+        self._local = plan.experiment.resources.engine == "local"
+        if self._local and address:
+            raise InputError(
+                "resources.engine: --address joins a Ray cluster, and the engine is local; leave "
+                'out the address, or set resources.engine = "ray"'
+            )
+        self._address = address or ("auto" if joining.in_job() and not self._local else None)
         self._least = least
         self._cleanup = ExitStack()
 
     @contextmanager
     def held(self, experiment: Experiment, by_data: Sequence[str] = ()) -> Iterator[Self]:
-        """Claim the folder for `experiment`. Workers and an embedded Ray end with the block."""
+        """Lock the folder for `experiment`. Workers and an embedded Ray end with the block.
+
+        `by_data` lists the settings whose values were chosen from the data.
+        """
         plan, data = self.plan, self.data
         check_run_folder(self.folder.path)
         if experiment.reuse and self.untrained():
-            for address in experiment.reuse:  # Or it would be passed over, and trained again.
+            for address in experiment.reuse:  # Otherwise it would be skipped silently.
                 check_installed(address)
         with ExitStack() as stack:
             if self._address and not runtime.connected():
                 stack.enter_context(joining.joined(self._address))
-            if not runtime.connected():
+            if self._local or not runtime.connected():
                 with error_context("swag.rank"):
                     check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
                 self._check_batch_memory()
@@ -73,7 +85,7 @@ class Session:
                 )
             )
             self.__dict__.pop("active_members", None)
-            stack.enter_context(self._journalled())
+            stack.enter_context(self._logging_the_end())
             stack.enter_context(self._cleanup)
             sizes = ", ".join(f"{rows:,} {split}" for split, rows in data.sizes.items())
             classes = data.likelihood.classes
@@ -98,7 +110,7 @@ class Session:
             )
 
     def _check_draw_memory(self) -> None:
-        """The driver gathers every draw's likelihood of every row."""
+        """Check that the driver has room for every draw's likelihood of every row."""
         plan = self.plan
         for name in plan.scored:
             if method_named(name).phase.name in plan.recipes:
@@ -120,7 +132,7 @@ class Session:
             )
 
     @contextmanager
-    def _journalled(self) -> Iterator[None]:
+    def _logging_the_end(self) -> Iterator[None]:
         run_log = self.display.run_log
         try:
             yield
@@ -137,7 +149,7 @@ class Session:
         run_log.end("finished")
 
     def train_members(self, rates: dict[str, float]) -> None:
-        """Reuse what fits, SWAG tails at `rates` too, and train the plan's other phases."""
+        """Train the missing phases that `reuse` does not supply. `rates` are SWAG's, by phase."""
         for note in adopt(self.plan, self.folder, rates):
             self.display.note(note)
         self.active_members.readmit()
@@ -145,10 +157,10 @@ class Session:
             self.display.note(f"Left out, as before: {failure.reason}")
         if untrained := self.untrained():
             self.starts.fetch(untrained)
-            executor = self.executor
-            from orchestrator.distributed.pool.coordinator import Coordinator
-
-            Coordinator(executor).train(untrained, self.starts)
+            training = Training(
+                self.plan, self.folder, self.display, self.active_members, self.starts, untrained
+            )
+            self.executor.train(training)
         else:
             self.display.note(f"Every member has its phases: {', '.join(self.plan.recipes)}")
 
@@ -160,22 +172,24 @@ class Session:
         ]
 
     def shut_down(self) -> None:
-        """Let the workers go, if any were hired."""
+        """Stop the workers, if any were started."""
         if "executor" in vars(self):
-            self.executor.pool.shut_down()
+            self.executor.shut_down()
 
     @cached_property
     def active_members(self) -> ActiveMembers:
         return ActiveMembers(self.plan, self.folder, self._least)
 
     @cached_property
-    def executor(self) -> "RayExecutor":
-        """Start Ray and hand it the data, once. Modules that import Ray are loaded after this."""
+    def executor(self) -> Executor:
+        """The engine, started on first use. Ray must be set up before anything imports it."""
+        if self._local:
+            return LocalExecutor(self.plan, self.data)
         self._cleanup.enter_context(runtime.ray_session())
-        from orchestrator.distributed.pool.executor import RayExecutor
+        from orchestrator.distributed.executor import RayExecutor
 
-        executor = RayExecutor(self.plan, self.data, self.folder, self.display, self.active_members)
-        self._cleanup.callback(executor.pool.shut_down)
+        executor = RayExecutor(self.plan, self.data, self.display)
+        self._cleanup.callback(executor.shut_down)
         return executor
 
 

@@ -1,22 +1,19 @@
-"""A tiny experiment, folders of images, and a run made without Ray to compare with."""
+"""A tiny experiment, folders of images, and runs and searches on the local engine."""
 
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+import pytest
 import torch
 from PIL import Image
 
-from orchestrator import Experiment, tune
-from orchestrator.evaluation.scoring import Scorer, Shard, batches_under, merge
-from orchestrator.evaluation.surfaces import PLANES, LossSurface, described, plane_of
-from orchestrator.methods import method_named
-from orchestrator.training.member import train_members
-from orchestrator.tuning.trial import Trial
-from orchestrator.workflows import running
+from orchestrator import Experiment, run, tune
+from orchestrator.execution.local import LocalExecutor
+from orchestrator.execution.worker import Worker
 from orchestrator.workflows.session import Session
 
+LOCAL = {"resources.engine": "local"}
 CPU = torch.device("cpu")
 
 TINY = Experiment(
@@ -111,13 +108,13 @@ def with_own_network(root):
 
 
 def train_here(steps, member, stop=lambda report: False):
-    """What a member's actor and the coordinator do, in this process."""
+    """Train one member, and break off at the first update for which `stop` is true."""
     stack_here(steps, [member], stop)
 
 
 def stack_here(steps, members, stop=lambda report: False):
     resumes = {member: steps.starts.resume(member) for member in members}
-    for reports in train_members(steps.plan, steps.data, resumes, CPU):
+    for reports in Worker(steps.plan, steps.data, CPU).train(resumes):
         for member, report in reports.items():
             steps.folder.keep(member, report.phase, report)
         if stop(report):
@@ -125,36 +122,13 @@ def stack_here(steps, members, stop=lambda report: False):
 
 
 def evaluate_here(steps):
-    """What the evaluator and the surveyor do, in this process, with nothing sharded."""
-    plan, folder, data = steps.plan, steps.folder, steps.data
-    scorer = Scorer(plan, data, "test", plan.conditions, CPU)
-    for member in steps.active_members.remaining:
-        for name in (name for name in plan.scored if not folder.has_prediction(name, member)):
-            posterior = plan.view(
-                name, folder.read_posterior(member, method_named(name).phase.name)
-            )
-            batches = batches_under(plan.scored_on(name), data, "test", plan)
-            shard = Shard((name, member), range(plan.draws(name)), range(len(batches)))
-            found = scorer.score(shard, posterior, plan.scale(name))
-            folder.write_scored(name, member, merge({shard: found}))
-    member = steps.active_members.remaining[0]
-    for name in PLANES if plan.surface_points else ():
-        if plane := plane_of(name, plan, folder, member):
-            losses = LossSurface(plan, data, CPU).losses(
-                plane, member, range(plan.surface_points**2)
-            )
-            folder.write_surface(name, member, losses, described(plane))
+    """Store an open run's predictions and surfaces with the local engine, whatever its setting."""
+    steps.executor = LocalExecutor(steps.plan, steps.data)
+    steps.predict()
 
 
 def run_here(experiment, out):
-    """A whole run in this process."""
-    with running.opened(experiment, out) as steps:
-        for member in steps.untrained():
-            train_here(steps, member)
-        evaluate_here(steps)
-        steps.evaluate()
-        running.write_report(steps.folder)
-        return steps.folder.read_results()[0]
+    return run(experiment.override(LOCAL), out)
 
 
 def contents(folder, pattern="*"):
@@ -179,31 +153,14 @@ SEARCH = TINY.override(
 
 @contextmanager
 def search_without_ray():
-    """`tune` as it is, but for its members and trials, which run here, one after another."""
-
-    class Here:
-        def __init__(self, session):
-            self.session = session
-
-        def train(self, members, starts):
-            for member in members:
-                train_here(self.session, member)
-
-    def run_trials(space, folder, session):
-        for lr in space.rates():
-            list(Trial(space, session.data, folder, lr, CPU).run())
-
-    with (
-        patch.object(Session, "executor", property(lambda session: session)),
-        patch("orchestrator.distributed.pool.coordinator.Coordinator", Here),
-        patch("orchestrator.distributed.ray_tune.search.run_trials", run_trials),
-    ):
+    """Every session uses the local engine, whatever its settings say."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Session, "executor", property(lambda me: LocalExecutor(me.plan, me.data)))
         yield
 
 
 def tune_here(experiment, out):
-    with search_without_ray():
-        return tune(experiment, out)
+    return tune(experiment.override(LOCAL), out)
 
 
 def birds(rows=90, seed=0):

@@ -34,21 +34,21 @@ class Capacity:
         kinds = None if runtime.embedded() else autoscaled_kinds()
         self._autoscaling = kinds is not None
         memory = plan.member_bytes + WORKER_BYTES
-        self.share = share_of(self._resources, memory, [*self._nodes, *(kinds or ())])
-        fitting = [node for node in self._nodes if self.share.slots([node])]
+        self.request = share_of(self._resources, memory, [*self._nodes, *(kinds or ())])
+        fitting = [node for node in self._nodes if self.request.slots([node])]
         if fitting and not self._autoscaling and not runtime.embedded():
             largest = max(n.get("memory", 0) + n.get("object_store_memory", 0) for n in fitting)
             with error_context("swag.rank"):
                 check_memory(plan.member_bytes, int(largest), plan.rank)
         growing = self._autoscaling or self._resources.wait_minutes
-        if growing and self._resources.gpus_per_member is None and not self.share.gpus:
+        if growing and self._resources.gpus_per_member is None and not self.request.gpus:
             display.note(
                 "No GPU is up, so members use CPUs; resources.gpus_per_member = 1 asks for GPUs"
             )
 
     def slots(self, workers: int = 1) -> int:
         """How many teams of `workers` fitted at the last look."""
-        slots = self.share.slots(self._nodes) // workers
+        slots = self.request.slots(self._nodes) // workers
         return min(slots, self._resources.workers or slots)
 
     def worth_asking(self, workers: int = 1) -> int:
@@ -65,7 +65,7 @@ class Capacity:
     @property
     def short_of_memory(self) -> bool:
         """Whether Ray, left to itself, would start more workers than memory allows."""
-        return self.share.slots(self._nodes) < replace(self.share, memory=0).slots(self._nodes)
+        return self.request.slots(self._nodes) < replace(self.request, memory=0).slots(self._nodes)
 
     def watch(self, workers: int = 1, working: bool = False) -> None:
         """Look at the nodes, and say what is awaited. Call it often: it is what ends a wait."""
@@ -90,7 +90,7 @@ class Capacity:
         minutes = self._resources.wait_minutes
         if minutes is None:
             minutes = USUAL_WAIT_MINUTES if self._autoscaling or self._had_room else 0
-        lack = shortage(self.share, workers, self._nodes)
+        lack = shortage(self.request, workers, self._nodes)
         if not minutes and not self._had_room:
             raise InputError(f"{_KEYS}{', resources.workers_per_member' * (workers > 1)}: {lack}")
         if self._short_since is None:

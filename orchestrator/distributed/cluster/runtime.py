@@ -10,12 +10,13 @@ import textwrap
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager, suppress
 from importlib import reload
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from members.errors import MultiswagError
+from members.errors import InputError, MultiswagError
 from orchestrator.distributed.cluster.environment import short_name, temporary_root, variables
 
 QUIET = {
@@ -47,8 +48,17 @@ _embedded = False
 
 
 def connected() -> bool:
-    """Whether the caller has a Ray of its own."""
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    """Whether Ray is initialised in this process. Asking does not import it."""
+    ray = sys.modules.get("ray")
+    return ray is not None and ray.is_initialized()
+
+
+def require_ray() -> None:
+    if not find_spec("ray"):
+        raise InputError(
+            "Ray is not installed: run `pip install 'ray[default,train,tune]'`, or set "
+            'resources.engine = "local" to run or search in this process without it'
+        )
 
 
 def embedded() -> bool:
@@ -157,7 +167,8 @@ def _not_started(error: Exception, root: Path) -> MultiswagError:
 
 @contextmanager
 def switched(switches: dict[str, str]) -> Iterator[None]:
-    """Set environment variables for the block, and have Ray notice."""
+    """Set environment variables for the block, and make Ray read them."""
+    require_ray()
     try:
         with variables(switches):
             _reread_environment()

@@ -21,37 +21,41 @@ from orchestrator.planning.plan import Plan
 from orchestrator.store.phases import Resume
 from orchestrator.training.member import TrainingUpdates, train_members
 
-END_SECONDS = 20
+STOP_SECONDS = 20
 
 
-def hire(plan: Plan, data: ray.ObjectRef, share: WorkerResources) -> Any:
-    # In a list, the data is not copied to the actor.
-    return Team.options(scheduling_strategy=beside_driver()).remote(plan, [data], share)  # type: ignore[attr-defined]
+def start(plan: Plan, data: ray.ObjectRef, request: WorkerResources) -> Any:
+    # Ray does not fetch a reference that is inside a list, so the actor gets no copy of the data.
+    return DataParallelGroup.options(scheduling_strategy=beside_driver()).remote(
+        plan, [data], request
+    )  # type: ignore[attr-defined]
 
 
-def end(teams: list[Any]) -> None:
-    """A trainer that is merely killed can leave its resources reserved."""
-    ray.wait([team.close.remote() for team in teams], num_returns=len(teams), timeout=END_SECONDS)
-    for team in teams:
-        ray.kill(team)
+def stop(groups: list[Any]) -> None:
+    """Close the groups before killing them: a killed trainer can leave resources reserved."""
+    ray.wait(
+        [group.close.remote() for group in groups], num_returns=len(groups), timeout=STOP_SECONDS
+    )
+    for group in groups:
+        ray.kill(group)
 
 
 @ray.remote(num_cpus=0)
-class Team:
-    """Answers the coordinator as one `Worker` would. A trainer is slow to start, so it stays."""
+class DataParallelGroup:
+    """Has the interface of a `WorkerActor`. Its trainer is slow to start, so it is reused."""
 
-    def __init__(self, plan: Plan, data: list[ray.ObjectRef], share: WorkerResources) -> None:
+    def __init__(self, plan: Plan, data: list[ray.ObjectRef], request: WorkerResources) -> None:
         size = plan.experiment.resources.workers_per_member
-        self._orders: list[asyncio.Queue[dict[int, Resume]]] = [
+        self._assignments: list[asyncio.Queue[dict[int, Resume]]] = [
             asyncio.Queue() for _ in range(size)
         ]
-        self._news: asyncio.Queue[TrainingUpdates | MultiswagError | None] = asyncio.Queue(1)
+        self._outcomes: asyncio.Queue[TrainingUpdates | MultiswagError | None] = asyncio.Queue(1)
         self._nodes: list[str] = []
         self._complete = asyncio.Event()
         self._ended: asyncio.Future[None] | None = None
         me = ray.get_runtime_context().current_actor
         self._trainer = _fit.options(scheduling_strategy=beside_driver()).remote(
-            plan, data, share, me
+            plan, data, request, me
         )
 
     async def ready(self) -> str:
@@ -59,15 +63,15 @@ class Team:
         return " + ".join(dict.fromkeys(self._nodes))
 
     async def begin(self, resumes: dict[int, Resume]) -> TrainingUpdates | None:
-        for orders in self._orders:
-            orders.put_nowait(resumes)
+        for assignments in self._assignments:
+            assignments.put_nowait(resumes)
         return await self.advance()
 
     async def advance(self) -> TrainingUpdates | None:
-        news = await self._unless_lost(self._news.get())
-        if isinstance(news, MultiswagError):
-            raise news
-        return news
+        outcome = await self._unless_lost(self._outcomes.get())
+        if isinstance(outcome, MultiswagError):
+            raise outcome
+        return outcome
 
     async def close(self) -> None:
         ray.cancel(self._trainer, recursive=False)
@@ -76,14 +80,14 @@ class Team:
 
     async def join(self, node: str) -> None:
         self._nodes.append(node)
-        if len(self._nodes) == len(self._orders):
+        if len(self._nodes) == len(self._assignments):
             self._complete.set()
 
-    async def order(self, rank: int) -> dict[int, Resume]:
-        return await self._orders[rank].get()
+    async def next_assignment(self, rank: int) -> dict[int, Resume]:
+        return await self._assignments[rank].get()
 
-    async def deliver(self, news: TrainingUpdates | MultiswagError | None) -> None:
-        await self._news.put(news)
+    async def deliver(self, outcome: TrainingUpdates | MultiswagError | None) -> None:
+        await self._outcomes.put(outcome)
 
     async def _unless_lost(self, awaited: Awaitable[Any]) -> Any:
         self._ended = self._ended or asyncio.ensure_future(self._trainer)
@@ -96,50 +100,50 @@ class Team:
 
 
 @ray.remote(num_cpus=0, max_retries=0)
-def _fit(plan: Plan, data: list[ray.ObjectRef], share: WorkerResources, team: Any) -> None:
-    """Ends only by failing, or by being cancelled. Nothing of Ray Train's own is kept."""
+def _fit(plan: Plan, data: list[ray.ObjectRef], request: WorkerResources, group: Any) -> None:
+    """Run the trainer until it fails or is cancelled. Ray Train's own files are discarded."""
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchConfig, TorchTrainer
 
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
-    each = {"CPU": share.cpus, "GPU": share.gpus}
+    each = {"CPU": request.cpus, "GPU": request.gpus}
     with tempfile.TemporaryDirectory(prefix="multiswag-") as scratch:
         TorchTrainer(
-            lambda: _work(plan, data[0], share, team),
+            lambda: _work(plan, data[0], request, group),
             torch_config=TorchConfig(backend="gloo"),
             scaling_config=ScalingConfig(
                 num_workers=plan.experiment.resources.workers_per_member,
-                use_gpu=bool(share.gpus),
+                use_gpu=bool(request.gpus),
                 resources_per_worker={name: amount for name, amount in each.items() if amount},
             ),
             run_config=RunConfig(storage_path=scratch),
         ).fit()
 
 
-def _work(plan: Plan, reference: ray.ObjectRef, share: WorkerResources, team: Any) -> None:
+def _work(plan: Plan, reference: ray.ObjectRef, request: WorkerResources, group: Any) -> None:
     from ray.train.torch import get_device
 
-    if share.gpus and cuda.is_available():
+    if request.gpus and cuda.is_available():
         cuda.set_device(get_device())
-    device, data = claim_device(share.cpus), ray.get(reference)
-    # NCCL needs a whole GPU for each worker; gloo takes anything.
-    whole = device.type == "cuda" and share.gpus == 1
+    device, data = claim_device(request.cpus), ray.get(reference)
+    # NCCL needs a whole GPU for each worker; gloo also works on CPUs and shared GPUs.
+    whole = device.type == "cuda" and request.gpus == 1
     peers = Peers(distributed.new_group(backend="nccl") if whole else distributed.group.WORLD)
-    ray.get(team.join.remote(node_name()))
+    ray.get(group.join.remote(node_name()))
     while True:
-        (member,) = resumes = ray.get(team.order.remote(peers.rank))
+        (member,) = resumes = ray.get(group.next_assignment.remote(peers.rank))
         try:
-            with explained(f"member {member}"), _noticing_lost_peers():
-                for reports in train_members(plan, data, resumes, device, peers):
-                    ray.get(team.deliver.remote(reports))
+            with explained(f"member {member}"), _detecting_lost_peers():
+                for updates in train_members(plan, data, resumes, device, peers):
+                    ray.get(group.deliver.remote(updates))
             if peers.leads:
-                ray.get(team.deliver.remote(None))
+                ray.get(group.deliver.remote(None))
         except MultiswagError as error:
-            ray.get(team.deliver.remote(error))
+            ray.get(group.deliver.remote(error))
 
 
 @contextmanager
-def _noticing_lost_peers() -> Iterator[None]:
+def _detecting_lost_peers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:

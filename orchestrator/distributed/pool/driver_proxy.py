@@ -1,4 +1,4 @@
-"""Let workers call an object that stays in the driver, with its disk, credentials and lock."""
+"""Let workers call an object in the driver, which has the disk, credentials and lock."""
 
 import asyncio
 import pickle
@@ -15,18 +15,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 
 def beside_driver() -> NodeAffinitySchedulingStrategy:
-    """The one node whose loss nothing has to outlive."""
+    """Schedule on the driver's node. If that node is lost, the run has ended anyway."""
     return NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
 
 
 @contextmanager
-def relayed(target: object) -> Iterator[Any]:
-    """A stand-in for `target` that can travel. A thread runs its calls, one at a time."""
+def driver_proxy(target: object) -> Iterator[Any]:
+    """Yield a picklable proxy for `target`. A thread of the driver runs its calls in turn."""
     mailbox = _Mailbox.options(scheduling_strategy=beside_driver()).remote()  # type: ignore[attr-defined]
     server = threading.Thread(target=_serve, args=(mailbox, target), daemon=True)
     server.start()
     try:
-        yield _StandIn(mailbox)
+        yield DriverProxy(mailbox)
     finally:
         ray.kill(mailbox)
         server.join()
@@ -43,11 +43,11 @@ def _serve(mailbox: Any, target: object) -> None:
             mailbox.answer.remote(number, pickle.dumps(outcome))
     except RayActorError:
         pass
-    finally:  # Or callers would wait for ever.
+    finally:  # Otherwise callers would wait for ever.
         ray.kill(mailbox)
 
 
-class _StandIn:
+class DriverProxy:
     def __init__(self, mailbox: Any) -> None:
         self._mailbox = mailbox
 
@@ -65,7 +65,7 @@ class _StandIn:
 
 @ray.remote(num_cpus=0)
 class _Mailbox:
-    """It sees only bytes, so it starts without PyTorch."""
+    """Passes calls and results between workers and the driver, as bytes: it needs no PyTorch."""
 
     def __init__(self) -> None:
         self._calls: asyncio.Queue[tuple[int, str, bytes]] = asyncio.Queue()

@@ -1,4 +1,4 @@
-"""Work that waits for a worker, and how often it may lose one."""
+"""A queue of tasks that are retried when their worker is lost."""
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Hashable, Iterable
@@ -6,24 +6,21 @@ from typing import Generic, TypeVar
 
 from members import MultiswagError
 
-# How often work may lose its worker, with nothing stored in between, before it is given up.
+# A task is given up after losing its worker this often, with no checkpoint in between.
 ATTEMPTS = 3
 
 Task = TypeVar("Task", bound=Hashable)
 
 
 class RetryQueue(Generic[Task]):
-    """A task's last attempt is on another node if there is one, so a bad node cannot fail it."""
+    """Takes tasks from `waiting`. A last attempt avoids the nodes on which the task was lost."""
 
-    def __init__(self, tasks: Iterable[Task] = ()) -> None:
-        self.waiting = deque(tasks)
+    def __init__(self, waiting: deque[Task]) -> None:
+        self.waiting = waiting
         self.lost_on: dict[Task, list[str]] = defaultdict(list)
 
-    def __len__(self) -> int:
-        return len(self.waiting)
-
     def take(self, node: str, nodes: Collection[str]) -> Task | None:
-        """The next task for a worker on `node`. `nodes` are all that have a worker."""
+        """Remove and return the next task for `node`. `nodes` are all nodes that have a worker."""
         for task in self.waiting:
             tried = self.lost_on.get(task, [])
             if len(tried) < ATTEMPTS - 1 or node not in tried or set(nodes) <= set(tried):
@@ -32,23 +29,25 @@ class RetryQueue(Generic[Task]):
         return None
 
     def retry(self, task: Task, node: str) -> bool:
-        """Put a task whose worker was lost at the front; False if it has had its attempts."""
+        """Put a lost task back at the front, or return False if it has no attempt left."""
         self.lost_on[task].append(node)
         if len(self.lost_on[task]) >= ATTEMPTS:
             return False
         self.waiting.appendleft(task)
         return True
 
-    def forgive(self, task: Task) -> None:
+    def reset_attempts(self, task: Task) -> None:
         self.lost_on.pop(task, None)
 
 
 def lost_too_often(
     loss: str, nodes: Iterable[str] = (), lower: str = "resources.workers"
 ) -> MultiswagError:
-    """The error for work that has had its attempts. `lower` names the settings that save memory."""
+    """Return the error for a task with no attempt left. `lower` names settings that save memory."""
     where = " and ".join(dict.fromkeys(nodes))
+    if where:
+        where = f", on {where}"
     return MultiswagError(
-        f"{loss} {ATTEMPTS} times without progress{where and f', on {where}'}; if memory ran out, "
-        f"lower {lower} (run.log has the details)"
+        f"{loss} {ATTEMPTS} times without progress{where}; if memory ran out, lower {lower} "
+        "(run.log has the details)"
     )

@@ -1,4 +1,4 @@
-"""Workers that are hired as the cluster has room, and replaced when they are lost."""
+"""A pool of Ray actors that grows as the cluster has room, and replaces those that are lost."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -13,8 +13,8 @@ from orchestrator.distributed.pool.failures import LostWorker, fetch
 from orchestrator.distributed.pool.retry_queue import RetryQueue, Task
 from orchestrator.progress import Display
 
-# A spare worker waits this long for the next step's work, and then frees its node.
-SPARE_SECONDS = 30.0
+# A worker that is not needed is stopped after this long, which frees its node.
+IDLE_SECONDS = 30.0
 
 
 @dataclass(eq=False)
@@ -40,38 +40,38 @@ def _kill(actors: list[Any]) -> None:
 
 
 class WorkerPool:
-    """Work goes only to a worker that has answered, so none waits behind one that has no node.
+    """Gives work only to actors that have answered a ping, so none waits for an unplaced actor.
 
-    Each of the crew's actors stands for `size` workers.
+    `start` and `stop` create and end actors. Each actor stands for `size` worker processes.
     """
 
     def __init__(
         self,
-        hire: Callable[[], Any],
+        start: Callable[[], Any],
         capacity: Capacity,
         display: Display,
         size: int = 1,
-        end: Callable[[list[Any]], None] = _kill,
+        stop: Callable[[list[Any]], None] = _kill,
     ) -> None:
         self.handles: list[WorkerHandle] = []
         self.idle: list[WorkerHandle] = []
         self.size = size
-        self._hire, self._end = hire, end
+        self._start_actor, self._stop_actors = start, stop
         self._capacity, self._display = capacity, display
-        self._starting: dict[ray.ObjectRef, WorkerHandle] = {}
+        self._pings: dict[ray.ObjectRef, WorkerHandle] = {}
         self._calls: dict[ray.ObjectRef, tuple[WorkerHandle, Any]] = {}
-        self._false_starts = 0
+        self._failed_starts = 0
         self._needed = time.monotonic()
 
     @property
     def busy(self) -> int:
         return len(self._calls)
 
-    def match(self, backlog: RetryQueue[Task]) -> tuple[WorkerHandle, Task] | None:
-        """An idle worker and a task for it, both taken. The caller must `send` or `release` it."""
+    def match(self, queue: RetryQueue[Task]) -> tuple[WorkerHandle, Task] | None:
+        """Take an idle worker and a task for it. The caller must then `send` or `release`."""
         nodes = {handle.node for handle in self.handles if handle.node}
         for handle in self.idle if self.busy < self._capacity.slots(self.size) else ():
-            if (task := backlog.take(handle.node, nodes)) is not None:
+            if (task := queue.take(handle.node, nodes)) is not None:
                 self.idle.remove(handle)
                 return handle, task
         return None
@@ -82,14 +82,15 @@ class WorkerPool:
     def send(self, handle: WorkerHandle, call: ray.ObjectRef, task: Any) -> None:
         self._calls[call] = handle, task
 
-    def answers(self, waiting: int) -> Iterator[TaskResult]:
-        """Hire for `waiting` more tasks, and give what comes within a second, which lets Ctrl-C in.
+    def results(self, waiting: int) -> Iterator[TaskResult]:
+        """Start workers for `waiting` more tasks, and yield the results that come within a second.
 
-        The caller sends each answer's hand more work, or releases it, unless it was lost.
+        The short wait lets Ctrl-C through. Unless a result's worker was lost, the caller must send
+        it more work or release it.
         """
         self._capacity.watch(self.size, working=bool(self._calls or self.idle))
-        self._staff(min(self.busy + waiting, self._capacity.worth_asking(self.size)))
-        calls = [*self._starting, *self._calls]
+        self._resize(min(self.busy + waiting, self._capacity.worth_asking(self.size)))
+        calls = [*self._pings, *self._calls]
         if not calls:
             time.sleep(1)
         for call in ray.wait(calls, timeout=1)[0]:
@@ -97,54 +98,53 @@ class WorkerPool:
                 outcome = fetch(call)
             except (LostWorker, MultiswagError) as error:
                 outcome = error
-            if call in self._starting:
-                self._greet(self._starting.pop(call), outcome)
+            if call in self._pings:
+                self._on_ping_result(self._pings.pop(call), outcome)
                 continue
             handle, task = self._calls.pop(call)
             if isinstance(outcome, LostWorker):
-                self._lose(handle, outcome)
+                self._on_lost(handle, outcome)
             yield TaskResult(handle, task, outcome)
 
-    def dismiss(self, handle: WorkerHandle) -> None:
+    def stop(self, handle: WorkerHandle) -> None:
         self.handles.remove(handle)
-        self._end([handle.actor])
+        self._stop_actors([handle.actor])
 
     def shut_down(self) -> None:
         actors = [handle.actor for handle in self.handles]
-        self.handles, self.idle, self._starting, self._calls = [], [], {}, {}
-        self._end(actors)
+        self.handles, self.idle, self._pings, self._calls = [], [], {}, {}
+        self._stop_actors(actors)
 
-    def _staff(self, wanted: int) -> None:
+    def _resize(self, wanted: int) -> None:
         now = time.monotonic()
         while len(self.handles) < wanted:
-            self.handles.append(WorkerHandle(self._hire()))
-            self._call_up(self.handles[-1])
+            self.handles.append(WorkerHandle(self._start_actor()))
+            self._ping(self.handles[-1])
         if len(self.handles) == wanted:
             self._needed = now
-        elif now - self._needed > SPARE_SECONDS and (self._starting or self.idle):
-            self.dismiss(self._starting.popitem()[1] if self._starting else self.idle.pop())
+        elif now - self._needed > IDLE_SECONDS and (self._pings or self.idle):
+            self.stop(self._pings.popitem()[1] if self._pings else self.idle.pop())
 
-    def _call_up(self, handle: WorkerHandle) -> None:
-        self._starting[handle.actor.ready.remote()] = handle
+    def _ping(self, handle: WorkerHandle) -> None:
+        self._pings[handle.actor.ready.remote()] = handle
 
-    def _greet(self, handle: WorkerHandle, outcome: Any) -> None:
+    def _on_ping_result(self, handle: WorkerHandle, outcome: Any) -> None:
         if isinstance(outcome, MultiswagError):
             raise outcome
         if not isinstance(outcome, LostWorker):
-            handle.node, self._false_starts = outcome, 0
+            handle.node, self._failed_starts = outcome, 0
             self.idle.append(handle)
             return
-        self._false_starts += not handle.node
-        if self._false_starts > 2 * len(self.handles):
+        self._failed_starts += not handle.node
+        if self._failed_starts > 2 * len(self.handles):
             raise MultiswagError(
                 f"workers keep ending as they start, the last with: {outcome.cause} (run.log has "
                 "the details)"
             ) from outcome
-        self._lose(handle, outcome)
+        self._on_lost(handle, outcome)
 
-    def _lose(self, handle: WorkerHandle, error: LostWorker) -> None:
-        self._display.run_log.activity.lost_workers += 1
-        self._display.run_log.log(f"A worker was lost: {error}")
-        self.dismiss(handle)
-        while self.idle:  # They may have gone with the same node.
-            self._call_up(self.idle.pop())
+    def _on_lost(self, handle: WorkerHandle, error: LostWorker) -> None:
+        self._display.lost_worker(error)
+        self.stop(handle)
+        while self.idle:  # They may have been on the same node.
+            self._ping(self.idle.pop())

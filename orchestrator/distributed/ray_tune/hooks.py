@@ -1,25 +1,32 @@
-"""What Tune calls in the driver as trials report: who is stopped, and what is shown."""
+"""Adapters through which Ray Tune calls a `Search`. They all run in the driver."""
 
 import math
 from collections import Counter
-from types import SimpleNamespace
+from dataclasses import fields
 from typing import Any
 
 from ray import tune
-from ray.tune.schedulers import ASHAScheduler
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
 
 from members import MultiswagError
 from orchestrator.distributed.cluster.capacity import Capacity
 from orchestrator.distributed.pool.retry_queue import ATTEMPTS, lost_too_often
-from orchestrator.progress import Display
-from orchestrator.store.searches import SearchFolder, TrialRecord
-from orchestrator.tuning.space import Space
+from orchestrator.execution.search import Search
+from orchestrator.tuning.proposals import OptunaProposals
+from orchestrator.tuning.trial import TrialUpdate
 
-# A rate whose NLL is within this share of a rung's best, plus this many nats, is never hopeless.
-MARGIN_SHARE, MARGIN_NATS = 0.05, 0.01
+
+class _Unpicklable:
+    """Tune pickles its hooks for a restore that is never used, but they hold the folder's lock."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {}
 
 
 class FirstFailure(tune.Stopper):
+    """Stops every trial once one has reported an error."""
+
     failed = False
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
@@ -30,58 +37,36 @@ class FirstFailure(tune.Stopper):
         return self.failed
 
 
-class ASHAWithMargin(ASHAScheduler):
-    """ASHA, but for close calls: it would stop half of the rates however small their handicap."""
-
-    def __init__(self, space: Space, folder: SearchFolder, records: list[TrialRecord]) -> None:
-        super().__init__(
-            time_attr="rung",
-            metric="nll",
-            mode="min",
-            max_t=space.experiment.swag.epochs,
-            grace_period=space.rungs[0],
-            reduction_factor=2,
-        )
-        self._folder = folder
-        self._best: dict[int, float] = {}
-        for record in (record for record in records if record.status != "diverged"):
-            earlier = SimpleNamespace(trial_id=f"earlier {record.lr}")
-            self.on_trial_add(None, earlier)  # type: ignore[arg-type]
-            for rung, nll in record.rungs.items():
-                self._hopeless(earlier, {"rung": rung, "nll": nll})
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Tune pickles it for a restore that is never asked for, and the folder holds a lock."""
-        return {}
+class EarlyStopping(_Unpicklable, FIFOScheduler):
+    def __init__(self, search: Search) -> None:
+        super().__init__()
+        self._search = search
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if "rung" not in result or not self._hopeless(trial, result):
-            return self.CONTINUE
-        record = self._folder.read_trial(result["lr"])
-        record.status = "stopped"
-        self._folder.write_trial(record)
-        return self.STOP
-
-    def _hopeless(self, trial: Any, result: dict[str, Any]) -> bool:
-        rung, nll = result["rung"], result["nll"]
-        best = self._best[rung] = min(self._best.get(rung, math.inf), nll)
-        behind = super().on_trial_result(None, trial, result) == self.STOP  # type: ignore[arg-type]
-        return behind and nll > best + MARGIN_SHARE * abs(best) + MARGIN_NATS
+        stops = self._search.stops_early(trial.config["lr"], _update(result))
+        return self.STOP if stops else self.CONTINUE
 
 
-class Progress(tune.Callback):
+class OptunaSearcher(Searcher):
+    def __init__(self, proposals: OptunaProposals) -> None:
+        super().__init__(metric="loss", mode="min")
+        self._proposals = proposals
+
+    def suggest(self, trial_id: str) -> dict[str, float]:
+        return {"lr": self._proposals.ask(trial_id)}
+
+    def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
+        self._proposals.tell(trial_id, (result or {}).get("loss", math.inf))
+
+
+class Progress(_Unpicklable, tune.Callback):
     """Shows the trials, and stops them if nodes do not come or a trial keeps losing its worker."""
 
-    def __init__(self, display: Display, capacity: Capacity, stopper: FirstFailure) -> None:
+    def __init__(self, search: Search, capacity: Capacity, stopper: FirstFailure) -> None:
         self.error: MultiswagError | None = None
-        self._display, self._capacity, self._stopper = display, capacity, stopper
-        self._shown: dict[float, str] = {}
+        self._search, self._capacity, self._stopper = search, capacity, stopper
         self._furthest: dict[str, float] = {}
-        self._losses: Counter[str] = Counter()
-
-    def __getstate__(self) -> dict[str, Any]:
-        """Tune pickles its callbacks for a restore that is never asked of it."""
-        return {}
+        self._lost_workers: Counter[str] = Counter()
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         try:
@@ -90,12 +75,11 @@ class Progress(tune.Callback):
             self.error, self._stopper.failed = error, True
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        run_log, name = self._display.run_log, f"lr {trial.config['lr']:g}"
-        run_log.activity.lost_workers += 1
-        run_log.log(f"A worker was lost: {trial.get_error()}")
-        self._losses[trial.trial_id] += 1
-        if self._losses[trial.trial_id] < ATTEMPTS:
-            self._display.note(f"{name}: lost its worker, and resumes from its checkpoint")
+        display, name = self._search.display, f"lr {trial.config['lr']:g}"
+        display.lost_worker(trial.get_error())
+        self._lost_workers[trial.trial_id] += 1
+        if self._lost_workers[trial.trial_id] < ATTEMPTS:
+            display.note(f"{name}: lost its worker, and resumes from its checkpoint")
             return
         self._stopper.failed = True
         self.error = lost_too_often(f"the trial of {name} lost its worker")
@@ -103,16 +87,14 @@ class Progress(tune.Callback):
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
-        lr, status = result["lr"], result["status"]
         if result["share"] > self._furthest.get(trial.trial_id, 0):
-            self._furthest[trial.trial_id], self._losses[trial.trial_id] = result["share"], 0
-        self._display.bar(f"lr {lr:g}", result["share"], 1, status)
-        if self._shown.get(lr) != status and result["share"] < 1:
-            self._shown[lr] = status
-            self._display.detail(f"lr {lr:g}: {status}")
+            self._furthest[trial.trial_id], self._lost_workers[trial.trial_id] = result["share"], 0
+        self._search.show(trial.config["lr"], _update(result))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if "lr" in (last := trial.last_result):
-            self._display.drop_bar(f"lr {last['lr']:g}")
-            ending = "stopped early, with " if "rung" in last else ""
-            self._display.note(f"lr {last['lr']:g}: {ending}{last['status']}")
+        if "status" in trial.last_result:
+            self._search.show_end(trial.config["lr"], _update(trial.last_result))
+
+
+def _update(result: dict[str, Any]) -> TrialUpdate:
+    return TrialUpdate(**{field.name: result[field.name] for field in fields(TrialUpdate)})

@@ -1,4 +1,4 @@
-"""Ways to look into a run on real Ray, and to harm it."""
+"""Ways to observe a run on real Ray, and to inject faults."""
 
 import os
 import signal
@@ -8,8 +8,8 @@ from functools import partial
 import ray
 from ray.exceptions import RayActorError
 
-from orchestrator.distributed.pool import executor
-from orchestrator.distributed.pool.actors import Worker
+from orchestrator.distributed import executor
+from orchestrator.distributed.pool.actors import WorkerActor
 from orchestrator.distributed.pool.coordinator import Coordinator
 from orchestrator.distributed.pool.failures import LostWorker
 from orchestrator.distributed.pool.worker_pool import WorkerPool
@@ -28,28 +28,29 @@ def kill(handle):
 
 
 def break_gpu(handle):
-    """The worker is lost at its next step of training, but its process can be lent again."""
+    """The worker is lost at its next step of training, but its process can be used again."""
 
     def step():
         raise LostWorker("its GPU failed")
 
-    handle.actor.__ray_call__.remote(lambda me: setattr(me, "_reports", iter(step, None)))
+    handle.actor.__ray_call__.remote(lambda me: setattr(me, "_updates", iter(step, None)))
 
 
-def on_each_report(monkeypatch, act):
-    """Call `act(coordinator, member, report)` after each report is stored."""
-    show = Coordinator._show
+def on_each_update(monkeypatch, act):
+    """Call `act(coordinator, handle, member, update)` after each update is stored."""
+    receive = Coordinator._receive
 
-    def shown(self, member, report):
-        self.writer.settle(member)
-        show(self, member, report)
-        act(self, member, report)
+    def received(self, result):
+        receive(self, result)
+        for member, update in result.outcome.items() if isinstance(result.outcome, dict) else ():
+            self.training.writer.settle(member)
+            act(self, result.handle, member, update)
 
-    monkeypatch.setattr(Coordinator, "_show", shown)
+    monkeypatch.setattr(Coordinator, "_receive", received)
 
 
 def lend(monkeypatch, spares):
-    """Crews hire from `spares` first, and hand back: a new worker takes seconds to load PyTorch.
+    """Pools take actors from `spares` and return them: a new worker takes seconds to load PyTorch.
 
     Spares reserve nothing, so that they leave the cluster to tests of what a worker is given.
     """
@@ -60,10 +61,10 @@ def lend(monkeypatch, spares):
             with suppress(RayActorError):
                 ray.get(actor.__ray_call__.remote(lambda me, *new: me.__init__(*new), *arguments))
                 return actor
-        return Worker.options(num_cpus=0).remote(*arguments)
+        return WorkerActor.options(num_cpus=0).remote(*arguments)
 
-    def pool(hire, capacity, display):
-        return WorkerPool(partial(borrow, *hire.args), capacity, display, end=spares.extend)
+    def pool(start, capacity, display):
+        return WorkerPool(partial(borrow, *start.args), capacity, display, stop=spares.extend)
 
     monkeypatch.setattr(executor, "WorkerPool", pool)
 
@@ -71,4 +72,4 @@ def lend(monkeypatch, spares):
 def warm(pool, workers):
     """Wait for the workers: members are so small that the first would train them all."""
     while len(pool.idle) < workers:
-        assert not list(pool.answers(workers))
+        assert not list(pool.results(workers))

@@ -239,7 +239,9 @@ def test_an_interrupted_trial_resumes_and_repeats_no_step(
 @pytest.mark.usefixtures("no_report")
 def test_widening_does_only_the_new_work_and_other_changes_are_refused(searched, steps_taken):
     # Axes that are left out are the folder's.
-    trials = tune_here(SEARCH.override({"tune": {"lr": [0.02, 0.05]}}), searched)
+    trials = tune_here(
+        SEARCH.override({"tune": {"lr": [0.02, 0.05], "early_stop": False}}), searched
+    )
     assert (len(steps_taken), len(trials), set(trials["lr"])) == (4 * 4, 36, {0.02, 0.05})
     trials = tune_here(SEARCH.override({"tune.scale": [0.5, 1.0, 2.0]}), searched)
     assert (len(steps_taken), trials["status"].tolist()) == (4 * 4, ["scored"] * 54)

@@ -77,7 +77,7 @@ def room(monkeypatch):
 
 def test_an_autoscaler_is_asked_for_gpus_for_all_members_but_for_one_team_at_a_time(room):
     empty = room(1, [{"memory": 8e9}], [{"CPU": 4, "GPU": 1}])
-    assert (empty.share.gpus, empty.slots(), empty.worth_asking()) == (1, 0, 20)
+    assert (empty.request.gpus, empty.slots(), empty.worth_asking()) == (1, 0, 20)
     assert [empty.worth_asking(2), room(1, [SERVER], []).worth_asking(2)] == [1, 2]
 
 

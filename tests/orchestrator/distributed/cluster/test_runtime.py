@@ -149,7 +149,7 @@ def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(envi
     assert listening
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
-    ours = ("cnn on 10 classes", "Training 2", "member ", "Evaluating", "Surveying 2 loss")
+    ours = ("cnn on 10 classes", "Training 2", "member ", "Evaluating", "Computing 2 loss")
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []
     assert "MultiSWAG" in (tmp_path / "out").read_text()
     results = pd.read_csv(tmp_path / "runs/demo/results.csv")
@@ -163,7 +163,7 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes(environment, refe
     out = tmp_path / "run"
     command = [*MULTISWAG, "run", reference / "experiment.toml", "--out", out]
     with subprocess.Popen(
-        [*command, "--set", "resources.workers=1"],
+        [*command, "--set", "resources.engine=ray", "--set", "resources.workers=1"],
         env=environment,
         stderr=subprocess.PIPE,
         text=True,

@@ -23,7 +23,7 @@ from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import running
 from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here, with_own_network
-from tests.orchestrator.distributed.scenes import EVERY_STEP, inside, on_each_report, warm
+from tests.orchestrator.distributed.scenes import EVERY_STEP, inside, on_each_update, warm
 
 # A driver that is killed with half of a checkpoint written.
 DIES_WRITING = """
@@ -73,17 +73,16 @@ def test_members_get_a_node_each_outlive_its_loss_and_use_one_that_joins(
 ):
     places, lost = {}, []
 
-    def cut_the_power(coordinator, member, report):
-        handle = coordinator.handles[member]
+    def cut_the_power(coordinator, handle, member, update):
         if handle not in places:
             places[handle] = handle.node, len(inside(handle, ray.get_gpu_ids))
-        if (report.phase, report.epochs) == ("swag", 2) and not lost:
+        if (update.phase, update.epochs) == ("swag", 2) and not lost:
             lost.extend(nodes.nodes[1:])
             for node in lost:
                 nodes.kill_node(node)
             nodes.add_node(1, 1)
 
-    on_each_report(monkeypatch, cut_the_power)
+    on_each_update(monkeypatch, cut_the_power)
     experiment = EVERY_STEP.override({"resources.gpus_per_member": None})
     try:
         with running.opened(experiment, tmp_path, address=nodes.address) as steps:
@@ -113,7 +112,7 @@ def test_a_fixed_cluster_refuses_at_once_and_an_autoscaling_one_waits_to_a_deadl
             pytest.raises(MultiswagError, match=r"^no node that fits came within 0.04 minutes"),
             running.opened(large.override({"resources.wait_minutes": 0.04}), tmp_path) as steps,
         ):
-            list(steps.executor.pool.answers(2))
+            list(steps.executor.pool.results(2))
             assert len(steps.executor.pool.handles) == 2  # What the autoscaler sees as demand.
             steps.train()
     assert "Waiting up to 0.04 minutes for nodes: a member asks for 2" in capfd.readouterr().err
@@ -175,7 +174,7 @@ def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp
     code, out, err = command(*sending)
     back = tmp_path / "it's $back"
     assert code == 0, err
-    assert ("member 1 is trained" in err, out) == (True, f"Wrote {back}/report.html\n")
+    assert ("member 1 is trained" in err, out) == (True, f"Wrote {back}/update.html\n")
     assert contents(back / "members") == contents(tmp_path / "here/members")
     assert contents(back, "*.csv") == contents(tmp_path / "here", "*.csv")
     assert RunFolder(back).experiment.model.name == experiment.model.name

@@ -16,9 +16,9 @@ from members import MultiswagError, files
 from members.errors import DivergedError, InputError
 from orchestrator import export, locations, run
 from orchestrator.data.images.loading import ImageData
-from orchestrator.distributed.pool.coordinator import Coordinator
-from orchestrator.distributed.pool.evaluator import Evaluator
-from orchestrator.distributed.pool.surface_evaluator import LossSurfaceEvaluator
+from orchestrator.distributed.pool.sharding import ShardCoordinator
+from orchestrator.execution.evaluation import LossSurfaces
+from orchestrator.execution.training import Training
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import running
 from orchestrator.workflows.predicting import predict
@@ -39,7 +39,7 @@ from tests.orchestrator.distributed.scenes import (
     inside,
     kill,
     lend,
-    on_each_report,
+    on_each_update,
     warm,
 )
 
@@ -67,12 +67,12 @@ def first(results, members):
 def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_path, monkeypatch):
     at_once, gpus, stored, put = [], {}, [], ray.put
 
-    def watch(coordinator, member, _):
-        at_once.append(len(coordinator.handles))
-        if (handle := coordinator.handles[member]) not in gpus:
+    def watch(coordinator, handle, *_):
+        at_once.append(coordinator.pool.busy)
+        if handle not in gpus:
             gpus[handle] = inside(handle, ray.get_gpu_ids)
 
-    on_each_report(monkeypatch, watch)
+    on_each_update(monkeypatch, watch)
     monkeypatch.setattr(ray, "put", lambda value: stored.append(type(value)) or put(value))
     experiment = TINY.override({"ensemble.members": 5, "resources.gpus_per_member": 0.6})
     with running.opened(experiment, tmp_path) as steps:
@@ -95,18 +95,19 @@ def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_pa
 def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
     every_method, tmp_path, monkeypatch
 ):
-    """One worker is killed while it surveys."""
-    start, surveyed = LossSurfaceEvaluator._start, []
+    """One worker is killed while it computes a surface."""
+    start, shards = ShardCoordinator._start, []
 
-    def start_and_kill(surveyor, handle, shard):
-        if not surveyed:
-            kill(handle)
-        surveyed.append(shard)
-        start(surveyor, handle, shard)
+    def start_and_kill(coordinator, handle, shard):
+        if isinstance(coordinator.work, LossSurfaces):
+            if not shards:
+                kill(handle)
+            shards.append(shard)
+        start(coordinator, handle, shard)
 
-    monkeypatch.setattr(LossSurfaceEvaluator, "_start", start_and_kill)
+    monkeypatch.setattr(ShardCoordinator, "_start", start_and_kill)
     run(EVERY_METHOD.override({"resources.workers": 3}), tmp_path)
-    assert (len(set(surveyed)), len(surveyed)) == (6, 7)
+    assert (len(set(shards)), len(shards)) == (6, 7)
     for pattern in ("*.safetensors", "*.csv", "analysis.json"):
         assert contents(tmp_path, pattern) == contents(every_method, pattern)
 
@@ -123,11 +124,10 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
     """Its worker also has 4 threads, the user's home, and no sight of the network's files."""
     seen, name = set(), write_network(tmp_path / "code", fails_in_training=True)
 
-    def look(coordinator, member, _):
-        handle = coordinator.handles[member]
+    def look(coordinator, handle, *_):
         seen.add(inside(handle, lambda: (torch.get_num_threads(), Path.home())))
 
-    on_each_report(monkeypatch, look)
+    on_each_update(monkeypatch, look)
     overrides = {"model.name": name, "swag.branchout": None, "resources.cpus_per_member": 4}
     experiment = QUICK.override(overrides | {"ensemble.min_members": 1})
     with (
@@ -146,26 +146,25 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
 def thrice_killed(tmp_path_factory, spares):
     """A run whose worker is killed in pretraining, in mid-collection and in evaluation."""
     out, resumed = tmp_path_factory.mktemp("killed"), {}
-    due, killed, keep = [("pretrain", 1.25), ("swag", 2.5)], {}, Evaluator._keep
+    due, killed, receive = [("pretrain", 1.25), ("swag", 2.5)], {}, ShardCoordinator._receive
 
-    def kill_member(coordinator, member, report):
-        handle = coordinator.handles[member]
+    def kill_member(coordinator, handle, member, update):
         if killed and handle not in killed.values():
-            resumed.setdefault(list(killed)[-1], (report.phase, report.epochs))
-        if due and (report.phase, report.epochs) == due[0]:
+            resumed.setdefault(list(killed)[-1], (update.phase, update.epochs))
+        if due and (update.phase, update.epochs) == due[0]:
             killed[due.pop(0)] = handle
             kill(handle)
 
-    def kill_evaluator(self, shard, prediction):
+    def kill_evaluator(self, result):
+        receive(self, result)
         if "evaluator" not in killed:
-            killed["evaluator"] = self.pool.idle[0]
-            kill(killed["evaluator"])
-        keep(self, shard, prediction)
+            killed["evaluator"] = result.handle
+            kill(result.handle)
 
     with pytest.MonkeyPatch.context() as patch:
         lend(patch, spares)
-        on_each_report(patch, kill_member)
-        patch.setattr(Evaluator, "_keep", kill_evaluator)
+        on_each_update(patch, kill_member)
+        patch.setattr(ShardCoordinator, "_receive", kill_evaluator)
         run(EVERY_STEP.override(ALONE), out)
     return out, resumed
 
@@ -180,7 +179,7 @@ def test_a_killed_member_resumes_from_its_last_checkpoint(thrice_killed, at):
 def test_killed_members_and_evaluators_change_no_file(thrice_killed, reference):
     out = thrice_killed[0]
     log = (out / "run.log").read_text()
-    assert (log.count("lost its worker"), log.count("lost its evaluator")) == (2, 1)
+    assert (log.count("worker, and resumes"), log.count("worker, and is retried")) == (2, 1)
     assert contents(out / "members") == contents(reference / "members")
     assert contents(out, "*.csv") == contents(reference, "*.csv")
 
@@ -194,12 +193,12 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
     folder.phase_path(0, "pretrain").write_bytes(files.encode("checkpoint", state, facts))
     folder.phase_path(0, "swag").unlink()
 
-    def harm(coordinator, member, report):
-        starts[member] += not report.epochs
+    def harm(coordinator, handle, member, update):
+        starts[member] += not update.epochs
         if member == 2:
-            break_gpu(coordinator.handles[member])
+            break_gpu(handle)
 
-    on_each_report(monkeypatch, harm)
+    on_each_update(monkeypatch, harm)
     experiment = TINY.override(ALONE | {"ensemble.members": 3, "ensemble.min_members": 1})
     results = run(experiment, finished)
 
@@ -223,23 +222,24 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
         | {"ensemble": {"members": 3, "min_members": 2, "methods": ["multiswag"]}}
         | {"resources.members_per_worker": 3, "resources.workers": 1}
     )
-    folder, stacks, start = RunFolder(tmp_path / "run"), [], Coordinator._start
+    folder, stacks, start = RunFolder(tmp_path / "run"), [], Training.start_stack
 
-    def harm(coordinator, member, report):
-        if report.phase == "swag" and report.piece and len(stacks) == 1:
+    def harm(coordinator, handle, member, update):
+        if update.phase == "swag" and update.piece and len(stacks) == 1:
             state, facts = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
             state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
             locations.write(
                 folder.phase_path(1, "pretrain"), files.encode("checkpoint", state, facts)
             )
-            break_gpu(coordinator.handles[member])
+            break_gpu(handle)
 
-    def started(coordinator, handle, resumes):
+    def started(*arguments):
+        resumes = start(*arguments)
         stacks.append(sorted(resumes))
-        start(coordinator, handle, resumes)
+        return resumes
 
-    on_each_report(monkeypatch, harm)
-    monkeypatch.setattr(Coordinator, "_start", started)
+    on_each_update(monkeypatch, harm)
+    monkeypatch.setattr(Training, "start_stack", started)
     with running.opened(experiment, folder.path) as steps:
         steps.train()
     assert (stacks, list(steps.active_members.failures)) == ([[0, 1, 2], [0, 1, 2], [0, 2]], [1])

@@ -1,3 +1,5 @@
+from collections import deque
+
 import pytest
 import torch
 
@@ -7,20 +9,20 @@ from orchestrator.distributed.pool.retry_queue import ATTEMPTS, RetryQueue, lost
 
 
 def test_a_node_that_loses_every_worker_fails_no_task():
-    backlog, nodes = RetryQueue(range(5)), {"bad", "good"}
-    while (task := backlog.take("bad", nodes)) is not None:
-        assert backlog.retry(task, "bad")
-    assert sorted(backlog.take("good", nodes) for _ in range(5)) == list(range(5))
+    queue, nodes = RetryQueue(deque(range(5))), {"bad", "good"}
+    while (task := queue.take("bad", nodes)) is not None:
+        assert queue.retry(task, "bad")
+    assert sorted(queue.take("good", nodes) for _ in range(5)) == list(range(5))
 
 
 def test_with_no_other_node_a_task_has_its_attempts_and_progress_renews_them():
-    backlog, outcomes = RetryQueue([0]), []
-    while (task := backlog.take("only", {"only"})) is not None:
+    queue, outcomes = RetryQueue(deque([0])), []
+    while (task := queue.take("only", {"only"})) is not None:
         if len(outcomes) == 2:
-            backlog.forgive(task)
-        outcomes.append(backlog.retry(task, "only"))
+            queue.reset_attempts(task)
+        outcomes.append(queue.retry(task, "only"))
     assert outcomes == [True] * (ATTEMPTS + 1) + [False]
-    named, unnamed = (str(lost_too_often("lost", nodes)) for nodes in (backlog.lost_on[0], ()))
+    named, unnamed = (str(lost_too_often("lost", nodes)) for nodes in (queue.lost_on[0], ()))
     assert named.startswith("lost 3 times without progress, on only; if memory ran out")
     assert unnamed == named.replace(", on only", "")
 

@@ -94,12 +94,10 @@ def test_new_rates_are_judged_against_old_ones_and_an_error_ends_the_search(
 
 @pytest.mark.parametrize("kind", ["random", pytest.param("optuna", marks=pytest.mark.slow)])
 def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path, monkeypatch, kind):
-    from ray.tune.search.optuna import OptunaSearch
+    from optuna import Study
 
-    told, tell = [], OptunaSearch.add_evaluated_point
-    monkeypatch.setattr(
-        OptunaSearch, "add_evaluated_point", lambda *a: told.append(a[1:]) or tell(*a)
-    )
+    told, tell = [], Study.add_trial
+    monkeypatch.setattr(Study, "add_trial", lambda *a: told.append(a[1]) or tell(*a))
     experiment = searching(
         reference_search, lr={"min": 0.01, "max": 0.1}, search=kind, early_stop=False
     )
@@ -114,7 +112,7 @@ def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path,
     assert both["lr"].between(0.01, 0.1).all()
     assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
     if kind == "optuna":
-        assert {point["lr"]: loss for point, loss in told} == pytest.approx(
+        assert {trial.params["lr"]: trial.value for trial in told} == pytest.approx(
             dict(zip(first["lr"], first["objective"], strict=True))
         )
 

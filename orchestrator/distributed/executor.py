@@ -1,0 +1,61 @@
+"""The Ray engine."""
+
+from functools import partial
+
+import ray
+
+from orchestrator.data import Dataset
+from orchestrator.distributed.cluster.capacity import Capacity
+from orchestrator.distributed.pool import data_parallel
+from orchestrator.distributed.pool.actors import WorkerActor
+from orchestrator.distributed.pool.coordinator import Coordinator
+from orchestrator.distributed.pool.sharding import ShardCoordinator
+from orchestrator.distributed.pool.worker_pool import WorkerPool
+from orchestrator.execution.search import Search
+from orchestrator.execution.sharding import ShardedWork
+from orchestrator.execution.training import Training
+from orchestrator.planning.plan import Plan
+from orchestrator.progress import Display
+
+
+class RayExecutor:
+    """Runs work on the connected Ray cluster. The data is put in its object store once."""
+
+    def __init__(self, plan: Plan, data: Dataset, display: Display) -> None:
+        self._plan, self._data, self._display = plan, ray.put(data), display
+        self.capacity = Capacity(plan, display)
+        request = self.capacity.request
+        actor = WorkerActor.options(num_cpus=request.cpus, num_gpus=request.gpus)  # type: ignore[attr-defined]
+        self.pool = WorkerPool(partial(actor.remote, plan, self._data), self.capacity, display)
+
+    def train(self, training: Training) -> None:
+        size, capacity = self._plan.experiment.resources.workers_per_member, self.capacity
+        pool, each = self.pool, str(capacity.request)
+        if size > 1:
+            start = partial(data_parallel.start, self._plan, self._data, capacity.request)
+            pool = WorkerPool(start, capacity, self._display, size, data_parallel.stop)
+            each = f"{size} workers of {each}"
+        capacity.watch(size)
+        try:
+            with training.started(capacity.slots(size), f"on {each} each"):
+                Coordinator(pool, training).run()
+        finally:
+            if size > 1:
+                pool.shut_down()
+
+    def run_shards(self, work: ShardedWork) -> None:
+        self.capacity.watch(working=bool(self.pool.idle))
+        with work.started(self.capacity.slots()):
+            ShardCoordinator(self.pool, work).run()
+
+    def run_trials(self, search: Search) -> None:
+        # Importing Ray Tune takes a while, and a run does not need it.
+        from orchestrator.distributed.ray_tune.search import run_trials
+
+        self.pool.shut_down()  # Tune starts its own workers, which need these resources.
+        self.capacity.watch(working=True)
+        with search.started(self.capacity.slots(), f"on {self.capacity.request} each"):
+            run_trials(search, self._data, self.capacity)
+
+    def shut_down(self) -> None:
+        self.pool.shut_down()

@@ -1,0 +1,91 @@
+"""The local engine: all work runs in the calling thread, in turn, and Ray is never imported."""
+
+import math
+import time
+from contextlib import AbstractContextManager
+
+import torch
+
+from members.errors import DivergedError, InputError
+from orchestrator.data import Dataset
+from orchestrator.execution.numerics import worker_numerics
+from orchestrator.execution.search import Search
+from orchestrator.execution.sharding import ShardedWork
+from orchestrator.execution.training import Training
+from orchestrator.execution.worker import Worker
+from orchestrator.planning.plan import Plan
+from orchestrator.tuning.trial import Trial, TrialUpdate
+
+
+class LocalExecutor:
+    """Does what Ray does with one worker. Errors in the user's code are raised unchanged."""
+
+    def __init__(self, plan: Plan, data: Dataset) -> None:
+        self._plan, self._data = plan, data
+        self.device = _choose_device(plan.experiment.resources.gpus_per_member)
+        self._worker = Worker(plan, data, self.device)
+        self._where = f"on {self.device} in this process"
+
+    def train(self, training: Training) -> None:
+        with training.started(1, self._where), self._numerics():
+            while training.in_progress():
+                resumes = training.start_stack(training.waiting.popleft(), str(self.device))
+                try:
+                    for updates in self._worker.train(resumes):
+                        training.keep(updates)
+                except DivergedError as error:
+                    training.end_stack(list(resumes), error)
+                else:
+                    training.end_stack(list(resumes))
+
+    def run_shards(self, work: ShardedWork) -> None:
+        with work.started(1):
+            while work.waiting:
+                work.show_progress()
+                shard = work.waiting.popleft()
+                shared = work.load(shard.job)
+                try:
+                    with self._numerics():
+                        part = work.compute(self._worker, shard, shared)
+                except DivergedError as error:
+                    work.give_up(shard.job[1], error)
+                else:
+                    work.keep(shard, part)
+
+    def run_trials(self, search: Search) -> None:
+        deadline = time.monotonic() + (search.budget_seconds or math.inf)
+        with search.started(1, self._where):
+            for index in range(search.count):
+                lr = search.proposals.ask(index) if search.proposals else search.due[index]
+                last = self._run_trial(search, lr, deadline)
+                if time.monotonic() >= deadline:
+                    return
+                if search.proposals:
+                    search.proposals.tell(index, last.loss)
+
+    def shut_down(self) -> None:
+        self._worker = Worker(self._plan, self._data, self.device)
+
+    def _run_trial(self, search: Search, lr: float, deadline: float) -> TrialUpdate:
+        """Run a trial until it ends, is stopped or runs out of time. Return its last update."""
+        with self._numerics():
+            for update in Trial(search.space, self._data, search.folder, lr, self.device).run():
+                search.show(lr, update)
+                if search.stops_early(lr, update) or time.monotonic() >= deadline:
+                    break
+        search.show_end(lr, update)
+        return update
+
+    def _numerics(self) -> AbstractContextManager[None]:
+        return worker_numerics(self._plan.experiment.resources.cpus_per_member)
+
+
+def _choose_device(gpus: float | None) -> torch.device:
+    if gpus != 0 and torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    if gpus:
+        raise InputError(
+            f"resources.gpus_per_member: a member asks for {gpus:g} GPU, and PyTorch finds none on "
+            "this machine; set it to 0, or leave it out"
+        )
+    return torch.device("cpu")

@@ -1,0 +1,121 @@
+"""The driver's side of training: which members wait, and what happens to their updates."""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from members.errors import DivergedError, MultiswagError
+from orchestrator.planning.plan import Plan
+from orchestrator.progress import Display
+from orchestrator.store.folder import Folder
+from orchestrator.store.phases import Resume, TrainingUpdate
+from orchestrator.store.writer import Writer
+from orchestrator.training.active_members import ActiveMembers
+from orchestrator.training.initial_weights import InitialWeights
+from orchestrator.training.member import TrainingUpdates
+
+# A phase can have hundreds of epochs, which is too many to log a line for each.
+LINES_PER_PHASE = 20
+SCORE_FORMATS = {
+    "loss": "loss {:.3f}",
+    "validation_accuracy": "val {:.1%}",
+    "validation_rmse": "val RMSE {:.4g}",
+}
+
+
+class Training:
+    """The members to train. It stores and shows each update, and keeps none in memory."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: Folder,
+        display: Display,
+        active_members: ActiveMembers,
+        initial_weights: InitialWeights,
+        members: list[int],
+    ) -> None:
+        self.plan, self.folder, self.display = plan, folder, display
+        self.waiting = deque(members)
+        self.stack_size = 1
+        self.writer = Writer(folder)
+        self._active_members, self._initial_weights = active_members, initial_weights
+        self._count = len(members)
+        self._running: set[int] = set()
+        self._logged: dict[tuple[int, str], int] = {}
+
+    @contextmanager
+    def started(self, slots: int, where: str) -> Iterator[None]:
+        """Announce the training, and show its progress. `slots` workers fit at once, if known."""
+        slots = min(slots, self._count)
+        self.stack_size = min(self.plan.stack, math.ceil(self._count / (slots or 1)))
+        stacks = f" stack(s) of {self.stack_size}" if self.stack_size > 1 else ""
+        at_once = f", {slots}{stacks} at a time," if slots else ""
+        self.display.note(f"Training {self._count} member(s){at_once} {where}")
+        with self.display.bars(), self.writer:
+            yield
+            self.display.bar("training", self._count, self._count, "done")
+
+    def in_progress(self) -> bool:
+        """Whether any member waits or trains. Also updates the bar, and raises a failed write."""
+        left = len(self.waiting) + len(self._running)
+        self.display.bar(
+            "training", self._count - left, self._count, f"{len(self.waiting)} waiting"
+        )
+        self.writer.check()
+        return left > 0
+
+    def start_stack(self, first: int, node: str) -> dict[int, Resume]:
+        """Start `first` on `node`, stacked with the next waiting members at the same step."""
+        resumes = {first: self._initial_weights.resume(first)}
+        for member in list(islice(self.waiting, self.stack_size - 1)):
+            resume = self._initial_weights.resume(member)
+            if resume.position == resumes[first].position:
+                resumes[member] = resume
+                self.waiting.remove(member)
+        for member in resumes:
+            self._running.add(member)
+            self.display.bar(f"member {member}", 0, 1, "starting")
+            self.display.detail(f"member {member} starts on {node}")
+        return resumes
+
+    def keep(self, updates: TrainingUpdates) -> None:
+        for member, update in updates.items():
+            if update.content:
+                self.writer.keep(member, update)
+            self._show(member, update)
+
+    def end_stack(self, members: list[int], diverged: DivergedError | None = None) -> None:
+        """Wait for the members' files. If one of them diverged, the others go back in the queue."""
+        for member in members:
+            self.writer.settle(member)
+            self._running.remove(member)
+            self.display.drop_bar(f"member {member}")
+            if not self.missing_phases(member):
+                self.display.note(f"member {member} is trained")
+        if diverged:
+            self.give_up(diverged.member, diverged)
+            self.waiting.extendleft(member for member in members if member != diverged.member)
+
+    def give_up(self, member: int, error: MultiswagError) -> None:
+        """Go on without the member, or raise if fewer than `ensemble.min_members` would remain."""
+        self.display.note(self._active_members.drop(member, self.missing_phases(member)[0], error))
+
+    def missing_phases(self, member: int) -> list[str]:
+        return self.folder.missing_phases(member, self.plan.recipes)
+
+    def _show(self, member: int, update: TrainingUpdate) -> None:
+        epochs = {phase: recipe.epochs for phase, recipe in self.plan.recipes.items()}
+        phases = list(epochs)
+        before = sum(epochs[phase] for phase in phases[: phases.index(update.phase)])
+        done, total = int(update.epochs), epochs[update.phase]
+        last = update.history[-1] if update.history else {}
+        scores = [form.format(last[key]) for key, form in SCORE_FORMATS.items() if key in last]
+        status = ", ".join([f"{update.phase} {done}/{total} on {update.device}", *scores])
+        self.display.bar(f"member {member}", before + update.epochs, sum(epochs.values()), status)
+        line = done * LINES_PER_PHASE // max(total, 1)
+        if self._logged.get((member, update.phase)) != line:
+            self._logged[member, update.phase] = line
+            self.display.detail(f"member {member}: {status}")
