@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
 from os import PathLike
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from members.ambient import default_device
 from members.errors import InputError
 from members.files import Readable
 from members.inference.draws import average_draws
-from members.likelihoods import Categorical, Gaussian, Task
+from members.likelihoods import LIKELIHOODS, Task
 from members.likelihoods.averaging import Average
 from members.nn.inputs import feeding
 from members.nn.logits import check_if_flat
@@ -70,8 +70,8 @@ class Mixture:
         with the classes last, and the result is a `Prediction`; or, for regression, what
         `gaussian_loss` takes, and the result is a `RegressionPrediction`.
         """
-        if task not in get_args(Task):
-            raise InputError(f"task must be one of {get_args(Task)}; got {task!r}")
+        if task not in tuple(LIKELIHOODS):
+            raise InputError(f"task must be one of {tuple(LIKELIHOODS)}; got {task!r}")
         if not isinstance(samples, Integral) or samples < 1:
             raise InputError(f"samples must be a whole number, 1 or more; got {samples!r}")
         if not isinstance(seed, Integral):
@@ -83,7 +83,7 @@ class Mixture:
         check_sized(model)
         if isinstance(bn_data, Iterator):
             bn_data = list(bn_data)
-        likelihood = Gaussian() if task == Gaussian.task else Categorical()
+        likelihood = LIKELIHOODS[task]()
         average = Average()
         with _running(model), feeding(unwrap(model), inputs, batch_size) as batches:
             for index, member in enumerate(self):
@@ -95,7 +95,7 @@ class Mixture:
                     )
                 if index == 0 and found.aleatoric.ndim > 1:
                     check_classes_last(unwrap(model), batches[0])
-                if index == 0 and task == Categorical.task:
+                if index == 0 and found.discrete:
                     check_if_flat(model, batches[0], found.mean)
                 average.add(found)
             precision = torch.promote_types(next(model.parameters()).dtype, torch.float32)

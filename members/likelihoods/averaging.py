@@ -1,14 +1,11 @@
-"""The average of predictions, whether over classes or over a number."""
+"""Average predictive distributions over draws and members."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from members.likelihoods.classification import Prediction
-from members.likelihoods.regression import RegressionPrediction
-
-Predictive = Prediction | RegressionPrediction
+from members.likelihoods.interface import Predictive
 
 
 class Average:
@@ -27,7 +24,7 @@ class Average:
 
 
 def mean_of(predictions: Iterable[Predictive], temperature: float | None = None) -> Predictive:
-    """A `temperature` applies to each, before the average."""
+    """Average predictions, after applying `temperature` to each."""
     average = Average()
     for prediction in predictions:
         average.add(prediction.tempered(temperature) if temperature else prediction)
@@ -35,7 +32,7 @@ def mean_of(predictions: Iterable[Predictive], temperature: float | None = None)
 
 
 def concatenate(parts: Sequence[Any]) -> Predictive:
-    """The same draws' predictions for several runs of rows."""
+    """Join predictions that the same draws made for consecutive chunks of rows."""
     return type(parts[0]).concatenate(parts)
 
 
@@ -46,10 +43,10 @@ def halves(draws: range) -> tuple[range, range]:
 def average_by_halves(
     draws: range, known: Callable[[range], Predictive | None], shares: Sequence[float] = ()
 ) -> Predictive:
-    """The mean over `draws`, from the means of those halves of halves that `known` gives.
+    """Average over `draws` by pairwise summation, with weights `shares` or else equal weights.
 
-    The order of the sums is fixed, so work that is cut at halves gives the same bits as the whole.
-    Without `shares`, the draws weigh the same.
+    `known` returns the average of a range of draws, or None to have that range halved. The order of
+    the sums is fixed, so workers that each take such a range give the same bits as one worker.
     """
     if (prediction := known(draws)) is not None:
         return prediction

@@ -1,19 +1,31 @@
-"""Predictive distributions over classes."""
+"""Classification: the categorical likelihood, its predictive distribution and its metrics."""
 
+import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from members.errors import InputError
+from members.likelihoods.bins import log_bins, top_class_bins
+from members.likelihoods.interface import Columns, Metric, Predictive, Task
+from members.likelihoods.scores import Score, mean_score, share_score
 from members.nn.inputs import as_targets
 
-# The label of a position that counts for nothing.
+if TYPE_CHECKING:
+    from members.evaluation.calibration import Calibration
+
+# Marks a position without a label.
 UNLABELLED = -100
+# The conformal score of a label with probability 0. Infinity could not be stored as JSON.
+MAX_SCORE = 1e30
+# How many classes of a conformal set an example names.
+CLASSES_SHOWN = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,10 +36,20 @@ class Prediction:
     probability over the draws, and None when there is one draw.
     """
 
+    task: ClassVar[Task] = "classification"
+    discrete: ClassVar[bool] = True
+    missing: ClassVar[float] = UNLABELLED
+    outlier_nll: ClassVar[float] = 7.0  # About a thousandth of the median row's probability.
+    region_metric: ClassVar[str] = "conformal_size"
+
     log_mean: Tensor
     aleatoric: Tensor
     draws: int
     variance: Tensor | None = None
+
+    @property
+    def target_shape(self) -> torch.Size:
+        return self.log_mean.shape[:-1]
 
     @property
     def mean(self) -> Tensor:
@@ -40,27 +62,25 @@ class Prediction:
 
     @property
     def epistemic(self) -> Tensor | None:
-        """How far the draws disagree: total minus aleatoric. None when there is one draw."""
+        """Mutual information: total minus aleatoric (Depeweg et al., 2018). None for one draw."""
         return (self.total - self.aleatoric).clamp_min(0) if self.draws > 1 else None
 
     def log_prob(self, labels: Any) -> Tensor:
         """The log probability of each label, and NaN where the label is −100."""
         labels = as_targets(labels, "labels").to(self.log_mean.device, torch.float64)
-        if labels.shape != self.log_mean.shape[:-1]:
-            raise InputError(
-                f"labels must be shaped {list(self.log_mean.shape[:-1])}; got {list(labels.shape)}"
-            )
+        if labels.shape != (shape := self.target_shape):
+            raise InputError(f"labels must be shaped {list(shape)}; got {list(labels.shape)}")
         labelled = labels != UNLABELLED
-        indices = as_labels(labels.where(labelled, 0), classes=self.log_mean.shape[-1])
+        indices = self.checked_targets(labels.where(labelled, 0))
         return self.log_mean.gather(-1, indices[..., None])[..., 0].where(labelled, math.nan)
 
     def tempered(self, temperature: float) -> "Prediction":
-        """A single draw, with its logits divided by the temperature."""
+        """Divide the logits of a single draw by the temperature."""
         assert self.draws == 1
         return from_logits(self.log_mean.double() / temperature)
 
     def of_top_class(self) -> Self:
-        """Only that class's probability and variance, for its credible interval."""
+        """Keep only the top class's probability and variance, for its credible interval."""
         top = self.log_mean.argmax(dim=-1, keepdim=True)
         variance = None if self.variance is None else self.variance.gather(-1, top)
         return type(self)(self.log_mean.gather(-1, top), self.aleatoric, self.draws, variance)
@@ -83,7 +103,6 @@ class Prediction:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        """The same draws' predictions for several runs of rows."""
         variances = [part.variance for part in parts if part.variance is not None]
         return cls(
             torch.cat([part.log_mean for part in parts]),
@@ -93,7 +112,6 @@ class Prediction:
         )
 
     def added_to(self, total: Self | None, held: float, weight: float) -> Self:
-        """`total` is a weighted sum, of weight `held`. Probabilities are summed in log space."""
         log_sum, entropy = self.log_mean + math.log(weight), weight * self.aleatoric
         squares = None if self.variance is None else weight * self.variance
         if total is None:
@@ -101,7 +119,7 @@ class Prediction:
         pooled = (total.mean / held).sub_(self.mean).square_().mul_(held * weight / (held + weight))
         for within in (total.variance, squares):
             pooled += 0 if within is None else within
-        # PyTorch's own rounds an element differently according to where in the tensor it lies.
+        # torch.logaddexp rounds an element differently depending on its position in the tensor.
         with np.errstate(all="ignore"):
             log_sum = torch.from_numpy(np.logaddexp(total.log_mean.numpy(), log_sum.numpy()))
         return type(self)(log_sum, total.aleatoric + entropy, total.draws + self.draws, pooled)
@@ -111,20 +129,157 @@ class Prediction:
         log_mean = self.log_mean - math.log(weight)
         return type(self)(log_mean, self.aleatoric / weight, self.draws, variance)
 
+    @classmethod
+    def from_stored(cls, tensors: Mapping[str, Tensor], draws: int) -> Self:
+        return cls(**tensors, draws=draws)
 
-def as_labels(values: Tensor, classes: int) -> Tensor:
-    """Floats as int64 labels, once those that are missing have been set aside."""
-    wrong = (values < 0) | (values >= classes) | (values != values.round())
-    if wrong.any():
-        raise InputError(
-            f"labels must be whole numbers from 0 to {classes - 1}, or {UNLABELLED} where they "
-            f"are missing; got {float(values[wrong][0]):g}"
-        )
-    return values.long()
+    def checked_targets(self, values: Tensor) -> Tensor:
+        classes = self.log_mean.shape[-1]
+        wrong = (values < 0) | (values >= classes) | (values != values.round())
+        if wrong.any():
+            raise InputError(
+                f"labels must be whole numbers from 0 to {classes - 1}, or {UNLABELLED} where they "
+                f"are missing; got {float(values[wrong][0]):g}"
+            )
+        return values.long()
+
+    def errors(self, labels: Tensor) -> Tensor:
+        return (self.log_mean.argmax(dim=-1) != labels).double()
+
+    def rejection_scores(self) -> Tensor:
+        return -self.log_mean.amax(dim=-1)
+
+    def conformal_scores(self, labels: Tensor) -> Tensor:
+        """Return each label's NLL, which gives the least ambiguous sets (Sadinle et al., 2019)."""
+        return (-self.log_prob(labels)).clamp_max(MAX_SCORE)
+
+    def conformal_region(self, threshold: float) -> Tensor:
+        """Mark the classes in each row's set. The top class is always in it, so none is empty."""
+        logs = self.log_mean
+        return ((-logs).clamp_max(MAX_SCORE) <= threshold) | (logs == logs.amax(-1, keepdim=True))
+
+    def region_stats(self, threshold: float, labels: Tensor) -> tuple[Tensor, Tensor]:
+        within = self.conformal_region(threshold)
+        return within.gather(-1, labels[:, None]), within.sum(dim=-1)
+
+    def calibration_curves(self, labels: Tensor, levels: Tensor) -> dict[str, Any]:
+        top, every = top_class_bins(self.mean, labels), log_bins(self.mean, labels)
+        return {"bins": top.as_lists(), "log_bins": every.as_lists()}
+
+    def against_constant(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        frequencies = labels.long().bincount().double() / len(labels)
+        gains = self.log_prob(labels) - frequencies[labels.long()].log()
+        # One wrong label must not outweigh every other row.
+        return gains.clamp_min(-self.outlier_nll), (labels != frequencies.argmax()).double()
+
+    def variation(self, labels: Tensor) -> float:
+        return float((self.mean - self.mean[0]).abs().max())
+
+    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns:
+        columns: Columns = {"label": [classes[at] for at in self.log_mean.argmax(-1).tolist()]}
+        columns |= {f"p_{name}": p for name, p in zip(classes, self.mean.unbind(-1), strict=True)}
+        for kind in ("total", "aleatoric", "epistemic"):
+            columns[f"{kind}_uncertainty"] = getattr(self, kind)
+        if calibration is None:
+            return columns
+        top = self.of_top_class()
+        for name, recalibrated in (("label", False), ("recalibrated", True)):
+            ends = calibration.credible_interval(top, recalibrated=recalibrated)
+            columns[f"{name}_lower"], columns[f"{name}_upper"] = ends or (None, None)
+        if (within := calibration.conformal_set(self)) is None:
+            return columns | {"conformal_size": None, "conformal_set": [""] * len(self.log_mean)}
+        sizes, order = within.sum(dim=-1), self.log_mean.argsort(stable=True, descending=True)
+        sets = [
+            json.dumps([classes[at] for at in row[:size]], ensure_ascii=False)
+            for row, size in zip(order.numpy(), sizes.tolist(), strict=True)
+        ]
+        return columns | {"conformal_size": sizes, "conformal_set": sets}
+
+    def examples(
+        self, labels: Tensor, classes: Sequence[str], calibration: "Calibration"
+    ) -> Iterator[dict[str, Any]]:
+        top, within = self.of_top_class(), calibration.conformal_set(self)
+        raw = calibration.credible_interval(top)
+        recalibrated = calibration.credible_interval(top, recalibrated=True)
+        for at, label in enumerate(labels.tolist()):
+            order = self.log_mean[at].argsort(stable=True, descending=True).tolist()
+            size = None if within is None else int(within[at].sum())
+            yield {
+                "truth": classes[label],
+                "label": classes[order[0]],
+                "probability": float(top.mean[at]),
+                "interval": raw and [float(end[at]) for end in raw],
+                "recalibrated": recalibrated and [float(end[at]) for end in recalibrated],
+                "set_size": size,
+                "set": size and [classes[one] for one in order[: min(size, CLASSES_SHOWN)]],
+            }
+
+
+def ece(prediction: Prediction, labels: Tensor, bins: int = 15) -> Score:
+    """Return the top class's expected calibration error (Naeini et al., 2015; Guo et al., 2017)."""
+    return Score(top_class_bins(prediction.mean, labels, bins).error)
+
+
+def brier(prediction: Prediction, labels: Tensor) -> Score:
+    """Return the squared error summed over classes, from 0 to 2 (Brier, 1950)."""
+    truth = functional.one_hot(labels, prediction.log_mean.shape[-1])
+    return mean_score((prediction.mean - truth).square().sum(dim=-1))
+
+
+@dataclass(frozen=True)
+class Categorical:
+    """The softmax likelihood: the network outputs one logit for each class."""
+
+    task: ClassVar[Task] = "classification"
+    predictive: ClassVar[type[Predictive]] = Prediction
+    output_meaning: ClassVar[str] = "a logit for each class"
+    takes_beta: ClassVar[bool] = False
+    metrics: ClassVar[Mapping[str, Metric]] = {
+        "nll": lambda p, labels: mean_score(-p.log_prob(labels)),
+        "accuracy": lambda p, labels: share_score(p.errors(labels) == 0),
+        "ece": ece,
+        "brier": brier,
+        "total_uncertainty": lambda p, _: mean_score(p.total),
+        "aleatoric_uncertainty": lambda p, _: mean_score(p.aleatoric),
+        "epistemic_uncertainty": lambda p, _: mean_score(p.epistemic),
+        "ece_log": lambda p, labels: Score(log_bins(p.mean, labels).error),
+    }
+    main_metrics: ClassVar[tuple[str, ...]] = ("nll", "accuracy", "ece", "brier")
+
+    classes: Sequence[str] = ()
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    def labelled(self, targets: Tensor) -> Tensor:
+        return targets != UNLABELLED
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        mean = functional.cross_entropy(outputs.flatten(end_dim=-2), targets.flatten())
+        return mean.where(self.labelled(targets).any(), 0)
+
+    def predict(self, outputs: Tensor) -> Prediction:
+        return from_logits(outputs)
+
+    @staticmethod
+    def point_sum(errors: Tensor, rows: int) -> Tensor:
+        return rows - errors
+
+    @staticmethod
+    def from_mean(mean: Tensor) -> Tensor:
+        return mean
+
+    def describe(self) -> dict[str, Any]:
+        return {"task": self.task, "classes": list(self.classes)}
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self:
+        return cls(description["classes"])
 
 
 def from_logits(logits: Tensor) -> Prediction:
-    """One draw's prediction, in float64 on the CPU."""
+    """Return the prediction of a single draw, in float64 on the CPU."""
     if logits.ndim < 2 or logits.shape[-1] < 2:
         raise InputError(
             f"the model's output has shape {list(logits.shape)}; it must be (rows, classes) or "

@@ -1,29 +1,44 @@
-"""Predictive distributions over a number: mixtures with one Gaussian for each draw."""
+"""Regression: the Gaussian likelihood, its predictive distribution and its metrics."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from members.ambient import without_autocast
 from members.errors import InputError
+from members.likelihoods.interface import Columns, Metric, Predictive, Task
+from members.likelihoods.scores import Score, mean_score, share_score
 from members.nn.inputs import as_targets
 
-_HALVINGS = 40
-# Quantiles are sought for this many components at once, which stay in the processor's cache.
+if TYPE_CHECKING:
+    from members.evaluation.calibration import Calibration
+
+# Keeps the likelihood bounded where a network fits its training rows exactly.
+LEAST_STD = 1e-4
+_BISECTIONS = 40
+# Quantiles are computed for this many components at a time, to stay in the CPU cache.
 _BLOCK = 2**16
 
 
 @dataclass(frozen=True, eq=False)
 class RegressionPrediction:
-    """`means` and `stds` hold the draws last, and `weights` sums to one. All in the target's units.
+    """A mixture of Gaussians for each row, with one component for each draw.
 
+    `means` and `stds` are in the target's units, with the draws last, and `weights` sums to one.
     `total`, `aleatoric` and `epistemic` are variances.
     """
+
+    task: ClassVar[Task] = "regression"
+    discrete: ClassVar[bool] = False
+    missing: ClassVar[float] = math.nan
+    outlier_nll: ClassVar[float] = 10.0  # 4.5 standard deviations: real errors have heavy tails.
+    region_metric: ClassVar[str] = "conformal_width"
 
     means: Tensor
     stds: Tensor
@@ -32,6 +47,10 @@ class RegressionPrediction:
     @property
     def draws(self) -> int:
         return len(self.weights)
+
+    @property
+    def target_shape(self) -> torch.Size:
+        return self.means.shape[:-1]
 
     @property
     def mean(self) -> Tensor:
@@ -64,7 +83,7 @@ class RegressionPrediction:
 
     @cached_property
     def lower(self) -> Tensor:
-        """With `upper`, the mixture's central 95% interval."""
+        """The lower end of the mixture's central 95% interval."""
         return self.quantile(0.025)
 
     @cached_property
@@ -74,14 +93,14 @@ class RegressionPrediction:
     def log_prob(self, targets: Any) -> Tensor:
         """The log density of each target, and NaN where the target is NaN."""
         targets = self._comparable(targets)
-        if targets.shape != self.means.shape[:-1]:
+        if targets.shape != self.target_shape:
             raise self._misshapen(targets)
         each = log_density(targets[..., None], self.means, self.stds)
         return (each + self.weights.log()).logsumexp(dim=-1)
 
     def cdf(self, targets: Any) -> Tensor:
         """The probability of a value up to each target. One number may stand for all targets."""
-        targets, shape = self._comparable(targets), self.means.shape[:-1]
+        targets, shape = self._comparable(targets), self.target_shape
         pairs = zip(reversed(targets.shape), reversed(shape), strict=False)
         fits = all(ours == theirs or 1 in (ours, theirs) for ours, theirs in pairs)
         # A column of targets would broadcast to a table of every target under every row.
@@ -95,11 +114,11 @@ class RegressionPrediction:
 
     def _misshapen(self, targets: Tensor) -> InputError:
         return InputError(
-            f"targets must be shaped {list(self.means.shape[:-1])}; got {list(targets.shape)}"
+            f"targets must be shaped {list(self.target_shape)}; got {list(targets.shape)}"
         )
 
     def quantile(self, level: float) -> Tensor:
-        """By bisection, between the lowest and the highest of the draws' own quantiles."""
+        """Find a quantile by bisection, between the lowest and highest of the draws' quantiles."""
         if not 0 < level < 1:
             raise InputError(f"a quantile's level lies between 0 and 1; got {level}")
         z = torch.special.ndtri(self.means.new_tensor(level, dtype=torch.float64))
@@ -108,15 +127,15 @@ class RegressionPrediction:
         for means, stds in zip(*blocks, strict=True):
             low, high = (means + z * stds).aminmax(dim=-1)
             rates = (math.sqrt(2) * stds).reciprocal()
-            for _ in range(_HALVINGS if self.draws > 1 else 0):
+            for _ in range(_BISECTIONS if self.draws > 1 else 0):
                 middle = (low + high) / 2
                 below = (means - middle[:, None]).mul_(rates).erfc_() @ weights < 2 * level
                 low, high = middle.where(below, low), high.where(below, middle)
             found.append((low + high) / 2)
-        return torch.cat(found).view(self.means.shape[:-1]).to(self.means.dtype)
+        return torch.cat(found).view(self.target_shape).to(self.means.dtype)
 
     def tempered(self, temperature: float) -> Self:
-        """Each draw, with its variance multiplied by the temperature."""
+        """Multiply each draw's variance by the temperature."""
         return replace(self, stds=self.stds * math.sqrt(temperature))
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
@@ -126,7 +145,7 @@ class RegressionPrediction:
         return type(self)(self.means.to(dtype), self.stds.to(dtype), self.weights.to(dtype))
 
     def compact(self) -> Self:
-        """As it is: float32 could not tell apart the values of a target such as a timestamp."""
+        """Keep float64: float32 cannot resolve targets such as timestamps."""
         return self
 
     def is_sound(self) -> bool:
@@ -148,6 +167,159 @@ class RegressionPrediction:
 
     def divided(self, weight: float) -> Self:
         return replace(self, weights=self.weights / weight)
+
+    @classmethod
+    def from_stored(cls, tensors: Mapping[str, Tensor], draws: int) -> Self:
+        return cls(**tensors)
+
+    def checked_targets(self, values: Tensor) -> Tensor:
+        if values.isinf().any():
+            raise InputError("targets must be finite, or NaN where they are missing; got infinity")
+        return values
+
+    def errors(self, targets: Tensor) -> Tensor:
+        return (self.mean - targets).square()
+
+    def rejection_scores(self) -> Tensor:
+        return self.std
+
+    def conformal_scores(self, targets: Tensor) -> Tensor:
+        """Return each absolute error in predicted standard deviations (Lei et al., 2018)."""
+        return (targets - self.mean).abs() / self.std
+
+    def conformal_region(self, threshold: float) -> tuple[Tensor, Tensor]:
+        return self.mean - threshold * self.std, self.mean + threshold * self.std
+
+    def region_stats(self, threshold: float, targets: Tensor) -> tuple[Tensor, Tensor]:
+        lower, upper = self.conformal_region(threshold)
+        return (lower <= targets) & (targets <= upper), upper - lower
+
+    def calibration_curves(self, targets: Tensor, levels: Tensor) -> dict[str, Any]:
+        central = (2 * self.cdf(targets) - 1).abs()
+        return {"coverage": (central[:, None] <= levels).double().mean(0).tolist()}
+
+    def against_constant(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        std, mean = torch.std_mean(targets.double(), correction=0)
+        return self.log_prob(targets) - log_density(targets, mean, std), (targets - mean).square()
+
+    def variation(self, targets: Tensor) -> float:
+        deviations = (targets.double() - targets.median()).abs()
+        outputs = torch.stack([self.mean, self.std], dim=1) / deviations[deviations > 0].median()
+        return float((outputs - outputs[0]).abs().max())
+
+    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns:
+        columns: Columns = {name: getattr(self, name) for name in ("mean", "std", "lower", "upper")}
+        columns |= {"aleatoric_std": self.aleatoric.sqrt(), "epistemic_std": _sqrt(self.epistemic)}
+        if calibration:
+            ends = calibration.conformal_interval(self)
+            columns["conformal_lower"], columns["conformal_upper"] = ends or (None, None)
+        return columns
+
+    def examples(
+        self, targets: Tensor, classes: Sequence[str], calibration: "Calibration"
+    ) -> Iterator[dict[str, Any]]:
+        ends = calibration.conformal_interval(self)
+        for at, target in enumerate(targets.tolist()):
+            yield {
+                "truth": target,
+                "mean": float(self.mean[at]),
+                "interval": [float(self.lower[at]), float(self.upper[at])],
+                "conformal": ends and [float(end[at]) for end in ends],
+            }
+
+
+def rmse(prediction: RegressionPrediction, targets: Tensor) -> Score:
+    squared = mean_score(prediction.errors(targets))
+    return Score(*(None if value is None else math.sqrt(value) for value in squared))
+
+
+@dataclass(frozen=True)
+class Gaussian:
+    """The heteroscedastic Gaussian likelihood (Nix and Weigend, 1994).
+
+    The network outputs the mean of `(target − centre) / spread`, and a number whose softplus is the
+    standard deviation.
+    """
+
+    task: ClassVar[Task] = "regression"
+    predictive: ClassVar[type[Predictive]] = RegressionPrediction
+    output_meaning: ClassVar[str] = "a mean and a noise"
+    takes_beta: ClassVar[bool] = True
+    metrics: ClassVar[Mapping[str, Metric]] = {
+        # The NLL of a density can be negative, and it shifts with the target's units.
+        "nll": lambda p, targets: mean_score(-p.log_prob(targets), least=-math.inf),
+        "rmse": rmse,
+        "coverage": lambda p, targets: share_score((p.lower <= targets) & (targets <= p.upper)),
+        "width": lambda p, _: mean_score(p.upper - p.lower),
+        "total_std": lambda p, _: mean_score(p.std),
+        "aleatoric_std": lambda p, _: mean_score(p.aleatoric.sqrt()),
+        "epistemic_std": lambda p, _: mean_score(_sqrt(p.epistemic)),
+    }
+    main_metrics: ClassVar[tuple[str, ...]] = ("nll", "rmse", "coverage", "width")
+    classes: ClassVar[Sequence[str]] = ()
+    outputs: ClassVar[int] = 2
+
+    centre: float = 0.0
+    spread: float = 1.0
+
+    def labelled(self, targets: Tensor) -> Tensor:
+        return ~targets.isnan()
+
+    def loss(self, outputs: Tensor, targets: Tensor, beta: float = 0.0) -> Tensor:
+        """Return the mean NLL, with the gradient of β-NLL (Seitzer et al., 2022).
+
+        Each target's gradient is weighted by its predicted variance to the power `beta`, so that
+        the network keeps learning what is hard to fit. The weights average 1, so that weight decay
+        keeps its strength.
+        """
+        means, stds = _mean_and_std(outputs.to(torch.promote_types(outputs.dtype, torch.float32)))
+        if targets.shape != means.shape:
+            raise InputError(
+                f"outputs shaped {list(outputs.shape)} need targets shaped {list(means.shape)}; "
+                f"got {list(targets.shape)}"
+            )
+        labelled = self.labelled(targets)
+        scaled = ((targets - self.centre) / self.spread).where(labelled, 0).to(means.dtype)
+        each, count = log_density(scaled, means, stds).where(labelled, 0), labelled.sum()
+        if beta:
+            weights = stds.detach().pow(2 * beta).where(labelled, 0)
+            weights = weights * count / weights.sum().where(count > 0, 1)
+            each = each.detach() + weights * (each - each.detach())
+        return -each.sum() / count.clamp_min(1)
+
+    def predict(self, outputs: Tensor) -> RegressionPrediction:
+        means, stds = (part[..., None] for part in _mean_and_std(outputs.cpu().double()))
+        one = means.new_ones(1)
+        return RegressionPrediction(self.centre + self.spread * means, self.spread * stds, one)
+
+    @staticmethod
+    def point_sum(errors: Tensor, rows: int) -> Tensor:
+        return errors
+
+    @staticmethod
+    def from_mean(mean: Tensor) -> Tensor:
+        return mean.sqrt()
+
+    def describe(self) -> dict[str, Any]:
+        return {"task": self.task, "classes": [], "centre": self.centre, "spread": self.spread}
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self:
+        return cls(description["centre"], description["spread"])
+
+
+def _mean_and_std(outputs: Tensor) -> tuple[Tensor, Tensor]:
+    if outputs.ndim < 2 or outputs.shape[-1] != 2:
+        raise InputError(
+            f"the model's output has shape {list(outputs.shape)}; regression needs two numbers "
+            "last, a mean and a noise"
+        )
+    means, noise = outputs.unbind(-1)
+    return means, functional.softplus(noise) + LEAST_STD
+
+
+def _sqrt(variance: Tensor | None) -> Tensor | None:
+    return None if variance is None else variance.sqrt()
 
 
 def log_density(targets: Tensor, means: Tensor, stds: Tensor) -> Tensor:

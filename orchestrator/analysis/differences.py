@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from members.evaluation.resampling import percentile_interval, resampled_means
+from members.likelihoods import Likelihood
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.scores import MethodScores
 from orchestrator.conditions import ALL_SHIFTS, SECOND_TEST, Condition
@@ -23,32 +24,33 @@ def differences(
     if len(judged) < 2:
         return []
     blocks: Blocks = {}
-    second = "rmse" if predictions.task == "regression" else "accuracy"
+    likelihood = predictions.likelihood
+    point_metric = likelihood.main_metrics[1]
     for condition in predictions.tested:
-        blocks[condition, "nll"] = torch.stack(
-            [one.losses[condition] for one in judged.values()], 1
-        )
+        blocks[condition, "nll"] = torch.stack([m.losses[condition] for m in judged.values()], 1)
         errors = torch.stack([one.errors[condition] for one in judged.values()], 1)
-        blocks[condition, second] = errors if second == "rmse" else 1 - errors
+        blocks[condition, point_metric] = likelihood.point_sum(errors, 1)
     if shifted := [one for one in predictions.tested if one.severity]:
-        for metric in ("nll", second):
+        for metric in ("nll", point_metric):
             blocks[ALL_SHIFTS, metric] = torch.stack([blocks[c, metric] for c in shifted]).mean(0)
     apart = {key: blocks.pop(key) for key in list(blocks) if key[0] == SECOND_TEST}
     return [
         row
         for split, some in (("test", blocks), (SECOND_TEST.shift, apart))
         if some
-        for row in _paired(some, list(judged), predictions.item_sizes(split))
+        for row in _paired(some, list(judged), predictions.item_sizes(split), likelihood)
     ]
 
 
-def _paired(blocks: Blocks, methods: list[str], sizes: Tensor) -> Iterator[dict[str, Any]]:
+def _paired(
+    blocks: Blocks, methods: list[str], sizes: Tensor, likelihood: Likelihood
+) -> Iterator[dict[str, Any]]:
     values, pairs = torch.cat(list(blocks.values()), 1), list(combinations(methods, 2))
     # The first row is the estimate itself.
     means = torch.cat([values.mean(0, keepdim=True), resampled_means(values, sizes)])
     first, other = ([methods.index(pair[side]) for pair in pairs] for side in (0, 1))
     for (condition, metric), scores in zip(blocks, means.split(len(methods), 1), strict=True):
-        scores = scores.sqrt() if metric == "rmse" else scores
+        scores = scores if metric == "nll" else likelihood.from_mean(scores)
         gaps = scores[:, first] - scores[:, other]
         found = torch.cat([gaps[:1], percentile_interval(gaps[1:])]).T.tolist()
         for pair, numbers in zip(pairs, found, strict=True):

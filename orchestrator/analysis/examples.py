@@ -2,7 +2,6 @@
 
 import base64
 import io
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,9 +9,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from members import Calibration, Prediction, RegressionPrediction
+from members import RegressionPrediction
 from members.data.preprocessing.tables import Numeric
-from members.evaluation.selective import doubt
 from members.likelihoods.averaging import Predictive
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.scores import calibration_of
@@ -21,58 +19,22 @@ from orchestrator.data import Dataset
 from orchestrator.data.images.loading import ImageData
 from orchestrator.data.tables.loading import TableData
 
-SHOWN, BAND_ROWS, THUMBNAIL, INPUTS_SHOWN, CLASSES_SHOWN = 6, 300, 96, 8, 5
+SHOWN, BAND_ROWS, THUMBNAIL, INPUTS_SHOWN = 6, 300, 96, 8
 
 
 def examples(predictions: StoredPredictions, whole: Predictive) -> dict[str, Any]:
     data, calibration = predictions.data, calibration_of(predictions, whole)
     part, targets = whole[predictions.spans[CLEAN]], predictions.targets[CLEAN]
-    order, count = doubt(part).argsort(stable=True), min(SHOWN, max(len(targets) // 2, 1))
+    order = part.rejection_scores().argsort(stable=True)
+    count = min(SHOWN, max(len(targets) // 2, 1))
     found: dict[str, Any] = {}
     for name, rows in (("most", order[:count]), ("least", order.flip(0)[:count])):
-        some = part[rows]
-        answers = (
-            _classes(some, targets[rows], calibration, list(data.likelihood.classes))
-            if isinstance(some, Prediction)
-            else _numbers(some, targets[rows], calibration)
-        )
+        answers = part[rows].examples(targets[rows], data.likelihood.classes, calibration)
         pairs = zip(rows.tolist(), answers, strict=True)
         found[name] = [{"row": row} | _input(data, row) | answer for row, answer in pairs]
     if isinstance(part, RegressionPrediction):
         found["band"] = _band(data, part, targets)
     return found
-
-
-def _classes(
-    some: Prediction, labels: Tensor, calibration: Calibration, classes: list[str]
-) -> Iterator[dict[str, Any]]:
-    top, within = some.of_top_class(), calibration.conformal_set(some)
-    raw, mended = (calibration.credible_interval(top, recalibrated=way) for way in (False, True))
-    for at, label in enumerate(labels.tolist()):
-        order = some.log_mean[at].argsort(stable=True, descending=True).tolist()
-        size = None if within is None else int(within[at].sum())
-        yield {
-            "truth": classes[label],
-            "label": classes[order[0]],
-            "probability": float(top.mean[at]),
-            "interval": raw and [float(end[at]) for end in raw],
-            "recalibrated": mended and [float(end[at]) for end in mended],
-            "set_size": size,
-            "set": size and [classes[one] for one in order[: min(size, CLASSES_SHOWN)]],
-        }
-
-
-def _numbers(
-    some: RegressionPrediction, targets: Tensor, calibration: Calibration
-) -> Iterator[dict[str, Any]]:
-    ends = calibration.conformal_interval(some)
-    for at, target in enumerate(targets.tolist()):
-        yield {
-            "truth": target,
-            "mean": float(some.mean[at]),
-            "interval": [float(some.lower[at]), float(some.upper[at])],
-            "conformal": ends and [float(end[at]) for end in ends],
-        }
 
 
 def _band(data: Dataset, part: RegressionPrediction, targets: Tensor) -> dict[str, Any]:

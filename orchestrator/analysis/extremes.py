@@ -33,7 +33,7 @@ def outliers(predictions: StoredPredictions, judged: dict[str, MethodScores]) ->
     learned = {method: one for method, one in judged.items() if one.skill.learned} or judged
     for condition in (one for one in TEST_SETS if one in predictions.targets):
         finding = _decided_nll(predictions, learned, condition)
-        if predictions.task == "regression":
+        if not predictions.likelihood.predictive.discrete:
             finding = finding or _decided_rmse(predictions, learned, condition)
         if finding:
             yield Finding(
@@ -48,10 +48,8 @@ def temperatures(
     predictions: StoredPredictions, judged: dict[str, MethodScores]
 ) -> Iterator[Finding]:
     for method in (name for name in judged if METHODS[name].tempers):
-        heat, label = (
-            predictions.temperature(method, len(predictions.members)),
-            METHODS[method].label,
-        )
+        heat = predictions.temperature(method, len(predictions.members))
+        label = METHODS[method].label
         assert heat
         if warning := bound_warning(heat):
             yield Finding(
@@ -61,7 +59,7 @@ def temperatures(
                 "method without a temperature.",
             )
         members, targets = _on_validation(predictions, method), predictions.targets[VALIDATION]
-        wild = wild_losses(-mean_of(members).log_prob(targets), predictions.task)
+        wild = wild_losses(-mean_of(members).log_prob(targets), predictions.likelihood)
         if not 0 < wild.sum() <= max(FEW_ROWS, FEW_SHARE * len(wild)):
             continue
         without = fit_temperature([one[~wild] for one in members], targets[~wild])
@@ -78,13 +76,13 @@ def conformal_width(
     predictions: StoredPredictions, judged: dict[str, MethodScores]
 ) -> Iterator[Finding]:
     """With few validation rows the threshold is their largest score, or nearly."""
-    if predictions.task != "regression" or VALIDATION not in predictions.targets:
+    if predictions.likelihood.predictive.discrete or VALIDATION not in predictions.targets:
         return
     method, targets = default_method(list(judged)), predictions.targets[VALIDATION]
     heat = predictions.temperature(method, len(predictions.members))
     held = mean_of(_on_validation(predictions, method), heat)
     limit = conformal.threshold(held, targets, predictions.plan.experiment.evaluate.coverage)
-    scores = conformal.scores(held, targets)
+    scores = held.conformal_scores(targets)
     # An interval within 3 deviations is not wide, however small the usual error is.
     if limit and limit > max(THRESHOLD_FACTOR * float(scores.median()), 3):
         yield Finding(
@@ -102,10 +100,8 @@ def _decided_nll(
     swayed = []
     for method, one in judged.items():
         losses = one.losses[condition]
-        excess, rows = (
-            (losses - losses.median()).clamp_min(0),
-            wild_losses(losses, predictions.task),
-        )
+        excess = (losses - losses.median()).clamp_min(0)
+        rows = wild_losses(losses, predictions.likelihood)
         if not rows.any() and len(losses) >= resampling.LEAST_ITEMS:
             rows[excess.argmax()] = True
         added = float(excess[rows].sum()) / len(losses)
@@ -144,10 +140,7 @@ def _on_validation(predictions: StoredPredictions, method: str) -> list[Predicti
 
 def _subject(predictions: StoredPredictions, condition: Condition, rows: Tensor) -> str:
     """A sentence's start, such as "2 of 90 test targets (4.5 and 7) decide"."""
-    targets, classes = (
-        predictions.targets[condition][rows].tolist(),
-        predictions.data.likelihood.classes,
-    )
+    targets, classes = predictions.targets[condition][rows].tolist(), predictions.likelihood.classes
     shown = [repr(classes[at]) for at in targets] if classes else [f"{one:g}" for one in targets]
     return (
         f"{len(targets):,} of {len(rows):,} {TEST_SETS.get(condition, 'validation')} targets "

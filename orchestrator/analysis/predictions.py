@@ -18,7 +18,7 @@ class StoredPredictions:
 
     def __init__(self, plan: Plan, data: Dataset, folder: RunFolder, members: list[int]) -> None:
         self.plan, self.data, self.folder, self.members = plan, data, folder, members
-        self.task = data.likelihood.task
+        self.likelihood = data.likelihood
         batch_size = plan.experiment.evaluate.batch_size
         targets_of = cache(lambda split: data.targets(split, batch_size))
         self.targets = {one: targets_of(one.split("test")) for one in plan.conditions}

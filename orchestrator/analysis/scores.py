@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from members import Calibration, Prediction, RegressionPrediction
+from members import Calibration
 from members.evaluation import selective
-from members.evaluation.calibration import beta, beta_levels
-from members.evaluation.calibration.bins import Bins, log_bins, top_class_bins
-from members.evaluation.metrics import METRICS, SCORES, Score, mean_score, share_score
+from members.evaluation.calibration import beta, beta_levels, has_betas
+from members.evaluation.metrics import METRICS, nll
 from members.likelihoods.averaging import Predictive, mean_of
+from members.likelihoods.scores import Score, mean_score, share_score
 from orchestrator.analysis.costs import Costs
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.skill import Skill, skill_of
@@ -50,7 +50,7 @@ def judge(
     for size, whole in enumerate(predictions.ensembles(method), 1):
         parts = {one: whole[span] for one, span in predictions.spans.items()}
         for one in predictions.tested:
-            metrics = METRICS[predictions.task].items()
+            metrics = METRICS[whole.task].items()
             keep(one, ((name, f(parts[one], predictions.targets[one])) for name, f in metrics))
         keep(CLEAN, _validation_nll(predictions, whole))
         facts = {
@@ -67,16 +67,15 @@ def judge(
         if one not in (CLEAN, VALIDATION):
             keep(one, _detection(parts[CLEAN], part))
     levels = beta_levels(parts[CLEAN], predictions.targets[CLEAN])
-    if isinstance(whole, Prediction):
+    if has_betas(whole):
         keep(CLEAN, _wasserstein(calibration, levels))
 
     tested = {one: (parts[one], predictions.targets[one]) for one in predictions.tested}
     losses = {one: -part.log_prob(y).clamp_min(LEAST_LOG) for one, (part, y) in tested.items()}
-    errors = {one: selective.errors(*pair) for one, pair in tested.items()}
+    errors = {one: part.errors(y) for one, (part, y) in tested.items()}
     details = {"beta_cases": {shape: len(found) for shape, found in levels.items()}}
-    return MethodScores(
-        rows, losses, errors, details | _curves(tested), skill_of(*tested[CLEAN])
-    ), whole
+    skill = skill_of(*tested[CLEAN])
+    return MethodScores(rows, losses, errors, details | _curves(tested), skill), whole
 
 
 def calibration_of(predictions: StoredPredictions, whole: Predictive) -> Calibration:
@@ -94,11 +93,11 @@ def sweep(predictions: StoredPredictions, costs: Costs) -> list[dict[str, Any]]:
         name = "multiswag" if sampled == plan.sampled else branching_at(point)
         whole = mean_of(one.prediction for one in predictions.scored(name))
         part, targets = whole[predictions.spans[CLEAN]], predictions.targets[CLEAN]
-        metrics, scores = METRICS[predictions.task], {}
-        for metric in (*SCORES[predictions.task], *metrics.keys() & {"ece_log"}):
+        metrics, scores = METRICS[whole.task], {}
+        for metric in (*predictions.likelihood.main_metrics, *metrics.keys() & {"ece_log"}):
             scores[metric] = metrics[metric](part, targets)
         scores |= _validation_nll(predictions, whole)
-        if isinstance(whole, Prediction):
+        if has_betas(whole):
             scores |= _wasserstein(calibration_of(predictions, whole), beta_levels(part, targets))
         cost = {"forward_passes": len(predictions.members) * costs.passes(name)}
         rows.append({"branchout": point} | cost | {key: one.value for key, one in scores.items()})
@@ -108,20 +107,15 @@ def sweep(predictions: StoredPredictions, costs: Costs) -> list[dict[str, Any]]:
 def _validation_nll(predictions: StoredPredictions, whole: Predictive) -> Named:
     if VALIDATION in predictions.targets:
         held = whole[predictions.spans[VALIDATION]], predictions.targets[VALIDATION]
-        yield "validation_nll", METRICS[predictions.task]["nll"](*held)
+        yield "validation_nll", nll(*held)
 
 
 def _conformal(calibration: Calibration, part: Predictive, targets: Tensor) -> Named:
     covered = size = Score(None)
-    if isinstance(part, Prediction):
-        if (within := calibration.conformal_set(part)) is not None:
-            covered = share_score(within.gather(-1, targets[:, None]))
-            size = mean_score(within.sum(dim=-1))
-    elif ends := calibration.conformal_interval(part):
-        covered = share_score((ends[0] <= targets) & (targets <= ends[1]))
-        size = mean_score(ends[1] - ends[0])
-    yield "conformal_coverage", covered
-    yield "conformal_size" if isinstance(part, Prediction) else "conformal_width", size
+    if calibration.threshold is not None:
+        hits, sizes = part.region_stats(calibration.threshold, targets)
+        covered, size = share_score(hits), mean_score(sizes)
+    return ("conformal_coverage", covered), (part.region_metric, size)
 
 
 def _detection(clean: Predictive, other: Predictive) -> Named:
@@ -149,15 +143,5 @@ def _curves(tested: dict[Condition, tuple[Predictive, Tensor]]) -> dict[str, Any
         risks = selective.risks(part, targets)
         found: dict[str, Any] = condition._asdict()
         found["risk"] = risks[np.ceil(SHARES * len(risks) - 1e-9).astype(int) - 1].tolist()
-        if isinstance(part, RegressionPrediction):
-            central = (2 * part.cdf(targets) - 1).abs()
-            found["coverage"] = (central[:, None] <= torch.tensor(SHARES)).double().mean(0).tolist()
-        else:
-            found["bins"] = _listed(top_class_bins(part, targets))
-            found["log_bins"] = _listed(log_bins(part, targets))
-        curves.append(found)
+        curves.append(found | part.calibration_curves(targets, torch.tensor(SHARES)))
     return {"shares": SHARES.tolist(), "conditions": curves}
-
-
-def _listed(bins: Bins) -> dict[str, list[float]]:
-    return {name: values.tolist() for name, values in bins._asdict().items()}

@@ -3,18 +3,11 @@
 import math
 from enum import IntEnum
 
-import torch
 from torch import Tensor
 
 from members import Prediction
-from members.evaluation import selective
-from members.likelihoods import Task
-from members.likelihoods.averaging import Predictive
-from members.likelihoods.regression import log_density
+from members.likelihoods import Likelihood, Predictive
 
-# In nats above the median row's: a label given about a thousandth of its chance, or a target 4.5
-# deviations off. Ordinary errors have heavier tails than a Gaussian, so theirs is the higher limit.
-WILD_LOSS: dict[Task, float] = {"classification": 7.0, "regression": 10.0}
 # A squared error this many times the 90th percentile of them all is wild.
 WILD_ERROR = 100.0
 # Outputs that vary by less than this, in probability or in the targets' deviations, are constant.
@@ -47,12 +40,12 @@ def skill_of(prediction: Predictive, targets: Tensor) -> Skill:
     """
     if (targets == targets[0]).all():
         return Skill.SOME
-    if _is_constant(prediction, targets):
+    if prediction.variation(targets) < LEAST_VARIATION:
         return Skill.CONSTANT
     skill = _against_constant(prediction, targets)
-    if not isinstance(prediction, Prediction):
+    if not prediction.discrete:
         # A few wild rows would otherwise hide what was learned about all the others.
-        usual = ~wild_errors(selective.errors(prediction, targets))
+        usual = ~wild_errors(prediction.errors(targets))
         if not usual.all() and len(targets[usual].unique()) > 1:
             skill = max(skill, _against_constant(prediction[usual], targets[usual]))
     return skill
@@ -63,16 +56,17 @@ def ranks_classes(prediction: Predictive, labels: Tensor) -> bool:
     if not isinstance(prediction, Prediction):
         return False
     chances = prediction.mean.double()
-    centred, shares = chances - chances.mean(dim=0), _shares(prediction, labels)
+    centred = chances - chances.mean(dim=0)
+    shares = labels.long().bincount(minlength=chances.shape[-1]).double() / len(labels)
     # Each row's part of the covariance between the probabilities and the one-hot labels.
     parts = centred.gather(-1, labels[:, None].long())[:, 0] - centred @ shares
     is_large = parts.mean() > LEAST_COVARIANCE * (1 - shares.square().sum())
     return bool(is_large) and _in_standard_errors(parts) > CLEAR_GAIN
 
 
-def wild_losses(losses: Tensor, task: Task) -> Tensor:
+def wild_losses(losses: Tensor, likelihood: Likelihood) -> Tensor:
     """True for each row whose NLL is far above the median row's."""
-    return losses - losses.median() > WILD_LOSS[task]
+    return losses - losses.median() > likelihood.predictive.outlier_nll
 
 
 def wild_errors(squared: Tensor) -> Tensor:
@@ -80,30 +74,9 @@ def wild_errors(squared: Tensor) -> Tensor:
     return squared > WILD_ERROR * squared.kthvalue(max(len(squared) * 9 // 10, 1)).values
 
 
-def _is_constant(prediction: Predictive, targets: Tensor) -> bool:
-    if isinstance(prediction, Prediction):
-        outputs = prediction.mean
-    else:
-        outputs = torch.stack([prediction.mean, prediction.std], dim=1) / _typical_gap(targets)
-    return bool((outputs - outputs[0]).abs().max() < LEAST_VARIATION)
-
-
-def _typical_gap(targets: Tensor) -> Tensor:
-    """The median distance from the median, of the targets that differ from it."""
-    gaps = (targets.double() - targets.median()).abs()
-    return gaps[gaps > 0].median()
-
-
 def _against_constant(prediction: Predictive, targets: Tensor) -> Skill:
-    logs, errors = prediction.log_prob(targets), selective.errors(prediction, targets)
-    if isinstance(prediction, Prediction):
-        shares = _shares(prediction, targets)
-        # One wrong label must not outweigh every other row.
-        gains = (logs - shares[targets.long()].log()).clamp_min(-WILD_LOSS["classification"])
-        base_errors = (targets != shares.argmax()).double()
-    else:
-        std, mean = torch.std_mean(targets.double(), correction=0)
-        gains, base_errors = logs - log_density(targets, mean, std), (targets - mean).square()
+    gains, base_errors = prediction.against_constant(targets)
+    errors = prediction.errors(targets)
     in_nll, in_error = _in_standard_errors(gains), _in_standard_errors(base_errors - errors)
     if in_nll > CLEAR_GAIN or in_error > CLEAR_GAIN:
         return Skill.CLEAR
@@ -111,11 +84,6 @@ def _against_constant(prediction: Predictive, targets: Tensor) -> Skill:
     if in_nll > SOME_GAIN or errors.mean() < base_errors.mean() / 2:
         return Skill.SOME
     return Skill.SLIGHT if in_nll > 0 or in_error > SOME_GAIN else Skill.NONE
-
-
-def _shares(prediction: Prediction, labels: Tensor) -> Tensor:
-    counts = torch.bincount(labels.long(), minlength=prediction.log_mean.shape[-1])
-    return counts.double() / len(labels)
 
 
 def _in_standard_errors(gains: Tensor) -> float:

@@ -1,8 +1,7 @@
 """Predictions as rows of a table, in a file that appears whole or not at all."""
 
-import json
 import tempfile
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,9 @@ from numpy.typing import NDArray
 from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
-from members import Calibration, Prediction, Predictor
+from members import Predictor
 from members.data.preprocessing.tables import parsed
 from members.errors import InputError
-from members.evaluation.metrics import root
-from members.likelihoods.averaging import Predictive
 from orchestrator.data.dataset import as_tensor
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
@@ -27,46 +24,16 @@ _TEXT: dict[str, Any] = {"index": False, "lineterminator": "\r\n"}
 
 
 def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> pd.DataFrame:
-    """What does not apply to a single draw is left empty."""
-    prediction, classes = predictor.predict_encoded(as_tensor(encoded)), predictor.classes
-    columns: dict[str, Tensor | None]
-    if isinstance(prediction, Prediction):
-        chances = zip(classes, prediction.mean.unbind(-1), strict=True)
-        columns = {f"p_{name}": chance for name, chance in chances}
-        for kind in ("total", "aleatoric", "epistemic"):
-            columns[f"{kind}_uncertainty"] = getattr(prediction, kind)
-    else:
-        columns = {name: getattr(prediction, name) for name in ("mean", "std", "lower", "upper")}
-        columns["aleatoric_std"] = root(prediction.aleatoric)
-        columns["epistemic_std"] = root(prediction.epistemic)
-    rows = pd.DataFrame({k: np.nan if v is None else v.numpy() for k, v in columns.items()})
-    if isinstance(prediction, Prediction):
-        rows.insert(0, "label", [classes[at] for at in prediction.log_mean.argmax(-1).tolist()])
-    if calibration := predictor.calibration:
-        rows = rows.assign(**_calibrated(calibration, prediction, classes))
-    return rows
+    """Predict a chunk of inputs as a table. A column that does not apply is left empty."""
+    prediction = predictor.predict_encoded(as_tensor(encoded))
+    columns = prediction.columns(predictor.classes, predictor.calibration)
+    return pd.DataFrame({name: _cells(column) for name, column in columns.items()})
 
 
-def _calibrated(
-    calibration: Calibration, prediction: Predictive, classes: list[str]
-) -> dict[str, Any]:
-    def ends(prefix: str, interval: Sequence[Tensor] | None) -> dict[str, Any]:
-        values = [end.flatten().numpy() for end in interval] if interval else [np.nan] * 2
-        return dict(zip((f"{prefix}_lower", f"{prefix}_upper"), values, strict=True))
-
-    if not isinstance(prediction, Prediction):
-        return ends("conformal", calibration.conformal_interval(prediction))
-    top = prediction.of_top_class()
-    columns = ends("label", calibration.credible_interval(top))
-    columns |= ends("recalibrated", calibration.credible_interval(top, recalibrated=True))
-    if (within := calibration.conformal_set(prediction)) is None:
-        return columns | {"conformal_size": np.nan, "conformal_set": ""}
-    sizes, order = within.sum(dim=-1), prediction.log_mean.argsort(stable=True, descending=True)
-    sets = [
-        json.dumps([classes[at] for at in row[:size]], ensure_ascii=False)
-        for row, size in zip(order.numpy(), sizes.tolist(), strict=True)
-    ]
-    return columns | {"conformal_size": sizes.numpy(), "conformal_set": sets}
+def _cells(column: Tensor | list[str] | None) -> Any:
+    if isinstance(column, Tensor):
+        return column.flatten().numpy()
+    return np.nan if column is None else column
 
 
 def beside(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:

@@ -20,10 +20,8 @@ from orchestrator.store.runs import Analysis, RunFolder
 
 DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
 BETAS = tuple(f"wasserstein_{shape}{stage}" for shape in SHAPES for stage in ("", "_calibrated"))
-CALIBRATION = {
-    "classification": ("ece", "ece_log", "temperature", "conformal_coverage", "conformal_size"),
-    "regression": ("coverage", "width", "temperature", "conformal_coverage", "conformal_width"),
-}
+CALIBRATION = ("ece", "ece_log", "coverage", "width", "temperature")
+CONFORMAL = ("conformal_coverage", "conformal_size", "conformal_width")
 # Smaller ensembles are in results.csv alone, where there are more sizes than this.
 MOST_SIZES = 10
 
@@ -48,7 +46,7 @@ def render(template: str, folder: Folder, experiment: Experiment, **values: Any)
         network=PurePath(experiment.model.name).name,
         source=PurePath(experiment.data.source).name,
         data=folder.record["data"],
-        regression=folder.task == "regression",
+        task=folder.task,
         examples={"table": "rows", "own": "items"}.get(folder.record["data"].get("kind"), "images"),
         versions=folder.record["versions"],
         **values,
@@ -65,7 +63,7 @@ def write_report(folder: RunFolder) -> None:
     columns = {
         "ranking": (*SCORES[task], "validation_nll", *COSTS),
         "scores": tuple(METRICS[task]),
-        "calibration": CALIBRATION[task],
+        "calibration": CALIBRATION + CONFORMAL,
         "betas": BETAS,
         "detection": DETECTION,
     }

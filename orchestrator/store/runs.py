@@ -9,10 +9,10 @@ from urllib.parse import quote
 import pandas as pd
 from torch import Tensor
 
-from members import Prediction, RegressionPrediction, files
+from members import files
 from members.errors import DamagedError, InputError
 from members.files import Tensors
-from members.likelihoods.averaging import Predictive
+from members.likelihoods import LIKELIHOODS, Predictive
 from orchestrator import locations
 from orchestrator.locations import Address, Location
 from orchestrator.methods import SWAG, method_named
@@ -62,7 +62,7 @@ class RunFolder(Folder):
         return self._current(path, "prediction", basis) is not None
 
     def write_scored(self, name: str, member: int, scored: Scored) -> None:
-        prediction = scored.prediction
+        prediction: Any = scored.prediction
         values = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
         groups = {
             "test": {key: value for key, value in values.items() if isinstance(value, Tensor)},
@@ -73,10 +73,8 @@ class RunFolder(Folder):
 
     def read_scored(self, name: str, member: int) -> Scored:
         groups, facts = files.read(self.prediction_path(name, member), "prediction")
-        tensors: dict[str, Any] = groups["test"]
-        if "means" in tensors:
-            return Scored(RegressionPrediction(**tensors), **groups["draws"])
-        return Scored(Prediction(**tensors, draws=facts["draws"]), **groups["draws"])
+        prediction = LIKELIHOODS[self.task].predictive.from_stored(groups["test"], facts["draws"])
+        return Scored(prediction, **groups["draws"])
 
     def write_surface(self, name: str, member: int, losses: Tensor, plane: dict[str, Any]) -> None:
         facts = {"plane": plane, "basis": self._surface_basis(member)}

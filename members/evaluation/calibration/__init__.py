@@ -1,4 +1,4 @@
-"""What validation rows teach about a model's predictions."""
+"""Calibration on validation rows: conformal regions, and credible intervals of probabilities."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,21 +9,21 @@ from torch import Tensor
 from members.errors import InputError
 from members.evaluation.calibration import beta, conformal, recalibration
 from members.evaluation.calibration.targets import paired
-from members.likelihoods import Task
-from members.likelihoods.averaging import Predictive
+from members.likelihoods import Predictive, Task
 from members.likelihoods.classification import Prediction
 from members.likelihoods.regression import RegressionPrediction
 
-# Betas are fitted and judged on evenly spaced rows, with at most this many probabilities in all.
+# Betas are fitted and scored on evenly spaced rows, with at most this many probabilities in all.
 MOST_BETAS = 2_000_000
 
 
 @dataclass(frozen=True)
 class Calibration:
-    """`threshold` bounds the conformal score at `coverage`, and `maps` recalibrate the Betas.
+    """A calibration that was fitted on validation rows.
 
-    What too few rows could not give is None, and so is each answer that would rest on it.
-    `counts` stand in where the maps fail. They and `task` are None if an earlier version fitted it.
+    `threshold` bounds the conformal score at `coverage`. `maps` recalibrate the Beta distributions,
+    and `counts` are the fallback where they fail. A value that needs more rows is None, as is any
+    result that depends on it. `counts` and `task` are None if an earlier version fitted it.
     """
 
     coverage: float
@@ -34,7 +34,7 @@ class Calibration:
 
     @classmethod
     def fit(cls, prediction: Predictive, targets: Any, coverage: float = 0.95) -> Self:
-        """From a prediction for rows that were not trained on.
+        """Fit to a prediction for rows that were not trained on.
 
         `targets` is a tensor, array, list or pandas object with one target for each prediction.
         Those that are NaN, or -100 among labels, are left out.
@@ -46,28 +46,24 @@ class Calibration:
         threshold = conformal.threshold(prediction, targets, coverage)
         maps = beta.isotonic_maps(beta_levels(prediction, targets))
         counts = recalibration.count(*_thinned(prediction, targets)) if any(maps.values()) else None
-        return cls(coverage, threshold, maps, counts, _task_of(prediction))
+        return cls(coverage, threshold, maps, counts, prediction.task)
 
     def conformal_set(self, prediction: Prediction) -> Tensor | None:
-        """True for each class in a row's set."""
+        """Return a mask of the classes in each row's conformal set."""
         self._check_kind(prediction, Prediction, "conformal_set", "conformal_interval")
-        if self.threshold is None:
-            return None
-        return conformal.classes_within(prediction, self.threshold)
+        return None if self.threshold is None else prediction.conformal_region(self.threshold)
 
     def conformal_interval(self, prediction: RegressionPrediction) -> tuple[Tensor, Tensor] | None:
         self._check_kind(prediction, RegressionPrediction, "conformal_interval", "conformal_set")
-        if self.threshold is None:
-            return None
-        return conformal.interval_within(prediction, self.threshold)
+        return None if self.threshold is None else prediction.conformal_region(self.threshold)
 
     def credible_interval(
         self, prediction: Prediction, level: float = 0.95, *, recalibrated: bool = False
     ) -> tuple[Tensor, Tensor] | None:
-        """The ends for each class's probability. None for a single draw.
+        """Return the lower and upper bound of each class's probability. None for a single draw.
 
-        As it is, the interval says where the draws lie. Recalibrated, it says where the observed
-        frequency lies among cases with a like probability, and is NaN where those were too few.
+        By default the interval covers the draws' probabilities. Recalibrated, it covers the
+        observed frequency among cases with a similar probability, and is NaN if there were too few.
         """
         self._check_kind(prediction, Prediction, "credible_interval", "conformal_interval")
         level = _checked_level("level", level)
@@ -85,27 +81,27 @@ class Calibration:
             raise InputError(
                 f"{asked} takes a {kind.__name__}, not a {type(prediction).__name__}; see {other}"
             )
-        if self.task not in (None, task := _task_of(prediction)):
+        if self.task not in (None, task := prediction.task):
             raise InputError(
                 f"this calibration was fitted for {self.task}, and the prediction is for {task}: "
                 "fit one on the same model's predictions"
             )
 
 
-def beta_levels(prediction: Predictive, targets: Tensor) -> dict[str, beta.Floats]:
-    """By shape. None for regression, or for a single draw."""
-    if not isinstance(prediction, Prediction) or prediction.variance is None or not len(targets):
+def beta_levels(prediction: Any, targets: Tensor) -> dict[str, beta.Floats]:
+    """Return `beta.observed_levels`. It is empty unless there are classes and several draws."""
+    if not has_betas(prediction) or prediction.variance is None or not len(targets):
         return {}
     return beta.observed_levels(*_thinned(prediction, targets))
+
+
+def has_betas(prediction: Predictive) -> bool:
+    return isinstance(prediction, Prediction)
 
 
 def _thinned(prediction: Any, labels: Tensor) -> tuple[Prediction, Tensor]:
     rows = slice(None, None, -(-prediction.log_mean.numel() // MOST_BETAS))
     return prediction[rows], labels[rows]
-
-
-def _task_of(prediction: Predictive) -> Task:
-    return "classification" if isinstance(prediction, Prediction) else "regression"
 
 
 def _checked_level(name: str, level: float) -> float:

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from members.evaluation.calibration.bins import HALF_EDGES
+from members.likelihoods.bins import HALF_EDGES
 from members.likelihoods.classification import Prediction
 
 SHAPES = ("unimodal", "bimodal")

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from members.evaluation.calibration import beta
 from members.evaluation.calibration.beta import Betas, Floats
-from members.evaluation.calibration.bins import HALF_EDGES
+from members.likelihoods.bins import HALF_EDGES
 from members.likelihoods.classification import Prediction
 
 # A level beyond these has lost the digits that tell where the frequency was.

@@ -1,4 +1,4 @@
-"""Temperature scaling for an ensemble of single networks."""
+"""Temperature scaling (Guo et al., 2017) for an ensemble of single networks."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,7 @@ from torch import Tensor
 
 from members.evaluation.calibration.targets import paired
 from members.evaluation.resampling import log_mean
-from members.evaluation.selective import errors
 from members.likelihoods.averaging import Predictive, mean_of
-from members.likelihoods.classification import Prediction
 
 BOUNDS = (math.log(0.05), math.log(50))
 # The search stops just short of a bound, so a temperature within 1% of one counts as at it.
@@ -18,29 +16,29 @@ AT_BOUND = 0.01
 
 
 def fit_temperature(members: Sequence[Predictive], targets: Tensor) -> float:
-    """The one temperature for every member that gives their average the lowest NLL.
+    """Find the temperature, shared by all members, that minimises the NLL of their average.
 
-    Rows without a mistake would drive it to 0. Then, by Platt's rule, each label is taken to be
-    wrong with probability 1 / (rows + 2).
+    If no row is misclassified, that would be 0. The labels are then smoothed as in Platt (1999):
+    each is taken to be wrong with probability 1 / (rows + 2).
     """
     from scipy.optimize import minimize_scalar
 
     pairs = [paired(one, targets) for one in members]
     members, targets = [one for one, _ in pairs], pairs[0][1]
-    doubt = 1 / (len(targets) + 2) if is_flawless(mean_of(members), targets) else 0
+    smoothing = 1 / (len(targets) + 2) if is_flawless(mean_of(members), targets) else 0
 
     def nll(log_temperature: float) -> float:
         each = [one.tempered(math.exp(log_temperature)).log_prob(targets) for one in members]
         right = log_mean(torch.stack(each, dim=-1))
-        if doubt:
-            right = right.lerp(right.expm1().neg().clamp_min(1e-15).log(), doubt)
+        if smoothing:
+            right = right.lerp(right.expm1().neg().clamp_min(1e-15).log(), smoothing)
         return -float(right.mean())
 
     return math.exp(minimize_scalar(nll, bounds=BOUNDS, options={"xatol": 1e-4}).x)
 
 
 def bound_warning(temperature: float | None) -> str | None:
-    """What is wrong with a temperature that stopped at an end of its range. None for any other."""
+    """Return a warning if the temperature is at a bound of its range."""
     if temperature is None:
         return None
     for bound, end, fault in zip(BOUNDS, ("lower", "upper"), ("little", "much"), strict=True):
@@ -53,4 +51,4 @@ def bound_warning(temperature: float | None) -> str | None:
 
 
 def is_flawless(prediction: Predictive, targets: Tensor) -> bool:
-    return isinstance(prediction, Prediction) and not errors(prediction, targets).any()
+    return prediction.discrete and not prediction.errors(targets).any()

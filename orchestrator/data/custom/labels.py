@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from members.errors import InputError
-from members.likelihoods import UNLABELLED, Categorical, Gaussian, Task
+from members.likelihoods import LIKELIHOODS, UNLABELLED, Categorical, Task
 
 MOST_CLASSES = 1_000_000
 # What segmentation masks usually hold where a pixel has no label.
@@ -29,7 +29,7 @@ Found = Mapping[str, Tensor]
 
 def labelled(targets: Tensor, split: str, task: Task, ignore_index: int | None) -> Tensor:
     """Those of a split's targets that count, once they are checked."""
-    counts = (Gaussian() if task == "regression" else Categorical()).labelled(targets)
+    counts = LIKELIHOODS[task]().labelled(targets)
     targets = targets[counts if ignore_index is None else counts & (targets != ignore_index)]
     if task == "regression":
         wrong, rule = targets.isinf(), "targets are finite, and NaN masks one"

@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, default_collate
 from members.data.batches import batch_slices
 from members.data.datasets import Items
 from members.errors import InputError, error_context
-from members.likelihoods import UNLABELLED, Gaussian, Likelihood, Task
+from members.likelihoods import Gaussian, Likelihood, Task
 from members.nn.models import tensors_held
 from members.usercode import Code, Sources, one_line, seeded
 from orchestrator.data.custom import labels, leaks
@@ -247,7 +247,7 @@ def _check_loss_takes_masks(data: CustomData) -> None:
     masked = next((one for one in batches if not data.likelihood.labelled(one).all()), None)
     if masked is None:
         return
-    mask = "NaN" if data.likelihood.task == "regression" else UNLABELLED
+    mask = str(data.likelihood.predictive.missing).replace("nan", "NaN")
     rule = f"'loss' gets {mask} in place of data.ignore_index, and must leave those targets out"
     try:
         loss = data.loss(torch.zeros(*masked.shape, data.likelihood.outputs), masked)

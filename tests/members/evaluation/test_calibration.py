@@ -17,9 +17,9 @@ from members import Calibration, Prediction, RegressionPrediction
 from members.errors import InputError
 from members.evaluation import metrics
 from members.evaluation.calibration import beta, beta_levels, conformal
-from members.evaluation.calibration.bins import LOG_EDGES, log_bins, top_class_bins
 from members.evaluation.calibration.temperature import bound_warning, fit_temperature
 from members.likelihoods.averaging import average_by_halves, mean_of
+from members.likelihoods.bins import LOG_EDGES, log_bins, top_class_bins
 from members.likelihoods.classification import from_logits
 
 
@@ -132,10 +132,12 @@ def test_ece_and_its_bins_match_torchmetrics_and_scikit_learn(seed, classes, bin
     torch.manual_seed(seed)
     prediction, labels = from_logits(2 * torch.randn(200, classes)), torch.randint(classes, (200,))
     expected = multiclass_calibration_error(prediction.mean, labels, classes, bins)
-    assert metrics.ece(prediction, labels, bins).value == pytest.approx(float(expected), abs=1e-5)
+    assert metrics.METRICS["classification"]["ece"](
+        prediction, labels, bins
+    ).value == pytest.approx(float(expected), abs=1e-5)
     confidence, chosen = prediction.mean.max(-1)
     observed, predicted = calibration_curve(chosen == labels, confidence, n_bins=bins)
-    found = top_class_bins(prediction, labels, bins)
+    found = top_class_bins(prediction.mean, labels, bins)
     np.testing.assert_allclose([found.observed, found.predicted], [observed, predicted])
 
 
@@ -146,8 +148,10 @@ def test_the_30_log_bins_are_mirrored_and_give_the_binned_error():
     prediction, labels = from_logits(5 * torch.randn(3000, 4)), torch.randint(4, (3000,))
     chances, truth = prediction.mean.flatten(), torch.eye(4)[labels].flatten()
     gaps = stats.binned_statistic(chances, chances - truth, "sum", [0, *LOG_EDGES, 1]).statistic
-    assert len(log_bins(prediction, labels).cases) == 30
-    assert metrics.ece_log(prediction, labels).value == pytest.approx(abs(gaps).sum() / 12_000)
+    assert len(log_bins(prediction.mean, labels).cases) == 30
+    assert metrics.METRICS["classification"]["ece_log"](prediction, labels).value == pytest.approx(
+        abs(gaps).sum() / 12_000
+    )
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])

@@ -29,7 +29,9 @@ def test_risk_is_the_error_of_the_surest_rows():
     prediction = from_logits(torch.tensor([[1.0, 0], [0, 4], [3, 0], [0, 2]]))
     labels = torch.tensor([1, 1, 1, 1])
     assert selective.risks(prediction, labels).tolist() == pytest.approx([0, 1 / 2, 1 / 3, 1 / 2])
-    assert metrics.aurc(prediction, labels).value == pytest.approx(1 / 3)
+    assert metrics.METRICS["classification"]["aurc"](prediction, labels).value == pytest.approx(
+        1 / 3
+    )
     numbers = RegressionPrediction(torch.zeros(2, 1), torch.tensor([[2.0], [1]]), torch.ones(1))
     assert selective.risks(numbers, torch.tensor([7.0, 1])).tolist() == pytest.approx([1, 5])
 

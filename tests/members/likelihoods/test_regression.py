@@ -11,8 +11,9 @@ from members import Mixture, Posterior, RegressionPrediction, gaussian_loss
 from members.errors import InputError
 from members.evaluation.metrics import METRICS
 from members.inference.draws import Masked, average_draws
-from members.likelihoods import LEAST_STD, UNLABELLED, Categorical, Gaussian
+from members.likelihoods import UNLABELLED, Categorical, Gaussian
 from members.likelihoods.averaging import Average
+from members.likelihoods.regression import LEAST_STD
 from members.seeds import draw_seeds
 from tests.members.cases import wander
 

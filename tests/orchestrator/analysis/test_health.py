@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from members import RegressionPrediction
-from members.evaluation import selective
 from members.evaluation.calibration.temperature import fit_temperature
+from members.likelihoods import Categorical, Gaussian
 from members.likelihoods.averaging import mean_of
 from members.likelihoods.classification import from_logits
 from orchestrator.analysis import extremes, health
@@ -41,9 +41,8 @@ def run_of(targets, **methods):
         return fit_temperature(methods[name], targets) if METHODS[name].tempers else None
 
     predictions = SimpleNamespace(
-        task="classification" if is_classes else "regression",
+        likelihood=Categorical("ab") if is_classes else Gaussian(),
         plan=SimpleNamespace(experiment=TINY),
-        data=SimpleNamespace(likelihood=SimpleNamespace(classes="ab" if is_classes else ())),
         members=list(range(len(next(iter(methods.values()))))),
         targets=dict.fromkeys((CLEAN, VALIDATION), targets),
         spans=dict.fromkeys((CLEAN, VALIDATION), slice(0, len(targets))),
@@ -53,7 +52,7 @@ def run_of(targets, **methods):
     judged = {}
     for name, members in methods.items():
         whole = mean_of(members)
-        losses, errors = -whole.log_prob(targets), selective.errors(whole, targets)
+        losses, errors = -whole.log_prob(targets), whole.errors(targets)
         judged[name] = MethodScores(
             [], {CLEAN: losses}, {CLEAN: errors}, {}, skill_of(whole, targets)
         )

@@ -1,0 +1,140 @@
+"""What a likelihood and its predictive distribution must provide.
+
+A network's outputs have one more dimension than its targets, the last. So a row may have one
+target, or one for each token or node. Missing targets are left out of every loss and score.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from members.likelihoods.scores import Score
+
+if TYPE_CHECKING:
+    from members.evaluation.calibration import Calibration
+
+# The name of a likelihood, in settings and in stored files.
+Task = Literal["classification", "regression"]
+# Scores a prediction against a flat tensor of targets, none of which is missing.
+Metric = Callable[[Any, Tensor], Score]
+# Columns of the file that `multiswag predict` writes. None leaves a column empty.
+Columns = dict[str, Tensor | list[str] | None]
+
+
+class Predictive(Protocol):
+    """A predictive distribution for each row, averaged over one or more draws of the weights."""
+
+    task: ClassVar[Task]
+    # Whether the targets are labels, so that a row's error is 0 or 1.
+    discrete: ClassVar[bool]
+    # The value that marks a missing target.
+    missing: ClassVar[float]
+    # A row is an outlier if its NLL is this many nats above the median.
+    outlier_nll: ClassVar[float]
+    # The name of the metric for the size of a conformal region.
+    region_metric: ClassVar[str]
+
+    @property
+    def draws(self) -> int: ...
+    @property
+    def target_shape(self) -> torch.Size: ...
+    @property
+    def mean(self) -> Tensor: ...
+    @property
+    def total(self) -> Tensor: ...
+    @property
+    def aleatoric(self) -> Tensor: ...
+    @property
+    def epistemic(self) -> Tensor | None: ...
+    def log_prob(self, targets: Any, /) -> Tensor: ...
+    def tempered(self, temperature: float) -> "Predictive": ...
+    def __getitem__(self, rows: slice | Tensor) -> Self: ...
+    def to(self, dtype: torch.dtype) -> Self: ...
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self]) -> Self: ...
+
+    def is_sound(self) -> bool:
+        """Return False if NaN or infinite outputs made the prediction unusable."""
+
+    def added_to(self, total: Self | None, held: float, weight: float) -> Self:
+        """Add this, times `weight`, to the running sum `total`, whose weights sum to `held`."""
+
+    def divided(self, weight: float) -> Self:
+        """Turn a running sum into an average."""
+
+    def compact(self) -> Self:
+        """Convert to the precision that is stored. A run stores the fields that are tensors."""
+
+    @classmethod
+    def from_stored(cls, tensors: Mapping[str, Tensor], draws: int) -> Self: ...
+
+    def checked_targets(self, values: Tensor) -> Tensor:
+        """Convert float64 values, none missing, to targets. Raise InputError for invalid ones."""
+
+    def errors(self, targets: Tensor, /) -> Tensor:
+        """Return the error of each row's point prediction."""
+
+    def rejection_scores(self) -> Tensor:
+        """Return the uncertainty by which selective prediction rejects rows, highest first."""
+
+    def conformal_scores(self, targets: Tensor, /) -> Tensor:
+        """Return each target's nonconformity score."""
+
+    def region_stats(self, threshold: float, targets: Tensor, /) -> tuple[Tensor, Tensor]:
+        """Return whether each row's conformal region contains its target, and the region's size."""
+
+    def calibration_curves(self, targets: Tensor, levels: Tensor, /) -> dict[str, Any]:
+        """Return the data of the report's calibration figures, as plain lists."""
+
+    def against_constant(self, targets: Tensor, /) -> tuple[Tensor, Tensor]:
+        """Return each row's gain in log likelihood over the best constant, and its errors."""
+
+    def variation(self, targets: Tensor, /) -> float:
+        """Return how much the prediction differs between rows, independent of units."""
+
+    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns: ...
+
+    def examples(
+        self, targets: Tensor, classes: Sequence[str], calibration: "Calibration", /
+    ) -> Iterator[dict[str, Any]]:
+        """Describe each row for the example cards in the report."""
+
+
+class Likelihood(Protocol):
+    """The distribution of a target given a network's outputs."""
+
+    task: ClassVar[Task]
+    predictive: ClassVar[type[Predictive]]
+    # What the last dimension of the outputs holds, for error messages.
+    output_meaning: ClassVar[str]
+    # Whether `loss` takes the `beta` of β-NLL.
+    takes_beta: ClassVar[bool]
+    metrics: ClassVar[Mapping[str, Metric]]
+    # The metrics that rank methods: "nll", the metric of the point prediction, then any others.
+    main_metrics: ClassVar[tuple[str, ...]]
+
+    @property
+    def classes(self) -> Sequence[str]: ...
+    @property
+    def outputs(self) -> int: ...
+    def labelled(self, targets: Tensor) -> Tensor: ...
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    def predict(self, outputs: Tensor) -> Predictive:
+        """Return the prediction of a single draw, in float64 on the CPU."""
+
+    @staticmethod
+    def point_sum(errors: Tensor, rows: int) -> Tensor:
+        """Convert the summed errors of `rows` rows to the sum that the point metric averages."""
+
+    @staticmethod
+    def from_mean(mean: Tensor) -> Tensor:
+        """Convert a mean of errors, or of `point_sum`, to the value that is reported."""
+
+    def describe(self) -> dict[str, Any]:
+        """Return JSON values, among them "task" and "classes", for `from_description`."""
+
+    @classmethod
+    def from_description(cls, description: Mapping[str, Any]) -> Self: ...
