@@ -1,4 +1,4 @@
-"""An exported predictor's folder: `predictor.json`, files of weights, and the user's own code."""
+"""An exported predictor's folder: `predictor.json`, weight files, and the user's code."""
 
 import hashlib
 import json
@@ -21,17 +21,18 @@ from members.usercode import Code, split_module, split_reference
 FORMAT = 3
 MANIFEST = "predictor.json"
 
-# Gives a file of the folder by its name there.
+# Maps the name of a file in the folder to that file.
 FileOpener = Callable[[str], Readable]
 Preprocessing = TableFormat | ImageFormat | None
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """Each member is a list of files: what its draws share, then the rest of each draw.
+    """The contents of `predictor.json`.
 
-    `about` says where the predictor came from, and changes no prediction. `shares` holds how much
-    each of a member's draws counts, if not the same. `temperature` applies to every draw.
+    Each member is a list of files: the tensors that its draws share, then one file for each draw.
+    `about` records where the predictor came from. `shares` holds the draws' weights, unless they
+    are equal. `temperature` applies to every draw.
     """
 
     network: Network
@@ -56,7 +57,7 @@ class Bundle:
         return {f"code/{name}": text for name, text in sources.items()}
 
     def text_files(self) -> Iterator[tuple[str, bytes]]:
-        """All but the weights, the manifest last."""
+        """Yield the name and content of every file except the weights, with the manifest last."""
         network, code = self.network, self.network.code
         sources = dict(code.sources) if code else {}
         kind = "table" if isinstance(self.preprocessing, TableFormat) else "images"
@@ -84,9 +85,9 @@ class Bundle:
         yield MANIFEST, json.dumps(manifest, indent=2, allow_nan=False).encode()
 
     @classmethod
-    def read(cls, shelf: FileOpener) -> Self:
-        """Reads the user's code as text, and runs none of it."""
-        path = shelf(MANIFEST)
+    def read(cls, open_file: FileOpener) -> Self:
+        """Read the manifest. The user's code is read as text and never run."""
+        path = open_file(MANIFEST)
         try:
             manifest = json.loads(path.read_bytes())
             if manifest["format"] > FORMAT:
@@ -99,7 +100,7 @@ class Bundle:
             if shares and [len(one) + 1 for one in shares] != list(map(len, members)):
                 raise ValueError("its shares do not match its draws")
             return cls(
-                _network(manifest["network"], shelf),
+                _network(manifest["network"], open_file),
                 _preprocessing(manifest["preprocessing"]),
                 _likelihood(manifest["likelihood"]),
                 members,
@@ -115,24 +116,24 @@ class Bundle:
 
 
 def weight_files(parts: Iterable[Tensors]) -> Iterator[tuple[str, bytes]]:
-    """A file is named by its content, so a trunk that members share is stored once too."""
+    """Yield files named by their content's hash, so that a shared trunk is stored once."""
     for tensors in parts:
         content = files.encode("draw", {"weights": tensors}, {})
         yield f"weights/{hashlib.sha256(content).hexdigest()[:24]}.safetensors", content
 
 
-def read_weights(shelf: FileOpener, name: str) -> Tensors:
+def read_weights(open_file: FileOpener, name: str) -> Tensors:
     try:
-        return files.read(shelf(name), "draw")[0]["weights"]
+        return files.read(open_file(name), "draw")[0]["weights"]
     except FileNotFoundError as error:
-        raise DamagedError(f"{shelf(name)} is missing: copy the whole folder") from error
+        raise DamagedError(f"{open_file(name)} is missing: copy the whole folder") from error
 
 
-def _network(stored: dict[str, Any], shelf: FileOpener) -> Network:
+def _network(stored: dict[str, Any], open_file: FileOpener) -> Network:
     name, shape, code = stored["name"], stored["shape"], None
-    if own := split_reference(name) or split_module(name):
-        first, function = own
-        paths = {file: shelf(f"code/{_inside(file)}") for file in stored["code"]}
+    if reference := split_reference(name) or split_module(name):
+        first, function = reference
+        paths = {file: open_file(f"code/{_inside(file)}") for file in stored["code"]}
         sources = {file: path.read_bytes().decode() for file, path in paths.items()}
         code = Code(str(paths[first]) if sources else first, function, sources)
     options = stored["outputs"], stored["small_stem"], stored["pretrained"], code
@@ -140,7 +141,7 @@ def _network(stored: dict[str, Any], shelf: FileOpener) -> Network:
 
 
 def _likelihood(stored: dict[str, Any]) -> Likelihood:
-    """Older predictors hold a class's name as the file system gave it, even if not as UTF-8."""
+    """Rebuild the likelihood. Older predictors may have class names that are not valid UTF-8."""
     return likelihood_of(stored | {"classes": list(map(escaped, stored["classes"]))})
 
 

@@ -1,4 +1,4 @@
-"""An exported predictor: stored draws, behind the preprocessing that they were trained with."""
+"""An exported predictor: stored draws, and the preprocessing that they were trained with."""
 
 import copy
 import io
@@ -34,15 +34,16 @@ from members.nn.splitting import Split, split
 
 # Weights stay in memory up to this size. The rest are read again for each chunk of inputs.
 RESIDENT_BYTES = 2**29
-# A chunk of inputs meets every draw before the next is prepared.
+# Inputs are preprocessed in chunks, and every draw predicts a chunk before the next is prepared.
 CHUNK_ROWS, CHUNK_VALUES = 8192, 2**24
 TABLE_BATCH, IMAGE_BATCH = 1024, 32
 
 
 class Predictor:
-    """Get one from `Predictor.load`. Calls from several threads take turns.
+    """A trained ensemble that predicts without Ray. Create one with `Predictor.load`.
 
-    A pickle holds the weights too, so it does not need the folder.
+    It is thread-safe: calls run one at a time. A pickle includes the weights, so it does not need
+    the folder.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Predictor:
         bundle: Bundle | None = None,
     ) -> None:
         self.bundle = bundle or Bundle.read(shelf)
-        self._shelf, self._device = shelf, torch.device(device)
+        self._open_file, self._device = shelf, torch.device(device)
         network = self.bundle.network
         if model is None and network.code and not trust_code:
             raise InputError(
@@ -70,15 +71,15 @@ class Predictor:
                 check_name(network.name)
                 self._model = network.build(device=self._device)
                 default = torch.get_default_dtype()
-        # A network that was made under another default dtype may count on it when it runs.
-        made_so = all(weight.dtype == default for weight in self._model.parameters())
-        self._dtype = default if made_so else torch.float32
+        # A network that was built under another default dtype may rely on it when it runs.
+        uses_default = all(weight.dtype == default for weight in self._model.parameters())
+        self._dtype = default if uses_default else torch.float32
         self._given = model is not None
         self._model.eval()
         self._channels_last = model is None and network.channels_last
         self._tensors = state_of(self._model)
         self._resident: dict[str, Tensors] = {}
-        self._room = RESIDENT_BYTES
+        self._free_bytes = RESIDENT_BYTES
         self._splits: dict[tuple[str, str], Split] = {}
         self._lock = threading.RLock()
         with default_state():
@@ -105,25 +106,25 @@ class Predictor:
     def __getstate__(self) -> dict[str, Any]:
         files = {}
         for name in self.bundle.weight_files:
-            self._weights(name)  # Names a file that is missing or damaged.
-            files[name] = _FileInMemory(name, self._shelf(name).read_bytes())
+            self._weights(name)  # Raises a clear error for a missing or damaged file.
+            files[name] = _FileInMemory(name, self._open_file(name).read_bytes())
         return self._state() | {"shelf": files.__getitem__}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Without `model`, the original built its network, so any code in it was trusted."""
+        """Restore a pickle. Without a `model`, the original already trusted the bundle's code."""
         model, bundle = state["model"], state["bundle"]
         Predictor.__init__(self, state["shelf"], model is None, model, state["device"], bundle)
         self._dtype = state["dtype"]
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """The copy has a network of its own, and reads the same files."""
-        twin = object.__new__(type(self))
-        twin.__setstate__(self._state() | {"bundle": copy.deepcopy(self.bundle, memo)})
-        return twin
+        copied = object.__new__(type(self))
+        copied.__setstate__(self._state() | {"bundle": copy.deepcopy(self.bundle, memo)})
+        return copied
 
     def _state(self) -> dict[str, Any]:
         return {
-            "shelf": self._shelf,
+            "shelf": self._open_file,
             "bundle": self.bundle,
             "model": self._model if self._given else None,
             "device": self._device,
@@ -136,7 +137,7 @@ class Predictor:
 
     @property
     def classes(self) -> list[str]:
-        """The names behind a prediction's last dimension; none for regression."""
+        """The class names, in the order of a prediction's last dimension. Empty for regression."""
         return list(self.bundle.likelihood.classes)
 
     @property
@@ -168,7 +169,7 @@ class Predictor:
             return concatenate([self.predict_encoded(chunk, batch_size) for chunk in encoded])
 
     def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
-        """For what the preprocessing's `encode` or `pixels` gave."""
+        """Predict a chunk that the preprocessing's `encode` or `pixels` returned."""
         images = self.bundle.preprocessing
         with default_state(self._dtype, keep_autocast=True):
             if not isinstance(images, ImageFormat):
@@ -178,7 +179,7 @@ class Predictor:
             return self._average(floats, batch_size or IMAGE_BATCH)
 
     def _as_given(self, inputs: Any) -> Inputs:
-        """A network of the user's may take anything; any other takes one tensor of floats."""
+        """Check the inputs of a built-in network. A user-defined network may take anything."""
         network = self.bundle.network
         if network.code:
             return inputs
@@ -193,36 +194,38 @@ class Predictor:
             return mean_of(self.by_member(batches), self.bundle.temperature)
 
     def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
-        """For batches as the network takes them, and before any temperature."""
+        """Yield each member's prediction for preprocessed batches, without a temperature."""
         batches = list(on_device(inputs, self._device))
         if not batches:
             raise InputError("there are no inputs to predict")
         for member, (trunk, *draws) in enumerate(self.bundle.members):
             with self._lock, torch.no_grad():
-                become = partial(self._become, draws)
-                self._become([trunk], 0)
-                become(0)
-                halves = self._halves(trunk, batches[0].inputs)
+                load_draw = partial(self._load, draws)
+                self._load([trunk], 0)
+                load_draw(0)
+                network = self._split(trunk, batches[0].inputs)
                 shares = self.bundle.shares_of(member)
-                found = average_branches(halves, become, shares, batches, self.bundle.likelihood)
+                found = average_branches(
+                    network, load_draw, shares, batches, self.bundle.likelihood
+                )
             yield found
 
-    def _halves(self, trunk: str, example: Inputs) -> Split:
-        """Traced once for each trunk, whose buffers tracing copies, and each form of inputs."""
+    def _split(self, trunk: str, example: Inputs) -> Split:
+        """Split the network, once for each trunk (tracing copies its buffers) and input type."""
         key = trunk, repr(tree_map(type, example))
         if key not in self._splits:
             self._splits[key] = split(self._model, self._sampled, [example])
         return self._splits[key]
 
-    def _become(self, names: list[str], index: int) -> None:
+    def _load(self, names: list[str], index: int) -> None:
         assign(self._tensors, self._weights(names[index]))
 
     def _weights(self, name: str) -> Tensors:
         if name in self._resident:
             return self._resident[name]
-        weights = read_weights(self._shelf, name)
-        if (size := sum(tensor.nbytes for tensor in weights.values())) <= self._room:
-            self._resident[name], self._room = weights, self._room - size
+        weights = read_weights(self._open_file, name)
+        if (size := sum(tensor.nbytes for tensor in weights.values())) <= self._free_bytes:
+            self._resident[name], self._free_bytes = weights, self._free_bytes - size
         return weights
 
 
@@ -242,6 +245,7 @@ class _FileInMemory:
 
 
 def shelf_at(path: str | PathLike[str]) -> FileOpener:
+    """Return the `FileOpener` of a predictor's folder."""
     folder = Path(path).absolute()
     if not (folder / MANIFEST).is_file():
         run = ": it is a run, which `multiswag export` makes one from"
@@ -251,7 +255,7 @@ def shelf_at(path: str | PathLike[str]) -> FileOpener:
 
 
 def chunk_rows(bundle: Bundle) -> int:
-    """Neither a chunk's inputs nor a draw's outputs for it exceed `CHUNK_VALUES`."""
+    """Return the rows in a chunk, such that inputs and outputs stay within `CHUNK_VALUES`."""
     values = max(math.prod(bundle.network.shape or ()), bundle.network.outputs)
     return max(min(CHUNK_ROWS, CHUNK_VALUES // values), 1)
 

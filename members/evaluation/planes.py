@@ -26,7 +26,7 @@ class Plane:
     ys: list[float]
 
     def at(self, point: int) -> Posterior:
-        """The grid's points are numbered along x first."""
+        """Return the weights at a grid point. Points are numbered along x first."""
         row, column = divmod(point, len(self.xs))
         moved = dict(self.centre.mean)
         for name in self.axes[0]:
@@ -36,7 +36,10 @@ class Plane:
 
 
 def through(posterior: Posterior, pretrained: Tensors, last: Tensors, points: int) -> Plane | None:
-    """The plane through the SWA mean and two other sets of weights. None if they lie in a line."""
+    """Return the plane through the SWA mean and two other weights (Garipov et al., 2018).
+
+    Return None if the three are collinear.
+    """
     rows = {
         name: torch.stack([pretrained[name] - mean, last[name] - mean])
         for name, mean in posterior.mean.items()
@@ -53,7 +56,10 @@ def through(posterior: Posterior, pretrained: Tensors, last: Tensors, points: in
 
 
 def principal(posterior: Posterior, scale: float, points: int) -> Plane | None:
-    """The plane of the kept snapshots' first two principal components. None if they span none."""
+    """Return the plane of the snapshots' first two principal components (Maddox et al., 2019).
+
+    Return None if the snapshots do not span a plane.
+    """
     if posterior.rank < 3:
         return None
     values, vectors = torch.linalg.eigh(_gram(posterior.deviations))

@@ -1,4 +1,4 @@
-"""How much a score owes to the rows, the members or the draws that happened to be taken."""
+"""The bootstrap, subsampling and the jackknife, for the sampling error of a score."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -20,10 +20,10 @@ Subsets = Sequence[Sequence[int]]
 
 
 def resampled_means(values: Tensor, sizes: Tensor) -> Tensor:
-    """Each column's mean in each bootstrap resample of the items. All columns get the same ones.
+    """Return each column's mean in each bootstrap resample (Efron, 1979) of the items.
 
-    An item is a run of rows, such as a sentence's tokens, and `sizes` has their lengths. With too
-    few items the means are NaN.
+    All columns share the resamples. An item is a group of consecutive rows, such as a sentence's
+    tokens, and `sizes` has their lengths. With too few items the means are NaN.
     """
     if (items := len(sizes)) < LEAST_ITEMS:
         return torch.full((1, values.shape[1]), math.nan, dtype=torch.float64)
@@ -44,9 +44,9 @@ def percentile_interval(resampled: Tensor) -> Tensor:
 
 
 def subsets(count: int, size: int, most: int, seed: int = 0) -> list[tuple[int, ...]]:
-    """All subsets of that size; or, if there are more, `most` that hold each item equally often.
+    """Return all subsets of that size, or `most` of them if there are more.
 
-    Equally to within one: they are consecutive runs of shuffled orders.
+    A sample contains each item equally often, to within one.
     """
     if math.comb(count, size) <= most:
         return list(combinations(range(count), size))
@@ -60,25 +60,25 @@ def subsets(count: int, size: int, most: int, seed: int = 0) -> list[tuple[int, 
 
 
 def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:
-    """The log of the weighted mean, along the last dimension, of what `logs` are the logs of."""
+    """Compute log(weighted mean(exp(logs))) along the last dimension."""
     weights = torch.ones(logs.shape[-1]) if shares is None else shares
     return (logs.double() + weights.double().log()).logsumexp(-1) - weights.double().sum().log()
 
 
 def nll_of_draws(members: Iterable[tuple[Tensor, Tensor]], chosen: Subsets) -> Tensor:
-    """The mixture's NLL if every member kept only the chosen draws, for each choice.
+    """Return the mixture's NLL for each subset of draws, which all members use.
 
-    A member is its draws' log likelihoods, shaped (rows, draws), and those draws' shares.
+    Each member is given as its draws' log likelihoods, shaped (rows, draws), and their weights.
     """
     total, count = torch.tensor(-math.inf), 0
     for each, shares in members:
-        own = torch.stack([log_mean(each[:, list(some)], shares[list(some)]) for some in chosen])
-        total, count = torch.logaddexp(total, own), count + 1
+        logs = torch.stack([log_mean(each[:, list(some)], shares[list(some)]) for some in chosen])
+        total, count = torch.logaddexp(total, logs), count + 1
     return math.log(count) - total.mean(dim=1)
 
 
 def jackknife_subsets(count: int, groups: int = 10) -> list[list[int]]:
-    """Everything, and then everything but each group in turn."""
+    """Return all indices, followed by the indices without each group in turn."""
     groups = min(groups, count)
     without = [[n for n in range(count) if n % groups != group] for group in range(groups)]
     return [list(range(count)), *without]

@@ -1,4 +1,4 @@
-"""Bayesian model averaging for one member: the trunk runs once, the branch once a draw."""
+"""Model averaging for one member. The trunk runs once, and the branch for each draw."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,14 +38,14 @@ from members.posteriors.posterior import Posterior, beside
 from members.seeds import global_seed
 
 CACHE_BYTES = 2**29
-# Each batch that is cached can leave a hole as large as itself. This bounds their sum.
+# Caching a batch can fragment the heap. Free memory is released after caching this many bytes.
 HOLE_BYTES = 2**26
 CLASSES = Categorical()
 
 
 @dataclass(frozen=True)
 class Masked:
-    """Inputs, and which of their outputs to predict from. Those become the prediction's rows."""
+    """A batch of inputs, and a mask of the output positions that become the prediction's rows."""
 
     inputs: Inputs
     keep: Tensor | None = None
@@ -67,15 +67,15 @@ class WeightDistribution(Protocol):
     def sampled(self) -> Sequence[str]: ...
 
     def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
-        """What names each of a member's draws: a seed, or a place in a list."""
+        """Return the key of each draw: a seed, or the index of a snapshot."""
 
     def share(self, key: int) -> float:
-        """How much the draw counts, beside the member's others."""
+        """Return the draw's weight, relative to the member's other draws."""
 
     def sample_branch(self, key: int, scale: float | None, /) -> Tensors: ...
 
 
-# Is shown each draw's number and prediction, for one run of rows after another.
+# A callback that gets each draw's index and prediction, one chunk of rows at a time.
 Observer = Callable[[int, Predictive], None]
 
 
@@ -90,7 +90,7 @@ def average_draws(
     likelihood: Likelihood = CLASSES,
     observe: Observer | None = None,
 ) -> Predictive:
-    """The prediction for `batches`, averaged over one draw a key. The model is left as it was.
+    """Predict `batches` with one draw for each key, and average. The model is left unchanged.
 
     `batches` is read once; `bn_data` must be readable again. Trunk features are held up to
     `cache_bytes` at a time, first those of the refresh rows and then those of `batches`.
@@ -101,40 +101,43 @@ def average_draws(
     if first is None:
         raise InputError("there are no inputs to predict")
     with borrowed(model):
-        member = _Member(model, posterior, scale, bn_data, first.inputs)
-        become = partial(member.become, keys, member.refresh(keys, cache_bytes))
+        member = _SampledModel(model, posterior, scale, bn_data, first.inputs)
+        load_draw = partial(member.load_draw, keys, member.refresh(keys, cache_bytes))
         every = chain([first], masked)
         shares = list(map(posterior.share, keys))
         return average_branches(
-            member.split, become, shares, every, likelihood, cache_bytes, observe
+            member.split, load_draw, shares, every, likelihood, cache_bytes, observe
         )
 
 
 def average_branches(
-    halves: Split,
-    become: Callable[[int], None],
+    network: Split,
+    load_draw: Callable[[int], None],
     shares: Sequence[float],
     batches: Iterable[Masked],
     likelihood: Likelihood,
     cache_bytes: int = CACHE_BYTES,
     observe: Observer | None = None,
 ) -> Predictive:
-    """`become` gives the branch the weights and statistics of the draw with that number."""
+    """Run the trunk once and the branch for each draw, and average the predictions.
+
+    `load_draw(i)` loads the weights and batch norm statistics of draw `i` into the branch.
+    """
 
     def one_draw(chunk: list[Masked], some: range) -> Predictive | None:
         if len(some) > 1:
             return None
-        become(some[0])
-        # A network with an autocast block of its own must not meet the last draw's weights there.
+        load_draw(some[0])
+        # If the network uses autocast, its cache still holds the last draw's weights.
         torch.clear_autocast_cache()
-        outputs = ((halves.branch(cloned(one.inputs)), one.keep) for one in chunk)
+        outputs = ((network.branch(cloned(one.inputs)), one.keep) for one in chunk)
         kept = torch.cat([x if keep is None else x[keep] for x, keep in outputs])
         prediction = likelihood.predict(kept)
         if observe:
             observe(some[0], prediction)
         return prediction
 
-    features = (Masked(halves.trunk(cloned(batch.inputs)), batch.keep) for batch in batches)
+    features = (Masked(network.trunk(cloned(batch.inputs)), batch.keep) for batch in batches)
     parts = []
     for chunk in _chunks(features, cache_bytes):
         parts.append(average_by_halves(range(len(shares)), partial(one_draw, chunk), shares))
@@ -155,19 +158,19 @@ def frozen_draws(
     scale: float | None,
     bn_data: Iterable[Batch],
 ) -> Iterator[Tensors]:
-    """What `average_draws` would predict with: all that the draws share, then the rest of each."""
+    """Yield the tensors that all draws share, then each draw's other tensors, for an export."""
     model = unwrap(model)
     with borrowed(model):
-        member = _Member(model, posterior, scale, bn_data, example)
+        member = _SampledModel(model, posterior, scale, bn_data, example)
         statistics = member.refresh(keys, CACHE_BYTES)
         tensors = state_of(model)
         refreshed = set(map(id, member.statistics.values()))
         sampled = set(posterior.sampled)
-        own = {n for n, t in tensors.items() if n in sampled or id(t) in refreshed}
-        yield cpu_copy({name: tensors[name] for name in tensors if name not in own})
+        per_draw = {n for n, t in tensors.items() if n in sampled or id(t) in refreshed}
+        yield cpu_copy({name: tensors[name] for name in tensors if name not in per_draw})
         for draw in range(len(keys)):
-            member.become(keys, statistics, draw)
-            yield cpu_copy({name: tensors[name] for name in tensors if name in own})
+            member.load_draw(keys, statistics, draw)
+            yield cpu_copy({name: tensors[name] for name in tensors if name in per_draw})
 
 
 def on_device(batches: Iterable[Inputs | Masked], device: torch.device) -> Iterator[Masked]:
@@ -176,8 +179,8 @@ def on_device(batches: Iterable[Inputs | Masked], device: torch.device) -> Itera
         yield Masked(to_device(masked.inputs, device), to_device(masked.keep, device))
 
 
-class _Member:
-    """Sets a model to a posterior's mean, and splits it where sampling starts."""
+class _SampledModel:
+    """A model that is set to a posterior's mean and split at the first sampled weight."""
 
     def __init__(
         self,
@@ -219,7 +222,7 @@ class _Member:
         }
 
     def refresh(self, keys: Sequence[int], cache_bytes: int) -> list[Tensors]:
-        """Refresh the trunk's batch norm for good, and give the branch's statistics by draw."""
+        """Recompute the trunk's batch norm statistics, and return the branch's for each draw."""
         trunk_norms = [m for m in self.norms if m in self.split.trunk_modules]
         cache: list[Any] | None = [] if self.branch_norms else None
         if self.norms:
@@ -234,8 +237,9 @@ class _Member:
         statistics = []
         for key in keys:
             if self.branch_norms:
-                self._draw(key)
-                # A trunk that runs again must normalise by the batch again; it ends as before.
+                self._sample(key)
+                # Without a cache the trunk runs again, and must use batch statistics again. Its own
+                # statistics end up the same.
                 norms = self.norms if cache is None else self.branch_norms
                 with refreshing(norms), global_seed("refresh"):
                     for features in self._refresh_features() if cache is None else cache:
@@ -243,11 +247,11 @@ class _Member:
             statistics.append(cloned(self.statistics))
         return statistics
 
-    def become(self, keys: Sequence[int], statistics: list[Tensors], draw: int) -> None:
-        self._draw(keys[draw])
+    def load_draw(self, keys: Sequence[int], statistics: list[Tensors], draw: int) -> None:
+        self._sample(keys[draw])
         assign(self.statistics, statistics[draw])
 
-    def _draw(self, key: int) -> None:
+    def _sample(self, key: int) -> None:
         with default_device("cpu"):  # Where the random numbers come from.
             assign(self.weights, self.posterior.sample_branch(key, self.scale))
         torch.clear_autocast_cache()

@@ -1,4 +1,4 @@
-"""MultiSWAG: an equally weighted mixture of members' posteriors."""
+"""MultiSWAG (Wilson and Izmailov, 2020): an equally weighted mixture of SWAG posteriors."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -25,7 +25,7 @@ from members.seeds import global_seed
 
 
 class Mixture:
-    """Members are posteriors, or paths of saved ones, which are loaded one at a time."""
+    """A mixture of posteriors. Those that are given as paths are loaded one at a time."""
 
     def __init__(self, posteriors: Iterable[Posterior | str | PathLike[str] | Readable]) -> None:
         if isinstance(posteriors, Posterior | str | PathLike):
@@ -63,7 +63,7 @@ class Mixture:
     ) -> Any:
         """Average the predictions of `samples` draws from each member.
 
-        `model` lends its architecture and device, and is left as it was. `inputs` is a tensor, a
+        `model` sets the architecture and device, and is left unchanged. `inputs` is a tensor, a
         tuple or a dict of keyword arguments; arrays and lists of numbers become tensors. It passes
         in one piece unless `batch_size` cuts it along the first dimension. A model with batch norm
         needs `bn_data`: `(inputs, targets)` batches of training data. The model returns logits,
@@ -104,7 +104,7 @@ class Mixture:
 
 @contextmanager
 def _running(model: nn.Module) -> Iterator[None]:
-    """The model is the caller's, so their default dtype stays: its `forward` may count on it."""
+    """Set the device and inference mode, but keep the default dtype, which `model` may rely on."""
     # Weights that were made in inference mode can be set only there.
     inference = torch.is_inference_mode_enabled() or any(
         w.is_inference() for w in model.parameters()
@@ -113,5 +113,5 @@ def _running(model: nn.Module) -> Iterator[None]:
         try:
             yield
         finally:
-            # Or the caller's autocast would go on with its copy of the last draw's weights.
+            # Otherwise the caller's autocast would keep its copy of the last draw's weights.
             torch.clear_autocast_cache()

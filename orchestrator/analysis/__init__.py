@@ -1,4 +1,4 @@
-"""From stored predictions to the table of results, and all else that the report shows."""
+"""Compute the table of results and the report's data from the stored predictions."""
 
 import json
 import math
@@ -11,7 +11,7 @@ from orchestrator.analysis.costs import Costs
 from orchestrator.analysis.differences import differences
 from orchestrator.analysis.examples import examples
 from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.scores import COLUMNS, MethodScores, judge, sweep
+from orchestrator.analysis.scores import COLUMNS, MethodScores, score_method, sweep
 from orchestrator.analysis.unlearned import left_out
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
@@ -28,22 +28,22 @@ CURVES = 8
 def analyse(
     plan: Plan, data: Dataset, folder: RunFolder, members: list[int]
 ) -> tuple[pd.DataFrame, Analysis, Losses]:
-    """The rows of `results.csv`, the analysis, and what pairs this run with another."""
+    """Return the rows of `results.csv`, the analysis, and the losses that `compare` pairs."""
     predictions, costs = StoredPredictions(plan, data, folder, members), Costs(plan, data)
     methods = plan.experiment.ensemble.methods
-    judged: dict[str, MethodScores] = {}
+    by_method: dict[str, MethodScores] = {}
     analysis: Analysis = {
         "members": members,
         "targets": digest_of(predictions.targets[CLEAN].numpy()),
     }
     for method in methods:
-        judged[method], whole = judge(predictions, costs, method)
+        by_method[method], whole = score_method(predictions, costs, method)
         if method == default_method(methods):
             analysis["examples"] = {"method": method} | examples(predictions, whole)
-    results = pd.DataFrame([row for one in judged.values() for row in one.rows], columns=COLUMNS)
+    results = pd.DataFrame([row for one in by_method.values() for row in one.rows], columns=COLUMNS)
     analysis |= {
-        "methods": {method: one.details for method, one in judged.items()},
-        "differences": differences(predictions, judged),
+        "methods": {method: one.details for method, one in by_method.items()},
+        "differences": differences(predictions, by_method),
         "by_size": [row for method in methods for row in curves.by_size(predictions, method)],
         "by_draws": [row for method in methods for row in curves.by_draws(predictions, method)],
         "sweep": sweep(predictions, costs),
@@ -52,10 +52,10 @@ def analyse(
             for phase in plan.recipes
         },
         "surfaces": _surfaces(plan, folder, members[0]),
-        "health": [finding._asdict() for finding in health.findings(predictions, judged)],
-        "unlearned": left_out(judged),
+        "health": [finding._asdict() for finding in health.findings(predictions, by_method)],
+        "unlearned": left_out(by_method),
     }
-    losses = {method: one.losses[CLEAN].float() for method, one in judged.items()}
+    losses = {method: one.losses[CLEAN].float() for method, one in by_method.items()}
     return results, _plain(analysis), Losses(losses, predictions.item_sizes("test"))
 
 
@@ -70,7 +70,7 @@ def _surfaces(plan: Plan, folder: RunFolder, member: int) -> dict[str, Any]:
 
 
 def _plain(analysis: Analysis) -> Analysis:
-    """Valid JSON, with the digits of `results.csv`. What is not finite is not applicable."""
+    """Round numbers as in `results.csv`, and replace non-finite ones with None for valid JSON."""
 
     def number(text: str) -> float | None:
         return float(f"{value:.8g}") if math.isfinite(value := float(text)) else None

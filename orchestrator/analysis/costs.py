@@ -1,4 +1,4 @@
-"""What one member of each method costs, in units that are the same on any hardware."""
+"""The cost of one member of each method, in epochs and forward passes."""
 
 from functools import cached_property
 
@@ -22,7 +22,7 @@ class Costs:
         return recipes[PRETRAIN].epochs + recipes[method_named(name).phase.name].epochs
 
     def passes(self, name: str) -> float:
-        """Forward passes for one input: the trunk runs once, and the branch once a draw."""
+        """Count the passes for one input. The trunk runs once, and the branch for each draw."""
         draws = self._plan.draws(name)
         branch = draws > 1 and method_named(name).branch(self._plan, *self._probe)
         return 1 + (draws - 1) * (self._share(*branch) if branch else 1.0)

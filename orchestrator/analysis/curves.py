@@ -17,36 +17,31 @@ MEMBER_SUBSETS, DRAW_SUBSETS = 32, 10
 
 
 def by_size(predictions: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
-    """Subsets of one size share the temperature that was fitted for the first members."""
+    """Yield the NLL at each ensemble size. Subsets use the temperature of the first members."""
     count, targets = len(predictions.members), torch.cat(list(predictions.targets.values()))
 
     @cache
     def plain() -> Tensor:
-        return torch.stack(
-            [log_mean(one.each, one.shares) for one in predictions.scored(method)], 1
-        )
+        each = [log_mean(one.each, one.shares) for one in predictions.scored(method)]
+        return torch.stack(each, 1)
 
-    def tempered(heat: float) -> Tensor:
-        each = (
-            one.prediction.tempered(heat).log_prob(targets) for one in predictions.scored(method)
-        )
-        return torch.stack(list(each), 1).clamp_min(LEAST_LOG)
+    def tempered(temperature: float) -> Tensor:
+        members = (one.prediction.tempered(temperature) for one in predictions.scored(method))
+        return torch.stack([one.log_prob(targets) for one in members], 1).clamp_min(LEAST_LOG)
 
     for size in _steps(count, every=10):
-        logs = tempered(heat) if (heat := predictions.temperature(method, size)) else plain()
+        temperature = predictions.temperature(method, size)
+        logs = tempered(temperature) if temperature else plain()
         chosen = subsets(count, size, MEMBER_SUBSETS)
         losses = torch.stack([-log_mean(logs[:, list(some)]) for some in chosen])
+        start = {"method": method, "members": size, "samples": predictions.plan.draws(method)}
         for condition in predictions.tested:
-            start = {"method": method, "members": size, "samples": predictions.plan.draws(method)}
-            yield (
-                start
-                | condition._asdict()
-                | _spread(losses[:, predictions.spans[condition]].mean(1))
-            )
+            means = losses[:, predictions.spans[condition]].mean(1)
+            yield start | condition._asdict() | _spread(means)
 
 
 def by_draws(predictions: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
-    """On clean rows, with every member."""
+    """Yield the clean NLL of the whole ensemble at each number of draws."""
     if (count := predictions.plan.draws(method)) == 1:
         return
     chosen = {size: subsets(count, size, DRAW_SUBSETS) for size in _steps(count, every=3)}
@@ -62,7 +57,7 @@ def clean_nll(predictions: StoredPredictions, method: str, draws: Subsets) -> Te
 
 
 def _steps(count: int, every: int) -> list[int]:
-    """Each number up to `every`, and then ever longer steps."""
+    """Return every number up to `every`, then geometrically spaced ones up to `count`."""
     later = np.geomspace(min(every, count), count, 6).round().astype(int).tolist()
     return sorted({*range(1, min(every, count)), *later})
 

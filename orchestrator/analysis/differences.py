@@ -18,17 +18,17 @@ Blocks = dict[tuple[Condition, str], Tensor]
 
 
 def differences(
-    predictions: StoredPredictions, judged: dict[str, MethodScores]
+    predictions: StoredPredictions, by_method: dict[str, MethodScores]
 ) -> list[dict[str, Any]]:
-    """`method` minus `other`, for each pair once. A row's corruptions are resampled with it."""
-    if len(judged) < 2:
+    """Return `method` minus `other` for each pair. A row and its shifts are resampled together."""
+    if len(by_method) < 2:
         return []
     blocks: Blocks = {}
     likelihood = predictions.likelihood
     point_metric = likelihood.main_metrics[1]
     for condition in predictions.tested:
-        blocks[condition, "nll"] = torch.stack([m.losses[condition] for m in judged.values()], 1)
-        errors = torch.stack([one.errors[condition] for one in judged.values()], 1)
+        blocks[condition, "nll"] = torch.stack([m.losses[condition] for m in by_method.values()], 1)
+        errors = torch.stack([one.errors[condition] for one in by_method.values()], 1)
         blocks[condition, point_metric] = likelihood.point_sum(errors, 1)
     if shifted := [one for one in predictions.tested if one.severity]:
         for metric in ("nll", point_metric):
@@ -38,7 +38,7 @@ def differences(
         row
         for split, some in (("test", blocks), (SECOND_TEST.shift, apart))
         if some
-        for row in _paired(some, list(judged), predictions.item_sizes(split), likelihood)
+        for row in _paired(some, list(by_method), predictions.item_sizes(split), likelihood)
     ]
 
 

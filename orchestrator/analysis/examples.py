@@ -38,7 +38,7 @@ def examples(predictions: StoredPredictions, whole: Predictive) -> dict[str, Any
 
 
 def _band(data: Dataset, part: RegressionPrediction, targets: Tensor) -> dict[str, Any]:
-    """Along the one input, if a table has only one; or else along the prediction."""
+    """Return intervals along the input, if a table has only one, or else along the prediction."""
     along, name = part.mean, None
     if isinstance(data, TableData) and data.preprocessing.width == 1:
         (column,) = data.preprocessing.columns

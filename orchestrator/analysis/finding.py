@@ -13,7 +13,7 @@ class Finding(NamedTuple):
 
 
 def listed(names: Sequence[object], conjunction: str = "and") -> str:
-    """As in a sentence: "a, b and c". A long list ends with a count of the rest."""
+    """Join names as "a, b and c". A long list ends with the number of those left out."""
     texts = [str(name) for name in names]
     if len(texts) > MOST_LISTED + 1:
         texts = [*texts[:MOST_LISTED], f"{len(texts) - MOST_LISTED} more"]

@@ -7,7 +7,8 @@ from statistics import fmean
 import torch
 
 from members.evaluation import resampling
-from members.evaluation.calibration import conformal, temperature
+from members.evaluation.calibration import conformal
+from members.evaluation.calibration.temperature import is_flawless
 from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean
 from members.likelihoods.averaging import Average, mean_of
 from orchestrator.analysis import extremes
@@ -19,33 +20,35 @@ from orchestrator.analysis.unlearned import unlearned
 from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.methods import METHODS, SWAG, default_method
 
-# The snapshots' deviation, as a share of the weights' size.
+# The minimum standard deviation of the snapshots, relative to the norm of the weights.
 LEAST_MOVEMENT = 0.003
-# In nats: how much worse than the mean's a single draw's NLL is, and the average of the draws'.
+# Limits on how far the NLL of one draw, and of the draws' average, may exceed the mean weights'.
 DRAW_EXCESS, AVERAGE_EXCESS = 0.25, 0.05
-# The share of the ensemble's uncertainty that lies between its members.
+# The minimum share of the ensemble's uncertainty that comes from disagreement between members.
 LEAST_DISAGREEMENT = 0.002
 # The last digit of an NLL in the tables.
 LEAST_NOISE = 0.001
 
-Judgements = dict[str, MethodScores]
+ScoresByMethod = dict[str, MethodScores]
 
 
-def findings(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
-    of_training = unlearned, _still, _wild_draws, _few_snapshots, _copies
+def findings(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+    of_training = unlearned, _little_movement, _wide_draws, _few_snapshots, _identical_members
     of_counts = _few_draws, _few_rows, _few_test_rows
     of_extremes = extremes.outliers, extremes.temperatures, extremes.conformal_width
     for check in (_extreme_values, *of_training, *of_counts, *of_extremes):
-        yield from check(predictions, judged)
+        yield from check(predictions, by_method)
 
 
-def _extreme_values(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
-    """What was noticed while the data was read."""
+def _extreme_values(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+    """Report the problems that were found while the data was loaded."""
     for finding, remedy in predictions.data.cautions:
         yield Finding("extreme_values", finding, remedy)
 
 
-def _still(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+def _little_movement(
+    predictions: StoredPredictions, by_method: ScoresByMethod
+) -> Iterator[Finding]:
     if SWAG not in predictions.plan.recipes:
         return
     posterior = predictions.folder.read_posterior(predictions.members[0], SWAG)
@@ -54,16 +57,16 @@ def _still(predictions: StoredPredictions, judged: Judgements) -> Iterator[Findi
     if (movement := math.sqrt(spread / (size or 1))) < LEAST_MOVEMENT:
         yield Finding(
             "still",
-            f"The weights hardly moved at the constant rate (by {movement:.2%} of their size), so "
-            "SWA has little to average and SWAG's draws are nearly one network.",
+            f"The weights hardly moved at the constant learning rate (by {movement:.2%} of their "
+            "size), so SWA has little to average and SWAG's draws are nearly one network.",
             f"Raise swag.lr from {predictions.plan.experiment.swag.lr:g}, or let `multiswag tune` "
             "choose it.",
         )
 
 
-def _wild_draws(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+def _wide_draws(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
     rows = predictions.spans[predictions.held_out]
-    for method in judged:
+    for method in by_method:
         if not (mean_method := METHODS[method].mean_method):
             continue
         mean = fmean(-float(one.each[rows].mean()) for one in predictions.scored(mean_method))
@@ -83,13 +86,12 @@ def _wild_draws(predictions: StoredPredictions, judged: Judgements) -> Iterator[
             )
 
 
-def _few_snapshots(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+def _few_snapshots(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
     plan = predictions.plan
-    if "multiswag" in judged and plan.rank < (asked := plan.experiment.swag.rank):
-        every = plan.experiment.swag.epochs * len(
-            predictions.data.batches("train", plan.batch_size)
-        )
-        more = f"Set swag.snapshot_every = {every // asked}" if every >= asked else "Train longer"
+    if "multiswag" in by_method and plan.rank < (asked := plan.experiment.swag.rank):
+        batches = predictions.data.batches("train", plan.batch_size)
+        steps = plan.experiment.swag.epochs * len(batches)
+        more = f"Set swag.snapshot_every = {steps // asked}" if steps >= asked else "Train longer"
         yield Finding(
             "few_snapshots",
             f"There are {plan.rank} snapshots, too few for rank {asked}.",
@@ -97,16 +99,18 @@ def _few_snapshots(predictions: StoredPredictions, judged: Judgements) -> Iterat
         )
 
 
-def _copies(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+def _identical_members(
+    predictions: StoredPredictions, by_method: ScoresByMethod
+) -> Iterator[Finding]:
     if len(predictions.members) < 2:
         return
-    method, rows = default_method(list(judged)), predictions.spans[predictions.held_out]
-    average, own = Average(), []
+    method, rows = default_method(list(by_method)), predictions.spans[predictions.held_out]
+    average, totals = Average(), []
     for scored in predictions.scored(method):
         average.add(part := scored.prediction[rows].to(torch.float64))
-        own.append(float(part.total.mean()))
+        totals.append(float(part.total.mean()))
     total = float(average.result().total.mean())
-    if total and (between := max(1 - fmean(own) / total, 0)) < LEAST_DISAGREEMENT:
+    if total and (between := max(1 - fmean(totals) / total, 0)) < LEAST_DISAGREEMENT:
         started = predictions.plan.experiment.model.checkpoints
         yield Finding(
             "copies",
@@ -119,27 +123,27 @@ def _copies(predictions: StoredPredictions, judged: Judgements) -> Iterator[Find
         )
 
 
-def _few_draws(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
-    """Whether other draws, or more, could change which method comes first."""
-    nll = {method: float(one.losses[CLEAN].mean()) for method, one in judged.items()}
-    samples, doubts = predictions.plan.experiment.evaluate.samples, []
-    sampled = [name for name in judged if METHODS[name].is_random and len(judged) > 1]
+def _few_draws(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+    """Check whether other draws, or more of them, could change which method ranks first."""
+    nll = {method: float(one.losses[CLEAN].mean()) for method, one in by_method.items()}
+    samples, uncertain = predictions.plan.experiment.evaluate.samples, []
+    sampled = [name for name in by_method if METHODS[name].is_random and len(by_method) > 1]
     for method in sampled if samples > 1 else ():
         gap = abs(nll[method] - min(value for name, value in nll.items() if name != method))
         bias, error = jackknife(clean_nll(predictions, method, jackknife_subsets(samples)))
         if (noise := abs(bias) + 2 * error) > max(gap, LEAST_NOISE):
-            doubts.append(f"{METHODS[method].label} by {noise:.2g}, against a gap of {gap:.2g}")
-    if doubts or (sampled and samples == 1):
-        details = f": {'; '.join(doubts)}" if doubts else ""
+            uncertain.append(f"{METHODS[method].label} by {noise:.2g}, against a gap of {gap:.2g}")
+    if uncertain or (sampled and samples == 1):
+        details = f": {'; '.join(uncertain)}" if uncertain else ""
         yield Finding(
             "few_draws",
-            f"With {samples} draw(s) a member, other draws could move the NLL across its gap to "
-            f"the best other method{details}.",
+            f"With {samples} draw(s) per member, other draws could move the NLL across its gap "
+            f"to the best other method{details}.",
             f"Run `multiswag evaluate` with --set evaluate.samples={max(4 * samples, 20)}.",
         )
 
 
-def _few_rows(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+def _few_rows(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
     rows = len(predictions.targets.get(VALIDATION, ()))
     coverage = predictions.plan.experiment.evaluate.coverage
     if rows < (least := conformal.least_rows(coverage)):
@@ -151,14 +155,9 @@ def _few_rows(predictions: StoredPredictions, judged: Judgements) -> Iterator[Fi
         )
     flawless = [
         METHODS[method].label
-        for method in judged
+        for method in by_method
         if METHODS[method].tempers
-        and temperature.is_flawless(
-            mean_of(
-                one.prediction[predictions.spans[VALIDATION]] for one in predictions.scored(method)
-            ),
-            predictions.targets[VALIDATION],
-        )
+        and is_flawless(mean_of(predictions.on_validation(method)), predictions.targets[VALIDATION])
     ]
     if flawless:
         yield Finding(
@@ -169,9 +168,9 @@ def _few_rows(predictions: StoredPredictions, judged: Judgements) -> Iterator[Fi
         )
 
 
-def _few_test_rows(predictions: StoredPredictions, judged: Judgements) -> Iterator[Finding]:
+def _few_test_rows(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
     items, least = len(predictions.item_sizes("test")), resampling.LEAST_ITEMS
-    if items < least and len(judged) > 1:
+    if items < least and len(by_method) > 1:
         yield Finding(
             "few_test_rows",
             f"An interval on a difference needs {least} test items, and there are {items}.",

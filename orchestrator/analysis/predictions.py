@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
 
+import torch
+
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Average, Predictive, mean_of
 from orchestrator.conditions import CLEAN, OOD, VALIDATION, Condition
@@ -14,7 +16,7 @@ from orchestrator.store.runs import RunFolder, Scored
 
 
 class StoredPredictions:
-    """`spans` says which of a prediction's rows are each condition's."""
+    """Reads members' predictions. `spans` gives the rows that belong to each condition."""
 
     def __init__(self, plan: Plan, data: Dataset, folder: RunFolder, members: list[int]) -> None:
         self.plan, self.data, self.folder, self.members = plan, data, folder, members
@@ -32,21 +34,27 @@ class StoredPredictions:
 
     @property
     def tested(self) -> list[Condition]:
-        """The conditions that have labels and took no part in any choice."""
+        """The labelled test conditions: all but the validation and out-of-distribution rows."""
         return [one for one in self.targets if one not in (VALIDATION, OOD)]
 
     @property
     def held_out(self) -> Condition:
-        """What advice rests on: validation rows, if there are any."""
+        """The condition that health checks use: the validation rows, if there are any."""
         return VALIDATION if VALIDATION in self.targets else CLEAN
 
     def scored(self, name: str, size: int | None = None) -> Iterator[Scored]:
-        """Of the first `size` members, before any temperature."""
+        """Read the predictions of the first `size` members, without a temperature."""
         stored = method_named(name).stored_as
         return (self.folder.read_scored(stored, member) for member in self.members[:size])
 
+    def on_validation(self, name: str) -> list[Predictive]:
+        """Return each member's validation rows, copied so that the other rows can be freed."""
+        span = self.spans[VALIDATION]
+        rows = torch.arange(span.start, span.stop)
+        return [one.prediction[rows] for one in self.scored(name)]
+
     def temperature(self, name: str, size: int) -> float | None:
-        """Fitted for the first `size` members, if the method has one."""
+        """Return the temperature fitted for the first `size` members, if the method has one."""
         if method_named(name).tempers and (name, size) not in self._temperatures:
             rows = self.spans[VALIDATION]
             # A slice alone would keep every other row in memory too.
@@ -55,11 +63,11 @@ class StoredPredictions:
         return self._temperatures.get((name, size))
 
     def ensembles(self, name: str) -> Iterator[Predictive]:
-        """Of the first 1, 2, 3, ... members."""
+        """Yield the average prediction of the first 1, 2, 3, ... members."""
         average = Average()
         for size, scored in enumerate(self.scored(name), 1):
-            if heat := self.temperature(name, size):
-                yield mean_of((one.prediction for one in self.scored(name, size)), heat)
+            if temperature := self.temperature(name, size):
+                yield mean_of((one.prediction for one in self.scored(name, size)), temperature)
             else:
                 average.add(scored.prediction)
                 yield average.result()

@@ -1,4 +1,4 @@
-"""One method's scores: at each ensemble size, and in depth with every member."""
+"""One method's scores at each ensemble size, and further analysis of the whole ensemble."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -21,14 +21,14 @@ from orchestrator.evaluation.scoring import LEAST_LOG
 from orchestrator.methods import branching_at
 
 COLUMNS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]
-# The shares at which curves of risk and of coverage are kept.
+# The points at which the risk and coverage curves are stored.
 SHARES = np.linspace(0.02, 1, 50)
 
 Named = Iterable[tuple[str, Score]]
 
 
 class MethodScores(NamedTuple):
-    """`losses` and `errors` are by row, with every member. `details` is for the report."""
+    """`rows` go into results.csv. `losses` and `errors` are the whole ensemble's, by test row."""
 
     rows: list[tuple[Any, ...]]
     losses: dict[Condition, Tensor]
@@ -37,10 +37,10 @@ class MethodScores(NamedTuple):
     skill: Skill
 
 
-def judge(
+def score_method(
     predictions: StoredPredictions, costs: Costs, method: str
 ) -> tuple[MethodScores, Predictive]:
-    """Also gives the prediction of all members. The ensemble of size m is the first m."""
+    """Score the first 1, 2, 3, ... members. Also return the prediction of all members."""
     rows: list[tuple[Any, ...]] = []
 
     def keep(condition: Condition, scores: Named) -> None:
@@ -53,12 +53,12 @@ def judge(
             metrics = METRICS[whole.task].items()
             keep(one, ((name, f(parts[one], predictions.targets[one])) for name, f in metrics))
         keep(CLEAN, _validation_nll(predictions, whole))
-        facts = {
+        values = {
             "training_epochs": size * costs.epochs(method),
             "forward_passes": size * costs.passes(method),
             "temperature": predictions.temperature(method, size),
         }
-        keep(CLEAN, ((name, Score(value)) for name, value in facts.items() if value is not None))
+        keep(CLEAN, ((name, Score(value)) for name, value in values.items() if value is not None))
 
     calibration = calibration_of(predictions, whole)
     for one, part in parts.items():
@@ -120,9 +120,9 @@ def _conformal(calibration: Calibration, part: Predictive, targets: Tensor) -> N
 
 def _detection(clean: Predictive, other: Predictive) -> Named:
     for suffix, kind in (("", "total"), ("_epistemic", "epistemic")):
-        usual, strange = getattr(clean, kind), getattr(other, kind)
+        ours, theirs = getattr(clean, kind), getattr(other, kind)
         for name, measure in (("auroc", selective.auroc), ("fpr95", selective.fpr95)):
-            yield name + suffix, Score(None if usual is None else measure(usual, strange))
+            yield name + suffix, Score(None if ours is None else measure(ours, theirs))
 
 
 def _wasserstein(calibration: Calibration, levels: dict[str, beta.Floats]) -> Named:
@@ -137,7 +137,7 @@ def _wasserstein(calibration: Calibration, levels: dict[str, beta.Floats]) -> Na
 
 
 def _curves(tested: dict[Condition, tuple[Predictive, Tensor]]) -> dict[str, Any]:
-    """By condition, in the order of `results.csv`."""
+    """Return the risk and calibration curves of each condition, in the order of `results.csv`."""
     curves = []
     for condition, (part, targets) in tested.items():
         risks = selective.risks(part, targets)

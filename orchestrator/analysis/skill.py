@@ -1,4 +1,4 @@
-"""Whether a prediction knows more about its targets than one answer for every row would."""
+"""Measure whether a prediction is better than the best constant prediction."""
 
 import math
 from enum import IntEnum
@@ -8,18 +8,18 @@ from torch import Tensor
 from members import Prediction
 from members.likelihoods import Likelihood, Predictive
 
-# A squared error this many times the 90th percentile of them all is wild.
-WILD_ERROR = 100.0
-# Outputs that vary by less than this, in probability or in the targets' deviations, are constant.
+# A squared error is an outlier if it is this many times the 90th percentile.
+OUTLIER_ERROR = 100.0
+# A prediction whose `variation` is below this counts as constant.
 LEAST_VARIATION = 1e-5
-# In standard errors: a gain in NLL that counts, and any gain that is beyond noise.
+# The gains, in standard errors, that count as `SOME` and as `CLEAR`.
 SOME_GAIN, CLEAR_GAIN = 1.0, 2.0
-# The share of the labels' variance that probabilities must follow to be of use.
+# The minimum covariance of probabilities and labels, as a share of the labels' variance.
 LEAST_COVARIANCE = 0.01
 
 
 class Skill(IntEnum):
-    """`SLIGHT` is a gain that noise alone would often give."""
+    """How much better than a constant a prediction is. `SLIGHT` is within noise."""
 
     CONSTANT = 0
     NONE = 1
@@ -33,10 +33,10 @@ class Skill(IntEnum):
 
 
 def skill_of(prediction: Predictive, targets: Tensor) -> Skill:
-    """Against the best constant answer: the classes' shares, or the targets' mean and variance.
+    """Compare with the best constant: the class frequencies, or the targets' mean and variance.
 
     Either a lower NLL or a lower error counts. A model of a rare class may have only the first, and
-    an overconfident one only the second. Targets that are all the same count against no model.
+    an overconfident one only the second. If all targets are equal, every model passes.
     """
     if (targets == targets[0]).all():
         return Skill.SOME
@@ -44,8 +44,8 @@ def skill_of(prediction: Predictive, targets: Tensor) -> Skill:
         return Skill.CONSTANT
     skill = _against_constant(prediction, targets)
     if not prediction.discrete:
-        # A few wild rows would otherwise hide what was learned about all the others.
-        usual = ~wild_errors(prediction.errors(targets))
+        # A few outliers would otherwise hide what was learned about the other rows.
+        usual = ~outlying_errors(prediction.errors(targets))
         if not usual.all() and len(targets[usual].unique()) > 1:
             skill = max(skill, _against_constant(prediction[usual], targets[usual]))
     return skill
@@ -64,14 +64,14 @@ def ranks_classes(prediction: Predictive, labels: Tensor) -> bool:
     return bool(is_large) and _in_standard_errors(parts) > CLEAR_GAIN
 
 
-def wild_losses(losses: Tensor, likelihood: Likelihood) -> Tensor:
+def outlying_losses(losses: Tensor, likelihood: Likelihood) -> Tensor:
     """True for each row whose NLL is far above the median row's."""
     return losses - losses.median() > likelihood.predictive.outlier_nll
 
 
-def wild_errors(squared: Tensor) -> Tensor:
+def outlying_errors(squared: Tensor) -> Tensor:
     """True for each row whose squared error is far above that of nine rows in ten."""
-    return squared > WILD_ERROR * squared.kthvalue(max(len(squared) * 9 // 10, 1)).values
+    return squared > OUTLIER_ERROR * squared.kthvalue(max(len(squared) * 9 // 10, 1)).values
 
 
 def _against_constant(prediction: Predictive, targets: Tensor) -> Skill:

@@ -14,12 +14,14 @@ from orchestrator.methods import METHODS, PHASES, PRETRAIN
 Key = TypeVar("Key")
 
 
-def unlearned(predictions: StoredPredictions, judged: dict[str, MethodScores]) -> Iterator[Finding]:
-    skills = {method: one.skill for method, one in judged.items()}
+def unlearned(
+    predictions: StoredPredictions, by_method: dict[str, MethodScores]
+) -> Iterator[Finding]:
+    skills = {method: one.skill for method, one in by_method.items()}
     if not max(skills.values()).learned:
         yield _whole_run(skills)
         return
-    failed = left_out(judged)
+    failed = left_out(by_method)
     for skill, fault in (
         (Skill.CONSTANT, "gave every test row the same answer"),
         (Skill.NONE, "predicted no better than giving every test row the same answer"),
@@ -31,25 +33,28 @@ def unlearned(predictions: StoredPredictions, judged: dict[str, MethodScores]) -
                 f"{'it' if len(methods) == 1 else 'them'} out.",
                 _remedy(_settings(methods), skill),
             )
-    yield from _members(predictions, [method for method in judged if method not in failed])
+    yield from _members(predictions, [method for method in by_method if method not in failed])
 
 
-def left_out(judged: dict[str, MethodScores]) -> list[str]:
-    """The methods that no verdict should recommend: all of them, if none learned."""
-    skills = {method: one.skill for method, one in judged.items()}
-    return _failed(skills) if max(skills.values()).learned else list(judged)
+def left_out(by_method: dict[str, MethodScores]) -> list[str]:
+    """Return the methods that the verdict must not recommend: all of them, if none learned."""
+    skills = {method: one.skill for method, one in by_method.items()}
+    return _failed(skills) if max(skills.values()).learned else list(by_method)
 
 
 def _failed(skills: dict[Key, Skill]) -> list[Key]:
-    """Beside a gain that is itself in doubt, a lack of gain may be only noise."""
+    """Return those that learned nothing. No gain counts only if another has a clear gain."""
     worst = Skill.NONE if Skill.CLEAR in skills.values() else Skill.CONSTANT
     return [key for key, skill in skills.items() if skill <= worst]
 
 
 def _whole_run(skills: dict[str, Skill]) -> Finding:
     finding = "No method predicts clearly better than giving every test row the same answer."
-    rates = [PHASES[PRETRAIN].lr_setting, *(METHODS[method].phase.lr_setting for method in skills)]
-    lower = listed(list(dict.fromkeys(rates)), "or")
+    lr_settings = [
+        PHASES[PRETRAIN].lr_setting,
+        *(METHODS[method].phase.lr_setting for method in skills),
+    ]
+    lower = listed(list(dict.fromkeys(lr_settings)), "or")
     if max(skills.values()) == Skill.CONSTANT:
         remedy = f"The outputs do not depend on the inputs: lower {lower}, and check the inputs."
     else:
@@ -58,18 +63,18 @@ def _whole_run(skills: dict[str, Skill]) -> Finding:
 
 
 def _members(predictions: StoredPredictions, methods: list[str]) -> Iterator[Finding]:
-    """Methods with the same failed members share a finding."""
+    """Report members that learned nothing, grouping methods with the same failed members."""
     sources = list(dict.fromkeys(METHODS[method].stored_as for method in methods))
     by_members: dict[tuple[int, ...], list[str]] = {}
     for method in sources if len(predictions.members) > 1 else ():
         if members := _failed_members(predictions, method):
             by_members.setdefault(members, []).append(method)
-    tails = {METHODS[method].phase for method in sources}
+    phases = {METHODS[method].phase for method in sources}
     for members, affected in by_members.items():
         settings = _settings(affected)
-        if affected == sources:  # Every tail starts from the same pretrained weights.
+        if affected == sources:  # Every phase starts from the same pretrained weights.
             pretraining = PHASES[PRETRAIN].lr_setting
-            settings = [pretraining] if len(tails) > 1 else [*settings, pretraining]
+            settings = [pretraining] if len(phases) > 1 else [*settings, pretraining]
         yield Finding(
             "unlearned",
             f"{'Member' if len(members) == 1 else 'Members'} {listed(members)} of "
@@ -91,7 +96,7 @@ def _failed_members(predictions: StoredPredictions, method: str) -> tuple[int, .
 
 
 def _settings(methods: Iterable[str]) -> list[str]:
-    """Those that ruin these methods when they are too high, the likeliest first."""
+    """Return the settings that ruin these methods when too high, the likeliest first."""
     chosen = (METHODS[name] for name in methods)
     return [key for method in chosen for key in (method.phase.lr_setting, *method.spread_settings)]
 

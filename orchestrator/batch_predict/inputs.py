@@ -22,7 +22,7 @@ from orchestrator.settings.checking import offer
 
 
 class Chunk(NamedTuple):
-    """`kept` holds the columns that tell the rows apart in the output."""
+    """Encoded inputs, and the identifying columns (`kept`) that are copied to the output."""
 
     encoded: NDArray[Any]
     kept: pd.DataFrame
@@ -40,7 +40,7 @@ class TableOptions(NamedTuple):
 def read_chunks(
     bundle: Bundle, path: Path, options: TableOptions, notes: list[str]
 ) -> Iterator[Chunk]:
-    """`notes` is complete once the chunks have been read."""
+    """Read and encode the inputs lazily. `notes` is complete once all chunks have been read."""
     form, rows = bundle.preprocessing, chunk_rows(bundle)
     if form is None:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Predictions as rows of a table, in a file that appears whole or not at all."""
+"""Write predictions as a table. The file is replaced atomically."""
 
 import tempfile
 from collections.abc import Container, Iterable
@@ -19,7 +19,7 @@ from orchestrator.data.dataset import as_tensor
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 _CALIBRATED = ("label_", "recalibrated_", "conformal_")
-# With a carriage return as part of the line end, one within a cell is quoted.
+# With a carriage return in the line terminator, pandas quotes cells that contain one.
 _TEXT: dict[str, Any] = {"index": False, "lineterminator": "\r\n"}
 
 
@@ -37,13 +37,17 @@ def _cells(column: Tensor | list[str] | None) -> Any:
 
 
 def beside(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-    """A calibration's columns give way: a kept one has its name with a calibration or without."""
+    """Join the kept input columns to the predictions, and rename columns that clash.
+
+    A calibration column gets the prefix "model_", so that input names do not depend on whether
+    there is a calibration. In any other clash the input column gets the prefix "input_".
+    """
     added = [name for name in rows if str(name).startswith(_CALIBRATED)]
-    rows = rows.rename(columns=_apart(added, kept, "model_"))
-    return pd.concat([kept.rename(columns=_apart(list(kept), rows, "input_")), rows], axis=1)
+    rows = rows.rename(columns=_unique_names(added, kept, "model_"))
+    return pd.concat([kept.rename(columns=_unique_names(list(kept), rows, "input_")), rows], axis=1)
 
 
-def _apart(names: list[Any], taken: Container[Any], prefix: str) -> dict[str, str]:
+def _unique_names(names: list[Any], taken: Container[Any], prefix: str) -> dict[str, str]:
     free = {}
     for name in names:
         free[name] = name
@@ -60,7 +64,7 @@ def check_out(out: Path, source: Path) -> None:
 
 
 def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> int:
-    """Give the number of rows. What a reader of the file should know joins `notes`."""
+    """Write the tables to one file and return the number of rows. Warnings go into `notes`."""
     separator, count = SEPARATORS[out.suffix.lower()], 0
     escaped: set[str] = set()
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -69,7 +73,7 @@ def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> i
         with ExitStack() as stack:
             for table in tables:
                 if separator:
-                    safe, changed = inert(table)
+                    safe, changed = escape_formulas(table)
                     safe.to_csv(partial, sep=separator, mode="a", header=not count, **_TEXT)
                     escaped.update(changed)
                 else:
@@ -96,15 +100,15 @@ def uncalibrated(rows: pd.DataFrame) -> int:
     return int((rows["label_lower"].notna() & rows["recalibrated_lower"].isna()).sum())
 
 
-def inert(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
-    """An apostrophe before each text that a spreadsheet would run; and the columns with any."""
-    words = {str(n): _inert(table[n]) for n in table if not is_numeric_dtype(table[n])}
+def escape_formulas(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
+    """Prefix an apostrophe to text that a spreadsheet would run. Also list the changed columns."""
+    words = {str(n): _escaped(table[n]) for n in table if not is_numeric_dtype(table[n])}
     changed = [name for name in words if not words[name].equals(table[name].astype("string"))]
     table = pd.DataFrame({name: words.get(str(name), table[name]) for name in table})
-    return table.set_axis(_inert(pd.Series(table.columns)), axis=1), changed
+    return table.set_axis(_escaped(pd.Series(table.columns)), axis=1), changed
 
 
-def _inert(cells: pd.Series) -> pd.Series:
+def _escaped(cells: pd.Series) -> pd.Series:
     text = cells.astype("string")
     runs = text.str.contains(r"^[\t\r]|^\s*[-=+@]").to_numpy(bool, na_value=False)
     return text.mask(runs & np.isnan(parsed(text)[0]), "'" + text) if runs.any() else text

@@ -1,4 +1,4 @@
-"""What people read: the page, and tables for the terminal."""
+"""The HTML reports, and tables for the terminal."""
 
 from orchestrator.report.page import write_report
 from orchestrator.report.search_page import write_search_report

@@ -47,7 +47,7 @@ CHOOSE_ROWS = {
 
 @dataclass(frozen=True)
 class Run:
-    """`repeat` is its seed and fold. `group` words the settings that set it apart from others."""
+    """An evaluated run. `repeat` is its seed and fold; `group` lists its distinctive settings."""
 
     folder: RunFolder
     results: pd.DataFrame
@@ -77,7 +77,7 @@ class Run:
 
     @cached_property
     def analysis(self) -> Analysis:
-        """Empty for results before format 4."""
+        """The run's analysis, which is empty for results before format 4."""
         return self.folder.read_analysis() or {}
 
     @property
@@ -93,7 +93,7 @@ class Run:
         return {key: value for key, value in flat.items() if key not in skipped}
 
     def shares_rows_with(self, other: "Run") -> bool:
-        """The same test rows may be prepared otherwise, such as at another size."""
+        """Return whether both tested the same rows, even if they preprocessed them differently."""
         one, two = (run.experiment.data.model_dump(include=CHOOSE_ROWS) for run in (self, other))
         return self.repeat == other.repeat and (
             self.digests["test"] == other.digests["test"]
@@ -102,7 +102,7 @@ class Run:
 
 
 class Gap(NamedTuple):
-    """NLL above the best. `over` says what the interval rests on."""
+    """NLL above the best. `over` names the sample behind the interval, such as "3 repeats"."""
 
     value: float
     low: float = math.nan
@@ -147,7 +147,7 @@ class Comparison:
 
     @property
     def verdict(self) -> list[str]:
-        names = [METHODS[m].label + f" ({group})" * bool(group) for group, m in self.order]
+        names = [_name(*entry) for entry in self.order]
         if len(names) == 1:
             return [f"{names[0]} is the only method here."]
         if not self.ranked:
@@ -161,23 +161,21 @@ class Comparison:
             )
             gap = Gap(-gap.value, -gap.high, -gap.low, gap.over)
         if not gap.over:
-            return [
-                lead,
-                f"They cannot be paired on {LEAST_ITEMS} or more test items, so this is no test.",
-            ]
+            note = f"They cannot be paired on {LEAST_ITEMS} or more test items, so this is no test."
+            return [lead, note]
         side = "beyond" if gap.low > 0 else "within"
         ends = f"{gap_text(gap.low)} to {gap_text(gap.high)}"
         return [lead, f"That is {side} noise: the paired 95% interval over {gap.over} is {ends}."]
 
     @property
     def cautions(self) -> list[str]:
-        """What the runs' own health checks found, which a mean over runs would hide."""
+        """The findings of the runs' health checks, which a mean over runs would hide."""
         unlearned = Counter(
             (run.group, method) for run in self.runs for method in unlearned_in(run.analysis)
         )
         lines = []
         for (group, method), count in unlearned.items():
-            name = f"{METHODS[method].label} ({group})" if group else METHODS[method].label
+            name = _name(group, method)
             lines.append(f"{name} learned nothing in {count} run(s), whatever its rank here.")
         checks = Counter(
             check
@@ -193,20 +191,17 @@ class Comparison:
         return lines
 
     def rows(self) -> dict[str, list[dict[str, str]]]:
-        """For each group of runs, texts by heading. The best come first."""
+        """Return each group's table rows, best first, as text by column heading."""
         rows: dict[str, list[dict[str, str]]] = {}
         for entry, gap in zip(self.order, self.gaps, strict=True):
             scores = self._clean[self._clean.index == entry].set_index("metric")
             row = {"Method": METHODS[entry[1]].label, "Runs": str(scores["runs"]["nll"])}
-            interval = f" ({gap_text(gap.low)} to {gap_text(gap.high)})" * bool(gap.over)
-            row["NLL above the best"] = (
-                gap_text(gap.value) + interval if rows and self.ranked else ""
-            )
+            interval = f" ({gap_text(gap.low)} to {gap_text(gap.high)})" if gap.over else ""
+            shown = rows and self.ranked
+            row["NLL above the best"] = gap_text(gap.value) + interval if shown else ""
             for metric in (*SCORES[self.task], *COSTS):
-                mean, error = (
-                    scores[key].get(metric, math.nan) for key in ("mean", "standard_error")
-                )
-                row[HEADINGS[metric]] = number(metric, mean)
+                error = scores["standard_error"].get(metric, math.nan)
+                row[HEADINGS[metric]] = number(metric, scores["mean"].get(metric, math.nan))
                 if metric not in COSTS and not math.isnan(error):
                     text = gap_text(error) if metric in IN_TARGET_UNITS else number(metric, error)
                     row[HEADINGS[metric]] += f" ± {text}"
@@ -259,6 +254,10 @@ def compare(runs: Iterable[Address], out: Address | None = None) -> pd.DataFrame
     return found.table
 
 
+def _name(group: str, method: str) -> str:
+    return f"{METHODS[method].label} ({group})" if group else METHODS[method].label
+
+
 def _runs_at(address: Address) -> Iterator[Location]:
     folder = RunFolder(address)
     inside = [] if folder.exists() or not folder.path.is_dir() else list(folder.path.iterdir())
@@ -280,7 +279,7 @@ def _grouped(runs: list[Run]) -> list[Run]:
         one |= dict.fromkeys(run.folder.record.get("by_data", ()), "as the data decides")
     labels: list[list[str]] = [[] for _ in runs]
     for key in differing:
-        # A tail's rates follow swag.lr unless they are given, and matter only to runs that use it.
+        # A phase's learning rates default to swag.lr, and matter only to runs with that phase.
         stage = CHANGES[key].stage if key in CHANGES else None
         is_optional = stage in OPTIONAL_STAGES
         users = [at for at, run in enumerate(runs) if not is_optional or stage in run.stages]

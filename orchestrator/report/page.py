@@ -1,4 +1,4 @@
-"""`report.html`, which needs no network, and its figures as files. Made from the folder alone."""
+"""Write a run's self-contained `report.html` and its figure files, from its folder alone."""
 
 from pathlib import PurePath
 from typing import Any
@@ -22,7 +22,7 @@ DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
 BETAS = tuple(f"wasserstein_{shape}{stage}" for shape in SHAPES for stage in ("", "_calibrated"))
 CALIBRATION = ("ece", "ece_log", "coverage", "width", "temperature")
 CONFORMAL = ("conformal_coverage", "conformal_size", "conformal_width")
-# Smaller ensembles are in results.csv alone, where there are more sizes than this.
+# The page has tables for this many of the largest ensemble sizes. results.csv has them all.
 MOST_SIZES = 10
 
 
@@ -90,7 +90,7 @@ def write_report(folder: RunFolder) -> None:
 def write_figures(
     folder: RunFolder, results: pd.DataFrame, analysis: Analysis | None, experiment: Experiment
 ) -> dict[str, str]:
-    """Give each as a URI. One that an earlier report had, and this has not, is removed."""
+    """Write the figures, remove outdated ones, and return each as a data URI."""
     uris = {}
     for name, make in figures_of(results, analysis, experiment):
         svg, pdf = (folder.figures / f"{name}.{kind}" for kind in ("svg", "pdf"))

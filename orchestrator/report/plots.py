@@ -1,4 +1,4 @@
-"""What every figure shares: panels, a look for each method, and the way to a file."""
+"""Code that all figures share: panels, each method's line style, and rendering."""
 
 import base64
 import io
@@ -10,16 +10,17 @@ from orchestrator.methods import METHODS
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Told apart by marker and dash as well as by colour.
+# Lines differ in marker and dash pattern as well as in colour.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#444444")
-MARKERS = "os^Dv<>PXph*d8"
+MARKERS = "os^Dv<>PXph*d8H"
+DASHES = ("-", "--", ":", "-.")
 GREY = "#9aa3ad"
 
 
 def look(index: int) -> dict[str, Any]:
     dashes, colour = divmod(index, len(COLOURS))
     marker = {"marker": MARKERS[index % len(MARKERS)], "markersize": 4}
-    return marker | {"color": COLOURS[colour], "linestyle": "--" if dashes else "-", "lw": 1.2}
+    return marker | {"color": COLOURS[colour], "linestyle": DASHES[dashes % 4], "lw": 1.2}
 
 
 def style(method: str) -> dict[str, Any]:
@@ -29,7 +30,7 @@ def style(method: str) -> dict[str, Any]:
 def panels(
     count: int, columns: int | None = None, height: float = 2.6, width: float | None = None
 ) -> tuple["Figure", list]:
-    """`height` is that of a row, and `width` that of the figure."""
+    """Create a figure with `count` axes. `height` is that of a row, and `width` the figure's."""
     from matplotlib.figure import Figure
 
     columns = min(columns or (count if count <= 4 else 3), count)
@@ -46,7 +47,7 @@ def panels(
 
 
 def with_legend(figure: "Figure") -> "Figure":
-    """Above the panels, with each label once."""
+    """Add one legend above the panels, with each label once."""
     entries = {
         label: handle
         for panel in figure.axes
@@ -61,13 +62,13 @@ def with_legend(figure: "Figure") -> "Figure":
 
 
 def named(text: str | None, otherwise: str) -> str:
-    """A name of the user's, as plain text, if the font has its letters."""
+    """Return a user's name escaped for Matplotlib, or `otherwise` if the font lacks its letters."""
     drawable = text and text.isprintable() and max(map(ord, text)) < 0x530
     return text[:40].replace("$", r"\$") if text and drawable else otherwise
 
 
 def rendered(figure: "Figure", kind: str) -> bytes:
-    """As "svg" or "pdf". No date and no random ids: the same results give the same bytes."""
+    """Render as "svg" or "pdf", without dates or random ids, so that the bytes are reproducible."""
     from matplotlib import rc_context
 
     file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"

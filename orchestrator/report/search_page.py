@@ -41,13 +41,13 @@ def _uri(figure: "Figure") -> str:
 
 
 def front(scored: pd.DataFrame) -> pd.DataFrame:
-    """The settings that no cheaper or equally cheap one beats on clean NLL, cheapest first."""
+    """Return the Pareto front of clean NLL against cost, cheapest first."""
     ordered = scored.sort_values(["cost", "nll"])
     return ordered[ordered["nll"] < ordered["nll"].cummin().shift(fill_value=float("inf"))]
 
 
 def effects(scored: pd.DataFrame, branchouts: list[str], metric: str) -> "Figure":
-    """A panel an axis: the best objective at each of its values. The winner is the first row."""
+    """Plot the best objective at each value of each setting. The winner is the first row."""
     figure, axes = plots.panels(4)
     for panel, axis in zip(axes, ("lr", "rank", "branchout", "scale"), strict=True):
         values = branchouts if axis == "branchout" else sorted(set(scored[axis]))
@@ -75,7 +75,9 @@ def nll_by_cost(scored: pd.DataFrame) -> "Figure":
     figure, (panel,) = plots.panels(1, height=3, width=6.5)
     best = front(scored)
     panel.scatter(scored["cost"], scored["nll"], **FAINT)
-    panel.step(best["cost"], best["nll"], where="post", color=BLUE, marker="o", label="The front")
+    panel.step(
+        best["cost"], best["nll"], where="post", color=BLUE, marker="o", label="Pareto front"
+    )
     panel.scatter(scored["cost"].iloc[0], scored["nll"].iloc[0], **WINNER)
-    panel.set(xlabel="Forward passes for a member's prediction", ylabel="Clean validation NLL")
+    panel.set(xlabel="Forward passes per member", ylabel="Clean validation NLL")
     return plots.with_legend(figure)

@@ -1,4 +1,4 @@
-"""Where a run or a search stands, whether or not its driver lives."""
+"""`multiswag status`: the progress of a run or a search, whether or not its driver is alive."""
 
 import time
 from itertools import groupby
@@ -22,7 +22,7 @@ from orchestrator.store.searches import SearchFolder
 
 
 class Status:
-    """Headers and lengths of files are always checked; with `verify`, their tensors too."""
+    """A folder's state. Checks files' headers and lengths, and with `verify` their data."""
 
     def __init__(self, address: Address, verify: bool = False) -> None:
         self.damage: list[str] = []
@@ -34,10 +34,10 @@ class Status:
         self._held = folder.is_held()
         self._activity = self._unless_damaged(read_activity, folder)
         self._work = self._activity.work if self._activity and self._held else {}
-        # The facts of each tensor file; None if it is damaged.
+        # The metadata of each tensor file; None if it is damaged.
         members = folder.path / "members"
         self._files = {
-            members / name: self._unless_damaged(self._facts, members / name)
+            members / name: self._unless_damaged(self._metadata, members / name)
             for name in files_in(members)
             if name.endswith(".safetensors")
         }
@@ -71,9 +71,8 @@ class Status:
         if self._held:
             return f"running {driver}, last heard from at {when}"
         if activity.ending:
-            return f"{activity.ending} at {when}" + (
-                f": {activity.error}" if activity.error else ""
-            )
+            error = f": {activity.error}" if activity.error else ""
+            return f"{activity.ending} at {when}{error}"
         if self._held is None or copied_run(self._folder.path) is not None:
             return f"was running {driver} at {when}; that is all this copy or reader can tell"
         return f"dead: its driver {driver} was last heard from at {when}. The same command resumes"
@@ -97,7 +96,9 @@ class Status:
                 row.append(f"{scored.count(True)}/{len(methods)}")
             return [*row, "failed" if member in failed else self._work.get(f"member {member}", "")]
 
-        headings = [*phases, *["other tails"] * bool(others), *["evaluated"] * bool(methods)]
+        headings = [*phases, "other phases"] if others else [*phases]
+        if methods:
+            headings.append("evaluated")
         table = Table("Member", *headings, "", box=box.SIMPLE_HEAD)
         for row, alike in groupby(range(count), cells):
             first, *rest = alike
@@ -109,20 +110,20 @@ class Status:
         done, saved = folder.phase_path(member, phase), folder.checkpoint_path(member, phase)
         if done in self._files:
             return "damaged" if self._files[done] is None else "done"
-        if (facts := self._files.get(saved, {})) is None:
+        if (metadata := self._files.get(saved, {})) is None:
             return "damaged"
         epochs = experiment.train.epochs if phase == PRETRAIN else experiment.swag.epochs
-        return f"{len(facts['history'])}/{epochs} saved" if facts else "-"
+        return f"{len(metadata['history'])}/{epochs} saved" if metadata else "-"
 
     def _scored(self, member: int, method: str) -> bool:
         assert isinstance(self._folder, RunFolder)
-        facts = self._files.get(self._folder.prediction_path(method, member))
+        metadata = self._files.get(self._folder.prediction_path(method, member))
         try:
-            return (facts or {}).get("basis") == self._folder.basis(method, member)
-        except (FileNotFoundError, InputError):  # Its posterior, which has a cell of its own.
+            return (metadata or {}).get("basis") == self._folder.basis(method, member)
+        except (FileNotFoundError, InputError):  # The posterior is missing or damaged.
             return False
 
-    def _facts(self, path: Location, again: bool = False) -> dict[str, Any]:
+    def _metadata(self, path: Location, again: bool = False) -> dict[str, Any]:
         kind = "prediction" if path.parent.name == "predictions" else "posterior"
         if path.stem == PRETRAIN or path.parent.name == "checkpoints":
             kind = "checkpoint"
@@ -130,12 +131,12 @@ class Status:
             if self._verify:
                 return files.read(path, kind)[1]
             return dict(files.read_header(path, kind)["facts"])
-        except FileNotFoundError:  # A live driver removes checkpoints,
+        except FileNotFoundError:  # A running driver removes checkpoints.
             return {}
-        except (InputError, OSError):  # and may replace one while it is read.
+        except (InputError, OSError):  # It may also replace one while it is read.
             if again:
                 raise
-            return self._facts(path, again=True)
+            return self._metadata(path, again=True)
 
     def _show_trials(self, folder: SearchFolder) -> None:
         table = Table("lr", "Trial", "Settings scored", "", box=box.SIMPLE_HEAD)

@@ -1,4 +1,4 @@
-"""The long table of results, arranged for reading."""
+"""Format the rows of `results.csv` as tables for reading."""
 
 import math
 import operator
@@ -47,7 +47,8 @@ HEADINGS = {
     "wasserstein_bimodal_calibrated": "recalibrated",
 }
 
-# A narrower interval is better only at the same coverage, so width is not ranked.
+# For each ranked metric, a function whose lowest value is best. Width is not ranked, because a
+# narrower interval is better only at the same coverage.
 SHORTFALLS: dict[str, Callable[[pd.Series], pd.Series]] = {
     **dict.fromkeys(("nll", "ece", "brier", "rmse", "ece_log", "aurc"), operator.pos),
     **dict.fromkeys(("fpr95", "fpr95_epistemic"), operator.pos),
@@ -56,14 +57,8 @@ SHORTFALLS: dict[str, Callable[[pd.Series], pd.Series]] = {
 }
 COSTS = ("training_epochs", "forward_passes")
 CELL_COLUMNS = ["method", "metric", "value", "low", "high", "best"]
-IN_TARGET_UNITS = (
-    "rmse",
-    "width",
-    "total_std",
-    "aleatoric_std",
-    "epistemic_std",
-    "conformal_width",
-)
+STDS = ("total_std", "aleatoric_std", "epistemic_std")
+IN_TARGET_UNITS = ("rmse", "width", "conformal_width", *STDS)
 SHARES = ("accuracy", "coverage", "conformal_coverage", "fpr95", "fpr95_epistemic")
 TITLES = {
     CLEAN: "Clean",
@@ -103,7 +98,7 @@ def by_condition(results: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame
 
 
 def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
-    """For each condition, a row a method at one ensemble size. The best scores are marked."""
+    """Return each condition's table at one ensemble size, with the best scores marked."""
     rows = results[results["members"] == members]
     shortfalls = pd.Series(math.nan, rows.index)
     for metric, shortfall in SHORTFALLS.items():
@@ -121,7 +116,7 @@ def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
 
 
 def trial_rows(scored: pd.DataFrame, metric: str, task: Task) -> list[dict[str, str]]:
-    """Each setting's texts by heading. Four decimals, since settings lie close together."""
+    """Return a row of text for each setting, with four decimals since scores lie close together."""
     return [
         {
             "lr": f"{row['lr']:g}",
@@ -153,13 +148,13 @@ def amount(value: float) -> str:
 
 
 def gap_text(value: float) -> str:
-    """Two digits that count, however small it is."""
+    """Format a difference with two significant digits."""
     if abs(value) >= 1e-6:
         return np.format_float_positional(value, 2, fractional=False, trim="-")
     return "0"
 
 
 def to_width(value: float, interval: Sequence[float]) -> str:
-    """With the decimals that give the interval's width three digits."""
+    """Format with enough decimals to show three digits of the interval's width."""
     width = max(interval[1] - interval[0], 1e-12)
     return f"{value:,.{max(2 - math.floor(math.log10(width)), 0)}f}"

@@ -47,7 +47,7 @@ def print_run(address: Address) -> None:
 
 
 def print_comparison(found: Comparison) -> None:
-    """Each group of runs under its settings. The page has more columns."""
+    """Print a table for each group of runs. The HTML page has more columns."""
     for group, rows in found.rows().items():
         shown = list(rows[0])[:5]
         numbers = [Column(heading, justify="right") for heading in shown[1:]]

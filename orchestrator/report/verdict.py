@@ -11,13 +11,13 @@ from orchestrator.report.tables import COSTS, amount, at_full_size, gap_text
 from orchestrator.store.runs import Analysis
 
 BASELINE = "deep_ensemble"
-# In nats. A wide interval that holds zero does not show that a method is as good as the best.
+# A method is as good as the best only if the interval of its gap ends below this many nats.
 NEGLIGIBLE = 0.02
 ELSEWHERE = {"under the shifts": ALL_SHIFTS, "on the second test set": SECOND_TEST}
 
 
-class Location(NamedTuple):
-    """`gap` is a method's NLL above the best one's, and `interval` that gap's."""
+class Ranked(NamedTuple):
+    """A method in a ranking. `gap` is its NLL above the best, and `interval` the gap's interval."""
 
     method: str
     nll: float
@@ -29,20 +29,18 @@ class Location(NamedTuple):
         return METHODS[self.method].label
 
     @property
-    def behind(self) -> bool:
-        """Beyond noise."""
+    def is_worse(self) -> bool:
+        """Whether it is significantly worse than the best."""
         return bool(self.interval and self.interval[0] > 0)
 
     @property
-    def level(self) -> bool:
-        """Within noise of the best, and surely not far behind it."""
+    def is_equivalent(self) -> bool:
+        """Whether it is within noise of the best, and at most `NEGLIGIBLE` worse."""
         return bool(self.interval and self.interval[0] <= 0 and self.interval[1] <= NEGLIGIBLE)
 
 
-def ranking(
-    results: pd.DataFrame, analysis: Analysis | None, condition: Condition
-) -> list[Location]:
-    """By NLL with every member, best first."""
+def ranking(results: pd.DataFrame, analysis: Analysis | None, condition: Condition) -> list[Ranked]:
+    """Rank the methods by the NLL of their whole ensemble, best first."""
     rows = at_full_size(results).query("metric == 'nll'")
     rows = rows[
         rows["severity"] > 0 if condition == ALL_SHIFTS else rows["shift"] == condition.shift
@@ -57,7 +55,7 @@ def ranking(
             intervals[one["method"], one["other"]] = one["low"], one["high"]
             intervals[one["other"], one["method"]] = -one["high"], -one["low"]
     return [
-        Location(str(method), value, value - nll.iloc[0], intervals.get((method, best)))
+        Ranked(str(method), value, value - nll.iloc[0], intervals.get((method, best)))
         for method, value in nll.items()
     ]
 
@@ -68,9 +66,10 @@ def unlearned_in(analysis: Analysis | None) -> list[str]:
 
 
 def verdict(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
-    """Sentences, the headline first. A method that learned nothing takes no part.
+    """Return the verdict's sentences, headline first.
 
-    Such a method could otherwise come first, since its NLL does not grow under a shift.
+    Methods that learned nothing are left out. They could otherwise rank first, since their NLL does
+    not grow under a shift.
     """
     unlearned = unlearned_in(analysis)
     if not unlearned:
@@ -105,7 +104,7 @@ def _compared(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
     if not rival.interval:
         lines.append("There are too few test items to say whether that is beyond noise.")
     elif len(clean) > 2:
-        tied = [place.label for place in clean[1:] if not place.behind]
+        tied = [place.label for place in clean[1:] if not place.is_worse]
         if len(tied) == len(clean) - 1:
             lines.append("These test rows cannot tell any other method from it.")
         elif tied:
@@ -124,35 +123,40 @@ def _compared(results: pd.DataFrame, analysis: Analysis | None) -> list[str]:
 
 
 def _advice(
-    clean: list[Location], others: dict[str, list[Location]], costs: pd.DataFrame
+    clean: list[Ranked], others: dict[str, list[Ranked]], costs: pd.DataFrame
 ) -> Iterator[str]:
-    def cheapest(places: list[Location]) -> Location:
-        level = [places[0], *(place for place in places if place.level)]
-        return min(level, key=lambda place: costs["forward_passes"][place.method])
+    def cheapest(places: list[Ranked]) -> Ranked:
+        tied = [places[0], *(place for place in places if place.is_equivalent)]
+        return min(tied, key=lambda place: costs["forward_passes"][place.method])
 
     choice = cheapest(clean)
-    why = f": it is cheaper to run, and at most {NEGLIGIBLE} behind in NLL" * (choice != clean[0])
+    why = ""
+    if choice != clean[0]:
+        why = f": it is cheaper to run, and at most {NEGLIGIBLE} behind in NLL"
     yield f"For data like the training set's, use {choice.label}{why}."
     for where, places in others.items():
-        if any(place.method == choice.method and place.behind for place in places):
+        if any(place.method == choice.method and place.is_worse for place in places):
             yield f"It is behind {where}; if such data matters, use {cheapest(places).label}."
 
 
-def _lead(places: list[Location], where: str) -> str:
+def _lead(places: list[Ranked], where: str) -> str:
     best, runner = places[:2]
-    doubt = ", but not clearly" + " ahead of every method" * runner.behind
-    clearly = doubt * any(bool(place.interval) and not place.behind for place in places)
+    clearly = ""
+    if any(place.interval and not place.is_worse for place in places):
+        clearly = (
+            ", but not clearly ahead of every method" if runner.is_worse else ", but not clearly"
+        )
     return (
         f"{best.label} is best {where}{clearly}. Its NLL is {best.nll:.4g}; against the next, "
         f"{runner.label}, that is {_margin(runner)}."
     )
 
 
-def _margin(place: Location) -> str:
+def _margin(place: Ranked) -> str:
     if not place.interval:
         return f"lower by {gap_text(place.gap)}"
     ends = " to ".join(map(gap_text, place.interval))
-    side = "beyond" if place.behind else "within"
+    side = "beyond" if place.is_worse else "within"
     return f"lower by {gap_text(place.gap)} (95% interval {ends}), which is {side} noise"
 
 
@@ -161,7 +165,7 @@ def _costs(results: pd.DataFrame) -> pd.DataFrame:
     return rows.pivot(index="method", columns="metric", values="value")
 
 
-def _cost(costs: pd.DataFrame, place: Location) -> str:
+def _cost(costs: pd.DataFrame, place: Ranked) -> str:
     epochs, passes = (costs[unit][place.method] for unit in COSTS)
-    plural = "es" * bool(passes != 1)
-    return f"{amount(epochs)} epochs of training and {amount(passes)} forward pass{plural} an input"
+    unit = "forward pass" if passes == 1 else "forward passes"
+    return f"{amount(epochs)} epochs of training and {amount(passes)} {unit} per input"

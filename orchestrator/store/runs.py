@@ -1,4 +1,4 @@
-"""A run's folder: beside its members, their predictions, the table of results and the analysis."""
+"""A run's folder, which adds predictions, results and the analysis to the members' files."""
 
 import json
 import zlib
@@ -22,12 +22,12 @@ from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
 from orchestrator.store.phases import Checkpoint, replaceable
 
-# What JSON holds: docs/runs.md lists its keys.
+# The contents of analysis.json. docs/runs.md lists its keys.
 Analysis = dict[str, Any]
 
 
 class Scored(NamedTuple):
-    """`each` is every draw's log likelihood of every row's target, and `shares` its weight."""
+    """A member's prediction, its draws' log likelihoods by row (`each`) and their weights."""
 
     prediction: Predictive
     each: Tensor
@@ -35,7 +35,7 @@ class Scored(NamedTuple):
 
 
 class Losses(NamedTuple):
-    """Each method's NLL by clean test target, and how many targets each test item has."""
+    """Each method's NLL for each clean test target, and the number of targets in each item."""
 
     nll: Tensors
     sizes: Tensor
@@ -54,9 +54,9 @@ class RunFolder(Folder):
         self._losses = self.path / "losses.safetensors"
 
     def has_prediction(self, name: str, member: int) -> bool:
-        """Whether a prediction is stored that rests on the present posterior and settings.
+        """Return whether a prediction is stored for the current posterior and settings.
 
-        A damaged one counts as absent, since it can be computed again, and joins `damaged`.
+        A damaged one counts as absent, since it can be computed again, and is added to `damaged`.
         """
         path, basis = self.prediction_path(name, member), self.basis(name, member)
         return self._current(path, "prediction", basis) is not None
@@ -68,26 +68,28 @@ class RunFolder(Folder):
             "test": {key: value for key, value in values.items() if isinstance(value, Tensor)},
             "draws": {"each": scored.each, "shares": scored.shares},
         }
-        facts = {"draws": prediction.draws, "basis": self.basis(name, member)}
-        self.write(self.prediction_path(name, member), files.encode("prediction", groups, facts))
+        metadata = {"draws": prediction.draws, "basis": self.basis(name, member)}
+        self.write(self.prediction_path(name, member), files.encode("prediction", groups, metadata))
 
     def read_scored(self, name: str, member: int) -> Scored:
-        groups, facts = files.read(self.prediction_path(name, member), "prediction")
-        prediction = LIKELIHOODS[self.task].predictive.from_stored(groups["test"], facts["draws"])
+        groups, metadata = files.read(self.prediction_path(name, member), "prediction")
+        prediction = LIKELIHOODS[self.task].predictive.from_stored(
+            groups["test"], metadata["draws"]
+        )
         return Scored(prediction, **groups["draws"])
 
     def write_surface(self, name: str, member: int, losses: Tensor, plane: dict[str, Any]) -> None:
-        facts = {"plane": plane, "basis": self._surface_basis(member)}
-        content = files.encode("surface", {"surface": {"losses": losses}}, facts)
+        metadata = {"plane": plane, "basis": self._surface_basis(member)}
+        content = files.encode("surface", {"surface": {"losses": losses}}, metadata)
         self.write(self._surface_path(name), content)
 
     def read_surface(self, name: str, member: int) -> tuple[Tensor, dict[str, Any]] | None:
-        """The losses and the plane, if they rest on the present posterior and settings."""
+        """Return the losses and the plane, if they are for the current posterior and settings."""
         found = self._current(self._surface_path(name), "surface", self._surface_basis(member))
         return found and (found[0]["surface"]["losses"], found[1]["plane"])
 
     def write_analysis(self, analysis: Analysis, losses: Losses) -> None:
-        """It counts once `write_results` follows."""
+        """Store the analysis. The run counts as evaluated only after `write_results`."""
         content = json.dumps(analysis, allow_nan=False, separators=(",", ":")).encode()
         checksum = zlib.crc32(content)
         self._save(self.record | {"evaluated": None, "analysis_checksum": checksum})
@@ -96,7 +98,7 @@ class RunFolder(Folder):
         self.write(self._losses, files.encode("losses", groups, {"analysis": checksum}))
 
     def read_analysis(self) -> Analysis | None:
-        """None for results of format 3 or earlier."""
+        """Return the analysis, or None for results of format 3 or earlier."""
         if "analysis_checksum" not in self.record:
             return None
         content = locations.read(self._analysis) if self._analysis.exists() else b""
@@ -107,21 +109,21 @@ class RunFolder(Folder):
         return dict(json.loads(content))
 
     def read_losses(self) -> Losses | None:
-        """None where there are none, as in a job's copy without weights."""
+        """Return the losses, or None if they are absent, as in a download without weights."""
         if not self._losses.exists():
             return None
-        groups, facts = files.read(self._losses, "losses")
-        current = facts["analysis"] == self.record.get("analysis_checksum")
+        groups, metadata = files.read(self._losses, "losses")
+        current = metadata["analysis"] == self.record.get("analysis_checksum")
         return Losses(groups["nll"], groups["items"]["sizes"]) if current else None
 
     def write_results(self, results: pd.DataFrame, left_out: dict[int, str]) -> None:
-        """`left_out` gives the reason for each member that the results do not rest on."""
+        """Store the results. `left_out` says why each excluded member was excluded."""
         reasons = {str(member): left_out[member] for member in sorted(left_out)}
         evaluated = self.record["experiment"]
         self._write_table(self.results, results, evaluated=evaluated, left_out=reasons)
 
     def read_results(self) -> tuple[pd.DataFrame, Experiment]:
-        """The scores, and the experiment as it stood when they were made."""
+        """Return the scores, and the experiment's settings at the time they were computed."""
         if self.record["evaluated"] is None or not self.results.exists():
             raise InputError(f"{self.path} has no results yet: run `multiswag evaluate` on it")
         results = self._read_table(self.results, "multiswag evaluate")
@@ -132,7 +134,7 @@ class RunFolder(Folder):
         return list(self.record.get("left_out", {}).values())
 
     def basis(self, name: str, member: int) -> dict[str, Any]:
-        """All that a prediction rests on."""
+        """Return everything that a prediction depends on, to detect when it is out of date."""
         settings, method, basis = self.record["experiment"], method_named(name), {}
         for key in sorted(settings_of(Stage.DRAWS, Stage.PREDICTIONS)):
             section, setting = key.split(".")
@@ -158,16 +160,16 @@ class RunFolder(Folder):
             "scale": settings["swag"]["scale"],
         }
 
-    def _checksum(self, member: int, tail: str) -> int:
+    def _checksum(self, member: int, phase: str) -> int:
         with replaceable():
-            return files.read_header(self.phase_path(member, tail), "posterior")["checksum"]
+            return files.read_header(self.phase_path(member, phase), "posterior")["checksum"]
 
     def _current(self, path: Location, kind: str, basis: dict[str, Any]) -> Checkpoint | None:
         try:
-            groups, facts = files.read(path, kind)
+            groups, metadata = files.read(path, kind)
         except FileNotFoundError:
             return None
         except InputError:
             self.damaged.append(path)
             return None
-        return (groups, facts) if facts["basis"] == basis else None
+        return (groups, metadata) if metadata["basis"] == basis else None

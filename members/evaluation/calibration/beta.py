@@ -1,7 +1,8 @@
-"""A Beta distribution for each class's probability, and its recalibration, after Branch-SWAG.
+"""A Beta distribution for each class's probability, and its isotonic recalibration.
 
-Each is mirrored to describe the rarer outcome, "this class" or "another class". That is the
-paper's mirror image, and keeps the digits of a probability near 1.
+This follows Branch-SWAG, section 3.2. Each Beta is mirrored, as there, so that it describes the
+rarer of the outcomes "this class" and "another class". That keeps probabilities near 1 precise. A
+case is one class in one row.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,10 +17,10 @@ from members.likelihoods.bins import HALF_EDGES
 from members.likelihoods.classification import Prediction
 
 SHAPES = ("unimodal", "bimodal")
-# The fewest cases of a shape, and in a bin.
+# The minimum number of cases for a shape, and for a bin.
 LEAST_CASES, LEAST_IN_BIN = 50, 10
 KNOTS = np.linspace(0, 1, 201)
-# Beyond these, α + β means draws that all agree, or that are each sure and disagree.
+# The range of α + β. Above it the draws all agree; below it they are certain and disagree.
 CONCENTRATIONS = (1e-6, 1e10)
 
 Floats = NDArray[np.float64]
@@ -40,11 +41,11 @@ class Betas(NamedTuple):
 
     @property
     def bin(self) -> NDArray[np.intp]:
-        """The logarithmic bin of each mean. Bin 0 is the outermost."""
+        """The index of each mean's logarithmic bin. Bin 0 is the one nearest to 0."""
         return np.searchsorted(HALF_EDGES.numpy()[:-1], self.mean)
 
     def quantiles(self, levels: Sequence[float]) -> Floats:
-        """Stacked, with the levels first."""
+        """Return the quantiles, stacked along a new first dimension."""
         from scipy.special import betaincinv
 
         return np.stack([betaincinv(self.a, self.b, level) for level in levels])
@@ -57,7 +58,7 @@ class Betas(NamedTuple):
 
 
 def fit(prediction: Prediction) -> Betas:
-    """By the method of moments: α + β = m (1 − m) / v − 1, for the draws' mean and variance."""
+    """Fit by the method of moments: α + β = m (1 − m) / v − 1, with mean m and variance v."""
     assert prediction.variance is not None
     logs = prediction.log_mean.double().numpy(force=True)
     variance = prediction.variance.double().numpy(force=True)
@@ -73,11 +74,10 @@ def rarer_happened(betas: Betas, labels: Tensor) -> NDArray[np.bool_]:
 
 
 def observed_levels(prediction: Prediction, labels: Tensor) -> dict[str, Floats]:
-    """By shape, each Beta's distribution function at the frequency observed in its bin.
+    """For each shape, evaluate each Beta's CDF at the frequency observed in its bin.
 
-    These are uniform if the Betas are calibrated. The outermost bin is left out: its cases differ
-    by many orders of magnitude, so that its frequency describes none of them. So is a bin with
-    too few cases to have a frequency.
+    These levels are uniform if the Betas are calibrated. Bins with too few cases are left out. So
+    is bin 0, whose cases span many orders of magnitude and share no one frequency.
     """
     from scipy.special import betainc
 
@@ -90,14 +90,17 @@ def observed_levels(prediction: Prediction, labels: Tensor) -> dict[str, Floats]
         count = np.bincount(bins)[bins]
         happened = np.bincount(bins, outcomes[cases])[bins]
         predicted = np.bincount(bins, some.mean)[bins] / count
-        # One case at the predicted rate is added, so that a bin too small to show any stays there.
+        # Add one pseudo-case at the predicted rate, so that a bin with no events stays near it.
         frequency = (happened + 1) / (count + 1 / predicted)
         levels[shape] = betainc(some.a, some.b, frequency)[count >= LEAST_IN_BIN]
     return levels
 
 
 def isotonic_maps(levels: Mapping[str, Floats]) -> dict[str, list[float] | None]:
-    """The isotonic regression of observed frequency on level is the levels' own distribution."""
+    """Fit each shape's isotonic regression (Zadrozny and Elkan, 2002) of frequency on level.
+
+    Its solution is the empirical CDF of the levels, which is stored as quantiles.
+    """
     return {
         shape: np.quantile(found, KNOTS).tolist() if len(found) >= LEAST_CASES else None
         for shape, found in levels.items()
@@ -105,25 +108,25 @@ def isotonic_maps(levels: Mapping[str, Floats]) -> dict[str, list[float] | None]
 
 
 def recalibrated(levels: Floats, knots: Sequence[float]) -> Floats:
-    """Where knots are tied, a level gets the middle of their frequencies."""
+    """Apply an isotonic map to levels. Tied knots get the mean of their frequencies."""
     # The slope between two smaller knots can overflow.
     distinct, index = np.unique(np.where(np.less(knots, 1e-280), 0, knots), return_inverse=True)
     return np.interp(levels, distinct, np.bincount(index, KNOTS) / np.bincount(index))
 
 
 def wasserstein(levels: Floats) -> float:
-    """The area between the levels' distribution function and the uniform one. At most 1/2."""
+    """Return the Wasserstein distance of the levels from uniform (Branch-SWAG, section 4.2)."""
     steps, ordered = np.linspace(0, 1, len(levels) + 1), np.sort(levels)
     start, end = steps[:-1] - ordered, steps[1:] - ordered
     return float((end * abs(end) - start * abs(start)).sum() / 2)
 
 
 def tails(level: float) -> tuple[float, float]:
-    """The levels at which a central interval begins and ends."""
+    """Return the quantile levels at which a central interval begins and ends."""
     return (1 - level) / 2, (1 + level) / 2
 
 
 def unmirrored(betas: Betas, ends: Floats) -> tuple[Tensor, Tensor]:
-    """An interval for each class's probability, from the stacked ends for its rarer outcome."""
+    """Convert stacked bounds for the rarer outcome to bounds for each class's probability."""
     lower, upper = np.where(betas.mirrored, 1 - ends[::-1], ends)
     return torch.from_numpy(lower), torch.from_numpy(upper)

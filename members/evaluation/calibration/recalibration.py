@@ -1,10 +1,9 @@
-"""The recalibrated interval: where the frequency of an outcome lies among like cases.
+"""The recalibrated interval for the observed frequency of an outcome among similar cases.
 
-Branch-SWAG reads it off each Beta, at the levels that an isotonic map gives. That fails where the
-Betas are narrower than their miscalibration: the observed frequency then lies so far in their tails
-that every level rounds to 0 or 1, where a Beta's quantile is 0 or 1 whatever was observed. It also
-fails where the levels all come from one frequency, whose own sampling error the map knows nothing
-of. In both cases the interval is taken from the validation counts themselves.
+Branch-SWAG (section 3.2) takes each Beta's quantiles at the levels that an isotonic map gives. That
+fails in two cases. If the Betas are narrower than their miscalibration, every level rounds to 0 or
+1, and so do the quantiles. If all levels come from one frequency, the map ignores that frequency's
+sampling error. In both cases the interval is computed from the validation counts.
 """
 
 import math
@@ -19,9 +18,9 @@ from members.evaluation.calibration.beta import Betas, Floats
 from members.likelihoods.bins import HALF_EDGES
 from members.likelihoods.classification import Prediction
 
-# A level beyond these has lost the digits that tell where the frequency was.
+# Outside this range a level has lost its precision.
 LEVELS = (1e-280, 1 - 1e-12)
-# The map's interval stands if its chance of holding the frequency is this share of its level.
+# The map's interval is kept if it contains the frequency with this fraction of its stated level.
 LEAST_SUPPORT = 0.9
 
 # For each shape and each bin: its independent cases, how many of them had the rarer outcome, and
@@ -31,7 +30,7 @@ Flags = NDArray[np.bool_]
 
 
 def count(prediction: Prediction, labels: Tensor) -> dict[str, list[list[float]]]:
-    """For a prediction shaped (rows, classes)."""
+    """Compute the `Counts` of a prediction shaped (rows, classes)."""
     betas = beta.fit(prediction)
     happened, index = beta.rarer_happened(betas, labels), betas.bin
     counts = {}
@@ -49,7 +48,7 @@ def count(prediction: Prediction, labels: Tensor) -> dict[str, list[list[float]]
 
 
 def interval(betas: Betas, level: float, maps: beta.Maps, counts: Counts | None) -> Floats:
-    """The lower and the upper end for each rarer outcome, stacked. NaN where nothing is known."""
+    """Return the stacked lower and upper bounds for each rarer outcome; NaN where unknown."""
     ends = np.full((2, *betas.a.shape), np.nan)
     for shape, knots in maps.items():
         if not knots:
@@ -60,26 +59,28 @@ def interval(betas: Betas, level: float, maps: beta.Maps, counts: Counts | None)
         if counts:
             bins = np.array(counts[shape])[some.bin]
             known = np.flatnonzero(bins[:, 0])
-            failed = known[~_stands(found[:, known], level, bins[known], some.bin[known] == 0)]
+            failed = known[
+                ~_is_supported(found[:, known], level, bins[known], some.bin[known] == 0)
+            ]
             found[:, failed] = _from_counts(some.mean[failed], level, bins[failed])
         ends[:, cases] = found
     return ends
 
 
 def _from_map(betas: Betas, level: float, knots: Sequence[float]) -> Floats:
-    """NaN if the upper level is saturated, or both are one. A lower level of 0 only widens it."""
+    """Return the map's interval; NaN if its upper level is saturated or both levels are equal."""
     low, high = np.interp(beta.tails(level), beta.KNOTS, knots)
     if not LEVELS[0] < high < LEVELS[1] or math.isclose(low, high, rel_tol=1e-6):
         return np.full((2, len(betas.a)), np.nan)
     return betas.quantiles([low, high])
 
 
-def _stands(ends: Floats, level: float, bins: Floats, is_outermost: Flags) -> Flags:
-    """Whether the counts in each case's bin bear out the map's interval. NaN never stands.
+def _is_supported(ends: Floats, level: float, bins: Floats, is_outermost: Flags) -> Flags:
+    """Check each interval against the counts in its case's bin. A NaN interval fails.
 
-    The interval must likely hold the frequency under the prior of `beta.observed_levels`. That
-    prior trusts a sure prediction more than a few rows, so the counts alone must allow it too.
-    They are the only test in the outermost bin, whose cases have no one frequency.
+    It must probably contain the frequency under the prior of `beta.observed_levels`. That prior can
+    outweigh a few rows, so the counts alone must allow the interval too. In bin 0, whose cases
+    share no one frequency, only the second test applies.
     """
     from scipy.special import betainc
 
@@ -92,9 +93,10 @@ def _stands(ends: Floats, level: float, bins: Floats, is_outermost: Flags) -> Fl
 
 
 def _from_counts(means: Floats, level: float, bins: Floats) -> Floats:
-    """Jeffreys' interval for the bin's frequency, widened for each case's place in its bin.
+    """Return the Jeffreys interval (Brown et al., 2001) for the frequency in each case's bin.
 
-    The frequency may be the same throughout a bin, or follow the predicted odds. It holds both.
+    It is widened to cover both a frequency that is constant within the bin and one that follows the
+    predicted odds.
     """
     cases, happened, predicted = bins.T
     jeffreys = Betas(happened + 0.5, cases - happened + 0.5, np.zeros(len(bins), bool))

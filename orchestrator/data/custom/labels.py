@@ -1,4 +1,4 @@
-"""What the targets of a user's own datasets mean, and signs that they mean something else."""
+"""Check the targets of user-defined datasets, and warn if they seem to be misread."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -28,7 +28,7 @@ Found = Mapping[str, Tensor]
 
 
 def labelled(targets: Tensor, split: str, task: Task, ignore_index: int | None) -> Tensor:
-    """Those of a split's targets that count, once they are checked."""
+    """Check a split's targets, and return those that are not masked."""
     counts = LIKELIHOODS[task]().labelled(targets)
     targets = targets[counts if ignore_index is None else counts & (targets != ignore_index)]
     if task == "regression":
@@ -55,7 +55,7 @@ def sums_to_one(targets: Tensor) -> bool:
 
 
 def check_quantities(train: Tensor, several: bool, distributions: bool) -> Iterator[str]:
-    """Floats are regressed unless they look like labels. `several` says that a row has many."""
+    """Refuse or warn about float targets that look like labels. `several`: many in one row."""
     regress = 'To regress them as numbers, set data.task = "regression"'
     binary = torch.isin(train, train.new_tensor([0, 1, UNLABELLED])).all()
     if several and distributions:
@@ -73,18 +73,18 @@ def check_quantities(train: Tensor, several: bool, distributions: bool) -> Itera
 def classes_of(
     parts: Mapping[str, Any], found: Found, notes: list[str], objections: list[str]
 ) -> Categorical:
-    """Test labels have no say, so that a search and a run agree.
+    """Determine the classes without the test labels, so that a search and a run agree.
 
-    `objections` gets what should stop a run, although the classes can be counted.
+    Problems that should stop a run, but not an export, are added to `objections`.
     """
-    own = {split: _names(parts.get(split)) for split in ("train", "validation", "test")}
-    for split, names in own.items():
-        if names and own["train"] and names != own["train"]:
+    declared = {split: _names(parts.get(split)) for split in ("train", "validation", "test")}
+    for split, names in declared.items():
+        if names and declared["train"] and names != declared["train"]:
             raise InputError(
                 f"the {split} split's classes ({', '.join(names):.60}) are not the train split's "
-                f"({', '.join(own['train']):.60}), so their labels mean different things"
+                f"({', '.join(declared['train']):.60}), so their labels mean different things"
             )
-    given = parts.get("classes", own["train"] or None)
+    given = parts.get("classes", declared["train"] or None)
     if given is None:
         given = _count_classes(torch.cat([found["train"], found["validation"]]), notes, objections)
     classes = _listed(given)
@@ -136,7 +136,7 @@ def regression_notes(found: Found, task_given: bool) -> Iterator[str]:
 
 
 def _count_classes(seen: Tensor, notes: list[str], objections: list[str]) -> int:
-    """Up to the highest label, unless that lies so far above the rest that it may mean none."""
+    """Count up to the highest label, and warn if that label may mean "unlabelled"."""
     *others, top = map(int, seen.unique()[-2:])
     below = max(others, default=0)
     gap = f"the label {top} lies far above the next, {below}, and would make {top + 1} classes"

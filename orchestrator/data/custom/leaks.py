@@ -1,4 +1,4 @@
-"""Items of a user's own datasets that lie in two splits."""
+"""Detect items of user-defined datasets that are in two splits."""
 
 import hashlib
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from members.nn.models import Batch, tensors_held
 
 
 def overlap(datasets: Mapping[str, Any]) -> str | None:
-    """Says which splits are one dataset, or overlapping subsets of one, if any are."""
+    """Return a message if two splits are the same dataset, or overlapping subsets of one."""
     origins = {split: _origins(dataset) for split, dataset in datasets.items()}
     for first, second in combinations(origins, 2):
         ours, theirs = origins[first], origins[second]
@@ -49,7 +49,7 @@ def fingerprints(batch: Batch, items: int) -> list[bytes]:
 
 
 def copy_notes(prints: Mapping[str, list[bytes]]) -> Iterator[str]:
-    """Equal items are no error, since data with few possible inputs must repeat them."""
+    """Warn about equal items. They are no error: data with few possible inputs repeats them."""
     for first, second in combinations(prints, 2):
         known = set(prints[first])
         if copies := sum(one in known for one in prints[second]):

@@ -1,4 +1,4 @@
-"""Torch `Dataset`s from a function of the user's. Each worker calls that function for itself."""
+"""Load the `Dataset`s that a user's function returns. Each worker calls the function itself."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -29,12 +29,12 @@ from orchestrator.settings.sections import Data
 SPLITS = ("train", "validation", "test")
 KEYS = (*SPLITS, "collate", "loss", "classes")
 # Items are read in batches of this size to be checked. The first batch's inputs join the digest.
-SURVEY_ROWS = 32
+SCAN_ROWS = 32
 
 
 @dataclass(frozen=True)
-class Maker:
-    """`folder` is the driver's working directory, where the function's relative paths start."""
+class DatasetFactory:
+    """Calls the user's function in `folder`, the driver's directory, and checks its result."""
 
     code: Code
     root: str | None
@@ -69,10 +69,10 @@ class Maker:
 
 @dataclass(frozen=True)
 class CustomData(Dataset):
-    """`picked` gives each split's dataset and rows, and `sample` the digest of a first batch."""
+    """User-defined data. `picked` has each split's dataset and rows; `sample` hashes a batch."""
 
     KIND = "own"
-    maker: Maker
+    maker: DatasetFactory
     picked: dict[str, tuple[str, Rows]]
     sample: str
     collates: bool
@@ -85,9 +85,9 @@ class CustomData(Dataset):
 
     @cached_property
     def parts(self) -> dict[str, Any]:
-        with _explained(self.maker.code):
+        with _user_errors(self.maker.code):
             parts = self.maker()
-            if _sample(_items(parts, *self.picked["train"])) != self.sample:
+            if _first_batch_digest(_items(parts, *self.picked["train"])) != self.sample:
                 raise InputError(
                     "it gave a worker other data than the driver; every node needs the same "
                     "files, and the function must take its randomness from `seed`"
@@ -111,17 +111,18 @@ class CustomData(Dataset):
         return _items(self.parts, *self.picked[split], batch_size, *options)
 
     def targets(self, split: str, batch_size: int) -> Tensor:
-        with _explained(self.maker.code):
+        with _user_errors(self.maker.code):
             found = (targets for _, targets in self.batches(split, batch_size))
             return torch.cat([targets[self.likelihood.labelled(targets)] for targets in found])
 
     def item_sizes(self, split: str, batch_size: int) -> Tensor:
-        """Where a collate joins items end to end, these are equal runs of its batch.
+        """Count each item's labelled targets.
 
-        A batch in which the items' targets are interleaved counts as one item.
+        If a collate function concatenates the items, the batch is cut into equal parts. If it
+        interleaves their targets, the batch counts as one item.
         """
         batches, sizes = self.batches(split, batch_size), []
-        with _explained(self.maker.code):
+        with _user_errors(self.maker.code):
             for rows in batch_slices(batches.rows, batch_size):
                 labelled = self.likelihood.labelled(batches.batch(rows)[1])
                 items = rows.stop - rows.start
@@ -131,7 +132,7 @@ class CustomData(Dataset):
 
 
 class MisleadingDataError(InputError):
-    """It would spoil the scores. `data` serves to export a run that was trained all the same."""
+    """The data would give misleading scores. `data` still lets a trained run be exported."""
 
     def __init__(self, message: str, data: CustomData | None = None) -> None:
         super().__init__(message)
@@ -139,38 +140,37 @@ class MisleadingDataError(InputError):
 
 
 def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
-    """Every item is read here once, so that a bad one stops no member."""
+    """Load and check the data. Every item is read once, so that a bad one fails before training."""
     with error_context("data.source"):
         code = Code.named(settings.source)
     assert code
-    maker = Maker(code, settings.root, seed, str(Path.cwd()))
-    with _explained(code):
+    maker = DatasetFactory(code, settings.root, seed, str(Path.cwd()))
+    with _user_errors(code):
         parts = maker()
         overlap = leaks.overlap({split: parts[split] for split in SPLITS if split in parts})
     strata = {split: np.zeros(len(parts[split]), np.int64) for split in SPLITS if split in parts}
     picked = choose_rows(strata, settings, seed, test, "test" in parts)
     notes: list[str] = []
     objections = [overlap] if overlap else []
-    with _explained(code):
+    with _user_errors(code):
         items = {split: _items(parts, *picked[split]) for split in picked}
-        inputs, first = items["train"].batch(slice(SURVEY_ROWS))
+        inputs, first = items["train"].batch(slice(SCAN_ROWS))
         task = settings.task or ("regression" if first.is_floating_point() else "classification")
-        surveys = {
-            split: _survey(items[split], split, task, settings.ignore_index, notes)
-            for split in items
+        scans = {
+            split: _scan(items[split], split, task, settings.ignore_index, notes) for split in items
         }
-        found = {split: survey.targets for split, survey in surveys.items()}
+        found = {split: scan.targets for split, scan in scans.items()}
         likelihood: Likelihood = Gaussian()
         if task == "classification":
             likelihood = labels.classes_of(parts, found, notes, objections)
         else:
             if not settings.task:
                 several = first.shape[1:].numel() > 1
-                distributions = surveys["train"].distributions
+                distributions = scans["train"].distributions
                 notes += labels.check_quantities(found["train"], several, distributions)
             notes += labels.regression_notes(found, task_given=bool(settings.task))
-        notes += leaks.copy_notes({split: survey.prints for split, survey in surveys.items()})
-        samples = {split: _sample(items[split]) for split in items}
+        notes += leaks.copy_notes({split: scan.prints for split, scan in scans.items()})
+        samples = {split: _first_batch_digest(items[split]) for split in items}
     if not objections:
         _check_scoring_fits(found, likelihood)
     data = CustomData(
@@ -192,7 +192,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
     )
     vars(data)["parts"] = parts
     if "loss" in parts and settings.ignore_index is not None:
-        with _explained(code):
+        with _user_errors(code):
             _check_loss_takes_masks(data)
     if objections:
         raise MisleadingDataError(f"{_where(code)}: {objections[0]}", data)
@@ -200,19 +200,19 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
 
 
 def _is_splits(found: Any) -> bool:
-    """A list is a dataset itself, unless it holds datasets, as `random_split`'s does."""
+    """Tell a tuple or list of splits, as from `random_split`, from a list that is a dataset."""
     listed = isinstance(found, list) and all(isinstance(one, TorchDataset) for one in found)
     return (listed or isinstance(found, tuple)) and len(found) in (2, 3)
 
 
 def _items(
-    parts: dict[str, Any], name: str, rows: Rows, batch_size: int = SURVEY_ROWS, *options: Any
+    parts: dict[str, Any], name: str, rows: Rows, batch_size: int = SCAN_ROWS, *options: Any
 ) -> Items:
     collate = parts.get("collate", default_collate)
     return Items(parts[name], torch.from_numpy(rows.copy()), collate, batch_size, *options)
 
 
-class _Survey(NamedTuple):
+class _Scan(NamedTuple):
     """A split's labelled targets in float64, and a digest of each item.
 
     `distributions` says that the targets of every batch sum to one over a dimension.
@@ -223,9 +223,9 @@ class _Survey(NamedTuple):
     distributions: bool
 
 
-def _survey(
+def _scan(
     items: Items, split: str, task: Task, ignore_index: int | None, notes: list[str]
-) -> _Survey:
+) -> _Scan:
     found, prints, has_nan, distributions = [], [], False, True
     for rows in batch_slices(items.rows, items.batch_size):
         inputs, targets = items.batch(rows)
@@ -236,14 +236,14 @@ def _survey(
     if has_nan:
         notes.append(f"The {split} split's inputs hold NaN, which the network must deal with")
     if not found:
-        return _Survey(torch.empty(0, dtype=torch.float64), [], False)
+        return _Scan(torch.empty(0, dtype=torch.float64), [], False)
     targets = labels.labelled(torch.cat(found), split, task, ignore_index)
-    return _Survey(targets, prints, distributions)
+    return _Scan(targets, prints, distributions)
 
 
 def _check_loss_takes_masks(data: CustomData) -> None:
-    """A loss that was written for the dataset's own void label would fail in some later batch."""
-    batches = (targets for _, targets in data.batches("train", SURVEY_ROWS))
+    """Check now that the user's loss accepts masked targets, and not in some later batch."""
+    batches = (targets for _, targets in data.batches("train", SCAN_ROWS))
     masked = next((one for one in batches if not data.likelihood.labelled(one).all()), None)
     if masked is None:
         return
@@ -257,13 +257,13 @@ def _check_loss_takes_masks(data: CustomData) -> None:
         raise InputError(f"{rule}; it gave NaN")
 
 
-def _sample(items: Items) -> str:
-    batch = items.batch(slice(SURVEY_ROWS)) if items.rows else ()
+def _first_batch_digest(items: Items) -> str:
+    batch = items.batch(slice(SCAN_ROWS)) if items.rows else ()
     return digest_of(*map(_rounded, tensors_held(batch)))
 
 
 def _rounded(tensor: Tensor) -> Any:
-    """Floats lose their last bits, in which machines may differ. Whole numbers stay exact."""
+    """Round fractions to bfloat16, so that digests agree between machines."""
     values = tensor.detach().to_dense().double()
     return values.where(values % 1 == 0, values.bfloat16().double()).nan_to_num().numpy()
 
@@ -285,7 +285,7 @@ def _where(code: Code) -> str:
 
 
 @contextmanager
-def _explained(code: Code) -> Iterator[None]:
+def _user_errors(code: Code) -> Iterator[None]:
     where = _where(code)
     try:
         yield

@@ -1,4 +1,4 @@
-"""A run's figures by name. One that the run gives nothing to draw for is None."""
+"""The list of a run's figures."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,13 +15,13 @@ from orchestrator.store.runs import Analysis
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Maker = Callable[[], "Figure | None"]
+FigureFactory = Callable[[], "Figure | None"]
 
 
 def figures_of(
     results: pd.DataFrame, analysis: Analysis | None, experiment: Experiment
-) -> Iterator[tuple[str, Maker]]:
-    """Without an analysis, only the curves over the first members can be drawn."""
+) -> Iterator[tuple[str, FigureFactory]]:
+    """Yield each figure's name and a function that draws it, or returns None if it has no data."""
     if analysis:
         by_size = pd.DataFrame(analysis["by_size"])
     else:

@@ -1,4 +1,4 @@
-"""Whether a method is right as often as it says, and knows when it is not."""
+"""Figures of calibration, selective prediction and predictive intervals."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -19,7 +19,7 @@ EDGE = 2e-5
 
 
 def reliability(analysis: Analysis, bins: str) -> "Figure | None":
-    """A panel a method. A point's area grows with the cases in its bin."""
+    """Draw a reliability diagram for each method. A point's area grows with its bin's cases."""
     methods, shown = analysis["methods"], _shown(analysis)
     if bins not in _first(analysis)["conditions"][0]:
         return None
@@ -58,7 +58,7 @@ def coverage(analysis: Analysis) -> "Figure | None":
 
 def risk(analysis: Analysis) -> "Figure":
     name = "RMSE" if "coverage" in _first(analysis)["conditions"][0] else "Error rate"
-    labels = {"xlabel": "Share of rows answered, surest first", "ylabel": name}
+    labels = {"xlabel": "Share of rows kept, most certain first", "ylabel": name}
     return _by_share(analysis, lambda found, _: found["risk"], lambda panel: panel.set(**labels))
 
 
@@ -102,7 +102,7 @@ def _first(analysis: Analysis) -> dict[str, Any]:
 
 
 def _shown(analysis: Analysis) -> dict[int, str]:
-    """Clean rows, the corruption with the most errors, and the second test set, by place."""
+    """Return titles by index for the clean rows, the worst shift and the second test set."""
     conditions = _first(analysis)["conditions"]
     shifted = [at for at, one in enumerate(conditions) if one["severity"]]
     worst = max(shifted, key=lambda at: conditions[at]["risk"][-1], default=None)

@@ -32,7 +32,7 @@ def nll_by_size(curves: pd.DataFrame, shift: str) -> "Figure | None":
 
 
 def nll_by_cost(results: pd.DataFrame, curves: pd.DataFrame) -> "Figure":
-    units = {"training_epochs": "Epochs of training", "forward_passes": "Forward passes an input"}
+    units = {"training_epochs": "Epochs of training", "forward_passes": "Forward passes per input"}
     costs = results[results["metric"].isin(units)]
     costs = costs.pivot(index=["method", "members"], columns="metric", values="value")
     rows = curves[curves["shift"] == CLEAN.shift].join(costs, on=["method", "members"])
@@ -49,7 +49,7 @@ def nll_by_draws(analysis: Analysis) -> "Figure | None":
         return None
     figure, (panel,) = plots.panels(1, height=3, width=7)
     _lines(panel, pd.DataFrame(analysis["by_draws"]), "samples")
-    panel.set(xlabel="Draws a member", ylabel="Clean test NLL")
+    panel.set(xlabel="Draws per member", ylabel="Clean test NLL")
     _logarithmic(panel)
     return plots.with_legend(figure)
 
@@ -87,7 +87,7 @@ def sweep(analysis: Analysis) -> "Figure | None":
         "Validation NLL": {"validation_nll": ""},
         **{HEADINGS[name]: {name: ""} for name in ("ece", "ece_log", "rmse", "coverage")},
         "Wasserstein, unimodal": {beta: "Before", f"{beta}_calibrated": "After recalibration"},
-        "Forward passes an input": {"forward_passes": ""},
+        "Forward passes per input": {"forward_passes": ""},
     }
     lines = {title: some for title, some in lines.items() if next(iter(some)) in table}
     figure, axes = plots.panels(len(lines), height=2.2)
@@ -104,7 +104,7 @@ def sweep(analysis: Analysis) -> "Figure | None":
 
 
 def training(analysis: Analysis) -> "Figure | None":
-    """The mean over members. Tails go on from the end of pretraining."""
+    """Plot each phase's history, averaged over members. Later phases start after pretraining."""
     histories = {
         phase: pd.DataFrame([epoch for member in members for epoch in member], dtype=float)
         for phase, members in analysis["training"].items()
@@ -114,7 +114,7 @@ def training(analysis: Analysis) -> "Figure | None":
         for phase, rows in histories.items()
         if "loss" in rows
     }
-    titles = {"lr": "Rate at each epoch's end", "loss": "Training loss"}
+    titles = {"lr": "Learning rate at each epoch's end", "loss": "Training loss"}
     titles |= {f"validation_{name}": f"Validation {HEADINGS[name]}" for name in ("nll", "rmse")}
     titles["validation_accuracy"] = "Validation accuracy"
     titles = {key: text for key, text in titles.items() if any(key in m for m in means.values())}
@@ -126,7 +126,7 @@ def training(analysis: Analysis) -> "Figure | None":
         for phase, rows in means.items():
             if key not in rows:  # It was reused from a run with other validation rows, or none.
                 continue
-            look = plots.look(list(PHASES).index(phase)) | {"marker": "." * (len(rows) < 3)}
+            look = plots.look(list(PHASES).index(phase)) | {"marker": "." if len(rows) < 3 else ""}
             epochs = rows.index + (0 if phase == PRETRAIN else fork)
             panel.plot(epochs, rows[key], label=PHASES[phase].label, **look)
         values = np.concatenate([line.get_ydata() for line in panel.lines])

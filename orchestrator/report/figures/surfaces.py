@@ -25,7 +25,7 @@ def surface(analysis: Analysis, name: str) -> "Figure | None":
     figure, axes = plots.panels(2, height=3.4, width=10)
     for panel, split, title in zip(axes, ("train", "test"), ("Training", "Test"), strict=True):
         losses = np.ma.masked_invalid(np.array(plane[split], float))
-        # Levels crowd toward the floor, where the weights lie.
+        # Contours are denser at low losses, where the marked weights lie.
         span = max(np.ptp(losses.compressed()), 1e-6)
         levels = losses.min() + span * np.linspace(0, 1, 13) ** 2.5
         colours = _shades(len(levels) - 1)

@@ -37,12 +37,18 @@ def assert_matches_whole_network(model, branchout, shape):
     [
         *(("preresnet8", b) for b in (None, "conv1", "layer2", "layer2.0.conv2", "bn", "fc")),
         ("torchvision:resnet18", "layer4.0.bn2"),
-        ("torchvision:densenet121", "features.denseblock3"),
         ("torchvision:mobilenet_v2", "features.15"),
     ],
 )
 def test_branching_gives_the_whole_networks_numbers(name, branchout):
     assert_matches_whole_network(Network(name, (1, 32, 32), 3).build(), branchout, (1, 32, 32))
+
+
+def test_a_densenet_is_split():
+    from torchvision.models import DenseNet
+
+    dense = DenseNet(4, block_config=(2, 2, 2, 2), num_init_features=8, num_classes=3)
+    assert_matches_whole_network(dense, "features.denseblock3", (3, 32, 32))
 
 
 def test_a_vision_transformer_is_split():

@@ -49,14 +49,14 @@ def run_of(targets, **methods):
         scored=lambda name: (SimpleNamespace(prediction=one) for one in methods[name]),
         temperature=temperature,
     )
-    judged = {}
+    by_method = {}
     for name, members in methods.items():
         whole = mean_of(members)
         losses, errors = -whole.log_prob(targets), whole.errors(targets)
-        judged[name] = MethodScores(
+        by_method[name] = MethodScores(
             [], {CLEAN: losses}, {CLEAN: errors}, {}, skill_of(whole, targets)
         )
-    return predictions, judged
+    return predictions, by_method
 
 
 def test_a_rare_class_is_learned_at_the_majoritys_accuracy_and_noise_is_not():

@@ -26,6 +26,12 @@ methods = ["deep_ensemble", "multiswa"]
 [evaluate]
 surface_points = 0
 """
+# These tests are about which runs are paired, so the networks need not learn much.
+BRIEF = {
+    "ensemble": {"members": 1, "methods": ["multiswa"]},
+    "train": {"epochs": 2, "weight_decay": 1e-4},
+    "swag.epochs": 2,
+}
 
 
 def nll(run, method):
@@ -36,7 +42,7 @@ def nll(run, method):
 def alone(root, seed=0):
     root.mkdir(exist_ok=True)
     experiment = on_table(root, birds(150, seed), target="grams")
-    return experiment.override({"ensemble": {"members": 1, "methods": ["multiswa"]}})
+    return experiment.override(BRIEF)
 
 
 def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp_path):
@@ -113,7 +119,7 @@ def test_the_same_rows_are_paired_though_they_are_prepared_otherwise(tmp_path):
 
 
 def test_other_rows_with_the_same_labels_are_not_paired(tmp_path):
-    experiment = on_table(tmp_path, birds(240)).override({"ensemble.methods": ["multiswa"]})
+    experiment = on_table(tmp_path, birds(240)).override(BRIEF)
     run_here(experiment, tmp_path / "runs/a")
     run_here(experiment.override({"data.folds": 5}), tmp_path / "runs/b")
     found = Comparison([tmp_path / "runs"])
@@ -133,7 +139,7 @@ def test_a_setting_that_is_given_later_is_no_longer_left_to_the_data(tmp_path):
 def test_what_cannot_be_compared_or_repeated_is_refused(
     command, reference, reference_search, tmp_path
 ):
-    run_here(on_table(tmp_path, target="grams"), "numbers")
+    run_here(alone(tmp_path), "numbers")
     for arguments, message in [
         (("compare", reference), "two or more runs"),
         (("compare", reference, "numbers"), "is regression"),

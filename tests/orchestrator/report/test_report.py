@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 
 from members.errors import InputError
+from orchestrator.methods import METHODS
 from orchestrator.report import plots, write_report
 from orchestrator.report.figures import curves, figures_of
 from orchestrator.report.tables import comparison, to_width
@@ -213,3 +214,9 @@ def test_the_page_describes_the_settings_that_gave_its_scores(reference, finishe
 def test_a_run_without_results_says_what_to_do(tmp_path):
     with running.opened(TINY, tmp_path), pytest.raises(InputError, match="multiswag evaluate"):
         write_report(RunFolder(tmp_path))
+
+
+def test_each_method_has_its_own_line_and_its_own_marker():
+    styles = [plots.style(method) for method in METHODS]
+    for key in ("linestyle", "marker"):
+        assert len({(style["color"], style[key]) for style in styles}) == len(METHODS)
