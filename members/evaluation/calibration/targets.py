@@ -15,7 +15,8 @@ def paired(prediction: Any, targets: Any) -> tuple[Any, Tensor]:
     NaN marks a missing target, and so does `prediction.missing`. Dimensions of size 1 may differ
     between the two.
     """
-    if not isinstance(prediction, tuple(one.predictive for one in LIKELIHOODS.values())):
+    kinds: Any = tuple(one.predictive for one in LIKELIHOODS.values())
+    if not isinstance(prediction, kinds):
         raise InputError(
             "the prediction must be what Mixture.predict or Predictor.predict returns; got "
             f"{type(prediction).__name__}"
