@@ -47,6 +47,7 @@ def run_of(targets, **methods):
         targets=dict.fromkeys((CLEAN, VALIDATION), targets),
         spans=dict.fromkeys((CLEAN, VALIDATION), slice(0, len(targets))),
         scored=lambda name: (SimpleNamespace(prediction=one) for one in methods[name]),
+        on_validation=methods.get,
         temperature=temperature,
     )
     by_method = {}

@@ -27,11 +27,7 @@ methods = ["deep_ensemble", "multiswa"]
 surface_points = 0
 """
 # These tests are about which runs are paired, so the networks need not learn much.
-BRIEF = {
-    "ensemble": {"members": 1, "methods": ["multiswa"]},
-    "train": {"epochs": 2, "weight_decay": 1e-4},
-    "swag.epochs": 2,
-}
+BRIEF = {"ensemble": {"members": 1, "methods": ["multiswa"]}, "train.epochs": 6}
 
 
 def nll(run, method):
@@ -65,7 +61,7 @@ def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp
 
 
 def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
-    experiment = alone(tmp_path)
+    experiment = alone(tmp_path).override({"train.epochs": 20})  # Or the highest rate diverges.
     for name, overrides in {
         "a": {},
         "<b>": {"swag.lr": 0.03},
