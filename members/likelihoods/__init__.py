@@ -1,7 +1,7 @@
 """Likelihoods: how a network's outputs give a training loss and a predictive distribution.
 
 To add one, implement the two protocols of `interface` in a new module, and add it to `Task` there
-and to `LIKELIHOODS` here.
+and to `LIKELIHOODS` here. The report also needs a template named after its task.
 """
 
 from collections.abc import Mapping

@@ -89,7 +89,7 @@ class Predictive(Protocol):
         """Return the data of the report's calibration figures, as plain lists."""
 
     def against_constant(self, targets: Tensor, /) -> tuple[Tensor, Tensor]:
-        """Return each row's gain in log likelihood over the best constant, and its errors."""
+        """Return each row's NLL gain over the best constant prediction, and that one's error."""
 
     def variation(self, targets: Tensor, /) -> float:
         """Return how much the prediction differs between rows, independent of units."""
@@ -103,7 +103,7 @@ class Predictive(Protocol):
 
 
 class Likelihood(Protocol):
-    """The distribution of a target given a network's outputs."""
+    """The distribution of a target given a network's outputs. All its fields have defaults."""
 
     task: ClassVar[Task]
     predictive: ClassVar[type[Predictive]]

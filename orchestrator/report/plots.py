@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # Lines differ in marker and dash pattern as well as in colour.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#444444")
-MARKERS = "os^Dv<>PXph*d8H"
+MARKERS = "os^Dv<>PXph*d8x"
 DASHES = ("-", "--", ":", "-.")
 GREY = "#9aa3ad"
 

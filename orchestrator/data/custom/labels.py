@@ -29,9 +29,10 @@ Found = Mapping[str, Tensor]
 
 def labelled(targets: Tensor, split: str, task: Task, ignore_index: int | None) -> Tensor:
     """Check a split's targets, and return those that are not masked."""
-    counts = LIKELIHOODS[task]().labelled(targets)
+    likelihood = LIKELIHOODS[task]()
+    counts = likelihood.labelled(targets)
     targets = targets[counts if ignore_index is None else counts & (targets != ignore_index)]
-    if task == "regression":
+    if not likelihood.predictive.discrete:
         wrong, rule = targets.isinf(), "targets are finite, and NaN masks one"
     elif (wrong := targets % 1 != 0).any():
         rule = "labels are whole numbers, and soft labels are not supported"

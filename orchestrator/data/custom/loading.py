@@ -17,7 +17,7 @@ from torch.utils.data import IterableDataset, default_collate
 from members.data.batches import batch_slices
 from members.data.datasets import Items
 from members.errors import InputError, error_context
-from members.likelihoods import Gaussian, Likelihood, Task
+from members.likelihoods import LIKELIHOODS, Likelihood, Task
 from members.nn.models import tensors_held
 from members.usercode import Code, Sources, one_line, seeded
 from orchestrator.data.custom import labels, leaks
@@ -160,7 +160,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
             split: _scan(items[split], split, task, settings.ignore_index, notes) for split in items
         }
         found = {split: scan.targets for split, scan in scans.items()}
-        likelihood: Likelihood = Gaussian()
+        likelihood = LIKELIHOODS[task]()
         if task == "classification":
             likelihood = labels.classes_of(parts, found, notes, objections)
         else:
