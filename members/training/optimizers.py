@@ -1,9 +1,6 @@
-"""PyTorch's update rules, with their state kept by parameter name.
+"""The optimiser interface of the training loop, and its implementation for SGD and Adam."""
 
-The classes in `torch.optim` load the compiler, which takes seconds in every worker; their
-functions do not.
-"""
-
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,33 +17,50 @@ Optimizer = Literal["sgd", "adam", "adamw"]
 
 
 @dataclass
-class TorchOptimizer:
-    """`state` holds tensors as KEY/NAME, under PyTorch's keys. `momentum` is Adam's first beta.
-
-    `fused` takes one kernel for all weights, where that is possible.
-    """
+class BaseOptimizer(ABC):
+    """Updates `weights` from their gradients. A checkpoint stores `state` in the group `name`."""
 
     weights: Tensors
-    rule: Optimizer
+    name: str = field(init=False)
+    state: Tensors = field(default_factory=dict, kw_only=True)
+
+    @abstractmethod
+    def step(self, lr: float, step: int) -> None:
+        """Update the weights, and clear their gradients. `step` counts from 0 in each phase."""
+
+    def load(self, state: Tensors) -> None:
+        """Replace `state` with a copy of the given one."""
+        self.state = {entry: self._empty(entry).copy_(value) for entry, value in state.items()}
+
+    def _empty(self, entry: str) -> Tensor:
+        """Allocate an entry in its weight's memory layout, so that a resumed run rounds alike."""
+        return torch.empty_like(self.weights[entry])
+
+
+@dataclass
+class TorchOptimizer(BaseOptimizer):
+    """SGD, Adam or AdamW, through PyTorch's functions: its classes take seconds to import.
+
+    `momentum` is also Adam's first beta. `factors` multiplies the learning rate of the weights that
+    it names. `state` has entries such as "exp_avg/fc.weight".
+    """
+
+    name: Optimizer
     momentum: float
     weight_decay: float
-    state: Tensors = field(default_factory=dict)
+    factors: Mapping[str, float] = field(default_factory=dict)
     fused: bool = False
 
     @torch.no_grad()
-    def step(self, lr: float, factors: Mapping[str, float] | None = None) -> None:
-        """Follow the gradients, and clear them. `factors` multiplies the rate of some weights."""
+    def step(self, lr: float, step: int) -> None:
         groups: dict[float, Tensors] = defaultdict(dict)
         for name, weight in self.weights.items():
             if weight.grad is not None:
-                groups[factors.get(name, 1) if factors else 1][name] = weight.grad
+                groups[self.factors.get(name, 1)][name] = weight.grad
                 weight.grad = None
         for factor, gradients in groups.items():
             weights = [self.weights[name] for name in gradients]
-            (self._sgd if self.rule == "sgd" else self._adam)(weights, gradients, factor * lr)
-
-    def load(self, state: Tensors) -> None:
-        self.state = {entry: self._empty(entry).copy_(value) for entry, value in state.items()}
+            (self._sgd if self.name == "sgd" else self._adam)(weights, gradients, factor * lr)
 
     def _sgd(self, weights: list[Tensor], gradients: Tensors, lr: float) -> None:
         entries = [f"momentum_buffer/{name}" for name in gradients]
@@ -69,7 +83,7 @@ class TorchOptimizer:
 
     def _adam(self, weights: list[Tensor], gradients: Tensors, lr: float) -> None:
         steps, means, squares = (
-            [self._started(f"{key}/{name}") for name in gradients]
+            [self._entry(f"{key}/{name}") for name in gradients]
             for key in ("step", "exp_avg", "exp_avg_sq")
         )
         adam(
@@ -79,7 +93,7 @@ class TorchOptimizer:
             squares,
             [],
             steps,
-            decoupled_weight_decay=self.rule == "adamw",
+            decoupled_weight_decay=self.name == "adamw",
             amsgrad=False,
             fused=self._fuses(gradients) or None,
             beta1=self.momentum,
@@ -95,15 +109,13 @@ class TorchOptimizer:
             one.is_floating_point() and not one.is_sparse for one in gradients.values()
         )
 
-    def _started(self, entry: str) -> Tensor:
+    def _entry(self, entry: str) -> Tensor:
         if entry not in self.state:
             self.state[entry] = self._empty(entry).zero_()
         return self.state[entry]
 
     def _empty(self, entry: str) -> Tensor:
-        """In the weight's own memory layout, or a resumed run would round differently."""
         key, _, name = entry.partition("/")
-        weight = self.weights[name]
         if key == "step":
-            return torch.empty((), device=weight.device if self.fused else "cpu")
-        return torch.empty_like(weight)
+            return torch.empty((), device=self.weights[name].device if self.fused else "cpu")
+        return super()._empty(name)

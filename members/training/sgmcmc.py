@@ -2,24 +2,26 @@
 
     v ← (1 − α) v − η g + √(2 η α T / N) ε;   θ ← θ + v
 
-for friction α, temperature T and N labelled training targets. That is SGHMC, and at α = 1 it is
-SGLD.
+for friction α, temperature T and N labelled training targets. That is SGHMC (Chen et al., 2014,
+eq. 15, with no estimate of the gradient's noise), and at α = 1 it is SGLD (Welling and Teh, 2011).
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from contextlib import nullcontext
+from dataclasses import dataclass
 from statistics import fmean
 
 import torch
 from torch import Tensor
 
-from members.files import Tensors
+from members.seeds import global_seed
+from members.training.optimizers import BaseOptimizer
 
 
 @dataclass(frozen=True)
 class Langevin:
-    """`heat` is T / N. `noisy` says, of a step's number, whether it gets noise."""
+    """A sampler's settings. `heat` is T / N, and `noisy(step)` says whether a step adds noise."""
 
     friction: float
     heat: float
@@ -27,44 +29,46 @@ class Langevin:
 
 
 @dataclass
-class SGMCMC:
-    """`state` holds each weight's velocity by name. Noise comes from the global generator."""
+class SGMCMC(BaseOptimizer):
+    """The sampler as an optimiser, whose `state` is each weight's velocity.
 
-    weights: Tensors
+    With a `seed`, noise depends on the step alone, so that data-parallel workers add the same.
+    """
+
+    name = "langevin"
     rule: Langevin
     weight_decay: float = 0.0
-    state: Tensors = field(default_factory=dict)
+    seed: int | None = None
 
     @torch.no_grad()
-    def step(self, lr: float, number: int) -> None:
-        """Follow the gradients, and clear them."""
-        friction, heat = self.rule.friction, self.rule.heat
-        noisy = heat and (not self.rule.noisy or self.rule.noisy(number))
-        for name, weight in self.weights.items():
-            if weight.grad is None:
-                continue
-            move = (weight * self.weight_decay).add_(weight.grad).mul_(-lr)
-            weight.grad = None
-            if noisy:
-                noise = torch.randn(weight.shape, dtype=weight.dtype, device=weight.device)
-                move.add_(noise, alpha=math.sqrt(2 * lr * friction * heat))
-            if name in self.state:
-                move.add_(self.state[name], alpha=1 - friction)
-            if friction < 1:
-                self.state[name] = move
-            weight += move
-
-    def load(self, state: Tensors) -> None:
-        self.state = {n: torch.empty_like(self.weights[n]).copy_(v) for n, v in state.items()}
+    def step(self, lr: float, step: int) -> None:
+        friction, heat, seed = self.rule.friction, self.rule.heat, self.seed
+        noisy = heat and (not self.rule.noisy or self.rule.noisy(step))
+        device = next(iter(self.weights.values())).device
+        with nullcontext() if seed is None else global_seed(seed, "noise", step, device=device):
+            for name, weight in self.weights.items():
+                if weight.grad is None:
+                    continue
+                velocity = (weight * self.weight_decay).add_(weight.grad).mul_(-lr)
+                weight.grad = None
+                if noisy:
+                    noise = torch.randn(weight.shape, dtype=weight.dtype, device=weight.device)
+                    velocity.add_(noise, alpha=math.sqrt(2 * lr * friction * heat))
+                if name in self.state:
+                    velocity.add_(self.state[name], alpha=1 - friction)
+                if friction < 1:
+                    self.state[name] = velocity
+                weight += velocity
 
 
 def cycle_shares(log_likelihoods: Sequence[float], cycles: Sequence[int]) -> list[float]:
-    """Each sample's weight, given its cycle and the log likelihood of all training rows under it.
+    """Return each sample's weight in the average, given its training log likelihood and its cycle.
 
-    A cycle weighs as the harmonic mean of its samples' likelihoods, and they share that equally.
+    A cycle's weight is the harmonic mean of its samples' likelihoods (Zhang et al., 2020), and is
+    divided equally among them.
     """
     logs, cycle_of = torch.tensor(log_likelihoods, dtype=torch.float64), torch.tensor(cycles)
-    # The harmonic mean's count cancels against the sharing.
+    # The harmonic mean's factor of n cancels against dividing among n samples.
     each: Tensor = torch.stack([-(-logs[cycle_of == cycle]).logsumexp(0) for cycle in cycles])
     # Averages are taken in log space, so no weight may be zero.
     shares = each.softmax(0).clamp_min(1e-30).tolist()

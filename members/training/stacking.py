@@ -1,11 +1,10 @@
-"""Small networks trained as one, with a leading dimension for the member.
+"""Train several small networks at once, with `vmap` over a leading dimension for the member.
 
-Each has its own weights, batches, gradient, clipping and optimiser state. Only Python's overhead
-for each operation is shared, and for a small network that is nearly all of a step.
+Each keeps its own weights, batches, gradient clipping and optimiser state. They share only Python's
+overhead for each operation, which is nearly all of a small network's step.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -18,32 +17,29 @@ from members.errors import attributed_to_member
 from members.files import Tensors
 from members.likelihoods import Likelihood
 from members.nn.models import Batch, Inputs, forward, state_of, unwrap
-from members.training.optimizers import TorchOptimizer
-from members.training.trainer import Recipe, Step, Trainer
+from members.training.trainer import Loss, Recipe, Step, Trainer
 from members.training.validation import validation_scores
 from members.usercode import one_line
 
 
 class Stack(Trainer):
-    """Steps `trainers` that have one recipe and one `Batches`, and stand at the same step.
+    """Advances several `trainers` that share a recipe and a `Batches`, and are at the same step.
 
-    Their networks become views of the stack, so they collect and are scored as they would alone.
+    Their weights become views of the stack, so snapshots and scoring work as for a lone member.
     """
 
     def __init__(self, trainers: Sequence[Trainer]) -> None:
         lead = trainers[0]
-        options = {"loss": lead.loss, "autocast": lead.autocast}
-        super().__init__(lead.model, lead.data, lead.recipe, lead.seed, **options)  # type: ignore[arg-type]
-        self.trainers, self.step = trainers, lead.step
         self._tensors = _stacked([state_of(one.model) for one in trainers])
-        self._weights = {name: self._tensors[name].requires_grad_() for name in lead._weights}
-        self._optimizer = replace(lead._optimizer, weights=self._weights, state={})
-        if isinstance(self._optimizer, TorchOptimizer):
-            self._optimizer.fused = True
+        weights = {name: self._tensors[name].requires_grad_() for name in lead._weights}
+        optimizer = lead.recipe.build_optimizer(weights, lead.seed, fused=True)
+        super().__init__(lead.model, lead.data, lead.recipe, lead.seed, optimizer=optimizer)
+        self.trainers, self.step = trainers, lead.step
+        self.loss, self.autocast = lead.loss, lead.autocast
         states = [one._optimizer.state for one in trainers]
         self._optimizer.load(
             {
-                e: value if _is_count(e) else _turned(torch.stack([one[e] for one in states]))
+                e: value if _is_step_count(e) else _transposed(torch.stack([one[e] for one in states]))
                 for e, value in states[0].items()
             }
         )
@@ -55,7 +51,7 @@ class Stack(Trainer):
         self._lead = unwrap(self.model)
         named = self._lead.named_parameters
         self._tied = len(list(named())) < len(list(named(remove_duplicate=False)))
-        self._each_loss = vmap(self._own_loss, randomness="different")
+        self._each_loss = vmap(self._member_loss, randomness="different")
 
     def steps(self) -> Iterator[Step]:
         for step in super().steps():
@@ -67,13 +63,13 @@ class Stack(Trainer):
         # Laid out as in training: under vmap, cuDNN's batch norm cannot take channels last.
         count = len(self.trainers)
         copies = tree_map_only(Tensor, lambda x: x.expand(count, *x.shape).contiguous(), inputs)
-        return vmap(self._own_outputs, randomness="different")(self._upright(), copies)
+        return vmap(self._member_outputs, randomness="different")(self._untransposed(), copies)
 
-    def hand_back(self) -> None:
-        """Give each trainer its part of the optimiser's state, for a checkpoint."""
+    def unstack_optimizer(self) -> None:
+        """Give each trainer its slice of the optimiser's state, for a checkpoint."""
         for at, one in enumerate(self.trainers):
             one._optimizer.state = {
-                entry: value if _is_count(entry) else _turned(value)[at]
+                entry: value if _is_step_count(entry) else _transposed(value)[at]
                 for entry, value in self._optimizer.state.items()
             }
 
@@ -82,19 +78,19 @@ class Stack(Trainer):
         return self.data.epochs([one._epoch_seed(epoch) for one in self.trainers], start)
 
     def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
-        return self._each_loss(self._upright(), inputs, targets)
+        return self._each_loss(self._untransposed(), inputs, targets)
 
-    def _upright(self) -> Tensors:
-        return {name: _turned(stack) for name, stack in self._tensors.items()}
+    def _untransposed(self) -> Tensors:
+        return {name: _transposed(stack) for name, stack in self._tensors.items()}
 
-    def _own_outputs(self, tensors: Tensors, inputs: Inputs) -> Tensor:
+    def _member_outputs(self, tensors: Tensors, inputs: Inputs) -> Tensor:
         def network(*args: Inputs, **kwargs: Inputs) -> Tensor:
             return functional_call(self._lead, tensors, args, kwargs, tie_weights=self._tied)
 
         return forward(network, inputs)
 
-    def _own_loss(self, tensors: Tensors, inputs: Inputs, targets: Tensor) -> Tensor:
-        return self.loss(self._own_outputs(tensors, inputs), targets).squeeze()
+    def _member_loss(self, tensors: Tensors, inputs: Inputs, targets: Tensor) -> Tensor:
+        return self.loss(self._member_outputs(tensors, inputs), targets).squeeze()
 
     def _clip(self, limit: float) -> None:
         rows = [_rows(one.grad) for one in self._weights.values() if one.grad is not None]
@@ -119,20 +115,17 @@ class Stack(Trainer):
         return sum(one.last_loss for one in self.trainers) / len(self.trainers)
 
 
-def obstacle(
-    build: Callable[[int], nn.Module],
-    rows: Batches,
-    likelihood: Likelihood,
-    loss: Callable[[Tensor, Tensor], Tensor],
+def stacking_obstacle(
+    build: Callable[[int], nn.Module], rows: Batches, likelihood: Likelihood, loss: Loss
 ) -> str:
-    """Empty if two members take the same step in a stack as alone, and can then be scored.
+    """Return why members cannot be stacked, or "" if a trial step matches the one taken alone.
 
-    Hooks on weights, buffers that are replaced, and weights held in plain lists all escape vmap.
+    vmap misses hooks on weights, buffers that are reassigned, and weights held in plain lists.
     """
 
     def trainer(member: int) -> Trainer:
         model = build(member)
-        for layer in model.modules():  # A stack draws other masks.
+        for layer in model.modules():  # A stack would draw different dropout masks.
             if isinstance(layer, _DropoutNd):
                 layer.p = 0.0
             elif isinstance(layer, nn.MultiheadAttention):
@@ -155,26 +148,26 @@ def obstacle(
     return ""
 
 
-def _is_count(entry: str) -> bool:
+def _is_step_count(entry: str) -> bool:
     return entry.startswith("step/")
 
 
 def _rows(stack: Tensor) -> Tensor:
-    """A view with a row for each member."""
+    """Return a view with one row for each member."""
     return stack.view(len(stack), -1)
 
 
-def _turned(stack: Tensor) -> Tensor:
-    """Matrices are held transposed, as a linear layer's gradient comes: no step copies them."""
+def _transposed(stack: Tensor) -> Tensor:
+    """Transpose stacked matrices to the layout of a linear layer's gradient, which saves copies."""
     return stack.mT if stack.ndim == 3 else stack
 
 
 def _stacked(members: list[Tensors]) -> Tensors:
-    """Each member's tensors become views of the result."""
+    """Stack the members' tensors, and make each of them a view of the result."""
     stacks = {}
     for name in members[0]:
         stack = torch.stack([tensors[name].detach() for tensors in members])
-        stacks[name] = _turned(stack).contiguous()
-        for tensors, own in zip(members, _turned(stacks[name]), strict=True):
+        stacks[name] = _transposed(stack).contiguous()
+        for tensors, own in zip(members, _transposed(stacks[name]), strict=True):
             tensors[name].data = own
     return stacks

@@ -1,16 +1,16 @@
-"""The one training loop. It can stop after any step and go on to the same weights."""
+"""The training loop. Stopping after any step and resuming gives the same weights."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from members.errors import DivergedError, InputError
-from members.files import Groups
+from members.files import Groups, Tensors
 from members.nn.batchnorm import frozen_norms
 from members.nn.models import (
     Batch,
@@ -25,17 +25,19 @@ from members.nn.models import (
 )
 from members.posteriors.swag import SWAG
 from members.seeds import derive_seed, global_seed
-from members.training.optimizers import Optimizer, TorchOptimizer
+from members.training.optimizers import BaseOptimizer, Optimizer, TorchOptimizer
 from members.training.parallel import Peers
 from members.training.schedules import Schedule
 from members.training.sgmcmc import SGMCMC, Langevin
 
-# In nats, as a `Recipe.slack`: dropout and a sampler's noise are meant to raise the training loss.
+# The `Recipe.slack` of phases whose dropout or sampling noise is meant to raise the loss.
 NOISY_SLACK = 10.0
+
+Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 class Epochs(Protocol):
-    """Training data whose batches are decided by a seed."""
+    """A source of training batches. The seed decides an epoch's batches."""
 
     def __len__(self) -> int: ...
 
@@ -44,11 +46,11 @@ class Epochs(Protocol):
 
 @dataclass(frozen=True)
 class Recipe:
-    """One phase of training. `first_epoch` counts the epochs of the phases before it.
+    """The settings of one phase of training. `first_epoch` counts the epochs of earlier phases.
 
-    `factors` multiplies the rate of the parameters that it names. `langevin` takes the place of
-    the optimiser, and `snapshot_steps`, counted from 0, that of `snapshot_every`. `slack` is how
-    much higher the loss may end before it counts as diverged.
+    `factors` multiplies the learning rate of the parameters that it names. If given, `langevin`
+    overrides `optimizer`, and `snapshot_steps` (from 0) overrides `snapshot_every`. `slack` is how
+    many nats higher the loss may end before training counts as diverged; None never stops it.
     """
 
     epochs: int
@@ -59,14 +61,17 @@ class Recipe:
     clip_norm: float | None = None
     first_epoch: int = 0
     snapshot_every: int | None = None
-    factors: Mapping[str, float] | None = None
+    factors: Mapping[str, float] = field(default_factory=dict)
     langevin: Langevin | None = None
     snapshot_steps: tuple[int, ...] = ()
-    slack: float = 0.0
+    slack: float | None = 0.0
 
-    @property
-    def rule(self) -> str:
-        return "langevin" if self.langevin else self.optimizer
+    def build_optimizer(self, weights: Tensors, seed: int, fused: bool) -> BaseOptimizer:
+        if self.langevin:
+            return SGMCMC(weights, self.langevin, self.weight_decay, seed)
+        return TorchOptimizer(
+            weights, self.optimizer, self.momentum, self.weight_decay, self.factors, fused
+        )
 
     def snapshot_follows(self, step: int, batches: int) -> bool:
         if self.snapshot_steps:
@@ -74,7 +79,7 @@ class Recipe:
         return (step + 1) % (self.snapshot_every or batches) == 0
 
     def snapshots(self, batches: int) -> int:
-        """How many snapshots this gives at `batches` an epoch. Fewer than two are refused."""
+        """Count the snapshots, for epochs of that many batches. Raise if there are under two."""
         if self.snapshot_steps:
             return len(self.snapshot_steps)
         count = self.epochs * batches // (self.snapshot_every or batches)
@@ -88,7 +93,7 @@ class Recipe:
 
 
 class Step(NamedTuple):
-    """`epoch` counts from 1. `loss` is the epoch's mean, known at its last step only."""
+    """A finished step. `epoch` counts from 1; `loss` is the epoch's mean, at its last step only."""
 
     epoch: int
     lr: float
@@ -96,9 +101,10 @@ class Step(NamedTuple):
 
 
 class Trainer:
-    """Runs a recipe, taking snapshots for `swag` if it is given.
+    """Trains a model by a recipe, and takes snapshots for `swag` if it is given.
 
-    Batches and dropout are seeded from the step's number, so the state holds no generator.
+    Batches and dropout are seeded from the step's number, so a checkpoint needs no generator state.
+    `optimizer` overrides the recipe's own.
     """
 
     def __init__(
@@ -109,9 +115,10 @@ class Trainer:
         seed: int,
         *,
         swag: SWAG | None = None,
-        loss: Callable[[Tensor, Tensor], Tensor] = nn.functional.cross_entropy,
+        loss: Loss = nn.functional.cross_entropy,
         autocast: bool = False,
         peers: Peers | None = None,
+        optimizer: BaseOptimizer | None = None,
     ) -> None:
         if swag:
             recipe.snapshots(len(data))
@@ -128,21 +135,13 @@ class Trainer:
         self.total_steps = recipe.epochs * len(data)
         self._device = device_of(model)
         self._network = peers.wrap(model) if peers else model
-        self._weights = {n: w for n, w in parameters_of(model).items() if w.requires_grad}
-        self._optimizer = (
-            SGMCMC(self._weights, recipe.langevin, recipe.weight_decay)
-            if recipe.langevin
-            else TorchOptimizer(
-                self._weights,
-                recipe.optimizer,
-                recipe.momentum,
-                recipe.weight_decay,
-                fused=self._device.type == "cuda",
-            )
-        )
+        weights = {name: one for name, one in parameters_of(model).items() if one.requires_grad}
+        fused = self._device.type == "cuda"
+        self._optimizer = optimizer or recipe.build_optimizer(weights, seed, fused)
+        self._weights = self._optimizer.weights
         model.zero_grad()
         self._epoch_loss = torch.zeros((), device=self._device)
-        # The untrained network's loss, and the lowest of any epoch since: both outlive a fork.
+        # The untrained network's loss, and the lowest of any epoch. Later phases inherit both.
         self._first_and_best = torch.full((2,), math.inf, device=self._device)
 
     def steps(self) -> Iterator[Step]:
@@ -162,20 +161,19 @@ class Trainer:
                 if self.recipe.snapshot_follows(self.step, batches):
                     self._collect()
                 self.step += 1
-                yield Step(
-                    epoch + 1, lr, None if self.step % batches else self._end_epoch(self._finite())
-                )
+                loss = None if self.step % batches else self._end_epoch(self._finite())
+                yield Step(epoch + 1, lr, loss)
 
     def outputs(self, inputs: Inputs) -> Tensor:
-        """With a first dimension for the networks that this steps."""
+        """Return the outputs, with a leading dimension for the member, as a `Stack` does."""
         return forward(self.model, inputs)[None]
 
     def state(self) -> Groups:
-        """A copy, on the CPU, of all that `restore` or `fork` needs."""
+        """Return a CPU copy of everything that `restore` or `fork` needs."""
         return {group: cpu_copy(tensors) for group, tensors in self.held().items()}
 
     def held(self) -> Groups:
-        """The tensors of `state` themselves, which the next step changes."""
+        """Return the tensors of `state` without copying. The next step changes them."""
         loop = {
             "step": torch.tensor(self.step),
             "epoch_loss": self._epoch_loss,
@@ -183,7 +181,7 @@ class Trainer:
         }
         return {
             "model": state_of(self.model),
-            self.recipe.rule: self._optimizer.state,
+            self._optimizer.name: self._optimizer.state,
             "loop": loop,
             "swag": self.swag.state_dict() if self.swag else {},
         }
@@ -192,10 +190,10 @@ class Trainer:
         """Start where another phase ended. An optimiser of the same kind keeps its state."""
         load_weights(self.model, state["model"], "the checkpoint")
         self._first_and_best.copy_(state["loop"]["first_and_best"])
-        self._optimizer.load(state.get(self.recipe.rule, {}))
+        self._optimizer.load(state.get(self._optimizer.name, {}))
 
     def restore(self, state: Groups) -> None:
-        """Go on from this phase's own `state()`."""
+        """Resume from a `state()` of this same phase."""
         self.fork(state)
         self.step = int(state["loop"]["step"])
         self._epoch_loss.copy_(state["loop"]["epoch_loss"])
@@ -237,17 +235,12 @@ class Trainer:
                 one.grad = one.grad.to_dense()
         if self.recipe.clip_norm is not None:
             self._clip(self.recipe.clip_norm)
-        if isinstance(self._optimizer, SGMCMC):
-            # Peers must add the same noise, or their copies of the weights would part.
-            with global_seed(self.seed, "noise", self.step, device=self._device):
-                self._optimizer.step(lr, self.step)
-        else:
-            self._optimizer.step(lr, self.recipe.factors)
-        # Peers agree on the loss, and so on whether training has diverged.
+        self._optimizer.step(lr, self.step)
+        # All workers use the same loss, so they agree on whether training has diverged.
         loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
         self._epoch_loss += loss
         if self.step < len(self.data):
-            # A batch whose targets are all masked has a loss of zero, which is no starting point.
+            # Record the first loss. Skip a zero, from a batch whose targets are all masked.
             known = self._first_and_best.isfinite() | (loss == 0)
             self._first_and_best.copy_(self._first_and_best.where(known, loss))
 
@@ -257,14 +250,16 @@ class Trainer:
     def _end_epoch(self, finite: Tensor) -> float:
         loss = self.last_loss = float(self._epoch_loss) / len(self.data)
         self._epoch_loss.zero_()
+        if self.recipe.slack is None:
+            return loss
         first, best = self._first_and_best.tolist()
         self._first_and_best[1] = min(best, loss)
-        # A loss can run away and stay finite: far above its best, and about as bad as untrained.
-        # It may also spike and recover, so only a phase's end counts.
-        ran_away = self.step == self.total_steps and loss - self.recipe.slack > max(
+        # A loss can blow up yet stay finite: far above its best, and about as bad as untrained. It
+        # may also spike and recover, so this is checked only at the end of a phase.
+        blew_up = self.step == self.total_steps and loss - self.recipe.slack > max(
             best + max(abs(best), 1), first - 0.1 * abs(first)
         )
-        if ran_away or not math.isfinite(loss) or not finite:
+        if blew_up or not math.isfinite(loss) or not finite:
             raise DivergedError(
                 f"training diverged in epoch {self.step // len(self.data)} (the loss went from "
                 f"{first:.3g} to {loss:.3g}{'' if finite else ', and weights are not finite'})"

@@ -1,10 +1,11 @@
-"""Choose a small table's weight decay on its training rows, by a trial of stacked networks.
+"""Choose a small table's weight decay by a pilot: a short cross-validation on its training rows.
 
-No one value is safe. A network that learns its noise grows far too sure of a noisy table under a
-weak prior, and a strong one blurs a precise table.
+No one value is safe. A weak prior makes a network overconfident on a noisy table, and a strong one
+underfits a precise table.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -14,28 +15,25 @@ from members.data.batches import Vectors
 from members.likelihoods import Likelihood
 from members.networks.small import mlp
 from members.nn.devices import one_thread
+from members.nn.models import Batch, parameters_of
 from members.seeds import global_seed, seeded_generator
 from members.training.optimizers import TorchOptimizer
 from members.training.schedules import hold_then_fall, spread
+from members.training.trainer import Loss, Recipe, Trainer
 
-# Precisions of a Gaussian prior on each weight. Weight decay is the precision over the rows.
+# Precisions of a Gaussian prior on each weight. Weight decay is the precision divided by the rows.
 PRECISIONS = (1, 2, 3, 5, 10, 20, 40, 80)
 FOLDS, HELD_SHARE, SNAPSHOTS = 2, 0.25, 20
 
 
 @one_thread()
 def choose_precision(
-    train: Vectors,
-    likelihood: Likelihood,
-    loss: Callable[[Tensor, Tensor], Tensor],
-    steps: int,
-    lr: float,
-    seed: int,
+    train: Vectors, likelihood: Likelihood, loss: Loss, steps: int, lr: float, seed: int
 ) -> int:
-    """The one whose `mlp`, trained with Adam, has the lowest NLL on the rows held out from it.
+    """Return the precision whose `mlp`, trained with Adam, has the lowest NLL on held-out rows.
 
-    Snapshots from the last third are mixed, since one network alone would ask for a stronger prior
-    than a mixture needs.
+    The NLL is that of a mixture of snapshots from the last third of training, since a single
+    network would favour a stronger prior than a mixture needs. A candidate that diverges loses.
     """
     held = max(int(HELD_SHARE * train.rows), 1)
     generator = seeded_generator(seed, "prior")
@@ -43,47 +41,81 @@ def choose_precision(
     folds = torch.stack([order.roll(fold * held) for fold in range(FOLDS)])
     tested, kept = folds[:, :held], folds[:, held:]
     with global_seed(seed, "prior"):
-        network = mlp(tuple(train.features.shape[1:]), likelihood.outputs)
-    stack = _Stack(network, (len(PRECISIONS), FOLDS))
-    decay = torch.tensor(PRECISIONS).view(-1, 1, 1, 1) / kept.shape[1]
-    descent = TorchOptimizer(stack.weights, "adam", 0.9, 0.0, fused=True)
-    each_loss, tail = vmap(vmap(loss), in_dims=(0, None)), range(2 * steps // 3, steps)
-    scored = spread(tail, SNAPSHOTS)
-    truth = train.targets[tested.flatten()].expand(len(PRECISIONS), -1)
-    log_probs = []
-    for step in range(steps):
-        rows = kept[:, torch.randint(kept.shape[1], (train.batch_size,), generator=generator)]
-        each_loss(stack(train.features[rows]), train.targets[rows]).sum().backward()
-        stack.clip_and_decay(decay)
-        descent.step(hold_then_fall(step / max(tail.start, 1), lr=lr, final_lr=lr / 2))
-        if step in scored:
-            with torch.no_grad():
-                outputs = stack(train.features[tested]).flatten(1, 2)
-            log_probs.append(likelihood.predict(outputs).log_prob(truth))
+        model = _Candidates(mlp(tuple(train.features.shape[1:]), likelihood.outputs))
+    late = range(2 * steps // 3, steps)
+
+    def schedule(done: float) -> float:
+        return hold_then_fall(round(done * steps) / max(late.start, 1), lr=lr, final_lr=lr / 2)
+
+    @torch.no_grad()
+    def held_out_log_probs() -> Tensor:
+        truth = train.targets[tested.flatten()].expand(len(PRECISIONS), -1)
+        return likelihood.predict(model(train.features[tested]).flatten(1, 2)).log_prob(truth)
+
+    each_loss = vmap(vmap(loss), in_dims=(0, None))
+    trainer = Trainer(
+        model,
+        _FoldBatches(train, kept, steps, generator),
+        Recipe(1, schedule, slack=None),
+        seed,
+        loss=lambda outputs, targets: each_loss(outputs, targets).sum(),
+        optimizer=_CandidateAdam(model, rows=kept.shape[1]),
+    )
+    scored = spread(late, SNAPSHOTS)
+    log_probs = [held_out_log_probs() for step, _ in enumerate(trainer.steps()) if step in scored]
     mixed = torch.stack(log_probs).logsumexp(dim=0).sum(dim=1)
     return PRECISIONS[int(mixed.nan_to_num(-torch.inf).argmax())]
 
 
-class _Stack:
-    """Copies of a network of linear layers and ReLUs, along two leading dimensions."""
+class _Candidates(nn.Module):
+    """Copies of an `mlp`, along leading dimensions for the precision and the fold."""
 
-    def __init__(self, network: nn.Module, copies: tuple[int, int]) -> None:
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
         linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
         self.layers = [
-            [t.detach().repeat(*copies, 1, 1).requires_grad_() for t in (one.weight.T, one.bias)]
+            [nn.Parameter(t.repeat(len(PRECISIONS), FOLDS, 1, 1)) for t in (one.weight.T, one.bias)]
             for one in linear
         ]
-        self.weights = {str(n): w for n, w in enumerate(w for layer in self.layers for w in layer)}
+        self.weights = nn.ParameterList(weight for layer in self.layers for weight in layer)
 
-    def __call__(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor) -> Tensor:
         for depth, (weight, bias) in enumerate(self.layers):
             inputs = (inputs.relu() if depth else inputs) @ weight + bias
         return inputs
 
+
+@dataclass(frozen=True)
+class _FoldBatches:
+    """A single epoch of `steps` batches for each fold, drawn with replacement from its `rows`."""
+
+    train: Vectors
+    rows: Tensor
+    steps: int
+    generator: torch.Generator
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        size = (self.train.batch_size,)
+        for _ in range(start, self.steps):
+            rows = self.rows[:, torch.randint(self.rows.shape[1], size, generator=self.generator)]
+            yield self.train.features[rows], self.train.targets[rows]
+
+
+class _CandidateAdam(TorchOptimizer):
+    """Adam that clips each copy's gradient to norm 1, and then adds that copy's weight decay."""
+
+    def __init__(self, model: _Candidates, rows: int) -> None:
+        super().__init__(parameters_of(model), "adam", 0.9, 0.0, fused=True)
+        self.decay = torch.tensor(PRECISIONS).view(-1, 1, 1, 1) / rows
+
     @torch.no_grad()
-    def clip_and_decay(self, decay: Tensor) -> None:
-        """Each copy's gradient is clipped to norm 1 on its own."""
+    def step(self, lr: float, step: int) -> None:
         pairs = [(w, w.grad) for w in self.weights.values() if w.grad is not None]
         norms = torch.stack([g.norm(dim=(2, 3), keepdim=True) for _, g in pairs]).norm(dim=0)
+        divisors = norms.clamp_min(1)
         for weight, gradient in pairs:
-            gradient.div_(norms.clamp_min(1)).addcmul_(weight, decay)
+            gradient.div_(divisors).addcmul_(weight, self.decay)
+        super().step(lr, step)

@@ -87,7 +87,7 @@ def together(phases: list["Phase"], until: int) -> Iterator[TrainingUpdates]:
 
     def stored(result: bool) -> Iterator[TrainingUpdates]:
         if stack:
-            stack.hand_back()
+            stack.unstack_optimizer()
         ends = {}
         for at, phase in enumerate(phases):
             with attributed_to_member(at):

@@ -23,7 +23,7 @@ from members.nn.models import (
 from members.nn.splitting import SlowSplitWarning, split
 from members.nn.storable import check_modes_keep_weights, check_storable
 from members.posteriors.swag import sampled_names
-from members.training import stacking
+from members.training.stacking import stacking_obstacle
 from members.usercode import one_line, seeded
 from orchestrator.data import Dataset
 from orchestrator.data.custom.labels import LIKE_SOFT_LABELS, sums_to_one
@@ -158,4 +158,4 @@ def against_stacking(network: Network, data: Dataset) -> str:
     if isinstance(data, CustomData) and data.collates:
         return "batches from your own collate may differ in shape"
     rows = data.batches("train", 8).subset(torch.arange(min(data.rows("train"), 8)))
-    return stacking.obstacle(partial(network.build, 0), rows, data.likelihood, data.loss)
+    return stacking_obstacle(partial(network.build, 0), rows, data.likelihood, data.loss)

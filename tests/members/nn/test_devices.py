@@ -27,11 +27,11 @@ def test_fused_steps_are_the_plain_ones_across_a_restart_and_an_idle_weight(devi
         weights = {name: one.to(device, copy=True).requires_grad_() for name, one in start.items()}
         state = {}
         for step in range(4):
-            descent = TorchOptimizer(weights, rule, 0.9, 0.1, fused=fused)
-            descent.load({entry: value.cpu() for entry, value in state.items()})
+            optimizer = TorchOptimizer(weights, rule, 0.9, 0.1, fused=fused)
+            optimizer.load({entry: value.cpu() for entry, value in state.items()})
             sum(one.sin().sum() for one in list(weights.values())[: step + 1]).backward()
-            descent.step(0.1)
-            state = descent.state
+            optimizer.step(0.1, step)
+            state = optimizer.state
         found.append(weights)
     torch.testing.assert_close(*found)
 

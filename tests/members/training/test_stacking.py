@@ -53,7 +53,7 @@ def frozen_trunk():
 def assert_same_alone_and_stacked(make, data, recipe):
     alone, stacked = trainers(make, data, recipe), trainers(make, data, recipe)
     list((stack := Stack(stacked)).steps())
-    stack.hand_back()
+    stack.unstack_optimizer()
     for one, other in zip(alone, stacked, strict=True):
         list(one.steps())
         torch.testing.assert_close(other.state(), one.state())
@@ -91,7 +91,7 @@ def test_a_stack_goes_on_from_its_members_checkpoints_to_the_same_bits(langevin)
     whole, first, second = (trainers(normed_mlp, rows(), recipe) for _ in range(3))
     list(Stack(whole).steps())
     list(islice((stack := Stack(first)).steps(), 4))
-    stack.hand_back()
+    stack.unstack_optimizer()
     for one, other in zip(first, second, strict=True):
         other.restore(one.state())
     list(Stack(second).steps())
