@@ -35,7 +35,7 @@ def autocast_devices() -> list[str]:
 
 @contextmanager
 def without_autocast() -> Iterator[None]:
-    """Autocast rounds weights to as few as 8 bits, which can be coarser than a posterior."""
+    """Switch autocast off, since its rounding can exceed a posterior's spread."""
     with ExitStack() as stack:
         for kind in autocast_devices():
             stack.enter_context(torch.autocast(kind, enabled=False))
@@ -43,7 +43,7 @@ def without_autocast() -> Iterator[None]:
 
 
 def default_device(device: torch.device | str) -> AbstractContextManager[object]:
-    """Takes the place of a default device that the caller has set, and otherwise does nothing."""
+    """Override the default device, but only if the caller has changed it from the CPU."""
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device(device)
 
 

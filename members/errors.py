@@ -20,18 +20,18 @@ class InputError(MultiswagError, ValueError):
 
 
 class DamagedError(InputError):
-    """A stored file is not as it was written."""
+    """A stored file is corrupt."""
 
 
 class DivergedError(MultiswagError):
-    """Training or a draw gave numbers that mean nothing."""
+    """Training or a draw gave a loss, weights or outputs that blew up."""
 
     # Among members that train together, the one that it came from.
     member = 0
 
 
 class StorageError(MultiswagError, OSError):
-    """A file could not be written. What was stored before is whole."""
+    """A file could not be written. Files stored earlier are intact."""
 
     @classmethod
     def writing(cls, path: object, error: Exception) -> "StorageError":
@@ -43,7 +43,7 @@ class StorageError(MultiswagError, OSError):
 
 @contextmanager
 def error_context(where: object) -> Iterator[None]:
-    """Name the setting or the file behind an error from code that knows neither."""
+    """Prefix an `InputError`'s message with the setting or file that caused it."""
     try:
         yield
     except InputError as error:
@@ -52,6 +52,7 @@ def error_context(where: object) -> Iterator[None]:
 
 @contextmanager
 def attributed_to_member(member: int) -> Iterator[None]:
+    """Record in a `DivergedError` which member of a stack it came from."""
     try:
         yield
     except DivergedError as error:

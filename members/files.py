@@ -19,6 +19,7 @@ from members.errors import DamagedError, InputError
 VERSION = 1
 PIECE_BYTES = 2**22
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
+_PARSE_ERRORS = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)
 
 Tensors = dict[str, Tensor]
 Groups = dict[str, Tensors]
@@ -33,7 +34,7 @@ class Readable(Protocol):
 
 
 def write_whole(path: Path, content: bytes) -> None:
-    """Replace `path` with `content`, or leave it as it was."""
+    """Write `content` to `path` atomically."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
@@ -46,15 +47,17 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def encode(kind: str, groups: Mapping[str, Mapping[str, Tensor]], facts: dict[str, Any]) -> bytes:
-    """The bytes of a file that holds each tensor as `group/name`, and `facts` as JSON."""
-    return b"".join(encode_in_pieces(kind, groups, facts))
+def encode(
+    kind: str, groups: Mapping[str, Mapping[str, Tensor]], metadata: dict[str, Any]
+) -> bytes:
+    """The bytes of a file that holds each tensor as `group/name`, and `metadata` as JSON."""
+    return b"".join(encode_in_pieces(kind, groups, metadata))
 
 
 def encode_in_pieces(
-    kind: str, groups: Mapping[str, Mapping[str, Tensor]], facts: dict[str, Any]
+    kind: str, groups: Mapping[str, Mapping[str, Tensor]], metadata: dict[str, Any]
 ) -> Iterator[bytes]:
-    """Those bytes, about `PIECE_BYTES` at a time. Meanwhile the tensors must stay as they are."""
+    """Yield `encode`'s bytes in chunks of `PIECE_BYTES`. The tensors must not change meanwhile."""
     tensors = {
         f"{group}/{name}": tensor.detach()
         for group, named in groups.items()
@@ -67,12 +70,12 @@ def encode_in_pieces(
         "version": VERSION,
         "checksum": _checksum(tensors),
         "names": {group: list(named) for group, named in groups.items()},
-        "facts": facts,
+        "facts": metadata,
         "layout": _layout(tensors),
     }
     header = json.loads(json.dumps(header, allow_nan=False, default=lambda scalar: scalar.item()))
-    text = json.dumps(header | {"seal": _seal(header)})
-    # The library would hold the whole file, twice. So it only names the types and sets their order.
+    text = json.dumps(header | {"seal": _json_checksum(header)})
+    # safetensors would hold two copies of the file, so it only gives the types' names and order.
     empty = {key: torch.empty(0, dtype=tensor.dtype) for key, tensor in tensors.items()}
     table, end = json.loads(safetensors.torch.save(empty, metadata={"multiswag": text})[8:]), 0
     keys = [key for key in table if key in tensors]
@@ -81,15 +84,15 @@ def encode_in_pieces(
         table[key] |= {"shape": tensors[key].shape, "data_offsets": [start, end]}
     written = json.dumps(table, separators=(",", ":"), ensure_ascii=False).encode()
     written += b" " * (-len(written) % 8)
-    held: list[Any] = [len(written).to_bytes(8, "little"), written]
+    pending: list[Any] = [len(written).to_bytes(8, "little"), written]
     size = 0
-    for run in (run for key in keys for run in _runs(tensors[key])):
-        if size + len(run) > PIECE_BYTES:
-            yield b"".join(held)
-            held, size = [], 0
-        held.append(run)
-        size += len(run)
-    yield b"".join(held)
+    for chunk in (chunk for key in keys for chunk in _byte_chunks(tensors[key])):
+        if size + len(chunk) > PIECE_BYTES:
+            yield b"".join(pending)
+            pending, size = [], 0
+        pending.append(chunk)
+        size += len(chunk)
+    yield b"".join(pending)
 
 
 def check_types(tensors: Mapping[str, Tensor]) -> None:
@@ -106,7 +109,7 @@ def check_types(tensors: Mapping[str, Tensor]) -> None:
 
 def read_header(path: Readable, kind: str) -> dict[str, Any]:
     """The header alone, without reading any tensor. A file of the wrong length is refused."""
-    with _understood(path, kind), path.open("rb") as file:
+    with _parsing(path, kind), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > _LONGEST_HEADER:
             raise ValueError("it has no safetensors header")
@@ -118,8 +121,8 @@ def read_header(path: Readable, kind: str) -> dict[str, Any]:
         if "multiswag" not in metadata:
             raise InputError(f"{path} holds plain tensors, not a multiswag {kind}")
         header: dict[str, Any] = json.loads(metadata["multiswag"])
-        # Early files have no seal and no layout.
-        if (seal := header.pop("seal", None)) is not None and seal != _seal(header):
+        # Early files have no checksum of their header ("seal") or of their layout.
+        if (seal := header.pop("seal", None)) is not None and seal != _json_checksum(header):
             raise DamagedError(f"{path} is damaged: its header does not match its checksum")
         if header["kind"] != kind:
             raise InputError(f"{path} holds a {header['kind']}, not a {kind}")
@@ -129,9 +132,9 @@ def read_header(path: Readable, kind: str) -> dict[str, Any]:
 
 
 def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
-    """The groups and facts that `encode` was given."""
+    """Return the tensor groups and the metadata that `encode` was given."""
     header = read_header(path, kind)
-    with _understood(path, kind):
+    with _parsing(path, kind):
         if isinstance(path, Path):
             tensors = safetensors.torch.load_file(path)
         else:
@@ -147,42 +150,36 @@ def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
 
 
 @contextmanager
-def _understood(path: Readable, kind: str) -> Iterator[None]:
+def _parsing(path: Readable, kind: str) -> Iterator[None]:
     try:
         yield
     except InputError:
         raise
-    except (
-        safetensors.SafetensorError,
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-    ) as error:
+    except _PARSE_ERRORS as error:
         raise DamagedError(
             f"{path} is not a multiswag {kind}: it is damaged, or in another format such as a "
             f"torch.save checkpoint ({error})"
         ) from error
 
 
-def _seal(header: dict[str, Any]) -> int:
+def _json_checksum(header: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(header).encode())
 
 
 def _layout(tensors: Tensors) -> int:
-    return _seal({key: [str(tensors[key].dtype), *tensors[key].shape] for key in sorted(tensors)})
+    return _json_checksum({k: [str(tensors[k].dtype), *tensors[k].shape] for k in sorted(tensors)})
 
 
 def _checksum(tensors: Tensors) -> int:
     checksum = 0
     for key in sorted(tensors):
-        for run in _runs(tensors[key]):
-            checksum = zlib.crc32(run, checksum)
+        for chunk in _byte_chunks(tensors[key]):
+            checksum = zlib.crc32(chunk, checksum)
     return checksum
 
 
-def _runs(tensor: Tensor) -> Iterator[memoryview]:
-    """Its bytes in order, of which only `PIECE_BYTES` at a time leave its device."""
+def _byte_chunks(tensor: Tensor) -> Iterator[memoryview]:
+    """Yield a tensor's bytes, copying only `PIECE_BYTES` at a time from its device."""
     flat = tensor.resolve_conj().contiguous().view(-1)
     for part in flat.split(PIECE_BYTES // flat.itemsize) if len(flat) else ():
         # A lone value counts as contiguous whatever its stride.

@@ -14,7 +14,7 @@ def derive_seed(*path: int | str) -> int:
 
 
 def draw_seeds(seed: int, member: int, draws: range) -> list[int]:
-    """A draw is the same wherever it is computed, and whatever is drawn beside it."""
+    """Return a seed for each draw, which does not depend on how draws are divided among workers."""
     return [derive_seed(seed, "draw", member, draw) for draw in draws]
 
 
@@ -25,7 +25,7 @@ def seeded_generator(*path: int | str) -> torch.Generator:
 
 @contextmanager
 def global_seed(*path: int | str, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators, which dropout and initialisers use, then put them back."""
+    """Seed PyTorch's global generators inside the block, and restore their state afterwards."""
     gpus = [device] if device is not None and device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         seed = derive_seed(*path)

@@ -8,7 +8,7 @@ from enum import Enum, auto
 
 
 class Stage(Enum):
-    # Where and how fast the work is done. It changes no result.
+    # Where and how fast the work is done. These settings change no result.
     NONE = auto()
     # Which files are read, and how. Digests of their content tell whether that changed anything.
     INPUTS = auto()

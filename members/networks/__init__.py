@@ -40,8 +40,9 @@ LIBRARIES = {"torchvision:": "vision", "timm:": "hub", "timm/": "hub"}
 
 
 def check_name(name: str) -> str:
-    if found := _library(name):
-        found[0].check_name(found[1])
+    library, inner = _library(name)
+    if library:
+        library.check_name(inner)
     elif name not in BUILT_IN and not is_own(name):
         if ".py" in name:
             raise InputError(f"your own network is named as file.py:function; got '{name}'")
@@ -53,8 +54,8 @@ def check_name(name: str) -> str:
 
 
 def is_pretrained(name: str, asked: bool | None) -> bool:
-    """Unless `asked` says: timm's networks are, and torchvision's whose name has a weights' tag."""
-    if asked and not _library(name):
+    """Return `asked`, or by default True for timm names and torchvision names with a tag."""
+    if asked and not _library(name)[0]:
         raise InputError(f"{name} has no published weights; those of torchvision and timm do")
     usual = name.startswith(("timm:", "timm/")) or (name.startswith("torchvision:") and "." in name)
     return usual and not is_own(name) if asked is None else asked
@@ -62,17 +63,15 @@ def is_pretrained(name: str, asked: bool | None) -> bool:
 
 def published_format(name: str) -> ImageFormat:
     """The preprocessing that a pretrained network's publisher tests it with."""
-    found = _library(name)
-    assert found
-    library, inner = found
+    library, inner = _library(name)
     return library.published_format(inner)
 
 
 @dataclass(frozen=True)
 class Network:
-    """All it takes to build a network on any machine. `shape` is that of one input, if it has one.
+    """A recipe for building a network on any machine. `shape` is that of one input, if any.
 
-    `pretrained` builds the form that published weights need. It does not load them.
+    `pretrained` builds the architecture that published weights need, without loading them.
     """
 
     name: str
@@ -84,13 +83,13 @@ class Network:
 
     @property
     def channels_last(self) -> bool:
-        """Users' networks often call `view` on their activations, which fails in that layout."""
+        """Whether to use that layout. Users' networks often call `view`, which fails in it."""
         return not self.code and len(self.shape or ()) == 3
 
     def build(
         self, seed: int = 0, member: int = 0, device: torch.device | str = "cpu"
     ) -> nn.Module:
-        """With fresh weights. They are initialised on the CPU, so alike on any device."""
+        """Build it with fresh weights, made on the CPU so that every device gets the same."""
         with seeded(seed, "import", member):
             make = self._maker()
         with seeded(seed, "weights", member):
@@ -114,9 +113,7 @@ class Network:
 
     def published_trunk(self) -> Tensors:
         """Download the published weights, and give all but the head's."""
-        found = _library(self.name)
-        assert found
-        library, inner = found
+        library, inner = _library(self.name)
         try:
             with seeded("download"):
                 published = library.published_weights(inner)
@@ -157,28 +154,27 @@ class Network:
             offered |= {"in_channels": shape[0], "input_shape": shape} if shape else {}
             return partial(self.code.load(), **offered)
         if not shape or (len(shape) != 3 and self.name != "mlp"):
-            raise InputError(
-                f"{self.name} takes {'a tensor of features' if self.name == 'mlp' else 'images'}, "
-                f"which these inputs are not; use {'mlp or ' * bool(shape)}your own network"
-            )
-        if not (found := _library(self.name)):
+            wanted = "a tensor of features" if self.name == "mlp" else "images"
+            other = "mlp or your own network" if shape else "your own network"
+            raise InputError(f"{self.name} takes {wanted}, which these inputs are not; use {other}")
+        library, inner = _library(self.name)
+        if not library:
             return partial(BUILT_IN[self.name], shape, self.outputs)
-        library, inner = found
         # Of the networks named as torchvision's own, only ResNets get the small stem.
         stem = self.small_stem and (self.name in ADAPTED or "resne" in inner)
         return partial(library.classifier, inner, shape, self.outputs, stem, self.pretrained)
 
 
 def _forget_biases(module: Any, _: Any) -> None:
-    """In evaluation mode, timm's LeViT and its kin would keep one draw's biases for all others."""
+    """Clear the attention-bias cache of timm's LeViT and the like, which outlives a draw."""
     module.attention_bias_cache = {}
 
 
-def _library(name: str) -> tuple[Any, str] | None:
-    """Its module, and the name there. Loaded on demand, since either takes seconds."""
+def _library(name: str) -> tuple[Any, str]:
+    """Return the library's module, or None, and the name in it. Importing one takes seconds."""
     name = f"torchvision:{ADAPTED[name]}" if name in ADAPTED else name
     for prefix, module in LIBRARIES.items():
         if name.startswith(prefix) and not is_own(name):
             inner = name.removeprefix(prefix).removeprefix("timm/")
             return import_module(f"{__name__}.{module}"), inner
-    return None
+    return None, name

@@ -18,7 +18,7 @@ except ImportError as error:
 
 
 def check_name(tagged: str) -> None:
-    """Only registered names: others would have timm read a configuration from elsewhere."""
+    """Accept only registered names, since timm would fetch a configuration for any other."""
     name, dot, _ = tagged.partition(".")
     if not timm.is_model(name):
         close = ", ".join(difflib.get_close_matches(name, timm.list_models(), n=5, cutoff=0))

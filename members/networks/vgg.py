@@ -28,7 +28,7 @@ def vgg16(shape: tuple[int, int, int], classes: int) -> nn.Module:
 
 
 def _for_relu(layer: nn.Conv2d | nn.Linear) -> nn.Module:
-    """Without batch norm, any smaller start lets the signal fade before the last layer."""
+    """Apply Kaiming initialisation. Without batch norm, smaller weights let the signal vanish."""
     nn.init.kaiming_normal_(layer.weight, nonlinearity="relu")
     nn.init.zeros_(layer.get_parameter("bias"))
     return layer

@@ -1,4 +1,4 @@
-"""Batch-norm statistics for weights that were never trained as a whole."""
+"""Recompute batch-norm statistics for averaged or sampled weights."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -43,18 +43,18 @@ def check_refreshable(model: nn.Module) -> None:
 
 @contextmanager
 def refreshing(norms: Iterable[nn.Module]) -> Iterator[None]:
-    """Give each layer the mean and variance of all that passes through it inside the block.
+    """Set each layer's statistics to those of all the inputs that it sees inside the block.
 
     Meanwhile the layers normalise by the batch, as in training; the rest of the model keeps its
     mode, so dropout stays off. Batches may differ in size.
     """
     with ExitStack() as stack:
         for norm in norms:
-            stack.enter_context(_Pool(norm).attached())
+            stack.enter_context(_PooledStatistics(norm).attached())
         yield
 
 
-class _Pool:
+class _PooledStatistics:
     """Pools one layer's batches: the variance within them plus the variance between them."""
 
     def __init__(self, norm: Any) -> None:
@@ -82,7 +82,7 @@ class _Pool:
             norm.momentum, norm.training = momentum, training
 
     def _before(self, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
-        # One value a channel has no variance to normalise by, so it borrows the pool's.
+        # A batch with one value per channel has no variance, so use the statistics so far.
         norm.training = (*args, *kwargs.values())[0].numel() > norm.num_features
         if norm.training:
             norm.reset_running_stats()

@@ -32,14 +32,14 @@ from members.seeds import global_seed
 
 
 class Call(NamedTuple):
-    """The arguments of a forward pass that was overheard."""
+    """The recorded arguments of a forward pass."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
 
 class Order:
-    """Parameters by first use, and for each module how many of them were used before it."""
+    """Parameters in order of first use, and for each module how many were used before it."""
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters: list[str] = []
@@ -131,12 +131,10 @@ def describe_points(model: nn.Module, inputs: Inputs) -> list[Point]:
     order = observed_order(model, inputs)
     counter = FlopCounterMode(display=False)
     before: dict[str, int] = {}
-    with (
-        _on_entry(model, lambda name: before.setdefault(name, counter.get_total_flops())),
-        counter,
-    ):
+    count = counter.get_total_flops
+    with _on_entry(model, lambda name: before.setdefault(name, count())), counter:
         _run(model, inputs)
-    operations = max(counter.get_total_flops(), 1)
+    operations = max(count(), 1)
     sizes = {name: weight.numel() for name, weight in parameters_of(model).items()}
     points = []
     for point in order.points:
@@ -164,15 +162,15 @@ def _run(model: nn.Module, inputs: Inputs) -> None:
 
 
 @contextmanager
-def _on_entry(model: nn.Module, notice: Callable[[str], object]) -> Iterator[None]:
+def _on_entry(model: nn.Module, callback: Callable[[str], object]) -> Iterator[None]:
     def hook(name: str, *_: object) -> None:
-        notice(name)
+        callback(name)
 
     with ExitStack() as hooks:
         for name, module in modules_of(model).items():
             if not isinstance(module, jit.ScriptModule):
-                noticing = partial(hook, name)
-                hooks.enter_context(module.register_forward_pre_hook(noticing, prepend=True))
+                entering = partial(hook, name)
+                hooks.enter_context(module.register_forward_pre_hook(entering, prepend=True))
             elif any(weight.requires_grad for weight in module.parameters()):
                 raise InputError(
                     f"TorchScript hides the order in which the layers of '{name}' run: leave that "

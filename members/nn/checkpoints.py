@@ -24,7 +24,7 @@ _DEEPEST = 6
 
 
 class Choice(NamedTuple):
-    """A file's `weights` for a network, the prefix that they had, and those of its other sets."""
+    """The `weights` chosen from a file, their prefix, and the prefixes of other sets that fit."""
 
     weights: Tensors
     prefix: str
@@ -39,10 +39,10 @@ def weights_for(model: nn.Module, content: bytes, name: str, prefix: str | None 
 def choose_weights(
     model: nn.Module, content: bytes, name: str, prefix: str | None = None
 ) -> Choice:
-    """Take the set of weights that `prefix` names. A nested dict's key counts as a prefix too.
+    """Read the set of weights under `prefix`. A nested dict's key counts as a prefix too.
 
-    Without `prefix`, it is the alphabetically first set under the likeliest key. Stored runs rest
-    on that order.
+    The default is the alphabetically first set under the likeliest key. Stored runs depend on that
+    order, so it must not change.
     """
     loaded = _loaded(content, name)
     stored, tensors = dict(_flattened(loaded)), state_of(model)
@@ -86,7 +86,7 @@ def choose_weights(
 
 
 def _named(prefix: str, starts: list[str], name: str) -> str:
-    """The one of `starts` that is `prefix`; or else that ends with it, or else that holds it."""
+    """Return the entry of `starts` that equals `prefix`, else ends with it, else contains it."""
     wanted = f".{plain_name(prefix).strip('.')}."
     found = (
         [start for start in starts if f".{start or '.'}" == wanted]

@@ -1,4 +1,4 @@
-"""What fits on a device, and the settings of a process that is there only to compute."""
+"""Memory checks, and process-wide settings that speed up computation."""
 
 import ctypes
 import platform
@@ -8,25 +8,25 @@ from contextlib import contextmanager
 import torch
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-# Its M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
+# glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 _MALLOC = {-1: 2**30, -3: 2**28}
 
 
 def dedicate_process() -> None:
-    """Before any work: threads that PyTorch starts later inherit how numbers are flushed.
+    """Tune a worker process. Call it first: PyTorch's threads inherit the denormal setting.
 
     Weight decay takes a dead unit's weights below 1e-38, where Intel's arithmetic is many times
-    slower. Such numbers become zero.
+    slower, so such numbers are flushed to zero.
     """
     torch.set_flush_denormal(True)
     keep_freed_memory()
 
 
 def keep_freed_memory() -> None:
-    """For a process of our own. It lasts, so the library never does it to a user's.
+    """Make glibc keep freed memory. This is permanent, so never call it in a user's process.
 
-    By default glibc gives a freed activation back to the kernel, which then has to zero and map
-    it again for the next batch, a page at a time.
+    By default a freed activation goes back to the kernel, which must zero and map it again for the
+    next batch.
     """
     if _GLIBC:
         for option, size in _MALLOC.items():
@@ -35,7 +35,7 @@ def keep_freed_memory() -> None:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For many tiny operations. On a busy machine, threads spend ten times as long waiting."""
+    """Use one thread, which is faster for many tiny operations on a busy machine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -45,7 +45,7 @@ def one_thread() -> Iterator[None]:
 
 
 def release_holes() -> None:
-    """Give freed pages back, once. glibc cannot fit an aligned block in a hole of its own size."""
+    """Return free heap pages to the kernel. glibc cannot reuse them for aligned tensors."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)
 

@@ -63,7 +63,7 @@ def as_targets(values: Any, name: str) -> Tensor:
 
 @contextmanager
 def feeding(model: nn.Module, inputs: Any, batch_size: int | None) -> Iterator[list[Inputs]]:
-    """Gives the inputs as batches that the model takes.
+    """Yield the inputs as batches that the model accepts.
 
     The caller's autocast is off inside the block, unless the model cannot run without it.
     """
@@ -85,10 +85,10 @@ def feeding(model: nn.Module, inputs: Any, batch_size: int | None) -> Iterator[l
 def conversion_for(
     model: nn.Module, inputs: Any, batch_size: int | None = None, always_try: bool = False
 ) -> Conversion:
-    """The smallest change after which the model takes these inputs, found by trying it on them.
+    """Find, by trial, the smallest conversion after which the model accepts these inputs.
 
-    Only the model knows whether it wants its whole numbers as tokens or as features, or its
-    float64 with every digit. Tensors that have the model's own precision need no trial.
+    Only a trial shows whether integers are tokens or features, or whether float64 must be kept.
+    Tensors that already have the model's precision need none.
     """
     dtype = next((w.dtype for w in model.parameters() if w.is_floating_point()), torch.float32)
     if not always_try and _are_ready(inputs, dtype):

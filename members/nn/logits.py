@@ -73,7 +73,7 @@ def check_logits(model: nn.Module, inputs: Inputs) -> None:
 
 
 def check_if_flat(model: nn.Module, inputs: Inputs, probabilities: Tensor) -> None:
-    """`check_logits`, only if the predicted `probabilities` are flat enough to raise the doubt."""
+    """Run `check_logits` only if the `probabilities` are as flat as a second softmax gives."""
     if (probabilities.amax(-1) <= 1.001 * math.e * probabilities.amin(-1)).all():
         check_logits(model, inputs)
 

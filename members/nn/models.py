@@ -123,7 +123,7 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode without gradients; each module gets its own mode back."""
+    """Run the block in evaluation mode without gradients, then restore each module's mode."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -138,7 +138,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def borrowed(model: nn.Module) -> Iterator[None]:
-    """Like `evaluating`, and every parameter and buffer gets its value back too."""
+    """Like `evaluating`, and also restores every parameter and buffer afterwards."""
     check_sized(model)
     saved = cpu_copy(_dense_tensors(model))
     try:
@@ -179,12 +179,12 @@ def _logits_in(output: Any) -> Any:
 
 
 def is_one_row(inputs: Inputs) -> bool:
-    """A bare `squeeze()` in a network drops the dimension of rows from such a batch."""
+    """Whether the batch has one row, whose dimension a network's bare `squeeze()` would drop."""
     return {tensor.shape[:1] for tensor in tensors_in(inputs)} == {(1,)}
 
 
 def to_device(inputs: Inputs, device: torch.device | str) -> Inputs:
-    """Tensors move, and so does any object with a `to`, such as a batch of graphs."""
+    """Move tensors, and any object with a `to` method, such as a batch of graphs."""
     plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
     return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, plain)
 
@@ -194,7 +194,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def tensors_held(value: Any) -> list[Tensor]:
-    """Also those inside objects such as a batch of graphs."""
+    """Like `tensors_in`, but also looks inside objects such as a batch of graphs."""
     objects = [leaf.to_dict() for leaf in tree_leaves(value) if hasattr(leaf, "to_dict")]
     return tensors_in([value, objects])
 

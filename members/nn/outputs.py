@@ -1,6 +1,7 @@
-"""Outputs that `Mixture.predict` would misread, since no targets tell it what they should be."""
+"""Check the layout of a model's outputs when there are no targets to compare it with."""
 
 import warnings
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from members.nn.models import Inputs, borrowed, cloned, device_of, forward, to_d
 
 
 def check_classes_last(model: nn.Module, example: Inputs) -> None:
-    """A convolution leaves its channels second, where they would be read as positions."""
+    """Raise or warn if the outputs have a convolution's channels second, instead of last."""
     if not any(isinstance(module, _ConvNd) for module in model.modules()):
         return
     last: list[tuple[nn.Module, Tensor]] = []
@@ -19,14 +20,12 @@ def check_classes_last(model: nn.Module, example: Inputs) -> None:
     def remember(layer: nn.Module, _: object, output: Tensor) -> None:
         last[:] = [(layer, output)]
 
-    layers = [module for module in model.modules() if isinstance(module, _ConvNd | nn.Linear)]
-    hooks = [layer.register_forward_hook(remember) for layer in layers]
-    try:
-        with borrowed(model):
-            outputs = _outputs(model, example)
-    finally:
-        for hook in hooks:
-            hook.remove()
+    with borrowed(model), ExitStack() as hooks:
+        for module in model.modules():
+            if isinstance(module, _ConvNd | nn.Linear):
+                hooks.enter_context(module.register_forward_hook(remember))
+        torch.clear_autocast_cache()
+        outputs = forward(model, cloned(to_device(example, device_of(model))))
     if not last:
         return
     layer, convolved = last[0]
@@ -34,7 +33,7 @@ def check_classes_last(model: nn.Module, example: Inputs) -> None:
     if not isinstance(layer, _ConvNd) or outputs.ndim > 2 + len(layer.kernel_size):
         return
     channels = layer.out_channels
-    # With as many channels as columns, only PyTorch's own layer, returned as it is, settles it.
+    # If channels and columns are equally many, only an unchanged torch.nn output is proof.
     untouched = outputs is convolved and type(layer).__module__.startswith("torch.nn")
     if outputs.shape[1] == channels and (outputs.shape[-1] != channels or untouched):
         message = (
@@ -46,8 +45,3 @@ def check_classes_last(model: nn.Module, example: Inputs) -> None:
             raise InputError(message)
         # A convolution over one dimension may be meant to mix positions.
         warnings.warn(message, stacklevel=3)
-
-
-def _outputs(model: nn.Module, example: Inputs) -> Tensor:
-    torch.clear_autocast_cache()
-    return forward(model, cloned(to_device(example, device_of(model))))

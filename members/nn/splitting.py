@@ -37,9 +37,9 @@ class _Tracer(fx.Tracer):
 
 
 def traced(model: nn.Module) -> tuple[nn.Module, fx.Graph]:
-    """A stand-in that shares the model's parameters and leaf modules, and its graph.
+    """Trace a copy that shares the model's parameters and leaf modules; return it and its graph.
 
-    Tracing runs `forward` on proxies, which a model that caches anything would keep.
+    Tracing runs `forward` on proxies, which the original model might keep in a cache.
     """
     tracer = _Tracer()
     shared: list[object] = list(model.parameters())
@@ -48,8 +48,8 @@ def traced(model: nn.Module) -> tuple[nn.Module, fx.Graph]:
             shared.append(module)
         # Tensors computed from parameters cannot be copied.
         shared += [v for v in vars(module).values() if isinstance(v, Tensor) and v.requires_grad]
-    stand_in = copy.deepcopy(model, {id(item): item for item in shared})
-    return stand_in, tracer.trace(stand_in)
+    copied = copy.deepcopy(model, {id(item): item for item in shared})
+    return copied, tracer.trace(copied)
 
 
 def parameters_used(root: nn.Module, node: fx.Node) -> list[Tensor]:
@@ -87,7 +87,7 @@ def split(model: nn.Module, sampled: Collection[str], examples: list[Inputs]) ->
 
 
 def _few(whole: Split, inputs: Inputs) -> Inputs:
-    """Two images prove as much as a batch, if the network takes them. Other rows are not known."""
+    """Shrink a batch of images to two, if the network accepts that. Other inputs are kept."""
     if isinstance(inputs, Tensor) and inputs.ndim == 4:
         with suppress(Exception):
             whole.branch(inputs[:2].clone())
@@ -96,7 +96,7 @@ def _few(whole: Split, inputs: Inputs) -> Inputs:
 
 
 def _verify(halves: Split, whole: Split, sampled: list[Tensor], examples: list[Inputs]) -> None:
-    """With the sampled weights moved, in case tracing took one of them for a constant."""
+    """Compare the halves with the whole, after moving the sampled weights to expose constants."""
     features = [halves.trunk(cloned(inputs)) for inputs in examples]
     saved = cloned(sampled)
     try:
@@ -113,7 +113,7 @@ def _verify(halves: Split, whole: Split, sampled: list[Tensor], examples: list[I
 
 
 class _Caller(nn.Module):
-    """Gives the traced model one argument, shaped like the example, and one result."""
+    """Wraps a model for tracing: one argument, structured like the example, and one result."""
 
     def __init__(self, model: nn.Module, example: Inputs) -> None:
         super().__init__()
@@ -182,9 +182,9 @@ def _run_trunk(trunk: nn.Module, inputs: Inputs) -> Any:
 
 
 def _run_branch(branch: nn.Module, found: Any) -> Tensor:
-    return (
-        torch.atleast_2d(branch(*found.features)) if isinstance(found, _OneRow) else branch(*found)
-    )
+    if isinstance(found, _OneRow):
+        return torch.atleast_2d(branch(*found.features))
+    return branch(*found)
 
 
 def _modules_called(root: nn.Module, nodes: list[fx.Node]) -> frozenset[nn.Module]:

@@ -1,4 +1,4 @@
-"""What a network must be like for its parameters and buffers to stand for it."""
+"""Checks that a network is fully described by its stored parameters and buffers."""
 
 import torch
 from torch import nn
@@ -19,7 +19,7 @@ def check_storable(model: nn.Module) -> None:
 
 
 def check_modes_keep_weights(model: nn.Module) -> None:
-    """Some LoRA layers add their update to the weight in eval(), where a draw overwrites it."""
+    """Raise if `train()` or `eval()` changes a weight, as LoRA layers that merge do."""
     if all(type(module).train is nn.Module.train for module in model.modules()):
         return
     modes = {module: module.training for module in model.modules()}

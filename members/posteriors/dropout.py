@@ -1,11 +1,11 @@
-"""MC dropout, as a distribution over weights.
+"""MC dropout (Gal and Ghahramani, 2016), as a distribution over weights.
 
-Dropping a layer's input unit is zeroing a column of its weight. So a draw is one thinned network,
-the same for every row, and is scored and exported as any other draw is.
+Dropping a layer's input unit equals zeroing a column of its weight. So a draw is one dropout mask
+for all rows, and is scored and exported like any other draw.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,11 +17,11 @@ from torch.nn import functional
 from members.errors import InputError
 from members.files import Tensors
 from members.nn.branching import observed_order
-from members.nn.models import Inputs, modules_of, parameters_of
-from members.posteriors.posterior import Posterior
-from members.seeds import draw_seeds, seeded_generator
+from members.nn.models import Inputs, modules_of
+from members.posteriors.posterior import Posterior, RandomDraws
+from members.seeds import seeded_generator
 
-# By the dimensions of a layer's weight. A convolution loses whole channels.
+# Dropout functions, by the weight's number of dimensions. A convolution drops whole channels.
 _DROP = {
     2: functional.dropout,
     3: functional.dropout1d,
@@ -29,27 +29,27 @@ _DROP = {
     5: functional.dropout3d,
 }
 
-# Dropping before one of these is dropping after it.
+# Layers that commute with dropout.
 _COMMUTING = (nn.ReLU, nn.LeakyReLU, nn.Flatten, nn.Identity)
 
 
-class Dropped(NamedTuple):
-    """The rate at which each layer loses inputs. If `added`, training must do the dropping."""
+class DropoutLayers(NamedTuple):
+    """The dropout rate on each layer's inputs. `added` means that the network lacks it."""
 
     rates: dict[str, float]
     added: bool
 
 
-def dropped_layers(model: nn.Module, example: Inputs, rate: float) -> Dropped:
-    """The linear layers that the network's own `nn.Dropout`s feed.
+def dropped_layers(model: nn.Module, example: Inputs, rate: float) -> DropoutLayers:
+    """Find the linear layers that the network's own `nn.Dropout`s feed.
 
-    If there are none: at `rate`, each linear layer and convolution after the first layer.
+    If there are none, choose every linear layer and convolution after the first, at `rate`.
     """
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     outputs: list[tuple[Tensor, float]] = []
     fed: dict[str, float] = {}
 
-    def leaving(module: Any, _: Any, output: Tensor) -> Tensor:
+    def after_dropout(module: Any, _: Any, output: Tensor) -> Tensor:
         # In evaluation mode it returns its input, which other layers may take too.
         outputs.append((output.clone(), module.p))
         return outputs[-1][0]
@@ -57,31 +57,31 @@ def dropped_layers(model: nn.Module, example: Inputs, rate: float) -> Dropped:
     def rate_of(args: tuple[Any, ...]) -> float:
         return next((p for output, p in outputs if args and output is args[0]), 0.0)
 
-    def passing(_: Any, args: tuple[Any, ...], output: Tensor) -> None:
+    def after_commuting(_: Any, args: tuple[Any, ...], output: Tensor) -> None:
         if own := rate_of(args):
             outputs.append((output, own))
 
-    def entering(name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+    def before_layer(name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         if args:
             fed[name] = rate_of(args) if isinstance(module, nn.Linear) else 0.0
 
     with ExitStack() as hooks:
         for name, module in modules_of(model).items():
             if isinstance(module, nn.Dropout) and module.p < 1:
-                hooks.enter_context(module.register_forward_hook(leaving))
+                hooks.enter_context(module.register_forward_hook(after_dropout))
             elif isinstance(module, _COMMUTING):
-                hooks.enter_context(module.register_forward_hook(passing))
+                hooks.enter_context(module.register_forward_hook(after_commuting))
             elif name and _has_columns(module) and uses[id(module.weight)] == 1:
-                hooks.enter_context(module.register_forward_pre_hook(partial(entering, name)))
+                hooks.enter_context(module.register_forward_pre_hook(partial(before_layer, name)))
         first = observed_order(model, example).parameters[0].rpartition(".")[0]
     if own := {name: p for name, p in fed.items() if p}:
-        return Dropped(own, added=False)
+        return DropoutLayers(own, added=False)
     if not (added := {name: rate for name in fed if name != first}):
         raise InputError(
             "MC dropout needs a trained linear layer or convolution after the network's first "
             "layer, with a weight that is not tied; leave out mc_dropout and multiswa_dropout"
         )
-    return Dropped(added, added=True)
+    return DropoutLayers(added, added=True)
 
 
 def _has_columns(module: nn.Module) -> bool:
@@ -91,7 +91,7 @@ def _has_columns(module: nn.Module) -> bool:
 
 
 def add_dropout(model: nn.Module, rates: Mapping[str, float]) -> None:
-    """In training mode, those layers lose inputs from now on."""
+    """Add hooks that apply dropout to those layers' inputs in training mode."""
 
     def drop(rate: float, layer: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return _DROP[layer.weight.ndim](args[0], rate, layer.training), *args[1:]
@@ -101,25 +101,19 @@ def add_dropout(model: nn.Module, rates: Mapping[str, float]) -> None:
         modules[name].register_forward_pre_hook(partial(drop, rate))
 
 
-def thinned_names(model: nn.Module, rates: Mapping[str, float]) -> list[str]:
-    return [name for name in parameters_of(model) if name.rpartition(".")[0] in rates]
+def names_in_layers(names: Iterable[str], rates: Mapping[str, float]) -> list[str]:
+    """Include the biases, so that each layer with dropout lies wholly in the branch."""
+    return [name for name in names if name.rpartition(".")[0] in rates]
 
 
-class DropoutPosterior:
-    """A posterior's mean, with each column of those layers' weights dropped or else scaled up."""
+class DropoutPosterior(RandomDraws):
+    """Draws a posterior's mean with each weight column zeroed, or else divided by 1 − rate."""
 
     def __init__(self, posterior: Posterior, rates: Mapping[str, float]) -> None:
         self.mean, self.buffers = posterior.mean, posterior.buffers
         self.stale_norms = posterior.stale_norms
-        # Biases are named too, so that a layer lies wholly in the branch.
-        self.sampled = [name for name in self.mean if name.rpartition(".")[0] in rates]
+        self.sampled = names_in_layers(self.mean, rates)
         self._rates = rates
-
-    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
-        return draw_seeds(seed, member, draws)
-
-    def share(self, key: int) -> float:
-        return 1.0
 
     def sample_branch(self, key: int, scale: float | None, /) -> Tensors:
         weights = {}

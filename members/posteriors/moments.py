@@ -1,4 +1,4 @@
-"""Running moments of a trajectory of weights."""
+"""The running mean and variance of weight snapshots, and the most recent snapshots."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -17,15 +17,14 @@ BLOCK = 2**18
 
 
 class Moments:
-    """The mean of every tensor; for those in `branch`, a variance and the last `rank` snapshots.
+    """Tracks every tensor's mean and, for those in `branch`, a variance and `rank` snapshots.
 
-    Welford's update, in float32 or better:
+    It uses Welford's update, in float32 or better:
 
         δ = θ − mean;  mean += δ / n;  squares += δ · (θ − mean)
 
-    A complex weight's variance is real: the mean of |θ − mean|².
-
-    Snapshots lie in a ring for each tensor, beside the weights or else `on_host`.
+    A complex weight's variance is the mean of |θ − mean|². Snapshots are kept in a ring buffer, on
+    the weights' device unless `on_host`.
     """
 
     def __init__(
@@ -67,7 +66,7 @@ class Moments:
                 self._add(*block)
 
     def state(self) -> Groups:
-        """The tensors themselves, which the next update changes."""
+        """Return the tensors without copying. The next update changes them."""
         return {
             "count": {"count": torch.tensor(self.count)},
             "mean": self.mean,

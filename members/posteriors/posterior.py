@@ -30,24 +30,34 @@ from members.seeds import derive_seed, draw_seeds
 
 # One set of weights; SWAG's Gaussian; or snapshots that are each a draw, as mean plus deviation.
 Kind = Literal["point", "gaussian", "snapshots"]
+_GROUPS = ("mean", "buffers", "variance", "deviations")
 
 
 def default_scale(rank: int) -> float:
-    """One half where two estimates of the covariance are added, one for the diagonal alone."""
+    """Return the default covariance scale: 0.5 with a low-rank term, 1 for diagonal SWAG."""
     return 0.5 if rank else 1.0
 
 
+class RandomDraws:
+    """Base of the distributions whose draws are each made from a seed, and weighted equally."""
+
+    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
+        return draw_seeds(seed, member, draws)
+
+    def share(self, key: int) -> float:
+        return 1.0
+
+
 @dataclass(frozen=True, eq=False, repr=False)
-class Posterior:
-    """N(mean, scale · (diag(variance) + D Dᵀ / (k − 1))), with D's k columns in `deviations`.
+class Posterior(RandomDraws):
+    """SWAG's Gaussian (Maddox et al., 2019): N(mean, scale · (diag(variance) + D Dᵀ / (k − 1))).
 
-    Only parameters named in `variance` are sampled; the others are the trunk and stay at `mean`.
-    With none named, the posterior is one stored set of weights. `stale_norms` names the
-    batch-norm layers whose statistics must be computed anew for each draw. The real and the
-    imaginary part of a complex weight each have half of its `variance`.
+    `deviations` holds D's k columns. Only parameters named in `variance` are sampled; the rest (the
+    trunk) stay at `mean`. `stale_norms` names the batch-norm layers whose statistics are recomputed
+    for each draw. A complex weight's real and imaginary parts each get half of its `variance`.
 
-    A run may also keep the `last` weights of the trajectory, and `shares`: how much each column's
-    snapshot counts when the snapshots themselves are the draws. `kind` says so in that case.
+    `last` may hold the final weights of training. If `kind` is "snapshots", each column plus the
+    mean is itself a draw, and `shares` may give their weights in the average.
     """
 
     mean: Tensors
@@ -69,16 +79,16 @@ class Posterior:
 
     @classmethod
     def from_model(cls, model: nn.Module) -> Self:
-        """All mass on the model as it stands: a deep ensemble's member."""
+        """Return a point mass at the model's current weights, as for a deep ensemble's member."""
         check_storable(model)
         return cls(cpu_copy(parameters_of(model)), cpu_copy(buffers_of(model)))
 
     def at_mean(self) -> Self:
-        """All mass on the mean: SWA."""
+        """Return a point mass at the mean, which is the SWA solution."""
         return replace(self, variance={}, deviations={}, last={}, shares=(), kind=None)
 
     def sliced(self, rank: int, sampled: Iterable[str]) -> Self:
-        """What the same trajectory gives at a lower rank, with fewer parameters sampled."""
+        """Return the posterior at a lower rank, with only `sampled` parameters varying."""
         variance = {name: self.variance[name] for name in sampled}
         deviations = {name: self.deviations[name][:rank] for name in variance}
         return replace(self, variance=variance, deviations=deviations)
@@ -92,16 +102,10 @@ class Posterior:
     def sampled(self) -> Sequence[str]:
         return list(self.variance)
 
-    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
-        return draw_seeds(seed, member, draws)
-
-    def share(self, key: int) -> float:
-        return 1.0
-
     def sample(
         self, generator: torch.Generator | None = None, scale: float | None = None
     ) -> Tensors:
-        """Every parameter by name: `mean + √scale · (σ ⊙ z₁ + D z₂ / √(k − 1))`."""
+        """Draw all parameters, as `mean + √scale · (σ ⊙ z₁ + D z₂ / √(k − 1))`."""
         device = generator.device if generator else None
         seed = int(torch.randint(2**62, (), generator=generator, device=device))
         branch = self.sample_branch(seed, scale)
@@ -111,9 +115,9 @@ class Posterior:
         }
 
     def sample_branch(self, seed: int, scale: float | None) -> Tensors:
-        # z₁ is seeded by tensor name and z₂ is a prefix of one stream, so that posteriors which
-        # differ only in rank or branchout meet the same random numbers. Those come from the host,
-        # so a draw is the same on any device.
+        # z₁ is seeded by tensor name and z₂ is a prefix of one stream, so posteriors that differ
+        # only in rank or branchout use the same random numbers. They are made on the CPU, so a draw
+        # is the same on any device.
         root = math.sqrt(self._scale(scale))
         z2 = torch.from_numpy(np.random.default_rng(seed).standard_normal(self.rank))
         z2 /= math.sqrt(self._divisor)
@@ -163,40 +167,34 @@ class Posterior:
         return gaussian.log_prob(flat(given)[moved])
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, whole or not at all."""
+        """Write one safetensors file, atomically."""
         files.write_whole(Path(path), self.to_bytes())
 
     def to_bytes(self) -> bytes:
         return b"".join(self.in_pieces())
 
     def in_pieces(self) -> Iterator[bytes]:
-        groups = {
-            "mean": self.mean,
-            "buffers": self.buffers,
-            "variance": self.variance,
-            "deviations": self.deviations,
-        }
+        groups = {name: getattr(self, name) for name in _GROUPS}
         groups |= {"last": self.last} if self.last else {}
-        facts = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
-        facts["distribution"] = self.kind or ("gaussian" if self.variance else "point")
-        facts |= {"shares": self.shares} if self.shares else {}
-        return files.encode_in_pieces("posterior", groups, facts)
+        metadata = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
+        metadata["distribution"] = self.kind or ("gaussian" if self.variance else "point")
+        metadata |= {"shares": self.shares} if self.shares else {}
+        return files.encode_in_pieces("posterior", groups, metadata)
 
     @classmethod
     def load(cls, path: str | PathLike[str] | Readable, model: nn.Module | None = None) -> Self:
         """Read a saved posterior, running no code. With `model`, refuse another architecture's."""
         file = Path(path) if isinstance(path, str | PathLike) else path
-        groups, facts = files.read(file, "posterior")
+        groups, metadata = files.read(file, "posterior")
         if model is not None:
             check_sized(model)
             expected = state_of(model)
             check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
-        tensors = (groups[name] for name in ("mean", "buffers", "variance", "deviations"))
-        mean, buffers, variance, deviations = tensors
-        norms, snapshots = tuple(facts["stale_norms"]), facts["snapshots"]
-        last, shares = groups.get("last", {}), tuple(facts.get("shares", ()))
+        mean, buffers, variance, deviations = (groups[name] for name in _GROUPS)
+        norms, snapshots = tuple(metadata["stale_norms"]), metadata["snapshots"]
+        last, shares = groups.get("last", {}), tuple(metadata.get("shares", ()))
         # Files of earlier versions do not record it.
-        if (kind := facts.get("distribution")) not in (None, *get_args(Kind)):
+        if (kind := metadata.get("distribution")) not in (None, *get_args(Kind)):
             raise InputError(f"{path} holds a posterior of the kind '{kind}': upgrade multiswag")
         return cls(mean, buffers, variance, deviations, norms, snapshots, last, shares, kind)
 
@@ -217,7 +215,7 @@ def _real_parts(tensor: Tensor) -> Tensor:
 
 
 def beside(posterior: Posterior, device: torch.device) -> Posterior:
-    """With what a draw reads on that device, if it has room."""
+    """Move the tensors that sampling reads to `device`, if it has room for them."""
     mean = {name: posterior.mean[name] for name in posterior.variance}
     parts = mean, posterior.variance, posterior.deviations
     if not has_room(device, sum(tensor.nbytes for part in parts for tensor in part.values())):

@@ -7,7 +7,7 @@ from members.posteriors.posterior import Posterior
 
 
 class Snapshots:
-    """The deviations of a posterior whose rank holds every snapshot are those snapshots."""
+    """Draws each stored snapshot in turn, as the posterior's mean plus one deviation column."""
 
     def __init__(self, posterior: Posterior) -> None:
         self.mean, self.buffers = posterior.mean, posterior.buffers

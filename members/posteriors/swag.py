@@ -32,12 +32,13 @@ from members.posteriors.posterior import Posterior
 
 
 class SWAG:
-    """Call `collect()` at each snapshot of a constant-rate tail, then `posterior()`.
+    """Fits SWAG (Maddox et al., 2019): call `collect()` at each snapshot, then `posterior()`.
 
-    `rank` is the number of recent snapshots kept; 0 gives diagonal SWAG. With a `branchout`,
-    only that module and what runs after it are sampled. The order of execution comes from
-    `example_inputs`, else from tracing, else from the model's next forward pass. `centre` picks
-    the mean that deviations are taken from: the "final" one, or the "running" one at each snapshot.
+    Train at a constant learning rate meanwhile. `rank` is the number of recent snapshots kept; 0
+    gives diagonal SWAG. With a `branchout`, only that module and what runs after it are sampled
+    (Branch-SWAG). The order of execution comes from `example_inputs`, else from tracing, else from
+    the next forward pass. `centre` is the mean that deviations are taken from: "final" or
+    "running".
     """
 
     def __init__(
@@ -85,7 +86,7 @@ class SWAG:
         """
         if self._moments is None:
             self._moments = self._new_moments(sampled_names(self._model, self._placed()))
-            # Batch norm that may be held on purpose: frozen, or trained and in evaluation mode.
+            # Batch norm whose statistics may be fixed on purpose: frozen, or in eval mode.
             self._resting = cpu_copy(
                 {
                     name: norm.running_mean
@@ -107,7 +108,7 @@ class SWAG:
                 f"a posterior needs at least 2 snapshots and has {self.snapshots}: call collect() "
                 "as training goes on"
             )
-        # The weights were fitted to statistics that stayed, so those must not be refreshed.
+        # Statistics that stayed fixed during training must not be recomputed for a draw.
         held = [n for n, mean in self._resting.items() if mean.equal(buffers[f"{n}.running_mean"])]
         mean, variance, deviations = moments.finished(in_place)
         stale = tuple(name for name, *_ in batch_norms(self._model) if name not in held)
@@ -127,7 +128,7 @@ class SWAG:
         return {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
 
     def load_state_dict(self, state: Tensors) -> None:
-        """Go on from a `state_dict()` of a SWAG with the same model and settings."""
+        """Resume from the `state_dict()` of a SWAG with the same model and settings."""
         groups: Groups = defaultdict(dict)
         for key, tensor in state.items():
             group, _, name = key.partition("/")
@@ -169,7 +170,7 @@ class SWAG:
         return self._place(order.branch(self._branchout))
 
     def _place(self, branch: list[str]) -> list[str]:
-        """Take the branch, and refuse now what the first snapshot would."""
+        """Set the branch, and run the first snapshot's checks early."""
         if not lazy_names(self._model):
             self._new_moments(sampled_names(self._model, branch))
         self._branch, self._inputs = branch, None
@@ -186,13 +187,13 @@ class SWAG:
 
 
 class Collector(SWAG):
-    """For a run's members, which have no memory for copies: it lends its own tensors."""
+    """A SWAG that saves memory by returning its tensors uncopied. `collect()` changes them."""
 
     def state_dict(self) -> Tensors:
         return self._held()
 
     def last_posterior(self) -> Posterior:
-        """Nothing more can be collected or saved after this."""
+        """Build the posterior in place. Nothing can be collected or saved afterwards."""
         posterior, self._moments = self._fitted(in_place=True), None
         return posterior
 

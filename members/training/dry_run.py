@@ -1,4 +1,4 @@
-"""Train a throwaway copy of a network for a moment, to meet early what a run would meet late."""
+"""Train a throwaway copy of a network for a few steps, to find errors before a run starts."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -22,22 +22,20 @@ from members.nn.models import (
     state_of,
     with_rows,
 )
-from members.training.trainer import Recipe, Trainer
+from members.training.trainer import Loss, Recipe, Trainer
 from members.usercode import one_line, seeded
 
-# Too small to diverge, so whatever goes wrong is not the fault of the user's own rate.
-RATE = 1e-6
-# A network with more weights is rehearsed with plain SGD, which has no state to hold.
+# Too small to diverge, so that a failure cannot be due to the learning rate.
+TINY_LR = 1e-6
+# A larger network's dry run uses plain SGD, which needs no memory for optimiser state.
 MANY_WEIGHTS = 50_000_000
-
-Loss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """`check_outputs` is given outputs and targets, and raises an `InputError` if they do not fit.
+    """A few checked training steps. `check_outputs(outputs, targets)` raises on a mismatch.
 
-    Without `finite`, NaN passes: the network's fresh weights are not those that it will train from.
+    Set `finite=False` to allow NaN when real training will start from other weights.
     """
 
     recipe: Recipe
@@ -47,7 +45,7 @@ class DryRun:
 
     def train(self, model: nn.Module, rows: Batches) -> None:
         """Take a step on each batch of `rows`, or refuse with the cause."""
-        recipe = replace(self.recipe, epochs=2, schedule=lambda _: RATE)
+        recipe = replace(self.recipe, epochs=2, schedule=lambda _: TINY_LR)
         if sum(weight.numel() for weight in model.parameters()) > MANY_WEIGHTS:
             recipe = replace(recipe, optimizer="sgd", momentum=0.0)
         steps = Trainer(model, rows, recipe, 0, loss=self._checked_loss).steps()
@@ -110,7 +108,7 @@ def _check_finite(model: nn.Module) -> None:
 
 
 def check_reloads(trained: nn.Module, fresh: nn.Module, inputs: Inputs) -> None:
-    """Refuse unless `fresh`, once it has the trained tensors, gives the trained network's outputs.
+    """Raise unless `fresh`, given the trained tensors, reproduces the trained network's outputs.
 
     It is loaded as for a draw: in evaluation mode, after it has predicted with other weights.
     """
@@ -136,14 +134,14 @@ def check_reloads(trained: nn.Module, fresh: nn.Module, inputs: Inputs) -> None:
 
 
 def is_repeatable(model: nn.Module, inputs: Inputs) -> bool:
-    """Whether passes in evaluation mode agree. Several are made, in case chance repeats itself."""
+    """Whether three passes in evaluation mode, with different seeds, give the same outputs."""
     with evaluating(model):
         first = _seeded_outputs(model, inputs)
         return all(_alike(first, _seeded_outputs(model, inputs, seed)) for seed in (1, 2))
 
 
 def mixes_rows(model: nn.Module, inputs: Inputs) -> bool:
-    """Whether the middle row's outputs change with its neighbours. It needs three plain rows."""
+    """Whether a row's outputs depend on the rest of its batch. `inputs` must be three rows."""
     if not _are_rows(inputs, 3):
         return False
     with evaluating(model):
@@ -153,7 +151,7 @@ def mixes_rows(model: nn.Module, inputs: Inputs) -> bool:
 
 
 def one_row_failure(model: nn.Module, inputs: Inputs) -> str:
-    """What goes wrong with a batch of one row; empty if nothing does. It needs two plain rows."""
+    """Return why a batch of one row fails, or "". `inputs` must be two rows."""
     if not _are_rows(inputs, 2):
         return ""
     with evaluating(model):
@@ -176,24 +174,20 @@ def _seeded_outputs(model: nn.Module, inputs: Inputs, seed: int = 0) -> Tensor:
 
 
 def _alike(one: Tensor, other: Tensor) -> bool:
-    """But for rounding."""
+    """Whether two tensors are equal up to rounding."""
     tolerance = max(4 * torch.finfo(one.dtype).eps, 1e-4)
     size = float(one.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(one, other, rtol=0, atol=tolerance * max(size, 1), equal_nan=True)
 
 
 def _differing_attributes(one: nn.Module, other: nn.Module) -> Iterator[str]:
-    """The numbers and tensors that modules hold and that the two networks do not share."""
+    """Yield the names of the numeric attributes and buffers in which two networks differ."""
     others = modules_of(other)
     for name, module in modules_of(one).items():
-        theirs = _held_by(others[name]) if name in others else {}
-        for key, value in _held_by(module).items():
+        theirs = vars(others[name]) | others[name]._buffers if name in others else {}
+        for key, value in (vars(module) | module._buffers).items():
             if _differ(value, theirs.get(key)):
                 yield f"{name}.{key}".removeprefix(".")
-
-
-def _held_by(module: nn.Module) -> dict[str, Any]:
-    return vars(module) | dict(module.named_buffers(recurse=False))
 
 
 def _differ(one: Any, other: Any) -> bool:

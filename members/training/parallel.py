@@ -1,4 +1,4 @@
-"""Several processes that train one network, each on its part of every batch."""
+"""Data parallelism: several processes train one network, each on its part of every batch."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from members.nn.models import Batch, tensors_in, with_rows
 
 
 class Peers:
-    """This process's place in a `torch.distributed` group."""
+    """This process's rank in a `torch.distributed` group. Rank 0 `leads`."""
 
     def __init__(self, group: Any) -> None:
         self.group = group
@@ -17,19 +17,19 @@ class Peers:
         self.leads = self.rank == 0
 
     def wrap(self, model: nn.Module) -> nn.Module:
-        """Gradients are averaged. Every peer gets the leader's buffers.
+        """Wrap the model in `DistributedDataParallel`.
 
-        Looking for unused parameters also fixes the order of the sums, which would otherwise
-        change after a process's first step, and so differ in a resumed run.
+        `find_unused_parameters` also fixes the order in which gradients are summed. Otherwise it
+        would change after a process's first step, and a resumed run would round differently.
         """
         return nn.parallel.DistributedDataParallel(
             model, process_group=self.group, find_unused_parameters=True
         )
 
     def part(self, batch: Batch) -> tuple[Batch, float]:
-        """This peer's rows, and the weight that makes the peers' mean loss the batch's.
+        """Return this rank's rows, and a loss weight that makes the mean over ranks the batch's.
 
-        Batch norm needs two rows, so every peer takes the whole of a batch too small to share.
+        Batch norm needs two rows, so a batch too small to divide goes whole to every rank.
         """
         rows = len(tensors_in(batch)[0])
         if rows < 2 * self.size:

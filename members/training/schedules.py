@@ -1,4 +1,4 @@
-"""Learning rates as functions of the share of a phase that is done, from 0 up to 1."""
+"""Learning-rate schedules: functions of `done`, the finished fraction of a phase."""
 
 import math
 from collections.abc import Callable
@@ -12,24 +12,24 @@ def constant(done: float, *, lr: float) -> float:
 
 
 def hold_then_fall(done: float, *, lr: float, final_lr: float) -> float:
-    """`lr` for the first half, a straight line to `final_lr` at 90%, then level."""
+    """Hold `lr` for half the phase, fall linearly to `final_lr` at 90%, then hold that."""
     fallen = min(max((done - 0.5) / 0.4, 0.0), 1.0)
     return (1 - fallen) * lr + fallen * final_lr
 
 
 def anneal(done: float, *, lr: float) -> float:
-    """A straight line from `lr` to zero."""
+    """Fall linearly from `lr` to zero."""
     return lr * (1 - done)
 
 
 def power_decay(done: float, *, lr: float, offset: float) -> float:
-    """SGLD's a (b + t)^−0.55, starting at `lr`. `offset` is b as a share of the phase."""
+    """SGLD's a (b + t)^−0.55 (Welling and Teh, 2011), from `lr`. `offset` is b / steps."""
     return lr * (1 + done / offset) ** -0.55
 
 
 @dataclass(frozen=True)
 class Cycles:
-    """`steps` cut into `count` cycles, as equal as can be. The last `sampling` of each samples."""
+    """Divides `steps` into `count` cycles. Samples come from the last `sampling` share of each."""
 
     steps: int
     count: int
@@ -44,11 +44,12 @@ class Cycles:
         return step * self.count // self.steps
 
     def linear(self, done: float, *, lr: float, final_lr: float) -> float:
-        """A straight line from `lr` at a cycle's first step to `final_lr` at its last."""
+        """Fall linearly from `lr` to `final_lr` within each cycle (Izmailov et al., 2018)."""
         cycle = self.of(step := round(done * self.steps))
         return final_lr + (lr - final_lr) * (cycle[-1] - step) / max(len(cycle) - 1, 1)
 
     def cosine(self, done: float, *, lr: float) -> float:
+        """lr / 2 · (cos(π t / T) + 1), at step t of a cycle of T (Zhang et al., 2020)."""
         cycle = self.of(step := round(done * self.steps))
         return lr / 2 * (math.cos(math.pi * (step - cycle.start) / len(cycle)) + 1)
 

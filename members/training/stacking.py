@@ -5,6 +5,7 @@ overhead for each operation, which is nearly all of a small network's step.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
@@ -36,13 +37,10 @@ class Stack(Trainer):
         super().__init__(lead.model, lead.data, lead.recipe, lead.seed, optimizer=optimizer)
         self.trainers, self.step = trainers, lead.step
         self.loss, self.autocast = lead.loss, lead.autocast
-        states = [one._optimizer.state for one in trainers]
-        self._optimizer.load(
-            {
-                e: value if _is_step_count(e) else _transposed(torch.stack([one[e] for one in states]))
-                for e, value in states[0].items()
-            }
-        )
+        state = dict(lead._optimizer.state)
+        for entry in filterfalse(_is_step_count, state):
+            state[entry] = _transposed(torch.stack([t._optimizer.state[entry] for t in trainers]))
+        optimizer.load(state)
         self._epoch_loss = torch.stack([one._epoch_loss for one in trainers])
         self._first_and_best = torch.stack([one._first_and_best for one in trainers], dim=1)
         for at, one in enumerate(trainers):

@@ -1,4 +1,4 @@
-"""The quick scores that training keeps of its latest weights."""
+"""Quick scores of the current weights, computed during training."""
 
 import math
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from members.training.trainer import Trainer
 
 
 class ValidationScores(NamedTuple):
-    """Sums over that many `targets`. An error is a wrong class, or a squared distance."""
+    """Sums over a number of `targets`. `errors` sums misclassifications or squared errors."""
 
     targets: int
     log_likelihood: float
@@ -31,7 +31,7 @@ class ValidationScores(NamedTuple):
 def validation_scores(
     trainer: Trainer, rows: Iterable[Batch], likelihood: Likelihood
 ) -> list[ValidationScores]:
-    """One for each network that the trainer steps."""
+    """Score each of the trainer's members on `rows`."""
     count, sums = 0, torch.zeros((), dtype=torch.float64)
     with evaluating(trainer.model):
         for inputs, targets in rows:

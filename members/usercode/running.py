@@ -1,4 +1,4 @@
-"""Call a function of the user's, on any node, from the source that travels with it."""
+"""Load and call a user's function on any node, from source code that is sent with the job."""
 
 import atexit
 import inspect
@@ -28,13 +28,13 @@ from members.usercode.sources import Sources, gather, split_module, split_refere
 shipped: dict[str, Sources] = {}
 # The name by which each imported file is shown.
 _shown: dict[str, str] = {}
-# The files of the last import, whose names the next may need.
+# The files of the last import. They are unloaded before the next, which may reuse their names.
 _imports: list[str] = []
 
 
 @dataclass(frozen=True)
 class Code:
-    """`sources` holds the file at `path`, first, and the project's files that it imports.
+    """A user's function. `sources` holds the file at `path`, then the local files that it imports.
 
     Without sources, `path` names a module that is installed wherever the function is called.
     """
@@ -45,7 +45,7 @@ class Code:
 
     @classmethod
     def named(cls, name: str) -> "Code | None":
-        """Read the files, and run none of them. None unless the name is that of a function."""
+        """Read the files without running them. Return None if `name` is not a user's function."""
         if parts := split_module(name):
             return cls(*parts, {})
         if not (parts := split_reference(name)):
@@ -53,10 +53,10 @@ class Code:
         return cls(*parts, shipped.get(parts[0]) or gather(Path(parts[0])))
 
     def load(self) -> Callable[..., Any]:
-        """The function, taking only those of its caller's keyword arguments that it names.
+        """Import the function, wrapped to receive only the keyword arguments that it declares.
 
-        `**kwargs` gets the first alone, since it is usually passed on to a constructor.
-        The files run afresh, so that nothing in them passes from one member to the next.
+        `**kwargs` receives only the first, since it is usually passed on to a constructor. The
+        files are run again each time, so that no state passes from one member to the next.
         """
         root = _folder(self.path, self.sources) if self.sources else None
         module = _imported(root, self.sources) if root else _installed(self.path)
@@ -91,7 +91,7 @@ class Code:
 
 @contextmanager
 def seeded(*path: int | str) -> Iterator[None]:
-    """Users' code may draw from Python's and NumPy's global generators as well as PyTorch's."""
+    """Seed Python's, NumPy's and PyTorch's global generators inside the block."""
     states = random.getstate(), np.random.get_state()
     random.seed(derive_seed(*path))
     np.random.seed(derive_seed(*path) % 2**32)
@@ -104,7 +104,7 @@ def seeded(*path: int | str) -> Iterator[None]:
 
 
 def one_line(error: BaseException) -> str:
-    """An error's type, the last of the user's lines that it came through, and its first line."""
+    """Summarise an error: its type, where in the user's code it arose, and its first line."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename in _shown]
     where = f" at {_shown[frames[-1].filename]}:{frames[-1].lineno}" if frames else ""
     return ": ".join([type(error).__name__ + where, *str(error).strip().splitlines()[:1]])
@@ -123,7 +123,7 @@ def _installed(module: str) -> ModuleType:
 
 
 def _folder(path: str, sources: Sources) -> Path:
-    """The files' own folder where it holds the same, else a copy."""
+    """Return the files' original folder if it has the same content, or else a temporary copy."""
     root = Path(path).parents[next(iter(sources)).count("/")]
     with suppress(OSError, SyntaxError, ValueError):
         if all(decode_source((root / name).read_bytes()) == sources[name] for name in sources):
@@ -150,7 +150,7 @@ def _imported(root: Path, sources: Sources) -> ModuleType:
     with _first_on_path(root, sources):
         if "/" in first:
             return import_module(first.removesuffix(".py").replace("/", "."))
-        # Under a name of its own, since the file's may be taken, or no identifier.
+        # Use a fixed module name, since the file's may be taken or not be an identifier.
         spec = spec_from_file_location("multiswag_user_code", root / first)
         assert spec and spec.origin
         module = sys.modules[spec.name] = module_from_spec(spec)

@@ -30,11 +30,12 @@ def split_module(name: str) -> tuple[str, str] | None:
 
 
 def is_own(name: str) -> bool:
+    """Whether the name refers to a user-defined function."""
     return bool(split_reference(name) or split_module(name))
 
 
 def gather(path: Path) -> dict[str, str]:
-    """By name from the project's root. Imports may start there, or beside the file."""
+    """Read a file and the local files that it imports, keyed by path from the project's root."""
     if not path.is_file():
         raise InputError(f"{path} does not exist")
     root = _root(path)
@@ -54,7 +55,7 @@ def _root(path: Path) -> Path:
     root = path.parent
     while (root / "__init__.py").is_file():
         root = root.parent
-    # A package need have no __init__.py; then its files give it away by their imports.
+    # A package without __init__.py is recognised by its files' imports.
     for node in ast.walk(_parsed(path)[1]) if root == path.parent else ():
         if isinstance(node, ast.ImportFrom):
             first, _, second = (node.module or "").partition(".")
@@ -87,15 +88,15 @@ def _candidates(tree: ast.AST, name: PurePosixPath) -> Iterator[PurePosixPath]:
 
 def same_program(one: Sources, other: Sources) -> bool:
     """Whether the two differ only in comments, docstrings, layout and the names of files."""
-    return sorted(map(_gist, one.values())) == sorted(map(_gist, other.values()))
+    return sorted(map(_normalised, one.values())) == sorted(map(_normalised, other.values()))
 
 
 def fingerprint(sources: Sources) -> str:
-    """A short name that such files share."""
-    return hashlib.sha256(repr(sorted(map(_gist, sources.values()))).encode()).hexdigest()[:8]
+    """Return a short hash that is equal whenever `same_program` holds."""
+    return hashlib.sha256(repr(sorted(map(_normalised, sources.values()))).encode()).hexdigest()[:8]
 
 
-def _gist(source: str) -> str:
+def _normalised(source: str) -> str:
     class WithoutDocstrings(ast.NodeTransformer):
         def visit_Expr(self, node: ast.Expr) -> ast.Expr | None:
             return None if isinstance(node.value, ast.Constant) else node

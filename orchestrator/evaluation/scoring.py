@@ -1,4 +1,4 @@
-"""Evaluation cut into shards: how the work is divided, done and put together again."""
+"""Divide evaluation into shards, compute each shard's predictions, and merge them."""
 
 import math
 from collections import defaultdict
@@ -28,13 +28,13 @@ from orchestrator.store.runs import Scored
 # Keeps a log likelihood finite in float32.
 LEAST_LOG = -1e30
 
-# A name that is scored, and a member.
+# A method's name, and a member.
 Job = tuple[str, int]
 
 
 @dataclass(frozen=True)
 class Shard:
-    """Some draws of one job, on some of the batches of all conditions laid end to end."""
+    """A unit of work: some draws of one job, on a range of the batches of all conditions."""
 
     job: Job
     draws: range
@@ -42,11 +42,11 @@ class Shard:
 
 
 def plan_shards(draws: Mapping[Job, int], batches: int, workers: int) -> list[Shard]:
-    """Cut as little as keeps `workers` busy, longest jobs first.
+    """Divide the jobs into as few shards as keep `workers` busy, longest jobs first.
 
-    A cut between draws repeats the trunk, and one between rows repeats each batch-norm refresh
-    too. So draws are cut only when the long jobs are fewer than the workers, and rows only when
-    all draws are.
+    Dividing draws repeats the trunk, and dividing rows also repeats each batch-norm refresh. So
+    draws are divided only if there are fewer long jobs than workers, and rows only if there are
+    fewer draws in all.
     """
     longest = max(draws.values())
     draw_parts = math.ceil(workers / sum(count == longest for count in draws.values()))
@@ -83,7 +83,7 @@ def batches_under(
 
 
 class Scorer:
-    """A network and the data on a device, ready for any member's draws. Shifts corrupt `split`."""
+    """Holds a network and the data on a device, and predicts shards. Shifts apply to `split`."""
 
     def __init__(
         self,
@@ -107,7 +107,7 @@ class Scorer:
         self._parts, self._cuts = 1, data.KIND != "own"
 
     def score(self, shard: Shard, posterior: WeightDistribution, scale: float | None) -> Scored:
-        """When a GPU runs out of memory, batches and the trunk's cache are halved for good."""
+        """Predict a shard. If a GPU runs out of memory, halve batches and the cache, and retry."""
         while True:
             try:
                 return self._score(shard, posterior, scale)
@@ -124,7 +124,7 @@ class Scorer:
             posterior, MemberContext(plan, self._data, member, model, self._device)
         )
         keys = posterior.draw_keys(self.experiment.seed, member, shard.draws)
-        truths: list[Tensor] = []
+        targets_seen: list[Tensor] = []
         each: list[list[Tensor]] = [[] for _ in keys]
 
         def inputs() -> Iterator[Masked]:
@@ -133,12 +133,12 @@ class Scorer:
                 for part in cut(rows.stop - rows.start, self._parts if self._cuts else 1):
                     some = slice(rows.start + part.start, rows.start + part.stop)
                     masked, targets = self._batch(condition, some)
-                    truths.append(targets.cpu())
+                    targets_seen.append(targets.cpu())
                     yield masked
 
         def observe(draw: int, prediction: Predictive) -> None:
             """Inputs are read no further than the rows that are being predicted."""
-            targets = torch.cat(truths)[sum(map(len, each[draw])) :]
+            targets = torch.cat(targets_seen)[sum(map(len, each[draw])) :]
             each[draw].append(prediction.log_prob(targets).clamp_min(LEAST_LOG).float())
 
         try:
@@ -174,7 +174,7 @@ class Scorer:
 
 @dataclass(frozen=True)
 class Refresh:
-    """A member's own sample of training rows, augmented as in training, alike at each reading."""
+    """The training rows for a member's batch-norm refresh. Every pass gives the same batches."""
 
     rows: Batches
     seed: int

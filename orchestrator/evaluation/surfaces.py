@@ -22,12 +22,12 @@ from orchestrator.store.runs import RunFolder
 
 PLANES = ("swa", "principal")
 SPLITS = ("train", "test")
-# Of each split; and the most for a refresh of batch norm.
+# The rows used from each split, and the most for a batch-norm refresh.
 ROWS = 512
 
 
 def plane_of(name: str, plan: Plan, folder: RunFolder, member: int) -> Plane | None:
-    """None where the weights that span it were not kept, or span no plane."""
+    """Return a member's plane, or None if its weights were not kept or span no plane."""
     posterior, pretrained = folder.read_posterior(member, SWAG), folder.phase_path(member, PRETRAIN)
     if name == "principal":
         return planes.principal(posterior, plan.experiment.swag.scale or 0, plan.surface_points)

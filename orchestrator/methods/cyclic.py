@@ -1,7 +1,7 @@
 """A cyclical learning rate, with a snapshot at each cycle's end.
 
-The snapshots are averaged, as in SWA (Izmailov et al., 2018, section 3.1), or are each a draw, as
-in fast geometric ensembling (Garipov et al., 2018, section 5).
+SWA (Izmailov et al., 2018) predicts with the mean of the snapshots θᵢ. Fast geometric ensembling
+(Garipov et al., 2018) averages their predictions: p(y | x) = (1 / n) Σᵢ p(y | x, θᵢ).
 """
 
 from dataclasses import replace

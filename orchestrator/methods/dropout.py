@@ -1,4 +1,7 @@
-"""MC dropout (Gal and Ghahramani, 2016, eq. 6), on an annealed network or on SWA's mean."""
+"""MC dropout (Gal and Ghahramani, 2016), on an annealed network or on SWA's mean.
+
+It averages over dropout masks mₛ: p(y | x) = (1 / S) Σₛ p(y | x, θ ⊙ mₛ / (1 − rate)).
+"""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
@@ -6,18 +9,12 @@ from typing import TYPE_CHECKING, ClassVar
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
 
-from members.nn.models import Inputs
-from members.posteriors.dropout import (
-    DropoutPosterior,
-    Dropped,
-    add_dropout,
-    dropped_layers,
-    thinned_names,
-)
+from members.nn.models import Inputs, parameters_of
+from members.posteriors import dropout
 from members.posteriors.posterior import Posterior
 from members.training.trainer import NOISY_SLACK, Recipe
 from orchestrator.methods.ensemble import annealing_recipe
-from orchestrator.methods.interface import Method, Phase, TrainingSize, Untrained
+from orchestrator.methods.interface import Method, Phase, TrainingSize, UntrainedNetwork
 from orchestrator.methods.swag import constant_lr_recipe
 from orchestrator.stages import Stage
 
@@ -32,18 +29,19 @@ class DropoutPhase(Phase):
     def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
         return replace(annealing_recipe(experiment), slack=NOISY_SLACK)
 
-    def inspect(self, network: Untrained) -> Dropped:
-        dropout = dropped_layers(network.model, network.example, network.experiment.dropout.rate)
-        if dropout.added and any(isinstance(one, _DropoutNd) for one in network.model.modules()):
-            network.notes.append(
+    def inspect(self, network: UntrainedNetwork) -> dropout.DropoutLayers:
+        experiment, model, example, notes = network
+        layers = dropout.dropped_layers(model, example, experiment.dropout.rate)
+        if layers.added and any(isinstance(one, _DropoutNd) for one in model.modules()):
+            notes.append(
                 "The network's own dropout feeds no linear layer, so MC dropout adds its own, at "
                 "dropout.rate"
             )
-        return dropout
+        return layers
 
     def prepare(self, plan: "Plan", model: nn.Module) -> None:
-        if (dropout := plan.inspected[self]).added:
-            add_dropout(model, dropout.rates)
+        if (layers := plan.inspected[self]).added:
+            dropout.add_dropout(model, layers.rates)
 
 
 class DropoutSwaPhase(DropoutPhase):
@@ -61,12 +59,12 @@ class DropoutMethod(Method):
     is_random = True
     spread_settings = ("dropout.rate",)
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> DropoutPosterior:
-        return DropoutPosterior(stored, plan.inspected[self.phase].rates)
+    def distribution(self, plan: "Plan", stored: Posterior) -> dropout.DropoutPosterior:
+        return dropout.DropoutPosterior(stored, plan.inspected[self.phase].rates)
 
     def branch(self, plan: "Plan", model: nn.Module, example: Inputs) -> tuple[str, list[str]]:
         rates = plan.inspected[self.phase].rates
-        return next(iter(rates)), thinned_names(model, rates)
+        return next(iter(rates)), dropout.names_in_layers(parameters_of(model), rates)
 
 
 MC_DROPOUT = DropoutMethod(

@@ -1,4 +1,4 @@
-"""What a method is: a phase of training, and a distribution over the weights that it leaves."""
+"""The interface of a method: a phase of training, and a distribution over the resulting weights."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ class TrainingSize(NamedTuple):
     batches: int
 
 
-class Untrained(NamedTuple):
+class UntrainedNetwork(NamedTuple):
     """An untrained network and a batch that it accepts. Remarks for the user go into `notes`."""
 
     experiment: "Experiment"
@@ -49,7 +49,7 @@ class MemberContext(NamedTuple):
 
 @dataclass(frozen=True)
 class Phase(ABC):
-    """A stretch of training. All phases after pretraining start from its weights.
+    """One period of training, with one recipe. Every later phase starts from pretraining's end.
 
     `lr_setting` is the setting to lower if it diverges.
     """
@@ -58,19 +58,19 @@ class Phase(ABC):
     label: str
     lr_setting: str
 
-    # Beside pretraining's, the stages whose settings decide this phase.
+    # The stages whose settings affect this phase, besides pretraining's.
     stages: ClassVar[tuple[Stage, ...]] = (Stage.LATER_PHASES,)
     needs_pretraining: ClassVar[bool] = True
 
     @abstractmethod
     def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
-        """What the training loop is to do."""
+        """Return the settings for the training loop."""
 
     def rank(self, experiment: "Experiment", recipe: Recipe, batches: int) -> int | None:
         """How many snapshots are kept beside their mean. None if the phase takes no snapshots."""
         return len(recipe.snapshot_steps) or None
 
-    def inspect(self, network: Untrained) -> Any:
+    def inspect(self, network: UntrainedNetwork) -> Any:
         """Refuse a network that does not suit the phase. The result goes into `Plan.inspected`."""
         return None
 
@@ -82,7 +82,7 @@ class Phase(ABC):
         return experiment.train.beta_nll
 
     def collector(self, plan: "Plan", model: nn.Module, example: Inputs) -> Collector:
-        """For a phase that takes snapshots."""
+        """Return the object that takes snapshots. It is called only if `rank` is not None."""
         return Collector(model, plan.ranks[self.name], example_inputs=example)
 
     def scores_snapshots(self, experiment: "Experiment") -> bool:
@@ -92,13 +92,13 @@ class Phase(ABC):
     def finish(
         self, plan: "Plan", member: int, trainer: Trainer, found: Posterior, scores: list[float]
     ) -> Posterior:
-        """The posterior to store, given the collector's and the snapshots' log likelihoods."""
-        return replace(found, kind="snapshots") if trainer.recipe.snapshot_steps else found
+        """Return the posterior to store, given the collector's and the snapshots' `scores`."""
+        return found
 
 
 @dataclass(frozen=True)
 class Method:
-    """Each member predicts with its phase's mean weights. Subclasses draw other weights.
+    """A way to predict from a phase. By default each member predicts with its mean weights.
 
     A method that `tempers` another reuses that one's predictions, and adds a temperature.
     """
@@ -123,19 +123,19 @@ class Method:
         return self.tempers or self.name
 
     def tempered(self, label: str) -> Self:
-        """With temperature scaling (Guo et al., 2017, eq. 9), fitted on validation rows."""
+        """Add temperature scaling (Guo et al., 2017): softmax(z / T), T fitted on validation."""
         return replace(self, name=f"{self.name}_temp", label=label, tempers=self.name)
 
-    def inspect(self, network: Untrained) -> Any:
+    def inspect(self, network: UntrainedNetwork) -> Any:
         """Refuse a network that does not suit the method. The result goes into `Plan.inspected`."""
         return None
 
     def num_draws(self, plan: "Plan") -> int:
-        """For each member."""
+        """Return the number of draws for each member."""
         return plan.experiment.evaluate.samples if self.is_random else 1
 
     def distribution(self, plan: "Plan", stored: Posterior) -> WeightDistribution:
-        """What to draw from. This runs in the driver, and only its result is sent to workers."""
+        """Return what to draw from. This runs in the driver, and workers get the result."""
         return stored.at_mean()
 
     def fit(self, distribution: Any, context: MemberContext) -> WeightDistribution:

@@ -9,8 +9,9 @@ Hessian of that target's loss with respect to the layer's outputs.
 """
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -30,15 +31,15 @@ from members.nn.models import (
     modules_of,
     parameters_of,
 )
-from members.posteriors.posterior import Posterior
-from members.seeds import draw_seeds, global_seed, seeded_generator
+from members.posteriors.posterior import Posterior, RandomDraws
+from members.seeds import global_seed, seeded_generator
 from orchestrator.methods.ensemble import ANNEALING
-from orchestrator.methods.interface import MemberContext, Method, Untrained
+from orchestrator.methods.interface import MemberContext, Method, UntrainedNetwork
 
 if TYPE_CHECKING:
     from orchestrator.planning.plan import Plan
 
-# The candidates for τ, and how many validation targets and draws judge each.
+# The candidates for τ, and how many validation targets and draws score each.
 PRIOR_PRECISIONS = [10 ** (half / 2) for half in range(-4, 17)]
 SEARCH_TARGETS, SEARCH_DRAWS = 4096, 32
 # Each factor is decomposed whole, and B takes a backward pass for each output.
@@ -46,7 +47,7 @@ MOST_FEATURES, MOST_OUTPUTS = 8192, 2000
 
 
 @dataclass(frozen=True)
-class KroneckerGaussian:
+class KroneckerGaussian(RandomDraws):
     """A `WeightDistribution`. Each factor is held as its eigenvalues and eigenvectors."""
 
     mean: Tensors
@@ -88,25 +89,19 @@ class KroneckerGaussian:
         pairs = zip(self.sampled, columns, strict=True)
         return {name: part.reshape(self.mean[name].shape) for name, part in pairs}
 
-    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
-        return draw_seeds(seed, member, draws)
-
-    def share(self, key: int) -> float:
-        return 1.0
-
 
 def last_layer(model: nn.Module, example: Inputs) -> str:
     """The name of the linear layer that gives the network's outputs, before any log-softmax."""
     calls: list[tuple[str, Tensor]] = []
+
+    def record(name: str, _: nn.Module, __: object, output: Tensor) -> None:
+        calls.append((name, output.clone()))
+
     layers = {name: one for name, one in modules_of(model).items() if isinstance(one, nn.Linear)}
-    hooks = [
-        layer.register_forward_hook(lambda _, __, out, name=name: calls.append((name, out.clone())))
-        for name, layer in layers.items()
-    ]
-    with evaluating(model):
+    with evaluating(model), ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(layer.register_forward_hook(partial(record, name)))
         outputs = forward(model, cloned(example))
-    for hook in hooks:
-        hook.remove()
     name, last = calls[-1] if calls else ("", torch.empty(0))
     if last.shape != outputs.shape or not any(map(outputs.allclose, (last, last.log_softmax(-1)))):
         raise InputError("laplace needs a network whose outputs come straight from an nn.Linear")
@@ -143,7 +138,7 @@ def labelled_features(
 def fit_factors(
     weights: Tensor, batches: Iterator[tuple[Tensor, Tensor]], likelihood: Likelihood
 ) -> list[tuple[Tensor, Tensor]]:
-    """A and B, each as its eigenvalues and eigenvectors."""
+    """Compute A and B, and return the eigenvalues and eigenvectors of each."""
     inputs, outputs = (weights.new_zeros(size, size) for size in reversed(weights.shape))
     count = 0
     for features, targets in batches:
@@ -157,7 +152,7 @@ def fit_factors(
 
 
 def _mean_hessian(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> Tensor:
-    """Adding one vector to every row's outputs gives the mean loss that Hessian."""
+    """Return the mean of the rows' Hessians, by differentiating a shift of all their outputs."""
     shift = outputs.new_zeros(outputs.shape[1])
     return torch.autograd.functional.hessian(lambda s: likelihood.loss(outputs + s, targets), shift)
 
@@ -165,7 +160,7 @@ def _mean_hessian(likelihood: Likelihood, outputs: Tensor, targets: Tensor) -> T
 def choose_prior(
     fitted: KroneckerGaussian, validation: Iterator[tuple[Tensor, Tensor]], likelihood: Likelihood
 ) -> KroneckerGaussian:
-    """By the NLL on validation rows; or, if there are none, by the marginal likelihood."""
+    """Choose τ by the validation NLL, or by the marginal likelihood if there are no such rows."""
     candidates = [replace(fitted, prior_precision=precision) for precision in PRIOR_PRECISIONS]
     batches = []
     for batch in validation:
@@ -187,7 +182,7 @@ def choose_prior(
 class Laplace(Method):
     is_random = True
 
-    def inspect(self, network: Untrained) -> str:
+    def inspect(self, network: UntrainedNetwork) -> str:
         return last_layer(network.model, network.example)
 
     def fit(self, distribution: Posterior, context: MemberContext) -> KroneckerGaussian:
@@ -200,15 +195,15 @@ class Laplace(Method):
             )
             for split in ("train", "validation")
         )
-        with borrowed(model), global_seed("laplace"):
+        # Closing a generator removes its hook from the layer, also after an error.
+        with borrowed(model), global_seed("laplace"), closing(train), closing(validation):
             load_weights(model, distribution.mean | distribution.buffers, "the posterior")
             weights = torch.column_stack([distribution.mean[name] for name in sampled]).double()
             inputs, outputs = fit_factors(weights, train, data.likelihood)
             fitted = KroneckerGaussian(
                 distribution.mean, distribution.buffers, sampled, inputs, outputs
             )
-            with closing(validation):  # Removes its hook from the layer.
-                return choose_prior(fitted, validation, data.likelihood)
+            return choose_prior(fitted, validation, data.likelihood)
 
     def branch(
         self, plan: "Plan", model: nn.Module, example: Inputs

@@ -1,7 +1,6 @@
-"""Stochastic-gradient MCMC, whose samples are each a draw.
+"""SGLD (Welling and Teh, 2011), SGHMC (Chen et al., 2014, eq. 15) and their cyclical forms.
 
-SGLD is from Welling and Teh (2011, eq. 4), SGHMC from Chen et al. (2014, eq. 15), and their
-cyclical forms from Zhang et al. (2020, eq. 1 and algorithm 1).
+Those (Zhang et al., 2020) use `Cycles.cosine`. The update is in `members.training.sgmcmc`.
 """
 
 from dataclasses import dataclass, replace
@@ -66,7 +65,7 @@ class SamplerPhase(Phase):
         )
 
     def beta_nll(self, experiment: "Experiment") -> float:
-        """A sampler must follow the likelihood's own gradient."""
+        """Return 0: a sampler needs the gradient of the true likelihood."""
         return 0
 
     def scores_snapshots(self, experiment: "Experiment") -> bool:
@@ -75,11 +74,11 @@ class SamplerPhase(Phase):
     def finish(
         self, plan: "Plan", member: int, trainer: Trainer, found: Posterior, scores: list[float]
     ) -> Posterior:
-        if self.scores_snapshots(plan.experiment):
-            cycles = Cycles(trainer.total_steps, plan.experiment.sampler.cycles)
-            shares = cycle_shares(scores, list(map(cycles.index, trainer.recipe.snapshot_steps)))
-            found = replace(found, shares=tuple(reversed(shares)))
-        return super().finish(plan, member, trainer, found, scores)
+        if not self.scores_snapshots(plan.experiment):
+            return found
+        cycles = Cycles(trainer.total_steps, plan.experiment.sampler.cycles)
+        shares = cycle_shares(scores, list(map(cycles.index, trainer.recipe.snapshot_steps)))
+        return replace(found, shares=tuple(reversed(shares)))
 
 
 class Sampler(SnapshotMethod):

@@ -1,6 +1,7 @@
-"""Mixtures of SWA (Izmailov et al., 2018, algorithm 1) and of SWAG (Maddox et al., 2019, eq. 1).
+"""MultiSWA and MultiSWAG (Wilson and Izmailov, 2020): mixtures over independent members.
 
-The mixtures are MultiSWA and MultiSWAG (Wilson and Izmailov, 2020, section 4).
+For each, SWA (Izmailov et al., 2018) takes the mean θ̄ of its snapshots, and SWAG (Maddox et al.,
+2019) draws from N(θ̄, scale · (Σ_diag + D Dᵀ / (k − 1))), where D has the last k deviations.
 """
 
 from dataclasses import dataclass, replace

@@ -14,7 +14,7 @@ KEEP = {"data.keep_outliers": True}
 def continued_data(
     experiment: Experiment, earlier: Experiment | None, test: bool = True
 ) -> Dataset:
-    """Where `data.keep_outliers` is absent, outliers are kept if stored training rests on them.
+    """Load the data. If `data.keep_outliers` is unset, keep outliers if stored training did.
 
     That is the training of `earlier`, or else of a folder in `reuse` that has the same rows.
     """

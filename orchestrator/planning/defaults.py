@@ -1,4 +1,4 @@
-"""The settings that an experiment leaves to its data and its network."""
+"""Fill in the defaults that depend on an experiment's data and network."""
 
 import fnmatch
 import glob
@@ -21,18 +21,18 @@ from orchestrator.settings.limits import LARGEST_RATE, MOST_CHAIN_SAMPLES, check
 from orchestrator.stages import Stage
 
 USUAL_LR = {"sgd": 0.1, "adam": 1e-3, "adamw": 1e-3}
-# From trained weights, as a share of the usual rate.
+# The fraction of the usual learning rate to use when starting from trained weights.
 FINE_TUNING = 0.2
 TABLE_LR = {"sgd": 0.01, "adam": 0.003, "adamw": 0.003}
-# For regression. The noise of a higher rate keeps `mlp` from learning a small table by heart.
+# For regression. A higher learning rate's noise keeps `mlp` from memorising a small table.
 TABLE_BETA, BETA_LR = 0.5, 0.01
-# Where Adam trains, whose rate says nothing of a plain gradient step's.
+# A sampler's step size after Adam, whose learning rate is no guide to a plain gradient step.
 SAMPLER_LR = 0.05
 TABLE_SNAPSHOTS = 40
 LEAST_TABLE_STEPS, MOST_TABLE_STEPS, MOST_TABLE_EPOCHS = 2000, 8000, 200
-# A larger table is seen too few times to be learned by heart, and gets the usual prior.
+# A larger table is seen too few times to be memorised, and gets the usual prior.
 PILOT_ROWS, PILOT_STEPS, USUAL_PRECISION = range(8, 20_000), 2000, 3
-# The pilot draws its batches with replacement, so a size that only says "all rows" is cut to them.
+# The pilot samples with replacement, so a huge batch size that means "all rows" is reduced.
 LARGEST_PILOT_BATCH = 2**16
 # Defaults that may differ between seeds or folds of one experiment.
 BY_DATA = (
@@ -60,9 +60,9 @@ def pretrained(experiment: Experiment) -> bool:
 def resolved(
     experiment: Experiment, data: Dataset, earlier: Experiment | None = None
 ) -> Experiment:
-    """Every default is written down, so resolving the result again changes nothing.
+    """Return the experiment with every default filled in. Resolving it again changes nothing.
 
-    `earlier` is the experiment that this one goes on with.
+    `earlier` is the stored experiment that this one continues.
     """
     experiment = experiment.override({f"data.{key}": value for key, value in data.chosen.items()})
     if experiment.model.checkpoints:
@@ -78,7 +78,7 @@ def resolved(
         and data.batches("train", 2).batch(slice(2))[0].is_floating_point()
     )
 
-    # The first value offered for a key stands.
+    # A key keeps the first default that it is given.
     if started:
         experiment = _filled(experiment, {"train.epochs": 0, "ensemble.members": started})
         experiment = _filled(experiment, {"train.optimizer": "sgd"} if images else {})
@@ -111,11 +111,11 @@ def resolved(
     }
     experiment = _filled(experiment, last)
     _check_chains(experiment, rows)
-    return _other_tails(experiment, rows, trained=bool(started or published))
+    return _fill_later_phases(experiment, rows, trained=bool(started or published))
 
 
 def _check_chains(experiment: Experiment, rows: int) -> None:
-    """A plan lists the step of every sample, so too many would hold up planning itself."""
+    """Refuse a chain with too many samples, since the plan lists the step of each."""
     if any(Stage.SAMPLER in METHODS[method].phase.stages for method in experiment.ensemble.methods):
         sampler, batches = experiment.sampler, batch_slices(rows, experiment.train.batch_size or 0)
         steps = int(sampler.sampling_share * experiment.swag.epochs * len(batches))
@@ -124,20 +124,20 @@ def _check_chains(experiment: Experiment, rows: int) -> None:
         check_at_most(keys, samples, MOST_CHAIN_SAMPLES, "samples in a chain")
 
 
-def _other_tails(experiment: Experiment, rows: int, trained: bool) -> Experiment:
+def _fill_later_phases(experiment: Experiment, rows: int, trained: bool) -> Experiment:
     swag = experiment.swag
     assert swag.lr
     highest = experiment.cyclic.lr or 2 * swag.lr
-    # A sampler has next to no momentum, so it needs the whole of SGD's stride in one step.
-    stride = swag.lr / (1 - experiment.train.momentum)
-    step = stride if swag.optimizer == "sgd" else SAMPLER_LR * (FINE_TUNING if trained else 1)
-    rates = {
+    # A sampler has almost no momentum, so it needs SGD's effective learning rate.
+    effective_lr = swag.lr / (1 - experiment.train.momentum)
+    step = effective_lr if swag.optimizer == "sgd" else SAMPLER_LR * (FINE_TUNING if trained else 1)
+    values = {
         "cyclic.lr": highest,
         "cyclic.final_lr": highest / 100,
         "sampler.lr": step,
         "sampler.temperature": 1 / rows,
     }
-    rounded = {key: float(f"{min(value, LARGEST_RATE):.4g}") for key, value in rates.items()}
+    rounded = {key: float(f"{min(value, LARGEST_RATE):.4g}") for key, value in values.items()}
     return _filled(experiment, rounded)
 
 
@@ -154,7 +154,7 @@ def _fine_tuning(rows: int) -> dict[str, Any]:
 
 
 def _for_tables(experiment: Experiment, data: Dataset, earlier: Experiment | None) -> Experiment:
-    """Twenty epochs, but enough steps for a small table and not too many for a large one."""
+    """Fill in a table's defaults: twenty epochs, within bounds on the number of steps."""
     rows, from_scratch = data.rows("train"), not experiment.model.checkpoints
     first = {
         "model.name": "mlp",
@@ -163,7 +163,7 @@ def _for_tables(experiment: Experiment, data: Dataset, earlier: Experiment | Non
         "evaluate.batch_size": 1024,
     }
     experiment = _filled(experiment, first)
-    # A run that began on the plain likelihood goes on with it, and at the rate that goes with it.
+    # A run that began without β-NLL continues without it, at the matching learning rate.
     if data.has_gaussian_loss:
         plain = earlier and not earlier.train.beta_nll
         experiment = _filled(experiment, {"train.beta_nll": 0.0 if plain else TABLE_BETA})
@@ -175,8 +175,8 @@ def _for_tables(experiment: Experiment, data: Dataset, earlier: Experiment | Non
     steps = min(max(20 * batches, LEAST_TABLE_STEPS), MOST_TABLE_STEPS)
     epochs = min(max(math.ceil(steps / batches), 4), MOST_TABLE_EPOCHS)
     experiment = _filled(experiment, {"train.epochs": epochs})
-    tail = max((experiment.train.epochs or epochs) // 2, 2)
-    experiment = _filled(experiment, {"swag.epochs": tail})
+    swag_epochs = max((experiment.train.epochs or epochs) // 2, 2)
+    experiment = _filled(experiment, {"swag.epochs": swag_epochs})
     every = max(experiment.swag.epochs * batches // TABLE_SNAPSHOTS, 1)
     experiment = _filled(experiment, {"swag.snapshot_every": every})
     if "weight_decay" in experiment.train.model_fields_set:

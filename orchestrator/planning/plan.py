@@ -23,25 +23,24 @@ from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.custom.loading import CustomData
 from orchestrator.data.images.loading import ImageData
 from orchestrator.methods import METHODS, PRETRAIN, SWAG, branching_at, method_named, phases_for
-from orchestrator.methods.interface import Method, Phase, TrainingSize, Untrained
+from orchestrator.methods.interface import Method, Phase, TrainingSize, UntrainedNetwork
 from orchestrator.planning.defaults import pretrained, resolved
 from orchestrator.planning.probing import (
-    against_stacking,
     branch_of,
-    is_its_weights,
+    is_portable,
     probe,
     split_warnings,
+    why_not_stackable,
 )
 from orchestrator.planning.probing.checkpoints import checkpoint_notes
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.settings import Experiment
 
-# A member that resumes holds its summary as moments, as a checkpoint, and in Ray's object store.
+# A resuming member holds its posterior as moments, as a checkpoint and in Ray's object store.
 SUMMARY_COPIES = 3
-# A rate that spares a published trunk would leave a fresh head untrained on a small folder.
+# A new head gets a higher learning rate: one that suits a pretrained trunk barely trains it.
 HEAD_FACTOR = 25
-# A small problem: its network's weights times an input's values, its rows to score, and their
-# outputs.
+# Limits for `_is_small`: weights times input size, rows to score, and their outputs.
 SMALL_WORK, SMALL_ROWS, SMALL_OUTPUTS = 10**7, 10_000, 100_000
 SURFACE_POINTS = 11
 NOT_PORTABLE = (
@@ -52,15 +51,15 @@ NOT_PORTABLE = (
 
 @dataclass(frozen=True)
 class Plan:
-    """`recipes` holds pretraining, then the tails that the methods need.
+    """Everything that workers need to know about a run.
 
-    `ranks` gives the columns that each tail keeps, if it takes snapshots. The SWAG tail keeps them
-    for the parameters named in `sampled`, and the largest takes `member_bytes` of memory.
-    `sweep` has the sampled parameters of each later branchout that is scored too, and `splits`
-    the data's splits that have rows. `sources` holds the user's files behind network and data.
-    A network is `portable` if any member's weights may be loaded into any member's build of it.
-    `inspected` holds what each method and phase found in the network.
-    A worker trains up to `stack` members at once.
+    `recipes` has pretraining, then the later phases that the methods need. `ranks` has the number
+    of snapshots that each phase keeps, if any. The SWAG phase keeps them for the parameters in
+    `sampled`. `member_bytes` is the memory that the largest posterior needs. `sweep` has the
+    sampled parameters of each branchout that is scored, and `splits` the splits that have rows.
+    `sources` has the user's source files. A network is `portable` if any member's weights can be
+    loaded into any member's build of it. `inspected` has the result of each method's and phase's
+    `inspect`. A worker trains up to `stack` members at once.
     """
 
     experiment: Experiment
@@ -85,7 +84,7 @@ class Plan:
 
     @property
     def conditions(self) -> list[Condition]:
-        """In the order of a prediction's rows."""
+        """The conditions to score, in the order of a stored prediction's rows."""
         evaluate = self.experiment.evaluate
         clean, *shifted = conditions(evaluate.shifts, evaluate.severities)
         every = [clean, VALIDATION, *shifted, SECOND_TEST, OOD]
@@ -102,7 +101,7 @@ class Plan:
         return list(dict.fromkeys([*names, *map(branching_at, later)]))
 
     def scored_on(self, name: str) -> list[Condition]:
-        """The sweep leaves out all but the first conditions, the clean ones."""
+        """Return the conditions for that name. The branchout sweep uses only uncorrupted data."""
         clean = [one for one in self.conditions if one in (CLEAN, VALIDATION)]
         return clean if name not in METHODS else self.conditions
 
@@ -116,14 +115,19 @@ class Plan:
         """What that method draws from, given the posterior that its phase stored."""
         return method_named(name).distribution(self, posterior)
 
+    def with_kind(self, phase: str, posterior: Posterior) -> Posterior:
+        """Mark a posterior whose snapshots are themselves the draws, so that its file says so."""
+        is_snapshots = bool(self.recipes[phase].snapshot_steps)
+        return replace(posterior, kind="snapshots") if is_snapshots else posterior
+
     def new_network(self, member: int = 0, device: torch.device | str = "cpu") -> nn.Module:
         return self.network.build(self.experiment.seed, member, device)
 
 
 def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> Plan:
-    """Everything that can be refused without training is refused here.
+    """Build the plan, raising for every error that can be found without training.
 
-    `rehearsal` says whether a user's network is also put through a trial training step.
+    `rehearsal` says whether a user's network also gets a dry run of a few training steps.
     """
     experiment = resolved(experiment, data)
     _check_combinations(experiment, data)
@@ -152,7 +156,7 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     sizes = [summary_bytes(model, sampled if p == SWAG else every, k) for p, k in ranks.items()]
     size = SUMMARY_COPIES * max(sizes, default=summary_bytes(model, (), 0))
     with error_context("ensemble.methods"):
-        inspected = _inspect(Untrained(experiment, model, example, notes), phases)
+        inspected = _inspect(UntrainedNetwork(experiment, model, example, notes), phases)
     usable = [name for name in experiment.ensemble.methods if METHODS[name] in inspected]
     if usable != experiment.ensemble.methods:
         experiment = experiment.override({"ensemble.methods": usable})
@@ -160,7 +164,8 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     with error_context("evaluate.branchouts"):
         sweep = _sweep(experiment, model, example, sampled, small)
     points = experiment.evaluate.surface_points
-    points = (SURFACE_POINTS * small if points is None else points) * (SWAG in recipes)
+    if points is None or SWAG not in recipes:
+        points = SURFACE_POINTS if small and SWAG in recipes else 0
     _check_complex(model, recipes, points)
     notes += split_warnings(model, example, sampled)
     portable = True
@@ -174,10 +179,10 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
                 f"All members start from the same weights; unless {function} loads them, it sets a "
                 "seed, which it should leave to multiswag"
             )
-        if not (portable := is_its_weights(model, second, example)):
+        if not (portable := is_portable(model, second, example)):
             notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
     stack = min(experiment.resources.members_per_worker, members)
-    if stack > 1 and (obstacle := against_stacking(network, data) if portable else NOT_PORTABLE):
+    if stack > 1 and (obstacle := why_not_stackable(network, data) if portable else NOT_PORTABLE):
         notes.append(f"Members are trained one at a time, since they cannot be stacked: {obstacle}")
         stack = 1
     return Plan(
@@ -199,7 +204,7 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     )
 
 
-def _inspect(network: Untrained, phases: list[Phase]) -> dict[Method | Phase, Any]:
+def _inspect(network: UntrainedNetwork, phases: list[Phase]) -> dict[Method | Phase, Any]:
     """If all methods were asked for, one that does not suit the network is left out."""
     inspected: dict[Method | Phase, Any] = {phase: phase.inspect(network) for phase in phases}
     names = network.experiment.ensemble.methods
@@ -214,7 +219,7 @@ def _inspect(network: Untrained, phases: list[Phase]) -> dict[Method | Phase, An
 
 
 def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
-    """Whether a sweep and loss surfaces take seconds, and so are made unasked."""
+    """Whether a branchout sweep and loss surfaces take seconds, and so are made by default."""
     weights = sum(weight.numel() for weight in model.parameters())
     scored = data.sizes.get("test", 0) + data.rows("validation")
     built_in = not network.code and data.KIND != "own"
@@ -225,7 +230,7 @@ def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
 def _sweep(
     experiment: Experiment, model: nn.Module, example: Inputs, sampled: list[str], small: bool
 ) -> dict[str, list[str]]:
-    """In order of execution, from the run's own branchout on."""
+    """Return the sampled parameters of each branchout to score, in order of execution."""
     asked = experiment.evaluate.branchouts
     if not (small if asked is None else asked):
         return {}
@@ -258,7 +263,7 @@ def _check_complex(model: nn.Module, recipes: dict[str, Recipe], surface_points:
 
 
 def _check_combinations(experiment: Experiment, data: Dataset) -> None:
-    methods = experiment.ensemble.methods
+    methods, resources = experiment.ensemble.methods, experiment.resources
     needs_pretraining = any(METHODS[name].phase.needs_pretraining for name in methods)
     if needs_pretraining and not (experiment.train.epochs or experiment.model.checkpoints):
         raise InputError(
@@ -277,13 +282,9 @@ def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     for key in ("evaluate.shifts", "tune.shifts"):
         if experiment.flat()[key] and not isinstance(data, ImageData):
             raise InputError(f"{key}: shifts corrupt a folder of images or a known set only")
-    if min(experiment.resources.members_per_worker, experiment.resources.workers_per_member) > 1:
+    if min(resources.members_per_worker, resources.workers_per_member) > 1:
         raise InputError("resources.members_per_worker: must be 1 if workers_per_member is above 1")
-    if (
-        isinstance(data, CustomData)
-        and data.collates
-        and experiment.resources.workers_per_member > 1
-    ):
+    if isinstance(data, CustomData) and data.collates and resources.workers_per_member > 1:
         raise InputError(
             "resources.workers_per_member: batches from your own collate cannot be cut into parts"
         )

@@ -6,9 +6,9 @@ from orchestrator.store.folder import Failure, Folder
 
 
 class ActiveMembers:
-    """A member that fails is left out of every method, so that they stay comparable.
+    """Tracks failed members, which are left out of every method to keep the methods comparable.
 
-    `least` members must remain; None means all, and that no setting can change it.
+    At least `least` members must remain. None requires all, with no setting to lower that.
     """
 
     def __init__(self, plan: Plan, folder: Folder, least: int | None) -> None:
@@ -31,14 +31,14 @@ class ActiveMembers:
         return len(self.remaining) >= (self._least or len(self._members))
 
     def readmit(self) -> None:
-        """Give failed members another try. One that diverged would again, so only if it must."""
+        """Retry failed members. Diverged ones would diverge again, so only if too few remain."""
         self.failures = {m: failure for m, failure in self.failures.items() if failure.diverged}
         if not self.enough:
             self.failures = {}
         self._folder.write_failures(self.failures)
 
     def drop(self, member: int, phase: str, error: MultiswagError) -> str:
-        """Record the failure, and return its announcement; or raise it, if too few remain."""
+        """Record a failure and return a message about it. Raise it if too few members remain."""
         self.failures[member] = Failure(phase, isinstance(error, DivergedError), str(error))
         self._folder.write_failures(self.failures)
         left = len(self.remaining)

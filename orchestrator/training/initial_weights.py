@@ -24,7 +24,7 @@ class InitialWeights:
         self._paths = plan.experiment.model.checkpoints
 
     def digests(self) -> dict[str, str]:
-        """By member. A file that its member still needs is checked against the network."""
+        """Return each member's checkpoint's SHA-256, and check that those still needed fit."""
         found = {}
         for member in range(self._plan.experiment.ensemble.members if self._paths else 0):
             needed = self._needs(member)

@@ -1,4 +1,4 @@
-"""A member's training: pretraining, then each tail from the same weights. Touches no disk."""
+"""Train a member: pretraining, then each later phase from its result. Nothing is written here."""
 
 import math
 import time
@@ -37,7 +37,7 @@ def train_members(
     device: torch.device,
     peers: Peers | None = None,
 ) -> Iterator[TrainingUpdates]:
-    """Train the phases that the members need. Several must stand alike, and are stacked.
+    """Train the members' missing phases. Several are stacked, and must be at the same step.
 
     `resumes` are emptied as they are used, to free their memory.
     """
@@ -46,22 +46,22 @@ def train_members(
         phases = []
         for index, resume in resumes.items():
             start = resume.start if name == PRETRAIN else None
-            phases.append(Phase(plan, data, name, index, device, peers, start))
+            phases.append(PhaseTrainer(plan, data, name, index, device, peers, start))
             phases[-1].start_from(resume.pretrained, resume.checkpoint)
             resume.checkpoint = resume.start = None
             if name == names[-1]:
                 resume.pretrained = None
         try:
-            yield from together(phases, plan.recipes[name].epochs)
+            yield from train_until(phases, plan.recipes[name].epochs)
         except DivergedError as error:
-            raise _advised(error, phases[error.member]) from None
+            raise _with_advice(error, phases[error.member]) from None
         if name == PRETRAIN:
             for at, resume in enumerate(resumes.values()):
                 resume.pretrained = phases[at].trainer.state()
 
 
-def _advised(error: DivergedError, phase: "Phase") -> DivergedError:
-    """The error with its remedy, and with the member's own number for its place in the stack."""
+def _with_advice(error: DivergedError, phase: "PhaseTrainer") -> DivergedError:
+    """Add a remedy to the error, and replace its position in the stack by the member's number."""
     is_optional = OPTIONAL_STAGES.intersection(phase.spec.stages)
     reuse = ", with this one in `reuse`" if is_optional else ""
     advised = DivergedError(
@@ -72,10 +72,10 @@ def _advised(error: DivergedError, phase: "Phase") -> DivergedError:
     return advised
 
 
-def together(phases: list["Phase"], until: int) -> Iterator[TrainingUpdates]:
-    """Train to that epoch's end. The last reports hold the results, or else checkpoints.
+def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUpdates]:
+    """Train to the end of epoch `until`. The last updates hold results, or else checkpoints.
 
-    Others come every second or so, and for a lone member at each epoch.
+    Progress updates come about every second, and for a lone member also after each epoch.
     """
     lead, stacked = phases[0], len(phases) > 1
     stack = Stack([phase.trainer for phase in phases]) if stacked else None
@@ -91,26 +91,26 @@ def together(phases: list["Phase"], until: int) -> Iterator[TrainingUpdates]:
         ends = {}
         for at, phase in enumerate(phases):
             with attributed_to_member(at):
-                for report in phase.file(result):
+                for report in phase.serialize(result):
                     if report.piece:
                         yield {phase.index: report}
             ends[phase.index] = report
         yield ends
 
-    if not stop:  # The user's checkpoints as they are: scores show if they get what they expect.
-        _record(trainer, phases, None)
+    if not stop:  # Score untrained checkpoints, to show whether they suit the data.
+        _record_epoch(trainer, phases, None)
     yield {phase.index: phase.report() for phase in phases}
     reported = saved = time.monotonic()
     for step in steps:
         if lead.scores_snapshots and lead.swag and lead.swag.snapshots > len(lead.log_likelihoods):
-            for phase, tally in zip(phases, _tallied(trainer, lead, "training"), strict=True):
-                phase.log_likelihoods.append(tally.log_likelihood)
+            for phase, sums in zip(phases, _scores(trainer, lead, "training"), strict=True):
+                phase.log_likelihoods.append(sums.log_likelihood)
         if step.loss is not None:
-            _record(trainer, phases, step)
+            _record_epoch(trainer, phases, step)
         if trainer.step == stop:
             break
         now = time.monotonic()
-        if now - saved >= lead.checkpoint_seconds:
+        if now - saved >= lead.plan.experiment.train.checkpoint_seconds:
             yield from stored(result=False)
             reported = saved = time.monotonic()
         elif (step.loss is not None and not stacked) or now - reported >= REPORT_SECONDS:
@@ -119,28 +119,28 @@ def together(phases: list["Phase"], until: int) -> Iterator[TrainingUpdates]:
     yield from stored(result=stop == trainer.total_steps)
 
 
-def _record(trainer: Trainer, phases: list["Phase"], step: Step | None) -> None:
+def _record_epoch(trainer: Trainer, phases: list["PhaseTrainer"], step: Step | None) -> None:
     lead = phases[0]
-    found = _tallied(trainer, lead, "validation") if len(lead.rows["validation"]) else []
-    for phase, tally in zip_longest(phases, found):
+    found = _scores(trainer, lead, "validation") if len(lead.rows["validation"]) else []
+    for phase, sums in zip_longest(phases, found):
         epoch: Epoch = {"epoch": 0}
         if step:
             epoch = {"epoch": step.epoch, "lr": step.lr, "loss": phase.trainer.last_loss}
-        scores = tally.scores(lead.likelihood) if tally else {}
+        scores = sums.scores(lead.likelihood) if sums else {}
         phase.history.append(epoch | {f"validation_{name}": scores[name] for name in scores})
 
 
-def _tallied(trainer: Trainer, lead: "Phase", split: str) -> list[ValidationScores]:
+def _scores(trainer: Trainer, lead: "PhaseTrainer", split: str) -> list[ValidationScores]:
     found = validation_scores(trainer, lead.rows[split], lead.likelihood)
-    for at, tally in enumerate(found):
-        if not math.isfinite(tally.log_likelihood):
+    for at, sums in enumerate(found):
+        if not math.isfinite(sums.log_likelihood):
             with attributed_to_member(at):
                 raise DivergedError(f"training diverged (outputs on {split} data are not finite)")
     return found
 
 
-class Phase:
-    """One phase of one member. Among `peers`, only the leader validates, collects and reports."""
+class PhaseTrainer:
+    """Trains one phase of one member. Among `peers`, only rank 0 validates and reports."""
 
     def __init__(
         self,
@@ -163,12 +163,11 @@ class Phase:
         self.likelihood = data.likelihood
         self.name, self.index = name, index
         self.history: list[Epoch] = []
-        self.checkpoint_seconds = experiment.train.checkpoint_seconds
         self.device = device
         self.leads = not peers or peers.leads
         self.swag = None
         self.scores_snapshots = self.spec.scores_snapshots(experiment)
-        # Of all training rows under each snapshot so far, if the phase needs that.
+        # The training rows' log likelihood under each snapshot, if the phase needs it.
         self.log_likelihoods: list[float] = []
         if name in plan.ranks and self.leads:
             self.swag = self.spec.collector(plan, model, train.batch(slice(2))[0])
@@ -194,22 +193,22 @@ class Phase:
             self.trainer.fork(pretrained)
 
     def run(self, until: int) -> Iterator[TrainingUpdate]:
-        return (reports[self.index] for reports in together([self], until))
+        return (reports[self.index] for reports in train_until([self], until))
 
     def report(self, **file: Any) -> TrainingUpdate:
         epochs = self.trainer.step / len(self.trainer.data)
         return TrainingUpdate(self.name, epochs, self.device.type, list(self.history), **file)
 
-    def file(self, result: bool) -> Iterator[TrainingUpdate]:
-        """A checkpoint, or the phase's result. Its pieces are read from the tensors themselves."""
+    def serialize(self, result: bool) -> Iterator[TrainingUpdate]:
+        """Yield the phase's result, or a checkpoint, in chunks read from the live tensors."""
         if result and self.name != PRETRAIN:
-            pieces = self._result().in_pieces()
+            chunks = self._result().in_pieces()
         else:
-            facts: dict[str, Any] = {"history": self.history}
-            facts |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
-            pieces = files.encode_in_pieces("checkpoint", self.trainer.held(), facts)
-        offset, piece = 0, next(pieces)
-        for following in pieces:
+            metadata: dict[str, Any] = {"history": self.history}
+            metadata |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
+            chunks = files.encode_in_pieces("checkpoint", self.trainer.held(), metadata)
+        offset, piece = 0, next(chunks)
+        for following in chunks:
             yield self.report(piece=piece, offset=offset)
             offset, piece = offset + len(piece), following
         yield self.report(**{"result" if result else "checkpoint": piece}, offset=offset)
@@ -217,5 +216,8 @@ class Phase:
     def _result(self) -> Posterior:
         if not self.swag:
             return Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
-        found = self.swag.last_posterior()
+        found = self.plan.with_kind(self.name, self.swag.last_posterior())
         return self.spec.finish(self.plan, self.index, self.trainer, found, self.log_likelihoods)
+
+
+Phase = PhaseTrainer

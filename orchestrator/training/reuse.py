@@ -1,4 +1,4 @@
-"""Take training that another run or search has already done."""
+"""Copy finished phases from another run or search, instead of training them again."""
 
 import csv
 import io
@@ -20,23 +20,23 @@ from orchestrator.store.searches import SearchFolder, tail_name
 
 
 def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
-    """Copy in the phases that `folder` lacks from those in `reuse`, and say what was taken.
+    """Copy the phases that `folder` lacks from the folders in `reuse`, and yield messages.
 
-    `rates` gives the constant rate of each SWAG tail that `folder` wants, by its name there.
+    `rates` maps the name of each SWAG phase that `folder` needs to its learning rate.
     """
-    sources, faults = _opened(plan.experiment.reuse)
+    sources, errors = _opened(plan.experiment.reuse)
     sources = [source for source in sources if source.path != folder.path]
     members = range(plan.experiment.ensemble.members)
     names = [*(phase for phase in plan.recipes if phase != SWAG), *rates]
-    # A search's best.toml names it in two ways, of which one may be out of date.
+    # A search's best.toml gives two paths to it, and one may be stale: so warn only if none opens.
     if not sources and any(folder.missing_phases(member, names) for member in members):
-        yield from (f"Nothing to reuse: {fault}" for fault in faults)
+        yield from (f"Nothing to reuse: {error}" for error in errors)
     for source in sources:
         for member in members:
             taken = [
                 name
                 for name in folder.missing_phases(member, names)
-                if _take(plan, source, folder, member, name, rates.get(name))
+                if _copy_phase(plan, source, folder, member, name, rates.get(name))
             ]
             if taken:
                 yield f"member {member} reuses {', '.join(taken)} from {source.path}"
@@ -45,10 +45,10 @@ def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
 
 
 def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:
-    """The experiment of a folder in `reuse` that began before 0.5, and fits under its defaults.
+    """Find an experiment in `reuse`, from before version 0.5, that matches under its defaults.
 
-    Those defaults for tables are then kept, or its training would be lost. The seed may differ, so
-    that repeats keep to one recipe.
+    Its defaults for tables are then kept, so that its training can be reused. The seed may differ,
+    so that repeats share one recipe.
     """
     for source in _opened(experiment.reuse)[0]:
         older = Version(source.record["versions"][0]["multiswag"]) < Version("0.5")
@@ -62,24 +62,24 @@ def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:
 
 def _opened(paths: list[str]) -> tuple[list[Folder], list[InputError]]:
     """The folders that can be read, and why each of the others cannot."""
-    sources, faults = [], []
+    sources, errors = [], []
     for path in paths:
         try:
             if (source := Folder(path)).record:
                 sources.append(source)
-        except InputError as fault:
-            faults.append(fault)
-    return sources, faults
+        except InputError as error:
+            errors.append(error)
+    return sources, errors
 
 
-def _take(
+def _copy_phase(
     plan: Plan, source: Folder, folder: Folder, member: int, name: str, lr: float | None
 ) -> bool:
-    there = name
+    stored_name = name
     if lr is not None:
         searched = source.record["kind"] == SearchFolder.KIND
-        there = SWAG if not searched and source.experiment.swag.lr == lr else tail_name(lr)
-    path = source.phase_path(member, there)
+        stored_name = SWAG if not searched and source.experiment.swag.lr == lr else tail_name(lr)
+    path = source.phase_path(member, stored_name)
     if not path.exists() or _difference(plan, source, folder, name if lr is None else SWAG):
         return False
     if source.start_of(member) != folder.start_of(member):
@@ -87,13 +87,15 @@ def _take(
     if name == PRETRAIN:
         content = files.encode("checkpoint", *files.read(path, "checkpoint"))
     else:
-        posterior = source.read_posterior(member, there)
-        if lr is not None:
-            if posterior.rank < plan.rank or not posterior.variance.keys() >= set(plan.sampled):
-                return False
+        posterior = source.read_posterior(member, stored_name)
+        if lr is None:
+            posterior = plan.with_kind(name, posterior)  # Older files do not record it.
+        elif posterior.rank >= plan.rank and posterior.variance.keys() >= set(plan.sampled):
             posterior = posterior.sliced(plan.rank, plan.sampled)
+        else:
+            return False
         content = posterior.to_bytes()
-    history = source.read_history(member, there)
+    history = source.read_history(member, stored_name)
     if len({one.record["data"]["digests"].get("validation") for one in (source, folder)}) > 1:
         history = _without_validation_scores(history)
     folder.write_phase(member, name, content, history)
@@ -112,9 +114,9 @@ def _without_validation_scores(history: bytes) -> bytes:
 
 
 def _setting_that_differs(first: Experiment, second: Experiment, phase: str) -> str | None:
-    """The first of those that decide the phase. The data's digests stand for its other settings."""
+    """Return the first differing setting that affects the phase. Data is compared elsewhere."""
     deciding = {DATA_FUNCTION, *settings_of(Stage.PRETRAINING, *PHASES[phase].stages)}
-    if phase == SWAG:  # `_take` finds the learning rate, and slices the posterior.
+    if phase == SWAG:  # `_copy_phase` finds the learning rate, and slices the posterior.
         deciding -= SEARCHED
     theirs, ours = identity(first), identity(second)
     return next((key for key in ours if key in deciding and theirs[key] != ours[key]), None)

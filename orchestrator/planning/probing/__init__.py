@@ -1,4 +1,4 @@
-"""What a network shows when it is tried on a few rows, before any training."""
+"""Check a network by running it on a few rows, before any training."""
 
 import warnings
 from functools import partial
@@ -34,9 +34,9 @@ from orchestrator.data.images.loading import ImageData
 def probe(
     network: Network, data: Dataset, seed: int, batch_size: int | None = None
 ) -> tuple[nn.Module, Inputs]:
-    """An untrained network, and a small batch that it is known to accept.
+    """Build and check an untrained network. Return it, and a small batch that it accepts.
 
-    `batch_size` serves to explain the failure of a network that takes no other.
+    `batch_size` is used to explain the failure of a network that accepts only that size.
     """
     example, targets = data.batches("train", 2).batch(slice(2))
     model = None
@@ -100,7 +100,7 @@ def _takes(model: nn.Module, inputs: Inputs) -> bool:
 
 
 def check_outputs(network: Network, data: Dataset, outputs: Tensor, targets: Tensor) -> None:
-    """Refuse outputs that the likelihood cannot read beside those targets."""
+    """Raise unless the outputs' shape and type suit the likelihood and the targets."""
     found, wanted = list(outputs.shape), [*targets.shape, network.outputs]
     if found != wanted:
         regression = data.likelihood.task == "regression"
@@ -133,14 +133,14 @@ def branch_of(model: nn.Module, example: Inputs, branchout: str | None) -> list[
 
 
 def split_warnings(model: nn.Module, example: Inputs, sampled: list[str]) -> list[str]:
-    """What workers would warn of, unheard, when the trunk cannot run once."""
+    """Collect the warnings about a slow split, which the user would not see from a worker."""
     with warnings.catch_warnings(record=True) as caught, evaluating(model):
         warnings.simplefilter("always", SlowSplitWarning)
         split(model, sampled, [example])
     return [str(warning.message) for warning in caught if warning.category is SlowSplitWarning]
 
 
-def is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
+def is_portable(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
     """Whether another member's network gives the same outputs once it has the same weights."""
     try:
         load_weights(second, state_of(model), "another member's network")
@@ -153,7 +153,7 @@ def is_its_weights(model: nn.Module, second: nn.Module, example: Inputs) -> bool
     return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
 
 
-def against_stacking(network: Network, data: Dataset) -> str:
+def why_not_stackable(network: Network, data: Dataset) -> str:
     """Why members cannot train in one loop; empty if they can."""
     if isinstance(data, CustomData) and data.collates:
         return "batches from your own collate may differ in shape"

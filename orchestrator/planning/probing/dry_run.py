@@ -1,4 +1,4 @@
-"""What a moment's training of the user's network shows, before Ray starts."""
+"""Check a user's network with a few training steps, before any worker starts."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -30,16 +30,16 @@ from orchestrator.methods import PRETRAIN
 from orchestrator.planning.probing import check_outputs, permuted
 from orchestrator.settings import Experiment
 
-# One more than the probe's two, so that no axis passes for that of rows by its length.
+# Three rather than the probe's two, so that no other axis is mistaken for the rows.
 FEW_ROWS = 3
 
 
 def dry_run_notes(
     network: Network, data: Dataset, experiment: Experiment, recipes: dict[str, Recipe]
 ) -> list[str]:
-    """Refuse what would fail or mislead once Ray has started, and give notes on what is in doubt.
+    """Raise for what would fail or mislead in a run, and return notes on what is doubtful.
 
-    It works on builds of its own and under seeds of its own, so no result of the run changes.
+    It uses its own copies of the network and its own seeds, so it changes no result.
     """
     batch_size, seed = experiment.train.batch_size, experiment.seed
     if not (network.code or isinstance(data, CustomData)):
@@ -54,8 +54,8 @@ def dry_run_notes(
             if any(recipe.epochs for recipe in recipes.values()):
                 check = partial(check_outputs, network, data)
                 fresh_start = not experiment.model.checkpoints
-                rehearsal = DryRun(recipes[PRETRAIN], data.loss, check, fresh_start)
-                _train_briefly(partial(rehearsal.train, model), restore, data, batch_size)
+                dry_run = DryRun(recipes[PRETRAIN], data.loss, check, fresh_start)
+                _train_briefly(partial(dry_run.train, model), restore, data, batch_size)
             # As after real training: a head that starts at zero would hide all that feeds it.
             fresh = network.build(seed)
             for one in (model, fresh):
@@ -66,7 +66,7 @@ def dry_run_notes(
 
 @contextmanager
 def _plain_training() -> Iterator[None]:
-    """With gradients, whatever the caller has set, and without the minutes that compiling takes."""
+    """Enable gradients, whatever the caller has set, and skip the slow `torch.compile`."""
     compiles = "torch._dynamo" in sys.modules
     with (
         default_state(),
@@ -78,7 +78,7 @@ def _plain_training() -> Iterator[None]:
 
 @contextmanager
 def _restoring(model: nn.Module) -> Iterator[Callable[[], None]]:
-    """The function of an installed module may hand out layers that its owner goes on using."""
+    """Restore the weights afterwards: a user's function may return layers that are shared."""
     tensors = state_of(model)
     saved = cpu_copy(tensors)
 
@@ -96,7 +96,7 @@ def _restoring(model: nn.Module) -> Iterator[Callable[[], None]]:
 def _train_briefly(
     train: Callable[[Batches], None], restore: Callable[[], None], data: Dataset, batch_size: int
 ) -> None:
-    """On a few rows. Since a loss may need more, only a failure on real batches is refused."""
+    """Train on a few rows. If that fails, retry on full batches, which a loss may need."""
     rows = data.rows("train")
     few = data.batches("train", min(batch_size, FEW_ROWS)).subset(torch.arange(min(rows, FEW_ROWS)))
     try:
@@ -110,7 +110,7 @@ def _train_briefly(
 
 
 def _axis_notes(network: Network, model: nn.Module, example: Inputs) -> list[str]:
-    """Where every axis is as long as the classes, a build for one more class shows theirs."""
+    """If the class axis is ambiguous, find it by building the network with one more class."""
     with evaluating(model):
         shape = forward(model, cloned(example)).shape
     if len(shape) < 3 or len(set(shape[1:])) > 1:

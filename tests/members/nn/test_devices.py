@@ -1,6 +1,7 @@
 """The GPU's fast paths against the plain ones. Each test also runs on the CPU."""
 
 import copy
+import json
 import platform
 import subprocess
 import sys
@@ -78,48 +79,50 @@ def test_a_gpu_has_room_for_little_and_not_for_all_of_its_memory():
     assert (has_room(gpu, 2**20), has_room(gpu, whole)) == (True, False)
 
 
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
-def test_freed_memory_is_used_again_without_page_faults():
-    script = """
-import resource, torch
-from members.nn.devices import keep_freed_memory
+PROCESS_SETTINGS = """
+import json, psutil, resource, torch
+from members.inference.draws import CACHE_BYTES, Masked, _chunks
+from members.nn.devices import dedicate_process, keep_freed_memory
 
 def faults():
     before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
     bytearray(2**26)
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 
-plain = [faults() for _ in range(3)]
+found = {"plain": [faults() for _ in range(3)][-1]}
 keep_freed_memory()
-print(plain[-1], [faults() for _ in range(3)][-1])
-"""
-    plain, kept = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
-    assert 10 * kept < plain
-
-
-def test_a_dedicated_process_flushes_numbers_near_zero_on_all_its_threads():
-    script = """
-import torch
-from members.nn.devices import dedicate_process
+found["kept"] = [faults() for _ in range(3)][-1]
 
 torch.set_num_threads(2)
 dedicate_process()
-print([int((torch.full((10**6,), x) / 1e4).view(torch.int32).count_nonzero()) for x in (1e-36, 1.)])
-"""
-    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[0, 1000000]\n"
+tiny = (torch.full((10**6,), x) / 1e4 for x in (1e-36, 1.0))
+found["nonzero"] = [int(one.view(torch.int32).count_nonzero()) for one in tiny]
 
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
-def test_holes_between_cached_features_take_no_memory():
-    script = """
-import psutil, torch
-from members.nn.devices import keep_freed_memory
-from members.inference.draws import CACHE_BYTES, Masked, _chunks
-
-keep_freed_memory()
+torch.set_num_threads(1)
 features = [torch.ones(2**21) for _ in range(32)][::2]
 before = psutil.Process().memory_info().rss
 chunk = next(_chunks(map(Masked, features), CACHE_BYTES))
-print((before - psutil.Process().memory_info().rss) / 2**23)
+found["released"] = (before - psutil.Process().memory_info().rss) / 2**23
+print(json.dumps(found))
 """
-    assert float(subprocess.check_output([sys.executable, "-c", script])) > 14
+only_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
+
+
+@pytest.fixture(scope="module")
+def measured():
+    """These settings cannot be undone, so they are measured in another process."""
+    return json.loads(subprocess.check_output([sys.executable, "-c", PROCESS_SETTINGS]))
+
+
+@only_glibc
+def test_freed_memory_is_used_again_without_page_faults(measured):
+    assert 10 * measured["kept"] < measured["plain"]
+
+
+def test_a_dedicated_process_flushes_numbers_near_zero_on_all_its_threads(measured):
+    assert measured["nonzero"] == [0, 10**6]
+
+
+@only_glibc
+def test_holes_between_cached_features_take_no_memory(measured):
+    assert measured["released"] > 14

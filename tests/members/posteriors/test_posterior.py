@@ -1,5 +1,6 @@
 import json
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -168,3 +169,32 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         wander(nn.Linear(2, 2)).save(tmp_path / "p")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+def test_a_file_records_what_kind_of_posterior_it_holds(tmp_path):
+    gaussian = follow(torch.randn(3, 2), rank=3).posterior()
+    snapshots = replace(gaussian, kind="snapshots")
+    for posterior, kind in (
+        (gaussian, "gaussian"),
+        (snapshots, "snapshots"),
+        (gaussian.at_mean(), "point"),
+        (snapshots.at_mean(), "point"),
+    ):
+        posterior.save(path := tmp_path / "posterior")
+        assert files.read(path, "posterior")[1]["distribution"] == kind
+        assert Posterior.load(path).kind == kind
+
+
+def test_an_unknown_kind_is_refused_and_an_absent_one_opens(tmp_path):
+    saved = follow(torch.randn(3, 2), rank=3).posterior()
+    saved.save(path := tmp_path / "posterior")
+    groups, metadata = files.read(path, "posterior")
+    files.write_whole(path, files.encode("posterior", groups, metadata | {"distribution": "flow"}))
+    with pytest.raises(InputError, match="of the kind 'flow': upgrade multiswag"):
+        Posterior.load(path)
+
+    del metadata["distribution"]
+    files.write_whole(path, files.encode("posterior", groups, metadata))
+    found = Posterior.load(path)
+    assert found.kind is None
+    torch.testing.assert_close(found.sample_branch(0, None), saved.sample_branch(0, None))

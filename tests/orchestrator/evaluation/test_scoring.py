@@ -80,7 +80,7 @@ def test_no_cut_changes_a_bit_even_of_near_certain_predictions(draws, workers):
 
 @pytest.mark.parametrize("method", TINY.ensemble.methods)
 def test_the_table_holds_the_scores_of_the_public_mixture(finished, scorer, method):
-    posterior = Posterior.load(finished / f"members/000/{METHODS[method].tail}.safetensors")
+    posterior = Posterior.load(finished / f"members/000/{METHODS[method].phase.name}.safetensors")
     mixture = Mixture([posterior if method == "multiswag" else posterior.at_mean()])
     inputs = scorer.rows["test"].shifted_inputs(slice(11), "gaussian_noise", 5, seed=0)
     prediction = mixture.predict(

@@ -136,7 +136,8 @@ def test_it_is_scored_and_exported_and_test_rows_change_no_weight(tmp_path, targ
     ):
         (root := tmp_path / name).mkdir()
         experiment = on_table(root, rows, target=target, split_column="set")
-        results = run_here(experiment.override({"ensemble.methods": ["laplace"]}), root / "run")
+        brief = {"ensemble.methods": ["laplace"], "train.epochs": 4, "swag.epochs": 1}
+        results = run_here(experiment.override(brief), root / "run")
         exported.append(Predictor.load(export(root / "run", root / "model")))
     assert exported[0].bundle.members == exported[1].bundle.members
     scored = mean_of(RunFolder(root / "run").read_scored("laplace", m).prediction for m in (0, 1))

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 
-from members import Predictor
+from members import Predictor, files
 from members.errors import InputError
 from members.evaluation.resampling import log_mean
 from members.likelihoods.averaging import mean_of
@@ -189,11 +189,23 @@ def test_a_tails_settings_may_change_until_it_is_begun(finished, every_method, t
     copy = shutil.copytree(every_method, tmp_path / "copy")
     with pytest.raises(InputError, match=r"sampler\.temperature is"):
         run_here(EVERY_METHOD.override(hotter), copy)
+    # As an earlier version stored it, without its kind.
+    groups, metadata = files.read(path := copy / "members/000/cyclic.safetensors", "posterior")
+    del metadata["distribution"]
+    files.write_whole(path, files.encode("posterior", groups, metadata))
     with running.opened(
         EVERY_METHOD.override(hotter | {"reuse": [copy]}), tmp_path / "new"
     ) as steps:
         said = next(adopt(steps.plan, steps.folder, {}))
     assert "reuses pretrain, anneal, cyclic, dropout, dropout_swa from" in said
+    assert steps.folder.read_posterior(0, "cyclic").kind == "snapshots"
+
+
+def test_each_phase_records_the_kind_of_its_posterior(every_method):
+    expected = {"anneal": "point", "dropout": "point", "swag": "gaussian"}
+    expected |= dict.fromkeys(["cyclic", "sgld", "sghmc", "csgld", "csghmc"], "snapshots")
+    folder = RunFolder(every_method)
+    assert {name: folder.read_posterior(0, name).kind for name in expected} == expected
 
 
 def test_status_counts_every_tail_and_method(every_method, command):

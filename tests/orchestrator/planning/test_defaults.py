@@ -35,6 +35,12 @@ def test_random_classes_get_a_stronger_prior_than_separate_ones():
     assert separate < 5 < noise
 
 
+def test_a_candidate_that_diverges_loses_without_stopping_the_pilot(monkeypatch):
+    rows = Vectors(torch.randn(16, 2), torch.randn(16), 4)
+    monkeypatch.setattr("members.training.weight_decay_search.PRECISIONS", (torch.inf, 3))
+    assert choose_precision(rows, Gaussian(), gaussian_loss, steps=6, lr=0.01, seed=0) == 3
+
+
 @pytest.mark.parametrize("target", ["kind", "grams"])
 def test_either_kind_of_table_gets_its_prior_from_the_pilot(tmp_path, monkeypatch, target):
     monkeypatch.delattr("orchestrator.planning.defaults.USUAL_PRECISION")
