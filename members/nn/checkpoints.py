@@ -31,18 +31,13 @@ class Choice(NamedTuple):
     others: list[str]
 
 
-def weights_for(model: nn.Module, content: bytes, name: str, prefix: str | None = None) -> Tensors:
-    """Every parameter and buffer of `model`, from a `torch.save` or safetensors file's bytes."""
-    return choose_weights(model, content, name, prefix).weights
-
-
 def choose_weights(
     model: nn.Module, content: bytes, name: str, prefix: str | None = None
 ) -> Choice:
-    """Read the set of weights under `prefix`. A nested dict's key counts as a prefix too.
+    """Read `model`'s weights under `prefix` from the bytes of a `torch.save` or safetensors file.
 
-    The default is the alphabetically first set under the likeliest key. Stored runs depend on that
-    order, so it must not change.
+    A nested dict's key counts as a prefix too. The default is the alphabetically first set under
+    the likeliest key. Stored runs depend on that order, so it must not change.
     """
     loaded = _loaded(content, name)
     stored, tensors = dict(_flattened(loaded)), state_of(model)

@@ -155,7 +155,7 @@ def _are_ready(inputs: Any, dtype: torch.dtype) -> bool:
 
 
 def _is_list_of_numbers(value: Any) -> bool:
-    """Judged by its first entry, at any depth."""
+    """Whether the first entry of a list, at any depth, is a number."""
     if not isinstance(value, list):
         return False
     while isinstance(value, list | tuple) and value:

@@ -85,7 +85,7 @@ def resolved(
     if published:
         experiment = _filled(experiment, _fine_tuning(rows))
     if experiment.model.name == "vgg16" and experiment.train.optimizer == "sgd" and not started:
-        # It has no batch norm, and at the usual rate its units die in the first steps.
+        # It has no batch norm, and at the usual learning rate its units die at once.
         experiment = _filled(experiment, {"train.lr": 0.02, "train.clip_norm": 1.0})
     if flat:
         experiment = _for_tables(experiment, data, earlier)

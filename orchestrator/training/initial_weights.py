@@ -8,7 +8,7 @@ from torch import nn
 
 from members.errors import InputError, error_context
 from members.files import Tensors
-from members.nn.checkpoints import weights_for
+from members.nn.checkpoints import choose_weights
 from orchestrator import locations
 from orchestrator.methods import PRETRAIN
 from orchestrator.planning.plan import Plan
@@ -67,7 +67,7 @@ class InitialWeights:
     def _weights(self, member: int, content: bytes) -> Tensors:
         prefix = self._plan.experiment.model.checkpoint_prefix
         with error_context("model.checkpoints"):
-            return weights_for(self._model, content, self._path(member), prefix)
+            return choose_weights(self._model, content, self._path(member), prefix).weights
 
     @cached_property
     def _model(self) -> nn.Module:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from members.errors import InputError
-from members.nn.checkpoints import choose_weights, weights_for
+from members.nn.checkpoints import choose_weights
 from members.nn.models import buffers_of, parameters_of
 from tests.members.cases import Tied, normed_mlp
 
@@ -38,7 +38,7 @@ def prefixed(state, prefix):
 )
 def test_weights_are_found_as_training_scripts_save_them(build, wrap):
     trained = build()
-    found = weights_for(build(), saved(wrap(trained.state_dict())), "a.pt")
+    found = choose_weights(build(), saved(wrap(trained.state_dict())), "a.pt").weights
     torch.testing.assert_close(found, parameters_of(trained) | buffers_of(trained), rtol=0, atol=0)
 
 
@@ -46,7 +46,7 @@ def test_weights_are_found_as_training_scripts_save_them(build, wrap):
 def test_a_tied_weight_may_be_stored_under_either_name(dropped):
     trained = Tied()
     state = {name: w for name, w in trained.state_dict().items() if name != dropped}
-    found = weights_for(Tied(), safetensors.torch.save(state), "a.safetensors")
+    found = choose_weights(Tied(), safetensors.torch.save(state), "a.safetensors").weights
     assert torch.equal(found["embed.weight"], trained.embed.weight)
 
 
@@ -69,7 +69,7 @@ class Runs:
 )
 def test_any_other_file_is_refused_with_the_cause(content, message):
     with pytest.raises(InputError, match=message):
-        weights_for(nn.Linear(4, 3), content, "a.pt")
+        choose_weights(nn.Linear(4, 3), content, "a.pt")
 
 
 def constant(value):
@@ -111,4 +111,4 @@ def test_one_of_several_sets_is_chosen_and_named(content, prefix, value, taken, 
 )
 def test_a_prefix_must_name_one_set(prefix, message):
     with pytest.raises(InputError, match=f'{message}.* one of "net.ema", "net.model"'):
-        weights_for(nn.Linear(4, 3), saved({"net": FLAT}), "a.pt", prefix)
+        choose_weights(nn.Linear(4, 3), saved({"net": FLAT}), "a.pt", prefix)

@@ -313,7 +313,7 @@ def test_slack_lets_a_noisy_phase_end_higher(last, diverged):
 
 def test_a_factor_multiplies_the_rate_of_the_weights_that_it_names():
     model, data, moves = nn.Linear(4, 3), Listed(batches((4,), [8])), []
-    for factors in (None, {"bias": 25}):
+    for factors in ({}, {"bias": 25}):
         trained = copy.deepcopy(model)
         list(Trainer(trained, data, Recipe(1, STEADY, factors=factors), 0).steps())
         moves.append([trained.weight - model.weight, trained.bias - model.bias])

@@ -56,7 +56,7 @@ def test_adding_methods_changes_no_other(every_method, reference):
         assert (every_method / path).read_bytes() == (reference / path).read_bytes()
 
 
-def test_dropout_is_added_in_its_own_tails_alone(every_method):
+def test_dropout_is_added_in_its_own_phases_alone(every_method):
     losses = {
         name: RunFolder(every_method).history(0, name)[0]["loss"]
         for name in ("anneal", "dropout", "swag", "dropout_swa")
@@ -94,6 +94,7 @@ def test_cycle_weights_follow_the_training_likelihood_and_survive_a_restart(tmp_
             "sampler": {"cycles": 2, "sampling_share": 0.5, "samples_per_cycle": 2},
             "sampler.cycle_weights": True,
             "train.checkpoint_seconds": 0,
+            "train.epochs": 4,
         }
     )
     run_here(experiment, tmp_path / "whole")
@@ -129,7 +130,7 @@ def test_cycle_weights_follow_the_training_likelihood_and_survive_a_restart(tmp_
 
 def test_a_temperature_is_fitted_on_validation_rows(tmp_path):
     experiment = on_table(tmp_path, target="grams").override(
-        {"ensemble.methods": ["multiswa_temp"]}
+        {"ensemble.methods": ["multiswa_temp"], "train.epochs": 4}
     )
     rows = run_here(experiment, tmp_path / "run").query("metric == 'temperature'")
     folder, labels = (
@@ -179,7 +180,7 @@ def test_samplers_alone_can_start_from_scratch(tmp_path):
     assert results.query("metric == 'accuracy'")["value"].min() > 0.8
 
 
-def test_a_tails_settings_may_change_until_it_is_begun(finished, every_method, tmp_path):
+def test_a_phases_settings_may_change_until_it_is_begun(finished, every_method, tmp_path):
     hotter = {"sampler.temperature": 1.0}
     with running.opened(TINY.override(hotter), finished):
         assert (
@@ -208,7 +209,7 @@ def test_each_phase_records_the_kind_of_its_posterior(every_method):
     assert {name: folder.read_posterior(0, name).kind for name in expected} == expected
 
 
-def test_status_counts_every_tail_and_method(every_method, command):
+def test_status_counts_every_phase_and_method(every_method, command):
     status, said, _ = command("status", every_method, "--verify")
     assert (status, "7/7 done" in said, "15/15" in said) == (0, True, True)
     assert len(pd.read_csv(every_method / "members/000/csgld.csv")) == 4

@@ -133,6 +133,7 @@ def test_a_target_that_grows_steeply_trains_with_sgd_as_it_is_given(tmp_path):
         data={"source": tmp_path / "a.csv"},
         train={"optimizer": "sgd", "epochs": 60},
         ensemble={"members": 1},
+        evaluate={"samples": 3, "branchouts": [], "surface_points": 0},
     )
     results = run_here(experiment, tmp_path / "run")
     assert results.query("metric == 'rmse'")["value"].max() < 0.25 * table["drag"].std()

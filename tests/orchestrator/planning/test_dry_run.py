@@ -173,7 +173,7 @@ def test_complex_weights_are_refused_where_real_ones_are_assumed(tmp_path, overr
         running.prepare(experiment(tmp_path, *parts, **overrides))
 
 
-def test_the_rehearsal_leaves_generators_and_shared_layers_alone(tmp_path, monkeypatch):
+def test_the_dry_run_leaves_generators_and_shared_layers_alone(tmp_path, monkeypatch):
     layer = torch.nn.Linear(4, 3)
     monkeypatch.setattr(torch, "shared_layer", layer, raising=False)
     settings = experiment(tmp_path, "self.fc = torch.shared_layer")

@@ -27,7 +27,7 @@ def test_what_cannot_work_is_refused_before_ray_and_the_folder(
     assert not (tmp_path / "run").exists()
 
 
-def test_the_tails_are_equally_long_and_start_where_pretraining_ends():
+def test_the_phases_are_equally_long_and_start_where_pretraining_ends():
     recipes = prepare(TINY.override({"train.lr": 0.2, "swag.lr": 0.03}))[0].recipes
     pretrain, anneal, swag = recipes.values()
     assert (pretrain.schedule(0), pretrain.schedule(0.95)) == (0.2, 0.1)
@@ -52,6 +52,6 @@ def test_defaults_follow_the_other_settings_and_resolving_twice_changes_nothing(
     assert prepare(resolved)[0].experiment.flat() == resolved.flat()
 
 
-def test_only_the_tails_that_the_methods_need_are_planned():
+def test_only_the_phases_that_the_methods_need_are_planned():
     alone = TINY.override({"ensemble.methods": ["deep_ensemble"], "swag.epochs": 1})
     assert list(prepare(alone)[0].recipes) == ["pretrain", "anneal"]

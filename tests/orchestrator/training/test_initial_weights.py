@@ -32,7 +32,7 @@ def started(reference, tmp_path):
     return Experiment(**settings).override({"model.checkpoints": [tmp_path / "net[*].pt"]})
 
 
-def test_an_ensemble_of_checkpoints_pays_only_for_the_tail(started, reference, tmp_path):
+def test_an_ensemble_of_checkpoints_pays_only_for_the_phase(started, reference, tmp_path):
     results, folder = run_here(started, tmp_path / "run"), RunFolder(tmp_path / "run")
     theirs = RunFolder(reference).read_results()[0]
     ensemble = "method == 'deep_ensemble' and metric != 'training_epochs'"

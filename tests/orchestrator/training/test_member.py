@@ -47,7 +47,7 @@ def test_a_member_resumed_from_its_checkpoint_ends_the_same(reference, tmp_path,
     assert not contents(tmp_path / "members/000/checkpoints")
 
 
-def test_both_tails_start_from_the_pretrained_weights(tmp_path):
+def test_both_phases_start_from_the_pretrained_weights(tmp_path):
     still = {"train.final_lr": 1e-30, "train.momentum": 0.0}
     with running.opened(TINY.override(still), tmp_path) as steps:
         train_here(steps, 0)

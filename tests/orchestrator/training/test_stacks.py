@@ -84,7 +84,7 @@ def test_what_a_stack_would_get_wrong_trains_alone_and_says_why(tmp_path, built,
     assert (plan.stack, why in " ".join(plan.notes)) == (1 if why else 2, True), plan.notes
 
 
-def test_stacks_go_with_built_in_networks_but_not_with_a_collate_or_a_team(tmp_path):
+def test_stacks_go_with_built_in_networks_but_not_with_a_collate_or_ddp(tmp_path):
     for name in ("cnn", "preresnet20"):
         nine = {"resources.members_per_worker": 9, "model.name": name}
         assert running.prepare(TINY.override(nine))[0].stack == 2
@@ -94,7 +94,7 @@ def test_stacks_go_with_built_in_networks_but_not_with_a_collate_or_a_team(tmp_p
         running.prepare(TINY.override(STACKED | {"resources.workers_per_member": 2}))
 
 
-def test_files_in_pieces_are_the_same_though_a_worker_is_lost_midway(
+def test_files_in_chunks_are_the_same_though_a_worker_is_lost_midway(
     reference, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(files, "PIECE_BYTES", 50_000)
@@ -106,7 +106,7 @@ def test_files_in_pieces_are_the_same_though_a_worker_is_lost_midway(
     assert contents(tmp_path / "members") == contents(reference / "members")
 
 
-def test_a_full_disk_under_a_piece_is_named(tmp_path, monkeypatch):
+def test_a_full_disk_under_a_chunk_is_named(tmp_path, monkeypatch):
     def full(**_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
