@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 
 class Condition(NamedTuple):
-    """A corruption of the test rows; or, at severity 0, a split as it is."""
+    """A corruption and its severity; or, at severity 0, an uncorrupted split."""
 
     shift: str = "none"
     severity: int = 0
 
     def split(self, scored: str) -> str:
-        """The split that its rows come from, when `scored` is the one that is corrupted."""
+        """Return the split that its rows come from. Corruptions apply to the split `scored`."""
         return self.shift if self in (VALIDATION, SECOND_TEST, OOD) else scored
 
 

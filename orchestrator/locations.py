@@ -1,4 +1,4 @@
-"""Where files lie: a local path, or a URI in an object store."""
+"""Check, read and write locations: local paths, or URIs in an object store."""
 
 import errno
 import os
@@ -20,13 +20,13 @@ def is_uri(address: Address) -> bool:
 
 
 def check_installed(address: Address) -> None:
-    """S3's client is an optional extra."""
+    """Raise for an S3 URI if the optional S3 client is missing."""
     if str(address).startswith(("s3://", "s3a://")) and not find_spec("s3fs"):
         raise InputError(f"{address}: s3fs is not installed; run `pip install s3fs`")
 
 
 def locate(address: Address) -> Location:
-    """A store that cannot be reached, or that refuses the credentials, is an error here."""
+    """Convert an address to a path object. Raise if its store is unreachable or refuses access."""
     if isinstance(address, UPath):
         return address
     if not isinstance(address, str | os.PathLike):
@@ -36,10 +36,10 @@ def locate(address: Address) -> Location:
     check_installed(address)
     try:
         # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
-        place = UPath(address, use_listings_cache=False, default_cache_type="none")
-        if place.protocol == "file":
-            return _checked(Path(place.path))
-        place.fs.info(place.path)
+        location = UPath(address, use_listings_cache=False, default_cache_type="none")
+        if location.protocol == "file":
+            return _checked(Path(location.path))
+        location.fs.info(location.path)
     except FileNotFoundError:
         pass
     except InputError:
@@ -48,18 +48,18 @@ def locate(address: Address) -> Location:
         raise InputError(f"{address} needs a package that is missing: {error}") from error
     except Exception as error:  # Each store's client has errors of its own.
         raise InputError(f"{address} cannot be opened: {error}") from error
-    return place
+    return location
 
 
 def absolute(path: str, folder: Location) -> Location:
-    """`path` as seen from `folder`, with links followed. A `~name` that is no user's stays."""
+    """Resolve `path` relative to `folder`, following links. An unknown `~name` stays as it is."""
     local = Path(os.path.expanduser(path))  # noqa: PTH111
-    place = local if local.is_absolute() else folder / str(local)
-    return (_checked(place) if isinstance(place, Path) else place).resolve()
+    location = local if local.is_absolute() else folder / str(local)
+    return (_checked(location) if isinstance(location, Path) else location).resolve()
 
 
 def _checked(path: Path) -> Path:
-    """Refuse a path that no file can have. Whether a file has it is for the caller to ask."""
+    """Refuse a path that no file can have, such as one that is too long. It need not exist."""
     try:
         path.stat()
     except ValueError as error:
@@ -73,9 +73,9 @@ def _checked(path: Path) -> Path:
 def check_folder(folder: Location) -> None:
     """Refuse a folder that cannot be made, because a file stands in its place or above it."""
     if isinstance(folder, Path):
-        for place in (folder, *folder.parents):
-            if os.path.lexists(place) and not place.is_dir():
-                raise InputError(f"{place} is in use and is not a folder: give another --out")
+        for location in (folder, *folder.parents):
+            if os.path.lexists(location) and not location.is_dir():
+                raise InputError(f"{location} is in use and is not a folder: give another --out")
 
 
 def check_run_folder(folder: Location) -> None:
@@ -92,7 +92,7 @@ def check_run_folder(folder: Location) -> None:
 
 
 def from_home(address: str) -> Location:
-    """A job's working directory does not last, so its relative paths start at home."""
+    """Locate a path relative to the home folder, since a job's working directory is temporary."""
     if is_uri(address):
         return locate(address)
     return Path.home() / os.path.expanduser(address)  # noqa: PTH111
@@ -106,7 +106,7 @@ def is_in_use(folder: Location) -> bool:
 
 
 def files_in(folder: Location) -> list[str]:
-    """The files at any depth that are not hidden. `glob` would take a URI's [ ] for a pattern."""
+    """List visible files at any depth, without `glob`, which would misread [ ] in a URI."""
     if isinstance(folder, Path):
         found = [one.relative_to(folder).as_posix() for one in folder.rglob("*") if one.is_file()]
     else:
@@ -117,21 +117,23 @@ def files_in(folder: Location) -> list[str]:
 
 
 def is_store_error(error: BaseException) -> bool:
-    """S3's client raises errors of its own, beside `OSError`."""
+    """Whether an error comes from the S3 client, whose errors are not all `OSError`."""
     return type(error).__module__.startswith(("botocore", "aiobotocore"))
 
 
-def read(place: Location) -> bytes:
-    """In one request: `read_bytes` makes two, and fails if the object is replaced in between."""
-    return place.read_bytes() if isinstance(place, Path) else place.fs.cat_file(place.path)
+def read(location: Location) -> bytes:
+    """Read in one request. `read_bytes` makes two, and fails if the object changes in between."""
+    return (
+        location.read_bytes() if isinstance(location, Path) else location.fs.cat_file(location.path)
+    )
 
 
-def write(place: Location, content: bytes) -> None:
+def write(location: Location, content: bytes) -> None:
     """Replace the file with `content`, or leave it as it was."""
     try:
-        if isinstance(place, Path):
-            write_whole(place, content)
+        if isinstance(location, Path):
+            write_whole(location, content)
         else:
-            place.fs.pipe_file(place.path, content)
+            location.fs.pipe_file(location.path, content)
     except Exception as error:
-        raise StorageError.writing(place, error) from error
+        raise StorageError.writing(location, error) from error

@@ -1,4 +1,4 @@
-"""Labelled rows, served a batch at a time: in order for scoring, or shuffled by a seed."""
+"""Serve labelled rows in batches: in order for evaluation, or shuffled by a seed for training."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from members.seeds import seeded_generator
 
 
 def batch_slices(rows: int, size: int) -> list[slice]:
-    """Cover the rows. A last lone row joins the batch before it: batch norm needs two."""
+    """Cut rows into batches. A last single row joins the previous batch: batch norm needs two."""
     starts = list(range(0, rows, size))
     if len(starts) > 1 and starts[-1] == rows - 1:
         starts.pop()
@@ -23,6 +23,8 @@ def batch_slices(rows: int, size: int) -> list[slice]:
 
 
 class Batches(ABC):
+    """A labelled data set. Iterating over it gives batches in order, without augmentation."""
+
     batch_size: int
 
     @property
@@ -31,22 +33,22 @@ class Batches(ABC):
 
     @abstractmethod
     def batch(self, rows: slice) -> Batch:
-        """Those rows, not augmented."""
+        """Return those rows, not augmented."""
 
     @abstractmethod
     def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        """Shuffled, augmented batches from the `start`-th on. The seed alone decides them."""
+        """Yield shuffled, augmented batches from number `start` on. The seed decides them."""
 
     @abstractmethod
     def subset(self, rows: Tensor) -> Self: ...
 
     def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
-        """Each seed's epoch, along a new first dimension."""
+        """Yield one epoch for each seed, with their batches stacked along a new first dimension."""
         for batches in zip(*(self.epoch(seed, start) for seed in seeds), strict=True):
             yield tree_map(lambda *tensors: torch.stack(tensors), *batches)
 
     def __len__(self) -> int:
-        """Batches in an epoch, as `batch_slices` cuts them. Training asks at every step."""
+        """Count the batches of `batch_slices` without building them: training asks every step."""
         whole, rest = divmod(self.rows, self.batch_size)
         alone = self.rows > 1 and (self.rows - 1) % self.batch_size == 0
         return whole + bool(rest) - alone

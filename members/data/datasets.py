@@ -1,4 +1,4 @@
-"""Batches from a torch `Dataset`, whose random choices are seeded like everything else."""
+"""Serve batches from a torch `Dataset`, with its random transforms seeded."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -25,10 +25,10 @@ NUMBERS = (
 
 @dataclass(frozen=True, eq=False)
 class Items(Batches):
-    """The items of `dataset` at `indices`.
+    """Batches of the items of `dataset` at `indices`.
 
-    `squeeze` says that each item's one target comes in a list of its own. With a `task`, targets
-    come as its likelihood takes them, and those that equal `ignore_index` are masked.
+    `squeeze` drops a last target dimension of size 1. With a `task`, targets are cast to the type
+    that its likelihood takes, and those that equal `ignore_index` are masked.
     """
 
     dataset: Any
@@ -63,13 +63,19 @@ class Items(Batches):
     def _typed(self, targets: Tensor) -> Tensor:
         if self.task is None:
             return targets
-        void = self.ignore_index
+        ignored = self.ignore_index
         if self.task == "classification":
             labels = targets.long()
-            return labels if void is None else labels.masked_fill(labels == void, UNLABELLED)
-        if targets.dtype not in NUMBERS or (void is not None and not targets.is_floating_point()):
+            return labels if ignored is None else labels.masked_fill(labels == ignored, UNLABELLED)
+        if targets.dtype not in NUMBERS or (
+            ignored is not None and not targets.is_floating_point()
+        ):
             targets = targets.float() if targets.itemsize <= 2 else targets.double()
-        return targets if void is None else targets.masked_fill(targets.double() == void, math.nan)
+        return (
+            targets
+            if ignored is None
+            else targets.masked_fill(targets.double() == ignored, math.nan)
+        )
 
 
 def _as_pair(batch: Any) -> Batch:

@@ -1,4 +1,4 @@
-"""Images that stay on the device as uint8, or in their files, until a batch needs them."""
+"""Serve batches of images, which stay as uint8 on the device or in their files until needed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ Augment = Literal["none", "crop", "crop_flip"]
 
 @dataclass(frozen=True, eq=False)
 class Images(Batches):
-    """`pixels` is uint8, shaped (rows, height, width, channels), and is never written to.
+    """Batches of images. `pixels` is uint8, (rows, height, width, channels), and is only read.
 
     `mean` and `std` hold one value a channel, on the scale 0 to 255.
     """

@@ -14,7 +14,7 @@ from members.seeds import seeded_generator
 
 
 def gaussian_blur(images: Tensor, sigma: float, seeds: Sequence[int]) -> Tensor:
-    """σ is in pixels. The kernel ends at 4σ, and edge pixels repeat outwards."""
+    """Blur with σ in pixels. The kernel ends at 4σ, and edge pixels repeat outwards."""
     radius = int(4 * sigma + 0.5)
     offsets = torch.arange(-radius, radius + 1, device=images.device, dtype=images.dtype)
     line = torch.softmax(-0.5 * (offsets / sigma) ** 2, dim=0)
@@ -26,18 +26,18 @@ def gaussian_blur(images: Tensor, sigma: float, seeds: Sequence[int]) -> Tensor:
 
 
 def gaussian_noise(images: Tensor, sigma: float, seeds: Sequence[int]) -> Tensor:
-    """σ is a share of the pixel range. Each row has its own seed, so batching changes nothing."""
+    """Add noise, with σ as a share of the pixel range. Each row has its own seed."""
     noise = [torch.randn(images.shape[1:], generator=seeded_generator(seed)) for seed in seeds]
     return images + sigma * torch.stack(noise).to(images.device)
 
 
 def contrast(images: Tensor, factor: float, seeds: Sequence[int]) -> Tensor:
-    """Toward each channel's own mean in each image."""
+    """Move each pixel toward its image's mean in that channel."""
     return images.mean(dim=(2, 3), keepdim=True).lerp(images, factor)
 
 
 def brightness(images: Tensor, amount: float, seeds: Sequence[int]) -> Tensor:
-    """Added to the value of HSV, which keeps hue and saturation."""
+    """Add to the value channel of HSV, which keeps hue and saturation."""
     value = images.amax(dim=1, keepdim=True)
     return (images / value).nan_to_num(1) * (value + amount).clamp_max(1)
 
@@ -67,7 +67,7 @@ def _by_pillow(images: Tensor, change: Callable[[Image.Image], Image.Image]) -> 
 
 
 class Shift(NamedTuple):
-    """`strength` words one of the `levels`, which are by severity."""
+    """A corruption. `levels` has its parameter by severity, and `strength` formats one as text."""
 
     corrupt: Callable[[Tensor, float, Sequence[int]], Tensor]
     levels: tuple[float, ...]

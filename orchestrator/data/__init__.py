@@ -1,4 +1,4 @@
-"""From images, a table or the user's own datasets to seeded splits."""
+"""Load images, a table or user-defined datasets, and split them by a seed."""
 
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.loading import load_dataset

@@ -1,4 +1,4 @@
-"""What training, evaluation and export need of any kind of data."""
+"""The interface that training, evaluation and export use for every kind of data."""
 
 import hashlib
 import warnings
@@ -26,7 +26,7 @@ Device = torch.device | str
 
 @dataclass(frozen=True)
 class Dataset(ABC):
-    """It travels to every worker. `chosen` holds the `[data]` settings that the data decided."""
+    """Loaded splits, sent to every worker. `chosen` holds `[data]` settings inferred from them."""
 
     KIND: ClassVar[Kind]
     likelihood: Likelihood
@@ -36,7 +36,7 @@ class Dataset(ABC):
     digests: dict[str, str]
     chosen: dict[str, Any]
     notes: list[str]
-    # The digests of splits from elsewhere, which no training rests on.
+    # The digests of the second test set and the out-of-distribution set. Training ignores them.
     extras: dict[str, str] = field(default_factory=dict, kw_only=True)
     # The splits that were held out of the training data, and not given.
     drawn: tuple[str, ...] = field(default=(), kw_only=True)
@@ -46,10 +46,10 @@ class Dataset(ABC):
 
     @abstractmethod
     def targets(self, split: str, batch_size: int) -> Tensor:
-        """One for each row of a prediction that was made in batches of that size."""
+        """Return the targets, in the order of a prediction made in batches of that size."""
 
     def item_sizes(self, split: str, batch_size: int) -> Tensor:
-        """How many of those targets each item has. Items are independent; their targets are not."""
+        """Return each item's number of targets. Items are independent; their targets are not."""
         return torch.ones(self.rows(split), dtype=torch.int64)
 
     @property
@@ -61,17 +61,17 @@ class Dataset(ABC):
         return self.likelihood.task == "regression" and self.loss == self.likelihood.loss
 
     def loss_at(self, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
-        """β-NLL where the loss is the Gaussian's, and the loss itself elsewhere."""
+        """Return the loss, weighted as β-NLL (Seitzer et al., 2022) if it is the Gaussian NLL."""
         return partial(self.loss, beta=beta) if beta and self.has_gaussian_loss else self.loss
 
     @property
     def cautions(self) -> Sequence[tuple[str, str]]:
-        """Findings in the data that bear on the scores, each with its remedy."""
+        """Warnings about the data that affect the scores, each with its remedy."""
         return ()
 
     @property
     def sources(self) -> Sources:
-        """The user's files behind the data."""
+        """The user's source files that define the data."""
         return {}
 
     def rows(self, split: str) -> int:
@@ -83,20 +83,20 @@ class Dataset(ABC):
         return self.rows("train")
 
     def describe(self) -> dict[str, Any]:
-        """What a run records of its data. Digests identify it wherever its files lie."""
+        """Return the metadata that a run records. Digests identify the data even if it moves."""
         shape = self.shape and list(self.shape)
-        facts = {"shape": shape, "rows": self.sizes, "digests": self.digests}
-        facts |= {"extras": self.extras} if self.extras else {}
-        return {"kind": self.KIND} | self.likelihood.describe() | facts
+        metadata = {"shape": shape, "rows": self.sizes, "digests": self.digests}
+        metadata |= {"extras": self.extras} if self.extras else {}
+        return {"kind": self.KIND} | self.likelihood.describe() | metadata
 
 
 def memory_limit() -> float:
-    """Data is held once in the driver and once in Ray's object store, which gets 30%."""
+    """Return the most bytes of data. The driver holds a copy, as does Ray's object store (30%)."""
     return psutil.virtual_memory().total / 4
 
 
 def check_fits(needed: int, what: str, remedy: str) -> None:
-    """`what` names the things that take `needed` bytes."""
+    """Raise if `needed` bytes exceed the memory limit. `what` names them in the message."""
     if needed > (limit := memory_limit()):
         raise InputError(
             f"{what} take {needed / 1e9:,.1f} GB, and the limit is a quarter of the memory, "

@@ -1,4 +1,4 @@
-"""Data from elsewhere: a second test set, and inputs of no known class."""
+"""Load the extra evaluation data: a second test set, and out-of-distribution (OOD) inputs."""
 
 import re
 import tempfile
@@ -8,39 +8,41 @@ from typing import Any
 
 import numpy as np
 
-from members.data.preprocessing.tables import Text, texts
+from members.data.preprocessing.cells import texts
+from members.data.preprocessing.tables import Text
 from members.errors import InputError, error_context
 from members.seeds import derive_seed
 from orchestrator.conditions import OOD, SECOND_TEST
 from orchestrator.data.dataset import Dataset, check_fits, digest_of
-from orchestrator.data.images import folders, known, overlaps
+from orchestrator.data.images import archives, folders, known, listing, overlaps
 from orchestrator.data.images.loading import ImageData, Labelled
 from orchestrator.data.images.source import Pool
 from orchestrator.data.loading import local_path
 from orchestrator.data.splits import Rows, stratified_order
 from orchestrator.data.tables.files import is_table
-from orchestrator.data.tables.loading import Part, TableData, inputs_of, truth_of
+from orchestrator.data.tables.loading import TableData
+from orchestrator.data.tables.pools import TableRows
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import DATA_SETS
 
 # Known sets have these names for the same thing.
 SYNONYMS = {"car": "automobile", "plane": "airplane", "aeroplane": "airplane"}
-SECOND, STRANGE = SECOND_TEST.shift, OOD.shift
+SECOND, UNKNOWN = SECOND_TEST.shift, OOD.shift
 
 # By split, its inputs and its targets. Inputs of no known class get the target 0.
-Found = dict[str, tuple[Any, Any]]
+Splits = dict[str, tuple[Any, Any]]
 
 
 def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
-    """Rows of the second test set whose class training lacks stand in for `evaluate.ood`."""
-    given = {key: at for key in (SECOND, STRANGE) if (at := getattr(experiment.evaluate, key))}
+    """Add the extra splits. Second-test rows of unknown classes are the default OOD set."""
+    given = {key: at for key in (SECOND, UNKNOWN) if (at := getattr(experiment.evaluate, key))}
     if not given:
         return data
     if not isinstance(data, ImageData | TableData):
         key = next(iter(given))
         raise InputError(f"evaluate.{key}: goes with images or a table, not your own datasets")
-    found: Found = {}
+    found: Splits = {}
     notes = list(data.notes)
     for key, address in given.items():
         if address == experiment.data.source:
@@ -73,8 +75,8 @@ def _images(
     source: Path | str,
     scratch: Path,
     notes: list[str],
-) -> Found:
-    """`source` is a path, or the name of a known set."""
+) -> Splits:
+    """Load images from a path, or from the known data set of that name."""
     with error_context(f"evaluate.{key}"):
         if isinstance(source, Path):
             pool, names = _folder(source, key, scratch, notes)
@@ -83,9 +85,9 @@ def _images(
             pool, names = whole.test() if whole.test else whole.train, whole.classes
         labels = np.full(len(pool.labels), -1)
         if key == SECOND:
-            labels = _matched(names, list(data.likelihood.classes), notes)[pool.labels]
+            labels = _match_classes(names, list(data.likelihood.classes), notes)[pool.labels]
         found, form = {}, data.preprocessing
-        for split, rows in _parted(labels, pool.labels, experiment, key).items():
+        for split, rows in _split_rows(labels, pool.labels, experiment, key).items():
             check_fits(len(rows) * form.image_bytes, f"{len(rows):,} images", "give fewer")
             pixels = form.pixels([pool.image(row) for row in rows])
             if isinstance(trained := data.splits["train"].pixels, np.ndarray) and pool.paths:
@@ -100,59 +102,59 @@ def _images(
 
 
 def _folder(path: Path, key: str, scratch: Path, notes: list[str]) -> tuple[Pool, list[str]]:
-    whole = folders.unpacked(path, scratch / "all")
+    whole = archives.unpacked(path, scratch / "all")
     if (root := folders.scored_folder(whole, labelled=key == SECOND)) != whole:
         notes.append(f"Of evaluate.{key}, only the split '{root.name}' is scored")
-    if key == STRANGE:
-        files = {"": [*folders.images_under(root)]}
+    if key == UNKNOWN:
+        files = {"": [*listing.images_under(root)]}
     elif files := folders.files_by_class(root):
-        notes += folders.loose_images(root)
+        notes += listing.loose_images(root)
     elif root.parent == scratch / "all":  # The archive's one folder is a class.
         files = folders.files_by_class(root.parent)
     if not any(files.values()):
-        raise InputError(f"{root} has no {'subfolders of ' * (key == SECOND)}images")
-    notes += folders.left_out(root)
+        raise InputError(f"{root} has no {'subfolders of images' if key == SECOND else 'images'}")
+    notes += listing.left_out(root)
     return folders.pool_of(files, list(files), root), list(files)
 
 
 def _table(
     data: TableData, experiment: Experiment, key: str, path: Path, notes: list[str]
-) -> Found:
+) -> Splits:
     form, classes, target = data.preprocessing, list(data.likelihood.classes), data.chosen["target"]
     settings = experiment.data.model_copy(update={"target": target if key == SECOND else None})
     trained = form.names, form.names_of(Text), form.decimal_commas
-    sheet = SourceTable(f"evaluate.{key}", path, settings, notes, *trained)
-    with sheet.error_context():
-        frame = sheet.labelled(target, form.names, not classes) if key == SECOND else sheet.frame
-        labels = np.full(len(frame), -1 if key == STRANGE else 0)
+    table = SourceTable(f"evaluate.{key}", path, settings, notes, *trained)
+    with table.error_context():
+        frame = table.labelled(target, form.names, not classes) if key == SECOND else table.frame
+        labels = np.full(len(frame), -1 if key == UNKNOWN else 0)
         if key == SECOND and classes:
             names, codes = np.unique(texts(frame[target]).to_numpy(str), return_inverse=True)
-            labels = _matched(names.tolist(), classes, notes)[codes]
+            labels = _match_classes(names.tolist(), classes, notes)[codes]
     found = {}
-    for split, rows in _parted(labels, labels, experiment, key).items():
-        part = Part(sheet, frame.iloc[rows])
-        inputs, targets = inputs_of(part, form), labels[rows].clip(0)
+    for split, rows in _split_rows(labels, labels, experiment, key).items():
+        part = TableRows(table, frame.iloc[rows])
+        inputs, targets = part.inputs(form), labels[rows].clip(0)
         if not classes:
-            targets = truth_of(part, target, []) if split == SECOND else targets.astype(float)
+            targets = part.targets(target, []) if split == SECOND else targets.astype(float)
         if split == SECOND:
             before = len(data.cautions)
-            inputs, targets = data.outliers.scored(inputs, targets, f"evaluate.{key}")
+            inputs, targets = data.outliers.rows_to_score(inputs, targets, f"evaluate.{key}")
             notes += map(" ".join, data.cautions[before:])
         found[split] = form.encode(inputs), targets
         notes += [f"In evaluate.{key}, {one.note}" for one in form.unseen(inputs)]
     return found
 
 
-def _parted(labels: Rows, strata: Rows, experiment: Experiment, key: str) -> dict[str, Rows]:
-    """Up to `data.test_examples` rows for each split. Those without a class have the label −1."""
+def _split_rows(labels: Rows, strata: Rows, experiment: Experiment, key: str) -> dict[str, Rows]:
+    """Choose up to `data.test_examples` rows for each split. Rows labelled −1 are OOD."""
     order = stratified_order(strata, derive_seed(experiment.seed, "split", key))
-    parts = {SECOND: order[labels[order] >= 0], STRANGE: order[labels[order] < 0]}
+    parts = {SECOND: order[labels[order] >= 0], UNKNOWN: order[labels[order] < 0]}
     most = experiment.data.test_examples
     return {split: rows[:most] for split, rows in parts.items() if len(rows)}
 
 
-def _matched(names: list[str], classes: list[str], notes: list[str]) -> Rows:
-    """Each name's label, or −1. Failing an exact match, case and separators do not count."""
+def _match_classes(names: list[str], classes: list[str], notes: list[str]) -> Rows:
+    """Return each name's label, or −1. Without an exact match, case and separators are ignored."""
 
     def plain(name: str) -> str:
         words = " ".join(re.split(r"[\s_]+|(?<=\w)-", name.casefold()))
@@ -169,9 +171,9 @@ def _matched(names: list[str], classes: list[str], notes: list[str]) -> Rows:
             f"none of its classes ({', '.join(names):.60}) is named as one of training's "
             f"({', '.join(classes):.60}); rename them, or give it as evaluate.ood"
         )
-    if strangers := [name for name, label in zip(names, labels, strict=True) if label < 0]:
+    if unmatched := [name for name, label in zip(names, labels, strict=True) if label < 0]:
         notes.append(
-            f"The second test set is scored without {len(strangers)} class(es) that training "
-            f"lacks: {', '.join(strangers):.80}"
+            f"The second test set is scored without {len(unmatched)} class(es) that training "
+            f"lacks: {', '.join(unmatched):.80}"
         )
     return np.array(labels, np.int64)

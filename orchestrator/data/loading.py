@@ -7,7 +7,7 @@ from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError, error_context
 from orchestrator.data.custom.loading import load_custom
 from orchestrator.data.dataset import Dataset, Kind
-from orchestrator.data.images import folders, known
+from orchestrator.data.images import archives, folders, known
 from orchestrator.data.images.loading import load_images
 from orchestrator.data.images.source import Source
 from orchestrator.data.tables.files import is_table
@@ -31,7 +31,7 @@ ONLY_FOR: dict[Kind, tuple[str, ...]] = {
 def load_dataset(
     settings: Data, seed: int, test: bool = True, published: ImageFormat | None = None
 ) -> Dataset:
-    """Without `test`, the other splits are the same and no test row is prepared.
+    """Load the data. With `test=False`, the test split is skipped and the others are unchanged.
 
     `published` is the preprocessing of a pretrained network.
     """
@@ -65,22 +65,20 @@ def _images(settings: Data, scratch: Path) -> Source:
         return known.source_of(settings.source, settings.root, scratch, "data")
     path = local_path("data.source", settings.source, scratch)
     with error_context("data.source"):
-        folder = folders.unpacked(path, scratch / "all")
-        return folders.image_folder(folder, lasts=not folder.is_relative_to(scratch))
+        folder = archives.unpacked(path, scratch / "all")
+        return folders.image_folder(folder, persistent=not folder.is_relative_to(scratch))
 
 
 def local_path(key: str, address: str, scratch: Path) -> Path:
-    """The file or folder that the setting `key` names, fetched if it lies in a store."""
+    """Return the file or folder that the setting `key` names, downloaded if it is a URI."""
     place = locate(address)
     if not place.exists():
-        known_sets = f", and '{place.name}' is not a known data set{offer(place.name, DATA_SETS)}"
-        named = key in ("data.source", *OTHER_SOURCES) and not is_uri(address)
-        others = "a table, or file.py:function" if key == "data.source" else "or a table"
-        raise InputError(
-            f"{key}: {address} does not exist"
-            + f"{known_sets}, a folder of images by class, {others}"
-            * (named and not is_table(address))
-        )
+        message = f"{key}: {address} does not exist"
+        if key in ("data.source", *OTHER_SOURCES) and not (is_uri(address) or is_table(address)):
+            others = "a table, or file.py:function" if key == "data.source" else "or a table"
+            message += f", and '{place.name}' is not a known data set{offer(place.name, DATA_SETS)}"
+            message += f", a folder of images by class, {others}"
+        raise InputError(message)
     if isinstance(place, Path):
         return place
     copy = scratch / key / (place.name or "bucket")

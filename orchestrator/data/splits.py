@@ -11,9 +11,17 @@ from orchestrator.settings.sections import Data
 
 Rows = NDArray[np.int64]
 
+# The words that name each split in a folder's name or a table's cell.
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "test": ("test", "testing"),
+    "validation": ("validation", "val", "valid"),
+}
+SPLIT_OF_WORD = {word: split for split, words in SPLIT_NAMES.items() for word in words}
+
 
 def stratified_order(labels: Rows, seed: int) -> Rows:
-    """All rows, ordered so that each run from either end has the classes in proportion.
+    """Shuffle the rows so that every prefix and suffix has the classes in proportion.
 
     One row of each class comes first. A subset is a prefix, so smaller ones lie within larger
     ones; rows are held out from the far end, so no class leaves the training set.
@@ -27,8 +35,8 @@ def stratified_order(labels: Rows, seed: int) -> Rows:
     return np.argsort(position, kind="stable")
 
 
-def hold_out(order: Rows, count: int) -> tuple[Rows, Rows]:
-    """The rows that stay, and the last `count`."""
+def _hold_out(order: Rows, count: int) -> tuple[Rows, Rows]:
+    """Split off the last `count` rows."""
     cut = max(len(order) - count, 0)
     return order[:cut], order[cut:]
 
@@ -41,10 +49,10 @@ def choose_rows(
     has_test: bool,
     classes: Sized = (),
 ) -> dict[str, tuple[str, Rows]]:
-    """For each split, a pool and its rows. `strata` has the labels of each pool that was given.
+    """Return, for each split, the name of the pool that it comes from and its rows there.
 
-    What is not given is held out of the pool "train". Without `test`, the other splits are the
-    same, and a test pool that the data has need not be opened.
+    A pool is the rows that the user gave for a split; `strata` has each pool's labels. Missing
+    splits are held out of the pool "train". `test=False` skips only the test split.
     """
 
     def order(name: str) -> Rows:
@@ -56,7 +64,7 @@ def choose_rows(
     if settings.fold is not None and not settings.folds and not settings.test_rows:
         raise InputError("data.fold: goes with data.folds or data.test_rows")
     if not has_test:
-        train, held = _without_test(train, settings)
+        train, held = _hold_out_test(train, settings)
         if test:
             tested["test"] = "train", held[::-1][: settings.test_examples]
     elif test:
@@ -66,7 +74,7 @@ def choose_rows(
     else:
         fraction = settings.validation_fraction
         used = min(len(train), (settings.train_examples or len(train)) / (1 - fraction))
-        train, held = hold_out(train, round(fraction * used))
+        train, held = _hold_out(train, round(fraction * used))
         validation = "train", held
     train = train[: settings.train_examples]
     if len(train) < max(len(classes), 1):
@@ -79,13 +87,13 @@ def choose_rows(
 
 
 def drawn_splits(picked: Mapping[str, tuple[str, Rows]]) -> tuple[str, ...]:
-    """Those of the splits from `choose_rows` that it held out of the training pool."""
+    """Return the splits that `choose_rows` held out of the training pool."""
     return tuple(split for split, (pool, _) in picked.items() if pool == "train" != split)
 
 
-def _without_test(order: Rows, settings: Data) -> tuple[Rows, Rows]:
+def _hold_out_test(order: Rows, settings: Data) -> tuple[Rows, Rows]:
     if not settings.folds:
-        return hold_out(order, max(round(settings.test_fraction * len(order)), 1))
+        return _hold_out(order, max(round(settings.test_fraction * len(order)), 1))
     if settings.folds > len(order):
         raise InputError(f"data.folds: {settings.folds} is more than the {len(order)} rows")
     folds = np.array_split(order, settings.folds)

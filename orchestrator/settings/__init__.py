@@ -1,4 +1,4 @@
-"""What an experiment is, how it is read, and how it is written."""
+"""Define, validate, read and write an experiment's settings."""
 
 from orchestrator.settings.experiment import Experiment
 

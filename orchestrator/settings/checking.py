@@ -1,4 +1,4 @@
-"""Strict sections of settings, whose mistakes are reported in one line."""
+"""The base class of settings sections, with validators and one-line error messages."""
 
 import difflib
 import os
@@ -21,7 +21,7 @@ from orchestrator.stages import Stage
 
 
 class Section(BaseModel):
-    """Each field's docstring is its comment in the file that `multiswag init` writes."""
+    """A group of settings. Each field's docstring is its comment in `multiswag init`'s file."""
 
     model_config = ConfigDict(
         extra="forbid",
@@ -37,7 +37,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _plain(cls, value: Any) -> Any:
-        """Python callers pass NumPy scalars, tuples and paths where TOML has plain values."""
+        """Convert NumPy scalars, tuples and paths from Python callers to TOML's plain values."""
         if isinstance(value, tuple | list | np.ndarray):
             return [cls._plain(item) for item in value]
         if isinstance(value, os.PathLike):
@@ -48,7 +48,7 @@ class Section(BaseModel):
 
 
 def _check_text(text: str) -> None:
-    """A run stores its settings as UTF-8, and no path may hold a NUL."""
+    """Refuse a NUL, which no path may hold, and text that cannot be stored as UTF-8."""
     if "\0" in text:
         raise ValueError(f"should hold no NUL character; got {shown(text)}")
     try:
@@ -60,7 +60,7 @@ def _check_text(text: str) -> None:
 
 
 def shown(value: object) -> str:
-    """A value for a message, cut short if it is long."""
+    """Format a value for a message, cut short if it is long."""
     short = reprlib.Repr()
     short.maxstring = short.maxother = 200
     try:
@@ -79,25 +79,22 @@ def one_of(choices: Collection[str]) -> AfterValidator:
 
 
 def or_all(choices: Collection[str]) -> BeforeValidator:
-    """For a list of names: "all" stands for every choice."""
+    """Return a validator for a list of names, which expands "all" to every choice."""
     return BeforeValidator(lambda value: list(choices) if value in ("all", ["all"]) else value)
 
 
-def _without_repeats(values: list[Any]) -> list[Any]:
-    return list(dict.fromkeys(values))
-
-
-distinct = AfterValidator(_without_repeats)
+distinct = AfterValidator(lambda values: list(dict.fromkeys(values)))
 
 
 def offer(wrong: str, choices: Collection[str]) -> str:
+    """Return the end of a message that lists the choices and suggests the closest."""
     close = difflib.get_close_matches(wrong, choices, n=1)
     guess = f" (did you mean '{close[0]}'?)" if close else ""
     return f"{guess}; choose from {', '.join(choices)}"
 
 
 def explain(error: ValidationError, root: type[Section]) -> InputError:
-    """The first mistake, as `key: what is wrong`."""
+    """Convert pydantic's first error to the form `key: what is wrong`."""
     mistakes = error.errors()
     path = _key_path(mistakes[0]["loc"], root)
     kind, given = mistakes[0]["type"], mistakes[0]["input"]
@@ -125,7 +122,7 @@ def explain(error: ValidationError, root: type[Section]) -> InputError:
 
 
 def _key_path(location: Sequence[int | str], root: type[Section]) -> list[str]:
-    """The keys in pydantic's location, without its list positions and union labels."""
+    """Return the keys in pydantic's location, without list positions and union labels."""
     path: list[str] = []
     for part in map(str, location):
         if part in _section_at(path, root).model_fields:

@@ -1,4 +1,4 @@
-"""An experiment: read from a file or a preset, with overrides."""
+"""The `Experiment` class: all settings, read from a file or a preset, with overrides."""
 
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -74,7 +74,7 @@ class Experiment(Section):
 
     @classmethod
     def read(cls, source: Address) -> tuple[Self, Location]:
-        """The settings with their paths as written, and the folder that those start at."""
+        """Return the settings with their paths as written, and the folder they are relative to."""
         path = locate(source)
         if not path.is_file():
             if str(source) not in PRESETS:
@@ -86,7 +86,7 @@ class Experiment(Section):
         return cls(**_read_toml(path)), path.parent
 
     def override(self, overrides: Overrides) -> Self:
-        """A copy with some keys changed, as in `load`."""
+        """Return a copy with some keys changed, as in `load`."""
         if isinstance(overrides, str):
             overrides = [overrides]
         pairs = overrides.items() if isinstance(overrides, Mapping) else map(_parse, overrides)
@@ -102,52 +102,53 @@ class Experiment(Section):
         return type(self)(**settings)
 
     def anchored(self, folder: Location, for_job: bool = False) -> Self:
-        """A copy whose relative paths start at `folder`.
+        """Return a copy whose relative paths are resolved against `folder`.
 
-        `for_job` leaves `~` and links in the paths of data, checkpoints and `reuse` to the cluster.
+        With `for_job`, `~` and links in paths to data, checkpoints and `reuse` are left for the
+        cluster to resolve.
         """
 
-        def placed(key: str, path: str, here: bool = not for_job) -> str:
+        def resolved(key: str, path: str, here: bool = not for_job) -> str:
             if is_uri(path) or (not here and path.startswith(("~", "/"))):
                 return path
             with error_context(key):
                 return str(absolute(path, folder))
 
         def function(key: str, name: str) -> str:
-            """A module that lies in `folder` is named by its file, which then travels."""
+            """Name a module in `folder` by its file, so that the file is sent to the workers."""
             if module := split_module(name):
                 stem = module[0].replace(".", "/")
                 files = (f"{stem}.py", f"{stem}/__init__.py")
                 with error_context(key):
                     found = [file for file in files if absolute(file, folder).is_file()]
                 name = f"{found[0]}:{module[1]}" if found else name
-            own = split_reference(name)
-            return f"{placed(key, own[0], here=True)}:{own[1]}" if own else name
+            in_file = split_reference(name)
+            return f"{resolved(key, in_file[0], here=True)}:{in_file[1]}" if in_file else name
 
         flat, source = self.flat(), self.data.source
-        paths: dict[str, Any] = {key: placed(key, flat[key]) for key in DATA_FILES if flat[key]}
+        paths: dict[str, Any] = {key: resolved(key, flat[key]) for key in DATA_FILES if flat[key]}
         for key in ("reuse", "model.checkpoints"):
             if flat[key]:
-                paths[key] = [placed(key, path) for path in flat[key]]
+                paths[key] = [resolved(key, path) for path in flat[key]]
         for key in OTHER_SOURCES:
             if flat[key] not in (None, *DATA_SETS):
-                paths[key] = placed(key, flat[key])
+                paths[key] = resolved(key, flat[key])
         with error_context("data.source"):
             is_code = is_function(source) and not absolute(source, folder).exists()
         if is_code:
             paths["data.source"] = function("data.source", source)
         elif source not in DATA_SETS:
-            paths["data.source"] = placed("data.source", source)
+            paths["data.source"] = resolved("data.source", source)
         if is_own(self.model.name):
             paths["model.name"] = function("model.name", self.model.name)
         return self.override(paths)
 
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:
-        """Every value that is not absent, as TOML and JSON hold it."""
+        """Return the settings that are not None, as nested dicts for TOML or JSON."""
         return self.model_dump(exclude_none=True, exclude=exclude)
 
     def flat(self) -> dict[str, Any]:
-        """Every value by its dotted key."""
+        """Return every value by its dotted key."""
         flat: dict[str, Any] = {}
         for name, value in self.model_dump().items():
             if isinstance(value, dict):
@@ -157,17 +158,20 @@ class Experiment(Section):
         return flat
 
 
-def _declarations(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Changes]]:
+def _fields(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Any, Changes]]:
+    """Yield each setting's dotted key, its type and its stage."""
+    kinds = get_type_hints(section)
     for name, field in section.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
-            yield from _declarations(field.annotation, f"{name}.")
+            yield from _fields(field.annotation, f"{name}.")
         else:
-            own = [one for one in field.metadata if isinstance(one, Changes)]
-            yield prefix + name, own[0] if own else Changes(section.STAGE)
+            declared = (one for one in field.metadata if isinstance(one, Changes))
+            yield prefix + name, kinds[name], next(declared, None) or Changes(section.STAGE)
 
 
+_TEXT_SETTINGS = {key for key, kind, _ in _fields(Experiment) if kind in (str, str | None)}
 # What each setting changes, by its dotted key.
-CHANGES = dict(_declarations(Experiment))
+CHANGES = {key: changes for key, _, changes in _fields(Experiment)}
 SEARCHED = frozenset(key for key, changes in CHANGES.items() if changes.searched)
 
 
@@ -177,7 +181,7 @@ def settings_of(*stages: Stage) -> frozenset[str]:
 
 
 def is_function(source: str) -> bool:
-    """Whether `data.source` is the user's own function, and no folder with a colon in its name."""
+    """Whether `data.source` names a user's function, and not a path with a colon in it."""
     return is_own(source) and not absolute(source, Path.cwd()).exists()
 
 
@@ -214,14 +218,6 @@ def _parse(override: str) -> tuple[str, Any]:
     except (ValueError, RecursionError):
         return key, text.strip()
     # A layer named 1.0, or a folder named 2024-01-01, is still a name.
-    if _takes_text(key) and not isinstance(value, str | list | dict):
+    if key in _TEXT_SETTINGS and not isinstance(value, str | list | dict):
         return key, text.strip()
     return key, value
-
-
-def _takes_text(key: str) -> bool:
-    wanted: Any = Experiment
-    for name in key.split("."):
-        is_section = isinstance(wanted, type) and issubclass(wanted, Section)
-        wanted = get_type_hints(wanted).get(name) if is_section else None
-    return wanted in (str, str | None)

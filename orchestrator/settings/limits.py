@@ -8,12 +8,12 @@ from members.errors import InputError
 from orchestrator.settings.checking import shown
 
 MOST_MEMBERS = 100_000
-# Leaves room, below float32's largest number, for the factors that optimisers apply to a rate.
+# The largest learning rate. Optimisers can multiply it and stay below float32's largest number.
 LARGEST_RATE = 1e30
 LARGEST_INTEGER = 2**63 - 1
 LONGEST_LIST = 1_000_000
 LARGEST_FILE_BYTES = 100_000_000
-# Limits on what several settings come to together.
+# Limits on totals that several settings decide together.
 MOST_CHAIN_SAMPLES = 1_000_000
 MOST_SETTINGS_PER_RATE = 100_000
 MOST_SEARCH_ROWS = 10_000_000
@@ -45,12 +45,12 @@ _KEYS_BY_LIMIT: dict[float, tuple[str, ...]] = {
         *("resources.wait_minutes", "tune.minutes", "tune.max_cost"),
     ),
 }
-# Shares and other settings with a natural end have it in their own field instead.
+# Fractions and other naturally bounded settings declare their bound in their own field.
 LIMITS = {key: limit for limit, keys in _KEYS_BY_LIMIT.items() for key in keys}
 
 
 def check_limits(settings: Mapping[str, Any]) -> None:
-    """`settings` holds values by dotted key. A limit covers a list's items and a range's ends."""
+    """Check values by dotted key. A limit also covers a list's items and a range's ends."""
     for key, value in settings.items():
         if isinstance(value, list):
             check_at_most(key, len(value), LONGEST_LIST, "items")
@@ -69,7 +69,7 @@ def check_at_most(keys: str, count: int, limit: int, things: str) -> None:
 
 
 def written(limit: float) -> str:
-    """A limit as messages and the manual give it."""
+    """Format a limit as messages and the manual show it."""
     if isinstance(limit, float):
         return f"{limit:.2g}"
     return f"{limit:,}" if limit < LARGEST_INTEGER else f"2^{limit.bit_length()} - 1"

@@ -1,4 +1,4 @@
-"""An experiment as a TOML file in which every key is explained."""
+"""Write an experiment as a TOML file in which every key is explained."""
 
 import tomli_w
 
@@ -8,7 +8,7 @@ from orchestrator.settings.tuning import Range
 
 
 def commented_toml(experiment: Experiment) -> str:
-    """Keys that the experiment sets are live; the others are comments that show their default."""
+    """Return the TOML text. Keys that are not set appear as comments with their defaults."""
     intro = "# Run with: multiswag run THIS_FILE --out RUN\n# A key in a comment has its default.\n"
     return "\n".join([intro, *_lines(experiment), ""])
 

@@ -24,13 +24,13 @@ class Range(Section, Generic[T]):
         return self
 
     def spaced(self: "Range[Any]") -> list[float]:
-        """In equal ratios, or in equal steps if the range starts at 0."""
+        """Return geometrically spaced points, or evenly spaced ones if the range starts at 0."""
         spacing = np.geomspace if self.min else np.linspace
         return [rounded(value) for value in spacing(self.min, self.max, self.points)]
 
 
 def rounded(value: float) -> float:
-    """Four digits, so that a rate reads well in a file's name."""
+    """Round to four digits, so that a learning rate reads well in a file's name."""
     return float(f"{value:.4g}")
 
 
@@ -39,7 +39,7 @@ def _form(value: Any) -> str:
 
 
 class Rates(Range[Positive]):
-    pass
+    """A range of learning rates."""
 
 
 class Ranks(Range[Rank]):
@@ -61,12 +61,12 @@ Axis = Annotated[T, Discriminator(_form)]
 
 
 class Tune(Section):
-    """With none of the four axes given, all are chosen; else an absent one keeps its value."""
+    """The search. If none of the four axes is given, all are searched; else only those given."""
 
     STAGE = Stage.SEARCH
 
     lr: Axis[Listed[Positive] | Ranged[Rates]] | None = None
-    """Constant rates: a list, or a range such as {min = 0.01, max = 0.1, points = 4}."""
+    """Learning rates: a list, or a range such as {min = 0.01, max = 0.1, points = 4}."""
     rank: Annotated[Axis[Listed[Rank] | Ranged[Ranks]] | None, Changes(Stage.TRIALS)] = None
     """A list or a range."""
     branchout: Annotated[Axis[Listed[str] | Ranged[Branchouts]] | None, Changes(Stage.TRIALS)] = (
@@ -76,13 +76,13 @@ class Tune(Section):
     scale: Axis[Listed[NonNegative] | Ranged[Scales]] | None = None
     """A list or a range."""
     search: Literal["grid", "random", "optuna"] = "grid"
-    """How rates are chosen: grid, random or optuna. Each is scored at all the other settings."""
+    """How to pick learning rates: grid, random or optuna. Each is scored at all other settings."""
     trials: Count | None = None
-    """The most rates to try. Absent: the whole grid; or 8, unless minutes is given."""
+    """The most learning rates to try. Absent: the whole grid; or 8, unless minutes is given."""
     minutes: Positive | None = None
     """Stop trials after this long, each time the command runs. Absent: no limit."""
     early_stop: bool = True
-    """Let ASHA stop hopeless rates."""
+    """Let ASHA stop trials that are far behind."""
     members: Annotated[Count, Changes(Stage.TRIALS)] = 1
     """Score each setting as a mixture of this many members."""
     metric: Literal["nll", "accuracy", "ece", "brier", "rmse"] = "nll"

@@ -1,1 +1,1 @@
-"""What a run or a search keeps, in a local folder or under a URI."""
+"""Store the files of a run or a search, in a local folder or under a URI."""

@@ -1,4 +1,4 @@
-"""A folder on its way from a cluster to its sender: a zip file of what the sender's copy lacks."""
+"""Copy a job's run folder from a cluster, as a zip archive of the files that the client lacks."""
 
 import hashlib
 import json
@@ -16,17 +16,17 @@ from orchestrator.locations import Location
 from orchestrator.store.folder import COPY_OF
 from orchestrator.store.locks import holding
 
-# Ray's dashboard ends a download after five minutes, so a parcel travels in parts.
+# Ray's dashboard ends a download after five minutes, so an archive is sent in parts.
 PART_BYTES = 2**25
 
 
 def copied_run(out: Location) -> str | None:
-    """The id of the run that `out` is a copy of."""
+    """Return the id of the run that `out` is a copy of, if it is one."""
     return (out / COPY_OF).read_text(encoding="ascii") if (out / COPY_OF).exists() else None
 
 
 def check_room(out: Path, run: str | None = None) -> None:
-    """A copy overwrites nothing but an earlier copy of the same `run`."""
+    """Raise unless `out` is empty or is an earlier copy of the same `run`."""
     copied = copied_run(out)
     if locations.is_in_use(out) and (copied is None or run not in (None, copied)):
         raise InputError(
@@ -35,7 +35,7 @@ def check_room(out: Path, run: str | None = None) -> None:
 
 
 def inventory(out: Path) -> dict[str, str]:
-    """The digests of the tensor files that need not be sent again."""
+    """Return the digests of the tensor files in `out`, which need not be sent again."""
     return {
         name: _digest(out / name)
         for name in locations.files_in(out)
@@ -44,7 +44,10 @@ def inventory(out: Path) -> dict[str, str]:
 
 
 def pack(folder: Location, parts: Path, weights: bool, held: Mapping[str, str]) -> int:
-    """Write parts 0, 1, ... into the folder `parts`, and count them. The run may be at work."""
+    """Zip a run, even a live one, into files 0, 1, ... in `parts`, and return their number.
+
+    `held` is the client's `inventory`.
+    """
     with (parts / "whole").open("w+b") as whole:
         with zipfile.ZipFile(whole, "w") as archive:
             for name in locations.files_in(folder):
@@ -54,7 +57,7 @@ def pack(folder: Location, parts: Path, weights: bool, held: Mapping[str, str]) 
                     if name not in held or held[name] != _digest(folder / name):
                         _add(archive, name, folder / name)
         count = math.ceil(whole.tell() / PART_BYTES)
-        for index in reversed(range(count)):  # From the end, so that nothing is held twice.
+        for index in reversed(range(count)):  # From the end, so that no byte is stored twice.
             whole.seek(index * PART_BYTES)
             (parts / str(index)).write_bytes(whole.read())
             whole.truncate(index * PART_BYTES)
@@ -62,9 +65,9 @@ def pack(folder: Location, parts: Path, weights: bool, held: Mapping[str, str]) 
 
 
 def unpack(parts: Iterable[bytes], out: Path) -> None:
-    """Nothing in `out` changes until the whole parcel has come and its checksums hold."""
+    """Extract an archive into `out`, but only once all of it has arrived with valid checksums."""
     with holding(out), tempfile.TemporaryDirectory(prefix=".", dir=out) as scratch:
-        file, unpacked = Path(scratch, "parcel.zip"), Path(scratch, "files")
+        file, unpacked = Path(scratch, "archive.zip"), Path(scratch, "files")
         with file.open("wb") as download:
             download.writelines(parts)
         try:

@@ -1,4 +1,4 @@
-"""Files that arrive a piece at a time. They wait on disk, since every worker may be sending one."""
+"""Reassemble files that arrive in chunks. They wait on disk, as every worker may be sending one."""
 
 import tempfile
 from collections.abc import Hashable
@@ -7,20 +7,20 @@ from typing import IO
 
 
 class ChunkAssembler:
-    """They wait in `folder`, or else in the system's temporary one, and leave nothing behind."""
+    """Collects chunks in unnamed temporary files, in `folder` or the system's temporary folder."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._files: dict[Hashable, IO[bytes]] = {}
 
-    def add(self, key: Hashable, offset: int, piece: bytes, last: bool) -> bytes:
-        """Give the whole file at its `last` piece. Offset 0 drops what a lost worker had sent."""
+    def add(self, key: Hashable, offset: int, chunk: bytes, last: bool) -> bytes:
+        """Add a chunk, and return the whole file at the `last`. Offset 0 starts the file again."""
         if key not in self._files:
             self._files[key] = tempfile.TemporaryFile(prefix=".", dir=self._folder)  # noqa: SIM115
         file = self._files[key]
         file.seek(offset)
         file.truncate()
-        file.write(piece)
+        file.write(chunk)
         if not last:
             return b""
         with self._files.pop(key):

@@ -1,4 +1,4 @@
-"""A folder's record: which experiment it holds, and which others may go on in it."""
+"""A folder's `run.json`: the experiment that it holds, and whether another may resume in it."""
 
 import io
 import json
@@ -7,7 +7,7 @@ import secrets
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path, PurePath
@@ -27,7 +27,7 @@ from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import OPTIONAL_STAGES, Stage
 from orchestrator.store.phases import PhaseFiles
-from orchestrator.store.records import Record, parsed
+from orchestrator.store.records import Failure, Record, parsed, read_json
 from orchestrator.version import __version__
 
 FORMAT = 6
@@ -37,20 +37,11 @@ DATA_FUNCTION = "the function of data.source"
 LIBRARIES = ("torch", "torchvision", "ray", "numpy")
 
 
-@dataclass(frozen=True)
-class Failure:
-    """Why a member is left out, and in which phase of training or evaluation that came."""
-
-    phase: str
-    diverged: bool
-    reason: str
-
-
 class Folder(PhaseFiles):
-    """What runs and searches both keep. Paths inside are relative, so the folder can be moved."""
+    """The files common to runs and searches. Stored paths are relative, so it can be moved."""
 
     KIND: ClassVar[str]
-    # The settings that may differ when work goes on in the folder.
+    # The settings that may differ when work resumes in the folder.
     MAY_CHANGE: ClassVar[frozenset[str]] = settings_of(
         Stage.NONE, Stage.INPUTS, Stage.PREDICTIONS, Stage.SCORES, Stage.REPORT, Stage.SEARCH
     )
@@ -116,32 +107,32 @@ class Folder(PhaseFiles):
         starts: dict[str, str] | None = None,
         by_data: Iterable[str] = (),
     ) -> Iterator[None]:
-        """Hold the folder for this resolved experiment, unless it holds anything else.
+        """Lock the folder and record this resolved experiment. Raise if it holds a different one.
 
-        `sources` are the user's files, and `starts` the digests of members' checkpoints.
-        `by_data` names the settings that the user left to the data.
+        `sources` are the user's source files, `starts` the digests of members' initial checkpoints,
+        and `by_data` the settings that were inferred from the data.
         """
         if not self.exists() and locations.is_in_use(self.path):
             raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
         with self._locked():
             self.__dict__.pop("record", None)
             record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
-            left = set(by_data)
+            inferred = set(by_data)
             if self._record.exists():
                 self.check_same(experiment, data, sources)
                 self._check_starts(experiment, starts or {})
                 record, before, now = self.record, self.experiment.flat(), experiment.flat()
-                left |= {key for key in record.get("by_data", ()) if before[key] == now[key]}
+                inferred |= {key for key in record.get("by_data", ()) if before[key] == now[key]}
             if isinstance(self.path, Path):
                 for partial in self.path.rglob(".*.partial"):
                     partial.unlink()
             settings = experiment.to_table()
             used = _installed_versions()
             versions = [*(v for v in record["versions"] if v != used), used]
-            news = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
-            news["by_data"] = sorted(left)
-            news["starts"] = record.get("starts", {}) | (starts or {})
-            self._save({"id": secrets.token_hex(8)} | record | news)
+            entries = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
+            entries["by_data"] = sorted(inferred)
+            entries["starts"] = record.get("starts", {}) | (starts or {})
+            self._save({"id": secrets.token_hex(8)} | record | entries)
             (self.path / COPY_OF).unlink(missing_ok=True)
             self.write(self._experiment, tomli_w.dumps(settings).encode())
             if sources:
@@ -153,11 +144,11 @@ class Folder(PhaseFiles):
     ) -> None:
         if (kind := self.record["kind"]) != self.KIND:
             raise InputError(f"{self.path} holds a {kind}, not a {self.KIND}: give another --out")
-        stored, free = identity(self.experiment), self.MAY_CHANGE | self._unused_settings()
+        stored, may_change = identity(self.experiment), self.MAY_CHANGE | self._unused_settings()
         changes = [
             f"{key} is {_shown(stored[key])} there and {_shown(value)} here"
             for key, value in identity(experiment).items()
-            if value != stored[key] and key not in free
+            if value != stored[key] and key not in may_change
         ]
         # Older runs hold a class's name as the file system gave it, even if not as UTF-8.
         recorded = self.record["data"]
@@ -185,7 +176,7 @@ class Folder(PhaseFiles):
         return settings_of(*(OPTIONAL_STAGES - used))
 
     def start_of(self, member: int) -> str | None:
-        """The digest of the user's checkpoint that the member starts from."""
+        """Return the digest of the user's checkpoint that the member starts from, if any."""
         return self.record.get("starts", {}).get(str(member))
 
     def _check_starts(self, experiment: Experiment, starts: dict[str, str]) -> None:
@@ -200,16 +191,11 @@ class Folder(PhaseFiles):
                 )
 
     def read_code(self) -> Sources:
-        """The user's files that the members were built by."""
-        try:
-            return dict(json.loads(locations.read(self._code)))
-        except FileNotFoundError:
-            return {}
-        except (ValueError, TypeError) as error:
-            raise DamagedError(f"{self._code} is damaged; it can be deleted ({error})") from error
+        """Return the user's source files as they were when the members were built."""
+        return read_json(dict[str, str], self._code) if self._code.exists() else {}
 
     def may_rest_on(self, sources: Sources) -> bool:
-        """False if the members were built by other code of the user's."""
+        """Whether `sources` is the same program as the one that built the members."""
         try:
             return not (stored := self.read_code()) or same_program(stored, sources)
         except SyntaxError as error:
@@ -219,12 +205,12 @@ class Folder(PhaseFiles):
         self.write(self._record, json.dumps(record, indent=2, allow_nan=False).encode())
         self.record = record
 
-    def _write_table(self, path: Location, table: pd.DataFrame, **news: Any) -> None:
-        """The record vouches for no table while one is replaced, so the two never disagree."""
+    def _write_table(self, path: Location, table: pd.DataFrame, **entries: Any) -> None:
+        """Replace a table. The record marks it invalid meanwhile, in case of a crash."""
         content = table.to_csv(index=False, float_format="%.8g").encode()
         self._save(self.record | {"evaluated": None})
         self.write(path, content)
-        self._save(self.record | {"table_checksum": _text_checksum(content), **news})
+        self._save(self.record | {"table_checksum": _text_checksum(content), **entries})
 
     def _read_table(self, path: Location, command: str, **options: Any) -> pd.DataFrame:
         content = locations.read(path)
@@ -234,7 +220,7 @@ class Folder(PhaseFiles):
 
 
 def identity(experiment: Experiment) -> dict[str, Any]:
-    """The settings by dotted key, but for where the user's own code lies: that may move."""
+    """Return the settings by dotted key, without the paths of the user's code, which may move."""
     model, data = _function(experiment.model.name), _function(experiment.data.source)
     return experiment.flat() | {"model.name": model or experiment.model.name, DATA_FUNCTION: data}
 
@@ -254,7 +240,7 @@ def _function(name: str) -> str | None:
 
 
 def _text_checksum(content: bytes) -> int:
-    """Git and file transfers may change the line ends."""
+    """Compute a checksum that ignores line ends, which Git and file transfers may change."""
     return zlib.crc32(content.replace(b"\r\n", b"\n"))
 
 

@@ -1,4 +1,4 @@
-"""One driver a folder: a file lock on a disk, and a lease in an object store, which has none."""
+"""Allow one driver in a folder: by a file lock on a disk, or by a lease in an object store."""
 
 import json
 import threading
@@ -46,7 +46,7 @@ def holding(folder: Location) -> Iterator[Lock]:
 
 
 class DiskLock:
-    """The system frees it when its holder dies."""
+    """A file lock, which the operating system releases when its holder dies."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -81,12 +81,13 @@ class DiskLock:
 
 
 class Lease:
-    """Each holder creates the next numbered file, which only one can, and keeps renewing it.
+    """A lock for object stores. Its holder creates the next numbered file and keeps renewing it.
 
-    A lease that stays unchanged for `LEASE_SECONDS` has lapsed, so no two clocks are compared.
+    Only one contender can create a file. A lease that stays unchanged for `LEASE_SECONDS` has
+    expired, so no two clocks are compared.
 
-    A contender that finds the lease renewed after all withdraws, by deleting its own file. So a
-    file that vanishes is never a free lease: the holder below it was alive a moment ago.
+    A contender that finds the lease renewed after all withdraws by deleting its own file. So a file
+    that vanishes never means a free lease: the previous holder was alive a moment ago.
     """
 
     def __init__(self, folder: UPath) -> None:
@@ -100,8 +101,8 @@ class Lease:
         last = self._last()
         try:
             seen = self._renewed(last)
-            lapses = time.monotonic() + LEASE_SECONDS
-            while seen is not None and time.monotonic() < lapses:
+            expires = time.monotonic() + LEASE_SECONDS
+            while seen is not None and time.monotonic() < expires:
                 time.sleep(LEASE_SECONDS / 40)
                 if (now := self._renewed(last)) not in (seen, None):
                     return False
@@ -138,9 +139,10 @@ class Lease:
         return renewed is not None and time.time() - renewed < LEASE_SECONDS
 
     def _is_unopposed(self, last: int, seen: float | None) -> bool:
-        """A holder writes and then looks for a successor, so one of the two sees the other.
+        """Whether the previous lease stayed expired, and no later one exists.
 
-        A withdrawal can also leave a free number below a later holder's, which gives no right.
+        A holder writes and then looks for a successor, so one of the two sees the other. A
+        withdrawal can leave a free number below a later holder's, and taking it wins nothing.
         """
         try:
             return self._renewed(last) in (seen, None) and self._last() <= self._number
@@ -149,7 +151,7 @@ class Lease:
 
     def _keep(self) -> None:
         while not self._released.wait(LEASE_SECONDS / 5):
-            with suppress(Exception):  # `check` meets it again, where it can be raised.
+            with suppress(Exception):  # `check` renews again, and raises in the driver's thread.
                 self._renew()
 
     def _renew(self) -> None:
@@ -171,7 +173,7 @@ class Lease:
         try:
             return json.loads(locations.read(self._file(number)))["renewed"] if number else None
         except (ValueError, KeyError, TypeError):
-            return 0  # Damaged: it lapses like any other, unless its holder renews it.
+            return 0  # Damaged: it expires like any other, unless its holder renews it.
 
     def _file(self, number: int) -> UPath:
         return self._folder / f"{number}.json"

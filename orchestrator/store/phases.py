@@ -1,4 +1,4 @@
-"""Members' phases: what a member sends, where that is kept, and what it resumes from."""
+"""Store the checkpoints, posteriors and histories of members' phases, and resume from them."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -42,10 +42,10 @@ class Resume:
 
 @dataclass(frozen=True)
 class TrainingUpdate:
-    """News from a member. `epochs` is how far the phase has come; files travel as bytes.
+    """A member's progress in a phase, perhaps with a serialised checkpoint or result.
 
-    A large file comes as a `piece` a report, and its end as the `checkpoint` or the `result`.
-    `offset` is where in the file those bytes belong.
+    A large file is sent as one `piece` in each update, and its last chunk as the `checkpoint` or
+    the `result`. `offset` is the position of those bytes in the file.
     """
 
     phase: str
@@ -63,12 +63,12 @@ class TrainingUpdate:
 
 
 class PhaseFiles:
-    """Only the driver that holds the folder's lock writes them, each whole or not at all."""
+    """The members' files in a folder. Only the driver that holds its lock writes, atomically."""
 
     def __init__(self, address: Address) -> None:
         self.path = locations.locate(address).absolute()
         self._lock: Lock | None = None
-        self._pieces = ChunkAssembler(self.path if isinstance(self.path, Path) else None)
+        self._chunks = ChunkAssembler(self.path if isinstance(self.path, Path) else None)
 
     def is_held(self) -> bool | None:
         return lock_of(self.path).is_held()
@@ -80,7 +80,7 @@ class PhaseFiles:
                 yield
         finally:
             self._lock = None
-            self._pieces.close()
+            self._chunks.close()
 
     def write(self, path: Location, content: bytes) -> None:
         if self._lock:
@@ -88,14 +88,14 @@ class PhaseFiles:
         locations.write(path, content)
 
     def phase_path(self, member: int, phase: str) -> Location:
-        """A checkpoint for pretraining, and a posterior for each tail."""
+        """Locate a phase's result: a checkpoint for pretraining, or else a posterior."""
         return self._member(member) / f"{phase}.safetensors"
 
     def checkpoint_path(self, member: int, phase: str) -> Location:
         return self._member(member) / "checkpoints" / f"{phase}.safetensors"
 
     def missing_phases(self, member: int, phases: Iterable[str]) -> list[str]:
-        """Pretraining is needed only for itself, or for a tail that is missing."""
+        """List unfinished phases. Lost pretraining is ignored if all later phases are stored."""
         phases = list(phases)
         missing = [phase for phase in phases if not self.phase_path(member, phase).exists()]
         return [] if missing == [PRETRAIN] != phases else missing
@@ -111,21 +111,20 @@ class PhaseFiles:
                 files.read(checkpoint, "checkpoint") if checkpoint.exists() else None,
             )
 
-    def keep(self, member: int, phase: str, report: TrainingUpdate) -> None:
-        """Store the file that a report carries or ends."""
-        if not (content := report.content):
+    def keep(self, member: int, phase: str, update: TrainingUpdate) -> None:
+        """Store the file, or the chunk of one, that an update carries."""
+        if not (content := update.content):
             return
-        if report.piece or report.offset:
+        if update.piece or update.offset:
+            key, is_last = (member, phase), not update.piece
             try:
-                content = self._pieces.add(
-                    (member, phase), report.offset, content, not report.piece
-                )
+                content = self._chunks.add(key, update.offset, content, is_last)
             except OSError as error:
                 raise StorageError.writing(self.phase_path(member, phase), error) from error
-        if report.checkpoint:
+        if update.checkpoint:
             self.write(self.checkpoint_path(member, phase), content)
-        elif report.result:
-            history = pd.DataFrame(report.history).to_csv(index=False).encode()
+        elif update.result:
+            history = pd.DataFrame(update.history).to_csv(index=False).encode()
             self.write_phase(member, phase, content, history)
 
     def write_phase(self, member: int, phase: str, content: bytes, history: bytes) -> None:
@@ -137,7 +136,7 @@ class PhaseFiles:
         return (self._member(member) / f"{phase}.csv").read_bytes()
 
     def history(self, member: int, phase: str) -> list[Epoch]:
-        """Empty if the file is gone."""
+        """Return a phase's training history, or [] if its file is gone."""
         try:
             return pd.read_csv(io.BytesIO(self.read_history(member, phase))).to_dict("records")  # type: ignore[return-value]
         except (FileNotFoundError, ValueError):
@@ -153,7 +152,7 @@ class PhaseFiles:
 
 @contextmanager
 def replaceable() -> Iterator[None]:
-    """Add the remedy to the news of a member's damaged file."""
+    """Add to the error for a member's damaged file that deleting it retrains that part."""
     try:
         yield
     except DamagedError as error:

@@ -1,13 +1,16 @@
-"""The shapes of a folder's JSON files, so that an edited or damaged one is named as it is read."""
+"""Read a folder's JSON files with validation, so that a damaged or edited one is reported."""
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
+from members.errors import DamagedError
 from members.likelihoods import Task
+from orchestrator.locations import Location, read
 
 T = TypeVar("T")
 
@@ -15,7 +18,7 @@ _adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def parsed(shape: type[T], content: bytes) -> T:
-    """JSON as that dataclass or model. A `ValueError` names the first entry that does not fit."""
+    """Parse JSON as a dataclass or model. A `ValueError` names the first entry that is wrong."""
     try:
         found: T = _adapter(shape).validate_python(json.loads(content))
     except RecursionError:
@@ -25,6 +28,13 @@ def parsed(shape: type[T], content: bytes) -> T:
         where = ".".join(map(str, first["loc"]))
         raise ValueError(f"{where}: {first['msg']}" if where else first["msg"]) from None
     return found
+
+
+def read_json(shape: type[T], path: Location, remedy: str = "it can be deleted") -> T:
+    try:
+        return parsed(shape, read(path))
+    except ValueError as error:
+        raise DamagedError(f"{path} is damaged; {remedy} ({error})") from error
 
 
 class _Settings(BaseModel):
@@ -41,7 +51,10 @@ class _Data(BaseModel):
     digests: dict[str, str]
 
 
-class _Failure(BaseModel):
+@dataclass(frozen=True)
+class Failure:
+    """Why a member was dropped, and in which phase of training or evaluation."""
+
     phase: str
     diverged: bool
     reason: str
@@ -64,5 +77,5 @@ class Record(BaseModel):
     by_data: list[str] = []
     starts: dict[int, str] = {}
     left_out: dict[int, str] = {}
-    failures: dict[int, _Failure] = {}
+    failures: dict[int, Failure] = {}
     outcome: _Outcome | None = None

@@ -1,4 +1,4 @@
-"""What the driver is doing: `run.log` for people, and `status.json` for `multiswag status`."""
+"""Record the driver's progress: `run.log` for people, `status.json` for `multiswag status`."""
 
 import json
 import math
@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from members.errors import DamagedError, StorageError
+from members.errors import StorageError
 from orchestrator import locations
 from orchestrator.store.folder import Folder
-from orchestrator.store.records import parsed
+from orchestrator.store.records import read_json
 
 SAVE_SECONDS = 2.0
 UPLOAD_SECONDS = 30.0
@@ -22,7 +22,7 @@ Ending = Literal["finished", "interrupted", "failed"]
 
 @dataclass
 class Activity:
-    """`work` maps each thing in hand, such as "member 3", to how far it has come."""
+    """The driver's status. `work` maps each active task, such as "member 3", to its progress."""
 
     host: str = field(default_factory=socket.gethostname)
     pid: int = field(default_factory=os.getpid)
@@ -72,10 +72,5 @@ class RunLog:
 
 
 def read_activity(folder: Folder) -> Activity | None:
-    """The last driver's. Folders of format 1 have none."""
-    if not folder.status.exists():
-        return None
-    try:
-        return parsed(Activity, locations.read(folder.status))
-    except ValueError as error:
-        raise DamagedError(f"{folder.status} is damaged; it can be deleted ({error})") from error
+    """Read the last driver's status. Folders of format 1 have none."""
+    return read_json(Activity, folder.status) if folder.status.exists() else None

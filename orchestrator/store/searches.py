@@ -1,4 +1,4 @@
-"""A search's folder: a run folder with a tail for each rate, and a record of each trial."""
+"""A search's folder: a run folder with a SWAG phase and a trial record for each learning rate."""
 
 import json
 from dataclasses import asdict, dataclass, field
@@ -7,19 +7,19 @@ from typing import Any, Literal
 import pandas as pd
 import tomli_w
 
-from members.errors import DamagedError, InputError
-from orchestrator.locations import Address, Location, files_in, read
+from members.errors import InputError
+from orchestrator.locations import Address, Location, files_in
 from orchestrator.methods import SWAG
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
-from orchestrator.store.records import parsed
+from orchestrator.store.records import read_json
 
 
 @dataclass
 class TrialRecord:
-    """`rungs` holds the SWA weights' NLL by epoch, and `scores` each slice with its metrics."""
+    """One trial. `rungs` has the SWA weights' NLL by epoch; `scores` has each slice's metrics."""
 
     lr: float
     status: Literal["unfinished", "finished", "stopped", "diverged"] = "unfinished"
@@ -46,7 +46,7 @@ class SearchFolder(Folder):
         return _read_trial(path) if path.exists() else TrialRecord(lr)
 
     def trials(self) -> list[TrialRecord]:
-        """Every trial that was started, by rate."""
+        """Return every trial that was started, sorted by learning rate."""
         folder = self.path / "trials"
         found = (_read_trial(folder / name) for name in files_in(folder) if name.endswith(".json"))
         return sorted(found, key=lambda trial: trial.lr)
@@ -55,7 +55,7 @@ class SearchFolder(Folder):
         self.write(self._trial(record.lr), json.dumps(asdict(record), allow_nan=False).encode())
 
     def write_table(self, table: pd.DataFrame) -> None:
-        """The outcome of an earlier table goes first, so that the two never disagree."""
+        """Write `trials.csv`, after deleting `best.toml` and the report, which it outdates."""
         for path in (self.best, self.report):
             path.unlink(missing_ok=True)
         self._write_table(self.table, table)
@@ -67,9 +67,9 @@ class SearchFolder(Folder):
         warnings: list[str],
         following: dict[str, Any],
     ) -> None:
-        """`best.toml` finds this folder both if it moves with it and if it is copied out of it.
+        """Write `best.toml`. `following` holds the other settings that change with the winner.
 
-        `following` holds the other settings that change with the winner.
+        It names this folder in `reuse` twice, so it works if moved with the folder or copied out.
         """
         overrides = {f"swag.{axis}": value for axis, value in best.items()} | following
         reuse = [".", str(self.path), *self.experiment.reuse]
@@ -79,7 +79,7 @@ class SearchFolder(Folder):
         self._save(self.record | {"evaluated": self.record["experiment"], "outcome": outcome})
 
     def read_table(self) -> tuple[pd.DataFrame, Experiment]:
-        """The trials, and the experiment as it stood when they were tabulated."""
+        """Return the trials, and the experiment as it was when their table was written."""
         if not (self.record["evaluated"] and self.record.get("outcome") and self.table.exists()):
             raise InputError(f"{self.path} has no winner yet: run `multiswag tune` again")
         types = {"branchout": str, "lr": float, "scale": float}
@@ -91,7 +91,4 @@ class SearchFolder(Folder):
 
 
 def _read_trial(path: Location) -> TrialRecord:
-    try:
-        return parsed(TrialRecord, read(path))
-    except ValueError as error:
-        raise DamagedError(f"{path} is damaged; delete it to redo that trial ({error})") from error
+    return read_json(TrialRecord, path, "delete it to redo that trial")

@@ -1,4 +1,4 @@
-"""Store members' files beside the coordinator, so that one slow write holds up no other member."""
+"""Write members' files in background threads, so that a slow write blocks no other member."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
@@ -8,19 +8,19 @@ AT_ONCE = 4
 
 
 class Writer(ThreadPoolExecutor):
-    """Each member's files are written in order, and at most `AT_ONCE` reports are held."""
+    """Writes each member's files in order, and holds at most `AT_ONCE` updates in memory."""
 
     def __init__(self, folder: PhaseFiles) -> None:
         super().__init__(AT_ONCE)
         self._folder = folder
         self._writes: dict[int, Future[None]] = {}
 
-    def keep(self, member: int, report: TrainingUpdate) -> None:
+    def keep(self, member: int, update: TrainingUpdate) -> None:
         self.settle(member)
         if len(self._writes) == AT_ONCE:
             wait(self._writes.values(), return_when=FIRST_COMPLETED)
             self.check()
-        self._writes[member] = self.submit(self._folder.keep, member, report.phase, report)
+        self._writes[member] = self.submit(self._folder.keep, member, update.phase, update)
 
     def settle(self, member: int) -> None:
         """Wait until all that the member has sent is stored."""

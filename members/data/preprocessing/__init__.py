@@ -1,1 +1,1 @@
-"""From raw inputs to a network's: fitted with a run, and the same in its exported predictor."""
+"""Convert raw inputs to a network's inputs, alike in a run and in its exported predictor."""

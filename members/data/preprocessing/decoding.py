@@ -1,4 +1,4 @@
-"""An image file's pixels as a viewer shows them, whatever depth and colours it is stored in."""
+"""Decode image files of any bit depth and colour mode as a viewer shows them."""
 
 import os
 import sys
@@ -23,7 +23,7 @@ _WHITE_IS_ZERO, _SIGNED, _SEPARATE_PLANES = 0, 2, 2
 
 
 def as_shown(picture: Picture) -> Image.Image:
-    """As a viewer shows it: upright, 8 bits a channel, with white behind what is transparent."""
+    """Open an image upright, with 8 bits a channel and with transparent areas on white."""
     given = isinstance(picture, Image.Image)
     path = getattr(picture, "filename", "") if given else picture
     name = f"the image {path}" if path else "an image"
@@ -40,7 +40,7 @@ def as_shown(picture: Picture) -> Image.Image:
 
 
 def has_several_frames(path: str) -> bool:
-    """Whether it is an animation or has pages, of which `as_shown` gives only the first."""
+    """Whether a file is animated or has several pages. `as_shown` reads only the first."""
     try:
         with Image.open(path) as file:
             return bool(getattr(file, "is_animated", False))
@@ -91,20 +91,20 @@ def _eight_bits(file: Image.Image, name: str) -> Image.Image:
 
 
 def _decoder_arguments(file: Image.Image) -> tuple[Any, ...]:
-    """The first is Pillow's raw mode, such as `RGB;16B`; it is None for a decoded image."""
+    """Return the arguments of Pillow's decoder: first its raw mode, such as `RGB;16B`, or None."""
     arguments = file.tile[0].args if isinstance(file, ImageFile) and file.tile else None
     return arguments if isinstance(arguments, tuple) and arguments else (arguments,)
 
 
 def _low_bytes(file: Any) -> NDArray[np.uint8]:
-    """Pillow keeps the high byte of a 16-bit colour. With the byte order swapped, it is the low."""
+    """Decode the low bytes of 16-bit colours, which Pillow drops, by swapping the byte order."""
     raw_mode, *rest = _decoder_arguments(file)
     grey_alpha = raw_mode == "LA;16B"
     swapped = "RGBA" if grey_alpha else raw_mode[:-1] + _OTHER_BYTE_ORDER[raw_mode[-1]]
-    twin: Any = Image.open(file.fp)
-    twin.seek(file.tell())
-    twin.tile = [tile._replace(args=(swapped, *rest) if rest else swapped) for tile in twin.tile]
-    found = np.asarray(ImageOps.exif_transpose(twin))
+    again: Any = Image.open(file.fp)
+    again.seek(file.tell())
+    again.tile = [tile._replace(args=(swapped, *rest) if rest else swapped) for tile in again.tile]
+    found = np.asarray(ImageOps.exif_transpose(again))
     return found[..., [1, 1, 1, 3]] if grey_alpha else found
 
 
@@ -122,7 +122,7 @@ def _unclear_range(name: str, highest: Any) -> InputError:
 
 
 def _high_bytes(levels: NDArray[Any], transparent: int | tuple[int, ...] | None) -> Image.Image:
-    """`transparent` is the one 16-bit colour that a PNG may declare so."""
+    """Reduce 16-bit levels to 8 bits. A PNG's `transparent` colour becomes white."""
     pixels = (levels >> 8).astype(np.uint8)
     if transparent is not None:
         pixels[(np.atleast_3d(levels) == transparent).all(axis=-1)] = 255

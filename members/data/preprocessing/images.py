@@ -1,4 +1,4 @@
-"""Image files of any size and kind, as square arrays of 8-bit pixels."""
+"""Resize and crop images of any size and kind to square arrays of 8-bit pixels."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -21,7 +21,7 @@ MOST_RESIZED_PIXELS = 2**28
 
 @dataclass(frozen=True)
 class ImageFormat:
-    """Keep the central `crop` of the shorter side, at `size` pixels, then normalise by channel.
+    """Image preprocessing: keep the central `crop` share, resize to `size`, and normalise.
 
     `mean` and `std` are on the scale 0 to 255. `resample` names one of Pillow's filters.
     """
@@ -38,7 +38,7 @@ class ImageFormat:
         return self.size**2 * self.channels
 
     def pixels(self, pictures: Sequence[Picture]) -> NDArray[np.uint8]:
-        """Shaped (rows, height, width, channels). Pillow decodes on several threads at once."""
+        """Decode and resize on several threads, to an array (rows, height, width, channels)."""
         pixels = np.empty((len(pictures), self.size, self.size, self.channels), dtype=np.uint8)
 
         def fill(rows: range) -> None:
@@ -72,7 +72,7 @@ class ImageFormat:
 
 @dataclass(frozen=True, eq=False)
 class ImageFiles:
-    """Stands for a tensor of pixels: rows are chosen freely, and decoded when they go to a device.
+    """A lazy stand-in for a tensor of pixels. Indexing selects files, and `to` decodes them.
 
     `paths` holds encoded paths, which take little room and are shared between processes.
     """
@@ -93,7 +93,7 @@ class ImageFiles:
 
 
 def as_pictures(inputs: Any) -> list[Picture]:
-    """What a caller may give for images: one, a list, or a batch in a tensor or an array."""
+    """Convert one image, a list of them, or a batch in a tensor or an array to a list."""
     if isinstance(inputs, Image.Image | str | os.PathLike):
         return [inputs]
     if isinstance(inputs, np.ndarray) and inputs.ndim == 1 and inputs.dtype.kind in "OU":
@@ -111,7 +111,7 @@ def as_pictures(inputs: Any) -> list[Picture]:
 
 
 def _from_array(pixels: Any) -> Image.Image:
-    """Tensors have their channels first, as in PyTorch; arrays last, as in Pillow."""
+    """Convert a tensor (channels first, as in PyTorch) or an array (channels last) to an image."""
     if isinstance(pixels, Tensor):
         tensor = pixels.detach().cpu()
         array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()

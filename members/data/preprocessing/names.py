@@ -1,6 +1,6 @@
-"""Names that come from the file system, as text that any file or terminal takes."""
+"""Make file names safe to print and to store."""
 
 
 def escaped(text: str) -> str:
-    """Python holds a name's bytes that are not UTF-8 as surrogates, which cannot be written."""
+    """Escape the surrogates by which Python holds a file name's bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,8 +1,6 @@
-"""Columns of numbers and of text, as rows of floats."""
+"""Encode a table's numeric and text columns as float features."""
 
 import math
-import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -10,91 +8,38 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
+from members.data.preprocessing.cells import (
+    PLACES_SHOWN,
+    column_name,
+    float_columns,
+    numbers,
+    parsed,
+    places_of,
+    texts,
+)
 from members.errors import InputError
 
-EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
-# Marks that stand for an unknown number, and that could be a real category.
-NO_NUMBER = ("-", "--", "–", "—", "?", ".", "None", "none", "na", "NAN", "n.a.")
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-_WHOLE_FLOAT = re.compile(r"^(-?\d+)\.0+$")
-_MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d) 00:00:00$")
-# A number is far outside training's range if it lies this share of the range beyond it. Where the
-# range was not stored, it is far if it lies this many standard deviations from the mean.
+# A number is reported if it lies outside the training range by this share of the range's width. If
+# no range was stored, it is reported at this many standard deviations from the mean.
 FAR_SHARE, FAR_DEVIATIONS = 0.5, 4.5
-PLACES_SHOWN = 3
 
 
 class UnseenWarning(UserWarning):
     """Rows hold categories, empty cells or extreme numbers that training did not."""
 
 
-def texts(cells: pd.Series) -> pd.Series:
-    """Categories, spelt alike whichever program wrote them. An empty cell is ""."""
-    try:
-        codes, distinct = pd.factorize(cells)
-    except TypeError as error:
-        raise InputError(f"each cell of '{cells.name}' must hold one value ({error})") from None
-    found = np.array([*map(_category, distinct.tolist()), ""], dtype=object)
-    return pd.Series(found[codes], cells.index, object)
-
-
-def _category(value: object) -> str:
-    text = _MIDNIGHT.sub(r"\1", _WHOLE_FLOAT.sub(r"\1", column_name(value)))
-    return "" if text in EMPTY else text.capitalize() if text.lower() in ("true", "false") else text
-
-
-def is_empty(cells: pd.Series) -> NDArray[np.bool_]:
-    blank = cells.isna() if is_numeric_dtype(cells) else cells.str.strip().isin(EMPTY)
-    return blank.to_numpy(bool, copy=True)
-
-
-def parsed(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-    """The numbers, with NaN for the rest; and which cells are neither numbers nor empty."""
-    if is_numeric_dtype(cells):
-        values = cells.to_numpy(np.float64, na_value=np.nan)
-        return values, np.isinf(values)
-    text = cells.astype("string").fillna("").str.strip()
-    is_number = text.str.fullmatch(_NUMBER).to_numpy(bool)
-    values = np.full(len(text), np.nan)
-    values[is_number] = text[is_number].to_numpy(object).astype(np.float64)
-    return values, ~np.isfinite(values) & ~text.isin([*EMPTY, *NO_NUMBER]).to_numpy(bool)
-
-
-def numbers(cells: pd.Series, advice: str = "") -> NDArray[np.float64]:
-    """An empty cell is NaN, and any other that is no number is refused."""
-    values, wrong = parsed(cells)
-    if wrong.any():
-        raise InputError(
-            f"{place(cells, int(wrong.argmax()))}: '{cells.name}' holds numbers, and "
-            f"'{cells[wrong].iloc[0]!s:.40}' is not one{advice}"
-        )
-    return values
-
-
-def float_columns(frame: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
-    """The columns that are float64 already. Taking them together is far quicker than one by one."""
-    floats = frame.loc[:, (frame.dtypes == np.float64).to_numpy(bool)]
-    return dict(zip(floats.columns.tolist(), floats.to_numpy().T, strict=True))
-
-
-def place(cells: pd.Series | pd.DataFrame, position: int) -> str:
-    """A reader of files names its index "line" or "row"."""
-    return f"{cells.index.name or 'index'} {cells.index[position]}"
-
-
-def span_of(low: float, high: float) -> float:
-    """The width of a range. A single value is measured by its own size."""
-    return high - low or abs(high) or 1.0
+def far_outside(
+    values: NDArray[np.float64], low: float, high: float, widths: float
+) -> NDArray[np.bool_]:
+    """Mask the values over `widths` range widths outside a range, which may be a single value."""
+    reach = widths * (high - low or abs(high) or 1.0)
+    return (values < low - reach) | (values > high + reach)
 
 
 class Unseen(NamedTuple):
-    """The rows that have something in a column that training lacked.
-
-    `places` names the first few.
-    """
+    """A count of rows whose value in one column is unlike training's. `places` names a few."""
 
     column: str
     kind: str
@@ -107,7 +52,7 @@ class Unseen(NamedTuple):
         return cls(str(cells.name), kind, int(chosen.sum()), what, places_of(cells, chosen))
 
     def joined(self, later: Self) -> Self:
-        """With the same finding in later rows."""
+        """Merge with the same finding from a later chunk of rows."""
         places = (*self.places, *later.places)[:PLACES_SHOWN]
         return self._replace(rows=self.rows + later.rows, places=places)
 
@@ -117,27 +62,13 @@ class Unseen(NamedTuple):
         return f"{self.rows:,} row(s) have {self.what}. See {', '.join(self.places)}{more}"
 
 
-def places_of(cells: pd.Series, chosen: NDArray[np.bool_]) -> tuple[str, ...]:
-    """The first few chosen cells in the order of their file, such as "line 7 (999999)"."""
-    if not chosen.any():
-        return ()
-    is_numbered = cells.index.name and is_numeric_dtype(cells.index)
-    some = cells[chosen].sort_index() if is_numbered else cells[chosen]
-    return tuple(
-        f"{place(some, at)} ({value:.10g})"
-        if isinstance(value, float) and not math.isnan(value)
-        else place(some, at)
-        for at, value in enumerate(some.iloc[:PLACES_SHOWN])
-    )
-
-
 @dataclass(frozen=True)
 class Numeric:
-    """Standardised. An empty cell gets the mean, and a flag if training had such cells.
+    """A standardised numeric column. An empty cell gets the mean, and a 0/1 feature if `flagged`.
 
-    `low` and `high` are training's range without its outliers; early predictors lack them.
-    With a `scale`, a number x first becomes asinh((x − median) / scale), which is nearly linear
-    among the usual values and logarithmic far from them. `mean` and `std` are then of that.
+    `low` and `high` are the training range without outliers; older predictors lack them. With a
+    `scale`, x first becomes asinh((x − median) / scale), which is nearly linear near the median and
+    logarithmic far from it. `mean` and `std` then describe the transformed values.
     """
 
     name: str
@@ -164,12 +95,12 @@ class Numeric:
         out[:, 1:] = empty[:, None]
 
     def restored(self, standard: NDArray[np.float32]) -> NDArray[np.float64]:
-        """Encoded numbers, in the column's own units."""
+        """Convert standardised values back to the column's own units."""
         values = self.mean + self.std * standard.astype(np.float64)
         return (self.median or 0) + self.scale * np.sinh(values) if self.scale else values
 
     def decode(self, values: NDArray[np.float32]) -> str:
-        """To a ten-thousandth of the column's spread, which float32 keeps."""
+        """Format one encoded cell to 1/10,000 of the column's spread, which float32 resolves."""
         value = float(self.restored(values[:1])[0])
         decimals = 4 - math.floor(math.log10(self.scale or self.std))
         return "" if values[1:].any() else f"{round(value, decimals) + 0.0:.12g}"
@@ -180,8 +111,7 @@ class Numeric:
             far = (values < self.mean - reach) | (values > self.mean + reach)
             known = f"(mean {self.mean:.6g}, standard deviation {self.std:.6g})"
         else:
-            reach = FAR_SHARE * span_of(self.low, self.high)
-            far = (values < self.low - reach) | (values > self.high + reach)
+            far = far_outside(values, self.low, self.high, FAR_SHARE)
             known = f"({self.low:.10g} to {self.high:.10g})"
         empty = np.isnan(values) & (not self.flagged)
         kinds = [
@@ -197,9 +127,9 @@ class Numeric:
 
 @dataclass(frozen=True)
 class Text:
-    """One-hot, with "" for an empty cell. Any other value is all zeros.
+    """A one-hot column. An empty cell is the category "", and an unknown value is all zeros.
 
-    `complete` is false if training had rare values that were encoded so too.
+    `complete` is false if rare training values were encoded as unknown too.
     """
 
     name: str
@@ -211,7 +141,7 @@ class Text:
         return len(self.categories)
 
     def codes(self, cells: pd.Series) -> NDArray[np.intp]:
-        """−1 for any other value. A code such as 007 is also known by its number alone."""
+        """Return each cell's category index, or −1. The cell 7 also matches the category 007."""
         names, categories = texts(cells), pd.Series(list(self.categories))
         codes = pd.Index(categories).get_indexer(pd.Index(names))
         if (codes < 0).any():
@@ -222,15 +152,15 @@ class Text:
         return codes
 
     def unseen(self, cells: pd.Series) -> list[Unseen]:
-        if not self.complete or not (strange := self.codes(cells) < 0).any():
+        if not self.complete or not (unknown := self.codes(cells) < 0).any():
             return []
         names = texts(cells).rename(self.name)
-        shown = next((f"'{one:.40}'" for one in names[strange] if one), "an empty cell")
+        shown = next((f"'{one:.40}'" for one in names[unknown] if one), "an empty cell")
         what = (
             f"a value of '{self.name}' that training lacked, such as {shown}; they count as none "
             "of its categories"
         )
-        return [Unseen.among(names, strange, "category", what)]
+        return [Unseen.among(names, unknown, "category", what)]
 
     def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
         out[:] = self.codes(cells)[:, None] == np.arange(self.width)
@@ -241,9 +171,10 @@ class Text:
 
 @dataclass(frozen=True)
 class TableFormat:
-    """`identifiers` names the columns that were left out because they tell rows apart.
+    """The encoding of a table's input columns.
 
-    `decimal_commas` says that the training file had them, so that others may too.
+    `identifiers` names the columns that were left out as row identifiers. `decimal_commas` is true
+    if the training file had decimal commas.
     """
 
     columns: Sequence[Numeric | Text]
@@ -267,7 +198,7 @@ class TableFormat:
         return [column.name for column in self.columns if isinstance(column, kind)]
 
     def matched(self, inputs: Any) -> pd.DataFrame:
-        """The format's columns, by name in any case. Only an array goes by position."""
+        """Select the format's columns by name, ignoring case. An array goes by position."""
         if isinstance(inputs, Tensor | np.ndarray):
             array = inputs.numpy(force=True) if isinstance(inputs, Tensor) else inputs
             if array.ndim != 2 or array.shape[1] != len(self.columns):
@@ -276,7 +207,7 @@ class TableFormat:
                     f"got the shape {list(array.shape)}"
                 )
             return pd.DataFrame(array, columns=self.names)
-        if isinstance(inputs, Mapping | pd.Series) and all(map(_is_cell, dict(inputs).values())):
+        if isinstance(inputs, Mapping | pd.Series) and not any(map(np.ndim, dict(inputs).values())):
             inputs = [dict(inputs)]
         try:
             frame = pd.DataFrame(inputs).rename(columns=column_name)
@@ -294,14 +225,12 @@ class TableFormat:
                 f"the table lacks the column(s) {', '.join(missing[:30])}; it has {has}"
             )
         frame = frame[names]
-        if frame.columns.has_duplicates:
-            raise InputError(
-                f"two columns are named '{frame.columns[frame.columns.duplicated()][0]}'"
-            )
+        if len(repeated := frame.columns[frame.columns.duplicated()]):
+            raise InputError(f"two columns are named '{repeated[0]}'")
         return frame
 
     def numbers(self, frame: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
-        """The numeric columns, with NaN for an empty cell. Text and infinities are refused."""
+        """Return the numeric columns, with NaN for an empty cell. Raise on text or infinities."""
         ready = {n: one for n, one in float_columns(frame).items() if not np.isinf(one).any()}
         return {n: ready[n] if n in ready else numbers(frame[n]) for n in self.names_of(Numeric)}
 
@@ -319,12 +248,12 @@ class TableFormat:
         return np.ascontiguousarray(features)
 
     def decode(self, features: NDArray[np.float32]) -> dict[str, str]:
-        """One encoded row, for people to read."""
+        """Format one encoded row as text, by column."""
         parts = np.split(features, np.cumsum([column.width for column in self.columns])[:-1])
         return {one.name: one.decode(part) for one, part in zip(self.columns, parts, strict=True)}
 
     def unseen(self, frame: pd.DataFrame) -> list[Unseen]:
-        """What training lacked, column by column, and then the rows that have no input at all."""
+        """Find values that are unlike training's, and rows that have no input at all."""
         found, values = [], self.numbers(frame)
         blank = np.full(len(frame), len(self.columns) > 1)
         for one in self.columns:
@@ -339,12 +268,3 @@ class TableFormat:
             what = "no input at all, as a note below a table would; they are predicted all the same"
             found.append(Unseen.among(frame.iloc[:, 0].rename(""), blank, "blank", what))
         return found
-
-
-def column_name(name: object) -> str:
-    """Without the spaces and line breaks that a heading gathers in a spreadsheet."""
-    return " ".join(unicodedata.normalize("NFC", str(name)).split())
-
-
-def _is_cell(value: object) -> bool:
-    return np.ndim(value) == 0  # type: ignore[arg-type]

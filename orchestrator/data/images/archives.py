@@ -1,4 +1,4 @@
-"""Zip and tar archives of image folders."""
+"""Unpack zip and tar archives of image folders, within limits on size."""
 
 import io
 import shutil
@@ -25,7 +25,7 @@ _UTF8_FLAG = 0x800
 
 
 def unpacked(archive: Path, scratch: Path) -> Path:
-    """The folder in a zip or tar archive that holds the splits or classes; or a folder itself."""
+    """Unpack an archive and return its folder of splits or classes. Return a folder as it is."""
     if archive.is_dir():
         return archive
     scratch.mkdir(exist_ok=True)
@@ -60,9 +60,9 @@ def _unzip(archive: Path, scratch: Path) -> None:
 
 
 def _name_of(entry: ZipInfo) -> str:
-    """Some Windows tools write backslashes, and macOS writes UTF-8 without saying so.
+    """Repair an entry's folder: Windows tools write backslashes, and macOS unflagged UTF-8.
 
-    A file's own name is left as it is: it only orders the images, and splits rest on that order.
+    The file's own name is not repaired: it orders the images, and the splits depend on that order.
     """
     folder, slash, file = entry.filename.replace("\\", "/").rpartition("/")
     if not entry.flag_bits & _UTF8_FLAG:
@@ -108,7 +108,7 @@ def _check_size(archive: Path, files: int, size: int, free: int) -> None:
 
 
 def _read_to_checksum(tar: tarfile.TarFile) -> None:
-    """gzip's lies beyond the last file. Stray bytes after it do no harm."""
+    """Read to the end, so that gzip verifies its checksum. Ignore stray bytes after that."""
     try:
         while tar.fileobj.read(2**20):
             pass

@@ -1,4 +1,4 @@
-"""Folders of images, one subfolder a class."""
+"""Read folders of images that have a subfolder for each class."""
 
 import re
 import unicodedata
@@ -10,11 +10,10 @@ import numpy as np
 
 from members.data.preprocessing.names import escaped
 from members.errors import InputError, error_context
-from orchestrator.data.images.archives import unpacked
-from orchestrator.data.images.layouts import SPLIT_NAMES, find_splits, named_splits
+from orchestrator.data.images.layouts import find_splits, named_splits
 from orchestrator.data.images.listing import (
     images_under,
-    is_image,
+    is_image,  # noqa: F401
     left_out,
     listing,
     loose_images,
@@ -22,23 +21,10 @@ from orchestrator.data.images.listing import (
 )
 from orchestrator.data.images.source import Pool, Source
 
-__all__ = [
-    "SPLIT_NAMES",
-    "files_by_class",
-    "image_folder",
-    "images_under",
-    "is_image",
-    "left_out",
-    "loose_images",
-    "pool_of",
-    "scored_folder",
-    "unpacked",
-]
-
 _MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt)(_\d+)?$", re.IGNORECASE)
 
 
-def image_folder(root: Path, lasts: bool) -> Source:
+def image_folder(root: Path, persistent: bool) -> Source:
     """Read `root/CLASS/`, or `root/train/CLASS/` with or without `test/` and `val/` beside it."""
     splits, notes = find_splits(root)
     files = files_by_class(splits["train"])
@@ -62,15 +48,15 @@ def image_folder(root: Path, lasts: bool) -> Source:
         return pool_of(files_by_class(splits[split]), classes, splits[split])
 
     train = pool_of(files, classes, splits["train"])
-    notes += _masks_among(files)
-    # It is opened later, by a caller that adds no setting's name.
+    notes += _masks_note(files)
+    # The test pool is opened later, outside the caller's error context.
     test = error_context("data.source")(partial(pool, "test")) if "test" in splits else None
     validation = pool("validation") if "validation" in splits else None
-    return Source(classes, 3, None, "crop_flip", train, test, validation, notes, lasts)
+    return Source(classes, 3, None, "crop_flip", train, test, validation, notes, persistent)
 
 
 def scored_folder(root: Path, labelled: bool) -> Path:
-    """Its test split or else its validation split, if it is laid out in splits; or all of it."""
+    """Choose what to evaluate on: the test split, else the validation split, else everything."""
     splits, found = named_splits(root), listing(root)
     alone = len(splits) == len(found.folders) and not found.images
     for split in ("test", "validation", "train") if alone else ("test", "validation"):
@@ -83,8 +69,8 @@ def scored_folder(root: Path, labelled: bool) -> Path:
 
 def pool_of(files: dict[str, list[str]], classes: list[str], folder: Path) -> Pool:
     label_of = {name: label for label, name in enumerate(classes)}
-    if strangers := [name for name in files if name not in label_of]:
-        raise InputError(f"{folder} has the class '{strangers[0]}', which the training images lack")
+    if unknown := [name for name in files if name not in label_of]:
+        raise InputError(f"{folder} has the class '{unknown[0]}', which the training images lack")
     paths = [path for name in files for path in files[name]]
     if not paths:
         raise InputError(
@@ -110,7 +96,7 @@ def files_by_class(folder: Path) -> dict[str, list[str]]:
     return files
 
 
-def _masks_among(files: dict[str, list[str]]) -> Iterator[str]:
+def _masks_note(files: dict[str, list[str]]) -> Iterator[str]:
     stems = {path.rpartition(".")[0]: path for paths in files.values() for path in paths}
     endings = ((path, _MASK_ENDING.search(stem), stem) for stem, path in stems.items())
     if masks := [path for path, end, stem in endings if end and stem[: end.start()] in stems]:

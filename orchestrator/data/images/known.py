@@ -29,7 +29,7 @@ _NOT_READ = (
 )
 
 
-class Known(NamedTuple):
+class TorchvisionSet(NamedTuple):
     """torchvision's class, the folder it reads under its root, and the archives it comes in."""
 
     loader: str
@@ -40,17 +40,17 @@ class Known(NamedTuple):
 
 
 TORCHVISION_SETS = {
-    "mnist": Known("MNIST", "MNIST/raw", _IDX, "crop"),
-    "fashion_mnist": Known("FashionMNIST", "FashionMNIST/raw", _IDX),
-    "cifar10": Known("CIFAR10", "cifar-10-batches-py", ("cifar-10-python.tar.gz",)),
-    "cifar100": Known("CIFAR100", "cifar-100-python", ("cifar-100-python.tar.gz",)),
-    "svhn": Known("SVHN", "", (), "crop", named_splits=True),
-    "stl10": Known("STL10", "stl10_binary", ("stl10_binary.tar.gz",), named_splits=True),
+    "mnist": TorchvisionSet("MNIST", "MNIST/raw", _IDX, "crop"),
+    "fashion_mnist": TorchvisionSet("FashionMNIST", "FashionMNIST/raw", _IDX),
+    "cifar10": TorchvisionSet("CIFAR10", "cifar-10-batches-py", ("cifar-10-python.tar.gz",)),
+    "cifar100": TorchvisionSet("CIFAR100", "cifar-100-python", ("cifar-100-python.tar.gz",)),
+    "svhn": TorchvisionSet("SVHN", "", (), "crop", named_splits=True),
+    "stl10": TorchvisionSet("STL10", "stl10_binary", ("stl10_binary.tar.gz",), named_splits=True),
 }
 
 
 def source_of(name: str, root: str | None, scratch: Path, section: str) -> Source:
-    """Download to the cache; or, given that section's `root`, read from it and write nothing."""
+    """Load a known data set from `root`, which is only read, or download it to the cache."""
     if name == "digits":
         return _digits()
     return _torchvision_set(name, Path(root) if root else None, scratch, section)
@@ -70,13 +70,13 @@ def _torchvision_set(name: str, root: Path | None, scratch: Path, section: str) 
     known = TORCHVISION_SETS[name]
     if root is not None and not root.is_dir():
         raise InputError(f"{section}.root: {root} is not a folder")
-    with _explained(name, root, section):
+    with _load_errors(name, root, section):
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "multiswag"
-        folder = cache if root is None else _arranged(known, root, scratch)
+        folder = cache if root is None else _torchvision_root(known, root, scratch)
 
     def read(split: str) -> tuple[Pool, list[str]]:
         which = {"split": split} if known.named_splits else {"train": split == "train"}
-        with _explained(name, root, section):
+        with _load_errors(name, root, section):
             found = getattr(datasets, known.loader)(folder, download=root is None, **which)
             labels = found.labels if known.named_splits else found.targets
             if len(labels) != len(found.data):
@@ -93,7 +93,7 @@ def _torchvision_set(name: str, root: Path | None, scratch: Path, section: str) 
 
 
 @contextmanager
-def _explained(name: str, root: Path | None, section: str) -> Iterator[None]:
+def _load_errors(name: str, root: Path | None, section: str) -> Iterator[None]:
     try:
         yield
     except _NOT_READ as error:
@@ -111,8 +111,8 @@ def _explained(name: str, root: Path | None, section: str) -> Iterator[None]:
         ) from error
 
 
-def _arranged(known: Known, root: Path, scratch: Path) -> Path:
-    """A folder laid out as torchvision expects, whether `root` is that or holds the bare files."""
+def _torchvision_root(known: TorchvisionSet, root: Path, scratch: Path) -> Path:
+    """Return a folder in torchvision's layout. `root` may be one, or hold the bare files."""
     from torchvision.datasets.utils import extract_archive
 
     if (root / known.folder).is_dir():

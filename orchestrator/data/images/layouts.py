@@ -1,4 +1,4 @@
-"""Tell from their names which folders are splits, and which cannot be classes."""
+"""Recognise split folders by name, and refuse layouts whose folders cannot be classes."""
 
 import re
 from collections.abc import Iterator
@@ -7,34 +7,26 @@ from pathlib import Path
 from members.errors import InputError
 from orchestrator.data.images.listing import images_under, subfolders
 from orchestrator.data.images.overlaps import share_a_file
+from orchestrator.data.splits import SPLIT_NAMES, SPLIT_OF_WORD
 
-SPLIT_NAMES = {
-    "train": ("train", "training"),
-    "test": ("test", "testing"),
-    "validation": ("validation", "val", "valid"),
-}
-_SPLIT_OF = {word: split for split, words in SPLIT_NAMES.items() for word in words}
 _TRAIN_AND_VALIDATION = {"trainval", "trainvalid", "trainvalidation"}
-# What a folder's name says beside its split, run together, in detection and segmentation sets.
+# Folder names in detection and segmentation sets, with split words and separators removed.
 _IMAGES = re.compile("(jpeg|png)?(image|img)s?(dir)?|leftimgbit")
 _ANNOTATIONS = re.compile(
     "(label|mask|annotation|ann|trimap|groundtruth|gt)s?(dir)?"
     "|segmentation(s|class|object)?|gt(fine|coarse)|imagesets"
 )
-# No split is taken from these further names, but beside `train` they are no classes either.
-_PART_OF = _SPLIT_OF | {
-    word: word
-    for word in (
-        *_TRAIN_AND_VALIDATION,
-        *("traintest", "valtest", "testval", "dev", "eval", "evaluation", "holdout"),
-        *("pred", "predict", "prediction", "inference", "unlabeled", "unlabelled"),
-    )
-}
+# These words select no split, but a folder so named beside `train` is not a class either.
+_OTHER_PARTS = (
+    *("traintest", "valtest", "testval", "dev", "eval", "evaluation", "holdout"),
+    *("pred", "predict", "prediction", "inference", "unlabeled", "unlabelled"),
+)
+_PART_OF = SPLIT_OF_WORD | {word: word for word in (*_TRAIN_AND_VALIDATION, *_OTHER_PARTS)}
 _FILLER = re.compile("(dataset|set|data|split|images|imgs)$")
 
 
 def find_splits(root: Path) -> tuple[dict[str, Path], list[str]]:
-    """The folder of each split, and notes. Without splits, `root` itself is the training split."""
+    """Return each split's folder, and notes. Without splits, `root` is the training split."""
     folders, splits = subfolders(root), named_splits(root)
     # A class may be called "train"; the split of that name holds the classes' folders.
     if "train" not in splits or len(subfolders(splits["train"])) < 2:
@@ -43,7 +35,7 @@ def find_splits(root: Path) -> tuple[dict[str, Path], list[str]]:
         return {"train": root}, notes
     reasons = {}
     for split in ("test", "validation"):
-        if split in splits and (other := _holder_of(split, splits)):
+        if split in splits and (other := _overlapping_split(split, splits)):
             reasons[splits.pop(split)] = f"it shares images with {other.name}"
     notes = []
     for folder in folders:
@@ -59,13 +51,13 @@ def find_splits(root: Path) -> tuple[dict[str, Path], list[str]]:
 
 
 def named_splits(root: Path) -> dict[str, Path]:
-    """By a word in the folder's name, as in `training_set`. A folder serves one split at most.
+    """Match folders to splits by a word in their names, as in `training_set`, one split each.
 
     A folder named for that split alone wins, then the shortest name, then the last by name.
     """
 
     def rank(folder: Path) -> tuple[bool, bool, int, int]:
-        run_together = not _SPLIT_OF.keys() & _words(folder)
+        run_together = not SPLIT_OF_WORD.keys() & _words(folder)
         return _is_annotations(folder), run_together, len(_splits_in(folder)), len(folder.name)
 
     free, splits = sorted(subfolders(root), key=rank, reverse=True), {}
@@ -81,7 +73,7 @@ def check_classes(parent: Path) -> Iterator[str]:
     """Refuse subfolders that are plainly splits or annotations, and note those that may be."""
     folders = subfolders(parent)
     _check_not_annotated(parent, folders)
-    parts = _parts_of_one_set(folders)
+    parts = _split_like(folders)
     names = ", ".join(folder.name for folder in parts[:4])
     if 2 * len(parts) > len(folders):
         raise InputError(
@@ -103,7 +95,7 @@ def check_classes(parent: Path) -> Iterator[str]:
         masks = (one for one in within if _is_annotations(one))
         if any(next(images_under(one), None) for one in masks):
             _check_not_annotated(folder, within)
-    if divided := [folder for folder, within in inner.items() if _parts_of_one_set(within)]:
+    if divided := [folder for folder, within in inner.items() if _split_like(within)]:
         yield (
             f"The splits inside class folders such as {divided[0]} are not kept apart; to keep "
             "them, put the classes inside the splits, as in train/cat/1.jpg"
@@ -112,9 +104,9 @@ def check_classes(parent: Path) -> Iterator[str]:
 
 def _check_not_annotated(parent: Path, folders: list[Path]) -> None:
     annotations = list(filter(_is_annotations, folders))
-    images = [folder for folder in folders if _IMAGES.fullmatch("".join(_subject(folder)))]
+    images = [folder for folder in folders if _IMAGES.fullmatch("".join(_other_words(folder)))]
     if sum(bool(_splits_in(folder)) for folder in folders) > 1:
-        images += [folder for folder in folders if _splits_in(folder) and not _subject(folder)]
+        images += [folder for folder in folders if _splits_in(folder) and not _other_words(folder)]
     if images and annotations and 2 * len(images + annotations) > len(folders):
         raise InputError(
             f"{parent} holds images ({images[0].name}) and their annotations "
@@ -134,15 +126,15 @@ def _check_not_repeated(root: Path, folders: list[Path]) -> None:
     )
     if len(folders) == 1:
         advice = f"if those are the classes or the splits, give {folders[0]} itself"
-    elif _parts_of_one_set(subfolders(folders[0])):
+    elif _split_like(subfolders(folders[0])):
         advice = "put the classes inside the splits, as in train/cat/1.jpg"
     raise InputError(
         f"each folder in {root} holds the same subfolders ({names[0]}, {names[1]}); {advice}"
     )
 
 
-def _parts_of_one_set(folders: list[Path]) -> list[Path]:
-    """Those whose names differ by their split alone: `train` and `test`, but not `test_tube`."""
+def _split_like(folders: list[Path]) -> list[Path]:
+    """Return folders whose names differ only in a split word: `train`, `test`, not `test_tube`."""
     by_subject: dict[tuple[str, ...], dict[Path, frozenset[str]]] = {}
     for folder in folders:
         words = [_FILLER.sub("", word) for word in _words(folder)]
@@ -152,8 +144,8 @@ def _parts_of_one_set(folders: list[Path]) -> list[Path]:
     return [one for group in by_subject.values() if len(set(group.values())) > 1 for one in group]
 
 
-def _holder_of(split: str, splits: dict[str, Path]) -> Path | None:
-    """An earlier split that overlaps this one in name and in files, as `train_val` may `val`."""
+def _overlapping_split(split: str, splits: dict[str, Path]) -> Path | None:
+    """Find an earlier split that shares a word and files with this one, as `train_val` may."""
     for other in list(splits.values())[: list(splits).index(split)]:
         if _splits_in(other) & _splits_in(splits[split]) and share_a_file(other, splits[split]):
             return other
@@ -174,13 +166,13 @@ def _words(folder: Path) -> list[str]:
 def _splits_in(folder: Path) -> frozenset[str]:
     words = _words(folder)
     both = ["train", "validation"] if _TRAIN_AND_VALIDATION.intersection(words) else []
-    return frozenset([*both, *(_SPLIT_OF[word] for word in words if word in _SPLIT_OF)])
+    return frozenset([*both, *(SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD)])
 
 
-def _subject(folder: Path) -> list[str]:
+def _other_words(folder: Path) -> list[str]:
     """The words of its name that name no split."""
-    return [w for w in _words(folder) if w not in _SPLIT_OF and w not in _TRAIN_AND_VALIDATION]
+    return [w for w in _words(folder) if w not in SPLIT_OF_WORD and w not in _TRAIN_AND_VALIDATION]
 
 
 def _is_annotations(folder: Path) -> bool:
-    return bool(_ANNOTATIONS.fullmatch("".join(_subject(folder))))
+    return bool(_ANNOTATIONS.fullmatch("".join(_other_words(folder))))

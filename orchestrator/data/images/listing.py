@@ -1,4 +1,4 @@
-"""What folders hold: images, subfolders, and files that are left out."""
+"""List the images and subfolders of a folder, and report the files that are skipped."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ SUFFIXES = {
 }
 DEEPEST = 100
 _WITH_FRAMES = (".tif", ".tiff", ".gif", ".webp", ".avif")
-# Files that often lie beside images, and that nobody takes for one.
+# Files that often lie beside images. Skipping them needs no note.
 _NEVER_IMAGES = (
     *(".txt", ".md", ".csv", ".tsv", ".json", ".jsonl", ".xml", ".xmp", ".yaml", ".yml"),
     *(".db", ".ini", ".py", ".ipynb", ":zone.identifier"),
@@ -24,7 +24,7 @@ _NEVER_IMAGES = (
 
 
 class Listing(NamedTuple):
-    """What lies directly in a folder and is not hidden, each kind sorted by name."""
+    """A folder's direct entries that are not hidden, each kind sorted by name."""
 
     folders: list[Path]
     images: list[str]
@@ -55,12 +55,12 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def is_image(path: Path) -> bool:
-    """By its name alone."""
+    """Whether a file's name is that of an image. The file is not opened."""
     return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Listing]:
-    """A folder's listing, then those below each of its subfolders. Links are followed."""
+    """Yield the listing of a folder, then of each subfolder, depth first. Links are followed."""
     if (real := folder.resolve()) in above:
         raise InputError(f"{folder} is a link to a folder that it lies in")
     if len(above) > DEEPEST:
@@ -71,13 +71,13 @@ def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Listing]:
 
 
 def images_under(folder: Path) -> Iterator[str]:
-    """A folder's own images by name, then each subfolder's. Only one folder's names are held."""
+    """Yield the paths of all images under a folder lazily, in the order of `walk`."""
     for found in walk(folder):
         yield from found.images
 
 
 def left_out(*folders: Path) -> Iterator[str]:
-    """Notes on what these folders hold, at any depth, that may be an image and is not read."""
+    """Yield notes on files that may be images but are skipped, and on frames that are ignored."""
     skipped: list[str] = []
     framed: list[str] = []
     for found in (found for folder in folders for found in walk(folder)):
@@ -97,7 +97,7 @@ def left_out(*folders: Path) -> Iterator[str]:
 
 
 def loose_images(folder: Path) -> Iterator[str]:
-    """Notes on what lies beside a folder's classes or splits."""
+    """Yield notes on images and broken links that lie beside the class or split folders."""
     found = listing(folder)
     if found.images:
         yield escaped(

@@ -1,4 +1,4 @@
-"""An experiment's images: decoded into memory, or left in their files."""
+"""Split an experiment's images, and decode them into memory or prepare to stream them."""
 
 import hashlib
 import os
@@ -60,7 +60,7 @@ class ImageData(Dataset):
 def load_images(
     source: Source, settings: Data, seed: int, test: bool, published: ImageFormat | None
 ) -> ImageData:
-    """Every image is decoded here once, even to be streamed, so a broken one stops no member."""
+    """Load the splits. Even streamed images are decoded once, to find broken files early."""
     if settings.task == "regression":
         raise InputError("data.task: regression on images needs your own datasets")
     pools = {"train": source.train, "validation": source.validation}
@@ -86,18 +86,18 @@ def load_images(
         )
     given = _given_moments(settings, form.channels)
     sizes = {split: len(rows) for split, (_, rows) in chosen.items()}
-    if streams := _streams(source, settings, form, sum(sizes.values())):
+    if streams := _should_stream(source, settings, form, sum(sizes.values())):
         notes.append("Images are read from their files in each epoch, by every node")
 
     splits, digests, counts = {}, {}, np.zeros((form.channels, 256), np.int64)
-    prints = {split: np.empty(size, np.uint64) for split, size in sizes.items()}
+    hashes = {split: np.empty(size, np.uint64) for split, size in sizes.items()}
     for split, (pool, rows) in chosen.items():
         shape = (0 if streams else len(rows), form.size, form.size, form.channels)
         pixels, digest = np.empty(shape, np.uint8), hashlib.sha256()
         for at, block in _decoded(pool, rows, form):
             digest.update(block.data)
             if pool.paths:
-                prints[split][at : at + len(block)] = overlaps.fingerprints(block)
+                hashes[split][at : at + len(block)] = overlaps.fingerprints(block)
             if split == "train":
                 counts += _histograms(block)
             if not streams:
@@ -106,22 +106,30 @@ def load_images(
         digests[split] = digest.hexdigest()
         splits[split] = Labelled(_files(pool, rows, form) if streams else pixels, pool.labels[rows])
     if source.train.paths:
-        notes += overlaps.copies(chosen, prints)
+        notes += overlaps.duplicate_notes(chosen, hashes)
     notes = list(map(escaped, notes))
     form = replace(form, **(({} if published else _moments(counts)) | given))
-    decided = {"image_size": form.size, "augment": settings.augment or source.augment}
+    inferred = {"image_size": form.size, "augment": settings.augment or source.augment}
     likelihood, square = Categorical(source.classes), (form.channels, form.size, form.size)
     return ImageData(
-        likelihood, square, form, sizes, digests, decided, notes, splits, drawn=drawn_splits(picked)
+        likelihood,
+        square,
+        form,
+        sizes,
+        digests,
+        inferred,
+        notes,
+        splits,
+        drawn=drawn_splits(picked),
     )
 
 
-def _streams(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:
+def _should_stream(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:
     needed = rows * form.image_bytes
     streamable = form.size <= LARGEST_SIZE
-    if source.lasts and settings.stream is not False and streamable:
+    if source.persistent and settings.stream is not False and streamable:
         return bool(settings.stream) or needed > memory_limit()
-    way = "set data.stream" if source.lasts else "give a plain folder, which can be streamed"
+    way = "set data.stream" if source.persistent else "give a plain folder, which can be streamed"
     remedy = "lower data.image_size or data.train_examples"
     what = f"data: {rows:,} images of {form.size}×{form.size}"
     check_fits(needed, what, f"{remedy}, or {way}" if streamable else remedy)
@@ -139,7 +147,6 @@ def _decoded(pool: Pool, rows: Rows, form: ImageFormat) -> Iterator[tuple[int, N
 
 
 def _files(pool: Pool, rows: Rows, form: ImageFormat) -> ImageFiles:
-    assert pool.paths
     return ImageFiles(np.array([os.fsencode(pool.paths[row]) for row in rows], np.bytes_), form)
 
 
@@ -158,7 +165,7 @@ def _histograms(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:
 
 
 def _moments(histograms: NDArray[np.int64]) -> dict[str, Any]:
-    """Histograms are exact, and need no float copy of the data."""
+    """Compute each channel's mean and standard deviation exactly, without a float copy."""
     levels = np.arange(256)
     means, stds = [], []
     for counts in histograms:

@@ -1,4 +1,4 @@
-"""Images that occur more than once: links to one file, and copies."""
+"""Find images that occur more than once, as links to one file or as copies."""
 
 import filecmp
 import hashlib
@@ -19,27 +19,27 @@ Fingerprints = NDArray[np.uint64]
 
 
 def share_a_file(one: Path, other: Path) -> bool:
-    """Whether the two folders hold a file of the same content and name, in namesake folders."""
+    """Whether two folders hold a file with the same content, name and parent folder's name."""
     by_name: dict[tuple[str, ...], list[str]] = {}
     for path in images_under(one):
         by_name.setdefault(Path(path).parts[-2:], []).append(path)
     try:
         return any(
-            filecmp.cmp(path, namesake, shallow=False)
+            filecmp.cmp(path, other_path, shallow=False)
             for path in images_under(other)
-            for namesake in by_name.get(Path(path).parts[-2:], ())
+            for other_path in by_name.get(Path(path).parts[-2:], ())
         )
     except OSError as error:
         raise _unreadable(error) from error
 
 
 def without_shared_files(chosen: Chosen, notes: list[str]) -> Chosen:
-    """A file that links put in several splits stays in the first of them only."""
+    """Keep a file that is linked into several splits in the first of them only."""
     kept: Chosen = {}
     earlier: dict[object, str] = {}
     for split, (pool, rows) in chosen.items():
-        paths = [_path(pool, row) for row in rows]
-        files = list(map(_identity, paths))
+        paths = [pool.paths[row] for row in rows]
+        files = list(map(_file_id, paths))
         shared = np.array([file in earlier for file in files], bool)
         if shared.any():
             first = int(shared.argmax())
@@ -58,16 +58,16 @@ def without_shared_files(chosen: Chosen, notes: list[str]) -> Chosen:
 
 
 def fingerprints(pixels: NDArray[np.uint8]) -> Fingerprints:
-    """One number for each image, which only images with the same pixels share."""
+    """Hash each image's pixels to 64 bits."""
     return np.frombuffer(b"".join(hashlib.sha256(one).digest()[:8] for one in pixels), np.uint64)
 
 
-def copies(chosen: Chosen, prints: Mapping[str, Fingerprints]) -> Iterator[str]:
-    """Notes on images whose pixels recur in another split, or under another class."""
-    paths = [_path(pool, row) for pool, rows in chosen.values() for row in rows]
+def duplicate_notes(chosen: Chosen, hashes: Mapping[str, Fingerprints]) -> Iterator[str]:
+    """Yield notes on images whose pixels recur in another split, or under another class."""
+    paths = [pool.paths[row] for pool, rows in chosen.values() for row in rows]
     labels = np.concatenate([pool.labels[rows] for pool, rows in chosen.values()])
     splits = np.repeat(np.arange(len(chosen)), [len(rows) for _, rows in chosen.values()])
-    together = np.concatenate([prints[split] for split in chosen])
+    together = np.concatenate([hashes[split] for split in chosen])
     _, firsts, groups = np.unique(together, return_index=True, return_inverse=True)
     original = firsts[groups]
 
@@ -79,19 +79,14 @@ def copies(chosen: Chosen, prints: Mapping[str, Fingerprints]) -> Iterator[str]:
             f"{len(leaked):,} validation or test image(s) are identical copies of an image in "
             f"another split, so scores may look better than they are: see {example(leaked)}"
         )
-    if len(torn := np.flatnonzero(labels != labels[original])):
+    if len(conflicts := np.flatnonzero(labels != labels[original])):
         yield (
-            f"{len(torn):,} image(s) are identical copies of an image of another class: see "
-            f"{example(torn)}"
+            f"{len(conflicts):,} image(s) are identical copies of an image of another class: see "
+            f"{example(conflicts)}"
         )
 
 
-def _path(pool: Pool, row: int) -> str:
-    assert pool.paths
-    return pool.paths[row]
-
-
-def _identity(path: str) -> object:
+def _file_id(path: str) -> object:
     try:
         status = Path(path).stat()
     except OSError as error:

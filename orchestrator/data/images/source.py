@@ -1,4 +1,4 @@
-"""What every source of images provides."""
+"""The common form of every source of images."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ class Pool:
 
     labels: NDArray[np.int64]
     image: Callable[[int], Picture]
-    paths: Sequence[str] | None = None
+    paths: Sequence[str] = ()
 
 
 @dataclass(frozen=True)
 class Source:
-    """`size` and `augment` are the defaults that suit these images. `test` opens its pool.
+    """A set of images. `size` and `augment` are its defaults, and `test()` opens its test pool.
 
-    `lasts` says that the pools' files will still be there during training.
+    `persistent` says that the pools' files will still be there during training.
     """
 
     classes: list[str]
@@ -34,4 +34,4 @@ class Source:
     test: Callable[[], Pool] | None = None
     validation: Pool | None = None
     notes: Sequence[str] = ()
-    lasts: bool = False
+    persistent: bool = False

@@ -1,4 +1,4 @@
-"""What a table's columns are, judged from its training rows alone."""
+"""Decide from the training rows how each input column is encoded, or that it is left out."""
 
 import re
 import unicodedata
@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.tables import Numeric, TableFormat, Text, texts
+from members.data.preprocessing.cells import texts
+from members.data.preprocessing.tables import Numeric, TableFormat, Text
 from members.errors import InputError
 from orchestrator.data.tables.headers import UNNAMED
 from orchestrator.data.tables.numbers import UNKNOWN
@@ -31,19 +32,19 @@ _EXACT = 2**53
 def fit_columns(
     train: pd.DataFrame,
     numeric: Collection[str],
-    kept: Collection[str],
+    categorical: Collection[str],
     outliers: Outliers,
     notes: list[str],
 ) -> TableFormat:
-    """`numeric` columns hold floats. Those in `kept` are never taken for identifiers."""
+    """Fit a format. `numeric` columns hold floats; `categorical` ones are never identifiers."""
     columns: list[Numeric | Text] = []
     identifiers, constant = [], []
     for name in map(str, train):
         is_numeric = name in numeric
         values = train[name] if is_numeric else texts(train[name]).rename(name)
-        if not is_numeric and name not in kept:
+        if not is_numeric and name not in categorical:
             _check_units(values, notes)
-        if name not in kept and _identifies(values, is_numeric):
+        if name not in categorical and _is_identifier(values, is_numeric):
             identifiers.append(name)
         elif _is_constant(values):
             constant += [] if name.startswith(UNNAMED) else [name]
@@ -68,19 +69,19 @@ def counts_rows(values: NDArray[np.float64]) -> bool:
     return len(values) >= ENOUGH_ROWS and bool((np.diff(values) == 1).all())
 
 
-def case_twins(name: str, categories: list[str]) -> list[str]:
-    """A note on the first two that differ only in case, width or a full stop, if any do."""
+def near_duplicates_note(name: str, categories: list[str]) -> list[str]:
+    """Return a note if two categories differ only in case, character width or a full stop."""
     folded: dict[str, str] = {}
     for one in categories:
         plain = unicodedata.normalize("NFKC", one).casefold().removesuffix(".")
-        if plain and (twin := folded.setdefault(plain, one)) != one:
-            how = "case" if twin.casefold() == one.casefold() else "how they are typed"
-            return [f"In '{name}', '{twin}' and '{one}' differ only in {how}, and stay apart"]
+        if plain and (similar := folded.setdefault(plain, one)) != one:
+            how = "case" if similar.casefold() == one.casefold() else "how they are typed"
+            return [f"In '{name}', '{similar}' and '{one}' differ only in {how}, and stay apart"]
     return []
 
 
 def with_units(values: pd.Series) -> list[str]:
-    """The distinct values, if they are numbers with a unit, such as "5 mm"; else none."""
+    """Return the distinct values if they are numbers with a unit, such as "5 mm"; else []."""
     distinct = pd.Series(values[~values.isin(UNKNOWN)].unique()[:1000], dtype=object)
     units = distinct.str.extract(_WITH_UNIT)[0]
     named = units[units != ""]
@@ -90,7 +91,7 @@ def with_units(values: pd.Series) -> list[str]:
 
 
 def _check_units(values: pd.Series, notes: list[str]) -> None:
-    """A few values such as "36 months" do well as categories. Many would lose their order."""
+    """Refuse a column of many values such as "36 months": categories would lose their order."""
     found = with_units(values)
     if len(found) >= ENOUGH_ROWS:
         raise InputError(
@@ -109,7 +110,7 @@ def _is_constant(values: pd.Series) -> bool:
     return bool((array == array[0]).all() or pd.isna(array).all())
 
 
-def _identifies(values: pd.Series, is_numeric: bool) -> bool:
+def _is_identifier(values: pd.Series, is_numeric: bool) -> bool:
     if not is_numeric:
         values = values[values != ""]
         return len(values) >= ENOUGH_ROWS and values.nunique() > 0.9 * len(values)
@@ -145,5 +146,5 @@ def _text(values: pd.Series, notes: list[str]) -> Text:
             "count as one"
         )
     categories = sorted(counts.index[:MOST_CATEGORIES])
-    notes += case_twins(name, categories)
+    notes += near_duplicates_note(name, categories)
     return Text(name, categories, len(counts) <= MOST_CATEGORIES)

@@ -1,4 +1,4 @@
-"""The rows of a CSV or TSV file."""
+"""Read the rows of a CSV or TSV file."""
 
 import csv
 import gzip
@@ -30,7 +30,7 @@ _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')
 
 
 class DelimitedText:
-    """A `RowSource`. `option` is how the user would give another encoding."""
+    """A `RowSource` for delimited text. `option` names the encoding's setting, for messages."""
 
     unit = "line"
 
@@ -49,7 +49,7 @@ class DelimitedText:
             return first_filled(_records(lines, self.separator))
 
     def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
-        """pyarrow splits regular lines. The slower `csv` takes the rest, and names their faults."""
+        """Split regular lines with pyarrow, and the rest with `csv`, which locates errors."""
         with self._lines() as lines:
             number = 1 + next(end for at, _, end in _spans(lines, self.separator, 1) if at == after)
             while some := list(islice(lines, rows)):
@@ -62,7 +62,7 @@ class DelimitedText:
                 # The last record may go on into the lines that follow.
                 for first, cells, last in _spans(chain(some, lines), self.separator, number, trim):
                     if last > first:
-                        self._refuse_swallowed_rows(first, last, cells)
+                        self._refuse_stray_quotes(first, last, cells)
                     is_blank = not some[first - end].strip()
                     records.append((first, [] if is_blank else cells))
                     if (number := last + 1) >= end:
@@ -106,13 +106,13 @@ class DelimitedText:
         return max(widths.values(), default=0)
 
     def _is_padded(self, text: str) -> bool:
-        """Whether the spaces before a cell are layout. Otherwise an identifier keeps its own."""
+        """Whether spaces before a cell are padding. If not, they are part of its value."""
         if self.separator == " " or f"{self.separator} " in self._first_line:
             return True
         return ' "' in text and bool(re.search(f'(?:^|[\r\n{self.separator}]) +"', text))
 
     def _split(self, lines: list[str], width: int) -> list[pa.Array] | None:
-        """None unless each line is one row of that width, with quotes around whole cells only."""
+        """Split lines into columns. Return None unless each is a row of `width` regular cells."""
         text, separator = "".join(lines), re.escape(self.separator)
         if self.separator == " " or text.startswith("\ufeff") or any(map(str.isspace, lines)):
             return None
@@ -141,11 +141,10 @@ class DelimitedText:
             return [compute.ascii_ltrim(column, " ") for column in table.columns]
         return table.columns
 
-    def _refuse_swallowed_rows(self, first: int, last: int, cells: list[str]) -> None:
-        """Two stray quotes join the rows between them into one row, of the right width.
+    def _refuse_stray_quotes(self, first: int, last: int, cells: list[str]) -> None:
+        """Raise if two stray quotes have joined the lines between them into one row.
 
-        That is told from text with line breaks by taking the quotes away: each line is then a
-        whole row like the others.
+        Unlike a cell with real line breaks, each such line is a complete row without the quotes.
         """
         spaced = self.separator + " "
         for at, cell in enumerate(cells):
@@ -162,7 +161,7 @@ class DelimitedText:
                 )
 
     def _are_data(self, rows: list[list[str]], skip: int) -> bool:
-        """Judged by the columns but `skip`.
+        """Whether `rows` look like data in every column but `skip`.
 
         Three full rows are data. Otherwise no column may hold both numbers and words, and one must
         hold two numbers, or two values that the file's first rows have there.
@@ -173,14 +172,17 @@ class DelimitedText:
         if any({True, False} <= set(map(looks_like_number, one)) for one in columns.values()):
             return False
         return any(
-            sum(bool(looks_like_number(cell)) or (at, cell.strip()) in self._seen for cell in cells)
+            sum(
+                bool(looks_like_number(cell)) or (at, cell.strip()) in self._head_values
+                for cell in cells
+            )
             > 1
             for at, cells in columns.items()
         )
 
     @cached_property
-    def _seen(self) -> set[tuple[int, str]]:
-        """The values of the first rows, each with its column."""
+    def _head_values(self) -> set[tuple[int, str]]:
+        """The (column, value) pairs of the first rows."""
         return {(at, c.strip()) for _, row in self.head() for at, c in enumerate(row) if c.strip()}
 
 
@@ -191,7 +193,7 @@ def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
 def _spans(
     lines: Iterable[str], separator: str, start: int, trim: bool = True
 ) -> Iterator[tuple[int, list[str], int]]:
-    """Each record's first line, its cells and its last line."""
+    """Yield each record's first line number, its cells and its last line number."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=trim, strict=True)
     first = start
     try:

@@ -1,4 +1,4 @@
-"""The cells of a CSV, TSV, Parquet or xlsx table, as data frames of some rows at a time."""
+"""Read a CSV, TSV, Parquet or xlsx table as data frames, whole or in chunks."""
 
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path, PurePath
@@ -13,20 +13,20 @@ from orchestrator.data.dataset import check_fits
 from orchestrator.data.tables import parquet
 from orchestrator.data.tables.delimited import DelimitedText
 from orchestrator.data.tables.headers import column_names, find_header
-from orchestrator.data.tables.numbers import SURE
-from orchestrator.data.tables.records import Body, RowSource
+from orchestrator.data.tables.numbers import NUMBER_MARK
+from orchestrator.data.tables.records import DataRows, RowSource
 from orchestrator.data.tables.workbooks import Worksheet
 from orchestrator.settings.checking import offer
 
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz")
 EXCEL = (".xlsx", ".xlsm")
-UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".feather", ".arff")
+UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".feather", ".arff")
 # A wide file comes in fewer rows at a time.
 CHUNK_CELLS = 2**21
 
 
 class ReadOptions(NamedTuple):
-    """What a file does not say of itself. `prefix` makes an option's name: "data." or "--".
+    """The user's options for reading a table. In messages, `prefix` precedes their names.
 
     With `prefer_sheet`, a file that has no such `sheet` is read as if none had been named.
     """
@@ -37,24 +37,24 @@ class ReadOptions(NamedTuple):
     prefer_sheet: bool = False
 
 
-USUAL = ReadOptions()
+DEFAULTS = ReadOptions()
 
 
 def is_table(address: str | Path) -> bool:
     if Path(address).is_dir():
         return parquet.is_parquet_folder(Path(address))
-    return PurePath(address).name.lower().endswith((*TEXT, *parquet.SUFFIXES, *EXCEL, *UNREAD))
+    return PurePath(address).name.lower().endswith((*TEXT, *parquet.SUFFIXES, *EXCEL, *UNSUPPORTED))
 
 
 class TableFile:
-    """Cells are text, but for Parquet's numbers. A frame's index is each row's place in the file.
+    """A table's file. Cells are text, except Parquet's numbers. The index holds row numbers.
 
     `wanted` names columns that help to find the header below a title. `notes` is complete once
     every row has been read.
     """
 
     def __init__(
-        self, path: Path, wanted: Collection[str] = (), options: ReadOptions = USUAL
+        self, path: Path, wanted: Collection[str] = (), options: ReadOptions = DEFAULTS
     ) -> None:
         self.notes: list[str] = []
         # Semicolons are the separator where the comma is the decimal mark.
@@ -72,7 +72,7 @@ class TableFile:
         for table in self._tables(2**16):
             tables.append(table)
             size += table.nbytes
-            # Text takes more room than the numbers that it spells, and is let go before training.
+            # Text takes more memory than the numbers that it spells, and is freed before training.
             check_fits(size // 3, "a third of its cells", "train on a part of the table")
         return self._frame(pa.concat_tables(tables))
 
@@ -82,7 +82,7 @@ class TableFile:
     def chunks_with_copies(
         self, rows: int, copied: Collection[str]
     ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-        """Each chunk, and its `copied` columns as the file has them. Any case matches."""
+        """Yield each chunk, and its `copied` columns exactly as stored. Names match in any case."""
         for table in self._tables(rows):
             frame = self._frame(table)
             folded = {str(name).casefold(): str(name) for name in frame}
@@ -99,7 +99,7 @@ class TableFile:
         return pd.DataFrame({n: pd.arrays.ArrowStringArray(c) for n, c in columns}, index)
 
     def _tables(self, rows: int) -> Iterator[pa.Table]:
-        """The first column of each holds the rows' places in the file."""
+        """Yield Arrow tables whose first column holds each row's number in the file."""
         count = 0
         for table in self._parquet(rows) if self._is_parquet else self._below_header(rows):
             count += len(table)
@@ -109,20 +109,20 @@ class TableFile:
 
     def _parquet(self, rows: int) -> Iterator[pa.Table]:
         source, done = parquet.ParquetTable(self._path, self.notes), 0
-        names, rows = column_names(source.names), _rows_of(len(source.names), rows)
+        names, rows = column_names(source.names), _chunk_rows(len(source.names), rows)
         for table in _in_chunks(source.tables(rows), rows):
-            places = pa.array(np.arange(done + 1, done + 1 + len(table)))
-            yield table.rename_columns(names).add_column(0, "", places)
+            numbers = pa.array(np.arange(done + 1, done + 1 + len(table)))
+            yield table.rename_columns(names).add_column(0, "", numbers)
             done += len(table)
 
     def _below_header(self, rows: int) -> Iterator[pa.Table]:
         source = self._row_source()
         self._unit, header = source.unit, find_header(source, self._wanted, self.notes)
-        body, names = Body(source, header), column_names(header[1])
-        rows = _rows_of(len(names), rows)
-        for table in _in_chunks(body.tables(rows), rows):
+        data, names = DataRows(source, header), column_names(header[1])
+        rows = _chunk_rows(len(names), rows)
+        for table in _in_chunks(data.tables(rows), rows):
             yield table.rename_columns(["", *names])
-        self.notes += body.notes()
+        self.notes += data.notes()
 
     def _row_source(self) -> RowSource:
         name, options = self._path.name.lower(), self._options
@@ -149,15 +149,15 @@ class TableFile:
 
 def _without_marks(column: pa.ChunkedArray) -> pd.Series:
     cells = pd.Series(pd.arrays.ArrowStringArray(column))
-    return cells.str.replace(rf"^([-+.\de]+){SURE}$", r"\1", regex=True)
+    return cells.str.replace(rf"^([-+.\de]+){NUMBER_MARK}$", r"\1", regex=True)
 
 
-def _rows_of(width: int, most: int) -> int:
+def _chunk_rows(width: int, most: int) -> int:
     return max(min(most, CHUNK_CELLS // max(width, 1)), 1)
 
 
 def _in_chunks(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The same rows, in tables of that length but for the last."""
+    """Regroup tables into chunks of `rows` rows. The last may be shorter."""
     held = None
     for table in tables:
         held = table if held is None else pa.concat_tables([held, table])

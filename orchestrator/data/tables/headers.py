@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
-from members.data.preprocessing.tables import column_name
+from members.data.preprocessing.cells import column_name
 from members.errors import InputError
 from orchestrator.data.tables.numbers import looks_like_number
 from orchestrator.data.tables.records import Record, RowSource
@@ -15,13 +15,18 @@ MOST_COLUMNS = 1_000_000
 _YEAR = re.compile(r"\s*(19|20)\d\d\s*")
 
 
+def folded_names(cells: Iterable[str]) -> set[str]:
+    """Normalise column names so that they compare equal in any case."""
+    return {column_name(cell).casefold() for cell in cells}
+
+
 def header_index(head: list[Record], wanted: Collection[str]) -> int:
-    """The first row that is mostly filled, among any that have the wanted names in any case."""
+    """Find the header: prefer a row with the `wanted` names, then one that is mostly filled."""
     filled = [sum(map(bool, map(str.strip, cells))) for _, cells in head]
-    half, folded = max(filled) / 2, {name.casefold() for name in wanted}
+    half, folded = max(filled) / 2, folded_names(wanted)
     full, fitting = [at for at, count in enumerate(filled) if count > half], []
     for at, (_, cells) in enumerate(head):
-        if folded <= {column_name(cell).casefold() for cell in cells}:
+        if folded <= folded_names(cells):
             if at in full:
                 return at
             fitting.append(at)
@@ -29,7 +34,7 @@ def header_index(head: list[Record], wanted: Collection[str]) -> int:
 
 
 def find_header(source: RowSource, wanted: Collection[str], notes: list[str]) -> Record:
-    """It has a cell for each column. `wanted` names columns that the table should have."""
+    """Return the header row, with a cell for each column. `wanted` names expected columns."""
     if not (head := source.head()):
         raise InputError("it has no rows of data")
     at = header_index(head, wanted)
@@ -42,8 +47,7 @@ def find_header(source: RowSource, wanted: Collection[str], notes: list[str]) ->
         header = ["", *header]
     while not header[-1].strip():
         header = header[:-1]
-    is_known = {n.casefold() for n in wanted} & {column_name(cell).casefold() for cell in header}
-    if not is_known and (kind := _data_in(header, below)):
+    if not folded_names(wanted) & folded_names(header) and (kind := _data_in(header, below)):
         raise InputError(
             f"{where} holds {kind}, where the columns' names should be; add a header, or if these "
             "are names, give data.target"
@@ -61,21 +65,21 @@ def column_names(header: Sequence[str]) -> list[str]:
 
 
 def _has_row_names(header: list[str], below: list[list[str]]) -> bool:
-    """Every row has one more cell, which no trailing separator explains, and a name of its own."""
+    """Whether rows start with unique names that have no heading, as R writes them."""
     longer = all(len(cells) == len(header) + 1 for cells in below)
     distinct = len({cells[0] for cells in below}) == len(below)
     return longer and distinct and any(cells[-1].strip() for cells in below)
 
 
 def _data_in(header: list[str], below: list[list[str]]) -> str | None:
-    """What makes the header look like a row of data, if anything does."""
+    """Say why the header looks like a row of data, or return None."""
     is_number = list(map(looks_like_number, header))
     if 2 * sum(map(bool, is_number)) > len(header):
         return "numbers"
     whole = [int(cell) for cell in header if cell.strip().isdecimal() and len(cell) < 10]
     are_numbered = len(whole) > 1 and all(b == a + 1 for a, b in pairwise(whole))
     rows = [cells for cells in below if cells[: len(header)] != header]
-    balance = 0
+    evidence = 0
     for at, name in enumerate(header):
         values = [cells[at] for cells in rows if at < len(cells) and cells[at].strip()]
         if is_number[at] is None or not values or (are_numbered and name.strip().isdecimal()):
@@ -85,9 +89,9 @@ def _data_in(header: list[str], below: list[list[str]]) -> str | None:
         if sum(map(bool, map(looks_like_number, values[:10]))) > len(values[:10]) / 2:
             if not is_number[at]:
                 return None
-            balance += 1
+            evidence += 1
         elif name in values:
-            balance += 1
+            evidence += 1
         elif 4 * len(set(values)) <= len(values):  # Few categories, and the name is none of them.
-            balance -= 1
-    return "values like those below it" if balance > 0 else None
+            evidence -= 1
+    return "values like those below it" if evidence > 0 else None

@@ -1,45 +1,36 @@
-"""An experiment's table, as splits of floats. All that is fitted comes from training rows."""
+"""Split a table and encode it as floats. The encoding is fitted on training rows only."""
 
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.types import is_numeric_dtype
 from torch import Tensor
 
 from members.data.batches import Vectors
-from members.data.preprocessing.tables import (
-    Numeric,
-    TableFormat,
-    Text,
-    float_columns,
-    numbers,
-    parsed,
-)
+from members.data.preprocessing.cells import float_columns, parsed
+from members.data.preprocessing.tables import Numeric, TableFormat, Text
 from members.errors import InputError
-from members.likelihoods import Categorical, Likelihood, Task
+from members.likelihoods import Categorical, Likelihood
 from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, digest_of
 from orchestrator.data.splits import choose_rows, drawn_splits
 from orchestrator.data.tables import columns, targets
-from orchestrator.data.tables.numbers import is_mostly_numbers, with_floats
+from orchestrator.data.tables.numbers import is_mostly_numbers
 from orchestrator.data.tables.outliers import Caution, Outliers
+from orchestrator.data.tables.pools import TableRows, choose_columns, read_pools, read_test_pool
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.settings.sections import Data
 
-# The share of test rows that repeat a training row, from which that is pointed out.
+# Warn if at least this share of the test rows duplicate a training row.
 MANY_DUPLICATES = 0.01
 
 
 @dataclass(frozen=True)
 class TableData(Dataset):
-    """Each split is its features and its targets: labels, or float64 in the target's own units.
-
-    `outliers` knows the training rows' ranges, and what became of the values far from them.
-    """
+    """An encoded table. Each split is its features, and its labels or unscaled float64 targets."""
 
     KIND = "table"
     preprocessing: TableFormat
@@ -61,70 +52,57 @@ class TableData(Dataset):
         return super().describe() | asdict(self.preprocessing)
 
 
-class Part(NamedTuple):
-    sheet: SourceTable
-    rows: pd.DataFrame
-
-
 def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) -> TableData:
-    """`paths` holds a local file or folder for each key of the settings that names one."""
+    """Load a table. `paths` maps each `[data]` setting that names a file to its local path."""
     _check_sources(paths, settings)
     notes: list[str] = []
-    sheet = SourceTable("data.source", paths["source"], settings, notes)
-    target, names = _roles(sheet, settings, notes)
-    categorical = [sheet.column("categorical", name) for name in settings.categorical]
-    task, pools = _pools(sheet, target, names, settings, paths.get("test_rows"), notes)
-    with sheet.error_context():
-        known = pd.concat([part.rows[target] for name, part in pools.items() if name != "test"])
+    table = SourceTable("data.source", paths["source"], settings, notes)
+    target, names = choose_columns(table)
+    categorical = [table.column("categorical", name) for name in settings.categorical]
+    task, pools = read_pools(table, target, names, paths.get("test_rows"))
+    with table.error_context():
+        known = pd.concat([pool.rows[target] for name, pool in pools.items() if name != "test"])
         classes = [] if task == "regression" else targets.classes_of(known, notes)
     if "test_source" in paths and test:
-        for_test = settings.model_copy(update={"target": target, "task": task})
-        pools["test"] = _test_pool(paths["test_source"], sheet, names, for_test, notes)
+        pools["test"] = read_test_pool(paths["test_source"], table, target, names, task)
     strata = {
-        name: truth_of(part, target, classes) if classes else np.zeros(len(part.rows), np.int64)
-        for name, part in pools.items()
+        name: pool.targets(target, classes) if classes else np.zeros(len(pool.rows), np.int64)
+        for name, pool in pools.items()
         if test or name != "test"
     }
     has_test = "test" in pools or "test_source" in paths
     picked = choose_rows(strata, settings, seed, test, has_test, classes)
-    parts = {s: Part(pools[p].sheet, pools[p].rows.iloc[at]) for s, (p, at) in picked.items()}
+    parts = {split: pools[name].subset(rows) for split, (name, rows) in picked.items()}
 
-    outliers = Outliers(keep=bool(settings.keep_outliers))
-    train, truth = _trainable(parts.pop("train"), target, classes, outliers)
-    form, fitted = _fit(train, names, categorical, outliers, notes)
-    with sheet.error_context():
-        likelihood: Likelihood = (
-            Categorical(classes) if classes else targets.gaussian_for(target, truth)
-        )
+    outliers, train = Outliers(keep=bool(settings.keep_outliers)), parts.pop("train")
+    truth = train.targets(target, classes)
+    if not classes:
+        usable = outliers.usable_targets(pd.Series(truth, train.rows.index, name=target))
+        if not usable.all():
+            train, truth = train.subset(usable), truth[usable]
+    form, fitted = _fit_format(train, names, categorical, outliers)
+    with table.error_context():
+        likelihood = Categorical(classes) if classes else targets.gaussian_for(target, truth)
     _check_size(form, likelihood, len(truth), sum(len(part.rows) for part in parts.values()))
     splits = {"train": (form.encode(fitted), truth)}
     for split, part in parts.items():
-        inputs, truth = outliers.scored(
-            inputs_of(part, form), truth_of(part, target, classes), f"the {split} split"
-        )
+        inputs, truth = part.inputs(form), part.targets(target, classes)
+        inputs, truth = outliers.rows_to_score(inputs, truth, f"the {split} split")
         splits[split] = form.encode(inputs), truth
         if split == "test":
             notes += _duplicates_note(splits["train"], splits["test"])
             notes += [f"In the test split, {one.note}" for one in form.unseen(inputs)]
+
     sizes = {split: len(values) for split, (_, values) in splits.items()}
-    units = _units(form)
-    digests = {split: digest_of(*arrays, units) for split, arrays in splits.items()}
-    form = replace(form, decimal_commas=sheet.numbers.met_commas)
+    encoding = _format_bytes(form)
+    digests = {split: digest_of(*arrays, encoding) for split, arrays in splits.items()}
+    form = replace(form, decimal_commas=table.numbers.has_decimal_commas)
     notes[:0] = [f"Predicting '{target}' from {_listed(form)}", *map(" ".join, outliers.cautions)]
-    decided = {"target": target, "task": task, "keep_outliers": bool(settings.keep_outliers)}
-    decided |= {"sheet": sheet.chosen_sheet} if sheet.chosen_sheet else {}
-    shape = (form.width,)
+    chosen = {"target": target, "task": task, "keep_outliers": bool(settings.keep_outliers)}
+    chosen |= {"sheet": table.chosen_sheet} if table.chosen_sheet else {}
+    shape, drawn = (form.width,), drawn_splits(picked)
     return TableData(
-        likelihood,
-        shape,
-        form,
-        sizes,
-        digests,
-        decided,
-        notes,
-        splits,
-        outliers,
-        drawn=drawn_splits(picked),
+        likelihood, shape, form, sizes, digests, chosen, notes, splits, outliers, drawn=drawn
     )
 
 
@@ -143,97 +121,24 @@ def _check_sources(paths: dict[str, Path], settings: Data) -> None:
             )
 
 
-def _pools(
-    sheet: SourceTable,
-    target: str,
-    names: list[str],
-    settings: Data,
-    test_rows: Path | None,
-    notes: list[str],
-) -> tuple[Task, dict[str, Part]]:
-    """The task, and the rows of each split that is given. Test rows have no say in the task."""
-    marks = sheet.split_marks(settings, test_rows)
-    known = sheet.frame[[target]][marks != "test"]
-    with sheet.error_context():
-        is_number = is_mostly_numbers(known[target])
-        if not (task := settings.task):
-            task = _task(sheet.values(known, target), notes) if is_number else "classification"
-            if not is_number:
-                targets.refuse_units(known[target])
-        if task == "classification" and is_number:
-            sheet.unify_classes(target)
-        labelled = sheet.labelled(target, names, task == "regression")
-    found = sheet.given_splits(labelled, marks, settings)
-    return task, {name: Part(sheet, rows) for name, rows in found.items()}
-
-
-def _test_pool(
-    path: Path, source: SourceTable, names: list[str], settings: Data, notes: list[str]
-) -> Part:
-    """The rows of `data.test_source`. `settings` has the target and the task of `source`."""
-    target, is_regression = str(settings.target), settings.task == "regression"
-    codes = [name for name in names if not is_numeric_dtype(source.frame[name])]
-    sheet = SourceTable("data.test_source", path, settings, notes, codes=codes)
-    with sheet.error_context():
-        if not is_regression and is_mostly_numbers(sheet.frame[target]):
-            sheet.unify_classes(target)
-        return Part(sheet, sheet.labelled(target, names, is_regression))
-
-
-def _trainable(
-    train: Part, target: str, classes: list[str], outliers: Outliers
-) -> tuple[Part, NDArray[Any]]:
-    """The training rows and their targets, without those whose target is an outlier."""
-    truth = truth_of(train, target, classes)
-    if classes:
-        return train, truth
-    usable = outliers.usable_targets(pd.Series(truth, train.rows.index, name=target))
-    return (
-        (train, truth) if usable.all() else (Part(train.sheet, train.rows[usable]), truth[usable])
-    )
-
-
-def _roles(sheet: SourceTable, settings: Data, notes: list[str]) -> tuple[str, list[str]]:
-    """The target, and the columns that may be inputs."""
-    aside = [sheet.column("ignore", name) for name in settings.ignore]
-    aside += [sheet.column("split_column", settings.split_column)] if settings.split_column else []
-    names = [str(name) for name in sheet.frame if name not in aside]
-    if len(sheet.frame.columns) < 2 or not names:
-        raise InputError(
-            f"data.source: the table has only '{sheet.frame.columns[0]:.60}' to work with; columns "
-            "are separated by commas, semicolons, tabs or bars"
-        )
-    target = sheet.column("target", settings.target or names[-1])
-    if not settings.target:
-        notes.append(f"data.target is absent, so the last column is taken: '{target}'")
-    return target, [name for name in names if name != target]
-
-
-def _task(cells: pd.Series, notes: list[str]) -> Task:
-    task = targets.task_of(numbers(cells, targets.ADVICE))
-    if task == "classification":
-        notes.append(f"'{cells.name}' has few whole numbers, so they are classes: see data.task")
-    return task
-
-
-def _fit(
-    train: Part, names: list[str], categorical: list[str], outliers: Outliers, notes: list[str]
+def _fit_format(
+    train: TableRows, names: list[str], categorical: list[str], outliers: Outliers
 ) -> tuple[TableFormat, pd.DataFrame]:
-    """The format, and the training rows with plain numbers."""
-    sheet, rows = train
-    with sheet.error_context():
+    """Fit the encoding of the inputs. Also return those inputs, with their numbers parsed."""
+    table, rows = train
+    with table.error_context():
         typed = set(rows.select_dtypes("number").columns)
         inputs = (name for name in names if name not in categorical)
         numeric = [name for name in inputs if name in typed or is_mostly_numbers(rows[name])]
-        plain = with_floats(sheet.plain(rows[names], numeric), numeric, columns.ADVICE)
-        form = columns.fit_columns(plain, set(numeric), categorical, outliers, notes)
-    floats = float_columns(sheet.frame)
-    notes += [
+        rows = table.with_floats(rows[names], numeric)
+        form = columns.fit_columns(rows, set(numeric), categorical, outliers, table.notes)
+    floats = float_columns(table.frame)
+    table.notes += [
         f"'{name}' counts the rows; if it is no real input, list it in data.ignore"
         for name in form.names_of(Numeric)
-        if columns.counts_rows(floats[name] if name in floats else parsed(sheet.frame[name])[0])
+        if columns.counts_rows(floats[name] if name in floats else parsed(table.frame[name])[0])
     ]
-    return form, plain
+    return form, rows
 
 
 def _check_size(form: TableFormat, likelihood: Likelihood, trained: int, held_out: int) -> None:
@@ -250,7 +155,7 @@ def _check_size(form: TableFormat, likelihood: Likelihood, trained: int, held_ou
 
 
 def _duplicates_note(*splits: tuple[NDArray[np.float32], NDArray[Any]]) -> list[str]:
-    """A note if many rows of the second split are also in the first."""
+    """Return a note if many rows of the second split are also in the first."""
     hashes = []
     for features, values in splits:
         factors = np.random.default_rng(0).integers(2**63, size=features.shape[1], dtype=np.uint64)
@@ -265,21 +170,8 @@ def _duplicates_note(*splits: tuple[NDArray[np.float32], NDArray[Any]]) -> list[
     ]
 
 
-def inputs_of(part: Part, form: TableFormat) -> pd.DataFrame:
-    with part.sheet.error_context():
-        inputs = part.sheet.plain(form.matched(part.rows), form.names_of(Numeric))
-        return with_floats(inputs, form.names_of(Numeric), columns.ADVICE)
-
-
-def truth_of(part: Part, target: str, classes: list[str]) -> NDArray[Any]:
-    with part.sheet.error_context():
-        if classes:
-            return targets.labels_of(part.rows[target], classes)
-        return numbers(part.sheet.values(part.rows, target), targets.ADVICE)
-
-
-def _units(form: TableFormat) -> NDArray[np.uint8]:
-    """What encoding hides: names, categories, and scales to nine digits."""
+def _format_bytes(form: TableFormat) -> NDArray[np.uint8]:
+    """Serialise what features omit, for digests: names, categories, and scales to nine digits."""
     # Runs stored before ranges were recorded must keep their digests.
     described = [dict(vars(column), low=None, high=None) for column in form.columns]
     exact = json.dumps([{k: v for k, v in one.items() if v is not None} for one in described])
@@ -289,7 +181,7 @@ def _units(form: TableFormat) -> NDArray[np.uint8]:
 
 def _listed(form: TableFormat) -> str:
     return " and ".join(
-        f"{len(names)} {kind} column(s) ({', '.join(names[:6])}{', ...' * (len(names) > 6)})"
+        f"{len(names)} {kind} column(s) ({', '.join([*names[:6], '...'] if names[6:] else names)})"
         for kind, names in (("numeric", form.names_of(Numeric)), ("text", form.names_of(Text)))
         if names
     )

@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1,234.5 and 1.234,5, $5 and USD 5, 12% and (3)."""
+"""Parse formatted numbers: 1,234.5 and 1.234,5, $5 and USD 5, 12% and (3)."""
 
 import re
 from collections import defaultdict
@@ -14,11 +14,11 @@ from numpy.typing import NDArray
 from pandas.api.types import is_numeric_dtype
 from pyarrow import compute
 
-from members.data.preprocessing.tables import EMPTY, NO_NUMBER, numbers, place
+from members.data.preprocessing.cells import EMPTY, NO_NUMBER, numbers, place
 from members.errors import InputError
 
-# A reader ends a cell with this space if the file stores it as a number, which is never unclear.
-SURE = "\u2003"
+# Readers append this space to a cell that the file stores as a number: its "." is a decimal point.
+NUMBER_MARK = "\u2003"
 UNKNOWN = (*EMPTY, *NO_NUMBER)
 _GAPS = " '\u00a0\u2009\u202f\u2019"
 _CODES = (
@@ -28,39 +28,39 @@ _CODES = (
 # A code needs its space, or the identifier INR0042 would be a sum of money.
 _CURRENCY = f"[A-Z]{{0,2}}\\$|[€£¥₹₩₽₺₪₫₱฿₴₦]|^(?:{_CODES})[{_GAPS}]|[{_GAPS}](?:{_CODES})$"
 _AMOUNT = f"[0-9][eE][-+]?[0-9]|[-+−()0-9.,{_GAPS}]"
-_UNCLEAR = r"^\s*[-+]?[1-9][0-9]{0,2}\.[0-9]{3} *$"
+_AMBIGUOUS = r"^\s*[-+]?[1-9][0-9]{0,2}\.[0-9]{3} *$"
 _NUMBER_LIKE = re.compile(r"[-+−(]*[$€£¥]? ?[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)? ?[%)$€£]?")
 
 
-def _form(decimal: str, thousands: str) -> str:
+def _number_pattern(decimal: str, thousands: str) -> str:
     whole = f"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{thousands}{_GAPS}][0-9]{{3}})+)"
     fraction = f"[{decimal}][0-9]"
     return f"[-+]?(?:{whole}(?:{fraction}*)?|{fraction}+)(?:[eE][-+]?[0-9]+)?"
 
 
-FORMS = {".": _form(".", ","), ",": _form(",", ".")}
+PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
 def looks_like_number(cell: str) -> bool | None:
-    """A quick test of one cell, for judging a file's structure. None if the cell is empty."""
+    """Test one cell quickly, to detect a file's structure. Return None if it is empty."""
     return None if cell.strip() in UNKNOWN else bool(_NUMBER_LIKE.fullmatch(cell.strip()))
 
 
 def is_mostly_numbers(cells: pd.Series) -> bool:
-    """Most cells are numbers; or nearly all distinct ones, as beside many that say "unknown"."""
+    """Whether most cells are numbers, or nearly all distinct ones are (many may say "unknown")."""
     if is_numeric_dtype(cells):
         return True
-    text, dot, comma = _readings(_spread(cells[~cells.str.strip().isin(UNKNOWN)]))
+    text, dot, comma = _match_notations(_sample(cells[~cells.str.strip().isin(UNKNOWN)]))
     read = dot | comma
     return bool(2 * read.sum() > len(text) or text[read].nunique() > 10 * text[~read].nunique())
 
 
 class Numbers:
-    """Reads one file's numbers. Most cells say what their decimal mark is.
+    """A parser for one file's numbers, which infers their decimal mark.
 
-    One that does not, such as 1,234, takes `decimal`; or else the mark that all the others of its
-    column have; or else that of all the file's columns but `codes`. Failing those, 1.234 is a
-    fraction unless `commas_likely`. `option` names the way to give `decimal`.
+    An ambiguous cell such as 1,234 takes the first of: `decimal`; the mark of its column's other
+    cells; the mark of all columns but `codes`. Failing those, 1.234 is a fraction unless
+    `commas_likely`. `option` is the setting or flag for `decimal`, for messages.
     """
 
     def __init__(
@@ -71,60 +71,60 @@ class Numbers:
         self._marks: dict[str, set[str]] = defaultdict(set)
         self._all_marks: set[str] = set()
         self._currencies: dict[str, str] = {}
-        # The frame that was last searched for each mark.
-        self._searched: dict[str, pd.DataFrame] = {}
+        # The frame that was last scanned for each mark.
+        self._scanned: dict[str, pd.DataFrame] = {}
         self._assumed_points = False
 
     @property
-    def met_commas(self) -> bool:
+    def has_decimal_commas(self) -> bool:
         """Whether any number so far had a decimal comma."""
         return self._decimal == "," or "," in self._all_marks
 
     def typed(self, whole: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
-        """With floats for those of the columns that hold only plain, unambiguous numbers."""
+        """Convert to floats those of the columns that hold only plain, unambiguous numbers."""
         return _replaced(whole, self._floats(whole, names, whole))
 
     def plain(self, part: pd.DataFrame, names: list[str], whole: pd.DataFrame) -> pd.DataFrame:
-        """Some rows of `whole`, with the numbers of those columns as floats or as plain text."""
-        if not (names := _of_text(part, names)):
+        """Return `part`, some rows of `whole`, with those columns as floats or plain notation."""
+        if not (names := _text_columns(part, names)):
             return part
         columns: dict[str, Any] = self._floats(part, names, whole)
         if not (self._decimal or self._all_marks or self._assumed_points):
-            self._assumed_points = any(_any_match(part[name], _UNCLEAR) for name in columns)
-        columns |= {n: self._respelt(part[n], whole).array for n in names if n not in columns}
+            self._assumed_points = any(_any_match(part[name], _AMBIGUOUS) for name in columns)
+        columns |= {n: self._normalised(part[n], whole).array for n in names if n not in columns}
         return _replaced(part, columns)
 
     def _floats(
         self, part: pd.DataFrame, names: Collection[str], whole: pd.DataFrame
     ) -> dict[str, NDArray[np.float64]]:
-        """The quick way: the columns that pyarrow's parser reads as the slow way would."""
-        names = _of_text(part, names)
+        """The fast path: parse with pyarrow the columns where it agrees with `_normalised`."""
+        names = _text_columns(part, names)
         with ThreadPoolExecutor(pa.cpu_count()) as pool:
-            found = pool.map(_parsed, [pa.array(part[name].array) for name in names])
+            found = pool.map(_cast_to_floats, [pa.array(part[name].array) for name in names])
             parsed = dict(zip(names, found, strict=True))
         floats = {name: values for name, values in parsed.items() if values is not None}
         if self._decimal == ".":
             return floats
         if floats and not self._decimal:
-            self._search(whole, ",", skipped=floats if len(part) == len(whole) else ())
-        if self.met_commas or self._commas_likely:
-            return {name: floats[name] for name in floats if not _any_match(part[name], _UNCLEAR)}
+            self._scan(whole, ",", skipped=floats if len(part) == len(whole) else ())
+        if self.has_decimal_commas or self._commas_likely:
+            return {name: floats[name] for name in floats if not _any_match(part[name], _AMBIGUOUS)}
         return floats
 
-    def _respelt(self, cells: pd.Series, whole: pd.DataFrame) -> pd.Series:
-        """Numbers get a decimal point and no other mark. Other cells stay as they are."""
-        text, dot, comma = _readings(cells)
+    def _normalised(self, cells: pd.Series, whole: pd.DataFrame) -> pd.Series:
+        """Rewrite numbers with a decimal point and no other marks. Leave other cells unchanged."""
+        text, dot, comma = _match_notations(cells)
         _refuse_mixed_percents(cells, dot | comma)
         self._refuse_mixed_currencies(cells[dot | comma])
-        self._learn(str(cells.name), dot, comma)
-        unclear = dot & comma & text.str.contains("[.,]").astype(bool)
-        if unclear.any() and self._mark(str(cells.name), text[unclear], whole) == ",":
-            dot = dot & ~unclear
+        self._record_marks(str(cells.name), dot, comma)
+        ambiguous = dot & comma & text.str.contains("[.,]").astype(bool)
+        if ambiguous.any() and self._decimal_mark(str(cells.name), text[ambiguous], whole) == ",":
+            dot = dot & ~ambiguous
         plain = text.str.replace(f"[,{_GAPS}]", "", regex=True).where(dot, cells)
         swapped = text.mask(dot, "").str.replace(f"[.{_GAPS}]", "", regex=True)
         return plain.mask(comma & ~dot, swapped.str.replace(",", "."))
 
-    def _learn(self, name: str, dot: pd.Series, comma: pd.Series) -> None:
+    def _record_marks(self, name: str, dot: pd.Series, comma: pd.Series) -> None:
         sure = {".": dot & ~comma, ",": comma & ~dot}
         self._marks[name] |= {mark for mark in sure if sure[mark].any()}
         if self._assumed_points and "," in self._marks[name] - self._all_marks:
@@ -134,29 +134,29 @@ class Numbers:
             )
         self._all_marks |= self._marks[name]
 
-    def _search(self, whole: pd.DataFrame, character: str, skipped: Collection[str] = ()) -> None:
-        """Learn the marks of the columns that hold that character, once for each frame."""
-        if self._searched.get(character) is whole:
+    def _scan(self, whole: pd.DataFrame, character: str, skipped: Collection[str] = ()) -> None:
+        """Record the decimal marks of the columns that hold `character`, once for each frame."""
+        if self._scanned.get(character) is whole:
             return
-        self._searched[character] = whole
-        for name in _of_text(whole, [n for n in map(str, whole) if n not in skipped]):
+        self._scanned[character] = whole
+        for name in _text_columns(whole, [n for n in map(str, whole) if n not in skipped]):
             if name in self._codes:
                 continue
-            cells = _spread(whole[name])
+            cells = _sample(whole[name])
             if _any_match(cells, re.escape(character)) and is_mostly_numbers(cells):
-                self._learn(name, *_readings(cells)[1:])
+                self._record_marks(name, *_match_notations(cells)[1:])
 
-    def _mark(self, name: str, unclear: pd.Series, whole: pd.DataFrame) -> str:
+    def _decimal_mark(self, name: str, ambiguous: pd.Series, whole: pd.DataFrame) -> str:
         if self._decimal:
             return self._decimal
         if name in whole and not is_numeric_dtype(whole[name]):
-            self._learn(name, *_readings(_spread(whole[name]))[1:])
+            self._record_marks(name, *_match_notations(_sample(whole[name]))[1:])
         for character in "" if self._marks[name] else ",.":
-            self._search(whole, character)
+            self._scan(whole, character)
         marks = self._marks[name] or self._all_marks
         if len(marks) == 1:
             return next(iter(marks))
-        doubtful = unclear if self._commas_likely else unclear[unclear.str.contains(",")]
+        doubtful = ambiguous if self._commas_likely else ambiguous[ambiguous.str.contains(",")]
         if not len(doubtful):
             return "."
         raise InputError(
@@ -179,26 +179,26 @@ class Numbers:
 
 
 def with_floats(frame: pd.DataFrame, names: list[str], advice: str) -> pd.DataFrame:
-    """For a result of `Numbers.plain`. A cell that is no number is refused with that advice."""
+    """Convert a result of `Numbers.plain` to floats. Errors end with `advice`."""
     kinds = frame.dtypes.to_dict()
     return _replaced(frame, {n: numbers(frame[n], advice) for n in names if kinds[n] != np.float64})
 
 
-def _of_text(frame: pd.DataFrame, names: Collection[str]) -> list[str]:
+def _text_columns(frame: pd.DataFrame, names: Collection[str]) -> list[str]:
     kinds = frame.dtypes.to_dict()
     return [name for name in names if not is_numeric_dtype(kinds[name])]
 
 
 def _replaced(frame: pd.DataFrame, columns: dict[str, Any]) -> pd.DataFrame:
-    """In one step, since setting a column at a time takes quadratic time."""
+    """Replace columns in one step, since setting one at a time takes quadratic time."""
     if not columns:
         return frame
     every = {n: columns[n] if n in columns else frame[n].array for n in map(str, frame)}
     return pd.DataFrame(every, frame.index)
 
 
-def _parsed(text: Any) -> NDArray[np.float64] | None:
-    """None unless the cells are finite numbers or unknown, and at least one is a number."""
+def _cast_to_floats(text: Any) -> NDArray[np.float64] | None:
+    """Return floats, or None unless all cells are finite or missing, and one is a number."""
     values = None
     try:
         values = text.cast(pa.float64())
@@ -225,19 +225,19 @@ def _refuse_mixed_percents(cells: pd.Series, are_numbers: pd.Series) -> None:
         )
 
 
-def _spread(cells: pd.Series) -> pd.Series:
-    """Enough of a column to judge it by."""
+def _sample(cells: pd.Series) -> pd.Series:
+    """Return up to 10,000 evenly spaced cells."""
     return cells.iloc[:: len(cells) // 10_000 + 1]
 
 
-def _readings(cells: pd.Series) -> tuple[pd.Series, pd.Series, pd.Series]:
-    """The text without signs, and which cells are numbers with a decimal point and with a comma."""
-    text = _bare(cells)
-    dot, comma = (text.str.fullmatch(form).astype(bool) for form in FORMS.values())
-    return text, dot, comma & ~cells.str.endswith(SURE).astype(bool)
+def _match_notations(cells: pd.Series) -> tuple[pd.Series, pd.Series, pd.Series]:
+    """Return the text without symbols, and masks of the decimal-point and decimal-comma numbers."""
+    text = _without_symbols(cells)
+    dot, comma = (text.str.fullmatch(form).astype(bool) for form in PATTERNS.values())
+    return text, dot, comma & ~cells.str.endswith(NUMBER_MARK).astype(bool)
 
 
-def _bare(cells: pd.Series) -> pd.Series:
+def _without_symbols(cells: pd.Series) -> pd.Series:
     text = cells.str.strip()
     if not text.str.contains(f"{_CURRENCY}|[%(−]").any():
         return text

@@ -1,4 +1,4 @@
-"""Extreme values in a table: found on training rows, named, and kept from deciding a result."""
+"""Find outliers in a table's numeric columns, report them, and limit their effect."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -7,13 +7,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.tables import (
-    PLACES_SHOWN,
-    Numeric,
-    float_columns,
-    places_of,
-    span_of,
-)
+from members.data.preprocessing.cells import PLACES_SHOWN, float_columns, places_of
+from members.data.preprocessing.tables import Numeric, far_outside
 
 # A value is an outlier if a gap of this many times the range of the others lies before it.
 GAP = 5
@@ -22,9 +17,10 @@ FEW_CELLS, FEW_SHARE = 3, 0.05
 # A column has a long tail if its standard deviation is this many times the width of its middle.
 LONG_TAIL = 10
 
-# Held-out rows are left out for their outliers up to this share. More are a shift, to be scored.
+# At most this share of held-out rows is dropped as outliers. More is a shift, and is scored.
 MOST_LEFT_OUT = 1 / 3
-# From this many in training, as where -999 stands for "unknown", an input's outliers are learned.
+# With this many training outliers in an input, as where -999 means "unknown", the network can
+# learn them, so held-out rows that have them are scored.
 ENOUGH_TO_LEARN = 20
 KEEP = "set data.keep_outliers = true to use them as they are"
 
@@ -32,7 +28,7 @@ Floats = NDArray[np.float64]
 
 
 class Spread(NamedTuple):
-    """`low` and `high` are the extremes without outliers. `width` is that of the middle half."""
+    """A column's range without outliers, its median, and the `width` of its middle half."""
 
     low: float
     high: float
@@ -41,17 +37,17 @@ class Spread(NamedTuple):
 
 
 class Caution(NamedTuple):
-    """Something in the data that bears on the scores, for the report's health checks."""
+    """A warning about the data that affects the scores. The report's health checks show it."""
 
     finding: str
     remedy: str
 
 
 def spread_of(values: Floats) -> Spread:
-    """Start from the middle half of the values, and take in all that no wide gap sets apart.
+    """Find a column's usual range: grow it from the middle half until a wide gap stops it.
 
-    The middle covers both that of the rows and that of the distinct values, so that a column of
-    mostly zeros is measured by its other values too. What is set apart must be few cells, or one
+    The middle covers the quartiles of both the rows and the distinct values, so that a column of
+    mostly zeros is measured by its other values too. What lies outside must be few cells, or one
     value such as -999; otherwise the column just has several clusters.
     """
     ordered = np.sort(values)[: np.count_nonzero(~np.isnan(values))]
@@ -64,10 +60,8 @@ def spread_of(values: Floats) -> Spread:
     median, width = float(ordered[len(ordered) // 2]), high - low
     while True:
         reach = GAP * (high - low)
-        first, after = (
-            distinct.searchsorted(low - reach),
-            distinct.searchsorted(high + reach, "right"),
-        )
+        first = distinct.searchsorted(low - reach)
+        after = distinct.searchsorted(high + reach, "right")
         if (distinct[first], distinct[after - 1]) == (low, high):
             break
         low, high = float(distinct[first]), float(distinct[after - 1])
@@ -85,13 +79,11 @@ def _are_few(chosen: NDArray[np.bool_]) -> bool:
 
 
 def are_outliers(values: Floats, low: float, high: float) -> NDArray[np.bool_]:
-    """Of any rows, given the range of the training rows' other values."""
-    reach = GAP * span_of(low, high)
-    return (values < low - reach) | (values > high + reach)
+    return far_outside(values, low, high, GAP)
 
 
-def described(values: pd.Series, chosen: NDArray[np.bool_], low: float, high: float) -> str:
-    """Names the column, its range and the chosen cells."""
+def _describe(values: pd.Series, chosen: NDArray[np.bool_], low: float, high: float) -> str:
+    """Describe a column's outliers for a message, with its usual range."""
     more = " and others" if chosen.sum() > PLACES_SHOWN else ""
     return (
         f"'{values.name}' has {chosen.sum():,} extreme value(s), far from the range {low:.10g} to "
@@ -100,34 +92,31 @@ def described(values: pd.Series, chosen: NDArray[np.bool_], low: float, high: fl
 
 
 class Outliers:
-    """Decides what becomes of one table's extreme values, and keeps a caution for each decision.
-
-    With `keep`, they are only named.
-    """
+    """Handles one table's outliers and records a `Caution` each time. `keep` only reports them."""
 
     def __init__(self, keep: bool) -> None:
         self.cautions: list[Caution] = []
         self._keep = keep
         self._target: str | None = None
-        # By column: the range of its training values, unless the network learns its outliers.
+        # The usual training range of each column in which held-out rows are checked for outliers.
         self._ranges: dict[str, tuple[float, float]] = {}
 
     def usable_targets(self, values: pd.Series) -> NDArray[np.bool_]:
-        """Which training rows to train on, given their targets."""
+        """Return a mask of the training rows to keep, given their targets."""
         low, high, *_ = spread_of(values.to_numpy())
         extreme = are_outliers(values.to_numpy(), low, high)
         if not _are_few(extreme):
-            finding = f"{described(values, extreme, low, high)}. They are used as they are."
+            finding = f"{_describe(values, extreme, low, high)}. They are used as they are."
             self.cautions.append(Caution(finding, 'If they stand for "unknown", empty them.'))
             return np.ones(len(values), bool)
         self._target = str(values.name)
         self._ranges[self._target] = low, high
         if extreme.any():
-            self._caution(described(values, extreme, low, high), "Those rows are not trained on")
+            self._caution(_describe(values, extreme, low, high), "Those rows are not trained on")
         return ~extreme | self._keep
 
     def fitted(self, column: Numeric, values: pd.Series) -> Numeric:
-        """An input with its range, and with a logarithmic scale if its training values need one."""
+        """Add the training range to a column, and a logarithmic scale if its values need one."""
         array = values.to_numpy()
         spread = spread_of(array)
         extreme = are_outliers(array, spread.low, spread.high)
@@ -137,7 +126,7 @@ class Outliers:
         else:
             column = replace(column, low=float(values.min()), high=float(values.max()))
         if extreme.any():
-            finding = described(values, extreme, spread.low, spread.high)
+            finding = _describe(values, extreme, spread.low, spread.high)
         elif column.std > LONG_TAIL * spread.width > 0:
             finding = (
                 f"'{values.name}' has a long tail, from {spread.low:.10g} to {spread.high:.10g} "
@@ -148,16 +137,16 @@ class Outliers:
         self._caution(finding, "The column is put on a logarithmic scale far from its median")
         return column if self._keep else replace(column, median=spread.median, scale=spread.width)
 
-    def scored(
+    def rows_to_score(
         self, inputs: pd.DataFrame, targets: NDArray[Any], split: str
     ) -> tuple[pd.DataFrame, NDArray[Any]]:
-        """The held-out rows to score. Their numeric inputs are floats."""
+        """Drop the held-out rows that have outliers. Numeric inputs must be floats already."""
         findings, left_out = [], np.zeros(len(inputs), bool)
         columns = float_columns(inputs) | ({self._target: targets} if self._target else {})
         for name, (low, high) in self._ranges.items():
             if (extreme := are_outliers(columns[name], low, high)).any():
                 values = pd.Series(columns[name], inputs.index, name=name)
-                findings.append(f"In {split}, {described(values, extreme, low, high)}")
+                findings.append(f"In {split}, {_describe(values, extreme, low, high)}")
                 left_out |= extreme
         few = left_out.sum() <= MOST_LEFT_OUT * len(inputs)
         for finding in findings:

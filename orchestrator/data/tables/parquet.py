@@ -1,4 +1,4 @@
-"""The rows of a Parquet file, or of a folder of them with Hive's partitions."""
+"""Read the rows of a Parquet file, or of a folder of them with Hive partitions."""
 
 import os
 import re
@@ -14,8 +14,9 @@ import pyarrow as pa
 from pyarrow import parquet, types
 
 from members.errors import InputError
-from orchestrator.data.images.folders import SPLIT_NAMES, is_image
-from orchestrator.data.tables.workbooks import shown
+from orchestrator.data.images.listing import is_image
+from orchestrator.data.splits import SPLIT_NAMES
+from orchestrator.data.tables.workbooks import cell_text
 
 SUFFIXES = (".parquet", ".pq")
 _EMPTY_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -24,7 +25,7 @@ _EXACT_DIGITS = 15
 
 
 def is_parquet_folder(folder: Path) -> bool:
-    """A folder of images may have a Parquet file of metadata beside them."""
+    """Whether a folder is a Parquet table, and not images with a Parquet file of metadata."""
     found = False
     for path in _visible_files(folder):
         if is_image(path):
@@ -34,7 +35,7 @@ def is_parquet_folder(folder: Path) -> bool:
 
 
 class ParquetTable:
-    """`names` lists the partitions' keys, then a named pandas index, then the other columns."""
+    """A Parquet table. `names` lists partition keys, a named pandas index, then other columns."""
 
     def __init__(self, path: Path, notes: list[str]) -> None:
         self._root = path
@@ -59,9 +60,8 @@ class ParquetTable:
             with self._opened(path) as file:
                 stored = set(file.schema_arrow.names)
                 keys = {k: v for k, v in self._partition(path).items() if k not in stored}
-                for batch in file.iter_batches(
-                    rows, columns=[n for n in self.names if n in stored]
-                ):
+                columns = [name for name in self.names if name in stored]
+                for batch in file.iter_batches(rows, columns=columns):
                     table = pa.table(batch)
                     for key, value in keys.items():
                         table = table.append_column(key, pa.repeat(value, len(table)))
@@ -78,7 +78,7 @@ class ParquetTable:
         return pa.schema([*keys, *((field.name, _decoded(field.type)) for field in fields)])
 
     def _partition(self, path: Path) -> dict[str, pa.Scalar]:
-        """What folders such as `year=2024` say of the file's rows. As text, so 007 stays 007."""
+        """Read values from folder names such as `year=2024`, as text, so that 007 stays 007."""
         folders = path.relative_to(self._root).parts[:-1]
         pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
         return {k: pa.scalar(None if v == _EMPTY_PARTITION else v, pa.string()) for k, v in pairs}
@@ -94,18 +94,18 @@ class ParquetTable:
 
 
 def cells_of(column: Any) -> pd.Series:
-    """Numbers as numbers, and all else as text."""
+    """Convert an Arrow column to pandas: numbers stay numbers, and all else becomes text."""
     kind = column.type
     is_long_code = types.is_decimal(kind) and not kind.scale and kind.precision > _EXACT_DIGITS
     if types.is_floating(kind) or (types.is_decimal(kind) and not is_long_code):
         return column.cast(pa.float64()).to_pandas()
     if types.is_integer(kind):
         return column.to_pandas(types_mapper=pd.ArrowDtype)
-    return pd.Series(list(map(shown, _values(column))), dtype="string[pyarrow]")
+    return pd.Series(list(map(cell_text, _values(column))), dtype="string[pyarrow]")
 
 
 def copy_of(column: Any) -> pd.Series:
-    """As the file holds it: no digit is rounded away, and none is added."""
+    """Convert an Arrow column to pandas exactly, without rounding or adding a digit."""
     if types.is_floating(column.type):
         return column.to_pandas()
     if types.is_decimal(column.type) or "binary" in str(column.type):
@@ -116,7 +116,7 @@ def copy_of(column: Any) -> pd.Series:
 def _exact(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
-    return f"{value:f}" if isinstance(value, Decimal) else shown(value)
+    return f"{value:f}" if isinstance(value, Decimal) else cell_text(value)
 
 
 def _values(column: Any) -> list[Any]:
@@ -127,7 +127,7 @@ def _values(column: Any) -> list[Any]:
 
 
 def _value(cell: Any) -> Any:
-    """Python has no date beyond the year 9999, which databases use for "never". Arrow spells it."""
+    """Convert one cell. A date past the year 9999, which Python cannot hold, becomes text."""
     try:
         return cell.as_py()
     except (OverflowError, ValueError):
@@ -139,14 +139,14 @@ def _decoded(kind: pa.DataType) -> pa.DataType:
 
 
 def _visible_files(folder: Path) -> Iterator[Path]:
-    """Spark and Hive start the names of their own bookkeeping with a dot or an underscore."""
+    """Walk a folder, but skip Spark's and Hive's metadata, whose names start with . or _."""
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = [name for name in folders if "=" in name or not name.startswith((".", "_"))]
         yield from (Path(parent, name) for name in files if not name.startswith((".", "_")))
 
 
 def _files_in(folder: Path, notes: list[str]) -> list[Path]:
-    """In natural order, so that part-2 comes before part-10."""
+    """List a folder's Parquet files in natural order, so that part-2 comes before part-10."""
 
     def natural(path: Path) -> list[str | int]:
         parts = re.split("([0-9]+)", path.relative_to(folder).as_posix())

@@ -1,7 +1,7 @@
-"""Rows of text cells as a file holds them, and their arrangement into columns under a header."""
+"""Arrange a file's rows of text cells into columns under its header."""
 
+from array import array
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Protocol
 
@@ -20,7 +20,7 @@ Record = tuple[int, list[str]]
 
 
 class RowSource(Protocol):
-    """A text file, or a sheet of a workbook."""
+    """A source of rows of text cells: a delimited file, or a sheet of a workbook."""
 
     # What a message calls a row: "line" or "row".
     unit: str
@@ -40,9 +40,9 @@ def first_filled(records: Iterable[Record]) -> list[Record]:
 
 
 def table_of(records: list[Record], width: int, unit: str, may_be_short: bool) -> pa.Table:
-    """The rows' numbers, then `width` columns of text. A row that does not fit is refused.
+    """Arrange rows as a column of row numbers and `width` columns of text.
 
-    A row without any cell gets nulls.
+    A row that does not fit is refused, and one without any cell gets nulls.
     """
     rows: list[list[str] | list[None]] = []
     for number, cells in records:
@@ -64,26 +64,14 @@ def numbered(columns: list[pa.Array], numbers: NDArray[np.int64]) -> pa.Table:
     return pa.Table.from_arrays([pa.array(numbers), *columns], [""] * (1 + len(columns)))
 
 
-@dataclass
-class Skipped:
-    """A count of rows that are no data, and the number of the first."""
-
-    count: int = 0
-    first: int = 0
-
-    def add(self, numbers: NDArray[np.int64]) -> None:
-        if len(numbers):
-            self.first = self.first or int(numbers[0])
-            self.count += len(numbers)
-
-
-class Body:
+class DataRows:
     """The rows below a header, without those that are empty or that repeat the header."""
 
     def __init__(self, source: RowSource, header: Record) -> None:
         self._source = source
         self._header_number, self._header = header
-        self._empty, self._repeats = Skipped(), Skipped()
+        # The numbers of the skipped rows.
+        self._empty, self._repeats = array("q"), array("q")
 
     def tables(self, rows: int) -> Iterator[pa.Table]:
         # Empty rows count once data follows them. Those at the file's end are padding.
@@ -91,21 +79,21 @@ class Body:
         for table in self._source.tables(self._header_number, len(self._header), rows):
             numbers = table[0].to_numpy()
             empty, repeats = self._are_empty(table), self._are_repeats(table)
-            self._repeats.add(numbers[repeats])
+            self._repeats.extend(numbers[repeats])
             pending = np.append(pending, numbers[empty])
             if (is_data := ~(empty | repeats)).any():
                 inside = pending < numbers[is_data][-1]
-                self._empty.add(pending[inside])
+                self._empty.extend(pending[inside])
                 pending = pending[~inside]
                 yield table if is_data.all() else table.filter(is_data)
 
     def notes(self) -> Iterator[str]:
-        """On the rows that were skipped so far."""
+        """Yield notes on the rows that were skipped so far."""
         unit = self._source.unit
         kinds = {"empty row(s)": self._empty, "repeat(s) of the header": self._repeats}
         for kind, skipped in kinds.items():
-            if skipped.count:
-                yield f"Skipping {skipped.count:,} {kind}; the first is {unit} {skipped.first}"
+            if skipped:
+                yield f"Skipping {len(skipped):,} {kind}; the first is {unit} {skipped[0]}"
 
     def _are_empty(self, table: pa.Table) -> NDArray[np.bool_]:
         if len(self._header) == 1:  # There, "" is a row with an empty cell.
@@ -119,7 +107,7 @@ class Body:
         return empty
 
     def _are_repeats(self, table: pa.Table) -> NDArray[np.bool_]:
-        """Files that were joined end to end repeat the header, perhaps after a byte-order mark."""
+        """Mask copies of the header, with or without a BOM, as concatenated files have them."""
         repeats = np.ones(len(table), bool)
         for at, name in enumerate(self._header, 1):
             cells = compute.ascii_ltrim(table[at], " ")

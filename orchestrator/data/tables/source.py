@@ -1,16 +1,17 @@
-"""One file of an experiment's table: which of its rows count, and the splits they were given to."""
+"""One table file of an experiment: its parsed cells, its usable rows and their given splits."""
 
 import json
 from collections.abc import Collection
 from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.tables import (
+from members.data.preprocessing.cells import (
     NO_NUMBER,
     column_name,
     float_columns,
@@ -20,24 +21,24 @@ from members.data.preprocessing.tables import (
     texts,
 )
 from members.errors import InputError, error_context
-from orchestrator.data.images.folders import SPLIT_NAMES
-from orchestrator.data.splits import fold_of
+from orchestrator.data.splits import SPLIT_NAMES, SPLIT_OF_WORD, fold_of
+from orchestrator.data.tables.columns import ADVICE
 from orchestrator.data.tables.files import ReadOptions, TableFile
-from orchestrator.data.tables.numbers import Numbers, is_mostly_numbers
+from orchestrator.data.tables.numbers import Numbers, is_mostly_numbers, with_floats
 from orchestrator.data.tables.summaries import labelled_summary, summed_row
 from orchestrator.data.tables.targets import numbered_classes
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
 
-# Numbers with marks or signs are slow to read, and a few such columns show a row of totals.
-SPELT_COLUMNS_SUMMED = 4
+# Formatted numbers such as $1,200 are slow to parse, and a few columns reveal a row of totals.
+FORMATTED_COLUMNS_SUMMED = 4
 
 
 class SourceTable:
-    """`key` is the setting that names the file. What is odd about it joins `notes`.
+    """A table that was read whole from the file that the setting `key` names.
 
-    `inputs` and `codes` come from the training table, if this file follows it: the columns that it
-    needs, and those that are no numbers. `commas` says that that table had decimal commas.
+    Warnings about it are appended to `notes`. For a test file, the last three arguments describe
+    the training table: its input columns, its text columns, and whether it had decimal commas.
     """
 
     def __init__(
@@ -50,22 +51,22 @@ class SourceTable:
         codes: Collection[str] = (),
         commas: bool = False,
     ) -> None:
-        self._where, self._notes = f"{key}: {path}", notes
+        self._where, self.settings, self.notes = f"{key}: {path}", settings, notes
         expected = [column_name(settings.target)] if settings.target else []
         options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
         file = TableFile(path, [*expected, *inputs], options)
-        aside = set(map(column_name, filter(None, [*settings.ignore, settings.split_column])))
+        unused = set(map(column_name, filter(None, [*settings.ignore, settings.split_column])))
         self._categorical = set(map(column_name, settings.categorical))
-        codes = {*codes, *aside, *self._categorical}
+        codes = {*codes, *unused, *self._categorical}
         with self.error_context():
             self._cells = _renamed(file.whole(), {*expected, *inputs, *codes})
             commas = commas or file.commas_likely
             self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes)
             names = list(map(str, self._cells))
             # Classes keep their spelling, so the target stays text.
-            last = [name for name in names if name not in aside][-1:]
-            spelt = {*codes, *(expected or last)}
-            plain = [name for name in names if name not in spelt]
+            last = [name for name in names if name not in unused][-1:]
+            as_text = {*codes, *(expected or last)}
+            plain = [name for name in names if name not in as_text]
             self.frame = self.numbers.typed(self._cells, plain)
             if summary := labelled_summary(self._cells) or self._summed_row(codes):
                 raise InputError(f"{summary}; remove it")
@@ -79,8 +80,8 @@ class SourceTable:
         others = (
             name for name in map(str, self.frame) if name not in codes and name not in numbers
         )
-        spelt = (name for name in others if is_mostly_numbers(self.frame[name]))
-        for name in list(islice(spelt, SPELT_COLUMNS_SUMMED)):
+        formatted = (name for name in others if is_mostly_numbers(self.frame[name]))
+        for name in list(islice(formatted, FORMATTED_COLUMNS_SUMMED)):
             with suppress(InputError):  # It is raised again if the column is used.
                 numbers[name] = parsed(self.values(self.frame, name))[0]
         return summed_row(self.frame, numbers)
@@ -94,15 +95,16 @@ class SourceTable:
             raise InputError(f"data.{key}: the table has no column '{name}'{offer(name, names)}")
         return name
 
-    def plain(self, part: pd.DataFrame, names: list[str]) -> pd.DataFrame:
-        return self.numbers.plain(part, names, self._cells)
+    def with_floats(self, rows: pd.DataFrame, names: list[str]) -> pd.DataFrame:
+        """Return some of the table's rows with the input columns `names` parsed as floats."""
+        return with_floats(self.numbers.plain(rows, names, self._cells), names, ADVICE)
 
     def values(self, rows: pd.DataFrame, name: str) -> pd.Series:
-        """That column alone, with plain numbers."""
-        return self.plain(rows[[name]], [name])[name]
+        """Return one column of `rows`, with its numbers in plain notation."""
+        return self.numbers.plain(rows[[name]], [name], self._cells)[name]
 
     def unify_classes(self, target: str) -> None:
-        """For a target whose classes are numbers: give each one spelling, unless they are codes."""
+        """Give each numeric class one spelling, unless `data.categorical` lists the target."""
         if target in self._categorical:
             return
         cells = self.frame[target]
@@ -110,18 +112,18 @@ class SourceTable:
         changed = ((unified != texts(cells)) & (unified != "")).to_numpy(bool)
         if changed.any():
             at = int(changed.argmax())
-            self._notes.append(
+            self.notes.append(
                 f"In '{target}', {changed.sum():,} cell(s) spell a class in another way, such as "
                 f"'{cells.iloc[at]}' for '{unified.iloc[at]}' in {place(cells, at)}; to keep them "
                 "apart, list the target in data.categorical"
             )
         self.frame = self.frame.assign(**{target: unified})
 
-    def labelled(self, target: str, inputs: Collection[str], quantity: bool) -> pd.DataFrame:
-        """Without the rows that lack a target, or that have nothing else, such as a footnote."""
+    def labelled(self, target: str, inputs: Collection[str], is_regression: bool) -> pd.DataFrame:
+        """Return the rows that have a target and at least one input. A footnote has not."""
         frame = self.frame
         unlabelled = is_empty(frame[target])
-        if quantity:
+        if is_regression:
             unlabelled |= frame[target].astype("string").str.strip().isin(NO_NUMBER).to_numpy(bool)
         if unlabelled.all():
             raise InputError(f"the target '{target}' is empty in every row")
@@ -134,39 +136,36 @@ class SourceTable:
         for rows, lack in ((unlabelled, f"'{target}'"), (bare, "any input")):
             if rows.any():
                 first = place(frame, int(rows.argmax()))
-                self._notes.append(
+                self.notes.append(
                     f"Skipping {rows.sum():,} row(s) without {lack}; the first is {first}"
                 )
         if (unlabelled | bare).all():
             raise InputError("no row has both a target and an input")
         return frame[~(unlabelled | bare)] if (unlabelled | bare).any() else frame
 
-    def split_marks(self, settings: Data, test_rows: Path | None) -> NDArray[np.object_]:
-        """The split that each row is given to: by default "train", and NaN for an unknown word."""
-        if settings.split_column:
-            known = {word: split for split, words in SPLIT_NAMES.items() for word in words}
-            cells = texts(self.frame[column_name(settings.split_column)])
-            return cells.str.lower().map(known).to_numpy(object)
-        marks: NDArray[np.object_] = np.full(len(self.frame), "train", object)
+    def assigned_splits(self, test_rows: Path | None) -> NDArray[np.object_]:
+        """Return each row's given split: "train" by default, and NaN for an unknown name."""
+        if self.settings.split_column:
+            cells = texts(self.frame[column_name(self.settings.split_column)])
+            return cells.str.lower().map(SPLIT_OF_WORD).to_numpy(object)
+        assigned: NDArray[np.object_] = np.full(len(self.frame), "train", object)
         if test_rows:
             with error_context(f"data.test_rows: {test_rows}"):
-                folds = _folds(test_rows, len(marks))
-            marks[folds[fold_of(settings, len(folds))]] = "test"
-        return marks
+                folds = _folds(test_rows, len(assigned))
+            assigned[folds[fold_of(self.settings, len(folds))]] = "test"
+        return assigned
 
-    def given_splits(
-        self, rows: pd.DataFrame, marks: NDArray[np.object_], settings: Data
-    ) -> dict[str, pd.DataFrame]:
-        """Some of the sheet's `rows`, by their `split_marks`."""
-        own = marks[self.frame.index.isin(rows.index)]
-        if (wrong := pd.isna(own)).any():
-            cells = texts(rows[column_name(settings.split_column)])
+    def rows_by_split(self, rows: pd.DataFrame, assigned: NDArray[Any]) -> dict[str, pd.DataFrame]:
+        """Group some of the table's `rows` by the result of `assigned_splits`."""
+        splits = assigned[self.frame.index.isin(rows.index)]
+        if (wrong := pd.isna(splits)).any():
+            cells = texts(rows[column_name(self.settings.split_column)])
             raise InputError(
                 f"data.split_column: {place(cells, int(wrong.argmax()))} has "
                 f"'{cells[wrong].iloc[0]:.40}', which is not train, validation or test"
             )
-        given = [split for split in SPLIT_NAMES if split == "train" or (marks == split).any()]
-        parts = {split: rows[own == split] if given[1:] else rows for split in given}
+        given = [split for split in SPLIT_NAMES if split == "train" or (assigned == split).any()]
+        parts = {split: rows[splits == split] if given[1:] else rows for split in given}
         for split, part in parts.items():
             if part.empty:
                 raise InputError(f"data: no row that has a target is given to the {split} split")
@@ -174,7 +173,7 @@ class SourceTable:
 
 
 def _renamed(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
-    """A column that differs from one of `names` in case alone takes that name."""
+    """Rename the first column that matches a missing one of `names` in all but case."""
     absent = {name.casefold(): name for name in sorted(names) if name not in frame}
     others = (name for name in map(str, frame) if name not in names)
     renamed = {name: absent.pop(name.casefold()) for name in others if name.casefold() in absent}

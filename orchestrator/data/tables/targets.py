@@ -1,4 +1,4 @@
-"""A table's target: which task it sets, and its values."""
+"""Infer the task from a table's target column, and parse its classes or values."""
 
 import difflib
 
@@ -6,27 +6,31 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.tables import Text, parsed, place, texts
+from members.data.preprocessing.cells import numbers, parsed, place, texts
+from members.data.preprocessing.tables import Text
 from members.errors import InputError
 from members.likelihoods import Gaussian, Task
 from orchestrator.data.splits import Rows
-from orchestrator.data.tables.columns import case_twins, with_units
+from orchestrator.data.tables.columns import near_duplicates_note, with_units
 from orchestrator.data.tables.numbers import UNKNOWN
 
-# Whole numbers are taken for classes up to this many.
+# A target with at most this many distinct whole numbers is taken for classes.
 MOST_NUMBERED_CLASSES = 10
 ADVICE = '; correct or empty the cell, or set data.task = "classification"'
 
 
-def task_of(values: NDArray[np.float64]) -> Task:
-    """For a target of numbers."""
+def infer_task(cells: pd.Series, notes: list[str]) -> Task:
+    """Choose the task for a numeric target."""
+    values = numbers(cells, ADVICE)
     distinct = np.unique(values[~np.isnan(values)])
-    few = len(distinct) <= MOST_NUMBERED_CLASSES and (distinct % 1 == 0).all()
-    return "classification" if few else "regression"
+    if len(distinct) > MOST_NUMBERED_CLASSES or (distinct % 1).any():
+        return "regression"
+    notes.append(f"'{cells.name}' has few whole numbers, so they are classes: see data.task")
+    return "classification"
 
 
 def refuse_units(cells: pd.Series) -> None:
-    """For a target of text that is about to be taken for classes."""
+    """Raise if a text target holds numbers with a unit, which would be mistaken for classes."""
     if len(found := with_units(texts(cells))) > MOST_NUMBERED_CLASSES:
         raise InputError(
             f"the target '{cells.name}' holds numbers with a unit, such as '{found[0]}'; remove "
@@ -35,24 +39,21 @@ def refuse_units(cells: pd.Series) -> None:
 
 
 def numbered_classes(cells: pd.Series, values: NDArray[np.float64]) -> pd.Series:
-    """Where classes are numbers: ? and - are empty, and 1, 01 and +1 get the shortest spelling."""
+    """Normalise numeric classes: 1, 01 and +1 get the shortest spelling, and ? or - is empty."""
     names = texts(cells)
     names = names.mask(names.isin(UNKNOWN), "")
     # Larger numbers may differ in digits that float64 lacks, and 1.1 and 1.10 may be two codes.
     whole = (values % 1 == 0) & (np.abs(values) < 2**53)
     spellings = pd.Series(values[whole], names[whole].to_numpy())
     spellings = spellings[~spellings.index.duplicated()]
-    shortest = {spellings[name]: name for name in sorted(spellings.index, key=_by_length)[::-1]}
+    longest_first = sorted(spellings.index, key=lambda name: (len(name), name), reverse=True)
+    shortest = {spellings[name]: name for name in longest_first}
     names[whole] = [shortest[value] for value in values[whole]]
     return pd.Series(names, dtype="string[pyarrow]", name=cells.name)
 
 
-def _by_length(name: str) -> tuple[int, str]:
-    return len(name), name
-
-
 def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
-    """In order of name, or of size if they are numbers."""
+    """Return a target's classes, sorted by name, or by value if all are numbers."""
     names = texts(cells)
     counts = names.value_counts()
     if len(counts) < 2:
@@ -73,7 +74,7 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
             + (f" {len(lone) - 1} more class(es) have one row" if len(lone) > 1 else "")
         )
     classes = sorted(counts.index)
-    notes += case_twins(str(cells.name), classes)
+    notes += near_duplicates_note(str(cells.name), classes)
     values, wrong = parsed(pd.Series(classes))
     return classes if wrong.any() else [classes[at] for at in np.argsort(values, kind="stable")]
 

@@ -1,4 +1,4 @@
-"""The rows of one sheet of an xlsx file, as Excel shows them."""
+"""Read the rows of one sheet of an xlsx file, as Excel shows them."""
 
 import datetime
 import warnings
@@ -14,10 +14,9 @@ import pyarrow as pa
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.worksheet.cell_range import CellRange
 
-from members.data.preprocessing.tables import column_name
 from members.errors import InputError
-from orchestrator.data.tables.headers import header_index
-from orchestrator.data.tables.numbers import SURE
+from orchestrator.data.tables.headers import folded_names, header_index
+from orchestrator.data.tables.numbers import NUMBER_MARK
 from orchestrator.data.tables.records import Record, first_filled, table_of
 
 
@@ -40,7 +39,7 @@ class Worksheet:
             filled = [title for title in heads if heads[title]]
             if not filled:
                 raise InputError("it has no rows of data")
-            self.name, *self.others = sorted(filled, key=lambda t: _unlikeness(heads[t], wanted))
+            self.name, *self.others = sorted(filled, key=lambda t: _sheet_rank(heads[t], wanted))
             head = heads[self.name]
             header_row, header = head[header_index(head, wanted)]
             # A range across columns, down to the header, is a title or a heading for a group.
@@ -55,53 +54,52 @@ class Worksheet:
 
     def head(self) -> list[Record]:
         with _opened(self._path) as sheets:
-            return first_filled(self._filled_in(sheets[self.name]))
+            return first_filled(self._unmerged(sheets[self.name]))
 
     def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
         with _opened(self._path) as sheets:
-            records = islice(self._filled_in(sheets[self.name]), after, None)
-            while some := [
-                (at, cells if any(cells) else []) for at, cells in islice(records, rows)
-            ]:
+            below = islice(self._unmerged(sheets[self.name]), after, None)
+            records = ((at, cells if any(cells) else []) for at, cells in below)
+            while some := list(islice(records, rows)):
                 # A sheet does not store the empty cells at a row's end.
                 yield table_of(some, width, self.unit, may_be_short=True)
 
-    def _filled_in(self, sheet: Any) -> Iterator[Record]:
-        """A merged range stores its value in its first cell alone. Here each cell gets it."""
+    def _unmerged(self, sheet: Any) -> Iterator[Record]:
+        """Yield the rows, with the value of each merged range copied into all of its cells."""
         starting = defaultdict(list)
         for area in self._merged:
             starting[area.min_row].append(area)
         active: list[tuple[CellRange, str]] = []
         for number, cells in _records(sheet):
             active = [(area, value) for area, value in active if area.max_row >= number]
-            own, continued = sum(bool(cell.strip()) for cell in cells), len(active)
+            filled, continued = sum(bool(cell.strip()) for cell in cells), len(active)
             active += [
                 (a, "".join(cells[a.min_col - 1 : a.min_col])) for a in starting.get(number, ())
             ]
             # Otherwise the row is the lower half of a tall row, or a note across the columns.
-            if own and own + continued > 1:
+            if filled and filled + continued > 1:
                 for area, value in active:
                     cells += [""] * (area.max_col - len(cells))
                     cells[area.min_col - 1 : area.max_col] = [value] * area.size["columns"]
             yield number, cells
 
 
-def shown(value: Any) -> str:
-    """A typed cell as text."""
+def cell_text(value: Any) -> str:
+    """Convert a typed cell to text. A float gets `NUMBER_MARK`."""
     if isinstance(value, datetime.datetime):
         return value.isoformat(sep=" ").removesuffix(" 00:00:00")
     text = "" if value is None else str(value)
-    return text + SURE if isinstance(value, float) and "." in text else text
+    return text + NUMBER_MARK if isinstance(value, float) and "." in text else text
 
 
 class _WithoutCharts(ExcelReader):
     def read_chartsheet(self, sheet: Any, rel: Any) -> None:
-        """Such a sheet has no cells, and openpyxl fails on one that has no chart either."""
+        """Skip chart sheets: they have no cells, and openpyxl fails on an empty one."""
 
 
 @contextmanager
 def _opened(path: Path) -> Iterator[dict[str, Any]]:
-    """The sheets by name. Formulas give the value that was saved with them."""
+    """Open a workbook and yield its sheets by name. Formulas give their saved values."""
     try:
         reader = _WithoutCharts(path, read_only=True, data_only=True)
         with closing(reader.archive):
@@ -117,18 +115,18 @@ def _opened(path: Path) -> Iterator[dict[str, Any]]:
 
 def _records(sheet: Any) -> Iterator[Record]:
     sheet.reset_dimensions()  # Some programs record them wrongly.
-    return enumerate((list(map(_text, row)) for row in sheet.rows), 1)
+    return enumerate((list(map(_formatted, row)) for row in sheet.rows), 1)
 
 
-def _text(cell: Any) -> str:
-    """A code such as 00501 is stored as a number, with a format that restores its zeros."""
+def _formatted(cell: Any) -> str:
+    """Convert a cell to text, with the leading zeros that its format adds, as in 00501."""
     if type(cell.value) is int and set(cell.number_format) == {"0"}:
         return str(cell.value).zfill(len(cell.number_format))
-    return shown(cell.value)
+    return cell_text(cell.value)
 
 
 def _merged_ranges(sheet: Any) -> list[CellRange]:
-    """openpyxl gives these only for a workbook that it holds whole in memory."""
+    """Parse the merged ranges from the XML, since openpyxl's read-only mode omits them."""
     ranges = []
 
     def note(tag: str, attributes: dict[str, str]) -> None:
@@ -142,11 +140,10 @@ def _merged_ranges(sheet: Any) -> list[CellRange]:
     return ranges
 
 
-def _unlikeness(head: list[Record], wanted: Collection[str]) -> tuple[bool, int]:
-    """Of those with the wanted names the widest wins, since a sheet of notes may have them too.
+def _sheet_rank(head: list[Record], wanted: Collection[str]) -> tuple[bool, int]:
+    """Sort key for sheets: the widest with the `wanted` names first, as notes may have them too.
 
     With none wanted, the first sheet wins that has two columns or more.
     """
-    header = {column_name(cell).casefold() for cell in head[header_index(head, wanted)][1]} - {""}
-    fits = {name.casefold() for name in wanted} <= header
-    return not fits, -len(header) if wanted else -min(len(header), 2)
+    header = folded_names(head[header_index(head, wanted)][1]) - {""}
+    return not folded_names(wanted) <= header, -len(header) if wanted else -min(len(header), 2)

@@ -14,7 +14,7 @@ from orchestrator import export
 from orchestrator.data import load_dataset
 from orchestrator.data.extras import with_extras
 from orchestrator.data.images import archives
-from orchestrator.data.images.folders import images_under
+from orchestrator.data.images.listing import images_under
 from orchestrator.settings.sections import Data
 from orchestrator.workflows.predicting import predict
 from tests.orchestrator.cases import TINY, run_here, write_images

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from members.data.preprocessing.tables import numbers
+from members.data.preprocessing.cells import numbers
 from members.errors import InputError
 from orchestrator.data import load_dataset
 from orchestrator.data.tables.files import TableFile

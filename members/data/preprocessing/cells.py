@@ -1,0 +1,93 @@
+"""Parse a table's cells as numbers or categories, and name their rows in messages."""
+
+import math
+import re
+import unicodedata
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
+
+from members.errors import InputError
+
+EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
+# These mean "missing" in a numeric column, but may be real categories in a text column.
+NO_NUMBER = ("-", "--", "–", "—", "?", ".", "None", "none", "na", "NAN", "n.a.")
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_WHOLE_FLOAT = re.compile(r"^(-?\d+)\.0+$")
+_MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d) 00:00:00$")
+PLACES_SHOWN = 3
+
+
+def column_name(name: object) -> str:
+    """Normalise a heading's Unicode form and whitespace."""
+    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+
+
+def texts(cells: pd.Series) -> pd.Series:
+    """Return the cells as category names in one normal spelling, with "" for an empty cell."""
+    try:
+        codes, distinct = pd.factorize(cells)
+    except TypeError as error:
+        raise InputError(f"each cell of '{cells.name}' must hold one value ({error})") from None
+    found = np.array([*map(_category, distinct.tolist()), ""], dtype=object)
+    return pd.Series(found[codes], cells.index, object)
+
+
+def _category(value: object) -> str:
+    text = _MIDNIGHT.sub(r"\1", _WHOLE_FLOAT.sub(r"\1", column_name(value)))
+    return "" if text in EMPTY else text.capitalize() if text.lower() in ("true", "false") else text
+
+
+def is_empty(cells: pd.Series) -> NDArray[np.bool_]:
+    blank = cells.isna() if is_numeric_dtype(cells) else cells.str.strip().isin(EMPTY)
+    return blank.to_numpy(bool, copy=True)
+
+
+def parsed(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Return the cells as floats (NaN for non-numbers), and a mask of the invalid cells."""
+    if is_numeric_dtype(cells):
+        values = cells.to_numpy(np.float64, na_value=np.nan)
+        return values, np.isinf(values)
+    text = cells.astype("string").fillna("").str.strip()
+    is_number = text.str.fullmatch(_NUMBER).to_numpy(bool)
+    values = np.full(len(text), np.nan)
+    values[is_number] = text[is_number].to_numpy(object).astype(np.float64)
+    return values, ~np.isfinite(values) & ~text.isin([*EMPTY, *NO_NUMBER]).to_numpy(bool)
+
+
+def numbers(cells: pd.Series, advice: str = "") -> NDArray[np.float64]:
+    """Return the cells as floats, with NaN for an empty one. Raise on any other non-number."""
+    values, wrong = parsed(cells)
+    if wrong.any():
+        raise InputError(
+            f"{place(cells, int(wrong.argmax()))}: '{cells.name}' holds numbers, and "
+            f"'{cells[wrong].iloc[0]!s:.40}' is not one{advice}"
+        )
+    return values
+
+
+def float_columns(frame: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
+    """Return the float64 columns by name. One call is far quicker than indexing each column."""
+    floats = frame.loc[:, (frame.dtypes == np.float64).to_numpy(bool)]
+    return dict(zip(floats.columns.tolist(), floats.to_numpy().T, strict=True))
+
+
+def place(cells: pd.Series | pd.DataFrame, position: int) -> str:
+    """Name a row in a message, as "line 7". File readers name their index "line" or "row"."""
+    return f"{cells.index.name or 'index'} {cells.index[position]}"
+
+
+def places_of(cells: pd.Series, chosen: NDArray[np.bool_]) -> tuple[str, ...]:
+    """Name the first few chosen cells in file order, each as "line 7 (999999)"."""
+    if not chosen.any():
+        return ()
+    is_numbered = cells.index.name and is_numeric_dtype(cells.index)
+    some = cells[chosen].sort_index() if is_numbered else cells[chosen]
+    return tuple(
+        f"{place(some, at)} ({value:.10g})"
+        if isinstance(value, float) and not math.isnan(value)
+        else place(some, at)
+        for at, value in enumerate(some.iloc[:PLACES_SHOWN])
+    )

@@ -1,0 +1,88 @@
+"""Choose a table's target, inputs and task, and group its rows by the split that the user gave."""
+
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
+
+from members.data.preprocessing.cells import numbers
+from members.data.preprocessing.tables import Numeric, TableFormat
+from members.errors import InputError
+from members.likelihoods import Task
+from orchestrator.data.tables import targets
+from orchestrator.data.tables.numbers import is_mostly_numbers
+from orchestrator.data.tables.source import SourceTable
+
+
+class TableRows(NamedTuple):
+    """Some rows of a table, together with the table, which parses their numbers."""
+
+    table: SourceTable
+    rows: pd.DataFrame
+
+    def subset(self, positions: NDArray[Any]) -> Self:
+        return self._replace(rows=self.rows.iloc[positions])
+
+    def inputs(self, form: TableFormat) -> pd.DataFrame:
+        with self.table.error_context():
+            return self.table.with_floats(form.matched(self.rows), form.names_of(Numeric))
+
+    def targets(self, target: str, classes: list[str]) -> NDArray[Any]:
+        """Return class labels, or float64 values if there are no classes."""
+        with self.table.error_context():
+            if classes:
+                return targets.labels_of(self.rows[target], classes)
+            return numbers(self.table.values(self.rows, target), targets.ADVICE)
+
+
+def choose_columns(table: SourceTable) -> tuple[str, list[str]]:
+    """Return the target column, and the columns that may be inputs."""
+    settings = table.settings
+    unused = [table.column("ignore", name) for name in settings.ignore]
+    if settings.split_column:
+        unused.append(table.column("split_column", settings.split_column))
+    names = [str(name) for name in table.frame if name not in unused]
+    if len(table.frame.columns) < 2 or not names:
+        raise InputError(
+            f"data.source: the table has only '{table.frame.columns[0]:.60}' to work with; columns "
+            "are separated by commas, semicolons, tabs or bars"
+        )
+    target = table.column("target", settings.target or names[-1])
+    if not settings.target:
+        table.notes.append(f"data.target is absent, so the last column is taken: '{target}'")
+    return target, [name for name in names if name != target]
+
+
+def read_pools(
+    table: SourceTable, target: str, inputs: list[str], test_rows: Path | None
+) -> tuple[Task, dict[str, TableRows]]:
+    """Return the task, and the rows of each given split. Test rows do not influence the task."""
+    assigned = table.assigned_splits(test_rows)
+    known = table.frame[[target]][assigned != "test"]
+    with table.error_context():
+        is_number = is_mostly_numbers(known[target])
+        task = table.settings.task or "classification"
+        if not table.settings.task and is_number:
+            task = targets.infer_task(table.values(known, target), table.notes)
+        elif not table.settings.task:
+            targets.refuse_units(known[target])
+        if task == "classification" and is_number:
+            table.unify_classes(target)
+        labelled = table.labelled(target, inputs, task == "regression")
+    by_split = table.rows_by_split(labelled, assigned)
+    return task, {split: TableRows(table, rows) for split, rows in by_split.items()}
+
+
+def read_test_pool(
+    path: Path, source: SourceTable, target: str, inputs: list[str], task: Task
+) -> TableRows:
+    """Read `data.test_source`, which has the same columns as the training table `source`."""
+    settings = source.settings.model_copy(update={"target": target})
+    codes = [name for name in inputs if not is_numeric_dtype(source.frame[name])]
+    table = SourceTable("data.test_source", path, settings, source.notes, codes=codes)
+    with table.error_context():
+        if task == "classification" and is_mostly_numbers(table.frame[target]):
+            table.unify_classes(target)
+        return TableRows(table, table.labelled(target, inputs, task == "regression"))
