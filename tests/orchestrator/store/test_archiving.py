@@ -22,7 +22,7 @@ def packed(tmp_path_factory, monkeypatch):
     return pack
 
 
-def test_a_parcel_unpacks_whole_or_not_at_all_and_repeats_no_tensor(packed, finished, tmp_path):
+def test_an_archive_unpacks_whole_or_not_at_all_and_repeats_no_tensor(packed, finished, tmp_path):
     out = tmp_path / "out"
     parts = packed(finished, out)
     assert len(parts) > 10

@@ -24,10 +24,24 @@ from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here
 pytestmark = pytest.mark.usefixtures("no_ray")
 
 
+SMALL = TINY.override(
+    {"ensemble.methods": ["multiswag"], "evaluate.samples": 2, "evaluate.shifts": []}
+    | {"train.epochs": 1, "evaluate.batch_size": 32}
+)
+
+
+@pytest.fixture(scope="module")
+def small_run(tmp_path_factory):
+    """A run with few files, since each costs several requests. Tests must not change it."""
+    out = tmp_path_factory.mktemp("small")
+    run_here(SMALL, out)
+    return out
+
+
 @pytest.fixture
-def uploaded(reference, bucket):
+def uploaded(small_run, bucket):
     folder = locate(f"{bucket}/run[1] x")
-    for name, content in contents(reference, "[!.]*").items():
+    for name, content in contents(small_run, "[!.]*").items():
         write(folder / name, content)
     return f"{bucket}/run[1] x"
 
@@ -41,15 +55,15 @@ def lease(bucket, monkeypatch):
         one._released.set()
 
 
-def test_every_command_takes_a_uri(uploaded, reference, command):
+def test_every_command_takes_a_uri(uploaded, small_run, command):
     for step in ("status", "evaluate", "report"):
         code, out, _ = command(step, uploaded)
         assert code == 0
     assert out.endswith(f"Wrote {uploaded}/report.html\n")
     assert command("run", f"{uploaded}/experiment.toml", "--out", uploaded)[0] == 0
-    assert RunFolder(uploaded).report.read_bytes() == (reference / "report.html").read_bytes()
+    assert RunFolder(uploaded).report.read_bytes() == (small_run / "report.html").read_bytes()
     log = RunFolder(uploaded).log.read_bytes()
-    assert log.startswith((reference / "run.log").read_bytes())
+    assert log.startswith((small_run / "run.log").read_bytes())
     assert log.count(b"cnn on 10 classes") == 3
 
 
@@ -59,18 +73,20 @@ def test_a_damaged_object_is_named(uploaded):
     with pytest.raises(
         InputError, match=f"^{re.escape(uploaded)}/members/001/swag.safetensors .*damaged"
     ):
-        run(TINY, uploaded)
+        run(SMALL, uploaded)
 
 
-def test_a_posterior_of_rank_0_is_read_from_a_uri(reference, bucket):
-    posterior = RunFolder(reference).read_posterior(0, "swag")
+def test_a_posterior_of_rank_0_is_read_from_a_uri(small_run, bucket):
+    posterior = RunFolder(small_run).read_posterior(0, "swag")
     content = posterior.sliced(0, posterior.variance).to_bytes()
     write(locate(f"{bucket}/p"), content)
     assert Posterior.load(locate(f"{bucket}/p")).variance.keys() == posterior.variance.keys()
 
 
 def test_a_search_in_s3_gives_a_winner_that_reuses_it(bucket, tmp_path, capsys):
-    experiment = SEARCH.override({"tune": {"lr": [0.05], "rank": [2], "branchout": ["fc"]}})
+    experiment = SEARCH.override(
+        {"tune": {"lr": [0.05], "rank": [2], "branchout": ["fc"]}, "train.epochs": 1}
+    )
     found = tune_here(experiment, f"{bucket}/search")
     pd.testing.assert_frame_equal(found, tune_here(experiment, tmp_path / "disk"))
     best = Experiment.load(f"{bucket}/search/best.toml")
@@ -120,9 +136,9 @@ def test_without_s3fs_a_finished_run_that_reused_from_s3_goes_on(finished, comma
     assert command("evaluate", finished, "--set", 'reuse=["s3://bucket/run"]')[0] == 0
 
 
-def test_a_file_uri_is_a_local_folder(reference, tmp_path):
-    run_here(TINY.override({"ensemble.members": 1}), f"file://{tmp_path}/run")
-    assert contents(tmp_path / "run/members/000") == contents(reference / "members/000")
+def test_a_file_uri_is_a_local_folder(small_run, tmp_path):
+    run_here(SMALL.override({"ensemble.members": 1}), f"file://{tmp_path}/run")
+    assert contents(tmp_path / "run/members/000") == contents(small_run / "members/000")
 
 
 @pytest.mark.parametrize("name", ["images", "images.zip"])
@@ -187,9 +203,9 @@ def test_a_store_that_goes_away_is_one_line(uploaded, command, monkeypatch):
     assert (code, err.count("\n"), "Could not connect" in err) == (1, 1, True)
 
 
-def test_a_folder_copied_down_from_s3_goes_on(uploaded, reference, tmp_path):
-    run(TINY, uploaded)
+def test_a_folder_copied_down_from_s3_goes_on(uploaded, small_run, tmp_path):
+    run(SMALL, uploaded)
     for name in locate(uploaded).fs.find(locate(uploaded).path):
         write(tmp_path / name.partition(" x/")[2], locate(uploaded).fs.cat_file(name))
     assert (tmp_path / ".lease").is_dir()
-    pd.testing.assert_frame_equal(run(TINY, tmp_path), pd.read_csv(reference / "results.csv"))
+    pd.testing.assert_frame_equal(run(SMALL, tmp_path), pd.read_csv(small_run / "results.csv"))

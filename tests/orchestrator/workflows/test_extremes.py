@@ -26,7 +26,8 @@ def wild(tmp_path_factory):
     root = tmp_path_factory.mktemp("wild")
     table = line(x=dict.fromkeys([0, 1, 2, 250], 999999), y={3: -9999, 260: 1e6})
     experiment = on_table(root, table, split_column="set")
-    run_here(experiment.override({"train.epochs": 100, "ensemble.members": 1}), root / "run")
+    ensemble = {"members": 1, "methods": ["multiswa", "multiswag"]}
+    run_here(experiment.override({"train.epochs": 100, "ensemble": ensemble}), root / "run")
     return export(root / "run", root / "model")
 
 

@@ -39,6 +39,7 @@ def evaluated(run, method="multiswag"):
 
 
 def exported(root, experiment):
+    experiment = experiment.override({"ensemble.methods": ["multiswag"]})
     run_here(experiment, root / "run")
     return export(root / "run", root / "model")
 
@@ -298,18 +299,17 @@ def test_thousands_that_training_read_are_never_taken_for_fractions(tmp_path, co
         assert np.abs(pd.read_csv("o.csv")["mean"].to_numpy() - table["wing"]).mean() < 1
 
 
-def test_a_kept_column_keeps_its_name_beside_a_calibrations(tmp_path, command):
-    model = exported(tmp_path, on_table(tmp_path))
+def test_a_kept_column_keeps_its_name_beside_a_calibrations(namer, command):
     birds().assign(label_lower="mine", label="old").to_csv("new.csv", index=False)
     keep = ["--keep", "label_lower", "--keep", "label"]
-    assert command("predict", model, "new.csv", "--out", "o.csv", *keep)[0] == 0
+    assert command("predict", namer, "new.csv", "--out", "o.csv", *keep)[0] == 0
     found = pd.read_csv("o.csv").iloc[0]
     assert (found["label_lower"], found["input_label"]) == ("mine", "old")
     assert 0 < found["model_label_lower"] <= found["label_upper"]
 
 
 def test_a_network_that_reads_a_file_beside_its_code_is_exported_and_calibrated(tmp_path):
-    experiment = with_own_network(tmp_path / "project")
+    experiment = with_own_network(tmp_path / "project").override({"ensemble.members": 1})
     (tmp_path / "project/width.txt").write_text("4")
     with (tmp_path / "project/net.py").open("a") as file:
         file.write(
