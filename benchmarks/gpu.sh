@@ -7,7 +7,7 @@ python=${PYTHON:-python3}
 
 "$python" -c "import torch; print(torch.cuda.get_device_name(), 'with PyTorch', torch.__version__)" \
     2>/dev/null || { echo "$python has no PyTorch that sees a GPU" >&2; exit 2; }
-tests=(tests/members/{nn/test_devices,training/test_stacking}.py)
+tests=(tests/members/nn/test_devices.py tests/members/training/test_stacking.py)
 if "$python" -c "import importlib.util, sys; sys.exit(not importlib.util.find_spec('ray'))"; then
     tests+=(tests/orchestrator/distributed/pool/test_gpu.py)
 fi

@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from members.evaluation import metrics
-from orchestrator import Experiment, tune
+from multiswag import Experiment, tune
 from orchestrator.data import load_dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.methods import PRETRAIN, SWAG
@@ -27,7 +27,7 @@ GRID = {
     "branchout": ["conv1", "layer2", "layer3", "fc"],
     "scale": [0.5],
 }
-# The dearest setting and the cheapest.
+# The most costly setting and the cheapest.
 TIMED = [
     {"lr": 0.05, "rank": 15, "branchout": "conv1"},
     {"lr": 0.025, "rank": 2, "branchout": "fc"},
@@ -46,16 +46,18 @@ def from_scratch(experiment: Experiment) -> tuple[float, float]:
     data = load_dataset(experiment.data, experiment.seed, test=False)
     plan = make_plan(experiment, data)
     phases = [Phase(plan, data, name, 0, device) for name in (PRETRAIN, SWAG)]
-    pretrain, tail = phases
+    pretrain, collection = phases
 
     start = time.process_time()
     list(pretrain.trainer.steps())
-    tail.start_from(pretrain.trainer.state(), None)
-    list(tail.trainer.steps())
+    collection.start_from(pretrain.trainer.state(), None)
+    list(collection.trainer.steps())
     scorer = Scorer(plan, data, "validation", [Condition()], device)
     shard = Shard(("multiswag", 0), range(plan.draws("multiswag")), range(len(scorer.batches)))
-    assert tail.swag
-    prediction = scorer.score(shard, tail.swag.posterior(), plan.experiment.swag.scale).prediction
+    assert collection.swag
+    prediction = scorer.score(
+        shard, collection.swag.posterior(), plan.experiment.swag.scale
+    ).prediction
     nll = metrics.nll(prediction, data.targets("validation", 1)).value
     assert nll is not None
     return time.process_time() - start, nll

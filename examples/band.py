@@ -7,8 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from members import Predictor
-from orchestrator import Experiment, export, run
+from multiswag import Experiment, Predictor, export, run
 
 
 def curve(x: np.ndarray) -> np.ndarray:

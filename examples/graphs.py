@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from orchestrator import Experiment, run
+from multiswag import Experiment, run
 
 try:
     from torch_geometric.data import Batch, Data
@@ -26,11 +26,11 @@ MASKED = -100
 
 def graph() -> Data:
     sizes = torch.randint(5, 36, (COMMUNITIES,))
-    chances = torch.full((COMMUNITIES, COMMUNITIES), BETWEEN).fill_diagonal_(WITHIN)
+    probabilities = torch.full((COMMUNITIES, COMMUNITIES), BETWEEN).fill_diagonal_(WITHIN)
     labels = torch.arange(COMMUNITIES).repeat_interleave(sizes)
     shown, hints = sizes.cumsum(0) - 1, torch.zeros_like(labels)
     hints[shown], labels[shown] = labels[shown] + 1, MASKED
-    return Data(x=hints, edge_index=stochastic_blockmodel_graph(sizes, chances), y=labels)
+    return Data(x=hints, edge_index=stochastic_blockmodel_graph(sizes, probabilities), y=labels)
 
 
 def collate(some: list[Data]) -> tuple[tuple[Tensor, Tensor], Tensor]:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import TensorDataset
 
-from orchestrator import Experiment, run
+from multiswag import Experiment, run
 
 VOCABULARY, WINDOW, WIDTH = 2000, 35, 128
 MASKED = -100

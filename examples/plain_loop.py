@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from members import SWAG, Mixture, Posterior
+from multiswag import SWAG, Mixture, Posterior
 
 if __name__ == "__main__":
     torch.manual_seed(0)
@@ -27,7 +27,9 @@ if __name__ == "__main__":
     posterior = swag.posterior()
     choices = {"SGD": Posterior.from_model(model), "SWA": posterior.at_mean(), "SWAG": posterior}
     for name, choice in choices.items():
-        chances = Mixture([choice]).predict(model, pixels[test], samples=20, bn_data=loader).mean
-        nll = nn.functional.nll_loss(chances.log(), labels[test])
-        right = (chances.argmax(dim=1) == labels[test]).float().mean()
+        probabilities = (
+            Mixture([choice]).predict(model, pixels[test], samples=20, bn_data=loader).mean
+        )
+        nll = nn.functional.nll_loss(probabilities.log(), labels[test])
+        right = (probabilities.argmax(dim=1) == labels[test]).float().mean()
         print(f"{name:5} NLL {nll:.3f}  accuracy {right:.1%}")

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from sklearn.datasets import make_friedman1, make_friedman2, make_friedman3
 
-from orchestrator import Experiment, run
+from multiswag import Experiment, run
 
 ROWS = 2000
 

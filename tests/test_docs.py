@@ -1,14 +1,21 @@
 import re
 import tomllib
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-from orchestrator import Experiment
+from multiswag import Experiment
+from orchestrator.methods import METHODS
 from orchestrator.workflows.running import prepare
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[ce]*/README.md")), *sorted(ROOT.glob("docs/*.md"))]
+CODE = ("members", "orchestrator", "multiswag", "cluster", "benchmarks", "examples", "tests")
+# Names that the pages take from other software, or give as examples.
+FOREIGN = set()
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
 
 def blocks(language):
@@ -36,10 +43,55 @@ def test_experiments_on_a_readers_own_files_have_valid_settings(text):
     assert Experiment(**tomllib.loads(text)) != Experiment()
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
-def test_links_and_named_settings_exist(page):
-    text, keys = page.read_text(), Experiment().flat()
-    links = re.findall(r"\]\(([^)#]+)", text)
-    assert [link for link in links if not (page.parent / link).exists()] == []
-    named = re.findall(r"`((?:data|model|train|evaluate|ensemble|resources|tune)\.\w+)`", text)
+def quoted(page):
+    """The page's inline code."""
+    return re.findall(r"`([^`\n]+)`", re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@cache
+def words_in_the_code():
+    files = [path for folder in CODE[:-1] for path in ROOT.glob(f"{folder}/**/*.*")]
+    files = [path for path in files if path.suffix in (".py", ".toml", ".yaml", ".sbatch")]
+    texts = [f"{path.relative_to(ROOT)} {path.read_text()}" for path in files]
+    return set(re.findall(r"\w+", " ".join(texts)))
+
+
+@each_page
+def test_links_lead_to_a_file_and_a_heading(page):
+    broken = []
+    for link, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / link if link else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append((link, anchor))
+    assert broken == []
+
+
+@each_page
+def test_named_settings_exist(page):
+    keys = Experiment().flat()
+    sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
+    named = re.findall(rf"(?:`|--set )((?:{sections})\.\w+)[` =]", page.read_text())
     assert [key for key in named if key not in keys] == []
+
+
+@each_page
+def test_named_paths_exist(page):
+    paths = [text for text in quoted(page) if re.fullmatch(rf"({'|'.join(CODE)})/[\w/.]*", text)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@each_page
+def test_names_occur_in_the_code(page):
+    names = [re.match(r"([A-Za-z_]\w*)(\(.*\))?$", text) for text in quoted(page)]
+    known = words_in_the_code() | set(METHODS) | FOREIGN
+    assert {name[1] for name in names if name} - known == set()
+
+
+def test_the_methods_page_lists_every_method_and_the_readme_counts_them():
+    assert set(METHODS) <= set(quoted(ROOT / "docs/methods.md"))
+    assert f"The {len(METHODS)} methods" in (ROOT / "README.md").read_text()

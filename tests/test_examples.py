@@ -23,7 +23,7 @@ def example(monkeypatch, capsys, tmp_path):
         script = Path(__file__).parents[1] / f"examples/{name}.py"
         if sets:
             arguments = (*arguments, tmp_path, *(f"--set={one}" for one in (*SHORT, *sets)))
-        monkeypatch.setattr("orchestrator.run", run_here)
+        monkeypatch.setattr("multiswag.run", run_here)
         monkeypatch.setattr(sys, "argv", list(map(str, (script, *arguments))))
         runpy.run_path(str(script), run_name="__main__")
         return capsys.readouterr().out

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from benchmarks.papers import branchouts, ensembles, presets, samplers, tables
-from orchestrator import Experiment
+from multiswag import Experiment
 from orchestrator.distributed.cluster.runtime import ray_session
 
 # Each has an experiment file of its name.

@@ -6,7 +6,7 @@ import pandas as pd
 
 from benchmarks.papers.choosing import reusing
 from benchmarks.papers.intervals import mean_and_margin
-from orchestrator import Experiment, tune
+from multiswag import Experiment, tune
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows.repeating import repeat
 
@@ -14,7 +14,7 @@ RATES, SEEDS = [0.001, 0.01, 0.1], 3
 
 
 def measure(experiment: Experiment, out: Path) -> pd.DataFrame:
-    """The rate is chosen for the whole network, so no branch has it in its favour."""
+    """The learning rate is chosen for the whole network, so no branch has it in its favour."""
     rates = {"tune.lr": RATES, "tune.early_stop": False}
     lr = tune(experiment.override(rates), out / "rates")["lr"].iloc[0]
     tuned = reusing(experiment.override({"swag.lr": lr}), out / "rates")

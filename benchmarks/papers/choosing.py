@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from orchestrator import Experiment, run
+from multiswag import Experiment, run
 
 # A pilot must have test rows, but nothing reads their scores.
 PILOT = {"ensemble.members": 1, "data.test_examples": 10, "evaluate.shifts": []}

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.papers.choosing import choose, reusing
-from orchestrator import Experiment, run, tune
+from multiswag import Experiment, run, tune
 from orchestrator.store.runs import RunFolder
 
 WEIGHT_DECAYS = [0.001, 0.003, 0.01]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from orchestrator import Experiment, run
+from multiswag import Experiment, run
 from orchestrator.settings.experiment import PRESETS
 
 FEW_STEPS = {

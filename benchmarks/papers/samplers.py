@@ -6,10 +6,10 @@ import pandas as pd
 
 from benchmarks.papers.choosing import choose, reusing
 from benchmarks.papers.intervals import mean_and_margin
-from orchestrator import Experiment, run
+from multiswag import Experiment, run
 
 SEEDS = 4
-# The first method of each family chooses its rate.
+# The first method of each family chooses its learning rate.
 FAMILIES = {
     ("multiswag", "multiswa"): ("swag.lr", [0.03, 0.1, 0.3]),
     ("deep_ensemble",): ("train.final_lr", [0.03, 0.1, 0.3]),

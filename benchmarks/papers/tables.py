@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from orchestrator import Experiment, compare
+from multiswag import Experiment, compare
 from orchestrator.workflows.repeating import repeat
 
 TABLES, SPLITS = ("concrete", "wine", "energy", "yacht"), 20

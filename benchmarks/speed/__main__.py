@@ -1,4 +1,4 @@
-"""Print multiswag's speed and memory against its yardsticks, as Markdown.
+"""Print multiswag's speed and memory against its baselines, as Markdown.
 
 python -m benchmarks.speed [PART ...] [--rival PYTHON] [--cifar FOLDER]
 """
@@ -46,7 +46,7 @@ class Bench:
             sys.exit(f"{name} failed:\n{done.stderr}")
         return json.loads(done.stdout.splitlines()[-1])
 
-    def yardsticks(self, function: str, **options: Any) -> Contenders:
+    def baselines(self, function: str, **options: Any) -> Contenders:
         names = {RECIPE: "recipe"} | ({RIVAL: "rival"} if self.rival else {})
         return {
             label: partial(self.run, f"{name}.{function}", **options)
@@ -82,8 +82,8 @@ class Bench:
 
 def averaging(bench: Bench) -> None:
     measure = partial(bench.run, "ours.averaging", refresh=bench.refresh, **bench.sizes)
-    whole, ours = bench.race(bench.yardsticks("averaging", timed_draws=1, **bench.sizes)), measure()
-    few = bench.yardsticks("averaging", **bench.sizes | {"train": bench.refresh, "timed_draws": 2})
+    whole, ours = bench.race(bench.baselines("averaging", timed_draws=1, **bench.sizes)), measure()
+    few = bench.baselines("averaging", **bench.sizes | {"train": bench.refresh, "timed_draws": 2})
     small = bench.race(few | {DEDICATED: partial(few[RECIPE], dedicated=True)})
     bench.compare("Model averaging", ours, whole, 8)
     bench.compare("The same, all with the small refresh set", ours, small, 1.5)
@@ -107,7 +107,7 @@ def branching(bench: Bench) -> None:
 
 def training(bench: Bench) -> None:
     batches = bench.size(16, 1)
-    contenders = bench.yardsticks("training", batches=batches)
+    contenders = bench.baselines("training", batches=batches)
     contenders[DEDICATED] = partial(contenders[RECIPE], dedicated=True)
     contenders[OURS] = partial(bench.run, "ours.training", batches=batches)
     found = bench.race(contenders, rounds=3)
@@ -117,9 +117,9 @@ def training(bench: Bench) -> None:
 
 
 def stacking(bench: Bench) -> None:
-    sizes = {"rows": 750, "epochs": bench.size(84, 2), "tail": bench.size(42, 2)}
+    sizes = {"rows": 750, "epochs": bench.size(84, 2), "swag_epochs": bench.size(42, 2)}
     measure = partial(bench.run, "runs.tables", **sizes)
-    contenders = bench.yardsticks("tables", members=20, timed_members=1, **sizes)
+    contenders = bench.baselines("tables", members=20, timed_members=1, **sizes)
     contenders[DEDICATED] = partial(contenders[RECIPE], dedicated=True)
     contenders[OURS] = partial(measure, members=20, stack=20)
     contenders[alone := "Our own, one after another"] = partial(measure, members=2, stack=1)
@@ -134,7 +134,9 @@ def workers(bench: Bench) -> None:
     parts = {"training": "training", "evaluation": "evaluation", "whole": "both, with Ray's start"}
     for part, label in parts.items():
         one, two = (figures | {"seconds": figures[part]} for figures in pair)
-        bench.compare(f"Two workers, {label}", two, {"One worker": one}, 1.8 * (part != "whole"))
+        bench.compare(
+            f"Two workers, {label}", two, {"One worker": one}, None if part == "whole" else 1.8
+        )
 
 
 def memory(bench: Bench) -> None:
@@ -161,7 +163,7 @@ def memory(bench: Bench) -> None:
 def fidelity(bench: Bench) -> None:
     if not bench.cifar:
         print("\nThe NLL is not checked: that needs --cifar.")
-    sizes = {"epochs": bench.size(3, 1), "tail": 1, "draws": bench.size(5, 2)}
+    sizes = {"epochs": bench.size(3, 1), "swag_epochs": 1, "draws": bench.size(5, 2)}
     for seed in range(2) if bench.cifar else ():
         found = bench.run(
             "fidelity.member", source=bench.cifar, seed=seed, refresh=bench.refresh, **sizes

@@ -14,11 +14,13 @@ from members.networks import Network
 from members.nn.models import assign, parameters_of
 from members.training import schedules
 from members.training.trainer import Trainer
-from orchestrator import Experiment
+from multiswag import Experiment
 from orchestrator.planning.plan import data_of
 
 
-def member(source: str, seed: int, epochs: int, tail: int, draws: int, refresh: int) -> Figures:
+def member(
+    source: str, seed: int, epochs: int, swag_epochs: int, draws: int, refresh: int
+) -> Figures:
     """Train one PreResNet-8 on a folder of CIFAR-10, and give its test NLL by each way."""
     data = data_of(Experiment(data={"source": source, "validation_fraction": 0, "image_size": 32}))
     train, test = (data.splits[split] for split in ("train", "test"))
@@ -26,8 +28,8 @@ def member(source: str, seed: int, epochs: int, tail: int, draws: int, refresh: 
     falling = partial(schedules.hold_then_fall, lr=0.1, final_lr=0.05)
     first = Trainer(model, rows, replace(ours.STEADY, epochs=epochs, schedule=falling), seed)
     list(first.steps())
-    constant, every = partial(schedules.constant, lr=0.05), max(tail * len(rows) // RANK, 1)
-    then = replace(first.recipe, epochs=tail, schedule=constant, first_epoch=epochs)
+    constant, every = partial(schedules.constant, lr=0.05), max(swag_epochs * len(rows) // RANK, 1)
+    then = replace(first.recipe, epochs=swag_epochs, schedule=constant, first_epoch=epochs)
     second = Trainer(model, rows, replace(then, snapshot_every=every), seed, swag=SWAG(model, RANK))
     second.fork(first.state())
     list(second.steps())

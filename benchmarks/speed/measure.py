@@ -1,6 +1,6 @@
-"""One measurement, in a process of its own: `python -m benchmarks.speed.measure ORDER`.
+"""One measurement, in a process of its own: `python -m benchmarks.speed.measure JSON`.
 
-This and the yardsticks need only PyTorch and torchvision, so that another environment can run them.
+This and the baselines need only PyTorch and torchvision, so that another environment can run them.
 """
 
 import json

@@ -48,7 +48,7 @@ class Pictures(Dataset):
         self.pixels, self.labels = images
         changes = [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip()]
         last = [transforms.ToTensor(), transforms.Normalize(MEAN, STD)]
-        self.prepare = transforms.Compose(changes * augment + last)
+        self.prepare = transforms.Compose([*changes, *last] if augment else last)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -77,13 +77,18 @@ class Swag:
         self.square += (weights**2 - self.square) / self.count
         self.columns = [*self.columns, weights - self.mean][-RANK:]
 
+    def variance(self) -> Tensor:
+        return (self.square - self.mean**2).clamp_min(1e-30)
+
+    def weights(self, z1: Tensor, z2: Tensor) -> Tensor:
+        """The sample for standard normal `z1` and `z2` (Maddox et al., 2019, eq. 1)."""
+        low_rank = z2 @ torch.stack(self.columns) / (RANK - 1) ** 0.5
+        return self.mean + 0.5**0.5 * (self.variance().sqrt() * z1 + low_rank)
+
     @torch.no_grad()
     def draw(self) -> None:
-        own = (self.square - self.mean**2).clamp_min(1e-30).sqrt() * torch.randn_like(self.mean)
-        shared = (
-            torch.randn(RANK, device=own.device) @ torch.stack(self.columns) / (RANK - 1) ** 0.5
-        )
-        vector_to_parameters(self.mean + 0.5**0.5 * (own + shared), self.model.parameters())
+        noise = torch.randn_like(self.mean), torch.randn(RANK, device=self.mean.device)
+        vector_to_parameters(self.weights(*noise), self.model.parameters())
 
 
 @torch.no_grad()
@@ -151,14 +156,14 @@ def table_epochs(model: nn.Module, rows: int, epochs: int) -> Iterator[int]:
         yield epoch
 
 
-def tables(rows: int, epochs: int, tail: int, members: int, timed_members: int) -> Figures:
+def tables(rows: int, epochs: int, swag_epochs: int, members: int, timed_members: int) -> Figures:
     mlp = source("networks/small.py")["mlp"]
     next(table_epochs(mlp((8,), 2), rows, 1))
 
     def work() -> None:
         for _ in range(timed_members):
             swag = Swag(mlp((8,), 2))
-            for epoch in table_epochs(swag.model, rows, epochs + tail):
+            for epoch in table_epochs(swag.model, rows, epochs + swag_epochs):
                 if epoch > epochs:
                     swag.collect()
 

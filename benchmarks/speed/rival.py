@@ -38,14 +38,14 @@ def training(batches: int) -> Figures:
     return {"seconds": recipe.epoch_seconds(swag, batches) + timed(lambda: swag.update_wrapper(1))}
 
 
-def tables(rows: int, epochs: int, tail: int, members: int, timed_members: int) -> Figures:
+def tables(rows: int, epochs: int, swag_epochs: int, members: int, timed_members: int) -> Figures:
     mlp = recipe.source("networks/small.py")["mlp"]
     next(recipe.table_epochs(mlp((8,), 2), rows, 1))
 
     def work() -> None:
         for _ in range(timed_members):
             swag = wrapped(mlp((8,), 2), epochs)
-            for epoch in recipe.table_epochs(swag, rows, epochs + tail):
+            for epoch in recipe.table_epochs(swag, rows, epochs + swag_epochs):
                 swag.update_wrapper(epoch)
 
     return {"seconds": timed(work) * members / timed_members}

@@ -11,7 +11,7 @@ import pandas as pd
 
 from benchmarks.speed.measure import RANK, Figures, megabytes, table, timed
 from members.posteriors.swag import summary_bytes
-from orchestrator import Experiment
+from multiswag import Experiment
 from orchestrator.workflows import running
 
 BARE = {"shifts": [], "branchouts": [], "surface_points": 0}
@@ -38,8 +38,8 @@ def worker_memory(steps: running.RunSession, kind: str = "VmHWM") -> float:
     return max(megabytes(process, kind) for process in ray.get(calls))
 
 
-def tables(rows: int, epochs: int, tail: int, members: int, stack: int) -> Figures:
-    """Unlike the yardsticks, this scores validation rows each epoch, and stores its results."""
+def tables(rows: int, epochs: int, swag_epochs: int, members: int, stack: int) -> Figures:
+    """Unlike the baselines, this scores validation rows each epoch, and stores its results."""
     inputs, targets = table(rows + 200)
     parts = ["train"] * rows + ["validation"] * 80 + ["test"] * 120
     with tempfile.TemporaryDirectory() as folder:
@@ -48,7 +48,7 @@ def tables(rows: int, epochs: int, tail: int, members: int, stack: int) -> Figur
         experiment = Experiment(
             data={"source": source, "split_column": "part"},
             train={"epochs": epochs, "weight_decay": 0.004},
-            swag={"epochs": tail, "snapshot_every": -(-rows // 32)},
+            swag={"epochs": swag_epochs, "snapshot_every": -(-rows // 32)},
             ensemble={"members": members, "methods": ["multiswag"]},
             resources={"members_per_worker": stack},
         )
