@@ -4,6 +4,7 @@
 scales, the search for outliers, encoding and digests.
 """
 
+import argparse
 import tempfile
 import time
 from pathlib import Path
@@ -38,6 +39,7 @@ def seconds(read, path: Path) -> float:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Rows | Columns | Decimals | pandas, s | Read, s | Ratio | Load, s | Ratio |")
     print("| --- " * 8 + "|")
     with tempfile.TemporaryDirectory() as folder:

@@ -27,9 +27,7 @@ if __name__ == "__main__":
     posterior = swag.posterior()
     choices = {"SGD": Posterior.from_model(model), "SWA": posterior.at_mean(), "SWAG": posterior}
     for name, choice in choices.items():
-        probabilities = (
-            Mixture([choice]).predict(model, pixels[test], samples=20, bn_data=loader).mean
-        )
-        nll = nn.functional.nll_loss(probabilities.log(), labels[test])
-        right = (probabilities.argmax(dim=1) == labels[test]).float().mean()
-        print(f"{name:5} NLL {nll:.3f}  accuracy {right:.1%}")
+        prediction = Mixture([choice]).predict(model, pixels[test], samples=20, bn_data=loader)
+        nll = -prediction.log_prob(labels[test]).mean()
+        accuracy = (prediction.mean.argmax(dim=1) == labels[test]).float().mean()
+        print(f"{name:5} NLL {nll:.3f}  accuracy {accuracy:.1%}")

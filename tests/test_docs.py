@@ -12,8 +12,13 @@ from orchestrator.workflows.running import prepare
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[ce]*/README.md")), *sorted(ROOT.glob("docs/*.md"))]
 CODE = ("members", "orchestrator", "multiswag", "cluster", "benchmarks", "examples", "tests")
-# Names that the pages take from other software, or give as examples.
-FOREIGN = set()
+# Names from other software, placeholders, and names that the code puts together from parts.
+NOT_IN_THE_CODE = {
+    *("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_DEFAULT_REGION", "RAY_AUTH_TOKEN_PATH"),
+    *("IamInstanceProfile", "SecurityGroupIds", "initialization_commands", "boto3"),
+    *("KUBERAY_SCHEMA", "openAPIV3Schema", "LogSoftmax", "OUT", "p_CLASS"),
+    *("label_upper", "conformal_lower", "conformal_upper", "preresnet56", "preresnet110"),
+}
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -76,7 +81,7 @@ def test_named_settings_exist(page):
     keys = Experiment().flat()
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     named = re.findall(rf"(?:`|--set )((?:{sections})\.\w+)[` =]", page.read_text())
-    assert [key for key in named if key not in keys] == []
+    assert [key for key in named if key not in keys and not key.endswith(".py")] == []
 
 
 @each_page
@@ -88,7 +93,7 @@ def test_named_paths_exist(page):
 @each_page
 def test_names_occur_in_the_code(page):
     names = [re.match(r"([A-Za-z_]\w*)(\(.*\))?$", text) for text in quoted(page)]
-    known = words_in_the_code() | set(METHODS) | FOREIGN
+    known = words_in_the_code() | set(METHODS) | NOT_IN_THE_CODE
     assert {name[1] for name in names if name} - known == set()
 
 

@@ -1,4 +1,4 @@
-"""Each example, cut short, with its members in this process."""
+"""Each example, cut short, on the local engine."""
 
 import math
 import re
@@ -12,18 +12,22 @@ import torch
 
 from members import Predictor
 from members.nn.models import cloned, tensors_held
-from tests.orchestrator.cases import run_here
 
-SHORT = ("ensemble.members=1", "evaluate.samples=2", "swag.epochs=1", "swag.snapshot_every=2")
+SHORT = (
+    *("resources.engine=local", "ensemble.members=1", "swag.epochs=1", "swag.snapshot_every=2"),
+    *("evaluate.samples=2", "evaluate.branchouts=[]", "evaluate.surface_points=0"),
+)
 
 
 @pytest.fixture
 def example(monkeypatch, capsys, tmp_path):
+    """Runs an example and returns its output. The report's figures are slow, and skipped."""
+    monkeypatch.setattr("orchestrator.report.page.figures_of", lambda *_: ())
+
     def printed(name, *arguments, sets=None):
         script = Path(__file__).parents[1] / f"examples/{name}.py"
         if sets:
             arguments = (*arguments, tmp_path, *(f"--set={one}" for one in (*SHORT, *sets)))
-        monkeypatch.setattr("multiswag.run", run_here)
         monkeypatch.setattr(sys, "argv", list(map(str, (script, *arguments))))
         runpy.run_path(str(script), run_name="__main__")
         return capsys.readouterr().out

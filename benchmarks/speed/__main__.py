@@ -76,7 +76,9 @@ class Bench:
             ratio = other["seconds"] / ours["seconds"]
             least = {RIVAL: 1, DEDICATED: None}.get(label, target)
             both = [(f"{one['seconds']:,.1f} s", f"{one['peak']:,.0f} MB") for one in (other, ours)]
-            aim = f"{least:.3g}{' (missed)' * (ratio < least)}" if least else ""
+            aim = f"{least:.3g}" if least else ""
+            if least and ratio < least:
+                aim += " (missed)"
             self.row(SPEED, work, label, *both[0], *both[1], f"**{ratio:.2f}**", aim)
 
 
@@ -143,7 +145,8 @@ def memory(bench: Bench) -> None:
     plain = bench.run("runs.member", None, method="deep_ensemble")
     for point in (None, "layer4"):
         found = bench.run("runs.member", None, method="multiswag", branchout=point)
-        what = f"A ResNet-18 member{f' from `{point}`' * bool(point)}, beyond plain training"
+        sampled = f" from `{point}`" if point else ""
+        what = f"A ResNet-18 member{sampled}, beyond plain training"
         own, shared = (f"{found[kind] - plain[kind]:,.0f} MB" for kind in ("own", "shared"))
         bench.row(MEMORY, what, own, f"{found['allowed']:,.0f} MB")
         bench.row(MEMORY, "Beside that, pages of Ray's object store that it touched", shared, "")

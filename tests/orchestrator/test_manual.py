@@ -1,6 +1,6 @@
 """Each page's commands and snippets, in its own order, on the files that it speaks of.
 
-Experiments are cut short, and their members work in this process.
+Experiments are cut short, and run on the local engine.
 """
 
 import argparse
@@ -16,11 +16,11 @@ import torch
 import typer
 
 from orchestrator import Experiment, cli
-from orchestrator.workflows import running
-from tests.orchestrator.cases import birds, run_here, search_without_ray, write_images
+from tests.orchestrator.cases import birds, run_here, write_images
 from tests.test_docs import PAGES, ROOT
 
 SHORT = {
+    "resources.engine": "local",
     "data.train_examples": 32,
     "data.test_examples": 30,
     "train.epochs": 1,
@@ -66,7 +66,7 @@ def is_run_here(page):
 
 
 @pytest.fixture
-def desk(command, monkeypatch, tmp_path):
+def reader_files(command, monkeypatch, tmp_path):
     """A working directory with a reader's files."""
     table = (
         birds(180).replace("north", "Dream").rename(columns={"kind": "species", "coast": "island"})
@@ -87,13 +87,10 @@ def desk(command, monkeypatch, tmp_path):
         return experiment
 
     monkeypatch.setattr(Experiment, "load", shortened)
-    monkeypatch.setattr(running, "run", lambda given, out, address=None: run_here(given, out))
-    with search_without_ray():
-        yield
 
 
 @pytest.mark.parametrize("page", list(filter(is_run_here, PAGES)), ids=lambda page: page.stem)
-def test_a_pages_commands_and_snippets_succeed(page, desk, command, request):
+def test_a_pages_commands_and_snippets_succeed(page, reader_files, command, request):
     if page.stem in BEFORE:
         assert command("run", "experiment.toml", "--out", BEFORE[page.stem])[0] == 0
     for language, block in fenced(page, "sh|py"):
@@ -115,7 +112,7 @@ def test_a_pages_commands_and_snippets_succeed(page, desk, command, request):
                 assert Path(out).exists()
 
 
-def test_the_checkpoints_and_the_network_of_the_models_page_train_together(desk):
+def test_the_checkpoints_and_the_network_of_the_models_page_train_together(reader_files):
     page = ROOT / "docs/models.md"
     Path("net.py").write_text(fenced(page, "python")[0][1])
     Path("ensemble").mkdir()
