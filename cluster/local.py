@@ -88,12 +88,12 @@ class LocalCluster:
 
     def add_node(self, cpus: int, gpus: int = 0) -> subprocess.Popen[bytes]:
         sizes = map(str, (cpus, gpus, STORE_BYTES))
-        # With one in common, a node that unpacks a job's files would delete another's.
+        # If they shared this folder, a node that unpacks a job's files would delete another's.
         scratch = f"{self.scratch.name}/{self._started}"
         return self._start(sys.executable, "-c", NODE, self.address, scratch, *sizes, gpus=gpus)
 
     def kill_node(self, node: subprocess.Popen[bytes]) -> None:
-        """As a power cut would."""
+        """Kill a node and all its processes at once, as a power cut would."""
         self.nodes.remove(node)
         with suppress(psutil.NoSuchProcess):
             runtime.end_all(runtime.with_descendants({psutil.Process(node.pid)}))

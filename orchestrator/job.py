@@ -1,4 +1,4 @@
-"""What a submitted job runs. It checks the cluster's packages before it imports any of them."""
+"""The entry point of a submitted job. It checks the cluster's packages before importing them."""
 
 import json
 import platform
@@ -24,9 +24,9 @@ def mismatches(python: str, requirements: "list[str]") -> "list[str]":
     return found
 
 
-def main(order_file: str) -> None:
-    order = json.loads(Path(order_file).read_bytes())
-    if lacking := mismatches(order["python"], order["requirements"]):
+def main(spec_file: str) -> None:
+    spec = json.loads(Path(spec_file).read_bytes())
+    if lacking := mismatches(spec["python"], spec["requirements"]):
         print(f"error: every node of the cluster needs {'; '.join(lacking)}", file=sys.stderr)
         sys.exit(2)
 
@@ -40,7 +40,7 @@ def main(order_file: str) -> None:
     from orchestrator.store.folder import Folder
 
     with plain_errors():
-        experiment = Experiment(**order["experiment"]).anchored(Path.home())
+        experiment = Experiment(**spec["experiment"]).anchored(Path.home())
         for key in ("data.source", *DATA_FILES, *OTHER_SOURCES):
             path = experiment.flat()[key]
             local = path and path not in DATA_SETS and not is_uri(path) and not is_function(path)
@@ -50,11 +50,11 @@ def main(order_file: str) -> None:
                     f"the head node ({socket.gethostname()}) or a disk that it mounts, and give "
                     "its path there; or give data.source a URI"
                 )
-        usercode.shipped.update(order["code"])
-        work, show = (run, print_run) if order["kind"] == "run" else (tune, print_search)
-        folder = from_home(order["storage"])
+        usercode.shipped.update(spec["code"])
+        work, show = (run, print_run) if spec["kind"] == "run" else (tune, print_search)
+        folder = from_home(spec["storage"])
         stored = Folder(folder)
-        if order["copy_of"] not in (None, stored.exists() and stored.record.get("id", "")):
+        if spec["copy_of"] not in (None, stored.exists() and stored.record.get("id", "")):
             raise InputError(
                 f"--out holds a copy of a run that this cluster does not have in {folder}: give "
                 "another --out, or the --storage that holds that run"

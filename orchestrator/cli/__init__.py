@@ -12,7 +12,7 @@ import typer
 from orchestrator.cli import comparisons, jobs, predictors, runs
 from orchestrator.version import __version__
 
-# What the system says of a path that names the wrong kind of thing, or can name nothing.
+# Errors that mean the user gave a bad path.
 _BAD_PATH = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EEXIST)
 
 app = typer.Typer(
@@ -50,7 +50,7 @@ def main() -> None:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """A failure with a known cause is one line and an exit status."""
+    """Turn a failure with a known cause into one line on standard error and an exit status."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # The caller closed it.
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
@@ -75,7 +75,7 @@ def plain_errors() -> Iterator[None]:
 
 
 def _flush_output() -> None:
-    """Python's own flush, at exit, would report a failure as an ignored exception."""
+    """Flush now, since Python's own flush at exit reports a failure as an ignored exception."""
     try:
         sys.stdout.flush()
     except OSError:

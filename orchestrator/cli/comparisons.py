@@ -1,4 +1,4 @@
-"""The commands that set several runs side by side."""
+"""The commands that compare or repeat runs."""
 
 import sys
 from typing import Annotated

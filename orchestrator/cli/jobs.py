@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer(help="Run or tune as a job on a Ray cluster.", no_args_is_help=True)
 
-LOCAL = "http://127.0.0.1:8265"
+LOCAL_DASHBOARD = "http://127.0.0.1:8265"
 Dashboard = Annotated[
     str,
     typer.Option(
@@ -43,7 +43,7 @@ def run(
     experiment: Source,
     out: Out = None,
     sets: Sets = None,
-    address: Dashboard = LOCAL,
+    address: Dashboard = LOCAL_DASHBOARD,
     storage: Storage = None,
     detach: Detach = False,
     weights: Weights = True,
@@ -51,7 +51,7 @@ def run(
     """Send a run, follow it, and bring back its results. The same command again resumes."""
     settings, jobs = _load(experiment, sets), _connect(address)
     job = jobs.submit("run", settings, out or default_out(experiment), storage)
-    _attend(jobs, job, detach, weights)
+    _follow_and_fetch(jobs, job, detach, weights)
 
 
 @app.command()
@@ -59,19 +59,19 @@ def tune(
     experiment: Source,
     out: SearchOut = None,
     sets: Sets = None,
-    address: Dashboard = LOCAL,
+    address: Dashboard = LOCAL_DASHBOARD,
     storage: Storage = None,
     detach: Detach = False,
     weights: Weights = True,
 ) -> None:
-    """The same for a search."""
+    """Send a search, follow it, and bring back its results. The same command again resumes."""
     settings, jobs = _load(experiment, sets), _connect(address)
     job = jobs.submit("tune", settings, out or default_out(experiment, "-tune"), storage)
-    _attend(jobs, job, detach, weights)
+    _follow_and_fetch(jobs, job, detach, weights)
 
 
 @app.command("list")
-def list_jobs(address: Dashboard = LOCAL) -> None:
+def list_jobs(address: Dashboard = LOCAL_DASHBOARD) -> None:
     """List multiswag's jobs, oldest first."""
     rows = [
         (job.name, job.kind, job.state, _date(job.started), job.out)
@@ -84,7 +84,7 @@ def list_jobs(address: Dashboard = LOCAL) -> None:
 
 
 @app.command()
-def status(name: Name, address: Dashboard = LOCAL) -> None:
+def status(name: Name, address: Dashboard = LOCAL_DASHBOARD) -> None:
     """Show a job's state, its folders and its latest lines."""
     jobs = _connect(address)
     job = jobs.find(name)
@@ -97,7 +97,7 @@ def status(name: Name, address: Dashboard = LOCAL) -> None:
 @app.command()
 def logs(
     name: Name,
-    address: Dashboard = LOCAL,
+    address: Dashboard = LOCAL_DASHBOARD,
     follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
 ) -> None:
     """Print a job's output."""
@@ -109,7 +109,7 @@ def logs(
 
 
 @app.command()
-def stop(name: Name, address: Dashboard = LOCAL) -> None:
+def stop(name: Name, address: Dashboard = LOCAL_DASHBOARD) -> None:
     """Stop a job. The command that sent it resumes it."""
     jobs = _connect(address)
     print(f"{name}: {jobs.stop(jobs.find(name)).state}")
@@ -121,7 +121,7 @@ def fetch(
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Default: the --out it was sent with.")
     ] = None,
-    address: Dashboard = LOCAL,
+    address: Dashboard = LOCAL_DASHBOARD,
     weights: Weights = True,
 ) -> None:
     """Bring back a job's folder as it stands."""
@@ -154,7 +154,7 @@ def _connect(address: str) -> "Jobs":
     return Jobs(address)
 
 
-def _attend(jobs: "Jobs", job: "Job", detach: bool, weights: bool) -> None:
+def _follow_and_fetch(jobs: "Jobs", job: "Job", detach: bool, weights: bool) -> None:
     from members import MultiswagError
 
     later = f"multiswag submit {{logs --follow|stop|fetch}} {job.name} --address {jobs.address}"

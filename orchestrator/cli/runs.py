@@ -34,7 +34,7 @@ def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = 
 
     settings, out = load(experiment, sets), checked_out(out or default_out(experiment))
     running.run(settings, out, address=address)
-    _summarise(out, "report.html")
+    _summarise(out)
 
 
 @app.command()
@@ -81,14 +81,14 @@ def report(target: Target, out: RunOf = None) -> None:
         _summarise_search(path)
     else:
         write_report(RunFolder(path))
-        _summarise(path, "report.html")
+        _summarise(path)
 
 
 @app.command()
 def tune(
     experiment: Source, out: SearchOut = None, sets: Sets = None, address: Head = None
 ) -> None:
-    """Search the constant rate, rank, branchout and scale."""
+    """Search the constant learning rate, rank, branchout and scale."""
     from orchestrator.workflows import searching
 
     settings, out = load(experiment, sets), checked_out(out or default_out(experiment, "-tune"))
@@ -105,7 +105,7 @@ def status(
         bool, typer.Option("--verify", help="Read every tensor, to check its checksum.")
     ] = False,
 ) -> None:
-    """Show members, progress and failures, live or dead."""
+    """Show the members, progress and failures of a run, whether or not it is still going."""
     from orchestrator.report.status import Status
 
     found = Status(target, verify)
@@ -126,7 +126,7 @@ def layers(
     from orchestrator.report.terminal import print_points
     from orchestrator.workflows.running import prepare
 
-    # A given weight decay spares a table the pilot that would choose one.
+    # Giving a weight decay skips the search for one, which tables otherwise get.
     unused = {"swag.branchout": None, "train.weight_decay": 0.0}
     plan, data = prepare(load(experiment, sets).override(unused))
     points = describe_points(*probe(plan.network, data, plan.experiment.seed))
@@ -157,7 +157,7 @@ def init(
         print(f"Wrote {out}")
 
 
-def _summarise(out: str, written: str) -> None:
+def _summarise(out: str, written: str = "report.html") -> None:
     from orchestrator.locations import locate
     from orchestrator.report.terminal import print_run
 

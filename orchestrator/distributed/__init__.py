@@ -1,4 +1,4 @@
-"""All code that imports Ray. No package here imports it before `cluster.runtime` has set it up."""
+"""All code that imports Ray. `cluster.runtime` must set up Ray before any module imports it."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Every setting and its default. None is filled in once the data is known.
+"""Every setting and its default. A default of None is resolved once the data is known.
 
 The upper limits of sizes and rates are in `limits.py`.
 """
@@ -22,7 +22,7 @@ Rows = Annotated[int, Field(ge=2)]
 Rank = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
-# An empty text takes one away, since TOML has no value for absent.
+# An empty string unsets it, since TOML has no null.
 OtherSource = Annotated[str | None, AfterValidator(lambda address: address or None)]
 # `--set data.sheet=2024` arrives as a number.
 Name = Annotated[str, BeforeValidator(lambda name: str(name) if type(name) is int else name)]
@@ -84,9 +84,9 @@ class Data(Section):
     augment: Annotated[Augment | None, Changes(Stage.PRETRAINING)] = None
     """none, crop or crop_flip. Absent: none for digits, crop for mnist and svhn, else crop_flip."""
     mean: Annotated[Means | None, Changes(Stage.PRETRAINING)] = None
-    """By channel, from 0 to 1. Absent: a pretrained network's own, or the training images'."""
+    """The mean of each channel, 0 to 1. Absent: a pretrained network's, or the training images'."""
     std: Annotated[Deviations | None, Changes(Stage.PRETRAINING)] = None
-    """The same for the deviation."""
+    """The same for the standard deviation."""
     stream: Annotated[bool | None, Changes(Stage.NONE)] = None
     """Read a folder's images in each epoch. Absent: if they exceed a quarter of the memory."""
 
@@ -110,13 +110,13 @@ class Train(Section):
     STAGE = Stage.PRETRAINING
 
     epochs: Annotated[int, Field(ge=0)] = 20
-    """Epochs before the fork. Tables: by their size. Pretrained: 5. From checkpoints: 0."""
+    """Epochs of pretraining. Tables: by their size. Pretrained: 5. From checkpoints: 0."""
     optimizer: Optimizer = "sgd"
     """sgd, adam or adamw. Tables: adam. Your own datasets and pretrained networks: adamw."""
     lr: Positive | None = None
-    """The first half's rate. Absent: 0.1 for sgd, else 0.001, but for tables and fine-tuning."""
+    """The initial learning rate. Absent: 0.1 for sgd, else 0.001; tables and fine-tuning differ."""
     final_lr: Positive | None = None
-    """The rate at the fork, from which the deep ensemble's tail falls to 0. Absent: half of lr."""
+    """Pretraining's last learning rate, which the deep ensemble anneals to 0. Absent: lr / 2."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum, or Adam's first beta."""
     weight_decay: NonNegative = 3e-4
@@ -137,11 +137,11 @@ class Swag(Section):
     STAGE = Stage.SWAG
 
     epochs: Annotated[Count, Changes(Stage.LATER_PHASES)] = 10
-    """Epochs after the fork, in every tail. Tables: half of train.epochs. Pretrained: 5."""
+    """Epochs of each phase after pretraining. Tables: half of train.epochs. Pretrained: 5."""
     optimizer: Annotated[Optimizer | None, Changes(Stage.OPTIMIZER)] = None
-    """For the constant-rate tail. Absent: train.optimizer."""
+    """The optimizer of the SWAG phase. Absent: train.optimizer."""
     lr: Annotated[Positive | None, Changes(Stage.CONSTANT_LR, searched=True)] = None
-    """The constant rate. Absent: train.final_lr, or half the usual rate of another optimizer."""
+    """The constant learning rate. Absent: train.final_lr, or half another optimizer's default."""
     snapshot_every: Annotated[Count | None, Changes(Stage.CONSTANT_LR)] = None
     """Batches between snapshots. Absent: one an epoch; for tables, 40 in all."""
     rank: Annotated[Rank, Changes(Stage.SWAG, searched=True)] = 20
@@ -155,33 +155,33 @@ class Swag(Section):
 
 
 class Cyclic(Section):
-    """The tail of fge and multiswa_cyclic."""
+    """The phase of fge and multiswa_cyclic."""
 
     STAGE = Stage.CYCLIC
 
     lr: Positive | None = None
-    """The rate at a cycle's start, for fge and multiswa_cyclic. Absent: twice swag.lr."""
+    """The learning rate at a cycle's start, for fge and multiswa_cyclic. Absent: twice swag.lr."""
     final_lr: NonNegative | None = None
-    """The rate at its end, where the snapshot is taken. Absent: a hundredth of lr."""
+    """The learning rate at its end, where the snapshot is taken. Absent: a hundredth of lr."""
     cycles: Annotated[int, Field(ge=2)] = 4
-    """Cycles in the tail."""
+    """Cycles in the phase."""
 
 
 class Sampler(Section):
-    """The tails of sgld, sghmc, csgld and csghmc."""
+    """The phases of sgld, sghmc, csgld and csghmc."""
 
     STAGE = Stage.SAMPLER
 
     lr: Positive | None = None
-    """The first step of sgld, sghmc, csgld and csghmc. Absent: by the optimiser and its rate."""
+    """The first step size of sgld, sghmc, csgld and csghmc. Absent: from the optimiser's lr."""
     temperature: NonNegative | None = None
     """1 is the Bayesian posterior, and 0 adds no noise. Absent: 1 over the training rows."""
     friction: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of their velocity that sghmc and csghmc lose at each step."""
     cycles: Count = 4
-    """Cycles in the tail. sgld and sghmc have none, and take as many samples in all."""
+    """Cycles in the phase. sgld and sghmc have none, and take as many samples in all."""
     samples_per_cycle: Count = 3
-    """Spread over a cycle's sampling stage."""
+    """Samples that are kept, spread over each cycle's sampling stage."""
     sampling_share: Annotated[float, Field(gt=0, le=1)] = 0.2
     """The end of each cycle that has noise and samples. The rest explores."""
     cycle_weights: bool = False
@@ -189,7 +189,7 @@ class Sampler(Section):
 
 
 class Dropout(Section):
-    """The tails of mc_dropout and multiswa_dropout."""
+    """The phases of mc_dropout and multiswa_dropout."""
 
     STAGE = Stage.DROPOUT
 
@@ -212,23 +212,23 @@ class Evaluate(Section):
     STAGE = Stage.PREDICTIONS
 
     samples: Annotated[Count, Changes(Stage.DRAWS)] = 20
-    """Draws a member."""
+    """Weight samples drawn from each member."""
     bn_examples: Annotated[Rows | Literal["all"], Changes(Stage.DRAWS)] = 2048
     """Training rows on which batch norm is refreshed for each draw, or "all"."""
     shifts: Shifts = ["gaussian_blur"]
     """Images: gaussian_blur, gaussian_noise, contrast, brightness, pixelate, jpeg; or "all"."""
     severities: Severities = [1, 3, 5]
-    """From 1 to 5."""
+    """The severities of those shifts, from 1 to 5."""
     batch_size: Count = 128
     """Test rows in a forward pass."""
     second_test: Annotated[OtherSource, Changes(Stage.INPUTS)] = None
     """Another table, folder or known set to test on. Its classes are matched by name."""
     ood: Annotated[OtherSource, Changes(Stage.INPUTS)] = None
-    """Inputs that should be found strange. Absent: the second test set's unknown classes."""
+    """Out-of-distribution inputs. Absent: the second test set's unknown classes."""
     root: Annotated[str | None, Changes(Stage.NONE)] = None
     """A folder with the files of those known sets. Absent: download to the cache."""
     coverage: Annotated[float, Field(gt=0, lt=1), Changes(Stage.SCORES)] = 0.95
-    """How often a conformal set or interval is to hold the truth."""
+    """The target coverage of conformal sets and intervals."""
     branchouts: Annotated[Names | None, Changes(Stage.REPORT)] = None
     """Score MultiSWAG at these branchouts too. Absent: the main layers, for small problems."""
     surface_points: Annotated[
@@ -243,9 +243,9 @@ class Resources(Section):
     engine: Literal["ray", "local"] = "ray"
     """ray, or local: one member at a time in this process, on a CPU or one GPU, without Ray."""
     workers: Count | None = None
-    """The most members, or evaluators, at work at once. Absent: all that fit."""
+    """The most workers that train or evaluate at once. Absent: all that fit."""
     cpus_per_member: Annotated[float, Field(ge=0.01)] = 1.0
-    """Also the number of PyTorch threads. Fractions below 1 are allowed."""
+    """A worker's CPUs, and its number of PyTorch threads. Fractions below 1 are allowed."""
     gpus_per_member: Annotated[float, Field(ge=0, le=1)] | None = None
     """Absent: 1 where there are GPUs. A fraction shares a GPU; 0 trains on CPUs."""
     workers_per_member: Count = 1

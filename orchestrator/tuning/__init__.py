@@ -1,1 +1,1 @@
-"""A search without Ray: its space, one rate's trial, and what the trials amount to."""
+"""The parts of a search that need no engine: its space, a trial, and choosing the best."""

@@ -1,4 +1,4 @@
-"""What the trials amount to: their table, the winner, and whether the range held it."""
+"""A search's outcome: the table of trials, the best setting, and warnings about the ranges."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ AXES = ["lr", "rank", "branchout", "scale"]
 
 
 def tabulate_trials(space: Space, records: Sequence[TrialRecord]) -> pd.DataFrame:
-    """A row a setting, the winner first. Ties go to the lower NLL, then to the lower cost."""
+    """Return one row for each setting, best first. Ties go to the lower NLL, then cost."""
     rows = []
     for record in records:
         scores = scores_of(record)
@@ -60,6 +60,7 @@ def winner(table: pd.DataFrame, records: Sequence[TrialRecord]) -> dict[str, Any
 
 
 def edge_warnings(space: Space, table: pd.DataFrame, best: dict[str, Any]) -> list[str]:
+    """Warn of each axis whose best value is at an end of a range that could be wider."""
     tried = table[table["status"] != "unfinished"]
     warnings = []
     for axis in AXES:

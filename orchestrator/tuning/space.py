@@ -1,4 +1,4 @@
-"""What a search covers. Rank, branchout and scale are slices of one trajectory for each rate."""
+"""The search space. Only the learning rate needs training; the other axes slice its result."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -34,6 +34,8 @@ MOST_TRIALS = 1000
 
 
 class Slice(NamedTuple):
+    """The settings that can be varied without training again."""
+
     rank: int
     branchout: str
     scale: float
@@ -45,12 +47,12 @@ def column(metric: str, condition: Condition) -> str:
 
 @dataclass(frozen=True)
 class Space:
-    """`experiment` is the user's, resolved, with lists for all axes but the rate.
+    """The settings that a search tries.
 
-    `plan` records at the largest rank and the earliest branchout. `branches` holds each
-    branchout's sampled weights, and `costs` its forward passes for a member's prediction.
-    `limits` holds the values of each axis beyond which nothing lies. `swept` is as `branches`,
-    for `evaluate.branchouts`.
+    `experiment` is resolved, with a list for each axis but the learning rate. `plan` trains at the
+    largest rank and the earliest branchout. For each branchout, `branches` has the names of its
+    sampled weights and `costs` the forward passes of a prediction. `limits` has each axis's
+    extreme possible values. `swept` is like `branches`, for `evaluate.branchouts`.
     """
 
     experiment: Experiment
@@ -73,20 +75,20 @@ class Space:
 
     @property
     def budget(self) -> int:
-        """The most rates that the settings allow."""
+        """The most learning rates that the settings allow."""
         if isinstance(self.lr, list):
             return min(self.tune.trials or len(self.lr), len(self.lr))
         return self.tune.trials or (MOST_TRIALS if self.tune.minutes else USUAL_TRIALS)
 
     @property
     def rungs(self) -> list[int]:
-        """The epochs of the tail after which ASHA judges a rate: near one third and two thirds."""
+        """The SWAG epochs after which ASHA may stop a trial: near one third and two thirds."""
         epochs = self.experiment.swag.epochs
         first = int(np.ceil(max(epochs / 3, 2 * self.snapshot_epochs)))
         return [e for e in (first, 2 * first) if e < epochs and self.tune.early_stop]
 
     def rates(self) -> list[float] | None:
-        """The rates in the order to try them, or None where Optuna proposes them one by one."""
+        """Return the learning rates in the order to try them, or None if Optuna proposes them."""
         generator = np.random.default_rng(derive_seed(self.experiment.seed, "rates"))
         if isinstance(self.lr, list):
             rates = (
@@ -108,7 +110,7 @@ class Space:
         return replace(self.plan, recipes={SWAG: recipe})
 
     def swept_after(self, branchout: str) -> list[str] | None:
-        """What a run at that branchout can keep of `evaluate.branchouts`."""
+        """Return the `evaluate.branchouts` that a run at this branchout can still score."""
         sampled = set(self.branches[branchout])
         later = [point for point, names in self.swept.items() if set(names) <= sampled]
         return self.experiment.evaluate.branchouts and later
@@ -118,7 +120,7 @@ class Space:
 
 
 def make_space(experiment: Experiment, data: Dataset, earlier: Experiment | None = None) -> Space:
-    """`earlier` is the experiment of the search that this one goes on with."""
+    """Build and check the space. `earlier` is the experiment of the search being resumed."""
     if not data.rows("validation"):
         raise InputError("data.validation_fraction: a search needs validation rows, and has none")
     if (metric := experiment.tune.metric) not in SCORES[task := data.likelihood.task]:
@@ -207,7 +209,7 @@ def _values(axis: list[float] | list[int] | Range[float] | Range[int]) -> list[f
 
 
 def _points(axis: list[str] | Range[str], points: list[Point]) -> list[Point]:
-    """In order of execution."""
+    """Return the branchout points that the axis names, in order of execution."""
     names = [point.name for point in points]
     for name in axis if isinstance(axis, list) else (axis.min, axis.max):
         check_point(name, names)
@@ -220,7 +222,7 @@ def _points(axis: list[str] | Range[str], points: list[Point]) -> list[Point]:
 
 
 def _spread(points: list[Point], count: int, last: Point | None = None) -> list[Point]:
-    """The first point, the last, and others at even steps of cost, as little nested as can be."""
+    """Choose `count` points evenly spaced in cost, with both ends, preferring outer modules."""
     distinct: dict[int, Point] = {}
     for point in sorted(points, key=lambda point: point.name.count(".")):
         distinct.setdefault(point.weights, point)

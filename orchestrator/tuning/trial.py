@@ -1,4 +1,4 @@
-"""One rate's trial: train its tail for each member, then score every slice on validation data."""
+"""A trial: train the SWAG phase at one learning rate, then score it on validation data."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,10 @@ from orchestrator.tuning.trial_state import is_due, scores_of, trial_loss
 
 @dataclass(frozen=True)
 class TrialUpdate:
-    """`share` runs from 0 to 1. The last news has a `loss`; a rung's, the SWA weights' `nll`."""
+    """A trial's progress, with `share` from 0 to 1.
+
+    The last update has the `loss`. One at an early-stopping `rung` has the SWA weights' `nll`.
+    """
 
     status: str
     share: float
@@ -34,7 +37,7 @@ class TrialUpdate:
 
 
 class Trial:
-    """Members take turns, so one is in memory at a time. All progress is kept in the folder."""
+    """Trains its members in turn, so that one is in memory. The folder holds all its state."""
 
     def __init__(
         self, space: Space, data: Dataset, folder: SearchFolder, lr: float, device: torch.device
@@ -45,7 +48,7 @@ class Trial:
         self.device = device
         self.lr = lr
         self.plan = space.plan_at(lr)
-        self.tail = tail_name(lr)
+        self.phase_name = tail_name(lr)
         self.members = range(space.tune.members)
         self.epochs = space.experiment.swag.epochs
         self.scorer = Scorer(self.plan, data, "validation", space.conditions, device)
@@ -67,17 +70,17 @@ class Trial:
         yield TrialUpdate(record.status, 1, trial_loss(self.space, record))
 
     def _train(self, record: TrialRecord) -> Iterator[TrialUpdate]:
-        untrained = [m for m in self.members if self.folder.missing_phases(m, [self.tail])]
-        # A rung that any member has passed has no state left to compare.
+        untrained = [m for m in self.members if self.folder.missing_phases(m, [self.phase_name])]
+        # Once a member has finished, its weights at the rungs are gone.
         if len(untrained) == len(self.members):
             for rung in self.space.rungs:
                 if rung not in record.rungs and len(self._resumed(0).history) <= rung:
-                    yield from self._climb(record, rung)
+                    yield from self._train_to_rung(record, rung)
         for member in untrained:
             yield from self._advance(member, self._resumed(member), until=self.epochs)
 
-    def _climb(self, record: TrialRecord, rung: int) -> Iterator[TrialUpdate]:
-        """Rungs are judged on NLL, whatever the objective: the other metrics are too coarse."""
+    def _train_to_rung(self, record: TrialRecord, rung: int) -> Iterator[TrialUpdate]:
+        """Train all members to the rung, and report their NLL: other metrics are too coarse."""
         average = Average()
         for member in self.members:
             phase = self._resumed(member)
@@ -89,32 +92,36 @@ class Trial:
         yield TrialUpdate(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
 
     def _resumed(self, member: int) -> Phase:
-        resume = self.folder.resume(member, [self.tail])
+        resume = self.folder.resume(member, [self.phase_name])
         phase = Phase(self.plan, self.data, SWAG, member, self.device)
         phase.start_from(resume.pretrained, resume.checkpoint)
         return phase
 
     def _advance(self, member: int, phase: Phase, until: int) -> Iterator[TrialUpdate]:
-        for report in phase.run(until):
-            if report.content:
-                self.folder.keep(member, self.tail, report)
-            self._trained[member] = report.epochs
+        for update in phase.run(until):
+            if update.content:
+                self.folder.keep(member, self.phase_name, update)
+            self._trained[member] = update.epochs
             yield TrialUpdate(
-                f"member {member}: epoch {len(report.history)}/{self.epochs}", self._done()
+                f"member {member}: epoch {len(update.history)}/{self.epochs}", self._done()
             )
 
     def _score(self, record: TrialRecord) -> Iterator[TrialUpdate]:
-        """Every slice meets the same draws' random numbers and the same refresh rows."""
+        """Score each slice, all with the same random numbers and the same batch norm rows."""
         slices = [one for one in self.space.slices if one not in scores_of(record)]
         samples = self.space.experiment.evaluate.samples
-        # Training's share of memory is free now, and holds this many posteriors.
-        tail_of = lru_cache(SUMMARY_COPIES)(lambda m: self.folder.read_posterior(m, self.tail))
+        # The memory that training used is free now, and has room for this many posteriors.
+        posterior_of = lru_cache(SUMMARY_COPIES)(
+            lambda m: self.folder.read_posterior(m, self.phase_name)
+        )
         for count, one in enumerate(slices):
             yield TrialUpdate(f"scoring {len(slices)} settings", (1 + count / len(slices)) / 2)
             average = Average()
             try:
                 for member in self.members:
-                    sliced = tail_of(member).sliced(one.rank, self.space.branches[one.branchout])
+                    sliced = posterior_of(member).sliced(
+                        one.rank, self.space.branches[one.branchout]
+                    )
                     average.add(self._predict(member, sliced, samples, one.scale))
                 metrics = self._metrics(average.result())
             except DivergedError as error:

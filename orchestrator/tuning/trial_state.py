@@ -1,4 +1,4 @@
-"""How the trials in a folder stand against a space that may have changed since they ran."""
+"""Compare the stored trials with the search space, which may have changed since they ran."""
 
 import math
 from typing import Any
@@ -9,7 +9,7 @@ from orchestrator.tuning.space import Slice, Space
 
 
 def trials_of(space: Space, stored: list[TrialRecord]) -> list[TrialRecord]:
-    """The space's own trials, in the order to run them. Rates not yet tried get a new record."""
+    """Return the space's trials in running order, with a new record for each untried one."""
     if (rates := space.rates()) is None:
         assert isinstance(space.lr, Range)
         return [record for record in stored if space.lr.min <= record.lr <= space.lr.max]
@@ -18,11 +18,12 @@ def trials_of(space: Space, stored: list[TrialRecord]) -> list[TrialRecord]:
 
 
 def scores_of(record: TrialRecord) -> dict[Slice, dict[str, Any]]:
-    """Each slice that was tried, with its metrics; none if its draws diverged."""
+    """Return the metrics of each slice that was scored. They are empty if its draws diverged."""
     return {Slice(**row["slice"]): row["metrics"] for row in record.scores}
 
 
 def is_due(space: Space, record: TrialRecord) -> bool:
+    """Whether the trial has work left."""
     if record.status == "finished":
         return not scores_of(record).keys() >= set(space.slices)
     return record.status == "unfinished" or (record.status == "stopped" and not space.rungs)
@@ -34,7 +35,7 @@ def rates_left(space: Space, trials: list[TrialRecord]) -> int:
 
 
 def trial_loss(space: Space, record: TrialRecord) -> float:
-    """What a searcher learns of a rate: its best affordable slice. Lower is better."""
+    """Return the loss for Optuna to minimise: that of the best slice within `tune.max_cost`."""
     scores = scores_of(record)
     sign = -1 if space.tune.metric == "accuracy" else 1
     eligible = [one for one in space.slices if scores.get(one) and space.affordable(one.branchout)]

@@ -1,4 +1,4 @@
-"""From a trained run to a predictor's folder, with the very draws that the evaluator takes."""
+"""Export a trained run as a predictor's folder, with the same draws as the run's evaluation."""
 
 import os
 import sys
@@ -81,12 +81,13 @@ def export(
         raise InputError(f"model.name: {NOT_PORTABLE}")
     try:
         dry_run_notes(plan.network, data, plan.experiment, plan.recipes)
-    except InputError as error:  # What would stop a new run does not lock away trained weights.
+    except InputError as error:  # It would stop a new run, but these weights are trained.
         warnings.warn(str(error), stacklevel=3)
 
-    with suppress(DamagedError):  # The predictor does not rest on the analysis.
+    with suppress(DamagedError):  # The predictor does not need the analysis.
         if folder.record["evaluated"] and method in unlearned_in(folder.read_analysis()):
-            _warn(f"The run's health checks found that {method} learned nothing; see its report")
+            warning = f"The run's health checks found that {method} learned nothing; see its report"
+            print(warning, file=sys.stderr)
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
@@ -128,10 +129,6 @@ def _write(
         locations.write(out / name, content)
 
 
-def _warn(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
 def _device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -144,6 +141,7 @@ def _draws(
     method: str,
     member: int,
 ) -> Iterator[Tensors]:
+    """Yield the member's drawn weights, each with refreshed batch norm statistics."""
     train = data.batches("train", plan.batch_size, _device())
     # A buffer may hold NaN on purpose.
     marked = {name for name, buffer in posterior.buffers.items() if buffer.isnan().any()}
@@ -161,7 +159,7 @@ def _draws(
 
 
 def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method: str) -> Bundle:
-    """Fitted to what the written weights themselves predict for the validation rows."""
+    """Add a temperature and calibration, fitted to the exported weights' validation outputs."""
     evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
     predictor = Predictor(folder.joinpath, trust_code=True, device=_device(), bundle=bundle)
     rows = data.batches("validation", evaluate.batch_size)
@@ -176,8 +174,8 @@ def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method:
         parts.append(list(found) if tempered else [mean_of(found)])
     members = list(map(concatenate, zip(*parts, strict=True)))
     targets = data.targets("validation", evaluate.batch_size)
-    heat = fit_temperature(members, targets) if tempered else None
-    if warning := bound_warning(heat):
-        _warn(warning)
-    calibration = Calibration.fit(mean_of(members, heat), targets, evaluate.coverage)
-    return replace(bundle, temperature=heat, calibration=calibration)
+    temperature = fit_temperature(members, targets) if tempered else None
+    if warning := bound_warning(temperature):
+        print(warning, file=sys.stderr)
+    calibration = Calibration.fit(mean_of(members, temperature), targets, evaluate.coverage)
+    return replace(bundle, temperature=temperature, calibration=calibration)

@@ -29,7 +29,7 @@ def predict(
     encoding: str | None = None,
     sheet: str | None = None,
 ) -> tuple[int, list[str]]:
-    """Give the number of rows written, and notes on the input. Ray is used only if asked for."""
+    """Return the number of rows written, and notes on the input. Ray is used only if asked for."""
     check_out(out, source)
     sharded = bool(workers or address)
     device = "cuda" if torch.cuda.is_available() and not sharded else "cpu"
@@ -43,9 +43,9 @@ def predict(
             if address and not runtime.connected():
                 stack.enter_context(joining.joined(address))
             stack.enter_context(runtime.ray_session())
-            from orchestrator.distributed.pool.predictions import in_order
+            from orchestrator.distributed.pool.predictions import predict_chunks
 
-            scored = in_order(predictor.bundle, shelf_at(model), chunks, workers)
+            scored = predict_chunks(predictor.bundle, shelf_at(model), chunks, workers)
         else:
             scored = ((chunk.kept, rows_of(predictor, chunk.encoded)) for chunk in chunks)
         status = stack.enter_context(Console(stderr=True).status("Predicting"))

@@ -1,4 +1,4 @@
-"""One experiment over several seeds or folds."""
+"""Repeat one experiment over several seeds or folds."""
 
 from collections.abc import Iterator
 from itertools import product
@@ -16,7 +16,7 @@ from orchestrator.workflows import running
 def repeat(
     experiment: Experiment, out: Address, seeds: int, folds: int | None, address: str | None
 ) -> Iterator[Location]:
-    """Run each repeat into a folder of its own inside `out`, and give that folder.
+    """Run each repeat into a folder of its own inside `out`, and yield that folder.
 
     `folds` cuts the data into that many, unless the experiment has folds of its own.
     """
@@ -30,10 +30,10 @@ def repeat(
         # A fold that does not exist is refused before the others are trained.
         data_of(experiment.override({"data.fold": folds - 1}).anchored(Path.cwd()))
     for seed, fold in product(range(experiment.seed, experiment.seed + seeds), range(folds or 1)):
-        folder = locations.locate(out) / (f"seed-{seed}" + f"-fold-{fold}" * bool(folds))
+        folder = locations.locate(out) / (f"seed-{seed}-fold-{fold}" if folds else f"seed-{seed}")
         changes = {"seed": seed} | ({"data.fold": fold} if folds else {})
         running.run(experiment.override(changes), folder, address=address)
-        # Repeats that began on the plain likelihood, or with outliers kept, go on that way.
+        # If this repeat has no β-NLL or keeps outliers, as older folders do, so must the rest.
         stored = RunFolder(folder).experiment
         if not stored.train.beta_nll:
             experiment = experiment.override({"train.beta_nll": 0.0})

@@ -45,6 +45,7 @@ def run(
 
 
 def prepare(experiment: Experiment, earlier: Experiment | None = None) -> tuple[Plan, Dataset]:
+    """Load the data and resolve the plan. `earlier` is the experiment that is being resumed."""
     experiment = experiment.anchored(Path.cwd())
     data = with_extras(continued_data(experiment, earlier), experiment)
     earlier = earlier or predecessor(experiment, data)

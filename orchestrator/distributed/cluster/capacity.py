@@ -1,4 +1,4 @@
-"""The room on a cluster whose nodes come and go, and how long to wait when there is none."""
+"""Track how many workers fit on a cluster whose nodes come and go, and wait when none does."""
 
 import time
 from dataclasses import replace
@@ -8,33 +8,38 @@ import ray
 from members.errors import InputError, MultiswagError, error_context
 from members.posteriors.swag import check_memory
 from orchestrator.distributed.cluster import runtime
-from orchestrator.distributed.cluster.placement import Node, autoscaled_kinds, share_of, shortage
+from orchestrator.distributed.cluster.placement import (
+    Node,
+    autoscaled_kinds,
+    shortage,
+    worker_resources,
+)
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 
-# What a worker takes before it holds a network: Python, PyTorch and Ray.
+# The memory that a worker takes before it holds a network: Python, PyTorch and Ray.
 WORKER_BYTES = 600_000_000
-USUAL_WAIT_MINUTES = 10.0
-LOOK_SECONDS = 1.0
-PATIENCE_SECONDS = 120.0
+DEFAULT_WAIT_MINUTES = 10.0
+POLL_SECONDS = 1.0
+REMINDER_SECONDS = 120.0
 _KEYS = "resources.cpus_per_member, resources.gpus_per_member"
 
 
 class Capacity:
-    """Ray would wait for ever, in silence, for a request that no node can meet."""
+    """Compares a worker's `request` with the nodes. Ray waits for ever if no node can meet it."""
 
     def __init__(self, plan: Plan, display: Display) -> None:
         self._resources = plan.experiment.resources
         self._members = plan.experiment.ensemble.members
         self._display = display
-        self._nodes, self._looked = _nodes(), time.monotonic()
+        self._nodes, self._polled = _nodes(), time.monotonic()
         self._short_since: float | None = None
         self._had_room = False
-        self._worked = time.monotonic()
+        self._last_progress = time.monotonic()
         kinds = None if runtime.embedded() else autoscaled_kinds()
         self._autoscaling = kinds is not None
         memory = plan.member_bytes + WORKER_BYTES
-        self.request = share_of(self._resources, memory, [*self._nodes, *(kinds or ())])
+        self.request = worker_resources(self._resources, memory, [*self._nodes, *(kinds or ())])
         fitting = [node for node in self._nodes if self.request.slots([node])]
         if fitting and not self._autoscaling and not runtime.embedded():
             largest = max(n.get("memory", 0) + n.get("object_store_memory", 0) for n in fitting)
@@ -47,14 +52,15 @@ class Capacity:
             )
 
     def slots(self, workers: int = 1) -> int:
-        """How many teams of `workers` fitted at the last look."""
+        """Return how many groups of `workers` workers fit on the nodes, as last polled."""
         slots = self.request.slots(self._nodes) // workers
         return min(slots, self._resources.workers or slots)
 
-    def worth_asking(self, workers: int = 1) -> int:
-        """An autoscaler adds nodes only for what has been asked for, so ask it for more.
+    def slots_to_request(self, workers: int = 1) -> int:
+        """Return how many groups to ask Ray for. An autoscaler adds nodes only on demand.
 
-        Teams are asked for one at a time: even a waiting one takes memory on the driver's node.
+        Data-parallel groups are requested one at a time, since even a waiting one takes memory on
+        the driver's node.
         """
         slots = self.slots(workers)
         if not self._autoscaling:
@@ -68,31 +74,32 @@ class Capacity:
         return self.request.slots(self._nodes) < replace(self.request, memory=0).slots(self._nodes)
 
     def watch(self, workers: int = 1, working: bool = False) -> None:
-        """Look at the nodes, and say what is awaited. Call it often: it is what ends a wait."""
+        """Poll the nodes, show any wait, and raise at its deadline. It must be called often."""
         now = time.monotonic()
-        if now - self._looked >= LOOK_SECONDS:
-            before, self._nodes, self._looked = len(self._nodes), _nodes(), now
+        if now - self._polled >= POLL_SECONDS:
+            before, self._nodes, self._polled = len(self._nodes), _nodes(), now
             if len(self._nodes) != before:
                 self._display.note(f"The cluster has {len(self._nodes)} node(s), and had {before}")
         if not self.slots(workers):
-            self._worked = now
+            self._last_progress = now
             self._wait(workers)
             return
         self._short_since, self._had_room = None, True
         self._display.drop_bar("waiting")
         if working:
-            self._worked = now
-        elif now - self._worked > PATIENCE_SECONDS:
-            self._worked = now
+            self._last_progress = now
+        elif now - self._last_progress > REMINDER_SECONDS:
+            self._last_progress = now
             self._display.note("Still waiting for a worker: other jobs may be using the cluster")
 
     def _wait(self, workers: int) -> None:
         minutes = self._resources.wait_minutes
         if minutes is None:
-            minutes = USUAL_WAIT_MINUTES if self._autoscaling or self._had_room else 0
+            minutes = DEFAULT_WAIT_MINUTES if self._autoscaling or self._had_room else 0
         lack = shortage(self.request, workers, self._nodes)
         if not minutes and not self._had_room:
-            raise InputError(f"{_KEYS}{', resources.workers_per_member' * (workers > 1)}: {lack}")
+            keys = f"{_KEYS}, resources.workers_per_member" if workers > 1 else _KEYS
+            raise InputError(f"{keys}: {lack}")
         if self._short_since is None:
             self._short_since = time.monotonic()
             self._display.note(f"Waiting up to {minutes:g} minutes for nodes: {lack}")

@@ -1,4 +1,4 @@
-"""What Ray reads from its environment: variables for a block, and a folder for its sockets."""
+"""Temporary environment variables, and a temporary folder that suits Ray's sockets."""
 
 import os
 import re
@@ -17,7 +17,7 @@ SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 @contextmanager
 def variables(changes: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables. All are as before after the block, even those that Ray sets."""
+    """Set environment variables, and restore the whole environment after the block."""
     before = dict(os.environ)
     os.environ.update(changes)
     try:
@@ -29,7 +29,7 @@ def variables(changes: Mapping[str, str]) -> Iterator[None]:
 
 
 def temporary_root() -> Path:
-    """Where Ray's own folder goes: RAY_TMPDIR, TMPDIR or /tmp, whichever is first to be usable."""
+    """Return the first usable folder of RAY_TMPDIR, TMPDIR and /tmp, for Ray's own files."""
     for name in filter(None, (os.environ.get("RAY_TMPDIR"), os.environ.get("TMPDIR"), "/tmp")):
         with suppress(OSError, UnicodeEncodeError):
             folder = Path(name).absolute()
@@ -42,7 +42,7 @@ def temporary_root() -> Path:
 
 @contextmanager
 def short_name(folder: Path) -> Iterator[Path]:
-    """A name for `folder` that Ray's sockets fit under: its own, or a link for the block.
+    """Yield a path to `folder` that is short enough for Ray's sockets, through a link if needed.
 
     Logs and spilled objects thus stay on the disk that the user chose.
     """

@@ -1,4 +1,4 @@
-"""Join a Ray cluster that exists, or say in one line what stands in the way."""
+"""Join an existing Ray cluster, or explain in one line why that fails."""
 
 import ipaddress
 import logging
@@ -14,7 +14,7 @@ from orchestrator.distributed.cluster import runtime
 PACKAGES = [
     str(Path(__file__).parents[3] / name) for name in ("members", "multiswag", "orchestrator")
 ]
-REACH_SECONDS = 10
+CONNECT_SECONDS = 10
 TOKEN_ADVICE = (
     "put the cluster's token in RAY_AUTH_TOKEN or ~/.ray/auth_token, or set RAY_AUTH_MODE=disabled "
     "if it uses none"
@@ -28,21 +28,21 @@ def in_job() -> bool:
 
 @contextmanager
 def joined(address: str) -> Iterator[None]:
-    """Workers get this driver's multiswag, unless a job has settled their environment."""
+    """Connect for the block. Outside a job, workers are sent this driver's copy of multiswag."""
     if "://" in address:
         raise InputError(
             f"--address takes the head's HOST:PORT (usually 6379) or auto, on a node of the "
             f"cluster; from another machine use `multiswag submit`. Got {address}"
         )
     with ExitStack() as stack:
-        stack.enter_context(runtime.switched(runtime.patience() | runtime.QUIET))
+        stack.enter_context(runtime.ray_variables(runtime.longer_timeouts() | runtime.QUIET))
         import ray
         from ray.exceptions import AuthenticationError
 
         try:
             address = _resolved(address)
             if _is_on_loopback(address):
-                stack.enter_context(runtime.switched(runtime.LOOPBACK))
+                stack.enter_context(runtime.ray_variables(runtime.LOOPBACK))
             environment = None if in_job() else {"py_modules": PACKAGES, "excludes": ["*.pyc"]}
             stack.callback(ray.shutdown)
             ray.init(
@@ -67,7 +67,7 @@ def joined(address: str) -> Iterator[None]:
 
 
 def _resolved(address: str) -> str:
-    """An address that answers. Ray itself would go on trying for minutes."""
+    """Resolve `auto`, and check that the address answers. Ray would retry for minutes."""
     from ray._private.services import get_ray_address_from_environment
 
     if address == "auto":
@@ -76,20 +76,20 @@ def _resolved(address: str) -> str:
     if not host or not port.isdecimal() or len(port) > 5 or int(port) > 65535:
         raise InputError(f"--address takes the head's HOST:PORT or auto; got '{address}'")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), REACH_SECONDS).close()
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
     except (OSError, ValueError) as error:
         raise InputError(f"no Ray cluster answers at {address}: {error}") from error
     return address
 
 
 def _is_on_loopback(address: str) -> bool:
-    """If so, Ray must not go looking for this machine's address on the network."""
+    """Whether all nodes are on loopback, so that Ray need not look up a network address."""
     from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
     from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     ensure_token_if_auth_enabled(create_token_if_missing=False)
     client = GcsClient(address=address)
-    nodes = client.get_all_node_info(timeout=REACH_SECONDS).values()
+    nodes = client.get_all_node_info(timeout=CONNECT_SECONDS).values()
     return all(_is_loopback(node.node_manager_address) for node in nodes)
 
 

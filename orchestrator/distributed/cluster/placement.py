@@ -15,7 +15,11 @@ Node = Mapping[str, float]
 
 @dataclass(frozen=True)
 class WorkerResources:
-    """Ray is not asked for the memory: autoscalers and callers' placement groups may have none."""
+    """What one worker needs.
+
+    `memory` only limits how many are started. It is not requested from Ray, because autoscalers
+    and the caller's placement groups may not declare any.
+    """
 
     cpus: float
     gpus: float
@@ -29,36 +33,38 @@ class WorkerResources:
 
     def _slots(self, node: Node) -> int:
         # The memory is an estimate, so it never keeps the first member off a node.
-        limits = [_times(self.cpus, node.get("CPU", 0))]
+        limits = [_how_many(self.cpus, node.get("CPU", 0))]
         if self.memory:
-            limits.append(max(_times(self.memory, node.get("memory", 0)), 1))
+            limits.append(max(_how_many(self.memory, node.get("memory", 0)), 1))
         if self.gpus:  # A fraction cannot straddle two GPUs.
-            limits.append(int(node.get("GPU", 0)) * _times(self.gpus, 1))
+            limits.append(int(node.get("GPU", 0)) * _how_many(self.gpus, 1))
         return min(limits)
 
 
-def share_of(resources: Resources, memory: int, nodes: Sequence[Node]) -> WorkerResources:
+def worker_resources(resources: Resources, memory: int, nodes: Sequence[Node]) -> WorkerResources:
     gpus = resources.gpus_per_member
     if gpus is None:
         gpus = float(any(node.get("GPU") for node in nodes))
     return WorkerResources(resources.cpus_per_member, gpus, memory)
 
 
-def shortage(share: WorkerResources, workers: int, nodes: Sequence[Node]) -> str:
-    """What is asked, and what exists."""
+def shortage(request: WorkerResources, workers: int, nodes: Sequence[Node]) -> str:
+    """Describe what a member asks for and what the nodes have, for a message."""
     kinds = [f"{node.get('CPU', 0):g} CPU and {node.get('GPU', 0):g} GPU" for node in nodes]
     have = "; ".join(
         kind + (f" ({kinds.count(kind)} of them)" if kinds.count(kind) > 1 else "")
         for kind in sorted(set(kinds))
     )
     each = f"{workers} workers, each with " if workers > 1 else ""
-    return (
-        f"a member asks for {each}{share.cpus:g} CPU and {share.gpus:g} GPU, and nodes have {have}"
-    )
+    asked = f"{each}{request.cpus:g} CPU and {request.gpus:g} GPU"
+    return f"a member asks for {asked}, and nodes have {have}"
 
 
 def autoscaled_kinds() -> list[Node] | None:
-    """None for a cluster of fixed size. Ray does not say, but its two autoscalers leave marks."""
+    """Return the node types that an autoscaler can add, or None for a cluster of fixed size.
+
+    Ray has no API for this. KubeRay sets a variable, and the cluster launcher leaves its file.
+    """
     if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
         return []
     launched = Path.home() / "ray_bootstrap_config.yaml"
@@ -70,5 +76,5 @@ def autoscaled_kinds() -> list[Node] | None:
     ] or None
 
 
-def _times(part: float, whole: float) -> int:
+def _how_many(part: float, whole: float) -> int:
     return int(whole / max(part, 1e-4) + 1e-9)

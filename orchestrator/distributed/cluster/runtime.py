@@ -21,13 +21,13 @@ from orchestrator.distributed.cluster.environment import short_name, temporary_r
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Without this, Ray reports that reports are off.
+    # Without this, Ray still sends a report that says they are off.
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     # Under `uv run`, Ray would upload the working directory and install everything again.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-    # Or SIGTERM prints a native stack trace.
+    # Otherwise SIGTERM prints a native stack trace.
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
-    # Or gRPC logs each connection that a failed start leaves behind.
+    # Otherwise gRPC logs each connection that a failed start leaves behind.
     "GRPC_VERBOSITY": "ERROR",
 }
 # No look-up of this machine's address through a public DNS server, and loopback sockets only.
@@ -35,6 +35,7 @@ LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
 }
+# Longer timeouts, for a busy machine.
 PATIENCE = {
     "RAY_gcs_server_port_wait_time_s": "90",
     "RAY_gcs_server_request_timeout_seconds": "120",
@@ -62,16 +63,17 @@ def require_ray() -> None:
 
 
 def embedded() -> bool:
+    """Whether `ray_session` started the connected Ray."""
     return _embedded
 
 
 def private_switches() -> dict[str, str]:
-    """The token travels in the environment because daemons and workers have different homes."""
+    """Return the variables of a private Ray, with a fresh token that needs no file in HOME."""
     return QUIET | LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
 def furnish(home: Path) -> None:
-    """Ray asks cloud metadata addresses who it is, unless this file is in its daemons' home."""
+    """Prepare a HOME for Ray's daemons. Without this file they query cloud metadata services."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
@@ -87,7 +89,9 @@ def ray_session(**options: Any) -> Iterator[None]:
         short = stack.enter_context(short_name(root))
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="multiswag-", dir=short))
         furnish(Path(home))
-        stack.enter_context(switched(patience() | private_switches() | {"RAY_TMPDIR": str(short)}))
+        stack.enter_context(
+            ray_variables(longer_timeouts() | private_switches() | {"RAY_TMPDIR": str(short)})
+        )
         for attempts_left in reversed(range(START_ATTEMPTS)):
             try:
                 stack.enter_context(_started(home, options))
@@ -105,7 +109,7 @@ def ray_session(**options: Any) -> Iterator[None]:
 
 @contextmanager
 def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
-    """Ray's processes end with the block, or with a start that fails."""
+    """Start Ray, and kill all its processes after the block or after a failed start."""
     import ray
 
     # Workers get the user's home, for its caches.
@@ -138,8 +142,8 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
             end_all(started)
 
 
-def patience() -> dict[str, str]:
-    """Longer waits for a busy machine, but for those that the user has set."""
+def longer_timeouts() -> dict[str, str]:
+    """Return the timeouts in `PATIENCE` that the user has not set."""
     return {name: value for name, value in PATIENCE.items() if name not in os.environ}
 
 
@@ -148,7 +152,7 @@ def is_timeout(error: Exception) -> bool:
 
 
 def cause_of(error: BaseException) -> str:
-    """Ray's messages can hold whole logs."""
+    """Return an error's message, shortened, since Ray's can hold whole logs."""
     return textwrap.shorten(str(error), 300, placeholder=" ...") or type(error).__name__
 
 
@@ -166,11 +170,11 @@ def _not_started(error: Exception, root: Path) -> MultiswagError:
 
 
 @contextmanager
-def switched(switches: dict[str, str]) -> Iterator[None]:
+def ray_variables(changes: dict[str, str]) -> Iterator[None]:
     """Set environment variables for the block, and make Ray read them."""
     require_ray()
     try:
-        with variables(switches):
+        with variables(changes):
             _reread_environment()
             yield
     finally:
@@ -178,7 +182,7 @@ def switched(switches: dict[str, str]) -> Iterator[None]:
 
 
 def _reread_environment() -> None:
-    """Ray reads its switches on import and its token on first use; both may be past."""
+    """Make Ray read its variables and its token again. It caches both."""
     from ray._private import ray_constants
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -195,7 +199,7 @@ def with_descendants(processes: set[psutil.Process]) -> list[psutil.Process]:
 
 
 def end_all(processes: list[psutil.Process]) -> None:
-    """Workers and agents outlive `ray.shutdown` for a while."""
+    """Kill the processes. Ray's workers and agents would outlive `ray.shutdown` for a while."""
     for process in processes:
         with suppress(psutil.NoSuchProcess):
             process.kill()

@@ -1,4 +1,4 @@
-"""The sender's side of the Ray Jobs API."""
+"""A client of the Ray Jobs API: submit, follow and stop jobs, and download their results."""
 
 import asyncio
 import getpass
@@ -28,7 +28,7 @@ from rich.console import Console
 from members.errors import InputError, MultiswagError, error_context
 from members.usercode import Code
 from orchestrator.distributed.cluster.environment import variables
-from orchestrator.distributed.cluster.joining import PACKAGES, REACH_SECONDS, TOKEN_ADVICE
+from orchestrator.distributed.cluster.joining import CONNECT_SECONDS, PACKAGES, TOKEN_ADVICE
 from orchestrator.distributed.jobs import download
 from orchestrator.distributed.jobs.download import PART_SECONDS
 from orchestrator.distributed.pool.failures import last_line
@@ -39,8 +39,8 @@ from orchestrator.version import __version__
 
 POLL_SECONDS = 0.5
 # Only some experiments import these, so a cluster may lack them.
-ON_DEMAND = ("openpyxl", "timm")
-CHATTY = (
+OPTIONAL_PACKAGES = ("openpyxl", "timm")
+NOISY_LOGGERS = (
     "dashboard.modules.dashboard_sdk",
     "dashboard.modules.job.sdk",
     "_private.runtime_env.packaging",
@@ -49,7 +49,7 @@ CHATTY = (
 
 @dataclass(frozen=True)
 class Job:
-    """`storage` is the run's folder as the cluster sees it, and `out` as the sender does."""
+    """A submitted job. `storage` is its folder on the cluster, and `out` the user's copy."""
 
     name: str
     kind: str
@@ -66,7 +66,7 @@ class Job:
 
     @property
     def is_shared(self) -> bool:
-        """Whether the sender sees the very folder that the job writes."""
+        """Whether `out` is the folder that the job writes, so that nothing needs downloading."""
         if is_uri(self.out):
             return True
         is_there = self.out == self.storage and Path(self.out, "run.json").exists()
@@ -74,17 +74,17 @@ class Job:
 
 
 class Jobs:
-    """Ray reads the token itself and sends it in a header, so nothing here ever holds it."""
+    """A cluster's jobs. Ray's client reads and sends the token, so this class never holds it."""
 
     def __init__(self, address: str) -> None:
         self.address = (address if is_uri(address) else f"http://{address}").rstrip("/")
         if not _is_web_address(self.address):
             raise InputError(f"--address takes the dashboard's http://HOST:8265; got {address!r}")
-        for name in CHATTY:
+        for name in NOISY_LOGGERS:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
         # Ray's client has no timeout, and prefers the environment's address to the one given.
-        with self._talking(), variables({"RAY_API_SERVER_ADDRESS": self.address}):
-            requests.get(f"{self.address}/api/version", timeout=REACH_SECONDS)
+        with self._plain_errors(), variables({"RAY_API_SERVER_ADDRESS": self.address}):
+            requests.get(f"{self.address}/api/version", timeout=CONNECT_SECONDS)
             try:
                 self._client = JobSubmissionClient(self.address)
             except (requests.exceptions.InvalidHeader, UnicodeEncodeError):  # They quote the token.
@@ -113,7 +113,7 @@ class Jobs:
         for job in self.all():
             if job.storage == storage and not job.ended:
                 raise InputError(f"{job.name} is at work in {storage}: follow it, or stop it first")
-        order = {
+        spec = {
             "kind": kind,
             "experiment": experiment.model_dump(exclude_unset=True),
             "code": code,
@@ -122,13 +122,13 @@ class Jobs:
             "python": metadata("multiswag")["Requires-Python"],
             "requirements": requirements,
         }
-        name = f"{_plain(out)}-{secrets.token_hex(3)}"
-        facts = {"multiswag": __version__, "kind": kind, "storage": storage, "out": out}
-        self._send(name, "orchestrator.job", order, facts)
+        name = f"{_slug(out)}-{secrets.token_hex(3)}"
+        labels = {"multiswag": __version__, "kind": kind, "storage": storage, "out": out}
+        self._send(name, "orchestrator.job", spec, labels)
         return self.find(name)
 
     def all(self) -> list[Job]:
-        with self._talking():
+        with self._plain_errors():
             found = [job for job in self._client.list_jobs() if "multiswag" in (job.metadata or {})]
         return sorted(map(_job, found), key=lambda job: job.started)
 
@@ -140,7 +140,7 @@ class Jobs:
         return jobs[name]
 
     def logs(self, job: Job) -> str:
-        with self._talking():
+        with self._plain_errors():
             return str(self._client.get_job_logs(job.name))
 
     def follow(self, job: Job, screen: TextIO) -> Job:
@@ -150,26 +150,26 @@ class Jobs:
             async for text in self._client.tail_job_logs(job.name):
                 print(text, end="", file=screen, flush=True)
 
-        with self._talking():
+        with self._plain_errors():
             asyncio.run(show())
-        return self._ended(job)
+        return self._wait_for_end(job)
 
     def stop(self, job: Job) -> Job:
-        with self._talking():
+        with self._plain_errors():
             self._client.stop_job(job.name)
-        return self._ended(job)
+        return self._wait_for_end(job)
 
     def fetch(self, job: Job, out: str, weights: bool, missing_ok: bool = False) -> None:
-        """A second job packs the folder among Ray's logs, which the dashboard serves."""
+        """Download a job's folder. A second job packs it into Ray's logs, which are served."""
         if is_uri(out):
             raise InputError(f"{job.name} keeps its files in {job.storage}: give --out a folder")
         archiving.check_room(Path(out))
         name = f"{job.name}-fetch-{secrets.token_hex(3)}"
-        order = {"storage": job.storage, "weights": weights, "held": archiving.inventory(Path(out))}
-        self._send(name, download.__name__, order | {"folder": name}, {})
+        spec = {"storage": job.storage, "weights": weights, "held": archiving.inventory(Path(out))}
+        self._send(name, download.__name__, spec | {"folder": name}, {})
         try:
-            with self._talking(), Console(stderr=True).status("Packing the results") as shown:
-                node, count = self._packed(name)
+            with self._plain_errors(), Console(stderr=True).status("Packing the results") as shown:
+                node, count = self._wait_for_archive(name)
 
                 def parts() -> Iterator[bytes]:
                     for index in range(count):
@@ -181,11 +181,11 @@ class Jobs:
                 elif not missing_ok:
                     raise InputError(f"{job.storage} holds no run on the cluster, or none yet")
         finally:
-            with self._talking():
+            with self._plain_errors():
                 self._client.stop_job(name)
 
     def _download(self, node: str, file: str) -> bytes:
-        # Ray's own reader of logs needs the head's address, which a sender may not reach.
+        # Ray's own reader of logs needs the head's address, which may be out of reach.
         query = {"node_id": node, "filename": file, "lines": -1, "timeout": PART_SECONDS}
         response = self._client._do_request(
             "GET", "/api/v0/logs/file", params=query, timeout=PART_SECONDS
@@ -193,47 +193,47 @@ class Jobs:
         response.raise_for_status()
         return bytes(response.content)
 
-    def _packed(self, name: str) -> tuple[str, int]:
-        """The node that holds the courier's parcel, and its number of parts."""
+    def _wait_for_archive(self, name: str) -> tuple[str, int]:
+        """Wait for the download job. Return the archive's node and its number of parts."""
         while True:
             ended = self._client.get_job_status(name).is_terminal()
-            said = self._client.get_job_logs(name)
-            if found := re.search(rf"^{download.PACKED} (\w+) (\d+)$", said, re.MULTILINE):
+            output = self._client.get_job_logs(name)
+            if found := re.search(rf"^{download.PACKED} (\w+) (\d+)$", output, re.MULTILINE):
                 return found[1], int(found[2])
             if ended:
-                raise MultiswagError(f"the cluster could not pack the results: {last_line(said)}")
+                raise MultiswagError(f"the cluster could not pack the results: {last_line(output)}")
             time.sleep(POLL_SECONDS)
 
-    def _ended(self, job: Job) -> Job:
+    def _wait_for_end(self, job: Job) -> Job:
         while True:
-            with self._talking():
+            with self._plain_errors():
                 job = _job(self._client.get_job_info(job.name))
             if job.ended:
                 return job
             time.sleep(POLL_SECONDS)
 
-    def _send(self, name: str, module: str, order: dict[str, Any], facts: dict[str, str]) -> None:
-        """Users' text travels in a file, since the entry point goes through a shell."""
-        with tempfile.TemporaryDirectory(prefix="multiswag-") as folder, self._talking():
-            Path(folder, "order.json").write_text(json.dumps(order), encoding="ascii")
+    def _send(self, name: str, module: str, spec: dict[str, Any], labels: dict[str, str]) -> None:
+        """Submit `module`. Its `spec` is sent as a file, since the command goes through a shell."""
+        with tempfile.TemporaryDirectory(prefix="multiswag-") as folder, self._plain_errors():
+            Path(folder, "order.json").write_text(json.dumps(spec), encoding="ascii")
             self._client.submit_job(
                 entrypoint=f"exec python -m {module} order.json",
                 submission_id=name,
                 runtime_env={"working_dir": folder, "py_modules": PACKAGES, "excludes": ["*.pyc"]},
-                metadata=facts,
+                metadata=labels,
             )
 
     def _requirements(self) -> list[str]:
-        """What the job will check on the cluster. Ray's own version is known already."""
+        """Check the cluster's Ray version, and return the requirements for the job to check."""
         listed = map(Requirement, metadata("multiswag").get_all("Requires-Dist") or ())
         needed = {one.name: one for one in listed if not one.marker}
         theirs, ray = self._client._server_ray_version, needed["ray"].specifier
         if theirs and not ray.contains(theirs, prereleases=True):
             raise InputError(f"{self.address} runs Ray {theirs}, and multiswag needs Ray {ray}")
-        return [str(one) for one in needed.values() if one.name not in ON_DEMAND]
+        return [str(one) for one in needed.values() if one.name not in OPTIONAL_PACKAGES]
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _plain_errors(self) -> Iterator[None]:
         try:
             yield
         except MultiswagError:
@@ -279,10 +279,10 @@ def _job(details: Any) -> Job:
 
 
 def _usual_storage(out: str) -> str:
-    """The same for the same user and `--out`, so that sending a job again resumes it."""
+    """Return the default storage. It depends on the user and `--out` alone, so jobs resume."""
     digest = hashlib.sha256(os.fsencode(f"{getpass.getuser()} {out}")).hexdigest()
-    return f"~/multiswag-runs/{_plain(out)}-{digest[:8]}"
+    return f"~/multiswag-runs/{_slug(out)}-{digest[:8]}"
 
 
-def _plain(out: str) -> str:
+def _slug(out: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "-", Path(out).name).strip("-")[:40] or "run"

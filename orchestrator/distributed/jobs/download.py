@@ -1,4 +1,4 @@
-"""A job that packs a run's folder among Ray's logs, and takes it away again when it is stopped."""
+"""The download job: pack a run's folder into Ray's log folder, and delete that when stopped."""
 
 import json
 import logging
@@ -18,19 +18,19 @@ PACKED = "Packed, on this node, in this many parts:"
 PART_SECONDS = 300
 
 
-def main(order_file: str) -> None:
-    order = json.loads(Path(order_file).read_bytes())
-    folder = from_home(order["storage"])
+def main(spec_file: str) -> None:
+    spec = json.loads(Path(spec_file).read_bytes())
+    folder = from_home(spec["storage"])
     cluster = ray.init("auto", logging_level=logging.ERROR).address_info  # type: ignore[attr-defined]
     ray.shutdown()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    parts, count = Path(cluster["session_dir"], "logs", order["folder"]), 0
+    parts, count = Path(cluster["session_dir"], "logs", spec["folder"]), 0
     parts.mkdir()
     try:
         if (folder / "run.json").exists():
-            count = archiving.pack(folder, parts, order["weights"], order["held"])
+            count = archiving.pack(folder, parts, spec["weights"], spec["held"])
         print(PACKED, cluster["node_id"], count, flush=True)
-        time.sleep(PART_SECONDS * count)  # In case the sender never says that it has them all.
+        time.sleep(PART_SECONDS * count)  # The client usually stops this job sooner.
     finally:
         shutil.rmtree(parts)
 

@@ -1,4 +1,4 @@
-"""A lost worker is replaced. An error in a worker would only repeat, so it is shown, once."""
+"""Tell a lost worker, whose task is retried, from an error in the task, which would repeat."""
 
 import textwrap
 import traceback
@@ -22,12 +22,12 @@ from members.usercode import one_line
 
 
 def last_line(message: object) -> str:
-    """Ray's messages end with their cause."""
+    """Return a message's last line, which is where Ray puts the cause."""
     return str(message).strip().rpartition("\n")[2]
 
 
 class LostWorker(Exception):
-    """Its process or its node ended, or its GPU failed."""
+    """A worker's process or node ended, or its GPU failed."""
 
     @property
     def cause(self) -> str:
@@ -36,7 +36,7 @@ class LostWorker(Exception):
 
 @contextmanager
 def explained(who: str) -> Iterator[None]:
-    """On a worker: only multiswag's own errors leave, since the driver may lack another's class."""
+    """Convert a worker's errors to multiswag's own, since the driver may lack other classes."""
     try:
         yield
     except (MultiswagError, LostWorker):
@@ -54,7 +54,7 @@ def explained(who: str) -> Iterator[None]:
 
 
 def fetch(reference: ray.ObjectRef) -> Any:
-    """`ray.get`, without Ray's wrapping of errors."""
+    """Call `ray.get`, and raise any failure as a `LostWorker` or a `MultiswagError`."""
     try:
         return ray.get(reference)
     except RayError as error:

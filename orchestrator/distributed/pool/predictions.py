@@ -1,4 +1,4 @@
-"""A predictor's chunks, scored by Ray tasks. Its files travel through the object store."""
+"""Batch prediction as Ray tasks. The predictor's files are sent through the object store."""
 
 import io
 import secrets
@@ -23,7 +23,9 @@ _loaded: dict[str, Predictor] = {}
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _SharedFile:
+    """A file in the object store, with the methods of `Path` that a predictor uses."""
+
     name: str
     content: ray.ObjectRef
 
@@ -37,15 +39,17 @@ class _Stored:
         return ray.get(self.content)
 
 
-def in_order(
-    bundle: Bundle, shelf: FileOpener, chunks: Iterable[Chunk], workers: int | None
+def predict_chunks(
+    bundle: Bundle, opener: FileOpener, chunks: Iterable[Chunk], workers: int | None
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
-    """Each chunk's kept columns and its rows. No more chunks are under way than there are workers.
+    """Yield each chunk's kept columns and its predictions, in order.
 
-    Ray runs a task again if its worker is lost.
+    At most one chunk for each worker is in flight. Ray runs a task again if its worker is lost.
     """
     names = [MANIFEST, *bundle.code_files, *bundle.weight_files]
-    files = {name: _Stored(str(shelf(name)), ray.put(shelf(name).read_bytes())) for name in names}
+    files = {
+        name: _SharedFile(str(opener(name)), ray.put(opener(name).read_bytes())) for name in names
+    }
     shared, token = ray.put(files), secrets.token_hex(8)
     gpus = int(ray.cluster_resources().get("GPU", 0))
     # By default, a task that had a GPU ends its process.
@@ -58,7 +62,7 @@ def in_order(
     yield from (_finished(*one) for one in pending)
 
 
-def _score(token: str, files: dict[str, _Stored], encoded: NDArray[Any]) -> pd.DataFrame:
+def _score(token: str, files: dict[str, _SharedFile], encoded: NDArray[Any]) -> pd.DataFrame:
     with explained("a prediction"):
         if token not in _loaded:
             _loaded.clear()

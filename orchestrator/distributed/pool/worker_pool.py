@@ -19,7 +19,7 @@ IDLE_SECONDS = 30.0
 
 @dataclass(eq=False)
 class WorkerHandle:
-    """A worker's actor, and the node it is on once it has answered."""
+    """A worker's actor, and its node's name once it has answered a ping."""
 
     actor: Any
     node: str = ""
@@ -89,7 +89,7 @@ class WorkerPool:
         it more work or release it.
         """
         self._capacity.watch(self.size, working=bool(self._calls or self.idle))
-        self._resize(min(self.busy + waiting, self._capacity.worth_asking(self.size)))
+        self._resize(min(self.busy + waiting, self._capacity.slots_to_request(self.size)))
         calls = [*self._pings, *self._calls]
         if not calls:
             time.sleep(1)

@@ -8,8 +8,8 @@ from orchestrator.distributed.cluster import capacity, runtime
 from orchestrator.distributed.cluster.placement import (
     WorkerResources,
     autoscaled_kinds,
-    share_of,
     shortage,
+    worker_resources,
 )
 from orchestrator.settings.sections import Resources
 from orchestrator.workflows.running import prepare
@@ -36,7 +36,7 @@ SERVER = {"CPU": 16, "GPU": 2, "memory": 64e9}
     ],
 )
 def test_slots_are_what_fits_on_each_node(settings, memory, nodes, expected):
-    share = share_of(Resources(**settings), memory, nodes)
+    share = worker_resources(Resources(**settings), memory, nodes)
     assert (share.slots(nodes), share.gpus) == expected
 
 
@@ -75,10 +75,10 @@ def room(monkeypatch):
     return make
 
 
-def test_an_autoscaler_is_asked_for_gpus_for_all_members_but_for_one_team_at_a_time(room):
+def test_an_autoscaler_is_asked_for_gpus_for_all_members_but_for_one_group_at_a_time(room):
     empty = room(1, [{"memory": 8e9}], [{"CPU": 4, "GPU": 1}])
-    assert (empty.request.gpus, empty.slots(), empty.worth_asking()) == (1, 0, 20)
-    assert [empty.worth_asking(2), room(1, [SERVER], []).worth_asking(2)] == [1, 2]
+    assert (empty.request.gpus, empty.slots(), empty.slots_to_request()) == (1, 0, 20)
+    assert [empty.slots_to_request(2), room(1, [SERVER], []).slots_to_request(2)] == [1, 2]
 
 
 @pytest.mark.parametrize("kinds", [None, []])

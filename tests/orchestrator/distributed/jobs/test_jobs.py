@@ -29,7 +29,7 @@ def server():
 
     with HTTPServer(("127.0.0.1", 0), Handler) as served:
         threading.Thread(target=served.serve_forever, args=(0.01,)).start()
-        with runtime.switched({"RAY_AUTH_TOKEN": "0" * 64}):
+        with runtime.ray_variables({"RAY_AUTH_TOKEN": "0" * 64}):
             yield served
         served.shutdown()
 
@@ -68,7 +68,7 @@ def test_an_old_ray_or_another_server_is_named(command, server, monkeypatch, ans
 
 def test_a_token_that_is_not_plain_text_is_named_and_not_shown(command, server):
     server.answer = "{}"
-    with runtime.switched({"RAY_AUTH_TOKEN": "“secret”"}):
+    with runtime.ray_variables({"RAY_AUTH_TOKEN": "“secret”"}):
         code, _, err = command("submit", "list", "--address", f"127.0.0.1:{server.server_port}")
     assert (code, "not one line of plain text" in err, "secret" in err) == (2, True, False)
 

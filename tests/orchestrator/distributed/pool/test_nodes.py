@@ -52,7 +52,7 @@ def nodes(tmp_path_factory):
     ):
         cluster.add_node(1, 1)
         cluster.add_node(1, 1)
-        with runtime.switched(cluster.environment):
+        with runtime.ray_variables(cluster.environment):
             yield cluster
 
 
@@ -64,7 +64,7 @@ def saved(experiment, path):
 @contextmanager
 def token(value):
     """Another token, or none at all, in an empty home."""
-    with runtime.switched({"RAY_AUTH_TOKEN": value, "HOME": os.getcwd()}):  # noqa: PTH109
+    with runtime.ray_variables({"RAY_AUTH_TOKEN": value, "HOME": os.getcwd()}):  # noqa: PTH109
         yield
 
 
@@ -245,5 +245,5 @@ def test_a_job_of_the_users_own_joins_its_cluster_and_keeps_its_environment(node
     job = {"RAY_JOB_CONFIG_JSON_ENV_VAR": given, "RAY_ADDRESS": nodes.address}
     (tmp_path / "shipped").touch()
     look = ray.remote(lambda: (os.environ["HOME"], Path("shipped").exists()))
-    with runtime.switched(job), running.opened(TINY, tmp_path / "run"):
+    with runtime.ray_variables(job), running.opened(TINY, tmp_path / "run"):
         assert ray.get(look.remote()) == ("/the/jobs", True)
