@@ -131,6 +131,12 @@ def run_here(experiment, out):
     return run(experiment.override(LOCAL), out)
 
 
+def first(results, members):
+    """Without the scores that only the whole ensemble has."""
+    whole = results["metric"].str.match("conformal|auroc|fpr95|wasserstein")
+    return results[(results["members"] <= members) & ~whole].reset_index(drop=True)
+
+
 def contents(folder, pattern="*"):
     files = (path for path in folder.rglob(pattern) if path.is_file())
     return {str(path).removeprefix(f"{folder}/"): path.read_bytes() for path in files}

@@ -27,7 +27,7 @@ def figures(monkeypatch):
 
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
-    """The tiny experiment, finished without Ray. Tests must not change it."""
+    """The tiny experiment, finished on the local engine. Tests must not change it."""
     out = tmp_path_factory.mktemp("reference")
     run_here(TINY, out)
     return out
@@ -64,7 +64,7 @@ def cluster():
 
 @pytest.fixture(scope="session")
 def reference_search(tmp_path_factory):
-    """The tiny search, finished without Ray. Tests must not change it."""
+    """The tiny search, finished on the local engine. Tests must not change it."""
     out = tmp_path_factory.mktemp("search")
     tune_here(SEARCH, out)
     return out

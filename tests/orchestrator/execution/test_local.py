@@ -6,16 +6,19 @@ import sys
 import traceback
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import tomli_w
 import torch
 
+from members import files
 from members.errors import InputError
 from orchestrator import run
 from orchestrator.execution.numerics import worker_numerics
 from orchestrator.execution.worker import Worker
+from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import running
-from tests.orchestrator.cases import LOCAL, SEARCH, TINY, contents, run_here, write_network
+from tests.orchestrator.cases import LOCAL, SEARCH, TINY, contents, first, run_here, write_network
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
@@ -41,6 +44,7 @@ def test_runs_searches_and_repeats_need_no_ray_and_the_default_engine_asks_for_i
 ):
     search = SEARCH.override({"tune.lr": [0.01], "tune.scale": [0.5], "reuse": [reference_search]})
     small = TINY.override({"ensemble": {"members": 1, "methods": ["multiswa"]}, "swag.epochs": 2})
+    small = small.override({"evaluate.shifts": [], "train.epochs": 1})
     for name, experiment in {"run": TINY, "search": search, "small": small}.items():
         (tmp_path / f"{name}.toml").write_text(tomli_w.dumps(experiment.to_table()))
     local = "--set resources.engine=local"
@@ -104,6 +108,52 @@ def test_an_error_in_the_users_code_keeps_its_class_and_traceback(tmp_path):
     last = traceback.extract_tb(caught.tb)[-1]
     assert (caught.typename, Path(last.filename).name, last.name) == ("Odd", "net.py", "forward")
     assert "raise Odd" in (tmp_path / "run/run.log").read_text()
+
+
+def test_growing_trains_only_the_new_member_and_scores_only_what_changed(reference, finished):
+    def stamps(pattern):
+        return {path: path.stat().st_mtime_ns for path in finished.glob(pattern)}
+
+    trained = stamps("members/*/*.safetensors")
+    more = {"ensemble.members": 3, "evaluate.samples": 8, "evaluate.severities": [1, 3, 5]}
+    results = run_here(TINY.override(more), finished)
+
+    assert trained.items() < stamps("members/*/*.safetensors").items()
+    assert (finished / "run.log").read_text().count("starts on") == 1
+    assert set(results["severity"]) == {0, 1, 3, 5}
+    same = "method != 'multiswag' and severity != 3"
+    pd.testing.assert_frame_equal(
+        first(results.query(same), 2), first(pd.read_csv(reference / "results.csv").query(same), 2)
+    )
+
+
+def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
+    experiment = TINY.override({"ensemble.members": 1, "train.checkpoint_seconds": 0})
+    results = run_here(experiment, f"{bucket}/run")
+    pd.testing.assert_frame_equal(
+        first(results, 1), first(pd.read_csv(reference / "results.csv"), 1)
+    )
+    folder = RunFolder(f"{bucket}/run")
+    assert contents(folder.path / "members/000") == contents(reference / "members/000")
+    assert b"member 0 is trained" in folder.log.read_bytes()
+    assert not folder.is_held()
+
+
+def test_the_rest_of_a_stack_goes_on_when_one_member_diverges(finished, capfd):
+    folder = RunFolder(finished)
+    state, metadata = files.read(folder.phase_path(0, "pretrain"), "checkpoint")
+    state["model"]["fc.weight"] = state["model"]["fc.weight"] * torch.nan
+    folder.phase_path(0, "pretrain").write_bytes(files.encode("checkpoint", state, metadata))
+    expected = folder.phase_path(1, "swag").read_bytes()
+    for member in range(2):
+        folder.phase_path(member, "swag").unlink()
+    run_here(
+        TINY.override({"ensemble.min_members": 1, "resources.members_per_worker": 2}), finished
+    )
+    screen = capfd.readouterr().err
+    assert "1 stack(s) of 2 at a time" in screen
+    assert "Going on with 1 of 2 members: member 0, swag phase: training diverged" in screen
+    assert folder.phase_path(1, "swag").read_bytes() == expected
 
 
 def flushed_share():

@@ -1,4 +1,4 @@
-"""What a search computes and writes. Trials run in this process; `distributed` has Tune's part."""
+"""What a search computes and writes. Trials run on the local engine."""
 
 import re
 import shutil
@@ -107,7 +107,7 @@ def test_slices_meet_the_same_random_numbers():
 
 
 @pytest.mark.usefixtures("no_report")
-def test_pretraining_is_done_once_and_a_tail_once_a_rate(tmp_path, steps_taken):
+def test_pretraining_is_done_once_and_the_swag_phase_once_for_each_rate(tmp_path, steps_taken):
     tune_here(SEARCH, tmp_path)
     assert len(steps_taken) == 4 * (2 + 2 * 4)
 
@@ -222,10 +222,10 @@ def test_an_interrupted_trial_resumes_and_repeats_no_step(
     run_trial = Trial.run
 
     def interrupted(trial):
-        for news in run_trial(trial):
-            if trial.lr == 0.05 and stop in news.status:
+        for update in run_trial(trial):
+            if trial.lr == 0.05 and stop in update.status:
                 raise KeyboardInterrupt
-            yield news
+            yield update
 
     experiment = SEARCH.override({"train.checkpoint_seconds": 0})
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -322,3 +322,26 @@ def test_the_winner_carries_the_rates_and_the_sweep_that_follow_from_it(tmp_path
     best = running.prepare(Experiment.load(tmp_path / "best.toml"))[0].experiment
     assert (best.cyclic.lr, best.cyclic.final_lr, best.sampler.lr) == (0.02, 0.001, 0.1)
     assert best.evaluate.branchouts == ["fc"]
+
+
+@pytest.mark.parametrize("kind", ["random", "optuna"])
+@pytest.mark.usefixtures("no_report")
+def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path, monkeypatch, kind):
+    from optuna import Study
+
+    told, tell = [], Study.add_trial
+    monkeypatch.setattr(Study, "add_trial", lambda *a: told.append(a[1]) or tell(*a))
+    axes = {"lr": {"min": 0.01, "max": 0.1}, "rank": [2], "branchout": ["fc"], "scale": [0.5]}
+    settings = axes | {"search": kind, "early_stop": False}
+    experiment = SEARCH.override({"tune": settings, "reuse": [reference_search]})
+    first = tune_here(experiment.override({"tune.trials": 3}), tmp_path)
+    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("trials/*")}
+    both = tune_here(experiment.override({"tune.trials": 5}), tmp_path)
+
+    assert (len(first), len(both), len(stamps)) == (3, 5, 3)
+    assert both["lr"].between(0.01, 0.1).all()
+    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
+    if kind == "optuna":
+        assert {trial.params["lr"]: trial.value for trial in told} == pytest.approx(
+            dict(zip(first["lr"], first["objective"], strict=True))
+        )

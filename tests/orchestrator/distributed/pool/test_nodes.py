@@ -46,10 +46,9 @@ main()
 def nodes(tmp_path_factory):
     """Two worker nodes, each with one CPU and one logical GPU."""
     # On busy cores, a driver's threads only wait for each other.
-    with (
-        patch.dict(os.environ, OMP_NUM_THREADS="1"),
-        LocalCluster(tmp_path_factory.mktemp("home")) as cluster,
-    ):
+    cluster = LocalCluster(tmp_path_factory.mktemp("home"))
+    cluster.environment["RAY_worker_niceness"] = os.environ["RAY_worker_niceness"]
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"), cluster:
         cluster.add_node(1, 1)
         cluster.add_node(1, 1)
         with runtime.ray_variables(cluster.environment):
@@ -158,7 +157,9 @@ def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path):
 
 
 def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp_path, command):
-    experiment = with_own_network(tmp_path / "my code").override({"resources.workers": 1})
+    # One method and one corruption: the job draws the report's figures, which takes seconds.
+    less = {"ensemble.methods": ["multiswag"], "evaluate.shifts": ["jpeg"], "resources.workers": 1}
+    experiment = with_own_network(tmp_path / "my code").override(less)
     run_here(experiment, tmp_path / "here")
     sending = ["submit", "run", saved(experiment, tmp_path / "e.toml"), "--out", "it's $back"]
 

@@ -1,4 +1,4 @@
-"""Training and evaluation on a real Ray, against the same work done in one process."""
+"""Training and evaluation on a real Ray, compared with the same work on the local engine."""
 
 import errno
 import os
@@ -26,6 +26,7 @@ from tests.orchestrator.cases import (
     EVERY_METHOD,
     TINY,
     contents,
+    first,
     on_table,
     run_here,
     train_here,
@@ -42,10 +43,12 @@ from tests.orchestrator.distributed.scenes import (
     on_each_update,
     warm,
 )
+from tests.test_released import assert_as_released, released_program
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 ALONE = {"resources.workers": 1}
+both_engines = pytest.mark.parametrize("engine", ["ray", "local"])
 
 
 @pytest.fixture(scope="module")
@@ -56,12 +59,6 @@ def spares(cluster):
 @pytest.fixture
 def used_workers(spares, monkeypatch):
     lend(monkeypatch, spares)
-
-
-def first(results, members):
-    """Without the scores that only the whole ensemble has."""
-    whole = results["metric"].str.match("conformal|auroc|fpr95|wasserstein")
-    return results[(results["members"] <= members) & ~whole].reset_index(drop=True)
 
 
 def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_path, monkeypatch):
@@ -142,48 +139,6 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
     assert seen == {(4, Path.home())}
 
 
-@pytest.fixture(scope="module")
-def thrice_killed(tmp_path_factory, spares):
-    """A run whose worker is killed in pretraining, in mid-collection and in evaluation."""
-    out, resumed = tmp_path_factory.mktemp("killed"), {}
-    due, killed, receive = [("pretrain", 1.25), ("swag", 2.5)], {}, ShardCoordinator._receive
-
-    def kill_member(coordinator, handle, member, update):
-        if killed and handle not in killed.values():
-            resumed.setdefault(list(killed)[-1], (update.phase, update.epochs))
-        if due and (update.phase, update.epochs) == due[0]:
-            killed[due.pop(0)] = handle
-            kill(handle)
-
-    def kill_evaluator(self, result):
-        receive(self, result)
-        if "evaluator" not in killed:
-            killed["evaluator"] = result.handle
-            kill(result.handle)
-
-    with pytest.MonkeyPatch.context() as patch:
-        lend(patch, spares)
-        on_each_update(patch, kill_member)
-        patch.setattr(ShardCoordinator, "_receive", kill_evaluator)
-        run(EVERY_STEP.override(ALONE), out)
-    return out, resumed
-
-
-@pytest.mark.parametrize("at", [("pretrain", 1.25), ("swag", 2.5)])
-def test_a_killed_member_resumes_from_its_last_checkpoint(thrice_killed, at):
-    phase, epochs = thrice_killed[1][at]
-    # The step that was under way may have ended before the kill.
-    assert (phase, epochs) in (at, (at[0], at[1] + 0.25))
-
-
-def test_killed_members_and_evaluators_change_no_file(thrice_killed, reference):
-    out = thrice_killed[0]
-    log = (out / "run.log").read_text()
-    assert (log.count("worker, and resumes"), log.count("worker, and is retried")) == (2, 1)
-    assert contents(out / "members") == contents(reference / "members")
-    assert contents(out, "*.csv") == contents(reference, "*.csv")
-
-
 @pytest.mark.usefixtures("used_workers")
 def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, monkeypatch, capfd):
     """Member 0 diverges in a tail, 1 is sound, and 2 loses its worker whenever it starts."""
@@ -249,19 +204,22 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
     torch.testing.assert_close(found.deviations, expected.deviations, atol=1e-4, rtol=0)
 
 
+@both_engines
 @pytest.mark.usefixtures("used_workers")
-def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path):
+def test_by_default_a_diverged_member_ends_the_run_in_one_line(tmp_path, engine):
     with pytest.raises(DivergedError, match=r"^member 0, pretrain phase.*lower ensemble.min_mem"):
-        run(QUICK.override(ALONE | {"train.lr": 1e20}), tmp_path)
+        run(QUICK.override(ALONE | {"train.lr": 1e20, "resources.engine": engine}), tmp_path)
 
 
+@both_engines
 @pytest.mark.usefixtures("used_workers")
-def test_a_member_whose_draws_diverge_is_left_out(finished):
+def test_a_member_whose_draws_diverge_is_left_out(finished, engine):
     folder = RunFolder(finished)
     sound = folder.read_posterior(0, "swag")
     variance = {name: torch.full_like(value, torch.inf) for name, value in sound.variance.items()}
     replace(sound, variance=variance).save(folder.phase_path(0, "swag"))
-    results = run(TINY.override(ALONE | {"ensemble.min_members": 1}), finished)
+    overrides = {"ensemble.min_members": 1, "resources.engine": engine}
+    results = run(TINY.override(ALONE | overrides), finished)
     assert set(results["members"]) == {1}
     assert RunFolder(finished).left_out[0].startswith("member 0, multiswag: outputs are not finite")
 
@@ -299,24 +257,6 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkey
 
 
 @pytest.mark.usefixtures("used_workers")
-def test_growing_trains_only_the_new_member_and_scores_only_what_changed(reference, finished):
-    def stamps(pattern):
-        return {path: path.stat().st_mtime_ns for path in finished.glob(pattern)}
-
-    trained = stamps("members/*/*.safetensors")
-    more = {"ensemble.members": 3, "evaluate.samples": 8, "evaluate.severities": [1, 3, 5]}
-    results = run(TINY.override(ALONE | more), finished)
-
-    assert trained.items() < stamps("members/*/*.safetensors").items()
-    assert (finished / "run.log").read_text().count("starts on") == 1
-    assert set(results["severity"]) == {0, 1, 3, 5}
-    same = "method != 'multiswag' and severity != 3"
-    pd.testing.assert_frame_equal(
-        first(results.query(same), 2), first(pd.read_csv(reference / "results.csv").query(same), 2)
-    )
-
-
-@pytest.mark.usefixtures("used_workers")
 def test_two_evaluators_that_share_draws_change_no_result(reference, finished, capfd):
     damaged = finished / "members/000/predictions/multiswag.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
@@ -325,18 +265,6 @@ def test_two_evaluators_that_share_draws_change_no_result(reference, finished, c
     assert f"{damaged} is damaged" in screen
     assert "Evaluating 7 draw(s) on 2 worker(s)" in screen
     assert contents(finished / "members") == contents(reference / "members")
-
-
-@pytest.mark.usefixtures("used_workers")
-def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
-    results = run(EVERY_STEP.override(ALONE | {"ensemble.members": 1}), f"{bucket}/run")
-    pd.testing.assert_frame_equal(
-        first(results, 1), first(pd.read_csv(reference / "results.csv"), 1)
-    )
-    folder = RunFolder(f"{bucket}/run")
-    assert contents(folder.path / "members/000") == contents(reference / "members/000")
-    assert b"member 0 is trained" in folder.log.read_bytes()
-    assert not folder.is_held()
 
 
 @pytest.mark.usefixtures("used_workers")
@@ -364,3 +292,54 @@ def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
     run_here(experiment, tmp_path / "here")
     run(experiment, tmp_path / "ray")
     assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_program_for_the_released_version_gives_its_numbers(tmp_path):
+    found = released_program()["workflow_numbers"](tmp_path)
+    assert_as_released(found, "workflow", tmp_path)
+
+
+@pytest.fixture(scope="module")
+def thrice_killed(tmp_path_factory, spares):
+    """A run whose worker is killed in pretraining, in mid-collection and in evaluation.
+
+    Its tests come last, so that they use up the spare workers and need fewer new ones.
+    """
+    out, resumed = tmp_path_factory.mktemp("killed"), {}
+    due, killed, receive = [("pretrain", 1.25), ("swag", 2.5)], {}, ShardCoordinator._receive
+
+    def kill_member(coordinator, handle, member, update):
+        if killed and handle not in killed.values():
+            resumed.setdefault(list(killed)[-1], (update.phase, update.epochs))
+        if due and (update.phase, update.epochs) == due[0]:
+            killed[due.pop(0)] = handle
+            kill(handle)
+
+    def kill_evaluator(self, result):
+        receive(self, result)
+        if "evaluator" not in killed:
+            killed["evaluator"] = result.handle
+            kill(result.handle)
+
+    with pytest.MonkeyPatch.context() as patch:
+        lend(patch, spares)
+        on_each_update(patch, kill_member)
+        patch.setattr(ShardCoordinator, "_receive", kill_evaluator)
+        run(EVERY_STEP.override(ALONE), out)
+    return out, resumed
+
+
+@pytest.mark.parametrize("at", [("pretrain", 1.25), ("swag", 2.5)])
+def test_a_killed_member_resumes_from_its_last_checkpoint(thrice_killed, at):
+    phase, epochs = thrice_killed[1][at]
+    # The step that was under way may have ended before the kill.
+    assert (phase, epochs) in (at, (at[0], at[1] + 0.25))
+
+
+def test_killed_members_and_evaluators_change_no_file(thrice_killed, reference):
+    out = thrice_killed[0]
+    log = (out / "run.log").read_text()
+    assert (log.count("worker, and resumes"), log.count("worker, and is retried")) == (2, 1)
+    assert contents(out / "members") == contents(reference / "members")
+    assert contents(out, "*.csv") == contents(reference, "*.csv")

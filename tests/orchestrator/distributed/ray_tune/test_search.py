@@ -32,6 +32,17 @@ def searching(reference_search, **settings):
     return SEARCH.override({"tune": ONE_SLICE | settings, "reuse": [reference_search]})
 
 
+def without_trials(search, out):
+    """Copy a search's pretraining alone."""
+    shutil.copytree(search, out, dirs_exist_ok=True)
+    for path in [*out.glob("trials/*"), *out.glob("members/*/swag-*")]:
+        path.unlink()
+
+
+def stored(out):
+    return contents(out / "members") | contents(out / "trials") | contents(out, "trials.csv")
+
+
 def statuses(out):
     return {record.lr: record.status for record in SearchFolder(out).trials()}
 
@@ -42,12 +53,16 @@ def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, mo
     overrides = {"data.source": "images", "tune.members": 3, "tune.early_stop": False}
     overrides |= {"tune.lr": np.array([0.01, 0.05]), "tune.rank": [2], "tune.scale": [0.5]}
     experiment = SEARCH.override(overrides)
+    expected = tune_here(experiment, "here")
+    without_trials(Path("here"), Path("search"))
+    capfd.readouterr()
     trials = tune(experiment, "search")
     out, err = capfd.readouterr()
-    ours = ("cnn on", "There is no test", "Training", "member ", "Trying", "lr 0.0", "The best")
+    ours = ("cnn on", "There is no test", "Every member", "Trying", "lr 0.0", "The best")
     assert (out, [line for line in err.splitlines() if not line.startswith(ours)]) == ("", [])
     assert "2 rate(s) at 3 setting(s) each, 2 at a time" in err
-    pd.testing.assert_frame_equal(trials, tune_here(experiment, "here"), check_exact=True)
+    pd.testing.assert_frame_equal(trials, expected, check_exact=True)
+    assert stored(Path("search")) == stored(Path("here"))
 
     monkeypatch.chdir("here")
     best = Experiment.load(tmp_path / "search/best.toml", {"ensemble.methods": ["multiswag"]})
@@ -59,7 +74,7 @@ def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, mo
 
 
 @pytest.fixture(scope="module")
-def judged(reference_search, tmp_path_factory):
+def early_stopped(reference_search, tmp_path_factory):
     """A search of four rates, one at a time, and its trials. Tests must not change its folder."""
     # A rate of 1e-9 leaves the two-epoch network as it is; 0.059 is a close call, and goes on.
     experiment = searching(reference_search, lr=[1e20, 0.06, 0.059, 1e-9])
@@ -67,8 +82,8 @@ def judged(reference_search, tmp_path_factory):
     return experiment, out, tune(experiment, out)
 
 
-def test_a_diverged_first_trial_never_wins_and_asha_stops_a_hopeless_rate(judged, tmp_path):
-    experiment, out, trials = judged
+def test_a_diverged_first_trial_never_wins_and_asha_stops_a_poor_rate(early_stopped, tmp_path):
+    experiment, out, trials = early_stopped
     assert statuses(out) == {1e20: "diverged", 0.06: "finished", 1e-9: "stopped", 0.059: "finished"}
     rungs = [SearchFolder(out).read_trial(lr).rungs[2] for lr in (0.06, 0.059)]
     assert rungs[0] < rungs[1]
@@ -80,11 +95,17 @@ def test_a_diverged_first_trial_never_wins_and_asha_stops_a_hopeless_rate(judged
     assert statuses(tmp_path)[1e-9] == "finished"
 
 
-def test_new_rates_are_judged_against_old_ones_and_an_error_ends_the_search(
-    judged, tmp_path, monkeypatch
+def test_the_local_engine_stops_the_same_trials_and_stores_the_same_files(early_stopped, tmp_path):
+    experiment, out, _ = early_stopped
+    tune_here(experiment, tmp_path)
+    assert stored(tmp_path) == stored(out)
+
+
+def test_new_rates_are_compared_with_old_ones_and_an_error_ends_the_search(
+    early_stopped, tmp_path, monkeypatch
 ):
     monkeypatch.setitem(LIMITS, "tune.lr", 1e40)  # Lets a rate through that overflows in a worker.
-    experiment, out, _ = judged
+    experiment, out, _ = early_stopped
     shutil.copytree(out, tmp_path, dirs_exist_ok=True)
     with pytest.raises(MultiswagError, match=r"^the trial of lr 1e\+39 failed with RuntimeError"):
         tune(experiment.override({"tune.lr": [0.06, 2e-9, 1e39, 0.05]}), tmp_path)
@@ -92,29 +113,14 @@ def test_new_rates_are_judged_against_old_ones_and_an_error_ends_the_search(
     assert "_descend" in (tmp_path / "run.log").read_text()
 
 
-@pytest.mark.parametrize("kind", ["random", pytest.param("optuna", marks=pytest.mark.slow)])
-def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path, monkeypatch, kind):
-    from optuna import Study
-
-    told, tell = [], Study.add_trial
-    monkeypatch.setattr(Study, "add_trial", lambda *a: told.append(a[1]) or tell(*a))
-    experiment = searching(
-        reference_search, lr={"min": 0.01, "max": 0.1}, search=kind, early_stop=False
-    )
-    # Random rates reach Tune as a grid, which the other tests cover.
-    search_for = tune if kind == "optuna" else tune_here
-    experiment = experiment.override({"resources.workers": 1})
-    first = search_for(experiment.override({"tune.trials": 3}), tmp_path)
-    stamps = {path: path.stat().st_mtime_ns for path in tmp_path.glob("trials/*")}
-    both = search_for(experiment.override({"tune.trials": 5}), tmp_path)
-
-    assert (len(first), len(both), len(stamps)) == (3, 5, 3)
-    assert both["lr"].between(0.01, 0.1).all()
-    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
-    if kind == "optuna":
-        assert {trial.params["lr"]: trial.value for trial in told} == pytest.approx(
-            dict(zip(first["lr"], first["objective"], strict=True))
-        )
+@pytest.mark.slow
+def test_optuna_proposes_the_same_rates_on_both_engines(reference_search, tmp_path):
+    experiment = searching(reference_search, lr={"min": 1e-4, "max": 0.1}, search="optuna")
+    for trials in (3, 5):
+        experiment = experiment.override({"resources.workers": 1, "tune.trials": trials})
+        assert len(tune(experiment, tmp_path / "ray")) == trials
+        tune_here(experiment, tmp_path / "local")
+        assert stored(tmp_path / "local") == stored(tmp_path / "ray")
 
 
 def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finished_trials(
@@ -124,9 +130,7 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
         signal.raise_signal(signal.SIGINT)
 
     experiment = SEARCH.override({"resources.workers": 1, "tune.early_stop": False})
-    shutil.copytree(reference_search, tmp_path, dirs_exist_ok=True)
-    for path in [*tmp_path.glob("trials/*"), *tmp_path.glob("members/*/swag-*")]:
-        path.unlink()
+    without_trials(reference_search, tmp_path)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Progress, "on_trial_complete", interrupt)
         tune(experiment, tmp_path)
@@ -146,7 +150,10 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
     assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
 
 
-def test_a_time_budget_ends_a_search_that_would_take_hours(reference_search, tmp_path):
-    experiment = searching(reference_search, lr=[0.01], minutes=0.2)
+@pytest.mark.parametrize(("engine", "minutes"), [("ray", 0.12), ("local", 0.005)])
+def test_a_time_budget_ends_a_search_that_would_take_hours(
+    reference_search, tmp_path, engine, minutes
+):
+    experiment = searching(reference_search, lr=[0.01], minutes=minutes)
     with pytest.raises(MultiswagError, match=r"no trial has finished: raise tune\.minutes"):
-        tune(experiment.override({"swag.epochs": 10**6}), tmp_path)
+        tune(experiment.override({"swag.epochs": 10**6, "resources.engine": engine}), tmp_path)
