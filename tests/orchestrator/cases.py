@@ -78,7 +78,7 @@ class Net(nn.Module):
         self.fc = nn.Linear(4 * 8 * 8, classes)
 
     def forward(self, x):
-        if self.training and FAILS and len(x) > 3:  # Not in the driver's rehearsal.
+        if self.training and FAILS and len(x) > 3:  # Not in the driver's dry run.
             raise Odd("no")
         return self.fc(self.body(x).view(x.size(0), -1))
 

@@ -89,9 +89,8 @@ def ray_session(**options: Any) -> Iterator[None]:
         short = stack.enter_context(short_name(root))
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="multiswag-", dir=short))
         furnish(Path(home))
-        stack.enter_context(
-            ray_variables(longer_timeouts() | private_switches() | {"RAY_TMPDIR": str(short)})
-        )
+        changes = longer_timeouts() | private_switches() | {"RAY_TMPDIR": str(short)}
+        stack.enter_context(ray_variables(changes))
         for attempts_left in reversed(range(START_ATTEMPTS)):
             try:
                 stack.enter_context(_started(home, options))

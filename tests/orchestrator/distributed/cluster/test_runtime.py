@@ -65,7 +65,7 @@ def environment(tmp_path):
     (tmp_path / "home").mkdir()
     plain = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
     plain["OMP_NUM_THREADS"] = "1"  # On busy cores, more threads only wait for each other.
-    plain["RAY_worker_niceness"] = os.environ["RAY_worker_niceness"]
+    plain["RAY_worker_niceness"] = "0"  # As in conftest.py.
     return plain | {"HOME": str(tmp_path / "home"), "MULTISWAG_TEST": str(tmp_path)}
 
 

@@ -47,7 +47,7 @@ def nodes(tmp_path_factory):
     """Two worker nodes, each with one CPU and one logical GPU."""
     # On busy cores, a driver's threads only wait for each other.
     cluster = LocalCluster(tmp_path_factory.mktemp("home"))
-    cluster.environment["RAY_worker_niceness"] = os.environ["RAY_worker_niceness"]
+    cluster.environment["RAY_worker_niceness"] = "0"  # As in conftest.py.
     with patch.dict(os.environ, OMP_NUM_THREADS="1"), cluster:
         cluster.add_node(1, 1)
         cluster.add_node(1, 1)

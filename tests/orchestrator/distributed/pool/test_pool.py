@@ -141,11 +141,11 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
 
 @pytest.mark.usefixtures("used_workers")
 def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, monkeypatch, capfd):
-    """Member 0 diverges in a tail, 1 is sound, and 2 loses its worker whenever it starts."""
+    """Member 0 diverges in its SWAG phase, 1 is sound, and 2 loses its worker whenever it starts."""
     starts, folder = Counter(), RunFolder(finished)
-    state, facts = files.read(folder.phase_path(0, "pretrain"), "checkpoint")
+    state, metadata = files.read(folder.phase_path(0, "pretrain"), "checkpoint")
     state["model"]["fc.weight"] = state["model"]["fc.weight"] * torch.nan
-    folder.phase_path(0, "pretrain").write_bytes(files.encode("checkpoint", state, facts))
+    folder.phase_path(0, "pretrain").write_bytes(files.encode("checkpoint", state, metadata))
     folder.phase_path(0, "swag").unlink()
 
     def harm(coordinator, handle, member, update):
@@ -181,10 +181,10 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
 
     def harm(coordinator, handle, member, update):
         if update.phase == "swag" and update.piece and len(stacks) == 1:
-            state, facts = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
+            state, metadata = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
             state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
             locations.write(
-                folder.phase_path(1, "pretrain"), files.encode("checkpoint", state, facts)
+                folder.phase_path(1, "pretrain"), files.encode("checkpoint", state, metadata)
             )
             break_gpu(handle)
 
