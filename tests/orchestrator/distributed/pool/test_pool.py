@@ -141,7 +141,7 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
 
 @pytest.mark.usefixtures("used_workers")
 def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, monkeypatch, capfd):
-    """Member 0 diverges in its SWAG phase, 1 is sound, and 2 loses its worker whenever it starts."""
+    """Member 0 diverges in SWAG, 1 is sound, and 2 loses its worker whenever it starts."""
     starts, folder = Counter(), RunFolder(finished)
     state, metadata = files.read(folder.phase_path(0, "pretrain"), "checkpoint")
     state["model"]["fc.weight"] = state["model"]["fc.weight"] * torch.nan
@@ -162,7 +162,7 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
     screen, page = capfd.readouterr().err, (finished / "report.html").read_text()
     assert "Going on with 2 of 3 members: member 0, swag phase: training diverged" in screen
     assert "Going on with 1 of 3 members: member 2 lost its worker 3 times" in screen
-    assert all(text in page for text in ("rest on 1 of 3", "member 0, swag", "member 2 lost"))
+    assert all(text in page for text in ("use 1 of 3", "member 0, swag", "member 2 lost"))
     nll = results.query("method == 'multiswa' and shift == 'none' and metric == 'nll'")["value"]
     labels = torch.from_numpy(running.prepare(TINY)[1].splits["test"].labels)
     own = folder.read_scored("multiswa", 1).prediction.log_mean[: len(labels)]
