@@ -114,6 +114,7 @@ def test_growing_trains_only_the_new_member_and_scores_only_what_changed(referen
     def stamps(pattern):
         return {path: path.stat().st_mtime_ns for path in finished.glob(pattern)}
 
+    (finished / "run.log").unlink()
     trained = stamps("members/*/*.safetensors")
     more = {"ensemble.members": 3, "evaluate.samples": 8, "evaluate.severities": [1, 3, 5]}
     results = run_here(TINY.override(more), finished)
