@@ -185,6 +185,8 @@ def is_one_row(inputs: Inputs) -> bool:
 
 def to_device(inputs: Inputs, device: torch.device | str) -> Inputs:
     """Move tensors, and any object with a `to` method, such as a batch of graphs."""
+    if isinstance(inputs, Tensor):  # The usual case, at every training step.
+        return inputs.to(device)
     plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
     return tree_map(lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf, plain)
 

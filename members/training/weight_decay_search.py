@@ -38,7 +38,7 @@ def choose_precision(
     held = max(int(HELD_SHARE * train.rows), 1)
     generator = seeded_generator(seed, "prior")
     order = torch.randperm(train.rows, generator=generator)
-    folds = torch.stack([order.roll(fold * held) for fold in range(FOLDS)])
+    folds = torch.stack([order.roll(fold * held) for fold in range(FOLDS)] * len(PRECISIONS))
     tested, kept = folds[:, :held], folds[:, held:]
     with global_seed(seed, "prior"):
         model = _Candidates(mlp(tuple(train.features.shape[1:]), likelihood.outputs))
@@ -49,18 +49,15 @@ def choose_precision(
 
     @torch.no_grad()
     def held_out_log_probs() -> Tensor:
-        truth = train.targets[tested.flatten()].expand(len(PRECISIONS), -1)
-        return likelihood.predict(model(train.features[tested]).flatten(1, 2)).log_prob(truth)
+        outputs = model(train.features[tested]).view(len(PRECISIONS), FOLDS * held, -1)
+        return likelihood.predict(outputs).log_prob(train.targets[tested].view(len(outputs), -1))
 
-    each_loss = vmap(vmap(loss), in_dims=(0, None))
-    trainer = Trainer(
-        model,
-        _FoldBatches(train, kept, steps, generator),
-        Recipe(1, schedule, slack=None),
-        seed,
-        loss=lambda outputs, targets: each_loss(outputs, targets).sum(),
-        optimizer=_CandidateAdam(model, rows=kept.shape[1]),
-    )
+    def total_loss(outputs: Tensor, targets: Tensor) -> Tensor:
+        return vmap(loss)(outputs, targets).sum()
+
+    batches, recipe = _FoldBatches(train, kept, steps, generator), Recipe(1, schedule, slack=None)
+    optimizer = _CandidateAdam(model, rows=kept.shape[1])
+    trainer = Trainer(model, batches, recipe, seed, loss=total_loss, optimizer=optimizer)
     scored = spread(late, SNAPSHOTS)
     log_probs = [held_out_log_probs() for step, _ in enumerate(trainer.steps()) if step in scored]
     mixed = torch.stack(log_probs).logsumexp(dim=0).sum(dim=1)
@@ -68,26 +65,29 @@ def choose_precision(
 
 
 class _Candidates(nn.Module):
-    """Copies of an `mlp`, along leading dimensions for the precision and the fold."""
+    """Copies of an `mlp`, one for each precision and fold, along a leading dimension."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         linear = [layer for layer in network.modules() if isinstance(layer, nn.Linear)]
         self.layers = [
-            [nn.Parameter(t.repeat(len(PRECISIONS), FOLDS, 1, 1)) for t in (one.weight.T, one.bias)]
+            [
+                nn.Parameter(t.repeat(len(PRECISIONS) * FOLDS, 1, 1))
+                for t in (one.weight.T, one.bias)
+            ]
             for one in linear
         ]
         self.weights = nn.ParameterList(weight for layer in self.layers for weight in layer)
 
     def forward(self, inputs: Tensor) -> Tensor:
         for depth, (weight, bias) in enumerate(self.layers):
-            inputs = (inputs.relu() if depth else inputs) @ weight + bias
+            inputs = torch.bmm(inputs.relu_() if depth else inputs, weight).add_(bias)
         return inputs
 
 
 @dataclass(frozen=True)
 class _FoldBatches:
-    """A single epoch of `steps` batches for each fold, drawn with replacement from its `rows`."""
+    """A single epoch of `steps` batches for each copy, drawn with replacement from its `rows`."""
 
     train: Vectors
     rows: Tensor
@@ -109,13 +109,13 @@ class _CandidateAdam(TorchOptimizer):
 
     def __init__(self, model: _Candidates, rows: int) -> None:
         super().__init__(parameters_of(model), "adam", 0.9, 0.0, fused=True)
-        self.decay = torch.tensor(PRECISIONS).view(-1, 1, 1, 1) / rows
+        self.decay = torch.tensor(PRECISIONS).repeat_interleave(FOLDS).view(-1, 1, 1) / rows
 
     @torch.no_grad()
     def step(self, lr: float, step: int) -> None:
         pairs = [(w, w.grad) for w in self.weights.values() if w.grad is not None]
-        norms = torch.stack([g.norm(dim=(2, 3), keepdim=True) for _, g in pairs]).norm(dim=0)
-        divisors = norms.clamp_min(1)
+        norms = [torch.linalg.vector_norm(g, dim=(1, 2), keepdim=True) for _, g in pairs]
+        divisors = torch.linalg.vector_norm(torch.stack(norms), dim=0).clamp_min(1)
         for weight, gradient in pairs:
             gradient.div_(divisors).addcmul_(weight, self.decay)
         super().step(lr, step)
