@@ -24,7 +24,7 @@ def started(experiment: Experiment, workers: int) -> Iterator[running.RunSession
     with tempfile.TemporaryDirectory() as out, running.opened(experiment, out) as steps:
         pool = steps.executor.pool
         while len(pool.idle) < workers:
-            list(pool.answers(workers))
+            list(pool.results(workers))
         yield steps
 
 
