@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from members.errors import InputError
 from members.likelihoods.bins import log_bins, top_class_bins
-from members.likelihoods.interface import Columns, Metric, Predictive, Task
+from members.likelihoods.interface import Columns, Metric, Predictive, Task, Value
 from members.likelihoods.scores import Score, mean_score, share_score
 from members.nn.inputs import as_targets
 
@@ -263,11 +263,11 @@ class Categorical:
         return from_logits(outputs)
 
     @staticmethod
-    def point_sum(errors: Tensor, rows: int) -> Tensor:
+    def point_sum(errors: Value, rows: int) -> Value:
         return rows - errors
 
     @staticmethod
-    def from_mean(mean: Tensor) -> Tensor:
+    def from_mean(mean: Value) -> Value:
         return mean
 
     def describe(self) -> dict[str, Any]:

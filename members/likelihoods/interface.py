@@ -5,7 +5,7 @@ target, or one for each token or node. Missing targets are left out of every los
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ Task = Literal["classification", "regression"]
 Metric = Callable[[Any, Tensor], Score]
 # Columns of the file that `multiswag predict` writes. None leaves a column empty.
 Columns = dict[str, Tensor | list[str] | None]
+Value = TypeVar("Value", Tensor, float)
 
 
 class Predictive(Protocol):
@@ -126,11 +127,11 @@ class Likelihood(Protocol):
         """Return the prediction of a single draw, in float64 on the CPU."""
 
     @staticmethod
-    def point_sum(errors: Tensor, rows: int) -> Tensor:
+    def point_sum(errors: Value, rows: int) -> Value:
         """Convert the summed errors of `rows` rows to the sum that the point metric averages."""
 
     @staticmethod
-    def from_mean(mean: Tensor) -> Tensor:
+    def from_mean(mean: Value) -> Value:
         """Convert a mean of errors, or of `point_sum`, to the value that is reported."""
 
     def describe(self) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from members.ambient import without_autocast
 from members.errors import InputError
-from members.likelihoods.interface import Columns, Metric, Predictive, Task
+from members.likelihoods.interface import Columns, Metric, Predictive, Task, Value
 from members.likelihoods.scores import Score, mean_score, share_score
 from members.nn.inputs import as_targets
 
@@ -293,12 +293,12 @@ class Gaussian:
         return RegressionPrediction(self.centre + self.spread * means, self.spread * stds, one)
 
     @staticmethod
-    def point_sum(errors: Tensor, rows: int) -> Tensor:
+    def point_sum(errors: Value, rows: int) -> Value:
         return errors
 
     @staticmethod
-    def from_mean(mean: Tensor) -> Tensor:
-        return mean.sqrt()
+    def from_mean(mean: Value) -> Value:
+        return mean.sqrt() if isinstance(mean, Tensor) else math.sqrt(mean)
 
     def describe(self) -> dict[str, Any]:
         return {"task": self.task, "classes": [], "centre": self.centre, "spread": self.spread}
