@@ -35,7 +35,7 @@ def modes_covered(sampler: str, seed: int) -> int:
     (schedule, sampling), samples = SAMPLERS[sampler], []
     with global_seed(seed, sampler):
         points = torch.randn(CHAINS, 2)
-        diffusion = SGMCMC({"points": points}, Langevin(friction=1, heat=1, noisy=sampling))
+        diffusion = SGMCMC({"points": points}, Langevin(friction=1, temperature=1, noisy=sampling))
         for step in range(STEPS):
             points.grad = gradient(points)
             diffusion.step(schedule(step / STEPS), step)

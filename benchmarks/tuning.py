@@ -19,7 +19,7 @@ from orchestrator.data import load_dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.planning.plan import Condition, make_plan
-from orchestrator.training.member import Phase
+from orchestrator.training.member import PhaseTrainer
 
 GRID = {
     "lr": [0.0125, 0.025, 0.05, 0.1],
@@ -45,7 +45,7 @@ def from_scratch(experiment: Experiment) -> tuple[float, float]:
     device = torch.device("cpu")
     data = load_dataset(experiment.data, experiment.seed, test=False)
     plan = make_plan(experiment, data)
-    phases = [Phase(plan, data, name, 0, device) for name in (PRETRAIN, SWAG)]
+    phases = [PhaseTrainer(plan, data, name, 0, device) for name in (PRETRAIN, SWAG)]
     pretrain, collection = phases
 
     start = time.process_time()

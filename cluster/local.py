@@ -56,7 +56,7 @@ class LocalCluster:
 
     def __enter__(self) -> Self:
         self.folder.mkdir(parents=True, exist_ok=True)
-        runtime.furnish(self.folder)
+        runtime.prepare_home(self.folder)
         # Not inside `folder` or TMPDIR: the paths of Ray's sockets must be short.
         self.scratch = tempfile.TemporaryDirectory(
             prefix="ray-", dir="/tmp", ignore_cleanup_errors=True
@@ -102,7 +102,7 @@ class LocalCluster:
     def _start(self, *command: str, gpus: int = 0) -> subprocess.Popen[bytes]:
         tools = Path(sys.executable).parent
         inherited = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
-        environment = inherited | runtime.PATIENCE | self.environment
+        environment = inherited | runtime.LONGER_TIMEOUTS | self.environment
         environment |= {
             "HOME": str(self.folder),
             "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),

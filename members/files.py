@@ -17,7 +17,7 @@ from torch import Tensor
 from members.errors import DamagedError, InputError
 
 VERSION = 1
-PIECE_BYTES = 2**22
+CHUNK_BYTES = 2**22
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 _PARSE_ERRORS = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -51,13 +51,13 @@ def encode(
     kind: str, groups: Mapping[str, Mapping[str, Tensor]], metadata: dict[str, Any]
 ) -> bytes:
     """The bytes of a file that holds each tensor as `group/name`, and `metadata` as JSON."""
-    return b"".join(encode_in_pieces(kind, groups, metadata))
+    return b"".join(encode_in_chunks(kind, groups, metadata))
 
 
-def encode_in_pieces(
+def encode_in_chunks(
     kind: str, groups: Mapping[str, Mapping[str, Tensor]], metadata: dict[str, Any]
 ) -> Iterator[bytes]:
-    """Yield `encode`'s bytes in chunks of `PIECE_BYTES`. The tensors must not change meanwhile."""
+    """Yield `encode`'s bytes in chunks of `CHUNK_BYTES`. The tensors must not change meanwhile."""
     tensors = {
         f"{group}/{name}": tensor.detach()
         for group, named in groups.items()
@@ -87,7 +87,7 @@ def encode_in_pieces(
     pending: list[Any] = [len(written).to_bytes(8, "little"), written]
     size = 0
     for chunk in (chunk for key in keys for chunk in _byte_chunks(tensors[key])):
-        if size + len(chunk) > PIECE_BYTES:
+        if size + len(chunk) > CHUNK_BYTES:
             yield b"".join(pending)
             pending, size = [], 0
         pending.append(chunk)
@@ -179,8 +179,8 @@ def _checksum(tensors: Tensors) -> int:
 
 
 def _byte_chunks(tensor: Tensor) -> Iterator[memoryview]:
-    """Yield a tensor's bytes, copying only `PIECE_BYTES` at a time from its device."""
+    """Yield a tensor's bytes, copying only `CHUNK_BYTES` at a time from its device."""
     flat = tensor.resolve_conj().contiguous().view(-1)
-    for part in flat.split(PIECE_BYTES // flat.itemsize) if len(flat) else ():
+    for part in flat.split(CHUNK_BYTES // flat.itemsize) if len(flat) else ():
         # A lone value counts as contiguous whatever its stride.
         yield part.cpu().as_strided(part.shape, (1,)).view(torch.uint8).numpy().data

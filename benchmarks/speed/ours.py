@@ -87,7 +87,7 @@ def averaging(
 
     with tempfile.TemporaryDirectory() as folder:
         with (path := Path(folder, "swag")).open("wb") as file:
-            file.writelines(untrained(model, branchout).in_pieces())
+            file.writelines(untrained(model, branchout).in_chunks())
         seconds = timed(lambda: mean_of(map(member, [path] * members)))
     return {"seconds": seconds, "allowed": draws / (1 + (draws - 1) * shares.get(branchout, 1))}
 

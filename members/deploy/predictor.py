@@ -101,7 +101,7 @@ class Predictor:
         If its network is the user's own, give that network as `model`, which is copied, or let
         `trust_code` run the Python files in the folder. Nothing else in it is ever run.
         """
-        return cls(shelf_at(path), trust_code, model, device)
+        return cls(opener_at(path), trust_code, model, device)
 
     def __getstate__(self) -> dict[str, Any]:
         files = {}
@@ -244,7 +244,7 @@ class _FileInMemory:
         return self.content
 
 
-def shelf_at(path: str | PathLike[str]) -> FileOpener:
+def opener_at(path: str | PathLike[str]) -> FileOpener:
     """Return the `FileOpener` of a predictor's folder."""
     folder = Path(path).absolute()
     if not (folder / MANIFEST).is_file():

@@ -6,10 +6,6 @@ from torch import Tensor
 from members.likelihoods import LIKELIHOODS, Predictive
 
 
-def errors(prediction: Predictive, targets: Tensor) -> Tensor:
-    return prediction.errors(targets)
-
-
 def risks(prediction: Predictive, targets: Tensor) -> Tensor:
     """Return the risk-coverage curve: the error of the 1, 2, 3, ... most certain rows."""
     order = prediction.rejection_scores().flatten().argsort(stable=True)

@@ -15,7 +15,7 @@ from members.files import Tensors
 from members.likelihoods import Categorical, Likelihood
 from members.likelihoods.averaging import Predictive, average_by_halves, concatenate
 from members.nn.batchnorm import refreshing
-from members.nn.devices import release_holes
+from members.nn.devices import release_free_memory
 from members.nn.inputs import conversion_for
 from members.nn.models import (
     Batch,
@@ -34,12 +34,12 @@ from members.nn.models import (
     unwrap,
 )
 from members.nn.splitting import Split, split
-from members.posteriors.posterior import Posterior, beside
+from members.posteriors.posterior import Posterior, moved_to
 from members.seeds import global_seed
 
 CACHE_BYTES = 2**29
 # Caching a batch can fragment the heap. Free memory is released after caching this many bytes.
-HOLE_BYTES = 2**26
+RELEASE_BYTES = 2**26
 CLASSES = Categorical()
 
 
@@ -193,7 +193,7 @@ class _SampledModel:
         load_weights(model, posterior.mean | posterior.buffers, "the posterior")
         self.device = device_of(model)
         self.posterior = (
-            beside(posterior, self.device) if isinstance(posterior, Posterior) else posterior
+            moved_to(posterior, self.device) if isinstance(posterior, Posterior) else posterior
         )
         self.scale = scale
         self.bn_data = () if bn_data is None else bn_data
@@ -281,8 +281,8 @@ def _chunks(batches: Iterable[Masked], limit: int) -> Iterator[list[Masked]]:
     for batch in batches:
         chunk.append(batch)
         before, size = size, size + _size(batch.inputs)
-        if before // HOLE_BYTES < size // HOLE_BYTES:
-            release_holes()
+        if before // RELEASE_BYTES < size // RELEASE_BYTES:
+            release_free_memory()
         if size >= limit:
             yield chunk
             chunk, size = [], 0

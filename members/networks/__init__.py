@@ -16,7 +16,7 @@ from members.networks.preresnet import PreResNet
 from members.networks.small import cnn, mlp
 from members.networks.vgg import vgg16
 from members.nn.models import check_sized, cpu_copy, evaluating, lazy_names, parameters_of, state_of
-from members.usercode import Code, is_own, seeded
+from members.usercode import Code, is_user_defined, seeded
 
 # Channels, height and width for images; the number of features for a table.
 Shape = tuple[int, ...]
@@ -43,7 +43,7 @@ def check_name(name: str) -> str:
     library, inner = _library(name)
     if library:
         library.check_name(inner)
-    elif name not in BUILT_IN and not is_own(name):
+    elif name not in BUILT_IN and not is_user_defined(name):
         if ".py" in name:
             raise InputError(f"your own network is named as file.py:function; got '{name}'")
         raise InputError(
@@ -58,7 +58,7 @@ def is_pretrained(name: str, asked: bool | None) -> bool:
     if asked and not _library(name)[0]:
         raise InputError(f"{name} has no published weights; those of torchvision and timm do")
     usual = name.startswith(("timm:", "timm/")) or (name.startswith("torchvision:") and "." in name)
-    return usual and not is_own(name) if asked is None else asked
+    return usual and not is_user_defined(name) if asked is None else asked
 
 
 def published_format(name: str) -> ImageFormat:
@@ -174,7 +174,7 @@ def _library(name: str) -> tuple[Any, str]:
     """Return the library's module, or None, and the name in it. Importing one takes seconds."""
     name = f"torchvision:{ADAPTED[name]}" if name in ADAPTED else name
     for prefix, module in LIBRARIES.items():
-        if name.startswith(prefix) and not is_own(name):
+        if name.startswith(prefix) and not is_user_defined(name):
             inner = name.removeprefix(prefix).removeprefix("timm/")
             return import_module(f"{__name__}.{module}"), inner
     return None, name

@@ -44,7 +44,7 @@ def one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def release_holes() -> None:
+def release_free_memory() -> None:
     """Return free heap pages to the kernel. glibc cannot reuse them for aligned tensors."""
     if _GLIBC:
         _GLIBC.malloc_trim(0)

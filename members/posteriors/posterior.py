@@ -171,15 +171,15 @@ class Posterior(RandomDraws):
         files.write_whole(Path(path), self.to_bytes())
 
     def to_bytes(self) -> bytes:
-        return b"".join(self.in_pieces())
+        return b"".join(self.in_chunks())
 
-    def in_pieces(self) -> Iterator[bytes]:
+    def in_chunks(self) -> Iterator[bytes]:
         groups = {name: getattr(self, name) for name in _GROUPS}
         groups |= {"last": self.last} if self.last else {}
         metadata = {"stale_norms": self.stale_norms, "snapshots": self.snapshots}
         metadata["distribution"] = self.kind or ("gaussian" if self.variance else "point")
         metadata |= {"shares": self.shares} if self.shares else {}
-        return files.encode_in_pieces("posterior", groups, metadata)
+        return files.encode_in_chunks("posterior", groups, metadata)
 
     @classmethod
     def load(cls, path: str | PathLike[str] | Readable, model: nn.Module | None = None) -> Self:
@@ -214,7 +214,7 @@ def _real_parts(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def beside(posterior: Posterior, device: torch.device) -> Posterior:
+def moved_to(posterior: Posterior, device: torch.device) -> Posterior:
     """Move the tensors that sampling reads to `device`, if it has room for them."""
     mean = {name: posterior.mean[name] for name in posterior.variance}
     parts = mean, posterior.variance, posterior.deviations

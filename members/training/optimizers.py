@@ -13,11 +13,11 @@ from torch.optim.sgd import sgd
 
 from members.files import Tensors
 
-Optimizer = Literal["sgd", "adam", "adamw"]
+OptimizerName = Literal["sgd", "adam", "adamw"]
 
 
 @dataclass
-class BaseOptimizer(ABC):
+class Optimizer(ABC):
     """Updates `weights` from their gradients. A checkpoint stores `state` in the group `name`."""
 
     weights: Tensors
@@ -38,14 +38,14 @@ class BaseOptimizer(ABC):
 
 
 @dataclass
-class TorchOptimizer(BaseOptimizer):
+class TorchOptimizer(Optimizer):
     """SGD, Adam or AdamW, through PyTorch's functions: its classes take seconds to import.
 
     `momentum` is also Adam's first beta. `factors` multiplies the learning rate of the weights that
     it names. `state` has entries such as "exp_avg/fc.weight".
     """
 
-    name: Optimizer
+    name: OptimizerName
     momentum: float
     weight_decay: float
     factors: Mapping[str, float] = field(default_factory=dict)

@@ -7,7 +7,7 @@ from torch import Tensor, distributed, nn
 from members.nn.models import Batch, tensors_in, with_rows
 
 
-class Peers:
+class DataParallelRank:
     """This process's rank in a `torch.distributed` group. Rank 0 `leads`."""
 
     def __init__(self, group: Any) -> None:

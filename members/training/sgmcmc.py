@@ -16,20 +16,20 @@ import torch
 from torch import Tensor
 
 from members.seeds import global_seed
-from members.training.optimizers import BaseOptimizer
+from members.training.optimizers import Optimizer
 
 
 @dataclass(frozen=True)
 class Langevin:
-    """A sampler's settings. `heat` is T / N, and `noisy(step)` says whether a step adds noise."""
+    """A sampler's settings. `temperature` is T / N; `noisy(step)` says if a step adds noise."""
 
     friction: float
-    heat: float
+    temperature: float
     noisy: Callable[[int], bool] | None = None
 
 
 @dataclass
-class SGMCMC(BaseOptimizer):
+class SGMCMC(Optimizer):
     """The sampler as an optimiser, whose `state` is each weight's velocity.
 
     With a `seed`, noise depends on the step alone, so that data-parallel workers add the same.
@@ -42,8 +42,8 @@ class SGMCMC(BaseOptimizer):
 
     @torch.no_grad()
     def step(self, lr: float, step: int) -> None:
-        friction, heat, seed = self.rule.friction, self.rule.heat, self.seed
-        noisy = heat and (not self.rule.noisy or self.rule.noisy(step))
+        friction, temperature, seed = self.rule.friction, self.rule.temperature, self.seed
+        noisy = temperature and (not self.rule.noisy or self.rule.noisy(step))
         device = next(iter(self.weights.values())).device
         with nullcontext() if seed is None else global_seed(seed, "noise", step, device=device):
             for name, weight in self.weights.items():
@@ -53,7 +53,7 @@ class SGMCMC(BaseOptimizer):
                 weight.grad = None
                 if noisy:
                     noise = torch.randn(weight.shape, dtype=weight.dtype, device=weight.device)
-                    velocity.add_(noise, alpha=math.sqrt(2 * lr * friction * heat))
+                    velocity.add_(noise, alpha=math.sqrt(2 * lr * friction * temperature))
                 if name in self.state:
                     velocity.add_(self.state[name], alpha=1 - friction)
                 if friction < 1:

@@ -25,8 +25,8 @@ from members.nn.models import (
 )
 from members.posteriors.swag import SWAG
 from members.seeds import derive_seed, global_seed
-from members.training.optimizers import BaseOptimizer, Optimizer, TorchOptimizer
-from members.training.parallel import Peers
+from members.training.optimizers import Optimizer, OptimizerName, TorchOptimizer
+from members.training.parallel import DataParallelRank
 from members.training.schedules import Schedule
 from members.training.sgmcmc import SGMCMC, Langevin
 
@@ -55,7 +55,7 @@ class Recipe:
 
     epochs: int
     schedule: Schedule
-    optimizer: Optimizer = "sgd"
+    optimizer: OptimizerName = "sgd"
     momentum: float = 0.9
     weight_decay: float = 0.0
     clip_norm: float | None = None
@@ -66,7 +66,7 @@ class Recipe:
     snapshot_steps: tuple[int, ...] = ()
     slack: float | None = 0.0
 
-    def build_optimizer(self, weights: Tensors, seed: int, fused: bool) -> BaseOptimizer:
+    def build_optimizer(self, weights: Tensors, seed: int, fused: bool) -> Optimizer:
         if self.langevin:
             return SGMCMC(weights, self.langevin, self.weight_decay, seed)
         return TorchOptimizer(
@@ -117,8 +117,8 @@ class Trainer:
         swag: SWAG | None = None,
         loss: Loss = nn.functional.cross_entropy,
         autocast: bool = False,
-        peers: Peers | None = None,
-        optimizer: BaseOptimizer | None = None,
+        parallel: DataParallelRank | None = None,
+        optimizer: Optimizer | None = None,
     ) -> None:
         if swag:
             recipe.snapshots(len(data))
@@ -129,12 +129,12 @@ class Trainer:
         self.swag = swag
         self.loss = loss
         self.autocast = autocast
-        self.peers = peers
+        self.parallel = parallel
         self.step = 0
         self.last_loss = math.nan
         self.total_steps = recipe.epochs * len(data)
         self._device = device_of(model)
-        self._network = peers.wrap(model) if peers else model
+        self._network = parallel.wrap(model) if parallel else model
         weights = {name: one for name, one in parameters_of(model).items() if one.requires_grad}
         fused = self._device.type == "cuda"
         self._optimizer = optimizer or recipe.build_optimizer(weights, seed, fused)
@@ -147,7 +147,7 @@ class Trainer:
     def steps(self) -> Iterator[Step]:
         """Train to the end, yielding after each step. Only an epoch's end waits for the device."""
         batches = len(self.data)
-        peer = [self.peers.rank] if self.peers else []
+        rank = [self.parallel.rank] if self.parallel else []
         self._train_mode()
         while self.step < self.total_steps:
             epoch, start = divmod(self.step, batches)
@@ -156,7 +156,7 @@ class Trainer:
                 if not self.model.training:
                     self._train_mode()
                 lr = self.recipe.schedule(self.step / self.total_steps)
-                with global_seed(seed, self.step % batches, *peer, device=self._device):
+                with global_seed(seed, self.step % batches, *rank, device=self._device):
                     self._descend(batch, lr)
                 if self.recipe.snapshot_follows(self.step, batches):
                     self._collect()
@@ -222,7 +222,7 @@ class Trainer:
             norm.eval()
 
     def _descend(self, batch: Batch, lr: float) -> None:
-        batch, weight = self.peers.part(batch) if self.peers else (batch, None)
+        batch, weight = self.parallel.part(batch) if self.parallel else (batch, None)
         inputs, targets = (to_device(part, self._device) for part in batch)
         with torch.autocast(self._device.type, torch.bfloat16) if self.autocast else nullcontext():
             loss = self._loss(inputs, targets)
@@ -237,7 +237,7 @@ class Trainer:
             self._clip(self.recipe.clip_norm)
         self._optimizer.step(lr, self.step)
         # All workers use the same loss, so they agree on whether training has diverged.
-        loss = self.peers.mean(loss.detach()) if self.peers else loss.detach()
+        loss = self.parallel.mean(loss.detach()) if self.parallel else loss.detach()
         self._epoch_loss += loss
         if self.step < len(self.data):
             # Record the first loss. Skip a zero, from a batch whose targets are all masked.

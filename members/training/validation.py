@@ -1,12 +1,10 @@
 """Quick scores of the current weights, computed during training."""
 
-import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
-from members.evaluation.selective import errors
 from members.likelihoods import Likelihood
 from members.nn.models import Batch, evaluating
 from members.training.trainer import Trainer
@@ -22,10 +20,8 @@ class ValidationScores(NamedTuple):
     def scores(self, likelihood: Likelihood) -> dict[str, float]:
         if not self.targets:
             return {}
-        nll = {"nll": -self.log_likelihood / self.targets}
-        if likelihood.task == "regression":
-            return nll | {"rmse": math.sqrt(self.errors / self.targets)}
-        return nll | {"accuracy": (self.targets - self.errors) / self.targets}
+        point = likelihood.from_mean(likelihood.point_sum(self.errors, self.targets) / self.targets)
+        return {"nll": -self.log_likelihood / self.targets, likelihood.main_metrics[1]: point}
 
 
 def validation_scores(
@@ -39,6 +35,6 @@ def validation_scores(
             outputs = trainer.outputs(inputs)[:, labelled]
             prediction, truth = likelihood.predict(outputs), targets[labelled].cpu()
             truth = truth.expand(len(outputs), -1)
-            each = torch.stack([prediction.log_prob(truth), errors(prediction, truth)], dim=1)
+            each = torch.stack([prediction.log_prob(truth), prediction.errors(truth)], dim=1)
             count, sums = count + truth.shape[1], sums + each.sum(dim=-1)
     return [ValidationScores(count, *own) for own in sums.tolist()]

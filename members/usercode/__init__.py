@@ -4,7 +4,7 @@ from members.usercode.running import Code, one_line, seeded, shipped
 from members.usercode.sources import (
     Sources,
     fingerprint,
-    is_own,
+    is_user_defined,
     same_program,
     split_module,
     split_reference,
@@ -14,7 +14,7 @@ __all__ = [
     "Code",
     "Sources",
     "fingerprint",
-    "is_own",
+    "is_user_defined",
     "one_line",
     "same_program",
     "seeded",

@@ -29,7 +29,7 @@ def split_module(name: str) -> tuple[str, str] | None:
     return (match[1], match[2]) if match and match[1] not in _LIBRARIES else None
 
 
-def is_own(name: str) -> bool:
+def is_user_defined(name: str) -> bool:
     """Whether the name refers to a user-defined function."""
     return bool(split_reference(name) or split_module(name))
 

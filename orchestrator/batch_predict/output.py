@@ -36,7 +36,7 @@ def _cells(column: Tensor | list[str] | None) -> Any:
     return np.nan if column is None else column
 
 
-def beside(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
+def join_kept(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
     """Join the kept input columns to the predictions, and rename columns that clash.
 
     A calibration column gets the prefix "model_", so that input names do not depend on whether

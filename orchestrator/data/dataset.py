@@ -58,7 +58,7 @@ class Dataset(ABC):
 
     @property
     def has_gaussian_loss(self) -> bool:
-        return self.likelihood.task == "regression" and self.loss == self.likelihood.loss
+        return self.likelihood.takes_beta and self.loss == self.likelihood.loss
 
     def loss_at(self, beta: float) -> Callable[[Tensor, Tensor], Tensor]:
         """Return the loss, weighted as β-NLL (Seitzer et al., 2022) if it is the Gaussian NLL."""

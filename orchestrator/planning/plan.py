@@ -17,7 +17,7 @@ from members.nn.branching import observed_order
 from members.nn.models import Inputs, parameters_of
 from members.posteriors.swag import sampled_names, summary_bytes
 from members.training.trainer import Recipe
-from members.usercode import Code, Sources, is_own
+from members.usercode import Code, Sources, is_user_defined
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.custom.loading import CustomData
@@ -124,10 +124,10 @@ class Plan:
         return self.network.build(self.experiment.seed, member, device)
 
 
-def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> Plan:
+def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Plan:
     """Build the plan, raising for every error that can be found without training.
 
-    `rehearsal` says whether a user's network also gets a dry run of a few training steps.
+    `dry_run` says whether a user's network is also tried for a few training steps.
     """
     experiment = resolved(experiment, data)
     _check_combinations(experiment, data)
@@ -149,7 +149,7 @@ def make_plan(experiment: Experiment, data: Dataset, rehearsal: bool = True) -> 
     if ranks:
         with error_context("model.name"):
             check_refreshable(model)
-    notes = dry_run_notes(network, data, experiment, recipes) if rehearsal else []
+    notes = dry_run_notes(network, data, experiment, recipes) if dry_run else []
     with error_context("swag.branchout"):
         sampled = branch_of(model, example, swag.branchout)
     every = branch_of(model, example, None)
@@ -252,7 +252,7 @@ def _sweep(
 def _check_complex(model: nn.Module, recipes: dict[str, Recipe], surface_points: int) -> None:
     """A sampler's noise and a loss surface's plane are defined for real weights."""
     name = next((name for name, one in parameters_of(model).items() if one.is_complex()), None)
-    if name and any(recipe.langevin and recipe.langevin.heat for recipe in recipes.values()):
+    if name and any(recipe.langevin and recipe.langevin.temperature for recipe in recipes.values()):
         raise InputError(
             f"ensemble.methods: the samplers need real weights, and '{name}' is complex"
         )
@@ -296,7 +296,11 @@ def data_of(experiment: Experiment, test: bool = True) -> Dataset:
         with error_context("model.name"):
             published = published_format(name)
     data = load_dataset(experiment.data, experiment.seed, test, published)
-    return replace(data, channels_last=not is_own(name)) if isinstance(data, ImageData) else data
+    return (
+        replace(data, channels_last=not is_user_defined(name))
+        if isinstance(data, ImageData)
+        else data
+    )
 
 
 def network_of(experiment: Experiment, data: Dataset) -> Network:

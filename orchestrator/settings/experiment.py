@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self, get_type_hints
 from pydantic import Field, ValidationError
 
 from members.errors import InputError, error_context
-from members.usercode import is_own, split_module, split_reference
+from members.usercode import is_user_defined, split_module, split_reference
 from orchestrator.locations import Address, Location, absolute, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer, shown
 from orchestrator.settings.limits import LARGEST_FILE_BYTES, check_limits
@@ -139,7 +139,7 @@ class Experiment(Section):
             paths["data.source"] = function("data.source", source)
         elif source not in DATA_SETS:
             paths["data.source"] = resolved("data.source", source)
-        if is_own(self.model.name):
+        if is_user_defined(self.model.name):
             paths["model.name"] = function("model.name", self.model.name)
         return self.override(paths)
 
@@ -182,7 +182,7 @@ def settings_of(*stages: Stage) -> frozenset[str]:
 
 def is_function(source: str) -> bool:
     """Whether `data.source` names a user's function, and not a path with a colon in it."""
-    return is_own(source) and not absolute(source, Path.cwd()).exists()
+    return is_user_defined(source) and not absolute(source, Path.cwd()).exists()
 
 
 def _read_toml(path: Location) -> dict[str, Any]:

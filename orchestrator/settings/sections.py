@@ -12,7 +12,7 @@ from members.data.shifts import SHIFTS
 from members.likelihoods import Task
 from members.networks import check_name
 from members.posteriors.moments import Centre
-from members.training.optimizers import Optimizer
+from members.training.optimizers import OptimizerName
 from orchestrator.methods import METHODS
 from orchestrator.settings.checking import Section, distinct, one_of, or_all
 from orchestrator.stages import Changes, Stage
@@ -111,7 +111,7 @@ class Train(Section):
 
     epochs: Annotated[int, Field(ge=0)] = 20
     """Epochs of pretraining. Tables: by their size. Pretrained: 5. From checkpoints: 0."""
-    optimizer: Optimizer = "sgd"
+    optimizer: OptimizerName = "sgd"
     """sgd, adam or adamw. Tables: adam. Your own datasets and pretrained networks: adamw."""
     lr: Positive | None = None
     """The initial learning rate. Absent: 0.1 for sgd, else 0.001; tables and fine-tuning differ."""
@@ -138,7 +138,7 @@ class Swag(Section):
 
     epochs: Annotated[Count, Changes(Stage.LATER_PHASES)] = 10
     """Epochs of each phase after pretraining. Tables: half of train.epochs. Pretrained: 5."""
-    optimizer: Annotated[Optimizer | None, Changes(Stage.OPTIMIZER)] = None
+    optimizer: Annotated[OptimizerName | None, Changes(Stage.OPTIMIZER)] = None
     """The optimizer of the SWAG phase. Absent: train.optimizer."""
     lr: Annotated[Positive | None, Changes(Stage.CONSTANT_LR, searched=True)] = None
     """The constant learning rate. Absent: train.final_lr, or half another optimizer's default."""

@@ -162,7 +162,7 @@ class Folder(PhaseFiles):
                 f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "
                 "another --out, and name this folder in `reuse` to keep the training that fits"
             )
-        if sources and locations.files_in(self.path / "members") and not self.may_rest_on(sources):
+        if sources and locations.files_in(self.path / "members") and not self.was_built_by(sources):
             names = " or ".join(name.removeprefix("data: ") for name in sources)
             raise InputError(
                 f"{names} has changed since {self.path} was trained: undo that, start another run, "
@@ -194,7 +194,7 @@ class Folder(PhaseFiles):
         """Return the user's source files as they were when the members were built."""
         return read_json(dict[str, str], self._code) if self._code.exists() else {}
 
-    def may_rest_on(self, sources: Sources) -> bool:
+    def was_built_by(self, sources: Sources) -> bool:
         """Whether `sources` is the same program as the one that built the members."""
         try:
             return not (stored := self.read_code()) or same_program(stored, sources)

@@ -28,7 +28,7 @@ class TrialRecord:
     reason: str = ""
 
 
-def tail_name(lr: float) -> str:
+def trial_phase(lr: float) -> str:
     return f"{SWAG}-{float(lr)!r}"
 
 
@@ -87,7 +87,7 @@ class SearchFolder(Folder):
         return table, Experiment(**self.record["evaluated"])
 
     def _trial(self, lr: float) -> Location:
-        return self.path / "trials" / f"{tail_name(lr)}.json"
+        return self.path / "trials" / f"{trial_phase(lr)}.json"
 
 
 def _read_trial(path: Location) -> TrialRecord:

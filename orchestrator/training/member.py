@@ -14,7 +14,7 @@ from members.errors import DivergedError, attributed_to_member
 from members.files import Groups, Tensors
 from members.nn.models import assign, buffers_of, parameters_of, state_of
 from members.seeds import derive_seed
-from members.training.parallel import Peers
+from members.training.parallel import DataParallelRank
 from members.training.stacking import Stack
 from members.training.trainer import Step, Trainer
 from members.training.validation import ValidationScores, validation_scores
@@ -35,7 +35,7 @@ def train_members(
     data: Dataset,
     resumes: dict[int, Resume],
     device: torch.device,
-    peers: Peers | None = None,
+    parallel: DataParallelRank | None = None,
 ) -> Iterator[TrainingUpdates]:
     """Train the members' missing phases. Several are stacked, and must be at the same step.
 
@@ -46,7 +46,7 @@ def train_members(
         phases = []
         for index, resume in resumes.items():
             start = resume.start if name == PRETRAIN else None
-            phases.append(PhaseTrainer(plan, data, name, index, device, peers, start))
+            phases.append(PhaseTrainer(plan, data, name, index, device, parallel, start))
             phases[-1].start_from(resume.pretrained, resume.checkpoint)
             resume.checkpoint = resume.start = None
             if name == names[-1]:
@@ -140,7 +140,7 @@ def _scores(trainer: Trainer, lead: "PhaseTrainer", split: str) -> list[Validati
 
 
 class PhaseTrainer:
-    """Trains one phase of one member. Among `peers`, only rank 0 validates and reports."""
+    """Trains one phase of one member. If data-parallel, only rank 0 validates and reports."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class PhaseTrainer:
         name: str,
         index: int,
         device: torch.device,
-        peers: Peers | None = None,
+        parallel: DataParallelRank | None = None,
         start: Tensors | None = None,
     ) -> None:
         experiment = plan.experiment
@@ -164,7 +164,7 @@ class PhaseTrainer:
         self.name, self.index = name, index
         self.history: list[Epoch] = []
         self.device = device
-        self.leads = not peers or peers.leads
+        self.leads = not parallel or parallel.leads
         self.swag = None
         self.scores_snapshots = self.spec.scores_snapshots(experiment)
         # The training rows' log likelihood under each snapshot, if the phase needs it.
@@ -181,7 +181,7 @@ class PhaseTrainer:
             autocast=experiment.train.autocast
             and self.device.type == "cuda"
             and torch.cuda.is_bf16_supported(including_emulation=False),
-            peers=peers,
+            parallel=parallel,
         )
 
     def start_from(self, pretrained: Groups | None, checkpoint: Checkpoint | None) -> None:
@@ -202,11 +202,11 @@ class PhaseTrainer:
     def serialize(self, result: bool) -> Iterator[TrainingUpdate]:
         """Yield the phase's result, or a checkpoint, in chunks read from the live tensors."""
         if result and self.name != PRETRAIN:
-            chunks = self._result().in_pieces()
+            chunks = self._result().in_chunks()
         else:
             metadata: dict[str, Any] = {"history": self.history}
             metadata |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
-            chunks = files.encode_in_pieces("checkpoint", self.trainer.held(), metadata)
+            chunks = files.encode_in_chunks("checkpoint", self.trainer.held(), metadata)
         offset, piece = 0, next(chunks)
         for following in chunks:
             yield self.report(piece=piece, offset=offset)
@@ -218,6 +218,3 @@ class PhaseTrainer:
             return Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
         found = self.plan.with_kind(self.name, self.swag.last_posterior())
         return self.spec.finish(self.plan, self.index, self.trainer, found, self.log_likelihoods)
-
-
-Phase = PhaseTrainer

@@ -16,10 +16,10 @@ from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
-from orchestrator.store.searches import SearchFolder, tail_name
+from orchestrator.store.searches import SearchFolder, trial_phase
 
 
-def adopt(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
+def reuse_phases(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
     """Copy the phases that `folder` lacks from the folders in `reuse`, and yield messages.
 
     `rates` maps the name of each SWAG phase that `folder` needs to its learning rate.
@@ -78,7 +78,7 @@ def _copy_phase(
     stored_name = name
     if lr is not None:
         searched = source.record["kind"] == SearchFolder.KIND
-        stored_name = SWAG if not searched and source.experiment.swag.lr == lr else tail_name(lr)
+        stored_name = SWAG if not searched and source.experiment.swag.lr == lr else trial_phase(lr)
     path = source.phase_path(member, stored_name)
     if not path.exists() or _difference(plan, source, folder, name if lr is None else SWAG):
         return False
@@ -125,7 +125,7 @@ def _setting_that_differs(first: Experiment, second: Experiment, phase: str) -> 
 def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str | None:
     if key := _setting_that_differs(source.experiment, folder.experiment, phase):
         return key
-    if plan.sources and not source.may_rest_on(plan.sources):
+    if plan.sources and not source.was_built_by(plan.sources):
         return "your code"
     data = [one.record["data"] for one in (source, folder)]
     same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1

@@ -16,8 +16,8 @@ from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.methods import SWAG
 from orchestrator.planning.plan import SUMMARY_COPIES
-from orchestrator.store.searches import SearchFolder, TrialRecord, tail_name
-from orchestrator.training.member import Phase
+from orchestrator.store.searches import SearchFolder, TrialRecord, trial_phase
+from orchestrator.training.member import PhaseTrainer
 from orchestrator.tuning.space import Space, column
 from orchestrator.tuning.trial_state import is_due, scores_of, trial_loss
 
@@ -48,7 +48,7 @@ class Trial:
         self.device = device
         self.lr = lr
         self.plan = space.plan_at(lr)
-        self.phase_name = tail_name(lr)
+        self.phase_name = trial_phase(lr)
         self.members = range(space.tune.members)
         self.epochs = space.experiment.swag.epochs
         self.scorer = Scorer(self.plan, data, "validation", space.conditions, device)
@@ -91,13 +91,13 @@ class Trial:
         self.folder.write_trial(record)
         yield TrialUpdate(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
 
-    def _resumed(self, member: int) -> Phase:
+    def _resumed(self, member: int) -> PhaseTrainer:
         resume = self.folder.resume(member, [self.phase_name])
-        phase = Phase(self.plan, self.data, SWAG, member, self.device)
+        phase = PhaseTrainer(self.plan, self.data, SWAG, member, self.device)
         phase.start_from(resume.pretrained, resume.checkpoint)
         return phase
 
-    def _advance(self, member: int, phase: Phase, until: int) -> Iterator[TrialUpdate]:
+    def _advance(self, member: int, phase: PhaseTrainer, until: int) -> Iterator[TrialUpdate]:
         for update in phase.run(until):
             if update.content:
                 self.folder.keep(member, self.phase_name, update)

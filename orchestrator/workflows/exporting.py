@@ -75,7 +75,7 @@ def export(
         assert error.data
         warnings.warn(str(error), stacklevel=3)
         data = error.data
-    plan = make_plan(experiment, data, rehearsal=False)
+    plan = make_plan(experiment, data, dry_run=False)
     folder.check_same(plan.experiment, data.describe(), plan.sources)
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")

@@ -10,9 +10,15 @@ import torch
 from rich.console import Console
 
 from members import Predictor
-from members.deploy.predictor import shelf_at
+from members.deploy.predictor import opener_at
 from orchestrator.batch_predict.inputs import Chunk, TableOptions, read_chunks
-from orchestrator.batch_predict.output import beside, check_out, rows_of, uncalibrated, write_rows
+from orchestrator.batch_predict.output import (
+    check_out,
+    join_kept,
+    rows_of,
+    uncalibrated,
+    write_rows,
+)
 from orchestrator.distributed.cluster import joining, runtime
 
 
@@ -45,7 +51,7 @@ def predict(
             stack.enter_context(runtime.ray_session())
             from orchestrator.distributed.pool.predictions import predict_chunks
 
-            scored = predict_chunks(predictor.bundle, shelf_at(model), chunks, workers)
+            scored = predict_chunks(predictor.bundle, opener_at(model), chunks, workers)
         else:
             scored = ((chunk.kept, rows_of(predictor, chunk.encoded)) for chunk in chunks)
         status = stack.enter_context(Console(stderr=True).status("Predicting"))
@@ -55,7 +61,7 @@ def predict(
             for kept, rows in scored:
                 status.update(f"Predicted {(done := done + len(rows)):,} rows")
                 lacking += uncalibrated(rows)
-                yield beside(kept, rows)
+                yield join_kept(kept, rows)
             if lacking:
                 notes.append(
                     f"recalibrated_lower and recalibrated_upper are empty in {lacking:,} of "

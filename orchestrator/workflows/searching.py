@@ -15,7 +15,7 @@ from orchestrator.planning.continued_data import continued_data
 from orchestrator.planning.defaults import BY_SWAG_LR, resolved
 from orchestrator.report import write_search_report
 from orchestrator.settings import Experiment
-from orchestrator.store.searches import SearchFolder, TrialRecord, tail_name
+from orchestrator.store.searches import SearchFolder, TrialRecord, trial_phase
 from orchestrator.training.reuse import predecessor
 from orchestrator.tuning.outcome import edge_warnings, tabulate_trials, winner
 from orchestrator.tuning.space import MOST_TRIALS, make_space
@@ -48,7 +48,7 @@ def tune(
 
     with Session(pretraining, data, folder, address).held(space.experiment) as session:
         if rates_left(space, trials_of(space, folder.trials())):
-            session.train_members({tail_name(lr): lr for lr in space.rates() or ()})
+            session.train_members({trial_phase(lr): lr for lr in space.rates() or ()})
             session.executor.run_trials(Search(space, folder, session.display))
         records = trials_of(space, folder.trials())
         open_ended = space.budget == MOST_TRIALS

@@ -27,7 +27,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.run_log import RunLog
 from orchestrator.training.active_members import ActiveMembers
 from orchestrator.training.initial_weights import InitialWeights
-from orchestrator.training.reuse import adopt
+from orchestrator.training.reuse import reuse_phases
 
 
 class Session:
@@ -150,7 +150,7 @@ class Session:
 
     def train_members(self, rates: dict[str, float]) -> None:
         """Train the missing phases that `reuse` does not supply. `rates` are SWAG's, by phase."""
-        for note in adopt(self.plan, self.folder, rates):
+        for note in reuse_phases(self.plan, self.folder, rates):
             self.display.note(note)
         self.active_members.readmit()
         for failure in self.active_members.failures.values():

@@ -19,8 +19,8 @@ def test_pieces_make_the_file_that_safetensors_writes(kinds):
         name: (9 * torch.rand(*shape, 2)).to(kind)[..., 0] for name, (kind, shape) in kinds.items()
     }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(files, "PIECE_BYTES", 40)
-        pieces = list(files.encode_in_pieces("draw", {"group": tensors}, {"é": 1}))
+        patch.setattr(files, "CHUNK_BYTES", 40)
+        pieces = list(files.encode_in_chunks("draw", {"group": tensors}, {"é": 1}))
     whole = files.encode("draw", {"group": tensors}, {"é": 1})
     start = 8 + int.from_bytes(whole[:8], "little")
     plain = {

@@ -36,7 +36,7 @@ LOOPBACK = {
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
 }
 # Longer timeouts, for a busy machine.
-PATIENCE = {
+LONGER_TIMEOUTS = {
     "RAY_gcs_server_port_wait_time_s": "90",
     "RAY_gcs_server_request_timeout_seconds": "120",
     "RAY_agent_register_timeout_ms": "300000",
@@ -72,9 +72,12 @@ def private_switches() -> dict[str, str]:
     return QUIET | LOOPBACK | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
-def furnish(home: Path) -> None:
+def prepare_home(home: Path) -> None:
     """Prepare a HOME for Ray's daemons. Without this file they query cloud metadata services."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+furnish = prepare_home  # Users' copies of `cluster/local.py` call it by this name.
 
 
 @contextmanager
@@ -88,7 +91,7 @@ def ray_session(**options: Any) -> Iterator[None]:
     with ExitStack() as stack:
         short = stack.enter_context(short_name(root))
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="multiswag-", dir=short))
-        furnish(Path(home))
+        prepare_home(Path(home))
         changes = longer_timeouts() | private_switches() | {"RAY_TMPDIR": str(short)}
         stack.enter_context(ray_variables(changes))
         for attempts_left in reversed(range(START_ATTEMPTS)):
@@ -142,8 +145,8 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
 
 
 def longer_timeouts() -> dict[str, str]:
-    """Return the timeouts in `PATIENCE` that the user has not set."""
-    return {name: value for name, value in PATIENCE.items() if name not in os.environ}
+    """Return the timeouts in `LONGER_TIMEOUTS` that the user has not set."""
+    return {name: value for name, value in LONGER_TIMEOUTS.items() if name not in os.environ}
 
 
 def is_timeout(error: Exception) -> bool:

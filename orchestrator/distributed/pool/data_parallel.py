@@ -12,7 +12,7 @@ from ray.exceptions import RayError
 from torch import cuda, distributed
 
 from members import MultiswagError
-from members.training.parallel import Peers
+from members.training.parallel import DataParallelRank
 from orchestrator.distributed.cluster.placement import WorkerResources
 from orchestrator.distributed.pool.actors import claim_device, node_name
 from orchestrator.distributed.pool.driver_proxy import beside_driver
@@ -26,9 +26,8 @@ STOP_SECONDS = 20
 
 def start(plan: Plan, data: ray.ObjectRef, request: WorkerResources) -> Any:
     # Ray does not fetch a reference that is inside a list, so the actor gets no copy of the data.
-    return DataParallelGroup.options(scheduling_strategy=beside_driver()).remote(
-        plan, [data], request
-    )  # type: ignore[attr-defined]
+    actor = DataParallelGroup.options(scheduling_strategy=beside_driver())  # type: ignore[attr-defined]
+    return actor.remote(plan, [data], request)
 
 
 def stop(groups: list[Any]) -> None:
@@ -128,15 +127,17 @@ def _work(plan: Plan, reference: ray.ObjectRef, request: WorkerResources, group:
     device, data = claim_device(request.cpus), ray.get(reference)
     # NCCL needs a whole GPU for each worker; gloo also works on CPUs and shared GPUs.
     whole = device.type == "cuda" and request.gpus == 1
-    peers = Peers(distributed.new_group(backend="nccl") if whole else distributed.group.WORLD)
+    parallel = DataParallelRank(
+        distributed.new_group(backend="nccl") if whole else distributed.group.WORLD
+    )
     ray.get(group.join.remote(node_name()))
     while True:
-        (member,) = resumes = ray.get(group.next_assignment.remote(peers.rank))
+        (member,) = resumes = ray.get(group.next_assignment.remote(parallel.rank))
         try:
             with explained(f"member {member}"), _detecting_lost_peers():
-                for updates in train_members(plan, data, resumes, device, peers):
+                for updates in train_members(plan, data, resumes, device, parallel):
                     ray.get(group.deliver.remote(updates))
-            if peers.leads:
+            if parallel.leads:
                 ray.get(group.deliver.remote(None))
         except MultiswagError as error:
             ray.get(group.deliver.remote(error))

@@ -103,11 +103,10 @@ def check_outputs(network: Network, data: Dataset, outputs: Tensor, targets: Ten
     """Raise unless the outputs' shape and type suit the likelihood and the targets."""
     found, wanted = list(outputs.shape), [*targets.shape, network.outputs]
     if found != wanted:
-        regression = data.likelihood.task == "regression"
-        each = "a mean and a noise" if regression else "a logit for each class"
+        each, discrete = data.likelihood.output_meaning, data.likelihood.predictive.discrete
         second = outputs.ndim > 2 and list(outputs.movedim(1, -1).shape) == wanted
         remedy = f", not second: return {permuted(outputs.ndim)}" if second else ""
-        if regression and found == list(targets.shape) and sums_to_one(targets):
+        if not discrete and found == list(targets.shape) and sums_to_one(targets):
             remedy = f". The targets are {LIKE_SOFT_LABELS}"
         raise InputError(
             f"{network.name} gives outputs shaped {found} for targets shaped "

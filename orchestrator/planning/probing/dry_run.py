@@ -48,7 +48,7 @@ def dry_run_notes(
     with error_context("model.name"), _plain_training():
         model, example = network.build(seed), data.batches("train", 2).batch(slice(2))[0]
         notes = _axis_notes(network, model, example)
-        if data.likelihood.task == "classification":
+        if data.likelihood.predictive.discrete:
             check_logits(model, example)
         with _restoring(model) as restore:
             if any(recipe.epochs for recipe in recipes.values()):

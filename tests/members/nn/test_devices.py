@@ -50,7 +50,7 @@ def test_a_summary_and_its_draws_are_the_cpus_wherever_they_lie(device, monkeypa
         torch.testing.assert_close(getattr(found, part), getattr(expected, part))
     again = Mixture([found]).predict(model, data[0][0], 3, data)
     torch.testing.assert_close(again.mean, prediction.mean, atol=1e-4, rtol=0)
-    drawn = posterior.beside(found, device).sample_branch(0, None)["head.weight"]
+    drawn = posterior.moved_to(found, device).sample_branch(0, None)["head.weight"]
     assert drawn.device.type == (device.type if room else "cpu")
 
 

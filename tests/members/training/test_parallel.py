@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import distributed, nn
 
-from members.training.parallel import Peers
+from members.training.parallel import DataParallelRank
 from members.training.sgmcmc import Langevin
 from members.training.trainer import Recipe, Trainer
 from orchestrator.distributed.cluster.runtime import LOOPBACK
@@ -17,7 +17,7 @@ from tests.members.cases import Listed, batches
 
 
 def peer(rank, size):
-    one = object.__new__(Peers)
+    one = object.__new__(DataParallelRank)
     one.rank, one.size = rank, size
     return one
 
@@ -35,12 +35,12 @@ def test_the_peers_weighted_losses_average_to_the_batchs(rows, size):
 def train_with_peers(rank, folder):
     torch.set_num_threads(1)
     distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=3)
-    peers, data = Peers(distributed.group.WORLD), Listed(batches((4,), [9, 8, 3]))
+    parallel, data = DataParallelRank(distributed.group.WORLD), Listed(batches((4,), [9, 8, 3]))
 
     def trainer():
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(4, 99), nn.BatchNorm1d(99), nn.Dropout(), nn.Linear(99, 3))
-        return Trainer(model, data, Recipe(3, lambda _: 0.01), seed=0, peers=peers)
+        return Trainer(model, data, Recipe(3, lambda _: 0.01), seed=0, parallel=parallel)
 
     unbroken, broken, resumed = trainer(), trainer(), trainer()
     losses = [step.loss for step in unbroken.steps()]
@@ -53,15 +53,15 @@ def train_with_peers(rank, folder):
 
     model = nn.Linear(4, 3)
     recipe = Recipe(1, lambda _: 0.01, langevin=Langevin(0.5, 1))
-    list(Trainer(model, data, recipe, seed=0, peers=peers).steps())
+    list(Trainer(model, data, recipe, seed=0, parallel=parallel).steps())
     leaders = [model.weight.detach().clone()]
     distributed.broadcast_object_list(leaders)
-    assert torch.equal(model.weight, leaders[0]), "a sampler's peers must add the same noise"
+    assert torch.equal(model.weight, leaders[0]), "a sampler's parallel must add the same noise"
     distributed.destroy_process_group()
 
 
 def test_three_peers_resume_from_the_leaders_checkpoint_to_the_same_bits(tmp_path):
-    """In a process of its own, which forks the peers once PyTorch is loaded."""
+    """In a process of its own, which forks the parallel once PyTorch is loaded."""
     code = (
         "import sys, torch._dynamo; "
         "from tests.members.training.test_parallel import train_with_peers; "

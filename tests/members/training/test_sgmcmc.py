@@ -33,18 +33,18 @@ def chains(rule, schedule, steps, weight_decay=0.0):
     return points
 
 
-@pytest.mark.parametrize("heat", [1, 0.25])
+@pytest.mark.parametrize("temperature", [1, 0.25])
 @pytest.mark.parametrize(("friction", "lr"), [(1, 0.02), (0.2, 0.004)], ids=["sgld", "sghmc"])
 @pytest.mark.parametrize("cyclical", [False, True])
-def test_chains_end_in_a_known_gaussian_at_its_temperature(friction, lr, heat, cyclical):
+def test_chains_end_in_a_known_gaussian_at_its_temperature(friction, lr, temperature, cyclical):
     cycles = Cycles(900, 2, sampling=0.9)
     falling = partial(schedules.power_decay, lr=2 * lr, offset=0.1)
     schedule = partial(cycles.cosine, lr=2 * lr) if cyclical else falling
     points = chains(
-        Langevin(friction, heat, cycles.is_sampling if cyclical else None), schedule, 900
+        Langevin(friction, temperature, cycles.is_sampling if cyclical else None), schedule, 900
     )
     torch.testing.assert_close(points.mean(0), MEAN, atol=0.04, rtol=0)
-    torch.testing.assert_close(points.T.cov(), heat * COVARIANCE, atol=0, rtol=0.08)
+    torch.testing.assert_close(points.T.cov(), temperature * COVARIANCE, atol=0, rtol=0.08)
 
 
 def test_a_long_step_has_the_covariance_of_the_update_equations():
@@ -63,7 +63,7 @@ def test_exploration_has_no_noise():
 
 
 def test_the_loop_samples_the_posterior_of_a_linear_regression():
-    """Each output is a chain. The mean loss, heat 1/N and decay λ/N give the posterior."""
+    """Each output is a chain. The mean loss, temperature 1/N and decay λ/N give the posterior."""
     rows, precision, inputs = 12, 3.0, torch.randn(12, 1)
     targets = 2 * inputs + torch.randn(rows, 1)
     model = nn.Linear(1, 3000, bias=False)

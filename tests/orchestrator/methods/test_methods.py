@@ -14,7 +14,7 @@ from members.likelihoods.averaging import mean_of
 from orchestrator import Experiment, export
 from orchestrator.methods import METHODS
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import adopt
+from orchestrator.training.reuse import reuse_phases
 from orchestrator.workflows import running
 from tests.orchestrator.cases import EVERY_METHOD, TINY, contents, on_table, run_here, train_here
 
@@ -28,7 +28,7 @@ def test_every_name_plans_on_the_demo_with_its_defaults_and_equal_epochs():
     rules = [plan.recipes[name].langevin for name in ("sgld", "sghmc", "csgld", "csghmc")]
     assert [rule.friction for rule in rules] == [1, 0.9, 1, 0.9]
     assert [rule.noisy and rule.noisy(0) for rule in rules] == [None, None, False, False]
-    assert rules[0].heat == pytest.approx(1 / 1294**2, rel=1e-3)
+    assert rules[0].temperature == pytest.approx(1 / 1294**2, rel=1e-3)
     assert [plan.recipes[name].schedule(0) for name in ("cyclic", "sgld", "csgld")] == [
         0.1,
         0.5,
@@ -139,9 +139,11 @@ def test_a_temperature_is_fitted_on_validation_rows(tmp_path):
     )
     members = [folder.read_scored("multiswa", m).prediction[-len(labels) :] for m in (0, 1)]
     assert list(rows["members"]) == [1, 2]
-    for size, heat in zip(rows["members"], rows["value"], strict=True):
+    for size, temperature in zip(rows["members"], rows["value"], strict=True):
         fits = [
-            mean_of(one.tempered(heat * factor) for one in members[:size]).log_prob(labels).mean()
+            mean_of(one.tempered(temperature * factor) for one in members[:size])
+            .log_prob(labels)
+            .mean()
             for factor in (0.98, 1, 1.02)
         ]
         assert max(fits) == fits[1]
@@ -197,7 +199,7 @@ def test_a_phases_settings_may_change_until_it_is_begun(finished, every_method, 
     with running.opened(
         EVERY_METHOD.override(hotter | {"reuse": [copy]}), tmp_path / "new"
     ) as steps:
-        said = next(adopt(steps.plan, steps.folder, {}))
+        said = next(reuse_phases(steps.plan, steps.folder, {}))
     assert "reuses pretrain, anneal, cyclic, dropout, dropout_swa from" in said
     assert steps.folder.read_posterior(0, "cyclic").kind == "snapshots"
 

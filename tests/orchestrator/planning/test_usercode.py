@@ -9,7 +9,7 @@ from members.errors import InputError
 from members.usercode import Code
 from orchestrator import Experiment, export, run
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import adopt
+from orchestrator.training.reuse import reuse_phases
 from orchestrator.workflows import running
 from tests.orchestrator.cases import TINY, run_here, with_own_network
 
@@ -149,7 +149,9 @@ def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp
     with pytest.raises(InputError, match=r"has changed since .* delete .*code\.json"):
         run(moved, out)
     with running.opened(moved.override({"reuse": [out]}), tmp_path / "new") as steps:
-        assert list(adopt(steps.plan, steps.folder, {}))[-1].endswith("it differs in your code")
+        assert list(reuse_phases(steps.plan, steps.folder, {}))[-1].endswith(
+            "it differs in your code"
+        )
 
 
 def test_a_module_is_imported_where_it_is_installed_or_travels_as_a_file(tmp_path, monkeypatch):

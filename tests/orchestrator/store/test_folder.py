@@ -12,7 +12,7 @@ from members.errors import InputError
 from orchestrator import Experiment, export, run
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import adopt
+from orchestrator.training.reuse import reuse_phases
 from orchestrator.workflows import running
 from orchestrator.workflows.repeating import repeat
 from tests.orchestrator.cases import (
@@ -214,7 +214,7 @@ def test_each_format_opens_whole_and_trains_nothing(stored, command, step, name,
 def test_training_of_each_format_is_reused_and_goes_on(stored):
     best = Experiment.load(stored / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
     with running.opened(best, stored / "new") as steps:
-        assert "reuses pretrain" in next(adopt(steps.plan, steps.folder, {}))
+        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
         train_here(steps, 0)
     before, after = (pd.read_csv(stored / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
     assert after["loss"].iloc[0] < before["loss"].iloc[-1]
@@ -269,7 +269,9 @@ def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, l
     tune_here(given.override({"reuse": [folder], "tune.scale": [0.5]}), stored / "tuned")
     assert "reuses pretrain, swag" in (stored / "tuned/run.log").read_text()
     with running.opened(given.override({"reuse": [folder]}), stored / "new") as steps:
-        assert "reuses pretrain, swag" in next(adopt(steps.plan, steps.folder, {"swag": lr / 2}))
+        assert "reuses pretrain, swag" in next(
+            reuse_phases(steps.plan, steps.folder, {"swag": lr / 2})
+        )
     birds = pd.read_csv(stored / "birds.csv")
     found = Predictor.load(export(folder, stored / "model")).predict(birds)
     assert found.mean.numpy() == pytest.approx(birds["grams"], rel=0.5)
@@ -279,5 +281,5 @@ def test_a_folder_in_reuse_that_cannot_be_read_is_named_with_the_cause(finished,
     (finished / "run.json").write_text("{")
     out = tmp_path_factory.mktemp("new")
     with running.opened(TINY.override({"reuse": [finished]}), out) as steps:
-        (said,) = adopt(steps.plan, steps.folder, {})
+        (said,) = reuse_phases(steps.plan, steps.folder, {})
     assert said.startswith(f"Nothing to reuse: {finished}/run.json is damaged")

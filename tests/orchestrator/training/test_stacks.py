@@ -97,7 +97,7 @@ def test_stacks_go_with_built_in_networks_but_not_with_a_collate_or_ddp(tmp_path
 def test_files_in_chunks_are_the_same_though_a_worker_is_lost_midway(
     reference, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(files, "PIECE_BYTES", 50_000)
+    monkeypatch.setattr(files, "CHUNK_BYTES", 50_000)
     with running.opened(TINY, tmp_path) as steps:
         train_here(steps, 0, stop=lambda report: report.phase == "swag" and report.offset)
         assert not steps.folder.phase_path(0, "swag").exists()
@@ -110,7 +110,7 @@ def test_a_full_disk_under_a_chunk_is_named(tmp_path, monkeypatch):
     def full(**_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(files, "PIECE_BYTES", 50_000)
+    monkeypatch.setattr(files, "CHUNK_BYTES", 50_000)
     monkeypatch.setattr(tempfile, "TemporaryFile", full)
     with pytest.raises(StorageError, match=r"pretrain\.safetensors: No space left"):
         run_here(TINY, tmp_path)

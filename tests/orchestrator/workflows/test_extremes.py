@@ -13,7 +13,7 @@ from members import Predictor
 from members.data.preprocessing.tables import UnseenWarning
 from orchestrator import Experiment, export
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import adopt
+from orchestrator.training.reuse import reuse_phases
 from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, on_table, run_here
 from tests.orchestrator.data.tables.test_values import line
@@ -87,7 +87,7 @@ def test_an_earlier_run_with_outliers_goes_on_with_its_own_numbers(tmp_path, com
     again = Experiment.load("again.toml", {"data.source": "birds.csv"})
     assert running.prepare(again)[0].experiment.data.keep_outliers is False
     with running.opened(again.override({"reuse": ["run"]}), "new") as steps:
-        assert "reuses pretrain" in next(adopt(steps.plan, steps.folder, {}))
+        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

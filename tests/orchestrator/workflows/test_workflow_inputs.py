@@ -30,7 +30,7 @@ def test_a_samplers_noise_counts_labelled_targets(tmp_path):
     plan, data = prepare(
         experiment.override({"ensemble.methods": ["sgld"], "sampler.temperature": 1.0})
     )
-    assert plan.recipes["sgld"].langevin.heat == 1 / (12 * data.rows("train"))
+    assert plan.recipes["sgld"].langevin.temperature == 1 / (12 * data.rows("train"))
 
 
 def test_a_first_batch_that_is_wholly_masked_is_not_taken_for_a_perfect_start(tmp_path):

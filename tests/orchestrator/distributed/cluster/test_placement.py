@@ -50,7 +50,7 @@ def test_a_shortage_names_what_is_asked_and_what_exists():
 def test_an_autoscaler_is_known_by_its_marks(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     assert autoscaled_kinds() is None
-    runtime.furnish(tmp_path)
+    runtime.prepare_home(tmp_path)
     assert autoscaled_kinds() is None
     (tmp_path / "ray_bootstrap_config.yaml").write_text(
         "available_node_types:\n"

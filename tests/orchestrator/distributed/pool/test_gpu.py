@@ -8,9 +8,10 @@ import torch
 from orchestrator import export, run
 from tests.orchestrator.cases import EVERY_METHOD, run_here
 
-# The samplers add no noise here, since a GPU draws other random numbers than a CPU.
+# The samplers add no noise here, since a GPU draws other random numbers than a CPU. Their steps
+# are short, since long ones magnify rounding errors.
 FLOAT32 = EVERY_METHOD.override(
-    {"train.autocast": False, "sampler.temperature": 0, "ensemble.members": 4}
+    {"train.autocast": False, "sampler": {"temperature": 0, "lr": 0.02}, "ensemble.members": 4}
 )
 # Their training draws dropout masks on the device, so they agree only roughly.
 DROPOUT = ["mc_dropout", "multiswa_dropout"]

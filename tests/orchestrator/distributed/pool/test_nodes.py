@@ -175,7 +175,7 @@ def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp
     code, out, err = command(*sending)
     back = tmp_path / "it's $back"
     assert code == 0, err
-    assert ("member 1 is trained" in err, out) == (True, f"Wrote {back}/update.html\n")
+    assert ("member 1 is trained" in err, out) == (True, f"Wrote {back}/report.html\n")
     assert contents(back / "members") == contents(tmp_path / "here/members")
     assert contents(back, "*.csv") == contents(tmp_path / "here", "*.csv")
     assert RunFolder(back).experiment.model.name == experiment.model.name
