@@ -50,6 +50,11 @@ def release_free_memory() -> None:
         _GLIBC.malloc_trim(0)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether training on the device gains from autocast to bfloat16."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 def has_room(device: torch.device, size: int) -> bool:
     """Whether that many bytes leave half of a GPU's free memory to activations."""
     if device.type != "cuda":

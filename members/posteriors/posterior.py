@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from members import files
 from members.errors import InputError
-from members.files import Readable, Tensors
+from members.files import Groups, Readable, Tensors
 from members.nn.devices import has_room
 from members.nn.models import (
     buffers_of,
@@ -190,6 +190,11 @@ class Posterior(RandomDraws):
             check_sized(model)
             expected = state_of(model)
             check_match(expected, groups["mean"] | groups["buffers"], "the model", str(path))
+        return cls.from_stored(groups, metadata, path)
+
+    @classmethod
+    def from_stored(cls, groups: Groups, metadata: dict[str, Any], path: object) -> Self:
+        """Build a posterior from its file's contents. `path` names the file in an error."""
         mean, buffers, variance, deviations = (groups[name] for name in _GROUPS)
         norms, snapshots = tuple(metadata["stale_norms"]), metadata["snapshots"]
         last, shares = groups.get("last", {}), tuple(metadata.get("shares", ()))

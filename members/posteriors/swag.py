@@ -5,13 +5,13 @@ from collections.abc import Collection, Iterable
 from numbers import Integral
 from typing import Any, get_args
 
-import psutil
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
+from members.memory import total_memory
 from members.nn import branching
 from members.nn.batchnorm import batch_norms, check_refreshable
 from members.nn.devices import has_room
@@ -182,7 +182,7 @@ class SWAG:
         device, needed = device_of(self._model), summary_bytes(self._model, sampled, self._rank)
         on_host = not has_room(device, needed)
         if on_host or device.type != "cuda":
-            check_memory(needed, psutil.virtual_memory().total, self._rank)
+            check_memory(needed, total_memory(), self._rank)
         return Moments(dict.fromkeys(sampled), self._rank, self._centre, on_host)
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar, Literal
 
-import psutil
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -17,6 +16,7 @@ from members.data.batches import Batches
 from members.deploy.bundle import Preprocessing
 from members.errors import InputError
 from members.likelihoods import Likelihood
+from members.memory import total_memory
 from members.networks import Shape
 from members.usercode import Sources
 
@@ -92,7 +92,7 @@ class Dataset(ABC):
 
 def memory_limit() -> float:
     """Return the most bytes of data. The driver holds a copy, as does Ray's object store (30%)."""
-    return psutil.virtual_memory().total / 4
+    return total_memory() / 4
 
 
 def check_fits(needed: int, what: str, remedy: str) -> None:

@@ -4,10 +4,9 @@ import math
 import time
 from contextlib import AbstractContextManager
 
-import torch
-
-from members.errors import DivergedError, InputError
+from members.errors import DivergedError
 from orchestrator.data import Dataset
+from orchestrator.execution.devices import choose_device
 from orchestrator.execution.numerics import worker_numerics
 from orchestrator.execution.search import Search
 from orchestrator.execution.sharding import ShardedWork
@@ -22,7 +21,7 @@ class LocalExecutor:
 
     def __init__(self, plan: Plan, data: Dataset) -> None:
         self._plan, self._data = plan, data
-        self.device = _choose_device(plan.experiment.resources.gpus_per_member)
+        self.device = choose_device(plan.experiment.resources.gpus_per_member)
         self._worker = Worker(plan, data, self.device)
         self._where = f"on {self.device} in this process"
 
@@ -78,14 +77,3 @@ class LocalExecutor:
 
     def _numerics(self) -> AbstractContextManager[None]:
         return worker_numerics(self._plan.experiment.resources.cpus_per_member)
-
-
-def _choose_device(gpus: float | None) -> torch.device:
-    if gpus != 0 and torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    if gpus:
-        raise InputError(
-            f"resources.gpus_per_member: a member asks for {gpus:g} GPU, and PyTorch finds none on "
-            "this machine; set it to 0, or leave it out"
-        )
-    return torch.device("cpu")

@@ -12,6 +12,7 @@ import torch
 from members import Posterior, files
 from members.errors import DivergedError, attributed_to_member
 from members.files import Groups, Tensors
+from members.nn.devices import has_bfloat16
 from members.nn.models import assign, buffers_of, parameters_of, state_of
 from members.seeds import derive_seed
 from members.training.parallel import DataParallelRank
@@ -178,9 +179,7 @@ class PhaseTrainer:
             derive_seed(experiment.seed, "batches", index),
             swag=self.swag,
             loss=data.loss_at(self.spec.beta_nll(experiment)),
-            autocast=experiment.train.autocast
-            and self.device.type == "cuda"
-            and torch.cuda.is_bf16_supported(including_emulation=False),
+            autocast=experiment.train.autocast and has_bfloat16(device),
             parallel=parallel,
         )
 

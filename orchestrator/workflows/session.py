@@ -9,9 +9,8 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Self
 
-import psutil
-
 from members.errors import InputError, error_context
+from members.memory import total_memory
 from members.posteriors.swag import check_memory
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster import joining, runtime
@@ -75,7 +74,7 @@ class Session:
                 stack.enter_context(joining.joined(self._address))
             if self._local or not runtime.connected():
                 with error_context("swag.rank"):
-                    check_memory(plan.member_bytes, psutil.virtual_memory().total, plan.rank)
+                    check_memory(plan.member_bytes, total_memory(), plan.rank)
                 self._check_batch_memory()
             self._check_draw_memory()
             notes = [*data.notes, *plan.notes, *self._changes(experiment)]
@@ -194,7 +193,7 @@ class Session:
 
 
 def _check_fits(keys: str, work: str, floats: int) -> None:
-    needed, memory = 4 * floats, psutil.virtual_memory().total
+    needed, memory = 4 * floats, total_memory()
     if needed > memory:
         raise InputError(
             f"{keys}: {work} needs {needed / 1e9:,.1f} GB, and this machine has "

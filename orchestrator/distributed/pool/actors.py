@@ -4,26 +4,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
-import torch
 
-from members.nn.devices import dedicate_process
 from orchestrator.data import Dataset
+from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.pool.failures import explained
-from orchestrator.execution.numerics import threads_for
 from orchestrator.execution.worker import Worker
 from orchestrator.planning.plan import Plan
 from orchestrator.store.phases import Resume
 from orchestrator.training.member import TrainingUpdates
-
-
-def claim_device(cpus: float) -> torch.device:
-    """Set up this worker process, and return its device: a GPU only if Ray has assigned one."""
-    torch.set_num_threads(threads_for(cpus))
-    dedicate_process()
-    if ray.get_gpu_ids() and torch.cuda.is_available():
-        torch.backends.cudnn.benchmark = True
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
 
 
 def node_name() -> str:

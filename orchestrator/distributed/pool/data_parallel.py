@@ -13,8 +13,9 @@ from torch import cuda, distributed
 
 from members import MultiswagError
 from members.training.parallel import DataParallelRank
+from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.cluster.placement import WorkerResources
-from orchestrator.distributed.pool.actors import claim_device, node_name
+from orchestrator.distributed.pool.actors import node_name
 from orchestrator.distributed.pool.driver_proxy import beside_driver
 from orchestrator.distributed.pool.failures import LostWorker, explained
 from orchestrator.planning.plan import Plan

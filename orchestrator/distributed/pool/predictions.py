@@ -15,7 +15,7 @@ from members import MultiswagError, Predictor
 from members.deploy.bundle import MANIFEST, Bundle, FileOpener
 from orchestrator.batch_predict.inputs import Chunk
 from orchestrator.batch_predict.output import rows_of
-from orchestrator.distributed.pool.actors import claim_device
+from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.pool.failures import LostWorker, explained, fetch
 
 # The predictor that this worker process last used, by the token of the command that sent it.

@@ -17,8 +17,8 @@ from ray import tune
 from members import MultiswagError
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.capacity import Capacity
+from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.cluster.environment import temporary_root, variables
-from orchestrator.distributed.pool.actors import claim_device
 from orchestrator.distributed.pool.driver_proxy import driver_proxy
 from orchestrator.distributed.pool.failures import explained
 from orchestrator.distributed.ray_tune import hooks
