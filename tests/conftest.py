@@ -1,5 +1,7 @@
+import atexit
 import gc
 import os
+import socket
 
 import pytest
 import torch
@@ -17,6 +19,24 @@ LONGEST_FILES = ["test_nodes.py", "test_pool.py", "test_runtime.py", "test_searc
 
 # As in a worker: the number of threads decides how sums round.
 torch.set_num_threads(1)
+
+# No test, and no process that it starts, may reach AWS, whatever the developer has configured.
+# Until a fixture starts a server, S3 is a port that is ours but refuses connections.
+_closed_port = socket.socket()
+_closed_port.bind(("127.0.0.1", 0))
+atexit.register(_closed_port.close)
+for _name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[_name]
+os.environ.update(
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_closed_port.getsockname()[1]}",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    FSSPEC_CONFIG_DIR=os.devnull,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -40,3 +60,5 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("torchscript") and not hasattr(torch.jit, "script"):
+        pytest.skip("needs torch.jit.script")
