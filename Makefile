@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PARALLEL := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest $(PARALLEL)
 # Modules are compiled when first used, which is far quicker than all at install, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all lint bench
+.PHONY: install demo test test-all test-oldest test-newest lint bench
 
 install: .venv/installed
 
@@ -21,6 +22,16 @@ test: install
 
 test-all: install
 	$(PYTEST)
+
+# The ends of the ranges in pyproject.toml, each in a fresh environment. These need uv.
+test-oldest: VERSION := 3.11
+test-oldest: RESOLUTION := lowest-direct
+test-newest: VERSION := 3.14
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%:
+	uv venv --quiet --clear --seed --python $(VERSION) .venv-$*
+	uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable ".[dev,gcs]"
+	.venv-$*/bin/pytest $(PARALLEL) -m "not slow"
 
 lint: install
 	$(BIN)/ruff check .

@@ -57,6 +57,7 @@ def test_the_language_model_beats_guessing(example, tmp_path_factory):
     assert 1 <= float(re.search(r"multiswag +(\S+)", printed)[1]) < 2
 
 
+@pytest.mark.torchscript
 def test_the_gcn_scores_the_nodes_of_its_test_graphs(example, tmp_path, monkeypatch):
     sets = ["train.epochs=1", "data.train_examples=32", "data.test_examples=4"]
     example("graphs", sets=[*sets, "evaluate.bn_examples=8"])
@@ -65,6 +66,7 @@ def test_the_gcn_scores_the_nodes_of_its_test_graphs(example, tmp_path, monkeypa
     assert ((accuracy["high"] - accuracy["low"]) < 0.12).tolist() == [True] * 3
 
 
+@pytest.mark.torchscript
 def test_a_batch_of_graphs_is_copied_and_its_tensors_are_found():
     from torch_geometric.data import Batch, Data
 

@@ -71,8 +71,16 @@ def test_a_lone_row_is_predicted_as_it_is_in_a_batch(tmp_path, build, branchout)
         (lambda: Net(adjacency=torch.eye(4).to_sparse()), "'adjacency' is a sparse tensor"),
         (lambda: Net(nn.LazyLinear(4), lambda _, x: x), "'middle.weight' belongs to a lazy layer"),
         (lambda: Net(Merging(4, 4)), r"train\(\) and eval\(\) changes 'middle.weight'"),
-        (lambda: Net(torch.jit.script(nn.BatchNorm1d(4))), "hides the batch norm 'middle'"),
-        (lambda: Net(torch.jit.script(nn.Linear(4, 4))), "hides the order"),
+        pytest.param(
+            lambda: Net(torch.jit.script(nn.BatchNorm1d(4))),
+            "hides the batch norm 'middle'",
+            marks=pytest.mark.torchscript,
+        ),
+        pytest.param(
+            lambda: Net(torch.jit.script(nn.Linear(4, 4))),
+            "hides the order",
+            marks=pytest.mark.torchscript,
+        ),
         (lambda: Net(phase=torch.ones(1, dtype=torch.cdouble)), "'phase' is torch.complex128"),
     ],
 )

@@ -172,6 +172,7 @@ def test_tracing_leaves_nothing_in_the_model():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.torchscript
 def test_torchscript_is_refused_with_the_reason():
     with pytest.raises(InputError, match="TorchScript"):
         SWAG(torch.jit.script(normed_mlp()))
