@@ -29,6 +29,7 @@ def in_job() -> bool:
 @contextmanager
 def joined(address: str) -> Iterator[None]:
     """Connect for the block. Outside a job, workers are sent this driver's copy of multiswag."""
+    runtime.check_platform()
     if "://" in address:
         raise InputError(
             f"--address takes the head's HOST:PORT (usually 6379) or auto, on a node of the "

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import re
 import secrets
 import sys
@@ -17,6 +18,7 @@ from typing import Any
 import psutil
 
 from members.errors import InputError, MultiswagError
+from members.memory import total_memory
 from orchestrator.distributed.cluster.environment import short_name, temporary_root, variables
 
 QUIET = {
@@ -62,6 +64,16 @@ def require_ray() -> None:
         )
 
 
+def check_platform() -> None:
+    """Refuse to run Ray except on Linux or macOS. On Windows it would ignore its private HOME."""
+    if (system := platform.system()) not in ("Linux", "Darwin"):
+        linux = "WSL" if system == "Windows" else "Linux"
+        raise InputError(
+            f"multiswag runs Ray on Linux and macOS, not on {system}: use {linux}, or work without "
+            'Ray (set resources.engine = "local", and leave out --address and --workers)'
+        )
+
+
 def embedded() -> bool:
     """Whether `ray_session` started the connected Ray."""
     return _embedded
@@ -87,6 +99,7 @@ def ray_session(**options: Any) -> Iterator[None]:
         yield
         return
     global _embedded
+    check_platform()
     root = temporary_root()
     with ExitStack() as stack:
         short = stack.enter_context(short_name(root))
@@ -131,7 +144,7 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
                     log_to_driver=False,
                     logging_level=logging.ERROR,
                     runtime_env=workers,
-                    **options,
+                    **_memory_options(options.get("object_store_memory")) | options,
                 )
         finally:
             daemons = set(psutil.Process().children()) - older
@@ -142,6 +155,19 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
             ray.shutdown()
         finally:
             end_all(started)
+
+
+def _memory_options(store: int | None) -> dict[str, int]:
+    """Size the node and its object store as Ray would, but within a nested cgroup's limit.
+
+    Ray reads only the root cgroup, so it sees a container's limit but not a Slurm job's.
+    """
+    from ray._private.utils import estimate_available_memory, resolve_object_store_memory
+
+    used = psutil.Process().memory_info().rss
+    available = min(estimate_available_memory(), total_memory() - used)
+    store = resolve_object_store_memory(available, store)
+    return {"object_store_memory": store, "_memory": available - store}
 
 
 def longer_timeouts() -> dict[str, str]:

@@ -4,6 +4,7 @@ import os
 import socket
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -125,3 +126,25 @@ def test_any_failure_to_join_is_one_line(init, monkeypatch, error, kind, message
     monkeypatch.setattr(joining, "_is_on_loopback", lambda _: True)
     with pytest.raises(kind, match=message), joining.joined("127.0.0.1:1"):
         pass
+
+
+@pytest.mark.parametrize(
+    ("limit", "options", "store", "rest"),
+    [
+        (11, {}, 3, 7),
+        (11, {"object_store_memory": 10**9}, 1, 9),
+        (100, {}, 6, 14),
+    ],
+)
+def test_the_node_fits_in_the_cgroup_beside_the_driver(monkeypatch, limit, options, store, rest):
+    """In gigabytes. The driver takes 1, and Ray by itself would find 20 free."""
+    given = {}
+    monkeypatch.setattr(ray, "init", lambda **options: given.update(options))
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setattr(runtime, "total_memory", lambda: limit * 10**9)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda _: SimpleNamespace(rss=10**9))
+    monkeypatch.setattr("ray._private.utils.estimate_available_memory", lambda: 20 * 10**9)
+    monkeypatch.setattr("sys.platform", "linux")  # On macOS, Ray caps the store at 2 GB.
+    monkeypatch.setattr("ray._private.utils.get_shared_memory_bytes", lambda: 10**12)
+    with runtime.ray_session(**options):
+        assert (given["object_store_memory"], given["_memory"]) == (store * 10**9, rest * 10**9)

@@ -66,6 +66,13 @@ def test_an_old_ray_or_another_server_is_named(command, server, monkeypatch, ans
     assert message in err
 
 
+def test_windows_may_submit_since_ray_runs_elsewhere(command, server, monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Windows")
+    server.answer = '{"ray_version": "2.40.0"}'
+    _, _, err = command("submit", "run", "demo", "--address", f"127.0.0.1:{server.server_port}")
+    assert "runs Ray 2.40.0" in err
+
+
 def test_a_token_that_is_not_plain_text_is_named_and_not_shown(command, server):
     server.answer = "{}"
     with runtime.ray_variables({"RAY_AUTH_TOKEN": "“secret”"}):
