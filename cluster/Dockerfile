@@ -8,8 +8,9 @@ ARG RAY_VERSION=2.61.0
 
 # KubeRay starts Ray with bash, which the base has, and some of its probes call wget.
 # The cluster launcher copies files in with rsync, and its head reaches workers with ssh.
+# Triton compiles C at run time, and PyTorch uses it on GPUs even without torch.compile.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends openssh-client rsync wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
 # No virtual environment: the launcher's login shells reset PATH. Its autoscaler needs boto3 on AWS.
@@ -26,6 +27,9 @@ ENV HOME=/home/ray \
     RAY_USAGE_STATS_ENABLED=0 \
     RAY_USAGE_STATS_REPORT_URL=disabled \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# GKE mounts the GPU's driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 # By number, or Kubernetes cannot tell that it is not root.
 USER 1000

@@ -138,6 +138,13 @@ def test_the_image_gets_what_its_install_needs():
     assert extra in PROJECT["project"]["optional-dependencies"]
 
 
+def test_the_image_has_tritons_compiler_and_finds_gkes_driver():
+    (packages,) = re.findall(r"apt-get install (.+)", DOCKERFILE)
+    assert {"gcc", "libc6-dev"} <= set(packages.split())
+    (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", DOCKERFILE, re.MULTILINE)
+    assert "/usr/local/nvidia/lib64" in path.split(":")
+
+
 ADDRESS = "127.0.0.1:1"
 HOSTS = ["node1", "node2", "node3"]
 
