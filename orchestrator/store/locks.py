@@ -117,7 +117,8 @@ class Lease:
         except Exception as error:
             raise StorageError.writing(self._folder.parent, error) from error
         if not self._is_unopposed(last, seen):
-            self._file(self._number).unlink(missing_ok=True)
+            with suppress(FileNotFoundError):  # `unlink` would take [ ] in the URI for a pattern.
+                self._folder.fs.rm_file(self._file(self._number).path)
             return False
         threading.Thread(target=self._keep, daemon=True).start()
         return True

@@ -171,6 +171,14 @@ def test_of_many_that_ask_at_once_one_gets_the_lease(lease, monkeypatch):
     assert won == [True, False, False, False]
 
 
+def test_a_contender_that_withdraws_deletes_its_own_claim_and_no_other(bucket, monkeypatch):
+    write(locate(f"{bucket}/run1/.lease/1.json"), b"{}")
+    contender = Lease(locate(f"{bucket}/run[1]/.lease"))
+    monkeypatch.setattr(contender, "_is_unopposed", lambda *_: False)
+    assert not contender.acquire()
+    assert locate(bucket).fs.find(bucket) == [locate(f"{bucket}/run1/.lease/1.json").path]
+
+
 def test_a_silent_holders_lease_lapses_and_it_can_write_no_more(lease):
     first, second = lease(), lease()
     assert first.acquire()
