@@ -1,6 +1,6 @@
 """Kill workers, nodes and drivers at random, and compare every file with an unbroken run's.
 
-    python -m benchmarks.soak --kills 50 --seed 0
+    python -m benchmarks.soak --kills 50 --seed 0 [--relay]
 
 The seed decides what is killed and after how long. What that hits depends on the machine's speed.
 """
@@ -31,17 +31,20 @@ NODES = 2
 
 
 class Driver:
-    def __init__(self, cluster: LocalCluster, out: Path, settings: list[str]) -> None:
-        self.cluster, self.out, self.settings = cluster, out, settings
+    def __init__(self, cluster: LocalCluster, out: Path, settings: list[str], relay: bool) -> None:
+        self.cluster, self.out, self.settings, self.relay = cluster, out, settings, relay
         self.start()
 
     def start(self) -> None:
-        command = [Path(sys.executable).with_name("multiswag"), "run", "demo", "--out", self.out]
+        # In another process /proc/self is another folder, so workers cannot reach that path.
+        out = f"/proc/self/cwd/{self.out.name}" if self.relay else self.out
+        command = [Path(sys.executable).with_name("multiswag"), "run", "demo", "--out", out]
         command += ["--address", self.cluster.address, *(f"--set={one}" for one in self.settings)]
         with self.out.with_suffix(".txt").open("ab") as log:
             self.process = subprocess.Popen(
                 command,
                 env=os.environ | self.cluster.environment,
+                cwd=self.out.parent,
                 stdout=log,
                 stderr=log,
                 # A shell starts background commands with Ctrl-C ignored.
@@ -61,6 +64,8 @@ class Driver:
     def files(self) -> dict[Path, bytes]:
         if self.process.wait():
             sys.exit(f"a driver failed:\n{self.out.with_suffix('.txt').read_text()[-2000:]}")
+        if ("pass through the driver" in (self.out / "run.log").read_text()) != self.relay:
+            sys.exit(f"the workers of {self.out} took the other way to their files")
         paths = [*self.out.glob("members/**/*.*"), self.out / "results.csv"]
         return {path.relative_to(self.out): path.read_bytes() for path in paths}
 
@@ -94,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--relay", action="store_true", help="hide the folder from the workers")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
     chance, settings = random.Random(options.seed), [*SETTINGS, *options.set]
@@ -103,10 +109,10 @@ def main() -> None:
     with LocalCluster(folder / "home", jobs_api=False) as cluster:
         for _ in range(NODES):
             cluster.add_node(1)
-        unbroken, runs = Driver(cluster, folder / "unbroken", settings).files(), 0
+        unbroken, runs = Driver(cluster, folder / "unbroken", settings, relay=False).files(), 0
         while len(kills) < options.kills:
             runs += 1
-            driver = Driver(cluster, folder / f"broken-{runs}", settings)
+            driver = Driver(cluster, folder / f"broken-{runs}", settings, options.relay)
             while driver.process.poll() is None and len(kills) < options.kills:
                 if not driver.stage():
                     time.sleep(0.2)

@@ -50,7 +50,7 @@ def from_scratch(experiment: Experiment) -> tuple[float, float]:
 
     start = time.process_time()
     list(pretrain.trainer.steps())
-    collection.start_from(pretrain.trainer.state(), None)
+    collection.trainer.fork(pretrain.trainer.state())
     list(collection.trainer.steps())
     scorer = Scorer(plan, data, "validation", [Condition()], device)
     shard = Shard(("multiswag", 0), range(plan.draws("multiswag")), range(len(scorer.batches)))

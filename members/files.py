@@ -1,13 +1,15 @@
 """Tensor files: safetensors with a JSON header that holds a kind, a version and a checksum."""
 
 import json
+import math
 import os
 import secrets
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import IO, Any, Protocol, Self
 
 import safetensors
 import safetensors.torch
@@ -18,6 +20,8 @@ from members.errors import DamagedError, InputError
 
 VERSION = 1
 CHUNK_BYTES = 2**22
+# A file of more than `FEW_BYTES` also has a checksum for each block, so a part can be read alone.
+BLOCK_BYTES, FEW_BYTES = 2**18, 2**20
 _LONGEST_HEADER = 100_000_000  # The format's own limit.
 _PARSE_ERRORS = (safetensors.SafetensorError, ValueError, LookupError, TypeError, AttributeError)
 
@@ -33,13 +37,73 @@ class Readable(Protocol):
     def read_bytes(self) -> bytes: ...
 
 
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor in a file, or some of its rows, that has not been read.
+
+    The whole tensor has the bytes in `span`, and `skipped` of them come before these rows.
+    `checksums` has the file's running checksum before its first block, and after each block.
+    """
+
+    path: Readable
+    dtype: torch.dtype
+    shape: torch.Size
+    span: range
+    checksums: list[int]
+    block: int
+    skipped: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        return self.shape.numel() * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Self:
+        chosen, row = range(len(self))[rows], self.shape[1:]
+        skipped = self.skipped + chosen.start * row.numel() * self.dtype.itemsize
+        return replace(self, shape=torch.Size([len(chosen), *row]), skipped=skipped)
+
+    def chunks(self, size: int) -> Iterator[memoryview]:
+        """Read and check the blocks that hold these rows, and yield `size` bytes at a time."""
+        end = self.skipped + self.nbytes
+        with self.path.open("rb") as file:
+            for start in range(self.skipped, end, size):
+                stop, first = min(start + size, end), start // self.block
+                span = self.span[first * self.block : math.ceil(stop / self.block) * self.block]
+                file.seek(span.start)
+                content = memoryview(file.read(len(span)))
+                after = self.checksums[math.ceil(stop / self.block)]
+                if zlib.crc32(content, self.checksums[first]) != after:
+                    raise _mismatch(self.path)
+                yield content[start - first * self.block :][: stop - start]
+
+
+def loaded(tensor: Tensor | StoredTensor) -> Tensor:
+    if isinstance(tensor, Tensor):
+        return tensor
+    result, at = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu"), 0
+    for chunk in tensor.chunks(4 * CHUNK_BYTES) if tensor.nbytes else ():
+        result.view(-1).view(torch.uint8).numpy().data[at : at + len(chunk)] = chunk
+        at += len(chunk)
+    return result
+
+
 def write_whole(path: Path, content: bytes) -> None:
     """Write `content` to `path` atomically."""
+    with writing(path) as file:
+        file.write(content)
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[IO[bytes]]:
+    """Yield a file that replaces `path` if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
@@ -55,24 +119,27 @@ def encode(
 
 
 def encode_in_chunks(
-    kind: str, groups: Mapping[str, Mapping[str, Tensor]], metadata: dict[str, Any]
+    kind: str, groups: Mapping[str, Mapping[str, Tensor | StoredTensor]], metadata: dict[str, Any]
 ) -> Iterator[bytes]:
     """Yield `encode`'s bytes in chunks of `CHUNK_BYTES`. The tensors must not change meanwhile."""
     tensors = {
-        f"{group}/{name}": tensor.detach()
+        f"{group}/{name}": tensor
         for group, named in groups.items()
         for name, tensor in named.items()
     }
     for named in groups.values():
         check_types(named)
+    checksums = _checksums(tensors)
     header = {
         "kind": kind,
         "version": VERSION,
-        "checksum": _checksum(tensors),
+        "checksum": checksums[-1],
         "names": {group: list(named) for group, named in groups.items()},
         "facts": metadata,
         "layout": _layout(tensors),
     }
+    if sum(tensor.nbytes for tensor in tensors.values()) > FEW_BYTES:
+        header["blocks"] = {"bytes": BLOCK_BYTES, "checksums": checksums}
     header = json.loads(json.dumps(header, allow_nan=False, default=lambda scalar: scalar.item()))
     text = json.dumps(header | {"seal": _json_checksum(header)})
     # safetensors would hold two copies of the file, so it only gives the types' names and order.
@@ -86,7 +153,7 @@ def encode_in_chunks(
     written += b" " * (-len(written) % 8)
     pending: list[Any] = [len(written).to_bytes(8, "little"), written]
     size = 0
-    for chunk in (chunk for key in keys for chunk in _byte_chunks(tensors[key])):
+    for chunk in (chunk for key in keys for chunk in _byte_chunks(tensors[key], CHUNK_BYTES)):
         if size + len(chunk) > CHUNK_BYTES:
             yield b"".join(pending)
             pending, size = [], 0
@@ -95,7 +162,7 @@ def encode_in_chunks(
     yield b"".join(pending)
 
 
-def check_types(tensors: Mapping[str, Tensor]) -> None:
+def check_types(tensors: Mapping[str, Tensor | StoredTensor]) -> None:
     """Refuse a tensor whose type the format lacks, such as complex128."""
     for dtype, name in {tensor.dtype: name for name, tensor in tensors.items()}.items():
         try:
@@ -109,6 +176,11 @@ def check_types(tensors: Mapping[str, Tensor]) -> None:
 
 def read_header(path: Readable, kind: str) -> dict[str, Any]:
     """The header alone, without reading any tensor. A file of the wrong length is refused."""
+    return _read_header(path, kind)[0]
+
+
+def _read_header(path: Readable, kind: str) -> tuple[dict[str, Any], dict[str, Any], int]:
+    """Return our header, the table of tensors, and the position of the first tensor."""
     with _parsing(path, kind), path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         if length > _LONGEST_HEADER:
@@ -128,7 +200,7 @@ def read_header(path: Readable, kind: str) -> dict[str, Any]:
             raise InputError(f"{path} holds a {header['kind']}, not a {kind}")
         if header["version"] > VERSION:
             raise InputError.too_new(path, header["version"], VERSION)
-    return header
+    return header, table, 8 + length
 
 
 def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
@@ -139,14 +211,45 @@ def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
             tensors = safetensors.torch.load_file(path)
         else:
             tensors = safetensors.torch.load(path.read_bytes())
-        layout = _layout(tensors)
-        if _checksum(tensors) != header["checksum"] or layout != header.get("layout", layout):
-            raise DamagedError(f"{path} is damaged: its tensors do not match their checksum")
-        groups = {
-            group: {name: tensors[f"{group}/{name}"] for name in names}
-            for group, names in header["names"].items()
-        }
-        return groups, header["facts"]
+        if checksum(tensors) != header["checksum"]:
+            raise _mismatch(path)
+        return _grouped(path, header, tensors), header["facts"]
+
+
+def read_lazily(path: Readable, kind: str) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
+    """Like `read`, but with a `StoredTensor` for each tensor if the file has block checksums."""
+    header, table, start = _read_header(path, kind)
+    if "blocks" not in header:
+        return read(path, kind)
+    with _parsing(path, kind):
+        block, checksums, first = header["blocks"]["bytes"], header["blocks"]["checksums"], 0
+        # safetensors knows the types' names, and gives each type for a file of empty tensors.
+        names = {entry["dtype"] for entry in table.values()}
+        empty = json.dumps({n: {"dtype": n, "shape": [0], "data_offsets": [0, 0]} for n in names})
+        types = safetensors.torch.load(len(empty).to_bytes(8, "little") + empty.encode())
+        tensors = {}
+        for key, entry in sorted(table.items()):
+            span = range(*(start + offset for offset in entry["data_offsets"]))
+            last = first + math.ceil(len(span) / block)
+            form = types[entry["dtype"]].dtype, torch.Size(entry["shape"])
+            tensors[key] = StoredTensor(path, *form, span, checksums[first : last + 1], block)
+            if len(span) != tensors[key].nbytes:
+                raise _mismatch(path)
+            first = last
+        return _grouped(path, header, tensors), header["facts"]
+
+
+def _grouped(path: Readable, header: dict[str, Any], tensors: dict[str, Any]) -> Groups:
+    if (layout := _layout(tensors)) != header.get("layout", layout):
+        raise _mismatch(path)
+    return {
+        group: {name: tensors[f"{group}/{name}"] for name in names}
+        for group, names in header["names"].items()
+    }
+
+
+def _mismatch(path: Readable) -> DamagedError:
+    return DamagedError(f"{path} is damaged: its tensors do not match their checksum")
 
 
 @contextmanager
@@ -166,21 +269,30 @@ def _json_checksum(header: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(header).encode())
 
 
-def _layout(tensors: Tensors) -> int:
+def _layout(tensors: Mapping[str, Tensor | StoredTensor]) -> int:
     return _json_checksum({k: [str(tensors[k].dtype), *tensors[k].shape] for k in sorted(tensors)})
 
 
-def _checksum(tensors: Tensors) -> int:
-    checksum = 0
+def checksum(tensors: Tensors) -> int:
+    return _checksums(tensors)[-1]
+
+
+def _checksums(tensors: Mapping[str, Tensor | StoredTensor]) -> list[int]:
+    """Return the running CRC-32: at the start, and after each block of each tensor in turn."""
+    running = [0]
     for key in sorted(tensors):
-        for chunk in _byte_chunks(tensors[key]):
-            checksum = zlib.crc32(chunk, checksum)
-    return checksum
+        for chunk in _byte_chunks(tensors[key], 16 * BLOCK_BYTES):
+            for at in range(0, len(chunk), BLOCK_BYTES):
+                running.append(zlib.crc32(chunk[at : at + BLOCK_BYTES], running[-1]))
+    return running
 
 
-def _byte_chunks(tensor: Tensor) -> Iterator[memoryview]:
-    """Yield a tensor's bytes, copying only `CHUNK_BYTES` at a time from its device."""
-    flat = tensor.resolve_conj().contiguous().view(-1)
-    for part in flat.split(CHUNK_BYTES // flat.itemsize) if len(flat) else ():
+def _byte_chunks(tensor: Tensor | StoredTensor, size: int) -> Iterator[memoryview]:
+    """Yield a tensor's bytes, fetching only `size` of them at a time from its device or file."""
+    if isinstance(tensor, StoredTensor):
+        yield from tensor.chunks(size)
+        return
+    flat = tensor.detach().resolve_conj().contiguous().view(-1)
+    for part in flat.split(size // flat.itemsize) if len(flat) else ():
         # A lone value counts as contiguous whatever its stride.
         yield part.cpu().as_strided(part.shape, (1,)).view(torch.uint8).numpy().data

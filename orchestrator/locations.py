@@ -2,17 +2,23 @@
 
 import errno
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import IO
 
+import torch
 from upath import UPath
 
-from members.errors import InputError, StorageError
-from members.files import write_whole
+from members import files
+from members.errors import InputError, MultiswagError, StorageError
 
 Location = Path | UPath
 Address = str | os.PathLike[str] | UPath
+_S3 = ("s3://", "s3a://")
+# An upload holds a few parts in memory. S3 takes 10,000 parts, so a file may have 167 GB.
+UPLOAD_PART_BYTES = 2**24
 
 
 def is_uri(address: Address) -> bool:
@@ -21,7 +27,7 @@ def is_uri(address: Address) -> bool:
 
 def check_installed(address: Address) -> None:
     """Raise for an S3 URI if the optional S3 client is missing."""
-    if str(address).startswith(("s3://", "s3a://")) and not find_spec("s3fs"):
+    if str(address).startswith(_S3) and not find_spec("s3fs"):
         raise InputError(f"{address}: s3fs is not installed; run `pip install s3fs`")
 
 
@@ -36,7 +42,8 @@ def locate(address: Address) -> Location:
     check_installed(address)
     try:
         # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
-        location = UPath(address, use_listings_cache=False, default_cache_type="none")
+        options = {"default_cache_type": "none"} if str(address).startswith(_S3) else {}
+        location = UPath(address, use_listings_cache=False, **options)
         if location.protocol == "file":
             return _checked(Path(location.path))
         location.fs.info(location.path)
@@ -130,10 +137,70 @@ def read(location: Location) -> bytes:
 
 def write(location: Location, content: bytes) -> None:
     """Replace the file with `content`, or leave it as it was."""
-    try:
+    with _changing(location):
         if isinstance(location, Path):
-            write_whole(location, content)
+            files.write_whole(location, content)
         else:
             location.fs.pipe_file(location.path, content)
+
+
+@contextmanager
+def creating(location: Location) -> Iterator[IO[bytes]]:
+    """Yield a new file to write in pieces. It is absent if the block raises."""
+    with _changing(location):
+        if isinstance(location, Path):
+            with files.writing(location) as file:
+                yield file
+            return
+        try:
+            with location.fs.open(location.path, "wb", block_size=UPLOAD_PART_BYTES) as file:
+                yield file
+        except BaseException:
+            with suppress(Exception):
+                location.fs.rm_file(location.path)
+            raise
+
+
+def move(source: Location, target: Location) -> None:
+    """Replace `target` atomically. An object store copies the bytes itself."""
+    with _changing(target):
+        if isinstance(source, Path):
+            source.replace(str(target))
+        else:  # `mv` would take [ ] in a name for a pattern.
+            source.fs.cp_file(source.path, UPath(target).path)
+            source.fs.rm_file(source.path)
+
+
+def remove(location: Location) -> None:
+    """Delete a file, if it is there."""
+    with _changing(location), suppress(FileNotFoundError):
+        if isinstance(location, Path):
+            location.unlink()
+        else:
+            location.fs.rm_file(location.path)
+
+
+def remove_folder(folder: Location) -> None:
+    """Delete a folder's visible files, and the folder itself if nothing else is in it."""
+    for name in files_in(folder):
+        remove(folder / name)
+    if isinstance(folder, Path):
+        with suppress(OSError):
+            folder.rmdir()
+
+
+def remove_partial_files(folder: Location) -> None:
+    """Delete what killed writers left on a disk. An object store shows no unfinished upload."""
+    if isinstance(folder, Path):
+        for partial in folder.rglob(".*.partial"):
+            remove(partial)
+
+
+@contextmanager
+def _changing(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except (MultiswagError, torch.AcceleratorError):  # From making the content.
+        raise
     except Exception as error:
         raise StorageError.writing(location, error) from error

@@ -10,6 +10,8 @@ from members.files import Tensors
 from members.posteriors.posterior import Posterior
 
 SIGMAS = 3
+# Deviations from their own mean need three snapshots to span a plane.
+LEAST_RANK = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +62,7 @@ def principal(posterior: Posterior, scale: float, points: int) -> Plane | None:
 
     Return None if the snapshots do not span a plane.
     """
-    if posterior.rank < 3:
+    if posterior.rank < LEAST_RANK:
         return None
     values, vectors = torch.linalg.eigh(_gram(posterior.deviations))
     values, vectors = values.flip(0)[:2], vectors.flip(1)[:, :2]

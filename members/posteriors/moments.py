@@ -65,16 +65,28 @@ class Moments:
             for block in _blocks(tensors):
                 self._add(*block)
 
-    def state(self) -> Groups:
+    def state(self, snapshots: bool = True) -> Groups:
         """Return the tensors without copying. The next update changes them."""
         return {
             "count": {"count": torch.tensor(self.count)},
             "mean": self.mean,
             "squares": self.squares,
-            "recent": self._columns(),
+            "recent": self._columns() if snapshots else {},
         }
 
-    def restore(self, state: Groups, weights: Mapping[str, Tensor]) -> None:
+    def snapshots(self) -> dict[int, Tensors]:
+        """Return views of the kept snapshots by their number from 1, oldest first.
+
+        Update `number + rank` overwrites a snapshot.
+        """
+        return {
+            self.count - age: {
+                name: ring[(self._newest + age) % self.rank] for name, ring in self._rings.items()
+            }
+            for age in reversed(range(min(self.count, self.rank)))
+        }
+
+    def restore(self, state: Groups, weights: Mapping[str, Tensor], snapshots: bool = True) -> None:
         """Take a copy of `state`, each tensor to the device of its weight."""
         self.count = int(state["count"]["count"])
         self._newest = max(self.rank - self.count, 0)
@@ -83,7 +95,8 @@ class Moments:
             if name in self.branch:
                 check_variance(name, state["squares"][name])
                 self.squares[name].copy_(state["squares"][name])
-                self._rings[name][self._newest :] = state["recent"][name]
+                if snapshots:
+                    self._rings[name][self._newest :] = state["recent"][name]
 
     def finished(self, in_place: bool) -> tuple[Tensors, Tensors, Tensors]:
         """The mean, the variance with divisor n, and the deviations: as copies on the CPU.

@@ -1,19 +1,23 @@
 """A posterior that is a few stored sets of weights: FGE's, or an MCMC chain's."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from members.files import Tensors
-from members.posteriors.posterior import Posterior
+from members.posteriors.stored import StoredPosterior
 
 
 class Snapshots:
-    """Draws each stored snapshot in turn, as the posterior's mean plus one deviation column."""
+    """Draws each stored snapshot in turn, as the posterior's mean plus one deviation column.
 
-    def __init__(self, posterior: Posterior) -> None:
-        self.mean, self.buffers = posterior.mean, posterior.buffers
-        self.stale_norms = posterior.stale_norms
-        self.sampled = posterior.sampled
-        self._deviations, self._shares = posterior.deviations, posterior.shares
+    A column is read when it is first drawn.
+    """
+
+    def __init__(self, stored: StoredPosterior) -> None:
+        centre = stored.at_mean()
+        self.mean, self.buffers, self.stale_norms = centre.mean, centre.buffers, centre.stale_norms
+        self.sampled = stored.sampled
+        self._column, self._shares = cache(stored.column), stored.unread.shares
 
     def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
         """Draw 0 is the newest snapshot."""
@@ -23,4 +27,4 @@ class Snapshots:
         return self._shares[key] if self._shares else 1.0
 
     def sample_branch(self, key: int, scale: float | None, /) -> Tensors:
-        return {name: self.mean[name] + self._deviations[name][key] for name in self.sampled}
+        return {name: self.mean[name] + self._column(key)[name] for name in self.sampled}

@@ -41,6 +41,8 @@ class SWAG:
     "running".
     """
 
+    _STATE_HAS_SNAPSHOTS = True
+
     def __init__(
         self,
         model: nn.Module,
@@ -124,7 +126,7 @@ class SWAG:
 
     def _held(self) -> Tensors:
         groups = {"settings": self._settings(), "resting": self._resting, "buffers": self._buffers}
-        groups |= self._moments.state() if self._moments else {}
+        groups |= self._moments.state(self._STATE_HAS_SNAPSHOTS) if self._moments else {}
         return {f"{group}/{name}": t for group in groups for name, t in groups[group].items()}
 
     def load_state_dict(self, state: Tensors) -> None:
@@ -146,7 +148,7 @@ class SWAG:
                 branch = {name: weights[name] for name in sampled_names(self._model, self._branch)}
                 check_match(branch, groups["squares"], "this branchout", "the state")
             moments = self._new_moments(groups["squares"])
-            moments.restore(groups, weights)
+            moments.restore(groups, weights, self._STATE_HAS_SNAPSHOTS or bool(groups["recent"]))
         self._moments = moments
         self._resting, self._buffers = cpu_copy(groups["resting"]), cpu_copy(groups["buffers"])
 
@@ -187,10 +189,20 @@ class SWAG:
 
 
 class Collector(SWAG):
-    """A SWAG that saves memory by returning its tensors uncopied. `collect()` changes them."""
+    """A SWAG that saves memory by returning its tensors uncopied. `collect()` changes them.
+
+    Its state leaves out the snapshots, so that a checkpoint can store each of them only once. After
+    loading a state, copy them back into `recent()`.
+    """
+
+    _STATE_HAS_SNAPSHOTS = False
 
     def state_dict(self) -> Tensors:
         return self._held()
+
+    def recent(self) -> dict[int, Tensors]:
+        """Return the kept snapshots by their number from 1, oldest first."""
+        return self._moments.snapshots() if self._moments else {}
 
     def last_posterior(self) -> Posterior:
         """Build the posterior in place. Nothing can be collected or saved afterwards."""

@@ -10,6 +10,7 @@ from members.evaluation import resampling
 from members.evaluation.calibration import conformal
 from members.evaluation.calibration.temperature import is_flawless
 from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean
+from members.files import loaded
 from members.likelihoods.averaging import Average, mean_of
 from orchestrator.analysis import extremes
 from orchestrator.analysis.curves import clean_nll
@@ -19,6 +20,7 @@ from orchestrator.analysis.scores import MethodScores
 from orchestrator.analysis.unlearned import unlearned
 from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.methods import METHODS, SWAG, default_method
+from orchestrator.store.phases import replaceable
 
 # The minimum standard deviation of the snapshots, relative to the norm of the weights.
 LEAST_MOVEMENT = 0.003
@@ -51,9 +53,10 @@ def _little_movement(
 ) -> Iterator[Finding]:
     if SWAG not in predictions.plan.recipes:
         return
-    posterior = predictions.folder.read_posterior(predictions.members[0], SWAG)
-    spread = sum(float(variance.sum()) for variance in posterior.variance.values())
-    size = sum(float(posterior.mean[name].square().sum()) for name in posterior.sampled)
+    stored = predictions.folder.open_posterior(predictions.members[0], SWAG).unread
+    with replaceable():
+        spread = sum(float(loaded(variance).sum()) for variance in stored.variance.values())
+        size = sum(float(loaded(stored.mean[name]).square().sum()) for name in stored.sampled)
     if (movement := math.sqrt(spread / (size or 1))) < LEAST_MOVEMENT:
         yield Finding(
             "still",

@@ -9,11 +9,13 @@ from orchestrator.distributed.cluster.capacity import Capacity
 from orchestrator.distributed.pool import data_parallel
 from orchestrator.distributed.pool.actors import WorkerActor
 from orchestrator.distributed.pool.coordinator import Coordinator
+from orchestrator.distributed.pool.folder_access import FolderAccess
 from orchestrator.distributed.pool.sharding import ShardCoordinator
 from orchestrator.distributed.pool.worker_pool import WorkerPool
 from orchestrator.execution.search import Search
 from orchestrator.execution.sharding import ShardedWork
 from orchestrator.execution.training import Training
+from orchestrator.locations import Location
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 
@@ -21,24 +23,26 @@ from orchestrator.progress import Display
 class RayExecutor:
     """Runs work on the connected Ray cluster. The data is put in its object store once."""
 
-    def __init__(self, plan: Plan, data: Dataset, display: Display) -> None:
+    def __init__(self, plan: Plan, data: Dataset, folder: Location, display: Display) -> None:
         self._plan, self._data, self._display = plan, ray.put(data), display
         self.capacity = Capacity(plan, display)
+        self.access = FolderAccess(folder, display)
+        self._arguments = plan, self._data, self.access.server.probe
         request = self.capacity.request
         actor = WorkerActor.options(num_cpus=request.cpus, num_gpus=request.gpus)  # type: ignore[attr-defined]
-        self.pool = WorkerPool(partial(actor.remote, plan, self._data), self.capacity, display)
+        self.pool = WorkerPool(partial(actor.remote, *self._arguments), self.capacity, display)
 
     def train(self, training: Training) -> None:
         size, capacity = self._plan.experiment.resources.workers_per_member, self.capacity
         pool, each = self.pool, str(capacity.request)
         if size > 1:
-            start = partial(data_parallel.start, self._plan, self._data, capacity.request)
+            start = partial(data_parallel.start, *self._arguments, capacity.request)
             pool = WorkerPool(start, capacity, self._display, size, data_parallel.stop)
             each = f"{size} workers of {each}"
         capacity.watch(size)
         try:
             with training.started(capacity.slots(size), f"on {each} each"):
-                Coordinator(pool, training).run()
+                Coordinator(pool, training, self.access).run()
         finally:
             if size > 1:
                 pool.shut_down()
@@ -46,7 +50,7 @@ class RayExecutor:
     def run_shards(self, work: ShardedWork) -> None:
         self.capacity.watch(working=bool(self.pool.idle))
         with work.started(self.capacity.slots()):
-            ShardCoordinator(self.pool, work).run()
+            ShardCoordinator(self.pool, work, self.access).run()
 
     def run_trials(self, search: Search) -> None:
         # Importing Ray Tune takes a while, and a run does not need it.

@@ -12,13 +12,14 @@ from members.errors import DivergedError
 from members.evaluation import planes
 from members.evaluation.planes import Plane
 from members.inference.draws import Masked, average_draws
+from members.posteriors.stored import StoredPosterior
 from members.seeds import seeded_generator
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import Refresh
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.planning.plan import Plan
-from orchestrator.store.phases import replaceable
-from orchestrator.store.runs import RunFolder
+from orchestrator.store.phases import PhaseFiles, result_name
+from orchestrator.store.storage import Storage
 
 PLANES = ("swa", "principal")
 SPLITS = ("train", "test")
@@ -26,19 +27,25 @@ SPLITS = ("train", "test")
 ROWS = 512
 
 
-def plane_of(name: str, plan: Plan, folder: RunFolder, member: int) -> Plane | None:
-    """Return a member's plane, or None if its weights were not kept or span no plane."""
-    posterior, pretrained = folder.read_posterior(member, SWAG), folder.phase_path(member, PRETRAIN)
+def has_plane(name: str, folder: PhaseFiles, member: int) -> bool:
+    """Whether the weights that define the plane were kept."""
+    stored = folder.open_posterior(member, SWAG).unread
     if name == "principal":
-        return planes.principal(posterior, plan.experiment.swag.scale or 0, plan.surface_points)
-    last = posterior.last
-    if not last and posterior.rank and posterior.variance.keys() == posterior.mean.keys():
-        last = {key: mean + posterior.deviations[key][0] for key, mean in posterior.mean.items()}
-    if not last or not pretrained.exists():
-        return None
-    with replaceable():
-        weights = files.read(pretrained, "checkpoint")[0]["model"]
-    return planes.through(posterior, weights, last, plan.surface_points)
+        return stored.rank >= planes.LEAST_RANK
+    has_last = stored.last or (stored.rank and stored.variance.keys() == stored.mean.keys())
+    return bool(has_last) and folder.phase_path(member, PRETRAIN).exists()
+
+
+def plane_of(name: str, plan: Plan, storage: Storage, member: int) -> Plane | None:
+    """Return a member's plane, or None if its weights span no plane."""
+    stored = StoredPosterior.open(storage.file(result_name(member, SWAG)))
+    if name == "principal":
+        return planes.principal(stored.load(), plan.experiment.swag.scale or 0, plan.surface_points)
+    centre = stored.at_mean()
+    last = stored.last() or {key: centre.mean[key] + d for key, d in stored.column(0).items()}
+    state = files.read_lazily(storage.file(result_name(member, PRETRAIN)), "checkpoint")[0]
+    weights = {key: files.loaded(tensor) for key, tensor in state["model"].items()}
+    return planes.through(centre, weights, last, plan.surface_points)
 
 
 def described(plane: Plane) -> dict[str, Any]:

@@ -3,17 +3,12 @@
 from collections import defaultdict
 
 import torch
-from torch import Tensor
 
 from members import MultiswagError
-from members.evaluation.planes import Plane
-from members.inference.draws import WeightDistribution
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import Job, Shard, batches_under, cut, merge, plan_shards
-from orchestrator.evaluation.surfaces import described
 from orchestrator.execution.sharding import ShardedWork
-from orchestrator.execution.worker import Worker
-from orchestrator.methods import method_named
+from orchestrator.execution.worker import SurfacePart, Worker
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 from orchestrator.store.runs import RunFolder, Scored
@@ -37,11 +32,6 @@ class Evaluation(ShardedWork):
     ) -> None:
         super().__init__(plan, folder, display, {job: plan.draws(job[0]) for job in jobs})
         self._data, self._active_members = data, active_members
-
-    def load(self, job: Job) -> WeightDistribution:
-        name, member = job
-        posterior = self.folder.read_posterior(member, method_named(name).phase.name)
-        return self.plan.view(name, posterior)
 
     def _cut(self, slots: int) -> list[Shard]:
         by_batches: dict[int, dict[Job, int]] = defaultdict(dict)
@@ -71,23 +61,19 @@ class LossSurfaces(ShardedWork):
     UNIT, DESCRIPTION = "points", "a loss surface"
     compute = staticmethod(Worker.surface_losses)
 
-    def __init__(
-        self, plan: Plan, folder: RunFolder, display: Display, planes: dict[Job, Plane]
-    ) -> None:
-        self._planes, self._points = planes, plan.surface_points**2
-        super().__init__(plan, folder, display, dict.fromkeys(planes, self._points))
-
-    def load(self, job: Job) -> Plane:
-        return self._planes[job]
+    def __init__(self, plan: Plan, folder: RunFolder, display: Display, planes: list[Job]) -> None:
+        super().__init__(plan, folder, display, dict.fromkeys(planes, plan.surface_points**2))
 
     def _cut(self, slots: int) -> list[Shard]:
-        planes, points = self._planes, self._points
+        planes, points = self.sizes, self.plan.surface_points**2
         self.display.note(f"Computing {len(planes)} loss surface(s) of {points} points each")
         return [Shard(job, part, range(1)) for job in planes for part in cut(points, slots or 1)]
 
-    def _store(self, job: Job, parts: dict[Shard, Tensor]) -> None:
-        losses = torch.cat([parts[one] for one in sorted(parts, key=lambda one: one.draws.start)])
-        self.folder.write_surface(*job, losses, described(self._planes[job]))
+    def _store(self, job: Job, parts: dict[Shard, SurfacePart | None]) -> None:
+        ordered = [parts[shard] for shard in sorted(parts, key=lambda shard: shard.draws.start)]
+        found = [part for part in ordered if part]
+        if len(found) == len(ordered):
+            self.folder.write_surface(*job, torch.cat([losses for losses, _ in found]), found[0][1])
 
     def _fail(self, member: int, error: MultiswagError) -> None:
         self.display.note(f"Going on without loss surfaces: {error}")

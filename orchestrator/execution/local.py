@@ -28,9 +28,10 @@ class LocalExecutor:
     def train(self, training: Training) -> None:
         with training.started(1, self._where), self._numerics():
             while training.in_progress():
-                resumes = training.start_stack(training.waiting.popleft(), str(self.device))
+                first, worker = training.waiting.popleft(), self._worker
+                resumes = training.start_stack(first, str(self.device), *worker.stack_limit)
                 try:
-                    for updates in self._worker.train(resumes):
+                    for updates in worker.train(resumes, training.folder.storage):
                         training.keep(updates)
                 except DivergedError as error:
                     training.end_stack(list(resumes), error)
@@ -42,10 +43,9 @@ class LocalExecutor:
             while work.waiting:
                 work.show_progress()
                 shard = work.waiting.popleft()
-                shared = work.load(shard.job)
                 try:
                     with self._numerics():
-                        part = work.compute(self._worker, shard, shared)
+                        part = work.compute(self._worker, shard, work.folder.storage)
                 except DivergedError as error:
                     work.give_up(shard.job[1], error)
                 else:
@@ -67,8 +67,10 @@ class LocalExecutor:
 
     def _run_trial(self, search: Search, lr: float, deadline: float) -> TrialUpdate:
         """Run a trial until it ends, is stopped or runs out of time. Return its last update."""
+        folder = search.folder
         with self._numerics():
-            for update in Trial(search.space, self._data, search.folder, lr, self.device).run():
+            trial = Trial(search.space, self._data, folder, folder.storage, lr, self.device)
+            for update in trial.run():
                 search.show(lr, update)
                 if search.stops_early(lr, update) or time.monotonic() >= deadline:
                     break

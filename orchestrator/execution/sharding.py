@@ -12,6 +12,7 @@ from orchestrator.execution.worker import Worker
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 from orchestrator.store.runs import RunFolder
+from orchestrator.store.storage import Storage
 
 
 class ShardedWork(ABC):
@@ -20,8 +21,8 @@ class ShardedWork(ABC):
     UNIT: ClassVar[str]
     # What an error message calls one job.
     DESCRIPTION: ClassVar[str]
-    # Computes one shard, given what `load` returned for its job.
-    compute: Callable[[Worker, Shard, Any], Any]
+    # Computes one shard.
+    compute: Callable[[Worker, Shard, Storage], Any]
 
     def __init__(
         self, plan: Plan, folder: RunFolder, display: Display, sizes: dict[Job, int]
@@ -31,10 +32,6 @@ class ShardedWork(ABC):
         # The number of shards of each job that is neither stored nor given up.
         self.unfinished: Counter[Job] = Counter()
         self._parts: dict[Job, dict[Shard, Any]] = defaultdict(dict)
-
-    @abstractmethod
-    def load(self, job: Job) -> Any:
-        """Return the input that all shards of the job share."""
 
     @abstractmethod
     def _cut(self, slots: int) -> list[Shard]:

@@ -39,18 +39,20 @@ class Training:
     ) -> None:
         self.plan, self.folder, self.display = plan, folder, display
         self.waiting = deque(members)
-        self.stack_size = 1
+        self.stack_size = self._share = 1
         self.writer = Writer(folder)
         self._active_members, self._initial_weights = active_members, initial_weights
         self._count = len(members)
         self._running: set[int] = set()
+        self._notes: set[str] = set()
         self._logged: dict[tuple[int, str], int] = {}
 
     @contextmanager
     def started(self, slots: int, where: str) -> Iterator[None]:
         """Announce the training, and show its progress. `slots` workers fit at once, if known."""
         slots = min(slots, self._count)
-        self.stack_size = min(self.plan.stack, math.ceil(self._count / (slots or 1)))
+        self._share = math.ceil(self._count / (slots or 1))
+        self.stack_size = min(self.plan.stack, self._share)
         stacks = f" stack(s) of {self.stack_size}" if self.stack_size > 1 else ""
         at_once = f", {slots}{stacks} at a time," if slots else ""
         self.display.note(f"Training {self._count} member(s){at_once} {where}")
@@ -67,10 +69,16 @@ class Training:
         self.writer.check()
         return left > 0
 
-    def start_stack(self, first: int, node: str) -> dict[int, Resume]:
-        """Start `first` on `node`, stacked with the next waiting members at the same step."""
+    def start_stack(self, first: int, node: str, limit: int, note: str) -> dict[int, Resume]:
+        """Start `first` on `node`, stacked with waiting members at the same step, up to `limit`.
+
+        The worker's `note` on that limit is shown once.
+        """
+        if note and note not in self._notes:
+            self._notes.add(note)
+            self.display.note(note)
         resumes = {first: self._initial_weights.resume(first)}
-        for member in list(islice(self.waiting, self.stack_size - 1)):
+        for member in list(islice(self.waiting, min(limit, self._share) - 1)):
             resume = self._initial_weights.resume(member)
             if resume.position == resumes[first].position:
                 resumes[member] = resume
@@ -83,7 +91,7 @@ class Training:
 
     def keep(self, updates: TrainingUpdates) -> None:
         for member, update in updates.items():
-            if update.content:
+            if update.has_files:
                 self.writer.keep(member, update)
             self._show(member, update)
 

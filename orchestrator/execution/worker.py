@@ -3,38 +3,58 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from members.evaluation.planes import Plane
-from members.inference.draws import WeightDistribution
+from members.posteriors.stored import StoredPosterior
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
-from orchestrator.evaluation.surfaces import LossSurface
+from orchestrator.evaluation.surfaces import LossSurface, described, plane_of
+from orchestrator.methods import method_named
 from orchestrator.planning.plan import Plan
-from orchestrator.store.phases import Resume
+from orchestrator.store.phases import Resume, replaceable, result_name
 from orchestrator.store.runs import Scored
+from orchestrator.store.storage import Storage
 from orchestrator.training.member import TrainingUpdates, train_members
+from orchestrator.training.stack_size import stack_limit
+
+# The losses at some points, and a description of their plane.
+SurfacePart = tuple[Tensor, dict[str, Any]]
 
 
 @dataclass
 class Worker:
-    """Trains and evaluates members on one device. It reads and writes no file of the run."""
+    """Trains and evaluates members on one device."""
 
     plan: Plan
     data: Dataset
     device: torch.device
 
-    def train(self, resumes: dict[int, Resume]) -> Iterator[TrainingUpdates]:
-        return train_members(self.plan, self.data, resumes, self.device)
+    def train(self, resumes: dict[int, Resume], storage: Storage) -> Iterator[TrainingUpdates]:
+        return train_members(self.plan, self.data, resumes, storage, self.device)
 
-    def score(self, shard: Shard, posterior: WeightDistribution) -> Scored:
-        return self._scorer.score(shard, posterior, self.plan.scale(shard.job[0]))
+    def score(self, shard: Shard, storage: Storage) -> Scored:
+        name, member = shard.job
+        file = storage.file(result_name(member, method_named(name).phase.name))
+        with replaceable():
+            posterior = self.plan.view(name, StoredPosterior.open(file))
+            return self._scorer.score(shard, posterior, self.plan.scale(name))
 
-    def surface_losses(self, shard: Shard, plane: Plane) -> Tensor:
+    def surface_losses(self, shard: Shard, storage: Storage) -> SurfacePart | None:
+        name, member = shard.job
+        with replaceable():
+            plane = plane_of(name, self.plan, storage, member)
+        if not plane:
+            return None
         surface = LossSurface(self.plan, self.data, self.device)
-        return surface.losses(plane, shard.job[1], shard.draws)
+        return surface.losses(plane, member, shard.draws), described(plane)
+
+    @cached_property
+    def stack_limit(self) -> tuple[int, str]:
+        """The most members to train at once, and any note for the user."""
+        return stack_limit(self.plan, self.data, self.device)
 
     @cached_property
     def _scorer(self) -> Scorer:

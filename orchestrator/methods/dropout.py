@@ -11,7 +11,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from members.nn.models import Inputs, parameters_of
 from members.posteriors import dropout
-from members.posteriors.posterior import Posterior
+from members.posteriors.stored import StoredPosterior
 from members.training.trainer import NOISY_SLACK, Recipe
 from orchestrator.methods.ensemble import annealing_recipe
 from orchestrator.methods.interface import Method, Phase, TrainingSize, UntrainedNetwork
@@ -59,8 +59,8 @@ class DropoutMethod(Method):
     is_random = True
     spread_settings = ("dropout.rate",)
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> dropout.DropoutPosterior:
-        return dropout.DropoutPosterior(stored, plan.inspected[self.phase].rates)
+    def distribution(self, plan: "Plan", stored: StoredPosterior) -> dropout.DropoutPosterior:
+        return dropout.DropoutPosterior(stored.at_mean(), plan.inspected[self.phase].rates)
 
     def branch(self, plan: "Plan", model: nn.Module, example: Inputs) -> tuple[str, list[str]]:
         rates = plan.inspected[self.phase].rates

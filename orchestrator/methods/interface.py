@@ -11,6 +11,7 @@ from members.inference.draws import WeightDistribution
 from members.nn.models import Inputs
 from members.posteriors.posterior import Posterior
 from members.posteriors.snapshots import Snapshots
+from members.posteriors.stored import StoredPosterior
 from members.posteriors.swag import Collector
 from members.training.trainer import Recipe, Trainer
 from orchestrator.stages import Stage
@@ -134,12 +135,12 @@ class Method:
         """Return the number of draws for each member."""
         return plan.experiment.evaluate.samples if self.is_random else 1
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> WeightDistribution:
-        """Return what to draw from. This runs in the driver, and workers get the result."""
+    def distribution(self, plan: "Plan", stored: StoredPosterior) -> WeightDistribution:
+        """Read what is needed of the stored posterior, and return what to draw from."""
         return stored.at_mean()
 
     def fit(self, distribution: Any, context: MemberContext) -> WeightDistribution:
-        """Complete `distribution` on a worker, for a method that needs the data to do so."""
+        """Complete `distribution`, for a method that needs the data to do so."""
         return distribution
 
     def branch(
@@ -156,5 +157,5 @@ class SnapshotMethod(Method):
     def num_draws(self, plan: "Plan") -> int:
         return plan.ranks[self.phase.name]
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> WeightDistribution:
+    def distribution(self, plan: "Plan", stored: StoredPosterior) -> WeightDistribution:
         return Snapshots(stored)

@@ -13,6 +13,7 @@ from torch import nn
 from members.nn.branching import observed_order
 from members.nn.models import Inputs, parameters_of
 from members.posteriors.posterior import Posterior
+from members.posteriors.stored import StoredPosterior
 from members.posteriors.swag import Collector, sampled_names
 from members.training import schedules
 from members.training.trainer import Recipe, Trainer
@@ -80,15 +81,17 @@ class LowRankSwag(GaussianMethod):
     spread_settings = ("swag.scale",)
     wide_draws_remedy = "Lower swag.scale or swag.lr, or choose a later swag.branchout."
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> Posterior:
-        return stored.sliced(plan.rank, plan.sweep[self.branchout]) if self.branchout else stored
+    def distribution(self, plan: "Plan", stored: StoredPosterior) -> Posterior:
+        if self.branchout:
+            stored = stored.sliced(plan.rank, plan.sweep[self.branchout])
+        return stored.load()
 
 
 class DiagonalSwag(GaussianMethod):
     wide_draws_remedy = "Lower swag.lr, or choose a later swag.branchout."
 
-    def distribution(self, plan: "Plan", stored: Posterior) -> Posterior:
-        return stored.sliced(0, stored.sampled)
+    def distribution(self, plan: "Plan", stored: StoredPosterior) -> Posterior:
+        return stored.sliced(0, stored.sampled).load()
 
 
 SWAG_PHASE = SwagPhase("swag", "Constant rate", "swag.lr")

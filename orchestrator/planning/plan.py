@@ -15,6 +15,7 @@ from members.networks import Network, published_format
 from members.nn.batchnorm import check_refreshable
 from members.nn.branching import observed_order
 from members.nn.models import Inputs, parameters_of
+from members.posteriors.stored import StoredPosterior
 from members.posteriors.swag import sampled_names, summary_bytes
 from members.training.trainer import Recipe
 from members.usercode import Code, Sources, is_user_defined
@@ -36,8 +37,9 @@ from orchestrator.planning.probing.checkpoints import checkpoint_notes
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.settings import Experiment
 
-# A resuming member holds its posterior as moments, as a checkpoint and in Ray's object store.
-SUMMARY_COPIES = 3
+# Beside its posterior, a member holds its weights, their gradients and Adam's two moments, and a
+# checkpoint's copy of all but the gradients.
+WEIGHT_COPIES = 7
 # A new head gets a higher learning rate: one that suits a pretrained trunk barely trains it.
 HEAD_FACTOR = 25
 # Limits for `_is_small`: weights times input size, rows to score, and their outputs.
@@ -55,7 +57,7 @@ class Plan:
 
     `recipes` has pretraining, then the later phases that the methods need. `ranks` has the number
     of snapshots that each phase keeps, if any. The SWAG phase keeps them for the parameters in
-    `sampled`. `member_bytes` is the memory that the largest posterior needs. `sweep` has the
+    `sampled`. `member_bytes` is the memory that training a stack needs. `sweep` has the
     sampled parameters of each branchout that is scored, and `splits` the splits that have rows.
     `sources` has the user's source files. A network is `portable` if any member's weights can be
     loaded into any member's build of it. `inspected` has the result of each method's and phase's
@@ -111,7 +113,7 @@ class Plan:
     def scale(self, name: str) -> float | None:
         return self.experiment.swag.scale if method_named(name).uses_scale else None
 
-    def view(self, name: str, posterior: Posterior) -> WeightDistribution:
+    def view(self, name: str, posterior: StoredPosterior) -> WeightDistribution:
         """What that method draws from, given the posterior that its phase stored."""
         return method_named(name).distribution(self, posterior)
 
@@ -154,7 +156,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         sampled = branch_of(model, example, swag.branchout)
     every = branch_of(model, example, None)
     sizes = [summary_bytes(model, sampled if p == SWAG else every, k) for p, k in ranks.items()]
-    size = SUMMARY_COPIES * max(sizes, default=summary_bytes(model, (), 0))
+    size = max(sizes, default=0) + WEIGHT_COPIES * summary_bytes(model, (), 0)
     with error_context("ensemble.methods"):
         inspected = _inspect(UntrainedNetwork(experiment, model, example, notes), phases)
     usable = [name for name in experiment.ensemble.methods if METHODS[name] in inspected]

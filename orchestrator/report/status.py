@@ -11,8 +11,8 @@ from rich.table import Table
 from rich.text import Text
 
 from members import files
-from members.errors import InputError
-from orchestrator.locations import Address, Location, files_in
+from members.errors import DamagedError, InputError
+from orchestrator.locations import Address, Location
 from orchestrator.methods import METHODS, PRETRAIN, phases_for
 from orchestrator.store.archiving import copied_run
 from orchestrator.store.folder import Folder
@@ -35,10 +35,9 @@ class Status:
         self._activity = self._unless_damaged(read_activity, folder)
         self._work = self._activity.work if self._activity and self._held else {}
         # The metadata of each tensor file; None if it is damaged.
-        members = folder.path / "members"
         self._files = {
-            members / name: self._unless_damaged(self._metadata, members / name)
-            for name in files_in(members)
+            folder.path / name: self._unless_damaged(self._metadata, folder.path / name)
+            for name in folder.member_files()
             if name.endswith(".safetensors")
         }
 
@@ -128,15 +127,26 @@ class Status:
         if path.stem == PRETRAIN or path.parent.name == "checkpoints":
             kind = "checkpoint"
         try:
-            if self._verify:
-                return files.read(path, kind)[1]
+            metadata = self._read(path, kind)
+            for part in set(metadata.get("parts", {}).values()):
+                self._read(self._folder.path / part, kind)
+            return metadata
+        except (InputError, OSError) as error:
+            if not path.exists():  # A running driver removes checkpoints.
+                return {}
+            if not again:  # It may also replace one while it is read.
+                return self._metadata(path, again=True)
+            if isinstance(error, FileNotFoundError):
+                raise DamagedError(f"{path} lacks one of its parts ({error})") from error
+            raise
+
+    def _read(self, path: Location, kind: str) -> dict[str, Any]:
+        if not self._verify:
             return dict(files.read_header(path, kind)["facts"])
-        except FileNotFoundError:  # A running driver removes checkpoints.
-            return {}
-        except (InputError, OSError):  # It may also replace one while it is read.
-            if again:
-                raise
-            return self._metadata(path, again=True)
+        groups, metadata = files.read_lazily(path, kind)
+        for tensor in (tensor for group in groups.values() for tensor in group.values()):
+            files.loaded(tensor)
+        return metadata
 
     def _show_trials(self, folder: SearchFolder) -> None:
         table = Table("lr", "Trial", "Settings scored", "", box=box.SIMPLE_HEAD)

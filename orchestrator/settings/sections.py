@@ -130,7 +130,7 @@ class Train(Section):
     autocast: bool = True
     """Train in bfloat16 on GPUs that have it. Weights and moments stay in float32."""
     checkpoint_seconds: Annotated[NonNegative, Changes(Stage.NONE)] = 30.0
-    """The most training time that an interruption can lose, for each member."""
+    """Seconds between checkpoints, or more if they would take 2% of the time. 0: every step."""
 
 
 class Swag(Section):

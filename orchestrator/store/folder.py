@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Any, ClassVar
 
 import pandas as pd
@@ -123,9 +123,7 @@ class Folder(PhaseFiles):
                 self._check_starts(experiment, starts or {})
                 record, before, now = self.record, self.experiment.flat(), experiment.flat()
                 inferred |= {key for key in record.get("by_data", ()) if before[key] == now[key]}
-            if isinstance(self.path, Path):
-                for partial in self.path.rglob(".*.partial"):
-                    partial.unlink()
+            self.remove_leftovers()
             settings = experiment.to_table()
             used = _installed_versions()
             versions = [*(v for v in record["versions"] if v != used), used]
@@ -137,7 +135,11 @@ class Folder(PhaseFiles):
             self.write(self._experiment, tomli_w.dumps(settings).encode())
             if sources:
                 self.write(self._code, json.dumps(sources, indent=2).encode())
-            yield
+            try:
+                yield
+            finally:
+                with suppress(Exception):  # The next driver tries again.
+                    self.remove_leftovers()
 
     def check_same(
         self, experiment: Experiment, data: dict[str, Any], sources: Sources | None
@@ -162,7 +164,7 @@ class Folder(PhaseFiles):
                 f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "
                 "another --out, and name this folder in `reuse` to keep the training that fits"
             )
-        if sources and locations.files_in(self.path / "members") and not self.was_built_by(sources):
+        if sources and self.member_files() and not self.was_built_by(sources):
             names = " or ".join(name.removeprefix("data: ") for name in sources)
             raise InputError(
                 f"{names} has changed since {self.path} was trained: undo that, start another run, "
@@ -171,7 +173,7 @@ class Folder(PhaseFiles):
 
     def _unused_settings(self) -> frozenset[str]:
         """The settings of optional phases that no member has begun."""
-        begun = {PurePath(name).stem for name in locations.files_in(self.path / "members")}
+        begun = {PurePath(name).stem for name in self.member_files()}
         used = {stage for name in begun & PHASES.keys() for stage in PHASES[name].stages}
         return settings_of(*(OPTIONAL_STAGES - used))
 
@@ -184,7 +186,7 @@ class Folder(PhaseFiles):
             before, now = self.start_of(member), starts.get(str(member))
             # A checkpoint that is listed and no longer there is not needed any more.
             gone = now is None and before and experiment.model.checkpoints
-            if before != now and not gone and locations.files_in(self._member(member)):
+            if before != now and not gone and self.member_files(member):
                 raise InputError(
                     f"model.checkpoints: member {member} of {self.path} started from other "
                     "weights: keep the files' order and contents, or give another --out"

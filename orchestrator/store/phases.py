@@ -1,74 +1,105 @@
-"""Store the checkpoints, posteriors and histories of members' phases, and resume from them."""
+"""The driver's side of members' files: which phases are stored, and accepting new files."""
 
 import io
+import re
+import secrets
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import pandas as pd
+import torch
 
 from members import Posterior, files
-from members.errors import DamagedError, StorageError
-from members.files import Groups, Tensors
+from members.errors import DamagedError, InputError
+from members.files import Tensors
+from members.posteriors.stored import StoredPosterior
 from orchestrator import locations
 from orchestrator.locations import Address, Location
 from orchestrator.methods import PRETRAIN
-from orchestrator.store.chunks import ChunkAssembler
 from orchestrator.store.locks import Lock, holding, lock_of
+from orchestrator.store.storage import PROBE_PREFIX, DirectStorage
 
 # One epoch's line of a training history.
 Epoch = dict[str, float | None]
-Checkpoint = tuple[Groups, dict[str, Any]]
+_UPLOAD = re.compile(r"members/(\d+)/checkpoints/([^/]+)/[^/]+")
+
+
+def member_name(member: int) -> str:
+    return f"members/{member:03d}"
+
+
+def result_name(member: int, phase: str) -> str:
+    """Name a phase's result: a checkpoint for pretraining, or else a posterior."""
+    return f"{member_name(member)}/{phase}.safetensors"
+
+
+def checkpoint_name(member: int, phase: str) -> str:
+    return f"{member_name(member)}/checkpoints/{phase}.safetensors"
+
+
+def upload_name(member: int, phase: str) -> str:
+    """Make up a name for a worker's file, which no other worker will use."""
+    return f"{_uploads(member, phase)}/{secrets.token_hex(8)}.safetensors"
+
+
+def _uploads(member: int, phase: str) -> str:
+    return f"{member_name(member)}/checkpoints/{phase}"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """An unfinished phase. `parts` names the file that holds each group of tensors.
+
+    `obsolete` names the files that only the checkpoint before this one needed.
+    """
+
+    step: int
+    metadata: dict[str, Any]
+    parts: dict[str, str]
+    obsolete: list[str] = field(default_factory=list)
 
 
 @dataclass
 class Resume:
-    """The phases that a member still needs, and the stored state that the first starts from.
+    """The phases that a member still needs, and the checkpoint that the first starts from.
 
     `start` holds trained weights that take the place of some or all of the initial ones.
     """
 
     phases: list[str]
-    pretrained: Groups | None = None
     checkpoint: Checkpoint | None = None
     start: Tensors | None = None
 
     @property
     def position(self) -> tuple[list[str], int]:
-        return self.phases, int(self.checkpoint[0]["loop"]["step"]) if self.checkpoint else 0
+        return self.phases, self.checkpoint.step if self.checkpoint else 0
 
 
 @dataclass(frozen=True)
 class TrainingUpdate:
-    """A member's progress in a phase, perhaps with a serialised checkpoint or result.
-
-    A large file is sent as one `piece` in each update, and its last chunk as the `checkpoint` or
-    the `result`. `offset` is the position of those bytes in the file.
-    """
+    """A member's progress in a phase. It may announce a checkpoint, or the file of the result."""
 
     phase: str
     epochs: float
     device: str
     history: list[Epoch]
-    checkpoint: bytes | None = None
-    result: bytes | None = None
-    piece: bytes | None = None
-    offset: int = 0
+    checkpoint: Checkpoint | None = None
+    result: str | None = None
 
     @property
-    def content(self) -> bytes | None:
-        return self.piece or self.checkpoint or self.result
+    def has_files(self) -> bool:
+        return bool(self.checkpoint or self.result)
 
 
 class PhaseFiles:
-    """The members' files in a folder. Only the driver that holds its lock writes, atomically."""
+    """The members' files in a folder. Only the driver that holds its lock makes a file count."""
 
     def __init__(self, address: Address) -> None:
         self.path = locations.locate(address).absolute()
+        self.storage = DirectStorage(self.path)
         self._lock: Lock | None = None
-        self._chunks = ChunkAssembler(self.path if isinstance(self.path, Path) else None)
 
     def is_held(self) -> bool | None:
         return lock_of(self.path).is_held()
@@ -80,19 +111,25 @@ class PhaseFiles:
                 yield
         finally:
             self._lock = None
-            self._chunks.close()
 
-    def write(self, path: Location, content: bytes) -> None:
+    def _check_lock(self) -> None:
         if self._lock:
             self._lock.check()
+
+    def write(self, path: Location, content: bytes) -> None:
+        self._check_lock()
         locations.write(path, content)
 
     def phase_path(self, member: int, phase: str) -> Location:
-        """Locate a phase's result: a checkpoint for pretraining, or else a posterior."""
-        return self._member(member) / f"{phase}.safetensors"
+        return self.path / result_name(member, phase)
 
     def checkpoint_path(self, member: int, phase: str) -> Location:
-        return self._member(member) / "checkpoints" / f"{phase}.safetensors"
+        return self.path / checkpoint_name(member, phase)
+
+    def member_files(self, member: int | None = None) -> list[str]:
+        """Name the files of one member or of all, without the parts of checkpoints."""
+        within = "members" if member is None else member_name(member)
+        return [name for name in self._files_in(within) if not _UPLOAD.fullmatch(name)]
 
     def missing_phases(self, member: int, phases: Iterable[str]) -> list[str]:
         """List unfinished phases. Lost pretraining is ignored if all later phases are stored."""
@@ -102,35 +139,52 @@ class PhaseFiles:
 
     def resume(self, member: int, phases: Iterable[str]) -> Resume:
         missing = self.missing_phases(member, phases)
-        pretrained = self.phase_path(member, PRETRAIN)
-        checkpoint = self.checkpoint_path(member, missing[0])
         with replaceable():
-            return Resume(
-                missing,
-                None if PRETRAIN in missing else files.read(pretrained, "checkpoint")[0],
-                files.read(checkpoint, "checkpoint") if checkpoint.exists() else None,
-            )
+            return Resume(missing, self.read_checkpoint(member, missing[0]))
+
+    def read_checkpoint(self, member: int, phase: str) -> Checkpoint | None:
+        try:
+            groups, metadata = files.read(self.checkpoint_path(member, phase), "checkpoint")
+        except FileNotFoundError:
+            return None
+        # Until format 6, a checkpoint was one file.
+        parts = metadata.pop("parts", dict.fromkeys(groups, checkpoint_name(member, phase)))
+        return Checkpoint(int(groups["loop"]["step"]), metadata, parts)
 
     def keep(self, member: int, phase: str, update: TrainingUpdate) -> None:
-        """Store the file, or the chunk of one, that an update carries."""
-        if not (content := update.content):
-            return
-        if update.piece or update.offset:
-            key, is_last = (member, phase), not update.piece
-            try:
-                content = self._chunks.add(key, update.offset, content, is_last)
-            except OSError as error:
-                raise StorageError.writing(self.phase_path(member, phase), error) from error
-        if update.checkpoint:
+        """Accept the files that an update announces."""
+        if checkpoint := update.checkpoint:
+            step = {"loop": {"step": torch.tensor(checkpoint.step)}}
+            metadata = checkpoint.metadata | {"parts": checkpoint.parts}
+            content = files.encode("checkpoint", step, metadata)
             self.write(self.checkpoint_path(member, phase), content)
+            for name in filter(_UPLOAD.fullmatch, checkpoint.obsolete):
+                locations.remove(self.path / name)
         elif update.result:
             history = pd.DataFrame(update.history).to_csv(index=False).encode()
-            self.write_phase(member, phase, content, history)
+            self.keep_result(member, phase, update.result, history)
 
-    def write_phase(self, member: int, phase: str, content: bytes, history: bytes) -> None:
+    def keep_result(self, member: int, phase: str, upload: str, history: bytes) -> None:
         self.write(self._member(member) / f"{phase}.csv", history)
-        self.write(self.phase_path(member, phase), content)
-        self.checkpoint_path(member, phase).unlink(missing_ok=True)
+        locations.move(self.path / upload, self.phase_path(member, phase))
+        locations.remove(self.checkpoint_path(member, phase))
+        locations.remove_folder(self.path / _uploads(member, phase))
+
+    def remove_leftovers(self) -> None:
+        """Delete the files that were never accepted. No worker of this driver may be writing."""
+        self._check_lock()
+        locations.remove_partial_files(self.path)
+        for path in self.path.iterdir():
+            if path.name.startswith(PROBE_PREFIX):
+                locations.remove_folder(path)
+        uploads = filter(None, map(_UPLOAD.fullmatch, self._files_in("members")))
+        for member, phase in {(int(match[1]), match[2]) for match in uploads}:
+            with suppress(InputError):  # A damaged checkpoint is reported if it is needed.
+                checkpoint = self.read_checkpoint(member, phase)
+                needed = set(checkpoint.parts.values() if checkpoint else ())
+                for name in set(self._files_in(_uploads(member, phase))) - needed:
+                    self._check_lock()
+                    locations.remove(self.path / name)
 
     def read_history(self, member: int, phase: str) -> bytes:
         return (self._member(member) / f"{phase}.csv").read_bytes()
@@ -142,12 +196,19 @@ class PhaseFiles:
         except (FileNotFoundError, ValueError):
             return []
 
+    def open_posterior(self, member: int, phase: str) -> StoredPosterior:
+        with replaceable():
+            return StoredPosterior.open(self.phase_path(member, phase))
+
     def read_posterior(self, member: int, phase: str) -> Posterior:
         with replaceable():
             return Posterior.load(self.phase_path(member, phase))
 
     def _member(self, member: int) -> Location:
-        return self.path / "members" / f"{member:03d}"
+        return self.path / member_name(member)
+
+    def _files_in(self, folder: str) -> list[str]:
+        return [f"{folder}/{name}" for name in locations.files_in(self.path / folder)]
 
 
 @contextmanager

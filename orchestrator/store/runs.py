@@ -11,7 +11,7 @@ from torch import Tensor
 
 from members import files
 from members.errors import DamagedError, InputError
-from members.files import Tensors
+from members.files import Groups, Tensors
 from members.likelihoods import LIKELIHOODS, Predictive
 from orchestrator import locations
 from orchestrator.locations import Address, Location
@@ -20,7 +20,7 @@ from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
-from orchestrator.store.phases import Checkpoint, replaceable
+from orchestrator.store.phases import replaceable
 
 # The contents of analysis.json. docs/runs.md lists its keys.
 Analysis = dict[str, Any]
@@ -164,7 +164,9 @@ class RunFolder(Folder):
         with replaceable():
             return files.read_header(self.phase_path(member, phase), "posterior")["checksum"]
 
-    def _current(self, path: Location, kind: str, basis: dict[str, Any]) -> Checkpoint | None:
+    def _current(
+        self, path: Location, kind: str, basis: dict[str, Any]
+    ) -> tuple[Groups, dict[str, Any]] | None:
         try:
             groups, metadata = files.read(path, kind)
         except FileNotFoundError:

@@ -1,26 +1,30 @@
-"""Write members' files in background threads, so that a slow write blocks no other member."""
+"""Accept members' files in background threads, so that slow storage blocks no member."""
 
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from orchestrator.store.phases import PhaseFiles, TrainingUpdate
 
-AT_ONCE = 4
+THREADS = 16
 
 
 class Writer(ThreadPoolExecutor):
-    """Writes each member's files in order, and holds at most `AT_ONCE` updates in memory."""
+    """Handles each member's updates in order. After one fails, that member's later ones do too."""
 
     def __init__(self, folder: PhaseFiles) -> None:
-        super().__init__(AT_ONCE)
+        super().__init__(THREADS)
         self._folder = folder
         self._writes: dict[int, Future[None]] = {}
 
     def keep(self, member: int, update: TrainingUpdate) -> None:
-        self.settle(member)
-        if len(self._writes) == AT_ONCE:
-            wait(self._writes.values(), return_when=FIRST_COMPLETED)
-            self.check()
-        self._writes[member] = self.submit(self._folder.keep, member, update.phase, update)
+        self._writes[member] = self.submit(self._keep, self._writes.get(member), member, update)
+
+    def _keep(self, previous: Future[None] | None, member: int, update: TrainingUpdate) -> None:
+        if previous:
+            previous.result()
+        self._folder.keep(member, update.phase, update)
+
+    def is_busy_with(self, members: list[int]) -> bool:
+        return any(not self._writes[member].done() for member in self._writes.keys() & members)
 
     def settle(self, member: int) -> None:
         """Wait until all that the member has sent is stored."""

@@ -1,4 +1,4 @@
-"""Train a member: pretraining, then each later phase from its result. Nothing is written here."""
+"""Train a member: pretraining, then each later phase from its result."""
 
 import math
 import time
@@ -23,7 +23,17 @@ from orchestrator.data import Dataset
 from orchestrator.methods import PHASES, PRETRAIN
 from orchestrator.planning.plan import Plan
 from orchestrator.stages import OPTIONAL_STAGES
-from orchestrator.store.phases import Checkpoint, Epoch, Resume, TrainingUpdate
+from orchestrator.store.phases import (
+    Checkpoint,
+    Epoch,
+    Resume,
+    TrainingUpdate,
+    replaceable,
+    result_name,
+    upload_name,
+)
+from orchestrator.store.storage import Storage
+from orchestrator.training.checkpointing import Checkpointer, MemberState
 
 REPORT_SECONDS = 1.0
 
@@ -35,30 +45,28 @@ def train_members(
     plan: Plan,
     data: Dataset,
     resumes: dict[int, Resume],
+    storage: Storage,
     device: torch.device,
     parallel: DataParallelRank | None = None,
 ) -> Iterator[TrainingUpdates]:
-    """Train the members' missing phases. Several are stacked, and must be at the same step.
-
-    `resumes` are emptied as they are used, to free their memory.
-    """
+    """Train the members' missing phases. Several are stacked, and must be at the same step."""
     names = next(iter(resumes.values())).phases
+    # The driver may still be moving a result of pretraining into place, so a copy is kept here.
+    pretrained: dict[int, Groups] = {}
     for name in names:
         phases = []
         for index, resume in resumes.items():
-            start = resume.start if name == PRETRAIN else None
-            phases.append(PhaseTrainer(plan, data, name, index, device, parallel, start))
-            phases[-1].start_from(resume.pretrained, resume.checkpoint)
+            phases.append(PhaseTrainer(plan, data, name, index, device, parallel, resume.start))
+            phases[-1].start_from(storage, resume.checkpoint, pretrained.get(index))
             resume.checkpoint = resume.start = None
-            if name == names[-1]:
-                resume.pretrained = None
+        if name == names[-1]:
+            pretrained.clear()
         try:
-            yield from train_until(phases, plan.recipes[name].epochs)
+            yield from train_until(phases, storage, plan.recipes[name].epochs)
         except DivergedError as error:
             raise _with_advice(error, phases[error.member]) from None
-        if name == PRETRAIN:
-            for at, resume in enumerate(resumes.values()):
-                resume.pretrained = phases[at].trainer.state()
+        if name == PRETRAIN != names[-1]:
+            pretrained = {phase.index: phase.trainer.state() for phase in phases}
 
 
 def _with_advice(error: DivergedError, phase: "PhaseTrainer") -> DivergedError:
@@ -73,8 +81,10 @@ def _with_advice(error: DivergedError, phase: "PhaseTrainer") -> DivergedError:
     return advised
 
 
-def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUpdates]:
-    """Train to the end of epoch `until`. The last updates hold results, or else checkpoints.
+def train_until(
+    phases: list["PhaseTrainer"], storage: Storage, until: int
+) -> Iterator[TrainingUpdates]:
+    """Train to the end of epoch `until`. The last updates name results, or else checkpoints.
 
     Progress updates come about every second, and for a lone member also after each epoch.
     """
@@ -86,38 +96,59 @@ def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUp
         deque(steps, maxlen=0)
         return
 
-    def stored(result: bool) -> Iterator[TrainingUpdates]:
+    seconds, rank = lead.plan.experiment.train.checkpoint_seconds, lead.plan.ranks.get(lead.name, 0)
+    checkpointer = Checkpointer([phase.state for phase in phases], storage, seconds)
+
+    def begin_checkpoint() -> None:
         if stack:
             stack.unstack_optimizer()
-        ends = {}
-        for at, phase in enumerate(phases):
-            with attributed_to_member(at):
-                for report in phase.serialize(result):
-                    if report.piece:
-                        yield {phase.index: report}
-            ends[phase.index] = report
-        yield ends
+        checkpointer.begin()
+
+    def reports(checkpoints: dict[int, Checkpoint]) -> TrainingUpdates:
+        return {one.index: one.report(checkpoint=checkpoints.get(one.index)) for one in phases}
 
     if not stop:  # Score untrained checkpoints, to show whether they suit the data.
         _record_epoch(trainer, phases, None)
-    yield {phase.index: phase.report() for phase in phases}
-    reported = saved = time.monotonic()
-    for step in steps:
-        if lead.scores_snapshots and lead.swag and lead.swag.snapshots > len(lead.log_likelihoods):
-            for phase, sums in zip(phases, _scores(trainer, lead, "training"), strict=True):
-                phase.log_likelihoods.append(sums.log_likelihood)
-        if step.loss is not None:
-            _record_epoch(trainer, phases, step)
-        if trainer.step == stop:
-            break
-        now = time.monotonic()
-        if now - saved >= lead.plan.experiment.train.checkpoint_seconds:
-            yield from stored(result=False)
-            reported = saved = time.monotonic()
-        elif (step.loss is not None and not stacked) or now - reported >= REPORT_SECONDS:
-            yield {phase.index: phase.report() for phase in phases}
-            reported = now
-    yield from stored(result=stop == trainer.total_steps)
+    yield reports({})
+    reported = time.monotonic()
+    with checkpointer:
+        for step in steps:
+            if (
+                lead.scores_snapshots
+                and lead.swag
+                and lead.swag.snapshots > len(lead.log_likelihoods)
+            ):
+                for phase, sums in zip(phases, _scores(trainer, lead, "training"), strict=True):
+                    phase.log_likelihoods.append(sums.log_likelihood)
+            if step.loss is not None:
+                _record_epoch(trainer, phases, step)
+            if trainer.step == stop:
+                break
+            if checkpointer.is_due():
+                begin_checkpoint()
+            if lead.swag and trainer.recipe.snapshot_follows(trainer.step, len(trainer.data)):
+                checkpointer.before_snapshot(rank)
+            written, now = checkpointer.finished(), time.monotonic()
+            if (
+                written
+                or (step.loss is not None and not stacked)
+                or now - reported >= REPORT_SECONDS
+            ):
+                yield reports(written)
+                reported = now
+        if stop < trainer.total_steps:
+            if written := checkpointer.finished(block=True):
+                yield reports(written)
+            begin_checkpoint()
+            yield reports(checkpointer.finished(block=True))
+            return
+    if stack:
+        stack.unstack_optimizer()
+    results = {}
+    for at, phase in enumerate(phases):
+        with attributed_to_member(at):
+            results[phase.index] = phase.report(result=phase.write_result(storage))
+    yield results
 
 
 def _record_epoch(trainer: Trainer, phases: list["PhaseTrainer"], step: Step | None) -> None:
@@ -141,7 +172,10 @@ def _scores(trainer: Trainer, lead: "PhaseTrainer", split: str) -> list[Validati
 
 
 class PhaseTrainer:
-    """Trains one phase of one member. If data-parallel, only rank 0 validates and reports."""
+    """Trains one phase of one member. If data-parallel, only rank 0 validates and reports.
+
+    `stored_as` names its files, if they do not have the phase's name.
+    """
 
     def __init__(
         self,
@@ -152,6 +186,7 @@ class PhaseTrainer:
         device: torch.device,
         parallel: DataParallelRank | None = None,
         start: Tensors | None = None,
+        stored_as: str | None = None,
     ) -> None:
         experiment = plan.experiment
         train = data.batches("train", plan.batch_size, device)
@@ -182,35 +217,37 @@ class PhaseTrainer:
             autocast=experiment.train.autocast and has_bfloat16(device),
             parallel=parallel,
         )
+        records: dict[str, list[Any]] = {"history": self.history}
+        records |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
+        self.state = MemberState(self.trainer, self.swag, index, stored_as or name, records)
 
-    def start_from(self, pretrained: Groups | None, checkpoint: Checkpoint | None) -> None:
+    def start_from(
+        self, storage: Storage, checkpoint: Checkpoint | None, pretrained: Groups | None = None
+    ) -> None:
+        """Resume from the checkpoint. Without one, a later phase starts where pretraining ended."""
         if checkpoint:
-            self.trainer.restore(checkpoint[0])
-            self.history = checkpoint[1]["history"]
-            self.log_likelihoods = checkpoint[1].get("log_likelihoods", [])
-        elif pretrained:
-            self.trainer.fork(pretrained)
+            self.state.restore(checkpoint, storage)
+        elif self.name != PRETRAIN:
+            with replaceable():
+                file = storage.file(result_name(self.index, PRETRAIN))
+                self.trainer.fork(pretrained or files.read(file, "checkpoint")[0])
 
-    def run(self, until: int) -> Iterator[TrainingUpdate]:
-        return (reports[self.index] for reports in train_until([self], until))
+    def run(self, storage: Storage, until: int) -> Iterator[TrainingUpdate]:
+        return (reports[self.index] for reports in train_until([self], storage, until))
 
     def report(self, **file: Any) -> TrainingUpdate:
         epochs = self.trainer.step / len(self.trainer.data)
         return TrainingUpdate(self.name, epochs, self.device.type, list(self.history), **file)
 
-    def serialize(self, result: bool) -> Iterator[TrainingUpdate]:
-        """Yield the phase's result, or a checkpoint, in chunks read from the live tensors."""
-        if result and self.name != PRETRAIN:
-            chunks = self._result().in_chunks()
-        else:
-            metadata: dict[str, Any] = {"history": self.history}
-            metadata |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
+    def write_result(self, storage: Storage) -> str:
+        """Write the result from the live tensors, and return the name of the new file."""
+        if self.name == PRETRAIN:
+            metadata = {"history": self.history}
             chunks = files.encode_in_chunks("checkpoint", self.trainer.held(), metadata)
-        offset, piece = 0, next(chunks)
-        for following in chunks:
-            yield self.report(piece=piece, offset=offset)
-            offset, piece = offset + len(piece), following
-        yield self.report(**{"result" if result else "checkpoint": piece}, offset=offset)
+        else:
+            chunks = self._result().in_chunks()
+        storage.create(name := upload_name(self.index, self.state.phase), chunks)
+        return name
 
     def _result(self) -> Posterior:
         if not self.swag:

@@ -16,6 +16,7 @@ from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
+from orchestrator.store.phases import upload_name
 from orchestrator.store.searches import SearchFolder, trial_phase
 
 
@@ -85,20 +86,21 @@ def _copy_phase(
     if source.start_of(member) != folder.start_of(member):
         return False
     if name == PRETRAIN:
-        content = files.encode("checkpoint", *files.read(path, "checkpoint"))
+        chunks = files.encode_in_chunks("checkpoint", *files.read_lazily(path, "checkpoint"))
     else:
-        posterior = source.read_posterior(member, stored_name)
+        posterior = source.open_posterior(member, stored_name).unread
         if lr is None:
             posterior = plan.with_kind(name, posterior)  # Older files do not record it.
         elif posterior.rank >= plan.rank and posterior.variance.keys() >= set(plan.sampled):
             posterior = posterior.sliced(plan.rank, plan.sampled)
         else:
             return False
-        content = posterior.to_bytes()
+        chunks = posterior.in_chunks()
     history = source.read_history(member, stored_name)
     if len({one.record["data"]["digests"].get("validation") for one in (source, folder)}) > 1:
         history = _without_validation_scores(history)
-    folder.write_phase(member, name, content, history)
+    folder.storage.create(upload := upload_name(member, name), chunks)
+    folder.keep_result(member, name, upload, history)
     return True
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache
 from statistics import fmean
 
 import torch
@@ -12,14 +12,19 @@ from members import Posterior
 from members.errors import DivergedError
 from members.evaluation.metrics import METRICS, SCORES
 from members.likelihoods.averaging import Average, Predictive
+from members.posteriors.stored import StoredPosterior
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.methods import SWAG
-from orchestrator.planning.plan import SUMMARY_COPIES
+from orchestrator.store.phases import replaceable, result_name
 from orchestrator.store.searches import SearchFolder, TrialRecord, trial_phase
+from orchestrator.store.storage import Storage
 from orchestrator.training.member import PhaseTrainer
 from orchestrator.tuning.space import Space, column
 from orchestrator.tuning.trial_state import is_due, scores_of, trial_loss
+
+# Posteriors stay in memory for all slices if they take no more than this in all.
+CACHE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -40,11 +45,18 @@ class Trial:
     """Trains its members in turn, so that one is in memory. The folder holds all its state."""
 
     def __init__(
-        self, space: Space, data: Dataset, folder: SearchFolder, lr: float, device: torch.device
+        self,
+        space: Space,
+        data: Dataset,
+        folder: SearchFolder,
+        storage: Storage,
+        lr: float,
+        device: torch.device,
     ) -> None:
         self.space = space
         self.data = data
         self.folder = folder
+        self.storage = storage
         self.device = device
         self.lr = lr
         self.plan = space.plan_at(lr)
@@ -74,10 +86,14 @@ class Trial:
         # Once a member has finished, its weights at the rungs are gone.
         if len(untrained) == len(self.members):
             for rung in self.space.rungs:
-                if rung not in record.rungs and len(self._resumed(0).history) <= rung:
+                if rung not in record.rungs and self._epochs_saved() <= rung:
                     yield from self._train_to_rung(record, rung)
         for member in untrained:
             yield from self._advance(member, self._resumed(member), until=self.epochs)
+
+    def _epochs_saved(self) -> int:
+        checkpoint = self.folder.resume(0, [self.phase_name]).checkpoint
+        return len(checkpoint.metadata["history"]) if checkpoint else 0
 
     def _train_to_rung(self, record: TrialRecord, rung: int) -> Iterator[TrialUpdate]:
         """Train all members to the rung, and report their NLL: other metrics are too coarse."""
@@ -86,20 +102,25 @@ class Trial:
             phase = self._resumed(member)
             yield from self._advance(member, phase, until=rung)
             assert phase.swag
-            average.add(self._predict(member, phase.swag.posterior().at_mean(), draws=1))
+            # A checkpoint has just been written, so the moments may be used up.
+            mean = phase.swag.last_posterior().at_mean()
+            del phase
+            average.add(self._predict(member, mean, draws=1))
         nll = record.rungs[rung] = self.space.objective(self._metrics(average.result()), "nll")
         self.folder.write_trial(record)
         yield TrialUpdate(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
 
     def _resumed(self, member: int) -> PhaseTrainer:
         resume = self.folder.resume(member, [self.phase_name])
-        phase = PhaseTrainer(self.plan, self.data, SWAG, member, self.device)
-        phase.start_from(resume.pretrained, resume.checkpoint)
+        phase = PhaseTrainer(
+            self.plan, self.data, SWAG, member, self.device, stored_as=self.phase_name
+        )
+        phase.start_from(self.storage, resume.checkpoint)
         return phase
 
     def _advance(self, member: int, phase: PhaseTrainer, until: int) -> Iterator[TrialUpdate]:
-        for update in phase.run(until):
-            if update.content:
+        for update in phase.run(self.storage, until):
+            if update.has_files:
                 self.folder.keep(member, self.phase_name, update)
             self._trained[member] = update.epochs
             yield TrialUpdate(
@@ -110,24 +131,27 @@ class Trial:
         """Score each slice, all with the same random numbers and the same batch norm rows."""
         slices = [one for one in self.space.slices if one not in scores_of(record)]
         samples = self.space.experiment.evaluate.samples
-        # The memory that training used is free now, and has room for this many posteriors.
-        posterior_of = lru_cache(SUMMARY_COPIES)(
-            lambda m: self.folder.read_posterior(m, self.phase_name)
-        )
+        small = len(self.members) * self.plan.member_bytes <= CACHE_BYTES
+        opened = cache(self._open)
+        whole = cache(lambda member: StoredPosterior(opened(member).load()))
         for count, one in enumerate(slices):
             yield TrialUpdate(f"scoring {len(slices)} settings", (1 + count / len(slices)) / 2)
             average = Average()
             try:
                 for member in self.members:
-                    sliced = posterior_of(member).sliced(
-                        one.rank, self.space.branches[one.branchout]
-                    )
+                    with replaceable():
+                        stored = whole(member) if small else opened(member)
+                        sliced = stored.sliced(one.rank, self.space.branches[one.branchout]).load()
                     average.add(self._predict(member, sliced, samples, one.scale))
+                    del sliced
                 metrics = self._metrics(average.result())
             except DivergedError as error:
                 metrics, record.reason = {}, str(error)
             record.scores.append({"slice": one._asdict(), "metrics": metrics})
             self.folder.write_trial(record)
+
+    def _open(self, member: int) -> StoredPosterior:
+        return StoredPosterior.open(self.storage.file(result_name(member, self.phase_name)))
 
     def _predict(
         self, member: int, posterior: Posterior, draws: int, scale: float | None = None

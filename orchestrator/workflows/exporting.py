@@ -107,7 +107,7 @@ def _write(
     device = torch.device(_device())
     model = plan.new_network(device=device)
     for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
-        posterior = plan.view(method, folder.read_posterior(member, METHODS[method].phase.name))
+        posterior = plan.view(method, folder.open_posterior(member, METHODS[method].phase.name))
         posterior = METHODS[method].fit(posterior, MemberContext(plan, data, member, model, device))
         keys = posterior.draw_keys(plan.experiment.seed, member, range(plan.draws(method)))
         stored.append([])

@@ -10,7 +10,7 @@ from members.errors import InputError
 from orchestrator.analysis import analyse
 from orchestrator.data import Dataset
 from orchestrator.data.extras import with_extras
-from orchestrator.evaluation.surfaces import PLANES, plane_of
+from orchestrator.evaluation.surfaces import PLANES, has_plane
 from orchestrator.execution.evaluation import Evaluation, LossSurfaces
 from orchestrator.locations import Address
 from orchestrator.methods import SWAG
@@ -106,6 +106,5 @@ class RunSession(Session):
             self.executor.run_shards(Evaluation(plan, self.data, folder, display, members, jobs))
         first = members.remaining[0]
         names = [n for n in PLANES if plan.surface_points and not folder.read_surface(n, first)]
-        planes = {(n, first): plane for n in names if (plane := plane_of(n, plan, folder, first))}
-        if planes:
+        if planes := [(name, first) for name in names if has_plane(name, folder, first)]:
             self.executor.run_shards(LossSurfaces(plan, folder, display, planes))

@@ -187,7 +187,8 @@ class Session:
         self._cleanup.enter_context(runtime.ray_session())
         from orchestrator.distributed.executor import RayExecutor
 
-        executor = RayExecutor(self.plan, self.data, self.display)
+        executor = RayExecutor(self.plan, self.data, self.folder.path, self.display)
+        self._cleanup.enter_context(executor.access)
         self._cleanup.callback(executor.shut_down)
         return executor
 

@@ -107,18 +107,22 @@ def with_own_network(root):
     return TINY.override(overrides)
 
 
-def train_here(steps, member, stop=lambda report: False):
+def train_here(steps, member, stop=lambda report: False, storage=None):
     """Train one member, and break off at the first update for which `stop` is true."""
-    stack_here(steps, [member], stop)
+    stack_here(steps, [member], stop, storage)
 
 
-def stack_here(steps, members, stop=lambda report: False):
-    resumes = {member: steps.starts.resume(member) for member in members}
-    for reports in Worker(steps.plan, steps.data, CPU).train(resumes):
+def stack_here(steps, members, stop=lambda report: False, storage=None):
+    for reports in updates_of(steps, members, storage):
         for member, report in reports.items():
             steps.folder.keep(member, report.phase, report)
         if stop(report):
             return
+
+
+def updates_of(steps, members, storage=None):
+    resumes = {member: steps.starts.resume(member) for member in members}
+    return Worker(steps.plan, steps.data, CPU).train(resumes, storage or steps.folder.storage)
 
 
 def evaluate_here(steps):

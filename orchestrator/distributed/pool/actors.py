@@ -8,9 +8,11 @@ import ray
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.pool.failures import explained
+from orchestrator.distributed.pool.worker_pool import WorkerInfo
 from orchestrator.execution.worker import Worker
 from orchestrator.planning.plan import Plan
 from orchestrator.store.phases import Resume
+from orchestrator.store.storage import Probe, Storage
 from orchestrator.training.member import TrainingUpdates
 
 
@@ -26,18 +28,20 @@ class WorkerActor:
     Ray never restarts it, since it would come back without its state. Its work goes to another.
     """
 
-    def __init__(self, plan: Plan, data: Dataset) -> None:
+    def __init__(self, plan: Plan, data: Dataset, probe: Probe) -> None:
         self._worker = Worker(plan, data, claim_device(plan.experiment.resources.cpus_per_member))
+        self._probed = probe.run()
         self._who = ""
         self._updates: Iterator[TrainingUpdates] = iter(())
 
-    def ready(self) -> str:
-        return node_name()
+    def ready(self) -> WorkerInfo:
+        with explained("a worker"):
+            return WorkerInfo(node_name(), (self._probed,), self._worker.stack_limit)
 
-    def begin(self, resumes: dict[int, Resume]) -> TrainingUpdates | None:
+    def begin(self, resumes: dict[int, Resume], storage: Storage) -> TrainingUpdates | None:
         noun = "members" if len(resumes) > 1 else "member"
         self._who = f"{noun} {', '.join(map(str, resumes))}"
-        self._updates = self._worker.train(resumes)
+        self._updates = self._worker.train(resumes, storage)
         return self.advance()
 
     def advance(self) -> TrainingUpdates | None:

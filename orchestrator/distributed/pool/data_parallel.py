@@ -18,17 +18,21 @@ from orchestrator.distributed.cluster.placement import WorkerResources
 from orchestrator.distributed.pool.actors import node_name
 from orchestrator.distributed.pool.driver_proxy import beside_driver
 from orchestrator.distributed.pool.failures import LostWorker, explained
+from orchestrator.distributed.pool.worker_pool import WorkerInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.store.phases import Resume
+from orchestrator.store.storage import Probe, ProbeResult, Storage
 from orchestrator.training.member import TrainingUpdates, train_members
 
 STOP_SECONDS = 20
 
+Assignment = tuple[dict[int, Resume], Storage]
 
-def start(plan: Plan, data: ray.ObjectRef, request: WorkerResources) -> Any:
+
+def start(plan: Plan, data: ray.ObjectRef, probe: Probe, request: WorkerResources) -> Any:
     # Ray does not fetch a reference that is inside a list, so the actor gets no copy of the data.
     actor = DataParallelGroup.options(scheduling_strategy=beside_driver())  # type: ignore[attr-defined]
-    return actor.remote(plan, [data], request)
+    return actor.remote(plan, [data], probe, request)
 
 
 def stop(groups: list[Any]) -> None:
@@ -44,27 +48,28 @@ def stop(groups: list[Any]) -> None:
 class DataParallelGroup:
     """Has the interface of a `WorkerActor`. Its trainer is slow to start, so it is reused."""
 
-    def __init__(self, plan: Plan, data: list[ray.ObjectRef], request: WorkerResources) -> None:
+    def __init__(
+        self, plan: Plan, data: list[ray.ObjectRef], probe: Probe, request: WorkerResources
+    ) -> None:
         size = plan.experiment.resources.workers_per_member
-        self._assignments: list[asyncio.Queue[dict[int, Resume]]] = [
-            asyncio.Queue() for _ in range(size)
-        ]
+        self._assignments: list[asyncio.Queue[Assignment]] = [asyncio.Queue() for _ in range(size)]
         self._outcomes: asyncio.Queue[TrainingUpdates | MultiswagError | None] = asyncio.Queue(1)
         self._nodes: list[str] = []
+        self._probes: list[ProbeResult] = []
         self._complete = asyncio.Event()
         self._ended: asyncio.Future[None] | None = None
         me = ray.get_runtime_context().current_actor
         self._trainer = _fit.options(scheduling_strategy=beside_driver()).remote(
-            plan, data, request, me
+            plan, data, probe, request, me
         )
 
-    async def ready(self) -> str:
+    async def ready(self) -> WorkerInfo:
         await self._unless_lost(self._complete.wait())
-        return " + ".join(dict.fromkeys(self._nodes))
+        return WorkerInfo(" + ".join(dict.fromkeys(self._nodes)), tuple(self._probes))
 
-    async def begin(self, resumes: dict[int, Resume]) -> TrainingUpdates | None:
+    async def begin(self, resumes: dict[int, Resume], storage: Storage) -> TrainingUpdates | None:
         for assignments in self._assignments:
-            assignments.put_nowait(resumes)
+            assignments.put_nowait((resumes, storage))
         return await self.advance()
 
     async def advance(self) -> TrainingUpdates | None:
@@ -78,12 +83,13 @@ class DataParallelGroup:
         with suppress(RayError):
             await self._trainer
 
-    async def join(self, node: str) -> None:
+    async def join(self, node: str, probed: ProbeResult) -> None:
+        self._probes.append(probed)
         self._nodes.append(node)
         if len(self._nodes) == len(self._assignments):
             self._complete.set()
 
-    async def next_assignment(self, rank: int) -> dict[int, Resume]:
+    async def next_assignment(self, rank: int) -> Assignment:
         return await self._assignments[rank].get()
 
     async def deliver(self, outcome: TrainingUpdates | MultiswagError | None) -> None:
@@ -100,17 +106,21 @@ class DataParallelGroup:
 
 
 @ray.remote(num_cpus=0, max_retries=0)
-def _fit(plan: Plan, data: list[ray.ObjectRef], request: WorkerResources, group: Any) -> None:
+def _fit(
+    plan: Plan, data: list[ray.ObjectRef], probe: Probe, request: WorkerResources, group: Any
+) -> None:
     """Run the trainer until it fails or is cancelled. Ray Train's own files are discarded."""
     from ray.train import RunConfig, ScalingConfig
-    from ray.train.torch import TorchConfig, TorchTrainer
+    from ray.train.torch import TorchTrainer
+
+    from orchestrator.distributed.pool.gloo import GlooConfig
 
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
     each = {"CPU": request.cpus, "GPU": request.gpus}
     with tempfile.TemporaryDirectory(prefix="multiswag-") as scratch:
         TorchTrainer(
-            lambda: _work(plan, data[0], request, group),
-            torch_config=TorchConfig(backend="gloo"),
+            lambda: _work(plan, data[0], probe, request, group),
+            torch_config=GlooConfig(backend="gloo"),
             scaling_config=ScalingConfig(
                 num_workers=plan.experiment.resources.workers_per_member,
                 use_gpu=bool(request.gpus),
@@ -120,7 +130,9 @@ def _fit(plan: Plan, data: list[ray.ObjectRef], request: WorkerResources, group:
         ).fit()
 
 
-def _work(plan: Plan, reference: ray.ObjectRef, request: WorkerResources, group: Any) -> None:
+def _work(
+    plan: Plan, reference: ray.ObjectRef, probe: Probe, request: WorkerResources, group: Any
+) -> None:
     from ray.train.torch import get_device
 
     if request.gpus and cuda.is_available():
@@ -131,12 +143,13 @@ def _work(plan: Plan, reference: ray.ObjectRef, request: WorkerResources, group:
     parallel = DataParallelRank(
         distributed.new_group(backend="nccl") if whole else distributed.group.WORLD
     )
-    ray.get(group.join.remote(node_name()))
+    ray.get(group.join.remote(node_name(), probe.run()))
     while True:
-        (member,) = resumes = ray.get(group.next_assignment.remote(parallel.rank))
+        resumes, storage = ray.get(group.next_assignment.remote(parallel.rank))
+        (member,) = resumes
         try:
             with explained(f"member {member}"), _detecting_lost_peers():
-                for updates in train_members(plan, data, resumes, device, parallel):
+                for updates in train_members(plan, data, resumes, storage, device, parallel):
                     ray.get(group.deliver.remote(updates))
             if parallel.leads:
                 ray.get(group.deliver.remote(None))

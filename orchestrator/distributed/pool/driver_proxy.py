@@ -4,6 +4,7 @@ import asyncio
 import pickle
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from itertools import count
@@ -13,6 +14,11 @@ import ray
 from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from members import MultiswagError
+
+# The most calls that the driver handles at once. Each may hold a chunk of a file.
+THREADS = 8
+
 
 def beside_driver() -> NodeAffinitySchedulingStrategy:
     """Schedule on the driver's node. If that node is lost, the run has ended anyway."""
@@ -20,27 +26,35 @@ def beside_driver() -> NodeAffinitySchedulingStrategy:
 
 
 @contextmanager
-def driver_proxy(target: object) -> Iterator[Any]:
-    """Yield a picklable proxy for `target`. A thread of the driver runs its calls in turn."""
+def driver_proxies(*targets: object) -> Iterator[list[Any]]:
+    """Yield a picklable proxy for each target. Threads of the driver run the calls."""
     mailbox = _Mailbox.options(scheduling_strategy=beside_driver()).remote()  # type: ignore[attr-defined]
-    server = threading.Thread(target=_serve, args=(mailbox, target), daemon=True)
+    server = threading.Thread(target=_serve, args=(mailbox, targets), daemon=True)
     server.start()
     try:
-        yield DriverProxy(mailbox)
+        yield [DriverProxy(mailbox, index) for index in range(len(targets))]
     finally:
         ray.kill(mailbox)
         server.join()
 
 
-def _serve(mailbox: Any, target: object) -> None:
+def _serve(mailbox: Any, targets: tuple[object, ...]) -> None:
+    free = threading.Semaphore(THREADS)
+
+    def answer(number: int, call: bytes) -> None:
+        try:
+            target, method, arguments = pickle.loads(call)
+            outcome = pickle.dumps(getattr(targets[target], method)(*arguments))
+        except Exception as error:
+            plain = isinstance(error, MultiswagError | OSError)  # Others may not unpickle.
+            outcome = pickle.dumps(error if plain else RuntimeError(repr(error)))
+        mailbox.answer.remote(number, outcome)
+        free.release()
+
     try:
-        while True:
-            number, method, arguments = ray.get(mailbox.take.remote())
-            try:
-                outcome = getattr(target, method)(*pickle.loads(arguments))
-            except Exception as error:
-                outcome = error
-            mailbox.answer.remote(number, pickle.dumps(outcome))
+        with ThreadPoolExecutor(THREADS) as threads:
+            while free.acquire():
+                threads.submit(answer, *ray.get(mailbox.take.remote()))
     except RayActorError:
         pass
     finally:  # Otherwise callers would wait for ever.
@@ -48,8 +62,8 @@ def _serve(mailbox: Any, target: object) -> None:
 
 
 class DriverProxy:
-    def __init__(self, mailbox: Any) -> None:
-        self._mailbox = mailbox
+    def __init__(self, mailbox: Any, target: int) -> None:
+        self._mailbox, self._target = mailbox, target
 
     def __getattr__(self, method: str) -> Any:
         if method.startswith("_"):
@@ -57,7 +71,8 @@ class DriverProxy:
         return partial(self._call, method)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        outcome = pickle.loads(ray.get(self._mailbox.ask.remote(method, pickle.dumps(arguments))))
+        call = pickle.dumps((self._target, method, arguments))
+        outcome = pickle.loads(ray.get(self._mailbox.ask.remote(call)))
         if isinstance(outcome, Exception):
             raise outcome
         return outcome
@@ -68,17 +83,17 @@ class _Mailbox:
     """Passes calls and results between workers and the driver, as bytes: it needs no PyTorch."""
 
     def __init__(self) -> None:
-        self._calls: asyncio.Queue[tuple[int, str, bytes]] = asyncio.Queue()
+        self._calls: asyncio.Queue[tuple[int, bytes]] = asyncio.Queue()
         self._answers: dict[int, asyncio.Future[bytes]] = {}
         self._numbers = count()
 
-    async def ask(self, method: str, arguments: bytes) -> bytes:
+    async def ask(self, call: bytes) -> bytes:
         number = next(self._numbers)
         answer = self._answers[number] = asyncio.get_running_loop().create_future()
-        self._calls.put_nowait((number, method, arguments))
+        self._calls.put_nowait((number, call))
         return await answer
 
-    async def take(self) -> tuple[int, str, bytes]:
+    async def take(self) -> tuple[int, bytes]:
         return await self._calls.get()
 
     async def answer(self, number: int, outcome: bytes) -> None:

@@ -1,22 +1,20 @@
 """Compute shards on a pool of Ray workers, and retry those whose worker is lost."""
 
-import ray
-
 from members.errors import DivergedError, MultiswagError
 from orchestrator.distributed.pool.failures import LostWorker
+from orchestrator.distributed.pool.folder_access import FolderAccess
 from orchestrator.distributed.pool.retry_queue import RetryQueue, lost_too_often
 from orchestrator.distributed.pool.worker_pool import TaskResult, WorkerHandle, WorkerPool
-from orchestrator.evaluation.scoring import Job, Shard
+from orchestrator.evaluation.scoring import Shard
 from orchestrator.execution.sharding import ShardedWork
 
 
 class ShardCoordinator:
-    """Sends waiting shards to idle workers. A job's input is in the object store until it ends."""
+    """Sends waiting shards to idle workers, and passes their results to `work`."""
 
-    def __init__(self, pool: WorkerPool, work: ShardedWork) -> None:
-        self.pool, self.work = pool, work
+    def __init__(self, pool: WorkerPool, work: ShardedWork, access: FolderAccess) -> None:
+        self.pool, self.work, self._access = pool, work, access
         self._queue = RetryQueue(work.waiting)
-        self._inputs: dict[Job, ray.ObjectRef] = {}
 
     def run(self) -> None:
         pool, work = self.pool, self.work
@@ -26,15 +24,13 @@ class ShardCoordinator:
             work.show_progress()
             for result in pool.results(len(work.waiting)):
                 self._receive(result)
-            for job in self._inputs.keys() - work.unfinished.keys():
-                del self._inputs[job]
 
     def _start(self, handle: WorkerHandle, shard: Shard) -> None:
         job, work = shard.job, self.work
-        if job not in self._inputs:
-            self._inputs[job] = ray.put(work.load(job))
         who = f"{work.DESCRIPTION} of member {job[1]}"
-        call = handle.actor.compute.remote(who, work.compute, shard, self._inputs[job])
+        call = handle.actor.compute.remote(
+            who, work.compute, shard, self._access.storage_for(handle)
+        )
         self.pool.send(handle, call, shard)
 
     def _receive(self, result: TaskResult) -> None:

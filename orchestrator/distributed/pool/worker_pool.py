@@ -12,17 +12,31 @@ from orchestrator.distributed.cluster.capacity import Capacity
 from orchestrator.distributed.pool.failures import LostWorker, fetch
 from orchestrator.distributed.pool.retry_queue import RetryQueue, Task
 from orchestrator.progress import Display
+from orchestrator.store.storage import ProbeResult
 
 # A worker that is not needed is stopped after this long, which frees its node.
 IDLE_SECONDS = 30.0
 
 
+@dataclass(frozen=True)
+class WorkerInfo:
+    """A worker's answer to a ping. `probes` has the result for each of its processes."""
+
+    node: str = ""
+    probes: tuple[ProbeResult, ...] = ()
+    stack_limit: tuple[int, str] = (1, "")
+
+
 @dataclass(eq=False)
 class WorkerHandle:
-    """A worker's actor, and its node's name once it has answered a ping."""
+    """A worker's actor, and what it says of itself once it has answered a ping."""
 
     actor: Any
-    node: str = ""
+    info: WorkerInfo = WorkerInfo()
+
+    @property
+    def node(self) -> str:
+        return self.info.node
 
 
 @dataclass(frozen=True)
@@ -132,7 +146,7 @@ class WorkerPool:
         if isinstance(outcome, MultiswagError):
             raise outcome
         if not isinstance(outcome, LostWorker):
-            handle.node, self._failed_starts = outcome, 0
+            handle.info, self._failed_starts = outcome, 0
             self.idle.append(handle)
             return
         self._failed_starts += not handle.node

@@ -7,7 +7,7 @@ import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
@@ -19,11 +19,12 @@ from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.capacity import Capacity
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.cluster.environment import temporary_root, variables
-from orchestrator.distributed.pool.driver_proxy import driver_proxy
+from orchestrator.distributed.pool.driver_proxy import driver_proxies
 from orchestrator.distributed.pool.failures import explained
 from orchestrator.distributed.ray_tune import hooks
+from orchestrator.distributed.ray_tune.attempts import AttemptFolder, Attempts
 from orchestrator.execution.search import Search
-from orchestrator.store.searches import SearchFolder
+from orchestrator.store.storage import DirectStorage, FileServer, Probe, RelayedStorage, Storage
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.trial import Trial, TrialUpdate
 
@@ -47,9 +48,15 @@ def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
     grid = {} if proposals else {"lr": tune.grid_search(search.due)}
     stopper = hooks.FirstFailure()
     progress = hooks.Progress(search, capacity, stopper)
-    with driver_proxy(search.folder) as folder, _quiet_tune() as scratch:
+    with (
+        closing(FileServer(search.folder.path)) as server,
+        driver_proxies(Attempts(search.folder), server) as proxies,
+        _quiet_tune() as scratch,
+    ):
         trainable = tune.with_resources(
-            tune.with_parameters(_trial, space=space, data=data, folder=folder),
+            tune.with_parameters(
+                _trial, space=space, data=data, probe=server.probe, proxies=proxies
+            ),
             {"cpu": capacity.request.cpus, "gpu": capacity.request.gpus},
         )
         run = tune.RunConfig(
@@ -96,14 +103,21 @@ def _quiet_tune() -> Iterator[str]:
             signal.signal(signal.SIGINT, handler)
 
 
-def _trial(config: dict[str, Any], space: Space, data: Dataset, folder: SearchFolder) -> None:
-    lr = config["lr"]
+def _trial(
+    config: dict[str, Any], space: Space, data: Dataset, probe: Probe, proxies: list[Any]
+) -> None:
+    lr, (attempts, server) = config["lr"], proxies
 
     def updates() -> Iterator[TrialUpdate]:
         # In a generator, so that the exit with which `tune.report` stops a trial is not caught.
         with explained(f"the trial of lr {lr:g}"):
             device = claim_device(space.experiment.resources.cpus_per_member)
-            yield from Trial(space, data, folder, lr, device).run()
+            folder: Any = AttemptFolder(attempts, lr)
+            relayed = server.obstacle(probe.run())
+            storage: Storage = (
+                RelayedStorage(server, probe.address) if relayed else DirectStorage(probe.location)
+            )
+            yield from Trial(space, data, folder, storage, lr, device).run()
 
     try:
         for update in updates():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from members import SWAG
+from members.nn.models import assign
 from members.posteriors import moments
 from members.posteriors.swag import Collector
 from tests.members.cases import flat, follow
@@ -54,11 +55,14 @@ def test_blocks_restarts_and_lent_tensors_change_no_bit(rank, before, after, cen
         patch.setattr(moments, "BLOCK", 7)
         first, second = (Collector(model, rank, centre=centre) for _ in range(2))
         second.load_state_dict(walk(first, path[:before]).state_dict())
+        for number, snapshot in second.recent().items():
+            assign(snapshot, first.recent()[number])
         for swag in (first, second):
             lent = walk(swag, path[before:]).state_dict()
+            ring = swag._moments._rings["bias"].untyped_storage().data_ptr()
             found = swag.last_posterior()
             assert found.to_bytes() == expected.to_bytes()
-            assert found.deviations["bias"].data_ptr() == lent["recent/bias"].data_ptr()
+            assert found.deviations["bias"].untyped_storage().data_ptr() == ring
             assert found.variance["bias"].data_ptr() == lent["squares/bias"].data_ptr()
 
 

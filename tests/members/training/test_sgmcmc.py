@@ -15,6 +15,7 @@ from benchmarks import modes
 from members import SWAG
 from members.data.batches import Vectors
 from members.posteriors.snapshots import Snapshots
+from members.posteriors.stored import StoredPosterior
 from members.training import schedules
 from members.training.schedules import Cycles
 from members.training.sgmcmc import SGMCMC, Langevin, cycle_shares
@@ -99,7 +100,7 @@ def test_a_chain_resumes_to_the_same_bits_and_its_draws_are_its_samples():
     resumed.restore(broken.state())
     list(resumed.steps())
     torch.testing.assert_close(resumed.state(), unbroken.state(), rtol=0, atol=0)
-    samples = Snapshots(resumed.swag.posterior())
+    samples = Snapshots(StoredPosterior(resumed.swag.posterior()))
     drawn = [
         samples.sample_branch(key, None)["weight"] for key in samples.draw_keys(7, 1, range(4))
     ]

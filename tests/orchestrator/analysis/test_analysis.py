@@ -150,7 +150,10 @@ def test_a_surface_has_the_swa_weights_loss_at_its_centre_and_the_last_weights(
 
 def test_a_surfaces_rows_are_along_y(every_method):
     (plan, data), folder = running.prepare(EVERY_METHOD), RunFolder(every_method)
-    plane, stored = plane_of("swa", plan, folder, 0), folder.read_analysis()["surfaces"]["swa"]
+    plane, stored = (
+        plane_of("swa", plan, folder.storage, 0),
+        folder.read_analysis()["surfaces"]["swa"],
+    )
     corner = replace(plane, xs=stored["xs"][2:], ys=stored["ys"][:1])
     found = LossSurface(plan, data, torch.device("cpu")).losses(corner, 0, range(1))
     assert found[0].tolist() == pytest.approx(

@@ -4,7 +4,9 @@ import os
 import signal
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
+import pytest
 import ray
 from ray.exceptions import RayActorError
 
@@ -17,6 +19,14 @@ from tests.orchestrator.cases import TINY
 
 QUICK = TINY.override({"ensemble.methods": ["multiswag"]})
 EVERY_STEP = TINY.override({"train.checkpoint_seconds": 0})
+
+
+def unshared(folder, monkeypatch):
+    """Return a path that leads to `folder` in this process alone, as on a disk of its own."""
+    if not Path("/proc/self/cwd").exists():
+        pytest.skip("needs Linux")
+    monkeypatch.chdir(folder.parent)
+    return Path("/proc/self/cwd", folder.name)
 
 
 def inside(handle, function):

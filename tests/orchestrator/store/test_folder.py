@@ -146,11 +146,13 @@ def test_a_finished_run_does_not_need_its_pretraining(reference, finished):
 def test_a_flipped_bit_in_what_training_resumes_from_is_named(tmp_path, name, at):
     with running.opened(TINY.override({"train.checkpoint_seconds": 0}), tmp_path) as steps:
         train_here(steps, 0, stop=lambda report: report.phase == "swag" and report.checkpoint)
+        if name == "pretrain.safetensors":  # It is read only if there is no checkpoint.
+            steps.folder.checkpoint_path(0, "swag").unlink()
         content = bytearray((tmp_path / "members/000" / name).read_bytes())
         content[at] ^= 0x80
         (tmp_path / "members/000" / name).write_bytes(content)
         with pytest.raises(InputError, match=f"{name} .*damaged.*delete it"):
-            steps.folder.resume(0, steps.plan.recipes)
+            train_here(steps, 0)
 
 
 @pytest.mark.parametrize(

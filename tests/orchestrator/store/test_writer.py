@@ -4,14 +4,14 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.store.phases import TrainingUpdate
-from orchestrator.store.writer import AT_ONCE, Writer
+from orchestrator.store.writer import Writer
 
 
 def report(epochs):
-    return TrainingUpdate("swag", epochs, "cpu", [], checkpoint=b"state")
+    return TrainingUpdate("swag", epochs, "cpu", [], result="file")
 
 
-def test_a_slow_write_holds_up_only_its_own_member_and_few_reports_are_held():
+def test_a_slow_write_holds_up_only_its_own_members_later_ones():
     stored, slow = [], threading.Event()
 
     def keep(member, _, report):
@@ -19,13 +19,16 @@ def test_a_slow_write_holds_up_only_its_own_member_and_few_reports_are_held():
         stored.append((member, report.epochs))
 
     with Writer(SimpleNamespace(keep=keep)) as writer:
-        for member in range(3 * AT_ONCE):
-            writer.keep(member, report(1))
-            assert len(writer._writes) <= AT_ONCE
-        assert len(stored) >= 2 * AT_ONCE
-        threading.Timer(0.05, slow.set).start()
-        writer.keep(0, report(2))
-    assert [epochs for member, epochs in stored if member == 0] == [1, 2]
+        for member, epochs in ((0, 1), (0, 2), (1, 1)):
+            writer.keep(member, report(epochs))
+        writer.settle(1)
+        assert (stored, writer.is_busy_with([0]), writer.is_busy_with([1])) == (
+            [(1, 1)],
+            True,
+            False,
+        )
+        slow.set()
+    assert stored == [(1, 1), (0, 1), (0, 2)]
 
 
 def test_a_failed_write_is_raised_in_the_caller():

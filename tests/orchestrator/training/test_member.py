@@ -2,7 +2,7 @@ import pandas as pd
 import pytest
 import torch
 
-from members import Posterior
+from members import Posterior, files
 from members.data.images import Images
 from members.errors import DivergedError
 from orchestrator.workflows import running
@@ -51,7 +51,9 @@ def test_both_phases_start_from_the_pretrained_weights(tmp_path):
     still = {"train.final_lr": 1e-30, "train.momentum": 0.0}
     with running.opened(TINY.override(still), tmp_path) as steps:
         train_here(steps, 0)
-    pretrained = steps.folder.resume(0, ["another"]).pretrained["model"]["fc.weight"]
+    pretrained = files.read(steps.folder.phase_path(0, "pretrain"), "checkpoint")[0]["model"][
+        "fc.weight"
+    ]
     assert not torch.equal(pretrained, steps.plan.new_network().fc.weight)
     for tail in ("anneal", "swag"):
         posterior = Posterior.load(steps.folder.phase_path(0, tail))

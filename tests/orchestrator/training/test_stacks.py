@@ -1,17 +1,14 @@
-"""Members that share a worker, and files that leave it in pieces."""
-
-import errno
-import tempfile
+"""Members that share a worker."""
 
 import pandas as pd
 import pytest
 import torch
 
 from members import files
-from members.errors import DivergedError, InputError, StorageError
+from members.errors import DivergedError, InputError
 from orchestrator.methods import PHASES
 from orchestrator.workflows import running
-from tests.orchestrator.cases import TINY, contents, on_table, run_here, stack_here, train_here
+from tests.orchestrator.cases import TINY, on_table, stack_here, train_here
 from tests.orchestrator.data.custom.programs import TAGGER, own
 
 STACKED = {"resources.members_per_worker": 2}
@@ -92,25 +89,3 @@ def test_stacks_go_with_built_in_networks_but_not_with_a_collate_or_ddp(tmp_path
     assert (plan.stack, "collate" in plan.notes[-1]) == (1, True)
     with pytest.raises(InputError, match="members_per_worker: must be 1 if"):
         running.prepare(TINY.override(STACKED | {"resources.workers_per_member": 2}))
-
-
-def test_files_in_chunks_are_the_same_though_a_worker_is_lost_midway(
-    reference, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(files, "CHUNK_BYTES", 50_000)
-    with running.opened(TINY, tmp_path) as steps:
-        train_here(steps, 0, stop=lambda report: report.phase == "swag" and report.offset)
-        assert not steps.folder.phase_path(0, "swag").exists()
-        train_here(steps, 0)
-    run_here(TINY, tmp_path)
-    assert contents(tmp_path / "members") == contents(reference / "members")
-
-
-def test_a_full_disk_under_a_chunk_is_named(tmp_path, monkeypatch):
-    def full(**_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(files, "CHUNK_BYTES", 50_000)
-    monkeypatch.setattr(tempfile, "TemporaryFile", full)
-    with pytest.raises(StorageError, match=r"pretrain\.safetensors: No space left"):
-        run_here(TINY, tmp_path)

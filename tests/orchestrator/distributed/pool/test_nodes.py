@@ -23,17 +23,17 @@ from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import running
 from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here, with_own_network
-from tests.orchestrator.distributed.scenes import EVERY_STEP, inside, on_each_update, warm
+from tests.orchestrator.distributed.scenes import EVERY_STEP, inside, on_each_update, unshared, warm
 
-# A driver that is killed with half of a checkpoint written.
+# A driver that is killed with half of the list of a checkpoint's parts written.
 DIES_WRITING = """
 import os, pathlib, signal, sys
 from orchestrator.cli import main
 
 def fsync(descriptor, real=os.fsync):
     if pathlib.Path("run/members/000/checkpoints/swag.safetensors").exists():
-        if (size := os.fstat(descriptor).st_size) > 10_000:
-            os.ftruncate(descriptor, size // 2)
+        if "/checkpoints/" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            os.ftruncate(descriptor, os.fstat(descriptor).st_size // 2)
             os.kill(os.getpid(), signal.SIGKILL)
     real(descriptor)
 
@@ -124,7 +124,7 @@ def test_a_driver_killed_while_it_writes_shows_as_dead_and_resumes(
     arguments = ["run", experiment, "--out", "run", "--address", nodes.address]
     driver = subprocess.run([sys.executable, "-c", DIES_WRITING, *arguments], capture_output=True)
     assert driver.returncode == -signal.SIGKILL, driver.stderr
-    assert len(list(tmp_path.rglob("*.partial"))) == 1
+    assert len(list(tmp_path.glob("run/members/000/checkpoints/*.partial"))) == 1
 
     code, out, _ = command("status", "run", "--verify")
     assert code == 0
@@ -137,13 +137,15 @@ def test_a_driver_killed_while_it_writes_shows_as_dead_and_resumes(
     assert contents(tmp_path / "run", "*.csv") == contents(reference, "*.csv")
 
 
-def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path):
+def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path, monkeypatch):
     """Without batch norm the two differ by rounding alone. Batches of 39 end with one of 3."""
     overrides = {"train.batch_size": 39, "ensemble.methods": ["multiswag"]}
     experiment = with_own_network(tmp_path / "code").override(overrides)
     run_here(experiment, tmp_path / "one")
     pair = experiment.override({"resources.workers_per_member": 2})
-    with running.opened(pair, tmp_path / "two", address=nodes.address) as steps:
+    with running.opened(
+        pair, unshared(tmp_path / "two", monkeypatch), address=nodes.address
+    ) as steps:
         steps.train()
         assert all(g["state"] == "REMOVED" for g in ray.util.placement_group_table().values())
     assert ") + 127.0.0.1 (" in (tmp_path / "two/run.log").read_text()

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from upath import UPath
 
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
@@ -41,6 +43,7 @@ from tests.orchestrator.distributed.scenes import (
     kill,
     lend,
     on_each_update,
+    unshared,
     warm,
 )
 from tests.test_released import assert_as_released, released_program
@@ -86,13 +89,14 @@ def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_pa
     pd.testing.assert_frame_equal(first(results, 2), first(expected, 2), check_exact=True)
     assert contents(tmp_path / "members/001") == contents(reference / "members/001")
     assert ray.is_initialized()
+    assert "pass through the driver" not in (tmp_path / "run.log").read_text()
 
 
 @pytest.mark.usefixtures("used_workers")
 def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
     every_method, tmp_path, monkeypatch
 ):
-    """One worker is killed while it computes a surface."""
+    """No worker can reach the folder, and one is killed while it computes a surface."""
     start, shards = ShardCoordinator._start, []
 
     def start_and_kill(coordinator, handle, shard):
@@ -103,7 +107,8 @@ def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
         start(coordinator, handle, shard)
 
     monkeypatch.setattr(ShardCoordinator, "_start", start_and_kill)
-    run(EVERY_METHOD.override({"resources.workers": 3}), tmp_path)
+    run(EVERY_METHOD.override({"resources.workers": 3}), unshared(tmp_path, monkeypatch))
+    assert (tmp_path / "run.log").read_text().count("pass through the driver") == 1
     assert (len(set(shards)), len(shards)) == (6, 7)
     for pattern in ("*.safetensors", "*.csv", "analysis.json"):
         assert contents(tmp_path, pattern) == contents(every_method, pattern)
@@ -171,7 +176,7 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
 
 @pytest.mark.usefixtures("used_workers")
 def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkeypatch):
-    """Its files are large enough to come in pieces. Member 1 is harmed as the worker is lost."""
+    """Its files are large enough to be read in parts. Member 1 is harmed as the worker is lost."""
     experiment = TINY.override(
         {"data.image_size": 72, "model.name": "mlp", "train.lr": 0.002, "swag.branchout": None}
         | {"ensemble": {"members": 3, "min_members": 2, "methods": ["multiswag"]}}
@@ -180,7 +185,7 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
     folder, stacks, start = RunFolder(tmp_path / "run"), [], Training.start_stack
 
     def harm(coordinator, handle, member, update):
-        if update.phase == "swag" and update.piece and len(stacks) == 1:
+        if update.phase == "swag" and len(stacks) == 1:
             state, metadata = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
             state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
             locations.write(
@@ -238,17 +243,25 @@ def test_a_run_fits_in_a_callers_placement_group_of_cpus_alone(tmp_path):
 
 @pytest.mark.usefixtures("used_workers")
 def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkeypatch):
-    fsync, checkpoint = os.fsync, tmp_path / "members/000/checkpoints/swag.safetensors"
+    """Only the worker's disk is full, from its second checkpoint of SWAG on."""
+    checkpoint, patched = tmp_path / "members/000/checkpoints/swag.safetensors", []
 
-    def full_once_collecting(descriptor):
-        if checkpoint.exists():
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        fsync(descriptor)
+    def fill():
+        fsync = os.fsync
 
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", full_once_collecting)
-        with pytest.raises(MultiswagError, match=r"cannot write .*: No space left.*resumes$"):
-            run(EVERY_STEP.override(ALONE), tmp_path)
+        def full(descriptor):
+            if any(checkpoint.with_suffix("").glob("*.safetensors")):
+                os.fsync = fsync
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            fsync(descriptor)
+
+        os.fsync = full
+
+    on_each_update(
+        monkeypatch, lambda _, worker, *__: patched or patched.append(inside(worker, fill))
+    )
+    with pytest.raises(MultiswagError, match=r"cannot write .*: No space left.*resumes$"):
+        run(EVERY_STEP.override(ALONE), tmp_path)
     assert not list(tmp_path.rglob("*.partial"))
     assert files.read(checkpoint, "checkpoint")[0]["loop"]["step"] == 1
     run_here(TINY, tmp_path)
@@ -298,6 +311,41 @@ def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
 def test_a_program_for_the_released_version_gives_its_numbers(tmp_path):
     found = released_program()["workflow_numbers"](tmp_path)
     assert_as_released(found, "workflow", tmp_path)
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_slow_move_of_one_members_file_holds_up_no_other_member(tmp_path, monkeypatch):
+    """Member 0's last file is not in place until all others are trained."""
+    move, others_trained = locations.move, threading.Event()
+
+    def slow_move(source, target):
+        if target == tmp_path / "members/000/swag.safetensors":
+            assert others_trained.wait(120)
+        move(source, target)
+        if target == tmp_path / "members/001/swag.safetensors":
+            others_trained.set()
+
+    monkeypatch.setattr(locations, "move", slow_move)
+    with running.opened(QUICK.override(ALONE), tmp_path) as steps:
+        steps.train()
+        assert not steps.untrained()
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_a_worker_writes_to_s3_itself(reference, bucket, monkeypatch):
+    """The worker learns the server's address from the path, since it was started earlier."""
+    out = UPath(
+        f"{bucket}/run", endpoint_url=os.environ["AWS_ENDPOINT_URL"], use_listings_cache=False
+    )
+    monkeypatch.setattr(locations, "creating", None)
+    with running.opened(QUICK.override(ALONE | {"ensemble.members": 1}), out) as steps:
+        steps.train()
+        steps.predict()
+    for name in ("swag.safetensors", "predictions/multiswag.safetensors"):
+        assert (out / "members/000" / name).read_bytes() == (
+            reference / "members/000" / name
+        ).read_bytes()
+    assert not locations.files_in(out / "members/000/checkpoints")
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from orchestrator.settings.limits import LIMITS
 from orchestrator.store.searches import SearchFolder
 from orchestrator.workflows import running
 from tests.orchestrator.cases import SEARCH, contents, run_here, tune_here, write_images
+from tests.orchestrator.distributed.scenes import unshared
 
 ONE_SLICE = {"rank": [2], "branchout": ["fc"], "scale": [0.5]}
 
@@ -144,7 +145,7 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
             killed.append(os.kill(result["pid"], signal.SIGKILL))
 
     monkeypatch.setattr(Progress, "on_trial_result", kill_once)
-    tune(experiment.override({"resources.cpus_per_member": 1.5}), tmp_path)
+    tune(experiment.override({"resources.cpus_per_member": 1.5}), unshared(tmp_path, monkeypatch))
     assert "lr 0.05: lost its worker, and resumes" in (tmp_path / "run.log").read_text()
     assert "Trying up to 1 rate(s)" in (tmp_path / "run.log").read_text()
     assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")

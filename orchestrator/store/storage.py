@@ -1,0 +1,190 @@
+"""How a worker reads and writes a folder's files: by itself, or else through the driver.
+
+A worker only ever creates files under new random names. They count once the driver, which hears
+only from workers that it holds for alive, moves them into place or lists them in a checkpoint.
+"""
+
+import io
+import os
+import secrets
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from upath import UPath
+
+from members import files
+from members.errors import StorageError
+from members.files import Readable
+from members.usercode import one_line
+from orchestrator import locations
+from orchestrator.locations import Location
+
+PROBE_PREFIX = ".probe-"
+PROBE_SECONDS = 20.0
+
+
+class Storage(Protocol):
+    """A folder's files, by their names within it."""
+
+    def file(self, name: str) -> Readable: ...
+
+    def create(self, name: str, chunks: Iterable[bytes]) -> None:
+        """Write a file that does not exist yet. It is whole or absent."""
+
+
+@dataclass(frozen=True)
+class DirectStorage:
+    path: Location
+
+    def file(self, name: str) -> Readable:
+        return self.path / name
+
+    def create(self, name: str, chunks: Iterable[bytes]) -> None:
+        with locations.creating(self.path / name) as file:
+            for chunk in chunks:
+                file.write(chunk)
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    """The folder that a worker made as a test, or else why it could not."""
+
+    written: str = ""
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A folder's address, in a form that a worker can unpickle without the store's client."""
+
+    address: str
+    options: dict[str, Any] | None
+
+    @property
+    def location(self) -> Location:
+        return Path(self.address) if self.options is None else UPath(self.address, **self.options)
+
+    def run(self) -> ProbeResult:
+        """Try to read and write in the folder. An unreachable store or disk may never answer."""
+        results: list[ProbeResult] = []
+        thread = threading.Thread(target=lambda: results.append(self._try()), daemon=True)
+        thread.start()
+        thread.join(PROBE_SECONDS)
+        return results[0] if results else ProbeResult(error=f"no answer in {PROBE_SECONDS:g} s")
+
+    def _try(self) -> ProbeResult:
+        name = PROBE_PREFIX + secrets.token_hex(8)
+        try:
+            path = self.location
+            locations.read(path / "run.json")  # Otherwise the folder would be made on this node.
+            locations.write(path / name / "test", b"test")
+        except Exception as error:  # Each store's client has errors of its own.
+            return ProbeResult(error=one_line(error))
+        return ProbeResult(written=name)
+
+
+class FileServer:
+    """The driver's side: checks workers' probes, and reads and writes for those that failed."""
+
+    def __init__(self, path: Location) -> None:
+        self.path = path
+        self.probe = Probe(str(path), None if isinstance(path, Path) else {**path.storage_options})
+        self._uploads: dict[str, tuple[IO[bytes], ExitStack]] = {}
+
+    def obstacle(self, result: ProbeResult) -> str:
+        """Return why a worker cannot use the folder itself, or "" if it can."""
+        if result.error:
+            return result.error
+        test = self.path / result.written / "test"
+        if not test.exists():
+            return "it has another folder at that path"
+        try:
+            locations.remove_folder(test.parent)
+        except StorageError:
+            return "the driver may not change the files that it writes"
+        return ""
+
+    def size(self, name: str) -> int:
+        return (self.path / name).stat().st_size
+
+    def read(self, name: str, start: int, count: int) -> bytes:
+        with (self.path / name).open("rb") as file:
+            file.seek(start)
+            return file.read(count)
+
+    def append(self, name: str, chunk: bytes) -> None:
+        """Add a chunk to a new file. An empty one ends it."""
+        with ExitStack() as stack:
+            if name in self._uploads:
+                file, opened = self._uploads.pop(name)
+                stack.enter_context(opened)
+            else:
+                file = stack.enter_context(locations.creating(self.path / name))
+            if chunk:
+                file.write(chunk)
+                self._uploads[name] = file, stack.pop_all()
+
+    def close(self) -> None:
+        """Discard the files that lost workers left unfinished."""
+        while self._uploads:
+            with suppress(StorageError), self._uploads.popitem()[1][1]:
+                raise StorageError
+
+
+@dataclass(frozen=True)
+class RelayedStorage:
+    """Sends every byte through `server`, a proxy for the driver's `FileServer`, in chunks."""
+
+    server: Any
+    address: str
+
+    def file(self, name: str) -> Readable:
+        return _RelayedFile(self, name)
+
+    def create(self, name: str, chunks: Iterable[bytes]) -> None:
+        for chunk in filter(None, chunks):
+            self.server.append(name, chunk)
+        self.server.append(name, b"")
+
+
+@dataclass(frozen=True)
+class _RelayedFile:
+    storage: RelayedStorage
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.storage.address}/{self.name}"
+
+    def open(self, mode: str) -> io.BufferedReader:
+        return io.BufferedReader(_RelayedReader(self.storage.server, self.name))
+
+    def read_bytes(self) -> bytes:
+        with self.open("rb") as file:
+            return file.read(self.storage.server.size(self.name))
+
+
+class _RelayedReader(io.RawIOBase):
+    def __init__(self, server: Any, name: str) -> None:
+        self._server, self._name, self._position = server, name, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END:
+            offset += self._server.size(self._name)
+        self._position = offset + (self._position if whence == os.SEEK_CUR else 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = self._server.read(self._name, self._position, min(len(buffer), files.CHUNK_BYTES))
+        buffer[: len(chunk)] = chunk
+        self._position += len(chunk)
+        return len(chunk)
