@@ -154,9 +154,7 @@ def checkpoints(folder: Path) -> None:
     changes = {"model.name": "net.py:build", "data.train_examples": EPOCH_STEPS * BATCH}
     changes |= {"train.epochs": 4, "ensemble.members": 2, "ensemble.methods": ["multiswag"]}
     command(folder, "train", "experiment.toml", "--out", "run", *sets(changes), watch=watch)
-    print(
-        "| Worker | Training, s | Checkpoints | Time lost | A step alone, s | While the other writes |"
-    )
+    print("| Worker | Seconds | Checkpoints | Time lost | A step, s | While the other writes |")
     print("| --- " * 6 + "|")
     for number, (pid, other) in enumerate(zip(writing, reversed(writing), strict=True)):
         steps = _steps(folder / f"{pid}.steps")

@@ -185,7 +185,7 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
     folder, stacks, start = RunFolder(tmp_path / "run"), [], Training.start_stack
 
     def harm(coordinator, handle, member, update):
-        if update.phase == "swag" and len(stacks) == 1:
+        if update.result and member == 2 and len(stacks) == 1:
             state, metadata = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
             state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
             locations.write(
