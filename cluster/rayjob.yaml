@@ -64,7 +64,7 @@ spec:
               env:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
-              # Only the driver reads the data and writes the run folder.
+              # Workers that lack this volume send their files through the driver.
               envFrom:
                 - secretRef:
                     name: multiswag-s3
