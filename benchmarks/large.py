@@ -90,7 +90,7 @@ def command(
         driver = psutil.Popen(line, cwd=folder, stdout=screen, stderr=subprocess.STDOUT)
         workers, listed = [], 0.0
         while driver.poll() is None:
-            with suppress(psutil.Error, OSError, StopIteration):
+            with suppress(psutil.Error, OSError, IndexError):  # A process has just ended.
                 if time.monotonic() > listed + 2:
                     listed, family = time.monotonic(), driver.children(recursive=True)
                     workers = [p for p in family if p.name().startswith(("ray::Wor", "ray::_sc"))]
