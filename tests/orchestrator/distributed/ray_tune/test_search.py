@@ -41,7 +41,12 @@ def without_trials(search, out):
 
 
 def stored(out):
-    return contents(out / "members") | contents(out / "trials") | contents(out, "trials.csv")
+    """The parts of a stopped trial's checkpoint have random names, so only their bytes count."""
+    members = {
+        name: one for name, one in contents(out / "members").items() if "/checkp" not in name
+    }
+    parts = sorted(contents(out / "members", "checkpoints/*/*").values())
+    return members | {"parts": parts} | contents(out / "trials") | contents(out, "trials.csv")
 
 
 def statuses(out):
