@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from members.data.transfer import gathered, send
 from members.nn.models import Batch
 from members.seeds import seeded_generator
 
@@ -56,9 +57,8 @@ class Batches(ABC):
     def __iter__(self) -> Iterator[Batch]:
         return map(self.batch, batch_slices(self.rows, self.batch_size))
 
-    def _shuffled(self, seed: int, start: int, device: torch.device | None = None) -> list[Tensor]:
-        order = self._order(seed).to(device)
-        return [order[rows] for rows in batch_slices(self.rows, self.batch_size)[start:]]
+    def _slices(self, start: int) -> list[slice]:
+        return batch_slices(self.rows, self.batch_size)[start:]
 
     def _order(self, seed: int) -> Tensor:
         return torch.randperm(self.rows, generator=seeded_generator(seed))
@@ -66,7 +66,7 @@ class Batches(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Vectors(Batches):
-    """Rows of numbers on one device. Batches are copies, since a model may work in place."""
+    """Rows of numbers. Batches are copies on the targets' device: a model may work in place."""
 
     features: Tensor
     targets: Tensor
@@ -77,16 +77,24 @@ class Vectors(Batches):
         return len(self.targets)
 
     def batch(self, rows: slice) -> Batch:
-        return self.features[rows].clone(), self.targets[rows]
+        return send(self.features[rows].clone(), self.targets.device), self.targets[rows]
 
     def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        for rows in self._shuffled(seed, start, self.targets.device):
-            yield self.features[rows], self.targets[rows]
+        return self._flat_batches([seed], start)
 
     def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
-        orders = torch.stack(list(map(self._order, seeds))).to(self.targets.device)
-        for rows in batch_slices(self.rows, self.batch_size)[start:]:
-            yield self.features[orders[:, rows]], self.targets[orders[:, rows]]
+        return by_member(self._flat_batches(seeds, start), len(seeds))
 
     def subset(self, rows: Tensor) -> Self:
         return replace(self, features=self.features[rows], targets=self.targets[rows])
+
+    def _flat_batches(self, seeds: Sequence[int], start: int) -> Iterator[Batch]:
+        order = torch.stack(list(map(self._order, seeds)))
+        where = order, self._slices(start), self.targets.device
+        return zip(gathered(self.features, *where), gathered(self.targets, *where), strict=True)
+
+
+def by_member(batches: Iterator[Batch], members: int) -> Iterator[Batch]:
+    """Give a first dimension for the member to batches that hold each member's rows in turn."""
+    for inputs, targets in batches:
+        yield inputs.unflatten(0, (members, -1)), targets.unflatten(0, (members, -1))

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from members.data.batches import Batches
+from members.data.transfer import send
 from members.errors import InputError
 from members.likelihoods import Task
 from members.likelihoods.classification import UNLABELLED
-from members.nn.models import Batch, to_device
+from members.nn.models import Batch
 from members.usercode import seeded
 
 TARGET_KEYS = ("labels", "label", "targets", "target")
@@ -29,6 +30,9 @@ class Items(Batches):
 
     `squeeze` drops a last target dimension of size 1. With a `task`, targets are cast to the type
     that its likelihood takes, and those that equal `ignore_index` are masked.
+
+    Items use the global generators, so no other thread may load them. A GPU need not wait all the
+    same: nothing blocks, so a batch is loaded while the GPU works on earlier ones.
     """
 
     dataset: Any
@@ -48,8 +52,9 @@ class Items(Batches):
         return self._collated(self.indices[rows], "in order", rows.start or 0)
 
     def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        for number, rows in enumerate(self._shuffled(seed, start), start):
-            yield self._collated(self.indices[rows], seed, number)
+        indices = self.indices[self._order(seed)]
+        for number, rows in enumerate(self._slices(start), start):
+            yield self._collated(indices[rows], seed, number)
 
     def subset(self, rows: Tensor) -> Self:
         return replace(self, indices=self.indices[rows])
@@ -58,7 +63,7 @@ class Items(Batches):
         with seeded("items", *seed):
             inputs, targets = _as_pair(self.collate([self.dataset[i] for i in indices.tolist()]))
         targets = targets.squeeze(-1) if self.squeeze else targets
-        return to_device(inputs, self.device), self._typed(targets).to(self.device)
+        return send(inputs, self.device), send(self._typed(targets), self.device)
 
     def _typed(self, targets: Tensor) -> Tensor:
         if self.task is None:

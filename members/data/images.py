@@ -1,4 +1,4 @@
-"""Serve batches of images, which stay as uint8 on the device or in their files until needed."""
+"""Serve batches of images, which stay as uint8, or in their files, until they are needed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from members.data.batches import Batches, batch_slices
+from members.data.batches import Batches, by_member
 from members.data.preprocessing.images import ImageFiles
 from members.data.shifts import shifted
+from members.data.transfer import gathered, send
 from members.nn.models import Batch
 from members.seeds import derive_seed, seeded_generator
 
@@ -21,7 +22,8 @@ Augment = Literal["none", "crop", "crop_flip"]
 class Images(Batches):
     """Batches of images. `pixels` is uint8, (rows, height, width, channels), and is only read.
 
-    `mean` and `std` hold one value a channel, on the scale 0 to 255.
+    `mean` and `std` hold one value a channel, on the scale 0 to 255. Batches are made on the
+    device of `labels`, wherever the pixels are.
     """
 
     pixels: Tensor | ImageFiles
@@ -53,28 +55,41 @@ class Images(Batches):
         )
 
     def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        count, height, width, _ = self.pixels.shape
-        pad = max(min(height, width) // 8, 1)
-        generator = seeded_generator(seed)
-        # One transfer an epoch, so that no step waits for the host.
-        order, top, left, flip = torch.stack(
+        return self._flat_batches([seed], start, self.channels_last)
+
+    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
+        return by_member(self._flat_batches(seeds, start, channels_last=False), len(seeds))
+
+    def _flat_batches(
+        self, seeds: Sequence[int], start: int, channels_last: bool
+    ) -> Iterator[Batch]:
+        pad = max(min(self.pixels.shape[1:3]) // 8, 1)
+        choices = torch.stack([self._choices(seed, pad) for seed in seeds], dim=1)
+        device, batches = self.labels.device, self._slices(start)
+        sent = send(choices, device)
+        loaded = gathered(self.pixels, choices[0], batches, device)
+        for rows, pixels in zip(batches, loaded, strict=True):
+            order, *window = sent[:, :, rows].flatten(1)
+            if self.augment != "none":
+                pixels = _crop_and_flip(pixels, pad, *window)
+            inputs = normalised(pixels.permute(0, 3, 1, 2), self.mean, self.std, channels_last)
+            yield inputs, self.labels[order]
+
+    def _choices(self, seed: int, pad: int) -> Tensor:
+        """Return an epoch's order of rows, and the top, left and flip of each crop."""
+        count, generator = self.rows, seeded_generator(seed)
+        return torch.stack(
             [
                 torch.randperm(count, generator=generator),
                 torch.randint(2 * pad + 1, (count,), generator=generator),
                 torch.randint(2 * pad + 1, (count,), generator=generator),
                 torch.randint(1 + (self.augment == "crop_flip"), (count,), generator=generator),
             ]
-        ).to(self.labels.device)
-        for rows in batch_slices(count, self.batch_size)[start:]:
-            pixels = self._pixels(order[rows])
-            if self.augment != "none":
-                pixels = _crop_and_flip(pixels, pad, top[rows], left[rows], flip[rows])
-            yield self._normalised(pixels.permute(0, 3, 1, 2)), self.labels[order[rows]]
+        )
 
-    def _pixels(self, rows: slice | Tensor) -> Tensor:
-        if isinstance(rows, Tensor) and isinstance(self.pixels, Tensor):
-            return self.pixels.index_select(0, rows)  # Quicker than indexing.
-        return self.pixels[rows].to(self.labels.device)
+    def _pixels(self, rows: slice) -> Tensor:
+        pixels = self.pixels[rows]
+        return send(pixels if isinstance(pixels, Tensor) else pixels.to("cpu"), self.labels.device)
 
     def _normalised(self, images: Tensor) -> Tensor:
         return normalised(images, self.mean, self.std, self.channels_last)

@@ -28,11 +28,22 @@ from members.inference.draws import Masked, average_branches, on_device
 from members.likelihoods import Task
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
 from members.networks import check_name
+from members.nn.devices import free_memory, is_gpu
 from members.nn.inputs import as_numbers, feeding
-from members.nn.models import Inputs, assign, check_match, parameters_of, state_of, unwrap
+from members.nn.models import (
+    Inputs,
+    assign,
+    check_match,
+    parameters_of,
+    state_of,
+    to_device,
+    unwrap,
+)
+from members.nn.precision import without_tf32
 from members.nn.splitting import Split, split
 
-# Weights stay in memory up to this size. The rest are read again for each chunk of inputs.
+# Weights stay in memory up to this size, or on a GPU up to half of what is free. The rest are read
+# again for each chunk of inputs.
 RESIDENT_BYTES = 2**29
 # Inputs are preprocessed in chunks, and every draw predicts a chunk before the next is prepared.
 CHUNK_ROWS, CHUNK_VALUES = 8192, 2**24
@@ -79,7 +90,8 @@ class Predictor:
         self._channels_last = model is None and network.channels_last
         self._tensors = state_of(self._model)
         self._resident: dict[str, Tensors] = {}
-        self._free_bytes = RESIDENT_BYTES
+        on_gpu = is_gpu(self._device)
+        self._free_bytes = free_memory(self._device) // 2 if on_gpu else RESIDENT_BYTES
         self._splits: dict[tuple[str, str], Split] = {}
         self._lock = threading.RLock()
         with default_state():
@@ -174,8 +186,9 @@ class Predictor:
         with default_state(self._dtype, keep_autocast=True):
             if not isinstance(images, ImageFormat):
                 return self._average(chunk, batch_size or TABLE_BATCH)
-            mean, std = torch.tensor([images.mean, images.std])
-            floats = normalised(chunk.permute(0, 3, 1, 2), mean, std, self._channels_last)
+            mean, std = torch.tensor([images.mean, images.std], device=self._device)
+            pixels = chunk.to(self._device).permute(0, 3, 1, 2)
+            floats = normalised(pixels, mean, std, self._channels_last)
             return self._average(floats, batch_size or IMAGE_BATCH)
 
     def _as_given(self, inputs: Any) -> Inputs:
@@ -199,7 +212,7 @@ class Predictor:
         if not batches:
             raise InputError("there are no inputs to predict")
         for member, (trunk, *draws) in enumerate(self.bundle.members):
-            with self._lock, torch.no_grad():
+            with self._lock, torch.no_grad(), without_tf32(self._device):
                 load_draw = partial(self._load, draws)
                 self._load([trunk], 0)
                 load_draw(0)
@@ -225,6 +238,7 @@ class Predictor:
             return self._resident[name]
         weights = read_weights(self._open_file, name)
         if (size := sum(tensor.nbytes for tensor in weights.values())) <= self._free_bytes:
+            weights = to_device(weights, self._device)
             self._resident[name], self._free_bytes = weights, self._free_bytes - size
         return weights
 

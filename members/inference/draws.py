@@ -33,6 +33,7 @@ from members.nn.models import (
     to_device,
     unwrap,
 )
+from members.nn.precision import without_tf32
 from members.nn.splitting import Split, split
 from members.posteriors.posterior import Posterior, moved_to
 from members.seeds import global_seed
@@ -100,7 +101,7 @@ def average_draws(
     first = next(masked, None)
     if first is None:
         raise InputError("there are no inputs to predict")
-    with borrowed(model):
+    with borrowed(model), without_tf32(device_of(model)):
         member = _SampledModel(model, posterior, scale, bn_data, first.inputs)
         load_draw = partial(member.load_draw, keys, member.refresh(keys, cache_bytes))
         every = chain([first], masked)
@@ -252,7 +253,7 @@ class _SampledModel:
         assign(self.statistics, statistics[draw])
 
     def _sample(self, key: int) -> None:
-        with default_device("cpu"):  # Where the random numbers come from.
+        with default_device("cpu"):  # Where the stored tensors are.
             assign(self.weights, self.posterior.sample_branch(key, self.scale))
         torch.clear_autocast_cache()
 

@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,6 +10,8 @@ import torch
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 _MALLOC = {-1: 2**30, -3: 2**28}
+# The type of device that counts as a GPU. PyTorch gives AMD's this name too.
+GPU = "cuda"
 
 
 def dedicate_process() -> None:
@@ -50,14 +52,34 @@ def release_free_memory() -> None:
         _GLIBC.malloc_trim(0)
 
 
+def is_gpu(device: torch.device) -> bool:
+    return device.type == GPU
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Whether training on the device gains from autocast to bfloat16."""
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return is_gpu(device) and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def has_room(device: torch.device, size: int) -> bool:
     """Whether that many bytes leave half of a GPU's free memory to activations."""
-    if device.type != "cuda":
-        return True
+    return not is_gpu(device) or 2 * size <= free_memory(device)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process can still allocate on a GPU."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return 2 * size <= torch.cuda.mem_get_info(device)[0] + cached
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def peak_memory(work: Callable[[], object], device: torch.device) -> int:
+    """Call `work`, and return the most bytes that it holds on a GPU at once."""
+    # While cuDNN benchmarks, it takes whatever memory is free.
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    try:
+        work()
+    finally:
+        torch.backends.cudnn.benchmark = benchmark
+    return torch.cuda.max_memory_allocated(device) - before

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from members import files
 from members.errors import InputError
 from members.files import Groups, Readable, Tensors
-from members.nn.devices import has_room
+from members.nn.devices import has_room, is_gpu
 from members.nn.models import (
     buffers_of,
     check_match,
@@ -116,19 +116,23 @@ class Posterior(RandomDraws):
 
     def sample_branch(self, seed: int, scale: float | None) -> Tensors:
         # z₁ is seeded by tensor name and z₂ is a prefix of one stream, so posteriors that differ
-        # only in rank or branchout use the same random numbers. They are made on the CPU, so a draw
-        # is the same on any device.
+        # only in rank or branchout use the same random numbers. z₁ is made on the variance's
+        # device, and a GPU gives other numbers than a CPU.
         root = math.sqrt(self._scale(scale))
         z2 = torch.from_numpy(np.random.default_rng(seed).standard_normal(self.rank))
         z2 /= math.sqrt(self._divisor)
-        weights = {}
+        weights, placed = {}, {}
         for name, variance in self.variance.items():
             check_variance(name, variance)
             mean = self.mean[name]
             like = mean if mean.is_complex() else variance
-            generator = torch.Generator().manual_seed(derive_seed(seed, name))
-            z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype)
-            low_rank = torch.tensordot(z2.to(like), self.deviations[name], dims=1)
+            deviations = self.deviations[name]
+            device = like.device if is_gpu(like.device) else torch.device("cpu")
+            generator = torch.Generator(device).manual_seed(derive_seed(seed, name))
+            z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype, device=device)
+            if (place := (deviations.device, like.dtype)) not in placed:
+                placed[place] = z2.to(*place)
+            low_rank = torch.tensordot(placed[place], deviations, dims=1).to(like)
             weights[name] = mean + root * (variance.sqrt() * z1.to(like) + low_rank)
         return weights
 
@@ -220,10 +224,9 @@ def _real_parts(tensor: Tensor) -> Tensor:
 
 
 def moved_to(posterior: Posterior, device: torch.device) -> Posterior:
-    """Move the tensors that sampling reads to `device`, if it has room for them."""
-    mean = {name: posterior.mean[name] for name in posterior.variance}
-    parts = mean, posterior.variance, posterior.deviations
-    if not has_room(device, sum(tensor.nbytes for part in parts for tensor in part.values())):
-        return posterior
-    mean, variance, deviations = (to_device(part, device) for part in parts)
+    """Move the tensors that sampling reads to `device`; the deviations only if it has room."""
+    mean = to_device({name: posterior.mean[name] for name in posterior.variance}, device)
+    variance, deviations = to_device(posterior.variance, device), posterior.deviations
+    if has_room(device, sum(tensor.nbytes for tensor in deviations.values())):
+        deviations = to_device(deviations, device)
     return replace(posterior, mean=posterior.mean | mean, variance=variance, deviations=deviations)

@@ -10,6 +10,7 @@ from itertools import filterfalse
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_map_only
 
@@ -28,6 +29,9 @@ class Stack(Trainer):
 
     Their weights become views of the stack, so snapshots and scoring work as for a lone member.
     """
+
+    # vmap would give batch norm a bfloat16 weight beside its float32 statistics.
+    NOT_AUTOCAST = (*Trainer.NOT_AUTOCAST, _NormBase)
 
     def __init__(self, trainers: Sequence[Trainer]) -> None:
         lead = trainers[0]
@@ -88,7 +92,10 @@ class Stack(Trainer):
         return forward(network, inputs)
 
     def _member_loss(self, tensors: Tensors, inputs: Inputs, targets: Tensor) -> Tensor:
-        return self.loss(self._member_outputs(tensors, inputs), targets).squeeze()
+        outputs = self._member_outputs(tensors, inputs)
+        if self.autocast:  # vmap hides the loss from autocast, which would give it float32.
+            outputs = outputs.to(torch.promote_types(outputs.dtype, torch.float32))
+        return self.loss(outputs, targets).squeeze()
 
     def _clip(self, limit: float) -> None:
         rows = [_rows(one.grad) for one in self._weights.values() if one.grad is not None]

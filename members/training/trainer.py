@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
 from members.nn.batchnorm import frozen_norms
+from members.nn.devices import is_gpu
 from members.nn.models import (
     Batch,
     Inputs,
@@ -23,6 +24,7 @@ from members.nn.models import (
     state_of,
     to_device,
 )
+from members.nn.precision import autocast_except
 from members.posteriors.swag import SWAG
 from members.seeds import derive_seed, global_seed
 from members.training.optimizers import Optimizer, OptimizerName, TorchOptimizer
@@ -107,6 +109,9 @@ class Trainer:
     `optimizer` overrides the recipe's own.
     """
 
+    # Under autocast, cuDNN would run recurrent layers in float16, whose gradients underflow.
+    NOT_AUTOCAST: ClassVar[tuple[type[nn.Module], ...]] = (nn.RNNBase,)
+
     def __init__(
         self,
         model: nn.Module,
@@ -136,7 +141,8 @@ class Trainer:
         self._device = device_of(model)
         self._network = parallel.wrap(model) if parallel else model
         weights = {name: one for name, one in parameters_of(model).items() if one.requires_grad}
-        fused = self._device.type == "cuda"
+        fused = is_gpu(self._device)
+        self._not_autocast = [one for one in model.modules() if isinstance(one, self.NOT_AUTOCAST)]
         self._optimizer = optimizer or recipe.build_optimizer(weights, seed, fused)
         self._weights = self._optimizer.weights
         model.zero_grad()
@@ -224,7 +230,7 @@ class Trainer:
     def _descend(self, batch: Batch, lr: float) -> None:
         batch, weight = self.parallel.part(batch) if self.parallel else (batch, None)
         inputs, targets = (to_device(part, self._device) for part in batch)
-        with torch.autocast(self._device.type, torch.bfloat16) if self.autocast else nullcontext():
+        with autocast_except(self._not_autocast, self._device) if self.autocast else nullcontext():
             loss = self._loss(inputs, targets)
         if weight is not None:
             loss = loss * weight

@@ -4,8 +4,8 @@ import hashlib
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -18,6 +18,7 @@ from members.errors import InputError
 from members.likelihoods import Likelihood
 from members.memory import total_memory
 from members.networks import Shape
+from members.nn.devices import has_room, is_gpu
 from members.usercode import Sources
 
 Kind = Literal["images", "table", "own"]
@@ -40,6 +41,10 @@ class Dataset(ABC):
     extras: dict[str, str] = field(default_factory=dict, kw_only=True)
     # The splits that were held out of the training data, and not given.
     drawn: tuple[str, ...] = field(default=(), kw_only=True)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what this process has cached."""
+        return {one.name: getattr(self, one.name) for one in fields(self)}
 
     @abstractmethod
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Batches: ...
@@ -88,6 +93,23 @@ class Dataset(ABC):
         metadata = {"shape": shape, "rows": self.sizes, "digests": self.digests}
         metadata |= {"extras": self.extras} if self.extras else {}
         return {"kind": self.KIND} | self.likelihood.describe() | metadata
+
+    def _inputs_on(self, device: Device, split: str, inputs: NDArray[Any]) -> Tensor:
+        """Return a split's inputs, which are uploaded to a GPU only once.
+
+        If they need over a quarter of its free memory they stay on the host, and move by batch.
+        """
+        device = torch.device(device)
+        if not is_gpu(device):
+            return as_tensor(inputs, device)
+        if (split, device) not in self._uploaded:
+            fits = has_room(device, 2 * inputs.nbytes)
+            self._uploaded[split, device] = as_tensor(inputs, device if fits else "cpu")
+        return self._uploaded[split, device]
+
+    @cached_property
+    def _uploaded(self) -> dict[tuple[str, torch.device], Tensor]:
+        return {}
 
 
 def memory_limit() -> float:

@@ -16,6 +16,7 @@ from members.errors import DivergedError
 from members.inference.draws import CACHE_BYTES, Masked, WeightDistribution, average_draws
 from members.likelihoods.averaging import Predictive, average_by_halves, concatenate, halves
 from members.nn.models import Batch
+from members.nn.precision import without_tf32
 from members.seeds import derive_seed, seeded_generator
 from orchestrator.conditions import Condition
 from orchestrator.data import Dataset
@@ -110,7 +111,8 @@ class Scorer:
         """Predict a shard. If a GPU runs out of memory, halve batches and the cache, and retry."""
         while True:
             try:
-                return self._score(shard, posterior, scale)
+                with without_tf32(self._device):
+                    return self._score(shard, posterior, scale)
             except torch.OutOfMemoryError:
                 if self._parts >= self.experiment.evaluate.batch_size:
                     raise

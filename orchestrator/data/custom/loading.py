@@ -80,9 +80,6 @@ class CustomData(Dataset):
     ignore_index: int | None
     labelled_count: int
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "parts"}
-
     @cached_property
     def parts(self) -> dict[str, Any]:
         with _user_errors(self.maker.code):

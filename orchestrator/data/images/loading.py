@@ -45,7 +45,9 @@ class ImageData(Dataset):
         stored, labels = self.splits[split]
         if isinstance(stored, ImageFiles):
             _check_visible(stored)
-        pixels = stored if isinstance(stored, ImageFiles) else as_tensor(stored, device)
+        pixels = (
+            stored if isinstance(stored, ImageFiles) else self._inputs_on(device, split, stored)
+        )
         mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std], device=device)
         options = batch_size, self.chosen["augment"], self.channels_last
         return Images(pixels, as_tensor(labels, device), mean, std, *options)

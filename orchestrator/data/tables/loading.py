@@ -42,8 +42,9 @@ class TableData(Dataset):
         return self.outliers.cautions
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Vectors:
-        features, values = (as_tensor(array, device) for array in self.splits[split])
-        return Vectors(features, values, batch_size)
+        features, values = self.splits[split]
+        inputs = self._inputs_on(device, split, features)
+        return Vectors(inputs, as_tensor(values, device), batch_size)
 
     def targets(self, split: str, batch_size: int) -> Tensor:
         return as_tensor(self.splits[split][1])

@@ -1,0 +1,61 @@
+"""Move batches to a GPU without making the host wait for it."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from members.data.preprocessing.images import ImageFiles
+from members.nn.devices import is_gpu
+from members.nn.models import Inputs, to_device
+
+# The batches that are loaded ahead of the one in use.
+AHEAD = 2
+
+
+def send(inputs: Inputs, device: torch.device | str) -> Inputs:
+    """Like `to_device`, but a copy to a GPU goes through pinned memory and is only queued."""
+
+    def queued(tensor: Tensor) -> Tensor:
+        if not tensor.is_cpu or tensor.layout != torch.strided:
+            return tensor
+        # What `expand` made cannot be pinned.
+        dense = tensor.contiguous() if 0 in tensor.stride() else tensor
+        return dense.pin_memory().to(device, non_blocking=True)
+
+    if is_gpu(torch.device(device)):
+        plain = dict(inputs) if isinstance(inputs, Mapping) else inputs
+        inputs = tree_map_only(Tensor, queued, plain)
+    return to_device(inputs, device)
+
+
+def gathered(
+    source: Tensor | ImageFiles, order: Tensor, batches: list[slice], device: torch.device
+) -> Iterator[Tensor]:
+    """Yield the rows `order[:, batch]` of `source` on `device`, flattened, for each batch.
+
+    If a GPU does not hold `source`, a thread loads ahead into pinned memory.
+    """
+    if isinstance(source, Tensor) and source.device == device:
+        order = send(order, device)
+        yield from (source.index_select(0, order[:, rows].flatten()) for rows in batches)
+        return
+
+    def load(rows: slice) -> Tensor:
+        loaded = source[order[:, rows].flatten()].to("cpu")
+        return loaded.pin_memory() if is_gpu(device) else loaded
+
+    if not is_gpu(device):
+        yield from (load(rows).to(device) for rows in batches)
+        return
+    with ThreadPoolExecutor(1) as thread:
+        loading: deque[Future[Tensor]] = deque()
+        for rows in batches:
+            loading.append(thread.submit(load, rows))
+            if len(loading) > AHEAD:
+                yield send(loading.popleft().result(), device)
+        while loading:
+            yield send(loading.popleft().result(), device)
