@@ -45,6 +45,7 @@ HEAD_FACTOR = 25
 # Limits for `_is_small`: weights times input size, rows to score, and their outputs.
 SMALL_WORK, SMALL_ROWS, SMALL_OUTPUTS = 10**7, 10_000, 100_000
 SURFACE_POINTS = 11
+NOT_STACKED = "Members are trained one at a time, since they cannot be stacked"
 NOT_PORTABLE = (
     "the network depends on something random that is not in its state dict; keep such a tensor "
     "with register_buffer"
@@ -61,7 +62,7 @@ class Plan:
     sampled parameters of each branchout that is scored, and `splits` the splits that have rows.
     `sources` has the user's source files. A network is `portable` if any member's weights can be
     loaded into any member's build of it. `inspected` has the result of each method's and phase's
-    `inspect`. A worker trains up to `stack` members at once.
+    `inspect`. `stack` is `resources.members_per_worker`, or 1 if that is unset or impossible.
     """
 
     experiment: Experiment
@@ -183,9 +184,9 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
             )
         if not (portable := is_portable(model, second, example)):
             notes.append(f"This run cannot be exported: {NOT_PORTABLE}")
-    stack = min(experiment.resources.members_per_worker, members)
+    stack = min(experiment.resources.members_per_worker or 1, members)
     if stack > 1 and (obstacle := why_not_stackable(network, data) if portable else NOT_PORTABLE):
-        notes.append(f"Members are trained one at a time, since they cannot be stacked: {obstacle}")
+        notes.append(f"{NOT_STACKED}: {obstacle}")
         stack = 1
     return Plan(
         experiment=experiment,
@@ -284,7 +285,7 @@ def _check_combinations(experiment: Experiment, data: Dataset) -> None:
     for key in ("evaluate.shifts", "tune.shifts"):
         if experiment.flat()[key] and not isinstance(data, ImageData):
             raise InputError(f"{key}: shifts corrupt a folder of images or a known set only")
-    if min(resources.members_per_worker, resources.workers_per_member) > 1:
+    if min(resources.members_per_worker or 1, resources.workers_per_member) > 1:
         raise InputError("resources.members_per_worker: must be 1 if workers_per_member is above 1")
     if isinstance(data, CustomData) and data.collates and resources.workers_per_member > 1:
         raise InputError(

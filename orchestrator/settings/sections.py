@@ -250,8 +250,8 @@ class Resources(Section):
     """Absent: 1 where there are GPUs. A fraction shares a GPU; 0 trains on CPUs."""
     workers_per_member: Count = 1
     """Train each member data-parallel on this many workers, each with the CPUs and GPU above."""
-    members_per_worker: Count = 1
-    """Stack up to this many members in a worker: several times faster for small networks."""
+    members_per_worker: Count | None = None
+    """Stack up to this many members in a worker. Absent: 1 on CPUs; small ones fill a GPU."""
     wait_minutes: NonNegative | None = None
     """How long to wait for nodes that fit. Absent: 10 if the cluster autoscales or loses them."""
 

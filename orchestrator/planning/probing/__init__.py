@@ -20,6 +20,7 @@ from members.nn.models import (
     state_of,
     tensors_held,
 )
+from members.nn.precision import without_tf32
 from members.nn.splitting import SlowSplitWarning, split
 from members.nn.storable import check_modes_keep_weights, check_storable
 from members.posteriors.swag import sampled_names
@@ -28,6 +29,7 @@ from members.usercode import one_line, seeded
 from orchestrator.data import Dataset
 from orchestrator.data.custom.labels import LIKE_SOFT_LABELS, sums_to_one
 from orchestrator.data.custom.loading import CustomData
+from orchestrator.data.dataset import Device
 from orchestrator.data.images.loading import ImageData
 
 
@@ -152,9 +154,11 @@ def is_portable(model: nn.Module, second: nn.Module, example: Inputs) -> bool:
     return torch.allclose(outputs[0], outputs[1], atol=1e-5, equal_nan=True)
 
 
-def why_not_stackable(network: Network, data: Dataset) -> str:
+def why_not_stackable(network: Network, data: Dataset, device: Device = "cpu") -> str:
     """Why members cannot train in one loop; empty if they can."""
     if isinstance(data, CustomData) and data.collates:
         return "batches from your own collate may differ in shape"
-    rows = data.batches("train", 8).subset(torch.arange(min(data.rows("train"), 8)))
-    return stacking_obstacle(partial(network.build, 0), rows, data.likelihood, data.loss)
+    rows = data.batches("train", 8, device).subset(torch.arange(min(data.rows("train"), 8)))
+    build = partial(network.build, 0, device=device)
+    with without_tf32(torch.device(device)):
+        return stacking_obstacle(build, rows, data.likelihood, data.loss)
