@@ -51,6 +51,7 @@ class LocalCluster:
         self.address = f"127.0.0.1:{_free_port()}"
         self.dashboard = f"http://127.0.0.1:{_free_port()}"
         self.environment = runtime.private_switches() | {"RAY_API_SERVER_ADDRESS": self.dashboard}
+        self.environment["MULTISWAG_LOGICAL_GPUS"] = "1"
         self._jobs_api = jobs_api
         self._started = 0
 

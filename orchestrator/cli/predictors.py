@@ -11,6 +11,11 @@ from orchestrator.cli.options import Sets, check_count
 
 MOST_WORKERS = 100_000
 
+Device = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU, if one works."),
+]
+
 app = typer.Typer()
 
 
@@ -23,6 +28,7 @@ def export(
         typer.Option(metavar="NAME", help="One of the run's methods. Default: multiswag."),
     ] = None,
     sets: Sets = None,
+    device: Device = None,
 ) -> None:
     """Write a predictor that needs neither Ray nor the training data."""
     from members.deploy.bundle import Bundle
@@ -30,7 +36,7 @@ def export(
     from orchestrator.workflows import exporting
 
     keep_freed_memory()
-    folder = exporting.export(run, out, method=method, overrides=sets or ())
+    folder = exporting.export(run, out, method=method, overrides=sets or (), device=device)
     size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     print(f"Wrote {folder} ({size / 1e6:,.1f} MB)")
     bundle = Bundle.read(folder.joinpath)
@@ -74,6 +80,7 @@ def predict(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Shard them over this cluster, or auto."),
     ] = None,
+    device: Device = None,
 ) -> None:
     """Write one row an input, with its uncertainty."""
     from members.nn.devices import keep_freed_memory
@@ -82,7 +89,9 @@ def predict(
     check_count("--workers", workers, MOST_WORKERS)
     keep_freed_memory()
     options = keep or (), decimal, trust_code, workers, address
-    rows, notes = predicting.predict(model, source, out, *options, encoding=encoding, sheet=sheet)
+    rows, notes = predicting.predict(
+        model, source, out, *options, encoding=encoding, sheet=sheet, device=device
+    )
     for note in notes:
         print(note, file=sys.stderr)
     print(f"Wrote {rows:,} row(s) to {out}")

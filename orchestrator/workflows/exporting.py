@@ -18,16 +18,17 @@ from members import Calibration, Predictor
 from members.ambient import default_state
 from members.deploy.bundle import Bundle, weight_files
 from members.deploy.predictor import chunk_rows
-from members.errors import DamagedError, DivergedError, InputError
+from members.errors import DamagedError, DivergedError, InputError, error_context
 from members.evaluation.calibration.temperature import bound_warning, fit_temperature
 from members.files import Tensors
 from members.inference.draws import Masked, WeightDistribution, frozen_draws
 from members.likelihoods.averaging import concatenate, mean_of
-from members.nn.models import to_device
+from members.nn.precision import without_tf32
 from orchestrator import locations
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import MisleadingDataError
 from orchestrator.evaluation.scoring import Refresh
+from orchestrator.execution.devices import device_named
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS, default_method
 from orchestrator.methods.interface import MemberContext
@@ -46,11 +47,13 @@ def export(
     *,
     method: str | None = None,
     overrides: Overrides = (),
+    device: str | torch.device | None = None,
 ) -> Path:
     """Write the folder `out`, which `members.Predictor.load` opens, and return its path.
 
     `method` is one that the run trained; by default multiswag, or else its first. `overrides`
     may change what `multiswag evaluate` could, such as `evaluate.samples` or the data's path.
+    `device` is cpu, cuda or cuda:N; by default a GPU if one works, unless the run was set to CPUs.
     """
     folder = RunFolder(run)
     if locations.is_uri(out):
@@ -60,6 +63,9 @@ def export(
     if (kind := folder.record["kind"]) != folder.KIND:
         raise InputError(f"{run} holds a {kind}: run its best.toml, and export that run")
     experiment = folder.experiment.override(overrides).anchored(Path.cwd())
+    with error_context("--device"):
+        on_cpus = device is None and experiment.resources.gpus_per_member == 0
+        device = device_named("cpu" if on_cpus else device)
     methods = experiment.ensemble.methods
     method = method or default_method(methods)
     if method not in methods:
@@ -92,7 +98,8 @@ def export(
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
         partial = Path(scratch, "predictor")
-        _write(partial, folder, plan, data, method, members)
+        with without_tf32(device):
+            _write(partial, folder, plan, data, method, members, device)
         out.mkdir(exist_ok=True)
         for path in sorted(partial.iterdir(), key=Path.is_file):  # The manifest comes last.
             path.rename(out / path.name)
@@ -100,11 +107,16 @@ def export(
 
 
 def _write(
-    out: Path, folder: RunFolder, plan: Plan, data: Dataset, method: str, members: list[int]
+    out: Path,
+    folder: RunFolder,
+    plan: Plan,
+    data: Dataset,
+    method: str,
+    members: list[int],
+    device: torch.device,
 ) -> None:
     stored: list[list[str]] = []
     shares, console = [], Console(stderr=True)
-    device = torch.device(_device())
     model = plan.new_network(device=device)
     for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
         posterior = plan.view(method, folder.open_posterior(member, METHODS[method].phase.name))
@@ -112,7 +124,8 @@ def _write(
         keys = posterior.draw_keys(plan.experiment.seed, member, range(plan.draws(method)))
         stored.append([])
         shares.append(list(map(posterior.share, keys)))
-        for name, content in weight_files(_draws(plan, data, posterior, keys, method, member)):
+        draws = _draws(plan, data, posterior, keys, method, member, device)
+        for name, content in weight_files(draws):
             locations.write(out / name, content)
             stored[-1].append(name)
     about = {
@@ -124,13 +137,9 @@ def _write(
     }
     bundle = Bundle(plan.network, data.preprocessing, data.likelihood, stored, about, shares)
     if data.rows("validation"):
-        bundle = _calibrated(bundle, out, plan, data, method)
+        bundle = _calibrated(bundle, out, plan, data, method, device)
     for name, content in bundle.text_files():
         locations.write(out / name, content)
-
-
-def _device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def _draws(
@@ -140,15 +149,16 @@ def _draws(
     keys: Sequence[int],
     method: str,
     member: int,
+    device: torch.device,
 ) -> Iterator[Tensors]:
     """Yield the member's drawn weights, each with refreshed batch norm statistics."""
-    train = data.batches("train", plan.batch_size, _device())
+    train = data.batches("train", plan.batch_size, device)
     # A buffer may hold NaN on purpose.
     marked = {name for name, buffer in posterior.buffers.items() if buffer.isnan().any()}
     for tensors in frozen_draws(
-        plan.new_network(device=_device()),
+        plan.new_network(device=device),
         posterior,
-        to_device(train.batch(slice(2))[0], _device()),
+        train.batch(slice(2))[0],
         keys,
         plan.scale(method),
         Refresh.of(train, plan.experiment, member),
@@ -158,10 +168,12 @@ def _draws(
         yield tensors
 
 
-def _calibrated(bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method: str) -> Bundle:
+def _calibrated(
+    bundle: Bundle, folder: Path, plan: Plan, data: Dataset, method: str, device: torch.device
+) -> Bundle:
     """Add a temperature and calibration, fitted to the exported weights' validation outputs."""
     evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
-    predictor = Predictor(folder.joinpath, trust_code=True, device=_device(), bundle=bundle)
+    predictor = Predictor(folder.joinpath, trust_code=True, device=device, bundle=bundle)
     rows = data.batches("validation", evaluate.batch_size)
     # A predictor builds all but the user's own networks in float32.
     batches = (

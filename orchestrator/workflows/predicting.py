@@ -6,11 +6,11 @@ from itertools import chain
 from pathlib import Path
 
 import pandas as pd
-import torch
 from rich.console import Console
 
 from members import Predictor
 from members.deploy.predictor import opener_at
+from members.errors import InputError, error_context
 from orchestrator.batch_predict.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.batch_predict.output import (
     check_out,
@@ -20,6 +20,7 @@ from orchestrator.batch_predict.output import (
     write_rows,
 )
 from orchestrator.distributed.cluster import joining, runtime
+from orchestrator.execution.devices import device_named, to_stderr
 
 
 def predict(
@@ -34,12 +35,16 @@ def predict(
     *,
     encoding: str | None = None,
     sheet: str | None = None,
+    device: str | None = None,
 ) -> tuple[int, list[str]]:
     """Return the number of rows written, and notes on the input. Ray is used only if asked for."""
     check_out(out, source)
     sharded = bool(workers or address)
-    device = "cuda" if torch.cuda.is_available() and not sharded else "cpu"
-    predictor = Predictor.load(model, trust_code=trust_code, device=device)
+    with error_context("--device"):
+        if sharded and device not in (None, "cpu", "cuda"):
+            raise InputError(f"must be cpu or cuda, since Ray assigns the GPUs; got '{device}'")
+        here = device_named("cpu" if sharded else device)
+    predictor = Predictor.load(model, trust_code=trust_code, device=here)
     notes: list[str] = []
     options = TableOptions(keep, decimal, encoding, sheet)
     chunks: Iterator[Chunk] = read_chunks(predictor.bundle, source, options, notes)
@@ -49,9 +54,10 @@ def predict(
             if address and not runtime.connected():
                 stack.enter_context(joining.joined(address))
             stack.enter_context(runtime.ray_session())
-            from orchestrator.distributed.pool.predictions import predict_chunks
+            from orchestrator.distributed.pool.predictions import gpus_to_use, predict_chunks
 
-            scored = predict_chunks(predictor.bundle, opener_at(model), chunks, workers)
+            gpus = gpus_to_use(device, to_stderr)
+            scored = predict_chunks(predictor.bundle, opener_at(model), chunks, workers, gpus)
         else:
             scored = ((chunk.kept, rows_of(predictor, chunk.encoded)) for chunk in chunks)
         status = stack.enter_context(Console(stderr=True).status("Predicting"))

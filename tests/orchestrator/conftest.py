@@ -57,6 +57,7 @@ def cluster():
     """One real Ray for a file's tests. Its GPUs are logical: they are counted, and never used."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CUDA_VISIBLE_DEVICES", "98,99")
+        patch.setenv("MULTISWAG_LOGICAL_GPUS", "1")
         patch.setenv("OMP_NUM_THREADS", "1")
         with runtime.ray_session(num_cpus=4, num_gpus=2, object_store_memory=200_000_000):
             yield

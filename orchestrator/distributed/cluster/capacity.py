@@ -8,12 +8,14 @@ import ray
 from members.errors import InputError, MultiswagError, error_context
 from members.posteriors.swag import check_memory
 from orchestrator.distributed.cluster import runtime
+from orchestrator.distributed.cluster.devices import cluster_gpu_problem
 from orchestrator.distributed.cluster.placement import (
     Node,
     autoscaled_kinds,
     shortage,
     worker_resources,
 )
+from orchestrator.execution.devices import SETTING, can_use_gpu
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 
@@ -40,16 +42,19 @@ class Capacity:
         self._autoscaling = kinds is not None
         memory = plan.member_bytes + WORKER_BYTES
         self.request = worker_resources(self._resources, memory, [*self._nodes, *(kinds or ())])
+        requested = self._resources.gpus_per_member is not None
+        growing = self._autoscaling or self._resources.wait_minutes
+        if self.request.gpus:
+            with error_context(SETTING):
+                if not can_use_gpu(cluster_gpu_problem(self.request.gpus), requested, display.note):
+                    self.request = replace(self.request, gpus=0)
+        elif growing and not requested:
+            display.note(f"No GPU is up, so members use CPUs; {SETTING} = 1 asks for GPUs")
         fitting = [node for node in self._nodes if self.request.slots([node])]
         if fitting and not self._autoscaling and not runtime.embedded():
             largest = max(n.get("memory", 0) + n.get("object_store_memory", 0) for n in fitting)
             with error_context("swag.rank"):
                 check_memory(plan.member_bytes, int(largest), plan.rank)
-        growing = self._autoscaling or self._resources.wait_minutes
-        if growing and self._resources.gpus_per_member is None and not self.request.gpus:
-            display.note(
-                "No GPU is up, so members use CPUs; resources.gpus_per_member = 1 asks for GPUs"
-            )
 
     def slots(self, workers: int = 1) -> int:
         """Return how many groups of `workers` workers fit on the nodes, as last polled."""

@@ -1,17 +1,49 @@
-"""The device of a Ray worker."""
+"""The device of a Ray worker, and whether a cluster's GPUs can be used."""
+
+import os
 
 import ray
 import torch
 
+from members.errors import MultiswagError
 from members.nn.devices import dedicate_process
+from orchestrator.execution.devices import gpu_problem
 from orchestrator.execution.numerics import threads_for
+
+# If this variable is 1, Ray's GPUs only place workers, which then compute on CPUs.
+LOGICAL_GPUS = "MULTISWAG_LOGICAL_GPUS"
+# Other jobs may hold every GPU. After this long, the check is left to each worker.
+PROBE_SECONDS = 60.0
 
 
 def claim_device(cpus: float) -> torch.device:
     """Set up this worker process, and return its device: a GPU only if Ray has assigned one."""
     torch.set_num_threads(threads_for(cpus))
     dedicate_process()
-    if ray.get_gpu_ids() and torch.cuda.is_available():
-        torch.backends.cudnn.benchmark = True
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
+    if not ray.get_gpu_ids() or _are_logical():
+        return torch.device("cpu")
+    if problem := _node_problem():
+        raise MultiswagError(f"a worker's GPU cannot be used: {problem}")
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def cluster_gpu_problem(gpus: float) -> str:
+    """Try a kernel in a task with that share of a GPU, if any is up. Return why it fails, or ""."""
+    if _are_logical() or not ray.cluster_resources().get("GPU"):
+        return ""
+    probe = ray.remote(num_cpus=0, num_gpus=gpus)(_node_problem).remote()
+    try:
+        return ray.get(probe, timeout=PROBE_SECONDS)
+    except ray.exceptions.RayError:
+        ray.cancel(probe)
+        return ""
+
+
+def _node_problem() -> str:
+    problem = "" if _are_logical() else gpu_problem()
+    return problem and f"on {ray.util.get_node_ip_address()}, {problem}"
+
+
+def _are_logical() -> bool:
+    return os.environ.get(LOGICAL_GPUS) == "1"

@@ -13,10 +13,12 @@ from numpy.typing import NDArray
 
 from members import MultiswagError, Predictor
 from members.deploy.bundle import MANIFEST, Bundle, FileOpener
+from members.errors import error_context
 from orchestrator.batch_predict.inputs import Chunk
 from orchestrator.batch_predict.output import rows_of
-from orchestrator.distributed.cluster.devices import claim_device
+from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
 from orchestrator.distributed.pool.failures import LostWorker, explained, fetch
+from orchestrator.execution.devices import Note, can_use_gpu
 
 # The predictor that this worker process last used, by the token of the command that sent it.
 _loaded: dict[str, Predictor] = {}
@@ -39,8 +41,18 @@ class _SharedFile:
         return ray.get(self.content)
 
 
+def gpus_to_use(device: str | None, note: Note) -> int:
+    """Return how many of the cluster's GPUs predict, if `device` is "cuda" or not given."""
+    gpus = int(ray.cluster_resources().get("GPU", 0))
+    if device == "cpu" or not (gpus or device):
+        return 0
+    problem = cluster_gpu_problem(1) if gpus else "Ray counts no GPU on any node"
+    with error_context("--device"):
+        return gpus if can_use_gpu(problem, device is not None, note) else 0
+
+
 def predict_chunks(
-    bundle: Bundle, opener: FileOpener, chunks: Iterable[Chunk], workers: int | None
+    bundle: Bundle, opener: FileOpener, chunks: Iterable[Chunk], workers: int | None, gpus: int
 ) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
     """Yield each chunk's kept columns and its predictions, in order.
 
@@ -51,7 +63,6 @@ def predict_chunks(
         name: _SharedFile(str(opener(name)), ray.put(opener(name).read_bytes())) for name in names
     }
     shared, token = ray.put(files), secrets.token_hex(8)
-    gpus = int(ray.cluster_resources().get("GPU", 0))
     # By default, a task that had a GPU ends its process.
     score = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_calls=0)(_score)
     pending: deque[tuple[pd.DataFrame, ray.ObjectRef]] = deque()

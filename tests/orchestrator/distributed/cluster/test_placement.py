@@ -68,6 +68,7 @@ def room(monkeypatch):
     plan = prepare(TINY.override({"ensemble.members": 20, "resources.gpus_per_member": None}))[0]
 
     def make(member_bytes, nodes, kinds=None):
+        monkeypatch.setenv("MULTISWAG_LOGICAL_GPUS", "1")
         monkeypatch.setattr(capacity, "_nodes", lambda: nodes)
         monkeypatch.setattr(capacity, "autoscaled_kinds", lambda: kinds)
         return capacity.Capacity(replace(plan, member_bytes=member_bytes), Mock())
