@@ -1,0 +1,256 @@
+"""The GPU path on a simulated device, against the CPU. Run this file alone: `pytest FILE`."""
+
+import gc
+import pickle
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import default_collate
+
+from members import SWAG, Mixture, Predictor, ambient
+from members.data.batches import Vectors
+from members.data.datasets import Items
+from members.data.images import Images
+from members.data.preprocessing.images import ImageFiles, ImageFormat
+from members.data.shifts import SHIFTS
+from members.likelihoods import Categorical, Gaussian
+from members.networks import Network
+from members.nn.models import to_device
+from members.posteriors import posterior
+from members.training.sgmcmc import Langevin
+from members.training.stacking import Stack
+from members.training.trainer import Recipe, Trainer
+from orchestrator import export
+from orchestrator.execution import devices
+from orchestrator.report import page
+from orchestrator.training.stack_size import stack_limit
+from orchestrator.workflows import exporting, predicting, running
+from tests.members.cases import HeadFirst, batches, wander
+from tests.orchestrator.cases import EVERY_METHOD, TINY, on_table, run_here, write_images
+from tests.simulated_gpu import device as simulated
+from tests.simulated_gpu.device import CPU, DEVICE, counts, memory, waits
+
+ON_GPU = {"resources.gpus_per_member": 1}
+FLOAT32 = {"train.autocast": False}
+
+
+@pytest.fixture(autouse=True)
+def _gpu(monkeypatch):
+    simulated.stand_in_for_cuda(monkeypatch)
+    for module in (devices, exporting, predicting):
+        monkeypatch.setattr(
+            module, "device_named", lambda name, *_: CPU if name == "cpu" else DEVICE
+        )
+    kinds = ("cpu", DEVICE.type)
+    monkeypatch.setattr(
+        ambient, "autocast_devices", lambda: list(filter(torch.is_autocast_enabled, kinds))
+    )
+    monkeypatch.setattr(page, "figures_of", lambda *_: ())
+    counts.clear()
+
+
+def leave_free(monkeypatch, size):
+    gc.collect()
+    monkeypatch.setattr(memory, "total", memory.used + size)
+
+
+def scores(results):
+    return results.query("metric == 'nll'").set_index(["method", "shift", "members"])["value"]
+
+
+def test_the_device_refuses_what_a_gpu_does_and_notes_each_wait():
+    here, there = torch.ones(2), torch.ones(2, device=DEVICE)
+    with pytest.raises(RuntimeError, match="two devices"):
+        here + there
+    with pytest.raises(RuntimeError, match="CPU generator"):
+        torch.randn(2, generator=torch.Generator(), device=DEVICE)
+    with pytest.raises(TypeError, match="to numpy"):
+        there.numpy()
+    for work in (there.cpu, there[0].item, lambda: here.to(DEVICE), lambda: there[there > 0]):
+        waits.clear()
+        work()
+        assert waits
+
+
+def test_every_method_scores_exports_and_predicts_as_on_the_cpu(tmp_path):
+    experiment = EVERY_METHOD.override(
+        FLOAT32
+        | {"data.train_examples": 40, "train.batch_size": 18, "train.epochs": 1, "swag.epochs": 2}
+        | {"ensemble.members": 1, "evaluate.samples": 2, "evaluate.batch_size": 16}
+        | {"evaluate.shifts": [], "cyclic.cycles": 2, "train.lr": 0.02}
+        | {"sampler": {"cycles": 2, "samples_per_cycle": 1, "cycle_weights": True}}
+    )
+    expected = scores(run_here(experiment, tmp_path / "cpu"))
+    assert not counts
+    found = scores(run_here(experiment.override(ON_GPU), tmp_path / "gpu"))
+    assert counts["convolution_backward"]
+    pd.testing.assert_series_equal(found, expected, rtol=1e-3)
+
+    pixels, predictions = np.random.default_rng(0).random((3, 8, 8, 1)), []
+    for name, device in (("cpu", CPU), ("gpu", DEVICE)):
+        counts.clear()
+        model = export(tmp_path / name, tmp_path / f"{name}-model")
+        assert bool(counts["normal_"]) == (name == "gpu")
+        predictor = Predictor.load(model, device=device)
+        predictions.append(predictor.predict(pixels).mean)
+    assert_close(*predictions, atol=1e-4, rtol=0)
+    counts.clear()
+    predictor.predict(pixels)
+    assert counts["uploaded"] < 1000  # The pixels, and none of the draws.
+
+
+def test_a_stack_on_a_table_in_bfloat16_comes_near_the_cpu(tmp_path):
+    experiment = on_table(tmp_path, target="grams").override(
+        {"train.epochs": 2, "swag.epochs": 2, "resources.members_per_worker": 2}
+    )
+    found = {}
+    for name, gpus in (("cpu", 0), ("cuda", 1)):
+        run_here(experiment.override({"resources.gpus_per_member": gpus}), tmp_path / name)
+        assert bool(counts["autocast"]) == bool(gpus)
+        model = export(tmp_path / name, tmp_path / f"{name}-model", device=name)
+        counts.clear()
+        predicting.predict(model, tmp_path / "birds.csv", tmp_path / "out.csv", device=name)
+        assert bool(counts) == bool(gpus)
+        found[name] = pd.read_csv(tmp_path / "out.csv")[["mean", "std"]]
+    pd.testing.assert_frame_equal(*found.values(), rtol=0.01)
+
+
+class Noisy:
+    def __getitem__(self, row):
+        return torch.randn(1, 1, 8).expand(1, 8, 8), row % 2
+
+
+def sources(root, device):
+    """Twelve labelled inputs of 1×8×8, in each way that they can be held."""
+    pixels = torch.arange(12 * 64).view(12, 8, 8, 1).byte()
+    labels, moments = (torch.arange(12) % 2).to(device), torch.full((2, 1), 99.0).to(device)
+    paths = np.array(sorted(map(bytes, write_images(root, {"a": 12}).rglob("*.png"))))
+    images = Images(pixels.to(device), labels, *moments, 4, "crop_flip")
+    floats = pixels.view(12, 1, 8, 8) / 255
+    return {
+        "images": images,
+        "images on the host": replace(images, pixels=pixels),
+        "files": replace(images, pixels=ImageFiles(paths, ImageFormat(8, 1))),
+        "vectors": Vectors(floats.to(device), labels, 4),
+        "vectors on the host": Vectors(floats, labels, 4),
+        "items": Items(Noisy(), torch.arange(12), default_collate, 4, device=device),
+    }
+
+
+def test_batches_are_the_cpus_and_arrive_without_a_wait(tmp_path):
+    def read(rows):
+        return [*rows, *rows.epoch(3, 1), *rows.epochs([3, 4])]
+
+    expected = sources(tmp_path, CPU)
+    for name, rows in sources(tmp_path, DEVICE).items():
+        waits.clear()
+        found = read(rows)
+        assert waits == [], name
+        assert {part.device for batch in found for part in batch} == {DEVICE}, name
+        assert_close(to_device(found, CPU), read(expected[name]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("shift", SHIFTS)
+def test_shifted_images_are_the_cpus(tmp_path, shift):
+    found, expected = (
+        sources(tmp_path, device)["images"].shifted_inputs(slice(3), shift, 5, 0)
+        for device in (DEVICE, CPU)
+    )
+    assert found.device == DEVICE
+    assert_close(found.cpu(), expected)
+
+
+def test_a_thread_loads_files_ahead_of_the_batch_in_use(tmp_path, monkeypatch):
+    decoded, decode = threading.Semaphore(0), ImageFiles.to
+    monkeypatch.setattr(ImageFiles, "to", lambda *given: (decode(*given), decoded.release())[0])
+    epoch = sources(tmp_path, DEVICE)["files"].epoch(0)
+    next(epoch)
+    assert all(decoded.acquire(timeout=30) for _ in range(3))
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.parametrize(
+    ("rule", "likelihood"),
+    [
+        ({}, Categorical("ab")),
+        ({"optimizer": "adamw", "clip_norm": 1.0}, Gaussian()),
+        ({"langevin": Langevin(0.5, 0.01)}, Categorical("ab")),
+    ],
+    ids=["sgd", "adamw", "sghmc"],
+)
+def test_only_an_epochs_last_step_waits(tmp_path, stacked, rule, likelihood):
+    rows = sources(tmp_path, DEVICE)["images"]
+    recipe = Recipe(2, lambda _: 0.01, snapshot_every=2, slack=None, **rule)
+    networks = [Network("cnn", (1, 8, 8), 2).build(0, at, DEVICE) for at in range(1 + stacked)]
+    trainers = [
+        Trainer(one, rows, recipe, 0, swag=SWAG(one, 2), loss=likelihood.loss, autocast=True)
+        for one in networks
+    ]
+    steps, waited = (Stack(trainers) if stacked else trainers[0]).steps(), []
+    for _ in range(6):
+        waits.clear()
+        next(steps)
+        waited.append(bool(waits))
+    assert waited == [False, False, True] * 2
+
+
+def test_a_split_is_uploaded_once_if_it_fits_and_is_never_pickled(monkeypatch):
+    data = running.prepare(TINY)[1]
+    size = len(pickle.dumps(data))
+    first, second = (data.batches("train", rows, DEVICE).pixels for rows in (4, 8))
+    assert (first.device, first is second) == (DEVICE, True)
+    assert len(pickle.dumps(data)) == size
+    leave_free(monkeypatch, 3 * first.nbytes)
+    rows = replace(data).batches("train", 4, DEVICE)
+    assert (rows.pixels.device, next(rows.epoch(0))[0].device) == (CPU, DEVICE)
+
+
+@pytest.mark.parametrize("room", [True, False])
+def test_noise_is_drawn_on_the_device_wherever_the_deviations_lie(monkeypatch, room):
+    model, data = HeadFirst(), batches((4,), [8, 8])
+    mixture = Mixture([wander(model, 7, rank=3)])
+    expected = mixture.predict(model, data[0][0], 3, data)
+    monkeypatch.setattr(posterior, "has_room", lambda *_: room)
+    assert_close(mixture.predict(model.to(DEVICE), data[0][0], 3, data).mean, expected.mean)
+    assert counts["normal_"] >= 3 * len(mixture[0].variance)
+
+
+def test_predictions_are_made_without_tf32_and_the_callers_setting_returns():
+    model, seen = nn.Linear(4, 2), []
+    mixture = Mixture([wander(model, 3, rank=2)])
+    model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.allow_tf32))
+    mixture.predict(model.to(DEVICE), torch.ones(2, 4), 2)
+    assert (seen[:2], torch.backends.cudnn.allow_tf32) == ([False, False], True)
+
+
+MANY = TINY.override(ON_GPU | {"ensemble.members": 50, "swag.rank": 2})
+
+
+def test_small_members_are_stacked_as_far_as_memory_allows(monkeypatch):
+    plan, data = running.prepare(MANY)
+    assert stack_limit(plan, data, CPU) == (1, "")
+    assert stack_limit(plan, data, DEVICE)[0] == 50
+    leave_free(monkeypatch, 30_000_000)
+    limit, note = stack_limit(plan, data, DEVICE)
+    assert 2 <= limit < 50, note
+    assert note.startswith(f"Up to {limit} members")
+    shared = replace(plan, experiment=plan.experiment.override({"resources.gpus_per_member": 0.5}))
+    assert stack_limit(shared, data, DEVICE)[0] == limit // 2
+    given = running.prepare(MANY.override({"resources.members_per_worker": 40}))
+    assert stack_limit(*given, DEVICE) == (40, "")
+    leave_free(monkeypatch, 400_000)
+    limit, note = stack_limit(plan, data, DEVICE)
+    assert (limit, "out of memory" in note) == (1, True)
+
+
+def test_a_stack_that_fails_only_in_bfloat16_is_found_before_training(monkeypatch):
+    monkeypatch.setattr(Stack, "NOT_AUTOCAST", ())
+    assert stack_limit(*running.prepare(MANY.override(FLOAT32)), DEVICE)[0] == 50
+    limit, note = stack_limit(*running.prepare(MANY), DEVICE)
+    assert (limit, "cannot be stacked" in note) == (1, True)

@@ -1,0 +1,11 @@
+import subprocess
+import sys
+from pathlib import Path
+
+
+def test_the_checks_pass_on_a_simulated_gpu():
+    """In a process of their own, since the simulated device cannot be removed."""
+    checks = Path(__file__).with_name("checks.py")
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", checks]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=checks.parents[2])
+    assert done.returncode == 0, done.stdout + done.stderr
