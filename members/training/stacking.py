@@ -53,7 +53,6 @@ class Stack(Trainer):
         self._lead = unwrap(self.model)
         named = self._lead.named_parameters
         self._tied = len(list(named())) < len(list(named(remove_duplicate=False)))
-        self._each_loss = vmap(self._member_loss, randomness="different")
 
     def steps(self) -> Iterator[Step]:
         for step in super().steps():
@@ -80,7 +79,9 @@ class Stack(Trainer):
         return self.data.epochs([one._epoch_seed(epoch) for one in self.trainers], start)
 
     def _loss(self, inputs: Inputs, targets: Tensor) -> Tensor:
-        return self._each_loss(self._untransposed(), inputs, targets)
+        # Keeping this function would make a cycle, and a finished stack would hold its memory.
+        each_loss = vmap(self._member_loss, randomness="different")
+        return each_loss(self._untransposed(), inputs, targets)
 
     def _untransposed(self) -> Tensors:
         return {name: _transposed(stack) for name, stack in self._tensors.items()}
