@@ -105,14 +105,15 @@ def test_every_method_scores_exports_and_predicts_as_on_the_cpu(tmp_path):
     assert counts["uploaded"] < 1000  # The pixels, and none of the draws.
 
 
-def test_a_stack_on_a_table_in_bfloat16_comes_near_the_cpu(tmp_path):
+def test_by_default_a_table_trains_as_a_stack_in_bfloat16_and_comes_near_the_cpu(tmp_path):
     experiment = on_table(tmp_path, target="grams").override(
-        {"train.epochs": 2, "swag.epochs": 2, "resources.members_per_worker": 2}
+        {"train.epochs": 2, "swag.epochs": 2, "train.checkpoint_seconds": 0}
     )
     found = {}
     for name, gpus in (("cpu", 0), ("cuda", 1)):
         run_here(experiment.override({"resources.gpus_per_member": gpus}), tmp_path / name)
-        assert bool(counts["autocast"]) == bool(gpus)
+        assert bool(counts["autocast"]) == bool(counts["bmm"]) == bool(gpus)
+        assert ("as a stack" in (tmp_path / name / "run.log").read_text()) == bool(gpus)
         model = export(tmp_path / name, tmp_path / f"{name}-model", device=name)
         counts.clear()
         predicting.predict(model, tmp_path / "birds.csv", tmp_path / "out.csv", device=name)

@@ -110,7 +110,9 @@ def compute(op, *args, **kwargs):
 
     if name in INDEXING and args[0].is_cpu:
         raise RuntimeError(f"{op} got indices on {DEVICE} for a tensor on the cpu")
-    return raised(op(*map(lowered, args), **{key: lowered(one) for key, one in kwargs.items()}))
+    found = raised(op(*map(lowered, args), **{key: lowered(one) for key, one in kwargs.items()}))
+    given.clear()  # The functions above are in a cycle, which would keep the tensors alive.
+    return found
 
 
 def copy(source, target, non_blocking=False):

@@ -6,6 +6,7 @@ import platform
 import subprocess
 import sys
 from functools import partial
+from itertools import islice
 
 import pytest
 import torch
@@ -13,10 +14,13 @@ from torch import nn
 
 from members import SWAG, Mixture, files
 from members.data.batches import Vectors
+from members.data.images import Images
+from members.networks import Network
 from members.nn.devices import has_room
 from members.posteriors import posterior, swag
 from members.training import schedules
 from members.training.optimizers import TorchOptimizer
+from members.training.stacking import Stack
 from members.training.trainer import Recipe, Trainer
 from tests.members.cases import HeadFirst, batches, wander
 
@@ -38,10 +42,12 @@ def test_fused_steps_are_the_plain_ones_across_a_restart_and_an_idle_weight(devi
 
 
 @pytest.mark.parametrize("room", [True, False])
-def test_a_summary_and_its_draws_are_the_cpus_wherever_they_lie(device, monkeypatch, room):
+def test_a_summary_is_the_cpus_and_its_draws_are_the_same_wherever_it_lies(
+    device, monkeypatch, room
+):
     model, data = HeadFirst(), batches((4,), [8, 8])
     expected = wander(copy.deepcopy(model), 7, rank=3)
-    prediction = Mixture([expected]).predict(model, data[0][0], 3, data)
+    prediction = Mixture([expected]).predict(model.to(device), data[0][0], 3, data)
 
     for module in (swag, posterior):
         monkeypatch.setattr(module, "has_room", lambda *_: room)
@@ -51,7 +57,7 @@ def test_a_summary_and_its_draws_are_the_cpus_wherever_they_lie(device, monkeypa
     again = Mixture([found]).predict(model, data[0][0], 3, data)
     torch.testing.assert_close(again.mean, prediction.mean, atol=1e-4, rtol=0)
     drawn = posterior.moved_to(found, device).sample_branch(0, None)["head.weight"]
-    assert drawn.device.type == (device.type if room else "cpu")
+    assert drawn.device == device
 
 
 def test_snapshots_go_to_the_host_when_the_device_has_no_room(monkeypatch):
@@ -77,6 +83,25 @@ def test_a_gpu_has_room_for_little_and_not_for_all_of_its_memory():
     gpu = torch.device("cuda", 0)
     whole = torch.cuda.get_device_properties(gpu).total_memory
     assert (has_room(gpu, 2**20), has_room(gpu, whole)) == (True, False)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("stacked", [1, 2])
+@pytest.mark.parametrize("held", ["cuda", "cpu"])
+def test_no_step_within_an_epoch_waits_for_the_gpu(stacked, held):
+    pixels = torch.randint(256, (64, 8, 8, 3), dtype=torch.uint8, device=held)
+    labels, moments = torch.arange(64, device="cuda") % 2, torch.ones(2, 3, device="cuda")
+    rows, recipe = Images(pixels, labels, *moments, 8, "crop_flip"), Recipe(2, lambda _: 1e-4)
+    networks = [Network("cnn", (3, 8, 8), 2).build(0, at, "cuda") for at in range(stacked)]
+    members = [Trainer(one, rows, recipe, 0, autocast=True) for one in networks]
+    trainer = Stack(members) if stacked > 1 else members[0]
+    steps = trainer.steps()
+    list(islice(steps, 8))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        assert [step.loss for step in islice(steps, 7)] == [None] * 7
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
 
 
 PROCESS_SETTINGS = """

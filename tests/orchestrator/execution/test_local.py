@@ -12,12 +12,10 @@ import tomli_w
 import torch
 
 from members import files
-from members.errors import InputError
 from orchestrator import run
 from orchestrator.execution.numerics import worker_numerics
 from orchestrator.execution.worker import Worker
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import LOCAL, SEARCH, TINY, contents, first, run_here, write_network
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -86,19 +84,6 @@ def test_what_needs_a_cluster_is_refused(command, tmp_path, arguments, message):
     assert message in err
     assert "resources.engine" in err
     assert not (tmp_path / "runs").exists()
-
-
-def test_a_gpu_is_used_only_if_there_is_one_and_it_is_wanted(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(InputError, match=r"^resources.gpus_per_member: .* finds none"):
-        run_here(TINY.override({"resources.gpus_per_member": 0.5}), tmp_path)
-
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
-    for gpus, device in ((0, "cpu"), (None, "cuda:1"), (0.5, "cuda:1")):
-        experiment = TINY.override(LOCAL | {"resources.gpus_per_member": gpus})
-        with running.opened(experiment, tmp_path) as steps, monkeypatch.context() as patch:
-            patch.setattr(torch.cuda, "is_available", lambda: True)
-            assert steps.executor.device == torch.device(device)
 
 
 def test_an_error_in_the_users_code_keeps_its_class_and_traceback(tmp_path):

@@ -1,0 +1,94 @@
+import subprocess
+import sys
+
+import torch
+from torch import nn
+
+from members.data.batches import Vectors
+from members.training.stacking import Stack
+from members.training.trainer import Recipe, Trainer
+
+RECIPE = Recipe(1, lambda _: 0.1)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.lstm, self.last = nn.Linear(4, 4), nn.LSTM(4, 4), nn.Linear(4, 2)
+        self.types = []
+
+    def forward(self, x):
+        before = self.first(x)
+        within, _ = self.lstm(before)
+        after = self.last(within)
+        self.types.append([one.dtype for one in (before, within, after)])
+        return after
+
+
+def rows(device):
+    return Vectors(torch.randn(8, 4, device=device), torch.arange(8, device=device) % 2, 4)
+
+
+def test_recurrent_layers_alone_train_outside_autocast(device):
+    model = Recurrent().to(device)
+    list(Trainer(model, rows(device), RECIPE, 0, autocast=True).steps())
+    assert model.types == [[torch.bfloat16, torch.float32, torch.bfloat16]] * 2
+    assert not model.lstm._forward_pre_hooks
+
+
+def test_a_stacks_batch_norm_and_loss_get_float32_under_autocast(device):
+    def loss(outputs, targets):
+        assert outputs.dtype == torch.float32
+        return nn.functional.cross_entropy(outputs, targets)
+
+    def trained(autocast):
+        torch.manual_seed(0)
+        data, members = rows(device), []
+        for seed in range(2):
+            layers = nn.Linear(4, 4, bias=False), nn.BatchNorm1d(4), nn.Linear(4, 2, bias=False)
+            model = nn.Sequential(*layers).to(device)
+            members.append(Trainer(model, data, RECIPE, seed, loss=loss, autocast=autocast))
+        list(Stack(members).steps())
+        return [one.state()["model"] for one in members]
+
+    torch.testing.assert_close(trained(True), trained(False), atol=0.02, rtol=0)
+
+
+TF32 = """
+import torch
+from members.nn.precision import without_tf32
+
+backends = torch.backends
+newer = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+older = torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32
+
+def read(switch):
+    try:
+        return switch()
+    except RuntimeError:
+        return "mixed"
+
+def settings():
+    return [one.fp32_precision for one in newer] + list(map(read, older))
+
+for change in (
+    "",
+    "torch.set_float32_matmul_precision('medium')",
+    "torch.set_float32_matmul_precision('highest'); backends.cuda.matmul.fp32_precision = 'tf32'",
+    "backends.cudnn.rnn.fp32_precision = 'ieee'",
+):
+    exec(change)
+    before = settings()
+    with without_tf32(torch.device("cpu")):
+        assert settings() == before
+    with without_tf32(torch.device("cuda")):
+        assert settings()[:3] == ["ieee"] * 3, settings()
+        assert "mixed" in before or settings()[4:] == ["highest", False], settings()
+    assert settings() == before, (change, before, settings())
+"""
+
+
+def test_tf32_is_off_in_the_block_and_returns_however_the_caller_set_it():
+    """In another process, since mixing PyTorch's two sets of switches cannot be undone."""
+    done = subprocess.run([sys.executable, "-c", TF32], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
