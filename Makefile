@@ -25,11 +25,12 @@ test-all: install
 
 # The ends of the ranges in pyproject.toml, each in a fresh environment. These need uv.
 test-oldest: VERSION := 3.11
-test-oldest: RESOLUTION := lowest-direct
+# Ray's newest virtualenv would raise filelock and packaging above their bounds.
+test-oldest: RESOLUTION := lowest-direct "virtualenv>=20.26"
 test-newest: VERSION := 3.14
 test-newest: RESOLUTION := highest
 test-oldest test-newest: test-%:
-	uv venv --quiet --clear --seed --python $(VERSION) .venv-$*
+	uv venv --quiet --clear --python $(VERSION) .venv-$*
 	uv pip install --quiet --python .venv-$* --resolution $(RESOLUTION) --editable ".[dev,gcs]"
 	.venv-$*/bin/pytest $(PARALLEL) -m "not slow"
 

@@ -11,6 +11,8 @@ def test_a_terminal_gets_bars_and_everything_else_plain_lines(
 ):
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
+    if terminal:
+        monkeypatch.setenv("FORCE_COLOR", "1")  # Rich 13 knows only this one.
     display = Display(RunLog(Folder(tmp_path)))
     with display.bars():
         display.bar("member 0", 1, 4, "[bold]swag")

@@ -77,7 +77,7 @@ def test_scores_match_scikit_learn_and_scipy(count, rows, classes, seed):
             "nll": reference.log_loss(labels, mean, labels=names),
             "accuracy": reference.accuracy_score(labels, mean.argmax(-1)),
             "ece": np.abs(gaps).sum() / rows,
-            "brier": reference.brier_score_loss(labels, mean, labels=names),
+            "brier": sum(reference.brier_score_loss(labels == k, mean[:, k]) for k in names),
             "total_uncertainty": total,
             "aleatoric_uncertainty": aleatoric,
             "epistemic_uncertainty": total - aleatoric,
