@@ -157,7 +157,7 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
             end_all(started)
 
 
-def _memory_options(store: int | None) -> dict[str, int]:
+def _memory_options(store: int | None) -> dict[str, Any]:
     """Size the node and its object store as Ray would, but within a nested cgroup's limit.
 
     Ray reads only the root cgroup, so it sees a container's limit but not a Slurm job's.
