@@ -56,6 +56,7 @@ class LocalCluster:
         self._started = 0
 
     def __enter__(self) -> Self:
+        runtime.check_platform()
         self.folder.mkdir(parents=True, exist_ok=True)
         runtime.prepare_home(self.folder)
         # Not inside `folder` or TMPDIR: the paths of Ray's sockets must be short.

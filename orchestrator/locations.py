@@ -2,13 +2,12 @@
 
 import errno
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import IO
 
-import torch
 from upath import UPath
 
 from members import files
@@ -137,7 +136,7 @@ def read(location: Location) -> bytes:
 
 def write(location: Location, content: bytes) -> None:
     """Replace the file with `content`, or leave it as it was."""
-    with _changing(location):
+    with _as_storage_error(location):
         if isinstance(location, Path):
             files.write_whole(location, content)
         else:
@@ -147,7 +146,7 @@ def write(location: Location, content: bytes) -> None:
 @contextmanager
 def creating(location: Location) -> Iterator[IO[bytes]]:
     """Yield a new file to write in pieces. It is absent if the block raises."""
-    with _changing(location):
+    with _as_storage_error(location):
         if isinstance(location, Path):
             with files.writing(location) as file:
                 yield file
@@ -163,7 +162,7 @@ def creating(location: Location) -> Iterator[IO[bytes]]:
 
 def move(source: Location, target: Location) -> None:
     """Replace `target` atomically. An object store copies the bytes itself."""
-    with _changing(target):
+    with _as_storage_error(target):
         if isinstance(source, Path):
             source.replace(str(target))
         else:  # `mv` would take [ ] in a name for a pattern.
@@ -173,7 +172,7 @@ def move(source: Location, target: Location) -> None:
 
 def remove(location: Location) -> None:
     """Delete a file, if it is there."""
-    with _changing(location), suppress(FileNotFoundError):
+    with _as_storage_error(location), suppress(FileNotFoundError):
         if isinstance(location, Path):
             location.unlink()
         else:
@@ -181,26 +180,30 @@ def remove(location: Location) -> None:
 
 
 def remove_folder(folder: Location) -> None:
-    """Delete a folder's visible files, and the folder itself if nothing else is in it."""
     for name in files_in(folder):
         remove(folder / name)
-    if isinstance(folder, Path):
+    remove_if_empty(folder)
+
+
+def remove_if_empty(folder: Location) -> None:
+    if isinstance(folder, Path):  # An object store has no empty folders.
         with suppress(OSError):
             folder.rmdir()
 
 
-def remove_partial_files(folder: Location) -> None:
+def remove_partial_files(folder: Location, subfolders: Iterable[str]) -> None:
     """Delete what killed writers left on a disk. An object store shows no unfinished upload."""
     if isinstance(folder, Path):
-        for partial in folder.rglob(".*.partial"):
-            remove(partial)
+        for within in ("", *(f"{name}/**/" for name in subfolders)):
+            for partial in folder.glob(f"{within}.*.partial"):
+                remove(partial)
 
 
 @contextmanager
-def _changing(location: Location) -> Iterator[None]:
+def _as_storage_error(location: Location) -> Iterator[None]:
     try:
         yield
-    except (MultiswagError, torch.AcceleratorError):  # From making the content.
+    except (MultiswagError, MemoryError, RuntimeError):  # From making the content.
         raise
-    except Exception as error:
+    except Exception as error:  # Each store's client has errors of its own.
         raise StorageError.writing(location, error) from error

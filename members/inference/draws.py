@@ -21,13 +21,13 @@ from members.nn.models import (
     Batch,
     Inputs,
     assign,
-    borrowed,
     cloned,
     cpu_copy,
     device_of,
     load_weights,
     modules_of,
     parameters_of,
+    preserving_weights,
     state_of,
     tensors_held,
     to_device,
@@ -101,7 +101,7 @@ def average_draws(
     first = next(masked, None)
     if first is None:
         raise InputError("there are no inputs to predict")
-    with borrowed(model), without_tf32(device_of(model)):
+    with preserving_weights(model), without_tf32(device_of(model)):
         member = _SampledModel(model, posterior, scale, bn_data, first.inputs)
         load_draw = partial(member.load_draw, keys, member.refresh(keys, cache_bytes))
         every = chain([first], masked)
@@ -161,7 +161,7 @@ def frozen_draws(
 ) -> Iterator[Tensors]:
     """Yield the tensors that all draws share, then each draw's other tensors, for an export."""
     model = unwrap(model)
-    with borrowed(model):
+    with preserving_weights(model):
         member = _SampledModel(model, posterior, scale, bn_data, example)
         statistics = member.refresh(keys, CACHE_BYTES)
         tensors = state_of(model)

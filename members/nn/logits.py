@@ -15,12 +15,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from members.errors import InputError
 from members.nn.models import (
     Inputs,
-    borrowed,
     cloned,
     device_of,
     evaluating,
     forward,
     perturb,
+    preserving_weights,
     tensors_in,
     to_device,
     unwrap,
@@ -63,7 +63,7 @@ def check_logits(model: nn.Module, inputs: Inputs) -> None:
                 "softmax would flatten them; remove that step and return the logits"
             )
         if _sum_to_one(outputs):
-            with borrowed(model):
+            with preserving_weights(model):
                 perturb(model.parameters(), 1.0)
                 if _sum_to_one(forward(model, cloned(inputs))):
                     raise InputError(

@@ -137,7 +137,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def borrowed(model: nn.Module) -> Iterator[None]:
+def preserving_weights(model: nn.Module) -> Iterator[None]:
     """Like `evaluating`, and also restores every parameter and buffer afterwards."""
     check_sized(model)
     saved = cpu_copy(_dense_tensors(model))

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
 from members.errors import InputError
-from members.nn.models import Inputs, borrowed, cloned, device_of, forward, to_device
+from members.nn.models import Inputs, cloned, device_of, forward, preserving_weights, to_device
 
 
 def check_classes_last(model: nn.Module, example: Inputs) -> None:
@@ -20,7 +20,7 @@ def check_classes_last(model: nn.Module, example: Inputs) -> None:
     def remember(layer: nn.Module, _: object, output: Tensor) -> None:
         last[:] = [(layer, output)]
 
-    with borrowed(model), ExitStack() as hooks:
+    with preserving_weights(model), ExitStack() as hooks:
         for module in model.modules():
             if isinstance(module, _ConvNd | nn.Linear):
                 hooks.enter_context(module.register_forward_hook(remember))

@@ -172,7 +172,8 @@ class Posterior(RandomDraws):
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, atomically."""
-        files.write_whole(Path(path), self.to_bytes())
+        with files.writing(Path(path)) as file:
+            file.writelines(self.in_chunks())
 
     def to_bytes(self) -> bytes:
         return b"".join(self.in_chunks())

@@ -17,7 +17,7 @@ class Snapshots:
         centre = stored.at_mean()
         self.mean, self.buffers, self.stale_norms = centre.mean, centre.buffers, centre.stale_norms
         self.sampled = stored.sampled
-        self._column, self._shares = cache(stored.column), stored.unread.shares
+        self._column, self._shares = cache(stored.column), stored.lazy.shares
 
     def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
         """Draw 0 is the newest snapshot."""

@@ -11,9 +11,9 @@ from members.posteriors.posterior import Posterior
 
 @dataclass(frozen=True)
 class StoredPosterior:
-    """`unread` may hold a `files.StoredTensor` in place of each tensor, so it cannot be sampled."""
+    """`lazy` may hold a `files.StoredTensor` in place of each tensor, so it cannot be sampled."""
 
-    unread: Posterior
+    lazy: Posterior
 
     @classmethod
     def open(cls, path: Readable) -> Self:
@@ -21,42 +21,42 @@ class StoredPosterior:
 
     @property
     def rank(self) -> int:
-        return self.unread.rank
+        return self.lazy.rank
 
     @property
     def sampled(self) -> Sequence[str]:
-        return self.unread.sampled
+        return self.lazy.sampled
 
     def sliced(self, rank: int, sampled: Iterable[str]) -> Self:
-        return type(self)(self.unread.sliced(rank, sampled))
+        return type(self)(self.lazy.sliced(rank, sampled))
 
     def load(self) -> Posterior:
         """Read all that sampling needs."""
-        return _loaded(self.unread)
+        return _loaded(self.lazy)
 
     def at_mean(self) -> Posterior:
-        return _loaded(self.unread.at_mean())
+        return _loaded(self.lazy.at_mean())
 
     def column(self, index: int) -> Tensors:
         """Read one snapshot's deviation from the mean."""
-        columns = self.unread.deviations
+        columns = self.lazy.deviations
         return {name: files.loaded(columns[name][index : index + 1])[0] for name in columns}
 
     def last(self) -> Tensors:
         """Read the final weights of training, if they were kept."""
-        return _read(self.unread.last)
+        return _read(self.lazy.last)
 
 
 def _read(tensors: Tensors) -> Tensors:
     return {name: files.loaded(tensor) for name, tensor in tensors.items()}
 
 
-def _loaded(unread: Posterior) -> Posterior:
+def _loaded(lazy: Posterior) -> Posterior:
     return replace(
-        unread,
-        mean=_read(unread.mean),
-        buffers=_read(unread.buffers),
-        variance=_read(unread.variance),
-        deviations=_read(unread.deviations),
+        lazy,
+        mean=_read(lazy.mean),
+        buffers=_read(lazy.buffers),
+        variance=_read(lazy.variance),
+        deviations=_read(lazy.deviations),
         last={},
     )

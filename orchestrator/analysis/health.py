@@ -20,7 +20,7 @@ from orchestrator.analysis.scores import MethodScores
 from orchestrator.analysis.unlearned import unlearned
 from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.methods import METHODS, SWAG, default_method
-from orchestrator.store.phases import replaceable
+from orchestrator.store.phases import with_retrain_advice
 
 # The minimum standard deviation of the snapshots, relative to the norm of the weights.
 LEAST_MOVEMENT = 0.003
@@ -53,8 +53,8 @@ def _little_movement(
 ) -> Iterator[Finding]:
     if SWAG not in predictions.plan.recipes:
         return
-    stored = predictions.folder.open_posterior(predictions.members[0], SWAG).unread
-    with replaceable():
+    stored = predictions.folder.open_posterior(predictions.members[0], SWAG).lazy
+    with with_retrain_advice():
         spread = sum(float(loaded(variance).sum()) for variance in stored.variance.values())
         size = sum(float(loaded(stored.mean[name]).square().sum()) for name in stored.sampled)
     if (movement := math.sqrt(spread / (size or 1))) < LEAST_MOVEMENT:

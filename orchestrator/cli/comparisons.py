@@ -5,7 +5,15 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Head, Sets, Source, check_count, checked_out, default_out, load
+from orchestrator.cli.options import (
+    Head,
+    Sets,
+    Source,
+    check_count,
+    default_out,
+    load,
+    validated_out,
+)
 
 app = typer.Typer()
 
@@ -27,7 +35,7 @@ def compare(
     from orchestrator.report.terminal import print_comparison
 
     if out is not None:
-        checked_out(out)
+        validated_out(out)
     found = Comparison(runs)
     print_comparison(found)
     if out is not None:
@@ -57,7 +65,7 @@ def repeat(
     from orchestrator.workflows import repeating
 
     settings = load(experiment, sets)
-    out, runs = checked_out(out or default_out(experiment, "-repeats")), []
+    out, runs = validated_out(out or default_out(experiment, "-repeats")), []
     for folder in repeating.repeat(settings, out, seeds, folds, address):
         runs.append(str(folder))
         print(f"Finished {folder}", file=sys.stderr)

@@ -41,7 +41,7 @@ def check_count(option: str, count: int | None, limit: int) -> None:
         raise InputError(f"{option}: should be at most {limit:,}; got {count:,}")
 
 
-def checked_out(out: str) -> str:
+def validated_out(out: str) -> str:
     """Refuse a folder that cannot be made now, and not after the data has been read."""
     from orchestrator.locations import check_folder, is_uri, locate
 

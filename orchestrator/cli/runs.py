@@ -12,9 +12,9 @@ from orchestrator.cli.options import (
     SearchOut,
     Sets,
     Source,
-    checked_out,
     default_out,
     load,
+    validated_out,
 )
 
 app = typer.Typer()
@@ -32,7 +32,7 @@ def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = 
     """Train, evaluate and report. The same command again resumes."""
     from orchestrator.workflows import running
 
-    settings, out = load(experiment, sets), checked_out(out or default_out(experiment))
+    settings, out = load(experiment, sets), validated_out(out or default_out(experiment))
     running.run(settings, out, address=address)
     _summarise(out)
 
@@ -42,7 +42,7 @@ def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head 
     """Train the members that the run folder lacks."""
     from orchestrator.workflows import running
 
-    settings, out = load(experiment, sets), checked_out(out or default_out(experiment))
+    settings, out = load(experiment, sets), validated_out(out or default_out(experiment))
     with running.opened(settings, out, address=address) as steps:
         steps.train()
     print(f"Trained: {steps.folder.path}")
@@ -91,7 +91,7 @@ def tune(
     """Search the constant learning rate, rank, branchout and scale."""
     from orchestrator.workflows import searching
 
-    settings, out = load(experiment, sets), checked_out(out or default_out(experiment, "-tune"))
+    settings, out = load(experiment, sets), validated_out(out or default_out(experiment, "-tune"))
     searching.tune(settings, out, address=address)
     _summarise_search(out)
 

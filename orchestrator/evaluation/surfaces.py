@@ -29,7 +29,7 @@ ROWS = 512
 
 def has_plane(name: str, folder: PhaseFiles, member: int) -> bool:
     """Whether the weights that define the plane were kept."""
-    stored = folder.open_posterior(member, SWAG).unread
+    stored = folder.open_posterior(member, SWAG).lazy
     if name == "principal":
         return stored.rank >= planes.LEAST_RANK
     has_last = stored.last or (stored.rank and stored.variance.keys() == stored.mean.keys())

@@ -32,7 +32,7 @@ class LocalExecutor:
                 resumes = training.start_stack(first, str(self.device), *worker.stack_limit)
                 try:
                     for updates in worker.train(resumes, training.folder.storage):
-                        training.keep(updates)
+                        training.commit(updates)
                 except DivergedError as error:
                     training.end_stack(list(resumes), error)
                 else:

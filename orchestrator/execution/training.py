@@ -89,16 +89,17 @@ class Training:
             self.display.detail(f"member {member} starts on {node}")
         return resumes
 
-    def keep(self, updates: TrainingUpdates) -> None:
+    def commit(self, updates: TrainingUpdates) -> None:
+        self.writer.check()
         for member, update in updates.items():
             if update.has_files:
-                self.writer.keep(member, update)
+                self.writer.commit(member, update)
             self._show(member, update)
 
     def end_stack(self, members: list[int], diverged: DivergedError | None = None) -> None:
         """Wait for the members' files. If one of them diverged, the others go back in the queue."""
         for member in members:
-            self.writer.settle(member)
+            self.writer.wait_for(member)
             self._running.remove(member)
             self.display.drop_bar(f"member {member}")
             if not self.missing_phases(member):

@@ -14,7 +14,7 @@ from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.evaluation.surfaces import LossSurface, described, plane_of
 from orchestrator.methods import method_named
 from orchestrator.planning.plan import Plan
-from orchestrator.store.phases import Resume, replaceable, result_name
+from orchestrator.store.phases import Resume, result_name, with_retrain_advice
 from orchestrator.store.runs import Scored
 from orchestrator.store.storage import Storage
 from orchestrator.training.member import TrainingUpdates, train_members
@@ -38,13 +38,13 @@ class Worker:
     def score(self, shard: Shard, storage: Storage) -> Scored:
         name, member = shard.job
         file = storage.file(result_name(member, method_named(name).phase.name))
-        with replaceable():
-            posterior = self.plan.view(name, StoredPosterior.open(file))
+        with with_retrain_advice():
+            posterior = self.plan.distribution(name, StoredPosterior.open(file))
             return self._scorer.score(shard, posterior, self.plan.scale(name))
 
     def surface_losses(self, shard: Shard, storage: Storage) -> SurfacePart | None:
         name, member = shard.job
-        with replaceable():
+        with with_retrain_advice():
             plane = plane_of(name, self.plan, storage, member)
         if not plane:
             return None

@@ -23,13 +23,13 @@ from members.files import Tensors
 from members.likelihoods import Likelihood
 from members.nn.models import (
     Inputs,
-    borrowed,
     cloned,
     evaluating,
     forward,
     load_weights,
     modules_of,
     parameters_of,
+    preserving_weights,
 )
 from members.posteriors.posterior import Posterior, RandomDraws
 from members.seeds import global_seed, seeded_generator
@@ -196,7 +196,7 @@ class Laplace(Method):
             for split in ("train", "validation")
         )
         # Closing a generator removes its hook from the layer, also after an error.
-        with borrowed(model), global_seed("laplace"), closing(train), closing(validation):
+        with preserving_weights(model), global_seed("laplace"), closing(train), closing(validation):
             load_weights(model, distribution.mean | distribution.buffers, "the posterior")
             weights = torch.column_stack([distribution.mean[name] for name in sampled]).double()
             inputs, outputs = fit_factors(weights, train, data.likelihood)

@@ -37,9 +37,9 @@ from orchestrator.planning.probing.checkpoints import checkpoint_notes
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.settings import Experiment
 
-# Beside its posterior, a member holds its weights, their gradients and Adam's two moments, and a
-# checkpoint's copy of all but the gradients.
-WEIGHT_COPIES = 7
+# A member holds each weight and a checkpoint's copy of it. For a weight that trains, it also holds
+# a gradient, Adam's two moments and their copies.
+WEIGHT_COPIES, TRAINING_COPIES = 2, 5
 # A new head gets a higher learning rate: one that suits a pretrained trunk barely trains it.
 HEAD_FACTOR = 25
 # Limits for `_is_small`: weights times input size, rows to score, and their outputs.
@@ -58,11 +58,12 @@ class Plan:
 
     `recipes` has pretraining, then the later phases that the methods need. `ranks` has the number
     of snapshots that each phase keeps, if any. The SWAG phase keeps them for the parameters in
-    `sampled`. `member_bytes` is the memory that training a stack needs. `sweep` has the
-    sampled parameters of each branchout that is scored, and `splits` the splits that have rows.
-    `sources` has the user's source files. A network is `portable` if any member's weights can be
-    loaded into any member's build of it. `inspected` has the result of each method's and phase's
-    `inspect`. `stack` is `resources.members_per_worker`, or 1 if that is unset or impossible.
+    `sampled`. `posterior_bytes` is the size of a stack's largest posteriors, and `member_bytes`
+    estimates all that training the stack takes. `sweep` has the sampled parameters of each
+    branchout that is scored, and `splits` the splits that have rows. `sources` has the user's
+    source files. A network is `portable` if any member's weights can be loaded into any member's
+    build of it. `inspected` has the result of each method's and phase's `inspect`. `stack` is
+    `resources.members_per_worker`, or 1 if that is unset or impossible.
     """
 
     experiment: Experiment
@@ -71,6 +72,7 @@ class Plan:
     batch_size: int
     ranks: dict[str, int]
     sampled: list[str]
+    posterior_bytes: int
     member_bytes: int
     notes: list[str]
     sources: Sources
@@ -114,7 +116,7 @@ class Plan:
     def scale(self, name: str) -> float | None:
         return self.experiment.swag.scale if method_named(name).uses_scale else None
 
-    def view(self, name: str, posterior: StoredPosterior) -> WeightDistribution:
+    def distribution(self, name: str, posterior: StoredPosterior) -> WeightDistribution:
         """What that method draws from, given the posterior that its phase stored."""
         return method_named(name).distribution(self, posterior)
 
@@ -157,7 +159,8 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         sampled = branch_of(model, example, swag.branchout)
     every = branch_of(model, example, None)
     sizes = [summary_bytes(model, sampled if p == SWAG else every, k) for p, k in ranks.items()]
-    size = max(sizes, default=0) + WEIGHT_COPIES * summary_bytes(model, (), 0)
+    weights, trained = summary_bytes(model, (), 0), summary_bytes(model, every, 0)
+    size = max(sizes, default=0) + WEIGHT_COPIES * weights + TRAINING_COPIES * (trained - weights)
     with error_context("ensemble.methods"):
         inspected = _inspect(UntrainedNetwork(experiment, model, example, notes), phases)
     usable = [name for name in experiment.ensemble.methods if METHODS[name] in inspected]
@@ -195,6 +198,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         batch_size=batch_size,
         ranks=ranks,
         sampled=sampled,
+        posterior_bytes=stack * max(sizes, default=0),
         member_bytes=stack * size,
         notes=list(dict.fromkeys(notes)),
         sources={**(network.code.sources if network.code else {}), **data.sources},

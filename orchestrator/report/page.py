@@ -8,6 +8,7 @@ import pandas as pd
 
 from members.evaluation.calibration.beta import SHAPES
 from members.evaluation.metrics import METRICS, SCORES
+from orchestrator import locations
 from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
 from orchestrator.report import plots
@@ -99,6 +100,6 @@ def write_figures(
             folder.write(pdf, plots.rendered(figure, "pdf"))
             uris[name] = plots.data_uri(content)
         elif svg.exists():
-            svg.unlink()
-            pdf.unlink(missing_ok=True)
+            locations.remove(svg)
+            locations.remove(pdf)
     return uris

@@ -136,9 +136,12 @@ class Status:
                 return {}
             if not again:  # It may also replace one while it is read.
                 return self._metadata(path, again=True)
-            if isinstance(error, FileNotFoundError):
-                raise DamagedError(f"{path} lacks one of its parts ({error})") from error
-            raise
+            if str(path) in str(error):
+                raise
+            # A running driver deletes the parts of each checkpoint once it has the next.
+            if self._held and isinstance(error, FileNotFoundError):
+                return self._read(path, kind)
+            raise DamagedError(f"{path} has a missing or damaged part: {error}") from error
 
     def _read(self, path: Location, kind: str) -> dict[str, Any]:
         if not self._verify:

@@ -25,7 +25,7 @@ def copied_run(out: Location) -> str | None:
     return (out / COPY_OF).read_text(encoding="ascii") if (out / COPY_OF).exists() else None
 
 
-def check_room(out: Path, run: str | None = None) -> None:
+def check_destination(out: Path, run: str | None = None) -> None:
     """Raise unless `out` is empty or is an earlier copy of the same `run`."""
     copied = copied_run(out)
     if locations.is_in_use(out) and (copied is None or run not in (None, copied)):
@@ -76,7 +76,7 @@ def unpack(parts: Iterable[bytes], out: Path) -> None:
         except zipfile.BadZipFile as error:
             raise MultiswagError(f"the results were damaged on their way ({error})") from error
         run = json.loads((unpacked / "run.json").read_bytes()).get("id", "")
-        check_room(out, run)
+        check_destination(out, run)
         locations.write(out / COPY_OF, run.encode())
         for name in sorted(locations.files_in(unpacked), key=lambda name: name == "run.json"):
             (out / name).parent.mkdir(parents=True, exist_ok=True)

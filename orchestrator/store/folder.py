@@ -131,7 +131,7 @@ class Folder(PhaseFiles):
             entries["by_data"] = sorted(inferred)
             entries["starts"] = record.get("starts", {}) | (starts or {})
             self._save({"id": secrets.token_hex(8)} | record | entries)
-            (self.path / COPY_OF).unlink(missing_ok=True)
+            locations.remove(self.path / COPY_OF)
             self.write(self._experiment, tomli_w.dumps(settings).encode())
             if sources:
                 self.write(self._code, json.dumps(sources, indent=2).encode())

@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from members import Posterior, files
-from members.errors import DamagedError, InputError
+from members.errors import DamagedError, InputError, StorageError
 from members.files import Tensors
 from members.posteriors.stored import StoredPosterior
 from orchestrator import locations
@@ -23,7 +23,7 @@ from orchestrator.store.storage import PROBE_PREFIX, DirectStorage
 
 # One epoch's line of a training history.
 Epoch = dict[str, float | None]
-_UPLOAD = re.compile(r"members/(\d+)/checkpoints/([^/]+)/[^/]+")
+_UPLOAD = re.compile(r"members/(\d+)/checkpoints/([^/]+)/[0-9a-f]{16}\.safetensors")
 
 
 def member_name(member: int) -> str:
@@ -94,7 +94,7 @@ class TrainingUpdate:
 
 
 class PhaseFiles:
-    """The members' files in a folder. Only the driver that holds its lock makes a file count."""
+    """The members' files in a folder. Only the driver that holds its lock commits a file."""
 
     def __init__(self, address: Address) -> None:
         self.path = locations.locate(address).absolute()
@@ -135,11 +135,11 @@ class PhaseFiles:
         """List unfinished phases. Lost pretraining is ignored if all later phases are stored."""
         phases = list(phases)
         missing = [phase for phase in phases if not self.phase_path(member, phase).exists()]
-        return [] if missing == [PRETRAIN] != phases else missing
+        return [] if missing == [PRETRAIN] and len(phases) > 1 else missing
 
     def resume(self, member: int, phases: Iterable[str]) -> Resume:
         missing = self.missing_phases(member, phases)
-        with replaceable():
+        with with_retrain_advice():
             return Resume(missing, self.read_checkpoint(member, missing[0]))
 
     def read_checkpoint(self, member: int, phase: str) -> Checkpoint | None:
@@ -151,9 +151,15 @@ class PhaseFiles:
         parts = metadata.pop("parts", dict.fromkeys(groups, checkpoint_name(member, phase)))
         return Checkpoint(int(groups["loop"]["step"]), metadata, parts)
 
-    def keep(self, member: int, phase: str, update: TrainingUpdate) -> None:
+    def commit(self, member: int, phase: str, update: TrainingUpdate) -> None:
         """Accept the files that an update announces."""
         if checkpoint := update.checkpoint:
+            for name in set(checkpoint.parts.values()):
+                if not (self.path / name).exists():  # A worker may have lost its mount.
+                    raise StorageError(
+                        f"a worker wrote {self.path / name}, and the driver does not see it: check "
+                        "that their disk is still shared. The same command resumes"
+                    )
             step = {"loop": {"step": torch.tensor(checkpoint.step)}}
             metadata = checkpoint.metadata | {"parts": checkpoint.parts}
             content = files.encode("checkpoint", step, metadata)
@@ -162,29 +168,35 @@ class PhaseFiles:
                 locations.remove(self.path / name)
         elif update.result:
             history = pd.DataFrame(update.history).to_csv(index=False).encode()
-            self.keep_result(member, phase, update.result, history)
+            self.commit_result(member, phase, update.result, history)
 
-    def keep_result(self, member: int, phase: str, upload: str, history: bytes) -> None:
+    def commit_result(self, member: int, phase: str, upload: str, history: bytes) -> None:
         self.write(self._member(member) / f"{phase}.csv", history)
         locations.move(self.path / upload, self.phase_path(member, phase))
-        locations.remove(self.checkpoint_path(member, phase))
-        locations.remove_folder(self.path / _uploads(member, phase))
+        self._remove_unneeded(member, phase)
 
     def remove_leftovers(self) -> None:
-        """Delete the files that were never accepted. No worker of this driver may be writing."""
+        """Delete the files that were never committed. No worker of this driver may be writing."""
         self._check_lock()
-        locations.remove_partial_files(self.path)
+        locations.remove_partial_files(self.path, ("members", "trials", "surfaces", "figures"))
         for path in self.path.iterdir():
             if path.name.startswith(PROBE_PREFIX):
                 locations.remove_folder(path)
         uploads = filter(None, map(_UPLOAD.fullmatch, self._files_in("members")))
         for member, phase in {(int(match[1]), match[2]) for match in uploads}:
             with suppress(InputError):  # A damaged checkpoint is reported if it is needed.
-                checkpoint = self.read_checkpoint(member, phase)
-                needed = set(checkpoint.parts.values() if checkpoint else ())
-                for name in set(self._files_in(_uploads(member, phase))) - needed:
-                    self._check_lock()
-                    locations.remove(self.path / name)
+                self._remove_unneeded(member, phase)
+
+    def _remove_unneeded(self, member: int, phase: str) -> None:
+        """Delete a finished phase's checkpoint, and every upload that no checkpoint lists."""
+        self._check_lock()
+        if self.phase_path(member, phase).exists():
+            locations.remove(self.checkpoint_path(member, phase))
+        checkpoint = self.read_checkpoint(member, phase)
+        for name in filter(_UPLOAD.fullmatch, self._files_in(_uploads(member, phase))):
+            if not checkpoint or name not in checkpoint.parts.values():
+                locations.remove(self.path / name)
+        locations.remove_if_empty(self.path / _uploads(member, phase))
 
     def read_history(self, member: int, phase: str) -> bytes:
         return (self._member(member) / f"{phase}.csv").read_bytes()
@@ -197,11 +209,11 @@ class PhaseFiles:
             return []
 
     def open_posterior(self, member: int, phase: str) -> StoredPosterior:
-        with replaceable():
+        with with_retrain_advice():
             return StoredPosterior.open(self.phase_path(member, phase))
 
     def read_posterior(self, member: int, phase: str) -> Posterior:
-        with replaceable():
+        with with_retrain_advice():
             return Posterior.load(self.phase_path(member, phase))
 
     def _member(self, member: int) -> Location:
@@ -212,7 +224,7 @@ class PhaseFiles:
 
 
 @contextmanager
-def replaceable() -> Iterator[None]:
+def with_retrain_advice() -> Iterator[None]:
     """Add to the error for a member's damaged file that deleting it retrains that part."""
     try:
         yield

@@ -20,7 +20,7 @@ from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
-from orchestrator.store.phases import replaceable
+from orchestrator.store.phases import with_retrain_advice
 
 # The contents of analysis.json. docs/runs.md lists its keys.
 Analysis = dict[str, Any]
@@ -161,7 +161,7 @@ class RunFolder(Folder):
         }
 
     def _checksum(self, member: int, phase: str) -> int:
-        with replaceable():
+        with with_retrain_advice():
             return files.read_header(self.phase_path(member, phase), "posterior")["checksum"]
 
     def _current(

@@ -8,7 +8,7 @@ import pandas as pd
 import tomli_w
 
 from members.errors import InputError
-from orchestrator.locations import Address, Location, files_in
+from orchestrator.locations import Address, Location, files_in, remove
 from orchestrator.methods import SWAG
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
@@ -57,7 +57,7 @@ class SearchFolder(Folder):
     def write_table(self, table: pd.DataFrame) -> None:
         """Write `trials.csv`, after deleting `best.toml` and the report, which it outdates."""
         for path in (self.best, self.report):
-            path.unlink(missing_ok=True)
+            remove(path)
         self._write_table(self.table, table)
 
     def write_best(

@@ -1,15 +1,15 @@
 """How a worker reads and writes a folder's files: by itself, or else through the driver.
 
-A worker only ever creates files under new random names. They count once the driver, which hears
-only from workers that it holds for alive, moves them into place or lists them in a checkpoint.
+A worker only ever creates files under new random names. The driver commits them, by moving them
+into place or listing them in a checkpoint. It takes no more reports from a worker that was lost.
 """
 
 import io
 import os
 import secrets
 import threading
-from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -90,13 +90,23 @@ class Probe:
 class FileServer:
     """The driver's side: checks workers' probes, and reads and writes for those that failed."""
 
-    def __init__(self, path: Location) -> None:
-        self.path = path
+    def __init__(self, path: Location, note: Callable[[str], None] = lambda _: None) -> None:
+        self.path, self._note = path, note
+        self._noted: set[str] = set()
         self.probe = Probe(str(path), None if isinstance(path, Path) else {**path.storage_options})
         self._uploads: dict[str, tuple[IO[bytes], ExitStack]] = {}
 
-    def obstacle(self, result: ProbeResult) -> str:
-        """Return why a worker cannot use the folder itself, or "" if it can."""
+    def passes(self, result: ProbeResult, node: str) -> bool:
+        """Whether the worker can use the folder itself. Each reason why not is noted once."""
+        if (error := self.access_error(result)) and error not in self._noted:
+            self._noted.add(error)
+            self._note(
+                f"The worker on {node} cannot use the folder ({error}), so its files pass through "
+                "the driver; a shared disk or a bucket is faster for large members"
+            )
+        return not error
+
+    def access_error(self, result: ProbeResult) -> str:
         if result.error:
             return result.error
         test = self.path / result.written / "test"
@@ -131,8 +141,8 @@ class FileServer:
     def close(self) -> None:
         """Discard the files that lost workers left unfinished."""
         while self._uploads:
-            with suppress(StorageError), self._uploads.popitem()[1][1]:
-                raise StorageError
+            _, (_, opened) = self._uploads.popitem()
+            opened.__exit__(StorageError, StorageError("its worker was lost"), None)
 
 
 @dataclass(frozen=True)

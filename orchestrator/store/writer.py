@@ -15,18 +15,18 @@ class Writer(ThreadPoolExecutor):
         self._folder = folder
         self._writes: dict[int, Future[None]] = {}
 
-    def keep(self, member: int, update: TrainingUpdate) -> None:
-        self._writes[member] = self.submit(self._keep, self._writes.get(member), member, update)
+    def commit(self, member: int, update: TrainingUpdate) -> None:
+        self._writes[member] = self.submit(self._commit, self._writes.get(member), member, update)
 
-    def _keep(self, previous: Future[None] | None, member: int, update: TrainingUpdate) -> None:
+    def _commit(self, previous: Future[None] | None, member: int, update: TrainingUpdate) -> None:
         if previous:
             previous.result()
-        self._folder.keep(member, update.phase, update)
+        self._folder.commit(member, update.phase, update)
 
     def is_busy_with(self, members: list[int]) -> bool:
         return any(not self._writes[member].done() for member in self._writes.keys() & members)
 
-    def settle(self, member: int) -> None:
+    def wait_for(self, member: int) -> None:
         """Wait until all that the member has sent is stored."""
         if member in self._writes:
             self._writes.pop(member).result()
@@ -34,4 +34,4 @@ class Writer(ThreadPoolExecutor):
     def check(self) -> None:
         """Raise the error of any write that has failed."""
         for member in [member for member, write in self._writes.items() if write.done()]:
-            self.settle(member)
+            self.wait_for(member)

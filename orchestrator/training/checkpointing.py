@@ -19,8 +19,9 @@ from members.training.trainer import Trainer
 from orchestrator.store.phases import Checkpoint, checkpoint_name, upload_name
 from orchestrator.store.storage import Storage
 
-# The share of a member's time that checkpoints may take.
-COST_SHARE = 0.02
+# The share of a member's time that checkpoints may take, and the longest that they may be put off
+# for that: one stall of the storage must not stop them for hours.
+COST_SHARE, LONGEST_SECONDS = 0.02, 900
 # The cost that is assumed until one has been measured.
 SECONDS_PER_BYTE = 3e-9
 # Groups share a file up to this size.
@@ -124,7 +125,7 @@ class Checkpointer:
         if self._writes or time.monotonic() < self._due:
             return False
         cost = self._rate * sum(state.unsaved_bytes() for state in self._states)
-        self._due = self._last + cost / COST_SHARE
+        self._due = self._last + min(cost / COST_SHARE, LONGEST_SECONDS)
         return time.monotonic() >= self._due
 
     def begin(self) -> None:
@@ -138,7 +139,9 @@ class Checkpointer:
     def _begin(self, state: MemberState) -> None:
         collected, training = state.groups()
         training = state.with_frozen_apart(training)
-        parts = {n: state.parts[n] for n in collected | training if "-" in n and n in state.parts}
+        parts = {
+            n: state.parts[n] for n in collected | training if _is_constant(n) and n in state.parts
+        }
         new = {name: tensors for name, tensors in collected.items() if name not in parts}
         new |= {name: cpu_copy(tensors) for name, tensors in training.items() if name not in parts}
         for groups in _packed(new):
@@ -174,6 +177,10 @@ class Checkpointer:
         self._rate, self._writes = cost / self._bytes, []
         checkpoints, self._checkpoints = self._checkpoints, {}
         return checkpoints
+
+
+def _is_constant(group: str) -> bool:
+    return "-" in group
 
 
 def _bytes(tensors: Tensors) -> int:

@@ -28,9 +28,9 @@ from orchestrator.store.phases import (
     Epoch,
     Resume,
     TrainingUpdate,
-    replaceable,
     result_name,
     upload_name,
+    with_retrain_advice,
 )
 from orchestrator.store.storage import Storage
 from orchestrator.training.checkpointing import Checkpointer, MemberState
@@ -65,7 +65,7 @@ def train_members(
             yield from train_until(phases, storage, plan.recipes[name].epochs)
         except DivergedError as error:
             raise _with_advice(error, phases[error.member]) from None
-        if name == PRETRAIN != names[-1]:
+        if name == PRETRAIN and len(names) > 1:
             pretrained = {phase.index: phase.trainer.state() for phase in phases}
 
 
@@ -228,7 +228,7 @@ class PhaseTrainer:
         if checkpoint:
             self.state.restore(checkpoint, storage)
         elif self.name != PRETRAIN:
-            with replaceable():
+            with with_retrain_advice():
                 file = storage.file(result_name(self.index, PRETRAIN))
                 self.trainer.fork(pretrained or files.read(file, "checkpoint")[0])
 

@@ -88,7 +88,7 @@ def _copy_phase(
     if name == PRETRAIN:
         chunks = files.encode_in_chunks("checkpoint", *files.read_lazily(path, "checkpoint"))
     else:
-        posterior = source.open_posterior(member, stored_name).unread
+        posterior = source.open_posterior(member, stored_name).lazy
         if lr is None:
             posterior = plan.with_kind(name, posterior)  # Older files do not record it.
         elif posterior.rank >= plan.rank and posterior.variance.keys() >= set(plan.sampled):
@@ -100,7 +100,7 @@ def _copy_phase(
     if len({one.record["data"]["digests"].get("validation") for one in (source, folder)}) > 1:
         history = _without_validation_scores(history)
     folder.storage.create(upload := upload_name(member, name), chunks)
-    folder.keep_result(member, name, upload, history)
+    folder.commit_result(member, name, upload, history)
     return True
 
 

@@ -23,6 +23,7 @@ class OptunaProposals:
         self._study = optuna.create_study(sampler=sampler)
         self._range = optuna.distributions.FloatDistribution(space.lr.min, space.lr.max, log=True)
         self._running: dict[Hashable, optuna.Trial] = {}
+        self._rates: dict[Hashable, float] = {}
         for record in records:
             if is_due(space, record):
                 self._study.enqueue_trial({"lr": record.lr})
@@ -35,9 +36,12 @@ class OptunaProposals:
                 self._study.add_trial(ended)
 
     def ask(self, trial_id: Hashable) -> float:
-        """Return the learning rate of a new trial, rounded to four digits."""
+        """Return the learning rate of a new trial, rounded unless another trial is running that."""
         trial = self._running[trial_id] = self._study.ask({"lr": self._range})
-        return min(max(rounded(trial.params["lr"]), self._range.low), self._range.high)
+        lr = min(max(rounded(trial.params["lr"]), self._range.low), self._range.high)
+        self._rates[trial_id] = trial.params["lr"] if lr in self._rates.values() else lr
+        return self._rates[trial_id]
 
     def tell(self, trial_id: Hashable, loss: float) -> None:
+        del self._rates[trial_id]
         self._study.tell(self._running.pop(trial_id), loss)

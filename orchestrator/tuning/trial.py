@@ -16,7 +16,7 @@ from members.posteriors.stored import StoredPosterior
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.methods import SWAG
-from orchestrator.store.phases import replaceable, result_name
+from orchestrator.store.phases import result_name, with_retrain_advice
 from orchestrator.store.searches import SearchFolder, TrialRecord, trial_phase
 from orchestrator.store.storage import Storage
 from orchestrator.training.member import PhaseTrainer
@@ -121,7 +121,7 @@ class Trial:
     def _advance(self, member: int, phase: PhaseTrainer, until: int) -> Iterator[TrialUpdate]:
         for update in phase.run(self.storage, until):
             if update.has_files:
-                self.folder.keep(member, self.phase_name, update)
+                self.folder.commit(member, self.phase_name, update)
             self._trained[member] = update.epochs
             yield TrialUpdate(
                 f"member {member}: epoch {len(update.history)}/{self.epochs}", self._done()
@@ -131,7 +131,7 @@ class Trial:
         """Score each slice, all with the same random numbers and the same batch norm rows."""
         slices = [one for one in self.space.slices if one not in scores_of(record)]
         samples = self.space.experiment.evaluate.samples
-        small = len(self.members) * self.plan.member_bytes <= CACHE_BYTES
+        small = len(self.members) * self.plan.posterior_bytes <= CACHE_BYTES
         opened = cache(self._open)
         whole = cache(lambda member: StoredPosterior(opened(member).load()))
         for count, one in enumerate(slices):
@@ -139,7 +139,7 @@ class Trial:
             average = Average()
             try:
                 for member in self.members:
-                    with replaceable():
+                    with with_retrain_advice():
                         stored = whole(member) if small else opened(member)
                         sliced = stored.sliced(one.rank, self.space.branches[one.branchout]).load()
                     average.add(self._predict(member, sliced, samples, one.scale))

@@ -24,6 +24,7 @@ from members.files import Tensors
 from members.inference.draws import Masked, WeightDistribution, frozen_draws
 from members.likelihoods.averaging import concatenate, mean_of
 from members.nn.precision import without_tf32
+from members.posteriors.stored import StoredPosterior
 from orchestrator import locations
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import MisleadingDataError
@@ -36,6 +37,7 @@ from orchestrator.planning.plan import NOT_PORTABLE, Plan, data_of, make_plan
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.report.verdict import unlearned_in
 from orchestrator.settings.experiment import Overrides
+from orchestrator.store.phases import with_retrain_advice
 from orchestrator.store.runs import RunFolder
 from orchestrator.version import __version__
 
@@ -117,9 +119,13 @@ def _write(
 ) -> None:
     stored: list[list[str]] = []
     shares, console = [], Console(stderr=True)
-    model = plan.new_network(device=device)
-    for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
-        posterior = plan.view(method, folder.open_posterior(member, METHODS[method].phase.name))
+    model, phase = plan.new_network(device=device), METHODS[method].phase.name
+
+    def write_member(member: int) -> None:
+        """A function of its own, so that one posterior is freed before the next is read."""
+        posterior = plan.distribution(
+            method, StoredPosterior.open(folder.phase_path(member, phase))
+        )
         posterior = METHODS[method].fit(posterior, MemberContext(plan, data, member, model, device))
         keys = posterior.draw_keys(plan.experiment.seed, member, range(plan.draws(method)))
         stored.append([])
@@ -128,6 +134,10 @@ def _write(
         for name, content in weight_files(draws):
             locations.write(out / name, content)
             stored[-1].append(name)
+
+    for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
+        with with_retrain_advice():
+            write_member(member)
     about = {
         "multiswag": __version__,
         "torch": str(torch.__version__),

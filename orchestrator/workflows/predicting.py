@@ -1,7 +1,7 @@
 """The steps of `multiswag predict`: read a chunk, score it here or on Ray, write its rows."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import chain
 from pathlib import Path
 
@@ -9,7 +9,6 @@ import pandas as pd
 from rich.console import Console
 
 from members import Predictor
-from members.deploy.predictor import opener_at
 from members.errors import InputError, error_context
 from orchestrator.batch_predict.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.batch_predict.output import (
@@ -57,7 +56,8 @@ def predict(
             from orchestrator.distributed.pool.predictions import gpus_to_use, predict_chunks
 
             gpus = gpus_to_use(device, to_stderr)
-            scored = predict_chunks(predictor.bundle, opener_at(model), chunks, workers, gpus)
+            scored = predict_chunks(predictor.bundle, model.absolute(), chunks, workers, gpus)
+            stack.enter_context(closing(scored))
         else:
             scored = ((chunk.kept, rows_of(predictor, chunk.encoded)) for chunk in chunks)
         status = stack.enter_context(Console(stderr=True).status("Predicting"))

@@ -46,7 +46,7 @@ class Session:
         self.plan = plan
         self.data = data
         self.folder = folder
-        self.starts = InitialWeights(plan, folder)
+        self.initial_weights = InitialWeights(plan, folder)
         self.display = Display(RunLog(folder))
         self._local = plan.experiment.resources.engine == "local"
         if self._local and address:
@@ -74,13 +74,17 @@ class Session:
                 stack.enter_context(joining.joined(self._address))
             if self._local or not runtime.connected():
                 with error_context("swag.rank"):
-                    check_memory(plan.member_bytes, total_memory(), plan.rank)
+                    check_memory(plan.posterior_bytes, total_memory(), plan.rank)
                 self._check_batch_memory()
             self._check_draw_memory()
             notes = [*data.notes, *plan.notes, *self._changes(experiment)]
             stack.enter_context(
                 self.folder.claimed(
-                    experiment, data.describe(), plan.sources, self.starts.digests(), by_data
+                    experiment,
+                    data.describe(),
+                    plan.sources,
+                    self.initial_weights.digests(),
+                    by_data,
                 )
             )
             self.__dict__.pop("active_members", None)
@@ -155,9 +159,14 @@ class Session:
         for failure in self.active_members.failures.values():
             self.display.note(f"Left out, as before: {failure.reason}")
         if untrained := self.untrained():
-            self.starts.fetch(untrained)
+            self.initial_weights.fetch(untrained)
             training = Training(
-                self.plan, self.folder, self.display, self.active_members, self.starts, untrained
+                self.plan,
+                self.folder,
+                self.display,
+                self.active_members,
+                self.initial_weights,
+                untrained,
             )
             self.executor.train(training)
         else:

@@ -115,13 +115,13 @@ def train_here(steps, member, stop=lambda report: False, storage=None):
 def stack_here(steps, members, stop=lambda report: False, storage=None):
     for reports in updates_of(steps, members, storage):
         for member, report in reports.items():
-            steps.folder.keep(member, report.phase, report)
+            steps.folder.commit(member, report.phase, report)
         if stop(report):
             return
 
 
 def updates_of(steps, members, storage=None):
-    resumes = {member: steps.starts.resume(member) for member in members}
+    resumes = {member: steps.initial_weights.resume(member) for member in members}
     return Worker(steps.plan, steps.data, CPU).train(resumes, storage or steps.folder.storage)
 
 

@@ -54,7 +54,7 @@ class Capacity:
         if fitting and not self._autoscaling and not runtime.embedded():
             largest = max(n.get("memory", 0) + n.get("object_store_memory", 0) for n in fitting)
             with error_context("swag.rank"):
-                check_memory(plan.member_bytes, int(largest), plan.rank)
+                check_memory(plan.posterior_bytes, int(largest), plan.rank)
 
     def slots(self, workers: int = 1) -> int:
         """Return how many groups of `workers` workers fit on the nodes, as last polled."""

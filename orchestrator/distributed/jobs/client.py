@@ -109,7 +109,7 @@ class Jobs:
         if is_uri(out) and storage != out:
             raise InputError("--storage: a job with a URI for --out keeps its files there")
         if storage != out:
-            archiving.check_room(Path(out))
+            archiving.check_destination(Path(out))
         for job in self.all():
             if job.storage == storage and not job.ended:
                 raise InputError(f"{job.name} is at work in {storage}: follow it, or stop it first")
@@ -163,7 +163,7 @@ class Jobs:
         """Download a job's folder. A second job packs it into Ray's logs, which are served."""
         if is_uri(out):
             raise InputError(f"{job.name} keeps its files in {job.storage}: give --out a folder")
-        archiving.check_room(Path(out))
+        archiving.check_destination(Path(out))
         name = f"{job.name}-fetch-{secrets.token_hex(3)}"
         spec = {"storage": job.storage, "weights": weights, "held": archiving.inventory(Path(out))}
         self._send(name, download.__name__, spec | {"folder": name}, {})

@@ -7,7 +7,7 @@ import ray
 
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.devices import claim_device
-from orchestrator.distributed.pool.failures import explained
+from orchestrator.distributed.pool.failures import as_multiswag_error
 from orchestrator.distributed.pool.worker_pool import WorkerInfo
 from orchestrator.execution.worker import Worker
 from orchestrator.planning.plan import Plan
@@ -35,7 +35,7 @@ class WorkerActor:
         self._updates: Iterator[TrainingUpdates] = iter(())
 
     def ready(self) -> WorkerInfo:
-        with explained("a worker"):
+        with as_multiswag_error("a worker"):
             return WorkerInfo(node_name(), (self._probed,), self._worker.stack_limit)
 
     def begin(self, resumes: dict[int, Resume], storage: Storage) -> TrainingUpdates | None:
@@ -46,10 +46,10 @@ class WorkerActor:
 
     def advance(self) -> TrainingUpdates | None:
         """Train until the next update and return it, or return None at the end."""
-        with explained(self._who):
+        with as_multiswag_error(self._who):
             return next(self._updates, None)
 
     def compute(self, who: str, method: Callable[..., Any], *arguments: Any) -> Any:
         """Call a method of `Worker`. `who` names the work in an error message."""
-        with explained(who):
+        with as_multiswag_error(who):
             return method(self._worker, *arguments)

@@ -13,7 +13,7 @@ from orchestrator.execution.training import Training
 class Coordinator:
     """Sends waiting members to idle workers, and passes the workers' updates to `training`.
 
-    Workers pause until their update is taken, so nothing here waits for storage while any trains.
+    Workers pause until their update is taken, so files are committed in the background.
     """
 
     def __init__(self, pool: WorkerPool, training: Training, access: FolderAccess) -> None:
@@ -45,7 +45,7 @@ class Coordinator:
         handle, members, outcome = result.handle, result.task, result.outcome
         if isinstance(outcome, dict):
             self.pool.send(handle, handle.actor.advance.remote(), members)
-            self.training.keep(outcome)
+            self.training.commit(outcome)
             for member, update in outcome.items():
                 if update.has_files:
                     self._queue.reset_attempts(member)

@@ -17,7 +17,7 @@ from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.cluster.placement import WorkerResources
 from orchestrator.distributed.pool.actors import node_name
 from orchestrator.distributed.pool.driver_proxy import beside_driver
-from orchestrator.distributed.pool.failures import LostWorker, explained
+from orchestrator.distributed.pool.failures import LostWorker, as_multiswag_error
 from orchestrator.distributed.pool.worker_pool import WorkerInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.store.phases import Resume
@@ -148,7 +148,7 @@ def _work(
         resumes, storage = ray.get(group.next_assignment.remote(parallel.rank))
         (member,) = resumes
         try:
-            with explained(f"member {member}"), _detecting_lost_peers():
+            with as_multiswag_error(f"member {member}"), _detecting_lost_peers():
                 for updates in train_members(plan, data, resumes, storage, device, parallel):
                     ray.get(group.deliver.remote(updates))
             if parallel.leads:

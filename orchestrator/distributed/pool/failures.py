@@ -35,7 +35,7 @@ class LostWorker(Exception):
 
 
 @contextmanager
-def explained(who: str) -> Iterator[None]:
+def as_multiswag_error(who: str) -> Iterator[None]:
     """Convert a worker's errors to multiswag's own, since the driver may lack other classes."""
     try:
         yield

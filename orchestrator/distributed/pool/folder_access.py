@@ -15,20 +15,14 @@ class FolderAccess(ExitStack):
 
     def __init__(self, path: Location, display: Display) -> None:
         super().__init__()
-        self.server = FileServer(path)
-        self._display = display
-        self._obstacles: dict[WorkerHandle, str] = {}
+        self.server = FileServer(path, display.note)
+        self._is_direct: dict[WorkerHandle, bool] = {}
 
     def storage_for(self, handle: WorkerHandle) -> Storage:
-        if handle not in self._obstacles:
-            obstacle = max(map(self.server.obstacle, handle.info.probes))
-            if obstacle and obstacle not in self._obstacles.values():
-                self._display.note(
-                    f"The worker on {handle.node} cannot use the folder ({obstacle}), so its files "
-                    "pass through the driver; a shared disk or a bucket is faster for large members"
-                )
-            self._obstacles[handle] = obstacle
-        return self._relay if self._obstacles[handle] else DirectStorage(self.server.path)
+        if handle not in self._is_direct:
+            probes = handle.info.probes
+            self._is_direct[handle] = all(self.server.passes(one, handle.node) for one in probes)
+        return DirectStorage(self.server.path) if self._is_direct[handle] else self._relay
 
     @cached_property
     def _relay(self) -> RelayedStorage:

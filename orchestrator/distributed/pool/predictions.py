@@ -1,10 +1,10 @@
-"""Batch prediction as Ray tasks. The predictor's files are sent through the object store."""
+"""Batch prediction as Ray tasks. Workers read the predictor's files, or ask the driver for them."""
 
-import io
+import os
 import secrets
 from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterable
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -12,33 +12,18 @@ import ray
 from numpy.typing import NDArray
 
 from members import MultiswagError, Predictor
-from members.deploy.bundle import MANIFEST, Bundle, FileOpener
+from members.deploy.bundle import Bundle
 from members.errors import error_context
 from orchestrator.batch_predict.inputs import Chunk
 from orchestrator.batch_predict.output import rows_of
 from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
-from orchestrator.distributed.pool.failures import LostWorker, explained, fetch
+from orchestrator.distributed.pool.driver_proxy import driver_proxies
+from orchestrator.distributed.pool.failures import LostWorker, as_multiswag_error, fetch
 from orchestrator.execution.devices import Note, can_use_gpu
+from orchestrator.store.storage import FileServer, RelayedStorage
 
 # The predictor that this worker process last used, by the token of the command that sent it.
 _loaded: dict[str, Predictor] = {}
-
-
-@dataclass(frozen=True)
-class _SharedFile:
-    """A file in the object store, with the methods of `Path` that a predictor uses."""
-
-    name: str
-    content: ray.ObjectRef
-
-    def __str__(self) -> str:
-        return self.name
-
-    def open(self, mode: str) -> io.BytesIO:
-        return io.BytesIO(self.read_bytes())
-
-    def read_bytes(self) -> bytes:
-        return ray.get(self.content)
 
 
 def gpus_to_use(device: str | None, note: Note) -> int:
@@ -52,33 +37,37 @@ def gpus_to_use(device: str | None, note: Note) -> int:
 
 
 def predict_chunks(
-    bundle: Bundle, opener: FileOpener, chunks: Iterable[Chunk], workers: int | None, gpus: int
-) -> Iterator[tuple[pd.DataFrame, pd.DataFrame]]:
+    bundle: Bundle, folder: Path, chunks: Iterable[Chunk], workers: int | None, gpus: int
+) -> Generator[tuple[pd.DataFrame, pd.DataFrame], None, None]:
     """Yield each chunk's kept columns and its predictions, in order.
 
     At most one chunk for each worker is in flight. Ray runs a task again if its worker is lost.
     """
-    names = [MANIFEST, *bundle.code_files, *bundle.weight_files]
-    files = {
-        name: _SharedFile(str(opener(name)), ray.put(opener(name).read_bytes())) for name in names
-    }
-    shared, token = ray.put(files), secrets.token_hex(8)
+    shared, token = ray.put(bundle), secrets.token_hex(8)
     # By default, a task that had a GPU ends its process.
     score = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_calls=0)(_score)
     pending: deque[tuple[pd.DataFrame, ray.ObjectRef]] = deque()
-    for chunk in chunks:
-        pending.append((chunk.kept, score.remote(token, shared, chunk.encoded)))
-        if len(pending) >= (workers or gpus or ray.cluster_resources().get("CPU", 1)):
-            yield _finished(*pending.popleft())
-    yield from (_finished(*one) for one in pending)
+    with driver_proxies(FileServer(folder)) as (server,):
+        relay = RelayedStorage(server, str(folder))
+        for chunk in chunks:
+            pending.append((chunk.kept, score.remote(token, shared, relay, chunk.encoded)))
+            if len(pending) >= (workers or gpus or ray.cluster_resources().get("CPU", 1)):
+                yield _finished(*pending.popleft())
+        yield from (_finished(*one) for one in pending)
 
 
-def _score(token: str, files: dict[str, _SharedFile], encoded: NDArray[Any]) -> pd.DataFrame:
-    with explained("a prediction"):
+def _score(
+    token: str, bundle: Bundle, relay: RelayedStorage, encoded: NDArray[Any]
+) -> pd.DataFrame:
+    with as_multiswag_error("a prediction"):
         if token not in _loaded:
             _loaded.clear()
+            # Weight files are named by their content, so any that are there are the right ones.
+            folder = Path(relay.address)
+            is_here = all(os.access(folder / name, os.R_OK) for name in bundle.weight_files)
+            opener = folder.joinpath if is_here else relay.file
             # The driver has loaded it already, so any code in it was trusted.
-            _loaded[token] = Predictor(files.__getitem__, trust_code=True, device=claim_device(1))
+            _loaded[token] = Predictor(opener, True, device=claim_device(1), bundle=bundle)
         return rows_of(_loaded[token], encoded)
 
 

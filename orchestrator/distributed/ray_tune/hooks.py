@@ -17,7 +17,7 @@ from orchestrator.tuning.proposals import OptunaProposals
 from orchestrator.tuning.trial import TrialUpdate
 
 
-class _Unpicklable:
+class _PickledEmpty:
     """Tune pickles its hooks for a restore that is never used, but they hold the folder's lock."""
 
     def __getstate__(self) -> dict[str, Any]:
@@ -37,7 +37,7 @@ class FirstFailure(tune.Stopper):
         return self.failed
 
 
-class EarlyStopping(_Unpicklable, FIFOScheduler):
+class EarlyStopping(_PickledEmpty, FIFOScheduler):
     def __init__(self, search: Search) -> None:
         super().__init__()
         self._search = search
@@ -59,7 +59,7 @@ class OptunaSearcher(Searcher):
         self._proposals.tell(trial_id, (result or {}).get("loss", math.inf))
 
 
-class Progress(_Unpicklable, tune.Callback):
+class Progress(_PickledEmpty, tune.Callback):
     """Shows the trials, and stops them if nodes do not come or a trial keeps losing its worker."""
 
     def __init__(self, search: Search, capacity: Capacity, stopper: FirstFailure) -> None:

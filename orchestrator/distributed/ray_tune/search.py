@@ -19,14 +19,18 @@ from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.capacity import Capacity
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.cluster.environment import temporary_root, variables
+from orchestrator.distributed.pool.actors import node_name
 from orchestrator.distributed.pool.driver_proxy import driver_proxies
-from orchestrator.distributed.pool.failures import explained
+from orchestrator.distributed.pool.failures import as_multiswag_error
 from orchestrator.distributed.ray_tune import hooks
 from orchestrator.distributed.ray_tune.attempts import AttemptFolder, Attempts
 from orchestrator.execution.search import Search
 from orchestrator.store.storage import DirectStorage, FileServer, Probe, RelayedStorage, Storage
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.trial import Trial, TrialUpdate
+
+# Whether this worker process, which Tune reuses, can use the folder at an address itself.
+_is_direct: dict[str, bool] = {}
 
 
 def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
@@ -49,7 +53,7 @@ def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
     stopper = hooks.FirstFailure()
     progress = hooks.Progress(search, capacity, stopper)
     with (
-        closing(FileServer(search.folder.path)) as server,
+        closing(FileServer(search.folder.path, search.display.note)) as server,
         driver_proxies(Attempts(search.folder), server) as proxies,
         _quiet_tune() as scratch,
     ):
@@ -110,13 +114,14 @@ def _trial(
 
     def updates() -> Iterator[TrialUpdate]:
         # In a generator, so that the exit with which `tune.report` stops a trial is not caught.
-        with explained(f"the trial of lr {lr:g}"):
+        with as_multiswag_error(f"the trial of lr {lr:g}"):
             device = claim_device(space.experiment.resources.cpus_per_member)
             folder: Any = AttemptFolder(attempts, lr)
-            relayed = server.obstacle(probe.run())
-            storage: Storage = (
-                RelayedStorage(server, probe.address) if relayed else DirectStorage(probe.location)
-            )
+            if probe.address not in _is_direct:
+                _is_direct[probe.address] = server.passes(probe.run(), node_name())
+            storage: Storage = RelayedStorage(server, probe.address)
+            if _is_direct[probe.address]:
+                storage = DirectStorage(probe.location)
             yield from Trial(space, data, folder, storage, lr, device).run()
 
     try:

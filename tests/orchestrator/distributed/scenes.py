@@ -53,7 +53,7 @@ def on_each_update(monkeypatch, act):
     def received(self, result):
         receive(self, result)
         for member, update in result.outcome.items() if isinstance(result.outcome, dict) else ():
-            self.training.writer.settle(member)
+            self.training.writer.wait_for(member)
             act(self, result.handle, member, update)
 
     monkeypatch.setattr(Coordinator, "_receive", received)

@@ -67,7 +67,9 @@ def test_dropout_is_added_in_its_own_phases_alone(every_method):
 def test_diagonal_swag_has_scale_1_and_no_columns(every_method):
     plan, _ = running.prepare(EVERY_METHOD.override({"swag.scale": 0.1}))
     posterior = RunFolder(every_method).read_posterior(0, "swag")
-    diagonal = plan.view("multiswag_diag", RunFolder(every_method).open_posterior(0, "swag"))
+    diagonal = plan.distribution(
+        "multiswag_diag", RunFolder(every_method).open_posterior(0, "swag")
+    )
     drawn = diagonal.sample_branch(0, plan.scale("multiswag_diag"))["fc.weight"]
     noise = (drawn - posterior.mean["fc.weight"]) / posterior.variance["fc.weight"].sqrt()
     assert (diagonal.rank, float(noise.std())) == (0, pytest.approx(1, abs=0.05))
@@ -103,7 +105,7 @@ def test_cycle_weights_follow_the_training_likelihood_and_survive_a_restart(tmp_
     run_here(experiment, tmp_path / "cut")
     assert contents(tmp_path / "cut/members") == contents(tmp_path / "whole/members")
 
-    samples = steps.plan.view("csghmc", steps.folder.open_posterior(0, "csghmc"))
+    samples = steps.plan.distribution("csghmc", steps.folder.open_posterior(0, "csghmc"))
     model, (inputs, labels) = (
         steps.plan.new_network(),
         steps.data.batches("train", 2).batch(slice(None)),

@@ -60,20 +60,20 @@ def test_a_worker_that_shares_the_folder_passes_and_leaves_nothing(place):
     server = FileServer(place)
     result = server.probe.run()
     assert (place / result.written / "test").exists()
-    assert server.obstacle(result) == ""
+    assert server.access_error(result) == ""
     assert [path.name for path in place.iterdir()] == ["run.json"]
 
 
 def test_a_worker_without_the_folder_fails_and_does_not_make_it(place):
     server = FileServer(place)
     elsewhere = replace(server.probe, address=str(place / "absent"))
-    assert "FileNotFoundError" in server.obstacle(elsewhere.run())
+    assert "FileNotFoundError" in server.access_error(elsewhere.run())
     assert not (place / "absent").exists()
 
 
 def test_a_worker_with_a_copy_of_the_folder_fails(finished, reference):
     result = FileServer(finished).probe.run()
-    assert FileServer(reference).obstacle(result) == "it has another folder at that path"
+    assert FileServer(reference).access_error(result) == "it has another folder at that path"
 
 
 def test_a_worker_that_cannot_write_or_gets_no_answer_fails(finished, monkeypatch):
@@ -82,17 +82,19 @@ def test_a_worker_that_cannot_write_or_gets_no_answer_fails(finished, monkeypatc
 
     server, never = FileServer(finished), threading.Event()
     monkeypatch.setattr(os, "fsync", read_only)
-    assert "Read-only file system" in server.obstacle(server.probe.run())
+    assert "Read-only file system" in server.access_error(server.probe.run())
     monkeypatch.setattr(storage, "PROBE_SECONDS", 0.01)
     monkeypatch.setattr(locations, "read", lambda _: never.wait(5) / 0)
-    assert server.obstacle(server.probe.run()) == "no answer in 0.01 s"
+    assert server.access_error(server.probe.run()) == "no answer in 0.01 s"
     never.set()
 
 
 @pytest.mark.parametrize("relayed", [False, True])
-def test_a_file_is_whole_or_absent(place, relayed):
+def test_a_file_is_whole_or_absent(place, relayed, monkeypatch):
+    monkeypatch.setattr(locations, "UPLOAD_PART_BYTES", part := 5 * 2**20)  # S3's smallest.
+
     def chunks(fails):
-        yield b"a" * 10
+        yield b"a" * part
         assert not (place / "file").exists()
         if fails:
             raise KeyboardInterrupt
@@ -105,7 +107,7 @@ def test_a_file_is_whole_or_absent(place, relayed):
     server.close()
     assert [path.name for path in place.iterdir()] == ["run.json"]
     way.create("file", chunks(fails=False))
-    assert way.file("file").read_bytes() == b"a" * 10 + b"b" * 10
+    assert way.file("file").read_bytes() == b"a" * part + b"b" * 10
 
 
 def test_the_relay_moves_bounded_chunks_and_gives_the_same_files(reference, tmp_path, monkeypatch):

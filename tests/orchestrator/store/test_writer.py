@@ -18,10 +18,10 @@ def test_a_slow_write_holds_up_only_its_own_members_later_ones():
         assert (member, report.epochs) != (0, 1) or slow.wait(30)
         stored.append((member, report.epochs))
 
-    with Writer(SimpleNamespace(keep=keep)) as writer:
+    with Writer(SimpleNamespace(commit=keep)) as writer:
         for member, epochs in ((0, 1), (0, 2), (1, 1)):
-            writer.keep(member, report(epochs))
-        writer.settle(1)
+            writer.commit(member, report(epochs))
+        writer.wait_for(1)
         assert (stored, writer.is_busy_with([0]), writer.is_busy_with([1])) == (
             [(1, 1)],
             True,
@@ -32,7 +32,7 @@ def test_a_slow_write_holds_up_only_its_own_members_later_ones():
 
 
 def test_a_failed_write_is_raised_in_the_caller():
-    with Writer(SimpleNamespace(keep=lambda *_: 1 / 0)) as writer:
-        writer.keep(0, report(1))
+    with Writer(SimpleNamespace(commit=lambda *_: 1 / 0)) as writer:
+        writer.commit(0, report(1))
     with pytest.raises(ZeroDivisionError):
         writer.check()

@@ -11,9 +11,10 @@ from torch import nn
 
 from members import files
 from members.data.batches import Vectors
-from members.errors import DamagedError
+from members.errors import DamagedError, StorageError
 from members.posteriors.swag import Collector
 from members.training.trainer import Recipe, Trainer
+from orchestrator import locations
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.storage import DirectStorage
 from orchestrator.training import checkpointing
@@ -104,16 +105,18 @@ def test_a_run_with_slow_storage_and_frequent_checkpoints_resumes_from_each(
     reference, finished, monkeypatch
 ):
     monkeypatch.setattr(checkpointing, "COST_SHARE", 1e9)
-    direct = DirectStorage(finished)
+    direct, starts = DirectStorage(finished), 0
     slow = SimpleNamespace(file=direct.file, create=lambda *f: time.sleep(0.1) or direct.create(*f))
     RunFolder(finished).phase_path(0, "swag").unlink()
     with running.opened(TINY.override({"train.checkpoint_seconds": 1e-9}), finished) as steps:
         while steps.untrained():
             train_here(steps, 0, stop=lambda report: report.checkpoint, storage=slow)
+            starts += 1
+    assert starts > 2  # A snapshot waits for the checkpoint before it, however fast the steps are.
     assert contents(finished / "members") == contents(reference / "members")
 
 
-@pytest.mark.parametrize(("cost", "interval"), [(0.01, 30), (3, 3 / COST_SHARE)])
+@pytest.mark.parametrize(("cost", "interval"), [(0.01, 30), (3, 3 / COST_SHARE), (600, 900)])
 def test_the_interval_follows_the_cost(tmp_path, monkeypatch, cost, interval):
     clock = SimpleNamespace(now=0.0, worked=0.0)
     fake = SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.worked)
@@ -123,7 +126,7 @@ def test_the_interval_follows_the_cost(tmp_path, monkeypatch, cost, interval):
     state = MemberState(Trainer(model, [0], Recipe(1, lambda _: 0.1), 0), None, 0, "anneal", {})
     times = []
     with Checkpointer([state], costly, 30) as checkpointer:
-        for clock.now in range(600):
+        for clock.now in range(2000):
             if checkpointer.is_due():
                 times.append(clock.now)
                 checkpointer.begin()
@@ -158,6 +161,44 @@ def test_a_worker_that_was_given_up_changes_nothing_of_its_successors(reference,
         assert list(given_up)[-1][0].result
         assert contents(finished / "members").items() > contents(reference / "members").items()
     assert contents(finished / "members") == contents(reference / "members")
+
+
+def test_a_checkpoint_whose_parts_the_driver_cannot_see_does_not_replace_the_last(
+    finished, tmp_path
+):
+    RunFolder(finished).phase_path(0, "swag").unlink()
+    with running.opened(EVERY_STEP, finished) as steps:
+        train_here(steps, 0, stop=lambda report: report.checkpoint)
+        before = contents(finished / "members")
+        unmounted = SimpleNamespace(file=finished.joinpath, create=DirectStorage(tmp_path).create)
+        with pytest.raises(StorageError, match="the driver does not see it"):
+            train_here(steps, 0, storage=unmounted)
+    assert contents(finished / "members") == before
+
+
+def test_a_failed_commit_stops_the_local_engine_at_once(tmp_path, monkeypatch):
+    def failing(folder, member, phase, update):
+        raise StorageError("no")
+
+    monkeypatch.setattr(RunFolder, "commit", failing)
+    with pytest.raises(StorageError):
+        run_here(EVERY_STEP, tmp_path)
+    assert "swag 0/4" not in (tmp_path / "run.log").read_text()
+
+
+def test_only_our_own_leftovers_are_removed(reference, finished):
+    """The driver was killed between storing a result and deleting its checkpoint."""
+    result = RunFolder(finished).phase_path(0, "swag")
+    result.unlink()
+    with running.opened(EVERY_STEP, finished) as steps:
+        train_here(steps, 0, stop=lambda report: report.checkpoint)
+    shutil.copy(reference / "members/000/swag.safetensors", result)
+    mine = {"members/000/checkpoints/old/swag.safetensors": b"a", "other/.b.1.partial": b"b"}
+    for name, content in mine.items():
+        locations.write(finished / name, content)
+    run_here(TINY, finished)
+    assert contents(finished).items() >= mine.items()
+    assert list(contents(finished / "members/000/checkpoints")) == ["old/swag.safetensors"]
 
 
 @pytest.mark.parametrize("version", [5, 6])

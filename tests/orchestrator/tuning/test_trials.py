@@ -16,8 +16,11 @@ from orchestrator import Experiment, run, tune
 from orchestrator.conditions import Condition
 from orchestrator.data import load_dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
+from orchestrator.planning.plan import data_of
 from orchestrator.report.search_page import effects, front
 from orchestrator.store.searches import SearchFolder
+from orchestrator.tuning.proposals import OptunaProposals
+from orchestrator.tuning.space import make_space
 from orchestrator.tuning.trial import Trial
 from orchestrator.workflows import running
 from tests.members.cases import flat, follow
@@ -345,3 +348,10 @@ def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path,
         assert {trial.params["lr"]: trial.value for trial in told} == pytest.approx(
             dict(zip(first["lr"], first["objective"], strict=True))
         )
+
+
+def test_optuna_never_proposes_a_rate_that_is_running():
+    narrow = {"lr": {"min": 0.01, "max": 0.01002}, "search": "optuna"}
+    experiment = SEARCH.override({"tune": narrow}).anchored(Path.cwd())
+    proposals = OptunaProposals(make_space(experiment, data_of(experiment, test=False)), [])
+    assert len({proposals.ask(trial) for trial in range(8)}) == 8

@@ -71,7 +71,9 @@ def room(monkeypatch):
         monkeypatch.setenv("MULTISWAG_LOGICAL_GPUS", "1")
         monkeypatch.setattr(capacity, "_nodes", lambda: nodes)
         monkeypatch.setattr(capacity, "autoscaled_kinds", lambda: kinds)
-        return capacity.Capacity(replace(plan, member_bytes=member_bytes), Mock())
+        return capacity.Capacity(
+            replace(plan, member_bytes=member_bytes, posterior_bytes=member_bytes), Mock()
+        )
 
     return make
 

@@ -22,6 +22,7 @@ from orchestrator.distributed.pool.sharding import ShardCoordinator
 from orchestrator.execution.evaluation import LossSurfaces
 from orchestrator.execution.training import Training
 from orchestrator.store.runs import RunFolder
+from orchestrator.store.storage import FileServer
 from orchestrator.workflows import running
 from orchestrator.workflows.predicting import predict
 from tests.orchestrator.cases import (
@@ -292,8 +293,14 @@ def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monk
     model, table = export(tmp_path / "ray", tmp_path / "model"), tmp_path / "birds.csv"
     predict(model, table, tmp_path / "here.csv")
     monkeypatch.setattr("orchestrator.workflows.predicting.rows_of", None)
+    relayed, read = [], FileServer.read
+    monkeypatch.setattr(FileServer, "read", lambda *call: relayed.append(call[1]) or read(*call))
     assert predict(model, table, tmp_path / "ray.csv", workers=2)[0] == 90
     assert (tmp_path / "ray.csv").read_text() == (tmp_path / "here.csv").read_text()
+    assert not relayed
+    predict(unshared(model, monkeypatch), table, tmp_path / "relayed.csv", workers=1)
+    assert (tmp_path / "relayed.csv").read_text() == (tmp_path / "here.csv").read_text()
+    assert len(set(relayed)) == len(list(model.glob("weights/*")))
 
 
 @pytest.mark.usefixtures("used_workers")

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from members import MultiswagError
-from orchestrator.distributed.pool.failures import LostWorker, explained
+from orchestrator.distributed.pool.failures import LostWorker, as_multiswag_error
 from orchestrator.distributed.pool.retry_queue import ATTEMPTS, RetryQueue, lost_too_often
 
 
@@ -32,5 +32,5 @@ def test_with_no_other_node_a_task_has_its_attempts_and_progress_renews_them():
     [("uncorrectable ECC error", LostWorker), ("device-side assert triggered", MultiswagError)],
 )
 def test_a_failing_device_is_a_lost_worker_and_a_failing_kernel_is_not(text, kind):
-    with pytest.raises(kind, match=text), explained("member 0"):
+    with pytest.raises(kind, match=text), as_multiswag_error("member 0"):
         raise torch.AcceleratorError(f"CUDA error: {text}")

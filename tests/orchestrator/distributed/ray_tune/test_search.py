@@ -152,6 +152,7 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
     monkeypatch.setattr(Progress, "on_trial_result", kill_once)
     tune(experiment.override({"resources.cpus_per_member": 1.5}), unshared(tmp_path, monkeypatch))
     assert "lr 0.05: lost its worker, and resumes" in (tmp_path / "run.log").read_text()
+    assert (tmp_path / "run.log").read_text().count("pass through the driver") == 1
     assert "Trying up to 1 rate(s)" in (tmp_path / "run.log").read_text()
     assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
 
