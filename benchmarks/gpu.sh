@@ -1,15 +1,33 @@
 #!/usr/bin/env bash
-# The CUDA tests, then the GPU benchmark, in at most ten minutes. Ray is used only if it is there.
-# Usage: [PYTHON=.venv/bin/python] benchmarks/gpu.sh [--quick]
+# The CUDA tests and the GPU benchmarks, without Ray, in at most eight minutes. A step that fails is
+# named, and the rest still run.
+# Usage: [PYTHON=.venv/bin/python] benchmarks/gpu.sh [--quick] [--device cpu]
 set -uo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
+TMPDIR=$(mktemp -d) && export TMPDIR && trap 'rm -rf "$TMPDIR"' EXIT
+failed=()
 
-"$python" -c "import torch; print(torch.cuda.get_device_name(), 'with PyTorch', torch.__version__)" \
-    2>/dev/null || { echo "$python has no PyTorch that sees a GPU" >&2; exit 2; }
-failed=0
-timeout 60 "$python" -m pytest -q -m cuda \
-    tests/members/nn/test_devices.py tests/members/nn/test_precision.py tests/members/training/test_stacking.py || failed=1
-# In its own process, since it needs more packages than the tests above.
-timeout 140 "$python" -m pytest -q -m cuda tests/orchestrator/distributed/pool/test_gpu.py || failed=1
-timeout 390 "$python" -m benchmarks.speed gpu "$@" && exit "$failed"
+step() {  # NAME SECONDS ARGUMENTS...
+    printf '\n## %s\n' "$1"
+    timeout --kill-after=1 "$2" "$python" "${@:3}"
+    case $? in
+        0) return ;;
+        124 | 137) failed+=("$1 (out of time after $2 s)") ;;
+        *) failed+=("$1") ;;
+    esac
+    echo "FAILED: ${failed[-1]}"
+}
+
+step "The machine" 25 -m benchmarks.machine "$@"
+step "CUDA tests of members" 50 -m pytest -q -m cuda tests/members/nn/test_devices.py \
+    tests/members/nn/test_precision.py tests/members/training/test_stacking.py
+step "CUDA test of a whole run" 100 -m pytest -q -m cuda -k local \
+    tests/orchestrator/distributed/pool/test_gpu.py
+step "Ten members, scaled to 300 epochs" 125 -m benchmarks.speed gpu "$@"
+step "Run, export and predict" 175 -m benchmarks.speed job "$@"
+
+echo
+((${#failed[@]} == 0)) && echo "Every step passed." && exit 0
+printf 'FAILED: %s\n' "${failed[@]}"
+exit 1

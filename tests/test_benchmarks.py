@@ -1,6 +1,7 @@
 """That the baseline computes what multiswag does, and that the benchmarks run. Nothing is timed."""
 
 import ast
+import os
 import pkgutil
 import re
 import subprocess
@@ -109,9 +110,23 @@ def test_the_gpu_script_names_every_file_of_cuda_tests():
     assert [path for path in named if not (ROOT / path).exists()] == []
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="the script is for Linux")
+def test_the_gpu_script_names_a_failed_step_and_runs_the_rest_within_eight_minutes(tmp_path):
+    (python := tmp_path / "python").write_text('#!/bin/sh\necho "ran $*"\n[ "$3" != gpu ]\n')
+    python.chmod(0o755)
+    script, variables = ROOT / "benchmarks/gpu.sh", os.environ | {"PYTHON": str(python)}
+    done = subprocess.run([script, "--quick"], env=variables, capture_output=True, text=True)
+    assert "ran -m benchmarks.speed job --quick" in done.stdout
+    assert done.returncode == 1
+    assert done.stdout.endswith("\n\nFAILED: Ten members, scaled to 300 epochs\n")
+    limits = re.findall(r'^step ".*?" (\d+)', script.read_text(), re.MULTILINE)
+    assert len(limits) == done.stdout.count("ran -m")
+    assert sum(int(seconds) + 1 for seconds in limits) <= 8 * 60
+
+
 @pytest.mark.slow
 def test_every_part_gives_its_rows():
-    parts = ["averaging", "branching", "stacking", "workers", "training", "memory", "gpu"]
+    parts = ["averaging", "branching", "stacking", "workers", "training", "memory", "gpu", "job"]
     command = [sys.executable, "-m", "benchmarks.speed", *parts, "--quick", "--device", "cpu"]
     said = subprocess.check_output(command, cwd=ROOT, text=True)
     starts = (
@@ -121,5 +136,6 @@ def test_every_part_gives_its_rows():
         "Two workers",
         "An evaluator",
         "Ten members",
+        "`predict`",
     )
     assert [start for start in starts if f"| {start}" not in said] == []

@@ -7,13 +7,15 @@ import argparse
 import json
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from benchmarks.speed.measure import CIFAR_BATCHES, RANK, Figures
+from benchmarks.speed.measure import BATCH, CIFAR_BATCHES, RANK, Figures
 
 Contenders = dict[str, Callable[[], Figures]]
 
@@ -23,14 +25,19 @@ SPEED = "| Work | Against | Its time | Its peak | Our time | Our peak | Ratio | 
 MEMORY = "| Memory | Measured | Bound |"
 
 
+class Failed(Exception):
+    """A measurement's process ended with an error."""
+
+
 class Bench:
     """`quick` shrinks every size, to show that the benchmarks run. Its figures mean nothing."""
 
     def __init__(self, rival: str | None, cifar: str | None, device: str, quick: bool) -> None:
         self.rival, self.cifar, self.device, self.quick = rival, cifar, device, quick
-        self.sizes = {"train": self.size(50_000, 256), "test": self.size(10_000, 128)}
+        self.sizes = {"train": self.size(50_000, 32), "test": self.size(10_000, 16)}
         self.sizes["draws"] = self.size(20, 2)
-        self.refresh = self.size(2048, 128)
+        self.refresh = self.size(2048, 16)
+        self.failures = 0
         self._heading = ""
 
     def size(self, whole: int, quick: int) -> int:
@@ -43,8 +50,21 @@ class Bench:
             command, capture_output=True, text=True, cwd=Path(__file__).parents[2]
         )
         if done.returncode:
-            sys.exit(f"{name} failed:\n{done.stderr}")
+            raise Failed(f"FAILED: {name}\n{done.stderr}")
         return json.loads(done.stdout.splitlines()[-1])
+
+    @contextmanager
+    def going_on(self) -> Iterator[None]:
+        """Print a failed measurement, and go on after the block."""
+        try:
+            yield
+        except Failed as error:
+            print(f"\n{error}", flush=True)
+            self.failures += 1
+            self.end_table()
+
+    def end_table(self) -> None:
+        self._heading = ""
 
     def baselines(self, function: str, **options: Any) -> Contenders:
         names = {RECIPE: "recipe"} | ({RIVAL: "rival"} if self.rival else {})
@@ -114,6 +134,7 @@ def training(bench: Bench) -> None:
     contenders[OURS] = partial(bench.run, "ours.training", batches=batches)
     found = bench.race(contenders, rounds=3)
     bench.compare("An epoch of training", ours := found.pop(OURS), found, 1.4)
+    bench.end_table()
     added = ours["collecting"] / (ours["seconds"] * 20 / CIFAR_BATCHES)
     print(f"\nA snapshot every 20 batches adds {added:.2%} to training. The target is under 2%.")
 
@@ -193,24 +214,58 @@ def gpu(bench: Bench) -> None:
         return {"seconds": seconds, "peak": max(epoch["peak"], draws["peak"])}
 
     for stacked, how in ((1, "one after another"), (bench.size(10, 2), "stacked")):
-        ours = whole(measure("ours.training", batches=batches, stacked=stacked), our_draws)
-        others = {RECIPE: whole(their_epoch, their_draws)}
-        bench.compare(f"Ten members, {how}, from training to scores", ours, others, 10)
+        with bench.going_on():
+            ours = whole(measure("ours.training", batches=batches, stacked=stacked), our_draws)
+            others = {RECIPE: whole(their_epoch, their_draws)}
+            bench.compare(f"Ten members, {how}, from training to scores", ours, others, 10)
+
+
+def job(bench: Bench) -> None:
+    """The commands on a short schedule, against the recipe for the same members, rows and draws.
+
+    Ours include their start, such as cuDNN's trials; the recipe is timed warm, and scaled.
+    """
+    measure = partial(bench.run, cores=None, device=bench.device)
+    sizes = {"members": bench.size(10, 2), "epochs": bench.size(8, 4), "draws": bench.size(20, 2)}
+    sizes |= {"train": bench.size(100, 1) * BATCH, "test": bench.size(2048, 64)}
+    theirs: Figures = {}
+    with bench.going_on():
+        theirs = measure("recipe.job", **sizes)
+
+    def compare(work: str, ours: Figures, *parts: str) -> None:
+        if theirs:
+            recipe = theirs | {"seconds": sum(theirs[part] for part in parts)}
+            bench.compare(work, ours, {RECIPE: recipe}, None)
+        else:
+            print(f"{work}: {ours['seconds']:,.1f} s", flush=True)
+
+    with tempfile.TemporaryDirectory() as folder:
+        with bench.going_on():
+            ours = measure("job.run", folder=folder, **sizes)
+            compare("`run`", ours, "training", "drawing", "predicting")
+            compare("Its training", ours | {"seconds": ours["training"]}, "training")
+            compare("Its scores", ours | {"seconds": ours["evaluation"]}, "drawing", "predicting")
+        for command, part in (("export", "drawing"), ("predict", "predicting")):
+            with bench.going_on():
+                compare(f"`{command}`", measure(f"job.{command}", folder=folder), part)
 
 
 USUAL = (averaging, branching, stacking, workers, training, memory, fidelity)
-PARTS: dict[str, Callable[[Bench], None]] = {part.__name__: part for part in (*USUAL, gpu)}
+PARTS: dict[str, Callable[[Bench], None]] = {part.__name__: part for part in (*USUAL, gpu, job)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. Default: all but gpu.")
+    parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. Default: not gpu or job.")
     parser.add_argument("--rival", help="The Python of an environment with torch-uncertainty.")
     parser.add_argument("--cifar", help="CIFAR-10 as train/CLASS and test/CLASS folders.")
-    parser.add_argument("--device", default="cuda", help="For the part gpu.")
+    parser.add_argument("--device", default="cuda", help="For the parts gpu and job.")
     parser.add_argument("--quick", action="store_true", help=Bench.__doc__)
     given = parser.parse_args()
     for unknown in set(given.parts) - PARTS.keys():
         parser.error(f"'{unknown}' is not a part; choose from {', '.join(PARTS)}")
     rival, cifar = (path and str(Path(path).absolute()) for path in (given.rival, given.cifar))
+    bench = Bench(rival, cifar, given.device, given.quick)
     for part in [PARTS[name] for name in given.parts] or USUAL:
-        part(Bench(rival, cifar, given.device, given.quick))
+        with bench.going_on():
+            part(bench)
+    sys.exit(bool(bench.failures))

@@ -143,6 +143,22 @@ def training(batches: int, device: str = "cpu") -> Figures:
     return {"seconds": epoch_seconds(swag.model, batches, device) + timed(swag.collect)}
 
 
+def job(members: int, epochs: int, train: int, test: int, draws: int, device: str) -> Figures:
+    """The seconds of each stage for all members, scaled from one epoch and one draw."""
+    swag = Swag(preresnet(20, device))
+    for _ in range(RANK):
+        swag.collect()
+    rows, tests = loader(noise(train), True, device), loader(noise(test), False, device)
+    stages = {
+        "training": (epochs, lambda: list(image_steps(swag.model.train(), rows, device))),
+        "drawing": (draws, lambda: (swag.draw(), update_bn(rows, swag.model, device=device))),
+        "predicting": (draws, lambda: probabilities(swag.model, tests, device)),
+    }
+    for _, work in stages.values():  # To warm up.
+        work()
+    return {name: members * count * timed(work) for name, (count, work) in stages.items()}
+
+
 def table_epochs(model: nn.Module, rows: int, epochs: int) -> Iterator[int]:
     batches = DataLoader(TensorDataset(*map(torch.from_numpy, table(rows))), 32, shuffle=True)
     optimizer = torch.optim.Adam(model.parameters(), 0.003, weight_decay=0.004)

@@ -48,6 +48,8 @@ RESIDENT_BYTES = 2**29
 # Inputs are preprocessed in chunks, and every draw predicts a chunk before the next is prepared.
 CHUNK_ROWS, CHUNK_VALUES = 8192, 2**24
 TABLE_BATCH, IMAGE_BATCH = 1024, 32
+# On a GPU, batches of small images grow to this many pixel values.
+GPU_BATCH_VALUES = 2**20
 
 
 class Predictor:
@@ -189,7 +191,8 @@ class Predictor:
             mean, std = torch.tensor([images.mean, images.std], device=self._device)
             pixels = chunk.to(self._device).permute(0, 3, 1, 2)
             floats = normalised(pixels, mean, std, self._channels_last)
-            return self._average(floats, batch_size or IMAGE_BATCH)
+            rows = GPU_BATCH_VALUES // images.image_bytes if is_gpu(self._device) else 0
+            return self._average(floats, batch_size or max(rows, IMAGE_BATCH))
 
     def _as_given(self, inputs: Any) -> Inputs:
         """Check the inputs of a built-in network. A user-defined network may take anything."""

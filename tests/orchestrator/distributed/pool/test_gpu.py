@@ -5,21 +5,28 @@ from importlib.util import find_spec
 import pytest
 import torch
 
+from members import Predictor
+from members.likelihoods.averaging import mean_of
 from orchestrator import export, run
+from orchestrator.workflows.running import prepare
 from tests.orchestrator.cases import EVERY_METHOD, run_here
 
 # The samplers add no noise here, since a GPU draws other random numbers than a CPU. Their steps
 # are short, since long ones magnify rounding errors.
 FLOAT32 = EVERY_METHOD.override(
-    {"train.autocast": False, "sampler": {"temperature": 0, "lr": 0.02}, "ensemble.members": 4}
+    {"train.autocast": False, "sampler": {"temperature": 0, "lr": 0.02}, "evaluate.shifts": []}
 )
-# Their training draws dropout masks on the device, so they agree only roughly.
+# Their training draws dropout masks on the device, so its results agree only roughly.
 DROPOUT = ["mc_dropout", "multiswa_dropout"]
 
 
 def nlls(results):
-    clean = results.query("members == 4 and shift == 'none' and metric == 'nll'")
+    clean = results.query("members == 2 and shift == 'none' and metric == 'nll'")
     return clean.set_index("method")["value"]
+
+
+def assert_near(found, expected, nats):
+    assert found[expected.index].to_dict() == pytest.approx(expected.to_dict(), abs=nats)
 
 
 @pytest.mark.cuda
@@ -28,13 +35,21 @@ def test_stacks_on_a_gpu_score_as_members_on_a_cpu_do(tmp_path, monkeypatch, eng
     if engine == "ray" and not find_spec("ray"):
         pytest.skip("needs Ray")
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # For Ray's workers.
-    resources = {"engine": engine, "gpus_per_member": 0.5, "members_per_worker": 2}
-    found = nlls(run(FLOAT32.override({"resources": resources}), tmp_path / "run"))
-    assert " on cuda" in (tmp_path / "run/run.log").read_text()
+    resources = {"engine": engine, "gpus_per_member": 0.5, "workers": 1}
+    found = nlls(run(FLOAT32.override({"resources": resources}), folder := tmp_path / "run"))
+    assert "share a GPU as a stack" in (folder / "run.log").read_text()
 
-    expected = nlls(run_here(FLOAT32, tmp_path / "cpu"))
-    for methods, nats in ((expected.index.difference(DROPOUT), 0.005), (DROPOUT, 0.3)):
-        assert found[methods].to_dict() == pytest.approx(expected[methods].to_dict(), abs=nats)
-    assert (export(tmp_path / "run", tmp_path / "model") / "predictor.json").exists()
+    # MultiSWAG's noise is drawn on the device too, so it is checked through its exported draws.
+    trained = nlls(run_here(FLOAT32, tmp_path / "cpu")).drop("multiswag")
+    assert_near(found, trained.drop(DROPOUT), 0.005)
+    assert_near(found, trained[DROPOUT], 0.3)
+
+    # From the GPU's weights, the CPU draws the same masks.
+    rescored = nlls(run_here(FLOAT32.override({"reuse": [str(folder)]}), tmp_path / "rescored"))
+    assert_near(found, rescored.drop("multiswag"), 0.001)
+
+    predictor = Predictor.load(export(folder, tmp_path / "model", device="cuda"))
+    inputs, targets = prepare(FLOAT32)[1].batches("test", 128).batch(slice(None))
+    nll = -mean_of(predictor.by_member([inputs])).log_prob(targets).mean()
+    assert found["multiswag"] == pytest.approx(float(nll), abs=0.001)
