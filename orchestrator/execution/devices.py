@@ -80,7 +80,7 @@ def gpu_problem(index: int | None = None) -> str:
             torch.cuda.init()
             if index is not None and index >= (count := torch.cuda.device_count()):
                 return f"there is no cuda:{index}, since PyTorch sees {count} GPU(s)"
-            torch.ones(1, device=torch.device("cuda", index)).item()
+            torch.ones(1, device="cuda" if index is None else f"cuda:{index}").item()
         except (RuntimeError, torch.cuda.DeferredCudaCallError) as error:
             return _cause(str(error), index)
     return ""

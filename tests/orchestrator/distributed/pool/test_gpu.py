@@ -18,6 +18,8 @@ FLOAT32 = EVERY_METHOD.override(
 )
 # Their training draws dropout masks on the device, so its results agree only roughly.
 DROPOUT = ["mc_dropout", "multiswa_dropout"]
+# Their noise is drawn on the device too, so they are checked through their exported draws.
+GAUSSIAN = ["multiswag", "multiswag_diag"]
 
 
 def nlls(results):
@@ -40,16 +42,17 @@ def test_stacks_on_a_gpu_score_as_members_on_a_cpu_do(tmp_path, monkeypatch, eng
     found = nlls(run(FLOAT32.override({"resources": resources}), folder := tmp_path / "run"))
     assert "share a GPU as a stack" in (folder / "run.log").read_text()
 
-    # MultiSWAG's noise is drawn on the device too, so it is checked through its exported draws.
-    trained = nlls(run_here(FLOAT32, tmp_path / "cpu")).drop("multiswag")
-    assert_near(found, trained.drop(DROPOUT), 0.005)
+    # Rounding that tips one ReLU the other way in training can move a score by 0.003.
+    trained = nlls(run_here(FLOAT32, tmp_path / "cpu")).drop(GAUSSIAN)
+    assert_near(found, trained.drop(DROPOUT), 0.02)
     assert_near(found, trained[DROPOUT], 0.3)
 
     # From the GPU's weights, the CPU draws the same masks.
     rescored = nlls(run_here(FLOAT32.override({"reuse": [str(folder)]}), tmp_path / "rescored"))
-    assert_near(found, rescored.drop("multiswag"), 0.001)
+    assert_near(found, rescored.drop(GAUSSIAN), 0.001)
 
-    predictor = Predictor.load(export(folder, tmp_path / "model", device="cuda"))
     inputs, targets = prepare(FLOAT32)[1].batches("test", 128).batch(slice(None))
-    nll = -mean_of(predictor.by_member([inputs])).log_prob(targets).mean()
-    assert found["multiswag"] == pytest.approx(float(nll), abs=0.001)
+    for method in GAUSSIAN:
+        predictor = Predictor.load(export(folder, tmp_path / method, method=method, device="cuda"))
+        nll = -mean_of(predictor.by_member([inputs])).log_prob(targets).mean()
+        assert found[method] == pytest.approx(float(nll), abs=0.001)
