@@ -17,10 +17,11 @@ from members.nn.devices import is_gpu
 def without_tf32(device: torch.device) -> Iterator[None]:
     """Switch off TF32, which rounds a GPU's float32 products to 10 bits, for the block."""
     matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    # PyTorch has two sets of switches, and raises on reading older ones that disagree.
+    newer: list[Any] = [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
     with ExitStack() as restore:
-        if is_gpu(device):
-            # PyTorch has two sets of switches, and raises on reading older ones that disagree.
-            newer: list[Any] = [matmul, cudnn.conv, cudnn.rnn]  # type: ignore[attr-defined]
+        # All threads share the switches, so only the first to arrive saves and restores them.
+        if is_gpu(device) and any(one.fp32_precision != "ieee" for one in newer):
             for one in [*newer, torch.backends.mkldnn.matmul]:  # type: ignore[attr-defined]
                 restore.callback(setattr, one, "fp32_precision", one.fp32_precision)
             with suppress(RuntimeError):
