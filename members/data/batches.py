@@ -64,8 +64,23 @@ class Batches(ABC):
         return torch.randperm(self.rows, generator=seeded_generator(seed))
 
 
+class GatheredBatches(Batches):
+    """Batches that are gathered for all the members of a stack at once."""
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        return self._flat_batches([seed], start)
+
+    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
+        for inputs, targets in self._flat_batches(seeds, start):
+            yield inputs.unflatten(0, (len(seeds), -1)), targets.unflatten(0, (len(seeds), -1))
+
+    @abstractmethod
+    def _flat_batches(self, seeds: Sequence[int], start: int) -> Iterator[Batch]:
+        """Yield batches that hold each seed's rows in turn."""
+
+
 @dataclass(frozen=True, eq=False)
-class Vectors(Batches):
+class Vectors(GatheredBatches):
     """Rows of numbers. Batches are copies on the targets' device: a model may work in place."""
 
     features: Tensor
@@ -79,12 +94,6 @@ class Vectors(Batches):
     def batch(self, rows: slice) -> Batch:
         return send(self.features[rows].clone(), self.targets.device), self.targets[rows]
 
-    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        return self._flat_batches([seed], start)
-
-    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
-        return by_member(self._flat_batches(seeds, start), len(seeds))
-
     def subset(self, rows: Tensor) -> Self:
         return replace(self, features=self.features[rows], targets=self.targets[rows])
 
@@ -92,9 +101,3 @@ class Vectors(Batches):
         order = torch.stack(list(map(self._order, seeds)))
         where = order, self._slices(start), self.targets.device
         return zip(gathered(self.features, *where), gathered(self.targets, *where), strict=True)
-
-
-def by_member(batches: Iterator[Batch], members: int) -> Iterator[Batch]:
-    """Give a first dimension for the member to batches that hold each member's rows in turn."""
-    for inputs, targets in batches:
-        yield inputs.unflatten(0, (members, -1)), targets.unflatten(0, (members, -1))

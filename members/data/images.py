@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from members.data.batches import Batches, by_member
+from members.data.batches import GatheredBatches
 from members.data.preprocessing.images import ImageFiles
 from members.data.shifts import shifted
 from members.data.transfer import gathered, send
@@ -19,7 +19,7 @@ Augment = Literal["none", "crop", "crop_flip"]
 
 
 @dataclass(frozen=True, eq=False)
-class Images(Batches):
+class Images(GatheredBatches):
     """Batches of images. `pixels` is uint8, (rows, height, width, channels), and is only read.
 
     `mean` and `std` hold one value a channel, on the scale 0 to 255. Batches are made on the
@@ -54,15 +54,7 @@ class Images(Batches):
             shifted(self._pixels(rows).permute(0, 3, 1, 2), shift, severity, seeds)
         )
 
-    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        return self._flat_batches([seed], start, self.channels_last)
-
-    def epochs(self, seeds: Sequence[int], start: int = 0) -> Iterator[Batch]:
-        return by_member(self._flat_batches(seeds, start, channels_last=False), len(seeds))
-
-    def _flat_batches(
-        self, seeds: Sequence[int], start: int, channels_last: bool
-    ) -> Iterator[Batch]:
+    def _flat_batches(self, seeds: Sequence[int], start: int) -> Iterator[Batch]:
         pad = max(min(self.pixels.shape[1:3]) // 8, 1)
         choices = torch.stack([self._choices(seed, pad) for seed in seeds], dim=1)
         device, batches = self.labels.device, self._slices(start)
@@ -72,8 +64,7 @@ class Images(Batches):
             order, *window = sent[:, :, rows].flatten(1)
             if self.augment != "none":
                 pixels = _crop_and_flip(pixels, pad, *window)
-            inputs = normalised(pixels.permute(0, 3, 1, 2), self.mean, self.std, channels_last)
-            yield inputs, self.labels[order]
+            yield self._normalised(pixels.permute(0, 3, 1, 2)), self.labels[order]
 
     def _choices(self, seed: int, pad: int) -> Tensor:
         """Return an epoch's order of rows, and the top, left and flip of each crop."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from members import SWAG
 from members.data.batches import Batches, Vectors
+from members.data.images import Images
 from members.errors import DivergedError
 from members.evaluation import metrics
 from members.likelihoods import Categorical, Gaussian
@@ -80,9 +81,11 @@ def test_tied_weights_stay_tied():
     assert_same_alone_and_stacked(Tied, data, RECIPE)
 
 
-def test_a_tables_quick_batches_are_the_plain_ones():
-    data = rows()
-    torch.testing.assert_close(list(data.epochs([4, 9], 1)), list(Batches.epochs(data, [4, 9], 1)))
+def test_batches_gathered_for_a_stack_are_each_members_own():
+    pixels = torch.randint(256, (22, 8, 8, 3), dtype=torch.uint8)
+    for data in (rows(), Images(pixels, torch.arange(22), *torch.ones(2, 3), 8, "crop_flip")):
+        found, expected = list(data.epochs([4, 9], 1)), list(Batches.epochs(data, [4, 9], 1))
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("langevin", [None, Langevin(0.5, 0.01)], ids=["adam", "sghmc"])
