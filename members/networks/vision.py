@@ -50,7 +50,7 @@ def published_format(tagged: str) -> ImageFormat:
 
 
 def published_weights(tagged: str) -> Tensors:
-    """Through the model, which renames the tensors of some old files."""
+    """Download the weights. The model loads them, since it renames some old files' tensors."""
     return models.get_model(tagged.partition(".")[0], weights=_weights(tagged)).state_dict()
 
 

@@ -43,7 +43,7 @@ def left_out(by_method: dict[str, MethodScores]) -> list[str]:
 
 
 def _failed(skills: dict[Key, Skill]) -> list[Key]:
-    """Return those that learned nothing. No gain counts only if another has a clear gain."""
+    """Return those with constant outputs, and those without skill if another has clear skill."""
     worst = Skill.NONE if Skill.CLEAR in skills.values() else Skill.CONSTANT
     return [key for key, skill in skills.items() if skill <= worst]
 

@@ -139,7 +139,7 @@ class Scorer:
                     yield masked
 
         def observe(draw: int, prediction: Predictive) -> None:
-            """Inputs are read no further than the rows that are being predicted."""
+            """Record a draw's log likelihood of the rows that have been read since its last."""
             targets = torch.cat(targets_seen)[sum(map(len, each[draw])) :]
             each[draw].append(prediction.log_prob(targets).clamp_min(LEAST_LOG).float())
 

@@ -222,7 +222,7 @@ def _filled(experiment: Experiment, defaults: dict[str, Any]) -> Experiment:
 
 
 def _matches(pattern: str, used: list[str]) -> list[str]:
-    """A file that was `used` before keeps its place, though it may have been deleted since."""
+    """List the files that match. Those `used` before are included, even if now deleted."""
     if is_uri(pattern) or "*" not in pattern or Path(pattern).exists():
         return [pattern]
     # Only * is special: a folder's name may hold brackets.
