@@ -33,6 +33,7 @@ SETTINGS = {
     "train.lr": 0.0005,
     "swag.epochs": 22,
     "swag.rank": 20,
+    "ensemble.methods": ["multiswa", "multiswag"],
     "evaluate.samples": 3,
     "evaluate.bn_examples": BATCH,
     "evaluate.batch_size": BATCH,
@@ -110,10 +111,11 @@ def sets(changes: dict[str, object]) -> list[str]:
 
 
 def memory(folder: Path, relay: bool) -> None:
-    """A checkpoint follows every step, which is the most that they can take."""
+    """Unless `relay`, a checkpoint follows every step, to include their memory in a short run."""
     # In another process /proc/self is another folder, so workers cannot reach that path.
     root, peaks = "/proc/self/cwd/" if relay else "", {}
-    short = {"data.train_examples": BATCH, "train.epochs": 2, "train.checkpoint_seconds": 0}
+    short = {"data.train_examples": BATCH, "train.epochs": 2}
+    short |= {} if relay else {"train.checkpoint_seconds": 0}
     for size, network in (("tiny", "cnn"), ("large", "torchvision:resnet50")):
         run, model = root + size, f"{root}{size}-model"
         predict = ("predict", model, "images/0", "--out", "predictions.csv")
@@ -152,7 +154,7 @@ def checkpoints(folder: Path) -> None:
             writing[worker.pid].append(time.time())
 
     changes = {"model.name": "net.py:build", "data.train_examples": EPOCH_STEPS * BATCH}
-    changes |= {"train.epochs": 4, "ensemble.members": 2, "ensemble.methods": ["multiswag"]}
+    changes |= {"train.epochs": 4, "ensemble.members": 2}
     command(folder, "train", "experiment.toml", "--out", "run", *sets(changes), watch=watch)
     print("| Worker | Seconds | Checkpoints | Time lost | A step, s | While the other writes |")
     print("| --- " * 6 + "|")

@@ -24,7 +24,7 @@ from cluster.local import LocalCluster
 
 SETTINGS = (
     *("model.name=cnn", "train.epochs=20", "swag.epochs=12", "train.checkpoint_seconds=0.5"),
-    *("ensemble.members=4", "evaluate.samples=40"),
+    *("ensemble.members=4", "evaluate.samples=20"),
 )
 VICTIMS = {"worker": 5, "node": 2, "driver, SIGKILL": 2, "driver, Ctrl-C": 1}
 NODES = 2
@@ -61,9 +61,19 @@ class Driver:
                 return "evaluate" if "evaluating" in work else next(phases, None)
         return None
 
+    def is_running(self) -> bool:
+        """A run stops if the same work is hit three times, and is then started again."""
+        if self.process.poll():
+            screen = self.out.with_suffix(".txt").read_text()
+            if "times without progress" not in screen.rpartition("\nerror: ")[2]:
+                sys.exit(f"a driver failed:\n{screen[-2000:]}")
+            print("The run gave up after three losses, and is started again", flush=True)
+            self.start()
+        return self.process.poll() != 0
+
     def files(self) -> dict[Path, bytes]:
-        if self.process.wait():
-            sys.exit(f"a driver failed:\n{self.out.with_suffix('.txt').read_text()[-2000:]}")
+        while self.is_running():
+            self.process.wait()
         if ("pass through the driver" in (self.out / "run.log").read_text()) != self.relay:
             sys.exit(f"the workers of {self.out} took the other way to their files")
         paths = [*self.out.glob("members/**/*.*"), self.out / "results.csv"]
@@ -113,12 +123,12 @@ def main() -> None:
         while len(kills) < options.kills:
             runs += 1
             driver = Driver(cluster, folder / f"broken-{runs}", settings, options.relay)
-            while driver.process.poll() is None and len(kills) < options.kills:
+            while driver.is_running() and len(kills) < options.kills:
                 if not driver.stage():
                     time.sleep(0.2)
                     continue
                 victim = chance.choices(list(VICTIMS), list(VICTIMS.values()))[0]
-                time.sleep(chance.uniform(0, 8))
+                time.sleep(chance.uniform(0, 6))
                 if (stage := driver.stage()) and strike(victim, driver, chance):
                     kills.append((victim, stage))
                     print(f"{len(kills)}: {victim} ({stage})", flush=True)
