@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 
 from members.errors import DivergedError
 from orchestrator.data import Dataset
-from orchestrator.execution.devices import choose_device
+from orchestrator.execution.devices import Note, choose_device, to_stderr
 from orchestrator.execution.numerics import worker_numerics
 from orchestrator.execution.search import Search
 from orchestrator.execution.sharding import ShardedWork
@@ -19,9 +19,9 @@ from orchestrator.tuning.trial import Trial, TrialUpdate
 class LocalExecutor:
     """Does what Ray does with one worker. Errors in the user's code are raised unchanged."""
 
-    def __init__(self, plan: Plan, data: Dataset) -> None:
+    def __init__(self, plan: Plan, data: Dataset, note: Note = to_stderr) -> None:
         self._plan, self._data = plan, data
-        self.device = choose_device(plan.experiment.resources.gpus_per_member)
+        self.device = choose_device(plan.experiment.resources.gpus_per_member, note)
         self._worker = Worker(plan, data, self.device)
         self._where = f"on {self.device} in this process"
 

@@ -192,7 +192,7 @@ class Session:
     def executor(self) -> Executor:
         """The engine, started on first use. Ray must be set up before anything imports it."""
         if self._local:
-            return LocalExecutor(self.plan, self.data)
+            return LocalExecutor(self.plan, self.data, self.display.note)
         self._cleanup.enter_context(runtime.ray_session())
         from orchestrator.distributed.executor import RayExecutor
 

@@ -29,8 +29,9 @@ from orchestrator.store.storage import DirectStorage, FileServer, Probe, Relayed
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.trial import Trial, TrialUpdate
 
-# Whether this worker process, which Tune reuses, can use the folder at an address itself.
-_is_direct: dict[str, bool] = {}
+# Tune reuses a worker process. By the folder's address, this has its data, which a GPU may hold
+# already, and its way to the folder.
+_prepared: dict[str, tuple[Dataset, Storage]] = {}
 
 
 def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
@@ -117,12 +118,13 @@ def _trial(
         with as_multiswag_error(f"the trial of lr {lr:g}"):
             device = claim_device(space.experiment.resources.cpus_per_member)
             folder: Any = AttemptFolder(attempts, lr)
-            if probe.address not in _is_direct:
-                _is_direct[probe.address] = server.passes(probe.run(), node_name())
-            storage: Storage = RelayedStorage(server, probe.address)
-            if _is_direct[probe.address]:
-                storage = DirectStorage(probe.location)
-            yield from Trial(space, data, folder, storage, lr, device).run()
+            if probe.address not in _prepared:
+                storage: Storage = RelayedStorage(server, probe.address)
+                if server.passes(probe.run(), node_name()):
+                    storage = DirectStorage(probe.location)
+                _prepared[probe.address] = data, storage
+            held, storage = _prepared[probe.address]
+            yield from Trial(space, held, folder, storage, lr, device).run()
 
     try:
         for update in updates():
