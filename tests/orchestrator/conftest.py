@@ -96,6 +96,7 @@ def command(monkeypatch, capsys, tmp_path, no_ray):
 def s3():
     """An S3 server on loopback, and the environment that leads every client to it alone."""
     from moto.server import ThreadedMotoServer
+    from s3fs import S3FileSystem
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
@@ -108,6 +109,7 @@ def s3():
         patch.setenv("AWS_ACCESS_KEY_ID", "test")
         patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
         patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+        S3FileSystem.clear_instance_cache()  # An earlier client would keep its address.
         yield
     server.stop()
 

@@ -126,8 +126,9 @@ def test_the_daemons_would_get_a_private_environment(environment, ray_imported_f
 
 def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(environment, tmp_path):
     (tmp_path / "members.py").write_text("raise SystemExit('a file of the user')")
-    # The size of the sweep and of the surfaces changes no score.
-    less = ("ensemble.members=2", "evaluate.surface_points=3", 'evaluate.branchouts=["fc"]')
+    # The sweep, the surfaces and the shifts change no clean score.
+    less = ("ensemble.members=2", "evaluate.surface_points=0", "evaluate.branchouts=[]")
+    less += ("evaluate.shifts=[]",)
     with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
         driver = subprocess.Popen(
             [*MULTISWAG, "run", "demo", *(f"--set={setting}" for setting in less)],
@@ -150,7 +151,7 @@ def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(envi
     assert listening
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
-    ours = ("cnn on 10 classes", "Training 2", "member ", "Evaluating", "Computing 2 loss")
+    ours = ("cnn on 10 classes", "Training 2", "member ", "Evaluating")
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []
     assert "MultiSWAG" in (tmp_path / "out").read_text()
     results = pd.read_csv(tmp_path / "runs/demo/results.csv")

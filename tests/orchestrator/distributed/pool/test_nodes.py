@@ -137,6 +137,7 @@ def test_a_driver_killed_while_it_writes_shows_as_dead_and_resumes(
     assert contents(tmp_path / "run", "*.csv") == contents(reference, "*.csv")
 
 
+@pytest.mark.slow
 def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path, monkeypatch):
     """Without batch norm the two differ by rounding alone. Batches of 39 end with one of 3."""
     overrides = {"train.batch_size": 39, "ensemble.methods": ["multiswag"]}

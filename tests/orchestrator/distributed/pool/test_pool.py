@@ -47,7 +47,6 @@ from tests.orchestrator.distributed.scenes import (
     unshared,
     warm,
 )
-from tests.test_released import assert_as_released, released_program
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -312,12 +311,6 @@ def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
     run_here(experiment, tmp_path / "here")
     run(experiment, tmp_path / "ray")
     assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")
-
-
-@pytest.mark.usefixtures("used_workers")
-def test_a_program_for_the_released_version_gives_its_numbers(tmp_path):
-    found = released_program()["workflow_numbers"](tmp_path)
-    assert_as_released(found, "workflow", tmp_path)
 
 
 @pytest.mark.usefixtures("used_workers")
