@@ -94,30 +94,22 @@ def command(monkeypatch, capsys, tmp_path, no_ray):
 
 @pytest.fixture(scope="session")
 def s3():
-    """An S3 server on loopback, and the environment that leads every client to it alone."""
+    """The address of an S3 server on loopback."""
     from moto.server import ThreadedMotoServer
-    from s3fs import S3FileSystem
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
     server.start()
-    with pytest.MonkeyPatch.context() as patch:
-        for key in ("AWS_PROFILE", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL_S3"):
-            patch.delenv(key, raising=False)
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.get_host_and_port()[1]}")
-        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
-        patch.setenv("AWS_ACCESS_KEY_ID", "test")
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "test")
-        patch.setenv("AWS_DEFAULT_REGION", "us-east-1")
-        S3FileSystem.clear_instance_cache()  # An earlier client would keep its address.
-        yield
+    yield f"http://127.0.0.1:{server.get_host_and_port()[1]}"
     server.stop()
 
 
 @pytest.fixture
-def bucket(s3):
+def bucket(s3, monkeypatch):
+    """The address is set for each test, since the end of a Ray restores the whole environment."""
     import s3fs
 
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3)
     name = f"bucket-{secrets.token_hex(4)}"
     s3fs.S3FileSystem().mkdir(name)
     return f"s3://{name}"

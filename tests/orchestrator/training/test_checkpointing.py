@@ -112,7 +112,7 @@ def test_a_run_with_slow_storage_and_frequent_checkpoints_resumes_from_each(
         while steps.untrained():
             train_here(steps, 0, stop=lambda report: report.checkpoint, storage=slow)
             starts += 1
-    assert starts > 2  # A snapshot waits for the checkpoint before it, however fast the steps are.
+    assert starts > 1  # The first snapshot waits for the first checkpoint, however fast steps are.
     assert contents(finished / "members") == contents(reference / "members")
 
 

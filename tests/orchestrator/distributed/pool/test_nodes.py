@@ -159,6 +159,7 @@ def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path, monkeyp
     pd.testing.assert_frame_equal(*histories, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp_path, command):
     # One method and one corruption: the job draws the report's figures, which takes seconds.
     less = {"ensemble.methods": ["multiswag"], "evaluate.shifts": ["jpeg"], "resources.workers": 1}
