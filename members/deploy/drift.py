@@ -144,7 +144,7 @@ def of_encoded(form: TableFormat | ImageFormat, encoded: Tensor) -> Measures:
         return lengths_of(encoded)[:, None].float().numpy()
     if isinstance(form, ImageFormat):
         return torch.cat([_of_pixels(some.float()) for some in encoded.split(64)]).numpy()
-    return encoded.numpy()[:, list(form.watched)]
+    return np.nan_to_num(encoded.numpy()[:, list(form.watched)])
 
 
 def of_batch(form: TableFormat | ImageFormat, inputs: Any) -> Measures:

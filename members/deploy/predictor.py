@@ -234,7 +234,7 @@ class Predictor:
         if isinstance(form, TextFormat):
             return self._average_texts(chunk, checked_batch_size(batch_size or TEXT_BATCH))
         if not isinstance(form, ImageFormat):
-            return self._average(chunk, batch_size or TABLE_BATCH)
+            return self._average(chunk.nan_to_num(), batch_size or TABLE_BATCH)
         mean, std = torch.tensor([form.mean, form.std], device=self._device)
         pixels = chunk.to(self._device).permute(0, 3, 1, 2)
         floats = normalised(pixels, mean, std, self._channels_last)

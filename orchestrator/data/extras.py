@@ -183,7 +183,10 @@ def _table(
             before = len(data.cautions)
             inputs, targets = data.outliers.rows_to_score(inputs, targets, f"evaluate.{key}")
             notes += map(" ".join, data.cautions[before:])
-        found[split], samples[split] = (form.encode(inputs), targets), part.sample(inputs)
+        found[split], samples[split] = (
+            (np.nan_to_num(form.encode(inputs)), targets),
+            part.sample(inputs),
+        )
         notes += [f"In evaluate.{key}, {one.note}" for one in form.unseen(inputs)]
     return found
 

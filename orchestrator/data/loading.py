@@ -29,7 +29,7 @@ ONLY_FOR: dict[tuple[Kind, ...], tuple[str, ...]] = {
     ("images",): ("image_size", "augment", "mean", "std", "stream"),
     ("table", "text"): (
         *("target", "ignore", "decimal", "date_order", "encoding", "sheet", "categorical"),
-        *("test_source", "test_rows", "split_column", "group", "time", "weight"),
+        *("test_source", "test_rows", "split_column", "group", "time", "weight", "missing"),
     ),
     ("table",): ("keep_outliers", "features"),
     ("text",): ("text", "max_tokens"),

@@ -31,6 +31,7 @@ _KEYS_BY_LIMIT: dict[float, tuple[str, ...]] = {
     LARGEST_INTEGER: (
         *("data.train_examples", "data.test_examples", "data.ignore_index"),
         *("train.batch_size", "evaluate.batch_size", "evaluate.bn_examples"),
+        "evaluate.calibration_rows",
         *(
             "swag.rank",
             "swag.window",

@@ -3,7 +3,7 @@
 The upper limits of sizes and rates are in `limits.py`.
 """
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -54,6 +54,8 @@ Severities = Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length
 
 class Data(Section):
     STAGE = Stage.SPLITS
+    # True while a table is loaded for a folder of format 7 or older, which keeps its own encoding.
+    EARLIER: ClassVar[bool] = False
 
     source: Annotated[str, Field(min_length=1), Changes(Stage.INPUTS)] = "digits"
     """A table, a folder of images by class, file.py:function, or a known set such as cifar10."""
@@ -85,8 +87,10 @@ class Data(Section):
     """The encoding of a text table, such as cp1252 or utf-16. Absent: UTF-8."""
     sheet: Annotated[Name | None, Changes(Stage.INPUTS)] = None
     """The name of the sheet to read in an xlsx file. Absent: the one that holds the table."""
+    missing: Annotated[list[float | str] | None, Changes(Stage.INPUTS)] = None
+    """Codes that mean an empty cell, such as [-999]. Absent: ask if the target may have one."""
     keep_outliers: Annotated[bool | None, Changes(Stage.INPUTS)] = None
-    """Use a table's extreme values as they are. Absent: set them aside, and name them."""
+    """Keep an input with extreme values on a linear scale. Absent: give it a logarithmic one."""
     ignore_index: Annotated[int, Field(ge=-(2**63))] | None = None
     """Your own datasets: a label to leave out of the loss and all scores, beside -100."""
     root: Annotated[str | None, Changes(Stage.NONE)] = None
@@ -287,6 +291,10 @@ class Evaluate(Section):
     """Let conformal sets reach that coverage in every class. Absent: if a class is rare."""
     pooled_temperature: Annotated[bool | None, Changes(Stage.SCORES)] = None
     """Apply a temperature to the members' average, not to each. Absent: true in a new run."""
+    calibration_rows: Annotated[Rank, Changes(Stage.SCORES)] = 400
+    """If a table has fewer validation rows than this, cross-validate on its training rows too."""
+    examples: Annotated[bool | None, Changes(Stage.REPORT)] = None
+    """Show some test rows' inputs and targets in the report. Absent: only for the known sets."""
     branchouts: Annotated[Names | None, Changes(Stage.REPORT)] = None
     """Score MultiSWAG at these branchouts too. Absent: the main layers, for small problems."""
     surface_points: Annotated[

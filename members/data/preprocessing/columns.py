@@ -76,8 +76,9 @@ def _far_or_empty(
 
 @dataclass(frozen=True)
 class Numeric:
-    """A standardised numeric column. An empty cell gets the mean, and a 0/1 feature if `flagged`.
+    """A standardised numeric column. If `flagged`, an empty cell gets the mean and a 0/1 feature.
 
+    Otherwise it stays NaN, for `TrainingRange` to mark and fill.
     `low` and `high` are the training range without outliers; older predictors lack them. With a
     `scale`, x first becomes asinh((x − median) / scale), which is nearly linear near the median and
     logarithmic far from it. `mean` and `std` then describe the transformed values.
@@ -107,7 +108,7 @@ class Numeric:
         empty = np.isnan(values)
         with np.errstate(over="ignore"):
             standard = (self.compressed(values) - self.mean) / self.std
-        out[:, 0] = np.where(empty, 0, standard).clip(-1e30, 1e30)
+        out[:, 0] = np.where(empty & self.flagged, 0, standard).clip(-1e30, 1e30)
         out[:, 1:] = empty[:, None]
 
     def restored(self, standard: NDArray[np.float32]) -> NDArray[np.float64]:
@@ -246,8 +247,9 @@ class TargetEncoded(Text):
 class Date:
     """A column of dates or times. `parts` has the mean and deviation of each feature in `PARTS`.
 
-    An empty cell gets the means, and a 0/1 feature if `flagged`. `low` and `high` are the training
-    range, in days since 1970.
+    If `flagged`, an empty cell gets the means and a 0/1 feature; otherwise it stays NaN. `low` and
+    `high` are the training range, in days since 1970. If `clamped`, the network sees a time beyond
+    that range as its nearer end.
     """
 
     name: str
@@ -256,6 +258,7 @@ class Date:
     order: DateOrder | None
     low: float
     high: float
+    clamped: bool = False
 
     @property
     def width(self) -> int:
@@ -269,9 +272,9 @@ class Date:
         self.encode_moments(moments_of(cells, self.order), out)
 
     def encode_moments(self, moments: Moments, out: NDArray[np.float32]) -> None:
-        empty = np.isnat(np.asarray(moments))
+        empty, filler = np.isnat(np.asarray(moments)), 0 if self.flagged else np.nan
         for at, (part, (mean, std)) in enumerate(self.parts.items()):
-            out[:, at] = np.where(empty, 0, (PARTS[part](moments) - mean) / std)
+            out[:, at] = np.where(empty, filler, (PARTS[part](moments) - mean) / std)
         out[:, self.quantities :] = empty[:, None]
 
     def decode(self, values: NDArray[np.float32]) -> str:

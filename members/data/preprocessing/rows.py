@@ -100,7 +100,7 @@ class RowEncoder:
             for at, column in self._compressed:
                 values[:, at] = column.compressed(values[:, at])
             standard = (values - self._mean) / self._std
-        standard[empty] = 0
+        standard[empty & self._flagged] = 0
         out[:, self._features] = np.minimum(np.maximum(standard, -1e30), 1e30)
         out[:, self._flags] = empty[:, self._flagged]
 

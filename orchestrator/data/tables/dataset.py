@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import Tensor
 
@@ -18,6 +19,8 @@ class RowData(Dataset):
 
     splits: dict[str, Any]
     samples: dict[str, RowSample] = field(default_factory=dict, kw_only=True)
+    # For the held-out splits, each row's line in its file.
+    places: dict[str, pd.Index] = field(default_factory=dict, kw_only=True)
 
     def values(self, split: str) -> Tensor:
         """Return the targets as the batches have them."""

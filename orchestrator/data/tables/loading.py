@@ -78,10 +78,15 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
         likelihood = targets.likelihood_for(target, classes, truth)
     _check_size(form, likelihood, len(truth), sum(len(part.rows) for part in parts.values()))
     splits, samples = {"train": (form.encode(fitted), truth)}, {"train": train.sample()}
+    places = {}
     for split, part in parts.items():
         inputs, truth = part.inputs(form), part.targets(target, classes)
         inputs, truth = outliers.rows_to_score(inputs, truth, f"the {split} split")
-        splits[split], samples[split] = (form.encode(inputs), truth), part.sample(inputs)
+        splits[split], samples[split] = (
+            (np.nan_to_num(form.encode(inputs)), truth),
+            part.sample(inputs),
+        )
+        places[split] = inputs.index
         if split == "test":
             notes += duplicates_note(_hashes(*splits["train"]), _hashes(*splits["test"]))
             notes += [f"In the test split, {one.note}" for one in form.unseen(inputs)]
@@ -104,7 +109,7 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     chosen |= {"features": "full"} if settings.features == "full" else {}
     chosen |= {"sheet": table.chosen_sheet} if table.chosen_sheet else {}
     common = likelihood, (form.width,), form, sizes, digests, chosen, notes, splits, outliers
-    return TableData(*common, drawn=drawn, samples=samples, leaks=leaks)
+    return TableData(*common, drawn=drawn, samples=samples, places=places, leaks=leaks)
 
 
 def _fit_format(
@@ -181,7 +186,7 @@ def duplicates_note(train: NDArray[np.uint64], test: NDArray[np.uint64]) -> list
 def _format_bytes(form: TableFormat) -> NDArray[np.uint8]:
     """Serialise what features omit, for digests: names, categories, and scales to nine digits."""
     # Runs stored before ranges were recorded must keep their digests.
-    described = [dict(asdict(column), low=None, high=None) for column in form.columns]
+    described = [dict(asdict(column), low=None, high=None, clamped=None) for column in form.columns]
     exact = json.dumps([{k: v for k, v in one.items() if v is not None} for one in described])
     rounded = json.loads(exact, parse_float=lambda number: f"{float(number):.9g}")
     return np.frombuffer(json.dumps(rounded).encode(), np.uint8)
