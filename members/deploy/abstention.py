@@ -27,8 +27,9 @@ class Threshold(NamedTuple):
     bound: float
 
     def marks(self, prediction: Predictive) -> Tensor:
-        """Return whether each row is too uncertain to be answered."""
-        return row_scores(prediction) > self.score
+        """Return whether each row is too uncertain to be answered, or unlike training."""
+        marks = row_scores(prediction) > self.score
+        return marks if prediction.outside is None else marks | prediction.outside.any(dim=1)
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,9 @@ from members.data.preprocessing.images import ImageFormat
 from members.data.preprocessing.names import escaped
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.texts import TextFormat
+from members.data.preprocessing.training_range import TrainingRange
 from members.deploy.abstention import RiskCurve, Threshold, check_error
+from members.deploy.bounds import Bounds
 from members.deploy.drift import Reference
 from members.errors import DamagedError, InputError, error_context
 from members.evaluation.calibration import Calibration
@@ -24,7 +26,7 @@ from members.networks.huggingface.network import HuggingFaceNetwork
 from members.posteriors.base import Base
 from members.usercode import Code, split_module, split_reference
 
-FORMAT = 4
+FORMAT = 5
 MANIFEST = "predictor.json"
 # The files of a Hugging Face model.
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"
@@ -43,6 +45,7 @@ class Bundle:
     are equal. `temperature` applies to the average if `pooled`, and else to each member. `base` is
     the file of the frozen weights that all members share, if there are any. `risks` and
     `reference` describe the validation rows, and `abstain` is the wanted error, if one is set.
+    Up to format 4 there are no `bounds`.
     """
 
     network: Network
@@ -58,6 +61,7 @@ class Bundle:
     risks: RiskCurve | None = None
     reference: Reference | None = None
     abstain: float | None = None
+    bounds: Bounds | None = None
 
     def abstaining(self, error: float | None) -> Self:
         """Set the wanted error, unless it is None. Raise if it cannot be met."""
@@ -76,6 +80,11 @@ class Bundle:
     @cached_property
     def threshold(self) -> Threshold | None:
         return self.risks.at(self.abstain) if self.risks and self.abstain else None
+
+    @cached_property
+    def training_range(self) -> TrainingRange | None:
+        form = self.preprocessing
+        return TrainingRange(form) if type(form) is TableFormat else None
 
     def shares_of(self, member: int) -> list[float]:
         return self.shares[member] if self.shares else [1.0] * (len(self.members[member]) - 1)
@@ -133,6 +142,7 @@ class Bundle:
             "temperature": self.temperature,
             "pooled": self.pooled,
             "calibration": self.calibration and asdict(self.calibration),
+            "bounds": self.bounds and asdict(self.bounds),
             "abstain": self.abstain,
             "risks": self.risks and asdict(self.risks),
             "reference": self.reference and asdict(self.reference),
@@ -169,6 +179,7 @@ class Bundle:
                 RiskCurve(**manifest["risks"]) if manifest.get("risks") else None,
                 Reference(**manifest["reference"]) if manifest.get("reference") else None,
                 manifest.get("abstain"),
+                Bounds.from_json(manifest["bounds"]) if manifest.get("bounds") else None,
             )
         except InputError:
             raise

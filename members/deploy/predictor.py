@@ -10,11 +10,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from members.ambient import default_state, without_autocast
 from members.data.images import normalised
+from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.columns import Unseen
 from members.data.preprocessing.images import ImageFormat, as_pictures
 from members.data.preprocessing.tables import TableFormat, UnseenWarning
@@ -180,7 +182,7 @@ class Predictor:
         """
         with self._turn, default_state(self._dtype, keep_autocast=True):
             if self.bundle.preprocessing is None:
-                return self._average(self._as_given(inputs), batch_size)
+                return self._bounded(self._average(self._as_given(inputs), batch_size))
             chunks, unseen = self._chunks(self.bundle.preprocessing, inputs)
             for one in unseen:
                 warnings.warn(one.note, UnseenWarning, stacklevel=2)
@@ -210,7 +212,26 @@ class Predictor:
     def columns(self, prediction: Predictive) -> Columns:
         """Return the columns that `multiswag predict` writes. None stands for an empty one."""
         columns = prediction.columns(self.classes, self.calibration)
-        return columns | {"abstain": self.abstains(prediction)} if self.bundle.abstain else columns
+        if self.bundle.abstain:
+            columns["abstain"] = self.abstains(prediction)
+        if prediction.outside is None:
+            return columns
+        if self.task == "classification" and len(self.classes) > 2:
+            values = torch.from_numpy(parsed(pd.Series(self.classes))[0])
+            columns |= {"mean": prediction.mean @ values} if values.isfinite().all() else {}
+        return columns | {"outside_training": self.outside_training(prediction)}
+
+    def outside_training(self, prediction: Predictive) -> list[str]:
+        """Name the columns in which each row is unlike any in training, or give "" for none."""
+        known, marks = self.bundle.training_range, prediction.outside
+        if known is None or marks is None:
+            raise InputError(
+                "outside_training needs a predictor of a table, which multiswag 0.8 or later exported"
+            )
+        named = [""] * len(marks)
+        for row, column in marks.nonzero().tolist():
+            named[row] += f"{', ' if named[row] else ''}{known.names[column]}"
+        return named
 
     def _chunks(
         self, form: TableFormat | ImageFormat, inputs: Any
@@ -230,16 +251,23 @@ class Predictor:
             return self._encoded(chunk, batch_size)
 
     def _encoded(self, chunk: Tensor, batch_size: int | None) -> Predictive:
+        if known := self.bundle.training_range:
+            prediction = self._average(known.filled(chunk), batch_size or TABLE_BATCH)
+            return self._bounded(prediction, known.excess(chunk))
         form = self.bundle.preprocessing
         if isinstance(form, TextFormat):
-            return self._average_texts(chunk, checked_batch_size(batch_size or TEXT_BATCH))
-        if not isinstance(form, ImageFormat):
-            return self._average(chunk.nan_to_num(), batch_size or TABLE_BATCH)
+            size = checked_batch_size(batch_size or TEXT_BATCH)
+            return self._bounded(self._average_texts(chunk, size))
+        assert isinstance(form, ImageFormat)
         mean, std = torch.tensor([form.mean, form.std], device=self._device)
         pixels = chunk.to(self._device).permute(0, 3, 1, 2)
         floats = normalised(pixels, mean, std, self._channels_last)
         rows = GPU_BATCH_VALUES // form.image_bytes if is_gpu(self._device) else 0
-        return self._average(floats, batch_size or max(rows, IMAGE_BATCH))
+        return self._bounded(self._average(floats, batch_size or max(rows, IMAGE_BATCH)))
+
+    def _bounded(self, prediction: Predictive, excess: Tensor | None = None) -> Predictive:
+        bounds = self.bundle.bounds
+        return bounds.applied(prediction, excess, self.bundle.likelihood) if bounds else prediction
 
     def _as_given(self, inputs: Any) -> Inputs:
         """Check the inputs of a built-in network. A user-defined network may take anything."""

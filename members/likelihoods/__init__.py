@@ -14,7 +14,7 @@ from members.likelihoods.interface import Likelihood, Predictive, Task
 from members.likelihoods.mixture_density import GaussianMixture
 from members.likelihoods.multilabel import MultiLabel
 from members.likelihoods.regression import Gaussian
-from members.likelihoods.several_targets import SeveralTargets
+from members.likelihoods.several_targets import SeveralTargets, single_target
 
 __all__ = [
     "UNLABELLED",
@@ -39,8 +39,9 @@ def likelihood_of(description: Mapping[str, Any]) -> Likelihood:
     """Rebuild a likelihood from what its `describe` returned."""
     if "parts" in description:
         return SeveralTargets.from_description(description)
-    kind = GaussianMixture if "components" in description else LIKELIHOODS[description["task"]]
-    return kind.from_description(description)
+    if description["task"] == "regression":
+        return single_target(description)
+    return LIKELIHOODS[description["task"]].from_description(description)
 
 
 def gaussian_loss(outputs: Tensor, targets: Tensor) -> Tensor:

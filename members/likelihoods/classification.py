@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -46,6 +46,9 @@ class Prediction:
 
     `aleatoric` is the mean of the draws' own entropies. `variance` is that of each class's
     probability over the draws, and None when there is one draw.
+
+    A predictor also sets the rest. `outside` marks the input columns in which a row is unlike
+    training. `slack` raises a row's conformal threshold, so that an infinite one admits every class.
     """
 
     task: ClassVar[Task] = "classification"
@@ -58,6 +61,8 @@ class Prediction:
     aleatoric: Tensor
     draws: int
     variance: Tensor | None = None
+    outside: Tensor | None = field(default=None, kw_only=True)
+    slack: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def target_shape(self) -> torch.Size:
@@ -105,17 +110,22 @@ class Prediction:
         """Keep only the top class's probability and variance, for its credible interval."""
         top = self.log_mean.argmax(dim=-1, keepdim=True)
         variance = None if self.variance is None else self.variance.gather(-1, top)
-        return type(self)(self.log_mean.gather(-1, top), self.aleatoric, self.draws, variance)
+        return replace(self, log_mean=self.log_mean.gather(-1, top), variance=variance)
 
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return self._mapped(lambda tensor: tensor[rows])
 
     def to(self, dtype: torch.dtype) -> Self:
-        return self._mapped(lambda tensor: tensor.to(dtype))
+        return self._mapped(
+            lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
+        )
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
-        variance = None if self.variance is None else change(self.variance)
-        return type(self)(change(self.log_mean), change(self.aleatoric), self.draws, variance)
+        changed: Any = {name: change(one) for name, one in self._tensors().items()}
+        return replace(self, **changed)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: one for name, one in vars(self).items() if isinstance(one, Tensor)}
 
     def compact(self) -> Self:
         return self.to(torch.float32)
@@ -125,13 +135,9 @@ class Prediction:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        variances = [part.variance for part in parts if part.variance is not None]
-        return cls(
-            torch.cat([part.log_mean for part in parts]),
-            torch.cat([part.aleatoric for part in parts]),
-            parts[0].draws,
-            torch.cat(variances) if variances else None,
-        )
+        names = parts[0]._tensors()
+        joined: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], **joined)
 
     def added_to(self, total: Self | None, held: float, weight: float) -> Self:
         log_sum, entropy = self.log_mean + math.log(weight), weight * self.aleatoric
@@ -179,7 +185,12 @@ class Prediction:
     def conformal_region(self, threshold: Threshold) -> Tensor:
         """Mark the classes in each row's set. The top class is always in it, so none is empty."""
         logs, limits = self.log_mean, self.log_mean.new_tensor(threshold)
+        limits = limits if self.slack is None else limits + self.slack[..., None]
         return ((-logs).clamp_max(MAX_SCORE) <= limits) | (logs == logs.amax(-1, keepdim=True))
+
+    def slack_needed(self, threshold: Threshold, labels: Tensor) -> Tensor:
+        limits = self.log_mean.new_tensor(threshold).expand(self.log_mean.shape[-1])[labels]
+        return (self.conformal_scores(labels) - limits).clamp_min(0) * self.errors(labels)
 
     def region_stats(self, threshold: Threshold, labels: Tensor) -> tuple[Tensor, Tensor]:
         within = self.conformal_region(threshold)
@@ -314,6 +325,9 @@ class Categorical(AlikeTargets):
 
     def labelled(self, targets: Tensor) -> Tensor:
         return targets != UNLABELLED
+
+    def slack_unit(self, prediction: Any) -> Tensor:
+        return torch.ones_like(prediction.aleatoric)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         mean = functional.cross_entropy(outputs.flatten(end_dim=-2), targets.flatten())

@@ -52,6 +52,8 @@ class Predictive(Protocol):
     def aleatoric(self) -> Tensor: ...
     @property
     def epistemic(self) -> Tensor | None: ...
+    @property
+    def outside(self) -> Tensor | None: ...
     def log_prob(self, targets: Any, /) -> Tensor: ...
     def tempered(self, temperature: float) -> "Predictive": ...
     def __getitem__(self, rows: slice | Tensor) -> Self: ...
@@ -88,6 +90,9 @@ class Predictive(Protocol):
 
     def region_stats(self, threshold: Any, targets: Tensor, /) -> tuple[Tensor, Tensor]:
         """Return whether each row's conformal region contains its target, and the region's size."""
+
+    def slack_needed(self, threshold: Any, targets: Tensor, /) -> Tensor:
+        """Return the least `slack` at which each row's conformal region contains its target."""
 
     def calibration_curves(
         self, targets: Tensor, levels: Tensor, sample: Sample = ..., /
@@ -134,6 +139,9 @@ class Likelihood(Protocol):
 
     def predict(self, outputs: Tensor) -> Predictive:
         """Return the prediction of a single draw, in float64 on the CPU."""
+
+    def slack_unit(self, prediction: Any) -> Tensor:
+        """Return the size of one unit of slack for each target: its deviation, or a nat."""
 
     def predict_labelled(self, batches: Iterable[tuple[Tensor, Tensor | None]]) -> Predictive:
         """Predict batches of outputs, each with a mask of `labelled` targets, to score them.

@@ -51,7 +51,9 @@ class GaussianMixture(Gaussian):
         return _moments(*self._parts(outputs))[1]
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
-        means, stds, log_weights = self._parts(outputs.cpu().double())
+        return self._prediction(*self._parts(outputs.cpu().double()))
+
+    def _prediction(self, means: Tensor, stds: Tensor, log_weights: Tensor) -> RegressionPrediction:
         mean, std = (one[..., None] for one in _moments(means, stds, log_weights))
         shapes = torch.stack([(means - mean) / std, stds / std, log_weights.exp()], dim=-2)
         return RegressionPrediction(
@@ -67,7 +69,7 @@ class GaussianMixture(Gaussian):
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> Self:
-        return cls(*(description[key] for key in ("centre", "spread", "components", "nonnegative")))
+        return cls(**{key: description[key] for key in description.keys() - {"task", "classes"}})
 
     def _parts(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the means and deviations on the target's standard scale, and the log weights."""

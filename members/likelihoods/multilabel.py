@@ -35,7 +35,9 @@ class LabelPrediction(Prediction):
         return self.log_mean[..., 1].exp()
 
     def as_classes(self) -> Prediction:
-        return Prediction(self.log_mean, self.aleatoric, self.draws, self.variance)
+        return Prediction(
+            self.log_mean, self.aleatoric, self.draws, self.variance, slack=self.slack
+        )
 
     def of_target(self, at: int) -> Prediction:
         rows: Any = slice(None), at

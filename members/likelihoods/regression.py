@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import NormalDist
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -34,6 +34,10 @@ class RegressionPrediction:
     makes it a mixture of several: it is shaped (..., 3, draws, components), and has their means and
     deviations in units of the draw's own, and their weights. No quantile is below `floor`,
     which is one number, or one for each target.
+
+    A predictor also sets the rest. `reach` is the conformal threshold of `lower` and `upper`, for
+    each named target or the only one. `outside` marks the input columns in which a row is unlike
+    training. `slack` moves a target's bounds outward, and empties them if it is infinite.
     """
 
     task: ClassVar[Task] = "regression"
@@ -47,6 +51,9 @@ class RegressionPrediction:
     weights: Tensor
     shapes: Tensor | None = None
     floor: Tensor | None = None
+    reach: Sequence[float | None] = field(default=(), kw_only=True)
+    outside: Tensor | None = field(default=None, kw_only=True)
+    slack: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def draws(self) -> int:
@@ -85,14 +92,21 @@ class RegressionPrediction:
         with without_autocast():
             return values @ self.weights.to(values.dtype)
 
-    @cached_property
+    @property
     def lower(self) -> Tensor:
-        """The lower end of the mixture's central 95% interval."""
-        return self.quantile(0.025)
+        """The lower end of the 95% interval: calibrated if a predictor gave it, or else NaN."""
+        return self._bounds[0]
+
+    @property
+    def upper(self) -> Tensor:
+        return self._bounds[1]
 
     @cached_property
-    def upper(self) -> Tensor:
-        return self.quantile(0.975)
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        if not self.reach:
+            return self.quantile(0.025), self.quantile(0.975)
+        empty = torch.full_like(self.mean, math.nan)
+        return (empty, empty) if self.reach[0] is None else self._region(self.reach[0])
 
     def log_prob(self, targets: Any) -> Tensor:
         """The log density of each target, and NaN where the target is NaN."""
@@ -112,7 +126,7 @@ class RegressionPrediction:
         # A column of targets would broadcast to a table of every target under every row.
         if not fits or (targets.shape == (*shape, 1) and targets.numel() > 1):
             raise self._misshapen(targets)
-        means, stds, weights = self._components()
+        means, stds, weights = self.components()
         return (weights * torch.special.ndtr((targets[..., None] - means) / stds)).sum(dim=-1)
 
     def crps(self, targets: Any) -> Tensor:
@@ -121,7 +135,7 @@ class RegressionPrediction:
             raise self._misshapen(targets)
         return self._by_rows(NormalMixture.crps, targets)
 
-    def _components(self) -> NormalMixture:
+    def components(self) -> NormalMixture:
         """Return the Gaussians of all draws, along the last dimension."""
         if self.shapes is None:
             return NormalMixture(self.means, self.stds, self.weights.expand_as(self.means))
@@ -132,20 +146,24 @@ class RegressionPrediction:
 
     def _by_rows(self, work: Callable[..., Tensor], *targets: Tensor) -> Tensor:
         """Apply a function of a `NormalMixture`, and of any targets, to a few rows at a time."""
-        flat = self._with_rows(lambda rows: rows.reshape(-1, *rows.shape[self.means.ndim - 1 :]))
+        flat = replace(self, outside=None)._with_rows(
+            lambda rows: rows.reshape(-1, *rows.shape[self.means.ndim - 1 :])
+        )
         values = [one.reshape(-1).double() for one in targets]
 
         def block(rows: slice) -> Tensor:
-            return work(flat[rows].to(torch.float64)._components(), *(one[rows] for one in values))
+            return work(flat[rows].to(torch.float64).components(), *(one[rows] for one in values))
 
         size = self.draws * (1 if self.shapes is None else self.shapes.shape[-1])
         return in_blocks(len(flat.means), size, block).view(self.target_shape).to(self.means.dtype)
 
     def _with_rows(self, change: Callable[[Tensor], Tensor]) -> Self:
-        shapes = None if self.shapes is None else change(self.shapes)
-        floor = change(self.floor) if self.floor is not None and self.floor.ndim else self.floor
-        means, stds = change(self.means), change(self.stds)
-        return replace(self, means=means, stds=stds, shapes=shapes, floor=floor)
+        changed: Any = {name: change(getattr(self, name)) for name in self._fields_by_row()}
+        return replace(self, **changed)
+
+    def _fields_by_row(self) -> list[str]:
+        names = ("means", "stds", "shapes", "floor", "outside", "slack")
+        return [name for name in names if (one := getattr(self, name)) is not None and one.ndim]
 
     def rescaled(self, factor: float, offset: float) -> Self:
         """Return the prediction of `factor` times the target plus `offset`."""
@@ -194,11 +212,8 @@ class RegressionPrediction:
 
     @classmethod
     def concatenate(cls, parts: Sequence[Self]) -> Self:
-        joined = {
-            name: torch.cat([getattr(part, name) for part in parts])
-            for name in ("means", "stds", "shapes", "floor")
-            if (first := getattr(parts[0], name)) is not None and first.ndim
-        }
+        names = parts[0]._fields_by_row()
+        joined: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
         return replace(parts[0], **joined)
 
     def added_to(self, total: Self | None, held: float, weight: float) -> Self:
@@ -242,9 +257,22 @@ class RegressionPrediction:
         return (targets - self.mean).abs() / self.std
 
     def conformal_region(self, threshold: float) -> tuple[Tensor, Tensor]:
+        return self._bounds if [threshold] == list(self.reach) else self._region(threshold)
+
+    def _region(self, threshold: float) -> tuple[Tensor, Tensor]:
         if self.shapes is not None:
-            return self._at_z(-threshold), self._at_z(threshold)
-        return self.mean - threshold * self.std, self.mean + threshold * self.std
+            lower, upper = self._at_z(-threshold), self._at_z(threshold)
+        else:
+            lower, upper = self.mean - threshold * self.std, self.mean + threshold * self.std
+        if self.slack is None:
+            return lower, upper
+        slack = self.slack.where(self.slack < math.inf, math.nan)
+        lower = lower - slack
+        return lower if self.floor is None else lower.maximum(self.floor), upper + slack
+
+    def slack_needed(self, threshold: float, targets: Tensor) -> Tensor:
+        lower, upper = self.conformal_region(threshold)
+        return torch.maximum(lower - targets, targets - upper).clamp_min(0)
 
     def region_stats(self, threshold: float, targets: Tensor) -> tuple[Tensor, Tensor]:
         lower, upper = self.conformal_region(threshold)
@@ -296,7 +324,7 @@ class Gaussian(AlikeTargets):
     """The heteroscedastic Gaussian likelihood (Nix and Weigend, 1994).
 
     The network outputs the mean of `(target − centre) / spread`, and a number whose softplus is the
-    standard deviation.
+    standard deviation. The loss takes a target beyond `limits` to be at the nearer one.
     """
 
     task: ClassVar[Task] = "regression"
@@ -320,6 +348,7 @@ class Gaussian(AlikeTargets):
 
     centre: float = 0.0
     spread: float = 1.0
+    limits: tuple[float, float] | None = field(default=None, kw_only=True)
 
     def labelled(self, targets: Tensor) -> Tensor:
         return ~targets.isnan()
@@ -338,13 +367,20 @@ class Gaussian(AlikeTargets):
                 f"{list(outputs.shape[:-1])}; got {list(targets.shape)}"
             )
         labelled = self.labelled(targets)
-        scaled = ((targets - self.centre) / self.spread).where(labelled, 0).to(outputs.dtype)
+        scaled = self.standardised(targets.clamp(*self.limits) if self.limits else targets)
+        scaled = scaled.where(labelled, 0).to(outputs.dtype)
         each, count = self.log_densities(outputs, scaled).where(labelled, 0), labelled.sum()
         if beta:
             weights = self.noises(outputs.detach()).pow(2 * beta).where(labelled, 0)
             weights = weights * count / weights.sum().where(count > 0, 1)
             each = each.detach() + weights * (each - each.detach())
         return -each.sum() / count.clamp_min(1)
+
+    def standardised(self, targets: Tensor) -> Tensor:
+        return (targets - self.centre) / self.spread
+
+    def slack_unit(self, prediction: Any) -> Tensor:
+        return torch.full_like(prediction.mean, self.spread)
 
     def log_densities(self, outputs: Tensor, scaled: Tensor) -> Tensor:
         """Return the log density of targets that are on the standard scale."""

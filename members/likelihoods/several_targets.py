@@ -5,7 +5,8 @@ The targets are independent given a draw of the weights, and any of them may be 
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from members.errors import InputError
 from members.likelihoods.interface import Columns, Metric, Predictive, Task, Value
+from members.likelihoods.log_mixture import LogMixture
 from members.likelihoods.mixture_density import GaussianMixture, StandardMixtures
 from members.likelihoods.regression import Gaussian, RegressionPrediction
 
@@ -27,9 +29,15 @@ class TargetsPrediction(RegressionPrediction):
     target_names: Sequence[str] = ()
 
     def of_target(self, at: int) -> RegressionPrediction:
-        values = (getattr(self, one.name) for one in fields(RegressionPrediction))
+        values = self.means, self.stds, self.weights, self.shapes, self.floor
         rows: Any = slice(None), at
-        return RegressionPrediction(*values)[rows]
+        return RegressionPrediction(*values, reach=self.reach[at : at + 1], slack=self.slack)[rows]
+
+    @cached_property
+    def _bounds(self) -> tuple[Tensor, Tensor]:
+        each = [torch.stack(self.of_target(at)._bounds) for at in range(len(self.target_names))]
+        lower, upper = torch.stack(each, dim=-1)
+        return lower, upper
 
     def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns:
         """Give each target the columns of a single one, with its name before theirs."""
@@ -67,6 +75,10 @@ class SeveralTargets:
 
     def loss(self, outputs: Tensor, targets: Tensor, beta: float = 0.0) -> Tensor:
         """Return the mean over rows of their joint NLL, which is the sum over their targets."""
+        if any(part.limits or isinstance(part, LogMixture) for part in self.parts):
+            each = zip(self._by_part(outputs), targets.unbind(-1), strict=True)
+            losses = torch.stack([part.loss(own, truth, beta) for (part, own), truth in each])
+            return (losses * self.labelled(targets).to(losses.dtype)).sum(dim=-1).mean()
         standard, parts = Gaussian(), [p for p in self.parts if isinstance(p, GaussianMixture)]
         if parts:
             standard = StandardMixtures(components=parts[0].components, parts=parts)
@@ -86,6 +98,10 @@ class SeveralTargets:
             for part, own in self._by_part(torch.cat(outputs))
         ]
         return RegressionPrediction(*_side_by_side(each))[torch.cat(masks).cpu()]
+
+    def slack_unit(self, prediction: Any) -> Tensor:
+        each = [part.slack_unit(prediction.of_target(at)) for at, part in enumerate(self.parts)]
+        return torch.stack(each, dim=-1)
 
     def labelled_targets(self, targets: Tensor) -> Tensor:
         return self._standardised(targets)[self.labelled(targets)]
@@ -108,10 +124,7 @@ class SeveralTargets:
 
     @classmethod
     def from_description(cls, description: Mapping[str, Any]) -> Self:
-        parts = [
-            (GaussianMixture if "components" in one else Gaussian).from_description(one)
-            for one in description["parts"]
-        ]
+        parts = list(map(single_target, description["parts"]))
         return cls(description["targets"], parts)
 
     def _standardised(self, targets: Tensor) -> Tensor:
@@ -132,12 +145,24 @@ class SeveralTargets:
         return outputs.unflatten(-1, (len(self.parts), -1))
 
 
+def single_target(description: Mapping[str, Any]) -> Gaussian:
+    """Rebuild the likelihood of one quantity."""
+    mixture = LogMixture if "origin" in description else GaussianMixture
+    return (mixture if "components" in description else Gaussian).from_description(description)
+
+
 def _side_by_side(
     each: Sequence[RegressionPrediction],
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
     """Return the fields of one prediction, with the targets as the last of its positions."""
     means, stds = (torch.stack([getattr(p, name) for p in each], -2) for name in ("means", "stds"))
     shapes, floor = [one.shapes for one in each if one.shapes is not None], None
+    # A logarithmic scale gives more components. The others are repeated, at less weight, to match.
+    for at, one in enumerate(shapes):
+        if (copies := max(other.shape[-1] for other in shapes) // one.shape[-1]) > 1:
+            shapes[at] = torch.cat(
+                [one / one.new_tensor([1, 1, copies])[:, None, None]] * copies, -1
+            )
     if any(one.floor is not None for one in each):
         floors = [means.new_full((), -math.inf) if p.floor is None else p.floor for p in each]
         floor = torch.stack(floors).expand(means.shape[:-1])

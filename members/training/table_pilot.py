@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from members.data.batches import Vectors
+from members.evaluation.calibration.temperature import bounded
 from members.likelihoods import Likelihood
 from members.nn.devices import one_thread
 from members.seeds import derive_seed, seeded_generator
@@ -68,7 +69,7 @@ def run_pilot(
                 each = map(likelihood.predict, stack.outputs(inputs))
                 snapshots.append(torch.stack([one.log_prob(targets)[labelled] for one in each]))
         mixed = torch.stack(snapshots).logsumexp(dim=0).nan_to_num(-1e30).clamp_min(-1e30)
-        scores.append(weights * mixed)
+        scores.append(weights * (mixed if likelihood.predictive.discrete else bounded(mixed)))
         at, best = _longest_of_the_best(torch.stack(scores))
         if at + PATIENCE < len(scores):
             break

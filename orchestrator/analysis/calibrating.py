@@ -1,22 +1,126 @@
-"""Fit a run's calibration, for its report and for its exported predictor alike."""
+"""Calibrate a method on held-out rows, for a run's report and for its exported predictor alike."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
 from torch import Tensor
 
 from members import Calibration
-from members.likelihoods import Predictive
+from members.deploy.bounds import LEVEL, Bounds
+from members.evaluation.calibration import conformal
+from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
+from members.evaluation.calibration.temperature import fit_temperature
+from members.likelihoods.averaging import Predictive, concatenate, mean_of
+from orchestrator.analysis.backtests import later_dates
 from orchestrator.data import Dataset
+from orchestrator.data.tables.loading import TableData
+from orchestrator.planning.refits import Refit
 from orchestrator.settings.sections import Evaluate
 
 
-def fit_calibration(
-    evaluate: Evaluate, data: Dataset, held: Predictive, targets: Tensor, cross_fitted: Tensor
-) -> Calibration:
-    """`held` predicts the validation `targets`, whose conformal scores are `cross_fitted`."""
-    # A run stored before that setting existed did not cross-fit, and must keep its thresholds.
-    is_old = evaluate.pooled_temperature is None
-    return Calibration.fit(held, targets, evaluate.coverage).with_scores(
-        held.conformal_scores(targets) if is_old else cross_fitted,
-        targets,
-        held.mean.shape[-1] if evaluate.class_conditional else 0,
-        data.rows_by_target("validation"),
-    )
+@dataclass(frozen=True)
+class HeldOut:
+    """A method's predictions for the rows that calibrate it: the validation rows, then the folds'.
+
+    `validated` predicts the validation rows, as `to_temper` gives it, and is empty without any.
+    `optimism` corrects their scores for the settings that they chose.
+    """
+
+    evaluate: Evaluate
+    source: Dataset
+    validated: list[Predictive]
+    refits: Mapping[Refit, Predictive | None]
+    optimism: RowScores | None
+    tempers: bool
+
+    @cached_property
+    def _folds(self) -> dict[Refit, Predictive]:
+        """A refit keeps only its members' average, so it cannot fit a temperature for each."""
+        refits = self.refits.items() if len(self.validated) < 2 else ()
+        return {refit: one for refit, one in refits if one and refit.column is None}
+
+    @cached_property
+    def data(self) -> Dataset:
+        """Data whose validation split is all of these rows."""
+        if not self._folds:
+            return self.source
+        assert isinstance(self.source, TableData)
+        rows = {"validation": np.arange(self.source.rows("validation"))}
+        rows["train"] = np.concatenate([refit.held for refit in self._folds])
+        return self.source.resplit(validation=rows)
+
+    @cached_property
+    def members(self) -> list[Predictive]:
+        if not self._folds:
+            return self.validated
+        parts = [*self.validated, *self._folds.values()]
+        return [concatenate([one.to(torch.float64) for one in parts])]
+
+    @cached_property
+    def targets(self) -> Tensor:
+        return self.data.targets("validation", self.evaluate.batch_size)
+
+    @cached_property
+    def temperature(self) -> float | None:
+        if not self.tempers:
+            return None
+        return fit_temperature(self.members, self.targets, self.data.sample("validation"))
+
+    @cached_property
+    def prediction(self) -> Predictive:
+        return mean_of(self.members, self.temperature)
+
+    @cached_property
+    def scores(self) -> RowScores:
+        """Score each row as if only other rows had chosen the temperature and the settings."""
+        if self.tempers:
+            sizes = self.data.item_sizes("validation", self.evaluate.batch_size)
+            sample = self.data.sample("validation")
+            scores = cross_fitted_temperature(self.members, self.targets, sizes, sample)
+        else:
+            scores = RowScores.of(self.prediction, self.targets)
+        for column, gaps in zip(scores, self.optimism or (), strict=False):
+            column[: len(gaps)] += gaps
+        return scores
+
+    @cached_property
+    def calibration(self) -> Calibration:
+        coverage, by_class = self.evaluate.coverage, self.evaluate.class_conditional
+        if not self.members:
+            return Calibration(coverage, None, {})
+        held, scores = self.prediction, self.scores.conformal
+        # A run stored before that setting existed did not cross-fit, and must keep its thresholds.
+        if self.evaluate.pooled_temperature is None:
+            scores = held.conformal_scores(self.targets)
+        classes = held.mean.shape[-1] if held.discrete and by_class is not False else 0
+        return Calibration.fit(held, self.targets, coverage).with_scores(
+            scores, self.targets, classes, self.data.rows_by_target("validation"), not by_class
+        )
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        likelihood, reach = self.source.likelihood, []
+        if not likelihood.predictive.discrete:
+            parts = self.data.rows_by_target("validation") or [slice(None)]
+            scores = self.scores.conformal if self.members else torch.zeros(0)
+            reach = [conformal.quantile(scores[rows], LEVEL) for rows in parts]
+        later = {
+            refit.column: found
+            for refit, one in self.refits.items()
+            if one and refit.column is not None
+            if (
+                found := later_dates(
+                    refit, self.source, mean_of([one], self.temperature), self.calibration
+                )
+            )
+        }
+        return Bounds(reach, later)
+
+    def gains_over(self, other: "HeldOut") -> bool:
+        """Whether this has a lower NLL on the same rows, by more than a standard error."""
+        gains, sample = other.scores.nll - self.scores.nll, self.data.sample("validation")
+        half_width = sample.half_width(gains)
+        return half_width is not None and float(sample.mean(gains)) > half_width / 2

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 
+import torch
+
 from members.evaluation.calibration.conformal import least_rows
 from members.likelihoods.multilabel import OUTCOMES
 from members.likelihoods.scores import Score
 from orchestrator.analysis.finding import Finding, listed
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.scores import ScoresByMethod
-from orchestrator.conditions import CLEAN, VALIDATION
+from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS, default_method
-from orchestrator.planning.rare_classes import class_counts
 
 # Coverage is reported if it is this far below its level, and its whole interval is below it.
 SHORTFALL = 0.1
@@ -39,7 +40,7 @@ def by_class(predictions: StoredPredictions, by_method: ScoresByMethod) -> Itera
             f"The {100 * evaluate.coverage:g}% conformal sets of {METHODS[method].label} cover far "
             f"fewer of the test rows {where}: {listed([text for _, text in short])}.",
             "Raise data.validation_fraction, and check that validation and test rows are alike."
-            if evaluate.class_conditional
+            if evaluate.class_conditional is not False
             else "Run `multiswag evaluate` with --set evaluate.class_conditional=true, which "
             "covers each class at the price of larger sets.",
         )
@@ -47,21 +48,26 @@ def by_class(predictions: StoredPredictions, by_method: ScoresByMethod) -> Itera
 
 def few_rows(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
     """Name the classes and targets that have too few validation rows for a threshold."""
-    data, evaluate = predictions.data, predictions.plan.experiment.evaluate
+    held_out = predictions.calibrating(default_method(list(by_method)))
+    data, evaluate = held_out.data, held_out.evaluate
     names, least = data.likelihood.target_names, least_rows(evaluate.coverage)
-    if len(predictions.targets.get(VALIDATION, ())) < least:  # Another check reports that.
-        return
     needs = f"Conformal prediction at {100 * evaluate.coverage:g}% needs {least} validation rows"
+    if (rows := len(held_out.targets) if held_out.members else 0) < least:
+        yield Finding("few_rows", f"{needs}, and there are {rows}.", MORE_ROWS)
+        return
     counts = zip(names, map(len, data.rows_by_target("validation")), strict=True)
     if few := [f"'{name}' has {count}" for name, count in counts if count < least]:
         finding = f"{needs} of each target, and {listed(few)}, so it is left out for those."
         yield Finding("few_rows", finding, MORE_ROWS)
-    if not evaluate.class_conditional:
+    if not data.likelihood.predictive.discrete or evaluate.class_conditional is False:
         return
     classes = [f"'{name}'" for name in data.likelihood.classes]
     classes = [f"{name} {one}" for name in classes for one in OUTCOMES] if names else classes
-    counts = zip(classes, class_counts(data, "validation").flatten().tolist(), strict=True)
-    if few := [f"{name} has {count}" for name, count in counts if count < least]:
+    each = [held_out.targets[rows] for rows in data.rows_by_target("validation")]
+    each, size = (each, 2) if each else ([held_out.targets], len(classes))
+    counts = zip(classes, torch.cat([one.bincount(minlength=size) for one in each]), strict=True)
+    few = [f"{name} has {int(count)}" for name, count in counts if count < least]
+    if few and (evaluate.class_conditional or names or len(few) == 1):
         yield Finding(
             "few_class_rows",
             f"{needs} of each class, and {listed(few)}. Such a class is put in every set, which "

@@ -14,7 +14,6 @@ from members.data.preprocessing.columns import Numeric
 from members.likelihoods.averaging import Predictive
 from members.likelihoods.multilabel import OUTCOMES
 from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.scores import calibration_of
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
 from orchestrator.data.images.loading import ImageData
@@ -28,7 +27,7 @@ BANDS = 4
 
 def examples(predictions: StoredPredictions, whole: Predictive, method: str) -> dict[str, Any]:
     """`whole` is the method's prediction with all members, for the rows of every condition."""
-    data, calibration = predictions.data, calibration_of(predictions, whole, method)
+    data, calibration = predictions.data, predictions.calibrating(method).calibration
     part, targets = whole[predictions.spans[CLEAN]], predictions.targets[CLEAN]
     order = part.rejection_scores().argsort(stable=True)
     count = min(SHOWN, max(len(targets) // 2, 1))

@@ -7,7 +7,6 @@ from statistics import fmean
 import torch
 
 from members.evaluation import resampling
-from members.evaluation.calibration import conformal
 from members.evaluation.calibration.temperature import is_flawless
 from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean, nll_of_draws
 from members.files import loaded
@@ -41,7 +40,7 @@ def findings(predictions: StoredPredictions, by_method: ScoresByMethod) -> Itera
         _few_snapshots,
         _identical_members,
     )
-    of_counts = _few_draws, _few_rows, _few_test_rows
+    of_counts = _few_draws, _flawless, _few_test_rows
     of_extremes = extremes.outliers, extremes.temperatures, extremes.conformal_width
     of_coverage = coverage.drift, coverage.by_class, coverage.few_rows
     for check in (_of_the_data, *of_training, *of_counts, *of_extremes, *of_coverage):
@@ -179,16 +178,8 @@ def _few_draws(predictions: StoredPredictions, by_method: ScoresByMethod) -> Ite
         )
 
 
-def _few_rows(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+def _flawless(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
     rows = len(predictions.targets.get(VALIDATION, ()))
-    level = predictions.plan.experiment.evaluate.coverage
-    if rows < (least := conformal.least_rows(level)):
-        yield Finding(
-            "few_rows",
-            f"Conformal prediction at {100 * level:g}% needs {least} validation rows, and there "
-            f"are {rows}.",
-            coverage.MORE_ROWS,
-        )
     flawless = [
         METHODS[method].label
         for method in by_method

@@ -5,16 +5,16 @@ from functools import cache
 from itertools import accumulate
 
 import torch
-from torch import Tensor
 
-from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
+from members.evaluation.calibration.cross_fitting import RowScores
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Average, Predictive, mean_of, to_temper
-from members.likelihoods.scores import PLAIN, Sample
+from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.conditions import CLEAN, OOD, VALIDATION, Condition
 from orchestrator.data import Dataset
-from orchestrator.methods import SWAG, method_named
+from orchestrator.methods import METHODS, SWAG, method_named
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.refits import refits_of, stored_refits
 from orchestrator.store.runs import RunFolder, Scored
 
 
@@ -38,7 +38,8 @@ class StoredPredictions:
         self.item_sizes = cache(lambda split: data.item_sizes(split, batch_size))
         self.samples = {one: data.sample(one.split("test")) for one in plan.conditions}
         self.pooled = plan.experiment.evaluate.pooled_temperature
-        self._cross_fitted: dict[str, RowScores] = {}
+        self._refits = refits_of(plan, data)
+        self._held_out: dict[str, HeldOut] = {}
         self._temperatures: dict[tuple[str, int], float] = {}
 
     @property
@@ -66,20 +67,28 @@ class StoredPredictions:
 
     def temperature(self, name: str, size: int) -> float | None:
         """Return the temperature fitted for the first `size` members, if the method has one."""
+        if method_named(name).tempers and size == len(self.members):
+            return self.calibrating(name).temperature
         if method_named(name).tempers and (name, size) not in self._temperatures:
             held = self.targets[VALIDATION], self.samples[VALIDATION]
             self._temperatures[name, size] = fit_temperature(self.on_validation(name, size), *held)
         return self._temperatures.get((name, size))
 
-    def cross_fitted(self, name: str) -> RowScores | None:
-        """Apply the function `cross_fitted` to the whole ensemble, if there are validation rows."""
-        if VALIDATION not in self.targets:
-            return None
-        if name not in self._cross_fitted:
-            members, sizes = self.on_validation(name), self.item_sizes("validation")
-            y, sample = self.targets[VALIDATION], self.samples[VALIDATION]
-            self._cross_fitted[name] = cross_fitted(name, members, y, sizes, self.folder, sample)
-        return self._cross_fitted[name]
+    def calibrating(self, name: str) -> HeldOut:
+        """Return the whole ensemble's predictions for the rows that calibrate it."""
+        if name not in self._held_out:
+            method, plan, folder = method_named(name), self.plan, self.folder
+            refits = self._refits if name in METHODS else []
+            validated = self.on_validation(name) if VALIDATION in self.targets else []
+            self._held_out[name] = HeldOut(
+                plan.experiment.evaluate,
+                self.data,
+                validated if method.tempers or not validated else [mean_of(validated)],
+                stored_refits(plan, folder, refits, method.stored_as, self.members),
+                optimism_of(folder, name),
+                method.tempers,
+            )
+        return self._held_out[name]
 
     def ensembles(self, name: str) -> Iterator[Predictive]:
         """Yield the average prediction of the first 1, 2, 3, ... members."""
@@ -94,24 +103,9 @@ class StoredPredictions:
                 yield mean_of((one.prediction for one in self.scored(name, size)), temperature)
 
 
-def cross_fitted(
-    name: str,
-    members: list[Predictive],
-    targets: Tensor,
-    item_sizes: Tensor,
-    folder: RunFolder,
-    sample: Sample = PLAIN,
-) -> RowScores:
-    """Score each validation row as if only other rows had chosen the temperature and settings.
-
-    The correction for SWAG's settings was stored when they were chosen, and is added here.
-    """
+def optimism_of(folder: RunFolder, name: str) -> RowScores | None:
     method = method_named(name)
-    if method.tempers:
-        scores = cross_fitted_temperature(members, targets, item_sizes, sample)
-    else:
-        scores = RowScores.of(mean_of(members), targets)
-    if method.phase.name != SWAG:
-        return scores
+    if method.phase.name != SWAG or folder.record.get("rescored"):
+        return None
     choice = folder.read_choice()
-    return scores.plus(choice.of_draws if method.is_random else choice.of_means)
+    return choice.of_draws if method.is_random else choice.of_means

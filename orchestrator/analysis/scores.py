@@ -14,7 +14,6 @@ from members.evaluation.metrics import METRICS, nll
 from members.likelihoods.averaging import Predictive, mean_of
 from members.likelihoods.scores import Sample, Score
 from orchestrator.analysis.breakdown import breakdown
-from orchestrator.analysis.calibrating import fit_calibration
 from orchestrator.analysis.costs import Costs
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.skill import Skill, skill_of
@@ -70,7 +69,8 @@ def score_method(
         }
         keep(CLEAN, ((name, Score(value)) for name, value in values.items() if value is not None))
 
-    calibration = calibration_of(predictions, whole, method)
+    held_out = predictions.calibrating(method)
+    calibration = held_out.calibration
     for one, part in parts.items():
         if one in predictions.tested:
             keep(one, _conformal(predictions, one, part, calibration))
@@ -86,22 +86,14 @@ def score_method(
     details: dict[str, Any] = {"beta_cases": {shape: len(found) for shape, found in levels.items()}}
     details["breakdown"] = breakdown(predictions, parts[CLEAN], calibration)
     skill = skill_of(*tested[CLEAN], predictions.data.rows_by_target("test"))
-    held_out = predictions.cross_fitted(method)
     details |= _curves(tested, predictions.samples)
-    return MethodScores(
-        rows, losses, errors, details, skill, held_out.nll if held_out else None
-    ), whole
-
-
-def calibration_of(predictions: StoredPredictions, whole: Predictive, method: str) -> Calibration:
-    evaluate = predictions.plan.experiment.evaluate
-    if VALIDATION not in predictions.targets:
-        return Calibration(evaluate.coverage, None, {})
-    held = whole[predictions.spans[VALIDATION]]
-    scores = predictions.cross_fitted(method)
-    assert scores
-    targets = predictions.targets[VALIDATION]
-    return fit_calibration(evaluate, predictions.data, held, targets, scores.conformal)
+    details["later_dates"] = [
+        {"column": predictions.data.preprocessing.names[at]} | one._asdict()  # type: ignore[union-attr]
+        for at, one in held_out.bounds.later.items()
+    ]
+    validated = len(predictions.targets.get(VALIDATION, ()))
+    cross_fitted = held_out.scores.nll[:validated] if validated else None
+    return MethodScores(rows, losses, errors, details, skill, cross_fitted), whole
 
 
 def sweep(predictions: StoredPredictions, costs: Costs) -> list[dict[str, Any]]:
@@ -117,7 +109,7 @@ def sweep(predictions: StoredPredictions, costs: Costs) -> list[dict[str, Any]]:
         scores |= _validation_nll(predictions, whole)
         if has_betas(whole):
             scores |= _wasserstein(
-                calibration_of(predictions, whole, name), beta_levels(part, targets)
+                predictions.calibrating(name).calibration, beta_levels(part, targets)
             )
         cost = {"forward_passes": len(predictions.members) * costs.passes(name)}
         rows.append({"branchout": point} | cost | {key: one.value for key, one in scores.items()})

@@ -21,7 +21,7 @@ from orchestrator.data.loading import local_path
 from orchestrator.data.splits import Rows, stratified_order
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.files import is_table
-from orchestrator.data.tables.loading import TableData
+from orchestrator.data.tables.loading import TableData, encoded
 from orchestrator.data.tables.pools import TableRows
 from orchestrator.data.tables.roles import RowSample, sample_of, without_weightless
 from orchestrator.data.tables.source import SourceTable
@@ -179,14 +179,7 @@ def _table(
                 data.preprocessing, inputs, targets, part.sample(), f"evaluate.{key}", notes
             )
             continue
-        if split == SECOND:
-            before = len(data.cautions)
-            inputs, targets = data.outliers.rows_to_score(inputs, targets, f"evaluate.{key}")
-            notes += map(" ".join, data.cautions[before:])
-        found[split], samples[split] = (
-            (np.nan_to_num(form.encode(inputs)), targets),
-            part.sample(inputs),
-        )
+        found[split], samples[split] = (encoded(form, inputs), targets), part.sample()
         notes += [f"In evaluate.{key}, {one.note}" for one in form.unseen(inputs)]
     return found
 

@@ -101,7 +101,7 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             with running.opened(experiment, folder / RUN, address=self.address) as session:
                 session.train()
                 notes = [*session.data.notes[1:], *session.plan.notes]
-            model = exporting.export(folder / RUN, folder / "model", method=self.method)
+            model = exporting.export(folder / RUN, folder / "model")
             # A pickle holds the weights, and so outlives the folder.
             self.predictor_: Predictor = pickle.loads(pickle.dumps(Predictor.load(model)))
             self.experiment_ = RunFolder(folder / RUN).experiment

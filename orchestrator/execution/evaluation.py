@@ -1,15 +1,18 @@
-"""Sharded work: each member's predictions, and one member's loss surfaces."""
+"""Sharded work: each member's predictions, refits, and one member's loss surfaces."""
 
 from collections import defaultdict
 
 import torch
 
 from members import MultiswagError
+from members.likelihoods import Predictive
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import Job, Shard, batches_under, cut, merge, plan_shards
+from orchestrator.execution.refitting import RefitShard
 from orchestrator.execution.sharding import ShardedWork
 from orchestrator.execution.worker import SurfacePart, Worker
 from orchestrator.planning.plan import Plan
+from orchestrator.planning.refits import refit_basis
 from orchestrator.progress import Display
 from orchestrator.store.runs import RunFolder, Scored
 from orchestrator.training.active_members import ActiveMembers
@@ -53,6 +56,36 @@ class Evaluation(ShardedWork):
 
     def _fail(self, member: int, error: MultiswagError) -> None:
         self.display.note(self._active_members.drop(member, "evaluate", error))
+
+
+class Refits(ShardedWork):
+    """Each job is one refit, of all members. `shards` has those whose predictions are missing."""
+
+    UNIT, DESCRIPTION = "refits", "a refit"
+    compute = staticmethod(Worker.refit)
+
+    def __init__(self, plan: Plan, folder: RunFolder, display: Display, shards: list[RefitShard]):
+        super().__init__(plan, folder, display, {shard.job: 1 for shard in shards})
+        self._shards = shards
+
+    def _cut(self, slots: int) -> list[Shard]:
+        if folds := sum(one.refit.column is None for one in self._shards):
+            self.display.note(
+                f"Training {folds} fold(s) again, since few rows are held out to calibrate"
+            )
+        if len(self._shards) > folds:
+            self.display.note("Training again without the latest rows, to test on later dates")
+        return list(self._shards)
+
+    def _store(self, job: Job, parts: dict[Shard, dict[str, Predictive | None]]) -> None:
+        ((shard, found),) = parts.items()
+        assert isinstance(shard, RefitShard)
+        for name, prediction in found.items():
+            basis = refit_basis(self.plan, self.folder, shard.refit, name, shard.members)
+            self.folder.write_refit(job[0], name, basis, prediction)
+
+    def _fail(self, member: int, error: MultiswagError) -> None:
+        raise error
 
 
 class LossSurfaces(ShardedWork):

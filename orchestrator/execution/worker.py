@@ -14,6 +14,7 @@ from members.likelihoods import Predictive
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import CandidateShard, Scorer, Shard
 from orchestrator.evaluation.surfaces import LossSurface, described, plane_of
+from orchestrator.execution.refitting import RefitShard, refitted
 from orchestrator.methods import method_named
 from orchestrator.methods.swag import MULTISWAG
 from orchestrator.planning.plan import Plan
@@ -73,6 +74,11 @@ class Worker:
                 self._scorer_for(storage).score(plain, posterior, shard.scale).prediction.compact()
             )
         return None
+
+    def refit(self, shard: Shard, storage: Storage) -> dict[str, Predictive | None]:
+        assert isinstance(shard, RefitShard)
+        given = shard.refit, shard.members, shard.methods
+        return refitted(self.plan, self.data, *given, self.device)
 
     def _scorer_for(self, storage: Storage) -> Scorer:
         plan = self.plan

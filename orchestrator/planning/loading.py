@@ -6,24 +6,36 @@ from typing import Any
 from members.errors import InputError, error_context
 from members.likelihoods import GaussianMixture
 from members.networks import TABULAR, Network, is_hugging_face, published_format
-from members.networks.huggingface.download import ModelFiles, model_files
+from members.networks.huggingface.download import model_files
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.usercode import Code, is_user_defined
 from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.images.loading import ImageData
 from orchestrator.data.loading import kind_of
 from orchestrator.data.tables.dataset import RowData
+from orchestrator.data.tables.target_scale import on_its_scale
 from orchestrator.planning.defaults import pretrained
 from orchestrator.planning.table_defaults import is_tabular, tabular_network
 from orchestrator.settings import Experiment
+from orchestrator.settings.sections import Data
+from orchestrator.store.folder import Folder
 
 # The Gaussians in `tabular`'s likelihood.
 COMPONENTS = 5
 
 
-def data_of(experiment: Experiment, test: bool = True, files: ModelFiles | None = None) -> Dataset:
-    """Load the data for the network. `files` are a Hugging Face model's, if a folder has them."""
-    name, published = experiment.model.name, None
+class _EarlierData(Data):
+    EARLIER = True
+
+
+def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = None) -> Dataset:
+    """Load the data for the network, as `folder` has it if one is being continued."""
+    name, published, settings = experiment.model.name, None, experiment.data
+    files = folder.model_files(experiment) if folder else None
+    if folder and settings.keep_outliers is None and folder.experiment.data.keep_outliers:
+        settings = settings.model_copy(update={"keep_outliers": True})
+    if folder and folder.has_earlier_encoding:
+        settings = _EarlierData.model_construct(**dict(settings))
     if is_hugging_face(name):
         kind = kind_of(experiment.data.source, tokenised=True)
         with error_context("model.name"):
@@ -32,7 +44,7 @@ def data_of(experiment: Experiment, test: bool = True, files: ModelFiles | None 
     elif pretrained(experiment):
         with error_context("model.name"):
             published = published_format(name)
-    settings, tabular = experiment.data, name == TABULAR
+    tabular = name == TABULAR
     if not files and kind_of(settings.source, tokenised=False) == "table":
         tabular = is_tabular(experiment)
         if tabular and not settings.features:
@@ -40,24 +52,22 @@ def data_of(experiment: Experiment, test: bool = True, files: ModelFiles | None 
     tokenizer = files.tokenizer if files else None
     data = load_dataset(settings, experiment.seed, test, published, tokenizer)
     if experiment.model.components or (tabular and data.has_gaussian_loss):
-        data = _with_mixture(data, experiment.model.components or COMPONENTS)
+        data = _with_mixture(data, experiment.model.components or COMPONENTS, settings)
     if isinstance(data, ImageData):
         data = replace(data, channels_last=not (is_user_defined(name) or files))
     return replace(data, model_files=files) if files else data
 
 
-def _with_mixture(data: Dataset, components: int) -> Dataset:
+def _with_mixture(data: Dataset, components: int, settings: Data) -> Dataset:
     if not data.has_gaussian_loss:
         raise InputError("model.components: goes with regression, and with no loss of your own")
     plain: Any = data.likelihood
     parts = plain.parts if plain.target_names else [plain]
-    negative = [True] * len(parts)
+    mixtures = [GaussianMixture(**vars(part), components=components) for part in parts]
     if isinstance(data, RowData):  # The targets of a user's own would have to be read one by one.
-        negative = (data.values("train") < 0).view(-1, len(parts)).any(dim=0).tolist()
-    mixtures = [
-        GaussianMixture(part.centre, part.spread, components, not is_negative)
-        for part, is_negative in zip(parts, negative, strict=True)
-    ]
+        for at, values in enumerate(data.values("train").view(-1, len(parts)).T.numpy()):
+            mixture = replace(mixtures[at], nonnegative=not (values < 0).any())
+            mixtures[at] = mixture if settings.EARLIER else on_its_scale(mixture, values)
     mixed = replace(plain, parts=mixtures) if plain.target_names else mixtures[0]
     return replace(data, likelihood=mixed)
 

@@ -288,7 +288,7 @@ class Evaluate(Section):
     coverage: Annotated[float, Field(gt=0, lt=1), Changes(Stage.SCORES)] = 0.95
     """The target coverage of conformal sets and intervals."""
     class_conditional: Annotated[bool | None, Changes(Stage.SCORES)] = None
-    """Let conformal sets reach that coverage in every class. Absent: if a class is rare."""
+    """Let conformal sets reach that coverage in every class. Absent: in each that has the rows."""
     pooled_temperature: Annotated[bool | None, Changes(Stage.SCORES)] = None
     """Apply a temperature to the members' average, not to each. Absent: true in a new run."""
     calibration_rows: Annotated[Rank, Changes(Stage.SCORES)] = 400

@@ -32,7 +32,7 @@ from orchestrator.store.phases import PhaseFiles
 from orchestrator.store.records import Failure, Record, parsed, read_json
 from orchestrator.version import __version__
 
-FORMAT = 7
+FORMAT = 8
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
 DATA_FUNCTION = "the function of data.source"
@@ -89,7 +89,14 @@ class Folder(PhaseFiles):
         stored = stored | {"train": {"beta_nll": 0.0} | stored["train"]}
         if self.record["data"].get("kind") == "table":  # Until format 6, outliers were kept.
             stored["data"] = {"keep_outliers": True} | stored["data"]
+        if self.record["format"] < 8:  # Sets covered each class only if this said so.
+            stored["evaluate"] = {"class_conditional": False} | stored["evaluate"]
         return Experiment(**stored)
+
+    @property
+    def has_earlier_encoding(self) -> bool:
+        """Whether it was begun in format 7 or older, whose tables keep their rows and encoding."""
+        return bool(self.record.get("earlier_encoding", self.record["format"] < 8))
 
     @property
     def task(self) -> Task:
@@ -129,6 +136,9 @@ class Folder(PhaseFiles):
                 self._check_starts(experiment, starts or {})
                 record, before, now = self.record, self.experiment.flat(), experiment.flat()
                 inferred |= {key for key in record.get("by_data", ()) if before[key] == now[key]}
+                record = record | {"earlier_encoding": self.has_earlier_encoding}
+                if record["data"]["digests"] != data["digests"]:
+                    record["rescored"] = True
             self.remove_leftovers()
             settings = experiment.to_table()
             used = _installed_versions()
@@ -161,7 +171,7 @@ class Folder(PhaseFiles):
         # Older runs hold a class's name as the file system gave it, even if not as UTF-8.
         recorded = self.record["data"]
         same_classes = [*map(escaped, data["classes"])] == [*map(escaped, recorded["classes"])]
-        if not changes and (data["digests"] != recorded["digests"] or not same_classes):
+        if not changes and not (same_classes and self._has_same_rows(data)):
             changes = [f"its data, from {stored['data.source']}, was not the same as this"]
             if self.record["format"] < 6:
                 changes.append("or an earlier multiswag misread it: see docs/runs.md")
@@ -176,6 +186,20 @@ class Folder(PhaseFiles):
                 f"{names} has changed since {self.path} was trained: undo that, start another run, "
                 f"or delete {self._code} if the change leaves the stored members as they would be"
             )
+
+    def _has_same_rows(self, data: dict[str, Any]) -> bool:
+        """Up to format 7, a table's held-out rows lacked extreme ones, and had rare categories."""
+        recorded = self.record["data"]
+        may_differ = self.record["format"] < 8 and data["kind"] == "table"
+        return data["digests"].keys() == recorded["digests"].keys() and all(
+            digest == recorded["digests"][split]
+            or (
+                may_differ
+                and split != "train"
+                and (data.get("hides_categories") or data["rows"][split] > recorded["rows"][split])
+            )
+            for split, digest in data["digests"].items()
+        )
 
     def _unused_settings(self) -> frozenset[str]:
         """The settings of optional phases that no member has begun."""

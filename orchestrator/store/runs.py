@@ -68,10 +68,9 @@ class RunFolder(Folder):
         return self._current(path, "prediction", basis) is not None
 
     def write_scored(self, name: str, member: int, scored: Scored) -> None:
-        prediction: Any = scored.prediction
-        values = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
+        prediction = scored.prediction
         groups = {
-            "test": {key: value for key, value in values.items() if isinstance(value, Tensor)},
+            "test": _tensors_of(prediction),
             "draws": {"each": scored.each, "shares": scored.shares},
         }
         metadata = {"draws": prediction.draws, "basis": self.basis(name, member)}
@@ -83,6 +82,23 @@ class RunFolder(Folder):
             groups["test"], metadata["draws"]
         )
         return Scored(prediction, **groups["draws"])
+
+    def write_refit(
+        self, refit: str, name: str, basis: dict[str, Any], prediction: Predictive | None
+    ) -> None:
+        groups = {"held": _tensors_of(prediction)} if prediction else {}
+        metadata = {"draws": prediction.draws if prediction else 0, "basis": basis}
+        self.write(self._refit_path(refit, name), files.encode("refit", groups, metadata))
+
+    def read_refit(self, refit: str, name: str, basis: dict[str, Any]) -> Predictive | None:
+        """Raise KeyError unless it is stored with that basis. A diverged refit gives None."""
+        if not (found := self._current(self._refit_path(refit, name), "refit", basis)):
+            raise KeyError(refit)
+        kind, draws = LIKELIHOODS[self.task].predictive, found[1]["draws"]
+        return kind.from_stored(found[0]["held"], draws) if draws else None
+
+    def _refit_path(self, refit: str, name: str) -> Location:
+        return self.path / "refits" / f"{refit}-{name}.safetensors"
 
     def write_choice(self, chosen: dict[str, Any], choice: Choice) -> None:
         """Record the settings that validation rows chose. They hold for the rest of the run."""
@@ -165,9 +181,11 @@ class RunFolder(Folder):
         for key in sorted(settings_of(Stage.DRAWS, Stage.PREDICTIONS)):
             section, setting = key.split(".")
             basis[setting] = settings[section].get(setting)
-        basis["posterior"] = self._checksum(member, method.phase.name)
+        basis["posterior"] = self.checksum(member, method.phase.name)
         if self.record["format"] > 3:  # Earlier predictions lack validation rows and draws.
             basis["extras"] = self.record["data"].get("extras", {})
+        if self.record.get("rescored"):  # Its held-out rows changed when it was upgraded.
+            basis["rescored"] = True
         if not basis["window"] or method.phase.name != SWAG:  # Earlier formats lack it.
             del basis["window"]
         if not method.uses_scale:
@@ -183,12 +201,13 @@ class RunFolder(Folder):
     def _surface_basis(self, member: int) -> dict[str, Any]:
         settings = self.record["experiment"]
         basis = {key: settings["evaluate"].get(key) for key in ("surface_points", "bn_examples")}
+        basis |= {"rescored": True} if self.record.get("rescored") else {}
         return basis | {
-            "posterior": self._checksum(member, SWAG),
+            "posterior": self.checksum(member, SWAG),
             "scale": settings["swag"].get("scale"),
         }
 
-    def _checksum(self, member: int, phase: str) -> int:
+    def checksum(self, member: int, phase: str) -> int:
         with with_retrain_advice():
             return files.read_header(self.phase_path(member, phase), "posterior")["checksum"]
 
@@ -203,3 +222,8 @@ class RunFolder(Folder):
             self.damaged.append(path)
             return None
         return (groups, metadata) if metadata["basis"] == basis else None
+
+
+def _tensors_of(prediction: Any) -> Tensors:
+    values = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
+    return {key: value for key, value in values.items() if isinstance(value, Tensor)}

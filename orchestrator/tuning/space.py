@@ -140,11 +140,9 @@ class Space:
         deciding = ("data.", "model.name", "model.pretrained", "model.components")
         changes = {key: value for key, value in settings.items() if key.startswith(deciding)}
         if (key := key_of(changes)) not in self._data:
-            outliers = {"data.keep_outliers": self.experiment.data.keep_outliers}
-            experiment = self._given.override(outliers | changes)
+            experiment = self._given.override(changes)
             inner = self._folder and self._folder.inner(_inner_name(settings))
-            files = inner.model_files(experiment) if inner and inner.exists() else None
-            data = data_of(experiment, False, files)
+            data = data_of(experiment, False, inner if inner and inner.exists() else self._folder)
             size = experiment.evaluate.batch_size
             if not torch.equal(*(one.targets("validation", size) for one in (data, self.data))):
                 raise InputError("it changes the validation rows, so trials could not be compared")

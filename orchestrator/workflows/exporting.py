@@ -24,7 +24,7 @@ from members.deploy.abstention import RiskCurve, check_error
 from members.deploy.bundle import MANIFEST, Bundle, base_file, weight_files
 from members.deploy.predictor import WORKER_BYTES, chunk_rows
 from members.errors import DamagedError, DivergedError, InputError, error_context
-from members.evaluation.calibration.temperature import bound_warning, fit_temperature
+from members.evaluation.calibration.temperature import bound_warning
 from members.files import Tensors
 from members.inference.draws import Masked, WeightDistribution, exported_draws
 from members.likelihoods.averaging import Predictive, concatenate, mean_of, to_temper
@@ -32,12 +32,14 @@ from members.nn.models import device_of
 from members.nn.precision import without_tf32
 from members.onnx import MODEL_FILE, check_exportable
 from orchestrator import locations
-from orchestrator.analysis.calibrating import fit_calibration
-from orchestrator.analysis.predictions import cross_fitted
+from orchestrator.analysis.calibrating import HeldOut
+from orchestrator.analysis.predictions import optimism_of
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import MisleadingDataError
 from orchestrator.evaluation.scoring import Refresh
 from orchestrator.execution.devices import device_named
+from orchestrator.execution.numerics import worker_numerics
+from orchestrator.execution.refitting import refitted
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS, default_method
 from orchestrator.methods.interface import MemberContext
@@ -45,6 +47,7 @@ from orchestrator.planning.building import make_plan
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import NOT_PORTABLE, Plan
 from orchestrator.planning.probing.dry_run import dry_run_notes
+from orchestrator.planning.refits import Refit, refits_of, stored_refits
 from orchestrator.report.verdict import recommended, unlearned_in
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.phases import open_base, with_retrain_advice
@@ -68,7 +71,8 @@ def export(
     """Write the folder `out`, which `members.Predictor.load` opens, and return its path.
 
     `method` is one that the run trained, or "best" for the one that its verdict recommends; by
-    default multiswag, or else its first.
+    default multiswag, or else its first. Unless it is named, it gets a temperature if held-out rows
+    show that it needs one.
     `overrides` may change what `multiswag evaluate` could, such as `evaluate.samples` or the
     data's path.
     `device` is cpu, cuda or cuda:N; by default a GPU if one works, unless the run was set to CPUs.
@@ -89,6 +93,7 @@ def export(
         on_cpus = device is None and experiment.resources.gpus_per_member == 0
         device = device_named("cpu" if on_cpus else device)
     methods = experiment.ensemble.methods
+    may_temper = method in (None, "best") and not folder.has_earlier_encoding
     method = recommended(folder) if method == "best" else method or default_method(methods)
     if method not in methods:
         raise InputError(f"the run has no method '{method}'; choose from {', '.join(methods)}")
@@ -98,7 +103,7 @@ def export(
         listed = ", ".join(map(str, sorted([*untrained, *folder.failures])))
         raise InputError(f"{run} has members that are not trained ({listed}): finish it first")
     try:
-        data = data_of(experiment, files=folder.model_files(experiment))
+        data = data_of(experiment, folder=folder)
     except MisleadingDataError as error:  # It spoils scores, but not the weights.
         assert error.data
         warnings.warn(str(error), stacklevel=3)
@@ -129,8 +134,9 @@ def export(
         partial = Path(scratch, "predictor")
         with without_tf32(device):
             bundle = _write_weights(partial, folder, plan, data, method, members, device)
-            if data.rows("validation"):
-                bundle = _calibrated(bundle, partial, folder, plan, data, method, device)
+            refits = _refits(folder, plan, data, METHODS[method].stored_as, members, device)
+            predictor = Predictor(partial.joinpath, True, None, device, bundle, WORKER_BYTES)
+            bundle = _calibrated(predictor, folder, plan, data, refits, may_temper)
         bundle = bundle.abstaining(abstain)
         for name, content in bundle.text_files():
             locations.write(partial / name, content)
@@ -222,39 +228,64 @@ def _draws(
         yield tensors
 
 
-def _calibrated(
-    bundle: Bundle,
-    out: Path,
+def _refits(
     folder: RunFolder,
     plan: Plan,
     data: Dataset,
     method: str,
+    members: list[int],
     device: torch.device,
+) -> dict[Refit, Predictive | None]:
+    """Return the refits' predictions. Those that the run lacks are trained here, and not stored."""
+    refits = refits_of(plan, data)
+    found = stored_refits(plan, folder, refits, method, members)
+    if missing := [refit for refit in refits if refit not in found]:
+        print(f"Training {len(missing)} refit(s), to calibrate the bounds", file=sys.stderr)
+    with worker_numerics(plan.experiment.resources.cpus_per_member):
+        found |= {
+            one: refitted(plan, data, one, members, [method], device)[method] for one in missing
+        }
+    return {refit: found[refit] for refit in refits}
+
+
+def _calibrated(
+    predictor: Predictor,
+    folder: RunFolder,
+    plan: Plan,
+    data: Dataset,
+    refits: dict[Refit, Predictive | None],
+    may_temper: bool,
 ) -> Bundle:
     """Add a temperature and calibration, fitted to the exported weights' validation outputs."""
-    evaluate, tempered = plan.experiment.evaluate, METHODS[method].tempers
-    predictor = Predictor(out.joinpath, True, None, device, bundle, WORKER_BYTES)
+    bundle, evaluate = predictor.bundle, plan.experiment.evaluate
+    method = METHODS[bundle.about["method"]]
     rows = data.batches("validation", evaluate.batch_size)
     cast = Tensor.float if plan.network.takes_floats else lambda inputs: inputs
     batches = (Masked(cast(inputs), data.likelihood.labelled(targets)) for inputs, targets in rows)
-    parts, pooled = [], evaluate.pooled_temperature
+    parts, pooled = [], bool(evaluate.pooled_temperature or not method.tempers)
     while chunk := list(islice(batches, max(chunk_rows(bundle) // evaluate.batch_size, 1))):
-        found = predictor.by_member(chunk)
-        parts.append(to_temper(found, pooled or not tempered))
-    members = list(map(concatenate, zip(*parts, strict=True)))
-    targets = data.targets("validation", evaluate.batch_size)
-    temperature = fit_temperature(members, targets, data.sample("validation")) if tempered else None
-    if warning := bound_warning(temperature):
+        parts.append(to_temper(predictor.by_member(chunk), pooled))
+    validated = list(map(concatenate, zip(*parts, strict=True)))
+    optimism = optimism_of(folder, method.name)
+    held = HeldOut(evaluate, data, validated, refits, optimism, method.tempers)
+    if not held.members:
+        return replace(bundle, bounds=held.bounds)
+    if may_temper and not held.tempers and (other := replace(held, tempers=True)).gains_over(held):
+        held = other
+        print(f"Held-out rows call for a temperature of {held.temperature:.3g}", file=sys.stderr)
+    if warning := bound_warning(temperature := held.temperature):
         print(warning, file=sys.stderr)
-    sizes = data.item_sizes("validation", evaluate.batch_size)
-    scores = cross_fitted(method, members, targets, sizes, folder, data.sample("validation"))
-    prediction = mean_of(members, temperature)
-    calibration = fit_calibration(evaluate, data, prediction, targets, scores.conformal)
-    pooled = bool(pooled and tempered)
-    bundle = replace(bundle, temperature=temperature, calibration=calibration, pooled=pooled)
+    bundle = replace(bundle, temperature=temperature, pooled=pooled and held.tempers)
+    bundle = replace(bundle, calibration=held.calibration, bounds=held.bounds)
+    if not validated:
+        return bundle
+    prediction, targets = (
+        mean_of(validated, temperature),
+        data.targets("validation", rows.batch_size),
+    )
     if data.likelihood.target_names:  # Whole rows, in their own units, as `predict` gives them.
         found = predictor.by_member([cast(inputs) for inputs, _ in rows])
-        prediction = mean_of(to_temper(found, pooled or not tempered), temperature)
+        prediction = mean_of(to_temper(found, pooled), temperature)
         targets = torch.cat([values for _, values in rows])
     return _with_reference(bundle, rows, prediction, targets, data.sample("validation").groups)
 

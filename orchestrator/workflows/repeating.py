@@ -47,6 +47,6 @@ def repeat(
             experiment = experiment.override({"train.beta_nll": 0.0})
         if stored.data.keep_outliers:
             experiment = experiment.override({"data.keep_outliers": True})
-        by_class = bool(stored.evaluate.class_conditional)
+        by_class = stored.evaluate.class_conditional
         experiment = experiment.override({"evaluate.class_conditional": by_class})
         yield folder

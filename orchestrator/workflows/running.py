@@ -1,7 +1,6 @@
 """The steps of a run: prepare, train, evaluate, report."""
 
 from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
@@ -13,14 +12,16 @@ from orchestrator.choosing.candidates import LR, Candidates, unset_keys
 from orchestrator.data import Dataset
 from orchestrator.data.extras import with_extras
 from orchestrator.evaluation.surfaces import PLANES, has_plane
-from orchestrator.execution.evaluation import Evaluation, LossSurfaces
+from orchestrator.execution.evaluation import Evaluation, LossSurfaces, Refits
+from orchestrator.execution.refitting import RefitShard
 from orchestrator.locations import Address
-from orchestrator.methods import SWAG
+from orchestrator.methods import METHODS, SWAG
 from orchestrator.planning.building import make_plan
-from orchestrator.planning.continued_data import continued_data, with_earlier_network
+from orchestrator.planning.continued_data import with_earlier_network
 from orchestrator.planning.defaults import left_to_data, resolved
+from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.rare_classes import RARE_NOTE, wants_class_conditional
+from orchestrator.planning.refits import refits_of, stored_refits
 from orchestrator.report import write_report
 from orchestrator.report.verdict import verdict
 from orchestrator.settings import Experiment
@@ -58,16 +59,13 @@ def run(
 def prepare(experiment: Experiment, folder: RunFolder | None = None) -> tuple[Plan, Dataset]:
     """Load the data and resolve the plan. `folder` holds the run that is being resumed."""
     experiment = with_earlier_network(experiment.anchored(Path.cwd()), folder)
-    data = with_extras(continued_data(experiment, folder), experiment)
+    data = with_extras(data_of(experiment, folder=folder), experiment)
     earlier = folder.experiment if folder else predecessor(experiment, data)
     if experiment.evaluate.pooled_temperature is None:
         pooled = folder.experiment.evaluate.pooled_temperature if folder else True
         experiment = experiment.override({"evaluate.pooled_temperature": pooled})
-    if experiment.evaluate.class_conditional is None:
-        by_class = folder and folder.experiment.evaluate.class_conditional
-        if not folder and wants_class_conditional(data, experiment.evaluate.coverage):
-            by_class = True
-            data = replace(data, notes=[*data.notes, RARE_NOTE])
+    if folder and experiment.evaluate.class_conditional is None:
+        by_class = folder.experiment.evaluate.class_conditional
         experiment = experiment.override({"evaluate.class_conditional": by_class})
     plan = make_plan(resolved(experiment, data, earlier), data)
     # The choice is applied last, so that defaults derived from swag.lr stay as the run began.
@@ -134,6 +132,21 @@ class RunSession(Session):
             self.folder.record_settings({"ensemble.methods": self.plan.experiment.ensemble.methods})
         self._choose()
         self.tracking.send_choice(self.plan.experiment)
+        self._refit()
+
+    def _refit(self) -> None:
+        """Train the refits that are missing. A run of an earlier format keeps its own scores."""
+        plan, folder, members = self.plan, self.folder, tuple(self.active_members.remaining)
+        refits = [] if folder.has_earlier_encoding else refits_of(plan, self.data)
+        names = dict.fromkeys(METHODS[one].stored_as for one in plan.experiment.ensemble.methods)
+        stored = {name: stored_refits(plan, folder, refits, name, members) for name in names}
+        shards = [
+            RefitShard((refit.name, members[0]), range(1), range(1), refit, members, missing)
+            for refit in refits
+            if (missing := tuple(name for name in names if refit not in stored[name]))
+        ]
+        if shards:
+            self.executor.run_shards(Refits(plan, folder, self.display, shards))
 
     def _choose(self) -> None:
         if keys := self.folder.record["to_choose"]:

@@ -9,7 +9,8 @@ from members.ambient import default_state
 from members.errors import InputError
 from orchestrator.execution.search import Search
 from orchestrator.locations import Address
-from orchestrator.planning.continued_data import continued_data, with_earlier_network
+from orchestrator.planning.continued_data import with_earlier_network
+from orchestrator.planning.loading import data_of
 from orchestrator.report import write_search_report
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import SHORT_NAMES
@@ -37,7 +38,7 @@ def tune(
     folder = SearchFolder(out)
     resumed = folder if folder.exists() and folder.record["kind"] == folder.KIND else None
     experiment = with_earlier_network(experiment, resumed)
-    space = Space(experiment, continued_data(experiment, resumed, test=False), resumed)
+    space = Space(experiment, data_of(experiment, False, resumed), resumed)
     if space.proposes and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -145,12 +145,13 @@ class Numeric:
 class Text:
     """A one-hot column. An empty cell is the category "", and an unknown value is all zeros.
 
-    `complete` is false if rare training values were encoded as unknown too.
+    `complete` is false if rare training values were encoded as unknown too, as `other_rows` were.
     """
 
     name: str
     categories: Sequence[str]
     complete: bool
+    other_rows: int = field(default=0, kw_only=True)
 
     @property
     def width(self) -> int:

@@ -76,18 +76,26 @@ class Calibration:
         )
 
     def with_scores(
-        self, scores: Tensor, targets: Tensor, classes: int = 0, parts: Sequence[Tensor] = ()
+        self,
+        scores: Tensor,
+        targets: Tensor,
+        classes: int = 0,
+        parts: Sequence[Tensor] = (),
+        pool_rare: bool = False,
     ) -> Self:
         """Take the thresholds from these conformal scores of the flat `targets`.
 
         With `classes`, each gets a threshold of its own. So do the rows of each of `parts`.
+        For `pool_rare`, see `conformal.by_class`.
         """
 
         def limit(rows: Tensor | slice) -> Threshold | None:
             overall = conformal.quantile(scores[rows], self.coverage)
             if overall is None or not classes:
                 return overall
-            return conformal.by_class(scores[rows], targets[rows], classes, self.coverage)
+            return conformal.by_class(
+                scores[rows], targets[rows], classes, self.coverage, pool_rare
+            )
 
         if parts:
             return replace(self, threshold=None, by_target=list(map(limit, parts)))
@@ -153,6 +161,9 @@ class Calibration:
         else:
             ends = betas.quantiles(beta.tails(level))
         lower, upper = beta.unmirrored(betas, ends)
+        if prediction.slack is not None:
+            is_known = prediction.slack.isfinite()[..., None]
+            lower, upper = lower.where(is_known, math.nan), upper.where(is_known, math.nan)
         is_labels = isinstance(prediction, LabelPrediction)
         return (lower[..., 1], upper[..., 1]) if is_labels else (lower, upper)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from members.evaluation.calibration.targets import paired
+from members.evaluation.calibration.targets import paired, rows_by_number
 from members.likelihoods import Predictive
 from members.likelihoods.classification import MAX_SCORE
 from members.likelihoods.interface import Threshold
@@ -24,13 +24,21 @@ def quantile(found: Tensor, coverage: float) -> float | None:
     return found.kthvalue(rank).values.item() if rank <= len(found) else None
 
 
-def by_class(found: Tensor, labels: Tensor, classes: int, coverage: float) -> list[float]:
+def by_class(
+    found: Tensor, labels: Tensor, classes: int, coverage: float, pool_rare: bool = False
+) -> list[float]:
     """Return a threshold for each class, from its own rows (Vovk, 2012; Sadinle et al., 2019).
 
-    Only a set that always holds it can promise to cover a class with too few rows.
+    Only a set that always holds it can promise to cover a class with too few rows. Several such
+    classes would make the sets useless, so with `pool_rare` they share the threshold of their rows,
+    or if those are still too few, of all rows.
     """
-    each = (quantile(found[labels == at], coverage) for at in range(classes))
-    return [MAX_SCORE if one is None else one for one in each]
+    each = [quantile(found[rows], coverage) for rows in rows_by_number(labels, classes)]
+    is_rare, of_rare = torch.tensor([one is None for one in each]), None
+    if pool_rare and is_rare.sum() > 1:
+        of_rare = quantile(found[is_rare[labels]], coverage)
+        of_rare = quantile(found, coverage) if of_rare is None else of_rare
+    return [next(one for one in (own, of_rare, MAX_SCORE) if one is not None) for own in each]
 
 
 def region_scores(

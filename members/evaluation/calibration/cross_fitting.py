@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-from members.evaluation.calibration.temperature import fit_temperature
+from members.evaluation.calibration.temperature import bounded, fit_temperature
 from members.likelihoods.averaging import Predictive, mean_of
 from members.likelihoods.scores import PLAIN, Sample
 
@@ -26,7 +26,8 @@ class RowScores(NamedTuple):
 
     @classmethod
     def of(cls, prediction: Predictive, targets: Tensor) -> Self:
-        nll = -prediction.log_prob(targets)
+        logs = prediction.log_prob(targets)
+        nll = -(logs if prediction.discrete else bounded(logs))
         return cls(
             nll.clamp_max(LARGEST_NLL).double(), prediction.conformal_scores(targets).double()
         )

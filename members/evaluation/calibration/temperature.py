@@ -14,6 +14,8 @@ from members.likelihoods.scores import PLAIN, Sample
 BOUNDS = (math.log(0.05), math.log(50))
 # The search stops just short of a bound, so a temperature within 1% of one counts as at it.
 AT_BOUND = 0.01
+# In nats, beyond the median row: an error of seven standard deviations.
+MOST_INFLUENCE = 25.0
 
 
 def fit_temperature(
@@ -35,9 +37,14 @@ def fit_temperature(
         right = log_mean(torch.stack(each, dim=-1))
         if smoothing:
             right = right.lerp(right.expm1().neg().clamp_min(1e-15).log(), smoothing)
-        return -float(sample.mean(right))
+        return -float(sample.mean(right if members[0].discrete else bounded(right)))
 
     return math.exp(minimize_scalar(nll, bounds=BOUNDS, options={"xatol": 1e-4}).x)
+
+
+def bounded(log_likelihoods: Tensor) -> Tensor:
+    """Raise the lowest values of a regression, so that no single row decides a choice."""
+    return log_likelihoods.maximum(log_likelihoods.median(-1, keepdim=True).values - MOST_INFLUENCE)
 
 
 def bound_warning(temperature: float | None) -> str | None:

@@ -18,8 +18,10 @@ from members.errors import InputError
 from orchestrator.data.tables.dates import date_note, fit_date
 from orchestrator.data.tables.headers import UNNAMED
 from orchestrator.data.tables.numbers import UNKNOWN
-from orchestrator.data.tables.outliers import Outliers
+from orchestrator.data.tables.outliers import coarse, scaled
+from orchestrator.data.tables.rare_values import rare_values
 from orchestrator.data.tables.target_encoding import MOST_ONE_HOT, fit_target_encoding
+from orchestrator.settings.sections import Data
 
 MOST_CATEGORIES = 100
 # Fewer rows than this may all differ by chance.
@@ -51,15 +53,15 @@ class Encoding(NamedTuple):
 
 
 def fit_columns(
-    train: pd.DataFrame, encoding: Encoding, outliers: Outliers, notes: list[str]
+    train: pd.DataFrame, encoding: Encoding, settings: Data, notes: list[str]
 ) -> tuple[TableFormat, dict[str, NDArray[np.float64]]]:
     """Fit a format. Also return the training rows' out-of-fold target encodings, by column."""
     columns: list[Column] = []
-    identifiers, constant, cross_fitted = [], [], {}
+    identifiers, constant, personal, cross_fitted = [], [], [], {}
     for name in map(str, train):
         if name in encoding.dates:
             date = fit_date(train[name], encoding.dates[name], forecasts=name == encoding.time)
-            columns += [date] if date else []
+            columns += [replace(date, clamped=not settings.EARLIER)] if date else []
             notes += [date_note(train[name], date)] if date else []
             constant += [] if date else [name]
             continue
@@ -67,32 +69,38 @@ def fit_columns(
         values = train[name] if is_numeric else texts(train[name]).rename(name)
         if not is_numeric and not is_listed:
             _check_units(values, notes)
+        rare = set() if is_numeric or settings.EARLIER else rare_values(values, encoding.groups)
         if not is_listed and _is_identifier(values, is_numeric):
             identifiers.append(name)
         elif _is_constant(values):
             constant += [] if name.startswith(UNNAMED) else [name]
         elif is_numeric:
-            columns.append(_numeric(values, outliers))
+            columns.append(_numeric(values, settings))
+        elif rare and len(rare) == values.nunique():
+            personal.append(name)
         elif encoding.signals is not None and values.nunique() > MOST_ONE_HOT:
             column, cross_fitted[name] = fit_target_encoding(
-                values, encoding.signals, encoding.groups
+                values, encoding.signals, encoding.groups, rare
             )
             notes += near_duplicates_note(name, sorted(column.categories[:MOST_CATEGORIES]))
             columns.append(column)
         else:
-            columns.append(_text(values, notes))
+            columns.append(_text(values, rare, notes))
+    if personal:
+        notes.append(
+            f"Left out, since only a few rows share each of their values: {', '.join(personal)}"
+        )
     if identifiers:
         notes.append(
-            f"Left out as identifiers, since nearly every row differs: {', '.join(identifiers)}. "
-            "To use text as categories all the same, list it in data.categorical"
+            f"Left out as identifiers, since nearly every row differs: {', '.join(identifiers)}"
         )
     if constant:
         notes.append(f"Left out, being empty or alike in all training rows: {', '.join(constant)}")
     if not columns:
-        left = ", ".join([*identifiers, *constant])
+        left = ", ".join([*identifiers, *personal, *constant])
         why = f" ({left}: identifiers, or alike in all training rows)" if left else ""
         raise InputError(f"no column is left to predict from{why}")
-    return TableFormat(columns, identifiers), cross_fitted
+    return TableFormat(columns, [*identifiers, *personal]), cross_fitted
 
 
 def counts_rows(values: NDArray[np.float64]) -> bool:
@@ -131,8 +139,8 @@ def _check_units(values: pd.Series, notes: list[str]) -> None:
         )
     if len(found) > FEW_VALUES:
         notes.append(
-            f"'{values.name}' holds numbers with a unit, such as '{found[0]}', which are taken as "
-            "categories; remove the unit to use them as numbers"
+            f"'{values.name}' holds numbers with a unit, which are taken as categories; remove the "
+            "unit to use them as numbers"
         )
 
 
@@ -151,10 +159,12 @@ def _is_identifier(values: pd.Series, is_numeric: bool) -> bool:
     return is_whole and bool(values.nunique() > 0.9 * len(values) or values.median() > _EXACT)
 
 
-def _numeric(values: pd.Series, outliers: Outliers) -> Numeric:
+def _numeric(values: pd.Series, settings: Data) -> Numeric:
     array = values.to_numpy()
     column = Numeric(str(values.name), *_moments(array), flagged=bool(np.isnan(array).any()))
-    column = outliers.fitted(column, values)
+    column = scaled(column, array, keep_linear=bool(settings.keep_outliers))
+    if column.scale and not settings.EARLIER:
+        column = replace(column, median=coarse(column.median or 0, column.scale))
     mean, std = _moments(column.compressed(array)) if column.scale else (column.mean, column.std)
     if not np.isfinite(std):
         raise InputError(f"'{column.name}' holds numbers too large to work with; rescale them")
@@ -168,9 +178,10 @@ def _moments(values: NDArray[np.float64]) -> tuple[float, float]:
         return float(values.mean()), float(values.std())
 
 
-def _text(values: pd.Series, notes: list[str]) -> Text:
+def _text(values: pd.Series, rare: set[str], notes: list[str]) -> Text:
     name = str(values.name)
     counts = values.value_counts().sort_index().sort_values(ascending=False, kind="stable")
+    counts = counts.drop(list(rare))
     if len(counts) > MOST_CATEGORIES:
         notes.append(
             f"'{name}' has {len(counts):,} categories; all but the {MOST_CATEGORIES} commonest "
@@ -178,4 +189,5 @@ def _text(values: pd.Series, notes: list[str]) -> Text:
         )
     categories = sorted(counts.index[:MOST_CATEGORIES])
     notes += near_duplicates_note(name, categories)
-    return Text(name, categories, len(counts) <= MOST_CATEGORIES)
+    others = len(values) - int(counts.iloc[:MOST_CATEGORIES].sum())
+    return Text(name, categories, not others, other_rows=others)

@@ -1,9 +1,10 @@
 """Split a table and encode it as floats. The encoding is fitted on training rows only."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -13,15 +14,25 @@ from members.data.batches import Vectors
 from members.data.preprocessing.cells import column_name, float_columns, parsed
 from members.data.preprocessing.columns import Date, Numeric, Text
 from members.data.preprocessing.tables import TableFormat
+from members.data.preprocessing.training_range import TrainingRange
 from members.likelihoods import Likelihood
 from orchestrator.data.dataset import Device, as_tensor, check_fits, digest_of
+from orchestrator.data.splits import Rows
 from orchestrator.data.tables import columns, targets
 from orchestrator.data.tables import dates as dated
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.leaks import leaks_of
 from orchestrator.data.tables.numbers import is_mostly_numbers
-from orchestrator.data.tables.outliers import Caution, Outliers
+from orchestrator.data.tables.outliers import (
+    Caution,
+    are_few,
+    are_outliers,
+    caution_of,
+    refuse_code,
+)
 from orchestrator.data.tables.pools import TableRows, choose_columns
+from orchestrator.data.tables.rare_values import anonymous
+from orchestrator.data.tables.roles import RowSample
 from orchestrator.data.tables.splitting import open_table, split_table
 from orchestrator.data.tables.target_encoding import signals_of
 from orchestrator.settings.sections import Data
@@ -32,21 +43,40 @@ MANY_DUPLICATES = 0.01
 
 @dataclass(frozen=True)
 class TableData(RowData):
-    """An encoded table. Each split is its features, and its labels or unscaled float64 targets."""
+    """An encoded table. Each split is its features, and its labels or unscaled float64 targets.
+
+    `hides_categories` is true if an earlier run's format had rare categories, which held-out rows
+    now get as unknown ones.
+    """
 
     KIND = "table"
     preprocessing: TableFormat
     splits: dict[str, tuple[NDArray[np.float32], NDArray[Any]]]
-    outliers: Outliers
+    extremes: list[Caution]
+    hides_categories: bool
 
     @property
     def cautions(self) -> list[Caution]:
-        return self.outliers.cautions
+        return self.extremes
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Vectors:
         features, values = self.splits[split]
         inputs = self._inputs_on(device, split, features)
         return Vectors(inputs, as_tensor(values, device), batch_size, *self._of_rows(split))
+
+    def resplit(self, **parts: Mapping[str, Rows]) -> Self:
+        """Return data with other splits. Each is made of some rows of today's, by their split."""
+        splits, samples = {}, {}
+        for name, sources in parts.items():
+            each = [[one[rows] for one in self.splits[split]] for split, rows in sources.items()]
+            features, values = map(np.concatenate, zip(*each, strict=True))
+            splits[name] = features, values
+            chosen = [
+                (self.samples[split].subset(rows), len(rows)) for split, rows in sources.items()
+            ]
+            samples[name] = RowSample.joined(chosen)
+        sizes = {name: len(values) for name, (_, values) in splits.items()}
+        return replace(self, splits=splits, samples=samples, sizes=sizes)
 
     def describe(self) -> dict[str, Any]:
         """Of a target-encoded column's many categories, only the commonest are listed."""
@@ -54,7 +84,13 @@ class TableData(RowData):
         for column in described["columns"]:
             if column.pop("statistics", None):
                 column["categories"] = column["categories"][: column["one_hot"]]
-        return super().describe() | described
+        hidden = {"hides_categories": True} if self.hides_categories else {}
+        return super().describe() | described | hidden
+
+
+def encoded(form: TableFormat, inputs: pd.DataFrame) -> NDArray[np.float32]:
+    """Return the network's inputs for held-out rows."""
+    return TrainingRange(form).filled(as_tensor(form.encode(inputs))).numpy()
 
 
 def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) -> TableData:
@@ -65,27 +101,26 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     task, classes, parts, drawn = split_table(table, target, names, paths, seed, test)
     leaks = leaks_of(parts, targets.names_of(target))
 
-    outliers, train = Outliers(keep=bool(settings.keep_outliers)), parts.pop("train")
-    truth = train.targets(target, classes)
-    if not classes:
-        values = pd.DataFrame(truth, train.rows.index, targets.names_of(target))
-        filled = (values[name] for name in values if values[name].notna().any())
-        usable = np.logical_and.reduce([outliers.usable_targets(one) for one in filled])
-        if not usable.all():
-            train, truth = train.subset(usable), truth[usable]
-    form, fitted, cross_fitted = _fit_format(train, truth, names, categorical, outliers)
+    if not classes and settings.missing is None and not settings.EARLIER:
+        for values in _by_target(list(parts.values()), target):
+            with table.error_context():
+                refuse_code(values)
+    train = parts.pop("train")
+    if not classes and settings.EARLIER and not settings.keep_outliers:
+        train = as_trained_earlier(train, _by_target([train], target))
+    truth, samples = train.targets(target, classes), {"train": train.sample()}
+    exact, fitted, cross_fitted = _fit_format(train, truth, names, categorical)
+    form = anonymous(exact, fitted, samples["train"].groups)
     with table.error_context():
-        likelihood = targets.likelihood_for(target, classes, truth)
+        likelihood = targets.likelihood_for(target, classes, truth, robust=not settings.EARLIER)
     _check_size(form, likelihood, len(truth), sum(len(part.rows) for part in parts.values()))
-    splits, samples = {"train": (form.encode(fitted), truth)}, {"train": train.sample()}
-    places = {}
+    numeric = [fitted[name] for name in form.names_of(Numeric)]
+    numeric += [] if classes else _by_target([train], target)
+    extremes = [one for values in numeric for one in caution_of(values)]
+    splits, places = {"train": (exact.encode(fitted), truth)}, {}
     for split, part in parts.items():
-        inputs, truth = part.inputs(form), part.targets(target, classes)
-        inputs, truth = outliers.rows_to_score(inputs, truth, f"the {split} split")
-        splits[split], samples[split] = (
-            (np.nan_to_num(form.encode(inputs)), truth),
-            part.sample(inputs),
-        )
+        features = encoded(form, inputs := part.inputs(form))
+        splits[split], samples[split] = (features, part.targets(target, classes)), part.sample()
         places[split] = inputs.index
         if split == "test":
             notes += duplicates_note(_hashes(*splits["train"]), _hashes(*splits["test"]))
@@ -95,21 +130,41 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
             splits["train"][0][:, span][:, : column.quantities] = cross_fitted[column.name]
 
     sizes = {split: len(values) for split, (_, values) in splits.items()}
-    encoding = _format_bytes(form)
+    encoding = _format_bytes(exact)
     digests = {
         split: digest_of(*splits[split], encoding, *samples[split].arrays) for split in splits
     }
     form = replace(form, decimal_commas=table.numbers.has_decimal_commas)
     notes[:0] = [
         f"Predicting {targets.quoted(target)} from {_listed(form)}",
-        *map(" ".join, outliers.cautions),
+        *map(" ".join, extremes),
     ]
     notes += map(" ".join, leaks.values())
     chosen = {"target": target, "task": task, "keep_outliers": bool(settings.keep_outliers)}
     chosen |= {"features": "full"} if settings.features == "full" else {}
     chosen |= {"sheet": table.chosen_sheet} if table.chosen_sheet else {}
-    common = likelihood, (form.width,), form, sizes, digests, chosen, notes, splits, outliers
-    return TableData(*common, drawn=drawn, samples=samples, places=places, leaks=leaks)
+    hides = any(
+        isinstance(one, Text) and one != other
+        for one, other in zip(form.columns, exact.columns, strict=True)
+    )
+    common = likelihood, (form.width,), form, sizes, digests, chosen, notes, splits
+    rows: dict[str, Any] = {"drawn": drawn, "samples": samples, "places": places, "leaks": leaks}
+    return TableData(*common, extremes, hides, **rows)
+
+
+def _by_target(parts: list[TableRows], target: targets.Target) -> list[pd.Series]:
+    """Return the values of each numeric target that has any, indexed by line."""
+    names = targets.names_of(target)
+    values = pd.concat(
+        pd.DataFrame(one.targets(target, []), one.rows.index, names) for one in parts
+    )
+    return [values[name] for name in names if values[name].notna().any()]
+
+
+def as_trained_earlier(train: TableRows, by_target: list[pd.Series]) -> TableRows:
+    """Return the rows that a run of format 6 or 7 trains on: all but a few extreme targets."""
+    each = (are_outliers(values.to_numpy()) for values in by_target)
+    return train.subset(np.all([~extreme | (not are_few(extreme)) for extreme in each], axis=0))
 
 
 def _fit_format(
@@ -117,7 +172,6 @@ def _fit_format(
     truth: NDArray[Any],
     names: list[str],
     categorical: list[str],
-    outliers: Outliers,
 ) -> tuple[TableFormat, pd.DataFrame, dict[str, NDArray[np.float64]]]:
     """Return the format, the inputs with their numbers parsed, and `fit_columns`' encodings."""
     table, rows = train
@@ -139,7 +193,7 @@ def _fit_format(
         encoding = columns.Encoding(
             set(numeric), categorical, orders, signals, train.sample().groups, time
         )
-        form, cross_fitted = columns.fit_columns(rows, encoding, outliers, table.notes)
+        form, cross_fitted = columns.fit_columns(rows, encoding, table.settings, table.notes)
     floats = float_columns(table.frame)
     table.notes += [
         f"'{name}' counts the rows; if it is no real input, list it in data.ignore"
@@ -186,7 +240,8 @@ def duplicates_note(train: NDArray[np.uint64], test: NDArray[np.uint64]) -> list
 def _format_bytes(form: TableFormat) -> NDArray[np.uint8]:
     """Serialise what features omit, for digests: names, categories, and scales to nine digits."""
     # Runs stored before ranges were recorded must keep their digests.
-    described = [dict(asdict(column), low=None, high=None, clamped=None) for column in form.columns]
+    unhashed = dict.fromkeys(("low", "high", "clamped", "other_rows"))
+    described = [asdict(column) | unhashed for column in form.columns]
     exact = json.dumps([{k: v for k, v in one.items() if v is not None} for one in described])
     rounded = json.loads(exact, parse_float=lambda number: f"{float(number):.9g}")
     return np.frombuffer(json.dumps(rounded).encode(), np.uint8)

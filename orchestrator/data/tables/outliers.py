@@ -1,14 +1,17 @@
-"""Find outliers in a table's numeric columns, report them, and limit their effect."""
+"""Find extreme values in a table's numbers, and scale columns so that they erase nothing."""
 
+import math
+import re
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.cells import PLACES_SHOWN, float_columns, places_of
+from members.data.preprocessing.cells import PLACES_SHOWN, places_of
 from members.data.preprocessing.columns import Numeric, far_outside
+from members.errors import InputError
 
 # A value is an outlier if a gap of this many times the range of the others lies before it.
 GAP = 5
@@ -16,13 +19,11 @@ GAP = 5
 FEW_CELLS, FEW_SHARE = 3, 0.05
 # A column has a long tail if its standard deviation is this many times the width of its middle.
 LONG_TAIL = 10
-
-# At most this share of held-out rows is dropped as outliers. More is a shift, and is scored.
-MOST_LEFT_OUT = 1 / 3
-# With this many training outliers in an input, as where -999 means "unknown", the network can
-# learn them, so held-out rows that have them are scored.
+# With this many training outliers in an input, the network can learn them, so they are within its
+# training range.
 ENOUGH_TO_LEARN = 20
-KEEP = "set data.keep_outliers = true to use them as they are"
+# Programs write nines for "unknown", or the largest number of a type.
+_NINES = re.compile(r"-?9{2,}(\.9+)?|-?(32767|32768|65535|2147483647|2147483648|4294967295)")
 
 Floats = NDArray[np.float64]
 
@@ -65,7 +66,7 @@ def spread_of(values: Floats) -> Spread:
         if (distinct[first], distinct[after - 1]) == (low, high):
             break
         low, high = float(distinct[first]), float(distinct[after - 1])
-    if len(distinct) - (after - first) > 1 and not _are_few((ordered < low) | (ordered > high)):
+    if len(distinct) - (after - first) > 1 and not are_few((ordered < low) | (ordered > high)):
         low, high = float(ordered[0]), float(ordered[-1])
     return Spread(low, high, median, width)
 
@@ -74,96 +75,59 @@ def _quartiles(count: int) -> tuple[int, int]:
     return (count + 2) // 4, (3 * count - 3) // 4
 
 
-def _are_few(chosen: NDArray[np.bool_]) -> bool:
+def are_few(chosen: NDArray[np.bool_]) -> bool:
     return bool(chosen.sum() <= max(FEW_CELLS, FEW_SHARE * len(chosen)))
 
 
-def are_outliers(values: Floats, low: float, high: float) -> NDArray[np.bool_]:
+def are_outliers(values: Floats, spread: Spread | None = None) -> NDArray[np.bool_]:
+    low, high, *_ = spread or spread_of(values)
     return far_outside(values, low, high, GAP)
 
 
-def _describe(values: pd.Series, chosen: NDArray[np.bool_], low: float, high: float) -> str:
-    """Describe a column's outliers for a message, with its usual range."""
-    more = " and others" if chosen.sum() > PLACES_SHOWN else ""
-    return (
-        f"'{values.name}' has {chosen.sum():,} extreme value(s), far from the range {low:.10g} to "
-        f"{high:.10g} of its usual training values: {', '.join(places_of(values, chosen))}{more}"
+def caution_of(values: pd.Series) -> list[Caution]:
+    """Name the lines of a column's outliers, if it has any."""
+    if not (extreme := are_outliers(values.to_numpy())).any():
+        return []
+    more = " and others" if extreme.sum() > PLACES_SHOWN else ""
+    finding = (
+        f"'{values.name}' has {extreme.sum():,} value(s) far from all others, which count as any "
+        f"row does: {', '.join(places_of(values, extreme))}{more}."
     )
+    return [Caution(finding, "Correct any that are mistakes, and list codes in data.missing.")]
 
 
-class Outliers:
-    """Handles one table's outliers and records a `Caution` each time. `keep` only reports them."""
+def scaled(column: Numeric, values: Floats, keep_linear: bool) -> Numeric:
+    """Add the training range to a column, and a logarithmic scale if its values need one."""
+    spread = spread_of(values)
+    extreme = are_outliers(values, spread)
+    low, high = spread[:2]
+    if extreme.sum() >= ENOUGH_TO_LEARN:
+        low, high = float(np.nanmin(values)), float(np.nanmax(values))
+    column = replace(column, low=low, high=high)
+    if keep_linear or not (extreme.any() or column.std > LONG_TAIL * spread.width > 0):
+        return column
+    return replace(column, median=spread.median, scale=spread.width)
 
-    def __init__(self, keep: bool) -> None:
-        self.cautions: list[Caution] = []
-        self._keep = keep
-        self._targets: list[str] = []
-        # The usual training range of each column in which held-out rows are checked for outliers.
-        self._ranges: dict[str, tuple[float, float]] = {}
 
-    def usable_targets(self, values: pd.Series) -> NDArray[np.bool_]:
-        """Return a mask of the training rows to keep, by one target. Call it for each in turn."""
-        self._targets.append(name := str(values.name))
-        low, high, *_ = spread_of(values.to_numpy())
-        extreme = are_outliers(values.to_numpy(), low, high)
-        if not _are_few(extreme):
-            finding = f"{_describe(values, extreme, low, high)}. They are used as they are."
-            self.cautions.append(Caution(finding, 'If they stand for "unknown", empty them.'))
-            return np.ones(len(values), bool)
-        self._ranges[name] = low, high
-        if extreme.any():
-            self._caution(_describe(values, extreme, low, high), "Those rows are not trained on")
-        return ~extreme | self._keep
+def coarse(value: float, width: float) -> float:
+    """Round to a step of at most a fiftieth of `width`, so that the result is no row's value."""
+    return round(value, -math.floor(math.log10(width / 50))) if 0 < width < math.inf else value
 
-    def fitted(self, column: Numeric, values: pd.Series) -> Numeric:
-        """Add the training range to a column, and a logarithmic scale if its values need one."""
-        array = values.to_numpy()
-        spread = spread_of(array)
-        extreme = are_outliers(array, spread.low, spread.high)
-        if extreme.sum() < ENOUGH_TO_LEARN:
-            column = replace(column, low=spread.low, high=spread.high)
-            self._ranges[column.name] = spread.low, spread.high
-        else:
-            column = replace(column, low=float(values.min()), high=float(values.max()))
-        if extreme.any():
-            finding = _describe(values, extreme, spread.low, spread.high)
-        elif column.std > LONG_TAIL * spread.width > 0:
-            finding = (
-                f"'{values.name}' has a long tail, from {spread.low:.10g} to {spread.high:.10g} "
-                f"around a median of {spread.median:.10g}, which makes up most of its spread"
+
+def refuse_code(values: pd.Series) -> None:
+    """Raise if a target's lowest or highest value looks like a code for "unknown"."""
+    array = values.to_numpy()
+    distinct, counts = np.unique(array[~np.isnan(array)], return_counts=True)
+    for at in (0, -1) if len(distinct) > 2 else ():
+        value, others = distinct[at], np.delete(distinct, at)
+        low, high, *_ = spread_of(others)
+        gap = max(low - value, value - high) / (high - low)
+        is_repeated = counts[at] >= FEW_CELLS
+        is_nines = _NINES.fullmatch(f"{value:.12g}") and gap > (0.25 if is_repeated else 1)
+        is_apart = value < 0 and value % 1 == 0 and (others[0] >= 0 or gap > 1)
+        if is_nines or (is_apart and is_repeated):
+            raise InputError(
+                f"the target '{values.name}' is {value:.12g} in {counts[at]:,} row(s), apart from "
+                f'all its other values. If that is a code for "unknown", set data.missing = '
+                f"[{value:.12g}]. If it is a real value, set data.missing = []"
             )
-        else:
-            return column
-        self._caution(finding, "The column is put on a logarithmic scale far from its median")
-        return column if self._keep else replace(column, median=spread.median, scale=spread.width)
-
-    def rows_to_score(
-        self, inputs: pd.DataFrame, targets: NDArray[Any], split: str
-    ) -> tuple[pd.DataFrame, NDArray[Any]]:
-        """Drop the held-out rows that have outliers. Numeric inputs must be floats already."""
-        findings, left_out = [], np.zeros(len(inputs), bool)
-        by_name = zip(self._targets, np.atleast_2d(targets.T), strict=False)
-        columns = float_columns(inputs) | dict(by_name)
-        for name, (low, high) in self._ranges.items():
-            if (extreme := are_outliers(columns[name], low, high)).any():
-                values = pd.Series(columns[name], inputs.index, name=name)
-                findings.append(f"In {split}, {_describe(values, extreme, low, high)}")
-                left_out |= extreme
-        few = left_out.sum() <= MOST_LEFT_OUT * len(inputs)
-        for finding in findings:
-            if few:
-                self._caution(finding, "Those rows are not scored, since they would decide the NLL")
-            else:
-                advice = "Check that its units are those of the training rows."
-                self.cautions.append(Caution(f"{finding}. They are scored as they are.", advice))
-        if self._keep or not few or not findings:
-            return inputs, targets
-        return inputs[~left_out], targets[~left_out]
-
-    def _caution(self, finding: str, treatment: str) -> None:
-        if self._keep:
-            remedy = "Correct or empty them, or start a new run with data.keep_outliers = false."
-            self.cautions.append(Caution(f"{finding}. They are used as they are.", remedy))
-        else:
-            remedy = f"If they are mistakes, correct or empty them; or {KEEP}."
-            self.cautions.append(Caution(f"{finding}. {treatment}.", remedy))

@@ -30,11 +30,8 @@ class TableRows(NamedTuple):
     def subset(self, positions: NDArray[Any]) -> Self:
         return self._replace(rows=self.rows.iloc[positions])
 
-    def sample(self, kept: pd.DataFrame | None = None) -> RowSample:
-        """Return the weights and groups of the rows, or of those that are still in `kept`."""
-        if kept is None or len(kept) == len(self.rows):
-            return sample_of(self.table, self.rows)
-        return sample_of(self.table, self.rows.loc[kept.index])
+    def sample(self) -> RowSample:
+        return sample_of(self.table, self.rows)
 
     def inputs(self, form: TableFormat) -> pd.DataFrame:
         with self.table.error_context():

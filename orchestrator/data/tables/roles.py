@@ -27,6 +27,18 @@ class RowSample(NamedTuple):
         weights = None if self.weights is None else self.weights[rows]
         return RowSample(weights, None if self.groups is None else self.groups[rows])
 
+    @classmethod
+    def joined(cls, parts: list[tuple["RowSample", int]]) -> "RowSample":
+        """Join samples, each given with its number of rows. Two of them share no group."""
+        weights = groups = None
+        if any(one.weights is not None for one, _ in parts):
+            each = [np.ones(rows) if one.weights is None else one.weights for one, rows in parts]
+            weights = np.concatenate(each, dtype=np.float32)
+        if numbers := [one.groups for one, _ in parts if one.groups is not None]:
+            apart = np.concatenate([one * len(parts) + at for at, one in enumerate(numbers)])
+            groups = pd.factorize(apart)[0].astype(np.int64)
+        return cls(weights, groups)
+
     @property
     def arrays(self) -> list[NDArray[np.generic]]:
         return [one for one in self if one is not None]

@@ -7,6 +7,7 @@ expected effect under a random-effects model. A training row's own features leav
 that the network cannot read the row's target from them.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -44,15 +45,21 @@ def signals_of(targets: NDArray[Any]) -> Floats:
 
 
 def fit_target_encoding(
-    cells: pd.Series, signals: Floats, groups: NDArray[np.int64] | None = None
+    cells: pd.Series,
+    signals: Floats,
+    groups: NDArray[np.int64] | None = None,
+    rare: Collection[str] = (),
 ) -> tuple[TargetEncoded, Floats]:
     """Return the column, and the cross-fitted statistics of the training rows `cells`.
 
-    The rows of one of `groups` share a fold, since a new row's group will be unknown too.
+    The rows of one of `groups` share a fold, since a new row's group will be unknown too. The
+    `rare` categories are not stored, and their rows are encoded as an unknown value is.
     """
     names = texts(cells)
     counts = names.value_counts().sort_index().sort_values(ascending=False, kind="stable")
-    one_hot = min(int((counts >= LEAST_ROWS).sum()), MOST_ONE_HOT)
+    is_rare = counts.index.isin(list(rare))
+    counts, stored = pd.concat([counts[~is_rare], counts[is_rare]]), int((~is_rare).sum())
+    one_hot = min(int((counts.iloc[:stored] >= LEAST_ROWS).sum()), MOST_ONE_HOT)
     # In order of name, so that other rows of the same table give a category the same feature.
     counts = pd.concat([counts.iloc[:one_hot].sort_index(), counts.iloc[one_hot:]])
     codes, rows = counts.index.get_indexer(pd.Index(names)), np.asarray(counts, np.float64)
@@ -73,13 +80,14 @@ def fit_target_encoding(
             behind[fold] = 1 + others[codes[fold]]
     # The last statistic is the log of how many rows the others were averaged over.
     own = np.column_stack([own, np.log(behind)])
-    known = np.column_stack([totals / (rows[:, None] + smoothing), np.log1p(rows)])
+    own[codes >= stored] = 0
+    known = np.column_stack([totals / (rows[:, None] + smoothing), np.log1p(rows)])[:stored]
     known = np.vstack([known, np.zeros(known.shape[1])])
     # Effects keep the targets' scale, so that a column without any stays near zero.
     known[:, -1] -= own[:, -1].mean()
     own[:, -1] -= own[:, -1].mean()
-    statistics = known.round(5).tolist()
-    return TargetEncoded(str(cells.name), list(counts.index), True, one_hot, statistics), own
+    fields = list(counts.index[:stored]), not rare, one_hot, known.round(5).tolist()
+    return TargetEncoded(str(cells.name), *fields, other_rows=int(rows[stored:].sum())), own
 
 
 def _smoothing(signals: Floats, totals: Floats, rows: Floats) -> Floats:

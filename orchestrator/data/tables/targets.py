@@ -14,9 +14,12 @@ from members.likelihoods import Categorical, Gaussian, Likelihood, MultiLabel, S
 from orchestrator.data.splits import Rows
 from orchestrator.data.tables.columns import near_duplicates_note, with_units
 from orchestrator.data.tables.numbers import UNKNOWN
+from orchestrator.data.tables.outliers import FEW_CELLS, are_outliers
 
 # A target with at most this many distinct whole numbers is taken for classes.
 MOST_NUMBERED_CLASSES = 10
+# Above this share of the rows, even a few extreme targets may be a case that can be learned.
+LONE_SHARE = 0.02
 ADVICE = '; correct or empty the cell, or set data.task = "classification"'
 
 # The name of one target column, or the names of several.
@@ -106,23 +109,34 @@ def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
     return labels
 
 
-def likelihood_for(target: Target, classes: list[str], train: NDArray[Any]) -> Likelihood:
-    """Return the likelihood, given the training rows' targets."""
+def likelihood_for(
+    target: Target, classes: list[str], train: NDArray[Any], robust: bool
+) -> Likelihood:
+    """Return the likelihood, given the training rows' targets. For `robust`, see `gaussian_for`."""
     if isinstance(target, str):
-        return Categorical(classes) if classes else gaussian_for(target, train)
+        return Categorical(classes) if classes else gaussian_for(target, train, robust)
     if classes:
         return MultiLabel(classes)
     columns = zip(target, train.T, strict=True)
-    return SeveralTargets(target, [gaussian_for(n, one[~np.isnan(one)]) for n, one in columns])
+    parts = [gaussian_for(name, one[~np.isnan(one)], robust) for name, one in columns]
+    return SeveralTargets(target, parts)
 
 
-def gaussian_for(name: str, train: NDArray[np.float64]) -> Gaussian:
+def gaussian_for(name: str, train: NDArray[np.float64], robust: bool = False) -> Gaussian:
+    """Standardise a target. If `robust`, outliers that are too few to learn do not set its scale.
+
+    The loss then takes them to lie just beyond the other rows.
+    """
     if not len(train):
         raise InputError(f"the target '{name}' is empty in every training row")
+    limits, extreme = None, are_outliers(train)
+    if robust and 0 < extreme.sum() <= min(FEW_CELLS, LONE_SHARE * len(train)):
+        train = train[~extreme]
+        limits = float(train.min() - train.std()), float(train.max() + train.std())
     with np.errstate(over="ignore", invalid="ignore"):
         centre, spread = float(train.mean()), float(train.std())
     if train.min() == train.max():
         raise InputError(f"the target '{name}' is {centre:g} in every training row")
     if not 0 < spread < np.inf:
         raise InputError(f"the target '{name}' is too large or too small to work with; rescale it")
-    return Gaussian(centre, spread)
+    return Gaussian(centre, spread, limits=limits)

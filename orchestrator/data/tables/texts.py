@@ -98,7 +98,7 @@ def load_texts(
         )
     with table.error_context():
         trained = splits["train"].targets
-        likelihood = targets.likelihood_for(target, classes, trained)
+        likelihood = targets.likelihood_for(target, classes, trained, robust=not settings.EARLIER)
     sizes = {split: len(one.targets) for split, one in splits.items()}
     check_predictions_fit(likelihood, sum(sizes.values()) - sizes["train"])
     if "test" in splits:

@@ -1,0 +1,81 @@
+"""Find where encoded rows are unlike the training rows, and make them fit for the network.
+
+All of it is tensor arithmetic on the features, so every way in and the ONNX graph share it.
+"""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from members.data.preprocessing.columns import Column, Date, Numeric, TargetEncoded
+from members.data.preprocessing.tables import TableFormat
+
+# The excess of an unknown category, where training had one row that was encoded as unknown too. It
+# falls with the square root of the number of such rows, from which the network learns what to do.
+UNKNOWN_EXCESS = 0.2
+
+
+class TrainingRange:
+    """The range of one feature for each column: a number, a time, or a category's frequency."""
+
+    def __init__(self, form: TableFormat) -> None:
+        self.names = form.names
+        spans = list(zip(form.columns, form.spans, strict=True))
+        self.features = [span.start + _measured(column) for column, span in spans]
+        self._low, self._high = torch.tensor(list(map(_ends, form.columns))).float().T
+        self._least, self._most = (torch.full((form.width,), end) for end in (-math.inf, math.inf))
+        for at, column in enumerate(form.columns):
+            if isinstance(column, Date) and column.clamped:
+                feature = self.features[at]
+                self._least[feature], self._most[feature] = self._low[at], self._high[at]
+        self._one_hot = {
+            at: span for at, (column, span) in enumerate(spans) if not column.quantities
+        }
+        self._unknown = torch.tensor(list(map(_unknown_excess, form.columns)))
+
+    def filled(self, encoded: Tensor) -> Tensor:
+        """Return the network's inputs: the mean for an empty cell, and times within their range."""
+        return encoded.where(~encoded.isnan(), 0).maximum(self._least).minimum(self._most)
+
+    def excess(self, encoded: Tensor) -> Tensor:
+        """Return how far each row is beyond each column's range, in widths of that range.
+
+        It is negative below the range, and infinite where nothing like the value was seen.
+        """
+        values = encoded[:, self.features]
+        if self._one_hot:
+            each = list(values.unbind(1))
+            for at, span in self._one_hot.items():
+                each[at] = encoded[:, span].sum(dim=1)
+            values = torch.stack(each, dim=1)
+        beyond = (values - values.maximum(self._low).minimum(self._high)) / (self._high - self._low)
+        beyond = self._unknown.where((self._unknown > 0) & (beyond < 0), beyond)
+        return beyond.where(~values.isnan(), math.inf)
+
+
+def _measured(column: Column) -> int:
+    """Return the place of the feature to measure, among the column's own."""
+    if isinstance(column, Date):
+        return list(column.parts).index("time")
+    return column.quantities - 1 if isinstance(column, TargetEncoded) else 0
+
+
+def _ends(column: Column) -> tuple[float, float]:
+    """Return that feature's range. An unknown category is below it."""
+    if isinstance(column, Date):
+        mean, std = column.parts["time"]
+        return (column.low - mean) / std, (column.high - mean) / std
+    if isinstance(column, Numeric):
+        ends = column.usual if column.low is None else (column.low, column.high)
+        low, high = (column.compressed(np.array(ends)) - column.mean) / column.std
+        # An empty cell gets 0 in a flagged column. A single value has no width of its own.
+        return min(low, 0) - 1e-6, max(high, 0) + 1e-6
+    return (column.statistics[-1][-1] if isinstance(column, TargetEncoded) else 0) + 0.1, 1e6
+
+
+def _unknown_excess(column: Column) -> float:
+    if isinstance(column, Numeric | Date):
+        return 0.0
+    return UNKNOWN_EXCESS / math.sqrt(column.other_rows) if column.other_rows else math.inf

@@ -1,0 +1,137 @@
+"""Plan refits: the ensemble trained again on some training rows, to be scored on the others.
+
+Folds give a small table enough held-out rows to calibrate on. A backtest holds out the latest rows
+of a column of dates, to show whether bounds hold for later ones.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from members.data.preprocessing.columns import Date
+from members.data.preprocessing.training_range import TrainingRange
+from members.evaluation.calibration.conformal import least_rows
+from members.likelihoods import Predictive
+from members.seeds import derive_seed
+from orchestrator.data import Dataset
+from orchestrator.data.dataset import digest_of
+from orchestrator.data.splits import Rows
+from orchestrator.data.tables.loading import TableData
+from orchestrator.methods import METHODS
+from orchestrator.planning.plan import Plan
+from orchestrator.store.runs import RunFolder
+
+FOLDS = 5
+# With `data.time`, each fold is a block of this share of the rows, and trains on those before it.
+BLOCK_SHARE, MOST_BLOCKS = 0.15, 3
+# A backtest holds out this share of the rows, and scores at most so many of them.
+LATEST_SHARE, MOST_TESTED = 0.25, 4000
+MOST_BACKTESTS = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Refit:
+    """`trained` and `held` are rows of the training split. A backtest has its input's `column`."""
+
+    name: str
+    trained: Rows
+    held: Rows
+    column: int | None = None
+
+    def data_from(self, data: Dataset) -> TableData:
+        """Return data whose test split is `held`. Rows repeat, so that epochs keep their steps."""
+        assert isinstance(data, TableData)
+        found = data.resplit(
+            train={"train": np.resize(self.trained, data.rows("train"))},
+            validation={"validation": np.arange(data.rows("validation"))},
+            test={"train": self.held},
+        )
+        column = None if self.column is None else data.preprocessing.columns[self.column]
+        if self.column is not None and isinstance(column, Date) and column.clamped:
+            times = time_feature(found, self.column, "test")
+            times[:] = time_feature(found, self.column).max()
+        return found
+
+
+def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
+    """There are none unless a table is trained from scratch, by multiswag's own loop."""
+    experiment = plan.experiment
+    is_ours = plan.portable and not (experiment.own_training or experiment.model.checkpoints)
+    if not isinstance(data, TableData) or not is_ours or plan.frozen:
+        return []
+    groups = data.samples["train"].groups
+    groups = np.arange(data.rows("train")) if groups is None else groups
+    generator = np.random.default_rng(derive_seed(experiment.seed, "refits"))
+    numbers = generator.permutation(groups.max() + 1)[groups] % FOLDS
+    if experiment.data.time:  # The rows are in order of time.
+        firsts = np.unique(groups, return_index=True)[1][groups]
+        numbers = ((len(groups) - 1 - firsts) // max(BLOCK_SHARE * len(groups), 1)).astype(int)
+    found, rows = [], data.rows("validation")
+    for fold in range(MOST_BLOCKS if experiment.data.time else FOLDS):
+        held = np.flatnonzero(numbers == fold)
+        trained = np.flatnonzero(numbers > fold if experiment.data.time else numbers != fold)
+        if rows < experiment.evaluate.calibration_rows and len(held) and len(trained):
+            found.append(Refit(f"fold-{fold}", generator.permutation(trained), _by(groups, held)))
+            rows += len(held)
+    least = least_rows(experiment.evaluate.coverage)
+    if rows < least:
+        return []
+    for column in list(_columns_of_time(data, experiment.data.time))[:MOST_BACKTESTS]:
+        times = time_feature(data, column)
+        is_latest = times > np.quantile(times, 1 - LATEST_SHARE, method="lower")
+        generator = np.random.default_rng(derive_seed(experiment.seed, "backtest", column))
+        trained, held = (
+            generator.permutation(np.flatnonzero(one)) for one in (~is_latest, is_latest)
+        )
+        if len(held) >= least:
+            found.append(
+                Refit(f"latest-{column}", trained, _by(groups, held[:MOST_TESTED]), column)
+            )
+    return found
+
+
+def refit_basis(
+    plan: Plan, folder: RunFolder, refit: Refit, method: str, members: Sequence[int]
+) -> dict[str, Any]:
+    """Return what a refit's prediction depends on, to detect when it is out of date."""
+    phase = METHODS[method].phase.name
+    return {
+        "rows": digest_of(refit.held),
+        "posteriors": [folder.checksum(member, phase) for member in members],
+        "draws": [plan.draws(method), plan.scale(method), plan.experiment.swag.window],
+    }
+
+
+def stored_refits(
+    plan: Plan, folder: RunFolder, refits: list[Refit], method: str, members: Sequence[int]
+) -> dict[Refit, Predictive | None]:
+    """Return the predictions that are stored and up to date. None is that of a diverged refit."""
+    found = {}
+    for refit in refits:
+        with suppress(KeyError):
+            basis = refit_basis(plan, folder, refit, method, members)
+            found[refit] = folder.read_refit(refit.name, method, basis)
+    return found
+
+
+def time_feature(data: TableData, column: int, split: str = "train") -> np.ndarray:
+    """Return a view of the feature that grows with that column."""
+    return data.splits[split][0][:, TrainingRange(data.preprocessing).features[column]]
+
+
+def _columns_of_time(data: TableData, time: str | None) -> Iterator[int]:
+    """Yield `data.time` if it is an input, and then the columns of dates that end latest."""
+    columns = list(enumerate(data.preprocessing.columns))
+    named = [at for at, one in columns if one.name.casefold() == (time or "").casefold()]
+    yield from (at for at in named if columns[at][1].quantities)
+    # A column of times of day alone spans little more than one day.
+    dates = [(one.high, at) for at, one in columns if isinstance(one, Date) and one.high > 2]
+    yield from (at for _, at in sorted(dates, reverse=True) if at not in named)
+
+
+def _by(groups: Rows, rows: Rows) -> Rows:
+    """Sort rows so that each group's are together."""
+    return rows[groups[rows].argsort(kind="stable")]
