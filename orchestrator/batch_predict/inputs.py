@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.columns import Numeric, Text, Unseen
 from members.data.preprocessing.images import ImageFormat
+from members.data.preprocessing.numbers import Numbers
 from members.data.preprocessing.tables import TableFormat
 from members.deploy.bundle import Bundle
 from members.deploy.predictor import chunk_rows
 from members.errors import InputError, error_context
 from orchestrator.data.images.listing import images_under, is_image, left_out
 from orchestrator.data.tables.files import ReadOptions, TableFile, is_table
-from orchestrator.data.tables.numbers import Numbers
 from orchestrator.data.tables.summaries import labelled_summary
 from orchestrator.settings.checking import offer
 

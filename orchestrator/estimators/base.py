@@ -25,11 +25,11 @@ from members import Predictor
 from members.ambient import default_state
 from members.data.preprocessing.cells import column_name, parsed
 from members.data.preprocessing.columns import Numeric, Text
+from members.data.preprocessing.numbers import Numbers
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.evaluation.calibration.conformal import least_rows
 from orchestrator import locations
-from orchestrator.data.tables.numbers import Numbers
 from orchestrator.estimators.frames import categorical_names, table_of, target_names
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder

@@ -11,8 +11,8 @@ from sklearn.utils.validation import check_array, column_or_1d
 
 from members.data.preprocessing.cells import parsed, texts
 from members.data.preprocessing.columns import Text
+from members.data.preprocessing.numbers import UNKNOWN
 from members.errors import InputError
-from orchestrator.data.tables.numbers import UNKNOWN
 from orchestrator.estimators.base import MultiSWAGEstimator
 
 

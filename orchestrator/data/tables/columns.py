@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import Column, Numeric, Text
 from members.data.preprocessing.dates import DateOrder
+from members.data.preprocessing.numbers import UNKNOWN
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from orchestrator.data.tables.dates import date_note, fit_date
 from orchestrator.data.tables.headers import UNNAMED
-from orchestrator.data.tables.numbers import UNKNOWN
 from orchestrator.data.tables.outliers import Outliers
 from orchestrator.data.tables.target_encoding import MOST_ONE_HOT, fit_target_encoding
 

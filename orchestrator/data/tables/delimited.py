@@ -17,9 +17,9 @@ import pyarrow as pa
 from pyarrow import compute
 from pyarrow import csv as arrow_csv
 
+from members.data.preprocessing.numbers import looks_like_number
 from members.errors import InputError
 from orchestrator.data.tables.headers import folded_names
-from orchestrator.data.tables.numbers import looks_like_number
 from orchestrator.data.tables.records import HEAD_ROWS, Record, first_filled, numbered, table_of
 
 # On a tie the earlier wins, since it is the less likely to be part of a value.

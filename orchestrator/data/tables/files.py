@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from members.data.preprocessing.numbers import NUMBER_MARK
 from members.errors import InputError
 from orchestrator.data.dataset import check_fits
 from orchestrator.data.tables import parquet
 from orchestrator.data.tables.delimited import DelimitedText
 from orchestrator.data.tables.headers import column_names, find_header
-from orchestrator.data.tables.numbers import NUMBER_MARK
 from orchestrator.data.tables.records import DataRows, RowSource
 from orchestrator.data.tables.workbooks import Worksheet
 from orchestrator.settings.checking import offer

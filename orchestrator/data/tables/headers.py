@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import pairwise
 
 from members.data.preprocessing.cells import column_name
+from members.data.preprocessing.numbers import looks_like_number
 from members.errors import InputError
-from orchestrator.data.tables.numbers import looks_like_number
 from orchestrator.data.tables.records import Record, RowSource
 
 UNNAMED = "Unnamed: "

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from members.data.batches import Vectors
 from members.data.preprocessing.cells import column_name, float_columns, parsed
 from members.data.preprocessing.columns import Date, Numeric, Text
+from members.data.preprocessing.numbers import is_mostly_numbers
 from members.data.preprocessing.tables import TableFormat
 from members.likelihoods import Likelihood
 from orchestrator.data.dataset import Device, as_tensor, check_fits, digest_of
@@ -19,7 +20,6 @@ from orchestrator.data.tables import columns, targets
 from orchestrator.data.tables import dates as dated
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.leaks import leaks_of
-from orchestrator.data.tables.numbers import is_mostly_numbers
 from orchestrator.data.tables.outliers import Caution, Outliers
 from orchestrator.data.tables.pools import TableRows, choose_columns
 from orchestrator.data.tables.splitting import open_table, split_table

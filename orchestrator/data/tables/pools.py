@@ -11,11 +11,11 @@ from pandas.api.types import is_numeric_dtype
 from members.data.preprocessing.cells import numbers
 from members.data.preprocessing.columns import Date, Numeric
 from members.data.preprocessing.dates import moments_of
+from members.data.preprocessing.numbers import is_mostly_numbers
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.likelihoods import Task
 from orchestrator.data.tables import several_targets, targets
-from orchestrator.data.tables.numbers import is_mostly_numbers
 from orchestrator.data.tables.roles import RowSample, sample_of, without_weightless
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.targets import Target

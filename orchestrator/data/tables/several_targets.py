@@ -7,10 +7,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import is_empty, place, texts
+from members.data.preprocessing.numbers import is_mostly_numbers
 from members.errors import InputError
 from members.likelihoods import UNLABELLED, Task
 from orchestrator.data.splits import Rows
-from orchestrator.data.tables.numbers import is_mostly_numbers
 
 # Each target is predicted, calibrated and reported in turn.
 MOST_TARGETS = {"regression": 100, "multilabel": 2000}

@@ -20,11 +20,11 @@ from members.data.preprocessing.cells import (
     place,
     texts,
 )
+from members.data.preprocessing.numbers import Numbers, is_mostly_numbers, with_floats
 from members.errors import InputError, error_context
 from orchestrator.data.splits import SPLIT_NAMES, SPLIT_OF_WORD, fold_of
 from orchestrator.data.tables.columns import ADVICE
 from orchestrator.data.tables.files import ReadOptions, TableFile
-from orchestrator.data.tables.numbers import Numbers, is_mostly_numbers, with_floats
 from orchestrator.data.tables.summaries import labelled_summary, summed_row
 from orchestrator.data.tables.targets import Target, names_of, numbered_classes, quoted
 from orchestrator.settings.checking import offer

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import numbers, parsed, place, texts
 from members.data.preprocessing.columns import Text
+from members.data.preprocessing.numbers import UNKNOWN
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian, Likelihood, MultiLabel, SeveralTargets, Task
 from orchestrator.data.splits import Rows
 from orchestrator.data.tables.columns import near_duplicates_note, with_units
-from orchestrator.data.tables.numbers import UNKNOWN
 
 # A target with at most this many distinct whole numbers is taken for classes.
 MOST_NUMBERED_CLASSES = 10

@@ -14,9 +14,9 @@ import pyarrow as pa
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.worksheet.cell_range import CellRange
 
+from members.data.preprocessing.numbers import NUMBER_MARK
 from members.errors import InputError
 from orchestrator.data.tables.headers import folded_names, header_index
-from orchestrator.data.tables.numbers import NUMBER_MARK
 from orchestrator.data.tables.records import Record, first_filled, table_of
 
 

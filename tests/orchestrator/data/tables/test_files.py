@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from members.data.preprocessing.cells import numbers
+from members.data.preprocessing.numbers import Numbers
 from members.errors import InputError
 from orchestrator.data import load_dataset
 from orchestrator.data.tables.files import TableFile
-from orchestrator.data.tables.numbers import Numbers
 from orchestrator.settings.sections import Data
 from tests.orchestrator.cases import birds
 

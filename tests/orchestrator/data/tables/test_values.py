@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from members.data.preprocessing.cells import numbers
+from members.data.preprocessing.numbers import Numbers
 from members.errors import InputError
 from orchestrator.data import load_dataset
-from orchestrator.data.tables.numbers import Numbers
 from orchestrator.data.tables.outliers import are_outliers, spread_of
 from tests.orchestrator.cases import birds, on_table
 
