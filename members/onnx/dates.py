@@ -5,14 +5,14 @@ import re
 
 import numpy as np
 
-from members.data.preprocessing.cells import EMPTY
+from members.data.preprocessing.cells import EMPTY, FORMULA_ERRORS
 from members.data.preprocessing.dates import NO_DATE, PLACEHOLDER_DAYS
 from members.onnx.graph import Value
 
 SPELLING = "2021-03-04 or 2021-03-04 05:06:07"
 _DATE = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
 _CLOCK = r"(?:[01]?\d|2[0-3]):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?"
-_EMPTY = "|".join(map(re.escape, (*EMPTY, *NO_DATE)))
+_EMPTY = "|".join(map(re.escape, (*EMPTY, *NO_DATE, *FORMULA_ERRORS)))
 # The days from 1 March of the year 0 to 1 January 1970, which was a Thursday.
 _EPOCH, _THURSDAY = 719_468, 3
 
@@ -31,7 +31,7 @@ def date_parts(cells: Value, column: str) -> tuple[dict[str, Value], Value]:
     days = _days(year, month, day)
     exists = days < _days(year, month + 1, 1)
     is_valid = is_dated.op("And", exists).op("Or", is_clock).op("Or", empty)
-    days = days + _zeros_if(is_valid, f"'{column}' takes dates such as {SPELLING}")
+    days = days + zeros_if(is_valid, f"'{column}' takes dates such as {SPELLING}")
     for low, high in PLACEHOLDER_DAYS:
         empty = empty.op("Or", (days < high).op("And", (days < low).op("Not")))
     of_day = (hour * 3600 + minute * 60 + second.floor()) / 86_400
@@ -59,7 +59,7 @@ def _days(year: Value, month: Value, day: Value | int) -> Value:
     return year * 365 + leap_days + (month * 153 + 2) // 5 + day - (1 + _EPOCH)
 
 
-def _zeros_if(is_valid: Value, message: str) -> Value:
+def zeros_if(is_valid: Value, message: str) -> Value:
     """ONNX cannot raise. An index out of range does, and its error shows the node's name."""
     index = is_valid.op("Not").cast(np.int64)
     return is_valid.graph.op("Gather", np.zeros(1), index, name=message)

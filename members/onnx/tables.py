@@ -1,5 +1,6 @@
 """A table's preprocessing as ONNX operations, with one input for each raw column."""
 
+import re
 import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from functools import reduce
@@ -8,14 +9,18 @@ from typing import Any
 import numpy as np
 from onnx.numpy_helper import from_array
 
-from members.data.preprocessing.cells import EMPTY, category_of
+from members.data.preprocessing.cells import EMPTY
 from members.data.preprocessing.columns import Date, Numeric, Text
+from members.data.preprocessing.missing import MissingCodes
 from members.data.preprocessing.tables import TableFormat
-from members.onnx.dates import date_parts
+from members.onnx.dates import date_parts, zeros_if
 from members.onnx.graph import ML, Graph, Value
 
 # Extra spaces are ignored in categories of up to this many words. Longer ones must match exactly.
 MOST_WORDS = 8
+# A regular expression has a limit on its size, so each holds at most this many categories.
+NAMES_PER_PATTERN = 200
+_SPACE = r"[\s\v\x1c-\x1f\x85\pZ]"
 _NO_WORD = "\x01"
 _NUMBER = r" *[-+]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d\d?)? *"
 
@@ -36,12 +41,23 @@ def features(graph: Graph, form: TableFormat, outputs: Collection[str]) -> Value
     parts = []
     for column, name in zip(form.columns, input_names(form, outputs), strict=True):
         cells = graph.input(name, np.float64 if isinstance(column, Numeric) else object, ["rows"])
+        if form.missing_codes:
+            cells = _without_codes(cells, form.missing_codes, isinstance(column, Numeric))
         if isinstance(column, Text):
             parts.append(_categories(column, cells))
         else:
             each = _dates(column, cells) if isinstance(column, Date) else _numbers(column, cells)
             parts += [one.cast(np.float32).with_axis(1) for one in each]
     return graph.op("Concat", *parts, axis=1)
+
+
+def _without_codes(cells: Value, codes: MissingCodes, are_numbers: bool) -> Value:
+    if not are_numbers:
+        pattern = codes.pattern.replace(r"\s*", f"{_SPACE}*").replace(r"\s+", f"{_SPACE}+")
+        return cells.op("RegexFullMatch", pattern=pattern).where("", cells)
+    for code in codes.numbers:
+        cells = cells.op("Equal", code).where(np.nan, cells)
+    return cells
 
 
 def _numbers(column: Numeric, values: Value) -> list[Value]:
@@ -75,7 +91,29 @@ def _categories(column: Text, cells: Value) -> Value:
     # The last row, which −1 picks, is for an unknown value.
     table = np.empty((len(column.categories) + 1, column.width), np.float32)
     column.encode_codes(np.append(np.arange(len(column.categories)), -1), table)
-    return cells.graph.op("Gather", table, cells.graph.op("Max", *found))
+    codes = cells.graph.op("Max", *found)
+    is_missed = (codes < np.array(0)).op("And", _is_some_spelling(column, cells))
+    message = f"'{column.name}' takes a category as training had it, or in upper or lower case"
+    return cells.graph.op(
+        "Gather", table, codes + zeros_if(is_missed.op("Not"), message).cast(np.int64)
+    )
+
+
+def _is_some_spelling(column: Text, cells: Value) -> Value:
+    """Mask the cells that a predictor matches to a category, whatever their case and spaces."""
+
+    def spaced(name: str) -> str:
+        return f"{_SPACE}+".join(map(re.escape, name.split()))
+
+    folded = column.by_folded
+    names = [*column.categories, *folded, *(EMPTY if "" in column.categories else ())]
+    each = sorted({f"(?{'i' * (one.casefold() in folded)}:{spaced(one)})" for one in names})
+    patterns = (
+        f"{_SPACE}*(?:{'|'.join(each[at : at + NAMES_PER_PATTERN])}){_SPACE}*"
+        for at in range(0, max(len(each), 1), NAMES_PER_PATTERN)
+    )
+    matches = (cells.op("RegexFullMatch", pattern=pattern) for pattern in patterns)
+    return reduce(lambda first, second: first.op("Or", second), matches)
 
 
 def _by_words(cells: Value, codes: Mapping[str, int]) -> Value:
@@ -99,6 +137,7 @@ def _looked_up(keys: Value, codes: Mapping[Any, int]) -> Value:
 def _spellings(column: Text) -> Iterator[str]:
     """Yield the ways in which programs write the categories, such as TRUE for True."""
     yield from EMPTY
-    for name in column.categories:
-        yield from (name, unicodedata.normalize("NFD", name))
-        yield from (one for one in (name.lower(), name.upper()) if category_of(one) == name)
+    for name in (*column.categories, *column.by_folded):
+        for one in (name, name.lower(), name.upper(), name.title(), name.capitalize()):
+            if one == name or column.code_of_cell(one) >= 0:
+                yield from (one, unicodedata.normalize("NFD", one))

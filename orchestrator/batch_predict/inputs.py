@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.columns import Numeric, Text, Unseen
 from members.data.preprocessing.images import ImageFormat
-from members.data.preprocessing.numbers import Numbers
+from members.data.preprocessing.numbers import Numbers, with_floats
 from members.data.preprocessing.tables import TableFormat
 from members.deploy.bundle import Bundle
 from members.deploy.predictor import chunk_rows
@@ -74,15 +74,21 @@ def _table(
     # The last rows, which may lie in two chunks.
     ending: deque[pd.DataFrame] = deque(maxlen=2)
     with error_context(path):
-        file = TableFile(path, form.names, ReadOptions(options.encoding, options.sheet, "--"))
+        reading = ReadOptions(options.encoding, options.sheet, "--", keep_empty=True)
+        file, numeric = TableFile(path, form.names, reading), form.names_of(Numeric)
         for frame, kept in file.chunks_with_copies(rows, [*form.identifiers, *keep]):
             present = {str(name).casefold() for name in kept}
             if absent := [name for name in keep if name.casefold() not in present]:
                 close = offer(absent[0], list(map(str, frame)))
                 raise InputError(f"it has no column '{absent[0]}' to keep{close}")
             commas = file.commas_likely or form.decimal_commas
-            numbers = numbers or Numbers(options.decimal, commas, "--decimal", form.names_of(Text))
-            inputs = numbers.plain(form.matched(frame), form.names_of(Numeric), frame)
+            numbers = numbers or Numbers(
+                options.decimal, commas, "--decimal", form.names_of(Text), form.decimal
+            )
+            inputs = form.matched(frame)
+            if form.missing:
+                inputs = pd.DataFrame({name: form.cells(inputs, name) for name in form.names})
+            inputs = with_floats(numbers.plain(inputs, numeric, frame), numeric, "")
             encoded = form.encode(inputs)
             for one in form.unseen(inputs):
                 key = one.column, one.kind

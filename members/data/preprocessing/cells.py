@@ -3,6 +3,7 @@
 import math
 import re
 import unicodedata
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,14 @@ from members.errors import InputError
 EMPTY = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", r"\N")
 # These mean "missing" in a numeric column, but may be real categories in a text column.
 NO_NUMBER = ("-", "--", "–", "—", "?", ".", "None", "none", "na", "NAN", "n.a.")
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+# What a spreadsheet shows where a formula failed. Among numbers or dates, these are empty cells.
+FORMULA_ERRORS = ("#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!")
+# Words that a column of numbers may hold, in lower case.
+_WORDS = {"true": 1.0, "false": 0.0} | {error.lower(): math.nan for error in FORMULA_ERRORS}
+_NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _WHOLE_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 _MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d) 00:00:00$")
-_PLAIN_NUMBERS = {float, int, np.float64, np.float32, np.int64, np.int32}
+_TYPED_NUMBERS = (float, int, np.floating, np.integer, np.bool_, Decimal)
 PLACES_SHOWN = 3
 
 
@@ -27,19 +32,22 @@ def column_name(name: object) -> str:
     return " ".join(unicodedata.normalize("NFC", str(name)).split())
 
 
-def texts(cells: pd.Series) -> pd.Series:
-    """Return the cells as category names in one normal spelling, with "" for an empty cell."""
-    codes, names = factorized(cells)
+def texts(cells: pd.Series, literal: bool = False) -> pd.Series:
+    """Return the cells as category names in one normal spelling, with "" for an empty cell.
+
+    If `literal`, words such as NA are names too.
+    """
+    codes, names = factorized(cells, literal)
     return pd.Series(np.array(names, dtype=object)[codes], cells.index, object)
 
 
-def factorized(cells: pd.Series) -> tuple[NDArray[np.intp], list[str]]:
+def factorized(cells: pd.Series, literal: bool = False) -> tuple[NDArray[np.intp], list[str]]:
     """Return each cell's place in a list of category names, which may repeat a name."""
     try:
         codes, distinct = pd.factorize(cells)
     except TypeError as error:
         raise InputError(f"each cell of '{cells.name}' must hold one value ({error})") from None
-    return codes, [*map(_category, distinct.tolist()), ""]
+    return codes, [*map(_name if literal else _category, distinct.tolist()), ""]
 
 
 def category_of(cell: Any) -> str:
@@ -55,16 +63,20 @@ def number_of(cell: Any) -> float:
         if (text := cell.strip()) in EMPTY or text in NO_NUMBER:
             return math.nan
         cell = float(text) if re.fullmatch(_NUMBER, text) else math.inf
-    if cell is None:
+    if cell is None or cell is pd.NA:
         return math.nan
-    if type(cell) in _PLAIN_NUMBERS and not math.isinf(cell):
+    if isinstance(cell, _TYPED_NUMBERS) and not math.isinf(cell):
         return float(cell)
     raise ValueError("a cell is not a plain number")
 
 
-def _category(value: object) -> str:
+def _name(value: object) -> str:
     text = _MIDNIGHT.sub(r"\1", _WHOLE_FLOAT.sub(r"\1", column_name(value)))
-    return "" if text in EMPTY else text.capitalize() if text.lower() in ("true", "false") else text
+    return text.capitalize() if text.lower() in ("true", "false") else text
+
+
+def _category(value: object) -> str:
+    return "" if (text := _name(value)) in EMPTY else text
 
 
 def is_empty(cells: pd.Series) -> NDArray[np.bool_]:
@@ -87,6 +99,10 @@ def parsed(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
 def numbers(cells: pd.Series, advice: str = "") -> NDArray[np.float64]:
     """Return the cells as floats, with NaN for an empty one. Raise on any other non-number."""
     values, wrong = parsed(cells)
+    if wrong.any() and not is_numeric_dtype(cells):
+        words = cells[wrong].astype("string").str.strip().str.lower().tolist()
+        values[wrong] = [_WORDS.get(word, math.inf) for word in words]
+        wrong = np.isinf(values)
     if wrong.any():
         raise InputError(
             f"{place(cells, int(wrong.argmax()))}: '{cells.name}' holds numbers, and "
@@ -107,14 +123,9 @@ def place(cells: pd.Series | pd.DataFrame, position: int) -> str:
 
 
 def places_of(cells: pd.Series, chosen: NDArray[np.bool_]) -> tuple[str, ...]:
-    """Name the first few chosen cells in file order, each as "line 7 (999999)"."""
+    """Name the first few chosen cells in file order, each as "line 7". Notes show no values."""
     if not chosen.any():
         return ()
     is_numbered = cells.index.name and is_numeric_dtype(cells.index)
     some = cells[chosen].sort_index() if is_numbered else cells[chosen]
-    return tuple(
-        f"{place(some, at)} ({value:.10g})"
-        if isinstance(value, float) and not math.isnan(value)
-        else place(some, at)
-        for at, value in enumerate(some.iloc[:PLACES_SHOWN])
-    )
+    return tuple(place(some, at) for at in range(min(len(some), PLACES_SHOWN)))

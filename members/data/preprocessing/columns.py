@@ -1,9 +1,10 @@
 """Encode one column of a table as float features: numbers, categories or dates."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -18,13 +19,13 @@ from members.data.preprocessing.cells import (
     number_of,
     parsed,
     places_of,
-    texts,
 )
 from members.data.preprocessing.dates import PARTS, DateOrder, Moments, moments_of
 
 # A number is reported if it lies outside the training range by this share of the range's width. If
 # no range was stored, it is reported at this many standard deviations from the mean.
 FAR_SHARE, FAR_DEVIATIONS = 0.5, 4.5
+_TRUTHS = {"False": 0.0, "True": 1.0}
 
 
 def far_outside(
@@ -65,10 +66,10 @@ class Unseen(NamedTuple):
 
 
 def _far_or_empty(
-    name: str, cells: pd.Series, far: NDArray[np.bool_], empty: NDArray[np.bool_], known: str
+    name: str, cells: pd.Series, far: NDArray[np.bool_], empty: NDArray[np.bool_]
 ) -> list[Unseen]:
     kinds = [
-        (far, "far", f"a value of '{name}' far outside training's range {known}"),
+        (far, "far", f"a value of '{name}' far outside training's range"),
         (empty, "empty", f"no '{name}', which training always had; they get its mean"),
     ]
     return [Unseen.among(cells, rows, kind, what) for rows, kind, what in kinds if rows.any()]
@@ -131,26 +132,24 @@ class Numeric:
 
     def unseen(self, values: NDArray[np.float64], rows: pd.Index) -> list[Unseen]:
         far = (values < self.usual[0]) | (values > self.usual[1])
-        if self.low is None or self.high is None:
-            known = f"(mean {self.mean:.6g}, standard deviation {self.std:.6g})"
-        else:
-            known = f"({self.low:.10g} to {self.high:.10g})"
         empty = np.isnan(values) & (not self.flagged)
         if not (far.any() or empty.any()):
             return []
-        return _far_or_empty(self.name, pd.Series(values, rows, name=self.name), far, empty, known)
+        return _far_or_empty(self.name, pd.Series(values, rows, name=self.name), far, empty)
 
 
 @dataclass(frozen=True)
 class Text:
     """A one-hot column. An empty cell is the category "", and an unknown value is all zeros.
 
-    `complete` is false if rare training values were encoded as unknown too.
+    `complete` is false if rare training values were encoded as unknown too. With `lenient`, a
+    category also matches in another case, unless two differ only so; and True matches 1.
     """
 
     name: str
     categories: Sequence[str]
     complete: bool
+    lenient: bool | None = field(default=None, kw_only=True)
 
     @property
     def width(self) -> int:
@@ -169,17 +168,30 @@ class Text:
         """Map a number to the category that spells it, such as 7 to "007", unless several do."""
         known = pd.Series(parsed(pd.Series(self.categories, dtype=object))[0]).dropna()
         known = known.drop_duplicates(keep=False)
-        return dict(zip(known[known.abs() < 2**53], known.index[known.abs() < 2**53], strict=True))
+        known = known[known.abs() < 2**53]
+        truths = {n: self._by_name[name] for name, n in _TRUTHS.items() if name in self._by_name}
+        return (truths if self.lenient else {}) | dict(zip(known, known.index, strict=True))
+
+    @cached_property
+    def by_folded(self) -> dict[str, int]:
+        """Map the case-folded names that match in any case to their categories."""
+        if not self.lenient:
+            return {}
+        counts = Counter(folded := [name.casefold() for name in self.categories])
+        truths = {name.lower(): self.by_number.get(n, -1) for name, n in _TRUTHS.items()}
+        names = {name: code for code, name in enumerate(folded) if counts[name] == 1}
+        return {name: code for name, code in truths.items() if code >= 0} | names
 
     @cached_property
     def _by_spelling(self) -> dict[str, int]:
         return {name: code for name, code in self._by_name.items() if category_of(name) == name}
 
     def _code(self, name: str) -> int:
-        if name not in self._by_name and self.by_number:
+        code = self._by_name.get(name, self.by_folded.get(name.casefold(), -1))
+        if code < 0 and self.by_number:
             with suppress(ValueError):
                 return self.by_number.get(number_of(name), -1)
-        return self._by_name.get(name, -1)
+        return code
 
     def code_of_cell(self, cell: Any) -> int:
         """Return the cell's category index, or −1. The cell 7 also matches the category 007."""
@@ -194,13 +206,10 @@ class Text:
     def unseen(self, cells: pd.Series) -> list[Unseen]:
         if not self.complete or not (unknown := self.codes(cells) < 0).any():
             return []
-        names = texts(cells).rename(self.name)
-        shown = next((f"'{one:.40}'" for one in names[unknown] if one), "an empty cell")
         what = (
-            f"a value of '{self.name}' that training lacked, such as {shown}; they count as none "
-            "of its categories"
+            f"a value of '{self.name}' that training lacked; they count as none of its categories"
         )
-        return [Unseen.among(names, unknown, "category", what)]
+        return [Unseen.among(cells.rename(self.name), unknown, "category", what)]
 
     def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
         self.encode_codes(self.codes(cells), out)
@@ -249,7 +258,7 @@ class Date:
 
     If `flagged`, an empty cell gets the means and a 0/1 feature; otherwise it stays NaN. `low` and
     `high` are the training range, in days since 1970. If `clamped`, the network sees a time beyond
-    that range as its nearer end.
+    that range as its nearer end. `zone` and `last_year` say how `moments_of` reads a cell.
     """
 
     name: str
@@ -259,6 +268,8 @@ class Date:
     low: float
     high: float
     clamped: bool = False
+    zone: str | None = None
+    last_year: int | None = None
 
     @property
     def width(self) -> int:
@@ -268,8 +279,12 @@ class Date:
     def quantities(self) -> int:
         return len(self.parts)
 
+    def moments(self, cells: pd.Series) -> pd.DatetimeIndex:
+        """Read the cells as training did, on its clock."""
+        return moments_of(cells, self.order, zone=self.zone, last_year=self.last_year)
+
     def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
-        self.encode_moments(moments_of(cells, self.order), out)
+        self.encode_moments(self.moments(cells), out)
 
     def encode_moments(self, moments: Moments, out: NDArray[np.float32]) -> None:
         empty, filler = np.isnat(np.asarray(moments)), 0 if self.flagged else np.nan
@@ -290,9 +305,7 @@ class Date:
         return far & ~empty, empty & (not self.flagged)
 
     def unseen(self, cells: pd.Series) -> list[Unseen]:
-        far, empty = self.far_and_empty(moments_of(cells, self.order))
-        known = f"({self._shown(self.low)} to {self._shown(self.high)})"
-        return _far_or_empty(self.name, cells, far, empty, known)
+        return _far_or_empty(self.name, cells, *self.far_and_empty(self.moments(cells)))
 
     def _shown(self, days: float) -> str:
         if not {"day_sine", "day_cosine"} & self.parts.keys():

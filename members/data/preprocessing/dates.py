@@ -11,7 +11,8 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import is_datetime64_any_dtype
 
-from members.data.preprocessing.cells import NO_NUMBER, place, texts
+from members.data.preprocessing.cells import FORMULA_ERRORS, NO_NUMBER, place, texts
+from members.data.preprocessing.zones import offset_of, on_clock_of
 from members.errors import InputError
 
 # The order of day, month and year in a date such as 03/04/21.
@@ -41,6 +42,14 @@ _MOMENT = re.compile(
     re.IGNORECASE,
 )
 ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?)?"
+_ISO_WITH_ZONE = r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d(?::\d\d(?:\.\d+)?)?(?:Z|[-+]\d\d:\d\d)"
+_ISO_ZONE = r"(Z|[-+]\d\d:\d\d)$"
+_UNDATED = r"(?i)\d\d?(?::| ?[ap]\.?m)"
+_IN_9900S = r"^(?:[^:]*\D)?99(\d\d)\b"
+# Excel counts days from 1899-12-30. Five digits cover 1927 to 2173, and are never a year.
+_DAY_NUMBER, _EXCEL_1970 = r"[1-9][0-9]{4}(?:[.,][0-9]+)?", 25_569
+# Where a column has no rule of its own, two digits stand for one of the 100 years up to this one.
+POSIX_LAST_YEAR = 2068
 # What databases and spreadsheets hold for "no date": words, and spans of days since 1970.
 NO_DATE = (*NO_NUMBER, "0000-00-00", "unknown", "Unknown", "UNKNOWN", "TBD", "never", "Never")
 PLACEHOLDER_DAYS = ((-1e6, -718_000), (-25_569, -25_566), (2.5e6, 1e7))
@@ -90,8 +99,8 @@ def date_share(cells: pd.Series) -> float:
     names = texts(pd.Series(cells.dropna().unique()[:_SAMPLE]))
     if (names := names[~names.isin(["", *NO_DATE])]).empty:
         return 0.0
-    spelled = (names.map(partial(_respelled, order=one, utc=False)) for one in get_args(DateOrder))
-    return 1 - float(np.all([np.isnat(_parsed(one, "mixed", False)) for one in spelled], 0).mean())
+    spelled = (names.map(partial(_respelled, order=one)) for one in get_args(DateOrder))
+    return 1 - float(np.all([np.isnat(_parsed(one, "mixed")) for one in spelled], 0).mean())
 
 
 def order_of(cells: pd.Series) -> DateOrder | None:
@@ -106,25 +115,73 @@ def order_of(cells: pd.Series) -> DateOrder | None:
 
 
 def moments_of(
-    cells: pd.Series, order: DateOrder | None, advice: str = "", utc: bool = False
+    cells: pd.Series,
+    order: DateOrder | None,
+    advice: str = "",
+    zone: str | None = None,
+    last_year: int | None = None,
 ) -> pd.DatetimeIndex:
     """Return each cell's date and time, or NaT if it is empty. Raise on any other text.
 
-    That is the time on the local clock, unless `utc` applies a cell's offset. A time without a date
-    falls on 1970-01-01. `advice` is for the case that neither `order` nor a cell shows the order.
+    A time that names its zone is moved to the clock of `zone`. It is refused if `zone` is "", and
+    stays on its own clock if `zone` is None. The other arguments are those of `clocks_of`.
+    """
+    clocks, zones = clocks_of(cells, order, advice, last_year)
+    if zone is None or not (zoned := (zones != "") & ~np.isnat(clocks)).any():
+        return pd.DatetimeIndex(clocks)
+    offsets = offsets_of(zones)
+    if (wrong := zoned & (np.isnat(offsets) == bool(zone))).any():
+        why = "that is not known; write its offset, such as +05:30"
+        why = why if zone else "and training's had none; give it on training's clock, without one"
+        raise InputError(
+            f"{place(cells, int(wrong.argmax()))}: '{cells.name}' has the time "
+            f"'{cells[wrong].iloc[0]!s:.40}' with a zone {why}"
+        )
+    if zone:
+        moved = on_clock_of(zone, (clocks - offsets)[zoned])
+        # A time without a date stays on 1970-01-01.
+        if (undated := clocks[zoned].astype("datetime64[D]") == np.datetime64(0, "D")).any():
+            undated &= texts(cells[zoned]).str.match(_UNDATED).to_numpy(bool)
+            moved[undated] = moved[undated].astype(np.int64) % _SECONDS_A_DAY
+        clocks[zoned] = moved
+    return pd.DatetimeIndex(clocks)
+
+
+def offsets_of(zones: NDArray[np.object_]) -> NDArray[np.timedelta64]:
+    """Return how far each of the zones from `clocks_of` is ahead of UTC, or NaT if unknown."""
+    codes, distinct = pd.factorize(zones)
+    return np.array(list(map(offset_of, distinct)), "timedelta64[s]")[codes]
+
+
+def clocks_of(
+    cells: pd.Series, order: DateOrder | None, advice: str = "", last_year: int | None = None
+) -> tuple[NDArray[np.datetime64], NDArray[np.object_]]:
+    """Return each cell's time on its own clock, and its zone as written or as seconds, or "".
+
+    A time without a date falls on 1970-01-01, and two digits stand for one of the 100 years up to
+    `last_year`. `advice` is for the case that neither `order` nor a cell shows the order.
     """
     if is_datetime64_any_dtype(cells):
-        typed = pd.DatetimeIndex(cells)
-        typed = typed.tz_convert(None) if utc and typed.tz else typed.tz_localize(None)
-        return pd.DatetimeIndex(_without_placeholders(typed.to_numpy("datetime64[s]")))
+        typed, zones = pd.DatetimeIndex(cells), np.full(len(cells), "", object)
+        if typed.tz:
+            ahead = typed.tz_localize(None) - typed.tz_convert(None)
+            zones = np.nan_to_num(ahead.total_seconds()).astype(np.int64).astype(object)
+        return _without_placeholders(typed.tz_localize(None).to_numpy("datetime64[s]")), zones
     codes, distinct = pd.factorize(texts(cells))
     names = pd.Series(distinct, dtype=object)
-    is_iso = names.astype("string").str.fullmatch(ISO).to_numpy(bool)
+    strings, zones = names.astype("string"), np.full(len(names), "", object)
+    if (is_zoned := strings.str.fullmatch(_ISO_WITH_ZONE).to_numpy(bool)).any():
+        zones[is_zoned] = strings[is_zoned].str.extract(_ISO_ZONE)[0]
+        strings = strings.mask(is_zoned, strings.str.replace(_ISO_ZONE, "", regex=True))
+    is_iso = strings.str.fullmatch(ISO).to_numpy(bool)
     found = np.full(len(names), np.datetime64("NaT", "s"))
-    found[is_iso] = _parsed(names[is_iso], "ISO8601", utc)
-    is_far = names.astype("string").str.match(_FAR_YEAR).to_numpy(bool)
-    is_empty = names.isin(["", *NO_DATE]).to_numpy(bool) | is_far
-    if (others := ~is_iso & ~is_empty).any():
+    found[is_iso] = _parsed(strings[is_iso], "ISO8601")
+    if (is_day := strings.str.fullmatch(_DAY_NUMBER).to_numpy(bool)).any():
+        days = strings[is_day].str.replace(",", ".").to_numpy(np.float64) - _EXCEL_1970
+        found[is_day] = (days * _SECONDS_A_DAY).round().astype("datetime64[s]")
+    is_far = strings.str.match(_FAR_YEAR).to_numpy(bool)
+    is_empty = names.isin(["", *NO_DATE, *FORMULA_ERRORS]).to_numpy(bool) | is_far
+    if (others := ~is_iso & ~is_day & ~is_empty).any():
         order = order or order_of(names[others])
         short = _short_dates(names[others])
         if not order and len(unclear := short.index[short[0].map(int) != short[2].map(int)]):
@@ -132,8 +189,8 @@ def moments_of(
                 f"'{cells.name}' has dates such as {names[unclear[0]]}, and none shows the order "
                 f"of day, month and year; {advice or 'write them as 2021-03-04'}"
             )
-        spelled = names[others].map(lambda name: _respelled(name, order, utc))
-        found[others] = _parsed(spelled, "mixed", utc)
+        spelled = names[others].map(lambda name: _respelled(name, order, last_year))
+        found[others], zones[others] = _parsed(spelled, "mixed"), names[others].map(_zone_in)
     if (wrong := (np.isnat(found) & ~is_empty)[codes]).any():
         at = int(wrong.argmax())
         raise InputError(
@@ -141,7 +198,17 @@ def moments_of(
             f"{f', in the order {order},' if order else ''} and '{names[codes[at]]:.40}' is not "
             "one; correct or empty the cell, or train with the column in data.categorical"
         )
-    return pd.DatetimeIndex(_without_placeholders(found)[codes])
+    return _without_placeholders(found)[codes], zones[codes]
+
+
+def short_years(cells: pd.Series, order: DateOrder | None) -> list[int]:
+    """Return the distinct years, from 0 to 99, that the cells write with two digits."""
+    if is_datetime64_any_dtype(cells):
+        return []
+    names = texts(pd.Series(cells.unique())).astype("string")
+    # Such a year is spelled out with whatever century is asked for.
+    spelled = (_respelled(name, order, 9999) for name in names[~names.str.match(r"\d{4}")])
+    return sorted({int(year[1]) for one in spelled if (year := re.search(_IN_9900S, one))})
 
 
 def _without_placeholders(moments: NDArray[np.datetime64]) -> NDArray[np.datetime64]:
@@ -163,8 +230,12 @@ def _short_dates(names: pd.Series) -> pd.DataFrame:
     return names.str.extract(rf"^(?i:{_WEEKDAY}){_SHORT}(?!\d)").dropna()
 
 
-def _respelled(name: str, order: DateOrder | None, utc: bool) -> str:
-    """Spell a date so that pandas has nothing to guess. Return "" if it is none."""
+def _zone_in(name: str) -> str:
+    return (parts["zone"] or "").strip() if (parts := _MOMENT.fullmatch(name)) else ""
+
+
+def _respelled(name: str, order: DateOrder | None, last_year: int | None = None) -> str:
+    """Spell a date without a zone, so that pandas guesses nothing. Return "" if it is none."""
     if not (parts := _MOMENT.fullmatch(name)):
         return ""
     date, clock = parts["date"] or "1970-01-01", parts["clock"] or ""
@@ -173,20 +244,19 @@ def _respelled(name: str, order: DateOrder | None, utc: bool) -> str:
         day, month = (first, second) if order == "dmy" else (second, first)
         if order == "ymd" and len(year) == 2:
             year, month, day = f"{first:0>2}", second, year
-        date = f"{_with_century(year)}-{month:0>2}-{day:0>2}"
+        date = f"{_with_century(year, last_year)}-{month:0>2}-{day:0>2}"
         if int(month) > 12 or int(day) > 31:  # pandas would swap them.
             return ""
     elif named := re.fullmatch(r"(.*[a-z].*\D|.*[a-z])(\d\d)", date, re.IGNORECASE):
-        date = named[1] + _with_century(named[2])
-    offset = re.search(r"[-+][\d:]+", parts["zone"] or "") if utc else None
-    return f"{date} {clock}{offset[0] if offset else ''}".strip()
+        date = named[1] + _with_century(named[2], last_year)
+    return f"{date} {clock}".strip()
 
 
-def _with_century(year: str) -> str:
-    """As in POSIX, two digits stand for a year from 1969 to 2068."""
-    return year if len(year) > 2 else ("19" if year >= "69" else "20") + year
+def _with_century(year: str, last_year: int | None) -> str:
+    last = last_year or POSIX_LAST_YEAR
+    return year if len(year) > 2 else str(last - (last - int(year)) % 100)
 
 
-def _parsed(names: pd.Series, form: str, utc: bool) -> NDArray[np.datetime64]:
-    found = pd.to_datetime(names, format=form, errors="coerce", utc=utc)
-    return pd.DatetimeIndex(found).tz_localize(None).to_numpy("datetime64[s]")
+def _parsed(names: pd.Series, form: str) -> NDArray[np.datetime64]:
+    found = pd.to_datetime(names, format=form, errors="coerce")
+    return pd.DatetimeIndex(found).to_numpy("datetime64[s]")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -11,10 +11,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import is_numeric_dtype, is_scalar
 from pyarrow import compute
 
-from members.data.preprocessing.cells import EMPTY, NO_NUMBER, numbers, place
+from members.data.preprocessing.cells import EMPTY, NO_NUMBER, number_of, numbers, place
 from members.errors import InputError
 
 # Readers append this space to a cell that the file stores as a number: its "." is a decimal point.
@@ -28,7 +28,10 @@ _CODES = (
 # A code needs its space, or the identifier INR0042 would be a sum of money.
 _CURRENCY = f"[A-Z]{{0,2}}\\$|[€£¥₹₩₽₺₪₫₱฿₴₦]|^(?:{_CODES})[{_GAPS}]|[{_GAPS}](?:{_CODES})$"
 _AMOUNT = f"[0-9][eE][-+]?[0-9]|[-+−()0-9.,{_GAPS}]"
-_AMBIGUOUS = r"^\s*[-+]?[1-9][0-9]{0,2}\.[0-9]{3} *$"
+# This is a plain number, unless the decimal mark is a comma.
+AMBIGUOUS = r"^\s*[-+]?[1-9][0-9]{0,2}\.[0-9]{3} *$"
+# Where these signs come first, as in $1,200, a comma separates thousands.
+_POINT_CURRENCY = r"^[-−( ]*(?:US)?[$£¥₹]"
 _NUMBER_LIKE = re.compile(r"[-+−(]*[$€£¥]? ?[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)? ?[%)$€£]?")
 
 
@@ -56,29 +59,50 @@ def is_mostly_numbers(cells: pd.Series) -> bool:
 
 
 class Numbers:
-    """A parser for one file's numbers, which infers their decimal mark.
+    """A parser for the numbers of one file, or of one batch of rows in memory.
 
-    An ambiguous cell such as 1,234 takes the first of: `decimal`; the mark of its column's other
-    cells; the mark of all columns but `codes`. Failing those, 1.234 is a fraction unless
-    `commas_likely`. `option` is the setting or flag for `decimal`, for messages.
+    In a file, an ambiguous cell such as 1,234 takes the first of: `decimal`; the mark of its
+    column's other cells; the mark of all columns but `codes`; the mark that training found,
+    `trained`. Failing those, 1.234 is a fraction unless `commas_likely`. `option` is the setting or
+    flag for `decimal`, for messages.
+
+    Rows in memory have no `option`. They need not come from one place, so `trained` decides, and
+    an ambiguous cell is refused if its column shows the other mark.
     """
 
     def __init__(
-        self, decimal: str | None, commas_likely: bool, option: str, codes: Collection[str] = ()
+        self,
+        decimal: str | None,
+        commas_likely: bool,
+        option: str | None,
+        codes: Collection[str] = (),
+        trained: str | None = None,
     ) -> None:
-        self._decimal, self._commas_likely = decimal, commas_likely
-        self._option, self._codes = option, set(codes)
+        self._decimal, self._commas_likely = decimal, commas_likely or trained == ","
+        self._codes, self._in_memory = set(codes), option is None
+        self._trained = None if commas_likely and trained == "." else trained
+        self._remedy = (
+            f'give the decimal mark, "." or ",", as {option}' if option else "give it as a number"
+        )
         self._marks: dict[str, set[str]] = defaultdict(set)
         self._all_marks: set[str] = set()
         self._currencies: dict[str, str] = {}
         # The frame that was last scanned for each mark.
         self._scanned: dict[str, pd.DataFrame] = {}
-        self._assumed_points = False
+        # The mark by which ambiguous cells were read, before any cell showed one.
+        self._assumed: str | None = None
+        self._has_plain_fractions = False
 
     @property
     def has_decimal_commas(self) -> bool:
         """Whether any number so far had a decimal comma."""
         return self._decimal == "," or "," in self._all_marks
+
+    @property
+    def mark(self) -> str | None:
+        """The decimal mark of the numbers so far. None if they show neither, or both."""
+        marks = self._all_marks | ({"."} if self._has_plain_fractions else set())
+        return self._decimal or (marks.pop() if len(marks) == 1 else None)
 
     def typed(self, whole: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
         """Convert to floats those of the columns that hold only plain, unambiguous numbers."""
@@ -89,8 +113,8 @@ class Numbers:
         if not (names := _text_columns(part, names)):
             return part
         columns: dict[str, Any] = self._floats(part, names, whole)
-        if not (self._decimal or self._all_marks or self._assumed_points):
-            self._assumed_points = any(_any_match(part[name], _AMBIGUOUS) for name in columns)
+        if not (self._decimal or self._all_marks or self._assumed):
+            self._assumed = "." if any(_any_match(part[n], AMBIGUOUS) for n in columns) else None
         columns |= {n: self._normalised(part[n], whole).array for n in names if n not in columns}
         return _replaced(part, columns)
 
@@ -103,12 +127,12 @@ class Numbers:
             found = pool.map(_cast_to_floats, [pa.array(part[name].array) for name in names])
             parsed = dict(zip(names, found, strict=True))
         floats = {name: values for name, values in parsed.items() if values is not None}
-        if self._decimal == ".":
-            return floats
         if floats and not self._decimal:
             self._scan(whole, ",", skipped=floats if len(part) == len(whole) else ())
-        if self.has_decimal_commas or self._commas_likely:
-            return {name: floats[name] for name in floats if not _any_match(part[name], _AMBIGUOUS)}
+        if self._decimal != "." and (self.has_decimal_commas or self._commas_likely):
+            floats = {n: one for n, one in floats.items() if not _any_match(part[n], AMBIGUOUS)}
+        if not self._has_plain_fractions:
+            self._has_plain_fractions = any((one % 1 > 0).any() for one in floats.values())
         return floats
 
     def _normalised(self, cells: pd.Series, whole: pd.DataFrame) -> pd.Series:
@@ -118,7 +142,7 @@ class Numbers:
         self._refuse_mixed_currencies(cells[dot | comma])
         self._record_marks(str(cells.name), dot, comma)
         ambiguous = dot & comma & text.str.contains("[.,]").astype(bool)
-        if ambiguous.any() and self._decimal_mark(str(cells.name), text[ambiguous], whole) == ",":
+        if ambiguous.any() and self._decimal_mark(str(cells.name), cells[ambiguous], whole) == ",":
             dot = dot & ~ambiguous
         plain = text.str.replace(f"[,{_GAPS}]", "", regex=True).where(dot, cells)
         swapped = text.mask(dot, "").str.replace(f"[.{_GAPS}]", "", regex=True)
@@ -127,10 +151,11 @@ class Numbers:
     def _record_marks(self, name: str, dot: pd.Series, comma: pd.Series) -> None:
         sure = {".": dot & ~comma, ",": comma & ~dot}
         self._marks[name] |= {mark for mark in sure if sure[mark].any()}
-        if self._assumed_points and "," in self._marks[name] - self._all_marks:
+        other, marks = (",", "commas") if self._assumed == "." else (".", "points")
+        if self._assumed and not self._in_memory and other in self._marks[name] - self._all_marks:
             raise InputError(
-                f"{place(comma, int(sure[','].argmax()))}: decimal commas begin in '{name}', after "
-                f'numbers such as 1.234; give the decimal mark, "." or ",", as {self._option}'
+                f"{place(comma, int(sure[other].argmax()))}: decimal {marks} begin in '{name}', "
+                f"after numbers such as 1.234; {self._remedy}"
             )
         self._all_marks |= self._marks[name]
 
@@ -151,17 +176,26 @@ class Numbers:
             return self._decimal
         if name in whole and not is_numeric_dtype(whole[name]):
             self._record_marks(name, *_match_notations(_sample(whole[name]))[1:])
-        for character in "" if self._marks[name] else ",.":
-            self._scan(whole, character)
-        marks = self._marks[name] or self._all_marks
+        if self._in_memory and self._trained:
+            marks = self._marks[name] | {self._trained}
+        else:
+            for character in "" if self._marks[name] else ",.":
+                self._scan(whole, character)
+            marks = self._marks[name] or self._all_marks
         if len(marks) == 1:
             return next(iter(marks))
-        doubtful = ambiguous if self._commas_likely else ambiguous[ambiguous.str.contains(",")]
+        if self._trained and not marks:
+            self._assumed = self._trained
+            return self._trained
+        doubtful = ambiguous
+        if not self._commas_likely:
+            doubtful = doubtful[doubtful.str.contains(",")]
+            doubtful = doubtful if marks else doubtful[~doubtful.str.contains(_POINT_CURRENCY)]
         if not len(doubtful):
             return "."
         raise InputError(
-            f"{place(doubtful, 0)}: '{doubtful.iloc[0]}' in '{name}' could be a fraction or "
-            f'thousands; give the decimal mark, "." or ",", as {self._option}'
+            f"{place(doubtful, 0)}: '{doubtful.iloc[0].strip()}' in '{name}' could be a fraction "
+            f"or thousands; {self._remedy}"
         )
 
     def _refuse_mixed_currencies(self, cells: pd.Series) -> None:
@@ -182,6 +216,34 @@ def with_floats(frame: pd.DataFrame, names: list[str], advice: str) -> pd.DataFr
     """Convert a result of `Numbers.plain` to floats. Errors end with `advice`."""
     kinds = frame.dtypes.to_dict()
     return _replaced(frame, {n: numbers(frame[n], advice) for n in names if kinds[n] != np.float64})
+
+
+def floats_of(columns: Mapping[str, pd.Series], mark: str | None) -> dict[str, NDArray[np.float64]]:
+    """Parse columns in memory, with cells of any types. `mark` is training's decimal mark."""
+    found = {name: numbers(cells) for name, cells in columns.items() if is_numeric_dtype(cells)}
+    if parts := {name: _typed_and_text(one) for name, one in columns.items() if name not in found}:
+        index = next(iter(columns.values())).index
+        text = pd.DataFrame({name: part[1] for name, part in parts.items()}, index)
+        plain = Numbers(None, False, None, trained=mark).plain(text, list(parts), text)
+        found |= {name: np.fmin(part[0], numbers(plain[name])) for name, part in parts.items()}
+    return found
+
+
+def _typed_and_text(cells: pd.Series) -> tuple[NDArray[np.float64], Any]:
+    """Split a column into its typed numbers, with NaN for the rest, and the rest as text."""
+    typed = np.full(len(cells), np.nan)
+    if cells.dtype == "string[pyarrow]":
+        return typed, cells.fillna("").array
+    text = [""] * len(cells)
+    for at, cell in enumerate(cells.tolist()):
+        if isinstance(cell, str):
+            text[at] = cell.encode(errors="replace").decode()
+            continue
+        try:
+            typed[at] = number_of(cell)
+        except (ValueError, OverflowError):
+            text[at] = "" if is_scalar(cell) and pd.isna(cell) else str(cell)
+    return typed, pd.array(text, "string[pyarrow]")
 
 
 def _text_columns(frame: pd.DataFrame, names: Collection[str]) -> list[str]:

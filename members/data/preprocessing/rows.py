@@ -1,5 +1,6 @@
 """Encode a few rows without pandas, whose overhead would be most of the time for one row."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,9 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import category_of, number_of
 from members.data.preprocessing.columns import Date, Numeric, Unseen
-from members.data.preprocessing.dates import iso_moments, moments_of
+from members.data.preprocessing.dates import iso_moments
+from members.data.preprocessing.missing import MissingCodes
+from members.data.preprocessing.numbers import AMBIGUOUS
 
 if TYPE_CHECKING:
     from members.data.preprocessing.tables import TableFormat
@@ -21,7 +24,12 @@ FEW_ROWS = 128
 class RowEncoder:
     """Gives what `TableFormat.encode` and `unseen` give, or None for inputs that need pandas."""
 
+    # An earlier version's pickle lacks these.
+    _missing: MissingCodes | None = None
+    _has_commas = False
+
     def __init__(self, form: "TableFormat") -> None:
+        self._missing, self._has_commas = form.missing_codes, form.decimal == ","
         self._names, self._width = form.names, form.width
         placed = list(enumerate(zip(form.columns, form.spans, strict=True)))
         self._others = [
@@ -44,9 +52,13 @@ class RowEncoder:
             return None
         if index is None:
             index = inputs.index if isinstance(inputs, pd.DataFrame) else pd.RangeIndex(len(rows))
+        if missing := self._missing:
+            rows = [[None if missing.holds(cell) else cell for cell in row] for row in rows]
+        if self._has_commas and any(_is_ambiguous(row[at]) for row in rows for at in self._places):
+            return None
         try:
-            numbers = [[number_of(row[at]) for at in self._places] for row in rows]
-            return self._encoded(rows, np.array(numbers, np.float64), index)
+            numbers = np.array([[number_of(row[at]) for at in self._places] for row in rows], float)
+            return self._encoded(rows, missing.emptied(numbers) if missing else numbers, index)
         except (ValueError, TypeError, OverflowError):  # The path through pandas names the cause.
             return None
 
@@ -105,11 +117,15 @@ class RowEncoder:
         out[:, self._flags] = empty[:, self._flagged]
 
 
+def _is_ambiguous(cell: object) -> bool:
+    return isinstance(cell, str) and bool(re.match(AMBIGUOUS, cell))
+
+
 def _encode_and_check(column: Any, cells: list[Any], out: NDArray[np.float32]) -> bool:
     """Encode a column of categories or dates, and return whether it has something to report."""
     if isinstance(column, Date):
         if (moments := iso_moments(cells)) is None:
-            moments = moments_of(pd.Series(cells), column.order)
+            moments = column.moments(pd.Series(cells))
         column.encode_moments(moments, out)
         return bool(np.logical_or(*column.far_and_empty(moments)).any())
     codes = [column.code_of_cell(cell) for cell in cells]

@@ -1,7 +1,7 @@
 """Encode a table's columns as float features."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -14,10 +14,11 @@ from torch import Tensor
 from members.data.preprocessing.cells import (
     column_name,
     float_columns,
-    numbers,
     texts,
 )
 from members.data.preprocessing.columns import Column, Date, Numeric, Text, Unseen, column_from
+from members.data.preprocessing.missing import MissingCodes, blanked
+from members.data.preprocessing.numbers import floats_of
 from members.data.preprocessing.rows import RowEncoder
 from members.errors import InputError
 
@@ -36,17 +37,24 @@ class TableFormat:
     """The encoding of a table's input columns.
 
     `identifiers` names the columns that were left out as row identifiers. `decimal_commas` is true
-    if the training file had decimal commas.
+    if the training file had any decimal comma, and `decimal` is its mark if it showed just one.
+    `missing` holds the codes that mean an empty cell.
     """
 
     columns: Sequence[Column]
     identifiers: Sequence[str] = ()
     decimal_commas: bool = False
+    decimal: str | None = field(default=None, kw_only=True)
+    missing: Sequence[float | str] = field(default=(), kw_only=True)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
         columns = list(map(column_from, stored["columns"]))
-        return cls(columns, stored["identifiers"], stored["decimal_commas"])
+        return cls(**{**stored, "columns": columns})
+
+    @cached_property
+    def missing_codes(self) -> MissingCodes | None:
+        return MissingCodes(self.missing) if self.missing else None
 
     @property
     def names(self) -> list[str]:
@@ -114,7 +122,14 @@ class TableFormat:
     def numbers(self, frame: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
         """Return the numeric columns, with NaN for an empty cell. Raise on text or infinities."""
         ready = {n: one for n, one in float_columns(frame).items() if not np.isinf(one).any()}
-        return {n: ready[n] if n in ready else numbers(frame[n]) for n in self.names_of(Numeric)}
+        names, codes = self.names_of(Numeric), self.missing_codes
+        ready |= floats_of({n: self.cells(frame, n) for n in names if n not in ready}, self.decimal)
+        return {name: codes.emptied(ready[name]) if codes else ready[name] for name in names}
+
+    def cells(self, frame: pd.DataFrame, name: str) -> pd.Series:
+        """Return one column, with the `missing` codes made empty."""
+        cells, codes = frame[name], self.missing_codes
+        return blanked(cells, codes.among(cells)) if codes else cells
 
     def encode(self, frame: pd.DataFrame) -> NDArray[np.float32]:
         # Columns are filled where each is contiguous, which is several times faster.
@@ -125,7 +140,7 @@ class TableFormat:
             if isinstance(column, Numeric):
                 column.encode(values[column.name], out)
             else:
-                column.encode(frame[column.name], out)
+                column.encode(self.cells(frame, column.name), out)
         return np.ascontiguousarray(features)
 
     def encode_few(
@@ -152,9 +167,9 @@ class TableFormat:
                 found += one.unseen(values[one.name], frame.index)
                 blank &= np.isnan(values[one.name])
             else:
-                found += one.unseen(frame[one.name])
+                found += one.unseen(cells := self.cells(frame, one.name))
                 if blank.any():
-                    blank[blank] = texts(frame[one.name][blank]) == ""
+                    blank[blank] = texts(cells[blank]) == ""
         if blank.any():
             what = "no input at all, as a note below a table would; they are predicted all the same"
             found.append(Unseen.among(frame.iloc[:, 0].rename(""), blank, "blank", what))

@@ -36,14 +36,22 @@ class TextFormat(TableFormat):
     max_tokens: int = 512
 
     @classmethod
-    def of(cls, names: Sequence[str], tokenizer: str, pad_id: int, max_tokens: int) -> Self:
+    def of(
+        cls,
+        names: Sequence[str],
+        tokenizer: str,
+        pad_id: int,
+        max_tokens: int,
+        missing: Sequence[float | str] = (),
+    ) -> Self:
         """The texts also count as identifiers, so that `multiswag predict` copies them."""
         columns = [Text(name, (), complete=False) for name in names]
-        return cls(columns, list(names), False, tokenizer, pad_id, max_tokens)
+        return cls(columns, list(names), False, tokenizer, pad_id, max_tokens, missing=missing)
 
     def describe(self) -> dict[str, Any]:
         """Return the arguments of `of`, without the tokenizer."""
-        return {"names": self.names, "pad_id": self.pad_id, "max_tokens": self.max_tokens}
+        described = {"names": self.names, "pad_id": self.pad_id, "max_tokens": self.max_tokens}
+        return described | ({"missing": self.missing} if self.missing else {})
 
     def matched(self, inputs: Any) -> pd.DataFrame:
         """Also accept a string, a list of them, or a list of pairs."""
@@ -65,7 +73,7 @@ class TextFormat(TableFormat):
         """Return the texts with one Unicode form and one kind of line end, and "" if empty."""
         strings = np.empty((len(frame), len(self.names)), object)
         for at, name in enumerate(self.names):
-            cells = frame[name].tolist()
+            cells = self.cells(frame, name).tolist()
             if wrong := [row for row, cell in enumerate(cells) if not _is_text(cell)]:
                 raise InputError(
                     f"{place(frame, wrong[0])}: '{name}' must be text; got {cells[wrong[0]]!r:.40}"

@@ -11,6 +11,7 @@ from zipfile import BadZipFile, ZipFile
 
 from members.errors import InputError
 from orchestrator.data.images.listing import is_image, listing, subfolders
+from orchestrator.settings.sections import Data
 
 MOST_FILES = 5_000_000
 # An archive may unpack to this many times its size, and to this many bytes however small it is.
@@ -22,13 +23,16 @@ _NOT_UNPACKED = (
 )
 
 
-def unpacked(archive: Path, scratch: Path) -> Path:
+def unpacked(archive: Path, scratch: Path, settings: Data) -> Path:
     """Unpack an archive and return its folder of splits or classes. Return a folder as it is."""
     if archive.is_dir():
         return archive
     scratch.mkdir(exist_ok=True)
     try:
-        (_unzip if archive.suffix.lower() == ".zip" else _untar)(archive, scratch)
+        if archive.suffix.lower() == ".zip":
+            _unzip(archive, scratch, "cp437" if settings.EARLIER else settings.encoding or "UTF-8")
+        else:
+            _untar(archive, scratch)
     except InputError:
         raise
     except _NOT_UNPACKED as error:
@@ -44,8 +48,16 @@ def unpacked(archive: Path, scratch: Path) -> Path:
     return top.folders[0] if only_wraps else scratch
 
 
-def _unzip(archive: Path, scratch: Path) -> None:
-    with ZipFile(archive) as packed:
+def _unzip(archive: Path, scratch: Path, encoding: str) -> None:
+    """`encoding` is for the names that the archive does not mark as UTF-8."""
+    try:
+        packed = ZipFile(archive, metadata_encoding=encoding)
+    except (UnicodeError, LookupError) as error:
+        raise InputError(
+            f"the names in {archive} cannot be read as {encoding} ({error}); give their encoding "
+            "as data.encoding, such as cp437 or shift_jis"
+        ) from None
+    with packed:
         entries = packed.infolist()
         size = sum(entry.file_size for entry in entries)
         _check_size(archive, len(entries), size, shutil.disk_usage(scratch).free)

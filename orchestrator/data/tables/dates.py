@@ -1,12 +1,26 @@
 """Find a table's columns of dates and times, and fit their encoding to the training rows."""
 
+import re
+from typing import NamedTuple
+
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 from pandas.api.types import is_numeric_dtype
 
-from members.data.preprocessing.cells import texts
+from members.data.preprocessing.cells import place, texts
 from members.data.preprocessing.columns import Date
-from members.data.preprocessing.dates import PARTS, DateOrder, date_share, moments_of, order_of
+from members.data.preprocessing.dates import (
+    PARTS,
+    DateOrder,
+    clocks_of,
+    date_share,
+    moments_of,
+    offsets_of,
+    order_of,
+    short_years,
+)
+from members.data.preprocessing.zones import zone_of
 
 # A column holds dates if this share of its values are. Any other cell is then refused.
 MOSTLY = 0.95
@@ -15,6 +29,23 @@ ADVICE = 'set data.date_order to "dmy", "mdy" or "ymd", or list the column in da
 PERIODS = {"year_sine": 300, "year_cosine": 300, "day": 60, "weekday": 14}
 # A feature divided by MUTED still decodes, but barely moves the network. TWO_YEARS is in days.
 MUTED, TWO_YEARS = 1000, 600
+# As in spreadsheets, two digits stand for a year up to 2029, unless a column's years run across it.
+# Years are in one run if they are at most YEARS_APART, and a run that is centred later than
+# LATEST_CENTRE is in the past century. None of these may depend on today's date.
+USUAL_LAST_YEAR, YEARS_APART, LATEST_CENTRE = 2029, 3, 2040
+_OF_BIRTH = re.compile(r"(?i)birth|born|(?<![a-z])dob(?![a-z])")
+_ORDERS = {"dmy": "day, month, year", "mdy": "month, day, year", "ymd": "year, month, day"}
+
+
+class DateHints(NamedTuple):
+    """What a table says about a column of dates. `zone` is that of a typed column.
+
+    An `earlier` run ignores zones, and takes two digits for a year from 1969 to 2068.
+    """
+
+    order: DateOrder | None
+    zone: str | None = None
+    earlier: bool = False
 
 
 def holds_dates(cells: pd.Series) -> bool:
@@ -33,13 +64,18 @@ def holds_dates(cells: pd.Series) -> bool:
 
 
 def date_note(cells: pd.Series, column: Date) -> str:
-    """Say how the training rows were read, so that a wrong order or century shows."""
-    first, last = (np.datetime64(int(days // 1), "D") for days in (column.low, column.high))
-    span = f"dates from {first} to {last}" if column.high >= 1 or column.low < 0 else "times of day"
-    others = moments_of(cells, column.order).isna() & (texts(cells) != "").to_numpy(bool)
-    if others.any():
-        span += f"; {others.sum():,} cell(s) such as '{cells[others].iloc[0]}' count as empty"
-    return f"'{column.name}' holds {span}"
+    """Say how the training rows were read, so that a wrong order, century or zone shows."""
+    note = "dates" if column.high >= 1 or column.low < 0 else "times of day"
+    if column.order and not texts(cells.iloc[:1000]).str.fullmatch(r"\d{4}.*|").all():
+        note += f", read as {_ORDERS[column.order]}"
+    if column.last_year and short_years(cells.iloc[:1000], column.order):
+        note += f", with two digits for a year from {column.last_year - 99} to {column.last_year}"
+    if column.zone:
+        note += f", on the clock of {column.zone}"
+    if (others := column.moments(cells).isna() & (texts(cells) != "").to_numpy(bool)).any():
+        first = place(cells[others].sort_index(), 0)
+        note += f"; {others.sum():,} placeholder(s) count as empty, the first in {first}"
+    return f"'{column.name}' holds {note}"
 
 
 def date_orders(
@@ -51,9 +87,34 @@ def date_orders(
     return {name: own[name] or (next(iter(shown)) if len(shown) == 1 else None) for name in names}
 
 
-def fit_date(cells: pd.Series, order: DateOrder | None, forecasts: bool = False) -> Date | None:
+def last_year_of(cells: pd.Series, order: DateOrder | None) -> int | None:
+    """Return the last of the 100 years that two digits stand for. None if no cell has such."""
+    if not (short := short_years(cells, order)):
+        return None
+    last, twice = USUAL_LAST_YEAR, np.array([2000 + year + c for c in (0, 100) for year in short])
+    for run in np.split(twice, 1 + np.flatnonzero(np.diff(twice) > YEARS_APART)):
+        if run[0] <= USUAL_LAST_YEAR < run[-1] < run[0] + 100:
+            is_past = _OF_BIRTH.search(str(cells.name)) or run[0] + run[-1] > 2 * LATEST_CENTRE
+            last = run[0] - 1 if is_past else run[-1]
+    return _last_year_around(last - (last - np.array(short)) % 100)
+
+
+def _last_year_around(years: NDArray[np.integer]) -> int:
+    """Leave room for later years, and for a few earlier ones."""
+    ahead = max(USUAL_LAST_YEAR, int(np.median(years)) + 50)
+    return int(max(years.max(), min(ahead, years.min() + 90)))
+
+
+def fit_date(cells: pd.Series, hints: DateHints, forecasts: bool = False) -> Date | None:
     """Return None if all cells are the same moment. `forecasts`: later rows are to be predicted."""
-    moments = moments_of(cells, order, ADVICE)
+    order, zone = hints.order, None
+    last_year = None if hints.earlier else last_year_of(cells, order)
+    clocks, zones = clocks_of(cells, order, ADVICE, last_year)
+    if not hints.earlier:
+        zone = hints.zone or zone_of(clocks, offsets_of(zones))
+    moments = (
+        moments_of(cells, order, ADVICE, zone, last_year) if zone else pd.DatetimeIndex(clocks)
+    )
     known = moments.dropna()
     if known.nunique() < 2:
         return None
@@ -63,6 +124,10 @@ def fit_date(cells: pd.Series, order: DateOrder | None, forecasts: bool = False)
     if forecasts and "year_sine" in parts and np.ptp(days) < TWO_YEARS:
         # One year cannot tell the season from a trend, and only the season can be carried forward.
         parts["time"][1] *= MUTED
+    if not hints.earlier:
+        last_year = last_year or _last_year_around(known.year.to_numpy())
+        # If the time of day counts and its zone is not known, another zone cannot be converted.
+        zone = zone or ("" if "day_sine" in parts else None)
     return Date(
         str(cells.name),
         {part: list(map(float, pair)) for part, pair in parts.items()},
@@ -70,4 +135,6 @@ def fit_date(cells: pd.Series, order: DateOrder | None, forecasts: bool = False)
         order,
         float(days.min()),
         float(days.max()),
+        zone=zone,
+        last_year=last_year,
     )

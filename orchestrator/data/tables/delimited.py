@@ -8,8 +8,9 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
+from statistics import multimode
 from typing import Any
 
 import numpy as np
@@ -48,17 +49,19 @@ class DelimitedText:
             if "\0" in self._first_line:
                 raise UnicodeError("its first line holds NUL characters")
         is_one_column = folded_names([self._first_line.strip().strip('"')]) == folded_names(wanted)
+        self._literal_tabs = not is_one_column and self._has_literal_quotes()
         self.separator = "," if is_one_column else self._find_separator()
         self.may_have_row_names = self.separator == "\t" or self._first_line.startswith('"')
 
     def head(self) -> list[Record]:
         with self._lines() as lines:
-            return first_filled(_records(lines, self.separator))
+            return first_filled(self._records(lines, self.separator))
 
     def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
         """Split regular lines with pyarrow, and the rest with `csv`, which locates errors."""
         with self._lines() as lines:
-            number = 1 + next(end for at, _, end in _spans(lines, self.separator, 1) if at == after)
+            spans = self._spans(lines, self.separator, 1)
+            number = 1 + next(end for at, _, end in spans if at == after)
             while some := list(islice(lines, rows)):
                 end = number + len(some)
                 if (columns := self._split(some, width)) is not None:
@@ -67,7 +70,9 @@ class DelimitedText:
                     continue
                 records, trim = [], self._is_padded("".join(some))
                 # The last record may go on into the lines that follow.
-                for first, cells, last in _spans(chain(some, lines), self.separator, number, trim):
+                for first, cells, last in self._spans(
+                    chain(some, lines), self.separator, number, trim
+                ):
                     if last > first:
                         self._refuse_stray_quotes(first, last, cells)
                     is_blank = not some[first - end].strip()
@@ -97,6 +102,21 @@ class DelimitedText:
         except (EOFError, gzip.BadGzipFile, zlib.error) as error:
             raise InputError(f"it is not a whole gzip file ({error})") from None
 
+    def _has_literal_quotes(self) -> bool:
+        """Whether this is tab-separated text in which quotation marks enclose nothing.
+
+        It is if some line has a mark out of place, and from there on all have the usual tabs.
+        """
+        with self._lines() as lines:
+            filled = (line for line in lines if line.strip())
+            head = list(islice(filled, HEAD_ROWS))
+            tabs = max(multimode(line.count("\t") for line in head), default=0)
+            rest = dropwhile(_is_well_quoted, chain(head, filled) if tabs else ())
+            return {line.count("\t") for line in rest} == {tabs}
+
+    def _quotes(self, separator: str) -> bool:
+        return not (self._literal_tabs and separator == "\t")
+
     def _find_separator(self) -> str:
         if _QUOTED_NAMES.fullmatch(self._first_line):
             return " "
@@ -108,7 +128,7 @@ class DelimitedText:
         """How many of the first lines the separator cuts into the same number of cells."""
         widths: Counter[int] = Counter()
         with self._lines() as lines, suppress(InputError):
-            for _, cells in islice(_records(lines, separator), HEAD_ROWS):
+            for _, cells in islice(self._records(lines, separator), HEAD_ROWS):
                 widths[len(cells)] += len(cells) > 1
         return max(widths.values(), default=0)
 
@@ -123,7 +143,7 @@ class DelimitedText:
         text, separator = "".join(lines), re.escape(self.separator)
         if self.separator == " " or text.startswith("\ufeff") or any(map(str.isspace, lines)):
             return None
-        if '"' in text:
+        if (quotes := self._quotes(self.separator)) and '"' in text:
             cell = f'(?:"(?:(?:[^" ]|"")(?:[^"]|"")*)?"|[^"{separator}]*)'
             regular = compute.match_substring_regex(
                 lines, rf"^{cell}(?:{separator}{cell})*[\r\n]*$"
@@ -137,7 +157,7 @@ class DelimitedText:
             table = arrow_csv.read_csv(
                 pa.py_buffer(content),
                 arrow_csv.ReadOptions(block_size=block_size, column_names=names),
-                arrow_csv.ParseOptions(delimiter=self.separator),
+                arrow_csv.ParseOptions(delimiter=self.separator, quote_char=quotes and '"'),
                 arrow_csv.ConvertOptions(
                     check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())
                 ),
@@ -192,23 +212,32 @@ class DelimitedText:
         """The (column, value) pairs of the first rows."""
         return {(at, c.strip()) for _, row in self.head() for at, c in enumerate(row) if c.strip()}
 
+    def _records(self, lines: Iterable[str], separator: str) -> Iterator[Record]:
+        return ((first, cells) for first, cells, _ in self._spans(lines, separator, 1))
 
-def _records(lines: Iterable[str], separator: str) -> Iterator[Record]:
-    return ((first, cells) for first, cells, _ in _spans(lines, separator, 1))
+    def _spans(
+        self, lines: Iterable[str], separator: str, start: int, trim: bool = True
+    ) -> Iterator[tuple[int, list[str], int]]:
+        """Yield each record's first line number, its cells and its last line number."""
+        quoting: Any = csv.QUOTE_MINIMAL if self._quotes(separator) else csv.QUOTE_NONE
+        reader = csv.reader(
+            lines, delimiter=separator, quoting=quoting, skipinitialspace=trim, strict=True
+        )
+        first = start
+        try:
+            for cells in reader:
+                yield first, cells, start + reader.line_num - 1
+                first = start + reader.line_num
+        except csv.Error as error:
+            raise InputError(
+                f"line {first} has a quotation mark out of place, or a cell of over "
+                f"{LONGEST_QUOTED_CELL:,} characters ({error})"
+            ) from None
 
 
-def _spans(
-    lines: Iterable[str], separator: str, start: int, trim: bool = True
-) -> Iterator[tuple[int, list[str], int]]:
-    """Yield each record's first line number, its cells and its last line number."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=trim, strict=True)
-    first = start
+def _is_well_quoted(line: str) -> bool:
+    """Whether each tab-separated cell that starts with a quotation mark also ends with it."""
     try:
-        for cells in reader:
-            yield first, cells, start + reader.line_num - 1
-            first = start + reader.line_num
-    except csv.Error as error:
-        raise InputError(
-            f"line {first} has a quotation mark out of place, or a cell of over "
-            f"{LONGEST_QUOTED_CELL:,} characters ({error})"
-        ) from None
+        return '"' not in line or bool(next(csv.reader([line], delimiter="\t", strict=True)))
+    except csv.Error:
+        return False

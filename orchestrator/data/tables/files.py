@@ -28,13 +28,15 @@ CHUNK_CELLS = 2**21
 class ReadOptions(NamedTuple):
     """The user's options for reading a table. In messages, `prefix` precedes their names.
 
-    With `prefer_sheet`, a file that has no such `sheet` is read as if none had been named.
+    With `prefer_sheet`, a file that has no such `sheet` is read as if none had been named. With
+    `keep_empty`, a row of empty cells inside the table is a row like any other.
     """
 
     encoding: str | None = None
     sheet: str | None = None
     prefix: str = "data."
     prefer_sheet: bool = False
+    keep_empty: bool = False
 
 
 DEFAULTS = ReadOptions()
@@ -61,6 +63,8 @@ class TableFile:
         self.commas_likely = False
         # The sheet that was read, if there was a choice.
         self.chosen_sheet: str | None = None
+        # The time zone of each typed column that has one.
+        self.zones: dict[str, str] = {}
         self._path, self._wanted, self._options = path, set(wanted), options
         self._is_parquet = path.is_dir() or path.suffix.lower() in parquet.SUFFIXES
         self._unit = "row"
@@ -107,6 +111,7 @@ class TableFile:
     def _parquet(self, rows: int) -> Iterator[pa.Table]:
         source, done = parquet.ParquetTable(self._path, self.notes), 0
         names, rows = column_names(source.names), _chunk_rows(len(source.names), rows)
+        self.zones = {name: zone for name, zone in zip(names, source.zones, strict=True) if zone}
         for table in _in_chunks(source.tables(rows), rows):
             numbers = pa.array(np.arange(done + 1, done + 1 + len(table)))
             yield table.rename_columns(names).add_column(0, "", numbers)
@@ -115,7 +120,7 @@ class TableFile:
     def _below_header(self, rows: int) -> Iterator[pa.Table]:
         source = self._row_source()
         self._unit, header = source.unit, find_header(source, self._wanted, self.notes)
-        data, names = DataRows(source, header), column_names(header[1])
+        data, names = DataRows(source, header, self._options.keep_empty), column_names(header[1])
         rows = _chunk_rows(len(names), rows)
         for table in _in_chunks(data.tables(rows), rows):
             yield table.rename_columns(["", *names])

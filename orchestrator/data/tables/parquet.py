@@ -55,6 +55,11 @@ class ParquetTable:
             except pa.ArrowException as error:
                 raise InputError(f"its files store a column as different types ({error})") from None
 
+    @property
+    def zones(self) -> list[str | None]:
+        """The time zone of each column, if it has one."""
+        return [getattr(self._types.field(at).type, "tz", None) for at in range(len(self.names))]
+
     def tables(self, rows: int) -> Iterator[pa.Table]:
         for path in self._files:
             with self._opened(path) as file:

@@ -10,7 +10,6 @@ from pandas.api.types import is_numeric_dtype
 
 from members.data.preprocessing.cells import numbers
 from members.data.preprocessing.columns import Date, Numeric
-from members.data.preprocessing.dates import moments_of
 from members.data.preprocessing.numbers import is_mostly_numbers
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
@@ -40,7 +39,7 @@ class TableRows(NamedTuple):
         with self.table.error_context():
             inputs = self.table.with_floats(form.matched(self.rows), form.names_of(Numeric))
             for date in (column for column in form.columns if isinstance(column, Date)):
-                inputs[date.name] = moments_of(inputs[date.name], date.order)
+                inputs[date.name] = date.moments(inputs[date.name])
             return inputs
 
     def targets(self, target: Target, classes: list[str]) -> NDArray[Any]:
@@ -121,7 +120,8 @@ def read_test_pool(
     """Read `data.test_source`, which has the same columns as the training table `source`."""
     settings = source.settings.model_copy(update={"target": target})
     codes = [name for name in inputs if not is_numeric_dtype(source.frame[name])]
-    table = SourceTable("data.test_source", path, settings, source.notes, codes=codes)
+    mark = source.numbers.mark
+    table = SourceTable("data.test_source", path, settings, source.notes, codes=codes, mark=mark)
     with table.error_context():
         is_class = task == "classification"
         if is_class and isinstance(target, str) and is_mostly_numbers(table.frame[target]):

@@ -64,28 +64,43 @@ def numbered(columns: list[pa.Array], numbers: NDArray[np.int64]) -> pa.Table:
     return pa.Table.from_arrays([pa.array(numbers), *columns], [""] * (1 + len(columns)))
 
 
-class DataRows:
-    """The rows below a header, without those that are empty or that repeat the header."""
+def _with_empty_rows(table: pa.Table, numbers: NDArray[np.int64]) -> pa.Table:
+    if not len(numbers):
+        return table
+    cells = pa.repeat(pa.scalar("", pa.large_string()), len(numbers))
+    table = pa.concat_tables([table, numbered([cells] * (table.num_columns - 1), numbers)])
+    return table.take(compute.sort_indices(table[0]))
 
-    def __init__(self, source: RowSource, header: Record) -> None:
-        self._source = source
+
+class DataRows:
+    """The rows below a header, without those that repeat it.
+
+    Empty rows are skipped too. With `keep_empty`, only those at the end are, and the lines of a
+    text file that have no cells at all.
+    """
+
+    def __init__(self, source: RowSource, header: Record, keep_empty: bool = False) -> None:
+        self._source, self._keep_empty = source, keep_empty
         self._header_number, self._header = header
         # The numbers of the skipped rows.
         self._empty, self._repeats = array("q"), array("q")
 
     def tables(self, rows: int) -> Iterator[pa.Table]:
         # Empty rows count once data follows them. Those at the file's end are padding.
-        pending = np.empty(0, np.int64)
-        for table in self._source.tables(self._header_number, len(self._header), rows):
+        pending, kept, width = np.empty(0, np.int64), np.empty(0, bool), len(self._header)
+        for table in self._source.tables(self._header_number, width, rows):
             numbers = table[0].to_numpy()
             empty, repeats = self._are_empty(table), self._are_repeats(table)
             self._repeats.extend(numbers[repeats])
+            has_cells = np.asarray(table[1].is_valid()) | (width == 1 or self._source.unit == "row")
             pending = np.append(pending, numbers[empty])
+            kept = np.append(kept, has_cells[empty] & self._keep_empty)
             if (is_data := ~(empty | repeats)).any():
                 inside = pending < numbers[is_data][-1]
-                self._empty.extend(pending[inside])
-                pending = pending[~inside]
-                yield table if is_data.all() else table.filter(is_data)
+                self._empty.extend(pending[inside & ~kept])
+                table = table if is_data.all() else table.filter(is_data)
+                yield _with_empty_rows(table, pending[inside & kept])
+                pending, kept = pending[~inside], kept[~inside]
 
     def notes(self) -> Iterator[str]:
         """Yield notes on the rows that were skipped so far."""

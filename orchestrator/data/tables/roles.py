@@ -7,11 +7,11 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import is_numeric_dtype
 
-from members.data.preprocessing.cells import column_name, numbers, place, texts
-from members.data.preprocessing.dates import moments_of, order_of
+from members.data.preprocessing.cells import EMPTY, column_name, numbers, place, texts
+from members.data.preprocessing.dates import clocks_of, offsets_of, order_of
 from members.errors import InputError
 from orchestrator.data.splits import Rows
-from orchestrator.data.tables.dates import date_orders, holds_dates
+from orchestrator.data.tables.dates import date_orders, holds_dates, last_year_of
 from orchestrator.data.tables.source import SourceTable
 
 Floats = NDArray[np.float64]
@@ -46,8 +46,11 @@ def groups_of(table: SourceTable, rows: pd.DataFrame) -> pd.Series | None:
     if not (name := _present(table.settings.group, rows)):
         return None
     with table.error_context():
-        groups = texts(rows[name])
-        _refuse_empty("group", rows[name], (groups == "").to_numpy(bool))
+        groups, missing = texts(rows[name], literal=True), table.settings.missing
+        empty = groups.isin(EMPTY if missing is None else ["", *missing]).to_numpy(bool)
+        word = groups[empty].iloc[0] if missing is None and empty.any() else ""
+        advice = f", or if '{word}' names a group, set data.missing = []" if word else ""
+        _refuse_empty("group", rows[name], empty, advice)
     return groups
 
 
@@ -64,12 +67,14 @@ def times_of(table: SourceTable, rows: pd.DataFrame) -> Floats | None:
             if not (order := table.settings.date_order or order_of(frame[name])):
                 dates = [one for one in map(str, frame) if holds_dates(frame[one])]
                 order = date_orders(frame, dates, None)[name]
-            moments = moments_of(
-                cells, order, 'set data.date_order to "dmy", "mdy" or "ymd"', utc=True
-            )
-            times = np.where(
-                moments.isna(), np.nan, moments.to_numpy("datetime64[s]").astype(float)
-            )
+            earlier = table.settings.EARLIER
+            last_year = None if earlier else last_year_of(frame[name], order)
+            advice = 'set data.date_order to "dmy", "mdy" or "ymd"'
+            clocks, zones = clocks_of(cells, order, advice, last_year)
+            if earlier:  # Names such as EST were ignored.
+                zones[[str(zone).isalpha() for zone in zones]] = ""
+            ahead = np.nan_to_num(offsets_of(zones) / np.timedelta64(1, "s"))
+            times = np.where(np.isnat(clocks), np.nan, clocks.astype(float) - ahead)
         _refuse_empty("time", cells, np.isnan(times))
     return times
 
@@ -111,10 +116,10 @@ def _present(setting: str | None, rows: pd.DataFrame) -> str | None:
     return name if setting and (name := column_name(setting)) in rows else None
 
 
-def _refuse_empty(key: str, cells: pd.Series, empty: NDArray[np.bool_]) -> None:
+def _refuse_empty(key: str, cells: pd.Series, empty: NDArray[np.bool_], advice: str = "") -> None:
     if empty.any():
         raise InputError(
             f"{place(cells, int(empty.argmax()))}: the {key} '{cells.name}' is empty (in "
             f"{empty.sum():,} row(s)), and data.{key} needs one in every row; fill the cell or "
-            "remove the row"
+            f"remove the row{advice}"
         )

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
 
 from members.data.preprocessing.cells import (
+    EMPTY,
+    FORMULA_ERRORS,
     NO_NUMBER,
     column_name,
     float_columns,
@@ -20,10 +24,20 @@ from members.data.preprocessing.cells import (
     place,
     texts,
 )
-from members.data.preprocessing.numbers import Numbers, is_mostly_numbers, with_floats
+from members.data.preprocessing.columns import Text
+from members.data.preprocessing.missing import MissingCodes, blanked
+from members.data.preprocessing.numbers import (
+    UNKNOWN,
+    Numbers,
+    is_mostly_numbers,
+    looks_like_number,
+    with_floats,
+)
+from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError, error_context
 from orchestrator.data.splits import SPLIT_NAMES, SPLIT_OF_WORD, fold_of
-from orchestrator.data.tables.columns import ADVICE
+from orchestrator.data.tables.columns import ADVICE, IDENTIFYING
+from orchestrator.data.tables.dates import DateHints, date_orders
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.data.tables.summaries import labelled_summary, summed_row
 from orchestrator.data.tables.targets import Target, names_of, numbered_classes, quoted
@@ -32,13 +46,16 @@ from orchestrator.settings.sections import Data
 
 # Formatted numbers such as $1,200 are slow to parse, and a few columns reveal a row of totals.
 FORMATTED_COLUMNS_SUMMED = 4
+# Programs write these for an empty cell, but they may also name a class, as NA does North America.
+POSSIBLE_CLASSES = [word for word in EMPTY if word[:1].isalpha()]
 
 
 class SourceTable:
     """A table that was read whole from the file that the setting `key` names.
 
-    Warnings about it are appended to `notes`. For a test file, the last three arguments describe
-    the training table: its input columns, its text columns, and whether it had decimal commas.
+    Warnings about it are appended to `notes`. For a test file, the last four arguments describe
+    the training table: its input columns, its text columns, whether it had decimal commas, and its
+    decimal mark.
     """
 
     def __init__(
@@ -50,6 +67,7 @@ class SourceTable:
         inputs: Collection[str] = (),
         codes: Collection[str] = (),
         commas: bool = False,
+        mark: str | None = None,
     ) -> None:
         self._where, self.settings, self.notes = f"{key}: {path}", settings, notes
         expected = list(map(column_name, settings.targets))
@@ -64,13 +82,17 @@ class SourceTable:
         with self.error_context():
             self._cells = _renamed(file.whole(), {*expected, *inputs, *codes, *roles.values()})
             commas = commas or file.commas_likely
-            self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes)
+            mark = None if settings.EARLIER else mark
+            self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes, mark)
             names = list(map(str, self._cells))
             # Classes keep their spelling, so the target stays text.
             last = [name for name in names if name not in {*unused, *roles.values()}][-1:]
             as_text = {*codes, *(expected or last)}
             plain = [name for name in names if name not in as_text]
             self.frame = self.numbers.typed(self._cells, plain)
+            if settings.missing:
+                spared = {name for role, name in roles.items() if role != "time"}
+                self._clear(MissingCodes(settings.missing), spared, {*unused, *self._categorical})
             if summary := labelled_summary(self._cells) or self._summed_row(codes):
                 raise InputError(f"{summary}; remove it")
             if key != "data.source" and (absent := [one for one in expected if one not in names]):
@@ -81,7 +103,24 @@ class SourceTable:
         # Rows that `labelled` leaves out, whatever they hold.
         self.skipped = np.zeros(len(self.frame), bool)
         self.chosen_sheet = file.chosen_sheet
+        self._zones = {name.casefold(): zone for name, zone in file.zones.items()}
         notes += file.notes
+
+    def _clear(
+        self, missing: MissingCodes, spared: Collection[str], codes: Collection[str]
+    ) -> None:
+        """Empty the cells that hold a missing code, except in the `spared` columns."""
+        columns = {str(name): cells for name, cells in self.frame.items()}
+        for name, cells in columns.items():
+            # A numbering of the rows passes through 999 too.
+            if name in spared or (IDENTIFYING.fullmatch(name) and cells.is_unique):
+                continue
+            columns[name] = cells = blanked(cells, missing.among(cells))
+            if name not in codes and not is_numeric_dtype(cells) and is_mostly_numbers(cells):
+                with suppress(InputError):  # It is raised again if the column is used.
+                    values = parsed(self.values(cells.to_frame(), name))[0]
+                    columns[name] = blanked(cells, np.isin(values, missing.numbers))
+        self.frame = pd.DataFrame(columns)
 
     def _summed_row(self, codes: Collection[str]) -> str | None:
         numbers = {n: one for n, one in float_columns(self.frame).items() if n not in codes}
@@ -111,18 +150,30 @@ class SourceTable:
         """Return one column of `rows`, with its numbers in plain notation."""
         return self.numbers.plain(rows[[name]], [name], self._cells)[name]
 
+    def date_hints(self, names: list[str]) -> dict[str, DateHints]:
+        orders = date_orders(self.frame, names, self.settings.date_order)
+        earlier = self.settings.EARLIER
+        return {n: DateHints(orders[n], self._zones.get(n.casefold()), earlier) for n in names}
+
+    def with_spellings(self, form: TableFormat) -> TableFormat:
+        """Add what a fitted format needs to read other rows as this table's were read."""
+        lenient = None if self.settings.EARLIER else True
+        columns = [replace(c, lenient=lenient) if isinstance(c, Text) else c for c in form.columns]
+        missing = self.settings.missing or ()
+        return replace(form, columns=columns, decimal=self.numbers.mark, missing=missing)
+
     def unify_classes(self, target: str) -> None:
         """Give each numeric class one spelling, unless `data.categorical` lists the target."""
         if target in self._categorical:
             return
         cells = self.frame[target]
-        unified = numbered_classes(cells, parsed(self.values(self.frame, target))[0])
+        empty = UNKNOWN if self.settings.EARLIER else (*UNKNOWN, *FORMULA_ERRORS)
+        unified = numbered_classes(cells, parsed(self.values(self.frame, target))[0], empty)
         changed = ((unified != texts(cells)) & (unified != "")).to_numpy(bool)
         if changed.any():
-            at = int(changed.argmax())
             self.notes.append(
-                f"In '{target}', {changed.sum():,} cell(s) spell a class in another way, such as "
-                f"'{cells.iloc[at]}' for '{unified.iloc[at]}' in {place(cells, at)}; to keep them "
+                f"In '{target}', {changed.sum():,} cell(s) spell a class in another way, as 01 "
+                f"does 1; the first is in {place(cells, int(changed.argmax()))}. To keep them "
                 "apart, list the target in data.categorical"
             )
         self.frame = self.frame.assign(**{target: unified})
@@ -130,12 +181,15 @@ class SourceTable:
     def labelled(
         self, target: Target, inputs: Collection[str], is_regression: bool
     ) -> pd.DataFrame:
-        """Return the rows that have a target and at least one input. A footnote has not."""
+        """Return the rows that have a target. A footnote in the target's column is none."""
         frame, unlabelled = self.frame, np.ones(len(self.frame), bool)
         for cells in (frame[name] for name in names_of(target)):
             empty = is_empty(cells)
             if is_regression:
-                empty |= cells.astype("string").str.strip().isin(NO_NUMBER).to_numpy(bool)
+                words = cells.astype("string").str.strip()
+                empty |= words.isin([*NO_NUMBER, *FORMULA_ERRORS]).to_numpy(bool)
+            elif isinstance(target, str) and empty.any():
+                empty &= ~self._named_like_empty(cells)
             unlabelled &= empty
         if unlabelled.all():
             raise InputError(f"the target {quoted(target)} is empty in every row")
@@ -146,6 +200,10 @@ class SourceTable:
             if not bare.any():
                 break
             bare[bare] = is_empty(frame[name][bare])
+        for name in names_of(target) if bare.any() and not self.settings.EARLIER else ():
+            names = texts(frame[name], literal=True)
+            is_known = names[bare].isin(names[~bare]) | names[bare].map(looks_like_number).eq(True)
+            bare[bare] = ~(is_known & (names[bare] != "")).to_numpy(bool)
         for rows, lack in ((unlabelled, lacking), (bare, "any input")):
             if rows.any():
                 first = place(frame, int(rows.argmax()))
@@ -155,6 +213,21 @@ class SourceTable:
         if (left_out := unlabelled | bare | self.skipped).all():
             raise InputError("no row has both a target and an input")
         return frame[~left_out] if left_out.any() else frame
+
+    def _named_like_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
+        """Mask the cells of a target whose class is a word such as NA. Ask unless it is settled."""
+        if self.settings.EARLIER or is_mostly_numbers(cells):
+            return np.zeros(len(cells), bool)
+        named = cells.str.strip().isin(POSSIBLE_CLASSES).to_numpy(bool)
+        if named.any() and self.settings.missing is None:
+            words = cells[named].str.strip().unique().tolist()
+            raise InputError(
+                f"{place(cells, int(named.argmax()))}: the target '{cells.name}' is "
+                f"'{words[0]}', which may be a class or an empty cell (in {named.sum():,} row(s)); "
+                f"set data.missing = [] for a class, or data.missing = {json.dumps(words)} to skip "
+                "those rows"
+            )
+        return named
 
     def assigned_splits(self, test_rows: Path | None) -> NDArray[np.object_]:
         """Return each row's given split: "train" by default, and NaN for an unknown name."""

@@ -1,6 +1,7 @@
 """Infer the task from a table's target column, and parse its classes or values."""
 
 import difflib
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import numbers, parsed, place, texts
 from members.data.preprocessing.columns import Text
-from members.data.preprocessing.numbers import UNKNOWN
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian, Likelihood, MultiLabel, SeveralTargets, Task
 from orchestrator.data.splits import Rows
@@ -52,10 +52,12 @@ def refuse_units(cells: pd.Series) -> None:
         )
 
 
-def numbered_classes(cells: pd.Series, values: NDArray[np.float64]) -> pd.Series:
-    """Normalise numeric classes: 1, 01 and +1 get the shortest spelling, and ? or - is empty."""
+def numbered_classes(
+    cells: pd.Series, values: NDArray[np.float64], empty: Collection[str]
+) -> pd.Series:
+    """Give 1, 01 and +1 the shortest of their spellings, and clear the words in `empty`."""
     names = texts(cells)
-    names = names.mask(names.isin(UNKNOWN), "")
+    names = names.mask(names.isin(empty), "")
     # Larger numbers may differ in digits that float64 lacks, and 1.1 and 1.10 may be two codes.
     whole = (values % 1 == 0) & (np.abs(values) < 2**53)
     spellings = pd.Series(values[whole], names[whole].to_numpy())
@@ -68,7 +70,7 @@ def numbered_classes(cells: pd.Series, values: NDArray[np.float64]) -> pd.Series
 
 def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
     """Return a target's classes, sorted by name, or by value if all are numbers."""
-    names = texts(cells)
+    names = texts(cells, literal=True)
     counts = names.value_counts()
     if len(counts) < 2:
         raise InputError(f"the target '{cells.name}' is '{names.iloc[0]}' in every row")
@@ -82,9 +84,13 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
         common = counts.index[counts > 1].tolist()
         close = difflib.get_close_matches(lone[0], common, n=1)
         notes.append(
-            f"The class '{lone[0]}' has one row ({place(names[names == lone[0]], 0)}), too few to "
-            "learn and to test"
-            + (f"; is it '{close[0]}'?" if close else "")
+            f"The class in {place(names[names == lone[0]], 0)} has no other row, and one is too "
+            "few to learn and to test"
+            + (
+                f"; is it a misspelling of that in {place(names[names == close[0]], 0)}?"
+                if close
+                else ""
+            )
             + (f" {len(lone) - 1} more class(es) have one row" if len(lone) > 1 else "")
         )
     classes = sorted(counts.index)
@@ -94,10 +100,10 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
 
 
 def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
-    names = texts(cells)
+    names = texts(cells, literal=True)
     labels = pd.Index(classes, dtype=object).get_indexer(pd.Index(names)).astype(np.int64)
-    if (labels < 0).any():  # Another file may spell a number otherwise.
-        labels = Text("", classes, complete=True).codes(cells).astype(np.int64)
+    if (absent := labels < 0).any():  # Another file may spell a class otherwise.
+        labels[absent] = Text("", classes, complete=True, lenient=True).codes(cells[absent])
     if (labels < 0).any():
         at = int(labels.argmin())
         raise InputError(

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from members import Predictor
-from members.data.preprocessing.columns import Numeric
+from members.data.preprocessing.columns import Numeric, Text
 from members.data.preprocessing.images import as_pictures
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.texts import TextFormat
@@ -97,6 +97,21 @@ def test_a_table_is_encoded_as_by_pandas(table_features, rows):
 def test_another_spelling_of_a_date_fails_and_names_the_column(table_features, day):
     with pytest.raises(Exception, match="'day' takes dates such as 2021-03-04"):
         table_features.run(None, fed(shops(2).assign(day=["2020-02-29", day])))
+
+
+def test_cases_and_missing_codes_are_read_as_by_pandas_or_fail():
+    names = ["New York", "mA", "MA", "True", "", *(f"shop {n}" for n in range(300))]
+    columns = [Numeric("a", 0, 1, True), Text("b", names, True, lenient=True)]
+    form = TableFormat([*columns, EVERY_COLUMN.columns[-1]], missing=[-200, "not asked"])
+    session = preprocessing(lambda built: tables.features(built, form, ()), 2)
+    cells = ["NEW YORK", "new  york", "MA", "ma", "1", "SHOP 299", "-200,0", "Not Asked", "new"]
+    rows = {"a": np.resize([-200.0, 3], 9), "b": np.array(cells, object)}
+    rows["day"] = np.resize(np.array(["-200", "2021-03-04", "#VALUE!"], object), 9)
+    (found,) = session.run(None, rows)
+    np.testing.assert_allclose(found, form.encode(pd.DataFrame(rows)), rtol=1e-6, atol=1e-6)
+    for name, cell in (("b", "nEw york"), ("b", "sHop 99\t"), ("day", "2021-03-04T05:06Z")):
+        with pytest.raises(Exception, match=f"'{name}' takes"):
+            session.run(None, rows | {name: np.full(9, cell, object)})
 
 
 def test_a_column_that_is_named_like_an_output_gets_a_prefix():

@@ -210,6 +210,17 @@ def zipped(tmp_path, names):
     return path
 
 
+def test_names_that_a_zip_does_not_mark_are_utf8_or_the_given_encoding(tmp_path):
+    path = zipped(tmp_path, ["cafXX/0.png", "cafXX/1.png", "tea/0.png", "tea/1.png"])
+    content = path.read_bytes()
+    path.write_bytes(content.replace(b"cafXX", "café".encode()))
+    assert load(path).likelihood.classes == ["café", "tea"]
+    path.write_bytes(content.replace(b"cafXX", "cafés".encode("cp437")))
+    with pytest.raises(InputError, match=r"cannot be read as UTF-8 .* data\.encoding"):
+        load(path)
+    assert load(path, encoding="cp437").likelihood.classes == ["cafés", "tea"]
+
+
 def test_a_zip_loses_no_image_and_keeps_its_class_names(tmp_path):
     path = zipped(tmp_path, ["café/0.png", "café/wait...png", "tea\\0.png", "tea\\1.png"])
     data = load(path)
@@ -231,7 +242,7 @@ def test_a_zip_whose_names_do_not_fit_a_folder_is_refused(tmp_path, names, messa
 
 
 def test_images_beside_an_archives_only_folder_are_kept(tmp_path):
-    folder = archives.unpacked(zipped(tmp_path, ["0.png", "more/1.png"]), tmp_path / "all")
+    folder = archives.unpacked(zipped(tmp_path, ["0.png", "more/1.png"]), tmp_path / "all", Data())
     assert len(list(images_under(folder))) == 2
 
 

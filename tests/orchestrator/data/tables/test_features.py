@@ -86,7 +86,8 @@ def test_a_placeholder_for_no_date_is_an_empty_cell(tmp_path, cell):
     expected = load(tmp_path, {"day": days.mask(missing, "")})
     found = load(tmp_path, {"day": days.mask(missing, cell)})
     np.testing.assert_array_equal(found.splits["train"][0], expected.splits["train"][0])
-    assert any(f"such as '{cell}' count as empty" in note for note in found.notes)
+    (note,) = (note for note in found.notes if note.startswith("'day' holds"))
+    assert "placeholder(s) count as empty, the first in line" in note and "2019" not in note
 
 
 def test_a_year_that_may_come_first_is_asked_about(tmp_path):

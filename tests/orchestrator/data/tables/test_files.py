@@ -21,7 +21,7 @@ def text(**options):
 
 def described(path, **settings):
     found = load_dataset(Data(source=path, target="grams", **settings), 0).describe()
-    return found | {"identifiers": None, "decimal_commas": None}
+    return found | {"identifiers": None, "decimal_commas": None, "decimal": None}
 
 
 @pytest.fixture(scope="module")

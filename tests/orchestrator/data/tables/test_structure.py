@@ -58,7 +58,7 @@ def test_rows_come_back_as_the_csv_module_wrote_them(tmp_path_factory, cells, qu
     assert found.index.tolist() == (2 + np.cumsum([0, *heights[:-1]])).tolist()
 
 
-@pytest.mark.parametrize("separator", ",\t;")
+@pytest.mark.parametrize("separator", ",;")
 @pytest.mark.parametrize(
     "rows",
     ['1,"big,a\n2,ok,b\n3,5",a', '1,"big one,a\r\n2,5",b', '"1,big,a\n2,ok,b\n3",ok,a'],
@@ -88,13 +88,25 @@ def test_text_that_happens_to_split_into_rows_is_one_cell(tmp_path, note, label)
     "content",
     [
         'x,note,k,y\n1,"big,7,a\n2,ok,u,b\n3,5",u,a\n',
-        'x\tnote\ty\n1\t"big\ta\n2\t ok\tb\n3\t5"\ta\n',
         'x,note,y\nred,"big,a\nblue,5",b\ngreen,ok,a\n',
     ],
 )
 def test_stray_quotes_are_refused_among_mixed_spaced_or_wordy_cells(tmp_path, content):
     with pytest.raises(InputError, match="line 2 opens a quotation mark"):
         read(tmp_path / "a.csv", content)
+
+
+@pytest.mark.parametrize("before", [0, 150])
+@pytest.mark.parametrize("notes", [['"Late," she said, twice', '"ok"'], ['"big', "ok", '5"']])
+def test_quotes_among_tabs_are_text_if_each_line_is_a_whole_row(tmp_path, notes, before):
+    notes = ['"fine"'] * before + notes
+    content = "x\tnote\ty\n" + "".join(f"1\t{note}\ta\n" for note in notes)
+    assert read(tmp_path / "a.tsv", content)["note"].tolist() == notes
+
+
+def test_quotes_among_tabs_still_enclose_a_line_break(tmp_path):
+    found = read(tmp_path / "a.tsv", 'x\tnote\n1\t"one\ntwo"\n2\t"5"" wide"\n')
+    assert found["note"].tolist() == ["one\ntwo", '5" wide']
 
 
 def test_a_long_text_is_read_and_a_space_before_a_quote_is_dropped(tmp_path):
