@@ -28,6 +28,7 @@ from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.texts import TextData, TextSplit, text_split
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import DATA_SETS, PHOTO_PATCHES
+from orchestrator.settings.sections import Data
 
 # Known sets have these names for the same thing.
 SYNONYMS = {"car": "automobile", "plane": "airplane", "aeroplane": "airplane"}
@@ -96,7 +97,7 @@ def _images(
     """Load images from a path, or from the known data set of that name."""
     with error_context(f"evaluate.{key}"):
         if isinstance(source, Path):
-            pool, names = _folder(source, key, scratch, notes)
+            pool, names = _folder(source, key, scratch, experiment.data, notes)
         else:
             whole = known.source_of(source, experiment.evaluate.root, scratch, "evaluate")
             pool, names = whole.test() if whole.test else whole.train, whole.classes
@@ -118,8 +119,10 @@ def _images(
     return dict(found)
 
 
-def _folder(path: Path, key: str, scratch: Path, notes: list[str]) -> tuple[Pool, list[str]]:
-    whole = archives.unpacked(path, scratch / "all")
+def _folder(
+    path: Path, key: str, scratch: Path, settings: Data, notes: list[str]
+) -> tuple[Pool, list[str]]:
+    whole = archives.unpacked(path, scratch / "all", settings)
     if (root := folders.scored_folder(whole, labelled=key == SECOND)) != whole:
         notes.append(f"Of evaluate.{key}, only the split '{root.name}' is scored")
     if key == UNKNOWN:
@@ -148,7 +151,7 @@ def _table(
         update={"target": target} if key == SECOND else dict.fromkeys(("target", "group", "weight"))
     )
     several = len(data.likelihood.target_names)
-    trained = form.names, form.names_of(Text), form.decimal_commas
+    trained = form.names, form.names_of(Text), form.decimal_commas, form.decimal
     table = SourceTable(f"evaluate.{key}", path, settings, notes, *trained)
     with table.error_context():
         frame = table.labelled(target, form.names, not classes) if key == SECOND else table.frame
@@ -160,7 +163,8 @@ def _table(
     with table.error_context():
         labels = np.full(len(frame), -1 if key == UNKNOWN else 0)
         if key == SECOND and classes and not several:
-            names, codes = np.unique(texts(frame[target]).to_numpy(str), return_inverse=True)
+            spelt = texts(frame[target], literal=True).to_numpy(str)
+            names, codes = np.unique(spelt, return_inverse=True)
             labels = _match_classes(names.tolist(), classes, notes)[codes]
     found: Splits = {}
     for split, rows in _split_rows(labels, labels, experiment, key).items():

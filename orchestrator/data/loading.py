@@ -28,9 +28,10 @@ NAMES: dict[Kind, str] = {
 ONLY_FOR: dict[tuple[Kind, ...], tuple[str, ...]] = {
     ("images",): ("image_size", "augment", "mean", "std", "stream"),
     ("table", "text"): (
-        *("target", "ignore", "decimal", "date_order", "encoding", "sheet", "categorical"),
+        *("target", "ignore", "decimal", "date_order", "sheet", "categorical"),
         *("test_source", "test_rows", "split_column", "group", "time", "weight", "missing"),
     ),
+    ("table", "text", "images"): ("encoding",),
     ("table",): ("keep_outliers", "features"),
     ("text",): ("text", "max_tokens"),
     ("own",): ("ignore_index",),
@@ -91,7 +92,7 @@ def _images(settings: Data, scratch: Path) -> Source:
         return known.source_of(settings.source, settings.root, scratch, "data")
     path = local_path("data.source", settings.source, scratch)
     with error_context("data.source"):
-        folder = archives.unpacked(path, scratch / "all")
+        folder = archives.unpacked(path, scratch / "all", settings)
         return folders.image_folder(folder, persistent=not folder.is_relative_to(scratch))
 
 

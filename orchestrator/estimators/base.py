@@ -16,7 +16,6 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from pandas.api.types import is_numeric_dtype
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
@@ -24,8 +23,6 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 from members import Predictor
 from members.ambient import default_state
 from members.data.preprocessing.cells import column_name, parsed
-from members.data.preprocessing.columns import Numeric, Text
-from members.data.preprocessing.numbers import Numbers
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.evaluation.calibration.conformal import least_rows
@@ -114,15 +111,7 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         check_is_fitted(self, "predictor_")
         form = self.predictor_.bundle.preprocessing
         assert isinstance(form, TableFormat)
-        table = form.matched(table_of(self, X, fitting=False))
-        # `fit` read text such as $1,200 as numbers, but a `Predictor` takes only plain ones.
-        decimal = self.experiment_.data.decimal
-        numbers = Numbers(decimal, form.decimal_commas, "data.decimal", form.names_of(Text))
-        formatted = [name for name in form.names_of(Numeric) if not is_numeric_dtype(table[name])]
-        cells = table.astype(dict.fromkeys(formatted, "string")).fillna(
-            dict.fromkeys(formatted, "")
-        )
-        return self.predictor_.predict(numbers.plain(cells, formatted, cells[formatted]))
+        return self.predictor_.predict(form.matched(table_of(self, X, fitting=False)))
 
     def predict_uncertainty(self, X: Any) -> pd.DataFrame:
         """Return each row's `total` uncertainty, and its `aleatoric` and `epistemic` parts.

@@ -84,7 +84,7 @@ class Data(Section):
     decimal: Annotated[Literal[".", ","] | None, Changes(Stage.NONE)] = None
     """A table's decimal mark, for numbers such as 1,234. Absent: as its other numbers show."""
     encoding: Annotated[Name | None, Changes(Stage.NONE)] = None
-    """The encoding of a text table, such as cp1252 or utf-16. Absent: UTF-8."""
+    """The encoding of a text table, or of a zip's names, such as cp1252. Absent: UTF-8."""
     sheet: Annotated[Name | None, Changes(Stage.INPUTS)] = None
     """The name of the sheet to read in an xlsx file. Absent: the one that holds the table."""
     missing: Annotated[list[float | str] | None, Changes(Stage.INPUTS)] = None

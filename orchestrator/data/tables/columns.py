@@ -12,11 +12,10 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import Column, Numeric, Text
-from members.data.preprocessing.dates import DateOrder
 from members.data.preprocessing.numbers import UNKNOWN
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
-from orchestrator.data.tables.dates import date_note, fit_date
+from orchestrator.data.tables.dates import DateHints, date_note, fit_date
 from orchestrator.data.tables.headers import UNNAMED
 from orchestrator.data.tables.outliers import Outliers
 from orchestrator.data.tables.target_encoding import MOST_ONE_HOT, fit_target_encoding
@@ -37,14 +36,14 @@ _EXACT = 2**53
 class Encoding(NamedTuple):
     """How columns are to be read. `numeric` ones hold floats; `categorical` are never identifiers.
 
-    `dates` has each such column's order of day and month. With `signals`, which describe the rows'
+    `dates` has what the table says about each such column. With `signals`, which describe the rows'
     targets, a column of many categories is target-encoded, and cross-fitted by `groups`.
     `time` is the column by which the splits follow each other.
     """
 
     numeric: Collection[str]
     categorical: Collection[str]
-    dates: Mapping[str, DateOrder | None]
+    dates: Mapping[str, DateHints]
     signals: NDArray[np.float64] | None
     groups: NDArray[np.int64] | None = None
     time: str | None = None

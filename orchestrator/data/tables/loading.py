@@ -130,7 +130,7 @@ def _fit_format(
                 f"The dates in {', '.join(dates)} are not read as dates: for that, set "
                 'data.features = "full"'
             )
-        orders = dated.date_orders(table.frame, dates if is_full else [], table.settings.date_order)
+        orders = table.date_hints(dates if is_full else [])
         inputs = [name for name in inputs if name not in orders]
         numeric = [name for name in inputs if name in typed or is_mostly_numbers(rows[name])]
         rows = table.with_floats(rows[names], numeric)
@@ -146,7 +146,7 @@ def _fit_format(
         for name in form.names_of(Numeric)
         if columns.counts_rows(floats[name] if name in floats else parsed(table.frame[name])[0])
     ]
-    return form, rows, cross_fitted
+    return table.with_spellings(form), rows, cross_fitted
 
 
 def _check_size(form: TableFormat, likelihood: Likelihood, trained: int, held_out: int) -> None:

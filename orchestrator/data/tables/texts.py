@@ -85,7 +85,8 @@ def load_texts(
     table = open_table(paths, settings)
     target, others = choose_columns(table)
     names, notes = _text_columns(table, target, others), table.notes
-    form = TextFormat.of(names, tokenizer.content, tokenizer.pad_id, _limit(settings, tokenizer))
+    limit, missing = _limit(settings, tokenizer), settings.missing or ()
+    form = TextFormat.of(names, tokenizer.content, tokenizer.pad_id, limit, missing)
     _skip_empty_texts(table, form)
     task, classes, parts, drawn = split_table(table, target, names, paths, seed, test)
     splits, samples, leaks = {}, {}, leaks_of(parts, [*targets.names_of(target), *names])
