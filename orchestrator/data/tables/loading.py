@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from members.data.batches import Vectors
 from members.data.preprocessing.cells import column_name, float_columns, parsed
 from members.data.preprocessing.columns import Date, Numeric, Text
+from members.data.preprocessing.numbers import is_mostly_numbers
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.training_range import TrainingRange
 from members.likelihoods import Likelihood
@@ -22,7 +23,6 @@ from orchestrator.data.tables import columns, targets
 from orchestrator.data.tables import dates as dated
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.leaks import leaks_of
-from orchestrator.data.tables.numbers import is_mostly_numbers
 from orchestrator.data.tables.outliers import (
     Caution,
     are_few,
@@ -184,7 +184,7 @@ def _fit_format(
                 f"The dates in {', '.join(dates)} are not read as dates: for that, set "
                 'data.features = "full"'
             )
-        orders = dated.date_orders(table.frame, dates if is_full else [], table.settings.date_order)
+        orders = table.date_hints(dates if is_full else [])
         inputs = [name for name in inputs if name not in orders]
         numeric = [name for name in inputs if name in typed or is_mostly_numbers(rows[name])]
         rows = table.with_floats(rows[names], numeric)
@@ -200,7 +200,7 @@ def _fit_format(
         for name in form.names_of(Numeric)
         if columns.counts_rows(floats[name] if name in floats else parsed(table.frame[name])[0])
     ]
-    return form, rows, cross_fitted
+    return table.with_spellings(form), rows, cross_fitted
 
 
 def _check_size(form: TableFormat, likelihood: Likelihood, trained: int, held_out: int) -> None:
