@@ -5,9 +5,14 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
+from members.redaction import redacted
+
 
 class MultiswagError(Exception):
     """A failure with a known cause. The command line prints it without a traceback."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(redacted(one) if isinstance(one, str) else one for one in parts))
 
 
 class InputError(MultiswagError, ValueError):

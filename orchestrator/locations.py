@@ -2,26 +2,50 @@
 
 import errno
 import os
+import string
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
-from pathlib import Path
-from typing import IO
+from pathlib import Path, PurePath
+from typing import IO, Any
+from urllib.parse import quote
 
 from upath import UPath
 
 from members import files
 from members.errors import InputError, MultiswagError, StorageError
+from members.redaction import redacted_settings, was_redacted
 
 Location = Path | UPath
 Address = str | os.PathLike[str] | UPath
 _S3 = ("s3://", "s3a://")
+_WEB = ("http://", "https://")
 # An upload holds a few parts in memory. S3 takes 10,000 parts, so a file may have 167 GB.
 UPLOAD_PART_BYTES = 2**24
 
 
 def is_uri(address: Address) -> bool:
     return "://" in str(address)
+
+
+def file_name(address: Address) -> str:
+    """Return the last part of an address, without the login or the query of a URL."""
+    text = redacted_settings(str(address))
+    return PurePath(text.partition("?")[0] if is_uri(text) else text).name
+
+
+def check_whole(key: str, value: object) -> None:
+    """Refuse a setting that was read from a run's folder, which keeps no secret."""
+    if was_redacted(value):
+        raise InputError(
+            f"{key}: {value} was stored without its password, token or signature. Give it again "
+            f"with --set {key}=..."
+        )
+
+
+def is_file(address: str) -> bool:
+    """Whether a file can be read there. It cannot if the URL has lost its secret."""
+    return not was_redacted(address) and locate(address).is_file()
 
 
 def check_installed(address: Address) -> None:
@@ -38,10 +62,17 @@ def locate(address: Address) -> Location:
         raise InputError(f"expected a path or a URI; got {type(address).__name__}")
     if not is_uri(address):
         return _checked(Path(address))
+    if was_redacted(address):
+        raise InputError(f"{address} lacks its password, token or signature: give the whole URL")
     check_installed(address)
     try:
         # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
-        options = {"default_cache_type": "none"} if str(address).startswith(_S3) else {}
+        options: dict[str, Any] = {}
+        if str(address).startswith(_S3):
+            options["default_cache_type"] = "none"
+        elif str(address).startswith(_WEB) and "?" in str(address):
+            # A signature covers the URL as it is spelt, so the client must not quote it anew.
+            address, options["encoded"] = quote(str(address), safe=string.punctuation), True
         location = UPath(address, use_listings_cache=False, **options)
         if location.protocol == "file":
             return _checked(Path(location.path))
@@ -53,7 +84,7 @@ def locate(address: Address) -> Location:
     except ImportError as error:
         raise InputError(f"{address} needs a package that is missing: {error}") from error
     except Exception as error:  # Each store's client has errors of its own.
-        raise InputError(f"{address} cannot be opened: {error}") from error
+        raise InputError(f"{address} cannot be opened: {error}") from None
     return location
 
 
@@ -123,8 +154,8 @@ def files_in(folder: Location) -> list[str]:
 
 
 def is_store_error(error: BaseException) -> bool:
-    """Whether an error comes from the S3 client, whose errors are not all `OSError`."""
-    return type(error).__module__.startswith(("botocore", "aiobotocore"))
+    """Whether an error comes from the S3 or HTTP client, whose errors are not all `OSError`."""
+    return type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
 
 
 def read(location: Location) -> bytes:
@@ -132,6 +163,19 @@ def read(location: Location) -> bytes:
     return (
         location.read_bytes() if isinstance(location, Path) else location.fs.cat_file(location.path)
     )
+
+
+def download(source: UPath, copy: Path) -> None:
+    """Copy a file or a folder to this machine."""
+    try:
+        if (
+            source.protocol.startswith("http") and "?" in source.path
+        ):  # `get` takes ? for a pattern.
+            source.fs.get_file(source.path, str(copy))
+        else:
+            source.fs.get(source.path, str(copy), recursive=True)
+    except Exception as error:  # Each store's client has errors of its own, which quote the URL.
+        raise MultiswagError(f"{source} could not be downloaded: {error}") from None
 
 
 def write(location: Location, content: bytes) -> None:

@@ -51,7 +51,7 @@ def run(
     """Send a run, follow it, and bring back its results. The same command again resumes."""
     settings, jobs = _load(experiment, sets), _connect(address)
     job = jobs.submit("run", settings, out or default_out(experiment), storage)
-    _follow_and_fetch(jobs, job, detach, weights)
+    _follow_and_fetch(jobs, job, storage, detach, weights)
 
 
 @app.command()
@@ -67,7 +67,7 @@ def tune(
     """Send a search, follow it, and bring back its results. The same command again resumes."""
     settings, jobs = _load(experiment, sets), _connect(address)
     job = jobs.submit("tune", settings, out or default_out(experiment, "-tune"), storage)
-    _follow_and_fetch(jobs, job, detach, weights)
+    _follow_and_fetch(jobs, job, storage, detach, weights)
 
 
 @app.command("list")
@@ -122,12 +122,16 @@ def fetch(
         str | None, typer.Option(metavar="DIR", help="Default: the --out it was sent with.")
     ] = None,
     address: Dashboard = LOCAL_DASHBOARD,
+    storage: Annotated[
+        str | None,
+        typer.Option(metavar="URI", help="The job's storage, if its URI has a password."),
+    ] = None,
     weights: Weights = True,
 ) -> None:
     """Bring back a job's folder as it stands."""
     jobs = _connect(address)
     job = jobs.find(name)
-    jobs.fetch(job, out or job.out, weights)
+    jobs.fetch(job, out or job.out, storage, weights)
     print(f"Wrote {out or job.out} (the job is {job.state})")
 
 
@@ -154,7 +158,9 @@ def _connect(address: str) -> "Jobs":
     return Jobs(address)
 
 
-def _follow_and_fetch(jobs: "Jobs", job: "Job", detach: bool, weights: bool) -> None:
+def _follow_and_fetch(
+    jobs: "Jobs", job: "Job", storage: str | None, detach: bool, weights: bool
+) -> None:
     from members import MultiswagError
 
     later = f"multiswag submit {{logs --follow|stop|fetch}} {job.name} --address {jobs.address}"
@@ -170,14 +176,14 @@ def _follow_and_fetch(jobs: "Jobs", job: "Job", detach: bool, weights: bool) -> 
         raise
     if job.state == "succeeded":
         if not job.is_shared:
-            jobs.fetch(job, job.out, weights)
+            jobs.fetch(job, job.out, storage, weights)
         print(f"Wrote {job.out}/report.html")
         if job.kind == "tune":
             best = [f"{job.out}/best.toml", "--out", f"{job.out}-best", "--address", jobs.address]
             print(f"Next: multiswag submit run {shlex.join(best)}")
     elif job.state == "failed" and job.exit_status in (1, 2):  # The job has said why.
         if job.exit_status == 1 and not job.is_shared:
-            jobs.fetch(job, job.out, weights=False, missing_ok=True)
+            jobs.fetch(job, job.out, storage, weights=False, missing_ok=True)
         raise typer.Exit(job.exit_status)
     else:
         cause = job.message.partition("\n")[0].partition(", last available logs")[0]

@@ -75,4 +75,6 @@ def load(source: str, sets: list[str] | None = None) -> "Experiment":
 
 
 def default_out(source: str, suffix: str = "") -> str:
-    return str(Path("runs", Path(source).stem + suffix))
+    from orchestrator.locations import file_name
+
+    return str(Path("runs", Path(file_name(source)).stem + suffix))

@@ -6,6 +6,7 @@ from pathlib import Path
 from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError, error_context
 from members.networks.huggingface.download import Tokenizer
+from members.redaction import redacted_settings
 from orchestrator.data.custom.loading import load_custom
 from orchestrator.data.dataset import Dataset, Kind
 from orchestrator.data.images import archives, folders, known
@@ -14,7 +15,7 @@ from orchestrator.data.images.source import Source
 from orchestrator.data.tables.files import is_table
 from orchestrator.data.tables.loading import load_table
 from orchestrator.data.tables.texts import load_texts
-from orchestrator.locations import is_uri, locate
+from orchestrator.locations import check_whole, download, file_name, is_uri, locate
 from orchestrator.settings.checking import offer
 from orchestrator.settings.experiment import DATA_SETS, OTHER_SOURCES, is_function
 from orchestrator.settings.sections import Data
@@ -56,6 +57,7 @@ def load_dataset(
     `published` and `tokenizer` are the preprocessing of a pretrained network.
     """
     source = settings.source
+    check_whole("data.source", source)
     kind = kind_of(source, tokenizer is not None)
     for others, keys in ONLY_FOR.items():
         for key in keys if kind not in others else ():
@@ -97,6 +99,7 @@ def _images(settings: Data, scratch: Path) -> Source:
 
 def local_path(key: str, address: str, scratch: Path) -> Path:
     """Return the file or folder that the setting `key` names, downloaded if it is a URI."""
+    check_whole(key, address)
     place = locate(address)
     if not place.exists():
         message = f"{key}: {address} does not exist"
@@ -104,10 +107,12 @@ def local_path(key: str, address: str, scratch: Path) -> Path:
             others = "a table, or file.py:function" if key == "data.source" else "or a table"
             message += f", and '{place.name}' is not a known data set{offer(place.name, DATA_SETS)}"
             message += f", a folder of images by class, {others}"
+        elif redacted_settings(address) != address:
+            message += ", or its password or signature is wrong or has expired"
         raise InputError(message)
     if isinstance(place, Path):
         return place
-    copy = scratch / key / (place.name or "bucket")
+    copy = scratch / key / (file_name(address) or "bucket")
     copy.parent.mkdir()
-    place.fs.get(place.path, str(copy), recursive=True)
+    download(place, copy)
     return copy

@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from members.errors import InputError
+from members.redaction import redacted
 from members.usercode import is_user_defined
 from orchestrator.stages import Stage
 
@@ -77,9 +78,15 @@ def _check_text(text: str) -> None:
         ) from None
 
 
+class _Short(reprlib.Repr):
+    def repr_str(self, x: str, level: int) -> str:
+        """Redact first, since a URL that is cut short may no longer be recognised."""
+        return super().repr_str(redacted(x), level)
+
+
 def shown(value: object) -> str:
     """Format a value for a message, cut short if it is long."""
-    short = reprlib.Repr()
+    short = _Short()
     short.maxstring = short.maxother = 200
     try:
         return short.repr(value)

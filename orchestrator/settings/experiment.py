@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError
 
 from members.errors import InputError, error_context
 from members.networks import HUGGING_FACE, is_hugging_face
+from members.redaction import redacted_settings
 from members.usercode import is_user_defined, split_module, split_reference
 from orchestrator.locations import Address, Location, absolute, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer, shown
@@ -69,6 +70,12 @@ class Experiment(Section):
         except ValidationError as error:
             raise explain(error, type(self)) from None
         check_limits(self.flat())
+        for key, values in self.tune.space.items():
+            if redacted_settings({key: values}) != {key: values}:
+                raise InputError(
+                    f"tune.space: {key} holds a password, token or signature, and a search lists "
+                    "the values that it tries. Search over names, and look them up in your function"
+                )
 
     @property
     def own_training(self) -> bool:
@@ -173,8 +180,8 @@ class Experiment(Section):
         return self.override(paths | self.tracking.paths(resolved))
 
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:
-        """Return the settings that are not None, as nested dicts for TOML or JSON."""
-        return self.model_dump(exclude_none=True, exclude=exclude)
+        """Return the settings that are not None, without secrets, for TOML or JSON."""
+        return dict(redacted_settings(self.model_dump(exclude_none=True, exclude=exclude)))
 
     def flat(self) -> dict[str, Any]:
         """Return every value by its dotted key."""

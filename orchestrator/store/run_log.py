@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from members.errors import StorageError
+from members.redaction import redacted
 from orchestrator import locations
 from orchestrator.store.folder import Folder
 from orchestrator.store.records import read_json
@@ -41,7 +42,7 @@ class RunLog:
         self._unsaved = ""
 
     def log(self, text: str) -> None:
-        line, log = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n", self._folder.log
+        line, log = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {redacted(text)}\n", self._folder.log
         if isinstance(log, Path):
             try:
                 with log.open("a", encoding="utf-8", errors="replace") as file:
@@ -57,7 +58,7 @@ class RunLog:
             self._save()
 
     def end(self, ending: Ending, error: str = "") -> None:
-        self.activity.ending, self.activity.error, self.activity.work = ending, error, {}
+        self.activity.ending, self.activity.error, self.activity.work = ending, redacted(error), {}
         self._save()
 
     def _save(self) -> None:

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 
+from members.redaction import redacted
 from orchestrator.store.run_log import Ending
 from orchestrator.tracking.interface import Point, TrackedRun, Tracker
-from orchestrator.tracking.points import without_credentials
 
 # During a run, a call that takes this long is reported. It may still succeed later.
 SILENT_SECONDS = 60.0
@@ -110,7 +110,7 @@ class Feed:
                 job()
                 self._busy_since = None
         except Exception as error:  # Each library and store has errors of its own.
-            text = without_credentials(f"{type(error).__name__}: {error}")
+            text = redacted(f"{type(error).__name__}: {error}")
             self._failure = textwrap.shorten(text, 500, placeholder=" ...")
             self._stop()
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from members.redaction import redacted_settings
 from orchestrator.conditions import CLEAN
 from orchestrator.settings import Experiment
 from orchestrator.store.phases import Epoch
@@ -52,10 +53,10 @@ def final_scores(results: pd.DataFrame) -> dict[str, float]:
 def parameters(experiment: Experiment) -> dict[str, Any]:
     """Return the settings that have a value and concern a run, as numbers, booleans and text."""
     found = {}
-    for key, value in experiment.flat().items():
+    for key, value in redacted_settings(experiment.flat()).items():
         if value not in (None, [], {}) and not key.startswith(("tracking.", "tune.")):
             is_number = isinstance(value, int | float) and abs(value) < LARGEST_EXACT
-            found[key] = value if is_number else without_credentials(str(value))
+            found[key] = value if is_number else str(value)
     return found
 
 
@@ -64,8 +65,3 @@ def safe_name(name: str) -> str:
     parts = (re.sub(r"[^\w.\- ]", "_", part).strip(". ") or "_" for part in name.split("/"))
     safe = "/".join(parts)[:LONGEST_NAME].rstrip("/")
     return name if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"
-
-
-def without_credentials(text: str) -> str:
-    """Remove the user, the password and the query from each URI in `text`."""
-    return re.sub(r"(://[^\s?]*)\?[^\s'\"]*", r"\1", re.sub(r"://\S*@", "://", text))

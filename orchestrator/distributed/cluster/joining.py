@@ -30,10 +30,10 @@ def in_job() -> bool:
 def joined(address: str) -> Iterator[None]:
     """Connect for the block. Outside a job, workers are sent this driver's copy of multiswag."""
     runtime.check_platform()
-    if "://" in address:
+    if any(mark in address for mark in "/@?"):  # It may hold a secret, so it is not repeated.
         raise InputError(
-            f"--address takes the head's HOST:PORT (usually 6379) or auto, on a node of the "
-            f"cluster; from another machine use `multiswag submit`. Got {address}"
+            "--address takes the head's HOST:PORT (usually 6379) or auto, on a node of the "
+            "cluster, and no URL; from another machine use `multiswag submit`"
         )
     with ExitStack() as stack:
         stack.enter_context(runtime.ray_variables(runtime.longer_timeouts() | runtime.QUIET))

@@ -26,13 +26,14 @@ from ray.job_submission import JobSubmissionClient
 from rich.console import Console
 
 from members.errors import InputError, MultiswagError, error_context
+from members.redaction import redacted_settings, was_redacted
 from members.usercode import Code
 from orchestrator.distributed.cluster.environment import variables
 from orchestrator.distributed.cluster.joining import CONNECT_SECONDS, PACKAGES, TOKEN_ADVICE
 from orchestrator.distributed.jobs import download
 from orchestrator.distributed.jobs.download import PART_SECONDS
 from orchestrator.distributed.pool.failures import last_line
-from orchestrator.locations import is_uri, locate
+from orchestrator.locations import file_name, is_uri, locate
 from orchestrator.settings import Experiment
 from orchestrator.store import archiving
 from orchestrator.version import __version__
@@ -77,16 +78,19 @@ class Jobs:
     """A cluster's jobs. Ray's client reads and sends the token, so this class never holds it."""
 
     def __init__(self, address: str) -> None:
-        self.address = (address if is_uri(address) else f"http://{address}").rstrip("/")
-        if not _is_web_address(self.address):
-            raise InputError(f"--address takes the dashboard's http://HOST:8265; got {address!r}")
+        url = (address if is_uri(address) else f"http://{address}").rstrip("/")
+        self.address: str = redacted_settings(url)
+        if not _is_web_address(url):
+            raise InputError(
+                f"--address takes the dashboard's http://HOST:8265; got {self.address!r}"
+            )
         for name in NOISY_LOGGERS:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
         # Ray's client has no timeout, and prefers the environment's address to the one given.
-        with self._plain_errors(), variables({"RAY_API_SERVER_ADDRESS": self.address}):
-            requests.get(f"{self.address}/api/version", timeout=CONNECT_SECONDS)
+        with self._plain_errors(), variables({"RAY_API_SERVER_ADDRESS": url}):
+            requests.get(f"{url}/api/version", timeout=CONNECT_SECONDS)
             try:
-                self._client = JobSubmissionClient(self.address)
+                self._client = JobSubmissionClient(url)
             except (requests.exceptions.InvalidHeader, UnicodeEncodeError):  # They quote the token.
                 raise InputError(
                     f"the token is not one line of plain text: {TOKEN_ADVICE}"
@@ -111,7 +115,7 @@ class Jobs:
         if storage != out:
             archiving.check_destination(Path(out))
         for job in self.all():
-            if job.storage == storage and not job.ended:
+            if job.storage == redacted_settings(storage) and not job.ended:
                 raise InputError(f"{job.name} is at work in {storage}: follow it, or stop it first")
         spec = {
             "kind": kind,
@@ -124,7 +128,7 @@ class Jobs:
         }
         name = f"{_slug(out)}-{secrets.token_hex(3)}"
         labels = {"multiswag": __version__, "kind": kind, "storage": storage, "out": out}
-        self._send(name, "orchestrator.job", spec, labels)
+        self._send(name, "orchestrator.job", spec, redacted_settings(labels))
         return self.find(name)
 
     def all(self) -> list[Job]:
@@ -159,13 +163,20 @@ class Jobs:
             self._client.stop_job(job.name)
         return self._wait_for_end(job)
 
-    def fetch(self, job: Job, out: str, weights: bool, missing_ok: bool = False) -> None:
-        """Download a job's folder. A second job packs it into Ray's logs, which are served."""
+    def fetch(
+        self, job: Job, out: str, storage: str | None, weights: bool, missing_ok: bool = False
+    ) -> None:
+        """Download a job's folder. A second job packs it into Ray's logs, which are served.
+
+        `storage` replaces the job's, which is recorded without any password.
+        """
+        if was_redacted(storage := storage or job.storage):
+            raise InputError(f"{storage} lacks its password: give the whole URL with --storage")
         if is_uri(out):
             raise InputError(f"{job.name} keeps its files in {job.storage}: give --out a folder")
         archiving.check_destination(Path(out))
         name = f"{job.name}-fetch-{secrets.token_hex(3)}"
-        spec = {"storage": job.storage, "weights": weights, "held": archiving.inventory(Path(out))}
+        spec = {"storage": storage, "weights": weights, "held": archiving.inventory(Path(out))}
         self._send(name, download.__name__, spec | {"folder": name}, {})
         try:
             with self._plain_errors(), Console(stderr=True).status("Packing the results") as shown:
@@ -285,4 +296,4 @@ def _usual_storage(out: str) -> str:
 
 
 def _slug(out: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "-", Path(out).name).strip("-")[:40] or "run"
+    return re.sub(r"[^A-Za-z0-9]+", "-", file_name(out)).strip("-")[:40] or "run"

@@ -175,7 +175,9 @@ def test_a_bad_address_is_refused_without_being_repeated(key, value, advice):
 
 def test_credentials_in_other_settings_are_not_sent():
     experiment = TINY.override({"data.source": "https://ann:hunter2@localhost/a.csv?key=hunter2"})
-    assert parameters(experiment)["data.source"] == "https://localhost/a.csv"
+    sent = parameters(experiment.override({"train.params": {"hf_token": "hunter2", "rate": 3}}))
+    assert sent["data.source"] == "https://***@localhost/a.csv?***"
+    assert sent["train.params"] == "{'hf_token': '***', 'rate': 3}"
 
 
 @pytest.mark.parametrize("store", ["runs/a.db", "sqlite:///runs/a.db"])

@@ -1,0 +1,75 @@
+"""Take passwords, tokens and signatures out of messages and settings."""
+
+import re
+from typing import Any
+
+HIDDEN = "***"
+
+_LOGIN = re.compile(
+    r"""
+    (?<=[a-z0-9]{2}:/)(/?)      # A `Path` keeps only one slash of ://
+    (?: [^\s/?:]*:[^\s/?]*@     # user:password@
+      | [^\s/?:@\[]*:(?!\d+\b|:)[^@\n]{0,200}@(?:[^\s/?]*@)?  # The same with a raw /, ? or space
+    )
+    | (?:(?<=http:/)|(?<=https:/))(/?)[^\s/?]+@  # token@. Other schemes name a user or a container
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+# Libraries also quote a URL's path and query alone. Punctuation at the end is the sentence's.
+_QUERY_START = r"(?i)(https?:/[^\s?#]*\?|[?#](?=[\w%&.*-]+=))"
+_QUERY_IN_TEXT = re.compile(_QUERY_START + r"""([^\s<>]+(?<![:,.;)\]}'"]))""")
+_QUERY_TO_THE_END = re.compile(_QUERY_START + r"(.+)", re.DOTALL)
+# These say which file is meant, or in what form. Any other parameter may be a secret.
+_HARMLESS = re.compile(
+    r"(dl|download|export|format|g?id|output|raw|ref|rev(ision)?|sheet|version(id)?)=[\w.-]*",
+    re.IGNORECASE,
+)
+_SECRET_NAME = re.compile(
+    r"""
+    ( pass(word|wd|phrase) | secret | credentials? | authori[sz]ation | signature
+    | (?<![a-z])(auth|pwd|sas|sig)
+    | (api|access|account|auth|licen[cs]e|private|secret|wandb)[_-]?key
+    | (?<!bos_|eos_|pad_|unk_|sep_|cls_)(?<!mask_)token  # Those are a tokenizer's
+    )$
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def redacted(text: str) -> str:
+    """Replace the login and the query of each URL in `text` with `***`."""
+    return _QUERY_IN_TEXT.sub(_without_values, _without_login(text))
+
+
+def _without_login(text: str) -> str:
+    return _LOGIN.sub(rf"\1\2{HIDDEN}@", text)
+
+
+def _without_values(query: re.Match[str]) -> str:
+    parts = query[2].split("&")
+    kept = list(filter(_HARMLESS.fullmatch, parts))
+    return query[1] + "&".join(kept if kept == parts else [*kept, HIDDEN])
+
+
+def redacted_settings(value: Any, is_secret: bool = False) -> Any:
+    """Copy settings without the secrets in their URLs, or under names such as `api_key`."""
+    if isinstance(value, dict):
+        return {
+            name: redacted_settings(one, is_secret or bool(_SECRET_NAME.search(str(name))))
+            for name, one in value.items()
+        }
+    if isinstance(value, list):
+        return [redacted_settings(one, is_secret) for one in value]
+    # A small number under such a name is a size or a switch, as in `dims_per_token`.
+    if is_secret and (isinstance(value, str) or (isinstance(value, int) and value > 9999)):
+        return HIDDEN if value else value
+    if isinstance(value, str) and "://" in value:
+        return _QUERY_TO_THE_END.sub(_without_values, _without_login(value))
+    return value
+
+
+def was_redacted(value: Any) -> bool:
+    """Whether a setting lost a secret to `redacted_settings`."""
+    if isinstance(value, dict | list):
+        return any(map(was_redacted, value.values() if isinstance(value, dict) else value))
+    return value == HIDDEN or bool(re.search(r"://(\*{3}@|.*[?&#]\*{3})", str(value)))
