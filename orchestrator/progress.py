@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
+from members.redaction import redacted
 from orchestrator.store.run_log import RunLog
 
 
@@ -20,7 +21,7 @@ class Display:
 
     def note(self, text: str) -> None:
         """Print and log a line."""
-        self._console.print(text, soft_wrap=True)
+        self._console.print(redacted(text), soft_wrap=True)
         self.run_log.log(text)
 
     def detail(self, text: str) -> None:

@@ -3,6 +3,7 @@
 import errno
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -64,12 +65,15 @@ def plain_errors() -> Iterator[None]:
         sys.exit(1)
     except Exception as error:
         from members import MultiswagError
+        from members.redaction import redacted
         from orchestrator.locations import is_store_error
 
         known = MultiswagError | OSError | MemoryError
         if not isinstance(error, known) and not is_store_error(error):
+            trace = redacted(traceback.format_exc())
+            sys.excepthook = lambda *_: sys.stderr.write(trace)
             raise
-        print(f"error: {' '.join(_described(error).splitlines())}", file=sys.stderr)
+        print(f"error: {' '.join(redacted(_described(error)).splitlines())}", file=sys.stderr)
         is_input = isinstance(error, ValueError) or getattr(error, "errno", None) in _BAD_PATH
         sys.exit(2 if is_input else 1)
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from members import files
 from members.errors import InputError, error_context
-from orchestrator.locations import locate
+from orchestrator.locations import check_whole, locate
 from orchestrator.methods import ANNEAL, SWAG
 
 
@@ -14,6 +14,7 @@ def files_of_members(paths: list[str]) -> list[dict[str, str]]:
 
     SWAG's posteriors and plain sets of weights may both be given, and are then paired in order.
     """
+    check_whole("model.posteriors", paths)
     by_phase = defaultdict(list)
     with error_context("model.posteriors"):
         for path in paths:

@@ -32,6 +32,7 @@ from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import LOOP_SETTINGS
 from orchestrator.store.folder import Folder
 from orchestrator.store.runs import EQUIVALENT, Analysis, RunFolder
+from orchestrator.store.scrubbing import scrub
 
 DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
 BETAS = tuple(f"wasserstein_{shape}{stage}" for shape in SHAPES for stage in ("", "_calibrated"))
@@ -63,11 +64,12 @@ def filled(template: str, **values: Any) -> bytes:
 
 
 def render(template: str, folder: Folder, experiment: Experiment, **values: Any) -> None:
+    scrub(folder.path)
     page = filled(
         template,
         experiment=experiment,
         network=PurePath(experiment.model.name).name,
-        source=PurePath(experiment.data.source).name,
+        source=locations.file_name(experiment.data.source),
         data=folder.record["data"],
         task=folder.task,
         examples=EXAMPLES.get(folder.record["data"].get("kind"), "images"),

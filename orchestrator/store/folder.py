@@ -21,6 +21,7 @@ from members.errors import DamagedError, InputError
 from members.likelihoods import Task
 from members.networks.huggingface.download import ModelFiles
 from members.posteriors.base import BASE_FILE, Base
+from members.redaction import redacted_settings
 from members.usercode import Sources, same_program, split_module, split_reference
 from orchestrator import locations
 from orchestrator.locations import Address, Location
@@ -30,6 +31,7 @@ from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import OPTIONAL_STAGES, Stage
 from orchestrator.store.phases import PhaseFiles
 from orchestrator.store.records import Failure, Record, parsed, read_json
+from orchestrator.store.scrubbing import redacted_record, scrub
 from orchestrator.version import __version__
 
 FORMAT = 7
@@ -80,7 +82,7 @@ class Folder(PhaseFiles):
             ) from error
         if newer:
             raise InputError.too_new(self.path, record["format"], FORMAT)
-        return record
+        return redacted_record(record)
 
     @property
     def experiment(self) -> Experiment:
@@ -125,6 +127,7 @@ class Folder(PhaseFiles):
             record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
             inferred = set(by_data)
             if self._record.exists():
+                scrub(self.path)
                 self.check_same(experiment, data, sources)
                 self._check_starts(experiment, starts or {})
                 record, before, now = self.record, self.experiment.flat(), experiment.flat()
@@ -266,12 +269,11 @@ class Folder(PhaseFiles):
 
 
 def identity(experiment: Experiment) -> dict[str, Any]:
-    """Return the settings by dotted key, without the paths of the user's code, which may move."""
+    """Return the settings by dotted key, without secrets or the paths of the user's code."""
     model, data = _function(experiment.model.name), _function(experiment.data.source)
     names = {"model.name": model or experiment.model.name, DATA_FUNCTION: data}
-    return (
-        experiment.flat() | names | {"train.function": _function(experiment.train.function or "")}
-    )
+    names["train.function"] = _function(experiment.train.function or "")
+    return dict(redacted_settings(experiment.flat() | names))
 
 
 def _installed_versions() -> dict[str, str]:

@@ -16,6 +16,7 @@ import tomli_w
 
 from members.errors import InputError
 from members.posteriors.base import BASE_FILE, Base
+from members.redaction import redacted_settings
 from orchestrator.locations import Address, Location, files_in, remove
 from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
 from orchestrator.settings import Experiment
@@ -25,8 +26,8 @@ from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
 from orchestrator.store.phases import open_base
 from orchestrator.store.records import read_json
+from orchestrator.store.scrubbing import INNER
 
-INNER = "pretrainings"
 _DOTTED = {short: key for key, short in SHORT_NAMES.items()}
 _DEFAULTS = Experiment().flat()
 
@@ -107,7 +108,7 @@ class SearchFolder(Folder):
     def write_as_given(self, experiment: Experiment) -> None:
         """Write `experiment.toml` without defaults, since some depend on a searched setting."""
         settings = experiment.model_dump(exclude_unset=True, exclude_none=True)
-        self.write(self._experiment, tomli_w.dumps(settings).encode())
+        self.write(self._experiment, tomli_w.dumps(redacted_settings(settings)).encode())
 
     def inner(self, name: str) -> "SearchFolder":
         """Return the folder of one pretraining. That of the name "" is this one."""

@@ -57,7 +57,7 @@ class InitialWeights:
         found = {}
         for member in range(self._plan.experiment.ensemble.members if self._paths else 0):
             needed = self._needs(member)
-            if needed or locations.locate(self._path(member)).is_file():
+            if needed or locations.is_file(self._path(member)):
                 content = self._read(member)
                 found[str(member)] = hashlib.sha256(content).hexdigest()
                 if needed:
@@ -123,7 +123,7 @@ class InitialWeights:
             self._plan.experiment.model.posteriors,
             self._plan.experiment.ensemble.members,
         )
-        is_whole = all(locations.locate(path).is_file() for path in paths)
+        is_whole = all(map(locations.is_file, paths))
         if not is_whole and not any(map(self._needs, range(count))):
             return {}
         if len(members := files_of_members(paths)) < count:
@@ -145,6 +145,7 @@ class InitialWeights:
         return self._paths[member % len(self._paths)]
 
     def _read(self, member: int) -> bytes:
+        locations.check_whole("model.checkpoints", self._path(member))
         if not (place := locations.locate(self._path(member))).is_file():
             raise InputError(f"model.checkpoints: {place} is not a file")
         return locations.read(place)

@@ -1,7 +1,7 @@
 """Read a CSV, TSV, Parquet or xlsx table as data frames, whole or in chunks."""
 
 from collections.abc import Collection, Iterable, Iterator
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from orchestrator.data.tables.headers import column_names, find_header
 from orchestrator.data.tables.numbers import NUMBER_MARK
 from orchestrator.data.tables.records import DataRows, RowSource
 from orchestrator.data.tables.workbooks import Worksheet
+from orchestrator.locations import file_name, is_uri
 from orchestrator.settings.checking import offer
 
 TEXT = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz")
@@ -41,9 +42,9 @@ DEFAULTS = ReadOptions()
 
 
 def is_table(address: str | Path) -> bool:
-    if Path(address).is_dir():
+    if not is_uri(address) and Path(address).is_dir():
         return parquet.is_parquet_folder(Path(address))
-    return PurePath(address).name.lower().endswith((*TEXT, *parquet.SUFFIXES, *EXCEL, *UNSUPPORTED))
+    return file_name(address).lower().endswith((*TEXT, *parquet.SUFFIXES, *EXCEL, *UNSUPPORTED))
 
 
 class TableFile:

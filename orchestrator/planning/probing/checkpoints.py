@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import PurePath
 
 from torch import nn
 
@@ -47,7 +46,7 @@ def _choices(paths: list[str], model: nn.Module) -> Iterator[str]:
         with suppress(InputError, OSError):  # A file is refused only if its member still needs it.
             choice = choose_weights(model, locations.read(locations.locate(path)), path)
             if choice.others:
-                files[choice.prefix, *choice.others].append(PurePath(path).name)
+                files[choice.prefix, *choice.others].append(locations.file_name(path))
     for (taken, *others), names in files.items():
         more = f" and {len(names) - 1} more" if len(names) > 1 else ""
         alternatives = " or ".join(f'"{other}"' for other in others)

@@ -22,6 +22,7 @@ from members.nn.models import device_of, forward
 from members.seeds import derive_seed, global_seed
 from members.usercode import own_lines, seeded
 from orchestrator.data import Dataset
+from orchestrator.locations import check_whole
 from orchestrator.methods import OWN
 from orchestrator.planning.plan import Plan
 from orchestrator.store.base_copies import fetch_base
@@ -99,6 +100,8 @@ def call_function(
     """Train the member in this thread. `send` gets each update, and the results last."""
     function, train = plan.function, plan.experiment.train
     assert function
+    for name, value in train.params.items():
+        check_whole(f"train.params.{name}", value)
     with suppress(OSError):  # Relative paths mean what they do on the driver, if they can.
         os.chdir(function.folder)
     # Reading `data.loss` builds the user's datasets. Do it first: it imports their files anew.
