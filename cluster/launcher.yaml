@@ -1,5 +1,5 @@
 # A Ray cluster on AWS, for `ray up`: a CPU head, and GPU workers while there is work for them.
-# Fill in the region, the image and the AMI (twice): see README.md.
+# Fill in the region, the image, and twice the AMI and aws.yaml's security group: see README.md.
 cluster_name: multiswag
 max_workers: 4
 idle_timeout_minutes: 5
@@ -29,8 +29,11 @@ available_node_types:
     # Ray places nothing on a node with no resources, which leaves this one to the driver.
     resources: {CPU: 0}
     node_config:
+      # Without this role and the group, Ray makes its own: all of EC2 and S3, and SSH from anywhere.
+      IamInstanceProfile: {Name: multiswag-head}
       InstanceType: m6i.xlarge
       ImageId: ami-YOUR-IMAGE
+      SecurityGroupIds: [sg-YOUR-GROUP]
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
@@ -42,6 +45,7 @@ available_node_types:
     node_config:
       InstanceType: g5.xlarge
       ImageId: ami-YOUR-IMAGE
+      SecurityGroupIds: [sg-YOUR-GROUP]
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}

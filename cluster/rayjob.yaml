@@ -54,6 +54,8 @@ spec:
         num-cpus: "0"
         num-gpus: "0"
       template:
+        metadata:
+          labels: {multiswag: job}
         spec:
           restartPolicy: Never
           securityContext:
@@ -89,6 +91,8 @@ spec:
         maxReplicas: 4
         rayStartParams: {}
         template:
+          metadata:
+            labels: {multiswag: job}
           spec:
             restartPolicy: Never
             securityContext:
@@ -106,3 +110,18 @@ spec:
             volumes:
               - name: shm
                 emptyDir: {medium: Memory, sizeLimit: 4Gi}
+---
+# Only the cluster's own pods may reach the ports that have no token: Ray's metrics, and PyTorch's.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: multiswag-job
+spec:
+  podSelector:
+    matchLabels: {multiswag: job}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {multiswag: job}
+    # KubeRay's way in, which checks Ray's token.
+    - ports: [{port: 8265}]

@@ -16,7 +16,7 @@ spec:
       - name: multiswag
         route_prefix: /
         import_path: orchestrator.distributed.serving:build
-        # Also: abstain, trust_code, max_body_mb and max_queue.
+        # Also: abstain, trust_code, max_body_mb and max_queue. `open: true` needs no token.
         args:
           model: /model
         deployments:
@@ -35,6 +35,8 @@ spec:
       rayStartParams:
         num-cpus: "0"
       template:
+        metadata:
+          labels: {multiswag: service}
         spec:
           securityContext:
             runAsNonRoot: true
@@ -58,6 +60,8 @@ spec:
         rayStartParams:
           num-cpus: "1"
         template:
+          metadata:
+            labels: {multiswag: service}
           spec:
             terminationGracePeriodSeconds: 150
             securityContext:
@@ -72,3 +76,18 @@ spec:
                 resources:
                   requests: {cpu: "2", memory: 4Gi}
                   limits: {cpu: "2", memory: 4Gi}
+---
+# Ray's metrics have no token, so only the cluster's own pods may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: multiswag-service
+spec:
+  podSelector:
+    matchLabels: {multiswag: service}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {multiswag: service}
+    # The service and KubeRay's way in. Each checks its token.
+    - ports: [{port: 8000}, {port: 8265}]

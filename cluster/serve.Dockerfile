@@ -33,5 +33,6 @@ WORKDIR /home/ray
 
 EXPOSE 8000
 HEALTHCHECK --start-period=120s CMD ["wget", "-q", "-O", "/dev/null", "http://127.0.0.1:8000/health"]
+# Without MULTISWAG_TOKEN this refuses to start.
 # No shell in between, so that SIGTERM reaches the service. No ENTRYPOINT: KubeRay passes a command.
 CMD ["multiswag", "serve", "/model", "--host", "0.0.0.0", "--port", "8000"]

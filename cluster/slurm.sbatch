@@ -63,8 +63,11 @@ export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
 temp_dir=$(mktemp -d "${RAY_TMPDIR:-/tmp}/ray-$SLURM_JOB_ID-XXXXXX")
 echo "Ray's logs are in $temp_dir on each node"
 
+# Ray's metrics would be served on every interface with no token. Two of their three servers have
+# no switch, but do not start on a port that cannot exist.
+export RAY_enable_metrics_collection=0 AUTOSCALER_METRIC_PORT=-1 DASHBOARD_METRIC_PORT=-1
+
 # Port 0 is any free port, so that two jobs can share a node. Only the client server refuses it.
-export AUTOSCALER_METRIC_PORT=0 DASHBOARD_METRIC_PORT=0
 client_port=$(python -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])')
 cpus=${SLURM_CPUS_PER_TASK:-1}
 options=(

@@ -30,8 +30,9 @@ LAUNCHER = (CLUSTER / "launcher.yaml").read_text()
 RAYJOB = (CLUSTER / "rayjob.yaml").read_text()
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
-SERVICE = yaml.safe_load((CLUSTER / "rayservice.yaml").read_text())["spec"]
-CONFIG_MAP, JOB = yaml.safe_load_all(RAYJOB)
+RAYSERVICE, SERVICE_POLICY = yaml.safe_load_all((CLUSTER / "rayservice.yaml").read_text())
+SERVICE = RAYSERVICE["spec"]
+CONFIG_MAP, JOB, JOB_POLICY = yaml.safe_load_all(RAYJOB)
 RAY_CLUSTER = JOB["spec"]["rayClusterSpec"]
 HEAD = RAY_CLUSTER["headGroupSpec"]
 (WORKERS,) = RAY_CLUSTER["workerGroupSpecs"]
@@ -73,6 +74,36 @@ def test_the_launcher_starts_a_private_head_alone():
     assert {"--dashboard-host=127.0.0.1", "--disable-usage-stats"} <= set(start)
 
 
+def test_the_launcher_names_its_own_group_and_role_so_that_ray_makes_no_wider_ones():
+    launcher, stack = yaml.safe_load(LAUNCHER), yaml.safe_load((CLUSTER / "aws.yaml").read_text())
+    head, worker = (one["node_config"] for one in launcher["available_node_types"].values())
+    assert head["SecurityGroupIds"] == worker["SecurityGroupIds"] != []
+    assert head["IamInstanceProfile"] == {"Name": f"{launcher['cluster_name']}-head"}
+    assert "IamInstanceProfile" not in worker
+    assert stack["Parameters"]["ClusterName"]["Default"] == launcher["cluster_name"]
+    ssh_from = re.compile(stack["Parameters"]["SshFrom"]["AllowedPattern"])
+    assert ssh_from.fullmatch("203.0.113.7/32") and not ssh_from.fullmatch("0.0.0.0/0")
+    (policy,) = stack["Resources"]["HeadRole"]["Properties"]["Policies"]
+    for rule in policy["PolicyDocument"]["Statement"]:
+        assert not any("*" in action for action in rule["Action"])
+        assert rule["Resource"] != "*" or all(":Describe" in action for action in rule["Action"])
+
+
+@pytest.mark.parametrize(
+    ("cluster", "policy", "ports"),
+    [
+        (RAY_CLUSTER, JOB_POLICY, {8265}),
+        (SERVICE["rayClusterConfig"], SERVICE_POLICY, {8000, 8265}),
+    ],
+)
+def test_other_pods_reach_only_the_ports_that_check_a_token(cluster, policy, ports):
+    selector, (inside, outside) = policy["spec"]["podSelector"], policy["spec"]["ingress"]
+    for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
+        assert group["template"]["metadata"]["labels"] == selector["matchLabels"]
+    assert inside == {"from": [{"podSelector": selector}]}
+    assert {one["port"] for one in outside["ports"]} == ports
+
+
 def closed(schema):
     """Kubernetes refuses unknown keys without its schemas saying so."""
     schema = dict(schema)
@@ -99,7 +130,7 @@ def test_the_rayjob_fits_kuberays_schema(kuberay_schema):
 
 @pytest.mark.parametrize("key", ["backoffLimit", "mode", "maxReplicas", "secretRef", "sizeLimit"])
 def test_a_misspelt_rayjob_does_not(kuberay_schema, key):
-    _, job = yaml.safe_load_all(misspelt(RAYJOB, key))
+    _, job, _ = yaml.safe_load_all(misspelt(RAYJOB, key))
     with pytest.raises(jsonschema.ValidationError, match=f"{key}x"):
         kuberay_schema.validate(job)
 
@@ -159,6 +190,7 @@ def test_the_serving_image_and_the_rayservice_agree():
     words = json.loads(re.findall(r"^CMD (.+)", text, re.MULTILINE)[0])
     given = typer.main.get_command(cli.app).commands[words[1]].make_context("", words[2:]).params
     assert f" . {given['model']}\n" in text and application["args"]["model"] == str(given["model"])
+    assert not given["is_open"] and "open" not in application["args"]
     assert f"EXPOSE {given['port']}\n" in text
     assert f"ARG RAY_VERSION={cluster['rayVersion']}\n" in text
     (extra,) = re.findall(r"^ARG EXTRAS=(.+)", text, re.MULTILINE)
@@ -180,6 +212,7 @@ name, args, env = Path(sys.argv[0]).name, sys.argv[1:], os.environ
 folder = Path(env["STAND_INS"])
 options = dict(arg.split("=", 1) for arg in args if "=" in arg)
 call = dict(name=name, args=args, host=env.get("ON_HOST"), token=env.get("RAY_AUTH_TOKEN"))
+call["metrics"] = sorted(value for key, value in env.items() if "metric" in key.lower())
 call["joined"] = len(list(folder.glob("joined-*")))
 with open(folder / "calls", "a") as calls:
     calls.write(json.dumps(call) + "\\n")
@@ -295,6 +328,7 @@ def test_slurm_starts_one_node_a_host_and_waits_for_all(sbatch, hosts, head):
         role = "--head" if call["host"] == head else f"--address={ADDRESS}"
         assert call["args"][:2] == ["start", role]
         assert {"--block", "--num-cpus=4"} <= set(call["args"])
+        assert call["metrics"] == ["-1", "-1", "0"]  # Their servers would ask for no token.
     assert [call["joined"] for call in batch.calls("multiswag")] == [len(hosts)]
 
 
