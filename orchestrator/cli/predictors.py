@@ -133,13 +133,17 @@ def predict(
 def serve(
     model: Model,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Where to listen; 0.0.0.0 is everywhere.")
+        str,
+        typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback it needs a token."),
     ] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="The port.")] = 8000,
     token_file: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="A bearer token to require. Default: MULTISWAG_TOKEN."),
     ] = None,
+    is_open: Annotated[
+        bool, typer.Option("--open", help="Serve anyone who can reach --host, if no token is set.")
+    ] = False,
     max_body_mb: Annotated[
         float, typer.Option(metavar="MB", help="A larger request gets status 413.")
     ] = 8,
@@ -173,6 +177,7 @@ def serve(
         host,
         port,
         Options(round(max_body_mb * 1e6), max_queue, token_digest(token_file)),
+        is_open=is_open,
         address=address,
         replicas=replicas,
         trust_code=trust_code,

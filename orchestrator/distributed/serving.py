@@ -10,6 +10,9 @@ from typing import Any
 import ray
 from fastapi import FastAPI
 from ray import serve
+from ray._common.network_utils import build_address
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica
 from ray.serve.exceptions import RayServeException
 
 from members import MultiswagError, Predictor
@@ -20,7 +23,7 @@ from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.pool.failures import last_line
 from orchestrator.serving.app import create_app
-from orchestrator.serving.options import DRAIN_SECONDS, Options, token_digest
+from orchestrator.serving.options import DRAIN_SECONDS, TOKEN_VARIABLE, Options, token_digest
 from orchestrator.serving.server import on_ending
 
 NAME = "multiswag"
@@ -32,10 +35,20 @@ class Replica:
     """`load` gives the predictor on a device, and `options` the service's options."""
 
     def __init__(self, load: Callable[[Any], Predictor], options: Callable[[], Options]) -> None:
+        _listen_on_own_address()
         self._app = create_app(load(claim_device(_own_cpus())), options())
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
+
+
+def _listen_on_own_address() -> None:
+    """Keep the port that Ray Serve opens after `Replica.__init__` off the other interfaces.
+
+    Ray has no setting for this. The port checks Ray's token either way.
+    """
+    address = build_address(ray.util.get_node_ip_address(), 0)
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
 
 
 def _own_cpus() -> float:
@@ -58,10 +71,10 @@ def _deployment(queue: int, **options: Any) -> Any:
 def build(arguments: Mapping[str, Any]) -> Any:
     """Build the application of a Serve config. Each replica opens `model` on its own node.
 
-    The other arguments are `trust_code`, `abstain`, `max_body_mb` and `max_queue`. The token comes
-    from the replica's environment.
+    The other arguments are `trust_code`, `abstain`, `max_body_mb`, `max_queue` and `open`. The
+    token comes from the replica's environment, and only `open: true` serves without one.
     """
-    known = ("model", "trust_code", "abstain", "max_body_mb", "max_queue")
+    known = ("model", "trust_code", "abstain", "max_body_mb", "max_queue", "open")
     if "model" not in arguments or arguments.keys() - known:
         raise InputError(f"args must have model, and may have {', '.join(known[1:])}")
     body_bytes = int(arguments.get("max_body_mb", Options.body_bytes / 1e6) * 1e6)
@@ -73,9 +86,15 @@ def build(arguments: Mapping[str, Any]) -> Any:
             arguments["model"], trust_code=trusted, device=device, abstain=abstain
         )
 
-    return _deployment(limits.queue).bind(
-        load, lambda: replace(limits, token_digest=token_digest())
-    )
+    def options() -> Options:
+        if not (digest := token_digest()) and arguments.get("open") is not True:
+            raise InputError(
+                f"the service has no token: set {TOKEN_VARIABLE} on the replicas' nodes, or add "
+                "`open: true` to args to let anyone who can reach it use it"
+            )
+        return replace(limits, token_digest=digest)
+
+    return _deployment(limits.queue).bind(load, options)
 
 
 def serve_replicas(

@@ -1,6 +1,5 @@
 """The steps of `multiswag serve`: load the predictor, and run its service here or on Ray."""
 
-import sys
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -19,6 +18,7 @@ def serve(
     port: int,
     options: Options,
     *,
+    is_open: bool = False,
     address: str | None = None,
     replicas: int | None = None,
     trust_code: bool = False,
@@ -34,15 +34,14 @@ def serve(
         raise InputError("--replicas needs a Ray cluster: give its --address")
     if not host or (address and not port):
         raise InputError("--host must not be empty, nor --port 0 with --address")
+    if not (options.token_digest or is_open or joining.is_loopback(host)):
+        raise InputError(
+            f"--host {host} can be reached from other machines, so it needs a token: set "
+            f"{TOKEN_VARIABLE} or give --token-file. To let anyone use the service, give --open"
+        )
     here = driver_device(device, on_ray=bool(address))
     predictor = Predictor.load(model, trust_code=trust_code, device=here, abstain=abstain)
     servable(predictor.bundle)
-    if not (options.token_digest or joining.is_loopback(host)):
-        print(
-            f"Anyone who can reach {host} can use this service; set {TOKEN_VARIABLE} or give "
-            "--token-file",
-            file=sys.stderr,
-        )
     with ExitStack() as stack:
         if not address:
             service = app.create_app(predictor, options)

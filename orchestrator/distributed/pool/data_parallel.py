@@ -113,14 +113,14 @@ def _fit(
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
 
-    from orchestrator.distributed.pool.gloo import GlooConfig
+    from orchestrator.distributed.pool.rendezvous import PrivateRendezvous
 
     os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"
     each = {"CPU": request.cpus, "GPU": request.gpus}
     with tempfile.TemporaryDirectory(prefix="multiswag-") as scratch:
         TorchTrainer(
             lambda: _work(plan, data[0], probe, request, group),
-            torch_config=GlooConfig(backend="gloo"),
+            torch_config=PrivateRendezvous(backend="gloo"),
             scaling_config=ScalingConfig(
                 num_workers=plan.experiment.resources.workers_per_member,
                 use_gpu=bool(request.gpus),

@@ -5,11 +5,13 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 import ray
 from ray.exceptions import RayActorError
 
 from orchestrator.distributed import executor
+from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.pool.actors import WorkerActor
 from orchestrator.distributed.pool.coordinator import Coordinator
 from orchestrator.distributed.pool.failures import LostWorker
@@ -84,3 +86,12 @@ def warm(pool, workers):
     """Wait for the workers: members are so small that the first would train them all."""
     while len(pool.idle) < workers:
         assert not list(pool.results(workers))
+
+
+def listening_under(*pids):
+    """The addresses on which those processes and their descendants listen."""
+    found = set()
+    for process in runtime.with_descendants(set(map(psutil.Process, pids))):
+        with suppress(psutil.NoSuchProcess):
+            found |= {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"}
+    return {address.removeprefix("::ffff:") for address in found}

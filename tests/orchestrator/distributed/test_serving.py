@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -18,9 +19,11 @@ import yaml
 from benchmarks.serving import replicas_under
 from cluster.local import LocalCluster
 from members import Predictor
+from members.errors import InputError
 from members.likelihoods import Categorical
 from tests.cluster.test_files import CLUSTER
 from tests.members.deploy.cases import EVERY_COLUMN, shops, write_predictor
+from tests.orchestrator.distributed.scenes import listening_under
 from tests.orchestrator.serving.cases import Client, records
 
 pytest.importorskip("ray.serve", reason="needs the ray-serve extra")
@@ -107,9 +110,7 @@ def test_replicas_answer_come_back_after_a_kill_and_finish_on_sigterm(nodes, mod
         assert client.post("/predict", data=b" " * 5_000_001).status_code == 413
         assert Client(client.port).predict(ROWS).status_code == 401
         assert "size" in client.get("/openapi.json").text
-        started_by_ray = psutil.Process(cluster.head.pid).children(recursive=True)
-        doors = [one.laddr for p in started_by_ray for one in p.net_connections()]
-        assert {one.ip for one in doors if one.port == client.port} == {"127.0.0.1"}
+        assert listening_under(cluster.head.pid, node.pid) == {"127.0.0.1"}
 
         (victim,) = replicas_under(node)
         victim.kill()
@@ -138,9 +139,19 @@ def test_replicas_answer_come_back_after_a_kill_and_finish_on_sigterm(nodes, mod
     assert logs and not any(TOKEN.encode() in text for text in [*logs, printed.encode()])
 
 
+def test_a_serve_config_needs_a_token_unless_it_is_open(monkeypatch):
+    from orchestrator.distributed import serving
+
+    monkeypatch.delenv("MULTISWAG_TOKEN", raising=False)
+    monkeypatch.setattr(serving, "_deployment", lambda _: SimpleNamespace(bind=lambda _, one: one))
+    with pytest.raises(InputError, match="has no token"):
+        serving.build({"model": "model"})()
+    assert serving.build({"model": "model", "open": True})().token_digest is None
+
+
 def test_the_config_of_the_rayservice_serves_with_its_nodes_token(nodes, model):
     cluster, _ = nodes
-    manifest = yaml.safe_load((CLUSTER / "rayservice.yaml").read_text())
+    manifest, _ = yaml.safe_load_all((CLUSTER / "rayservice.yaml").read_text())
     config = yaml.safe_load(manifest["spec"]["serveConfigV2"].replace("/model", str(model)))
     del config["http_options"]  # A test listens on loopback alone.
     config["applications"][0]["deployments"][0]["num_replicas"] = 1

@@ -298,6 +298,8 @@ def test_the_command_refuses_what_cannot_work(model, command, client, tmp_path):
         (("--token-file", "token"), "must hold one token"),
         (("--max-body-mb", "nan"), "--max-body-mb"),
         (("--host", ""), "must not be empty"),
+        (("--host", "192.0.2.1"), "needs a token"),
+        (("--host", "192.0.2.1", "--open"), "cannot listen on 192.0.2.1"),
         (("--abstain", 5), "such as 0.05"),
     ]:
         status, _, said = command("serve", model, *arguments)

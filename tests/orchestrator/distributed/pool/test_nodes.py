@@ -22,7 +22,14 @@ from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import running
 from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here, with_own_network
-from tests.orchestrator.distributed.scenes import EVERY_STEP, inside, on_each_update, unshared, warm
+from tests.orchestrator.distributed.scenes import (
+    EVERY_STEP,
+    inside,
+    listening_under,
+    on_each_update,
+    unshared,
+    warm,
+)
 
 # A driver that is killed with half of the list of a checkpoint's parts written.
 DIES_WRITING = """
@@ -145,7 +152,15 @@ def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path, monkeyp
     with running.opened(
         pair, unshared(tmp_path / "two", monkeypatch), address=nodes.address
     ) as steps:
+        commit, heard = steps.folder.commit, set()
+
+        def listen_and_commit(*update):
+            heard.update(listening_under(*(node.pid for node in nodes.nodes)))
+            return commit(*update)
+
+        monkeypatch.setattr(steps.folder, "commit", listen_and_commit)
         steps.train()
+        assert heard == {"127.0.0.1"}
         assert all(g["state"] == "REMOVED" for g in ray.util.placement_group_table().values())
     assert ") + 127.0.0.1 (" in (tmp_path / "two/run.log").read_text()
     for member in range(2):
@@ -164,6 +179,7 @@ def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp
     experiment = with_own_network(tmp_path / "my code").override(less)
     run_here(experiment, tmp_path / "here")
     sending = ["submit", "run", saved(experiment, tmp_path / "e.toml"), "--out", "it's $back"]
+    sending += ["--set", 'reuse=["http://ann:hunter2@127.0.0.1:1/run"]']
 
     code, out, screens = command(*sending, "--detach")
     name = out.strip()
@@ -191,6 +207,8 @@ def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp
     assert any("job-driver" in path for path in written)
     assert [path for path, content in written.items() if secret in content] == []
     assert secret.decode() not in screens + err
+    leaks = {Path(path).name for path, content in written.items() if b"hunter2" in content}
+    assert (leaks <= {"order.json"}, "hunter2" in screens + err) == (True, False), leaks
 
 
 @pytest.mark.slow
