@@ -2,7 +2,8 @@
 
 Each measure gets a two-sample Kolmogorov-Smirnov test, with Bonferroni's correction (Rabanser et
 al., 2019). The distributions are compared at stored cut points alone, which can only lower the
-statistic, and lets the counts of chunks add up.
+statistic, and lets the counts of chunks add up. The cut points lie on a grid, so that none of them
+gives away a validation row's value.
 """
 
 from collections.abc import Sequence
@@ -25,8 +26,14 @@ LEVEL = 0.01
 # A smaller distance is not reported, however many rows prove it.
 LEAST_DISTANCE = 0.1
 CUTS, NAMED = 33, 5
-# Cut points lie above a value by this share of it, or of the usual gap, so rounding splits no tie.
-MARGIN = 1e-4
+# The grid's step follows the spread of at least this many neighbouring rows, or groups.
+LEAST_ROWS = 10
+# This many rows at each end have no say in the cut points, which would show how extreme they are.
+TRIMMED = 2
+# A step of the grid is at least this share of the value, so that rounding splits no tie.
+FINEST = 2**-8
+# The grid is shifted by this share of a step, so that it misses round numbers.
+OFFSET = 0.382
 IMAGE_MEASURES = ("brightness", "contrast", "sharpness", "saturation")
 
 # Shaped (rows, measures).
@@ -72,10 +79,7 @@ class Reference:
         cuts, below = [], []
         for column in measures.T:
             ordered = np.sort(column).astype(np.float64)
-            values = np.unique(np.quantile(ordered, np.linspace(0, 1, CUTS), method="lower"))
-            gap = np.median(np.diff(values)) if len(values) > 1 else 1
-            margins = MARGIN * np.maximum(gap, abs(values))
-            cuts.append(np.append(values[0] - margins[0], values + margins).tolist())
+            cuts.append(_cut_points(ordered, groups or len(ordered)).tolist())
             below.append(np.searchsorted(ordered, cuts[-1], side="right").tolist())
         return cls(len(measures), list(names), cuts, below, groups)
 
@@ -110,6 +114,26 @@ class Reference:
             name = self.names[at]
             found.setdefault(name, Drift(name, float(distances[at]), float(p_values[at])))
         return list(found.values())
+
+
+def _cut_points(ordered: NDArray[np.float64], independent: int) -> NDArray[np.float64]:
+    """Return the next grid point above each quantile, and one below the lowest.
+
+    Near a quantile, the grid's step is a power of two. It is about half the range of the values
+    around the quantile, or the gap to the next different value if that is wider.
+    """
+    reach = max(LEAST_ROWS * len(ordered) // (2 * independent), len(ordered) // (2 * CUTS))
+    inner = ordered[TRIMMED:-TRIMMED] if len(ordered) >= LEAST_ROWS else ordered
+    ranks = np.linspace(0, len(inner) - 1, CUTS).astype(int)
+    values, distinct = inner[ranks], np.unique(inner)
+    spans = inner.take(ranks + reach, mode="clip") - inner.take(ranks - reach, mode="clip")
+    gaps = np.diff(distinct) if len(distinct) > 1 else np.array([FINEST])
+    widths = np.maximum(spans / 2, gaps.take(distinct.searchsorted(values), mode="clip"))
+    # A few values may lie close together by chance. A table's features have a deviation of 1.
+    widths = np.maximum(widths, FINEST * abs(values) if independent >= LEAST_ROWS else 1)
+    steps = 2 ** np.floor(np.log2(widths))
+    above = (np.floor(values / steps - OFFSET) + 1 + OFFSET) * steps
+    return np.unique(np.append(above, above[0] - steps[0]))
 
 
 def note_of(drifts: Sequence[Drift]) -> str:

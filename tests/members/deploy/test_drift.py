@@ -50,6 +50,29 @@ def test_under_five_percent_of_clean_batches_are_reported(rows, held_out):
     assert reported < 0.05 * 80
 
 
+@pytest.mark.parametrize("rows", [1, 5, 30, 400])
+def test_the_cut_points_do_not_follow_single_values(rows):
+    generator, same = np.random.default_rng(0), 0
+    for _ in range(20):
+        values = generator.normal(size=(rows, 1))
+        nudged = values + generator.normal(0, 1e-4, values.shape)
+        ours, theirs = (Reference.fit(["x"], one).cuts for one in (values, nudged))
+        same += ours == theirs
+    assert same >= 12  # Now and then, a value crosses a point of the grid.
+
+
+def test_the_cut_points_do_not_show_how_far_out_the_extremes_lie():
+    values = np.sort(np.random.default_rng(0).normal(size=(100, 1)), axis=0)
+    reference = Reference.fit(["salary"], values)
+    values[[0, -1]] *= 1000
+    assert Reference.fit(["salary"], values).cuts == reference.cuts
+
+
+def test_a_value_that_one_group_repeats_is_no_cut_point():
+    ages = np.random.default_rng(0).normal(size=12).repeat(50)[:, None]
+    assert len(Reference.fit(["age"], ages, groups=12).cuts[0]) < 12
+
+
 def test_other_groups_are_not_taken_for_drift_but_other_units_are():
     def schools(count):
         return (
