@@ -15,6 +15,8 @@ from members.likelihoods import Likelihood, Predictive
 # The error of the rows that are kept is bounded from above with this confidence.
 CONFIDENCE = 0.9
 MOST_THRESHOLDS = 200
+# Thresholds lie at least this many rows apart, or their bounds would give away single rows' errors.
+ROWS_APART = 10
 # The bound on a mean of squared errors is a normal approximation, which needs this many rows.
 LEAST_ROWS = 30
 
@@ -48,7 +50,7 @@ class RiskCurve:
         errors = _worst(prediction.errors(targets)).double().numpy()[scores.argsort()]
         ordered = np.sort(scores)
         ranks = np.linspace(0, len(scores) - 1, MOST_THRESHOLDS).round().astype(int)
-        kept = np.unique(np.searchsorted(ordered, ordered[ranks], side="right"))
+        kept = _apart(np.searchsorted(ordered, ordered[ranks], side="right"))
         kept = kept if prediction.discrete else kept[kept >= LEAST_ROWS]
         # Cut halfway to the next score, so that rounding cannot move tied rows across a cut.
         cuts = (ordered[kept - 1] + ordered[np.minimum(kept, len(scores) - 1)]) / 2
@@ -81,6 +83,15 @@ def check_error(error: Any, is_share: bool) -> None:
 def row_scores(prediction: Predictive) -> Tensor:
     """Return each row's uncertainty. A row with several targets has that of its least certain."""
     return _worst(prediction.rejection_scores())
+
+
+def _apart(counts: np.ndarray) -> np.ndarray:
+    """Thin out rising counts of rows, from the last one down, until they are `ROWS_APART`."""
+    kept = [counts[-1]]
+    for count in counts[::-1]:
+        if ROWS_APART <= count <= kept[-1] - ROWS_APART:
+            kept.append(count)
+    return np.array(kept[::-1])
 
 
 def _worst(values: Tensor) -> Tensor:

@@ -49,6 +49,11 @@ def test_an_error_that_the_rows_cannot_show_is_refused_with_one_that_they_can():
         RiskCurve.fit(*calibrated(Gaussian(), 10), Gaussian()).at(100)
 
 
+def test_no_step_of_the_curve_is_the_error_of_a_few_rows():
+    curve = RiskCurve.fit(*calibrated(CLASSES, 95), CLASSES)
+    assert [round(95 * kept) for _, kept, _ in curve.thresholds] == list(range(15, 96, 10))
+
+
 def test_true_is_not_taken_for_an_rmse_of_one():
     check_error(1, is_share=False)
     with pytest.raises(InputError, match="an RMSE above 0; got True"):
