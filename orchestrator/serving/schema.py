@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from members.data.preprocessing.columns import Column, Date, Numeric
+from members.data.preprocessing.columns import Column, Date, Numeric, TargetEncoded, Text
 from members.data.preprocessing.images import ImageFormat
 from members.data.preprocessing.texts import TextFormat
 from members.likelihoods.interface import Columns
@@ -18,7 +18,6 @@ from orchestrator.serving.inputs import IMAGE_TYPES, Reader
 from orchestrator.serving.options import BODY_SECONDS, Options
 
 Schema = dict[str, Any]
-CATEGORIES_SHOWN = 100
 _TEXT, _NUMBER = {"type": "string"}, {"type": "number"}
 _IDENTIFIER = {"type": ["string", "number", "null"], "description": "Copied to the answer"}
 
@@ -81,16 +80,20 @@ def _cell(column: Column) -> Schema:
         return {"type": ["number", "null"], "description": seen}
     if isinstance(column, Date):
         return {"type": ["string", "null"], "description": "A date or time, best in ISO 8601"}
-    shown = list(filter(None, column.categories[:CATEGORIES_SHOWN]))
-    return {"type": ["string", "number", "boolean", "null"], "examples": shown}
+    return {"type": ["string", "number", "boolean", "null"], "examples": _listed(column)}
+
+
+def _listed(column: Text) -> list[str]:
+    """A column of very many values, such as addresses, has none of them listed."""
+    return [] if isinstance(column, TargetEncoded) else list(filter(None, column.categories))
 
 
 def _usual_value(column: Column) -> Any:
     if isinstance(column, Numeric):
         return float(column.decode(np.zeros(column.width, np.float32)))
     if isinstance(column, Date):
-        return str(np.datetime64(round(column.high), "D"))
-    return next(iter(column.categories), None)
+        return str(np.datetime64(round(column.parts["time"][0]), "D"))
+    return next(iter(_listed(column)), None)
 
 
 def _output(column: Tensor | list[str] | None) -> Schema:

@@ -9,6 +9,7 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -19,13 +20,13 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from members import Predictor
-from members.data.preprocessing.columns import Numeric
+from members.data.preprocessing.columns import Date, Numeric, TargetEncoded, Text
 from members.data.preprocessing.tables import TableFormat
 from members.deploy import drift
 from members.deploy.abstention import RiskCurve
 from members.likelihoods import Categorical, GaussianMixture
 from orchestrator import export
-from orchestrator.serving import app, inputs, server
+from orchestrator.serving import app, inputs, schema, server
 from tests.members.deploy.cases import (
     EVERY_COLUMN,
     LABELS,
@@ -302,3 +303,12 @@ def test_the_command_refuses_what_cannot_work(model, command, client, tmp_path):
     ]:
         status, _, said = command("serve", model, *arguments)
         assert (status, message in said, "words" in said) == (2, True, False), said
+
+
+def test_the_schema_lists_no_value_of_a_column_that_has_very_many():
+    homes = TargetEncoded("home", ["1 Elm St", "2 Oak St"], True, 1, [[0.0]] * 3)
+    day = Date("day", {"time": (10.0, 3.0)}, False, None, 0.0, 19.0)
+    reader = SimpleNamespace(form=TableFormat([homes, Text("shop", ["a"], True), day]), key="rows")
+    assert schema.example(reader) == {"rows": [{"home": None, "shop": "a", "day": "1970-01-11"}]}
+    cells = schema._input(reader)["properties"]
+    assert (cells["home"]["examples"], cells["shop"]["examples"]) == ([], ["a"])
