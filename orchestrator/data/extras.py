@@ -15,7 +15,7 @@ from members.seeds import derive_seed
 from orchestrator.conditions import OOD, SECOND_TEST
 from orchestrator.data.dataset import Dataset, check_fits, digest_of
 from orchestrator.data.images import archives, folders, known, listing, overlaps
-from orchestrator.data.images.loading import ImageData, Labelled
+from orchestrator.data.images.loading import ImageData, Labelled, file_names
 from orchestrator.data.images.source import Pool
 from orchestrator.data.loading import local_path
 from orchestrator.data.splits import Rows, stratified_order
@@ -53,6 +53,7 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
     tabular = not isinstance(data, ImageData)
     found: Splits = {}
     samples: dict[str, RowSample] = {}
+    places: dict[str, Any] = dict(data.places)
     notes = list(data.notes)
     for key, address in given.items():
         if address == experiment.data.source:
@@ -66,9 +67,9 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
                 kind = "a table" if tabular else "images"
                 raise InputError(f"evaluate.{key}: must be {kind}, as data.source is")
             if isinstance(data, ImageData):
-                found |= _images(data, experiment, key, path or address, scratch, notes)
+                found |= _images(data, experiment, key, path or address, scratch, notes, places)
             elif path:
-                found |= _table(data, experiment, key, path, notes, samples)
+                found |= _table(data, experiment, key, path, notes, samples, places)
     if isinstance(data, RowData):
         data = replace(data, samples=data.samples | samples)
     return replace(
@@ -82,6 +83,7 @@ def with_extras(data: Dataset, experiment: Experiment) -> Dataset:
             for split, one in found.items()
         },
         notes=notes,
+        places=places,  # type: ignore[arg-type]
     )
 
 
@@ -92,6 +94,7 @@ def _images(
     source: Path | str,
     scratch: Path,
     notes: list[str],
+    places: dict[str, Any],
 ) -> Splits:
     """Load images from a path, or from the known data set of that name."""
     with error_context(f"evaluate.{key}"):
@@ -115,6 +118,7 @@ def _images(
                         "training images"
                     )
             found[split] = Labelled(pixels, labels[rows].clip(0))
+            places[split] = file_names(pool, rows)
     return dict(found)
 
 
@@ -141,8 +145,9 @@ def _table(
     path: Path,
     notes: list[str],
     samples: dict[str, RowSample],
+    places: dict[str, Any],
 ) -> Splits:
-    """Load a table's splits, and add their weights and groups to `samples`."""
+    """Load a table's splits. Add their weights and groups to `samples`, and lines to `places`."""
     form, classes, target = data.preprocessing, list(data.likelihood.classes), data.chosen["target"]
     settings = experiment.data.model_copy(
         update={"target": target} if key == SECOND else dict.fromkeys(("target", "group", "weight"))
@@ -175,7 +180,7 @@ def _table(
                 (len(rows), several) if several else len(rows), int if classes else float
             )
         if isinstance(data, TextData):
-            found[split], samples[split] = text_split(
+            found[split], samples[split], places[split] = text_split(
                 data.preprocessing, inputs, targets, part.sample(), f"evaluate.{key}", notes
             )
             continue
@@ -187,6 +192,7 @@ def _table(
             (np.nan_to_num(form.encode(inputs)), targets),
             part.sample(inputs),
         )
+        places[split] = inputs.index
         notes += [f"In evaluate.{key}, {one.note}" for one in form.unseen(inputs)]
     return found
 

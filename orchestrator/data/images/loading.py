@@ -3,7 +3,8 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +42,8 @@ class ImageData(Dataset):
     preprocessing: ImageFormat
     splits: dict[str, Labelled]
     channels_last: bool = True
+    # For the held-out splits, each image's file name. The known sets have none.
+    places: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Images:
         stored, labels = self.splits[split]
@@ -124,7 +127,13 @@ def load_images(
         notes,
         splits,
         drawn=drawn_splits(picked),
+        places={split: file_names(*chosen[split]) for split in chosen if split != "train"},
     )
+
+
+def file_names(pool: Pool, rows: Rows) -> list[str]:
+    """Name images without their folders, since an image's folder tells its class."""
+    return [escaped(PurePath(pool.paths[row]).name) for row in rows] if pool.paths else []
 
 
 def _should_stream(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:

@@ -89,13 +89,15 @@ def load_texts(
     _skip_empty_texts(table, form)
     task, classes, parts, drawn = split_table(table, target, names, paths, seed, test)
     splits, samples, leaks = {}, {}, leaks_of(parts, [*targets.names_of(target), *names])
+    places = {}
     for split, part in parts.items():
         with part.table.error_context():
             frame = form.matched(part.rows)
         truth, where = part.targets(target, classes), f"the {split} split"
-        splits[split], samples[split] = text_split(
+        splits[split], samples[split], places[split] = text_split(
             form, frame, truth, part.sample(), where, notes, by_length=split != "train"
         )
+    del places["train"]
     with table.error_context():
         trained = splits["train"].targets
         likelihood = targets.likelihood_for(target, classes, trained)
@@ -110,7 +112,7 @@ def load_texts(
     chosen |= {"sheet": table.chosen_sheet} if table.chosen_sheet else {}
     digests = {split: one.digest(samples[split]) for split, one in splits.items()}
     common = likelihood, None, form, sizes, digests, chosen, notes, splits
-    return TextData(*common, drawn=drawn, samples=samples, leaks=leaks)
+    return TextData(*common, drawn=drawn, samples=samples, places=places, leaks=leaks)
 
 
 def text_split(
@@ -121,8 +123,11 @@ def text_split(
     where: str,
     notes: list[str],
     by_length: bool = True,
-) -> tuple[TextSplit, RowSample]:
-    """Measure the texts, and note truncation. Sorting `by_length` saves padding in evaluation."""
+) -> tuple[TextSplit, RowSample, pd.Index]:
+    """Return the split, and its rows' weights, groups and lines. Note truncated texts.
+
+    Sorting `by_length` saves padding in evaluation.
+    """
     strings = form.strings(frame)
     lengths, truncated = form.measure(strings)
     for one in form.remarks(frame, strings, truncated):
@@ -131,7 +136,8 @@ def text_split(
     order = np.argsort(lengths, kind="stable") if by_length else np.arange(len(frame))
     if sample.groups is not None:  # A group's rows stay together.
         order = order[np.argsort(sample.groups[order], kind="stable")]
-    return TextSplit(strings[order], truth[order], lengths[order]), sample.subset(order)
+    split = TextSplit(strings[order], truth[order], lengths[order])
+    return split, sample.subset(order), frame.index[order]
 
 
 def _collated(form: TextFormat, items: list[tuple[Any, Tensor]]) -> Batch:
