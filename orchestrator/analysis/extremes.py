@@ -8,6 +8,7 @@ from members.evaluation import resampling
 from members.evaluation.calibration import conformal
 from members.evaluation.calibration.temperature import bound_warning, fit_temperature
 from members.likelihoods.averaging import mean_of
+from orchestrator.analysis.examples import place_of
 from orchestrator.analysis.finding import Finding, listed
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.scores import ScoresByMethod
@@ -130,12 +131,15 @@ def _rmse_finding(
 
 
 def _subject(predictions: StoredPredictions, condition: Condition, rows: Tensor) -> str:
-    """Return the start of a sentence, such as "2 of 90 test targets (4.5 and 7) decide"."""
-    targets, classes = predictions.targets[condition][rows].tolist(), predictions.likelihood.classes
-    shown = [repr(classes[at]) for at in targets] if classes else [f"{one:g}" for one in targets]
-    if (positions := predictions.data.positions(condition.split("test"))) is not None:
-        shown = [repr(predictions.likelihood.target_names[at]) for at in positions[rows, 1]]
+    """Return the start of a sentence, such as "1 of 90 test targets (line 7) decides"."""
+    data, split = predictions.data, condition.split("test")
+    found, positions = rows.nonzero().flatten().tolist(), data.positions(split)
+    if positions is None:
+        shown = [place_of(data, split, row) for row in found]
+    else:
+        names, cells = predictions.likelihood.target_names, positions[rows].tolist()
+        shown = [f"{names[at]!r} in {place_of(data, split, row)}" for row, at in cells]
     return (
-        f"{len(targets):,} of {len(rows):,} {TEST_SETS.get(condition, 'validation')} targets "
-        f"({listed(list(dict.fromkeys(shown)))}) {'decides' if len(targets) == 1 else 'decide'}"
+        f"{len(found):,} of {len(rows):,} {TEST_SETS.get(condition, 'validation')} targets "
+        f"({listed(shown)}) {'decides' if len(found) == 1 else 'decide'}"
     )

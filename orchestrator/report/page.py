@@ -11,6 +11,7 @@ from members.evaluation.calibration.beta import SHAPES
 from members.evaluation.metrics import METRICS, SCORES
 from orchestrator import locations
 from orchestrator.analysis.finding import CONFIDENT, NEGLIGIBLE
+from orchestrator.analysis.redaction import shows_rows, without_rows
 from orchestrator.batch_predict.output import escape_formulas
 from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
@@ -80,6 +81,8 @@ def render(template: str, folder: Folder, experiment: Experiment, **values: Any)
 
 def write_report(folder: RunFolder) -> None:
     (results, experiment), analysis = folder.read_results(), folder.read_analysis()
+    if analysis and not shows_rows(experiment):  # An earlier version stored them unasked.
+        analysis["examples"] = without_rows(analysis["examples"])
     members, task = int(results["members"].max()), folder.task
     sizes = range(members, 0, -1)[:MOST_SIZES]
     tables = {size: comparison(results, size) for size in sizes}

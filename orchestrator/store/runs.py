@@ -1,6 +1,7 @@
 """A run's folder, which adds predictions, results and the analysis to the members' files."""
 
 import json
+import re
 import zlib
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -28,6 +29,12 @@ from orchestrator.store.phases import with_retrain_advice
 Analysis = dict[str, Any]
 # The name of the deep-ensemble equivalent among the metrics in `results.csv`.
 EQUIVALENT = "deep_ensemble_equivalent"
+# Where the health findings of multiswag 0.7 and earlier quote cells of the data.
+_QUOTED_CELLS = re.compile(
+    r"(?<= targets) \(.*\)(?= decides? )|(?<=\d) \(-?\d[-+.\de]*\)"
+    r"|, far from the range \S+ to \S+ of its usual training values"
+    r"|, from \S+ to \S+ around a median of [^\s,]+"
+)
 
 
 class Scored(NamedTuple):
@@ -131,7 +138,11 @@ class RunFolder(Folder):
             raise DamagedError(
                 f"{self._analysis} is missing or damaged: `multiswag evaluate` writes it again"
             )
-        return dict(json.loads(content))
+        analysis = dict(json.loads(content))
+        for one in () if "shows_rows" in analysis["examples"] else analysis["health"]:
+            if one["check"] in ("outlier", "extreme_values"):
+                one["finding"] = _QUOTED_CELLS.sub("", one["finding"])
+        return analysis
 
     def read_losses(self) -> Losses | None:
         """Return the losses, or None if they are absent, as in a download without weights."""

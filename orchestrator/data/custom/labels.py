@@ -121,12 +121,11 @@ def regression_notes(found: Found, task_given: bool) -> Iterator[str]:
         low = max(low, values[1])
     reach = EXTREME_WIDTHS * (high - low)
     for split, targets in found.items() if reach else ():
-        if len(extreme := targets[(targets < low - reach) | (targets > high + reach)]):
+        if len(extreme := np.flatnonzero((targets < low - reach) | (targets > high + reach))):
             yield (
-                f"The {split} split has {len(extreme):,} extreme target(s), such as "
-                f"{extreme[extreme.abs().argmax()]:g}, where most lie from {low:.3g} to "
-                f"{high:.3g}. They can decide the fit and the scores: correct them, or mask them "
-                "with NaN or data.ignore_index"
+                f"The {split} split has {len(extreme):,} extreme target(s), the first at position "
+                f"{int(extreme[0])} among its targets. They can decide the fit and the scores: "
+                "correct them, or mask them with NaN or data.ignore_index"
             )
     mean, std = float(train.mean()), float(train.std(correction=0))
     if not 0.01 < std < 20 or abs(mean) > 20:

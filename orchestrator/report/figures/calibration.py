@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 LOG_TICKS = {0.001: "0.001", 0.5: "0.5", 0.999: "0.999"}
 # A frequency of exactly 0 or 1 is drawn at this distance from it.
 EDGE = 2e-5
+DOTS = "#444444"
 
 
 def reliability(analysis: Analysis, bins: str) -> "Figure | None":
@@ -79,11 +80,16 @@ def _draw_band(panel: Any, found: dict[str, Any], target: str | None) -> None:
         along, found["lower"], found["upper"], color=blue, alpha=0.2, lw=0, label="95% interval"
     )
     panel.plot(along, found["mean"], color=blue, label="Prediction")
-    truth = np.array(found["truth"])
-    inside = (truth >= found["lower"]) & (truth <= found["upper"])
-    for rows, colour, label in ((inside, "#444444", "Target"), (~inside, orange, "Outside it")):
-        panel.scatter(np.array(along)[rows], truth[rows], 10, colour, linewidths=0, label=label)
-    order = "Test rows, in order of their prediction"
+    if "spread" in found:
+        label, reach = "Mean target, ± 2 deviations of the errors", 2 * np.array(found["spread"])
+        panel.errorbar(along, found["truth"], reach, fmt="o", ms=3, lw=0.8, c=DOTS, label=label)
+    else:
+        truth = np.array(found["truth"])
+        inside = (truth >= found["lower"]) & (truth <= found["upper"])
+        for rows, colour, label in ((inside, DOTS, "Target"), (~inside, orange, "Outside it")):
+            panel.scatter(np.array(along)[rows], truth[rows], 10, colour, linewidths=0, label=label)
+    shown = "Groups of test rows" if "spread" in found else "Test rows"
+    order = f"{shown}, in order of their prediction"
     panel.set_xlabel(plots.named(found["input"], "Input") if found["input"] else order)
     panel.set_ylabel(plots.named(target, "Target"))
 

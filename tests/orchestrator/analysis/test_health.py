@@ -132,7 +132,7 @@ def test_any_few_wild_rows_that_decide_the_nll_are_found(rows, count):
     assert not list(extremes.outliers(*run_of(targets, multiswa=[numbers(means)])))
     targets[:count] = means[:count] + 21
     (found,) = extremes.outliers(*run_of(targets, multiswa=[numbers(means)]))
-    assert found.finding.startswith(f"{count} of {rows} test targets ({targets[0]:g}")
+    assert found.finding.startswith(f"{count} of {rows} test targets (position 0")
     assert f"adding {count * (21**2 - 1) / 2 / rows:.3g} to" in found.finding
 
 

@@ -51,7 +51,7 @@ def test_at_scale_0_the_page_describes_no_draws(reference, finished):
 
 def test_a_regression_gets_bands_along_its_one_input_whatever_its_name(tmp_path):
     table = birds()[["wing", "grams"]].dropna().set_axis([r"<b>$\bad{$", "克"], axis=1)
-    experiment = on_table(tmp_path, table)
+    experiment = on_table(tmp_path, table).override({"evaluate.examples": True})
     results = run_here(experiment, tmp_path / "run")
     folder = RunFolder(tmp_path / "run")
     made = dict(figures_of(results, folder.read_analysis(), folder.experiment))
@@ -64,7 +64,8 @@ def test_a_regression_gets_bands_along_its_one_input_whatever_its_name(tmp_path)
     levels, gaps = coverage.axes[0].lines[2].get_data()
     covered = results.query("metric == 'coverage'")["value"].iloc[-1]
     assert levels[46] + gaps[46] - 1e-6 <= covered <= levels[47] + gaps[47] + 1e-6
-    assert "<b>$" not in folder.report.read_text()
+    page = folder.report.read_text()
+    assert "<b>$" not in page and page.count("Truth: ") == 12
 
 
 def test_reused_pretraining_without_validation_rows_has_no_validation_curve(tmp_path):
