@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 from typing import Any, Self
 
 from members import files
@@ -19,7 +19,7 @@ from members.errors import DamagedError, InputError, error_context
 from members.evaluation.calibration import Calibration
 from members.files import Readable, Tensors
 from members.likelihoods import Likelihood, likelihood_of
-from members.networks import Network, is_hugging_face
+from members.networks import HUGGING_FACE, Network, is_hugging_face
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.posteriors.base import Base
 from members.usercode import Code, split_module, split_reference
@@ -104,9 +104,11 @@ class Bundle:
         """Yield the name and content of every file except the weights, with the manifest last."""
         network, code = self.network, self.network.code
         sources = dict(code.sources) if code else {}
-        form, lora = self.preprocessing, None
+        form, lora, name = self.preprocessing, None, network.name
         if isinstance(network, HuggingFaceNetwork):
             lora = network.lora
+            if (folder := PurePath(name.removeprefix(HUGGING_FACE))).is_absolute():
+                name = HUGGING_FACE + folder.name  # The rest would describe the user's machine.
             yield CONFIG, network.config.encode()
         if isinstance(form, TextFormat):
             yield TOKENIZER, form.tokenizer.encode()
@@ -114,9 +116,7 @@ class Bundle:
             "format": FORMAT,
             "about": self.about,
             "network": {
-                "name": f"{next(iter(sources))}:{code.function}"
-                if code and sources
-                else network.name,
+                "name": f"{next(iter(sources))}:{code.function}" if code and sources else name,
                 "shape": network.shape,
                 "outputs": network.outputs,
                 "small_stem": network.small_stem,

@@ -157,6 +157,10 @@ class Predictor:
             "dtype": self._dtype,
         }
 
+    def file_content(self, name: str) -> bytes:
+        """Return one of the bundle's `weight_files`."""
+        return self._open_file(name).read_bytes()
+
     @property
     def task(self) -> Task:
         return self.bundle.likelihood.task

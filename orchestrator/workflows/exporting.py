@@ -5,7 +5,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -19,6 +19,8 @@ from torch import Tensor, nn
 from members import Predictor
 from members.ambient import default_state
 from members.data.batches import Batches
+from members.data.preprocessing.columns import Text
+from members.data.preprocessing.tables import TableFormat
 from members.deploy import drift
 from members.deploy.abstention import RiskCurve, check_error
 from members.deploy.bundle import MANIFEST, Bundle, base_file, weight_files
@@ -75,13 +77,7 @@ def export(
     `abstain` is the wanted error rate, or RMSE, of the rows that the predictor does not mark.
     With `format="onnx"`, the folder also gets `model.onnx`, which needs only an ONNX runtime.
     """
-    if format not in FORMATS:
-        raise InputError(f"--format is {' or '.join(FORMATS)}; got '{format}'")
-    folder = RunFolder(run)
-    if locations.is_uri(out):
-        raise InputError(f"a predictor is written to a local folder; got {out}")
-    if locations.is_in_use(out := Path(out)):
-        raise InputError(f"{out} is in use: remove it, or give another --out")
+    folder, out = RunFolder(run), _checked(out, format)
     if (kind := folder.record["kind"]) != folder.KIND:
         raise InputError(f"{run} holds a {kind}: run its best.toml, and export that run")
     experiment = folder.experiment.override(overrides).anchored(Path.cwd())
@@ -124,25 +120,76 @@ def export(
             warning = f"The run's health checks found that {method} learned nothing; see its report"
             print(warning, file=sys.stderr)
 
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
-        partial = Path(scratch, "predictor")
+    with _new_folder(out) as partial:
         with without_tf32(device):
             bundle = _write_weights(partial, folder, plan, data, method, members, device)
             if data.rows("validation"):
                 bundle = _calibrated(bundle, partial, folder, plan, data, method, device)
-        bundle = bundle.abstaining(abstain)
-        for name, content in bundle.text_files():
-            locations.write(partial / name, content)
-        if format == "onnx":
-            from members.onnx.ensemble import to_onnx
+        _write_description(partial, bundle.abstaining(abstain), format)
+    return out
 
-            with error_context("--format onnx"):
-                locations.write(partial / MODEL_FILE, to_onnx(bundle, partial.joinpath))
+
+@default_state()
+def export_predictor(
+    predictor: Predictor,
+    out: str | os.PathLike[str],
+    *,
+    abstain: float | None = None,
+    format: str = "pytorch",
+) -> Path:
+    """Write a loaded predictor's folder, without its run. The options are those of `export`."""
+    out, bundle = _checked(out, format), predictor.bundle.abstaining(abstain)
+    if format == "onnx":
+        with error_context("--format onnx"):
+            check_exportable(bundle.preprocessing)
+    with _new_folder(out) as partial:
+        for name in bundle.weight_files:
+            locations.write(partial / name, predictor.file_content(name))
+        _write_description(partial, bundle, format)
+    return out
+
+
+def stored_values_note(form: TableFormat) -> str:
+    """Say of which text columns a predictor stores values, and how many of each."""
+    texts = (column for column in form.columns if isinstance(column, Text))
+    counts = {column.name: sum(map(bool, column.categories)) for column in texts}
+    if stored := [f"{name!r} ({count:,})" for name, count in counts.items() if count]:
+        return f"The predictor stores values of these text columns: {', '.join(stored)}"
+    return "The predictor stores no values of any text column among its inputs"
+
+
+def _checked(out: str | os.PathLike[str], format: str) -> Path:
+    if format not in FORMATS:
+        raise InputError(f"--format is {' or '.join(FORMATS)}; got '{format}'")
+    if locations.is_uri(out):
+        raise InputError(f"a predictor is written to a local folder; got {out}")
+    if locations.is_in_use(out := Path(out)):
+        raise InputError(f"{out} is in use: remove it, or give another --out")
+    return out
+
+
+@contextmanager
+def _new_folder(out: Path) -> Iterator[Path]:
+    """Yield a scratch folder, whose files then move to `out`, with the manifest last."""
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+        yield (partial := Path(scratch, "predictor"))
         out.mkdir(exist_ok=True)
         for path in sorted(partial.iterdir(), key=lambda path: path.name == MANIFEST):
             path.rename(out / path.name)
-    return out
+
+
+def _write_description(out: Path, bundle: Bundle, format: str) -> None:
+    """Add all other files to a folder that has the weights."""
+    for name, content in bundle.text_files():
+        locations.write(out / name, content)
+    if format == "onnx":
+        from members.onnx.ensemble import to_onnx
+
+        with error_context("--format onnx"):
+            locations.write(out / MODEL_FILE, to_onnx(bundle, out.joinpath))
+    if isinstance(bundle.preprocessing, TableFormat):
+        print(stored_values_note(bundle.preprocessing), file=sys.stderr)
 
 
 def _write_weights(

@@ -83,6 +83,17 @@ def test_text_is_classified_and_scored_under_shifts_and_unknown_inputs(finished)
     assert "evaluate.ood of 3 rows, 1 row(s) have more than 24 tokens" in log and "line 4" in log
 
 
+def test_neither_the_report_nor_the_predictor_holds_texts_or_the_models_path(finished, bert):
+    run, _, model = finished
+    folder, data = RunFolder(run), running.prepare(RunFolder(run).experiment)[1]
+    page, table = folder.report.read_text(), pd.read_csv(folder.experiment.data.source)
+    (name,), strings = data.preprocessing.names, data.splits["test"].strings
+    assert not any(text in page for text in strings[:, 0])
+    for one in folder.read_analysis()["examples"]["least"]:
+        assert table[name][int(one["place"].removeprefix("line ")) - 2] == strings[one["row"], 0]
+    assert str(bert).removeprefix("hf:") not in (model / "predictor.json").read_text()
+
+
 def test_members_hold_only_adapters_and_the_head(finished, bert):
     out, _, model = finished
     base = (out / "base.safetensors").stat().st_size
