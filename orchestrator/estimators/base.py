@@ -1,5 +1,6 @@
 """What the classifier and the regressor share: fitting, predicting, the report and the export."""
 
+import copy
 import io
 import os
 import pickle
@@ -9,6 +10,7 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext, redirect_stderr
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -75,6 +77,28 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         tags.input_tags.allow_nan = tags.input_tags.string = True
         return tags
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the run out of a pickle, since it holds the training rows."""
+        state = dict(super().__getstate__())
+        if state.pop("_archive", None) and self.experiment_.data.source != TRAIN:
+            # multiswag 0.7 fitted it, whose notes and drift test quote cells.
+            predictor = copy.deepcopy(self.predictor_)
+            predictor.bundle = replace(predictor.bundle, reference=None)
+            experiment = self.experiment_.override(_paths_in(Path()))
+            state |= {"predictor_": predictor, "experiment_": experiment, "notes_": []}
+        return state
+
+    def __copy__(self) -> Self:
+        """A copy stays in this process, so it keeps the run."""
+        copied: Self = object.__new__(type(self))
+        copied.__dict__.update(vars(self))
+        return copied
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        copied = memo[id(self)] = object.__new__(type(self))
+        copied.__dict__.update(copy.deepcopy(vars(self), memo))
+        return copied
+
     @abstractmethod
     def _targets(self, y: Any, fitting: bool) -> tuple[str, NDArray[Any]]:
         """Check y, and return the task and a column of values for each target."""
@@ -104,7 +128,7 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             model = exporting.export(folder / RUN, folder / "model", method=self.method)
             # A pickle holds the weights, and so outlives the folder.
             self.predictor_: Predictor = pickle.loads(pickle.dumps(Predictor.load(model)))
-            self.experiment_ = RunFolder(folder / RUN).experiment
+            self.experiment_ = RunFolder(folder / RUN).experiment.override(_paths_in(Path()))
             self.notes_ = [note for note in notes if not _OF_THE_PLACEHOLDER.search(note)]
             self._given, self._archive = given, _zipped(folder, skipped="model")
         return self
@@ -142,7 +166,17 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         return whole if len(self._target_names) > 1 else whole.droplevel(1, axis=1)
 
     def export(self, out: str | os.PathLike[str], **options: Any) -> Path:
-        """Write a predictor's folder, as `multiswag.export` does with the same `options`."""
+        """Write a predictor's folder, as `multiswag.export` does with the same `options`.
+
+        After unpickling, it writes `predictor_`, so the method and the settings cannot change.
+        """
+        check_is_fitted(self, "predictor_")
+        if not hasattr(self, "_archive"):
+            options.pop("device", None)  # Nothing is drawn.
+            method, overrides = options.pop("method", None), options.pop("overrides", None)
+            if overrides or method not in (None, self.predictor_.bundle.about["method"]):
+                raise _unpickled("another method or other settings", "export without them")
+            return exporting.export_predictor(self.predictor_, out, **options)
         with self._unpacked() as folder:
             changed = self.experiment_.override(options.pop("overrides", ()))
             overrides = changed.override(_paths_in(folder)).model_dump(exclude_unset=True)
@@ -154,7 +188,10 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
 
         The new folder `out` gets `report.html`, and is a whole run, with the rows in `out/data`.
         """
-        with self._unpacked() as folder:
+        check_is_fitted(self, "predictor_")
+        if not hasattr(self, "_archive"):
+            raise _unpickled("a report", "call report before pickling")
+        with self._unpacked() as folder, self._quiet():
             table, (_, values) = table_of(self, X, fitting=False), self._targets(y, fitting=False)
             check_consistent_length(table, values)
             if locations.is_in_use(out := Path(out).absolute()):
@@ -210,8 +247,7 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
 
     @contextmanager
     def _unpacked(self) -> Iterator[Path]:
-        check_is_fitted(self, "predictor_")
-        with TemporaryDirectory() as scratch, self._quiet():
+        with TemporaryDirectory() as scratch:
             zipfile.ZipFile(io.BytesIO(self._archive)).extractall(scratch)
             yield Path(scratch)
 
@@ -223,6 +259,13 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             yield
         for one in caught:
             warnings.showwarning(one.message, one.category, one.filename, one.lineno)
+
+
+def _unpickled(wanted: str, remedy: str) -> InputError:
+    return InputError(
+        f"this estimator was unpickled, and a pickle leaves out the training rows that are needed "
+        f"for {wanted}: {remedy}, or fit it again"
+    )
 
 
 def _placeholder(rows: pd.DataFrame, experiment: Experiment) -> pd.DataFrame:

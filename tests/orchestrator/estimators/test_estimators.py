@@ -1,7 +1,10 @@
+import copy
 import pickle
+import shutil
 import sys
 import tempfile
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -15,7 +18,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 from members.errors import InputError
 from multiswag import MultiSWAGClassifier, MultiSWAGRegressor, Predictor, export
 from orchestrator.workflows import exporting
-from tests.orchestrator.cases import birds
+from tests.orchestrator.cases import birds, contents
 
 SETTINGS = {"evaluate.samples": 2, "swag": {"epochs": 2, "lr": 1e-3, "scale": 0.5, "rank": 2}}
 QUICK = {"members": 1, "epochs": 8, "weight_decay": 1e-3, "settings": SETTINGS}
@@ -66,7 +69,7 @@ def test_the_regressor_gives_spreads_and_intervals_that_cover(regressor):
 def test_its_report_and_export_are_those_of_a_run(regressor, tmp_path):
     table = frame(60, seed=1)
     inputs, truth = table.drop(columns="grams"), table["grams"]
-    regressor = pickle.loads(pickle.dumps(regressor))
+    regressor = copy.copy(copy.deepcopy(regressor))
     results = regressor.report(inputs, truth, tmp_path / "run")
     expected = regressor.predict_distribution(inputs)
     nll = results.query("metric == 'nll'").set_index("method")["value"]
@@ -76,6 +79,60 @@ def test_its_report_and_export_are_those_of_a_run(regressor, tmp_path):
     inputs = inputs.assign(away=inputs["away"].dt.total_seconds(), price=price)
     for model in (regressor.export(tmp_path / "a"), export(tmp_path / "run", tmp_path / "b")):
         np.testing.assert_allclose(Predictor.load(model).predict(inputs).mean, expected.mean, 1e-6)
+
+
+def test_a_pickle_holds_no_rows_and_still_exports(regressor, tmp_path, capsys):
+    pickled = pickle.dumps(regressor)
+    assert len(pickled) < len(pickle.dumps(regressor.predictor_)) + 10_000
+    assert b"PAR1" not in pickled and tempfile.gettempdir().encode() + b"/" not in pickled
+    restored, inputs = pickle.loads(pickled), frame(30).drop(columns="grams")
+    options = {"method": "multiswag", "abstain": 500}
+    ours, theirs = (one.export(tmp_path / str(id(one)), **options) for one in (restored, regressor))
+    assert contents(ours) == contents(theirs) and Predictor.load(ours).bundle.abstain == 500
+    assert capsys.readouterr().err.count("stores values of these text columns: 'coast' (3), ") == 2
+    with pytest.raises(InputError, match="call report before pickling, or fit it again"):
+        restored.report(inputs, np.zeros(30), tmp_path / "run")
+    for options in ({"method": "multiswa"}, {"overrides": ["evaluate.samples=3"]}):
+        with pytest.raises(InputError, match="export without them"):
+            restored.export(tmp_path / "other", **options)
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    """Pickles that version 0.7 made of made-up rows, and some of the rows with its predictions."""
+    archive = Path(__file__).parents[2] / "fixtures/pickles-0.7.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    return pd.read_csv(tmp_path / "rows.csv")
+
+
+@pytest.mark.parametrize("name", ["regressor", pytest.param("classifier", marks=pytest.mark.slow)])
+def test_an_earlier_pickle_works_and_loses_its_rows_when_pickled_again(earlier, name, tmp_path):
+    pickled = (tmp_path / f"{name}.pickle").read_bytes()
+    model, inputs = pickle.loads(pickled), earlier[["email", "shop", "size"]]
+    again, is_regressor = pickle.dumps(model), name == "regressor"
+    assert [b"PAR1" in one for one in (pickled, again)] == [True, False] and b"/tmp" not in again
+    restored = pickle.loads(again)
+    assert model.predictor_.bundle.reference and not restored.predictor_.bundle.reference
+    exported = (Predictor.load(one.export(tmp_path / str(id(one)))) for one in (model, restored))
+    for predictor in (model.predictor_, *exported):
+        found = predictor.predict(inputs).mean.reshape(len(inputs), -1)[:, 0]
+        np.testing.assert_allclose(found, earlier["mean" if is_regressor else "large"], 1e-3, 1e-5)
+    y = earlier["y"] if is_regressor else np.where(earlier["y"] > 102, "large", "small")
+    assert "deep_ensemble" in set(model.report(inputs, y, tmp_path / "run")["method"])
+
+
+def test_an_earlier_pickle_of_a_predictor_predicts_as_it_did(earlier, tmp_path):
+    predictor = pickle.loads((tmp_path / "predictor.pickle").read_bytes())
+    np.testing.assert_allclose(predictor.predict(earlier).mean, earlier["mean"], 1e-4)
+
+
+@pytest.mark.slow
+def test_an_unpickled_estimator_exports_a_graph_without_this_machines_paths(earlier, tmp_path):
+    model = pickle.loads(pickle.dumps(pickle.loads((tmp_path / "classifier.pickle").read_bytes())))
+    files = contents(model.export(tmp_path / "model", format="onnx"))
+    assert b"probabilities" in files["model.onnx"]
+    for path in (sys.prefix, Path(__file__).parents[3], tmp_path):
+        assert not [name for name, content in files.items() if str(path).encode() in content]
 
 
 @pytest.mark.parametrize(
