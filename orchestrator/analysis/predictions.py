@@ -13,7 +13,7 @@ from members.likelihoods.averaging import Average, Predictive, mean_of, to_tempe
 from members.likelihoods.scores import PLAIN, Sample
 from orchestrator.conditions import CLEAN, OOD, VALIDATION, Condition
 from orchestrator.data import Dataset
-from orchestrator.methods import SWAG, method_named
+from orchestrator.methods import method_named
 from orchestrator.planning.plan import Plan
 from orchestrator.store.runs import RunFolder, Scored
 
@@ -104,14 +104,10 @@ def cross_fitted(
 ) -> RowScores:
     """Score each validation row as if only other rows had chosen the temperature and settings.
 
-    The correction for SWAG's settings was stored when they were chosen, and is added here.
+    The correction for the settings was stored when they were chosen, and is added here.
     """
-    method = method_named(name)
-    if method.tempers:
+    if method_named(name).tempers:
         scores = cross_fitted_temperature(members, targets, item_sizes, sample)
     else:
         scores = RowScores.of(mean_of(members), targets)
-    if method.phase.name != SWAG:
-        return scores
-    choice = folder.read_choice()
-    return scores.plus(choice.of_draws if method.is_random else choice.of_means)
+    return scores.plus(folder.optimism(name, len(targets)))

@@ -1,6 +1,6 @@
 """Pick a candidate by its validation NLL, and measure how much that flatters the same rows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -41,11 +41,16 @@ def optimism(
     def scores_of(candidate: Candidate) -> RowScores:
         return scores.get(candidate._replace(scale=0.0) if means else candidate, scores[candidate])
 
-    chosen = scores_of(best(scores, sample=sample))
+    by_fold = (scores_of(best(scores, ~fold, sample)) for fold in folds(item_sizes))
+    return held_out_minus_chosen(by_fold, scores_of(best(scores, sample=sample)), item_sizes)
+
+
+def held_out_minus_chosen(
+    by_fold: Iterable[RowScores], chosen: RowScores, item_sizes: Tensor
+) -> RowScores:
+    """Take each fold's rows from the choice that was made without them, and subtract `chosen`."""
     gaps = RowScores(*map(torch.zeros_like, chosen))
-    for fold in folds(item_sizes):
-        for gap, held_out, own in zip(
-            gaps, scores_of(best(scores, ~fold, sample)), chosen, strict=True
-        ):
+    for fold, scores in zip(folds(item_sizes), by_fold, strict=True):
+        for gap, held_out, own in zip(gaps, scores, chosen, strict=True):
             gap[fold] = (held_out - own)[fold]
     return gaps

@@ -59,7 +59,6 @@ def check_own_training(experiment: Experiment) -> None:
     clashes = {
         "model.posteriors": train.function and model.posteriors,
         "model.checkpoints": model.posteriors and model.checkpoints,
-        "reuse": model.posteriors and experiment.reuse,
         "resources.workers_per_member": resources.workers_per_member > 1,
         "resources.members_per_worker": (resources.members_per_worker or 1) > 1,
     }

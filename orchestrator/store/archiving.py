@@ -13,6 +13,7 @@ from pathlib import Path
 from members.errors import InputError, MultiswagError
 from orchestrator import locations
 from orchestrator.locations import Location
+from orchestrator.store.choices import GAPS_FILE
 from orchestrator.store.folder import COPY_OF
 from orchestrator.store.locks import holding
 
@@ -51,7 +52,9 @@ def pack(folder: Location, parts: Path, weights: bool, held: Mapping[str, str]) 
     with (parts / "whole").open("w+b") as whole:
         with zipfile.ZipFile(whole, "w") as archive:
             for name in locations.files_in(folder):
-                if "/checkpoints/" in f"/{name}" or (name.endswith(".safetensors") and not weights):
+                # A search's winners need their gaps even if they are trained anew.
+                is_optional = name.endswith(".safetensors") and name != GAPS_FILE
+                if "/checkpoints/" in f"/{name}" or (is_optional and not weights):
                     continue
                 with suppress(FileNotFoundError):
                     if name not in held or held[name] != _digest(folder / name):

@@ -3,6 +3,7 @@
 import json
 import zlib
 from dataclasses import fields
+from functools import reduce
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from members import files
 from members.errors import DamagedError, InputError
+from members.evaluation.calibration.cross_fitting import RowScores
 from members.files import Groups, Tensors
 from members.likelihoods import LIKELIHOODS, Predictive
 from members.likelihoods.scores import PLAIN, Sample
@@ -20,7 +22,7 @@ from orchestrator.methods import SWAG, method_named
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import Stage
-from orchestrator.store.choices import CHOICE_FILE, Choice
+from orchestrator.store.choices import CHOICE_FILE, Choice, gaps_for
 from orchestrator.store.folder import Folder
 from orchestrator.store.phases import with_retrain_advice
 
@@ -101,6 +103,22 @@ class RunFolder(Folder):
                 f"{self.path / CHOICE_FILE} is missing: restore it, or run this folder's "
                 "experiment.toml with another --out and this folder in `reuse`"
             ) from None
+
+    def optimism(self, name: str, targets: int) -> RowScores | None:
+        """Return what to add to a method's validation scores, since those rows chose its settings.
+
+        It sums the gaps of the run's own choice and of a search that the run is a winner of. A gap
+        is left out unless it has one value for each of the run's validation `targets`.
+        """
+        method, own = method_named(name), None
+        if method.phase.name == SWAG:
+            choice = self.read_choice()
+            own = choice.of_draws if method.is_random else choice.of_means
+        # If the search did not score this temperature or later branchout, the plain method serves.
+        gaps, names = gaps_for(self, self), (name, method.stored_as.partition("@")[0])
+        searched = next((gap.scores for one in names for gap in gaps if gap.method == one), None)
+        fitting = [gap for gap in (own, searched) if gap and len(gap.nll) == targets]
+        return reduce(RowScores.plus, fitting) if fitting else None
 
     def write_surface(self, name: str, member: int, losses: Tensor, plane: dict[str, Any]) -> None:
         metadata = {"plane": plane, "basis": self._surface_basis(member)}

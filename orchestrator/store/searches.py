@@ -7,14 +7,16 @@ import hashlib
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import pandas as pd
 import tomli_w
 
-from members.errors import InputError
+from members import files
+from members.errors import DamagedError, InputError
+from members.evaluation.calibration.cross_fitting import RowScores
 from members.posteriors.base import BASE_FILE, Base
 from orchestrator.locations import Address, Location, files_in, remove
 from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
@@ -36,7 +38,8 @@ class TrialRecord:
     """One trial. `rungs` has the SWA weights' NLL by epoch; `scores` has each slice's metrics.
 
     `lr` is that of a SWAG phase. For the user's own training, `lacking` lists the methods that it
-    gave no posterior for, and `scale` is its posterior's default.
+    gave no posterior for, and `scale` is its posterior's default. `validation` is the digest of
+    the rows that it was scored on.
     """
 
     lr: float | None = None
@@ -48,6 +51,7 @@ class TrialRecord:
     label: str = ""
     lacking: list[str] = field(default_factory=list)
     scale: float | None = None
+    validation: str = ""
 
     def __post_init__(self) -> None:
         """Until format 7, every trial was MultiSWAG's at one learning rate."""
@@ -100,6 +104,16 @@ class SearchFolder(Folder):
         """Whether it was begun when searches scored no other method."""
         return bool(self.record["format"] < 7 or self.record.get("multiswag_only"))
 
+    @property
+    def validation(self) -> str:
+        """The digest of the validation rows on which trials are now scored."""
+        return str(self.record["data"]["digests"]["validation"])
+
+    @property
+    def first_validation(self) -> str:
+        """The digest of the rows that the search began with. Trials up to format 7 record none."""
+        return str(self.record.get("first_validation", self.validation))
+
     def keep_multiswag_only(self, keep: bool) -> None:
         if keep != self.multiswag_only:
             self._save(self.record | {"multiswag_only": keep})
@@ -129,8 +143,12 @@ class SearchFolder(Folder):
         self.write(self._candidates, json.dumps(candidates).encode())
 
     def read_trial(self, name: str) -> TrialRecord | None:
-        path = self._trial(name)
-        return _read_trial(path) if path.exists() else None
+        """Return a trial's record. Scores on other rows are left out, and so are computed again."""
+        if not (path := self._trial(name)).exists():
+            return None
+        record = _read_trial(path)
+        is_current = (record.validation or self.first_validation) == self.validation
+        return record if is_current else replace(record, rungs={}, scores=[])
 
     def trials(self) -> list[TrialRecord]:
         """Return every trial that was started, sorted by learning rate."""
@@ -139,7 +157,30 @@ class SearchFolder(Folder):
         return sorted(found, key=lambda trial: (trial.lr or 0, trial.label))
 
     def write_trial(self, record: TrialRecord) -> None:
-        self.write(self._trial(record.name), json.dumps(asdict(record), allow_nan=False).encode())
+        content = json.dumps(asdict(record) | {"validation": self.validation}, allow_nan=False)
+        self.write(self._trial(record.name), content.encode())
+
+    def write_row_scores(
+        self, trial: str, method: str, settings: Mapping[str, Any], scores: RowScores
+    ) -> None:
+        """Store each validation target's scores, for one method at one slice of a trial."""
+        tensors = {name: values.float() for name, values in scores._asdict().items()}
+        content = files.encode("set of scores", {"rows": tensors}, {})
+        self.write(self._row_scores(trial, method, settings), content)
+
+    def read_row_scores(
+        self, trial: str, method: str, settings: Mapping[str, Any]
+    ) -> RowScores | None:
+        """Return None if the trial kept none, or if they were not fetched with a job's folder."""
+        try:
+            groups, _ = files.read(self._row_scores(trial, method, settings), "set of scores")
+        except FileNotFoundError:
+            return None
+        except DamagedError as error:
+            raise DamagedError(
+                f"{error}; delete {self._trial(trial)} to redo that trial"
+            ) from error
+        return RowScores(**groups["rows"])
 
     def write_tables(self, tables: dict[str, pd.DataFrame]) -> None:
         """Write each method's table, after deleting the winners and the report, which they outdate.
@@ -161,9 +202,7 @@ class SearchFolder(Folder):
         Each names this folder in `reuse` twice, so it works if moved with the folder or copied out.
         """
         for path, experiment in zip(self._winners(list(winners)), winners.values(), strict=True):
-            if not experiment.model.posteriors:
-                reuse = [".", str(self.path), *experiment.reuse]
-                experiment = experiment.override({"reuse": reuse})
+            experiment = experiment.override({"reuse": [".", str(self.path), *experiment.reuse]})
             self.write(path, tomli_w.dumps(experiment.to_table(exclude={"tune"})).encode())
         self._save(self.record | {"evaluated": self.record["experiment"], "outcome": outcome})
 
@@ -190,6 +229,9 @@ class SearchFolder(Folder):
 
     def _trial(self, name: str) -> Location:
         return self.path / "trials" / f"{name}.json"
+
+    def _row_scores(self, trial: str, method: str, settings: Mapping[str, Any]) -> Location:
+        return self.path / "trials/rows" / trial / f"{method}-{digest_of(settings)}.safetensors"
 
 
 class InnerFolder(SearchFolder):

@@ -17,6 +17,7 @@ from orchestrator.planning.plan import Plan
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
 from orchestrator.stages import Stage
+from orchestrator.store.choices import add_gaps, gaps_for
 from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
 from orchestrator.store.phases import upload_name
 from orchestrator.store.searches import SearchFolder, stored_phase, trial_phase
@@ -48,6 +49,12 @@ def reuse_phases(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterato
             ]
             if taken:
                 yield f"member {member} reuses {', '.join(taken)} from {part.path}"
+
+
+def reuse_gaps(run: Folder) -> None:
+    """If the run is a winner of a search in `reuse`, copy the corrections for that choice."""
+    sources, _ = _opened(run.experiment.reuse)
+    add_gaps(run, [gap for source in sources for gap in gaps_for(run, source)])
 
 
 def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:

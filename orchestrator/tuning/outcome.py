@@ -12,7 +12,7 @@ from orchestrator.methods import METHODS, SWAG
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import SHORT_NAMES
 from orchestrator.store.searches import SearchFolder, TrialRecord
-from orchestrator.tuning.candidates import Candidate
+from orchestrator.tuning.candidates import Candidate, key_of
 from orchestrator.tuning.space import Space
 from orchestrator.tuning.spec import Metrics, TrialSpec
 from orchestrator.tuning.variant import Slice
@@ -20,13 +20,17 @@ from orchestrator.tuning.variant import Slice
 
 @dataclass(frozen=True)
 class Row:
-    """One method at one set of settings. `metrics` is as in `TrialSpec.scores`."""
+    """One method at one set of settings. `metrics` is as in `TrialSpec.scores`.
+
+    `without_fold` has the metrics on all validation rows but those of each fold.
+    """
 
     spec: TrialSpec
     record: TrialRecord
     slice: Slice
     metrics: Metrics | None
     status: str
+    without_fold: list[Metrics]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -61,11 +65,13 @@ def ranked_rows(
         record = records[name]
         unscored = "unfinished" if spec.is_due(record) else record.status
         for method in spec.methods:
+            without_fold = spec.without_fold(record, method)
             for one, metrics in spec.scores(record, method):
                 status = "scored" if spec.affordable(one) else "too_costly"
                 if not metrics:
                     status = unscored if metrics is None else "diverged"
-                rows[method].append(Row(spec, record, one, metrics, status))
+                partial = without_fold.get(key_of(one), [])
+                rows[method].append(Row(spec, record, one, metrics, status, partial))
     # A function that diverged did not show which posteriors it returns; its other trials did.
     lacking = {name for record in records.values() for name in record.lacking}
     kept = [n for n in rows if n not in lacking or any(row.metrics for row in rows[n])]

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from members import files
 from members.errors import InputError
+from members.evaluation.calibration.cross_fitting import RowScores, folds
 from members.evaluation.calibration.temperature import fit_temperature
 from members.evaluation.metrics import METRICS, SCORES
 from members.inference.draws import WeightDistribution
@@ -26,6 +29,14 @@ from orchestrator.tuning.variant import Slice
 CACHE_BYTES = 2**29
 
 
+class SliceScores(NamedTuple):
+    """The metrics on all rows, those on all but each fold, and each clean row's scores."""
+
+    metrics: Metrics
+    without_fold: list[Metrics]
+    rows: RowScores
+
+
 class TrialScorer:
     def __init__(
         self, spec: TrialSpec, data: Dataset, storage: Storage, base: Base, device: torch.device
@@ -33,11 +44,13 @@ class TrialScorer:
         self._spec, self._storage, self._plan = spec, storage, spec.variant.plan
         self._members, self._task = range(spec.tune.members), data.likelihood.task
         self._scorer = Scorer(self._plan, data, "validation", spec.conditions, device, base)
-        self._targets = data.targets("validation", self._plan.experiment.evaluate.batch_size)
+        batch_size = self._plan.experiment.evaluate.batch_size
+        self._targets = data.targets("validation", batch_size)
+        self._folds = list(folds(data.item_sizes("validation", batch_size)))
         self._sample = data.sample("validation")
         self._stored = cache(self._open)
 
-    def score(self, methods: list[str], one: Slice) -> dict[str, Metrics]:
+    def score(self, methods: list[str], one: Slice) -> dict[str, SliceScores]:
         """Score methods that have the same predictions but for a temperature, as a run would."""
         name, variant = METHODS[methods[0]].stored_as, self._spec.variant
         plan = replace(self._plan, experiment=self._plan.experiment.override(one))
@@ -56,7 +69,7 @@ class TrialScorer:
             del distribution
         pooled = average.result()
         return {
-            method: self.metrics(self._tempered(pooled) if METHODS[method].tempers else pooled)
+            method: self._scores(self._tempered(pooled) if METHODS[method].tempers else pooled)
             for method in methods
         }
 
@@ -71,12 +84,14 @@ class TrialScorer:
         shard = Shard((method, member), range(draws), range(len(self._scorer.batches)))
         return self._scorer.score(shard, distribution, scale).prediction
 
-    def metrics(self, prediction: Predictive) -> Metrics:
+    def metrics(self, prediction: Predictive, kept: Tensor | slice = slice(None)) -> Metrics:
+        """Score the `kept` rows under each condition."""
         rows, values = len(self._targets), {}
+        targets, sample = self._targets[kept], self._sample[kept]
         for index, condition in enumerate(self._spec.conditions):
-            part = prediction[index * rows : (index + 1) * rows]
+            part = prediction[index * rows : (index + 1) * rows][kept]
             for metric in SCORES[self._task]:
-                found = METRICS[self._task][metric](part, self._targets, sample=self._sample)
+                found = METRICS[self._task][metric](part, targets, sample=sample)
                 values[column(metric, condition)] = found.value
         return {name: value for name, value in values.items() if value is not None}
 
@@ -103,6 +118,13 @@ class TrialScorer:
                 if not method.accepts(self._stored(member, method.phase.name)):
                     return False
         return True
+
+    def _scores(self, prediction: Predictive) -> SliceScores:
+        return SliceScores(
+            self.metrics(prediction),
+            [self.metrics(prediction, ~fold) for fold in self._folds],
+            RowScores.of(prediction[: len(self._targets)], self._targets),
+        )
 
     def _tempered(self, pooled: Predictive) -> Predictive:
         clean = pooled[: len(self._targets)]

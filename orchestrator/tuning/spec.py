@@ -94,6 +94,11 @@ class TrialSpec:
         known = {key_of(row["slice"]): row["metrics"] for row in rows}
         return [(one, known.get(key_of(one))) for one in self.variant.slices(method)]
 
+    def without_fold(self, record: TrialRecord, method: str) -> dict[str, list[Metrics]]:
+        """Return each slice's metrics on all but each fold, by its key. Older trials have none."""
+        rows = (row for row in record.scores if row["method"] == method)
+        return {key_of(row["slice"]): row.get("without_fold", []) for row in rows}
+
     def is_due(self, record: TrialRecord) -> bool:
         """Whether the trial has work left. The space may have changed since it ran."""
         if record.status == "finished":

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from statistics import fmean
+from typing import Any
 
 import torch
 
@@ -169,10 +170,12 @@ class Trial:
                 found = self.scorer.score(methods, one)
             except DivergedError as error:
                 found, record.reason = {}, str(error)
-            record.scores += [
-                {"method": method, "slice": one, "metrics": found.get(method, {})}
-                for method in methods
-            ]
+            for method in methods:
+                entry: dict[str, Any] = {"method": method, "slice": one, "metrics": {}}
+                if scores := found.get(method):
+                    self.folder.write_row_scores(method, one, scores.rows)
+                    entry |= {"metrics": scores.metrics, "without_fold": scores.without_fold}
+                record.scores.append(entry)
             self.folder.write_record(record)
 
     def _done(self) -> float:

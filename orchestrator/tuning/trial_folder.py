@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from members.evaluation.calibration.cross_fitting import RowScores
 from members.files import Readable
 from orchestrator.methods import OWN, PRETRAIN, SWAG
 from orchestrator.store.phases import Resume, TrainingUpdate
@@ -12,6 +13,7 @@ from orchestrator.training.initial_weights import InitialWeights
 from orchestrator.training.own.outcome import forget_incomplete
 from orchestrator.training.reuse import reuse_phases
 from orchestrator.tuning.spec import TrialSpec
+from orchestrator.tuning.variant import Slice
 
 
 class TrialFolder:
@@ -40,6 +42,9 @@ class TrialFolder:
 
     def write_record(self, record: TrialRecord) -> None:
         self._search.write_trial(record)
+
+    def write_row_scores(self, method: str, one: Slice, scores: RowScores) -> None:
+        self._search.write_row_scores(self._spec.name, method, one, scores)
 
     def pretraining_failure(self) -> str:
         """Say why the trial's pretraining diverged, if it did."""

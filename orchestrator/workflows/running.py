@@ -27,7 +27,7 @@ from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import trial_phase
 from orchestrator.training.own.outcome import forget_incomplete, leak_warnings, with_stored_methods
-from orchestrator.training.reuse import predecessor
+from orchestrator.training.reuse import predecessor, reuse_gaps
 from orchestrator.workflows.choosing import choose, train_each_rate, with_choice
 from orchestrator.workflows.session import Session
 
@@ -133,6 +133,7 @@ class RunSession(Session):
             self.use(with_stored_methods(self.plan, self.folder, self.active_members.remaining))
             self.folder.record_settings({"ensemble.methods": self.plan.experiment.ensemble.methods})
         self._choose()
+        reuse_gaps(self.folder)
         self.tracking.send_choice(self.plan.experiment)
 
     def _choose(self) -> None:

@@ -50,7 +50,7 @@ def run_winners(
     }
     chosen: dict[str, str] = {}
     for method, experiment in experiments.items():
-        reuse = [] if experiment.model.posteriors else [*experiment.reuse, *chosen]
+        reuse = [*experiment.reuse, *chosen]
         path = locations.locate(out).absolute() / method
         alone = experiment.override({"ensemble.methods": [method], "reuse": reuse})
         running.run(alone, path, address=address)

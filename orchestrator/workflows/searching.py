@@ -13,10 +13,12 @@ from orchestrator.planning.continued_data import continued_data, with_earlier_ne
 from orchestrator.report import write_search_report
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import SHORT_NAMES
+from orchestrator.store.choices import add_gaps
 from orchestrator.store.searches import SearchFolder
 from orchestrator.training.own.outcome import forget_incomplete, leak_warnings
 from orchestrator.tuning import outcome
 from orchestrator.tuning.axes import with_checked_space
+from orchestrator.tuning.optimism import search_gaps
 from orchestrator.tuning.space import Space
 from orchestrator.workflows.session import Session
 
@@ -41,7 +43,9 @@ def tune(
     if space.proposes and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
 
-    with Session(space.plan, space.data, folder, address).locked(space.experiment) as session:
+    first = resumed.first_validation if resumed else space.data.digests["validation"]
+    session = Session(space.plan, space.data, folder, address)
+    with session.locked(space.experiment, first_validation=first):
         folder.keep_multiswag_only(space.multiswag_only)
         if space.tune.space:
             folder.write_as_given(experiment)
@@ -88,5 +92,6 @@ def _conclude(search: Search) -> list[str]:
         winners[method] = {"settings": settings, "objective": row.objective}
     entries = {"best": winners[first]["settings"], "winners": winners, "warnings": warnings}
     names = (name for row in ranked[first] for name in row.spec.variant.branches)
+    add_gaps(folder, list(search_gaps(space, folder, ranked)))
     folder.write_winners(experiments, entries | {"branchouts": list(dict.fromkeys(names))})
     return warnings

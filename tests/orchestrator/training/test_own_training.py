@@ -9,6 +9,7 @@ from multiswag import Mixture, MultiswagError, Posterior, Predictor, compare, ex
 from orchestrator.execution.worker import Worker
 from orchestrator.report import write_report
 from orchestrator.report.status import Status
+from orchestrator.store.choices import read_gaps
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import running
 from tests.orchestrator.cases import CPU, LOCAL, birds, on_table, run_here
@@ -119,6 +120,9 @@ def test_posteriors_from_elsewhere_give_the_same_results(both, tmp_path, capsys)
         in capsys.readouterr().err
     )
     assert len(compare([out, tmp_path / "run"]))
+    tune_here(imported.override({"tune.scale": [0.5, 1.0]}), tmp_path / "search")
+    run_here(Experiment.load(tmp_path / "search/best.toml"), tmp_path / "winner")
+    assert "swag.scale" in read_gaps(RunFolder(tmp_path / "winner"))[0].settings
 
     (tmp_path / "swag-000.safetensors").write_bytes(
         (tmp_path / "swag-001.safetensors").read_bytes()

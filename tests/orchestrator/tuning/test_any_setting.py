@@ -12,6 +12,7 @@ from members.errors import InputError
 from members.training.trainer import Trainer
 from orchestrator import Experiment, run_best, tune
 from orchestrator.settings.template import commented_toml
+from orchestrator.store.choices import read_gaps
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder
 from orchestrator.tuning.trial import Trial
@@ -124,6 +125,10 @@ def test_one_command_runs_each_winner_and_compares_them(wide, tmp_path, command,
     assert {name: one.ensemble.methods for name, one in runs.items()} == {
         name: [name] for name in given.ensemble.methods
     }
+    for name in runs:
+        assert name in {
+            gap.method for gap in read_gaps(RunFolder(tmp_path / "search-winners" / name))
+        }
     # Only the second members train, and they share a pretraining if the winners agree on it.
     pretrainings = len({one.train.lr for one in runs.values()})
     assert len(steps_taken) == 2 * (2 * pretrainings + sum(r.swag.epochs for r in runs.values()))
@@ -218,6 +223,8 @@ def test_networks_with_their_own_bases_and_inputs_are_compared(tmp_path, steps_t
     steps_taken.clear()
     results = run_here(Experiment.load(tmp_path / "search/best.toml"), tmp_path / "run")
     assert validation_nll(results, "multiswag") == pytest.approx(trials["nll"][0], rel=1e-5)
+    (gap,) = read_gaps(RunFolder(tmp_path / "run"))
+    assert gap.settings.keys() == {*space, "train.momentum"}
     assert "reuses pretrain, swag" in (tmp_path / "run/run.log").read_text()
     (tmp_path / "nets.py").write_text((tmp_path / "nets.py").read_text().replace("ReLU", "Tanh"))
     with pytest.raises(InputError, match=r"nets\.py has changed"):
@@ -234,7 +241,9 @@ def test_the_params_of_a_users_own_training_are_searched_and_reused(tmp_path):
     run_best(tmp_path / "search", tmp_path / "winners")
     assert len(calls.read_text()) == 2 * 6
     for method in ("multiswag", "deep_ensemble", "multiswa"):
-        results = RunFolder(tmp_path / "winners" / method).read_results()[0]
+        folder = RunFolder(tmp_path / "winners" / method)
+        assert read_gaps(folder)[0].settings == {"train.params.rate": 0.03}
+        results = folder.read_results()[0]
         expected = table_of(tmp_path / "search", method)["nll"][0]
         assert validation_nll(results, method) == pytest.approx(expected, rel=1e-5)
 

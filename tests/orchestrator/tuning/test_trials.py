@@ -18,6 +18,7 @@ from orchestrator.data import load_dataset
 from orchestrator.evaluation.scoring import Scorer, Shard
 from orchestrator.planning.loading import data_of
 from orchestrator.report.search_page import effects, front
+from orchestrator.store.choices import read_gaps
 from orchestrator.store.searches import SearchFolder
 from orchestrator.tuning.proposals import propose
 from orchestrator.tuning.space import Space
@@ -181,6 +182,7 @@ def test_best_toml_reuses_the_search_from_any_folder(
     with running.opened(experiment, tmp_path / "reused") as steps:
         steps.train()
     assert not steps_taken
+    assert [*read_gaps(steps.folder)[0].settings] == [f"swag.{axis}" for axis in AXES]
 
     fresh = run_here(experiment.override({"reuse": []}), tmp_path / "fresh")
     pd.testing.assert_frame_equal(
