@@ -6,13 +6,12 @@ from itertools import accumulate
 
 import torch
 
-from members.evaluation.calibration.cross_fitting import RowScores
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Average, Predictive, mean_of, to_temper
 from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.conditions import CLEAN, OOD, VALIDATION, Condition
 from orchestrator.data import Dataset
-from orchestrator.methods import METHODS, SWAG, method_named
+from orchestrator.methods import METHODS, method_named
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.refits import refits_of, stored_refits
 from orchestrator.store.runs import RunFolder, Scored
@@ -85,7 +84,7 @@ class StoredPredictions:
                 self.data,
                 validated if method.tempers or not validated else [mean_of(validated)],
                 stored_refits(plan, folder, refits, method.stored_as, self.members),
-                optimism_of(folder, name),
+                folder.optimism(name, len(self.targets.get(VALIDATION, ()))),
                 method.tempers,
             )
         return self._held_out[name]
@@ -101,11 +100,3 @@ class StoredPredictions:
                 yield average.result().tempered(temperature)
             else:
                 yield mean_of((one.prediction for one in self.scored(name, size)), temperature)
-
-
-def optimism_of(folder: RunFolder, name: str) -> RowScores | None:
-    method = method_named(name)
-    if method.phase.name != SWAG or folder.record.get("rescored"):
-        return None
-    choice = folder.read_choice()
-    return choice.of_draws if method.is_random else choice.of_means

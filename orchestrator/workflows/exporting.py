@@ -35,7 +35,6 @@ from members.nn.precision import without_tf32
 from members.onnx import MODEL_FILE, check_exportable
 from orchestrator import locations
 from orchestrator.analysis.calibrating import HeldOut
-from orchestrator.analysis.predictions import optimism_of
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import MisleadingDataError
 from orchestrator.evaluation.scoring import Refresh
@@ -313,7 +312,7 @@ def _calibrated(
     while chunk := list(islice(batches, max(chunk_rows(bundle) // evaluate.batch_size, 1))):
         parts.append(to_temper(predictor.by_member(chunk), pooled))
     validated = list(map(concatenate, zip(*parts, strict=True)))
-    optimism = optimism_of(folder, method.name)
+    optimism = folder.optimism(method.name, validated[0].target_shape[0] if validated else 0)
     held = HeldOut(evaluate, data, validated, refits, optimism, method.tempers)
     if not held.members:
         return replace(bundle, bounds=held.bounds)
