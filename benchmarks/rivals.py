@@ -28,8 +28,6 @@ def raw_splits(experiment, data):
     found = {}
     for split, part in parts.items():
         inputs, y = part.inputs(data.preprocessing), part.targets(target, data.likelihood.classes)
-        if split != "train":  # The same rows are scored.
-            inputs, y = data.outliers.rows_to_score(inputs, y, split)
         x = {}
         for column in data.preprocessing.columns:
             cells = inputs[column.name]

@@ -50,13 +50,14 @@ class Bounds:
         """Give a prediction its bounds. `excess` is that of `TrainingRange`, for a table."""
         changes: dict[str, Any] = {"reach": self.reach} if self.reach else {}
         if excess is not None:
-            changes["outside"], slack = self._marks_and_slack(excess.double())
+            changes["outside"], slack = self.marks_and_slack(excess)
             unit = likelihood.slack_unit(prediction)
             changes["slack"] = unit * slack.view(-1, *[1] * (unit.ndim - 1))
         return replace(prediction, **changes)
 
-    def _marks_and_slack(self, excess: Tensor) -> tuple[Tensor, Tensor]:
-        size = excess.abs()
+    def marks_and_slack(self, excess: Tensor) -> tuple[Tensor, Tensor]:
+        """Mark the columns in which each row is unlike training, and give the row's slack."""
+        size = excess.abs().double()
         marks, slack = size > 0, (SLACK_PER_WIDTH * size).where(size <= FARTHEST, math.inf)
         for at, later in self.later.items():
             is_later = (torch.arange(excess.shape[1]) == at) & (excess > 0)

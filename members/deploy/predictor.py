@@ -6,6 +6,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -216,21 +217,24 @@ class Predictor:
     def columns(self, prediction: Predictive) -> Columns:
         """Return the columns that `multiswag predict` writes. None stands for an empty one."""
         columns = prediction.columns(self.classes, self.calibration)
-        if self.bundle.abstain:
-            columns["abstain"] = self.abstains(prediction)
-        if prediction.outside is None:
-            return columns
-        if self.task == "classification" and len(self.classes) > 2:
-            values = torch.from_numpy(parsed(pd.Series(self.classes))[0])
-            columns |= {"mean": prediction.mean @ values} if values.isfinite().all() else {}
-        return columns | {"outside_training": self.outside_training(prediction)}
+        if self.task == "classification" and self.bundle.bounds and len(self.classes) > 2:
+            columns |= {} if self._values is None else {"mean": prediction.mean @ self._values}
+        if prediction.outside is not None:
+            columns["outside_training"] = self.outside_training(prediction)
+        return columns | {"abstain": self.abstains(prediction)} if self.bundle.abstain else columns
+
+    @cached_property
+    def _values(self) -> Tensor | None:
+        """The numbers that a table's classes stand for, if they all do."""
+        values = torch.from_numpy(parsed(pd.Series(self.classes))[0])
+        return values if self.bundle.training_range and values.isfinite().all() else None
 
     def outside_training(self, prediction: Predictive) -> list[str]:
         """Name the columns in which each row is unlike any in training, or give "" for none."""
         known, marks = self.bundle.training_range, prediction.outside
         if known is None or marks is None:
             raise InputError(
-                "outside_training needs a predictor of a table, which multiswag 0.8 or later exported"
+                "outside_training needs a predictor of a table, exported by multiswag 0.8 or later"
             )
         named = [""] * len(marks)
         for row, column in marks.nonzero().tolist():

@@ -48,7 +48,7 @@ class Prediction:
     probability over the draws, and None when there is one draw.
 
     A predictor also sets the rest. `outside` marks the input columns in which a row is unlike
-    training. `slack` raises a row's conformal threshold, so that an infinite one admits every class.
+    training. `slack` raises a row's conformal threshold, and an infinite one admits every class.
     """
 
     task: ClassVar[Task] = "classification"

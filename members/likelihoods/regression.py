@@ -233,7 +233,8 @@ class RegressionPrediction:
 
     @classmethod
     def from_stored(cls, tensors: Mapping[str, Tensor], draws: int) -> Self:
-        return cls(**tensors)
+        stored: Any = tensors
+        return cls(**stored)
 
     def checked_targets(self, values: Tensor) -> Tensor:
         if values.isinf().any():

@@ -13,14 +13,15 @@ from torch.func import functional_call
 from members.data.preprocessing.columns import Date, Numeric
 from members.data.preprocessing.images import ImageFormat, as_pictures
 from members.data.preprocessing.tables import TableFormat
+from members.deploy.bounds import Bounds
 from members.deploy.bundle import Bundle, FileOpener, read_base, read_weights
 from members.deploy.predictor import WORKER_BYTES, Predictor
 from members.deploy.quick import Averaging
 from members.errors import InputError
 from members.files import Tensors, all_loaded
-from members.likelihoods import Predictive
+from members.likelihoods import Predictive, RegressionPrediction
 from members.nn.models import cpu_copy, forward, state_of
-from members.onnx import images, tables
+from members.onnx import bounds, images, tables
 from members.onnx.conversion import converted
 from members.onnx.graph import Graph, Value
 
@@ -34,11 +35,16 @@ def to_onnx(bundle: Bundle, open_file: FileOpener) -> bytes:
     form, graph, average = bundle.preprocessing, Graph(), Averaging(bundle)
     assert form and bundle.network.shape
     outputs = torch.zeros(bundle.draws, 3, bundle.network.outputs)
-    examples = outputs_of(average(outputs), bundle)
+    predictor = Predictor(open_file, True, None, "cpu", bundle, WORKER_BYTES)
+    inputs, marks, slack = _made_up(form), None, None
+    encoded = torch.from_numpy(_encoded(form, inputs))
+    example = predictor.predict_encoded(encoded)
+    expected = outputs_of(example, predictor)
     if isinstance(form, ImageFormat):
         features = images.features(graph, form)
     else:
-        features = tables.features(graph, form, examples)
+        ranged = converted(lambda rows: _against_training(rows, bundle), encoded, 0)
+        features, marks, slack = graph.inlined(ranged, [tables.features(graph, form, expected)])
 
     model = bundle.network.build().eval()
     tensors = cpu_copy(state_of(model))
@@ -55,21 +61,53 @@ def to_onnx(bundle: Bundle, open_file: FileOpener) -> bytes:
         given = [features, *map(weights.get, tensors)]
         each.append(graph.inlined(network, given)[0].with_axis(0))
 
-    head = converted(lambda every: list(outputs_of(average(every), bundle).values()), outputs, 1)
-    found = graph.inlined(head, [graph.op("Concat", *each, axis=0).cast(np.float32)])
-    for (name, example), value in zip(examples.items(), found, strict=True):
-        graph.output(name, value, example.numpy().dtype, ["rows", *example.shape[1:]])
+    def averaged(every: Tensor) -> list[Tensor]:
+        prediction: Any = average(every)
+        more = bounds.ingredients(prediction, bundle.likelihood) if "lower" in expected else []
+        return [*_moments(prediction, bundle).values(), *more]
+
+    every = graph.op("Concat", *each, axis=0).cast(np.float32)
+    values = iter(graph.inlined(converted(averaged, outputs, 1), [every]))
+    found = dict(zip(_moments(example, bundle), values, strict=False))
+    if isinstance(example, RegressionPrediction) and example.reach:
+        found |= bounds.interval(list(values), slack, example.reach, example)
+    if marks and isinstance(form, TableFormat) and "outside_training" in expected:
+        found["outside_training"] = bounds.marked_names(marks, form.names)
+        if "abstain" in found:
+            is_like_training = found["outside_training"].op("Equal", "")
+            found["abstain"] = found["abstain"].op("Or", is_like_training.op("Not"))
+    for name, like in expected.items():
+        graph.output(name, found[name], like.dtype, ["rows", *like.shape[1:]])
     described = bundle.likelihood.describe()
     names = {
         key: json.dumps(described[key]) for key in ("classes", "targets") if described.get(key)
     }
     content = graph.serialised(names)
-    _check(content, form, Predictor(open_file, True, None, "cpu", bundle, WORKER_BYTES))
+    _check(content, inputs, expected)
     return content
 
 
-def outputs_of(prediction: Predictive, bundle: Bundle) -> dict[str, Tensor]:
-    """Name the graph's outputs. With one draw, the epistemic uncertainty is NaN."""
+def outputs_of(prediction: Predictive, predictor: Predictor) -> dict[str, NDArray[Any]]:
+    """Return what the graph is to give for a prediction, in the order of its outputs."""
+    found = {name: one.numpy() for name, one in _moments(prediction, predictor.bundle).items()}
+    last = {"abstain": found.pop("abstain")} if "abstain" in found else {}
+    if isinstance(prediction, RegressionPrediction) and prediction.reach:
+        found |= {"lower": prediction.lower.numpy(), "upper": prediction.upper.numpy()}
+    if prediction.outside is not None:
+        found["outside_training"] = np.array(predictor.outside_training(prediction), object)
+    return found | last
+
+
+def _against_training(encoded: Tensor, bundle: Bundle) -> list[Tensor]:
+    """Return the network's inputs, the marks of the columns, and each row's slack."""
+    known = bundle.training_range
+    assert known
+    excess = known.excess(encoded)
+    return [known.filled(encoded), *(bundle.bounds or Bounds()).marks_and_slack(excess)]
+
+
+def _moments(prediction: Predictive, bundle: Bundle) -> dict[str, Tensor]:
+    """With one draw, the epistemic uncertainty is NaN."""
     total, aleatoric, epistemic = prediction.total, prediction.aleatoric, prediction.epistemic
     epistemic = torch.full_like(total, torch.nan) if epistemic is None else epistemic
     if prediction.discrete:
@@ -105,13 +143,10 @@ def _array(weight: Tensor, like: Tensor) -> NDArray[Any]:
     return weight.to(like.dtype).numpy()
 
 
-def _check(content: bytes, form: TableFormat | ImageFormat, predictor: Predictor) -> None:
+def _check(content: bytes, inputs: list[NDArray[Any]], outputs: dict[str, NDArray[Any]]) -> None:
     import onnxruntime
 
-    inputs = _made_up(form)
-    prediction = predictor.predict_encoded(torch.from_numpy(_encoded(form, inputs)))
-    expected = outputs_of(prediction, predictor.bundle)
-    expected.pop("abstain", None)
+    expected = {name: one for name, one in outputs.items() if one.dtype.kind == "f"}
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
@@ -120,10 +155,10 @@ def _check(content: bytes, form: TableFormat | ImageFormat, predictor: Predictor
         found = session.run(list(expected), dict(zip(names, inputs, strict=True)))
     except Exception as error:  # Its errors have no common class.
         raise InputError(f"ONNX Runtime cannot run its graph ({error!s:.300})") from error
-    scale = 1 if prediction.discrete else (prediction.mean.abs() + expected["std"]).numpy()
+    scale = abs(expected["mean"]) + expected["std"] if "std" in expected else 1
     for (name, wanted), values in zip(expected.items(), found, strict=True):
-        if not np.allclose(values / scale, wanted.numpy() / scale, 0, TOLERANCE, equal_nan=True):
-            gap = np.abs((values - wanted.numpy()) / scale).max()
+        if not np.allclose(values / scale, wanted / scale, 0, TOLERANCE, equal_nan=True):
+            gap = np.abs((values - wanted) / scale).max()
             raise InputError(f"its graph's '{name}' differs from PyTorch's by {gap:.2g}")
 
 

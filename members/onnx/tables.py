@@ -64,8 +64,8 @@ def _numbers(column: Numeric, values: Value) -> list[Value]:
     empty = values.op("IsNaN")
     if column.scale:
         values = _asinh((values - (column.median or 0)) / column.scale)
-    standard = empty.where(0, (values - column.mean) / column.std).op("Clip", -1e30, 1e30)
-    return [standard, empty][: column.width]
+    standard = ((values - column.mean) / column.std).op("Clip", -1e30, 1e30)
+    return [empty.where(0 if column.flagged else np.nan, standard), empty][: column.width]
 
 
 def _asinh(values: Value) -> Value:
@@ -76,8 +76,9 @@ def _asinh(values: Value) -> Value:
 
 def _dates(column: Date, cells: Value) -> list[Value]:
     parts, empty = date_parts(cells, column.name)
+    filler = 0 if column.flagged else np.nan
     found = [
-        empty.where(0, (parts[name] - mean) / std) for name, (mean, std) in column.parts.items()
+        empty.where(filler, (parts[n] - mean) / std) for n, (mean, std) in column.parts.items()
     ]
     return [*found, empty][: column.width]
 

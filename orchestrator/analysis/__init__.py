@@ -55,6 +55,7 @@ def analyse(
     analysis |= {
         "choice": _choice(predictions, costs, by_method, skills),
         "chosen": plan.chosen,
+        "level": plan.experiment.evaluate.coverage,
         "target_names": list(data.likelihood.target_names),
         "mistakes": wrong,
         "single": single_network(predictions, costs),

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from scipy.special import bdtr
 
@@ -11,8 +10,6 @@ from members.deploy.bounds import Later
 from members.evaluation.calibration import conformal
 from members.likelihoods import Predictive, SeveralTargets
 from orchestrator.data import Dataset
-from orchestrator.data.tables.loading import TableData
-from orchestrator.planning.refits import Refit, time_feature
 
 # The latest rows have drifted if coverage is this far below its level, and chance would do that
 # this seldom.
@@ -24,11 +21,13 @@ STEADY_HORIZON = 1.0
 
 
 def later_dates(
-    refit: Refit, data: Dataset, prediction: Predictive, calibration: Calibration
+    tested: Dataset, prediction: Predictive, calibration: Calibration, horizon: float
 ) -> Later | None:
-    """`prediction` is for the refit's latest rows. Return None if they cannot be scored."""
-    assert isinstance(data, TableData) and refit.column is not None
-    tested, likelihood, needed = refit.data_from(data), data.likelihood, []
+    """`prediction` is for the test split, whose rows are later than the ones that were trained on.
+
+    `horizon` is as in `Later`, if they have drifted. Return None if they cannot be scored.
+    """
+    likelihood, needed = tested.likelihood, []
     targets = tested.targets("test", 1)
     for at, rows in enumerate(tested.rows_by_target("test") or [torch.arange(len(targets))]):
         if (limit := calibration.of_target(at).limit) is not None and len(rows):
@@ -37,11 +36,9 @@ def later_dates(
             needed.append(part.slack_needed(limit, truth) / own.slack_unit(part))
     if not needed:
         return None
-    slacks, level, rows = torch.cat(needed), calibration.coverage, len(refit.held)
+    slacks, level, count = torch.cat(needed), calibration.coverage, tested.rows("test")
     coverage = float((slacks == 0).double().mean())
-    if coverage >= level - SHORTFALL or bdtr(math.floor(coverage * rows), rows, level) > CHANCE:
-        return Later(rows, coverage, False, STEADY_HORIZON, 0.0)
-    times = time_feature(data, refit.column)
-    horizon = float((times.max() - times[refit.trained].max()) / np.ptp(times))
+    if coverage >= level - SHORTFALL or bdtr(math.floor(coverage * count), count, level) > CHANCE:
+        return Later(count, coverage, False, STEADY_HORIZON, 0.0)
     slack = conformal.quantile(slacks, level) if coverage >= level - LARGE_SHORTFALL else None
-    return Later(rows, coverage, True, horizon, slack)
+    return Later(count, coverage, True, horizon, slack)

@@ -1,15 +1,16 @@
 """Calibrate a method on held-out rows, for a run's report and for its exported predictor alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from members import Calibration
-from members.deploy.bounds import LEVEL, Bounds
+from members.deploy.bounds import LEVEL, Bounds, Later
 from members.evaluation.calibration import conformal
 from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
 from members.evaluation.calibration.temperature import fit_temperature
@@ -26,7 +27,9 @@ class HeldOut:
     """A method's predictions for the rows that calibrate it: the validation rows, then the folds'.
 
     `validated` predicts the validation rows, as `to_temper` gives it, and is empty without any.
-    `optimism` corrects their scores for the settings that they chose.
+    `optimism` corrects their scores for the settings that they chose. If an input column split the
+    rows by time, `latest` has its position and the members' average for the test rows. Those never
+    calibrate, but can show that later dates have drifted.
     """
 
     evaluate: Evaluate
@@ -35,6 +38,7 @@ class HeldOut:
     refits: Mapping[Refit, Predictive | None]
     optimism: RowScores | None
     tempers: bool
+    latest: tuple[int, Predictive] | None = None
 
     @cached_property
     def _folds(self) -> dict[Refit, Predictive]:
@@ -104,20 +108,28 @@ class HeldOut:
     def bounds(self) -> Bounds:
         likelihood, reach = self.source.likelihood, []
         if not likelihood.predictive.discrete:
-            parts = self.data.rows_by_target("validation") or [slice(None)]
+            parts: Sequence[Any] = self.data.rows_by_target("validation") or [slice(None)]
             scores = self.scores.conformal if self.members else torch.zeros(0)
             reach = [conformal.quantile(scores[rows], LEVEL) for rows in parts]
-        later = {
-            refit.column: found
-            for refit, one in self.refits.items()
-            if one and refit.column is not None
-            if (
-                found := later_dates(
-                    refit, self.source, mean_of([one], self.temperature), self.calibration
-                )
-            )
-        }
-        return Bounds(reach, later)
+        return Bounds(reach, dict(self._later()))
+
+    def _later(self) -> Iterator[tuple[int, Later]]:
+        """Yield what is known of each column's later dates. The last for a column counts."""
+        data = self.source
+
+        def judged(tested: Dataset, prediction: Predictive, horizon: float) -> Later | None:
+            tempered = mean_of([prediction], self.temperature)
+            return later_dates(tested, tempered, self.calibration, horizon)
+
+        for refit, one in self.refits.items():
+            if one and refit.column is not None:
+                found = judged(refit.data_from(data), one, refit.horizon(data))
+                yield from [(refit.column, found)] if found else []
+        if self.latest:
+            # The held-out rows come after training's, and this speaks for as long again.
+            horizon = 2 * (data.rows("validation") + data.rows("test")) / data.rows("train")
+            if (found := judged(data, self.latest[1], horizon)) and found.drifts:
+                yield self.latest[0], found
 
     def gains_over(self, other: "HeldOut") -> bool:
         """Whether this has a lower NLL on the same rows, by more than a standard error."""

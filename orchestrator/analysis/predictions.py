@@ -13,7 +13,7 @@ from orchestrator.conditions import CLEAN, OOD, VALIDATION, Condition
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, method_named
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.refits import refits_of, stored_refits
+from orchestrator.planning.refits import refits_of, split_column, stored_refits
 from orchestrator.store.runs import RunFolder, Scored
 
 
@@ -85,9 +85,15 @@ class StoredPredictions:
                 validated if method.tempers or not validated else [mean_of(validated)],
                 stored_refits(plan, folder, refits, method.stored_as, self.members),
                 folder.optimism(name, len(self.targets.get(VALIDATION, ()))),
-                method.tempers,
+                bool(method.tempers),
+                self._latest(name),
             )
         return self._held_out[name]
+
+    def _latest(self, name: str) -> tuple[int, Predictive] | None:
+        if (column := split_column(self.data, self.plan.experiment.data.time)) is None:
+            return None
+        return column, mean_of(one.prediction[self.spans[CLEAN]] for one in self.scored(name))
 
     def ensembles(self, name: str) -> Iterator[Predictive]:
         """Yield the average prediction of the first 1, 2, 3, ... members."""

@@ -1,6 +1,7 @@
 """Write predictions as a table. The file is replaced atomically."""
 
 import tempfile
+from collections import Counter
 from collections.abc import Container, Iterable
 from contextlib import ExitStack
 from pathlib import Path
@@ -109,6 +110,31 @@ def uncalibrated(rows: pd.DataFrame) -> int:
     if "recalibrated_lower" not in rows:
         return 0
     return int((rows["label_lower"].notna() & rows["recalibrated_lower"].isna()).sum())
+
+
+class OutsideCount:
+    """Counts the rows that `outside_training` marks, and those of them that have no bounds."""
+
+    def __init__(self) -> None:
+        self._marks: Counter[str] = Counter()
+        self._empty = 0
+
+    def add(self, rows: pd.DataFrame) -> None:
+        if "outside_training" in rows:
+            marked = rows[rows["outside_training"] != ""]
+            self._marks.update(marked["outside_training"])
+            bounds = marked.filter(regex="(^|_)lower$").filter(regex="^(?!recalibrated_)")
+            self._empty += int(bounds.isna().all(axis=1).sum()) if bounds.shape[1] else 0
+
+    def notes(self, rows: int) -> list[str]:
+        if not self._marks:
+            return []
+        commonest = "; ".join(f"{names} ({count:,})" for names, count in self._marks.most_common(3))
+        empty = f", or in {self._empty:,} of them empty" if self._empty else ""
+        return [
+            f"outside_training marks {self._marks.total():,} of {rows:,} rows as unlike any in "
+            f"training, so their bounds are wider{empty}. The commonest causes: {commonest}"
+        ]
 
 
 def escape_formulas(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

@@ -154,6 +154,15 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         whole = pd.concat(frames, axis=1)
         return whole if len(self._target_names) > 1 else whole.droplevel(1, axis=1)
 
+    def outside_training(self, X: Any) -> NDArray[np.object_]:
+        """Name the columns in which each row is unlike any in training, or give "" for none.
+
+        Such a row's interval or set is wider. Far from training, its interval is NaN, and its set
+        has every class.
+        """
+        found = self.predict_distribution(X)
+        return np.array(self.predictor_.outside_training(found), object)
+
     def export(self, out: str | os.PathLike[str], **options: Any) -> Path:
         """Write a predictor's folder, as `multiswag.export` does with the same `options`.
 
@@ -169,7 +178,6 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         with self._unpacked() as folder:
             changed = self.experiment_.override(options.pop("overrides", ()))
             overrides = changed.override(_paths_in(folder)).model_dump(exclude_unset=True)
-            options.setdefault("method", self.method)
             return exporting.export(folder / RUN, out, overrides=overrides, **options)
 
     def report(self, X: Any, y: Any, out: str | os.PathLike[str]) -> pd.DataFrame:

@@ -50,7 +50,8 @@ class MultiSWAGRegressor(MultiOutputMixin, RegressorMixin, MultiSWAGEstimator):
     def predict_interval(self, X: Any, conformal: bool = True) -> NDArray[np.float64]:
         """Return a lower and an upper bound, along the last axis, at `coverage`.
 
-        They are calibrated on the validation rows if `conformal`, and else plain quantiles.
+        They are calibrated on held-out rows if `conformal`, and else plain quantiles. A row that
+        `outside_training` marks has wider ones, or NaN.
         """
         found, calibration = self.predict_distribution(X), self.predictor_.calibration
         if not conformal:

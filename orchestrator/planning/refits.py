@@ -55,6 +55,12 @@ class Refit:
             times[:] = time_feature(found, self.column).max()
         return found
 
+    def horizon(self, data: Dataset) -> float:
+        """Return how far a backtest looks ahead, in widths of its column's range."""
+        assert isinstance(data, TableData) and self.column is not None
+        times = time_feature(data, self.column)
+        return float((times.max() - times[self.trained].max()) / np.ptp(times))
+
 
 def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
     """There are none unless a table is trained from scratch, by multiswag's own loop."""
@@ -122,14 +128,21 @@ def time_feature(data: TableData, column: int, split: str = "train") -> np.ndarr
     return data.splits[split][0][:, TrainingRange(data.preprocessing).features[column]]
 
 
+def split_column(data: Dataset, time: str | None) -> int | None:
+    """Return the position of `data.time` among the inputs, if it is one."""
+    columns = data.preprocessing.columns if isinstance(data, TableData) and time else ()
+    named = (at for at, one in enumerate(columns) if one.name.casefold() == str(time).casefold())
+    return next((at for at in named if columns[at].quantities), None)
+
+
 def _columns_of_time(data: TableData, time: str | None) -> Iterator[int]:
     """Yield `data.time` if it is an input, and then the columns of dates that end latest."""
     columns = list(enumerate(data.preprocessing.columns))
-    named = [at for at, one in columns if one.name.casefold() == (time or "").casefold()]
-    yield from (at for at in named if columns[at][1].quantities)
+    if (named := split_column(data, time)) is not None:
+        yield named
     # A column of times of day alone spans little more than one day.
     dates = [(one.high, at) for at, one in columns if isinstance(one, Date) and one.high > 2]
-    yield from (at for _, at in sorted(dates, reverse=True) if at not in named)
+    yield from (at for _, at in sorted(dates, reverse=True) if at != named)
 
 
 def _by(groups: Rows, rows: Rows) -> Rows:

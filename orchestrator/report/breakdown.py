@@ -5,6 +5,7 @@ from typing import Any
 import pandas as pd
 
 from orchestrator.report.tables import Cell, cell_of
+from orchestrator.settings import Experiment
 from orchestrator.store.runs import Analysis
 
 COLUMNS = ["method", "name", "metric", "value", "low", "high"]
@@ -37,3 +38,10 @@ def breakdown_cells(by_name: dict[str, Any]) -> dict[str, dict[str, Cell]]:
 def part_of(data: dict[str, Any]) -> str:
     """Name what the scores are broken down by, given the run's description of its data."""
     return {"multilabel": "label", "regression": "target"}.get(data.get("task", ""), "class")
+
+
+def opens_breakdown(experiment: Experiment, data: dict[str, Any]) -> bool:
+    """Whether to show it unasked: for several targets, and for a table whose sets go by class."""
+    by_class = experiment.evaluate.class_conditional
+    is_default = by_class is None and data.get("kind") == "table" and data["classes"]
+    return bool("targets" in data or by_class or is_default)

@@ -16,7 +16,13 @@ from orchestrator.batch_predict.output import escape_formulas
 from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
 from orchestrator.report import plots, summary
-from orchestrator.report.breakdown import breakdown_cells, breakdown_table, breakdowns, part_of
+from orchestrator.report.breakdown import (
+    breakdown_cells,
+    breakdown_table,
+    breakdowns,
+    opens_breakdown,
+    part_of,
+)
 from orchestrator.report.figures import figures_of
 from orchestrator.report.ranking import ranking
 from orchestrator.report.tables import (
@@ -119,6 +125,7 @@ def write_report(folder: RunFolder) -> None:
         tables=tables,
         breakdowns={method: breakdown_cells(one) for method, one in breakdowns(analysis).items()},
         part_name=part_of(folder.record["data"]),
+        opens_breakdown=opens_breakdown(folder.experiment, folder.record["data"]),
         clean={row.method: row.cells for row in tables[members][title_of(*CLEAN)]},
         figures=write_figures(folder, results, analysis, experiment),
         methods=METHODS,

@@ -14,7 +14,7 @@ from orchestrator.analysis.finding import CONFIDENT
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS
 from orchestrator.report import summary
-from orchestrator.report.breakdown import breakdown_cells, breakdowns, part_of
+from orchestrator.report.breakdown import breakdown_cells, breakdowns, opens_breakdown, part_of
 from orchestrator.report.comparison import Comparison
 from orchestrator.report.search_page import trial_rows, winner_rows
 from orchestrator.report.tables import HEADINGS, comparison
@@ -40,7 +40,7 @@ def print_run(address: Address) -> None:
         "Test data", "Method", *numbers, box=box.SIMPLE_HEAD, title=f"{members}{asked} member(s)"
     )
     scores = {t: rows for t, rows in comparison(results, members).items() if "nll" in rows[0].cells}
-    if (is_several := "targets" in (data := folder.record["data"])) and not data["classes"]:
+    if "targets" in (data := folder.record["data"]) and not data["classes"]:
         table.caption = "Pooled, in each target's standard deviations"
     if sum(map(len, scores.values())) > MOST_ROWS:
         table.caption = "The report has the scores on the other test data"
@@ -54,7 +54,7 @@ def print_run(address: Address) -> None:
     for reason in left_out:
         print(f"Left out: {reason}")
     analysis, verdict = folder.read_analysis(), read_verdict(folder)
-    if analysis and (is_several or folder.experiment.evaluate.class_conditional):
+    if analysis and opens_breakdown(folder.experiment, data):
         method = verdict.method or analysis["examples"]["method"]
         _print_breakdown(breakdowns(analysis).get(method, {}), method, part_of(data))
     if analysis and summary.has_summary(analysis):

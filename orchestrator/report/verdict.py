@@ -11,6 +11,7 @@ from orchestrator.analysis.finding import NEGLIGIBLE, listed
 from orchestrator.conditions import ALL_SHIFTS, CLEAN, OOD, SECOND_TEST
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS, default_method
+from orchestrator.report.coverage import on_later_dates, once_calibrated
 from orchestrator.report.ranking import gap_interval, ranking
 from orchestrator.report.summary import SINGLE, Entry, entries, has_summary
 from orchestrator.report.tables import amount, gap_text, number, title_of
@@ -52,7 +53,7 @@ def verdict(run: Address) -> dict[str, Any]:
     """Return the verdict of an evaluated run, given its folder or URI, as plain values.
 
     - `method`: the one to use, or None if none is recommended.
-    - `text`: up to three sentences on what to use, what it gains and what it costs, or on why not.
+    - `text`: what to use, what it gains, what it costs and how it does on later dates, or why not.
     - `confirmed`: whether the test rows agree, or None if they cannot tell.
     - `notes`: further remarks, such as the settings that validation rows chose.
     - `findings`: the `check`, `finding`, `remedy` and `serious` of each health check that fired.
@@ -99,10 +100,11 @@ def judged(results: pd.DataFrame, analysis: Analysis | None, notes: list[str]) -
     methods = list(analysis["mistakes"])
     method = choice["method"] if choice else methods[0] if len(methods) == 1 else None
     findings, notes = _findings(analysis, method), [*notes, *_equivalent(found, analysis)]
+    later = on_later_dates(analysis, found, method or default_method(methods))
     if findings and findings[0]["serious"]:
-        return Verdict(None, None, [findings[0]["finding"], WITHHELD], notes, findings)
+        return Verdict(None, None, [findings[0]["finding"], WITHHELD], [*later, *notes], findings)
     if method is None:
-        return Verdict(None, None, list(NO_VALIDATION), notes, findings)
+        return Verdict(None, None, [*NO_VALIDATION, *later], notes, findings)
 
     left_out = {*unlearned_in(analysis), *(choice["excluded"] if choice else ())}
     others = [name for name in methods if name != method and name not in left_out]
@@ -117,8 +119,13 @@ def judged(results: pd.DataFrame, analysis: Analysis | None, notes: list[str]) -
         use,
         _gain(found[method], rival, bool(analysis.get("target_names"))),
         _cost(found[method], rival),
+        *later,
     ]
-    notes = [*_elsewhere(results, analysis, method, others), *notes]
+    notes = [
+        *once_calibrated(analysis, found[method]),
+        *_elsewhere(results, analysis, method, others),
+        *notes,
+    ]
     return Verdict(method, confirmed, sentences, notes, findings)
 
 

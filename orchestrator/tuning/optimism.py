@@ -47,4 +47,4 @@ def _row_scores(folder: SearchFolder, method: str, rows: list[Row], pick: Row) -
     """Read the method's scores at the settings of `pick`, if the search scored it there."""
     settings = pick.settings.items()
     row = next((one for one in rows if one.without_fold and one.settings.items() <= settings), None)
-    return row and folder.read_row_scores(row.spec.name, method, row.slice)
+    return folder.read_row_scores(row.spec.name, method, row.slice) if row else None

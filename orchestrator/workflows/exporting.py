@@ -7,40 +7,31 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
-import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
-from torch import Tensor, nn
+from torch import nn
 
 from members import Predictor
 from members.ambient import default_state
-from members.data.batches import Batches
 from members.data.preprocessing.columns import Text
 from members.data.preprocessing.tables import TableFormat
-from members.deploy import drift
-from members.deploy.abstention import RiskCurve, check_error
+from members.deploy.abstention import check_error
 from members.deploy.bundle import MANIFEST, Bundle, base_file, weight_files
-from members.deploy.predictor import WORKER_BYTES, chunk_rows
+from members.deploy.predictor import WORKER_BYTES
 from members.errors import DamagedError, DivergedError, InputError, error_context
-from members.evaluation.calibration.temperature import bound_warning
 from members.files import Tensors
-from members.inference.draws import Masked, WeightDistribution, exported_draws
-from members.likelihoods.averaging import Predictive, concatenate, mean_of, to_temper
+from members.inference.draws import WeightDistribution, exported_draws
 from members.nn.models import device_of
 from members.nn.precision import without_tf32
 from members.onnx import MODEL_FILE, check_exportable
 from orchestrator import locations
-from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import MisleadingDataError
 from orchestrator.evaluation.scoring import Refresh
 from orchestrator.execution.devices import device_named
-from orchestrator.execution.numerics import worker_numerics
-from orchestrator.execution.refitting import refitted
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS, default_method
 from orchestrator.methods.interface import MemberContext
@@ -48,12 +39,12 @@ from orchestrator.planning.building import make_plan
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import NOT_PORTABLE, Plan
 from orchestrator.planning.probing.dry_run import dry_run_notes
-from orchestrator.planning.refits import Refit, refits_of, stored_refits
 from orchestrator.report.verdict import recommended, unlearned_in
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.phases import open_base, with_retrain_advice
 from orchestrator.store.runs import RunFolder
 from orchestrator.version import __version__
+from orchestrator.workflows.export_calibration import all_refits, calibrated
 
 FORMATS = ("pytorch", "onnx")
 
@@ -127,9 +118,9 @@ def export(
     with _new_folder(out) as partial:
         with without_tf32(device):
             bundle = _write_weights(partial, folder, plan, data, method, members, device)
-            refits = _refits(folder, plan, data, METHODS[method].stored_as, members, device)
+            refits = all_refits(folder, plan, data, METHODS[method].stored_as, members, device)
             predictor = Predictor(partial.joinpath, True, None, device, bundle, WORKER_BYTES)
-            bundle = _calibrated(predictor, folder, plan, data, refits, may_temper)
+            bundle = calibrated(predictor, folder, plan, data, refits, may_temper)
         _write_description(partial, bundle.abstaining(abstain), format)
     return out
 
@@ -272,85 +263,3 @@ def _draws(
         if any(tensors[name].isnan().any() for name in tensors.keys() - marked):
             raise DivergedError(f"member {member}: a draw is not finite; lower swag.scale")
         yield tensors
-
-
-def _refits(
-    folder: RunFolder,
-    plan: Plan,
-    data: Dataset,
-    method: str,
-    members: list[int],
-    device: torch.device,
-) -> dict[Refit, Predictive | None]:
-    """Return the refits' predictions. Those that the run lacks are trained here, and not stored."""
-    refits = refits_of(plan, data)
-    found = stored_refits(plan, folder, refits, method, members)
-    if missing := [refit for refit in refits if refit not in found]:
-        print(f"Training {len(missing)} refit(s), to calibrate the bounds", file=sys.stderr)
-    with worker_numerics(plan.experiment.resources.cpus_per_member):
-        found |= {
-            one: refitted(plan, data, one, members, [method], device)[method] for one in missing
-        }
-    return {refit: found[refit] for refit in refits}
-
-
-def _calibrated(
-    predictor: Predictor,
-    folder: RunFolder,
-    plan: Plan,
-    data: Dataset,
-    refits: dict[Refit, Predictive | None],
-    may_temper: bool,
-) -> Bundle:
-    """Add a temperature and calibration, fitted to the exported weights' validation outputs."""
-    bundle, evaluate = predictor.bundle, plan.experiment.evaluate
-    method = METHODS[bundle.about["method"]]
-    rows = data.batches("validation", evaluate.batch_size)
-    cast = Tensor.float if plan.network.takes_floats else lambda inputs: inputs
-    batches = (Masked(cast(inputs), data.likelihood.labelled(targets)) for inputs, targets in rows)
-    parts, pooled = [], bool(evaluate.pooled_temperature or not method.tempers)
-    while chunk := list(islice(batches, max(chunk_rows(bundle) // evaluate.batch_size, 1))):
-        parts.append(to_temper(predictor.by_member(chunk), pooled))
-    validated = list(map(concatenate, zip(*parts, strict=True)))
-    optimism = folder.optimism(method.name, validated[0].target_shape[0] if validated else 0)
-    held = HeldOut(evaluate, data, validated, refits, optimism, method.tempers)
-    if not held.members:
-        return replace(bundle, bounds=held.bounds)
-    if may_temper and not held.tempers and (other := replace(held, tempers=True)).gains_over(held):
-        held = other
-        print(f"Held-out rows call for a temperature of {held.temperature:.3g}", file=sys.stderr)
-    if warning := bound_warning(temperature := held.temperature):
-        print(warning, file=sys.stderr)
-    bundle = replace(bundle, temperature=temperature, pooled=pooled and held.tempers)
-    bundle = replace(bundle, calibration=held.calibration, bounds=held.bounds)
-    if not validated:
-        return bundle
-    prediction, targets = (
-        mean_of(validated, temperature),
-        data.targets("validation", rows.batch_size),
-    )
-    if data.likelihood.target_names:  # Whole rows, in their own units, as `predict` gives them.
-        found = predictor.by_member([cast(inputs) for inputs, _ in rows])
-        prediction = mean_of(to_temper(found, pooled), temperature)
-        targets = torch.cat([values for _, values in rows])
-    return _with_reference(bundle, rows, prediction, targets, data.sample("validation").groups)
-
-
-def _with_reference(
-    bundle: Bundle, rows: Batches, prediction: Predictive, targets: Tensor, groups: Tensor | None
-) -> Bundle:
-    """Add what abstention and the drift test need to know about the validation rows."""
-    if prediction.target_shape[0] != rows.rows:  # Tokens or nodes are not independent rows.
-        return bundle
-    known = bundle.likelihood.labelled(targets).view(rows.rows, -1).all(dim=1)
-    if known.any() and (prediction.discrete or targets.ndim == 1):  # Several units share no RMSE.
-        risks = RiskCurve.fit(prediction[known], targets[known], bundle.likelihood)
-        bundle = replace(bundle, risks=risks)
-    if (form := bundle.preprocessing) is None:
-        return bundle
-    inputs = np.concatenate([drift.of_batch(form, inputs) for inputs, _ in rows])
-    measures = drift.measured(inputs, prediction)
-    count = None if groups is None else len(groups.unique())
-    return replace(
-        bundle, reference=drift.Reference.fit(drift.measure_names(form), measures, count)
-    )

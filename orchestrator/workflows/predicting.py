@@ -12,6 +12,7 @@ from members import Predictor
 from members.deploy.drift import note_of
 from orchestrator.batch_predict.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.batch_predict.output import (
+    OutsideCount,
     check_out,
     join_kept,
     rows_of,
@@ -62,13 +63,16 @@ def predict(
 
         def tables() -> Iterator[pd.DataFrame]:
             done = lacking = marked = 0
+            outside = OutsideCount()
             reference, tally = predictor.bundle.reference, None
             for kept, (rows, counted) in scored:
                 status.update(f"Predicted {(done := done + len(rows)):,} rows")
                 lacking += uncalibrated(rows)
                 marked += int(rows["abstain"].sum()) if predictor.bundle.abstain else 0
+                outside.add(rows)
                 tally = counted and counted.plus(tally)
                 yield join_kept(kept, rows)
+            notes.extend(outside.notes(done))
             if threshold := predictor.bundle.threshold:
                 notes.append(
                     f"abstain marks {marked:,} of {done:,} rows ({marked / done:.0%}) to pass to a "

@@ -208,6 +208,6 @@ def on_table(root, table=None, **data):
         train={"epochs": 20, "weight_decay": 0.01},
         swag={"epochs": 4, "rank": 3},
         ensemble={"members": 2},
-        evaluate={"samples": 3, "branchouts": [], "surface_points": 0},
+        evaluate={"samples": 3, "branchouts": [], "surface_points": 0, "calibration_rows": 0},
         resources={"gpus_per_member": 0},
     )

@@ -5,14 +5,14 @@ import pytest
 import torch
 from upath import UPath
 
-from multiswag import Mixture, MultiswagError, Posterior, Predictor, compare, export
+from multiswag import Experiment, Mixture, MultiswagError, Posterior, Predictor, compare, export
 from orchestrator.execution.worker import Worker
 from orchestrator.report import write_report
 from orchestrator.report.status import Status
 from orchestrator.store.choices import read_gaps
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import running
-from tests.orchestrator.cases import CPU, LOCAL, birds, on_table, run_here
+from tests.orchestrator.cases import CPU, LOCAL, birds, on_table, run_here, tune_here
 
 LOOP = """import torch
 from torch.utils.data import DataLoader
