@@ -82,14 +82,13 @@ def sizes(table, out, seed, given):
 
 
 def extremes(table, out, seed, given):
-    """Cut the numeric inputs with the most distinct values, and the first column of categories."""
+    """Cut the columns of numbers, and of categories, that have the most distinct values."""
     rows = table.sample(frac=1, random_state=seed)
     inputs = rows.iloc[:, :-1]
     numeric = inputs.select_dtypes("number").nunique().nlargest(COLUMNS).index
     cuts = {name: ~rows[name].between(*rows[name].quantile([CUT, 1 - CUT])) for name in numeric}
-    for name in (
-        inputs.select_dtypes(exclude="number").nunique().loc[lambda n: n.between(4, 200)].index[:1]
-    ):
+    counts = inputs.select_dtypes(exclude="number").nunique()
+    for name in counts[counts.between(4, 300)].nlargest(COLUMNS).index:
         cuts[name] = rows[name].isin(rows[name].value_counts().index[1::4])
     for name, is_cut in cuts.items():
         is_cut &= rows[name].notna()

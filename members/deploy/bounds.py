@@ -6,17 +6,31 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import torch
+from scipy.special import stdtrit
 from torch import Tensor
 
+from members.evaluation.calibration import conformal
 from members.likelihoods import Likelihood, Predictive
+from members.likelihoods.normal_mixtures import LARGEST_Z
 
 # The share of targets that lie between `lower` and `upper`.
 LEVEL = 0.95
-# A row that is beyond a column's range by one width of that range would get this much slack.
+# A row's slack is this times the square root of its excess, in widths of a column's range.
 # `python -m benchmarks.coverage extremes` tests the rule on rows that were cut from real tables.
-SLACK_PER_WIDTH = 10.0
+SLACK = 4.0
 # Beyond this many widths, bounds are empty.
 FARTHEST = 0.25
+
+
+def reach_of(scores: Tensor) -> float | None:
+    """Return the threshold at `LEVEL` for a regression's conformal scores, or None for no scores.
+
+    If they are too few for a conformal one, it is Student's bound for normal errors of their size.
+    """
+    if (found := conformal.quantile(scores, LEVEL)) is not None or not len(scores):
+        return found
+    student = stdtrit(len(scores), (1 + LEVEL) / 2) * float(scores.square().mean().sqrt())
+    return max(min(student, LARGEST_Z), float(scores.max()))
 
 
 class Later(NamedTuple):
@@ -35,8 +49,9 @@ class Later(NamedTuple):
 
 @dataclass(frozen=True)
 class Bounds:
-    """`reach` has each numeric target's conformal threshold at `LEVEL`, or None if rows were too
-    few. `later` has what is known of later dates, by the position of their input column.
+    """`reach` has the `reach_of` each numeric target, and is empty if no rows were held out.
+
+    `later` has what is known of later dates, by the position of their input column.
     """
 
     reach: Sequence[float | None] = ()
@@ -58,7 +73,7 @@ class Bounds:
     def marks_and_slack(self, excess: Tensor) -> tuple[Tensor, Tensor]:
         """Mark the columns in which each row is unlike training, and give the row's slack."""
         size = excess.abs().double()
-        marks, slack = size > 0, (SLACK_PER_WIDTH * size).where(size <= FARTHEST, math.inf)
+        marks, slack = size > 0, (SLACK * size.sqrt()).where(size <= FARTHEST, math.inf)
         for at, later in self.later.items():
             is_later = (torch.arange(excess.shape[1]) == at) & (excess > 0)
             is_tested = is_later & (excess <= later.horizon)

@@ -94,7 +94,7 @@ class RegressionPrediction:
 
     @property
     def lower(self) -> Tensor:
-        """The lower end of the 95% interval: calibrated if a predictor gave it, or else NaN."""
+        """The lower end of the 95% interval. A predictor calibrates it, or leaves it NaN."""
         return self._bounds[0]
 
     @property

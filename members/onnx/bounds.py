@@ -8,7 +8,8 @@ import torch
 from scipy.special import erfcx, ndtr
 from torch import Tensor
 
-from members.likelihoods import Likelihood, RegressionPrediction
+from members.likelihoods import Likelihood
+from members.likelihoods.regression import RegressionPrediction
 from members.onnx.graph import Value
 
 # Bisection halves its bracket this many times.

@@ -1,7 +1,7 @@
 """Calibrate a method on held-out rows, for a run's report and for its exported predictor alike."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from members import Calibration
-from members.deploy.bounds import LEVEL, Bounds, Later
-from members.evaluation.calibration import conformal
+from members.deploy.bounds import Bounds, Later, reach_of
 from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
@@ -20,6 +19,9 @@ from orchestrator.data import Dataset
 from orchestrator.data.tables.loading import TableData
 from orchestrator.planning.refits import Refit
 from orchestrator.settings.sections import Evaluate
+
+# Fewer held-out rows than this cannot show that a temperature is needed.
+LEAST_TO_TEMPER = 100
 
 
 @dataclass(frozen=True)
@@ -107,10 +109,9 @@ class HeldOut:
     @cached_property
     def bounds(self) -> Bounds:
         likelihood, reach = self.source.likelihood, []
-        if not likelihood.predictive.discrete:
+        if self.members and not likelihood.predictive.discrete:
             parts: Sequence[Any] = self.data.rows_by_target("validation") or [slice(None)]
-            scores = self.scores.conformal if self.members else torch.zeros(0)
-            reach = [conformal.quantile(scores[rows], LEVEL) for rows in parts]
+            reach = [reach_of(self.scores.conformal[rows]) for rows in parts]
         return Bounds(reach, dict(self._later()))
 
     def _later(self) -> Iterator[tuple[int, Later]]:
@@ -131,8 +132,10 @@ class HeldOut:
             if (found := judged(data, self.latest[1], horizon)) and found.drifts:
                 yield self.latest[0], found
 
-    def gains_over(self, other: "HeldOut") -> bool:
-        """Whether this has a lower NLL on the same rows, by more than a standard error."""
-        gains, sample = other.scores.nll - self.scores.nll, self.data.sample("validation")
-        half_width = sample.half_width(gains)
-        return half_width is not None and float(sample.mean(gains)) > half_width / 2
+    def tempered_if_needed(self) -> "HeldOut":
+        """Add a temperature if it lowers the cross-fitted NLL by more than a standard error."""
+        if self.tempers or self.data.rows("validation") < LEAST_TO_TEMPER:
+            return self
+        other, sample = replace(self, tempers=True), self.data.sample("validation")
+        half_width = sample.half_width(gains := self.scores.nll - other.scores.nll)
+        return other if half_width and float(sample.mean(gains)) > half_width / 2 else self

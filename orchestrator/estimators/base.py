@@ -169,10 +169,11 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         After unpickling, it writes `predictor_`, so the method and the settings cannot change.
         """
         check_is_fitted(self, "predictor_")
+        if options.get("method") == self.predictor_.bundle.about["method"]:
+            del options["method"]  # It keeps any temperature that `fit` gave it.
         if not hasattr(self, "_archive"):
             options.pop("device", None)  # Nothing is drawn.
-            method, overrides = options.pop("method", None), options.pop("overrides", None)
-            if overrides or method not in (None, self.predictor_.bundle.about["method"]):
+            if any([options.pop("method", None), options.pop("overrides", None)]):
                 raise _unpickled("another method or other settings", "export without them")
             return exporting.export_predictor(self.predictor_, out, **options)
         with self._unpacked() as folder:

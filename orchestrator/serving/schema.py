@@ -84,8 +84,9 @@ def _cell(column: Column) -> Schema:
 
 
 def _listed(column: Text) -> list[str]:
-    """A column of very many values, such as addresses, has none of them listed."""
-    return [] if isinstance(column, TargetEncoded) else list(filter(None, column.categories))
+    """Of very many categories, list only the commonest: an earlier predictor has rare ones too."""
+    count = column.one_hot if isinstance(column, TargetEncoded) else None
+    return list(filter(None, column.categories[:count]))
 
 
 def _usual_value(column: Column) -> Any:
@@ -93,7 +94,7 @@ def _usual_value(column: Column) -> Any:
         return float(column.decode(np.zeros(column.width, np.float32)))
     if isinstance(column, Date):
         return str(np.datetime64(round(column.parts["time"][0]), "D"))
-    return next(iter(_listed(column)), None)
+    return next(iter(_listed(column)), "")
 
 
 def _output(column: Tensor | list[str] | None) -> Schema:

@@ -49,7 +49,7 @@ _KEYS_BY_LIMIT: dict[float, tuple[str, ...]] = {
     # A huge threshold is a way to say "never", and draws at a huge scale are reported as diverged.
     sys.float_info.max: (
         *("train.clip_norm", "train.checkpoint_seconds", "swag.scale", "tune.scale"),
-        *("resources.wait_minutes", "tune.minutes", "tune.max_cost"),
+        *("resources.wait_minutes", "tune.minutes", "tune.max_cost", "data.missing"),
     ),
 }
 # Fractions and other naturally bounded settings declare their bound in their own field.

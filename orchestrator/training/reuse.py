@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterator
 from itertools import compress, product
 from operator import not_
+from typing import Any
 
 from packaging.version import Version
 
@@ -181,4 +182,11 @@ def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str |
         return "its frozen weights"
     data = [one.record["data"] for one in (source, folder)]
     same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1
+    if same and _target_scales(data[0]) != _target_scales(data[1]):
+        return "the scale of its target"
     return None if same else "its training data"
+
+
+def _target_scales(data: dict[str, Any]) -> list[tuple[bool, str]]:
+    """Return whether each numeric target is on a logarithmic scale, and its spread."""
+    return [("origin" in one, f"{one.get('spread', 0):.6g}") for one in data.get("parts", [data])]

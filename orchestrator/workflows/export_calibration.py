@@ -76,9 +76,13 @@ def calibrated(
     held = HeldOut(evaluate, data, validated, refits, optimism, bool(method.tempers), latest)
     if not held.members:
         return replace(bundle, bounds=held.bounds)
-    if may_temper and not held.tempers and (other := replace(held, tempers=True)).gains_over(held):
-        held = other
-        print(f"Held-out rows call for a temperature of {held.temperature:.3g}", file=sys.stderr)
+    held = held.tempered_if_needed() if may_temper else held
+    if held.tempers and not method.tempers:
+        print(
+            f"Held-out rows call for a temperature of {held.temperature:.3g}, which the predictor "
+            f"applies; --method {method.name} exports without it",
+            file=sys.stderr,
+        )
     if warning := bound_warning(temperature := held.temperature):
         print(warning, file=sys.stderr)
     bundle = replace(bundle, temperature=temperature, pooled=pooled and held.tempers)

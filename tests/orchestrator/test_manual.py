@@ -31,6 +31,7 @@ SHORT = {
     "swag.epochs": 2,
     "ensemble.members": 1,
     "evaluate.samples": 2,
+    "evaluate.calibration_rows": 0,
     "evaluate.severities": [5],
     "evaluate.branchouts": [],
     "evaluate.surface_points": 0,
@@ -93,6 +94,7 @@ def reader_files(command, monkeypatch, tmp_path):
         return experiment
 
     monkeypatch.setattr(Experiment, "load", shortened)
+    monkeypatch.setenv("MULTISWAG_TOKEN", "secret")
     monkeypatch.setattr("orchestrator.serving.server.run", lambda *_: None)
 
 

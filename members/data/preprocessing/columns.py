@@ -313,7 +313,7 @@ class Date:
         if not {"day_sine", "day_cosine"} & self.parts.keys():
             return str(np.datetime64(round(days), "D"))
         date, _, clock = str(np.datetime64(round(days * 1440), "m")).partition("T")
-        return clock if self.low >= 0 and self.high < 1 else f"{date} {clock}"
+        return clock if self.low > -0.1 and self.high < 1.1 else f"{date} {clock}"
 
 
 # A column becomes `width` features. The first `quantities` are continuous, and the rest 0 or 1.

@@ -12,9 +12,9 @@ from torch import Tensor
 from members.data.preprocessing.columns import Column, Date, Numeric, TargetEncoded
 from members.data.preprocessing.tables import TableFormat
 
-# The excess of an unknown category, where training had one row that was encoded as unknown too. It
-# falls with the square root of the number of such rows, from which the network learns what to do.
-UNKNOWN_EXCESS = 0.2
+# The network learns what to do with an unknown category from training's rare ones. With n rows of
+# those, its excess is `LEAST_UNKNOWN + UNLEARNED / n`.
+LEAST_UNKNOWN, UNLEARNED = 0.003, 0.1
 
 
 class TrainingRange:
@@ -78,4 +78,4 @@ def _ends(column: Column) -> tuple[float, float]:
 def _unknown_excess(column: Column) -> float:
     if isinstance(column, Numeric | Date):
         return 0.0
-    return UNKNOWN_EXCESS / math.sqrt(column.other_rows) if column.other_rows else math.inf
+    return LEAST_UNKNOWN + UNLEARNED / column.other_rows if column.other_rows else math.inf

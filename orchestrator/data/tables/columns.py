@@ -97,7 +97,7 @@ def fit_columns(
         notes.append(f"Left out, being empty or alike in all training rows: {', '.join(constant)}")
     if not columns:
         left = ", ".join([*identifiers, *personal, *constant])
-        why = f" ({left}: identifiers, or alike in all training rows)" if left else ""
+        why = f" ({left}: identifiers, rare values, or alike in all training rows)" if left else ""
         raise InputError(f"no column is left to predict from{why}")
     return TableFormat(columns, [*identifiers, *personal]), cross_fitted
 

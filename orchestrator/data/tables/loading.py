@@ -239,8 +239,9 @@ def duplicates_note(train: NDArray[np.uint64], test: NDArray[np.uint64]) -> list
 
 def _format_bytes(form: TableFormat) -> NDArray[np.uint8]:
     """Serialise what features omit, for digests: names, categories, and scales to nine digits."""
-    # Runs stored before ranges were recorded must keep their digests.
-    unhashed = dict.fromkeys(("low", "high", "clamped", "other_rows"))
+    # These say only how later rows are read, so training that lacked them can still be reused.
+    later = "low", "high", "clamped", "other_rows", "lenient", "zone", "last_year"
+    unhashed = dict.fromkeys(later)
     described = [asdict(column) | unhashed for column in form.columns]
     exact = json.dumps([{k: v for k, v in one.items() if v is not None} for one in described])
     rounded = json.loads(exact, parse_float=lambda number: f"{float(number):.9g}")

@@ -68,3 +68,10 @@ def test_a_class_with_too_few_rows_is_in_every_set_and_sets_are_written_as_they_
     assert within[:, 2].all() and not within[:, 0].all()
     written = map(json.loads, prediction.columns("abc", calibration)["conformal_set"])
     assert [[name in one for name in "abc"] for one in written] == within.tolist()
+
+
+def test_several_classes_with_too_few_rows_share_a_threshold():
+    labels = torch.tensor([0] * 39 + [1] * 10 + [2] * 9)
+    scores = torch.cat([torch.arange(39.0), 100 + torch.arange(19.0)])
+    assert conformal.by_class(scores, labels, 3, 0.95, pool_rare=True) == [37, 118, 118]
+    assert conformal.by_class(scores[:-1], labels[:-1], 3, 0.95, pool_rare=True) == [37, 116, 116]

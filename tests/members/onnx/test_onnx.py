@@ -21,8 +21,10 @@ from members.data.preprocessing.images import as_pictures
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.texts import TextFormat
 from members.deploy.abstention import RiskCurve
+from members.deploy.bounds import Bounds, Later
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian, GaussianMixture
+from members.likelihoods.log_mixture import LogMixture
 from members.onnx import FILTERS, check_exportable, graph, images, tables
 from tests.members.deploy.cases import (
     EVERY_COLUMN,
@@ -33,6 +35,7 @@ from tests.members.deploy.cases import (
     write_predictor,
 )
 
+DAY = EVERY_COLUMN.columns[-1]
 CLASSES = Categorical(["x", "y", "z"])
 RISKS = {"risks": RiskCurve(100, [[0.85, 0.5, 0.01]]), "abstain": 0.05}
 
@@ -69,6 +72,9 @@ def assert_agrees(folder, content, inputs, given):
     expected = predictor.columns(prediction) | {"probabilities": prediction.mean}
     names = [one.name for one in session.get_outputs()]
     for name, values in zip(names, session.run(None, given), strict=True):
+        if name == "outside_training":
+            assert values.tolist() == expected[name]
+            continue
         wanted = np.nan if expected[name] is None else expected[name].numpy()
         np.testing.assert_allclose(values.astype(float), wanted, atol=1e-4, rtol=0, err_msg=name)
     return names
@@ -145,6 +151,48 @@ def test_a_regression_agrees_with_the_predictor_and_abstains_on_the_same_rows(tm
     names = assert_agrees(tmp_path, content, rows, fed(rows))
     assert names == ["mean", "std", "aleatoric_std", "epistemic_std", "abstain"]
     assert_agrees(tmp_path, content, rows[:1], fed(rows[:1]))
+
+
+def unusual_shops():
+    """Rows 0 to 5 are: near, far, empty, of a new kind and shop, later, and much later."""
+    rows = shops(30)
+    rows.loc[:2, "size"], rows.loc[3, ["kind", "shop"]] = [9.5, 40, np.nan], "new"
+    rows.loc[4:5, "day"] = "2022-03-01", "2031-01-01"
+    return rows
+
+
+@pytest.mark.filterwarnings("ignore::members.data.preprocessing.tables.UnseenWarning")
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        LogMixture(5, 2, 2, True, 0.0, 2.0, 1.0, 0.7),
+        pytest.param(GaussianMixture(1, 2, 3, True), marks=pytest.mark.slow),
+        pytest.param(Gaussian(5, 2), marks=pytest.mark.slow),
+        pytest.param(CLASSES, marks=pytest.mark.slow),
+    ],
+)
+def test_bounds_marks_and_abstention_agree_outside_training(tmp_path, likelihood):
+    form = replace(EVERY_COLUMN, columns=[*EVERY_COLUMN.columns[:4], replace(DAY, clamped=True)])
+    reach = [] if likelihood is CLASSES else [3.5]
+    options = {"bounds": Bounds(reach, {4: Later(100, 0.9, True, 0.25, 0.5)}), "abstain": 0.05}
+    options["risks"] = RiskCurve(100, [[1e9, 1.0, 0.01]])
+    write_predictor(tmp_path, "mlp", form, likelihood, (2, 1), **options)
+    content, rows = exported(tmp_path), unusual_shops()
+    names = assert_agrees(tmp_path, content, rows, fed(rows))
+    assert names[4:] == [*(["lower", "upper"] if reach else []), "outside_training", "abstain"]
+    marks, abstains = session_of(content).run(names[-2:], fed(rows))
+    assert marks[:7].tolist() == [*["size"] * 3, "kind, shop", "day", "day", ""]
+    assert abstains.tolist() == [True] * 6 + [False] * 24
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::members.data.preprocessing.tables.UnseenWarning")
+@pytest.mark.parametrize("reach", [[2.0, 2.5], [None, 2.0]])
+def test_each_of_several_targets_has_its_own_bounds(tmp_path, reach):
+    write_predictor(tmp_path, "mlp", EVERY_COLUMN, TARGETS, (2,), bounds=Bounds(reach))
+    expected = Predictor.load(tmp_path).predict(rows := unusual_shops())
+    lower, upper = session_of(exported(tmp_path)).run(["lower", "upper"], fed(rows))
+    np.testing.assert_allclose([lower, upper], [expected.lower, expected.upper], atol=1e-4)
 
 
 @pytest.mark.slow

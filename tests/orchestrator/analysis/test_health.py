@@ -158,11 +158,11 @@ def test_a_row_that_decides_the_rmse_is_found_although_its_deviation_is_as_large
         (1, 0.3, []),
         (1, 0.1, ["upper bound of 50"]),
         (1, 10, ["lower bound of 0.05"]),
-        (15, 1, ["it is 5.48, and the other rows give 1."]),
-        (1000, 1, ["upper bound of 50", "it is 50, and the other rows give 1."]),
+        (15, 1, []),
+        (1000, 1, []),
     ],
 )
-def test_a_temperature_at_its_bound_or_set_by_two_rows_is_found(error, std, expected):
+def test_a_temperature_at_its_bound_is_found_and_two_rows_cannot_put_it_there(error, std, expected):
     errors = torch.where(torch.arange(100) < 2, error, 1.0)
     run = run_of(errors, deep_ensemble_temp=[numbers(torch.zeros(100), std)])
     for found, text in zip(extremes.temperatures(*run), expected, strict=True):

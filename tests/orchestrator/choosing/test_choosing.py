@@ -171,7 +171,7 @@ def test_the_run_and_its_export_set_the_threshold_on_cross_fitted_scores(chosen,
     experiment, folder, _ = chosen
     folder = RunFolder(shutil.copytree(folder.path, tmp_path / "run"))
     plan, data = running.prepare(experiment, folder)
-    before = StoredPredictions(plan, data, folder, [0, 1]).cross_fitted("multiswag")
+    before = StoredPredictions(plan, data, folder, [0, 1]).calibrating("multiswag").scores
     choice, ones = folder.read_choice(), torch.ones(32, dtype=torch.float64)
     folder.write_choice(
         folder.record["chosen"],

@@ -22,10 +22,11 @@ from tests.orchestrator.cases import birds, contents
 
 SETTINGS = {"evaluate.samples": 2, "swag": {"epochs": 2, "lr": 1e-3, "scale": 0.5, "rank": 2}}
 QUICK = {"members": 1, "epochs": 8, "weight_decay": 1e-3, "settings": SETTINGS}
+NO_FOLDS = QUICK | {"settings": SETTINGS | {"evaluate.calibration_rows": 0}}
 
 
 @pytest.mark.slow
-@parametrize_with_checks([MultiSWAGClassifier(**QUICK), MultiSWAGRegressor(**QUICK)])
+@parametrize_with_checks([MultiSWAGClassifier(**NO_FOLDS), MultiSWAGRegressor(**NO_FOLDS)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -73,7 +74,8 @@ def test_its_report_and_export_are_those_of_a_run(regressor, tmp_path):
     results = regressor.report(inputs, truth, tmp_path / "run")
     expected = regressor.predict_distribution(inputs)
     nll = results.query("metric == 'nll'").set_index("method")["value"]
-    assert nll["multiswag"] == pytest.approx(-expected.log_prob(truth).mean().item(), rel=1e-4)
+    plain = expected.tempered(1 / regressor.predictor_.bundle.temperature)
+    assert nll["multiswag"] == pytest.approx(-plain.log_prob(truth).mean().item(), rel=1e-4)
     assert "deep_ensemble" in nll and "Deep ensemble" in (tmp_path / "run/report.html").read_text()
     price = inputs["price"].str.replace("[$,]", "", regex=True)
     inputs = inputs.assign(away=inputs["away"].dt.total_seconds(), price=price)
@@ -197,7 +199,7 @@ def test_mistakes_are_named(regressor):
     with pytest.raises(InputError, match=r"swag\.ranks: unknown key"):
         clone(regressor).set_params(settings={"swag.ranks": 1}).fit(inputs, table["grams"])
     with pytest.raises(InputError, match="needs 19 validation rows"):
-        clone(regressor).fit(inputs, table["grams"]).predict_interval(inputs)
+        clone(regressor).fit(inputs[:15], table["grams"][:15]).predict_interval(inputs)
 
 
 def test_settings_add_to_the_parameters_in_either_spelling():
@@ -241,7 +243,7 @@ def test_a_blank_name_arrow_durations_and_nullable_targets():
     y = pd.DataFrame({"a": pd.array(hours, "Float64"), "b": -hours})
     y.loc[::5, "a"] = pd.NA
     model = MultiSWAGRegressor(**QUICK).fit(inputs.convert_dtypes(dtype_backend="pyarrow"), y)
-    assert model.predictor_.bundle.preprocessing.columns[1].high == 6 * 3600
+    assert model.predictor_.bundle.preprocessing.columns[1].high == pytest.approx(6 * 3600, 0.03)
     assert np.abs(model.predict(inputs)[:, 0] - hours).mean() < 1
 
 

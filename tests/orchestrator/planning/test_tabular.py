@@ -46,7 +46,7 @@ def test_the_predictor_gives_the_runs_scores_and_has_learned_the_weekend(finishe
     assert (stored.model.name, stored.model.components, stored.data.features) == (
         *("tabular", 5, "full"),
     )
-    predictor = Predictor.load(export(out, tmp_path / "model"))
+    predictor = Predictor.load(export(out, tmp_path / "model", method="multiswag"))
     features, truth = running.prepare(experiment, RunFolder(out))[1].splits["test"]
     found = predictor.predict_encoded(torch.from_numpy(features))
     scores = results.query("members == 2").set_index("metric")["value"]

@@ -148,9 +148,9 @@ def test_a_missing_column_is_not_filled_from_one_that_differs_in_case(tmp_path):
             assert f"lacks the column(s) {lacking};" in client.predict([{given: 1}]).text
 
 
-def test_true_is_no_number_even_in_a_lone_row(client):
-    answer = client.predict([GOOD | {"size": True}])
-    assert (answer.status_code, "row 0: 'size' holds numbers" in answer.text) == (422, True)
+def test_true_is_one_among_numbers_even_in_a_lone_row(client):
+    one, true = (client.predict([GOOD | {"size": size}]).json() for size in (1, True))
+    assert true["predictions"] == one["predictions"]
 
 
 def test_too_many_bytes_or_rows_are_refused_even_before_the_body_comes(client, monkeypatch):
@@ -307,10 +307,10 @@ def test_the_command_refuses_what_cannot_work(model, command, client, tmp_path):
         assert (status, message in said, "words" in said) == (2, True, False), said
 
 
-def test_the_schema_lists_no_value_of_a_column_that_has_very_many():
-    homes = TargetEncoded("home", ["1 Elm St", "2 Oak St"], True, 1, [[0.0]] * 3)
+def test_the_schema_lists_no_rare_value_of_a_column_that_has_very_many():
+    homes = TargetEncoded("home", ["1 Elm St", "2 Oak St"], True, 0, [[0.0]] * 3)
     day = Date("day", {"time": (10.0, 3.0)}, False, None, 0.0, 19.0)
     reader = SimpleNamespace(form=TableFormat([homes, Text("shop", ["a"], True), day]), key="rows")
-    assert schema.example(reader) == {"rows": [{"home": None, "shop": "a", "day": "1970-01-11"}]}
+    assert schema.example(reader) == {"rows": [{"home": "", "shop": "a", "day": "1970-01-11"}]}
     cells = schema._input(reader)["properties"]
     assert (cells["home"]["examples"], cells["shop"]["examples"]) == ([], ["a"])

@@ -277,7 +277,7 @@ def test_further_repeats_keep_the_defaults_of_the_first(stored, monkeypatch):
 
 @pytest.mark.parametrize(
     ("stored", "beta", "lr"),
-    [(4, 0, 0.003), (5, 0.5, 0.01), (6, 0.5, 0.01), (7, 0.5, 0.01)],
+    [(4, 0, 0.003), (5, 0.5, 0.01), (6, 0.5, 0.01), (7, 0.5, 0.01), (8, 0.5, 0.01)],
     indirect=["stored"],
 )
 def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, lr):
@@ -285,8 +285,10 @@ def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, l
     folder = stored / "table"
     given = on_birds(stored)
     if RunFolder(folder).record["format"] >= 7:  # By then it was no longer the default.
-        given = given.override({"model.name": "mlp"})
+        given = given.override({"model.name": "mlp", "resources.engine": "local"})
     scores = pd.read_csv(folder / "results.csv")
+    if RunFolder(folder).record["format"] == 7:  # It left a test row out, which now counts.
+        scores = scores.query("metric == 'validation_nll'").reset_index(drop=True)
     for _ in range(2):
         pd.testing.assert_frame_equal(
             as_in(run(given, folder), scores), scores, rtol=1e-3, atol=1e-5

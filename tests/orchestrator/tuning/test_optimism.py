@@ -123,7 +123,7 @@ def test_a_winners_run_and_export_add_the_gap_and_outlive_the_search(search, tmp
     (held,) = stored.on_validation("multiswag")
     plain = held.conformal_scores(data.targets("validation", ROWS))
     crossed = plain + expected["multiswag"][1]
-    torch.testing.assert_close(stored.cross_fitted("multiswag").conformal, crossed.double())
+    torch.testing.assert_close(stored.calibrating("multiswag").scores.conformal, crossed.double())
     assert abs(crossed.max() - plain.max()) > 0.001
     predictor = Predictor.load(export(folder.path, tmp_path / "model", method="multiswag"))
     assert predictor.calibration.threshold == pytest.approx(float(crossed.max()), abs=1e-4)

@@ -4,6 +4,7 @@ import shutil
 from decimal import Decimal
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
@@ -15,7 +16,7 @@ from orchestrator import Experiment, export
 from orchestrator.store.runs import RunFolder
 from orchestrator.training.reuse import reuse_phases
 from orchestrator.workflows import running
-from tests.orchestrator.cases import as_in, birds, on_table, run_here
+from tests.orchestrator.cases import as_in, birds, contents, on_table, run_here
 from tests.orchestrator.data.tables.test_values import line
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -24,7 +25,7 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
 @pytest.fixture(scope="module")
 def wild(tmp_path_factory):
     root = tmp_path_factory.mktemp("wild")
-    table = line(x=dict.fromkeys([0, 1, 2, 250], 999999), y={3: -9999, 260: 1e6})
+    table = line(x=dict.fromkeys([0, 1, 2], 999999), y={3: -12345})
     experiment = on_table(root, table, split_column="set")
     ensemble = {"members": 1, "methods": ["multiswa", "multiswag"]}
     run_here(experiment.override({"train.epochs": 100, "ensemble": ensemble}), root / "run")
@@ -43,8 +44,8 @@ def test_a_few_wild_cells_spoil_neither_the_fit_nor_the_scores_and_are_reported(
     scores = folder.read_results()[0].query("method == 'multiswa'").set_index("metric")["value"]
     assert scores["rmse"] < 3 and scores["nll"] < 3  # Ignoring x gives 29 and 4.8.
     checks = [one for one in folder.read_analysis()["health"] if one["check"] == "extreme_values"]
-    assert len(checks) == 4
-    assert "line 2 (999999)" in folder.log.read_text() and "line 252" in folder.report.read_text()
+    assert len(checks) == 2
+    assert "line 2, line 3" in folder.log.read_text() and "line 5" in folder.report.read_text()
 
 
 def test_inputs_far_from_training_are_reported_over_all_chunks(wild, command, monkeypatch):
@@ -52,11 +53,12 @@ def test_inputs_far_from_training_are_reported_over_all_chunks(wild, command, mo
     pd.DataFrame({"x": [50, 999999, 120, 7, -400, 3]}).to_csv("in.csv", index=False)
     status, _, said = command("predict", wild, "in.csv", "--out", "o.csv")
     assert (status, len(pd.read_csv("o.csv"))) == (0, 6)
-    assert said == (
-        "2 row(s) have a value of 'x' far outside training's range (0 to 99). See line 3 (999999), "
-        "line 6 (-400)\n"
-    )
-    with pytest.warns(UnseenWarning, match=r"'x' far outside .* \(0 to 99\). See index 1 \(1000\)"):
+    assert said.splitlines() == [
+        "2 row(s) have a value of 'x' far outside training's range. See line 3, line 6",
+        "outside_training marks 3 of 6 rows as unlike any in training, so their bounds are wider, "
+        "or in 2 of them empty. The commonest causes: x (3)",
+    ]
+    with pytest.warns(UnseenWarning, match=r"'x' far outside training's range. See index 1"):
         Predictor.load(wild).predict({"x": [5, 1000]})
 
 
@@ -64,13 +66,13 @@ def test_an_earlier_predictor_reports_by_its_means_and_deviations(earlier, recwa
     predictor = Predictor.load(earlier)
     predictor.predict(birds())
     assert not [one for one in recwarn if one.category is UnseenWarning]
-    with pytest.warns(UnseenWarning, match=r"90 row.* 'eggs' far outside .* standard deviation"):
+    with pytest.warns(UnseenWarning, match=r"90 row.* 'eggs' far outside"):
         predictor.predict(birds().assign(eggs=40))
 
 
 def test_far_inputs_are_reported_by_an_index_that_cannot_be_sorted(earlier):
     table = birds(2).assign(eggs=999).set_axis(pd.Index(["a", 0], name="key"))
-    with pytest.warns(UnseenWarning, match=r"key a \(999\), key 0"):
+    with pytest.warns(UnseenWarning, match=r"key a, key 0"):
         Predictor.load(earlier).predict(table)
 
 
@@ -82,14 +84,37 @@ def test_an_earlier_run_with_outliers_goes_on_with_its_own_numbers(tmp_path, com
     assert command("export", "run", "--out", "model", *moved)[0] == 0
     for _ in range(2):  # As format 5, and then as it is rewritten.
         status, _, said = command("run", "again.toml", "--out", "run", *moved)
-        assert (status, "'eggs' has" in said, "used as they are" in said) == (0, True, True)
+        assert (status, "'eggs' has" in said) == (0, True)
         pd.testing.assert_frame_equal(
             as_in(pd.read_csv("run/results.csv"), before), before, rtol=1e-5
         )
     again = Experiment.load("again.toml", {"data.source": "birds.csv"})
     assert running.prepare(again)[0].experiment.data.keep_outliers is False
-    with running.opened(again.override({"reuse": ["run"]}), "new") as steps:
+    with running.opened(
+        again.override({"reuse": ["run"], "data.keep_outliers": True}), "new"
+    ) as steps:
         assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
+
+
+def test_a_run_that_set_rows_aside_keeps_its_weights_and_is_scored_on_all_rows(command):
+    """Version 0.7 left out a training, a validation and two test rows, and stored an address."""
+    shutil.unpack_archive(FIXTURES / "outliers-7.tar.xz", filter="data")
+    moved, table = ["--set", "data.source=line.csv"], pd.read_csv("line.csv")
+    trained = contents(Path("run/members/000"), "[ps][rw]*.*")
+    assert command("report", "run")[0] == command("export", "run", "--out", "first", *moved)[0] == 0
+    for _ in range(2):
+        assert command("evaluate", "run", *moved)[0] == 0
+    assert command("export", "run", "--out", "second", *moved)[0] == 0
+    assert RunFolder("run").record["data"]["rows"] == {"train": 215, "validation": 24, "test": 60}
+    assert trained.items() <= contents(Path("run/members/000")).items()
+    for model in ("first", "second"):
+        with pytest.warns(UnseenWarning):
+            means = Predictor.load(model).predict(table[240:]).mean.numpy()
+        np.testing.assert_allclose(means[30:], pd.read_csv("means.csv")["mean"], rtol=1e-4)
+        assert "example.org" not in Path(model, "predictor.json").read_text()
+    rmse = pd.read_csv("run/results.csv").query("metric == 'rmse'")["value"].item()
+    assert rmse == pytest.approx(np.sqrt(np.mean((means - table["y"][240:]) ** 2)), rel=1e-4)
+    assert rmse > 1000 and "example.org" not in Path("run/run.json").read_text()
 
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])

@@ -85,7 +85,7 @@ def test_text_is_classified_and_scored_under_shifts_and_unknown_inputs(finished)
 
 def test_neither_the_report_nor_the_predictor_holds_texts_or_the_models_path(finished, bert):
     run, _, model = finished
-    folder, data = RunFolder(run), running.prepare(RunFolder(run).experiment)[1]
+    data = running.prepare((folder := RunFolder(run)).experiment, folder)[1]
     page, table = folder.report.read_text(), pd.read_csv(folder.experiment.data.source)
     (name,), strings = data.preprocessing.names, data.splits["test"].strings
     assert not any(text in page for text in strings[:, 0])

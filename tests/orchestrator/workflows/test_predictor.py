@@ -151,8 +151,9 @@ def test_columns_go_by_name_and_an_unseen_category_is_none_of_them(weigher):
     shuffled = shuffled.rename(columns={"wing": " WING"})
     for inputs in (shuffled, table.to_dict("list"), table.to_dict("records")):
         torch.testing.assert_close(predictor.predict(inputs).mean, expected)
-    with pytest.warns(UnseenWarning, match="5 row.* 'coast' that training lacked, such as 'moon'"):
-        assert predictor.predict(table.assign(coast="moon")).upper.isfinite().all()
+    with pytest.warns(UnseenWarning, match="5 row.* 'coast' that training lacked"):
+        found = predictor.predict(table.assign(coast="moon"))
+    assert found.mean.isfinite().all() and found.upper.isnan().all()
     with pytest.raises(InputError, match=r"lacks the column\(s\) wing"):
         predictor.predict(table.drop(columns="wing"))
 
@@ -162,7 +163,7 @@ def test_chunks_and_weights_that_stay_on_disk_change_nothing(weigher, monkeypatc
     monkeypatch.setattr("members.deploy.predictor.CHUNK_ROWS", 32)
     monkeypatch.setattr("members.deploy.predictor.RESIDENT_BYTES", 0)
     found = Predictor.load(weigher).predict(birds())
-    torch.testing.assert_close(found.lower, expected.lower, rtol=1e-5, atol=0)
+    torch.testing.assert_close(found.lower, expected.lower, rtol=1e-5, atol=0, equal_nan=True)
 
 
 def test_an_image_may_come_in_any_usual_form(reader, tmp_path):
@@ -184,7 +185,7 @@ def test_predict_keeps_rows_in_order_across_chunks(weigher, command, monkeypatch
     status, _, said = command(
         "predict", weigher, "in.csv", "--out", f"o.{suffix}", "--keep", "mean"
     )
-    assert (status, said.count("\n")) == (0, 1)
+    assert (status, said.count("\n")) == (0, 2) and "outside_training marks" in said
     assert f"{(table['coast'] == 'moon').sum()} row(s) have a value of 'coast'" in said
     read = {"csv": pd.read_csv, "tsv": pd.read_table, "parquet": pd.read_parquet}[suffix]
     found = read(f"o.{suffix}")
@@ -293,8 +294,7 @@ def test_thousands_that_training_read_are_never_taken_for_fractions(tmp_path, co
     )
     model = exported(tmp_path, on_table(tmp_path, written, target="wing"))
     written[["grams"]].to_csv("bare.csv", index=False)
-    assert "as --decimal" in command("predict", model, "bare.csv", "--out", "o.csv")[2]
-    for arguments in (["birds.csv"], ["bare.csv", "--decimal", ","]):
+    for arguments in (["birds.csv"], ["bare.csv"], ["bare.csv", "--decimal", ","]):
         assert command("predict", model, *arguments, "--out", "o.csv")[0] == 0
         assert np.abs(pd.read_csv("o.csv")["mean"].to_numpy() - table["wing"]).mean() < 1
 

@@ -122,7 +122,7 @@ def test_a_rare_class_is_covered_by_default_and_its_neglect_is_reported(tmp_path
     # A folder from before the setting keeps the sets that it had.
     old = shutil.copytree(tmp_path / "run", tmp_path / "old")
     record = json.loads((old / "run.json").read_text())
-    del record["experiment"]["evaluate"]["class_conditional"]
+    record["format"] = 7
     (old / "run.json").write_text(json.dumps(record))
     marginal = run(stored.override({"evaluate.class_conditional": None}), old)
     assert "% for 'bad'" in checks(marginal)["class_coverage"]["finding"]

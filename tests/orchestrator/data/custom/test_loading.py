@@ -163,7 +163,10 @@ def test_targets_and_splits_that_would_mislead_are_refused(tmp_path, result, mes
     [
         ("TensorDataset(x, x.softmax(1))", "like one-hot or soft labels"),
         ("TensorDataset(x, (x[:, 0] > 0).float())", "their only values are 0, 1"),
-        ("TensorDataset(x, x[:, 0].where(torch.arange(50) % 20 > 0, 999999))", "such as 999999"),
+        (
+            "TensorDataset(x, x[:, 0].where(torch.arange(50) % 20 > 0, 999999))",
+            "first at",
+        ),
         ("TensorDataset(x, x.where(x < 0, -100))", "set data.ignore_index = -100"),
         ("TensorDataset(x, torch.tensor([0, 1, 999]).expand(50, 3))", "data.ignore_index = 999"),
         (

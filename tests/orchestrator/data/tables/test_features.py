@@ -99,12 +99,12 @@ def test_a_year_that_may_come_first_is_asked_about(tmp_path):
 
 
 def test_seasons_versions_race_times_and_nothing_are_no_dates(tmp_path):
-    at = np.arange(56)
+    at = np.arange(140)
     columns = {
         "season": [f"{2000 + n % 14}-{1 + n % 14:02}" for n in at],
         "version": [f"2.{n % 9}.{10 + n % 3}" for n in at],
         "race": [f"{20 + n % 9}:49" for n in at],
-        "nothing": pd.array([None] * 56, "Int64"),
+        "nothing": pd.array([None] * 140, "Int64"),
     }
     form = load(tmp_path, columns, "t.parquet").preprocessing
     assert (form.names, form.names_of(Date)) == (["season", "version", "race", "x"], [])
@@ -144,7 +144,7 @@ def test_thousands_of_categories_keep_what_their_rows_can_tell():
 
 
 def test_a_training_rows_features_do_not_give_its_target_away(tmp_path):
-    cells, _, targets = with_effects(0.0, 1500, 4000)
+    cells, _, targets = with_effects(0.0, 250, 4000)
     pd.DataFrame({"shop": cells, "y": targets}).to_csv(tmp_path / "t.csv", index=False)
     data = load_dataset(Data(source=tmp_path / "t.csv", features="full"), 0)
     assert data.preprocessing.names_of(TargetEncoded) == ["shop"]

@@ -67,7 +67,7 @@ def test_no_block_lies_in_two_splits(sizes, key, folds, seed):
 
 
 def test_groups_are_no_input_and_are_the_items_of_intervals(load):
-    data = load(table := visits(), group="Patient_ID", weight="w", target=None)
+    data = load(table := visits(), group="Patient_ID", weight="w", target=None, features="full")
     assert (data.preprocessing.names, data.leaks) == (["day", "x"], {})
     parts = parts_of(data, table)
     assert sum(part["patient_id"].nunique() for part in parts.values()) == 30

@@ -219,7 +219,7 @@ def test_missing_codes_are_empty_cells_in_training_in_a_test_file_and_at_predict
     found = every_way(
         folder,
         loaded[0].preprocessing,
-        a=[None, -9999, "-9999,0", "-9,999", "not asked"],
+        a=[None, -9999, "-9999.0", "-9,999", "not asked"],
         kind=[None, -9999.0, "-9999,0", "Not  Asked", "-9999"],
         day=[None, "1970-01-01", pd.Timestamp(0), -9999, "not asked"],
     )

@@ -80,7 +80,7 @@ def changed(row, **cells):
 @pytest.mark.parametrize(
     ("table", "note", "inputs"),
     [
-        (birds().assign(name=[f"bird {n}" for n in range(90)]), "differs: ring_id, name.", 4),
+        (birds().assign(name=[f"bird {n}" for n in range(90)]), "differs: ring_id, name", 4),
         (birds().assign(n=range(90)), "'n' counts the rows", 5),
         (birds().assign(year=2024, remark=None), "all training rows: year, remark", 4),
         (changed(7, kind="gulll"), "The class in line 9 has no other row", 4),

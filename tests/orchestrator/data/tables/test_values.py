@@ -136,35 +136,42 @@ def test_wild_inputs_are_named_and_do_not_erase_their_column(load, wild):
     data = load(table, split_column="set")
     assert data.sizes == {"train": 216, "validation": 24, "test": 60}
     assert data.splits["test"][0].std() > (0.01 if 1e300 in wild else 0.3)
-    assert data.cautions[0].finding.startswith("'x' has")
-    assert wild[0] == 500 or "line 2" in data.notes[1]
+    assert wild[0] == 500 or "line 2" in data.cautions[0].finding
     (column,) = data.preprocessing.columns
     restored = np.sort(column.restored(data.splits["test"][0][:, 0]))
     np.testing.assert_allclose(restored, np.sort(table["x"][240:]), atol=1e-3)
 
 
-def test_wild_targets_and_wild_held_out_cells_are_named_and_left_out(load):
-    table = line(x={220: 1e6, 250: -1e6}, y={0: 999999, 260: 999999})
+def test_wild_targets_and_wild_held_out_cells_count_but_set_no_scale(load):
+    table = line(x={220: 1e6, 250: -1e6}, y={0: 123456, 260: 654321})
     data = load(table, split_column="set")
-    assert data.sizes == {"train": 215, "validation": 23, "test": 58}
-    assert data.likelihood.spread == pytest.approx(table["y"][1:216].std(ddof=0))
-    said = " ".join(caution.finding for caution in data.cautions)
-    assert all(f"line {row + 2}" in said for row in (0, 220, 250, 260))
-
-
-def test_outliers_can_be_kept_and_are_named_all_the_same(load):
-    table = line(x={0: 999999, 250: 1e7}, y={1: 1e6})
-    data = load(table, split_column="set", keep_outliers=True)
     assert data.sizes == {"train": 216, "validation": 24, "test": 60}
+    assert (data.splits["train"][1].max(), data.splits["test"][1].max()) == (123456, 654321)
+    assert data.likelihood.spread == pytest.approx(table["y"][1:216].std(ddof=0))
+    assert "line 2" in data.cautions[0].finding and "line 252" in data.notes[-1]
+
+
+@pytest.mark.parametrize(("code", "every"), [(-200, 5), (-1, 10), (999999, 150), (-9999, 300)])
+def test_a_likely_code_in_the_target_is_asked_about(load, code, every):
+    table = line(y=dict.fromkeys(range(0, 300, every), code))
+    table["y"] = table["y"].where(table["y"] == code, table["y"].abs())
+    with pytest.raises(InputError, match=rf"data\.missing = \[{code}\]"):
+        load(table)
+    assert sum(load(table, missing=[code]).sizes.values()) == 300 - 300 // every
+    assert sum(load(table, missing=[]).sizes.values()) == 300
+
+
+def test_an_input_can_be_kept_linear(load):
+    table = line(x={0: 999999})
+    data = load(table, split_column="set", keep_outliers=True)
     assert data.preprocessing.columns[0].std == pytest.approx(table["x"][:216].std(ddof=0))
-    assert ["used as they are" in caution.finding for caution in data.cautions] == [True] * 3
 
 
 def test_a_common_code_for_unknown_is_learned_and_a_shifted_test_set_is_scored(load):
     coded = load(line(x=dict.fromkeys(range(0, 300, 8), -9999)), split_column="set")
     assert (coded.sizes["test"], len(coded.cautions)) == (60, 1)
     shifted = load(line(x=dict.fromkeys(range(240, 300), 1e4)), split_column="set")
-    assert shifted.sizes["test"] == 60 and "scored as they are" in shifted.cautions[0].finding
+    assert shifted.sizes["test"] == 60 and "60 row(s) have a value of 'x' far" in shifted.notes[-1]
 
 
 ORDINARY = {
@@ -184,4 +191,4 @@ def test_ordinary_columns_have_no_outliers_and_a_planted_one_is_found(name, seed
     assert spread_of(values)[:2] == (values.min(), values.max())
     if name != "levels of a design":
         planted = np.append(values, [np.nan, 1e6])
-        assert np.flatnonzero(are_outliers(planted, *spread_of(planted)[:2])).tolist() == [501]
+        assert np.flatnonzero(are_outliers(planted)).tolist() == [501]
