@@ -94,7 +94,7 @@ def extremes(table, out, seed, given):
         is_cut &= rows[name].notna()
         predictor, _ = trained(rows[~is_cut][:1000], out / f"{name}-{seed}", seed)
         found = scored(predictor, rows[is_cut][:MOST_TESTED]).query("marked")
-        bands = pd.cut(found["excess"], [0, 0.02, 0.05, 0.1, FARTHEST, np.inf]).astype(str)
+        bands = pd.cut(found["excess"], [0, 0.02, 0.05, FARTHEST, np.inf]).astype(str)
         yield found.assign(case=bands if name in numeric else "new category", run=name)
 
 

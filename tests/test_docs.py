@@ -10,7 +10,7 @@ from orchestrator.methods import METHODS
 from orchestrator.workflows.running import prepare
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("[ce]*/README.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for at in ("*.md", "[ce]*/README.md", "docs/*.md") for page in sorted(ROOT.glob(at))]
 CODE = ("members", "orchestrator", "multiswag", "cluster", "benchmarks", "examples", "tests")
 # Names from other software, placeholders, and names that the code puts together from parts.
 NOT_IN_THE_CODE = {

@@ -19,7 +19,7 @@ LEVEL = 0.95
 # `python -m benchmarks.coverage extremes` tests the rule on rows that were cut from real tables.
 SLACK = 4.0
 # Beyond this many widths, bounds are empty.
-FARTHEST = 0.25
+FARTHEST = 0.1
 
 
 def reach_of(scores: Tensor) -> float | None:

@@ -10,9 +10,10 @@ from torch import Tensor
 from members.likelihoods.mixture_density import GaussianMixture
 from members.likelihoods.regression import RegressionPrediction
 
-# The largest deviation of a component on that scale. A wider one, even of little weight, would
-# decide the mean, which grows as exp(deviation² / 2).
-WIDEST = 0.8
+# Beyond `WIDE`, a component's deviation on that scale grows only by this power. A very wide one,
+# even of little weight, would decide the mean, which grows as exp(deviation² / 2). A hard limit
+# would leave no gradient with which to narrow it again.
+WIDE, POWER = 0.7, 0.3
 # To predict, each component is split into three narrower ones, at the nodes of Gauss-Hermite
 # quadrature. That keeps its first five moments. Each has this share of its deviation.
 NARROW = 0.6
@@ -57,4 +58,4 @@ class LogMixture(GaussianMixture):
         return super().describe() | {key: getattr(self, key) for key in keys}
 
     def _bounded(self, means: Tensor, stds: Tensor) -> tuple[Tensor, Tensor]:
-        return means, stds * (1 + (stds * self.log_spread / WIDEST).square()).rsqrt()
+        return means, stds * (1 + (stds * self.log_spread / WIDE).square()).pow((POWER - 1) / 2)

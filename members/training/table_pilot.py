@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from members.data.batches import Vectors
 from members.evaluation.calibration.temperature import bounded
 from members.likelihoods import Likelihood
+from members.likelihoods.log_mixture import LogMixture
 from members.nn.devices import one_thread
 from members.seeds import derive_seed, seeded_generator
 from members.training.schedules import spread
@@ -71,7 +72,8 @@ def run_pilot(
         mixed = torch.stack(snapshots).logsumexp(dim=0).nan_to_num(-1e30).clamp_min(-1e30)
         scores.append(weights * (mixed if likelihood.predictive.discrete else bounded(mixed)))
         at, best = _longest_of_the_best(torch.stack(scores))
-        if at + PATIENCE < len(scores):
+        # The few large targets of a skewed table may be learned long after the others.
+        if at + PATIENCE < len(scores) and not isinstance(likelihood, LogMixture):
             break
     return Pilot(precisions[best], None if stops[at] == stops[-1] else stops[at])
 

@@ -39,7 +39,8 @@ def export(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="One of the run's methods, or best for the verdict's. Default: multiswag.",
+            help="One of the run's methods, or best for the verdict's. Default: multiswag. "
+            "Unless you name the method, it gets a temperature if it needs one.",
         ),
     ] = None,
     sets: Sets = None,

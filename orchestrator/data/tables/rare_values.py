@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import texts
-from members.data.preprocessing.columns import Column, Text
+from members.data.preprocessing.columns import Column, Date, Text
 from members.data.preprocessing.tables import TableFormat
 from orchestrator.data.tables.outliers import coarse
 
@@ -18,6 +18,8 @@ LEAST_SHARED = 5
 MANY_VALUES, FEW_ROWS, LEAST_IF_PERSONAL = 50, 10, 20
 # A stored range is wider than the training rows' by about this share on each side.
 MARGIN = 0.02
+# Dates get a tenth of that, since the days after training's last are the ones that get predicted.
+DATE_SHARE = 0.1
 
 
 def rare_values(values: pd.Series, groups: NDArray[np.int64] | None) -> set[str]:
@@ -47,7 +49,7 @@ def anonymous(
             ]
             return replace(column, categories=names)
         assert column.low is not None and column.high is not None
-        width = column.high - column.low
+        width = (column.high - column.low) * (DATE_SHARE if isinstance(column, Date) else 1)
         low, high = column.low - MARGIN * width, column.high + MARGIN * width
         return replace(column, low=coarse(low, width), high=coarse(high, width))
 

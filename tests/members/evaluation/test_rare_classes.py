@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from members import Calibration
+from members.evaluation.calibration import conformal
 from members.evaluation.metrics import METRICS
 from members.likelihoods.classification import from_logits
 from members.likelihoods.scores import Sample

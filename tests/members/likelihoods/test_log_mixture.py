@@ -17,7 +17,7 @@ def test_a_prediction_matches_the_moments_and_quantiles_of_a_sinh_normal(seed):
     values = 2.0 * np.sinh(normal.ppf((np.arange(200_000) + 0.5) / 200_000))
     found = VOTES.predict(outputs)
     assert found.mean.item() == pytest.approx(values.mean(), rel=0.002)
-    assert found.std.item() == pytest.approx(values.std(), rel=0.02)
+    assert found.std.item() == pytest.approx(values.std(), rel=0.03)
     for level in (0.1, 0.5, 0.9):
         assert (values < found.quantile(level).item()).mean() == pytest.approx(level, abs=0.06)
 

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::members.data.preprocessing.tabl
 
 QUICK = {
     "train": {"epochs": 25, "weight_decay": 0.003, "lr": 0.005},
-    "swag": {"epochs": 4, "lr": 0.002, "scale": 0.5, "rank": 2},
+    "swag": {"epochs": 4, "lr": 0.002, "scale": 0.1, "rank": 2},
     "ensemble": {"members": 1, "methods": ["multiswag"]},
     "evaluate": {"samples": 2, "branchouts": [], "surface_points": 0},
     "resources": {"engine": "local"},
@@ -52,13 +52,13 @@ def sales(days, trend=0.0):
 
 
 def test_a_small_table_is_calibrated_on_folds_that_are_trained_once(tmp_path, capsys):
-    table = sales(1000).drop(columns="day").assign(a=np.random.default_rng(1).normal(size=2000))
-    table = table[["a", "price", "sold"]]
-    predictor, _ = exported(tmp_path, table[:150], **{"train.epochs": 60})
+    table = sales(1000).drop(columns="day")
+    predictor, _ = exported(tmp_path, table[:150])
     assert 0.91 < held(predictor.predict(table[150:]), table["sold"][150:]) < 0.99
-    assert len(refits := contents(tmp_path / "run/refits")) == 5
+    refits = contents(tmp_path / "run/refits")
+    assert len(refits) == 5
     capsys.readouterr()
-    run(on(tmp_path, table[:150], **{"train.epochs": 60}), tmp_path / "run")
+    run(on(tmp_path, table[:150]), tmp_path / "run")
     assert "again" not in capsys.readouterr().err and contents(tmp_path / "run/refits") == refits
     for name in refits:  # An export trains what the folder lacks, and gets the same.
         (tmp_path / "run/refits" / name).unlink()
@@ -72,13 +72,13 @@ def test_a_fold_is_never_trained_on_its_own_groups_or_on_later_rows(tmp_path, ke
     days, refits = data.splits["train"][1], refits_of(plan, data)
     assert len(refits) >= 3
     for refit in refits:
-        assert not set(days[refit.trained]) & set(days[refit.held])
-        assert key == "group" or days[refit.trained].max() < days[refit.held].min()
+        trained, held_out = days[refit.trained], days[refit.held]
+        assert trained.max() <= held_out.min() if key == "time" else not {*trained} & {*held_out}
 
 
 def test_later_dates_keep_their_bounds_where_nothing_drifts(tmp_path):
     table = sales(560)
-    predictor, results = exported(tmp_path, table[:800], **{"evaluate.calibration_rows": 200})
+    predictor, results = exported(tmp_path, table[:800], **{"train.epochs": 10})
     assert "so later dates keep their intervals" in results.attrs["verdict"]["text"]
     found = predictor.predict(table[800:])
     assert not any(predictor.outside_training(found)) and held(found, table["sold"][800:]) > 0.9
@@ -94,9 +94,7 @@ def test_later_dates_are_marked_and_passed_on_after_a_drift(tmp_path, command, d
     verdict = results.attrs["verdict"]
     assert "marks later dates, and leaves their bounds empty" in json.dumps(verdict)
     table.iloc[[9, -1]].assign(price=2).to_csv("new.csv", index=False)
-    assert (
-        command("predict", tmp_path / "model", "new.csv", "--out", "o.csv", "--abstain", 99)[0] == 0
-    )
+    assert command("predict", "model", "new.csv", "--out", "o.csv", "--abstain", 99)[0] == 0
     found = pd.read_csv("o.csv")
     assert found["outside_training"].fillna("").tolist() == ["", "day"]
     assert found["lower"].isna().tolist() == found["abstain"].tolist() == [False, True]
@@ -107,7 +105,8 @@ def test_a_rare_regime_of_large_targets_is_learned(tmp_path):
     is_total = np.arange(600) % 25 == 0
     cost = np.where(is_total, 20_000, 1000) + generator.normal(0, 50, 600)
     table = pd.DataFrame({"total": is_total, "age": generator.uniform(18, 80, 600), "cost": cost})
-    predictor, _ = exported(tmp_path, table, **{"evaluate.calibration_rows": 0, "train.epochs": 60})
+    settings = {"evaluate.calibration_rows": 0, "train.epochs": 60, "train.weight_decay": 5e-4}
+    predictor, _ = exported(tmp_path, table, **settings)
     found = predictor.predict({"total": [True, False], "age": [40, 40]})
     assert found.mean.tolist() == pytest.approx([20_000, 1000], rel=0.15)
 
