@@ -43,13 +43,14 @@ def interval(
     upper = _quantile(means * -1, stds, weights, z, steps) * -1
     floor = np.array(-math.inf) if example.floor is None else example.floor.numpy()
     floor = floor[0] if floor.ndim else floor
-    lower, upper, is_given = lower.op("Max", floor), upper.op("Max", floor), is_known
+    lower, upper = lower.op("Max", floor), upper.op("Max", floor)
+    is_given = unit.graph.constant(is_known)
     if slack is not None:
         margin = unit * (slack.with_axis(1) if is_known.ndim else slack)
         lower, upper = (lower - margin).op("Max", floor), upper + margin
         is_given = (margin < math.inf).op("And", is_known)
     ends = {"lower": lower, "upper": upper}
-    return {name: unit.graph.op("Where", is_given, end, math.nan) for name, end in ends.items()}
+    return {name: is_given.where(end, math.nan) for name, end in ends.items()}
 
 
 def marked_names(marks: Value, names: Sequence[str]) -> Value:
