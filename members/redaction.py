@@ -9,7 +9,7 @@ _LOGIN = re.compile(
     r"""
     (?<=[a-z0-9]{2}:/)(/?)      # A `Path` keeps only one slash of ://
     (?: [^\s/?:]*:[^\s/?]*@     # user:password@
-      | [^\s/?:@\[]*:(?!\d+\b|:)[^@\n]{0,200}@(?:[^\s/?]*@)?  # The same with a raw /, ? or space
+      | [^\s/?:\[]*:(?!\d+\b|:)[^@\n]{0,200}@(?:[^\s/?]*@)?  # The same with a raw /, ? or space
     )
     | (?:(?<=http:/)|(?<=https:/))(/?)[^\s/?]+@  # token@. Other schemes name a user or a container
     """,
@@ -24,15 +24,22 @@ _HARMLESS = re.compile(
     r"(dl|download|export|format|g?id|output|raw|ref|rev(ision)?|sheet|version(id)?)=[\w.-]*",
     re.IGNORECASE,
 )
+# These match a name in lower case, with _ between its words.
 _SECRET_NAME = re.compile(
     r"""
-    ( pass(word|wd|phrase) | secret | credentials? | authori[sz]ation | signature
-    | (?<![a-z])(auth|pwd|sas|sig)
-    | (api|access|account|auth|licen[cs]e|private|secret|wandb)[_-]?key
-    | (?<!bos_|eos_|pad_|unk_|sep_|cls_)(?<!mask_)token  # Those are a tokenizer's
-    )$
+    pass(word|wd|phrase) | secret | credential | authori[sz]ation | signature | api_?key
+    | (?<![a-z]) (auth|bearer|cookies?|dsn|pass|pwd?|sas|sig|keys?|token) (?![a-z])
+    | (key|token)$
     """,
-    re.VERBOSE | re.IGNORECASE,
+    re.VERBOSE,
+)
+# A tokenizer's tokens, and the keys of a batch or a checkpoint.
+_HARMLESS_NAME = re.compile(
+    r"(bos|eos|pad|unk|sep|cls|mask)_token|(label|target|input|image|text|state|sort|metric)_keys?"
+)
+# As in a connection string, or a program's arguments.
+_SECRET_IN_VALUE = re.compile(
+    r"(?<![^\s;])([\w-]{0,30}(?:password|pwd|secret|key|token)=)[^\s;]+", re.IGNORECASE
 )
 
 
@@ -55,21 +62,27 @@ def redacted_settings(value: Any, is_secret: bool = False) -> Any:
     """Copy settings without the secrets in their URLs, or under names such as `api_key`."""
     if isinstance(value, dict):
         return {
-            name: redacted_settings(one, is_secret or bool(_SECRET_NAME.search(str(name))))
+            name: redacted_settings(one, is_secret or _is_secret(str(name)))
             for name, one in value.items()
         }
     if isinstance(value, list):
-        return [redacted_settings(one, is_secret) for one in value]
+        flags = [str(one).startswith("--") and _is_secret(one) for one in ["", *value]]
+        return [redacted_settings(one, is_secret or flags[at]) for at, one in enumerate(value)]
     # A small number under such a name is a size or a switch, as in `dims_per_token`.
     if is_secret and (isinstance(value, str) or (isinstance(value, int) and value > 9999)):
         return HIDDEN if value else value
     if isinstance(value, str) and "://" in value:
-        return _QUERY_TO_THE_END.sub(_without_values, _without_login(value))
-    return value
+        value = _QUERY_TO_THE_END.sub(_without_values, _without_login(value))
+    return _SECRET_IN_VALUE.sub(rf"\1{HIDDEN}", value) if isinstance(value, str) else value
+
+
+def _is_secret(name: str) -> bool:
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
+    return bool(_SECRET_NAME.search(_HARMLESS_NAME.sub("", words)))
 
 
 def was_redacted(value: Any) -> bool:
     """Whether a setting lost a secret to `redacted_settings`."""
     if isinstance(value, dict | list):
         return any(map(was_redacted, value.values() if isinstance(value, dict) else value))
-    return value == HIDDEN or bool(re.search(r"://(\*{3}@|.*[?&#]\*{3})", str(value)))
+    return value == HIDDEN or bool(re.search(r"://(\*{3}@|.*[?&#]\*{3})|=\*{3}", str(value)))

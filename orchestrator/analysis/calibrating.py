@@ -20,8 +20,8 @@ from orchestrator.data.tables.loading import TableData
 from orchestrator.planning.refits import Refit
 from orchestrator.settings.sections import Evaluate
 
-# Fewer held-out rows than this cannot show that a temperature is needed.
-LEAST_TO_TEMPER = 100
+# Fewer held-out rows than this cannot show that a temperature is needed, or that nothing drifts.
+ENOUGH_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class HeldOut:
     `validated` predicts the validation rows, as `to_temper` gives it, and is empty without any.
     `optimism` corrects their scores for the settings that they chose. If an input column split the
     rows by time, `latest` has its position and the members' average for the test rows. Those never
-    calibrate, but can show that later dates have drifted.
+    calibrate, but show best how later dates fare.
     """
 
     evaluate: Evaluate
@@ -120,21 +120,25 @@ class HeldOut:
 
         def judged(tested: Dataset, prediction: Predictive, horizon: float) -> Later | None:
             tempered = mean_of([prediction], self.temperature)
-            return later_dates(tested, tempered, self.calibration, horizon)
+            return later_dates(
+                tested, tempered, self.calibration, self.data.rows("validation"), horizon
+            )
 
+        # Where time split the rows, the future begins only after the held-out ones.
+        ahead = (data.rows("validation") + data.rows("test")) / data.rows("train")
+        split, latest = self.latest or (None, None)
         for refit, one in self.refits.items():
             if one and refit.column is not None:
-                found = judged(refit.data_from(data), one, refit.horizon(data))
-                yield from [(refit.column, found)] if found else []
-        if self.latest:
-            # The held-out rows come after training's, and this speaks for as long again.
-            horizon = 2 * (data.rows("validation") + data.rows("test")) / data.rows("train")
-            if (found := judged(data, self.latest[1], horizon)) and found.drifts:
-                yield self.latest[0], found
+                horizon = refit.horizon(data) + (ahead if refit.column == split else 0)
+                if found := judged(refit.data_from(data), one, horizon):
+                    yield refit.column, found
+        found = judged(data, latest, 2 * ahead) if latest else None
+        if split is not None and found and (found.drifts or found.rows >= ENOUGH_ROWS):
+            yield split, found
 
     def tempered_if_needed(self) -> "HeldOut":
         """Add a temperature if it lowers the cross-fitted NLL by more than a standard error."""
-        if self.tempers or self.data.rows("validation") < LEAST_TO_TEMPER:
+        if self.tempers or self.data.rows("validation") < ENOUGH_ROWS:
             return self
         other, sample = replace(self, tempers=True), self.data.sample("validation")
         half_width = sample.half_width(gains := self.scores.nll - other.scores.nll)

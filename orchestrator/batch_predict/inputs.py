@@ -85,7 +85,7 @@ def _table(
             numbers = numbers or Numbers(
                 options.decimal, commas, "--decimal", form.names_of(Text), form.decimal
             )
-            inputs = form.matched(frame)
+            form.check_signs(inputs := form.matched(frame))
             if form.missing:
                 inputs = pd.DataFrame({name: form.cells(inputs, name) for name in form.names})
             inputs = with_floats(numbers.plain(inputs, numeric, frame), numeric, "")

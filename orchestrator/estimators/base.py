@@ -119,7 +119,10 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             rows.to_parquet(folder / TRAIN)
             _placeholder(rows, given).to_parquet(folder / TEST)
             experiment = given.override(_paths_in(folder))
-            with running.opened(experiment, folder / RUN, address=self.address) as session:
+            with (
+                _as_of_fit(folder),
+                running.opened(experiment, folder / RUN, address=self.address) as session,
+            ):
                 session.train()
                 notes = [*session.data.notes[1:], *session.plan.notes]
             model = exporting.export(folder / RUN, folder / "model")
@@ -257,6 +260,19 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             yield
         for one in caught:
             warnings.showwarning(one.message, one.category, one.filename, one.lineno)
+
+
+@contextmanager
+def _as_of_fit(folder: Path) -> Iterator[None]:
+    """Word an error about the rows for a caller who gave no file."""
+    try:
+        yield
+    except InputError as error:
+        if not str(error).startswith(start := f"data.source: {folder / TRAIN}: "):
+            raise
+        cause = str(error).removeprefix(start)
+        hint = ". An estimator takes such keys in its dict `settings`" if "data." in cause else ""
+        raise InputError(cause + hint) from error
 
 
 def _unpickled(wanted: str, remedy: str) -> InputError:

@@ -80,6 +80,8 @@ class Refits(ShardedWork):
     def _store(self, job: Job, parts: dict[Shard, dict[str, Predictive | None]]) -> None:
         ((shard, found),) = parts.items()
         assert isinstance(shard, RefitShard)
+        if None in found.values():
+            self.display.note(f"The training of {job[0]} diverged, so it does not calibrate")
         for name, prediction in found.items():
             basis = refit_basis(self.plan, self.folder, shard.refit, name, shard.members)
             self.folder.write_refit(job[0], name, basis, prediction)

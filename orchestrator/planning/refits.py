@@ -79,12 +79,12 @@ def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
     for fold in range(MOST_BLOCKS if experiment.data.time else FOLDS):
         held = np.flatnonzero(numbers == fold)
         trained = np.flatnonzero(numbers > fold if experiment.data.time else numbers != fold)
-        if rows < experiment.evaluate.calibration_rows and len(held) and len(trained):
+        if rows < experiment.evaluate.calibration_rows and len(held) and len(trained) > 1:
             found.append(Refit(f"fold-{fold}", generator.permutation(trained), _by(groups, held)))
             rows += len(held)
     least = least_rows(experiment.evaluate.coverage)
-    if rows < least:
-        return []
+    if rows < least:  # There is no threshold for a backtest to test.
+        return found
     for column in list(_columns_of_time(data, experiment.data.time))[:MOST_BACKTESTS]:
         times = time_feature(data, column)
         is_latest = times > np.quantile(times, 1 - LATEST_SHARE, method="lower")

@@ -20,10 +20,11 @@ def on_later_dates(analysis: Analysis, found: dict[str, Entry], method: str) -> 
     is_regression, sentences = "rmse" in found[method].scores, []
     regions = "intervals" if is_regression else "sets"
     for one in analysis["methods"][method].get("later_dates", ()):
+        ahead = f", for up to {one['horizon']:.0%} of the time that training spans"
         if not one["drifts"]:
-            outcome = f"later dates keep their {regions}"
+            outcome = f"later dates keep their {regions}{ahead}"
         elif one["slack"] is not None:
-            outcome = f"an export marks later dates, and widens their {regions}"
+            outcome = f"an export marks later dates, and widens their {regions}{ahead}"
         else:
             given = "leaves their bounds empty" if is_regression else "rules out no class for them"
             outcome = f"an export marks later dates, and {given}"

@@ -87,6 +87,10 @@ def calibrated(
         print(warning, file=sys.stderr)
     bundle = replace(bundle, temperature=temperature, pooled=pooled and held.tempers)
     bundle = replace(bundle, calibration=held.calibration, bounds=held.bounds)
+    if held.data is not data and not data.likelihood.target_names:  # The folds' rows count too.
+        bundle = replace(
+            bundle, risks=RiskCurve.fit(held.prediction, held.targets, data.likelihood)
+        )
     if not validated:
         return bundle
     prediction = mean_of(validated, temperature)
@@ -105,7 +109,8 @@ def _with_reference(
     if prediction.target_shape[0] != rows.rows:  # Tokens or nodes are not independent rows.
         return bundle
     known = bundle.likelihood.labelled(targets).view(rows.rows, -1).all(dim=1)
-    if known.any() and (prediction.discrete or targets.ndim == 1):  # Several units share no RMSE.
+    has_error = prediction.discrete or targets.ndim == 1  # Several units share no RMSE.
+    if has_error and known.any() and not bundle.risks:
         risks = RiskCurve.fit(prediction[known], targets[known], bundle.likelihood)
         bundle = replace(bundle, risks=risks)
     if (form := bundle.preprocessing) is None:

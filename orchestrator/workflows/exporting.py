@@ -1,6 +1,7 @@
 """Export a trained run as a predictor's folder, with the same draws as the run's evaluation."""
 
 import os
+import re
 import sys
 import tempfile
 import warnings
@@ -47,6 +48,8 @@ from orchestrator.version import __version__
 from orchestrator.workflows.export_calibration import all_refits, calibrated
 
 FORMATS = ("pytorch", "onnx")
+# The empty category, and what stands for a rare one in an earlier run's encoding.
+_NO_VALUE = re.compile(r"|\(rare value \d+\)")
 
 
 @default_state()
@@ -145,13 +148,15 @@ def export_predictor(
     return out
 
 
-def stored_values_note(form: TableFormat) -> str:
+def stored_values_note(form: TableFormat, bundle: Bundle) -> str:
     """Say of which text columns a predictor stores values, and how many of each."""
     texts = (column for column in form.columns if isinstance(column, Text))
-    counts = {column.name: sum(map(bool, column.categories)) for column in texts}
+    counts = {one.name: sum(not _NO_VALUE.fullmatch(n) for n in one.categories) for one in texts}
+    if bundle.likelihood.task == "classification":
+        counts[bundle.about.get("target") or "the target"] = len(bundle.likelihood.classes)
     if stored := [f"{name!r} ({count:,})" for name, count in counts.items() if count]:
         return f"The predictor stores values of these text columns: {', '.join(stored)}"
-    return "The predictor stores no values of any text column among its inputs"
+    return "The predictor stores no values of any text column"
 
 
 def _checked(out: str | os.PathLike[str], format: str) -> Path:
@@ -185,7 +190,7 @@ def _write_description(out: Path, bundle: Bundle, format: str) -> None:
         with error_context("--format onnx"):
             locations.write(out / MODEL_FILE, to_onnx(bundle, out.joinpath))
     if isinstance(bundle.preprocessing, TableFormat):
-        print(stored_values_note(bundle.preprocessing), file=sys.stderr)
+        print(stored_values_note(bundle.preprocessing, bundle), file=sys.stderr)
 
 
 def _write_weights(

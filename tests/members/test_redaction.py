@@ -12,6 +12,7 @@ SECRET_URLS = {
     "sftp://ann:hun@ter2@host/t.csv": "sftp://***@host/t.csv",
     "s3://KEY:hun/ter2@bucket/t.csv": "s3://***@bucket/t.csv",
     "ftp://ann:hun ter?2@host/t.csv": "ftp://***@host/t.csv",
+    "https://ann@work.org:hun/ter2@host/t.csv": "https://***@host/t.csv",
     "redis://:hunter2@host": "redis://***@host",
     "zip://t.csv::https://ann:hunter2@host/a.zip": "zip://t.csv::https://***@host/a.zip",
     "https://host/t.csv?sv=1&sig=hun/ter%2B2=": "https://host/t.csv?***",
@@ -48,10 +49,21 @@ def test_an_address_without_a_secret_is_stored_whole(address):
 
 def test_values_are_hidden_by_their_names():
     names = ["token", "HF_TOKEN", "apiKey", "api-key", "db_password", "aws_secret_access_key"]
+    names += ["openai_key", "HF_KEY", "db_pass", "api_key_prod", "password2", "pw", "cookie"]
     secret = dict.fromkeys(names, "hunter2") | {"password": 123456}
     plain = {"tokenizer": "bert", "max_tokens": 512, "pad_token": "[PAD]", "label_key": "y"}
     plain |= {"dims_per_token": 64, "use_auth": True}
     assert redacted_settings(secret | plain) == dict.fromkeys(secret, "***") | plain
+    given = ["host=db password=a/b user=ann", "Name=n;AccountKey=a==;x=1", "--api-key", "k", "-v"]
+    hidden = [
+        "host=db password=*** user=ann",
+        "Name=n;AccountKey=***;x=1",
+        "--api-key",
+        "***",
+        "-v",
+    ]
+    assert redacted_settings(given) == hidden and all(map(was_redacted, hidden[:2]))
+    assert redacted_settings("/data/key=a/t.csv") == "/data/key=a/t.csv"
     assert redacted_settings({"auth": ["ann", {"a": "b"}]}) == {"auth": ["***", {"a": "***"}]}
 
 

@@ -18,13 +18,18 @@ from members.data.preprocessing.cells import (
     factorized,
     number_of,
     parsed,
+    place,
     places_of,
 )
 from members.data.preprocessing.dates import PARTS, DateOrder, Moments, moments_of
+from members.data.preprocessing.numbers import signs_of
+from members.errors import InputError
 
 # A number is reported if it lies outside the training range by this share of the range's width. If
 # no range was stored, it is reported at this many standard deviations from the mean.
 FAR_SHARE, FAR_DEVIATIONS = 0.5, 4.5
+# A column without signs may hold fractions, such as 0.12 for 12%, if it stays below this.
+LARGEST_FRACTION = 2
 _TRUTHS = {"False": 0.0, "True": 1.0}
 
 
@@ -82,7 +87,11 @@ class Numeric:
     Otherwise it stays NaN, for `TrainingRange` to mark and fill.
     `low` and `high` are the training range without outliers; older predictors lack them. With a
     `scale`, x first becomes asinh((x − median) / scale), which is nearly linear near the median and
-    logarithmic far from it. `mean` and `std` then describe the transformed values.
+    logarithmic far from it. `mean` and `std` then describe the transformed values. `sign` is
+    the currency or percent sign that training's cells had, or "" for none.
+
+    `intervals` are the parts of the range that training had values in. Each is its two ends, and
+    the widths in which a distance below it and above it is measured.
     """
 
     name: str
@@ -93,6 +102,8 @@ class Numeric:
     high: float | None = None
     median: float | None = None
     scale: float | None = None
+    sign: str | None = None
+    intervals: Sequence[Sequence[float]] | None = None
 
     @property
     def quantities(self) -> int:
@@ -101,6 +112,19 @@ class Numeric:
     @property
     def width(self) -> int:
         return 1 + self.flagged
+
+    def check_signs(self, cells: pd.Series) -> None:
+        """Raise for another currency than training's, or for 12% where training may have had 12."""
+        if self.sign is None or (signs := signs_of(cells)).empty:
+            return
+        is_percent, had_fractions = signs == "%", (self.high or 0) < LARGEST_FRACTION
+        is_other = is_percent & (not had_fractions) if not self.sign else signs != self.sign
+        if is_other.any():
+            at = int(is_other.argmax())
+            raise InputError(
+                f"{place(signs, at)}: '{self.name}' is in {signs.iloc[at]}, and in training it "
+                f"had {self.sign or 'no sign'}; give it in training's unit"
+            )
 
     def compressed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.arcsinh((values - (self.median or 0)) / self.scale) if self.scale else values

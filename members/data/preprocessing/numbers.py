@@ -27,6 +27,7 @@ _CODES = (
 )
 # A code needs its space, or the identifier INR0042 would be a sum of money.
 _CURRENCY = f"[A-Z]{{0,2}}\\$|[€£¥₹₩₽₺₪₫₱฿₴₦]|^(?:{_CODES})[{_GAPS}]|[{_GAPS}](?:{_CODES})$"
+_SYMBOLS = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
 _AMOUNT = f"[0-9][eE][-+]?[0-9]|[-+−()0-9.,{_GAPS}]"
 # This is a plain number, unless the decimal mark is a comma.
 AMBIGUOUS = r"^\s*[-+]?[1-9][0-9]{0,2}\.[0-9]{3} *$"
@@ -210,6 +211,13 @@ class Numbers:
                 f"'{priced[other].iloc[0]}' beside sums in {first}; convert them to one currency, "
                 "or train with the column in data.categorical"
             )
+
+
+def signs_of(cells: pd.Series) -> pd.Series:
+    """Return the currency or the percent sign of each cell that has one."""
+    text = (cells.iloc[:0] if is_numeric_dtype(cells) else cells).astype("string[pyarrow]")
+    signed = text[text.str.strip().str.contains(f"{_CURRENCY}|%", na=False)]
+    return signed.str.strip().str.replace(_AMOUNT, "", regex=True).replace(_SYMBOLS)
 
 
 def with_floats(frame: pd.DataFrame, names: list[str], advice: str) -> pd.DataFrame:

@@ -123,8 +123,15 @@ class TableFormat:
         """Return the numeric columns, with NaN for an empty cell. Raise on text or infinities."""
         ready = {n: one for n, one in float_columns(frame).items() if not np.isinf(one).any()}
         names, codes = self.names_of(Numeric), self.missing_codes
+        self.check_signs(frame)
         ready |= floats_of({n: self.cells(frame, n) for n in names if n not in ready}, self.decimal)
         return {name: codes.emptied(ready[name]) if codes else ready[name] for name in names}
+
+    def check_signs(self, frame: pd.DataFrame) -> None:
+        kinds = frame.dtypes.to_dict()
+        for column in self.columns:
+            if isinstance(column, Numeric) and kinds[column.name].kind == "O":
+                column.check_signs(frame[column.name])
 
     def cells(self, frame: pd.DataFrame, name: str) -> pd.Series:
         """Return one column, with the `missing` codes made empty."""

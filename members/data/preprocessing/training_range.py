@@ -15,6 +15,8 @@ from members.data.preprocessing.tables import TableFormat
 # The network learns what to do with an unknown category from training's rare ones. With n rows of
 # those, its excess is `LEAST_UNKNOWN + UNLEARNED / n`.
 LEAST_UNKNOWN, UNLEARNED = 0.003, 0.1
+# The relative error of a feature, which is a float32.
+ROUNDING = 1e-6
 
 
 class TrainingRange:
@@ -24,12 +26,14 @@ class TrainingRange:
         self.names = form.names
         spans = list(zip(form.columns, form.spans, strict=True))
         self.features = [span.start + _measured(column) for column, span in spans]
-        self._low, self._high = torch.tensor(list(map(_ends, form.columns))).float().T
+        each = list(map(_intervals, form.columns))
+        padded = [(one * max(map(len, each)))[: max(map(len, each))] for one in each]
+        # Shaped (intervals, 4, columns).
+        self._intervals = torch.tensor(padded).float().permute(1, 2, 0)
         self._least, self._most = (torch.full((form.width,), end) for end in (-math.inf, math.inf))
         for at, column in enumerate(form.columns):
             if isinstance(column, Date) and column.clamped:
-                feature = self.features[at]
-                self._least[feature], self._most[feature] = self._low[at], self._high[at]
+                self._least[self.features[at]], self._most[self.features[at]] = each[at][0][:2]
         self._one_hot = {
             at: span for at, (column, span) in enumerate(spans) if not column.quantities
         }
@@ -50,7 +54,10 @@ class TrainingRange:
             for at, span in self._one_hot.items():
                 each[at] = encoded[:, span].sum(dim=1)
             values = torch.stack(each, dim=1)
-        beyond = (values - values.maximum(self._low).minimum(self._high)) / (self._high - self._low)
+        beyond = torch.full_like(values, math.inf)
+        for low, high, below, above in self._intervals:
+            found = (values - low).clamp_max(0) / below + (values - high).clamp_min(0) / above
+            beyond = found.where(found.abs() < beyond.abs(), beyond)
         beyond = self._unknown.where((self._unknown > 0) & (beyond < 0), beyond)
         return beyond.where(~values.isnan(), math.inf)
 
@@ -62,17 +69,25 @@ def _measured(column: Column) -> int:
     return column.quantities - 1 if isinstance(column, TargetEncoded) else 0
 
 
-def _ends(column: Column) -> tuple[float, float]:
-    """Return that feature's range. An unknown category is below it."""
+def _intervals(column: Column) -> list[list[float]]:
+    """Return `Numeric.intervals` for that feature. An unknown category is below its interval."""
     if isinstance(column, Date):
         mean, std = column.parts["time"]
-        return (column.low - mean) / std, (column.high - mean) / std
-    if isinstance(column, Numeric):
-        ends = column.usual if column.low is None else (column.low, column.high)
-        low, high = (column.compressed(np.array(ends)) - column.mean) / column.std
-        # An empty cell gets 0 in a flagged column. A single value has no width of its own.
-        return min(low, 0) - 1e-6, max(high, 0) + 1e-6
-    return (column.statistics[-1][-1] if isinstance(column, TargetEncoded) else 0) + 0.1, 1e6
+        low, high = (column.low - mean) / std, (column.high - mean) / std
+        return [[low, high, high - low, high - low]]
+    if not isinstance(column, Numeric):
+        unknown = column.statistics[-1][-1] if isinstance(column, TargetEncoded) else 0
+        return [[unknown + 0.1, 1e6, 1, 1]]
+    # An empty cell gets 0 in a flagged column.
+    found = [[0.0, 0.0, ROUNDING, ROUNDING]] if column.flagged else []
+    first, last = column.usual if column.low is None else (column.low, column.high or 0)
+    for low, high, below, above in column.intervals or [(first, last, *[last - first] * 2)]:
+        # The feature may be logarithmic, so a width is measured next to its end.
+        points = np.array([low - below / 10, low, high, high + above / 10])
+        before, low, high, after = (column.compressed(points) - column.mean) / column.std
+        widths = np.maximum([10 * (low - before), 10 * (after - high)], ROUNDING)
+        found.append([low - ROUNDING * abs(low), high + ROUNDING * abs(high), *widths])
+    return found
 
 
 def _unknown_excess(column: Column) -> float:

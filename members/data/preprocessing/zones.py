@@ -49,7 +49,8 @@ def zone_of(clocks: NDArray[np.datetime64], offsets: NDArray[np.timedelta64]) ->
     clocks, instants = clocks[known], (clocks - offsets)[known]
     seconds, counts = np.unique(offsets[known].astype(np.int64), return_counts=True)
     tried = slice(None, None, len(clocks) // _SAMPLE + 1), slice(None)
-    for zone in _zones() if len(seconds) > 1 else ():
+    # One offset fits too many zones to search them all, and 0 is likelier to be UTC than London.
+    for zone in _zones() if len(seconds) > 1 else _LIKELY if seconds[0] else ():
         if all((on_clock_of(zone, instants[rows]) == clocks[rows]).all() for rows in tried):
             return zone
     usual = int(seconds[counts.argmax()])

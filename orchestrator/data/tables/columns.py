@@ -18,7 +18,7 @@ from members.errors import InputError
 from orchestrator.data.tables.dates import DateHints, date_note, fit_date
 from orchestrator.data.tables.headers import UNNAMED
 from orchestrator.data.tables.outliers import coarse, scaled
-from orchestrator.data.tables.rare_values import rare_values
+from orchestrator.data.tables.rare_values import is_sparse, rare_values
 from orchestrator.data.tables.target_encoding import MOST_ONE_HOT, fit_target_encoding
 from orchestrator.settings.sections import Data
 
@@ -60,6 +60,9 @@ def fit_columns(
     for name in map(str, train):
         if name in encoding.dates:
             date = fit_date(train[name], encoding.dates[name], forecasts=name == encoding.time)
+            if date and not settings.EARLIER and is_sparse(pd.Series(date.moments(train[name]))):
+                personal.append(name)
+                continue
             columns += [replace(date, clamped=not settings.EARLIER)] if date else []
             notes += [date_note(train[name], date)] if date else []
             constant += [] if date else [name]
@@ -69,14 +72,16 @@ def fit_columns(
         if not is_numeric and not is_listed:
             _check_units(values, notes)
         rare = set() if is_numeric or settings.EARLIER else rare_values(values, encoding.groups)
+        is_personal = bool(rare) and len(rare) == values.nunique()
+        is_personal |= is_numeric and not settings.EARLIER and is_sparse(values)
         if not is_listed and _is_identifier(values, is_numeric):
             identifiers.append(name)
         elif _is_constant(values):
             constant += [] if name.startswith(UNNAMED) else [name]
+        elif is_personal:
+            personal.append(name)
         elif is_numeric:
             columns.append(_numeric(values, settings))
-        elif rare and len(rare) == values.nunique():
-            personal.append(name)
         elif encoding.signals is not None and values.nunique() > MOST_ONE_HOT:
             column, cross_fitted[name] = fit_target_encoding(
                 values, encoding.signals, encoding.groups, rare
@@ -99,7 +104,8 @@ def fit_columns(
         left = ", ".join([*identifiers, *personal, *constant])
         why = f" ({left}: identifiers, rare values, or alike in all training rows)" if left else ""
         raise InputError(f"no column is left to predict from{why}")
-    return TableFormat(columns, [*identifiers, *personal]), cross_fitted
+    copied = [name for name in personal if name not in {*encoding.numeric, *encoding.dates}]
+    return TableFormat(columns, [*identifiers, *copied]), cross_fitted
 
 
 def counts_rows(values: NDArray[np.float64]) -> bool:

@@ -33,6 +33,7 @@ MUTED, TWO_YEARS = 1000, 600
 # Years are in one run if they are at most YEARS_APART, and a run that is centred later than
 # LATEST_CENTRE is in the past century. None of these may depend on today's date.
 USUAL_LAST_YEAR, YEARS_APART, LATEST_CENTRE = 2029, 3, 2040
+RECENT_BIRTH = 2015
 _OF_BIRTH = re.compile(r"(?i)birth|born|(?<![a-z])dob(?![a-z])")
 _ORDERS = {"dmy": "day, month, year", "mdy": "month, day, year", "ymd": "year, month, day"}
 
@@ -96,7 +97,11 @@ def last_year_of(cells: pd.Series, order: DateOrder | None) -> int | None:
         if run[0] <= USUAL_LAST_YEAR < run[-1] < run[0] + 100:
             is_past = _OF_BIRTH.search(str(cells.name)) or run[0] + run[-1] > 2 * LATEST_CENTRE
             last = run[0] - 1 if is_past else run[-1]
-    return _last_year_around(last - (last - np.array(short)) % 100)
+    years = np.sort(last - (last - np.array(short)) % 100)
+    if _OF_BIRTH.search(str(cells.name)):  # Recent years after a wide gap are the oldest people's.
+        following = np.append(years[1:], years[0] + 100)
+        last = years[np.argmax((following - years) * (following > RECENT_BIRTH))]
+    return _last_year_around(last - (last - years) % 100)
 
 
 def _last_year_around(years: NDArray[np.integer]) -> int:

@@ -21,6 +21,7 @@ from orchestrator.data.dataset import Device, as_tensor, check_fits, digest_of
 from orchestrator.data.splits import Rows
 from orchestrator.data.tables import columns, targets
 from orchestrator.data.tables import dates as dated
+from orchestrator.data.tables.codes import refuse_codes
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.leaks import leaks_of
 from orchestrator.data.tables.outliers import (
@@ -28,7 +29,6 @@ from orchestrator.data.tables.outliers import (
     are_few,
     are_outliers,
     caution_of,
-    refuse_code,
 )
 from orchestrator.data.tables.pools import TableRows, choose_columns
 from orchestrator.data.tables.rare_values import anonymous
@@ -101,10 +101,10 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     task, classes, parts, drawn = split_table(table, target, names, paths, seed, test)
     leaks = leaks_of(parts, targets.names_of(target))
 
-    if not classes and settings.missing is None and not settings.EARLIER:
-        for values in _by_target(list(parts.values()), target):
-            with table.error_context():
-                refuse_code(values)
+    if settings.missing is None and not settings.EARLIER and target not in categorical:
+        with table.error_context():
+            for values in _numbers_in(list(parts.values()), target, classes):
+                refuse_codes(values, bool(classes))
     train = parts.pop("train")
     if not classes and settings.EARLIER and not settings.keep_outliers:
         train = as_trained_earlier(train, _by_target([train], target))
@@ -159,6 +159,19 @@ def _by_target(parts: list[TableRows], target: targets.Target) -> list[pd.Series
         pd.DataFrame(one.targets(target, []), one.rows.index, names) for one in parts
     )
     return [values[name] for name in names if values[name].notna().any()]
+
+
+def _numbers_in(
+    parts: list[TableRows], target: targets.Target, classes: list[str]
+) -> list[pd.Series]:
+    """Return the values of each numeric target, or those of classes that are all numbers."""
+    if not classes:
+        return _by_target(parts, target)
+    numbers = parsed(pd.Series(classes))[0]
+    if not isinstance(target, str) or np.isnan(numbers).any():
+        return []
+    labels = np.concatenate([part.targets(target, classes) for part in parts])
+    return [pd.Series(numbers[labels], name=target)]
 
 
 def as_trained_earlier(train: TableRows, by_target: list[pd.Series]) -> TableRows:
@@ -240,8 +253,8 @@ def duplicates_note(train: NDArray[np.uint64], test: NDArray[np.uint64]) -> list
 def _format_bytes(form: TableFormat) -> NDArray[np.uint8]:
     """Serialise what features omit, for digests: names, categories, and scales to nine digits."""
     # These say only how later rows are read, so training that lacked them can still be reused.
-    later = "low", "high", "clamped", "other_rows", "lenient", "zone", "last_year"
-    unhashed = dict.fromkeys(later)
+    ranges = "low", "high", "intervals", "clamped", "other_rows"
+    unhashed = dict.fromkeys([*ranges, "lenient", "zone", "last_year", "sign"])
     described = [asdict(column) | unhashed for column in form.columns]
     exact = json.dumps([{k: v for k, v in one.items() if v is not None} for one in described])
     rounded = json.loads(exact, parse_float=lambda number: f"{float(number):.9g}")

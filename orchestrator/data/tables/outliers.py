@@ -1,7 +1,6 @@
 """Find extreme values in a table's numbers, and scale columns so that they erase nothing."""
 
 import math
-import re
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +10,6 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import PLACES_SHOWN, places_of
 from members.data.preprocessing.columns import Numeric, far_outside
-from members.errors import InputError
 
 # A value is an outlier if a gap of this many times the range of the others lies before it.
 GAP = 5
@@ -22,8 +20,6 @@ LONG_TAIL = 10
 # With this many training outliers in an input, the network can learn them, so they are within its
 # training range.
 ENOUGH_TO_LEARN = 20
-# Programs write nines for "unknown", or the largest number of a type.
-_NINES = re.compile(r"-?9{2,}(\.9+)?|-?(32767|32768|65535|2147483647|2147483648|4294967295)")
 
 Floats = NDArray[np.float64]
 
@@ -114,20 +110,10 @@ def coarse(value: float, width: float) -> float:
     return round(value, -math.floor(math.log10(width / 50))) if 0 < width < math.inf else value
 
 
-def refuse_code(values: pd.Series) -> None:
-    """Raise if a target's lowest or highest value looks like a code for "unknown"."""
-    array = values.to_numpy()
-    distinct, counts = np.unique(array[~np.isnan(array)], return_counts=True)
-    for at in (0, -1) if len(distinct) > 2 else ():
-        value, others = distinct[at], np.delete(distinct, at)
-        low, high, *_ = spread_of(others)
-        gap = max(low - value, value - high) / (high - low)
-        is_repeated = counts[at] >= FEW_CELLS
-        is_nines = _NINES.fullmatch(f"{value:.12g}") and gap > (0.25 if is_repeated else 1)
-        is_apart = value < 0 and value % 1 == 0 and (others[0] >= 0 or gap > 1)
-        if is_nines or (is_apart and is_repeated):
-            raise InputError(
-                f"the target '{values.name}' is {value:.12g} in {counts[at]:,} row(s), apart from "
-                f'all its other values. If that is a code for "unknown", set data.missing = '
-                f"[{value:.12g}]. If it is a real value, set data.missing = []"
-            )
+def end_widths(distinct: Floats) -> tuple[float, float]:
+    """Return the widths in which to measure a distance below and above sorted, distinct values.
+
+    That is their range, or less at an end where they crowd together, as incomes do near zero.
+    """
+    low, first, third, high = np.quantile(distinct, [0, 0.25, 0.75, 1]).tolist()
+    return min(high - low, 4 * (first - low)), min(high - low, 4 * (high - third))

@@ -24,13 +24,14 @@ from members.data.preprocessing.cells import (
     place,
     texts,
 )
-from members.data.preprocessing.columns import Text
+from members.data.preprocessing.columns import Column, Numeric, Text
 from members.data.preprocessing.missing import MissingCodes, blanked
 from members.data.preprocessing.numbers import (
     UNKNOWN,
     Numbers,
     is_mostly_numbers,
     looks_like_number,
+    signs_of,
     with_floats,
 )
 from members.data.preprocessing.tables import TableFormat
@@ -157,8 +158,13 @@ class SourceTable:
 
     def with_spellings(self, form: TableFormat) -> TableFormat:
         """Add what a fitted format needs to read other rows as this table's were read."""
-        lenient = None if self.settings.EARLIER else True
-        columns = [replace(c, lenient=lenient) if isinstance(c, Text) else c for c in form.columns]
+
+        def spelt(column: Column) -> Column:
+            if isinstance(column, Numeric):
+                return replace(column, sign=next(iter(signs_of(self.frame[column.name])), ""))
+            return replace(column, lenient=True) if isinstance(column, Text) else column
+
+        columns = form.columns if self.settings.EARLIER else list(map(spelt, form.columns))
         missing = self.settings.missing or ()
         return replace(form, columns=columns, decimal=self.numbers.mark, missing=missing)
 

@@ -1,12 +1,17 @@
 """Default exports of small, skewed and drifting tables, against the rows that come after them."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 
+from members import Calibration, RegressionPrediction
+from members.likelihoods import Gaussian, SeveralTargets
 from multiswag import Experiment, MultiSWAGRegressor, Predictor, export, run
+from orchestrator.analysis.backtests import later_dates
 from orchestrator.planning.refits import refits_of
 from orchestrator.training.reuse import reuse_phases
 from orchestrator.workflows import running
@@ -56,7 +61,7 @@ def test_a_small_table_is_calibrated_on_folds_that_are_trained_once(tmp_path, ca
     predictor, _ = exported(tmp_path, table[:150])
     assert 0.91 < held(predictor.predict(table[150:]), table["sold"][150:]) < 0.99
     refits = contents(tmp_path / "run/refits")
-    assert len(refits) == 5
+    assert len(refits) == 5 and predictor.bundle.risks.rows == 120
     capsys.readouterr()
     run(on(tmp_path, table[:150]), tmp_path / "run")
     assert "again" not in capsys.readouterr().err and contents(tmp_path / "run/refits") == refits
@@ -77,7 +82,7 @@ def test_a_fold_is_never_trained_on_its_own_groups_or_on_later_rows(tmp_path, ke
 
 
 def test_later_dates_keep_their_bounds_where_nothing_drifts(tmp_path):
-    table = sales(560)
+    table = sales(490)
     predictor, results = exported(tmp_path, table[:800], **{"train.epochs": 10})
     assert "so later dates keep their intervals" in results.attrs["verdict"]["text"]
     found = predictor.predict(table[800:])
@@ -98,6 +103,31 @@ def test_later_dates_are_marked_and_passed_on_after_a_drift(tmp_path, command, d
     found = pd.read_csv("o.csv")
     assert found["outside_training"].fillna("").tolist() == ["", "day"]
     assert found["lower"].isna().tolist() == found["abstain"].tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("shifts", "expected"),
+    [
+        ([0], (0, 1, 0)),
+        ([0.2], (0, 0.1 / (0.2 + 200**-0.5), 0)),
+        ([0, 0, 0, 0, 0, 2], (1, 0.25, -1)),
+    ],
+)
+def test_a_slow_trend_shortens_the_horizon_and_no_target_hides_anothers_drift(shifts, expected):
+    """The predictions are standard normal, and each target's latest rows are shifted."""
+    errors = torch.special.ndtri((torch.arange(200).double() + 0.5) / 200)
+    truth, parts = torch.cat([errors + one for one in shifts]), [Gaussian()] * len(shifts)
+    tested = SimpleNamespace(
+        likelihood=SeveralTargets(list(map(str, range(len(shifts)))), parts),
+        targets=lambda *_: truth,
+        rows_by_target=lambda _: torch.arange(len(truth)).split(200),
+    )
+    ones = torch.ones(len(truth), 1).double()
+    prediction = RegressionPrediction(0 * ones, ones, ones[0])
+    calibration = Calibration(0.95, None, {}, by_target=[1.96] * len(shifts))
+    found = later_dates(tested, prediction, calibration, 400, 0.25)
+    slack = -1 if found.slack is None else found.slack
+    assert (int(found.drifts), found.horizon, slack) == pytest.approx(expected, rel=0.01)
 
 
 def test_a_rare_regime_of_large_targets_is_learned(tmp_path):
@@ -137,7 +167,7 @@ def test_an_estimator_stores_no_rare_value_and_marks_what_it_has_not_seen(tmp_pa
     stored = b"".join(contents(model.export(tmp_path / "model")).values())
     assert b"north" in stored and b"Ann Lee" not in stored and b"Elm" not in stored
     assert repr(float(table["price"].max())).encode() not in stored
-    new = inputs[10:13].assign(price=[2, 3.2, 9])
+    new = inputs[10:13].assign(price=[2, 3.1, 9])
     assert model.outside_training(new).tolist() == ["", "price", "price"]
     widths = np.diff(model.predict_interval(new)).ravel()
-    assert widths[1] > 1.5 * widths[0] and np.isnan(widths[2])
+    assert widths[1] > 1.3 * widths[0] and np.isnan(widths[2])

@@ -50,7 +50,7 @@ def test_a_few_wild_cells_spoil_neither_the_fit_nor_the_scores_and_are_reported(
 
 def test_inputs_far_from_training_are_reported_over_all_chunks(wild, command, monkeypatch):
     monkeypatch.setattr("members.deploy.predictor.CHUNK_ROWS", 2)
-    pd.DataFrame({"x": [50, 999999, 120, 7, -400, 3]}).to_csv("in.csv", index=False)
+    pd.DataFrame({"x": [50, 999999, 105, 7, -400, 3]}).to_csv("in.csv", index=False)
     status, _, said = command("predict", wild, "in.csv", "--out", "o.csv")
     assert (status, len(pd.read_csv("o.csv"))) == (0, 6)
     assert said.splitlines() == [

@@ -293,3 +293,31 @@ def test_notes_name_lines_and_hold_no_value():
     notes = [one.note for one in form.unseen(rows)]
     assert len(notes) == 2 and all(note.endswith("See line 7") for note in notes)
     assert not any(value in str(notes) for value in ("1234", "5678", "987654", "Elm"))
+
+
+@pytest.mark.parametrize(
+    ("trained", "same", "other"),
+    [
+        ("${}", ["$7", "USD 7", 7], "£7"),
+        ("{}", [7, "$7"], "7%"),
+        ("0.{:02}", [0.07, "7%"], None),
+        ("{}%", ["7%", 0.07], "$7"),
+    ],
+)
+def test_another_unit_than_trainings_is_refused(folder, trained, same, other):
+    form = load(folder, {"a": [trained.format(n % 30) for n in range(60)]}).preprocessing
+    assert len({every_way(folder, form, a=[cell]).item() for cell in same}) == 1
+    if other:
+        pd.DataFrame({"a": [other]}).to_csv(folder / "new.csv", index=False)
+        with pytest.raises(InputError, match=r"line 2: 'a' is in .* training's unit"):
+            of_file(form, folder / "new.csv")
+        with pytest.raises(InputError, match="training's unit"):
+            form.encode(pd.DataFrame({"a": [12, other]}))
+
+
+def test_one_winters_offset_tells_the_summers_clock_and_the_oldest_are_born_last_century(folder):
+    born = [f"{1 + n % 28:02}/03/{year:02}" for n, year in enumerate([27, *range(34, 93)])]
+    at = pd.date_range("2023-01-01", periods=60, freq="7h").strftime("%Y-%m-%dT%H:%M-05:00")
+    form = load(folder, {"at": [*at, *at], "dob": born * 2}).preprocessing
+    assert form.columns[0].moments(pd.Series(["2023-07-01T09:00-04:00"]))[0].hour == 9
+    assert form.columns[1].moments(pd.Series(["01/03/27"]))[0].year == 1927

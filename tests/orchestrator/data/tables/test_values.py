@@ -1,5 +1,7 @@
 """What a table's cells mean: money, units, classes, and extreme values."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -159,6 +161,34 @@ def test_a_likely_code_in_the_target_is_asked_about(load, code, every):
         load(table)
     assert sum(load(table, missing=[code]).sizes.values()) == 300 - 300 // every
     assert sum(load(table, missing=[]).sizes.values()) == 300
+
+
+AMOUNTS, RATINGS = np.linspace(0.5, 900, 300), np.arange(300) % 5 + 1.0
+
+
+@pytest.mark.parametrize(
+    ("real", "planted", "codes"),
+    [
+        (AMOUNTS, [-1, -2] * 15, "-2, -1"),
+        (AMOUNTS, [-7, -8, -9] * 10, "-9, -8, -7"),
+        (AMOUNTS - 1, [-200] * 50, "-200"),
+        (np.exp(AMOUNTS / 60) - 3, [-9999] * 25, "-9999"),
+        (AMOUNTS, [9999998] * 3, "9999998"),
+        (AMOUNTS, [1e20] * 3, "1e+20"),
+        (RATINGS, [-999] * 40, "-999"),
+        (RATINGS, [-1] * 40, None),
+        (np.arange(300) % 31 - 1.0, [], None),
+        (AMOUNTS, [20_000] * 12, None),
+        (AMOUNTS, [999], None),
+    ],
+)
+def test_several_codes_are_found_and_real_values_are_not(load, real, planted, codes):
+    table = line().assign(y=np.append(planted, real[: 300 - len(planted)]))
+    if codes:
+        with pytest.raises(InputError, match=re.escape(f"data.missing = [{codes}]")):
+            load(table)
+    else:
+        assert sum(load(table).sizes.values()) == 300
 
 
 def test_an_input_can_be_kept_linear(load):

@@ -38,7 +38,8 @@ def searching(reference_search, **settings):
 def without_trials(search, out):
     """Copy a search's pretraining alone."""
     shutil.copytree(search, out, dirs_exist_ok=True)
-    for path in [*out.glob("trials/*"), *out.glob("members/*/[as]*-*")]:
+    shutil.rmtree(out / "trials")
+    for path in out.glob("members/*/[as]*-*"):
         path.unlink()
 
 
