@@ -8,7 +8,7 @@ from members.evaluation.calibration import Calibration
 from members.inference.mixture import Mixture
 from members.likelihoods import gaussian_loss
 from members.likelihoods.classification import Prediction
-from members.likelihoods.regression import RegressionPrediction
+from members.likelihoods.regression_prediction import RegressionPrediction
 from members.posteriors.posterior import Posterior
 from members.posteriors.swag import SWAG
 

@@ -168,9 +168,8 @@ def read(location: Location) -> bytes:
 def download(source: UPath, copy: Path) -> None:
     """Copy a file or a folder to this machine."""
     try:
-        if (
-            source.protocol.startswith("http") and "?" in source.path
-        ):  # `get` takes ? for a pattern.
+        # `get` would take a ? for a pattern.
+        if source.protocol.startswith("http") and "?" in source.path:
             source.fs.get_file(source.path, str(copy))
         else:
             source.fs.get(source.path, str(copy), recursive=True)

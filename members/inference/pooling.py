@@ -10,7 +10,7 @@ from torch import Tensor
 from members.likelihoods.averaging import Average, Predictive, concatenate, mean_of
 from members.likelihoods.classification import Prediction
 from members.likelihoods.multilabel import LabelPrediction
-from members.likelihoods.regression import RegressionPrediction
+from members.likelihoods.regression_prediction import RegressionPrediction
 from members.likelihoods.several_targets import TargetsPrediction
 
 

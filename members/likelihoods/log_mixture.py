@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from members.likelihoods.mixture_density import GaussianMixture
-from members.likelihoods.regression import RegressionPrediction
+from members.likelihoods.regression_prediction import RegressionPrediction
 
 # Beyond `WIDE`, a component's deviation on that scale grows only by this power. A very wide one,
 # even of little weight, would decide the mean, which grows as exp(deviation² / 2). A hard limit

@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from members.errors import InputError
 from members.likelihoods.normal_mixtures import log_density
-from members.likelihoods.regression import Gaussian, RegressionPrediction
+from members.likelihoods.regression import Gaussian
+from members.likelihoods.regression_prediction import RegressionPrediction
 
 # A component on a repeated value would otherwise lower the NLL without bound.
 LEAST_STD = 1e-3

@@ -16,7 +16,8 @@ from members.errors import InputError
 from members.likelihoods.interface import Columns, Metric, Predictive, Task, Value
 from members.likelihoods.log_mixture import LogMixture
 from members.likelihoods.mixture_density import GaussianMixture, StandardMixtures
-from members.likelihoods.regression import Gaussian, RegressionPrediction
+from members.likelihoods.regression import Gaussian
+from members.likelihoods.regression_prediction import RegressionPrediction
 
 if TYPE_CHECKING:
     from members.evaluation.calibration import Calibration

@@ -9,7 +9,7 @@ from scipy.special import erfcx, ndtr
 from torch import Tensor
 
 from members.likelihoods import Likelihood
-from members.likelihoods.regression import RegressionPrediction
+from members.likelihoods.regression_prediction import RegressionPrediction
 from members.onnx.graph import Value
 
 # Bisection halves its bracket this many times.

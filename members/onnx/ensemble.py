@@ -20,7 +20,7 @@ from members.deploy.quick import Averaging
 from members.errors import InputError
 from members.files import Tensors, all_loaded
 from members.likelihoods import Predictive
-from members.likelihoods.regression import RegressionPrediction
+from members.likelihoods.regression_prediction import RegressionPrediction
 from members.nn.models import cpu_copy, forward, state_of
 from members.onnx import bounds, images, tables
 from members.onnx.conversion import converted

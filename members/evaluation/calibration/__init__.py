@@ -16,7 +16,7 @@ from members.likelihoods import Predictive, Task
 from members.likelihoods.classification import Prediction
 from members.likelihoods.interface import Threshold
 from members.likelihoods.multilabel import LabelPrediction
-from members.likelihoods.regression import RegressionPrediction
+from members.likelihoods.regression_prediction import RegressionPrediction
 from members.likelihoods.several_targets import TargetsPrediction
 from members.nn.inputs import as_targets
 

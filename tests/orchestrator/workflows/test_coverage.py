@@ -109,7 +109,7 @@ def test_later_dates_are_marked_and_passed_on_after_a_drift(tmp_path, command, d
     ("shifts", "expected"),
     [
         ([0], (0, 1, 0)),
-        ([0.2], (0, 0.1 / (0.2 + 200**-0.5), 0)),
+        ([0.1], (0, 0.1 / (0.1 + 200**-0.5), 0)),
         ([0, 0, 0, 0, 0, 2], (1, 0.25, -1)),
     ],
 )

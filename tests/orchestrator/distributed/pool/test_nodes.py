@@ -229,7 +229,7 @@ def test_a_search_is_a_job_whose_trials_need_no_disk(nodes, searched, tmp_path, 
     assert contents(tmp_path / "back", "trials.csv") == contents(tmp_path / "here", "trials.csv")
     assert len(expected) == 2
     assert contents(nodes.folder / "kept", "*.safetensors")
-    assert not contents(tmp_path / "back", "*.safetensors")
+    assert [*contents(tmp_path / "back", "*.safetensors")] == ["search-gaps.safetensors"]
 
 
 @pytest.mark.slow
