@@ -32,7 +32,7 @@ from members.training.parallel import DataParallelRank
 from members.training.schedules import Schedule
 from members.training.sgmcmc import SGMCMC, Langevin
 
-# The `Recipe.slack` of phases whose dropout or sampling noise is meant to raise the loss.
+# The `Recipe.slack` of phases whose loss is noisy: from dropout, sampling or a mixture likelihood.
 NOISY_SLACK = 10.0
 
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -15,7 +15,7 @@ from members.nn.branching import observed_order
 from members.nn.models import Inputs, parameters_of
 from members.posteriors.base import frozen_weights
 from members.posteriors.swag import sampled_names, summary_bytes
-from members.training.trainer import Recipe
+from members.training.trainer import NOISY_SLACK, Recipe
 from orchestrator.data import Dataset
 from orchestrator.methods import (
     METHODS,
@@ -178,6 +178,8 @@ def _recipes(
     if experiment.own_training:
         return {phase.name: PHASES[OWN].recipe(experiment, size) for phase in phases}, {}
     recipes = {phase.name: phase.recipe(experiment, size) for phase in phases}
+    if experiment.model.components:  # One row far from a narrow component lifts an epoch's loss.
+        recipes = {name: replace(one, slack=NOISY_SLACK) for name, one in recipes.items()}
     with error_context("swag.epochs, swag.snapshot_every"):
         found = {one.name: one.rank(experiment, recipes[one.name], size.batches) for one in phases}
     return recipes, {name: rank for name, rank in found.items() if rank is not None}

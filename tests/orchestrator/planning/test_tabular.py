@@ -55,6 +55,12 @@ def test_the_predictor_gives_the_runs_scores_and_has_learned_the_weekend(finishe
     assert found.mean[0] > 2 * found.mean[1] and found.lower.min() >= 0
 
 
+def test_a_spike_in_a_mixtures_loss_is_no_divergence(finished):
+    """A run on 150 rows ended an epoch at 2.7 after starting at 1.6, and recovered."""
+    plan = running.prepare(finished[0], RunFolder(finished[1]))[0]
+    assert min(recipe.slack for recipe in plan.recipes.values()) > 2.7 - 1.6
+
+
 def test_going_on_runs_no_pilot(finished, monkeypatch):
     monkeypatch.delattr(table_pilot, "run_pilot")
     plan = running.prepare(finished[0], RunFolder(finished[1]))[0]
