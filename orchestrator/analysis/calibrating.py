@@ -90,6 +90,10 @@ class HeldOut:
             scores = RowScores.of(self.prediction, self.targets)
         for column, gaps in zip(scores, self.optimism or (), strict=False):
             column[: len(gaps)] += gaps
+        start = self.validated[0].target_shape[0] if self.validated else 0
+        for refit, one in () if self.prediction.discrete else self._folds.items():
+            scores.conformal[start : start + one.target_shape[0]] *= refit.shrinkage
+            start += one.target_shape[0]
         return scores
 
     @cached_property

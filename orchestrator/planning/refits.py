@@ -30,16 +30,23 @@ BLOCK_SHARE, MOST_BLOCKS = 0.15, 3
 # A backtest holds out this share of the rows, and scores at most so many of them.
 LATEST_SHARE, MOST_TESTED = 0.25, 4000
 MOST_BACKTESTS = 3
+# A random fold trains on fewer rows than the predictor, so its errors are larger: by about this
+# share for a table of up to this many training rows, and less with the cube root of more.
+PESSIMISM, SMALL_ROWS = 0.08, 100
 
 
 @dataclass(frozen=True, eq=False)
 class Refit:
-    """`trained` and `held` are rows of the training split. A backtest has its input's `column`."""
+    """`trained` and `held` are rows of the training split. A backtest has its input's `column`.
+
+    `shrinkage` turns the size of its errors into that of the predictor's.
+    """
 
     name: str
     trained: Rows
     held: Rows
     column: int | None = None
+    shrinkage: float = 1.0
 
     def data_from(self, data: Dataset) -> TableData:
         """Return data whose test split is `held`. Rows repeat, so that epochs keep their steps."""
@@ -76,11 +83,14 @@ def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
         firsts = np.unique(groups, return_index=True)[1][groups]
         numbers = ((len(groups) - 1 - firsts) // max(BLOCK_SHARE * len(groups), 1)).astype(int)
     found, rows = [], data.rows("validation")
+    pessimism = PESSIMISM * min(SMALL_ROWS / len(groups), 1) ** (1 / 3)
+    shrinkage = 1.0 if experiment.data.time else 1 - pessimism
     for fold in range(MOST_BLOCKS if experiment.data.time else FOLDS):
         held = np.flatnonzero(numbers == fold)
         trained = np.flatnonzero(numbers > fold if experiment.data.time else numbers != fold)
         if rows < experiment.evaluate.calibration_rows and len(held) and len(trained) > 1:
-            found.append(Refit(f"fold-{fold}", generator.permutation(trained), _by(groups, held)))
+            trained, held = generator.permutation(trained), _by(groups, held)
+            found.append(Refit(f"fold-{fold}", trained, held, shrinkage=shrinkage))
             rows += len(held)
     least = least_rows(experiment.evaluate.coverage)
     if rows < least:  # There is no threshold for a backtest to test.
