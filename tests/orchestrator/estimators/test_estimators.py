@@ -21,12 +21,12 @@ from orchestrator.workflows import exporting
 from tests.orchestrator.cases import birds, contents
 
 SETTINGS = {"evaluate.samples": 2, "swag": {"epochs": 2, "lr": 1e-3, "scale": 0.5, "rank": 2}}
-QUICK = {"members": 1, "epochs": 8, "weight_decay": 1e-3, "settings": SETTINGS}
-NO_FOLDS = QUICK | {"settings": SETTINGS | {"evaluate.calibration_rows": 0}}
+WITH_FOLDS = {"members": 1, "epochs": 8, "weight_decay": 1e-3, "settings": SETTINGS}
+QUICK = WITH_FOLDS | {"settings": SETTINGS | {"evaluate.calibration_rows": 0}}
 
 
 @pytest.mark.slow
-@parametrize_with_checks([MultiSWAGClassifier(**NO_FOLDS), MultiSWAGRegressor(**NO_FOLDS)])
+@parametrize_with_checks([MultiSWAGClassifier(**QUICK), MultiSWAGRegressor(**QUICK)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 
@@ -47,7 +47,7 @@ def frame(rows=300, seed=0):
 @pytest.fixture(scope="module")
 def regressor():
     table = frame()
-    return MultiSWAGRegressor(**QUICK).fit(table.drop(columns="grams"), table["grams"])
+    return MultiSWAGRegressor(**WITH_FOLDS).fit(table.drop(columns="grams"), table["grams"])
 
 
 def test_the_regressor_gives_spreads_and_intervals_that_cover(regressor):
