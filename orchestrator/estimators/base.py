@@ -30,13 +30,12 @@ from members.errors import InputError
 from members.evaluation.calibration.conformal import least_rows
 from orchestrator import locations
 from orchestrator.estimators.frames import categorical_names, table_of, target_names
+from orchestrator.execution.refitting import MOST_STACKED
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
 from orchestrator.workflows import exporting, running
 
 TRAIN, TEST, RUN = "train.parquet", "test.parquet", "run"
-# In one process, stacking is the quickest way to train small members.
-MOST_STACKED = 8
 # Notes that describe the test split, which in `fit` is only the row from `_placeholder`.
 _OF_THE_PLACEHOLDER = re.compile(r"\bthe test split\b|\btest rows\b|^(Groups of|By) '")
 

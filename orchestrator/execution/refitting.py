@@ -21,6 +21,7 @@ from orchestrator.store.phases import Resume, open_result, result_name
 from orchestrator.store.storage import DirectStorage
 from orchestrator.training.member import train_members
 
+# In one process, stacking is the quickest way to train small members.
 MOST_STACKED = 8
 
 

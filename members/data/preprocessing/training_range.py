@@ -27,7 +27,8 @@ class TrainingRange:
         spans = list(zip(form.columns, form.spans, strict=True))
         self.features = [span.start + _measured(column) for column, span in spans]
         each = list(map(_intervals, form.columns))
-        padded = [(one * max(map(len, each)))[: max(map(len, each))] for one in each]
+        most = max(map(len, each))
+        padded = [(one * most)[:most] for one in each]
         # Shaped (intervals, 4, columns).
         self._intervals = torch.tensor(padded).float().permute(1, 2, 0)
         self._least, self._most = (torch.full((form.width,), end) for end in (-math.inf, math.inf))

@@ -17,9 +17,6 @@ GAP = 5
 FEW_CELLS, FEW_SHARE = 3, 0.05
 # A column has a long tail if its standard deviation is this many times the width of its middle.
 LONG_TAIL = 10
-# With this many training outliers in an input, the network can learn them, so they are within its
-# training range.
-ENOUGH_TO_LEARN = 20
 
 Floats = NDArray[np.float64]
 
@@ -93,13 +90,9 @@ def caution_of(values: pd.Series) -> list[Caution]:
 
 
 def scaled(column: Numeric, values: Floats, keep_linear: bool) -> Numeric:
-    """Add the training range to a column, and a logarithmic scale if its values need one."""
+    """Give a column a logarithmic scale if its values need one."""
     spread = spread_of(values)
     extreme = are_outliers(values, spread)
-    low, high = spread[:2]
-    if extreme.sum() >= ENOUGH_TO_LEARN:
-        low, high = float(np.nanmin(values)), float(np.nanmax(values))
-    column = replace(column, low=low, high=high)
     if keep_linear or not (extreme.any() or column.std > LONG_TAIL * spread.width > 0):
         return column
     return replace(column, median=spread.median, scale=spread.width)

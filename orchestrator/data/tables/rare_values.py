@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import Column, Date, Text
 from members.data.preprocessing.tables import TableFormat
-from orchestrator.data.tables.outliers import ENOUGH_TO_LEARN, Floats, coarse, end_widths, spread_of
+from orchestrator.data.tables.outliers import Floats, coarse, end_widths, spread_of
 
 # A category is stored only if this many training rows share it.
 LEAST_SHARED = 5
@@ -22,6 +22,9 @@ _EMAIL = r"[^@\s]@[\w-]+\.\w"
 MARGIN = 0.02
 # Dates get a tenth of that, since the days after training's last are the ones that get predicted.
 DATE_SHARE = 0.1
+# With this many training outliers in an input, the network can learn them, so they are within its
+# training range.
+ENOUGH_TO_LEARN = 20
 
 
 def rare_values(values: pd.Series, groups: NDArray[np.int64] | None) -> set[str]:
