@@ -56,7 +56,7 @@ def sales(days, trend=0.0):
     return table.assign(sold=50 - 4 * table["price"] + trend * (day - 300).clip(0) + noise)
 
 
-def test_a_small_table_is_calibrated_on_folds_that_are_trained_once(tmp_path, capsys):
+def test_a_small_table_is_calibrated_on_folds_that_are_trained_once(tmp_path, capsys, monkeypatch):
     table = sales(1000).drop(columns="day")
     predictor, _ = exported(tmp_path, table[:150])
     assert 0.91 < held(predictor.predict(table[150:]), table["sold"][150:]) < 0.99
@@ -68,6 +68,10 @@ def test_a_small_table_is_calibrated_on_folds_that_are_trained_once(tmp_path, ca
     for name in refits:  # An export trains what the folder lacks, and gets the same.
         (tmp_path / "run/refits" / name).unlink()
     assert contents(export(tmp_path / "run", tmp_path / "other")) == contents(tmp_path / "model")
+    # The folds are 108 of the 120 rows, and their scores are shrunk by nearly 8%.
+    monkeypatch.setattr("orchestrator.planning.refits.PESSIMISM", 0.0)
+    unshrunk = Predictor.load(export(tmp_path / "run", tmp_path / "unshrunk")).bundle.bounds
+    assert 0.92 < predictor.bundle.bounds.reach[0] / unshrunk.reach[0] < 0.97
 
 
 @pytest.mark.parametrize("key", ["group", "time"])
