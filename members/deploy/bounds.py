@@ -38,6 +38,7 @@ class Later(NamedTuple):
 
     They held `coverage` of those `rows`. That speaks for dates up to `horizon` after training's, in
     widths of its range. If the rows have drifted, such dates get `slack`; None leaves them empty.
+    If the training rows show a trend, the slack is at least `growth` for each width.
     """
 
     rows: int
@@ -45,6 +46,7 @@ class Later(NamedTuple):
     drifts: bool
     horizon: float
     slack: float | None
+    growth: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ class Bounds:
             is_later = (torch.arange(excess.shape[1]) == at) & (excess > 0)
             is_tested = is_later & (excess <= later.horizon)
             slack = slack.where(~is_later, math.inf)
-            slack = slack.where(~is_tested, math.inf if later.slack is None else later.slack)
-            marks = marks if later.drifts else marks & ~is_tested
+            if later.slack is not None:
+                slack = slack.where(~is_tested, (later.growth * size).clamp_min(later.slack))
+            marks = marks if later.drifts or later.growth else marks & ~is_tested
         return marks, slack.amax(dim=1)

@@ -26,7 +26,7 @@ from members.networks.huggingface.network import HuggingFaceNetwork
 from members.posteriors.base import Base
 from members.usercode import Code, split_module, split_reference
 
-FORMAT = 5
+FORMAT = 6
 MANIFEST = "predictor.json"
 # The files of a Hugging Face model.
 CONFIG, TOKENIZER = "config.json", "tokenizer.json"

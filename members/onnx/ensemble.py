@@ -152,7 +152,7 @@ def _check(content: bytes, inputs: list[NDArray[Any]], outputs: dict[str, NDArra
     options.log_severity_level, options.intra_op_num_threads = 4, torch.get_num_threads()
     try:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        names = [one.name for one in session.get_inputs()]
+        names = [one.name for one in session.get_inputs()[: len(inputs)]]
         found = session.run(list(expected), dict(zip(names, inputs, strict=True)))
     except Exception as error:  # Its errors have no common class.
         raise InputError(f"ONNX Runtime cannot run its graph ({error!s:.300})") from error
@@ -170,7 +170,7 @@ def _made_up(form: TableFormat | ImageFormat) -> list[NDArray[Any]]:
         shape = CHECKED_ROWS, form.size + 7, form.size + 2, form.channels
         return [generator.integers(256, size=shape, dtype=np.uint8)]
     columns: list[NDArray[Any]] = []
-    for column in form.columns:
+    for column in form.required.columns:
         if isinstance(column, Numeric):
             columns.append(column.restored(generator.uniform(-1, 1, CHECKED_ROWS).astype("f4")))
         elif isinstance(column, Date):
@@ -184,4 +184,4 @@ def _made_up(form: TableFormat | ImageFormat) -> list[NDArray[Any]]:
 def _encoded(form: TableFormat | ImageFormat, inputs: list[NDArray[Any]]) -> NDArray[Any]:
     if isinstance(form, ImageFormat):
         return form.pixels(as_pictures(inputs[0]))
-    return form.encode(form.matched(dict(zip(form.names, inputs, strict=True))))
+    return form.encode(form.matched(dict(zip(form.required.names, inputs, strict=True))))

@@ -86,6 +86,21 @@ class Graph:
         self._model.graph.input.append(helper.make_tensor_value_info(name, kind, shape))
         return Value(self, name)
 
+    def optional_input(self, name: str, dtype: type, default: Value) -> Value:
+        """Add an input with a value for each row, which is `default` if it is not given."""
+        kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        optional = helper.make_optional_type_proto(helper.make_tensor_type_proto(kind, ["rows"]))
+        self._model.graph.input.append(helper.make_value_info(name, optional))
+
+        def branch(operation: str, source: str) -> onnx.GraphProto:
+            result = helper.make_tensor_value_info(f" {operation} {name}", kind, None)
+            node = helper.make_node(operation, [source], [result.name])
+            return helper.make_graph([node], operation, [], [result])
+
+        given, absent = branch("OptionalGetElement", name), branch("Identity", default.name)
+        is_given = Value(self, name).op("OptionalHasElement")
+        return is_given.op("If", then_branch=given, else_branch=absent)
+
     def output(self, name: str, value: Value, dtype: np.dtype, shape: Sequence[int | str]) -> None:
         kind = helper.np_dtype_to_tensor_dtype(dtype)
         self._model.graph.node.append(helper.make_node("Identity", [value.name], [name]))

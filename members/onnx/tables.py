@@ -38,9 +38,15 @@ def input_names(form: TableFormat, outputs: Collection[str]) -> list[str]:
 
 def features(graph: Graph, form: TableFormat, outputs: Collection[str]) -> Value:
     """Add the inputs, and return what `TableFormat.encode` makes of them."""
-    parts = []
-    for column, name in zip(form.columns, input_names(form, outputs), strict=True):
-        cells = graph.input(name, np.float64 if isinstance(column, Numeric) else object, ["rows"])
+    parts, names = [], input_names(form, outputs)
+    for column, name in zip(form.columns, names, strict=True):
+        kind = np.float64 if isinstance(column, Numeric) else object
+        if column.name in form.defaults:
+            rows = Value(graph, names[0]).op("Shape")
+            default = graph.op("Expand", form.defaults[column.name], rows)
+            cells = graph.optional_input(name, kind, default)
+        else:
+            cells = graph.input(name, kind, ["rows"])
         if form.missing_codes:
             cells = _without_codes(cells, form.missing_codes, isinstance(column, Numeric))
         if isinstance(column, Text):

@@ -1,14 +1,18 @@
 """Read from a backtest whether bounds hold for dates after the training rows'."""
 
 import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
+from scipy.special import ndtri
 from torch import Tensor
 
-from members import Calibration, RegressionPrediction
+from members import Calibration
 from members.deploy.bounds import Later
 from members.evaluation.calibration import conformal
 from members.likelihoods import Predictive, SeveralTargets
+from members.likelihoods.scores import Z_95, Sample
 from orchestrator.data import Dataset
 
 # The latest rows have drifted if chance would give so low a coverage this seldom. A backtest trains
@@ -18,32 +22,99 @@ CHANCE, HANDICAP = 0.01, 0.015
 LARGE_SHORTFALL = 0.15
 # Without drift, bounds are kept for at most as long again as training spans.
 STEADY_HORIZON = 1.0
-# Errors that lean one way show a trend. Bounds are kept only until it may lean by this many
-# deviations on average, but for at least twice as long as they were seen to hold.
-MOST_LEAN = 0.4
+# A trend counts if, over the time that training spans, it moves an end of an interval by this many
+# deviations, or a class's log odds by this much. A shift of 0.4 deviations leaves 93% of 95%.
+LEAST_TREND = 0.4
+
+
+class Target(NamedTuple):
+    """One target's predictions, in its own units. `rows` are their places in the test split."""
+
+    prediction: Any
+    truth: Tensor
+    slack_unit: Tensor
+    rows: Tensor
+    sample: Sample
+
+
+def by_target(data: Dataset, prediction: Predictive) -> Iterator[Target]:
+    """Take apart a prediction of the test split."""
+    likelihood, targets, positions = (
+        data.likelihood,
+        data.targets("test", 1),
+        data.positions("test"),
+    )
+    for at, cells in enumerate(data.rows_by_target("test") or [torch.arange(len(targets))]):
+        part, truth = likelihood.in_own_units(at, prediction[cells], targets[cells])
+        own = likelihood.parts[at] if isinstance(likelihood, SeveralTargets) else likelihood
+        rows = cells if positions is None else positions[cells, 0]
+        yield Target(part, truth, own.slack_unit(part), rows, data.sample("test")[cells])
 
 
 def later_dates(
-    tested: Dataset, prediction: Predictive, calibration: Calibration, held_out: int, horizon: float
+    targets: list[Target], latest: int, calibration: Calibration, held_out: int, horizon: float
 ) -> Later | None:
-    """`prediction` is for the test split, whose rows are later than the ones that were trained on.
+    """Test the bounds on the first `latest` rows, which are later than those that were trained on.
 
     They speak for `horizon`, as in `Later`. Of several targets, the one that fares worst decides.
     `calibration` was fitted on `held_out` rows. Return None if they cannot be scored.
     """
-    likelihood, targets, found = tested.likelihood, tested.targets("test", 1), []
-    by_target = tested.rows_by_target("test") or [torch.arange(len(targets))]
-    for at, rows in enumerate(by_target):
-        if (limit := calibration.of_target(at).limit) is not None and len(rows):
-            part, truth = likelihood.in_own_units(at, prediction[rows], targets[rows])
-            own = likelihood.parts[at] if isinstance(likelihood, SeveralTargets) else likelihood
-            slacks = part.slack_needed(limit, truth) / own.slack_unit(part)
-            one = _judged(slacks, calibration.coverage, held_out, len(by_target), horizon)
-            if isinstance(part, RegressionPrediction):
-                steady = horizon * max(MOST_LEAN / _lean(part.cdf(truth)), 2)
-                one = one._replace(horizon=min(one.horizon, steady))
-            found.append(one)
+    found = []
+    for at, one in enumerate(targets):
+        if (limit := calibration.of_target(at).limit) is not None and (one.rows < latest).any():
+            slacks = one.prediction.slack_needed(limit, one.truth) / one.slack_unit
+            slacks = slacks[one.rows < latest]
+            found.append(_judged(slacks, calibration.coverage, held_out, len(targets), horizon))
     return max(found, key=_harm, default=None)
+
+
+def growth(targets: list[Target], latest: int, calendar: Tensor) -> float:
+    """Return the slack that a trend calls for in each width of the time range, or 0 without one.
+
+    A slow trend hardly shows in the `latest` rows, but does in all of training's. Every row was
+    predicted as if it had the same time, so a trend is a slope of the errors against the true time.
+    `calendar` has that time, and then the features that must not pass for it, such as the season.
+    """
+    found, chance = [0.0], CHANCE / len(targets)
+    for one in (one for one in targets if len(one.rows) > calendar.shape[1] + 2):
+        features, predicted = calendar[one.rows], one.prediction
+        if predicted.discrete:
+            shares = predicted.mean
+            errors = torch.nn.functional.one_hot(one.truth.long(), shares.shape[1]) - shares
+            # This is one step of Newton's method for each class's log odds.
+            errors = errors / (shares * (1 - shares)).mean(dim=0).clamp_min(1 / len(shares))
+            trend, unit = _slopes(errors, features, one.sample, chance).abs().max(), 1.0
+        else:
+            errors = torch.special.ndtri(predicted.cdf(one.truth).clamp(1e-6, 1 - 1e-6))[:, None]
+            shift = _slopes(errors, features, one.sample, chance / 2)
+            sizes = _unexplained(errors, features).abs()
+            # Rows that were trained on have smaller errors, which is no trend.
+            features = torch.column_stack([features, one.rows < latest])
+            widening = _slopes(sizes / sizes.mean(), features, one.sample, chance / 2)
+            trend = shift.abs() + Z_95 * widening.clamp_min(0)
+            lower, upper = predicted.conformal_region(Z_95)
+            reach = torch.maximum(upper - predicted.mean, predicted.mean - lower)
+            unit = float((reach / one.slack_unit).median()) / Z_95
+        found += [float(trend) * unit] if trend >= LEAST_TREND else []
+    return max(found)
+
+
+def _slopes(values: Tensor, features: Tensor, sample: Sample, chance: float) -> Tensor:
+    """Regress each column of `values` on the features, and return its slope in the first.
+
+    It is 0 unless noise would give so steep a slope, in any column, less often than `chance`.
+    """
+    times = _unexplained(features[:, :1], features[:, 1:])
+    terms = times * _unexplained(values, features[:, 1:]) / times.square().mean().clamp_min(1e-12)
+    halves = [sample.unweighted().half_width(column) or math.inf for column in terms.T]
+    least = torch.tensor(halves) / Z_95 * -ndtri(chance / 2 / len(halves))
+    return (slopes := terms.mean(dim=0)).where(slopes.abs() > least, 0)
+
+
+def _unexplained(values: Tensor, features: Tensor) -> Tensor:
+    """Return the residuals of least squares with an intercept."""
+    design = torch.column_stack([features, features.new_ones(len(features))])
+    return values - design @ (torch.linalg.pinv(design) @ values.double())
 
 
 def _judged(slacks: Tensor, level: float, held_out: int, tests: int, horizon: float) -> Later:
@@ -59,15 +130,6 @@ def _judged(slacks: Tensor, level: float, held_out: int, tests: int, horizon: fl
         return Later(rows, coverage, False, max(STEADY_HORIZON, horizon), 0.0)
     slack = conformal.quantile(slacks, level) if coverage >= level - LARGE_SHORTFALL else None
     return Later(rows, coverage, True, horizon, slack)
-
-
-def _lean(levels: Tensor) -> float:
-    """Return the size of the mean error in deviations, plus its standard error.
-
-    `levels` has each target's place in its predicted distribution, from 0 to 1.
-    """
-    errors = torch.special.ndtri(levels.clamp(0.001, 0.999))
-    return abs(float(errors.mean())) + 1 / math.sqrt(len(errors))
 
 
 def _harm(one: Later) -> tuple[float, ...]:

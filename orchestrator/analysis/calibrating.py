@@ -1,6 +1,6 @@
 """Calibrate a method on held-out rows, for a run's report and for its exported predictor alike."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,7 +14,7 @@ from members.deploy.bounds import Bounds, Later, reach_of
 from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
-from orchestrator.analysis.backtests import later_dates
+from orchestrator.analysis.backtests import Target, by_target, growth, later_dates
 from orchestrator.data import Dataset
 from orchestrator.data.tables.loading import TableData
 from orchestrator.planning.refits import Refit
@@ -116,29 +116,30 @@ class HeldOut:
         if self.members and not likelihood.predictive.discrete:
             parts: Sequence[Any] = self.data.rows_by_target("validation") or [slice(None)]
             reach = [reach_of(self.scores.conformal[rows]) for rows in parts]
-        return Bounds(reach, dict(self._later()))
+        return Bounds(reach, self._later())
 
-    def _later(self) -> Iterator[tuple[int, Later]]:
-        """Yield what is known of each column's later dates. The last for a column counts."""
-        data = self.source
+    def _later(self) -> dict[int, Later]:
+        """Return what is known of each column's later dates."""
+        data, found, growths = self.source, {}, {}
+        calibration = self.calibration, self.data.rows("validation")
 
-        def judged(tested: Dataset, prediction: Predictive, horizon: float) -> Later | None:
-            tempered = mean_of([prediction], self.temperature)
-            return later_dates(
-                tested, tempered, self.calibration, self.data.rows("validation"), horizon
-            )
+        def tested(rows: Dataset, prediction: Predictive) -> list[Target]:
+            return list(by_target(rows, mean_of([prediction], self.temperature)))
 
         # Where time split the rows, the future begins only after the held-out ones.
         ahead = (data.rows("validation") + data.rows("test")) / data.rows("train")
         split, latest = self.latest or (None, None)
         for refit, one in self.refits.items():
-            if one and refit.column is not None:
-                horizon = refit.horizon(data) + (ahead if refit.column == split else 0)
-                if found := judged(refit.data_from(data), one, horizon):
-                    yield refit.column, found
-        found = judged(data, latest, 2 * ahead) if latest else None
-        if split is not None and found and (found.drifts or found.rows >= ENOUGH_ROWS):
-            yield split, found
+            if one and (column := refit.column) is not None:
+                horizon = refit.horizon(data) + (ahead if column == split else 0)
+                targets, rows = tested(refit.data_from(data), one), len(refit.held)
+                found[column] = later_dates(targets, rows, *calibration, horizon)
+                growths[column] = growth(targets, rows, torch.from_numpy(refit.calendar(data)))
+        if split is not None and latest:
+            last = later_dates(tested(data, latest), data.rows("test"), *calibration, 2 * ahead)
+            if last and (last.drifts or last.rows >= ENOUGH_ROWS):
+                found[split] = last
+        return {at: one._replace(growth=growths.get(at, 0.0)) for at, one in found.items() if one}
 
     def tempered_if_needed(self) -> "HeldOut":
         """Add a temperature if it lowers the cross-fitted NLL by more than a standard error."""

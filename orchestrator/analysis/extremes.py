@@ -14,6 +14,7 @@ from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.scores import ScoresByMethod
 from orchestrator.analysis.skill import outlying_errors, outlying_losses
 from orchestrator.conditions import CLEAN, SECOND_TEST, VALIDATION, Condition
+from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, default_method
 
 # Outliers are reported if they add this many nats to the NLL, and more than all other rows add.
@@ -46,8 +47,8 @@ def outliers(predictions: StoredPredictions, by_method: ScoresByMethod) -> Itera
 
 def temperatures(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
     for method in (name for name in by_method if METHODS[name].tempers):
-        temperature = predictions.temperature(method, len(predictions.members))
-        label = METHODS[method].label
+        held, label = predictions.calibrating(method), METHODS[method].label
+        members, targets, temperature = held.members, held.targets, held.temperature
         assert temperature
         if warning := bound_warning(temperature):
             yield Finding(
@@ -57,18 +58,17 @@ def temperatures(predictions: StoredPredictions, by_method: ScoresByMethod) -> I
                 "method without a temperature.",
                 (method,),
             )
-        members, targets = predictions.on_validation(method), predictions.targets[VALIDATION]
         outlying = outlying_losses(-mean_of(members).log_prob(targets), predictions.likelihood)
         if not 0 < outlying.sum() <= max(FEW_ROWS, FEW_SHARE * len(outlying)):
             continue
-        others = targets[~outlying], predictions.samples[VALIDATION][~outlying]
+        others = targets[~outlying], held.data.sample("validation")[~outlying]
         without = fit_temperature([one[~outlying] for one in members], *others)
         if temperature > TEMPERATURE_FACTOR * without:
             yield Finding(
                 "outlier",
-                f"{_subject(predictions, VALIDATION, outlying)} the temperature of {label}: it is "
+                f"{_subject(held.data, VALIDATION, outlying)} the temperature of {label}: it is "
                 f"{temperature:.3g}, and the other rows give {without:.3g}.",
-                "Look for faulty validation rows, or raise data.validation_fraction.",
+                "Look for faulty inputs or targets in those rows.",
                 (method,),
             )
 
@@ -77,19 +77,16 @@ def conformal_width(predictions: StoredPredictions, by_method: ScoresByMethod) -
     """Check for a threshold set by an outlier: with few rows it is nearly their largest score."""
     if predictions.likelihood.predictive.discrete or VALIDATION not in predictions.targets:
         return
-    method, targets = default_method(list(by_method)), predictions.targets[VALIDATION]
-    temperature = predictions.temperature(method, len(predictions.members))
-    held = mean_of(predictions.on_validation(method), temperature)
-    limit = conformal.threshold(held, targets, predictions.plan.experiment.evaluate.coverage)
-    scores = held.conformal_scores(targets)
+    held = predictions.calibrating(method := default_method(list(by_method)))
+    limit = conformal.quantile(scores := held.scores.conformal, held.evaluate.coverage)
     # An interval within 3 deviations is not wide, however small the usual error is.
     if limit and limit > max(THRESHOLD_FACTOR * float(scores.median()), 3):
         yield Finding(
             "outlier",
-            f"{_subject(predictions, VALIDATION, scores >= limit)} the conformal intervals of "
+            f"{_subject(held.data, VALIDATION, scores >= limit)} the conformal intervals of "
             f"{METHODS[method].label}: they reach {limit:.3g} standard deviations each way, and "
             f"the median row is off by {scores.median():.2g}.",
-            "Look for faulty validation rows, or raise data.validation_fraction.",
+            "Look for faulty inputs or targets in those rows.",
         )
 
 
@@ -110,8 +107,8 @@ def _nll_finding(
         return None
     added, label, rows = max(affected, key=lambda one: one[0])
     return (
-        f"{_subject(predictions, condition, rows)} the NLL of {len(affected)} method(s), adding "
-        f"{added:.3g} to that of {label}."
+        f"{_subject(predictions.data, condition, rows)} the NLL of {len(affected)} method(s), "
+        f"adding {added:.3g} to that of {label}."
     )
 
 
@@ -124,22 +121,22 @@ def _rmse_finding(
         whole, rest = squared.mean().sqrt(), squared[~rows].mean().sqrt()
         if whole > RMSE_FACTOR * rest:
             return (
-                f"{_subject(predictions, condition, rows)} the RMSE of {METHODS[method].label}: "
-                f"it is {whole:.3g}, and {rest:.3g} on the other rows."
+                f"{_subject(predictions.data, condition, rows)} the RMSE of "
+                f"{METHODS[method].label}: it is {whole:.3g}, and {rest:.3g} on the other rows."
             )
     return None
 
 
-def _subject(predictions: StoredPredictions, condition: Condition, rows: Tensor) -> str:
+def _subject(data: Dataset, condition: Condition, rows: Tensor) -> str:
     """Return the start of a sentence, such as "1 of 90 test targets (line 7) decides"."""
-    data, split = predictions.data, condition.split("test")
+    split = condition.split("test")
     found, positions = rows.nonzero().flatten().tolist(), data.positions(split)
     if positions is None:
         shown = [place_of(data, split, row) for row in found]
     else:
-        names, cells = predictions.likelihood.target_names, positions[rows].tolist()
+        names, cells = data.likelihood.target_names, positions[rows].tolist()
         shown = [f"{names[at]!r} in {place_of(data, split, row)}" for row, at in cells]
     return (
-        f"{len(found):,} of {len(rows):,} {TEST_SETS.get(condition, 'validation')} targets "
+        f"{len(found):,} of {len(rows):,} {TEST_SETS.get(condition, 'held-out')} targets "
         f"({listed(shown)}) {'decides' if len(found) == 1 else 'decide'}"
     )

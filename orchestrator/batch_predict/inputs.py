@@ -75,7 +75,7 @@ def _table(
     ending: deque[pd.DataFrame] = deque(maxlen=2)
     with error_context(path):
         reading = ReadOptions(options.encoding, options.sheet, "--", keep_empty=True)
-        file, numeric = TableFile(path, form.names, reading), form.names_of(Numeric)
+        file, numeric = TableFile(path, form.required.names, reading), form.names_of(Numeric)
         for frame, kept in file.chunks_with_copies(rows, [*form.identifiers, *keep]):
             present = {str(name).casefold() for name in kept}
             if absent := [name for name in keep if name.casefold() not in present]:

@@ -117,6 +117,11 @@ class Dataset(ABC):
         return False
 
     @property
+    def exported_preprocessing(self) -> Preprocessing:
+        """How a predictor reads its inputs."""
+        return self.preprocessing
+
+    @property
     def cautions(self) -> Sequence[tuple[str, str]]:
         """Warnings about the data that affect the scores, each with its remedy."""
         return ()

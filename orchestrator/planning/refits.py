@@ -6,13 +6,12 @@ of a column of dates, to show whether bounds hold for later ones.
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from members.data.preprocessing.columns import Date
-from members.data.preprocessing.training_range import TrainingRange
 from members.evaluation.calibration.conformal import least_rows
 from members.likelihoods import Predictive
 from members.seeds import derive_seed
@@ -30,6 +29,8 @@ BLOCK_SHARE, MOST_BLOCKS = 0.15, 3
 # A backtest holds out this share of the rows, and scores at most so many of them.
 LATEST_SHARE, MOST_TESTED = 0.25, 4000
 MOST_BACKTESTS = 3
+# Columns of dates that correlate this strongly, as an order's and its delivery's do, move together.
+TOGETHER = 0.9
 # A random fold trains on fewer rows than the predictor, so its errors are larger: by about this
 # share for a table of up to this many training rows, and less with the cube root of more.
 PESSIMISM, SMALL_ROWS = 0.08, 100
@@ -37,9 +38,10 @@ PESSIMISM, SMALL_ROWS = 0.08, 100
 
 @dataclass(frozen=True, eq=False)
 class Refit:
-    """`trained` and `held` are rows of the training split. A backtest has its input's `column`.
+    """`trained` and `held` are rows of the training split.
 
-    `shrinkage` turns the size of its errors into that of the predictor's.
+    `shrinkage` turns the size of its errors into that of the predictor's. A backtest has its
+    input's `column`. It also predicts some `earlier` rows, which it trained on, to find a trend.
     """
 
     name: str
@@ -47,19 +49,28 @@ class Refit:
     held: Rows
     column: int | None = None
     shrinkage: float = 1.0
+    earlier: Rows = field(default_factory=lambda: np.arange(0))
+
+    @property
+    def predicted(self) -> Rows:
+        return np.concatenate([self.held, self.earlier])
 
     def data_from(self, data: Dataset) -> TableData:
-        """Return data whose test split is `held`. Rows repeat, so that epochs keep their steps."""
+        """Return data whose test split is `predicted`. Rows repeat, so epochs keep their steps.
+
+        In a backtest, the `earlier` rows get the last time that was trained on, as later dates do.
+        """
         assert isinstance(data, TableData)
         found = data.resplit(
             train={"train": np.resize(self.trained, data.rows("train"))},
             validation={"validation": np.arange(data.rows("validation"))},
-            test={"train": self.held},
+            test={"train": self.predicted},
         )
-        column = None if self.column is None else data.preprocessing.columns[self.column]
-        if self.column is not None and isinstance(column, Date) and column.clamped:
-            times = time_feature(found, self.column, "test")
-            times[:] = time_feature(found, self.column).max()
+        for at in () if self.column is None else _moving_with(data, self.column):
+            times, last = time_feature(found, at, "test"), time_feature(found, at).max()
+            times[len(self.held) :] = last
+            if isinstance(column := data.preprocessing.columns[at], Date) and column.clamped:
+                times[:] = times.clip(max=last)
         return found
 
     def horizon(self, data: Dataset) -> float:
@@ -67,6 +78,17 @@ class Refit:
         assert isinstance(data, TableData) and self.column is not None
         times = time_feature(data, self.column)
         return float((times.max() - times[self.trained].max()) / np.ptp(times))
+
+    def calendar(self, data: Dataset) -> np.ndarray:
+        """Return the features of a backtest's column for `predicted`, such as the season.
+
+        The first is the time, in widths of its range.
+        """
+        assert isinstance(data, TableData) and self.column is not None
+        features = data.splits["train"][0][:, data.preprocessing.spans[self.column]]
+        found = features[self.predicted].astype(np.float64)
+        found[:, 0] /= np.ptp(features[:, 0])
+        return found
 
 
 def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
@@ -103,9 +125,8 @@ def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
             generator.permutation(np.flatnonzero(one)) for one in (~is_latest, is_latest)
         )
         if len(held) >= least:
-            found.append(
-                Refit(f"latest-{column}", trained, _by(groups, held[:MOST_TESTED]), column)
-            )
+            held, earlier = (_by(groups, one[:MOST_TESTED]) for one in (held, trained))
+            found.append(Refit(f"latest-{column}", trained, held, column, earlier=earlier))
     return found
 
 
@@ -115,7 +136,7 @@ def refit_basis(
     """Return what a refit's prediction depends on, to detect when it is out of date."""
     phase = METHODS[method].phase.name
     return {
-        "rows": digest_of(refit.held),
+        "rows": digest_of(refit.predicted),
         "posteriors": [folder.checksum(member, phase) for member in members],
         "draws": [plan.draws(method), plan.scale(method), plan.experiment.swag.window],
     }
@@ -134,8 +155,8 @@ def stored_refits(
 
 
 def time_feature(data: TableData, column: int, split: str = "train") -> np.ndarray:
-    """Return a view of the feature that grows with that column."""
-    return data.splits[split][0][:, TrainingRange(data.preprocessing).features[column]]
+    """Return a view of the feature that grows with that column, which is its first."""
+    return data.splits[split][0][:, data.preprocessing.spans[column].start]
 
 
 def split_column(data: Dataset, time: str | None) -> int | None:
@@ -153,6 +174,14 @@ def _columns_of_time(data: TableData, time: str | None) -> Iterator[int]:
     # A column of times of day alone spans little more than one day.
     dates = [(one.high, at) for at, one in columns if isinstance(one, Date) and one.high > 2]
     yield from (at for _, at in sorted(dates, reverse=True) if at != named)
+
+
+def _moving_with(data: TableData, column: int) -> list[int]:
+    """Return that column, and the columns of dates that rise with it."""
+    columns, times = data.preprocessing.columns, time_feature(data, column)
+    dates = (at for at, one in enumerate(columns) if isinstance(one, Date) and at != column)
+    together = (at for at in dates if np.corrcoef(times, time_feature(data, at))[0, 1] > TOGETHER)
+    return [column, *together]
 
 
 def _by(groups: Rows, rows: Rows) -> Rows:

@@ -21,7 +21,8 @@ def on_later_dates(analysis: Analysis, found: dict[str, Entry], method: str) -> 
     regions = "intervals" if is_regression else "sets"
     for one in analysis["methods"][method].get("later_dates", ()):
         ahead = f", for up to {one['horizon']:.0%} of the time that training spans"
-        if not one["drifts"]:
+        has_trend = one.get("growth") and one["slack"] is not None
+        if not (one["drifts"] or has_trend):
             outcome = f"later dates keep their {regions}{ahead}"
         elif one["slack"] is not None:
             outcome = f"an export marks later dates, and widens their {regions}{ahead}"
@@ -31,6 +32,7 @@ def on_later_dates(analysis: Analysis, found: dict[str, Entry], method: str) -> 
         sentences.append(
             f"On the latest {one['rows']:,} rows by '{one['column']}', when trained only on "
             f"earlier ones, its {100 * analysis['level']:g}% {regions} held "
-            f"{'only ' if one['drifts'] else ''}{one['coverage']:.0%}, so {outcome}."
+            f"{'only ' if one['drifts'] else ''}{one['coverage']:.0%}"
+            f"{'. The training rows show a trend over time' if has_trend else ''}, so {outcome}."
         )
     return sentences

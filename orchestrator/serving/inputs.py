@@ -46,6 +46,7 @@ class Reader:
         self.most_rows = min(chunk_rows(bundle), MOST_TEXTS) if is_text else chunk_rows(bundle)
         self.identifiers = list(form.identifiers) if isinstance(form, TableFormat) else []
         self._names = form.names if isinstance(form, TableFormat) else []
+        self._defaults = form.defaults if isinstance(form, TableFormat) else {}
         self._known = {*self.identifiers, *self._names}
         self._by_folded = {name.casefold(): name for name in [*self.identifiers, *self._names]}
 
@@ -114,7 +115,8 @@ class Reader:
         if not self._known <= item.keys():
             others = (key for key in item if key not in self._known)
             matched = {self._by_folded.get(column_name(key).casefold()): key for key in others}
-            item = {name: item[key] for name, key in matched.items() if name} | item
+            renamed = {name: item[key] for name, key in matched.items() if name}
+            item = self._defaults | renamed | item
         if missing := [name for name in names if name not in item]:
             raise InputError(
                 f"row {at}: it lacks the column(s) {', '.join(missing[:30])}; an empty cell is null"

@@ -29,7 +29,7 @@ def example(reader: Reader) -> dict[str, list[Any]]:
         return {reader.key: [base64.b64encode(file.getvalue()).decode()]}
     if isinstance(form, TextFormat):
         return {reader.key: ["A text" if len(form.names) == 1 else ["A text", "Another"]]}
-    return {reader.key: [{one.name: _usual_value(one) for one in form.columns}]}
+    return {reader.key: [{one.name: _usual_value(one) for one in form.required.columns}]}
 
 
 def predict_operation(
@@ -70,7 +70,7 @@ def _input(reader: Reader) -> Schema:
         return (_TEXT if len(form.names) == 1 else pair) | {"title": " and ".join(form.names)}
     cells = dict.fromkeys(form.identifiers, _IDENTIFIER)
     cells |= {one.name: _cell(one) for one in form.columns}
-    return _object(cells) | {"required": form.names}
+    return _object(cells) | {"required": form.required.names}
 
 
 def _cell(column: Column) -> Schema:

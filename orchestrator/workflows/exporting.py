@@ -150,7 +150,7 @@ def export_predictor(
 
 def stored_values_note(form: TableFormat, bundle: Bundle) -> str:
     """Say of which text columns a predictor stores values, and how many of each."""
-    texts = (column for column in form.columns if isinstance(column, Text))
+    texts = (c for c in form.columns if isinstance(c, Text) and form.defaults.get(c.name) != "")
     counts = {one.name: sum(not _NO_VALUE.fullmatch(n) for n in one.categories) for one in texts}
     if bundle.likelihood.task == "classification":
         counts[bundle.about.get("target") or "the target"] = len(bundle.likelihood.classes)
@@ -237,9 +237,8 @@ def _write_weights(
         "run": folder.record.get("id"),
         "target": plan.experiment.data.target,
     }
-    return Bundle(
-        plan.network, data.preprocessing, data.likelihood, stored, about, shares, base=base_name
-    )
+    form = data.exported_preprocessing
+    return Bundle(plan.network, form, data.likelihood, stored, about, shares, base=base_name)
 
 
 def _sampled_by(method: str, plan: Plan, data: Dataset, model: nn.Module) -> list[str]:

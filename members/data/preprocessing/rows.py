@@ -1,14 +1,14 @@
 """Encode a few rows without pandas, whose overhead would be most of the time for one row."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.cells import category_of, number_of
+from members.data.preprocessing.cells import category_of, column_name, number_of
 from members.data.preprocessing.columns import Date, Numeric, Unseen
 from members.data.preprocessing.dates import iso_moments
 from members.data.preprocessing.missing import MissingCodes
@@ -27,10 +27,11 @@ class RowEncoder:
     # An earlier version's pickle lacks these.
     _missing: MissingCodes | None = None
     _has_commas = False
+    _defaults: Mapping[str, float | str] = {}
 
     def __init__(self, form: "TableFormat") -> None:
         self._missing, self._has_commas = form.missing_codes, form.decimal == ","
-        self._names, self._width = form.names, form.width
+        self._names, self._width, self._defaults = form.names, form.width, form.defaults
         placed = list(enumerate(zip(form.columns, form.spans, strict=True)))
         self._others = [
             (at, one, span) for at, (one, span) in placed if not isinstance(one, Numeric)
@@ -72,14 +73,17 @@ class RowEncoder:
                 dict(zip(names, row, strict=True)) for row in inputs.to_numpy(object).tolist()
             ]
         elif isinstance(inputs, np.ndarray):
-            fits = inputs.shape[1:] == (len(self._names),) and inputs.dtype.kind in "fiO"
-            return inputs.tolist() if fits and len(inputs) <= FEW_ROWS else None
+            fits = inputs.shape[1:] == (len(self._names) - len(self._defaults),)
+            if not fits or inputs.dtype.kind not in "fiO" or len(inputs) > FEW_ROWS:
+                return None
+            return [[*row, *self._defaults.values()] for row in inputs.tolist()]
         elif isinstance(inputs, Mapping):
             inputs = [inputs]
         if not isinstance(inputs, list) or not all(isinstance(row, Mapping) for row in inputs):
             return None
         try:
-            return [[row[name] for name in self._names] for row in inputs]
+            rows = (completed(row, self._names, self._defaults) for row in inputs)
+            return [[row[name] for name in self._names] for row in rows]
         except KeyError:
             return None
 
@@ -115,6 +119,16 @@ class RowEncoder:
         standard[empty & self._flagged] = 0
         out[:, self._features] = np.minimum(np.maximum(standard, -1e30), 1e30)
         out[:, self._flags] = empty[:, self._flagged]
+
+
+def completed(
+    row: Mapping[Any, Any], names: Collection[str], defaults: Mapping[str, Any]
+) -> Mapping[Any, Any]:
+    """Give a row each optional column: from its own key in another case, or else the default."""
+    if defaults.keys() <= row.keys():
+        return row
+    others = {column_name(key).casefold(): row[key] for key in row.keys() - names}
+    return {name: others.get(name.casefold(), one) for name, one in defaults.items()} | {**row}
 
 
 def _is_ambiguous(cell: object) -> bool:

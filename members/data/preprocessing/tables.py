@@ -1,7 +1,7 @@
 """Encode a table's columns as float features."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, Self
@@ -19,7 +19,7 @@ from members.data.preprocessing.cells import (
 from members.data.preprocessing.columns import Column, Date, Numeric, Text, Unseen, column_from
 from members.data.preprocessing.missing import MissingCodes, blanked
 from members.data.preprocessing.numbers import floats_of
-from members.data.preprocessing.rows import RowEncoder
+from members.data.preprocessing.rows import RowEncoder, completed
 from members.errors import InputError
 
 # Pickles of earlier versions look for `Numeric` and `Text` in this module.
@@ -39,6 +39,10 @@ class TableFormat:
     `identifiers` names the columns that were left out as row identifiers. `decimal_commas` is true
     if the training file had any decimal comma, and `decimal` is its mark if it showed just one.
     `missing` holds the codes that mean an empty cell.
+
+    In a predictor, the last columns may be ones that were constant in training, with the values
+    `constants`. They are optional. Their features show where a row differs, and the network does
+    not get them.
     """
 
     columns: Sequence[Column]
@@ -46,6 +50,7 @@ class TableFormat:
     decimal_commas: bool = False
     decimal: str | None = field(default=None, kw_only=True)
     missing: Sequence[float | str] = field(default=(), kw_only=True)
+    constants: Sequence[float | str] = field(default=(), kw_only=True)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
@@ -55,6 +60,18 @@ class TableFormat:
     @cached_property
     def missing_codes(self) -> MissingCodes | None:
         return MissingCodes(self.missing) if self.missing else None
+
+    @cached_property
+    def defaults(self) -> dict[str, float | str]:
+        """The optional columns, each with the value that it has if it is not given."""
+        return dict(zip(self.names[len(self.required.columns) :], self.constants, strict=True))
+
+    @property
+    def required(self) -> Self:
+        """The format of the network's inputs."""
+        if not self.constants:
+            return self
+        return replace(self, columns=self.columns[: -len(self.constants)], constants=())
 
     @property
     def names(self) -> list[str]:
@@ -79,7 +96,7 @@ class TableFormat:
     @cached_property
     def watched(self) -> dict[int, str]:
         """The column of each feature that is checked for drift. New rows always have new dates."""
-        pairs = zip(self.columns, self.spans, strict=True)
+        pairs = zip(self.required.columns, self.spans, strict=False)
         kept = [(one.name, span) for one, span in pairs if not isinstance(one, Date)]
         features = [(at, name) for name, span in kept for at in range(span.start, span.stop)]
         return dict(features[:MOST_WATCHED])
@@ -91,33 +108,44 @@ class TableFormat:
         """Select the format's columns by name, ignoring case. An array goes by position."""
         if isinstance(inputs, Tensor | np.ndarray):
             array = inputs.numpy(force=True) if isinstance(inputs, Tensor) else inputs
-            if array.ndim != 2 or array.shape[1] != len(self.columns):
+            names = self.required.names
+            if array.ndim != 2 or array.shape[1] != len(names):
                 raise InputError(
-                    f"an array must have a row an input and the columns {', '.join(self.names)}; "
+                    f"an array must have a row an input and the columns {', '.join(names)}; "
                     f"got the shape {list(array.shape)}"
                 )
-            return pd.DataFrame(array, columns=self.names)
+            return self._with_defaults(pd.DataFrame(array, columns=names))
         if isinstance(inputs, Mapping | pd.Series) and not any(map(np.ndim, dict(inputs).values())):
             inputs = [dict(inputs)]
+        names = self.names
+        if self.constants and isinstance(inputs, list):
+            inputs = [
+                completed(row, names, self.defaults) if isinstance(row, Mapping) else row
+                for row in inputs
+            ]
         try:
             frame = pd.DataFrame(inputs).rename(columns=column_name)
         except (TypeError, ValueError) as error:
             raise InputError(
                 f"give a DataFrame, a dict of columns or a list of dicts ({error})"
             ) from error
-        names, present = self.names, set(frame.columns)
+        present = set(frame.columns)
         absent = {name.casefold(): name for name in names if name not in present}
         others = present.difference(names)
         frame = frame.rename(columns={n: absent.get(n.casefold(), n) for n in others})
-        if missing := [name for name in names if name not in frame]:
+        if missing := [name for name in names if name not in frame and name not in self.defaults]:
             has = ", ".join(frame.columns[:30])
             raise InputError(
                 f"the table lacks the column(s) {', '.join(missing[:30])}; it has {has}"
             )
-        frame = frame[names]
+        frame = self._with_defaults(frame)[names]
         if len(repeated := frame.columns[frame.columns.duplicated()]):
             raise InputError(f"two columns are named '{repeated[0]}'")
         return frame
+
+    def _with_defaults(self, frame: pd.DataFrame) -> pd.DataFrame:
+        absent = {name: value for name, value in self.defaults.items() if name not in frame}
+        return pd.concat([frame, pd.DataFrame(absent, frame.index)], axis=1) if absent else frame
 
     def numbers(self, frame: pd.DataFrame) -> dict[str, NDArray[np.float64]]:
         """Return the numeric columns, with NaN for an empty cell. Raise on text or infinities."""

@@ -31,8 +31,9 @@ class TrainingRange:
         padded = [(one * most)[:most] for one in each]
         # Shaped (intervals, 4, columns).
         self._intervals = torch.tensor(padded).float().permute(1, 2, 0)
-        self._least, self._most = (torch.full((form.width,), end) for end in (-math.inf, math.inf))
-        for at, column in enumerate(form.columns):
+        width = form.required.width
+        self._least, self._most = (torch.full((width,), end) for end in (-math.inf, math.inf))
+        for at, column in enumerate(form.required.columns):
             if isinstance(column, Date) and column.clamped:
                 self._least[self.features[at]], self._most[self.features[at]] = each[at][0][:2]
         self._one_hot = {
@@ -42,7 +43,8 @@ class TrainingRange:
 
     def filled(self, encoded: Tensor) -> Tensor:
         """Return the network's inputs: the mean for an empty cell, and times within their range."""
-        return encoded.where(~encoded.isnan(), 0).maximum(self._least).minimum(self._most)
+        inputs = encoded[:, : len(self._least)]
+        return inputs.where(~inputs.isnan(), 0).maximum(self._least).minimum(self._most)
 
     def excess(self, encoded: Tensor) -> Tensor:
         """Return how far each row is beyond each column's range, in widths of that range.
@@ -65,8 +67,6 @@ class TrainingRange:
 
 def _measured(column: Column) -> int:
     """Return the place of the feature to measure, among the column's own."""
-    if isinstance(column, Date):
-        return list(column.parts).index("time")
     return column.quantities - 1 if isinstance(column, TargetEncoded) else 0
 
 

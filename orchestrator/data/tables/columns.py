@@ -11,10 +11,11 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import texts
-from members.data.preprocessing.columns import Column, Numeric, Text
+from members.data.preprocessing.columns import Column, Date, Numeric, Text
 from members.data.preprocessing.numbers import UNKNOWN
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
+from orchestrator.data.tables.constants import constant_of
 from orchestrator.data.tables.dates import DateHints, date_note, fit_date
 from orchestrator.data.tables.headers import UNNAMED
 from orchestrator.data.tables.outliers import coarse, scaled
@@ -57,15 +58,20 @@ def fit_columns(
     """Fit a format. Also return the training rows' out-of-fold target encodings, by column."""
     columns: list[Column] = []
     identifiers, constant, personal, cross_fitted = [], [], [], {}
+    # The columns in which all rows, or all but a few, are alike.
+    alike: list[tuple[pd.Series, Date | None]] = []
     for name in map(str, train):
         if name in encoding.dates:
             date = fit_date(train[name], encoding.dates[name], forecasts=name == encoding.time)
-            if date and not settings.EARLIER and is_sparse(pd.Series(date.moments(train[name]))):
+            if date is None or date.low == date.high:
+                constant.append(name)
+                alike.append((train[name], date))
+            elif not settings.EARLIER and is_sparse(pd.Series(date.moments(train[name]))):
                 personal.append(name)
-                continue
-            columns += [replace(date, clamped=not settings.EARLIER)] if date else []
-            notes += [date_note(train[name], date)] if date else []
-            constant += [] if date else [name]
+                alike.append((train[name], date))
+            else:
+                columns.append(replace(date, clamped=not settings.EARLIER))
+                notes.append(date_note(train[name], date))
             continue
         is_numeric, is_listed = name in encoding.numeric, name in encoding.categorical
         values = train[name] if is_numeric else texts(train[name]).rename(name)
@@ -77,9 +83,12 @@ def fit_columns(
         if not is_listed and _is_identifier(values, is_numeric):
             identifiers.append(name)
         elif _is_constant(values):
-            constant += [] if name.startswith(UNNAMED) else [name]
+            if not name.startswith(UNNAMED):
+                constant.append(name)
+                alike.append((values, None))
         elif is_personal:
             personal.append(name)
+            alike += [(values, None)] if is_numeric else []
         elif is_numeric:
             columns.append(_numeric(values, settings))
         elif encoding.signals is not None and values.nunique() > MOST_ONE_HOT:
@@ -105,7 +114,10 @@ def fit_columns(
         why = f" ({left}: identifiers, rare values, or alike in all training rows)" if left else ""
         raise InputError(f"no column is left to predict from{why}")
     copied = [name for name in personal if name not in {*encoding.numeric, *encoding.dates}]
-    return TableFormat(columns, [*identifiers, *copied]), cross_fitted
+    checked = [found for one in alike if (found := constant_of(*one, encoding.groups))]
+    columns += [column for column, _ in checked]
+    usual = [value for _, value in checked]
+    return TableFormat(columns, [*identifiers, *copied], constants=usual), cross_fitted
 
 
 def counts_rows(values: NDArray[np.float64]) -> bool:

@@ -19,7 +19,7 @@ class RowData(Dataset):
 
     splits: dict[str, Any]
     samples: dict[str, RowSample] = field(default_factory=dict, kw_only=True)
-    # For the held-out splits, each row's line in its file.
+    # Each row's line in its file. A table of texts has none for its training rows.
     places: dict[str, pd.Index] = field(default_factory=dict, kw_only=True)
 
     def values(self, split: str) -> Tensor:

@@ -111,7 +111,7 @@ def _last_year_around(years: NDArray[np.integer]) -> int:
 
 
 def fit_date(cells: pd.Series, hints: DateHints, forecasts: bool = False) -> Date | None:
-    """Return None if all cells are the same moment. `forecasts`: later rows are to be predicted."""
+    """Return None if all cells are empty. `forecasts`: later rows are to be predicted."""
     order, zone = hints.order, None
     last_year = None if hints.earlier else last_year_of(cells, order)
     clocks, zones = clocks_of(cells, order, ADVICE, last_year)
@@ -121,7 +121,7 @@ def fit_date(cells: pd.Series, hints: DateHints, forecasts: bool = False) -> Dat
         moments_of(cells, order, ADVICE, zone, last_year) if zone else pd.DatetimeIndex(clocks)
     )
     known = moments.dropna()
-    if known.nunique() < 2:
+    if known.empty:
         return None
     days = PARTS["time"](known)
     values = {part: of(known) for part, of in PARTS.items() if np.ptp(days) >= PERIODS.get(part, 0)}

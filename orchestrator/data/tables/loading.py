@@ -46,7 +46,7 @@ class TableData(RowData):
     """An encoded table. Each split is its features, and its labels or unscaled float64 targets.
 
     `hides_categories` is true if an earlier run's format had rare categories, which held-out rows
-    now get as unknown ones.
+    now get as unknown ones. `with_constants` is `preprocessing` and the constant columns.
     """
 
     KIND = "table"
@@ -54,6 +54,11 @@ class TableData(RowData):
     splits: dict[str, tuple[NDArray[np.float32], NDArray[Any]]]
     extremes: list[Caution]
     hides_categories: bool
+    with_constants: TableFormat
+
+    @property
+    def exported_preprocessing(self) -> TableFormat:
+        return self.with_constants
 
     @property
     def cautions(self) -> list[Caution]:
@@ -66,7 +71,7 @@ class TableData(RowData):
 
     def resplit(self, **parts: Mapping[str, Rows]) -> Self:
         """Return data with other splits. Each is made of some rows of today's, by their split."""
-        splits, samples = {}, {}
+        splits, samples, places = {}, {}, {}
         for name, sources in parts.items():
             each = [[one[rows] for one in self.splits[split]] for split, rows in sources.items()]
             features, values = map(np.concatenate, zip(*each, strict=True))
@@ -75,12 +80,15 @@ class TableData(RowData):
                 (self.samples[split].subset(rows), len(rows)) for split, rows in sources.items()
             ]
             samples[name] = RowSample.joined(chosen)
+            first, *others = (self.places[split][rows] for split, rows in sources.items())
+            places[name] = first.append(others)
         sizes = {name: len(values) for name, (_, values) in splits.items()}
-        return replace(self, splits=splits, samples=samples, sizes=sizes)
+        return replace(self, splits=splits, samples=samples, places=places, sizes=sizes)
 
     def describe(self) -> dict[str, Any]:
         """Of a target-encoded column's many categories, only the commonest are listed."""
         described = asdict(self.preprocessing)
+        del described["constants"]
         for column in described["columns"]:
             if column.pop("statistics", None):
                 column["categories"] = column["categories"][: column["one_hot"]]
@@ -109,7 +117,8 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     if not classes and settings.EARLIER and not settings.keep_outliers:
         train = as_trained_earlier(train, _by_target([train], target))
     truth, samples = train.targets(target, classes), {"train": train.sample()}
-    exact, fitted, cross_fitted = _fit_format(train, truth, names, categorical)
+    whole, fitted, cross_fitted = _fit_format(train, truth, names, categorical)
+    exact = whole.required
     form = anonymous(exact, fitted, samples["train"].groups)
     with table.error_context():
         likelihood = targets.likelihood_for(target, classes, truth, robust=not settings.EARLIER)
@@ -117,7 +126,7 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     numeric = [fitted[name] for name in form.names_of(Numeric)]
     numeric += [] if classes else _by_target([train], target)
     extremes = [one for values in numeric for one in caution_of(values)]
-    splits, places = {"train": (exact.encode(fitted), truth)}, {}
+    splits, places = {"train": (exact.encode(fitted), truth)}, {"train": fitted.index}
     for split, part in parts.items():
         features = encoded(form, inputs := part.inputs(form))
         splits[split], samples[split] = (features, part.targets(target, classes)), part.sample()
@@ -149,7 +158,9 @@ def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) ->
     )
     common = likelihood, (form.width,), form, sizes, digests, chosen, notes, splits
     rows: dict[str, Any] = {"drawn": drawn, "samples": samples, "places": places, "leaks": leaks}
-    return TableData(*common, extremes, hides, **rows)
+    every = [*form.columns, *whole.columns[len(form.columns) :]]
+    whole = replace(form, columns=every, constants=whole.constants)
+    return TableData(*common, extremes, hides, whole, **rows)
 
 
 def _by_target(parts: list[TableRows], target: targets.Target) -> list[pd.Series]:

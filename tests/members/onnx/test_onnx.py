@@ -174,7 +174,7 @@ def unusual_shops():
 def test_bounds_marks_and_abstention_agree_outside_training(tmp_path, likelihood):
     form = replace(EVERY_COLUMN, columns=[*EVERY_COLUMN.columns[:4], replace(DAY, clamped=True)])
     reach = [] if likelihood is CLASSES else [3.5]
-    options = {"bounds": Bounds(reach, {4: Later(100, 0.9, True, 0.25, 0.5)}), "abstain": 0.05}
+    options = {"bounds": Bounds(reach, {4: Later(100, 0.9, True, 0.25, 0.5, 4.0)}), "abstain": 0.05}
     options["risks"] = RiskCurve(100, [[1e9, 1.0, 0.01]])
     write_predictor(tmp_path, "mlp", form, likelihood, (2, 1), **options)
     content, rows = exported(tmp_path), unusual_shops()

@@ -1,5 +1,7 @@
 """Health checks on predictions whose faults are known, and on runs that have those faults."""
 
+import json
+import math
 import shutil
 from dataclasses import replace
 from types import SimpleNamespace
@@ -10,12 +12,12 @@ import pytest
 import torch
 
 from members import RegressionPrediction
-from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods import Categorical, Gaussian
 from members.likelihoods.averaging import mean_of
 from members.likelihoods.classification import from_logits
 from members.likelihoods.scores import PLAIN
 from orchestrator.analysis import extremes, health
+from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.analysis.scores import MethodScores
 from orchestrator.analysis.skill import Skill, skill_of
 from orchestrator.analysis.unlearned import left_out, unlearned
@@ -39,20 +41,26 @@ def run_of(targets, **methods):
     """Evidence and judgements from each method's members. The same rows validate and test."""
     is_classes = not targets.is_floating_point()
 
-    def temperature(name, size):
-        return fit_temperature(methods[name], targets) if METHODS[name].tempers else None
+    data = SimpleNamespace(
+        positions=lambda split: None,
+        rows_by_target=lambda split: [],
+        targets=lambda *_: targets,
+        sample=lambda split: PLAIN,
+    )
+
+    def calibrating(name):
+        return HeldOut(TINY.evaluate, data, methods[name], {}, None, bool(METHODS[name].tempers))
 
     predictions = SimpleNamespace(
         likelihood=Categorical("ab") if is_classes else Gaussian(),
         plan=SimpleNamespace(experiment=TINY),
         members=list(range(len(next(iter(methods.values()))))),
         targets=dict.fromkeys((CLEAN, VALIDATION), targets),
-        data=SimpleNamespace(positions=lambda split: None, rows_by_target=lambda split: []),
+        data=data,
         samples=dict.fromkeys((CLEAN, VALIDATION), PLAIN),
         spans=dict.fromkeys((CLEAN, VALIDATION), slice(0, len(targets))),
         scored=lambda name: (SimpleNamespace(prediction=one) for one in methods[name]),
-        on_validation=methods.get,
-        temperature=temperature,
+        calibrating=calibrating,
     )
     by_method = {}
     for name, members in methods.items():
@@ -167,6 +175,30 @@ def test_a_temperature_at_its_bound_is_found_and_two_rows_cannot_put_it_there(er
     run = run_of(errors, deep_ensemble_temp=[numbers(torch.zeros(100), std)])
     for found, text in zip(extremes.temperatures(*run), expected, strict=True):
         assert text in found.finding
+
+
+def test_confident_mistakes_are_found_if_they_decide_a_temperature():
+    labels = torch.arange(200) % 2
+    margins = torch.where(torch.arange(200) % 10 == 9, -2.0, 2.0)
+    margins[:2] = -60
+    run = run_of(labels, deep_ensemble_temp=[binary((2 * labels - 1) * margins)])
+    (found,) = extremes.temperatures(*run)
+    assert found.finding.startswith("2 of 200 held-out targets (position 0 and position 1) decide")
+    assert found.finding.endswith(f"the other rows give {2 / math.log(178 / 20):.3g}.")
+
+
+def test_outliers_are_sought_among_the_folds_too_and_named_by_their_lines(tmp_path):
+    """Of so few held-out rows, the worst is the threshold, and it is no validation row."""
+    table = birds(48).assign(set=["train"] * 32 + ["validation"] * 4 + ["test"] * 12)
+    table.loc[7, "grams"] = 1e6
+    experiment = on_table(tmp_path, table, target="grams", split_column="set")
+    settings = {
+        "ensemble": {"members": 1, "methods": ["multiswa"]},
+        "evaluate.calibration_rows": 99,
+    }
+    run_here(experiment.override(settings), tmp_path / "run")
+    findings = json.dumps(RunFolder(tmp_path / "run").read_analysis()["health"])
+    assert "held-out targets (line 9) decides the conformal intervals" in findings
 
 
 @pytest.mark.parametrize(("rows", "expected"), [(30, 1), (100, 0)])

@@ -1,17 +1,12 @@
 """Default exports of small, skewed and drifting tables, against the rows that come after them."""
 
 import json
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
-from members import Calibration, RegressionPrediction
-from members.likelihoods import Gaussian, SeveralTargets
 from multiswag import Experiment, MultiSWAGRegressor, Predictor, export, run
-from orchestrator.analysis.backtests import later_dates
 from orchestrator.planning.refits import refits_of
 from orchestrator.training.reuse import reuse_phases
 from orchestrator.workflows import running
@@ -109,29 +104,20 @@ def test_later_dates_are_marked_and_passed_on_after_a_drift(tmp_path, command, d
     assert found["lower"].isna().tolist() == found["abstain"].tolist() == [False, True]
 
 
-@pytest.mark.parametrize(
-    ("shifts", "expected"),
-    [
-        ([0], (0, 1, 0)),
-        ([0.1], (0, 0.1 / (0.1 + 200**-0.5), 0)),
-        ([0, 0, 0, 0, 0, 2], (1, 0.25, -1)),
-    ],
-)
-def test_a_slow_trend_shortens_the_horizon_and_no_target_hides_anothers_drift(shifts, expected):
-    """The predictions are standard normal, and each target's latest rows are shifted."""
-    errors = torch.special.ndtri((torch.arange(200).double() + 0.5) / 200)
-    truth, parts = torch.cat([errors + one for one in shifts]), [Gaussian()] * len(shifts)
-    tested = SimpleNamespace(
-        likelihood=SeveralTargets(list(map(str, range(len(shifts)))), parts),
-        targets=lambda *_: truth,
-        rows_by_target=lambda _: torch.arange(len(truth)).split(200),
-    )
-    ones = torch.ones(len(truth), 1).double()
-    prediction = RegressionPrediction(0 * ones, ones, ones[0])
-    calibration = Calibration(0.95, None, {}, by_target=[1.96] * len(shifts))
-    found = later_dates(tested, prediction, calibration, 400, 0.25)
-    slack = -1 if found.slack is None else found.slack
-    assert (int(found.drifts), found.horizon, slack) == pytest.approx(expected, rel=0.01)
+def test_a_slow_trend_widens_bounds_with_the_distance(tmp_path):
+    """Over training it adds 1.5 deviations, of which the latest quarter shows little."""
+    table = sales(800)
+    table["sold"] += 1.5 * np.arange(len(table)) / 800
+    table["delivered"] = table["day"] + pd.to_timedelta(np.arange(len(table)) % 3, "D")
+    settings = {"evaluate.calibration_rows": 0, "data.validation_fraction": 0.25}
+    predictor, results = exported(tmp_path, table[:800], **settings, **{"data.target": "sold"})
+    assert "show a trend over time, so an export marks" in results.attrs["verdict"]["text"]
+    growths = [
+        one.growth * table["sold"][:800].std() for one in predictor.bundle.bounds.later.values()
+    ]
+    assert growths == pytest.approx([1.5, 1.5], abs=0.5)
+    found = predictor.predict(late := table[1200:1560])
+    assert all(predictor.outside_training(found)) and held(found, late["sold"]) > 0.92
 
 
 def test_a_rare_regime_of_large_targets_is_learned(tmp_path):

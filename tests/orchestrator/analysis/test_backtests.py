@@ -1,0 +1,78 @@
+"""What a backtest makes of made-up errors, whose trend is known."""
+
+import math
+
+import pytest
+import torch
+
+from members import Calibration, RegressionPrediction
+from members.likelihoods.classification import from_logits
+from members.likelihoods.scores import PLAIN, Sample
+from orchestrator.analysis import backtests
+from orchestrator.analysis.backtests import growth, later_dates
+
+ROWS, LATEST = 4000, 1000
+# The latest rows come first. The season has one and a half cycles.
+TIME = torch.linspace(1, 0, ROWS).double()
+CALENDAR = torch.column_stack([TIME, (3 * math.pi * TIME).sin(), (3 * math.pi * TIME).cos()])
+
+
+def noise(seed=0):
+    return torch.randn(ROWS, generator=torch.Generator().manual_seed(seed)).double()
+
+
+def standard(truth, sample=PLAIN):
+    """The predictions are standard normal, and a unit of slack is two deviations."""
+    ones = torch.ones(len(truth), 1).double()
+    prediction = RegressionPrediction(0 * ones, ones, ones[0])
+    return backtests.Target(prediction, truth, 2 * ones[:, 0], torch.arange(len(truth)), sample)
+
+
+@pytest.mark.parametrize(
+    ("truth", "deviations"),
+    [
+        (noise(), 0),
+        (noise() + 0.25 * TIME, 0),
+        (noise() - TIME, 1),
+        (noise() + 1.5 * (TIME - 1), 1.5),
+        (noise() + CALENDAR[:, 2], 0),
+        (noise() * (0.5 + TIME), 1.96),
+        (noise() * (1.5 - TIME), 0),
+        (noise() * (0.5 + 0.5 * (torch.arange(ROWS) < LATEST)), 0),
+    ],
+    ids=["none", "slight", "fall", "rise", "season", "more noise", "less noise", "overfitted"],
+)
+def test_the_growth_is_how_far_a_bound_must_move_in_one_span(truth, deviations):
+    found = growth([standard(noise(1)), standard(truth)], LATEST, CALENDAR)
+    assert 2 * found == pytest.approx(deviations, rel=0.2)
+
+
+def test_the_growth_for_classes_is_that_of_the_log_odds():
+    logits = torch.column_stack([noise(1), torch.zeros(ROWS)])
+    found = []
+    for slope in (0, 1.5):
+        chance = (-logits[:, 0] + slope * (TIME - 0.5)).sigmoid()
+        labels = (torch.special.ndtr(noise()) < chance).long()
+        one = backtests.Target(
+            from_logits(logits), labels, torch.ones(ROWS), torch.arange(ROWS), PLAIN
+        )
+        found.append(growth([one], LATEST, CALENDAR))
+    assert found == pytest.approx([0, 1.5], rel=0.2)
+
+
+def test_noise_is_seldom_taken_for_a_trend_in_few_rows_or_few_groups():
+    groups = torch.arange(ROWS) // 50
+    few = [growth([standard(noise(seed)[::40])], 25, CALENDAR[::40]) for seed in range(200)]
+    grouped = [standard(noise(seed)[groups], Sample(None, groups)) for seed in range(100)]
+    assert sum(map(bool, few)) <= 6
+    assert sum(bool(growth([one], LATEST, CALENDAR)) for one in grouped) <= 4
+
+
+def test_no_target_hides_anothers_drift_and_only_the_latest_rows_are_judged():
+    is_latest = torch.arange(ROWS) < LATEST
+    steady, drifted = standard(noise() + 9 * ~is_latest), standard(noise() + 2 * is_latest)
+    calibration = Calibration(0.95, None, {}, by_target=[1.96] * 6)
+    found = later_dates([steady] * 6, LATEST, calibration, 400, 0.25)
+    assert (found.rows, found.drifts, found.horizon, found.slack) == (LATEST, False, 1, 0)
+    found = later_dates([*[steady] * 5, drifted], LATEST, calibration, 400, 0.25)
+    assert (found.drifts, found.horizon, found.slack) == (True, 0.25, None)
