@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from scipy.special import ndtri
+from scipy.special import stdtrit
 from torch import Tensor
 
 from members import Calibration
 from members.deploy.bounds import Later
 from members.evaluation.calibration import conformal
 from members.likelihoods import Predictive, SeveralTargets
-from members.likelihoods.scores import Z_95, Sample
+from members.likelihoods.scores import Z_95
 from orchestrator.data import Dataset
 
 # The latest rows have drifted if chance would give so low a coverage this seldom. A backtest trains
@@ -25,6 +25,8 @@ STEADY_HORIZON = 1.0
 # A trend counts if, over the time that training spans, it moves an end of an interval by this many
 # deviations, or a class's log odds by this much. A shift of 0.4 deviations leaves 93% of 95%.
 LEAST_TREND = 0.4
+# Rows that are close in time may err alike, so a slope must show across this many blocks of time.
+BLOCKS = 40
 
 
 class Target(NamedTuple):
@@ -34,7 +36,7 @@ class Target(NamedTuple):
     truth: Tensor
     slack_unit: Tensor
     rows: Tensor
-    sample: Sample
+    groups: Tensor | None
 
 
 def by_target(data: Dataset, prediction: Predictive) -> Iterator[Target]:
@@ -48,7 +50,7 @@ def by_target(data: Dataset, prediction: Predictive) -> Iterator[Target]:
         part, truth = likelihood.in_own_units(at, prediction[cells], targets[cells])
         own = likelihood.parts[at] if isinstance(likelihood, SeveralTargets) else likelihood
         rows = cells if positions is None else positions[cells, 0]
-        yield Target(part, truth, own.slack_unit(part), rows, data.sample("test")[cells])
+        yield Target(part, truth, own.slack_unit(part), rows, data.sample("test")[cells].groups)
 
 
 def later_dates(
@@ -83,14 +85,14 @@ def growth(targets: list[Target], latest: int, calendar: Tensor) -> float:
             errors = torch.nn.functional.one_hot(one.truth.long(), shares.shape[1]) - shares
             # This is one step of Newton's method for each class's log odds.
             errors = errors / (shares * (1 - shares)).mean(dim=0).clamp_min(1 / len(shares))
-            trend, unit = _slopes(errors, features, one.sample, chance).abs().max(), 1.0
+            trend, unit = _slopes(errors, features, one.groups, chance).abs().max(), 1.0
         else:
             errors = torch.special.ndtri(predicted.cdf(one.truth).clamp(1e-6, 1 - 1e-6))[:, None]
-            shift = _slopes(errors, features, one.sample, chance / 2)
+            shift = _slopes(errors, features, one.groups, chance / 2)
             sizes = _unexplained(errors, features).abs()
             # Rows that were trained on have smaller errors, which is no trend.
             features = torch.column_stack([features, one.rows < latest])
-            widening = _slopes(sizes / sizes.mean(), features, one.sample, chance / 2)
+            widening = _slopes(sizes / sizes.mean(), features, one.groups, chance / 2)
             trend = shift.abs() + Z_95 * widening.clamp_min(0)
             lower, upper = predicted.conformal_region(Z_95)
             reach = torch.maximum(upper - predicted.mean, predicted.mean - lower)
@@ -99,16 +101,26 @@ def growth(targets: list[Target], latest: int, calendar: Tensor) -> float:
     return max(found)
 
 
-def _slopes(values: Tensor, features: Tensor, sample: Sample, chance: float) -> Tensor:
+def _slopes(values: Tensor, features: Tensor, groups: Tensor | None, chance: float) -> Tensor:
     """Regress each column of `values` on the features, and return its slope in the first.
 
     It is 0 unless noise would give so steep a slope, in any column, less often than `chance`.
     """
     times = _unexplained(features[:, :1], features[:, 1:])
-    terms = times * _unexplained(values, features[:, 1:]) / times.square().mean().clamp_min(1e-12)
-    halves = [sample.unweighted().half_width(column) or math.inf for column in terms.T]
-    least = torch.tensor(halves) / Z_95 * -ndtri(chance / 2 / len(halves))
-    return (slopes := terms.mean(dim=0)).where(slopes.abs() > least, 0)
+    weights = times / times.square().mean().clamp_min(1e-12)
+    slopes, noise = (weights * values).mean(dim=0), weights * _unexplained(values, features)
+    time = features[:, 0].contiguous()
+    blocks = torch.searchsorted(time.sort().values, time) * BLOCKS // len(time)
+    for clusters in (blocks, torch.arange(len(time)) if groups is None else groups):
+        # This is the cluster-robust error, with Satterthwaite's degrees of freedom.
+        found, numbers = clusters.unique(return_inverse=True)
+        sums = noise.new_zeros(len(found), noise.shape[1]).index_add(0, numbers, noise)
+        error = sums.norm(dim=0) / len(time)
+        error *= math.sqrt(len(found) / max(len(found) - features.shape[1] - 1, 1))
+        shares = numbers.bincount(weights[:, 0].square())
+        freedom = max(float(shares.sum() ** 2 / shares.square().sum().clamp_min(1e-12)) - 1, 1)
+        slopes = slopes.where(slopes.abs() > error * -stdtrit(freedom, chance / 2 / len(error)), 0)
+    return slopes
 
 
 def _unexplained(values: Tensor, features: Tensor) -> Tensor:

@@ -259,8 +259,9 @@ def _equivalent(found: dict[str, Entry], analysis: Analysis) -> list[str]:
     ]
     gap = min((found[name].scores["nll"] - ours for name in ensembles), default=0)
     is_tie = needed.startswith("more") and 0 < gap <= NEGLIGIBLE
+    is_one = needed.split()[-1] == "1"
     tie = f", but at {members} the gap is too small to matter" if is_tie else ""
     return [
-        f"{kind} deep ensemble needs {needed} member{'' if needed == '1' else 's'} to match the "
+        f"{kind} deep ensemble needs {needed} member{'' if is_one else 's'} to match the "
         f"clean test NLL of {found[method].label} with {members}{tie}."
     ]

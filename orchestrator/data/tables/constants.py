@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import NO_NUMBER, texts
 from members.data.preprocessing.columns import Column, Date, Numeric, Text
+from members.redaction import redacted_settings
 from orchestrator.data.tables.rare_values import rare_values
 
 # A fraction that was stored as a float32 is off by less than this share.
@@ -18,8 +19,9 @@ SECOND = 1 / 86_400
 def constant_of(
     cells: pd.Series, date: Date | None, groups: NDArray[np.int64] | None
 ) -> tuple[Column, float | str] | None:
-    """Return a column that accepts only the usual value, and that value; None if it is private.
+    """Return a column that accepts only the usual value, and that value.
 
+    Return None if the value may not be stored: a rare one, an e-mail address or a secret.
     `cells` are floats for a column of numbers. `date` reads a column of dates.
     """
     name, is_numeric = str(cells.name), cells.dtype == np.float64
@@ -33,6 +35,8 @@ def constant_of(
         placeholders = texts(cells[spelt == ""])  # Such as the date 9999-12-31.
         return Text(name, sorted({"", *NO_NUMBER, *placeholders}), True), ""
     value = values[is_shared].mode()[0]
+    if redacted_settings(stored := {name: spelt[is_shared].mode()[0]}) != stored:
+        return None
     if date:
         moment = np.datetime64(value, "s")
         day = float(moment.astype(np.int64)) * SECOND

@@ -17,7 +17,8 @@ LEAST_SHARED = 5
 # A column of many values, most of whose rows share theirs with few others, probably names people.
 # One person may have several rows, so its categories need more.
 MANY_VALUES, FEW_ROWS, LEAST_IF_PERSONAL = 20, 10, 20
-_EMAIL = r"[^@\s]@[\w-]+\.\w"
+# An e-mail address, or a URL with a password.
+_PRIVATE = r"[^@\s]@[\w-]+\.\w|://[^\s/:]*:[^\s/@]*@"
 # A stored range is wider than the training rows' by about this share on each side.
 MARGIN = 0.02
 # Dates get a tenth of that, since the days after training's last are the ones that get predicted.
@@ -28,7 +29,7 @@ ENOUGH_TO_LEARN = 20
 
 
 def rare_values(values: pd.Series, groups: NDArray[np.int64] | None) -> set[str]:
-    """Return the categories that too few rows or groups share, and any e-mail addresses."""
+    """Return the categories that too few rows or groups share, and any that are private."""
     counts = values[values != ""].value_counts()
     is_personal = len(counts) > MANY_VALUES and 2 * counts[counts < FEW_ROWS].sum() > counts.sum()
     is_rare = counts < (LEAST_IF_PERSONAL if is_personal else LEAST_SHARED)
@@ -37,7 +38,7 @@ def rare_values(values: pd.Series, groups: NDArray[np.int64] | None) -> set[str]
         # A few groups are sites or batches rather than people.
         least = LEAST_SHARED if len(np.unique(groups)) > MANY_VALUES else 2
         is_rare |= holders.reindex(counts.index) < least
-    return {*counts.index[is_rare], *(one for one in counts.index if re.search(_EMAIL, one))}
+    return {*counts.index[is_rare], *(one for one in counts.index if re.search(_PRIVATE, one))}
 
 
 def is_sparse(values: pd.Series) -> bool:

@@ -7,7 +7,6 @@ import torch
 
 from members import Calibration, RegressionPrediction
 from members.likelihoods.classification import from_logits
-from members.likelihoods.scores import PLAIN, Sample
 from orchestrator.analysis import backtests
 from orchestrator.analysis.backtests import growth, later_dates
 
@@ -21,11 +20,11 @@ def noise(seed=0):
     return torch.randn(ROWS, generator=torch.Generator().manual_seed(seed)).double()
 
 
-def standard(truth, sample=PLAIN):
+def standard(truth, groups=None):
     """The predictions are standard normal, and a unit of slack is two deviations."""
     ones = torch.ones(len(truth), 1).double()
     prediction = RegressionPrediction(0 * ones, ones, ones[0])
-    return backtests.Target(prediction, truth, 2 * ones[:, 0], torch.arange(len(truth)), sample)
+    return backtests.Target(prediction, truth, 2 * ones[:, 0], torch.arange(len(truth)), groups)
 
 
 @pytest.mark.parametrize(
@@ -54,18 +53,21 @@ def test_the_growth_for_classes_is_that_of_the_log_odds():
         chance = (-logits[:, 0] + slope * (TIME - 0.5)).sigmoid()
         labels = (torch.special.ndtr(noise()) < chance).long()
         one = backtests.Target(
-            from_logits(logits), labels, torch.ones(ROWS), torch.arange(ROWS), PLAIN
+            from_logits(logits), labels, torch.ones(ROWS), torch.arange(ROWS), None
         )
         found.append(growth([one], LATEST, CALENDAR))
     assert found == pytest.approx([0, 1.5], rel=0.2)
 
 
-def test_noise_is_seldom_taken_for_a_trend_in_few_rows_or_few_groups():
-    groups = torch.arange(ROWS) // 50
+def test_noise_is_seldom_taken_for_a_trend_in_few_rows_few_groups_or_few_days():
+    groups = torch.arange(ROWS) // 200
     few = [growth([standard(noise(seed)[::40])], 25, CALENDAR[::40]) for seed in range(200)]
-    grouped = [standard(noise(seed)[groups], Sample(None, groups)) for seed in range(100)]
+    grouped = [standard(noise(seed)[groups], groups) for seed in range(100)]
     assert sum(map(bool, few)) <= 6
     assert sum(bool(growth([one], LATEST, CALENDAR)) for one in grouped) <= 4
+    days = torch.arange(ROWS) * 30 // ROWS
+    shocked = [standard((noise(seed)[days] + noise(seed + 100)) / 2**0.5) for seed in range(100)]
+    assert sum(bool(growth([one], LATEST, 1 - days[:, None].double() / 29)) for one in shocked) <= 4
 
 
 def test_no_target_hides_anothers_drift_and_only_the_latest_rows_are_judged():

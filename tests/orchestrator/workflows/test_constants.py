@@ -41,7 +41,9 @@ MARKS = [name if differs else "" for name, _, differs in CASES]
 
 def training():
     """Two rows have a bonus and an end, which is too few to learn from or to store."""
-    table = birds().assign(**USUAL, owner="ann@example.com")
+    table = birds().assign(**USUAL, owner="ann@example.com", api_key="sk-4f9a")
+    table["store"] = "host=db;password=hunter2"
+    table["mirror"] = ["postgres://ann:hunter2@db/birds", "none", "local"] * 30
     table.loc[[3, 4], ["bonus", "ended"]] = [[71234, "2023-05-06"], [81234, "2023-07-08"]]
     return table
 
@@ -57,7 +59,9 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def inputs(model):
     names = Predictor.load(model).bundle.preprocessing.required.names
-    return birds()[names].dropna().iloc[[0] * len(CASES)].reset_index(drop=True)
+    return (
+        birds().assign(mirror="local")[names].dropna().iloc[[0] * len(CASES)].reset_index(drop=True)
+    )
 
 
 @pytest.fixture(scope="module")
@@ -102,11 +106,13 @@ def test_predict_the_service_and_onnx_give_the_same_marks(model, inputs, changed
             assert np.isnan(lower).tolist() == list(map(bool, expected))
 
 
-def test_no_rare_value_is_stored_and_the_network_gets_no_constant(model, tmp_path):
+def test_no_secret_or_rare_value_is_stored_and_the_network_gets_no_constant(model, tmp_path):
     manifest = (model / "predictor.json").read_text()
-    assert not any(secret in manifest for secret in ("example.com", "71234", "2023-0"))
+    assert not any(
+        secret in manifest for secret in ("example.com", "sk-4f9a", "hunter2", "71234", "2023-0")
+    )
     assert len(json.loads(manifest)["preprocessing"]["table"]["constants"]) == len(USUAL)
-    tables = training(), birds()
+    tables = training().drop(columns="mirror"), birds()
     each = (on_table(tmp_path, one, target="grams", features="full") for one in tables)
     with_them, without = (running.prepare(one)[1].digests for one in each)
     assert with_them == without
