@@ -65,7 +65,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help="keeps the runs, and resumes")
     parser.add_argument("--kinds", nargs="+", choices=list(KINDS), default=list(KINDS))
-    parser.add_argument("--days", nargs="+", type=int, default=[600, 1500])
+    parser.add_argument("--days", nargs="+", type=int, default=[600])
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     given = parser.parse_args()
     cases = product(given.seeds, given.kinds, given.days)

@@ -38,7 +38,7 @@ class Later(NamedTuple):
 
     They held `coverage` of those `rows`. That speaks for dates up to `horizon` after training's, in
     widths of its range. If the rows have drifted, such dates get `slack`; None leaves them empty.
-    If the training rows show a trend, the slack is at least `growth` for each width.
+    So they do if the training rows show a trend, which adds `growth` for each width.
     """
 
     rows: int
@@ -81,6 +81,6 @@ class Bounds:
             is_tested = is_later & (excess <= later.horizon)
             slack = slack.where(~is_later, math.inf)
             if later.slack is not None:
-                slack = slack.where(~is_tested, (later.growth * size).clamp_min(later.slack))
+                slack = slack.where(~is_tested, later.slack + later.growth * size)
             marks = marks if later.drifts or later.growth else marks & ~is_tested
         return marks, slack.amax(dim=1)

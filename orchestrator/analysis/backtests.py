@@ -25,6 +25,8 @@ STEADY_HORIZON = 1.0
 # A trend counts if, over the time that training spans, it moves an end of an interval by this many
 # deviations, or a class's log odds by this much. A shift of 0.4 deviations leaves 93% of 95%.
 LEAST_TREND = 0.4
+# A trend is taken to keep its pace only until it has moved them by this much.
+MOST_TREND = 1.0
 # Rows that are close in time may err alike, so a slope must show across this many blocks of time.
 BLOCKS = 40
 
@@ -37,6 +39,13 @@ class Target(NamedTuple):
     slack_unit: Tensor
     rows: Tensor
     groups: Tensor | None
+
+
+class Trend(NamedTuple):
+    """How far bounds must move in each width of the time range: in deviations, and as slack."""
+
+    size: float = 0.0
+    growth: float = 0.0
 
 
 def by_target(data: Dataset, prediction: Predictive) -> Iterator[Target]:
@@ -54,7 +63,12 @@ def by_target(data: Dataset, prediction: Predictive) -> Iterator[Target]:
 
 
 def later_dates(
-    targets: list[Target], latest: int, calibration: Calibration, held_out: int, horizon: float
+    targets: list[Target],
+    latest: int,
+    calibration: Calibration,
+    held_out: int,
+    horizon: float,
+    trend: Trend,
 ) -> Later | None:
     """Test the bounds on the first `latest` rows, which are later than those that were trained on.
 
@@ -66,18 +80,19 @@ def later_dates(
         if (limit := calibration.of_target(at).limit) is not None and (one.rows < latest).any():
             slacks = one.prediction.slack_needed(limit, one.truth) / one.slack_unit
             slacks = slacks[one.rows < latest]
-            found.append(_judged(slacks, calibration.coverage, held_out, len(targets), horizon))
+            chance = CHANCE / len(targets)
+            found.append(_judged(slacks, calibration.coverage, held_out, chance, horizon, trend))
     return max(found, key=_harm, default=None)
 
 
-def growth(targets: list[Target], latest: int, calendar: Tensor) -> float:
-    """Return the slack that a trend calls for in each width of the time range, or 0 without one.
+def trend_of(targets: list[Target], latest: int, calendar: Tensor) -> Trend:
+    """Return the steepest trend among the targets, which is 0 if none counts.
 
     A slow trend hardly shows in the `latest` rows, but does in all of training's. Every row was
     predicted as if it had the same time, so a trend is a slope of the errors against the true time.
     `calendar` has that time, and then the features that must not pass for it, such as the season.
     """
-    found, chance = [0.0], CHANCE / len(targets)
+    found, chance = [Trend()], CHANCE / len(targets)
     for one in (one for one in targets if len(one.rows) > calendar.shape[1] + 2):
         features, predicted = calendar[one.rows], one.prediction
         if predicted.discrete:
@@ -97,8 +112,8 @@ def growth(targets: list[Target], latest: int, calendar: Tensor) -> float:
             lower, upper = predicted.conformal_region(Z_95)
             reach = torch.maximum(upper - predicted.mean, predicted.mean - lower)
             unit = float((reach / one.slack_unit).median()) / Z_95
-        found += [float(trend) * unit] if trend >= LEAST_TREND else []
-    return max(found)
+        found += [Trend(float(trend), float(trend) * unit)] if trend >= LEAST_TREND else []
+    return Trend(*map(max, zip(*found, strict=True)))
 
 
 def _slopes(values: Tensor, features: Tensor, groups: Tensor | None, chance: float) -> Tensor:
@@ -129,7 +144,9 @@ def _unexplained(values: Tensor, features: Tensor) -> Tensor:
     return values - design @ (torch.linalg.pinv(design) @ values.double())
 
 
-def _judged(slacks: Tensor, level: float, held_out: int, tests: int, horizon: float) -> Later:
+def _judged(
+    slacks: Tensor, level: float, held_out: int, chance: float, horizon: float, trend: Trend
+) -> Later:
     """`slacks` has the least slack at which each row's bounds would have held.
 
     A conformal threshold's own coverage has a Beta distribution (Vovk, 2012).
@@ -138,10 +155,13 @@ def _judged(slacks: Tensor, level: float, held_out: int, tests: int, horizon: fl
 
     rows, held, usual = len(slacks), int((slacks == 0).sum()), level * (1 - HANDICAP)
     coverage, shape = held / rows, ((held_out + 1) * usual, (held_out + 1) * (1 - usual))
-    if betabinom.cdf(held, rows, *shape) > CHANCE / tests:
-        return Later(rows, coverage, False, max(STEADY_HORIZON, horizon), 0.0)
+    drifts = bool(betabinom.cdf(held, rows, *shape) <= chance)
+    if not drifts and not trend.size:
+        return Later(rows, coverage, False, max(horizon, STEADY_HORIZON), 0.0)
+    if not drifts:
+        horizon = max(horizon, min(STEADY_HORIZON, MOST_TREND / trend.size))
     slack = conformal.quantile(slacks, level) if coverage >= level - LARGE_SHORTFALL else None
-    return Later(rows, coverage, True, horizon, slack)
+    return Later(rows, coverage, drifts, horizon, slack, trend.growth)
 
 
 def _harm(one: Later) -> tuple[float, ...]:

@@ -14,7 +14,7 @@ from members.deploy.bounds import Bounds, Later, reach_of
 from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
-from orchestrator.analysis.backtests import Target, by_target, growth, later_dates
+from orchestrator.analysis.backtests import Target, Trend, by_target, later_dates, trend_of
 from orchestrator.data import Dataset
 from orchestrator.data.tables.loading import TableData
 from orchestrator.planning.refits import Refit
@@ -120,7 +120,7 @@ class HeldOut:
 
     def _later(self) -> dict[int, Later]:
         """Return what is known of each column's later dates."""
-        data, found, growths = self.source, {}, {}
+        data, found, trends = self.source, {}, {}
         calibration = self.calibration, self.data.rows("validation")
 
         def tested(rows: Dataset, prediction: Predictive) -> list[Target]:
@@ -133,13 +133,14 @@ class HeldOut:
             if one and (column := refit.column) is not None:
                 horizon = refit.horizon(data) + (ahead if column == split else 0)
                 targets, rows = tested(refit.data_from(data), one), len(refit.held)
-                found[column] = later_dates(targets, rows, *calibration, horizon)
-                growths[column] = growth(targets, rows, torch.from_numpy(refit.calendar(data)))
+                trends[column] = trend_of(targets, rows, torch.from_numpy(refit.calendar(data)))
+                found[column] = later_dates(targets, rows, *calibration, horizon, trends[column])
         if split is not None and latest:
-            last = later_dates(tested(data, latest), data.rows("test"), *calibration, 2 * ahead)
+            targets, trend = tested(data, latest), trends.get(split, Trend())
+            last = later_dates(targets, data.rows("test"), *calibration, 2 * ahead, trend)
             if last and (last.drifts or last.rows >= ENOUGH_ROWS):
                 found[split] = last
-        return {at: one._replace(growth=growths.get(at, 0.0)) for at, one in found.items() if one}
+        return {column: one for column, one in found.items() if one}
 
     def tempered_if_needed(self) -> "HeldOut":
         """Add a temperature if it lowers the cross-fitted NLL by more than a standard error."""

@@ -21,7 +21,7 @@ def on_later_dates(analysis: Analysis, found: dict[str, Entry], method: str) -> 
     regions = "intervals" if is_regression else "sets"
     for one in analysis["methods"][method].get("later_dates", ()):
         ahead = f", for up to {one['horizon']:.0%} of the time that training spans"
-        has_trend = one.get("growth") and one["slack"] is not None
+        has_trend = bool(one.get("growth"))
         if not (one["drifts"] or has_trend):
             outcome = f"later dates keep their {regions}{ahead}"
         elif one["slack"] is not None:

@@ -76,7 +76,7 @@ def test_an_unknown_category_matters_less_the_more_rare_ones_training_had():
         (Later(99, 0.95, False, 1.0, 0.0), [True, False, False, True], [0, 0, 0, math.inf]),
         (Later(99, 0.85, True, 0.3, 0.7), [True, False, True, True], [0, 0, 0.7, math.inf]),
         (Later(99, 0.95, False, 1.0, 0.0, 2.0), [True, False, True, True], [0, 0, 0.4, math.inf]),
-        (Later(99, 0.85, True, 0.3, 0.7, 2.0), [True, False, True, True], [0, 0, 0.7, math.inf]),
+        (Later(99, 0.85, True, 0.3, 0.7, 2.0), [True, False, True, True], [0, 0, 1.1, math.inf]),
         (Later(99, 0.40, True, 0.3, None), [True, False, True, True], [0, 0, math.inf, math.inf]),
     ],
 )

@@ -8,12 +8,16 @@ import torch
 from members import Calibration, RegressionPrediction
 from members.likelihoods.classification import from_logits
 from orchestrator.analysis import backtests
-from orchestrator.analysis.backtests import growth, later_dates
+from orchestrator.analysis.backtests import Trend, later_dates, trend_of
 
 ROWS, LATEST = 4000, 1000
 # The latest rows come first. The season has one and a half cycles.
 TIME = torch.linspace(1, 0, ROWS).double()
 CALENDAR = torch.column_stack([TIME, (3 * math.pi * TIME).sin(), (3 * math.pi * TIME).cos()])
+
+
+def growth(*arguments):
+    return trend_of(*arguments).growth
 
 
 def noise(seed=0):
@@ -74,7 +78,15 @@ def test_no_target_hides_anothers_drift_and_only_the_latest_rows_are_judged():
     is_latest = torch.arange(ROWS) < LATEST
     steady, drifted = standard(noise() + 9 * ~is_latest), standard(noise() + 2 * is_latest)
     calibration = Calibration(0.95, None, {}, by_target=[1.96] * 6)
-    found = later_dates([steady] * 6, LATEST, calibration, 400, 0.25)
+    found = later_dates([steady] * 6, LATEST, calibration, 400, 0.25, Trend())
     assert (found.rows, found.drifts, found.horizon, found.slack) == (LATEST, False, 1, 0)
-    found = later_dates([*[steady] * 5, drifted], LATEST, calibration, 400, 0.25)
+    found = later_dates([*[steady] * 5, drifted], LATEST, calibration, 400, 0.25, Trend())
     assert (found.drifts, found.horizon, found.slack) == (True, 0.25, None)
+
+
+@pytest.mark.parametrize(("size", "horizon"), [(0.5, 1), (2, 0.5), (8, 0.25)])
+def test_a_trend_is_followed_for_one_deviation_or_as_far_as_was_tested(size, horizon):
+    target, calibration = standard(1.1 * noise()), Calibration(0.95, 1.96, {})
+    found = later_dates([target], ROWS, calibration, 400, 0.25, Trend(size, 0.3))
+    assert (found.drifts, found.horizon, found.growth) == (False, horizon, 0.3)
+    assert 2 * found.slack == pytest.approx(0.196, abs=0.07)
