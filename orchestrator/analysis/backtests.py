@@ -50,11 +50,8 @@ class Trend(NamedTuple):
 
 def by_target(data: Dataset, prediction: Predictive) -> Iterator[Target]:
     """Take apart a prediction of the test split."""
-    likelihood, targets, positions = (
-        data.likelihood,
-        data.targets("test", 1),
-        data.positions("test"),
-    )
+    likelihood, targets = data.likelihood, data.targets("test", 1)
+    positions = data.positions("test")
     for at, cells in enumerate(data.rows_by_target("test") or [torch.arange(len(targets))]):
         part, truth = likelihood.in_own_units(at, prediction[cells], targets[cells])
         own = likelihood.parts[at] if isinstance(likelihood, SeveralTargets) else likelihood
