@@ -5,6 +5,8 @@
 FROM python:3.11-slim-bookworm
 
 ARG RAY_VERSION=2.61.0
+# Add what your jobs need, as in s3,hf,lightning,optuna.
+ARG EXTRAS=s3
 
 # KubeRay starts Ray with bash, which the base has, and some of its probes call wget.
 # The cluster launcher copies files in with rsync, and its head reaches workers with ssh.
@@ -16,7 +18,7 @@ RUN apt-get update \
 # No virtual environment: the launcher's login shells reset PATH. Its autoscaler needs boto3 on AWS.
 WORKDIR /opt/multiswag
 COPY . .
-RUN pip install --no-cache-dir ".[s3]" "ray==${RAY_VERSION}" boto3
+RUN pip install --no-cache-dir ".[${EXTRAS}]" "ray==${RAY_VERSION}" boto3
 
 # The launcher mounts the token in ~/.ray as a file of its SSH user, whose id is usually 1000.
 RUN useradd --create-home --uid 1000 --shell /bin/bash ray \

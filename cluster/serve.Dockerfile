@@ -9,9 +9,9 @@ ARG RAY_VERSION=2.61.0
 # For GPUs, give https://pypi.org/simple.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
 
-# Some of KubeRay's probes call wget.
+# Some of KubeRay's probes call wget. On a GPU, PyTorch has Triton compile C at run time.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends wget \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev wget \
     && rm -rf /var/lib/apt/lists/*
 
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" torch torchvision
@@ -25,7 +25,11 @@ COPY --from=model --chown=1000 . /model
 ENV HOME=/home/ray \
     HF_HUB_OFFLINE=1 \
     RAY_USAGE_STATS_ENABLED=0 \
-    RAY_USAGE_STATS_REPORT_URL=disabled
+    RAY_USAGE_STATS_REPORT_URL=disabled \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
+
+# GKE mounts the GPU's driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 # By number, or Kubernetes cannot tell that it is not root.
 USER 1000

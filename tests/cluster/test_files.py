@@ -168,14 +168,15 @@ def test_the_image_gets_what_its_install_needs():
     admitted = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     assert {"pyproject.toml", PROJECT["project"]["readme"], *packages} <= set(admitted)
-    (extra,) = re.findall(r'"\.\[(\w+)\]"', DOCKERFILE)
-    assert extra in PROJECT["project"]["optional-dependencies"]
+    (extra,) = re.findall(r"^ARG EXTRAS=(.+)", DOCKERFILE, re.MULTILINE)
+    assert extra in PROJECT["project"]["optional-dependencies"] and '".[${EXTRAS}]"' in DOCKERFILE
 
 
-def test_the_image_has_tritons_compiler_and_finds_gkes_driver():
-    (packages,) = re.findall(r"apt-get install (.+)", DOCKERFILE)
+@pytest.mark.parametrize("name", ["Dockerfile", "serve.Dockerfile"])
+def test_each_image_has_tritons_compiler_and_finds_gkes_driver(name):
+    (packages,) = re.findall(r"apt-get install (.+)", text := (CLUSTER / name).read_text())
     assert {"gcc", "libc6-dev"} <= set(packages.split())
-    (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", DOCKERFILE, re.MULTILINE)
+    (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", text, re.MULTILINE)
     assert "/usr/local/nvidia/lib64" in path.split(":")
 
 

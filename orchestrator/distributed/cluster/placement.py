@@ -63,10 +63,12 @@ def shortage(request: WorkerResources, workers: int, nodes: Sequence[Node]) -> s
 def autoscaled_kinds() -> list[Node] | None:
     """Return the node types that an autoscaler can add, or None for a cluster of fixed size.
 
-    Ray has no API for this. KubeRay sets a variable, and the cluster launcher leaves its file.
+    Ray has no API for this. The cluster launcher leaves its file. KubeRay starts the head without
+    a monitor if it adds an autoscaler; from a worker's pod, one cannot be ruled out.
     """
     if "RAY_USAGE_STATS_KUBERAY_IN_USE" in os.environ:
-        return []
+        words = os.environ.get("KUBERAY_GEN_RAY_START_CMD", "").split()
+        return None if "--head" in words and "--no-monitor" not in words else []
     launched = Path.home() / "ray_bootstrap_config.yaml"
     config: dict[str, Any] = (launched.is_file() and yaml.safe_load(launched.read_bytes())) or {}
     return [

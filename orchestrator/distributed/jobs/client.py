@@ -10,7 +10,7 @@ import re
 import secrets
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import metadata
@@ -26,6 +26,7 @@ from ray.job_submission import JobSubmissionClient
 from rich.console import Console
 
 from members.errors import InputError, MultiswagError, error_context
+from members.networks import is_hugging_face
 from members.redaction import redacted_settings, was_redacted
 from members.usercode import Code
 from orchestrator.distributed.cluster.environment import variables
@@ -33,7 +34,7 @@ from orchestrator.distributed.cluster.joining import CONNECT_SECONDS, PACKAGES, 
 from orchestrator.distributed.jobs import download
 from orchestrator.distributed.jobs.download import PART_SECONDS
 from orchestrator.distributed.pool.failures import last_line
-from orchestrator.locations import file_name, is_uri, locate
+from orchestrator.locations import S3, file_name, is_uri, locate
 from orchestrator.settings import Experiment
 from orchestrator.store import archiving
 from orchestrator.version import __version__
@@ -102,7 +103,7 @@ class Jobs:
 
     def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
         """Send the package, the experiment and the user's own code. Data stays where it is."""
-        requirements = self._requirements()
+        requirements = self._requirements(extras_for(kind, experiment, storage or out))
         code = {}
         for key in ("model.name", "data.source", "train.function"):
             with error_context(key):
@@ -234,14 +235,18 @@ class Jobs:
                 metadata=labels,
             )
 
-    def _requirements(self) -> list[str]:
+    def _requirements(self, extras: Collection[str]) -> list[str]:
         """Check the cluster's Ray version, and return the requirements for the job to check."""
         listed = map(Requirement, metadata("multiswag").get_all("Requires-Dist") or ())
-        needed = {one.name: one for one in listed if not one.marker}
+        needed = {
+            one.name: one
+            for one in listed
+            if not one.marker or any(one.marker.evaluate({"extra": extra}) for extra in extras)
+        }
         theirs, ray = self._client._server_ray_version, needed["ray"].specifier
         if theirs and not ray.contains(theirs, prereleases=True):
             raise InputError(f"{self.address} runs Ray {theirs}, and multiswag needs Ray {ray}")
-        return [str(one) for one in needed.values() if one.name not in OPTIONAL_PACKAGES]
+        return [f"{n}{one.specifier}" for n, one in needed.items() if n not in OPTIONAL_PACKAGES]
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -267,6 +272,18 @@ class Jobs:
         except (RuntimeError, requests.RequestException) as error:
             last = last_line(error)
             raise MultiswagError(f"the Jobs API at {self.address} failed: {last:.300}") from error
+
+
+def extras_for(kind: str, experiment: Experiment, storage: str) -> list[str]:
+    """Return the extras of multiswag that a job is known to need."""
+    values = [storage, *experiment.flat().values()]
+    needs = {
+        "hf": is_hugging_face(experiment.model.name or ""),
+        "s3": any(str(value).startswith(S3) for value in values),
+        "optuna": kind == "tune" and experiment.tune.search == "optuna",
+        "tensorboard": bool(experiment.tracking.tensorboard),
+    }
+    return [extra for extra, is_needed in needs.items() if is_needed]
 
 
 def _is_web_address(address: str) -> bool:

@@ -94,3 +94,13 @@ def test_memory_limits_the_workers_on_any_cluster(room, kinds):
 def test_a_rank_beyond_every_nodes_memory_is_refused_before_training(room):
     with pytest.raises(InputError, match=r"^swag.rank: .*branchout"):
         room(int(70e9), [LAPTOP, SERVER])
+
+
+@pytest.mark.parametrize(
+    ("options", "kinds"),
+    [("--head  --block", None), ("--head  --no-monitor  --block", []), ("--address=h:6379", [])],
+)
+def test_a_kuberay_head_with_its_own_monitor_is_of_a_fixed_cluster(monkeypatch, options, kinds):
+    monkeypatch.setenv("RAY_USAGE_STATS_KUBERAY_IN_USE", "1")
+    monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", f"ray start {options}")
+    assert autoscaled_kinds() == kinds

@@ -6,12 +6,15 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from importlib.metadata import version
 
 import pytest
+from packaging.requirements import Requirement
 
-from orchestrator import job
+from orchestrator import Experiment, job
 from orchestrator.cli import jobs
 from orchestrator.distributed.cluster import runtime
+from orchestrator.distributed.jobs import client
 
 
 @pytest.fixture
@@ -64,6 +67,16 @@ def test_an_old_ray_or_another_server_is_named(command, server, monkeypatch, ans
     code, _, err = command("submit", "run", "demo", "--address", f"127.0.0.1:{server.server_port}")
     assert (code, err.count("\n")) == (2, 1)
     assert message in err
+
+
+def test_a_job_checks_the_extras_that_its_experiment_needs(server):
+    server.answer, orders = json.dumps({"ray_version": version("ray")}), []
+    connected = client.Jobs(f"127.0.0.1:{server.server_port}")
+    experiment = Experiment(model={"name": "hf:some/model"}, tune={"search": "optuna"})
+    for kind, given, storage in (("run", Experiment(), "r"), ("tune", experiment, "s3://b/r")):
+        orders.append(connected._requirements(client.extras_for(kind, given, storage)))
+    plain, more = ({Requirement(one).name for one in order} for order in orders)
+    assert more - plain == {"accelerate", "peft", "transformers", "optuna", "s3fs"}
 
 
 def test_windows_may_submit_since_ray_runs_elsewhere(command, server, monkeypatch):
