@@ -84,6 +84,12 @@ class StoredTensor:
         skipped = self.skipped + chosen.start * row.numel() * self.dtype.itemsize
         return replace(self, shape=torch.Size([len(chosen), *row]), skipped=skipped)
 
+    @property
+    def blocks(self) -> range:
+        """The bytes of the file that must be read to check these rows."""
+        last = math.ceil((self.skipped + self.nbytes) / self.block)
+        return self.span[self.skipped - self.skipped % self.block : last * self.block]
+
     def chunks(self, size: int) -> Iterator[memoryview]:
         """Read and check the blocks that hold these rows, and yield `size` bytes at a time."""
         end = self.skipped + self.nbytes
@@ -110,7 +116,38 @@ def loaded(tensor: Tensor | StoredTensor) -> Tensor:
 
 
 def all_loaded(tensors: Mapping[str, Tensor | StoredTensor]) -> Tensors:
-    return {name: loaded(tensor) for name, tensor in tensors.items()}
+    found = dict(each_loaded(tensors))
+    return {name: found[name] for name in tensors}
+
+
+def each_loaded(tensors: Mapping[str, Tensor | StoredTensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors in any order. Neighbours are read together, in one request to a store."""
+    stored = {n: one for n, one in tensors.items() if isinstance(one, StoredTensor) and one.nbytes}
+    yield from ((name, loaded(one)) for name, one in tensors.items() if name not in stored)
+    for names in _neighbours(stored):
+        first, last = stored[names[0]], stored[names[-1]]
+        if len(names) == 1:
+            yield names[0], loaded(first)
+            continue
+        with first.path.open("rb") as file:
+            file.seek(start := first.blocks.start)
+            part = FileInMemory(str(first.path), file.read(last.blocks.stop - start))
+        for name in names:
+            span = range(stored[name].span.start - start, stored[name].span.stop - start)
+            yield name, loaded(replace(stored[name], path=part, span=span))
+
+
+def _neighbours(tensors: Mapping[str, StoredTensor]) -> list[list[str]]:
+    """Group the tensors that follow each other in one file, up to `CHUNK_BYTES` in a group."""
+    groups: list[list[str]] = []
+    start, end = 0, None
+    for name, one in sorted(tensors.items(), key=lambda pair: pair[1].blocks.start):
+        if end != (id(one.path), one.blocks.start) or one.blocks.stop - start > CHUNK_BYTES:
+            groups.append([])
+            start = one.blocks.start
+        groups[-1].append(name)
+        end = id(one.path), one.blocks.stop
+    return groups
 
 
 def write_whole(path: Path, content: bytes) -> None:

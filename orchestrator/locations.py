@@ -18,7 +18,7 @@ from members.redaction import redacted_settings, was_redacted
 
 Location = Path | UPath
 Address = str | os.PathLike[str] | UPath
-_S3 = ("s3://", "s3a://")
+S3 = ("s3://", "s3a://")
 _WEB = ("http://", "https://")
 # An upload holds a few parts in memory. S3 takes 10,000 parts, so a file may have 167 GB.
 UPLOAD_PART_BYTES = 2**24
@@ -50,7 +50,7 @@ def is_file(address: str) -> bool:
 
 def check_installed(address: Address) -> None:
     """Raise for an S3 URI if the optional S3 client is missing."""
-    if str(address).startswith(_S3) and not find_spec("s3fs"):
+    if str(address).startswith(S3) and not find_spec("s3fs"):
         raise InputError(f"{address}: s3fs is not installed; run `pip install s3fs`")
 
 
@@ -68,8 +68,9 @@ def locate(address: Address) -> Location:
     try:
         # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
         options: dict[str, Any] = {}
-        if str(address).startswith(_S3):
-            options["default_cache_type"] = "none"
+        if str(address).startswith(S3):
+            # Cloudflare R2 refuses an upload whose parts differ in size.
+            options |= {"default_cache_type": "none", "fixed_upload_size": True}
         elif str(address).startswith(_WEB) and "?" in str(address):
             # A signature covers the URL as it is spelt, so the client must not quote it anew.
             address, options["encoded"] = quote(str(address), safe=string.punctuation), True
@@ -194,11 +195,15 @@ def creating(location: Location) -> Iterator[IO[bytes]]:
             with files.writing(location) as file:
                 yield file
             return
+        file = location.fs.open(location.path, "wb", block_size=UPLOAD_PART_BYTES)
         try:
-            with location.fs.open(location.path, "wb", block_size=UPLOAD_PART_BYTES) as file:
-                yield file
+            yield file
+            file.close()
         except BaseException:
-            with suppress(Exception):
+            with suppress(Exception):  # Closing would publish it, so it must count as closed.
+                file.closed = True
+                file.discard()
+            with suppress(Exception):  # Some stores show a file from the moment that it is opened.
                 location.fs.rm_file(location.path)
             raise
 

@@ -37,10 +37,12 @@ class StoredPosterior:
         """
         lazy = self.lazy
         mean, variance, deviations = dict(lazy.mean), {}, {}
-        for name, columns in lazy.deviations.items():
-            recent = files.loaded(columns[:snapshots])
+        mean |= all_loaded({name: mean[name] for name in lazy.deviations})
+        recents = all_loaded({name: one[:snapshots] for name, one in lazy.deviations.items()})
+        for name in lazy.deviations:
+            recent = recents.pop(name)
             shift = recent.mean(dim=0)
-            mean[name], deviations[name] = files.loaded(mean[name]) + shift, recent - shift
+            mean[name], deviations[name] = mean[name] + shift, recent - shift
             variance[name] = deviations[name].abs().square().mean(dim=0)
         return type(self)(
             replace(lazy, snapshots=snapshots, mean=mean, variance=variance, deviations=deviations)
@@ -56,7 +58,8 @@ class StoredPosterior:
     def column(self, index: int) -> Tensors:
         """Read one snapshot's deviation from the mean."""
         columns = self.lazy.deviations
-        return {name: files.loaded(columns[name][index : index + 1])[0] for name in columns}
+        found = all_loaded({name: one[index : index + 1] for name, one in columns.items()})
+        return {name: one[0] for name, one in found.items()}
 
     def last(self) -> Tensors:
         """Read the final weights of training, if they were kept."""

@@ -9,7 +9,7 @@ import torch
 from members.evaluation import resampling
 from members.evaluation.calibration.temperature import is_flawless
 from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean, nll_of_draws
-from members.files import loaded
+from members.files import each_loaded
 from members.likelihoods.averaging import Average, mean_of
 from orchestrator.analysis import coverage, extremes
 from orchestrator.analysis.finding import NEGLIGIBLE, Finding, listed
@@ -67,8 +67,9 @@ def _little_movement(
         return
     stored = predictions.folder.open_posterior(predictions.members[0], SWAG).lazy
     with with_retrain_advice():
-        spread = sum(float(loaded(variance).sum()) for variance in stored.variance.values())
-        size = sum(float(loaded(stored.mean[name]).abs().square().sum()) for name in stored.sampled)
+        spread = sum(float(variance.sum()) for _, variance in each_loaded(stored.variance))
+        means = each_loaded({name: stored.mean[name] for name in stored.sampled})
+        size = sum(float(mean.abs().square().sum()) for _, mean in means)
     if stored.variance and (movement := math.sqrt(spread / (size or 1))) < LEAST_MOVEMENT:
         lr = predictions.plan.experiment.swag.lr
         yield Finding(
