@@ -15,7 +15,6 @@ from orchestrator.data.tables import parquet
 from orchestrator.data.tables.delimited import DelimitedText
 from orchestrator.data.tables.headers import column_names, find_header
 from orchestrator.data.tables.records import DataRows, RowSource
-from orchestrator.data.tables.workbooks import Worksheet
 from orchestrator.locations import file_name, is_uri
 from orchestrator.settings.checking import offer
 
@@ -137,6 +136,8 @@ class TableFile:
             return text
         if not name.endswith(EXCEL):
             raise InputError("this kind of file is not read; save it as CSV, TSV, Parquet or xlsx")
+        from orchestrator.data.tables.workbooks import Worksheet  # Only it needs openpyxl.
+
         sheet = Worksheet(self._path, options.sheet, self._wanted)
         if options.sheet not in (None, sheet.name) and not options.prefer_sheet:
             raise InputError(

@@ -16,7 +16,7 @@ from pyarrow import parquet, types
 from members.errors import InputError
 from orchestrator.data.images.listing import is_image
 from orchestrator.data.splits import SPLIT_NAMES
-from orchestrator.data.tables.workbooks import cell_text
+from orchestrator.data.tables.records import cell_text
 
 SUFFIXES = (".parquet", ".pq")
 _EMPTY_PARTITION = "__HIVE_DEFAULT_PARTITION__"

@@ -1,15 +1,17 @@
 """Arrange a file's rows of text cells into columns under its header."""
 
+import datetime
 from array import array
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
+from members.data.preprocessing.numbers import NUMBER_MARK
 from members.errors import InputError
 
 # The header must be among this many rows that are not empty.
@@ -132,3 +134,11 @@ class DataRows:
             if not repeats.any():
                 break
         return repeats
+
+
+def cell_text(value: Any) -> str:
+    """Convert a typed cell to text. A float gets `NUMBER_MARK`."""
+    if isinstance(value, datetime.datetime):
+        return value.isoformat(sep=" ").removesuffix(" 00:00:00")
+    text = "" if value is None else str(value)
+    return text + NUMBER_MARK if isinstance(value, float) and "." in text else text

@@ -1,6 +1,5 @@
 """Read the rows of one sheet of an xlsx file, as Excel shows them."""
 
-import datetime
 import warnings
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -14,10 +13,9 @@ import pyarrow as pa
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.worksheet.cell_range import CellRange
 
-from members.data.preprocessing.numbers import NUMBER_MARK
 from members.errors import InputError
 from orchestrator.data.tables.headers import folded_names, header_index
-from orchestrator.data.tables.records import Record, first_filled, table_of
+from orchestrator.data.tables.records import Record, cell_text, first_filled, table_of
 
 
 class Worksheet:
@@ -82,14 +80,6 @@ class Worksheet:
                     cells += [""] * (area.max_col - len(cells))
                     cells[area.min_col - 1 : area.max_col] = [value] * area.size["columns"]
             yield number, cells
-
-
-def cell_text(value: Any) -> str:
-    """Convert a typed cell to text. A float gets `NUMBER_MARK`."""
-    if isinstance(value, datetime.datetime):
-        return value.isoformat(sep=" ").removesuffix(" 00:00:00")
-    text = "" if value is None else str(value)
-    return text + NUMBER_MARK if isinstance(value, float) and "." in text else text
 
 
 class _WithoutCharts(ExcelReader):

@@ -23,7 +23,9 @@ pytestmark = pytest.mark.usefixtures("no_ray")
 WITHOUT_RAY = """
 import sys
 
-sys.modules["ray"] = None  # Importing it now fails, as if it were not installed.
+from benchmarks.machine import UNUSED
+
+sys.modules.update(dict.fromkeys(UNUSED))  # Importing Ray now fails, as if it were not installed.
 from orchestrator import cli
 from orchestrator.report import page
 
