@@ -68,7 +68,7 @@ class StackedDraws:
     def at_once(self, inputs: Tensor) -> Tensor:
         """Return the outputs, shaped (draws, rows, ...), from one batched pass."""
         shared = self._stages[SHARED](self._shared, (inputs,))
-        return self._vmapped(*self._stacks, shared)
+        return self._vmapped(*self._stacks, tuple(map(_for_vmap, shared)))
 
     def in_turn(self, inputs: Tensor) -> Tensor:
         """Return the same outputs, from one pass for each draw."""
@@ -85,7 +85,13 @@ def _one_draw(stages: list[Stage], trunk: list[Tensor], draw: list[Tensor], shar
 
 
 def _stacked(tensors: list[Tensor], like: Tensor) -> Tensor:
-    return torch.stack(tensors).to(like)
+    stack: Tensor = _for_vmap(torch.stack(tensors).to(like))
+    return stack
+
+
+def _for_vmap(value: Any) -> Any:
+    """Under `vmap`, a GPU's batch norm raises on tensors whose channels come last in memory."""
+    return value.contiguous() if isinstance(value, Tensor) and not value.is_cpu else value
 
 
 def _traced(model: nn.Module) -> tuple[fx.Graph, dict[fx.Node, tuple[str, Tensor]]]:

@@ -104,7 +104,11 @@ def test_every_method_scores_exports_and_predicts_as_on_the_cpu(tmp_path):
     counts.clear()
     predictor.predict(pixels)
     assert counts["uploaded"] < 1000  # The pixels, and none of the draws.
-    assert predictor._stacked()
+    # cuDNN's batch norm would refuse anything else under `vmap`.
+    draws, given = predictor._stacked()._draws, []
+    vmapped, draws._vmapped = draws._vmapped, lambda *parts: given.extend(parts) or vmapped(*parts)
+    predictor.predict(pixels[:2])
+    assert given and all(tensor.is_contiguous() for part in given for tensor in part)
     predictor._quick = [None]  # As for a large network.
     assert_close(predictor.predict(pixels).mean, predictions[0], atol=1e-4, rtol=0)
 
