@@ -178,7 +178,15 @@ class AlikeTargets:
         return ()
 
     def predict_labelled(self: Any, batches: Iterable[tuple[Tensor, Tensor | None]]) -> Any:
-        return self.predict(torch.cat([x if keep is None else x[keep] for x, keep in batches]))
+        # A mask makes the host wait for a GPU, so masks of rows are applied once, at the end.
+        # Tokens are masked at once, since most of them may be unlabelled.
+        outputs, masks = [], []
+        for one, keep in batches:
+            is_of_rows = keep is not None and keep.ndim == 1
+            outputs.append(one if keep is None or is_of_rows else one[keep])
+            masks += [keep] if keep is not None and is_of_rows else []
+        every = torch.cat(outputs)
+        return self.predict(every[torch.cat(masks)] if masks else every)
 
     def labelled_targets(self: Any, targets: Tensor) -> Tensor:
         return targets[self.labelled(targets)]

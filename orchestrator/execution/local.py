@@ -5,7 +5,10 @@ import time
 from contextlib import AbstractContextManager
 from functools import partial
 
+import torch
+
 from members.errors import DivergedError
+from members.nn.devices import is_gpu
 from orchestrator.data import Dataset
 from orchestrator.execution.devices import Note, choose_device, to_stderr
 from orchestrator.execution.numerics import worker_numerics
@@ -79,4 +82,5 @@ class LocalExecutor:
         search.end(name)
 
     def _numerics(self) -> AbstractContextManager[None]:
-        return worker_numerics(self._plan.experiment.resources.cpus_per_member)
+        usual = torch.get_num_threads() if is_gpu(self.device) else None
+        return worker_numerics(self._plan.experiment.resources.cpus_per_member or usual)

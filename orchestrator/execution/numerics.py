@@ -12,13 +12,13 @@ from members.nn.devices import flushes_denormals
 _OMP_PAUSE_SOFT = 1
 
 
-def threads_for(cpus: float) -> int:
+def threads_for(cpus: float | None) -> int:
     """Return a worker's number of PyTorch threads, which decides how sums are rounded."""
-    return max(int(cpus), 1)
+    return max(int(cpus or 1), 1)
 
 
 @contextmanager
-def worker_numerics(cpus: float) -> Iterator[None]:
+def worker_numerics(cpus: float | None) -> Iterator[None]:
     """Use a worker's threads, flush denormals to zero and let cuDNN benchmark, for the block."""
     callers = torch.get_num_threads(), flushes_denormals(), torch.backends.cudnn.benchmark
     _apply(threads_for(cpus), flush_denormals=True, benchmark=True)

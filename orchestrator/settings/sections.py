@@ -310,8 +310,8 @@ class Resources(Section):
     """ray, or local: one member at a time in this process, on a CPU or one GPU, without Ray."""
     workers: Count | None = None
     """The most workers that train or evaluate at once. Absent: all that fit."""
-    cpus_per_member: Annotated[float, Field(ge=0.01)] = 1.0
-    """A worker's CPUs, and its number of PyTorch threads. Fractions below 1 are allowed."""
+    cpus_per_member: Annotated[float, Field(ge=0.01)] | None = None
+    """A worker's CPUs and threads, or a fraction. Absent: 1, with more threads on a GPU."""
     gpus_per_member: Annotated[float, Field(ge=0, le=1)] | None = None
     """Absent: 1 where there are GPUs. A fraction shares a GPU; 0 trains on CPUs."""
     workers_per_member: Count = 1

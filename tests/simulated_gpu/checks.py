@@ -34,6 +34,7 @@ from orchestrator.workflows import exporting, predicting, running
 from tests.members.cases import HeadFirst, batches, wander
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
 from tests.orchestrator.distributed.pool.test_gpu import check_dropout_with_the_same_masks
+from tests.orchestrator.execution.test_models_on_gpu import KINDS, check_as_on_the_cpu
 from tests.simulated_gpu import device as simulated
 from tests.simulated_gpu.device import CPU, DEVICE, counts, memory, waits
 
@@ -144,6 +145,22 @@ def test_several_weighted_targets_score_as_on_the_cpu(tmp_path, names):
     found = scores(run_here(experiment.override(ON_GPU), tmp_path / "gpu"))
     assert counts
     pd.testing.assert_series_equal(found, expected, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_models_train_export_and_predict_as_on_the_cpu(kind, tmp_path):
+    check_as_on_the_cpu(kind, tmp_path, DEVICE)
+    assert counts
+
+
+def test_the_rows_of_many_batches_are_masked_with_one_wait():
+    outputs, keep = torch.randn(40, 3), torch.arange(40) % 3 > 0
+    batches = zip(outputs.to(DEVICE).split(4), keep.to(DEVICE).split(4), strict=True)
+    waits.clear()
+    found = Categorical("abc").predict_labelled(batches)
+    assert sum("mask" in wait for wait in waits) == 1
+    assert_close(found.mean.float(), outputs[keep].softmax(dim=1))
 
 
 def test_dropout_training_is_the_cpus_given_the_same_masks(tmp_path, monkeypatch):

@@ -131,6 +131,11 @@ def pin_memory(tensor):
     return pinned
 
 
+def deep_copy(tensor, memo, on_cpu=Tensor.__deepcopy__):
+    """PyTorch would copy the storage, which this device cannot allocate."""
+    return on_cpu(tensor, memo) if tensor.is_cpu else tensor.detach().clone()
+
+
 class Generator(torch.Generator):
     """A CPU generator that, if it is made for the device, serves the device's tensors."""
 
@@ -172,6 +177,7 @@ def stand_in_for_cuda(patch):
     patch.setattr(devices, "GPU", DEVICE.type)
     patch.setattr(torch, "Generator", Generator)
     patch.setattr(Tensor, "pin_memory", pin_memory)
+    patch.setattr(Tensor, "__deepcopy__", deep_copy)
     for name, answer in {
         "is_bf16_supported": lambda **_: True,
         "mem_get_info": lambda _: (memory.total - memory.used, memory.total),

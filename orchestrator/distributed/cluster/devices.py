@@ -16,7 +16,7 @@ LOGICAL_GPUS = "MULTISWAG_LOGICAL_GPUS"
 PROBE_SECONDS = 60.0
 
 
-def claim_device(cpus: float) -> torch.device:
+def claim_device(cpus: float | None) -> torch.device:
     """Set up this worker process, and return its device: a GPU only if Ray has assigned one."""
     torch.set_num_threads(threads_for(cpus))
     dedicate_process()
@@ -24,6 +24,7 @@ def claim_device(cpus: float) -> torch.device:
         return torch.device("cpu")
     if problem := _node_problem():
         raise MultiswagError(f"a worker's GPU cannot be used: {problem}")
+    torch.set_num_threads(threads_for(cpus or _cpus_beside_gpu()))
     torch.backends.cudnn.benchmark = True
     return torch.device("cuda", torch.cuda.current_device())
 
@@ -38,6 +39,13 @@ def cluster_gpu_problem(gpus: float) -> str:
     except ray.exceptions.RayError:
         ray.cancel(probe)
         return ""
+
+
+def _cpus_beside_gpu() -> float:
+    """Return this worker's share of its node's CPUs, if they were divided as the GPUs are."""
+    context = ray.get_runtime_context()
+    (node,) = (one["Resources"] for one in ray.nodes() if one["NodeID"] == context.get_node_id())
+    return float(node.get("CPU", 1) * context.get_assigned_resources().get("GPU", 1) / node["GPU"])
 
 
 def _node_problem() -> str:

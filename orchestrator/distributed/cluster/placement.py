@@ -45,7 +45,7 @@ def worker_resources(resources: Resources, memory: int, nodes: Sequence[Node]) -
     gpus = resources.gpus_per_member
     if gpus is None:
         gpus = float(any(node.get("GPU") for node in nodes))
-    return WorkerResources(resources.cpus_per_member, gpus, memory)
+    return WorkerResources(resources.cpus_per_member or 1.0, gpus, memory)
 
 
 def shortage(request: WorkerResources, workers: int, nodes: Sequence[Node]) -> str:

@@ -137,7 +137,7 @@ def _work(
 
     if request.gpus and cuda.is_available():
         cuda.set_device(get_device())
-    device, data = claim_device(request.cpus), ray.get(reference)
+    device, data = claim_device(plan.experiment.resources.cpus_per_member), ray.get(reference)
     # NCCL needs a whole GPU for each worker; gloo also works on CPUs and shared GPUs.
     whole = device.type == "cuda" and request.gpus == 1
     parallel = DataParallelRank(

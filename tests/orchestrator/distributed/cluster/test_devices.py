@@ -8,7 +8,7 @@ import ray
 from members.errors import InputError, MultiswagError
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.capacity import Capacity
-from orchestrator.distributed.cluster.devices import LOGICAL_GPUS, claim_device
+from orchestrator.distributed.cluster.devices import LOGICAL_GPUS, _cpus_beside_gpu, claim_device
 from orchestrator.distributed.pool.failures import fetch
 from orchestrator.distributed.pool.predictions import gpus_to_use
 from orchestrator.workflows.running import prepare
@@ -38,6 +38,11 @@ def test_members_that_asked_for_no_gpu_get_every_cpu_and_a_warning():
 def test_a_worker_that_gets_the_gpu_fails_and_is_not_lost():
     with pytest.raises(MultiswagError, match=r"^a worker's GPU cannot be used: on 127.0.0.1, \w"):
         fetch(ray.remote(num_gpus=1)(claim_device).remote(1))
+
+
+def test_a_gpu_workers_threads_are_its_share_of_the_nodes_cpus():
+    for gpus, cpus in ((1, 2), (0.5, 1)):
+        assert fetch(ray.remote(num_gpus=gpus)(_cpus_beside_gpu).remote()) == cpus
 
 
 def test_a_request_for_the_gpu_is_refused(monkeypatch):
