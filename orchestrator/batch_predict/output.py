@@ -1,6 +1,5 @@
 """Write predictions as a table. The file is replaced atomically."""
 
-import tempfile
 from collections import Counter
 from collections.abc import Container, Iterable
 from contextlib import ExitStack
@@ -18,6 +17,7 @@ from members.data.preprocessing.cells import parsed
 from members.deploy.drift import Tally, measured, of_encoded
 from members.errors import InputError
 from orchestrator.data.dataset import as_tensor
+from orchestrator.scratch import scratch_for
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 _CALIBRATED = ("label_", "recalibrated_", "conformal_")
@@ -79,9 +79,7 @@ def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> i
     """Write the tables to one file and return the number of rows. Warnings go into `notes`."""
     separator, count = SEPARATORS[out.suffix.lower()], 0
     escaped: set[str] = set()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
-        partial = Path(scratch, out.name)
+    with scratch_for(out) as partial:
         with ExitStack() as stack:
             for table in tables:
                 if separator:

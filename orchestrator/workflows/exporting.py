@@ -3,7 +3,6 @@
 import os
 import re
 import sys
-import tempfile
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -41,6 +40,7 @@ from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import NOT_PORTABLE, Plan
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.report.verdict import recommended, unlearned_in
+from orchestrator.scratch import clean_up_after_kill, move_files, scratch_for
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.phases import open_base, with_retrain_advice
 from orchestrator.store.runs import RunFolder
@@ -164,7 +164,8 @@ def _checked(out: str | os.PathLike[str], format: str) -> Path:
         raise InputError(f"--format is {' or '.join(FORMATS)}; got '{format}'")
     if locations.is_uri(out):
         raise InputError(f"a predictor is written to a local folder; got {out}")
-    if locations.is_in_use(out := Path(out)):
+    clean_up_after_kill(out := Path(out))
+    if locations.is_in_use(out):
         raise InputError(f"{out} is in use: remove it, or give another --out")
     return out
 
@@ -172,12 +173,9 @@ def _checked(out: str | os.PathLike[str], format: str) -> Path:
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose files then move to `out`, with the manifest last."""
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
-        yield (partial := Path(scratch, "predictor"))
-        out.mkdir(exist_ok=True)
-        for path in sorted(partial.iterdir(), key=lambda path: path.name == MANIFEST):
-            path.rename(out / path.name)
+    with scratch_for(out) as partial:
+        yield partial
+        move_files(partial, out, MANIFEST)
 
 
 def _write_description(out: Path, bundle: Bundle, format: str) -> None:
