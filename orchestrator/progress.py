@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TextColumn
 
+from members.data.preprocessing.names import printable
 from members.redaction import redacted
 from orchestrator.store.run_log import RunLog
 
@@ -21,13 +22,13 @@ class Display:
 
     def note(self, text: str) -> None:
         """Print and log a line."""
-        self._console.print(redacted(text), soft_wrap=True)
+        self._console.print(printable(redacted(text)), soft_wrap=True)
         self.run_log.log(text)
 
     def detail(self, text: str) -> None:
         """Log a line, and print it unless a terminal shows progress bars instead."""
         if not self._console.is_interactive:
-            self._console.print(text, soft_wrap=True)
+            self._console.print(printable(text), soft_wrap=True)
         self.run_log.log(text)
 
     def lost_worker(self, error: object) -> None:

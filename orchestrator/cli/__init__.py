@@ -65,6 +65,7 @@ def plain_errors() -> Iterator[None]:
         sys.exit(1)
     except Exception as error:
         from members import MultiswagError
+        from members.data.preprocessing.names import printable
         from members.redaction import redacted
         from orchestrator.locations import is_store_error
 
@@ -73,7 +74,8 @@ def plain_errors() -> Iterator[None]:
             trace = redacted(traceback.format_exc())
             sys.excepthook = lambda *_: sys.stderr.write(trace)
             raise
-        print(f"error: {' '.join(redacted(_described(error)).splitlines())}", file=sys.stderr)
+        message = " ".join(redacted(_described(error)).splitlines())
+        print(f"error: {printable(message)}", file=sys.stderr)
         is_input = isinstance(error, ValueError) or getattr(error, "errno", None) in _BAD_PATH
         sys.exit(2 if is_input else 1)
 

@@ -116,6 +116,7 @@ def predict(
 ) -> None:
     """Write one row an input, with its uncertainty."""
     import_pytorch()
+    from members.data.preprocessing.names import printable
     from members.nn.devices import keep_freed_memory
     from orchestrator.workflows import predicting
 
@@ -126,7 +127,7 @@ def predict(
         model, source, out, *options, encoding=encoding, sheet=sheet, device=device, abstain=abstain
     )
     for note in notes:
-        print(note, file=sys.stderr)
+        print(printable(note), file=sys.stderr)
     print(f"Wrote {rows:,} row(s) to {out}")
 
 

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from members import files
+from members.data.preprocessing.names import printable
 from members.errors import DamagedError, InputError
 from members.posteriors.base import BASE_FILE
 from orchestrator.locations import Address, Location
@@ -57,7 +58,7 @@ class Status:
         folder, experiment = self._folder, self._experiment
         names = (PurePath(name).name for name in (experiment.model.name, experiment.data.source))
         print(f"{folder.path}: a {folder.KIND} of {' on '.join(names)}")
-        print(f"State: {self._state(self._activity)}")
+        print(f"State: {printable(self._state(self._activity))}")
         if copied_run(folder.path) is not None:
             print("This is a job's copy: the table counts only the files that were fetched")
         for name in ("waiting", "evaluating"):

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from members.data.preprocessing.names import printable
 from members.evaluation.metrics import SCORES
 from members.nn.branching import Point
 from orchestrator.analysis.finding import CONFIDENT
@@ -69,7 +70,7 @@ def _print_breakdown(by_name: dict[str, Any], method: str, kind: str) -> None:
     title = f"{METHODS[method].label}, by {kind}"
     table = Table(kind.capitalize(), *numbers, box=box.SIMPLE_HEAD, title=title)
     for name, cells in breakdown_cells(by_name).items():
-        table.add_row(Text(name), *(cells[metric].text for metric in BREAKDOWN[kind]))
+        table.add_row(Text(printable(name)), *(cells[metric].text for metric in BREAKDOWN[kind]))
     Console().print(table)
 
 
@@ -90,9 +91,9 @@ def _print_verdict(verdict: Verdict) -> None:
         return [f"Health: {one['finding']} Remedy: {one['remedy']}" for one in findings]
 
     lines = [*health(verdict.serious), WITHHELD] if verdict.serious else verdict.sentences
-    print(*lines, sep="\n")
+    print(*map(printable, lines), sep="\n")
     if more := [*verdict.notes, *health(verdict.cautions)]:
-        print("", *more, sep="\n")
+        print("", *map(printable, more), sep="\n")
 
 
 def print_comparison(found: Comparison) -> None:
@@ -100,11 +101,11 @@ def print_comparison(found: Comparison) -> None:
     for group, rows in found.rows().items():
         shown = list(rows[0])[:5]
         numbers = [Column(heading, justify="right") for heading in shown[1:]]
-        table = Table(shown[0], *numbers, box=box.SIMPLE_HEAD, title=Text(group))
+        table = Table(shown[0], *numbers, box=box.SIMPLE_HEAD, title=Text(printable(group)))
         for row in rows:
             table.add_row(*(Text(row[heading]) for heading in shown))
         Console().print(table)
-    print(*found.chosen, *found.verdict, *found.cautions, sep="\n")
+    print(*map(printable, [*found.chosen, *found.verdict, *found.cautions]), sep="\n")
 
 
 def print_search(address: Address) -> None:

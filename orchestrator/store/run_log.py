@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from members.data.preprocessing.names import printable
 from members.errors import StorageError
 from members.redaction import redacted
 from orchestrator import locations
@@ -42,7 +43,8 @@ class RunLog:
         self._unsaved = ""
 
     def log(self, text: str) -> None:
-        line, log = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {redacted(text)}\n", self._folder.log
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(redacted(text))}\n"
+        log = self._folder.log
         if isinstance(log, Path):
             try:
                 with log.open("a", encoding="utf-8", errors="replace") as file:

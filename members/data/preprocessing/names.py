@@ -1,4 +1,12 @@
-"""Make file names safe to print and to store."""
+"""Make names safe to print and to store."""
+
+# Control characters, except tabs and new lines. A terminal would obey them.
+_CONTROLS = {at: f"\\x{at:02x}" for at in (*range(9), *range(11, 32), *range(127, 160))}
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, which a name from the user's data may hold."""
+    return text.translate(_CONTROLS)
 
 
 def escaped(text: str) -> str:
