@@ -45,7 +45,7 @@ from members.nn.models import (
     state_of,
     unwrap,
 )
-from members.nn.precision import without_tf32
+from members.nn.precision import match_precision, without_tf32
 from members.posteriors.base import Base
 
 # Weights stay in memory up to this size, or on a GPU up to half of what is free. The rest are read
@@ -109,6 +109,7 @@ class Predictor:
             base = read_base(shelf, self.bundle.base) if self.bundle.base else Base()
             trunk, branch = (read_weights(shelf, name) for name in self.bundle.members[0][:2])
             check_match(tensors, base.tensors | trunk | branch, "the network", "the predictor")
+            match_precision(self._model, branch)
             base.load_into(self._model)
         own = [name for name in parameters_of(self._model) if name not in base.tensors]
         self._weights = Weights(shelf, tensors, self._room)

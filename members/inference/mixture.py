@@ -87,7 +87,7 @@ class Mixture:
         likelihood = LIKELIHOODS[task]()
         average = Average()
         checked: dict[str, int] = {}
-        with _running(model), feeding(unwrap(model), inputs, batch_size) as batches:
+        with _running(model), feeding(unwrap(model), inputs, batch_size, widen=True) as batches:
             for index, member in enumerate(self):
                 check_fits(member, model, known=checked)
                 checked |= member.base

@@ -26,6 +26,7 @@ from members.nn.models import (
     tensors_held,
     to_device,
 )
+from members.nn.precision import in_float32, is_narrow
 
 Conversion = Callable[[Inputs], Inputs]
 
@@ -70,19 +71,24 @@ def checked_batch_size(size: object) -> int:
 
 
 @contextmanager
-def feeding(model: nn.Module, inputs: Any, batch_size: int | None) -> Iterator[list[Inputs]]:
+def feeding(
+    model: nn.Module, inputs: Any, batch_size: int | None, widen: bool = False
+) -> Iterator[list[Inputs]]:
     """Yield the inputs as batches that the model accepts.
 
-    The caller's autocast is off inside the block, unless the model cannot run without it.
+    The caller's autocast is off inside the block, and `widen` runs the model `in_float32`, unless
+    the model cannot run like that.
     """
     batch_size = None if batch_size is None else checked_batch_size(batch_size)
-    autocast = bool(autocast_devices())
+    autocast, widen = bool(autocast_devices()), widen and is_narrow(model)
     with ExitStack() as stack:
         stack.enter_context(without_autocast())
+        if widen:
+            stack.enter_context(in_float32(model))
         try:
-            convert = conversion_for(model, inputs, batch_size, always_try=autocast)
+            convert = conversion_for(model, inputs, batch_size, always_try=autocast or widen)
         except InputError:
-            if not autocast:
+            if not (autocast or widen):
                 raise
             stack.close()
             convert = conversion_for(model, inputs, batch_size, always_try=True)

@@ -1,6 +1,7 @@
-"""Keep float32 where a GPU would use fewer bits."""
+"""Keep float32 where a GPU, a checkpoint or a trainer would use fewer bits."""
 
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
 from typing import Any
@@ -10,7 +11,77 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from members.ambient import without_autocast
-from members.nn.devices import is_gpu
+from members.errors import InputError
+from members.nn.devices import has_room, is_gpu
+from members.nn.models import state_of
+
+_HALVES = (torch.float16, torch.bfloat16)
+
+
+def check_resolved(weights: Mapping[str, Tensor], variance: Mapping[str, Tensor]) -> None:
+    """Refuse snapshots of 16-bit weights if most of their steps were rounded away."""
+    halves = [name for name in variance if weights[name].dtype in _HALVES]
+    # Tensors are counted, since most rows of a large embedding stay still at any precision.
+    still = [name for name in halves if 2 * variance[name].count_nonzero() < variance[name].numel()]
+    if 2 * len(still) > len(halves):
+        raise InputError(
+            f"most weights in {len(still)} of {len(halves)} sampled tensors are the same in every "
+            f"snapshot, since {weights[still[0]].dtype} rounds small steps away: keep the weights "
+            "that train in float32, with model.float() or from_pretrained(..., dtype=torch.float32)"
+            ", and use autocast for speed"
+        )
+
+
+def is_narrow(model: nn.Module) -> bool:
+    """Whether `in_float32` changes anything."""
+    return bool(_autocasting(model)) or any(one.dtype in _HALVES for one in model.parameters())
+
+
+@contextmanager
+def in_float32(model: nn.Module) -> Iterator[None]:
+    """Widen 16-bit tensors for the block, and leave out the autocast that Accelerate put in.
+
+    Either one's rounding differs from draw to draw, and would count as uncertainty.
+    """
+    halves = _halves(model)
+    if halves and not has_room(halves[0].device, size := 2 * sum(one.nbytes for one in halves)):
+        warnings.warn(
+            f"{halves[0].device} has no room for the model in float32 ({size / 1e9:,.1f} GB more), "
+            f"so the rounding of {halves[0].dtype} will count as epistemic uncertainty",
+            stacklevel=2,
+        )
+        halves = []
+    with ExitStack() as restore:
+        for own in _autocasting(model):
+            restore.callback(own.update, forward=own["forward"])
+            own["forward"] = own["_original_forward"]
+        for tensor in halves:
+            restore.callback(setattr, tensor, "data", tensor.data)
+            # A tensor that was made outside inference mode must stay so.
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data = tensor.data.float()
+        yield
+
+
+def match_precision(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
+    """Remove Accelerate's autocast for good, and widen a model that would round `stored`."""
+    for own in _autocasting(model):
+        own["forward"] = own.pop("_original_forward")
+    ours = state_of(model)
+    if any(ours[n].dtype in _HALVES and one.dtype == torch.float32 for n, one in stored.items()):
+        for tensor in _halves(model):
+            tensor.data = tensor.data.float()
+
+
+def _halves(model: nn.Module) -> list[Tensor]:
+    """Subclasses are left out, since a quantised weight may pack its bits into such a type."""
+    tensors = chain(model.parameters(), model.buffers())
+    return [one for one in tensors if one.dtype in _HALVES and type(one) in (Tensor, nn.Parameter)]
+
+
+def _autocasting(model: nn.Module) -> list[dict[str, Any]]:
+    """The attributes of each module whose `forward` Accelerate replaced."""
+    return [own for own in map(vars, model.modules()) if {"forward", "_original_forward"} <= {*own}]
 
 
 @contextmanager

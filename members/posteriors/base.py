@@ -26,6 +26,20 @@ def frozen_weights(model: nn.Module) -> Tensors:
     return {name: one for name, one in parameters_of(model).items() if not one.requires_grad}
 
 
+def rebuilt_weights(model: nn.Module) -> Tensors:
+    """The frozen weights, less those that are known to be random in each build of the model.
+
+    transformers marks the weights that it loads, and makes the others, such as a new head, afresh.
+    peft trains a copy of such a head, and keeps the frozen original as `original_module`.
+    """
+    frozen = frozen_weights(model)
+    loaded = {name for name, one in frozen.items() if getattr(one, "_is_hf_initialized", False)}
+    # A weight loses its mark when it is copied, so marks count only where most weights have one.
+    if 2 * sum(frozen[name].numel() for name in loaded) > sum(map(Tensor.numel, frozen.values())):
+        return {name: one for name, one in frozen.items() if name in loaded}
+    return {name: one for name, one in frozen.items() if "original_module" not in name.split(".")}
+
+
 def checksums_of(weights: Mapping[str, Tensor]) -> Checksums:
     """Compute each at the precision of a posterior's mean, so that a weight and its mean agree."""
     return {

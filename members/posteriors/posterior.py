@@ -31,7 +31,7 @@ from members.posteriors.base import (
     Checksums,
     check_base,
     checksums_of,
-    frozen_weights,
+    rebuilt_weights,
 )
 from members.posteriors.moments import check_variance
 from members.seeds import derive_seed, draw_seeds
@@ -98,7 +98,7 @@ class Posterior(RandomDraws):
         With `store_frozen=False`, frozen weights are left out, and the model must supply them.
         """
         check_storable(model)
-        base = {} if store_frozen else checksums_of(frozen_weights(model))
+        base = {} if store_frozen else checksums_of(rebuilt_weights(model))
         own = {name: weight for name, weight in parameters_of(model).items() if name not in base}
         return cls(cpu_copy(own), cpu_copy(buffers_of(model)), base=base)
 

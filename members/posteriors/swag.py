@@ -26,8 +26,9 @@ from members.nn.models import (
     parameters_of,
     unwrap,
 )
+from members.nn.precision import check_resolved
 from members.nn.storable import check_modes_keep_weights, check_storable
-from members.posteriors.base import checksums_of, frozen_weights
+from members.posteriors.base import checksums_of, frozen_weights, rebuilt_weights
 from members.posteriors.moments import Centre, Moments
 from members.posteriors.posterior import Posterior
 
@@ -128,6 +129,7 @@ class SWAG:
         for name, value in [*posterior.mean.items(), *posterior.variance.items()]:
             if not value.isfinite().all():
                 raise DivergedError(f"snapshots of '{name}' are not finite: training diverged")
+        check_resolved(parameters_of(self._model), variance)
         return posterior
 
     def state_dict(self) -> Tensors:
@@ -166,7 +168,7 @@ class SWAG:
 
     def _left_out(self) -> Collection[str]:
         """Name the weights that the posterior will not store. The first snapshot fixes them."""
-        return () if self._store_frozen else frozen_weights(self._model).keys()
+        return () if self._store_frozen else rebuilt_weights(self._model).keys()
 
     def _settings(self) -> Tensors:
         settings = {"version": 1, "rank": self._rank, "running centre": self._centre == "running"}

@@ -39,7 +39,9 @@ def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = N
     if is_hugging_face(name):
         kind = kind_of(experiment.data.source, tokenised=True)
         with error_context("model.name"):
-            files = files or model_files(name, text=kind == "text", images=kind == "images")
+            files = files or model_files(
+                name, kind == "text", kind == "images", settings.max_tokens
+            )
         published = files.images
     elif pretrained(experiment):
         with error_context("model.name"):

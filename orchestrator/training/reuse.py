@@ -180,6 +180,9 @@ def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str |
         return "your code"
     if source.record.get("base") not in (None, folder.record.get("base")):
         return "its frozen weights"
+    models = (one.model_files(plan.experiment) for one in (source, folder))
+    if len({tuple(one.pins) for one in models if one and one.pins}) > 1:
+        return "the version of its pretrained model"
     data = [one.record["data"] for one in (source, folder)]
     same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1
     if same and _target_scales(data[0]) != _target_scales(data[1]):

@@ -1,21 +1,28 @@
 """Read a model's configuration, preprocessing and weights. No code of the model's is ever run."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import nn
 
 from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError, first_line
 from members.networks import HUGGING_FACE
 from members.networks.huggingface.library import transformers
+from members.networks.huggingface.lora import merged
+from members.networks.huggingface.preprocessing import image_format, tokenizer_content
+from members.networks.huggingface.source import Source, pins_of, sources_of
+from members.networks.huggingface.text import TRIAL_TOKENS, TextTraits, tried
+from members.seeds import global_seed
 
+# The default limit on tokens, if the model's own is higher: attention's cost grows with its square.
+USUAL_MAX_TOKENS = 512
+# The key of a stored configuration that holds the model's pins, and what its trials found.
+FINDINGS = "multiswag"
 # Tokenizers that have no limit report a huge one.
 _NO_LIMIT = 10**9
 
@@ -37,69 +44,131 @@ class ModelFiles:
     tokenizer: Tokenizer | None = None
     images: ImageFormat | None = None
 
+    @property
+    def pins(self) -> list[str]:
+        return list(findings(self.config).get("pins", ()))
 
-def model_files(name: str, text: bool, images: bool) -> ModelFiles:
-    """Fetch the configuration, and the preprocessing of text or of images if that is asked for."""
-    library, place = transformers(), name.removeprefix(HUGGING_FACE)
-    if Path(place).is_absolute() and not Path(place, "config.json").is_file():
-        raise InputError(f"{place} has no config.json; give a folder that save_pretrained wrote")
+
+def model_files(name: str, text: bool, images: bool, max_tokens: int | None = None) -> ModelFiles:
+    """Fetch the configuration, and the preprocessing of text or of images if that is asked for.
+
+    A model for text is tried on `max_tokens`, or on the usual number if that is more.
+    """
+    library = transformers()
     with _fetching(name):
-        config = library.AutoConfig.from_pretrained(place, trust_remote_code=False)
-    if getattr(config, "quantization_config", None):
-        raise InputError(f"{name} is quantised; choose a model with floating-point weights")
-    if images and type(config) not in library.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        raise InputError(f"{name} is a {config.model_type} model, which does not classify images")
-    if text and not hasattr(config, "vocab_size"):
-        raise InputError(f"{name} is a {config.model_type} model, which does not take text alone")
+        model, adapter = sources_of(name)
+        config = _fetched(library.AutoConfig, model)
+    _check_kind(name, config, text, images)
     unused = ("_name_or_path", "id2label", "label2id")
     stored = {key: value for key, value in config.to_dict().items() if key not in unused}
+    found: dict[str, Any] = {"pins": pins_of(model, adapter)}
+    tokenizer = form = None
     with _fetching(name):
-        return ModelFiles(
-            json.dumps(stored, indent=2, default=str),
-            _tokenizer(place, config) if text else None,
-            _image_format(place) if images else None,
-        )
+        if text:
+            built = configuration(name, json.dumps(stored, default=str))
+            source = _holder("tokenizer_config.json", adapter) or model
+            tokenizer, traits = _for_text(source, built, max(max_tokens or 0, USUAL_MAX_TOKENS))
+            found["text"] = asdict(traits)
+        if images:
+            source = _holder("preprocessor_config.json", adapter) or model
+            form, found["blue_first"] = image_format(_fetched(library.AutoImageProcessor, source))
+    return ModelFiles(
+        json.dumps(stored | {FINDINGS: found}, indent=2, default=str), tokenizer, form
+    )
 
 
-def pretrained_model(name: str, auto_class: Any, config: Any) -> tuple[nn.Module, set[str]]:
+def configuration(name: str, content: str) -> Any:
+    """Build a configuration from the stored content of config.json."""
+    library = transformers()
+    try:
+        settings = json.loads(content, object_hook=_without_code)
+        settings.pop(FINDINGS, None)
+        config = library.AutoConfig.for_model(**settings)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise InputError(
+            f"the configuration of {name} is damaged, or needs a newer transformers than "
+            f"{library.__version__} ({error!s:.80})"
+        ) from error
+    config.use_cache = False
+    return config
+
+
+def findings(content: str) -> dict[str, Any]:
+    return dict(json.loads(content).get(FINDINGS, {}))
+
+
+def pretrained_model(
+    name: str, auto_class: Any, config: Any, pins: Sequence[str]
+) -> tuple[nn.Module, set[str]]:
     """Load the published weights. Also return the names of those that the files lack."""
     with _fetching(name):
-        model, found = auto_class.from_pretrained(
-            name.removeprefix(HUGGING_FACE),
-            config=config,
-            dtype=torch.float32,
-            trust_remote_code=False,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+        source, adapter = sources_of(name, pins)
+        with source.without_adapter() as place:
+            model, found = auto_class.from_pretrained(
+                place,
+                config=config,
+                dtype=torch.float32,
+                trust_remote_code=False,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **source.options,
+            )
+        model = merged(model, adapter) if adapter else model
     return model, {*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])}
 
 
-def _tokenizer(place: str, config: Any) -> Tokenizer:
-    found = transformers().AutoTokenizer.from_pretrained(place, trust_remote_code=False)
+def _check_kind(name: str, config: Any, text: bool, images: bool) -> None:
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{name} is quantised; choose a model with floating-point weights")
+    if config.model_type == "timm_wrapper":
+        inner = name.removeprefix(HUGGING_FACE)
+        inner = inner.removeprefix("timm/") if inner.startswith("timm/") else config.architecture
+        raise InputError(f"{name} is one of timm's networks; name it timm:{inner}")
+    if images and type(config) not in transformers().MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        raise InputError(f"{name} is a {config.model_type} model, which does not classify images")
+    if text and not hasattr(config, "vocab_size"):
+        raise InputError(f"{name} is a {config.model_type} model, which does not take text alone")
+
+
+def _fetched(auto_class: Any, source: Source) -> Any:
+    return auto_class.from_pretrained(source.place, trust_remote_code=False, **source.options)
+
+
+def _holder(file: str, adapter: Source | None) -> Source | None:
+    return adapter if adapter and adapter.file(file) else None
+
+
+def _for_text(source: Source, config: Any, wanted: int) -> tuple[Tokenizer, TextTraits]:
+    library, rows = transformers(), config.vocab_size
+    found = _fetched(library.AutoTokenizer, source)
     # Without its files, transformers gives a tokenizer that has only the special tokens.
     if not hasattr(found, "backend_tokenizer") or len(found) <= len(found.all_special_ids):
         raise ValueError("it has no tokenizer.json, nor files that convert to one")
-    limit = found.model_max_length
-    positions = getattr(config, "max_position_embeddings", 0)
-    if positions > 0:
+    content, limit = tokenizer_content(found, rows), found.model_max_length
+    if (positions := getattr(config, "max_position_embeddings", None) or 0) > 0:
         limit = min(limit, positions)
-    content = found.backend_tokenizer.to_str()
-    return Tokenizer(content, found.pad_token_id or 0, limit if limit < _NO_LIMIT else None)
+    special = {*found.all_special_ids, getattr(config, "pad_token_id", None)}
+    ordinary = [token for token in range(min(rows, len(found))) if token not in special]
+    longest = int(min(limit, wanted))
+    try:
+        with global_seed("trial"):
+            model = library.AutoModel.from_config(
+                config, dtype=torch.float32, trust_remote_code=False
+            )
+            traits, most = tried(model, ordinary[-TRIAL_TOKENS:], longest)
+    except Exception as error:  # Each architecture fails in its own way.
+        raise InputError(
+            f"a {config.model_type} model cannot be run on text alone "
+            f"({type(error).__name__}: {first_line(error):.200})"
+        ) from error
+    limit = most if most < longest else limit
+    pad_id = found.pad_token_id if (found.pad_token_id or rows) < rows else 0
+    return Tokenizer(content, pad_id, int(limit) if limit < _NO_LIMIT else None), traits
 
 
-def _image_format(place: str) -> ImageFormat:
-    found = transformers().AutoImageProcessor.from_pretrained(place, trust_remote_code=False)
-    resized = found.size.get("shortest_edge") or found.size["height"]
-    size, crop = resized, getattr(found, "crop_pct", None) or 1.0
-    if getattr(found, "do_center_crop", False):
-        size = found.crop_size["height"]
-        crop = min(size / resized, 1.0)
-    elif size >= 384:  # ConvNeXt's processor, which ResNets use too, crops only smaller sizes.
-        crop = 1.0
-    mean, std = (found.image_mean, found.image_std) if found.do_normalize else ([0] * 3, [1] * 3)
-    resample = Image.Resampling(int(found.resample)).name.lower()
-    return ImageFormat(size, 3, crop, resample, [255 * x for x in mean], [255 * x for x in std])
+def _without_code(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drop the settings that can name code on the hub, such as an attention kernel."""
+    return {k: v for k, v in settings.items() if k != "auto_map" and "_implementation" not in k}
 
 
 @contextmanager
@@ -111,6 +180,8 @@ def _fetching(name: str) -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # The hub's client has errors of its own.
         if "trust_remote_code" in str(error):
             raise InputError(

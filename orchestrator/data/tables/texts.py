@@ -18,7 +18,7 @@ from members.data.preprocessing.texts import Strings, TextFormat, text_inputs
 from members.data.shifts import TEXT_SHIFTS
 from members.data.texts import Texts
 from members.errors import InputError
-from members.networks.huggingface.download import Tokenizer
+from members.networks.huggingface.download import USUAL_MAX_TOKENS, Tokenizer
 from members.nn.models import Batch
 from orchestrator.data.dataset import Device, as_tensor, digest_of
 from orchestrator.data.tables import targets
@@ -33,9 +33,6 @@ from orchestrator.data.tables.roles import RowSample
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.splitting import open_table, split_table
 from orchestrator.settings.sections import Data
-
-# The default limit on tokens, if the model's own is higher: attention's cost grows with its square.
-USUAL_MAX_TOKENS = 512
 
 
 class TextSplit(NamedTuple):

@@ -18,6 +18,7 @@ from orchestrator.store.runs import RunFolder
 from orchestrator.training.initial_weights import starting_network
 from orchestrator.workflows import running
 from orchestrator.workflows.predicting import predict
+from tests.orchestrator.architectures import write_architecture
 from tests.orchestrator.cases import CPU, contents, run_here, write_images
 from tests.orchestrator.hub_models import questions, write_image_model, write_text_model
 
@@ -223,6 +224,22 @@ def test_an_image_classifier_keeps_its_trunk_and_preprocessing(kind, lora, tmp_p
     with using_mean(network, Posterior.load(tmp_path / "run/members/000/anneal.safetensors")):
         expected = network(pixels).logits.softmax(-1)
     assert torch.allclose(Predictor.load(model).predict(paths).mean.float(), expected, atol=2e-3)
+
+
+def test_members_never_start_from_two_versions_of_a_model(tmp_path):
+    write_architecture(tmp_path / "hub", "RobertaModel")
+    settings = {"model.lora": None, "ensemble": {"members": 1, "methods": ["deep_ensemble"]}}
+    settings |= {"train.lr": 1e-4}
+    experiment = on_questions(tmp_path, f"hf:{tmp_path / 'hub'}", questions(30), **settings)
+    with running.opened(experiment, tmp_path / "run") as session:
+        session.train()
+    write_architecture(tmp_path / "hub", "RobertaModel", seed=1)
+    with pytest.raises(MultiswagError, match="hub have changed since this run began"):
+        run_here(experiment.override({"ensemble.members": 2}), tmp_path / "run")
+    reusing = experiment.override({"reuse": [str(tmp_path / "run")]})
+    with running.opened(reusing, tmp_path / "other") as session:
+        session.train()
+    assert "the version of its pretrained model" in (tmp_path / "other/run.log").read_text()
 
 
 def test_training_batches_hold_rows_of_about_one_length(bert, tmp_path):

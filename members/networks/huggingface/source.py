@@ -1,0 +1,106 @@
+"""Find the folders or hub repositories that a model's name stands for, and pin their contents."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from members.errors import InputError
+from members.networks import HUGGING_FACE
+from members.networks.huggingface.library import transformers
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_*.*")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A folder, pinned by the checksum of its weights, or a repository, pinned by its commit."""
+
+    place: str
+    pin: str
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The arguments that make `from_pretrained` read this version."""
+        return {} if Path(self.place).is_dir() else {"revision": self.pin}
+
+    def file(self, name: str) -> Path | None:
+        return _file(self.place, name, **self.options)
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[str]:
+        """Yield a place to load from. transformers would attach an adapter that lies beside it."""
+        if not Path(self.place, ADAPTER_CONFIG).is_file():
+            yield self.place
+            return
+        with TemporaryDirectory() as folder:
+            for path in Path(self.place).absolute().iterdir():
+                if path.name != ADAPTER_CONFIG:
+                    Path(folder, path.name).symlink_to(path)
+            yield folder
+
+
+def sources_of(name: str, pins: Sequence[str] = ()) -> tuple[Source, Source | None]:
+    """Return the whole model, and the adapter to merge into it, if any.
+
+    `pins` is what `pins_of` gave earlier. A folder whose weights have changed since is refused.
+    """
+    place, revision = name.removeprefix(HUGGING_FACE), None
+    if "@" in place and not (Path(place).is_absolute() or Path(place).is_dir()):
+        place, _, revision = place.partition("@")
+    named = _pinned(place, revision, pins[0] if pins else None)
+    if not (adapter := named.file(ADAPTER_CONFIG)):
+        return named, None
+    if Path(place, CONFIG).is_file():
+        return named, named
+    settings = json.loads(adapter.read_bytes())
+    if not (base := settings.get("base_model_name_or_path")):
+        raise InputError(f"{place} holds an adapter, and its {ADAPTER_CONFIG} names no base model")
+    return _pinned(base, settings.get("revision"), pins[-1] if pins else None), named
+
+
+def pins_of(model: Source, adapter: Source | None) -> list[str]:
+    return [source.pin for source in (adapter, model) if source]
+
+
+def _pinned(place: str, revision: str | None, pin: str | None) -> Source:
+    folder = Path(place)
+    if folder.is_absolute() or folder.is_dir():
+        if not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
+            raise InputError(f"{place} has no {CONFIG}; give a folder that save_pretrained wrote")
+        found = _checksum(folder)
+        if pin and found != pin:
+            raise InputError(
+                f"the weights in {place} have changed since this run began: restore them, or give "
+                "another --out"
+            )
+        return Source(place, found)
+    if pin:
+        return Source(place, pin)
+    path = _file(place, ADAPTER_CONFIG, revision=revision)
+    path = path or Path(transformers().utils.cached_file(place, CONFIG, revision=revision))
+    return Source(place, path.parent.name)  # The hub's cache has a folder for each commit.
+
+
+def _file(place: str, name: str, revision: str | None = None) -> Path | None:
+    path = transformers().utils.cached_file(
+        place,
+        name,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(path) if path else None
+
+
+def _checksum(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern)):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{digest.hexdigest()}"
