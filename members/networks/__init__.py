@@ -17,6 +17,7 @@ from members.networks.small import cnn, mlp
 from members.networks.tabular import Scaling, tabular
 from members.networks.vgg import vgg16
 from members.nn.models import check_sized, cpu_copy, evaluating, lazy_names, parameters_of, state_of
+from members.nn.precision import widen_pretrained
 from members.usercode import Code, is_user_defined, seeded
 
 # Channels, height and width for images; the number of features for a table.
@@ -117,6 +118,7 @@ class Network:
             raise InputError(
                 f"{self.name} must return an nn.Module with parameters; got {model!r:.60}"
             )
+        widen_pretrained(model)
         for module in model.modules():
             if hasattr(module, "attention_bias_cache"):
                 module.register_forward_pre_hook(_forget_biases)

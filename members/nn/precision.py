@@ -69,8 +69,19 @@ def match_precision(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
         own["forward"] = own.pop("_original_forward")
     ours = state_of(model)
     if any(ours[n].dtype in _HALVES and one.dtype == torch.float32 for n, one in stored.items()):
-        for tensor in _halves(model):
-            tensor.data = tensor.data.float()
+        _widen(model)
+
+
+def widen_pretrained(model: nn.Module) -> None:
+    """Widen a model that would train in the 16 bits that `from_pretrained` found in its files."""
+    loaded = (module for module in model.modules() if hasattr(module, "from_pretrained"))
+    if any(tensor.requires_grad for module in loaded for tensor in _halves(module)):
+        _widen(model)
+
+
+def _widen(model: nn.Module) -> None:
+    for tensor in _halves(model):
+        tensor.data = tensor.data.float()
 
 
 def _halves(model: nn.Module) -> list[Tensor]:

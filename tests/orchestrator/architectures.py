@@ -6,7 +6,7 @@ from tests.orchestrator.hub_models import WORDS
 
 POSITIONS = 40
 SPECIAL = ["<s>", "<pad>", "</s>", "<unk>"]
-# Templates for a text and for a pair, and whether there is a token for padding. None states a limit.
+# Templates for a text and a pair, and whether there is a padding token. None states a limit.
 TOKENIZERS = {
     "bert": ("<s> $A </s>", "<s> $A </s> $B:1 </s>:1", True),
     "roberta": ("<s> $A </s>", "<s> $A </s> </s> $B </s>", True),
@@ -34,6 +34,7 @@ ARCHITECTURES = {
     "ConvBertModel": ("bert", _USUAL | {"embedding_size": 16}),
     "DebertaV2Model": ("bert", _USUAL | {"relative_attention": True}),
     "DistilBertModel": ("bert", _LAYER | {"hidden_dim": 16, "max_position_embeddings": POSITIONS}),
+    "DPRQuestionEncoder": ("bert", _USUAL),
     "ElectraModel": ("bert", _USUAL | {"embedding_size": 8}),
     "FalconModel": ("gpt2", _LAYER),
     "FNetModel": ("bert", _USUAL),
@@ -52,6 +53,7 @@ ARCHITECTURES = {
     "OPTModel": ("opt", _USUAL | {"ffn_dim": 16, "word_embed_proj_dim": 8}),
     "Qwen3Model": ("gpt2", _GROUPED),
     "RobertaModel": ("roberta", _USUAL | {"type_vocab_size": 1}),
+    "SqueezeBertModel": ("bert", _USUAL | {"embedding_size": 16}),
     "T5EncoderModel": ("t5", _T5),
     "T5ForConditionalGeneration": ("t5", _T5),
     "XLMRobertaModel": ("roberta", _USUAL),

@@ -158,7 +158,7 @@ def _for_text(source: Source, config: Any, wanted: int) -> tuple[Tokenizer, Text
             traits, most = tried(model, ordinary[-TRIAL_TOKENS:], longest)
     except Exception as error:  # Each architecture fails in its own way.
         raise InputError(
-            f"a {config.model_type} model cannot be run on text alone "
+            f"a {config.model_type} model failed a trial on text "
             f"({type(error).__name__}: {first_line(error):.200})"
         ) from error
     limit = most if most < longest else limit

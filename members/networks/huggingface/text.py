@@ -52,6 +52,8 @@ class TextModel(nn.Module):
         if self.traits.fewest > 1 and (lacking := self.traits.fewest - ids.shape[1]) > 0:
             ids, mask, types = (nn.functional.pad(one, (0, lacking)) for one in (ids, mask, types))
         states = _states(self.backbone, ids, mask, types)
+        if states.shape[:-1] != ids.shape:  # It has pooled them itself, wholly or in part.
+            return states.reshape(len(ids), -1, states.shape[-1]).mean(dim=1)
         return (states * mask[..., None]).sum(dim=1) / mask.sum(dim=1, keepdim=True)
 
     def _mean_by_length(self, ids: Tensor, mask: Tensor, types: Tensor) -> Tensor:
@@ -78,10 +80,7 @@ def tried(transformer: Any, tokens: list[int], longest: int) -> tuple[TextTraits
         text = [tokens[at % len(tokens)] for at in range(length)]
         ids = torch.tensor([text + [filler] * padding])
         mask = torch.tensor([[1] * length + [0] * padding])
-        found = _states(backbone, ids, mask, torch.zeros_like(ids))
-        if found.shape[:-1] != ids.shape:
-            raise ValueError("it does not give one state for each token")
-        return found[0, :length]
+        return _states(backbone, ids, mask, torch.zeros_like(ids))[0]
 
     def takes(length: int) -> bool:
         try:
@@ -91,20 +90,33 @@ def tried(transformer: Any, tokens: list[int], longest: int) -> tuple[TextTraits
         return True
 
     usual = min(TRIAL_TOKENS, longest)
-    width = states(usual).shape[-1]
+    *positions, width = states(usual).shape
     fewest = 1 + max((length for length in range(1, usual) if not takes(length)), default=0)
     most, too_many = (longest if takes(longest) else usual), longest
     while too_many - most > 1:
         middle = (most + too_many) // 2
         most, too_many = (middle, too_many) if takes(middle) else (most, middle)
 
-    # Padding may count by its ids, or by its length alone. Only the length changes the rounding.
     length = max(fewest, usual // 2 - 1)
-    one, other = (states(length, usual - length, filler) for filler in (tokens[0], tokens[-1]))
-    alone, padded = states(length), states(length, most - length)
+    backbone.train()
+    states(length)  # Some take fewer lengths in training.
+    backbone.eval()
+    if positions != [usual]:
+        return TextTraits(width, fewest, reads_padding=True), most
+
+    # Padding may count by its ids, or by its length alone. Only the length changes the rounding.
+    one, other = (states(length, usual - length, at)[:length] for at in (tokens[0], tokens[-1]))
+    alone, padded = states(length), states(length, most - length)[:length]
     size = float(alone.abs().max())
     reads = (one - other).abs().max() > 1e-6 * size or (alone - padded).abs().max() > 1e-4 * size
     return TextTraits(width, fewest, bool(reads)), most
+
+
+class _NoPooler(nn.Module):
+    """Replaces a pooler, which is unused, and which some models call without looking for it."""
+
+    def forward(self, states: Tensor) -> Tensor:
+        return states[:, :0]
 
 
 def _backbone_of(transformer: Any) -> Any:
@@ -113,7 +125,7 @@ def _backbone_of(transformer: Any) -> Any:
     is_split = any(getattr(one, "is_encoder_decoder", False) for one in configs)
     backbone = transformer.get_encoder() if is_split else transformer
     if getattr(backbone, "pooler", None) is not None:
-        backbone.pooler = None
+        backbone.pooler = _NoPooler()
     return backbone
 
 

@@ -11,7 +11,9 @@ from accelerate.state import AcceleratorState
 from torch import nn
 
 from members.errors import InputError
+from members.networks import Network
 from members.nn.precision import match_precision
+from members.usercode import Code
 from multiswag import SWAG, Mixture, Posterior
 from tests.orchestrator.architectures import write_architecture
 
@@ -58,6 +60,17 @@ def test_a_model_in_16_bits_gives_the_uncertainty_of_float32_and_is_left_as_it_w
     assert [w.data_ptr() for w in narrow.parameters()] == storage
     assert narrow.dtype == torch.bfloat16
     narrow(**INPUTS).logits.sum().backward()
+
+
+@pytest.mark.parametrize(("trains", "dtype"), [(True, torch.float32), (False, torch.bfloat16)])
+def test_a_run_trains_a_16_bit_checkpoint_in_float32(trains, dtype, tmp_path):
+    write_architecture(tmp_path, "RobertaModel", dtype=torch.bfloat16)
+    (tmp_path / "net.py").write_text(
+        "from transformers import AutoModel\n"
+        f"def build(): return AutoModel.from_pretrained({str(tmp_path)!r}).requires_grad_({trains})"
+    )
+    name = f"{tmp_path / 'net.py'}:build"
+    assert Network(name, None, 2, code=Code.named(name)).build().dtype == dtype
 
 
 def test_a_model_that_runs_only_in_16_bits_still_predicts():

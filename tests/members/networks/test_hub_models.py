@@ -1,5 +1,6 @@
 """What is found out about a Hugging Face model by trying it, and which weights it starts from."""
 
+import copy
 import json
 
 import numpy as np
@@ -100,7 +101,7 @@ def test_tokens_that_the_model_cannot_embed_never_reach_it(tmp_path):
 def test_a_saved_adapter_is_merged_without_its_head(adapter, beside, tmp_path):
     write_architecture(tmp_path / "base", "LlamaForCausalLM")
     base = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
-    adapted = peft.get_peft_model(base, adapter).eval()
+    adapted = peft.get_peft_model(base, copy.deepcopy(adapter)).eval()
     for weight in (one for one in adapted.parameters() if one.requires_grad):
         weight.data += 0.3 * torch.randn_like(weight)
     adapted.save_pretrained(folder := tmp_path / ("base" if beside else "adapter"))

@@ -226,6 +226,7 @@ def test_an_image_classifier_keeps_its_trunk_and_preprocessing(kind, lora, tmp_p
     assert torch.allclose(Predictor.load(model).predict(paths).mean.float(), expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_members_never_start_from_two_versions_of_a_model(tmp_path):
     write_architecture(tmp_path / "hub", "RobertaModel")
     settings = {"model.lora": None, "ensemble": {"members": 1, "methods": ["deep_ensemble"]}}
