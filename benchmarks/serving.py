@@ -369,8 +369,8 @@ def has_answered(port):
 
     async def start_times():
         pages = await asyncio.gather(*(Connection(port).call("GET", "/metrics") for _ in range(16)))
-        key = b"\nprocess_start_time_seconds "
-        return {float(page.partition(key)[2].split()[0]) for status, page in pages if status == 200}
+        key = b"\nprocess_start_time_seconds{"
+        return {float(page.partition(key)[2].split()[1]) for status, page in pages if status == 200}
 
     return lambda replica: any(
         abs(at - replica.create_time()) < 0.015 for at in asyncio.run(start_times())

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import ray
+import torch
 from fastapi import FastAPI
 from ray import serve
 from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve import metrics
 from ray.serve._private import replica
 from ray.serve.exceptions import RayServeException
 
@@ -22,7 +24,8 @@ from members.errors import InputError
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.pool.failures import last_line
-from orchestrator.serving.app import create_app
+from orchestrator.serving.app import Service, create_app
+from orchestrator.serving.metrics import Metrics
 from orchestrator.serving.options import DRAIN_SECONDS, TOKEN_VARIABLE, Options, token_digest
 from orchestrator.serving.server import on_ending
 
@@ -36,10 +39,41 @@ class Replica:
 
     def __init__(self, load: Callable[[Any], Predictor], options: Callable[[], Options]) -> None:
         _listen_on_own_address()
-        self._app = create_app(load(claim_device(_own_cpus())), options())
+        device = claim_device(_own_cpus())
+        # cuDNN would tune itself again for each new size of batch.
+        torch.backends.cudnn.benchmark = False
+        name = serve.get_replica_context().replica_id.unique_id
+        self._app = create_app(load(device), options(), name)
+        self._gauges: dict[str, metrics.Gauge] = {}
+        self._published: set[tuple[str, tuple[tuple[str, str], ...]]] = set()
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._app
+
+    async def check_health(self) -> None:
+        """Ray calls this every two seconds, and replaces the replica if it raises."""
+        service: Service = self._app.state.service
+        await service.health()
+        await service.measure_drift()
+        self._publish(service.measured)
+
+    def _publish(self, measured: Metrics) -> None:
+        """Copy the metrics to Ray's, which has those of all replicas and labels them itself."""
+        samples = (one for family in measured.collect() for one in family.samples)
+        values = {
+            (
+                one.name,
+                tuple(pair for pair in one.labels.items() if pair[0] != "replica"),
+            ): one.value
+            for one in samples
+            if one.name.startswith("multiswag_") and not one.name.endswith("_created")
+        }
+        self._published |= values.keys()
+        for name, labels in self._published:
+            if name not in self._gauges:
+                self._gauges[name] = metrics.Gauge(name, tag_keys=tuple(dict(labels)))
+            # A measure that no longer drifts has no sample.
+            self._gauges[name].set(values.get((name, labels), 0), dict(labels))
 
 
 def _listen_on_own_address() -> None:

@@ -1,5 +1,6 @@
 """Predict a batch of requests, and give each the rows that `multiswag predict` would write."""
 
+import hashlib
 import threading
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from members import Predictor
 from members.deploy import drift
+from members.deploy.bundle import Bundle
 from members.likelihoods.interface import Columns
 from orchestrator.batch_predict.output import join_kept
 from orchestrator.serving.inputs import Inputs, Reader
@@ -21,6 +23,12 @@ from orchestrator.serving.metrics import Metrics
 WINDOW_ROWS = 1000
 # Fewer rows cannot show drift at the test's level.
 LEAST_TESTED = 4
+
+
+def model_name(bundle: Bundle) -> str:
+    """Name a predictor by its content. The manifest names each file of weights by its own."""
+    digests = b"".join(hashlib.sha256(content).digest() for _, content in bundle.text_files())
+    return hashlib.sha256(digests).hexdigest()[:16]
 
 
 class Answers:
@@ -34,7 +42,8 @@ class Answers:
     ) -> None:
         self._predictor, self._reader, self._metrics = predictor, reader, metrics
         self._reference = predictor.bundle.reference
-        columns = predictor.columns(predictor.predict_encoded(torch.from_numpy(example.encoded)))
+        self._example = torch.from_numpy(example.encoded)
+        columns = self.predict_example()
         frames = (pd.DataFrame(columns=names) for names in (reader.identifiers, list(columns)))
         self.names: list[str] = list(join_kept(*frames).columns)
         self.columns: Columns = dict(
@@ -60,6 +69,10 @@ class Answers:
         self._record(len(encoded), columns, measures)
         return bodies
 
+    def predict_example(self) -> Columns:
+        """This counts in neither the metrics nor the drift."""
+        return self._predictor.columns(self._predictor.predict_encoded(self._example))
+
     def recent_drift(self) -> dict[str, Any]:
         """Test the latest rows. `drift` is None if the predictor has no validation rows."""
         with self._lock:
@@ -69,7 +82,7 @@ class Answers:
     def _body(self, request: Inputs, rows: list[Any], measures: drift.Measures | None) -> bytes:
         pairs = zip(request.kept, rows, strict=True)
         predictions = [dict(zip(self.names, (*kept, *row), strict=True)) for kept, row in pairs]
-        answer = {"predictions": predictions, "notes": request.notes}
+        answer = {"predictions": predictions, "notes": request.notes, "model": self._metrics.model}
         return to_json(answer | {"drift": self._drifts(measures)}, inf_nan_mode="null")
 
     def _drifts(self, measures: drift.Measures | None) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import hmac
 import time
+from collections.abc import Coroutine
 from typing import Any
 
 from fastapi import FastAPI, HTTPException, Request, Response
@@ -11,13 +12,15 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from members import Predictor
 from members.errors import DivergedError, InputError
 from orchestrator.serving import schema
-from orchestrator.serving.answers import Answers
+from orchestrator.serving.admission import Bodies, Lanes, Queue
+from orchestrator.serving.answers import Answers, model_name
 from orchestrator.serving.batching import Batcher
+from orchestrator.serving.health import Health
 from orchestrator.serving.inputs import Inputs, Reader, TooLargeError
 from orchestrator.serving.metrics import Metrics
 from orchestrator.serving.options import BODY_SECONDS, Options
@@ -27,23 +30,29 @@ from orchestrator.version import __version__
 BATCH_ROWS, BATCH_ITEMS = 2048, 64
 # A longer body is read in a thread, so that it does not hold up the others.
 QUICK_BYTES = 2**14
+# To choose a lane, a byte of a body counts as this many pixels.
+PIXELS_PER_BYTE = 8
+# As in nginx, the status that is counted for a client that has gone.
+GONE = 499
 _NO_TELEMETRY: dict[str, Any] = {
     "telemetry": dict.fromkeys(("tracing", "metrics", "logs", "auto_configure"), False)
 }
 
 
-def create_app(predictor: Predictor, options: Options) -> FastAPI:
-    service = _Service(predictor, options)
+def create_app(predictor: Predictor, options: Options, replica: str | None = None) -> FastAPI:
+    """The application's `state.service` is its `Service`."""
+    service = Service(predictor, options, replica)
     # The pages at /docs and /redoc would load their scripts from the internet.
     app = FastAPI(
         title="multiswag", version=__version__, docs_url=None, redoc_url=None, **_NO_TELEMETRY
     )
     app.post("/predict", openapi_extra=service.operation)(service.predict)
-    app.get("/health")(service.health)
+    app.get("/health", responses={503: {"description": "The model fails"}})(service.health)
     app.get("/drift")(service.drift)
     app.get("/metrics", response_class=Response)(service.metrics)
+    app.add_middleware(_Gate, digest=options.token_digest, metrics=service.measured)
+    app.state.service = service
     if options.token_digest:
-        app.add_middleware(_TokenCheck, digest=options.token_digest)
         document = app.openapi()
         document["components"] = {
             "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}
@@ -52,33 +61,42 @@ def create_app(predictor: Predictor, options: Options) -> FastAPI:
     return app
 
 
-class _Service:
-    def __init__(self, predictor: Predictor, options: Options) -> None:
-        self._options, self._in_progress = options, 0
-        self._reader = reader = Reader(predictor.bundle)
-        self._metrics = Metrics()
-        self._metrics.in_progress.set_function(lambda: self._in_progress)
+class Service:
+    def __init__(self, predictor: Predictor, options: Options, replica: str | None) -> None:
+        self._bodies, self._queue = Bodies(options), Queue(options)
+        self._lanes = Lanes(options)
+        self._reader = reader = Reader(bundle := predictor.bundle)
+        self.measured = Metrics(model_name(bundle), bundle.about, replica)
         example = reader.read(to_json(schema.example(reader)))
-        self._answers = answers = Answers(predictor, reader, self._metrics, example)
+        self._answers = answers = Answers(predictor, reader, self.measured, example)
         most = min(BATCH_ROWS if reader.key == "rows" else BATCH_ITEMS, reader.most_rows)
         self._batcher = Batcher(answers, most)
+        self._health = Health(answers.predict_example, self._batcher.thread, reader.most_rows)
         self.operation = schema.predict_operation(reader, answers.names, answers.columns, options)
 
     async def predict(self, request: Request) -> Response:
         """Predict each input, with its uncertainty."""
         status, start = 500, time.perf_counter()
         try:
-            answer, status = await self._admitted(request), 200
+            with self.measured.in_progress.track_inprogress():
+                answer, status = await self._admitted(request), 200
             return Response(answer, media_type="application/json")
         except HTTPException as error:
             status = error.status_code
             raise
+        except ClientDisconnect:
+            return Response(status_code=(status := GONE))
+        except asyncio.CancelledError:  # This is how Ray Serve says that the client has gone.
+            status = GONE
+            raise
         finally:
-            self._metrics.requests.labels(status).inc()
-            self._metrics.seconds.observe(time.perf_counter() - start)
+            self.measured.requests.labels(status).inc()
+            self.measured.seconds.observe(time.perf_counter() - start)
 
     async def health(self) -> dict[str, str]:
-        """Answer once the predictor is loaded. This needs no token."""
+        """Say whether the model can answer. This needs no token."""
+        if problem := await self._health.problem():
+            raise HTTPException(503, problem)
         return {"status": "ok"}
 
     async def drift(self) -> dict[str, Any]:
@@ -87,63 +105,85 @@ class _Service:
 
     async def metrics(self) -> Response:
         """Give the metrics in Prometheus's text format."""
-        drifts = (await self.drift())["drift"] or ()
-        return Response(self._metrics.text(drifts), media_type=CONTENT_TYPE_LATEST)
+        await self.measure_drift()
+        return Response(self.measured.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def measure_drift(self) -> None:
+        self.measured.set_drifts((await self.drift())["drift"] or ())
 
     async def _admitted(self, request: Request) -> bytes:
-        if self._in_progress >= self._options.queue:
-            why = f"the queue is full, at {self._options.queue:,} requests; try again"
-            raise HTTPException(503, why, {"Retry-After": "1"})
-        self._in_progress += 1
         try:
-            return await self._answer(await self._inputs(await self._body(request)))
+            body = await self._bodies.read(request, BODY_SECONDS)
+            with self._queue.place(len(body)):
+                content_type = request.headers.get("content-type", "")
+                return await _while_connected(request, self._answer(body, content_type))
         except InputError as error:
             raise HTTPException(
                 413 if isinstance(error, TooLargeError) else 422, str(error)
             ) from None
-        finally:
-            self._in_progress -= 1
 
-    async def _body(self, request: Request) -> bytes:
-        limit, body = self._options.body_bytes, bytearray()
-        stated = request.headers.get("content-length", "")
+    async def _answer(self, body: bytes, content_type: str) -> bytes:
+        reader, size = self._reader, PIXELS_PER_BYTE * len(body)
+        if len(body) <= QUICK_BYTES and (inputs := reader.read_quickly(body)):
+            return await self._predicted(inputs)
+        if reader.key != "images":
+            with self._lanes.place(size) as run:
+                return await self._predicted(await run(reader.read, body))
+        with self._lanes.place(size) as run:
+            files, pixels = await run(reader.files, body, content_type)
+        with self._lanes.place(pixels) as run:
+            return await self._predicted(await run(reader.decoded, files))
+
+    async def _predicted(self, inputs: Inputs) -> bytes:
         try:
-            if not (stated.isdecimal() and int(stated) > limit):
-                async with asyncio.timeout(BODY_SECONDS):
-                    async for chunk in request.stream():
-                        if len(body) + len(chunk) > limit:
-                            break
-                        body += chunk
-                    else:
-                        return bytes(body)
-        except (TimeoutError, ClientDisconnect):
-            raise HTTPException(408, f"the body did not arrive in {BODY_SECONDS} seconds") from None
-        raise TooLargeError(f"a body has at most {limit:,} bytes")
-
-    async def _inputs(self, body: bytes) -> Inputs:
-        quick = len(body) <= QUICK_BYTES and self._reader.read_quickly(body)
-        return quick or await asyncio.to_thread(self._reader.read, body)
-
-    async def _answer(self, inputs: Inputs) -> bytes:
-        try:
-            return await self._batcher.submit(inputs, len(inputs.encoded))
-        except DivergedError:
+            answer = await self._batcher.submit(inputs, len(inputs.encoded))
+        except Exception as error:
+            self._health.doubt()
+            if not isinstance(error, DivergedError):
+                raise
             cause = ["the network's outputs for these inputs are not finite", *inputs.notes]
             raise InputError(". ".join(cause)) from None
+        self._health.confirm()
+        return answer
 
 
-class _TokenCheck:
-    """Refuses every request without the bearer token, except for /health."""
+async def _while_connected(request: Request, work: Coroutine[Any, Any, bytes]) -> bytes:
+    """Drop the work if the client goes. The request's body must have been read."""
 
-    def __init__(self, app: ASGIApp, digest: bytes) -> None:
-        self._app, self._digest = app, digest
+    async def leaving() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    answer, left = asyncio.create_task(work), asyncio.create_task(leaving())
+    try:
+        await asyncio.wait((answer, left), return_when=asyncio.FIRST_COMPLETED)
+        if not answer.done():
+            raise ClientDisconnect
+        return answer.result()
+    finally:
+        answer.cancel()
+        left.cancel()
+
+
+class _Gate:
+    """Names the model in a header, and refuses a request without the token, except for /health."""
+
+    def __init__(self, app: ASGIApp, digest: bytes | None, metrics: Metrics) -> None:
+        self._app, self._digest, self._metrics = app, digest or b"", metrics
+        self._header = b"multiswag-model", metrics.model.encode()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if scope["type"] == "http" and scope["path"] != "/health" and not self._has_token(scope):
+        async def send_named(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message.get("headers", ()), self._header]}
+            await send(message)
+
+        app, is_guarded = self._app, scope["type"] == "http" and scope["path"] != "/health"
+        if self._digest and is_guarded and not self._has_token(scope):
+            self._metrics.requests.labels(401).inc()
             detail = {"detail": "send the service's token, as Authorization: Bearer TOKEN"}
             app = JSONResponse(detail, 401, {"WWW-Authenticate": "Bearer"})
-        await app(scope, receive, send)
+        await app(scope, receive, send_named)
 
     def _has_token(self, scope: Scope) -> bool:
         scheme, _, token = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")

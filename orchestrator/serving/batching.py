@@ -16,7 +16,7 @@ class Batcher(Generic[Item, Result]):
     def __init__(self, work: Callable[[list[Item]], Sequence[Result]], most_rows: int) -> None:
         self._work, self._most_rows = work, most_rows
         self._waiting: deque[tuple[Item, int, asyncio.Future[Result]]] = deque()
-        self._thread = ThreadPoolExecutor(1, "predict")
+        self.thread = ThreadPoolExecutor(1, "predict")
         self._draining: asyncio.Task[None] | None = None
 
     async def submit(self, item: Item, rows: int) -> Result:
@@ -30,7 +30,7 @@ class Batcher(Generic[Item, Result]):
         while batch := self._next_batch():
             items = [item for item, _ in batch]
             loop = asyncio.get_running_loop()
-            outcomes = await loop.run_in_executor(self._thread, self._outcomes, items)
+            outcomes = await loop.run_in_executor(self.thread, self._outcomes, items)
             for (_, future), outcome in zip(batch, outcomes, strict=True):
                 if future.cancelled():
                     continue

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,9 @@ from members.deploy.bundle import Bundle
 from members.deploy.predictor import chunk_rows
 from members.errors import InputError, error_context
 
-MOST_TEXTS, MOST_PIXELS = 512, 50_000_000
+MOST_TEXTS = 512
+# In one image, and in all of a request's.
+MOST_PIXELS, REQUEST_PIXELS = 50_000_000, 200_000_000
 # Pillow's other decoders are seldom needed, and some start programs.
 IMAGE_TYPES = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")
 
@@ -53,7 +56,7 @@ class Reader:
     def read(self, body: bytes) -> Inputs:
         """Raise `InputError` for a bad body."""
         if isinstance(self.form, ImageFormat):
-            return self._images(self.form, body)
+            return self.decoded(self.files(body)[0])
         rows = self._rows(body)
         if inputs := self._few(self.form, rows):
             return inputs
@@ -126,18 +129,64 @@ class Reader:
                 raise InputError(f"row {at}: '{name}' must hold one value")
         return item
 
-    def _images(self, form: ImageFormat, body: bytes) -> Inputs:
-        """The body is one image's file, or JSON with files in base64."""
-        is_json = body[:64].lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[")
-        pixels = []
-        for at, file in enumerate(self._items(body) if is_json else [body]):
+    def files(self, body: bytes, content_type: str = "") -> tuple[list[bytes], int]:
+        """Return a request's image files and their number of pixels, without decoding them.
+
+        The body is one image's file, a form of files, or JSON with files in base64.
+        """
+        assert isinstance(self.form, ImageFormat)
+        is_form = content_type.lower().startswith("multipart/form-data")
+        is_json = not is_form and body[:64].lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[")
+        given = self._form(body, content_type) if is_form else [body]
+        files, total = [], 0
+        for at, item in enumerate(self._items(body) if is_json else given):
             with error_context(f"image {at}"):
-                picture = _opened(_from_base64(file) if is_json else file)
-                if picture and picture.width * picture.height <= MOST_PIXELS:
-                    pixels.append(form.pixels([picture]))
-                    continue
-            raise TooLargeError(f"image {at} has more than the limit of {MOST_PIXELS:,} pixels")
+                files.append(_from_base64(item) if is_json else item)
+                pixels = _pixels_needed(files[-1], self.form)
+            if pixels > MOST_PIXELS:
+                raise TooLargeError(
+                    f"image {at} needs more than the limit of {MOST_PIXELS:,} pixels"
+                )
+            if (total := total + pixels) > REQUEST_PIXELS:
+                raise TooLargeError(f"a request's images have at most {REQUEST_PIXELS:,} pixels")
+        return files, total
+
+    def decoded(self, files: Sequence[bytes]) -> Inputs:
+        """Decode what `files` returned, with only one image in memory at its full size."""
+        assert isinstance(self.form, ImageFormat)
+        pixels = []
+        for at, file in enumerate(files):
+            with error_context(f"image {at}"):
+                pixels.append(self.form.pixels([_opened(file)]))
         return Inputs(np.concatenate(pixels), [()] * len(pixels), [])
+
+    def _form(self, body: bytes, content_type: str) -> list[bytes]:
+        """Return a multipart form's files in their order. Its other fields are ignored."""
+        from python_multipart.multipart import FormParser, parse_options_header
+
+        files: list[bytes] = []
+        ended: list[bool] = []
+
+        def add(file: Any) -> None:
+            files.append(file.file_object.getvalue())
+            if len(files) > self.most_rows:
+                raise TooLargeError(f"a request holds at most {self.most_rows:,} images")
+
+        try:
+            boundary = parse_options_header(content_type)[1].get(b"boundary")
+            in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(body)}
+            end = partial(ended.append, True)
+            parser = FormParser("multipart/form-data", None, add, end, boundary, config=in_memory)
+            parser.write(body)
+        except TooLargeError:
+            raise
+        except ValueError as error:
+            raise InputError(f"the form cannot be read ({error!s:.100})") from None
+        if not (ended and files):
+            raise InputError(
+                "the form must be whole and hold a file, as curl -F image=@cat.png does"
+            )
+        return files
 
 
 def servable(bundle: Bundle) -> TableFormat | ImageFormat:
@@ -161,12 +210,22 @@ def _from_base64(text: Any) -> bytes:
         raise InputError("it must be a file's content in base64") from None
 
 
-def _opened(content: bytes) -> Image.Image | None:
-    """Read an image's header. Return None if it has more pixels than Pillow will open."""
+def _pixels_needed(content: bytes, form: ImageFormat) -> int:
+    """Count an image's pixels at its largest. A thin strip grows before it is cropped."""
+    try:
+        short, long = sorted(_opened(content).size)
+    except TooLargeError:
+        return MOST_PIXELS + 1
+    resized = form.size**2 if form.crop == 1 else form.short_side**2 * long // max(short, 1)
+    return max(short * long, resized)
+
+
+def _opened(content: bytes) -> Image.Image:
+    """Read an image's header."""
     try:
         return Image.open(io.BytesIO(content), formats=IMAGE_TYPES)
     except Image.DecompressionBombError:
-        return None
+        raise TooLargeError("it has more pixels than Pillow opens") from None
     except UnidentifiedImageError:
         raise InputError(f"it is none of {', '.join(IMAGE_TYPES)}") from None
     except Exception as error:  # Pillow's decoders raise errors of many types for a damaged file.

@@ -42,18 +42,21 @@ def predict_operation(
     }
     if isinstance(reader.form, ImageFormat):
         content |= {f"image/{kind.lower()}": {} for kind in IMAGE_TYPES}
+        files = _list_of(_TEXT | {"contentMediaType": "application/octet-stream"})
+        content["multipart/form-data"] = {"schema": _object({reader.key: files})}
     row = {name: _output(columns[name]) if name in columns else _IDENTIFIER for name in names}
     drift = _list_of(_object({"measure": _TEXT, "distance": _NUMBER, "p_value": _NUMBER}))
     answer = {
         "predictions": _list_of(_object(row)),
         "notes": _list_of(_TEXT),
+        "model": _TEXT | {"description": "A hash of the predictor that gave this answer"},
         "drift": drift | {"type": ["array", "null"]},
     }
     errors = {
         "408": f"The body took over {BODY_SECONDS} seconds to arrive",
         "413": f"Over {options.body_bytes:,} bytes, or over {reader.most_rows:,} {reader.key}",
         "422": "A bad input, which `detail` names",
-        "503": f"{options.queue:,} requests are in progress already; try again",
+        "503": f"{options.queue:,} requests, or many large ones, are in progress; try again",
     }
     responses = {code: _response(why, {"detail": _TEXT}) for code, why in errors.items()}
     return {

@@ -4,10 +4,13 @@ import signal
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import uvicorn
 from starlette.types import ASGIApp
 
 from members.errors import InputError
+from orchestrator.serving.connections import limited_protocol
 from orchestrator.serving.options import DRAIN_SECONDS
 
 
@@ -25,19 +28,22 @@ def bound(host: str, port: int) -> socket.socket:
     return door
 
 
-def run(app: ASGIApp, door: socket.socket, announce: Callable[[], None]) -> None:
-    """Serve until SIGTERM or Ctrl-C, and then finish the requests that were accepted."""
-    import uvicorn
-
+def server_of(app: ASGIApp, **logging: Any) -> uvicorn.Server:
     # An access log would repeat whatever a client puts in a URL, such as its token.
     config = uvicorn.Config(
         app,
+        http=limited_protocol(),
         access_log=False,
-        log_level="warning",
         ws="none",
         timeout_graceful_shutdown=DRAIN_SECONDS,
+        **logging,
     )
-    server = uvicorn.Server(config)
+    return uvicorn.Server(config)
+
+
+def run(app: ASGIApp, door: socket.socket, announce: Callable[[], None]) -> None:
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests that were accepted."""
+    server = server_of(app, log_level="warning")
     with on_ending(lambda: setattr(server, "should_exit", True)):
         announce()
         server.run([door])

@@ -26,7 +26,7 @@ def serve(
     abstain: float | None = None,
 ) -> None:
     """Serve until SIGTERM or Ctrl-C. Ray is used only with an `address`."""
-    for package in ("fastapi", "uvicorn", "prometheus_client"):
+    for package in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
         import_extra(package, "serve")
     from orchestrator.serving import app, server
 

@@ -1,7 +1,9 @@
 """The service on Ray Serve, in a real cluster on loopback."""
 
+import asyncio
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -21,6 +23,7 @@ from cluster.local import LocalCluster
 from members import Predictor
 from members.errors import InputError
 from members.likelihoods import Categorical
+from orchestrator.serving import health
 from tests.cluster.test_files import CLUSTER
 from tests.members.deploy.cases import EVERY_COLUMN, shops, write_predictor
 from tests.orchestrator.distributed.scenes import listening_under
@@ -120,7 +123,7 @@ def test_replicas_answer_come_back_after_a_kill_and_finish_on_sigterm(nodes, mod
 
         def slowly():
             yield b'{"rows": '
-            until(lambda: "in_progress 1" in client.get("/metrics").text)
+            until(lambda: re.search(r'in_progress{replica="\w+"} 1', client.get("/metrics").text))
             process.send_signal(signal.SIGTERM)
             time.sleep(5)
             yield f"{json.dumps(ROWS)}}}".encode()
@@ -137,6 +140,30 @@ def test_replicas_answer_come_back_after_a_kill_and_finish_on_sigterm(nodes, mod
         if path.is_file()
     ]
     assert logs and not any(TOKEN.encode() in text for text in [*logs, printed.encode()])
+
+
+def test_a_replica_publishes_its_metrics_to_ray_and_fails_with_its_model(model, monkeypatch):
+    from orchestrator.distributed import serving
+
+    published = {}
+
+    def gauge(name, tag_keys):
+        return SimpleNamespace(set=lambda value, tags: published.update({name: (value, tags)}))
+
+    context = SimpleNamespace(replica_id=SimpleNamespace(unique_id="first"))
+    monkeypatch.setattr(serving.metrics, "Gauge", gauge)
+    monkeypatch.setattr(serving.serve, "get_replica_context", lambda: context)
+    for name in ("_listen_on_own_address", "_own_cpus", "claim_device"):
+        monkeypatch.setattr(serving, name, lambda *_: None)
+    for name, value in (("FRESH_SECONDS", 0), ("IDLE_SHARE", 1e9), ("WAIT_SECONDS", 60)):
+        monkeypatch.setattr(health, name, value)
+    replica = serving.Replica(lambda _: Predictor.load(model), serving.Options)
+    replica._app.state.service.measured.requests.labels(200).inc(3)
+    asyncio.run(replica.check_health())
+    assert published["multiswag_requests_total"] == (3, {"status": "200"})
+    monkeypatch.setattr(Predictor, "predict_encoded", lambda *_: 1 / 0)
+    with pytest.raises(Exception, match="cannot answer"):
+        asyncio.run(replica.check_health())
 
 
 def test_a_serve_config_needs_a_token_unless_it_is_open(monkeypatch):

@@ -6,8 +6,6 @@ import io
 import os
 import signal
 import socket
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -17,7 +15,6 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
-from prometheus_client.parser import text_string_to_metric_families
 
 from members import Predictor
 from members.data.preprocessing.columns import Date, Numeric, TargetEncoded, Text
@@ -37,7 +34,7 @@ from tests.members.deploy.cases import (
 )
 from tests.orchestrator.cases import run_here
 from tests.orchestrator.hub_models import write_text_model
-from tests.orchestrator.serving.cases import Client, records, served
+from tests.orchestrator.serving.cases import Client, held, metric, records, served, wait_until
 from tests.orchestrator.workflows.test_hugging_face import on_questions
 
 CLASSES = Categorical(["x", "y", "z"])
@@ -65,26 +62,6 @@ def model(tmp_path_factory):
 def client(model):
     with served(Predictor.load(model), body_bytes=2_000_000) as client:
         yield client
-
-
-def metric(client, name, **labels):
-    families = text_string_to_metric_families(client.get("/metrics").text)
-    samples = (sample for family in families for sample in family.samples)
-    return sum(one.value for one in samples if (one.name, one.labels) == (name, labels))
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def held(monkeypatch):
-    """Make every prediction wait for the event that is returned."""
-    release, predict = threading.Event(), Predictor.predict_encoded
-    monkeypatch.setattr(Predictor, "predict_encoded", lambda *a: release.wait(60) and predict(*a))
-    return release
 
 
 @pytest.mark.parametrize("likelihood", [None, GaussianMixture(), LABELS, TARGETS])

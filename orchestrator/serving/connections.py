@@ -1,0 +1,78 @@
+"""Limit uvicorn's connections, and close those whose client neither sends nor reads."""
+
+import asyncio
+import sys
+from contextlib import suppress
+from typing import Any
+
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+MOST_CONNECTIONS = 2048
+# The time for a request's headers to arrive, and for a client to read any more of its answer.
+SILENT_SECONDS = 10
+
+
+def limited_protocol() -> type[asyncio.Protocol]:
+    """Return the protocol for one server. A connection too many replaces the longest waiting."""
+    most = min(MOST_CONNECTIONS, _allow_files(4 * MOST_CONNECTIONS) // 2)
+    # In the order in which they began to wait for a request.
+    timers: dict[Any, asyncio.TimerHandle] = {}
+
+    class Limited(AutoHTTPProtocol):  # type: ignore[valid-type, misc]
+        def connection_made(self, transport: asyncio.Transport) -> None:
+            super().connection_made(transport)
+            self._watch()
+            if len(timers) > most:
+                next(one for one in timers if one._is_idle() or one.cycle.more_body)._drop()
+
+        def on_response_complete(self) -> None:
+            if self in timers:
+                self._watch()
+            super().on_response_complete()
+
+        def connection_lost(self, error: Exception | None) -> None:
+            self._forget()
+            super().connection_lost(error)
+
+        def _is_idle(self) -> bool:
+            return self.cycle is None or self.cycle.response_complete
+
+        def _watch(self) -> None:
+            self._forget()
+            self._check_later()
+
+        def _check_later(self) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            timers[self] = self.loop.call_later(SILENT_SECONDS, self._check, unsent)
+
+        def _check(self, unsent_before: int) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            if unsent == unsent_before and (unsent or self._is_idle()):
+                self._drop()
+            else:
+                self._check_later()
+
+        def _drop(self) -> None:
+            self._forget()
+            self.transport.abort()
+
+        def _forget(self) -> None:
+            if timer := timers.pop(self, None):
+                timer.cancel()
+
+    return Limited
+
+
+def _allow_files(wanted: int) -> int:
+    """Raise the process's limit on open files towards `wanted`, and return it."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):
+            raised = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (raised, hard))
+            return raised
+    return wanted if soft == resource.RLIM_INFINITY else soft
