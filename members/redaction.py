@@ -16,7 +16,8 @@ _LOGIN = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 # Libraries also quote a URL's path and query alone. Punctuation at the end is the sentence's.
-_QUERY_START = r"(?i)(https?:/[^\s?#]*\?|[?#](?=[\w%&.*-]+=))"
+# A search stops at the next URL, or a text of many URLs would take quadratic time.
+_QUERY_START = r"(?i)(https?:/(?:(?!https?:/)[^\s?#])*\?|[?#](?=[\w%&.*-]+=))"
 _QUERY_IN_TEXT = re.compile(_QUERY_START + r"""([^\s<>]+(?<![:,.;)\]}'"]))""")
 _QUERY_TO_THE_END = re.compile(_QUERY_START + r"(.+)", re.DOTALL)
 # These say which file is meant, or in what form. Any other parameter may be a secret.
@@ -41,6 +42,7 @@ _HARMLESS_NAME = re.compile(
 _SECRET_IN_VALUE = re.compile(
     r"(?<![^\s;])([\w-]{0,30}(?:password|pwd|secret|key|token)=)[^\s;]+", re.IGNORECASE
 )
+_REDACTED = re.compile(r"://(\*{3}@|(?:(?!://).)*[?&#]\*{3})|=\*{3}")
 
 
 def redacted(text: str) -> str:
@@ -85,4 +87,4 @@ def was_redacted(value: Any) -> bool:
     """Whether a setting lost a secret to `redacted_settings`."""
     if isinstance(value, dict | list):
         return any(map(was_redacted, value.values() if isinstance(value, dict) else value))
-    return value == HIDDEN or bool(re.search(r"://(\*{3}@|.*[?&#]\*{3})|=\*{3}", str(value)))
+    return value == HIDDEN or bool(_REDACTED.search(str(value)))

@@ -24,6 +24,7 @@ from members.likelihoods.regression_prediction import RegressionPrediction
 from members.nn.models import cpu_copy, forward, state_of
 from members.onnx import bounds, images, tables
 from members.onnx.conversion import converted
+from members.onnx.dates import zeros_if
 from members.onnx.graph import Graph, Value
 
 # The graph is refused unless it agrees with the predictor to this, on made-up rows. For regression
@@ -68,6 +69,8 @@ def to_onnx(bundle: Bundle, open_file: FileOpener) -> bytes:
         return [*_moments(prediction, bundle).values(), *more]
 
     every = graph.op("Concat", *each, axis=0).cast(np.float32)
+    is_finite = every < np.float32(np.inf)
+    every += zeros_if(is_finite, "the network's outputs are not finite").cast(np.float32)
     values = iter(graph.inlined(converted(averaged, outputs, 1), [every]))
     found = dict(zip(_moments(example, bundle), values, strict=False))
     if isinstance(example, RegressionPrediction) and example.reach:

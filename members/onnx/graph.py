@@ -18,6 +18,14 @@ ML = "ai.onnx.ml"
 MOST_BYTES = 2_000_000_000
 
 
+def check_size(weight_bytes: int) -> None:
+    if weight_bytes > MOST_BYTES:
+        raise InputError(
+            f"its weights exceed the {MOST_BYTES / 1e9:g} GB that an ONNX file holds; "
+            "lower evaluate.samples with --set, or train with a later swag.branchout"
+        )
+
+
 @dataclass(frozen=True)
 class Value:
     """A tensor in a graph. Arithmetic with Python's numbers is in float64."""
@@ -113,11 +121,7 @@ class Graph:
         tensor = numpy_helper.from_array(array.astype(object) if array.dtype.kind == "U" else array)
         if (key := hashlib.sha256(tensor.SerializeToString()).digest()) not in self._known:
             self._bytes += array.nbytes
-            if self._bytes > MOST_BYTES:
-                raise InputError(
-                    f"its weights exceed the {MOST_BYTES / 1e9:g} GB that an ONNX file holds; "
-                    "lower evaluate.samples with --set, or train with a later swag.branchout"
-                )
+            check_size(self._bytes)
             (tensor.name,) = self._named(key, 1)
             self._model.graph.initializer.append(tensor)
         return Value(self, self._known[key][0])

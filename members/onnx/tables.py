@@ -1,28 +1,28 @@
 """A table's preprocessing as ONNX operations, with one input for each raw column."""
 
-import re
 import unicodedata
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import reduce
 from typing import Any
 
 import numpy as np
 from onnx.numpy_helper import from_array
 
-from members.data.preprocessing.cells import EMPTY
+from members.data.preprocessing.cells import EMPTY, literal_name
 from members.data.preprocessing.columns import Date, Numeric, Text
 from members.data.preprocessing.missing import MissingCodes
 from members.data.preprocessing.tables import TableFormat
 from members.onnx.dates import date_parts, zeros_if
 from members.onnx.graph import ML, Graph, Value
+from members.onnx.spellings import SPACE, is_any_of, pattern_of
 
 # Extra spaces are ignored in categories of up to this many words. Longer ones must match exactly.
 MOST_WORDS = 8
-# A regular expression has a limit on its size, so each holds at most this many categories.
-NAMES_PER_PATTERN = 200
-_SPACE = r"[\s\v\x1c-\x1f\x85\pZ]"
 _NO_WORD = "\x01"
 _NUMBER = r" *[-+]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][-+]?\d\d?)? *"
+_ANY_NUMBER = rf"{SPACE}*[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?{SPACE}*"
+# ONNX Runtime turns Python's empty values into these texts, before the graph sees them.
+_EMPTY_OBJECTS = ("None", "<NA>", "NaT")
 
 
 def input_names(form: TableFormat, outputs: Collection[str]) -> list[str]:
@@ -50,7 +50,7 @@ def features(graph: Graph, form: TableFormat, outputs: Collection[str]) -> Value
         if form.missing_codes:
             cells = _without_codes(cells, form.missing_codes, isinstance(column, Numeric))
         if isinstance(column, Text):
-            parts.append(_categories(column, cells))
+            parts.append(_categories(column, cells, form.missing))
         else:
             each = _dates(column, cells) if isinstance(column, Date) else _numbers(column, cells)
             parts += [one.cast(np.float32).with_axis(1) for one in each]
@@ -59,7 +59,7 @@ def features(graph: Graph, form: TableFormat, outputs: Collection[str]) -> Value
 
 def _without_codes(cells: Value, codes: MissingCodes, are_numbers: bool) -> Value:
     if not are_numbers:
-        pattern = codes.pattern.replace(r"\s*", f"{_SPACE}*").replace(r"\s+", f"{_SPACE}+")
+        pattern = codes.pattern.replace(r"\s*", f"{SPACE}*").replace(r"\s+", f"{SPACE}+")
         return cells.op("RegexFullMatch", pattern=pattern).where("", cells)
     for code in codes.numbers:
         cells = cells.op("Equal", code).where(np.nan, cells)
@@ -67,7 +67,8 @@ def _without_codes(cells: Value, codes: MissingCodes, are_numbers: bool) -> Valu
 
 
 def _numbers(column: Numeric, values: Value) -> list[Value]:
-    empty = values.op("IsNaN")
+    empty, is_finite = values.op("IsNaN"), values.op("IsInf").op("Not")
+    values = values + zeros_if(is_finite, f"'{column.name}' takes finite numbers, or NaN if empty")
     if column.scale:
         values = _asinh((values - (column.median or 0)) / column.scale)
     standard = ((values - column.mean) / column.std).op("Clip", -1e30, 1e30)
@@ -76,8 +77,9 @@ def _numbers(column: Numeric, values: Value) -> list[Value]:
 
 def _asinh(values: Value) -> Value:
     """ONNX Runtime has `Asinh` only in float32."""
-    size = values.op("Abs").op("Min", 1e150)
-    return values.op("Sign") * (size + (size * size + 1).op("Sqrt")).op("Log")
+    size = values.op("Abs").op("Min", 1e150)  # Its square must be finite.
+    beyond = (values.op("Abs") / 1e150).op("Max", 1).op("Log")
+    return values.op("Sign") * ((size + (size * size + 1).op("Sqrt")).op("Log") + beyond)
 
 
 def _dates(column: Date, cells: Value) -> list[Value]:
@@ -89,44 +91,44 @@ def _dates(column: Date, cells: Value) -> list[Value]:
     return [*found, empty][: column.width]
 
 
-def _categories(column: Text, cells: Value) -> Value:
+def _categories(column: Text, cells: Value, missing: Sequence[float | str]) -> Value:
     spellings = {one: column.code_of_cell(one) for one in sorted(set(_spellings(column)))}
     found = [_looked_up(cells, spellings), _by_words(cells, spellings)]
+    is_doubtful = is_any_of(cells, _doubtful(column, missing))
     if column.by_number:
-        numbers = cells.op("RegexFullMatch", pattern=_NUMBER).where(cells, "nan").cast(np.float64)
-        found.append(_looked_up(numbers, column.by_number))
+        is_number = cells.op("RegexFullMatch", pattern=_NUMBER)
+        found.append(_looked_up(is_number.where(cells, "nan").cast(np.float64), column.by_number))
+        is_odd_number = is_number.op("Xor", cells.op("RegexFullMatch", pattern=_ANY_NUMBER))
+        is_doubtful = is_doubtful.op("Or", is_odd_number)
     # The last row, which −1 picks, is for an unknown value.
     table = np.empty((len(column.categories) + 1, column.width), np.float32)
     column.encode_codes(np.append(np.arange(len(column.categories)), -1), table)
     codes = cells.graph.op("Max", *found)
-    is_missed = (codes < np.array(0)).op("And", _is_some_spelling(column, cells))
-    message = f"'{column.name}' takes a category as training had it, or in upper or lower case"
+    is_missed = (codes < np.array(0)).op("And", is_doubtful)
+    message = (
+        f"'{column.name}' takes a category as training had it, or in upper or lower case; "
+        'an empty one is "", not None'
+    )
     return cells.graph.op(
         "Gather", table, codes + zeros_if(is_missed.op("Not"), message).cast(np.int64)
     )
 
 
-def _is_some_spelling(column: Text, cells: Value) -> Value:
-    """Mask the cells that a predictor matches to a category, whatever their case and spaces."""
-
-    def spaced(name: str) -> str:
-        return f"{_SPACE}+".join(map(re.escape, name.split()))
-
-    folded = column.by_folded
-    names = [*column.categories, *folded, *(EMPTY if "" in column.categories else ())]
-    each = sorted({f"(?{'i' * (one.casefold() in folded)}:{spaced(one)})" for one in names})
-    patterns = (
-        f"{_SPACE}*(?:{'|'.join(each[at : at + NAMES_PER_PATTERN])}){_SPACE}*"
-        for at in range(0, max(len(each), 1), NAMES_PER_PATTERN)
-    )
-    matches = (cells.op("RegexFullMatch", pattern=pattern) for pattern in patterns)
-    return reduce(lambda first, second: first.op("Or", second), matches)
+def _doubtful(column: Text, missing: Sequence[float | str]) -> Iterator[str]:
+    """Yield patterns for every text that a predictor may match to a category."""
+    for name in (*column.categories, *column.by_folded):
+        folded = name.casefold()
+        yield pattern_of(name, folded in column.by_folded or folded in ("true", "false"))
+    if "" in column.categories:
+        yield from (pattern_of(name, False) for name in (*EMPTY, *_EMPTY_OBJECTS))
+        yield from (pattern_of(literal_name(code), True) for code in missing)
 
 
 def _by_words(cells: Value, codes: Mapping[str, int]) -> Value:
     """Look texts up whatever their spaces are, by giving them all the same number of words."""
     count = 1 + min(max(len(name.split()) for name in codes), MOST_WORDS)
-    words = cells.words(count, f" {_NO_WORD}" * count)
+    has_filler = cells.op("RegexFullMatch", pattern=f"(?s).*{_NO_WORD}.*")
+    words = has_filler.where(f"{_NO_WORD}?", cells).words(count, f" {_NO_WORD}" * count)
     joined = reduce(lambda text, word: text.op("StringConcat", " ").op("StringConcat", word), words)
     short = (name for name in codes if len(name.split()) < count)
     padded = {" ".join([*name.split(), *_NO_WORD * count][:count]): codes[name] for name in short}

@@ -69,7 +69,7 @@ class Bodies:
 
 
 class Queue:
-    """Counts the requests whose bodies are whole. One within an equal share of bytes always fits."""
+    """Counts the requests whose bodies are whole. One within an equal share of the bytes fits."""
 
     def __init__(self, options: Options) -> None:
         self._most, self._most_bytes = options.queue, HELD_BODIES * options.body_bytes

@@ -25,7 +25,7 @@ from members.deploy.predictor import WORKER_BYTES
 from members.errors import DamagedError, DivergedError, InputError, error_context
 from members.files import Tensors
 from members.inference.draws import WeightDistribution, exported_draws
-from members.nn.models import device_of
+from members.nn.models import device_of, state_of
 from members.nn.precision import without_tf32
 from members.onnx import MODEL_FILE, check_exportable
 from orchestrator import locations
@@ -120,7 +120,7 @@ def export(
 
     with _new_folder(out) as partial:
         with without_tf32(device):
-            bundle = _write_weights(partial, folder, plan, data, method, members, device)
+            bundle = _write_weights(partial, folder, plan, data, method, members, device, format)
             refits = all_refits(folder, plan, data, METHODS[method].stored_as, members, device)
             predictor = Predictor(partial.joinpath, True, None, device, bundle, WORKER_BYTES)
             bundle = calibrated(predictor, folder, plan, data, refits, may_temper)
@@ -201,6 +201,7 @@ def _write_weights(
     method: str,
     members: list[int],
     device: torch.device,
+    format: str,
 ) -> Bundle:
     """Write the members' draws and the frozen weights that they share, and describe them."""
     stored: list[list[str]] = []
@@ -212,6 +213,9 @@ def _write_weights(
         base = base.only(folder.open_posterior(member, phase).lazy.base)
     base = base.only(base.checksums.keys() - _sampled_by(method, plan, data, model))
 
+    frozen = sum(one.nbytes for name, one in state_of(model).items() if name in base.checksums)
+    sizes: dict[str, int] = {}
+
     def write_member(member: int) -> None:
         """A function of its own, so that one posterior is freed before the next is read."""
         context = MemberContext(plan, data, member, model, device)
@@ -221,8 +225,12 @@ def _write_weights(
         stored.append([])
         shares.append(list(map(posterior.share, keys)))
         for name, content in weight_files(_draws(context, posterior, keys, method, base.checksums)):
-            locations.write(out / name, content)
             stored[-1].append(name)
+            sizes[name] = len(content)
+            if format == "onnx" and len(stored[-1]) == 2:  # The others are as large as this draw.
+                to_come = len(keys) * (len(members) - len(stored) + 1) - 1
+                _check_onnx_size(frozen + sum(sizes.values()) + to_come * len(content))
+            locations.write(out / name, content)
 
     for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
         with with_retrain_advice():
@@ -239,6 +247,13 @@ def _write_weights(
     }
     form = data.exported_preprocessing
     return Bundle(plan.network, form, data.likelihood, stored, about, shares, base=base_name)
+
+
+def _check_onnx_size(weight_bytes: int) -> None:
+    from members.onnx.graph import check_size
+
+    with error_context("--format onnx"):
+        check_size(weight_bytes)
 
 
 def _sampled_by(method: str, plan: Plan, data: Dataset, model: nn.Module) -> list[str]:

@@ -4,7 +4,8 @@ import math
 import re
 import unicodedata
 from decimal import Decimal
-from typing import Any
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -23,13 +24,23 @@ _WORDS = {"true": 1.0, "false": 0.0} | {error.lower(): math.nan for error in FOR
 _NUMBER = r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
 _WHOLE_FLOAT = re.compile(r"^(-?\d+)\.0+$")
 _MIDNIGHT = re.compile(r"^(\d{4}-\d\d-\d\d) 00:00:00$")
+# Combining marks are among these characters. No language has so many marks in a row.
+_MANY_MARKS = re.compile(r"(?:[^\w\x00-\x7f]|[\uff9e\uff9f]){32}")
 _TYPED_NUMBERS = (float, int, np.floating, np.integer, np.bool_, Decimal)
 PLACES_SHOWN = 3
 
 
+def composed(text: str, form: Literal["NFC", "NFKC"] = "NFC") -> str:
+    """Return Unicode's composed form. Sorting marks takes quadratic time, so long runs are cut."""
+    if text.isascii():
+        return text
+    cuts = [0, *(run.end() for run in _MANY_MARKS.finditer(text)), len(text)]
+    return "".join(unicodedata.normalize(form, text[start:end]) for start, end in pairwise(cuts))
+
+
 def column_name(name: object) -> str:
     """Normalise a heading's Unicode form and whitespace."""
-    return " ".join(unicodedata.normalize("NFC", str(name)).split())
+    return " ".join(composed(str(name)).split())
 
 
 def texts(cells: pd.Series, literal: bool = False) -> pd.Series:
@@ -47,7 +58,7 @@ def factorized(cells: pd.Series, literal: bool = False) -> tuple[NDArray[np.intp
         codes, distinct = pd.factorize(cells)
     except TypeError as error:
         raise InputError(f"each cell of '{cells.name}' must hold one value ({error})") from None
-    return codes, [*map(_name if literal else _category, distinct.tolist()), ""]
+    return codes, [*map(literal_name if literal else _category, distinct.tolist()), ""]
 
 
 def category_of(cell: Any) -> str:
@@ -70,13 +81,14 @@ def number_of(cell: Any) -> float:
     raise ValueError("a cell is not a plain number")
 
 
-def _name(value: object) -> str:
+def literal_name(value: object) -> str:
+    """Return a cell's normal spelling. A word such as NA stays as it is."""
     text = _MIDNIGHT.sub(r"\1", _WHOLE_FLOAT.sub(r"\1", column_name(value)))
     return text.capitalize() if text.lower() in ("true", "false") else text
 
 
 def _category(value: object) -> str:
-    return "" if (text := _name(value)) in EMPTY else text
+    return "" if (text := literal_name(value)) in EMPTY else text
 
 
 def is_empty(cells: pd.Series) -> NDArray[np.bool_]:

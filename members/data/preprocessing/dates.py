@@ -258,5 +258,7 @@ def _with_century(year: str, last_year: int | None) -> str:
 
 
 def _parsed(names: pd.Series, form: str) -> NDArray[np.datetime64]:
-    found = pd.to_datetime(names, format=form, errors="coerce")
+    # One cell with nanoseconds would limit all of them to the years 1677 to 2262.
+    whole_seconds = names.str.replace(r"(:\d\d:\d\d)[.,]\d+", r"\1", regex=True)
+    found = pd.to_datetime(whole_seconds, format=form, errors="coerce")
     return pd.DatetimeIndex(found).to_numpy("datetime64[s]")

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
-from members.data.preprocessing.cells import column_name, factorized, number_of
+from members.data.preprocessing.cells import column_name, factorized, literal_name, number_of
 
 
 class MissingCodes:
@@ -25,13 +25,12 @@ class MissingCodes:
             rounded = np.array(exact, np.float32).tolist()
         self.numbers = sorted({*exact, *filter(math.isfinite, rounded)})
         names = filter(None, map(column_name, codes))
-        words = [r"\s+".join(map(re.escape, name.split())) for name in names]
-        spellings = [*(f"{word}(?:[ T]00:00:00)?" for word in words), *map(_spellings, exact)]
+        spellings = [*map(_as_words, names), *map(_spellings, exact)]
         self.pattern = rf"(?i)\s*(?:{'|'.join(spellings)})\s*"
         self._compiled = re.compile(self.pattern)
 
     def holds(self, cell: object) -> bool:
-        return bool(self._compiled.fullmatch(column_name(cell)))
+        return bool(self._compiled.fullmatch(literal_name(cell)))
 
     def among(self, cells: pd.Series) -> NDArray[np.bool_]:
         if is_numeric_dtype(cells) and not is_bool_dtype(cells):
@@ -56,6 +55,11 @@ def _value(code: float | str) -> float:
     with suppress(ValueError):
         return number_of(code)
     return math.nan
+
+
+def _as_words(code: str) -> str:
+    """A code that ends in a digit may be a date, which a program writes with its midnight."""
+    return r"\s+".join(map(re.escape, code.split())) + "(?:[ T]00:00:00)?" * code[-1].isdigit()
 
 
 def _spellings(code: float) -> str:

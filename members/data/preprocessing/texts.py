@@ -1,6 +1,5 @@
 """Tokenise one or two columns of text, with a pretrained model's own tokenizer."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -13,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from members.data.preprocessing.cells import place
+from members.data.preprocessing.cells import composed, place
 from members.data.preprocessing.columns import Text, Unseen
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError, import_extra
@@ -161,7 +160,7 @@ def _is_text(cell: object) -> bool:
 
 def _normalised(cell: Any) -> str:
     text = "" if pd.isna(cell) else str(cell).encode(errors="replace").decode()
-    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
+    return composed(text).replace("\r\n", "\n").strip()
 
 
 @lru_cache(4)

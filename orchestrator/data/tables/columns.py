@@ -1,7 +1,6 @@
 """Decide from the training rows how each input column is encoded, or that it is left out."""
 
 import re
-import unicodedata
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.cells import texts
+from members.data.preprocessing.cells import composed, texts
 from members.data.preprocessing.columns import Column, Date, Numeric, Text
 from members.data.preprocessing.numbers import UNKNOWN
 from members.data.preprocessing.tables import TableFormat
@@ -129,7 +128,7 @@ def near_duplicates_note(name: str, categories: list[str]) -> list[str]:
     """Return a note if two categories differ only in case, character width or a full stop."""
     folded: dict[str, str] = {}
     for one in categories:
-        plain = unicodedata.normalize("NFKC", one).casefold().removesuffix(".")
+        plain = composed(one, "NFKC").casefold().removesuffix(".")
         if plain and (similar := folded.setdefault(plain, one)) != one:
             how = "case" if similar.casefold() == one.casefold() else "how they are typed"
             return [f"In '{name}', '{similar}' and '{one}' differ only in {how}, and stay apart"]
