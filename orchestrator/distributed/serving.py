@@ -71,7 +71,8 @@ class Replica:
         self._published |= values.keys()
         for name, labels in self._published:
             if name not in self._gauges:
-                self._gauges[name] = metrics.Gauge(name, tag_keys=tuple(dict(labels)))
+                keys: Any = tuple(dict(labels))
+                self._gauges[name] = metrics.Gauge(name, tag_keys=keys)
             # A measure that no longer drifts has no sample.
             self._gauges[name].set(values.get((name, labels), 0), dict(labels))
 

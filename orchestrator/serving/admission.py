@@ -91,8 +91,9 @@ class Queue:
 class Lanes:
     """Threads that read requests. A request waits only behind those of about its own size."""
 
-    def __init__(self, options: Options) -> None:
-        self._pools = [ThreadPoolExecutor(threads, "read") for _, threads in LANES]
+    def __init__(self, options: Options, for_images: bool) -> None:
+        # Reading a table holds Python's lock, so more threads would only slow the predictions.
+        self._pools = [ThreadPoolExecutor(count if for_images else 1, "read") for _, count in LANES]
         # Large requests leave half of the queue to the small ones.
         self._room = [options.queue, *[max(options.queue // 4, 1)] * (len(LANES) - 1)]
 

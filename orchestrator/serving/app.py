@@ -64,8 +64,8 @@ def create_app(predictor: Predictor, options: Options, replica: str | None = Non
 class Service:
     def __init__(self, predictor: Predictor, options: Options, replica: str | None) -> None:
         self._bodies, self._queue = Bodies(options), Queue(options)
-        self._lanes = Lanes(options)
         self._reader = reader = Reader(bundle := predictor.bundle)
+        self._lanes = Lanes(options, reader.key == "images")
         self.measured = Metrics(model_name(bundle), bundle.about, replica)
         example = reader.read(to_json(schema.example(reader)))
         self._answers = answers = Answers(predictor, reader, self.measured, example)

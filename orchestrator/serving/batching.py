@@ -1,7 +1,6 @@
 """Predict concurrent requests together. Those that arrive during one batch form the next."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -11,20 +10,27 @@ Result = TypeVar("Result")
 
 
 class Batcher(Generic[Item, Result]):
-    """Calls `work` in one thread, on batches of up to `most_rows` rows. No item is ever split."""
+    """Calls `work` in one thread, on batches of up to `most_rows` rows. No item is ever split.
+
+    Batches take the oldest and the smallest items in turn, so that neither kind starves the other.
+    """
 
     def __init__(self, work: Callable[[list[Item]], Sequence[Result]], most_rows: int) -> None:
         self._work, self._most_rows = work, most_rows
-        self._waiting: deque[tuple[Item, int, asyncio.Future[Result]]] = deque()
+        self._waiting: dict[asyncio.Future[Result], tuple[Item, int]] = {}
+        self._smallest_first = False
         self.thread = ThreadPoolExecutor(1, "predict")
         self._draining: asyncio.Task[None] | None = None
 
     async def submit(self, item: Item, rows: int) -> Result:
         future = asyncio.get_running_loop().create_future()
-        self._waiting.append((item, rows, future))
+        self._waiting[future] = item, rows
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
-        return await future
+        try:
+            return await future
+        finally:
+            self._waiting.pop(future, None)
 
     async def _drain(self) -> None:
         while batch := self._next_batch():
@@ -41,10 +47,13 @@ class Batcher(Generic[Item, Result]):
 
     def _next_batch(self) -> list[tuple[Item, asyncio.Future[Result]]]:
         batch: list[tuple[Item, asyncio.Future[Result]]] = []
-        room = self._most_rows
-        while self._waiting and (not batch or self._waiting[0][1] <= room):
-            item, rows, future = self._waiting.popleft()
-            if not future.cancelled():
+        room, waiting = self._most_rows, [one for one in self._waiting if not one.cancelled()]
+        if self._smallest_first:
+            waiting.sort(key=lambda future: self._waiting[future][1])
+        self._smallest_first = not self._smallest_first
+        for future in waiting:
+            if not batch or self._waiting[future][1] <= room:
+                item, rows = self._waiting.pop(future)
                 batch.append((item, future))
                 room -= rows
         return batch

@@ -1,5 +1,6 @@
 """No request or client hurts another, and the service says when and which model answers."""
 
+import asyncio
 import hashlib
 import io
 import json
@@ -18,6 +19,7 @@ from members.data.preprocessing.images import ImageFormat
 from members.likelihoods import Categorical
 from orchestrator.serving import admission, connections, health, inputs
 from orchestrator.serving.answers import model_name
+from orchestrator.serving.batching import Batcher
 from tests.members.deploy.cases import EVERY_COLUMN, PICTURES, shops, write_predictor
 from tests.orchestrator.serving.cases import Client, held, metric, records, served, wait_until
 
@@ -119,6 +121,17 @@ def test_the_request_of_a_client_that_has_gone_is_dropped(table, monkeypatch):
         assert client.predict(ROWS).ok
         assert metric(client, "multiswag_requests_total", status="200") == 2
         assert metric(client, "multiswag_batch_rows_sum") == 2
+
+
+def test_a_small_request_passes_the_large_ones_that_wait():
+    batches, sizes = [], [30, 40, 20, 1, 2]
+
+    async def submit_all():
+        batcher = Batcher(lambda items: batches.append(items) or items, 10)
+        return await asyncio.gather(*(batcher.submit(size, size) for size in sizes))
+
+    assert asyncio.run(submit_all()) == sizes
+    assert batches == [[30], [1, 2], [40], [20]]
 
 
 def test_wrong_tokens_are_counted(table):
