@@ -1,10 +1,27 @@
-"""Keep the caller's global PyTorch and NumPy settings out of the results."""
+"""Keep the caller's global PyTorch and NumPy settings, and its other threads, out of results."""
 
+import os
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Literal
 
 import numpy as np
 import torch
+
+# By process, since a fork may copy a lock that another thread holds.
+_locks: dict[tuple[int, str], AbstractContextManager[object]] = {}
+
+
+@contextmanager
+def in_turn(kind: Literal["workflow", "seeding"]) -> Iterator[None]:
+    """Run a block, or a decorated function, while no other thread runs one of that kind.
+
+    A workflow sets PyTorch's threads, the warning filters and Ray's environment for the whole
+    process. Seeding sets the global generators, and users' code is imported under it.
+    """
+    with _locks.setdefault((os.getpid(), kind), threading.RLock()):
+        yield
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
+
+from members.ambient import in_turn
 
 
 def derive_seed(*path: int | str) -> int:
@@ -24,10 +26,15 @@ def seeded_generator(*path: int | str) -> torch.Generator:
 
 
 @contextmanager
-def global_seed(*path: int | str, device: torch.device | None = None) -> Iterator[None]:
-    """Seed PyTorch's global generators inside the block, and restore their state afterwards."""
+def global_seed(
+    *path: int | str, device: torch.device | None = None, alone: bool = True
+) -> Iterator[None]:
+    """Seed PyTorch's global generators inside the block, and restore their state afterwards.
+
+    Other threads wait to seed them. A block that may itself wait for threads must not run `alone`.
+    """
     gpus = [device] if device is not None and device.type == "cuda" else []
-    with torch.random.fork_rng(devices=gpus):
+    with in_turn("seeding") if alone else nullcontext(), torch.random.fork_rng(devices=gpus):
         seed = derive_seed(*path)
         torch.default_generator.manual_seed(seed)
         for gpu in gpus:

@@ -133,6 +133,7 @@ class Bundle:
                 "lora": lora,
                 "scaling": network.scaling,
                 "code": list(sources),
+                "digest": (code.digest or code.current_digest()) if code else "",
             },
             "preprocessing": _described(form),
             "likelihood": self.likelihood.describe(),
@@ -231,7 +232,9 @@ def _network(stored: dict[str, Any], open_file: FileOpener) -> Network:
         first, function = reference
         paths = {file: open_file(f"code/{_inside(file)}") for file in stored["code"]}
         sources = {file: path.read_bytes().decode() for file, path in paths.items()}
-        code = Code(str(paths[first]) if sources else first, function, sources)
+        code = Code(
+            str(paths[first]) if sources else first, function, sources, stored.get("digest", "")
+        )
     scaling = tuple(map(tuple, stored.get("scaling", ())))
     return Network(name, shape and tuple(shape), *options, code, scaling=scaling)
 

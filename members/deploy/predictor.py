@@ -19,6 +19,7 @@ from members.ambient import default_state, without_autocast
 from members.data.images import normalised
 from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.columns import Unseen
+from members.data.preprocessing.frames import as_pandas
 from members.data.preprocessing.images import ImageFormat, as_pictures
 from members.data.preprocessing.tables import TableFormat, UnseenWarning
 from members.data.preprocessing.texts import TextFormat, lengths_of, similar_lengths, text_inputs
@@ -93,6 +94,8 @@ class Predictor:
             else:
                 check_name(network.name)
                 self._model = network.build(device=self._device)
+                if network.code:
+                    network.code.check_unchanged()
                 default = torch.get_default_dtype()
         # A network that was built under another default dtype may rely on it when it runs.
         uses_default = all(weight.dtype == default for weight in self._model.parameters())
@@ -216,6 +219,11 @@ class Predictor:
 
     def columns(self, prediction: Predictive) -> Columns:
         """Return the columns that `multiswag predict` writes. None stands for an empty one."""
+        if prediction.mean.ndim > 2:
+            raise InputError(
+                "columns needs one prediction for each input, and this has one for each token or "
+                f"position: its mean is shaped {list(prediction.mean.shape)}"
+            )
         columns = prediction.columns(self.classes, self.calibration)
         if self.task == "classification" and self.bundle.bounds and len(self.classes) > 2:
             columns |= {} if self._values is None else {"mean": prediction.mean @ self._values}
@@ -247,6 +255,7 @@ class Predictor:
         size = chunk_rows(self.bundle)
         if isinstance(form, ImageFormat):
             return map(torch.from_numpy, _pixel_chunks(form, inputs, size)), []
+        inputs = as_pandas(inputs)
         if few := _is_within(inputs, size) and form.encode_few(inputs):
             return iter([torch.from_numpy(few[0])]), few[1]
         frame = form.matched(inputs)

@@ -184,6 +184,7 @@ class Phase:
                 return
             point = Posterior.from_model(self.model, store_frozen=self.settings.store_frozen)
             self.start_file = torch.frombuffer(bytearray(point.to_bytes()), dtype=torch.uint8)
+        self.swag.follow_unfrozen()
         self.hold_rate(optimizers)
 
     def hold_rate(self, optimizers: Iterable[Optimizer]) -> None:

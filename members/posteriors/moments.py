@@ -65,6 +65,18 @@ class Moments:
             for block in _blocks(tensors):
                 self._add(*block)
 
+    @torch.no_grad()
+    def widen(self, constants: Mapping[str, Tensor], branch: Collection[str]) -> None:
+        """Add tensors that had these values in every snapshot so far, to the means or `branch`."""
+        self.branch = branch
+        for name, value in constants.items():
+            self._start(name, value)
+            if name in branch:
+                self._rings[name].copy_(self.mean[name] * (self.centre == "final"))
+        self.mean = {name: self.mean[name] for name in [*branch, *self.mean]}
+        self.squares = {name: self.squares[name] for name in branch}
+        self._rings = {name: self._rings[name] for name in branch}
+
     def state(self, snapshots: bool = True) -> Groups:
         """Return the tensors without copying. The next update changes them."""
         return {

@@ -89,7 +89,7 @@ class SWAG:
     def collect(self) -> None:
         """Take the model's present weights as one snapshot.
 
-        Weights that are frozen at the first snapshot are not sampled.
+        A weight is sampled if it is not frozen at some snapshot.
         """
         weights = parameters_of(self._model)
         if self._moments is None:
@@ -104,9 +104,36 @@ class SWAG:
                 }
             )
         else:
+            self.follow_unfrozen(moved=True)
             left_out = weights.keys() - self._moments.mean.keys()
         self._moments.update({name: weights[name] for name in weights if name not in left_out})
         self._buffers = {name: b.detach().clone() for name, b in buffers_of(self._model).items()}
+
+    def follow_unfrozen(self, moved: bool = False) -> None:
+        """Collect the weights that were unfrozen since the first snapshot, as constant until now.
+
+        `collect()` does this itself. With `store_frozen=False` their values were not kept, so call
+        this after unfreezing them, before they have `moved`.
+        """
+        if not (moments := self._moments):
+            return
+        weights = parameters_of(self._model)
+        is_placed = self._branch is not None or self._inputs is not None
+        whole = self._branch_names() if is_placed else moments.branch
+        branch = dict.fromkeys(n for n in whole if n in moments.branch or weights[n].requires_grad)
+        lost = [
+            n for n, weight in weights.items() if weight.requires_grad and n not in moments.mean
+        ]
+        if not (late := [*lost, *(name for name in branch if name not in moments.branch)]):
+            return
+        if not self._STATE_HAS_SNAPSHOTS:  # A checkpoint has stored the earlier ones for good.
+            raise InputError(f"'{late[0]}' was unfrozen after the first snapshot: do so before it")
+        if lost and moved:
+            raise InputError(
+                f"'{lost[0]}' was unfrozen after the first snapshot, which did not keep its value: "
+                "call follow_unfrozen() before it trains, or give store_frozen=True"
+            )
+        moments.widen({name: moments.mean.get(name, weights[name]) for name in late}, branch)
 
     def posterior(self) -> Posterior:
         """The Gaussian fitted so far, as a copy on the CPU."""
@@ -157,7 +184,8 @@ class SWAG:
                 weights, frozen_weights(self._model) | groups["mean"], "the model", "the state"
             )
             if self._branch is not None:
-                branch = {name: weights[name] for name in sampled_names(self._model, self._branch)}
+                sampled = {*sampled_names(self._model, self._branch), *groups["squares"]}
+                branch = {name: weights[name] for name in self._branch if name in sampled}
                 check_match(branch, groups["squares"], "this branchout", "the state")
             moments = self._new_moments(groups["squares"])
             moments.restore(groups, weights, self._STATE_HAS_SNAPSHOTS or bool(groups["recent"]))
@@ -165,7 +193,7 @@ class SWAG:
         self._resting, self._buffers = cpu_copy(groups["resting"]), cpu_copy(groups["buffers"])
 
     def _left_out(self) -> Collection[str]:
-        """Name the weights that the posterior will not store. The first snapshot fixes them."""
+        """Name the weights that the posterior will not store, unless they are unfrozen later."""
         return () if self._store_frozen else frozen_weights(self._model).keys()
 
     def _settings(self) -> Tensors:

@@ -2,6 +2,7 @@
 
 import atexit
 import inspect
+import platform
 import random
 import shutil
 import sys
@@ -9,19 +10,27 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module, invalidate_caches
-from importlib.util import decode_source, module_from_spec, spec_from_file_location
+from importlib.util import (
+    cache_from_source,
+    decode_source,
+    module_from_spec,
+    spec_from_file_location,
+)
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
+from members.ambient import in_turn
 from members.errors import InputError
 from members.files import write_whole
 from members.seeds import derive_seed, global_seed
+from members.usercode.imported import digest_of, is_library
 from members.usercode.sources import Sources, gather, split_module, split_reference
 
 MOST_LINES = 10
@@ -29,9 +38,11 @@ MOST_LINES = 10
 shipped: dict[str, Sources] = {}
 # The name by which each imported file is shown.
 _shown: dict[str, str] = {}
-# The files of the last import. They are unloaded before the next, which may reuse their names.
-_imports: list[str] = []
-_last_import: list[ModuleType] = []
+# A file outside a package gets a fixed name, since its own may be taken or not be an identifier.
+_LONE_FILE = "multiswag_user_code"
+# Every module that was imported from users' sources, as opposed to by the caller.
+_ours: WeakSet[ModuleType] = WeakSet()
+_last_import: list["_Import"] = []
 
 
 @dataclass(frozen=True)
@@ -39,11 +50,13 @@ class Code:
     """A user's function. `sources` holds the file at `path`, then the local files that it imports.
 
     Without sources, `path` names a module that is installed wherever the function is called.
+    `digest` then says what the function must be, if weights were exported with it.
     """
 
     path: str
     function: str
     sources: Sources
+    digest: str = ""
 
     @classmethod
     def named(cls, name: str) -> "Code | None":
@@ -56,9 +69,29 @@ class Code:
 
     def find(self, again: bool = True) -> Callable[..., Any]:
         """Import the function. With `again=False`, reuse the last import if it was of this file."""
-        root = self._root()
-        module = _imported(root, self.sources, again) if root else _installed(self.path)
-        function = getattr(module, self.function, None)
+        return self._function_in(self._imported(again))
+
+    def current_digest(self) -> str:
+        """Identify a module's function as it is in this process. One with sources needs none."""
+        return "" if self.sources else digest_of(self.find(), self.path)
+
+    def content(self) -> Sources:
+        """Return what identifies the code: its files, or else a line that holds its digest."""
+        return self.sources or {f"{self.path}:{self.function}": f"code = {self.current_digest()!r}"}
+
+    def check_unchanged(self) -> None:
+        """Refuse a function that differs from `digest`. Only the same Python can tell."""
+        is_comparable = self.digest.startswith(f"{platform.python_version()}-")
+        if is_comparable and self.current_digest() != self.digest:
+            raise InputError(
+                f"{self.path}:{self.function} has changed since this predictor was exported: undo "
+                "that, or give the network as model=; or, if it is the same network, empty "
+                '"digest" in predictor.json'
+            )
+
+    def _function_in(self, files: "_Import | None") -> Callable[..., Any]:
+        module = files.first if files else _installed(self.path)
+        function: Callable[..., Any] | None = getattr(module, self.function, None)
         if not callable(function):
             own = [
                 name
@@ -72,12 +105,19 @@ class Code:
 
     def call(self, argument: Any) -> Any:
         """Call the function. If its file has just built a network, it sees the same classes."""
-        function, root = self.find(again=False), self._root()
-        with _first_on_path(root, self.sources) if root else nullcontext():
+        function = self._function_in(files := self._imported(again=False))
+        with files.active() if files else nullcontext():
             return function(argument)
 
-    def _root(self) -> Path | None:
-        return _folder(self.path, self.sources) if self.sources else None
+    @in_turn("seeding")
+    def _imported(self, again: bool) -> "_Import | None":
+        if not self.sources:
+            return None
+        files = _Import(_folder(self.path, self.sources), self.sources)
+        if again or _last_import != [files]:
+            files.run()
+            _last_import[:] = [files]
+        return _last_import[0]
 
     def load(self) -> Callable[..., Any]:
         """Import the function, wrapped to receive only the keyword arguments that it declares.
@@ -85,7 +125,7 @@ class Code:
         `**kwargs` receives only the first, since it is usually passed on to a constructor. The
         files are run again each time, so that no state passes from one member to the next.
         """
-        function, root = self.find(), self._root()
+        function = self._function_in(files := self._imported(again=True))
         parameters = inspect.signature(function).parameters.values()
 
         def call(**offered: Any) -> Any:
@@ -99,24 +139,24 @@ class Code:
             names = {one.name for one in parameters}
             if any(one.kind == one.VAR_KEYWORD for one in parameters):
                 names.add(next(iter(offered)))
-            with _first_on_path(root, self.sources) if root else nullcontext():
+            with files.active() if files else nullcontext():
                 return function(**{name: offered[name] for name in offered if name in names})
 
         return call
 
 
 @contextmanager
-def seeded(*path: int | str) -> Iterator[None]:
-    """Seed Python's, NumPy's and PyTorch's global generators inside the block."""
-    states = random.getstate(), np.random.get_state()
-    random.seed(derive_seed(*path))
-    np.random.seed(derive_seed(*path) % 2**32)
-    try:
-        with global_seed(*path):
+def seeded(*path: int | str, alone: bool = True) -> Iterator[None]:
+    """Seed Python's and NumPy's global generators inside the block, as `global_seed` PyTorch's."""
+    with global_seed(*path, alone=alone):
+        states = random.getstate(), np.random.get_state()
+        random.seed(derive_seed(*path))
+        np.random.seed(derive_seed(*path) % 2**32)
+        try:
             yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        finally:
+            random.setstate(states[0])
+            np.random.set_state(states[1])
 
 
 def one_line(error: BaseException) -> str:
@@ -165,37 +205,62 @@ def _copied(sources: tuple[tuple[str, str], ...]) -> Path:
     return root
 
 
-def _imported(root: Path, sources: Sources, again: bool) -> ModuleType:
-    paths = [str(root / name) for name in sources]
-    if not again and paths == _imports and _last_import:
-        return _last_import[0]
-    _last_import.clear()
-    for name, earlier in list(sys.modules.items()):
-        if name != "__main__" and getattr(earlier, "__dict__", {}).get("__file__") in _imports:
-            del sys.modules[name]
-    _imports[:] = paths
-    _shown.update({str(root / name): name for name in sources})
-    first = next(iter(sources))
-    with _first_on_path(root, sources):
-        if "/" in first:
-            module = import_module(first.removesuffix(".py").replace("/", "."))
-        else:
-            # Use a fixed module name, since the file's may be taken or not be an identifier.
-            spec = spec_from_file_location("multiswag_user_code", root / first)
-            assert spec and spec.origin
-            module = sys.modules[spec.name] = module_from_spec(spec)
-            exec(compile(sources[first], spec.origin, "exec"), vars(module))
-    _last_import.append(module)
-    return module
+@dataclass
+class _Import:
+    """One run of a user's files, with the modules that it made."""
+
+    root: Path
+    sources: Sources
+    modules: dict[str, ModuleType] = field(default_factory=dict, compare=False)
+    first: ModuleType = field(init=False, compare=False)
+
+    def run(self) -> None:
+        for earlier in _last_import:
+            for name in (n for n, one in earlier.modules.items() if sys.modules.get(n) is one):
+                del sys.modules[name]
+        for name in self.sources:
+            _shown[path := str(self.root / name)] = name
+            # Cached bytecode would hide an edit that keeps a file's length, within the same second.
+            with suppress(OSError):
+                Path(cache_from_source(path)).unlink()
+        first = next(iter(self.sources))
+        with self.active():
+            if "/" in first:
+                self.first = import_module(first.removesuffix(".py").replace("/", "."))
+            else:
+                spec = spec_from_file_location(_LONE_FILE, self.root / first)
+                assert spec and spec.origin
+                self.first = sys.modules[spec.name] = module_from_spec(spec)
+                exec(compile(self.sources[first], spec.origin, "exec"), vars(self.first))
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Let imports find these files. The caller's modules of the same names are set aside."""
+        beside = Path(next(iter(self.sources))).parent
+        names = [name for name in self._names(beside) if _may_replace(name)]
+        aside = {name: sys.modules.pop(name) for name in names if name in sys.modules}
+        sys.modules.update(self.modules)
+        sys.path[:0] = folders = [str(self.root), str(self.root / beside)]
+        invalidate_caches()
+        try:
+            yield
+        finally:
+            for folder in folders:
+                sys.path.remove(folder)
+            self.modules = {name: sys.modules[name] for name in names if name in sys.modules}
+            _ours.update(self.modules.values())
+            sys.modules.update({name: one for name, one in aside.items() if one not in _ours})
+
+    def _names(self, beside: Path) -> set[str]:
+        """Name the files and their packages, from the root and from `beside` the first file."""
+        files = [Path(name).with_suffix("") for name in self.sources]
+        files += [file.relative_to(beside) for file in files if file.is_relative_to(beside)]
+        names = {".".join(one.parts) for file in files for one in (file, *file.parents[:-1])}
+        return names - {"__main__"} | {_LONE_FILE}
 
 
-@contextmanager
-def _first_on_path(root: Path, sources: Sources) -> Iterator[None]:
-    folders = [str(root), str((root / next(iter(sources))).parent)]
-    sys.path[:0] = folders
-    invalidate_caches()
-    try:
-        yield
-    finally:
-        for folder in folders:
-            sys.path.remove(folder)
+def _may_replace(name: str) -> bool:
+    """A library that is in use stays, even if one of the user's files has its name."""
+    package = name.partition(".")[0]
+    loaded = sys.modules.get(package)
+    return loaded is None or loaded in _ours or not is_library(package)

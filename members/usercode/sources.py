@@ -14,7 +14,7 @@ Sources = Mapping[str, str]
 _REFERENCE = re.compile(r"(.+\.py):(\w+)")
 _MODULE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*)")
 _LIBRARIES = ("torchvision", "timm", "hf")
-_OURS = ("members", "orchestrator", "multiswag")
+OURS = ("members", "orchestrator", "multiswag")
 
 
 def split_reference(name: str) -> tuple[str, str] | None:
@@ -81,14 +81,16 @@ def _candidates(tree: ast.AST, name: PurePosixPath) -> Iterator[PurePosixPath]:
                 start += name.parts[: -node.level] if node.level else ()
                 start += node.module.split(".") if node.module else ()
             for parts in ([*start, *alias.name.split(".")] for alias in node.names):
-                for depth in range(len(parts) if parts[0] not in _OURS else 0):
+                for depth in range(len(parts) if parts[0] not in OURS else 0):
                     module = PurePosixPath(*parts[: depth + 1])
                     yield from (module.with_suffix(".py"), module / "__init__.py")
 
 
 def same_program(one: Sources, other: Sources) -> bool:
     """Whether the two differ only in comments, docstrings, layout and the names of files."""
-    return sorted(map(_normalised, one.values())) == sorted(map(_normalised, other.values()))
+    ours, theirs = ({name: _normalised(text) for name, text in s.items()} for s in (one, other))
+    in_place = all(ours[name] == theirs[name] for name in ours.keys() & theirs.keys())
+    return in_place and sorted(ours.values()) == sorted(theirs.values())
 
 
 def fingerprint(sources: Sources) -> str:

@@ -134,9 +134,10 @@ def layers(
     from orchestrator.report.terminal import print_points
     from orchestrator.workflows.running import prepare
 
-    # Giving a weight decay skips the search for one, which tables otherwise get.
-    unused = {"swag.branchout": None, "train.weight_decay": 0.0}
-    plan, data = prepare(load(experiment, sets).override(unused))
+    # Giving the epochs and a weight decay skips the pilot that chooses them for a table.
+    given = load(experiment, sets)
+    unused = {"swag.branchout": None, "swag.window": None, "train.weight_decay": 0.0}
+    plan, data = prepare(given.override(unused | {"train.epochs": given.train.epochs}))
     points = describe_points(*probe(plan.network, data, plan.experiment.seed))
     print_points([point for point in points if point.name.count(".") < depth])
 

@@ -5,6 +5,8 @@ import io
 import os
 import pickle
 import re
+import sys
+import threading
 import warnings
 import zipfile
 from abc import ABC, abstractmethod
@@ -23,8 +25,9 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_consistent_length, check_is_fitted
 
 from members import Predictor
-from members.ambient import default_state
+from members.ambient import default_state, in_turn
 from members.data.preprocessing.cells import column_name, parsed
+from members.data.preprocessing.frames import as_pandas
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.evaluation.calibration.conformal import least_rows
@@ -99,8 +102,10 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
     def _targets(self, y: Any, fitting: bool) -> tuple[str, NDArray[Any]]:
         """Check y, and return the task and a column of values for each target."""
 
+    @in_turn("workflow")
     def fit(self, X: Any, y: Any) -> Self:
         """Train on X and y. A tenth of the rows choose settings and calibrate; none is tested."""
+        X, y = as_pandas(X), as_pandas(y)
         table = table_of(self, X, fitting=True)
         if y is None:
             raise InputError(
@@ -183,6 +188,7 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             overrides = changed.override(_paths_in(folder)).model_dump(exclude_unset=True)
             return exporting.export(folder / RUN, out, overrides=overrides, **options)
 
+    @in_turn("workflow")
     def report(self, X: Any, y: Any, out: str | os.PathLike[str]) -> pd.DataFrame:
         """Test on X and y beside the deep ensemble, and return the rows of `results.csv`.
 
@@ -254,11 +260,32 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
     @contextmanager
     def _quiet(self) -> Iterator[None]:
         """Hide progress unless `verbose`. Warnings, which also go to stderr, are shown after."""
-        hidden = nullcontext() if self.verbose else redirect_stderr(io.StringIO())
+        hidden = nullcontext() if self.verbose else _muted()
         with warnings.catch_warnings(record=True) as caught, hidden:
             yield
         for one in caught:
             warnings.showwarning(one.message, one.category, one.filename, one.lineno)
+
+
+class _Muting:
+    """Stands in for standard error, and drops what the thread `muted` writes."""
+
+    def __init__(self) -> None:
+        self.muted: int | None = threading.get_ident()
+        self._shown, self._hidden = sys.stderr, io.StringIO()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._hidden if threading.get_ident() == self.muted else self._shown, name)
+
+
+@contextmanager
+def _muted() -> Iterator[None]:
+    stream: Any = _Muting()
+    try:
+        with redirect_stderr(stream):
+            yield
+    finally:
+        stream.muted = None  # A logging handler that was made meanwhile keeps the stream.
 
 
 @contextmanager

@@ -8,13 +8,14 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
 from members.data.preprocessing.cells import column_name
+from members.data.preprocessing.frames import as_pandas
 from members.errors import InputError
 from orchestrator.data.tables.headers import column_names
 
 
 def table_of(estimator: BaseEstimator, inputs: Any, fitting: bool) -> pd.DataFrame:
     """Check X as scikit-learn does. Columns without names of text become x0, x1 and so on."""
-    if not isinstance(inputs, pd.DataFrame):
+    if not isinstance(inputs := as_pandas(inputs), pd.DataFrame):
         rows = {"ensure_min_samples": 2 if fitting else 1, "estimator": estimator}
         array = check_array(inputs, dtype=None, ensure_all_finite="allow-nan", **rows)
         validate_data(estimator, inputs, reset=fitting, skip_check_array=True)

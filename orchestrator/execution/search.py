@@ -42,7 +42,7 @@ class Search:
         # what it trained under the old names.
         rekeyed = any(one.keys() != space.axes.keys() for one in self._begun.values())
         self._sources = [str(folder.path)] * rekeyed + space.experiment.reuse
-        self._check_inner_folders()
+        self._check_inner_folders(self.tabulated)
 
     @property
     def tabulated(self) -> list[Candidate]:
@@ -141,6 +141,8 @@ class Search:
         return any(map(self._is_open, self.space.trials(candidate)))
 
     def _enqueue(self, candidate: Candidate) -> None:
+        if key_of(candidate) not in self._begun:
+            self._check_inner_folders([candidate])
         trials = self.space.trials(candidate)
         self._begun[key_of(candidate)] = candidate
         self.folder.write_candidates(list(self._begun.values()))
@@ -188,11 +190,13 @@ class Search:
                 folder.write_model_files(data.model_files)
         return self._folders[spec.inner]
 
-    def _check_inner_folders(self) -> None:
+    def _check_inner_folders(self, candidates: list[Candidate]) -> None:
         """Refuse to mix scores of other code or data with new ones, even in finished trials."""
-        begun = (one for one in self._candidates if key_of(one) in self._begun)
-        for spec in {spec.inner: spec for one in begun for spec in self.space.trials(one)}.values():
-            if spec.inner and (folder := self.folder.inner(spec.inner)).exists():
+        trials = (spec for one in candidates for spec in self.space.trials(one))
+        for spec in {
+            spec.inner: spec for spec in trials if spec.inner not in self._folders
+        }.values():
+            if (folder := self.folder.inner(spec.inner)).exists():
                 experiment = self.space.resolved(of_pretraining(spec.settings))
                 data = self.space.data_for(spec.settings)
                 folder.check_same(experiment, data.describe(), spec.plan.sources)

@@ -150,11 +150,11 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         member_bytes=stack * size,
         notes=list(dict.fromkeys(notes)),
         sources={
-            **(network.code.sources if network.code else {}),
+            **(network.code.content() if network.code else {}),
             **data.sources,
             **{
                 TRAINING_CODE + n: text
-                for n, text in (function.code.sources if function else {}).items()
+                for n, text in (function.code.content() if function else {}).items()
             },
         },
         portable=portable,

@@ -5,6 +5,7 @@ from torch import nn
 from members.errors import InputError
 from members.nn.models import parameters_of
 from members.training.trainer import Recipe
+from members.usercode import split_module
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import CustomData
 from orchestrator.data.loading import NAMES
@@ -16,6 +17,20 @@ from orchestrator.planning.own_training import (
     check_own_training,
 )
 from orchestrator.settings import Experiment
+
+
+def check_workers_have_code(experiment: Experiment) -> None:
+    """A Ray worker's `__main__` is its own program. `experiment` must be anchored."""
+    if experiment.resources.engine == "local":
+        return
+    for key in ("model.name", "data.source", "train.function"):
+        searched = experiment.tune.space.get(key)
+        for name in [experiment.flat()[key], *(searched if isinstance(searched, list) else ())]:
+            if (parts := split_module(name or "")) and parts[0] == "__main__":
+                raise InputError(
+                    f"{key}: Ray's workers cannot import {name}. Move it to a file, and name it as "
+                    f'file.py:{parts[1]}; or set resources.engine = "local"'
+                )
 
 
 def check_complex(model: nn.Module, recipes: dict[str, Recipe], surface_points: int) -> None:

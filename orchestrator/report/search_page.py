@@ -28,7 +28,7 @@ def write_search_report(folder: SearchFolder) -> None:
     unscored = table[table["objective"].isna()]
     costed, axes = scored.dropna(subset="cost"), list(outcome["best"])
     trainings = [axis for axis in axes if axis not in FREE]
-    labels = [described(row) for row in unscored[trainings].to_dict("records")]
+    labels = [described(row, tune.space) for row in unscored[trainings].to_dict("records")]
     varied = [axis for axis in axes if scored[axis].nunique() > 1]
     unscored = unscored.assign(label=labels or "")
     render(
@@ -36,7 +36,7 @@ def write_search_report(folder: SearchFolder) -> None:
         folder,
         experiment,
         outcome=outcome,
-        best=described(outcome["best"]),
+        best=described(outcome["best"], tune.space),
         metric=HEADINGS[tune.metric],
         winners=winner_rows(folder),
         rows=trial_rows(folder, scored),
@@ -51,9 +51,11 @@ def write_search_report(folder: SearchFolder) -> None:
 
 def trial_rows(folder: SearchFolder, scored: pd.DataFrame) -> list[dict[str, str]]:
     """Return a row of text for each setting, with four decimals since scores lie close together."""
-    rows, metric = [], _metric(folder)
+    rows, metric, space = [], _metric(folder), folder.space
     for row in scored.to_dict("records"):
-        texts = {axis: written(row[axis]) for axis in folder.record["outcome"]["best"]}
+        texts = {
+            axis: written(row[axis], space.get(axis)) for axis in folder.record["outcome"]["best"]
+        }
         if not pd.isna(row["cost"]):
             texts["Cost"] = f"{row['cost']:.1f}" + " (too high)" * (row["status"] == "too_costly")
         texts["Objective"] = number(metric, row["objective"], 4)
@@ -63,12 +65,12 @@ def trial_rows(folder: SearchFolder, scored: pd.DataFrame) -> list[dict[str, str
 
 def winner_rows(folder: SearchFolder) -> list[dict[str, str]]:
     """Return a row of text for each method's winner. Searches before format 7 have none."""
-    files = folder.winners()
+    files, space = folder.winners(), folder.space
     return [
         {
             "Method": METHODS[method].label,
             "Objective": number(_metric(folder), winner["objective"], 4),
-            "Settings": described(winner["settings"]) or "no searched setting affects it",
+            "Settings": described(winner["settings"], space) or "no searched setting affects it",
             "File": files[method].name,
         }
         for method, winner in folder.record["outcome"].get("winners", {}).items()
@@ -102,7 +104,7 @@ def effects(scored: pd.DataFrame, names: list[str], branchouts: list[str], metri
         )
         panel.scatter(places.iloc[0], scored["objective"].iloc[0], **WINNER)
         step = -(-len(values) // 8)
-        labels = [plots.named(written(value), "?") for value in values]
+        labels = [plots.named(written(value, values), "?") for value in values]
         slant = {"rotation": 40, "ha": "right"} if len("".join(labels)) > 20 else {}
         panel.set_xticks(range(0, len(values), step), labels[::step], **slant)
         panel.set(title=plots.named(axis, "?"), xlim=(-0.5, len(values) - 0.5))

@@ -181,13 +181,16 @@ class Status:
             return "none yet"
         if isinstance(folder, SearchFolder):
             folder.read_table()
-            return f"the best is {described(folder.record['outcome']['best']) or 'as given'}"
+            best = described(folder.record["outcome"]["best"], folder.space)
+            return f"the best is {best or 'as given'}"
         assert isinstance(folder, RunFolder)
         if not folder.results.exists():
             return "none yet"
         results, evaluated = folder.read_results()
         folder.read_analysis()
-        older = "" if evaluated == self._experiment else ", with earlier settings"
+        # An earlier format's settings are compared as stored, without what reading them adds.
+        is_stored = folder.record["evaluated"] == folder.record["experiment"]
+        older = "" if is_stored or evaluated == self._experiment else ", with earlier settings"
         return f"on {results['members'].max()} of {evaluated.ensemble.members} member(s){older}"
 
     def _unless_damaged(self, read: Any, *arguments: Any) -> Any:

@@ -1,5 +1,6 @@
 """The settings of a search."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, Generic, Literal, Self, TypeVar
@@ -41,15 +42,25 @@ def rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
 
-def described(settings: dict[Any, Any]) -> str:
-    """Put settings on one line, as in "lr 0.05, rank 4"."""
-    return ", ".join(f"{key} {written(value)}" for key, value in settings.items())
+def described(settings: Mapping[Any, Any], space: Mapping[str, Any] | None = None) -> str:
+    """Put settings on one line, as in "lr 0.05, rank 4". `space` is `tune.space`."""
+    axes = space or {}
+    return ", ".join(f"{key} {written(value, axes.get(key))}" for key, value in settings.items())
 
 
-def written(value: Any) -> str:
-    if isinstance(value, str) and split_reference(value):
-        return PurePath(value).name
-    return f"{value:g}" if isinstance(value, float) else str(value)
+def written(value: Any, axis: Any = None) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(unmoved(value, axis))
+
+
+def unmoved(value: Any, axis: Any) -> Any:
+    """Leave out the folders of a user's code, which may move, unless they tell it from others."""
+    if not (isinstance(value, str) and split_reference(value)):
+        return value
+    parts, depth = PurePath(value).parts, 1
+    others = {PurePath(str(one)).parts for one in axis} - {parts} if isinstance(axis, list) else ()
+    while any(other[-depth:] == parts[-depth:] for other in others):
+        depth += 1
+    return "/".join(parts[-depth:])
 
 
 def _form(value: Any) -> str:

@@ -127,8 +127,7 @@ class Folder(PhaseFiles):
         `sources` are the user's source files, `starts` the digests of members' initial checkpoints,
         and `by_data` the settings that were inferred from the data. `more` is recorded too.
         """
-        if not self.exists() and locations.is_in_use(self.path):
-            raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
+        self._check_not_foreign()
         with self._locked():
             self.__dict__.pop("record", None)
             record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
@@ -160,11 +159,28 @@ class Folder(PhaseFiles):
                 with suppress(Exception):  # The next driver tries again.
                     self.remove_leftovers()
 
+    def check_free(self) -> None:
+        """Raise if `claimed` would refuse any experiment, since planning one may take minutes."""
+        locations.check_run_folder(self.path)
+        self._check_not_foreign()
+        if self.is_held():
+            with self._locked():  # It waits for the lease of a driver that has died.
+                pass
+        if self.exists():
+            self._check_kind()
+
+    def _check_not_foreign(self) -> None:
+        if not self.exists() and locations.is_in_use(self.path):
+            raise InputError(f"{self.path} is in use and is not a run folder: give another --out")
+
+    def _check_kind(self) -> None:
+        if (kind := self.record["kind"]) != self.KIND:
+            raise InputError(f"{self.path} holds a {kind}, not a {self.KIND}: give another --out")
+
     def check_same(
         self, experiment: Experiment, data: dict[str, Any], sources: Sources | None
     ) -> None:
-        if (kind := self.record["kind"]) != self.KIND:
-            raise InputError(f"{self.path} holds a {kind}, not a {self.KIND}: give another --out")
+        self._check_kind()
         stored, may_change = identity(self.experiment), self.MAY_CHANGE | self._unused_settings()
         changes = [
             f"{key} is {_shown(stored[key])} there and {_shown(value)} here"
@@ -269,6 +285,8 @@ class Folder(PhaseFiles):
         stored = self.read_code()
         if not any(name.startswith(TRAINING_CODE) for name in sources):
             stored = {n: text for n, text in stored.items() if not n.startswith(TRAINING_CODE)}
+        # Earlier versions recorded only files, and no module's function.
+        sources = {n: text for n, text in sources.items() if n in stored or n.endswith(".py")}
         try:
             return not stored or same_program(stored, sources)
         except SyntaxError as error:

@@ -115,6 +115,11 @@ class SearchFolder(Folder):
         """The digest of the rows that the search began with. Trials up to format 7 record none."""
         return str(self.record.get("first_validation", self.validation))
 
+    @property
+    def space(self) -> dict[str, Any]:
+        """`tune.space`, as it was when the tables were written."""
+        return dict(self.record["evaluated"]["tune"].get("space", {}))
+
     def keep_multiswag_only(self, keep: bool) -> None:
         if keep != self.multiswag_only:
             self._save(self.record | {"multiswag_only": keep})

@@ -10,7 +10,7 @@ import pandas as pd
 from members.errors import DivergedError, InputError, MultiswagError
 from orchestrator.methods import METHODS, SWAG
 from orchestrator.settings import Experiment
-from orchestrator.settings.tuning import SHORT_NAMES
+from orchestrator.settings.tuning import PARAMS, SHORT_NAMES
 from orchestrator.store.searches import SearchFolder, TrialRecord
 from orchestrator.tuning.candidates import Candidate, key_of
 from orchestrator.tuning.space import Space
@@ -135,13 +135,21 @@ def winning_experiment(space: Space, row: Row, methods: list[str]) -> Experiment
     return experiment.override(values | {"ensemble.methods": methods})
 
 
-def edge_warnings(space: Space, ranked: dict[str, list[Row]]) -> list[str]:
-    """Warn of each winning value at an end of a range that could be wider."""
+def range_warnings(space: Space, ranked: dict[str, list[Row]]) -> list[str]:
+    """Warn of each setting without effect, and each winner at an end of a range that could grow."""
+    idle = {
+        key: {
+            m: _is_idle(space, key, rows) for m, rows in ranked.items() if key in rows[0].settings
+        }
+        for key in space.searched
+    }
     methods_at: dict[tuple[str, Any, str], list[str]] = defaultdict(list)
     for method, rows in ranked.items():
         best, variant = rows[0].settings, rows[0].spec.variant
         tried = [row.settings for row in rows if row.status != "unfinished"]
         for key, value in best.items():
+            if idle.get(key, {}).get(method):
+                continue
             if key == "swag.branchout":
                 values, ends = list(variant.branches), ("earliest", "latest")
             elif key in space.searched and all(type(one[key]) in (int, float) for one in tried):
@@ -152,7 +160,12 @@ def edge_warnings(space: Space, ranked: dict[str, list[Row]]) -> list[str]:
                 for end, edge in zip(ends, (values[0], values[-1]), strict=True):
                     if value == edge:
                         methods_at[key, value, end].append(method)
-    warnings = []
+    warnings = [
+        f"{key} had no effect: its values gave the same scores"
+        + ". Check that train.function reads it" * key.startswith(PARAMS)
+        for key, by_method in idle.items()
+        if by_method and all(by_method.values())
+    ]
     for (key, value, end), methods in methods_at.items():
         whose = "" if methods[0] == next(iter(ranked)) else f" for {', '.join(methods)}"
         where = ", with another --out" if key in ("swag.rank", "swag.branchout") else ""
@@ -161,3 +174,17 @@ def edge_warnings(space: Space, ranked: dict[str, list[Row]]) -> list[str]:
             f"The best {name}{whose}, {value}, is the {end} tried: widen tune.{axis}{where}"
         )
     return warnings
+
+
+def _is_idle(space: Space, key: str, rows: list[Row]) -> bool:
+    """Whether some rows differ in this setting alone, and all that do have equal scores."""
+    ended = [row for row in rows if row.status != "unfinished"]
+    all_tie = all(row.metrics == ended[0].metrics for row in ended)
+    groups: dict[str, list[Row]] = defaultdict(list)
+    for row in ended:
+        others = {k: v for k, v in row.settings.items() if k in space.searched and k != key}
+        groups["" if all_tie else key_of(others)].append(row)
+    varied = [one for one in groups.values() if len({repr(r.settings[key]) for r in one}) > 1]
+    return any(one[0].metrics for one in varied) and all(
+        row.metrics == one[0].metrics for one in varied for row in one
+    )

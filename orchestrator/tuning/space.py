@@ -9,14 +9,12 @@ from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from pathlib import PurePath
 from typing import Any
 
 import torch
 
 from members.errors import InputError, error_context
 from members.evaluation.metrics import SCORES
-from members.usercode import split_reference
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
 from orchestrator.planning.defaults import resolved
@@ -24,7 +22,7 @@ from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import Plan
 from orchestrator.settings import Experiment
 from orchestrator.settings.limits import LARGEST_RATE, MOST_SEARCH_ROWS, check_at_most
-from orchestrator.settings.tuning import SHORT_NAMES, Range, Tune, described, rounded
+from orchestrator.settings.tuning import SHORT_NAMES, Range, Tune, described, rounded, unmoved
 from orchestrator.stages import Stage
 from orchestrator.store.searches import SearchFolder, digest_of, stored_phase
 from orchestrator.training.reuse import predecessor
@@ -141,7 +139,7 @@ class Space:
         changes = {key: value for key, value in settings.items() if key.startswith(deciding)}
         if (key := key_of(changes)) not in self._data:
             experiment = self._given.override(changes)
-            inner = self._folder and self._folder.inner(_inner_name(settings))
+            inner = self._folder and self._folder.inner(self._inner_name(settings))
             data = data_of(experiment, False, inner if inner and inner.exists() else self._folder)
             size = experiment.evaluate.batch_size
             if not torch.equal(*(one.targets("validation", size) for one in (data, self.data))):
@@ -152,7 +150,9 @@ class Space:
     def variant(self, candidate: Candidate) -> Variant:
         others = {key: value for key, value in candidate.items() if key != "swag.lr"}
         if (key := key_of(others)) not in self._variants:
-            with error_context(f"tune.space, at {label_of(others)}") if others else nullcontext():
+            with (
+                error_context(f"tune.space, at {self._label(others)}") if others else nullcontext()
+            ):
                 experiment, data = self.resolved(others), self.data_for(others)
                 self._variants[key] = make_variant(experiment, data, self.tune, self.methods)
         variant = self._variants[key]
@@ -172,14 +172,22 @@ class Space:
         self, candidate: Candidate, variant: Variant, phase: str, methods: list[str]
     ) -> TrialSpec:
         settings = {key: one for key, one in candidate.items() if affects(key, PHASES[phase])}
-        inner = _inner_name(candidate)
+        inner = self._inner_name(candidate)
         folders = self.resolved(of_pretraining(candidate))
         stored_as = stored_phase(phase, variant.plan.experiment, folders)
         lead = [] if phase in (SWAG, OWN) and settings else [phase]
-        label = ", ".join(filter(None, [*lead, label_of(settings)]))
+        label = ", ".join(filter(None, [*lead, self._label(settings)]))
         needed = inner and phase not in (PRETRAIN, OWN)
         after = self._trial(candidate, variant, PRETRAIN, []) if needed else None
         return TrialSpec(phase, stored_as, inner, label, settings, variant, methods, after)
+
+    def _inner_name(self, candidate: Candidate) -> str:
+        """Name the folder of the candidate's pretraining, or return "" if that is not searched."""
+        settings = {k: unmoved(v, self.axes[k]) for k, v in of_pretraining(candidate).items()}
+        return digest_of(settings) if settings else ""
+
+    def _label(self, settings: Candidate) -> str:
+        return described({SHORT_NAMES.get(k, k): v for k, v in settings.items()}, self.axes)
 
     @property
     def _has_range(self) -> bool:
@@ -205,21 +213,6 @@ class Space:
 
 def of_pretraining(candidate: Candidate) -> Candidate:
     return {key: value for key, value in candidate.items() if stage_of(key) is Stage.PRETRAINING}
-
-
-def _inner_name(candidate: Candidate) -> str:
-    """Name the folder of the candidate's pretraining, or return "" if that is not searched."""
-    settings = {key: _unmoved(value) for key, value in of_pretraining(candidate).items()}
-    return digest_of(settings) if settings else ""
-
-
-def _unmoved(value: Any) -> Any:
-    """Leave out the folder of the user's code, which may move."""
-    return PurePath(value).name if isinstance(value, str) and split_reference(value) else value
-
-
-def label_of(settings: Candidate) -> str:
-    return described({SHORT_NAMES.get(key, key): value for key, value in settings.items()})
 
 
 def _methods(experiment: Experiment) -> list[str]:

@@ -16,7 +16,7 @@ from rich.progress import track
 from torch import nn
 
 from members import Predictor
-from members.ambient import default_state
+from members.ambient import default_state, in_turn
 from members.data.preprocessing.columns import Text
 from members.data.preprocessing.tables import TableFormat
 from members.deploy.abstention import check_error
@@ -29,12 +29,13 @@ from members.nn.models import device_of
 from members.nn.precision import without_tf32
 from members.onnx import MODEL_FILE, check_exportable
 from orchestrator import locations
+from orchestrator.choosing.candidates import Candidates
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import MisleadingDataError
 from orchestrator.evaluation.scoring import Refresh
 from orchestrator.execution.devices import device_named
 from orchestrator.locations import Address
-from orchestrator.methods import METHODS, default_method
+from orchestrator.methods import METHODS, SWAG, default_method
 from orchestrator.methods.interface import MemberContext
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.loading import data_of
@@ -52,6 +53,7 @@ FORMATS = ("pytorch", "onnx")
 _NO_VALUE = re.compile(r"|\(rare value \d+\)")
 
 
+@in_turn("workflow")
 @default_state()
 def export(
     run: Address,
@@ -106,6 +108,9 @@ def export(
     plan = make_plan(experiment, data, dry_run=False)
     plan = replace(plan, chosen=folder.record.get("chosen", {}))
     folder.check_same(plan.experiment, data.describe(), plan.sources)
+    keys = folder.record.get("to_choose")
+    if keys and METHODS[method].phase.name == SWAG and Candidates(plan, data, keys).is_possible:
+        raise InputError(f"{run} has not yet chosen {', '.join(keys)}: finish it first")
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")
     try:
@@ -128,6 +133,7 @@ def export(
     return out
 
 
+@in_turn("workflow")
 @default_state()
 def export_predictor(
     predictor: Predictor,

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from members.ambient import default_state
+from members.ambient import default_state, in_turn
 from members.errors import InputError
 from orchestrator.analysis import analyse
 from orchestrator.choosing.candidates import LR, Candidates, unset_keys
@@ -17,6 +17,7 @@ from orchestrator.execution.refitting import RefitShard
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS, SWAG
 from orchestrator.planning.building import make_plan
+from orchestrator.planning.checks import check_workers_have_code
 from orchestrator.planning.continued_data import with_earlier_network
 from orchestrator.planning.defaults import left_to_data, resolved
 from orchestrator.planning.loading import data_of
@@ -33,6 +34,7 @@ from orchestrator.workflows.choosing import choose, train_each_rate, with_choice
 from orchestrator.workflows.session import Session
 
 
+@in_turn("workflow")
 @default_state()
 def run(
     experiment: Experiment | Address, out: Address, *, address: str | None = None
@@ -87,7 +89,9 @@ def opened(
     experiment: Experiment, out: Address, trained: bool = False, address: str | None = None
 ) -> AbstractContextManager["RunSession"]:
     """Check the experiment, then lock its folder. `trained` requires trained members."""
+    check_workers_have_code(experiment.anchored(Path.cwd()))
     folder = RunFolder(out)
+    folder.check_free()
     plan, data = prepare(experiment, folder if folder.exists() else None)
     ensemble = plan.experiment.ensemble
     fewest = ensemble.min_members or ensemble.members

@@ -54,5 +54,7 @@ def run_winners(
         path = locations.locate(out).absolute() / method
         alone = experiment.override({"ensemble.methods": [method], "reuse": reuse})
         running.run(alone, path, address=address)
-        chosen[str(path)] = described(folder.record["outcome"]["winners"][method]["settings"])
+        chosen[str(path)] = described(
+            folder.record["outcome"]["winners"][method]["settings"], folder.space
+        )
     return Comparison(chosen, chosen)

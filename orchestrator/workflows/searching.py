@@ -5,10 +5,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from members.ambient import default_state
+from members.ambient import default_state, in_turn
 from members.errors import InputError
 from orchestrator.execution.search import Search
 from orchestrator.locations import Address
+from orchestrator.planning.checks import check_workers_have_code
 from orchestrator.planning.continued_data import with_earlier_network
 from orchestrator.planning.loading import data_of
 from orchestrator.report import write_search_report
@@ -24,6 +25,7 @@ from orchestrator.tuning.space import Space
 from orchestrator.workflows.session import Session
 
 
+@in_turn("workflow")
 @default_state()
 def tune(
     experiment: Experiment | Address, out: Address, *, address: str | None = None
@@ -37,8 +39,10 @@ def tune(
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
     experiment = with_checked_space(experiment.anchored(Path.cwd()))
+    check_workers_have_code(experiment)
     folder = SearchFolder(out)
-    resumed = folder if folder.exists() and folder.record["kind"] == folder.KIND else None
+    folder.check_free()
+    resumed = folder if folder.exists() else None
     experiment = with_earlier_network(experiment, resumed)
     space = Space(experiment, data_of(experiment, False, resumed), resumed)
     if space.proposes and not find_spec("optuna"):
@@ -75,7 +79,7 @@ def _conclude(search: Search) -> list[str]:
                 raise error
             failures.append(f"{method} has no winner: {error}")
             del ranked[method]
-    warnings = [*failures, *outcome.edge_warnings(space, ranked)]
+    warnings = [*failures, *outcome.range_warnings(space, ranked)]
     if not (space.open_ended or search.is_complete):
         warnings.append("Time ran out before every trial had ended: the same command goes on")
     spec = ranked[first][0].spec

@@ -17,7 +17,7 @@ from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.execution.executor import Executor
 from orchestrator.execution.local import LocalExecutor
 from orchestrator.execution.training import Training
-from orchestrator.locations import check_installed, check_run_folder
+from orchestrator.locations import check_installed
 from orchestrator.methods import method_named
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
@@ -71,7 +71,6 @@ class Session:
         folder's record.
         """
         plan, data = self.plan, self.data
-        check_run_folder(self.folder.path)
         if plan.objection and not self.folder.exists():
             raise InputError(plan.objection)
         if experiment.reuse and self.untrained():

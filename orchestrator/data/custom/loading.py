@@ -108,7 +108,7 @@ class CustomData(Dataset):
 
     @property
     def sources(self) -> Sources:
-        return {f"data: {name}": text for name, text in self.maker.code.sources.items()}
+        return {f"data: {name}": text for name, text in self.maker.code.content().items()}
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Items:
         options = self.squeeze, self.likelihood.task, self.ignore_index, device

@@ -118,8 +118,8 @@ def call_function(
             curves.watching(),
             _user_errors(where, index),
             default_state(),
-            seeded(seed),
-            global_seed(seed, device=device),
+            seeded(seed, alone=False),
+            global_seed(seed, device=device, alone=False),
         ):
             returned = function.code.call(member)
     try:

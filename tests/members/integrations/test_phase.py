@@ -117,3 +117,16 @@ def test_a_missing_framework_names_its_extra(name, packages, extra, monkeypatch)
     ):
         with pytest.raises(ImportError, match=rf"pip install 'multiswag\[{extra}\]'"):
             load()
+
+
+def test_a_weight_that_is_unfrozen_during_the_phase_is_sampled():
+    one, seen = phase(0), []
+    for epoch in range(3):
+        bias = one.model.bias.requires_grad_(epoch > 0)
+        one.before_batch([sgd(1)], epoch, 0)
+        bias.data += epoch
+        one.after_batch(stepped=True)
+        one.after_epoch()
+        seen.append(bias.detach().clone())
+    found = one.swag.posterior().variance["bias"]
+    torch.testing.assert_close(found, torch.stack(seen).var(0, unbiased=False))

@@ -176,3 +176,37 @@ def test_tracing_leaves_nothing_in_the_model():
 def test_torchscript_is_refused_with_the_reason():
     with pytest.raises(InputError, match="TorchScript"):
         SWAG(torch.jit.script(normed_mlp()))
+
+
+@pytest.mark.parametrize("centre", ["final", "running"])
+@pytest.mark.parametrize("store_frozen", [True, False])
+def test_weights_unfrozen_later_get_the_posterior_that_they_would_have_had(store_frozen, centre):
+    model = normed_mlp()
+    throughout = SWAG(model, 3, centre=centre)
+    late = SWAG(model, 3, centre=centre, store_frozen=store_frozen)
+    for snapshot in range(4):
+        if snapshot == 2 and not store_frozen:
+            late.follow_unfrozen()
+        for weight in (model if snapshot >= 2 else model[4:]).parameters():
+            weight.data += torch.randn_like(weight)
+        model[:4].requires_grad_(snapshot >= 2)
+        late.collect()
+        model[:4].requires_grad_(False)
+        state, late = late.state_dict(), SWAG(model, 3, centre=centre, store_frozen=store_frozen)
+        late.load_state_dict(state)
+        model.requires_grad_(True)
+        throughout.collect()
+    found, expected = late.posterior(), throughout.posterior()
+    assert [*found.variance] == [*expected.variance]
+    for part in ("mean", "variance", "deviations"):
+        torch.testing.assert_close(getattr(found, part), getattr(expected, part))
+
+
+def test_a_weight_that_was_left_out_and_may_have_moved_is_refused():
+    model = normed_mlp()
+    model[0].requires_grad_(False)
+    swag = SWAG(model, store_frozen=False)
+    swag.collect()
+    model.requires_grad_(True)
+    with pytest.raises(InputError, match=r"'0\.weight' was unfrozen after the first snapshot"):
+        swag.collect()

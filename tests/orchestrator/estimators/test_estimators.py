@@ -4,10 +4,12 @@ import shutil
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
@@ -254,3 +256,32 @@ def test_a_report_matches_classes_by_value(tmp_path):
     results = model.report(inputs, y, tmp_path / "run").set_index(["method", "metric"])["value"]
     truth = model.predict_proba(inputs)[np.arange(60), y]
     assert results["multiswag", "nll"] == pytest.approx(-np.log(truth).mean(), rel=1e-3)
+
+
+def test_fits_in_threads_are_as_alone_and_hide_only_their_own_output(capsys, monkeypatch):
+    table, stream, export = birds(), sys.stderr, exporting.export
+
+    def predicted(seed):
+        model = MultiSWAGRegressor(**QUICK | {"epochs": 2}, random_state=seed)
+        return model.fit(table[["wing"]], table["grams"]).predict(table[["wing"]])
+
+    def while_another_thread_writes(*arguments):
+        with ThreadPoolExecutor(1) as other:
+            other.submit(lambda: print("heard", file=sys.stderr))
+        return export(*arguments)
+
+    monkeypatch.setattr(exporting, "export", while_another_thread_writes)
+    with ThreadPoolExecutor(2) as pool:
+        together = list(pool.map(predicted, (0, 1)))
+    assert sys.stderr is stream
+    assert capsys.readouterr().err == "heard\n" * 2
+    np.testing.assert_array_equal(together, [predicted(0), predicted(1)])
+
+
+def test_an_arrow_table_keeps_its_dates_and_categories():
+    table = frame(90)[["seen", "coast", "wing", "grams"]].astype({"coast": "category"})
+    targets, arrow = table.pop("grams"), pa.Table.from_pandas(table, preserve_index=False)
+    expected, found = (MultiSWAGRegressor(**QUICK).fit(one, targets) for one in (table, arrow))
+    assert found.experiment_.data.categorical == ["coast"]
+    np.testing.assert_array_equal(found.predict(arrow), expected.predict(table))
+    np.testing.assert_array_equal(found.predictor_.predict(arrow).mean, expected.predict(table))

@@ -51,6 +51,8 @@ def test_a_tagger_is_trained_scored_and_exported_on_its_unmasked_tokens(tmp_path
     assert scores["nll"] == pytest.approx(sum(losses) / len(losses), rel=1e-4)
     assert (scores["accuracy"], predictor.classes) == (1, ["a", "b", "c"])
     assert plan.sampled == ["head.weight", "head.bias"]
+    with pytest.raises(InputError, match="one for each token"):
+        predictor.columns(predictor.predict(inputs))
 
 
 def test_a_worker_makes_the_same_batches_from_any_step(tmp_path):

@@ -1,0 +1,187 @@
+"""Identify a function of a module by what it would run, since a notebook's has no file to read."""
+
+import argparse
+import dis
+import hashlib
+import platform
+import re
+import sysconfig
+import zlib
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import cached_property, partial
+from importlib import import_module
+from importlib.util import find_spec, resolve_name
+from numbers import Number
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from members.usercode.sources import OURS
+
+_PLAIN = (type(None), Number, str, bytes, range, slice, Enum, torch.dtype)
+_WRAPPERS = (staticmethod, classmethod, MethodType, property, cached_property, partial)
+_WRAPPED = ("__func__", "fget", "func", "args", "keywords")
+# These follow the layout of the text, and which imports were compiled with it.
+_SKIPPED = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
+_ADDING = ("append", "extend", "add", "update", "setdefault")
+# A path or a device says where the code runs, and not what it computes.
+_OF_THE_MACHINE = re.compile(r"/.*|cpu|mps|cuda(:\d+)?")
+_LIBRARY_FOLDERS = re.compile(
+    rf"[/\\](site|dist)-packages[/\\]|^{re.escape(sysconfig.get_path('stdlib'))}"
+)
+
+
+def digest_of(function: Any, module: str) -> str:
+    """Hash the function's bytecode, with the user's functions, classes and values that it names.
+
+    Bytecode differs between versions of Python, so the result begins with the version.
+    """
+    described = _Description(module.partition(".")[0]).of(function)
+    return f"{platform.python_version()}-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
+
+
+def is_library(package: str) -> bool:
+    """Whether a top-level name is Python's, multiswag's, or that of an installed distribution."""
+    if package == "__main__":
+        return False
+    try:
+        spec = find_spec(package)
+    except (ImportError, ValueError):  # It was made in memory.
+        return False
+    if spec is None:
+        return True
+    place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
+    return (
+        package in OURS or place in ("built-in", "frozen") or bool(_LIBRARY_FOLDERS.search(place))
+    )
+
+
+class _Description:
+    """Follows names into `package` and the user's other modules. A library's are only named."""
+
+    def __init__(self, package: str) -> None:
+        self._package = package
+        # Each value is kept, so that its id is not used again.
+        self._seen: dict[int, tuple[Any, str]] = {}
+
+    def of(self, value: Any, names: tuple[str, ...] = ()) -> str:
+        """`names` are the attributes that matter, if the value is a module."""
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        key = hash((id(value), names)) if isinstance(value, ModuleType) else id(value)
+        if key not in self._seen:
+            self._seen[key] = value, "itself"
+            parts = repr([self.of(part, names) for part in self._parts(value, names)])
+            self._seen[key] = value, hashlib.sha256(parts.encode()).hexdigest()
+        return self._seen[key][1]
+
+    def _parts(self, value: Any, names: tuple[str, ...]) -> list[Any]:
+        if isinstance(value, list | tuple):
+            return list(value)
+        if isinstance(value, set | frozenset):
+            return sorted(map(self.of, value))
+        if isinstance(value, dict):
+            return list(value.items())
+        if isinstance(value, CodeType):
+            return [value.co_varnames, *_steps(value)]
+        if isinstance(value, _WRAPPERS):
+            return [getattr(value, name, None) for name in _WRAPPED]
+        if isinstance(value, ModuleType):
+            found = vars(value) if self._is_own(value.__name__) else {}
+            return [value.__name__, *(found[n] for n in names if _is_setting(n, found))]
+        if isinstance(value, FunctionType) and self._is_own(value.__globals__.get("__name__")):
+            return list(self._function(value))
+        if isinstance(value, type):
+            found = dict(vars(value)) if self._is_own(value.__module__) else {}
+            kept = [(n, one) for n, one in found.items() if n[0] != "_" or hasattr(one, "__get__")]
+            return [value.__name__, *(value.__bases__ if found else ()), *kept]
+        if isinstance(value, nn.Module):
+            return [(type(one), one.extra_repr()) for one in value.modules()]
+        if isinstance(value, torch.Tensor | np.ndarray):
+            return [tuple(value.shape), _checksum(value)]
+        return self._instance(value)
+
+    def _instance(self, value: Any) -> list[Any]:
+        state = getattr(value, "__dict__", {})
+        if is_dataclass(value) or isinstance(value, SimpleNamespace | argparse.Namespace):
+            return [type(value), state]
+        if self._is_own(type(value).__module__):
+            plain = {n: one for n, one in state.items() if n[0] != "_" and isinstance(one, _PLAIN)}
+            return [type(value), plain]
+        name = getattr(value, "__name__", None) if callable(value) else None
+        return [name or type(value).__name__, state.get("__wrapped__")]
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        code, found = function.__code__, function.__globals__
+        yield code, function.__defaults__, function.__kwdefaults__
+        steps = [step for one in _with_nested(code) for step in _steps(one)]
+        names = tuple(name for one in _with_nested(code) for name in one.co_names)
+        state = _written(steps)
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                yield None if name in state else self.of(cell.cell_contents, names)
+        for at, (operation, name) in enumerate(steps):
+            if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
+                if name not in state and _is_setting(name, found):
+                    yield self.of(found[name], names)
+            elif operation == "IMPORT_NAME":
+                with suppress(ImportError):
+                    module = resolve_name("." * steps[at - 2][1] + name, found.get("__package__"))
+                    if self._is_own(module):
+                        yield self.of(__import__(module, fromlist=steps[at - 1][1] or ()), names)
+                        yield self.of(import_module(module), names)
+
+    def _is_own(self, module: str | None) -> bool:
+        package = (module or "__main__").partition(".")[0]
+        return package == self._package or not is_library(package)
+
+
+def _is_setting(name: str, found: dict[str, Any]) -> bool:
+    if name not in found or name.startswith("__"):
+        return False
+    return not (isinstance(found[name], str) and _OF_THE_MACHINE.fullmatch(found[name]))
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        yield from _with_nested(constant) if isinstance(constant, CodeType) else ()
+
+
+def _steps(code: CodeType) -> list[tuple[str, Any]]:
+    """List the operations and their arguments. A jump's is the number of the step it leads to."""
+    kept = [one for one in dis.get_instructions(code) if one.opname not in _SKIPPED]
+    steps = []
+    for one in kept:
+        argument = one.argval
+        if one.opcode in dis.hasjrel:
+            argument = sum(other.offset < one.argval for other in kept)
+        elif one.opname == "KW_NAMES":
+            argument = code.co_consts[one.arg or 0]
+        steps.append((one.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
+    return steps
+
+
+def _written(steps: list[tuple[str, Any]]) -> set[str]:
+    """Name the outer variables that the code itself changes, such as counters, logs and caches."""
+    names = {name for operation, name in steps if operation in ("STORE_GLOBAL", "STORE_DEREF")}
+    for (operation, name), second, third in zip(steps, steps[1:], steps[2:], strict=False):
+        adds = second[0] == "LOAD_ATTR" and second[1] in _ADDING
+        if operation in ("LOAD_GLOBAL", "LOAD_DEREF") and (adds or third[0] == "STORE_SUBSCR"):
+            names.add(name)
+    return names
+
+
+def _checksum(values: Any) -> int | None:
+    """Return None for weights, which training changes, and for what is not an array of numbers."""
+    if isinstance(values, torch.Tensor):
+        if values.requires_grad or values.layout != torch.strided:
+            return None
+        values = values.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+    return None if values.dtype.hasobject else zlib.crc32(np.ravel(values).view(np.uint8).data)
