@@ -278,6 +278,7 @@ def test_fits_in_threads_are_as_alone_and_hide_only_their_own_output(capsys, mon
     np.testing.assert_array_equal(together, [predicted(0), predicted(1)])
 
 
+@pytest.mark.slow
 def test_an_arrow_table_keeps_its_dates_and_categories():
     table = frame(90)[["seen", "coast", "wing", "grams"]].astype({"coast": "category"})
     targets, arrow = table.pop("grams"), pa.Table.from_pandas(table, preserve_index=False)
