@@ -62,5 +62,4 @@ def _undo(work: Path, out: Path) -> None:
 
 
 def _folder_for(out: Path) -> Path:
-    out = out.absolute()
     return out.parent / f".multiswag-{zlib.crc32(os.fsencode(out.name)):08x}"

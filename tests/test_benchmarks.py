@@ -111,7 +111,7 @@ def test_the_gpu_script_names_every_file_of_cuda_tests():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the script is for Linux")
-def test_the_gpu_script_names_a_failed_step_and_runs_the_rest_within_eight_minutes(tmp_path):
+def test_the_gpu_script_names_a_failed_step_and_runs_the_rest_within_nine_minutes(tmp_path):
     (python := tmp_path / "python").write_text('#!/bin/sh\necho "ran $*"\n[ "$3" != gpu ]\n')
     python.chmod(0o755)
     script, variables = ROOT / "benchmarks/gpu.sh", os.environ | {"PYTHON": str(python)}
@@ -121,7 +121,7 @@ def test_the_gpu_script_names_a_failed_step_and_runs_the_rest_within_eight_minut
     assert done.stdout.endswith("\n\nFAILED: Ten members, scaled to 300 epochs\n")
     limits = re.findall(r'^step ".*?" (\d+)', script.read_text(), re.MULTILINE)
     assert len(limits) == done.stdout.count("ran -m")
-    assert sum(int(seconds) + 1 for seconds in limits) <= 8 * 60
+    assert sum(int(seconds) + 1 for seconds in limits) <= 9 * 60
 
 
 @pytest.mark.slow

@@ -58,6 +58,7 @@ def resumed(example, monkeypatch):
     return twice
 
 
+@pytest.mark.slow
 def test_the_band_follows_the_curve(example, tmp_path):
     example("band", sets=["train.epochs=40", "train.weight_decay=0"])
     assert (tmp_path / "band.png").read_bytes().startswith(b"\x89PNG")
@@ -65,6 +66,7 @@ def test_the_band_follows_the_curve(example, tmp_path):
     assert found.lower < math.sin(-4.5) - 0.9 < found.upper < found.lower + 1
 
 
+@pytest.mark.slow
 def test_each_synthetic_problem_is_scored_beside_its_truth(example):
     printed = example("synthetic", sets=["train.epochs=2", "train.weight_decay=0"])
     nlls = [float(n) for n in re.findall(r"(?:multiswag|the truth) +(\S+)", printed)]

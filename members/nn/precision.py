@@ -74,7 +74,7 @@ def match_precision(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
 
 def widen_pretrained(model: nn.Module) -> None:
     """Widen a model that would train in the 16 bits that `from_pretrained` found in its files."""
-    loaded = (module for module in model.modules() if hasattr(module, "from_pretrained"))
+    loaded = (module for module in model.modules() if hasattr(module, "save_pretrained"))
     if any(tensor.requires_grad for module in loaded for tensor in _halves(module)):
         _widen(model)
 

@@ -14,6 +14,7 @@ from enum import Enum
 from functools import cached_property, partial
 from importlib import import_module
 from importlib.util import find_spec, resolve_name
+from itertools import takewhile
 from numbers import Number
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -99,6 +100,7 @@ class _Description:
             return list(self._function(value))
         if isinstance(value, type):
             found = dict(vars(value)) if self._is_own(value.__module__) else {}
+            found |= dict.fromkeys(found.keys() & _counters(value)) if found else {}
             kept = [(n, one) for n, one in found.items() if n[0] != "_" or hasattr(one, "__get__")]
             return [value.__name__, *(value.__bases__ if found else ()), *kept]
         if isinstance(value, nn.Module):
@@ -123,13 +125,17 @@ class _Description:
         steps = [step for one in _with_nested(code) for step in _steps(one)]
         names = tuple(name for one in _with_nested(code) for name in one.co_names)
         state = _written(steps)
+
+        def described(name: str, value: Any) -> str:
+            return self.of(_unwritten(value, state[name]) if name in state else value, names)
+
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The cell is empty.
-                yield None if name in state else self.of(cell.cell_contents, names)
+                yield described(name, cell.cell_contents)
         for at, (operation, name) in enumerate(steps):
             if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
-                if name not in state and _is_setting(name, found):
-                    yield self.of(found[name], names)
+                if name in state or _is_setting(name, found):
+                    yield described(name, found.get(name))
             elif operation == "IMPORT_NAME":
                 with suppress(ImportError):
                     module = resolve_name("." * steps[at - 2][1] + name, found.get("__package__"))
@@ -168,14 +174,49 @@ def _steps(code: CodeType) -> list[tuple[str, Any]]:
     return steps
 
 
-def _written(steps: list[tuple[str, Any]]) -> set[str]:
-    """Name the outer variables that the code itself changes, such as counters, logs and caches."""
-    names = {name for operation, name in steps if operation in ("STORE_GLOBAL", "STORE_DEREF")}
-    for (operation, name), second, third in zip(steps, steps[1:], steps[2:], strict=False):
-        adds = second[0] == "LOAD_ATTR" and second[1] in _ADDING
-        if operation in ("LOAD_GLOBAL", "LOAD_DEREF") and (adds or third[0] == "STORE_SUBSCR"):
-            names.add(name)
-    return names
+def _written(steps: list[tuple[str, Any]]) -> dict[str, set[str] | None]:
+    """Name the outer variables that the code itself changes, such as counters, logs and caches.
+
+    Each has the keys that are changed, or None if the code does not spell them all out.
+    """
+    stores = ("STORE_GLOBAL", "STORE_DEREF")
+    found: dict[str, set[str] | None] = {name: None for kind, name in steps if kind in stores}
+    for at, (operation, name) in enumerate(steps):
+        if operation not in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            continue
+        second, third, fourth = [*steps[at + 1 : at + 4], *[("", None)] * 3][:3]
+        if _adds(second):  # As in config.update(outputs=3).
+            call = takewhile(lambda step: not step[0].startswith("CALL"), steps[at + 2 :])
+            keywords = [one for _, one in call if isinstance(one, tuple)]
+            keys = {key for one in keywords for key in one} if second[1] == "update" else set()
+        elif third[0] == "STORE_SUBSCR" or (third[0].startswith("BINARY") and _adds(fourth)):
+            keys = {second[1]} if second[0] == "LOAD_CONST" else set()
+        else:
+            continue
+        earlier = found.get(name, set())
+        found[name] = earlier | keys if keys and earlier is not None else None
+    return found
+
+
+def _adds(step: tuple[str, Any]) -> bool:
+    return step[0] == "LOAD_ATTR" and step[1] in _ADDING
+
+
+def _unwritten(value: Any, keys: set[str] | None) -> Any:
+    """Return the part of a variable that its code leaves alone."""
+    is_partial = keys and isinstance(value, dict)
+    return {k: one for k, one in value.items() if k not in (keys or ())} if is_partial else None
+
+
+def _counters(kind: type) -> set[str]:
+    """Name the attributes that a class's methods step on the class, as in `Block.count += 1`."""
+    methods = (getattr(one, "__func__", one) for one in vars(kind).values())
+    steps = [s for one in methods if isinstance(one, FunctionType) for s in _steps(one.__code__)]
+    return {
+        name
+        for (_, owner), (middle, _), (last, name) in zip(steps, steps[1:], steps[2:], strict=False)
+        if (middle, last) == ("COPY", "LOAD_ATTR") and owner != "self"
+    }
 
 
 def _checksum(values: Any) -> int | None:

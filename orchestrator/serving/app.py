@@ -65,7 +65,8 @@ class Service:
     def __init__(self, predictor: Predictor, options: Options, replica: str | None) -> None:
         self._bodies, self._queue = Bodies(options), Queue(options)
         self._reader = reader = Reader(bundle := predictor.bundle)
-        self._lanes = Lanes(options, reader.key == "images")
+        # Reading a body must not wait behind the decoding of images, which takes far longer.
+        self._lanes, self._decoding = Lanes(options, False), Lanes(options, True)
         self.measured = Metrics(model_name(bundle), bundle.about, replica)
         example = reader.read(to_json(schema.example(reader)))
         self._answers = answers = Answers(predictor, reader, self.measured, example)
@@ -131,7 +132,7 @@ class Service:
                 return await self._predicted(await run(reader.read, body))
         with self._lanes.place(size) as run:
             files, pixels = await run(reader.files, body, content_type)
-        with self._lanes.place(pixels) as run:
+        with self._decoding.place(pixels) as run:
             return await self._predicted(await run(reader.decoded, files))
 
     async def _predicted(self, inputs: Inputs) -> bytes:

@@ -18,13 +18,18 @@ class Config:
     depth: int = 2
 
 CONFIG = Config()
+SIZES, MORE, history = {"hidden": 64}, {"rate": 0.125}, {"built": []}
 
 @torch.no_grad()
 def scaled(x, factor=3):
     return x * factor
 
 class Net(nn.Module):
-    slope = 0.25
+    slope, built = 0.25, 0
+
+    def __init__(self):
+        super().__init__()
+        Net.built += 1
 
     def forward(self, x):
         return scaled(torch.softmax(x, dim=-1)) + OFFSETS if self.training else x
@@ -36,6 +41,9 @@ def build(num_classes):
     count += 1
     calls.append(DEVICE)
     cache[num_classes] = 1
+    SIZES["outputs"] = num_classes
+    MORE.update(outputs=num_classes)
+    history["built"].append(num_classes)
     layers = [nn.Linear(WIDTH, WIDTH, **OPTIONS) for _ in range(CONFIG.depth)]
     return nn.Sequential(*layers, ACTIVATION, Net(), head(num_classes))
 """
@@ -53,6 +61,8 @@ def notebook(*cells):
     [
         ("= 16", "= 32"),
         ("True", "False"),
+        ("64", "65"),
+        ("0.125", "0.75"),
         ("zeros", "ones"),
         ("ReLU", "Tanh"),
         ("Config()", "Config(3)"),

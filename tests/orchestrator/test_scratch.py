@@ -51,3 +51,9 @@ def test_a_live_commands_work_is_left_alone(tmp_path):
         with pytest.raises(InputError, match="another command is writing"), scratch_for(out):
             pass
         assert partial.read_text() == "rows"
+
+
+def test_work_for_the_current_folder_stays_inside_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with scratch_for(Path()) as partial:
+        assert partial.resolve().is_relative_to(tmp_path)

@@ -15,6 +15,7 @@ from members.networks.huggingface.library import transformers
 from members.networks.huggingface.lora import add_adapters
 from members.networks.huggingface.text import TextModel, TextTraits
 from members.nn.models import state_of
+from members.seeds import global_seed
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class HuggingFaceNetwork(Network):
         return [name for name, tensor in state_of(model).items() if id(tensor) not in inside]
 
     def published_trunk(self) -> Tensors:
-        with torch.random.fork_rng(devices=[]):
+        with global_seed("download"):
             config, pins = self._configuration(), findings(self.config).get("pins", ())
             loaded, missing = pretrained_model(self.name, self._auto_class(), config, pins)
             tensors = loaded.state_dict(keep_vars=True)

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from members.data.batches import Vectors
+from members.nn.precision import widen_pretrained
 from members.training.stacking import Stack
 from members.training.trainer import Recipe, Trainer
 
@@ -92,3 +93,8 @@ def test_tf32_is_off_in_the_block_and_returns_however_the_caller_set_it():
     """In another process, since mixing PyTorch's two sets of switches cannot be undone."""
     done = subprocess.run([sys.executable, "-c", TF32], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_16_bit_embedding_is_not_taken_for_a_pretrained_model():
+    widen_pretrained(model := torch.nn.Embedding(3, 2).bfloat16())
+    assert model.weight.dtype == torch.bfloat16

@@ -128,6 +128,7 @@ def test_any_table_gets_thousands_of_steps_and_enough_snapshots(tmp_path, rows):
     assert (found.model.name, found.train.clip_norm, found.evaluate.shifts) == ("mlp", 1, [])
 
 
+@pytest.mark.slow
 def test_a_target_that_grows_steeply_trains_with_sgd_as_it_is_given(tmp_path):
     """Unclipped, SGD at 0.01 runs away on such a table."""
     speed = np.random.default_rng(0).uniform(0.125, 0.45, 300)
