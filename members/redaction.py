@@ -42,6 +42,18 @@ _HARMLESS_NAME = re.compile(
 _SECRET_IN_VALUE = re.compile(
     r"(?<![^\s;])([\w-]{0,30}(?:password|pwd|secret|key|token)=)[^\s;]+", re.IGNORECASE
 )
+# A table's names say less than a setting's: `region_key` and `season_pass` hold no secret.
+_CREDENTIAL = (
+    r"pass(word|wd|phrase)|pwd|secret|credentials?"
+    r"|(api|access|account|auth|bearer|private|refresh|secret|session)[ _-]?(key|token)"
+)
+_CREDENTIAL_NAME = re.compile(rf"({_CREDENTIAL})$", re.IGNORECASE)
+_CREDENTIAL_IN_VALUE = re.compile(
+    rf"({_CREDENTIAL}|[?&](x-\w{{1,9}}-)?(sig|signature|token))=[^\s;&]", re.IGNORECASE
+)
+# As in a column named `has_password`.
+_ANSWER = re.compile(r"true|false|yes|no|none|null|n/?a|.?", re.IGNORECASE)
+_LONG_WORD = re.compile(r"[A-Za-z0-9]{12,}")
 _REDACTED = re.compile(r"://(\*{3}@|(?:(?!://).)*[?&#]\*{3})|=\*{3}")
 
 
@@ -81,6 +93,19 @@ def redacted_settings(value: Any, is_secret: bool = False) -> Any:
 def _is_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
     return bool(_SECRET_NAME.search(_HARMLESS_NAME.sub("", words)))
+
+
+def is_credential(column: str, cell: str) -> bool:
+    """Whether a table's cell is plainly a password or a key, or holds one."""
+    is_named = _CREDENTIAL_NAME.search(column) and not _ANSWER.fullmatch(cell)
+    return bool(is_named or _CREDENTIAL_IN_VALUE.search(cell) or _LOGIN.search(cell))
+
+
+def may_be_credential(column: str, cell: str) -> bool:
+    """Whether a cell looks random, and would be hidden if it were a setting."""
+    words = _LONG_WORD.findall(cell)
+    is_random = any(re.search(r"\d[A-Za-z]|[A-Z]{2}[a-z]+[A-Z]{2}", word) for word in words)
+    return is_random and redacted_settings({column: cell}) != {column: cell}
 
 
 def was_redacted(value: Any) -> bool:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import NO_NUMBER, texts
 from members.data.preprocessing.columns import Column, Date, Numeric, Text
-from members.redaction import redacted_settings
+from members.redaction import may_be_credential
 from orchestrator.data.tables.rare_values import rare_values
 
 # A fraction that was stored as a float32 is off by less than this share.
@@ -21,12 +21,13 @@ def constant_of(
 ) -> tuple[Column, float | str] | None:
     """Return a column that accepts only the usual value, and that value.
 
-    Return None if the value may not be stored: a rare one, an e-mail address or a secret.
+    Return None for a value that names a person or grants access. Like an identifier, it may not be
+    stored, and another one does not make a row unusual.
     `cells` are floats for a column of numbers. `date` reads a column of dates.
     """
     name, is_numeric = str(cells.name), cells.dtype == np.float64
     values = pd.Series(date.moments(cells), cells.index) if date else cells
-    spelt = texts(values)
+    spelt = texts(values).rename(name)
     is_shared = ~spelt.isin({"", *rare_values(spelt, groups)})
     has_empty = bool((spelt == "").any())
     if not is_shared.any():
@@ -35,7 +36,8 @@ def constant_of(
         placeholders = texts(cells[spelt == ""])  # Such as the date 9999-12-31.
         return Text(name, sorted({"", *NO_NUMBER, *placeholders}), True), ""
     value = values[is_shared].mode()[0]
-    if redacted_settings(stored := {name: spelt[is_shared].mode()[0]}) != stored:
+    # Several random keys are usually a database's, but a single one may be a service's.
+    if may_be_credential(name, spelt[is_shared].mode()[0]):
         return None
     if date:
         moment = np.datetime64(value, "s")

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import Column, Date, Text
 from members.data.preprocessing.tables import TableFormat
+from members.redaction import is_credential
 from orchestrator.data.tables.outliers import Floats, coarse, end_widths, spread_of
 
 # A category is stored only if this many training rows share it.
@@ -17,8 +18,7 @@ LEAST_SHARED = 5
 # A column of many values, most of whose rows share theirs with few others, probably names people.
 # One person may have several rows, so its categories need more.
 MANY_VALUES, FEW_ROWS, LEAST_IF_PERSONAL = 20, 10, 20
-# An e-mail address, or a URL with a password.
-_PRIVATE = r"[^@\s]@[\w-]+\.\w|://[^\s/:]*:[^\s/@]*@"
+_EMAIL = re.compile(r"[^@\s]@[\w-]+\.\w")
 # A stored range is wider than the training rows' by about this share on each side.
 MARGIN = 0.02
 # Dates get a tenth of that, since the days after training's last are the ones that get predicted.
@@ -38,7 +38,9 @@ def rare_values(values: pd.Series, groups: NDArray[np.int64] | None) -> set[str]
         # A few groups are sites or batches rather than people.
         least = LEAST_SHARED if len(np.unique(groups)) > MANY_VALUES else 2
         is_rare |= holders.reindex(counts.index) < least
-    return {*counts.index[is_rare], *(one for one in counts.index if re.search(_PRIVATE, one))}
+    name, common = str(values.name), counts.index[~is_rare]
+    private = (one for one in common if _EMAIL.search(one) or is_credential(name, one))
+    return {*counts.index[is_rare], *private}
 
 
 def is_sparse(values: pd.Series) -> bool:
@@ -63,7 +65,7 @@ def anonymous(
 
     def hidden(column: Column) -> Column:
         if isinstance(column, Text):
-            rare = rare_values(values := texts(train[column.name]), groups)
+            rare = rare_values(values := texts(train[column.name]).rename(column.name), groups)
             names = [
                 f"(rare value {at})" if name in rare else name
                 for at, name in enumerate(column.categories)

@@ -16,12 +16,13 @@ from tests.orchestrator.serving.cases import records, served
 pytestmark = pytest.mark.filterwarnings("ignore::members.data.preprocessing.tables.UnseenWarning")
 
 USUAL = {"country": "US", "promo": 0, "rate": 0.1, "code": 123456789, "as_of": "2024-01-31"}
-USUAL |= {"remark": "", "bonus": 0, "ended": "9999-12-31"}
+USUAL |= {"remark": "", "bonus": 0, "ended": "9999-12-31", "region_key": "eu-west-1"}
 # In each case, one cell is changed. The last item says whether that is another value.
 CASES = [
     ("country", "us", False),
     ("country", "DE", True),
     ("country", "", True),
+    ("region_key", "us-east-2", True),
     ("promo", 1, True),
     ("promo", np.nan, True),
     ("rate", float(np.float32(0.1)), False),

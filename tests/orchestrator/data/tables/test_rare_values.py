@@ -64,3 +64,35 @@ def test_a_blurred_range_still_marks_a_skewed_columns_low_end_and_the_gap_before
     new = pd.DataFrame({"pay": [-9999, 100, 1100, 1e6, 1.6e6], "age": [0, 70, 20, 60, 9999]})
     excess = TrainingRange(form).excess(torch.from_numpy(form.encode(new))).abs()
     assert (excess[0] > 0.1).all() and (excess[1] > 0.01).all() and not excess[2:].any()
+
+
+RANDOM = "9e107d9d372bb6826bd81d3542a419d6"
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "is_stored"),
+    [
+        ("key", ["minor"], True),
+        ("season_pass", ["gold"], True),
+        ("token", ["BTC"], True),
+        ("has_password", ["yes"], True),
+        ("prior_authorization", ["approved"], True),
+        ("page", ["https://shop.test/?from=newsletter"], True),
+        ("remark", ["", "", "", "paid"], True),
+        ("region_key", [RANDOM, RANDOM[::-1]], True),
+        ("key", [RANDOM], False),
+        ("link", [f"https://shop.test/?code={RANDOM}"], False),
+        ("dbPassword", ["sunshine", "hunter2"], False),
+        ("API key", ["sk-4f9a", "sk-77b1"], False),
+        ("link", ["none", "https://shop.test/a.csv?v=1&sig=4f9a"], False),
+        ("link", ["none", "https://4f9a@shop.test/a.csv"], False),
+    ],
+)
+def test_credentials_are_not_stored_but_values_with_like_names_are(
+    tmp_path, name, cells, is_stored
+):
+    pd.DataFrame({name: cells * 60}).assign(
+        x=lambda t: t.index % 7, y=lambda t: t.index % 3
+    ).to_csv(tmp_path / "t.csv", index=False)
+    form = load_dataset(Data(source=tmp_path / "t.csv"), 0).with_constants
+    assert (cells[-1] in json.dumps(asdict(form))) == is_stored
