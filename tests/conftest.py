@@ -63,6 +63,11 @@ def device(request):
     return torch.device(request.param)
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("slow_cases") and any(item.callspec.indices.values()):
+        item.add_marker("slow")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
     order = {name: index for index, name in enumerate(LONGEST_FILES)}

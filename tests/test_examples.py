@@ -82,6 +82,7 @@ def test_the_language_model_beats_guessing(example, tmp_path_factory):
     assert 1 <= float(re.search(r"multiswag +(\S+)", printed)[1]) < 2
 
 
+@pytest.mark.slow
 @pytest.mark.torchscript
 def test_the_gcn_scores_the_nodes_of_its_test_graphs(example, tmp_path, monkeypatch):
     sets = ["train.epochs=1", "data.train_examples=32", "data.test_examples=4"]

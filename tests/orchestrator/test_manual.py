@@ -42,6 +42,7 @@ TABLE = '[data]\nsource = "birds.csv"\ntarget = "species"\n'
 BEFORE = {"deployment": "run", "serving": "run", "faults": "runs/first", "comparison": "runs/other"}
 # Their commands need whole data sets or a cluster, so only their arguments are checked.
 ELSEWHERE = ("docs/results.md", "docs/papers.md", "docs/speed.md", "cluster/README.md")
+SLOW = ("comparison", "deployment", "models")
 
 
 def fenced(page, languages):
@@ -98,7 +99,13 @@ def reader_files(command, monkeypatch, tmp_path):
     monkeypatch.setattr("orchestrator.serving.server.run", lambda *_: None)
 
 
-@pytest.mark.parametrize("page", list(filter(is_run_here, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.stem, marks=[pytest.mark.slow] * (page.stem in SLOW))
+        for page in filter(is_run_here, PAGES)
+    ],
+)
 def test_a_pages_commands_and_snippets_succeed(page, reader_files, command, request):
     if page.stem in BEFORE:
         assert command("run", "experiment.toml", "--out", BEFORE[page.stem])[0] == 0

@@ -4,6 +4,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,6 +61,7 @@ def train_with_peers(rank, folder):
     distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_three_peers_resume_from_the_leaders_checkpoint_to_the_same_bits(tmp_path):
     """In a process of its own, which forks the parallel once PyTorch is loaded."""
     code = (

@@ -230,6 +230,7 @@ def test_other_images_may_be_laid_out_as_people_keep_them(tmp_path, key, layout,
     assert key not in running.prepare(experiment.override([f"evaluate.{key}="]))[1].sizes
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("target", ["kind", "grams"])
 def test_other_tables_are_read_as_the_training_table_was(tmp_path, target):
     birds(30, seed=3).iloc[:, ::-1].rename(columns=str.upper).to_csv(
@@ -264,6 +265,7 @@ def healthy(tmp_path):
     return on_table(tmp_path, birds(150), target="grams").override(alone)
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize(
     ("overrides", "expected", "remedy"),
     [

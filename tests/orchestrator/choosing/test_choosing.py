@@ -83,6 +83,7 @@ def test_test_rows_do_not_change_the_choice(chosen, tmp_path, monkeypatch):
     assert session.folder.read_choice().tried == folder.read_choice().tried
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("stage", [(Worker, "_scorer_for"), (PhaseFiles, "keep_variant")])
 def test_an_interrupted_choice_goes_on(stage, chosen, tmp_path, monkeypatch):
     experiment, folder, results = chosen

@@ -69,6 +69,7 @@ def test_the_regressor_gives_spreads_and_intervals_that_cover(regressor):
     assert any("ring_id" in note for note in regressor.notes_)
 
 
+@pytest.mark.slow
 def test_its_report_and_export_are_those_of_a_run(regressor, tmp_path):
     table = frame(60, seed=1)
     inputs, truth = table.drop(columns="grams"), table["grams"]
@@ -139,6 +140,7 @@ def test_an_unpickled_estimator_exports_a_graph_without_this_machines_paths(earl
         assert not [name for name, content in files.items() if str(path).encode() in content]
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize(
     "labels",
     [

@@ -39,6 +39,7 @@ for line in sys.argv[1:]:
 """
 
 
+@pytest.mark.slow
 def test_runs_searches_and_repeats_need_no_ray_and_the_default_engine_asks_for_it(
     reference, reference_search, tmp_path
 ):
@@ -115,6 +116,7 @@ def test_growing_trains_only_the_new_member_and_scores_only_what_changed(referen
     )
 
 
+@pytest.mark.slow
 def test_a_run_in_s3_equals_one_on_disk(reference, bucket):
     experiment = TINY.override({"ensemble.members": 1, "train.checkpoint_seconds": 0})
     results = run_here(experiment, f"{bucket}/run")

@@ -126,6 +126,7 @@ def test_all_methods_leaves_it_out_where_the_network_does_not_suit(tmp_path):
     assert "The method laplace is left out" in "".join(plan.notes)
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("target", ["kind", "grams"])
 def test_it_is_scored_and_exported_and_test_rows_change_no_weight(tmp_path, target):
     table = birds().assign(set=["train"] * 60 + ["val"] * 15 + ["test"] * 15)

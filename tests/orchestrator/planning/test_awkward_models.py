@@ -37,6 +37,7 @@ def build():
 """
 
 
+@pytest.mark.slow_cases
 @pytest.mark.filterwarnings("ignore:.*cannot be split", "ignore:.*weight_norm.* is deprecated")
 @pytest.mark.parametrize(
     ("tensors", "network", "branchout"),

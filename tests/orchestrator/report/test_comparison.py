@@ -41,6 +41,7 @@ def alone(root, seed=0):
     return experiment.override(BRIEF)
 
 
+@pytest.mark.slow
 def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp_path):
     birds(91).to_csv("birds.csv", index=False)
     (tmp_path / "e.toml").write_text(TOML)
@@ -78,6 +79,7 @@ def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
     assert "cannot be paired" in command("compare", "a", "c")[1]
 
 
+@pytest.mark.slow
 def test_other_files_or_code_of_one_name_are_no_repeats(tmp_path):
     for seed, name in enumerate("ab"):
         run_here(alone(tmp_path / name, seed).override({"seed": seed}), tmp_path / "runs" / name)

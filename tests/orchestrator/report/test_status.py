@@ -58,6 +58,7 @@ def test_a_search_shows_its_trials_and_winner(command, searched):
     assert (code, f"Damaged: {searched}/members/000/swag-0.05" in out) == (2, True)
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("kind", [DivergedError, MultiswagError])
 def test_a_failed_member_is_shown_and_tried_again_unless_it_diverged(command, finished, kind):
     three = TINY.override({"ensemble.members": 3, "ensemble.min_members": 2})

@@ -144,6 +144,7 @@ def test_a_finished_run_does_not_need_its_pretraining(reference, finished):
     pd.testing.assert_frame_equal(run(TINY, finished), pd.read_csv(reference / "results.csv"))
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("name", ["checkpoints/swag.safetensors", "pretrain.safetensors"])
 @pytest.mark.parametrize("at", [3, 40, -1])
 def test_a_flipped_bit_in_what_training_resumes_from_is_named(tmp_path, name, at):
@@ -275,6 +276,7 @@ def test_further_repeats_keep_the_defaults_of_the_first(stored, monkeypatch):
     assert old["evaluate.pooled_temperature"] == new["evaluate.pooled_temperature"]
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize(
     ("stored", "beta", "lr"),
     [(4, 0, 0.003), (5, 0.5, 0.01), (6, 0.5, 0.01), (7, 0.5, 0.01), (8, 0.5, 0.01)],

@@ -83,6 +83,7 @@ def test_a_posterior_of_rank_0_is_read_from_a_uri(small_run, bucket):
     assert Posterior.load(locate(f"{bucket}/p")).variance.keys() == posterior.variance.keys()
 
 
+@pytest.mark.slow
 def test_a_search_in_s3_gives_a_winner_that_reuses_it(bucket, tmp_path, capsys):
     experiment = SEARCH.override(
         {"tune": {"lr": [0.05], "rank": [2], "branchout": ["fc"]}, "train.epochs": 1}
@@ -211,6 +212,7 @@ def test_a_store_that_goes_away_is_one_line(uploaded, command, monkeypatch):
     assert (code, err.count("\n"), "Could not connect" in err) == (1, 1, True)
 
 
+@pytest.mark.slow
 def test_a_folder_copied_down_from_s3_goes_on(uploaded, small_run, tmp_path):
     run(SMALL, uploaded)
     for name in locate(uploaded).fs.find(locate(uploaded).path):

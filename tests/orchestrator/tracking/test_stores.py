@@ -96,6 +96,7 @@ def nll_of(results, members, shift="none", severity=0):
     return pytest.approx(rows.loc[("multiswag", members, shift, severity, "nll"), "value"])
 
 
+@pytest.mark.slow
 def test_an_interrupted_moved_and_grown_run_is_one_run_without_repeats(stores, tmp_path, capsys):
     experiment = on_table(tmp_path).override({"train.epochs": 4} | stores.settings)
     commit = Training.commit

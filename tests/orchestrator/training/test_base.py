@@ -112,6 +112,7 @@ def test_a_runs_posterior_loads_whole_and_a_copy_needs_the_same_model(finished, 
         Mixture([copy]).predict(model, inputs)
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("first", ["pass", UNTRACEABLE], ids=["traced", "replayed"])
 def test_the_frozen_layers_run_once_for_all_members_and_draws(first, tmp_path, monkeypatch):
     experiment, rows = frozen(tmp_path, first=first), []
@@ -133,6 +134,7 @@ def test_the_frozen_layers_run_once_for_all_members_and_draws(first, tmp_path, m
     assert rows.count(3) == 1
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize(
     ("same", "first"),
     [(False, "pass"), (True, "self.training and self.body[3].bias.data.add_(0.01)")],

@@ -203,6 +203,7 @@ def test_settings_of_draws_are_free_and_score_as_in_a_run(tmp_path, steps_taken)
     assert len(steps_taken) == 2 * (2 + 4)
 
 
+@pytest.mark.slow
 def test_networks_with_their_own_bases_and_inputs_are_compared(tmp_path, steps_taken):
     (tmp_path / "nets.py").write_text(
         "from torch import nn\n"

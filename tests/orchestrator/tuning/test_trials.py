@@ -166,6 +166,7 @@ def test_test_data_is_never_read(tmp_path, given_split):
         run(tmp_path / "search/best.toml", tmp_path / "run")
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("how", ["copied", "moved"])
 @pytest.mark.usefixtures("no_report")
 def test_best_toml_reuses_the_search_from_any_folder(
@@ -219,6 +220,7 @@ def test_only_training_that_would_come_out_the_same_is_reused(
     assert sorted(path.stem for path in tmp_path.glob("members/001/*.safetensors")) == taken
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("stop", ["epoch 1/4", "at epoch 2", "epoch 3/4", "scoring"])
 @pytest.mark.usefixtures("no_report")
 def test_an_interrupted_trial_resumes_and_repeats_no_step(
@@ -329,6 +331,7 @@ def test_the_winner_carries_the_rates_and_the_sweep_that_follow_from_it(tmp_path
     assert best.evaluate.branchouts == ["fc"]
 
 
+@pytest.mark.slow_cases
 @pytest.mark.parametrize("kind", ["random", "optuna"])
 @pytest.mark.usefixtures("no_report")
 def test_a_larger_budget_adds_rates_and_repeats_none(reference_search, tmp_path, monkeypatch, kind):

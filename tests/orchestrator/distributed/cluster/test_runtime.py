@@ -123,14 +123,20 @@ def test_the_daemons_would_get_a_private_environment(environment, ray_imported_f
     assert not contents(Path(environment["HOME"]))
 
 
-def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(environment, tmp_path):
+@pytest.mark.slow_cases
+@pytest.mark.parametrize(
+    ("shortened", "least_accuracy"), [(("train.epochs=3", "swag.epochs=2"), 0.8), ((), 0.97)]
+)
+def test_the_demo_learns_quietly_on_loopback_and_leaves_nothing(
+    environment, tmp_path, shortened, least_accuracy
+):
     (tmp_path / "members.py").write_text("raise SystemExit('a file of the user')")
     # The sweep, the surfaces and the shifts change no clean score.
     less = ("ensemble.members=2", "evaluate.surface_points=0", "evaluate.branchouts=[]")
     less += ("evaluate.shifts=[]", "evaluate.ood=", "resources.workers=1", "swag.lr=0.05")
     with (tmp_path / "out").open("w") as out, (tmp_path / "err").open("w") as err:
         driver = subprocess.Popen(
-            [*MULTISWAG, "run", "demo", *(f"--set={setting}" for setting in less)],
+            [*MULTISWAG, "run", "demo", *(f"--set={setting}" for setting in less + shortened)],
             env=environment,
             cwd=tmp_path,
             stdout=out,
@@ -156,7 +162,7 @@ def test_the_demo_reaches_97_percent_quietly_on_loopback_and_leaves_nothing(envi
     results = pd.read_csv(tmp_path / "runs/demo/results.csv")
     accuracy = results.query("members == 2 and shift == 'none' and metric == 'accuracy'")["value"]
     assert len(accuracy) == 3
-    assert accuracy.min() >= 0.97
+    assert accuracy.min() >= least_accuracy
     assert not (Path(environment["HOME"]) / ".ray").exists()
 
 

@@ -122,6 +122,7 @@ def test_a_fixed_cluster_refuses_at_once_and_an_autoscaling_one_waits_to_a_deadl
     assert "Waiting up to 0.04 minutes for nodes: a member asks for 2" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_driver_killed_while_it_writes_shows_as_dead_and_resumes(
     nodes, reference, tmp_path, command
 ):

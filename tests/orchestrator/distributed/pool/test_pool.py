@@ -118,6 +118,7 @@ def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
         assert contents(tmp_path, pattern) == contents(every_method, pattern)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("used_workers")
 def test_workers_choose_the_same_settings_as_the_local_engine(tmp_path):
     experiment = noiseless(tmp_path).override(
@@ -131,6 +132,7 @@ def test_workers_choose_the_same_settings_as_the_local_engine(tmp_path):
         assert contents(tmp_path / "ray", pattern) == contents(tmp_path / "local", pattern)
 
 
+@pytest.mark.slow_cases
 @pytest.mark.usefixtures("used_workers")
 @pytest.mark.parametrize("shared", [True, False], ids=["shared folder", "through the driver"])
 def test_a_training_function_resumes_after_its_worker_is_killed(shared, tmp_path, monkeypatch):
@@ -322,6 +324,7 @@ def test_two_evaluators_that_share_draws_change_no_result(reference, finished, c
     assert contents(finished / "members") == contents(reference / "members")
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("used_workers")
 def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monkeypatch):
     overrides = {"ensemble.members": 1, "resources.workers": 2}

@@ -131,6 +131,7 @@ def test_optuna_proposes_the_same_rates_on_both_engines(reference_search, tmp_pa
         assert stored(tmp_path / "local") == stored(tmp_path / "ray")
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finished_trials(
     reference_search, tmp_path, monkeypatch
 ):
@@ -161,6 +162,7 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
     assert contents(tmp_path, "*.csv") == contents(reference_search, "*.csv")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "minutes"), [("ray", 0.08), ("local", 0.005)])
 def test_a_time_budget_ends_a_search_that_would_take_hours(
     reference_search, tmp_path, engine, minutes
@@ -170,6 +172,7 @@ def test_a_time_budget_ends_a_search_that_would_take_hours(
         tune(experiment.override({"swag.epochs": 10**6, "resources.engine": engine}), tmp_path)
 
 
+@pytest.mark.slow
 def test_trials_share_pretrainings_and_store_what_the_local_engine_does(tmp_path, monkeypatch):
     space = {"train.lr": [0.002, 0.02], "data.ignore": [["coast"]], "swag.lr": [0.001, 0.01]}
     experiment = on_birds(tmp_path, space, early_stop=False)
@@ -180,6 +183,7 @@ def test_trials_share_pretrainings_and_store_what_the_local_engine_does(tmp_path
     assert len(re.findall("pretrain, .*: finished", (tmp_path / "ray/run.log").read_text())) == 2
 
 
+@pytest.mark.slow
 def test_a_users_function_is_searched_as_on_the_local_engine(tmp_path):
     experiment = own(tmp_path, BOTH).override({"tune.space": {"train.params.rate": [0.001, 0.03]}})
     tune_here(experiment, tmp_path / "local")
