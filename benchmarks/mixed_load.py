@@ -2,17 +2,19 @@
 
 python -m benchmarks.mixed_load MODEL
 
-MODEL is an exported predictor. The burden is silent connections, stalled bodies, and clients that
-send huge images or cells. The clients share this machine, so it needs a few idle cores.
+MODEL is an exported predictor. Each load has silent connections, stalled bodies, and clients that
+send one kind of heavy request, or all kinds. The clients share this machine.
 """
 
 import argparse
 import asyncio
 import io
 import json
+import os
 import resource
 import time
 from collections import Counter
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -24,58 +26,81 @@ SILENT, STALLED, HEAVY_CLIENTS = 1100, 300, 6
 HALF_A_REQUEST = b"POST /predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
 
 
-def heavy_body(example):
-    if "images" in example:
-        Image.new("1", (7000, 7000)).save(file := io.BytesIO(), "PNG")
-        return file.getvalue()
+def heavy_bodies(example, most):
+    """`most` is the number of rows in the largest request."""
     ((key, (item,)),) = example.items()
-    cell = "1" * 30_000 + "x"
-    return json.dumps({key: [dict.fromkeys(item, cell) if key == "rows" else cell]}).encode()
+    found = {"Most rows": json.dumps({key: [item] * most}).encode()}
+    if key == "images":
+        Image.new("RGBA", (7000, 7000)).save(file := io.BytesIO(), "PNG")
+        return found | {"Huge images": file.getvalue()}
+    if key == "texts":
+        return found | {"Long texts": json.dumps({key: ["a word " * 30_000]}).encode()}
+    for name, cell in {"Long cells": "1" * 30_000 + "x", "Wrong cells": "x"}.items():
+        found[name] = json.dumps({key: [dict.fromkeys(item, cell)]}).encode()
+    return found
 
 
-async def percentile(port, seconds, *request):
-    """Return the 99th percentile of a request's time in ms, and how often it failed."""
+async def times_of(port, seconds, *request):
+    """Return the times of a repeated request in ms, and how often it failed."""
     connection, end, times, failures = Connection(port), time.monotonic() + seconds, [], 0
     while (start := time.monotonic()) < end:
         failures += (await connection.call(*request))[0] != 200
-        times.append(time.monotonic() - start)
+        times.append(1000 * (time.monotonic() - start))
         await asyncio.sleep(0.005)
-    return 1000 * np.percentile(times, 99), failures
+    return times, failures
 
 
 async def measure(process, port, seconds):
     document = json.loads((await Connection(port).call("GET", "/openapi.json"))[1])
-    content = document["paths"]["/predict"]["post"]["requestBody"]["content"]
-    example, statuses = content["application/json"]["example"], Counter()
+    content = document["paths"]["/predict"]["post"]["requestBody"]["content"]["application/json"]
+    example, statuses = content["example"], Counter()
     requests = [("POST", "/predict", json.dumps(example).encode()), ("GET", "/health")]
+    (listed,) = content["schema"]["properties"].values()
+    heavy = heavy_bodies(example, listed["maxItems"])
 
-    async def report(name):
-        timing, peak = asyncio.gather(*(percentile(port, seconds, *one) for one in requests)), 0
+    async def report(name, idle=None):
+        timing, peak = asyncio.gather(*(times_of(port, seconds, *one) for one in requests)), 0
+        family = [process, *process.children(recursive=True)]
+        shared = sum(one.memory_info().rss - one.memory_full_info().pss for one in family)
         while not (await asyncio.wait([timing], timeout=0.02))[0]:
-            peak = max(peak, process.memory_info().rss)
-        (predict, failed), (health, unhealthy) = timing.result()
+            peak = max(peak, sum(one.memory_info().rss for one in family) - shared)
+        (times, failed), (health, unhealthy) = timing.result()
+        median, slow = np.percentile(times, [50, 99])
         print(
-            f"| {name} | {predict:.1f} | {health:.1f} | {failed + unhealthy} | {peak / 1e6:.0f} |"
+            f"| {name} | {median:.1f} | {slow:.1f} | {slow / (idle or slow):.1f} "
+            f"| {np.percentile(health, 99):.1f} | {failed + unhealthy} | {peak / 1e6:.0f} "
+            f"| {dict(statuses)} |"
         )
+        return slow
 
     async def burden(body):
         connection = Connection(port)
-        while True:
-            statuses[(await connection.call("POST", "/predict", body))[0]] += 1
+        try:
+            while True:
+                statuses[(await connection.call("POST", "/predict", body))[0]] += 1
+        finally:
+            connection.streams and connection.streams[1].close()
 
-    print("| Load | /predict, ms | /health, ms | Failures | Peak MB |")
-    await report("Idle")
-    body = heavy_body(example)
-    lines = [await asyncio.open_connection("127.0.0.1", port) for _ in range(SILENT + STALLED)]
-    for _, writer in lines[:STALLED]:
-        writer.write(HALF_A_REQUEST)
-    clients = [asyncio.create_task(burden(body)) for _ in range(HEAVY_CLIENTS)]
-    await report("Mixed")
-    for client in clients:
-        client.cancel()
-    for _, writer in lines:
-        writer.close()
-    print(f"Statuses of the heavy requests: {dict(statuses)}")
+    print(
+        "| Load | Median, ms | 99th percentile | Times idle | That of /health | Failures | Peak MB "
+        "| Heavy requests by status |"
+    )
+    await times_of(port, 1, *requests[0])
+    idle = await report("Idle")
+    for name, bodies in [*((name, [heavy[name]]) for name in heavy), ("All", heavy.values())]:
+        lines = [await asyncio.open_connection("127.0.0.1", port) for _ in range(SILENT + STALLED)]
+        for _, writer in lines[:STALLED]:
+            writer.write(HALF_A_REQUEST)
+        statuses.clear()
+        clients = [asyncio.create_task(burden(one)) for one in islice(cycle(bodies), HEAVY_CLIENTS)]
+        await report(name, idle)
+        for client in clients:
+            client.cancel()
+        for _, writer in lines:
+            writer.close()
+        await asyncio.gather(*clients, return_exceptions=True)
+        for body in bodies:  # It is answered after the work that was left.
+            await Connection(port).call("POST", "/predict", body)
 
 
 def main():
@@ -84,8 +109,9 @@ def main():
     )
     parser.add_argument("model", type=Path)
     parser.add_argument("--seconds", type=float, default=9, help="of each load")
+    parser.add_argument("--threads", type=int, default=os.cpu_count(), help="PyTorch's")
     options = parser.parse_args()
-    with ours(options.model) as (process, port):
+    with ours(options.model, OMP_NUM_THREADS=str(options.threads)) as (process, port):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (2 * (SILENT + STALLED), hard))
         asyncio.run(measure(process, port, options.seconds))

@@ -1,5 +1,6 @@
 """Run the service as Ray Serve replicas, from `multiswag serve --address` or a `RayService`."""
 
+import gc
 import logging
 import threading
 from collections.abc import Callable, Mapping
@@ -25,6 +26,7 @@ from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.pool.failures import last_line
 from orchestrator.serving.app import Service, create_app
+from orchestrator.serving.connections import MOST_CONNECTIONS
 from orchestrator.serving.metrics import Metrics
 from orchestrator.serving.options import DRAIN_SECONDS, TOKEN_VARIABLE, Options, token_digest
 from orchestrator.serving.server import on_ending
@@ -44,6 +46,7 @@ class Replica:
         torch.backends.cudnn.benchmark = False
         name = serve.get_replica_context().replica_id.unique_id
         self._app = create_app(load(device), options(), name)
+        gc.freeze()  # Scanning PyTorch's million objects would stall every request.
         self._gauges: dict[str, metrics.Gauge] = {}
         self._published: set[tuple[str, tuple[tuple[str, str], ...]]] = set()
 
@@ -91,10 +94,10 @@ def _own_cpus() -> float:
 
 
 def _deployment(queue: int, **options: Any) -> Any:
-    # Ray's proxy answers 503 once each replica is full and as many requests again are waiting.
+    # Ray counts a body that is still arriving, so its limit is higher than the replica's own.
     return serve.deployment(serve.ingress()(Replica)).options(
         name="predictor",
-        max_ongoing_requests=queue,
+        max_ongoing_requests=queue + MOST_CONNECTIONS,
         max_queued_requests=queue,
         health_check_period_s=2,
         graceful_shutdown_timeout_s=DRAIN_SECONDS,

@@ -1,22 +1,26 @@
-"""Share the process's memory and threads among requests, so that large ones never block others."""
+"""Share the process's memory and readers among requests, so that large ones never block others."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+import copy
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from functools import partial
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from fastapi import HTTPException, Request
 
-from members.nn.devices import release_free_memory
-from orchestrator.serving.inputs import TooLargeError
+from orchestrator.serving.inputs import Reader, TooLargeError, TooManyError
 from orchestrator.serving.options import Options
+from orchestrator.serving.reading import ReadingProcesses
 
 # Unfinished bodies together hold at most this many times the limit for one. So do large whole ones.
 HELD_BODIES = 16
-# Each lane takes the requests of up to so many pixels, and has so many threads.
-LANES = ((2_000_000, 4), (16_000_000, 2), (float("inf"), 1))
+# Large inputs that wait to be predicted hold at most this many bytes, once they are encoded.
+ENCODED_BYTES = 256_000_000
+# Each lane takes the requests of up to so many pixels, and has so many processes.
+LANES = ((2_000_000, 1), (16_000_000, 2), (float("inf"), 1))
+# Threads read a few small images or short texts, whose libraries do without Python's lock.
+THREADS, FEW_ITEMS = 4, 8
 
 
 def _busy(why: str) -> HTTPException:
@@ -69,10 +73,10 @@ class Bodies:
 
 
 class Queue:
-    """Counts the requests whose bodies are whole. One within an equal share of the bytes fits."""
+    """Counts requests and their bytes. One within an equal share of the bytes always fits."""
 
-    def __init__(self, options: Options) -> None:
-        self._most, self._most_bytes = options.queue, HELD_BODIES * options.body_bytes
+    def __init__(self, most: int, most_bytes: int) -> None:
+        self._most, self._most_bytes = most, most_bytes
         self._count = self._bytes = 0
 
     @contextmanager
@@ -80,7 +84,7 @@ class Queue:
         if self._count >= self._most:
             raise _busy(f"the queue is full, at {self._most:,} requests")
         if size * self._most > self._most_bytes and self._bytes + size > self._most_bytes:
-            raise _busy("too many large bodies are waiting")
+            raise _busy("too many large requests are waiting")
         self._count, self._bytes = self._count + 1, self._bytes + size
         try:
             yield
@@ -89,30 +93,31 @@ class Queue:
 
 
 class Lanes:
-    """Threads that read requests. A request waits only behind those of about its own size."""
+    """Reads requests. One waits only behind those of about its own size, in pixels."""
 
-    def __init__(self, options: Options, for_images: bool) -> None:
-        # Reading a table holds Python's lock, so more threads would only slow the predictions.
-        self._pools = [ThreadPoolExecutor(count if for_images else 1, "read") for _, count in LANES]
+    def __init__(self, reader: Reader, options: Options) -> None:
+        self._of_few, self._threads = copy.copy(reader), ThreadPoolExecutor(THREADS, "read")
+        self._of_few.most_rows = min(reader.most_rows, FEW_ITEMS)
+        self._processes = [ReadingProcesses(reader, count) for _, count in LANES]
         # Large requests leave half of the queue to the small ones.
         self._room = [options.queue, *[max(options.queue // 4, 1)] * (len(LANES) - 1)]
 
     @contextmanager
-    def place(self, pixels: int) -> Iterator[Callable[..., Awaitable[Any]]]:
-        """Yield a function that calls another, with arguments, in the lane for that many pixels."""
+    def place(self, pixels: int) -> Iterator[int]:
+        """Yield the number of the lane, which is 0 for small requests."""
         lane = next(at for at, (most, _) in enumerate(LANES) if pixels <= most)
         if not self._room[lane]:
             raise _busy("too many large requests are in progress")
-        run = partial(asyncio.get_running_loop().run_in_executor, self._pools[lane])
         self._room[lane] -= 1
         try:
-            yield partial(run, _releasing) if lane else run
+            yield lane
         finally:
             self._room[lane] += 1
 
-
-def _releasing(work: Callable[..., Any], *arguments: Any) -> Any:
-    try:
-        return work(*arguments)
-    finally:
-        release_free_memory()
+    async def run(self, lane: int, is_small: bool, method: Callable[..., Any], *given: Any) -> Any:
+        """Call a method of `Reader` in the lane's process, or in a thread for a few small items."""
+        if is_small:
+            with suppress(TooManyError):
+                loop = asyncio.get_running_loop()
+                return await loop.run_in_executor(self._threads, method, self._of_few, *given)
+        return await self._processes[lane].run(method, *given)

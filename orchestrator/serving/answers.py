@@ -2,8 +2,9 @@
 
 import hashlib
 import threading
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,14 @@ from orchestrator.serving.metrics import Metrics
 WINDOW_ROWS = 1000
 # Fewer rows cannot show drift at the test's level.
 LEAST_TESTED = 4
+# Writing answers holds Python's lock, so it is done for this many rows between predictions.
+BLOCK_ROWS = 512
+
+
+class _Block(NamedTuple):
+    rows: list[bytes]
+    measures: drift.Measures
+    abstained: int
 
 
 def model_name(bundle: Bundle) -> str:
@@ -55,18 +64,16 @@ class Answers:
 
     def __call__(self, requests: list[Inputs]) -> list[bytes]:
         encoded = torch.from_numpy(self._reader.joined([one.encoded for one in requests]))
-        prediction, measures = self._predictor.predict_encoded(encoded), None
-        columns = self._predictor.columns(prediction)
-        rows = list(zip(*(_cells(one, len(encoded)) for one in columns.values()), strict=True))
-        if self._reference:
-            measures = drift.measured(drift.of_encoded(self._reader.form, encoded), prediction)
+        kept = (cells for one in requests for cells in one.kept)
+        blocks = [self._block(one, kept) for one in encoded.split(BLOCK_ROWS)]
+        rows = [row for one in blocks for row in one.rows]
+        measures = np.concatenate([one.measures for one in blocks])
         ends = accumulate((len(one.encoded) for one in requests), initial=0)
-        spans = [slice(*pair) for pair in pairwise(ends)]
         bodies = [
-            self._body(request, rows[span], None if measures is None else measures[span])
-            for request, span in zip(requests, spans, strict=True)
+            self._body(request, rows[start:end], measures[start:end])
+            for request, (start, end) in zip(requests, pairwise(ends), strict=True)
         ]
-        self._record(len(encoded), columns, measures)
+        self._record(measures, sum(one.abstained for one in blocks))
         return bodies
 
     def predict_example(self) -> Columns:
@@ -79,28 +86,37 @@ class Answers:
             measures = self._window[: self._seen].copy()
         return {"rows": len(measures), "drift": self._drifts(measures)}
 
-    def _body(self, request: Inputs, rows: list[Any], measures: drift.Measures | None) -> bytes:
-        pairs = zip(request.kept, rows, strict=True)
-        predictions = [dict(zip(self.names, (*kept, *row), strict=True)) for kept, row in pairs]
-        answer = {"predictions": predictions, "notes": request.notes, "model": self._metrics.model}
-        return to_json(answer | {"drift": self._drifts(measures)}, inf_nan_mode="null")
+    def _block(self, encoded: Tensor, kept: Iterator[Sequence[Any]]) -> _Block:
+        """Take as many identifiers from `kept` as there are rows."""
+        prediction = self._predictor.predict_encoded(encoded)
+        columns = self._predictor.columns(prediction)
+        cells = zip(*(_cells(one, len(encoded)) for one in columns.values()), strict=True)
+        rows = (dict(zip(self.names, (*next(kept), *row), strict=True)) for row in cells)
+        measures = np.empty((len(encoded), 0), np.float32)
+        if self._reference:
+            measures = drift.measured(drift.of_encoded(self._reader.form, encoded), prediction)
+        abstained = int(marked.sum()) if isinstance(marked := columns.get("abstain"), Tensor) else 0
+        return _Block([to_json(row, inf_nan_mode="null") for row in rows], measures, abstained)
 
-    def _drifts(self, measures: drift.Measures | None) -> Any:
-        if self._reference is None or measures is None:
+    def _body(self, request: Inputs, rows: list[bytes], measures: drift.Measures) -> bytes:
+        rest = {"notes": request.notes, "model": self._metrics.model}
+        ending = to_json(rest | {"drift": self._drifts(measures)}, inf_nan_mode="null")
+        return b'{"predictions":[%b],%b' % (b",".join(rows), ending.removeprefix(b"{"))
+
+    def _drifts(self, measures: drift.Measures) -> Any:
+        if self._reference is None:
             return None
         if len(measures) < LEAST_TESTED:
             return []
         return [one._asdict() for one in self._reference.drifts(self._reference.tally(measures))]
 
-    def _record(self, rows: int, columns: Columns, measures: drift.Measures | None) -> None:
-        self._metrics.batch_rows.observe(rows)
-        if isinstance(marked := columns.get("abstain"), Tensor):
-            self._metrics.abstained.inc(int(marked.sum()))
-        if measures is not None:
-            latest = measures[-WINDOW_ROWS:]
-            with self._lock:
-                self._window[(self._seen + np.arange(len(latest))) % WINDOW_ROWS] = latest
-                self._seen += len(latest)
+    def _record(self, measures: drift.Measures, abstained: int) -> None:
+        self._metrics.batch_rows.observe(len(measures))
+        self._metrics.abstained.inc(abstained)
+        latest = measures[-WINDOW_ROWS:]
+        with self._lock:
+            self._window[(self._seen + np.arange(len(latest))) % WINDOW_ROWS] = latest
+            self._seen += len(latest)
 
 
 def _cells(column: Tensor | list[str] | None, rows: int) -> list[Any]:

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from members import Predictor
 from members.errors import DivergedError, InputError
 from orchestrator.serving import schema
-from orchestrator.serving.admission import Bodies, Lanes, Queue
+from orchestrator.serving.admission import ENCODED_BYTES, HELD_BODIES, Bodies, Lanes, Queue
 from orchestrator.serving.answers import Answers, model_name
 from orchestrator.serving.batching import Batcher
 from orchestrator.serving.health import Health
@@ -28,10 +28,12 @@ from orchestrator.version import __version__
 
 # The most rows of a table in a batch, and the most texts or images.
 BATCH_ROWS, BATCH_ITEMS = 2048, 64
-# A longer body is read in a thread, so that it does not hold up the others.
+# A request is small up to this many rows or images, or for texts this many tokens.
+SMALL = {"rows": 16, "images": 2, "texts": 64}
+# A longer body is read in another process, so that it does not hold up the others.
 QUICK_BYTES = 2**14
-# To choose a lane, a byte of a body counts as this many pixels.
-PIXELS_PER_BYTE = 8
+# To choose a lane, a byte of a body and an image's file count as this many pixels.
+PIXELS_PER_BYTE, PIXELS_PER_FILE = 8, 200_000
 # As in nginx, the status that is counted for a client that has gone.
 GONE = 499
 _NO_TELEMETRY: dict[str, Any] = {
@@ -63,16 +65,17 @@ def create_app(predictor: Predictor, options: Options, replica: str | None = Non
 
 class Service:
     def __init__(self, predictor: Predictor, options: Options, replica: str | None) -> None:
-        self._bodies, self._queue = Bodies(options), Queue(options)
+        self._bodies, self._encoded = Bodies(options), Queue(options.queue, ENCODED_BYTES)
+        self._queue = Queue(options.queue, HELD_BODIES * options.body_bytes)
         self._reader = reader = Reader(bundle := predictor.bundle)
-        # Reading a body must not wait behind the decoding of images, which takes far longer.
-        self._lanes, self._decoding = Lanes(options, False), Lanes(options, True)
+        self._lanes = Lanes(reader, options)
         self.measured = Metrics(model_name(bundle), bundle.about, replica)
         example = reader.read(to_json(schema.example(reader)))
         self._answers = answers = Answers(predictor, reader, self.measured, example)
         most = min(BATCH_ROWS if reader.key == "rows" else BATCH_ITEMS, reader.most_rows)
-        self._batcher = Batcher(answers, most)
-        self._health = Health(answers.predict_example, self._batcher.thread, reader.most_rows)
+        # Each has its own thread, so that a small request never waits for a large one.
+        self._small, self._large = Batcher(answers, most), Batcher(answers, most)
+        self._health = Health(answers.predict_example, self._small.thread, reader.most_rows)
         self.operation = schema.predict_operation(reader, answers.names, answers.columns, options)
 
     async def predict(self, request: Request) -> Response:
@@ -124,26 +127,31 @@ class Service:
             ) from None
 
     async def _answer(self, body: bytes, content_type: str) -> bytes:
-        reader, size = self._reader, PIXELS_PER_BYTE * len(body)
-        if len(body) <= QUICK_BYTES and (inputs := reader.read_quickly(body)):
+        lanes, key, is_short = self._lanes, self._reader.key, len(body) <= QUICK_BYTES
+        if is_short and (inputs := self._reader.read_quickly(body)):
             return await self._predicted(inputs)
-        if reader.key != "images":
-            with self._lanes.place(size) as run:
-                return await self._predicted(await run(reader.read, body))
-        with self._lanes.place(size) as run:
-            files, pixels = await run(reader.files, body, content_type)
-        with self._decoding.place(pixels) as run:
-            return await self._predicted(await run(reader.decoded, files))
+        with lanes.place(PIXELS_PER_BYTE * len(body)) as lane:
+            if key != "images":
+                inputs = await lanes.run(lane, is_short and key == "texts", Reader.read, body)
+                return await self._predicted(inputs)
+            # The first lane's process decodes no images, so no body waits behind a decoding.
+            files, pixels = await lanes.run(0, not lane, Reader.files, body, content_type)
+        with lanes.place(pixels + PIXELS_PER_FILE * len(files)) as lane:
+            return await self._predicted(await lanes.run(lane, not lane, Reader.decoded, files))
 
     async def _predicted(self, inputs: Inputs) -> bytes:
-        try:
-            answer = await self._batcher.submit(inputs, len(inputs.encoded))
-        except Exception as error:
-            self._health.doubt()
-            if not isinstance(error, DivergedError):
-                raise
-            cause = ["the network's outputs for these inputs are not finite", *inputs.notes]
-            raise InputError(". ".join(cause)) from None
+        rows, key = len(inputs.encoded), self._reader.key
+        work = rows * inputs.encoded.shape[-1] if key == "texts" else rows
+        batcher = self._small if work <= SMALL[key] else self._large
+        with self._encoded.place(inputs.encoded.nbytes):
+            try:
+                answer = await batcher.submit(inputs, rows)
+            except Exception as error:
+                self._health.doubt()
+                if not isinstance(error, DivergedError):
+                    raise
+                cause = ["the network's outputs for these inputs are not finite", *inputs.notes]
+                raise InputError(". ".join(cause)) from None
         self._health.confirm()
         return answer
 

@@ -8,6 +8,8 @@ from typing import Any
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 MOST_CONNECTIONS = 2048
+# The most bytes of answers that clients have yet to read, beside the latest answer.
+UNSENT_BYTES = 128_000_000
 # The time for a request's headers to arrive, and for a client to read any more of its answer.
 SILENT_SECONDS = 10
 
@@ -28,6 +30,10 @@ def limited_protocol() -> type[asyncio.Protocol]:
         def on_response_complete(self) -> None:
             if self in timers:
                 self._watch()
+            if self._unsent():
+                others = sorted(timers.keys() - {self}, key=Limited._unsent)
+                while sum(map(Limited._unsent, others)) > UNSENT_BYTES:
+                    others.pop()._drop()
             super().on_response_complete()
 
         def connection_lost(self, error: Exception | None) -> None:
@@ -37,16 +43,18 @@ def limited_protocol() -> type[asyncio.Protocol]:
         def _is_idle(self) -> bool:
             return self.cycle is None or self.cycle.response_complete
 
+        def _unsent(self) -> int:
+            return int(self.transport.get_write_buffer_size())
+
         def _watch(self) -> None:
             self._forget()
             self._check_later()
 
         def _check_later(self) -> None:
-            unsent = self.transport.get_write_buffer_size()
-            timers[self] = self.loop.call_later(SILENT_SECONDS, self._check, unsent)
+            timers[self] = self.loop.call_later(SILENT_SECONDS, self._check, self._unsent())
 
         def _check(self, unsent_before: int) -> None:
-            unsent = self.transport.get_write_buffer_size()
+            unsent = self._unsent()
             if unsent == unsent_before and (unsent or self._is_idle()):
                 self._drop()
             else:

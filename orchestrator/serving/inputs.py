@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,8 @@ from members.deploy.predictor import chunk_rows
 from members.errors import InputError, error_context
 
 MOST_TEXTS = 512
+# A form may have one ignored field for each file that it could hold, and this many more.
+MOST_FIELDS = 32
 # In one image, and in all of a request's.
 MOST_PIXELS, REQUEST_PIXELS = 50_000_000, 200_000_000
 # Pillow's other decoders are seldom needed, and some start programs.
@@ -29,6 +32,10 @@ IMAGE_TYPES = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")
 
 class TooLargeError(InputError):
     """A request is past one of the service's limits."""
+
+
+class TooManyError(TooLargeError):
+    """A request has too many items."""
 
 
 class Inputs(NamedTuple):
@@ -97,7 +104,7 @@ class Reader:
         if not isinstance(items, list) or not items:
             raise InputError(f"{wanted}, with one item or more")
         if len(items) > self.most_rows:
-            raise TooLargeError(
+            raise TooManyError(
                 f"a request holds at most {self.most_rows:,} {self.key}; got {len(items):,}"
             )
         return items
@@ -166,17 +173,22 @@ class Reader:
 
         files: list[bytes] = []
         ended: list[bool] = []
+        fields = count(1)
 
         def add(file: Any) -> None:
             files.append(file.file_object.getvalue())
             if len(files) > self.most_rows:
-                raise TooLargeError(f"a request holds at most {self.most_rows:,} images")
+                raise TooManyError(f"a request holds at most {self.most_rows:,} images")
+
+        def ignore(_: Any) -> None:
+            if next(fields) > MOST_FIELDS + self.most_rows:
+                raise TooManyError("the form has too many fields that are not files")
 
         try:
             boundary = parse_options_header(content_type)[1].get(b"boundary")
             in_memory: Any = {"MAX_MEMORY_FILE_SIZE": len(body)}
             end = partial(ended.append, True)
-            parser = FormParser("multipart/form-data", None, add, end, boundary, config=in_memory)
+            parser = FormParser("multipart/form-data", ignore, add, end, boundary, config=in_memory)
             parser.write(body)
         except TooLargeError:
             raise

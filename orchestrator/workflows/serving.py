@@ -1,5 +1,6 @@
 """The steps of `multiswag serve`: load the predictor, and run its service here or on Ray."""
 
+import gc
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,8 @@ def serve(
     with ExitStack() as stack:
         if not address:
             service = app.create_app(predictor, options)
+            gc.freeze()  # Scanning PyTorch's million objects would stall every request.
+            stack.callback(gc.unfreeze)
             door = stack.enter_context(server.bound(host, port))
             server.run(service, door, lambda: _announce(model, host, door.getsockname()[1], ""))
             return

@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import io
 import json
+import multiprocessing
+import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +13,17 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from members import Predictor
-from members.data.preprocessing.images import ImageFormat
 from members.likelihoods import Categorical
-from orchestrator.serving import admission, connections, health, inputs
-from orchestrator.serving.answers import model_name
+from orchestrator.serving import admission, app, connections, health, inputs
+from orchestrator.serving.answers import Answers, model_name
 from orchestrator.serving.batching import Batcher
+from orchestrator.serving.inputs import Reader
+from orchestrator.serving.reading import ReadingProcesses
 from tests.members.deploy.cases import EVERY_COLUMN, PICTURES, shops, write_predictor
 from tests.orchestrator.serving.cases import Client, held, metric, records, served, wait_until
 
@@ -96,7 +100,7 @@ def test_stalled_bodies_take_no_place_in_the_queue_and_hold_limited_bytes(table,
 
 
 def test_large_bodies_that_wait_leave_room_for_small_ones(table, monkeypatch):
-    monkeypatch.setattr(admission, "HELD_BODIES", 2)
+    monkeypatch.setattr(app, "HELD_BODIES", 2)
     large = json.dumps(ROWS).encode().ljust(1000)
     with served(table, queue=8, body_bytes=1000) as client, ExitStack() as stack:
         release, lines = held(monkeypatch), []
@@ -166,26 +170,81 @@ def test_pixels_are_limited_for_a_request_and_after_resizing(pictures, monkeypat
             assert client.post("/predict", files=[("a", f) for f in files]).status_code == status
 
 
-def test_large_images_are_decoded_one_at_a_time_and_small_ones_pass(pictures, monkeypatch):
-    monkeypatch.setattr(admission, "LANES", ((50_000, 2), (float("inf"), 1)))
-    release, started, decode = threading.Event(), [], ImageFormat.pixels
+class Crash:
+    """Unpickling this ends the process."""
+
+    def __reduce__(self):
+        return os._exit, (1,)
+
+
+def readers():
+    """The processes that read for this process's services, in the order in which they began."""
+    return sorted(multiprocessing.active_children(), key=lambda one: int(one.name.split("-")[-1]))
+
+
+def test_large_images_wait_for_their_own_process_and_small_ones_pass(pictures, monkeypatch):
+    monkeypatch.setattr(admission, "LANES", ((250_000, 1), (float("inf"), 1)))
     Image.new("L", (300, 300)).save(large := io.BytesIO(), "PNG")
-
-    def slowly(form, given):
-        if given[0].width == 300:
-            started.append(release.is_set())
-            release.wait(60)
-        return decode(form, given)
-
-    monkeypatch.setattr(ImageFormat, "pixels", slowly)
     with served(pictures, queue=8) as client, ExitStack() as stack:
+        (decoder := psutil.Process(readers()[-1].pid)).suspend()
+        stack.callback(decoder.resume)
         lines = [sent(stack, client, POST % large.tell() + large.getvalue()) for _ in range(3)]
         wait_until(lambda: metric(client, "multiswag_requests_total", status="503") == 1)
         assert client.post("/predict", data=png(9, 9)).ok
-        wait_until(lambda: started)
-        release.set()
+        assert metric(client, "multiswag_requests_total", status="200") == 1
+        decoder.resume()
         assert sorted(line.recv(12)[-3:] for line in lines) == [b"200", b"200", b"503"]
-    assert started == [False, True]
+
+
+def test_a_reading_process_that_ends_is_replaced_and_fails_only_its_cause(table):
+    async def crash_and_read():
+        processes = ReadingProcesses(Reader(table.bundle), 1)
+        body = json.dumps(ROWS).encode()
+        work = processes.run(Reader.read, Crash()), processes.run(Reader.read, body)
+        return await asyncio.gather(*work, return_exceptions=True)
+
+    crashed, read = asyncio.run(crash_and_read())
+    assert "crashed" in str(crashed) and len(read.encoded) == len(ROWS)
+
+
+def test_a_small_request_is_answered_while_a_large_one_is_predicted(table, monkeypatch):
+    release, predict, entered = threading.Event(), Predictor.predict_encoded, []
+
+    def large_waits(predictor, rows):
+        entered.append(len(rows))
+        assert len(rows) < 100 or release.wait(60)
+        return predict(predictor, rows)
+
+    with served(table) as client, ExitStack() as stack:
+        monkeypatch.setattr(Predictor, "predict_encoded", large_waits)
+        stack.callback(release.set)
+        body = json.dumps(ROWS[:1] * 600).encode()
+        line = sent(stack, client, POST % len(body) + body)
+        wait_until(lambda: entered)
+        assert client.predict(ROWS[:1]).ok
+        release.set()
+        assert line.recv(12).endswith(b"200")
+    assert entered == [512, 1, 88]
+
+
+def test_encoded_inputs_that_wait_are_limited(table, monkeypatch):
+    monkeypatch.setattr(app, "ENCODED_BYTES", 256 * 100)
+    with served(table) as client:
+        assert [client.predict(ROWS[:1] * count).status_code for count in (1, 8000)] == [200, 503]
+
+
+def test_answers_that_nobody_reads_are_limited(table, monkeypatch):
+    monkeypatch.setattr(connections, "UNSENT_BYTES", 1000)
+    monkeypatch.setattr(connections, "SILENT_SECONDS", 600)
+    monkeypatch.setattr(Answers, "_body", lambda *_: bytes(size))
+    size, body = 20_000_000, json.dumps(ROWS).encode()
+    with served(table) as client, ExitStack() as stack:
+        lines = []
+        for _ in range(2):
+            lines.append(sent(stack, client, POST % len(body) + body).makefile("rb"))
+            assert lines[-1].read(1000)
+        client.get("/health")
+        assert [len(line.read(size - 1000)) == size - 1000 for line in lines] == [False, True]
 
 
 def test_health_fails_while_the_model_does_but_not_for_one_requests_fault(table, monkeypatch):
