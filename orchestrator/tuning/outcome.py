@@ -1,6 +1,7 @@
 """A search's outcome: each method's table and winner, and warnings about the ranges."""
 
 import json
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
@@ -161,8 +162,8 @@ def range_warnings(space: Space, ranked: dict[str, list[Row]]) -> list[str]:
                     if value == edge:
                         methods_at[key, value, end].append(method)
     warnings = [
-        f"{key} had no effect: its values gave the same scores"
-        + ". Check that train.function reads it" * key.startswith(PARAMS)
+        f"{key} had no effect"
+        + (": check that train.function reads it" if key.startswith(PARAMS) else " on the scores")
         for key, by_method in idle.items()
         if by_method and all(by_method.values())
     ]
@@ -177,7 +178,10 @@ def range_warnings(space: Space, ranked: dict[str, list[Row]]) -> list[str]:
 
 
 def _is_idle(space: Space, key: str, rows: list[Row]) -> bool:
-    """Whether some rows differ in this setting alone, and all that do have equal scores."""
+    """Whether some rows differ in this setting alone, and all that do have equal scores.
+
+    A random search has no such rows, so there the training function's text decides.
+    """
     ended = [row for row in rows if row.status != "unfinished"]
     all_tie = all(row.metrics == ended[0].metrics for row in ended)
     groups: dict[str, list[Row]] = defaultdict(list)
@@ -185,6 +189,14 @@ def _is_idle(space: Space, key: str, rows: list[Row]) -> bool:
         others = {k: v for k, v in row.settings.items() if k in space.searched and k != key}
         groups["" if all_tie else key_of(others)].append(row)
     varied = [one for one in groups.values() if len({repr(r.settings[key]) for r in one}) > 1]
+    if not varied and (function := space.plan.function) and key.startswith(PARAMS):
+        return _never_reads("\n".join(function.code.sources.values()), key.removeprefix(PARAMS))
     return any(one[0].metrics for one in varied) and all(
         row.metrics == one[0].metrics for one in varied for row in one
     )
+
+
+def _never_reads(source: str, name: str) -> bool:
+    """Whether the code reads `member.params` only by literal keys, and never spells this one."""
+    uses = re.findall(r"""\.params\b(\[["']|\.get\(["'])?""", source)
+    return bool(uses) and all(uses) and not re.search(rf"""["']{re.escape(name)}["']""", source)

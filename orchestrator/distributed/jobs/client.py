@@ -28,7 +28,7 @@ from rich.console import Console
 from members.errors import InputError, MultiswagError, error_context
 from members.networks import is_hugging_face
 from members.redaction import redacted_settings, was_redacted
-from members.usercode import Code
+from members.usercode import Code, Sources
 from orchestrator.distributed.cluster.environment import variables
 from orchestrator.distributed.cluster.joining import CONNECT_SECONDS, PACKAGES, TOKEN_ADVICE
 from orchestrator.distributed.jobs import download
@@ -104,11 +104,11 @@ class Jobs:
     def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
         """Send the package, the experiment and the user's own code. Data stays where it is."""
         requirements = self._requirements(extras_for(kind, experiment, storage or out))
-        code = {}
+        code: dict[str, Sources] = {}
         for key in ("model.name", "data.source", "train.function"):
             with error_context(key):
-                if own := Code.named(experiment.flat()[key] or ""):
-                    code[own.path] = own.sources
+                named = filter(None, map(Code.named, _names_in(experiment, key)))
+                code |= {own.path: own.sources for own in named}
         out = out.rstrip("/") if is_uri(out) else str(locate(out).resolve())
         storage = storage.rstrip("/") if storage else out if is_uri(out) else _usual_storage(out)
         if is_uri(out) and storage != out:
@@ -278,12 +278,19 @@ def extras_for(kind: str, experiment: Experiment, storage: str) -> list[str]:
     """Return the extras of multiswag that a job is known to need."""
     values = [storage, *experiment.flat().values()]
     needs = {
-        "hf": is_hugging_face(experiment.model.name or ""),
+        "hf": any(map(is_hugging_face, _names_in(experiment, "model.name"))),
         "s3": any(str(value).startswith(S3) for value in values),
         "optuna": kind == "tune" and experiment.tune.search == "optuna",
         "tensorboard": bool(experiment.tracking.tensorboard),
     }
     return [extra for extra, is_needed in needs.items() if is_needed]
+
+
+def _names_in(experiment: Experiment, key: str) -> list[str]:
+    """Return a setting's value, and those that a search would give it."""
+    searched = experiment.tune.space.get(key)
+    names = [experiment.flat()[key], *(searched if isinstance(searched, list) else ())]
+    return [name for name in names if isinstance(name, str)]
 
 
 def _is_web_address(address: str) -> bool:

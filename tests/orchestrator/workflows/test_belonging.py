@@ -59,9 +59,13 @@ def test_files_of_one_name_are_searched_apart(tmp_path, capsys):
         tune(quick(tmp_path, {"model.name": names[:1]}), tmp_path / "alone")
 
 
-def test_a_searched_value_without_effect_is_named_and_not_widened(tmp_path):
+@pytest.mark.parametrize(
+    ("axis", "search"),
+    [([1, 2], {}), ({"min": 1.0, "max": 9.0}, {"search": "random", "trials": 3})],
+)
+def test_a_searched_value_without_effect_is_named_and_not_widened(tmp_path, axis, search):
     (tmp_path / "own.py").write_text(FUNCTION)
-    experiment = on_birds(tmp_path, {"train.params.shift": [1, 9], "train.params.lr": [1, 2]})
+    experiment = on_birds(tmp_path, {"train.params.shift": axis, "train.params.lr": axis}, **search)
     own = {"model.name": network_in(tmp_path / "net", "ReLU"), "train.function": "own.py:train"}
     tune(experiment.override(own).anchored(tmp_path), tmp_path / "search")
     warnings = SearchFolder(tmp_path / "search").record["outcome"]["warnings"]

@@ -79,6 +79,19 @@ def test_a_job_checks_the_extras_that_its_experiment_needs(server):
     assert more - plain == {"accelerate", "peft", "transformers", "optuna", "s3fs"}
 
 
+def test_a_search_sends_the_files_that_only_its_space_names(server, tmp_path, monkeypatch):
+    server.answer, sent = json.dumps({"ray_version": version("ray")}), {}
+    connected = client.Jobs(f"127.0.0.1:{server.server_port}")
+    monkeypatch.setattr(connected, "_send", lambda _, __, spec, ___: sent.update(spec))
+    monkeypatch.setattr(connected, "all", list)
+    monkeypatch.setattr(connected, "find", str)
+    (tmp_path / "net.py").write_text("def build(): ...")
+    space = {"model.name": [f"{tmp_path}/net.py:build", "hf:some/model"]}
+    connected.submit("tune", Experiment(tune={"space": space}), str(tmp_path / "out"), None)
+    assert sent["code"] == {f"{tmp_path}/net.py": {"net.py": "def build(): ..."}}
+    assert "peft" in {Requirement(one).name for one in sent["requirements"]}
+
+
 def test_windows_may_submit_since_ray_runs_elsewhere(command, server, monkeypatch):
     monkeypatch.setattr("platform.system", lambda: "Windows")
     server.answer = '{"ray_version": "2.40.0"}'

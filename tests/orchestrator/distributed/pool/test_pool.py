@@ -39,6 +39,7 @@ from tests.orchestrator.cases import (
 )
 from tests.orchestrator.choosing.test_choosing import noiseless
 from tests.orchestrator.data.custom.programs import TAGGER, own
+from tests.orchestrator.distributed import installed
 from tests.orchestrator.distributed.scenes import (
     EVERY_STEP,
     QUICK,
@@ -356,6 +357,14 @@ def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
     run_here(experiment, tmp_path / "here")
     run(experiment, tmp_path / "ray")
     assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")
+
+
+def test_a_module_that_differs_on_a_worker_is_refused(tmp_path, monkeypatch):
+    experiment = on_table(tmp_path).override(ALONE | {"model.name": f"{installed.__name__}:build"})
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="build, or a value that"):
+        patch.setattr(installed, "SLOPE", 0.2)
+        run(experiment, tmp_path / "changed")
+    assert len(run(experiment, tmp_path / "same"))
 
 
 @pytest.mark.usefixtures("used_workers")
