@@ -89,11 +89,14 @@ class Predictor:
             )
         default = torch.get_default_dtype()
         with default_state():
+            base = read_base(shelf, self.bundle.base) if self.bundle.base else Base()
             if model is not None:
                 self._model = copy.deepcopy(unwrap(model)).to(self._device)
             else:
                 check_name(network.name)
-                self._model = network.build(device=self._device)
+                self._model = network.build(
+                    device=self._device, base=None if network.code else base
+                )
                 if network.code:
                     network.code.check_unchanged()
                 default = torch.get_default_dtype()
@@ -109,7 +112,6 @@ class Predictor:
         self._turn = threading.RLock() if on_gpu or self._dtype != torch.float32 else nullcontext()
         with default_state():
             tensors = state_of(self._model)
-            base = read_base(shelf, self.bundle.base) if self.bundle.base else Base()
             trunk, branch = (read_weights(shelf, name) for name in self.bundle.members[0][:2])
             check_match(tensors, base.tensors | trunk | branch, "the network", "the predictor")
             match_precision(self._model, branch)

@@ -16,8 +16,10 @@ from members.networks.preresnet import PreResNet
 from members.networks.small import cnn, mlp
 from members.networks.tabular import Scaling, tabular
 from members.networks.vgg import vgg16
+from members.nn.initialisation import built_for
 from members.nn.models import check_sized, cpu_copy, evaluating, lazy_names, parameters_of, state_of
 from members.nn.precision import widen_pretrained
+from members.posteriors.base import Base
 from members.usercode import Code, is_user_defined, seeded
 
 # Channels, height and width for images; the number of features for a table.
@@ -105,13 +107,22 @@ class Network:
         return not self.code
 
     def build(
-        self, seed: int = 0, member: int = 0, device: torch.device | str = "cpu"
+        self,
+        seed: int = 0,
+        member: int = 0,
+        device: torch.device | str = "cpu",
+        base: Base | None = None,
     ) -> nn.Module:
-        """Build it with fresh weights, made on the CPU so that every device gets the same."""
+        """Build it with fresh weights, made on the CPU so that every device gets the same.
+
+        Those of `base` replace them. Built-in networks share these, since they never change them.
+        """
+        base = base or Base()
+        shared = {} if self.code else base.tensors
         with seeded(seed, "import", member):
             make = self._maker()
         with seeded(seed, "weights", member):
-            model = make()
+            model = built_for(make, {name: tensor.shape for name, tensor in shared.items()})
             if isinstance(model, nn.Module) and lazy_names(model):
                 self._size_lazy_layers(model)
         if not isinstance(model, nn.Module) or not parameters_of(model):
@@ -123,7 +134,11 @@ class Network:
             if hasattr(module, "attention_bias_cache"):
                 module.register_forward_pre_hook(_forget_biases)
         layout = torch.channels_last if self.channels_last else torch.preserve_format
-        return model.to(device, memory_format=layout)  # type: ignore[call-overload]
+        if shared:
+            base.share_with(model, torch.device(device))
+        model.to(device, memory_format=layout)  # type: ignore[call-overload]
+        base.load_into(model)
+        return model
 
     def head(self, model: nn.Module) -> list[str]:
         """The names of a built model's tensors whose shapes follow the number of outputs."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -59,10 +60,10 @@ class _PooledStatistics:
 
     def __init__(self, norm: Any) -> None:
         self.norm = norm
-        self.count = 0
-        precision = torch.promote_types(norm.running_mean.dtype, torch.float32)
-        self.mean = torch.zeros_like(norm.running_mean, dtype=precision)
-        self.squares = torch.zeros_like(self.mean)
+        self.precision = torch.promote_types(norm.running_mean.dtype, torch.float32)
+        # Each batch's number of values, and its mean and unbiased variance as two rows.
+        self.counts: list[int] = []
+        self.batches: list[Tensor] = []
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -76,7 +77,7 @@ class _PooledStatistics:
                 norm.register_forward_hook(self._after, with_kwargs=True),
             ):
                 yield
-            if self.count:
+            if self.counts:
                 self._write()
         finally:
             norm.momentum, norm.training = momentum, training
@@ -84,27 +85,33 @@ class _PooledStatistics:
     def _before(self, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any]) -> None:
         # A batch with one value per channel has no variance, so use the statistics so far.
         norm.training = (*args, *kwargs.values())[0].numel() > norm.num_features
-        if norm.training:
-            norm.reset_running_stats()
-        elif self.count:
-            self._write()
-        else:
+        if not norm.training and not self.counts:
             raise InputError(
                 "batch norm cannot be refreshed on batches of one row: use larger ones"
             )
+        if not self.counts:
+            norm.reset_running_stats()
+        elif not norm.training:
+            self._write()
 
     def _after(
         self, norm: Any, args: tuple[Tensor, ...], kwargs: dict[str, Any], _: Tensor
     ) -> None:
         values = (*args, *kwargs.values())[0]
-        count = values.numel() // norm.num_features
-        delta = (norm.running_mean if norm.training else values.reshape(-1)) - self.mean
-        total = self.count + count
-        self.mean += delta * (count / total)
-        self.squares += norm.running_var.to(delta.dtype) * (count - 1)
-        self.squares += delta.square() * (self.count * count / total)
-        self.count = total
+        mean = norm.running_mean if norm.training else values.reshape(-1)
+        self.counts.append(values.numel() // norm.num_features)
+        self.batches.append(torch.stack([mean, norm.running_var]).to(self.precision))
 
     def _write(self) -> None:
-        self.norm.running_mean.copy_(self.mean)
-        self.norm.running_var.copy_(self.squares / (self.count - 1))
+        means, variances = torch.stack(self.batches, dim=1)
+        counts, total = _on_device(self.counts, means)[:, None], sum(self.counts)
+        mean = (means * counts).sum(dim=0) / total
+        squares = (variances * (counts - 1) + (means - mean).square() * counts).sum(dim=0)
+        self.norm.running_mean.copy_(mean)
+        self.norm.running_var.copy_(squares / (total - 1))
+        self.counts, self.batches = [total], [torch.stack([mean, squares / (total - 1)])]
+
+
+def _on_device(counts: list[int], like: Tensor) -> Tensor:
+    """Fill each run of equal counts on the device, since a copy from the host would wait for it."""
+    return torch.cat([like.new_full((len(list(run)),), count) for count, run in groupby(counts)])

@@ -16,6 +16,8 @@ from members.files import Tensors
 # A tensor, a tuple of positional arguments or a dict of keyword arguments.
 Inputs = Any
 Batch = tuple[Inputs, Tensor]
+# A frozen weight whose memory other networks share has its checksum in this attribute.
+SHARED = "_multiswag_checksum"
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -102,8 +104,9 @@ def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     for name, value in values.items():
         if (target := targets[name]) is value:
             continue
-        if 0 in target.stride():  # What `expand` made cannot be written to.
-            target.data = target.contiguous()
+        # Neither shared memory nor what `expand` made may be written to.
+        if vars(target).pop(SHARED, None) is not None or 0 in target.stride():
+            target.data = torch.empty_like(target)
         target.copy_(value)
 
 

@@ -1,6 +1,5 @@
 """Keep float32 where a GPU, a checkpoint or a trainer would use fewer bits."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import chain
@@ -12,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from members.ambient import without_autocast
 from members.errors import InputError
-from members.nn.devices import has_room, is_gpu
+from members.nn.devices import is_gpu
 from members.nn.models import state_of
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -43,45 +42,62 @@ def in_float32(model: nn.Module) -> Iterator[None]:
 
     Either one's rounding differs from draw to draw, and would count as uncertainty.
     """
-    halves = _halves(model)
-    if halves and not has_room(halves[0].device, size := 2 * sum(one.nbytes for one in halves)):
-        warnings.warn(
-            f"{halves[0].device} has no room for the model in float32 ({size / 1e9:,.1f} GB more), "
-            f"so the rounding of {halves[0].dtype} will count as epistemic uncertainty",
-            stacklevel=2,
-        )
-        halves = []
     with ExitStack() as restore:
         for own in _autocasting(model):
             restore.callback(own.update, forward=own["forward"])
             own["forward"] = own["_original_forward"]
-        for tensor in halves:
+        for tensor in _halves(model):
             restore.callback(setattr, tensor, "data", tensor.data)
             # A tensor that was made outside inference mode must stay so.
             with torch.inference_mode(tensor.is_inference()):
-                tensor.data = tensor.data.float()
+                tensor.data = _in_32_bits(tensor.data)
         yield
 
 
 def match_precision(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
-    """Remove Accelerate's autocast for good, and widen a model that would round `stored`."""
+    """Like `in_float32`, but for good, and only if it is pretrained or would round `stored`."""
     for own in _autocasting(model):
         own["forward"] = own.pop("_original_forward")
     ours = state_of(model)
-    if any(ours[n].dtype in _HALVES and one.dtype == torch.float32 for n, one in stored.items()):
+    if _pretrained_halves(model) or any(
+        ours[name].dtype in _HALVES and one.dtype == torch.float32 for name, one in stored.items()
+    ):
         _widen(model)
 
 
 def widen_pretrained(model: nn.Module) -> None:
     """Widen a model that would train in the 16 bits that `from_pretrained` found in its files."""
-    loaded = (module for module in model.modules() if hasattr(module, "save_pretrained"))
-    if any(tensor.requires_grad for module in loaded for tensor in _halves(module)):
+    if any(tensor.requires_grad for tensor in _pretrained_halves(model)):
         _widen(model)
 
 
+def _pretrained_halves(model: nn.Module) -> list[Tensor]:
+    loaded = (module for module in model.modules() if hasattr(module, "save_pretrained"))
+    return [tensor for module in loaded for tensor in _halves(module)]
+
+
 def _widen(model: nn.Module) -> None:
+    """A layer's inputs are widened too, since the code around it may cast them to 16 bits."""
+    for layer in model.modules():
+        if any(weight.dtype in _HALVES for weight in layer.parameters(recurse=False)):
+            layer.register_forward_pre_hook(_widen_inputs)
     for tensor in _halves(model):
-        tensor.data = tensor.data.float()
+        tensor.data = _in_32_bits(tensor.data)
+
+
+def _widen_inputs(_: nn.Module, inputs: Any) -> Any:
+    return tree_map_only(Tensor, lambda one: one.float() if one.dtype in _HALVES else one, inputs)
+
+
+def _in_32_bits(tensor: Tensor) -> Tensor:
+    try:
+        return tensor.float()
+    except torch.OutOfMemoryError:
+        raise InputError(
+            f"{tensor.device} has no room for the model in float32, and the rounding of "
+            f"{tensor.dtype} would count as epistemic uncertainty: predict on the CPU, or on a "
+            "larger GPU"
+        ) from None
 
 
 def _halves(model: nn.Module) -> list[Tensor]:

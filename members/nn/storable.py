@@ -5,7 +5,7 @@ from torch import nn
 
 from members.errors import InputError
 from members.files import checksum
-from members.nn.models import check_sized, state_of
+from members.nn.models import SHARED, check_sized, state_of
 
 
 def check_storable(model: nn.Module) -> None:
@@ -25,7 +25,7 @@ def check_modes_keep_weights(model: nn.Module) -> None:
         return
     modes = {module: module.training for module in model.modules()}
     trained = {weight: weight.requires_grad for weight in model.parameters()}
-    weights = dict(model.named_parameters())
+    weights = {name: one for name, one in model.named_parameters() if not hasattr(one, SHARED)}
     # Checksums, since a copy would double a large network's memory.
     before, training = {name: checksum({name: weights[name]}) for name in weights}, model.training
     model.train(not training)

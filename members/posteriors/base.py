@@ -8,12 +8,13 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from members import files
 from members.errors import InputError
 from members.files import Readable, Tensors
-from members.nn.models import assign, parameters_of
+from members.nn.models import SHARED, assign, parameters_of
 from members.posteriors.moments import precision_of
 
 BASE_FILE = "base.safetensors"
@@ -43,7 +44,8 @@ def rebuilt_weights(model: nn.Module) -> Tensors:
 def checksums_of(weights: Mapping[str, Tensor]) -> Checksums:
     """Compute each at the precision of a posterior's mean, so that a weight and its mean agree."""
     return {
-        name: files.checksum({name: weight.detach().to(precision_of(weight.dtype))})
+        name: getattr(weight, SHARED, None)
+        or files.checksum({name: weight.detach().to(precision_of(weight.dtype))})
         for name, weight in weights.items()
     }
 
@@ -61,10 +63,12 @@ def check_base(expected: Checksums, found: Checksums, owner: str) -> None:
 
 @dataclass(frozen=True)
 class Base:
-    """A stored base, whose `tensors` are read one at a time. The default is an empty one."""
+    """A stored base, whose `tensors` are read a few at a time. The default is an empty one."""
 
     tensors: dict[str, Any] = field(default_factory=dict)
     checksums: Checksums = field(default_factory=dict)
+    # The weights that networks share, on each device.
+    _held: dict[torch.device, Tensors] = field(default_factory=dict, init=False, compare=False)
 
     @classmethod
     def open(cls, path: Readable) -> Self:
@@ -88,12 +92,34 @@ class Base:
         return type(self)({n: self.tensors[n] for n in kept}, {n: self.checksums[n] for n in kept})
 
     def load_into(self, model: nn.Module) -> Tensors:
-        """Set the model's weights, and return those that were set."""
+        """Set the model's weights, and return those that the base has."""
+        weights = self._places_in(model)
+        lacking = (n for n in weights if getattr(weights[n], SHARED, None) != self.checksums[n])
+        for name, tensor in files.each_loaded({name: self.tensors[name] for name in lacking}):
+            assign(weights, {name: tensor})
+        return weights
+
+    def share_with(self, model: nn.Module, device: torch.device) -> None:
+        """Let the model's frozen weights use the one copy that the base keeps on that device.
+
+        Only `assign` may change them afterwards, so this does not suit a network of the user's own.
+        """
+        held = self._held.setdefault(device, {})
+        frozen = {n: one for n, one in self._places_in(model).items() if not one.requires_grad}
+        for name, tensor in files.each_loaded({n: self.tensors[n] for n in frozen.keys() - held}):
+            held[name] = tensor.to(device, frozen[name].dtype, copy=True)
+        shared = {id(frozen[name]): nn.Parameter(held[name], False) for name in frozen}
+        for name, weight in frozen.items():
+            setattr(shared[id(weight)], SHARED, self.checksums[name])
+        for module in model.modules():
+            for key, own in list(module._parameters.items()):
+                setattr(module, key, shared.get(id(own), own))
+
+    def _places_in(self, model: nn.Module) -> Tensors:
         weights = parameters_of(model)
         for name, tensor in self.tensors.items():
             if name not in weights or weights[name].shape != tensor.shape:
                 raise InputError(f"the stored frozen weight '{name}' does not fit the network")
-            assign(weights, {name: files.loaded(tensor)})
         return {name: weights[name] for name in self.tensors}
 
     def matching(self, weights: Mapping[str, Tensor]) -> Checksums:

@@ -11,6 +11,7 @@ from members.errors import InputError
 from members.files import Groups, Tensors
 
 Centre = Literal["final", "running"]
+Many = tuple[Tensor, ...]
 
 # An update works on about this many values at a time, so it needs next to no memory of its own.
 BLOCK = 2**18
@@ -55,6 +56,8 @@ class Moments:
     def update(self, weights: Mapping[str, Tensor]) -> None:
         self.count += 1
         self._newest = (self._newest - 1) % (self.rank or 1)
+        blocks: list[list[Tensor]] = []
+        size = 0
         # The branch goes first, so that its moments are kept in its order, that of execution.
         for name in dict.fromkeys([*self.branch, *weights]):
             if self.count == 1:
@@ -63,7 +66,12 @@ class Moments:
             if name in self.branch:
                 tensors += [self.squares[name], *self._rings[name][self._newest :][:1]]
             for block in _blocks(tensors):
-                self._add(*block)
+                if blocks and (size >= BLOCK or len(block) != len(blocks[0])):
+                    self._add(*zip(*blocks, strict=True))
+                    blocks, size = [], 0
+                blocks.append(block)
+                size += block[0].numel()
+        self._add(*zip(*blocks, strict=True))
 
     @torch.no_grad()
     def widen(self, constants: Mapping[str, Tensor], branch: Collection[str]) -> None:
@@ -135,21 +143,20 @@ class Moments:
             device = "cpu" if self.on_host else mean.device
             self._rings[name] = mean.new_empty((self.rank, *mean.shape), device=device)
 
-    def _add(
-        self,
-        weight: Tensor,
-        mean: Tensor,
-        squares: Tensor | None = None,
-        newest: Tensor | None = None,
-    ) -> None:
-        value = weight.to(mean.dtype, memory_format=torch.contiguous_format)
-        delta = value - mean
-        mean += delta / self.count
-        if squares is not None:
-            deviation = value - mean
-            squares += (delta * deviation.conj()).real
-            if newest is not None:
-                newest.copy_(value if self.centre == "final" else deviation)
+    def _add(self, weights: Many, means: Many, squares: Many = (), newest: Many = ()) -> None:
+        """Each operation takes many tensors, and so needs one kernel on a GPU."""
+        values = [
+            weight.to(mean.dtype, memory_format=torch.contiguous_format)
+            for weight, mean in zip(weights, means, strict=True)
+        ]
+        deltas = torch._foreach_sub(values, means)
+        torch._foreach_add_(means, torch._foreach_div(deltas, self.count))
+        if squares:
+            deviations = torch._foreach_sub(values, means)
+            torch._foreach_mul_(deltas, [one.conj() for one in deviations])
+            torch._foreach_add_(squares, [one.real for one in deltas])
+            if newest:
+                torch._foreach_copy_(newest, values if self.centre == "final" else deviations)
 
     def _columns(self) -> Tensors:
         if self.count > self.rank and self._newest:
@@ -174,11 +181,11 @@ def check_variance(name: str, variance: Tensor) -> None:
         )
 
 
-def _blocks(tensors: list[Tensor]) -> Iterable[Iterable[Tensor]]:
+def _blocks(tensors: list[Tensor]) -> Iterable[list[Tensor]]:
     if (size := tensors[0].numel()) <= BLOCK:
         return [tensors]
     rows = max(len(tensors[0]) * BLOCK // size, 1)
-    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+    return map(list, zip(*(tensor.split(rows) for tensor in tensors), strict=True))
 
 
 def _rotate(ring: Tensor, first: int) -> None:

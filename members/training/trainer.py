@@ -154,8 +154,18 @@ class Trainer:
 
     def steps(self) -> Iterator[Step]:
         """Train to the end, yielding after each step. Only an epoch's end waits for the device."""
-        batches = len(self.data)
         rank = [self.parallel.rank] if self.parallel else []
+        recurrent = (one for one in self.model.modules() if isinstance(one, nn.RNNBase))
+        if is_gpu(self._device) and any(one.dropout for one in recurrent):
+            # After each seeding of a GPU, cuDNN waits for it and rebuilds such a layer's dropout.
+            path = self.seed, self.recipe.first_epoch, self.step, *rank
+            with global_seed(*path, device=self._device, alone=False):
+                yield from self._steps(rank, None)
+        else:
+            yield from self._steps(rank, self._device)
+
+    def _steps(self, rank: list[int], seeded_gpu: torch.device | None) -> Iterator[Step]:
+        batches = len(self.data)
         self._train_mode()
         while self.step < self.total_steps:
             epoch, start = divmod(self.step, batches)
@@ -164,7 +174,7 @@ class Trainer:
                 if not self.model.training:
                     self._train_mode()
                 lr = self.recipe.schedule(self.step / self.total_steps)
-                with global_seed(seed, self.step % batches, *rank, device=self._device):
+                with global_seed(seed, self.step % batches, *rank, device=seeded_gpu):
                     self._descend(batch, lr)
                 if self.recipe.snapshot_follows(self.step, batches):
                     self._collect()

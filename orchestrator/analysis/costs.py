@@ -9,7 +9,7 @@ from members.nn.models import Inputs
 from orchestrator.data import Dataset
 from orchestrator.methods import PRETRAIN, method_named
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.probing import probe, split_warnings
+from orchestrator.planning.probing import split_warnings
 
 
 class Costs:
@@ -39,7 +39,7 @@ class Costs:
 
     @cached_property
     def _probe(self) -> tuple[nn.Module, Inputs]:
-        return probe(self._plan.network, self._data, self._plan.experiment.seed)
+        return self._plan.new_network(), self._data.batches("train", 2).batch(slice(2))[0]
 
     @cached_property
     def _points(self) -> dict[str, float]:

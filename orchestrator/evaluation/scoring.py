@@ -2,10 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import Self
+from itertools import islice, pairwise
+from typing import Self, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from members.errors import DivergedError
 from members.inference.draws import CACHE_BYTES, Masked, WeightDistribution, average_draws
 from members.inference.shared_trunk import SharedTrunk
 from members.likelihoods.averaging import Predictive, average_by_halves, concatenate, halves
+from members.nn.devices import is_gpu
 from members.nn.models import Batch
 from members.nn.precision import without_tf32
 from members.posteriors.base import Base
@@ -29,6 +30,8 @@ from orchestrator.store.runs import Scored
 
 # Keeps a log likelihood finite in float32.
 LEAST_LOG = -1e30
+# On a GPU, batches are joined up to this size, which is 1,365 colour images of 32 pixels.
+JOINED_BYTES = 2**24
 
 # A method's name, and a member.
 Job = tuple[str, int]
@@ -112,13 +115,14 @@ class Scorer:
             name: data.batches(name, plan.experiment.evaluate.batch_size, device)
             for name in {condition.split(split) for condition in conditions}
         }
-        self.model = plan.new_network(device=device, base=base)
+        self.model = plan.predicting_network(0, device, base)
         self._base = base
         self._shared = SharedTrunk(CACHE_BYTES) if plan.portable else None
         self._plan, self._data, self._device, self._split = plan, data, device, split
         self.batches = batches_under(conditions, data, split, plan)
         # The targets of a user's own datasets may depend on how they are batched.
         self._parts, self._cuts = 1, data.KIND != "own"
+        self._joins = is_gpu(device) and self._cuts and plan.network.takes_floats
 
     def score(self, shard: Shard, posterior: WeightDistribution, scale: float | None) -> Scored:
         """Predict a shard. If a GPU runs out of memory, halve batches and the cache, and retry."""
@@ -134,7 +138,9 @@ class Scorer:
     def _score(self, shard: Shard, posterior: WeightDistribution, scale: float | None) -> Scored:
         name, member = shard.job
         method, plan = method_named(name), self._plan
-        model = self.model if plan.portable else plan.new_network(member, self._device, self._base)
+        model = self.model
+        if not plan.portable:
+            model = plan.predicting_network(member, self._device, self._base)
         posterior = method.fit(
             posterior, MemberContext(plan, self._data, member, model, self._device)
         )
@@ -160,7 +166,7 @@ class Scorer:
             prediction = average_draws(
                 model,
                 posterior,
-                inputs(),
+                _joined(inputs()) if self._joins and self._parts == 1 else inputs(),
                 keys,
                 scale,
                 Refresh.of(self.train, self.experiment, member),
@@ -207,6 +213,15 @@ class Refresh:
 
     def __iter__(self) -> Iterator[Batch]:
         return self.rows.epoch(self.seed)
+
+
+def _joined(batches: Iterable[Masked]) -> Iterator[Masked]:
+    """Join batches of small inputs, since a GPU would spend its time on launching kernels."""
+    batches = iter(batches)
+    for first in batches:
+        parts = [first, *islice(batches, max(JOINED_BYTES // first.inputs.nbytes - 1, 0))]
+        keep = None if first.keep is None else torch.cat([cast(Tensor, one.keep) for one in parts])
+        yield Masked(torch.cat([one.inputs for one in parts]), keep, (first.key, parts[-1].key))
 
 
 def _halved(draws: range, parts: int) -> list[range]:

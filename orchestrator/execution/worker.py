@@ -11,6 +11,7 @@ from torch import Tensor
 
 from members.errors import DivergedError
 from members.likelihoods import Predictive
+from members.posteriors.base import Base
 from orchestrator.data import Dataset
 from orchestrator.evaluation.scoring import CandidateShard, Scorer, Shard
 from orchestrator.evaluation.surfaces import LossSurface, described, plane_of
@@ -38,12 +39,14 @@ class Worker:
     data: Dataset
     device: torch.device
     _scorer: Scorer | None = field(default=None, init=False)
+    _base: Base = field(default_factory=Base, init=False)
 
     def train(self, resumes: dict[int, Resume], storage: Storage) -> Iterator[TrainingUpdates]:
         """Train the members, pausing after each update until the next is asked for."""
         if self.plan.function:
             return in_thread(partial(self.train_and_send, resumes, storage), self.device)
-        return train_members(self.plan, self.data, resumes, storage, self.device)
+        base = self._base_in(storage)
+        return train_members(self.plan, self.data, resumes, storage, self.device, base=base)
 
     def train_and_send(self, resumes: dict[int, Resume], storage: Storage, send: Send) -> None:
         """Train the members in the calling thread, and pass each update to `send`."""
@@ -80,10 +83,17 @@ class Worker:
         given = shard.refit, shard.members, shard.methods
         return refitted(self.plan, self.data, *given, self.device)
 
+    def _base_in(self, storage: Storage) -> Base:
+        """Keep one base, so that every member, phase and evaluation shares its weights."""
+        with with_retrain_advice():
+            if (base := fetch_base(storage)).checksums != self._base.checksums:
+                self._base = base
+        return self._base
+
     def _scorer_for(self, storage: Storage) -> Scorer:
         plan = self.plan
         self._scorer = self._scorer or Scorer(
-            plan, self.data, "test", plan.conditions, self.device, fetch_base(storage)
+            plan, self.data, "test", plan.conditions, self.device, self._base_in(storage)
         )
         return self._scorer
 
@@ -94,7 +104,7 @@ class Worker:
         if not plane:
             return None
         self._scorer = None  # Its network would be a second copy.
-        surface = LossSurface(self.plan, self.data, self.device, fetch_base(storage))
+        surface = LossSurface(self.plan, self.data, self.device, self._base_in(storage))
         return surface.losses(plane, member, shard.draws), described(plane)
 
     @cached_property

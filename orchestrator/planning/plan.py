@@ -10,6 +10,7 @@ from torch import nn
 from members import Posterior
 from members.inference.draws import WeightDistribution
 from members.networks import Network
+from members.nn.precision import match_precision
 from members.posteriors.base import Base
 from members.posteriors.stored import StoredPosterior
 from members.training import schedules
@@ -143,9 +144,11 @@ class Plan:
     def new_network(
         self, member: int = 0, device: torch.device | str = "cpu", base: Base | None = None
     ) -> nn.Module:
-        model = self.network.build(self.experiment.seed, member, device)
-        if base:
-            base.load_into(model)
+        return self.network.build(self.experiment.seed, member, device, base)
+
+    def predicting_network(self, member: int, device: torch.device, base: Base | None) -> nn.Module:
+        """Build the network in the precision in which its exported predictor will run."""
+        match_precision(model := self.new_network(member, device, base), {})
         return model
 
 

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import weakref
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -46,4 +47,4 @@ def fetch_base(storage: Storage) -> Base:
         return base
     if not _fetched or _fetched[0].checksums != base.checksums:
         _fetched[:] = [Base.open(_LocalCopy(file))]
-    return _fetched[0]
+    return replace(_fetched[0])  # The weights that it comes to hold end with its user.

@@ -252,6 +252,15 @@ class Folder(PhaseFiles):
         self._save(self.record | {"base": identifier})
         self.storage.create(BASE_FILE, base.in_chunks())
 
+    def pin_published(self, checksum: int) -> None:
+        """Record which published weights members start from, and refuse others after that."""
+        if self.has_training() and self.record.get("published", checksum) != checksum:
+            raise InputError(
+                f"its published weights have changed since {self.path} began: name the earlier "
+                "ones by their tag, or give another --out"
+            )
+        self._save(self.record | {"published": checksum})
+
     def needs_base(self) -> bool:
         """Members that were begun without a base, as before format 7, go on without one."""
         is_lost = "base" in self.record and not (self.path / BASE_FILE).exists()

@@ -75,6 +75,7 @@ class Record(BaseModel):
     data: _Data
     versions: list[dict[str, str]]
     base: int | None = None
+    published: int | None = None
     by_data: list[str] = []
     to_choose: list[str] = []
     chosen: dict[str, float | None] = {}

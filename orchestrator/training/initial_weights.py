@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from members import Posterior
 from members.errors import InputError, error_context
-from members.files import Tensors
+from members.files import Tensors, checksum
+from members.networks import is_hugging_face
 from members.nn.checkpoints import choose_weights
-from members.nn.models import assign, parameters_of, state_of
+from members.nn.models import SHARED, assign, parameters_of, state_of
 from members.posteriors.base import Base, checksums_of
 from orchestrator import locations
 from orchestrator.methods import OWN, PRETRAIN
@@ -28,11 +29,15 @@ def starting_network(
     plan: Plan, member: int, device: torch.device, base: Base, start: Tensors | None
 ) -> nn.Module:
     """Build a member's network, with the initial weights that `Resume.start` gives, if any."""
-    model = plan.new_network(member, device)
-    if start is not None:
-        with with_retrain_advice():
-            base.load_into(model)
-        assign(state_of(model), start)
+    starts_from_base = start is not None or plan.network.pretrained
+    # The user's training may change a frozen weight, so its network gets a copy of its own.
+    own = replace(base) if plan.function else base
+    with with_retrain_advice():
+        model = plan.new_network(member, device, own if starts_from_base else None)
+    assign(state_of(model), start or {})
+    if plan.function:
+        for weight in model.parameters():
+            vars(weight).pop(SHARED, None)
     return model
 
 
@@ -138,8 +143,13 @@ class InitialWeights:
     @cached_property
     def _published(self) -> Tensors | None:
         network = self._plan.network
+        if not network.pretrained or self._paths:
+            return None
         with error_context("model.name"):
-            return network.published_trunk() if network.pretrained and not self._paths else None
+            trunk = network.published_trunk()
+            if not is_hugging_face(network.name):  # Those are fetched at a recorded commit.
+                self._folder.pin_published(checksum(trunk))
+        return trunk
 
     def _path(self, member: int) -> str:
         return self._paths[member % len(self._paths)]

@@ -52,13 +52,14 @@ def train_members(
     storage: Storage,
     device: torch.device,
     parallel: DataParallelRank | None = None,
+    base: Base | None = None,
 ) -> Iterator[TrainingUpdates]:
     """Train the members' missing phases. Several are stacked, and must be at the same step."""
     names = next(iter(resumes.values())).phases
     # The driver may still be moving a result of pretraining into place, so a copy is kept here.
     pretrained: dict[int, Groups] = {}
     with with_retrain_advice():
-        base = fetch_base(storage)
+        base = base or fetch_base(storage)
     for name in names:
         phases: list[PhaseTrainer] = []
         for index, resume in resumes.items():

@@ -212,7 +212,7 @@ def _write_weights(
     shares, console, phase = [], Console(stderr=True), METHODS[method].phase.name
     with with_retrain_advice():
         base = open_base(folder.storage)
-        model = plan.new_network(device=device, base=base)
+        model = plan.predicting_network(0, device, base)
     for member in members:  # The predictor's base is what every member shares.
         base = base.only(folder.open_posterior(member, phase).lazy.base)
     base = base.only(base.checksums.keys() - _sampled_by(method, plan, data, model))

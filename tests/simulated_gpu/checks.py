@@ -2,7 +2,9 @@
 
 import gc
 import pickle
+import re
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -19,10 +21,16 @@ from members.data.datasets import Items
 from members.data.images import Images
 from members.data.preprocessing.images import ImageFiles, ImageFormat
 from members.data.shifts import IMAGE_SHIFTS
+from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian
 from members.networks import Network
+from members.networks.huggingface.download import model_files
+from members.networks.huggingface.network import HuggingFaceNetwork
+from members.nn.batchnorm import batch_norms, refreshing
 from members.nn.models import to_device
+from members.nn.precision import in_float32
 from members.posteriors import posterior
+from members.training import trainer
 from members.training.sgmcmc import Langevin
 from members.training.stacking import Stack
 from members.training.trainer import Recipe, Trainer
@@ -35,6 +43,7 @@ from tests.members.cases import HeadFirst, batches, wander
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
 from tests.orchestrator.distributed.pool.test_gpu import check_dropout_with_the_same_masks
 from tests.orchestrator.execution.test_models_on_gpu import KINDS, check_as_on_the_cpu
+from tests.orchestrator.hub_models import write_text_model
 from tests.simulated_gpu import device as simulated
 from tests.simulated_gpu.device import CPU, DEVICE, counts, memory, waits
 
@@ -300,3 +309,52 @@ def test_a_stack_that_fails_only_in_bfloat16_is_found_before_training(monkeypatc
     assert stack_limit(*running.prepare(MANY.override(FLOAT32)), DEVICE)[0] == 50
     limit, note = stack_limit(*running.prepare(MANY), DEVICE)
     assert (limit, "cannot be stacked" in note) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bert", "gpt2"])
+def test_a_padded_batch_of_text_causes_no_wait(kind, tmp_path):
+    name = write_text_model(tmp_path, kind)
+    network = HuggingFaceNetwork(name, None, 2, config=model_files(name, True, False).config)
+    ids, mask = torch.randint(4, 20, (2, 5)), torch.tensor([[1] * 5, [1, 1, 0, 0, 0]])
+    model, inputs = network.build(device=DEVICE).eval(), to_device((ids, mask), DEVICE)
+    waits.clear()
+    found = model(*inputs)
+    assert not waits
+    assert_close(found.cpu(), network.build().eval()(ids, mask))
+
+
+def test_a_recurrent_layer_with_dropout_has_its_gpu_seeded_once(monkeypatch):
+    model, seeded = nn.Linear(3, 2), []
+    model.unused = nn.GRU(1, 1, 2, dropout=0.5).requires_grad_(False)
+    monkeypatch.setattr(
+        trainer, "global_seed", lambda *_, device, **__: nullcontext(seeded.append(device))
+    )
+    rows = Vectors(torch.randn(6, 3).to(DEVICE), torch.zeros(6).long().to(DEVICE), 2)
+    assert len(list(Trainer(model.to(DEVICE), rows, Recipe(1, lambda _: 0.01), 0).steps())) == 3
+    assert seeded == [DEVICE, None, None, None]
+
+
+def test_a_snapshot_and_a_refresh_take_few_kernels():
+    model = Network("preresnet20", (3, 8, 8), 2).build(device=DEVICE)
+    (swag := SWAG(model, 2)).collect()
+    with torch.profiler.profile() as profile:  # The device sees each tensor of an operation alone.
+        swag.collect()
+    called = [one.name for one in profile.events() if not one.cpu_parent]
+    assert 0 < sum(bool(re.search("add|sub|mul|div", name)) for name in called) <= 12
+    norms, kernels = [norm for _, norm, _ in batch_norms(model)], []
+    for block in (refreshing(norms), nullcontext()):
+        with block, torch.no_grad():
+            for _ in range(2):
+                counts.clear()
+                model(torch.ones(2, 3, 8, 8, device=DEVICE))
+            kernels.append(counts.total())
+    assert kernels[0] - kernels[1] <= 2 * len(norms)
+
+
+def test_a_16_bit_model_without_room_for_float32_is_refused(monkeypatch):
+    model = nn.Linear(256, 256).bfloat16().to(DEVICE)
+    leave_free(monkeypatch, 100_000)
+    with pytest.raises(InputError, match="no room for the model in float32"), in_float32(model):
+        pass
+    assert model.weight.dtype == torch.bfloat16

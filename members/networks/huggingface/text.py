@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from members.networks.huggingface.library import transformers
+from members.nn.devices import is_gpu
 from members.nn.models import perturb
 
 # The length of the made-up text in a trial.
@@ -32,6 +34,7 @@ class TextModel(nn.Module):
     def __init__(self, transformer: Any, outputs: int, traits: TextTraits | None = None) -> None:
         super().__init__()
         self.traits = traits or TextTraits(transformer.config.hidden_size)
+        _mask_without_waiting(transformer)
         self.backbone = _backbone_of(transformer)
         self.head = nn.Linear(self.traits.width, outputs)
 
@@ -134,6 +137,23 @@ def _states(backbone: Any, ids: Tensor, mask: Tensor, types: Tensor) -> Tensor:
     given = {"token_type_ids": types.clamp_max(kinds - 1)} if kinds > 1 else {}
     with _without_cudnn_attention():
         return backbone(input_ids=ids, attention_mask=mask, **given)[0]
+
+
+def _mask_without_waiting(transformer: Any) -> None:
+    """Always make the mask on a GPU. To see if it could do without, transformers would wait."""
+    if transformer.config._attn_implementation != "sdpa" or not transformer.is_backend_compatible():
+        return
+    library, name = transformers(), "multiswag_sdpa"
+    usual = library.AttentionMaskInterface()["sdpa"]
+
+    def mask(*args: Any, **settings: Any) -> Tensor | None:
+        if (padding := settings.get("attention_mask")) is not None and is_gpu(padding.device):
+            settings |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        return usual(*args, **settings)
+
+    library.AttentionInterface.register(name, library.AttentionInterface()["sdpa"])
+    library.AttentionMaskInterface.register(name, mask)
+    transformer.set_attn_implementation(name)
 
 
 @contextmanager

@@ -73,6 +73,17 @@ def test_a_run_trains_a_16_bit_checkpoint_in_float32(trains, dtype, tmp_path):
     assert Network(name, None, 2, code=Code.named(name)).build().dtype == dtype
 
 
+def test_a_frozen_16_bit_model_predicts_in_float32_even_if_its_caller_casts(tmp_path):
+    write_architecture(tmp_path, "RobertaModel", dtype=torch.bfloat16)
+    model = classifier(tmp_path).requires_grad_(False)
+    expected = copy.deepcopy(model).float()(**INPUTS).logits
+    match_precision(model, {})
+    assert model(**INPUTS).logits.equal(expected)
+    assert model.classifier(torch.ones(1, 1, model.config.hidden_size).bfloat16()).dtype == (
+        torch.float32
+    )
+
+
 def test_a_model_that_runs_only_in_16_bits_still_predicts():
     class Casting(nn.Linear):
         def forward(self, x):

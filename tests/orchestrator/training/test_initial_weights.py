@@ -164,6 +164,10 @@ def test_torchvisions_weights_come_with_their_preprocessing_and_a_fresh_head(tmp
             torch.testing.assert_close([first[name], second[name]], [weight, weight])
     assert not torch.allclose(first["classifier.1.weight"], second["classifier.1.weight"])
     assert data.preprocessing.mean[0] == pytest.approx(0.485 * 255)
+    torch.save(models.squeezenet1_1().state_dict(), cached)
+    grown = RunFolder(tmp_path / "run").experiment.override({"ensemble.members": 3})
+    with pytest.raises(InputError, match="published weights have changed"):
+        run_here(grown, tmp_path / "run")
 
 
 def test_a_failed_download_is_one_line_before_ray(tmp_path, monkeypatch, no_ray):

@@ -3,6 +3,7 @@ import pickle
 import shutil
 import socket
 import sys
+from collections import Counter
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 import torch
 from PIL import Image
 
+from members import files
 from members.data.preprocessing.tables import UnseenWarning
 from members.inference.draws import using_mean
 from multiswag import Experiment, MultiswagError, Posterior, Predictor, export
@@ -313,3 +315,47 @@ def test_a_function_in_a_file_named_hf_is_still_the_users(tmp_path):
     (tmp_path / "hf.py").touch()
     named = Experiment(model={"name": "hf:build"}).anchored(tmp_path).model.name
     assert named == f"{tmp_path / 'hf.py'}:build"
+
+
+def test_a_worker_reads_its_base_once_and_neither_initialises_nor_checksums_it(
+    bert, tmp_path, monkeypatch
+):
+    """The embedding stands for the base. It is the only tensor of its size."""
+    seen = Counter()
+
+    def count(owner, name, tensors_of):
+        original = getattr(owner, name)
+
+        def counted(*args, **kwargs):
+            seen[name] += sum(one.shape == (8000, 32) for one in tensors_of(*args))
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, counted)
+
+    with running.opened(on_questions(tmp_path, bert), tmp_path / "run") as steps:
+        steps.initial_weights.store_base()
+        steps.initial_weights.fetch([0])
+        monkeypatch.setattr(steps.initial_weights, "store_base", lambda: None)
+        count(files, "_checksums", dict.values)
+        count(files, "each_loaded", dict.values)
+        with torch.profiler.profile(record_shapes=True) as profile:
+            steps.train()
+        steps.evaluate()
+    filled = (one for one in profile.events() if one.name in ("aten::normal_", "aten::uniform_"))
+    assert {(8000, 32), (3, 32)} & {tuple(one.input_shapes[0]) for one in filled} == {(3, 32)}
+    assert seen == {"each_loaded": 1, "_checksums": 0}
+
+
+def test_a_training_function_that_changes_the_base_changes_only_its_own(bert, tmp_path):
+    experiment = on_questions(tmp_path, bert, **{"train.function": f"{tmp_path}/own.py:train"})
+    (tmp_path / "own.py").write_text(
+        "from multiswag import Posterior\n"
+        "def train(member):\n"
+        "    member.model.backbone.embeddings.word_embeddings.weight.data += member.index\n"
+        "    return Posterior.from_model(member.model)"
+    )
+    run_here(experiment.override({"ensemble.methods": ["deep_ensemble"]}), tmp_path / "run")
+    paths = (RunFolder(tmp_path / "run").phase_path(member, "anneal") for member in range(2))
+    name = "backbone.embeddings.word_embeddings.weight"
+    first, second = (Posterior.load(path).mean[name] for path in paths)
+    assert second.equal(first + 1)
