@@ -42,18 +42,21 @@ _HARMLESS_NAME = re.compile(
 _SECRET_IN_VALUE = re.compile(
     r"(?<![^\s;])([\w-]{0,30}(?:password|pwd|secret|key|token)=)[^\s;]+", re.IGNORECASE
 )
-# A table's names say less than a setting's: `region_key` and `season_pass` hold no secret.
-_CREDENTIAL = (
-    r"pass(word|wd|phrase)|pwd|secret|credentials?"
-    r"|(api|access|account|auth|bearer|private|refresh|secret|session)[ _-]?(key|token)"
+# A table's names say less than a setting's, so a cell's own look counts too.
+_PASSWORD_NAME = re.compile(
+    r"(?!(has|is|forgot|needs|uses)[\W_]).*(pass(word|wd|phrase)|pwd)[\W\d]*(\(.*\))?",
+    re.IGNORECASE,
 )
-_CREDENTIAL_NAME = re.compile(rf"({_CREDENTIAL})$", re.IGNORECASE)
+# `region_key` is a database's key, and `api_key` is not.
+_DATABASE_KEY = re.compile(r"(?!.*(api|access|auth|licen[cs]e|private|secret)).*key", re.IGNORECASE)
 _CREDENTIAL_IN_VALUE = re.compile(
-    rf"({_CREDENTIAL}|[?&](x-\w{{1,9}}-)?(sig|signature|token))=[^\s;&]", re.IGNORECASE
+    r"(pass(word|wd)|pwd|secret|(api|access|account)_?(key|token)"
+    r"|[?&](x-\w{1,9}-)?(key|sig|signature|token))=[^\s;&]",
+    re.IGNORECASE,
 )
-# As in a column named `has_password`.
-_ANSWER = re.compile(r"true|false|yes|no|none|null|n/?a|.?", re.IGNORECASE)
-_LONG_WORD = re.compile(r"[A-Za-z0-9]{12,}")
+_LOOKS_RANDOM = re.compile(r"\d[A-Za-z]\S{4}|\S{4}\d[A-Za-z]|[A-Za-z0-9]{16}")
+_ANSWER = re.compile(r"true|false|yes|no|none|null|n/?a|[01]\.0|.?", re.IGNORECASE)
+_SHORT_WORDS = re.compile(r"[A-Za-z0-9 -]{1,10}")
 _REDACTED = re.compile(r"://(\*{3}@|(?:(?!://).)*[?&#]\*{3})|=\*{3}")
 
 
@@ -97,15 +100,22 @@ def _is_secret(name: str) -> bool:
 
 def is_credential(column: str, cell: str) -> bool:
     """Whether a table's cell is plainly a password or a key, or holds one."""
-    is_named = _CREDENTIAL_NAME.search(column) and not _ANSWER.fullmatch(cell)
-    return bool(is_named or _CREDENTIAL_IN_VALUE.search(cell) or _LOGIN.search(cell))
+    if _CREDENTIAL_IN_VALUE.search(cell) or _LOGIN.search(cell):
+        return True
+    if _PASSWORD_NAME.fullmatch(column):
+        return not _ANSWER.fullmatch(cell)
+    is_named = _is_secret(column) and not _DATABASE_KEY.fullmatch(column)
+    return is_named and bool(_LOOKS_RANDOM.search(cell))
 
 
 def may_be_credential(column: str, cell: str) -> bool:
-    """Whether a cell looks random, and would be hidden if it were a setting."""
-    words = _LONG_WORD.findall(cell)
-    is_random = any(re.search(r"\d[A-Za-z]|[A-Z]{2}[a-z]+[A-Z]{2}", word) for word in words)
-    return is_random and redacted_settings({column: cell}) != {column: cell}
+    """Whether a cell would be hidden if it were a setting, and is not plainly harmless.
+
+    A password may be a short word, and a key or a token is not.
+    """
+    is_short = _SHORT_WORDS.fullmatch(cell) and not re.search("(?i)pass|pw|secret", column)
+    is_harmless = is_short or _ANSWER.fullmatch(cell)
+    return not is_harmless and redacted_settings({column: cell}) != {column: cell}
 
 
 def was_redacted(value: Any) -> bool:

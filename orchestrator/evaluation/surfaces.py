@@ -73,7 +73,7 @@ class LossSurface:
             truths.append(torch.cat([likelihood.labelled_targets(y).cpu() for _, y, _ in pairs]))
         train = self.data.batches("train", self.plan.batch_size, self.device)
         refresh = list(Refresh.of(train, experiment, member, most=ROWS))
-        model, found = self.plan.new_network(member, self.device, self.base), []
+        model, found = self.plan.predicting_network(member, self.device, self.base), []
         for point in points:
             try:
                 prediction = average_draws(

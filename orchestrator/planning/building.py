@@ -16,6 +16,8 @@ from members.nn.models import Inputs, parameters_of
 from members.posteriors.base import frozen_weights
 from members.posteriors.swag import sampled_names, summary_bytes
 from members.training.trainer import NOISY_SLACK, Recipe
+from members.usercode import Code
+from members.usercode.installed import module_digests, modules_behind
 from orchestrator.data import Dataset
 from orchestrator.methods import (
     METHODS,
@@ -157,6 +159,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
                 for n, text in (function.code.content() if function else {}).items()
             },
         },
+        installed=_installed(experiment, network.code, function.code if function else None),
         portable=portable,
         inspected=inspected,
         sweep=sweep,
@@ -169,6 +172,13 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         snapshots=recipes[SWAG].snapshots(batches) if SWAG in ranks else 0,
         has_batch_norm=not all(is_frozen for *_, is_frozen in batch_norms(model)),
     )
+
+
+def _installed(experiment: Experiment, *codes: Code | None) -> dict[str, str]:
+    """Describe the modules that Ray's workers must import for themselves."""
+    on_ray = experiment.resources.engine != "local"
+    named = (code.path for code in codes if code and not code.sources and on_ray)
+    return module_digests(name for module in named for name in modules_behind(module))
 
 
 def _recipes(

@@ -1,5 +1,6 @@
 """An experiment with every default filled in and checked against its data and network."""
 
+import socket
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from members import Posterior
+from members.errors import InputError
 from members.inference.draws import WeightDistribution
 from members.networks import Network
 from members.nn.precision import match_precision
@@ -16,6 +18,7 @@ from members.posteriors.stored import StoredPosterior
 from members.training import schedules
 from members.training.trainer import Recipe
 from members.usercode import Sources
+from members.usercode.installed import module_digests
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset
 from orchestrator.methods import (
@@ -50,8 +53,9 @@ class Plan:
     `sampled`. `posterior_bytes` is the size of a stack's largest posteriors, and `member_bytes`
     estimates all that training the stack takes. `sweep` has the sampled parameters of each
     branchout that is scored, and `splits` the splits that have rows. `sources` has the user's
-    source files. A network is `portable` if any member's weights can be loaded into any member's
-    build of it. `inspected` has the result of each method's and phase's `inspect`. `stack` is
+    source files, and `installed` the digests of their modules that are not sent to workers.
+    A network is `portable` if any member's weights can be loaded into any member's build of it.
+    `inspected` has the result of each method's and phase's `inspect`. `stack` is
     `resources.members_per_worker`, or 1 if that is unset or impossible. `frozen` names the weights
     that do not train. `objection` is a reason to refuse a new run, though an old one may go on.
     `snapshots` counts those that SWAG takes, and `chosen` has the settings that the run chose.
@@ -67,6 +71,7 @@ class Plan:
     member_bytes: int
     notes: list[str]
     sources: Sources
+    installed: dict[str, str]
     portable: bool
     inspected: dict[Method | Phase, Any]
     sweep: dict[str, list[str]]
@@ -140,6 +145,16 @@ class Plan:
         """Mark a posterior whose snapshots are themselves the draws, so that its file says so."""
         is_snapshots = bool(self.recipes[phase].snapshot_steps)
         return replace(posterior, kind="snapshots") if is_snapshots else posterior
+
+    def check_installed(self) -> None:
+        """Refuse a worker's copy of a module, unless it is the driver's. Modules are not sent."""
+        for name, digest in module_digests(self.installed).items():
+            if digest != self.installed[name]:
+                raise InputError(
+                    f"the module {name} on {socket.gethostname()} differs from the driver's: "
+                    "install one version on every node, and restart the driver if you have edited "
+                    "it or set its constants; or name its file as file.py:function"
+                )
 
     def new_network(
         self, member: int = 0, device: torch.device | str = "cpu", base: Base | None = None

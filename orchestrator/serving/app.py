@@ -73,9 +73,9 @@ class Service:
         example = reader.read(to_json(schema.example(reader)))
         self._answers = answers = Answers(predictor, reader, self.measured, example)
         most = min(BATCH_ROWS if reader.key == "rows" else BATCH_ITEMS, reader.most_rows)
-        # Each has its own thread, so that a small request never waits for a large one.
+        # Each has its own thread, so that a small request need not wait for a large one.
         self._small, self._large = Batcher(answers, most), Batcher(answers, most)
-        self._health = Health(answers.predict_example, self._small.thread, reader.most_rows)
+        self._health = Health(answers.predict_example, [self._small, self._large], reader.most_rows)
         self.operation = schema.predict_operation(reader, answers.names, answers.columns, options)
 
     async def predict(self, request: Request) -> Response:

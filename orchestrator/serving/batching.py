@@ -1,6 +1,8 @@
 """Predict concurrent requests together. Those that arrive during one batch form the next."""
 
 import asyncio
+import math
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
@@ -20,6 +22,8 @@ class Batcher(Generic[Item, Result]):
         self._waiting: dict[asyncio.Future[Result], tuple[Item, int]] = {}
         self._smallest_first = False
         self.thread = ThreadPoolExecutor(1, "predict")
+        # When the batch in hand began, by `time.monotonic`.
+        self.busy_since = math.inf
         self._draining: asyncio.Task[None] | None = None
 
     async def submit(self, item: Item, rows: int) -> Result:
@@ -36,7 +40,9 @@ class Batcher(Generic[Item, Result]):
         while batch := self._next_batch():
             items = [item for item, _ in batch]
             loop = asyncio.get_running_loop()
+            self.busy_since = time.monotonic()
             outcomes = await loop.run_in_executor(self.thread, self._outcomes, items)
+            self.busy_since = math.inf
             for (_, future), outcome in zip(batch, outcomes, strict=True):
                 if future.cancelled():
                     continue

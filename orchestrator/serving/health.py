@@ -4,8 +4,10 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from orchestrator.serving.batching import Batcher
 
 # The example is predicted again after this long without an answer, or later if it is slow.
 FRESH_SECONDS, IDLE_SHARE = 5, 0.05
@@ -16,10 +18,12 @@ HUNG_SECONDS = 60
 
 
 class Health:
-    """`thread` is the one that predicts, and `most_rows` is the size of the largest request."""
+    """The example runs in the first batcher's thread. `most_rows` is the largest request's size."""
 
-    def __init__(self, example: Callable[[], object], thread: Executor, most_rows: int) -> None:
-        self._example, self._thread = example, thread
+    def __init__(
+        self, example: Callable[[], object], batchers: Sequence[Batcher[Any, Any]], most_rows: int
+    ) -> None:
+        self._example, self._batchers, self._thread = example, batchers, batchers[0].thread
         start = time.monotonic()
         example()
         seconds = time.monotonic() - start
@@ -39,14 +43,16 @@ class Health:
 
     async def problem(self) -> str:
         """Say why the model cannot answer, or return ""."""
+        began = [one.busy_since for one in self._batchers]
+        began += [self._started] if self._trial and not self._trial.done() else []
+        if time.monotonic() - min(began) > self._hung:
+            return f"the model has not answered in {self._hung:,.0f} seconds"
         if not self._trial or self._trial.done():
             if time.monotonic() - self._answered < self._fresh:
                 return ""
             self._started = time.monotonic()
             self._trial = asyncio.get_running_loop().run_in_executor(self._thread, self._try)
             await asyncio.wait([self._trial], timeout=WAIT_SECONDS)
-        if not self._trial.done() and time.monotonic() - self._started > self._hung:
-            return f"the model has not answered in {self._hung:,.0f} seconds"
         return self._failure
 
     def _try(self) -> None:

@@ -8,7 +8,10 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing import forkserver, resource_tracker
+from queue import SimpleQueue
 from typing import Any
 
 from members.errors import InputError
@@ -17,63 +20,80 @@ from orchestrator.serving.inputs import Reader
 
 # The readers give way to the service when both need a CPU.
 NICENESS = 10
-# In a reading process, the reader that it was started with.
-_reader: Reader
+_starting = threading.Lock()
 
 
 class ReadingProcesses:
     """Calls a reader's methods in `count` processes, in the order in which they are asked for."""
 
     def __init__(self, reader: Reader, count: int) -> None:
-        self._reader = reader
-        self._idle: asyncio.Queue[ProcessPoolExecutor] = asyncio.Queue()
+        self._reader, self._threads = reader, ThreadPoolExecutor(count, "send")
+        self._idle: SimpleQueue[Any] = SimpleQueue()
         for _ in range(count):
-            self._idle.put_nowait(self._started())
+            self._idle.put(_started(reader))
 
     async def run(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        loop = asyncio.get_running_loop()
+        outcome = await loop.run_in_executor(self._threads, self._ask, method, arguments)
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def _ask(self, *call: Any) -> Any:
         """A process that has ended is replaced. If the next ends too, the request is the cause."""
-        loop, process = asyncio.get_running_loop(), await self._idle.get()
+        pipe = self._idle.get()
         try:
             for _ in range(2):
-                try:
-                    return await loop.run_in_executor(process, _call, method, arguments)
-                except BrokenProcessPool:
-                    process = await asyncio.to_thread(self._started)
-            raise InputError("reading it crashed the decoder, or took all of the memory")
+                with suppress(EOFError, OSError):
+                    pipe.send(call)
+                    return pipe.recv()
+                pipe = _started(self._reader)
+            return InputError("reading it crashed the decoder, or took all of the memory")
         finally:
-            self._idle.put_nowait(process)
-
-    def _started(self) -> ProcessPoolExecutor:
-        """Each pool has one process, so that a crash fails no other request."""
-        context = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-        # The processes then share the memory of these modules, and start at once.
-        context.set_forkserver_preload(["orchestrator.cli", __name__])
-        pool = ProcessPoolExecutor(1, context, _begin, (self._reader,))
-        pool.submit(int)
-        return pool
+            self._idle.put(pipe)
 
 
-def _begin(reader: Reader) -> None:
-    """Outlive a signal to the whole group, to finish the accepted requests, but not the service."""
-    global _reader
-    _reader = reader
+def _started(reader: Reader) -> Any:
+    """Start a process and return a pipe to it. Closing the pipe ends the process."""
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    ours, theirs = context.Pipe()
+    with _starting, theirs:
+        # Without this, a file in the working directory could be imported in place of a library.
+        before, os.environ["PYTHONSAFEPATH"] = os.environ.get("PYTHONSAFEPATH"), "1"
+        try:
+            _start_fork_server()
+            context.Process(target=_answer, args=(reader, theirs), daemon=True).start()
+        finally:
+            os.environ.pop("PYTHONSAFEPATH")
+            os.environ.update({"PYTHONSAFEPATH": before} if before else {})
+    return ours
+
+
+def _start_fork_server() -> None:
+    """Its forks share the memory of the modules that it imports. Ctrl-C must not interrupt that."""
+    if sys.platform != "win32":
+        forkserver.set_forkserver_preload(["orchestrator.cli", __name__])
+        resource_tracker.ensure_running()  # Starting this one unblocks the signal.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+        try:
+            forkserver.ensure_running()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def _answer(reader: Reader, pipe: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The service still finishes what it accepted.
     gc.freeze()  # A collection would write to, and so copy, the pages that the processes share.
-    for ending in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(ending, signal.SIG_IGN)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
     if sys.platform != "win32":
         os.nice(NICENESS)
+    with suppress(EOFError, OSError):
+        while True:
+            pipe.send(_outcome(reader, *pipe.recv()))
+            release_free_memory()
 
 
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent
-    parent.join()
-    os._exit(0)
-
-
-def _call(method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _outcome(reader: Reader, method: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     try:
-        return method(_reader, *arguments)
-    finally:
-        release_free_memory()
+        return method(reader, *arguments)
+    except Exception as error:
+        return error

@@ -256,8 +256,8 @@ class Folder(PhaseFiles):
         """Record which published weights members start from, and refuse others after that."""
         if self.has_training() and self.record.get("published", checksum) != checksum:
             raise InputError(
-                f"its published weights have changed since {self.path} began: name the earlier "
-                "ones by their tag, or give another --out"
+                f"its published weights have changed since members of {self.path} were trained: "
+                "name the earlier ones by their tag, or give another --out"
             )
         self._save(self.record | {"published": checksum})
 

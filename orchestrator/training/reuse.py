@@ -114,6 +114,8 @@ def _copy_phase(
     # In a search, the name already says that the phase's own settings match.
     if source.record["kind"] != SearchFolder.KIND and _difference(plan, source, folder, phase):
         return False
+    if (published := source.record.get("published")) is not None:
+        folder.pin_published(published)
     if name == OWN:
         return _copy_own_training(source, folder, member)
     if name == PRETRAIN:
@@ -181,7 +183,8 @@ def _difference(plan: Plan, source: Folder, folder: Folder, phase: str) -> str |
     if source.record.get("base") not in (None, folder.record.get("base")):
         return "its frozen weights"
     models = (one.model_files(plan.experiment) for one in (source, folder))
-    if len({tuple(one.pins) for one in models if one and one.pins}) > 1:
+    published = {one.record.get("published") for one in (source, folder)} - {None}
+    if len(published) > 1 or len({tuple(one.pins) for one in models if one and one.pins}) > 1:
         return "the version of its pretrained model"
     data = [one.record["data"] for one in (source, folder)]
     same = len({(one["digests"]["train"], len(one["classes"])) for one in data}) == 1

@@ -1,5 +1,6 @@
 """A search's outcome: each method's table and winner, and warnings about the ranges."""
 
+import ast
 import json
 import re
 from collections import defaultdict
@@ -9,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from members.errors import DivergedError, InputError, MultiswagError
+from members.usercode import Code
 from orchestrator.methods import METHODS, SWAG
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import PARAMS, SHORT_NAMES
@@ -190,13 +192,20 @@ def _is_idle(space: Space, key: str, rows: list[Row]) -> bool:
         groups["" if all_tie else key_of(others)].append(row)
     varied = [one for one in groups.values() if len({repr(r.settings[key]) for r in one}) > 1]
     if not varied and (function := space.plan.function) and key.startswith(PARAMS):
-        return _never_reads("\n".join(function.code.sources.values()), key.removeprefix(PARAMS))
+        return _never_reads(function.code, key.removeprefix(PARAMS))
     return any(one[0].metrics for one in varied) and all(
         row.metrics == one[0].metrics for one in varied for row in one
     )
 
 
-def _never_reads(source: str, name: str) -> bool:
-    """Whether the code reads `member.params` only by literal keys, and never spells this one."""
-    uses = re.findall(r"""\.params\b(\[["']|\.get\(["'])?""", source)
-    return bool(uses) and all(uses) and not re.search(rf"""["']{re.escape(name)}["']""", source)
+def _never_reads(code: Code, name: str) -> bool:
+    """Whether the function keeps its member to itself, and reads only other, spelt-out keys."""
+    tree = ast.parse(next(iter(code.sources.values()), ""))
+    for function in (one for one in tree.body if isinstance(one, ast.FunctionDef)):
+        if function.name == code.function and function.args.args and not function.decorator_list:
+            member, text = function.args.args[0].arg, "\n".join(map(ast.unparse, function.body))
+            spelt = rf"\b{member}\.params(?:\['(\w+)'\]|\.get\('(\w+)'[,)])"
+            keys = {key for found in re.findall(spelt, text) for key in found}
+            other_use = re.search(rf"\b{member}\b(?!\.(?!params\b))", re.sub(spelt, "", text))
+            return name not in keys and not other_use
+    return False

@@ -100,7 +100,8 @@ def fit_columns(
             columns.append(_text(values, rare, notes))
     if personal:
         notes.append(
-            f"Left out, since only a few rows share each of their values: {', '.join(personal)}"
+            "Left out, since only a few rows share each of their values, or they look like e-mail "
+            f"addresses or credentials: {', '.join(personal)}"
         )
     if identifiers:
         notes.append(

@@ -8,7 +8,6 @@ import ray
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.pool.failures import as_multiswag_error
-from orchestrator.distributed.pool.installed_code import check_installed_code
 from orchestrator.distributed.pool.worker_pool import WorkerInfo
 from orchestrator.execution.worker import Worker
 from orchestrator.planning.plan import Plan
@@ -37,7 +36,7 @@ class WorkerActor:
 
     def ready(self) -> WorkerInfo:
         with as_multiswag_error("a worker"):
-            check_installed_code(self._worker.plan)
+            self._worker.plan.check_installed()
             return WorkerInfo(node_name(), (self._probed,), self._worker.stack_limit)
 
     def use(self, plan: Plan) -> None:

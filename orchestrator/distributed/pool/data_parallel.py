@@ -18,7 +18,6 @@ from orchestrator.distributed.cluster.placement import WorkerResources
 from orchestrator.distributed.pool.actors import node_name
 from orchestrator.distributed.pool.driver_proxy import beside_driver
 from orchestrator.distributed.pool.failures import LostWorker, as_multiswag_error
-from orchestrator.distributed.pool.installed_code import check_installed_code
 from orchestrator.distributed.pool.worker_pool import WorkerInfo
 from orchestrator.planning.plan import Plan
 from orchestrator.store.phases import Resume
@@ -150,7 +149,7 @@ def _work(
         (member,) = resumes
         try:
             with as_multiswag_error(f"member {member}"), _detecting_lost_peers():
-                check_installed_code(plan)
+                plan.check_installed()
                 for updates in train_members(plan, data, resumes, storage, device, parallel):
                     ray.get(group.deliver.remote(updates))
             if parallel.leads:

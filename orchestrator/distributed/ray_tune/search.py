@@ -22,7 +22,6 @@ from orchestrator.distributed.cluster.environment import temporary_root, variabl
 from orchestrator.distributed.pool.actors import node_name
 from orchestrator.distributed.pool.driver_proxy import driver_proxies
 from orchestrator.distributed.pool.failures import as_multiswag_error
-from orchestrator.distributed.pool.installed_code import check_installed_code
 from orchestrator.distributed.ray_tune import hooks
 from orchestrator.distributed.ray_tune.attempts import AttemptFolder, Attempts
 from orchestrator.execution.search import Search
@@ -132,7 +131,7 @@ def _trial(config: dict[str, Any], probe: Probe, proxies: list[Any]) -> None:
         # In a generator, so that the exit with which `tune.report` stops a trial is not caught.
         with as_multiswag_error(f"the trial of {spec.label}"):
             device = claim_device(spec.plan.experiment.resources.cpus_per_member)
-            check_installed_code(spec.plan)
+            spec.plan.check_installed()
             folder: Any = AttemptFolder(attempts, name)
             if probe.address not in _storages:
                 storage: Storage = RelayedStorage(server, probe.address)

@@ -227,6 +227,17 @@ def test_a_small_request_is_answered_while_a_large_one_is_predicted(table, monke
     assert entered == [512, 1, 88]
 
 
+def test_health_fails_if_only_a_large_request_hangs(table, monkeypatch):
+    monkeypatch.setattr(health, "HUNG_SECONDS", 0.2)
+    monkeypatch.setattr(health, "FRESH_SECONDS", 600)
+    monkeypatch.setattr(inputs, "chunk_rows", lambda _: 20)
+    with served(table) as client, ExitStack() as stack:
+        stack.callback(held(monkeypatch).set)
+        body = json.dumps(ROWS[:1] * 20).encode()
+        sent(stack, client, POST % len(body) + body)
+        wait_until(lambda: client.get("/health").status_code == 503)
+
+
 def test_encoded_inputs_that_wait_are_limited(table, monkeypatch):
     monkeypatch.setattr(app, "ENCODED_BYTES", 256 * 100)
     with served(table) as client:

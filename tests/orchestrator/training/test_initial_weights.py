@@ -168,6 +168,8 @@ def test_torchvisions_weights_come_with_their_preprocessing_and_a_fresh_head(tmp
     grown = RunFolder(tmp_path / "run").experiment.override({"ensemble.members": 3})
     with pytest.raises(InputError, match="published weights have changed"):
         run_here(grown, tmp_path / "run")
+    with pytest.raises(InputError, match="published weights have changed"):
+        run_here(grown.override({"reuse": [tmp_path / "run"]}), tmp_path / "reusing")
 
 
 def test_a_failed_download_is_one_line_before_ray(tmp_path, monkeypatch, no_ray):

@@ -14,9 +14,11 @@ from members import Predictor
 from members.errors import InputError
 from members.seeds import global_seed
 from members.training import table_pilot
+from members.usercode import Code
 from orchestrator import Experiment, export, run, tune
 from orchestrator.store.locks import holding
 from orchestrator.store.searches import SearchFolder
+from orchestrator.tuning.outcome import _never_reads
 from orchestrator.workflows import running
 from tests.orchestrator.cases import LOCAL, birds
 from tests.orchestrator.tuning.test_any_setting import on_birds
@@ -164,3 +166,18 @@ def test_runs_with_own_code_in_threads_give_what_each_gives_alone(tmp_path):
         together = list(pool.map(results, (0, 1)))
     for at, found in enumerate(together, 2):
         pd.testing.assert_frame_equal(found, results(at), check_exact=True)
+
+
+@pytest.mark.parametrize(
+    ("body", "is_unread"),
+    [
+        ("m.model.fit(m.params['a'], m.params.get('b', 1))", True),
+        ('m.params["lr"]', False),
+        ("m.params['l' + m.params['a']]", False),
+        ("fit(**m.params)", False),
+        ("fit(m, m.params['a'])", False),
+    ],
+)
+def test_a_parameter_counts_as_unread_only_if_no_code_could_read_it(body, is_unread):
+    code = Code("own.py", "train", {"own.py": f"def train(m): {body}"})
+    assert _never_reads(code, "lr") == is_unread

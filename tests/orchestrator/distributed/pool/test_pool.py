@@ -360,8 +360,10 @@ def test_a_worker_gets_the_users_datasets_and_checkpoint(tmp_path):
 
 
 def test_a_module_that_differs_on_a_worker_is_refused(tmp_path, monkeypatch):
-    experiment = on_table(tmp_path).override(ALONE | {"model.name": f"{installed.__name__}:build"})
-    with monkeypatch.context() as patch, pytest.raises(InputError, match="build, or a value that"):
+    monkeypatch.chdir(tmp_path)  # A module in the working directory would be sent as a file.
+    settings = {"model.name": f"{installed.__name__}:build", "ensemble.members": 1}
+    experiment = on_table(tmp_path).override(ALONE | settings)
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="differs from the driver"):
         patch.setattr(installed, "SLOPE", 0.2)
         run(experiment, tmp_path / "changed")
     assert len(run(experiment, tmp_path / "same"))
