@@ -172,7 +172,9 @@ class Status:
         for trial in self._unless_damaged(folder.trials) or ():
             note = self._work.get(trial.label, trial.reason)
             scored = max(Counter(row["method"] for row in trial.scores).values(), default=0)
-            table.add_row(Text(trial.label), trial.status, str(scored), Text(note))
+            table.add_row(
+                Text(printable(trial.label)), trial.status, str(scored), Text(printable(note))
+            )
         if table.rows:
             Console().print(table)
 

@@ -49,7 +49,7 @@ def print_run(address: Address) -> None:
     for title, rows in scores.items():
         for index, row in enumerate(rows):
             cells = [row.cells[metric] for metric in SCORES[folder.task]]
-            texts = [Text(cell.text, style="bold green" if cell.best else "") for cell in cells]
+            texts = [_text(cell.text, "bold green" if cell.best else "") for cell in cells]
             table.add_row("" if index else title, row.method, *texts)
     Console().print(table)
     for reason in left_out:
@@ -70,7 +70,7 @@ def _print_breakdown(by_name: dict[str, Any], method: str, kind: str) -> None:
     title = f"{METHODS[method].label}, by {kind}"
     table = Table(kind.capitalize(), *numbers, box=box.SIMPLE_HEAD, title=title)
     for name, cells in breakdown_cells(by_name).items():
-        table.add_row(Text(printable(name)), *(cells[metric].text for metric in BREAKDOWN[kind]))
+        table.add_row(_text(name), *(cells[metric].text for metric in BREAKDOWN[kind]))
     Console().print(table)
 
 
@@ -101,9 +101,9 @@ def print_comparison(found: Comparison) -> None:
     for group, rows in found.rows().items():
         shown = list(rows[0])[:5]
         numbers = [Column(heading, justify="right") for heading in shown[1:]]
-        table = Table(shown[0], *numbers, box=box.SIMPLE_HEAD, title=Text(printable(group)))
+        table = Table(shown[0], *numbers, box=box.SIMPLE_HEAD, title=_text(group))
         for row in rows:
-            table.add_row(*(Text(row[heading]) for heading in shown))
+            table.add_row(*(_text(row[heading]) for heading in shown))
         Console().print(table)
     print(*map(printable, [*found.chosen, *found.verdict, *found.cautions]), sep="\n")
 
@@ -116,7 +116,7 @@ def print_search(address: Address) -> None:
     columns = [Column(heading, justify="right", no_wrap=True) for heading in shown]
     table = Table(*columns, box=box.SIMPLE_HEAD, title="The best settings on validation data")
     for row in rows:
-        table.add_row(*(Text(row[heading]) for heading in shown))
+        table.add_row(*(_text(row[heading]) for heading in shown))
     Console().print(table)
     if len(winners := winner_rows(folder)) > 1:
         table = Table(*list(winners[0])[:3], box=box.SIMPLE_HEAD, title="Each method's winner")
@@ -131,5 +131,10 @@ def print_points(points: Sequence[Point]) -> None:
     table = Table(Column("Branchout", no_wrap=True), *numbers, box=box.SIMPLE_HEAD)
     for point in points:
         shares = (f"{share:.1%}" for share in (point.weight_share, point.operation_share))
-        table.add_row(Text(point.name), f"{point.weights:,}", *shares)
+        table.add_row(_text(point.name), f"{point.weights:,}", *shares)
     Console().print(table)
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Show a cell as it is, whatever markup or control characters it holds."""
+    return Text(printable(text), style)
