@@ -3,6 +3,8 @@
 import asyncio
 import hashlib
 import hmac
+import os
+import sys
 import time
 from collections.abc import Coroutine
 from typing import Any
@@ -24,6 +26,7 @@ from orchestrator.serving.health import Health
 from orchestrator.serving.inputs import Inputs, Reader, TooLargeError
 from orchestrator.serving.metrics import Metrics
 from orchestrator.serving.options import BODY_SECONDS, Options
+from orchestrator.serving.reading import NICENESS
 from orchestrator.version import __version__
 
 # The most rows of a table in a batch, and the most texts or images.
@@ -75,6 +78,8 @@ class Service:
         most = min(BATCH_ROWS if reader.key == "rows" else BATCH_ITEMS, reader.most_rows)
         # Each has its own thread, so that a small request need not wait for a large one.
         self._small, self._large = Batcher(answers, most), Batcher(answers, most)
+        if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
+            self._large.thread.submit(os.nice, NICENESS)
         self._health = Health(answers.predict_example, [self._small, self._large], reader.most_rows)
         self.operation = schema.predict_operation(reader, answers.names, answers.columns, options)
 

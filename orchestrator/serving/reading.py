@@ -18,7 +18,7 @@ from members.errors import InputError
 from members.nn.devices import release_free_memory
 from orchestrator.serving.inputs import Reader
 
-# The readers give way to the service when both need a CPU.
+# Costly work gives way to small requests when both need a CPU.
 NICENESS = 10
 _starting = threading.Lock()
 
