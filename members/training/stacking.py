@@ -128,7 +128,8 @@ class Stack(Trainer):
 def share_frozen(lead: nn.Module, other: nn.Module) -> set[str]:
     """Let `other` use the lead's memory for each frozen weight that is equal. Return the names."""
     ours, theirs = frozen_weights(lead), frozen_weights(other)
-    equal = {name for name in ours if name in theirs and ours[name].equal(theirs[name])}
+    pairs = ((name, ours[name], theirs[name]) for name in ours if name in theirs)
+    equal = {name for name, a, b in pairs if a.data_ptr() == b.data_ptr() or a.equal(b)}
     for name in equal:
         theirs[name].data = ours[name].data
     return equal

@@ -220,7 +220,7 @@ def _joined(batches: Iterable[Masked]) -> Iterator[Masked]:
     batches = iter(batches)
     for first in batches:
         parts = [first, *islice(batches, max(JOINED_BYTES // first.inputs.nbytes - 1, 0))]
-        keep = None if first.keep is None else torch.cat([cast(Tensor, one.keep) for one in parts])
+        keep = torch.cat([cast(Tensor, one.keep) for one in parts])
         yield Masked(torch.cat([one.inputs for one in parts]), keep, (first.key, parts[-1].key))
 
 

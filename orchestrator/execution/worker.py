@@ -39,7 +39,7 @@ class Worker:
     data: Dataset
     device: torch.device
     _scorer: Scorer | None = field(default=None, init=False)
-    _base: Base = field(default_factory=Base, init=False)
+    _base: Base | None = field(default=None, init=False)
 
     def train(self, resumes: dict[int, Resume], storage: Storage) -> Iterator[TrainingUpdates]:
         """Train the members, pausing after each update until the next is asked for."""
@@ -86,8 +86,7 @@ class Worker:
     def _base_in(self, storage: Storage) -> Base:
         """Keep one base, so that every member, phase and evaluation shares its weights."""
         with with_retrain_advice():
-            if (base := fetch_base(storage)).checksums != self._base.checksums:
-                self._base = base
+            self._base = self._base or fetch_base(storage)
         return self._base
 
     def _scorer_for(self, storage: Storage) -> Scorer:

@@ -14,6 +14,7 @@ from multiprocessing import forkserver, resource_tracker
 from queue import SimpleQueue
 from typing import Any
 
+from members.ambient import variables
 from members.errors import InputError
 from members.nn.devices import release_free_memory
 from orchestrator.serving.inputs import Reader
@@ -57,15 +58,10 @@ def _started(reader: Reader) -> Any:
     """Start a process and return a pipe to it. Closing the pipe ends the process."""
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
     ours, theirs = context.Pipe()
-    with _starting, theirs:
-        # Without this, a file in the working directory could be imported in place of a library.
-        before, os.environ["PYTHONSAFEPATH"] = os.environ.get("PYTHONSAFEPATH"), "1"
-        try:
-            _start_fork_server()
-            context.Process(target=_answer, args=(reader, theirs), daemon=True).start()
-        finally:
-            os.environ.pop("PYTHONSAFEPATH")
-            os.environ.update({"PYTHONSAFEPATH": before} if before else {})
+    # Without the variable, a file in the working directory could be imported in place of a library.
+    with _starting, theirs, variables({"PYTHONSAFEPATH": "1"}):
+        _start_fork_server()
+        context.Process(target=_answer, args=(reader, theirs), daemon=True).start()
     return ours
 
 

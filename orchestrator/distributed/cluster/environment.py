@@ -1,9 +1,9 @@
-"""Temporary environment variables, and a temporary folder that suits Ray's sockets."""
+"""A temporary folder that suits Ray's sockets."""
 
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -13,19 +13,6 @@ from members.errors import MultiswagError
 # passes the folder through command lines, so only plain characters are safe.
 _FIT_FOR_SOCKETS = re.compile(r"[\w/.-]{1,35}", re.ASCII)
 SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
-
-
-@contextmanager
-def variables(changes: Mapping[str, str]) -> Iterator[None]:
-    """Set environment variables, and restore the whole environment after the block."""
-    before = dict(os.environ)
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
 
 
 def temporary_root() -> Path:

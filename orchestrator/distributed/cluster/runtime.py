@@ -17,9 +17,10 @@ from typing import Any
 
 import psutil
 
+from members.ambient import variables
 from members.errors import InputError, MultiswagError
 from members.memory import total_memory
-from orchestrator.distributed.cluster.environment import short_name, temporary_root, variables
+from orchestrator.distributed.cluster.environment import short_name, temporary_root
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -25,11 +25,11 @@ from ray.exceptions import AuthenticationError
 from ray.job_submission import JobSubmissionClient
 from rich.console import Console
 
+from members.ambient import variables
 from members.errors import InputError, MultiswagError, error_context
 from members.networks import is_hugging_face
 from members.redaction import redacted_settings, was_redacted
 from members.usercode import Code, Sources
-from orchestrator.distributed.cluster.environment import variables
 from orchestrator.distributed.cluster.joining import CONNECT_SECONDS, PACKAGES, TOKEN_ADVICE
 from orchestrator.distributed.jobs import download
 from orchestrator.distributed.jobs.download import PART_SECONDS

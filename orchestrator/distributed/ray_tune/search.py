@@ -15,10 +15,11 @@ import ray
 from ray import cloudpickle, tune
 
 from members import MultiswagError
+from members.ambient import variables
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.capacity import Capacity
 from orchestrator.distributed.cluster.devices import claim_device
-from orchestrator.distributed.cluster.environment import temporary_root, variables
+from orchestrator.distributed.cluster.environment import temporary_root
 from orchestrator.distributed.pool.actors import node_name
 from orchestrator.distributed.pool.driver_proxy import driver_proxies
 from orchestrator.distributed.pool.failures import as_multiswag_error
