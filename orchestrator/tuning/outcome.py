@@ -207,5 +207,5 @@ def _never_reads(code: Code, name: str) -> bool:
             spelt = rf"\b{member}\.params(?:\['(\w+)'\]|\.get\('(\w+)'[,)])"
             keys = {key for found in re.findall(spelt, text) for key in found}
             other_use = re.search(rf"\b{member}\b(?!\.(?!params\b))", re.sub(spelt, "", text))
-            return name not in keys and not other_use
+            return name.partition(".")[0] not in keys and not other_use
     return False

@@ -181,3 +181,8 @@ def test_runs_with_own_code_in_threads_give_what_each_gives_alone(tmp_path):
 def test_a_parameter_counts_as_unread_only_if_no_code_could_read_it(body, is_unread):
     code = Code("own.py", "train", {"own.py": f"def train(m): {body}"})
     assert _never_reads(code, "lr") == is_unread
+
+
+def test_a_nested_parameter_is_read_with_its_table():
+    code = Code("own.py", "train", {"own.py": "def train(m): fit(**m.params['adam'])"})
+    assert not _never_reads(code, "adam.lr")
