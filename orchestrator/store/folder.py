@@ -193,7 +193,7 @@ class Folder(PhaseFiles):
         if not changes and not (same_classes and self._has_same_rows(data)):
             changes = [f"its data, from {stored['data.source']}, was not the same as this"]
             if self.record["format"] < 6:
-                changes.append("or an earlier multiswag misread it: see docs/runs.md")
+                changes.append("or an earlier multiswag misread it: see CHANGELOG.md")
         if changes:
             raise InputError(
                 f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "

@@ -158,6 +158,14 @@ def test_a_form_of_images_is_read_in_order(pictures):
             assert (refused.status_code, "the form" in refused.text) == (422, True), refused.text
 
 
+def test_a_forms_other_fields_are_limited(pictures, monkeypatch):
+    monkeypatch.setattr(inputs, "chunk_rows", lambda _: 20)
+    with served(pictures) as client:
+        for count, status in ((52, 200), (53, 413)):
+            form = {"files": [("a", png(9, 9))], "data": [("note", "x")] * count}
+            assert client.post("/predict", **form).status_code == status
+
+
 def test_pixels_are_limited_for_a_request_and_after_resizing(pictures, monkeypatch):
     monkeypatch.setattr(inputs, "MOST_PIXELS", 1000)
     monkeypatch.setattr(inputs, "REQUEST_PIXELS", 2000)
