@@ -359,3 +359,11 @@ def test_a_training_function_that_changes_the_base_changes_only_its_own(bert, tm
     name = "backbone.embeddings.word_embeddings.weight"
     first, second = (Posterior.load(path).mean[name] for path in paths)
     assert second.equal(first + 1)
+
+    with running.opened(experiment, tmp_path / "other") as steps:
+        steps.initial_weights.store_base()
+        base = open_base(steps.folder.storage)
+        changed, other = (starting_network(steps.plan, at, CPU, base, {}) for at in range(2))
+        changed.get_parameter(name).data += 1
+        assert other.get_parameter(name).equal(first)
+        assert name not in base.matching(dict(changed.named_parameters()))
