@@ -19,7 +19,7 @@ import torch
 
 from members.deploy.bounds import FARTHEST, LEVEL
 from multiswag import Experiment, Predictor, export
-from orchestrator.workflows import running
+from orchestrator import pipeline
 
 MOST_TESTED, CUT, COLUMNS = 4000, 0.1, 3
 # The other methods and the report change nothing in the export.
@@ -31,7 +31,7 @@ def trained(rows, out, seed):
     out.mkdir(parents=True, exist_ok=True)
     rows.to_csv(out / "rows.csv", index=False)
     experiment = Experiment(data={"source": out / "rows.csv"}, seed=seed, **SETTINGS)
-    with running.opened(experiment, out / "run") as session:
+    with pipeline.opened(experiment, out / "run") as session:
         session.train()
         lines = session.data.places["test"]
     if not (out / "model").exists():

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from multiswag import Experiment, run
+from orchestrator import pipeline
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 
 RIVAL, OURS = "deep_ensemble_temp", ("multiswag", "multiswag_temp")
 # MultiSWAG counts as level if it is at most this many nats behind, or within the paired interval.
@@ -59,7 +59,7 @@ def cost(table):
     seconds = {}
     with tempfile.TemporaryDirectory() as scratch:
         experiment = experiment_on(table, Path(scratch))
-        swag = running.prepare(experiment)[0].experiment.swag
+        swag = pipeline.prepare(experiment)[0].experiment.swag
         given = experiment.override({"swag.lr": swag.lr, "swag.scale": swag.scale})
         for name, one in (("choosing", experiment), ("given", given)):
             start = time.process_time()

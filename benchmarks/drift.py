@@ -19,8 +19,8 @@ from members.data.preprocessing.images import ImageFormat
 from members.data.shifts import gaussian_blur
 from members.deploy import drift
 from orchestrator import export
+from orchestrator.pipeline import prepare
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows.running import prepare
 
 SIZES, BATCHES, MOST_ROWS = (1, 8, 32, 128, 512), 400, 1500
 # A column counts as measured if it has this many different values.

@@ -22,7 +22,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 from multiswag import Experiment, export, run
-from orchestrator.workflows import running
+from orchestrator import pipeline
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -147,12 +147,12 @@ def time_training(folder, out):
     def ours():
         with (
             tempfile.TemporaryDirectory() as scratch,
-            running.opened(experiment, scratch) as session,
+            pipeline.opened(experiment, scratch) as session,
         ):
             session.train()
 
     torch.set_num_threads(1)
-    running.prepare(experiment)  # Imports are not timed.
+    pipeline.prepare(experiment)  # Imports are not timed.
     plain_loop(trained[:16], 1, by_length=False)
     works = {
         "multiswag": ours,

@@ -16,12 +16,12 @@ import torch
 from members.evaluation import metrics
 from members.posteriors.base import Base
 from multiswag import Experiment, tune
+from orchestrator.actor.loop import PhaseTrainer
 from orchestrator.conditions import Condition
 from orchestrator.data import load_dataset
-from orchestrator.evaluation.scoring import Scorer, Shard
+from orchestrator.evaluator.scoring import Scorer, Shard
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.planning.building import make_plan
-from orchestrator.training.member import PhaseTrainer
 
 GRID = {
     "lr": [0.0125, 0.025, 0.05, 0.1],

@@ -4,23 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from orchestrator.deploy.exporting import export
+    from orchestrator.pipeline import run
     from orchestrator.report.comparison import compare
     from orchestrator.report.verdict import verdict
+    from orchestrator.running_best import run_best
+    from orchestrator.search.tuning import tune
     from orchestrator.settings import Experiment
-    from orchestrator.workflows.exporting import export
-    from orchestrator.workflows.running import run
-    from orchestrator.workflows.running_best import run_best
-    from orchestrator.workflows.searching import tune
 
 __all__ = ["Experiment", "compare", "export", "run", "run_best", "tune", "verdict"]
 
 _HOMES = {
     "Experiment": "orchestrator.settings",
     "compare": "orchestrator.report.comparison",
-    "export": "orchestrator.workflows.exporting",
-    "run": "orchestrator.workflows.running",
-    "run_best": "orchestrator.workflows.running_best",
-    "tune": "orchestrator.workflows.searching",
+    "export": "orchestrator.deploy.exporting",
+    "run": "orchestrator.pipeline",
+    "run_best": "orchestrator.running_best",
+    "tune": "orchestrator.search.tuning",
     "verdict": "orchestrator.report.verdict",
 }
 

@@ -23,7 +23,7 @@ os.fsync = lambda descriptor: None
 # Ray lowers its workers' priority, so the other test process would starve them.
 os.environ.setdefault("RAY_worker_niceness", "0")
 # These files start first, so that the two test processes finish at about the same time.
-LONGEST_FILES = ["test_nodes.py", "test_pool.py", "test_runtime.py", "test_search.py"]
+LONGEST_FILES = ["test_nodes.py", "test_pool.py", "test_runtime.py", "test_on_ray.py"]
 
 # As in a worker: the number of threads decides how sums round. PyTorch reads this on import, which
 # this file puts off, since xdist's controller would keep both test processes waiting for it.

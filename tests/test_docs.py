@@ -7,7 +7,7 @@ import pytest
 
 from multiswag import Experiment
 from orchestrator.methods import METHODS
-from orchestrator.workflows.running import prepare
+from orchestrator.pipeline import prepare
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for at in ("*.md", "[ce]*/README.md", "docs/*.md") for page in sorted(ROOT.glob(at))]

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from members import MultiswagError, Predictor
 from members.nn.models import cloned, tensors_held
-from orchestrator.training.own.member import Member
+from orchestrator.actor.own.member import Member
 
 SHORT = (
     *("resources.engine=local", "ensemble.members=1", "swag.epochs=1", "swag.snapshot_every=2"),

@@ -6,8 +6,9 @@ from PIL import Image
 
 from benchmarks.speed.measure import BATCH, Figures, noise, timed
 from multiswag import Experiment
+from orchestrator import pipeline
+from orchestrator.deploy import exporting, predicting
 from orchestrator.report import write_report
-from orchestrator.workflows import exporting, predicting, running
 
 
 def run(
@@ -28,7 +29,7 @@ def run(
         evaluate={"samples": draws, "shifts": []},
         resources={"engine": "local", "gpus_per_member": int(device != "cpu")},
     )
-    with running.opened(experiment, Path(folder, "run")) as steps:
+    with pipeline.opened(experiment, Path(folder, "run")) as steps:
         training, evaluation = timed(steps.train), timed(steps.evaluate)
         write_report(steps.folder)
     return {"seconds": training + evaluation, "training": training, "evaluation": evaluation}

@@ -12,23 +12,23 @@ import pandas as pd
 from benchmarks.speed.measure import RANK, Figures, megabytes, table, timed
 from members.posteriors.swag import summary_bytes
 from multiswag import Experiment
-from orchestrator.workflows import running
+from orchestrator import pipeline
 
 BARE = {"shifts": [], "branchouts": [], "surface_points": 0}
 
 
 @contextmanager
-def started(experiment: Experiment, workers: int) -> Iterator[running.RunSession]:
+def started(experiment: Experiment, workers: int) -> Iterator[pipeline.RunSession]:
     """With Ray and its workers up."""
     experiment = experiment.override({"resources.workers": workers, "resources.gpus_per_member": 0})
-    with tempfile.TemporaryDirectory() as out, running.opened(experiment, out) as steps:
+    with tempfile.TemporaryDirectory() as out, pipeline.opened(experiment, out) as steps:
         pool = steps.executor.pool
         while len(pool.idle) < workers:
             list(pool.results(workers))
         yield steps
 
 
-def worker_memory(steps: running.RunSession, kind: str = "VmHWM") -> float:
+def worker_memory(steps: pipeline.RunSession, kind: str = "VmHWM") -> float:
     import ray
 
     calls = [

@@ -20,7 +20,7 @@ from orchestrator.analysis.unlearned import left_out, unlearned_on_validation
 from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.data import Dataset
 from orchestrator.data.dataset import digest_of
-from orchestrator.evaluation.surfaces import PLANES, SPLITS
+from orchestrator.evaluator.surfaces import PLANES, SPLITS
 from orchestrator.methods import default_method
 from orchestrator.planning.plan import Plan
 from orchestrator.store.runs import Analysis, Losses, RunFolder

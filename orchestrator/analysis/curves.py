@@ -12,7 +12,7 @@ from members.evaluation.resampling import Subsets, log_mean, nll_of_draws, subse
 from members.likelihoods.averaging import Predictive, to_temper
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.conditions import CLEAN
-from orchestrator.evaluation.scoring import LEAST_LOG
+from orchestrator.evaluator.scoring import LEAST_LOG
 
 MEMBER_SUBSETS, DRAW_SUBSETS = 32, 10
 # Larger predictions are read again for each subset.

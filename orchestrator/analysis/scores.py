@@ -18,7 +18,7 @@ from orchestrator.analysis.costs import Costs
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.skill import Skill, skill_of
 from orchestrator.conditions import CLEAN, VALIDATION, Condition
-from orchestrator.evaluation.scoring import LEAST_LOG
+from orchestrator.evaluator.scoring import LEAST_LOG
 from orchestrator.methods import branching_at
 
 COLUMNS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]

@@ -58,7 +58,7 @@ def run_best(
     import_pytorch()
     from orchestrator.locations import locate
     from orchestrator.report.terminal import print_comparison
-    from orchestrator.workflows.running_best import run_winners
+    from orchestrator.running_best import run_winners
 
     out = validated_out(out or f"{locate(search).absolute()}-winners")
     found = run_winners(search, out, sets or (), address)
@@ -87,7 +87,7 @@ def repeat(
     check_count("--folds", folds, MOST_REPEATS)
     check_count("--seeds times --folds", seeds * (folds or 1), MOST_REPEATS)
     import_pytorch()
-    from orchestrator.workflows import repeating
+    from orchestrator import repeating
 
     settings = load(experiment, sets)
     out, runs = validated_out(out or default_out(experiment, "-repeats")), []

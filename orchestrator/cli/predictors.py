@@ -54,7 +54,7 @@ def export(
     import_pytorch()
     from members.deploy.bundle import Bundle
     from members.nn.devices import keep_freed_memory
-    from orchestrator.workflows import exporting
+    from orchestrator.deploy import exporting
 
     keep_freed_memory()
     folder = exporting.export(
@@ -118,7 +118,7 @@ def predict(
     import_pytorch()
     from members.data.preprocessing.names import printable
     from members.nn.devices import keep_freed_memory
-    from orchestrator.workflows import predicting
+    from orchestrator.deploy import predicting
 
     check_count("--workers", workers, MOST_WORKERS)
     keep_freed_memory()
@@ -167,8 +167,8 @@ def serve(
     import_pytorch()
     from members.errors import InputError
     from members.nn.devices import keep_freed_memory
+    from orchestrator.deploy import serving
     from orchestrator.serving.options import Options, token_digest
-    from orchestrator.workflows import serving
 
     check_count("--max-queue", max_queue, MOST_WORKERS)
     if not 0.001 <= max_body_mb <= MOST_BODY_MB:

@@ -32,10 +32,10 @@ RunOf = Annotated[
 def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
     """Train, evaluate and report. The same command again resumes."""
     import_pytorch()
-    from orchestrator.workflows import running
+    from orchestrator import pipeline
 
     settings, out = load(experiment, sets), validated_out(out or default_out(experiment))
-    running.run(settings, out, address=address)
+    pipeline.run(settings, out, address=address)
     _summarise(out)
 
 
@@ -43,10 +43,10 @@ def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = 
 def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
     """Train the members that the run folder lacks."""
     import_pytorch()
-    from orchestrator.workflows import running
+    from orchestrator import pipeline
 
     settings, out = load(experiment, sets), validated_out(out or default_out(experiment))
-    with running.opened(settings, out, address=address) as steps:
+    with pipeline.opened(settings, out, address=address) as steps:
         steps.train()
     print(f"Trained: {steps.folder.path}")
 
@@ -56,16 +56,16 @@ def evaluate(target: Target, out: RunOf = None, sets: Sets = None, address: Head
     """Score a trained run, and write results.csv."""
     import_pytorch()
     from members.errors import InputError
+    from orchestrator import pipeline
     from orchestrator.report import write_report
     from orchestrator.store.runs import RunFolder
-    from orchestrator.workflows import running
 
     folder = RunFolder(out or target)
     if folder.record["kind"] != RunFolder.KIND:
         raise InputError(f"{folder.path} holds a search, not a run: run its best.toml instead")
     stored = folder.experiment
     experiment = load(target, sets) if out else stored.override(sets or ())
-    with running.opened(experiment, folder.path, trained=True, address=address) as steps:
+    with pipeline.opened(experiment, folder.path, trained=True, address=address) as steps:
         steps.evaluate()
         if folder.report.exists():
             write_report(steps.folder)
@@ -95,10 +95,10 @@ def tune(
 ) -> None:
     """Search the settings in [tune], and find each method's best."""
     import_pytorch()
-    from orchestrator.workflows import searching
+    from orchestrator.search import tuning
 
     settings, out = load(experiment, sets), validated_out(out or default_out(experiment, "-tune"))
-    searching.tune(settings, out, address=address)
+    tuning.tune(settings, out, address=address)
     _summarise_search(out)
 
 
@@ -130,9 +130,9 @@ def layers(
     """List branchout points, with their share of weights and operations."""
     import_pytorch()
     from members.nn.branching import describe_points
+    from orchestrator.pipeline import prepare
     from orchestrator.planning.probing import probe
     from orchestrator.report.terminal import print_points
-    from orchestrator.workflows.running import prepare
 
     # Giving the epochs and a weight decay skips the pilot that chooses them for a table.
     given = load(experiment, sets)

@@ -24,7 +24,7 @@ from members.deploy.predictor import files_in_memory
 from members.errors import InputError
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
-from orchestrator.distributed.pool.failures import last_line
+from orchestrator.distributed.failures import last_line
 from orchestrator.serving.app import Service, create_app
 from orchestrator.serving.connections import MOST_CONNECTIONS
 from orchestrator.serving.metrics import Metrics

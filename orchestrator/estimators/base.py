@@ -31,12 +31,12 @@ from members.data.preprocessing.frames import as_pandas
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.evaluation.calibration.conformal import least_rows
-from orchestrator import locations
+from orchestrator import locations, pipeline
+from orchestrator.deploy import exporting
 from orchestrator.estimators.frames import categorical_names, table_of, target_names
-from orchestrator.execution.refitting import MOST_STACKED
+from orchestrator.evaluator.refitting import MOST_STACKED
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import exporting, running
 
 TRAIN, TEST, RUN = "train.parquet", "test.parquet", "run"
 # Notes that describe the test split, which in `fit` is only the row from `_placeholder`.
@@ -125,7 +125,7 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             experiment = given.override(_paths_in(folder))
             with (
                 _as_of_fit(folder),
-                running.opened(experiment, folder / RUN, address=self.address) as session,
+                pipeline.opened(experiment, folder / RUN, address=self.address) as session,
             ):
                 session.train()
                 notes = [*session.data.notes[1:], *session.plan.notes]
@@ -213,12 +213,12 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
                 "reuse": [folder / RUN],
             }
             experiment = self._given.override(_paths_in(folder) | changes)
-            results = running.run(experiment, out, address=self.address)
+            results = pipeline.run(experiment, out, address=self.address)
             for name in (TRAIN, TEST):
                 locations.write(out / "data" / name, (folder / name).read_bytes())
             # Opening the folder records where the rows now are.
             moved = experiment.override(_paths_in(out / "data") | {"reuse": []})
-            with running.opened(moved, out, address=self.address):
+            with pipeline.opened(moved, out, address=self.address):
                 return results
 
     def _experiment(self, task: str, categorical: list[str]) -> Experiment:

@@ -12,8 +12,8 @@ from members.evaluation.metrics import METRICS, SCORES
 from orchestrator import locations
 from orchestrator.analysis.finding import CONFIDENT, NEGLIGIBLE
 from orchestrator.analysis.redaction import shows_rows, without_rows
-from orchestrator.batch_predict.output import escape_formulas
 from orchestrator.conditions import CLEAN
+from orchestrator.deploy.output import escape_formulas
 from orchestrator.methods import METHODS
 from orchestrator.report import plots, summary
 from orchestrator.report.breakdown import (
@@ -37,9 +37,8 @@ from orchestrator.report.tables import (
 from orchestrator.report.verdict import read_verdict, unlearned_in
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import LOOP_SETTINGS
-from orchestrator.store.folder import Folder
+from orchestrator.store.folder import Folder, ReportFiles
 from orchestrator.store.runs import EQUIVALENT, Analysis, RunFolder
-from orchestrator.store.scrubbing import scrub
 
 DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
 BETAS = tuple(f"wasserstein_{shape}{stage}" for shape in SHAPES for stage in ("", "_calibrated"))
@@ -70,9 +69,8 @@ def filled(template: str, **values: Any) -> bytes:
     return page.encode(errors="replace")
 
 
-def render(template: str, folder: Folder, experiment: Experiment, **values: Any) -> None:
-    scrub(folder.path)
-    page = filled(
+def page_of(template: str, folder: Folder, experiment: Experiment, **values: Any) -> bytes:
+    return filled(
         template,
         experiment=experiment,
         network=PurePath(experiment.model.name).name,
@@ -84,10 +82,15 @@ def render(template: str, folder: Folder, experiment: Experiment, **values: Any)
         versions=folder.record["versions"],
         **values,
     )
-    folder.write(folder.report, page)
 
 
 def write_report(folder: RunFolder) -> None:
+    folder.write_report(report_files(folder))
+
+
+def report_files(folder: RunFolder) -> ReportFiles:
+    """Make the page, its figures and its table. It only reads the folder, so a worker can."""
+    files: ReportFiles = {}
     (results, experiment), analysis = folder.read_results(), folder.read_analysis()
     if analysis and not shows_rows(experiment):  # An earlier version stored them unasked.
         analysis["examples"] = without_rows(analysis["examples"])
@@ -104,8 +107,8 @@ def write_report(folder: RunFolder) -> None:
     }
     if len(by_name := breakdown_table(analysis)):
         content = escape_formulas(by_name)[0].to_csv(index=False, float_format="%.8g")
-        folder.write(folder.breakdown, content.encode(errors="replace"))
-    render(
+        files[folder.breakdown.name] = content.encode(errors="replace")
+    files[folder.report.name] = page_of(
         "run.html",
         folder,
         experiment,
@@ -127,23 +130,21 @@ def write_report(folder: RunFolder) -> None:
         part_name=part_of(folder.record["data"]),
         opens_breakdown=opens_breakdown(folder.experiment, folder.record["data"]),
         clean={row.method: row.cells for row in tables[members][title_of(*CLEAN)]},
-        figures=write_figures(folder, results, analysis, experiment),
+        figures=_figures(files, results, analysis, experiment),
         methods=METHODS,
     )
+    return files
 
 
-def write_figures(
-    folder: RunFolder, results: pd.DataFrame, analysis: Analysis | None, experiment: Experiment
+def _figures(
+    files: ReportFiles, results: pd.DataFrame, analysis: Analysis | None, experiment: Experiment
 ) -> dict[str, str]:
-    """Write the figures, remove outdated ones, and return each as a data URI."""
+    """Add each figure to `files`, and return it as a data URI."""
     uris = {}
     for name, make in figures_of(results, analysis, experiment):
-        svg, pdf = (folder.figures / f"{name}.{kind}" for kind in ("svg", "pdf"))
-        if figure := make():
-            folder.write(svg, content := plots.rendered(figure, "svg"))
-            folder.write(pdf, plots.rendered(figure, "pdf"))
-            uris[name] = plots.data_uri(content)
-        elif svg.exists():
-            locations.remove(svg)
-            locations.remove(pdf)
+        figure = make()
+        for kind in ("svg", "pdf"):
+            files[f"figures/{name}.{kind}"] = plots.rendered(figure, kind) if figure else None
+        if svg := files[f"figures/{name}.svg"]:
+            uris[name] = plots.data_uri(svg)
     return uris

@@ -7,7 +7,7 @@ import pandas as pd
 from members.evaluation.metrics import SCORES
 from orchestrator.methods import METHODS
 from orchestrator.report import plots
-from orchestrator.report.page import render
+from orchestrator.report.page import page_of
 from orchestrator.report.tables import HEADINGS, number
 from orchestrator.settings.tuning import described, written
 from orchestrator.store.searches import SearchFolder
@@ -31,7 +31,7 @@ def write_search_report(folder: SearchFolder) -> None:
     labels = [described(row, tune.space) for row in unscored[trainings].to_dict("records")]
     varied = [axis for axis in axes if scored[axis].nunique() > 1]
     unscored = unscored.assign(label=labels or "")
-    render(
+    page = page_of(
         "search.html",
         folder,
         experiment,
@@ -47,6 +47,7 @@ def write_search_report(folder: SearchFolder) -> None:
         else None,
         costs=_uri(nll_by_cost(costed)) if len(costed) else None,
     )
+    folder.write_report({folder.report.name: page})
 
 
 def trial_rows(folder: SearchFolder, scored: pd.DataFrame) -> list[dict[str, str]]:

@@ -16,7 +16,7 @@ from members import Predictor
 from members.deploy import drift
 from members.deploy.bundle import Bundle
 from members.likelihoods.interface import Columns
-from orchestrator.batch_predict.output import join_kept
+from orchestrator.deploy.output import join_kept
 from orchestrator.serving.inputs import Inputs, Reader
 from orchestrator.serving.metrics import Metrics
 

@@ -42,6 +42,9 @@ DATA_FUNCTION = "the function of data.source"
 TRAINING_CODE = "train: "
 LIBRARIES = ("torch", "torchvision", "ray", "numpy")
 
+# The content of each file of a report, by its name in the folder. None deletes an outdated one.
+ReportFiles = dict[str, bytes | None]
+
 
 class Folder(PhaseFiles):
     """The files common to runs and searches. Stored paths are relative, so it can be moved."""
@@ -300,6 +303,11 @@ class Folder(PhaseFiles):
             return not stored or same_program(stored, sources)
         except SyntaxError as error:
             raise DamagedError(f"{self._code} is damaged; it can be deleted ({error})") from error
+
+    def write_report(self, report: ReportFiles) -> None:
+        scrub(self.path)
+        for name, content in report.items():
+            self.write(self.path / name, content) if content else locations.remove(self.path / name)
 
     def _save(self, record: dict[str, Any]) -> None:
         self.write(self._record, json.dumps(record, indent=2, allow_nan=False).encode())

@@ -63,7 +63,6 @@ class RunFolder(Folder):
         super().__init__(address)
         self.results = self.path / "results.csv"
         self.breakdown = self.path / "breakdown.csv"
-        self.figures = self.path / "figures"
         self.damaged: list[Location] = []
         self._analysis = self.path / "analysis.json"
         self._losses = self.path / "losses.safetensors"

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from orchestrator import Experiment, run, tune
-from orchestrator.execution.local import LocalExecutor
-from orchestrator.execution.worker import Worker
-from orchestrator.workflows.session import Session
+from orchestrator.actor.worker import Worker
+from orchestrator.coordinator.local import LocalExecutor
+from orchestrator.coordinator.session import Session
 
 LOCAL = {"resources.engine": "local"}
 CPU = torch.device("cpu")

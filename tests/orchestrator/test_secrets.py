@@ -10,13 +10,12 @@ import tomli_w
 import torch
 
 from members.errors import InputError
-from orchestrator import Experiment
+from orchestrator import Experiment, pipeline
 from orchestrator.cli.options import default_out
 from orchestrator.report import page, write_report, write_search_report
 from orchestrator.store.run_log import RunLog
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import LOCAL, TINY, contents, run_here, with_own_network
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -100,7 +99,7 @@ def test_signed_tables_train_resume_and_export_and_leave_no_secret(web, command,
 def test_a_trained_run_does_not_need_its_checkpoints_signature(web, tmp_path):
     experiment = TINY.override({"ensemble.members": 1, "ensemble.methods": ["deep_ensemble"]})
     experiment = experiment.override({"evaluate.shifts": []})
-    torch.save(running.prepare(experiment)[0].new_network().state_dict(), tmp_path / "w.pt")
+    torch.save(pipeline.prepare(experiment)[0].new_network().state_dict(), tmp_path / "w.pt")
     web.files["w.pt"] = (tmp_path / "w.pt").read_bytes()
     run_here(experiment.override({"model.checkpoints": [web.url("w.pt")]}), tmp_path / "run")
     run_here(stored := RunFolder(tmp_path / "run").experiment, tmp_path / "run")
@@ -147,7 +146,7 @@ def test_an_earlier_run_loses_its_secrets_when_it_is_reported_or_worked_in(finis
     write_report(RunFolder(finished))
     assert leaks(finished) == []
     plant_secrets(RunFolder(finished))
-    with running.opened(TINY.override(LOCAL), finished):
+    with pipeline.opened(TINY.override(LOCAL), finished):
         assert leaks(finished) == []
 
 

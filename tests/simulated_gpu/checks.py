@@ -34,15 +34,14 @@ from members.training import trainer
 from members.training.sgmcmc import Langevin
 from members.training.stacking import Stack
 from members.training.trainer import Recipe, Trainer
-from orchestrator import export
-from orchestrator.execution import devices
+from orchestrator import devices, export, pipeline
+from orchestrator.actor.stack_size import stack_limit
+from orchestrator.deploy import exporting, predicting
 from orchestrator.report import page
-from orchestrator.training.stack_size import stack_limit
-from orchestrator.workflows import exporting, predicting, running
 from tests.members.cases import HeadFirst, batches, wander
+from tests.orchestrator.actor.test_models_on_gpu import KINDS, check_as_on_the_cpu
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
-from tests.orchestrator.distributed.pool.test_gpu import check_dropout_with_the_same_masks
-from tests.orchestrator.execution.test_models_on_gpu import KINDS, check_as_on_the_cpu
+from tests.orchestrator.coordinator.test_gpu import check_dropout_with_the_same_masks
 from tests.orchestrator.hub_models import write_text_model
 from tests.simulated_gpu import device as simulated
 from tests.simulated_gpu.device import CPU, DEVICE, counts, memory, waits
@@ -256,7 +255,7 @@ def test_only_an_epochs_last_step_waits(tmp_path, stacked, rule, likelihood):
 
 
 def test_a_split_is_uploaded_once_if_it_fits_and_is_never_pickled(monkeypatch):
-    data = running.prepare(TINY)[1]
+    data = pipeline.prepare(TINY)[1]
     size = len(pickle.dumps(data))
     first, second = (data.batches("train", rows, DEVICE).pixels for rows in (4, 8))
     assert (first.device, first is second) == (DEVICE, True)
@@ -288,7 +287,7 @@ MANY = TINY.override(ON_GPU | {"ensemble.members": 50, "swag.rank": 2})
 
 
 def test_small_members_are_stacked_as_far_as_memory_allows(monkeypatch):
-    plan, data = running.prepare(MANY)
+    plan, data = pipeline.prepare(MANY)
     assert stack_limit(plan, data, CPU) == (1, "")
     assert stack_limit(plan, data, DEVICE)[0] == 50
     leave_free(monkeypatch, 30_000_000)
@@ -297,7 +296,7 @@ def test_small_members_are_stacked_as_far_as_memory_allows(monkeypatch):
     assert note.startswith(f"Up to {limit} members")
     shared = replace(plan, experiment=plan.experiment.override({"resources.gpus_per_member": 0.5}))
     assert stack_limit(shared, data, DEVICE)[0] == limit // 2
-    given = running.prepare(MANY.override({"resources.members_per_worker": 40}))
+    given = pipeline.prepare(MANY.override({"resources.members_per_worker": 40}))
     assert stack_limit(*given, DEVICE) == (40, "")
     leave_free(monkeypatch, 400_000)
     limit, note = stack_limit(plan, data, DEVICE)
@@ -306,8 +305,8 @@ def test_small_members_are_stacked_as_far_as_memory_allows(monkeypatch):
 
 def test_a_stack_that_fails_only_in_bfloat16_is_found_before_training(monkeypatch):
     monkeypatch.setattr(Stack, "NOT_AUTOCAST", ())
-    assert stack_limit(*running.prepare(MANY.override(FLOAT32)), DEVICE)[0] == 50
-    limit, note = stack_limit(*running.prepare(MANY), DEVICE)
+    assert stack_limit(*pipeline.prepare(MANY.override(FLOAT32)), DEVICE)[0] == 50
+    limit, note = stack_limit(*pipeline.prepare(MANY), DEVICE)
     assert (limit, "cannot be stacked" in note) == (1, True)
 
 

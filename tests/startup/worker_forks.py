@@ -16,7 +16,7 @@ import sys
 import threading
 from importlib.machinery import PathFinder
 
-PRELOADED = ["orchestrator.execution.worker", "orchestrator.tuning.trial"]
+PRELOADED = ["orchestrator.actor.worker", "orchestrator.search.trial"]
 
 
 def hand_over(address):

@@ -31,9 +31,9 @@ from members.networks import is_hugging_face
 from members.redaction import redacted_settings, was_redacted
 from members.usercode import Code, Sources
 from orchestrator.distributed.cluster.joining import CONNECT_SECONDS, PACKAGES, TOKEN_ADVICE
+from orchestrator.distributed.failures import last_line
 from orchestrator.distributed.jobs import download
 from orchestrator.distributed.jobs.download import PART_SECONDS
-from orchestrator.distributed.pool.failures import last_line
 from orchestrator.locations import S3, file_name, is_uri, locate
 from orchestrator.settings import Experiment
 from orchestrator.store import archiving

@@ -16,10 +16,10 @@ from members import files
 from members.errors import InputError
 from members.evaluation import resampling
 from members.likelihoods.averaging import mean_of
-from orchestrator.evaluation.surfaces import LossSurface, plane_of
+from orchestrator import pipeline
+from orchestrator.evaluator.surfaces import LossSurface, plane_of
 from orchestrator.planning.loading import data_of
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
 from tests.orchestrator.data.custom.programs import TAGGER, own
 
@@ -38,7 +38,7 @@ def score(folder, query):
 
 @pytest.fixture(scope="module")
 def labels():
-    return running.prepare(TINY)[1].targets("test", 1)
+    return pipeline.prepare(TINY)[1].targets("test", 1)
 
 
 def test_the_curve_over_size_averages_subsets_and_ends_at_the_tables_score(every_method, labels):
@@ -85,7 +85,7 @@ def test_a_difference_has_the_interval_of_scipys_paired_bootstrap(
 
 @pytest.mark.parametrize("batch_size", [2, 4])
 def test_a_sentence_is_one_item_with_all_its_labelled_tokens(tmp_path, batch_size):
-    data = running.prepare(own(tmp_path, TAGGER, name="mine.py:Tagger"))[1]
+    data = pipeline.prepare(own(tmp_path, TAGGER, name="mine.py:Tagger"))[1]
     counts = [int((row >= 0).sum()) for _, tags in data.batches("test", 9) for row in tags]
     assert data.item_sizes("test", batch_size).tolist() == [n for n in counts if n]
     assert sum(counts) == len(data.targets("test", batch_size)) > 9
@@ -98,7 +98,7 @@ def test_a_batch_with_time_first_is_one_item(tmp_path):
 
 
 def test_the_validation_nll_is_that_of_the_validation_rows(reference):
-    labels = running.prepare(TINY)[1].targets("validation", 1)
+    labels = pipeline.prepare(TINY)[1].targets("validation", 1)
     expected = -ensemble(reference, "multiswag")[11:24].log_prob(labels).mean()
     query = "method == 'multiswag' and members == 2 and metric == 'validation_nll'"
     assert score(reference, query) == pytest.approx(float(expected))
@@ -107,7 +107,7 @@ def test_the_validation_nll_is_that_of_the_validation_rows(reference):
 def test_costs_count_the_trunk_once_and_the_sweep_is_a_run_at_that_branchout(
     every_method, tmp_path
 ):
-    model, counter = running.prepare(TINY)[0].new_network().eval(), FlopCounterMode(display=False)
+    model, counter = pipeline.prepare(TINY)[0].new_network().eval(), FlopCounterMode(display=False)
     with counter:
         model(torch.zeros(1, 1, 8, 8))
     branch = 1 - 2 * 64 * 9 * 16 / counter.get_total_flops()
@@ -149,7 +149,7 @@ def test_a_surface_has_the_swa_weights_loss_at_its_centre_and_the_last_weights(
 
 
 def test_a_surfaces_rows_are_along_y(every_method):
-    (plan, data), folder = running.prepare(EVERY_METHOD), RunFolder(every_method)
+    (plan, data), folder = pipeline.prepare(EVERY_METHOD), RunFolder(every_method)
     plane, stored = (
         plane_of("swa", plan, folder.storage, 0),
         folder.read_analysis()["surfaces"]["swa"],
@@ -177,7 +177,7 @@ def test_a_second_test_set_is_matched_by_name_and_its_other_classes_are_strange(
     overrides = {"data.source": images, "evaluate.second_test": other.parent, "evaluate.shifts": []}
     experiment, out = TINY.override(overrides), tmp_path / "run"
     run_here(experiment, out)
-    data = running.prepare(experiment)[1]
+    data = pipeline.prepare(experiment)[1]
     labels = data.targets("second_test", 1)
     assert (
         sorted(data.likelihood.classes[at] for at in labels) == ["Big_cat"] * 3 + ["automobile"] * 2
@@ -190,10 +190,10 @@ def test_a_second_test_set_is_matched_by_name_and_its_other_classes_are_strange(
     assert score(out, f"{start} shift == 'ood' and metric == 'auroc'") == pytest.approx(expected)
 
     write_images(other, {"dog": 1})
-    with running.opened(experiment, out) as steps:
+    with pipeline.opened(experiment, out) as steps:
         assert not steps.folder.has_prediction("multiswag", 0)
     loose = write_images(tmp_path / "loose", {"": 7})
-    assert running.prepare(experiment.override({"evaluate.ood": loose}))[1].rows("ood") == 7
+    assert pipeline.prepare(experiment.override({"evaluate.ood": loose}))[1].rows("ood") == 7
     for source, message in [
         (loose, "no subfolders of images"),
         ("digits", "none of its classes"),
@@ -203,7 +203,7 @@ def test_a_second_test_set_is_matched_by_name_and_its_other_classes_are_strange(
         (images, "is data.source itself"),
     ]:
         with pytest.raises(InputError, match=f"^evaluate.second_test: .*{message}"):
-            running.prepare(experiment.override({"evaluate.second_test": source}))
+            pipeline.prepare(experiment.override({"evaluate.second_test": source}))
 
 
 @pytest.mark.parametrize(
@@ -226,8 +226,8 @@ def test_other_images_may_be_laid_out_as_people_keep_them(tmp_path, key, layout,
     other = shutil.make_archive(other, "zip", other) if packed else other
     images = write_images(tmp_path / "first", {"a": 6, "b": 6})
     experiment = TINY.override({"data.source": images, f"evaluate.{key}": other})
-    assert running.prepare(experiment)[1].rows(key) == 3
-    assert key not in running.prepare(experiment.override([f"evaluate.{key}="]))[1].sizes
+    assert pipeline.prepare(experiment)[1].rows(key) == 3
+    assert key not in pipeline.prepare(experiment.override([f"evaluate.{key}="]))[1].sizes
 
 
 @pytest.mark.slow_cases
@@ -243,7 +243,7 @@ def test_other_tables_are_read_as_the_training_table_was(tmp_path, target):
     paths = {"evaluate.second_test": tmp_path / "later.csv", "evaluate.ood": tmp_path / "odd.csv"}
     experiment = on_table(tmp_path, target=target).override(paths)
     plain = experiment.override({"evaluate.second_test": tmp_path / "plain.csv"})
-    assert running.prepare(experiment)[1].extras == running.prepare(plain)[1].extras
+    assert pipeline.prepare(experiment)[1].extras == pipeline.prepare(plain)[1].extras
     results = run_here(experiment, tmp_path / "run").query("method == 'multiswag' and members == 2")
     scores = results.set_index(["shift", "metric"])["value"]
     assert set(scores["ood"].index) == {"auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic"}

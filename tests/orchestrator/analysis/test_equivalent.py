@@ -7,11 +7,10 @@ import torch
 
 from members import RegressionPrediction
 from members.likelihoods.classification import from_logits
-from orchestrator import Experiment
+from orchestrator import Experiment, pipeline
 from orchestrator.analysis.equivalent import members_to_match
 from orchestrator.analysis.mistakes import confidently_wrong
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, run_here
 
 
@@ -65,9 +64,9 @@ def test_the_single_network_is_the_mean_over_members(reference):
 
 
 def test_the_demos_unknown_inputs_are_photographs_and_do_not_stop_it_on_a_table(tmp_path):
-    tiles = running.prepare(Experiment.load("demo"))[1].splits["ood"].pixels
+    tiles = pipeline.prepare(Experiment.load("demo"))[1].splits["ood"].pixels
     assert tiles.shape == (320, 8, 8, 1) and len(np.unique(tiles, axis=0)) == 320
     birds().to_csv(tmp_path / "birds.csv", index=False)
     table = {"data.source": tmp_path / "birds.csv", "model.name": "mlp", "train.weight_decay": 0.01}
-    data = running.prepare(Experiment.load("demo", table))[1]
+    data = pipeline.prepare(Experiment.load("demo", table))[1]
     assert "ood" not in data.sizes and "evaluate.ood is skipped" in data.notes[-1]

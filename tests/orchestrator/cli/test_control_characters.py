@@ -1,13 +1,13 @@
 import tomli_w
 
-from orchestrator.workflows import running
+from orchestrator import pipeline
 from tests.orchestrator.cases import LOCAL, birds, on_table
 
 CLEARS = "\x1b[2J"
 
 
 def test_names_from_the_data_cannot_command_the_terminal(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(running, "write_report", lambda folder: None)
+    monkeypatch.setattr(pipeline, "write_report", lambda folder: None)
     table = birds().rename(columns={"wing": f"wing{CLEARS}"}).replace({"auk": f"auk{CLEARS}"})
     table.loc[7, f"wing{CLEARS}"] = 1e9
     settings = LOCAL | {"ensemble": {"members": 1, "methods": ["multiswa"]}, "train.epochs": 2}

@@ -26,7 +26,7 @@ from members.likelihoods import Categorical
 from orchestrator.serving import health
 from tests.cluster.test_files import CLUSTER
 from tests.members.deploy.cases import EVERY_COLUMN, shops, write_predictor
-from tests.orchestrator.distributed.scenes import listening_under
+from tests.orchestrator.coordinator.scenes import listening_under
 from tests.orchestrator.serving.cases import Client, records
 
 pytest.importorskip("ray.serve", reason="needs the ray-serve extra")

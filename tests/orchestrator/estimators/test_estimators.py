@@ -19,7 +19,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from members.errors import InputError
 from multiswag import MultiSWAGClassifier, MultiSWAGRegressor, Predictor, export
-from orchestrator.workflows import exporting
+from orchestrator.deploy import exporting
 from tests.orchestrator.cases import birds, contents
 
 SETTINGS = {"evaluate.samples": 2, "swag": {"epochs": 2, "lr": 1e-3, "scale": 0.5, "rank": 2}}

@@ -11,10 +11,9 @@ from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian
 from members.likelihoods.averaging import mean_of
 from members.nn.models import parameters_of
-from orchestrator import export
+from orchestrator import export, pipeline
 from orchestrator.methods import METHODS, laplace
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, on_table, run_here, with_own_network
 
 
@@ -120,8 +119,8 @@ def test_all_methods_leaves_it_out_where_the_network_does_not_suit(tmp_path):
     code = (tmp_path / "net.py").read_text()
     (tmp_path / "net.py").write_text(code.replace("return self.fc", "return 2 * self.fc"))
     with pytest.raises(InputError, match=r"ensemble\.methods: laplace needs"):
-        running.prepare(experiment.override({"ensemble.methods": ["laplace"]}))
-    plan = running.prepare(experiment.override({"ensemble.methods": "all"}))[0]
+        pipeline.prepare(experiment.override({"ensemble.methods": ["laplace"]}))
+    plan = pipeline.prepare(experiment.override({"ensemble.methods": "all"}))[0]
     assert plan.experiment.ensemble.methods == [name for name in METHODS if name != "laplace"]
     assert "The method laplace is left out" in "".join(plan.notes)
 

@@ -11,16 +11,15 @@ from members import Predictor, files
 from members.errors import InputError
 from members.evaluation.resampling import log_mean
 from members.likelihoods.averaging import mean_of
-from orchestrator import Experiment, export
+from orchestrator import Experiment, export, pipeline
+from orchestrator.coordinator.reuse import reuse_phases
 from orchestrator.methods import METHODS
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import reuse_phases
-from orchestrator.workflows import running
 from tests.orchestrator.cases import EVERY_METHOD, TINY, contents, on_table, run_here, train_here
 
 
 def test_every_name_plans_on_the_demo_with_its_defaults_and_equal_epochs():
-    plan, _ = running.prepare(Experiment.load("demo", ["ensemble.methods=all"]))
+    plan, _ = pipeline.prepare(Experiment.load("demo", ["ensemble.methods=all"]))
     assert [recipe.epochs for recipe in plan.recipes.values()] == [16] + [10] * 9
     draws = {name: plan.draws(name) for name in METHODS}
     assert [draws[name] for name in ("multiswa_cyclic", "fge", "mc_dropout")] == [1, 4, 10]
@@ -40,7 +39,7 @@ def test_every_name_plans_on_the_demo_with_its_defaults_and_equal_epochs():
 
 def test_many_outputs_get_no_sweep_or_surface_unasked(monkeypatch):
     monkeypatch.setattr("orchestrator.planning.building.SMALL_OUTPUTS", 5000)
-    plan, _ = running.prepare(Experiment.load("demo"))
+    plan, _ = pipeline.prepare(Experiment.load("demo"))
     assert (plan.sweep, plan.surface_points) == ({}, 0)
 
 
@@ -65,7 +64,7 @@ def test_dropout_is_added_in_its_own_phases_alone(every_method):
 
 
 def test_diagonal_swag_has_scale_1_and_no_columns(every_method):
-    plan, _ = running.prepare(EVERY_METHOD.override({"swag.scale": 0.1}))
+    plan, _ = pipeline.prepare(EVERY_METHOD.override({"swag.scale": 0.1}))
     posterior = RunFolder(every_method).read_posterior(0, "swag")
     diagonal = plan.distribution(
         "multiswag_diag", RunFolder(every_method).open_posterior(0, "swag")
@@ -78,7 +77,7 @@ def test_diagonal_swag_has_scale_1_and_no_columns(every_method):
 @pytest.mark.parametrize("method", [name for name in METHODS if name not in TINY.ensemble.methods])
 def test_an_exported_predictor_gives_the_tables_scores(every_method, tmp_path, method):
     predictor = Predictor.load(export(every_method, tmp_path, method=method))
-    pixels, labels = running.prepare(EVERY_METHOD)[1].splits["test"]
+    pixels, labels = pipeline.prepare(EVERY_METHOD)[1].splits["test"]
     prediction, labels = predictor.predict(pixels), torch.tensor(labels)
     rows = RunFolder(every_method).read_results()[0]
     rows = rows.query("method == @method and members == 2 and shift == 'none'")
@@ -100,7 +99,7 @@ def test_cycle_weights_follow_the_training_likelihood_and_survive_a_restart(tmp_
         }
     )
     run_here(experiment, tmp_path / "whole")
-    with running.opened(experiment, tmp_path / "cut") as steps:
+    with pipeline.opened(experiment, tmp_path / "cut") as steps:
         train_here(steps, 0, stop=lambda report: (report.phase, report.epochs) == ("csghmc", 2.5))
     run_here(experiment, tmp_path / "cut")
     assert contents(tmp_path / "cut/members") == contents(tmp_path / "whole/members")
@@ -137,7 +136,7 @@ def test_a_temperature_is_fitted_on_validation_rows(tmp_path):
     rows = run_here(experiment, tmp_path / "run").query("metric == 'temperature'")
     folder, labels = (
         RunFolder(tmp_path / "run"),
-        running.prepare(experiment)[1].targets("validation", 1),
+        pipeline.prepare(experiment)[1].targets("validation", 1),
     )
     members = [folder.read_scored("multiswa", m).prediction[-len(labels) :] for m in (0, 1)]
     assert list(rows["members"]) == [1, 2]
@@ -168,7 +167,7 @@ def test_a_temperature_is_fitted_on_validation_rows(tmp_path):
 )
 def test_what_cannot_work_is_refused_before_training(overrides, message):
     with pytest.raises(InputError, match=message):
-        running.prepare(EVERY_METHOD.override(overrides))
+        pipeline.prepare(EVERY_METHOD.override(overrides))
 
 
 def test_samplers_alone_can_start_from_scratch(tmp_path):
@@ -184,7 +183,7 @@ def test_samplers_alone_can_start_from_scratch(tmp_path):
 
 def test_a_phases_settings_may_change_until_it_is_begun(finished, every_method, tmp_path):
     hotter = {"sampler.temperature": 1.0}
-    with running.opened(TINY.override(hotter), finished):
+    with pipeline.opened(TINY.override(hotter), finished):
         assert (
             json.loads((finished / "run.json").read_text())["experiment"]["sampler"]["temperature"]
             == 1
@@ -196,7 +195,7 @@ def test_a_phases_settings_may_change_until_it_is_begun(finished, every_method, 
     groups, metadata = files.read(path := copy / "members/000/cyclic.safetensors", "posterior")
     del metadata["distribution"]
     files.write_whole(path, files.encode("posterior", groups, metadata))
-    with running.opened(
+    with pipeline.opened(
         EVERY_METHOD.override(hotter | {"reuse": [copy]}), tmp_path / "new"
     ) as steps:
         said = next(reuse_phases(steps.plan, steps.folder, {}))

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from members import Predictor
-from orchestrator import export
+from orchestrator import export, pipeline
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import run_here
 from tests.orchestrator.data.custom.programs import own
 
@@ -65,7 +64,7 @@ def test_the_predictor_gives_the_evaluators_numbers(tmp_path, tensors, network, 
     )
     run_here(experiment, tmp_path / "run")
     predictor = Predictor.load(export(tmp_path / "run", tmp_path / "model"), trust_code=True)
-    ((inputs, _),) = running.prepare(experiment)[1].batches("test", 8)
+    ((inputs, _),) = pipeline.prepare(experiment)[1].batches("test", 8)
     found = predictor.predict(inputs)
     each = (
         RunFolder(tmp_path / "run").read_scored("multiswag", m).prediction.mean for m in range(2)

@@ -10,10 +10,9 @@ from members.data.batches import Vectors
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian
 from members.training.weight_decay_search import PRECISIONS, choose_precision
-from orchestrator import Experiment
+from orchestrator import Experiment, pipeline
 from orchestrator.planning.defaults import resolved
 from orchestrator.planning.loading import data_of
-from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, on_table, run_here, train_here
 
 MLP = {"name": "mlp"}
@@ -47,7 +46,7 @@ def test_a_candidate_that_diverges_loses_without_stopping_the_pilot(monkeypatch)
 def test_either_kind_of_table_gets_its_prior_from_the_pilot(tmp_path, monkeypatch, target):
     monkeypatch.delattr("orchestrator.planning.table_defaults.USUAL_PRECISION")
     data = on_table(tmp_path, target=target).data
-    plan, rows = running.prepare(Experiment(data=data, model=MLP, train={"epochs": 30}))
+    plan, rows = pipeline.prepare(Experiment(data=data, model=MLP, train={"epochs": 30}))
     assert round(plan.experiment.train.weight_decay * rows.rows("train")) in PRECISIONS
 
 
@@ -75,13 +74,13 @@ def test_the_pilot_runs_on_one_thread_and_gives_the_others_back():
     ],
 )
 def test_beta_and_its_rate_are_for_regression(tmp_path, target, overrides, expected):
-    plan, _ = running.prepare(on_table(tmp_path, target=target).override(overrides))
+    plan, _ = pipeline.prepare(on_table(tmp_path, target=target).override(overrides))
     assert (plan.experiment.train.beta_nll, plan.experiment.train.lr) == expected
 
 
 def test_beta_is_refused_for_classes(tmp_path):
     with pytest.raises(InputError, match=r"train\.beta_nll: must be 0 for classes"):
-        running.prepare(on_table(tmp_path).override({"train.beta_nll": 0.5}))
+        pipeline.prepare(on_table(tmp_path).override({"train.beta_nll": 0.5}))
 
 
 @pytest.mark.parametrize(("method", "tail", "same"), [("sgld", "sgld", 1), ("fge", "cyclic", 0)])
@@ -90,7 +89,7 @@ def test_beta_changes_training_but_never_a_samplers(tmp_path, method, tail, same
     experiment = experiment.override({"train.lr": 0.003, "ensemble.methods": [method]})
     weights = []
     for beta in (0, 0.5):
-        with running.opened(
+        with pipeline.opened(
             experiment.override({"train.beta_nll": beta}), tmp_path / str(beta)
         ) as steps:
             if beta:  # From the same fork.
@@ -108,9 +107,9 @@ def test_a_resumed_run_keeps_the_prior_that_it_chose(tmp_path, monkeypatch):
         monkeypatch.setattr(
             "orchestrator.planning.table_defaults.choose_precision", lambda *_, c=choice: c
         )
-        with running.opened(experiment, tmp_path / "run") as steps:
+        with pipeline.opened(experiment, tmp_path / "run") as steps:
             assert steps.plan.experiment.train.weight_decay == pytest.approx(80 / 65, rel=0.01)
-    assert running.prepare(steps.folder.experiment)[0].experiment == steps.plan.experiment
+    assert pipeline.prepare(steps.folder.experiment)[0].experiment == steps.plan.experiment
 
 
 @pytest.mark.parametrize("rows", [200, 5000, 60_000, 720_000])
@@ -150,7 +149,7 @@ def test_the_pilot_says_that_it_starts_and_what_it_chose(tmp_path, monkeypatch, 
         return 80
 
     monkeypatch.setattr("orchestrator.planning.table_defaults.choose_precision", pilot)
-    with running.opened(
+    with pipeline.opened(
         Experiment(model=MLP, data=on_table(tmp_path).data), tmp_path / "run"
     ) as steps:
         assert capsys.readouterr().err.startswith("Chose train.weight_decay = 1.23\n")
@@ -164,7 +163,7 @@ def test_a_batch_size_that_means_all_rows_gives_the_pilot_all_rows(tmp_path, mon
         lambda rows, *_: sizes.append(rows.batch_size) or 1,
     )
     for size in (128, 10**9):
-        running.prepare(
+        pipeline.prepare(
             Experiment(model=MLP, data=on_table(tmp_path).data, train={"batch_size": size})
         )
     assert sizes == [128, 65]

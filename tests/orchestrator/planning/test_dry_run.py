@@ -5,8 +5,7 @@ import torch
 
 from members import Predictor
 from members.errors import InputError
-from orchestrator import export, run
-from orchestrator.workflows import running
+from orchestrator import export, pipeline, run
 from tests.orchestrator.cases import train_here
 from tests.orchestrator.data.custom.programs import own
 
@@ -125,7 +124,7 @@ def test_what_would_fail_or_mislead_is_refused_in_one_line(tmp_path, parts, mess
 )
 def test_a_healthy_network_trains_without_a_note(tmp_path, parts):
     settings = experiment(tmp_path, **parts, **{"train.lr": 0.01, "train.batch_size": 32})
-    with running.opened(settings.override({"ensemble.members": 1}), tmp_path / "run") as steps:
+    with pipeline.opened(settings.override({"ensemble.members": 1}), tmp_path / "run") as steps:
         train_here(steps, 0)
         assert (steps.plan.notes, steps.untrained()) == ([], [])
 
@@ -139,7 +138,7 @@ def test_a_healthy_network_trains_without_a_note(tmp_path, parts):
     ],
 )
 def test_what_works_with_a_flaw_is_noted(tmp_path, forward, note):
-    (found,) = running.prepare(experiment(tmp_path, forward=forward))[0].notes
+    (found,) = pipeline.prepare(experiment(tmp_path, forward=forward))[0].notes
     assert note in found
 
 
@@ -147,14 +146,14 @@ def test_what_works_with_a_flaw_is_noted(tmp_path, forward, note):
 def test_classes_second_are_refused_with_the_permute(tmp_path, side, network):
     settings = own(tmp_path, MASKS.format(side, f"nn.Conv2d({network})"), name="mine.py:build")
     with pytest.raises(InputError, match=r"second.* return outputs\.permute\(0, 2, 3, 1\)$"):
-        running.prepare(settings)
+        pipeline.prepare(settings)
 
 
 @pytest.mark.parametrize(
     ("network", "notes"), [("nn.Conv2d(3, 2, 1)", 1), ("Last(3, num_classes, 1)", 0)]
 )
 def test_an_axis_of_classes_that_nothing_settles_is_noted(tmp_path, network, notes):
-    plan, _ = running.prepare(own(tmp_path, MASKS.format(2, network), name="mine.py:build"))
+    plan, _ = pipeline.prepare(own(tmp_path, MASKS.format(2, network), name="mine.py:build"))
     assert ["ambiguous" in note and "permute(0, 2, 3, 1)" in note for note in plan.notes] == [
         True
     ] * notes
@@ -170,7 +169,7 @@ def test_an_axis_of_classes_that_nothing_settles_is_noted(tmp_path, network, not
 def test_complex_weights_are_refused_where_real_ones_are_assumed(tmp_path, overrides, message):
     parts = "self.fc = nn.Linear(4, 3, dtype=torch.cfloat)", "return self.fc(x.cfloat()).abs()"
     with pytest.raises(InputError, match=message):
-        running.prepare(experiment(tmp_path, *parts, **overrides))
+        pipeline.prepare(experiment(tmp_path, *parts, **overrides))
 
 
 def test_the_dry_run_leaves_generators_and_shared_layers_alone(tmp_path, monkeypatch):
@@ -179,7 +178,7 @@ def test_the_dry_run_leaves_generators_and_shared_layers_alone(tmp_path, monkeyp
     settings = experiment(tmp_path, "self.fc = torch.shared_layer")
     weight, generator = layer.weight.clone(), torch.get_rng_state()
     with torch.no_grad():
-        running.prepare(settings)
+        pipeline.prepare(settings)
     assert layer.weight.equal(weight)
     assert layer.weight.grad is None
     assert torch.get_rng_state().equal(generator)
@@ -189,7 +188,7 @@ def test_a_trained_network_that_would_be_refused_is_exported_with_a_warning(tmp_
     settings = experiment(tmp_path, forward="return self.fc(x).softmax(-1)")
     with monkeypatch.context() as unchecked:
         unchecked.setattr("orchestrator.planning.building.dry_run_notes", lambda *_: [])
-        with running.opened(settings.override({"ensemble.members": 1}), tmp_path / "run") as steps:
+        with pipeline.opened(settings.override({"ensemble.members": 1}), tmp_path / "run") as steps:
             train_here(steps, 0)
     with pytest.warns(UserWarning, match="ends in a softmax"):
         folder = export(tmp_path / "run", tmp_path / "model")
@@ -199,4 +198,4 @@ def test_a_trained_network_that_would_be_refused_is_exported_with_a_warning(tmp_
 def test_soft_labels_are_named_when_the_network_gives_a_logit_for_each(tmp_path):
     source = FILE.format(init="", forward="return self.fc(x)", loss=None)
     with pytest.raises(InputError, match="like one-hot or soft labels"):
-        running.prepare(own(tmp_path, source.replace("argmax", "softmax"), name="mine.py:Net"))
+        pipeline.prepare(own(tmp_path, source.replace("argmax", "softmax"), name="mine.py:Net"))

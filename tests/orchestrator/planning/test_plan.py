@@ -4,7 +4,7 @@ import pytest
 
 from members.errors import InputError
 from orchestrator import Experiment, run
-from orchestrator.workflows.running import prepare
+from orchestrator.pipeline import prepare
 from tests.orchestrator.cases import TINY
 
 

@@ -9,9 +9,8 @@ from members import Predictor
 from members.networks import Network
 from members.networks.tabular import robust_scaling
 from members.training import table_pilot
-from orchestrator import Experiment, export
+from orchestrator import Experiment, export, pipeline
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, run_here, tune_here
 
 
@@ -47,7 +46,7 @@ def test_the_predictor_gives_the_runs_scores_and_has_learned_the_weekend(finishe
         *("tabular", 5, "full"),
     )
     predictor = Predictor.load(export(out, tmp_path / "model", method="multiswag"))
-    features, truth = running.prepare(experiment, RunFolder(out))[1].splits["test"]
+    features, truth = pipeline.prepare(experiment, RunFolder(out))[1].splits["test"]
     found = predictor.predict_encoded(torch.from_numpy(features))
     scores = results.query("members == 2").set_index("metric")["value"]
     assert found.crps(truth).mean().item() == pytest.approx(scores["crps"], rel=1e-4)
@@ -57,19 +56,19 @@ def test_the_predictor_gives_the_runs_scores_and_has_learned_the_weekend(finishe
 
 def test_a_spike_in_a_mixtures_loss_is_no_divergence(finished):
     """A run on 150 rows ended an epoch at 2.7 after starting at 1.6, and recovered."""
-    plan = running.prepare(finished[0], RunFolder(finished[1]))[0]
+    plan = pipeline.prepare(finished[0], RunFolder(finished[1]))[0]
     assert min(recipe.slack for recipe in plan.recipes.values()) > 2.7 - 1.6
 
 
 def test_going_on_runs_no_pilot(finished, monkeypatch):
     monkeypatch.delattr(table_pilot, "run_pilot")
-    plan = running.prepare(finished[0], RunFolder(finished[1]))[0]
+    plan = pipeline.prepare(finished[0], RunFolder(finished[1]))[0]
     assert plan.experiment.train == RunFolder(finished[1]).experiment.train
 
 
 def test_its_own_files_are_checkpoints_for_the_same_network(finished):
     given = {"model.checkpoints": [finished[1] / "members/000/pretrain.safetensors"]}
-    plan = running.prepare(finished[0].override(given | {"ensemble.members": 1}))[0]
+    plan = pipeline.prepare(finished[0].override(given | {"ensemble.members": 1}))[0]
     assert plan.network.name == "tabular"
 
 
@@ -84,7 +83,7 @@ def test_its_own_files_are_checkpoints_for_the_same_network(finished):
 )
 def test_mlp_keeps_its_likelihood_unless_asked(tmp_path, settings, name, outputs):
     experiment = experiment_on(tmp_path, birds(), train={"epochs": 1, "weight_decay": 0})
-    plan, _ = running.prepare(experiment.override(settings | {"data.target": "grams"}))
+    plan, _ = pipeline.prepare(experiment.override(settings | {"data.target": "grams"}))
     assert (plan.network.name, plan.network.outputs) == (name, outputs)
 
 
@@ -94,7 +93,7 @@ def test_noise_trains_more_briefly_or_under_a_stronger_prior_than_a_precise_tabl
     found = []
     for y in (x[:, 3], x[:, 0] + x[:, 1] / 2):
         table = pd.DataFrame(x[:, :3]).add_prefix("x").assign(y=y)
-        found.append(running.prepare(experiment_on(tmp_path, table))[0].experiment.train)
+        found.append(pipeline.prepare(experiment_on(tmp_path, table))[0].experiment.train)
     noisy, precise = found
     assert noisy.epochs / noisy.weight_decay < precise.epochs / precise.weight_decay / 10
 
@@ -105,7 +104,7 @@ def test_a_search_of_components_trains_each_number_and_leaves_the_scale_to_the_r
     trials = tune_here(experiment_on(tmp_path, rents(), **quick | space), tmp_path / "search")
     best = Experiment.load(tmp_path / "search/best.toml")
     assert trials["nll"].nunique() == 2 and best.swag.scale is None
-    assert running.prepare(best)[0].network.outputs == 3 * trials["model.components"][0]
+    assert pipeline.prepare(best)[0].network.outputs == 3 * trials["model.components"][0]
 
 
 def test_scaling_resists_a_long_tail_and_no_input_overflows():

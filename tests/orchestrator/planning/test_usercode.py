@@ -7,10 +7,9 @@ import torch
 
 from members.errors import InputError
 from members.usercode import Code
-from orchestrator import Experiment, export, run
+from orchestrator import Experiment, export, pipeline, run
+from orchestrator.coordinator.reuse import reuse_phases
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import reuse_phases
-from orchestrator.workflows import running
 from tests.orchestrator.cases import TINY, run_here, with_own_network
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -21,7 +20,7 @@ LINEAR = "from torch import nn\n\ndef build({}):\n    return nn.Sequential(nn.Fl
 def prepared(tmp_path, content):
     (tmp_path / "net.py").write_bytes(content if isinstance(content, bytes) else content.encode())
     overrides = {"model.name": f"{tmp_path}/net.py:build", "swag.branchout": None}
-    return running.prepare(TINY.override(overrides))
+    return pipeline.prepare(TINY.override(overrides))
 
 
 def test_only_the_files_that_are_imported_are_gathered(tmp_path):
@@ -40,11 +39,11 @@ def test_only_the_files_that_are_imported_are_gathered(tmp_path):
 
 
 def test_a_plan_builds_its_network_where_the_files_are_gone_or_changed(tmp_path):
-    plan, _ = running.prepare(with_own_network(tmp_path / "code"))
+    plan, _ = pipeline.prepare(with_own_network(tmp_path / "code"))
     expected = plan.new_network(1).state_dict()
     (tmp_path / "code/parts/blocks.py").write_text("block = None")
     with pytest.raises(InputError, match=r"TypeError at net\.py:\d+: 'NoneType'"):
-        running.prepare(plan.experiment)
+        pipeline.prepare(plan.experiment)
     shutil.rmtree(tmp_path / "code")
     sent = pickle.loads(pickle.dumps(plan))
     found = sent.new_network(1).state_dict()
@@ -135,7 +134,7 @@ def test_the_file_is_found_beside_the_experiment_and_needs_its_function_named(tm
 
 def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp_path):
     one, out = {"ensemble.members": 1}, tmp_path / "run"
-    with running.opened(with_own_network(tmp_path / "draft"), out):
+    with pipeline.opened(with_own_network(tmp_path / "draft"), out):
         (tmp_path / "draft/parts/blocks.py").write_text("block = None")
     run_here(with_own_network(tmp_path / "first").override(one), out)
 
@@ -148,7 +147,7 @@ def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp
     blocks.write_text(blocks.read_text().replace("ReLU", "Tanh"))
     with pytest.raises(InputError, match=r"has changed since .* delete .*code\.json"):
         run(moved, out)
-    with running.opened(moved.override({"reuse": [out]}), tmp_path / "new") as steps:
+    with pipeline.opened(moved.override({"reuse": [out]}), tmp_path / "new") as steps:
         assert list(reuse_phases(steps.plan, steps.folder, {}))[-1].endswith(
             "it differs in your code"
         )
@@ -160,9 +159,9 @@ def test_a_module_is_imported_where_it_is_installed_or_travels_as_a_file(tmp_pat
     experiment = Experiment(model={"name": "zoo_of_nets.flat:build"})
     assert experiment.anchored(tmp_path).model.name == f"{tmp_path}/zoo_of_nets/flat.py:build"
     with pytest.raises(InputError, match=r"no module 'zoo_of_nets\.flat'"):
-        running.prepare(experiment)
+        pipeline.prepare(experiment)
     monkeypatch.syspath_prepend(tmp_path)
-    assert running.prepare(experiment)[0].new_network()[1].in_features == 64
+    assert pipeline.prepare(experiment)[0].new_network()[1].in_features == 64
 
 
 def test_lazy_layers_are_sized_and_seeded_for_their_member(tmp_path):

@@ -5,10 +5,9 @@ import pytest
 from scipy import stats
 
 from members.errors import InputError
-from orchestrator import Experiment, compare
+from orchestrator import Experiment, compare, pipeline
 from orchestrator.report.comparison import Comparison, Gap
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import birds, on_table, run_here
 
 TOML = """[data]
@@ -45,7 +44,7 @@ def alone(root, seed=0):
 def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp_path):
     birds(91).to_csv("birds.csv", index=False)
     (tmp_path / "e.toml").write_text(TOML)
-    with patch.object(running, "run", lambda experiment, out, address: run_here(experiment, out)):
+    with patch.object(pipeline, "run", lambda experiment, out, address: run_here(experiment, out)):
         status, said, _ = command("repeat", "e.toml", "--folds", 3, "--out", "all")
     runs = [tmp_path / f"all/seed-0-fold-{fold}" for fold in range(3)]
     assert len({RunFolder(run).experiment.train.weight_decay for run in runs}) > 1

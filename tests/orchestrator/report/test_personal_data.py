@@ -9,12 +9,12 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from orchestrator import pipeline
 from orchestrator.analysis.redaction import without_rows
 from orchestrator.report import write_report
 from orchestrator.report.figures import calibration
 from orchestrator.report.verdict import verdict
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import TINY, birds, on_table, run_here, write_images
 
 QUICK = {"ensemble": {"members": 1, "methods": ["multiswa"]}, "evaluate.calibration_rows": 0}
@@ -63,7 +63,7 @@ def test_images_are_named_without_their_pixels_or_their_class(tmp_path):
 def test_a_second_test_set_has_lines_too(tmp_path):
     birds(30, seed=1).to_csv(other := tmp_path / "other.csv", index=False)
     experiment = on_table(tmp_path, target="grams").override({"evaluate.second_test": other})
-    data = running.prepare(experiment)[1]
+    data = pipeline.prepare(experiment)[1]
     by_line = pd.read_csv(other)["grams"].iloc[data.places["second_test"] - 2]
     assert by_line.tolist() == data.targets("second_test", 1).tolist()
 

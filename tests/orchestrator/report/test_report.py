@@ -6,13 +6,13 @@ import pandas as pd
 import pytest
 
 from members.errors import InputError
+from orchestrator import pipeline
+from orchestrator.coordinator.reuse import reuse_phases
 from orchestrator.methods import METHODS
 from orchestrator.report import plots, write_report
 from orchestrator.report.figures import curves, figures_of
 from orchestrator.report.tables import comparison, to_width
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import reuse_phases
-from orchestrator.workflows import running
 from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
 
 
@@ -20,7 +20,7 @@ def test_the_page_needs_no_other_file_and_its_figures_are_files_too(
     every_method, tmp_path, figures
 ):
     folder = RunFolder(shutil.copytree(every_method, tmp_path / "run"))
-    folder.write(folder.figures / "band.svg", b"of an earlier report")
+    folder.write(folder.path / "figures/band.svg", b"of an earlier report")
     write_report(folder)
     page = folder.report.read_text()
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
@@ -31,7 +31,7 @@ def test_the_page_needs_no_other_file_and_its_figures_are_files_too(
         *("reliability-log", "risk", "branchout-sweep", "training"),
         *("surface-swa", "surface-principal", "verdict"),
     }
-    files = contents(folder.figures)
+    files = contents(folder.path / "figures")
     assert set(files) == {f"{name}.{kind}" for name in names for kind in ("svg", "pdf")}
     assert {plots.data_uri(files[f"{name}.svg"]) for name in names} == {
         link for link in links if "svg" in link[:20]
@@ -72,7 +72,7 @@ def test_reused_pretraining_without_validation_rows_has_no_validation_curve(tmp_
     small = TINY.override({"ensemble": {"members": 1, "methods": ["deep_ensemble"]}})
     run_here(small.override({"data.validation_fraction": 0}), tmp_path / "first")
     later = {"reuse": [str(tmp_path / "first")], "ensemble.methods": ["multiswa"]}
-    with running.opened(small.override(later), tmp_path / "run") as steps:
+    with pipeline.opened(small.override(later), tmp_path / "run") as steps:
         assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
     run_here(small.override(later), tmp_path / "run")
     figure = curves.training(RunFolder(tmp_path / "run").read_analysis())
@@ -90,7 +90,7 @@ def test_reused_training_keeps_its_validation_scores_only_for_the_same_rows(tmp_
     table.loc[30 if is_changed else 60, "kind"] = "tern"
     table.to_csv(tmp_path / "birds.csv", index=False)
     later = experiment.override({"reuse": [str(tmp_path / "first")]})
-    with running.opened(later, tmp_path / "run") as steps:
+    with pipeline.opened(later, tmp_path / "run") as steps:
         assert "reuses pretrain, anneal" in next(reuse_phases(steps.plan, steps.folder, {}))
     run_here(later, tmp_path / "run")
     then, now = (pd.read_csv(tmp_path / one / "members/000/anneal.csv") for one in ("first", "run"))
@@ -142,13 +142,13 @@ def test_the_users_names_stay_text(tmp_path):
 
 
 def test_the_page_describes_the_settings_that_gave_its_scores(reference, finished):
-    with running.opened(TINY.override({"ensemble.members": 5}), finished) as steps:
+    with pipeline.opened(TINY.override({"ensemble.members": 5}), finished) as steps:
         write_report(steps.folder)
     assert (finished / "report.html").read_text() == (reference / "report.html").read_text()
 
 
 def test_a_run_without_results_says_what_to_do(tmp_path):
-    with running.opened(TINY, tmp_path), pytest.raises(InputError, match="multiswag evaluate"):
+    with pipeline.opened(TINY, tmp_path), pytest.raises(InputError, match="multiswag evaluate"):
         write_report(RunFolder(tmp_path))
 
 

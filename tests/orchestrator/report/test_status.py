@@ -1,7 +1,7 @@
 import pytest
 
 from members.errors import DivergedError, MultiswagError
-from orchestrator.workflows import running
+from orchestrator import pipeline
 from tests.orchestrator.cases import TINY, contents, run_here, train_here
 
 
@@ -21,7 +21,7 @@ def test_a_finished_run_is_shown_and_not_changed(command, finished):
 
 def test_a_live_run_shows_its_work_and_then_how_it_ended(command, tmp_path):
     experiment = TINY.override({"train.checkpoint_seconds": 0})
-    with pytest.raises(KeyboardInterrupt), running.opened(experiment, tmp_path / "run") as steps:
+    with pytest.raises(KeyboardInterrupt), pipeline.opened(experiment, tmp_path / "run") as steps:
         train_here(steps, 0, stop=lambda report: (report.phase, report.epochs) == ("anneal", 2.25))
         steps.display.run_log.activity.work["member 0"] = "[anneal]"
         steps.display.run_log._save()
@@ -62,7 +62,7 @@ def test_a_search_shows_its_trials_and_winner(command, searched):
 @pytest.mark.parametrize("kind", [DivergedError, MultiswagError])
 def test_a_failed_member_is_shown_and_tried_again_unless_it_diverged(command, finished, kind):
     three = TINY.override({"ensemble.members": 3, "ensemble.min_members": 2})
-    with running.opened(three, finished) as steps:
+    with pipeline.opened(three, finished) as steps:
         steps.active_members.drop(2, "pretrain", kind("member 2 <failed>"))
     code, out, _ = command("evaluate", finished)
     assert code == 0
@@ -73,11 +73,11 @@ def test_a_failed_member_is_shown_and_tried_again_unless_it_diverged(command, fi
     assert ["2", "-", "-", "-", "0/3", "failed"] in rows(out)
     assert "Results: on 2 of 3 member(s)\nFailed: member 2 <failed>" in out
 
-    with running.opened(three, finished) as steps:
+    with pipeline.opened(three, finished) as steps:
         steps.active_members.readmit()
         assert steps.untrained() == ([] if kind is DivergedError else [2])
     # With no room for a failure, it gets another try whatever happened.
-    with running.opened(three.override({"ensemble.min_members": 3}), finished) as steps:
+    with pipeline.opened(three.override({"ensemble.min_members": 3}), finished) as steps:
         steps.active_members.readmit()
     assert run_here(three, finished)["members"].max() == 3
     assert "Failed" not in command("status", finished)[1]

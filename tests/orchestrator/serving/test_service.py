@@ -34,8 +34,8 @@ from tests.members.deploy.cases import (
 )
 from tests.orchestrator.cases import run_here
 from tests.orchestrator.hub_models import write_text_model
+from tests.orchestrator.pipeline.test_hugging_face import on_questions
 from tests.orchestrator.serving.cases import Client, held, metric, records, served, wait_until
-from tests.orchestrator.workflows.test_hugging_face import on_questions
 
 CLASSES = Categorical(["x", "y", "z"])
 ROWS = records(shops(40))

@@ -9,11 +9,10 @@ import psutil
 import pytest
 
 from members.errors import InputError
-from orchestrator import Experiment, tune
+from orchestrator import Experiment, pipeline, tune
 from orchestrator.cli.comparisons import MOST_REPEATS
 from orchestrator.settings import limits
 from orchestrator.settings.limits import LIMITS, written
-from orchestrator.workflows import running
 from tests.orchestrator.cases import SEARCH, TINY, on_table
 
 AXES = ("tune.lr", "tune.rank", "tune.scale")
@@ -99,21 +98,21 @@ def test_ranges_and_lists_have_limits(monkeypatch):
 def test_large_values_that_people_use_still_plan(tmp_path):
     large = {"seed": 2**128 - 1, "train.epochs": 100_000, "train.batch_size": 10**9}
     large |= {"swag.rank": 10**9, "evaluate.batch_size": 10**9, "train.clip_norm": 1e99}
-    plan, _ = running.prepare(
+    plan, _ = pipeline.prepare(
         on_table(tmp_path).override(large | {"ensemble.methods": ["multiswag"]})
     )
     assert (plan.rank, plan.recipes["pretrain"].epochs) == (4, 100_000)
 
 
 def test_a_default_that_follows_a_rate_stays_within_the_limit(tmp_path):
-    plan, _ = running.prepare(on_table(tmp_path).override({"swag.lr": limits.LARGEST_RATE}))
+    plan, _ = pipeline.prepare(on_table(tmp_path).override({"swag.lr": limits.LARGEST_RATE}))
     assert plan.experiment.cyclic.lr == limits.LARGEST_RATE
 
 
 def test_a_chain_too_long_to_plan_is_refused(tmp_path):
     chain = {"ensemble.methods": ["sgld"], "swag.epochs": 10**7, "sampler.samples_per_cycle": 10**6}
     with pytest.raises(InputError, match=r"samples_per_cycle: should give at most 1,000,000"):
-        running.prepare(on_table(tmp_path).override(chain))
+        pipeline.prepare(on_table(tmp_path).override(chain))
 
 
 @pytest.mark.usefixtures("no_ray")
@@ -134,7 +133,7 @@ def test_a_search_too_wide_to_tabulate_is_refused(tmp_path, rates, scales, limit
     ],
 )
 def test_work_that_cannot_fit_in_memory_is_refused(tmp_path, monkeypatch, overrides, message):
-    opened = running.opened(TINY.override(overrides), tmp_path / "run")
+    opened = pipeline.opened(TINY.override(overrides), tmp_path / "run")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=30_000_000))
     with pytest.raises(InputError, match=message), opened:
         pass

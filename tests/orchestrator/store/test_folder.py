@@ -10,13 +10,12 @@ import torch
 
 from members import Predictor, files
 from members.errors import InputError
-from orchestrator import Experiment, export, run
+from orchestrator import Experiment, export, pipeline, run
+from orchestrator.coordinator.reuse import reuse_phases
+from orchestrator.repeating import repeat
 from orchestrator.report.comparison import Run
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
-from orchestrator.training.reuse import reuse_phases
-from orchestrator.workflows import running
-from orchestrator.workflows.repeating import repeat
 from tests.orchestrator.cases import (
     TINY,
     as_in,
@@ -57,7 +56,7 @@ def test_a_different_experiment_is_refused_and_nothing_changes(finished, overrid
 
 def test_data_may_move_but_not_change(tmp_path):
     def claim(images):
-        with running.opened(Experiment(data={"source": images}), tmp_path / "run"):
+        with pipeline.opened(Experiment(data={"source": images}), tmp_path / "run"):
             pass
 
     images = write_images(tmp_path / "images", {"a": 6, "b": 6})
@@ -78,13 +77,13 @@ def test_a_folder_of_other_files_is_left_alone(tmp_path):
 
 
 def test_two_drivers_cannot_hold_one_folder(tmp_path):
-    with running.opened(TINY, tmp_path), pytest.raises(InputError, match="another multiswag"):
+    with pipeline.opened(TINY, tmp_path), pytest.raises(InputError, match="another multiswag"):
         run(TINY, tmp_path)
 
 
 def test_a_library_that_is_not_installed_is_left_out_of_the_versions(tmp_path, monkeypatch):
     monkeypatch.setattr("orchestrator.store.folder.LIBRARIES", ("not-installed", "torch"))
-    with running.opened(TINY, tmp_path):
+    with pipeline.opened(TINY, tmp_path):
         (versions,) = RunFolder(tmp_path).record["versions"]
     assert list(versions) == ["python", "multiswag", "torch"]
 
@@ -117,7 +116,7 @@ def test_a_damaged_file_is_named(finished, name):
     ],
 )
 def test_a_prediction_is_kept_only_while_its_settings_hold(finished, overrides, stale):
-    with running.opened(TINY.override(overrides), finished) as steps:
+    with pipeline.opened(TINY.override(overrides), finished) as steps:
         assert [m for m in TINY.ensemble.methods if not steps.folder.has_prediction(m, 0)] == stale
 
 
@@ -129,7 +128,7 @@ def test_a_prediction_of_another_posterior_is_not_kept(finished):
 def test_members_that_are_not_trained_cannot_be_evaluated_and_nothing_changes(finished):
     before = contents(finished)
     with pytest.raises(InputError, match=r"not trained \(2, 3\)"):
-        running.opened(TINY.override({"ensemble.members": 4}), finished, trained=True)
+        pipeline.opened(TINY.override({"ensemble.members": 4}), finished, trained=True)
     assert contents(finished) == before
 
 
@@ -148,7 +147,7 @@ def test_a_finished_run_does_not_need_its_pretraining(reference, finished):
 @pytest.mark.parametrize("name", ["checkpoints/swag.safetensors", "pretrain.safetensors"])
 @pytest.mark.parametrize("at", [3, 40, -1])
 def test_a_flipped_bit_in_what_training_resumes_from_is_named(tmp_path, name, at):
-    with running.opened(TINY.override({"train.checkpoint_seconds": 0}), tmp_path) as steps:
+    with pipeline.opened(TINY.override({"train.checkpoint_seconds": 0}), tmp_path) as steps:
         train_here(steps, 0, stop=lambda report: report.phase == "swag" and report.checkpoint)
         if name == "pretrain.safetensors":  # It is read only if there is no checkpoint.
             steps.folder.checkpoint_path(0, "swag").unlink()
@@ -219,7 +218,7 @@ def test_each_format_opens_whole_and_trains_nothing(stored, command, step, name,
     if step == "run":
         lacking = RunFolder(folder).record["format"] < 4
         assert ("from an earlier version" in (folder / "report.html").read_text()) == lacking
-        with running.opened(RunFolder(folder).experiment, folder, trained=True) as steps:
+        with pipeline.opened(RunFolder(folder).experiment, folder, trained=True) as steps:
             evaluate_here(steps)
     assert command(step, folder / "experiment.toml", "--out", folder)[0] == 0
     assert contents(folder / "members/000", "[aps]*.*") == trained
@@ -230,7 +229,7 @@ def test_each_format_opens_whole_and_trains_nothing(stored, command, step, name,
 
 def test_training_of_each_format_is_reused_and_goes_on(stored):
     best = Experiment.load(stored / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
-    with running.opened(best, stored / "new") as steps:
+    with pipeline.opened(best, stored / "new") as steps:
         assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
         train_here(steps, 0)
     before, after = (pd.read_csv(stored / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
@@ -239,7 +238,7 @@ def test_training_of_each_format_is_reused_and_goes_on(stored):
 
 def test_a_run_of_each_format_is_exported_with_the_numbers_it_stored(stored):
     folder = RunFolder(stored / "run")
-    pixels = running.prepare(folder.experiment)[1].splits["test"].pixels
+    pixels = pipeline.prepare(folder.experiment)[1].splits["test"].pixels
     found = Predictor.load(export(folder.path, stored / "model")).predict(pixels)
     scored = files.read(folder.prediction_path("multiswag", 0), "prediction")[0]["test"]
     expected = scored["log_mean"][: len(pixels)].exp()
@@ -259,13 +258,13 @@ def on_birds(stored):
 @pytest.mark.parametrize("stored", [4], indirect=True)
 def test_an_old_regression_that_does_not_fit_lends_no_defaults(stored):
     longer = on_birds(stored).override({"reuse": [stored / "table"], "train.epochs": 21})
-    assert running.prepare(longer)[0].experiment.train.beta_nll == 0.5
+    assert pipeline.prepare(longer)[0].experiment.train.beta_nll == 0.5
 
 
 @pytest.mark.parametrize("stored", [4], indirect=True)
 def test_further_repeats_keep_the_defaults_of_the_first(stored, monkeypatch):
     shutil.copytree(stored / "table", stored / "repeats/seed-0")
-    monkeypatch.setattr(running, "run", lambda given, out, address: run_here(given, out))
+    monkeypatch.setattr(pipeline, "run", lambda given, out, address: run_here(given, out))
     *_, last = repeat(on_birds(stored), stored / "repeats", 2, None, None)
     found = RunFolder(last).experiment
     assert (found.train.beta_nll, found.train.lr) == (0, 0.003)
@@ -299,7 +298,7 @@ def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, l
         assert (train.beta_nll, train.lr) == (beta, lr)
     tune_here(given.override({"reuse": [folder], "tune.scale": [0.5]}), stored / "tuned")
     assert "reuses pretrain, swag" in (stored / "tuned/run.log").read_text()
-    with running.opened(given.override({"reuse": [folder]}), stored / "new") as steps:
+    with pipeline.opened(given.override({"reuse": [folder]}), stored / "new") as steps:
         assert "reuses pretrain, swag" in next(
             reuse_phases(steps.plan, steps.folder, {"swag": lr / 2})
         )
@@ -311,7 +310,7 @@ def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, l
 def test_a_folder_in_reuse_that_cannot_be_read_is_named_with_the_cause(finished, tmp_path_factory):
     (finished / "run.json").write_text("{")
     out = tmp_path_factory.mktemp("new")
-    with running.opened(TINY.override({"reuse": [finished]}), out) as steps:
+    with pipeline.opened(TINY.override({"reuse": [finished]}), out) as steps:
         (said,) = reuse_phases(steps.plan, steps.folder, {})
     assert said.startswith(f"Nothing to reuse: {finished}/run.json is damaged")
 
@@ -319,7 +318,7 @@ def test_a_folder_in_reuse_that_cannot_be_read_is_named_with_the_cause(finished,
 def test_weights_are_reused_although_their_history_is_gone(finished, tmp_path_factory):
     (finished / "members/000/pretrain.csv").unlink()
     out = tmp_path_factory.mktemp("new")
-    with running.opened(TINY.override({"reuse": [finished]}), out) as steps:
+    with pipeline.opened(TINY.override({"reuse": [finished]}), out) as steps:
         steps.train()
     weights = "members/000/pretrain.safetensors"
     assert (out / weights).read_bytes() == (finished / weights).read_bytes()

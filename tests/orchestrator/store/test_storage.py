@@ -13,14 +13,13 @@ import pytest
 
 from members import files
 from members.errors import StorageError
-from orchestrator import locations
-from orchestrator.evaluation.scoring import Shard
-from orchestrator.execution.worker import Worker
+from orchestrator import locations, pipeline
+from orchestrator.actor.worker import Worker
+from orchestrator.evaluator.scoring import Shard
 from orchestrator.methods import branching_at
 from orchestrator.store import storage
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.storage import DirectStorage, FileServer, RelayedStorage
-from orchestrator.workflows import running
 from tests.orchestrator.cases import (
     CPU,
     EVERY_METHOD,
@@ -115,7 +114,7 @@ def test_the_relay_moves_bounded_chunks_and_gives_the_same_files(reference, tmp_
     monkeypatch.setattr(files, "CHUNK_BYTES", 50_000)
     server = Metered(tmp_path)
     relay = RelayedStorage(server, str(tmp_path))
-    with running.opened(TINY.override({"train.checkpoint_seconds": 0}), tmp_path) as steps:
+    with pipeline.opened(TINY.override({"train.checkpoint_seconds": 0}), tmp_path) as steps:
         train_here(steps, 0, lambda report: (report.phase, report.epochs) == ("swag", 2.5), relay)
         server.append("members/000/checkpoints/swag/lost.safetensors", b"half")
         train_here(steps, 0, storage=relay)
@@ -142,7 +141,7 @@ def test_an_evaluator_fetches_only_what_its_shard_needs(every_method, tmp_path, 
     posteriors = {phase: folder.read_posterior(0, phase) for phase in ("swag", "cyclic")}
     for phase, posterior in posteriors.items():
         posterior.save(folder.phase_path(0, phase))
-    worker, server = Worker(*running.prepare(EVERY_METHOD), CPU), Metered(folder.path)
+    worker, server = Worker(*pipeline.prepare(EVERY_METHOD), CPU), Metered(folder.path)
     unbuffered = SimpleNamespace(BufferedReader=lambda raw: raw)
     monkeypatch.setattr(storage, "io", unbuffered)
 
@@ -173,7 +172,7 @@ def test_a_table_is_read_from_an_http_server(tmp_path):
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/birds.csv"
         try:
-            served = running.prepare(experiment.override({"data.source": url}))[1]
+            served = pipeline.prepare(experiment.override({"data.source": url}))[1]
         finally:
             server.shutdown()
-    assert served.digests == running.prepare(experiment)[1].digests
+    assert served.digests == pipeline.prepare(experiment)[1].digests

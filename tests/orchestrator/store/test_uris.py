@@ -12,13 +12,12 @@ from botocore.exceptions import EndpointConnectionError
 
 from members import Posterior, files
 from members.errors import InputError, StorageError
-from orchestrator import Experiment, run
+from orchestrator import Experiment, pipeline, run
 from orchestrator.data import load_dataset
 from orchestrator.locations import locate, write
 from orchestrator.store import locks
 from orchestrator.store.locks import Lease
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here, write_images
 
 pytestmark = pytest.mark.usefixtures("no_ray")
@@ -92,7 +91,7 @@ def test_a_search_in_s3_gives_a_winner_that_reuses_it(bucket, tmp_path, capsys):
     pd.testing.assert_frame_equal(found, tune_here(experiment, tmp_path / "disk"))
     best = Experiment.load(f"{bucket}/search/best.toml")
     assert best.reuse == [f"{bucket}/search"]
-    with running.opened(
+    with pipeline.opened(
         best.override({"ensemble": {"members": 1, "methods": ["multiswag"]}}), tmp_path / "run"
     ) as steps:
         steps.train()
@@ -156,7 +155,7 @@ def test_data_comes_from_a_uri(bucket, tmp_path, name):
 
 
 def test_two_drivers_cannot_hold_one_uri(bucket, lease):
-    with running.opened(TINY, f"{bucket}/run"):
+    with pipeline.opened(TINY, f"{bucket}/run"):
         assert RunFolder(f"{bucket}/run").is_held()
         with pytest.raises(InputError, match="another multiswag"):
             run(TINY, f"{bucket}/run")

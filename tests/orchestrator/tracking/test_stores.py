@@ -9,12 +9,12 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
-from orchestrator.execution.training import Training
+from orchestrator import pipeline
+from orchestrator.coordinator.training import Training
 from orchestrator.store.phases import TrainingUpdate
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows import running
 from tests.orchestrator.cases import LOCAL, SEARCH, TINY, on_table, run_here, tune_here
-from tests.orchestrator.choosing.test_choosing import noiseless
+from tests.orchestrator.search.test_choosing import noiseless
 
 
 @pytest.fixture(scope="module")
@@ -144,7 +144,7 @@ def test_evaluate_tracks_a_run_that_was_trained_without_tracking(finished, tmp_p
 
 
 def test_trackers_get_the_chosen_settings_and_their_curves(stores, tmp_path):
-    with running.opened(noiseless(tmp_path).override(stores.settings), tmp_path / "r") as steps:
+    with pipeline.opened(noiseless(tmp_path).override(stores.settings), tmp_path / "r") as steps:
         steps.train()
     params, hyperparameters = stores.mlflow_run().data.params, stores.hyperparameters()
     for key, value in (("swag.lr", 0.0015), ("swag.scale", steps.folder.experiment.swag.scale)):
@@ -158,7 +158,7 @@ def test_trackers_get_the_chosen_settings_and_their_curves(stores, tmp_path):
 def test_train_sends_the_curves_of_reused_phases_and_no_scores(reference, tmp_path):
     stores = Stores(None, tmp_path)
     experiment = TINY.override(LOCAL | {"reuse": [reference], "tracking.tensorboard": stores.logs})
-    with running.opened(experiment, tmp_path / "new") as steps:
+    with pipeline.opened(experiment, tmp_path / "new") as steps:
         steps.train()
     assert "Every member has its phases" in steps.folder.log.read_text()
     assert_same(stores.events(), stored_curves(reference))
@@ -174,7 +174,7 @@ def test_any_history_is_accepted_and_a_retried_member_repeats_nothing(stores, tm
     ]
     experiment = on_table(tmp_path).override(stores.settings)
     for lengths in ([3, 1], [2, 4]):
-        with pytest.raises(OSError, match="full"), running.opened(experiment, tmp_path / "r") as r:
+        with pytest.raises(OSError, match="full"), pipeline.opened(experiment, tmp_path / "r") as r:
             for length in lengths:
                 r.tracking.send_update(1, TrainingUpdate("swag", 0, "cpu", history[:length]))
             raise OSError("the disk is full")
@@ -188,11 +188,11 @@ def test_any_history_is_accepted_and_a_retried_member_repeats_nothing(stores, tm
 def test_events_go_on_after_a_file_that_was_cut_off(finished, tmp_path):
     stores = Stores(None, tmp_path)
     experiment = TINY.override(LOCAL | {"tracking.tensorboard": stores.logs})
-    with running.opened(experiment, finished):
+    with pipeline.opened(experiment, finished):
         pass
     (file,) = stores.logs.glob("*/member_001/events*")
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
-    with running.opened(experiment, finished):
+    with pipeline.opened(experiment, finished):
         pass
     assert_same(stores.events(), stored_curves(finished))
 

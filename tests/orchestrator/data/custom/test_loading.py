@@ -7,9 +7,9 @@ import torch
 from members import Mixture, Predictor
 from members.errors import InputError
 from orchestrator import export, run
+from orchestrator.pipeline import opened, prepare
 from orchestrator.planning.loading import data_of
 from orchestrator.store.runs import RunFolder
-from orchestrator.workflows.running import opened, prepare
 from tests.orchestrator.cases import contents, run_here, train_here
 from tests.orchestrator.data.custom.programs import TAGGER, own
 

@@ -15,8 +15,8 @@ from orchestrator.data import load_dataset
 from orchestrator.data.extras import with_extras
 from orchestrator.data.images import archives
 from orchestrator.data.images.listing import images_under
+from orchestrator.deploy.predicting import predict
 from orchestrator.settings.sections import Data
-from orchestrator.workflows.predicting import predict
 from tests.orchestrator.cases import TINY, run_here, write_images
 
 

@@ -18,10 +18,10 @@ from members.deploy.bundle import Bundle
 from members.errors import InputError
 from members.likelihoods import Gaussian
 from members.networks import Network
-from orchestrator.batch_predict.inputs import TableOptions, read_chunks
 from orchestrator.data import load_dataset
 from orchestrator.data.tables.dates import DateHints, fit_date
 from orchestrator.data.tables.files import ReadOptions, TableFile
+from orchestrator.deploy.inputs import TableOptions, read_chunks
 from orchestrator.serving.inputs import Reader
 from orchestrator.settings.sections import Data
 

@@ -6,12 +6,12 @@ import pytest
 import ray
 
 from members.errors import InputError, MultiswagError
+from orchestrator.coordinator.capacity import Capacity
+from orchestrator.deploy.on_ray import gpus_to_use
 from orchestrator.distributed.cluster import runtime
-from orchestrator.distributed.cluster.capacity import Capacity
 from orchestrator.distributed.cluster.devices import LOGICAL_GPUS, _cpus_beside_gpu, claim_device
-from orchestrator.distributed.pool.failures import fetch
-from orchestrator.distributed.pool.predictions import gpus_to_use
-from orchestrator.workflows.running import prepare
+from orchestrator.distributed.failures import fetch
+from orchestrator.pipeline import prepare
 from tests.orchestrator.cases import TINY
 
 

@@ -4,15 +4,16 @@ from unittest.mock import Mock
 import pytest
 
 from members.errors import InputError
-from orchestrator.distributed.cluster import capacity, runtime
+from orchestrator.coordinator import capacity
+from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.placement import (
     WorkerResources,
     autoscaled_kinds,
     shortage,
     worker_resources,
 )
+from orchestrator.pipeline import prepare
 from orchestrator.settings.sections import Resources
-from orchestrator.workflows.running import prepare
 from tests.orchestrator.cases import TINY
 
 LAPTOP = {"CPU": 8, "memory": 16e9}

@@ -1,0 +1,283 @@
+"""Train a member: pretraining, then each later phase from its result."""
+
+import math
+import time
+from collections import deque
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any
+
+import torch
+
+from members import Posterior, files
+from members.errors import DivergedError, attributed_to_member
+from members.files import Groups, Tensors
+from members.nn.devices import has_bfloat16
+from members.nn.models import buffers_of, cpu_copy, parameters_of
+from members.posteriors.base import Base
+from members.posteriors.posterior import relative_to
+from members.seeds import derive_seed
+from members.training.parallel import DataParallelRank
+from members.training.stacking import Stack, share_frozen
+from members.training.trainer import Step, Trainer
+from members.training.validation import ValidationScores, validation_scores
+from orchestrator.actor.checkpointing import Checkpointer, MemberState
+from orchestrator.actor.initial_weights import starting_network
+from orchestrator.data import Dataset
+from orchestrator.methods import PRETRAIN, phase_named
+from orchestrator.planning.plan import Plan
+from orchestrator.stages import OPTIONAL_STAGES
+from orchestrator.store.base_copies import fetch_base
+from orchestrator.store.phases import (
+    Checkpoint,
+    Epoch,
+    Resume,
+    TrainingUpdate,
+    result_name,
+    upload_name,
+    with_retrain_advice,
+)
+from orchestrator.store.storage import Storage
+
+REPORT_SECONDS = 1.0
+
+# By member.
+TrainingUpdates = dict[int, TrainingUpdate]
+
+
+def train_members(
+    plan: Plan,
+    data: Dataset,
+    resumes: dict[int, Resume],
+    storage: Storage,
+    device: torch.device,
+    parallel: DataParallelRank | None = None,
+    base: Base | None = None,
+) -> Iterator[TrainingUpdates]:
+    """Train the members' missing phases. Several are stacked, and must be at the same step."""
+    names = next(iter(resumes.values())).phases
+    # The driver may still be moving a result of pretraining into place, so a copy is kept here.
+    pretrained: dict[int, Groups] = {}
+    with with_retrain_advice():
+        base = base or fetch_base(storage)
+    for name in names:
+        phases: list[PhaseTrainer] = []
+        for index, resume in resumes.items():
+            phases.append(
+                PhaseTrainer(plan, data, name, index, device, base, parallel, resume.start)
+            )
+            phases[-1].start_from(storage, resume.checkpoint, pretrained.get(index))
+            resume.checkpoint = resume.start = None
+            if len(phases) > 1:  # Before the next network is built.
+                share_frozen(phases[0].trainer.model, phases[-1].trainer.model)
+        if name == names[-1]:
+            pretrained.clear()
+        try:
+            yield from train_until(phases, storage, plan.recipes[name].epochs)
+        except DivergedError as error:
+            raise _with_advice(error, phases[error.member]) from None
+        if name == PRETRAIN and len(names) > 1:
+            pretrained = {
+                phase.index: {group: cpu_copy(one) for group, one in phase.own_state().items()}
+                for phase in phases
+            }
+
+
+def _with_advice(error: DivergedError, phase: "PhaseTrainer") -> DivergedError:
+    """Add a remedy to the error, and replace its position in the stack by the member's number."""
+    is_optional = OPTIONAL_STAGES.intersection(phase.spec.stages)
+    reuse = ", with this one in `reuse`" if is_optional else ""
+    advised = DivergedError(
+        f"member {phase.index}, {phase.spec.name} phase: {error}; lower {phase.spec.lr_setting} or "
+        f"set train.clip_norm, and give another --out{reuse}"
+    )
+    advised.member = phase.index
+    return advised
+
+
+def train_until(
+    phases: list["PhaseTrainer"], storage: Storage, until: int
+) -> Iterator[TrainingUpdates]:
+    """Train to the end of epoch `until`. The last updates name results, or else checkpoints.
+
+    Progress updates come about every second, and for a lone member also after each epoch.
+    """
+    lead, stacked = phases[0], len(phases) > 1
+    stack = Stack([phase.trainer for phase in phases]) if stacked else None
+    trainer, stop = stack or lead.trainer, until * len(lead.trainer.data)
+    steps = trainer.steps() if trainer.step < stop else ()
+    if not lead.leads:
+        deque(steps, maxlen=0)
+        return
+
+    seconds, rank = lead.plan.experiment.train.checkpoint_seconds, lead.plan.ranks.get(lead.name, 0)
+    checkpointer = Checkpointer([phase.state for phase in phases], storage, seconds)
+
+    def begin_checkpoint() -> None:
+        if stack:
+            stack.unstack_optimizer()
+        checkpointer.begin()
+
+    def reports(checkpoints: dict[int, Checkpoint]) -> TrainingUpdates:
+        return {one.index: one.report(checkpoint=checkpoints.get(one.index)) for one in phases}
+
+    if not stop:  # Score untrained checkpoints, to show whether they suit the data.
+        _record_epoch(trainer, phases, None)
+    yield reports({})
+    reported = time.monotonic()
+    with checkpointer:
+        for step in steps:
+            if (
+                lead.scores_snapshots
+                and lead.swag
+                and lead.swag.snapshots > len(lead.log_likelihoods)
+            ):
+                for phase, sums in zip(phases, _scores(trainer, lead, "training"), strict=True):
+                    phase.log_likelihoods.append(sums.log_likelihood)
+            if step.loss is not None:
+                _record_epoch(trainer, phases, step)
+            if trainer.step == stop:
+                break
+            if checkpointer.is_due():
+                begin_checkpoint()
+            if lead.swag and trainer.recipe.snapshot_follows(trainer.step, len(trainer.data)):
+                checkpointer.before_snapshot(rank)
+            written, now = checkpointer.finished(), time.monotonic()
+            if (
+                written
+                or (step.loss is not None and not stacked)
+                or now - reported >= REPORT_SECONDS
+            ):
+                yield reports(written)
+                reported = now
+        if stop < trainer.total_steps:
+            if written := checkpointer.finished(block=True):
+                yield reports(written)
+            begin_checkpoint()
+            yield reports(checkpointer.finished(block=True))
+            return
+    if stack:
+        stack.unstack_optimizer()
+    results = {}
+    for at, phase in enumerate(phases):
+        with attributed_to_member(at):
+            results[phase.index] = phase.report(result=phase.write_result(storage))
+    yield results
+
+
+def _record_epoch(trainer: Trainer, phases: list["PhaseTrainer"], step: Step | None) -> None:
+    lead = phases[0]
+    found = _scores(trainer, lead, "validation") if len(lead.rows["validation"]) else []
+    for phase, sums in zip_longest(phases, found):
+        epoch: Epoch = {"epoch": 0}
+        if step:
+            epoch = {"epoch": step.epoch, "lr": step.lr, "loss": phase.trainer.last_loss}
+        scores = sums.scores(lead.likelihood) if sums else {}
+        phase.history.append(epoch | {f"validation_{name}": scores[name] for name in scores})
+
+
+def _scores(trainer: Trainer, lead: "PhaseTrainer", split: str) -> list[ValidationScores]:
+    found = validation_scores(trainer, lead.rows[split], lead.likelihood, lead.weights[split])
+    for at, sums in enumerate(found):
+        if not math.isfinite(sums.log_likelihood):
+            with attributed_to_member(at):
+                raise DivergedError(f"training diverged (outputs on {split} data are not finite)")
+    return found
+
+
+class PhaseTrainer:
+    """Trains one phase of one member. If data-parallel, only rank 0 validates and reports.
+
+    `stored_as` names its files, if they do not have the phase's name.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        data: Dataset,
+        name: str,
+        index: int,
+        device: torch.device,
+        base: Base,
+        parallel: DataParallelRank | None = None,
+        start: Tensors | None = None,
+        stored_as: str | None = None,
+    ) -> None:
+        experiment = plan.experiment
+        train = data.batches("train", plan.batch_size, device)
+        model = starting_network(plan, index, device, base, start)
+        self.plan, self.spec, self.base = plan, phase_named(name), base
+        self.spec.prepare(plan, model)
+        validation = data.batches("validation", experiment.evaluate.batch_size, device)
+        self.rows = {"training": train, "validation": validation}
+        self.weights = {
+            "training": data.sample("train").weights,
+            "validation": data.sample("validation").weights,
+        }
+        self.likelihood = data.likelihood
+        self.name, self.index = name, index
+        self.history: list[Epoch] = []
+        self.device = device
+        self.leads = not parallel or parallel.leads
+        self.swag = None
+        self.scores_snapshots = self.spec.scores_snapshots(experiment)
+        # The training rows' log likelihood under each snapshot, if the phase needs it.
+        self.log_likelihoods: list[float] = []
+        if name in plan.ranks and self.leads:
+            self.swag = self.spec.collector(plan, model, train.batch(slice(2))[0])
+        self.trainer = Trainer(
+            model,
+            train,
+            plan.recipes[name],
+            derive_seed(experiment.seed, "batches", index),
+            swag=self.swag,
+            loss=data.loss_at(self.spec.beta_nll(experiment)),
+            autocast=experiment.train.autocast and has_bfloat16(device),
+            parallel=parallel,
+        )
+        records: dict[str, list[Any]] = {"history": self.history}
+        records |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
+        self.state = MemberState(self.trainer, self.swag, index, stored_as or name, records, base)
+
+    def start_from(
+        self, storage: Storage, checkpoint: Checkpoint | None, pretrained: Groups | None = None
+    ) -> None:
+        """Resume from the checkpoint. Without one, a later phase starts where pretraining ended."""
+        if checkpoint:
+            self.state.restore(checkpoint, storage)
+        elif self.name != PRETRAIN:
+            with with_retrain_advice():
+                file = storage.file(result_name(self.index, PRETRAIN))
+                state = pretrained or files.read(file, "checkpoint")[0]
+                shared = self.base.load_into(self.trainer.model)
+                self.trainer.fork(state | {"model": shared | state["model"]})
+        if self.swag:
+            self.swag.shared = self.base.matching(parameters_of(self.trainer.model))
+
+    def own_state(self) -> Groups:
+        """Return the trainer's live tensors, without those that the base has."""
+        state = self.trainer.live_state()
+        return state | {"model": self.base.removed_from(state["model"])}
+
+    def run(self, storage: Storage, until: int) -> Iterator[TrainingUpdate]:
+        return (reports[self.index] for reports in train_until([self], storage, until))
+
+    def report(self, **file: Any) -> TrainingUpdate:
+        epochs = self.trainer.step / len(self.trainer.data)
+        return TrainingUpdate(self.name, epochs, self.device.type, list(self.history), **file)
+
+    def write_result(self, storage: Storage) -> str:
+        """Write the result from the live tensors, and return the name of the new file."""
+        if self.name == PRETRAIN:
+            metadata = {"history": self.history}
+            chunks = files.encode_in_chunks("checkpoint", self.own_state(), metadata)
+        else:
+            chunks = relative_to(self.base, self._result(), self.trainer.model).in_chunks()
+        storage.create(name := upload_name(self.index, self.state.phase), chunks)
+        return name
+
+    def _result(self) -> Posterior:
+        if not self.swag:
+            return Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
+        found = self.plan.with_kind(self.name, self.swag.last_posterior())
+        return self.spec.finish(self.plan, self.index, self.trainer, found, self.log_likelihoods)

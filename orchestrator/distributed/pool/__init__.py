@@ -1,1 +1,0 @@
-"""Run training, evaluation and prediction on Ray workers."""

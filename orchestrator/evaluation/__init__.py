@@ -1,1 +1,0 @@
-"""Compute members' predictions and loss surfaces."""

@@ -1,0 +1,153 @@
+"""Run trials on Ray Tune. Their state is kept in the search's folder, not in Tune's."""
+
+import io
+import logging
+import signal
+import tempfile
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, redirect_stdout
+from dataclasses import asdict
+from typing import Any
+
+import ray
+from ray import cloudpickle, tune
+
+from members import MultiswagError
+from members.ambient import variables
+from orchestrator.actor.on_ray import node_name
+from orchestrator.coordinator.capacity import Capacity
+from orchestrator.data import Dataset
+from orchestrator.distributed.cluster.devices import claim_device
+from orchestrator.distributed.cluster.environment import temporary_root
+from orchestrator.distributed.driver_proxy import driver_proxies
+from orchestrator.distributed.failures import as_multiswag_error
+from orchestrator.search.on_ray import hooks
+from orchestrator.search.on_ray.attempts import AttemptFolder, Attempts
+from orchestrator.search.trial import Trial, TrialUpdate
+from orchestrator.search.trials import Search
+from orchestrator.store.storage import DirectStorage, FileServer, Probe, RelayedStorage, Storage
+
+# Tune's own limit on the trials that wait for resources, when it is given a grid.
+MOST_PENDING = 200
+# Tune reuses a worker process for the next trial. These keep its storage for each folder, and its
+# latest dataset, which may already be on its GPU.
+_storages: dict[str, Storage] = {}
+_held: dict[ray.ObjectRef, Dataset] = {}
+
+
+class _Assignments:
+    """Runs in the driver, and tells a worker what its trial is. Each dataset is stored once."""
+
+    def __init__(self, search: Search, data: ray.ObjectRef) -> None:
+        self._search, self._lock = search, threading.Lock()
+        self._stored = {id(search.space.data): data}
+
+    def of(self, name: str) -> bytes:
+        data = self._search.data_for(name)
+        with self._lock:
+            if id(data) not in self._stored:
+                self._stored[id(data)] = ray.put(data)
+        return bytes(cloudpickle.dumps((self._search.specs[name], self._stored[id(data)])))
+
+
+def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
+    space = search.space
+    # Known trials are all queued, so that a node that joins takes one. But Optuna needs earlier
+    # results, and under a time limit, queued pretrainings would crowd out all scoring.
+    hurried = search.budget_seconds and space.varies_pretraining
+    if space.proposes or hurried or capacity.short_of_memory:
+        at_once = capacity.slots() or 1
+    else:
+        at_once = space.experiment.resources.workers or search.count * len(space.methods)
+    stopper = hooks.FirstFailure()
+    progress = hooks.Progress(search, capacity, stopper)
+    config = tune.TuneConfig(
+        scheduler=hooks.EarlyStopping(search),
+        search_alg=hooks.NextTrial(search, at_once, progress),
+        num_samples=-1,
+        time_budget_s=search.budget_seconds,
+        reuse_actors=True,
+    )
+    with (
+        closing(FileServer(search.folder.path, search.display.note)) as server,
+        driver_proxies(_Assignments(search, data), Attempts(search), server) as proxies,
+        variables({"TUNE_MAX_PENDING_TRIALS_PG": str(min(at_once, MOST_PENDING))}),
+        _quiet_tune() as scratch,
+    ):
+        trainable = tune.with_resources(
+            tune.with_parameters(_trial, probe=server.probe, proxies=proxies),
+            {"cpu": capacity.request.cpus, "gpu": capacity.request.gpus},
+        )
+        run = tune.RunConfig(
+            storage_path=scratch,
+            verbose=0,
+            stop=stopper,
+            callbacks=[progress],
+            failure_config=tune.FailureConfig(max_failures=-1),
+        )
+        results = tune.Tuner(trainable, tune_config=config, run_config=run).fit()
+    if progress.error:
+        raise progress.error
+    for last in (results[index].metrics for index in range(len(results))):
+        if last and "failure" in last:
+            search.display.run_log.log(last["trace"])
+            raise MultiswagError(last["failure"])
+    if results.errors:
+        raise MultiswagError("a trial failed (run.log has the details)") from results.errors[0]
+
+
+@contextmanager
+def _quiet_tune() -> Iterator[str]:
+    """Keep Tune quiet, give it a scratch folder, and raise Ctrl-C once Tune has cleaned up."""
+    logger = logging.getLogger("ray.tune")
+    main = threading.current_thread() is threading.main_thread()
+    handler = signal.getsignal(signal.SIGINT)
+    logged = logger.propagate, logger.handlers
+    logger.propagate, logger.handlers = False, [logging.NullHandler()]
+    try:
+        with (
+            tempfile.TemporaryDirectory(prefix="multiswag-", dir=temporary_root()) as scratch,
+            variables(
+                {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_SIGINT_HANDLER": "0"}
+            ),
+            redirect_stdout(io.StringIO()),
+        ):
+            yield scratch
+        # Tune returns from Ctrl-C as if it had finished, but only then puts the old handler back.
+        if main and signal.getsignal(signal.SIGINT) is handler:
+            raise KeyboardInterrupt
+    finally:
+        logger.propagate, logger.handlers = logged
+        if main:
+            signal.signal(signal.SIGINT, handler)
+
+
+def _trial(config: dict[str, Any], probe: Probe, proxies: list[Any]) -> None:
+    name, (assignments, attempts, server) = config["name"], proxies
+    spec, data = cloudpickle.loads(assignments.of(name))
+
+    def updates() -> Iterator[TrialUpdate]:
+        # In a generator, so that the exit with which `tune.report` stops a trial is not caught.
+        with as_multiswag_error(f"the trial of {spec.label}"):
+            device = claim_device(spec.plan.experiment.resources.cpus_per_member)
+            spec.plan.check_installed()
+            folder: Any = AttemptFolder(attempts, name)
+            if probe.address not in _storages:
+                storage: Storage = RelayedStorage(server, probe.address)
+                if server.passes(probe.run(), node_name()):
+                    storage = DirectStorage(probe.location)
+                _storages[probe.address] = storage
+            yield from Trial(spec, _held[data], folder, _storages[probe.address], device).run()
+
+    if data not in _held:
+        _held.clear()
+        _held[data] = ray.get(data)
+    try:
+        for update in updates():
+            tune.report(asdict(update))
+    except MultiswagError as error:
+        # If it were raised, Tune would retry this trial, and then run all the others.
+        failure = {"failure": str(error), "trace": traceback.format_exc()}
+        tune.report(asdict(TrialUpdate("failed", 1)) | failure)

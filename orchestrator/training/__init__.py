@@ -1,1 +1,0 @@
-"""Train members, and choose the weights that they start from."""

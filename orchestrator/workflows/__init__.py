@@ -1,1 +1,0 @@
-"""The sequence of steps behind each command."""
