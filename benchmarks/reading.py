@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.data import load_dataset
+from orchestrator.data.rules import USUAL_RULES
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.settings.sections import Data
 
@@ -50,7 +51,8 @@ def main() -> None:
             np.savetxt(path, values, spelling or "%.17g", ",", header=header, comments="")
             theirs = seconds(pd.read_csv, path)
             read = seconds(
-                lambda path: SourceTable("data.source", path, Data(source=path), []), path
+                lambda path: SourceTable("data.source", path, Data(source=path), USUAL_RULES, []),
+                path,
             )
             load = seconds(lambda path: load_dataset(Data(source=path), 0), path)
             ours = " | ".join(f"{time:.2f} | {time / theirs:.1f}" for time in (read, load))

@@ -14,6 +14,7 @@ from sklearn.metrics import log_loss
 
 from members.data.preprocessing.columns import Date, Numeric
 from members.data.preprocessing.dates import PARTS
+from orchestrator.data.rules import USUAL_RULES
 from orchestrator.data.tables.pools import choose_columns
 from orchestrator.data.tables.splitting import open_table, split_table
 
@@ -22,7 +23,9 @@ MOST_TREES, PATIENCE = 5000, 100
 
 def raw_splits(experiment, data):
     """Return each split's inputs and targets, with categories as text and dates in parts."""
-    table = open_table(paths := {"source": Path(experiment.data.source)}, experiment.data)
+    table = open_table(
+        paths := {"source": Path(experiment.data.source)}, experiment.data, USUAL_RULES
+    )
     target, names = choose_columns(table)
     parts = split_table(table, target, names, paths, experiment.seed, "test" in data.sizes).parts
     found = {}

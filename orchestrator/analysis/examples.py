@@ -1,39 +1,26 @@
 """The test rows that a method is most and least certain of, and a regression's bands."""
 
-import base64
-import io
 from typing import Any
 
 import numpy as np
-import torch
-from PIL import Image
 from torch import Tensor
 
 from members import Calibration, RegressionPrediction
-from members.data.preprocessing.columns import Numeric
 from members.likelihoods.averaging import Predictive
 from members.likelihoods.multilabel import OUTCOMES
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.analysis.redaction import shows_rows, without_rows
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
-from orchestrator.data.images.loading import ImageData
-from orchestrator.data.tables.dataset import RowData
-from orchestrator.data.tables.loading import TableData
-from orchestrator.data.tables.texts import TextData
 
-SHOWN, BAND_ROWS, THUMBNAIL, INPUTS_SHOWN, TEXT_SHOWN = 6, 300, 96, 8, 300
+SHOWN, BAND_ROWS = 6, 300
 # Bands are drawn for this many of several targets.
 BANDS = 4
 
 
 def place_of(data: Dataset, split: str, row: int) -> str:
     """Name a held-out row by its line or its file, or else by its position in the split."""
-    if isinstance(data, RowData):
-        return f"{data.places[split].name or 'index'} {data.places[split][row]}"
-    if isinstance(data, ImageData) and data.places[split]:
-        return data.places[split][row]
-    return f"position {row}"
+    return data.place(split, row)
 
 
 def examples(predictions: StoredPredictions, whole: Predictive, method: str) -> dict[str, Any]:
@@ -63,8 +50,8 @@ def _example(
         one, truth = likelihood.in_own_units(number, one, truth)
         classes, calibration = OUTCOMES, calibration.of_target(number)
         named = {"target": likelihood.target_names[number]}
-    named |= {"row": row, "place": place_of(data, "test", row)}
-    return named | _input(data, row) | next(one.examples(truth, classes, calibration))
+    named |= {"row": row, "place": data.place("test", row)}
+    return named | data.shown("test", row) | next(one.examples(truth, classes, calibration))
 
 
 def _bands(data: Dataset, part: Any, targets: Tensor, most: int) -> dict[str, Any]:
@@ -80,30 +67,10 @@ def _bands(data: Dataset, part: Any, targets: Tensor, most: int) -> dict[str, An
 
 def _band(data: Dataset | None, part: Any, targets: Tensor, most: int) -> dict[str, Any]:
     """Return intervals along the input, if a table has only one, or else along the prediction."""
-    along, name = part.mean, None
-    if isinstance(data, TableData) and data.preprocessing.width == 1:
-        (column,) = data.preprocessing.columns
-        if isinstance(column, Numeric):
-            along = torch.from_numpy(column.restored(data.splits["test"][0][:, 0]))
-            name = column.name
+    name, along = (data and data.only_input("test")) or (None, part.mean)
     spaced = np.unique(np.linspace(0, len(along) - 1, most).round().astype(int))
     rows = along.argsort(stable=True)[spaced]
     some = part[rows]
     lines = {"x": along[rows], "truth": targets[rows], "mean": some.mean}
     lines |= {"lower": some.lower, "upper": some.upper}
     return {"input": name} | {key: line.tolist() for key, line in lines.items()}
-
-
-def _input(data: Dataset, row: int) -> dict[str, Any]:
-    if isinstance(data, ImageData):
-        pixels = data.batches("test", 1).subset(torch.tensor([row])).pixels.to("cpu")[0]
-        image = Image.fromarray(pixels.squeeze(2).numpy())
-        image.thumbnail((THUMBNAIL, THUMBNAIL))
-        image.save(file := io.BytesIO(), "PNG")
-        return {"png": base64.b64encode(file.getvalue()).decode()}
-    if isinstance(data, TableData):
-        cells = data.preprocessing.decode(data.splits["test"][0][row])
-        return {"cells": list(cells.items())[:INPUTS_SHOWN]}
-    if isinstance(data, TextData):
-        return {"texts": [text[:TEXT_SHOWN] for text in data.splits["test"].strings[row]]}
-    return {}

@@ -4,9 +4,9 @@ import hashlib
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from members.data.batches import Batches
 from members.deploy.bundle import Preprocessing
 from members.errors import InputError
 from members.evaluation.calibration.targets import rows_by_number
-from members.likelihoods import Likelihood
+from members.likelihoods import GaussianMixture, Likelihood
 from members.likelihoods.scores import PLAIN, Sample
 from members.memory import total_memory
 from members.networks import Shape
@@ -25,8 +25,16 @@ from members.networks.huggingface.download import ModelFiles
 from members.nn.devices import has_room, is_gpu
 from members.usercode import Sources
 from orchestrator.data.items import BatchItems
+from orchestrator.data.rules import Rules
+from orchestrator.settings import Experiment
 
 Kind = Literal["images", "table", "text", "own"]
+NAMES: dict[Kind, str] = {
+    "images": "images",
+    "table": "a table",
+    "text": "a table of text for an hf: model",
+    "own": "your own datasets",
+}
 Device = torch.device | str
 
 
@@ -42,6 +50,10 @@ class Dataset(ABC):
     KIND: ClassVar[Kind]
     # The names of the corruptions that its batches have.
     SHIFTS: ClassVar[Collection[str]] = ()
+    # Whether the user's code makes the batches. Their targets may then depend on the batch size.
+    USER_DEFINED: ClassVar[bool] = False
+    # Whether its inputs are encoded columns, which the network `tabular` is the default for.
+    HAS_COLUMNS: ClassVar[bool] = False
     likelihood: Likelihood
     shape: Shape | None
     preprocessing: Preprocessing
@@ -55,6 +67,8 @@ class Dataset(ABC):
     drawn: tuple[str, ...] = field(default=(), kw_only=True)
     # The files of the Hugging Face model that the inputs were prepared for.
     model_files: ModelFiles | None = field(default=None, kw_only=True)
+    # Whether batches of images may keep their channels last in memory, which is faster.
+    channels_last: bool = field(default=True, kw_only=True)
     # Signs that held-out rows are not new to the network: a finding and a remedy by health check.
     leaks: Mapping[str, tuple[str, str]] = field(default_factory=dict, kw_only=True)
 
@@ -68,6 +82,45 @@ class Dataset(ABC):
     @abstractmethod
     def targets(self, split: str, batch_size: int) -> Tensor:
         """Return the targets, in the order of a prediction made in batches of that size."""
+
+    @abstractmethod
+    def load_extra(self, key: str, experiment: Experiment) -> Self:
+        """Return the data with the splits that `evaluate.second_test` or `evaluate.ood` gives."""
+
+    @property
+    @abstractmethod
+    def nbytes(self) -> int:
+        """About how much memory the loaded splits take."""
+
+    @property
+    def name(self) -> str:
+        """What a message calls this kind of data."""
+        return NAMES[self.KIND]
+
+    @property
+    def image_size(self) -> int | None:
+        """The side of the images, if `data.image_size` decides it."""
+        return self.chosen.get("image_size")
+
+    def defaults(self) -> dict[str, Any]:
+        """Return the defaults, by dotted key, that follow from the kind of data alone."""
+        return {"evaluate.shifts": [], "train.optimizer": "adamw", "train.clip_norm": 1.0}
+
+    def fitted(self, mixtures: list[GaussianMixture], rules: Rules) -> list[GaussianMixture]:
+        """Adapt each target's mixture to its training values, if those are at hand."""
+        return mixtures
+
+    def place(self, split: str, row: int) -> str:
+        """Name a held-out row by its line or its file, or else by its position in the split."""
+        return f"position {row}"
+
+    def shown(self, split: str, row: int) -> dict[str, Any]:
+        """Return a row's inputs as the report shows them."""
+        return {}
+
+    def only_input(self, split: str) -> tuple[str, Tensor] | None:
+        """Return the name and the values of the input, if it is a single number."""
+        return None
 
     def items(self, split: str) -> Any:
         """Return the split as a PyTorch `Dataset`, whose items `collate` joins into a batch."""
@@ -117,6 +170,11 @@ class Dataset(ABC):
         return False
 
     @property
+    def has_own_collate(self) -> bool:
+        """Whether the user's function joins items into batches, which then cannot be cut apart."""
+        return False
+
+    @property
     def exported_preprocessing(self) -> Preprocessing:
         """How a predictor reads its inputs."""
         return self.preprocessing
@@ -145,6 +203,10 @@ class Dataset(ABC):
         metadata = {"shape": shape, "rows": self.sizes, "digests": self.digests}
         metadata |= {"extras": self.extras} if self.extras else {}
         return {"kind": self.KIND} | self.likelihood.describe() | metadata
+
+    def _with_split(self, split: str, **entries: Any) -> Self:
+        """Return a copy in which each named dict has that entry for the split."""
+        return replace(self, **{k: getattr(self, k) | {split: one} for k, one in entries.items()})
 
     def _inputs_on(self, device: Device, split: str, inputs: NDArray[Any]) -> Tensor:
         """Return a split's inputs, which are uploaded to a GPU only once.

@@ -6,26 +6,20 @@ from pathlib import Path
 from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError, error_context
 from members.networks.huggingface.download import Tokenizer
-from members.redaction import redacted_settings
 from orchestrator.data.custom.loading import load_custom
-from orchestrator.data.dataset import Dataset, Kind
+from orchestrator.data.dataset import NAMES, Dataset, Kind
 from orchestrator.data.images import archives, folders, known
 from orchestrator.data.images.loading import load_images
 from orchestrator.data.images.source import Source
+from orchestrator.data.rules import USUAL_RULES, Rules
+from orchestrator.data.sources import local_path
 from orchestrator.data.tables.files import is_table
 from orchestrator.data.tables.loading import load_table
 from orchestrator.data.tables.texts import load_texts
-from orchestrator.locations import check_whole, download, file_name, is_uri, locate
-from orchestrator.settings.checking import offer
-from orchestrator.settings.experiment import DATA_SETS, OTHER_SOURCES, is_function
+from orchestrator.locations import check_whole
+from orchestrator.settings.experiment import DATA_SETS, is_function
 from orchestrator.settings.sections import Data
 
-NAMES: dict[Kind, str] = {
-    "images": "images",
-    "table": "a table",
-    "text": "a table of text for an hf: model",
-    "own": "your own datasets",
-}
 ONLY_FOR: dict[tuple[Kind, ...], tuple[str, ...]] = {
     ("images",): ("image_size", "augment", "mean", "std", "stream"),
     ("table", "text"): (
@@ -52,6 +46,7 @@ def load_dataset(
     test: bool = True,
     published: ImageFormat | None = None,
     tokenizer: Tokenizer | None = None,
+    rules: Rules = USUAL_RULES,
 ) -> Dataset:
     """Load the data. With `test=False`, the test split is skipped and the others are unchanged.
 
@@ -80,40 +75,20 @@ def load_dataset(
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if kind == "images":
-            return load_images(_images(settings, scratch), settings, seed, test, published)
+            return load_images(_images(settings, scratch, rules), settings, seed, test, published)
         keys = ("source", "test_source", "test_rows")
         given = {key: address for key in keys if (address := getattr(settings, key))}
         paths = {key: local_path(f"data.{key}", address, scratch) for key, address in given.items()}
         if tokenizer:
-            return load_texts(paths, settings, seed, test, tokenizer)
-        return load_table(paths, settings, seed, test)
+            return load_texts(paths, settings, seed, test, tokenizer, rules)
+        return load_table(paths, settings, seed, test, rules)
 
 
-def _images(settings: Data, scratch: Path) -> Source:
+def _images(settings: Data, scratch: Path, rules: Rules) -> Source:
     if settings.source in DATA_SETS:
         return known.source_of(settings.source, settings.root, scratch, "data")
     path = local_path("data.source", settings.source, scratch)
     with error_context("data.source"):
-        folder = archives.unpacked(path, scratch / "all", settings)
+        encoding = settings.encoding if rules.utf8_zip_names else "cp437"
+        folder = archives.unpacked(path, scratch / "all", encoding)
         return folders.image_folder(folder, persistent=not folder.is_relative_to(scratch))
-
-
-def local_path(key: str, address: str, scratch: Path) -> Path:
-    """Return the file or folder that the setting `key` names, downloaded if it is a URI."""
-    check_whole(key, address)
-    place = locate(address)
-    if not place.exists():
-        message = f"{key}: {address} does not exist"
-        if key in ("data.source", *OTHER_SOURCES) and not (is_uri(address) or is_table(address)):
-            others = "a table, or file.py:function" if key == "data.source" else "or a table"
-            message += f", and '{place.name}' is not a known data set{offer(place.name, DATA_SETS)}"
-            message += f", a folder of images by class, {others}"
-        elif redacted_settings(address) != address:
-            message += ", or its password or signature is wrong or has expired"
-        raise InputError(message)
-    if isinstance(place, Path):
-        return place
-    copy = scratch / key / (file_name(address) or "bucket")
-    copy.parent.mkdir()
-    download(place, copy)
-    return copy

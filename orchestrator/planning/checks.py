@@ -8,7 +8,7 @@ from members.training.trainer import Recipe
 from members.usercode import split_module
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import CustomData
-from orchestrator.data.loading import NAMES
+from orchestrator.data.dataset import NAMES
 from orchestrator.methods import (
     METHODS,
 )

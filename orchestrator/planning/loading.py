@@ -1,6 +1,6 @@
 """Load the data that an experiment's network needs, and describe that network."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from members.errors import InputError, error_context
@@ -10,22 +10,15 @@ from members.networks.huggingface.download import model_files
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.usercode import Code, is_user_defined
 from orchestrator.data import Dataset, load_dataset
-from orchestrator.data.images.loading import ImageData
 from orchestrator.data.loading import kind_of
-from orchestrator.data.tables.dataset import RowData
-from orchestrator.data.tables.target_scale import on_its_scale
+from orchestrator.data.rules import Rules
 from orchestrator.planning.defaults import pretrained
 from orchestrator.planning.table_defaults import is_tabular, tabular_network
 from orchestrator.settings import Experiment
-from orchestrator.settings.sections import Data
 from orchestrator.store.folder import Folder
 
 # The Gaussians in `tabular`'s likelihood.
 COMPONENTS = 5
-
-
-class _EarlierData(Data):
-    EARLIER = True
 
 
 def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = None) -> Dataset:
@@ -34,8 +27,7 @@ def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = N
     files = folder.model_files(experiment) if folder else None
     if folder and settings.keep_outliers is None and folder.experiment.data.keep_outliers:
         settings = settings.model_copy(update={"keep_outliers": True})
-    if folder and folder.has_earlier_encoding:
-        settings = _EarlierData.model_construct(**dict(settings))
+    rules = Rules(*(not (folder and folder.has_earlier_encoding) for _ in fields(Rules)))
     if is_hugging_face(name):
         kind = kind_of(experiment.data.source, tokenised=True)
         with error_context("model.name"):
@@ -52,24 +44,19 @@ def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = N
         if tabular and not settings.features:
             settings = settings.model_copy(update={"features": "full"})
     tokenizer = files.tokenizer if files else None
-    data = load_dataset(settings, experiment.seed, test, published, tokenizer)
+    data = load_dataset(settings, experiment.seed, test, published, tokenizer, rules)
     if experiment.model.components or (tabular and data.has_gaussian_loss):
-        data = _with_mixture(data, experiment.model.components or COMPONENTS, settings)
-    if isinstance(data, ImageData):
-        data = replace(data, channels_last=not (is_user_defined(name) or files))
-    return replace(data, model_files=files) if files else data
+        data = _with_mixture(data, experiment.model.components or COMPONENTS, rules)
+    return replace(data, model_files=files, channels_last=not (is_user_defined(name) or files))
 
 
-def _with_mixture(data: Dataset, components: int, settings: Data) -> Dataset:
+def _with_mixture(data: Dataset, components: int, rules: Rules) -> Dataset:
     if not data.has_gaussian_loss:
         raise InputError("model.components: goes with regression, and with no loss of your own")
     plain: Any = data.likelihood
     parts = plain.parts if plain.target_names else [plain]
     mixtures = [GaussianMixture(**vars(part), components=components) for part in parts]
-    if isinstance(data, RowData):  # The targets of a user's own would have to be read one by one.
-        for at, values in enumerate(data.values("train").view(-1, len(parts)).T.numpy()):
-            mixture = replace(mixtures[at], nonnegative=not (values < 0).any())
-            mixtures[at] = mixture if settings.EARLIER else on_its_scale(mixture, values)
+    mixtures = data.fitted(mixtures, rules)
     mixed = replace(plain, parts=mixtures) if plain.target_names else mixtures[0]
     return replace(data, likelihood=mixed)
 

@@ -39,12 +39,6 @@ class Section(BaseModel):
     # The stage of the section's settings, unless one is annotated with its own.
     STAGE: ClassVar[Stage]
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """Give the settings that an earlier version's pickle lacks their defaults."""
-        fields = type(self).model_fields.items()
-        defaults = {key: one.get_default(call_default_factory=True) for key, one in fields}
-        super().__setstate__(state | {"__dict__": defaults | state["__dict__"]})
-
     @field_validator("*", mode="before")
     @classmethod
     def _plain_field(cls, value: Any, info: ValidationInfo) -> Any:

@@ -3,7 +3,7 @@
 The upper limits of sizes and rates are in `limits.py`.
 """
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -14,7 +14,6 @@ from members.likelihoods import Task
 from members.networks import check_name
 from members.posteriors.moments import Centre
 from members.training.optimizers import OptimizerName
-from orchestrator.methods import METHODS
 from orchestrator.settings.checking import (
     Section,
     distinct,
@@ -24,6 +23,13 @@ from orchestrator.settings.checking import (
     storable,
 )
 from orchestrator.stages import Changes, Stage
+
+# The keys of `orchestrator.methods.METHODS`, which reads the settings and so cannot be imported.
+METHOD_NAMES = (
+    *("deep_ensemble", "multiswa", "multiswag", "multiswag_diag", "multiswa_cyclic", "fge"),
+    *("sgld", "sghmc", "csgld", "csghmc", "mc_dropout", "multiswa_dropout"),
+    *("deep_ensemble_temp", "multiswa_temp", "laplace", "multiswag_temp"),
+)
 
 Count = Annotated[int, Field(ge=1)]
 Rows = Annotated[int, Field(ge=2)]
@@ -42,7 +48,7 @@ Targets = Annotated[
 ]
 Shifts = Annotated[list[Annotated[str, one_of(SHIFTS)]], distinct, or_all(IMAGE_SHIFTS)]
 Methods = Annotated[
-    list[Annotated[str, one_of(METHODS)]], Field(min_length=1), distinct, or_all(METHODS)
+    list[Annotated[str, one_of(METHOD_NAMES)]], Field(min_length=1), distinct, or_all(METHOD_NAMES)
 ]
 TextColumns = Annotated[
     Names, Field(max_length=2), BeforeValidator(lambda v: v if isinstance(v, list) else [v])
@@ -54,8 +60,6 @@ Severities = Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length
 
 class Data(Section):
     STAGE = Stage.SPLITS
-    # True while a table is loaded for a folder of format 7 or older, which keeps its own encoding.
-    EARLIER: ClassVar[bool] = False
 
     source: Annotated[str, Field(min_length=1), Changes(Stage.INPUTS)] = "digits"
     """A table, a folder of images by class, file.py:function, or a known set such as cifar10."""

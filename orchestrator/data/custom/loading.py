@@ -1,12 +1,13 @@
 """Load the `Dataset`s that a user's function returns. Each worker calls the function itself."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from members.usercode import Code, Sources, one_line, seeded
 from orchestrator.data.custom import labels, leaks
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
 from orchestrator.data.splits import Rows, choose_rows, drawn_splits
+from orchestrator.settings import Experiment
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
 
@@ -74,7 +76,7 @@ class CustomData(Dataset):
     `digest` hashes the first training batch, so that a worker can check that it has the same data.
     """
 
-    KIND = "own"
+    KIND, USER_DEFINED = "own", True
     maker: DatasetFactory
     picked: dict[str, tuple[str, Rows]]
     digest: str
@@ -101,6 +103,18 @@ class CustomData(Dataset):
     @property
     def uneven_batches(self) -> bool:
         return self.collates
+
+    @property
+    def has_own_collate(self) -> bool:
+        return self.collates
+
+    @property
+    def nbytes(self) -> int:
+        """What the user's datasets hold is not known, so take each input for dense floats."""
+        return 4 * sum(self.sizes.values()) * math.prod(self.shape or ())
+
+    def load_extra(self, key: str, experiment: Experiment) -> Self:
+        raise InputError(f"evaluate.{key}: goes with images or a table, not your own datasets")
 
     @property
     def training_targets(self) -> int:

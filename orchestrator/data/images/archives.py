@@ -11,7 +11,6 @@ from zipfile import BadZipFile, ZipFile
 
 from members.errors import InputError
 from orchestrator.data.images.listing import is_image, listing, subfolders
-from orchestrator.settings.sections import Data
 
 MOST_FILES = 5_000_000
 # An archive may unpack to this many times its size, and to this many bytes however small it is.
@@ -23,14 +22,17 @@ _NOT_UNPACKED = (
 )
 
 
-def unpacked(archive: Path, scratch: Path, settings: Data) -> Path:
-    """Unpack an archive and return its folder of splits or classes. Return a folder as it is."""
+def unpacked(archive: Path, scratch: Path, encoding: str | None) -> Path:
+    """Unpack an archive and return its folder of splits or classes. Return a folder as it is.
+
+    `encoding` is for the names that a zip does not mark as UTF-8.
+    """
     if archive.is_dir():
         return archive
     scratch.mkdir(exist_ok=True)
     try:
         if archive.suffix.lower() == ".zip":
-            _unzip(archive, scratch, "cp437" if settings.EARLIER else settings.encoding or "UTF-8")
+            _unzip(archive, scratch, encoding or "UTF-8")
         else:
             _untar(archive, scratch)
     except InputError:
@@ -49,7 +51,6 @@ def unpacked(archive: Path, scratch: Path, settings: Data) -> Path:
 
 
 def _unzip(archive: Path, scratch: Path, encoding: str) -> None:
-    """`encoding` is for the names that the archive does not mark as UTF-8."""
     try:
         packed = ZipFile(archive, metadata_encoding=encoding)
     except (UnicodeError, LookupError) as error:

@@ -54,7 +54,28 @@ def image_folder(root: Path, persistent: bool) -> Source:
     return Source(classes, 3, None, "crop_flip", train, test, validation, notes, persistent)
 
 
-def scored_folder(root: Path, labelled: bool) -> Path:
+def scored_pool(
+    whole: Path, key: str, labelled: bool, unpacked: Path, notes: list[str]
+) -> tuple[Pool, list[str]]:
+    """Return the images that `evaluate.KEY` gives, and their classes.
+
+    `unpacked` is the folder that an archive would have been unpacked into.
+    """
+    if (root := _scored_folder(whole, labelled)) != whole:
+        notes.append(f"Of evaluate.{key}, only the split '{root.name}' is scored")
+    if not labelled:
+        files = {"": [*images_under(root)]}
+    elif files := files_by_class(root):
+        notes += loose_images(root)
+    elif root.parent == unpacked:  # The archive's one folder is a class.
+        files = files_by_class(unpacked)
+    if not any(files.values()):
+        raise InputError(f"{root} has no {'subfolders of images' if labelled else 'images'}")
+    notes += left_out(root)
+    return pool_of(files, list(files), root), list(files)
+
+
+def _scored_folder(root: Path, labelled: bool) -> Path:
     """Choose what to evaluate on: the test split, else the validation split, else everything."""
     splits, found = named_splits(root), listing(root)
     alone = len(splits) == len(found.folders) and not found.images

@@ -1,15 +1,19 @@
 """Split an experiment's images, and decode them into memory or prepare to stream them."""
 
+import base64
 import hashlib
+import io
 import os
+import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import PurePath
-from typing import Any, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 from members.data.images import Images
@@ -18,15 +22,26 @@ from members.data.preprocessing.names import escaped
 from members.data.shifts import IMAGE_SHIFTS
 from members.errors import InputError, error_context
 from members.likelihoods import Categorical
-from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, memory_limit
-from orchestrator.data.images import overlaps
+from orchestrator.data.dataset import (
+    Dataset,
+    Device,
+    as_tensor,
+    check_fits,
+    digest_of,
+    memory_limit,
+)
+from orchestrator.data.extras import SECOND, extra_source, match_classes, split_rows
+from orchestrator.data.images import archives, folders, known, overlaps
 from orchestrator.data.images.source import Pool, Source
 from orchestrator.data.splits import Rows, choose_rows, drawn_splits
+from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
 
 LARGEST_DEFAULT_SIZE = 64
 LARGEST_SIZE = 8192
 DECODED_AT_ONCE_BYTES = 2**22
+# The longest side of an image in the report.
+THUMBNAIL = 96
 
 
 class Labelled(NamedTuple):
@@ -41,7 +56,6 @@ class ImageData(Dataset):
     KIND, SHIFTS = "images", IMAGE_SHIFTS
     preprocessing: ImageFormat
     splits: dict[str, Labelled]
-    channels_last: bool = True
     # For the held-out splits, each image's file name. The known sets have none.
     places: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
 
@@ -61,6 +75,58 @@ class ImageData(Dataset):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | asdict(self.preprocessing)
+
+    @property
+    def nbytes(self) -> int:
+        stored = (pixels for pixels, _ in self.splits.values())
+        return sum((one.paths if isinstance(one, ImageFiles) else one).nbytes for one in stored)
+
+    def defaults(self) -> dict[str, Any]:
+        """The settings' own defaults are those for images."""
+        return {}
+
+    def place(self, split: str, row: int) -> str:
+        return self.places[split][row] if self.places[split] else super().place(split, row)
+
+    def shown(self, split: str, row: int) -> dict[str, Any]:
+        pixels = self.batches(split, 1).pixels[row : row + 1].to("cpu")[0]
+        image = Image.fromarray(pixels.squeeze(2).numpy())
+        image.thumbnail((THUMBNAIL, THUMBNAIL))
+        image.save(file := io.BytesIO(), "PNG")
+        return {"png": base64.b64encode(file.getvalue()).decode()}
+
+    def load_extra(self, key: str, experiment: Experiment) -> Self:
+        data, form = replace(self, notes=list(self.notes)), self.preprocessing
+        with tempfile.TemporaryDirectory() as scratch:
+            source = extra_source(key, experiment, Path(scratch), table=False)
+            with error_context(f"evaluate.{key}"):
+                pool, names = _extra_pool(source, key, experiment, Path(scratch), data.notes)
+                labels = np.full(len(pool.labels), -1)
+                if key == SECOND:
+                    classes = list(self.likelihood.classes)
+                    labels = match_classes(names, classes, data.notes)[pool.labels]
+                for split, rows in split_rows(labels, pool.labels, experiment, key).items():
+                    check_fits(len(rows) * form.image_bytes, f"{len(rows):,} images", "give fewer")
+                    pixels = form.pixels([pool.image(row) for row in rows])
+                    data.notes.extend(self._copies_note(pixels, key) if pool.paths else ())
+                    found = Labelled(pixels, labels[rows].clip(0))
+                    data = data._with_split(
+                        split,
+                        splits=found,
+                        sizes=len(rows),
+                        extras=digest_of(pixels, found.labels),
+                        places=file_names(pool, rows),
+                    )
+        return data
+
+    def _copies_note(self, pixels: NDArray[np.uint8], key: str) -> Iterator[str]:
+        if isinstance(trained := self.splits["train"].pixels, np.ndarray):
+            seen = np.isin(overlaps.fingerprints(pixels), overlaps.fingerprints(trained))
+            if seen.any():
+                yield (
+                    f"{seen.sum():,} image(s) of evaluate.{key} are identical copies of training "
+                    "images"
+                )
 
 
 def load_images(
@@ -129,6 +195,17 @@ def load_images(
         drawn=drawn_splits(picked),
         places={split: file_names(*chosen[split]) for split in chosen if split != "train"},
     )
+
+
+def _extra_pool(
+    source: Path | str, key: str, experiment: Experiment, scratch: Path, notes: list[str]
+) -> tuple[Pool, list[str]]:
+    """Return the images to score in a folder, an archive or a known set, and their classes."""
+    if isinstance(source, Path):
+        root = archives.unpacked(source, scratch / "all", experiment.data.encoding)
+        return folders.scored_pool(root, key, key == SECOND, scratch / "all", notes)
+    whole = known.source_of(source, experiment.evaluate.root, scratch, "evaluate")
+    return whole.test() if whole.test else whole.train, whole.classes
 
 
 def file_names(pool: Pool, rows: Rows) -> list[str]:

@@ -14,6 +14,7 @@ from members.data.preprocessing.columns import Column, Date, Numeric, Text
 from members.data.preprocessing.numbers import UNKNOWN
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
+from orchestrator.data.rules import Rules
 from orchestrator.data.tables.constants import constant_of
 from orchestrator.data.tables.dates import DateHints, date_note, fit_date
 from orchestrator.data.tables.headers import UNNAMED
@@ -52,7 +53,7 @@ class Encoding(NamedTuple):
 
 
 def fit_columns(
-    train: pd.DataFrame, encoding: Encoding, settings: Data, notes: list[str]
+    train: pd.DataFrame, encoding: Encoding, settings: Data, rules: Rules, notes: list[str]
 ) -> tuple[TableFormat, dict[str, NDArray[np.float64]]]:
     """Fit a format. Also return the training rows' out-of-fold target encodings, by column."""
     columns: list[Column] = []
@@ -65,20 +66,24 @@ def fit_columns(
             if date is None or date.low == date.high:
                 constant.append(name)
                 alike.append((train[name], date))
-            elif not settings.EARLIER and is_sparse(pd.Series(date.moments(train[name]))):
+            elif rules.drop_rare_values and is_sparse(pd.Series(date.moments(train[name]))):
                 personal.append(name)
                 alike.append((train[name], date))
             else:
-                columns.append(replace(date, clamped=not settings.EARLIER))
+                columns.append(replace(date, clamped=rules.interpret_dates))
                 notes.append(date_note(train[name], date))
             continue
         is_numeric, is_listed = name in encoding.numeric, name in encoding.categorical
         values = train[name] if is_numeric else texts(train[name]).rename(name)
         if not is_numeric and not is_listed:
             _check_units(values, notes)
-        rare = set() if is_numeric or settings.EARLIER else rare_values(values, encoding.groups)
+        rare = (
+            rare_values(values, encoding.groups)
+            if rules.drop_rare_values and not is_numeric
+            else set()
+        )
         is_personal = bool(rare) and len(rare) == values.nunique()
-        is_personal |= is_numeric and not settings.EARLIER and is_sparse(values)
+        is_personal |= is_numeric and rules.drop_rare_values and is_sparse(values)
         if not is_listed and _is_identifier(values, is_numeric):
             identifiers.append(name)
         elif _is_constant(values):
@@ -89,7 +94,7 @@ def fit_columns(
             personal.append(name)
             alike += [(values, None)] if is_numeric else []
         elif is_numeric:
-            columns.append(_numeric(values, settings))
+            columns.append(_numeric(values, settings, rules))
         elif encoding.signals is not None and values.nunique() > MOST_ONE_HOT:
             column, cross_fitted[name] = fit_target_encoding(
                 values, encoding.signals, encoding.groups, rare
@@ -176,11 +181,11 @@ def _is_identifier(values: pd.Series, is_numeric: bool) -> bool:
     return is_whole and bool(values.nunique() > 0.9 * len(values) or values.median() > _EXACT)
 
 
-def _numeric(values: pd.Series, settings: Data) -> Numeric:
+def _numeric(values: pd.Series, settings: Data, rules: Rules) -> Numeric:
     array = values.to_numpy()
     column = Numeric(str(values.name), *_moments(array), flagged=bool(np.isnan(array).any()))
     column = scaled(column, array, keep_linear=bool(settings.keep_outliers))
-    if column.scale and not settings.EARLIER:
+    if column.scale and rules.drop_rare_values:
         column = replace(column, median=coarse(column.median or 0, column.scale))
     mean, std = _moments(column.compressed(array)) if column.scale else (column.mean, column.std)
     if not np.isfinite(std):

@@ -1,22 +1,39 @@
 """What tables of numbers and tables of text share: their targets, weights and groups."""
 
+import tempfile
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from members.data.preprocessing.cells import column_name, texts
+from members.data.preprocessing.columns import Text
+from members.data.preprocessing.tables import TableFormat
+from members.likelihoods import GaussianMixture
 from members.likelihoods.scores import Sample
 from orchestrator.data.dataset import Dataset, as_tensor
-from orchestrator.data.tables.roles import RowSample
+from orchestrator.data.extras import SECOND, UNKNOWN, extra_source, match_classes, split_rows
+from orchestrator.data.rules import USUAL_RULES, Rules
+from orchestrator.data.splits import Rows
+from orchestrator.data.tables.pools import TableRows
+from orchestrator.data.tables.roles import RowSample, without_weightless
+from orchestrator.data.tables.source import SourceTable
+from orchestrator.data.tables.target_scale import on_its_scale
+from orchestrator.settings import Experiment
 
 
 @dataclass(frozen=True)
 class RowData(Dataset):
     """Each of `splits` has its inputs first, and then its labels or unscaled float64 targets."""
 
+    preprocessing: TableFormat
     splits: dict[str, Any]
     samples: dict[str, RowSample] = field(default_factory=dict, kw_only=True)
     # Each row's line in its file. A table of texts has none for its training rows.
@@ -49,6 +66,80 @@ class RowData(Dataset):
         if (groups := self.sample(split).groups) is None:
             return super().item_sizes(split, batch_size)
         return torch.unique_consecutive(groups, return_counts=True)[1]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for split in self.splits.values() for array in split)
+
+    def place(self, split: str, row: int) -> str:
+        return f"{self.places[split].name or 'index'} {self.places[split][row]}"
+
+    def fitted(self, mixtures: list[GaussianMixture], rules: Rules) -> list[GaussianMixture]:
+        found, columns = [], self.values("train").view(-1, len(mixtures)).T.numpy()
+        for mixture, values in zip(mixtures, columns, strict=True):
+            linear = replace(mixture, nonnegative=not (values < 0).any())
+            found.append(on_its_scale(linear, values) if rules.robust_targets else linear)
+        return found
+
+    def load_extra(self, key: str, experiment: Experiment) -> Self:
+        data = replace(self, notes=list(self.notes))
+        whole = data._read_extra(key, experiment)
+        labels = data._extra_labels(whole, key)
+        for split, rows in split_rows(labels, labels, experiment, key).items():
+            if (groups := whole.subset(rows).sample().groups) is not None:
+                rows = rows[groups.argsort(kind="stable")]
+            part = whole.subset(rows)
+            inputs = part.inputs(self.preprocessing)
+            targets = self._extra_targets(part, labels[rows], split)
+            data = data._with_rows(split, inputs, targets, part.sample(), f"evaluate.{key}")
+        return data
+
+    @abstractmethod
+    def _with_rows(
+        self, split: str, inputs: pd.DataFrame, targets: NDArray[Any], sample: RowSample, where: str
+    ) -> Self:
+        """Encode an extra split, and return the data with it. Notes name it as `where`."""
+
+    def _read_extra(self, key: str, experiment: Experiment) -> TableRows:
+        """Read the table that `evaluate.KEY` names, as the training table was read."""
+        form, target, setting = self.preprocessing, self.chosen["target"], f"evaluate.{key}"
+        changed = (
+            {"target": target} if key == SECOND else dict.fromkeys(("target", "group", "weight"))
+        )
+        settings = experiment.data.model_copy(update=changed)
+        trained = form.names, form.names_of(Text), form.decimal_commas, form.decimal
+        with tempfile.TemporaryDirectory() as scratch:
+            path = Path(extra_source(key, experiment, Path(scratch), table=True))
+            table = SourceTable(setting, path, settings, USUAL_RULES, self.notes, *trained)
+        rows = table.frame
+        if key == SECOND:
+            with table.error_context():
+                rows = table.labelled(target, form.names, not self.likelihood.classes)
+        rows = without_weightless(table, rows)
+        if settings.weight and column_name(settings.weight) not in rows:
+            self.notes.append(
+                f"{setting} lacks the weight '{settings.weight}', so its rows count alike"
+            )
+        return TableRows(table, rows)
+
+    def _extra_labels(self, part: TableRows, key: str) -> Rows:
+        """Return each row's class: −1 if it is unknown, and 0 if the target is not one class."""
+        classes = list(self.likelihood.classes)
+        if key == UNKNOWN or not classes or self.likelihood.target_names:
+            return np.full(len(part.rows), -1 if key == UNKNOWN else 0)
+        with part.table.error_context():
+            spelt = texts(part.rows[self.chosen["target"]], literal=True).to_numpy(str)
+            names, codes = np.unique(spelt, return_inverse=True)
+            return match_classes(names.tolist(), classes, self.notes)[codes]
+
+    def _extra_targets(self, part: TableRows, labels: Rows, split: str) -> NDArray[Any]:
+        """Return the targets of an extra split. Those of OOD rows are zeros."""
+        classes, trained = list(self.likelihood.classes), self.splits["train"][1]
+        if split == UNKNOWN:
+            return np.zeros((len(labels), *trained.shape[1:]), trained.dtype)
+        if classes and not self.likelihood.target_names:
+            return labels
+        return part.targets(self.chosen["target"], classes)
 
     def _of_rows(self, split: str) -> Sequence[Tensor | None]:
         sample = self.samples.get(split, RowSample())

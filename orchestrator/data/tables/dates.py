@@ -41,12 +41,12 @@ _ORDERS = {"dmy": "day, month, year", "mdy": "month, day, year", "ymd": "year, m
 class DateHints(NamedTuple):
     """What a table says about a column of dates. `zone` is that of a typed column.
 
-    An `earlier` run ignores zones, and takes two digits for a year from 1969 to 2068.
+    `interpret` is `Rules.interpret_dates`.
     """
 
     order: DateOrder | None
     zone: str | None = None
-    earlier: bool = False
+    interpret: bool = True
 
 
 def holds_dates(cells: pd.Series) -> bool:
@@ -113,9 +113,9 @@ def _last_year_around(years: NDArray[np.integer]) -> int:
 def fit_date(cells: pd.Series, hints: DateHints, forecasts: bool = False) -> Date | None:
     """Return None if all cells are empty. `forecasts`: later rows are to be predicted."""
     order, zone = hints.order, None
-    last_year = None if hints.earlier else last_year_of(cells, order)
+    last_year = last_year_of(cells, order) if hints.interpret else None
     clocks, zones = clocks_of(cells, order, ADVICE, last_year)
-    if not hints.earlier:
+    if hints.interpret:
         zone = hints.zone or zone_of(clocks, offsets_of(zones))
     moments = (
         moments_of(cells, order, ADVICE, zone, last_year) if zone else pd.DatetimeIndex(clocks)
@@ -129,7 +129,7 @@ def fit_date(cells: pd.Series, hints: DateHints, forecasts: bool = False) -> Dat
     if forecasts and "year_sine" in parts and np.ptp(days) < TWO_YEARS:
         # One year cannot tell the season from a trend, and only the season can be carried forward.
         parts["time"][1] *= MUTED
-    if not hints.earlier:
+    if hints.interpret:
         last_year = last_year or _last_year_around(known.year.to_numpy())
         # If the time of day counts and its zone is not known, another zone cannot be converted.
         zone = zone or ("" if "day_sine" in parts else None)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from torch import Tensor
 
 from members.data.batches import Vectors
 from members.data.preprocessing.cells import column_name, float_columns, parsed
@@ -18,6 +19,7 @@ from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.training_range import TrainingRange
 from members.likelihoods import Likelihood
 from orchestrator.data.dataset import Device, as_tensor, check_fits, digest_of
+from orchestrator.data.rules import Rules
 from orchestrator.data.splits import Rows
 from orchestrator.data.tables import columns, targets
 from orchestrator.data.tables import dates as dated
@@ -39,18 +41,19 @@ from orchestrator.settings.sections import Data
 
 # Warn if at least this share of the test rows duplicate a training row.
 MANY_DUPLICATES = 0.01
+# The report shows this many of a row's inputs.
+INPUTS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class TableData(RowData):
     """An encoded table. Each split is its features, and its labels or unscaled float64 targets.
 
-    `hides_categories` is true if an earlier run's format had rare categories, which held-out rows
-    now get as unknown ones. `with_constants` is `preprocessing` and the constant columns.
+    `hides_categories` says that rare categories have features, which only training rows get: see
+    `Rules.drop_rare_values`. `with_constants` is `preprocessing` and the constant columns.
     """
 
-    KIND = "table"
-    preprocessing: TableFormat
+    KIND, HAS_COLUMNS = "table", True
     splits: dict[str, tuple[NDArray[np.float32], NDArray[Any]]]
     extremes: list[Caution]
     hides_categories: bool
@@ -68,6 +71,31 @@ class TableData(RowData):
         features, values = self.splits[split]
         inputs = self._inputs_on(device, split, features)
         return Vectors(inputs, as_tensor(values, device), batch_size, *self._of_rows(split))
+
+    def shown(self, split: str, row: int) -> dict[str, Any]:
+        cells = self.preprocessing.decode(self.splits[split][0][row])
+        return {"cells": list(cells.items())[:INPUTS_SHOWN]}
+
+    def only_input(self, split: str) -> tuple[str, Tensor] | None:
+        column = self.preprocessing.columns[0]
+        if self.preprocessing.width > 1 or not isinstance(column, Numeric):
+            return None
+        return column.name, as_tensor(column.restored(self.splits[split][0][:, 0]))
+
+    def _with_rows(
+        self, split: str, inputs: pd.DataFrame, targets: NDArray[Any], sample: RowSample, where: str
+    ) -> Self:
+        rows = encoded(self.preprocessing, inputs), targets
+        self.notes.extend(f"In {where}, {one.note}" for one in self.preprocessing.unseen(inputs))
+        digest = digest_of(*rows, *sample.arrays)
+        return self._with_split(
+            split,
+            splits=rows,
+            sizes=len(targets),
+            extras=digest,
+            samples=sample,
+            places=inputs.index,
+        )
 
     def resplit(self, **parts: Mapping[str, Rows]) -> Self:
         """Return data with other splits. Each is made of some rows of today's, by their split."""
@@ -101,27 +129,29 @@ def encoded(form: TableFormat, inputs: pd.DataFrame) -> NDArray[np.float32]:
     return TrainingRange(form).filled(as_tensor(form.encode(inputs))).numpy()
 
 
-def load_table(paths: dict[str, Path], settings: Data, seed: int, test: bool) -> TableData:
+def load_table(
+    paths: dict[str, Path], settings: Data, seed: int, test: bool, rules: Rules
+) -> TableData:
     """Load a table. `paths` maps each `[data]` setting that names a file to its local path."""
-    table = open_table(paths, settings)
+    table = open_table(paths, settings, rules)
     (target, names), notes = choose_columns(table), table.notes
     categorical = [table.column("categorical", name) for name in settings.categorical]
     task, classes, parts, drawn = split_table(table, target, names, paths, seed, test)
     leaks = leaks_of(parts, targets.names_of(target))
 
-    if settings.missing is None and not settings.EARLIER and target not in categorical:
+    if settings.missing is None and rules.examine_targets and target not in categorical:
         with table.error_context():
             for values in _numbers_in(list(parts.values()), target, classes):
                 refuse_codes(values, bool(classes))
     train = parts.pop("train")
-    if not classes and settings.EARLIER and not settings.keep_outliers:
-        train = as_trained_earlier(train, _by_target([train], target))
+    if not classes and not rules.robust_targets and not settings.keep_outliers:
+        train = _without_extremes(train, _by_target([train], target))
     truth, samples = train.targets(target, classes), {"train": train.sample()}
     whole, fitted, cross_fitted = _fit_format(train, truth, names, categorical)
     exact = whole.required
     form = anonymous(exact, fitted, samples["train"].groups)
     with table.error_context():
-        likelihood = targets.likelihood_for(target, classes, truth, robust=not settings.EARLIER)
+        likelihood = targets.likelihood_for(target, classes, truth, rules.robust_targets)
     _check_size(form, likelihood, len(truth), sum(len(part.rows) for part in parts.values()))
     numeric = [fitted[name] for name in form.names_of(Numeric)]
     numeric += [] if classes else _by_target([train], target)
@@ -185,8 +215,8 @@ def _numbers_in(
     return [pd.Series(numbers[labels], name=target)]
 
 
-def as_trained_earlier(train: TableRows, by_target: list[pd.Series]) -> TableRows:
-    """Return the rows that a run of format 6 or 7 trains on: all but a few extreme targets."""
+def _without_extremes(train: TableRows, by_target: list[pd.Series]) -> TableRows:
+    """Leave out the rows whose target is extreme, if they are few."""
     each = (are_outliers(values.to_numpy()) for values in by_target)
     return train.subset(np.all([~extreme | (not are_few(extreme)) for extreme in each], axis=0))
 
@@ -217,7 +247,9 @@ def _fit_format(
         encoding = columns.Encoding(
             set(numeric), categorical, orders, signals, train.sample().groups, time
         )
-        form, cross_fitted = columns.fit_columns(rows, encoding, table.settings, table.notes)
+        form, cross_fitted = columns.fit_columns(
+            rows, encoding, table.settings, table.rules, table.notes
+        )
     floats = float_columns(table.frame)
     table.notes += [
         f"'{name}' counts the rows; if it is no real input, list it in data.ignore"

@@ -118,7 +118,9 @@ def read_test_pool(
     settings = source.settings.model_copy(update={"target": target})
     codes = [name for name in inputs if not is_numeric_dtype(source.frame[name])]
     mark = source.numbers.mark
-    table = SourceTable("data.test_source", path, settings, source.notes, codes=codes, mark=mark)
+    table = SourceTable(
+        "data.test_source", path, settings, source.rules, source.notes, codes=codes, mark=mark
+    )
     with table.error_context():
         is_class = task == "classification"
         if is_class and isinstance(target, str) and is_mostly_numbers(table.frame[target]):

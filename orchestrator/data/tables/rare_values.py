@@ -59,8 +59,8 @@ def anonymous(
 ) -> TableFormat:
     """Return the format with ranges that end at no row's value, and without rare categories.
 
-    Only an earlier run's format has such categories. They get names that match no cell, so that
-    the other features keep their places.
+    A format has such categories only without `Rules.drop_rare_values`. They get names that match
+    no cell, so that the other features keep their places.
     """
 
     def hidden(column: Column) -> Column:

@@ -79,11 +79,11 @@ def times_of(table: SourceTable, rows: pd.DataFrame) -> Floats | None:
             if not (order := table.settings.date_order or order_of(frame[name])):
                 dates = [one for one in map(str, frame) if holds_dates(frame[one])]
                 order = date_orders(frame, dates, None)[name]
-            earlier = table.settings.EARLIER
-            last_year = None if earlier else last_year_of(frame[name], order)
+            interpret = table.rules.interpret_dates
+            last_year = last_year_of(frame[name], order) if interpret else None
             advice = 'set data.date_order to "dmy", "mdy" or "ymd"'
             clocks, zones = clocks_of(cells, order, advice, last_year)
-            if earlier:  # Names such as EST were ignored.
+            if not interpret:  # Ignore names such as EST.
                 zones[[str(zone).isalpha() for zone in zones]] = ""
             ahead = np.nan_to_num(offsets_of(zones) / np.timedelta64(1, "s"))
             times = np.where(np.isnat(clocks), np.nan, clocks.astype(float) - ahead)

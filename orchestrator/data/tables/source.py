@@ -36,6 +36,7 @@ from members.data.preprocessing.numbers import (
 )
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError, error_context
+from orchestrator.data.rules import Rules
 from orchestrator.data.splits import SPLIT_NAMES, SPLIT_OF_WORD, fold_of
 from orchestrator.data.tables.columns import ADVICE, IDENTIFYING
 from orchestrator.data.tables.dates import DateHints, date_orders
@@ -64,6 +65,7 @@ class SourceTable:
         key: str,
         path: Path,
         settings: Data,
+        rules: Rules,
         notes: list[str],
         inputs: Collection[str] = (),
         codes: Collection[str] = (),
@@ -71,6 +73,7 @@ class SourceTable:
         mark: str | None = None,
     ) -> None:
         self._where, self.settings, self.notes = f"{key}: {path}", settings, notes
+        self.rules = rules
         expected = list(map(column_name, settings.targets))
         options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
         inputs = [*inputs, *map(column_name, settings.text)]
@@ -83,7 +86,7 @@ class SourceTable:
         with self.error_context():
             self._cells = _renamed(file.whole(), {*expected, *inputs, *codes, *roles.values()})
             commas = commas or file.commas_likely
-            mark = None if settings.EARLIER else mark
+            mark = mark if rules.remember_spellings else None
             self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes, mark)
             names = list(map(str, self._cells))
             # Classes keep their spelling, so the target stays text.
@@ -153,8 +156,8 @@ class SourceTable:
 
     def date_hints(self, names: list[str]) -> dict[str, DateHints]:
         orders = date_orders(self.frame, names, self.settings.date_order)
-        earlier = self.settings.EARLIER
-        return {n: DateHints(orders[n], self._zones.get(n.casefold()), earlier) for n in names}
+        interpret = self.rules.interpret_dates
+        return {n: DateHints(orders[n], self._zones.get(n.casefold()), interpret) for n in names}
 
     def with_spellings(self, form: TableFormat) -> TableFormat:
         """Add what a fitted format needs to read other rows as this table's were read."""
@@ -164,7 +167,7 @@ class SourceTable:
                 return replace(column, sign=next(iter(signs_of(self.frame[column.name])), ""))
             return replace(column, lenient=True) if isinstance(column, Text) else column
 
-        columns = form.columns if self.settings.EARLIER else list(map(spelt, form.columns))
+        columns = list(map(spelt, form.columns)) if self.rules.remember_spellings else form.columns
         missing = self.settings.missing or ()
         return replace(form, columns=columns, decimal=self.numbers.mark, missing=missing)
 
@@ -173,7 +176,7 @@ class SourceTable:
         if target in self._categorical:
             return
         cells = self.frame[target]
-        empty = UNKNOWN if self.settings.EARLIER else (*UNKNOWN, *FORMULA_ERRORS)
+        empty = (*UNKNOWN, *FORMULA_ERRORS) if self.rules.examine_targets else UNKNOWN
         unified = numbered_classes(cells, parsed(self.values(self.frame, target))[0], empty)
         changed = ((unified != texts(cells)) & (unified != "")).to_numpy(bool)
         if changed.any():
@@ -206,7 +209,7 @@ class SourceTable:
             if not bare.any():
                 break
             bare[bare] = is_empty(frame[name][bare])
-        for name in names_of(target) if bare.any() and not self.settings.EARLIER else ():
+        for name in names_of(target) if bare.any() and self.rules.examine_targets else ():
             names = texts(frame[name], literal=True)
             is_known = names[bare].isin(names[~bare]) | names[bare].map(looks_like_number).eq(True)
             bare[bare] = ~(is_known & (names[bare] != "")).to_numpy(bool)
@@ -222,7 +225,7 @@ class SourceTable:
 
     def _named_like_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
         """Mask the cells of a target whose class is a word such as NA. Ask unless it is settled."""
-        if self.settings.EARLIER or is_mostly_numbers(cells):
+        if not self.rules.examine_targets or is_mostly_numbers(cells):
             return np.zeros(len(cells), bool)
         named = cells.str.strip().isin(POSSIBLE_CLASSES).to_numpy(bool)
         if named.any() and self.settings.missing is None:

@@ -9,6 +9,7 @@ import pandas as pd
 from members.errors import InputError
 from members.likelihoods import Task
 from orchestrator.data.blocked_splits import Keys, choose_blocks
+from orchestrator.data.rules import Rules
 from orchestrator.data.splits import Rows, choose_rows, drawn_splits
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.leaks import check_groups_apart, split_notes
@@ -29,9 +30,9 @@ class TableSplits(NamedTuple):
     drawn: tuple[str, ...]
 
 
-def open_table(paths: dict[str, Path], settings: Data) -> SourceTable:
+def open_table(paths: dict[str, Path], settings: Data, rules: Rules) -> SourceTable:
     _check_sources(paths, settings)
-    return SourceTable("data.source", paths["source"], settings, [])
+    return SourceTable("data.source", paths["source"], settings, rules, [])
 
 
 def split_table(

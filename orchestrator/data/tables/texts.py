@@ -1,11 +1,12 @@
 """Load a table whose input is a column of text, or two, for a Hugging Face model."""
 
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -21,6 +22,7 @@ from members.errors import InputError
 from members.networks.huggingface.download import USUAL_MAX_TOKENS, Tokenizer
 from members.nn.models import Batch
 from orchestrator.data.dataset import Device, as_tensor, digest_of
+from orchestrator.data.rules import Rules
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.leaks import leaks_of
@@ -33,6 +35,9 @@ from orchestrator.data.tables.roles import RowSample
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.splitting import open_table, split_table
 from orchestrator.settings.sections import Data
+
+# The report shows this many characters of a text.
+TEXT_SHOWN = 300
 
 
 class TextSplit(NamedTuple):
@@ -74,12 +79,36 @@ class TextData(RowData):
     def describe(self) -> dict[str, Any]:
         return super().describe() | self.preprocessing.describe()
 
+    @property
+    def nbytes(self) -> int:
+        texts = (text for split in self.splits.values() for text in split.strings.flat)
+        return super().nbytes + sum(map(sys.getsizeof, texts))
+
+    def shown(self, split: str, row: int) -> dict[str, Any]:
+        return {"texts": [text[:TEXT_SHOWN] for text in self.splits[split].strings[row]]}
+
+    def _with_rows(
+        self, split: str, inputs: pd.DataFrame, targets: NDArray[Any], sample: RowSample, where: str
+    ) -> Self:
+        rows, sample, places = text_split(
+            self.preprocessing, inputs, targets, sample, where, self.notes
+        )
+        digest = rows.digest(sample)
+        return self._with_split(
+            split, splits=rows, sizes=len(targets), extras=digest, samples=sample, places=places
+        )
+
 
 def load_texts(
-    paths: dict[str, Path], settings: Data, seed: int, test: bool, tokenizer: Tokenizer
+    paths: dict[str, Path],
+    settings: Data,
+    seed: int,
+    test: bool,
+    tokenizer: Tokenizer,
+    rules: Rules,
 ) -> TextData:
     """Load a table. `paths` maps each `[data]` setting that names a file to its local path."""
-    table = open_table(paths, settings)
+    table = open_table(paths, settings, rules)
     target, others = choose_columns(table)
     names, notes = _text_columns(table, target, others), table.notes
     limit, missing = _limit(settings, tokenizer), settings.missing or ()
@@ -98,7 +127,7 @@ def load_texts(
     del places["train"]
     with table.error_context():
         trained = splits["train"].targets
-        likelihood = targets.likelihood_for(target, classes, trained, robust=not settings.EARLIER)
+        likelihood = targets.likelihood_for(target, classes, trained, rules.robust_targets)
     sizes = {split: len(one.targets) for split, one in splits.items()}
     check_predictions_fit(likelihood, sum(sizes.values()) - sizes["train"])
     if "test" in splits:

@@ -7,6 +7,7 @@ import pytest
 
 from members.errors import InputError
 from orchestrator import Experiment
+from orchestrator.methods import METHODS
 from orchestrator.settings.experiment import PRESETS
 from orchestrator.settings.template import commented_toml
 
@@ -102,3 +103,7 @@ def test_a_commented_file_is_its_preset_with_or_without_the_defaults_uncommented
     uncommented = re.sub(r"^# (\w+ = [^ ])", r"\1", text, flags=re.MULTILINE)
     assert uncommented != text
     assert Experiment(**tomllib.loads(uncommented)) == experiment
+
+
+def test_the_settings_know_every_method_in_its_order():
+    assert Experiment(ensemble={"methods": "all"}).ensemble.methods == list(METHODS)

@@ -19,6 +19,7 @@ from members.errors import InputError
 from members.likelihoods import Gaussian
 from members.networks import Network
 from orchestrator.data import load_dataset
+from orchestrator.data.rules import USUAL_RULES, Rules
 from orchestrator.data.tables.dates import DateHints, fit_date
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.deploy.inputs import TableOptions, read_chunks
@@ -33,11 +34,13 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("spellings")
 
 
-def load(folder, columns, name="t.csv", **options):
+def load(folder, columns, name="t.csv", rules=USUAL_RULES, **options):
     table = pd.DataFrame(columns)
     table = table if "y" in table else table.assign(y=np.sin(np.arange(len(table))))
     (table.to_csv if name.endswith("csv") else table.to_parquet)(folder / name, index=False)
-    return load_dataset(Data(source=folder / name, target="y", features="full", **options), 0)
+    return load_dataset(
+        Data(source=folder / name, target="y", features="full", **options), 0, rules=rules
+    )
 
 
 def bundle_of(form):
@@ -265,11 +268,11 @@ def test_a_row_without_inputs_counts_and_a_footnote_does_not(folder, targets):
     assert sum(load(folder, table, task=task).sizes.values()) == 40
 
 
-def test_an_earlier_run_reads_its_table_as_it_did(folder, monkeypatch):
-    monkeypatch.setattr(Data, "EARLIER", True)
+def test_rules_switch_off_the_reading_of_dates_targets_and_spellings(folder):
+    rules = Rules(interpret_dates=False, examine_targets=False, remember_spellings=False)
     born = [f"{13 + n % 9}/04/{50 + n % 9}" for n in range(60)]
     table = {"at": HOURS, "born": born, "kind": ["a", "b"] * 30, "y": ["NA", "x", "z"] * 20}
-    data = load(folder, table)
+    data = load(folder, table, rules=rules)
     at, born, kind = data.preprocessing.columns
     assert (at.zone, at.last_year, kind.lenient, sum(data.sizes.values())) == (None, None, None, 40)
     assert born.moments(pd.Series(["03/04/52"]))[0].year == 2052
