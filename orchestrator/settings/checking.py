@@ -22,6 +22,7 @@ from pydantic import (
 from members.errors import InputError
 from members.redaction import redacted
 from members.usercode import is_user_defined
+from orchestrator.settings.limits import LONGEST_LIST, written
 from orchestrator.stages import Stage
 
 
@@ -50,6 +51,8 @@ class Section(BaseModel):
     def _plain(cls, value: Any) -> Any:
         """Convert NumPy scalars, tuples and paths from Python callers to TOML's plain values."""
         if isinstance(value, tuple | list | np.ndarray):
+            if len(value) > LONGEST_LIST:
+                raise ValueError(f"should give at most {LONGEST_LIST:,} items; got {len(value):,}")
             return [cls._plain(item) for item in value]
         if isinstance(value, dict):
             return {key: cls._plain(item) for key, item in value.items()}
@@ -135,19 +138,22 @@ def offer(wrong: str, choices: Collection[str]) -> str:
 def explain(error: ValidationError, root: type[Section]) -> InputError:
     """Convert pydantic's first error to the form `key: what is wrong`."""
     mistakes = error.errors()
-    path = _key_path(mistakes[0]["loc"], root)
-    kind, given = mistakes[0]["type"], mistakes[0]["input"]
-    if "range" in mistakes[0]["loc"][2:] and kind != "value_error":
-        part, problem = mistakes[0]["loc"][-1], mistakes[0]["msg"]
+    first = mistakes[0]
+    path = _key_path(first["loc"], root)
+    kind, given = first["type"], first["input"]
+    if kind == "less_than_equal" and "points" not in first["loc"]:
+        text = f"should be at most {written(first['ctx']['le'])}; got {shown(given)}"
+    elif "range" in first["loc"][2:] and kind != "value_error":
+        part, problem = first["loc"][-1], first["msg"]
         text = f"a range has min, max and perhaps points; {part}: {problem}"
     elif kind == "extra_forbidden":
-        *sections, key = map(str, mistakes[0]["loc"])
+        *sections, key = map(str, first["loc"])
         path = [*sections, key]
         text = f"unknown key{offer(key, _section_at(sections, root).model_fields)}"
     elif kind == "string_unicode":
         return InputError(f"{'.'.join(path) or 'a key'}: {shown(given)} is not UTF-8 text")
     elif kind == "value_error":
-        text = str(mistakes[0]["ctx"]["error"])
+        text = str(first["ctx"]["error"])
     elif kind == "model_type":
         keys = ", ".join(_section_at(path, root).model_fields)
         text = f"should be a section with keys from {keys}; got {shown(given)}"

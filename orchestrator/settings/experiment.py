@@ -13,7 +13,7 @@ from members.redaction import redacted_settings
 from members.usercode import is_user_defined, split_module, split_reference
 from orchestrator.locations import Address, Location, absolute, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer, shown
-from orchestrator.settings.limits import LARGEST_FILE_BYTES, check_limits
+from orchestrator.settings.limits import LARGEST_FILE_BYTES
 from orchestrator.settings.sections import (
     Cyclic,
     Data,
@@ -47,7 +47,7 @@ Overrides = Iterable[str] | Mapping[str, Any]
 class Experiment(Section):
     """All settings of a run. Sections are given as dicts: `Experiment(swag={"rank": 5})`."""
 
-    seed: Annotated[int, Field(ge=0), Changes(Stage.PRETRAINING)] = 0
+    seed: Annotated[int, Field(ge=0, le=2**256 - 1), Changes(Stage.PRETRAINING)] = 0
     """Decides splits, initial weights, batch orders and draws."""
     reuse: Annotated[list[str], distinct, Changes(Stage.NONE)] = []
     """Folders of runs or searches whose training is taken, where the settings behind it match."""
@@ -69,7 +69,6 @@ class Experiment(Section):
             super().__init__(**settings)
         except ValidationError as error:
             raise explain(error, type(self)) from None
-        check_limits(self.flat())
         for key, values in self.tune.space.items():
             if redacted_settings({key: values}) != {key: values}:
                 raise InputError(

@@ -1,7 +1,4 @@
-"""Every setting and its default. A default of None is resolved once the data is known.
-
-The upper limits of sizes and rates are in `limits.py`.
-"""
+"""Every setting and its default. A default of None is resolved once the data is known."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -22,6 +19,7 @@ from orchestrator.settings.checking import (
     or_all,
     storable,
 )
+from orchestrator.settings.limits import LARGEST_INTEGER, LARGEST_RATE, MOST_MEMBERS
 from orchestrator.stages import Changes, Stage
 
 # The keys of `orchestrator.methods.METHODS`, which reads the settings and so cannot be imported.
@@ -31,9 +29,16 @@ METHOD_NAMES = (
     *("deep_ensemble_temp", "multiswa_temp", "laplace", "multiswag_temp"),
 )
 
-Count = Annotated[int, Field(ge=1)]
-Rows = Annotated[int, Field(ge=2)]
-Rank = Annotated[int, Field(ge=0)]
+MOST_EPOCHS = MOST_FOLDS = 10_000_000
+LARGEST_IMAGE = 8192
+
+Count = Annotated[int, Field(ge=1, le=LARGEST_INTEGER)]
+TwoOrMore = Annotated[int, Field(ge=2, le=LARGEST_INTEGER)]
+Rank = Annotated[int, Field(ge=0, le=LARGEST_INTEGER)]
+MemberCount = Annotated[int, Field(ge=1, le=MOST_MEMBERS)]
+Rate = Annotated[float, Field(gt=0, le=LARGEST_RATE)]
+RateOrZero = Annotated[float, Field(ge=0, le=LARGEST_RATE)]
+# These two have no limit, since a huge threshold is a way to say "never".
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 # An empty string unsets it, since TOML has no null.
@@ -67,7 +72,9 @@ class Data(Section):
     """A table's column to predict, or a list of quantities or of labels. Absent: the last."""
     text: TextColumns = []
     """For an hf: model, a table's column of text, or a list of two. Absent: its only input."""
-    max_tokens: Annotated[Annotated[int, Field(ge=8)] | None, Changes(Stage.PRETRAINING)] = None
+    max_tokens: Annotated[
+        Annotated[int, Field(ge=8, le=10**6)] | None, Changes(Stage.PRETRAINING)
+    ] = None
     """Truncate each text to this many tokens. Absent: the model's limit, up to 512."""
     task: Annotated[Task | None, Changes(Stage.PRETRAINING)] = None
     """classification, regression or multilabel. Absent: by the target; few integers are classes."""
@@ -95,11 +102,11 @@ class Data(Section):
     """Codes that mean an empty cell, such as [-999]. Absent: ask if the target may have one."""
     keep_outliers: Annotated[bool | None, Changes(Stage.INPUTS)] = None
     """Keep an input with extreme values on a linear scale. Absent: give it a logarithmic one."""
-    ignore_index: Annotated[int, Field(ge=-(2**63))] | None = None
+    ignore_index: Annotated[int, Field(ge=-(2**63), le=LARGEST_INTEGER)] | None = None
     """Your own datasets: a label to leave out of the loss and all scores, beside -100."""
     root: Annotated[str | None, Changes(Stage.NONE)] = None
     """A folder with a known set's files, or for your function. Absent: download to the cache."""
-    train_examples: Rows | None = None
+    train_examples: TwoOrMore | None = None
     """Train on a stratified subset of this size. Absent: all."""
     test_examples: Annotated[Count | None, Changes(Stage.TEST_SPLIT)] = None
     """Test on a stratified subset of this size. Absent: all."""
@@ -113,11 +120,11 @@ class Data(Section):
     """A table's column that says train, validation or test in each row."""
     test_rows: Annotated[str | None, Changes(Stage.INPUTS)] = None
     """A JSON file with a table's test rows, counted from 0: a list, or a list for each fold."""
-    folds: Rows | None = None
+    folds: Annotated[int, Field(ge=2, le=MOST_FOLDS)] | None = None
     """Cut the data into this many folds, and test on one of them."""
-    fold: Rank | None = None
+    fold: Annotated[int, Field(ge=0, le=MOST_FOLDS)] | None = None
     """The fold to test on, counted from 0. Absent: 0."""
-    image_size: Rows | None = None
+    image_size: Annotated[int, Field(ge=2, le=LARGEST_IMAGE)] | None = None
     """Resize and crop to this square. Absent: a pretrained network's, a known set's, or to 64."""
     augment: Annotated[Augment | None, Changes(Stage.PRETRAINING)] = None
     """none, crop or crop_flip. Absent: none for digits, crop for mnist and svhn, else crop_flip."""
@@ -148,7 +155,7 @@ class Model(Section):
     """Built in, torchvision:NAME, timm:NAME, hf:NAME, or your file.py:function. Tables: tabular."""
     pretrained: bool | None = None
     """Start from published weights, with a fresh head. Absent: for hf, timm, or a tag."""
-    lora: Rank | None = None
+    lora: Annotated[int, Field(ge=0, le=8192)] | None = None
     """Freeze an hf: model and add adapters of this rank; 0 trains only the head. Absent: all."""
     components: Annotated[int, Field(ge=1, le=100)] | None = None
     """Regression: predict a mixture of this many Gaussians. Absent: 5 for tabular, else one."""
@@ -169,19 +176,19 @@ class Train(Section):
     """Your own file.py:function, which trains a member and returns its posterior."""
     params: Annotated[dict[str, Any], AfterValidator(storable)] = {}
     """Values for that function, which gets them as member.params."""
-    epochs: Annotated[int, Field(ge=0)] = 20
+    epochs: Annotated[int, Field(ge=0, le=MOST_EPOCHS)] = 20
     """Epochs of pretraining. Tables: by their size. Pretrained: 5. From checkpoints: 0."""
     optimizer: OptimizerName = "sgd"
     """sgd, adam or adamw. Tables: adam. Your own datasets and pretrained networks: adamw."""
-    lr: Positive | None = None
+    lr: Rate | None = None
     """The initial learning rate. Absent: 0.1 for sgd, else 0.001; tables and fine-tuning differ."""
-    final_lr: Positive | None = None
+    final_lr: Rate | None = None
     """Pretraining's last learning rate, which the deep ensemble anneals to 0. Absent: lr / 2."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum, or Adam's first beta."""
-    weight_decay: NonNegative = 3e-4
+    weight_decay: RateOrZero = 3e-4
     """Applied to every weight, in all phases. Tables: chosen on their training rows."""
-    batch_size: Rows | None = None
+    batch_size: TwoOrMore | None = None
     """Absent: 32 below 2,000 training rows, 64 below 20,000, else 128; more for big tables."""
     clip_norm: Positive | None = None
     """Clip the gradient to this norm. Absent: 1 for tables and your own datasets, else none."""
@@ -196,11 +203,11 @@ class Train(Section):
 class Swag(Section):
     STAGE = Stage.SWAG
 
-    epochs: Annotated[Count, Changes(Stage.LATER_PHASES)] = 10
+    epochs: Annotated[int, Field(ge=1, le=MOST_EPOCHS), Changes(Stage.LATER_PHASES)] = 10
     """Epochs of each phase after pretraining. Tables: half of train.epochs. Pretrained: 5."""
     optimizer: Annotated[OptimizerName | None, Changes(Stage.OPTIMIZER)] = None
     """The optimizer of the SWAG phase. Absent: train.optimizer."""
-    lr: Annotated[Positive | None, Changes(Stage.CONSTANT_LR, searched=True)] = None
+    lr: Annotated[Rate | None, Changes(Stage.CONSTANT_LR, searched=True)] = None
     """The constant rate. Absent: validation rows choose, usually train.final_lr or a tenth."""
     snapshot_every: Annotated[Count | None, Changes(Stage.CONSTANT_LR)] = None
     """Batches between snapshots. Absent: one an epoch; for tables, 40 in all."""
@@ -210,7 +217,7 @@ class Swag(Section):
     """Sample from this layer on; `multiswag layers` lists them. Absent: the whole network."""
     scale: Annotated[NonNegative | None, Changes(Stage.DRAWS, searched=True)] = None
     """Multiplies the covariance. Absent: chosen on validation rows; else 0.5, or 1 at rank 0."""
-    window: Annotated[Rows | None, Changes(Stage.DRAWS)] = None
+    window: Annotated[TwoOrMore | None, Changes(Stage.DRAWS)] = None
     """Use only the last snapshots, up to rank of them. Absent: all, unless it is chosen too."""
     centre: Centre = "final"
     """Take deviations from the final mean, or from the running mean at each snapshot."""
@@ -221,11 +228,11 @@ class Cyclic(Section):
 
     STAGE = Stage.CYCLIC
 
-    lr: Positive | None = None
+    lr: Rate | None = None
     """The learning rate at a cycle's start, for fge and multiswa_cyclic. Absent: twice swag.lr."""
-    final_lr: NonNegative | None = None
+    final_lr: RateOrZero | None = None
     """The learning rate at its end, where the snapshot is taken. Absent: a hundredth of lr."""
-    cycles: Annotated[int, Field(ge=2)] = 4
+    cycles: Annotated[int, Field(ge=2, le=MOST_MEMBERS)] = 4
     """Cycles in the phase."""
 
 
@@ -234,13 +241,13 @@ class Sampler(Section):
 
     STAGE = Stage.SAMPLER
 
-    lr: Positive | None = None
+    lr: Rate | None = None
     """The first step size of sgld, sghmc, csgld and csghmc. Absent: from the optimiser's lr."""
-    temperature: NonNegative | None = None
+    temperature: RateOrZero | None = None
     """1 is the Bayesian posterior, and 0 adds no noise. Absent: 1 over the training rows."""
     friction: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of their velocity that sghmc and csghmc lose at each step."""
-    cycles: Count = 4
+    cycles: MemberCount = 4
     """Cycles in the phase. sgld and sghmc have none, and take as many samples in all."""
     samples_per_cycle: Count = 3
     """Samples that are kept, spread over each cycle's sampling stage."""
@@ -262,9 +269,9 @@ class Dropout(Section):
 class Ensemble(Section):
     STAGE = Stage.SCORES
 
-    members: Count = 4
+    members: MemberCount = 4
     """Networks trained independently. From checkpoints: one for each."""
-    min_members: Annotated[Count | None, Changes(Stage.NONE)] = None
+    min_members: Annotated[MemberCount | None, Changes(Stage.NONE)] = None
     """Go on without members that diverge or keep failing, while this many remain. Absent: all."""
     methods: Annotated[Methods, Changes(Stage.REPORT)] = ["deep_ensemble", "multiswa", "multiswag"]
     """The methods to compare, or "all"."""
@@ -273,9 +280,9 @@ class Ensemble(Section):
 class Evaluate(Section):
     STAGE = Stage.PREDICTIONS
 
-    samples: Annotated[Count, Changes(Stage.DRAWS)] = 20
+    samples: Annotated[int, Field(ge=1, le=10**6), Changes(Stage.DRAWS)] = 20
     """Weight samples drawn from each member."""
-    bn_examples: Annotated[Rows | Literal["all"], Changes(Stage.DRAWS)] = 2048
+    bn_examples: Annotated[TwoOrMore | Literal["all"], Changes(Stage.DRAWS)] = 2048
     """Training rows on which batch norm is refreshed for each draw, or "all"."""
     shifts: Shifts = ["gaussian_blur"]
     """Corruptions, such as gaussian_blur or jpeg for images and typos for text; or "all"."""
@@ -314,11 +321,11 @@ class Resources(Section):
     """ray, or local: one member at a time in this process, on a CPU or one GPU, without Ray."""
     workers: Count | None = None
     """The most workers that train or evaluate at once. Absent: all that fit."""
-    cpus_per_member: Annotated[float, Field(ge=0.01)] | None = None
+    cpus_per_member: Annotated[float, Field(ge=0.01, le=MOST_MEMBERS)] | None = None
     """A worker's CPUs and threads, or a fraction. Absent: 1, with more threads on a GPU."""
     gpus_per_member: Annotated[float, Field(ge=0, le=1)] | None = None
     """Absent: 1 where there are GPUs. A fraction shares a GPU; 0 trains on CPUs."""
-    workers_per_member: Count = 1
+    workers_per_member: MemberCount = 1
     """Train each member data-parallel on this many workers, each with the CPUs and GPU above."""
     members_per_worker: Count | None = None
     """Stack up to this many members in a worker. Absent: 1 on CPUs; small ones fill a GPU."""

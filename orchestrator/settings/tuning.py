@@ -10,7 +10,15 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, ValidationError
 
 from members.usercode import split_reference
 from orchestrator.settings.checking import Section, distinct, shown, storable
-from orchestrator.settings.sections import Count, NonNegative, Positive, Rank, Severities, Shifts
+from orchestrator.settings.sections import (
+    MemberCount,
+    NonNegative,
+    Positive,
+    Rank,
+    Rate,
+    Severities,
+    Shifts,
+)
 from orchestrator.stages import Changes, Stage
 
 T = TypeVar("T")
@@ -67,7 +75,7 @@ def _form(value: Any) -> str:
     return "range" if isinstance(value, dict | Range) else "list"
 
 
-class Rates(Range[Positive]):
+class Rates(Range[Rate]):
     """A range of learning rates."""
 
 
@@ -136,7 +144,7 @@ class Tune(Section):
 
     STAGE = Stage.SEARCH
 
-    lr: Axis[Listed[Positive] | Ranged[Rates]] | None = None
+    lr: Axis[Listed[Rate] | Ranged[Rates]] | None = None
     """Learning rates: a list, or a range such as {min = 0.01, max = 0.1, points = 4}."""
     rank: Annotated[Axis[Listed[Rank] | Ranged[Ranks]] | None, Changes(Stage.TRIALS)] = None
     """Values of swag.rank: a list or a range."""
@@ -150,13 +158,13 @@ class Tune(Section):
     """Any settings, each as a list or a range: {"train.weight_decay" = [0.0003, 0.003]}."""
     search: Literal["grid", "random", "optuna"] = "grid"
     """grid, random or optuna, for settings that need training. Other values are all scored."""
-    trials: Count | None = None
+    trials: Annotated[int, Field(ge=1, le=10**6)] | None = None
     """The most trainings to try. Absent: the whole grid; or 8, unless minutes is given."""
     minutes: Positive | None = None
     """Stop trials after this long, each time the command runs. Absent: no limit."""
     early_stop: bool = True
     """Let ASHA stop trials that are far behind."""
-    members: Annotated[Count, Changes(Stage.TRIALS)] = 1
+    members: Annotated[MemberCount, Changes(Stage.TRIALS)] = 1
     """Score each setting as a mixture of this many members."""
     metric: Literal["nll", "accuracy", "ece", "brier", "rmse"] = "nll"
     """The objective, on validation data: nll; accuracy, ece or brier; or rmse for regression."""

@@ -1,8 +1,6 @@
-"""Every size has a limit, the manual states it, and passing it is one line."""
+"""Every size has a limit, and passing it is one line."""
 
 import re
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import psutil
@@ -10,31 +8,24 @@ import pytest
 
 from members.errors import InputError
 from orchestrator import Experiment, pipeline, tune
-from orchestrator.cli.comparisons import MOST_REPEATS
 from orchestrator.settings import limits
-from orchestrator.settings.limits import LIMITS, written
+from orchestrator.settings.limits import written
 from tests.orchestrator.cases import SEARCH, TINY, on_table
 
 AXES = ("tune.lr", "tune.rank", "tune.scale")
 
 
-def documented():
-    """The rows of the manual's table: the limit, and the text beside it."""
-    page = (Path(__file__).parents[3] / "docs/settings.md").read_text()
-    return re.findall(r"^\| (\d.*?) \| (.*) \|$", page.partition("## Limits")[2], re.MULTILINE)
-
-
 def numeric_settings():
-    """Each numeric setting's upper bound in the schema; None where the field has none."""
+    """Each numeric setting's limit: 0 if that is itself excluded, and None if there is none."""
     schema = Experiment.model_json_schema()
 
     def bounds(part):
         if part.get("type") in ("integer", "number") and "const" not in part:
-            yield part.get("maximum", part.get("exclusiveMaximum"))
+            yield part.get("maximum", part.get("exclusiveMaximum") and 0)
         for inner in (*part.get("anyOf", ()), *part.get("oneOf", ()), part.get("items")):
             yield from bounds(inner) if inner else ()
 
-    found = {"seed": None}
+    found = {"seed": schema["properties"]["seed"]["maximum"]}
     for section, entry in schema["properties"].items():
         if "$ref" in entry:
             for key, field in schema["$defs"][entry["$ref"].split("/")[-1]]["properties"].items():
@@ -42,33 +33,19 @@ def numeric_settings():
     return found
 
 
-def test_the_manual_gives_the_limit_of_every_numeric_setting():
-    stated = {
-        key: limit for limit, text in documented() for key in re.findall(r"`(seed|\w+\.\w+)`", text)
+LIMITS = numeric_settings()
+
+
+def test_only_thresholds_scales_and_codes_have_no_limit():
+    assert {key for key, limit in LIMITS.items() if limit is None} == {
+        *("train.clip_norm", "train.checkpoint_seconds", "swag.scale", "tune.scale"),
+        *("resources.wait_minutes", "tune.minutes", "tune.max_cost", "data.missing"),
     }
-    actual = {
-        key: written(LIMITS[key]) if bound is None else f"{bound:g}"
-        for key, bound in numeric_settings().items()
-    }
-    assert stated == actual
+    with pytest.raises(InputError, match=r"^swag\.scale: should be a"):
+        Experiment(swag={"scale": 10**400})
 
 
-@pytest.mark.parametrize(
-    ("words", "limit"),
-    [
-        ("Runs of one", MOST_REPEATS),
-        ("Combinations", limits.MOST_SETTINGS_PER_RATE),
-        ("Items", limits.LONGEST_LIST),
-        ("Samples", limits.MOST_CHAIN_SAMPLES),
-        ("Rates times", limits.MOST_SEARCH_ROWS),
-        ("Bytes", limits.LARGEST_FILE_BYTES),
-    ],
-)
-def test_the_manual_gives_the_other_limits(words, limit):
-    assert [stated for stated, text in documented() if text.startswith(words)] == [f"{limit:,}"]
-
-
-@pytest.mark.parametrize("key", [key for key in LIMITS if LIMITS[key] < sys.float_info.max])
+@pytest.mark.parametrize("key", [key for key, limit in LIMITS.items() if (limit or 0) > 101])
 def test_a_limit_passes_and_a_value_above_it_is_refused_with_both_named(key):
     limit = LIMITS[key]
     above = limit + 1 if isinstance(limit, int) else limit * 1.01
@@ -87,12 +64,11 @@ def test_a_billion_is_refused_by_the_constructor_too(key):
         Experiment(**{section: {name: 10**9}})
 
 
-def test_ranges_and_lists_have_limits(monkeypatch):
+def test_ranges_and_lists_have_limits():
     with pytest.raises(InputError, match=r"tune\.lr: should be at most 1e\+30; got 1e\+39"):
         Experiment(tune={"lr": {"min": 1, "max": 1e39}})
-    monkeypatch.setattr(limits, "LONGEST_LIST", 3)
-    with pytest.raises(InputError, match=r"data\.ignore: should give at most 3 items; got 4"):
-        Experiment(data={"ignore": list("abcd")})
+    with pytest.raises(InputError, match=r"data\.ignore: should give at most 1,000,000 items"):
+        Experiment(data={"ignore": ["a"] * (limits.LONGEST_LIST + 1)})
 
 
 def test_large_values_that_people_use_still_plan(tmp_path):

@@ -28,9 +28,9 @@ from orchestrator.settings.template import commented_toml
         ('ensemble.methods=["swag"]', "ensemble.methods: 'swag' is not known"),
         ("ensemble.methods=[]", "ensemble.methods: List should have at least 1 item"),
         ('evaluate.shifts=["fog"]', "choose from gaussian_blur, gaussian_noise"),
-        ("evaluate.severities=[6]", "evaluate.severities: should be less than or equal to 5"),
+        ("evaluate.severities=[6]", "evaluate.severities: should be at most 5"),
         ("evaluate.bn_examples=most", "evaluate.bn_examples: should be a valid integer or 'all'"),
-        ("resources.gpus_per_member=2", "resources.gpus_per_member: should be less than or equal"),
+        ("resources.gpus_per_member=2", "resources.gpus_per_member: should be at most 1; got 2"),
         ("swag.rank", "an override looks like swag.rank=10"),
     ],
 )
