@@ -4,8 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import Self
+from typing import ClassVar, Protocol, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
@@ -23,27 +24,53 @@ def batch_slices(rows: int, size: int) -> list[slice]:
     return [slice(start, stop) for start, stop in pairwise([*starts, rows])]
 
 
-class Batches(ABC):
-    """A labelled data set. Iterating over it gives batches in order, without augmentation."""
+class TrainingRows(Protocol):
+    """What training and the batch-norm refresh need. It has no random access, so a stream fits."""
 
+    def __len__(self) -> int:
+        """Count the batches of an epoch."""
+
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
+        """Yield shuffled, augmented batches from number `start` on. The seed decides them."""
+
+    def sample(self, rows: int, seed: int) -> "Batches":
+        """Return up to that many random rows. With one seed, a smaller sample starts a larger."""
+
+
+class Batches(ABC):
+    """Labelled rows with random access. Iterating gives batches in order, without augmentation.
+
+    Subclasses are dataclasses, and implement `TrainingRows`.
+    """
+
+    # The fields that hold an entry for each row, unless they are None. The first never is.
+    PER_ROW: ClassVar[tuple[str, ...]]
     batch_size: int
     # If rows have weights, an epoch draws each in proportion to its own.
     weights: Tensor | None = None
 
     @property
-    @abstractmethod
-    def rows(self) -> int: ...
+    def rows(self) -> int:
+        return len(getattr(self, self.PER_ROW[0]))
 
     @abstractmethod
     def batch(self, rows: slice) -> Batch:
         """Return those rows, not augmented."""
 
     @abstractmethod
-    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]:
-        """Yield shuffled, augmented batches from number `start` on. The seed decides them."""
+    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]: ...
 
-    @abstractmethod
-    def subset(self, rows: Tensor) -> Self: ...
+    def subset(self, rows: Tensor) -> Self:
+        chosen = {
+            name: one[rows.numpy() if isinstance(one, np.ndarray) else rows]
+            for name in self.PER_ROW
+            if (one := getattr(self, name)) is not None
+        }
+        return replace(self, **chosen)  # type: ignore[type-var]
+
+    def sample(self, rows: int, seed: int) -> Self:
+        order = torch.randperm(self.rows, generator=seeded_generator(seed, "rows"))
+        return self.subset(order[:rows])
 
     def shifted(self, rows: slice, shift: str, severity: int, seed: int) -> Batch:
         """Return those rows with corrupted inputs, for a kind of data that has that shift."""
@@ -105,28 +132,15 @@ class Vectors(GatheredBatches):
     `groups` numbers the rows that belong together, from 0. It and `weights` stay on the CPU.
     """
 
+    PER_ROW = ("targets", "features", "weights", "groups")
     features: Tensor
     targets: Tensor
     batch_size: int
     weights: Tensor | None = None
     groups: Tensor | None = None
 
-    @property
-    def rows(self) -> int:
-        return len(self.targets)
-
     def batch(self, rows: slice) -> Batch:
         return send(self.features[rows].clone(), self.targets.device), self.targets[rows]
-
-    def subset(self, rows: Tensor) -> Self:
-        weights, groups = (x if x is None else x[rows] for x in (self.weights, self.groups))
-        return replace(
-            self,
-            features=self.features[rows],
-            targets=self.targets[rows],
-            weights=weights,
-            groups=groups,
-        )
 
     def shuffled(self, generator: torch.Generator) -> Tensor:
         """Return the rows in a random order that keeps each group together, to hold some out."""

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,6 +35,7 @@ class Items(Batches):
     to a GPU are only queued, so it works on earlier batches while the next is loaded.
     """
 
+    PER_ROW = ("indices",)
     dataset: Any
     indices: Tensor
     collate: Callable[[list[Any]], Any]
@@ -44,10 +45,6 @@ class Items(Batches):
     ignore_index: int | None = None
     device: torch.device | str = "cpu"
 
-    @property
-    def rows(self) -> int:
-        return len(self.indices)
-
     def batch(self, rows: slice) -> Batch:
         return self._collated(self.indices[rows], "in order", rows.start or 0)
 
@@ -55,9 +52,6 @@ class Items(Batches):
         indices = self.indices[self._order(seed)]
         for number, rows in enumerate(self._slices(start), start):
             yield self._collated(indices[rows], seed, number)
-
-    def subset(self, rows: Tensor) -> Self:
-        return replace(self, indices=self.indices[rows])
 
     def _collated(self, indices: Tensor, *seed: int | str) -> Batch:
         with seeded("items", *seed):

@@ -1,8 +1,8 @@
 """Serve batches of images, which stay as uint8, or in their files, until they are needed."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ class Images(GatheredBatches):
     device of `labels`, wherever the pixels are.
     """
 
+    PER_ROW = ("labels", "pixels")
     pixels: Tensor | ImageFiles
     labels: Tensor
     mean: Tensor
@@ -34,15 +35,8 @@ class Images(GatheredBatches):
     augment: Augment = "none"
     channels_last: bool = True
 
-    @property
-    def rows(self) -> int:
-        return len(self.labels)
-
     def batch(self, rows: slice) -> Batch:
         return self.inputs(rows), self.labels[rows]
-
-    def subset(self, rows: Tensor) -> Self:
-        return replace(self, pixels=self.pixels[rows], labels=self.labels[rows])
 
     def inputs(self, rows: slice) -> Tensor:
         return self._normalised(self._pixels(rows).permute(0, 3, 1, 2))

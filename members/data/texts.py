@@ -1,8 +1,7 @@
 """Serve batches of texts. Each batch is tokenised when it is needed, and padded to its longest."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -21,8 +20,9 @@ BATCHES_SORTED = 16
 
 @dataclass(frozen=True, eq=False)
 class Texts(Batches):
-    """`lengths` has each row's number of tokens. Batches are made on the device of `targets`."""
+    """Batches of texts, on the device of `targets`. `lengths` has each row's number of tokens."""
 
+    PER_ROW = ("targets", "strings", "lengths", "weights")
     strings: Strings
     lengths: Tensor
     targets: Tensor
@@ -30,19 +30,8 @@ class Texts(Batches):
     batch_size: int
     weights: Tensor | None = None
 
-    @property
-    def rows(self) -> int:
-        return len(self.targets)
-
     def batch(self, rows: slice) -> Batch:
         return self.inputs(self.strings[rows]), self.targets[rows]
-
-    def subset(self, rows: Tensor) -> Self:
-        strings, lengths = self.strings[rows.numpy()], self.lengths[rows]
-        weights = None if self.weights is None else self.weights[rows]
-        return replace(
-            self, strings=strings, lengths=lengths, targets=self.targets[rows], weights=weights
-        )
 
     def inputs(self, strings: Strings) -> Inputs:
         tokens = torch.from_numpy(self.format.tokens(strings))

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from matplotlib.colors import hsv_to_rgb, rgb_to_hsv
 from scipy.ndimage import gaussian_filter
 
-from members.data.batches import batch_slices
+from members.data.batches import Vectors, batch_slices
 from members.data.images import Images
 from members.data.shifts import shifted
 
@@ -107,3 +107,10 @@ def test_pixelation_and_jpeg_lose_detail(channels):
     assert 1 < (mild - images).abs().mean() < (heavy - images).abs().mean()
     assert torch.equal(shifted(images[1:], "jpeg", 5, [1]), heavy[1:].byte())
     assert (heavy.mean((2, 3)) - images.double().mean((2, 3))).abs().max() < 3
+
+
+def test_a_sample_of_rows_follows_its_seed_and_starts_a_larger_one():
+    rows = Vectors(torch.arange(20.0)[:, None], torch.arange(20), 4)
+    few, many, other = (rows.sample(*one).targets for one in ((5, 0), (99, 0), (5, 1)))
+    assert few.tolist() == many[:5].tolist() != other.tolist()
+    assert sorted(many.tolist()) == list(range(20))
