@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from numbers import Integral
 from typing import Any
 
 from members.redaction import redacted
@@ -50,6 +51,13 @@ class StorageError(MultiswagError, OSError):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def whole_number(value: object, name: str, least: int) -> int:
+    """Return an argument, which may be one of NumPy's integers, as Python's. Refuse any other."""
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < least:
+        raise InputError(f"{name} must be a whole number, {least} or more; got {value!r}")
+    return int(value)
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -14,7 +14,7 @@ from members.errors import InputError
 from members.likelihoods import Task
 from members.likelihoods.classification import UNLABELLED
 from members.nn.models import Batch
-from members.usercode import seeded
+from members.seeds import seeded
 
 TARGET_KEYS = ("labels", "label", "targets", "target")
 # Regression targets of any other type, such as bool or bfloat16, lack some arithmetic.

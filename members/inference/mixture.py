@@ -17,9 +17,8 @@ from members.inference.draws import average_draws
 from members.likelihoods import LIKELIHOODS, Task
 from members.likelihoods.averaging import Average
 from members.nn.inputs import feeding
-from members.nn.logits import check_if_flat
 from members.nn.models import Batch, Inputs, check_sized, device_of, unwrap
-from members.nn.outputs import check_classes_last
+from members.nn.outputs import check_classes_last, check_if_flat
 from members.posteriors.posterior import Posterior, check_fits
 from members.seeds import global_seed
 

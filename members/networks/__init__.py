@@ -1,26 +1,26 @@
 """Networks by name: built in, torchvision's, timm's, Hugging Face's, or the user's own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError, first_line
 from members.files import Tensors
 from members.networks.preresnet import PreResNet
-from members.networks.small import cnn, mlp
+from members.networks.small import cnn, mlp, vgg16
 from members.networks.tabular import Scaling, tabular
-from members.networks.vgg import vgg16
-from members.nn.initialisation import built_for
 from members.nn.models import check_sized, cpu_copy, evaluating, lazy_names, parameters_of, state_of
 from members.nn.precision import widen_pretrained
 from members.posteriors.base import Base
-from members.usercode import Code, is_user_defined, seeded
+from members.seeds import seeded
+from members.usercode import Code, is_user_defined
 
 # Channels, height and width for images; the number of features for a table.
 Shape = tuple[int, ...]
@@ -44,6 +44,9 @@ ADAPTED = {
 # The second spelling of timm is that of its pages on the Hugging Face Hub.
 LIBRARIES = {"torchvision:": "vision", "timm:": "hub", "timm/": "hub"}
 HUGGING_FACE = "hf:"
+# Smaller tensors are cheap to initialise, and often have the shape of a head or an adapter.
+LEAST_SKIPPED = 2**14
+_RANDOM_FILLS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
 def is_hugging_face(name: str) -> bool:
@@ -200,6 +203,37 @@ class Network:
         # Of the networks named as torchvision's own, only ResNets get the small stem.
         stem = self.small_stem and (self.name in ADAPTED or "resne" in inner)
         return partial(library.classifier, inner, shape, self.outputs, stem, self.pretrained)
+
+
+def built_for(make: Callable[[], nn.Module], shapes: Mapping[str, torch.Size]) -> nn.Module:
+    """Call `make`, but leave the large weights that `shapes` names at zero.
+
+    While it runs they are known only by shape. If another tensor had one, `make` is called again.
+    """
+    if not (large := {shape for shape in shapes.values() if shape.numel() >= LEAST_SKIPPED}):
+        return make()
+    with _ZerosForRandom(large) as mode:
+        model = make()
+    others = [weight for name, weight in parameters_of(model).items() if name not in shapes]
+    needed = {tensor.data_ptr() for tensor in (*others, *model.buffers())}
+    return make() if any(tensor.data_ptr() in needed for tensor in mode.zeroed) else model
+
+
+class _ZerosForRandom(TorchFunctionMode):
+    """Unlike transformers' `no_init_weights`, this affects no other thread."""
+
+    def __init__(self, shapes: set[torch.Size]) -> None:
+        super().__init__()
+        self._shapes = shapes
+        self.zeroed: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _RANDOM_FILLS:
+            tensor = args[0] if args else kwargs["tensor"]
+            if tensor.shape in self._shapes:
+                self.zeroed.append(tensor.detach().zero_())
+                return tensor
+        return func(*args, **kwargs or {})
 
 
 def _forget_biases(module: Any, _: Any) -> None:

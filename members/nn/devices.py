@@ -5,12 +5,14 @@ import platform
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
 _GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 # glibc's M_TRIM_THRESHOLD and M_MMAP_THRESHOLD.
 _MALLOC = {-1: 2**30, -3: 2**28}
+_OMP_PAUSE_SOFT = 1
 # The type of device that counts as a GPU. PyTorch gives AMD's this name too.
 GPU = "cuda"
 
@@ -36,21 +38,41 @@ def keep_freed_memory() -> None:
             _GLIBC.mallopt(option, size)
 
 
-def flushes_denormals() -> bool:
-    return sys.float_info.min / 2 == 0  # PyTorch has no getter for it.
+def threads_for(cpus: float | None) -> int:
+    """Return a worker's number of PyTorch threads, which decides how sums are rounded."""
+    return max(int(cpus or 1), 1)
 
 
 @contextmanager
-def one_thread() -> Iterator[None]:
-    """Use one thread and no denormals, which is faster for many tiny steps on a busy machine."""
-    threads, flushes = torch.get_num_threads(), flushes_denormals()
-    torch.set_num_threads(1)
-    torch.set_flush_denormal(True)
+def worker_numerics(cpus: float | None) -> Iterator[None]:
+    """Compute as a worker with that many CPUs does, so that the block's results match exactly.
+
+    That means its number of threads, denormals flushed to zero, and cuDNN free to benchmark.
+    """
+    flushes = sys.float_info.min / 2 == 0  # PyTorch has no getter for it.
+    callers = torch.get_num_threads(), flushes, torch.backends.cudnn.benchmark
+    _set_numerics(threads_for(cpus), flush_denormals=True, benchmark=True)
     try:
         yield
     finally:
+        _set_numerics(*callers)
+
+
+# Many tiny steps are faster on one thread, if the machine is busy.
+one_thread = partial(worker_numerics, 1)
+
+
+def _set_numerics(threads: int, flush_denormals: bool, benchmark: bool) -> None:
+    if threads != torch.get_num_threads():
         torch.set_num_threads(threads)
-        torch.set_flush_denormal(flushes)
+    torch.set_flush_denormal(flush_denormals)
+    torch.backends.cudnn.benchmark = benchmark
+    # GNU OpenMP's threads keep the flushing mode that they were started with. Pausing ends them,
+    # and the next parallel operation starts new ones, which inherit this thread's mode.
+    if sys.platform == "linux" and (
+        pause := getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+    ):
+        pause(_OMP_PAUSE_SOFT)
 
 
 def release_free_memory() -> None:

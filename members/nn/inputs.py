@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from numbers import Integral, Number
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
 from members.ambient import autocast_devices, without_autocast
-from members.errors import InputError, first_line
+from members.errors import InputError, first_line, whole_number
 from members.nn.models import (
     Inputs,
     as_tree,
@@ -64,10 +64,7 @@ def as_targets(values: Any, name: str) -> Tensor:
 
 
 def checked_batch_size(size: object) -> int:
-    """Return it as Python's int, since `Tensor.split` does not take NumPy's."""
-    if not isinstance(size, Integral) or int(size) < 1:
-        raise InputError(f"batch_size must be a whole number, 1 or more; got {size!r}")
-    return int(size)
+    return whole_number(size, "batch_size", 1)
 
 
 @contextmanager

@@ -11,7 +11,8 @@ from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from members.errors import InputError
-from members.files import Tensors
+from members.files import Tensors, checksum
+from members.seeds import seeded
 
 # A tensor, a tuple of positional arguments or a dict of keyword arguments.
 Inputs = Any
@@ -63,6 +64,40 @@ def check_sized(model: nn.Module) -> None:
         raise InputError(
             f"'{lazy[0]}' belongs to a lazy layer that has not run, and has no shape yet: run the "
             "model once first, and remove any lazy layer that it does not use"
+        )
+
+
+def check_storable(model: nn.Module) -> None:
+    """Refuse a network whose weights cannot be written to a file."""
+    check_sized(model)
+    for name, tensor in state_of(model).items():
+        if tensor.layout != torch.strided:
+            raise InputError(
+                f"'{name}' is a sparse tensor, which cannot be stored; make it dense, or if it "
+                "never changes, register it as a buffer with persistent=False"
+            )
+
+
+def check_modes_keep_weights(model: nn.Module) -> None:
+    """Raise if `train()` or `eval()` changes a weight, as LoRA layers that merge do."""
+    if all(type(module).train is nn.Module.train for module in model.modules()):
+        return
+    modes = {module: module.training for module in model.modules()}
+    trained = {weight: weight.requires_grad for weight in model.parameters()}
+    weights = {name: one for name, one in model.named_parameters() if not hasattr(one, SHARED)}
+    # Checksums, since a copy would double a large network's memory.
+    before, training = {name: checksum({name: weights[name]}) for name in weights}, model.training
+    model.train(not training)
+    changed = [name for name in weights if checksum({name: weights[name]}) != before[name]]
+    model.train(training)
+    for module, mode in modes.items():
+        module.training = mode
+    for weight, requires_grad in trained.items():
+        weight.requires_grad_(requires_grad)
+    if changed:
+        raise InputError(
+            f"switching between train() and eval() changes '{changed[0]}', so drawn weights would "
+            "be misread; turn that off, as merge_weights=False does for LoRA layers"
         )
 
 
@@ -172,6 +207,15 @@ def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:
     logits = _logits_in(output)
     squeezed = isinstance(logits, Tensor) and logits.ndim == 1 and is_one_row(inputs)
     return logits[None] if squeezed else logits
+
+
+def trial_outputs(model: nn.Module, inputs: Inputs, seed: int = 0) -> Tensor:
+    """Run the model once in evaluation mode, and leave the inputs and the generators unchanged."""
+    device = device_of(model)
+    # Calling eval() a second time might clear a cache that a check is looking for.
+    is_training = any(module.training for module in model.modules())
+    with evaluating(model) if is_training else torch.no_grad(), seeded(seed, device=device):
+        return forward(model, cloned(to_device(inputs, device)))
 
 
 def _logits_in(output: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -41,16 +41,6 @@ class Moments:
         self._rings: Tensors = {}
         # The ring is filled backwards, so older snapshots follow the newest.
         self._newest = 0
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """A SWAG that was pickled before version 0.4 has its snapshots in deques."""
-        if (recent := state.get("recent")) is None:
-            vars(self).update(state)
-            return
-        mean, rank = state["mean"], next(iter(recent.values())).maxlen
-        vars(self).update(vars(Moments(state["branch"], rank, state["centre"])))
-        columns = {name: torch.stack([mean[name], *recent[name]])[1:] for name in recent}
-        self.restore(state | {"count": {"count": state["count"]}, "recent": columns}, mean)
 
     @torch.no_grad()
     def update(self, weights: Mapping[str, Tensor]) -> None:

@@ -19,12 +19,12 @@ from members.nn.models import (
     buffers_of,
     check_match,
     check_sized,
+    check_storable,
     cpu_copy,
     parameters_of,
     state_of,
     to_device,
 )
-from members.nn.storable import check_storable
 from members.posteriors.base import (
     BASE_FILE,
     Base,
@@ -80,9 +80,6 @@ class Posterior(RandomDraws):
     shares: tuple[float, ...] = ()
     kind: Kind | None = None
     base: Checksums = field(default_factory=dict)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"base": {}} | state)  # Pickles from before version 0.7 lack it.
 
     def __repr__(self) -> str:
         sampled, weights = (sum(map(torch.numel, d.values())) for d in (self.variance, self.mean))

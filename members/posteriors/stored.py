@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Self
 
 from members import files
@@ -64,6 +65,33 @@ class StoredPosterior:
     def last(self) -> Tensors:
         """Read the final weights of training, if they were kept."""
         return all_loaded(self.lazy.last)
+
+
+class Snapshots:
+    """A posterior that is n stored sets of weights θᵢ, each with a share wᵢ of the prediction:
+
+        p(y | x) = Σᵢ wᵢ p(y | x, θᵢ) / Σᵢ wᵢ
+
+    They are the snapshots of fast geometric ensembling (Garipov et al., 2018), or an MCMC chain's
+    samples. Shares are equal unless cycles are weighted (Zhang et al., 2020). Each θᵢ is the mean
+    plus one deviation column, which is read when it is first drawn.
+    """
+
+    def __init__(self, stored: StoredPosterior) -> None:
+        centre = stored.at_mean()
+        self.mean, self.buffers, self.stale_norms = centre.mean, centre.buffers, centre.stale_norms
+        self.sampled = stored.sampled
+        self._column, self._shares = cache(stored.column), stored.lazy.shares
+
+    def draw_keys(self, seed: int, member: int, draws: range) -> Sequence[int]:
+        """Return the snapshots' indices. Index 0 is the newest."""
+        return draws
+
+    def share(self, key: int) -> float:
+        return self._shares[key] if self._shares else 1.0
+
+    def sample_branch(self, key: int, scale: float | None, /) -> Tensors:
+        return {name: self.mean[name] + self._column(key)[name] for name in self.sampled}
 
 
 def _loaded(lazy: Posterior) -> Posterior:

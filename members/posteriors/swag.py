@@ -19,7 +19,9 @@ from members.nn.models import (
     Inputs,
     buffers_of,
     check_match,
+    check_modes_keep_weights,
     check_sized,
+    check_storable,
     cpu_copy,
     device_of,
     lazy_names,
@@ -27,7 +29,6 @@ from members.nn.models import (
     unwrap,
 )
 from members.nn.precision import check_resolved
-from members.nn.storable import check_modes_keep_weights, check_storable
 from members.posteriors.base import checksums_of, frozen_weights, rebuilt_weights
 from members.posteriors.moments import Centre, Moments
 from members.posteriors.posterior import Posterior
@@ -45,7 +46,6 @@ class SWAG:
     """
 
     _STATE_HAS_SNAPSHOTS = True
-    _store_frozen = True  # Pickles from before version 0.7 lack it.
 
     def __init__(
         self,

@@ -4,25 +4,21 @@ Each keeps its own weights, batches, gradient clipping and optimiser state. They
 overhead for each operation, which is nearly all of a small network's step.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
 from torch.utils._pytree import tree_map_only
 
 from members.data.batches import Batches
 from members.errors import attributed_to_member
 from members.files import Tensors
-from members.likelihoods import Likelihood
 from members.nn.models import Batch, Inputs, forward, state_of, unwrap
 from members.posteriors.base import frozen_weights
-from members.training.trainer import Loss, Recipe, Step, Trainer
-from members.training.validation import validation_scores
-from members.usercode import one_line
+from members.training.trainer import Step, Trainer
 
 
 class Stack(Trainer):
@@ -133,39 +129,6 @@ def share_frozen(lead: nn.Module, other: nn.Module) -> set[str]:
     for name in equal:
         theirs[name].data = ours[name].data
     return equal
-
-
-def stacking_obstacle(
-    build: Callable[[int], nn.Module], rows: Batches, likelihood: Likelihood, loss: Loss
-) -> str:
-    """Return why members cannot be stacked, or "" if a trial step matches the one taken alone.
-
-    vmap misses hooks on weights, buffers that are reassigned, and weights held in plain lists.
-    """
-
-    def trainer(member: int) -> Trainer:
-        model = build(member)
-        for layer in model.modules():  # A stack would draw different dropout masks.
-            if isinstance(layer, _DropoutNd):
-                layer.p = 0.0
-            elif isinstance(layer, nn.MultiheadAttention):
-                layer.dropout = 0.0
-        return Trainer(model, rows, Recipe(2, lambda _: 0.01), member, loss=loss)
-
-    alone, pair = trainer(1), [trainer(0), trainer(1)]
-    before = alone.state()["model"]
-    try:
-        next(alone.steps())
-        next((stack := Stack(pair)).steps())
-        validation_scores(stack, rows, likelihood)
-        found = [one.state()["model"] for one in pair][1]
-    except Exception as error:  # vmap runs the user's code, which can raise anything.
-        return one_line(error)
-    for name, expected in alone.state()["model"].items():
-        step, miss = ((expected.double() - one[name].double()).norm() for one in (before, found))
-        if miss > 0.05 * step + 1e-6 * (1 + expected.double().norm()):
-            return f"'{name}' takes another step than it does alone"
-    return ""
 
 
 def _is_step_count(entry: str) -> bool:

@@ -1,6 +1,6 @@
 """Users' own Python files and modules."""
 
-from members.usercode.running import Code, one_line, own_lines, seeded, shipped
+from members.usercode.running import Code, one_line, own_lines, shipped
 from members.usercode.sources import (
     Sources,
     fingerprint,
@@ -18,7 +18,6 @@ __all__ = [
     "one_line",
     "own_lines",
     "same_program",
-    "seeded",
     "shipped",
     "split_module",
     "split_reference",

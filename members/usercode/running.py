@@ -3,7 +3,6 @@
 import atexit
 import inspect
 import platform
-import random
 import shutil
 import sys
 import tempfile
@@ -24,12 +23,9 @@ from types import ModuleType
 from typing import Any
 from weakref import WeakSet
 
-import numpy as np
-
 from members.ambient import in_turn
 from members.errors import InputError
 from members.files import write_whole
-from members.seeds import derive_seed, global_seed
 from members.usercode.imported import digest_of, is_library
 from members.usercode.sources import Sources, gather, split_module, split_reference
 
@@ -145,20 +141,6 @@ class Code:
                 return function(**{name: offered[name] for name in offered if name in names})
 
         return call
-
-
-@contextmanager
-def seeded(*path: int | str, alone: bool = True) -> Iterator[None]:
-    """Seed Python's and NumPy's global generators inside the block, as `global_seed` PyTorch's."""
-    with global_seed(*path, alone=alone):
-        states = random.getstate(), np.random.get_state()
-        random.seed(derive_seed(*path))
-        np.random.seed(derive_seed(*path) % 2**32)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
 
 
 def one_line(error: BaseException) -> str:

@@ -8,13 +8,12 @@ from functools import partial
 import torch
 
 from members.errors import DivergedError
-from members.nn.devices import is_gpu
+from members.nn.devices import is_gpu, worker_numerics
 from orchestrator.actor.worker import Worker
 from orchestrator.coordinator.training import Training
 from orchestrator.data import Dataset
 from orchestrator.devices import Note, choose_device, to_stderr
 from orchestrator.evaluator.sharding import ShardedWork
-from orchestrator.numerics import worker_numerics
 from orchestrator.planning.plan import Plan
 from orchestrator.search.spec import TrialSpec
 from orchestrator.search.trial import Trial

@@ -17,11 +17,11 @@ from members.deploy.predictor import chunk_rows
 from members.evaluation.calibration.temperature import bound_warning
 from members.inference.draws import Masked
 from members.likelihoods.averaging import Predictive, concatenate, mean_of, to_temper
+from members.nn.devices import worker_numerics
 from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.data import Dataset
 from orchestrator.evaluator.refitting import refitted
 from orchestrator.methods import METHODS
-from orchestrator.numerics import worker_numerics
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.refits import Refit, refits_of, split_column, stored_refits
 from orchestrator.store.runs import RunFolder

@@ -10,8 +10,7 @@ from torch import nn
 from members.inference.draws import WeightDistribution
 from members.nn.models import Inputs
 from members.posteriors.posterior import Posterior
-from members.posteriors.snapshots import Snapshots
-from members.posteriors.stored import StoredPosterior
+from members.posteriors.stored import Snapshots, StoredPosterior
 from members.posteriors.swag import Collector
 from members.training.trainer import Recipe, Trainer
 from orchestrator.stages import Stage

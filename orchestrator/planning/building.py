@@ -17,7 +17,7 @@ from members.posteriors.base import frozen_weights
 from members.posteriors.swag import sampled_names, summary_bytes
 from members.training.trainer import NOISY_SLACK, Recipe
 from members.usercode import Code
-from members.usercode.installed import module_digests, modules_behind
+from members.usercode.imported import module_digests, modules_behind
 from orchestrator.data import Dataset
 from orchestrator.methods import (
     METHODS,

@@ -18,7 +18,7 @@ from members.posteriors.stored import StoredPosterior
 from members.training import schedules
 from members.training.trainer import Recipe
 from members.usercode import Sources
-from members.usercode.installed import module_digests
+from members.usercode.imported import module_digests
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset
 from orchestrator.methods import (

@@ -12,7 +12,7 @@ from torch import nn
 from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError, first_line
 from members.networks import HUGGING_FACE
-from members.networks.huggingface.library import transformers
+from members.networks.huggingface import transformers
 from members.networks.huggingface.lora import merged
 from members.networks.huggingface.preprocessing import image_format, tokenizer_content
 from members.networks.huggingface.source import Source, pins_of, sources_of

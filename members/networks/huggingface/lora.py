@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from members.errors import InputError, import_extra
-from members.networks.huggingface.library import transformers
+from members.networks.huggingface import transformers
 from members.networks.huggingface.source import Source
 
 # The query and value projections of attention, by the names that transformers gives them. The last

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from members.errors import InputError
 from members.files import Tensors
 from members.networks import Network
+from members.networks.huggingface import transformers
 from members.networks.huggingface.download import configuration, findings, pretrained_model
-from members.networks.huggingface.library import transformers
 from members.networks.huggingface.lora import add_adapters
 from members.networks.huggingface.text import TextModel, TextTraits
 from members.nn.models import state_of

@@ -11,7 +11,7 @@ from typing import Any
 
 from members.errors import InputError
 from members.networks import HUGGING_FACE
-from members.networks.huggingface.library import transformers
+from members.networks.huggingface import transformers
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_*.*")

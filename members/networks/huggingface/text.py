@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from members.networks.huggingface.library import transformers
+from members.networks.huggingface import transformers
 from members.nn.devices import is_gpu
 from members.nn.models import perturb
 

@@ -19,8 +19,8 @@ from members.errors import DivergedError, InputError, MultiswagError, StorageErr
 from members.inference.draws import using_mean
 from members.nn.devices import is_gpu
 from members.nn.models import device_of, forward
-from members.seeds import derive_seed, global_seed
-from members.usercode import own_lines, seeded
+from members.seeds import derive_seed, global_seed, seeded
+from members.usercode import own_lines
 from orchestrator.actor.initial_weights import starting_network
 from orchestrator.actor.loop import REPORT_SECONDS, TrainingUpdates
 from orchestrator.actor.own.member import Member

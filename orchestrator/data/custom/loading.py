@@ -20,7 +20,8 @@ from members.data.datasets import Items
 from members.errors import InputError, error_context
 from members.likelihoods import LIKELIHOODS, Likelihood, Task
 from members.nn.models import tensors_held
-from members.usercode import Code, Sources, one_line, seeded
+from members.seeds import seeded
+from members.usercode import Code, Sources, one_line
 from orchestrator.data.custom import labels, leaks
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
 from orchestrator.data.splits import Rows, choose_rows, drawn_splits

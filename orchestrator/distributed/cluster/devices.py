@@ -6,9 +6,8 @@ import ray
 import torch
 
 from members.errors import MultiswagError
-from members.nn.devices import dedicate_process
+from members.nn.devices import dedicate_process, threads_for
 from orchestrator.devices import gpu_problem
-from orchestrator.numerics import threads_for
 
 # If this variable is 1, Ray's GPUs only place workers, which then compute on CPUs.
 LOGICAL_GPUS = "MULTISWAG_LOGICAL_GPUS"

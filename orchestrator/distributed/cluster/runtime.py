@@ -20,7 +20,6 @@ import psutil
 from members.ambient import variables
 from members.errors import InputError, MultiswagError
 from members.memory import total_memory
-from orchestrator.distributed.cluster.environment import short_name, temporary_root
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -50,6 +49,10 @@ LONGER_TIMEOUTS = {
 NO_IDLE_WORKERS = {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
 # Ray's waits for its node and for that node's agent cannot be set, so a slow start is repeated.
 START_ATTEMPTS = 3
+# A socket's path has room for 103 bytes on macOS, and Ray adds up to 68 to its folder's. It also
+# passes the folder through command lines, so only plain characters are safe.
+_FIT_FOR_SOCKETS = re.compile(r"[\w/.-]{1,35}", re.ASCII)
+SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _embedded = False
 
 
@@ -92,9 +95,6 @@ def prepare_home(home: Path) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
-furnish = prepare_home  # Users' copies of `cluster/local.py` call it by this name.
-
-
 @contextmanager
 def ray_session(**options: Any) -> Iterator[None]:
     """Use the caller's Ray, or else embed one for the block. `options` go to `ray.init`."""
@@ -105,7 +105,7 @@ def ray_session(**options: Any) -> Iterator[None]:
     check_platform()
     root = temporary_root()
     with ExitStack() as stack:
-        short = stack.enter_context(short_name(root))
+        short = stack.enter_context(_short_name(root))
         home = stack.enter_context(tempfile.TemporaryDirectory(prefix="multiswag-", dir=short))
         prepare_home(Path(home))
         changes = longer_timeouts() | private_switches() | {"RAY_TMPDIR": str(short)}
@@ -158,6 +158,43 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
             ray.shutdown()
         finally:
             end_all(started)
+
+
+def temporary_root() -> Path:
+    """Return the first usable folder of RAY_TMPDIR, TMPDIR and /tmp, for Ray's own files."""
+    for name in filter(None, (os.environ.get("RAY_TMPDIR"), os.environ.get("TMPDIR"), "/tmp")):
+        with suppress(OSError, UnicodeEncodeError):
+            folder = Path(name).absolute()
+            str(folder).encode()  # Ray sends its paths as UTF-8.
+            folder.mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK | os.X_OK):
+                return folder
+    return Path(tempfile.gettempdir())
+
+
+@contextmanager
+def _short_name(folder: Path) -> Iterator[Path]:
+    """Yield a path to `folder` that is short enough for Ray's sockets, through a link if needed.
+
+    Logs and spilled objects thus stay on the disk that the user chose.
+    """
+    if _FIT_FOR_SOCKETS.fullmatch(str(folder)):
+        yield folder
+        return
+    for parent in SHORT_FOLDERS:
+        try:
+            private = tempfile.TemporaryDirectory(prefix="multiswag-", dir=parent)
+        except OSError:
+            continue
+        with private:
+            link = Path(private.name, "tmp")
+            link.symlink_to(folder)
+            yield link
+        return
+    raise MultiswagError(
+        f"Ray cannot keep its sockets in {folder}: set RAY_TMPDIR or TMPDIR to a folder whose path "
+        "has at most 35 characters, and no spaces or accents"
+    )
 
 
 def _memory_options(store: int | None) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from orchestrator.actor.on_ray import node_name
 from orchestrator.coordinator.capacity import Capacity
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.devices import claim_device
-from orchestrator.distributed.cluster.environment import temporary_root
+from orchestrator.distributed.cluster.runtime import temporary_root
 from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import as_multiswag_error
 from orchestrator.search.on_ray import hooks

@@ -1,7 +1,3 @@
-import copy
-import pickle
-from collections import deque
-
 import numpy as np
 import pytest
 import torch
@@ -71,19 +67,6 @@ def test_snapshots_from_inference_mode_are_read_outside_it():
     with torch.inference_mode():
         swag = follow(path, 3)
     assert swag.posterior().to_bytes() == follow(path, 3).posterior().to_bytes()
-
-
-@pytest.mark.parametrize("rank", [0, 3, 7])
-def test_a_swag_that_was_pickled_with_deques_goes_on(rank):
-    path = torch.randn(5, 4)
-    swag, expected = follow(path, rank), follow(path, rank)
-    state = swag._moments.state()
-    recent = {name: deque(columns, rank) for name, columns in state["recent"].items()}
-    swag._moments.__dict__ = state | {"count": 5, "recent": recent}
-    vars(swag._moments).update(branch=dict.fromkeys(recent), centre="final")
-    for one in (swag := pickle.loads(pickle.dumps(swag)), expected := copy.deepcopy(expected)):
-        one.collect()
-    assert swag.posterior().to_bytes() == expected.posterior().to_bytes()
 
 
 def test_small_moves_near_one_keep_their_variance_in_float32():

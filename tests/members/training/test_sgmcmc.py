@@ -14,8 +14,7 @@ from torch import nn
 from benchmarks import modes
 from members import SWAG
 from members.data.batches import Vectors
-from members.posteriors.snapshots import Snapshots
-from members.posteriors.stored import StoredPosterior
+from members.posteriors.stored import Snapshots, StoredPosterior
 from members.training import schedules
 from members.training.schedules import Cycles
 from members.training.sgmcmc import SGMCMC, Langevin, cycle_shares

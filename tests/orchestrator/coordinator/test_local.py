@@ -12,9 +12,9 @@ import tomli_w
 import torch
 
 from members import files
+from members.nn.devices import worker_numerics
 from orchestrator import run
 from orchestrator.actor.worker import Worker
-from orchestrator.numerics import worker_numerics
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, SEARCH, TINY, contents, first, run_here, write_network
 

@@ -90,6 +90,15 @@ def experiment(root, init="", forward="return self.fc(x)", loss=None, **override
             },
             r"\(see 'w'\).* cache nothing",
         ),
+        (
+            {
+                "init": "self.w = None; self.eval = lambda: vars(self).update(w=None) "
+                "or self.train(False)",
+                "forward": "self.w = self.fc.weight + 0 if self.training or self.w is None "
+                "else self.w; return x @ self.w.T",
+            },
+            "cache nothing",
+        ),
         ({"loss": "nn.CrossEntropyLoss(reduction='none')"}, r"shaped \[8\]; it must return one"),
         ({"loss": "nn.BCEWithLogitsLoss()"}, "the loss failed with ValueError"),
         ({"loss": "lambda *both: F.cross_entropy(*both).item()"}, "a float without a gradient"),

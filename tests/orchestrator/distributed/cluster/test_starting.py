@@ -11,7 +11,7 @@ import pytest
 import ray
 
 from members.errors import InputError, MultiswagError
-from orchestrator.distributed.cluster import environment, joining, runtime
+from orchestrator.distributed.cluster import joining, runtime
 
 TIMEOUT = "The current node timed out during startup. This could happen because ..."
 LONGEST_SOCKET = "ray/session_2000-01-01_00-00-00_000000_4194304/sockets/plasma_store"
@@ -64,12 +64,12 @@ def test_an_unusable_folder_gives_way_to_the_next(tmp_path, monkeypatch, name):
     (tmp_path / "file").touch()
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / name))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    assert environment.temporary_root() == tmp_path
+    assert runtime.temporary_root() == tmp_path
 
 
 def test_without_any_short_folder_the_remedy_is_named(tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_TMPDIR", str(tmp_path / ("x" * 72)))
-    monkeypatch.setattr(environment, "SHORT_FOLDERS", [tmp_path / "missing"])
+    monkeypatch.setattr(runtime, "SHORT_FOLDERS", [tmp_path / "missing"])
     with pytest.raises(MultiswagError, match="TMPDIR to a folder whose"), runtime.ray_session():
         pass
 

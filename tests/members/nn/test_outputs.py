@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from members.errors import InputError
-from members.nn.logits import check_if_flat, check_logits
+from members.nn.outputs import check_if_flat, check_logits
 
 INPUTS = torch.linspace(-2, 2, 24).view(6, 4)
 

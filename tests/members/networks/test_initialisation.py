@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from members.nn.initialisation import built_for
+from members.networks import built_for
 from members.nn.models import assign, parameters_of
 from members.posteriors.base import Base, checksums_of
 
