@@ -60,8 +60,8 @@ class FileInMemory:
 class StoredTensor:
     """A tensor in a file, or some of its rows, that has not been read.
 
-    The whole tensor has the bytes in `span`, and `skipped` of them come before these rows.
-    `checksums` has the file's running checksum before its first block, and after each block.
+    `span` is where the whole tensor lies in the file. These rows begin `skipped` bytes into it.
+    `checksums` has the file's running checksum at the tensor's start, and after each `block` bytes.
     """
 
     path: Readable
@@ -92,17 +92,16 @@ class StoredTensor:
 
     def chunks(self, size: int) -> Iterator[memoryview]:
         """Read and check the blocks that hold these rows, and yield `size` bytes at a time."""
-        end = self.skipped + self.nbytes
+        flat = replace(self, dtype=torch.uint8, shape=torch.Size([self.nbytes]))
         with self.path.open("rb") as file:
-            for start in range(self.skipped, end, size):
-                stop, first = min(start + size, end), start // self.block
-                span = self.span[first * self.block : math.ceil(stop / self.block) * self.block]
-                file.seek(span.start)
-                content = memoryview(file.read(len(span)))
-                after = self.checksums[math.ceil(stop / self.block)]
-                if zlib.crc32(content, self.checksums[first]) != after:
+            for part in (flat[at : at + size] for at in range(0, len(flat), size)):
+                first, before = divmod(part.skipped, self.block)
+                last = first + math.ceil(len(part.blocks) / self.block)
+                file.seek(part.blocks.start)
+                content = memoryview(file.read(len(part.blocks)))
+                if zlib.crc32(content, self.checksums[first]) != self.checksums[last]:
                     raise _mismatch(self.path)
-                yield content[start - first * self.block :][: stop - start]
+                yield content[before : before + len(part)]
 
 
 def loaded(tensor: Tensor | StoredTensor) -> Tensor:
@@ -174,7 +173,7 @@ def writing(path: Path) -> Iterator[IO[bytes]]:
 def encode(
     kind: str, groups: Mapping[str, Mapping[str, Tensor]], metadata: dict[str, Any]
 ) -> bytes:
-    """The bytes of a file that holds each tensor as `group/name`, and `metadata` as JSON."""
+    """Return the bytes of a file that holds each tensor as `group/name`, and `metadata` as JSON."""
     return b"".join(encode_in_chunks(kind, groups, metadata))
 
 
@@ -238,32 +237,8 @@ def check_types(tensors: Mapping[str, Tensor | StoredTensor]) -> None:
 
 
 def read_header(path: Readable, kind: str) -> dict[str, Any]:
-    """The header alone, without reading any tensor. A file of the wrong length is refused."""
+    """Read and check the header alone. A file of the wrong length is refused."""
     return _read_header(path, kind)[0]
-
-
-def _read_header(path: Readable, kind: str) -> tuple[dict[str, Any], dict[str, Any], int]:
-    """Return our header, the table of tensors, and the position of the first tensor."""
-    with _parsing(path, kind), path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        if length > _LONGEST_HEADER:
-            raise ValueError("it has no safetensors header")
-        table = json.loads(file.read(length))
-        metadata = table.pop("__metadata__", {})
-        end = max((entry["data_offsets"][1] for entry in table.values()), default=0)
-        if file.seek(0, os.SEEK_END) != 8 + length + end:
-            raise ValueError("its length is not the one in its header")
-        if "multiswag" not in metadata:
-            raise InputError(f"{path} holds plain tensors, not a multiswag {kind}")
-        header: dict[str, Any] = json.loads(metadata["multiswag"])
-        # Early files have no checksum of their header ("seal") or of their layout.
-        if (seal := header.pop("seal", None)) is not None and seal != _json_checksum(header):
-            raise DamagedError(f"{path} is damaged: its header does not match its checksum")
-        if header["kind"] != kind:
-            raise InputError(f"{path} holds a {header['kind']}, not a {kind}")
-        if header["version"] > VERSION:
-            raise InputError.too_new(path, header["version"], VERSION)
-    return header, table, 8 + length
 
 
 def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
@@ -276,35 +251,67 @@ def read(path: Readable, kind: str) -> tuple[Groups, dict[str, Any]]:
             tensors = safetensors.torch.load(path.read_bytes())
         if checksum(tensors) != header["checksum"]:
             raise _mismatch(path)
-        return _grouped(path, header, tensors), header["facts"]
+        return _grouped(header, tensors), header["facts"]
 
 
 def read_lazily(path: Readable, kind: str) -> tuple[dict[str, dict[str, Any]], dict[str, Any]]:
     """Like `read`, but with a `StoredTensor` for each tensor if the file has block checksums."""
-    header, table, start = _read_header(path, kind)
-    if "blocks" not in header:
+    header, tensors = _read_header(path, kind)
+    if not header["blocks"]["checksums"]:
         return read(path, kind)
     with _parsing(path, kind):
-        block, checksums, first = header["blocks"]["bytes"], header["blocks"]["checksums"], 0
-        # safetensors knows the types' names, and gives each type for a file of empty tensors.
-        names = {entry["dtype"] for entry in table.values()}
-        empty = json.dumps({n: {"dtype": n, "shape": [0], "data_offsets": [0, 0]} for n in names})
-        types = safetensors.torch.load(len(empty).to_bytes(8, "little") + empty.encode())
-        tensors = {}
-        for key, entry in sorted(table.items()):
-            span = range(*(start + offset for offset in entry["data_offsets"]))
-            last = first + math.ceil(len(span) / block)
-            form = types[entry["dtype"]].dtype, torch.Size(entry["shape"])
-            tensors[key] = StoredTensor(path, *form, span, checksums[first : last + 1], block)
-            if len(span) != tensors[key].nbytes:
-                raise _mismatch(path)
-            first = last
-        return _grouped(path, header, tensors), header["facts"]
+        return _grouped(header, tensors), header["facts"]
 
 
-def _grouped(path: Readable, header: dict[str, Any], tensors: dict[str, Any]) -> Groups:
-    if (layout := _layout(tensors)) != header.get("layout", layout):
-        raise _mismatch(path)
+def _read_header(path: Readable, kind: str) -> tuple[dict[str, Any], dict[str, StoredTensor]]:
+    """Return the checked header, and where each tensor lies in the file."""
+    with _parsing(path, kind), path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > _LONGEST_HEADER:
+            raise ValueError("it has no safetensors header")
+        table = json.loads(file.read(length))
+        metadata = table.pop("__metadata__", {})
+        end = max((entry["data_offsets"][1] for entry in table.values()), default=0)
+        if file.seek(0, os.SEEK_END) != 8 + length + end:
+            raise ValueError("its length is not the one in its header")
+        if "multiswag" not in metadata:
+            raise InputError(f"{path} holds plain tensors, not a multiswag {kind}")
+        header: dict[str, Any] = json.loads(metadata["multiswag"])
+        # Files are never rewritten, and early ones have no "seal", "layout" or "blocks".
+        if (seal := header.pop("seal", None)) is not None and seal != _json_checksum(header):
+            raise DamagedError(f"{path} is damaged: its header does not match its checksum")
+        if header["kind"] != kind:
+            raise InputError(f"{path} holds a {header['kind']}, not a {kind}")
+        if header["version"] > VERSION:
+            raise InputError.too_new(path, header["version"], VERSION)
+        blocks = header.setdefault("blocks", {"bytes": BLOCK_BYTES, "checksums": []})
+        tensors = _locate(path, table, 8 + length, blocks["bytes"], blocks["checksums"])
+        if (layout := _layout(tensors)) != header.get("layout", layout):
+            raise _mismatch(path)
+    return header, tensors
+
+
+def _locate(
+    path: Readable, table: dict[str, Any], start: int, block: int, checksums: list[int]
+) -> dict[str, StoredTensor]:
+    """Describe each tensor in a safetensors `table`, whose offsets count from `start`."""
+    # safetensors knows the types' names, and gives each type for a file of empty tensors.
+    names = {entry["dtype"] for entry in table.values()}
+    empty = json.dumps({n: {"dtype": n, "shape": [0], "data_offsets": [0, 0]} for n in names})
+    types = safetensors.torch.load(len(empty).to_bytes(8, "little") + empty.encode())
+    tensors, first = {}, 0
+    for key, entry in sorted(table.items()):
+        span = range(*(start + offset for offset in entry["data_offsets"]))
+        last = first + math.ceil(len(span) / block)
+        form = types[entry["dtype"]].dtype, torch.Size(entry["shape"])
+        tensors[key] = StoredTensor(path, *form, span, checksums[first : last + 1], block)
+        if len(span) != tensors[key].nbytes:
+            raise _mismatch(path)
+        first = last
+    return tensors
+
+
+def _grouped(header: dict[str, Any], tensors: dict[str, Any]) -> Groups:
     return {
         group: {name: tensors[f"{group}/{name}"] for name in names}
         for group, names in header["names"].items()

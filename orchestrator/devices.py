@@ -40,7 +40,8 @@ def driver_device(name: str | None, on_ray: bool) -> torch.device:
 
 def device_named(name: str | torch.device | None, note: Note = to_stderr) -> torch.device:
     """Return that device, or raise. Without a name, return a GPU if one works, else the CPU."""
-    check_device_name(name)
+    if name is not None and not re.fullmatch("cpu|cuda(:[0-9]{1,2})?", str(name)):
+        raise InputError(f"must be cpu, cuda, or a GPU's number such as cuda:1; got '{name}'")
     if str(name) == "cpu" or (name is None and not machine_has_gpu()):
         return torch.device("cpu")
     index = int(str(name).partition(":")[2]) if ":" in str(name) else None
@@ -49,13 +50,8 @@ def device_named(name: str | torch.device | None, note: Note = to_stderr) -> tor
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
-def check_device_name(name: str | torch.device | None) -> None:
-    if name is not None and not re.fullmatch("cpu|cuda(:[0-9]{1,2})?", str(name)):
-        raise InputError(f"must be cpu, cuda, or a GPU's number such as cuda:1; got '{name}'")
-
-
 def can_use_gpu(problem: str, requested: bool, note: Note) -> bool:
-    """Return whether there is no `problem`. One is an error if a GPU was requested, else a note."""
+    """Return True if there is no `problem`. Else raise if a GPU was requested, or leave a note."""
     if problem and requested:
         raise InputError(f"a GPU was requested and cannot be used: {problem}")
     if problem:

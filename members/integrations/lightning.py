@@ -6,14 +6,14 @@ from importlib import import_module
 from typing import Any
 
 from members.errors import InputError
-from members.integrations.phase import Phase, PhaseCallback, sharding_error
+from members.integrations.phase import PhaseCallback, sharding_error
 
 _SHARDING = {"FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"}
 _SPAWNING = {"_MultiProcessingLauncher", "_XLALauncher"}
 
 
 def _callback_class() -> Any:
-    """Lightning has two import names, and each accepts only subclasses of its own Callback."""
+    """Subclass the Callback of both of Lightning's packages, since each accepts only its own."""
     bases = []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         with suppress(ImportError):
@@ -59,7 +59,7 @@ class SWAGCallback(PhaseCallback, Callback):
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return self._phase.state() if self._phase else {}
+        return self._state() if self._is_attached else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         # It waits until the model is on its device. Only `fit` takes it up, so that testing the
@@ -67,57 +67,52 @@ class SWAGCallback(PhaseCallback, Callback):
         self._loaded = state_dict if self._fitting else None
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        if self._phase and trainer.global_step and not trainer.ckpt_path:
+        if self._is_attached and trainer.global_step and not trainer.ckpt_path:
             return  # The same Trainer goes on from where it stopped.
         inputs = self._example_inputs
         if inputs is None and not self._settings.module:
             inputs = pl_module.example_input_array
-        self._phase = Phase(self._settings, pl_module, inputs)
+        self._attach(pl_module, inputs)
         if self._loaded:
-            self._phase.restore(self._loaded)
+            self._restore(self._loaded)
         self._loaded = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        assert self._phase
         steps = _steps_per_epoch(trainer)
         # With manual optimisation, max_steps counts each optimiser's steps.
         countable = pl_module.automatic_optimization or trainer.max_steps == -1
         if countable and not trainer.fast_dev_run:
             total = trainer.estimated_stepping_batches
             if max(steps, total) < math.inf:
-                self._phase.check_length(total, int(steps))
+                self._check_length(total, int(steps))
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        assert self._phase
         self._steps_before_batch = trainer.global_step
         steps = batch_idx // trainer.accumulate_grad_batches
         epochs = trainer.current_epoch + steps / _steps_per_epoch(trainer)
         # Training ends at whichever limit comes first. One that is not set is -1.
         share = max(epochs / trainer.max_epochs, trainer.global_step / trainer.max_steps)
-        self._phase.before_batch(trainer.optimizers, epochs, share)
+        self._before_batch(trainer.optimizers, epochs, share)
 
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         # The module's own code may have set the rate, or stepped a scheduler, within the batch.
-        assert self._phase
-        self._phase.hold_rate(trainer.optimizers)
+        self._hold_rate(trainer.optimizers)
 
     def on_train_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        assert self._phase
-        self._phase.hold_rate(trainer.optimizers)  # For monitors, which read it between batches.
-        self._phase.after_batch(stepped=trainer.global_step > self._steps_before_batch)
+        self._hold_rate(trainer.optimizers)  # For monitors, which read it between batches.
+        self._after_batch(stepped=trainer.global_step > self._steps_before_batch)
         # A checkpoint of this epoch may be written before on_train_epoch_end.
         if trainer.is_last_batch or batch_idx + 1 == trainer.num_training_batches:
-            self._phase.after_epoch()
+            self._after_epoch()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         # For an epoch that the module ended early. A stop within an epoch takes no snapshot.
-        assert self._phase
         if trainer.is_last_batch:
-            self._phase.after_epoch()
+            self._after_epoch()
 
 
 def _steps_per_epoch(trainer: Any) -> float:
@@ -126,5 +121,5 @@ def _steps_per_epoch(trainer: Any) -> float:
 
 
 def _class_names(value: object) -> set[str]:
-    """Names serve where isinstance would need the classes of both of Lightning's packages."""
+    """Name the value's class and its bases, which may be from either of Lightning's packages."""
     return {base.__name__ for base in type(value).__mro__}

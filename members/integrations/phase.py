@@ -2,29 +2,30 @@
 
 import math
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from numbers import Integral, Real
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from members.errors import InputError
+from members.errors import InputError, whole_number
 from members.files import FileInMemory
-from members.integrations.rates import Rates
 from members.nn.models import Inputs, unwrap
 from members.posteriors.posterior import Posterior
 from members.posteriors.swag import SWAG
 
 STATE_VERSION = 1
+# The default rate's share of the peak. As in a run, where swag.lr is half of train.lr.
+DEFAULT_SHARE = 0.5
 # Keeps a start of 0.7 from missing step 7 of 10 by rounding.
 _ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
-class Settings:
+class CallbackSettings:
     start: float
     lr: float | None
     snapshot_every: int | None
@@ -40,7 +41,7 @@ class Settings:
 
 
 class PhaseCallback:
-    """The arguments and results of a callback. A subclass passes its framework's events on.
+    """Begins the SWAG phase, and takes its snapshots. A subclass passes on its framework's events.
 
     `start` is the number of epochs before the SWAG phase or, as a float below 1, the fraction of
     training. `lr` is the constant rate, by default half the highest rate before the phase; other
@@ -48,6 +49,8 @@ class PhaseCallback:
     None takes a snapshot at each epoch's end. `module` names the submodule to collect, if not the
     whole model. The other arguments are `SWAG`'s.
     """
+
+    _is_attached = False
 
     def __init__(
         self,
@@ -61,102 +64,88 @@ class PhaseCallback:
         store_frozen: bool = False,
         example_inputs: Inputs = None,
     ) -> None:
-        if not (_is_whole(start, 0) or (_is_number(start) and 0 <= start < 1)):
+        if not (_is_number(start) and start >= 0 and (isinstance(start, Integral) or start < 1)):
             raise InputError(
                 "start must be a whole number of epochs, such as 8, or a fraction of training "
                 f"below 1, such as 0.75; got {start!r}"
             )
         if lr is not None and not (_is_number(lr) and 0 < lr < math.inf):
             raise InputError(f"lr must be a number above 0; got {lr!r}")
-        if snapshot_every is not None and not _is_whole(snapshot_every, 1):
-            raise InputError(
-                f"snapshot_every must be a whole number of steps, 1 or more; got {snapshot_every!r}"
-            )
-        if not _is_whole(rank, 0):
-            raise InputError(f"rank must be a whole number, 0 or more; got {rank!r}")
         if not isinstance(module, str | None):
             raise InputError(
                 f"module must be a submodule's name, such as 'net'; got a {type(module).__name__}"
             )
         # Plain Python numbers, since NumPy's would keep a checkpoint from loading safely.
-        self._settings = Settings(
+        self._settings = CallbackSettings(
             int(start) if isinstance(start, Integral) else float(start),
             None if lr is None else float(lr),
-            None if snapshot_every is None else int(snapshot_every),
-            int(rank),
+            None if snapshot_every is None else whole_number(snapshot_every, "snapshot_every", 1),
+            whole_number(rank, "rank", 0),
             branchout,
             module,
             bool(store_frozen),
         )
         self._example_inputs = example_inputs
-        self._phase: Phase | None = None
 
     @property
     def snapshots(self) -> int:
-        return self._phase.swag.snapshots if self._phase else 0
+        return self._swag.snapshots if self._is_attached else 0
 
     def posterior(self) -> Posterior:
-        """The Gaussian fitted to the snapshots so far."""
-        phase = self._begun()
+        """Return the Gaussian fitted to the snapshots so far."""
+        self._check_begun()
         if self.snapshots < 2:
             raise InputError(
                 "a posterior needs at least 2 snapshots, and training ended with "
-                f"{self.snapshots}, {phase.progress.steps} steps into the SWAG phase: lower start "
+                f"{self.snapshots}, {self._steps} steps into the SWAG phase: lower start "
                 "or snapshot_every, or keep early stopping from ending the phase"
             )
-        return phase.swag.posterior()
+        return self._swag.posterior()
 
     def start_posterior(self) -> Posterior:
-        """A point mass at the weights with which the SWAG phase began, for a deep ensemble."""
-        content = self._begun().start_file.numpy().tobytes()
+        """Return the weights with which the SWAG phase began, as a member of a deep ensemble."""
+        self._check_begun()
+        content = self._start_file.numpy().tobytes()
         return Posterior.load(FileInMemory("the SWAG phase's starting weights", content))
 
-    def _begun(self) -> "Phase":
-        if self._phase is None:
+    def _check_begun(self) -> None:
+        if not self._is_attached:
             raise InputError("this SWAGCallback has not run: give it to a Trainer, and train first")
-        if not self._phase.begun:
+        if not self._has_begun:
             raise InputError(
                 f"training ended before the SWAG phase began at start={self._settings.start}: "
                 "lower start, train for longer, or turn early stopping off"
             )
-        return self._phase
-
-
-@dataclass
-class Progress:
-    """Optimiser steps taken in the phase, and whether it has trained since an epoch last ended."""
-
-    steps: int = 0
-    within_epoch: bool = False
-    rates: Rates = field(default_factory=Rates)
-
-
-class Phase:
-    """Decides when the phase begins and when a snapshot is due, and can be checkpointed."""
-
-    def __init__(self, settings: Settings, model: nn.Module, example_inputs: Inputs) -> None:
-        check_whole_weights(model)
-        self.settings = settings
-        self.model = _submodule(model, settings.module)
-        self.swag = SWAG(
-            self.model,
-            settings.rank,
-            settings.branchout,
-            example_inputs=example_inputs,
-            store_frozen=settings.store_frozen,
-        )
-        self.progress = Progress()
-        # The bytes of the starting weights' posterior: as a tensor, they fit in any checkpoint.
-        self.start_file = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @property
-    def begun(self) -> bool:
-        return bool(len(self.start_file))
+    def _has_begun(self) -> bool:
+        return bool(len(self._start_file))
 
-    def check_length(self, steps: int, steps_per_epoch: int) -> None:
-        """Say before training if that many `steps` in all are too few for a posterior."""
-        start, every = self.settings.start, self.settings.snapshot_every
-        if self.settings.by_epoch:
+    def _attach(self, model: nn.Module, example_inputs: Inputs) -> None:
+        """Start to follow the training of a model, and forget any earlier training."""
+        for name, weight in model.named_parameters():
+            # The marks of FSDP2 and tensor parallelism, of FSDP, and of DeepSpeed's stage 3.
+            if any(hasattr(weight, mark) for mark in ("device_mesh", "_fsdp_flattened", "ds_id")):
+                raise sharding_error(f"the parallelism applied to '{name}'")
+        self._model = _submodule(model, self._settings.module)
+        self._swag = SWAG(
+            self._model,
+            self._settings.rank,
+            self._settings.branchout,
+            example_inputs=example_inputs,
+            store_frozen=self._settings.store_frozen,
+        )
+        # Optimiser steps taken in the phase, and whether it has trained since an epoch last ended.
+        self._steps, self._within_epoch = 0, False
+        self._rates = HeldRates()
+        # The bytes of the starting weights' posterior: as a tensor, they fit in any checkpoint.
+        self._start_file = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._is_attached = True
+
+    def _check_length(self, steps: int, steps_per_epoch: int) -> None:
+        """Raise or warn if training for that many `steps` in all gives too few snapshots."""
+        start, every = self._settings.start, self._settings.snapshot_every
+        if self._settings.by_epoch:
             first = int(start) * steps_per_epoch
         else:
             first = math.ceil((start - _ROUNDING) * steps)
@@ -164,74 +153,127 @@ class Phase:
             planned = (steps - first) // every
         else:
             planned = steps // steps_per_epoch - first // steps_per_epoch
-        if planned >= 2 or self.begun:
+        if planned >= 2 or self._has_begun:
             return
         message = (
             f"a posterior needs at least 2 snapshots, and start={start} leaves {max(planned, 0)}: "
             f"training has {steps} optimiser steps, {steps_per_epoch} to an epoch. Lower start, "
             f"{'lower' if every else 'set'} snapshot_every, or train for longer"
         )
-        if not self.settings.by_epoch:
+        if not self._settings.by_epoch:
             raise InputError(message)
         # The run may be resumed with more epochs.
         warnings.warn(message, stacklevel=2)
 
-    def before_batch(self, optimizers: Iterable[Optimizer], epochs: float, share: float) -> None:
-        """`epochs` are done so far, which is that `share` of training."""
-        if not self.begun:
-            if (epochs if self.settings.by_epoch else share) < self.settings.start - _ROUNDING:
-                self.progress.rates.watch(optimizers, from_the_start=not epochs and not share)
+    def _before_batch(self, optimizers: Iterable[Optimizer], epochs: float, share: float) -> None:
+        """Begin the phase if it is due after `epochs`, which are that `share` of training."""
+        if not self._has_begun:
+            if (epochs if self._settings.by_epoch else share) < self._settings.start - _ROUNDING:
+                self._rates.watch(optimizers, from_the_start=not epochs and not share)
                 return
-            point = Posterior.from_model(self.model, store_frozen=self.settings.store_frozen)
-            self.start_file = torch.frombuffer(bytearray(point.to_bytes()), dtype=torch.uint8)
-        self.swag.follow_unfrozen()
-        self.hold_rate(optimizers)
+            point = Posterior.from_model(self._model, store_frozen=self._settings.store_frozen)
+            self._start_file = torch.frombuffer(bytearray(point.to_bytes()), dtype=torch.uint8)
+        self._swag.follow_unfrozen()
+        self._hold_rate(optimizers)
 
-    def hold_rate(self, optimizers: Iterable[Optimizer]) -> None:
-        if self.begun:
-            self.progress.rates.hold(optimizers, self.settings.lr)
+    def _hold_rate(self, optimizers: Iterable[Optimizer]) -> None:
+        if self._has_begun:
+            self._rates.hold(optimizers, self._settings.lr)
 
-    def after_batch(self, stepped: bool) -> None:
-        """A batch whose gradients were only accumulated has not `stepped`."""
+    def _after_batch(self, stepped: bool) -> None:
+        """Take a snapshot if one is due. A batch that only accumulated has not `stepped`."""
         # A branchout that cannot be placed fails after one batch, not at the first snapshot.
-        self.swag._branch_names()
-        if not self.begun:
+        self._swag._branch_names()
+        if not self._has_begun:
             return
-        self.progress.within_epoch = True
-        self.progress.steps += stepped
-        every = self.settings.snapshot_every
-        if stepped and every and self.progress.steps % every == 0:
-            self.swag.collect()
+        self._within_epoch = True
+        self._steps += stepped
+        every = self._settings.snapshot_every
+        if stepped and every and self._steps % every == 0:
+            self._swag.collect()
 
-    def after_epoch(self) -> None:
-        """A second call for the same epoch does nothing, even after resuming."""
-        if self.progress.within_epoch and not self.settings.snapshot_every:
-            self.swag.collect()
-        self.progress.within_epoch = False
+    def _after_epoch(self) -> None:
+        """Take the epoch's snapshot, once: a second call does nothing, even after resuming."""
+        if self._within_epoch and not self._settings.snapshot_every:
+            self._swag.collect()
+        self._within_epoch = False
 
-    def state(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         """Return `facts`, which JSON can hold, and `tensors` by group and name."""
-        facts = {"settings": asdict(self.settings), "progress": asdict(self.progress)}
-        tensors = {"swag": self.swag.state_dict(), "start": {"file": self.start_file}}
-        return {"facts": {"version": STATE_VERSION, **facts}, "tensors": tensors}
+        rates = asdict(self._rates)
+        progress = {"steps": self._steps, "within_epoch": self._within_epoch, "rates": rates}
+        facts = {"version": STATE_VERSION, "settings": asdict(self._settings), "progress": progress}
+        tensors = {"swag": self._swag.state_dict(), "start": {"file": self._start_file}}
+        return {"facts": facts, "tensors": tensors}
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         facts, tensors = state["facts"], state["tensors"]
         if facts["version"] > STATE_VERSION:
             raise InputError.too_new("the checkpoint's SWAG state", facts["version"], STATE_VERSION)
         # Until the phase begins, the settings have had no effect and are free to change.
         if len(start_file := tensors["start"]["file"]):
-            for name, ours in asdict(self.settings).items():
+            for name, ours in asdict(self._settings).items():
                 if name != "start" and (theirs := facts["settings"][name]) != ours:
                     raise InputError(
                         f"the checkpoint's SWAG phase has {name}={theirs!r}, and this SWAGCallback "
                         f"{ours!r}: set it back, or resume from before the phase"
                     )
-            self.swag.load_state_dict(tensors["swag"])
-        self.start_file = start_file.to("cpu", copy=True)
-        self.progress = Progress(
-            **facts["progress"] | {"rates": Rates(**facts["progress"]["rates"])}
-        )
+            self._swag.load_state_dict(tensors["swag"])
+        self._start_file = start_file.to("cpu", copy=True)
+        progress = facts["progress"]
+        self._steps, self._within_epoch = progress["steps"], progress["within_epoch"]
+        self._rates = HeldRates(**progress["rates"])
+
+
+@dataclass
+class HeldRates:
+    """`watch` the optimisers before the SWAG phase, and `hold` them at each step in it.
+
+    Every parameter group is held at the same `share` of its peak rate, so groups keep their ratios.
+    `peaks` is keyed by the numbers of the optimiser and the group.
+    """
+
+    peaks: dict[str, float] = field(default_factory=dict)
+    share: float | None = None
+
+    def watch(self, optimizers: Iterable[Optimizer], from_the_start: bool) -> None:
+        """Note the rates. Unless training was seen `from_the_start`, the peak may be past."""
+        missed = not (self.peaks or from_the_start)
+        for key, group in _groups(optimizers):
+            rate = _declared(group) if missed else float(group["lr"])
+            self.peaks[key] = max(self.peaks.get(key, 0.0), rate)
+
+    def hold(self, optimizers: Iterable[Optimizer], lr: float | None) -> None:
+        """Set every group's rate. `lr` is that of the group with the highest peak."""
+        groups = dict(_groups(optimizers))
+        for key, group in groups.items():
+            if not self.peaks.get(key):  # A new group, or a warm-up that has not left 0.
+                self.peaks[key] = _declared(group)
+        if self.share is None:
+            if not (highest := max(self.peaks.values(), default=0)):
+                raise InputError("the SWAG phase needs an optimiser with a learning rate above 0")
+            self.share = lr / highest if lr else DEFAULT_SHARE
+        for key, group in groups.items():
+            if isinstance(group["lr"], Tensor):  # A compiled step keeps reading this tensor.
+                group["lr"].fill_(self.share * self.peaks[key])
+            else:
+                group["lr"] = self.share * self.peaks[key]
+
+
+def _groups(optimizers: Iterable[Optimizer]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for number, optimizer in enumerate(optimizers):
+        for index, group in enumerate(optimizer.param_groups):
+            if group.get("lr") is None:
+                raise InputError(
+                    "the optimiser chooses its own learning rate, so SWAG cannot hold it constant: "
+                    "give the optimiser an lr"
+                )
+            yield f"{number}.{index}", group
+
+
+def _declared(group: dict[str, Any]) -> float:
+    """Return the rate that the group was given, before any scheduler changed it."""
+    return float(group.get("max_lr", group.get("initial_lr", group["lr"])))
 
 
 def sharding_error(cause: str) -> InputError:
@@ -239,13 +281,6 @@ def sharding_error(cause: str) -> InputError:
         f"SWAGCallback needs the whole model and its optimiser in each process, and {cause} shards "
         "them: train on one device, or with DDP"
     )
-
-
-def check_whole_weights(model: nn.Module) -> None:
-    for name, weight in model.named_parameters():
-        # The marks of FSDP2 and tensor parallelism, of FSDP, and of DeepSpeed's stage 3.
-        if any(hasattr(weight, mark) for mark in ("device_mesh", "_fsdp_flattened", "ds_id")):
-            raise sharding_error(f"the parallelism applied to '{name}'")
 
 
 def _submodule(model: nn.Module, name: str | None) -> nn.Module:
@@ -261,7 +296,3 @@ def _submodule(model: nn.Module, name: str | None) -> nn.Module:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
-
-
-def _is_whole(value: Any, least: int) -> bool:
-    return _is_number(value) and isinstance(value, Integral) and int(value) >= least

@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from members import files
 from members.errors import DamagedError, InputError, StorageError
-from members.integrations.phase import Phase, PhaseCallback, sharding_error
+from members.integrations.phase import PhaseCallback, sharding_error
 
 try:
     from transformers import TrainerCallback
@@ -46,16 +46,16 @@ class SWAGCallback(PhaseCallback, TrainerCallback):
         _check_arguments(args)  # `add_callback` comes after on_init_end.
         if state.is_hyper_param_search:
             raise InputError("SWAGCallback follows one run: remove it for hyperparameter_search")
-        self._phase = Phase(self._settings, given["model"], self._example_inputs)
+        self._attach(given["model"], self._example_inputs)
         if entry := _entry(vars(state)):
-            self._phase.restore(_saved_state(args, state.global_step, entry))
+            self._restore(_saved_state(args, state.global_step, entry))
         if has_length(loader := given["train_dataloader"]):
             steps = math.ceil(len(loader) / args.gradient_accumulation_steps)
-            self._phase.check_length(state.max_steps, max(steps, 1))
+            self._check_length(state.max_steps, max(steps, 1))
         elif self._settings.snapshot_every and not (
             self._settings.by_epoch and self._settings.start
         ):
-            self._phase.check_length(state.max_steps, state.max_steps)
+            self._check_length(state.max_steps, state.max_steps)
         else:
             raise InputError(
                 "the training data has no length, so the Trainer has no epochs: give SWAGCallback "
@@ -74,15 +74,13 @@ class SWAGCallback(PhaseCallback, TrainerCallback):
         self._hook = optimizer.register_state_dict_pre_hook(lambda _: self._save(args, state))
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        assert self._phase
         share = state.global_step / state.max_steps
-        self._phase.before_batch([given["optimizer"]], state.epoch or 0, share)
+        self._before_batch([given["optimizer"]], state.epoch or 0, share)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        assert self._phase
-        self._phase.hold_rate([given["optimizer"]])
+        self._hold_rate([given["optimizer"]])
         # The Trainer logs the scheduler's record of the rate, not the optimiser's.
-        if self._phase.begun and hasattr(scheduler := given["lr_scheduler"], "_last_lr"):
+        if self._has_begun and hasattr(scheduler := given["lr_scheduler"], "_last_lr"):
             scheduler._last_lr = [float(group["lr"]) for group in given["optimizer"].param_groups]
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -90,9 +88,8 @@ class SWAGCallback(PhaseCallback, TrainerCallback):
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         # For an epoch that a callback ended early. A stop within an epoch takes no snapshot.
-        assert self._phase
         if not control.should_training_stop:
-            self._phase.after_epoch()
+            self._after_epoch()
 
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         if self._saved_step != state.global_step:  # save_only_model leaves the optimiser out.
@@ -102,23 +99,21 @@ class SWAGCallback(PhaseCallback, TrainerCallback):
         self._unhook()
 
     def _count_step(self, state: Any) -> None:
-        assert self._phase
         if state.global_step > (entry := state.stateful_callbacks[ENTRY])["step"]:
             entry["step"] = state.global_step
             # Resuming a run that finished within an epoch makes the Trainer take a surplus step.
             if state.global_step > state.max_steps:
                 return
-            self._phase.after_batch(stepped=True)
+            self._after_batch(stepped=True)
             if float(state.epoch).is_integer():
-                self._phase.after_epoch()
+                self._after_epoch()
 
     def _save(self, args: Any, state: Any) -> None:
-        assert self._phase
         folder = _checkpoint(args.output_dir, state.global_step)
         if not (args.should_save and folder.is_dir()):
             return
         self._count_step(state)  # An earlier callback may save before our on_step_end.
-        held = self._phase.state()
+        held = self._state()
         facts = held["facts"] | {"token": state.stateful_callbacks[ENTRY]["token"]}
         try:
             with files.writing(folder / FILE) as file:
@@ -134,7 +129,7 @@ class SWAGCallback(PhaseCallback, TrainerCallback):
 
 
 def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
-    """The newest complete checkpoint in `output_dir`, or None, for `resume_from_checkpoint`.
+    """Return the newest complete checkpoint in `output_dir`, or None, to resume from.
 
     `resume_from_checkpoint=True` fails if there is none yet, or if a kill cut the newest short.
     """
@@ -150,7 +145,7 @@ def last_checkpoint(output_dir: str | os.PathLike[str]) -> str | None:
 
 
 def _entry(state: dict[str, Any]) -> dict[str, Any] | None:
-    """None if the last steps were trained without the callback, which leaves an old entry."""
+    """Return our entry in a trainer's state, unless later steps were taken without the callback."""
     entry = state.get("stateful_callbacks", {}).get(ENTRY)
     return entry if entry and entry["step"] == state["global_step"] else None
 

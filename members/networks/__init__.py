@@ -116,9 +116,10 @@ class Network:
         device: torch.device | str = "cpu",
         base: Base | None = None,
     ) -> nn.Module:
-        """Build it with fresh weights, made on the CPU so that every device gets the same.
+        """Build the network. Its weights are drawn on the CPU, so every device gets the same.
 
-        Those of `base` replace them. Built-in networks share these, since they never change them.
+        The weights in `base` replace the drawn ones. Unless the network is the user's, which might
+        change them, all networks on a device share one copy.
         """
         base = base or Base()
         shared = {} if self.code else base.tensors
@@ -144,7 +145,7 @@ class Network:
         return model
 
     def head(self, model: nn.Module) -> list[str]:
-        """The names of a built model's tensors whose shapes follow the number of outputs."""
+        """Name the tensors of a built model whose shapes follow the number of outputs."""
         wider = state_of(replace(self, outputs=self.outputs + 1).build())
         return [name for name, one in state_of(model).items() if one.shape != wider[name].shape]
 
@@ -206,9 +207,10 @@ class Network:
 
 
 def built_for(make: Callable[[], nn.Module], shapes: Mapping[str, torch.Size]) -> nn.Module:
-    """Call `make`, but leave the large weights that `shapes` names at zero.
+    """Call `make`, but draw no random numbers for the large weights that `shapes` names.
 
-    While it runs they are known only by shape. If another tensor had one, `make` is called again.
+    They are left at zero, for stored weights to replace. While `make` runs they can be told only by
+    their shapes, so if another tensor was zeroed too, `make` is called again in the usual way.
     """
     if not (large := {shape for shape in shapes.values() if shape.numel() >= LEAST_SKIPPED}):
         return make()
@@ -220,7 +222,7 @@ def built_for(make: Callable[[], nn.Module], shapes: Mapping[str, torch.Size]) -
 
 
 class _ZerosForRandom(TorchFunctionMode):
-    """Unlike transformers' `no_init_weights`, this affects no other thread."""
+    """Turns random fills into zeros. Unlike transformers' own switch, it affects one thread."""
 
     def __init__(self, shapes: set[torch.Size]) -> None:
         super().__init__()

@@ -114,7 +114,7 @@ def observed_order(model: nn.Module, inputs: Inputs) -> Order:
 
 
 @dataclass(frozen=True)
-class Point:
+class BranchoutPoint:
     """A branchout point, with the branch's share of the weights and of the operations."""
 
     name: str
@@ -123,7 +123,7 @@ class Point:
     operation_share: float
 
 
-def describe_points(model: nn.Module, inputs: Inputs) -> list[Point]:
+def describe_points(model: nn.Module, inputs: Inputs) -> list[BranchoutPoint]:
     """Every point in order. Operations are those of convolutions and matrix products."""
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -140,7 +140,9 @@ def describe_points(model: nn.Module, inputs: Inputs) -> list[Point]:
     for point in order.points:
         weights = sum(sizes[name] for name in order.branch(point))
         spent = _operations_before(point, before)
-        points.append(Point(point, weights, weights / sum(sizes.values()), 1 - spent / operations))
+        points.append(
+            BranchoutPoint(point, weights, weights / sum(sizes.values()), 1 - spent / operations)
+        )
     return points
 
 

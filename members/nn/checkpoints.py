@@ -23,7 +23,7 @@ _KEYS = ("state_dict", "model_state_dict", "model", "model_state", "net", "netwo
 _DEEPEST = 6
 
 
-class Choice(NamedTuple):
+class ChosenWeights(NamedTuple):
     """The `weights` chosen from a file, their prefix, and the prefixes of other sets that fit."""
 
     weights: Tensors
@@ -33,7 +33,7 @@ class Choice(NamedTuple):
 
 def choose_weights(
     model: nn.Module, content: bytes, name: str, prefix: str | None = None
-) -> Choice:
+) -> ChosenWeights:
     """Read `model`'s weights under `prefix` from the bytes of a `torch.save` or safetensors file.
 
     A nested dict's key counts as a prefix too. The default is the alphabetically first set under
@@ -77,7 +77,7 @@ def choose_weights(
     stored = {key: value for key, value in stored.items() if not key.startswith(apart)}
     check_match(tensors, weights := under(chosen), "the network", name)
     others = [start.removesuffix(".") for start in fitting if start != chosen]
-    return Choice(weights, chosen.removesuffix("."), others)
+    return ChosenWeights(weights, chosen.removesuffix("."), others)
 
 
 def _named(prefix: str, starts: list[str], name: str) -> str:

@@ -83,7 +83,7 @@ class Replay:
                 self.recorded[name] = module
 
     def fit(self, example: Inputs) -> frozenset[nn.Module]:
-        """Find which modules run first, and which of their outputs are needed. Return them all.
+        """Return the trunk's modules, and note which of their outputs the branch never reads.
 
         Raise `ValueError` if the network cannot be split in this way.
         """
@@ -94,17 +94,13 @@ class Replay:
         # A refresh has hooks on batch norm, which would run again when it is replayed.
         if not (leaves and plain) or any(isinstance(m, _BatchNorm) for m in self.recorded.values()):
             raise ValueError("its first modules cannot be recorded")
-        modules = frozenset(one for outer in self.recorded.values() for one in outer.modules())
-        with ExitStack() as hooks:
-            for norm in (one for one in modules if isinstance(one, _BatchNorm)):
-                hooks.enter_context(norm.register_forward_pre_hook(_refuse_second_use))
-            expected = self.branch(cloned(recording))
+        expected = self.branch(cloned(recording))
         for name in self.recorded:
             with suppress(Exception):  # The network's code can raise anything.
                 outputs = [(n, self._kept(n, one, {name})) for n, one in recording.outputs]
                 if self.branch(cloned(Recording(example, outputs))).equal(expected):
                     self.unused.add(name)
-        return modules
+        return frozenset(one for outer in self.recorded.values() for one in outer.modules())
 
     def trunk(self, inputs: Inputs) -> Recording:
         recording, depth = Recording(cloned(inputs), []), 0
@@ -151,10 +147,6 @@ class Replay:
 
 def _stop(*_: object) -> None:
     raise _BranchReached
-
-
-def _refuse_second_use(*_: object) -> None:
-    raise ValueError("one batch-norm layer runs on both sides")
 
 
 @contextmanager

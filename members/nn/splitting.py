@@ -6,7 +6,7 @@ A network that cannot be traced is split by replaying the outputs of its first m
 import copy
 import warnings
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -123,12 +123,25 @@ def _verify(halves: Split, whole: Split, sampled: list[Tensor], examples: list[I
             steps = torch.arange(weight.numel(), device=weight.device).view(weight.shape)
             weight += 0.1 * (weight.abs().mean() + 0.01) * steps.cos()
         for inputs, cached in zip(examples, features, strict=True):
-            found, expected = halves.branch(cached), whole.branch(cloned(inputs))
+            found, expected = _branch_alone(halves, cached), whole.branch(cloned(inputs))
             if not torch.allclose(found, expected, atol=1e-5, equal_nan=True):
                 raise ValueError("its traced graph gives other outputs")
     finally:
         for weight, value in zip(sampled, saved, strict=True):
             weight.copy_(value)
+
+
+def _branch_alone(halves: Split, features: Any) -> Tensor:
+    """Run the branch, and raise if it uses the trunk's batch norm, which is refreshed only once."""
+
+    def refuse(*_: object) -> None:
+        raise ValueError("one batch-norm layer runs on both sides")
+
+    with ExitStack() as hooks:
+        for module in halves.trunk_modules:
+            if isinstance(module, _BatchNorm):
+                hooks.enter_context(module.register_forward_pre_hook(refuse))
+        return halves.branch(features)
 
 
 def _changed(inputs: Tensor) -> Tensor:
@@ -160,10 +173,6 @@ def _traced_halves(model: nn.Module, sampled: set[int], example: Inputs) -> Spli
         len(nodes) - 1,
     )
     before, after = nodes[:cut], nodes[cut:]
-    trunk_modules = _modules_called(root, before)
-    if any(isinstance(m, _BatchNorm) for m in trunk_modules & _modules_called(root, after)):
-        raise ValueError("one batch-norm layer runs on both sides")
-
     earlier = {id(weight) for node in before for weight in parameters_used(root, node)} | sampled
     if any(w.requires_grad and id(w) not in earlier for w in parameters_used(root, after[0])):
         warnings.warn(
@@ -187,10 +196,11 @@ def _traced_halves(model: nn.Module, sampled: set[int], example: Inputs) -> Spli
     copies = {node: branch.placeholder(f"feature_{i}") for i, node in enumerate(crossing)}
     for node in [*(node for node in needed if node.op == "get_attr"), *after]:
         copies[node] = branch.node_copy(node, copies.__getitem__)
+    called = [root.get_submodule(str(node.target)) for node in before if node.op == "call_module"]
     return Split(
         partial(_run_trunk, fx.GraphModule(root, trunk)),
         partial(_run_branch, fx.GraphModule(root, branch)),
-        trunk_modules,
+        frozenset(module for leaf in called for module in leaf.modules()),
         "traced",
     )
 
@@ -209,8 +219,3 @@ def _run_branch(branch: nn.Module, found: Any) -> Tensor:
     if isinstance(found, _OneRow):
         return torch.atleast_2d(branch(*found.features))
     return branch(*found)
-
-
-def _modules_called(root: nn.Module, nodes: list[fx.Node]) -> frozenset[nn.Module]:
-    called = [root.get_submodule(str(node.target)) for node in nodes if node.op == "call_module"]
-    return frozenset(module for leaf in called for module in leaf.modules())

@@ -28,7 +28,7 @@ def frozen_weights(model: nn.Module) -> Tensors:
 
 
 def rebuilt_weights(model: nn.Module) -> Tensors:
-    """The frozen weights, less those that are known to be random in each build of the model.
+    """Return the frozen weights that building the model again would give the same values.
 
     transformers marks the weights that it loads, and makes the others, such as a new head, afresh.
     peft trains a copy of such a head, and keeps the frozen original as `original_module`.
@@ -42,7 +42,7 @@ def rebuilt_weights(model: nn.Module) -> Tensors:
 
 
 def checksums_of(weights: Mapping[str, Tensor]) -> Checksums:
-    """Compute each at the precision of a posterior's mean, so that a weight and its mean agree."""
+    """Checksum each weight at the precision of a posterior's mean, so that the two agree."""
     return {
         name: getattr(weight, SHARED, None)
         or files.checksum({name: weight.detach().to(precision_of(weight.dtype))})
@@ -72,7 +72,7 @@ class Base:
 
     @classmethod
     def open(cls, path: Readable) -> Self:
-        """Return an empty base if there is no such file."""
+        """Open a base's file, or return an empty base if there is none."""
         try:
             groups, metadata = files.read_lazily(path, "base")
         except FileNotFoundError:
@@ -92,7 +92,7 @@ class Base:
         return type(self)({n: self.tensors[n] for n in kept}, {n: self.checksums[n] for n in kept})
 
     def load_into(self, model: nn.Module) -> Tensors:
-        """Set the model's weights, and return those that the base has."""
+        """Copy the base into the model, and return the model's tensors that now hold it."""
         weights = self._places_in(model)
         lacking = (n for n in weights if getattr(weights[n], SHARED, None) != self.checksums[n])
         for name, tensor in files.each_loaded({name: self.tensors[name] for name in lacking}):

@@ -37,7 +37,7 @@ _COMMUTING = (nn.ReLU, nn.LeakyReLU, nn.Flatten, nn.Identity)
 
 
 class DropoutLayers(NamedTuple):
-    """The dropout rate on each layer's inputs. `added` means that the network lacks it."""
+    """The dropout rate on each layer's inputs. It is `added` if the network has none of its own."""
 
     rates: dict[str, float]
     added: bool
@@ -105,7 +105,7 @@ def add_dropout(model: nn.Module, rates: Mapping[str, float]) -> None:
 
 
 def names_in_layers(names: Iterable[str], rates: Mapping[str, float]) -> list[str]:
-    """Include the biases, so that each layer with dropout lies wholly in the branch."""
+    """Select the weights and biases of the layers with dropout, which together are the branch."""
     return [name for name in names if name.rpartition(".")[0] in rates]
 
 

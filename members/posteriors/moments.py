@@ -11,13 +11,12 @@ from members.errors import InputError
 from members.files import Groups, Tensors
 
 Centre = Literal["final", "running"]
-Many = tuple[Tensor, ...]
 
 # An update works on about this many values at a time, so it needs next to no memory of its own.
 BLOCK = 2**18
 
 
-class Moments:
+class RunningMoments:
     """Tracks every tensor's mean and, for those in `branch`, a variance and `rank` snapshots.
 
     It uses Welford's update, in float32 or better:
@@ -57,15 +56,15 @@ class Moments:
                 tensors += [self.squares[name], *self._rings[name][self._newest :][:1]]
             for block in _blocks(tensors):
                 if blocks and (size >= BLOCK or len(block) != len(blocks[0])):
-                    self._add(*zip(*blocks, strict=True))
+                    self._add(blocks)
                     blocks, size = [], 0
                 blocks.append(block)
                 size += block[0].numel()
-        self._add(*zip(*blocks, strict=True))
+        self._add(blocks)
 
     @torch.no_grad()
     def widen(self, constants: Mapping[str, Tensor], branch: Collection[str]) -> None:
-        """Add tensors that had these values in every snapshot so far, to the means or `branch`."""
+        """Begin to track more tensors, as if every snapshot so far had held these values."""
         self.branch = branch
         for name, value in constants.items():
             self._start(name, value)
@@ -97,7 +96,7 @@ class Moments:
         }
 
     def restore(self, state: Groups, weights: Mapping[str, Tensor], snapshots: bool = True) -> None:
-        """Take a copy of `state`, each tensor to the device of its weight."""
+        """Resume from a `state()`, by copying each tensor to the device of its weight."""
         self.count = int(state["count"]["count"])
         self._newest = max(self.rank - self.count, 0)
         for name in dict.fromkeys([*self.branch, *state["mean"]]):
@@ -109,10 +108,10 @@ class Moments:
                     self._rings[name][self._newest :] = state["recent"][name]
 
     def finished(self, in_place: bool) -> tuple[Tensors, Tensors, Tensors]:
-        """The mean, the variance with divisor n, and the deviations: as copies on the CPU.
+        """Return CPU copies of the mean, the variance (with divisor n) and the deviations.
 
         Deviations are shaped `(k, *weight shape)`, newest first, so a lower rank is a prefix.
-        `in_place` copies nothing, and no update may follow it.
+        With `in_place`, nothing is copied, and no update may follow.
         """
         mean, variance, deviations = (
             tensors if in_place else {n: t.to("cpu", copy=True) for n, t in tensors.items()}
@@ -133,20 +132,25 @@ class Moments:
             device = "cpu" if self.on_host else mean.device
             self._rings[name] = mean.new_empty((self.rank, *mean.shape), device=device)
 
-    def _add(self, weights: Many, means: Many, squares: Many = (), newest: Many = ()) -> None:
-        """Each operation takes many tensors, and so needs one kernel on a GPU."""
+    def _add(self, blocks: list[list[Tensor]]) -> None:
+        """Apply the update to all blocks at once, so that each operation is one kernel on a GPU.
+
+        A block is a weight and its mean. In the branch, its squares and its newest snapshot follow.
+        """
+        weights, means, *branch = zip(*blocks, strict=True)
         values = [
             weight.to(mean.dtype, memory_format=torch.contiguous_format)
             for weight, mean in zip(weights, means, strict=True)
         ]
         deltas = torch._foreach_sub(values, means)
         torch._foreach_add_(means, torch._foreach_div(deltas, self.count))
-        if squares:
+        if branch:
+            squares, *snapshots = branch
             deviations = torch._foreach_sub(values, means)
             torch._foreach_mul_(deltas, [one.conj() for one in deviations])
             torch._foreach_add_(squares, [one.real for one in deltas])
-            if newest:
-                torch._foreach_copy_(newest, values if self.centre == "final" else deviations)
+            if snapshots:
+                torch._foreach_copy_(snapshots[0], values if self.centre == "final" else deviations)
 
     def _columns(self) -> Tensors:
         if self.count > self.rank and self._newest:

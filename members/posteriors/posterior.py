@@ -37,7 +37,7 @@ from members.posteriors.moments import check_variance
 from members.seeds import derive_seed, draw_seeds
 
 # One set of weights; SWAG's Gaussian; or snapshots that are each a draw, as mean plus deviation.
-Kind = Literal["point", "gaussian", "snapshots"]
+PosteriorKind = Literal["point", "gaussian", "snapshots"]
 _GROUPS = ("mean", "buffers", "variance", "deviations")
 
 
@@ -65,7 +65,8 @@ class Posterior(RandomDraws):
     for each draw. A complex weight's real and imaginary parts each get half of its `variance`.
 
     `last` may hold the final weights of training. If `kind` is "snapshots", each column plus the
-    mean is itself a draw, and `shares` may give their weights in the average.
+    mean is itself a draw, and `shares` may give their weights in the average. Without a `kind`, it
+    is a Gaussian if it has a variance, and otherwise a point.
 
     `base` has the checksums of frozen weights that `mean` leaves out. The model supplies those.
     """
@@ -78,7 +79,7 @@ class Posterior(RandomDraws):
     snapshots: int = 1
     last: Tensors = field(default_factory=dict)
     shares: tuple[float, ...] = ()
-    kind: Kind | None = None
+    kind: PosteriorKind | None = None
     base: Checksums = field(default_factory=dict)
 
     def __repr__(self) -> str:
@@ -153,7 +154,7 @@ class Posterior(RandomDraws):
         return weights
 
     def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
-        """The log density, in float64, of the weights that vary.
+        """Return the log density, in float64, of the weights that vary.
 
         The trunk, and any weight whose variance is zero, have no density and are left out.
         """
@@ -226,8 +227,7 @@ class Posterior(RandomDraws):
         mean, buffers, variance, deviations = (groups[name] for name in _GROUPS)
         norms, snapshots = tuple(metadata["stale_norms"]), metadata["snapshots"]
         last, shares = groups.get("last", {}), tuple(metadata.get("shares", ()))
-        # Files of earlier versions do not record it.
-        if (kind := metadata.get("distribution")) not in (None, *get_args(Kind)):
+        if (kind := metadata.get("distribution")) not in (None, *get_args(PosteriorKind)):
             raise InputError(f"{path} holds a posterior of the kind '{kind}': upgrade multiswag")
         base = metadata.get("base", {})
         return cls(mean, buffers, variance, deviations, norms, snapshots, last, shares, kind, base)
@@ -263,7 +263,10 @@ def check_fits(
 
 
 def relative_to(base: Base, posterior: Posterior, model: nn.Module) -> Posterior:
-    """Leave out exactly the weights that `base` has. `model` supplies those that must be added."""
+    """Return the posterior without exactly those weights that `base` has.
+
+    Any others that it had left out are put back, from `model`.
+    """
     weights = parameters_of(model)
     shared = {name: one for name, one in posterior.base.items() if base.checksums.get(name) == one}
     mean = posterior.mean | {name: weights[name] for name in posterior.base if name not in shared}
@@ -276,7 +279,7 @@ def relative_to(base: Base, posterior: Posterior, model: nn.Module) -> Posterior
 
 
 def _run_base(folder: Path) -> Base:
-    """Return an empty base if the folder is no run, and its file of that name is the user's own."""
+    """Open a run's base. Return an empty one if a user's own file merely has the same name."""
     try:
         return Base.open(folder / BASE_FILE)
     except DamagedError:

@@ -12,7 +12,7 @@ from members.posteriors.posterior import Posterior
 
 @dataclass(frozen=True)
 class StoredPosterior:
-    """`lazy` may hold a `files.StoredTensor` in place of each tensor, so it cannot be sampled."""
+    """An open posterior file. `lazy` cannot be sampled, since its tensors may be still unread."""
 
     lazy: Posterior
 
@@ -34,7 +34,7 @@ class StoredPosterior:
     def windowed(self, snapshots: int) -> Self:
         """Fit the Gaussian again, to the last snapshots alone.
 
-        They must be among the deviations, which must have been taken from the final mean.
+        The rank must be at least `snapshots`, and the deviations' centre the final mean.
         """
         lazy = self.lazy
         mean, variance, deviations = dict(lazy.mean), {}, {}

@@ -2,14 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from numbers import Integral
 from typing import Any, get_args
 
 import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from members.errors import DivergedError, InputError
+from members.errors import DivergedError, InputError, whole_number
 from members.files import Groups, Tensors
 from members.memory import total_memory
 from members.nn import branching
@@ -30,7 +29,7 @@ from members.nn.models import (
 )
 from members.nn.precision import check_resolved
 from members.posteriors.base import checksums_of, frozen_weights, rebuilt_weights
-from members.posteriors.moments import Centre, Moments
+from members.posteriors.moments import Centre, RunningMoments
 from members.posteriors.posterior import Posterior
 
 
@@ -57,17 +56,15 @@ class SWAG:
         example_inputs: Inputs = None,
         store_frozen: bool = True,
     ) -> None:
-        if not isinstance(rank, Integral) or rank < 0:
-            raise InputError(f"rank must be a whole number, 0 or more; got {rank!r}")
+        self._rank = whole_number(rank, "rank", 0)
         if centre not in get_args(Centre):
             raise InputError(f"centre must be one of {get_args(Centre)}; got {centre!r}")
         check_refreshable(model)
         self._model: nn.Module = unwrap(model)
-        self._rank: int = int(rank)
         self._branchout: str | None = branchout
         self._centre: Centre = centre
         self._store_frozen = store_frozen
-        self._moments: Moments | None = None
+        self._moments: RunningMoments | None = None
         self._buffers: Tensors = {}
         self._resting: Tensors = {}
         self._branch: list[str] | None = None
@@ -137,7 +134,7 @@ class SWAG:
         moments.widen({name: moments.mean.get(name, weights[name]) for name in late}, branch)
 
     def posterior(self) -> Posterior:
-        """The Gaussian fitted so far, as a copy on the CPU."""
+        """Return the Gaussian fitted so far, as a copy on the CPU."""
         return self._fitted(in_place=False)
 
     def _fitted(self, in_place: bool) -> Posterior:
@@ -160,7 +157,7 @@ class SWAG:
         return posterior
 
     def state_dict(self) -> Tensors:
-        """Everything collected so far, as named tensors to keep in a checkpoint."""
+        """Return everything collected so far, as named tensors to keep in a checkpoint."""
         return cpu_copy(self._live_state())
 
     def _live_state(self) -> Tensors:
@@ -224,7 +221,7 @@ class SWAG:
         self._branch, self._inputs = branch, None
         return branch
 
-    def _new_moments(self, sampled: Collection[str]) -> Moments:
+    def _new_moments(self, sampled: Collection[str]) -> RunningMoments:
         check_storable(self._model)
         check_modes_keep_weights(self._model)
         device = device_of(self._model)
@@ -232,15 +229,15 @@ class SWAG:
         on_host = not has_room(device, needed)
         if on_host or device.type != "cuda":
             check_memory(needed, total_memory(), self._rank)
-        return Moments(dict.fromkeys(sampled), self._rank, self._centre, on_host)
+        return RunningMoments(dict.fromkeys(sampled), self._rank, self._centre, on_host)
 
 
 class Collector(SWAG):
     """A SWAG that saves memory by returning its tensors uncopied. `collect()` changes them.
 
     Its state leaves out the snapshots, so that a checkpoint can store each of them only once. After
-    loading a state, copy them back into `recent()`. Of the frozen weights, it leaves out
-    those in `shared`, if that is set before the first snapshot.
+    loading a state, copy them back into `recent()`. Set `shared` before the first snapshot to say
+    which frozen weights the posterior leaves out.
     """
 
     _STATE_HAS_SNAPSHOTS = False
@@ -263,7 +260,7 @@ class Collector(SWAG):
 
 
 def sampled_names(model: nn.Module, branch: Iterable[str]) -> list[str]:
-    """The branch without its frozen parameters."""
+    """Return the branch's parameters that are not frozen. Raise if there are none."""
     weights = parameters_of(model)
     names = [name for name in branch if weights[name].requires_grad]
     if not names:
@@ -276,7 +273,7 @@ def sampled_names(model: nn.Module, branch: Iterable[str]) -> list[str]:
 def summary_bytes(
     model: nn.Module, sampled: Iterable[str], rank: int, left_out: Collection[str] = ()
 ) -> int:
-    """The size of a posterior: a mean for each weight, and rank + 1 more values for the branch."""
+    """Return a posterior's size: a mean for each weight, and rank + 1 more values if sampled."""
     sizes = {name: w.numel() * max(w.element_size(), 4) for name, w in parameters_of(model).items()}
     means = sum(size for name, size in sizes.items() if name not in left_out)
     return means + (rank + 1) * sum(sizes[name] for name in sampled)

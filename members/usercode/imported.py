@@ -127,7 +127,7 @@ class _Description:
         self._seen: dict[int, tuple[Any, str]] = {}
 
     def of(self, value: Any, names: tuple[str, ...] = ()) -> str:
-        """`names` are the attributes that matter, if the value is a module."""
+        """Describe a value as text. Of a module, only the attributes in `names` count."""
         if isinstance(value, _PLAIN):
             return repr(value)
         key = hash((id(value), names)) if isinstance(value, ModuleType) else id(value)

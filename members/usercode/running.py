@@ -8,7 +8,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import import_module, invalidate_caches
@@ -64,11 +64,22 @@ class Code:
         return cls(*parts, shipped.get(parts[0]) or gather(Path(parts[0])))
 
     def find(self, again: bool = True) -> Callable[..., Any]:
-        """Import the function. With `again=False`, reuse the last import if it was of this file."""
-        return self._function_in(self._imported(again))
+        """Import the function. While it runs, its own imports find the files in `sources`.
+
+        The files are run afresh, unless `again` is False and they were the last to be imported.
+        """
+        if not self.sources:
+            return self._function_in(_installed(self.path))
+        with in_turn("seeding"):
+            files = _Import(_folder(self.path, self.sources), self.sources)
+            if again or _last_import != [files]:
+                files.run()
+                _last_import[:] = [files]
+            files = _last_import[0]
+        return files.active()(self._function_in(files.first))
 
     def current_digest(self) -> str:
-        """Identify a module's function as it is in this process. One with sources needs none."""
+        """Hash a module's function as it is in this process. Return "" if there are sources."""
         return "" if self.sources else digest_of(self.find(), self.path)
 
     def content(self) -> Sources:
@@ -87,8 +98,7 @@ class Code:
                 '"digest" in predictor.json'
             )
 
-    def _function_in(self, files: "_Import | None") -> Callable[..., Any]:
-        module = files.first if files else _installed(self.path)
+    def _function_in(self, module: ModuleType) -> Callable[..., Any]:
         function: Callable[..., Any] | None = getattr(module, self.function, None)
         if not callable(function):
             own = [
@@ -103,19 +113,7 @@ class Code:
 
     def call(self, argument: Any) -> Any:
         """Call the function. If its file has just built a network, it sees the same classes."""
-        function = self._function_in(files := self._imported(again=False))
-        with files.active() if files else nullcontext():
-            return function(argument)
-
-    @in_turn("seeding")
-    def _imported(self, again: bool) -> "_Import | None":
-        if not self.sources:
-            return None
-        files = _Import(_folder(self.path, self.sources), self.sources)
-        if again or _last_import != [files]:
-            files.run()
-            _last_import[:] = [files]
-        return _last_import[0]
+        return self.find(again=False)(argument)
 
     def load(self) -> Callable[..., Any]:
         """Import the function, wrapped to receive only the keyword arguments that it declares.
@@ -123,7 +121,7 @@ class Code:
         `**kwargs` receives only the first, since it is usually passed on to a constructor. The
         files are run again each time, so that no state passes from one member to the next.
         """
-        function = self._function_in(files := self._imported(again=True))
+        function = self.find()
         parameters = inspect.signature(function).parameters.values()
 
         def call(**offered: Any) -> Any:
@@ -137,8 +135,7 @@ class Code:
             names = {one.name for one in parameters}
             if any(one.kind == one.VAR_KEYWORD for one in parameters):
                 names.add(next(iter(offered)))
-            with files.active() if files else nullcontext():
-                return function(**{name: offered[name] for name in offered if name in names})
+            return function(**{name: offered[name] for name in offered if name in names})
 
         return call
 
@@ -244,7 +241,7 @@ class _Import:
 
 
 def _may_replace(name: str) -> bool:
-    """A library that is in use stays, even if one of the user's files has its name."""
+    """Whether a user's file may take that module's name. A library that is in use keeps its own."""
     package = name.partition(".")[0]
     loaded = sys.modules.get(package)
     return loaded is None or loaded in _ours or not is_library(package)

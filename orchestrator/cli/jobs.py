@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.options import Out, SearchOut, Sets, Source, default_out
+from orchestrator.cli.options import Sets, Source, default_out
 
 if TYPE_CHECKING:
-    from orchestrator.distributed.jobs.client import Job, Jobs
+    from orchestrator.distributed.jobs.client import Jobs, SubmittedJob
     from orchestrator.settings import Experiment
 
 app = typer.Typer(help="Run or tune as a job on a Ray cluster.", no_args_is_help=True)
@@ -25,49 +25,42 @@ Dashboard = Annotated[
         help="The cluster's dashboard, which serves the Jobs API.",
     ),
 ]
-Storage = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FOLDER",
-        help="Where the job keeps its files: a URI, or a folder on the head node. Default: --out "
-        "if that is a URI, else a folder in ~/multiswag-runs there.",
-    ),
-]
-Detach = Annotated[bool, typer.Option("--detach", help="Print the job's name and leave it to run.")]
-Weights = Annotated[bool, typer.Option(help="Bring back the members' tensor files too.")]
-Name = Annotated[str, typer.Argument(metavar="JOB", help="A name from `multiswag submit list`.")]
+BringWeights = Annotated[bool, typer.Option(help="Bring back the members' tensor files too.")]
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="A name from `multiswag submit list`.")]
+_THEN = "follow it, and bring back its results. The same command again resumes."
 
 
-@app.command()
-def run(
+@app.command("tune", help=f"Send a search, {_THEN}")
+@app.command("run", help=f"Send a run, {_THEN}")
+def submit(
+    context: typer.Context,
     experiment: Source,
-    out: Out = None,
+    out: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR",
+            help="The results' folder or URI. Default: runs/NAME, or runs/NAME-tune for a search.",
+        ),
+    ] = None,
     sets: Sets = None,
     address: Dashboard = LOCAL_DASHBOARD,
-    storage: Storage = None,
-    detach: Detach = False,
-    weights: Weights = True,
+    storage: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FOLDER",
+            help="Where the job keeps its files: a URI, or a folder on the head node. Default: "
+            "--out if that is a URI, else a folder in ~/multiswag-runs there.",
+        ),
+    ] = None,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="Print the job's name and leave it to run.")
+    ] = False,
+    weights: BringWeights = True,
 ) -> None:
-    """Send a run, follow it, and bring back its results. The same command again resumes."""
+    kind = str(context.info_name)
     settings, jobs = _load(experiment, sets), _connect(address)
-    job = jobs.submit("run", settings, out or default_out(experiment), storage)
-    _follow_and_fetch(jobs, job, storage, detach, weights)
-
-
-@app.command()
-def tune(
-    experiment: Source,
-    out: SearchOut = None,
-    sets: Sets = None,
-    address: Dashboard = LOCAL_DASHBOARD,
-    storage: Storage = None,
-    detach: Detach = False,
-    weights: Weights = True,
-) -> None:
-    """Send a search, follow it, and bring back its results. The same command again resumes."""
-    settings, jobs = _load(experiment, sets), _connect(address)
-    job = jobs.submit("tune", settings, out or default_out(experiment, "-tune"), storage)
-    _follow_and_fetch(jobs, job, storage, detach, weights)
+    out = out or default_out(experiment, "-tune" if kind == "tune" else "")
+    _follow_and_fetch(jobs, jobs.submit(kind, settings, out, storage), storage, detach, weights)
 
 
 @app.command("list")
@@ -84,7 +77,7 @@ def list_jobs(address: Dashboard = LOCAL_DASHBOARD) -> None:
 
 
 @app.command()
-def status(name: Name, address: Dashboard = LOCAL_DASHBOARD) -> None:
+def status(name: JobName, address: Dashboard = LOCAL_DASHBOARD) -> None:
     """Show a job's state, its folders and its latest lines."""
     jobs = _connect(address)
     job = jobs.find(name)
@@ -96,7 +89,7 @@ def status(name: Name, address: Dashboard = LOCAL_DASHBOARD) -> None:
 
 @app.command()
 def logs(
-    name: Name,
+    name: JobName,
     address: Dashboard = LOCAL_DASHBOARD,
     follow: Annotated[bool, typer.Option("--follow", help="Go on until the job ends.")] = False,
 ) -> None:
@@ -109,7 +102,7 @@ def logs(
 
 
 @app.command()
-def stop(name: Name, address: Dashboard = LOCAL_DASHBOARD) -> None:
+def stop(name: JobName, address: Dashboard = LOCAL_DASHBOARD) -> None:
     """Stop a job. The command that sent it resumes it."""
     jobs = _connect(address)
     print(f"{name}: {jobs.stop(jobs.find(name)).state}")
@@ -117,7 +110,7 @@ def stop(name: Name, address: Dashboard = LOCAL_DASHBOARD) -> None:
 
 @app.command()
 def fetch(
-    name: Name,
+    name: JobName,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Default: the --out it was sent with.")
     ] = None,
@@ -126,7 +119,7 @@ def fetch(
         str | None,
         typer.Option(metavar="URI", help="The job's storage, if its URI has a password."),
     ] = None,
-    weights: Weights = True,
+    weights: BringWeights = True,
 ) -> None:
     """Bring back a job's folder as it stands."""
     jobs = _connect(address)
@@ -159,7 +152,7 @@ def _connect(address: str) -> "Jobs":
 
 
 def _follow_and_fetch(
-    jobs: "Jobs", job: "Job", storage: str | None, detach: bool, weights: bool
+    jobs: "Jobs", job: "SubmittedJob", storage: str | None, detach: bool, weights: bool
 ) -> None:
     from members import MultiswagError
 

@@ -15,7 +15,7 @@ from members.networks import HUGGING_FACE
 from members.networks.huggingface import transformers
 from members.networks.huggingface.lora import merged
 from members.networks.huggingface.preprocessing import image_format, tokenizer_content
-from members.networks.huggingface.source import Source, pins_of, sources_of
+from members.networks.huggingface.source import PinnedModel, sources_of
 from members.networks.huggingface.text import TRIAL_TOKENS, TextTraits, tried
 from members.seeds import global_seed
 
@@ -29,7 +29,7 @@ _NO_LIMIT = 10**9
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """`content` is that of tokenizer.json, and `max_tokens` the model's limit, if it has one."""
+    """A model's tokenizer.json, its id for padding, and its limit on tokens if it has one."""
 
     content: str
     pad_id: int
@@ -61,16 +61,16 @@ def model_files(name: str, text: bool, images: bool, max_tokens: int | None = No
     _check_kind(name, config, text, images)
     unused = ("_name_or_path", "id2label", "label2id")
     stored = {key: value for key, value in config.to_dict().items() if key not in unused}
-    found: dict[str, Any] = {"pins": pins_of(model, adapter)}
+    found: dict[str, Any] = {"pins": [source.pin for source in (adapter, model) if source]}
     tokenizer = form = None
     with _fetching(name):
         if text:
             built = configuration(name, json.dumps(stored, default=str))
-            source = _holder("tokenizer_config.json", adapter) or model
+            source = adapter if adapter and adapter.file("tokenizer_config.json") else model
             tokenizer, traits = _for_text(source, built, max(max_tokens or 0, USUAL_MAX_TOKENS))
             found["text"] = asdict(traits)
         if images:
-            source = _holder("preprocessor_config.json", adapter) or model
+            source = adapter if adapter and adapter.file("preprocessor_config.json") else model
             form, found["blue_first"] = image_format(_fetched(library.AutoImageProcessor, source))
     return ModelFiles(
         json.dumps(stored | {FINDINGS: found}, indent=2, default=str), tokenizer, form
@@ -130,15 +130,11 @@ def _check_kind(name: str, config: Any, text: bool, images: bool) -> None:
         raise InputError(f"{name} is a {config.model_type} model, which does not take text alone")
 
 
-def _fetched(auto_class: Any, source: Source) -> Any:
+def _fetched(auto_class: Any, source: PinnedModel) -> Any:
     return auto_class.from_pretrained(source.place, trust_remote_code=False, **source.options)
 
 
-def _holder(file: str, adapter: Source | None) -> Source | None:
-    return adapter if adapter and adapter.file(file) else None
-
-
-def _for_text(source: Source, config: Any, wanted: int) -> tuple[Tokenizer, TextTraits]:
+def _for_text(source: PinnedModel, config: Any, wanted: int) -> tuple[Tokenizer, TextTraits]:
     library, rows = transformers(), config.vocab_size
     found = _fetched(library.AutoTokenizer, source)
     # Without its files, transformers gives a tokenizer that has only the special tokens.

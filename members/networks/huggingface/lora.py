@@ -6,7 +6,7 @@ from torch import nn
 
 from members.errors import InputError, import_extra
 from members.networks.huggingface import transformers
-from members.networks.huggingface.source import Source
+from members.networks.huggingface.source import PinnedModel
 
 # The query and value projections of attention, by the names that transformers gives them. The last
 # four hold the key's projection too.
@@ -47,7 +47,7 @@ def add_adapters(backbone: nn.Module, rank: int) -> None:
     peft.inject_adapter_in_model(config, backbone)
 
 
-def merged(model: Any, adapter: Source) -> nn.Module:
+def merged(model: Any, adapter: PinnedModel) -> nn.Module:
     """Merge a saved adapter into the model's weights, less the head that it was trained with."""
     peft = import_extra("peft", "hf")
     config = peft.PeftConfig.from_pretrained(adapter.place, **adapter.options)
@@ -58,7 +58,7 @@ def merged(model: Any, adapter: Source) -> nn.Module:
     inside = "" if model.base_model is model else prefix
 
     def ours(name: str) -> str:
-        """The adapter's model may have had a head that this one lacks, or the other way round."""
+        """Rename a saved tensor for this model. Only one of the two models may have a head."""
         name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
         bare = name.removeprefix(prefix)
         return inside + bare if inside + bare.partition(".")[0] in modules else name

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -18,7 +19,7 @@ WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_*.*")
 
 
 @dataclass(frozen=True)
-class Source:
+class PinnedModel:
     """A folder, pinned by the checksum of its weights, or a repository, pinned by its commit."""
 
     place: str
@@ -45,10 +46,11 @@ class Source:
             yield folder
 
 
-def sources_of(name: str, pins: Sequence[str] = ()) -> tuple[Source, Source | None]:
+def sources_of(name: str, pins: Sequence[str] = ()) -> tuple[PinnedModel, PinnedModel | None]:
     """Return the whole model, and the adapter to merge into it, if any.
 
-    `pins` is what `pins_of` gave earlier. A folder whose weights have changed since is refused.
+    `pins` are those of an earlier call, the adapter's first. A folder whose weights have changed
+    since is refused.
     """
     place, revision = name.removeprefix(HUGGING_FACE), None
     if "@" in place and not (Path(place).is_absolute() or Path(place).is_dir()):
@@ -64,11 +66,7 @@ def sources_of(name: str, pins: Sequence[str] = ()) -> tuple[Source, Source | No
     return _pinned(base, settings.get("revision"), pins[-1] if pins else None), named
 
 
-def pins_of(model: Source, adapter: Source | None) -> list[str]:
-    return [source.pin for source in (adapter, model) if source]
-
-
-def _pinned(place: str, revision: str | None, pin: str | None) -> Source:
+def _pinned(place: str, revision: str | None, pin: str | None) -> PinnedModel:
     folder = Path(place)
     if folder.is_absolute() or folder.is_dir():
         if not any((folder / name).is_file() for name in (CONFIG, ADAPTER_CONFIG)):
@@ -79,12 +77,12 @@ def _pinned(place: str, revision: str | None, pin: str | None) -> Source:
                 f"the weights in {place} have changed since this run began: restore them, or give "
                 "another --out"
             )
-        return Source(place, found)
+        return PinnedModel(place, found)
     if pin:
-        return Source(place, pin)
+        return PinnedModel(place, pin)
     path = _file(place, ADAPTER_CONFIG, revision=revision)
     path = path or Path(transformers().utils.cached_file(place, CONFIG, revision=revision))
-    return Source(place, path.parent.name)  # The hub's cache has a folder for each commit.
+    return PinnedModel(place, path.parent.name)  # The hub's cache has a folder for each commit.
 
 
 def _file(place: str, name: str, revision: str | None = None) -> Path | None:
@@ -101,6 +99,13 @@ def _file(place: str, name: str, revision: str | None = None) -> Path | None:
 def _checksum(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in sorted(path for pattern in WEIGHT_FILES for path in folder.glob(pattern)):
-        with path.open("rb") as file:
-            digest.update(hashlib.file_digest(file, "sha256").digest())
+        found = path.stat()
+        digest.update(_file_digest(path.resolve(), found.st_size, found.st_ctime_ns))
     return f"sha256:{digest.hexdigest()}"
+
+
+@cache
+def _file_digest(path: Path, size: int, changed: int) -> bytes:
+    """Hash a file. It is read again only if its size or its time of change differs."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()

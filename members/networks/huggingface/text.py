@@ -72,7 +72,7 @@ class TextModel(nn.Module):
 
 @torch.no_grad()
 def tried(transformer: Any, tokens: list[int], longest: int) -> tuple[TextTraits, int]:
-    """Return the traits, and the most tokens that it takes, up to `longest`.
+    """Try a transformer. Return its traits, and the most tokens that it takes, up to `longest`.
 
     `tokens` has some ordinary ids. The transformer's weights are changed.
     """
@@ -140,7 +140,7 @@ def _states(backbone: Any, ids: Tensor, mask: Tensor, types: Tensor) -> Tensor:
 
 
 def _mask_without_waiting(transformer: Any) -> None:
-    """Always make the mask on a GPU. To see if it could do without, transformers would wait."""
+    """Always build the attention mask on a GPU. Asking whether it is needed waits for the GPU."""
     if transformer.config._attn_implementation != "sdpa" or not transformer.is_backend_compatible():
         return
     library, name = transformers(), "multiswag_sdpa"
@@ -158,7 +158,7 @@ def _mask_without_waiting(transformer: Any) -> None:
 
 @contextmanager
 def _without_cudnn_attention() -> Iterator[None]:
-    """cuDNN's attention builds a plan for each new shape, and batches of text have dozens."""
+    """Switch off cuDNN's attention, which plans for each new shape. Text has dozens of shapes."""
     # All threads share the switch, so only one that finds it on restores it.
     if was_on := torch.backends.cuda.cudnn_sdp_enabled():
         torch.backends.cuda.enable_cudnn_sdp(False)

@@ -29,7 +29,7 @@ def claim_device(cpus: float | None) -> torch.device:
 
 
 def cluster_gpu_problem(gpus: float) -> str:
-    """Try a kernel in a task with that share of a GPU, if any is up. Return why it fails, or ""."""
+    """Run one kernel on that share of a GPU, if the cluster has any. Return why it fails, or ""."""
     if _are_logical() or not ray.cluster_resources().get("GPU"):
         return ""
     probe = ray.remote(num_cpus=0, num_gpus=gpus)(_node_problem).remote()

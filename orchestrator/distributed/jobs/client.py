@@ -50,7 +50,7 @@ NOISY_LOGGERS = (
 
 
 @dataclass(frozen=True)
-class Job:
+class SubmittedJob:
     """A submitted job. `storage` is its folder on the cluster, and `out` the user's copy."""
 
     name: str
@@ -101,7 +101,9 @@ class Jobs:
                     f"what answers at {self.address} is not a Ray dashboard"
                 ) from error
 
-    def submit(self, kind: str, experiment: Experiment, out: str, storage: str | None) -> Job:
+    def submit(
+        self, kind: str, experiment: Experiment, out: str, storage: str | None
+    ) -> SubmittedJob:
         """Send the package, the experiment and the user's own code. Data stays where it is."""
         requirements = self._requirements(extras_for(kind, experiment, storage or out))
         code: dict[str, Sources] = {}
@@ -132,23 +134,23 @@ class Jobs:
         self._send(name, "orchestrator.job", spec, redacted_settings(labels))
         return self.find(name)
 
-    def all(self) -> list[Job]:
+    def all(self) -> list[SubmittedJob]:
         with self._plain_errors():
             found = [job for job in self._client.list_jobs() if "multiswag" in (job.metadata or {})]
         return sorted(map(_job, found), key=lambda job: job.started)
 
-    def find(self, name: str) -> Job:
+    def find(self, name: str) -> SubmittedJob:
         jobs = {job.name: job for job in self.all()}
         if name not in jobs:
             latest = ", ".join(list(jobs)[-3:]) or "none"
             raise InputError(f"{self.address} has no job '{name}'; its latest are: {latest}")
         return jobs[name]
 
-    def logs(self, job: Job) -> str:
+    def logs(self, job: SubmittedJob) -> str:
         with self._plain_errors():
             return str(self._client.get_job_logs(job.name))
 
-    def follow(self, job: Job, screen: TextIO) -> Job:
+    def follow(self, job: SubmittedJob, screen: TextIO) -> SubmittedJob:
         """Show the job's output until it ends."""
 
         async def show() -> None:
@@ -159,13 +161,18 @@ class Jobs:
             asyncio.run(show())
         return self._wait_for_end(job)
 
-    def stop(self, job: Job) -> Job:
+    def stop(self, job: SubmittedJob) -> SubmittedJob:
         with self._plain_errors():
             self._client.stop_job(job.name)
         return self._wait_for_end(job)
 
     def fetch(
-        self, job: Job, out: str, storage: str | None, weights: bool, missing_ok: bool = False
+        self,
+        job: SubmittedJob,
+        out: str,
+        storage: str | None,
+        weights: bool,
+        missing_ok: bool = False,
     ) -> None:
         """Download a job's folder. A second job packs it into Ray's logs, which are served.
 
@@ -216,7 +223,7 @@ class Jobs:
                 raise MultiswagError(f"the cluster could not pack the results: {last_line(output)}")
             time.sleep(POLL_SECONDS)
 
-    def _wait_for_end(self, job: Job) -> Job:
+    def _wait_for_end(self, job: SubmittedJob) -> SubmittedJob:
         while True:
             with self._plain_errors():
                 job = _job(self._client.get_job_info(job.name))
@@ -302,8 +309,8 @@ def _is_web_address(address: str) -> bool:
     return address.startswith(("http://", "https://"))
 
 
-def _job(details: Any) -> Job:
-    return Job(
+def _job(details: Any) -> SubmittedJob:
+    return SubmittedJob(
         details.submission_id,
         **{key: details.metadata[key] for key in ("kind", "storage", "out")},
         state=details.status.value.lower(),

@@ -11,12 +11,13 @@ from torch import nn
 
 import multiswag
 from members.errors import InputError
-from members.integrations.phase import Phase, PhaseCallback
-from members.integrations.rates import Rates
+from members.integrations.phase import HeldRates, PhaseCallback
 
 
 def phase(*arguments, **settings):
-    return Phase(PhaseCallback(*arguments, **settings)._settings, nn.Linear(2, 2), None)
+    callback = PhaseCallback(*arguments, **settings)
+    callback._attach(nn.Linear(2, 2), None)
+    return callback
 
 
 def sgd(*rates):
@@ -49,19 +50,40 @@ def test_there_is_no_posterior_before_training():
 
 def test_numpy_numbers_leave_a_state_of_plain_ones():
     one = phase(np.int64(0), lr=np.float32(0.5), snapshot_every=np.int64(2), rank=np.int64(3))
-    one.before_batch([sgd(np.float32(2))], 0, 0)
-    assert json.loads(json.dumps(one.state()["facts"]))["progress"]["rates"]["share"] == 0.25
+    one._before_batch([sgd(np.float32(2))], 0, 0)
+    assert json.loads(json.dumps(one._state()["facts"]))["progress"]["rates"]["share"] == 0.25
+
+
+def test_a_state_of_version_1_is_resumed_and_written_as_it_was():
+    one = phase(0, snapshot_every=2)
+    one._before_batch([sgd(1)], 0, 0)
+    settings = {"start": 0, "lr": None, "snapshot_every": 2, "rank": 20, "branchout": None}
+    facts = {
+        "version": 1,
+        "settings": settings | {"module": None, "store_frozen": False},
+        "progress": {
+            "steps": 3,
+            "within_epoch": True,
+            "rates": {"peaks": {"0.0": 4}, "share": 0.5},
+        },
+    }
+    resumed = phase(0, snapshot_every=2)
+    resumed._restore({"facts": facts, "tensors": one._state()["tensors"]})
+    assert resumed._state()["facts"] == facts
+    resumed._before_batch([optimizer := sgd(1)], 1, 0.5)
+    resumed._after_batch(stepped=True)
+    assert (rates_of(optimizer), resumed.snapshots) == ([2], 1)
 
 
 def test_a_newer_state_is_refused():
-    state = phase().state()
+    state = phase()._state()
     state["facts"]["version"] += 1
     with pytest.raises(InputError, match="upgrade multiswag"):
-        phase().restore(state)
+        phase()._restore(state)
 
 
 def test_the_peak_is_the_rate_seen_and_not_the_one_declared():
-    optimizer, rates = sgd(1.0), Rates()
+    optimizer, rates = sgd(1.0), HeldRates()
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, [0, 0.004, 0.002, 0.001].__getitem__)
     for step in range(3):
         rates.watch([optimizer], from_the_start=step == 0)
@@ -73,7 +95,7 @@ def test_the_peak_is_the_rate_seen_and_not_the_one_declared():
 
 @pytest.mark.parametrize("watched", [False, True])
 def test_the_declared_rate_serves_if_the_peak_was_not_seen(watched):
-    optimizer, rates = sgd(1.0), Rates()
+    optimizer, rates = sgd(1.0), HeldRates()
     torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.4, total_steps=10)
     if watched:
         rates.watch([optimizer], from_the_start=False)
@@ -82,7 +104,7 @@ def test_the_declared_rate_serves_if_the_peak_was_not_seen(watched):
 
 
 def test_a_tensor_rate_is_set_in_place_and_a_new_group_is_held_too():
-    rate, rates = torch.tensor(0.5), Rates()
+    rate, rates = torch.tensor(0.5), HeldRates()
     optimizer = sgd(rate, 0.0)
     rates.hold([optimizer], 0.125)
     optimizer.add_param_group({"params": [torch.zeros(1)], "lr": 2.0})
@@ -95,7 +117,7 @@ def test_a_tensor_rate_is_set_in_place_and_a_new_group_is_held_too():
 @pytest.mark.parametrize(("rate", "message"), [(None, "its own learning rate"), (0.0, "above 0")])
 def test_an_optimiser_without_a_rate_is_refused(rate, message):
     with pytest.raises(InputError, match=message):
-        Rates().hold([sgd(rate)], None)
+        HeldRates().hold([sgd(rate)], None)
 
 
 @pytest.mark.parametrize(
@@ -122,11 +144,11 @@ def test_a_missing_framework_names_its_extra(name, packages, extra, monkeypatch)
 def test_a_weight_that_is_unfrozen_during_the_phase_is_sampled():
     one, seen = phase(0), []
     for epoch in range(3):
-        bias = one.model.bias.requires_grad_(epoch > 0)
-        one.before_batch([sgd(1)], epoch, 0)
+        bias = one._model.bias.requires_grad_(epoch > 0)
+        one._before_batch([sgd(1)], epoch, 0)
         bias.data += epoch
-        one.after_batch(stepped=True)
-        one.after_epoch()
+        one._after_batch(stepped=True)
+        one._after_epoch()
         seen.append(bias.detach().clone())
-    found = one.swag.posterior().variance["bias"]
+    found = one.posterior().variance["bias"]
     torch.testing.assert_close(found, torch.stack(seen).var(0, unbiased=False))
