@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-# By process, since a fork may copy a lock that another thread holds.
+# Each process has its own locks, since a fork may copy one that another thread holds.
 _locks: dict[tuple[int, str], AbstractContextManager[object]] = {}
 
 
@@ -39,9 +39,13 @@ def default_state(
         torch.inference_mode(False),
         torch.enable_grad(),
         default_device("cpu"),
-        _default_dtype(dtype),
         np.errstate(all="warn", under="ignore"),
+        ExitStack() as restore,
     ):
+        # All threads share this setting, so it is touched only if it must be.
+        if (callers := torch.get_default_dtype()) != dtype:
+            restore.callback(torch.set_default_dtype, callers)
+            torch.set_default_dtype(dtype)
         yield
 
 
@@ -75,16 +79,3 @@ def without_autocast() -> Iterator[None]:
 def default_device(device: torch.device | str) -> AbstractContextManager[object]:
     """Override the default device, but only if the caller has changed it from the CPU."""
     return nullcontext() if torch.get_default_device().type == "cpu" else torch.device(device)
-
-
-@contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    callers = torch.get_default_dtype()
-    if callers == dtype:  # All threads share this setting, so it is touched only if it must be.
-        yield
-        return
-    torch.set_default_dtype(dtype)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(callers)

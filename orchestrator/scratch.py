@@ -42,7 +42,7 @@ def clean_up_after_kill(out: Path) -> None:
 
 
 def move_files(scratch: Path, out: Path, last: str) -> None:
-    """Move a folder's content into `out`, which may exist. It counts once `last` has arrived."""
+    """Move a folder's files into `out`, which may exist. The move is done once `last` arrives."""
     names = sorted((path.name for path in scratch.iterdir()), key=last.__eq__)
     scratch.with_name(_MOVING).write_text("\n".join(names), encoding="utf-8")
     out.mkdir(exist_ok=True)

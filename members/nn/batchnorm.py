@@ -19,7 +19,7 @@ def frozen_norms(model: nn.Module) -> list[nn.Module]:
 
 
 def batch_norms(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
-    """Each layer that keeps running statistics: its name, itself and whether it is frozen."""
+    """Yield `(name, layer, is frozen)` for each layer that keeps running statistics."""
     modules = modules_of(model)
     for name, module in modules.items():
         if isinstance(module, _BatchNorm) and module.track_running_stats:
@@ -113,5 +113,5 @@ class _PooledStatistics:
 
 
 def _on_device(counts: list[int], like: Tensor) -> Tensor:
-    """Fill each run of equal counts on the device, since a copy from the host would wait for it."""
+    """Build the counts on the device, since copying them from the host would wait for it."""
     return torch.cat([like.new_full((len(list(run)),), count) for count, run in groupby(counts)])

@@ -39,7 +39,7 @@ class Call(NamedTuple):
 
 
 class Order:
-    """Parameters in order of first use, and for each module how many were used before it."""
+    """Parameters in order of first use. `points` says how many were used before each module."""
 
     def __init__(self, model: nn.Module) -> None:
         self.parameters: list[str] = []
@@ -60,7 +60,7 @@ class Order:
                 self.points.setdefault(name, len(self.parameters))
 
     def use(self, tensor: Tensor, within: str | None = None) -> None:
-        """Note a use, by the module `within` or else by the module that declares the tensor."""
+        """Note that a tensor is used by the module `within`, or else by the one that holds it."""
         if name := self._unused.pop(id(tensor), None):
             self.enter(within or name.rpartition(".")[0])
             self.parameters.append(name)
@@ -114,7 +114,7 @@ def observed_order(model: nn.Module, inputs: Inputs) -> Order:
 
 
 @dataclass(frozen=True)
-class BranchoutPoint:
+class Point:
     """A branchout point, with the branch's share of the weights and of the operations."""
 
     name: str
@@ -123,7 +123,7 @@ class BranchoutPoint:
     operation_share: float
 
 
-def describe_points(model: nn.Module, inputs: Inputs) -> list[BranchoutPoint]:
+def describe_points(model: nn.Module, inputs: Inputs) -> list[Point]:
     """Every point in order. Operations are those of convolutions and matrix products."""
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -140,9 +140,7 @@ def describe_points(model: nn.Module, inputs: Inputs) -> list[BranchoutPoint]:
     for point in order.points:
         weights = sum(sizes[name] for name in order.branch(point))
         spent = _operations_before(point, before)
-        points.append(
-            BranchoutPoint(point, weights, weights / sum(sizes.values()), 1 - spent / operations)
-        )
+        points.append(Point(point, weights, weights / sum(sizes.values()), 1 - spent / operations))
     return points
 
 

@@ -24,7 +24,7 @@ _DEEPEST = 6
 
 
 class ChosenWeights(NamedTuple):
-    """The `weights` chosen from a file, their prefix, and the prefixes of other sets that fit."""
+    """The weights chosen from a file, their prefix, and the prefixes of other sets that fit."""
 
     weights: Tensors
     prefix: str

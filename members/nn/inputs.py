@@ -32,7 +32,7 @@ Conversion = Callable[[Inputs], Inputs]
 
 
 def as_numbers(values: Any, name: str) -> Tensor:
-    """A tensor from an array, a column, a number or nested lists. Python's floats stay float64."""
+    """Convert an array, column, number or nested lists to a tensor. Floats keep their precision."""
     if isinstance(values, Tensor):
         return values
     try:
@@ -47,7 +47,7 @@ def as_numbers(values: Any, name: str) -> Tensor:
 
 
 def as_targets(values: Any, name: str) -> Tensor:
-    """A real tensor as it is, and anything else in float64, with NaN for what is missing."""
+    """Convert targets to float64, with NaN for missing ones. A real tensor is returned as it is."""
     if isinstance(values, Tensor) and not values.is_complex():
         return values
     advice = f"{name} must be an array of real numbers; give a class as its index, not its name"
@@ -73,8 +73,8 @@ def feeding(
 ) -> Iterator[list[Inputs]]:
     """Yield the inputs as batches that the model accepts.
 
-    The caller's autocast is off inside the block, and `widen` runs the model `in_float32`, unless
-    the model cannot run like that.
+    Inside the block the caller's autocast is off, and with `widen` the model runs `in_float32`. If
+    the model fails that way, both are left as the caller had them.
     """
     batch_size = None if batch_size is None else checked_batch_size(batch_size)
     autocast, widen = bool(autocast_devices()), widen and is_narrow(model)

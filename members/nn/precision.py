@@ -40,7 +40,7 @@ def is_narrow(model: nn.Module) -> bool:
 def in_float32(model: nn.Module) -> Iterator[None]:
     """Widen 16-bit tensors for the block, and leave out the autocast that Accelerate put in.
 
-    Either one's rounding differs from draw to draw, and would count as uncertainty.
+    Rounding to 16 bits differs from draw to draw, and would count as uncertainty.
     """
     with ExitStack() as restore:
         for own in _autocasting(model):
@@ -55,7 +55,10 @@ def in_float32(model: nn.Module) -> Iterator[None]:
 
 
 def match_precision(model: nn.Module, stored: Mapping[str, Tensor]) -> None:
-    """Like `in_float32`, but for good, and only if it is pretrained or would round `stored`."""
+    """Prepare a model to take `stored` weights, and remove the autocast that Accelerate put in.
+
+    A 16-bit model is widened for good if it is pretrained, or if it would round those weights.
+    """
     for own in _autocasting(model):
         own["forward"] = own.pop("_original_forward")
     ours = state_of(model)
@@ -77,7 +80,7 @@ def _pretrained_halves(model: nn.Module) -> list[Tensor]:
 
 
 def _widen(model: nn.Module) -> None:
-    """A layer's inputs are widened too, since the code around it may cast them to 16 bits."""
+    """Widen the model for good, with its layers' inputs, which other code may cast to 16 bits."""
     for layer in model.modules():
         if any(weight.dtype in _HALVES for weight in layer.parameters(recurse=False)):
             layer.register_forward_pre_hook(_widen_inputs)
@@ -101,7 +104,7 @@ def _in_32_bits(tensor: Tensor) -> Tensor:
 
 
 def _halves(model: nn.Module) -> list[Tensor]:
-    """Subclasses are left out, since a quantised weight may pack its bits into such a type."""
+    """Return the 16-bit tensors, but no subclasses: those may be packed, quantised weights."""
     tensors = chain(model.parameters(), model.buffers())
     return [one for one in tensors if one.dtype in _HALVES and type(one) in (Tensor, nn.Parameter)]
 

@@ -22,7 +22,7 @@ from members.training.optimizers import Optimizer
 
 @dataclass(frozen=True)
 class Langevin:
-    """A sampler's settings. `temperature` is T / N; `noisy(step)` says if a step adds noise."""
+    """A sampler's settings. `temperature` is T / N, and `noisy` picks the steps that add noise."""
 
     friction: float
     temperature: float

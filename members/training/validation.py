@@ -12,7 +12,7 @@ from members.training.trainer import Trainer
 
 
 class ValidationScores(NamedTuple):
-    """Sums over a number of `targets`. `errors` sums misclassifications or squared errors."""
+    """A count of targets, and the sums of their scores. An error is a miss, or a squared error."""
 
     targets: int
     log_likelihood: float

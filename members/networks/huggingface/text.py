@@ -20,7 +20,7 @@ TRIAL_TOKENS = 12
 class TextTraits:
     """What a trial found: the `width` of the last states, and the `fewest` tokens that can be run.
 
-    If the transformer `reads_padding`, a mask does not keep padding out of the real tokens' states.
+    `reads_padding` is True if padding changes the real tokens' states in spite of the mask.
     """
 
     width: int

@@ -25,7 +25,7 @@ def checkpoint_notes(experiment: Experiment, data: Dataset, model: nn.Module) ->
 
 
 def held_out_warning(key: str, data: Dataset) -> Iterator[str]:
-    """Warn that training behind the setting `key` may have used the rows that are held out."""
+    """Warn that the weights from the setting `key` may have been trained on held-out rows."""
     if drawn := [split for split in data.drawn if data.sizes.get(split)]:
         harms = {"validation": "validation scores, tuning and calibration", "test": "test scores"}
         verb, remedy = "been trained", f"from data that the {key.removeprefix('model.')} never saw"
@@ -40,7 +40,7 @@ def held_out_warning(key: str, data: Dataset) -> Iterator[str]:
 
 
 def _choices(paths: list[str], model: nn.Module) -> Iterator[str]:
-    """One note for all files that offer the same choice."""
+    """Say which weights are taken from files that hold several sets. Like files share a note."""
     files = defaultdict(list)
     for path in paths:
         with suppress(InputError, OSError):  # A file is refused only if its member still needs it.

@@ -1,5 +1,8 @@
 """The callback in real Lightning Trainers. An epoch has 5 batches."""
 
+from functools import cache
+from itertools import product
+
 import lightning.pytorch as pl
 import pytest
 import pytorch_lightning
@@ -140,10 +143,20 @@ def test_epochs_of_unknown_length_or_cut_short_are_collected():
     assert_fits(callback.posterior(), module.weights[6::2], rank=20)
 
 
-@pytest.mark.parametrize("every", [None, 3])
-@pytest.mark.parametrize("kill_at", [7, 12, 22])
+@cache
+def never_stopped(every):
+    fitted(callback := SWAGCallback(2, snapshot_every=every, rank=2))
+    return callback
+
+
+SAVING = [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 5}]
+
+
+# The last checkpoint is from before the phase, from its start, or from within it.
 @pytest.mark.parametrize(
-    "saving", [{}, {"save_on_train_epoch_end": False}, {"every_n_train_steps": 5}], ids=str
+    ("saving", "kill_at", "every"),
+    [({}, 7, 3), *product(SAVING, [12], [None]), ({}, 12, 3), *product(SAVING, [22], [None, 3])],
+    ids=str,
 )
 def test_a_resumed_run_gives_the_same_posterior(saving, kill_at, every, tmp_path):
     def fit(module, **resuming):
@@ -158,8 +171,7 @@ def test_a_resumed_run_gives_the_same_posterior(saving, kill_at, every, tmp_path
         fit(Module(kill_at=kill_at))
     resumed = fit(module := Module(), ckpt_path=tmp_path / "one.ckpt", weights_only=True)
     assert len(module.weights) - 1 == 30 - kill_at // 5 * 5
-    fitted(unbroken := SWAGCallback(2, snapshot_every=every, rank=2))
-    assert_same(resumed, unbroken)
+    assert_same(resumed, never_stopped(every))
 
 
 @pytest.mark.parametrize("every", [None, 3])

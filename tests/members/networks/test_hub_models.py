@@ -15,6 +15,7 @@ from members.errors import InputError
 from members.networks.huggingface.download import model_files
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.networks.huggingface.preprocessing import image_format
+from members.networks.huggingface.source import _file_digest, sources_of
 from members.nn.models import assign, state_of
 from tests.orchestrator.architectures import POSITIONS, write_architecture, write_tokenizer
 from tests.orchestrator.hub_models import write_image_model
@@ -176,3 +177,15 @@ def test_preprocessing_that_cannot_be_followed_is_refused_by_its_cause(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(InputError, match="name it timm:resnet18"):
         model_files(f"hf:{tmp_path}", text=False, images=True)
+
+
+def test_a_folder_is_hashed_again_only_once_it_has_changed(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "model.safetensors").write_text("weights")
+    pins = [sources_of(f"hf:{tmp_path}")[0].pin]
+    hashed = _file_digest.cache_info().misses
+    sources_of(f"hf:{tmp_path}", pins)
+    assert _file_digest.cache_info().misses == hashed
+    (tmp_path / "model.safetensors").write_text("other weights")
+    with pytest.raises(InputError, match="have changed"):
+        sources_of(f"hf:{tmp_path}", pins)

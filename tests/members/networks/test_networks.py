@@ -7,8 +7,11 @@ from torchvision import models
 from members.errors import InputError
 from members.networks import ADAPTED, BUILT_IN, Network, check_name, is_pretrained, published_format
 
+# These differ only in size from one that is tried, and the next two tests check their sizes.
+LARGER = {"preresnet110", "preresnet164", "resnet152", "wideresnet28_10"}
 
-@pytest.mark.parametrize("name", [*BUILT_IN, *ADAPTED, "torchvision:googlenet"])
+
+@pytest.mark.parametrize("name", sorted({*BUILT_IN, *ADAPTED, "torchvision:googlenet"} - LARGER))
 def test_every_weight_takes_part_in_the_logits(name):
     shape = (5,) if name == "tabular" else (1, 17, 17)
     model = Network(name, shape, 7, small_stem=True, scaling=[(0, 0.0, 1.0)]).build()

@@ -105,7 +105,7 @@ def test_no_step_within_an_epoch_waits_for_the_gpu(stacked, held):
 
 
 PROCESS_SETTINGS = """
-import json, psutil, resource, torch
+import json, psutil, resource, sys, torch
 from members.inference.draws import CACHE_BYTES, Masked, _chunks
 from members.nn.devices import dedicate_process, keep_freed_memory
 
@@ -128,7 +128,38 @@ features = [torch.ones(2**21) for _ in range(32)][::2]
 before = psutil.Process().memory_info().rss
 chunk = next(_chunks(map(Masked, features), CACHE_BYTES))
 found["released"] = (before - psutil.Process().memory_info().rss) / 2**23
-print(json.dumps(found))
+found["modules"] = list(sys.modules)
+"""
+TF32 = """
+from members.nn.precision import without_tf32
+
+backends = torch.backends
+newer = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+older = torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32
+
+def read(switch):
+    try:
+        return switch()
+    except RuntimeError:
+        return "mixed"
+
+def settings():
+    return [one.fp32_precision for one in newer] + list(map(read, older))
+
+found["tf32"] = []
+for change in (
+    "",
+    "torch.set_float32_matmul_precision('medium')",
+    "torch.set_float32_matmul_precision('highest'); backends.cuda.matmul.fp32_precision = 'tf32'",
+    "backends.cudnn.rnn.fp32_precision = 'ieee'",
+):
+    exec(change)
+    before = settings()
+    with without_tf32(torch.device("cpu")):
+        on_cpu = settings()
+    with without_tf32(torch.device("cuda")):
+        on_gpu = settings()
+    found["tf32"].append([before, on_cpu, on_gpu, settings()])
 """
 only_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc is told")
 
@@ -136,7 +167,19 @@ only_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only 
 @pytest.fixture(scope="module")
 def measured():
     """These settings cannot be undone, so they are measured in another process."""
-    return json.loads(subprocess.check_output([sys.executable, "-c", PROCESS_SETTINGS]))
+    script = f"{PROCESS_SETTINGS}{TF32}print(json.dumps(found))"
+    return json.loads(subprocess.check_output([sys.executable, "-c", script]))
+
+
+def test_members_loads_without_ray(measured):
+    assert {"members", "orchestrator", "ray"}.intersection(measured["modules"]) == {"members"}
+
+
+def test_tf32_is_off_in_the_block_and_returns_however_the_caller_set_it(measured):
+    for before, on_cpu, on_gpu, after in measured["tf32"]:
+        assert before == on_cpu == after
+        assert on_gpu[:3] == ["ieee"] * 3
+        assert "mixed" in before or on_gpu[4:] == ["highest", False]
 
 
 @only_glibc

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import torch
 from torch import nn
 
@@ -53,46 +50,6 @@ def test_a_stacks_batch_norm_and_loss_get_float32_under_autocast(device):
         return [one.state()["model"] for one in members]
 
     torch.testing.assert_close(trained(True), trained(False), atol=0.02, rtol=0)
-
-
-TF32 = """
-import torch
-from members.nn.precision import without_tf32
-
-backends = torch.backends
-newer = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
-older = torch.get_float32_matmul_precision, lambda: backends.cudnn.allow_tf32
-
-def read(switch):
-    try:
-        return switch()
-    except RuntimeError:
-        return "mixed"
-
-def settings():
-    return [one.fp32_precision for one in newer] + list(map(read, older))
-
-for change in (
-    "",
-    "torch.set_float32_matmul_precision('medium')",
-    "torch.set_float32_matmul_precision('highest'); backends.cuda.matmul.fp32_precision = 'tf32'",
-    "backends.cudnn.rnn.fp32_precision = 'ieee'",
-):
-    exec(change)
-    before = settings()
-    with without_tf32(torch.device("cpu")):
-        assert settings() == before
-    with without_tf32(torch.device("cuda")):
-        assert settings()[:3] == ["ieee"] * 3, settings()
-        assert "mixed" in before or settings()[4:] == ["highest", False], settings()
-    assert settings() == before, (change, before, settings())
-"""
-
-
-def test_tf32_is_off_in_the_block_and_returns_however_the_caller_set_it():
-    """In another process, since mixing PyTorch's two sets of switches cannot be undone."""
-    done = subprocess.run([sys.executable, "-c", TF32], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
 
 
 def test_a_16_bit_embedding_is_not_taken_for_a_pretrained_model():

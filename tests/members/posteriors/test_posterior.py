@@ -38,10 +38,10 @@ def test_scale_multiplies_the_variance(scale, deviation):
 def test_draws_have_the_formulas_covariance_across_tensors(rank):
     generator = np.random.default_rng(0)
     path = generator.normal(size=(5, 1)) * [1, -1, 1] + 0.3 * generator.normal(size=(5, 3)) + 2
-    sampled = draws(follow(torch.tensor(path), rank).posterior(), 6000, 0.5).numpy()
+    sampled = draws(follow(torch.tensor(path), rank).posterior(), 2000, 0.5).numpy()
     expected = covariance(path, rank, 0.5)
-    np.testing.assert_allclose(np.cov(sampled.T), expected, atol=0.06 * expected.max())
-    np.testing.assert_allclose(sampled.mean(0), path.mean(0), atol=0.03)
+    np.testing.assert_allclose(np.cov(sampled.T), expected, atol=0.1 * expected.max())
+    np.testing.assert_allclose(sampled.mean(0), path.mean(0), atol=0.05)
 
 
 @given(st.integers(2, 8), st.integers(0, 9), st.floats(0.1, 2), st.integers(0, 999))

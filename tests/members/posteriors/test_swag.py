@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -9,11 +6,6 @@ from torch.utils.data import DataLoader, TensorDataset
 from members import SWAG, Mixture
 from members.errors import DivergedError, InputError
 from tests.members.cases import HeadFirst, Untraceable, follow, normed_mlp, wander
-
-
-def test_members_loads_without_ray():
-    code = "import sys, members; sys.exit('ray' in sys.modules or 'orchestrator' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize("snapshots", [0, 1])

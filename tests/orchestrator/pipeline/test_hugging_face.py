@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from members import files
 from members.data.preprocessing.tables import UnseenWarning
@@ -317,6 +318,17 @@ def test_a_function_in_a_file_named_hf_is_still_the_users(tmp_path):
     assert named == f"{tmp_path / 'hf.py'}:build"
 
 
+class RandomFills(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func in (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default):
+            self.shapes.add(tuple(args[0].shape))
+        return func(*args, **kwargs or {})
+
+
 def test_a_worker_reads_its_base_once_and_neither_initialises_nor_checksums_it(
     bert, tmp_path, monkeypatch
 ):
@@ -338,11 +350,10 @@ def test_a_worker_reads_its_base_once_and_neither_initialises_nor_checksums_it(
         monkeypatch.setattr(steps.initial_weights, "store_base", lambda: None)
         count(files, "_checksums", dict.values)
         count(files, "each_loaded", dict.values)
-        with torch.profiler.profile(record_shapes=True) as profile:
+        with RandomFills() as filled:
             steps.train()
         steps.evaluate()
-    filled = (one for one in profile.events() if one.name in ("aten::normal_", "aten::uniform_"))
-    assert {(8000, 32), (3, 32)} & {tuple(one.input_shapes[0]) for one in filled} == {(3, 32)}
+    assert {(8000, 32), (3, 32)} & filled.shapes == {(3, 32)}
     assert seen == {"each_loaded": 1, "_checksums": 0}
 
 
