@@ -1,7 +1,7 @@
 """The bootstrap, subsampling and the jackknife, for the sampling error of a score."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -55,14 +55,14 @@ def percentile_interval(resampled: Tensor) -> Tensor:
     return resampled.quantile(torch.tensor([0.025, 0.975], dtype=resampled.dtype), dim=0)
 
 
-def subsets(count: int, size: int, most: int, seed: int = 0) -> list[tuple[int, ...]]:
+def subsets(count: int, size: int, most: int) -> list[tuple[int, ...]]:
     """Return all subsets of that size, or `most` of them if there are more.
 
-    A sample contains each item equally often, to within one.
+    Among those that are returned, each item occurs equally often, to within one.
     """
     if math.comb(count, size) <= most:
         return list(combinations(range(count), size))
-    generator = np.random.default_rng(derive_seed(seed, "subsets", size))
+    generator = np.random.default_rng(derive_seed(0, "subsets", size))
     found: list[tuple[int, ...]] = []
     while len(found) < most:
         order = np.tile(generator.permutation(count), 2).tolist()
@@ -75,20 +75,6 @@ def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:
     """Compute log(weighted mean(exp(logs))) along the last dimension."""
     weights = torch.ones(logs.shape[-1]) if shares is None else shares
     return (logs.double() + weights.double().log()).logsumexp(-1) - weights.double().sum().log()
-
-
-def nll_of_draws(
-    members: Iterable[tuple[Tensor, Tensor]], chosen: Subsets, sample: Sample = PLAIN
-) -> Tensor:
-    """Return the mixture's NLL for each subset of draws, which all members use.
-
-    Each member is given as its draws' log likelihoods, shaped (rows, draws), and their weights.
-    """
-    total, count = torch.tensor(-math.inf), 0
-    for each, shares in members:
-        logs = torch.stack([log_mean(each[:, list(some)], shares[list(some)]) for some in chosen])
-        total, count = torch.logaddexp(total, logs), count + 1
-    return math.log(count) - sample.mean(total.T)
 
 
 def jackknife_subsets(count: int, groups: int = 10) -> list[list[int]]:

@@ -1,7 +1,7 @@
 """Likelihoods: how a network's outputs give a training loss and a predictive distribution.
 
-To add one, implement the two protocols of `interface` in a new module, and add it to `Task` there
-and to `LIKELIHOODS` here. The report also needs a template named after its task.
+To add one, implement the protocols `Likelihood` and `Predictive` in a new module. Then add it to
+`Task`, `LIKELIHOODS` and `likelihood_of`. The report also needs a template named after its task.
 """
 
 from collections.abc import Mapping
@@ -11,10 +11,11 @@ from torch import Tensor
 
 from members.likelihoods.classification import UNLABELLED, Categorical
 from members.likelihoods.interface import Likelihood, Predictive, Task
+from members.likelihoods.log_mixture import LogMixture
 from members.likelihoods.mixture_density import GaussianMixture
 from members.likelihoods.multilabel import MultiLabel
 from members.likelihoods.regression import Gaussian
-from members.likelihoods.several_targets import SeveralTargets, single_target
+from members.likelihoods.several_targets import SeveralTargets
 
 __all__ = [
     "UNLABELLED",
@@ -38,10 +39,18 @@ LIKELIHOODS: dict[Task, type[Likelihood]] = {
 def likelihood_of(description: Mapping[str, Any]) -> Likelihood:
     """Rebuild a likelihood from what its `describe` returned."""
     if "parts" in description:
-        return SeveralTargets.from_description(description)
+        return SeveralTargets(description["targets"], list(map(_of_quantity, description["parts"])))
     if description["task"] == "regression":
-        return single_target(description)
-    return LIKELIHOODS[description["task"]].from_description(description)
+        return _of_quantity(description)
+    kind = {"classification": Categorical, "multilabel": MultiLabel}[description["task"]]
+    return kind(description["classes"])
+
+
+def _of_quantity(description: Mapping[str, Any]) -> Gaussian:
+    if "components" not in description:
+        return Gaussian(description["centre"], description["spread"])
+    fields = {key: description[key] for key in description.keys() - {"task", "classes"}}
+    return LogMixture(**fields) if "origin" in fields else GaussianMixture(**fields)
 
 
 def gaussian_loss(outputs: Tensor, targets: Tensor) -> Tensor:

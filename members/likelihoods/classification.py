@@ -2,10 +2,10 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -15,10 +15,12 @@ from torch.nn import functional
 from members.errors import InputError
 from members.likelihoods.bins import log_bins, top_class_bins
 from members.likelihoods.interface import (
-    AlikeTargets,
+    Calibrator,
     Columns,
+    Likelihood,
     Metric,
     Predictive,
+    RowFields,
     Task,
     Threshold,
     Value,
@@ -26,9 +28,6 @@ from members.likelihoods.interface import (
 from members.likelihoods.ranking import Measure, average_precision, roc_auc
 from members.likelihoods.scores import PLAIN, Sample, Score, mean_score, share_score
 from members.nn.inputs import as_targets
-
-if TYPE_CHECKING:
-    from members.evaluation.calibration import Calibration
 
 # Marks a position without a label.
 UNLABELLED = -100
@@ -41,7 +40,7 @@ MOST_RANKED = 1000
 
 
 @dataclass(frozen=True, eq=False)
-class Prediction:
+class Prediction(RowFields):
     """Class probabilities averaged over `draws`, classes last. Uncertainties are in nats.
 
     `aleatoric` is the mean of the draws' own entropies. `variance` is that of each class's
@@ -112,32 +111,14 @@ class Prediction:
         variance = None if self.variance is None else self.variance.gather(-1, top)
         return replace(self, log_mean=self.log_mean.gather(-1, top), variance=variance)
 
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        return self._mapped(lambda tensor: tensor[rows])
-
     def to(self, dtype: torch.dtype) -> Self:
-        return self._mapped(
-            lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor
-        )
-
-    def _mapped(self, change: Callable[[Tensor], Tensor]) -> Self:
-        changed: Any = {name: change(one) for name, one in self._tensors().items()}
-        return replace(self, **changed)
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return {name: one for name, one in vars(self).items() if isinstance(one, Tensor)}
+        return self._with_rows(lambda one: one.to(dtype) if one.is_floating_point() else one)
 
     def compact(self) -> Self:
         return self.to(torch.float32)
 
     def is_sound(self) -> bool:
         return not self.log_mean.isnan().any()
-
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        names = parts[0]._tensors()
-        joined: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
-        return replace(parts[0], **joined)
 
     def added_to(self, total: Self | None, held: float, weight: float) -> Self:
         log_sum, entropy = self.log_mean + math.log(weight), weight * self.aleatoric
@@ -212,7 +193,7 @@ class Prediction:
     def variation(self, labels: Tensor) -> float:
         return float((self.mean - self.mean[0]).abs().max())
 
-    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns:
+    def columns(self, classes: Sequence[str], calibration: Calibrator | None) -> Columns:
         columns: Columns = {"label": [classes[at] for at in self.log_mean.argmax(-1).tolist()]}
         columns |= {f"p_{name}": p for name, p in zip(classes, self.mean.unbind(-1), strict=True)}
         for kind in ("total", "aleatoric", "epistemic"):
@@ -239,7 +220,7 @@ class Prediction:
         return logs.argsort(stable=True, descending=True)
 
     def examples(
-        self, labels: Tensor, classes: Sequence[str], calibration: "Calibration"
+        self, labels: Tensor, classes: Sequence[str], calibration: Calibrator
     ) -> Iterator[dict[str, Any]]:
         top, within = self.of_top_class(), calibration.conformal_set(self)
         raw = calibration.credible_interval(top)
@@ -296,7 +277,7 @@ def ranking_score(
 
 
 @dataclass(frozen=True)
-class Categorical(AlikeTargets):
+class Categorical(Likelihood):
     """The softmax likelihood: the network outputs one logit for each class."""
 
     task: ClassVar[Task] = "classification"
@@ -343,13 +324,6 @@ class Categorical(AlikeTargets):
     @staticmethod
     def from_mean(mean: Value) -> Value:
         return mean
-
-    def describe(self) -> dict[str, Any]:
-        return {"task": self.task, "classes": list(self.classes)}
-
-    @classmethod
-    def from_description(cls, description: Mapping[str, Any]) -> Self:
-        return cls(description["classes"])
 
 
 def from_logits(logits: Tensor) -> Prediction:

@@ -6,15 +6,13 @@ Missing targets are left out of every loss and score.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self, TypeVar
+from dataclasses import replace
+from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 
 import torch
 from torch import Tensor
 
 from members.likelihoods.scores import Sample, Score
-
-if TYPE_CHECKING:
-    from members.evaluation.calibration import Calibration
 
 # The name of a likelihood, in settings and in stored files.
 Task = Literal["classification", "regression", "multilabel"]
@@ -25,6 +23,17 @@ Columns = dict[str, Tensor | list[str] | None]
 # A bound on the conformal score: one for all classes, or one for each.
 Threshold = float | Sequence[float]
 Value = TypeVar("Value", Tensor, float)
+
+
+class Calibrator(Protocol):
+    """What a prediction asks of a `Calibration`, to describe its rows with their bounds."""
+
+    def of_target(self, at: int) -> Self: ...
+    def conformal_set(self, prediction: Any) -> Tensor | None: ...
+    def conformal_interval(self, prediction: Any) -> tuple[Tensor, Tensor] | None: ...
+    def credible_interval(
+        self, prediction: Any, *, recalibrated: bool = False
+    ) -> tuple[Tensor, Tensor] | None: ...
 
 
 class Predictive(Protocol):
@@ -100,21 +109,24 @@ class Predictive(Protocol):
         """Return the data of the report's calibration figures, as plain lists."""
 
     def against_constant(self, targets: Tensor, /) -> tuple[Tensor, Tensor]:
-        """Return each row's NLL gain over the best constant prediction, and that one's error."""
+        """Return each row's gain in NLL over the best constant, and the constant's error."""
 
     def variation(self, targets: Tensor, /) -> float:
         """Return how much the prediction differs between rows, independent of units."""
 
-    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns: ...
+    def columns(self, classes: Sequence[str], calibration: Calibrator | None) -> Columns: ...
 
     def examples(
-        self, targets: Tensor, classes: Sequence[str], calibration: "Calibration", /
+        self, targets: Tensor, classes: Sequence[str], calibration: Calibrator, /
     ) -> Iterator[dict[str, Any]]:
         """Describe each row for the example cards in the report."""
 
 
 class Likelihood(Protocol):
-    """The distribution of a target given a network's outputs. All its fields have defaults."""
+    """The distribution of a target given a network's outputs. All its fields have defaults.
+
+    A likelihood inherits from this. The methods that have a body suit targets of one kind.
+    """
 
     task: ClassVar[Task]
     predictive: ClassVar[type[Predictive]]
@@ -127,10 +139,13 @@ class Likelihood(Protocol):
     main_metrics: ClassVar[tuple[str, ...]]
 
     @property
-    def classes(self) -> Sequence[str]: ...
+    def classes(self) -> Sequence[str]:
+        return ()
+
     @property
     def target_names(self) -> Sequence[str]:
-        """The names of a row's targets, if it has several of different kinds. Else empty."""
+        """The names of a row's targets, if it has several of different kinds."""
+        return ()
 
     @property
     def outputs(self) -> int: ...
@@ -143,18 +158,6 @@ class Likelihood(Protocol):
     def slack_unit(self, prediction: Any) -> Tensor:
         """Return the size of one unit of slack for each target: its deviation, or a nat."""
 
-    def predict_labelled(self, batches: Iterable[tuple[Tensor, Tensor | None]]) -> Predictive:
-        """Predict batches of outputs, each with a mask of `labelled` targets, to score them.
-
-        The result has one row for each such target. Without masks it is that of `predict`.
-        """
-
-    def labelled_targets(self, targets: Tensor) -> Tensor:
-        """Return the targets that go with `predict_labelled`, in its units."""
-
-    def in_own_units(self, at: int, prediction: Any, targets: Tensor) -> tuple[Predictive, Tensor]:
-        """Convert target `at`'s rows of `predict_labelled` and `labelled_targets` to its units."""
-
     @staticmethod
     def point_sum(errors: Value, rows: int) -> Value:
         """Convert the summed errors of `rows` rows to the sum that the point metric averages."""
@@ -164,20 +167,14 @@ class Likelihood(Protocol):
         """Convert a mean of errors, or of `point_sum`, to the value that is reported."""
 
     def describe(self) -> dict[str, Any]:
-        """Return JSON values, among them "task" and "classes", for `from_description`."""
+        """Return the JSON values from which `likelihood_of` builds it again."""
+        return {"task": self.task, "classes": list(self.classes)}
 
-    @classmethod
-    def from_description(cls, description: Mapping[str, Any]) -> Self: ...
+    def predict_labelled(self, batches: Iterable[tuple[Tensor, Tensor | None]]) -> Predictive:
+        """Predict batches of outputs for scoring, each with a mask of its `labelled` targets.
 
-
-class AlikeTargets:
-    """The parts of a `Likelihood` that are the same wherever all targets are of one kind."""
-
-    @property
-    def target_names(self) -> Sequence[str]:
-        return ()
-
-    def predict_labelled(self: Any, batches: Iterable[tuple[Tensor, Tensor | None]]) -> Any:
+        The result has one row for each such target. Without masks it is that of `predict`.
+        """
         # A mask makes the host wait for a GPU, so masks of rows are applied once, at the end.
         # Tokens are masked at once, since most of them may be unlabelled.
         outputs, masks = [], []
@@ -188,8 +185,34 @@ class AlikeTargets:
         every = torch.cat(outputs)
         return self.predict(every[torch.cat(masks)] if masks else every)
 
-    def labelled_targets(self: Any, targets: Tensor) -> Tensor:
+    def labelled_targets(self, targets: Tensor) -> Tensor:
+        """Return the targets that go with `predict_labelled`, in its units."""
         return targets[self.labelled(targets)]
 
+    def of_target(self, at: int) -> "Likelihood":
+        """Return the likelihood of one of several targets."""
+        return self
+
     def in_own_units(self, at: int, prediction: Any, targets: Tensor) -> tuple[Predictive, Tensor]:
+        """Convert target `at`'s rows of `predict_labelled` and `labelled_targets` to its units."""
         return prediction, targets
+
+
+class RowFields:
+    """Selects and joins the rows of a dataclass. `_fields_by_row` names the fields with rows."""
+
+    def _fields_by_row(self) -> list[str]:
+        return [name for name, one in vars(self).items() if isinstance(one, Tensor)]
+
+    def _with_rows(self: Any, change: Callable[[Tensor], Tensor]) -> Any:
+        changed = {name: change(getattr(self, name)) for name in self._fields_by_row()}
+        return replace(self, **changed)
+
+    def __getitem__(self, rows: slice | Tensor) -> Self:
+        return self._with_rows(lambda values: values[rows])
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Any]) -> Self:
+        names = parts[0]._fields_by_row()
+        joined = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], **joined)

@@ -1,8 +1,8 @@
 """A likelihood for skewed, heavy-tailed or many-peaked noise: a mixture of Gaussians."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -41,7 +41,7 @@ class GaussianMixture(Gaussian):
 
     @property
     def nears_zero(self) -> bool:
-        """Far from zero the softplus has no use, and float32 would lose the target's digits."""
+        """Whether to apply the softplus. Far from zero, it would only cost float32 its digits."""
         return self.nonnegative and self.centre < FAR_FROM_ZERO * self.spread
 
     def log_densities(self, outputs: Tensor, scaled: Tensor) -> Tensor:
@@ -67,10 +67,6 @@ class GaussianMixture(Gaussian):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"components": self.components, "nonnegative": self.nonnegative}
-
-    @classmethod
-    def from_description(cls, description: Mapping[str, Any]) -> Self:
-        return cls(**{key: description[key] for key in description.keys() - {"task", "classes"}})
 
     def _parts(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the means and deviations on the target's standard scale, and the log weights."""
@@ -102,7 +98,10 @@ class StandardMixtures(GaussianMixture):
 
 
 def _above_zero(means: Tensor, stds: Tensor, half: Tensor | float) -> tuple[Tensor, Tensor]:
-    """`half` is half of the target's mean, in its standard deviations."""
+    """Keep each component's mean positive with a softplus, and shrink its noise near zero.
+
+    `half` is half of the target's mean, in its standard deviations.
+    """
     inner = means / half + _AT_MEAN
     return half * (functional.softplus(inner) - 2), stds * inner.sigmoid()
 

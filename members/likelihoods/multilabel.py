@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,11 +12,8 @@ from torch.nn import functional
 
 from members.errors import InputError
 from members.likelihoods.classification import Categorical, Prediction, from_logits, ranking_score
-from members.likelihoods.interface import Columns, Metric, Task
+from members.likelihoods.interface import Calibrator, Columns, Metric, Task
 from members.likelihoods.ranking import average_precision, roc_auc
-
-if TYPE_CHECKING:
-    from members.evaluation.calibration import Calibration
 
 # The names of a label's two classes.
 OUTCOMES = ("absent", "present")
@@ -43,7 +40,7 @@ class LabelPrediction(Prediction):
         rows: Any = slice(None), at
         return self.as_classes()[rows]
 
-    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns:
+    def columns(self, classes: Sequence[str], calibration: Calibrator | None) -> Columns:
         present = ([classes[at] for at in row.nonzero()[0]] for row in (self.mean > 0.5).numpy())
         columns: Columns = {"labels": [json.dumps(row, ensure_ascii=False) for row in present]}
         columns |= {f"p_{name}": p for name, p in zip(classes, self.mean.unbind(-1), strict=True)}

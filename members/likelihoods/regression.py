@@ -1,16 +1,16 @@
 """Regression: the Gaussian likelihood and its metrics."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from members.errors import InputError
-from members.likelihoods.interface import AlikeTargets, Metric, Predictive, Task, Value
+from members.likelihoods.interface import Likelihood, Metric, Predictive, Task, Value
 from members.likelihoods.normal_mixtures import log_density
 from members.likelihoods.regression_prediction import RegressionPrediction
 from members.likelihoods.scores import PLAIN, Sample, Score, mean_score, share_score
@@ -24,17 +24,11 @@ def rmse(prediction: RegressionPrediction, targets: Tensor, sample: Sample = PLA
     return Score(*(None if value is None else math.sqrt(value) for value in squared))
 
 
-@dataclass(frozen=True)
-class Gaussian(AlikeTargets):
-    """The heteroscedastic Gaussian likelihood (Nix and Weigend, 1994).
-
-    The network outputs the mean of `(target − centre) / spread`, and a number whose softplus is the
-    standard deviation. The loss takes a target beyond `limits` to be at the nearer one.
-    """
+class Quantities(Likelihood):
+    """What the likelihoods of all regressions share, such as their metrics."""
 
     task: ClassVar[Task] = "regression"
     predictive: ClassVar[type[Predictive]] = RegressionPrediction
-    output_meaning: ClassVar[str] = "a mean and a noise"
     takes_beta: ClassVar[bool] = True
     metrics: ClassVar[Mapping[str, Metric]] = {
         # The NLL of a density can be negative, and it shifts with the target's units.
@@ -48,15 +42,33 @@ class Gaussian(AlikeTargets):
         "epistemic_std": lambda p, _, sample: mean_score(p.epistemic_std, sample),
     }
     main_metrics: ClassVar[tuple[str, ...]] = ("nll", "rmse", "coverage", "width")
-    classes: ClassVar[Sequence[str]] = ()
+
+    def labelled(self, targets: Tensor) -> Tensor:
+        return ~targets.isnan()
+
+    @staticmethod
+    def point_sum(errors: Value, rows: int) -> Value:
+        return errors
+
+    @staticmethod
+    def from_mean(mean: Value) -> Value:
+        return mean.sqrt() if isinstance(mean, Tensor) else math.sqrt(mean)
+
+
+@dataclass(frozen=True)
+class Gaussian(Quantities):
+    """The heteroscedastic Gaussian likelihood (Nix and Weigend, 1994).
+
+    The network outputs the mean of `(target − centre) / spread`, and a number whose softplus is the
+    standard deviation. The loss takes a target beyond `limits` to be at the nearer one.
+    """
+
+    output_meaning: ClassVar[str] = "a mean and a noise"
     outputs: ClassVar[int] = 2
 
     centre: float = 0.0
     spread: float = 1.0
     limits: tuple[float, float] | None = field(default=None, kw_only=True)
-
-    def labelled(self, targets: Tensor) -> Tensor:
-        return ~targets.isnan()
 
     def loss(self, outputs: Tensor, targets: Tensor, beta: float = 0.0) -> Tensor:
         """Return the mean NLL, with the gradient of β-NLL (Seitzer et al., 2022).
@@ -100,20 +112,8 @@ class Gaussian(AlikeTargets):
         one = means.new_ones(1)
         return RegressionPrediction(self.centre + self.spread * means, self.spread * stds, one)
 
-    @staticmethod
-    def point_sum(errors: Value, rows: int) -> Value:
-        return errors
-
-    @staticmethod
-    def from_mean(mean: Value) -> Value:
-        return mean.sqrt() if isinstance(mean, Tensor) else math.sqrt(mean)
-
     def describe(self) -> dict[str, Any]:
-        return {"task": self.task, "classes": [], "centre": self.centre, "spread": self.spread}
-
-    @classmethod
-    def from_description(cls, description: Mapping[str, Any]) -> Self:
-        return cls(description["centre"], description["spread"])
+        return super().describe() | {"centre": self.centre, "spread": self.spread}
 
 
 def _mean_and_std(outputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,31 +5,30 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from statistics import NormalDist
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
 
 from members.ambient import without_autocast
 from members.errors import InputError
-from members.likelihoods.interface import Columns, Task
+from members.likelihoods.interface import Calibrator, Columns, RowFields, Task
 from members.likelihoods.normal_mixtures import NormalMixture, in_blocks, log_density
 from members.likelihoods.scores import PLAIN, Sample
 from members.nn.inputs import as_targets
 
-if TYPE_CHECKING:
-    from members.evaluation.calibration import Calibration
-
 
 @dataclass(frozen=True, eq=False)
-class RegressionPrediction:
+class RegressionPrediction(RowFields):
     """A mixture for each row, of one distribution for each draw.
 
     `means` and `stds` are in the target's units, with the draws last, and `weights` sums to one.
-    `total`, `aleatoric` and `epistemic` are variances. Each draw is a Gaussian, unless `shapes`
-    makes it a mixture of several: it is shaped (..., 3, draws, components), and has their means and
-    deviations in units of the draw's own, and their weights. No quantile is below `floor`,
-    which is one number, or one for each target.
+    `total`, `aleatoric` and `epistemic` are variances. No quantile is below `floor`, which is one
+    number, or one for each target.
+
+    Each draw is a Gaussian, unless `shapes` makes it a mixture of several. `shapes` is shaped
+    (..., 3, draws, components). Its three entries are the components' means, their deviations and
+    their weights. The first two are standardised by the draw's own mean and deviation.
 
     A predictor also sets the rest. `reach` is the conformal threshold of `lower` and `upper`, for
     each named target or the only one. `outside` marks the input columns in which a row is unlike
@@ -110,9 +109,7 @@ class RegressionPrediction:
 
     def log_prob(self, targets: Any) -> Tensor:
         """The log density of each target, and NaN where the target is NaN."""
-        targets = self._comparable(targets)
-        if targets.shape != self.target_shape:
-            raise self._misshapen(targets)
+        targets = self._one_for_each(targets)
         if self.shapes is not None:
             return self._by_rows(NormalMixture.log_prob, targets)
         each = log_density(targets[..., None], self.means, self.stds)
@@ -131,9 +128,7 @@ class RegressionPrediction:
 
     def crps(self, targets: Any) -> Tensor:
         """The continuous ranked probability score of each target, in its units. Lower is better."""
-        if (targets := self._comparable(targets)).shape != self.target_shape:
-            raise self._misshapen(targets)
-        return self._by_rows(NormalMixture.crps, targets)
+        return self._by_rows(NormalMixture.crps, self._one_for_each(targets))
 
     def components(self) -> NormalMixture:
         """Return the Gaussians of all draws, along the last dimension."""
@@ -157,10 +152,6 @@ class RegressionPrediction:
         size = self.draws * (1 if self.shapes is None else self.shapes.shape[-1])
         return in_blocks(len(flat.means), size, block).view(self.target_shape).to(self.means.dtype)
 
-    def _with_rows(self, change: Callable[[Tensor], Tensor]) -> Self:
-        changed: Any = {name: change(getattr(self, name)) for name in self._fields_by_row()}
-        return replace(self, **changed)
-
     def _fields_by_row(self) -> list[str]:
         names = ("means", "stds", "shapes", "floor", "outside", "slack")
         return [name for name in names if (one := getattr(self, name)) is not None and one.ndim]
@@ -179,6 +170,11 @@ class RegressionPrediction:
         targets = as_targets(targets, "targets").to(self.means.device)
         return targets if targets.is_floating_point() else targets.to(self.means.dtype)
 
+    def _one_for_each(self, targets: Any) -> Tensor:
+        if (targets := self._comparable(targets)).shape != self.target_shape:
+            raise self._misshapen(targets)
+        return targets
+
     def _misshapen(self, targets: Tensor) -> InputError:
         return InputError(
             f"targets must be shaped {list(self.target_shape)}; got {list(targets.shape)}"
@@ -196,9 +192,6 @@ class RegressionPrediction:
         means = centre + factor * (self.means - centre) if self.draws > 1 else self.means
         return replace(self, means=means, stds=factor * self.stds)
 
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        return self._with_rows(lambda values: values[rows])
-
     def to(self, dtype: torch.dtype) -> Self:
         means, stds, weights = (one.to(dtype) for one in (self.means, self.stds, self.weights))
         return replace(self, means=means, stds=stds, weights=weights)
@@ -209,12 +202,6 @@ class RegressionPrediction:
 
     def is_sound(self) -> bool:
         return bool(self.means.isfinite().all() and self.stds.isfinite().all())
-
-    @classmethod
-    def concatenate(cls, parts: Sequence[Self]) -> Self:
-        names = parts[0]._fields_by_row()
-        joined: Any = {name: torch.cat([getattr(part, name) for part in parts]) for name in names}
-        return replace(parts[0], **joined)
 
     def added_to(self, total: Self | None, held: float, weight: float) -> Self:
         if total is None:
@@ -294,7 +281,7 @@ class RegressionPrediction:
         outputs = torch.stack([self.mean, self.std], dim=1) / deviations[deviations > 0].median()
         return float((outputs - outputs[0]).abs().max())
 
-    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns:
+    def columns(self, classes: Sequence[str], calibration: Calibrator | None) -> Columns:
         columns: Columns = {name: getattr(self, name) for name in ("mean", "std", "lower", "upper")}
         columns |= {"aleatoric_std": self.aleatoric.sqrt(), "epistemic_std": self.epistemic_std}
         if calibration:
@@ -303,7 +290,7 @@ class RegressionPrediction:
         return columns
 
     def examples(
-        self, targets: Tensor, classes: Sequence[str], calibration: "Calibration"
+        self, targets: Tensor, classes: Sequence[str], calibration: Calibrator
     ) -> Iterator[dict[str, Any]]:
         ends = calibration.conformal_interval(self)
         for at, target in enumerate(targets.tolist()):

@@ -4,23 +4,20 @@ The targets are independent given a draw of the weights, and any of them may be 
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from members.errors import InputError
-from members.likelihoods.interface import Columns, Metric, Predictive, Task, Value
+from members.likelihoods.interface import Calibrator, Columns, Predictive
 from members.likelihoods.log_mixture import LogMixture
 from members.likelihoods.mixture_density import GaussianMixture, StandardMixtures
-from members.likelihoods.regression import Gaussian
+from members.likelihoods.regression import Gaussian, Quantities
 from members.likelihoods.regression_prediction import RegressionPrediction
-
-if TYPE_CHECKING:
-    from members.evaluation.calibration import Calibration
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +37,7 @@ class TargetsPrediction(RegressionPrediction):
         lower, upper = torch.stack(each, dim=-1)
         return lower, upper
 
-    def columns(self, classes: Sequence[str], calibration: "Calibration | None") -> Columns:
+    def columns(self, classes: Sequence[str], calibration: Calibrator | None) -> Columns:
         """Give each target the columns of a single one, with its name before theirs."""
         columns: Columns = {}
         for at, name in enumerate(self.target_names):
@@ -50,19 +47,13 @@ class TargetsPrediction(RegressionPrediction):
 
 
 @dataclass(frozen=True)
-class SeveralTargets:
+class SeveralTargets(Quantities):
     """The network's outputs are those of each of `parts` in turn, and targets are (rows, targets).
 
     Scores that pool the targets measure each in its own standard deviations.
     """
 
-    task: ClassVar[Task] = "regression"
-    predictive: ClassVar[type[Predictive]] = RegressionPrediction
     output_meaning: ClassVar[str] = "the outputs for each target in turn"
-    takes_beta: ClassVar[bool] = True
-    metrics: ClassVar[Mapping[str, Metric]] = Gaussian.metrics
-    main_metrics: ClassVar[tuple[str, ...]] = Gaussian.main_metrics
-    classes: ClassVar[Sequence[str]] = ()
 
     target_names: Sequence[str] = ()
     parts: Sequence[Gaussian] = ()
@@ -70,9 +61,6 @@ class SeveralTargets:
     @property
     def outputs(self) -> int:
         return sum(part.outputs for part in self.parts)
-
-    def labelled(self, targets: Tensor) -> Tensor:
-        return ~targets.isnan()
 
     def loss(self, outputs: Tensor, targets: Tensor, beta: float = 0.0) -> Tensor:
         """Return the mean over rows of their joint NLL, which is the sum over their targets."""
@@ -107,26 +95,16 @@ class SeveralTargets:
     def labelled_targets(self, targets: Tensor) -> Tensor:
         return self._standardised(targets)[self.labelled(targets)]
 
+    def of_target(self, at: int) -> Gaussian:
+        return self.parts[at]
+
     def in_own_units(self, at: int, prediction: Any, targets: Tensor) -> tuple[Predictive, Tensor]:
         centre, spread = self.parts[at].centre, self.parts[at].spread
         return prediction.rescaled(spread, centre), targets * spread + centre
 
-    @staticmethod
-    def point_sum(errors: Value, rows: int) -> Value:
-        return errors
-
-    @staticmethod
-    def from_mean(mean: Value) -> Value:
-        return Gaussian.from_mean(mean)
-
     def describe(self) -> dict[str, Any]:
         parts = [part.describe() for part in self.parts]
-        return {"task": self.task, "classes": [], "targets": [*self.target_names], "parts": parts}
-
-    @classmethod
-    def from_description(cls, description: Mapping[str, Any]) -> Self:
-        parts = list(map(single_target, description["parts"]))
-        return cls(description["targets"], parts)
+        return super().describe() | {"targets": list(self.target_names), "parts": parts}
 
     def _standardised(self, targets: Tensor) -> Tensor:
         """Round as `rescaled` does, so that a target at its floor stays exactly there."""
@@ -144,12 +122,6 @@ class SeveralTargets:
                 f"need {self.outputs} numbers last: {self.output_meaning}"
             )
         return outputs.unflatten(-1, (len(self.parts), -1))
-
-
-def single_target(description: Mapping[str, Any]) -> Gaussian:
-    """Rebuild the likelihood of one quantity."""
-    mixture = LogMixture if "origin" in description else GaussianMixture
-    return (mixture if "components" in description else Gaussian).from_description(description)
 
 
 def _side_by_side(

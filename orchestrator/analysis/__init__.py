@@ -6,22 +6,13 @@ from typing import Any
 
 import pandas as pd
 
-from orchestrator.analysis import curves, health
-from orchestrator.analysis.choice import choose
-from orchestrator.analysis.costs import Costs
-from orchestrator.analysis.differences import differences
-from orchestrator.analysis.equivalent import equivalents, yardstick
-from orchestrator.analysis.examples import examples
-from orchestrator.analysis.mistakes import mistakes, single_network
-from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.scores import COLUMNS, ScoresByMethod, score_method, sweep
-from orchestrator.analysis.skill import Skill, skill_of
-from orchestrator.analysis.unlearned import left_out, unlearned_on_validation
-from orchestrator.conditions import CLEAN, VALIDATION
+from orchestrator.analysis import comparing, curves, health
+from orchestrator.analysis.scores import COLUMNS, ScoredRun, single_network, sweep
+from orchestrator.analysis.unlearned import left_out
+from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
 from orchestrator.data.dataset import digest_of
 from orchestrator.evaluator.surfaces import PLANES, SPLITS
-from orchestrator.methods import default_method
 from orchestrator.planning.plan import Plan
 from orchestrator.store.runs import Analysis, Losses, RunFolder
 
@@ -32,78 +23,41 @@ CURVES = 8
 def analyse(
     plan: Plan, data: Dataset, folder: RunFolder, members: list[int]
 ) -> tuple[pd.DataFrame, Analysis, Losses]:
-    """Return the rows of `results.csv`, the analysis, and the losses that `compare` pairs."""
-    predictions, costs = StoredPredictions(plan, data, folder, members), Costs(plan, data)
-    methods = plan.experiment.ensemble.methods
-    by_method: ScoresByMethod = {}
-    analysis: Analysis = {
-        "members": members,
-        "targets": digest_of(predictions.targets[CLEAN].numpy()),
-    }
-    wrong, skills = {}, {}
-    for method in methods:
-        by_method[method], whole = score_method(predictions, costs, method)
-        wrong[method] = mistakes(predictions, whole)
-        if held := predictions.spans.get(VALIDATION):
-            by_target = data.rows_by_target("validation")
-            skills[method] = skill_of(whole[held], predictions.targets[VALIDATION], by_target)
-        if method == default_method(methods):
-            analysis["examples"] = examples(predictions, whole, method)
-    by_size = [row for method in methods for row in curves.by_size(predictions, method)]
+    """Return the rows of `results.csv`, the analysis, and the losses that `compare` pairs.
+
+    It only reads the folder, and prints nothing, so a worker can run it.
+    """
+    run = ScoredRun(plan, data, folder, members)
+    by_method = run.by_method
+    by_size = [row for method in run.methods for row in curves.by_size(run, method)]
     rows = [row for one in by_method.values() for row in one.rows]
-    results = pd.DataFrame([*rows, *equivalents(predictions, by_size)], columns=COLUMNS)
-    analysis |= {
-        "choice": _choice(predictions, costs, by_method, skills),
+    results = pd.DataFrame([*rows, *curves.equivalents(run, by_size)], columns=COLUMNS)
+    analysis = {
+        "members": members,
+        "targets": digest_of(run.targets[CLEAN].numpy()),
+        "examples": by_method[run.default_method].examples,
+        "choice": comparing.choice(run),
         "chosen": plan.chosen,
         "level": plan.experiment.evaluate.coverage,
         "target_names": list(data.likelihood.target_names),
-        "mistakes": wrong,
-        "single": single_network(predictions, costs),
-        "yardstick": yardstick(predictions),
+        "mistakes": {method: one.mistakes for method, one in by_method.items()},
+        "single": single_network(run),
+        "yardstick": curves.yardstick(run),
         "methods": {method: one.details for method, one in by_method.items()},
-        "differences": differences(predictions, by_method),
+        "differences": list(comparing.differences(run)),
         "by_size": by_size,
-        "by_draws": [row for method in methods for row in curves.by_draws(predictions, method)],
-        "sweep": sweep(predictions, costs),
+        "by_draws": [row for method in run.methods for row in curves.by_draws(run, method)],
+        "sweep": list(sweep(run)),
         "training": {
             phase: [folder.history(member, phase) for member in members[:CURVES]]
             for phase in plan.recipes
         },
         "surfaces": _surfaces(plan, folder, members[0]),
-        "health": [finding._asdict() for finding in health.findings(predictions, by_method)],
-        "unlearned": left_out(by_method),
+        "health": [finding._asdict() for finding in health.findings(run)],
+        "unlearned": left_out(run),
     }
     losses = {method: one.losses[CLEAN].float() for method, one in by_method.items()}
-    return (
-        results,
-        _plain(analysis),
-        Losses(losses, predictions.item_sizes("test"), predictions.samples[CLEAN]),
-    )
-
-
-def _choice(
-    predictions: StoredPredictions,
-    costs: Costs,
-    by_method: ScoresByMethod,
-    skills: dict[str, Skill],
-) -> dict[str, Any] | None:
-    """Return None without validation rows, since test rows must not choose."""
-    losses = {
-        method: one.validation_losses
-        for method, one in by_method.items()
-        if one.validation_losses is not None
-    }
-    if not losses:
-        return None
-    # At scale 0 these are one method, which should go by its plainer name.
-    for drawn, mean in (("multiswag", "multiswa"), ("multiswag_temp", "multiswa_temp")):
-        if predictions.plan.scale(drawn) == 0 and {drawn, mean} <= losses.keys():
-            losses[drawn] = losses[mean]
-    spent = {method: (costs.passes(method), costs.epochs(method) or 0) for method in losses}
-    sizes = predictions.item_sizes("validation")
-    return choose(
-        losses, sizes, spent, unlearned_on_validation(skills), predictions.samples[VALIDATION]
-    )
+    return results, _plain(analysis), Losses(losses, run.item_sizes("test"), run.samples[CLEAN])
 
 
 def _surfaces(plan: Plan, folder: RunFolder, member: int) -> dict[str, Any]:

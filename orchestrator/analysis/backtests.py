@@ -11,7 +11,7 @@ from torch import Tensor
 from members import Calibration
 from members.deploy.bounds import Later
 from members.evaluation.calibration import conformal
-from members.likelihoods import Predictive, SeveralTargets
+from members.likelihoods import Predictive
 from members.likelihoods.scores import Z_95
 from orchestrator.data import Dataset
 
@@ -31,7 +31,7 @@ MOST_TREND = 1.0
 BLOCKS = 40
 
 
-class Target(NamedTuple):
+class TargetRows(NamedTuple):
     """One target's predictions, in its own units. `rows` are their places in the test split."""
 
     prediction: Any
@@ -48,19 +48,19 @@ class Trend(NamedTuple):
     growth: float = 0.0
 
 
-def by_target(data: Dataset, prediction: Predictive) -> Iterator[Target]:
+def by_target(data: Dataset, prediction: Predictive) -> Iterator[TargetRows]:
     """Take apart a prediction of the test split."""
     likelihood, targets = data.likelihood, data.targets("test", 1)
     positions = data.positions("test")
     for at, cells in enumerate(data.rows_by_target("test") or [torch.arange(len(targets))]):
         part, truth = likelihood.in_own_units(at, prediction[cells], targets[cells])
-        own = likelihood.parts[at] if isinstance(likelihood, SeveralTargets) else likelihood
+        unit = likelihood.of_target(at).slack_unit(part)
         rows = cells if positions is None else positions[cells, 0]
-        yield Target(part, truth, own.slack_unit(part), rows, data.sample("test")[cells].groups)
+        yield TargetRows(part, truth, unit, rows, data.sample("test")[cells].groups)
 
 
 def later_dates(
-    targets: list[Target],
+    targets: list[TargetRows],
     latest: int,
     calibration: Calibration,
     held_out: int,
@@ -69,8 +69,8 @@ def later_dates(
 ) -> Later | None:
     """Test the bounds on the first `latest` rows, which are later than those that were trained on.
 
-    They speak for `horizon`, as in `Later`. Of several targets, the one that fares worst decides.
-    `calibration` was fitted on `held_out` rows. Return None if they cannot be scored.
+    Of several targets, the one that fares worst decides. Return None if none can be scored.
+    `horizon` is how far ahead those rows reach. `calibration` was fitted on `held_out` rows.
     """
     found = []
     for at, one in enumerate(targets):
@@ -82,7 +82,7 @@ def later_dates(
     return max(found, key=_harm, default=None)
 
 
-def trend_of(targets: list[Target], latest: int, calendar: Tensor) -> Trend:
+def trend_of(targets: list[TargetRows], latest: int, calendar: Tensor) -> Trend:
     """Return the steepest trend among the targets, which is 0 if none counts.
 
     A slow trend hardly shows in the `latest` rows, but does in all of training's. Every row was
@@ -144,9 +144,10 @@ def _unexplained(values: Tensor, features: Tensor) -> Tensor:
 def _judged(
     slacks: Tensor, level: float, held_out: int, chance: float, horizon: float, trend: Trend
 ) -> Later:
-    """`slacks` has the least slack at which each row's bounds would have held.
+    """Decide whether one target's latest rows have drifted, and how far to widen later bounds.
 
-    A conformal threshold's own coverage has a Beta distribution (Vovk, 2012).
+    `slacks` has the least slack at which each row's bounds would have held. The test allows for the
+    luck of the conformal threshold, whose coverage has a Beta distribution (Vovk, 2012).
     """
     from scipy.stats import betabinom  # It takes a third of a second.
 

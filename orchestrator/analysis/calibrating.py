@@ -14,7 +14,7 @@ from members.deploy.bounds import Bounds, Later, reach_of
 from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
-from orchestrator.analysis.backtests import Target, Trend, by_target, later_dates, trend_of
+from orchestrator.analysis.backtests import TargetRows, Trend, by_target, later_dates, trend_of
 from orchestrator.data import Dataset
 from orchestrator.data.tables.loading import TableData
 from orchestrator.planning.refits import Refit
@@ -123,7 +123,7 @@ class HeldOut:
         data, found, trends = self.source, {}, {}
         calibration = self.calibration, self.data.rows("validation")
 
-        def tested(rows: Dataset, prediction: Predictive) -> list[Target]:
+        def tested(rows: Dataset, prediction: Predictive) -> list[TargetRows]:
             return list(by_target(rows, mean_of([prediction], self.temperature)))
 
         # Where time split the rows, the future begins only after the held-out ones.

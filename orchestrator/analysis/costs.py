@@ -1,4 +1,4 @@
-"""The cost of one member of each method, in epochs and forward passes."""
+"""The cost of each method, in epochs and forward passes."""
 
 from functools import cached_property
 
@@ -17,8 +17,13 @@ class Costs:
         self._plan, self._data = plan, data
         self._shares: dict[tuple[str, ...], float] = {}
 
+    def of(self, name: str, members: int) -> dict[str, float | None]:
+        """Return the cost of an ensemble, under the names that `results.csv` gives it."""
+        epochs, passes = self.epochs(name), self.passes(name)
+        return {"training_epochs": epochs and members * epochs, "forward_passes": members * passes}
+
     def epochs(self, name: str) -> int | None:
-        """Return None for the user's own training, whose cost for each method is not known."""
+        """Count one member's epochs. They are not known for the user's own training."""
         if self._plan.experiment.own_training:
             return None
         recipes = self._plan.recipes

@@ -8,10 +8,9 @@ from members.evaluation.calibration.conformal import least_rows
 from members.likelihoods.multilabel import OUTCOMES
 from members.likelihoods.scores import Score
 from orchestrator.analysis.finding import Finding, listed
-from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.scores import ScoresByMethod
+from orchestrator.analysis.scores import ScoredRun
 from orchestrator.conditions import CLEAN
-from orchestrator.methods import METHODS, default_method
+from orchestrator.methods import METHODS
 
 # Coverage is reported if it is this far below its level, and its whole interval is below it.
 SHORTFALL = 0.1
@@ -20,17 +19,18 @@ LEAST_TESTED = 10
 MORE_ROWS = "Raise data.validation_fraction, or lower evaluate.coverage."
 
 
-def by_class(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    likelihood, evaluate = predictions.likelihood, predictions.plan.experiment.evaluate
+def by_class(run: ScoredRun) -> Iterator[Finding]:
+    """Name the classes or labels whose test rows are covered far too seldom."""
+    likelihood, evaluate = run.likelihood, run.experiment.evaluate
     if not likelihood.predictive.discrete:
         return
-    method, labels = default_method(list(by_method)), bool(likelihood.target_names)
+    method, labels = run.default_method, bool(likelihood.target_names)
     rows, metric = "rows", "conformal_coverage"
     if labels:
         rows, metric = "present", "conformal_coverage_present"
     short = sorted(
         (scores[metric].value, f"{scores[metric].value:.0%} for '{name}'")
-        for name, scores in by_method[method].details["breakdown"].items()
+        for name, scores in run.by_method[method].details["breakdown"].items()
         if scores[rows].value >= LEAST_TESTED and _falls_short(scores[metric], evaluate.coverage)
     )
     if short:
@@ -46,9 +46,9 @@ def by_class(predictions: StoredPredictions, by_method: ScoresByMethod) -> Itera
         )
 
 
-def few_rows(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+def few_rows(run: ScoredRun) -> Iterator[Finding]:
     """Name the classes and targets that have too few validation rows for a threshold."""
-    held_out = predictions.calibrating(default_method(list(by_method)))
+    held_out = run.calibrating(run.default_method)
     data, evaluate = held_out.data, held_out.evaluate
     names, least = data.likelihood.target_names, least_rows(evaluate.coverage)
     needs = f"Conformal prediction at {100 * evaluate.coverage:g}% needs {least} validation rows"
@@ -77,18 +77,18 @@ def few_rows(predictions: StoredPredictions, by_method: ScoresByMethod) -> Itera
         )
 
 
-def drift(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+def drift(run: ScoredRun) -> Iterator[Finding]:
     """Check that what was calibrated on earlier rows holds for the latest."""
-    experiment, method = predictions.plan.experiment, default_method(list(by_method))
-    for _, _, _, *condition, metric, value, low, high in by_method[method].rows:
-        is_coverage = (*condition, metric) == (*CLEAN, "conformal_coverage")
-        score, level = Score(value, low, high), experiment.evaluate.coverage
-        if experiment.data.time and is_coverage and _falls_short(score, level):
+    method, level = run.default_method, run.experiment.evaluate.coverage
+    if not (column := run.experiment.data.time):
+        return
+    for _, _, _, *key, value, low, high in run.by_method[method].rows:
+        if key == [*CLEAN, "conformal_coverage"] and _falls_short(Score(value, low, high), level):
             yield Finding(
                 "drift",
                 f"Conformal prediction at {100 * level:g}% covers {value:.0%} of the test rows for "
-                f"{METHODS[method].label}: by '{experiment.data.time}', the latest rows are unlike "
-                "the earlier ones.",
+                f"{METHODS[method].label}: by '{column}', the latest rows are unlike the earlier "
+                "ones.",
                 "Expect as much of future rows, and train again often. A season is told from a "
                 "trend only if it recurs in the training rows.",
             )

@@ -1,71 +1,112 @@
 """NLL against the number of members and of draws, averaged over subsets of them."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from members.evaluation.resampling import Subsets, log_mean, nll_of_draws, subsets
+from members.evaluation.resampling import log_mean, subsets
 from members.likelihoods.averaging import Predictive, to_temper
+from members.likelihoods.scores import Score
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.conditions import CLEAN
 from orchestrator.evaluator.scoring import LEAST_LOG
+from orchestrator.store.runs import EQUIVALENT
 
 MEMBER_SUBSETS, DRAW_SUBSETS = 32, 10
 # Larger predictions are read again for each subset.
 MOST_VALUES_KEPT = 2**25
 
 
-def by_size(predictions: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
+def by_size(run: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
     """Yield the NLL at each size m. All subsets use the temperature fitted for the first m."""
-    count, targets = len(predictions.members), torch.cat(list(predictions.targets.values()))
+    count, targets = len(run.members), torch.cat(list(run.targets.values()))
 
     @cache
     def plain() -> Tensor:
-        each = [log_mean(one.each, one.shares) for one in predictions.scored(method)]
+        each = [log_mean(one.each, one.shares) for one in run.scored(method)]
         return torch.stack(each, 1)
 
     def read(at: int) -> Predictive:
-        return predictions.of_member(method, predictions.members[at]).prediction
+        return run.of_member(method, run.members[at]).prediction
 
-    values = len(targets) * predictions.likelihood.outputs * predictions.plan.draws(method)
+    values = len(targets) * run.likelihood.outputs * run.plan.draws(method)
     member = cache(read) if count * values <= MOST_VALUES_KEPT else read
 
     def log_likelihoods(some: Sequence[int], temperature: float | None) -> Tensor:
         if not temperature:
             return log_mean(plain()[:, list(some)])
-        chosen = to_temper(map(member, some), predictions.pooled)
+        chosen = to_temper(map(member, some), run.pooled)
         each = [one.tempered(temperature).log_prob(targets) for one in chosen]
         return log_mean(torch.stack(each, 1).clamp_min(LEAST_LOG))
 
     for size in _steps(count, every=10):
-        temperature = predictions.temperature(method, size)
+        temperature = run.temperature(method, size)
         chosen = subsets(count, size, MEMBER_SUBSETS)
         losses = torch.stack([-log_likelihoods(some, temperature) for some in chosen])
-        start = {"method": method, "members": size, "samples": predictions.plan.draws(method)}
-        for condition in predictions.tested:
-            means = predictions.samples[condition].mean(losses[:, predictions.spans[condition]].T)
+        start = {"method": method, "members": size, "samples": run.plan.draws(method)}
+        for condition in run.tested:
+            means = run.samples[condition].mean(losses[:, run.spans[condition]].T)
             yield start | condition._asdict() | _spread(means)
 
 
-def by_draws(predictions: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
+def by_draws(run: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
     """Yield the clean NLL of the whole ensemble at each number of draws."""
-    if (count := predictions.plan.draws(method)) == 1:
+    if (count := run.plan.draws(method)) == 1:
         return
     chosen = {size: subsets(count, size, DRAW_SUBSETS) for size in _steps(count, every=3)}
-    found = clean_nll(predictions, method, [some for group in chosen.values() for some in group])
+    found = run.nll_of_draws(method, CLEAN, [some for group in chosen.values() for some in group])
     for size, values in zip(chosen, found.split(list(map(len, chosen.values()))), strict=True):
-        start = {"method": method, "members": len(predictions.members), "samples": size}
+        start = {"method": method, "members": len(run.members), "samples": size}
         yield start | CLEAN._asdict() | _spread(values)
 
 
-def clean_nll(predictions: StoredPredictions, method: str, draws: Subsets) -> Tensor:
-    rows = predictions.spans[CLEAN]
-    members = ((one.each[rows], one.shares) for one in predictions.scored(method))
-    return nll_of_draws(members, draws, predictions.samples[CLEAN])
+def members_to_match(ensemble: Mapping[int, float], nll: float) -> Score:
+    """Interpolate the size at which an ensemble reaches `nll`. If none does, only `low` is known.
+
+    An average of m members has an NLL near a + b / m, so the interpolation is linear in 1 / m.
+    """
+    sizes = sorted(ensemble)
+    if ensemble[sizes[0]] <= nll:
+        return Score(float(sizes[0]))
+    for fewer, more in pairwise(sizes):
+        if ensemble[more] <= nll:
+            share = (ensemble[fewer] - nll) / (ensemble[fewer] - ensemble[more])
+            return Score(1 / ((1 - share) / fewer + share / more))
+    return Score(None, float(sizes[-1]))
+
+
+def yardstick(run: StoredPredictions) -> str | None:
+    """Return the deep ensemble to compare with: the tempered one, if there are validation rows."""
+    if "deep_ensemble" not in run.plan.scored:
+        return None
+    return "deep_ensemble_temp" if run.validated else "deep_ensemble"
+
+
+def equivalents(run: StoredPredictions, points: list[dict[str, Any]]) -> Iterator[tuple[Any, ...]]:
+    """Yield the deep-ensemble equivalent of each point of `by_size`, as a row of `results.csv`.
+
+    It is the least number of members with which a tempered deep ensemble matches a method's NLL
+    (Ashukha et al., 2020): DEE = min{m ≥ 1 : NLL_ensemble(m) ≤ NLL_method}.
+    """
+    if not (name := yardstick(run)):
+        return
+    # A temperature from few rows can do harm, which must not count as the other methods' gain.
+    # So at each size the ensemble keeps the better of its NLLs, with the temperature and without.
+    ensemble: dict[tuple[str, int], dict[int, float]] = {}
+    for method in dict.fromkeys((name, "deep_ensemble")):
+        for row in [one for one in points if one["method"] == method] or by_size(run, method):
+            curve = ensemble.setdefault((row["shift"], row["severity"]), {})
+            curve[row["members"]] = min(row["nll"], curve.get(row["members"], math.inf))
+    for row in points:
+        condition = row["shift"], row["severity"]
+        score = members_to_match(ensemble[condition], row["nll"])
+        yield row["method"], row["members"], row["samples"], *condition, EQUIVALENT, *score
 
 
 def _steps(count: int, every: int) -> list[int]:

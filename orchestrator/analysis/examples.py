@@ -9,9 +9,9 @@ from members import Calibration, RegressionPrediction
 from members.likelihoods.averaging import Predictive
 from members.likelihoods.multilabel import OUTCOMES
 from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.redaction import shows_rows, without_rows
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
+from orchestrator.store.redaction import shows_rows, without_rows
 
 SHOWN, BAND_ROWS = 6, 300
 # Bands are drawn for this many of several targets.

@@ -10,12 +10,11 @@ from members.evaluation.calibration.temperature import bound_warning, fit_temper
 from members.likelihoods.averaging import mean_of
 from orchestrator.analysis.examples import place_of
 from orchestrator.analysis.finding import Finding, listed
-from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.scores import ScoresByMethod
-from orchestrator.analysis.skill import outlying_errors, outlying_losses
+from orchestrator.analysis.scores import ScoredRun
+from orchestrator.analysis.skill import outlying_errors
 from orchestrator.conditions import CLEAN, SECOND_TEST, VALIDATION, Condition
 from orchestrator.data import Dataset
-from orchestrator.methods import METHODS, default_method
+from orchestrator.methods import METHODS
 
 # Outliers are reported if they add this many nats to the NLL, and more than all other rows add.
 ROW_EXCESS = 0.1
@@ -29,13 +28,13 @@ FEW_ROWS, FEW_SHARE = 5, 0.05
 TEST_SETS = {CLEAN: "test", SECOND_TEST: "second-test"}
 
 
-def outliers(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+def outliers(run: ScoredRun) -> Iterator[Finding]:
     """Yield at most one finding for each test set: about its NLL, or else its RMSE."""
-    learned = {method: one for method, one in by_method.items() if one.skill.learned} or by_method
-    for condition in (one for one in TEST_SETS if one in predictions.targets):
-        finding = _nll_finding(predictions, learned, condition)
-        if not predictions.likelihood.predictive.discrete:
-            finding = finding or _rmse_finding(predictions, learned, condition)
+    learned = [method for method, skill in run.skills().items() if skill.learned] or run.methods
+    for condition in (one for one in TEST_SETS if one in run.targets):
+        finding = _nll_finding(run, learned, condition)
+        if not run.likelihood.predictive.discrete:
+            finding = finding or _rmse_finding(run, learned, condition)
         if finding:
             yield Finding(
                 "outlier",
@@ -45,9 +44,9 @@ def outliers(predictions: StoredPredictions, by_method: ScoresByMethod) -> Itera
             )
 
 
-def temperatures(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    for method in (name for name in by_method if METHODS[name].tempers):
-        held, label = predictions.calibrating(method), METHODS[method].label
+def temperatures(run: ScoredRun) -> Iterator[Finding]:
+    for method in (name for name in run.methods if METHODS[name].tempers):
+        held, label = run.calibrating(method), METHODS[method].label
         members, targets, temperature = held.members, held.targets, held.temperature
         assert temperature
         if warning := bound_warning(temperature):
@@ -58,7 +57,7 @@ def temperatures(predictions: StoredPredictions, by_method: ScoresByMethod) -> I
                 "method without a temperature.",
                 (method,),
             )
-        outlying = outlying_losses(-mean_of(members).log_prob(targets), predictions.likelihood)
+        outlying = _outlying_losses(run, -mean_of(members).log_prob(targets))
         if not 0 < outlying.sum() <= max(FEW_ROWS, FEW_SHARE * len(outlying)):
             continue
         others = targets[~outlying], held.data.sample("validation")[~outlying]
@@ -73,11 +72,11 @@ def temperatures(predictions: StoredPredictions, by_method: ScoresByMethod) -> I
             )
 
 
-def conformal_width(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+def conformal_width(run: ScoredRun) -> Iterator[Finding]:
     """Check for a threshold set by an outlier: with few rows it is nearly their largest score."""
-    if predictions.likelihood.predictive.discrete or VALIDATION not in predictions.targets:
+    if run.likelihood.predictive.discrete or not run.validated:
         return
-    held = predictions.calibrating(method := default_method(list(by_method)))
+    held = run.calibrating(method := run.default_method)
     limit = conformal.quantile(scores := held.scores.conformal, held.evaluate.coverage)
     # An interval within 3 deviations is not wide, however small the usual error is.
     if limit and limit > max(THRESHOLD_FACTOR * float(scores.median()), 3):
@@ -90,14 +89,12 @@ def conformal_width(predictions: StoredPredictions, by_method: ScoresByMethod) -
         )
 
 
-def _nll_finding(
-    predictions: StoredPredictions, by_method: ScoresByMethod, condition: Condition
-) -> str | None:
+def _nll_finding(run: ScoredRun, methods: list[str], condition: Condition) -> str | None:
     affected = []
-    for method, one in by_method.items():
-        losses = one.losses[condition]
+    for method in methods:
+        losses = run.by_method[method].losses[condition]
         excess = (losses - losses.median()).clamp_min(0)
-        rows = outlying_losses(losses, predictions.likelihood)
+        rows = _outlying_losses(run, losses)
         if not rows.any() and len(losses) >= resampling.LEAST_ITEMS:
             rows[excess.argmax()] = True
         added = float(excess[rows].sum()) / len(losses)
@@ -107,24 +104,27 @@ def _nll_finding(
         return None
     added, label, rows = max(affected, key=lambda one: one[0])
     return (
-        f"{_subject(predictions.data, condition, rows)} the NLL of {len(affected)} method(s), "
+        f"{_subject(run.data, condition, rows)} the NLL of {len(affected)} method(s), "
         f"adding {added:.3g} to that of {label}."
     )
 
 
-def _rmse_finding(
-    predictions: StoredPredictions, by_method: ScoresByMethod, condition: Condition
-) -> str | None:
-    for method, one in by_method.items():
-        squared = one.errors[condition]
+def _rmse_finding(run: ScoredRun, methods: list[str], condition: Condition) -> str | None:
+    for method in methods:
+        squared = run.by_method[method].errors[condition]
         rows = outlying_errors(squared)
         whole, rest = squared.mean().sqrt(), squared[~rows].mean().sqrt()
         if whole > RMSE_FACTOR * rest:
             return (
-                f"{_subject(predictions.data, condition, rows)} the RMSE of "
+                f"{_subject(run.data, condition, rows)} the RMSE of "
                 f"{METHODS[method].label}: it is {whole:.3g}, and {rest:.3g} on the other rows."
             )
     return None
+
+
+def _outlying_losses(run: ScoredRun, losses: Tensor) -> Tensor:
+    """Mark each row whose NLL is far above the median row's."""
+    return losses - losses.median() > run.likelihood.predictive.outlier_nll
 
 
 def _subject(data: Dataset, condition: Condition, rows: Tensor) -> str:

@@ -11,7 +11,7 @@ CONFIDENT = 0.9
 
 
 class Finding(NamedTuple):
-    """`spoils` names the methods that must not be recommended while the finding stands."""
+    """A problem and its remedy. `spoils` names the methods that it keeps from being recommended."""
 
     check: str
     finding: str

@@ -8,16 +8,15 @@ import torch
 
 from members.evaluation import resampling
 from members.evaluation.calibration.temperature import is_flawless
-from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean, nll_of_draws
+from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean
 from members.files import each_loaded
 from members.likelihoods.averaging import Average, mean_of
 from orchestrator.analysis import coverage, extremes
 from orchestrator.analysis.finding import NEGLIGIBLE, Finding, listed
-from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.scores import ScoresByMethod
+from orchestrator.analysis.scores import ScoredRun
 from orchestrator.analysis.unlearned import unlearned, unlearned_targets
 from orchestrator.conditions import CLEAN, VALIDATION
-from orchestrator.methods import METHODS, SWAG, default_method
+from orchestrator.methods import METHODS, SWAG
 from orchestrator.settings.experiment import LOOP_SETTINGS
 from orchestrator.store.phases import with_retrain_advice
 
@@ -31,47 +30,39 @@ LEAST_DISAGREEMENT = 0.002
 IN_OWN_TRAINING = "Make the like change in your own training, which does not read such settings."
 
 
-def findings(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    of_training = (
-        unlearned,
-        unlearned_targets,
-        _little_movement,
-        _wide_draws,
-        _few_snapshots,
-        _identical_members,
-    )
+def findings(run: ScoredRun) -> Iterator[Finding]:
+    """Yield what every check finds: first in the data, then in training, then in the scores."""
+    of_learning = unlearned, unlearned_targets
+    of_training = _little_movement, _wide_draws, _few_snapshots, _identical_members
     of_counts = _few_draws, _flawless, _few_test_rows
     of_extremes = extremes.outliers, extremes.temperatures, extremes.conformal_width
     of_coverage = coverage.drift, coverage.by_class, coverage.few_rows
-    for check in (_of_the_data, *of_training, *of_counts, *of_extremes, *of_coverage):
-        for one in check(predictions, by_method):
-            own = predictions.plan.experiment.own_training
-            if own and any(key in one.remedy for key in LOOP_SETTINGS):
+    for check in (_of_the_data, *of_learning, *of_training, *of_counts, *of_extremes, *of_coverage):
+        for one in check(run):
+            if run.experiment.own_training and any(key in one.remedy for key in LOOP_SETTINGS):
                 one = one._replace(remedy=f"{one.remedy} {IN_OWN_TRAINING}")
             yield one
 
 
-def _of_the_data(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+def _of_the_data(run: ScoredRun) -> Iterator[Finding]:
     """Report the problems that were found while the data was loaded."""
-    for finding, remedy in predictions.data.cautions:
+    for finding, remedy in run.data.cautions:
         yield Finding("extreme_values", finding, remedy)
-    for check, leak in predictions.data.leaks.items():
+    for check, leak in run.data.leaks.items():
         yield Finding(check, *leak)
 
 
-def _little_movement(
-    predictions: StoredPredictions, by_method: ScoresByMethod
-) -> Iterator[Finding]:
+def _little_movement(run: ScoredRun) -> Iterator[Finding]:
     # A rate that validation rows preferred to higher ones is no fault.
-    if SWAG not in predictions.plan.recipes or "swag.lr" in predictions.plan.chosen:
+    if SWAG not in run.plan.recipes or "swag.lr" in run.plan.chosen:
         return
-    stored = predictions.folder.open_posterior(predictions.members[0], SWAG).lazy
+    stored = run.folder.open_posterior(run.members[0], SWAG).lazy
     with with_retrain_advice():
         spread = sum(float(variance.sum()) for _, variance in each_loaded(stored.variance))
         means = each_loaded({name: stored.mean[name] for name in stored.sampled})
         size = sum(float(mean.abs().square().sum()) for _, mean in means)
     if stored.variance and (movement := math.sqrt(spread / (size or 1))) < LEAST_MOVEMENT:
-        lr = predictions.plan.experiment.swag.lr
+        lr = run.experiment.swag.lr
         yield Finding(
             "still",
             f"The weights hardly moved at the constant learning rate (by {movement:.2%} of their "
@@ -82,16 +73,16 @@ def _little_movement(
         )
 
 
-def _wide_draws(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    rows = predictions.spans[predictions.held_out]
-    for method in by_method:
+def _wide_draws(run: ScoredRun) -> Iterator[Finding]:
+    rows = _held_out_rows(run)
+    for method in run.methods:
         if METHODS[method].tempers or not (mean_method := METHODS[method].mean_method):
             continue
-        mean = fmean(-float(one.each[rows].mean()) for one in predictions.scored(mean_method))
+        mean = fmean(-float(one.each[rows].mean()) for one in run.scored(mean_method))
         single, averaged = torch.tensor(
             [
                 [-one.each[rows].mean(), -log_mean(one.each[rows]).mean()]
-                for one in predictions.scored(method)
+                for one in run.scored(method)
             ]
         ).mean(0)
         if single > mean + DRAW_EXCESS and averaged > mean + AVERAGE_EXCESS:
@@ -105,16 +96,16 @@ def _wide_draws(predictions: StoredPredictions, by_method: ScoresByMethod) -> It
             )
 
 
-def _few_snapshots(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    plan = predictions.plan
+def _few_snapshots(run: ScoredRun) -> Iterator[Finding]:
+    plan = run.plan
     if (
-        "multiswag" in by_method
+        "multiswag" in run.methods
         and plan.snapshots
         and plan.scale("multiswag") != 0
         and plan.chosen.get("swag.window") in (None, plan.snapshots)
         and plan.rank < (asked := plan.experiment.swag.rank)
     ):
-        batches = predictions.data.batches("train", plan.batch_size)
+        batches = run.data.batches("train", plan.batch_size)
         steps = plan.experiment.swag.epochs * len(batches)
         more = f"Set swag.snapshot_every = {steps // asked}" if steps >= asked else "Train longer"
         yield Finding(
@@ -124,20 +115,18 @@ def _few_snapshots(predictions: StoredPredictions, by_method: ScoresByMethod) ->
         )
 
 
-def _identical_members(
-    predictions: StoredPredictions, by_method: ScoresByMethod
-) -> Iterator[Finding]:
-    if len(predictions.members) < 2:
+def _identical_members(run: ScoredRun) -> Iterator[Finding]:
+    if len(run.members) < 2:
         return
-    method, rows = default_method(list(by_method)), predictions.spans[predictions.held_out]
+    method, rows = run.default_method, _held_out_rows(run)
     average, totals = Average(), []
-    for scored in predictions.scored(method):
+    for scored in run.scored(method):
         average.add(part := scored.prediction[rows].to(torch.float64))
         totals.append(float(part.total.mean()))
     total = float(average.result().total.mean())
     if total and (between := max(1 - fmean(totals) / total, 0)) < LEAST_DISAGREEMENT:
-        started = predictions.plan.experiment.model.checkpoints
-        faster = "" if "swag.lr" in predictions.plan.chosen else ", or raise swag.lr"
+        started = run.experiment.model.checkpoints
+        faster = "" if "swag.lr" in run.plan.chosen else ", or raise swag.lr"
         yield Finding(
             "copies",
             f"The members are near copies: {between:.2%} of their uncertainty lies between them, "
@@ -149,24 +138,17 @@ def _identical_members(
         )
 
 
-def _few_draws(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
+def _few_draws(run: ScoredRun) -> Iterator[Finding]:
     """Check whether the luck of the draws moves a validation NLL enough to sway the choice."""
-    nll = {
-        method: float(predictions.samples[VALIDATION].mean(one.validation_losses))
-        for method, one in by_method.items()
-        if one.validation_losses is not None
-    }
+    losses = run.validation_losses()
+    nll = {method: float(run.samples[VALIDATION].mean(one)) for method, one in losses.items()}
     if len(nll) < 2:
         return
-    plan, rows, uncertain = predictions.plan, predictions.spans[VALIDATION], []
-    samples = plan.experiment.evaluate.samples
-    sampled = [name for name in nll if METHODS[name].is_random and plan.scale(name) != 0]
+    samples, uncertain = run.experiment.evaluate.samples, []
+    sampled = [name for name in nll if METHODS[name].is_random and run.plan.scale(name) != 0]
     for method in sampled if samples > 1 else ():
         gap = abs(nll[method] - min(value for name, value in nll.items() if name != method))
-        draws = ((one.each[rows], one.shares) for one in predictions.scored(method))
-        bias, error = jackknife(
-            nll_of_draws(draws, jackknife_subsets(samples), predictions.samples[VALIDATION])
-        )
+        bias, error = jackknife(run.nll_of_draws(method, VALIDATION, jackknife_subsets(samples)))
         if (noise := abs(bias) + 2 * error) > max(gap, NEGLIGIBLE):
             uncertain.append(f"{METHODS[method].label} by {noise:.2g}")
     if uncertain or (sampled and samples == 1):
@@ -179,30 +161,34 @@ def _few_draws(predictions: StoredPredictions, by_method: ScoresByMethod) -> Ite
         )
 
 
-def _flawless(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    rows = len(predictions.targets.get(VALIDATION, ()))
+def _flawless(run: ScoredRun) -> Iterator[Finding]:
     flawless = [
         METHODS[method].label
-        for method in by_method
+        for method in run.methods
         if METHODS[method].tempers
-        and is_flawless(mean_of(predictions.on_validation(method)), predictions.targets[VALIDATION])
+        and is_flawless(mean_of(run.on_validation(method)), run.targets[VALIDATION])
     ]
     if flawless:
         yield Finding(
             "flawless",
-            f"The {rows:,} validation rows hold no mistake, so they say little about the right "
-            f"temperature for {listed(flawless)}.",
+            f"The {run.validated:,} validation rows hold no mistake, so they say little about the "
+            f"right temperature for {listed(flawless)}.",
             "Raise data.validation_fraction.",
         )
 
 
-def _few_test_rows(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    items = len(predictions.item_sizes("test"))
-    least = resampling.least_items(predictions.samples[CLEAN])
-    unit = "groups" if predictions.plan.experiment.data.group else "items"
-    if items < least and len(by_method) > 1:
+def _few_test_rows(run: ScoredRun) -> Iterator[Finding]:
+    items = len(run.item_sizes("test"))
+    least = resampling.least_items(run.samples[CLEAN])
+    unit = "groups" if run.experiment.data.group else "items"
+    if items < least and len(run.methods) > 1:
         yield Finding(
             "few_test_rows",
             f"An interval on a test difference needs {least} {unit}, and there are {items}.",
             "Test on more, or compare over seeds or folds with `multiswag repeat`.",
         )
+
+
+def _held_out_rows(run: ScoredRun) -> slice:
+    """Return the validation rows, or the clean test rows if there are none."""
+    return run.spans.get(VALIDATION, run.spans[CLEAN])

@@ -1,14 +1,14 @@
 """Measure whether a prediction is better than the best constant prediction."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from members import Prediction
-from members.likelihoods import Likelihood, Predictive
+from members.likelihoods import Predictive
 
 # A squared error is an outlier if it is this many times the 90th percentile.
 OUTLIER_ERROR = 100.0
@@ -21,6 +21,8 @@ LEAST_COVARIANCE = 0.01
 
 # The prediction and the true values of one quantity or label.
 Part = tuple[Predictive, Tensor]
+# A method, or a member.
+Key = TypeVar("Key")
 
 
 class Skill(IntEnum):
@@ -56,9 +58,15 @@ def skill_of(prediction: Predictive, targets: Tensor, by_target: Sequence[Tensor
     return skill
 
 
+def without_skill(skills: Mapping[Key, Skill]) -> list[Key]:
+    """Return those with constant outputs, and those without skill if another has clear skill."""
+    worst = Skill.NONE if Skill.CLEAR in skills.values() else Skill.CONSTANT
+    return [key for key, skill in skills.items() if skill <= worst]
+
+
 def ranks_classes(prediction: Predictive, labels: Tensor) -> bool:
     """Whether a class gets a clearly higher probability in its own rows than in all rows."""
-    if not isinstance(prediction, Prediction):
+    if not prediction.discrete:
         return False
     chances = prediction.mean.double()
     centred = chances - chances.mean(dim=0)
@@ -67,11 +75,6 @@ def ranks_classes(prediction: Predictive, labels: Tensor) -> bool:
     parts = centred.gather(-1, labels[:, None].long())[:, 0] - centred @ shares
     is_large = parts.mean() > LEAST_COVARIANCE * (1 - shares.square().sum())
     return bool(is_large) and _in_standard_errors(parts) > CLEAR_GAIN
-
-
-def outlying_losses(losses: Tensor, likelihood: Likelihood) -> Tensor:
-    """True for each row whose NLL is far above the median row's."""
-    return losses - losses.median() > likelihood.predictive.outlier_nll
 
 
 def outlying_errors(squared: Tensor) -> Tensor:

@@ -1,27 +1,21 @@
 """The health check for runs, methods and members that learned nothing."""
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 from members.evaluation.resampling import LEAST_ITEMS
-from members.likelihoods.averaging import mean_of
 from orchestrator.analysis.finding import Finding, listed
-from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.analysis.scores import ScoresByMethod
-from orchestrator.analysis.skill import Skill, ranks_classes, skill_of
+from orchestrator.analysis.scores import ScoredRun
+from orchestrator.analysis.skill import Skill, ranks_classes, skill_of, without_skill
 from orchestrator.conditions import CLEAN
-from orchestrator.methods import METHODS, PHASES, PRETRAIN, default_method
-
-# A method, or a member.
-Key = TypeVar("Key")
+from orchestrator.methods import METHODS, PHASES, PRETRAIN
 
 
-def unlearned(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iterator[Finding]:
-    skills = {method: one.skill for method, one in by_method.items()}
+def unlearned(run: ScoredRun) -> Iterator[Finding]:
+    skills = run.skills()
     if not max(skills.values()).learned:
         yield _whole_run(skills)
         return
-    failed = left_out(by_method)
+    failed = without_skill(skills)
     for skill, fault in (
         (Skill.CONSTANT, "gave every test row the same answer"),
         (Skill.NONE, "predicted no better than giving every test row the same answer"),
@@ -33,20 +27,17 @@ def unlearned(predictions: StoredPredictions, by_method: ScoresByMethod) -> Iter
                 _remedy(_settings(methods), skill),
                 tuple(methods),
             )
-    yield from _members(predictions, [method for method in by_method if method not in failed])
+    yield from _members(run, [method for method in skills if method not in failed])
 
 
-def unlearned_targets(
-    predictions: StoredPredictions, by_method: ScoresByMethod
-) -> Iterator[Finding]:
+def unlearned_targets(run: ScoredRun) -> Iterator[Finding]:
     """Report those of several targets that were not learned, which pooled scores would hide."""
-    method, parts = default_method(list(by_method)), predictions.data.rows_by_target("test")
-    if not parts or not by_method[method].skill.learned:
+    method, parts = run.default_method, run.data.rows_by_target("test")
+    if not parts or not run.skills()[method].learned:
         return
-    part = mean_of(one.prediction[predictions.spans[CLEAN]] for one in predictions.scored(method))
-    targets, failed = predictions.targets[CLEAN], []
-    for name, rows in zip(predictions.likelihood.target_names, parts, strict=True):
-        own = part[rows], targets[rows]
+    clean, failed = run.average(method, CLEAN), []
+    for name, rows in zip(run.likelihood.target_names, parts, strict=True):
+        own = clean.subset(rows)[:2]
         if len(rows) >= LEAST_ITEMS and not skill_of(*own).learned and not ranks_classes(*own):
             failed.append(f"'{name}'")
     if failed:
@@ -58,30 +49,16 @@ def unlearned_targets(
         )
 
 
-def left_out(by_method: ScoresByMethod) -> list[str]:
+def left_out(run: ScoredRun) -> list[str]:
     """Return the methods that the verdict must not recommend: all of them, if none learned."""
-    skills = {method: one.skill for method, one in by_method.items()}
-    return _failed(skills) if max(skills.values()).learned else list(by_method)
-
-
-def unlearned_on_validation(skills: dict[str, Skill]) -> list[str]:
-    """Return the methods to leave out of the choice. If none shows skill, rows may be too few."""
-    return _failed(skills) if max(skills.values()).learned else []
-
-
-def _failed(skills: dict[Key, Skill]) -> list[Key]:
-    """Return those with constant outputs, and those without skill if another has clear skill."""
-    worst = Skill.NONE if Skill.CLEAR in skills.values() else Skill.CONSTANT
-    return [key for key, skill in skills.items() if skill <= worst]
+    skills = run.skills()
+    return without_skill(skills) if max(skills.values()).learned else list(skills)
 
 
 def _whole_run(skills: dict[str, Skill]) -> Finding:
     finding = "No method predicts clearly better than giving every test row the same answer."
-    lr_settings = [
-        PHASES[PRETRAIN].lr_setting,
-        *(METHODS[method].phase.lr_setting for method in skills),
-    ]
-    lower = listed(list(dict.fromkeys(lr_settings)), "or")
+    phases = [PHASES[PRETRAIN], *(METHODS[method].phase for method in skills)]
+    lower = _either([phase.lr_setting for phase in phases])
     if max(skills.values()) == Skill.CONSTANT:
         remedy = f"The outputs do not depend on the inputs: lower {lower}, and check the inputs."
     else:
@@ -89,12 +66,12 @@ def _whole_run(skills: dict[str, Skill]) -> Finding:
     return Finding("unlearned", finding, remedy, tuple(skills))
 
 
-def _members(predictions: StoredPredictions, methods: list[str]) -> Iterator[Finding]:
+def _members(run: ScoredRun, methods: list[str]) -> Iterator[Finding]:
     """Report members that learned nothing, grouping methods with the same failed members."""
     sources = list(dict.fromkeys(METHODS[method].stored_as for method in methods))
     by_members: dict[tuple[int, ...], list[str]] = {}
-    for method in sources if len(predictions.members) > 1 else ():
-        if members := _failed_members(predictions, method):
+    for method in sources if len(run.members) > 1 else ():
+        if members := _failed_members(run, method):
             by_members.setdefault(members, []).append(method)
     phases = {METHODS[method].phase for method in sources}
     for members, affected in by_members.items():
@@ -112,16 +89,16 @@ def _members(predictions: StoredPredictions, methods: list[str]) -> Iterator[Fin
         )
 
 
-def _failed_members(predictions: StoredPredictions, method: str) -> tuple[int, ...]:
-    targets, skills = predictions.targets[CLEAN], {}
-    by_target = predictions.data.rows_by_target("test")
-    for member, scored in zip(predictions.members, predictions.scored(method), strict=True):
-        prediction = scored.prediction[predictions.spans[CLEAN]]
+def _failed_members(run: ScoredRun, method: str) -> tuple[int, ...]:
+    targets, skills = run.targets[CLEAN], {}
+    by_target = run.data.rows_by_target("test")
+    for member, scored in zip(run.members, run.scored(method), strict=True):
+        prediction = scored.prediction[run.spans[CLEAN]]
         skill = skill_of(prediction, targets, by_target)
         # A single network is often too sure of a rare class, and still helps the average.
         is_useful = skill == Skill.NONE and ranks_classes(prediction, targets)
         skills[member] = Skill.SOME if is_useful else skill
-    return tuple(_failed(skills))
+    return tuple(without_skill(skills))
 
 
 def _settings(methods: Iterable[str]) -> list[str]:
@@ -131,10 +108,14 @@ def _settings(methods: Iterable[str]) -> list[str]:
 
 
 def _remedy(settings: list[str], skill: Skill) -> str:
-    lower = f"Lower {listed(list(dict.fromkeys(settings)), 'or')}"
+    lower = f"Lower {_either(settings)}"
     if skill == Skill.CONSTANT:
         return f"{lower}."
     return f"{lower}; if the training loss is low, raise train.weight_decay instead."
+
+
+def _either(settings: list[str]) -> str:
+    return listed(list(dict.fromkeys(settings)), "or")
 
 
 def _labels(methods: list[str]) -> str:

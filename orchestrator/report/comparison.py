@@ -4,7 +4,6 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
 from typing import Any, NamedTuple
@@ -19,25 +18,19 @@ from orchestrator import locations
 from orchestrator.locations import Address, Location
 from orchestrator.methods import METHODS
 from orchestrator.report.page import filled
-from orchestrator.report.tables import (
-    COSTS,
-    HEADINGS,
-    IN_TARGET_UNITS,
-    at_full_size,
-    gap_text,
-    number,
-)
-from orchestrator.report.verdict import unlearned_in
-from orchestrator.settings import Experiment
+from orchestrator.report.results import RunResults
+from orchestrator.report.tables import COSTS, HEADINGS, SHOWN, at_full_size, gap_text, number
 from orchestrator.settings.experiment import CHANGES, settings_of
 from orchestrator.stages import OPTIONAL_STAGES, Stage
-from orchestrator.store.runs import Analysis, RunFolder
+from orchestrator.store.runs import RunFolder
 
 KEYS = ["settings", "method", "shift", "severity", "metric"]
 # Settings that tell repeats apart, or that change no score which two runs both have.
 NOT_COMPARED = {"seed"} | settings_of(
     Stage.NONE, Stage.PREDICTIONS, Stage.REPORT, Stage.TRIALS, Stage.SEARCH
 )
+# Settings that earlier runs lack.
+ABSENT_IS_FALSE = "data.keep_outliers", "evaluate.class_conditional", "evaluate.pooled_temperature"
 # The settings of [data] that decide which rows are tested on.
 CHOOSE_ROWS = {
     *("source", "target", "task", "test_source", "test_rows", "split_column"),
@@ -45,14 +38,10 @@ CHOOSE_ROWS = {
 }
 
 
-@dataclass(frozen=True)
-class Run:
-    """An evaluated run. `repeat` is its seed and fold; `group` lists its distinctive settings."""
+class ComparedRun(RunResults):
+    """One run of a comparison. `group` lists the settings that set it apart."""
 
-    folder: RunFolder
-    results: pd.DataFrame
-    experiment: Experiment
-    group: str = ""
+    group = ""
 
     @property
     def path(self) -> str:
@@ -60,6 +49,7 @@ class Run:
 
     @property
     def repeat(self) -> tuple[int, int]:
+        """Its seed and its fold."""
         return self.experiment.seed, self.experiment.data.fold or 0
 
     @property
@@ -70,40 +60,26 @@ class Run:
     @property
     def problem(self) -> tuple[Any, ...]:
         data = self.experiment.data
-        return str(data.target), data.weight, *self.folder.record["data"]["classes"]
+        return str(data.target), data.weight, *self.data["classes"]
 
     @property
     def digests(self) -> dict[str, str]:
-        return self.folder.record["data"]["digests"]
-
-    @cached_property
-    def analysis(self) -> Analysis:
-        """The run's analysis, which is empty for results before format 4."""
-        return self.folder.read_analysis() or {}
-
-    @property
-    def targets(self) -> str | None:
-        """The digest of the test targets. Results before format 4 have none."""
-        return self.analysis.get("targets")
+        return self.data["digests"]
 
     def settings(self, unused: Iterable[str]) -> dict[str, Any]:
         flat, skipped = self.experiment.flat(), {*NOT_COMPARED, *unused}
-        flat |= {"ensemble.members": self.results["members"].max(), "data.fold": None}
-        for key in (
-            "data.keep_outliers",
-            "evaluate.class_conditional",
-            "evaluate.pooled_temperature",
-        ):
-            flat[key] = flat[key] or None  # Earlier runs lack it.
+        flat |= {"ensemble.members": self.members, "data.fold": None}
+        flat |= {key: flat[key] or None for key in ABSENT_IS_FALSE}
         flat["code"] = fingerprint(code) if (code := self.folder.read_code()) else None
         return {key: value for key, value in flat.items() if key not in skipped}
 
-    def shares_rows_with(self, other: "Run") -> bool:
+    def shares_rows_with(self, other: "ComparedRun") -> bool:
         """Return whether both tested the same rows, even if they preprocessed them differently."""
         one, two = (run.experiment.data.model_dump(include=CHOOSE_ROWS) for run in (self, other))
+        targets = self.analysis["targets"]  # A digest of them.
         return self.repeat == other.repeat and (
             self.digests["test"] == other.digests["test"]
-            or bool(one == two and self.targets and self.targets == other.targets)
+            or bool(one == two and targets and targets == other.analysis["targets"])
         )
 
 
@@ -127,13 +103,15 @@ class Comparison:
         if isinstance(addresses, str | os.PathLike):
             addresses = [addresses]
         paths = dict.fromkeys(path for address in addresses for path in _runs_at(address))
-        runs = [Run(folder, *folder.read_results()) for folder in map(RunFolder, paths)]
+        runs = [ComparedRun(RunFolder(path)) for path in paths]
         if len(runs) < 2:
             raise InputError(f"a comparison needs two or more runs; got {len(runs)}")
         self.task = runs[0].folder.task
         if odd := next((run for run in runs if run.folder.task != self.task), None):
             raise InputError(f"{runs[0].path} is {self.task}, and {odd.path} is {odd.folder.task}")
-        self.runs = runs if chosen else _grouped(runs)
+        self.runs = runs
+        if not chosen:
+            _name_groups(runs)
         self.chosen = [
             f"{METHODS[run.experiment.ensemble.methods[0]].label} ran at {settings}."
             for run in runs
@@ -148,7 +126,7 @@ class Comparison:
                 )
         self.ranked = len({run.problem for run in runs}) == 1 or not any(r.group for r in self.runs)
         rows = pd.concat(
-            at_full_size(run.results).assign(settings=run.group, run=at, repeat=str(run.repeat))
+            at_full_size(run.table).assign(settings=run.group, run=at, repeat=str(run.repeat))
             for at, run in enumerate(self.runs)
         )
         # A run that is a copy of another is no repeat of it.
@@ -188,7 +166,7 @@ class Comparison:
     def cautions(self) -> list[str]:
         """The findings of the runs' health checks, which a mean over runs would hide."""
         unlearned = Counter(
-            (run.group, method) for run in self.runs for method in unlearned_in(run.analysis)
+            (run.group, method) for run in self.runs for method in run.analysis["unlearned"]
         )
         lines = []
         for (group, method), count in unlearned.items():
@@ -197,7 +175,7 @@ class Comparison:
         checks = Counter(
             check
             for run in self.runs
-            for check in dict.fromkeys(one["check"] for one in run.analysis.get("health", ()))
+            for check in dict.fromkeys(one["check"] for one in run.analysis["health"])
         )
         if checks:
             fired = ", ".join(f"{check} in {count}" for check, count in checks.items())
@@ -217,11 +195,8 @@ class Comparison:
             shown = rows and self.ranked
             row["NLL above the best"] = gap_text(gap.value) + interval if shown else ""
             for metric in (*SCORES[self.task], *COSTS):
-                error = scores["standard_error"].get(metric, math.nan)
-                row[HEADINGS[metric]] = number(metric, scores["mean"].get(metric, math.nan))
-                if metric not in COSTS and not math.isnan(error):
-                    text = gap_text(error) if metric in IN_TARGET_UNITS else number(metric, error)
-                    row[HEADINGS[metric]] += f" ± {text}"
+                mean, error = (scores[n].get(metric, math.nan) for n in ("mean", "standard_error"))
+                row[HEADINGS[metric]] = _with_error(metric, mean, error)
             rows.setdefault(entry[0], []).append(row)
         return rows
 
@@ -272,6 +247,13 @@ def compare(runs: Iterable[Address], out: Address | None = None) -> pd.DataFrame
     return found.table
 
 
+def _with_error(metric: str, mean: float, error: float) -> str:
+    if metric in COSTS or math.isnan(error):
+        return number(metric, mean)
+    text = gap_text(error) if SHOWN[metric].form == "target units" else number(metric, error)
+    return f"{number(metric, mean)} ± {text}"
+
+
 def _name(group: str, method: str) -> str:
     return f"{METHODS[method].label} ({group})" if group else METHODS[method].label
 
@@ -289,7 +271,8 @@ def _runs_at(address: Address) -> Iterator[Location]:
     return (one.path for one in runs or [folder])
 
 
-def _grouped(runs: list[Run]) -> list[Run]:
+def _name_groups(runs: list[ComparedRun]) -> None:
+    """Set each run's `group` to its values of the settings in which the runs differ."""
     unused = settings_of(*OPTIONAL_STAGES.difference(*(run.stages for run in runs)))
     settings = [run.settings(unused) for run in runs]
     differing = [key for key in settings[0] if _varies(key, settings)]
@@ -306,7 +289,8 @@ def _grouped(runs: list[Run]) -> list[Run]:
             for at in users:
                 value = "absent" if settings[at][key] is None else str(settings[at][key])
                 labels[at].append(f"{key} {value.removeprefix(shared)}")
-    return [replace(run, group=", ".join(label)) for run, label in zip(runs, labels, strict=True)]
+    for run, label in zip(runs, labels, strict=True):
+        run.group = ", ".join(label)
 
 
 def _varies(key: str, settings: list[dict[str, Any]]) -> bool:

@@ -11,34 +11,26 @@ from members.evaluation.calibration.beta import SHAPES
 from members.evaluation.metrics import METRICS, SCORES
 from orchestrator import locations
 from orchestrator.analysis.finding import CONFIDENT, NEGLIGIBLE
-from orchestrator.analysis.redaction import shows_rows, without_rows
 from orchestrator.conditions import CLEAN
 from orchestrator.deploy.output import escape_formulas
 from orchestrator.methods import METHODS
-from orchestrator.report import plots, summary
-from orchestrator.report.breakdown import (
-    breakdown_cells,
-    breakdown_table,
-    breakdowns,
-    opens_breakdown,
-    part_of,
-)
-from orchestrator.report.figures import figures_of
-from orchestrator.report.ranking import ranking
+from orchestrator.report.figures import data_uri, figures_of, rendered
+from orchestrator.report.results import RunResults
 from orchestrator.report.tables import (
     COSTS,
     HEADINGS,
-    comparison,
     gap_text,
+    has_any,
     number,
-    title_of,
+    score_tables,
+    short_title,
     to_width,
 )
-from orchestrator.report.verdict import read_verdict, unlearned_in
+from orchestrator.report.verdict import judged
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import LOOP_SETTINGS
 from orchestrator.store.folder import Folder, ReportFiles
-from orchestrator.store.runs import EQUIVALENT, Analysis, RunFolder
+from orchestrator.store.runs import EQUIVALENT, RunFolder
 
 DETECTION = ("auroc", "fpr95", "auroc_epistemic", "fpr95_epistemic")
 BETAS = tuple(f"wasserstein_{shape}{stage}" for shape in SHAPES for stage in ("", "_calibrated"))
@@ -47,6 +39,7 @@ CONFORMAL = ("conformal_coverage", "conformal_size", "conformal_width")
 EXAMPLES = {"table": "rows", "text": "texts", "own": "items"}
 # The page has tables for this many of the largest ensemble sizes. results.csv has them all.
 MOST_SIZES = 10
+BREAKDOWN_COLUMNS = ["method", "name", "metric", "value", "low", "high"]
 
 
 @cache
@@ -59,14 +52,14 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"gap": gap_text, "to_width": to_width, "title_of": summary.short_title}
-    environment.globals |= {"number": number}
+    environment.filters |= {"gap": gap_text, "to_width": to_width, "title_of": short_title}
+    environment.globals |= {"number": number, "headings": HEADINGS}
+    environment.tests["has_any"] = has_any
     return environment
 
 
 def filled(template: str, **values: Any) -> bytes:
-    page = _templates().get_template(template).render(headings=HEADINGS, **values)
-    return page.encode(errors="replace")
+    return _templates().get_template(template).render(**values).encode(errors="replace")
 
 
 def page_of(template: str, folder: Folder, experiment: Experiment, **values: Any) -> bytes:
@@ -91,13 +84,18 @@ def write_report(folder: RunFolder) -> None:
 def report_files(folder: RunFolder) -> ReportFiles:
     """Make the page, its figures and its table. It only reads the folder, so a worker can."""
     files: ReportFiles = {}
-    (results, experiment), analysis = folder.read_results(), folder.read_analysis()
-    if analysis and not shows_rows(experiment):  # An earlier version stored them unasked.
-        analysis["examples"] = without_rows(analysis["examples"])
-    members, task = int(results["members"].max()), folder.task
-    sizes = range(members, 0, -1)[:MOST_SIZES]
-    tables = {size: comparison(results, size) for size in sizes}
-    present, is_current = set(results["metric"]), summary.has_summary(analysis)
+    run, task, figures = RunResults(folder), folder.task, {}
+    if run.breakdown:
+        table = pd.DataFrame(run.breakdown, columns=BREAKDOWN_COLUMNS)
+        table = escape_formulas(table.astype(dict.fromkeys(BREAKDOWN_COLUMNS[3:], float)))[0]
+        content = table.to_csv(index=False, float_format="%.8g")
+        files[folder.breakdown.name] = content.encode(errors="replace")
+    for name, figure in figures_of(run):
+        for kind in ("svg", "pdf"):
+            files[f"figures/{name}.{kind}"] = rendered(figure, kind) if figure else None
+        if svg := files[f"figures/{name}.svg"]:
+            figures[name] = data_uri(svg)
+    present, sizes = set(run.table["metric"]), range(run.members, 0, -1)[:MOST_SIZES]
     columns = {
         "ranking": (*SCORES[task], "roc_auc", "average_precision", EQUIVALENT, *COSTS),
         "scores": (*METRICS[task], EQUIVALENT),
@@ -105,46 +103,25 @@ def report_files(folder: RunFolder) -> ReportFiles:
         "betas": BETAS,
         "detection": DETECTION,
     }
-    if len(by_name := breakdown_table(analysis)):
-        content = escape_formulas(by_name)[0].to_csv(index=False, float_format="%.8g")
-        files[folder.breakdown.name] = content.encode(errors="replace")
     files[folder.report.name] = page_of(
         "run.html",
         folder,
-        experiment,
-        members=members,
+        run.experiment,
+        members=run.members,
         left_out=folder.left_out,
-        analysis=analysis,
-        verdict=read_verdict(folder),
-        summary=summary.shown(results, analysis) if analysis and is_current else None,
+        analysis=run.analysis,
+        verdict=judged(run),
+        summary=run.shown,
         point_metric=SCORES[task][1],
         confident=CONFIDENT,
         negligible=NEGLIGIBLE,
-        unlearned=unlearned_in(analysis),
-        ranking=ranking(results, analysis, CLEAN),
-        columns={
-            key: [name for name in names if name in present] for key, names in columns.items()
-        },
-        tables=tables,
-        breakdowns={method: breakdown_cells(one) for method, one in breakdowns(analysis).items()},
-        part_name=part_of(folder.record["data"]),
-        opens_breakdown=opens_breakdown(folder.experiment, folder.record["data"]),
-        clean={row.method: row.cells for row in tables[members][title_of(*CLEAN)]},
-        figures=_figures(files, results, analysis, experiment),
+        ranking=run.ranking(CLEAN),
+        columns={key: [one for one in names if one in present] for key, names in columns.items()},
+        tables={size: score_tables(run.table, size) for size in sizes},
+        breakdowns=run.breakdown_tables(),
+        part_name=run.part_name,
+        opens_breakdown=run.opens_breakdown,
+        figures=figures,
         methods=METHODS,
     )
     return files
-
-
-def _figures(
-    files: ReportFiles, results: pd.DataFrame, analysis: Analysis | None, experiment: Experiment
-) -> dict[str, str]:
-    """Add each figure to `files`, and return it as a data URI."""
-    uris = {}
-    for name, make in figures_of(results, analysis, experiment):
-        figure = make()
-        for kind in ("svg", "pdf"):
-            files[f"figures/{name}.{kind}"] = plots.rendered(figure, kind) if figure else None
-        if svg := files[f"figures/{name}.svg"]:
-            uris[name] = plots.data_uri(svg)
-    return uris

@@ -6,7 +6,7 @@ import pandas as pd
 
 from members.evaluation.metrics import SCORES
 from orchestrator.methods import METHODS
-from orchestrator.report import plots
+from orchestrator.report.figures import data_uri, rendered
 from orchestrator.report.page import page_of
 from orchestrator.report.tables import HEADINGS, number
 from orchestrator.settings.tuning import described, written
@@ -16,12 +16,11 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FREE = ("rank", "branchout", "scale")
-BLUE, ORANGE = plots.COLOURS[:2]
-FAINT = {"color": plots.GREY, "s": 9, "alpha": 0.5, "linewidths": 0, "label": "A setting"}
-WINNER = {"color": ORANGE, "s": 130, "marker": "*", "zorder": 3, "label": "The winner"}
 
 
 def write_search_report(folder: SearchFolder) -> None:
+    from orchestrator.report.figures.search import effects, nll_by_cost
+
     table, experiment = folder.read_table()
     outcome, tune = folder.record["outcome"], experiment.tune
     scored = table.dropna(subset="objective")
@@ -45,7 +44,7 @@ def write_search_report(folder: SearchFolder) -> None:
         effects=_uri(effects(scored, varied, outcome["branchouts"], tune.metric))
         if varied
         else None,
-        costs=_uri(nll_by_cost(costed)) if len(costed) else None,
+        costs=_uri(nll_by_cost(costed, front(costed))) if len(costed) else None,
     )
     folder.write_report({folder.report.name: page})
 
@@ -83,45 +82,10 @@ def _metric(folder: SearchFolder) -> str:
 
 
 def _uri(figure: "Figure") -> str:
-    return plots.data_uri(plots.rendered(figure, "svg"))
+    return data_uri(rendered(figure, "svg"))
 
 
 def front(scored: pd.DataFrame) -> pd.DataFrame:
     """Return the Pareto front of clean NLL against cost, cheapest first."""
     ordered = scored.sort_values(["cost", "nll"])
     return ordered[ordered["nll"] < ordered["nll"].cummin().shift(fill_value=float("inf"))]
-
-
-def effects(scored: pd.DataFrame, names: list[str], branchouts: list[str], metric: str) -> "Figure":
-    """Plot the best objective at each value of each setting. The winner is the first row."""
-    figure, axes = plots.panels(len(names))
-    for panel, axis in zip(axes, names, strict=True):
-        values = branchouts if axis == "branchout" else sorted(set(scored[axis]))
-        places = scored[axis].map(values.index)
-        best = scored["objective"].groupby(places).agg("max" if metric == "accuracy" else "min")
-        panel.scatter(places, scored["objective"], **FAINT)
-        panel.plot(
-            best.index, best, color=BLUE, marker="o", markersize=4, label="Best at that value"
-        )
-        panel.scatter(places.iloc[0], scored["objective"].iloc[0], **WINNER)
-        step = -(-len(values) // 8)
-        labels = [plots.named(written(value, values), "?") for value in values]
-        slant = {"rotation": 40, "ha": "right"} if len("".join(labels)) > 20 else {}
-        panel.set_xticks(range(0, len(values), step), labels[::step], **slant)
-        panel.set(title=plots.named(axis, "?"), xlim=(-0.5, len(values) - 0.5))
-        panel.sharey(axes[0])
-        panel.tick_params(labelleft=panel.get_subplotspec().is_first_col())
-    axes[0].set_ylabel(f"Objective ({HEADINGS[metric]})")
-    return plots.with_legend(figure)
-
-
-def nll_by_cost(scored: pd.DataFrame) -> "Figure":
-    figure, (panel,) = plots.panels(1, height=3, width=6.5)
-    best = front(scored)
-    panel.scatter(scored["cost"], scored["nll"], **FAINT)
-    panel.step(
-        best["cost"], best["nll"], where="post", color=BLUE, marker="o", label="Pareto front"
-    )
-    panel.scatter(scored["cost"].iloc[0], scored["nll"].iloc[0], **WINNER)
-    panel.set(xlabel="Forward passes per member", ylabel="Clean validation NLL")
-    return plots.with_legend(figure)

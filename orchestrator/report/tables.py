@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,71 +13,61 @@ from orchestrator.conditions import ALL_SHIFTS, CLEAN, OOD, SECOND_TEST, Conditi
 from orchestrator.methods import METHODS
 from orchestrator.store.runs import EQUIVALENT
 
-HEADINGS = {
-    "nll": "NLL",
-    "accuracy": "Accuracy",
-    "ece": "ECE",
-    "brier": "Brier",
-    "total_uncertainty": "Total",
-    "aleatoric_uncertainty": "Aleatoric",
-    "epistemic_uncertainty": "Epistemic",
-    "rmse": "RMSE",
-    "crps": "CRPS",
-    "coverage": "95% coverage",
-    "width": "95% width",
-    "total_std": "Total",
-    "aleatoric_std": "Aleatoric",
-    "epistemic_std": "Epistemic",
-    "validation_nll": "Validation NLL",
-    "ece_log": "ECE, log bins",
-    "aurc": "AURC",
-    "roc_auc": "ROC AUC",
-    "average_precision": "Average precision",
-    "recall": "Recall",
-    "precision": "Precision",
-    "rows": "Rows",
-    "present": "Present",
-    "conformal_coverage_present": "Coverage if present",
-    "training_epochs": "Epochs",
-    "forward_passes": "Passes",
-    EQUIVALENT: "Deep-ensemble equivalent",
-    "temperature": "Temperature",
-    "conformal_coverage": "Conformal coverage",
-    "conformal_size": "Set size",
-    "conformal_width": "Conformal width",
-    "auroc": "AUROC",
-    "fpr95": "FPR95",
-    "auroc_epistemic": "AUROC, epistemic",
-    "fpr95_epistemic": "FPR95, epistemic",
-    "wasserstein_unimodal": "Unimodal",
-    "wasserstein_unimodal_calibrated": "recalibrated",
-    "wasserstein_bimodal": "Bimodal",
-    "wasserstein_bimodal_calibrated": "recalibrated",
-}
 
-# For each ranked metric, a function whose lowest value is best. Width is not ranked, because a
-# narrower interval is better only at the same coverage.
-SHORTFALLS: dict[str, Callable[[pd.Series], pd.Series]] = {
-    **dict.fromkeys(("nll", "ece", "brier", "rmse", "crps", "ece_log", "aurc"), operator.pos),
-    **dict.fromkeys(("fpr95", "fpr95_epistemic"), operator.pos),
-    **dict.fromkeys(("accuracy", "auroc", "auroc_epistemic"), operator.neg),
-    **dict.fromkeys(("roc_auc", "average_precision"), operator.neg),
-    "coverage": lambda share: (share - 0.95).abs(),
+class Shown(NamedTuple):
+    """How a metric is shown. If it is ranked, the value with the lowest `shortfall` is the best."""
+
+    heading: str
+    form: Literal["decimals", "digits", "share", "amount", "target units"] = "decimals"
+    shortfall: Callable[[pd.Series], pd.Series] | None = None
+
+
+LOW_IS_BEST, HIGH_IS_BEST = operator.pos, operator.neg
+SHOWN = {
+    "nll": Shown("NLL", "decimals", LOW_IS_BEST),
+    "accuracy": Shown("Accuracy", "share", HIGH_IS_BEST),
+    "ece": Shown("ECE", "decimals", LOW_IS_BEST),
+    "brier": Shown("Brier", "decimals", LOW_IS_BEST),
+    "total_uncertainty": Shown("Total"),
+    "aleatoric_uncertainty": Shown("Aleatoric"),
+    "epistemic_uncertainty": Shown("Epistemic"),
+    "rmse": Shown("RMSE", "target units", LOW_IS_BEST),
+    "crps": Shown("CRPS", "target units", LOW_IS_BEST),
+    "coverage": Shown("95% coverage", "share", lambda share: (share - 0.95).abs()),
+    # Width is not ranked, because a narrower interval is better only at the same coverage.
+    "width": Shown("95% width", "target units"),
+    "total_std": Shown("Total", "target units"),
+    "aleatoric_std": Shown("Aleatoric", "target units"),
+    "epistemic_std": Shown("Epistemic", "target units"),
+    "validation_nll": Shown("Validation NLL"),
+    "ece_log": Shown("ECE, log bins", "digits", LOW_IS_BEST),
+    "aurc": Shown("AURC", "digits", LOW_IS_BEST),
+    "roc_auc": Shown("ROC AUC", "decimals", HIGH_IS_BEST),
+    "average_precision": Shown("Average precision", "decimals", HIGH_IS_BEST),
+    "recall": Shown("Recall", "share"),
+    "precision": Shown("Precision", "share"),
+    "rows": Shown("Rows", "amount"),
+    "present": Shown("Present", "amount"),
+    "conformal_coverage_present": Shown("Coverage if present", "share"),
+    "training_epochs": Shown("Epochs", "amount"),
+    "forward_passes": Shown("Passes", "amount"),
+    EQUIVALENT: Shown("Deep-ensemble equivalent"),
+    "temperature": Shown("Temperature"),
+    "conformal_coverage": Shown("Conformal coverage", "share"),
+    "conformal_size": Shown("Set size"),
+    "conformal_width": Shown("Conformal width", "target units"),
+    "auroc": Shown("AUROC", "decimals", HIGH_IS_BEST),
+    "fpr95": Shown("FPR95", "share", LOW_IS_BEST),
+    "auroc_epistemic": Shown("AUROC, epistemic", "decimals", HIGH_IS_BEST),
+    "fpr95_epistemic": Shown("FPR95, epistemic", "share", LOW_IS_BEST),
+    "wasserstein_unimodal": Shown("Unimodal"),
+    "wasserstein_unimodal_calibrated": Shown("recalibrated"),
+    "wasserstein_bimodal": Shown("Bimodal"),
+    "wasserstein_bimodal_calibrated": Shown("recalibrated"),
 }
+HEADINGS = {metric: one.heading for metric, one in SHOWN.items()}
 COSTS = ("training_epochs", "forward_passes")
 CELL_COLUMNS = ["method", "metric", "value", "low", "high", "best"]
-STDS = ("total_std", "aleatoric_std", "epistemic_std")
-IN_TARGET_UNITS = ("rmse", "crps", "width", "conformal_width", *STDS)
-SHARES = (
-    "accuracy",
-    "coverage",
-    "conformal_coverage",
-    "fpr95",
-    "fpr95_epistemic",
-    "recall",
-    "precision",
-    "conformal_coverage_present",
-)
 TITLES = {
     CLEAN: "Clean",
     SECOND_TEST: "Second test set",
@@ -92,9 +82,12 @@ class Cell(NamedTuple):
     best: bool
 
 
-class Row(NamedTuple):
-    method: str
-    cells: dict[str, Cell]
+# The cells of each row, by its label and then by their metric.
+Cells = dict[str, dict[str, Cell]]
+
+
+def has_any(table: Cells, metrics: Sequence[str]) -> bool:
+    return any(metric in cells for cells in table.values() for metric in metrics)
 
 
 def title_of(shift: str, severity: int) -> str:
@@ -102,6 +95,10 @@ def title_of(shift: str, severity: int) -> str:
         return TITLES[Condition(shift)]
     _, levels, label, strength = SHIFTS[shift]
     return f"{label} {severity} ({strength.format(levels[severity - 1])})"
+
+
+def short_title(condition: Condition) -> str:
+    return "Unknown inputs" if condition == OOD else title_of(*condition)
 
 
 def at_full_size(results: pd.DataFrame) -> pd.DataFrame:
@@ -115,28 +112,27 @@ def by_condition(results: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame
         yield shift, title_of(shift, int(rows["severity"].iloc[0])), rows
 
 
-def comparison(results: pd.DataFrame, members: int) -> dict[str, list[Row]]:
+def score_tables(results: pd.DataFrame, members: int) -> dict[str, Cells]:
     """Return each condition's table at one ensemble size, with the best scores marked."""
     rows = results[results["members"] == members]
     shortfalls = pd.Series(math.nan, rows.index)
-    for metric, shortfall in SHORTFALLS.items():
-        shortfalls = shortfalls.mask(rows["metric"] == metric, shortfall(rows["value"]))
+    for metric, (_, _, shortfall) in SHOWN.items():
+        if shortfall:
+            shortfalls = shortfalls.mask(rows["metric"] == metric, shortfall(rows["value"]))
     groups = shortfalls.groupby([rows[key] for key in ("shift", "severity", "metric")])
     leads = (shortfalls == groups.transform("min")) & (shortfalls < groups.transform("max"))
-    table = {}
+    tables: dict[str, Cells] = {}
     for _, title, some in by_condition(rows.assign(best=leads)):
-        cells: dict[str, dict[str, Cell]] = {method: {} for method in some["method"]}
         for method, metric, value, low, high, best in some[CELL_COLUMNS].to_numpy():
-            if metric == EQUIVALENT:
-                cells[method][metric] = Cell(members_text(value, low), "", False)
-            else:
-                cells[method][metric] = cell_of(metric, value, low, high, best)
-        table[title] = [Row(METHODS[method].label, cells[method]) for method in cells]
-    return table
+            cells = tables.setdefault(title, {}).setdefault(METHODS[method].label, {})
+            cells[metric] = cell_of(metric, value, low, high, best)
+    return tables
 
 
 def cell_of(metric: str, value: float, low: float, high: float, best: bool = False) -> Cell:
     """Format a score and its interval. Either may be missing, as NaN or None."""
+    if metric == EQUIVALENT:
+        return Cell(members_text(value, low), "", False)
     interval = "" if pd.isna(low) else f"{number(metric, low)} to {number(metric, high)}"
     return Cell(number(metric, value), interval, best)
 
@@ -144,13 +140,13 @@ def cell_of(metric: str, value: float, low: float, high: float, best: bool = Fal
 def number(metric: str, value: float, digits: int = 3) -> str:
     if pd.isna(value):
         return "n/a"
-    if metric in (*COSTS, "rows", "present"):
+    if (form := SHOWN[metric].form) == "amount":
         return amount(value)
-    if metric in IN_TARGET_UNITS:
+    if form == "target units":
         return f"{value:,.0f}" if 1e3 <= value < 1e9 else f"{value:#.{digits + 1}g}"
-    if metric in ("ece_log", "aurc") or abs(value) >= 1e6:
+    if form == "digits" or abs(value) >= 1e6:
         return f"{value:#.3g}"
-    return f"{value:.1%}" if metric in SHARES else f"{value:.{digits}f}"
+    return f"{value:.1%}" if form == "share" else f"{value:.{digits}f}"
 
 
 def amount(value: float) -> str:

@@ -1,7 +1,7 @@
 """Tables for the terminal."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from operator import itemgetter
 
 from rich import box
 from rich.console import Console
@@ -14,12 +14,11 @@ from members.nn.branching import Point
 from orchestrator.analysis.finding import CONFIDENT
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS
-from orchestrator.report import summary
-from orchestrator.report.breakdown import breakdown_cells, breakdowns, opens_breakdown, part_of
 from orchestrator.report.comparison import Comparison
+from orchestrator.report.results import SINGLE, RunResults
 from orchestrator.report.search_page import trial_rows, winner_rows
-from orchestrator.report.tables import HEADINGS, comparison
-from orchestrator.report.verdict import WITHHELD, Verdict, read_verdict
+from orchestrator.report.tables import HEADINGS, has_any, score_tables, short_title
+from orchestrator.report.verdict import WITHHELD, Verdict, judged
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder
 
@@ -32,58 +31,49 @@ BREAKDOWN = {
 
 
 def print_run(address: Address) -> None:
-    folder = RunFolder(address)
-    results, left_out = folder.read_results()[0], folder.left_out
-    members = int(results["members"].max())
-    asked = f" of {members + len(left_out)}" if left_out else ""
-    numbers = [Column(HEADINGS[metric], justify="right") for metric in SCORES[folder.task]]
-    table = Table(
-        "Test data", "Method", *numbers, box=box.SIMPLE_HEAD, title=f"{members}{asked} member(s)"
-    )
-    scores = {t: rows for t, rows in comparison(results, members).items() if "nll" in rows[0].cells}
-    if "targets" in (data := folder.record["data"]) and not data["classes"]:
-        table.caption = "Pooled, in each target's standard deviations"
-    if sum(map(len, scores.values())) > MOST_ROWS:
-        table.caption = "The report has the scores on the other test data"
-        scores = dict([next(iter(scores.items()))])
-    for title, rows in scores.items():
-        for index, row in enumerate(rows):
-            cells = [row.cells[metric] for metric in SCORES[folder.task]]
-            texts = [_text(cell.text, "bold green" if cell.best else "") for cell in cells]
-            table.add_row("" if index else title, row.method, *texts)
-    Console().print(table)
-    for reason in left_out:
+    run = RunResults(RunFolder(address))
+    _print_scores(run)
+    for reason in run.folder.left_out:
         print(f"Left out: {reason}")
-    analysis, verdict = folder.read_analysis(), read_verdict(folder)
-    if analysis and opens_breakdown(folder.experiment, data):
-        method = verdict.method or analysis["examples"]["method"]
-        _print_breakdown(breakdowns(analysis).get(method, {}), method, part_of(data))
-    if analysis and summary.has_summary(analysis):
-        _print_mistakes(summary.shown(results, analysis))
+    verdict = judged(run)
+    if run.opens_breakdown:
+        _print_breakdown(run, verdict.method or run.analysis["examples"]["method"])
+    if run.shown:
+        _print_mistakes(run)
     _print_verdict(verdict)
 
 
-def _print_breakdown(by_name: dict[str, Any], method: str, kind: str) -> None:
-    if not 0 < len(by_name) <= MOST_ROWS:
-        return
-    numbers = [Column(HEADINGS[metric], justify="right") for metric in BREAKDOWN[kind]]
-    title = f"{METHODS[method].label}, by {kind}"
-    table = Table(kind.capitalize(), *numbers, box=box.SIMPLE_HEAD, title=title)
-    for name, cells in breakdown_cells(by_name).items():
-        table.add_row(_text(name), *(cells[metric].text for metric in BREAKDOWN[kind]))
+def _print_scores(run: RunResults) -> None:
+    metrics, left_out = SCORES[run.folder.task], len(run.folder.left_out)
+    title = f"{run.members}{f' of {run.members + left_out}' if left_out else ''} member(s)"
+    table = _table(["Test data", "Method"], [HEADINGS[metric] for metric in metrics], title)
+    tables = score_tables(run.table, run.members)
+    scores = [(condition, rows) for condition, rows in tables.items() if has_any(rows, metrics)]
+    if "targets" in run.data and run.is_regression:
+        table.caption = "Pooled, in each target's standard deviations"
+    if sum(len(rows) for _, rows in scores) > MOST_ROWS:
+        table.caption, scores = "The report has the scores on the other test data", scores[:1]
+    for condition, rows in scores:
+        for index, (method, cells) in enumerate(rows.items()):
+            texts = [_text(cells[n].text, "bold green" if cells[n].best else "") for n in metrics]
+            table.add_row("" if index else condition, method, *texts)
     Console().print(table)
 
 
-def _print_mistakes(shown: dict[str, summary.Entry]) -> None:
-    single = shown[summary.SINGLE]
-    title = f"Wrong, and at least {CONFIDENT:.0%} sure"
-    if "rmse" in single.scores:
-        title = "Outside the 95% interval"
-    numbers = [Column(summary.short_title(one), justify="right") for one in single.mistakes]
-    table = Table("", *numbers, box=box.SIMPLE_HEAD, title=title)
-    for one in shown.values():
-        table.add_row(one.label, *(f"{share:.1%}" for share in one.mistakes.values()))
-    Console().print(table)
+def _print_breakdown(run: RunResults, method: str) -> None:
+    by_name, kind = run.breakdown_tables().get(method, {}), run.part_name
+    if 0 < len(by_name) <= MOST_ROWS:
+        metrics, title = BREAKDOWN[kind], f"{METHODS[method].label}, by {kind}"
+        table = _table([kind.capitalize()], [HEADINGS[metric] for metric in metrics], title)
+        _print(table, ([name, *(row[n].text for n in metrics)] for name, row in by_name.items()))
+
+
+def _print_mistakes(run: RunResults) -> None:
+    wrong = f"Wrong, and at least {CONFIDENT:.0%} sure"
+    title = "Outside the 95% interval" if run.is_regression else wrong
+    table = _table([""], map(short_title, run.shown[SINGLE].mistakes), title)
+    shown = run.shown.values()
+    _print(table, ([one.label, *(f"{n:.1%}" for n in one.mistakes.values())] for one in shown))
 
 
 def _print_verdict(verdict: Verdict) -> None:
@@ -100,11 +90,7 @@ def print_comparison(found: Comparison) -> None:
     """Print a table for each group of runs. The HTML page has more columns."""
     for group, rows in found.rows().items():
         shown = list(rows[0])[:5]
-        numbers = [Column(heading, justify="right") for heading in shown[1:]]
-        table = Table(shown[0], *numbers, box=box.SIMPLE_HEAD, title=_text(group))
-        for row in rows:
-            table.add_row(*(_text(row[heading]) for heading in shown))
-        Console().print(table)
+        _print(_table(shown[:1], shown[1:], _text(group)), map(itemgetter(*shown), rows))
     print(*map(printable, [*found.chosen, *found.verdict, *found.cautions]), sep="\n")
 
 
@@ -114,24 +100,31 @@ def print_search(address: Address) -> None:
     rows = trial_rows(folder, trials[trials["status"] == "scored"].head(5))
     shown = list(rows[0])[:-2]
     columns = [Column(heading, justify="right", no_wrap=True) for heading in shown]
-    table = Table(*columns, box=box.SIMPLE_HEAD, title="The best settings on validation data")
-    for row in rows:
-        table.add_row(*(_text(row[heading]) for heading in shown))
-    Console().print(table)
+    table = _table(columns, [], "The best settings on validation data")
+    _print(table, map(itemgetter(*shown), rows))
     if len(winners := winner_rows(folder)) > 1:
-        table = Table(*list(winners[0])[:3], box=box.SIMPLE_HEAD, title="Each method's winner")
-        for row in winners:
-            table.add_row(*map(Text, list(row.values())[:3]))
-        Console().print(table)
+        shown = list(winners[0])[:3]
+        _print(_table(shown, [], "Each method's winner"), map(itemgetter(*shown), winners))
 
 
 def print_points(points: Sequence[Point]) -> None:
     headings = ("Weights sampled", "Of all weights", "Of all operations")
-    numbers = [Column(heading, justify="right") for heading in headings]
-    table = Table(Column("Branchout", no_wrap=True), *numbers, box=box.SIMPLE_HEAD)
-    for point in points:
-        shares = (f"{share:.1%}" for share in (point.weight_share, point.operation_share))
-        table.add_row(_text(point.name), f"{point.weights:,}", *shares)
+    rows = (
+        [one.name, f"{one.weights:,}", f"{one.weight_share:.1%}", f"{one.operation_share:.1%}"]
+        for one in points
+    )
+    _print(_table([Column("Branchout", no_wrap=True)], headings), rows)
+
+
+def _table(first: Iterable[str | Column], numbers: Iterable[str], title: str | Text = "") -> Table:
+    """Create a table from the headings of its first columns, and of those that hold numbers."""
+    right = [Column(heading, justify="right") for heading in numbers]
+    return Table(*first, *right, box=box.SIMPLE_HEAD, title=title)
+
+
+def _print(table: Table, rows: Iterable[Iterable[str]]) -> None:
+    for row in rows:
+        table.add_row(*map(_text, row))
     Console().print(table)
 
 

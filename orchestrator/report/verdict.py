@@ -4,16 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import pandas as pd
-
 from members.errors import InputError
 from orchestrator.analysis.finding import NEGLIGIBLE, listed
 from orchestrator.conditions import ALL_SHIFTS, CLEAN, OOD, SECOND_TEST
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS, default_method
-from orchestrator.report.coverage import on_later_dates, once_calibrated
-from orchestrator.report.ranking import gap_interval, ranking
-from orchestrator.report.summary import SINGLE, Entry, entries, has_summary
+from orchestrator.report.results import SINGLE, RunResults, Summary
 from orchestrator.report.tables import amount, gap_text, number, title_of
 from orchestrator.store.runs import Analysis, RunFolder
 
@@ -32,7 +28,7 @@ AT_SCALE_0 = "At scale 0 every draw is the mean, so MultiSWAG is MultiSWA."
 
 @dataclass(frozen=True)
 class Verdict:
-    """`method` is None if none is recommended, and `confirmed` if the test rows cannot tell."""
+    """What `verdict` returns, with the text as separate sentences."""
 
     method: str | None
     confirmed: bool | None
@@ -60,7 +56,7 @@ def verdict(run: Address) -> dict[str, Any]:
 
     `run` leaves the same in its DataFrame's `attrs["verdict"]`.
     """
-    found = read_verdict(RunFolder(run))
+    found = judged(RunResults(RunFolder(run)))
     return {
         "method": found.method,
         "text": " ".join(found.sentences),
@@ -72,7 +68,7 @@ def verdict(run: Address) -> dict[str, Any]:
 
 def recommended(folder: RunFolder) -> str:
     """Return the method that the verdict recommends. Raise InputError if there is none."""
-    if (found := read_verdict(folder)).method:
+    if (found := judged(RunResults(folder))).method:
         return found.method
     remedies = [f"Remedy: {one['remedy']}" for one in found.serious[:1]]
     methods = listed(folder.experiment.ensemble.methods, "or")
@@ -82,72 +78,59 @@ def recommended(folder: RunFolder) -> str:
     )
 
 
-def read_verdict(folder: RunFolder) -> Verdict:
-    (results, experiment), analysis = folder.read_results(), folder.read_analysis()
-    chosen, said = (analysis or {}).get("chosen", {}), []
-    if values := [f"{key} = {value:g}" for key, value in chosen.items() if value is not None]:
-        said.append(f"Validation rows chose {listed(values)}.")
-    uses_scale = any(METHODS[name].uses_scale for name in experiment.ensemble.methods)
-    if uses_scale and experiment.swag.scale == 0:
-        said.append(AT_SCALE_0)
-    return judged(results, analysis, [" ".join(said)] if said else [])
-
-
-def judged(results: pd.DataFrame, analysis: Analysis | None, notes: list[str]) -> Verdict:
-    if analysis is None or not has_summary(analysis):
+def judged(run: RunResults) -> Verdict:
+    analysis, found, notes = run.analysis, run.summaries, _settings_note(run)
+    if not found:
         return Verdict(None, None, list(OUTDATED), notes, _findings(analysis, None))
-    found, choice = entries(results, analysis), analysis["choice"]
-    methods = list(analysis["mistakes"])
+    choice, methods = analysis["choice"], list(analysis["mistakes"])
     method = choice["method"] if choice else methods[0] if len(methods) == 1 else None
-    findings, notes = _findings(analysis, method), [*notes, *_equivalent(found, analysis)]
-    later = on_later_dates(analysis, found, method or default_method(methods))
+    findings, notes = _findings(analysis, method), [*notes, *_equivalent(run)]
+    later = list(_on_later_dates(run, method or default_method(methods)))
     if findings and findings[0]["serious"]:
         return Verdict(None, None, [findings[0]["finding"], WITHHELD], [*later, *notes], findings)
     if method is None:
         return Verdict(None, None, [*NO_VALIDATION, *later], notes, findings)
 
-    left_out = {*unlearned_in(analysis), *(choice["excluded"] if choice else ())}
+    left_out = {*analysis["unlearned"], *(choice["excluded"] if choice else ())}
     others = [name for name in methods if name != method and name not in left_out]
     confirmed, use = None, f"Use {found[method].label}"
     if others:
-        confirmed, tested = _on_test_rows(found, analysis, method, others)
+        confirmed, tested = _on_test_rows(run, method, others)
         use += f": on the validation rows it {_reason(found, choice, others)}{tested}."
     else:
         use += f", the only method {'that learned' if len(methods) > 1 else 'in this run'}."
-    rival = _rival(found, analysis, method, others)
-    sentences = [
-        use,
-        _gain(found[method], rival, bool(analysis.get("target_names"))),
-        _cost(found[method], rival),
-        *later,
-    ]
-    notes = [
-        *once_calibrated(analysis, found[method]),
-        *_elsewhere(results, analysis, method, others),
-        *notes,
-    ]
+    rival = _rival(run, method, others)
+    sentences = [use, _gain(run, found[method], rival), _cost(found[method], rival), *later]
+    notes = [*_once_calibrated(run, method), *_elsewhere(run, method, others), *notes]
     return Verdict(method, confirmed, sentences, notes, findings)
 
 
-def unlearned_in(analysis: Analysis | None) -> list[str]:
-    """The methods that learned nothing. An analysis from an earlier version names none."""
-    return list((analysis or {}).get("unlearned", ()))
+def unlearned_in(analysis: Analysis) -> list[str]:
+    return list(analysis["unlearned"])
 
 
-def _findings(analysis: Analysis | None, method: str | None) -> list[dict[str, Any]]:
+def _settings_note(run: RunResults) -> list[str]:
+    chosen, said = run.analysis["chosen"], []
+    if values := [f"{key} = {value:g}" for key, value in chosen.items() if value is not None]:
+        said.append(f"Validation rows chose {listed(values)}.")
+    uses_scale = any(METHODS[name].uses_scale for name in run.experiment.ensemble.methods)
+    if uses_scale and run.experiment.swag.scale == 0:
+        said.append(AT_SCALE_0)
+    return [" ".join(said)] if said else []
+
+
+def _findings(analysis: Analysis, method: str | None) -> list[dict[str, Any]]:
     """Put the serious ones first: those that spoil the chosen method, or else every method."""
-    if analysis is None:
-        return []
     at_stake = {method} if method else set(analysis["methods"])
     findings = [
         {key: one[key] for key in ("check", "finding", "remedy")}
-        | {"serious": at_stake <= set(one.get("spoils", ()))}
+        | {"serious": at_stake <= set(one["spoils"])}
         for one in analysis["health"]
     ]
     return sorted(findings, key=lambda one: not one["serious"])
 
 
-def _reason(found: dict[str, Entry], choice: dict[str, Any], others: list[str]) -> str:
+def _reason(found: dict[str, Summary], choice: dict[str, Any], others: list[str]) -> str:
     if tied := [found[name] for name in others if name in choice["tied"]]:
         names = listed([one.label for one in tied]) if len(tied) < 4 else f"{len(tied)} others"
         is_cheaper = all(found[choice["method"]].cost < one.cost for one in tied)
@@ -159,12 +142,11 @@ def _reason(found: dict[str, Entry], choice: dict[str, Any], others: list[str]) 
     return "is clearly best" if is_clear else "is best, though within noise"
 
 
-def _on_test_rows(
-    found: dict[str, Entry], analysis: Analysis, method: str, others: list[str]
-) -> tuple[bool | None, str]:
+def _on_test_rows(run: RunResults, method: str, others: list[str]) -> tuple[bool | None, str]:
     """Return whether the test rows lead to the same choice, and the clause that says so."""
+    found = run.summaries
     lead = {name: found[method].scores["nll"] - found[name].scores["nll"] for name in others}
-    intervals = {name: gap_interval(analysis, CLEAN, method, name) for name in others}
+    intervals = {name: run.gap_interval(CLEAN, method, name) for name in others}
     if not all(intervals.values()):
         return None, "; the test rows are too few to confirm it"
     ahead = sorted((n for n in others if lead[n] > NEGLIGIBLE), key=lambda name: -lead[name])
@@ -180,17 +162,16 @@ def _on_test_rows(
     return True, "; the test rows confirm it"
 
 
-def _rival(
-    found: dict[str, Entry], analysis: Analysis, method: str, others: list[str]
-) -> Entry | None:
+def _rival(run: RunResults, method: str, others: list[str]) -> Summary | None:
     """Return what one would use to save cost: the best cheaper method, or else one network."""
+    found = run.summaries
     if cheaper := [found[name] for name in others if found[name].cost < found[method].cost]:
         return min(cheaper, key=lambda one: one.scores["validation_nll"])
-    is_itself = len(analysis["members"]) == 1 and analysis["single"]["method"] == method
+    is_itself = run.members == 1 and run.analysis["single"]["method"] == method
     return None if is_itself else found[SINGLE]
 
 
-def _gain(ours: Entry, rival: Entry | None, is_several: bool) -> str:
+def _gain(run: RunResults, ours: Summary, rival: Summary | None) -> str:
     def instead(metric: str, mine: float, theirs: float) -> str:
         if rival is None:
             return ""
@@ -198,7 +179,7 @@ def _gain(ours: Entry, rival: Entry | None, is_several: bool) -> str:
         return " (no change)" if text == number(metric, mine) else f" instead of {text}"
 
     theirs, condition = rival or ours, list(ours.mistakes)[-1]
-    metric = "accuracy" if "accuracy" in ours.scores else "rmse"
+    metric, is_several = "rmse" if run.is_regression else "accuracy", run.analysis["target_names"]
     score = number(metric, ours.scores[metric])
     change = instead(metric, ours.scores[metric], theirs.scores[metric])
     rows = {CLEAN: "them", SECOND_TEST: "the second test set", OOD: "unknown inputs"}
@@ -215,8 +196,8 @@ def _gain(ours: Entry, rival: Entry | None, is_several: bool) -> str:
     return f"{start} has an RMSE of {score} {tested}{change}, and its 95% intervals miss {wrong}."
 
 
-def _cost(ours: Entry, rival: Entry | None) -> str:
-    def spent(entry: Entry) -> list[str]:
+def _cost(ours: Summary, rival: Summary | None) -> str:
+    def spent(entry: Summary) -> list[str]:
         return [amount(value) for value in entry.cost[: 1 + ("training_epochs" in entry.scores)]]
 
     passes, *epochs = spent(ours)
@@ -229,17 +210,14 @@ def _cost(ours: Entry, rival: Entry | None) -> str:
     return f"{text}, instead of {' and '.join(spent(rival))}."
 
 
-def _in_a_sentence(entry: Entry) -> str:
+def _in_a_sentence(entry: Summary) -> str:
     return entry.label.replace("Single", "a single").replace("One member", "one member")
 
 
-def _elsewhere(
-    results: pd.DataFrame, analysis: Analysis, method: str, others: list[str]
-) -> Iterator[str]:
+def _elsewhere(run: RunResults, method: str, others: list[str]) -> Iterator[str]:
     """Name a method that is clearly better on data unlike the validation rows."""
-    results = results[results["method"].isin([method, *others])]
     for where, condition in ELSEWHERE.items():
-        places = ranking(results, analysis, condition)
+        places = run.ranking(condition, [method, *others])
         for place in places:
             if place.method == method and place.is_worse and place.gap > NEGLIGIBLE:
                 yield (
@@ -248,15 +226,15 @@ def _elsewhere(
                 )
 
 
-def _equivalent(found: dict[str, Entry], analysis: Analysis) -> list[str]:
-    method, members = default_method(list(analysis["mistakes"])), len(analysis["members"])
+def _equivalent(run: RunResults) -> list[str]:
+    analysis, found, members = run.analysis, run.summaries, run.members
+    methods = list(analysis["mistakes"])
+    method = default_method(methods)
     if not analysis["yardstick"] or METHODS[method].stored_as == "deep_ensemble":
         return []
     kind = "A tempered" if METHODS[analysis["yardstick"]].tempers else "An untempered"
     needed, ours = found[method].equivalent, found[method].scores["nll"]
-    ensembles = [
-        name for name in analysis["mistakes"] if METHODS[name].stored_as == "deep_ensemble"
-    ]
+    ensembles = [name for name in methods if METHODS[name].stored_as == "deep_ensemble"]
     gap = min((found[name].scores["nll"] - ours for name in ensembles), default=0)
     is_tie = needed.startswith("more") and 0 < gap <= NEGLIGIBLE
     is_one = needed.split()[-1] == "1"
@@ -265,3 +243,33 @@ def _equivalent(found: dict[str, Entry], analysis: Analysis) -> list[str]:
         f"{kind} deep ensemble needs {needed} member{'' if is_one else 's'} to match the "
         f"clean test NLL of {found[method].label} with {members}{tie}."
     ]
+
+
+def _once_calibrated(run: RunResults, method: str) -> Iterator[str]:
+    """Give a regression's conformal coverage, since its other figures are before calibration."""
+    level, held = run.analysis["level"], run.summaries[method].scores.get("conformal_coverage", 0)
+    if run.is_regression and level and held > 0:
+        yield (
+            f"Once calibrated, as an export gives them, its {100 * level:g}% intervals hold "
+            f"{held:.1%} of the test targets."
+        )
+
+
+def _on_later_dates(run: RunResults, method: str) -> Iterator[str]:
+    """Yield a sentence for each column whose latest rows were tested."""
+    regions = "intervals" if run.is_regression else "sets"
+    given_up = "leaves their bounds empty" if run.is_regression else "rules out no class for them"
+    for one in run.analysis["methods"][method]["later_dates"]:
+        ahead = f", for up to {one['horizon']:.0%} of the time that training spans"
+        if not (one["drifts"] or one["growth"]):
+            outcome = f"later dates keep their {regions}{ahead}"
+        elif one["slack"] is not None:
+            outcome = f"an export marks later dates, and widens their {regions}{ahead}"
+        else:
+            outcome = f"an export marks later dates, and {given_up}"
+        trend = ". The training rows show a trend over time" if one["growth"] else ""
+        yield (
+            f"On the latest {one['rows']:,} rows by '{one['column']}', when trained only on "
+            f"earlier ones, its {100 * run.analysis['level']:g}% {regions} held "
+            f"{'only ' if one['drifts'] else ''}{one['coverage']:.0%}{trend}, so {outcome}."
+        )

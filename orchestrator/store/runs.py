@@ -1,7 +1,6 @@
 """A run's folder, which adds predictions, results and the analysis to the members' files."""
 
 import json
-import re
 import zlib
 from dataclasses import fields
 from functools import reduce
@@ -25,18 +24,13 @@ from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.choices import CHOICE_FILE, Choice, gaps_for
 from orchestrator.store.folder import Folder
+from orchestrator.store.old_analysis import analysis_of_results, upgrade_analysis
 from orchestrator.store.phases import with_retrain_advice
 
 # The contents of analysis.json. docs/runs.md lists its keys.
 Analysis = dict[str, Any]
 # The name of the deep-ensemble equivalent among the metrics in `results.csv`.
 EQUIVALENT = "deep_ensemble_equivalent"
-# Where the health findings of multiswag 0.7 and earlier quote cells of the data.
-_QUOTED_CELLS = re.compile(
-    r"(?<= targets) \(.*\)(?= decides? )|(?<=\d) \(-?\d[-+.\de]*\)"
-    r"|, far from the range \S+ to \S+ of its usual training values"
-    r"|, from \S+ to \S+ around a median of [^\s,]+"
-)
 
 
 class Scored(NamedTuple):
@@ -162,20 +156,16 @@ class RunFolder(Folder):
         groups = {"nll": losses.nll, "items": {"sizes": losses.sizes} | sample}
         self.write(self._losses, files.encode("losses", groups, {"analysis": checksum}))
 
-    def read_analysis(self) -> Analysis | None:
-        """Return the analysis, or None for results of format 3 or earlier."""
+    def read_analysis(self) -> Analysis:
+        settings = Experiment(**(self.record["evaluated"] or self.record["experiment"]))
         if "analysis_checksum" not in self.record:
-            return None
+            return upgrade_analysis(analysis_of_results(self.read_results()[0]), settings)
         content = locations.read(self._analysis) if self._analysis.exists() else b""
         if zlib.crc32(content.strip()) != self.record["analysis_checksum"]:
             raise DamagedError(
                 f"{self._analysis} is missing or damaged: `multiswag evaluate` writes it again"
             )
-        analysis = dict(json.loads(content))
-        for one in () if "shows_rows" in analysis["examples"] else analysis["health"]:
-            if one["check"] in ("outlier", "extreme_values"):
-                one["finding"] = _QUOTED_CELLS.sub("", one["finding"])
-        return analysis
+        return upgrade_analysis(json.loads(content), settings)
 
     def read_losses(self) -> Losses | None:
         """Return the losses, or None if they are absent, as in a download without weights."""

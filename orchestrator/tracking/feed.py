@@ -6,10 +6,11 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
+from queue import SimpleQueue
 
 from members.redaction import redacted
 from orchestrator.store.run_log import Ending
-from orchestrator.tracking.interface import Point, TrackedRun, Tracker
+from orchestrator.tracking.interface import Reading, TrackedRun, Tracker
 
 # During a run, a call that takes this long is reported. It may still succeed later.
 SILENT_SECONDS = 60.0
@@ -27,26 +28,24 @@ class Feed:
     def __init__(self, tracker: Tracker, run: TrackedRun, note: Callable[[str], None]) -> None:
         self._tracker, self._note = tracker, note
         # A curve's newer history replaces one that still waits, so a slow tracker gets fewer calls.
-        self._waiting: dict[Hashable, Callable[[], None]] = {"open": partial(tracker.open, run)}
-        self._changed = threading.Condition()
-        self._last: dict[int | None, dict[str, Point]] = {}
+        self._waiting: dict[Hashable, Callable[[], None]] = {}
+        self._turns: SimpleQueue[Hashable] = SimpleQueue()
+        self._last: dict[int | None, dict[str, Reading]] = {}
         self._busy_since: float | None = None
+        self._past_creating = threading.Event()
         self._failure = ""
         self._stopped = self._noted = False
+        self.open(run)
         # As a daemon, a thread that is stuck in a request does not hold up the process's exit.
         self._thread = threading.Thread(target=self._work, name="tracking", daemon=True)
         self._thread.start()
 
-    def reopen(self, run: TrackedRun) -> None:
+    def open(self, run: TrackedRun) -> None:
         self._put("open", partial(self._tracker.open, run))
 
-    def curves(self, member: int, phase: str, points: Callable[[], Iterable[Point]]) -> None:
+    def curves(self, member: int, phase: str, points: Callable[[], Iterable[Reading]]) -> None:
         """Send the points that lie past those already stored. The thread calls `points`."""
         self._put((member, phase), lambda: self._send_curves(member, points()))
-
-    def stored_curves(self, member: int, points: Callable[[], Iterable[Point]]) -> None:
-        """The same for all of a member's finished phases."""
-        self._put(member, lambda: self._send_curves(member, points()))
 
     def scores(self, scores: Callable[[], dict[str, float]]) -> None:
         """Send the scores that are new or have changed, each at its series' next step."""
@@ -57,26 +56,23 @@ class Feed:
 
     def wait(self) -> None:
         """After `end`, wait for the tracker as long as it answers promptly, then abandon it."""
-        began, created = time.monotonic(), -math.inf
         try:
+            self._past_creating.wait(CREATING_SECONDS)
+            deadline = time.monotonic() + CLOSING_SECONDS
             while self._thread.is_alive():
-                now = time.monotonic()
-                if self._tracker.is_creating_store and now - began < CREATING_SECONDS:
-                    created = now
-                elif min(self._silence(), now - created) > LAST_CALL_SECONDS:
+                if self._silence() > LAST_CALL_SECONDS:
                     return self._report("does not answer")
-                elif now - max(began, created) > CLOSING_SECONDS:
+                if time.monotonic() > deadline:
                     return self._report("is too slow to wait for")
                 self._thread.join(0.02)
             return self._check()
         finally:
-            self._stop()
+            self._stopped = True
 
     def _put(self, key: Hashable, job: Callable[[], None]) -> None:
-        with self._changed:
-            if not self._stopped:
-                self._waiting[key] = job
-                self._changed.notify()
+        if not self._stopped:
+            self._waiting[key] = job
+            self._turns.put(key)
         self._check()
 
     def _check(self) -> None:
@@ -97,34 +93,31 @@ class Feed:
                 f"again sends what {self._tracker.NAME} lacks"
             )
 
-    def _stop(self) -> None:
-        with self._changed:
-            self._stopped = True
-            self._waiting.clear()
-            self._changed.notify()
-
     def _work(self) -> None:
         try:
-            while job := self._next_job():
-                self._busy_since = time.monotonic()
-                job()
-                self._busy_since = None
+            self._timed(self._tracker.create_store)
+            self._past_creating.set()
+            while not self._stopped:
+                if job := self._waiting.pop(self._turns.get(), None):
+                    self._timed(job)
         except Exception as error:  # Each library and store has errors of its own.
             text = redacted(f"{type(error).__name__}: {error}")
-            self._failure = textwrap.shorten(text, 500, placeholder=" ...")
-            self._stop()
+            self._failure, self._stopped = textwrap.shorten(text, 500, placeholder=" ..."), True
+            self._past_creating.set()
 
-    def _next_job(self) -> Callable[[], None] | None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._stopped)
-            return None if self._stopped else self._waiting.pop(next(iter(self._waiting)))
+    def _timed(self, job: Callable[[], None]) -> None:
+        self._busy_since = time.monotonic()
+        try:
+            job()
+        finally:
+            self._busy_since = None
 
-    def _last_of(self, member: int | None) -> dict[str, Point]:
+    def _last_of(self, member: int | None) -> dict[str, Reading]:
         if member not in self._last:
             self._last[member] = {one.name: one for one in self._tracker.last_points(member)}
         return self._last[member]
 
-    def _send_curves(self, member: int, points: Iterable[Point]) -> None:
+    def _send_curves(self, member: int, points: Iterable[Reading]) -> None:
         if points := list(points):
             last = self._last_of(member)
             new = [one for one in points if one.name not in last or one.step > last[one.name].step]
@@ -136,10 +129,10 @@ class Feed:
             before = last.get(name)
             # TensorBoard keeps seven digits.
             if not before or not math.isclose(before.value, value, rel_tol=2e-7, abs_tol=1e-37):
-                points.append(Point(name, before.step + 1 if before else 0, value))
+                points.append(Reading(name, before.step + 1 if before else 0, value))
         self._write(None, points)
 
-    def _write(self, member: int | None, points: list[Point]) -> None:
+    def _write(self, member: int | None, points: list[Reading]) -> None:
         for start in range(0, len(points), POINTS_PER_CALL):
             if self._stopped:
                 return
@@ -150,4 +143,4 @@ class Feed:
 
     def _close(self, ending: Ending) -> None:
         self._tracker.close(ending)
-        self._stop()
+        self._stopped = True

@@ -18,7 +18,9 @@ class TrackedRun(NamedTuple):
     is_choosing: bool = False
 
 
-class Point(NamedTuple):
+class Reading(NamedTuple):
+    """One point of a named series."""
+
     name: str
     step: int
     value: float
@@ -29,23 +31,21 @@ class Tracker(ABC):
 
     NAME: ClassVar[str]
 
+    def create_store(self) -> None:  # noqa: B027
+        """Do any slow work that would leave a broken store if it were cut short."""
+
     @abstractmethod
     def open(self, run: TrackedRun) -> None:
         """Find the run or create it, and record its settings. Called again after a choice."""
 
     @abstractmethod
-    def last_points(self, member: int | None) -> list[Point]:
+    def last_points(self, member: int | None) -> list[Reading]:
         """Return the last point of each series that was stored before `open`."""
 
     @abstractmethod
-    def write(self, member: int | None, points: list[Point]) -> None:
+    def write(self, member: int | None, points: list[Reading]) -> None:
         """Store the points before returning."""
 
     @abstractmethod
     def close(self, ending: Ending) -> None:
         """Record how the command ended."""
-
-    @property
-    def is_creating_store(self) -> bool:
-        """Whether it is in a slow step that would leave a broken store if it were cut short."""
-        return False

@@ -1,27 +1,38 @@
 """The trackers that an experiment asks for, and what a run tells them."""
 
+import math
 import os
+import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from importlib import import_module
+from numbers import Real
+from typing import Any
 
 import pandas as pd
 
 from members.errors import InputError
+from members.redaction import redacted_settings
+from orchestrator.conditions import CLEAN
 from orchestrator.settings import Experiment
 from orchestrator.settings.tracking import FROM_ENVIRONMENT, Tracking
 from orchestrator.store.folder import Folder
-from orchestrator.store.phases import TrainingUpdate
+from orchestrator.store.phases import Epoch, TrainingUpdate
 from orchestrator.store.run_log import Ending
 from orchestrator.store.runs import RunFolder
 from orchestrator.tracking.feed import Feed
-from orchestrator.tracking.interface import Point, TrackedRun, Tracker
-from orchestrator.tracking.points import curve_points, final_scores, parameters
+from orchestrator.tracking.interface import Reading, TrackedRun, Tracker
+
+# MLflow's names have at most 250 characters, and a phase and a member are added to these.
+LONGEST_NAME = 150
+# Above this, a float does not hold every whole number.
+LARGEST_EXACT = 2**53
 
 
 class RunTracking:
-    """Creating it refuses a missing package. After that, a tracker's fault only gives a note."""
+    """Tracks one run. A missing package is refused at once, but a later fault only gives a note."""
 
     def __init__(self, experiment: Experiment, folder: Folder, phases: Iterable[str]) -> None:
         self._experiment, self._folder, self._phases = experiment, folder, list(phases)
@@ -64,13 +75,13 @@ class RunTracking:
         if self._is_choosing:
             self._experiment, self._is_choosing = experiment, False
             for feed in self._feeds:
-                feed.reopen(self._run([]))
+                feed.open(self._run([]))
             self.send_stored_curves()
 
     def send_stored_curves(self) -> None:
         for feed in self._feeds:
             for member in range(self._experiment.ensemble.members):
-                feed.stored_curves(member, partial(self._stored_points, member))
+                feed.curves(member, "every phase", partial(self._stored_points, member))
 
     def send_update(self, member: int, update: TrainingUpdate) -> None:
         for feed in self._feeds:
@@ -85,13 +96,13 @@ class RunTracking:
         known = {k: v for k, v in parameters(self._experiment).items() if k not in to_choose}
         return TrackedRun(self._folder.record["id"], self._folder.path.name, known, bool(to_choose))
 
-    def _stored_points(self, member: int) -> Iterator[Point]:
+    def _stored_points(self, member: int) -> Iterator[Reading]:
         for phase in self._phases:
             yield from curve_points(phase, self._folder.history(member, phase))
 
 
 def _trackers(settings: Tracking) -> list[Tracker]:
-    """The libraries are imported here, since an import on a feed's thread could race the run's."""
+    """Create the trackers, and import their libraries: on a feed's thread that could race."""
     trackers: list[Tracker] = []
     if settings.tensorboard:
         _require("tracking.tensorboard", "tensorboard", "tensorboard")
@@ -122,3 +133,49 @@ def _require(key: str, module: str, packages: str) -> None:
         raise InputError(
             f'{key}: {module} {problem}; run `pip install {packages}`, or set {key} = ""'
         ) from None
+
+
+def curve_points(phase: str, history: list[Epoch]) -> Iterator[Reading]:
+    """Yield the finite numbers. A line's step is its epoch, or else one more than the last."""
+    step = -1
+    for line in history:
+        numbers = {key: _number(value) for key, value in line.items()}
+        epoch = numbers.pop("epoch", math.nan)
+        step = int(epoch) if epoch.is_integer() and step < epoch < LARGEST_EXACT else step + 1
+        for key, value in numbers.items():
+            if math.isfinite(value):
+                yield Reading(f"{phase}/{safe_name(str(key))}", step, value)
+
+
+def _number(value: object) -> float:
+    return float(value) if isinstance(value, Real) else math.nan
+
+
+def final_scores(results: pd.DataFrame) -> dict[str, float]:
+    """Return each method's scores with all its members, from the rows of `results.csv`."""
+    whole = results[results["members"] == results.groupby("method")["members"].transform("max")]
+    scores = {}
+    for row in whole.dropna(subset="value").to_dict("records"):
+        condition = f"{row['shift']}_{row['severity']}" if row["severity"] else row["shift"]
+        condition = "clean" if condition == CLEAN.shift else condition
+        if math.isfinite(row["value"]):
+            name = safe_name(f"{row['method']}/{condition}/{row['metric']}")
+            scores[f"scores/{name}"] = float(row["value"])
+    return scores
+
+
+def parameters(experiment: Experiment) -> dict[str, Any]:
+    """Return the settings that have a value and concern a run, as numbers, booleans and text."""
+    found = {}
+    for key, value in redacted_settings(experiment.flat()).items():
+        if value not in (None, [], {}) and not key.startswith(("tracking.", "tune.")):
+            is_number = isinstance(value, int | float) and abs(value) < LARGEST_EXACT
+            found[key] = value if is_number else str(value)
+    return found
+
+
+def safe_name(name: str) -> str:
+    """Replace what MLflow refuses in a name. A checksum keeps changed names apart."""
+    parts = (re.sub(r"[^\w.\- ]", "_", part).strip(". ") or "_" for part in name.split("/"))
+    safe = "/".join(parts)[:LONGEST_NAME].rstrip("/")
+    return name if safe == name else f"{safe}-{zlib.crc32(name.encode(errors='replace')):08x}"

@@ -15,7 +15,7 @@ from mlflow.exceptions import MlflowException
 
 from orchestrator.settings.tracking import SQLITE
 from orchestrator.store.run_log import Ending
-from orchestrator.tracking.interface import Point, TrackedRun, Tracker
+from orchestrator.tracking.interface import Reading, TrackedRun, Tracker
 
 ID_TAG = "multiswag.id"
 LONGEST_VALUE = 5000
@@ -27,15 +27,18 @@ class MLflow(Tracker):
 
     def __init__(self, uri: str, experiment: str) -> None:
         self._uri, self._experiment = uri, experiment
-        self._creating = False
-        self._last: dict[int | None, list[Point]] = defaultdict(list)
+        self._last: dict[int | None, list[Reading]] = defaultdict(list)
 
-    @property
-    def is_creating_store(self) -> bool:
-        return self._creating
+    def create_store(self) -> None:
+        if self._uri.startswith(SQLITE):
+            file = Path(self._uri.removeprefix(SQLITE).partition("?")[0])
+            file.parent.mkdir(parents=True, exist_ok=True)
+            # MLflow takes seconds to create its tables, and two runs at once would break them.
+            with FileLock(file.with_name(f".{file.name}.lock")):
+                MlflowClient(self._uri)
 
     def open(self, run: TrackedRun) -> None:
-        self._client = client = self._connect()
+        self._client = client = MlflowClient(self._uri)
         experiment = self._experiment_id()
         if found := client.search_runs([experiment], f"tags.`{ID_TAG}` = '{run.id}'"):
             stored = found[0]
@@ -47,31 +50,18 @@ class MLflow(Tracker):
         for metric in stored.data.to_proto().metrics:  # `data.metrics` lacks the steps.
             match = re.fullmatch(r"(.*)/member_(\d+)", metric.key)
             name, member = (match[1], int(match[2])) if match else (metric.key, None)
-            self._last[member].append(Point(name, metric.step, metric.value))
+            self._last[member].append(Reading(name, metric.step, metric.value))
 
-    def last_points(self, member: int | None) -> list[Point]:
+    def last_points(self, member: int | None) -> list[Reading]:
         return self._last[member]
 
-    def write(self, member: int | None, points: list[Point]) -> None:
+    def write(self, member: int | None, points: list[Reading]) -> None:
         suffix, now = "" if member is None else f"/member_{member:03d}", time.time_ns() // 10**6
         metrics = [Metric(one.name + suffix, one.value, now, one.step) for one in points]
         self._client.log_batch(self._run_id, metrics, synchronous=True)
 
     def close(self, ending: Ending) -> None:
         self._client.set_terminated(self._run_id, STATUSES[ending])
-
-    def _connect(self) -> MlflowClient:
-        if not self._uri.startswith(SQLITE):
-            return MlflowClient(self._uri)
-        file = Path(self._uri.removeprefix(SQLITE).partition("?")[0])
-        file.parent.mkdir(parents=True, exist_ok=True)
-        self._creating = True
-        try:
-            # MLflow takes seconds to create its tables, and two runs at once would break them.
-            with FileLock(file.with_name(f".{file.name}.lock")):
-                return MlflowClient(self._uri)
-        finally:
-            self._creating = False
 
     def _experiment_id(self) -> str:
         if found := self._client.get_experiment_by_name(self._experiment):

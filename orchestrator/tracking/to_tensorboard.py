@@ -15,7 +15,7 @@ from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from orchestrator.store.run_log import Ending
-from orchestrator.tracking.interface import Point, TrackedRun, Tracker
+from orchestrator.tracking.interface import Reading, TrackedRun, Tracker
 
 EVENTS = "events.out.tfevents"
 
@@ -38,16 +38,16 @@ class TensorBoard(Tracker):
             summary = hparams_pb(run.settings, trial_id=self._run.name)
             self._append(None, [Event(wall_time=time.time(), summary=summary)])
 
-    def last_points(self, member: int | None) -> list[Point]:
+    def last_points(self, member: int | None) -> list[Reading]:
         last = {}
         for path in sorted(self._folder(member).glob(f"{EVENTS}.*")):
             for event in LegacyEventFileLoader(str(path)).Load():
                 for value in event.summary.value:
                     if value.HasField("simple_value"):
-                        last[value.tag] = Point(value.tag, event.step, value.simple_value)
+                        last[value.tag] = Reading(value.tag, event.step, value.simple_value)
         return list(last.values())
 
-    def write(self, member: int | None, points: list[Point]) -> None:
+    def write(self, member: int | None, points: list[Reading]) -> None:
         events = []
         for step, group in groupby(points, lambda point: point.step):
             values = [Summary.Value(tag=one.name, simple_value=one.value) for one in group]

@@ -30,7 +30,7 @@ class Calibration:
 
     `threshold` bounds the conformal score at `coverage`. `maps` recalibrate the Beta distributions,
     and `counts` are the fallback where they fail. A value that needs more rows is None, as is any
-    result that depends on it. `counts` and `task` are None if an earlier version fitted it.
+    result that depends on it.
 
     In place of `threshold`, class-conditional sets use `by_class`, and several targets or labels
     each use their own entry of `by_target`.
@@ -85,8 +85,9 @@ class Calibration:
     ) -> Self:
         """Take the thresholds from these conformal scores of the flat `targets`.
 
-        With `classes`, each gets a threshold of its own. So do the rows of each of `parts`.
-        For `pool_rare`, see `conformal.by_class`.
+        If `classes` gives their number, each class gets a threshold of its own. `parts` lists the
+        rows of each of several targets, which also get their own. `conformal.by_class` explains
+        `pool_rare`.
         """
 
         def limit(rows: Tensor | slice) -> Threshold | None:
@@ -181,13 +182,9 @@ class Calibration:
 
 def beta_levels(prediction: Any, targets: Tensor) -> dict[str, beta.Floats]:
     """Return `beta.observed_levels`. It is empty unless there are classes and several draws."""
-    if not has_betas(prediction) or prediction.variance is None or not len(targets):
+    if not prediction.discrete or prediction.variance is None or not len(targets):
         return {}
     return beta.observed_levels(*_thinned(prediction, targets))
-
-
-def has_betas(prediction: Predictive) -> bool:
-    return isinstance(prediction, Prediction)
 
 
 def _rows_by_target(prediction: Predictive, targets: Any) -> list[Tensor]:

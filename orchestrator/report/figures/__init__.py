@@ -1,44 +1,52 @@
-"""The list of a run's figures."""
+"""List a run's figures, and render them. Matplotlib is imported only once one is drawn."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+import base64
+import io
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
-
-import pandas as pd
 
 from members.data.shifts import SHIFTS
 from orchestrator.conditions import CLEAN, SECOND_TEST
-from orchestrator.report.figures import calibration, curves, opening, surfaces
-from orchestrator.settings import Experiment
-from orchestrator.store.runs import Analysis
+from orchestrator.report.results import RunResults
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-FigureFactory = Callable[[], "Figure | None"]
 
+def figures_of(run: RunResults) -> Iterator[tuple[str, "Figure | None"]]:
+    """Draw each figure in turn, and yield it with its name. One that has no data is None."""
+    from orchestrator.report.figures import calibration, curves, ranks, surfaces
 
-def figures_of(
-    results: pd.DataFrame, analysis: Analysis | None, experiment: Experiment
-) -> Iterator[tuple[str, FigureFactory]]:
-    """Yield each figure's name and a function that draws it, or returns None if it has no data."""
-    if analysis:
-        by_size = pd.DataFrame(analysis["by_size"])
-    else:
-        by_size = results[results["metric"] == "nll"].rename(columns={"value": "nll"})
+    analysis = run.analysis
     for shift in (CLEAN.shift, *SHIFTS, SECOND_TEST.shift):
-        yield f"nll-by-size-{shift}", partial(curves.nll_by_size, by_size, shift)
-    if analysis:
-        yield "verdict", partial(opening.opening, results, analysis)
-        yield "differences", partial(curves.differences, results, analysis)
-        yield "nll-by-cost", partial(curves.nll_by_cost, results, by_size)
-        yield "nll-by-draws", partial(curves.nll_by_draws, analysis)
-        yield "branchout-sweep", partial(curves.sweep, analysis)
-        yield "training", partial(curves.training, analysis)
-        yield "reliability", partial(calibration.reliability, analysis, "bins")
-        yield "reliability-log", partial(calibration.reliability, analysis, "log_bins")
-        yield "coverage", partial(calibration.coverage, analysis)
-        yield "risk", partial(calibration.risk, analysis)
-        yield "band", partial(calibration.band, analysis, next(iter(experiment.data.targets), None))
-        for name in ("swa", "principal"):
-            yield f"surface-{name}", partial(surfaces.surface, analysis, name)
+        yield f"nll-by-size-{shift}", curves.nll_by_size(analysis, shift)
+    if not analysis["methods"]:
+        return
+    yield "verdict", ranks.opening(run)
+    yield "differences", ranks.differences(run)
+    yield "nll-by-cost", curves.nll_by_cost(analysis, run.table)
+    yield "nll-by-draws", curves.nll_by_draws(analysis)
+    yield "branchout-sweep", curves.sweep(analysis)
+    yield "training", curves.training(analysis)
+    for name, bins in (("reliability", "bins"), ("reliability-log", "log_bins")):
+        yield name, None if run.is_regression else calibration.reliability(analysis, bins)
+    yield "coverage", calibration.coverage(analysis) if run.is_regression else None
+    yield "risk", calibration.risk(analysis, "RMSE" if run.is_regression else "Error rate")
+    yield "band", calibration.band(analysis, next(iter(run.experiment.data.targets), None))
+    for name in ("swa", "principal"):
+        yield f"surface-{name}", surfaces.surface(analysis, name)
+
+
+def rendered(figure: "Figure", kind: str) -> bytes:
+    """Render as "svg" or "pdf", without dates or random ids, so that the bytes are reproducible."""
+    from matplotlib import rc_context
+
+    file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
+    with rc_context({"svg.hashsalt": "multiswag"}):
+        figure.savefig(file, format=kind, metadata={date: None})
+    figure.set_layout_engine(None)  # Laying it out again would double the time.
+    return file.getvalue()
+
+
+def data_uri(svg: bytes) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"

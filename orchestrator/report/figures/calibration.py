@@ -1,17 +1,15 @@
 """Figures of calibration, selective prediction and predictive intervals."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from orchestrator.methods import METHODS
-from orchestrator.report import plots
+from orchestrator.report.figures import plots
 from orchestrator.report.tables import title_of
 from orchestrator.store.runs import Analysis
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 LOG_TICKS = {0.001: "0.001", 0.5: "0.5", 0.999: "0.999"}
 # A frequency of exactly 0 or 1 is drawn at this distance from it.
@@ -19,11 +17,9 @@ EDGE = 2e-5
 DOTS = "#444444"
 
 
-def reliability(analysis: Analysis, bins: str) -> "Figure | None":
+def reliability(analysis: Analysis, bins: str) -> Figure:
     """Draw a reliability diagram for each method. A point's area grows with its bin's cases."""
     methods, shown = analysis["methods"], _shown(analysis)
-    if bins not in _first(analysis)["conditions"][0]:
-        return None
 
     def placed(values: Any) -> Any:
         inside = np.clip(values, EDGE, 1 - EDGE)
@@ -47,23 +43,22 @@ def reliability(analysis: Analysis, bins: str) -> "Figure | None":
     return plots.with_legend(figure)
 
 
-def coverage(analysis: Analysis) -> "Figure | None":
-    def finish(panel: Any) -> None:
+def coverage(analysis: Analysis) -> Figure:
+    figure = _by_share(analysis, lambda found, shares: found["coverage"] - shares)
+    for panel in figure.axes:
         panel.axhline(0, color=plots.GREY, lw=1)
         panel.set(xlabel="Level of the central interval", ylabel="Coverage minus level")
-
-    if "coverage" not in _first(analysis)["conditions"][0]:
-        return None
-    return _by_share(analysis, lambda found, shares: found["coverage"] - shares, finish)
+    return figure
 
 
-def risk(analysis: Analysis) -> "Figure":
-    name = "RMSE" if "coverage" in _first(analysis)["conditions"][0] else "Error rate"
-    labels = {"xlabel": "Share of rows kept, most certain first", "ylabel": name}
-    return _by_share(analysis, lambda found, _: found["risk"], lambda panel: panel.set(**labels))
+def risk(analysis: Analysis, error: str) -> Figure:
+    figure = _by_share(analysis, lambda found, _: found["risk"])
+    for panel in figure.axes:
+        panel.set(xlabel="Share of rows kept, most certain first", ylabel=error)
+    return figure
 
 
-def band(analysis: Analysis, target: str | None) -> "Figure | None":
+def band(analysis: Analysis, target: str | None) -> Figure | None:
     examples = analysis["examples"]
     if not (bands := {target: examples["band"]} if "band" in examples else examples.get("bands")):
         return None
@@ -94,9 +89,7 @@ def _draw_band(panel: Any, found: dict[str, Any], target: str | None) -> None:
     panel.set_ylabel(plots.named(target, "Target"))
 
 
-def _by_share(
-    analysis: Analysis, values: Callable[..., Any], finish: Callable[..., Any]
-) -> "Figure":
+def _by_share(analysis: Analysis, values: Callable[..., Any]) -> Figure:
     shown = _shown(analysis)
     figure, axes = plots.panels(len(shown), height=3, width=7 if len(shown) == 1 else 10)
     for panel, (at, title) in zip(axes, shown.items(), strict=True):
@@ -105,17 +98,12 @@ def _by_share(
             found = values(details["conditions"][at], shares)
             panel.plot(shares, found, markevery=(9, 10), **plots.style(method))
         panel.set_title(title)
-        finish(panel)
     return plots.with_legend(figure)
-
-
-def _first(analysis: Analysis) -> dict[str, Any]:
-    return next(iter(analysis["methods"].values()))
 
 
 def _shown(analysis: Analysis) -> dict[int, str]:
     """Return titles by index for the clean rows, the worst shift and the second test set."""
-    conditions = _first(analysis)["conditions"]
+    conditions = next(iter(analysis["methods"].values()))["conditions"]
     shifted = [at for at, one in enumerate(conditions) if one["severity"]]
     worst = max(shifted, key=lambda at: conditions[at]["risk"][-1], default=None)
     return {

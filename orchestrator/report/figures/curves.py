@@ -1,28 +1,27 @@
-"""NLL against members, draws, cost, branchout and epochs; and the methods' differences."""
+"""NLL against members, draws, cost, branchout and epochs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
-from orchestrator.conditions import ALL_SHIFTS, CLEAN, SECOND_TEST
-from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN
-from orchestrator.report import plots
-from orchestrator.report.ranking import ranking
-from orchestrator.report.tables import HEADINGS, by_condition, title_of
+from orchestrator.conditions import CLEAN
+from orchestrator.methods import OWN, PHASES, PRETRAIN
+from orchestrator.report.figures import plots
+from orchestrator.report.tables import HEADINGS, by_condition
 from orchestrator.store.runs import Analysis
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MOST_REPORTED = 6
 
 
-def nll_by_size(curves: pd.DataFrame, shift: str) -> "Figure | None":
+def nll_by_size(analysis: Analysis, shift: str) -> Figure | None:
     """A panel for clean rows and for each severity, each on its own scale."""
-    shifts = set(curves["shift"])
+    shifts = {one["shift"] for one in analysis["by_size"]}
     if shift not in shifts or (shift == CLEAN.shift and len(shifts) > 1):
         return None
+    curves = pd.DataFrame(analysis["by_size"])
     shown = [one for one in by_condition(curves) if one[0] in (CLEAN.shift, shift)]
     figure, axes = plots.panels(len(shown))
     for panel, (_, title, rows) in zip(axes, shown, strict=True):
@@ -33,7 +32,8 @@ def nll_by_size(curves: pd.DataFrame, shift: str) -> "Figure | None":
     return plots.with_legend(figure)
 
 
-def nll_by_cost(results: pd.DataFrame, curves: pd.DataFrame) -> "Figure":
+def nll_by_cost(analysis: Analysis, results: pd.DataFrame) -> Figure:
+    curves = pd.DataFrame(analysis["by_size"])
     units = {"training_epochs": "Epochs of training", "forward_passes": "Forward passes per input"}
     costs = results[results["metric"].isin(units)]
     units = {unit: label for unit, label in units.items() if unit in set(costs["metric"])}
@@ -47,7 +47,7 @@ def nll_by_cost(results: pd.DataFrame, curves: pd.DataFrame) -> "Figure":
     return plots.with_legend(figure)
 
 
-def nll_by_draws(analysis: Analysis) -> "Figure | None":
+def nll_by_draws(analysis: Analysis) -> Figure | None:
     if not analysis["by_draws"]:
         return None
     figure, (panel,) = plots.panels(1, height=3, width=7)
@@ -57,30 +57,7 @@ def nll_by_draws(analysis: Analysis) -> "Figure | None":
     return plots.with_legend(figure)
 
 
-def differences(results: pd.DataFrame, analysis: Analysis) -> "Figure | None":
-    """Each method's NLL above the best one's, in the order of the clean ranking."""
-    rankings = {one: ranking(results, analysis, one) for one in (CLEAN, ALL_SHIFTS, SECOND_TEST)}
-    rankings = {condition: places for condition, places in rankings.items() if len(places) > 1}
-    if not rankings:
-        return None
-    order = [place.method for place in next(iter(rankings.values()))]
-    width = min(3.2 + 3 * len(rankings), 10.4)
-    figure, axes = plots.panels(len(rankings), height=0.6 + 0.24 * len(order), width=width)
-    for panel, (condition, places) in zip(axes, rankings.items(), strict=True):
-        panel.axvline(0, color=plots.GREY, lw=1)
-        for place in (place for place in places if place.method in order):
-            at, look = order.index(place.method), plots.style(place.method) | {"markersize": 5}
-            if place.interval:
-                panel.plot(place.interval, [at, at], color=look["color"])
-            panel.plot(place.gap, at, **look)
-        labels = [METHODS[method].label if panel is axes[0] else "" for method in order]
-        panel.set_yticks(range(len(order)), labels)
-        panel.set(title=title_of(*condition), xlabel="NLL above the best method's")
-        panel.set_ylim(len(order) - 0.5, -0.5)
-    return figure
-
-
-def sweep(analysis: Analysis) -> "Figure | None":
+def sweep(analysis: Analysis) -> Figure | None:
     if not analysis["sweep"]:
         return None
     table = pd.DataFrame(analysis["sweep"]).dropna(axis=1, how="all")
@@ -106,7 +83,7 @@ def sweep(analysis: Analysis) -> "Figure | None":
     return figure
 
 
-def training(analysis: Analysis) -> "Figure | None":
+def training(analysis: Analysis) -> Figure | None:
     """Plot each phase's history, averaged over members. Later phases start after pretraining."""
     histories = {
         phase: pd.DataFrame([epoch for member in members for epoch in member], dtype=float)
@@ -148,8 +125,6 @@ def _lines(panel: Any, rows: pd.DataFrame, along: str) -> None:
 
 
 def _logarithmic(panel: Any) -> None:
-    from matplotlib.ticker import LogLocator
-
     panel.set_xscale("log")
     panel.minorticks_off()
     panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))

@@ -1,15 +1,14 @@
 """A member's loss on a plane of weights."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
 
 from members.evaluation.planes import SIGMAS
-from orchestrator.report import plots
+from orchestrator.report.figures import plots
 from orchestrator.store.runs import Analysis
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 MARKS = {"Snapshots": ("o", 16), "Pretrained": ("s", 50), "Last": ("^", 60), "SWA": ("*", 150)}
 AXES = {
@@ -18,7 +17,7 @@ AXES = {
 }
 
 
-def surface(analysis: Analysis, name: str) -> "Figure | None":
+def surface(analysis: Analysis, name: str) -> Figure | None:
     plane = analysis["surfaces"].get(name)
     if not plane or np.isnan(np.array([plane["train"], plane["test"]], float)).all((1, 2)).any():
         return None
@@ -28,19 +27,13 @@ def surface(analysis: Analysis, name: str) -> "Figure | None":
         # Contours are denser at low losses, where the marked weights lie.
         span = max(np.ptp(losses.compressed()), 1e-6)
         levels = losses.min() + span * np.linspace(0, 1, 13) ** 2.5
-        colours = _shades(len(levels) - 1)
+        colours = colormaps["YlGnBu"](np.linspace(0.02, 0.85, len(levels) - 1))
         filled = panel.contourf(plane["xs"], plane["ys"], losses, levels, colors=colours)
         figure.colorbar(filled, format="{x:.4g}", ticks=levels[::2])
         _mark(panel, plane["marks"])
         panel.grid(False)
         panel.set(title=f"{title} NLL", xlabel=AXES[name][0], ylabel=AXES[name][1])
     return plots.with_legend(figure)
-
-
-def _shades(count: int) -> Any:
-    from matplotlib import colormaps
-
-    return colormaps["YlGnBu"](np.linspace(0.02, 0.85, count))
 
 
 def _mark(panel: Any, marks: dict[str, Any]) -> None:

@@ -135,7 +135,7 @@ def test_ece_and_its_bins_match_torchmetrics_and_scikit_learn(seed, classes, bin
     prediction, labels = from_logits(2 * torch.randn(200, classes)), torch.randint(classes, (200,))
     expected = multiclass_calibration_error(prediction.mean, labels, classes, bins)
     assert metrics.METRICS["classification"]["ece"](
-        prediction, labels, bins
+        prediction, labels, bins=bins
     ).value == pytest.approx(float(expected), abs=1e-5)
     confidence, chosen = prediction.mean.max(-1)
     observed, predicted = calibration_curve(chosen == labels, confidence, n_bins=bins)

@@ -10,7 +10,7 @@ from scipy import stats
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from members import RegressionPrediction
-from members.evaluation import metrics, resampling, selective
+from members.evaluation import metrics, resampling
 from members.likelihoods.classification import from_logits
 
 scores = st.lists(st.integers(0, 12), min_size=1, max_size=60)
@@ -20,20 +20,22 @@ scores = st.lists(st.integers(0, 12), min_size=1, max_size=60)
 def test_auroc_and_fpr95_match_scikit_learn_with_ties(usual, strange):
     is_usual, sureness = [1] * len(usual) + [0] * len(strange), -np.array(usual + strange)
     pair = torch.tensor(usual).double(), torch.tensor(strange).double()
-    assert selective.auroc(*pair) == pytest.approx(roc_auc_score(is_usual, sureness))
+    assert metrics.auroc(*pair) == pytest.approx(roc_auc_score(is_usual, sureness))
     false, true, _ = roc_curve(is_usual, sureness, drop_intermediate=False)
-    assert selective.fpr95(*pair) == pytest.approx(false[np.argmax(true >= 0.95)])
+    assert metrics.fpr95(*pair) == pytest.approx(false[np.argmax(true >= 0.95)])
 
 
 def test_risk_is_the_error_of_the_surest_rows():
     prediction = from_logits(torch.tensor([[1.0, 0], [0, 4], [3, 0], [0, 2]]))
     labels = torch.tensor([1, 1, 1, 1])
-    assert selective.risks(prediction, labels).tolist() == pytest.approx([0, 1 / 2, 1 / 3, 1 / 2])
+    assert metrics.risk_curve(prediction, labels)[0].tolist() == pytest.approx(
+        [0, 1 / 2, 1 / 3, 1 / 2]
+    )
     assert metrics.METRICS["classification"]["aurc"](prediction, labels).value == pytest.approx(
         1 / 3
     )
     numbers = RegressionPrediction(torch.zeros(2, 1), torch.tensor([[2.0], [1]]), torch.ones(1))
-    assert selective.risks(numbers, torch.tensor([7.0, 1])).tolist() == pytest.approx([1, 5])
+    assert metrics.risk_curve(numbers, torch.tensor([7.0, 1]))[0].tolist() == pytest.approx([1, 5])
 
 
 def test_the_bootstrap_is_paired_and_matches_scipy(monkeypatch):

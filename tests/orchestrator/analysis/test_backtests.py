@@ -28,7 +28,7 @@ def standard(truth, groups=None):
     """The predictions are standard normal, and a unit of slack is two deviations."""
     ones = torch.ones(len(truth), 1).double()
     prediction = RegressionPrediction(0 * ones, ones, ones[0])
-    return backtests.Target(prediction, truth, 2 * ones[:, 0], torch.arange(len(truth)), groups)
+    return backtests.TargetRows(prediction, truth, 2 * ones[:, 0], torch.arange(len(truth)), groups)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +56,7 @@ def test_the_growth_for_classes_is_that_of_the_log_odds():
     for slope in (0, 1.5):
         chance = (-logits[:, 0] + slope * (TIME - 0.5)).sigmoid()
         labels = (torch.special.ndtr(noise()) < chance).long()
-        one = backtests.Target(
+        one = backtests.TargetRows(
             from_logits(logits), labels, torch.ones(ROWS), torch.arange(ROWS), None
         )
         found.append(growth([one], LATEST, CALENDAR))

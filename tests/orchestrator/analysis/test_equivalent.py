@@ -8,8 +8,8 @@ import torch
 from members import RegressionPrediction
 from members.likelihoods.classification import from_logits
 from orchestrator import Experiment, pipeline
-from orchestrator.analysis.equivalent import members_to_match
-from orchestrator.analysis.mistakes import confidently_wrong
+from orchestrator.analysis.curves import members_to_match
+from orchestrator.analysis.scores import confidently_wrong
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import birds, run_here
 

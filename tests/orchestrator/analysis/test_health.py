@@ -18,7 +18,7 @@ from members.likelihoods.classification import from_logits
 from members.likelihoods.scores import PLAIN
 from orchestrator.analysis import extremes, health
 from orchestrator.analysis.calibrating import HeldOut
-from orchestrator.analysis.scores import MethodScores
+from orchestrator.analysis.scores import MethodScores, ScoredRun
 from orchestrator.analysis.skill import Skill, skill_of
 from orchestrator.analysis.unlearned import left_out, unlearned
 from orchestrator.conditions import CLEAN, VALIDATION
@@ -37,39 +37,35 @@ def binary(logits):
     return from_logits(torch.stack([torch.zeros_like(logits), logits], dim=1))
 
 
-def run_of(targets, **methods):
-    """Evidence and judgements from each method's members. The same rows validate and test."""
-    is_classes = not targets.is_floating_point()
+class MadeUpRun(ScoredRun):
+    """A run with these predictions by each method's members. The same rows validate and test."""
 
-    data = SimpleNamespace(
-        positions=lambda split: None,
-        rows_by_target=lambda split: [],
-        targets=lambda *_: targets,
-        sample=lambda split: PLAIN,
-    )
-
-    def calibrating(name):
-        return HeldOut(TINY.evaluate, data, methods[name], {}, None, bool(METHODS[name].tempers))
-
-    predictions = SimpleNamespace(
-        likelihood=Categorical("ab") if is_classes else Gaussian(),
-        plan=SimpleNamespace(experiment=TINY),
-        members=list(range(len(next(iter(methods.values()))))),
-        targets=dict.fromkeys((CLEAN, VALIDATION), targets),
-        data=data,
-        samples=dict.fromkeys((CLEAN, VALIDATION), PLAIN),
-        spans=dict.fromkeys((CLEAN, VALIDATION), slice(0, len(targets))),
-        scored=lambda name: (SimpleNamespace(prediction=one) for one in methods[name]),
-        calibrating=calibrating,
-    )
-    by_method = {}
-    for name, members in methods.items():
-        whole = mean_of(members)
-        losses, errors = -whole.log_prob(targets), whole.errors(targets)
-        by_method[name] = MethodScores(
-            [], {CLEAN: losses}, {CLEAN: errors}, {}, skill_of(whole, targets)
+    def __init__(self, targets, **methods):
+        self.likelihood = Gaussian() if targets.is_floating_point() else Categorical("ab")
+        self.experiment, self._predictions, self.validated = TINY, methods, len(targets)
+        self.methods, self.default_method = list(methods), next(iter(methods))
+        self.members = list(range(len(methods[self.default_method])))
+        self.targets = dict.fromkeys((CLEAN, VALIDATION), targets)
+        self.spans = dict.fromkeys((CLEAN, VALIDATION), slice(0, len(targets)))
+        self.data = SimpleNamespace(
+            place=lambda split, row: f"position {row}",
+            positions=lambda split: None,
+            rows_by_target=lambda split: [],
+            targets=lambda *_: targets,
+            sample=lambda split: PLAIN,
         )
-    return predictions, by_method
+        self.by_method = {}
+        for name, members in methods.items():
+            whole = mean_of(members)
+            found = -whole.log_prob(targets), whole.errors(targets), skill_of(whole, targets)
+            self.by_method[name] = MethodScores([], *({CLEAN: one} for one in found), {}, [], None)
+
+    def scored(self, name):
+        return (SimpleNamespace(prediction=one) for one in self._predictions[name])
+
+    def calibrating(self, name):
+        tempers = bool(METHODS[name].tempers)
+        return HeldOut(TINY.evaluate, self.data, self._predictions[name], {}, None, tempers)
 
 
 def test_a_rare_class_is_learned_at_the_majoritys_accuracy_and_noise_is_not():
@@ -81,7 +77,7 @@ def test_a_rare_class_is_learned_at_the_majoritys_accuracy_and_noise_is_not():
     assert skill_of(binary(0 * logits - 3), labels) == Skill.CONSTANT
     too_sure = [binary(logits), binary(logits), binary(4 * logits + 6)]
     assert skill_of(too_sure[2], labels) == Skill.NONE
-    assert not list(unlearned(*run_of(labels, deep_ensemble=too_sure)))
+    assert not list(unlearned(MadeUpRun(labels, deep_ensemble=too_sure)))
 
 
 def test_a_lucky_accuracy_on_noise_is_seldom_taken_for_learning():
@@ -112,24 +108,24 @@ def models(request):
 
 def test_each_method_that_learned_nothing_is_named_with_its_setting(models):
     targets, good, dead, unrelated = models
-    run = run_of(targets, multiswa=[good] * 2, sgld=[dead] * 2, fge=[unrelated] * 2)
-    constant, no_better = unlearned(*run)
+    run = MadeUpRun(targets, multiswa=[good] * 2, sgld=[dead] * 2, fge=[unrelated] * 2)
+    constant, no_better = unlearned(run)
     assert constant.finding.startswith("SGLD gave every test row the same answer")
     assert constant.remedy.startswith("Lower sampler.lr")
     assert no_better.finding.startswith("FGE predicted no better")
     assert no_better.remedy.startswith("Lower cyclic.lr")
-    assert left_out(run[1]) == ["sgld", "fge"]
-    (alone,) = unlearned(*run_of(targets, sgld=[dead] * 2))
+    assert left_out(run) == ["sgld", "fge"]
+    (alone,) = unlearned(MadeUpRun(targets, sgld=[dead] * 2))
     assert "lower train.lr or sampler.lr" in alone.remedy
 
 
 def test_a_member_that_learned_nothing_is_named_with_the_phase_at_fault(models):
     targets, good, dead, unrelated = models
     mixed = [good, dead, good, unrelated, good, good]
-    (found,) = unlearned(*run_of(targets, multiswa=[good] * 6, sghmc=mixed))
+    (found,) = unlearned(MadeUpRun(targets, multiswa=[good] * 6, sghmc=mixed))
     assert found.finding.startswith("Members 1 and 3 of SGHMC learned nothing")
     assert found.remedy.startswith("Lower sampler.lr") and found.spoils == ("sghmc",)
-    (found,) = unlearned(*run_of(targets, multiswa=mixed, sghmc=mixed))
+    (found,) = unlearned(MadeUpRun(targets, multiswa=mixed, sghmc=mixed))
     assert found.remedy == "Lower train.lr."
 
 
@@ -137,9 +133,9 @@ def test_a_member_that_learned_nothing_is_named_with_the_phase_at_fault(models):
 def test_any_few_wild_rows_that_decide_the_nll_are_found(rows, count):
     means = 100 * torch.randn(rows)
     targets = means + (-1) ** torch.arange(rows)
-    assert not list(extremes.outliers(*run_of(targets, multiswa=[numbers(means)])))
+    assert not list(extremes.outliers(MadeUpRun(targets, multiswa=[numbers(means)])))
     targets[:count] = means[:count] + 21
-    (found,) = extremes.outliers(*run_of(targets, multiswa=[numbers(means)]))
+    (found,) = extremes.outliers(MadeUpRun(targets, multiswa=[numbers(means)]))
     assert found.finding.startswith(f"{count} of {rows} test targets (position 0")
     assert f"adding {count * (21**2 - 1) / 2 / rows:.3g} to" in found.finding
 
@@ -148,14 +144,14 @@ def test_ordinary_mistakes_are_no_outliers_and_confident_ones_are():
     labels, wrong = torch.arange(60) % 2, torch.arange(60) < 3
     for logit, expected in ((3.0, 0), (30.0, 1)):
         logits = (2 * labels - 1) * torch.where(wrong, -logit, 6.0)
-        assert len(list(extremes.outliers(*run_of(labels, fge=[binary(logits)])))) == expected
+        assert len(list(extremes.outliers(MadeUpRun(labels, fge=[binary(logits)])))) == expected
 
 
 def test_a_row_that_decides_the_rmse_is_found_although_its_deviation_is_as_large():
     targets = 100 * torch.randn(400).double()
     prediction = numbers(targets + 1)
     prediction.means[0], prediction.stds[0] = targets[0] + 1e4, 1e4
-    (found,) = extremes.outliers(*run_of(targets, multiswa=[prediction]))
+    (found,) = extremes.outliers(MadeUpRun(targets, multiswa=[prediction]))
     assert "the RMSE of MultiSWA: it is 500, and 1 on the other rows" in found.finding
 
 
@@ -172,8 +168,8 @@ def test_a_row_that_decides_the_rmse_is_found_although_its_deviation_is_as_large
 )
 def test_a_temperature_at_its_bound_is_found_and_two_rows_cannot_put_it_there(error, std, expected):
     errors = torch.where(torch.arange(100) < 2, error, 1.0)
-    run = run_of(errors, deep_ensemble_temp=[numbers(torch.zeros(100), std)])
-    for found, text in zip(extremes.temperatures(*run), expected, strict=True):
+    run = MadeUpRun(errors, deep_ensemble_temp=[numbers(torch.zeros(100), std)])
+    for found, text in zip(extremes.temperatures(run), expected, strict=True):
         assert text in found.finding
 
 
@@ -181,8 +177,8 @@ def test_confident_mistakes_are_found_if_they_decide_a_temperature():
     labels = torch.arange(200) % 2
     margins = torch.where(torch.arange(200) % 10 == 9, -2.0, 2.0)
     margins[:2] = -60
-    run = run_of(labels, deep_ensemble_temp=[binary((2 * labels - 1) * margins)])
-    (found,) = extremes.temperatures(*run)
+    run = MadeUpRun(labels, deep_ensemble_temp=[binary((2 * labels - 1) * margins)])
+    (found,) = extremes.temperatures(run)
     assert found.finding.startswith("2 of 200 held-out targets (position 0 and position 1) decide")
     assert found.finding.endswith(f"the other rows give {2 / math.log(178 / 20):.3g}.")
 
@@ -203,15 +199,15 @@ def test_outliers_are_sought_among_the_folds_too_and_named_by_their_lines(tmp_pa
 
 @pytest.mark.parametrize(("rows", "expected"), [(30, 1), (100, 0)])
 def test_a_wild_row_is_found_if_it_is_the_conformal_threshold(rows, expected):
-    run = run_of(torch.tensor([500.0] + [1] * (rows - 1)), multiswa=[numbers(torch.zeros(rows))])
-    found = [one.finding for one in extremes.conformal_width(*run)]
+    run = MadeUpRun(torch.tensor([500.0] + [1] * (rows - 1)), multiswa=[numbers(torch.zeros(rows))])
+    found = [one.finding for one in extremes.conformal_width(run)]
     assert ["reach 500 standard deviations" in one for one in found] == [True] * expected
 
 
 def test_the_datas_cautions_come_first_among_the_findings():
     data = SimpleNamespace(cautions=[("x has 999999.", "Empty it.")])
-    predictions = SimpleNamespace(data=data, plan=SimpleNamespace(experiment=TINY))
-    assert next(health.findings(predictions, {})) == (
+    run = SimpleNamespace(data=data, experiment=TINY)
+    assert next(health.findings(run)) == (
         "extreme_values",
         "x has 999999.",
         "Empty it.",

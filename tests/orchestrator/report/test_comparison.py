@@ -120,7 +120,7 @@ def test_other_rows_with_the_same_labels_are_not_paired(tmp_path):
     run_here(experiment, tmp_path / "runs/a")
     run_here(experiment.override({"data.folds": 5}), tmp_path / "runs/b")
     found = Comparison([tmp_path / "runs"])
-    assert (found.runs[0].targets == found.runs[1].targets, found.gaps[1].over) == (True, "")
+    assert len({run.analysis["targets"] for run in found.runs}) == 1 and not found.gaps[1].over
 
 
 def test_a_setting_that_is_given_later_is_no_longer_left_to_the_data(tmp_path):

@@ -10,10 +10,10 @@ import pandas as pd
 import pytest
 
 from orchestrator import pipeline
-from orchestrator.analysis.redaction import without_rows
 from orchestrator.report import write_report
 from orchestrator.report.figures import calibration
 from orchestrator.report.verdict import verdict
+from orchestrator.store.redaction import without_rows
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, birds, on_table, run_here, write_images
 

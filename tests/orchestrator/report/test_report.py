@@ -9,9 +9,10 @@ from members.errors import InputError
 from orchestrator import pipeline
 from orchestrator.coordinator.reuse import reuse_phases
 from orchestrator.methods import METHODS
-from orchestrator.report import plots, write_report
-from orchestrator.report.figures import curves, figures_of
-from orchestrator.report.tables import comparison, to_width
+from orchestrator.report import write_report
+from orchestrator.report.figures import curves, data_uri, figures_of, plots, rendered
+from orchestrator.report.results import RunResults
+from orchestrator.report.tables import score_tables, to_width
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
 
@@ -33,7 +34,7 @@ def test_the_page_needs_no_other_file_and_its_figures_are_files_too(
     }
     files = contents(folder.path / "figures")
     assert set(files) == {f"{name}.{kind}" for name in names for kind in ("svg", "pdf")}
-    assert {plots.data_uri(files[f"{name}.svg"]) for name in names} == {
+    assert {data_uri(files[f"{name}.svg"]) for name in names} == {
         link for link in links if "svg" in link[:20]
     }
     assert files["risk.pdf"].startswith(b"%PDF")
@@ -54,9 +55,9 @@ def test_a_regression_gets_bands_along_its_one_input_whatever_its_name(tmp_path)
     experiment = on_table(tmp_path, table).override({"evaluate.examples": True})
     results = run_here(experiment, tmp_path / "run")
     folder = RunFolder(tmp_path / "run")
-    made = dict(figures_of(results, folder.read_analysis(), folder.experiment))
-    band, coverage = made["band"](), made["coverage"]()
-    assert plots.rendered(band, "svg") and made["reliability"]() is None
+    made = dict(figures_of(RunResults(folder)))
+    band, coverage = made["band"], made["coverage"]
+    assert rendered(band, "svg") and made["reliability"] is None
     assert band.axes[0].get_ylabel() == "Target"
     along, means = band.axes[0].lines[0].get_data()
     assert set(np.round(along, 3)) <= set(table.iloc[:, 0])
@@ -101,10 +102,10 @@ def test_reused_training_keeps_its_validation_scores_only_for_the_same_rows(tmp_
 
 
 def test_each_panel_draws_the_curves_nll_against_size(reference):
-    rows = pd.DataFrame(RunFolder(reference).read_analysis()["by_size"])
-    panel = curves.nll_by_size(rows, "gaussian_blur").axes[2]
+    analysis = RunFolder(reference).read_analysis()
+    panel = curves.nll_by_size(analysis, "gaussian_blur").axes[2]
     assert panel.get_title() == "Blur 5 (σ 1)"
-    rows = rows.query("shift == 'gaussian_blur' and severity == 5")
+    rows = pd.DataFrame(analysis["by_size"]).query("shift == 'gaussian_blur' and severity == 5")
     assert [line.get_label() for line in panel.lines] == ["Deep ensemble", "MultiSWA", "MultiSWAG"]
     assert [list(point) for line in panel.lines for point in line.get_xydata()] == (
         rows[["members", "nll"]].to_numpy().tolist()
@@ -121,14 +122,14 @@ def test_the_lowest_loss_and_the_highest_accuracy_are_marked(reference):
     results["value"] = results["method"].map(
         {"deep_ensemble": 0.1, "multiswa": 0.2, "multiswag": 0.3}
     )
-    rows = comparison(results, 2)["Clean"]
-    assert [[metric for metric, cell in row.cells.items() if cell.best] for row in rows] == [
+    rows = score_tables(results, 2)["Clean"].values()
+    assert [[metric for metric, cell in row.items() if cell.best] for row in rows] == [
         ["nll", "ece", "brier", "ece_log", "aurc"],
         [],
         ["accuracy", "roc_auc", "average_precision"],
     ]
-    tied = comparison(results.assign(value=1.0), 2)["Clean"]
-    assert not any(cell.best for row in tied for cell in row.cells.values())
+    tied = score_tables(results.assign(value=1.0), 2)["Clean"].values()
+    assert not any(cell.best for row in tied for cell in row.values())
 
 
 def test_the_users_names_stay_text(tmp_path):

@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -10,9 +11,11 @@ import torch
 
 import multiswag
 from orchestrator.analysis import _plain
-from orchestrator.analysis.choice import choose
+from orchestrator.analysis.comparing import choose
 from orchestrator.analysis.finding import Finding
+from orchestrator.report.results import RunResults
 from orchestrator.report.verdict import WITHHELD, judged
+from orchestrator.store.old_analysis import upgrade_analysis
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, birds, on_table, run_here
 
@@ -48,7 +51,7 @@ def verdict_on(validation, test, half=0.01, noise=0.0, shifted=0.0, health=(), y
 
     single = {"nll": 2, "accuracy": 0.7, "training_epochs": 30, "forward_passes": 1}
     analysis = {
-        "members": [0, 1],
+        "examples": {"shows_rows": False},
         "methods": {"deep_ensemble": {}, "multiswag": {}},
         "choice": choice_of({"deep_ensemble": 1, "multiswag": 1 - validation}, noise),
         "mistakes": {"deep_ensemble": wrong(0.04), "multiswag": wrong(0.01)},
@@ -60,7 +63,13 @@ def verdict_on(validation, test, half=0.01, noise=0.0, shifted=0.0, health=(), y
         ],
         "health": [one._asdict() for one in health],
     }
-    return judged(pd.DataFrame(rows, columns=columns), _plain(analysis), [])
+    folder = SimpleNamespace(
+        task="classification",
+        record={"data": {}},
+        read_results=lambda: (pd.DataFrame(rows, columns=columns), TINY),
+        read_analysis=lambda: upgrade_analysis(_plain(analysis), TINY),
+    )
+    return judged(RunResults(folder))
 
 
 def test_a_gap_too_small_to_matter_goes_to_the_cheaper_and_then_to_the_plainer_method():

@@ -17,7 +17,8 @@ from orchestrator.conditions import Condition
 from orchestrator.data import load_dataset
 from orchestrator.evaluator.scoring import Scorer, Shard
 from orchestrator.planning.loading import data_of
-from orchestrator.report.search_page import effects, front
+from orchestrator.report.figures.search import effects
+from orchestrator.report.search_page import front
 from orchestrator.search.proposals import propose
 from orchestrator.search.space import Space
 from orchestrator.search.trial import Trial

@@ -13,7 +13,7 @@ from members.errors import InputError
 from orchestrator import Experiment, export, pipeline, run
 from orchestrator.coordinator.reuse import reuse_phases
 from orchestrator.repeating import repeat
-from orchestrator.report.comparison import Run
+from orchestrator.report.comparison import ComparedRun
 from orchestrator.store.folder import FORMAT
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import (
@@ -271,7 +271,7 @@ def test_further_repeats_keep_the_defaults_of_the_first(stored, monkeypatch):
     assert (found.swag.lr, found.swag.scale) == (0.0015, 0.5)
     assert found.evaluate.pooled_temperature is False
     folders = (RunFolder(stored / f"repeats/seed-{seed}") for seed in (0, 1))
-    old, new = (Run(folder, *folder.read_results()).settings([]) for folder in folders)
+    old, new = (ComparedRun(folder).settings([]) for folder in folders)
     assert old["evaluate.pooled_temperature"] == new["evaluate.pooled_temperature"]
 
 

@@ -10,8 +10,8 @@ import pytest
 from members.errors import InputError
 from orchestrator import Experiment
 from orchestrator.tracking import feed
-from orchestrator.tracking.interface import Point, TrackedRun, Tracker
-from orchestrator.tracking.points import parameters
+from orchestrator.tracking.interface import Reading, TrackedRun, Tracker
+from orchestrator.tracking.run import parameters
 from tests.orchestrator.cases import TINY, contents, on_table, run_here
 
 RUN = TrackedRun("0" * 16, "run", {})
@@ -91,7 +91,7 @@ class Slow(Tracker):
 def test_a_long_silence_is_noted_once_during_the_run_and_nothing_is_lost(monkeypatch):
     monkeypatch.setattr(feed, "SILENT_SECONDS", 0.01)
     tracker, notes = Slow(), []
-    one, points = feed.Feed(tracker, RUN, notes.append), [Point("a", n, 1.0) for n in range(600)]
+    one, points = feed.Feed(tracker, RUN, notes.append), [Reading("a", n, 1.0) for n in range(600)]
     for _ in range(5):
         time.sleep(0.02)
         one.curves(0, "swag", lambda: points)
@@ -108,7 +108,7 @@ def test_a_tracker_that_answers_slowly_is_not_awaited_for_ever(monkeypatch):
     tracker.awake.set()
     one = feed.Feed(tracker, RUN, notes.append)
     for member in range(500):
-        one.curves(member, "swag", lambda: [Point("a", 0, 1.0)])
+        one.curves(member, "swag", lambda: [Reading("a", 0, 1.0)])
     one.end("finished")
     one.wait()
     for thread in feed_threads():

@@ -1,14 +1,11 @@
-"""Code that all figures share: panels, each method's line style, and rendering."""
+"""Code that all figures share: panels, legends, labels, and each method's line style."""
 
-import base64
-import io
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from matplotlib.figure import Figure
 
 from orchestrator.methods import METHODS
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 # Lines differ in marker and dash pattern as well as in colour.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#D55E00", "#56B4E9", "#444444")
@@ -29,10 +26,8 @@ def style(method: str) -> dict[str, Any]:
 
 def panels(
     count: int, columns: int | None = None, height: float = 2.6, width: float | None = None
-) -> tuple["Figure", list]:
+) -> tuple[Figure, list]:
     """Create a figure with `count` axes. `height` is that of a row, and `width` the figure's."""
-    from matplotlib.figure import Figure
-
     columns = min(columns or (count if count <= 4 else 3), count)
     rows, width = math.ceil(count / columns), width or min(max(2.9 * columns, 5.5), 10.4)
     figure = Figure(figsize=(width, height * rows + 0.4), layout="constrained")
@@ -46,7 +41,7 @@ def panels(
     return figure, axes
 
 
-def with_legend(figure: "Figure") -> "Figure":
+def with_legend(figure: Figure) -> Figure:
     """Add one legend above the panels, with each label once."""
     entries = {
         label: handle
@@ -67,16 +62,8 @@ def named(text: str | None, otherwise: str) -> str:
     return text[:40].replace("$", r"\$") if text and drawable else otherwise
 
 
-def rendered(figure: "Figure", kind: str) -> bytes:
-    """Render as "svg" or "pdf", without dates or random ids, so that the bytes are reproducible."""
-    from matplotlib import rc_context
-
-    file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
-    with rc_context({"svg.hashsalt": "multiswag"}):
-        figure.savefig(file, format=kind, metadata={date: None})
-    figure.set_layout_engine(None)  # Laying it out again would double the time.
-    return file.getvalue()
-
-
-def data_uri(svg: bytes) -> str:
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
+def label_rows(axes: list, labels: list[str]) -> None:
+    """Give every panel a row for each label, from the top down, and name them left of the first."""
+    for panel in axes:
+        panel.set_yticks(range(len(labels)), labels if panel is axes[0] else [""] * len(labels))
+        panel.set_ylim(len(labels) - 0.5, -0.5)

@@ -25,8 +25,6 @@ def without_rows(found: dict[str, Any]) -> dict[str, Any]:
 
     A confident prediction is left out too, since it is nearly always the row's target.
     """
-    if found.get("shows_rows") is False:
-        return found
     kept = {"method": found["method"], "shows_rows": False}
     kept |= {kind: list(map(_certainty, found[kind])) for kind in ("most", "least")}
     if "band" in found and (band := _grouped(found["band"])):
