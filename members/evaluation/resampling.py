@@ -1,7 +1,7 @@
 """The bootstrap, subsampling and the jackknife, for the sampling error of a score."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -75,6 +75,20 @@ def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:
     """Compute log(weighted mean(exp(logs))) along the last dimension."""
     weights = torch.ones(logs.shape[-1]) if shares is None else shares
     return (logs.double() + weights.double().log()).logsumexp(-1) - weights.double().sum().log()
+
+
+def nll_of_draws(
+    members: Iterable[tuple[Tensor, Tensor]], chosen: Subsets, sample: Sample = PLAIN
+) -> Tensor:
+    """Return the mixture's NLL for each subset of draws, which all members use.
+
+    Each member is given as its draws' log likelihoods, shaped (rows, draws), and their weights.
+    """
+    total, count = torch.tensor(-math.inf), 0
+    for each, shares in members:
+        logs = torch.stack([log_mean(each[:, list(some)], shares[list(some)]) for some in chosen])
+        total, count = torch.logaddexp(total, logs), count + 1
+    return math.log(count) - sample.mean(total.T)
 
 
 def jackknife_subsets(count: int, groups: int = 10) -> list[list[int]]:

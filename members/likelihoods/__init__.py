@@ -1,10 +1,11 @@
 """Likelihoods: how a network's outputs give a training loss and a predictive distribution.
 
 To add one, implement the protocols `Likelihood` and `Predictive` in a new module. Then add it to
-`Task`, `LIKELIHOODS` and `likelihood_of`. The report also needs a template named after its task.
+`Task` and `LIKELIHOODS`. The report also needs a template named after its task.
 """
 
 from collections.abc import Mapping
+from dataclasses import fields
 from typing import Any
 
 from torch import Tensor
@@ -39,18 +40,12 @@ LIKELIHOODS: dict[Task, type[Likelihood]] = {
 def likelihood_of(description: Mapping[str, Any]) -> Likelihood:
     """Rebuild a likelihood from what its `describe` returned."""
     if "parts" in description:
-        return SeveralTargets(description["targets"], list(map(_of_quantity, description["parts"])))
-    if description["task"] == "regression":
-        return _of_quantity(description)
-    kind = {"classification": Categorical, "multilabel": MultiLabel}[description["task"]]
-    return kind(description["classes"])
-
-
-def _of_quantity(description: Mapping[str, Any]) -> Gaussian:
-    if "components" not in description:
-        return Gaussian(description["centre"], description["spread"])
-    fields = {key: description[key] for key in description.keys() - {"task", "classes"}}
-    return LogMixture(**fields) if "origin" in fields else GaussianMixture(**fields)
+        parts: list[Any] = list(map(likelihood_of, description["parts"]))
+        return SeveralTargets(description["targets"], parts)
+    kind: Any = LIKELIHOODS[description["task"]]
+    if "components" in description:
+        kind = LogMixture if "origin" in description else GaussianMixture
+    return kind(**{one.name: description[one.name] for one in fields(kind) if not one.kw_only})
 
 
 def gaussian_loss(outputs: Tensor, targets: Tensor) -> Tensor:

@@ -125,7 +125,8 @@ class Predictive(Protocol):
 class Likelihood(Protocol):
     """The distribution of a target given a network's outputs. All its fields have defaults.
 
-    A likelihood inherits from this. The methods that have a body suit targets of one kind.
+    A likelihood is a dataclass that inherits from this. The methods that have a body suit a row
+    whose targets are of one kind.
     """
 
     task: ClassVar[Task]
@@ -167,7 +168,7 @@ class Likelihood(Protocol):
         """Convert a mean of errors, or of `point_sum`, to the value that is reported."""
 
     def describe(self) -> dict[str, Any]:
-        """Return the JSON values from which `likelihood_of` builds it again."""
+        """Return JSON values for `likelihood_of`, with each field that is not keyword-only."""
         return {"task": self.task, "classes": list(self.classes)}
 
     def predict_labelled(self, batches: Iterable[tuple[Tensor, Tensor | None]]) -> Predictive:

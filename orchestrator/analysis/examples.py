@@ -18,11 +18,6 @@ SHOWN, BAND_ROWS = 6, 300
 BANDS = 4
 
 
-def place_of(data: Dataset, split: str, row: int) -> str:
-    """Name a held-out row by its line or its file, or else by its position in the split."""
-    return data.place(split, row)
-
-
 def examples(predictions: StoredPredictions, whole: Predictive, method: str) -> dict[str, Any]:
     """`whole` is the method's prediction with all members, for the rows of every condition."""
     data, calibration = predictions.data, predictions.calibrating(method).calibration

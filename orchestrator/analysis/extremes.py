@@ -8,7 +8,6 @@ from members.evaluation import resampling
 from members.evaluation.calibration import conformal
 from members.evaluation.calibration.temperature import bound_warning, fit_temperature
 from members.likelihoods.averaging import mean_of
-from orchestrator.analysis.examples import place_of
 from orchestrator.analysis.finding import Finding, listed
 from orchestrator.analysis.scores import ScoredRun
 from orchestrator.analysis.skill import outlying_errors
@@ -132,10 +131,10 @@ def _subject(data: Dataset, condition: Condition, rows: Tensor) -> str:
     split = condition.split("test")
     found, positions = rows.nonzero().flatten().tolist(), data.positions(split)
     if positions is None:
-        shown = [place_of(data, split, row) for row in found]
+        shown = [data.place(split, row) for row in found]
     else:
         names, cells = data.likelihood.target_names, positions[rows].tolist()
-        shown = [f"{names[at]!r} in {place_of(data, split, row)}" for row, at in cells]
+        shown = [f"{names[at]!r} in {data.place(split, row)}" for row, at in cells]
     return (
         f"{len(found):,} of {len(rows):,} {TEST_SETS.get(condition, 'held-out')} targets "
         f"({listed(shown)}) {'decides' if len(found) == 1 else 'decide'}"

@@ -1,6 +1,5 @@
 """A run's stored predictions, read one member at a time, and the targets that go with them."""
 
-import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from members.evaluation.calibration.temperature import fit_temperature
 from members.evaluation.metrics import LabelledRows
-from members.evaluation.resampling import Subsets, log_mean
+from members.evaluation.resampling import Subsets, nll_of_draws
 from members.likelihoods.averaging import Average, Predictive, mean_of, to_temper
 from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.analysis.costs import Costs
@@ -70,12 +69,8 @@ class StoredPredictions:
 
     def nll_of_draws(self, name: str, condition: Condition, draws: Subsets) -> Tensor:
         """Return the ensemble's NLL for each subset of draws, which all members use."""
-        total = torch.tensor(-math.inf)
-        for _, each, shares in self.scored(name):
-            each = each[self.spans[condition]]
-            logs = [log_mean(each[:, list(some)], shares[list(some)]) for some in draws]
-            total = torch.logaddexp(total, torch.stack(logs))
-        return math.log(len(self.members)) - self.samples[condition].mean(total.T)
+        members = ((one.each[self.spans[condition]], one.shares) for one in self.scored(name))
+        return nll_of_draws(members, draws, self.samples[condition])
 
     def on_validation(self, name: str, size: int | None = None) -> list[Predictive]:
         """Return each member's validation prediction, or only their average if `pooled`."""

@@ -127,20 +127,16 @@ def test_too_few_bimodal_cases_or_one_draw_are_not_applicable():
 
 
 @given(st.integers(0, 99), st.integers(2, 6), st.integers(1, 20))
-def test_ece_and_its_bins_match_torchmetrics_and_scikit_learn(seed, classes, bins):
-    # Importing it takes seconds, which both test processes would spend on collecting this file.
-    from torchmetrics.functional.classification import multiclass_calibration_error
-
+def test_ece_and_its_bins_match_scikit_learn(seed, classes, bins):
     torch.manual_seed(seed)
     prediction, labels = from_logits(2 * torch.randn(200, classes)), torch.randint(classes, (200,))
-    expected = multiclass_calibration_error(prediction.mean, labels, classes, bins)
-    assert metrics.METRICS["classification"]["ece"](
-        prediction, labels, bins=bins
-    ).value == pytest.approx(float(expected), abs=1e-5)
     confidence, chosen = prediction.mean.max(-1)
     observed, predicted = calibration_curve(chosen == labels, confidence, n_bins=bins)
     found = top_class_bins(prediction.mean, labels, bins)
     np.testing.assert_allclose([found.observed, found.predicted], [observed, predicted])
+    cases = np.histogram(confidence, bins, (0, 1))[0]
+    score = metrics.METRICS["classification"]["ece"](prediction, labels, bins=bins)
+    assert score.value == pytest.approx(abs(observed - predicted) @ cases[cases > 0] / 200)
 
 
 def test_the_30_log_bins_are_mirrored_and_give_the_binned_error():

@@ -14,12 +14,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from members import files
 from members.errors import InputError
-from members.evaluation import resampling
 from members.likelihoods.averaging import mean_of
 from orchestrator import pipeline
 from orchestrator.evaluator.surfaces import LossSurface, plane_of
 from orchestrator.planning.loading import data_of
 from orchestrator.store.runs import RunFolder
+from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
 from tests.orchestrator.data.custom.programs import TAGGER, own
 
@@ -61,26 +61,22 @@ def test_the_curve_over_draws_runs_from_single_draws_to_the_tables_score(every_m
     assert curve["nll"][3] == pytest.approx(score(every_method, whole), rel=1e-5)
 
 
-@pytest.mark.parametrize(("shift", "rows"), [("none", [0]), ("all_shifts", [24, 35, 46, 57])])
-def test_a_difference_has_the_interval_of_scipys_paired_bootstrap(
-    reference, finished, command, monkeypatch, labels, shift, rows
-):
-    assert table(reference, "differences")["low"].isna().all()
-    monkeypatch.setattr(resampling, "LEAST_ITEMS", 11)
-    assert command("evaluate", finished)[0] == 0
-    first, other = (
-        np.mean([-ensemble(reference, name)[at : at + 11].log_prob(labels) for at in rows], axis=0)
-        for name in ("deep_ensemble", "multiswag")
-    )
-    found = table(finished, "differences").query(
-        "method == 'deep_ensemble' and other == 'multiswag' and shift == @shift and metric == 'nll'"
-    )
-    ends = stats.bootstrap([first - other], np.mean, method="percentile", random_state=0)
-    expected = [np.mean(first - other), *ends.confidence_interval]
-    tolerance = 0.25 * ends.standard_error
-    assert found[["value", "low", "high"]].iloc[0].tolist() == pytest.approx(
-        expected, abs=tolerance
-    )
+def test_a_difference_has_the_interval_of_scipys_paired_bootstrap(reference, tmp_path):
+    assert table(reference, "differences")["low"].isna().all()  # It has too few test rows.
+    methods = ["deep_ensemble", "multiswa"]
+    evaluate = {"shifts": ["gaussian_noise"], "batch_size": 30}
+    enough = {"data.test_examples": 30, "ensemble": {"members": 1, "methods": methods}}
+    run_here(experiment := TINY.override(enough | {"evaluate": evaluate}), tmp_path)
+    labels = pipeline.prepare(experiment)[1].targets("test", 1)
+    first, other = (ensemble(tmp_path, name, [0]) for name in methods)
+    found = table(tmp_path, "differences").query("metric == 'nll'").set_index("shift")
+    for shift, starts in (("none", [0]), ("all_shifts", [43, 73])):
+        rows = [slice(at, at + 30) for at in starts]
+        gaps = np.mean([other[at].log_prob(labels) - first[at].log_prob(labels) for at in rows], 0)
+        ends = stats.bootstrap([gaps], np.mean, method="percentile", random_state=0)
+        assert found.loc[shift, ["value", "low", "high"]].tolist() == pytest.approx(
+            [gaps.mean(), *ends.confidence_interval], abs=0.25 * ends.standard_error
+        )
 
 
 @pytest.mark.parametrize("batch_size", [2, 4])
@@ -241,7 +237,9 @@ def test_other_tables_are_read_as_the_training_table_was(tmp_path, target):
     )
     birds(30, seed=3).to_csv(tmp_path / "plain.csv", index=False)
     paths = {"evaluate.second_test": tmp_path / "later.csv", "evaluate.ood": tmp_path / "odd.csv"}
-    experiment = on_table(tmp_path, target=target).override(paths)
+    experiment = on_table(tmp_path, target=target).override(
+        paths | NO_CHOICE | {"ensemble.methods": ["multiswag"]}
+    )
     plain = experiment.override({"evaluate.second_test": tmp_path / "plain.csv"})
     assert pipeline.prepare(experiment)[1].extras == pipeline.prepare(plain)[1].extras
     results = run_here(experiment, tmp_path / "run").query("method == 'multiswag' and members == 2")
@@ -262,7 +260,7 @@ def checks(experiment, out):
 @pytest.fixture
 def healthy(tmp_path):
     alone = {"ensemble.methods": ["multiswag"], "data.validation_fraction": 0.3}
-    return on_table(tmp_path, birds(150), target="grams").override(alone)
+    return on_table(tmp_path, birds(150), target="grams").override(alone | NO_CHOICE)
 
 
 @pytest.mark.slow_cases
@@ -304,18 +302,22 @@ def test_a_clear_lead_needs_no_more_draws_and_noise_is_unlearned(healthy, tmp_pa
     }
     assert "few_draws" not in checks(healthy.override(apart), tmp_path / "apart")
     noise = birds(150).assign(grams=np.random.default_rng(1).normal(size=150))
-    assert "unlearned" in checks(on_table(tmp_path, noise, target="grams"), tmp_path / "noise")
+    assert "unlearned" in checks(
+        on_table(tmp_path, noise, target="grams").override(ONE_NETWORK), tmp_path / "noise"
+    )
 
 
 def test_one_faulty_test_row_is_found(healthy, tmp_path):
     table = birds(150).assign(part=np.where(np.arange(150) < 40, "test", "train"))
     table.loc[7, "grams"] *= 3
     table.to_csv(tmp_path / "birds.csv", index=False)
-    assert "outlier" in checks(healthy.override({"data.split_column": "part"}), tmp_path / "run")
+    assert "outlier" in checks(
+        healthy.override(ONE_NETWORK | {"data.split_column": "part"}), tmp_path / "run"
+    )
 
 
 def test_members_from_one_checkpoint_are_near_copies(healthy, tmp_path, command):
-    run_here(healthy, tmp_path / "first")
+    run_here(healthy.override(ONE_NETWORK), tmp_path / "first")
     weights = files.read(tmp_path / "first/members/000/pretrain.safetensors", "checkpoint")[0]
     torch.save(weights["model"], tmp_path / "one.pt")
     again = {"model.checkpoints": [tmp_path / "one.pt"], "train.epochs": 0, "swag.lr": 1e-5}

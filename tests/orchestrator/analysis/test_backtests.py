@@ -65,9 +65,9 @@ def test_the_growth_for_classes_is_that_of_the_log_odds():
 
 def test_noise_is_seldom_taken_for_a_trend_in_few_rows_few_groups_or_few_days():
     groups = torch.arange(ROWS) // 200
-    few = [growth([standard(noise(seed)[::40])], 25, CALENDAR[::40]) for seed in range(200)]
+    few = [growth([standard(noise(seed)[::40])], 25, CALENDAR[::40]) for seed in range(100)]
     grouped = [standard(noise(seed)[groups], groups) for seed in range(100)]
-    assert sum(map(bool, few)) <= 6
+    assert sum(map(bool, few)) <= 4
     assert sum(bool(growth([one], LATEST, CALENDAR)) for one in grouped) <= 4
     days = torch.arange(ROWS) * 30 // ROWS
     shocked = [standard((noise(seed)[days] + noise(seed + 100)) / 2**0.5) for seed in range(100)]

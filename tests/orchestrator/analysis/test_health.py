@@ -25,6 +25,7 @@ from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.methods import METHODS
 from orchestrator.report.comparison import Comparison
 from orchestrator.store.runs import RunFolder
+from tests.orchestrator.analysis.cases import ONE_NETWORK
 from tests.orchestrator.cases import TINY, birds, on_table, run_here, with_own_network
 
 
@@ -219,24 +220,24 @@ def test_knowing_only_how_common_each_label_is_does_not_count_as_learning(tmp_pa
     x, *noise = np.random.default_rng(0).random((3, 400))
     table = pd.DataFrame({"x": x, "rare": 1 * (noise[0] < 0.1), "common": 1 * (noise[1] < 0.9)})
     experiment = on_table(tmp_path, table, target=["rare", "common"], task="multilabel")
-    brief = {"ensemble.methods": ["deep_ensemble"], "train.epochs": 4}
+    brief = ONE_NETWORK | {"train.epochs": 4}
     found = run_here(experiment.override(brief), tmp_path / "run").attrs["verdict"]
     assert found["method"] is None
     assert found["text"].startswith("No method predicts clearly better")
 
 
-def test_the_movement_of_complex_weights_is_relative_to_their_modulus(tmp_path, monkeypatch):
+def test_the_movement_of_complex_weights_is_relative_to_their_modulus(tmp_path):
     experiment, file = with_own_network(tmp_path), tmp_path / "net.py"
     code = file.read_text().replace("8, classes)", "8, classes, dtype=torch.cfloat)")
     file.write_text("import torch\n" + code.replace("-1))", "-1).cfloat()).abs()"))
-    monkeypatch.setattr(health, "LEAST_MOVEMENT", np.inf)
     brief = {"ensemble": {"members": 1, "methods": ["multiswag"]}, "evaluate.shifts": []}
+    brief["swag.lr"] = 0.0001
     findings = run_here(experiment.override(brief), tmp_path / "run").attrs["verdict"]["findings"]
     posterior = RunFolder(tmp_path / "run").read_posterior(0, "swag")
     spread = sum(one.sum() for one in posterior.variance.values())
     size = sum(posterior.mean[name].norm() ** 2 for name in posterior.variance)
     (found,) = (one["finding"] for one in findings if one["check"] == "still")
-    assert f"by {(spread / size).sqrt():.2%} of" in found
+    assert f"by {(spread / size).sqrt():.2%} of" in found and "0.00%" not in found
 
 
 def test_a_dead_sampler_is_in_the_report_and_in_a_comparison_of_runs(tmp_path, command):

@@ -1,3 +1,4 @@
+import shutil
 from unittest.mock import patch
 
 import pandas as pd
@@ -26,7 +27,7 @@ methods = ["deep_ensemble", "multiswa"]
 surface_points = 0
 """
 # These tests are about which runs are paired, so the networks need not learn much.
-BRIEF = {"ensemble": {"members": 1, "methods": ["multiswa"]}, "train.epochs": 6}
+BRIEF = {"ensemble": {"members": 1, "methods": ["multiswa"]}, "train.epochs": 6, "swag.lr": 0.005}
 
 
 def nll(run, method):
@@ -38,6 +39,14 @@ def alone(root, seed=0):
     root.mkdir(exist_ok=True)
     experiment = on_table(root, birds(150, seed), target="grams")
     return experiment.override(BRIEF)
+
+
+@pytest.fixture(scope="module")
+def first(tmp_path_factory):
+    """A finished run of `alone`. Tests must not change it."""
+    root = tmp_path_factory.mktemp("first")
+    run_here(alone(root), root / "run")
+    return root / "run"
 
 
 @pytest.mark.slow
@@ -61,15 +70,15 @@ def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp
 
 
 def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
-    experiment = alone(tmp_path).override({"train.epochs": 20})  # Or the highest rate diverges.
+    experiment = alone(tmp_path)
     for name, overrides in {
         "a": {},
-        "<b>": {"swag.lr": 0.03},
+        "<b>": {"swag.lr": 0.002},
         "c": {"seed": 1, "swag.lr": 0.01},
     }.items():
         run_here(experiment.override(overrides), tmp_path / name)
     table = compare(["a", "<b>", "a"], "out")
-    assert list(table["settings"].unique()) == ["swag.lr 0.005", "swag.lr 0.03"]
+    assert list(table["settings"].unique()) == ["swag.lr 0.005", "swag.lr 0.002"]
     assert set(table["runs"]) <= {0, 1}
     gap = Comparison(["a", "<b>"]).gaps[1]
     assert gap.value == pytest.approx(abs(nll("a", "multiswa") - nll("<b>", "multiswa")))
@@ -99,16 +108,14 @@ def test_other_files_or_code_of_one_name_are_no_repeats(tmp_path):
     assert compare([tmp_path / "own"]).query("metric == 'nll'")["runs"].tolist() == [2, 1]
 
 
-def test_a_run_from_anothers_resolved_settings_is_its_repeat(tmp_path):
-    run_here(alone(tmp_path), tmp_path / "runs/a")
-    run_here(Experiment.load(tmp_path / "runs/a/experiment.toml", ["seed=2"]), tmp_path / "runs/b")
-    assert [run.group for run in Comparison([tmp_path / "runs"]).runs] == ["", ""]
+def test_a_run_from_anothers_resolved_settings_is_its_repeat(first, tmp_path):
+    run_here(Experiment.load(first / "experiment.toml", ["seed=2"]), tmp_path)
+    assert [run.group for run in Comparison([first, tmp_path]).runs] == ["", ""]
 
 
-def test_the_same_rows_are_paired_though_they_are_prepared_otherwise(tmp_path):
-    run_here(alone(tmp_path), tmp_path / "runs/a")
-    run_here(alone(tmp_path).override({"data.ignore": ["wing"]}), tmp_path / "runs/b")
-    found = Comparison([tmp_path / "runs"])
+def test_the_same_rows_are_paired_though_they_are_prepared_otherwise(first, tmp_path):
+    run_here(alone(first.parent).override({"data.ignore": ["wing"]}), tmp_path)
+    found = Comparison([first, tmp_path])
     assert found.runs[0].digests["test"] != found.runs[1].digests["test"]
     assert found.gaps[1].over == "30 test items"
     found.gaps[1] = Gap(-0.2, -0.3, -0.1, "2 repeats")
@@ -123,9 +130,9 @@ def test_other_rows_with_the_same_labels_are_not_paired(tmp_path):
     assert len({run.analysis["targets"] for run in found.runs}) == 1 and not found.gaps[1].over
 
 
-def test_a_setting_that_is_given_later_is_no_longer_left_to_the_data(tmp_path):
+def test_a_setting_that_is_given_later_is_no_longer_left_to_the_data(first, tmp_path):
     for heat in (0.001, 0.1):
-        run_here(experiment := alone(tmp_path), out := tmp_path / f"runs/{heat}")
+        experiment, out = alone(first.parent), shutil.copytree(first, tmp_path / f"runs/{heat}")
         run_here(
             experiment.override({"ensemble.methods": ["sgld"], "sampler.temperature": heat}), out
         )
@@ -134,12 +141,11 @@ def test_a_setting_that_is_given_later_is_no_longer_left_to_the_data(tmp_path):
 
 
 def test_what_cannot_be_compared_or_repeated_is_refused(
-    command, reference, reference_search, tmp_path
+    command, reference, reference_search, first
 ):
-    run_here(alone(tmp_path), "numbers")
     for arguments, message in [
         (("compare", reference), "two or more runs"),
-        (("compare", reference, "numbers"), "is regression"),
+        (("compare", reference, first), "is regression"),
         (("compare", reference, reference_search), "holds a search"),
         (("compare", reference, "nowhere"), "not a run folder"),
         (("repeat", "demo"), "give --seeds or --folds"),

@@ -17,7 +17,7 @@ from orchestrator.store.redaction import without_rows
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import TINY, birds, on_table, run_here, write_images
 
-QUICK = {"ensemble": {"members": 1, "methods": ["multiswa"]}, "evaluate.calibration_rows": 0}
+QUICK = {"ensemble": {"members": 1, "methods": ["multiswa"]}, "swag.lr": 0.005}
 
 
 def numbers_in(folder):

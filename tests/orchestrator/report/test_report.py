@@ -14,6 +14,7 @@ from orchestrator.report.figures import curves, data_uri, figures_of, plots, ren
 from orchestrator.report.results import RunResults
 from orchestrator.report.tables import score_tables, to_width
 from orchestrator.store.runs import RunFolder
+from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK
 from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
 
 
@@ -52,7 +53,7 @@ def test_at_scale_0_the_page_describes_no_draws(reference, finished):
 
 def test_a_regression_gets_bands_along_its_one_input_whatever_its_name(tmp_path):
     table = birds()[["wing", "grams"]].dropna().set_axis([r"<b>$\bad{$", "克"], axis=1)
-    experiment = on_table(tmp_path, table).override({"evaluate.examples": True})
+    experiment = on_table(tmp_path, table).override(NO_CHOICE | {"evaluate.examples": True})
     results = run_here(experiment, tmp_path / "run")
     folder = RunFolder(tmp_path / "run")
     made = dict(figures_of(RunResults(folder)))
@@ -134,7 +135,7 @@ def test_the_lowest_loss_and_the_highest_accuracy_are_marked(reference):
 
 def test_the_users_names_stay_text(tmp_path):
     images = write_images(tmp_path / "<i>set", {"<img src=x onerror=alert(1)>": 6, "a&b": 6})
-    overrides = {"data.source": images, "ensemble.members": 1, "evaluate.shifts": []}
+    overrides = ONE_NETWORK | {"data.source": images, "evaluate.shifts": []}
     run_here(TINY.override(overrides), tmp_path / "run")
     page = (tmp_path / "run/report.html").read_text()
     assert "&lt;img src=x onerror=alert(1)&gt;, a&amp;b" in page

@@ -17,6 +17,7 @@ from orchestrator.report.results import RunResults
 from orchestrator.report.verdict import WITHHELD, judged
 from orchestrator.store.old_analysis import upgrade_analysis
 from orchestrator.store.runs import RunFolder
+from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK
 from tests.orchestrator.cases import TINY, birds, on_table, run_here
 
 PASSES = {"deep_ensemble": 2, "multiswa": 2, "multiswag": 20}
@@ -152,7 +153,7 @@ def on_birds(tmp_path):
 
 
 def test_python_the_terminal_the_page_and_export_have_one_verdict(on_birds, tmp_path, command):
-    results = run_here(on_birds, out := tmp_path / "run")
+    results = run_here(on_birds.override(NO_CHOICE), out := tmp_path / "run")
     found = results.attrs["verdict"]
     assert found == multiswag.verdict(out) == json.loads(json.dumps(found))
     assert "has an RMSE of" in found["text"]
@@ -170,13 +171,17 @@ def test_other_test_targets_leave_the_choice_as_it_is(on_birds, tmp_path):
     for name, change in (("first", 0), ("second", 100)):
         table.loc[:39, "grams"] += change
         table.to_csv(tmp_path / "birds.csv", index=False)
-        run_here(on_birds.override({"data.split_column": "part"}), tmp_path / name)
+        run_here(
+            on_birds.override({"data.split_column": "part", "ensemble.members": 1}), tmp_path / name
+        )
         choices.append(RunFolder(tmp_path / name).read_analysis()["choice"])
     assert choices[0] == choices[1] is not None
 
 
 def test_wild_draws_withhold_the_only_method_and_its_export(on_birds, tmp_path, command):
-    alone = on_birds.override({"ensemble.methods": ["multiswag"], "swag.scale": 0.5})
+    alone = on_birds.override(
+        {"ensemble.methods": ["multiswag"], "swag.scale": 0.5, "swag.lr": 0.005}
+    )
     found = run_here(alone, "run").attrs["verdict"]
     assert found["text"].startswith("Use MultiSWAG, the only method in this run. Compared with one")
     found = run_here(alone.override({"swag.scale": 300.0}), "run").attrs["verdict"]
@@ -187,7 +192,9 @@ def test_wild_draws_withhold_the_only_method_and_its_export(on_birds, tmp_path, 
 
 
 def test_without_validation_rows_nothing_is_chosen(on_birds, tmp_path):
-    results = run_here(on_birds.override({"data.validation_fraction": 0}), tmp_path / "run")
+    results = run_here(
+        on_birds.override({"data.validation_fraction": 0, "ensemble.members": 1}), tmp_path / "run"
+    )
     found = results.attrs["verdict"]
     assert found["method"] is None and "data.validation_fraction" in found["text"]
     assert found["notes"][-1].startswith("An untempered deep ensemble needs")
@@ -195,7 +202,7 @@ def test_without_validation_rows_nothing_is_chosen(on_birds, tmp_path):
 
 def test_a_chosen_rate_is_named_and_not_advised_against(on_birds, tmp_path):
     slow = on_birds.override({"train.final_lr": 1e-6, "swag.scale": 0.0})
-    enough = {"data.validation_fraction": 0.5, "evaluate.samples": 20}
+    enough = {"data.validation_fraction": 0.5, "evaluate.samples": 20, "ensemble.members": 1}
     slow = slow.override(enough | {"ensemble.methods": ["multiswag", "multiswa"]})
     found = run_here(slow, tmp_path / "chosen").attrs["verdict"]
     lr = RunFolder(tmp_path / "chosen").experiment.swag.lr
@@ -218,6 +225,6 @@ def test_earlier_results_say_how_to_get_a_verdict(tmp_path, command, request):
 
 
 def test_one_network_is_compared_with_nothing(tmp_path):
-    one = {"ensemble": {"members": 1, "methods": ["deep_ensemble"]}, "evaluate.shifts": []}
+    one = ONE_NETWORK | {"evaluate.shifts": []}
     text = run_here(TINY.override(one), tmp_path / "run").attrs["verdict"]["text"]
     assert "instead" not in text and "It costs 1 forward pass per input and 6 epochs" in text

@@ -12,6 +12,7 @@ from orchestrator import Experiment
 from orchestrator.tracking import feed
 from orchestrator.tracking.interface import Reading, TrackedRun, Tracker
 from orchestrator.tracking.run import parameters
+from tests.orchestrator.analysis.cases import ONE_NETWORK
 from tests.orchestrator.cases import TINY, contents, on_table, run_here
 
 RUN = TrackedRun("0" * 16, "run", {})
@@ -37,7 +38,7 @@ def notes_of(out, tracker):
 
 def quick_run(root, **tracking):
     results = run_here(
-        on_table(root).override({"train.epochs": 2, "tracking": tracking}), root / "r"
+        on_table(root).override(ONE_NETWORK | {"train.epochs": 2, "tracking": tracking}), root / "r"
     )
     assert results["value"].notna().any() and (root / "r/report.html").exists()
     return root / "r"
