@@ -13,11 +13,6 @@ from members.errors import InputError
 from members.nn.models import modules_of
 
 
-def frozen_norms(model: nn.Module) -> list[nn.Module]:
-    """The layers whose statistics training leaves alone."""
-    return [norm for _, norm, frozen in batch_norms(model) if frozen]
-
-
 def batch_norms(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
     """Yield `(name, layer, is frozen)` for each layer that keeps running statistics."""
     modules = modules_of(model)

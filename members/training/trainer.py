@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
-from members.nn.batchnorm import frozen_norms
+from members.nn.batchnorm import batch_norms
 from members.nn.devices import is_gpu
 from members.nn.models import (
     Batch,
@@ -236,8 +236,9 @@ class Trainer:
 
     def _train_mode(self) -> None:
         self.model.train()
-        for norm in frozen_norms(self.model):
-            norm.eval()
+        for _, norm, is_frozen in batch_norms(self.model):
+            if is_frozen:  # Training leaves its statistics alone too.
+                norm.eval()
 
     def _descend(self, batch: Batch, lr: float) -> None:
         batch, weight = self.parallel.part(batch) if self.parallel else (batch, None)

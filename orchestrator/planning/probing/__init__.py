@@ -33,7 +33,6 @@ from members.usercode import one_line
 from orchestrator.data import Dataset
 from orchestrator.data.custom.labels import LIKE_SOFT_LABELS, sums_to_one
 from orchestrator.data.dataset import Device
-from orchestrator.data.images.loading import ImageData
 
 
 def first_rows(data: Dataset, count: int) -> Batch:
@@ -75,7 +74,7 @@ def _failure(
 ) -> str:
     """Explain why the network could not be built, or failed on two rows."""
     sides = "×".join(map(str, data.shape or ()))
-    if not network.code and isinstance(data, ImageData):
+    if not network.code and data.image_size:
         return (
             f"{network.name} cannot take images of {sides.partition('×')[2]} ({one_line(error)}); "
             "raise data.image_size or choose another network"

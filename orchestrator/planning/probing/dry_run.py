@@ -31,7 +31,6 @@ from members.seeds import seeded
 from members.training.trainer import Recipe, Trainer
 from members.usercode import one_line
 from orchestrator.data import Dataset
-from orchestrator.data.custom.loading import CustomData
 from orchestrator.methods import PRETRAIN
 from orchestrator.planning.probing import check_outputs, first_rows, permuted
 from orchestrator.settings import Experiment
@@ -52,7 +51,7 @@ def dry_run_notes(
     It uses its own copies of the network and its own seeds, so it changes no result.
     """
     batch_size, seed = experiment.train.batch_size, experiment.seed
-    if not (network.code or isinstance(data, CustomData)):
+    if not (network.code or data.USER_DEFINED):
         return []
     assert batch_size
     with error_context("model.name"), _plain_training():

@@ -42,9 +42,13 @@ def audit(event, arguments):
         raise Stop
 
 sys.addaudithook(audit)
-if sys.argv[1] == "True":
-    import ray
 from orchestrator.distributed.cluster.runtime import ray_session
+
+# A child goes first, without Ray. Its parent then does the same with Ray imported beforehand.
+assert "ray" not in sys.modules
+if os.fork():
+    assert os.wait()[1] == 0
+    import ray
 
 before = dict(os.environ)
 for _ in range(2):
@@ -87,8 +91,7 @@ def alive(processes):
     return living
 
 
-@pytest.mark.parametrize("ray_imported_first", [False, True])
-def test_the_daemons_would_get_a_private_environment(environment, ray_imported_first):
+def test_the_daemons_would_get_a_private_environment(environment):
     hostile = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
         "RAY_USAGE_STATS_ENABLED": "1",
@@ -96,30 +99,31 @@ def test_the_daemons_would_get_a_private_environment(environment, ray_imported_f
         "RAY_AUTH_MODE": "disabled",
     }
     done = subprocess.run(
-        [sys.executable, "-c", INTERCEPT, str(ray_imported_first)],
+        [sys.executable, "-c", INTERCEPT],
         env=environment | hostile,
         capture_output=True,
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    first, second = map(json.loads, done.stdout.splitlines())
-    given = first["environment"]
-    assert (
-        given.items()
-        >= {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "disabled",
-            "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
-            "RAY_AUTH_MODE": "token",
-        }.items()
-    )
-    assert "--node-ip-address=127.0.0.1" in first["command"]
-    assert first["switches"] == [False, False]
-    assert first["home"] == {"ray_bootstrap_config.yaml": "{}\n"}
-    assert len(given["RAY_AUTH_TOKEN"]) == 64
-    assert given["RAY_AUTH_TOKEN"] != second["environment"]["RAY_AUTH_TOKEN"]
-    assert not Path(given["HOME"]).exists()
+    starts = list(map(json.loads, done.stdout.splitlines()))
+    assert len({start["environment"]["RAY_AUTH_TOKEN"] for start in starts}) == 4
+    for start in starts:
+        given = start["environment"]
+        assert (
+            given.items()
+            >= {
+                "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+                "RAY_USAGE_STATS_ENABLED": "0",
+                "RAY_USAGE_STATS_REPORT_URL": "disabled",
+                "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+                "RAY_AUTH_MODE": "token",
+            }.items()
+        )
+        assert "--node-ip-address=127.0.0.1" in start["command"]
+        assert start["switches"] == [False, False]
+        assert start["home"] == {"ray_bootstrap_config.yaml": "{}\n"}
+        assert len(given["RAY_AUTH_TOKEN"]) == 64
+        assert not Path(given["HOME"]).exists()
     assert not contents(Path(environment["HOME"]))
 
 

@@ -7,6 +7,7 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from importlib.metadata import version
+from unittest.mock import ANY, Mock
 
 import pytest
 from packaging.requirements import Requirement
@@ -137,3 +138,10 @@ def test_a_job_names_what_its_cluster_lacks_without_importing_it(tmp_path):
     assert all(text in error for text in ("Python >=4 (it has 3.", "torch<2 (it has 2.", "none"))
     assert "numpy" not in error
     assert not {line.rpartition("|")[2].strip() for line in imports} & {"torch", "pydantic"}
+
+
+@pytest.mark.parametrize(("kind", "out"), [("run", "runs/demo"), ("tune", "runs/demo-tune")])
+def test_each_command_sends_its_kind_of_job_to_its_own_folder(command, monkeypatch, kind, out):
+    monkeypatch.setattr("orchestrator.cli.jobs._connect", connect := Mock())
+    assert command("submit", kind, "demo", "--detach")[0] == 0
+    connect.return_value.submit.assert_called_once_with(kind, ANY, out, None)
