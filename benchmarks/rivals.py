@@ -15,8 +15,7 @@ from sklearn.metrics import log_loss
 from members.data.preprocessing.columns import Date, Numeric
 from members.data.preprocessing.dates import PARTS
 from orchestrator.data.rules import USUAL_RULES
-from orchestrator.data.tables.pools import choose_columns
-from orchestrator.data.tables.splitting import open_table, split_table
+from orchestrator.data.tables.splitting import choose_columns, open_table, split_table
 
 MOST_TREES, PATIENCE = 5000, 100
 

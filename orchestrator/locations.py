@@ -44,7 +44,7 @@ def check_whole(key: str, value: object) -> None:
 
 
 def is_file(address: str) -> bool:
-    """Whether a file can be read there. It cannot if the URL has lost its secret."""
+    """Whether a file can be read at that address. A URL without its secret cannot be read."""
     return not was_redacted(address) and locate(address).is_file()
 
 

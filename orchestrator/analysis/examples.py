@@ -19,7 +19,10 @@ BANDS = 4
 
 
 def examples(predictions: StoredPredictions, whole: Predictive, method: str) -> dict[str, Any]:
-    """`whole` is the method's prediction with all members, for the rows of every condition."""
+    """Describe the method's most and least certain test rows, and a regression's bands.
+
+    `whole` is its prediction with all members, for the rows of every condition.
+    """
     data, calibration = predictions.data, predictions.calibrating(method).calibration
     part, targets = whole[predictions.spans[CLEAN]], predictions.targets[CLEAN]
     order = part.rejection_scores().argsort(stable=True)

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from numpy.typing import NDArray
@@ -24,7 +24,6 @@ from members.networks import Shape
 from members.networks.huggingface.download import ModelFiles
 from members.nn.devices import has_room, is_gpu
 from members.usercode import Sources
-from orchestrator.data.items import BatchItems
 from orchestrator.data.rules import Rules
 from orchestrator.settings import Experiment
 
@@ -38,14 +37,16 @@ NAMES: dict[Kind, str] = {
 Device = torch.device | str
 
 
-@dataclass(frozen=True)
-class Dataset(ABC):
-    """The loaded splits of an experiment, which every worker gets. Not a PyTorch `Dataset`.
+class Caution(NamedTuple):
+    """A warning about the data that affects the scores. The report's health checks show it."""
 
-    `shape` is that of one input, if it is fixed. `sizes` and `digests` have each split's number of
-    rows and hash. `chosen` has the `[data]` settings that were inferred, and `notes` the remarks
-    for the user.
-    """
+    finding: str
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset(ABC):
+    """The loaded splits of an experiment, which every worker gets. Not a PyTorch `Dataset`."""
 
     KIND: ClassVar[Kind]
     # The names of the corruptions that its batches have.
@@ -54,23 +55,32 @@ class Dataset(ABC):
     USER_DEFINED: ClassVar[bool] = False
     # Whether its inputs are encoded columns, which the network `tabular` is the default for.
     HAS_COLUMNS: ClassVar[bool] = False
+
     likelihood: Likelihood
-    shape: Shape | None
-    preprocessing: Preprocessing
-    sizes: dict[str, int]
-    digests: dict[str, str]
+    # The shape of one input, if it is fixed.
+    shape: Shape | None = None
+    preprocessing: Preprocessing = None
+    # The `[data]` settings that were inferred, and remarks for the user.
     chosen: dict[str, Any]
     notes: list[str]
-    # The digests of the second test set and the out-of-distribution set. Training ignores them.
-    extras: dict[str, str] = field(default_factory=dict, kw_only=True)
+    # Each split's number of rows, and its hash.
+    sizes: dict[str, int] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    # The hashes of the second test set and the out-of-distribution set. Training ignores them.
+    extras: dict[str, str] = field(default_factory=dict)
     # The splits that were held out of the training data, and not given.
-    drawn: tuple[str, ...] = field(default=(), kw_only=True)
+    drawn: tuple[str, ...] = ()
+    # Warnings about values, and signs that held-out rows are not new, by their health check.
+    cautions: Sequence[Caution] = ()
+    leaks: Mapping[str, Caution] = field(default_factory=dict)
+    # The user's source files that define the data.
+    sources: Sources = field(default_factory=dict)
     # The files of the Hugging Face model that the inputs were prepared for.
-    model_files: ModelFiles | None = field(default=None, kw_only=True)
+    model_files: ModelFiles | None = None
     # Whether batches of images may keep their channels last in memory, which is faster.
-    channels_last: bool = field(default=True, kw_only=True)
-    # Signs that held-out rows are not new to the network: a finding and a remedy by health check.
-    leaks: Mapping[str, tuple[str, str]] = field(default_factory=dict, kw_only=True)
+    channels_last: bool = True
+    # Whether the user's function joins items into batches, which then cannot be cut apart.
+    has_own_collate: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what this process has cached."""
@@ -167,27 +177,12 @@ class Dataset(ABC):
     @property
     def uneven_batches(self) -> bool:
         """Whether two batches of equally many rows may differ in shape."""
-        return False
-
-    @property
-    def has_own_collate(self) -> bool:
-        """Whether the user's function joins items into batches, which then cannot be cut apart."""
-        return False
+        return self.has_own_collate
 
     @property
     def exported_preprocessing(self) -> Preprocessing:
         """How a predictor reads its inputs."""
         return self.preprocessing
-
-    @property
-    def cautions(self) -> Sequence[tuple[str, str]]:
-        """Warnings about the data that affect the scores, each with its remedy."""
-        return ()
-
-    @property
-    def sources(self) -> Sources:
-        """The user's source files that define the data."""
-        return {}
 
     def rows(self, split: str) -> int:
         return self.sizes[split]
@@ -224,6 +219,21 @@ class Dataset(ABC):
     @cached_property
     def _uploaded(self) -> dict[tuple[str, torch.device], Tensor]:
         return {}
+
+
+class BatchItems(torch.utils.data.Dataset[Any]):
+    """A split as `(inputs, target)` for each row, without augmentation."""
+
+    def __init__(self, batches: Batches) -> None:
+        self._batches = batches
+
+    def __len__(self) -> int:
+        return self._batches.rows
+
+    def __getitem__(self, index: int) -> Any:
+        row = range(len(self))[index]
+        inputs, targets = self._batches.batch(slice(row, row + 1))
+        return inputs[0], targets[0]
 
 
 def memory_limit() -> float:

@@ -1,6 +1,7 @@
-"""Seeded, stratified splits and subsets."""
+"""Divide rows into stratified splits by a seed, keeping the rows of a group or a time together."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +21,14 @@ SPLIT_NAMES = {
 SPLIT_OF_WORD = {word: split for split, words in SPLIT_NAMES.items() for word in words}
 
 
+class Keys(NamedTuple):
+    """Each row's class, and perhaps its group's number and its time."""
+
+    labels: Rows
+    groups: Rows | None = None
+    times: NDArray[np.float64] | None = None
+
+
 def stratified_order(labels: Rows, seed: int) -> Rows:
     """Shuffle the rows so that every prefix and suffix has the classes in proportion.
 
@@ -35,63 +44,58 @@ def stratified_order(labels: Rows, seed: int) -> Rows:
     return np.argsort(position, kind="stable")
 
 
-def _hold_out(order: Rows, count: int) -> tuple[Rows, Rows]:
-    """Split off the last `count` rows."""
-    cut = max(len(order) - count, 0)
-    return order[:cut], order[cut:]
-
-
 def choose_rows(
-    strata: Mapping[str, Rows],
-    settings: Data,
-    seed: int,
-    test: bool,
-    has_test: bool,
-    classes: Sized = (),
+    pools: Mapping[str, Keys], settings: Data, seed: int, test: bool, has_test: bool, classes: int
 ) -> dict[str, tuple[str, Rows]]:
     """Return, for each split, the name of the pool that it comes from and its rows there.
 
-    A pool is the rows that the user gave for a split; `strata` has each pool's labels. Missing
-    splits are held out of the pool "train". `test=False` skips only the test split.
+    A pool is the rows that the user gave for a split. Missing splits are held out of the pool
+    "train": as single rows, or in blocks, which are random groups or the latest times.
+    `test=False` skips only the test split.
     """
-
-    def order(name: str) -> Rows:
-        return stratified_order(strata[name], derive_seed(seed, "split", name))
-
-    train, tested = order("train"), {}
-    check_folds(settings, has_test)
-    if not has_test:
-        train, held = _hold_out_test(train, settings)
-        if test:
-            tested["test"] = "train", held[::-1][: settings.test_examples]
-    elif test:
-        tested["test"] = "test", order("test")[: settings.test_examples]
-    if "validation" in strata:
-        validation = "validation", order("validation")
-    else:
-        fraction = settings.validation_fraction
-        used = min(len(train), (settings.train_examples or len(train)) / (1 - fraction))
-        train, held = _hold_out(train, round(fraction * used))
-        validation = "train", held
-    train = train[: settings.train_examples]
-    check_trainable(len(train), len(classes))
-    return {"train": ("train", train), "validation": validation} | tested
-
-
-def check_folds(settings: Data, has_test: bool) -> None:
     if has_test and settings.folds:
         raise InputError("data.folds: this data has a test split of its own")
     if settings.fold is not None and not settings.folds and not settings.test_rows:
         raise InputError("data.fold: goes with data.folds or data.test_rows")
 
+    def order(name: str) -> tuple[Rows, Rows]:
+        return _ordered(pools[name], derive_seed(seed, "split", name))
 
-def check_trainable(rows: int, classes: int) -> None:
-    if rows < max(classes, 1):
+    (train, blocks), tested = order("train"), {}
+    in_blocks, fraction = bool(settings.group or settings.time), settings.validation_fraction
+    draws_validation = "validation" not in pools and fraction > 0
+    if in_blocks:
+        _check_enough(int(blocks.max()) + 1, settings, has_test, draws_validation)
+    if not has_test:
+        if in_blocks:
+            start, stop = _test_blocks(blocks, settings, kept=1 + draws_validation)
+        else:
+            start, stop = _test_rows(len(train), settings)
+        if test:
+            tested["test"] = "train", train[start:stop][::-1][: settings.test_examples]
+        # What follows a fold in time must not be trained on.
+        rest = np.r_[:start] if settings.time else np.r_[:start, stop : len(train)]
+        train, blocks = train[rest], blocks[rest]
+    elif test:
+        given = order("test")[0]
+        tested["test"] = "test", (given[::-1] if in_blocks else given)[: settings.test_examples]
+
+    held = fraction * min(len(train), (settings.train_examples or len(train)) / (1 - fraction))
+    cut = len(train)
+    if draws_validation:
+        cut = _nearest(_starts(blocks)[1:], cut - held) if in_blocks else cut - round(held)
+    train, validation = train[:cut], ("train", train[cut:])
+    if "validation" in pools:
+        validation = "validation", order("validation")[0]
+    most = settings.train_examples or len(train)
+    train = train[-most:] if settings.time else train[:most]
+    if len(train) < max(classes, 1):
         need = f" for {classes} classes" if classes else ""
         raise InputError(
-            f"data: {rows} training examples are left{need}; add more, raise "
+            f"data: {len(train)} training examples are left{need}; add more, raise "
             "data.train_examples, or lower data.validation_fraction or data.test_fraction"
         )
+    return {"train": ("train", train), "validation": validation} | tested
 
 
 def drawn_splits(picked: Mapping[str, tuple[str, Rows]]) -> tuple[str, ...]:
@@ -99,17 +103,88 @@ def drawn_splits(picked: Mapping[str, tuple[str, Rows]]) -> tuple[str, ...]:
     return tuple(split for split, (pool, _) in picked.items() if pool == "train" != split)
 
 
-def _hold_out_test(order: Rows, settings: Data) -> tuple[Rows, Rows]:
-    if not settings.folds:
-        return _hold_out(order, max(round(settings.test_fraction * len(order)), 1))
-    if settings.folds > len(order):
-        raise InputError(f"data.folds: {settings.folds} is more than the {len(order)} rows")
-    folds = np.array_split(order, settings.folds)
-    held = folds.pop(fold_of(settings, len(folds)))
-    return np.concatenate(folds), held
-
-
 def fold_of(settings: Data, count: int) -> int:
     if (fold := settings.fold or 0) >= count:
         raise InputError(f"data.fold: there are {count} folds, from 0 to {count - 1}; got {fold}")
     return fold
+
+
+def _ordered(keys: Keys, seed: int) -> tuple[Rows, Rows]:
+    """Return the rows sorted by block, and each one's block. The last blocks are held out first.
+
+    Groups are shuffled, and stratified by their rarest class. With times, they are then sorted by
+    their earliest time. Without groups or times, each row is a block of its own.
+    """
+    labels, groups, times = keys
+    if groups is None and times is None:
+        return stratified_order(labels, seed), np.arange(len(labels))
+    if groups is None:
+        assert times is not None
+        blocks = np.unique(times, return_inverse=True)[1]
+    else:
+        count, rarity = groups.max() + 1, np.bincount(labels).argsort(kind="stable").argsort()
+        rarest = np.full(count, rarity.max())
+        np.minimum.at(rarest, groups, rarity[labels])
+        shuffled = stratified_order(rarest, seed)
+        if times is not None:
+            firsts = np.full(count, np.inf)
+            np.minimum.at(firsts, groups, times)
+            shuffled = shuffled[firsts[shuffled].argsort(kind="stable")]
+        blocks = shuffled.argsort()[groups]
+    rows = np.random.default_rng(seed).permutation(len(blocks))
+    rows = rows[blocks[rows].argsort(kind="stable")]
+    return rows, blocks[rows]
+
+
+def _test_rows(rows: int, settings: Data) -> tuple[int, int]:
+    """Return where the test rows start and stop."""
+    if not settings.folds:
+        return rows - max(round(settings.test_fraction * rows), 1), rows
+    if settings.folds > rows:
+        raise InputError(f"data.folds: {settings.folds} is more than the {rows} rows")
+    held = np.array_split(np.arange(rows), settings.folds)[fold_of(settings, settings.folds)]
+    return held[0], held[-1] + 1
+
+
+def _test_blocks(blocks: Rows, settings: Data, kept: int) -> tuple[int, int]:
+    """Return where the test rows start and stop, between blocks. At least `kept` blocks remain."""
+    starts, rows = _starts(blocks), len(blocks)
+    if not settings.folds:
+        return _nearest(starts[kept:], rows * (1 - settings.test_fraction)), rows
+    # In time, the first part is only ever trained on, as in scikit-learn's TimeSeriesSplit.
+    first = int(bool(settings.time))
+    parts, edges = settings.folds + first, [0]
+    for part in range(1, parts):
+        later = starts[kept if first else 0 : len(starts) - (parts - 1 - part)]
+        edges.append(_nearest(later[later > edges[-1]], rows * part / parts))
+    fold = first + fold_of(settings, settings.folds)
+    start, stop = [*edges, rows][fold : fold + 2]
+    if ((starts < start) | (starts >= stop)).sum() < kept:
+        raise InputError(
+            f"data.group: fold {fold} holds all groups of '{settings.group}' but one, which cannot "
+            "both train and validate; raise data.folds"
+        )
+    return start, stop
+
+
+def _check_enough(blocks: int, settings: Data, has_test: bool, draws_validation: bool) -> None:
+    tested = 0 if has_test else settings.folds or 1
+    least = 1 + draws_validation + tested
+    if settings.folds and not settings.time:  # A fold trains while another is tested on.
+        least = max(settings.folds, 2 + draws_validation)
+    if blocks < least:
+        key, unit = ("group", "group(s)") if settings.group else ("time", "distinct time(s)")
+        what = f"{settings.folds} folds" if settings.folds else "the splits"
+        raise InputError(
+            f"data.{key}: '{getattr(settings, key)}' has {blocks} {unit} to divide, and {what} "
+            f"need at least {least}, since none may lie in two; name a column with more values, or "
+            f"leave out data.{key}"
+        )
+
+
+def _starts(blocks: Rows) -> Rows:
+    return np.flatnonzero(np.diff(blocks, prepend=-1))
+
+
+def _nearest(positions: Rows, wanted: float) -> int:
+    return int(positions[np.abs(positions - wanted).argmin()])

@@ -92,7 +92,7 @@ class Refit:
 
 
 def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
-    """There are none unless a table is trained from scratch, by multiswag's own loop."""
+    """Plan the folds and backtests. Only a table that multiswag trains from scratch has any."""
     experiment = plan.experiment
     is_ours = plan.portable and not (experiment.own_training or experiment.model.checkpoints)
     if not isinstance(data, TableData) or not is_ours or plan.frozen:

@@ -43,7 +43,7 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _plain_field(cls, value: Any, info: ValidationInfo) -> Any:
-        """A section converts its own values, so that an error names the whole key."""
+        """Convert a value. A nested section converts its own, so that errors name the whole key."""
         is_section = isinstance(cls.model_fields[info.field_name or ""].default, Section)
         return value if is_section else cls._plain(value)
 

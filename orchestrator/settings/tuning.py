@@ -61,7 +61,7 @@ def written(value: Any, axis: Any = None) -> str:
 
 
 def unmoved(value: Any, axis: Any) -> Any:
-    """Leave out the folders of a user's code, which may move, unless they tell it from others."""
+    """Shorten the path of a user's code, which may move, to what is unique on its axis."""
     if not (isinstance(value, str) and split_reference(value)):
         return value
     parts, depth = PurePath(value).parts, 1
@@ -95,7 +95,7 @@ class Span(Range[Any]):
     """A range in `tune.space`. Its ends are checked later, as values of its setting."""
 
     def spaced(self) -> list[float]:
-        """Keep the ends as given: rounded, a momentum of 0.99999 would be an invalid 1."""
+        """Return the points, with the ends unrounded: a momentum of 0.99999 must not become 1."""
         inner = [value for value in super().spaced()[1:-1] if self.min < value < self.max]
         return [self.min, *dict.fromkeys(inner), self.max]
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,10 +22,11 @@ from members.errors import InputError, error_context
 from members.likelihoods import LIKELIHOODS, Likelihood, Task
 from members.nn.models import tensors_held
 from members.seeds import seeded
-from members.usercode import Code, Sources, one_line
-from orchestrator.data.custom import labels, leaks
+from members.usercode import Code, one_line
+from orchestrator.data import duplicates
+from orchestrator.data.custom import labels
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
-from orchestrator.data.splits import Rows, choose_rows, drawn_splits
+from orchestrator.data.splits import Keys, Rows, choose_rows, drawn_splits
 from orchestrator.settings import Experiment
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
@@ -37,7 +39,7 @@ SCAN_ROWS = 32
 
 @dataclass(frozen=True)
 class DatasetFactory:
-    """Calls the user's function in `folder`, the driver's directory, and checks its result."""
+    """Calls the user's function and checks its result. `folder` is the driver's directory."""
 
     code: Code
     root: str | None
@@ -70,7 +72,7 @@ class DatasetFactory:
         return parts
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CustomData(Dataset):
     """The user's own datasets. `picked` has each split's key in `parts`, and its indices there.
 
@@ -102,14 +104,6 @@ class CustomData(Dataset):
         return self.parts.get("loss", self.likelihood.loss)
 
     @property
-    def uneven_batches(self) -> bool:
-        return self.collates
-
-    @property
-    def has_own_collate(self) -> bool:
-        return self.collates
-
-    @property
     def nbytes(self) -> int:
         """What the user's datasets hold is not known, so take each input for dense floats."""
         return 4 * sum(self.sizes.values()) * math.prod(self.shape or ())
@@ -120,10 +114,6 @@ class CustomData(Dataset):
     @property
     def training_targets(self) -> int:
         return self.labelled_count
-
-    @property
-    def sources(self) -> Sources:
-        return {f"data: {name}": text for name, text in self.maker.code.content().items()}
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Items:
         options = self.squeeze, self.likelihood.task, self.ignore_index, device
@@ -174,9 +164,9 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
     maker = DatasetFactory(code, settings.root, seed, str(Path.cwd()))
     with _user_errors(code):
         parts = maker()
-        overlap = leaks.overlap({split: parts[split] for split in SPLITS if split in parts})
-    strata = {split: np.zeros(len(parts[split]), np.int64) for split in SPLITS if split in parts}
-    picked = choose_rows(strata, settings, seed, test, "test" in parts)
+        overlap = duplicates.overlap({split: parts[split] for split in SPLITS if split in parts})
+    pools = {one: Keys(np.zeros(len(parts[one]), np.int64)) for one in SPLITS if one in parts}
+    picked = choose_rows(pools, settings, seed, test, "test" in parts, classes=0)
     notes: list[str] = []
     objections = [overlap] if overlap else []
     with _user_errors(code):
@@ -196,25 +186,29 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
                 distributions = scans["train"].distributions
                 notes += labels.check_quantities(found["train"], several, distributions)
             notes += labels.regression_notes(found, task_given=bool(settings.task))
-        notes += leaks.copy_notes({split: scan.prints for split, scan in scans.items()})
+        # Equal items are no error: data with few possible inputs repeats them.
+        for seen, held in combinations(scans, 2):
+            prints = scans[held].prints, scans[seen].prints
+            notes += duplicates.copies_note(*prints, f"{held} items", f"{seen} items")
         samples = {split: _first_batch_digest(items[split]) for split in items}
     if not objections:
         _check_scoring_fits(found, likelihood)
     data = CustomData(
-        likelihood,
-        tuple(inputs.shape[1:]) or None if isinstance(inputs, Tensor) else None,
-        None,
-        {split: items[split].rows for split in items},
-        {split: samples[split] + digest_of(_rounded(found[split])) for split in items},
-        {"task": task},
-        notes,
-        maker,
-        picked,
-        samples["train"],
-        "collate" in parts,
-        first.shape[1:] == (1,),
-        settings.ignore_index,
-        len(found["train"]),
+        likelihood=likelihood,
+        shape=tuple(inputs.shape[1:]) or None if isinstance(inputs, Tensor) else None,
+        chosen={"task": task},
+        notes=notes,
+        sizes={split: items[split].rows for split in items},
+        digests={split: samples[split] + digest_of(_rounded(found[split])) for split in items},
+        sources={f"data: {name}": text for name, text in code.content().items()},
+        has_own_collate="collate" in parts,
+        collates="collate" in parts,
+        maker=maker,
+        picked=picked,
+        digest=samples["train"],
+        squeeze=first.shape[1:] == (1,),
+        ignore_index=settings.ignore_index,
+        labelled_count=len(found["train"]),
         drawn=drawn_splits(picked),
     )
     vars(data)["parts"] = parts
@@ -240,13 +234,13 @@ def _items(
 
 
 class _Scan(NamedTuple):
-    """A split's labelled targets in float64, and a digest of each item.
+    """A split's labelled targets in float64, and a hash of each item.
 
     `distributions` says that the targets of every batch sum to one over a dimension.
     """
 
     targets: Tensor
-    prints: list[bytes]
+    prints: duplicates.Fingerprints
     distributions: bool
 
 
@@ -257,15 +251,15 @@ def _scan(
     for rows in batch_slices(items.rows, items.batch_size):
         inputs, targets = items.batch(rows)
         found.append(targets.flatten().double().cpu())
-        prints += leaks.fingerprints((inputs, targets), rows.stop - rows.start)
+        prints.append(duplicates.item_fingerprints((inputs, targets), rows.stop - rows.start))
         has_nan = has_nan or any(one.isnan().any() for one in tensors_held(inputs))
         distributions = distributions and labels.sums_to_one(targets.double())
     if has_nan:
         notes.append(f"The {split} split's inputs hold NaN, which the network must deal with")
     if not found:
-        return _Scan(torch.empty(0, dtype=torch.float64), [], False)
+        return _Scan(torch.empty(0, dtype=torch.float64), np.empty(0, np.int64), False)
     targets = labels.labelled(torch.cat(found), split, task, ignore_index)
-    return _Scan(targets, prints, distributions)
+    return _Scan(targets, np.concatenate(prints), distributions)
 
 
 def _check_loss_takes_masks(data: CustomData) -> None:

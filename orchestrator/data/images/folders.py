@@ -59,7 +59,7 @@ def scored_pool(
 ) -> tuple[Pool, list[str]]:
     """Return the images that `evaluate.KEY` gives, and their classes.
 
-    `unpacked` is the folder that an archive would have been unpacked into.
+    If they came in an archive, it was unpacked into the folder `unpacked`.
     """
     if (root := _scored_folder(whole, labelled)) != whole:
         notes.append(f"Of evaluate.{key}, only the split '{root.name}' is scored")

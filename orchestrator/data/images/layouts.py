@@ -170,7 +170,7 @@ def _splits_in(folder: Path) -> frozenset[str]:
 
 
 def _other_words(folder: Path) -> list[str]:
-    """The words of its name that name no split."""
+    """Return the words of a folder's name that name no split."""
     return [w for w in _words(folder) if w not in SPLIT_OF_WORD and w not in _TRAIN_AND_VALIDATION]
 
 

@@ -6,7 +6,7 @@ import io
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
 
@@ -30,10 +30,11 @@ from orchestrator.data.dataset import (
     digest_of,
     memory_limit,
 )
+from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import SECOND, extra_source, match_classes, split_rows
 from orchestrator.data.images import archives, folders, known, overlaps
 from orchestrator.data.images.source import Pool, Source
-from orchestrator.data.splits import Rows, choose_rows, drawn_splits
+from orchestrator.data.splits import Keys, Rows, choose_rows, drawn_splits
 from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
 
@@ -51,13 +52,13 @@ class Labelled(NamedTuple):
     labels: Rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ImageData(Dataset):
     KIND, SHIFTS = "images", IMAGE_SHIFTS
     preprocessing: ImageFormat
     splits: dict[str, Labelled]
     # For the held-out splits, each image's file name. The known sets have none.
-    places: dict[str, list[str]] = field(default_factory=dict, kw_only=True)
+    places: dict[str, list[str]]
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Images:
         stored, labels = self.splits[split]
@@ -119,14 +120,11 @@ class ImageData(Dataset):
                     )
         return data
 
-    def _copies_note(self, pixels: NDArray[np.uint8], key: str) -> Iterator[str]:
-        if isinstance(trained := self.splits["train"].pixels, np.ndarray):
-            seen = np.isin(overlaps.fingerprints(pixels), overlaps.fingerprints(trained))
-            if seen.any():
-                yield (
-                    f"{seen.sum():,} image(s) of evaluate.{key} are identical copies of training "
-                    "images"
-                )
+    def _copies_note(self, pixels: NDArray[np.uint8], key: str) -> list[str]:
+        if isinstance(trained := self.splits["train"].pixels, ImageFiles):
+            return []
+        names = f"images of evaluate.{key}", "training images"
+        return copies_note(fingerprints(pixels), fingerprints(trained), *names)
 
 
 def load_images(
@@ -137,8 +135,8 @@ def load_images(
         raise InputError("data.task: regression on images needs your own datasets")
     pools = {"train": source.train, "validation": source.validation}
     pools["test"] = source.test() if source.test and test else None
-    strata = {name: pool.labels for name, pool in pools.items() if pool}
-    picked = choose_rows(strata, settings, seed, test, source.test is not None, source.classes)
+    keys = {name: Keys(pool.labels) for name, pool in pools.items() if pool}
+    picked = choose_rows(keys, settings, seed, test, source.test is not None, len(source.classes))
     chosen = {split: (pools[name] or source.train, rows) for split, (name, rows) in picked.items()}
     notes = list(source.notes)
     if source.test is None and not settings.folds and source.train.paths:
@@ -162,14 +160,14 @@ def load_images(
         notes.append("Images are read from their files in each epoch, by every node")
 
     splits, digests, counts = {}, {}, np.zeros((form.channels, 256), np.int64)
-    hashes = {split: np.empty(size, np.uint64) for split, size in sizes.items()}
+    hashes = {split: np.empty(size, np.int64) for split, size in sizes.items()}
     for split, (pool, rows) in chosen.items():
         shape = (0 if streams else len(rows), form.size, form.size, form.channels)
         pixels, digest = np.empty(shape, np.uint8), hashlib.sha256()
         for at, block in _decoded(pool, rows, form):
             digest.update(block.data)
             if pool.paths:
-                hashes[split][at : at + len(block)] = overlaps.fingerprints(block)
+                hashes[split][at : at + len(block)] = fingerprints(block)
             if split == "train":
                 counts += _histograms(block)
             if not streams:
@@ -179,19 +177,16 @@ def load_images(
         splits[split] = Labelled(_files(pool, rows, form) if streams else pixels, pool.labels[rows])
     if source.train.paths:
         notes += overlaps.duplicate_notes(chosen, hashes)
-    notes = list(map(escaped, notes))
     form = replace(form, **(({} if published else _moments(counts)) | given))
-    inferred = {"image_size": form.size, "augment": settings.augment or source.augment}
-    likelihood, square = Categorical(source.classes), (form.channels, form.size, form.size)
     return ImageData(
-        likelihood,
-        square,
-        form,
-        sizes,
-        digests,
-        inferred,
-        notes,
-        splits,
+        likelihood=Categorical(source.classes),
+        shape=(form.channels, form.size, form.size),
+        preprocessing=form,
+        chosen={"image_size": form.size, "augment": settings.augment or source.augment},
+        notes=list(map(escaped, notes)),
+        sizes=sizes,
+        digests=digests,
+        splits=splits,
         drawn=drawn_splits(picked),
         places={split: file_names(*chosen[split]) for split in chosen if split != "train"},
     )

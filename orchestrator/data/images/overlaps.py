@@ -1,21 +1,19 @@
 """Find images that occur more than once, as links to one file or as copies."""
 
 import filecmp
-import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from members.errors import InputError
+from orchestrator.data.duplicates import Fingerprints
 from orchestrator.data.images.listing import images_under
 from orchestrator.data.images.source import Pool
 from orchestrator.data.splits import Rows
 
 # For each split, its pool and the rows that it takes. Training comes first, and testing last.
 Chosen = dict[str, tuple[Pool, Rows]]
-Fingerprints = NDArray[np.uint64]
 
 
 def share_a_file(one: Path, other: Path) -> bool:
@@ -55,11 +53,6 @@ def without_shared_files(chosen: Chosen, notes: list[str]) -> Chosen:
         kept[split] = pool, rows[~shared]
         earlier |= zip(files, paths, strict=True)
     return kept
-
-
-def fingerprints(pixels: NDArray[np.uint8]) -> Fingerprints:
-    """Hash each image's pixels to 64 bits."""
-    return np.frombuffer(b"".join(hashlib.sha256(one).digest()[:8] for one in pixels), np.uint64)
 
 
 def duplicate_notes(chosen: Chosen, hashes: Mapping[str, Fingerprints]) -> Iterator[str]:

@@ -1,27 +1,24 @@
 """Decide from the training rows how each input column is encoded, or that it is left out."""
 
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.cells import composed, texts
+from members.data.preprocessing.cells import NO_NUMBER, composed, texts
 from members.data.preprocessing.columns import Column, Date, Numeric, Text
 from members.data.preprocessing.numbers import UNKNOWN
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
+from members.redaction import may_be_credential
 from orchestrator.data.rules import Rules
-from orchestrator.data.tables.constants import constant_of
-from orchestrator.data.tables.dates import DateHints, date_note, fit_date
+from orchestrator.data.tables.dates import date_note
 from orchestrator.data.tables.headers import UNNAMED
-from orchestrator.data.tables.outliers import coarse, scaled
+from orchestrator.data.tables.outliers import LONG_TAIL, Floats, are_outliers, coarse, spread_of
 from orchestrator.data.tables.rare_values import is_sparse, rare_values
 from orchestrator.data.tables.target_encoding import MOST_ONE_HOT, fit_target_encoding
-from orchestrator.settings.sections import Data
 
 MOST_CATEGORIES = 100
 # Fewer rows than this may all differ by chance.
@@ -34,95 +31,117 @@ IDENTIFYING = re.compile(
 _WITH_UNIT = r"^[-+]?[\d.,]*\d ?([^\W\d_]+[.²³]?|[°%][^\d]*|[^\W\d_]+/[^\W\d_]+|)$"
 # Beyond this, float64 gives neighbouring whole numbers the same value.
 _EXACT = 2**53
+# A fraction that was stored as a float32 is off by less than this share.
+FLOAT32_ERROR = 1e-7
+SECOND = 1 / 86_400
+# The reasons to leave a column out, as its note begins.
+PERSONAL = (
+    "Left out, since only a few rows share each of their values, or they look like e-mail "
+    "addresses or credentials"
+)
+IDENTIFIER = "Left out as identifiers, since nearly every row differs"
+CONSTANT = "Left out, being empty or alike in all training rows"
 
 
-class Encoding(NamedTuple):
-    """How columns are to be read. `numeric` ones hold floats; `categorical` are never identifiers.
+@dataclass
+class ColumnFitter:
+    """Fits a table's input columns one by one to their training rows, and then gives the format.
 
-    `dates` has what the table says about each such column. With `signals`, which describe the rows'
-    targets, a column of many categories is target-encoded, and cross-fitted by `groups`.
-    `time` is the column by which the splits follow each other.
+    With `signals`, which describe the rows' targets, a column of many categories is target-encoded.
     """
 
-    numeric: Collection[str]
-    categorical: Collection[str]
-    dates: Mapping[str, DateHints]
-    signals: NDArray[np.float64] | None
-    groups: NDArray[np.int64] | None = None
-    time: str | None = None
+    rules: Rules
+    keep_outliers: bool
+    groups: NDArray[np.int64] | None
+    signals: Floats | None
+    notes: list[str]
 
+    def __post_init__(self) -> None:
+        # The training rows' out-of-fold target encodings, by column.
+        self.cross_fitted: dict[str, Floats] = {}
+        self._columns: list[Column] = []
+        # The names of the columns that are left out, by the reason.
+        self._left: dict[str, list[str]] = {PERSONAL: [], IDENTIFIER: [], CONSTANT: []}
+        # Of those, the personal texts, which predictions copy as they do identifiers.
+        self._copied: list[str] = []
+        # And those in which all rows, or all but a few, are alike.
+        self._alike: list[tuple[pd.Series, Date | None]] = []
 
-def fit_columns(
-    train: pd.DataFrame, encoding: Encoding, settings: Data, rules: Rules, notes: list[str]
-) -> tuple[TableFormat, dict[str, NDArray[np.float64]]]:
-    """Fit a format. Also return the training rows' out-of-fold target encodings, by column."""
-    columns: list[Column] = []
-    identifiers, constant, personal, cross_fitted = [], [], [], {}
-    # The columns in which all rows, or all but a few, are alike.
-    alike: list[tuple[pd.Series, Date | None]] = []
-    for name in map(str, train):
-        if name in encoding.dates:
-            date = fit_date(train[name], encoding.dates[name], forecasts=name == encoding.time)
-            if date is None or date.low == date.high:
-                constant.append(name)
-                alike.append((train[name], date))
-            elif rules.drop_rare_values and is_sparse(pd.Series(date.moments(train[name]))):
-                personal.append(name)
-                alike.append((train[name], date))
-            else:
-                columns.append(replace(date, clamped=rules.interpret_dates))
-                notes.append(date_note(train[name], date))
-            continue
-        is_numeric, is_listed = name in encoding.numeric, name in encoding.categorical
-        values = train[name] if is_numeric else texts(train[name]).rename(name)
-        if not is_numeric and not is_listed:
-            _check_units(values, notes)
-        rare = (
-            rare_values(values, encoding.groups)
-            if rules.drop_rare_values and not is_numeric
-            else set()
-        )
-        is_personal = bool(rare) and len(rare) == values.nunique()
-        is_personal |= is_numeric and rules.drop_rare_values and is_sparse(values)
-        if not is_listed and _is_identifier(values, is_numeric):
-            identifiers.append(name)
-        elif _is_constant(values):
-            if not name.startswith(UNNAMED):
-                constant.append(name)
-                alike.append((values, None))
-        elif is_personal:
-            personal.append(name)
-            alike += [(values, None)] if is_numeric else []
-        elif is_numeric:
-            columns.append(_numeric(values, settings, rules))
-        elif encoding.signals is not None and values.nunique() > MOST_ONE_HOT:
-            column, cross_fitted[name] = fit_target_encoding(
-                values, encoding.signals, encoding.groups, rare
-            )
-            notes += near_duplicates_note(name, sorted(column.categories[:MOST_CATEGORIES]))
-            columns.append(column)
+    def add_dates(self, cells: pd.Series, date: Date | None) -> None:
+        if date is None or date.low == date.high:
+            self._leave_out(cells, CONSTANT, date)
+        elif self.rules.drop_rare_values and is_sparse(pd.Series(date.moments(cells))):
+            self._leave_out(cells, PERSONAL, date)
         else:
-            columns.append(_text(values, rare, notes))
-    if personal:
-        notes.append(
-            "Left out, since only a few rows share each of their values, or they look like e-mail "
-            f"addresses or credentials: {', '.join(personal)}"
-        )
-    if identifiers:
-        notes.append(
-            f"Left out as identifiers, since nearly every row differs: {', '.join(identifiers)}"
-        )
-    if constant:
-        notes.append(f"Left out, being empty or alike in all training rows: {', '.join(constant)}")
-    if not columns:
-        left = ", ".join([*identifiers, *personal, *constant])
-        why = f" ({left}: identifiers, rare values, or alike in all training rows)" if left else ""
-        raise InputError(f"no column is left to predict from{why}")
-    copied = [name for name in personal if name not in {*encoding.numeric, *encoding.dates}]
-    checked = [found for one in alike if (found := constant_of(*one, encoding.groups))]
-    columns += [column for column, _ in checked]
-    usual = [value for _, value in checked]
-    return TableFormat(columns, [*identifiers, *copied], constants=usual), cross_fitted
+            self._columns.append(replace(date, clamped=self.rules.interpret_dates))
+            self.notes.append(date_note(cells, date))
+
+    def add_numbers(self, values: pd.Series) -> None:
+        if _numbers_identify(values):
+            self._left[IDENTIFIER].append(str(values.name))
+        elif _is_constant(values):
+            self._add_constant(values)
+        elif self.rules.drop_rare_values and is_sparse(values):
+            self._leave_out(values, PERSONAL)
+        else:
+            self._columns.append(self._numeric(values))
+
+    def add_text(self, cells: pd.Series, is_listed: bool) -> None:
+        """Fit categories. A column that `is_listed` in `data.categorical` is no identifier."""
+        values = texts(cells).rename(name := str(cells.name))
+        if not is_listed:
+            _check_units(values, self.notes)
+        filled = values[values != ""]
+        rare = rare_values(values, self.groups) if self.rules.drop_rare_values else set()
+        if not is_listed and len(filled) >= ENOUGH_ROWS and _mostly_differ(filled):
+            self._left[IDENTIFIER].append(name)
+        elif _is_constant(values):
+            self._add_constant(values)
+        elif len(rare) == values.nunique():
+            self._left[PERSONAL].append(name)
+            self._copied.append(name)
+        elif self.signals is not None and values.nunique() > MOST_ONE_HOT:
+            column, own = fit_target_encoding(values, self.signals, self.groups, rare)
+            self.notes += near_duplicates_note(name, sorted(column.categories[:MOST_CATEGORIES]))
+            self._columns.append(column)
+            self.cross_fitted[name] = own
+        else:
+            self._columns.append(_text(values, rare, self.notes))
+
+    def format(self) -> TableFormat:
+        """Return the format, whose last columns are the constant ones, and note what it lacks."""
+        self.notes += [f"{why}: {', '.join(names)}" for why, names in self._left.items() if names]
+        if not self._columns:
+            left = ", ".join(n for why in (IDENTIFIER, PERSONAL, CONSTANT) for n in self._left[why])
+            why = f" ({left}: identifiers, rare values, or alike in all training rows)"
+            raise InputError(f"no column is left to predict from{why if left else ''}")
+        checked = [found for one in self._alike if (found := _constant(*one, self.groups))]
+        columns = [*self._columns, *(column for column, _ in checked)]
+        usual = [value for _, value in checked]
+        return TableFormat(columns, [*self._left[IDENTIFIER], *self._copied], constants=usual)
+
+    def _add_constant(self, values: pd.Series) -> None:
+        if not str(values.name).startswith(UNNAMED):  # Stray separators make such columns.
+            self._leave_out(values, CONSTANT)
+
+    def _leave_out(self, cells: pd.Series, why: str, date: Date | None = None) -> None:
+        self._left[why].append(str(cells.name))
+        self._alike.append((cells, date))
+
+    def _numeric(self, values: pd.Series) -> Numeric:
+        """Standardise a column, on a logarithmic scale if it has outliers or a long tail."""
+        name, array = str(values.name), values.to_numpy()
+        mean, std = _moments(array)
+        column, spread = Numeric(name, mean, std, bool(np.isnan(array).any())), spread_of(array)
+        is_wide = are_outliers(array, spread).any() or std > LONG_TAIL * spread.width > 0
+        if is_wide and not self.keep_outliers:
+            median, width = spread.median, spread.width
+            median = coarse(median or 0, width) if self.rules.drop_rare_values else median
+            column = replace(column, median=median, scale=width)
+            mean, std = _moments(column.compressed(array))
+        if not np.isfinite(std):
+            raise InputError(f"'{name}' holds numbers too large to work with; rescale them")
+        return replace(column, mean=mean, std=std or 1.0)
 
 
 def counts_rows(values: NDArray[np.float64]) -> bool:
@@ -171,26 +190,14 @@ def _is_constant(values: pd.Series) -> bool:
     return bool((array == array[0]).all() or pd.isna(array).all())
 
 
-def _is_identifier(values: pd.Series, is_numeric: bool) -> bool:
-    if not is_numeric:
-        values = values[values != ""]
-        return len(values) >= ENOUGH_ROWS and values.nunique() > 0.9 * len(values)
-    if not IDENTIFYING.fullmatch(str(values.name)):
+def _mostly_differ(values: pd.Series) -> bool:
+    return values.nunique() > 0.9 * len(values)
+
+
+def _numbers_identify(values: pd.Series) -> bool:
+    if not IDENTIFYING.fullmatch(str(values.name)) or not (values % 1 == 0).all():
         return False
-    is_whole = bool((values % 1 == 0).all())
-    return is_whole and bool(values.nunique() > 0.9 * len(values) or values.median() > _EXACT)
-
-
-def _numeric(values: pd.Series, settings: Data, rules: Rules) -> Numeric:
-    array = values.to_numpy()
-    column = Numeric(str(values.name), *_moments(array), flagged=bool(np.isnan(array).any()))
-    column = scaled(column, array, keep_linear=bool(settings.keep_outliers))
-    if column.scale and rules.drop_rare_values:
-        column = replace(column, median=coarse(column.median or 0, column.scale))
-    mean, std = _moments(column.compressed(array)) if column.scale else (column.mean, column.std)
-    if not np.isfinite(std):
-        raise InputError(f"'{column.name}' holds numbers too large to work with; rescale them")
-    return replace(column, mean=mean, std=std or 1.0)
+    return _mostly_differ(values) or bool(values.median() > _EXACT)
 
 
 def _moments(values: NDArray[np.float64]) -> tuple[float, float]:
@@ -213,3 +220,39 @@ def _text(values: pd.Series, rare: set[str], notes: list[str]) -> Text:
     notes += near_duplicates_note(name, categories)
     others = len(values) - int(counts.iloc[:MOST_CATEGORIES].sum())
     return Text(name, categories, not others, other_rows=others)
+
+
+def _constant(
+    cells: pd.Series, date: Date | None, groups: NDArray[np.int64] | None
+) -> tuple[Column, float | str] | None:
+    """Return a column that marks all but a constant column's usual value, and that value.
+
+    Return None for a value that names a person or grants access. Like an identifier, it may not be
+    stored, and another one does not make a row unusual.
+    `cells` are floats for a column of numbers. `date` reads a column of dates.
+    """
+    name, is_numeric = str(cells.name), cells.dtype == np.float64
+    values = pd.Series(date.moments(cells), cells.index) if date else cells
+    spelt = texts(values).rename(name)
+    is_shared = ~spelt.isin({"", *rare_values(spelt, groups)})
+    has_empty = bool((spelt == "").any())
+    if not is_shared.any():
+        if not has_empty:
+            return None
+        placeholders = texts(cells[spelt == ""])  # Such as the date 9999-12-31.
+        return Text(name, sorted({"", *NO_NUMBER, *placeholders}), True), ""
+    value = values[is_shared].mode()[0]
+    # Several random keys are usually a database's, but a single one may be a service's.
+    if may_be_credential(name, spelt[is_shared].mode()[0]):
+        return None
+    if date:
+        moment = np.datetime64(value, "s")
+        day = float(moment.astype(np.int64)) * SECOND
+        one_day = replace(date, parts={"time": [day, 1.0]}, low=day - SECOND, high=day + SECOND)
+        return one_day, str(moment)
+    if is_numeric:
+        number = float(value)
+        margin = 0.0 if number.is_integer() else FLOAT32_ERROR * abs(number)
+        unit = min(abs(number), 1.0) or 1.0
+        return Numeric(name, number, unit, has_empty, number - margin, number + margin), number
+    return Text(name, [str(value)], True), str(value)

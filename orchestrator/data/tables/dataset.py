@@ -1,5 +1,6 @@
-"""What tables of numbers and tables of text share: their targets, weights and groups."""
+"""What tables of numbers and of text share: targets, weights, groups, and adding a split."""
 
+import json
 import tempfile
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -18,26 +19,83 @@ from members.data.preprocessing.columns import Text
 from members.data.preprocessing.tables import TableFormat
 from members.likelihoods import GaussianMixture
 from members.likelihoods.scores import Sample
-from orchestrator.data.dataset import Dataset, as_tensor
-from orchestrator.data.extras import SECOND, UNKNOWN, extra_source, match_classes, split_rows
+from orchestrator.data.dataset import Dataset, as_tensor, check_fits, digest_of
+from orchestrator.data.duplicates import copies_note, fingerprints
+from orchestrator.data.extras import UNKNOWN, extra_source, match_classes, split_rows
 from orchestrator.data.rules import USUAL_RULES, Rules
 from orchestrator.data.splits import Rows
-from orchestrator.data.tables.pools import TableRows
-from orchestrator.data.tables.roles import RowSample, without_weightless
+from orchestrator.data.tables.leaks import leaks_of
+from orchestrator.data.tables.rows import RowSample, TableRows
 from orchestrator.data.tables.source import SourceTable
-from orchestrator.data.tables.target_scale import on_its_scale
+from orchestrator.data.tables.splitting import TableSplits
+from orchestrator.data.tables.target_scale import likelihood_for, on_its_scale
+from orchestrator.data.tables.targets import names_of, quoted
 from orchestrator.settings import Experiment
 
+# Warn if at least this share of the test rows duplicate a training row.
+MANY_DUPLICATES = 0.01
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class RowData(Dataset):
-    """Each of `splits` has its inputs first, and then its labels or unscaled float64 targets."""
+    """A table. Each of `splits` has its inputs, and then its labels or unscaled float64 targets."""
 
     preprocessing: TableFormat
-    splits: dict[str, Any]
-    samples: dict[str, RowSample] = field(default_factory=dict, kw_only=True)
-    # Each row's line in its file. A table of texts has none for its training rows.
-    places: dict[str, pd.Index] = field(default_factory=dict, kw_only=True)
+    splits: dict[str, Any] = field(default_factory=dict)
+    samples: dict[str, RowSample] = field(default_factory=dict)
+    # Each row's line in its file.
+    places: dict[str, pd.Index] = field(default_factory=dict)
+
+    @classmethod
+    def begun(
+        cls, divided: TableSplits, truth: NDArray[Any], text: Sequence[str] = (), **fields: Any
+    ) -> Self:
+        """Make data with those `fields`, and with a likelihood for the training targets `truth`.
+
+        The columns `text` are the input, so they are not examined for repeated identifiers.
+        """
+        target, task, classes, parts, drawn = divided
+        table = parts["train"].table
+        with table.error_context():
+            likelihood = likelihood_for(target, classes, truth, table.rules.robust_targets)
+        held_out = sum(len(part.rows) for split, part in parts.items() if split != "train")
+        check_fits(
+            8 * held_out * likelihood.outputs,
+            f"data: predictions for {held_out:,} rows of {likelihood.outputs:,} classes",
+            "lower data.test_examples and data.validation_fraction",
+        )
+        sheet = {"sheet": table.chosen_sheet} if table.chosen_sheet else {}
+        fields["chosen"] = {"target": target, "task": task} | fields["chosen"] | sheet
+        leaks = leaks_of(parts, [*names_of(target), *text])
+        return cls(likelihood=likelihood, notes=table.notes, drawn=drawn, leaks=leaks, **fields)
+
+    def with_held_out(self, divided: TableSplits, inputs_named: str) -> Self:
+        """Add the other splits to the training split, and complete the notes."""
+        data = self
+        for split, part in divided.parts.items():
+            if split != "train":
+                inputs = part.inputs(self.preprocessing)
+                targets = part.targets(divided.target, divided.classes)
+                data = data.with_rows(split, inputs, targets, part.sample(), f"the {split} split")
+        notes = [f"Predicting {quoted(divided.target)} from {inputs_named}"]
+        notes += [*map(" ".join, self.cautions), *data.notes]
+        if "test" in data.splits:
+            tested, trained = (fingerprints(*data.splits[one][:2]) for one in ("test", "train"))
+            notes += copies_note(tested, trained, "test rows", "training rows", MANY_DUPLICATES)
+        return replace(data, notes=[*notes, *map(" ".join, self.leaks.values())])
+
+    @abstractmethod
+    def with_rows(
+        self, split: str, inputs: pd.DataFrame, targets: NDArray[Any], sample: RowSample, where: str
+    ) -> Self:
+        """Encode rows, and return the data with them as a split. Notes call them `where`."""
+
+    def digest(self, split: str, *more: NDArray[Any]) -> str:
+        """Hash a split, together with `more` arrays."""
+        inputs, targets, *_ = self.splits[split]
+        if inputs.dtype == object:
+            inputs = np.frombuffer(json.dumps(inputs.tolist()).encode(), np.uint8)
+        return digest_of(inputs, targets, *more, *self.samples[split].arrays)
 
     def values(self, split: str) -> Tensor:
         """Return the targets as the batches have them."""
@@ -91,36 +149,27 @@ class RowData(Dataset):
             part = whole.subset(rows)
             inputs = part.inputs(self.preprocessing)
             targets = self._extra_targets(part, labels[rows], split)
-            data = data._with_rows(split, inputs, targets, part.sample(), f"evaluate.{key}")
+            data = data.with_rows(split, inputs, targets, part.sample(), f"evaluate.{key}")
+            data = data._with_split(split, extras=data.digest(split))
         return data
-
-    @abstractmethod
-    def _with_rows(
-        self, split: str, inputs: pd.DataFrame, targets: NDArray[Any], sample: RowSample, where: str
-    ) -> Self:
-        """Encode an extra split, and return the data with it. Notes name it as `where`."""
 
     def _read_extra(self, key: str, experiment: Experiment) -> TableRows:
         """Read the table that `evaluate.KEY` names, as the training table was read."""
         form, target, setting = self.preprocessing, self.chosen["target"], f"evaluate.{key}"
-        changed = (
-            {"target": target} if key == SECOND else dict.fromkeys(("target", "group", "weight"))
-        )
+        unread = dict.fromkeys(("target", "group", "weight"))
+        changed = unread if key == UNKNOWN else {"target": target}
         settings = experiment.data.model_copy(update=changed)
         trained = form.names, form.names_of(Text), form.decimal_commas, form.decimal
         with tempfile.TemporaryDirectory() as scratch:
             path = Path(extra_source(key, experiment, Path(scratch), table=True))
             table = SourceTable(setting, path, settings, USUAL_RULES, self.notes, *trained)
-        rows = table.frame
-        if key == SECOND:
-            with table.error_context():
-                rows = table.labelled(target, form.names, not self.likelihood.classes)
-        rows = without_weightless(table, rows)
-        if settings.weight and column_name(settings.weight) not in rows:
+        if key == UNKNOWN:
+            return TableRows(table, table.frame)
+        if settings.weight and column_name(settings.weight) not in table.frame:
             self.notes.append(
                 f"{setting} lacks the weight '{settings.weight}', so its rows count alike"
             )
-        return TableRows(table, rows)
+        return TableRows.labelled(table, target, form.names, self.chosen["task"])
 
     def _extra_labels(self, part: TableRows, key: str) -> Rows:
         """Return each row's class: −1 if it is unknown, and 0 if the target is not one class."""
@@ -142,5 +191,5 @@ class RowData(Dataset):
         return part.targets(self.chosen["target"], classes)
 
     def _of_rows(self, split: str) -> Sequence[Tensor | None]:
-        sample = self.samples.get(split, RowSample())
-        return [None if one is None else as_tensor(one) for one in sample]
+        """Return the rows' weights and their groups."""
+        return [None if one is None else as_tensor(one) for one in self.samples[split]]

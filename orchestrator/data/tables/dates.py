@@ -1,7 +1,6 @@
 """Find a table's columns of dates and times, and fit their encoding to the training rows."""
 
 import re
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -36,17 +35,6 @@ USUAL_LAST_YEAR, YEARS_APART, LATEST_CENTRE = 2029, 3, 2040
 RECENT_BIRTH = 2015
 _OF_BIRTH = re.compile(r"(?i)birth|born|(?<![a-z])dob(?![a-z])")
 _ORDERS = {"dmy": "day, month, year", "mdy": "month, day, year", "ymd": "year, month, day"}
-
-
-class DateHints(NamedTuple):
-    """What a table says about a column of dates. `zone` is that of a typed column.
-
-    `interpret` is `Rules.interpret_dates`.
-    """
-
-    order: DateOrder | None
-    zone: str | None = None
-    interpret: bool = True
 
 
 def holds_dates(cells: pd.Series) -> bool:
@@ -110,13 +98,21 @@ def _last_year_around(years: NDArray[np.integer]) -> int:
     return int(max(years.max(), min(ahead, years.min() + 90)))
 
 
-def fit_date(cells: pd.Series, hints: DateHints, forecasts: bool = False) -> Date | None:
-    """Return None if all cells are empty. `forecasts`: later rows are to be predicted."""
-    order, zone = hints.order, None
-    last_year = last_year_of(cells, order) if hints.interpret else None
+def fit_date(
+    cells: pd.Series,
+    order: DateOrder | None,
+    zone: str | None = None,
+    forecasts: bool = False,
+    interpret: bool = True,
+) -> Date | None:
+    """Fit the encoding of a column of dates. Return None if all cells are empty.
+
+    `zone` is that of a typed column. `forecasts` says that later rows are to be predicted.
+    `interpret` is `Rules.interpret_dates`.
+    """
+    last_year = last_year_of(cells, order) if interpret else None
     clocks, zones = clocks_of(cells, order, ADVICE, last_year)
-    if hints.interpret:
-        zone = hints.zone or zone_of(clocks, offsets_of(zones))
+    zone = (zone or zone_of(clocks, offsets_of(zones))) if interpret else None
     moments = (
         moments_of(cells, order, ADVICE, zone, last_year) if zone else pd.DatetimeIndex(clocks)
     )
@@ -129,7 +125,7 @@ def fit_date(cells: pd.Series, hints: DateHints, forecasts: bool = False) -> Dat
     if forecasts and "year_sine" in parts and np.ptp(days) < TWO_YEARS:
         # One year cannot tell the season from a trend, and only the season can be carried forward.
         parts["time"][1] *= MUTED
-    if hints.interpret:
+    if interpret:
         last_year = last_year or _last_year_around(known.year.to_numpy())
         # If the time of day counts and its zone is not known, another zone cannot be converted.
         zone = zone or ("" if "day_sine" in parts else None)

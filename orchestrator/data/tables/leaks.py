@@ -8,10 +8,9 @@ import pandas as pd
 
 from members.data.preprocessing.cells import column_name, is_empty, place, texts
 from members.errors import InputError
+from orchestrator.data.dataset import Caution
 from orchestrator.data.tables.columns import IDENTIFYING
-from orchestrator.data.tables.outliers import Caution
-from orchestrator.data.tables.pools import TableRows
-from orchestrator.data.tables.roles import groups_of, times_of
+from orchestrator.data.tables.rows import TableRows
 
 _OF_A_PERSON = re.compile(
     r"(?i)(patient|subject|participant|respondent|customer|client|user|person|household|session)"
@@ -27,7 +26,7 @@ Parts = Mapping[str, TableRows]
 
 def check_groups_apart(parts: Parts) -> None:
     """Raise if splits that the user gave share a group."""
-    groups = {split: one for split in parts if (one := groups_of(*parts[split])) is not None}
+    groups = {split: one for split in parts if (one := parts[split].groups()) is not None}
     for (first, ours), (second, theirs) in combinations(groups.items(), 2):
         if (shared := theirs.isin(ours.unique())).any():
             name = theirs[shared].iloc[0]
@@ -42,7 +41,7 @@ def check_groups_apart(parts: Parts) -> None:
 def split_notes(parts: Parts) -> Iterator[str]:
     """Say how `data.group` and `data.time` divided the rows."""
     settings = parts["train"].table.settings
-    groups = {split: groups_of(*part) for split, part in parts.items() if len(part.rows)}
+    groups = {split: part.groups() for split, part in parts.items() if len(part.rows)}
     if counts := {split: one.nunique() for split, one in groups.items() if one is not None}:
         listed = ", ".join(f"{count:,} {split}" for split, count in counts.items())
         yield f"Groups of '{settings.group}', each in one split: {listed}" + (
@@ -52,7 +51,7 @@ def split_notes(parts: Parts) -> Iterator[str]:
         )
     spans = []
     for split, part in parts.items():
-        if (times := times_of(*part)) is not None and len(times):
+        if (times := part.times()) is not None and len(times):
             ends = part.rows[column_name(settings.time)].iloc[times.argsort()[[0, -1]]]
             spans.append(f"{split} {' to '.join(texts(ends))}")
     if spans:
@@ -97,7 +96,7 @@ def _repeated_identifier(
 
 
 def _time_overlap(train: TableRows, held: TableRows, split: str) -> Caution | None:
-    trained, tested = times_of(*train), times_of(*held)
+    trained, tested = train.times(), held.times()
     if trained is None or tested is None or not len(tested) or trained.max() < tested.min():
         return None
     settings = train.table.settings

@@ -1,7 +1,7 @@
-"""Find extreme values in a table's numbers, and scale columns so that they erase nothing."""
+"""Find extreme values in a table's numbers: outliers, and codes for "unknown" such as −999."""
 
 import math
-from dataclasses import replace
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import PLACES_SHOWN, places_of
-from members.data.preprocessing.columns import Numeric, far_outside
+from members.data.preprocessing.columns import far_outside
+from members.errors import InputError
+from orchestrator.data.dataset import Caution
 
 # A value is an outlier if a gap of this many times the range of the others lies before it.
 GAP = 5
@@ -17,6 +19,12 @@ GAP = 5
 FEW_CELLS, FEW_SHARE = 3, 0.05
 # A column has a long tail if its standard deviation is this many times the width of its middle.
 LONG_TAIL = 10
+# Programs write nines for "unknown", or the largest number of a type.
+_NINES = re.compile(r"-?(9{2,}(\.9+)?|9{2,}[6-8]|32767|32768|65535|214748364[78]|4294967295)")
+# Surveys have several codes side by side, such as −7, −8 and −9.
+MOST_CODES = 3
+# A repeated value this many widths from all others is no measurement.
+ABSURD = 1e4
 
 Floats = NDArray[np.float64]
 
@@ -28,13 +36,6 @@ class Spread(NamedTuple):
     high: float
     median: float
     width: float
-
-
-class Caution(NamedTuple):
-    """A warning about the data that affects the scores. The report's health checks show it."""
-
-    finding: str
-    remedy: str
 
 
 def spread_of(values: Floats) -> Spread:
@@ -89,15 +90,6 @@ def caution_of(values: pd.Series) -> list[Caution]:
     return [Caution(finding, "Correct any that are mistakes, and list codes in data.missing.")]
 
 
-def scaled(column: Numeric, values: Floats, keep_linear: bool) -> Numeric:
-    """Give a column a logarithmic scale if its values need one."""
-    spread = spread_of(values)
-    extreme = are_outliers(values, spread)
-    if keep_linear or not (extreme.any() or column.std > LONG_TAIL * spread.width > 0):
-        return column
-    return replace(column, median=spread.median, scale=spread.width)
-
-
 def coarse(value: float, width: float) -> float:
     """Round to a step of at most a fiftieth of `width`, so that the result is no row's value."""
     return round(value, -math.floor(math.log10(width / 50))) if 0 < width < math.inf else value
@@ -110,3 +102,35 @@ def end_widths(distinct: Floats) -> tuple[float, float]:
     """
     low, first, third, high = np.quantile(distinct, [0, 0.25, 0.75, 1]).tolist()
     return min(high - low, 4 * (first - low)), min(high - low, 4 * (high - third))
+
+
+def refuse_codes(values: pd.Series, are_classes: bool) -> None:
+    """Raise if a target's lowest or highest values look like codes."""
+    distinct, counts = np.unique(values.dropna().to_numpy(), return_counts=True)
+    for count in range(1, min(MOST_CODES, len(distinct) - 2) + 1):
+        for step in (1, -1):
+            if _are_codes(distinct[::step], counts[::step], count, are_classes):
+                codes = ", ".join(f"{one:.12g}" for one in distinct[::step][:count])
+                raise InputError(
+                    f"the target '{values.name}' is {codes} in {counts[::step][:count].sum():,} "
+                    'row(s), unlike its other values. If that is a code for "unknown", set '
+                    f"data.missing = [{codes}]. If it is a real value, set data.missing = []"
+                )
+
+
+def _are_codes(ordered: Floats, counts: np.ndarray, count: int, are_classes: bool) -> bool:
+    """Whether the first `count` of the distinct values are codes. They begin at either end."""
+    codes, others = ordered[:count], ordered[count:]
+    is_low, usual = codes[0] < others[0], spread_of(others)
+    widths = end_widths(np.sort(others[(others >= usual.low) & (others <= usual.high)]))
+    distance = abs(others[0] - codes[-1])
+    gap, is_repeated = distance / widths[0 if is_low else 1], counts[:count].min() >= FEW_CELLS
+    if all(_NINES.fullmatch(f"{one:.12g}") for one in codes):
+        return bool(gap > (0.25 if is_repeated else 1))
+    if not is_repeated or not is_low or (codes % 1).any() or codes[-1] >= 0:
+        return bool(is_repeated and gap > ABSURD and not are_classes)
+    if are_classes or gap > 1:
+        return bool(gap > 1)
+    is_spike = counts[:count].min() >= 3 * np.median(counts[count:][:10])
+    is_apart = distance >= 2 * np.median(np.diff(others[:10]))
+    return bool(is_spike or is_apart if others[0] >= 0 else is_spike and gap > 0.1)

@@ -44,7 +44,7 @@ def rare_values(values: pd.Series, groups: NDArray[np.int64] | None) -> set[str]
 
 
 def is_sparse(values: pd.Series) -> bool:
-    """Whether so few rows have a number or a date of their own that its mean would reveal theirs.
+    """Whether nearly all rows are alike, so that the mean would reveal the values of the others.
 
     Single digits, as of a rare flag, reveal nothing.
     """
@@ -80,7 +80,8 @@ def anonymous(
         low, high = min(one[0] for one in found), max(one[1] for one in found)
         return replace(column, low=low, high=high, intervals=found)
 
-    return replace(form, columns=list(map(hidden, form.columns)))
+    inputs = form.required.columns
+    return replace(form, columns=[*map(hidden, inputs), *form.columns[len(inputs) :]])
 
 
 def _intervals(values: Floats) -> list[list[float]]:

@@ -1,4 +1,4 @@
-"""One table file of an experiment: its parsed cells, its usable rows and their given splits."""
+"""One table file of an experiment: its parsed cells, and which of its rows are usable."""
 
 import json
 from collections.abc import Collection
@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -37,9 +36,7 @@ from members.data.preprocessing.numbers import (
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError, error_context
 from orchestrator.data.rules import Rules
-from orchestrator.data.splits import SPLIT_NAMES, SPLIT_OF_WORD, fold_of
 from orchestrator.data.tables.columns import ADVICE, IDENTIFYING
-from orchestrator.data.tables.dates import DateHints, date_orders
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.data.tables.summaries import labelled_summary, summed_row
 from orchestrator.data.tables.targets import Target, names_of, numbered_classes, quoted
@@ -55,9 +52,8 @@ POSSIBLE_CLASSES = [word for word in EMPTY if word[:1].isalpha()]
 class SourceTable:
     """A table that was read whole from the file that the setting `key` names.
 
-    Warnings about it are appended to `notes`. For a test file, the last four arguments describe
-    the training table: its input columns, its text columns, whether it had decimal commas, and its
-    decimal mark.
+    Remarks on it are appended to `notes`. A test file is read like the training table, which had
+    the columns `inputs`, text in the columns `codes`, decimal `commas` or not, and that `mark`.
     """
 
     def __init__(
@@ -107,7 +103,8 @@ class SourceTable:
         # Rows that `labelled` leaves out, whatever they hold.
         self.skipped = np.zeros(len(self.frame), bool)
         self.chosen_sheet = file.chosen_sheet
-        self._zones = {name.casefold(): zone for name, zone in file.zones.items()}
+        # The time zone of each typed column that has one, by its name in lower case.
+        self.zones = {name.casefold(): zone for name, zone in file.zones.items()}
         notes += file.notes
 
     def _clear(
@@ -154,11 +151,6 @@ class SourceTable:
         """Return one column of `rows`, with its numbers in plain notation."""
         return self.numbers.plain(rows[[name]], [name], self._cells)[name]
 
-    def date_hints(self, names: list[str]) -> dict[str, DateHints]:
-        orders = date_orders(self.frame, names, self.settings.date_order)
-        interpret = self.rules.interpret_dates
-        return {n: DateHints(orders[n], self._zones.get(n.casefold()), interpret) for n in names}
-
     def with_spellings(self, form: TableFormat) -> TableFormat:
         """Add what a fitted format needs to read other rows as this table's were read."""
 
@@ -190,7 +182,7 @@ class SourceTable:
     def labelled(
         self, target: Target, inputs: Collection[str], is_regression: bool
     ) -> pd.DataFrame:
-        """Return the rows that have a target. A footnote in the target's column is none."""
+        """Return the rows that have a target, without footnotes in the target's column."""
         frame, unlabelled = self.frame, np.ones(len(self.frame), bool)
         for cells in (frame[name] for name in names_of(target)):
             empty = is_empty(cells)
@@ -204,6 +196,7 @@ class SourceTable:
             raise InputError(f"the target {quoted(target)} is empty in every row")
         lacking = quoted(target) if isinstance(target, str) else "any target"
         inputs = [name for name in inputs if name in frame]
+        # A row without any input is a footnote, unless its target is a number or a known class.
         bare = ~(unlabelled | self.skipped) & (len(inputs) > 1)
         for name in inputs:
             if not bare.any():
@@ -224,7 +217,7 @@ class SourceTable:
         return frame[~left_out] if left_out.any() else frame
 
     def _named_like_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
-        """Mask the cells of a target whose class is a word such as NA. Ask unless it is settled."""
+        """Mask the cells whose class is a word such as NA. Raise unless `data.missing` is set."""
         if not self.rules.examine_targets or is_mostly_numbers(cells):
             return np.zeros(len(cells), bool)
         named = cells.str.strip().isin(POSSIBLE_CLASSES).to_numpy(bool)
@@ -238,34 +231,6 @@ class SourceTable:
             )
         return named
 
-    def assigned_splits(self, test_rows: Path | None) -> NDArray[np.object_]:
-        """Return each row's given split: "train" by default, and NaN for an unknown name."""
-        if self.settings.split_column:
-            cells = texts(self.frame[column_name(self.settings.split_column)])
-            return cells.str.lower().map(SPLIT_OF_WORD).to_numpy(object)
-        assigned: NDArray[np.object_] = np.full(len(self.frame), "train", object)
-        if test_rows:
-            with error_context(f"data.test_rows: {test_rows}"):
-                folds = _folds(test_rows, len(assigned))
-            assigned[folds[fold_of(self.settings, len(folds))]] = "test"
-        return assigned
-
-    def rows_by_split(self, rows: pd.DataFrame, assigned: NDArray[Any]) -> dict[str, pd.DataFrame]:
-        """Group some of the table's `rows` by the result of `assigned_splits`."""
-        splits = assigned[self.frame.index.isin(rows.index)]
-        if (wrong := pd.isna(splits)).any():
-            cells = texts(rows[column_name(self.settings.split_column)])
-            raise InputError(
-                f"data.split_column: {place(cells, int(wrong.argmax()))} has "
-                f"'{cells[wrong].iloc[0]:.40}', which is not train, validation or test"
-            )
-        given = [split for split in SPLIT_NAMES if split == "train" or (assigned == split).any()]
-        parts = {split: rows[splits == split] if given[1:] else rows for split in given}
-        for split, part in parts.items():
-            if part.empty:
-                raise InputError(f"data: no row that has a target is given to the {split} split")
-        return parts
-
 
 def _renamed(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
     """Rename the first column that matches a missing one of `names` in all but case."""
@@ -273,16 +238,3 @@ def _renamed(frame: pd.DataFrame, names: Collection[str]) -> pd.DataFrame:
     others = (name for name in map(str, frame) if name not in names)
     renamed = {name: absent.pop(name.casefold()) for name in others if name.casefold() in absent}
     return frame.rename(columns=renamed) if renamed else frame
-
-
-def _folds(path: Path, rows: int) -> list[list[int]]:
-    try:
-        found = json.loads(path.read_bytes())
-        folds = found if isinstance(found[0], list) else [found]
-        if all(fold and all(type(n) is int and 0 <= n < rows for n in fold) for fold in folds):
-            return list(folds)
-    except (ValueError, TypeError, LookupError):
-        pass
-    raise InputError(
-        f"it must be a JSON list of rows from 0 to {rows - 1}, or a list of such lists"
-    )

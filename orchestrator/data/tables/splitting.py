@@ -1,94 +1,50 @@
-"""Open a table, and divide its rows into splits."""
+"""Open a table, choose its target and its task, and divide its rows into splits."""
 
+import json
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
 
-from members.errors import InputError
+from members.data.preprocessing.cells import column_name, place, texts
+from members.data.preprocessing.numbers import is_mostly_numbers
+from members.errors import InputError, error_context
 from members.likelihoods import Task
-from orchestrator.data.blocked_splits import Keys, choose_blocks
 from orchestrator.data.rules import Rules
-from orchestrator.data.splits import Rows, choose_rows, drawn_splits
+from orchestrator.data.splits import (
+    SPLIT_NAMES,
+    SPLIT_OF_WORD,
+    Keys,
+    choose_rows,
+    drawn_splits,
+    fold_of,
+)
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.leaks import check_groups_apart, split_notes
-from orchestrator.data.tables.pools import TableRows, read_pools, read_test_pool
-from orchestrator.data.tables.roles import times_of
-from orchestrator.data.tables.several_targets import rarest_labels
+from orchestrator.data.tables.rows import TableRows
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.targets import Target
 from orchestrator.settings.sections import Data
+
+# The local path of the file that each `[data]` setting names, by its key.
+Paths = dict[str, Path]
 
 
 class TableSplits(NamedTuple):
     """A table's rows by split. `drawn` names the splits that were held out, and not given."""
 
+    target: Target
     task: Task
     classes: list[str]
     parts: dict[str, TableRows]
     drawn: tuple[str, ...]
 
 
-def open_table(paths: dict[str, Path], settings: Data, rules: Rules) -> SourceTable:
-    _check_sources(paths, settings)
-    return SourceTable("data.source", paths["source"], settings, rules, [])
-
-
-def split_table(
-    table: SourceTable,
-    target: Target,
-    names: list[str],
-    paths: dict[str, Path],
-    seed: int,
-    test: bool,
-) -> TableSplits:
-    """Find the task and the classes, and split the rows. `names` are the input columns."""
-    task, pools = read_pools(table, target, names, paths.get("test_rows"))
-    classes: list[str] = []
-    if task == "classification" and isinstance(target, str):
-        with table.error_context():
-            known = [pool.rows[target] for name, pool in pools.items() if name != "test"]
-            classes = targets.classes_of(pd.concat(known), table.notes)
-    # Labels are read as classes are, but a row may have any number of them.
-    read_as = targets.names_of(target) if task == "multilabel" else classes
-    if "test_source" in paths and test:
-        pools["test"] = read_test_pool(paths["test_source"], table, target, names, task)
-    check_groups_apart(pools)
-    strata = {
-        name: _strata(one, target, read_as) for name, one in pools.items() if test or name != "test"
-    }
-    has_test, settings = "test" in pools or "test_source" in paths, table.settings
-    if settings.group or settings.time:
-        keys = {n: Keys(strata[n], pools[n].sample().groups, times_of(*pools[n])) for n in strata}
-        picked = choose_blocks(keys, settings, seed, test, has_test, len(classes))
-        table.notes += _untrained_note(strata["train"][picked["train"][1]], classes)
-    else:
-        picked = choose_rows(strata, settings, seed, test, has_test, classes)
-    parts = {split: pools[name].subset(rows) for split, (name, rows) in picked.items()}
-    table.notes += split_notes(parts)
-    return TableSplits(task, read_as, parts, drawn_splits(picked))
-
-
-def _strata(pool: TableRows, target: Target, classes: list[str]) -> Rows:
-    if not classes:
-        return np.zeros(len(pool.rows), np.int64)
-    labels = pool.targets(target, classes)
-    return labels if labels.ndim == 1 else rarest_labels(labels)
-
-
-def _untrained_note(labels: Rows, classes: list[str]) -> list[str]:
-    if not (
-        absent := [classes[at] for at in np.setdiff1d(range(len(classes)), labels).astype(int)]
-    ):
-        return []
-    return [
-        f"No training row has the class(es) {', '.join(absent):.80}: they occur only in the groups "
-        "or times that are held out, and cannot be learned"
-    ]
-
-
-def _check_sources(paths: dict[str, Path], settings: Data) -> None:
+def open_table(paths: Paths, settings: Data, rules: Rules) -> SourceTable:
+    """Read `data.source`, unless the settings for its test rows contradict it or each other."""
     given = [k for k in ("test_source", "test_rows", "split_column") if getattr(settings, k)]
     if len(given) > 1:
         raise InputError(f"data.{given[1]}: give this or data.{given[0]}, not both")
@@ -101,3 +57,146 @@ def _check_sources(paths: dict[str, Path], settings: Data) -> None:
                 "data.test_source: it and data.source lie one within the other, so the same rows "
                 "would train and test"
             )
+    return SourceTable("data.source", paths["source"], settings, rules, [])
+
+
+def choose_columns(table: SourceTable) -> tuple[Target, list[str]]:
+    """Return the target column or columns, and the columns that may be inputs."""
+    settings = table.settings
+    unused = [table.column("ignore", name) for name in settings.ignore]
+    roles = {key: table.column(key, name) for key, name in settings.roles.items()}
+    unused += [name for key, name in roles.items() if key != "time"]
+    names = [str(name) for name in table.frame if name not in unused]
+    candidates = [name for name in names if name != roles.get("time")]
+    if len(table.frame.columns) < 2 or not candidates:
+        raise InputError(
+            f"data.source: the table has only '{table.frame.columns[0]:.60}' to work with; columns "
+            "are separated by commas, semicolons, tabs or bars"
+        )
+    found = [*dict.fromkeys(table.column("target", name) for name in settings.targets)]
+    if not found and settings.task == "multilabel":
+        found = targets.last_labels(table.frame, candidates[1:])
+        table.notes.append(
+            f"data.target is absent, so the last {len(found)} columns are the labels"
+        )
+    elif not found:
+        found = candidates[-1:]
+        table.notes.append(f"data.target is absent, so the last column is taken: '{found[0]}'")
+    if settings.task == "multilabel" and len(found) < 2:
+        raise InputError(f"data.target: multilabel needs a list of {targets.LABEL_FORM}")
+    for key in (key for key in ("group", "time", "weight") if roles.get(key) in found):
+        raise InputError(f"data.{key}: '{roles[key]}' is the target; name another column")
+    return found if found[1:] else found[0], [name for name in names if name not in found]
+
+
+def split_table(
+    table: SourceTable, target: Target, inputs: list[str], paths: Paths, seed: int, test: bool
+) -> TableSplits:
+    """Find the task and the classes, and split the rows. Test rows influence neither."""
+    assigned = _assigned_splits(table, paths.get("test_rows"))
+    known = table.frame[targets.names_of(target)][assigned != "test"]
+    with table.error_context():
+        if isinstance(target, str):
+            task = _task_of(table, known, target)
+        else:
+            task = targets.task_of_several(known, table.settings.task, table.notes)
+    pools = _pools(TableRows.labelled(table, target, inputs, task), assigned)
+    classes: list[str] = []
+    if task == "classification" and isinstance(target, str):
+        with table.error_context():
+            cells = [pool.rows[target] for name, pool in pools.items() if name != "test"]
+            classes = targets.classes_of(pd.concat(cells), table.notes)
+    # Labels are read as classes are, but a row may have any number of them.
+    read_as = targets.names_of(target) if task == "multilabel" else classes
+    if "test_source" in paths and test:
+        pools["test"] = _test_pool(paths["test_source"], table, target, inputs, task)
+    check_groups_apart(pools)
+    keys = {n: _keys(pool, target, read_as) for n, pool in pools.items() if test or n != "test"}
+    has_test, settings = "test" in pools or "test_source" in paths, table.settings
+    picked = choose_rows(keys, settings, seed, test, has_test, len(classes))
+    trained = set(keys["train"].labels[picked["train"][1]].tolist())
+    absent = [name for label, name in enumerate(classes) if label not in trained]
+    if absent and (settings.group or settings.time):
+        table.notes.append(
+            f"No training row has the class(es) {', '.join(absent):.80}: they occur only in the "
+            "groups or times that are held out, and cannot be learned"
+        )
+    parts = {split: pools[name].subset(rows) for split, (name, rows) in picked.items()}
+    table.notes += split_notes(parts)
+    return TableSplits(target, task, read_as, parts, drawn_splits(picked))
+
+
+def _task_of(table: SourceTable, known: pd.DataFrame, target: str) -> Task:
+    is_number = is_mostly_numbers(known[target])
+    task = table.settings.task or "classification"
+    if not table.settings.task and is_number:
+        task = targets.infer_task(table.values(known, target), table.notes)
+    elif not table.settings.task:
+        targets.refuse_units(known[target])
+    if task == "classification" and is_number:
+        table.unify_classes(target)
+    return task
+
+
+def _assigned_splits(table: SourceTable, test_rows: Path | None) -> NDArray[np.object_]:
+    """Return each row's given split: "train" by default, and NaN for an unknown name."""
+    if name := table.settings.split_column:
+        return texts(table.frame[column_name(name)]).str.lower().map(SPLIT_OF_WORD).to_numpy(object)
+    assigned: NDArray[np.object_] = np.full(len(table.frame), "train", object)
+    if test_rows:
+        with error_context(f"data.test_rows: {test_rows}"):
+            folds = _folds(test_rows, len(assigned))
+        assigned[folds[fold_of(table.settings, len(folds))]] = "test"
+    return assigned
+
+
+def _folds(path: Path, rows: int) -> list[list[int]]:
+    try:
+        found = json.loads(path.read_bytes())
+        folds = found if isinstance(found[0], list) else [found]
+        if all(fold and all(type(n) is int and 0 <= n < rows for n in fold) for fold in folds):
+            return list(folds)
+    except (ValueError, TypeError, LookupError):
+        pass
+    raise InputError(
+        f"it must be a JSON list of rows from 0 to {rows - 1}, or a list of such lists"
+    )
+
+
+def _pools(usable: TableRows, assigned: NDArray[Any]) -> dict[str, TableRows]:
+    """Group the usable rows by their split. `assigned` has that of every row of the table."""
+    table, rows = usable
+    splits = assigned[table.frame.index.isin(rows.index)]
+    if (wrong := pd.isna(splits)).any():
+        cells = texts(rows[column_name(table.settings.split_column)])
+        raise InputError(
+            f"data.split_column: {place(cells, int(wrong.argmax()))} has "
+            f"'{cells[wrong].iloc[0]:.40}', which is not train, validation or test"
+        )
+    given = [split for split in SPLIT_NAMES if split == "train" or (assigned == split).any()]
+    pools = {split: usable.subset(splits == split) if given[1:] else usable for split in given}
+    for split, pool in pools.items():
+        if pool.rows.empty:
+            raise InputError(f"data: no row that has a target is given to the {split} split")
+    return pools
+
+
+def _test_pool(
+    path: Path, source: SourceTable, target: Target, inputs: list[str], task: Task
+) -> TableRows:
+    """Read `data.test_source`, which has the same columns as the training table `source`."""
+    settings = source.settings.model_copy(update={"target": target})
+    codes = [name for name in inputs if not is_numeric_dtype(source.frame[name])]
+    common = "data.test_source", path, settings, source.rules, source.notes
+    table = SourceTable(*common, codes=codes, mark=source.numbers.mark)
+    with table.error_context():
+        is_class = task == "classification"
+        if is_class and isinstance(target, str) and is_mostly_numbers(table.frame[target]):
+            table.unify_classes(target)
+    return TableRows.labelled(table, target, inputs, task)
+
+
+def _keys(pool: TableRows, target: Target, classes: list[str]) -> Keys:
+    labels = pool.targets(target, classes) if classes else np.zeros(len(pool.rows), np.int64)
+    strata = labels if labels.ndim == 1 else targets.rarest_labels(labels)
+    return Keys(strata, pool.sample().groups, pool.times())

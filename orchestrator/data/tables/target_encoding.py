@@ -18,14 +18,13 @@ from scipy.special import ndtri
 from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import TargetEncoded
 from members.likelihoods import UNLABELLED
+from orchestrator.data.tables.outliers import Floats
 
 FOLDS = 10
 # The most classes or targets that describe a category.
 MOST_SIGNALS = 10
 # A category also gets a feature of its own if it has this many rows and is among the commonest.
 LEAST_ROWS, MOST_ONE_HOT = 20, 50
-
-Floats = NDArray[np.float64]
 
 
 def signals_of(targets: NDArray[Any]) -> Floats:

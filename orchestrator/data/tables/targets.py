@@ -1,26 +1,37 @@
-"""Infer the task from a table's target column, and parse its classes or values."""
+"""Read a table's targets: classes, a quantity, several quantities, or several labels."""
 
 import difflib
 from collections.abc import Collection
-from typing import Any
+from itertools import takewhile
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.data.preprocessing.cells import numbers, parsed, place, texts
+from members.data.preprocessing.cells import is_empty, numbers, parsed, place, texts
 from members.data.preprocessing.columns import Text
+from members.data.preprocessing.numbers import is_mostly_numbers
 from members.errors import InputError
-from members.likelihoods import Categorical, Gaussian, Likelihood, MultiLabel, SeveralTargets, Task
+from members.likelihoods import (
+    UNLABELLED,
+    Task,
+)
 from orchestrator.data.splits import Rows
 from orchestrator.data.tables.columns import near_duplicates_note, with_units
-from orchestrator.data.tables.outliers import FEW_CELLS, are_outliers
 
 # A target with at most this many distinct whole numbers is taken for classes.
 MOST_NUMBERED_CLASSES = 10
-# Above this share of the rows, even a few extreme targets may be a case that can be learned.
-LONE_SHARE = 0.02
 ADVICE = '; correct or empty the cell, or set data.task = "classification"'
+# Each target is predicted, calibrated and reported in turn.
+MOST_TARGETS = {"regression": 100, "multilabel": 2000}
+SPELLINGS = {
+    **dict.fromkeys(("1", "true", "yes", "y"), 1),
+    **dict.fromkeys(("0", "false", "no", "n"), 0),
+    **dict.fromkeys(("", "?"), UNLABELLED),
+}
+# With these endings, a target's columns in `multiswag predict` would be named as another's are.
+_ENDINGS = ("_aleatoric", "_epistemic", "_conformal")
+LABEL_FORM = "two or more columns, one for each label, that hold 1 or 0"
 
 # The name of one target column, or the names of several.
 Target = str | list[str]
@@ -115,34 +126,73 @@ def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
     return labels
 
 
-def likelihood_for(
-    target: Target, classes: list[str], train: NDArray[Any], robust: bool
-) -> Likelihood:
-    """Return the likelihood, given the training rows' targets. For `robust`, see `gaussian_for`."""
-    if isinstance(target, str):
-        return Categorical(classes) if classes else gaussian_for(target, train, robust)
-    if classes:
-        return MultiLabel(classes)
-    columns = zip(target, train.T, strict=True)
-    parts = [gaussian_for(name, one[~np.isnan(one)], robust) for name, one in columns]
-    return SeveralTargets(target, parts)
+def presence_of(cells: pd.Series) -> Rows:
+    """Return 1, 0, or −100 for an empty cell. Raise for anything else."""
+    if (wrong := np.isnan(codes := _label_codes(cells))).any():
+        at = int(wrong.argmax())
+        raise InputError(
+            f"{place(cells, at)}: the label '{cells.name}' is '{cells.iloc[at]!s:.40}', and must "
+            "be 1 or 0, yes or no, true or false, or empty where it is not known"
+        )
+    return codes.astype(np.int64)
 
 
-def gaussian_for(name: str, train: NDArray[np.float64], robust: bool = False) -> Gaussian:
-    """Standardise a target. If `robust`, outliers that are too few to learn do not set its scale.
+def last_labels(frame: pd.DataFrame, names: list[str]) -> list[str]:
+    """Return the columns at the end of `names` that hold labels."""
+    return list(takewhile(lambda name: _holds_labels(frame[name]), reversed(names)))[::-1]
 
-    The loss then takes them to lie just beyond the other rows.
-    """
-    if not len(train):
-        raise InputError(f"the target '{name}' is empty in every training row")
-    limits, extreme = None, are_outliers(train)
-    if robust and 0 < extreme.sum() <= min(FEW_CELLS, LONE_SHARE * len(train)):
-        train = train[~extreme]
-        limits = float(train.min() - train.std()), float(train.max() + train.std())
-    with np.errstate(over="ignore", invalid="ignore"):
-        centre, spread = float(train.mean()), float(train.std())
-    if train.min() == train.max():
-        raise InputError(f"the target '{name}' is {centre:g} in every training row")
-    if not 0 < spread < np.inf:
-        raise InputError(f"the target '{name}' is too large or too small to work with; rescale it")
-    return Gaussian(centre, spread, limits=limits)
+
+def task_of_several(known: pd.DataFrame, given: Task | None, notes: list[str]) -> Task:
+    """Tell the task from the target columns, and check that they suit it."""
+    names = list(map(str, known))
+    if given == "classification":
+        raise InputError(
+            'data.task: several targets go with "regression" or "multilabel"; classify just one'
+        )
+    for name in (name for name in names if is_empty(known[name]).all()):
+        raise InputError(f"the target '{name}' is empty in every row")
+    task = given or "regression"
+    if not given and all(_holds_labels(known[name]) for name in names):
+        task = "multilabel"
+        notes.append("The targets hold only 1 and 0, so they are labels: see data.task")
+    if len(names) > MOST_TARGETS[task]:
+        raise InputError(f"data.target: {task} takes {MOST_TARGETS[task]:,}; got {len(names):,}")
+    for name in names:
+        _check_label(known[name]) if task == "multilabel" else _check_quantity(known[name], names)
+    return task
+
+
+def rarest_labels(presence: Rows) -> Rows:
+    """Return each row's rarest label, by which it is stratified."""
+    present = presence == 1
+    counts = np.where(present, present.sum(axis=0), np.inf)
+    return np.where(present.any(axis=1), 1 + counts.argmin(axis=1), 0).astype(np.int64)
+
+
+def _check_label(cells: pd.Series) -> None:
+    if len(found := set(np.unique(presence_of(cells))) - {UNLABELLED}) < 2:
+        remedy = "an empty cell is unknown, so write 0 where it is absent" if 1 in found else ""
+        raise InputError(
+            f"the label '{cells.name}' is never {int(1 not in found)}; "
+            + (remedy or "leave it out of data.target, and list it in data.ignore")
+        )
+
+
+def _check_quantity(cells: pd.Series, names: list[str]) -> None:
+    if not is_mostly_numbers(cells):
+        raise InputError(
+            f"the target '{cells.name}' holds text. Several targets must all be numbers, or all be "
+            "labels of 1 or 0; predict a column of classes in a run of its own"
+        )
+    for other in (f"{cells.name}{end}" for end in _ENDINGS if f"{cells.name}{end}" in names):
+        raise InputError(f"the predictions of '{cells.name}' and '{other}' would clash; rename one")
+
+
+def _holds_labels(cells: pd.Series) -> bool:
+    codes = _label_codes(cells)
+    return bool(not np.isnan(codes).any() and (codes >= 0).any())
+
+
+def _label_codes(cells: pd.Series) -> NDArray[np.float64]:
+    numbers, names = pd.factorize(texts(cells))
+    return np.array([SPELLINGS.get(name.lower(), np.nan) for name in names], float)[numbers]

@@ -1,11 +1,9 @@
 """Load a table whose input is a column of text, or two, for a Hugging Face model."""
 
-import json
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,19 +19,13 @@ from members.data.texts import Texts
 from members.errors import InputError
 from members.networks.huggingface.download import USUAL_MAX_TOKENS, Tokenizer
 from members.nn.models import Batch
-from orchestrator.data.dataset import Device, as_tensor, digest_of
+from orchestrator.data.dataset import Device, as_tensor
 from orchestrator.data.rules import Rules
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.dataset import RowData
-from orchestrator.data.tables.leaks import leaks_of
-from orchestrator.data.tables.loading import (
-    check_predictions_fit,
-    duplicates_note,
-)
-from orchestrator.data.tables.pools import choose_columns
-from orchestrator.data.tables.roles import RowSample
+from orchestrator.data.tables.rows import RowSample
 from orchestrator.data.tables.source import SourceTable
-from orchestrator.data.tables.splitting import open_table, split_table
+from orchestrator.data.tables.splitting import Paths, choose_columns, open_table, split_table
 from orchestrator.settings.sections import Data
 
 # The report shows this many characters of a text.
@@ -47,16 +39,11 @@ class TextSplit(NamedTuple):
     targets: NDArray[Any]
     lengths: NDArray[np.int64]
 
-    def digest(self, sample: RowSample) -> str:
-        texts = np.frombuffer(json.dumps(self.strings.tolist()).encode(), np.uint8)
-        return digest_of(texts, self.targets, *sample.arrays)
 
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TextData(RowData):
     KIND, SHIFTS = "text", TEXT_SHIFTS
     preprocessing: TextFormat
-    splits: dict[str, TextSplit]
 
     @property
     def uneven_batches(self) -> bool:
@@ -87,84 +74,44 @@ class TextData(RowData):
     def shown(self, split: str, row: int) -> dict[str, Any]:
         return {"texts": [text[:TEXT_SHOWN] for text in self.splits[split].strings[row]]}
 
-    def _with_rows(
+    def with_rows(
         self, split: str, inputs: pd.DataFrame, targets: NDArray[Any], sample: RowSample, where: str
     ) -> Self:
-        rows, sample, places = text_split(
-            self.preprocessing, inputs, targets, sample, where, self.notes
-        )
-        digest = rows.digest(sample)
+        """Add the texts, and note truncated ones. Held-out rows go by length, to save padding."""
+        strings = self.preprocessing.strings(inputs)
+        lengths, truncated = self.preprocessing.measure(strings)
+        for one in self.preprocessing.remarks(inputs, strings, truncated):
+            advice = "; data.max_tokens sets the limit" if one.kind == "long" else ""
+            self.notes.append(f"In {where} of {len(inputs):,} rows, {one.note}{advice}")
+        order = np.arange(len(inputs)) if split == "train" else np.argsort(lengths, kind="stable")
+        if sample.groups is not None:  # A group's rows stay together.
+            order = order[np.argsort(sample.groups[order], kind="stable")]
         return self._with_split(
-            split, splits=rows, sizes=len(targets), extras=digest, samples=sample, places=places
+            split,
+            splits=TextSplit(strings[order], targets[order], lengths[order]),
+            sizes=len(order),
+            samples=sample.subset(order),
+            places=inputs.index[order],
         )
 
 
 def load_texts(
-    paths: dict[str, Path],
-    settings: Data,
-    seed: int,
-    test: bool,
-    tokenizer: Tokenizer,
-    rules: Rules,
+    paths: Paths, settings: Data, seed: int, test: bool, tokenizer: Tokenizer, rules: Rules
 ) -> TextData:
-    """Load a table. `paths` maps each `[data]` setting that names a file to its local path."""
     table = open_table(paths, settings, rules)
     target, others = choose_columns(table)
-    names, notes = _text_columns(table, target, others), table.notes
+    names = _text_columns(table, target, others)
     limit, missing = _limit(settings, tokenizer), settings.missing or ()
     form = TextFormat.of(names, tokenizer.content, tokenizer.pad_id, limit, missing)
     _skip_empty_texts(table, form)
-    task, classes, parts, drawn = split_table(table, target, names, paths, seed, test)
-    splits, samples, leaks = {}, {}, leaks_of(parts, [*targets.names_of(target), *names])
-    places = {}
-    for split, part in parts.items():
-        with part.table.error_context():
-            frame = form.matched(part.rows)
-        truth, where = part.targets(target, classes), f"the {split} split"
-        splits[split], samples[split], places[split] = text_split(
-            form, frame, truth, part.sample(), where, notes, by_length=split != "train"
-        )
-    del places["train"]
-    with table.error_context():
-        trained = splits["train"].targets
-        likelihood = targets.likelihood_for(target, classes, trained, rules.robust_targets)
-    sizes = {split: len(one.targets) for split, one in splits.items()}
-    check_predictions_fit(likelihood, sum(sizes.values()) - sizes["train"])
-    if "test" in splits:
-        notes += duplicates_note(*(_hashes(splits[split]) for split in ("train", "test")))
-    inputs = " and ".join(map(repr, names))
-    notes.insert(0, f"Predicting {targets.quoted(target)} from the text in {inputs}")
-    notes += map(" ".join, leaks.values())
-    chosen = {"target": target, "task": task, "text": names, "max_tokens": form.max_tokens}
-    chosen |= {"sheet": table.chosen_sheet} if table.chosen_sheet else {}
-    digests = {split: one.digest(samples[split]) for split, one in splits.items()}
-    common = likelihood, None, form, sizes, digests, chosen, notes, splits
-    return TextData(*common, drawn=drawn, samples=samples, places=places, leaks=leaks)
-
-
-def text_split(
-    form: TextFormat,
-    frame: pd.DataFrame,
-    truth: NDArray[Any],
-    sample: RowSample,
-    where: str,
-    notes: list[str],
-    by_length: bool = True,
-) -> tuple[TextSplit, RowSample, pd.Index]:
-    """Return the split, and its rows' weights, groups and lines. Note truncated texts.
-
-    Sorting `by_length` saves padding in evaluation.
-    """
-    strings = form.strings(frame)
-    lengths, truncated = form.measure(strings)
-    for one in form.remarks(frame, strings, truncated):
-        advice = "; data.max_tokens sets the limit" if one.kind == "long" else ""
-        notes.append(f"In {where} of {len(frame):,} rows, {one.note}{advice}")
-    order = np.argsort(lengths, kind="stable") if by_length else np.arange(len(frame))
-    if sample.groups is not None:  # A group's rows stay together.
-        order = order[np.argsort(sample.groups[order], kind="stable")]
-    split = TextSplit(strings[order], truth[order], lengths[order])
-    return split, sample.subset(order), frame.index[order]
+    divided = split_table(table, target, names, paths, seed, test)
+    train = divided.parts["train"]
+    truth = train.targets(target, divided.classes)
+    chosen = {"text": names, "max_tokens": form.max_tokens}
+    data = TextData.begun(divided, truth, names, preprocessing=form, chosen=chosen)
+    data = data.with_rows("train", train.inputs(form), truth, train.sample(), "the train split")
+    data = data.with_held_out(divided, f"the text in {' and '.join(map(repr, names))}")
+    return replace(data, digests={split: data.digest(split) for split in data.splits})
 
 
 def _collated(form: TextFormat, items: list[tuple[Any, Tensor]]) -> Batch:
@@ -206,8 +153,3 @@ def _skip_empty_texts(table: SourceTable, form: TextFormat) -> None:
         first = place(table.frame, int(empty.argmax()))
         table.notes.append(f"Skipping {empty.sum():,} row(s) without text; the first is {first}")
         table.skipped = empty
-
-
-def _hashes(split: TextSplit) -> NDArray[np.uint64]:
-    rows = pd.concat([pd.DataFrame(split.strings), pd.DataFrame(split.targets)], axis=1)
-    return np.asarray(pd.util.hash_pandas_object(rows, index=False), np.uint64)

@@ -173,7 +173,7 @@ def test_targets_and_splits_that_would_mislead_are_refused(tmp_path, result, mes
         ("TensorDataset(x, torch.tensor([0, 1, 999]).expand(50, 3))", "data.ignore_index = 999"),
         (
             "[(row, row[0]) for row in x[:40]], [(x[0], x[0, 0])], [(r, r[0]) for r in x[37:]]",
-            "3 of the 13 test items equal a train item",
+            "3 of 13 test items are identical to train items",
         ),
     ],
 )
@@ -204,7 +204,7 @@ def test_a_run_that_was_trained_on_overlapping_splits_is_still_exported(tmp_path
     experiment = own(tmp_path, LINE.format("named('ab'), (one := named('ab')), one"))
     quick = {"ensemble.members": 1, "train.epochs": 1, "train.weight_decay": 0, "train.lr": 0.001}
     with monkeypatch.context() as unchecked:
-        unchecked.setattr("orchestrator.data.custom.leaks.overlap", lambda datasets: None)
+        unchecked.setattr("orchestrator.data.duplicates.overlap", lambda datasets: None)
         with opened(experiment.override(quick), tmp_path / "run") as steps:
             train_here(steps, 0)
     with pytest.warns(UserWarning, match="splits share 50 item"):

@@ -242,7 +242,7 @@ def test_a_zip_whose_names_do_not_fit_a_folder_is_refused(tmp_path, names, messa
 
 
 def test_images_beside_an_archives_only_folder_are_kept(tmp_path):
-    folder = archives.unpacked(zipped(tmp_path, ["0.png", "more/1.png"]), tmp_path / "all", Data())
+    folder = archives.unpacked(zipped(tmp_path, ["0.png", "more/1.png"]), tmp_path / "all", None)
     assert len(list(images_under(folder))) == 2
 
 
@@ -287,5 +287,5 @@ def test_training_images_in_a_second_test_set_are_noted(tmp_path):
     (splits(tmp_path, "train", "test") / "train/cat/scan.dcm").touch()
     given = {"data.source": str(tmp_path), "evaluate.second_test": str(tmp_path / "train")}
     data = with_extras(load(tmp_path), TINY.override(given | {"data.test_examples": 20}))
-    assert noted(data, "18 image(s) of evaluate.second_test are identical copies")
+    assert noted(data, "18 of 20 images of evaluate.second_test are identical")
     assert sum("scan.dcm" in note for note in data.notes) == 2

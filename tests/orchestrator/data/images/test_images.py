@@ -219,7 +219,7 @@ def test_large_images_are_shrunk_to_64_unless_asked(tmp_path):
         ),
         ({"train/a": 2, "train/b": 2, "test": 1}, {}, "test has no subfolders of images"),
         ({"x/a": 2, "x/b": 2, "y/a": 2, "y/b": 2}, {}, r"same subfolders \(a, b\)"),
-        ({"a": 4, "b": 4}, {"image_size": 10**6}, "GB; lower data.image_size"),
+        ({"a": 400, "b": 400}, {"image_size": 8192, "stream": False}, "GB; lower data.image_size"),
         ({"a": 4, "b": 4}, {"root": "elsewhere"}, "data.root: goes with mnist"),
     ],
 )

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from members import MultiswagError, Predictor
 from orchestrator import export
 from orchestrator.data import load_dataset
-from orchestrator.data.blocked_splits import Keys, choose_blocks
+from orchestrator.data.splits import Keys, choose_rows
 from orchestrator.data.tables.target_encoding import fit_target_encoding
 from orchestrator.settings.sections import Data
 from tests.orchestrator.cases import on_table, run_here
@@ -54,7 +54,7 @@ def test_no_block_lies_in_two_splits(sizes, key, folds, seed):
     tested = []
     for fold in range(folds) if folds else [None]:
         data = Data(folds=folds, fold=fold, **{key: "k"})
-        picked = choose_blocks({"train": keys}, data, seed, True, False, 0)
+        picked = choose_rows({"train": keys}, data, seed, True, False, 0)
         found = [blocks[rows] for _, rows in picked.values()]
         assert all(map(len, found))
         for one, later in combinations(found, 2):

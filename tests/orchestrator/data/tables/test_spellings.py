@@ -20,7 +20,7 @@ from members.likelihoods import Gaussian
 from members.networks import Network
 from orchestrator.data import load_dataset
 from orchestrator.data.rules import USUAL_RULES, Rules
-from orchestrator.data.tables.dates import DateHints, fit_date
+from orchestrator.data.tables.dates import fit_date
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.deploy.inputs import TableOptions, read_chunks
 from orchestrator.serving.inputs import Reader
@@ -169,7 +169,7 @@ def test_times_of_many_zones_are_put_on_one_clock_and_an_unknown_clock_is_not_gu
 
 
 def test_a_time_of_day_in_another_zone_stays_a_time_of_day():
-    column = fit_date(pd.Series(["01:00-05:00", "22:00-05:00"]), DateHints(None))
+    column = fit_date(pd.Series(["01:00-05:00", "22:00-05:00"]), None)
     assert column.moments(pd.Series(["03:00Z"]))[0] == pd.Timestamp("1970-01-01 22:00")
 
 
@@ -187,7 +187,7 @@ def test_a_time_of_day_in_another_zone_stays_a_time_of_day():
 )
 def test_two_digit_years_get_their_century(name, years, spelling):
     days = pd.Series([pd.Timestamp(year, 4, 3) for year in years], name=name)
-    column = fit_date(days.dt.strftime(spelling), DateHints("dmy"))
+    column = fit_date(days.dt.strftime(spelling), "dmy")
     assert column.moments(days.dt.strftime(spelling)).year.tolist() == list(years)
 
 

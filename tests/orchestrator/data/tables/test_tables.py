@@ -9,7 +9,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from members.errors import InputError
 from orchestrator.data import load_dataset
-from orchestrator.data.splits import choose_rows
+from orchestrator.data.splits import Keys, choose_rows
 from orchestrator.settings.sections import Data
 from tests.orchestrator.cases import birds, on_table
 
@@ -154,7 +154,9 @@ def test_given_splits_are_kept_and_a_search_gets_the_same_training_rows(load, tm
 def test_folds_test_every_row_once_with_the_classes_in_proportion(counts, folds, seed):
     labels, tested = np.repeat(np.arange(len(counts)), counts), []
     for fold in range(folds):
-        picked = choose_rows({"train": labels}, Data(folds=folds, fold=fold), seed, True, False)
+        picked = choose_rows(
+            {"train": Keys(labels)}, Data(folds=folds, fold=fold), seed, True, False, 0
+        )
         assert sorted(row for _, rows in picked.values() for row in rows) == [*range(len(labels))]
         tested += picked["test"][1].tolist()
         taken = np.bincount(labels[picked["test"][1]], minlength=len(counts))

@@ -1,7 +1,6 @@
-"""Detect items of user-defined datasets that are in two splits."""
+"""Find held-out rows that are in another split too: as copies, or as items of one dataset."""
 
-import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
 
@@ -11,6 +10,44 @@ from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset
 
 from members.nn.models import Batch, tensors_held
+
+Fingerprints = NDArray[np.int64]
+
+
+def fingerprints(*arrays: np.ndarray) -> Fingerprints:
+    """Hash each row of the arrays together, to 64 bits. The hashes hold within one process."""
+    contents = (
+        map(tuple, array) if array.dtype == object else map(np.ndarray.tobytes, array[:, None])
+        for array in arrays
+    )
+    return np.fromiter(map(hash, zip(*contents, strict=True)), np.int64)
+
+
+def item_fingerprints(batch: Batch, items: int) -> Fingerprints:
+    """Hash each item's inputs and targets. Return none if a collate function has joined them."""
+    tensors = tensors_held(batch)
+    is_by_item = all(t.shape[:1] == (items,) and t.layout == torch.strided for t in tensors)
+    if len(tensors) < 2 or not is_by_item:
+        return fingerprints()
+    flat = (
+        t.detach().cpu().flatten().clone(memory_format=torch.contiguous_format) for t in tensors
+    )
+    return fingerprints(
+        *(t.view(torch.uint8).numpy().reshape(items, t.nbytes // items) for t in flat)
+    )
+
+
+def copies_note(
+    held: Fingerprints, seen: Fingerprints, what: str, others: str, least_share: float = 0
+) -> list[str]:
+    """Return a note if rows of `held` are among those `seen`. `what` and `others` name the two."""
+    copies = np.isin(held, seen).sum()
+    if not copies or copies < least_share * len(held):
+        return []
+    return [
+        f"{copies:,} of {len(held):,} {what} are identical to {others}; unless such repeats are "
+        "natural in this data, remove them, since they flatter the scores"
+    ]
 
 
 def overlap(datasets: Mapping[str, Any]) -> str | None:
@@ -30,34 +67,6 @@ def overlap(datasets: Mapping[str, Any]) -> str | None:
                 "of 'train'"
             )
     return None
-
-
-def fingerprints(batch: Batch, items: int) -> list[bytes]:
-    """A digest of each item's inputs and targets; empty if a collate has joined the items."""
-    tensors = tensors_held(batch)
-    if len(tensors) < 2 or any(
-        t.shape[:1] != (items,) or t.layout != torch.strided for t in tensors
-    ):
-        return []
-    digests = [hashlib.sha256() for _ in range(items)]
-    for tensor in tensors:
-        flat = tensor.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
-        rows = flat.view(torch.uint8).numpy().reshape(items, flat.nbytes // items)
-        for digest, row in zip(digests, rows, strict=True):
-            digest.update(row.data)
-    return [digest.digest()[:12] for digest in digests]
-
-
-def copy_notes(prints: Mapping[str, list[bytes]]) -> Iterator[str]:
-    """Warn about equal items. They are no error: data with few possible inputs repeats them."""
-    for first, second in combinations(prints, 2):
-        known = set(prints[first])
-        if copies := sum(one in known for one in prints[second]):
-            yield (
-                f"{copies:,} of the {len(prints[second]):,} {second} items equal a {first} item in "
-                "inputs and targets: unless such repeats are natural in this data, scores are too "
-                "good"
-            )
 
 
 def _origins(dataset: Any) -> NDArray[np.int64]:

@@ -1,0 +1,177 @@
+"""Read some rows of a table: their inputs, targets, weights, groups and times."""
+
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pandas.api.types import is_numeric_dtype
+
+from members.data.preprocessing.cells import EMPTY, column_name, numbers, place, texts
+from members.data.preprocessing.columns import Date, Numeric
+from members.data.preprocessing.dates import clocks_of, offsets_of, order_of
+from members.data.preprocessing.tables import TableFormat
+from members.errors import InputError
+from members.likelihoods import Task
+from orchestrator.data.splits import Rows
+from orchestrator.data.tables import targets
+from orchestrator.data.tables.dates import date_orders, holds_dates, last_year_of
+from orchestrator.data.tables.outliers import Floats
+from orchestrator.data.tables.source import SourceTable
+from orchestrator.data.tables.targets import Target
+
+
+class RowSample(NamedTuple):
+    """The weight and the group's number of each row of a split. None if equal, or independent."""
+
+    weights: NDArray[np.float32] | None = None
+    groups: Rows | None = None
+
+    def subset(self, rows: NDArray[np.intp]) -> "RowSample":
+        weights = None if self.weights is None else self.weights[rows]
+        return RowSample(weights, None if self.groups is None else self.groups[rows])
+
+    @classmethod
+    def joined(cls, parts: list[tuple["RowSample", int]]) -> "RowSample":
+        """Join samples, each given with its number of rows. Two of them share no group."""
+        weights = groups = None
+        if any(one.weights is not None for one, _ in parts):
+            each = [np.ones(rows) if one.weights is None else one.weights for one, rows in parts]
+            weights = np.concatenate(each, dtype=np.float32)
+        if numbers := [one.groups for one, _ in parts if one.groups is not None]:
+            apart = np.concatenate([one * len(parts) + at for at, one in enumerate(numbers)])
+            groups = pd.factorize(apart)[0].astype(np.int64)
+        return cls(weights, groups)
+
+    @property
+    def arrays(self) -> list[NDArray[np.generic]]:
+        return [one for one in self if one is not None]
+
+
+class TableRows(NamedTuple):
+    """Some rows of a table, together with the table, which parses their numbers."""
+
+    table: SourceTable
+    rows: pd.DataFrame
+
+    @classmethod
+    def labelled(cls, table: SourceTable, target: Target, inputs: list[str], task: Task) -> Self:
+        """Return the table's rows that have a target, and a weight above 0."""
+        with table.error_context():
+            rows = table.labelled(target, inputs, task == "regression")
+        return cls(table, rows).without_weightless()
+
+    def subset(self, positions: NDArray[Any]) -> Self:
+        return self._replace(rows=self.rows.iloc[positions])
+
+    def inputs(self, form: TableFormat) -> pd.DataFrame:
+        """Return the format's columns, with their numbers and dates parsed."""
+        with self.table.error_context():
+            inputs = self.table.with_floats(form.matched(self.rows), form.names_of(Numeric))
+            for date in (column for column in form.columns if isinstance(column, Date)):
+                inputs[date.name] = date.moments(inputs[date.name])
+            return inputs
+
+    def targets(self, target: Target, classes: list[str]) -> NDArray[Any]:
+        """Return labels, or floats if there are no classes. Several targets get a column each."""
+        with self.table.error_context():
+            if isinstance(target, str) and classes:
+                return targets.labels_of(self.rows[target], classes)
+            if isinstance(target, str):
+                return self._numbers(target, targets.ADVICE)
+            if classes:
+                return np.column_stack([targets.presence_of(self.rows[n]) for n in target])
+            advice = "; correct or empty the cell"
+            return np.column_stack([self._numbers(name, advice) for name in target])
+
+    def sample(self) -> RowSample:
+        """Return weights and groups. Weights are scaled to average 1, so they have no unit."""
+        weights, groups = self.weights(), self.groups()
+        scaled = None
+        if weights is not None and len(weights) and np.ptp(weights):
+            shares = weights / weights.max()
+            scaled = (shares / shares.mean()).clip(1e-30).astype(np.float32)
+        numbered = None if groups is None else pd.factorize(groups)[0].astype(np.int64)
+        return RowSample(scaled, numbered)
+
+    def groups(self) -> pd.Series | None:
+        if not (name := self._role("group")):
+            return None
+        with self.table.error_context():
+            groups, missing = texts(self.rows[name], literal=True), self.table.settings.missing
+            empty = groups.isin(EMPTY if missing is None else ["", *missing]).to_numpy(bool)
+            word = groups[empty].iloc[0] if missing is None and empty.any() else ""
+            advice = f", or if '{word}' names a group, set data.missing = []" if word else ""
+            _refuse_empty("group", self.rows[name], empty, advice)
+        return groups
+
+    def times(self) -> Floats | None:
+        """Return numbers as they are, and dates as seconds in UTC."""
+        if not (name := self._role("time")):
+            return None
+        cells, frame = self.rows[name], self.table.frame
+        with self.table.error_context():
+            if is_numeric_dtype(cells) or not holds_dates(frame[name]):
+                advice = "; data.time takes numbers, or dates such as 2021-03-04"
+                times = self._numbers(name, advice)
+            else:
+                if not (order := self.table.settings.date_order or order_of(frame[name])):
+                    dates = [one for one in map(str, frame) if holds_dates(frame[one])]
+                    order = date_orders(frame, dates, None)[name]
+                interpret = self.table.rules.interpret_dates
+                last_year = last_year_of(frame[name], order) if interpret else None
+                advice = 'set data.date_order to "dmy", "mdy" or "ymd"'
+                clocks, zones = clocks_of(cells, order, advice, last_year)
+                if not interpret:  # Ignore names such as EST.
+                    zones[[str(zone).isalpha() for zone in zones]] = ""
+                ahead = np.nan_to_num(offsets_of(zones) / np.timedelta64(1, "s"))
+                times = np.where(np.isnat(clocks), np.nan, clocks.astype(float) - ahead)
+            _refuse_empty("time", cells, np.isnan(times))
+        return times
+
+    def weights(self) -> Floats | None:
+        if not (name := self._role("weight")):
+            return None
+        with self.table.error_context():
+            weights = self._numbers(name, "; data.weight takes numbers from 0 up")
+            _refuse_empty("weight", self.rows[name], np.isnan(weights))
+            if (weights < 0).any():
+                at = int((weights < 0).argmax())
+                raise InputError(
+                    f"{place(self.rows, at)}: the weight '{name}' is {weights[at]:g}, and "
+                    "data.weight cannot be negative"
+                )
+        return weights
+
+    def without_weightless(self) -> Self:
+        """Leave out the rows of weight 0, as if the table did not have them."""
+        if (weights := self.weights()) is None or weights.all():
+            return self
+        first = place(self.rows, int((weights == 0).argmax()))
+        if not weights.any():
+            with self.table.error_context():
+                raise InputError(
+                    f"the weight '{self.table.settings.weight}' is 0 in every row, from {first} "
+                    "on; data.weight needs some above 0"
+                )
+        self.table.notes.append(
+            f"Skipping {(weights == 0).sum():,} row(s) of weight 0; the first is {first}"
+        )
+        return self._replace(rows=self.rows[weights > 0])
+
+    def _numbers(self, name: str, advice: str) -> Floats:
+        return numbers(self.table.values(self.rows, name), advice)
+
+    def _role(self, key: str) -> str | None:
+        """Return the column that `data.KEY` names. A table that is only scored may lack it."""
+        setting = self.table.settings.roles.get(key)
+        return name if setting and (name := column_name(setting)) in self.rows else None
+
+
+def _refuse_empty(key: str, cells: pd.Series, empty: NDArray[np.bool_], advice: str = "") -> None:
+    if empty.any():
+        raise InputError(
+            f"{place(cells, int(empty.argmax()))}: the {key} '{cells.name}' is empty (in "
+            f"{empty.sum():,} row(s)), and data.{key} needs one in every row; fill the cell or "
+            f"remove the row{advice}"
+        )
