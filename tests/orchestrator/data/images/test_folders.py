@@ -19,6 +19,8 @@ from orchestrator.deploy.predicting import predict
 from orchestrator.settings.sections import Data
 from tests.orchestrator.cases import TINY, run_here, write_images
 
+LEAST = TINY.override({"ensemble.members": 1, "ensemble.methods": ["deep_ensemble"]})
+
 
 def load(source, **settings):
     return load_dataset(Data(source=source, **settings), 0)
@@ -182,7 +184,7 @@ def test_two_spellings_of_one_class_are_refused(tmp_path):
 def test_a_class_named_in_latin_1_is_escaped_from_training_to_prediction(tmp_path):
     root = write_images(tmp_path / "set", {os.fsdecode(b"caf\xe9"): 8, "tea": 8})
     quick = {"data.source": str(root), "evaluate.shifts": [], "evaluate.samples": 2}
-    run_here(TINY.override(quick), tmp_path / "run")
+    run_here(LEAST.override(quick), tmp_path / "run")
     predict(export(tmp_path / "run", tmp_path / "model"), root, tmp_path / "out.csv")
     rows = pd.read_csv(tmp_path / "out.csv")
     assert (rows.columns[2], rows["file"][0]) == (r"p_caf\udce9", r"caf\udce9/0.png")
@@ -269,7 +271,7 @@ def test_an_archive_must_fit_the_disk_and_the_limit_on_files(tmp_path, monkeypat
 def test_a_run_and_a_predictor_that_hold_an_unescaped_class_still_work(tmp_path):
     root = write_images(tmp_path / "set", {os.fsdecode(b"caf\xe9"): 8, "tea": 8})
     quick = {"data.source": str(root), "evaluate.shifts": [], "evaluate.samples": 2}
-    run_here(TINY.override(quick), tmp_path / "run")
+    run_here(LEAST.override(quick), tmp_path / "run")
 
     def unescape(path):
         assert r"caf\\udce9" in path.read_text()

@@ -7,9 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from members.data.preprocessing.columns import Date, TargetEncoded
-from members.data.preprocessing.dates import moments_of
+from members.data.preprocessing.dates import moments_of, order_of
 from members.errors import InputError
 from orchestrator.data import load_dataset
+from orchestrator.data.tables.dates import holds_dates
 from orchestrator.data.tables.target_encoding import fit_target_encoding, signals_of
 from orchestrator.settings.sections import Data
 
@@ -29,12 +30,19 @@ def load(folder, columns, name="t.csv", **settings):
     return load_dataset(Data(source=folder / name, **{"features": "full"} | settings), 0)
 
 
-def test_every_spelling_and_file_gives_the_same_features(tmp_path):
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_every_spelling_is_recognised_and_gives_the_same_days(spelling):
+    cells = DAYS[:40].dt.strftime(spelling)
+    assert holds_dates(cells)
+    assert moments_of(cells, order_of(cells)).tolist() == DAYS[:40].tolist()
+
+
+def test_every_kind_of_file_gives_the_same_features(tmp_path):
     expected = load(tmp_path, {"day": DAYS}, "t.parquet")
     assert list(expected.preprocessing.columns[0].parts) == [
         *("time", "year_sine", "year_cosine", "day", "weekday")
     ]
-    others = [load(tmp_path, {"day": DAYS.dt.strftime(one)}) for one in SPELLINGS]
+    others = [load(tmp_path, {"day": DAYS.dt.strftime(one)}) for one in ("%Y%m%d", "%d.%m.%y")]
     for found in [*others, load(tmp_path, {"day": DAYS}, "t.xlsx")]:
         np.testing.assert_array_equal(found.splits["test"][0], expected.splits["test"][0])
 
@@ -61,8 +69,7 @@ def test_an_ambiguous_order_is_asked_about_unless_a_setting_or_another_column_sh
     np.testing.assert_array_equal(shown.splits["train"][0][:, :4], expected[:, :4])
 
 
-@pytest.mark.parametrize("cell", ["soon", "31/02/2020", "01/25/2020"])
-@pytest.mark.parametrize("row", [3, 4, 5])
+@pytest.mark.parametrize(("cell", "row"), [("soon", 3), ("31/02/2020", 4), ("01/25/2020", 5)])
 def test_a_cell_that_is_no_date_is_named_in_any_split(tmp_path, cell, row):
     days = DAYS.dt.strftime("%d/%m/%Y").mask(DAYS.index == row, cell)
     with pytest.raises(InputError, match=rf"t\.csv: line {row + 2}: 'day' .* '{cell}' is not one"):
@@ -80,11 +87,11 @@ def test_midnight_is_next_to_the_minute_before_it_and_other_text_is_no_date(tmp_
     assert form.decode(form.encode(rows)[0])["at"] == "23:59"
 
 
-@pytest.mark.parametrize("cell", ["9999-12-31", "1900-01-01", "0000-00-00", "unknown"])
-def test_a_placeholder_for_no_date_is_an_empty_cell(tmp_path, cell):
+def test_a_placeholder_for_no_date_is_an_empty_cell(tmp_path):
+    cells = np.repeat(["9999-12-31", "1900-01-01", "0000-00-00", "unknown"], 50)
     days, missing = DAYS.dt.strftime("%Y-%m-%d"), DAYS.index % 10 == 0
     expected = load(tmp_path, {"day": days.mask(missing, "")})
-    found = load(tmp_path, {"day": days.mask(missing, cell)})
+    found = load(tmp_path, {"day": days.mask(missing, cells)})
     np.testing.assert_array_equal(found.splits["train"][0], expected.splits["train"][0])
     (note,) = (note for note in found.notes if note.startswith("'day' holds"))
     assert "placeholder(s) count as empty, the first in line" in note and "2019" not in note

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 from members.data.preprocessing.training_range import TrainingRange
 from orchestrator.data import load_dataset
+from orchestrator.data.rules import USUAL_RULES
+from orchestrator.data.tables.columns import ColumnFitter
 from orchestrator.data.tables.rare_values import rare_values
 from orchestrator.settings.sections import Data
 
@@ -97,11 +99,8 @@ RANDOM = "9e107d9d372bb6826bd81d3542a419d6"
         ("link", ["none", "https://4f9a@shop.test/a.csv"], False),
     ],
 )
-def test_credentials_are_not_stored_but_values_with_like_names_are(
-    tmp_path, name, cells, is_stored
-):
-    pd.DataFrame({name: cells * 60}).assign(
-        x=lambda t: t.index % 7, y=lambda t: t.index % 3
-    ).to_csv(tmp_path / "t.csv", index=False)
-    form = load_dataset(Data(source=tmp_path / "t.csv"), 0).with_constants
-    assert (cells[-1] in json.dumps(asdict(form))) == is_stored
+def test_credentials_are_not_stored_but_values_with_like_names_are(name, cells, is_stored):
+    fitter = ColumnFitter(USUAL_RULES, keep_outliers=False, groups=None, signals=None, notes=[])
+    fitter.add_numbers(pd.Series(np.arange(60.0), name="x"))
+    fitter.add_text(pd.Series(cells * 60, name=name), is_listed=False)
+    assert (cells[-1] in json.dumps(asdict(fitter.format()))) == is_stored

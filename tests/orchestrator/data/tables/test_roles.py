@@ -81,15 +81,15 @@ def test_groups_are_no_input_and_are_the_items_of_intervals(load):
 @pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%b %d, %Y", "%Y%m%d", "%Y-%m-%dT%H:%M+02:00"])
 def test_the_latest_rows_are_held_out_however_dates_are_spelled(load, spelling):
     table = visits()
-    data = load(table.assign(day=table["day"].dt.strftime(spelling)), time="day", features="full")
+    data = load(table.assign(day=table["day"].dt.strftime(spelling)), time="day")
     train, validation, test = (part["day"] for part in parts_of(data, table).values())
     assert train.max() < validation.min() <= validation.max() < test.min()
     assert abs(len(test) - 40) <= 3
-    assert "day" in data.preprocessing.names
 
 
 def test_with_a_time_the_groups_that_begin_last_are_held_out(load):
-    data = load(table := visits(), group="patient_id", time="day")
+    data = load(table := visits(), group="patient_id", time="day", features="full")
+    assert "day" in data.preprocessing.names
     parts = parts_of(data, table).values()
     train, validation, test = (part.groupby("patient_id")["day"].min() for part in parts)
     assert len(train) + len(validation) + len(test) == 30
@@ -154,6 +154,7 @@ def test_weights_decide_what_is_learned_and_scored_and_a_repeated_id_is_reported
     table["y"], table["w"] = ["heavy", "light"] * 300, 1
     table.loc[table["y"] == "heavy", "w"] = 9
     changes = {"train.epochs": 4, "train.weight_decay": 0.05, "swag.scale": 0.5, "swag.lr": 0.001}
+    changes |= {"model.name": "tabular", "ensemble.members": 1, "ensemble.methods": ["multiswag"]}
     results = run_here(on_table(tmp_path, table, weight="w").override(changes), tmp_path / "run")
     accuracy = results.query("metric == 'accuracy'")["value"]
     assert accuracy.to_numpy() == pytest.approx(0.9, abs=0.01)

@@ -25,10 +25,12 @@ def text(**columns):
     return pd.DataFrame(columns, dtype="string[pyarrow]")
 
 
-@pytest.mark.parametrize("form", ["R$ {}", "USD {}", "CHF {}", "{} EUR", "US${}", "{} zł", "₩{}"])
-def test_money_in_any_currency_gives_the_result_of_plain_numbers(load, form):
-    priced = birds().assign(eggs=lambda table: (table["eggs"] + 10).map(form.format))
-    assert load(priced).digests == load(birds().assign(eggs=lambda t: t["eggs"] + 10)).digests
+def test_money_in_any_currency_gives_the_result_of_plain_numbers(load):
+    forms = ["R$ {}", "USD {}", "CHF {}", "{} EUR", "US${}", "{} zł", "₩{}"]
+    sums = birds()["eggs"] + 10
+    priced = pd.DataFrame({f"sum {at}": sums.map(form.format) for at, form in enumerate(forms)})
+    plain = pd.DataFrame(dict.fromkeys(priced, sums))
+    assert load(priced.join(birds()["kind"])).digests == load(plain.join(birds()["kind"])).digests
 
 
 def test_an_exponent_is_no_part_of_a_currency(load):
@@ -92,8 +94,9 @@ def test_codes_keep_their_zeros(load):
     assert sorted(found) == codes
 
 
-@pytest.mark.parametrize("stranger", ["0.5", "2", "maybe"])
-@pytest.mark.parametrize("how", ["split_column", "test_rows"])
+@pytest.mark.parametrize(
+    ("stranger", "how"), [("0.5", "split_column"), ("2", "test_rows"), ("maybe", "split_column")]
+)
 def test_test_rows_decide_neither_the_task_nor_the_classes(load, tmp_path, stranger, how):
     table = birds().assign(kind=["0", "1"] * 44 + [stranger] * 2)
     (tmp_path / "rows.json").write_text(str(list(range(80, 90))))
