@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from members.data.batches import TrainingRows
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
 from members.nn.batchnorm import batch_norms
@@ -36,14 +37,6 @@ from members.training.sgmcmc import SGMCMC, Langevin
 NOISY_SLACK = 10.0
 
 Loss = Callable[[Tensor, Tensor], Tensor]
-
-
-class Epochs(Protocol):
-    """A source of training batches. The seed decides an epoch's batches."""
-
-    def __len__(self) -> int: ...
-
-    def epoch(self, seed: int, start: int = 0) -> Iterator[Batch]: ...
 
 
 @dataclass(frozen=True)
@@ -117,7 +110,7 @@ class Trainer:
     def __init__(
         self,
         model: nn.Module,
-        data: Epochs,
+        data: TrainingRows,
         recipe: Recipe,
         seed: int,
         *,

@@ -63,7 +63,7 @@ def choose_precision(
 
     batches, recipe = _FoldBatches(train, kept, steps, generator), Recipe(1, schedule, slack=None)
     optimizer = _CandidateAdam(model, rows=kept.shape[1])
-    trainer = Trainer(model, batches, recipe, seed, loss=total_loss, optimizer=optimizer)
+    trainer = Trainer(model, batches, recipe, seed, loss=total_loss, optimizer=optimizer)  # type: ignore[arg-type]
     scored = spread(late, SNAPSHOTS)
     log_probs = [held_out_log_probs() for step, _ in enumerate(trainer.steps()) if step in scored]
     mixed = (weights * torch.stack(log_probs).logsumexp(dim=0)).sum(dim=1)

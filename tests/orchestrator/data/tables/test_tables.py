@@ -193,3 +193,10 @@ def test_a_category_is_known_however_pandas_holds_it(load):
     typed = table.assign(zip=[7, 0.5, "x"] * 30, day=pd.to_datetime(table["day"]))
     np.testing.assert_array_equal(form.encode(typed), form.encode(table))
     assert form.unseen(typed) == []
+
+
+def test_data_tells_its_size_in_memory_and_its_kinds_defaults(load):
+    table, images = load(birds()), load_dataset(Data(), 0)
+    assert table.nbytes == 90 * (4 * table.preprocessing.width + 8)
+    assert images.nbytes == 1797 * 8 * 8
+    assert (table.defaults()["evaluate.shifts"], images.defaults()) == ([], {})
