@@ -11,13 +11,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import torch
 
 from members import MultiswagError, Predictor
 from members.data.preprocessing.columns import Numeric
 from members.data.preprocessing.images import ImageFormat
+from members.data.preprocessing.tables import TableFormat
 from members.data.shifts import gaussian_blur
-from members.deploy import drift
 from orchestrator import export
 from orchestrator.pipeline import prepare
 from orchestrator.store.runs import RunFolder
@@ -43,7 +44,8 @@ def changes(form, clean):
                 features = clean.numpy().copy()
                 values = column.restored(features[:, span.start]).round(6)
                 values[features[:, span][:, 1:].any(axis=1)] = np.nan
-                column.encode(factor * values, features[:, span])
+                table = pd.DataFrame({column.name: factor * values})
+                features[:, span] = TableFormat([column]).encode(table)
                 variants.append(torch.from_numpy(features))
         yield f"One of {len(variants)} columns times {factor}", variants
 
@@ -54,8 +56,7 @@ def show_drift(predictor, clean):
     print(f"| Batches reported, of {BATCHES} | {' | '.join(f'{size} rows' for size in sizes)} |")
     for name, variants in changes(form, clean):
         measures = [
-            drift.measured(drift.of_encoded(form, one), predictor.predict_encoded(one))
-            for one in variants
+            predictor.drift_measures(one, predictor.predict_encoded(one)) for one in variants
         ]
         shares = []
         for size in sizes:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from members.data.batches import GatheredBatches
-from members.data.preprocessing.images import ImageFiles
+from members.data.preprocessing.images import ImageFiles, normalised
 from members.data.shifts import shifted
 from members.data.transfer import gathered, send
 from members.nn.models import Batch
@@ -81,12 +81,6 @@ class Images(GatheredBatches):
 
     def _normalised(self, images: Tensor) -> Tensor:
         return normalised(images, self.mean, self.std, self.channels_last)
-
-
-def normalised(images: Tensor, mean: Tensor, std: Tensor, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last else torch.contiguous_format
-    floats = images.to(torch.float32, memory_format=layout)
-    return floats.sub_(mean[:, None, None]).div_(std[:, None, None])
 
 
 def _crop_and_flip(pixels: Tensor, pad: int, top: Tensor, left: Tensor, flip: Tensor) -> Tensor:

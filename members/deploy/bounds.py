@@ -34,11 +34,12 @@ def reach_of(scores: Tensor) -> float | None:
 
 
 class Later(NamedTuple):
-    """How bounds held on the latest training rows, when only the earlier ones were trained on.
+    """A backtest: how the bounds held on the latest training rows, after training on the others.
 
-    They held `coverage` of those `rows`. That speaks for dates up to `horizon` after training's, in
-    widths of its range. If the rows have drifted, such dates get `slack`; None leaves them empty.
-    So they do if the training rows show a trend, which adds `growth` for each width.
+    They covered the share `coverage` of those `rows`. The result is trusted for dates up to
+    `horizon` after training's last, in widths of training's range. Such dates get `slack`, or empty
+    bounds if that is None. They are marked if `drifts` is true, or if a trend adds `growth` to the
+    slack for each width.
     """
 
     rows: int
@@ -51,9 +52,10 @@ class Later(NamedTuple):
 
 @dataclass(frozen=True)
 class Bounds:
-    """`reach` has the `reach_of` each numeric target, and is empty if no rows were held out.
+    """Gives predictions their calibrated bounds, and widens those outside training's range.
 
-    `later` has what is known of later dates, by the position of their input column.
+    `reach` has the result of `reach_of` for each numeric target, and is empty if no rows were held
+    out. `later` has the backtest of each date column, by its position.
     """
 
     reach: Sequence[float | None] = ()

@@ -2,38 +2,41 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import PurePath, PurePosixPath
+from os import PathLike
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, Self
 
 from members import files
+from members.data.preprocessing.formats import InputFormat
 from members.data.preprocessing.images import ImageFormat
-from members.data.preprocessing.names import escaped
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.texts import TextFormat
 from members.data.preprocessing.training_range import TrainingRange
 from members.deploy.abstention import RiskCurve, Threshold, check_error
 from members.deploy.bounds import Bounds
 from members.deploy.drift import Reference
+from members.deploy.migrations import FORMAT, upgrade
 from members.errors import DamagedError, InputError, error_context
 from members.evaluation.calibration import Calibration
-from members.files import Readable, Tensors
+from members.files import FileInMemory, Readable, Tensors
 from members.likelihoods import Likelihood, likelihood_of
 from members.networks import HUGGING_FACE, Network, is_hugging_face
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.posteriors.base import Base
 from members.usercode import Code, split_module, split_reference
 
-FORMAT = 6
 MANIFEST = "predictor.json"
-# The files of a Hugging Face model.
-CONFIG, TOKENIZER = "config.json", "tokenizer.json"
+# The configuration of a Hugging Face model.
+CONFIG = "config.json"
+_INPUT_FORMATS: tuple[type[InputFormat], ...] = (TableFormat, TextFormat, ImageFormat)
 
 # Maps the name of a file in the folder to that file.
 FileOpener = Callable[[str], Readable]
-Preprocessing = TableFormat | ImageFormat | None
+# None stands for the user's own datasets, whose inputs go to the network as they are.
+Preprocessing = InputFormat | None
 
 
 @dataclass(frozen=True)
@@ -41,11 +44,11 @@ class Bundle:
     """The contents of `predictor.json`.
 
     Each member is a list of files: the tensors that its draws share, then one file for each draw.
-    `about` records where the predictor came from. `shares` holds the draws' weights, unless they
-    are equal. `temperature` applies to the average if `pooled`, and else to each member. `base` is
-    the file of the frozen weights that all members share, if there are any. `risks` and
+    `shares` holds each draw's weight within its member. `base` is the file of the frozen weights
+    that all members share, if there are any. `about` records where the predictor came from.
+
+    `temperature` applies to the average if `pooled`, and else to each member. `risks` and
     `reference` describe the validation rows, and `abstain` is the wanted error, if one is set.
-    Up to format 4 there are no `bounds`.
     """
 
     network: Network
@@ -53,7 +56,7 @@ class Bundle:
     likelihood: Likelihood
     members: list[list[str]]
     about: dict[str, Any]
-    shares: list[list[float]] = field(default_factory=list)
+    shares: list[list[float]]
     temperature: float | None = None
     calibration: Calibration | None = None
     base: str | None = None
@@ -81,61 +84,52 @@ class Bundle:
     def threshold(self) -> Threshold | None:
         return self.risks.at(self.abstain) if self.risks and self.abstain else None
 
-    @cached_property
-    def training_range(self) -> TrainingRange | None:
-        form = self.preprocessing
-        return TrainingRange(form) if type(form) is TableFormat else None
+    @property
+    def input_format(self) -> InputFormat:
+        """The preprocessing, for work that cannot do without it."""
+        if self.preprocessing is None:
+            raise InputError(
+                "this predictor was trained on your own datasets, so only your code can prepare "
+                "its inputs: call multiswag.Predictor.load(...).predict from Python"
+            )
+        return self.preprocessing
 
-    def shares_of(self, member: int) -> list[float]:
-        return self.shares[member] if self.shares else [1.0] * (len(self.members[member]) - 1)
+    @property
+    def training_range(self) -> TrainingRange | None:
+        return self.preprocessing.training_range if self.preprocessing else None
 
     @property
     def draws(self) -> int:
         return sum(len(member) - 1 for member in self.members)
 
     @property
-    def takes_floats(self) -> bool:
-        """Whether the network's input is known to be one float32 tensor."""
-        form = self.preprocessing
-        return not isinstance(form, TextFormat) if form else self.network.takes_floats
-
-    @property
     def weight_files(self) -> list[str]:
         names = [self.base, *(name for member in self.members for name in member)]
         return list(dict.fromkeys(filter(None, names)))
 
-    @property
-    def code_files(self) -> dict[str, str]:
-        sources = self.network.code.sources if self.network.code else {}
-        return {f"code/{name}": text for name, text in sources.items()}
+    def with_code(self, **changes: Any) -> Self:
+        """Change fields of the user's code, if the network has any."""
+        code = self.network.code
+        return replace(self, network=replace(self.network, code=code and replace(code, **changes)))
 
-    def text_files(self) -> Iterator[tuple[str, bytes]]:
-        """Yield the name and content of every file except the weights, with the manifest last."""
-        network, code = self.network, self.network.code
-        sources = dict(code.sources) if code else {}
-        form, lora, name = self.preprocessing, None, network.name
-        if isinstance(network, HuggingFaceNetwork):
-            lora = network.lora
-            if (folder := PurePath(name.removeprefix(HUGGING_FACE))).is_absolute():
-                name = HUGGING_FACE + folder.name  # The rest would describe the user's machine.
-            yield CONFIG, network.config.encode()
-        if isinstance(form, TextFormat):
-            yield TOKENIZER, form.tokenizer.encode()
+    def text_files(self) -> Iterable[tuple[str, bytes]]:
+        """Return the `description` for a new folder. It imports the user's code, for its digest."""
+        code = self.network.code
+        pinned = self.with_code(digest=code.digest or code.current_digest()) if code else self
+        return pinned.description().items()
+
+    def description(self) -> dict[str, bytes]:
+        """Return the content of every file except the weights, with the manifest last."""
+        network, texts = _network_to_json(self.network)
+        preprocessing = {}
+        if form := self.preprocessing:
+            preprocessing[form.kind] = stored = form.to_json()
+            texts |= {name: stored.pop(key) for key, name in form.files.items()}
         manifest = {
             "format": FORMAT,
             "about": self.about,
-            "network": {
-                "name": f"{next(iter(sources))}:{code.function}" if code and sources else name,
-                "shape": network.shape,
-                "outputs": network.outputs,
-                "small_stem": network.small_stem,
-                "pretrained": network.pretrained,
-                "lora": lora,
-                "scaling": network.scaling,
-                "code": list(sources),
-                "digest": (code.digest or code.current_digest()) if code else "",
-            },
-            "preprocessing": _described(form),
+            "network": network,
+            "preprocessing": preprocessing,
             "likelihood": self.likelihood.describe(),
             "base": self.base,
             "members": self.members,
@@ -148,44 +142,54 @@ class Bundle:
             "risks": self.risks and asdict(self.risks),
             "reference": self.reference and asdict(self.reference),
         }
-        yield from ((name, text.encode()) for name, text in self.code_files.items())
-        yield MANIFEST, json.dumps(manifest, indent=2, allow_nan=False).encode()
+        texts[MANIFEST] = json.dumps(manifest, indent=2, allow_nan=False)
+        return {name: text.encode() for name, text in texts.items()}
 
     @classmethod
     def read(cls, open_file: FileOpener) -> Self:
         """Read the manifest. The user's code is read as text and never run."""
         path = open_file(MANIFEST)
         try:
-            manifest = json.loads(path.read_bytes())
-            if manifest["format"] > FORMAT:
-                raise InputError.too_new(path, manifest["format"], FORMAT)
-            members = [list(map(_inside, member)) for member in manifest["members"]]
+            stored = json.loads(path.read_bytes())
+            if stored["format"] > FORMAT:
+                raise InputError.too_new(path, stored["format"], FORMAT)
+            stored = upgrade(stored)
+            members = [list(map(_inside, member)) for member in stored["members"]]
             if min(map(len, members)) < 2:
                 raise ValueError("a member has no draw")
-            # Format 1 has no shares, temperature or calibration.
-            shares, calibration = manifest.get("shares", []), manifest.get("calibration")
-            if shares and [len(one) + 1 for one in shares] != list(map(len, members)):
+            if [len(one) + 1 for one in stored["shares"]] != list(map(len, members)):
                 raise ValueError("its shares do not match its draws")
             return cls(
-                _network(manifest["network"], open_file),
-                _preprocessing(manifest["preprocessing"], open_file),
-                _likelihood(manifest["likelihood"]),
-                members,
-                manifest["about"],
-                shares,
-                manifest.get("temperature"),
-                calibration and Calibration(**calibration),
-                _inside(manifest["base"]) if manifest.get("base") else None,
-                manifest.get("pooled", False),
-                RiskCurve(**manifest["risks"]) if manifest.get("risks") else None,
-                Reference(**manifest["reference"]) if manifest.get("reference") else None,
-                manifest.get("abstain"),
-                Bounds.from_json(manifest["bounds"]) if manifest.get("bounds") else None,
+                network=_network_from_json(stored["network"], open_file),
+                preprocessing=_preprocessing(stored["preprocessing"], open_file),
+                likelihood=likelihood_of(stored["likelihood"]),
+                members=members,
+                base=stored["base"] and _inside(stored["base"]),
+                calibration=stored["calibration"] and Calibration(**stored["calibration"]),
+                risks=stored["risks"] and RiskCurve(**stored["risks"]),
+                reference=stored["reference"] and Reference(**stored["reference"]),
+                bounds=stored["bounds"] and Bounds.from_json(stored["bounds"]),
+                **{k: stored[k] for k in ("about", "shares", "temperature", "pooled", "abstain")},
             )
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError) as error:
             raise DamagedError(f"{path} is damaged, or its folder not whole ({error})") from error
+
+
+def opener_at(path: str | PathLike[str]) -> FileOpener:
+    """Return the `FileOpener` of a predictor's folder."""
+    folder = Path(path).absolute()
+    if not (folder / MANIFEST).is_file():
+        run = ": it is a run, which `multiswag export` makes one from"
+        why = run if (folder / "run.json").is_file() else f": it has no {MANIFEST}"
+        raise InputError(f"{path} is not a predictor{why}")
+    return folder.joinpath
+
+
+def opener_of(contents: Mapping[str, bytes]) -> FileOpener:
+    """Return the `FileOpener` of files that are held in memory."""
+    return lambda name: FileInMemory(name, contents[name])
 
 
 def weight_files(parts: Iterable[Tensors]) -> Iterator[tuple[str, bytes]]:
@@ -220,7 +224,32 @@ def _missing(file: Readable) -> DamagedError:
     return DamagedError(f"{file} is missing: copy the whole folder")
 
 
-def _network(stored: dict[str, Any], open_file: FileOpener) -> Network:
+def _network_to_json(network: Network) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return a network's entry in the manifest, and the text of its files by their names."""
+    name, code, lora = network.name, network.code, None
+    sources = code.sources if code else {}
+    texts = {f"code/{file}": text for file, text in sources.items()}
+    if code and sources:
+        name = f"{next(iter(sources))}:{code.function}"
+    if isinstance(network, HuggingFaceNetwork):
+        lora, texts[CONFIG] = network.lora, network.config
+        if (folder := PurePath(name.removeprefix(HUGGING_FACE))).is_absolute():
+            name = HUGGING_FACE + folder.name  # The rest would describe the user's machine.
+    stored = {
+        "name": name,
+        "shape": network.shape,
+        "outputs": network.outputs,
+        "small_stem": network.small_stem,
+        "pretrained": network.pretrained,
+        "lora": lora,
+        "scaling": network.scaling,
+        "code": list(sources),
+        "digest": code.digest if code else "",
+    }
+    return stored, texts
+
+
+def _network_from_json(stored: dict[str, Any], open_file: FileOpener) -> Network:
     name, shape, code = stored["name"], stored["shape"], None
     options = stored["outputs"], stored["small_stem"], stored["pretrained"]
     if is_hugging_face(name):
@@ -232,30 +261,18 @@ def _network(stored: dict[str, Any], open_file: FileOpener) -> Network:
         first, function = reference
         paths = {file: open_file(f"code/{_inside(file)}") for file in stored["code"]}
         sources = {file: path.read_bytes().decode() for file, path in paths.items()}
-        code = Code(
-            str(paths[first]) if sources else first, function, sources, stored.get("digest", "")
-        )
-    scaling = tuple(map(tuple, stored.get("scaling", ())))
+        code = Code(str(paths[first]) if sources else first, function, sources, stored["digest"])
+    scaling = tuple(map(tuple, stored["scaling"]))
     return Network(name, shape and tuple(shape), *options, code, scaling=scaling)
 
 
-def _likelihood(stored: dict[str, Any]) -> Likelihood:
-    """Rebuild the likelihood. Older predictors may have class names that are not valid UTF-8."""
-    return likelihood_of(stored | {"classes": list(map(escaped, stored["classes"]))})
-
-
-def _described(form: Preprocessing) -> dict[str, Any]:
-    if isinstance(form, TextFormat):
-        return {"text": form.describe()}
-    return {"table" if isinstance(form, TableFormat) else "images": asdict(form)} if form else {}
-
-
 def _preprocessing(stored: dict[str, Any], open_file: FileOpener) -> Preprocessing:
-    if "text" in stored:
-        return TextFormat.of(tokenizer=open_file(TOKENIZER).read_bytes().decode(), **stored["text"])
-    if "table" in stored:
-        return TableFormat.from_json(stored["table"])
-    return ImageFormat(**stored["images"]) if stored else None
+    if not stored:
+        return None
+    ((kind, fields),) = stored.items()
+    form = {one.kind: one for one in _INPUT_FORMATS}[kind]
+    texts = {key: open_file(name).read_bytes().decode() for key, name in form.files.items()}
+    return form.from_json(fields | texts)
 
 
 def _inside(name: str) -> str:

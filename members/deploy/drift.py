@@ -9,17 +9,15 @@ gives away a validation row's value.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
-from members.data.preprocessing.images import ImageFormat
-from members.data.preprocessing.tables import TableFormat
-from members.data.preprocessing.texts import TextFormat, lengths_of
+from members.data.preprocessing.formats import InputFormat
 from members.likelihoods import Predictive
+from members.nn.models import Inputs
 
 # The false alarm rate: the chance of reporting a batch that has not drifted.
 LEVEL = 0.01
@@ -34,7 +32,6 @@ TRIMMED = 2
 FINEST = 2**-8
 # The grid is shifted by this share of a step, so that it misses round numbers.
 OFFSET = 0.382
-IMAGE_MEASURES = ("brightness", "contrast", "sharpness", "saturation")
 
 # Shaped (rows, measures).
 Measures = NDArray[np.float32]
@@ -63,9 +60,10 @@ class Tally(NamedTuple):
 
 @dataclass(frozen=True)
 class Reference:
-    """For each measure: its name, its cut points, and how many of the `rows` lie up to each.
+    """The distribution of each measure over the validation rows.
 
-    If the rows come in `groups`, only those count as independent.
+    A measure has a name, cut points, and a count of the `rows` that lie up to each point. If the
+    rows come in `groups`, only those count as independent.
     """
 
     rows: int
@@ -88,10 +86,8 @@ class Reference:
         """The cut points and the shares up to each, padded to one length."""
         cuts, shares = (np.full((len(self.names), CUTS + 1), fill) for fill in (np.inf, 1.0))
         for at, (points, counts) in enumerate(zip(self.cuts, self.below, strict=True)):
-            cuts[at, : len(points)], shares[at, : len(points)] = (
-                points,
-                np.divide(counts, self.rows),
-            )
+            cuts[at, : len(points)] = points
+            shares[at, : len(points)] = np.divide(counts, self.rows)
         return cuts, shares
 
     def tally(self, measures: Measures) -> Tally:
@@ -145,46 +141,19 @@ def note_of(drifts: Sequence[Drift]) -> str:
     )
 
 
-def measure_names(form: TableFormat | ImageFormat) -> list[str]:
+def measure_names(form: InputFormat) -> list[str]:
     """Name the columns of `measured`. The features of one table column share its name."""
-    if isinstance(form, ImageFormat):
-        names = list(IMAGE_MEASURES)
-    else:
-        names = ["text length"] if isinstance(form, TextFormat) else list(form.watched.values())
-    return [*names, "total uncertainty", "epistemic uncertainty"]
+    return [*form.drift_names, "total uncertainty", "epistemic uncertainty"]
 
 
 def measured(inputs: Measures, prediction: Predictive) -> Measures:
-    """Add the uncertainties to what `of_encoded` or `of_batch` returned."""
+    """Add each row's uncertainties to the measures of its inputs."""
     total, epistemic = prediction.total, prediction.epistemic
     both = torch.stack([total, torch.zeros_like(total) if epistemic is None else epistemic], dim=1)
     by_row = both.reshape(len(both), 2, -1).mean(dim=2).clamp_max(1e38)
     return np.concatenate([inputs, by_row.numpy()], axis=1, dtype=np.float32)
 
 
-def of_encoded(form: TableFormat | ImageFormat, encoded: Tensor) -> Measures:
-    """Measure inputs as the format's `encode` or `pixels` returns them."""
-    if isinstance(form, TextFormat):
-        return lengths_of(encoded)[:, None].float().numpy()
-    if isinstance(form, ImageFormat):
-        return torch.cat([_of_pixels(some.float()) for some in encoded.split(64)]).numpy()
-    return np.nan_to_num(encoded.numpy()[:, list(form.watched)])
-
-
-def of_batch(form: TableFormat | ImageFormat, inputs: Any) -> Measures:
-    """Measure inputs as the network takes them."""
-    if isinstance(form, TextFormat):
-        return inputs["attention_mask"].sum(dim=1, keepdim=True).float().numpy()
-    if isinstance(form, ImageFormat):
-        mean, std = torch.tensor([form.mean, form.std])
-        inputs = (inputs.permute(0, 2, 3, 1) * std + mean).round()
-    return of_encoded(form, inputs.float())
-
-
-def _of_pixels(pixels: Tensor) -> Tensor:
-    """Sharpness is the mean difference of neighbouring pixels, relative to the contrast."""
-    grey = pixels.mean(dim=3)
-    contrast, brightness = torch.std_mean(grey, dim=(1, 2), correction=0)
-    steps = sum(grey.diff(dim=at).abs().sum(dim=(1, 2)) for at in (1, 2)) / grey[0].numel()
-    saturation = (pixels.amax(dim=3) - pixels.amin(dim=3)).mean(dim=(1, 2))
-    return torch.stack([brightness, contrast, steps / (contrast + 1), saturation], dim=1)
+def of_batch(form: InputFormat, batch: Inputs) -> Measures:
+    """Measure inputs that are in the form that the network takes."""
+    return form.drift_measures(form.unbatched(batch))

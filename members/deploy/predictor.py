@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, nullcontext
 from functools import cached_property
+from itertools import chain
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import pandas as pd
@@ -16,21 +16,16 @@ import torch
 from torch import Tensor, nn
 
 from members.ambient import default_state, without_autocast
-from members.data.images import normalised
 from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.columns import Unseen
-from members.data.preprocessing.frames import as_pandas
-from members.data.preprocessing.images import ImageFormat, as_pictures
-from members.data.preprocessing.tables import TableFormat, UnseenWarning
-from members.data.preprocessing.texts import TextFormat, lengths_of, similar_lengths, text_inputs
-from members.deploy.bundle import MANIFEST, Bundle, FileOpener, read_base, read_weights
-from members.deploy.drift import Drift, measured, of_encoded
+from members.data.preprocessing.tables import UnseenWarning
+from members.deploy.bundle import Bundle, FileOpener, opener_at, opener_of, read_base, read_weights
+from members.deploy.drift import Drift, Measures, measured
+from members.deploy.migrations import PICKLE_FORMAT, upgrade_pickle
 from members.deploy.quick import QuickEnsemble
-from members.deploy.replicas import Replicas
-from members.deploy.weights import Weights
+from members.deploy.replicas import Replicas, WeightFiles
 from members.errors import InputError
 from members.evaluation.calibration import Calibration
-from members.files import FileInMemory
 from members.inference.draws import Masked
 from members.likelihoods import Task
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
@@ -39,13 +34,7 @@ from members.memory import total_memory
 from members.networks import check_name
 from members.nn.devices import free_memory, is_gpu
 from members.nn.inputs import as_numbers, checked_batch_size, feeding
-from members.nn.models import (
-    Inputs,
-    check_match,
-    parameters_of,
-    state_of,
-    unwrap,
-)
+from members.nn.models import Inputs, check_match, parameters_of, state_of, unwrap
 from members.nn.precision import match_precision, without_tf32
 from members.posteriors.base import Base
 
@@ -54,12 +43,7 @@ from members.posteriors.base import Base
 RESIDENT_BYTES, WORKER_BYTES = total_memory() // 4, 2**29
 # Inputs are preprocessed in chunks, and every draw predicts a chunk before the next is prepared.
 CHUNK_ROWS, CHUNK_VALUES = 8192, 2**24
-TABLE_BATCH, IMAGE_BATCH, TEXT_BATCH = 2048, 32, 32
-# On a CPU, one more batch of texts costs about as much as this many tokens of padding.
-SPARE_TOKENS = 32
-# On a GPU, batches of small images grow to this many pixel values.
-GPU_BATCH_VALUES = 2**20
-_FileInMemory = FileInMemory  # Earlier pickles of a predictor name it so.
+_NO_INPUTS = "there are no inputs to predict"
 
 
 class Predictor:
@@ -71,15 +55,15 @@ class Predictor:
 
     def __init__(
         self,
-        shelf: FileOpener,
+        open_file: FileOpener,
         trust_code: bool = False,
         model: nn.Module | None = None,
         device: torch.device | str = "cpu",
         bundle: Bundle | None = None,
         resident_bytes: int | None = None,
     ) -> None:
-        self.bundle = bundle or Bundle.read(shelf)
-        self._open_file, self._device = shelf, torch.device(device)
+        self.bundle = bundle or Bundle.read(open_file)
+        self._open_file, self._device = open_file, torch.device(device)
         network = self.bundle.network
         if model is None and network.code and not trust_code:
             raise InputError(
@@ -89,7 +73,7 @@ class Predictor:
             )
         default = torch.get_default_dtype()
         with default_state():
-            base = read_base(shelf, self.bundle.base) if self.bundle.base else Base()
+            base = read_base(open_file, self.bundle.base) if self.bundle.base else Base()
             if model is not None:
                 self._model = copy.deepcopy(unwrap(model)).to(self._device)
             else:
@@ -103,7 +87,7 @@ class Predictor:
         # A network that was built under another default dtype may rely on it when it runs.
         uses_default = all(weight.dtype == default for weight in self._model.parameters())
         self._dtype = default if uses_default else torch.float32
-        self._given = model is not None
+        self._given = None if model is None else self._model
         self._model.eval()
         self._channels_last = model is None and network.channels_last
         on_gpu = is_gpu(self._device)
@@ -112,12 +96,12 @@ class Predictor:
         self._turn = threading.RLock() if on_gpu or self._dtype != torch.float32 else nullcontext()
         with default_state():
             tensors = state_of(self._model)
-            trunk, branch = (read_weights(shelf, name) for name in self.bundle.members[0][:2])
+            trunk, branch = (read_weights(open_file, name) for name in self.bundle.members[0][:2])
             check_match(tensors, base.tensors | trunk | branch, "the network", "the predictor")
             match_precision(self._model, branch)
             base.load_into(self._model)
         own = [name for name in parameters_of(self._model) if name not in base.tensors]
-        self._weights = Weights(shelf, tensors, self._room)
+        self._weights = WeightFiles(open_file, tensors, self._room)
         is_known = model is None and not network.code
         self._replicas = Replicas(self._model, self.bundle, self._weights, own, is_known)
         # Empty until the first prediction, and then [None] if the draws cannot be stacked.
@@ -143,32 +127,41 @@ class Predictor:
         return cls(opener, trust_code, model, device, Bundle.read(opener).abstaining(abstain))
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._state() | {"shelf": files_in_memory(self.bundle, self._open_file)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Restore a pickle. Without a `model`, the original already trusted the bundle's code."""
-        model, bundle = state["model"], state["bundle"]
-        Predictor.__init__(self, state["shelf"], model is None, model, state["device"], bundle)
-        self._dtype = state["dtype"]
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        """The copy has a network of its own, and reads the same files."""
-        copied = object.__new__(type(self))
-        copied.__setstate__(self._state() | {"bundle": copy.deepcopy(self.bundle, memo)})
-        return copied
-
-    def _state(self) -> dict[str, Any]:
+        """Hold the folder's files, so that a pickle names no class of multiswag but this one."""
+        code = self.bundle.network.code
         return {
-            "shelf": self._open_file,
-            "bundle": self.bundle,
-            "model": self._model if self._given else None,
+            "version": PICKLE_FORMAT,
+            "files": self.weight_contents() | self.bundle.description(),
+            "code_path": code and code.path,  # The code may read other files that lie beside it.
+            "model": self._given,
             "device": self._device,
             "dtype": self._dtype,
         }
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Restore a pickle. Without a `model`, the original already trusted the bundle's code."""
+        state = upgrade_pickle(state)
+        if state["version"] > PICKLE_FORMAT:
+            raise InputError.too_new("the pickle", state["version"], PICKLE_FORMAT)
+        open_file = opener_of(state["files"])
+        bundle = Bundle.read(open_file).with_code(path=state["code_path"])
+        Predictor.__init__(self, open_file, True, state["model"], state["device"], bundle)
+        self._dtype = state["dtype"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """Return a predictor that has a network of its own, and reads the same files."""
+        copied, bundle = object.__new__(type(self)), copy.deepcopy(self.bundle, memo)
+        Predictor.__init__(copied, self._open_file, True, self._given, self._device, bundle)
+        copied._dtype = self._dtype
+        return copied
+
     def file_content(self, name: str) -> bytes:
-        """Return one of the bundle's `weight_files`."""
+        """Return one of the bundle's `weight_files`. Raise if it is missing or damaged."""
+        (read_base if name == self.bundle.base else read_weights)(self._open_file, name)
         return self._open_file(name).read_bytes()
+
+    def weight_contents(self) -> dict[str, bytes]:
+        return {name: self.file_content(name) for name in self.bundle.weight_files}
 
     @property
     def task(self) -> Task:
@@ -181,11 +174,11 @@ class Predictor:
 
     @property
     def calibration(self) -> Calibration | None:
-        """Fitted on the run's validation rows. None if it had none, and for format 1."""
+        """The calibration that was fitted on the run's held-out rows, or None."""
         return self.bundle.calibration
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
-        """A `Prediction` or a `RegressionPrediction`, with a row for each input, in float64.
+        """Return a `Prediction` or a `RegressionPrediction`, with a row for each input, in float64.
 
         A table is a DataFrame, a dict of columns or a list of dicts. Texts are such a table, or a
         list of strings. Images are paths, PIL images or pixels. Without preprocessing, `inputs` is
@@ -193,12 +186,23 @@ class Predictor:
         """
         with self._turn, default_state(self._dtype, keep_autocast=True):
             if self.bundle.preprocessing is None:
-                return self._bounded(self._average(self._as_given(inputs), batch_size))
-            chunks, unseen = self._chunks(self.bundle.preprocessing, inputs)
+                return self._bounded(self._average([self._as_given(inputs)], batch_size))
+            chunks, unseen = self._chunks(inputs)
             for one in unseen:
                 warnings.warn(one.note, UnseenWarning, stacklevel=2)
             parts = [self._encoded(chunk, batch_size) for chunk in chunks]
             return parts[0] if len(parts) == 1 else concatenate(parts)
+
+    def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
+        """Predict one of the `chunks` that the input format encoded."""
+        with self._turn, default_state(self._dtype, keep_autocast=True):
+            return self._encoded(chunk, batch_size)
+
+    def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
+        """Yield each member's prediction for the network's own batches, without a temperature."""
+        if not inputs:
+            raise InputError(_NO_INPUTS)
+        return self._replicas.by_member(inputs)
 
     def abstains(self, prediction: Predictive) -> Tensor:
         """Return whether to pass each row of a prediction to a person."""
@@ -208,17 +212,21 @@ class Predictor:
 
     def drift(self, inputs: Any) -> list[Drift]:
         """Predict the inputs, and return in what they differ from the validation rows."""
-        form, reference, tally = self.bundle.preprocessing, self.bundle.reference, None
-        if form is None or reference is None:
+        reference, tally = self.bundle.reference, None
+        if self.bundle.preprocessing is None or reference is None:
             raise InputError(
                 "drift needs a predictor of a table, texts or images, which multiswag 0.7 or later "
                 "exported from a run with validation rows"
             )
         with default_state(self._dtype, keep_autocast=True):
-            for chunk in self._chunks(form, inputs)[0]:
-                measures = measured(of_encoded(form, chunk), self.predict_encoded(chunk))
+            for chunk in self._chunks(inputs)[0]:
+                measures = self.drift_measures(chunk, self.predict_encoded(chunk))
                 tally = reference.tally(measures).plus(tally)
         return reference.drifts(tally) if tally else []
+
+    def drift_measures(self, chunk: Tensor, prediction: Predictive) -> Measures:
+        """Return what the drift test compares, for an encoded chunk and its prediction."""
+        return measured(self.bundle.input_format.drift_measures(chunk), prediction)
 
     def columns(self, prediction: Predictive) -> Columns:
         """Return the columns that `multiswag predict` writes. None stands for an empty one."""
@@ -252,38 +260,19 @@ class Predictor:
             named[row] += f"{', ' if named[row] else ''}{known.names[column]}"
         return named
 
-    def _chunks(
-        self, form: TableFormat | ImageFormat, inputs: Any
-    ) -> tuple[Iterator[Tensor], list[Unseen]]:
-        size = chunk_rows(self.bundle)
-        if isinstance(form, ImageFormat):
-            return map(torch.from_numpy, _pixel_chunks(form, inputs, size)), []
-        inputs = as_pandas(inputs)
-        if few := _is_within(inputs, size) and form.encode_few(inputs):
-            return iter([torch.from_numpy(few[0])]), few[1]
-        frame = form.matched(inputs)
-        encoded = map(form.encode, _cut(frame.iloc, len(frame), size))
-        return map(torch.from_numpy, encoded), form.unseen(frame)
-
-    def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
-        """Predict a chunk that the preprocessing's `encode` or `pixels` returned."""
-        with self._turn, default_state(self._dtype, keep_autocast=True):
-            return self._encoded(chunk, batch_size)
+    def _chunks(self, inputs: Any) -> tuple[Iterator[Tensor], list[Unseen]]:
+        chunks, unseen = self.bundle.input_format.chunks(inputs, chunk_rows(self.bundle))
+        if (first := next(chunks, None)) is None:
+            raise InputError(_NO_INPUTS)
+        return map(torch.from_numpy, chain([first], chunks)), unseen
 
     def _encoded(self, chunk: Tensor, batch_size: int | None) -> Predictive:
-        if known := self.bundle.training_range:
-            prediction = self._average(known.filled(chunk), batch_size or TABLE_BATCH)
-            return self._bounded(prediction, known.excess(chunk))
-        form = self.bundle.preprocessing
-        if isinstance(form, TextFormat):
-            size = checked_batch_size(batch_size or TEXT_BATCH)
-            return self._bounded(self._average_texts(chunk, size))
-        assert isinstance(form, ImageFormat)
-        mean, std = torch.tensor([form.mean, form.std], device=self._device)
-        pixels = chunk.to(self._device).permute(0, 3, 1, 2)
-        floats = normalised(pixels, mean, std, self._channels_last)
-        rows = GPU_BATCH_VALUES // form.image_bytes if is_gpu(self._device) else 0
-        return self._bounded(self._average(floats, batch_size or max(rows, IMAGE_BATCH)))
+        form = self.bundle.input_format
+        size = checked_batch_size(batch_size) if batch_size else None
+        batches, order = form.batches(chunk, size, self._device, self._channels_last)
+        prediction, known = self._average(batches, size), form.training_range
+        prediction = prediction if order is None else prediction[order]
+        return self._bounded(prediction, known.excess(chunk) if known else None)
 
     def _bounded(self, prediction: Predictive, excess: Tensor | None = None) -> Predictive:
         bounds = self.bundle.bounds
@@ -300,22 +289,22 @@ class Predictor:
             raise InputError(f"inputs must be shaped ({wanted}); got {tuple(floats.shape)}")
         return floats
 
-    def _average(self, inputs: Inputs, batch_size: int | None) -> Predictive:
-        if (
-            self.bundle.takes_floats
-            and len(inputs)
-            and inputs.dtype == torch.float32
-            and (quick := self._stacked())
-        ):
-            size = TABLE_BATCH if batch_size is None else checked_batch_size(batch_size)
+    def _average(self, parts: Sequence[Inputs], batch_size: int | None) -> Predictive:
+        """Average all draws over consecutive parts of the inputs, which `batch_size` may cut."""
+        if (quick := self._stacked()) and len(parts[0]) and parts[0].dtype == torch.float32:
+            size = None if batch_size is None else checked_batch_size(batch_size)
             with without_autocast(), without_tf32(self._device):
-                return quick.predict(inputs, size)
+                return quick.predict(parts, size)
         with ExitStack() as stack:
+            batches = []
             with self._replicas.lock:  # Finding a conversion may run the network.
-                batches = stack.enter_context(feeding(self._model, inputs, batch_size))
-            return self._mixture(batches)
+                for part in parts:
+                    batches += stack.enter_context(feeding(self._model, part, batch_size))
+            members, bundle = self.by_member(batches), self.bundle
+            return mean_of([mean_of(members)] if bundle.pooled else members, bundle.temperature)
 
     def _stacked(self) -> QuickEnsemble | None:
+        """Return the draws stacked in memory, if the network allows that."""
         if not self._quick:
             with self._replicas.lock, without_autocast(), without_tf32(self._device):
                 self._quick = self._quick or [
@@ -323,63 +312,8 @@ class Predictor:
                 ]
         return self._quick[0]
 
-    def _average_texts(self, tokens: Tensor, batch_size: int) -> Predictive:
-        """Predict in order of length, so that a batch needs little padding."""
-        lengths, order = lengths_of(tokens).sort(stable=True)
-        spare = math.inf if is_gpu(self._device) else SPARE_TOKENS
-        groups = tokens[order].split(similar_lengths(lengths.tolist(), batch_size, spare))
-        with without_autocast():
-            return self._mixture(list(map(text_inputs, groups)))[order.argsort()]
-
-    def _mixture(self, batches: Sequence[Inputs]) -> Predictive:
-        members, bundle = self.by_member(batches), self.bundle
-        return mean_of([mean_of(members)] if bundle.pooled else members, bundle.temperature)
-
-    def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
-        """Yield each member's prediction for preprocessed batches, without a temperature."""
-        if not inputs:
-            raise InputError("there are no inputs to predict")
-        return self._replicas.by_member(inputs)
-
-
-def files_in_memory(bundle: Bundle, open_file: FileOpener) -> FileOpener:
-    """Read the weight files, and return a `FileOpener` that can be pickled with them."""
-    files = {}
-    for name in bundle.weight_files:
-        # Reading raises a clear error for a missing or damaged file.
-        (read_base if name == bundle.base else read_weights)(open_file, name)
-        files[name] = FileInMemory(name, open_file(name).read_bytes())
-    return files.__getitem__
-
-
-def opener_at(path: str | PathLike[str]) -> FileOpener:
-    """Return the `FileOpener` of a predictor's folder."""
-    folder = Path(path).absolute()
-    if not (folder / MANIFEST).is_file():
-        run = ": it is a run, which `multiswag export` makes one from"
-        why = run if (folder / "run.json").is_file() else f": it has no {MANIFEST}"
-        raise InputError(f"{path} is not a predictor{why}")
-    return folder.joinpath
-
 
 def chunk_rows(bundle: Bundle) -> int:
     """Return the rows in a chunk, such that inputs and outputs stay within `CHUNK_VALUES`."""
     values = max(math.prod(bundle.network.shape or ()), bundle.network.outputs)
     return max(min(CHUNK_ROWS, CHUNK_VALUES // values), 1)
-
-
-def _pixel_chunks(form: ImageFormat, inputs: Any, size: int) -> Iterator[Any]:
-    if (fitted := form.as_fitted(inputs)) is not None:
-        return (chunk.copy() for chunk in _cut(fitted, len(fitted), size))
-    pictures = as_pictures(inputs)
-    return map(form.pixels, _cut(pictures, len(pictures), size))
-
-
-def _is_within(inputs: Any, size: int) -> bool:
-    return not isinstance(inputs, list) or len(inputs) <= size
-
-
-def _cut(rows: Any, count: int, size: int) -> Iterator[Any]:
-    if not count:
-        raise InputError("there are no inputs to predict")
-    return (rows[at : at + size] for at in range(0, count, size))

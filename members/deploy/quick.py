@@ -1,16 +1,15 @@
 """The quick way to predict with a small network: all draws are stacked, and averaged at once."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import accumulate, pairwise
 from typing import Self
 
 import torch
 from torch import Tensor, nn
 
 from members.deploy.bundle import Bundle
-from members.deploy.weights import Weights
+from members.deploy.replicas import WeightFiles
 from members.inference.draws import checked
 from members.inference.pooling import of_members, pooled
 from members.inference.stacked import StackedDraws
@@ -25,8 +24,8 @@ SMALL_BYTES, STACK_BYTES = 2**23, 2**27
 AT_ONCE_ROWS, AT_ONCE_VALUES = 48, 2**10
 # On a CPU, fewer draws than this do not repay the overhead of `vmap`.
 AT_ONCE_DRAWS = 10
-# A block of rows has at most this many outputs over all draws.
-BLOCK_OUTPUTS = 2**21
+# A block has at most this many outputs over all draws, and by default at most this many rows.
+BLOCK_OUTPUTS, BLOCK_ROWS = 2**21, 2048
 
 
 class Averaging:
@@ -34,27 +33,23 @@ class Averaging:
 
     def __init__(self, bundle: Bundle) -> None:
         self._bundle = bundle
-        members = range(len(bundle.members))
-        shares = [torch.tensor(bundle.shares_of(at), dtype=torch.float64) for at in members]
+        shares = [torch.tensor(one, dtype=torch.float64) for one in bundle.shares]
         self._within = [one / one.sum() for one in shares]
-        self._weights = torch.cat(self._within) / len(members)
-        self._spans = list(pairwise(accumulate(map(len, shares), initial=0)))
+        self._weights = torch.cat(self._within) / len(shares)
 
     def __call__(self, outputs: Tensor) -> Predictive:
-        bundle, temperature = self._bundle, self._bundle.temperature
-        if temperature and not bundle.pooled and len(self._weights) > len(self._within):
-            return of_members([one.tempered(temperature) for one in self._members(outputs)])
-        each = bundle.likelihood.predict(outputs.flatten(0, 1))
-        if temperature and not bundle.pooled:
-            return pooled(each.tempered(temperature), self._weights)
-        average = pooled(each, self._weights)
-        return average.tempered(temperature) if temperature else average
+        temperature = self._bundle.temperature
+        if not temperature or self._bundle.pooled:
+            average = pooled(self._each(outputs), self._weights)
+            return average.tempered(temperature) if temperature else average
+        if len(self._weights) == len(self._within):  # Each member is one draw.
+            return pooled(self._each(outputs).tempered(temperature), self._weights)
+        members = zip(outputs.split(list(map(len, self._within))), self._within, strict=True)
+        averages = (pooled(self._each(draws), weights) for draws, weights in members)
+        return of_members([one.tempered(temperature) for one in averages])
 
-    def _members(self, outputs: Tensor) -> Iterator[Predictive]:
-        for (start, stop), weights in zip(self._spans, self._within, strict=True):
-            yield pooled(
-                self._bundle.likelihood.predict(outputs[start:stop].flatten(0, 1)), weights
-            )
+    def _each(self, outputs: Tensor) -> Predictive:
+        return self._bundle.likelihood.predict(outputs.flatten(0, 1))
 
 
 class QuickEnsemble:
@@ -69,13 +64,13 @@ class QuickEnsemble:
         self._most_rows = max(BLOCK_OUTPUTS // (bundle.draws * bundle.network.outputs), 1)
 
     @classmethod
-    def of(cls, model: nn.Module, bundle: Bundle, weights: Weights, limit: int) -> Self | None:
-        """Return None unless the network is small, can be traced, and takes one float tensor."""
+    def of(cls, model: nn.Module, bundle: Bundle, weights: WeightFiles, limit: int) -> Self | None:
+        """Stack the draws of a small network that takes one float tensor, if it can be traced."""
         size, shape, device = size_of(state_of(model)), bundle.network.shape, device_of(model)
         is_float = all(weight.dtype == torch.float32 for weight in model.parameters())
         if size > SMALL_BYTES or size * bundle.draws > min(STACK_BYTES, limit):
             return None
-        if not (shape and is_float and bundle.takes_floats):
+        if not (shape and is_float and (bundle.preprocessing or bundle.network.takes_floats)):
             return None
         members = [[weights.read(name) for name in member] for member in bundle.members]
         example = torch.randn(3, *shape, generator=seeded_generator(0)).to(device)
@@ -83,8 +78,9 @@ class QuickEnsemble:
             return cls(StackedDraws(model, members, example), bundle, device)
         return None
 
-    def predict(self, inputs: Tensor, batch_size: int) -> Predictive:
-        blocks = inputs.to(self._device).split(min(batch_size, self._most_rows))
+    def predict(self, batches: Sequence[Tensor], batch_size: int | None) -> Predictive:
+        rows = min(batch_size or BLOCK_ROWS, self._most_rows)
+        blocks = (block for batch in batches for block in batch.to(self._device).split(rows))
         with torch.no_grad():
             parts = [self._average(self._outputs(block)) for block in blocks]
         return checked(parts[0] if len(parts) == 1 else concatenate(parts))

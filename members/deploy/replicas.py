@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
-from members.deploy.bundle import Bundle
-from members.deploy.weights import Weights
+from members.deploy.bundle import Bundle, FileOpener, read_weights
+from members.errors import InputError
 from members.files import Tensors
 from members.inference.draws import CACHE_BYTES, Masked, average_branches, on_device
 from members.inference.shared_trunk import SharedTrunk, identity_of
@@ -23,8 +23,39 @@ from members.nn.precision import without_tf32
 from members.nn.splitting import Split, split
 
 
+class WeightFiles:
+    """Keeps weight files in memory up to `limit` bytes, and reads the rest whenever asked for.
+
+    Each tensor gets the device, type and layout of its namesake in `like`.
+    """
+
+    def __init__(self, open_file: FileOpener, like: Tensors, limit: int) -> None:
+        self._open_file, self._like, self._free = open_file, like, limit
+        self._kept: dict[str, Tensors] = {}
+        self._lock = threading.Lock()
+
+    def __getitem__(self, name: str) -> Tensors:
+        if name in self._kept:
+            return self._kept[name]
+        tensors = self.read(name)
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        with self._lock:
+            if name not in self._kept and size <= self._free:
+                self._kept[name], self._free = tensors, self._free - size
+        return self._kept.get(name, tensors)
+
+    def read(self, name: str) -> Tensors:
+        """Return a file's tensors without keeping them."""
+        tensors = {}
+        for key, value in read_weights(self._open_file, name).items():
+            if key not in self._like or self._like[key].shape != value.shape:
+                raise InputError(f"'{key}' of {self._open_file(name)} does not match the network")
+            tensors[key] = torch.empty_like(self._like[key]).copy_(value)
+        return tensors
+
+
 @dataclass
-class _Replica:
+class _NetworkCopy:
     """One copy of the network, with each member's `Split` of it and that trunk's `identity_of`.
 
     `load` makes a `borrowed` parameter share the given tensor's memory, and copies into the others.
@@ -46,7 +77,7 @@ class _Replica:
 
 
 class Replicas:
-    """Lends copies of `model`, which share its frozen base. `own` names its other parameters.
+    """Predicts with copies of `model`, which share its frozen base. `own` names its other weights.
 
     `is_known` means that multiswag built the network. Its copies then share the loaded draws'
     memory too. A user's network may change or alias its weights, so its copies have their own. If
@@ -54,13 +85,13 @@ class Replicas:
     """
 
     def __init__(
-        self, model: nn.Module, bundle: Bundle, weights: Weights, own: list[str], is_known: bool
+        self, model: nn.Module, bundle: Bundle, weights: WeightFiles, own: list[str], is_known: bool
     ) -> None:
         self._model, self._bundle, self._weights, self._own = model, bundle, weights, own
         self._borrowed = frozenset(own if is_known else ())
         # Keyed by the inputs' structure. `_idle` lacks the key if copies cannot be used.
-        self._originals: dict[str, _Replica] = {}
-        self._idle: dict[str, list[_Replica]] = {}
+        self._originals: dict[str, _NetworkCopy] = {}
+        self._idle: dict[str, list[_NetworkCopy]] = {}
         # Guards `model`, which is traced and copied.
         self.lock = threading.RLock()
 
@@ -76,17 +107,17 @@ class Replicas:
                 found = average_branches(
                     network,
                     partial(self._load, replica, draws),
-                    bundle.shares_of(member),
+                    bundle.shares[member],
                     batches,
                     bundle.likelihood,
                     trunk=shared.of(network, replica.identities[member]),
                 )
             yield found
 
-    def _load(self, replica: _Replica, names: list[str], index: int) -> None:
+    def _load(self, replica: _NetworkCopy, names: list[str], index: int) -> None:
         replica.load(self._weights[names[index]])
 
-    def _start(self, replica: _Replica, member: int) -> list[str]:
+    def _start(self, replica: _NetworkCopy, member: int) -> list[str]:
         """Load a member's trunk and first draw, and return the names of its branch's weights."""
         trunk, draw = (self._weights[name] for name in self._bundle.members[member][:2])
         replica.load(trunk | draw)
@@ -94,7 +125,7 @@ class Replicas:
         return [name for name in self._own if name in draw] or self._own
 
     @contextmanager
-    def _lent(self, example: Inputs) -> Iterator[_Replica]:
+    def _lent(self, example: Inputs) -> Iterator[_NetworkCopy]:
         kind = repr(tree_map(type, example))
         with self.lock:
             if kind not in self._originals:
@@ -110,7 +141,7 @@ class Replicas:
 
     def _prepare(self, kind: str, example: Inputs) -> None:
         """Split the network once for each trunk, since tracing copies its buffers."""
-        original, splits = _Replica(self._model, [], []), {}
+        original, splits = _NetworkCopy(self._model, [], []), {}
         for member, (trunk, *_) in enumerate(self._bundle.members):
             branch = self._start(original, member)
             if (key := (trunk, *branch)) not in splits:
@@ -125,19 +156,21 @@ class Replicas:
             if self._borrowed or self._is_independent(replica, original, example):
                 self._idle[kind] = [replica]
 
-    def _copied(self, original: _Replica) -> _Replica:
+    def _copied(self, original: _NetworkCopy) -> _NetworkCopy:
         views = {
             id(weight): nn.Parameter(weight.data, weight.requires_grad)
             for name, weight in parameters_of(self._model).items()
             if name in self._borrowed or name not in self._own
         }
         model, splits = copy.deepcopy((original.model, original.splits), views)
-        return _Replica(model, splits, original.identities, self._borrowed)
+        return _NetworkCopy(model, splits, original.identities, self._borrowed)
 
-    def _is_independent(self, replica: _Replica, original: _Replica, example: Inputs) -> bool:
-        """Whether a copy ignores the original's weights, which a closure in it might still use."""
+    def _is_independent(
+        self, replica: _NetworkCopy, original: _NetworkCopy, example: Inputs
+    ) -> bool:
+        """Test that a copy does not read the original's weights, as it would through a closure."""
 
-        def outputs(one: _Replica) -> Tensor:
+        def outputs(one: _NetworkCopy) -> Tensor:
             torch.clear_autocast_cache()
             self._start(one, 0)
             return one.splits[0].branch(one.splits[0].trunk(cloned(example)))

@@ -190,7 +190,7 @@ def exported_draws(
     bn_data: Iterable[Batch],
     base: Collection[str] = (),
 ) -> Iterator[Tensors]:
-    """Yield the tensors that all draws share, except for `base`, and then each draw's others."""
+    """Yield the tensors that all draws share, but for those in `base`, and then each draw's own."""
     model = unwrap(model)
     with using_mean(model, posterior):
         member = _SampledModel(model, posterior, posterior.sampled, scale, bn_data, example)
@@ -295,7 +295,7 @@ class _SampledModel:
         return (to_device(self.convert(inputs), self.device) for inputs in self._given_inputs())
 
     def _given_inputs(self) -> Iterator[Any]:
-        """Read under `global_seed`, so that a loader that shuffles gives every draw the same."""
+        """Yield the inputs of `bn_data`. Callers seed this, in case a loader shuffles them."""
         for batch in self.bn_data:
             if not isinstance(batch, tuple | list) or len(batch) not in (1, 2):
                 raise InputError(

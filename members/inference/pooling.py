@@ -1,17 +1,14 @@
 """Average the predictions of all draws in a few tensor operations, and not one draw at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from members.likelihoods.averaging import Average, Predictive, concatenate, mean_of
+from members.likelihoods.averaging import Predictive, concatenate, mean_of
 from members.likelihoods.classification import Prediction
-from members.likelihoods.multilabel import LabelPrediction
-from members.likelihoods.regression_prediction import RegressionPrediction
-from members.likelihoods.several_targets import TargetsPrediction
 
 
 def pooled(each: Predictive, weights: Tensor) -> Predictive:
@@ -19,7 +16,9 @@ def pooled(each: Predictive, weights: Tensor) -> Predictive:
 
     `weights` has a float64 for each draw, and sums to one.
     """
-    return each if len(weights) == 1 else _QUICK.get(type(each), _one_by_one)(each, weights)
+    if len(weights) == 1:
+        return each
+    return _classes(each, weights) if each.discrete else _quantities(each, weights)
 
 
 def of_members(members: Sequence[Any]) -> Predictive:
@@ -31,13 +30,6 @@ def of_members(members: Sequence[Any]) -> Predictive:
     within = sum(one.variance for one in members if one.variance is not None) / len(members)
     draws = sum(one.draws for one in members)
     return replace(between, draws=draws, variance=between.variance + within)
-
-
-def _one_by_one(each: Predictive, weights: Tensor) -> Predictive:
-    average, rows = Average(), each.target_shape[0] // len(weights)
-    for at, weight in enumerate(weights.tolist()):
-        average.add(each[at * rows : (at + 1) * rows], weight)
-    return average.result()
 
 
 def _classes(each: Any, weights: Tensor) -> Any:
@@ -53,7 +45,7 @@ def _classes(each: Any, weights: Tensor) -> Any:
     )
 
 
-def _quantities(each: RegressionPrediction, weights: Tensor) -> RegressionPrediction:
+def _quantities(each: Any, weights: Tensor) -> Any:
     def draws_at(place: int, values: Tensor) -> Tensor:
         return torch.movedim(_by_draw(values.squeeze(place), weights), 0, place).contiguous()
 
@@ -68,11 +60,3 @@ def _quantities(each: RegressionPrediction, weights: Tensor) -> RegressionPredic
 
 def _by_draw(values: Tensor, weights: Tensor) -> Tensor:
     return values.unflatten(0, (len(weights), -1))
-
-
-_QUICK: dict[type, Callable[[Any, Tensor], Predictive]] = {
-    Prediction: _classes,
-    LabelPrediction: _classes,
-    RegressionPrediction: _quantities,
-    TargetsPrediction: _quantities,
-}

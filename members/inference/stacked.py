@@ -1,8 +1,10 @@
 """Run a small network for all draws, as functions that hold no state and so suit any thread.
 
 The network is traced into three stages: what all draws share, what a member's draws share, and the
-rest. A few rows pass through all draws at once, under `vmap`, since Python's overhead is then most
-of the cost. Many rows pass through one draw at a time, which stays in the CPU's cache.
+rest. Plain `vmap` over the whole network would repeat the first two for each draw.
+
+A few rows pass through all draws at once, under `vmap`, since Python's overhead is then most of the
+cost. Many rows pass through one draw at a time, which stays in the CPU's cache.
 """
 
 import copy
@@ -22,17 +24,18 @@ from members.files import Tensors
 from members.nn.models import assign, forward, state_of
 
 # A stage maps its weights, and the values that earlier stages left, to the values for later ones.
-Stage = Callable[[Sequence[Tensor], Sequence[Any]], Any]
+TracedStage = Callable[[Sequence[Tensor], Sequence[Any]], Any]
 SHARED, MEMBER, DRAW = range(3)
 # PyTorch's compiler calls this kernel. Builds without oneDNN lack it.
 _FUSED, FUSED_ROWS = getattr(torch.ops.mkldnn, "_linear_pointwise", None), 512
 
 
 class StackedDraws:
-    """`members` has each member's shared tensors, followed by those of each of its draws.
+    """Computes a network's outputs for all draws of all members.
 
-    `model` supplies any other tensor. Creating one raises if the network cannot be traced, or if
-    the trace gives other outputs for `example`.
+    `members` has each member's shared tensors, followed by those of each of its draws. `model`
+    supplies any other tensor. Creating one raises if the network cannot be traced, or if the trace
+    gives other outputs for `example`.
     """
 
     def __init__(
@@ -80,7 +83,9 @@ class StackedDraws:
         return torch.stack(outputs)
 
 
-def _one_draw(stages: list[Stage], trunk: list[Tensor], draw: list[Tensor], shared: Any) -> Tensor:
+def _one_draw(
+    stages: list[TracedStage], trunk: list[Tensor], draw: list[Tensor], shared: Any
+) -> Tensor:
     return stages[DRAW](draw, stages[MEMBER](trunk, shared))
 
 
@@ -90,7 +95,7 @@ def _stacked(tensors: list[Tensor], like: Tensor) -> Tensor:
 
 
 def _for_vmap(value: Any) -> Any:
-    """Under `vmap`, a GPU's batch norm raises on tensors whose channels come last in memory."""
+    """Make a GPU's tensor contiguous. Under `vmap`, its batch norm refuses any other layout."""
     return value.contiguous() if isinstance(value, Tensor) and not value.is_cpu else value
 
 
@@ -151,14 +156,14 @@ def _fuse(graph: fx.Graph) -> None:
 def _linear(
     input: Tensor, weight: Tensor, bias: Tensor | None = None, relu: bool = False
 ) -> Tensor:
-    """For many rows, use oneDNN's kernel, which adds the bias and applies ReLU in one pass."""
+    """Apply a linear layer, and a ReLU if asked. For many rows, oneDNN does both in one pass."""
     if _FUSED and input.ndim == 2 and len(input) >= FUSED_ROWS and input.is_cpu:
         return _FUSED(input.contiguous(), weight, bias, "relu" if relu else "none", [], "")
     outputs = functional.linear(input, weight, bias)
     return outputs.relu_() if relu else outputs
 
 
-def _stages(graph: fx.Graph, weights: list[list[fx.Node]]) -> list[Stage]:
+def _stages(graph: fx.Graph, weights: list[list[fx.Node]]) -> list[TracedStage]:
     """Cut a graph so that each operation runs in the stage of the latest weight that it needs."""
     inputs, *_, output = graph.nodes
     level = {node: at for at, nodes in enumerate(weights) for node in nodes} | {inputs: 0}
@@ -166,7 +171,7 @@ def _stages(graph: fx.Graph, weights: list[list[fx.Node]]) -> list[Stage]:
         if node.op != "placeholder":
             level[node] = max((level[one] for one in node.all_input_nodes), default=0)
     level[output] = len(weights) - 1
-    stages: list[Stage] = []
+    stages: list[TracedStage] = []
     live = [inputs]
     for at, own in enumerate(weights):
         part = fx.Graph()

@@ -29,13 +29,10 @@ def ingredients(prediction: RegressionPrediction, likelihood: Likelihood) -> lis
 
 
 def interval(
-    found: Sequence[Value],
-    slack: Value | None,
-    reach: Sequence[float | None],
-    example: RegressionPrediction,
+    found: Sequence[Value], slack: Value | None, example: RegressionPrediction
 ) -> dict[str, Value]:
-    """`found` are the `ingredients`, and `slack` has one number for each row of a table."""
-    unit, means, stds, weights = found
+    """Return `lower` and `upper`, from the `ingredients` and from a table's `slack` by row."""
+    (unit, means, stds, weights), reach = found, example.reach
     is_known = np.array([one is not None for one in reach]).reshape(example.target_shape[1:])
     z = -np.array([one or 0.0 for one in reach]).reshape(*is_known.shape, 1)
     steps = 0 if example.shapes is None else STEPS

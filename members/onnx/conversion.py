@@ -28,7 +28,7 @@ class _Function(nn.Module):
 def converted(
     function: Callable[..., Any], first: Tensor, row_axis: int, others: Sequence[Tensor] = ()
 ) -> onnx.ModelProto:
-    """The model's inputs are the function's arguments, of which only the `first` has rows."""
+    """Convert a function to a model with the same inputs, of which only the `first` has rows."""
     shapes = ({row_axis: torch.export.Dim.DYNAMIC}, [None] * len(others))
     try:
         with _quietly(), torch.no_grad():
@@ -54,7 +54,7 @@ def converted(
 
 # PyTorch 2.9 uses a translation only if its parameters are named as those of the operator.
 def _softplus(self: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
-    """ONNX Runtime has `Softplus` only in float32, and predictions are in float64."""
+    """Compute softplus in float64. ONNX Runtime has it only in float32."""
     one, rate = (op.CastLike(op.Constant(value_float=float(n)), self) for n in (1, beta))
     scaled = op.Mul(self, rate)
     tail = op.Log(op.Add(one, op.Exp(op.Neg(op.Abs(scaled)))))
@@ -71,7 +71,7 @@ def _matmul(self: Any, other: Any) -> Any:
 
 
 def _mv(self: Any, vec: Any) -> Any:
-    """ONNX Runtime 1.32 gets a transposed matrix times a vector wrong, when it fuses the two."""
+    """Multiply by a vector without `MatMul`, which ONNX Runtime 1.32 fuses wrongly with `.T`."""
     return op.ReduceSum(op.Mul(self, vec), op.Constant(value_ints=[-1]), keepdims=0)
 
 
@@ -83,7 +83,7 @@ def _cause(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The exporter logs, warns and prints about its own insides."""
+    """Hide what the exporter logs, warns and prints about its own workings."""
     level = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

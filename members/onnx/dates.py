@@ -7,7 +7,7 @@ import numpy as np
 
 from members.data.preprocessing.cells import EMPTY, FORMULA_ERRORS
 from members.data.preprocessing.dates import NO_DATE, PLACEHOLDER_DAYS
-from members.onnx.graph import Value
+from members.onnx.graph import Value, zeros_if
 
 SPELLING = "2021-03-04 or 2021-03-04 05:06:07"
 _DATE = r"\d{4}-(?:0[1-9]|1[0-2])-(?:0[1-9]|[12]\d|3[01])"
@@ -57,9 +57,3 @@ def _days(year: Value, month: Value, day: Value | int) -> Value:
     year, month = year + (month - 3) // 12, (month - 3) % 12
     leap_days = year // 4 - year // 100 + year // 400
     return year * 365 + leap_days + (month * 153 + 2) // 5 + day - (1 + _EPOCH)
-
-
-def zeros_if(is_valid: Value, message: str) -> Value:
-    """ONNX cannot raise. An index out of range does, and its error shows the node's name."""
-    index = is_valid.op("Not").cast(np.int64)
-    return is_valid.graph.op("Gather", np.zeros(1), index, name=message)

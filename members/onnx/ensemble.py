@@ -10,9 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from members.data.preprocessing.columns import Date, Numeric
-from members.data.preprocessing.images import ImageFormat, as_pictures
-from members.data.preprocessing.tables import TableFormat
+from members.data.preprocessing.training_range import TrainingRange
 from members.deploy.bounds import Bounds
 from members.deploy.bundle import Bundle, FileOpener, read_base, read_weights
 from members.deploy.predictor import WORKER_BYTES, Predictor
@@ -20,66 +18,39 @@ from members.deploy.quick import Averaging
 from members.errors import InputError
 from members.files import Tensors, all_loaded
 from members.likelihoods import Predictive
-from members.likelihoods.regression_prediction import RegressionPrediction
 from members.nn.models import cpu_copy, forward, state_of
 from members.onnx import bounds, images, tables
 from members.onnx.conversion import converted
-from members.onnx.dates import zeros_if
-from members.onnx.graph import Graph, Value
+from members.onnx.graph import Graph, Value, zeros_if
 
 # The graph is refused unless it agrees with the predictor to this, on made-up rows. For regression
 # that is relative to each output's size.
 TOLERANCE, CHECKED_ROWS = 1e-4, 5
+# The module that has `made_up` and `features` for each kind of input.
+_INPUTS: dict[str, Any] = {"table": tables, "images": images}
 
 
 def to_onnx(bundle: Bundle, open_file: FileOpener) -> bytes:
     """Return the ONNX file of a predictor whose code is trusted, after `check_exportable`."""
-    form, graph, average = bundle.preprocessing, Graph(), Averaging(bundle)
-    assert form and bundle.network.shape
-    outputs = torch.zeros(bundle.draws, 3, bundle.network.outputs)
+    form, graph = bundle.preprocessing, Graph()
+    assert form
     predictor = Predictor(open_file, True, None, "cpu", bundle, WORKER_BYTES)
-    inputs, marks, slack = _made_up(form), None, None
-    encoded = torch.from_numpy(_encoded(form, inputs))
+    given, inputs = _INPUTS[form.kind].made_up(form, CHECKED_ROWS)
+    encoded = torch.from_numpy(next(form.chunks(given, CHECKED_ROWS)[0]))
     example = predictor.predict_encoded(encoded)
-    expected = outputs_of(example, predictor)
-    if isinstance(form, ImageFormat):
-        features = images.features(graph, form)
-    else:
-        ranged = converted(lambda rows: _against_training(rows, bundle), encoded, 0)
-        features, marks, slack = graph.inlined(ranged, [tables.features(graph, form, expected)])
+    expected = _expected(example, predictor)
 
-    model = bundle.network.build().eval()
-    tensors = cpu_copy(state_of(model))
-    network = converted(
-        lambda inputs, *weights: _logits(model, dict(zip(tensors, weights, strict=True)), inputs),
-        torch.zeros(3, *bundle.network.shape),
-        0,
-        list(tensors.values()),
-    )
-    used, each = {name for node in network.graph.node for name in node.input}, []
-    needed = zip(tensors.items(), network.graph.input[1:], strict=True)
-    likes = {name: like for (name, like), one in needed if one.name in used}
-    for weights in _draws(bundle, open_file, graph, likes):
-        given = [features, *map(weights.get, tensors)]
-        each.append(graph.inlined(network, given)[0].with_axis(0))
-
-    def averaged(every: Tensor) -> list[Tensor]:
-        prediction: Any = average(every)
-        more = bounds.ingredients(prediction, bundle.likelihood) if "lower" in expected else []
-        return [*_moments(prediction, bundle).values(), *more]
-
-    every = graph.op("Concat", *each, axis=0).cast(np.float32)
-    is_finite = every < np.float32(np.inf)
-    every += zeros_if(is_finite, "the network's outputs are not finite").cast(np.float32)
-    values = iter(graph.inlined(converted(averaged, outputs, 1), [every]))
-    found = dict(zip(_moments(example, bundle), values, strict=False))
-    if isinstance(example, RegressionPrediction) and example.reach:
-        found |= bounds.interval(list(values), slack, example.reach, example)
-    if marks and isinstance(form, TableFormat) and "outside_training" in expected:
-        found["outside_training"] = bounds.marked_names(marks, form.names)
+    features, slack = _INPUTS[form.kind].features(graph, form, expected), None
+    if known := form.training_range:
+        ranged = converted(lambda rows: _against_training(rows, known, bundle), encoded, 0)
+        features, marks, slack = graph.inlined(ranged, [features])
+    found = _averaged(_every_draw(features, bundle, open_file), slack, example, bundle)
+    if known and "outside_training" in expected:
+        found["outside_training"] = bounds.marked_names(marks, known.names)
         if "abstain" in found:
             is_like_training = found["outside_training"].op("Equal", "")
             found["abstain"] = found["abstain"].op("Or", is_like_training.op("Not"))
+
     for name, like in expected.items():
         graph.output(name, found[name], like.dtype, ["rows", *like.shape[1:]])
     described = bundle.likelihood.describe()
@@ -91,27 +62,65 @@ def to_onnx(bundle: Bundle, open_file: FileOpener) -> bytes:
     return content
 
 
-def outputs_of(prediction: Predictive, predictor: Predictor) -> dict[str, NDArray[Any]]:
+def _every_draw(features: Value, bundle: Bundle, open_file: FileOpener) -> Value:
+    """Add the network once for each draw, and return the outputs, shaped (draws, rows, ...)."""
+    graph, model = features.graph, bundle.network.build().eval()
+    tensors = cpu_copy(state_of(model))
+    network = converted(
+        lambda inputs, *weights: _logits(model, dict(zip(tensors, weights, strict=True)), inputs),
+        torch.zeros(3, *bundle.network.shape or ()),
+        0,
+        list(tensors.values()),
+    )
+    used, each = {name for node in network.graph.node for name in node.input}, []
+    needed = zip(tensors.items(), network.graph.input[1:], strict=True)
+    likes = {name: like for (name, like), one in needed if one.name in used}
+    for weights in _draws(bundle, open_file, graph, likes):
+        given = [features, *map(weights.get, tensors)]
+        each.append(graph.inlined(network, given)[0].with_axis(0))
+    every = graph.op("Concat", *each, axis=0).cast(np.float32)
+    is_finite = every < np.float32(np.inf)
+    return every + zeros_if(is_finite, "the network's outputs are not finite").cast(np.float32)
+
+
+def _averaged(every: Value, slack: Value | None, example: Any, bundle: Bundle) -> dict[str, Value]:
+    """Add the averaging of all draws, and return its results and any bounds by name."""
+    average, has_bounds = Averaging(bundle), _has_bounds(example)
+
+    def results(outputs: Tensor) -> list[Tensor]:
+        prediction: Any = average(outputs)
+        more = bounds.ingredients(prediction, bundle.likelihood) if has_bounds else []
+        return [*_moments(prediction, bundle).values(), *more]
+
+    model = converted(results, torch.zeros(bundle.draws, 3, bundle.network.outputs), 1)
+    values = iter(every.graph.inlined(model, [every]))
+    found = dict(zip(_moments(example, bundle), values, strict=False))
+    return found | bounds.interval(list(values), slack, example) if has_bounds else found
+
+
+def _has_bounds(prediction: Any) -> bool:
+    return not prediction.discrete and bool(prediction.reach)
+
+
+def _expected(prediction: Any, predictor: Predictor) -> dict[str, NDArray[Any]]:
     """Return what the graph is to give for a prediction, in the order of its outputs."""
     found = {name: one.numpy() for name, one in _moments(prediction, predictor.bundle).items()}
     last = {"abstain": found.pop("abstain")} if "abstain" in found else {}
-    if isinstance(prediction, RegressionPrediction) and prediction.reach:
+    if _has_bounds(prediction):
         found |= {"lower": prediction.lower.numpy(), "upper": prediction.upper.numpy()}
     if prediction.outside is not None:
         found["outside_training"] = np.array(predictor.outside_training(prediction), object)
     return found | last
 
 
-def _against_training(encoded: Tensor, bundle: Bundle) -> list[Tensor]:
+def _against_training(encoded: Tensor, known: TrainingRange, bundle: Bundle) -> list[Tensor]:
     """Return the network's inputs, the marks of the columns, and each row's slack."""
-    known = bundle.training_range
-    assert known
     excess = known.excess(encoded)
     return [known.filled(encoded), *(bundle.bounds or Bounds()).marks_and_slack(excess)]
 
 
 def _moments(prediction: Predictive, bundle: Bundle) -> dict[str, Tensor]:
-    """With one draw, the epistemic uncertainty is NaN."""
+    """Return the mean and the uncertainties by name. With one draw, the epistemic one is NaN."""
     total, aleatoric, epistemic = prediction.total, prediction.aleatoric, prediction.epistemic
     epistemic = torch.full_like(total, torch.nan) if epistemic is None else epistemic
     if prediction.discrete:
@@ -164,27 +173,3 @@ def _check(content: bytes, inputs: list[NDArray[Any]], outputs: dict[str, NDArra
         if not np.allclose(values / scale, wanted / scale, 0, TOLERANCE, equal_nan=True):
             gap = np.abs((values - wanted) / scale).max()
             raise InputError(f"its graph's '{name}' differs from PyTorch's by {gap:.2g}")
-
-
-def _made_up(form: TableFormat | ImageFormat) -> list[NDArray[Any]]:
-    """Return the graph's inputs for a few rows."""
-    generator = np.random.default_rng(0)
-    if isinstance(form, ImageFormat):
-        shape = CHECKED_ROWS, form.size + 7, form.size + 2, form.channels
-        return [generator.integers(256, size=shape, dtype=np.uint8)]
-    columns: list[NDArray[Any]] = []
-    for column in form.required.columns:
-        if isinstance(column, Numeric):
-            columns.append(column.restored(generator.uniform(-1, 1, CHECKED_ROWS).astype("f4")))
-        elif isinstance(column, Date):
-            seconds = 86_400 * generator.uniform(column.low, column.high, CHECKED_ROWS)
-            columns.append(seconds.astype("datetime64[s]").astype(str).astype(object))
-        else:
-            columns.append(generator.choice([*column.categories, ""], CHECKED_ROWS).astype(object))
-    return columns
-
-
-def _encoded(form: TableFormat | ImageFormat, inputs: list[NDArray[Any]]) -> NDArray[Any]:
-    if isinstance(form, ImageFormat):
-        return form.pixels(as_pictures(inputs[0]))
-    return form.encode(form.matched(dict(zip(form.required.names, inputs, strict=True))))

@@ -78,6 +78,15 @@ class Value:
         return self.op("Less", other)
 
 
+def zeros_if(is_valid: Value, message: str) -> Value:
+    """Return zeros, or make the graph fail with `message` if any element is not valid.
+
+    ONNX cannot raise. An index out of range does, and its error shows the node's name.
+    """
+    index = is_valid.op("Not").cast(np.int64)
+    return is_valid.graph.op("Gather", np.zeros(1), index, name=message)
+
+
 class Graph:
     def __init__(self) -> None:
         self._model = helper.make_model(
@@ -166,6 +175,6 @@ class Graph:
         return self._known[key]
 
     def _named(self, key: object, count: int) -> list[str]:
-        """A column's name never starts with a space, so these cannot clash with an input's."""
+        """Name new values. They start with a space, as no input's name does."""
         self._known[key] = [f" {len(self._known)}.{at}" for at in range(count)]
         return self._known[key]

@@ -1,10 +1,12 @@
 """An image's preprocessing as ONNX operations, which resize it to the same pixels as Pillow."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 import PIL
+from numpy.typing import NDArray
 
 from members.data.preprocessing.images import ImageFormat
 from members.onnx.graph import Graph, Value
@@ -14,7 +16,14 @@ INPUT = "pixels"
 _WEIGHT_STEPS = 2**22
 
 
-def features(graph: Graph, form: ImageFormat) -> Value:
+def made_up(form: ImageFormat, rows: int) -> tuple[Any, list[NDArray[Any]]]:
+    """Return random images that need resizing: as a predictor takes them, and as the graph does."""
+    shape = rows, form.size + 7, form.size + 2, form.channels
+    pixels = np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    return pixels, [pixels]
+
+
+def features(graph: Graph, form: ImageFormat, outputs: Collection[str] = ()) -> Value:
     """Add the input, and return what the network takes, with the channels first."""
     pixels = graph.input(INPUT, np.uint8, ["rows", "height", "width", form.channels])
     height, width = (pixels.op("Shape").at(axis).cast(np.float64) for axis in (1, 2))

@@ -6,14 +6,16 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from onnx.numpy_helper import from_array
 
 from members.data.preprocessing.cells import EMPTY, literal_name
 from members.data.preprocessing.columns import Date, Numeric, Text
 from members.data.preprocessing.missing import MissingCodes
+from members.data.preprocessing.names import free_names
 from members.data.preprocessing.tables import TableFormat
-from members.onnx.dates import date_parts, zeros_if
-from members.onnx.graph import ML, Graph, Value
+from members.onnx.dates import date_parts
+from members.onnx.graph import ML, Graph, Value, zeros_if
 from members.onnx.spellings import SPACE, is_any_of, pattern_of
 
 # Extra spaces are ignored in categories of up to this many words. Longer ones must match exactly.
@@ -26,14 +28,23 @@ _EMPTY_OBJECTS = ("None", "<NA>", "NaT")
 
 
 def input_names(form: TableFormat, outputs: Collection[str]) -> list[str]:
-    """Each input has its column's name, with the prefix "input_" if an output has that name."""
-    names = []
-    for name in form.names:
-        free = name
-        while not free or free in outputs or (free != name and free in form.names):
-            free = f"input_{free}"
-        names.append(free)
-    return names
+    """Name each input after its column, with the prefix "input_" if an output has that name."""
+    return list(free_names(form.names, {"", *outputs}, "input_").values())
+
+
+def made_up(form: TableFormat, rows: int) -> tuple[Any, list[NDArray[Any]]]:
+    """Return random rows like training's: as a predictor takes them, and as the graph does."""
+    generator = np.random.default_rng(0)
+    columns: dict[str, NDArray[Any]] = {}
+    for one in form.required.columns:
+        if isinstance(one, Numeric):
+            columns[one.name] = one.restored(generator.uniform(-1, 1, rows).astype("f4"))
+        elif isinstance(one, Date):
+            seconds = 86_400 * generator.uniform(one.low, one.high, rows)
+            columns[one.name] = seconds.astype("datetime64[s]").astype(str).astype(object)
+        else:
+            columns[one.name] = generator.choice([*one.categories, ""], rows).astype(object)
+    return columns, list(columns.values())
 
 
 def features(graph: Graph, form: TableFormat, outputs: Collection[str]) -> Value:
@@ -76,7 +87,7 @@ def _numbers(column: Numeric, values: Value) -> list[Value]:
 
 
 def _asinh(values: Value) -> Value:
-    """ONNX Runtime has `Asinh` only in float32."""
+    """Compute asinh in float64. ONNX Runtime has it only in float32."""
     size = values.op("Abs").op("Min", 1e150)  # Its square must be finite.
     beyond = (values.op("Abs") / 1e150).op("Max", 1).op("Log")
     return values.op("Sign") * ((size + (size * size + 1).op("Sqrt")).op("Log") + beyond)
@@ -102,7 +113,7 @@ def _categories(column: Text, cells: Value, missing: Sequence[float | str]) -> V
         is_doubtful = is_doubtful.op("Or", is_odd_number)
     # The last row, which −1 picks, is for an unknown value.
     table = np.empty((len(column.categories) + 1, column.width), np.float32)
-    column.encode_codes(np.append(np.arange(len(column.categories)), -1), table)
+    column.encode(np.append(np.arange(len(column.categories)), -1), table)
     codes = cells.graph.op("Max", *found)
     is_missed = (codes < np.array(0)).op("And", is_doubtful)
     message = (

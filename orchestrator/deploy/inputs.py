@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.columns import Numeric, Text, Unseen
 from members.data.preprocessing.images import ImageFormat
+from members.data.preprocessing.names import escaped
 from members.data.preprocessing.numbers import Numbers, with_floats
 from members.data.preprocessing.tables import TableFormat
 from members.deploy.bundle import Bundle
@@ -43,32 +44,19 @@ def read_chunks(
     bundle: Bundle, path: Path, options: TableOptions, notes: list[str]
 ) -> Iterator[Chunk]:
     """Read and encode the inputs lazily. `notes` is complete once all chunks have been read."""
-    form, rows = bundle.preprocessing, chunk_rows(bundle)
-    if form is None:
-        raise InputError(
-            "this predictor was trained on your own datasets, so only your code can prepare its "
-            "inputs: call members.Predictor.load(...).predict from Python"
-        )
+    form = bundle.input_format
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if options.decimal not in (None, ".", ","):
         raise InputError(f'--decimal is "." or ","; got "{options.decimal}"')
-    if isinstance(form, TableFormat):
-        if not is_table(path):
-            raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx")
-        return _table(form, path, rows, options, notes)
-    if not path.is_dir() and not is_image(path):
-        raise InputError(f"{path}: this predictor takes an image, or a folder of them")
-    if given := [name for name, value in options._asdict().items() if value]:
-        raise InputError(f"--{given[0]} goes with a table, and this predictor takes images")
-    if path.is_dir():
-        notes += left_out(path)
-    return _images(form, path, rows)
+    return _READERS[form.kind](form, path, chunk_rows(bundle), options, notes)
 
 
 def _table(
     form: TableFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
 ) -> Iterator[Chunk]:
+    if not is_table(path):
+        raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx")
     keep, numbers = list(map(column_name, options.keep)), None
     unseen: dict[tuple[str, str], Unseen] = {}
     # The last rows, which may lie in two chunks.
@@ -89,8 +77,8 @@ def _table(
             if form.missing:
                 inputs = pd.DataFrame({name: form.cells(inputs, name) for name in form.names})
             inputs = with_floats(numbers.plain(inputs, numeric, frame), numeric, "")
-            encoded = form.encode(inputs)
-            for one in form.unseen(inputs):
+            (encoded,), found = form.chunks(inputs, len(inputs))
+            for one in found:
                 key = one.column, one.kind
                 unseen[key] = unseen[key].joined(one) if key in unseen else one
             ending.append(frame)
@@ -104,13 +92,21 @@ def _table(
     notes += [*file.notes, *(one.note for one in unseen.values())]
 
 
-def _images(form: ImageFormat, path: Path, rows: int) -> Iterator[Chunk]:
+def _images(
+    form: ImageFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
+) -> Iterator[Chunk]:
+    if not path.is_dir() and not is_image(path):
+        raise InputError(f"{path}: this predictor takes an image, or a folder of them")
+    if given := [name for name, value in options._asdict().items() if value]:
+        raise InputError(f"--{given[0]} goes with a table, and this predictor takes images")
+    notes += left_out(path) if path.is_dir() else []
     paths, root = (images_under(path), path) if path.is_dir() else (iter([str(path)]), path.parent)
     if not (chunk := list(islice(paths, rows))):
         raise InputError(f"{path} holds no images")
     while chunk:
-        names = [Path(one).relative_to(root).as_posix() for one in chunk]
-        # A name that is not UTF-8 is written with escapes.
-        shown = [name.encode(errors="backslashreplace").decode() for name in names]
-        yield Chunk(form.pixels(chunk), pd.DataFrame({"file": shown}))
+        names = [escaped(Path(one).relative_to(root).as_posix()) for one in chunk]
+        yield Chunk(form.pixels(chunk), pd.DataFrame({"file": names}))
         chunk = list(islice(paths, rows))
+
+
+_READERS: dict[str, Any] = {"table": _table, "text": _table, "images": _images}

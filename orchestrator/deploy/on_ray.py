@@ -16,7 +16,7 @@ from members.deploy.bundle import Bundle
 from members.deploy.predictor import WORKER_BYTES
 from members.errors import error_context
 from orchestrator.deploy.inputs import Chunk
-from orchestrator.deploy.output import Rows, rows_of
+from orchestrator.deploy.output import PredictedChunk, rows_of
 from orchestrator.devices import Note, can_use_gpu
 from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
 from orchestrator.distributed.driver_proxy import driver_proxies
@@ -39,7 +39,7 @@ def gpus_to_use(device: str | None, note: Note) -> int:
 
 def predict_chunks(
     bundle: Bundle, folder: Path, chunks: Iterable[Chunk], workers: int | None, gpus: int
-) -> Generator[tuple[pd.DataFrame, Rows], None, None]:
+) -> Generator[tuple[pd.DataFrame, PredictedChunk], None, None]:
     """Yield each chunk's kept columns and its predictions, in order.
 
     At most one chunk for each worker is in flight. Ray runs a task again if its worker is lost.
@@ -57,7 +57,9 @@ def predict_chunks(
         yield from (_finished(*one) for one in pending)
 
 
-def _score(token: str, bundle: Bundle, relay: RelayedStorage, encoded: NDArray[Any]) -> Rows:
+def _score(
+    token: str, bundle: Bundle, relay: RelayedStorage, encoded: NDArray[Any]
+) -> PredictedChunk:
     with as_multiswag_error("a prediction"):
         if token not in _loaded:
             _loaded.clear()
@@ -70,7 +72,7 @@ def _score(token: str, bundle: Bundle, relay: RelayedStorage, encoded: NDArray[A
         return rows_of(_loaded[token], encoded)
 
 
-def _finished(kept: pd.DataFrame, call: ray.ObjectRef) -> tuple[pd.DataFrame, Rows]:
+def _finished(kept: pd.DataFrame, call: ray.ObjectRef) -> tuple[pd.DataFrame, PredictedChunk]:
     try:
         return kept, fetch(call)
     except LostWorker as error:

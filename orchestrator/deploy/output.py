@@ -1,7 +1,6 @@
 """Write predictions as a table. The file is replaced atomically."""
 
-from collections import Counter
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +13,8 @@ from torch import Tensor
 
 from members import Predictor
 from members.data.preprocessing.cells import parsed
-from members.deploy.drift import Tally, measured, of_encoded
+from members.data.preprocessing.names import free_names
+from members.deploy.drift import Tally
 from members.errors import InputError
 from orchestrator.data.dataset import as_tensor
 from orchestrator.scratch import scratch_for
@@ -25,21 +25,20 @@ _CALIBRATED = ("label_", "recalibrated_", "conformal_")
 _TEXT: dict[str, Any] = {"index": False, "lineterminator": "\r\n"}
 
 
-class Rows(NamedTuple):
+class PredictedChunk(NamedTuple):
     """A chunk's predictions, and its counts for the drift test if the predictor has one."""
 
     table: pd.DataFrame
     tally: Tally | None
 
 
-def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> Rows:
+def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> PredictedChunk:
     """Predict a chunk of inputs as a table. A column that does not apply is left empty."""
-    form, reference = predictor.bundle.preprocessing, predictor.bundle.reference
     prediction, tally = predictor.predict_encoded(chunk := as_tensor(encoded)), None
-    if form and reference:
-        tally = reference.tally(measured(of_encoded(form, chunk), prediction))
-    columns = predictor.columns(prediction)
-    return Rows(pd.DataFrame({name: _cells(column) for name, column in columns.items()}), tally)
+    if reference := predictor.bundle.reference:
+        tally = reference.tally(predictor.drift_measures(chunk, prediction))
+    cells = {name: _cells(column) for name, column in predictor.columns(prediction).items()}
+    return PredictedChunk(pd.DataFrame(cells), tally)
 
 
 def _cells(column: Tensor | list[str] | None) -> Any:
@@ -48,24 +47,16 @@ def _cells(column: Tensor | list[str] | None) -> Any:
     return np.nan if column is None else column
 
 
-def join_kept(kept: pd.DataFrame, rows: pd.DataFrame) -> pd.DataFrame:
-    """Join the kept input columns to the predictions, and rename columns that clash.
+def output_names(kept: Sequence[str], predicted: Sequence[str]) -> list[str]:
+    """Name the kept input columns and then the predicted ones, so that none clash.
 
     A calibration column gets the prefix "model_", so that input names do not depend on whether
     there is a calibration. In any other clash the input column gets the prefix "input_".
     """
-    added = [name for name in rows if str(name).startswith(_CALIBRATED)]
-    rows = rows.rename(columns=_unique_names(added, kept, "model_"))
-    return pd.concat([kept.rename(columns=_unique_names(list(kept), rows, "input_")), rows], axis=1)
-
-
-def _unique_names(names: list[Any], taken: Container[Any], prefix: str) -> dict[str, str]:
-    free = {}
-    for name in names:
-        free[name] = name
-        while free[name] in taken or (free[name] != name and free[name] in names):
-            free[name] = prefix + free[name]
-    return free
+    renamed = free_names([one for one in predicted if one.startswith(_CALIBRATED)], kept, "model_")
+    predicted = [renamed.get(name, name) for name in predicted]
+    free = free_names(kept, predicted, "input_")
+    return [*(free[name] for name in kept), *predicted]
 
 
 def check_out(out: Path, source: Path) -> None:
@@ -101,38 +92,6 @@ def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> i
             "spreadsheet does not run them as formulas; a .parquet output has them unchanged"
         )
     return count
-
-
-def uncalibrated(rows: pd.DataFrame) -> int:
-    """How many of the rows from `rows_of` have a credible interval, but no recalibrated one."""
-    if "recalibrated_lower" not in rows:
-        return 0
-    return int((rows["label_lower"].notna() & rows["recalibrated_lower"].isna()).sum())
-
-
-class OutsideCount:
-    """Counts the rows that `outside_training` marks, and those of them that have no bounds."""
-
-    def __init__(self) -> None:
-        self._marks: Counter[str] = Counter()
-        self._empty = 0
-
-    def add(self, rows: pd.DataFrame) -> None:
-        if "outside_training" in rows:
-            marked = rows[rows["outside_training"] != ""]
-            self._marks.update(marked["outside_training"])
-            bounds = marked.filter(regex="(^|_)lower$").filter(regex="^(?!recalibrated_)")
-            self._empty += int(bounds.isna().all(axis=1).sum()) if bounds.shape[1] else 0
-
-    def notes(self, rows: int) -> list[str]:
-        if not self._marks:
-            return []
-        commonest = "; ".join(f"{names} ({count:,})" for names, count in self._marks.most_common(3))
-        empty = f", or in {self._empty:,} of them empty" if self._empty else ""
-        return [
-            f"outside_training marks {self._marks.total():,} of {rows:,} rows as unlike any in "
-            f"training, so their bounds are wider{empty}. The commonest causes: {commonest}"
-        ]
 
 
 def escape_formulas(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

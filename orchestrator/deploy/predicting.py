@@ -1,5 +1,6 @@
 """The steps of `multiswag predict`: read a chunk, score it here or on Ray, write its rows."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from itertools import chain
@@ -9,16 +10,10 @@ import pandas as pd
 from rich.console import Console
 
 from members import Predictor
-from members.deploy.drift import note_of
+from members.deploy.bundle import Bundle
+from members.deploy.drift import Tally, note_of
 from orchestrator.deploy.inputs import Chunk, TableOptions, read_chunks
-from orchestrator.deploy.output import (
-    OutsideCount,
-    check_out,
-    join_kept,
-    rows_of,
-    uncalibrated,
-    write_rows,
-)
+from orchestrator.deploy.output import PredictedChunk, check_out, output_names, rows_of, write_rows
 from orchestrator.devices import driver_device, to_stderr
 from orchestrator.distributed.cluster import joining, runtime
 
@@ -38,7 +33,7 @@ def predict(
     device: str | None = None,
     abstain: float | None = None,
 ) -> tuple[int, list[str]]:
-    """Return the number of rows written, and notes on the input. Ray is used only if asked for."""
+    """Predict `source` into `out`. Return the number of rows written, and notes for the user."""
     check_out(out, source)
     sharded = bool(workers or address)
     here = driver_device(device, on_ray=sharded)
@@ -60,31 +55,62 @@ def predict(
         else:
             scored = ((chunk.kept, rows_of(predictor, chunk.encoded)) for chunk in chunks)
         status = stack.enter_context(Console(stderr=True).status("Predicting"))
+        totals = _Totals(predictor.bundle)
 
         def tables() -> Iterator[pd.DataFrame]:
-            done = lacking = marked = 0
-            outside = OutsideCount()
-            reference, tally = predictor.bundle.reference, None
-            for kept, (rows, counted) in scored:
-                status.update(f"Predicted {(done := done + len(rows)):,} rows")
-                lacking += uncalibrated(rows)
-                marked += int(rows["abstain"].sum()) if predictor.bundle.abstain else 0
-                outside.add(rows)
-                tally = counted and counted.plus(tally)
-                yield join_kept(kept, rows)
-            notes.extend(outside.notes(done))
-            if threshold := predictor.bundle.threshold:
-                notes.append(
-                    f"abstain marks {marked:,} of {done:,} rows ({marked / done:.0%}) to pass to a "
-                    f"person; it marked {1 - threshold.kept:.0%} of the validation rows"
-                )
-            if reference and tally and (drifts := reference.drifts(tally)):
-                notes.append(note_of(drifts))
-            if lacking:
-                notes.append(
-                    f"recalibrated_lower and recalibrated_upper are empty in {lacking:,} of "
-                    f"{done:,} rows, since too few validation rows had a similar probability; the "
-                    "other columns are not affected"
-                )
+            for kept, predicted in scored:
+                totals.add(predicted)
+                status.update(f"Predicted {totals.rows:,} rows")
+                names = output_names(list(kept.columns), list(predicted.table.columns))
+                yield pd.concat([kept, predicted.table], axis=1).set_axis(names, axis=1)
+            notes.extend(totals.notes())
 
         return write_rows(tables(), out, notes), notes
+
+
+class _Totals:
+    """Counts the predicted rows that the user should be told about."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self._threshold, self._reference = bundle.threshold, bundle.reference
+        self.rows = self._abstained = self._unbounded = self._uncalibrated = 0
+        self._outside: Counter[str] = Counter()
+        self._tally: Tally | None = None
+
+    def add(self, chunk: PredictedChunk) -> None:
+        table = chunk.table
+        self.rows += len(table)
+        self._tally = chunk.tally and chunk.tally.plus(self._tally)
+        if self._threshold:
+            self._abstained += table["abstain"].sum()
+        if "recalibrated_lower" in table:
+            is_lacking = table["label_lower"].notna() & table["recalibrated_lower"].isna()
+            self._uncalibrated += is_lacking.sum()
+        if "outside_training" in table:
+            marked = table[table["outside_training"] != ""]
+            self._outside.update(marked["outside_training"])
+            bounds = marked.filter(regex="(^|_)lower$").filter(regex="^(?!recalibrated_)")
+            self._unbounded += bounds.isna().all(axis=1).sum() if bounds.shape[1] else 0
+
+    def notes(self) -> Iterator[str]:
+        rows, abstained, outside = self.rows, self._abstained, self._outside
+        if outside:
+            causes = "; ".join(f"{names} ({count:,})" for names, count in outside.most_common(3))
+            empty = f", or in {self._unbounded:,} of them empty" if self._unbounded else ""
+            yield (
+                f"outside_training marks {outside.total():,} of {rows:,} rows as unlike any in "
+                f"training, so their bounds are wider{empty}. The commonest causes: {causes}"
+            )
+        if self._threshold:
+            yield (
+                f"abstain marks {abstained:,} of {rows:,} rows ({abstained / rows:.0%}) to pass to "
+                f"a person; it marked {1 - self._threshold.kept:.0%} of the validation rows"
+            )
+        if self._reference and self._tally and (drifts := self._reference.drifts(self._tally)):
+            yield note_of(drifts)
+        if self._uncalibrated:
+            yield (
+                f"recalibrated_lower and recalibrated_upper are empty in {self._uncalibrated:,} of "
+                f"{rows:,} rows, since too few validation rows had a similar probability; the "
+                "other columns are not affected"
+            )

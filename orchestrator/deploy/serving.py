@@ -9,7 +9,6 @@ from members import Predictor
 from members.errors import InputError, import_extra
 from orchestrator.devices import driver_device, to_stderr
 from orchestrator.distributed.cluster import joining, runtime
-from orchestrator.serving.inputs import servable
 from orchestrator.serving.options import TOKEN_VARIABLE, Options
 
 
@@ -42,7 +41,7 @@ def serve(
         )
     here = driver_device(device, on_ray=bool(address))
     predictor = Predictor.load(model, trust_code=trust_code, device=here, abstain=abstain)
-    servable(predictor.bundle)
+    _ = predictor.bundle.input_format  # It raises for a predictor that cannot be served.
     with ExitStack() as stack:
         if not address:
             service = app.create_app(predictor, options)
@@ -57,11 +56,12 @@ def serve(
         from orchestrator.deploy.on_ray import gpus_to_use
         from orchestrator.distributed.serving import serve_replicas
 
-        bundle, count, gpus = predictor.bundle, replicas or 1, gpus_to_use(device, to_stderr)
+        count, gpus = replicas or 1, gpus_to_use(device, to_stderr)
+        bundle, weights = predictor.bundle, predictor.weight_contents()
         del predictor
         where = f" of the cluster's head, with {count} replica(s)"
         announce = partial(_announce, model, host, port, where)
-        serve_replicas(bundle, model.absolute(), options, (host, port), count, gpus, announce)
+        serve_replicas(bundle, weights, options, (host, port), count, gpus, announce)
 
 
 def _announce(model: Path, host: str, port: int, where: str) -> None:

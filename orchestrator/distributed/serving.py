@@ -5,7 +5,6 @@ import logging
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -19,17 +18,15 @@ from ray.serve._private import replica
 from ray.serve.exceptions import RayServeException
 
 from members import MultiswagError, Predictor
-from members.deploy.bundle import Bundle
-from members.deploy.predictor import files_in_memory
+from members.deploy.bundle import Bundle, opener_of
 from members.errors import InputError
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.failures import last_line
 from orchestrator.serving.app import Service, create_app
-from orchestrator.serving.connections import MOST_CONNECTIONS
-from orchestrator.serving.metrics import Metrics
+from orchestrator.serving.metrics import ServiceMetrics
 from orchestrator.serving.options import DRAIN_SECONDS, TOKEN_VARIABLE, Options, token_digest
-from orchestrator.serving.server import on_ending
+from orchestrator.serving.server import MOST_CONNECTIONS, on_ending
 
 NAME = "multiswag"
 # An access log would repeat whatever a client puts in a URL, such as its token.
@@ -37,7 +34,7 @@ LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 class Replica:
-    """`load` gives the predictor on a device, and `options` the service's options."""
+    """One copy of the service. `load` gives the predictor on a device, and `options` its limits."""
 
     def __init__(self, load: Callable[[Any], Predictor], options: Callable[[], Options]) -> None:
         _listen_on_own_address()
@@ -54,23 +51,19 @@ class Replica:
         return self._app
 
     async def check_health(self) -> None:
-        """Ray calls this every two seconds, and replaces the replica if it raises."""
+        """Check the model, and publish the metrics. Ray replaces the replica if this raises."""
         service: Service = self._app.state.service
         await service.health()
         await service.measure_drift()
         self._publish(service.measured)
 
-    def _publish(self, measured: Metrics) -> None:
+    def _publish(self, measured: ServiceMetrics) -> None:
         """Copy the metrics to Ray's, which has those of all replicas and labels them itself."""
-        samples = (one for family in measured.collect() for one in family.samples)
-        values = {
-            (
-                one.name,
-                tuple(pair for pair in one.labels.items() if pair[0] != "replica"),
-            ): one.value
-            for one in samples
-            if one.name.startswith("multiswag_") and not one.name.endswith("_created")
-        }
+        values = {}
+        for one in (sample for family in measured.collect() for sample in family.samples):
+            if one.name.startswith("multiswag_") and not one.name.endswith("_created"):
+                labels = tuple(pair for pair in one.labels.items() if pair[0] != "replica")
+                values[one.name, labels] = one.value
         self._published |= values.keys()
         for name, labels in self._published:
             if name not in self._gauges:
@@ -137,22 +130,25 @@ def build(arguments: Mapping[str, Any]) -> Any:
 
 def serve_replicas(
     bundle: Bundle,
-    folder: Path,
+    weights: dict[str, bytes],
     options: Options,
     address: tuple[str, int],
     replicas: int,
     gpus: int,
     announce: Callable[[], None],
 ) -> None:
-    """Serve on the head's `address` until SIGTERM or Ctrl-C, then finish what was accepted."""
+    """Serve on the head's `address` until SIGTERM or Ctrl-C, then finish what was accepted.
+
+    `weights` moves to Ray's object store, for each replica that starts later, and is left empty.
+    """
     _check_room(replicas, gpus)
-    # The driver holds the weights in Ray's object store, for each replica that starts later.
-    stored = ray.put((bundle, files_in_memory(bundle, folder.joinpath)))
+    stored = ray.put((bundle, weights))
+    weights.clear()
 
     def load(device: Any) -> Predictor:
         # The driver has loaded it already, so any code in it was trusted.
         sent, files = ray.get(stored)
-        return Predictor(files, True, None, device, sent)
+        return Predictor(opener_of(files), True, None, device, sent)
 
     resources = {"num_cpus": 1, "num_gpus": min(gpus, 1)}
     deployment = _deployment(options.queue, num_replicas=replicas, ray_actor_options=resources)
@@ -185,7 +181,7 @@ def _is_running() -> bool:
 
 
 def _check_room(replicas: int, gpus: int) -> None:
-    """Ray Serve would wait for ever for a replica that no node can hold."""
+    """Raise if the cluster cannot hold the replicas, since Ray Serve would wait for ever."""
     kind = "GPU" if gpus else "CPU"
     if replicas > (free := int(ray.available_resources().get(kind, 0))):
         raise InputError(

@@ -27,18 +27,21 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted
 from members import Predictor
 from members.ambient import default_state, in_turn
 from members.data.preprocessing.cells import column_name, parsed
-from members.data.preprocessing.frames import as_pandas
+from members.data.preprocessing.layout import as_pandas
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.evaluation.calibration.conformal import least_rows
 from orchestrator import locations, pipeline
 from orchestrator.deploy import exporting
 from orchestrator.estimators.frames import categorical_names, table_of, target_names
+from orchestrator.estimators.migrations import PICKLE_FORMAT, upgrade_pickle
 from orchestrator.evaluator.refitting import MOST_STACKED
 from orchestrator.settings import Experiment
 from orchestrator.store.runs import RunFolder
 
 TRAIN, TEST, RUN = "train.parquet", "test.parquet", "run"
+# The attributes that hold an `Experiment`.
+_SETTINGS = {"experiment_", "_given"}
 # Notes that describe the test split, which in `fit` is only the row from `_placeholder`.
 _OF_THE_PLACEHOLDER = re.compile(r"\bthe test split\b|\btest rows\b|^(Groups of|By) '")
 
@@ -77,18 +80,27 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         return tags
 
     def __getstate__(self) -> dict[str, Any]:
-        """Leave the run out of a pickle, since it holds the training rows."""
-        state = dict(super().__getstate__())
-        if state.pop("_archive", None) and self.experiment_.data.source != TRAIN:
-            # multiswag 0.7 fitted it, whose notes and drift test quote cells.
+        """Hold the settings as plain values, and leave out the run, which has the training rows."""
+        state = super().__getstate__() | {"_version": PICKLE_FORMAT}
+        state.pop("_archive", None)
+        for name in state.keys() & _SETTINGS:
+            state[name] = state[name].model_dump(exclude_unset=True)
+        if state.pop("_quotes_cells", False):
             predictor = copy.deepcopy(self.predictor_)
             predictor.bundle = replace(predictor.bundle, reference=None)
-            experiment = self.experiment_.override(_paths_in(Path()))
-            state |= {"predictor_": predictor, "experiment_": experiment, "notes_": []}
+            state |= {"predictor_": predictor, "notes_": []}
         return state
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(upgrade_pickle(state))
+        if (version := state.pop("_version")) > PICKLE_FORMAT:
+            raise InputError.too_new("the pickle", version, PICKLE_FORMAT)
+        for name in state.keys() & _SETTINGS:
+            state[name] = Experiment(**state[name])
+        super().__setstate__(state)
+
     def __copy__(self) -> Self:
-        """A copy stays in this process, so it keeps the run."""
+        """Copy the attributes, with the run that a pickle would leave out."""
         copied: Self = object.__new__(type(self))
         copied.__dict__.update(vars(self))
         return copied
@@ -135,6 +147,7 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             self.experiment_ = RunFolder(folder / RUN).experiment.override(_paths_in(Path()))
             self.notes_ = [note for note in notes if not _OF_THE_PLACEHOLDER.search(note)]
             self._given, self._archive = given, _zipped(folder, skipped="model")
+            self._quotes_cells = False
         return self
 
     def predict_distribution(self, X: Any) -> Any:

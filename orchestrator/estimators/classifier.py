@@ -55,7 +55,7 @@ class MultiSWAGClassifier(ClassifierMixin, MultiSWAGEstimator):
 
     @property
     def _class_names(self) -> list[str]:
-        """The labels, unless a table could not tell them apart, as with "NA", or "1" and "01"."""
+        """The labels as text, or numbered names if a table would confuse them, as "1" and "01"."""
         names = texts(pd.Series(self.classes_.astype(str)))
         numbers = pd.Series(parsed(names)[0]).dropna()
         is_clear = names.is_unique and numbers.is_unique and not names.isin(UNKNOWN).any()

@@ -8,7 +8,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
 from members.data.preprocessing.cells import column_name
-from members.data.preprocessing.frames import as_pandas
+from members.data.preprocessing.layout import as_pandas
 from members.errors import InputError
 from orchestrator.data.tables.headers import column_names
 

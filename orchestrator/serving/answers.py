@@ -7,7 +7,6 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import torch
 from pydantic_core import to_json
 from torch import Tensor
@@ -16,9 +15,9 @@ from members import Predictor
 from members.deploy import drift
 from members.deploy.bundle import Bundle
 from members.likelihoods.interface import Columns
-from orchestrator.deploy.output import join_kept
-from orchestrator.serving.inputs import Inputs, Reader
-from orchestrator.serving.metrics import Metrics
+from orchestrator.deploy.output import output_names
+from orchestrator.serving.inputs import EncodedRequest, Reader
+from orchestrator.serving.metrics import ServiceMetrics
 
 # The latest rows of all requests are tested for drift together.
 WINDOW_ROWS = 1000
@@ -28,7 +27,7 @@ LEAST_TESTED = 4
 BLOCK_ROWS = 512
 
 
-class _Block(NamedTuple):
+class _Written(NamedTuple):
     rows: list[bytes]
     measures: drift.Measures
     abstained: int
@@ -47,14 +46,13 @@ class Answers:
     """
 
     def __init__(
-        self, predictor: Predictor, reader: Reader, metrics: Metrics, example: Inputs
+        self, predictor: Predictor, reader: Reader, metrics: ServiceMetrics, example: EncodedRequest
     ) -> None:
         self._predictor, self._reader, self._metrics = predictor, reader, metrics
         self._reference = predictor.bundle.reference
         self._example = torch.from_numpy(example.encoded)
         columns = self.predict_example()
-        frames = (pd.DataFrame(columns=names) for names in (reader.identifiers, list(columns)))
-        self.names: list[str] = list(join_kept(*frames).columns)
+        self.names = output_names(reader.identifiers, list(columns))
         self.columns: Columns = dict(
             zip(self.names[len(reader.identifiers) :], columns.values(), strict=True)
         )
@@ -62,8 +60,8 @@ class Answers:
         self._window, self._seen = np.empty((WINDOW_ROWS, width), np.float32), 0
         self._lock = threading.Lock()
 
-    def __call__(self, requests: list[Inputs]) -> list[bytes]:
-        encoded = torch.from_numpy(self._reader.joined([one.encoded for one in requests]))
+    def __call__(self, requests: list[EncodedRequest]) -> list[bytes]:
+        encoded = torch.from_numpy(self._reader.form.joined([one.encoded for one in requests]))
         kept = (cells for one in requests for cells in one.kept)
         blocks = [self._block(one, kept) for one in encoded.split(BLOCK_ROWS)]
         rows = [row for one in blocks for row in one.rows]
@@ -77,7 +75,7 @@ class Answers:
         return bodies
 
     def predict_example(self) -> Columns:
-        """This counts in neither the metrics nor the drift."""
+        """Predict the example, without counting it in the metrics or the drift."""
         return self._predictor.columns(self._predictor.predict_encoded(self._example))
 
     def recent_drift(self) -> dict[str, Any]:
@@ -86,19 +84,19 @@ class Answers:
             measures = self._window[: self._seen].copy()
         return {"rows": len(measures), "drift": self._drifts(measures)}
 
-    def _block(self, encoded: Tensor, kept: Iterator[Sequence[Any]]) -> _Block:
-        """Take as many identifiers from `kept` as there are rows."""
+    def _block(self, encoded: Tensor, kept: Iterator[Sequence[Any]]) -> _Written:
+        """Predict some rows, and write each as JSON with the next identifiers from `kept`."""
         prediction = self._predictor.predict_encoded(encoded)
         columns = self._predictor.columns(prediction)
         cells = zip(*(_cells(one, len(encoded)) for one in columns.values()), strict=True)
         rows = (dict(zip(self.names, (*next(kept), *row), strict=True)) for row in cells)
         measures = np.empty((len(encoded), 0), np.float32)
         if self._reference:
-            measures = drift.measured(drift.of_encoded(self._reader.form, encoded), prediction)
+            measures = self._predictor.drift_measures(encoded, prediction)
         abstained = int(marked.sum()) if isinstance(marked := columns.get("abstain"), Tensor) else 0
-        return _Block([to_json(row, inf_nan_mode="null") for row in rows], measures, abstained)
+        return _Written([to_json(row, inf_nan_mode="null") for row in rows], measures, abstained)
 
-    def _body(self, request: Inputs, rows: list[bytes], measures: drift.Measures) -> bytes:
+    def _body(self, request: EncodedRequest, rows: list[bytes], measures: drift.Measures) -> bytes:
         rest = {"notes": request.notes, "model": self._metrics.model}
         ending = to_json(rest | {"drift": self._drifts(measures)}, inf_nan_mode="null")
         return b'{"predictions":[%b],%b' % (b",".join(rows), ending.removeprefix(b"{"))

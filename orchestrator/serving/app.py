@@ -23,16 +23,12 @@ from orchestrator.serving.admission import ENCODED_BYTES, HELD_BODIES, Bodies, L
 from orchestrator.serving.answers import Answers, model_name
 from orchestrator.serving.batching import Batcher
 from orchestrator.serving.health import Health
-from orchestrator.serving.inputs import Inputs, Reader, TooLargeError
-from orchestrator.serving.metrics import Metrics
+from orchestrator.serving.inputs import EncodedRequest, ImageReader, TooLargeError, reader_for
+from orchestrator.serving.metrics import ServiceMetrics
 from orchestrator.serving.options import BODY_SECONDS, Options
 from orchestrator.serving.reading import NICENESS
 from orchestrator.version import __version__
 
-# The most rows of a table in a batch, and the most texts or images.
-BATCH_ROWS, BATCH_ITEMS = 2048, 64
-# A request is small up to this many rows or images, or for texts this many tokens.
-SMALL = {"rows": 16, "images": 2, "texts": 64}
 # A longer body is read in another process, so that it does not hold up the others.
 QUICK_BYTES = 2**14
 # To choose a lane, a byte of a body and an image's file count as this many pixels.
@@ -45,7 +41,7 @@ _NO_TELEMETRY: dict[str, Any] = {
 
 
 def create_app(predictor: Predictor, options: Options, replica: str | None = None) -> FastAPI:
-    """The application's `state.service` is its `Service`."""
+    """Create the application, with its `Service` as `state.service`."""
     service = Service(predictor, options, replica)
     # The pages at /docs and /redoc would load their scripts from the internet.
     app = FastAPI(
@@ -67,15 +63,17 @@ def create_app(predictor: Predictor, options: Options, replica: str | None = Non
 
 
 class Service:
+    """The handlers of the application's paths. Their docstrings appear in its OpenAPI document."""
+
     def __init__(self, predictor: Predictor, options: Options, replica: str | None) -> None:
         self._bodies, self._encoded = Bodies(options), Queue(options.queue, ENCODED_BYTES)
         self._queue = Queue(options.queue, HELD_BODIES * options.body_bytes)
-        self._reader = reader = Reader(bundle := predictor.bundle)
+        self._reader = reader = reader_for(bundle := predictor.bundle)
         self._lanes = Lanes(reader, options)
-        self.measured = Metrics(model_name(bundle), bundle.about, replica)
+        self.measured = ServiceMetrics(model_name(bundle), bundle.about, replica)
         example = reader.read(to_json(schema.example(reader)))
         self._answers = answers = Answers(predictor, reader, self.measured, example)
-        most = min(BATCH_ROWS if reader.key == "rows" else BATCH_ITEMS, reader.most_rows)
+        most = min(reader.batch_rows, reader.most_rows)
         # Each has its own thread, so that a small request need not wait for a large one.
         self._small, self._large = Batcher(answers, most), Batcher(answers, most)
         if sys.platform == "linux":  # Elsewhere a priority is the whole process's.
@@ -132,25 +130,25 @@ class Service:
             ) from None
 
     async def _answer(self, body: bytes, content_type: str) -> bytes:
-        lanes, key, is_short = self._lanes, self._reader.key, len(body) <= QUICK_BYTES
-        if is_short and (inputs := self._reader.read_quickly(body)):
+        lanes, reader, is_short = self._lanes, self._reader, len(body) <= QUICK_BYTES
+        if is_short and (inputs := reader.read_quickly(body)):
             return await self._predicted(inputs)
         with lanes.place(PIXELS_PER_BYTE * len(body)) as lane:
-            if key != "images":
-                inputs = await lanes.run(lane, is_short and key == "texts", Reader.read, body)
+            if not isinstance(reader, ImageReader):
+                in_thread = is_short and reader.suits_threads
+                inputs = await lanes.run(lane, in_thread, type(reader).read, body)
                 return await self._predicted(inputs)
             # The first lane's process decodes no images, so no body waits behind a decoding.
-            files, pixels = await lanes.run(0, not lane, Reader.files, body, content_type)
+            files, pixels = await lanes.run(0, not lane, ImageReader.files, body, content_type)
         with lanes.place(pixels + PIXELS_PER_FILE * len(files)) as lane:
-            return await self._predicted(await lanes.run(lane, not lane, Reader.decoded, files))
+            inputs = await lanes.run(lane, not lane, ImageReader.decoded, files)
+            return await self._predicted(inputs)
 
-    async def _predicted(self, inputs: Inputs) -> bytes:
-        rows, key = len(inputs.encoded), self._reader.key
-        work = rows * inputs.encoded.shape[-1] if key == "texts" else rows
-        batcher = self._small if work <= SMALL[key] else self._large
+    async def _predicted(self, inputs: EncodedRequest) -> bytes:
+        batcher = self._small if self._reader.is_small(inputs.encoded) else self._large
         with self._encoded.place(inputs.encoded.nbytes):
             try:
-                answer = await batcher.submit(inputs, rows)
+                answer = await batcher.submit(inputs, len(inputs.encoded))
             except Exception as error:
                 self._health.doubt()
                 if not isinstance(error, DivergedError):
@@ -182,7 +180,7 @@ async def _while_connected(request: Request, work: Coroutine[Any, Any, bytes]) -
 class _Gate:
     """Names the model in a header, and refuses a request without the token, except for /health."""
 
-    def __init__(self, app: ASGIApp, digest: bytes | None, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, digest: bytes | None, metrics: ServiceMetrics) -> None:
         self._app, self._digest, self._metrics = app, digest or b"", metrics
         self._header = b"multiswag-model", metrics.model.encode()
 

@@ -8,25 +8,25 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Answer = TypeVar("Answer")
 
 
-class Batcher(Generic[Item, Result]):
+class Batcher(Generic[Item, Answer]):
     """Calls `work` in one thread, on batches of up to `most_rows` rows. No item is ever split.
 
     Batches take the oldest and the smallest items in turn, so that neither kind starves the other.
     """
 
-    def __init__(self, work: Callable[[list[Item]], Sequence[Result]], most_rows: int) -> None:
+    def __init__(self, work: Callable[[list[Item]], Sequence[Answer]], most_rows: int) -> None:
         self._work, self._most_rows = work, most_rows
-        self._waiting: dict[asyncio.Future[Result], tuple[Item, int]] = {}
+        self._waiting: dict[asyncio.Future[Answer], tuple[Item, int]] = {}
         self._smallest_first = False
         self.thread = ThreadPoolExecutor(1, "predict")
         # When the batch in hand began, by `time.monotonic`.
         self.busy_since = math.inf
         self._draining: asyncio.Task[None] | None = None
 
-    async def submit(self, item: Item, rows: int) -> Result:
+    async def submit(self, item: Item, rows: int) -> Answer:
         future = asyncio.get_running_loop().create_future()
         self._waiting[future] = item, rows
         if self._draining is None or self._draining.done():
@@ -51,8 +51,8 @@ class Batcher(Generic[Item, Result]):
                 else:
                     future.set_result(outcome)
 
-    def _next_batch(self) -> list[tuple[Item, asyncio.Future[Result]]]:
-        batch: list[tuple[Item, asyncio.Future[Result]]] = []
+    def _next_batch(self) -> list[tuple[Item, asyncio.Future[Answer]]]:
+        batch: list[tuple[Item, asyncio.Future[Answer]]] = []
         room, waiting = self._most_rows, [one for one in self._waiting if not one.cancelled()]
         if self._smallest_first:
             waiting.sort(key=lambda future: self._waiting[future][1])
@@ -64,7 +64,7 @@ class Batcher(Generic[Item, Result]):
                 room -= rows
         return batch
 
-    def _outcomes(self, items: list[Item]) -> Sequence[Result | Exception]:
+    def _outcomes(self, items: list[Item]) -> Sequence[Answer | Exception]:
         """Halve a batch that fails, so that only the item at fault gets the error."""
         try:
             return self._work(items)

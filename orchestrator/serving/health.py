@@ -18,7 +18,10 @@ HUNG_SECONDS = 60
 
 
 class Health:
-    """The example runs in the first batcher's thread. `most_rows` is the largest request's size."""
+    """Tracks whether the model answers, from the outcomes of requests and of `example`.
+
+    The example runs in the first batcher's thread. `most_rows` is the largest request's size.
+    """
 
     def __init__(
         self, example: Callable[[], object], batchers: Sequence[Batcher[Any, Any]], most_rows: int

@@ -2,10 +2,11 @@
 
 import base64
 import io
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -13,15 +14,16 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 from pydantic_core import from_json
 
-from members.data.preprocessing.cells import column_name
+from members.data.preprocessing.columns import Unseen
+from members.data.preprocessing.formats import InputFormat
 from members.data.preprocessing.images import ImageFormat
 from members.data.preprocessing.tables import TableFormat
-from members.data.preprocessing.texts import PADDING, TextFormat
 from members.deploy.bundle import Bundle
-from members.deploy.predictor import chunk_rows
+from members.deploy.predictor import CHUNK_ROWS, chunk_rows
 from members.errors import InputError, error_context
 
-MOST_TEXTS = 512
+# A request is small up to this many rows, tokens or images.
+SMALL_ROWS, SMALL_TOKENS, SMALL_IMAGES = 16, 64, 2
 # A form may have one ignored field for each file that it could hold, and this many more.
 MOST_FIELDS = 32
 # In one image, and in all of a request's.
@@ -38,7 +40,7 @@ class TooManyError(TooLargeError):
     """A request has too many items."""
 
 
-class Inputs(NamedTuple):
+class EncodedRequest(NamedTuple):
     """A request's encoded rows, each row's identifiers, and notes on unusual values."""
 
     encoded: NDArray[Any]
@@ -46,52 +48,36 @@ class Inputs(NamedTuple):
     notes: list[str]
 
 
-class Reader:
-    """Reads the requests for one predictor. `key` names the list that a JSON body holds."""
+class Reader(ABC):
+    """Reads the requests for one predictor, of up to `most_rows` inputs each."""
 
-    def __init__(self, bundle: Bundle) -> None:
-        self.form = form = servable(bundle)
-        is_text = isinstance(form, TextFormat)
-        self.key = "images" if isinstance(form, ImageFormat) else "texts" if is_text else "rows"
-        self.most_rows = min(chunk_rows(bundle), MOST_TEXTS) if is_text else chunk_rows(bundle)
-        self.identifiers = list(form.identifiers) if isinstance(form, TableFormat) else []
-        self._names = form.names if isinstance(form, TableFormat) else []
-        self._defaults = form.defaults if isinstance(form, TableFormat) else {}
-        self._known = {*self.identifiers, *self._names}
-        self._by_folded = {name.casefold(): name for name in [*self.identifiers, *self._names]}
+    # The name of the list in a JSON body.
+    key: ClassVar[str]
+    # The most inputs that are predicted together, and that any predictor takes in a request.
+    batch_rows: ClassVar[int] = 64
+    most_inputs: ClassVar[int] = CHUNK_ROWS
+    # Whether a short body is read by a library that releases Python's lock, so a thread will do.
+    suits_threads: ClassVar[bool] = True
 
-    def read(self, body: bytes) -> Inputs:
-        """Raise `InputError` for a bad body."""
-        if isinstance(self.form, ImageFormat):
-            return self.decoded(self.files(body)[0])
-        rows = self._rows(body)
-        if inputs := self._few(self.form, rows):
-            return inputs
-        frame = pd.DataFrame(rows, _numbered(rows), self._names, object)
-        encoded, unseen = self.form.encode(frame), self.form.unseen(frame)
-        return Inputs(encoded, self._kept(rows), [one.note for one in unseen])
+    def __init__(self, form: InputFormat, most_rows: int) -> None:
+        self.form, self.most_rows = form, min(most_rows, self.most_inputs)
+        self.identifiers: Sequence[str] = ()
 
-    def read_quickly(self, body: bytes) -> Inputs | None:
-        """Like `read`, but return None unless it is a table whose rows encode without pandas."""
-        return self._few(self.form, self._rows(body)) if type(self.form) is TableFormat else None
+    @abstractmethod
+    def read(self, body: bytes) -> EncodedRequest:
+        """Encode a JSON body. Raise `InputError` for a bad one."""
 
-    def joined(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
-        """Join the encoded rows of several requests."""
-        if isinstance(self.form, TextFormat):
-            longest, filler = max(one.shape[2] for one in parts), [[self.form.pad_id], [PADDING]]
-            padded = [np.full((len(one), 2, longest), filler, one.dtype) for one in parts]
-            for whole, one in zip(padded, parts, strict=True):
-                whole[:, :, : one.shape[2]] = one
-            parts = padded
-        return np.concatenate(parts)
+    def read_quickly(self, body: bytes) -> EncodedRequest | None:
+        """Like `read`, but return None unless it is quick enough for the event loop."""
+        return None
 
-    def _few(self, form: TableFormat, rows: list[dict[str, Any]]) -> Inputs | None:
-        if (found := form.encode_few(rows, _numbered(rows))) is None:
-            return None
-        return Inputs(found[0], self._kept(rows), [one.note for one in found[1]])
+    @abstractmethod
+    def is_small(self, encoded: NDArray[Any]) -> bool:
+        """Whether a request is so little work that it should pass the large ones."""
 
-    def _kept(self, rows: list[dict[str, Any]]) -> list[list[Any]]:
-        return [[row.get(name) for name in self.identifiers] for row in rows]
+    def other_bodies(self) -> dict[str, Any]:
+        """Describe for OpenAPI the bodies that it takes beside JSON, by their media types."""
+        return {}
 
     def _items(self, body: bytes) -> list[Any]:
         wanted = f'the body must be JSON in UTF-8, as {{"{self.key}": [...]}}'
@@ -109,39 +95,78 @@ class Reader:
             )
         return items
 
-    def _rows(self, body: bytes) -> list[dict[str, Any]]:
-        return [self._row(at, item) for at, item in enumerate(self._items(body))]
 
-    def _row(self, at: int, item: Any) -> dict[str, Any]:
-        names = self._names
-        if isinstance(self.form, TextFormat) and not isinstance(item, dict):
-            if len(texts := item if isinstance(item, list) else [item]) != len(names):
-                raise InputError(f"row {at}: it must hold a text for {' and '.join(names)}")
-            item = dict(zip(names, texts, strict=True))
-        if not isinstance(item, dict):
-            raise InputError(
-                f"row {at}: it must be an object with the keys {', '.join(names[:30])}"
-            )
-        if not self._known <= item.keys():
-            others = (key for key in item if key not in self._known)
-            matched = {self._by_folded.get(column_name(key).casefold()): key for key in others}
-            renamed = {name: item[key] for name, key in matched.items() if name}
-            item = self._defaults | renamed | item
-        if missing := [name for name in names if name not in item]:
-            raise InputError(
-                f"row {at}: it lacks the column(s) {', '.join(missing[:30])}; an empty cell is null"
-            )
-        for name in (*names, *self.identifiers):
-            if isinstance(item.get(name), list | dict):
-                raise InputError(f"row {at}: '{name}' must hold one value")
-        return item
+class TableReader(Reader):
+    key, batch_rows, suits_threads = "rows", 2048, False
+    form: TableFormat
+
+    def __init__(self, form: TableFormat, most_rows: int) -> None:
+        super().__init__(form, most_rows)
+        self.identifiers = form.identifiers
+
+    def read(self, body: bytes) -> EncodedRequest:
+        rows, index = self._rows(body)
+        if few := self.form.encode_few(rows, index):
+            return self._request(rows, *few)
+        frame = pd.DataFrame(rows, index, self.form.names, object)
+        (encoded,), unseen = self.form.chunks(frame, len(frame))
+        return self._request(rows, encoded, unseen)
+
+    def read_quickly(self, body: bytes) -> EncodedRequest | None:
+        rows, index = self._rows(body)
+        few = self.form.encode_few(rows, index)
+        return few and self._request(rows, *few)
+
+    def is_small(self, encoded: NDArray[Any]) -> bool:
+        return len(encoded) <= SMALL_ROWS
+
+    def _rows(self, body: bytes) -> tuple[list[dict[str, Any]], pd.Index]:
+        rows: list[dict[str, Any]] = []
+        items = self._items(body)
+        try:
+            for item in items:
+                rows.append(self.form.as_row(item))
+        except InputError as error:
+            raise InputError(f"row {len(rows)}: {error}") from None
+        return rows, pd.RangeIndex(len(rows), name="row")
+
+    def _request(
+        self, rows: list[dict[str, Any]], encoded: NDArray[Any], unseen: list[Unseen]
+    ) -> EncodedRequest:
+        kept = [[row.get(name) for name in self.identifiers] for row in rows]
+        return EncodedRequest(encoded, kept, [one.note for one in unseen])
+
+
+class TextReader(TableReader):
+    key, batch_rows, most_inputs, suits_threads = "texts", 64, 512, True
+
+    def is_small(self, encoded: NDArray[Any]) -> bool:
+        return len(encoded) * encoded.shape[-1] <= SMALL_TOKENS
+
+
+class ImageReader(Reader):
+    """Reads in two steps, `files` and `decoded`, since only the first shows the second's cost."""
+
+    key = "images"
+    form: ImageFormat
+
+    def read(self, body: bytes) -> EncodedRequest:
+        return self.decoded(self.files(body)[0])
+
+    def is_small(self, encoded: NDArray[Any]) -> bool:
+        return len(encoded) <= SMALL_IMAGES
+
+    def other_bodies(self) -> dict[str, Any]:
+        file = {"type": "string", "contentMediaType": "application/octet-stream"}
+        fields = {self.key: {"type": "array", "items": file}}
+        form = {"schema": {"type": "object", "properties": fields, "required": [self.key]}}
+        return {f"image/{kind.lower()}": {} for kind in IMAGE_TYPES} | {"multipart/form-data": form}
 
     def files(self, body: bytes, content_type: str = "") -> tuple[list[bytes], int]:
         """Return a request's image files and their number of pixels, without decoding them.
 
         The body is one image's file, a form of files, or JSON with files in base64.
         """
-        assert isinstance(self.form, ImageFormat)
         is_form = content_type.lower().startswith("multipart/form-data")
         is_json = not is_form and body[:64].lstrip(b"\xef\xbb\xbf \t\r\n")[:1] in (b"{", b"[")
         given = self._form(body, content_type) if is_form else [body]
@@ -158,14 +183,13 @@ class Reader:
                 raise TooLargeError(f"a request's images have at most {REQUEST_PIXELS:,} pixels")
         return files, total
 
-    def decoded(self, files: Sequence[bytes]) -> Inputs:
+    def decoded(self, files: Sequence[bytes]) -> EncodedRequest:
         """Decode what `files` returned, with only one image in memory at its full size."""
-        assert isinstance(self.form, ImageFormat)
         pixels = []
         for at, file in enumerate(files):
             with error_context(f"image {at}"):
                 pixels.append(self.form.pixels([_opened(file)]))
-        return Inputs(np.concatenate(pixels), [()] * len(pixels), [])
+        return EncodedRequest(np.concatenate(pixels), [()] * len(pixels), [])
 
     def _form(self, body: bytes, content_type: str) -> list[bytes]:
         """Return a multipart form's files in their order. Its other fields are ignored."""
@@ -201,17 +225,9 @@ class Reader:
         return files
 
 
-def servable(bundle: Bundle) -> TableFormat | ImageFormat:
-    if bundle.preprocessing is None:
-        raise InputError(
-            "this predictor was trained on your own datasets, so only your code can prepare its "
-            "inputs: call multiswag.Predictor.load(...).predict in a service of your own"
-        )
-    return bundle.preprocessing
-
-
-def _numbered(rows: Sequence[object]) -> pd.Index:
-    return pd.RangeIndex(len(rows), name="row")
+def reader_for(bundle: Bundle) -> Reader:
+    readers: dict[str, Any] = {"table": TableReader, "text": TextReader, "images": ImageReader}
+    return readers[bundle.input_format.kind](bundle.input_format, chunk_rows(bundle))
 
 
 def _from_base64(text: Any) -> bytes:

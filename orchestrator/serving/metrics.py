@@ -15,8 +15,8 @@ from prometheus_client import (
 )
 
 
-class Metrics:
-    """`model` is the predictor's hash. If there is a `replica`, every sample has it as a label."""
+class ServiceMetrics:
+    """The metrics of the predictor whose hash is `model`. Any `replica` labels every sample."""
 
     def __init__(self, model: str, about: Mapping[str, Any], replica: str | None = None) -> None:
         self.model, self._registry = model, CollectorRegistry()

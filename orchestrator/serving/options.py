@@ -15,7 +15,7 @@ BODY_SECONDS, DRAIN_SECONDS = 30, 120
 
 @dataclass(frozen=True)
 class Options:
-    """`queue` bounds the requests in progress. Of the token, only its SHA-256 is kept."""
+    """The limits on a body and on the requests in progress, and the SHA-256 of any token."""
 
     body_bytes: int = 8_000_000
     queue: int = 256

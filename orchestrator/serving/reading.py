@@ -41,7 +41,7 @@ class ReadingProcesses:
         return outcome
 
     def _ask(self, *call: Any) -> Any:
-        """A process that has ended is replaced. If the next ends too, the request is the cause."""
+        """Call an idle process, and replace it if it ends. If the next ends too, blame the call."""
         pipe = self._idle.get()
         try:
             for _ in range(2):
@@ -66,7 +66,7 @@ def _started(reader: Reader) -> Any:
 
 
 def _start_fork_server() -> None:
-    """Its forks share the memory of the modules that it imports. Ctrl-C must not interrupt that."""
+    """Start the server whose forks share its imported modules, safe from Ctrl-C meanwhile."""
     if sys.platform != "win32":
         forkserver.set_forkserver_preload(["orchestrator.cli", __name__])
         resource_tracker.ensure_running()  # Starting this one unblocks the signal.

@@ -21,7 +21,7 @@ from members.data.preprocessing.cells import (
     place,
     places_of,
 )
-from members.data.preprocessing.dates import PARTS, DateOrder, Moments, moments_of
+from members.data.preprocessing.dates import PARTS, DateOrder, iso_moments, moments_of
 from members.data.preprocessing.numbers import signs_of
 from members.errors import InputError
 
@@ -56,8 +56,13 @@ class Unseen(NamedTuple):
     places: tuple[str, ...]
 
     @classmethod
-    def among(cls, cells: pd.Series, chosen: NDArray[np.bool_], kind: str, what: str) -> Self:
-        return cls(str(cells.name), kind, int(chosen.sum()), what, places_of(cells, chosen))
+    def among(
+        cls, rows: pd.Index, chosen: NDArray[np.bool_], column: str, kind: str, what: str
+    ) -> list[Self]:
+        """Return a list with one finding about the chosen rows, or an empty one for no rows."""
+        if not chosen.any():
+            return []
+        return [cls(column, kind, int(chosen.sum()), what, places_of(rows.to_series(), chosen))]
 
     def joined(self, later: Self) -> Self:
         """Merge with the same finding from a later chunk of rows."""
@@ -71,13 +76,12 @@ class Unseen(NamedTuple):
 
 
 def _far_or_empty(
-    name: str, cells: pd.Series, far: NDArray[np.bool_], empty: NDArray[np.bool_]
+    name: str, rows: pd.Index, far: NDArray[np.bool_], empty: NDArray[np.bool_]
 ) -> list[Unseen]:
-    kinds = [
-        (far, "far", f"a value of '{name}' far outside training's range"),
-        (empty, "empty", f"no '{name}', which training always had; they get its mean"),
-    ]
-    return [Unseen.among(cells, rows, kind, what) for rows, kind, what in kinds if rows.any()]
+    is_far = f"a value of '{name}' far outside training's range"
+    is_empty = f"no '{name}', which training always had; they get its mean"
+    found = Unseen.among(rows, far, name, "far", is_far)
+    return found + Unseen.among(rows, empty, name, "empty", is_empty)
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,7 @@ class Numeric:
     """A standardised numeric column. If `flagged`, an empty cell gets the mean and a 0/1 feature.
 
     Otherwise it stays NaN, for `TrainingRange` to mark and fill.
-    `low` and `high` are the training range without outliers; older predictors lack them. With a
+    `low` and `high` are the training range without outliers, if that is known. With a
     `scale`, x first becomes asinh((x − median) / scale), which is nearly linear near the median and
     logarithmic far from it. `mean` and `std` then describe the transformed values. `sign` is
     the currency or percent sign that training's cells had, or "" for none.
@@ -129,13 +133,6 @@ class Numeric:
     def compressed(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
         return np.arcsinh((values - (self.median or 0)) / self.scale) if self.scale else values
 
-    def encode(self, values: NDArray[np.float64], out: NDArray[np.float32]) -> None:
-        empty = np.isnan(values)
-        with np.errstate(over="ignore"):
-            standard = (self.compressed(values) - self.mean) / self.std
-        out[:, 0] = np.where(empty & self.flagged, 0, standard).clip(-1e30, 1e30)
-        out[:, 1:] = empty[:, None]
-
     def restored(self, standard: NDArray[np.float32]) -> NDArray[np.float64]:
         """Convert standardised values back to the column's own units."""
         values = self.mean + self.std * standard.astype(np.float64)
@@ -156,10 +153,15 @@ class Numeric:
 
     def unseen(self, values: NDArray[np.float64], rows: pd.Index) -> list[Unseen]:
         far = (values < self.usual[0]) | (values > self.usual[1])
-        empty = np.isnan(values) & (not self.flagged)
-        if not (far.any() or empty.any()):
-            return []
-        return _far_or_empty(self.name, pd.Series(values, rows, name=self.name), far, empty)
+        return _far_or_empty(self.name, rows, far, np.isnan(values) & (not self.flagged))
+
+    def schema(self) -> dict[str, Any]:
+        known = self.low is not None and self.high is not None
+        seen = f"From {self.low:.6g} to {self.high:.6g} in training" if known else "A number"
+        return {"type": ["number", "null"], "description": seen}
+
+    def example(self) -> float:
+        return float(self.decode(np.zeros(self.width, np.float32)))
 
 
 @dataclass(frozen=True)
@@ -229,22 +231,33 @@ class Text:
         places, names = factorized(cells)
         return np.array([self._code(name) for name in names], np.intp)[places]
 
-    def unseen(self, cells: pd.Series) -> list[Unseen]:
-        if not self.complete or not (unknown := self.codes(cells) < 0).any():
-            return []
+    parse = codes
+
+    def parse_few(self, cells: Sequence[Any]) -> NDArray[np.intp]:
+        return np.array([self.code_of_cell(cell) for cell in cells], np.intp)
+
+    def unseen(self, codes: NDArray[Any], rows: pd.Index) -> list[Unseen]:
         what = (
             f"a value of '{self.name}' that training lacked; they count as none of its categories"
         )
-        return [Unseen.among(cells.rename(self.name), unknown, "category", what)]
+        return Unseen.among(rows, codes < 0, self.name, "category", what) if self.complete else []
 
-    def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
-        self.encode_codes(self.codes(cells), out)
-
-    def encode_codes(self, codes: NDArray[np.intp], out: NDArray[np.float32]) -> None:
+    def encode(self, codes: NDArray[Any], out: NDArray[np.float32]) -> None:
         out[:] = codes[:, None] == np.arange(self.width)
 
     def decode(self, values: NDArray[np.float32]) -> str:
         return self.categories[int(values.argmax())] if values.any() else "(another)"
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": ["string", "number", "boolean", "null"], "examples": self._common}
+
+    def example(self) -> str:
+        return next(iter(self._common), "")
+
+    @property
+    def _common(self) -> list[str]:
+        """The categories with a 0/1 feature. Others may be rare, and so must not be shown."""
+        return list(filter(None, self.categories[: self.width - self.quantities]))
 
 
 @dataclass(frozen=True)
@@ -270,7 +283,7 @@ class TargetEncoded(Text):
     def table(self) -> NDArray[np.float32]:
         return np.array(self.statistics, np.float32)
 
-    def encode_codes(self, codes: NDArray[np.intp], out: NDArray[np.float32]) -> None:
+    def encode(self, codes: NDArray[Any], out: NDArray[np.float32]) -> None:
         out[:, : self.quantities] = self.table[codes]
         out[:, self.quantities :] = codes[:, None] == np.arange(self.one_hot)
 
@@ -309,11 +322,15 @@ class Date:
         """Read the cells as training did, on its clock."""
         return moments_of(cells, self.order, zone=self.zone, last_year=self.last_year)
 
-    def encode(self, cells: pd.Series, out: NDArray[np.float32]) -> None:
-        self.encode_moments(self.moments(cells), out)
+    def parse(self, cells: pd.Series) -> NDArray[np.datetime64]:
+        return np.asarray(self.moments(cells))
 
-    def encode_moments(self, moments: Moments, out: NDArray[np.float32]) -> None:
-        empty, filler = np.isnat(np.asarray(moments)), 0 if self.flagged else np.nan
+    def parse_few(self, cells: Sequence[Any]) -> NDArray[np.datetime64]:
+        moments = iso_moments(cells)
+        return self.parse(pd.Series(cells)) if moments is None else moments
+
+    def encode(self, moments: NDArray[Any], out: NDArray[np.float32]) -> None:
+        empty, filler = np.isnat(moments), 0 if self.flagged else np.nan
         for at, (part, (mean, std)) in enumerate(self.parts.items()):
             out[:, at] = np.where(empty, filler, (PARTS[part](moments) - mean) / std)
         out[:, self.quantities :] = empty[:, None]
@@ -324,14 +341,16 @@ class Date:
         shown = self._shown(mean + std * float(values[0]))
         return "" if values[self.quantities :].any() else shown
 
-    def far_and_empty(self, moments: Moments) -> tuple[NDArray[np.bool_], ...]:
-        """Mask the moments far from training's, and the empty ones if training had none."""
-        empty = np.isnat(np.asarray(moments))
+    def unseen(self, moments: NDArray[Any], rows: pd.Index) -> list[Unseen]:
+        empty = np.isnat(moments)
         far = far_outside(PARTS["time"](moments), self.low, self.high, FAR_SHARE)
-        return far & ~empty, empty & (not self.flagged)
+        return _far_or_empty(self.name, rows, far & ~empty, empty & (not self.flagged))
 
-    def unseen(self, cells: pd.Series) -> list[Unseen]:
-        return _far_or_empty(self.name, cells, *self.far_and_empty(self.moments(cells)))
+    def schema(self) -> dict[str, Any]:
+        return {"type": ["string", "null"], "description": "A date or time, best in ISO 8601"}
+
+    def example(self) -> str:
+        return str(np.datetime64(round(self.parts["time"][0]), "D"))
 
     def _shown(self, days: float) -> str:
         if not {"day_sine", "day_cosine"} & self.parts.keys():
@@ -341,6 +360,7 @@ class Date:
 
 
 # A column becomes `width` features. The first `quantities` are continuous, and the rest 0 or 1.
+# `RowEncoder` parses and encodes the numeric columns together, and asks the others to do their own.
 Column = Numeric | Text | Date
 
 

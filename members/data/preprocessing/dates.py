@@ -17,8 +17,9 @@ from members.errors import InputError
 
 # The order of day, month and year in a date such as 03/04/21.
 DateOrder = Literal["dmy", "mdy", "ymd"]
-Floats = NDArray[np.float64]
-Moments = pd.DatetimeIndex | NDArray[np.datetime64]
+Times = pd.DatetimeIndex | NDArray[np.datetime64]
+# Derives one feature from each time.
+CalendarPart = Callable[[Times], NDArray[np.float64]]
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
 _DAY, _YEAR = r"\d\d?(?:st|nd|rd|th|\.)?", r"(?:\d\d)?\d\d"
@@ -58,29 +59,29 @@ _FAR_YEAR = r"(?:0001|9999)[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.](?:0001|9999)\b
 _SECONDS_A_DAY, _SAMPLE = 86_400, 200
 
 
-def _turns(share: Callable[[Moments], Floats], wave: np.ufunc) -> Callable[..., Floats]:
+def _turns(share: CalendarPart, wave: np.ufunc) -> CalendarPart:
     return lambda moments: wave(2 * np.pi * share(moments))
 
 
-def _days(moments: Moments) -> Floats:
+def _days(moments: Times) -> NDArray[np.float64]:
     return np.asarray(moments, "datetime64[s]").astype(np.float64) / _SECONDS_A_DAY
 
 
-def _of_day(moments: Moments) -> Floats:
+def _of_day(moments: Times) -> NDArray[np.float64]:
     return _days(moments) % 1
 
 
-def _whole_days_into(unit: str, moments: Moments) -> Floats:
+def _whole_days_into(unit: str, moments: Times) -> NDArray[np.float64]:
     dates = np.asarray(moments).astype("datetime64[D]")
     return (dates - dates.astype(f"datetime64[{unit}]")) / np.timedelta64(1, "D")
 
 
-def _of_year(moments: Moments) -> Floats:
+def _of_year(moments: Times) -> NDArray[np.float64]:
     return _whole_days_into("Y", moments) / 365.25
 
 
 # Stored predictors name these, so a name must keep its meaning. "time" is in days since 1970.
-PARTS: dict[str, Callable[[Moments], Floats]] = {
+PARTS: dict[str, CalendarPart] = {
     "time": _days,
     "year_sine": _turns(_of_year, np.sin),
     "year_cosine": _turns(_of_year, np.cos),
@@ -218,8 +219,8 @@ def _without_placeholders(moments: NDArray[np.datetime64]) -> NDArray[np.datetim
     return np.where(np.any(marks, axis=0), np.datetime64("NaT", "s"), moments)
 
 
-def iso_moments(cells: Sequence[object]) -> Moments | None:
-    """Return what `moments_of` does, but far sooner, if each cell is None or in ISO 8601."""
+def iso_moments(cells: Sequence[object]) -> NDArray[np.datetime64] | None:
+    """Parse cells without pandas. Return None unless each is None or in ISO 8601."""
     if all(one is None or (isinstance(one, str) and re.fullmatch(ISO, one)) for one in cells):
         with suppress(ValueError):
             return _without_placeholders(np.array(cells, "datetime64[s]"))

@@ -1,5 +1,7 @@
-"""Resize and crop images of any size and kind to square arrays of 8-bit pixels."""
+"""The input format of images, which are resized and cropped to square arrays of 8-bit pixels."""
 
+import base64
+import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,18 +15,28 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from members.data.preprocessing.decoding import Picture, as_shown
+from members.data.preprocessing.formats import EncodedChunks, InputFormat, OrderedBatches
 from members.errors import InputError
+from members.nn.devices import is_gpu
+from members.nn.models import Inputs
 
 # Scaling the shorter side of a thin strip up can take any amount of memory.
 MOST_RESIZED_PIXELS = 2**28
+# A batch has this many images. On a GPU, one of small images grows to this many pixel values.
+BATCH_IMAGES, GPU_BATCH_VALUES = 32, 2**20
+# The resampling filters that an ONNX graph reproduces.
+ONNX_FILTERS = ("bilinear", "bicubic", "lanczos")
 
 
 @dataclass(frozen=True)
-class ImageFormat:
-    """Image preprocessing: keep the central `crop` share, resize to `size`, and normalise.
+class ImageFormat(InputFormat):
+    """Keeps the central `crop` share of an image, resizes it to `size`, and normalises it.
 
     `mean` and `std` are on the scale 0 to 255. `resample` names one of Pillow's filters.
     """
+
+    kind = "images"
+    drift_names = ("brightness", "contrast", "sharpness", "saturation")
 
     size: int
     channels: int = 3
@@ -42,6 +54,15 @@ class ImageFormat:
         """The length that an image's shorter side is resized to, before it is cropped."""
         return int(self.size / self.crop + 1e-6)
 
+    @property
+    def why_not_onnx(self) -> str:
+        if self.resample in ONNX_FILTERS:
+            return ""
+        return (
+            f"this network's images are resized with the {self.resample} filter, and the graph "
+            f"has only {', '.join(ONNX_FILTERS)}"
+        )
+
     def pixels(self, pictures: Sequence[Picture]) -> NDArray[np.uint8]:
         """Decode and resize on several threads, to an array (rows, height, width, channels)."""
         pixels = np.empty((len(pictures), self.size, self.size, self.channels), dtype=np.uint8)
@@ -57,8 +78,36 @@ class ImageFormat:
             list(pool.map(fill, (range(at, len(pictures), threads) for at in range(threads))))
         return pixels
 
-    def as_fitted(self, inputs: Any) -> NDArray[np.uint8] | None:
-        """Return a batch in a tensor or an array as `pixels` would, if that changes no pixel."""
+    def chunks(self, inputs: Any, rows: int) -> EncodedChunks:
+        if (fitted := self._as_fitted(inputs)) is not None:
+            return (fitted[at : at + rows].copy() for at in range(0, len(fitted), rows)), []
+        pictures = as_pictures(inputs)
+        return (self.pixels(pictures[at : at + rows]) for at in range(0, len(pictures), rows)), []
+
+    def batches(
+        self, encoded: Tensor, size: int | None, device: torch.device, channels_last: bool
+    ) -> OrderedBatches:
+        mean, std = torch.tensor([self.mean, self.std], device=device)
+        floats = normalised(encoded.to(device).permute(0, 3, 1, 2), mean, std, channels_last)
+        on_gpu = GPU_BATCH_VALUES // self.image_bytes if is_gpu(device) else 0
+        return floats.split(size or max(on_gpu, BATCH_IMAGES)), None
+
+    def unbatched(self, batch: Inputs) -> Tensor:
+        mean, std = torch.tensor([self.mean, self.std])
+        return (batch.permute(0, 2, 3, 1) * std + mean).round()
+
+    def drift_measures(self, encoded: Tensor) -> NDArray[np.float32]:
+        return torch.cat([_drift_measures(some.float()) for some in encoded.split(64)]).numpy()
+
+    def schema(self) -> dict[str, Any]:
+        return {"type": "string", "contentEncoding": "base64"}
+
+    def example(self) -> Any:
+        Image.new("RGB", (1, 1), "grey").save(file := io.BytesIO(), "PNG")
+        return base64.b64encode(file.getvalue()).decode()
+
+    def _as_fitted(self, inputs: Any) -> NDArray[np.uint8] | None:
+        """Return the pixels of a tensor or an array that needs no resizing, or else None."""
         if isinstance(inputs, Tensor) and inputs.ndim == 4 and inputs.dtype == torch.uint8:
             inputs = inputs.permute(0, 2, 3, 1).numpy(force=True)
         if not isinstance(inputs, np.ndarray) or inputs.dtype != np.uint8 or self.crop != 1:
@@ -104,6 +153,21 @@ class ImageFiles:
     def to(self, device: torch.device | str) -> Tensor:
         pixels = self.format.pixels(list(map(os.fsdecode, self.paths)))
         return torch.from_numpy(pixels).to(device)
+
+
+def normalised(images: Tensor, mean: Tensor, std: Tensor, channels_last: bool) -> Tensor:
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    floats = images.to(torch.float32, memory_format=layout)
+    return floats.sub_(mean[:, None, None]).div_(std[:, None, None])
+
+
+def _drift_measures(pixels: Tensor) -> Tensor:
+    """Measure images. Sharpness is the mean step between neighbouring pixels, over the contrast."""
+    grey = pixels.mean(dim=3)
+    contrast, brightness = torch.std_mean(grey, dim=(1, 2), correction=0)
+    steps = sum(grey.diff(dim=at).abs().sum(dim=(1, 2)) for at in (1, 2)) / grey[0].numel()
+    saturation = (pixels.amax(dim=3) - pixels.amin(dim=3)).mean(dim=(1, 2))
+    return torch.stack([brightness, contrast, steps / (contrast + 1), saturation], dim=1)
 
 
 def as_pictures(inputs: Any) -> list[Picture]:

@@ -14,9 +14,10 @@ from members.data.preprocessing.cells import column_name, factorized, literal_na
 
 
 class MissingCodes:
-    """Words match in any case, and −200 also matches −200.0 and "-200,0".
+    """Finds the cells that hold one of the codes.
 
-    `pattern` matches the codes as text, both in Python and in an ONNX graph.
+    Words match in any case, and −200 also matches −200.0 and "-200,0". `pattern` matches the codes
+    as text, both in Python and in an ONNX graph.
     """
 
     def __init__(self, codes: Sequence[float | str]) -> None:
@@ -58,12 +59,13 @@ def _value(code: float | str) -> float:
 
 
 def _as_words(code: str) -> str:
-    """A code that ends in a digit may be a date, which a program writes with its midnight."""
+    """Return a pattern for a code with any spacing. A date also matches with 00:00:00 after it."""
     return r"\s+".join(map(re.escape, code.split())) + "(?:[ T]00:00:00)?" * code[-1].isdigit()
 
 
 def _spellings(code: float) -> str:
-    """Three zeros after a mark may be thousands, so only the parser of numbers can tell."""
+    """Return a pattern for a number with either decimal mark, and any zeros after it."""
     whole, _, fraction = np.format_float_positional(abs(code)).partition(".")
+    # Exactly three zeros may be thousands, which only the parser of numbers can tell.
     ending = f"[.,]{fraction}0*" if fraction else "(?:[.,](?:0{0,2}|0{4,}))?"
     return f"{'[-−]' if code < 0 else '[+]?'}{whole}{ending}"

@@ -1,10 +1,11 @@
-"""Tokenise one or two columns of text, with a pretrained model's own tokenizer."""
+"""The input format of one or two columns of text, for a pretrained model's own tokenizer."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -14,9 +15,16 @@ from torch import Tensor
 
 from members.data.preprocessing.cells import composed, place
 from members.data.preprocessing.columns import Text, Unseen
+from members.data.preprocessing.formats import EncodedChunks, OrderedBatches
+from members.data.preprocessing.layout import as_pandas
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError, import_extra
+from members.nn.devices import is_gpu
+from members.nn.models import Inputs
 
+BATCH_TEXTS = 32
+# On a CPU, one more batch costs about as much as this many tokens of padding.
+SPARE_TOKENS = 32
 # A text is cut to this many characters for each token allowed, so that a huge cell stays quick.
 CHARACTERS_PER_TOKEN = 50
 # The token type that marks padding in an encoded array.
@@ -29,6 +37,15 @@ Strings = NDArray[np.object_]
 @dataclass(frozen=True)
 class TextFormat(TableFormat):
     """A table whose inputs are a text, or a pair. `tokenizer` is the content of tokenizer.json."""
+
+    kind = "text"
+    files: ClassVar[Mapping[str, str]] = {"tokenizer": "tokenizer.json"}
+    why_not_onnx = (
+        "ONNX has no operator for a text model's tokenizer; export it without --format, and use "
+        "`multiswag serve`"
+    )
+    training_range = None
+    drift_names = ("text length",)
 
     tokenizer: str = field(default="", repr=False)
     pad_id: int = 0
@@ -43,7 +60,7 @@ class TextFormat(TableFormat):
         max_tokens: int,
         missing: Sequence[float | str] = (),
     ) -> Self:
-        """The texts also count as identifiers, so that `multiswag predict` copies them."""
+        """Create a format. Its texts count as identifiers, so `multiswag predict` copies them."""
         columns = [Text(name, (), complete=False) for name in names]
         return cls(columns, list(names), False, tokenizer, pad_id, max_tokens, missing=missing)
 
@@ -53,7 +70,7 @@ class TextFormat(TableFormat):
         return described | ({"missing": self.missing} if self.missing else {})
 
     def matched(self, inputs: Any) -> pd.DataFrame:
-        """Also accept a string, a list of them, or a list of pairs."""
+        """Select a table's columns. Also accept a string, a list of them, or a list of pairs."""
         if isinstance(inputs, pd.Series) and set(self.names) <= set(inputs.index):
             inputs = dict(inputs)
         if isinstance(inputs, str):
@@ -114,12 +131,61 @@ class TextFormat(TableFormat):
         self, frame: pd.DataFrame, strings: Strings, truncated: NDArray[np.bool_]
     ) -> list[Unseen]:
         """Report the rows that were truncated, and those without any text."""
-        cells, limit = frame[self.names[0]], f"{self.max_tokens:,}"
-        kinds = [
-            (truncated, "long", f"more than {limit} tokens, and are truncated to that many"),
-            ((strings == "").all(axis=1), "blank", "no text; they are predicted all the same"),
-        ]
-        return [Unseen.among(cells, rows, kind, what) for rows, kind, what in kinds if rows.any()]
+        name = self.names[0]
+        is_long = f"more than {self.max_tokens:,} tokens, and are truncated to that many"
+        is_blank, blank = "no text; they are predicted all the same", (strings == "").all(axis=1)
+        found = Unseen.among(frame.index, truncated, name, "long", is_long)
+        return found + Unseen.among(frame.index, blank, name, "blank", is_blank)
+
+    def chunks(self, inputs: Any, rows: int) -> EncodedChunks:
+        frame = self.matched(as_pandas(inputs))
+        parts = (frame.iloc[at : at + rows] for at in range(0, len(frame), rows))
+        return map(self.encode, parts), self.unseen(frame)
+
+    def joined(self, chunks: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        longest, filler = max(one.shape[2] for one in chunks), [[self.pad_id], [PADDING]]
+        padded = [np.full((len(one), 2, longest), filler, one.dtype) for one in chunks]
+        for whole, one in zip(padded, chunks, strict=True):
+            whole[:, :, : one.shape[2]] = one
+        return np.concatenate(padded)
+
+    def batches(
+        self, encoded: Tensor, size: int | None, device: torch.device, channels_last: bool
+    ) -> OrderedBatches:
+        """Batch the texts in order of length, so that they need little padding."""
+        lengths, order = lengths_of(encoded).sort(stable=True)
+        spare = math.inf if is_gpu(device) else SPARE_TOKENS
+        sizes = similar_lengths(lengths.tolist(), size or BATCH_TEXTS, spare)
+        return list(map(text_inputs, encoded[order].split(sizes))), order.argsort()
+
+    def unbatched(self, batch: Inputs) -> Tensor:
+        types = batch["token_type_ids"].where(batch["attention_mask"] > 0, PADDING)
+        return torch.stack([batch["input_ids"], types], dim=1)
+
+    def drift_measures(self, encoded: Tensor) -> NDArray[np.float32]:
+        return lengths_of(encoded)[:, None].float().numpy()
+
+    def schema(self) -> dict[str, Any]:
+        text, title = {"type": "string"}, {"title": " and ".join(self.names)}
+        pair = {"type": "array", "items": text, "minItems": 2, "maxItems": 2}
+        return text | title if len(self.names) == 1 else pair | title
+
+    def example(self) -> Any:
+        return "A text" if len(self.names) == 1 else ["A text", "Another"]
+
+    def as_row(self, item: Any) -> dict[str, Any]:
+        if isinstance(item, dict):
+            return super().as_row(item)
+        if len(texts := item if isinstance(item, list) else [item]) != len(self.names):
+            raise InputError(f"it must hold a text for {' and '.join(self.names)}")
+        return super().as_row(dict(zip(self.names, texts, strict=True)))
+
+    def to_json(self) -> dict[str, Any]:
+        return self.describe() | {"tokenizer": self.tokenizer}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> Self:
+        return cls.of(**stored)
 
     def _encodings(self, strings: Strings) -> list[Any]:
         most = CHARACTERS_PER_TOKEN * self.max_tokens

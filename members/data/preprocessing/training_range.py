@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from members.data.preprocessing.columns import Column, Date, Numeric, TargetEncoded
-from members.data.preprocessing.tables import TableFormat
+from members.data.preprocessing.layout import TableLayout
 
 # The network learns what to do with an unknown category from training's rare ones. With n rows of
 # those, its excess is `LEAST_UNKNOWN + UNLEARNED / n`.
@@ -22,7 +22,7 @@ ROUNDING = 1e-6
 class TrainingRange:
     """The range of one feature for each column: a number, a time, or a category's frequency."""
 
-    def __init__(self, form: TableFormat) -> None:
+    def __init__(self, form: TableLayout) -> None:
         self.names = form.names
         spans = list(zip(form.columns, form.spans, strict=True))
         self.features = [span.start + _measured(column) for column, span in spans]

@@ -26,7 +26,7 @@ SPREAD, REACH = 3.0, 2.5
 @pytest.fixture(scope="module")
 def regressor(tmp_path_factory):
     folder, likelihood = tmp_path_factory.mktemp("bounds"), Gaussian(5, SPREAD)
-    write_predictor(folder, "mlp", EVERY_COLUMN, likelihood, (2,), bounds=Bounds([REACH]))
+    write_predictor(folder, "tabular", EVERY_COLUMN, likelihood, (2,), bounds=Bounds([REACH]))
     return Predictor.load(folder)
 
 
@@ -88,7 +88,9 @@ def test_later_dates_follow_their_backtest_and_earlier_ones_do_not(later, marks,
 
 def test_a_far_row_rules_out_no_class_and_numbered_classes_have_a_mean(tmp_path):
     options = {"bounds": Bounds(), "calibration": Calibration(0.95, 0.0, {})}
-    write_predictor(tmp_path, "mlp", EVERY_COLUMN, Categorical(["0", "1", "4"]), (2,), **options)
+    write_predictor(
+        tmp_path, "tabular", EVERY_COLUMN, Categorical(["0", "1", "4"]), (2,), **options
+    )
     predictor = Predictor.load(tmp_path)
     columns = predictor.columns(predictor.predict(shops(2).assign(size=[1, 500])))
     assert columns["conformal_size"].tolist() == [1, 3]

@@ -98,12 +98,12 @@ def test_blurred_images_drift_in_sharpness_and_others_do_not():
     images = torch.from_numpy(load_digits().images * 15).float()[torch.randperm(1797), None]
     form = ImageFormat(8, 1, mean=[70.0], std=[90.0])
     held_out = drift.of_batch(form, (images[:200] - 70) / 90)
-    reference = Reference.fit(drift.IMAGE_MEASURES, held_out)
+    reference = Reference.fit(form.drift_names, held_out)
 
     def drifts(batch):
         pixels = batch.round().byte().permute(0, 2, 3, 1)
         return [
-            one.measure for one in reference.drifts(reference.tally(drift.of_encoded(form, pixels)))
+            one.measure for one in reference.drifts(reference.tally(form.drift_measures(pixels)))
         ]
 
     batches = images[200:1000].split(32)

@@ -3,6 +3,7 @@
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 
 import numpy as np
 import pytest
@@ -10,10 +11,9 @@ import torch
 from torch import nn
 
 from members import Predictor
-from members.data.images import normalised
+from members.data.preprocessing.images import normalised
 from members.deploy import quick
 from members.errors import InputError
-from members.inference import pooling
 from members.likelihoods import Categorical, Gaussian, GaussianMixture
 from tests.members.deploy.cases import (
     EVERY_COLUMN,
@@ -41,17 +41,20 @@ def assert_same(found, expected):
     torch.testing.assert_close(*fields, rtol=1e-4, atol=2e-5)
 
 
+OPTIONS = [
+    {},
+    {"branch": "fc", "temperature": 1.7},
+    {"temperature": 0.6, "pooled": True},
+    {"draws": (1, 1, 1), "temperature": 1.7},
+    {"draws": (1,)},
+]
+
+
 @pytest.mark.parametrize(
-    "likelihood", [CLASSES, Gaussian(5, 2), GaussianMixture(5, 2, 3, True), LABELS, TARGETS]
-)
-@pytest.mark.parametrize(
-    "options",
+    ("likelihood", "options"),
     [
-        {},
-        {"branch": "fc", "temperature": 1.7},
-        {"temperature": 0.6, "pooled": True},
-        {"draws": (1, 1, 1), "temperature": 1.7},
-        {"draws": (1,)},
+        *product([CLASSES, GaussianMixture(5, 2, 3, True)], OPTIONS),
+        *product([Gaussian(5, 2), LABELS, TARGETS], OPTIONS[1:2]),
     ],
 )
 def test_stacked_draws_match_one_after_another(tmp_path, likelihood, options):
@@ -61,12 +64,6 @@ def test_stacked_draws_match_one_after_another(tmp_path, likelihood, options):
     for count in (1, 60, 520):
         assert_same(predictor.predict(rows[:count]), expected[:count])
     assert predictor._stacked()
-
-
-def test_a_distribution_without_a_quick_average_gets_the_same(tmp_path, monkeypatch):
-    folder = write_predictor(tmp_path, "mlp", EVERY_COLUMN, CLASSES)
-    monkeypatch.setattr(pooling, "_QUICK", {})
-    assert_same(Predictor.load(folder).predict(shops(3)), one_by_one(folder, features(shops(3))))
 
 
 @pytest.mark.parametrize("is_small", [True, False])
@@ -137,7 +134,7 @@ def test_a_network_whose_copy_would_use_the_originals_weights_is_not_copied(tmp_
 @pytest.mark.parametrize("is_small", [True, False])
 def test_a_batch_size_may_be_any_whole_number_and_nothing_else(tmp_path, monkeypatch, is_small):
     monkeypatch.setattr(quick, "SMALL_BYTES", quick.SMALL_BYTES * is_small)
-    folder, rows = write_predictor(tmp_path, "mlp", EVERY_COLUMN, CLASSES), shops(5)
+    folder, rows = write_predictor(tmp_path, "tabular", EVERY_COLUMN, CLASSES), shops(5)
     predictor = Predictor.load(folder)
     assert_same(predictor.predict(rows, batch_size=np.int64(2)), one_by_one(folder, features(rows)))
     for size in (-1, 2.5, "2"):

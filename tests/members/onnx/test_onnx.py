@@ -17,7 +17,7 @@ from torch import nn
 
 from members import Predictor
 from members.data.preprocessing.columns import Numeric, Text
-from members.data.preprocessing.images import as_pictures
+from members.data.preprocessing.images import ONNX_FILTERS, as_pictures
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.texts import TextFormat
 from members.deploy.abstention import RiskCurve
@@ -25,7 +25,7 @@ from members.deploy.bounds import Bounds, Later
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian, GaussianMixture
 from members.likelihoods.log_mixture import LogMixture
-from members.onnx import FILTERS, check_exportable, graph, images, tables
+from members.onnx import check_exportable, graph, images, tables
 from tests.members.deploy.cases import (
     EVERY_COLUMN,
     LABELS,
@@ -65,7 +65,7 @@ def exported(folder):
     return to_onnx(Predictor.load(folder).bundle, folder.joinpath)
 
 
-def assert_agrees(folder, content, inputs, given):
+def assert_agrees(folder, content, inputs, given, relative=0):
     """Compare every output with the column of that name that `multiswag predict` writes."""
     predictor, session = Predictor.load(folder), session_of(content)
     prediction = predictor.predict(inputs)
@@ -76,7 +76,7 @@ def assert_agrees(folder, content, inputs, given):
             assert values.tolist() == expected[name]
             continue
         wanted = np.nan if expected[name] is None else expected[name].numpy()
-        np.testing.assert_allclose(values.astype(float), wanted, atol=1e-4, rtol=0, err_msg=name)
+        np.testing.assert_allclose(values.astype(float), wanted, relative, 1e-4, err_msg=name)
     return names
 
 
@@ -126,7 +126,7 @@ def test_a_column_that_is_named_like_an_output_gets_a_prefix():
 
 
 @pytest.mark.parametrize("crop", [1.0, 0.875])
-@pytest.mark.parametrize("resample", FILTERS)
+@pytest.mark.parametrize("resample", ONNX_FILTERS)
 def test_images_of_any_size_get_pillows_pixels(resample, crop):
     form = replace(PICTURES, size=14, crop=crop, resample=resample)
     session = preprocessing(lambda built: images.features(built, form), 4)
@@ -161,14 +161,15 @@ def unusual_shops():
     return rows
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::members.data.preprocessing.tables.UnseenWarning")
 @pytest.mark.parametrize(
     "likelihood",
     [
         LogMixture(5, 2, 2, True, 0.0, 2.0, 1.0, 0.7),
-        pytest.param(GaussianMixture(1, 2, 3, True), marks=pytest.mark.slow),
-        pytest.param(Gaussian(5, 2), marks=pytest.mark.slow),
-        pytest.param(CLASSES, marks=pytest.mark.slow),
+        GaussianMixture(1, 2, 3, True),
+        Gaussian(5, 2),
+        CLASSES,
     ],
 )
 def test_bounds_marks_and_abstention_agree_outside_training(tmp_path, likelihood):

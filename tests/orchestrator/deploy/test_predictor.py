@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -91,21 +92,32 @@ def test_the_trunk_is_stored_once_and_each_draw_has_its_own_statistics(reader):
     assert len({draw["layer3.bn.running_mean"][0].item() for draw in draws}) == 7
 
 
-def test_neither_ray_nor_the_run_nor_the_data_is_needed(weigher, tmp_path):
+def test_predicting_needs_no_ray_run_or_data_and_no_public_name_loads_ray(weigher, tmp_path):
     shutil.copytree(weigher, tmp_path / "deployed")
     row = {"coast": "north", "wing": 26.0, "eggs": 1, "kind": "gull"}
     script = (
         "import sys; sys.modules.update(ray=None, orchestrator=None); import members\n"
-        f"print(members.Predictor.load('deployed').predict({row}).mean.item())"
+        f"print(members.Predictor.load('deployed').predict({row}).mean.item())\n"
+        "del sys.modules['ray'], sys.modules['orchestrator']\n"
+        "from multiswag import *; assert 'ray' not in sys.modules"
     )
     said = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert float(said) == pytest.approx(Predictor.load(weigher).predict([row]).mean.item())
     assert str(weigher.parent) not in (weigher / "predictor.json").read_text()
 
 
-def test_the_folders_code_runs_only_if_it_is_trusted(tmp_path, command, monkeypatch):
+def test_the_folders_code_runs_only_if_trusted_and_may_read_files_beside_it(
+    tmp_path, command, monkeypatch
+):
     experiment = with_own_network(tmp_path / "code").override({"ensemble.members": 1})
+    (tmp_path / "code/width.txt").write_text("4")
+    with (tmp_path / "code/net.py").open("a") as file:
+        file.write(
+            "import pathlib\nWIDTH = pathlib.Path(__file__).with_name('width.txt').read_text()"
+        )
     model = exported(tmp_path, experiment)
+    assert set(contents(model / "code")) == {"net.py", "parts/blocks.py"}
+    shutil.copy(tmp_path / "code/width.txt", model / "code")
     plan, data = pipeline.prepare(experiment)
     network, pixels = plan.new_network(), data.splits["test"].pixels
     shutil.rmtree(tmp_path / "code")
@@ -118,7 +130,9 @@ def test_the_folders_code_runs_only_if_it_is_trusted(tmp_path, command, monkeypa
     before = network.fc.weight.clone()
     lent = Predictor.load(model, model=network).predict(pixels).mean
     assert (os.environ["RAN"], network.fc.weight.equal(before)) == ("no", True)
-    trusted = Predictor.load(model, trust_code=True).predict(pixels).mean
+    trusting = pickle.loads(pickle.dumps(Predictor.load(model, trust_code=True)))
+    trusted = trusting.predict(pixels).mean
+    assert trusting.calibration
     assert os.environ["RAN"] == "yes"
     torch.testing.assert_close([lent, trusted], [evaluated(tmp_path / "run").mean[:11]] * 2)
 
@@ -208,10 +222,11 @@ def test_text_that_a_spreadsheet_would_run_stays_text(namer, command):
 
 
 def test_predict_writes_the_calibrated_sets_and_intervals(tmp_path, command):
+    quick = {"train.epochs": 2, "ensemble.members": 1}
     for target in ("kind", "grams"):
         (root := tmp_path / target).mkdir()
         experiment = on_table(root, birds(300), target=target, validation_fraction=0.5)
-        model = exported(root, experiment.override({"train.epochs": 2, "evaluate.coverage": 0.98}))
+        model = exported(root, experiment.override(quick | {"evaluate.coverage": 0.98}))
         assert command("predict", model, root / "birds.csv", "--out", "o.csv")[0] == 0
         found, predictor = pd.read_csv("o.csv"), Predictor.load(model)
         prediction, calibration = predictor.predict(birds(300)), predictor.calibration
@@ -291,7 +306,8 @@ def test_thousands_that_training_read_are_never_taken_for_fractions(tmp_path, co
         grams=table["grams"].map(lambda n: f"{n / 1000:.3f}"),
         wing=table["wing"].map(lambda n: f"{n:.1f}".replace(".", ",")),
     )
-    model = exported(tmp_path, on_table(tmp_path, written, target="wing"))
+    experiment = on_table(tmp_path, written, target="wing")
+    model = exported(tmp_path, experiment.override({"ensemble.members": 1}))
     written[["grams"]].to_csv("bare.csv", index=False)
     for arguments in (["birds.csv"], ["bare.csv"], ["bare.csv", "--decimal", ","]):
         assert command("predict", model, *arguments, "--out", "o.csv")[0] == 0
@@ -305,19 +321,6 @@ def test_a_kept_column_keeps_its_name_beside_a_calibrations(namer, command):
     found = pd.read_csv("o.csv").iloc[0]
     assert (found["label_lower"], found["input_label"]) == ("mine", "old")
     assert 0 < found["model_label_lower"] <= found["label_upper"]
-
-
-def test_a_network_that_reads_a_file_beside_its_code_is_exported_and_calibrated(tmp_path):
-    experiment = with_own_network(tmp_path / "project").override({"ensemble.members": 1})
-    (tmp_path / "project/width.txt").write_text("4")
-    with (tmp_path / "project/net.py").open("a") as file:
-        file.write(
-            "import pathlib\nWIDTH = pathlib.Path(__file__).with_name('width.txt').read_text()"
-        )
-    model = exported(tmp_path, experiment)
-    network = pipeline.prepare(experiment)[0].new_network()
-    assert Predictor.load(model, model=network).calibration
-    assert set(contents(model / "code")) == {"net.py", "parts/blocks.py"}
 
 
 @pytest.mark.parametrize("version", range(1, bundle.FORMAT + 1))
@@ -356,3 +359,14 @@ def test_abstention_and_drift_are_fitted_on_validation_rows_and_reported(tmp_pat
     assert Predictor.load("m").drift(pd.read_csv("inches.csv"))[0].measure == "wing"
     assert "ask for" in command("export", "run", "--out", "strict", "--abstain", 1e-4)[2]
     assert not Path("strict").exists()
+
+
+def test_a_pickle_of_an_untrusted_predictor_imports_none_of_its_code(weigher, tmp_path):
+    copy, network = (
+        shutil.copytree(weigher, tmp_path / "copy"),
+        Predictor.load(weigher).bundle.network,
+    )
+    manifest = copy / "predictor.json"
+    manifest.write_text(manifest.read_text().replace(f'"{network.name}"', '"absent_module:build"'))
+    predictor = pickle.loads(pickle.dumps(Predictor.load(copy, model=network.build())))
+    assert predictor.predict(birds()).mean.isfinite().all()

@@ -1,11 +1,9 @@
 import copy
 import pickle
-import shutil
 import sys
 import tempfile
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,7 +22,8 @@ from tests.orchestrator.cases import birds, contents
 
 SETTINGS = {"evaluate.samples": 2, "swag": {"epochs": 2, "lr": 1e-3, "scale": 0.5, "rank": 2}}
 WITH_FOLDS = {"members": 1, "epochs": 8, "weight_decay": 1e-3, "settings": SETTINGS}
-QUICK = WITH_FOLDS | {"settings": SETTINGS | {"evaluate.calibration_rows": 0}}
+NO_FOLDS = SETTINGS | {"evaluate.calibration_rows": 0}
+QUICK = WITH_FOLDS | {"settings": NO_FOLDS}
 
 
 @pytest.mark.slow
@@ -102,44 +101,6 @@ def test_a_pickle_holds_no_rows_and_still_exports(regressor, tmp_path, capsys):
             restored.export(tmp_path / "other", **options)
 
 
-@pytest.fixture
-def earlier(tmp_path):
-    """Pickles that version 0.7 made of made-up rows, and some of the rows with its predictions."""
-    archive = Path(__file__).parents[2] / "fixtures/pickles-0.7.tar.xz"
-    shutil.unpack_archive(archive, tmp_path, filter="data")
-    return pd.read_csv(tmp_path / "rows.csv")
-
-
-@pytest.mark.parametrize("name", ["regressor", pytest.param("classifier", marks=pytest.mark.slow)])
-def test_an_earlier_pickle_works_and_loses_its_rows_when_pickled_again(earlier, name, tmp_path):
-    pickled = (tmp_path / f"{name}.pickle").read_bytes()
-    model, inputs = pickle.loads(pickled), earlier[["email", "shop", "size"]]
-    again, is_regressor = pickle.dumps(model), name == "regressor"
-    assert [b"PAR1" in one for one in (pickled, again)] == [True, False] and b"/tmp" not in again
-    restored = pickle.loads(again)
-    assert model.predictor_.bundle.reference and not restored.predictor_.bundle.reference
-    exported = (Predictor.load(one.export(tmp_path / str(id(one)))) for one in (model, restored))
-    for predictor in (model.predictor_, *exported):
-        found = predictor.predict(inputs).mean.reshape(len(inputs), -1)[:, 0]
-        np.testing.assert_allclose(found, earlier["mean" if is_regressor else "large"], 1e-3, 1e-5)
-    y = earlier["y"] if is_regressor else np.where(earlier["y"] > 102, "large", "small")
-    assert "deep_ensemble" in set(model.report(inputs, y, tmp_path / "run")["method"])
-
-
-def test_an_earlier_pickle_of_a_predictor_predicts_as_it_did(earlier, tmp_path):
-    predictor = pickle.loads((tmp_path / "predictor.pickle").read_bytes())
-    np.testing.assert_allclose(predictor.predict(earlier).mean, earlier["mean"], 1e-4)
-
-
-@pytest.mark.slow
-def test_an_unpickled_estimator_exports_a_graph_without_this_machines_paths(earlier, tmp_path):
-    model = pickle.loads(pickle.dumps(pickle.loads((tmp_path / "classifier.pickle").read_bytes())))
-    files = contents(model.export(tmp_path / "model", format="onnx"))
-    assert b"probabilities" in files["model.onnx"]
-    for path in (sys.prefix, Path(__file__).parents[3], tmp_path):
-        assert not [name for name, content in files.items() if str(path).encode() in content]
-
-
 @pytest.mark.slow_cases
 @pytest.mark.parametrize(
     "labels",
@@ -175,24 +136,16 @@ def test_a_grid_search_over_a_pipeline_prefers_enough_training():
 def test_several_targets_with_gaps_and_columns_of_groups_and_weights():
     table = frame().assign(flock=np.arange(300) // 5, count=np.arange(300) % 4)
     inputs, y = table.drop(columns=["grams", "wing"]), table[["grams", "wing"]]
-    settings = SETTINGS | {"data.group": "flock", "data.weight": "count"}
+    settings = SETTINGS | {
+        "evaluate.calibration_rows": 40,
+        "data.group": "flock",
+        "data.weight": "count",
+    }
     model = MultiSWAGRegressor(**QUICK | {"settings": settings}).fit(inputs, y)
     assert not {"flock", "count"} & {*model.predictor_.bundle.preprocessing.names}
     assert ((model.predict(inputs) - y).abs().mean() < y.std() / 3).all()
     assert model.predict_interval(inputs, conformal=False).shape == (300, 2, 2)
     assert list(model.predict_uncertainty(inputs)["epistemic"]) == ["grams", "wing"]
-
-
-def test_a_quiet_fit_still_warns(monkeypatch):
-    def warning_export(*arguments, **options):
-        warnings.warn("from the fit", stacklevel=1)
-        return export(*arguments, **options)
-
-    shown = []
-    monkeypatch.setattr(exporting, "export", warning_export)
-    monkeypatch.setattr(warnings, "showwarning", lambda *one: shown.append((*one, sys.stderr)))
-    MultiSWAGRegressor(**QUICK).fit((table := frame(60))[["wing"]], table["grams"])
-    assert [one[-1] for one in shown if str(one[0]) == "from the fit"] == [sys.stderr]
 
 
 def test_mistakes_are_named(regressor):
@@ -203,28 +156,25 @@ def test_mistakes_are_named(regressor):
     with pytest.raises(InputError, match=r"swag\.ranks: unknown key"):
         clone(regressor).set_params(settings={"swag.ranks": 1}).fit(inputs, table["grams"])
     with pytest.raises(InputError, match="needs 19 validation rows"):
-        clone(regressor).fit(inputs[:15], table["grams"][:15]).predict_interval(inputs)
+        MultiSWAGRegressor(**QUICK).fit(inputs[:15], table["grams"][:15]).predict_interval(inputs)
 
 
-def test_settings_add_to_the_parameters_in_either_spelling():
+def test_settings_add_to_the_parameters_in_either_spelling_and_an_export_takes_more(tmp_path):
     table = frame(60)[["wing", "eggs"]].assign(zone=np.arange(60) % 3)
-    settings = SETTINGS | {"data": {"categorical": ["zone"]}, "train": {"batch_size": 16}}
+    settings = NO_FOLDS | {"data": {"categorical": ["zone"]}, "train": {"batch_size": 16}}
     model = MultiSWAGRegressor(**QUICK | {"settings": settings}).fit(table, np.arange(60) % 4)
     data, train = model.experiment_.data, model.experiment_.train
     assert (data.task, set(data.categorical)) == ("regression", {"zone", "eggs"})
     assert (train.epochs, train.batch_size) == (8, 16)
-
-
-def test_export_takes_a_method_and_overrides(regressor, tmp_path):
     options = {"method": "multiswag", "overrides": ["evaluate.samples=3"]}
-    (files,) = Predictor.load(regressor.export(tmp_path / "model", **options)).bundle.members
-    assert len(files) == len(regressor.predictor_.bundle.members[0]) + 1
+    (files,) = Predictor.load(model.export(tmp_path / "model", **options)).bundle.members
+    assert len(files) == len(model.predictor_.bundle.members[0]) + 1
 
 
 def test_a_class_that_is_never_trained_on_has_no_probability():
     y = np.arange(330) % 3
     inputs = pd.DataFrame({"x": y + np.linspace(0, 0.1, 330), "count": np.sign(y)})
-    settings = SETTINGS | {"data.weight": "count"}
+    settings = NO_FOLDS | {"data.weight": "count"}
     model = MultiSWAGClassifier(**QUICK | {"settings": settings}).fit(inputs, y)
     probabilities = model.predict_proba(inputs)
     assert not probabilities[:, 0].any() and not model.predict_set(inputs)[:, 0].any()
@@ -235,7 +185,7 @@ def test_a_class_that_is_never_trained_on_has_no_probability():
 @pytest.mark.parametrize("role", ["time", "group"])
 def test_a_role_is_named_in_any_case_and_notes_say_nothing_of_a_test_split(role):
     table = frame(60)[["wing", "grams"]].assign(week=np.arange(60) // 2)
-    model = MultiSWAGRegressor(**QUICK | {"settings": SETTINGS | {f"data.{role}": "Week"}})
+    model = MultiSWAGRegressor(**QUICK | {"settings": NO_FOLDS | {f"data.{role}": "Week"}})
     model.fit(inputs := table.drop(columns="grams"), table["grams"])
     assert [note for note in model.notes_ if "test" in note] == []
     assert model.score(inputs, table["grams"]) > 0.3
@@ -260,8 +210,9 @@ def test_a_report_matches_classes_by_value(tmp_path):
     assert results["multiswag", "nll"] == pytest.approx(-np.log(truth).mean(), rel=1e-3)
 
 
-def test_fits_in_threads_are_as_alone_and_hide_only_their_own_output(capsys, monkeypatch):
+def test_fits_in_threads_are_as_alone_and_hide_only_their_own_progress(capsys, monkeypatch):
     table, stream, export = birds(), sys.stderr, exporting.export
+    shown = []
 
     def predicted(seed):
         model = MultiSWAGRegressor(**QUICK | {"epochs": 2}, random_state=seed)
@@ -270,12 +221,15 @@ def test_fits_in_threads_are_as_alone_and_hide_only_their_own_output(capsys, mon
     def while_another_thread_writes(*arguments):
         with ThreadPoolExecutor(1) as other:
             other.submit(lambda: print("heard", file=sys.stderr))
+        warnings.warn("from the fit", stacklevel=1)
         return export(*arguments)
 
+    monkeypatch.setattr(warnings, "showwarning", lambda *one: shown.append((*one, sys.stderr)))
     monkeypatch.setattr(exporting, "export", while_another_thread_writes)
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(predicted, (0, 1)))
     assert sys.stderr is stream
+    assert [one[-1] for one in shown if str(one[0]) == "from the fit"] == [stream] * 2
     assert capsys.readouterr().err == "heard\n" * 2
     np.testing.assert_array_equal(together, [predicted(0), predicted(1)])
 

@@ -19,10 +19,10 @@ from PIL import Image
 
 from members import Predictor
 from members.likelihoods import Categorical
-from orchestrator.serving import admission, app, connections, health, inputs
+from orchestrator.serving import admission, app, health, inputs, server
 from orchestrator.serving.answers import Answers, model_name
 from orchestrator.serving.batching import Batcher
-from orchestrator.serving.inputs import Reader
+from orchestrator.serving.inputs import TableReader, reader_for
 from orchestrator.serving.reading import ReadingProcesses
 from tests.members.deploy.cases import EVERY_COLUMN, PICTURES, shops, write_predictor
 from tests.orchestrator.serving.cases import Client, held, metric, records, served, wait_until
@@ -34,7 +34,7 @@ POST = b"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: %d\r\n\r\n"
 @pytest.fixture(scope="module")
 def table(tmp_path_factory):
     folder = tmp_path_factory.mktemp("table")
-    return Predictor.load(write_predictor(folder, "mlp", EVERY_COLUMN, CLASSES, (2,)))
+    return Predictor.load(write_predictor(folder, "tabular", EVERY_COLUMN, CLASSES, (2,)))
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +68,7 @@ def in_progress(client, count):
 
 
 def test_silent_connections_are_closed_but_not_one_that_waits_for_its_answer(table, monkeypatch):
-    monkeypatch.setattr(connections, "SILENT_SECONDS", 0.5)
+    monkeypatch.setattr(server, "SILENT_SECONDS", 0.5)
     with served(table) as client, ExitStack() as stack, ThreadPoolExecutor(1) as threads:
         release = held(monkeypatch)
         call = threads.submit(Client(client.port).predict, ROWS)
@@ -81,8 +81,8 @@ def test_silent_connections_are_closed_but_not_one_that_waits_for_its_answer(tab
 
 
 def test_a_connection_too_many_replaces_the_one_that_has_waited_longest(table, monkeypatch):
-    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 4)
-    monkeypatch.setattr(connections, "SILENT_SECONDS", 600)
+    monkeypatch.setattr(server, "MOST_CONNECTIONS", 4)
+    monkeypatch.setattr(server, "SILENT_SECONDS", 600)
     with served(table) as client, ExitStack() as stack:
         lines = [sent(stack, client, one) for one in (b"", POST % 9) * 3]
         assert client.predict(ROWS).ok
@@ -206,9 +206,9 @@ def test_large_images_wait_for_their_own_process_and_small_ones_pass(pictures, m
 
 def test_a_reading_process_that_ends_is_replaced_and_fails_only_its_cause(table):
     async def crash_and_read():
-        processes = ReadingProcesses(Reader(table.bundle), 1)
+        processes = ReadingProcesses(reader_for(table.bundle), 1)
         body = json.dumps(ROWS).encode()
-        work = processes.run(Reader.read, Crash()), processes.run(Reader.read, body)
+        work = processes.run(TableReader.read, Crash()), processes.run(TableReader.read, body)
         return await asyncio.gather(*work, return_exceptions=True)
 
     crashed, read = asyncio.run(crash_and_read())
@@ -253,8 +253,8 @@ def test_encoded_inputs_that_wait_are_limited(table, monkeypatch):
 
 
 def test_answers_that_nobody_reads_are_limited(table, monkeypatch):
-    monkeypatch.setattr(connections, "UNSENT_BYTES", 1000)
-    monkeypatch.setattr(connections, "SILENT_SECONDS", 600)
+    monkeypatch.setattr(server, "UNSENT_BYTES", 1000)
+    monkeypatch.setattr(server, "SILENT_SECONDS", 600)
     monkeypatch.setattr(Answers, "_body", lambda *_: bytes(size))
     size, body = 20_000_000, json.dumps(ROWS).encode()
     with served(table) as client, ExitStack() as stack:
@@ -300,7 +300,7 @@ def test_health_answers_while_the_model_hangs_and_then_fails(table, monkeypatch)
 def test_answers_errors_and_metrics_name_the_model_by_its_content(table, tmp_path):
     same, other = (
         Predictor.load(
-            write_predictor(tmp_path / str(n), "mlp", EVERY_COLUMN, CLASSES, (n,))
+            write_predictor(tmp_path / str(n), "tabular", EVERY_COLUMN, CLASSES, (n,))
         ).bundle
         for n in (2, 3)
     )

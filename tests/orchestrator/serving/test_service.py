@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import jsonschema
 import numpy as np
@@ -23,7 +22,7 @@ from members.deploy import drift
 from members.deploy.abstention import RiskCurve
 from members.likelihoods import Categorical, GaussianMixture
 from orchestrator import export
-from orchestrator.serving import app, inputs, schema, server
+from orchestrator.serving import app, inputs, server
 from tests.members.deploy.cases import (
     EVERY_COLUMN,
     LABELS,
@@ -44,12 +43,12 @@ GOOD = ROWS[0]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """A classifier that abstains and tests for drift."""
+    """A classifier that abstains and tests for drift. Unlike `tabular`, `mlp` can overflow."""
     root = tmp_path_factory.mktemp("served")
     plain = Predictor.load(write_predictor(root / "plain", "mlp", EVERY_COLUMN, CLASSES))
     encoded = torch.from_numpy(EVERY_COLUMN.encode(shops(400, seed=1)))
     found = plain.predict_encoded(encoded)
-    measures = drift.measured(drift.of_encoded(EVERY_COLUMN, encoded), found)
+    measures = plain.drift_measures(encoded, found)
     unsure = found.rejection_scores() > found.rejection_scores().median()
     fields = {
         "reference": drift.Reference.fit(drift.measure_names(EVERY_COLUMN), measures),
@@ -287,7 +286,7 @@ def test_the_command_refuses_what_cannot_work(model, command, client, tmp_path):
 def test_the_schema_lists_no_rare_value_of_a_column_that_has_very_many():
     homes = TargetEncoded("home", ["1 Elm St", "2 Oak St"], True, 0, [[0.0]] * 3)
     day = Date("day", {"time": (10.0, 3.0)}, False, None, 0.0, 19.0)
-    reader = SimpleNamespace(form=TableFormat([homes, Text("shop", ["a"], True), day]), key="rows")
-    assert schema.example(reader) == {"rows": [{"home": "", "shop": "a", "day": "1970-01-11"}]}
-    cells = schema._input(reader)["properties"]
+    form = TableFormat([homes, Text("shop", ["a"], True), day])
+    assert form.example() == {"home": "", "shop": "a", "day": "1970-01-11"}
+    cells = form.schema()["properties"]
     assert (cells["home"]["examples"], cells["shop"]["examples"]) == ([], ["a"])

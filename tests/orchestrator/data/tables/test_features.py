@@ -146,7 +146,7 @@ def test_thousands_of_categories_keep_what_their_rows_can_tell():
     best = np.sqrt((others / (others + 1)).mean())
     assert np.corrcoef(own[:, 0], effects)[0, 1] == pytest.approx(best, abs=0.015)
     out = np.empty((2, column.width), np.float32)
-    column.encode(pd.Series([cells[0], "a new shop"]), out)
+    column.encode(column.parse(pd.Series([cells[0], "a new shop"])), out)
     assert out[0, 0] != 0 == out[1, 0]
 
 

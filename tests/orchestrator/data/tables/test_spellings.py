@@ -23,7 +23,7 @@ from orchestrator.data.rules import USUAL_RULES, Rules
 from orchestrator.data.tables.dates import fit_date
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.deploy.inputs import TableOptions, read_chunks
-from orchestrator.serving.inputs import Reader
+from orchestrator.serving.inputs import reader_for
 from orchestrator.settings.sections import Data
 
 HOURS = pd.Series(pd.date_range("2023-02-01", periods=60, freq="37h", tz="America/New_York"))
@@ -46,7 +46,7 @@ def load(folder, columns, name="t.csv", rules=USUAL_RULES, **options):
 def bundle_of(form):
     """The format is as a predictor reads it from its file."""
     stored = TableFormat.from_json(json.loads(json.dumps(asdict(form))))
-    return Bundle(Network("mlp", (form.width,), 2), stored, Gaussian(0, 1), [], {})
+    return Bundle(Network("mlp", (form.width,), 2), stored, Gaussian(0, 1), [], {}, [])
 
 
 def of_file(form, path):
@@ -56,7 +56,7 @@ def of_file(form, path):
 
 def every_way(folder, form, **columns):
     """Return the features, which a frame, a file, and requests of one row must agree on."""
-    frame, reader = pd.DataFrame(columns, dtype=object), Reader(bundle_of(form))
+    frame, reader = pd.DataFrame(columns, dtype=object), reader_for(bundle_of(form))
     frame.assign(other="-").to_csv(folder / "new.csv", index=False)
     bodies = (json.dumps([row], default=str).encode() for row in frame.to_dict("records"))
     served = np.concatenate([reader.read(body).encoded for body in bodies])
@@ -121,7 +121,7 @@ def test_a_nullable_type_reads_as_its_numbers(kind):
 def test_a_long_cell_is_refused_at_once(cell):
     form, start = amounts(".", missing=[-1, "no value"]), time.process_time()
     with pytest.raises(InputError, match="is not one"):
-        Reader(bundle_of(form)).read(json.dumps([{"a": cell}]).encode())
+        reader_for(bundle_of(form)).read(json.dumps([{"a": cell}]).encode())
     assert time.process_time() - start < 1
 
 
