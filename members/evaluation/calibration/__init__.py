@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from members.errors import InputError
-from members.evaluation.calibration import beta, conformal, recalibration
+from members.evaluation.calibration import beta, conformal
 from members.evaluation.calibration.targets import paired, rows_by_number
 from members.likelihoods import Predictive, Task
 from members.likelihoods.classification import Prediction
@@ -39,7 +39,7 @@ class Calibration:
     coverage: float
     threshold: float | None
     maps: beta.Maps
-    counts: recalibration.Counts | None = None
+    counts: beta.Counts | None = None
     task: Task | None = None
     by_class: Sequence[float] | None = None
     by_target: Sequence[Threshold | None] | None = None
@@ -67,7 +67,7 @@ class Calibration:
         if not prediction.is_sound():
             raise InputError("the prediction is not finite in some rows: leave those rows out")
         maps = beta.isotonic_maps(beta_levels(prediction, targets))
-        counts = recalibration.count(*_thinned(prediction, targets)) if any(maps.values()) else None
+        counts = beta.counts_of(*_thinned(prediction, targets)) if any(maps.values()) else None
         return cls(coverage, None, maps, counts, prediction.task).with_scores(
             prediction.conformal_scores(targets),
             targets,
@@ -158,7 +158,7 @@ class Calibration:
             return None
         betas = beta.fit(prediction)
         if recalibrated:
-            ends = recalibration.interval(betas, level, self.maps, self.counts)
+            ends = beta.recalibrated_interval(betas, level, self.maps, self.counts)
         else:
             ends = betas.quantiles(beta.tails(level))
         lower, upper = beta.unmirrored(betas, ends)
