@@ -19,8 +19,8 @@ from orchestrator import pipeline
 from orchestrator.evaluator.surfaces import LossSurface, plane_of
 from orchestrator.planning.loading import data_of
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK
-from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
+from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK, on_table
+from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, run_here, write_images
 from tests.orchestrator.data.custom.programs import TAGGER, own
 
 
@@ -297,6 +297,7 @@ def test_each_fault_is_found_alone_with_its_remedy(healthy, tmp_path, overrides,
 def test_a_clear_lead_needs_no_more_draws_and_noise_is_unlearned(healthy, tmp_path):
     apart = {
         "ensemble.methods": ["multiswag", "mc_dropout"],
+        "ensemble.members": 1,
         "dropout.rate": 0.3,
         "evaluate.samples": 20,
     }

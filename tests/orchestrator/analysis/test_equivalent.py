@@ -67,6 +67,10 @@ def test_the_demos_unknown_inputs_are_photographs_and_do_not_stop_it_on_a_table(
     tiles = pipeline.prepare(Experiment.load("demo"))[1].splits["ood"].pixels
     assert tiles.shape == (320, 8, 8, 1) and len(np.unique(tiles, axis=0)) == 320
     birds().to_csv(tmp_path / "birds.csv", index=False)
-    table = {"data.source": tmp_path / "birds.csv", "model.name": "mlp", "train.weight_decay": 0.01}
+    table = {
+        "data.source": tmp_path / "birds.csv",
+        "model.name": "tabular",
+        "train.weight_decay": 0.01,
+    }
     data = pipeline.prepare(Experiment.load("demo", table))[1]
     assert "ood" not in data.sizes and "evaluate.ood is skipped" in data.notes[-1]

@@ -25,8 +25,8 @@ from orchestrator.conditions import CLEAN, VALIDATION
 from orchestrator.methods import METHODS
 from orchestrator.report.comparison import Comparison
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.analysis.cases import ONE_NETWORK
-from tests.orchestrator.cases import TINY, birds, on_table, run_here, with_own_network
+from tests.orchestrator.analysis.cases import ONE_NETWORK, on_table
+from tests.orchestrator.cases import TINY, birds, run_here, with_own_network
 
 
 def numbers(means, std=1.0):
@@ -192,6 +192,7 @@ def test_outliers_are_sought_among_the_folds_too_and_named_by_their_lines(tmp_pa
     settings = {
         "ensemble": {"members": 1, "methods": ["multiswa"]},
         "evaluate.calibration_rows": 99,
+        "model.name": "mlp",  # The default network's mixture would make room for that row.
     }
     run_here(experiment.override(settings), tmp_path / "run")
     findings = json.dumps(RunFolder(tmp_path / "run").read_analysis()["health"])

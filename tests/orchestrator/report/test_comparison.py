@@ -9,7 +9,8 @@ from members.errors import InputError
 from orchestrator import Experiment, compare, pipeline
 from orchestrator.report.comparison import Comparison, Gap
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import birds, on_table, run_here
+from tests.orchestrator.analysis.cases import on_table
+from tests.orchestrator.cases import birds, run_here
 
 TOML = """[data]
 source = "birds.csv"
@@ -69,10 +70,10 @@ def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp
     assert (status, "over 3 repeats" in said) == (0, True)
 
 
-def test_other_settings_are_told_apart_and_paired_by_row(tmp_path, command):
-    experiment = alone(tmp_path)
+def test_other_settings_are_told_apart_and_paired_by_row(first, tmp_path, command):
+    experiment = alone(first.parent)
+    shutil.copytree(first, tmp_path / "a")
     for name, overrides in {
-        "a": {},
         "<b>": {"swag.lr": 0.002},
         "c": {"seed": 1, "swag.lr": 0.01},
     }.items():

@@ -15,7 +15,8 @@ from orchestrator.report.figures import calibration
 from orchestrator.report.verdict import verdict
 from orchestrator.store.redaction import without_rows
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import TINY, birds, on_table, run_here, write_images
+from tests.orchestrator.analysis.cases import on_table
+from tests.orchestrator.cases import TINY, birds, run_here, write_images
 
 QUICK = {"ensemble": {"members": 1, "methods": ["multiswa"]}, "swag.lr": 0.005}
 
@@ -34,7 +35,7 @@ def test_a_table_is_reported_by_line_and_in_groups(tmp_path, target):
     )
     table.iloc[5, table.columns.get_loc("grams")] += 3000
     experiment = on_table(tmp_path, table, target=target, split_column="split").override(QUICK)
-    found = run_here(experiment.override({"train.epochs": 60}), out := tmp_path / "run")
+    found = run_here(experiment.override({"train.epochs": 30}), out := tmp_path / "run")
     assert table["grams"].iloc[5].round(2) not in numbers_in(out)
     assert len(numbers_in(out) & {*table["grams"], *table["wing"].round(2)}) <= 3  # By chance.
     (finding,) = (one for one in found.attrs["verdict"]["findings"] if one["check"] == "outlier")

@@ -14,8 +14,8 @@ from orchestrator.report.figures import curves, data_uri, figures_of, plots, ren
 from orchestrator.report.results import RunResults
 from orchestrator.report.tables import score_tables, to_width
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK
-from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
+from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK, on_table
+from tests.orchestrator.cases import TINY, birds, contents, run_here, write_images
 
 
 def test_the_page_needs_no_other_file_and_its_figures_are_files_too(

@@ -17,8 +17,8 @@ from orchestrator.report.results import RunResults
 from orchestrator.report.verdict import WITHHELD, judged
 from orchestrator.store.old_analysis import upgrade_analysis
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK
-from tests.orchestrator.cases import TINY, birds, on_table, run_here
+from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK, on_table
+from tests.orchestrator.cases import TINY, birds, run_here
 
 PASSES = {"deep_ensemble": 2, "multiswa": 2, "multiswag": 20}
 NOISE = torch.tensor([1.0, -1.0]).repeat(50)
@@ -153,7 +153,9 @@ def on_birds(tmp_path):
 
 
 def test_python_the_terminal_the_page_and_export_have_one_verdict(on_birds, tmp_path, command):
-    results = run_here(on_birds.override(NO_CHOICE), out := tmp_path / "run")
+    results = run_here(
+        on_birds.override(NO_CHOICE | {"ensemble.members": 1}), out := tmp_path / "run"
+    )
     found = results.attrs["verdict"]
     assert found == multiswag.verdict(out) == json.loads(json.dumps(found))
     assert "has an RMSE of" in found["text"]

@@ -12,8 +12,8 @@ from orchestrator import Experiment
 from orchestrator.tracking import feed
 from orchestrator.tracking.interface import Reading, TrackedRun, Tracker
 from orchestrator.tracking.run import parameters
-from tests.orchestrator.analysis.cases import ONE_NETWORK
-from tests.orchestrator.cases import TINY, contents, on_table, run_here
+from tests.orchestrator.analysis.cases import ONE_NETWORK, on_table
+from tests.orchestrator.cases import TINY, contents, run_here
 
 RUN = TrackedRun("0" * 16, "run", {})
 
