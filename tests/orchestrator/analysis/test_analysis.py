@@ -289,7 +289,8 @@ def healthy(tmp_path):
     ],
 )
 def test_each_fault_is_found_alone_with_its_remedy(healthy, tmp_path, overrides, expected, remedy):
-    found = checks(healthy.override(overrides), tmp_path / "run")
+    # With the default network, some of these faults bring a second finding.
+    found = checks(healthy.override(overrides | {"model.name": "mlp"}), tmp_path / "run")
     assert list(found) == expected
     assert all(remedy in one["remedy"] for one in found.values())
 

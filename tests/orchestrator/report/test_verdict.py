@@ -184,6 +184,7 @@ def test_wild_draws_withhold_the_only_method_and_its_export(on_birds, tmp_path, 
     alone = on_birds.override(
         {"ensemble.methods": ["multiswag"], "swag.scale": 0.5, "swag.lr": 0.005}
     )
+    alone = alone.override({"model.name": "mlp"})  # The default would count as unlearned first.
     found = run_here(alone, "run").attrs["verdict"]
     assert found["text"].startswith("Use MultiSWAG, the only method in this run. Compared with one")
     found = run_here(alone.override({"swag.scale": 300.0}), "run").attrs["verdict"]
