@@ -7,6 +7,7 @@ Ray or loading, and the cheaper of the two is scaled to all 48.
 
 import argparse
 import multiprocessing
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,14 +15,17 @@ import psutil
 import torch
 
 from members.evaluation import metrics
-from members.posteriors.base import Base
 from multiswag import Experiment, tune
 from orchestrator.actor.loop import PhaseTrainer
+from orchestrator.actor.worker import Worker
 from orchestrator.conditions import Condition
 from orchestrator.data import load_dataset
-from orchestrator.evaluator.scoring import Scorer, Shard
+from orchestrator.evaluator.scoring import Scorer
+from orchestrator.evaluator.shards import Shard
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.planning.building import make_plan
+from orchestrator.planning.defaults import resolved
+from orchestrator.store.storage import DirectStorage
 
 GRID = {
     "lr": [0.0125, 0.025, 0.05, 0.1],
@@ -46,20 +50,19 @@ def from_scratch(experiment: Experiment) -> tuple[float, float]:
     torch.set_num_threads(1)
     device = torch.device("cpu")
     data = load_dataset(experiment.data, experiment.seed, test=False)
-    plan = make_plan(experiment, data)
-    phases = [PhaseTrainer(plan, data, name, 0, device, Base()) for name in (PRETRAIN, SWAG)]
+    plan = make_plan(resolved(experiment, data), data)
+    worker = Worker(data, DirectStorage(Path(tempfile.mkdtemp())), device)
+    phases = [PhaseTrainer(plan, worker, name, 0) for name in (PRETRAIN, SWAG)]
     pretrain, collection = phases
 
     start = time.process_time()
     list(pretrain.trainer.steps())
     collection.trainer.fork(pretrain.trainer.state())
     list(collection.trainer.steps())
-    scorer = Scorer(plan, data, "validation", [Condition()], device)
-    shard = Shard(("multiswag", 0), range(plan.draws("multiswag")), range(len(scorer.batches)))
+    scorer = Scorer(plan, worker, "validation", [Condition()])
+    shard = Shard("multiswag", 0, range(plan.draws("multiswag")), range(len(scorer.batches)))
     assert collection.swag
-    prediction = scorer.score(
-        shard, collection.swag.posterior(), plan.experiment.swag.scale
-    ).prediction
+    prediction = scorer.score(plan, shard, collection.swag.posterior()).prediction
     nll = metrics.nll(prediction, data.targets("validation", 1)).value
     assert nll is not None
     return time.process_time() - start, nll

@@ -38,6 +38,10 @@ class DivergedError(MultiswagError):
     member = 0
 
 
+class LostWorker(Exception):
+    """A worker's process or node ended, or its GPU failed. Its task is retried."""
+
+
 class StorageError(MultiswagError, OSError):
     """A file could not be written. Files stored earlier are intact."""
 

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from orchestrator.deploy.exporting import export
+    from orchestrator.many_runs import run_best
     from orchestrator.pipeline import run
     from orchestrator.report.comparison import compare
     from orchestrator.report.verdict import verdict
-    from orchestrator.running_best import run_best
     from orchestrator.search.tuning import tune
     from orchestrator.settings import Experiment
 
@@ -19,7 +19,7 @@ _HOMES = {
     "compare": "orchestrator.report.comparison",
     "export": "orchestrator.deploy.exporting",
     "run": "orchestrator.pipeline",
-    "run_best": "orchestrator.running_best",
+    "run_best": "orchestrator.many_runs",
     "tune": "orchestrator.search.tuning",
     "verdict": "orchestrator.report.verdict",
 }

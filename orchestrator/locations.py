@@ -161,9 +161,9 @@ def is_store_error(error: BaseException) -> bool:
 
 def read(location: Location) -> bytes:
     """Read in one request. `read_bytes` makes two, and fails if the object changes in between."""
-    return (
-        location.read_bytes() if isinstance(location, Path) else location.fs.cat_file(location.path)
-    )
+    if isinstance(location, UPath):
+        return location.fs.cat_file(location.path)
+    return location.read_bytes()
 
 
 def download(source: UPath, copy: Path) -> None:

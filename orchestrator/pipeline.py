@@ -1,37 +1,48 @@
-"""The steps of a run: prepare, train, evaluate, report."""
+"""One run, from top to bottom: plan, train, choose, evaluate, analyse, report."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import pandas as pd
 
 from members.ambient import default_state, in_turn
 from members.errors import InputError
-from orchestrator.actor.own.outcome import forget_incomplete, leak_warnings, with_stored_methods
+from orchestrator.actor.sources import source_of
+from orchestrator.actor.worker import Place, Send, Task, Worker
 from orchestrator.analysis import analyse
-from orchestrator.coordinator.reuse import predecessor, reuse_gaps
+from orchestrator.coordinator.active_members import ActiveMembers
+from orchestrator.coordinator.engines import scheduler_for
+from orchestrator.coordinator.flows import Flow, together
+from orchestrator.coordinator.members import Coordinator
+from orchestrator.coordinator.reuse import reuse_gaps
+from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.session import Session
 from orchestrator.data import Dataset
 from orchestrator.data.extras import with_extras
-from orchestrator.evaluator.evaluation import Evaluation, LossSurfaces, Refits
-from orchestrator.evaluator.refitting import RefitShard
-from orchestrator.evaluator.surfaces import PLANES, has_plane
+from orchestrator.evaluator.evaluator import Evaluator
 from orchestrator.locations import Address
-from orchestrator.methods import METHODS, SWAG
+from orchestrator.methods import SWAG
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.checks import check_workers_have_code
-from orchestrator.planning.continued_data import with_earlier_network
-from orchestrator.planning.defaults import left_to_data, resolved
+from orchestrator.planning.defaults import left_to_data, left_to_defaults, resolved
+from orchestrator.planning.filling import filled
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import Plan
-from orchestrator.planning.refits import refits_of, stored_refits
-from orchestrator.report import write_report
+from orchestrator.report.page import report_files
 from orchestrator.report.verdict import verdict
-from orchestrator.search.choosing import choose, train_each_rate, with_choice
-from orchestrator.search.unset import LR, Candidates, unset_keys
+from orchestrator.search.choice import choose
+from orchestrator.search.choice_space import LR, ChoiceSpace, unset_keys
+from orchestrator.search.pilot import keys_to_pilot, pilot
 from orchestrator.settings import Experiment
+from orchestrator.store.folder import ReportFiles
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import trial_phase
+
+T = TypeVar("T")
 
 
 @in_turn("workflow")
@@ -49,144 +60,218 @@ def run(
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
-    with opened(experiment, out, address=address) as steps:
-        steps.train()
-        steps.evaluate()
-        write_report(steps.folder)
-        results = steps.folder.read_results()[0]
-        results.attrs["verdict"] = verdict(steps.folder.path)
+    with opened(experiment, out, address=address) as this:
+        this.scheduler.complete(this.finish())
+        results = this.folder.read_results()[0]
+        results.attrs["verdict"] = verdict(this.folder.path)
         return results
 
 
-def prepare(experiment: Experiment, folder: RunFolder | None = None) -> tuple[Plan, Dataset]:
-    """Load the data and resolve the plan. `folder` holds the run that is being resumed."""
-    experiment = with_earlier_network(experiment.anchored(Path.cwd()), folder)
-    data = with_extras(data_of(experiment, folder=folder), experiment)
-    earlier = folder.experiment if folder else predecessor(experiment, data)
-    if experiment.evaluate.pooled_temperature is None:
-        pooled = folder.experiment.evaluate.pooled_temperature if folder else True
-        experiment = experiment.override({"evaluate.pooled_temperature": pooled})
-    if folder and experiment.evaluate.class_conditional is None:
-        by_class = folder.experiment.evaluate.class_conditional
-        experiment = experiment.override({"evaluate.class_conditional": by_class})
-    plan = make_plan(resolved(experiment, data, earlier), data)
-    # The choice is applied last, so that defaults derived from swag.lr stay as the run began.
-    chosen, given = folder.record.get("chosen", {}) if folder else {}, experiment.flat()
-    kept = {key: value for key, value in chosen.items() if given[key] in (None, value)}
-    return with_choice(plan, kept), data
-
-
-def _to_choose(given: Experiment, plan: Plan, data: Dataset, folder: RunFolder) -> list[str]:
-    """List a new run's unset settings, or a resumed run's that are still unchosen and unchanged."""
-    if not folder.exists():
-        return unset_keys(given, plan, data)
-    stored, now = folder.experiment.flat(), plan.experiment.flat()
-    waiting = folder.record.get("to_choose", []) if SWAG in plan.recipes else []
-    return [key for key in waiting if stored[key] == now[key]]
-
-
+@contextmanager
 def opened(
     experiment: Experiment, out: Address, trained: bool = False, address: str | None = None
-) -> AbstractContextManager["RunSession"]:
-    """Check the experiment, then lock its folder. `trained` requires trained members."""
-    check_workers_have_code(experiment.anchored(Path.cwd()))
-    folder = RunFolder(out)
-    folder.check_free()
-    plan, data = prepare(experiment, folder if folder.exists() else None)
-    ensemble = plan.experiment.ensemble
-    fewest = ensemble.min_members or ensemble.members
-    if fewest > ensemble.members:
-        raise InputError(
-            f"ensemble.min_members: {fewest} is more than ensemble.members, {ensemble.members}"
-        )
-    steps = RunSession(plan, data, folder, address, fewest)
-    if trained and (steps.untrained() or not steps.active_members.enough):
-        untrained = sorted([*steps.untrained(), *steps.active_members.failures])
-        raise InputError(
-            f"{out} has members that are not trained ({', '.join(map(str, untrained))}): run "
-            "`multiswag train` first"
-        )
-    return steps.locked(
-        plan.experiment,
-        left_to_data(experiment, plan.experiment),
-        to_choose=_to_choose(experiment, plan, data, folder),
-    )
+) -> Iterator["Run"]:
+    """Hold the folder of one run, to take its steps one by one. `trained` requires its members."""
+    with (
+        scheduler_for(experiment.resources, address) as scheduler,
+        Run(scheduler, experiment, out) as this,
+    ):
+        scheduler.complete(this.open(trained))
+        yield this
 
 
-class RunSession(Session):
+def prepare(given: Experiment, folder: RunFolder | None = None) -> tuple[Plan, Dataset]:
+    """Load the data, resolve the settings and plan. It trains nothing, and writes nothing.
+
+    `folder` holds the run that is being resumed, whose defaults and choices stay as they were.
+    """
+    experiment = filled(given.anchored(Path.cwd()), folder.defaults if folder else {})
+    data = with_extras(data_of(experiment, folder=folder), experiment)
+    experiment = resolved(experiment, data, folder.experiment if folder else None)
+    # The choice is applied last, so that defaults derived from swag.lr stay as the run began.
+    chosen, stated = folder.record.get("chosen", {}) if folder else {}, given.flat()
+    chosen = {key: value for key, value in chosen.items() if stated[key] in (None, value)}
+    return replace(make_plan(experiment.override(chosen), data), chosen=chosen), data
+
+
+class Run(Session):
+    """A run's steps. A step that decides settings gives the next one a new plan."""
+
     folder: RunFolder
+    plan: Plan
+    data: Dataset
+    members: ActiveMembers
+    evaluator: Evaluator
+
+    def __init__(self, scheduler: Scheduler, given: Experiment, out: Address, name: str = ""):
+        super().__init__(scheduler, RunFolder(out), name)
+        self._given = given
+        # Whether a member's training may begin. Runs that reuse each other wait their turn.
+        self.may_start: Callable[[int], bool] = lambda member: True
+        # The members that have all their phases but those that wait for the run's choice.
+        self._arrived: set[int] = set()
+        self._have_all_arrived = False
+
+    def has_arrived(self, member: int) -> bool:
+        """Whether another run would gain nothing by waiting any longer to copy this member."""
+        return self._have_all_arrived or member in self._arrived
+
+    async def open(self, trained: bool = False) -> None:
+        """Plan the run, lock its folder, run any pilot, and record the settings."""
+        given, folder = self._given, self.folder
+        check_workers_have_code(given.anchored(Path.cwd()))
+        folder.check_free()
+        resumed = folder if folder.exists() else None
+        plan, data = prepare(given, resumed)
+        _check_members(plan, folder, trained)
+        self.lock(plan, data)
+        if not resumed and (keys := keys_to_pilot(given, plan.experiment, data)):
+            piloted = given.anchored(Path.cwd()).override(await pilot(self, plan, keys))
+            plan = make_plan(resolved(piloted, data), data)
+        by_data, settings = left_to_data(given, plan.experiment), plan.experiment.flat()
+        to_choose = _still_to_choose(plan, folder) if resumed else unset_keys(given, plan, data)
+        defaults = left_to_defaults(given)
+        self.begin(plan, plan.experiment, by_data=by_data, defaults=defaults, to_choose=to_choose)
+        if by_data:
+            listed = ", ".join(f"{key} = {settings[key]}" for key in by_data)
+            self.display.log(f"Defaults for this data: {listed}")
+        self.plan, self.data = plan, data
+        self.members = ActiveMembers.of_run(plan, folder)
+        self.evaluator = Evaluator(self, folder, self.members)
+
+    async def finish(self) -> None:
+        """Do all that the folder lacks."""
+        plan = await self._train(evaluating=True)
+        await self._analyse(plan)
+        self.folder.write_report(await self.run(_ReadFolder("the report", _report)))
 
     def train(self) -> None:
-        if self.plan.experiment.own_training:
-            forget_incomplete(self.plan, self.folder)
-        if LR in (keys := self.folder.record["to_choose"]):
-            train_each_rate(self, Candidates(self.plan, self.data, keys))
-            self._choose()
-        if lr := self.folder.record.get("chosen", {}).get(LR):
-            self.folder.keep_variant(SWAG, trial_phase(lr))
-        if LR not in keys or self.untrained():
-            lr = self.plan.experiment.swag.lr
-            self.train_members({SWAG: lr} if lr and SWAG in self.plan.recipes else {})
-        self._settle()
-
-    def _settle(self) -> None:
-        """Decide the settings that wait for trained members."""
-        if self.plan.experiment.own_training:
-            self.use(with_stored_methods(self.plan, self.folder, self.active_members.remaining))
-            self.folder.record_settings({"ensemble.methods": self.plan.experiment.ensemble.methods})
-        self._choose()
-        reuse_gaps(self.folder)
-        self.tracking.send_choice(self.plan.experiment)
-        self._refit()
-
-    def _refit(self) -> None:
-        """Train the refits that are missing. A run of an earlier format keeps its own scores."""
-        plan, folder, members = self.plan, self.folder, tuple(self.active_members.remaining)
-        refits = [] if folder.has_earlier_encoding else refits_of(plan, self.data)
-        names = dict.fromkeys(METHODS[one].stored_as for one in plan.experiment.ensemble.methods)
-        stored = {name: stored_refits(plan, folder, refits, name, members) for name in names}
-        shards = [
-            RefitShard((refit.name, members[0]), range(1), range(1), refit, members, missing)
-            for refit in refits
-            if (missing := tuple(name for name in names if refit not in stored[name]))
-        ]
-        if shards:
-            self.executor.run_shards(Refits(plan, folder, self.display, shards))
-
-    def _choose(self) -> None:
-        if keys := self.folder.record["to_choose"]:
-            candidates = Candidates(self.plan, self.data, keys)
-            if candidates.is_possible:
-                choose(self, candidates)
+        """Train and choose, which is all that an export needs."""
+        self.plan = self.scheduler.complete(self._train(evaluating=False))
 
     def evaluate(self) -> None:
         """Compute the predictions that are missing, and write the analysis and `results.csv`."""
-        folder, active_members = self.folder, self.active_members
-        folder.write_failures(active_members.failures)
-        self._settle()
-        for warning in leak_warnings(self.plan, self.data, folder, active_members.remaining[0]):
+        self.scheduler.complete(self._evaluate())
+
+    async def _train(self, evaluating: bool) -> Plan:
+        """Train the members, and return the plan that has the run's choices.
+
+        With `evaluating`, each prediction is computed as soon as nothing can change it any more.
+        """
+        self.members.readmit()
+        for failure in self.members.failures.values():
+            self.display.note(f"Left out, as before: {failure.reason}")
+        self._keep_chosen_rate()
+        plan, space = self.plan, self._choice_space(self.plan)
+        if not self.members.untrained(plan):
+            self.display.note(f"Every member has its phases: {', '.join(plan.trained_phases)}")
+
+        async def arrive(member: int) -> None:
+            self._arrived.add(member)
+            await self.evaluator.evaluate(plan, space.unaffected if evaluating else (), member)
+
+        await Coordinator(
+            self, space.training_plan(), self.members, space.rates, self.may_start, arrive
+        ).gather()
+        self._have_all_arrived = True
+        plan = await self._choose()
+        if self.members.untrained(plan):  # Other phases at SWAG's rate have waited for the choice.
+            await Coordinator(self, plan, self.members, self._choice_space(plan).rates).gather()
+        await self._predict(plan, plan.scored if evaluating else [])
+        return plan
+
+    async def _evaluate(self) -> None:
+        self.folder.write_failures(self.members.failures)
+        plan = await self._choose()
+        await self._predict(plan, plan.scored)
+        await self._analyse(plan)
+
+    async def _choose(self) -> Plan:
+        """Decide the settings that wait for trained members, and return the plan that has them."""
+        folder, members = self.folder, self.members.remaining
+        plan = source_of(self.plan).usable_plan(folder.storage, members)
+        if (methods := plan.experiment.ensemble.methods) != folder.experiment.ensemble.methods:
+            folder.record_settings({"ensemble.methods": methods})
+        if (space := self._choice_space(plan)).is_possible:
+            plan = await choose(space, self.evaluator, members, folder, self.display)
+            self._keep_chosen_rate()
+        reuse_gaps(folder)
+        self.tracking.send_choice(plan.experiment)
+        return plan
+
+    async def _predict(self, plan: Plan, names: list[str]) -> None:
+        """Store a table's refits, and each member's predictions under those names."""
+        evaluator, members = self.evaluator, self.members.remaining
+        flows: list[Flow[None]] = [evaluator.refit(plan)]
+        flows += [evaluator.evaluate(plan, names, member) for member in members]
+        await together(flows)
+        if self.members.remaining != members:  # A refit is of the members that remain.
+            await evaluator.refit(plan)
+
+    async def _analyse(self, plan: Plan) -> None:
+        await self.evaluator.loss_surfaces(plan)
+        folder, members = self.folder, self.members.remaining
+        for warning in source_of(plan).leak_warnings(self.data, folder.storage, members[0]):
             self.display.note(warning)
-        self.predict()
-        self.shut_down()
-        results, analysis, losses = analyse(self.plan, self.data, folder, active_members.remaining)
+        if self.scheduler.engine and not self.name:  # No other run needs the workers.
+            self.scheduler.engine.stop_workers()
+        task = _ReadFolder("the analysis", partial(analyse, plan, members=members))
+        results, analysis, losses = await self.run(task)
         folder.write_analysis(analysis, losses)
-        folder.write_results(results, {m: one.reason for m, one in active_members.failures.items()})
+        folder.write_results(results, {m: one.reason for m, one in self.members.failures.items()})
         self.tracking.send_scores(results)
 
-    def predict(self) -> None:
-        """Store each member's missing predictions, and the first member's loss surfaces."""
-        plan, folder, display, members = self.plan, self.folder, self.display, self.active_members
-        jobs = [
-            (name, member)
-            for member in members.remaining
-            for name in plan.scored
-            if not folder.has_prediction(name, member)
-        ]
-        for path in folder.damaged:
-            display.note(f"{path} is damaged, and is computed again")
-        if jobs:
-            self.executor.run_shards(Evaluation(plan, self.data, folder, display, members, jobs))
-        first = members.remaining[0]
-        names = [n for n in PLANES if plan.surface_points and not folder.read_surface(n, first)]
-        if planes := [(name, first) for name in names if has_plane(name, folder, first)]:
-            self.executor.run_shards(LossSurfaces(plan, folder, display, planes))
+    def _choice_space(self, plan: Plan) -> ChoiceSpace:
+        return ChoiceSpace(plan, self.data, self.folder.record["to_choose"])
+
+    def _keep_chosen_rate(self) -> None:
+        """Give the chosen rate's files the name of the SWAG phase, and delete the other rate's."""
+        if lr := self.folder.record.get("chosen", {}).get(LR):
+            self.folder.keep_variant(SWAG, trial_phase(lr))
+
+
+@dataclass(frozen=True)
+class _ReadFolder(Task[T]):
+    """Computes something from a run's data and its stored files."""
+
+    what: str
+    compute: Callable[[Dataset, RunFolder], T]
+
+    MEMORY_SETTINGS = "resources.workers"
+
+    @property
+    def label(self) -> str:
+        return self.what
+
+    @property
+    def place(self) -> Place:
+        return Place.ANYWHERE
+
+    def run(self, worker: Worker, send: Send) -> T:
+        worker.release()
+        return self.compute(worker.data, RunFolder(worker.storage.path))
+
+
+def _report(data: Dataset, folder: RunFolder) -> ReportFiles:
+    return report_files(folder)
+
+
+def _check_members(plan: Plan, folder: RunFolder, trained: bool) -> None:
+    ensemble, members = plan.experiment.ensemble, ActiveMembers.of_run(plan, folder)
+    if (fewest := ensemble.min_members or 0) > ensemble.members:
+        raise InputError(
+            f"ensemble.min_members: {fewest} is more than ensemble.members, {ensemble.members}"
+        )
+    if trained and (members.untrained(plan) or not members.enough):
+        untrained = ", ".join(map(str, sorted([*members.untrained(plan), *members.failures])))
+        raise InputError(
+            f"{folder.path} has members that are not trained ({untrained}): run `multiswag train` "
+            "first"
+        )
+
+
+def _still_to_choose(plan: Plan, folder: RunFolder) -> list[str]:
+    """List a resumed run's settings that are still unchosen, and that the user has not changed."""
+    stored, now = folder.experiment.flat(), plan.experiment.flat()
+    waiting = folder.record.get("to_choose", []) if SWAG in plan.recipes else []
+    return [key for key in waiting if stored[key] == now[key]]

@@ -7,7 +7,7 @@ import pandas as pd
 from benchmarks.papers.choosing import reusing
 from benchmarks.papers.intervals import mean_and_margin
 from multiswag import Experiment, tune
-from orchestrator.repeating import repeat
+from orchestrator.many_runs import repeat
 from orchestrator.store.runs import RunFolder
 
 RATES, SEEDS = [0.001, 0.01, 0.1], 3

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from multiswag import Experiment, compare
-from orchestrator.repeating import repeat
+from orchestrator.many_runs import repeat
 
 TABLES = ("concrete", "wine", "energy", "yacht")
 

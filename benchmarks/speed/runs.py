@@ -18,22 +18,22 @@ BARE = {"shifts": [], "branchouts": [], "surface_points": 0}
 
 
 @contextmanager
-def started(experiment: Experiment, workers: int) -> Iterator[pipeline.RunSession]:
+def started(experiment: Experiment, workers: int) -> Iterator[pipeline.Run]:
     """With Ray and its workers up."""
     experiment = experiment.override({"resources.workers": workers, "resources.gpus_per_member": 0})
     with tempfile.TemporaryDirectory() as out, pipeline.opened(experiment, out) as steps:
-        pool = steps.executor.pool
+        pool = steps.scheduler.engine_for(steps.context).pool
         while len(pool.idle) < workers:
             list(pool.results(workers))
         yield steps
 
 
-def worker_memory(steps: pipeline.RunSession, kind: str = "VmHWM") -> float:
+def worker_memory(steps: pipeline.Run, kind: str = "VmHWM") -> float:
     import ray
 
     calls = [
         handle.actor.__ray_call__.remote(lambda _: os.getpid())
-        for handle in steps.executor.pool.handles
+        for handle in steps.scheduler.engine_for(steps.context).pool.handles
     ]
     return max(megabytes(process, kind) for process in ray.get(calls))
 

@@ -1,4 +1,4 @@
-"""Choose how long `tabular` trains, and its weight decay, by a pilot on the training rows.
+"""Choose how long a table's network trains, and its weight decay, by a pilot on the training rows.
 
 A noisy table is memorised within a few hundred steps and needs a strong prior. A precise one keeps
 gaining for thousands of steps under a weak prior.
@@ -20,8 +20,6 @@ from members.training.schedules import spread
 from members.training.stacking import Stack
 from members.training.trainer import Loss, Recipe, Trainer
 
-# Precisions of a Gaussian prior on each weight. Weight decay is the precision divided by the rows.
-PRECISIONS = (0.25, 2, 8)
 HELD_SHARE, MOST_HELD = 0.2, 2000
 # The candidates are scored after these steps, each time by a mixture of some snapshots since the
 # last. The pilot ends when `PATIENCE` scorings in a row bring no gain.
@@ -45,10 +43,13 @@ def run_pilot(
     loss: Loss,
     lr: float,
     seed: int,
-    precisions: Sequence[float] = PRECISIONS,
+    precisions: Sequence[float],
     most_steps: int = STOPS[-1],
 ) -> Pilot:
-    """Train a network at each precision, on the same batches, and score it on held-out rows."""
+    """Train a network at each precision, on the same batches, and score it on held-out rows.
+
+    A precision is that of a Gaussian prior on each weight: the weight decay times the rows.
+    """
     stops = [stop for stop in STOPS if stop <= most_steps] or [most_steps]
     order = train.shuffled(seeded_generator(seed, "pilot"))
     count = min(max(int(HELD_SHARE * train.rows), 1), MOST_HELD)

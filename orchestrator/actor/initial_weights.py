@@ -52,9 +52,6 @@ class InitialWeights:
         self._plan, self._folder = plan, folder
         self._paths = plan.experiment.model.checkpoints
 
-    def use(self, plan: Plan) -> None:
-        self._plan = plan
-
     def digests(self) -> dict[str, str]:
         """Return each member's checkpoint's SHA-256, and check that those still needed fit."""
         if self._plan.experiment.model.posteriors:

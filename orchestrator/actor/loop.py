@@ -7,27 +7,21 @@ from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any
 
-import torch
-
 from members import Posterior, files
 from members.errors import DivergedError, attributed_to_member
 from members.files import Groups, Tensors
 from members.nn.devices import has_bfloat16
 from members.nn.models import buffers_of, cpu_copy, parameters_of
-from members.posteriors.base import Base
 from members.posteriors.posterior import relative_to
 from members.seeds import derive_seed
-from members.training.parallel import DataParallelRank
 from members.training.stacking import Stack, share_frozen
 from members.training.trainer import Step, Trainer
 from members.training.validation import ValidationScores, validation_scores
 from orchestrator.actor.checkpointing import Checkpointer, MemberState
 from orchestrator.actor.initial_weights import starting_network
-from orchestrator.data import Dataset
+from orchestrator.actor.worker import Worker
 from orchestrator.methods import PRETRAIN, phase_named
 from orchestrator.planning.plan import Plan
-from orchestrator.stages import OPTIONAL_STAGES
-from orchestrator.store.base_copies import fetch_base
 from orchestrator.store.phases import (
     Checkpoint,
     Epoch,
@@ -37,7 +31,6 @@ from orchestrator.store.phases import (
     upload_name,
     with_retrain_advice,
 )
-from orchestrator.store.storage import Storage
 
 REPORT_SECONDS = 1.0
 
@@ -46,36 +39,27 @@ TrainingUpdates = dict[int, TrainingUpdate]
 
 
 def train_members(
-    plan: Plan,
-    data: Dataset,
-    resumes: dict[int, Resume],
-    storage: Storage,
-    device: torch.device,
-    parallel: DataParallelRank | None = None,
-    base: Base | None = None,
+    plan: Plan, worker: Worker, resumes: dict[int, Resume]
 ) -> Iterator[TrainingUpdates]:
     """Train the members' missing phases. Several are stacked, and must be at the same step."""
     names = next(iter(resumes.values())).phases
     # The driver may still be moving a result of pretraining into place, so a copy is kept here.
     pretrained: dict[int, Groups] = {}
-    with with_retrain_advice():
-        base = base or fetch_base(storage)
     for name in names:
         phases: list[PhaseTrainer] = []
         for index, resume in resumes.items():
-            phases.append(
-                PhaseTrainer(plan, data, name, index, device, base, parallel, resume.start)
-            )
-            phases[-1].start_from(storage, resume.checkpoint, pretrained.get(index))
+            phases.append(PhaseTrainer(plan, worker, name, index, resume.start))
+            phases[-1].start_from(resume.checkpoint, pretrained.get(index))
             resume.checkpoint = resume.start = None
             if len(phases) > 1:  # Before the next network is built.
                 share_frozen(phases[0].trainer.model, phases[-1].trainer.model)
         if name == names[-1]:
             pretrained.clear()
         try:
-            yield from train_until(phases, storage, plan.recipes[name].epochs)
+            yield from train_until(phases, plan.recipes[name].epochs)
         except DivergedError as error:
-            raise _with_advice(error, phases[error.member]) from None
+            error.member = phases[error.member].index  # It was the position in the stack.
+            raise
         if name == PRETRAIN and len(names) > 1:
             pretrained = {
                 phase.index: {group: cpu_copy(one) for group, one in phase.own_state().items()}
@@ -83,21 +67,7 @@ def train_members(
             }
 
 
-def _with_advice(error: DivergedError, phase: "PhaseTrainer") -> DivergedError:
-    """Add a remedy to the error, and replace its position in the stack by the member's number."""
-    is_optional = OPTIONAL_STAGES.intersection(phase.spec.stages)
-    reuse = ", with this one in `reuse`" if is_optional else ""
-    advised = DivergedError(
-        f"member {phase.index}, {phase.spec.name} phase: {error}; lower {phase.spec.lr_setting} or "
-        f"set train.clip_norm, and give another --out{reuse}"
-    )
-    advised.member = phase.index
-    return advised
-
-
-def train_until(
-    phases: list["PhaseTrainer"], storage: Storage, until: int
-) -> Iterator[TrainingUpdates]:
+def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUpdates]:
     """Train to the end of epoch `until`. The last updates name results, or else checkpoints.
 
     Progress updates come about every second, and for a lone member also after each epoch.
@@ -111,7 +81,7 @@ def train_until(
         return
 
     seconds, rank = lead.plan.experiment.train.checkpoint_seconds, lead.plan.ranks.get(lead.name, 0)
-    checkpointer = Checkpointer([phase.state for phase in phases], storage, seconds)
+    checkpointer = Checkpointer([phase.state for phase in phases], lead.storage, seconds)
 
     def begin_checkpoint() -> None:
         if stack:
@@ -161,7 +131,7 @@ def train_until(
     results = {}
     for at, phase in enumerate(phases):
         with attributed_to_member(at):
-            results[phase.index] = phase.report(result=phase.write_result(storage))
+            results[phase.index] = phase.report(result=phase.write_result())
     yield results
 
 
@@ -186,27 +156,21 @@ def _scores(trainer: Trainer, lead: "PhaseTrainer", split: str) -> list[Validati
 
 
 class PhaseTrainer:
-    """Trains one phase of one member. If data-parallel, only rank 0 validates and reports.
-
-    `stored_as` names its files, if they do not have the phase's name.
-    """
+    """Trains one phase of one member. If data-parallel, only rank 0 validates and reports."""
 
     def __init__(
-        self,
-        plan: Plan,
-        data: Dataset,
-        name: str,
-        index: int,
-        device: torch.device,
-        base: Base,
-        parallel: DataParallelRank | None = None,
-        start: Tensors | None = None,
-        stored_as: str | None = None,
+        self, plan: Plan, worker: Worker, name: str, index: int, start: Tensors | None = None
     ) -> None:
-        experiment = plan.experiment
+        experiment, data, device = plan.experiment, worker.data, worker.device
+        base, parallel = worker.base, worker.parallel
         train = data.batches("train", plan.batch_size, device)
         model = starting_network(plan, index, device, base, start)
-        self.plan, self.spec, self.base = plan, phase_named(name), base
+        self.plan, self.spec, self.base, self.storage = (
+            plan,
+            phase_named(name),
+            base,
+            worker.storage,
+        )
         self.spec.prepare(plan, model)
         validation = data.batches("validation", experiment.evaluate.batch_size, device)
         self.rows = {"training": train, "validation": validation}
@@ -237,17 +201,15 @@ class PhaseTrainer:
         )
         records: dict[str, list[Any]] = {"history": self.history}
         records |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}
-        self.state = MemberState(self.trainer, self.swag, index, stored_as or name, records, base)
+        self.state = MemberState(self.trainer, self.swag, index, name, records, base)
 
-    def start_from(
-        self, storage: Storage, checkpoint: Checkpoint | None, pretrained: Groups | None = None
-    ) -> None:
+    def start_from(self, checkpoint: Checkpoint | None, pretrained: Groups | None = None) -> None:
         """Resume from the checkpoint. Without one, a later phase starts where pretraining ended."""
         if checkpoint:
-            self.state.restore(checkpoint, storage)
+            self.state.restore(checkpoint, self.storage)
         elif self.name != PRETRAIN:
             with with_retrain_advice():
-                file = storage.file(result_name(self.index, PRETRAIN))
+                file = self.storage.file(result_name(self.index, PRETRAIN))
                 state = pretrained or files.read(file, "checkpoint")[0]
                 shared = self.base.load_into(self.trainer.model)
                 self.trainer.fork(state | {"model": shared | state["model"]})
@@ -259,21 +221,18 @@ class PhaseTrainer:
         state = self.trainer.live_state()
         return state | {"model": self.base.removed_from(state["model"])}
 
-    def run(self, storage: Storage, until: int) -> Iterator[TrainingUpdate]:
-        return (reports[self.index] for reports in train_until([self], storage, until))
-
     def report(self, **file: Any) -> TrainingUpdate:
         epochs = self.trainer.step / len(self.trainer.data)
         return TrainingUpdate(self.name, epochs, self.device.type, list(self.history), **file)
 
-    def write_result(self, storage: Storage) -> str:
+    def write_result(self) -> str:
         """Write the result from the live tensors, and return the name of the new file."""
         if self.name == PRETRAIN:
             metadata = {"history": self.history}
             chunks = files.encode_in_chunks("checkpoint", self.own_state(), metadata)
         else:
             chunks = relative_to(self.base, self._result(), self.trainer.model).in_chunks()
-        storage.create(name := upload_name(self.index, self.state.phase), chunks)
+        self.storage.create(name := upload_name(self.index, self.name), chunks)
         return name
 
     def _result(self) -> Posterior:

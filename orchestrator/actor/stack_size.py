@@ -1,5 +1,7 @@
 """Decide how many members a worker trains at once."""
 
+from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 
 import torch
@@ -10,6 +12,7 @@ from members.training.stacking import Stack
 from members.training.trainer import Recipe, Trainer
 from members.training.validation import validation_scores
 from members.usercode import one_line
+from orchestrator.actor.worker import Send, Task, Worker
 from orchestrator.data import Dataset
 from orchestrator.planning.plan import NOT_PORTABLE, NOT_STACKED, Plan
 from orchestrator.planning.probing import why_not_stackable
@@ -21,14 +24,33 @@ SMALL_BYTES = 2**31
 GPU_SHARE, HOST_SHARE = 1 / 2, 1 / 8
 
 
-def stack_limit(plan: Plan, data: Dataset, device: torch.device) -> tuple[int, str]:
-    """Return the most members to stack on this worker's device, and any note for the user.
+@dataclass(frozen=True)
+class MeasureStack(Task[tuple[int, str]]):
+    """Finds the most members to stack on a worker's device, and any note for the user."""
 
-    On a GPU, a stack of two is tried first. By default its memory decides how many fit.
-    """
+    plan: Plan
+
+    @property
+    def label(self) -> str:
+        return "a trial of stacking"
+
+    @property
+    def is_needed(self) -> bool:
+        """Whether the answer on a GPU may differ from `plan.stack`."""
+        experiment = self.plan.experiment
+        return experiment.resources.workers_per_member == 1 and not experiment.own_training
+
+    def run(self, worker: Worker, send: Send) -> tuple[int, str]:
+        if not (is_gpu(worker.device) and self.is_needed):
+            return self.plan.stack, ""
+        return worker.hold(
+            MeasureStack, partial(stack_limit, self.plan, worker.data, worker.device)
+        )
+
+
+def stack_limit(plan: Plan, data: Dataset, device: torch.device) -> tuple[int, str]:
+    """Try a stack of two on the GPU. By default, its memory decides how many members fit."""
     resources, members = plan.experiment.resources, plan.experiment.ensemble.members
-    if not is_gpu(device) or resources.workers_per_member > 1 or plan.experiment.own_training:
-        return plan.stack, ""
     given = resources.members_per_worker is not None
     most = plan.stack if given else min(members, HOST_SHARE * total_memory() // plan.member_bytes)
     if most < 2 or (not given and plan.member_bytes > SMALL_BYTES):

@@ -31,7 +31,7 @@ class HeldOut:
     `validated` predicts the validation rows, as `to_temper` gives it, and is empty without any.
     `optimism` corrects their scores for the settings that they chose. If an input column split the
     rows by time, `latest` has its position and the members' average for the test rows. Those never
-    calibrate, but show best how later dates fare.
+    calibrate, but show best how later dates fare. `cross_fits` is as in `CalibrationSteps`.
     """
 
     evaluate: Evaluate
@@ -41,6 +41,7 @@ class HeldOut:
     optimism: RowScores | None
     tempers: bool
     latest: tuple[int, Predictive] | None = None
+    cross_fits: bool = True
 
     @cached_property
     def _folds(self) -> dict[Refit, Predictive]:
@@ -102,8 +103,7 @@ class HeldOut:
         if not self.members:
             return Calibration(coverage, None, {})
         held, scores = self.prediction, self.scores.conformal
-        # A run stored before that setting existed did not cross-fit, and must keep its thresholds.
-        if self.evaluate.pooled_temperature is None:
+        if not self.cross_fits:
             scores = held.conformal_scores(self.targets)
         classes = held.mean.shape[-1] if held.discrete and by_class is not False else 0
         return Calibration.fit(held, self.targets, coverage).with_scores(

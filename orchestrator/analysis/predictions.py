@@ -106,6 +106,7 @@ class StoredPredictions:
                 self.folder.optimism(name, self.validated),
                 bool(method.tempers),
                 None if column is None else (column, self.average(name, CLEAN).prediction),
+                self.folder.calibration.cross_fits,
             )
         return self._held_out[name]
 

@@ -1,6 +1,5 @@
 """The commands that compare or repeat runs."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -57,8 +56,8 @@ def run_best(
     """Run each method at its own best settings, and compare. The same command again resumes."""
     import_pytorch()
     from orchestrator.locations import locate
+    from orchestrator.many_runs import run_winners
     from orchestrator.report.terminal import print_comparison
-    from orchestrator.running_best import run_winners
 
     out = validated_out(out or f"{locate(search).absolute()}-winners")
     found = run_winners(search, out, sets or (), address)
@@ -87,11 +86,8 @@ def repeat(
     check_count("--folds", folds, MOST_REPEATS)
     check_count("--seeds times --folds", seeds * (folds or 1), MOST_REPEATS)
     import_pytorch()
-    from orchestrator import repeating
+    from orchestrator import many_runs
 
     settings = load(experiment, sets)
-    out, runs = validated_out(out or default_out(experiment, "-repeats")), []
-    for folder in repeating.repeat(settings, out, seeds, folds, address):
-        runs.append(str(folder))
-        print(f"Finished {folder}", file=sys.stderr)
-    compare(runs, out)
+    out = validated_out(out or default_out(experiment, "-repeats"))
+    compare(list(map(str, many_runs.repeat(settings, out, seeds, folds, address))), out)

@@ -134,10 +134,9 @@ def layers(
     from orchestrator.planning.probing import probe
     from orchestrator.report.terminal import print_points
 
-    # Giving the epochs and a weight decay skips the pilot that chooses them for a table.
-    given = load(experiment, sets)
-    unused = {"swag.branchout": None, "swag.window": None, "train.weight_decay": 0.0}
-    plan, data = prepare(given.override(unused | {"train.epochs": given.train.epochs}))
+    plan, data = prepare(
+        load(experiment, sets).override({"swag.branchout": None, "swag.window": None})
+    )
     points = describe_points(*probe(plan.network, data, plan.experiment.seed))
     print_points([point for point in points if point.name.count(".") < depth])
 

@@ -1,5 +1,8 @@
 """Which members a run still has, and whether they are enough."""
 
+from collections.abc import Iterable
+from typing import Self
+
 from members.errors import DivergedError, MultiswagError
 from orchestrator.planning.plan import Plan
 from orchestrator.store.folder import Folder
@@ -12,7 +15,7 @@ class ActiveMembers:
     At least `min_members` must remain. A search passes None, since it always needs all members.
     """
 
-    def __init__(self, plan: Plan, folder: Folder, min_members: int | None) -> None:
+    def __init__(self, plan: Plan, folder: Folder, min_members: int | None = None) -> None:
         self._folder = folder
         self._members = range(plan.experiment.ensemble.members)
         self._min_members = min_members
@@ -23,6 +26,11 @@ class ActiveMembers:
             and failure.phase in folder.missing_phases(member, plan.trained_phases)
         }
 
+    @classmethod
+    def of_run(cls, plan: Plan, folder: Folder) -> Self:
+        ensemble = plan.experiment.ensemble
+        return cls(plan, folder, ensemble.min_members or ensemble.members)
+
     @property
     def remaining(self) -> list[int]:
         return [member for member in self._members if member not in self.failures]
@@ -30,6 +38,15 @@ class ActiveMembers:
     @property
     def enough(self) -> bool:
         return len(self.remaining) >= (self._min_members or len(self._members))
+
+    def untrained(self, plan: Plan, members: Iterable[int] | None = None) -> list[int]:
+        """List the remaining members, or those of `members`, that lack one of the plan's phases."""
+        return [
+            member
+            for member in (self._members if members is None else members)
+            if member not in self.failures
+            and self._folder.missing_phases(member, plan.trained_phases)
+        ]
 
     def readmit(self) -> None:
         """Retry failed members. Diverged ones would diverge again, so only if too few remain."""

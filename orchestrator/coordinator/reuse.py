@@ -2,18 +2,14 @@
 
 import csv
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import compress, product
 from operator import not_
 from typing import Any
 
-from packaging.version import Version
-
 from members import files
 from members.errors import InputError
-from orchestrator.data import Dataset
 from orchestrator.methods import OWN, PHASES, PRETRAIN, SWAG
-from orchestrator.planning.defaults import resolved
 from orchestrator.planning.plan import Plan
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
@@ -24,15 +20,16 @@ from orchestrator.store.phases import upload_name
 from orchestrator.store.searches import SearchFolder, stored_phase, trial_phase
 
 
-def reuse_phases(plan: Plan, folder: Folder, rates: dict[str, float]) -> Iterator[str]:
+def reuse_phases(
+    plan: Plan, folder: Folder, rates: dict[str, float], members: Sequence[int] | None = None
+) -> Iterator[str]:
     """Copy the phases that `folder` lacks from the folders in `reuse`, and yield messages.
 
     `rates` maps the name of each SWAG phase that `folder` needs to its learning rate.
     """
     sources, errors = _opened(plan.experiment.reuse)
-    members = range(plan.experiment.ensemble.members)
-    phases = (phase for phase in plan.trained_phases if phase != SWAG and phase not in rates)
-    names = [*(_name_in(folder, plan, phase) for phase in phases), *rates]
+    members = range(plan.experiment.ensemble.members) if members is None else members
+    names = [*(name for name in plan.trained_phases if name != SWAG and name not in rates), *rates]
     sources = [source for source in sources if source.path != folder.path]
     # A search's best.toml gives two paths to it, and one may be stale: so warn only if none opens.
     if not sources and any(folder.missing_phases(member, names) for member in members):
@@ -58,20 +55,8 @@ def reuse_gaps(run: Folder) -> None:
     add_gaps(run, [gap for source in sources for gap in gaps_for(run, source)])
 
 
-def predecessor(experiment: Experiment, data: Dataset) -> Experiment | None:
-    """Find an experiment in `reuse`, from before version 0.5, that matches under its defaults.
-
-    Its defaults for tables are then kept, so that its training can be reused. The seed may differ,
-    so that repeats share one recipe.
-    """
-    for source in _opened(experiment.reuse)[0]:
-        older = Version(source.record["versions"][0]["multiswag"]) < Version("0.5")
-        if older and source.record["data"]["digests"]["train"] == data.digests["train"]:
-            earlier = source.experiment.override({"model.checkpoints": []})
-            ours = resolved(experiment, data, earlier).override({"seed": earlier.seed})
-            if not _setting_that_differs(source.experiment, ours, PRETRAIN):
-                return earlier
-    return None
+def shares_pretraining(first: Experiment, second: Experiment) -> bool:
+    return _setting_that_differs(first, second, PRETRAIN) is None
 
 
 def _opened(paths: list[str]) -> tuple[list[Folder], list[InputError]]:
@@ -123,7 +108,7 @@ def _copy_phase(
     else:
         posterior = source.open_posterior(member, stored_name).lazy
         if lr is None:
-            posterior = plan.with_kind(phase, posterior)  # Older files do not record it.
+            posterior = plan.with_kind(name, posterior)  # A file need not record it.
         elif posterior.rank >= plan.rank and posterior.variance.keys() >= set(plan.sampled):
             posterior = posterior.sliced(plan.rank, plan.sampled)
         else:

@@ -1,76 +1,122 @@
-"""Train members on a pool of Ray workers, and retry those whose worker is lost."""
+"""The scheduler: it gives the tasks of all runs to one engine, and retries those that are lost."""
 
-import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import count
+from typing import Self, TypeVar
 
-from members.errors import DivergedError
-from orchestrator.coordinator.folder_access import FolderAccess
-from orchestrator.coordinator.retry_queue import RetryQueue, lost_too_often
-from orchestrator.coordinator.training import Training
-from orchestrator.coordinator.worker_pool import TaskResult, WorkerHandle, WorkerPool
-from orchestrator.distributed.failures import LostWorker
+import torch
+
+from members import MultiswagError
+from members.errors import LostWorker
+from orchestrator.actor.worker import Place, Task
+from orchestrator.coordinator import flows
+from orchestrator.coordinator.flows import Flow, until
+from orchestrator.coordinator.local import LocalEngine
+from orchestrator.coordinator.tasks import Attempt, Backlog, Context, Engine, Supervisor
+from orchestrator.progress import Display
+
+T = TypeVar("T")
+
+# A task is given up after losing its worker this often, with no saved progress in between.
+ATTEMPTS = 3
+# The pause while flows wait for something other than a task, such as a file being stored.
+PAUSE_SECONDS = 0.002
 
 
-class Coordinator:
-    """Sends waiting members to idle workers, and passes the workers' updates to `training`.
+class LostTooOften(MultiswagError):
+    """A task has no attempt left."""
 
-    Workers pause until their update is taken, so files are committed in the background.
-    """
+    @classmethod
+    def of(cls, label: str, memory_settings: str, nodes: Sequence[str] = ()) -> Self:
+        where = f", on {' and '.join(dict.fromkeys(nodes))}" if nodes else ""
+        return cls(
+            f"{label} lost its worker {ATTEMPTS} times without progress{where}; if memory ran "
+            f"out, lower {memory_settings} (run.log has the details)"
+        )
 
-    def __init__(self, pool: WorkerPool, training: Training, access: FolderAccess) -> None:
-        self.pool, self.training, self._access = pool, training, access
-        self._queue = RetryQueue(training.waiting)
-        # Stacks that have left their worker, and whose files may still be moved into place.
-        self._ended: list[TaskResult] = []
 
-    def run(self) -> None:
-        pool, training = self.pool, self.training
-        while training.in_progress():
-            stored = (one for one in self._ended if not training.writer.is_busy_with(one.task))
-            if ended := next(stored, None):
-                self._end(ended)
-            elif match := pool.match(self._queue):
-                self._start(*match)
-            elif self._ended and not pool.busy:
-                self._end(self._ended[0])
-            else:
-                for result in pool.results(math.ceil(len(training.waiting) / training.stack_size)):
-                    self._receive(result)
+class Scheduler:
+    """Runs flows and their tasks. `start_engine` is called when the first task needs a worker."""
 
-    def _start(self, handle: WorkerHandle, first: int) -> None:
-        storage = self._access.storage_for(handle)
-        resumes = self.training.start_stack(first, handle.node, *handle.info.stack_limit)
-        self.pool.send(handle, handle.actor.begin.remote(resumes, storage), list(resumes))
+    def __init__(self, start_engine: Callable[[Context], Engine], display: Display) -> None:
+        self.display = display
+        self.engine: Engine | None = None
+        self._start_engine = start_engine
+        self._driver = LocalEngine(torch.device("cpu"))
+        self._admitted: set[Context] = set()
+        self._backlog, self._for_driver = Backlog(), Backlog()
+        self._unended = 0
+        self._priorities = count()
 
-    def _receive(self, result: TaskResult) -> None:
-        handle, members, outcome = result.handle, result.task, result.outcome
-        if isinstance(outcome, dict):
-            self.pool.send(handle, handle.actor.advance.remote(), members)
-            self.training.commit(outcome)
-            for member, update in outcome.items():
-                if update.has_files:
-                    self._queue.reset_attempts(member)
-            return
-        if isinstance(outcome, DivergedError) and self.pool.size > 1:
-            self.pool.stop(handle)  # The group's other workers may be in the middle of a step.
-        elif outcome is None or isinstance(outcome, DivergedError):
-            self.pool.release(handle)
-        elif not isinstance(outcome, LostWorker):
-            self.training.end_stack(members)
-            raise outcome
-        self._ended.append(result)
+    def complete(self, flow: Flow[T]) -> T:
+        """Run a flow to its end, with all the tasks that it awaits."""
+        return flows.complete(flow, self._advance)
 
-    def _end(self, result: TaskResult) -> None:
-        self._ended.remove(result)
-        if isinstance(result.outcome, LostWorker):
-            self.training.end_stack(result.task)
-            for member in filter(self.training.missing_phases, result.task):
-                self._retry(member, result.handle)
+    async def run(self, context: Context, task: Task[T], supervisor: Supervisor | None = None) -> T:
+        """Run a task, and return its result. If its worker is lost, run it again on another.
+
+        The last attempt avoids the nodes on which the task was lost.
+        """
+        supervisor, priority = supervisor or Supervisor(), next(self._priorities)
+        lost_on: list[str] = []
+        while True:
+            avoid = lost_on if len(lost_on) == ATTEMPTS - 1 else []
+            attempt = Attempt(context, task, supervisor, priority, avoid)
+            with self._queued(attempt):
+                await until(attempt.outcome.done)
+            await until(supervisor.has_settled)
+            if not isinstance(attempt.outcome.exception(), LostWorker):
+                result: T = attempt.outcome.result()
+                return result
+            lost_on = [attempt.node] if attempt.has_progressed else [*lost_on, attempt.node]
+            if len(lost_on) == ATTEMPTS:
+                raise LostTooOften.of(task.label, task.MEMORY_SETTINGS, lost_on)
+            context.display.note(f"{task.label} lost its worker, and {task.ON_RETRY}")
+
+    def engine_for(self, context: Context) -> Engine:
+        """Return the engine, ready for the context's tasks."""
+        self.engine = self.engine or self._start_engine(context)
+        if context not in self._admitted:
+            self.engine.admit(context)
+            self._admitted.add(context)
+        return self.engine
+
+    def wants_work(self, runs: int) -> bool:
+        """Whether to start a run beside that many, since workers might otherwise stand idle."""
+        slots = self.engine.slots() if self.engine else 0
+        return not runs or (slots > 1 and runs <= slots and len(self._backlog) < slots)
+
+    def forget(self, context: Context) -> None:
+        """Call this before the context's folder is unlocked, so that no worker writes in it."""
+        self._driver.forget(context)
+        if self.engine and context in self._admitted:
+            self._admitted.remove(context)
+            self.engine.forget(context)
+
+    @contextmanager
+    def _queued(self, attempt: Attempt) -> Iterator[None]:
+        place = attempt.task.place
+        is_alone = not (self.engine and self._unended)
+        in_driver = place is Place.DRIVER or (place is Place.ANYWHERE and is_alone)
+        if not in_driver:
+            self.engine_for(attempt.context)
+        backlog = self._for_driver if in_driver else self._backlog
+        backlog.append(attempt)
+        self._unended += 1
+        try:
+            yield
+        finally:
+            self._unended -= 1
+            if attempt.outcome.cancel():  # Its flow was cancelled.
+                with suppress(ValueError):
+                    backlog.remove(attempt)
+
+    def _advance(self) -> None:
+        if self._for_driver:
+            self._driver.advance(self._for_driver)
+        elif self.engine and self._unended:
+            self.engine.advance(self._backlog)
         else:
-            self.training.end_stack(result.task, result.outcome)
-
-    def _retry(self, member: int, handle: WorkerHandle) -> None:
-        loss = f"member {member} lost its worker"
-        if self._queue.retry(member, handle.node):
-            self.training.display.note(f"{loss}, and resumes from its checkpoint")
-        else:
-            self.training.give_up(member, lost_too_often(loss, self._queue.lost_on[member]))
+            time.sleep(PAUSE_SECONDS)

@@ -73,7 +73,8 @@ def calibrated(
     optimism = folder.optimism(method.name, validated[0].target_shape[0] if validated else 0)
     column = split_column(data, plan.experiment.data.time)
     latest = None if column is None else (column, predicted("test", True)[0])
-    held = HeldOut(evaluate, data, validated, refits, optimism, bool(method.tempers), latest)
+    tempers, cross_fits = bool(method.tempers), folder.calibration.cross_fits
+    held = HeldOut(evaluate, data, validated, refits, optimism, tempers, latest, cross_fits)
     if not held.members:
         return replace(bundle, bounds=held.bounds)
     held = held.tempered_if_needed() if may_temper else held

@@ -37,12 +37,13 @@ from orchestrator.locations import Address
 from orchestrator.methods import METHODS, SWAG, default_method
 from orchestrator.methods.interface import MemberContext
 from orchestrator.planning.building import make_plan
+from orchestrator.planning.defaults import resolved
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import NOT_PORTABLE, Plan
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.report.verdict import recommended, unlearned_in
 from orchestrator.scratch import clean_up_after_kill, move_files, scratch_for
-from orchestrator.search.unset import Candidates
+from orchestrator.search.choice_space import ChoiceSpace
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.phases import open_base, with_retrain_advice
 from orchestrator.store.runs import RunFolder
@@ -84,7 +85,7 @@ def export(
         on_cpus = device is None and experiment.resources.gpus_per_member == 0
         device = device_named("cpu" if on_cpus else device)
     methods = experiment.ensemble.methods
-    may_temper = method in (None, "best") and not folder.has_earlier_encoding
+    may_temper = method in (None, "best") and folder.calibration.tempers_export
     method = recommended(folder) if method == "best" else method or default_method(methods)
     if method not in methods:
         raise InputError(f"the run has no method '{method}'; choose from {', '.join(methods)}")
@@ -105,11 +106,11 @@ def export(
     if format == "onnx":
         with error_context("--format onnx"):
             check_exportable(data.preprocessing)
-    plan = make_plan(experiment, data, dry_run=False)
+    plan = make_plan(resolved(experiment, data, folder.experiment), data, dry_run=False)
     plan = replace(plan, chosen=folder.record.get("chosen", {}))
     folder.check_same(plan.experiment, data.describe(), plan.sources)
     keys = folder.record.get("to_choose")
-    if keys and METHODS[method].phase.name == SWAG and Candidates(plan, data, keys).is_possible:
+    if keys and METHODS[method].phase.name == SWAG and ChoiceSpace(plan, data, keys).is_possible:
         raise InputError(f"{run} has not yet chosen {', '.join(keys)}: finish it first")
     if not plan.portable:
         raise InputError(f"model.name: {NOT_PORTABLE}")
@@ -228,7 +229,8 @@ def _write_weights(
         keys = posterior.draw_keys(plan.experiment.seed, member, range(plan.draws(method)))
         stored.append([])
         shares.append(list(map(posterior.share, keys)))
-        for name, content in weight_files(_draws(context, posterior, keys, method, base.checksums)):
+        drawn = _draws(plan, context, posterior, keys, method, base.checksums)
+        for name, content in weight_files(drawn):
             stored[-1].append(name)
             sizes[name] = len(content)
             if format == "onnx" and len(stored[-1]) == 2:  # The others are as large as this draw.
@@ -268,6 +270,7 @@ def _sampled_by(method: str, plan: Plan, data: Dataset, model: nn.Module) -> lis
 
 
 def _draws(
+    plan: Plan,
     context: MemberContext,
     posterior: WeightDistribution,
     keys: Sequence[int],
@@ -275,7 +278,7 @@ def _draws(
     base: Collection[str],
 ) -> Iterator[Tensors]:
     """Yield the member's drawn weights, each with refreshed batch norm statistics."""
-    plan, data, member, model, device = context
+    _, data, member, model, device = context
     train = data.batches("train", plan.batch_size, device)
     # A buffer may hold NaN on purpose.
     marked = {name for name, buffer in posterior.buffers.items() if buffer.isnan().any()}

@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from members import MultiswagError, Predictor
 from members.deploy.bundle import Bundle
 from members.deploy.predictor import WORKER_BYTES
-from members.errors import error_context
+from members.errors import LostWorker, error_context
 from orchestrator.deploy.inputs import Chunk
 from orchestrator.deploy.output import PredictedChunk, rows_of
 from orchestrator.devices import Note, can_use_gpu
 from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
 from orchestrator.distributed.driver_proxy import driver_proxies
-from orchestrator.distributed.failures import LostWorker, as_multiswag_error, fetch
+from orchestrator.distributed.failures import as_multiswag_error, fetch, short_cause
 from orchestrator.store.storage import FileServer, RelayedStorage
 
 # The predictor that this worker process last used, by the token of the command that sent it.
@@ -48,8 +48,8 @@ def predict_chunks(
     # By default, a task that had a GPU ends its process.
     score = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_calls=0)(_score)
     pending: deque[tuple[pd.DataFrame, ray.ObjectRef]] = deque()
-    with driver_proxies(FileServer(folder)) as (server,):
-        relay = RelayedStorage(server, str(folder))
+    with driver_proxies() as proxy_for:
+        relay = RelayedStorage(proxy_for(FileServer(folder)), str(folder))
         for chunk in chunks:
             pending.append((chunk.kept, score.remote(token, shared, relay, chunk.encoded)))
             if len(pending) >= (workers or gpus or ray.cluster_resources().get("CPU", 1)):
@@ -76,4 +76,4 @@ def _finished(kept: pd.DataFrame, call: ray.ObjectRef) -> tuple[pd.DataFrame, Pr
     try:
         return kept, fetch(call)
     except LostWorker as error:
-        raise MultiswagError(f"a chunk kept losing its worker ({error.cause})") from error
+        raise MultiswagError(f"a chunk kept losing its worker ({short_cause(error)})") from error

@@ -3,7 +3,7 @@
 import asyncio
 import pickle
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -26,19 +26,25 @@ def beside_driver() -> NodeAffinitySchedulingStrategy:
 
 
 @contextmanager
-def driver_proxies(*targets: object) -> Iterator[list[Any]]:
-    """Yield a picklable proxy for each target. Threads of the driver run the calls."""
+def driver_proxies() -> Iterator[Callable[[object], Any]]:
+    """Yield a function that gives any object a picklable proxy. The driver's threads run calls."""
+    targets: list[object] = []
+
+    def proxy_for(target: object) -> DriverProxy:
+        targets.append(target)
+        return DriverProxy(mailbox, len(targets) - 1)
+
     mailbox = _Mailbox.options(scheduling_strategy=beside_driver()).remote()  # type: ignore[attr-defined]
     server = threading.Thread(target=_serve, args=(mailbox, targets), daemon=True)
     server.start()
     try:
-        yield [DriverProxy(mailbox, index) for index in range(len(targets))]
+        yield proxy_for
     finally:
         ray.kill(mailbox)
         server.join()
 
 
-def _serve(mailbox: Any, targets: tuple[object, ...]) -> None:
+def _serve(mailbox: Any, targets: list[object]) -> None:
     free = threading.Semaphore(THREADS)
 
     def answer(number: int, call: bytes) -> None:

@@ -17,7 +17,7 @@ from ray.exceptions import (
     WorkerCrashedError,
 )
 
-from members import MultiswagError
+from members.errors import LostWorker, MultiswagError
 from members.usercode import one_line
 
 
@@ -26,12 +26,8 @@ def last_line(message: object) -> str:
     return str(message).strip().rpartition("\n")[2]
 
 
-class LostWorker(Exception):
-    """A worker's process or node ended, or its GPU failed."""
-
-    @property
-    def cause(self) -> str:
-        return textwrap.shorten(last_line(self), 200, placeholder=" ...")
+def short_cause(error: LostWorker) -> str:
+    return textwrap.shorten(last_line(error), 200, placeholder=" ...")
 
 
 @contextmanager
@@ -46,6 +42,8 @@ def as_multiswag_error(who: str) -> Iterator[None]:
         # A failed assertion on the device is the code's fault; the rest may be the device's.
         if isinstance(error, torch.AcceleratorError) and "device-side assert" not in str(error):
             raise LostWorker(text) from None
+        if isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error):
+            raise LostWorker(str(error)) from None  # Another process of its group has ended.
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             text += "; lower train.batch_size or evaluate.batch_size"
         plain = MultiswagError(f"{who} failed with {text} (run.log has the details)")

@@ -11,10 +11,12 @@ import torch
 from members.errors import DivergedError
 from members.likelihoods.averaging import Predictive, mean_of
 from orchestrator.actor.loop import train_members
+from orchestrator.actor.worker import Send, Task, Worker
 from orchestrator.conditions import CLEAN
 from orchestrator.data import Dataset
 from orchestrator.data.tables.loading import TableData
-from orchestrator.evaluator.scoring import Scorer, Shard
+from orchestrator.evaluator.scoring import Scorer
+from orchestrator.evaluator.shards import Shard
 from orchestrator.methods import METHODS, phases_for
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.refits import Refit
@@ -26,10 +28,20 @@ MOST_STACKED = 8
 
 
 @dataclass(frozen=True)
-class RefitShard(Shard):
+class TrainRefit(Task[dict[str, Predictive | None]]):
+    plan: Plan
     refit: Refit
-    members: tuple[int, ...]
-    methods: tuple[str, ...]
+    members: Sequence[int]
+    methods: Sequence[str]
+
+    @property
+    def label(self) -> str:
+        return f"the refit {self.refit.name}"
+
+    def run(self, worker: Worker, send: Send) -> dict[str, Predictive | None]:
+        worker.release()
+        given = self.refit, self.members, self.methods
+        return refitted(self.plan, worker.data, *given, worker.device)
 
 
 def refitted(
@@ -42,16 +54,17 @@ def refitted(
 ) -> dict[str, Predictive | None]:
     """Return the ensemble's prediction for each method, or None if its training diverged."""
     found: dict[str, Predictive | None] = dict.fromkeys(methods)
-    data = refit.data_from(data)
     with tempfile.TemporaryDirectory() as scratch, suppress(DivergedError):
-        _train(plan, data, members, methods, Path(scratch), device)
-        scorer, storage = Scorer(plan, data, "test", [CLEAN], device), DirectStorage(Path(scratch))
+        worker = Worker(refit.data_from(data), DirectStorage(Path(scratch)), device)
+        _train(plan, worker, members, methods)
+        scorer = Scorer(plan, worker, "test", [CLEAN])
         for name in methods:
+            phase, batches = METHODS[name].phase.name, range(len(scorer.batches))
             each = (
                 scorer.score(
-                    Shard((name, member), range(plan.draws(name)), range(len(scorer.batches))),
-                    plan.distribution(name, open_result(storage, member, METHODS[name].phase.name)),
-                    plan.scale(name),
+                    plan,
+                    Shard(name, member, range(plan.draws(name)), batches),
+                    plan.distribution(name, open_result(worker.storage, member, phase)),
                 ).prediction
                 for member in members
             )
@@ -59,14 +72,9 @@ def refitted(
     return found
 
 
-def _train(
-    plan: Plan,
-    data: TableData,
-    members: Sequence[int],
-    methods: Sequence[str],
-    folder: Path,
-    device: torch.device,
-) -> None:
+def _train(plan: Plan, worker: Worker, members: Sequence[int], methods: Sequence[str]) -> None:
+    data, folder = worker.data, worker.storage.path
+    assert isinstance(data, TableData)
     # Nobody reads these curves, so no epoch is validated.
     nothing = data.resplit(validation={"train": torch.arange(0).numpy()})
     data = replace(
@@ -76,7 +84,7 @@ def _train(
     size = plan.stack if plan.network.code else MOST_STACKED
     for at in range(0, len(members), size):
         resumes = {member: Resume(phases) for member in members[at : at + size]}
-        for updates in train_members(plan, data, resumes, DirectStorage(folder), device):
+        for updates in train_members(plan, replace(worker, data=data), resumes):
             for member, update in updates.items():
                 if update.result:
                     (folder / update.result).rename(folder / result_name(member, update.phase))

@@ -12,14 +12,13 @@ from members.errors import DivergedError
 from members.evaluation import planes
 from members.evaluation.planes import Plane
 from members.inference.draws import Masked, average_draws
-from members.posteriors.base import Base
 from members.posteriors.posterior import default_scale
 from members.seeds import seeded_generator
-from orchestrator.data import Dataset
+from orchestrator.actor.worker import Send, Task, Worker
 from orchestrator.evaluator.scoring import Refresh
 from orchestrator.methods import PRETRAIN, SWAG
 from orchestrator.planning.plan import Plan
-from orchestrator.store.phases import PhaseFiles, open_result, result_name
+from orchestrator.store.phases import PhaseFiles, open_result, result_name, with_retrain_advice
 from orchestrator.store.storage import Storage
 
 PLANES = ("swa", "principal")
@@ -50,31 +49,41 @@ def plane_of(name: str, plan: Plan, storage: Storage, member: int) -> Plane | No
     return planes.through(centre, files.all_loaded(state["model"]), last, plan.surface_points)
 
 
-def described(plane: Plane) -> dict[str, Any]:
-    return {"xs": plane.xs, "ys": plane.ys, "marks": plane.marks}
-
-
 @dataclass(frozen=True)
-class LossSurface:
-    plan: Plan
-    data: Dataset
-    device: torch.device
-    base: Base | None = None
+class SurfacePoints(Task[tuple[Tensor, dict[str, Any]] | None]):
+    """Gives the losses at some points of a plane's grid, and a description of the plane."""
 
-    def losses(self, plane: Plane, member: int, points: range) -> Tensor:
+    plan: Plan
+    plane: str
+    member: int
+    points: range
+
+    @property
+    def label(self) -> str:
+        return f"a loss surface of member {self.member}"
+
+    def run(self, worker: Worker, send: Send) -> tuple[Tensor, dict[str, Any]] | None:
+        worker.release()
+        with with_retrain_advice():
+            plane = plane_of(self.plane, self.plan, worker.storage, self.member)
+        if not plane:
+            return None
+        return self._losses(worker, plane), {"xs": plane.xs, "ys": plane.ys, "marks": plane.marks}
+
+    def _losses(self, worker: Worker, plane: Plane) -> Tensor:
         """The NLL at each point, on each of `SPLITS`. It is NaN where outputs are not finite."""
-        experiment, likelihood = self.plan.experiment, self.data.likelihood
+        experiment, likelihood, member = self.plan.experiment, worker.data.likelihood, self.member
         batches, truths = [], []
         for split in SPLITS:
-            rows = self.data.batches(split, experiment.evaluate.batch_size, self.device)
+            rows = worker.data.batches(split, experiment.evaluate.batch_size, worker.device)
             order = torch.randperm(rows.rows, generator=seeded_generator(experiment.seed, split))
             pairs = [(x, y, likelihood.labelled(y)) for x, y in rows.subset(order[:ROWS])]
             batches += [Masked(inputs, keep) for inputs, _, keep in pairs]
             truths.append(torch.cat([likelihood.labelled_targets(y).cpu() for _, y, _ in pairs]))
-        train = self.data.batches("train", self.plan.batch_size, self.device)
+        train = worker.data.batches("train", self.plan.batch_size, worker.device)
         refresh = list(Refresh.of(train, experiment, member, most=ROWS))
-        model, found = self.plan.predicting_network(member, self.device, self.base), []
-        for point in points:
+        model, found = self.plan.predicting_network(member, worker.device, worker.base), []
+        for point in self.points:
             try:
                 prediction = average_draws(
                     model, plane.at(point), batches, [0], None, refresh, likelihood=likelihood

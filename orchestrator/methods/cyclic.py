@@ -6,17 +6,14 @@ SWA (Izmailov et al., 2018) predicts with their mean, θ̄ = (1 / n) Σᵢ θᵢ
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from members.errors import InputError
 from members.training.schedules import Cycles
 from members.training.trainer import Recipe
 from orchestrator.methods.interface import Method, Phase, SnapshotMethod, TrainingSize
 from orchestrator.methods.swag import constant_lr_recipe
+from orchestrator.settings import Experiment
 from orchestrator.stages import Stage
-
-if TYPE_CHECKING:
-    from orchestrator.settings import Experiment
 
 
 def checked_cycles(setting: str, steps: int, count: int, sampling_share: float = 1.0) -> Cycles:
@@ -31,7 +28,7 @@ def checked_cycles(setting: str, steps: int, count: int, sampling_share: float =
 class CyclicPhase(Phase):
     stages = (Stage.LATER_PHASES, Stage.OPTIMIZER, Stage.CYCLIC)
 
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         cyclic, recipe = experiment.cyclic, constant_lr_recipe(experiment)
         assert cyclic.lr and cyclic.final_lr is not None
         if cyclic.final_lr > cyclic.lr:

@@ -4,7 +4,7 @@ It averages over S dropout masks mₛ: p(y | x) = (1 / S) Σₛ p(y | x, θ ⊙ 
 """
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 from torch import nn
 from torch.nn.modules.dropout import _DropoutNd
@@ -14,19 +14,16 @@ from members.posteriors import dropout
 from members.posteriors.stored import StoredPosterior
 from members.training.trainer import NOISY_SLACK, Recipe
 from orchestrator.methods.ensemble import annealing_recipe
-from orchestrator.methods.interface import Method, Phase, TrainingSize, UntrainedNetwork
+from orchestrator.methods.interface import Method, Phase, Setup, TrainingSize, UntrainedNetwork
 from orchestrator.methods.swag import constant_lr_recipe
+from orchestrator.settings import Experiment
 from orchestrator.stages import Stage
-
-if TYPE_CHECKING:
-    from orchestrator.planning.plan import Plan
-    from orchestrator.settings import Experiment
 
 
 class DropoutPhase(Phase):
     stages: ClassVar[tuple[Stage, ...]] = (Stage.LATER_PHASES, Stage.DROPOUT)
 
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         return replace(annealing_recipe(experiment), slack=NOISY_SLACK)
 
     def inspect(self, network: UntrainedNetwork) -> dropout.DropoutLayers:
@@ -39,7 +36,7 @@ class DropoutPhase(Phase):
             )
         return layers
 
-    def prepare(self, plan: "Plan", model: nn.Module) -> None:
+    def prepare(self, plan: Setup, model: nn.Module) -> None:
         if (layers := plan.inspected[self]).added:
             dropout.add_dropout(model, layers.rates)
 
@@ -47,10 +44,10 @@ class DropoutPhase(Phase):
 class DropoutSwaPhase(DropoutPhase):
     stages = (*DropoutPhase.stages, Stage.OPTIMIZER, Stage.CONSTANT_LR)
 
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         return replace(constant_lr_recipe(experiment), slack=NOISY_SLACK)
 
-    def rank(self, experiment: "Experiment", recipe: Recipe, batches: int) -> int:
+    def rank(self, experiment: Experiment, recipe: Recipe, batches: int) -> int:
         recipe.snapshots(batches)  # Refuses too few.
         return 0
 
@@ -59,10 +56,10 @@ class DropoutMethod(Method):
     is_random = True
     spread_settings = ("dropout.rate",)
 
-    def distribution(self, plan: "Plan", stored: StoredPosterior) -> dropout.DropoutPosterior:
+    def distribution(self, plan: Setup, stored: StoredPosterior) -> dropout.DropoutPosterior:
         return dropout.DropoutPosterior(stored.at_mean(), plan.inspected[self.phase].rates)
 
-    def branch(self, plan: "Plan", model: nn.Module, example: Inputs) -> tuple[str, list[str]]:
+    def branch(self, plan: Setup, model: nn.Module, example: Inputs) -> tuple[str, list[str]]:
         rates = plan.inspected[self.phase].rates
         return next(iter(rates)), dropout.names_in_layers(parameters_of(model), rates)
 

@@ -5,18 +5,15 @@ It averages M independently trained members: p(y | x) = (1 / M) Σₘ p(y | x, �
 
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from members.networks import TABULAR
 from members.training import schedules
 from members.training.trainer import Recipe
 from orchestrator.methods.interface import Method, Phase, TrainingSize
-
-if TYPE_CHECKING:
-    from orchestrator.settings import Experiment
+from orchestrator.settings import Experiment
 
 
-def pretraining_recipe(experiment: "Experiment") -> Recipe:
+def pretraining_recipe(experiment: Experiment) -> Recipe:
     train = experiment.train
     assert train.lr and train.final_lr
     falling = partial(schedules.hold_then_fall, lr=train.lr, final_lr=train.final_lr)
@@ -24,7 +21,7 @@ def pretraining_recipe(experiment: "Experiment") -> Recipe:
     return Recipe(train.epochs, falling, *optimizer, fused=experiment.model.name == TABULAR)
 
 
-def annealing_recipe(experiment: "Experiment") -> Recipe:
+def annealing_recipe(experiment: Experiment) -> Recipe:
     """Continues pretraining for `swag.epochs`, as long as every other later phase."""
     train = experiment.train
     assert train.final_lr
@@ -39,12 +36,12 @@ def annealing_recipe(experiment: "Experiment") -> Recipe:
 class Pretraining(Phase):
     stages = ()
 
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         return pretraining_recipe(experiment)
 
 
 class Annealing(Phase):
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         recipe = annealing_recipe(experiment)
         # Checkpoints that are trained no further are themselves the deep ensemble.
         return recipe if experiment.train.epochs else replace(recipe, epochs=0)
@@ -55,7 +52,7 @@ class OwnTraining(Phase):
 
     stages = ()
 
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         return Recipe(0, partial(schedules.constant, lr=0.0))
 
 

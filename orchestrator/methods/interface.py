@@ -1,8 +1,8 @@
 """The interface of a method: a phase of training, and a distribution over the resulting weights."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import nn
@@ -13,12 +13,9 @@ from members.posteriors.posterior import Posterior
 from members.posteriors.stored import Snapshots, StoredPosterior
 from members.posteriors.swag import Collector
 from members.training.trainer import Recipe, Trainer
+from orchestrator.data import Dataset
+from orchestrator.settings import Experiment
 from orchestrator.stages import Stage
-
-if TYPE_CHECKING:
-    from orchestrator.data import Dataset
-    from orchestrator.planning.plan import Plan
-    from orchestrator.settings import Experiment
 
 
 class TrainingSize(NamedTuple):
@@ -31,17 +28,39 @@ class TrainingSize(NamedTuple):
 class UntrainedNetwork(NamedTuple):
     """An untrained network and a batch that it accepts. Remarks for the user go into `notes`."""
 
-    experiment: "Experiment"
+    experiment: Experiment
     model: nn.Module
     example: Inputs
     notes: list[str]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The part of a run's `Plan` that phases and methods read."""
+
+    experiment: Experiment
+    batch_size: int
+    # The number of snapshots that each phase keeps, if it takes any.
+    ranks: dict[str, int]
+    # The parameters for which the SWAG phase keeps them.
+    sampled: list[str]
+    # The sampled parameters of each branchout that is scored.
+    sweep: dict[str, list[str]]
+    # The result of each method's and phase's `inspect`.
+    inspected: "dict[Method | Phase, Any]"
+    # The settings that validation rows chose.
+    chosen: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> int:
+        return self.ranks.get("swag", 0)
+
+
 class MemberContext(NamedTuple):
     """What a worker has for one member. `model` has the member's architecture, on `device`."""
 
-    plan: "Plan"
-    data: "Dataset"
+    plan: Setup
+    data: Dataset
     member: int
     model: nn.Module
     device: torch.device
@@ -63,10 +82,10 @@ class Phase(ABC):
     needs_pretraining: ClassVar[bool] = True
 
     @abstractmethod
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         """Return the settings for the training loop."""
 
-    def rank(self, experiment: "Experiment", recipe: Recipe, batches: int) -> int | None:
+    def rank(self, experiment: Experiment, recipe: Recipe, batches: int) -> int | None:
         """How many snapshots are kept beside their mean. None if the phase takes no snapshots."""
         return len(recipe.snapshot_steps) or None
 
@@ -74,23 +93,23 @@ class Phase(ABC):
         """Refuse a network that does not suit the phase. The result goes into `Plan.inspected`."""
         return None
 
-    def prepare(self, plan: "Plan", model: nn.Module) -> None:
+    def prepare(self, plan: Setup, model: nn.Module) -> None:
         """Change a member's network before the phase starts."""
         return
 
-    def beta_nll(self, experiment: "Experiment") -> float:
+    def beta_nll(self, experiment: Experiment) -> float:
         return experiment.train.beta_nll
 
-    def collector(self, plan: "Plan", model: nn.Module, example: Inputs) -> Collector:
+    def collector(self, plan: Setup, model: nn.Module, example: Inputs) -> Collector:
         """Return the object that takes snapshots. It is called only if `rank` is not None."""
         return Collector(model, plan.ranks[self.name], example_inputs=example, store_frozen=False)
 
-    def scores_snapshots(self, experiment: "Experiment") -> bool:
+    def scores_snapshots(self, experiment: Experiment) -> bool:
         """Whether `finish` needs the log likelihood of the training rows under each snapshot."""
         return False
 
     def finish(
-        self, plan: "Plan", member: int, trainer: Trainer, found: Posterior, scores: list[float]
+        self, plan: Setup, member: int, trainer: Trainer, found: Posterior, scores: list[float]
     ) -> Posterior:
         """Return the posterior to store, given the collector's and the snapshots' `scores`."""
         return found
@@ -134,11 +153,11 @@ class Method:
         """Whether it can predict from a posterior that the user gave for its phase."""
         return True
 
-    def num_draws(self, plan: "Plan") -> int:
+    def num_draws(self, plan: Setup) -> int:
         """Return the number of draws for each member."""
         return plan.experiment.evaluate.samples if self.is_random else 1
 
-    def distribution(self, plan: "Plan", stored: StoredPosterior) -> WeightDistribution:
+    def distribution(self, plan: Setup, stored: StoredPosterior) -> WeightDistribution:
         """Read what is needed of the stored posterior, and return what to draw from."""
         return stored.at_mean()
 
@@ -147,7 +166,7 @@ class Method:
         return distribution
 
     def branch(
-        self, plan: "Plan", model: nn.Module, example: Inputs
+        self, plan: Setup, model: nn.Module, example: Inputs
     ) -> tuple[str, list[str]] | None:
         """The first layer that differs between draws, and the sampled parameters.
 
@@ -160,8 +179,8 @@ class Method:
 class SnapshotMethod(Method):
     """Each of the phase's snapshots is a draw."""
 
-    def num_draws(self, plan: "Plan") -> int:
+    def num_draws(self, plan: Setup) -> int:
         return plan.ranks[self.phase.name]
 
-    def distribution(self, plan: "Plan", stored: StoredPosterior) -> WeightDistribution:
+    def distribution(self, plan: Setup, stored: StoredPosterior) -> WeightDistribution:
         return Snapshots(stored)

@@ -12,7 +12,6 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -35,10 +34,7 @@ from members.nn.models import (
 from members.posteriors.posterior import Posterior, RandomDraws
 from members.seeds import global_seed, seeded_generator
 from orchestrator.methods.ensemble import ANNEALING
-from orchestrator.methods.interface import MemberContext, Method, UntrainedNetwork
-
-if TYPE_CHECKING:
-    from orchestrator.planning.plan import Plan
+from orchestrator.methods.interface import MemberContext, Method, Setup, UntrainedNetwork
 
 # The candidates for τ, and how many validation targets and draws score each.
 PRIOR_PRECISIONS = [10 ** (half / 2) for half in range(-4, 17)]
@@ -215,7 +211,7 @@ class Laplace(Method):
                 return choose_prior(fitted, validation, data.likelihood, data.sample("validation"))
 
     def branch(
-        self, plan: "Plan", model: nn.Module, example: Inputs
+        self, plan: Setup, model: nn.Module, example: Inputs
     ) -> tuple[str, list[str]] | None:
         name = plan.inspected[self]
         return (name, _names_of(modules_of(model)[name], model)) if name else None

@@ -7,7 +7,6 @@ Each averages over n samples θᵢ of its chain: p(y | x) = (1 / n) Σᵢ p(y | 
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from members.errors import InputError
 from members.posteriors.posterior import Posterior
@@ -17,12 +16,9 @@ from members.training.sgmcmc import Langevin, cycle_shares
 from members.training.trainer import NOISY_SLACK, Recipe, Trainer
 from orchestrator.methods.cyclic import checked_cycles
 from orchestrator.methods.ensemble import annealing_recipe
-from orchestrator.methods.interface import Phase, SnapshotMethod, TrainingSize
+from orchestrator.methods.interface import Phase, Setup, SnapshotMethod, TrainingSize
+from orchestrator.settings import Experiment
 from orchestrator.stages import Stage
-
-if TYPE_CHECKING:
-    from orchestrator.planning.plan import Plan
-    from orchestrator.settings import Experiment
 
 # Over the phase, the step size of SGLD and SGHMC falls to about a thirteenth.
 DECAY_OFFSET = 0.01
@@ -36,7 +32,7 @@ class SamplerPhase(Phase):
     stages = (Stage.LATER_PHASES, Stage.SAMPLER)
     needs_pretraining = False
 
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         settings, steps = experiment.sampler, experiment.swag.epochs * size.batches
         assert settings.lr and settings.temperature is not None
         cycles = checked_cycles("sampler.cycles", steps, settings.cycles, settings.sampling_share)
@@ -66,15 +62,15 @@ class SamplerPhase(Phase):
             slack=NOISY_SLACK,
         )
 
-    def beta_nll(self, experiment: "Experiment") -> float:
+    def beta_nll(self, experiment: Experiment) -> float:
         """Return 0: a sampler needs the gradient of the true likelihood."""
         return 0
 
-    def scores_snapshots(self, experiment: "Experiment") -> bool:
+    def scores_snapshots(self, experiment: Experiment) -> bool:
         return self.cyclical and experiment.sampler.cycle_weights
 
     def finish(
-        self, plan: "Plan", member: int, trainer: Trainer, found: Posterior, scores: list[float]
+        self, plan: Setup, member: int, trainer: Trainer, found: Posterior, scores: list[float]
     ) -> Posterior:
         if not self.scores_snapshots(plan.experiment):
             return found

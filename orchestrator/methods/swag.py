@@ -13,7 +13,6 @@ Learning with Sampled Branching Networks", algorithms 1 and 2).
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from torch import nn
 
@@ -26,15 +25,12 @@ from members.posteriors.swag import Collector, sampled_names
 from members.training import schedules
 from members.training.trainer import Recipe, Trainer
 from orchestrator.methods.ensemble import annealing_recipe
-from orchestrator.methods.interface import Method, Phase, TrainingSize
+from orchestrator.methods.interface import Method, Phase, Setup, TrainingSize
+from orchestrator.settings import Experiment
 from orchestrator.stages import Stage
 
-if TYPE_CHECKING:
-    from orchestrator.planning.plan import Plan
-    from orchestrator.settings import Experiment
 
-
-def constant_lr_recipe(experiment: "Experiment") -> Recipe:
+def constant_lr_recipe(experiment: Experiment) -> Recipe:
     swag = experiment.swag
     assert swag.lr and swag.optimizer
     return replace(
@@ -48,13 +44,13 @@ def constant_lr_recipe(experiment: "Experiment") -> Recipe:
 class SwagPhase(Phase):
     stages = (Stage.LATER_PHASES, Stage.OPTIMIZER, Stage.CONSTANT_LR, Stage.SWAG)
 
-    def recipe(self, experiment: "Experiment", size: TrainingSize) -> Recipe:
+    def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         return constant_lr_recipe(experiment)
 
-    def rank(self, experiment: "Experiment", recipe: Recipe, batches: int) -> int:
+    def rank(self, experiment: Experiment, recipe: Recipe, batches: int) -> int:
         return min(experiment.swag.rank, recipe.snapshots(batches))
 
-    def collector(self, plan: "Plan", model: nn.Module, example: Inputs) -> Collector:
+    def collector(self, plan: Setup, model: nn.Module, example: Inputs) -> Collector:
         swag = plan.experiment.swag
         return Collector(
             model,
@@ -66,7 +62,7 @@ class SwagPhase(Phase):
         )
 
     def finish(
-        self, plan: "Plan", member: int, trainer: Trainer, found: Posterior, scores: list[float]
+        self, plan: Setup, member: int, trainer: Trainer, found: Posterior, scores: list[float]
     ) -> Posterior:
         # A loss surface needs one member's last weights.
         return replace(found, last=parameters_of(trainer.model)) if member == 0 else found
@@ -85,7 +81,7 @@ class GaussianMethod(Method):
         return bool(stored.sampled)
 
     def branch(
-        self, plan: "Plan", model: nn.Module, example: Inputs
+        self, plan: Setup, model: nn.Module, example: Inputs
     ) -> tuple[str, list[str]] | None:
         point = self.branchout or plan.experiment.swag.branchout
         if point and (self.branchout or not plan.experiment.own_training):
@@ -105,7 +101,7 @@ class LowRankSwag(GaussianMethod):
     spread_settings = ("swag.scale",)
     wide_draws_remedy = "Lower swag.scale or swag.lr, or choose a later swag.branchout."
 
-    def num_draws(self, plan: "Plan") -> int:
+    def num_draws(self, plan: Setup) -> int:
         """Take a single draw if the run chose scale 0, at which all draws are the same.
 
         A lone member keeps its draws, so that its epistemic uncertainty is 0 and not None.
@@ -113,7 +109,7 @@ class LowRankSwag(GaussianMethod):
         is_mean = plan.experiment.swag.scale == 0 == plan.chosen.get("swag.scale")
         return 1 if is_mean and plan.experiment.ensemble.members > 1 else super().num_draws(plan)
 
-    def distribution(self, plan: "Plan", stored: StoredPosterior) -> Posterior:
+    def distribution(self, plan: Setup, stored: StoredPosterior) -> Posterior:
         if self.branchout:
             later = [name for name in plan.sweep[self.branchout] if name in stored.lazy.variance]
             stored = stored.sliced(stored.rank, later)
@@ -123,7 +119,7 @@ class LowRankSwag(GaussianMethod):
 class DiagonalSwag(GaussianMethod):
     wide_draws_remedy = "Lower swag.lr, or choose a later swag.branchout."
 
-    def distribution(self, plan: "Plan", stored: StoredPosterior) -> Posterior:
+    def distribution(self, plan: Setup, stored: StoredPosterior) -> Posterior:
         return stored.sliced(0, stored.sampled).load()
 
 

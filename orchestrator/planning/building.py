@@ -15,21 +15,13 @@ from members.nn.branching import observed_order
 from members.nn.models import Inputs, parameters_of
 from members.posteriors.base import frozen_weights
 from members.posteriors.swag import sampled_names, summary_bytes
-from members.training.trainer import NOISY_SLACK, Recipe
+from members.training.trainer import Recipe
 from members.usercode import Code
 from members.usercode.imported import module_digests, modules_behind
 from orchestrator.data import Dataset
-from orchestrator.methods import (
-    METHODS,
-    OWN,
-    PHASES,
-    PRETRAIN,
-    SWAG,
-    phases_for,
-)
+from orchestrator.methods import METHODS, PHASES, PRETRAIN, SWAG, phases_for
 from orchestrator.methods.interface import Method, Phase, TrainingSize, UntrainedNetwork
 from orchestrator.planning.checks import check_combinations, check_complex
-from orchestrator.planning.defaults import resolved
 from orchestrator.planning.loading import network_of
 from orchestrator.planning.own_training import (
     SUPPLIED,
@@ -37,7 +29,7 @@ from orchestrator.planning.own_training import (
     own_training_notes,
     training_function,
 )
-from orchestrator.planning.plan import NOT_PORTABLE, NOT_STACKED, Plan, longest_window
+from orchestrator.planning.plan import NOT_PORTABLE, NOT_STACKED, Plan, longest_window, recipe_of
 from orchestrator.planning.probing import (
     branch_of,
     is_portable,
@@ -61,19 +53,20 @@ SURFACE_POINTS = 11
 
 
 def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Plan:
-    """Build the plan, raising for every error that can be found without training.
+    """Plan a resolved experiment, and raise for every error that can be found without training.
 
     `dry_run` says whether a user's network is also tried for a few training steps, and their
     training function read. An export needs neither.
     """
-    experiment = resolved(experiment, data)
     check_combinations(experiment, data)
     swag, batch_size = experiment.swag, experiment.train.batch_size
     assert batch_size
     batches = len(batch_slices(data.rows("train"), batch_size))
     own_training = experiment.own_training
     phases = phases_for(experiment.ensemble.methods, own_training)
-    recipes, ranks = _recipes(experiment, phases, TrainingSize(data.training_targets, batches))
+    training_size = TrainingSize(data.training_targets, batches)
+    recipes = {phase.name: recipe_of(phase, experiment, training_size) for phase in phases}
+    ranks = {} if own_training else _ranks(experiment, recipes, batches)
     if (
         swag.window
         and SWAG in recipes
@@ -144,6 +137,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
     return Plan(
         experiment=experiment,
         network=network,
+        size=training_size,
         recipes=recipes,
         batch_size=batch_size,
         ranks=ranks,
@@ -181,18 +175,11 @@ def _installed(experiment: Experiment, *codes: Code | None) -> dict[str, str]:
     return module_digests(name for module in named for name in modules_behind(module))
 
 
-def _recipes(
-    experiment: Experiment, phases: list[Phase], size: TrainingSize
-) -> tuple[dict[str, Recipe], dict[str, int]]:
-    """Return each phase's recipe, and the number of snapshots for those that keep some."""
-    if experiment.own_training:
-        return {phase.name: PHASES[OWN].recipe(experiment, size) for phase in phases}, {}
-    recipes = {phase.name: phase.recipe(experiment, size) for phase in phases}
-    if experiment.model.components:  # One row far from a narrow component lifts an epoch's loss.
-        recipes = {name: replace(one, slack=NOISY_SLACK) for name, one in recipes.items()}
+def _ranks(experiment: Experiment, recipes: dict[str, Recipe], batches: int) -> dict[str, int]:
+    """Return the number of snapshots for each phase that keeps some."""
     with error_context("swag.epochs, swag.snapshot_every"):
-        found = {one.name: one.rank(experiment, recipes[one.name], size.batches) for one in phases}
-    return recipes, {name: rank for name, rank in found.items() if rank is not None}
+        found = {name: PHASES[name].rank(experiment, one, batches) for name, one in recipes.items()}
+    return {name: rank for name, rank in found.items() if rank is not None}
 
 
 def _inspect(network: UntrainedNetwork, phases: list[Phase]) -> dict[Method | Phase, Any]:
@@ -213,7 +200,7 @@ def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
     """Whether a branchout sweep and loss surfaces take seconds, and so are made by default."""
     weights = sum(weight.numel() for weight in model.parameters())
     scored = data.sizes.get("test", 0) + data.rows("validation")
-    built_in = not network.code and data.KIND in ("images", "table")
+    built_in = not (network.code or data.USER_DEFINED or data.uneven_batches)
     few = scored <= min(SMALL_ROWS, SMALL_OUTPUTS / network.outputs)
     return built_in and few and weights * math.prod(data.shape or ()) <= SMALL_WORK
 

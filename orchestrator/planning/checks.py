@@ -7,15 +7,9 @@ from members.nn.models import parameters_of
 from members.training.trainer import Recipe
 from members.usercode import split_module
 from orchestrator.data import Dataset
-from orchestrator.data.custom.loading import CustomData
-from orchestrator.data.dataset import NAMES
-from orchestrator.methods import (
-    METHODS,
-)
+from orchestrator.methods import METHODS
 from orchestrator.planning.defaults import pretrained
-from orchestrator.planning.own_training import (
-    check_own_training,
-)
+from orchestrator.planning.own_training import check_own_training
 from orchestrator.settings import Experiment
 
 
@@ -77,12 +71,12 @@ def check_combinations(experiment: Experiment, data: Dataset) -> None:
             if not data.SHIFTS:
                 raise InputError(f"{key}: shifts corrupt a folder of images, a known set or text")
             raise InputError(
-                f"{key}: {shift} does not corrupt {NAMES[data.KIND]}; choose from "
+                f"{key}: {shift} does not corrupt {data.name}; choose from "
                 + ", ".join(data.SHIFTS)
             )
     if min(resources.members_per_worker or 1, resources.workers_per_member) > 1:
         raise InputError("resources.members_per_worker: must be 1 if workers_per_member is above 1")
-    if isinstance(data, CustomData) and data.collates and resources.workers_per_member > 1:
+    if data.has_own_collate and resources.workers_per_member > 1:
         raise InputError(
             "resources.workers_per_member: batches from your own collate cannot be cut into parts"
         )

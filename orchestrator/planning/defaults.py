@@ -13,13 +13,13 @@ from members.networks import TABULAR, is_pretrained
 from members.posteriors.posterior import default_scale
 from orchestrator.data import Dataset
 from orchestrator.locations import is_uri
-from orchestrator.methods import METHODS
+from orchestrator.methods import METHODS, PHASES, SWAG
 from orchestrator.planning.filling import filled, is_set, usual_batch_size
 from orchestrator.planning.own_training import SUPPLIED
 from orchestrator.planning.posterior_files import files_of_members
 from orchestrator.planning.table_defaults import for_tables, is_tabular
 from orchestrator.settings import Experiment
-from orchestrator.settings.experiment import LOOP_SETTINGS
+from orchestrator.settings.experiment import LOOP_SETTINGS, settings_of
 from orchestrator.settings.limits import LARGEST_RATE, MOST_CHAIN_SAMPLES, check_at_most
 from orchestrator.stages import Stage
 
@@ -42,17 +42,21 @@ def left_to_data(given: Experiment, resolved: Experiment) -> list[str]:
     return [key for key in BY_DATA if is_set(resolved, key) and not is_set(given, key)]
 
 
+def left_to_defaults(given: Experiment) -> list[str]:
+    """List the unset settings of training. A run's folder keeps the defaults that they get."""
+    training = settings_of(Stage.PRETRAINING, *PHASES[SWAG].stages) - {"seed"}
+    return [key for key in training if not key.startswith("data.") and not is_set(given, key)]
+
+
 def pretrained(experiment: Experiment) -> bool:
     with error_context("model.pretrained"):
         return is_pretrained(experiment.model.name, experiment.model.pretrained)
 
 
-def resolved(
-    experiment: Experiment, data: Dataset, earlier: Experiment | None = None
-) -> Experiment:
-    """Return the experiment with every default filled in. Resolving it again changes nothing.
+def resolved(experiment: Experiment, data: Dataset, stored: Experiment | None = None) -> Experiment:
+    """Return the experiment with every default filled in. It trains nothing.
 
-    `earlier` is the stored experiment that this one continues.
+    `stored` is the experiment being resumed, whose checkpoints and posteriors may be gone by now.
     """
     experiment = experiment.override({f"data.{key}": value for key, value in data.chosen.items()})
     first = (
@@ -62,7 +66,7 @@ def resolved(
         experiment = filled(experiment, {"model.components": first.components})
     for key in ("model.checkpoints", "model.posteriors"):
         if patterns := experiment.flat()[key]:
-            used = earlier.flat()[key] if earlier else []
+            used = stored.flat()[key] if stored else []
             files = [path for one in patterns for path in _matches(key, one, used)]
             experiment = experiment.override({key: files})
     rows, published = data.rows("train"), pretrained(experiment)
@@ -78,10 +82,8 @@ def resolved(
         if data.SHIFTS and experiment.flat()[key] == list(IMAGE_SHIFTS):  # What "all" stands for.
             experiment = experiment.override({key: list(data.SHIFTS)})
     # A key keeps the first default that it is given.
-    if data.KIND != "images":
-        experiment = filled(experiment, {"evaluate.shifts": []})
     if experiment.own_training:
-        return _for_own_training(experiment, data, flat, earlier)
+        return _for_own_training(experiment, data, flat, stored)
     if started:
         experiment = filled(experiment, {"train.epochs": 0, "ensemble.members": started})
         experiment = filled(experiment, {"train.optimizer": "sgd"} if images else {})
@@ -93,9 +95,8 @@ def resolved(
         # It has no batch norm, and at the usual learning rate its units die at once.
         experiment = filled(experiment, {"train.lr": 0.02, "train.clip_norm": 1.0})
     if flat:
-        experiment = for_tables(experiment, data, earlier)
-    if data.KIND != "images":
-        experiment = filled(experiment, {"train.optimizer": "adamw", "train.clip_norm": 1.0})
+        experiment = for_tables(experiment, data)
+    experiment = filled(experiment, data.defaults())
 
     train, swag = experiment.train, experiment.swag
     share = FINE_TUNING if started or published else 1
@@ -118,32 +119,35 @@ def resolved(
 
 
 def _for_own_training(
-    experiment: Experiment, data: Dataset, is_table: bool, earlier: Experiment | None
+    experiment: Experiment, data: Dataset, is_table: bool, stored: Experiment | None
 ) -> Experiment:
     """Fill in what evaluation needs. `swag.scale` stays unset, so each posterior decides."""
     model, rows, published = experiment.model, data.rows("train"), pretrained(experiment)
     if model.posteriors and not is_set(experiment, "ensemble.members"):
-        same = earlier and earlier.model.posteriors == model.posteriors  # They may be gone by now.
+        same = stored and stored.model.posteriors == model.posteriors  # They may be gone by now.
         count = (
-            earlier.ensemble.members
-            if earlier and same
-            else len(files_of_members(model.posteriors))
+            stored.ensemble.members if stored and same else len(files_of_members(model.posteriors))
         )
         experiment = filled(experiment, {"ensemble.members": count})
     if model.checkpoints:
         experiment = filled(experiment, {"ensemble.members": len(model.checkpoints)})
     if experiment.ensemble.methods == list(METHODS):
         experiment = experiment.override({"ensemble.methods": SUPPLIED})
+    experiment = filled(experiment, _for_evaluation(data.defaults()))
     if published:
         usual = _fine_tuning(rows) | ({"evaluate.samples": 5} if data.model_files else {})
-        experiment = filled(experiment, {k: v for k, v in usual.items() if k not in LOOP_SETTINGS})
+        experiment = filled(experiment, _for_evaluation(usual))
     if is_table:
-        name = TABULAR if data.KIND == "table" and is_tabular(experiment) else "mlp"
+        name = TABULAR if data.HAS_COLUMNS and is_tabular(experiment) else "mlp"
         experiment = filled(experiment, {"model.name": name, "evaluate.batch_size": 1024})
     small_stem = _has_small_stem(data, trained=published or bool(model.checkpoints))
     return filled(
         experiment, {"train.batch_size": usual_batch_size(rows), "model.small_stem": small_stem}
     )
+
+
+def _for_evaluation(defaults: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in defaults.items() if key not in LOOP_SETTINGS}
 
 
 def _has_small_stem(data: Dataset, trained: bool) -> bool | None:

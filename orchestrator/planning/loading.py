@@ -1,6 +1,6 @@
 """Load the data that an experiment's network needs, and describe that network."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from typing import Any
 
 from members.errors import InputError, error_context
@@ -25,9 +25,7 @@ def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = N
     """Load the data for the network, as `folder` has it if one is being continued."""
     name, published, settings = experiment.model.name, None, experiment.data
     files = folder.model_files(experiment) if folder else None
-    if folder and settings.keep_outliers is None and folder.experiment.data.keep_outliers:
-        settings = settings.model_copy(update={"keep_outliers": True})
-    rules = Rules(*(not (folder and folder.has_earlier_encoding) for _ in fields(Rules)))
+    rules = folder.rules if folder else Rules()
     if is_hugging_face(name):
         kind = kind_of(experiment.data.source, tokenised=True)
         with error_context("model.name"):

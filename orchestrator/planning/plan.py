@@ -1,9 +1,9 @@
 """An experiment with every default filled in and checked against its data and network."""
 
 import socket
-from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -15,8 +15,7 @@ from members.networks import Network
 from members.nn.precision import match_precision
 from members.posteriors.base import Base
 from members.posteriors.stored import StoredPosterior
-from members.training import schedules
-from members.training.trainer import Recipe
+from members.training.trainer import NOISY_SLACK, Recipe
 from members.usercode import Sources
 from members.usercode.imported import module_digests
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
@@ -25,17 +24,15 @@ from orchestrator.methods import (
     METHODS,
     OWN,
     PHASES,
+    PRETRAIN,
     SWAG,
     branching_at,
     method_named,
+    phase_named,
 )
-from orchestrator.methods.interface import Method, Phase
-from orchestrator.planning.own_training import (
-    SUPPLIED,
-    TrainingFunction,
-)
+from orchestrator.methods.interface import Phase, Setup, TrainingSize
+from orchestrator.planning.own_training import SUPPLIED, TrainingFunction
 from orchestrator.settings import Experiment
-from orchestrator.stages import Stage
 
 NOT_STACKED = "Members are trained one at a time, since they cannot be stacked"
 NOT_PORTABLE = (
@@ -44,50 +41,57 @@ NOT_PORTABLE = (
 )
 
 
-@dataclass(frozen=True)
-class Plan:
-    """Everything that workers need to know about a run.
+@dataclass(frozen=True, kw_only=True)
+class Plan(Setup):
+    """Everything that workers need to know about a run. It never changes."""
 
-    `recipes` has pretraining, then the later phases that the methods need. `ranks` has the number
-    of snapshots that each phase keeps, if any. The SWAG phase keeps them for the parameters in
-    `sampled`. `posterior_bytes` is the size of a stack's largest posteriors, and `member_bytes`
-    estimates all that training the stack takes. `sweep` has the sampled parameters of each
-    branchout that is scored, and `splits` the splits that have rows. `sources` has the user's
-    source files, and `installed` the digests of their modules that are not sent to workers.
-    A network is `portable` if any member's weights can be loaded into any member's build of it.
-    `inspected` has the result of each method's and phase's `inspect`. `stack` is
-    `resources.members_per_worker`, or 1 if that is unset or impossible. `frozen` names the weights
-    that do not train. `objection` is a reason to refuse a new run, though an old one may go on.
-    `snapshots` counts those that SWAG takes, and `chosen` has the settings that the run chose.
-    """
-
-    experiment: Experiment
     network: Network
+    function: TrainingFunction | None
+    size: TrainingSize
+    # Pretraining, and then the later phases that the methods need.
     recipes: dict[str, Recipe]
-    batch_size: int
-    ranks: dict[str, int]
-    sampled: list[str]
+    # The number of snapshots that SWAG takes.
+    snapshots: int
+    # `resources.members_per_worker`, or 1 if that is unset or impossible.
+    stack: int
+    # The size of a stack's largest posteriors, and an estimate of all that its training takes.
     posterior_bytes: int
     member_bytes: int
-    notes: list[str]
+    # The names of the weights that do not train.
+    frozen: list[str]
+    has_batch_norm: bool
+    # Whether any member's weights can be loaded into any member's build of the network.
+    portable: bool
+    # The user's source files, and the digests of their modules that are not sent to workers.
     sources: Sources
     installed: dict[str, str]
-    portable: bool
-    inspected: dict[Method | Phase, Any]
-    sweep: dict[str, list[str]]
-    surface_points: int
+    # The splits that have rows.
     splits: list[str]
-    stack: int
-    frozen: list[str]
-    function: TrainingFunction | None
+    surface_points: int
+    notes: list[str]
+    # A reason to refuse a new run. One that has begun may go on.
     objection: str
-    snapshots: int
-    has_batch_norm: bool
-    chosen: dict[str, Any] = field(default_factory=dict)
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        """Return the plan at other learning rates of the later phases, or other draws."""
+        experiment = self.experiment.override(settings)
+        later = (name for name in self.recipes if name != PRETRAIN)
+        recipes = {name: recipe_of(PHASES[name], experiment, self.size) for name in later}
+        return replace(self, experiment=experiment, recipes=self.recipes | recipes)
+
+    def training(self, phases: Mapping[str, "Plan"]) -> Self:
+        """Return a plan that trains only these phases, each as in its own plan.
+
+        A phase's name may end in a variant, as "swag-0.01" does. Its files get that name.
+        """
+        kinds = {name: phase_named(name).name for name in phases}
+        recipes = {name: phases[name].recipes[kind] for name, kind in kinds.items()}
+        ranks = {name: self.ranks[kind] for name, kind in kinds.items() if kind in self.ranks}
+        return replace(self, recipes=recipes, ranks=self.ranks | ranks)
 
     @property
     def trained_phases(self) -> list[str]:
-        """The phases that make a member complete. The user's training decides on its others."""
+        """The phases that must be stored before a member counts as trained."""
         return [OWN] if OWN in self.recipes else list(self.recipes)
 
     @property
@@ -95,10 +99,6 @@ class Plan:
         """Whether the user listed the methods, and did not leave them to the default or "all"."""
         ensemble = self.experiment.ensemble
         return "methods" in ensemble.model_fields_set and ensemble.methods != SUPPLIED
-
-    @property
-    def rank(self) -> int:
-        return self.ranks.get(SWAG, 0)
 
     @property
     def conditions(self) -> list[Condition]:
@@ -167,12 +167,12 @@ class Plan:
         return model
 
 
-def at_learning_rate(plan: Plan) -> Plan:
-    """Return the plan with the recipes that follow from its experiment's `swag.lr`."""
-    schedule = partial(schedules.constant, lr=plan.experiment.swag.lr or 0)
-    constant = (name for name in plan.recipes if Stage.CONSTANT_LR in PHASES[name].stages)
-    changed = {name: replace(plan.recipes[name], schedule=schedule) for name in constant}
-    return replace(plan, recipes=plan.recipes | changed)
+def recipe_of(phase: Phase, experiment: Experiment, size: TrainingSize) -> Recipe:
+    if experiment.own_training:
+        return PHASES[OWN].recipe(experiment, size)
+    recipe = phase.recipe(experiment, size)
+    # One row far from a narrow component lifts an epoch's loss.
+    return replace(recipe, slack=NOISY_SLACK) if experiment.model.components else recipe
 
 
 def longest_window(experiment: Experiment, ranks: dict[str, int]) -> int:

@@ -69,7 +69,6 @@ class ComparedRun(RunResults):
     def settings(self, unused: Iterable[str]) -> dict[str, Any]:
         flat, skipped = self.experiment.flat(), {*NOT_COMPARED, *unused}
         flat |= {"ensemble.members": self.members, "data.fold": None}
-        flat |= {key: flat[key] or None for key in ABSENT_IS_FALSE}
         flat["code"] = fingerprint(code) if (code := self.folder.read_code()) else None
         return {key: value for key, value in flat.items() if key not in skipped}
 
@@ -277,7 +276,7 @@ def _name_groups(runs: list[ComparedRun]) -> None:
     settings = [run.settings(unused) for run in runs]
     differing = [key for key in settings[0] if _varies(key, settings)]
     for run, one in zip(runs, settings, strict=True):
-        one |= dict.fromkeys(run.folder.record.get("by_data", ()), "as the data decides")
+        one |= dict.fromkeys(run.folder.record["by_data"], "as the data decides")
     labels: list[list[str]] = [[] for _ in runs]
     for key in differing:
         # A phase's learning rates default to swag.lr, and matter only to runs with that phase.

@@ -70,7 +70,7 @@ def page_of(template: str, folder: Folder, experiment: Experiment, **values: Any
         source=locations.file_name(experiment.data.source),
         data=folder.record["data"],
         task=folder.task,
-        examples=EXAMPLES.get(folder.record["data"].get("kind"), "images"),
+        examples=EXAMPLES.get(folder.record["data"]["kind"], "images"),
         unread=LOOP_SETTINGS if experiment.own_training else (),
         versions=folder.record["versions"],
         **values,

@@ -64,7 +64,7 @@ def trial_rows(folder: SearchFolder, scored: pd.DataFrame) -> list[dict[str, str
 
 
 def winner_rows(folder: SearchFolder) -> list[dict[str, str]]:
-    """Return a row of text for each method's winner. Searches before format 7 have none."""
+    """Return a row of text for each method's winner."""
     files, space = folder.winners(), folder.space
     return [
         {
@@ -73,7 +73,7 @@ def winner_rows(folder: SearchFolder) -> list[dict[str, str]]:
             "Settings": described(winner["settings"], space) or "no searched setting affects it",
             "File": files[method].name,
         }
-        for method, winner in folder.record["outcome"].get("winners", {}).items()
+        for method, winner in folder.record["outcome"]["winners"].items()
     ]
 
 

@@ -191,9 +191,7 @@ class Status:
             return "none yet"
         results, evaluated = folder.read_results()
         folder.read_analysis()
-        # An earlier format's settings are compared as stored, without what reading them adds.
-        is_stored = folder.record["evaluated"] == folder.record["experiment"]
-        older = "" if is_stored or evaluated == self._experiment else ", with earlier settings"
+        older = "" if evaluated == self._experiment else ", with earlier settings"
         return f"on {results['members'].max()} of {evaluated.ensemble.members} member(s){older}"
 
     def _unless_damaged(self, read: Any, *arguments: Any) -> Any:

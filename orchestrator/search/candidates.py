@@ -1,4 +1,4 @@
-"""Candidates: combinations of the searched settings that need training, on a grid or at random."""
+"""Candidates: sets of values for the searched settings, on a grid or at random."""
 
 import json
 import math

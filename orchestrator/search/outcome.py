@@ -15,7 +15,6 @@ from orchestrator.methods import METHODS, SWAG
 from orchestrator.search.candidates import Candidate, key_of
 from orchestrator.search.space import Space
 from orchestrator.search.spec import Metrics, TrialSpec
-from orchestrator.search.variant import Slice
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import PARAMS, SHORT_NAMES
 from orchestrator.store.searches import SearchFolder, TrialRecord
@@ -30,7 +29,7 @@ class Row:
 
     spec: TrialSpec
     record: TrialRecord
-    slice: Slice
+    slice: Candidate
     metrics: Metrics | None
     status: str
     without_fold: list[Metrics]

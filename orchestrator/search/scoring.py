@@ -1,29 +1,26 @@
 """Score a trial's methods on validation rows, all with the same random numbers."""
 
-from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
-from members import files
-from members.errors import InputError
 from members.evaluation.calibration.cross_fitting import RowScores, folds
 from members.evaluation.calibration.temperature import fit_temperature
 from members.evaluation.metrics import METRICS, SCORES
 from members.inference.draws import WeightDistribution
 from members.likelihoods.averaging import Average, Predictive, mean_of
-from members.posteriors.base import Base
 from members.posteriors.posterior import default_scale
 from members.posteriors.stored import StoredPosterior
-from orchestrator.data import Dataset
-from orchestrator.evaluator.scoring import Scorer, Shard
+from orchestrator.actor.sources import source_of
+from orchestrator.actor.worker import Worker
+from orchestrator.evaluator.scoring import Scorer
+from orchestrator.evaluator.shards import Shard
 from orchestrator.methods import METHODS, OWN, SWAG
+from orchestrator.planning.plan import Plan
+from orchestrator.search.candidates import Candidate
 from orchestrator.search.spec import Metrics, TrialSpec, column
-from orchestrator.search.variant import Slice
-from orchestrator.store.phases import open_result, result_name, with_retrain_advice
-from orchestrator.store.storage import Storage
+from orchestrator.store.phases import open_result, with_retrain_advice
 
 # SWAG's posteriors stay in memory for all slices if they take no more than this in all.
 CACHE_BYTES = 2**29
@@ -38,51 +35,41 @@ class SliceScores(NamedTuple):
 
 
 class TrialScorer:
-    def __init__(
-        self, spec: TrialSpec, data: Dataset, storage: Storage, base: Base, device: torch.device
-    ) -> None:
-        self._spec, self._storage, self._plan = spec, storage, spec.variant.plan
+    def __init__(self, spec: TrialSpec, worker: Worker) -> None:
+        data = worker.data
+        self._spec, self._storage, self._plan = spec, worker.storage, spec.variant.plan
         self._members, self._task = range(spec.tune.members), data.likelihood.task
-        self._scorer = Scorer(self._plan, data, "validation", spec.conditions, device, base)
+        self._scorer = Scorer(self._plan, worker, "validation", spec.conditions)
         batch_size = self._plan.experiment.evaluate.batch_size
         self._targets = data.targets("validation", batch_size)
         self._folds = list(folds(data.item_sizes("validation", batch_size)))
         self._sample = data.sample("validation")
         self._stored = cache(self._open)
 
-    def score(self, methods: list[str], one: Slice) -> dict[str, SliceScores]:
+    def score(self, methods: list[str], one: Candidate) -> dict[str, SliceScores]:
         """Score methods that have the same predictions but for a temperature, as a run would."""
-        name, variant = METHODS[methods[0]].stored_as, self._spec.variant
-        plan = replace(self._plan, experiment=self._plan.experiment.override(one))
-        if self._spec.phase == SWAG:
-            sampled = variant.branches.get(one.get("swag.branchout", ""), plan.sampled)
-            plan = replace(plan, ranks={SWAG: plan.experiment.swag.rank}, sampled=sampled)
-        self._scorer.experiment, average = plan.experiment, Average()
+        name, plan = METHODS[methods[0]].stored_as, self._spec.variant.plan_at(one)
+        average = Average()
         for member in self._members:
             with with_retrain_advice():
                 stored = self._stored(member, METHODS[name].phase.name)
                 if self._spec.phase == SWAG:
                     stored = stored.sliced(plan.rank, plan.sampled)
-                distribution = plan.distribution(name, stored)
-                draws, scale = plan.draws(name), plan.scale(name)
-                average.add(self.predict(name, member, distribution, draws, scale))
-            del distribution
+                average.add(self._predict(plan, name, member, plan.distribution(name, stored)))
         pooled = average.result()
         return {
             method: self._scores(self._tempered(pooled) if METHODS[method].tempers else pooled)
             for method in methods
         }
 
-    def predict(
-        self,
-        method: str,
-        member: int,
-        distribution: WeightDistribution,
-        draws: int,
-        scale: float | None = None,
+    def predict_mean(self, member: int, mean: WeightDistribution) -> Predictive:
+        return self._predict(self._plan, "multiswa", member, mean)
+
+    def _predict(
+        self, plan: Plan, method: str, member: int, distribution: WeightDistribution
     ) -> Predictive:
-        shard = Shard((method, member), range(draws), range(len(self._scorer.batches)))
-        return self._scorer.score(shard, distribution, scale).prediction
+        shard = Shard(method, member, range(plan.draws(method)), range(len(self._scorer.batches)))
+        return self._scorer.score(plan, shard, distribution).prediction
 
     def metrics(self, prediction: Predictive, kept: Tensor | slice = slice(None)) -> Metrics:
         """Score the `kept` rows under each condition."""
@@ -97,27 +84,17 @@ class TrialScorer:
 
     def lacking(self) -> list[str]:
         """List the methods for which the user's own training left a member with no posterior."""
-        lacking = [name for name in self._spec.methods if not self._has(name)]
-        if lacking and (self._plan.methods_given or lacking == self._spec.methods):
-            raise InputError(
-                f"ensemble.methods: your training gave no posterior for {lacking[0]}; leave it out"
-            )
-        return lacking
+        return [name for name in self._spec.methods if name not in self._usable_methods]
 
     def default_scale(self) -> float | None:
         """Return the scale that the user's own posterior has if `swag.scale` is unset."""
-        return default_scale(self._stored(0, SWAG).rank) if self._has("multiswag") else None
+        has_draws = any(METHODS[name].is_random for name in self._usable_methods)
+        return default_scale(self._stored(0, SWAG).rank) if has_draws else None
 
-    def _has(self, name: str) -> bool:
-        method = METHODS[name]
-        for member in self._members:
-            with with_retrain_advice():
-                _, facts = files.read(self._storage.file(result_name(member, OWN)), "checkpoint")
-                if method.phase.name not in facts["phases"]:
-                    return False
-                if not method.accepts(self._stored(member, method.phase.name)):
-                    return False
-        return True
+    @cached_property
+    def _usable_methods(self) -> list[str]:
+        usable = source_of(self._plan).usable_plan(self._storage, self._members)
+        return usable.experiment.ensemble.methods
 
     def _scores(self, prediction: Predictive) -> SliceScores:
         return SliceScores(

@@ -5,6 +5,7 @@ phase that the compared methods use. A trial is named after the settings of its 
 that agree on those share it.
 """
 
+import math
 from collections import defaultdict
 from contextlib import nullcontext
 from dataclasses import replace
@@ -13,18 +14,20 @@ from typing import Any
 
 import torch
 
+from members.data.batches import batch_slices
 from members.errors import InputError, error_context
 from members.evaluation.metrics import SCORES
-from orchestrator.coordinator.reuse import predecessor
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
 from orchestrator.planning.defaults import resolved
+from orchestrator.planning.filling import filled
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import Plan
 from orchestrator.search import candidates
 from orchestrator.search.axes import Axis, affects, grid_of, holds, is_free, reads, stage_of
 from orchestrator.search.branchouts import points_of, spread
 from orchestrator.search.candidates import Candidate, key_of
+from orchestrator.search.pilot import DECAY, EPOCHS, keys_to_pilot
 from orchestrator.search.spec import TrialSpec
 from orchestrator.search.variant import Variant, make_variant, measure
 from orchestrator.settings import Experiment
@@ -45,18 +48,29 @@ class Space:
 
     `given` has passed `with_checked_space`. `experiment` is its resolved form, which the folder
     records. `axes` has the searched settings of training. `folder` is the search being resumed.
+    `piloted` has the values that the search's pilot chose.
     """
 
-    def __init__(self, given: Experiment, data: Dataset, folder: SearchFolder | None = None):
+    def __init__(
+        self,
+        given: Experiment,
+        data: Dataset,
+        folder: SearchFolder | None = None,
+        piloted: Candidate | None = None,
+    ) -> None:
         if not data.rows("validation"):
             raise InputError(
                 "data.validation_fraction: a search needs validation rows, and has none"
             )
         if (metric := given.tune.metric) not in SCORES[task := data.likelihood.task]:
             raise InputError(f"tune.metric: {metric} does not score {task}")
-        self.data, self._folder = data, folder
+        self.data, self._folder, self._piloted = data, folder, piloted or {}
         self.multiswag_only = bool(folder and folder.multiswag_only and not given.tune.space)
-        self.experiment = _resolved_with_axes(given, data, folder.experiment if folder else None)
+        stored, own = folder.experiment if folder else None, given
+        if DECAY in given.tune.space:  # No trial uses this value, so a pilot need not choose it.
+            own = filled(given, {DECAY: (stored or given).train.weight_decay})
+        self.experiment = _resolved_with_axes(filled(own, self._piloted), data, stored)
+        self.to_pilot = keys_to_pilot(own, self.experiment, data)
         self.tune = tune = self.experiment.tune
         self.axes = _training_axes(tune)
         self.methods = ["multiswag"] if self.multiswag_only else _methods(self.experiment)
@@ -128,10 +142,32 @@ class Space:
     def resolved(self, settings: Candidate) -> Experiment:
         if (key := key_of(settings)) not in self._resolved:
             given, data = self._given.override(settings), self.data_for(settings)
-            if "train.weight_decay" in self.axes and "train.weight_decay" not in settings:
-                given = given.override({"train.weight_decay": self.experiment.train.weight_decay})
-            self._resolved[key] = resolved(given, data, self.experiment)
+            if DECAY in self.axes:
+                given = filled(given, {DECAY: self.experiment.train.weight_decay})
+            inner = self._inner_folder(settings)
+            given = filled(given, inner.defaults if inner else {})
+            found = resolved(given, data, self.experiment)
+            if piloted := self._piloted_for(found, keys_to_pilot(given, found, data)):
+                found = resolved(given.override(piloted), data, self.experiment)
+            self._resolved[key] = found
         return self._resolved[key]
+
+    def _piloted_for(self, candidate: Experiment, keys: list[str]) -> Candidate:
+        """Return the pilot's values for those keys. Other batches keep the number of steps."""
+        piloted = {key: value for key, value in self._piloted.items() if key in keys}
+        if EPOCHS in piloted:
+            theirs, ours = (
+                len(batch_slices(self.data.rows("train"), one.train.batch_size or 0))
+                for one in (self.experiment, candidate)
+            )
+            piloted[EPOCHS] = math.ceil(piloted[EPOCHS] * theirs / ours)
+        return piloted
+
+    def _inner_folder(self, settings: Candidate) -> SearchFolder | None:
+        """Return the folder of the candidate's pretraining, if it has its own and has begun."""
+        name = self._inner_name(settings)
+        inner = self._folder.inner(name) if self._folder and name else None
+        return inner if inner and inner.exists() else None
 
     def data_for(self, settings: Candidate) -> Dataset:
         """Return the data as those settings prepare it."""
@@ -139,8 +175,7 @@ class Space:
         changes = {key: value for key, value in settings.items() if key.startswith(deciding)}
         if (key := key_of(changes)) not in self._data:
             experiment = self._given.override(changes)
-            inner = self._folder and self._folder.inner(self._inner_name(settings))
-            data = data_of(experiment, False, inner if inner and inner.exists() else self._folder)
+            data = data_of(experiment, False, self._inner_folder(settings) or self._folder)
             size = experiment.evaluate.batch_size
             if not torch.equal(*(one.targets("validation", size) for one in (data, self.data))):
                 raise InputError("it changes the validation rows, so trials could not be compared")
@@ -238,17 +273,13 @@ def _training_axes(tune: Tune) -> dict[str, Axis]:
     return axes
 
 
-def _resolved_with_axes(given: Experiment, data: Dataset, earlier: Experiment | None) -> Experiment:
+def _resolved_with_axes(given: Experiment, data: Dataset, stored: Experiment | None) -> Experiment:
     """Resolve the experiment's defaults, with those of tune.lr, rank, branchout and scale."""
-    tune = given.tune
-    if "train.weight_decay" in tune.space and "weight_decay" not in given.train.model_fields_set:
-        # No trial uses this value, so a table need not spend time on choosing it.
-        given = given.override({"train.weight_decay": (earlier or given).train.weight_decay})
-    experiment = resolved(given, data, earlier or predecessor(given, data))
+    experiment = resolved(given, data, stored)
     swag, tune, names = experiment.swag, experiment.tune, set(SHORT_NAMES.values())
     stated = tune.model_dump(exclude_none=True)
     everything = not (names & stated.keys() or tune.space)
-    kept = earlier.tune.model_dump(include=names) if earlier and not everything else {}
+    kept = stored.tune.model_dump(include=names) if stored and not everything else {}
     scales = [] if swag.scale is None else [swag.scale]
     axes: dict[str, Any] = {"scale": (USUAL_SCALES * everything + scales) or None}
     if experiment.own_training:

@@ -1,19 +1,21 @@
 """What one trial trains and scores, and how much of that its record already has."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.conditions import Condition, conditions
 from orchestrator.methods import SWAG
 from orchestrator.planning.plan import Plan
 from orchestrator.search.candidates import Candidate, key_of
-from orchestrator.search.variant import Slice, Variant
+from orchestrator.search.variant import Variant
 from orchestrator.settings.tuning import Tune
-from orchestrator.store.searches import SearchFolder, TrialRecord
+from orchestrator.store.searches import INNER, SearchFolder, TrialRecord
+from orchestrator.store.storage import Storage
 
 Metrics = dict[str, Any]
+S = TypeVar("S", bound=Storage)
 
 
 def column(metric: str, condition: Condition) -> str:
@@ -43,10 +45,12 @@ class TrialSpec:
 
     @property
     def plan(self) -> Plan:
-        """The variant's plan, with this phase alone."""
-        return replace(
-            self.variant.plan, recipes={self.phase: self.variant.plan.recipes[self.phase]}
-        )
+        """The variant's plan, with this phase alone, under the name of its files."""
+        return self.variant.plan.training({self.stored_as: self.variant.plan})
+
+    @property
+    def title(self) -> str:
+        return f"the trial of {self.label}"
 
     @property
     def lr(self) -> float | None:
@@ -65,9 +69,13 @@ class TrialSpec:
         """The SWAG epochs after which ASHA may stop the trial: near one third and two thirds."""
         if self.phase != SWAG or not self.tune.early_stop:
             return []
-        swag, batches = self.variant.plan.experiment.swag, self.variant.size.batches
+        swag, batches = self.variant.plan.experiment.swag, self.variant.plan.size.batches
         first = math.ceil(max(swag.epochs / 3, 2 * (swag.snapshot_every or batches) / batches))
         return [epoch for epoch in (first, 2 * first) if epoch < swag.epochs]
+
+    def storage_in(self, search: S) -> S:
+        """Return the storage of the folder that holds the trial's phase."""
+        return search.within(f"{INNER}/{self.inner}") if self.inner else search
 
     def objective(self, scores: Metrics, metric: str | None = None) -> float:
         """The metric's mean over clean data and the shifts."""
@@ -77,7 +85,7 @@ class TrialSpec:
         """The objective, negated if higher is better."""
         return (-1 if self.tune.metric == "accuracy" else 1) * self.objective(scores)
 
-    def affordable(self, one: Slice) -> bool:
+    def affordable(self, one: Candidate) -> bool:
         return (self.variant.cost(one) or 1) <= (self.tune.max_cost or math.inf)
 
     def record_in(self, folder: SearchFolder) -> TrialRecord:
@@ -86,7 +94,7 @@ class TrialSpec:
             self.lr, name=self.name, label=self.label
         )
 
-    def scores(self, record: TrialRecord, method: str) -> list[tuple[Slice, Metrics | None]]:
+    def scores(self, record: TrialRecord, method: str) -> list[tuple[Candidate, Metrics | None]]:
         """Return each slice's metrics: None if it is not scored, and empty if it diverged."""
         if method in record.lacking and not self.variant.plan.methods_given:
             return []
@@ -95,7 +103,7 @@ class TrialSpec:
         return [(one, known.get(key_of(one))) for one in self.variant.slices(method)]
 
     def without_fold(self, record: TrialRecord, method: str) -> dict[str, list[Metrics]]:
-        """Return each slice's metrics on all but each fold, by its key. Older trials have none."""
+        """Return each slice's metrics on all but each fold, by its key, where there are any."""
         rows = (row for row in record.scores if row["method"] == method)
         return {key_of(row["slice"]): row.get("without_fold", []) for row in rows}
 

@@ -1,29 +1,24 @@
 """A trial: train one phase at one set of settings, then score its methods on validation data."""
 
 import math
-from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from statistics import fmean
 from typing import Any
-
-import torch
 
 from members.errors import DivergedError
 from members.likelihoods.averaging import Average
 from members.posteriors.posterior import relative_to
-from orchestrator.actor.loop import PhaseTrainer, TrainingUpdates
-from orchestrator.actor.own.function import call_function, in_thread
-from orchestrator.data import Dataset
+from orchestrator.actor.loop import PhaseTrainer, TrainingUpdates, train_until
+from orchestrator.actor.sources import source_of
+from orchestrator.actor.worker import Send, Task, TaskStopped, Worker
 from orchestrator.methods import METHODS, OWN
-from orchestrator.search.candidates import key_of
+from orchestrator.search.candidates import Candidate, key_of
 from orchestrator.search.scoring import TrialScorer
 from orchestrator.search.spec import TrialSpec
-from orchestrator.search.trial_folder import TrialFolder, storage_of
-from orchestrator.search.variant import Slice
-from orchestrator.store.base_copies import fetch_base
+from orchestrator.search.trial_folder import TrialFolder
 from orchestrator.store.searches import TrialRecord
-from orchestrator.store.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -39,133 +34,108 @@ class TrialUpdate:
     nll: float = math.inf
 
 
-class Trial:
-    """Trains its members in turn, so that one is in memory. The folder holds all its state.
+@dataclass(frozen=True)
+class RunTrial(Task[None]):
+    """Sends `TrialUpdate`s. All its state is in `folder`, which may be a proxy."""
 
-    If `watch` is given, the user's function runs in this thread, and its updates go there.
-    """
+    spec: TrialSpec
+    folder: TrialFolder
 
-    def __init__(
-        self,
-        spec: TrialSpec,
-        data: Dataset,
-        folder: TrialFolder,
-        storage: Storage,
-        device: torch.device,
-        watch: Callable[[TrialUpdate], None] | None = None,
-    ) -> None:
-        self.spec, self.data, self.folder = spec, data, folder
-        self.storage = storage_of(spec, storage)
-        self.device, self._watch = device, watch
+    @property
+    def label(self) -> str:
+        return self.spec.title
+
+    def run(self, worker: Worker, send: Send) -> None:
+        with suppress(TaskStopped):
+            _Trial(self.spec, self.folder, worker, send).run()
+
+
+class _Trial:
+    """Trains its members in turn, so that one is in memory."""
+
+    def __init__(self, spec: TrialSpec, folder: TrialFolder, worker: Worker, send: Send) -> None:
+        self.spec, self.folder, self.worker, self.send = spec, folder, worker, send
         self.plan = spec.plan
-        self.members = range(spec.tune.members)
-        self.epochs = self.plan.recipes[spec.phase].epochs
-        self.base = fetch_base(self.storage)
-        self._trained = dict.fromkeys(self.members, 0.0)
+        self._trained = dict.fromkeys(range(spec.tune.members), 0.0)
 
     @cached_property
     def scorer(self) -> TrialScorer:
-        return TrialScorer(self.spec, self.data, self.storage, self.base, self.device)
+        return TrialScorer(self.spec, self.worker)
 
-    def run(self) -> Iterator[TrialUpdate]:
+    def run(self) -> None:
         record = self.folder.read_record()
         record.status = "unfinished"
         self.folder.write_record(record)
         try:
             if failure := self.folder.pretraining_failure():
                 raise DivergedError(failure)
-            yield from self._call_function() if self.spec.phase == OWN else self._train(record)
+            self._train(record)
             if self.spec.methods:
-                yield from self._score(record)
+                self._score(record)
             record.status = "finished"
         except DivergedError as error:
             record.status, record.reason = "diverged", str(error)
         self.folder.write_record(record)
-        yield TrialUpdate(record.status, 1)
+        self.send(TrialUpdate(record.status, 1))
 
-    def _train(self, record: TrialRecord) -> Iterator[TrialUpdate]:
+    def _train(self, record: TrialRecord) -> None:
         untrained = self.folder.untrained()
         # Once a member has finished, its weights at the rungs are gone.
-        if len(untrained) == len(self.members):
+        if len(untrained) == len(self._trained):
             for rung in self.spec.rungs:
                 if rung not in record.rungs and self._epochs_saved() <= rung:
-                    yield from self._train_to_rung(record, rung)
+                    self._train_to_rung(record, rung)
         for member in untrained:
-            yield from self._advance(member, self._resumed(member), until=self.epochs)
+            resumes = {member: self.folder.resume(member)}
+            source_of(self.plan).train(self.worker, resumes, self._accept)
 
     def _epochs_saved(self) -> int:
         checkpoint = self.folder.resume(0).checkpoint
         return len(checkpoint.metadata["history"]) if checkpoint else 0
 
-    def _train_to_rung(self, record: TrialRecord, rung: int) -> Iterator[TrialUpdate]:
+    def _train_to_rung(self, record: TrialRecord, rung: int) -> None:
         """Train all members to the rung, and report their NLL: other metrics are too coarse."""
         average = Average()
-        for member in self.members:
-            phase = self._resumed(member)
-            yield from self._advance(member, phase, until=rung)
+        for member in self._trained:
+            phase = PhaseTrainer(self.plan, self.worker, self.spec.stored_as, member)
+            phase.start_from(self.folder.resume(member).checkpoint)
+            for updates in train_until([phase], rung):
+                self._accept(updates)
             assert phase.swag
             # `last_posterior` consumes the moments, which is safe: a checkpoint was just written.
-            mean = relative_to(
-                self.base, phase.swag.last_posterior().at_mean(), phase.trainer.model
-            )
+            mean = phase.swag.last_posterior().at_mean()
+            mean = relative_to(self.worker.base, mean, phase.trainer.model)
             del phase
-            average.add(self.scorer.predict("multiswag", member, mean, draws=1))
+            average.add(self.scorer.predict_mean(member, mean))
         nll = record.rungs[rung] = self.spec.objective(self.scorer.metrics(average.result()), "nll")
         self.folder.write_record(record)
-        yield TrialUpdate(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung=rung, nll=nll)
+        self.send(TrialUpdate(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung, nll))
 
-    def _resumed(self, member: int) -> PhaseTrainer:
-        resume, spec = self.folder.resume(member), self.spec
-        phase = PhaseTrainer(
-            *(self.plan, self.data, spec.phase, member, self.device, self.base),
-            start=resume.start,
-            stored_as=spec.stored_as,
-        )
-        phase.start_from(self.storage, resume.checkpoint)
-        return phase
-
-    def _advance(self, member: int, phase: PhaseTrainer, until: int) -> Iterator[TrialUpdate]:
-        for update in phase.run(self.storage, until):
-            if update.has_files:
-                self.folder.commit(member, update)
-            self._trained[member] = update.epochs / max(self.epochs, 1)
-            yield TrialUpdate(
-                f"member {member}: epoch {int(update.epochs)}/{self.epochs}", self._done()
-            )
-
-    def _call_function(self) -> Iterator[TrialUpdate]:
-        for member in self.folder.untrained():
-            resume = self.folder.resume(member)
-            work = partial(
-                call_function, self.plan, self.data, member, resume, self.storage, self.device
-            )
-            if watch := self._watch:
-                work(lambda updates: watch(self._accept(updates)))
-            else:
-                yield from map(self._accept, in_thread(work, self.device))
-            self._trained[member] = 1
-            yield TrialUpdate(f"member {member} is trained", self._done())
-
-    def _accept(self, updates: TrainingUpdates) -> TrialUpdate:
+    def _accept(self, updates: TrainingUpdates) -> None:
         ((member, update),) = updates.items()
         if update.has_files:
             self.folder.commit(member, update)
-        if update.checkpoint:  # How far the function has to go is not known, but it has moved on.
-            self._trained[member] = update.epochs / (update.epochs + 20)
-        return TrialUpdate(f"member {member}: training", self._done())
+        if epochs := self.plan.recipes[self.spec.stored_as].epochs:
+            self._trained[member] = update.epochs / epochs
+            status = f"epoch {int(update.epochs)}/{epochs}"
+        else:  # How far the user's function has to go is not known, but a file shows progress.
+            if update.has_files:
+                self._trained[member] = 1 if update.result else update.epochs / (update.epochs + 20)
+            status = "training"
+        self.send(TrialUpdate(f"member {member}: {status}", self._done()))
 
-    def _score(self, record: TrialRecord) -> Iterator[TrialUpdate]:
+    def _score(self, record: TrialRecord) -> None:
         if self.spec.phase == OWN:
             record.lacking, record.scale = self.scorer.lacking(), self.scorer.default_scale()
         # A tempered method has the predictions of the one that it tempers.
-        work: dict[tuple[str, str], tuple[Slice, list[str]]] = {}
+        work: dict[tuple[str, str], tuple[Candidate, list[str]]] = {}
         for method in self.spec.methods:
             for one, metrics in self.spec.scores(record, method):
                 if metrics is None:
                     key = METHODS[method].stored_as, key_of(one)
                     work.setdefault(key, (one, []))[1].append(method)
         for count, (one, methods) in enumerate(work.values()):
-            yield TrialUpdate(f"scoring {len(work)} settings", (1 + count / len(work)) / 2)
+            self.send(TrialUpdate(f"scoring {len(work)} settings", (1 + count / len(work)) / 2))
             try:
                 found = self.scorer.score(methods, one)
             except DivergedError as error:

@@ -1,19 +1,17 @@
-"""The driver's side of one trial's files, and a worker's way into an inner folder."""
+"""The driver's side of one trial's files."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 from members.evaluation.calibration.cross_fitting import RowScores
-from members.files import Readable
 from orchestrator.actor.initial_weights import InitialWeights
-from orchestrator.actor.own.outcome import forget_incomplete
+from orchestrator.actor.sources import source_of
 from orchestrator.coordinator.reuse import reuse_phases
-from orchestrator.methods import OWN, PRETRAIN, SWAG
+from orchestrator.methods import SWAG
+from orchestrator.search.candidates import Candidate
 from orchestrator.search.spec import TrialSpec
-from orchestrator.search.variant import Slice
 from orchestrator.store.phases import Resume, TrainingUpdate
-from orchestrator.store.searches import INNER, SearchFolder, TrialRecord
-from orchestrator.store.storage import DirectStorage, Storage
+from orchestrator.store.searches import SearchFolder, TrialRecord
 
 
 class TrialFolder:
@@ -26,8 +24,7 @@ class TrialFolder:
     def prepare(self, sources: list[str]) -> Iterator[str]:
         """Fetch what training starts from, and copy what `sources` have. Yield messages."""
         spec, plan = self._spec, self._spec.plan
-        if spec.phase == OWN:
-            forget_incomplete(plan, self._folder)
+        source_of(plan).forget_incomplete(self._folder)
         if not self.untrained():
             return
         self._initial.store_base()
@@ -43,7 +40,7 @@ class TrialFolder:
     def write_record(self, record: TrialRecord) -> None:
         self._search.write_trial(record)
 
-    def write_row_scores(self, method: str, one: Slice, scores: RowScores) -> None:
+    def write_row_scores(self, method: str, one: Candidate, scores: RowScores) -> None:
         self._search.write_row_scores(self._spec.name, method, one, scores)
 
     def pretraining_failure(self) -> str:
@@ -56,31 +53,7 @@ class TrialFolder:
         return [m for m in members if self._folder.missing_phases(m, [self._spec.stored_as])]
 
     def resume(self, member: int) -> Resume:
-        if self._spec.phase in (PRETRAIN, OWN):
-            return self._initial.resume(member)
-        return self._folder.resume(member, [self._spec.stored_as])
+        return self._initial.resume(member)
 
     def commit(self, member: int, update: TrainingUpdate) -> None:
-        name = self._spec.stored_as if update.phase == self._spec.phase else update.phase
-        self._folder.commit(member, name, update)
-
-
-def storage_of(spec: TrialSpec, search: Storage) -> Storage:
-    """Return the storage of the folder that holds the trial's phase."""
-    if not spec.inner:
-        return search
-    if isinstance(search, DirectStorage):
-        return DirectStorage(search.path / INNER / spec.inner)
-    return _Within(search, f"{INNER}/{spec.inner}/")
-
-
-@dataclass(frozen=True)
-class _Within:
-    storage: Storage
-    prefix: str
-
-    def file(self, name: str) -> Readable:
-        return self.storage.file(self.prefix + name)
-
-    def create(self, name: str, chunks: Iterable[bytes]) -> None:
-        self.storage.create(self.prefix + name, chunks)
+        self._folder.commit(member, update.phase, update)

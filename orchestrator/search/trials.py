@@ -1,10 +1,15 @@
 """The driver's side of a search: which trial is next, and what happens to its updates."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from orchestrator.actor.initial_weights import InitialWeights
+from orchestrator.actor.worker import TaskStopped
+from orchestrator.coordinator.scheduler import Scheduler
+from orchestrator.coordinator.tasks import Context, Supervisor
 from orchestrator.data import Dataset
 from orchestrator.progress import Display
 from orchestrator.search.candidates import Candidate, key_of
@@ -12,7 +17,7 @@ from orchestrator.search.early_stopping import ASHAWithMargin
 from orchestrator.search.proposals import Result, propose
 from orchestrator.search.space import Space, of_pretraining
 from orchestrator.search.spec import TrialSpec
-from orchestrator.search.trial import TrialUpdate
+from orchestrator.search.trial import RunTrial, TrialUpdate
 from orchestrator.search.trial_folder import TrialFolder
 from orchestrator.store.searches import SearchFolder
 
@@ -74,7 +79,7 @@ class Search:
         self.display.note(
             f"Trying up to {self.count} {what} at {slices} setting(s) each{at_once} {where}"
         )
-        with self._claims, self.display.bars():
+        with self._claims:
             yield
 
     def next_trial(self, at_once: int = 1) -> TrialSpec | None:
@@ -94,8 +99,20 @@ class Search:
         del self._waiting[spec.name]
         self.running[spec.name] = files = TrialFolder(spec, self.folder, self._folder_of(spec))
         for note in files.prepare(self._sources):
-            (self.display.note if " reuses " in note else self.display.run_log.log)(note)
+            (self.display.note if " reuses " in note else self.display.log)(note)
         return spec
+
+    async def run_on(self, scheduler: Scheduler) -> None:
+        """Run the trials one after another as the scheduler's tasks, until the time is up."""
+        deadline = time.monotonic() + (self.budget_seconds or math.inf)
+        while time.monotonic() < deadline and (spec := self.next_trial()):
+            storage = spec.storage_in(self.folder.storage)
+            context = Context(spec.plan, self.data_for(spec.name), storage, self.display)
+            supervisor = _TrialSupervisor(self, spec.name, deadline)
+            await scheduler.run(context, RunTrial(spec, self.running[spec.name]), supervisor)
+            scheduler.forget(context)
+            self.show_end(spec.name, supervisor.last)
+            self.end(spec.name)
 
     def data_for(self, name: str) -> Dataset:
         return self.space.data_for(self.specs[name].settings)
@@ -200,3 +217,19 @@ class Search:
                 experiment = self.space.resolved(of_pretraining(spec.settings))
                 data = self.space.data_for(spec.settings)
                 folder.check_same(experiment, data.describe(), spec.plan.sources)
+
+
+class _TrialSupervisor(Supervisor):
+    """Shows a trial's updates, and stops it if ASHA says so or the time is up."""
+
+    last: TrialUpdate
+
+    def __init__(self, search: Search, name: str, deadline: float) -> None:
+        self._search, self._name, self._deadline = search, name, deadline
+
+    def receive(self, update: TrialUpdate) -> bool:
+        self.last = update
+        self._search.show(self._name, update)
+        if self._search.stops_early(self._name, update) or time.monotonic() >= self._deadline:
+            raise TaskStopped
+        return False

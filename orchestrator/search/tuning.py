@@ -2,21 +2,28 @@
 
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, cast
 
 import pandas as pd
 
 from members.ambient import default_state, in_turn
 from members.errors import InputError
-from orchestrator.actor.own.outcome import forget_incomplete, leak_warnings
+from orchestrator.actor.sources import source_of
+from orchestrator.coordinator.active_members import ActiveMembers
+from orchestrator.coordinator.engines import scheduler_for
+from orchestrator.coordinator.local import LocalEngine
+from orchestrator.coordinator.members import Coordinator
 from orchestrator.coordinator.session import Session
 from orchestrator.locations import Address
 from orchestrator.planning.checks import check_workers_have_code
-from orchestrator.planning.continued_data import with_earlier_network
+from orchestrator.planning.filling import filled
 from orchestrator.planning.loading import data_of
 from orchestrator.report import write_search_report
 from orchestrator.search import outcome
 from orchestrator.search.axes import with_checked_space
+from orchestrator.search.candidates import Candidate
 from orchestrator.search.optimism import search_gaps
+from orchestrator.search.pilot import DECAY, EPOCHS, pilot
 from orchestrator.search.space import Space
 from orchestrator.search.trials import Search
 from orchestrator.settings import Experiment
@@ -43,28 +50,63 @@ def tune(
     folder = SearchFolder(out)
     folder.check_free()
     resumed = folder if folder.exists() else None
-    experiment = with_earlier_network(experiment, resumed)
-    space = Space(experiment, data_of(experiment, False, resumed), resumed)
+    experiment, piloted = _with_stored_defaults(experiment, resumed)
+    space = Space(experiment, data_of(experiment, False, resumed), resumed, piloted)
     if space.proposes and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
 
-    first = resumed.first_validation if resumed else space.data.digests["validation"]
-    session = Session(space.plan, space.data, folder, address)
-    with session.locked(space.experiment, first_validation=first):
+    with (
+        scheduler_for(experiment.resources, address) as scheduler,
+        Session(scheduler, folder) as session,
+    ):
+        session.lock(space.plan, space.data)
+        if keys := [key for key in space.to_pilot if key not in piloted]:
+            piloted |= scheduler.complete(pilot(session, space.plan, keys))
+            space = Space(experiment, space.data, resumed, piloted)
+        session.begin(space.plan, space.experiment, defaults=piloted)
         folder.keep_multiswag_only(space.multiswag_only)
         if space.tune.space:
             folder.write_as_given(experiment)
         search = Search(space, folder, session.display)
         if search.count:
             if not space.varies_pretraining:
-                if experiment.own_training:
-                    forget_incomplete(space.plan, folder)
-                session.train_members(search.rates())
-            session.executor.run_trials(search)
+                _pretrain(session, search)
+            _run_trials(session, search)
         for warning in _conclude(search):
             session.display.note(warning)
         write_search_report(folder)
         return folder.read_table()[0]
+
+
+def _with_stored_defaults(
+    given: Experiment, resumed: SearchFolder | None
+) -> tuple[Experiment, Candidate]:
+    """Fill in the defaults that a resumed search keeps. Its pilot's values are returned apart."""
+    kept = resumed.defaults if resumed else {}
+    piloted = {key: kept.pop(key) for key in (EPOCHS, DECAY) if key in kept}
+    return filled(given, kept), piloted
+
+
+def _pretrain(session: Session, search: Search) -> None:
+    """Train the members from which every trial starts."""
+    plan = search.space.plan
+    members = ActiveMembers(plan, session.folder)
+    members.readmit()
+    if not members.untrained(plan):
+        session.display.note(f"Every member has its phases: {', '.join(plan.trained_phases)}")
+    session.scheduler.complete(Coordinator(session, plan, members, search.rates()).gather())
+
+
+def _run_trials(session: Session, search: Search) -> None:
+    engine = session.scheduler.engine_for(session.context)
+    if isinstance(engine, LocalEngine):
+        with search.started(1, engine.where()):
+            session.scheduler.complete(search.run_on(session.scheduler))
+        return
+    # Importing Ray Tune takes a while, and Ray must be set up first.
+    from orchestrator.search.on_ray.search import run_trials
+
+    run_trials(search, cast(Any, engine), session.context)
 
 
 def _conclude(search: Search) -> list[str]:
@@ -83,7 +125,7 @@ def _conclude(search: Search) -> list[str]:
     if not (space.open_ended or search.is_complete):
         warnings.append("Time ran out before every trial had ended: the same command goes on")
     spec = ranked[first][0].spec
-    warnings += leak_warnings(spec.plan, space.data, folder.inner(spec.inner), 0)
+    warnings += source_of(spec.plan).leak_warnings(space.data, spec.storage_in(folder.storage), 0)
 
     # best.toml compares all methods, as the experiment does. Any other file is for one method.
     compared = space.experiment.ensemble.methods

@@ -13,7 +13,7 @@ from members.data.batches import batch_slices
 from members.errors import InputError, error_context
 from members.nn.branching import Point, describe_points
 from orchestrator.data import Dataset
-from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
+from orchestrator.methods import METHODS, PHASES, SWAG
 from orchestrator.methods.interface import TrainingSize
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.loading import network_of
@@ -21,12 +21,10 @@ from orchestrator.planning.plan import Plan
 from orchestrator.planning.probing import branch_of, probe, split_warnings
 from orchestrator.search.axes import grid_of, is_free, reads
 from orchestrator.search.branchouts import points_of
+from orchestrator.search.candidates import Candidate
 from orchestrator.settings import Experiment
 from orchestrator.settings.limits import MOST_SETTINGS_PER_RATE, check_at_most
 from orchestrator.settings.tuning import Tune
-
-# Values by dotted key.
-Slice = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,6 @@ class Variant:
     """
 
     plan: Plan
-    size: TrainingSize
     free: dict[str, list[Any]]
     limits: dict[str, tuple[object, ...]]
     branches: dict[str, list[str]]
@@ -47,7 +44,7 @@ class Variant:
     swept: dict[str, list[str]]
 
     @property
-    def widest(self) -> Slice:
+    def widest(self) -> Candidate:
         """The settings that decide how much the SWAG phase stores."""
         places = {"swag.rank": -1, "swag.branchout": 0}
         return {key: self.free[key][at] for key, at in places.items() if key in self.free}
@@ -56,11 +53,11 @@ class Variant:
     def slice_count(self) -> int:
         return math.prod(map(len, self.free.values()))
 
-    def slices(self, method: str) -> list[Slice]:
+    def slices(self, method: str) -> list[Candidate]:
         axes = {key: values for key, values in self.free.items() if reads(METHODS[method], key)}
         return [dict(zip(axes, one, strict=True)) for one in product(*axes.values())]
 
-    def cost(self, one: Slice) -> float | None:
+    def cost(self, one: Candidate) -> float | None:
         """Return the forward passes of a member's prediction, if it has a branchout."""
         if "swag.branchout" not in one:
             return None
@@ -74,12 +71,17 @@ class Variant:
 
     def at_rate(self, experiment: Experiment) -> "Variant":
         """Change `swag.lr` and the rates that follow it, without probing the network again."""
-        plan = self.plan
         changed = {key: getattr(experiment, key).model_dump() for key in ("cyclic", "sampler")}
-        experiment = plan.experiment.override(changed | {"swag.lr": experiment.swag.lr})
-        later = (name for name in plan.recipes if name not in (PRETRAIN, OWN))
-        recipes = plan.recipes | {n: PHASES[n].recipe(experiment, self.size) for n in later}
-        return replace(self, plan=replace(plan, experiment=experiment, recipes=recipes))
+        plan = self.plan.with_settings(changed | {"swag.lr": experiment.swag.lr})
+        return replace(self, plan=plan)
+
+    def plan_at(self, one: Candidate) -> Plan:
+        """Return the plan of a run at that slice."""
+        plan = self.plan.with_settings(one)
+        if plan.experiment.own_training:
+            return plan
+        sampled = self.branches.get(one.get("swag.branchout", ""), plan.sampled)
+        return replace(plan, ranks=plan.ranks | {SWAG: plan.experiment.swag.rank}, sampled=sampled)
 
 
 def measure(experiment: Experiment, data: Dataset) -> tuple[list[Point], int]:
@@ -97,9 +99,8 @@ def make_variant(experiment: Experiment, data: Dataset, tune: Tune, methods: lis
     free = {key: grid_of(axis) for key, axis in tune.space.items() if is_free(key)}
     free = {"swag.scale": scales} | free
     limits: dict[str, tuple[object, ...]] = {"swag.scale": (0,)}
-    size = _size(experiment, data)
     if experiment.own_training:
-        return Variant(make_plan(experiment.override(alone), data), size, free, limits, {}, {}, {})
+        return Variant(make_plan(experiment.override(alone), data), free, limits, {}, {}, {})
 
     assert tune.rank
     model, example = probe(network_of(experiment, data), data, experiment.seed)
@@ -129,7 +130,7 @@ def make_variant(experiment: Experiment, data: Dataset, tune: Tune, methods: lis
     limits |= {"swag.rank": (0, snapshots), "swag.branchout": tuple(ends)}
     limits["swag.window"] = (2, snapshots)
     free = {"swag.rank": ranks} | ({} if window else {"swag.branchout": list(branches)}) | free
-    variant = Variant(replace(plan, notes=notes), size, free, limits, branches, shares, swept)
+    variant = Variant(replace(plan, notes=notes), free, limits, branches, shares, swept)
     _check_slices(variant, tune)
     return variant
 
@@ -146,12 +147,8 @@ def _check_slices(variant: Variant, tune: Tune) -> None:
             )
 
 
-def _size(experiment: Experiment, data: Dataset) -> TrainingSize:
-    batches = batch_slices(data.rows("train"), experiment.train.batch_size or 0)
-    return TrainingSize(data.training_targets, len(batches))
-
-
 def _snapshots(experiment: Experiment, data: Dataset) -> int:
-    size = _size(experiment, data)
+    batches = batch_slices(data.rows("train"), experiment.train.batch_size or 0)
+    size = TrainingSize(data.training_targets, len(batches))
     with error_context("swag.epochs, swag.snapshot_every"):
         return PHASES[SWAG].recipe(experiment, size).snapshots(size.batches)

@@ -16,7 +16,6 @@ from typing import Any, ClassVar
 import pandas as pd
 import tomli_w
 
-from members.data.preprocessing.names import escaped
 from members.errors import DamagedError, InputError
 from members.likelihoods import Task
 from members.networks.huggingface.download import ModelFiles
@@ -24,17 +23,18 @@ from members.posteriors.base import BASE_FILE, Base
 from members.redaction import redacted_settings
 from members.usercode import Sources, same_program, split_module, split_reference
 from orchestrator import locations
+from orchestrator.data.rules import Rules
 from orchestrator.locations import Address, Location
 from orchestrator.methods import PHASES
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import OPTIONAL_STAGES, Stage
+from orchestrator.store.migrations.records import FORMAT, upgrade
+from orchestrator.store.migrations.secrets import scrub
 from orchestrator.store.phases import PhaseFiles
-from orchestrator.store.records import Failure, Record, parsed, read_json
-from orchestrator.store.scrubbing import redacted_record, scrub
+from orchestrator.store.records import CalibrationSteps, Failure, Record, parsed, read_json
 from orchestrator.version import __version__
 
-FORMAT = 8
 # Marks a fetched copy of a job's folder, until a driver works in it.
 COPY_OF = ".copy-of"
 DATA_FUNCTION = "the function of data.source"
@@ -75,37 +75,39 @@ class Folder(PhaseFiles):
             raise InputError(f"{self.path} is not a run folder: it has no {self._record.name}")
         try:
             content = locations.read(self._record)
-            record: dict[str, Any] = json.loads(content)
-            newer = record["format"] > FORMAT
-            if not newer:
-                parsed(Record, content)
+            stored: dict[str, Any] = json.loads(content)
+            if stored["format"] <= FORMAT:
+                parsed(Record, content, upgrade)
+                return upgrade(stored)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedError(
                 f"{self._record} is damaged, or not multiswag's ({error})"
             ) from error
-        if newer:
-            raise InputError.too_new(self.path, record["format"], FORMAT)
-        return redacted_record(record)
+        raise InputError.too_new(self.path, stored["format"], FORMAT)
 
     @property
     def experiment(self) -> Experiment:
-        stored = self.record["experiment"]
-        # Until format 5, all regression was trained on the plain likelihood.
-        stored = stored | {"train": {"beta_nll": 0.0} | stored["train"]}
-        if self.record["data"].get("kind") == "table":  # Until format 6, outliers were kept.
-            stored["data"] = {"keep_outliers": True} | stored["data"]
-        if self.record["format"] < 8:  # Sets covered each class only if this said so.
-            stored["evaluate"] = {"class_conditional": False} | stored["evaluate"]
-        return Experiment(**stored)
+        return Experiment(**self.record["experiment"])
 
     @property
-    def has_earlier_encoding(self) -> bool:
-        """Whether it was begun in format 7 or older, whose tables keep their rows and encoding."""
-        return bool(self.record.get("earlier_encoding", self.record["format"] < 8))
+    def defaults(self) -> dict[str, Any]:
+        """The defaults that the folder began with. It keeps them, whatever today's would be."""
+        stored, chosen = self.experiment.flat(), self.record.get("chosen", {})
+        kept = (key for key in self.record["defaults"] if key not in chosen)
+        return {key: stored[key] for key in kept if stored.get(key) is not None}
+
+    @property
+    def calibration(self) -> CalibrationSteps:
+        return CalibrationSteps(**self.record.get("calibration", {}))
+
+    @property
+    def rules(self) -> Rules:
+        """The rules by which its data was first read, which its members depend on."""
+        return Rules(**self.record.get("rules", {}))
 
     @property
     def task(self) -> Task:
-        return self.record["data"].get("task", "classification")
+        return self.record["data"]["task"]
 
     @property
     def failures(self) -> dict[int, Failure]:
@@ -116,6 +118,14 @@ class Folder(PhaseFiles):
             self._save(self.record | {"failures": {str(m): asdict(f) for m, f in failures.items()}})
 
     @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other drivers out. Raise if one is at work here, or if these are other files."""
+        self._check_not_foreign()
+        with self._locked():
+            self.__dict__.pop("record", None)
+            yield
+
+    @contextmanager
     def claimed(
         self,
         experiment: Experiment,
@@ -123,47 +133,47 @@ class Folder(PhaseFiles):
         sources: Sources | None = None,
         starts: dict[str, str] | None = None,
         by_data: Iterable[str] = (),
+        defaults: Iterable[str] = (),
         **more: Any,
     ) -> Iterator[None]:
-        """Lock the folder and record this resolved experiment. Raise if it holds a different one.
+        """Record this resolved experiment in the locked folder. Raise if it holds a different one.
 
-        `sources` are the user's source files, `starts` the digests of members' initial checkpoints,
-        and `by_data` the settings that were inferred from the data. `more` is recorded too.
+        `sources` are the user's source files, and `starts` the digests of members' initial
+        checkpoints. `defaults` are the settings that the user left unset and that the folder keeps,
+        and `by_data` those that were inferred from the data. `more` is recorded too.
         """
-        self._check_not_foreign()
-        with self._locked():
-            self.__dict__.pop("record", None)
-            record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
-            inferred = set(by_data)
-            if self._record.exists():
-                scrub(self.path)
-                self.check_same(experiment, data, sources)
-                self._check_starts(experiment, starts or {})
-                record, before, now = self.record, self.experiment.flat(), experiment.flat()
-                inferred |= {key for key in record.get("by_data", ()) if before[key] == now[key]}
-                record = record | {"earlier_encoding": self.has_earlier_encoding}
-                if record["data"]["digests"] != data["digests"]:
-                    record["rescored"] = True
-            self.remove_leftovers()
-            settings = experiment.to_table()
-            used = _installed_versions()
-            versions = [*(v for v in record["versions"] if v != used), used]
-            entries = {"format": FORMAT, "experiment": settings, "data": data, "versions": versions}
-            entries["by_data"] = sorted(inferred)
-            entries["starts"] = record.get("starts", {}) | (starts or {})
-            self._save({"id": secrets.token_hex(8)} | record | entries | more)
-            locations.remove(self.path / COPY_OF)
-            self.write(self._experiment, tomli_w.dumps(settings).encode())
-            if sources:
-                self.write(self._code, json.dumps(sources, indent=2).encode())
-            try:
-                yield
-            finally:
-                with suppress(Exception):  # The next driver tries again.
-                    self.remove_leftovers()
+        record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
+        lists = {"by_data": set(by_data), "defaults": set(defaults)}
+        if self._record.exists():
+            scrub(self.path)
+            self.check_same(experiment, data, sources)
+            self._check_starts(experiment, starts or {})
+            record, before, now = dict(self.record), self.experiment.flat(), experiment.flat()
+            record.pop("first_check", None)
+            for name, keys in lists.items():
+                keys |= {key for key in record[name] if before.get(key) == now.get(key)}
+            if record["data"]["digests"] != data["digests"]:
+                record["rescored"] = True
+        self.remove_leftovers()
+        settings, used = experiment.to_table(), _installed_versions()
+        record |= {name: sorted(keys) for name, keys in lists.items()}
+        record |= {"format": FORMAT, "experiment": settings, "data": data}
+        record["id"] = record.get("id") or secrets.token_hex(8)
+        record["versions"] = [*(one for one in record["versions"] if one != used), used]
+        record["starts"] = record.get("starts", {}) | (starts or {})
+        self._save(record | more)
+        locations.remove(self.path / COPY_OF)
+        self.write(self._experiment, tomli_w.dumps(settings).encode())
+        if sources:
+            self.write(self._code, json.dumps(sources, indent=2).encode())
+        try:
+            yield
+        finally:
+            with suppress(Exception):  # The next driver tries again.
+                self.remove_leftovers()
 
     def check_free(self) -> None:
-        """Raise if `claimed` would refuse any experiment, since planning one may take minutes."""
+        """Raise if the folder would refuse any experiment, since planning one may take minutes."""
         locations.check_run_folder(self.path)
         self._check_not_foreign()
         if self.is_held():
@@ -190,13 +200,11 @@ class Folder(PhaseFiles):
             for key, value in identity(experiment).items()
             if value != stored[key] and key not in may_change
         ]
-        # Older runs hold a class's name as the file system gave it, even if not as UTF-8.
-        recorded = self.record["data"]
-        same_classes = [*map(escaped, data["classes"])] == [*map(escaped, recorded["classes"])]
+        same_classes = list(data["classes"]) == self.record["data"]["classes"]
         if not changes and not (same_classes and self._has_same_rows(data)):
             changes = [f"its data, from {stored['data.source']}, was not the same as this"]
-            if self.record["format"] < 6:
-                changes.append("or an earlier multiswag misread it: see CHANGELOG.md")
+            if cause := self.record.get("first_check", {}).get("other_cause"):
+                changes.append(f"or {cause}")
         if changes:
             raise InputError(
                 f"{self.path} holds a different experiment ({'; '.join(changes[:3])}): give "
@@ -210,9 +218,9 @@ class Folder(PhaseFiles):
             )
 
     def _has_same_rows(self, data: dict[str, Any]) -> bool:
-        """Up to format 7, a table's held-out rows lacked extreme ones, and had rare categories."""
+        """Compare the splits' digests. A migration may allow held-out rows to change, once."""
         recorded = self.record["data"]
-        may_differ = self.record["format"] < 8 and data["kind"] == "table"
+        may_differ = self.record.get("first_check", {}).get("held_out_may_change")
         return data["digests"].keys() == recorded["digests"].keys() and all(
             digest == recorded["digests"][split]
             or (
@@ -265,13 +273,13 @@ class Folder(PhaseFiles):
         self._save(self.record | {"published": checksum})
 
     def needs_base(self) -> bool:
-        """Members that were begun without a base, as before format 7, go on without one."""
+        """Whether to write the base. Members that were begun without one go on without one."""
         is_lost = "base" in self.record and not (self.path / BASE_FILE).exists()
         return is_lost or not self.has_training()
 
     def start_of(self, member: int) -> str | None:
         """Return the digest of the user's checkpoint that the member starts from, if any."""
-        return self.record.get("starts", {}).get(str(member))
+        return self.record["starts"].get(str(member))
 
     def _check_starts(self, experiment: Experiment, starts: dict[str, str]) -> None:
         key = "model.posteriors" if self.experiment.model.posteriors else "model.checkpoints"
@@ -297,7 +305,7 @@ class Folder(PhaseFiles):
         stored = self.read_code()
         if not any(name.startswith(TRAINING_CODE) for name in sources):
             stored = {n: text for n, text in stored.items() if not n.startswith(TRAINING_CODE)}
-        # Earlier versions recorded only files, and no module's function.
+        # A module's function is compared only if the folder recorded it.
         sources = {n: text for n, text in sources.items() if n in stored or n.endswith(".py")}
         try:
             return not stored or same_program(stored, sources)

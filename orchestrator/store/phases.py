@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import pandas as pd
 import torch
@@ -20,7 +20,7 @@ from orchestrator import locations
 from orchestrator.locations import Address, Location
 from orchestrator.methods import OWN, PRETRAIN
 from orchestrator.store.locks import Lock, holding, lock_of
-from orchestrator.store.storage import PROBE_PREFIX, DirectStorage, Storage
+from orchestrator.store.storage import PROBE_PREFIX, DirectStorage, RelayedPath, Storage
 
 # One epoch's line of a training history.
 Epoch = dict[str, float | None]
@@ -102,8 +102,8 @@ class Resume:
     files: list[str] = field(default_factory=list)
 
     @property
-    def position(self) -> tuple[list[str], int]:
-        return self.phases, self.checkpoint.step if self.checkpoint else 0
+    def position(self) -> tuple[tuple[str, ...], int]:
+        return tuple(self.phases), self.checkpoint.step if self.checkpoint else 0
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,9 @@ class PhaseFiles:
     """The members' files in a folder. Only the driver that holds its lock commits a file."""
 
     def __init__(self, address: Address) -> None:
-        self.path = locations.locate(address).absolute()
+        # A worker that cannot reach the folder reads it through the driver.
+        is_relayed = isinstance(address, RelayedPath)
+        self.path = cast(Location, address) if is_relayed else locations.locate(address).absolute()
         self.storage = DirectStorage(self.path)
         self._lock: Lock | None = None
 
@@ -188,7 +190,7 @@ class PhaseFiles:
             groups, metadata = files.read(self.checkpoint_path(member, phase), "checkpoint")
         except FileNotFoundError:
             return None
-        # Until format 6, a checkpoint was one file.
+        # A checkpoint that lists no parts holds all groups itself.
         parts = metadata.pop("parts", dict.fromkeys(groups, checkpoint_name(member, phase)))
         return Checkpoint(int(groups["loop"]["step"]), metadata, parts)
 

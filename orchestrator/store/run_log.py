@@ -36,27 +36,31 @@ class Activity:
 
 
 class RunLog:
+    """Keeps what it is given until `open`, since the folder may turn out to be another run's."""
+
     def __init__(self, folder: Folder) -> None:
         self.activity = Activity()
-        self._folder = folder
+        self._folder, self._is_open = folder, False
         self._saved = self._uploaded = -math.inf
         self._unsaved = ""
 
+    def open(self) -> None:
+        self._is_open = True
+
     def log(self, text: str) -> None:
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(redacted(text))}\n"
-        log = self._folder.log
-        if isinstance(log, Path):
+        self._unsaved += f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(redacted(text))}\n"
+        # An object cannot be appended to, so there lines gather until the next upload.
+        if self._is_open and isinstance(log := self._folder.log, Path):
+            lines, self._unsaved = self._unsaved, ""
             try:
                 with log.open("a", encoding="utf-8", errors="replace") as file:
-                    file.write(line)
+                    file.write(lines)
             except OSError as error:
                 raise StorageError.writing(log, error) from error
-        else:  # An object cannot be appended to, so lines gather until the next upload.
-            self._unsaved += line
         self.save_if_due()
 
     def save_if_due(self) -> None:
-        if time.monotonic() - self._saved >= SAVE_SECONDS:
+        if self._is_open and time.monotonic() - self._saved >= SAVE_SECONDS:
             self._save()
 
     def end(self, ending: Ending, error: str = "") -> None:
@@ -75,5 +79,5 @@ class RunLog:
 
 
 def read_activity(folder: Folder) -> Activity | None:
-    """Read the last driver's status. Folders of format 1 have none."""
+    """Read the last driver's status, if one was stored."""
     return read_json(Activity, folder.status) if folder.status.exists() else None

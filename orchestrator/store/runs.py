@@ -24,7 +24,7 @@ from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.choices import CHOICE_FILE, Choice, gaps_for
 from orchestrator.store.folder import Folder
-from orchestrator.store.old_analysis import analysis_of_results, upgrade_analysis
+from orchestrator.store.migrations.analysis import analysis_of_results, upgrade_analysis
 from orchestrator.store.phases import with_retrain_advice
 
 # The contents of analysis.json. docs/runs.md lists its keys.
@@ -200,11 +200,10 @@ class RunFolder(Folder):
             section, setting = key.split(".")
             basis[setting] = settings[section].get(setting)
         basis["posterior"] = self.checksum(member, method.phase.name)
-        if self.record["format"] > 3:  # Earlier predictions lack validation rows and draws.
-            basis["extras"] = self.record["data"].get("extras", {})
-        if self.record.get("rescored"):  # Its held-out rows changed when it was upgraded.
+        basis["extras"] = self.record["data"].get("extras", {})
+        if self.record.get("rescored"):  # Its held-out rows have changed.
             basis["rescored"] = True
-        if not basis["window"] or method.phase.name != SWAG:  # Earlier formats lack it.
+        if not basis["window"] or method.phase.name != SWAG:
             del basis["window"]
         if not method.uses_scale:
             del basis["scale"]

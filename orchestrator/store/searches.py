@@ -5,9 +5,10 @@ If settings of pretraining are searched, each of their combinations has an inner
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,14 +24,13 @@ from orchestrator.locations import Address, Location, files_in, remove
 from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
-from orchestrator.settings.tuning import SHORT_NAMES
 from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
+from orchestrator.store.migrations.records import unlisted_candidates, upgrade_trial
+from orchestrator.store.migrations.secrets import INNER
 from orchestrator.store.phases import open_base
 from orchestrator.store.records import read_json
-from orchestrator.store.scrubbing import INNER
 
-_DOTTED = {short: key for key, short in SHORT_NAMES.items()}
 _DEFAULTS = Experiment().flat()
 
 
@@ -53,15 +53,6 @@ class TrialRecord:
     lacking: list[str] = field(default_factory=list)
     scale: float | None = None
     validation: str = ""
-
-    def __post_init__(self) -> None:
-        """Until format 7, every trial was MultiSWAG's at one learning rate."""
-        if self.lr and not self.name:
-            self.name, self.label = trial_phase(self.lr), f"lr {self.lr:g}"
-        for row in self.scores:
-            row.setdefault("method", "multiswag")
-            values = row.get("slice", {})
-            row["slice"] = {_DOTTED.get(key, key): value for key, value in values.items()}
 
 
 def trial_phase(lr: float) -> str:
@@ -102,18 +93,13 @@ class SearchFolder(Folder):
 
     @property
     def multiswag_only(self) -> bool:
-        """Whether it was begun when searches scored no other method."""
-        return bool(self.record["format"] < 7 or self.record.get("multiswag_only"))
+        """Whether it scores no other method, whatever `ensemble.methods` lists."""
+        return bool(self.record.get("multiswag_only"))
 
     @property
     def validation(self) -> str:
         """The digest of the validation rows on which trials are now scored."""
         return str(self.record["data"]["digests"]["validation"])
-
-    @property
-    def first_validation(self) -> str:
-        """The digest of the rows that the search began with. Trials up to format 7 record none."""
-        return str(self.record.get("first_validation", self.validation))
 
     @property
     def space(self) -> dict[str, Any]:
@@ -142,8 +128,7 @@ class SearchFolder(Folder):
         """Return the settings of training that were begun, in any space that the folder has had."""
         if self._candidates.exists():
             return read_json(list[dict[str, Any]], self._candidates)
-        rates = (one.lr for one in self.trials() if one.lr and one.name == trial_phase(one.lr))
-        return [{"swag.lr": lr} for lr in rates]
+        return unlisted_candidates(self.trials())
 
     def write_candidates(self, candidates: list[dict[str, Any]]) -> None:
         self.write(self._candidates, json.dumps(candidates).encode())
@@ -152,14 +137,15 @@ class SearchFolder(Folder):
         """Return a trial's record. Scores on other rows are left out, and so are computed again."""
         if not (path := self._trial(name)).exists():
             return None
-        record = _read_trial(path)
-        is_current = (record.validation or self.first_validation) == self.validation
+        record = self._read_trial(path)
+        is_current = record.validation == self.validation
         return record if is_current else replace(record, rungs={}, scores=[])
 
     def trials(self) -> list[TrialRecord]:
         """Return every trial that was started, sorted by learning rate."""
         folder = self.path / "trials"
-        found = (_read_trial(folder / name) for name in files_in(folder) if name.endswith(".json"))
+        names = (name for name in files_in(folder) if name.endswith(".json"))
+        found = (self._read_trial(folder / name) for name in names)
         return sorted(found, key=lambda trial: (trial.lr or 0, trial.label))
 
     def write_trial(self, record: TrialRecord) -> None:
@@ -215,14 +201,14 @@ class SearchFolder(Folder):
     def winners(self) -> dict[str, Location]:
         """Return the file of each method's winner, `best.toml` first."""
         self._check_finished()
-        methods = list(self.record["outcome"].get("winners", ["multiswag"]))
+        methods = list(self.record["outcome"]["winners"])
         return dict(zip(methods, self._winners(methods), strict=True))
 
     def read_table(self) -> tuple[pd.DataFrame, Experiment]:
         """Return the trials, and the experiment as it was when their table was written."""
         self._check_finished()
         types = {"branchout": str, "lr": float, "scale": float}
-        types |= {_DOTTED[name]: kind for name, kind in types.items()}
+        types |= {f"swag.{name}": kind for name, kind in types.items()}
         table = self._read_table(self.table, "multiswag tune", dtype=types)
         return table, Experiment(**self.record["evaluated"])
 
@@ -232,6 +218,10 @@ class SearchFolder(Folder):
 
     def _winners(self, methods: list[str]) -> list[Location]:
         return [self.best, *(self.path / f"best-{method}.toml" for method in methods[1:])]
+
+    def _read_trial(self, path: Location) -> TrialRecord:
+        upgrade = partial(upgrade_trial, search=self.record)
+        return read_json(TrialRecord, path, "delete it to redo that trial", upgrade)
 
     def _trial(self, name: str) -> Location:
         return self.path / "trials" / f"{name}.json"
@@ -246,10 +236,6 @@ class InnerFolder(SearchFolder):
     def __init__(self, search: SearchFolder, name: str) -> None:
         super().__init__(search.path / INNER / name)
         self._search, self._lock = search, search._lock
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        yield
 
     def remove_leftovers(self) -> None:
         if self.exists():
@@ -267,7 +253,3 @@ class InnerFolder(SearchFolder):
                     link.hardlink_to(str(other.path / BASE_FILE))
                     link.replace(ours)
                     return
-
-
-def _read_trial(path: Location) -> TrialRecord:
-    return read_json(TrialRecord, path, "delete it to redo that trial")

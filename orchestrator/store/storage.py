@@ -10,9 +10,10 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any, Protocol
+from dataclasses import dataclass, replace
+from itertools import chain
+from pathlib import Path, PurePosixPath
+from typing import IO, Any, Protocol, Self
 
 from upath import UPath
 
@@ -30,7 +31,13 @@ PROBE_SECONDS = 20.0
 class Storage(Protocol):
     """A folder's files, by their names within it."""
 
+    @property
+    def path(self) -> Any:
+        """The folder, as a path for reading."""
+
     def file(self, name: str) -> Readable: ...
+
+    def within(self, subfolder: str) -> Self: ...
 
     def create(self, name: str, chunks: Iterable[bytes]) -> None:
         """Write a file that does not exist yet. It is whole or absent."""
@@ -42,6 +49,9 @@ class DirectStorage:
 
     def file(self, name: str) -> Readable:
         return self.path / name
+
+    def within(self, subfolder: str) -> Self:
+        return replace(self, path=self.path / subfolder)
 
     def create(self, name: str, chunks: Iterable[bytes]) -> None:
         with locations.creating(self.path / name) as file:
@@ -118,6 +128,9 @@ class FileServer:
             return "the driver may not change the files that it writes"
         return ""
 
+    def is_file(self, name: str) -> bool:
+        return (self.path / name).is_file()
+
     def size(self, name: str) -> int:
         return (self.path / name).stat().st_size
 
@@ -151,30 +164,52 @@ class RelayedStorage:
 
     server: Any
     address: str
+    subfolder: str = ""
+
+    @property
+    def path(self) -> "RelayedPath":
+        return RelayedPath(self.server, self.address, PurePosixPath(self.subfolder))
 
     def file(self, name: str) -> Readable:
-        return _RelayedFile(self, name)
+        return self.path / name
+
+    def within(self, subfolder: str) -> Self:
+        return replace(self, subfolder=f"{self.subfolder}{subfolder}/")
 
     def create(self, name: str, chunks: Iterable[bytes]) -> None:
-        for chunk in filter(None, chunks):
-            self.server.append(name, chunk)
-        self.server.append(name, b"")
+        for chunk in chain(filter(None, chunks), [b""]):
+            self.server.append(self.subfolder + name, chunk)
 
 
 @dataclass(frozen=True)
-class _RelayedFile:
-    storage: RelayedStorage
-    name: str
+class RelayedPath:
+    """A path inside the folder at `address`, with the methods of `pathlib` that read a file."""
+
+    server: Any
+    address: str
+    inside: PurePosixPath
 
     def __str__(self) -> str:
-        return f"{self.storage.address}/{self.name}"
+        return f"{self.address}/{self.inside}"
+
+    def __truediv__(self, name: str) -> "RelayedPath":
+        return replace(self, inside=self.inside / name)
+
+    @property
+    def name(self) -> str:
+        return self.inside.name
+
+    def is_file(self) -> bool:
+        return bool(self.server.is_file(str(self.inside)))
+
+    exists = is_file
 
     def open(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_RelayedReader(self.storage.server, self.name))
+        return io.BufferedReader(_RelayedReader(self.server, str(self.inside)))
 
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:
-            return file.read(self.storage.server.size(self.name))
+            return file.read(self.server.size(str(self.inside)))
 
 
 class _RelayedReader(io.RawIOBase):

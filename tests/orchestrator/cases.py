@@ -9,9 +9,12 @@ import torch
 from PIL import Image
 
 from orchestrator import Experiment, run, tune
+from orchestrator.actor.initial_weights import InitialWeights
+from orchestrator.actor.loop import train_members
 from orchestrator.actor.worker import Worker
-from orchestrator.coordinator.local import LocalExecutor
-from orchestrator.coordinator.session import Session
+from orchestrator.coordinator import engines
+from orchestrator.coordinator.local import LocalEngine
+from orchestrator.coordinator.scheduler import Scheduler
 
 LOCAL = {"resources.engine": "local"}
 CPU = torch.device("cpu")
@@ -121,14 +124,24 @@ def stack_here(steps, members, stop=lambda report: False, storage=None):
 
 
 def updates_of(steps, members, storage=None):
-    resumes = {member: steps.initial_weights.resume(member) for member in members}
-    return Worker(steps.plan, steps.data, CPU).train(resumes, storage or steps.folder.storage)
+    resumes = {member: initial_weights(steps).resume(member) for member in members}
+    return train_members(steps.plan, worker_of(steps, storage), resumes)
+
+
+def initial_weights(steps):
+    return InitialWeights(steps.plan, steps.folder)
+
+
+def worker_of(steps, storage=None):
+    return Worker(steps.data, storage or steps.folder.storage, CPU)
 
 
 def evaluate_here(steps):
     """Store an open run's predictions and surfaces with the local engine, whatever its setting."""
-    steps.executor = LocalExecutor(steps.plan, steps.data)
-    steps.predict()
+    steps.scheduler.engine = LocalEngine(CPU)
+    for member in steps.members.remaining:
+        steps.scheduler.complete(steps.evaluator.evaluate(steps.plan, steps.plan.scored, member))
+    steps.scheduler.complete(steps.evaluator.loss_surfaces(steps.plan))
 
 
 def run_here(experiment, out):
@@ -170,8 +183,12 @@ SEARCH = TINY.override(
 @contextmanager
 def search_without_ray():
     """Every session uses the local engine, whatever its settings say."""
+
+    def local_engine(context):
+        return LocalEngine(CPU)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Session, "executor", property(lambda me: LocalExecutor(me.plan, me.data)))
+        patch.setattr(engines, "Scheduler", lambda _, shown: Scheduler(local_engine, shown))
         yield
 
 

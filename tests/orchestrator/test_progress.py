@@ -13,8 +13,9 @@ def test_a_terminal_gets_bars_and_everything_else_plain_lines(
     monkeypatch.setenv("TTY_COMPATIBLE", str(int(terminal)))
     if terminal:
         monkeypatch.setenv("FORCE_COLOR", "1")  # Rich 13 knows only this one.
-    display = Display(RunLog(Folder(tmp_path)))
-    with display.bars():
+    (run_log := RunLog(Folder(tmp_path))).open()
+    display = Display().for_folder(run_log)
+    with display.shown():
         display.bar("member 0", 1, 4, "[bold]swag")
         display.detail("epoch 1")
         display.note("[red]done")

@@ -130,7 +130,7 @@ def plant_secrets(folder):
     record = json.loads(folder._record.read_text())
     record["experiment"]["reuse"] = record["evaluated"]["reuse"] = [URL]
     record["evaluated"]["train"]["params"] = {"token": "hunter2"}
-    folder._record.write_text(json.dumps(record))
+    folder._record.write_text(json.dumps(record | {"format": 7}))
     for path in folder.path.glob("*.toml"):
         path.write_text(tomli_w.dumps(record["experiment"]))
     folder.log.write_text(f"Nothing to reuse in {URL}\n")
@@ -158,6 +158,7 @@ def test_an_earlier_search_loses_them_too(searched):
 
 def test_a_traceback_is_logged_without_them(finished):
     log = RunLog(RunFolder(finished))
+    log.open()
     log.log(f"Traceback:\nClientResponseError: 403, url='{URL}'")
     log.end("failed", URL)
     assert leaks(finished) == []

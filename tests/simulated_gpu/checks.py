@@ -35,7 +35,8 @@ from members.training.sgmcmc import Langevin
 from members.training.stacking import Stack
 from members.training.trainer import Recipe, Trainer
 from orchestrator import devices, export, pipeline
-from orchestrator.actor.stack_size import stack_limit
+from orchestrator.actor.stack_size import MeasureStack, stack_limit
+from orchestrator.actor.worker import Worker
 from orchestrator.deploy import exporting, predicting
 from orchestrator.report import page
 from tests.members.cases import HeadFirst, batches, wander
@@ -288,7 +289,7 @@ MANY = TINY.override(ON_GPU | {"ensemble.members": 50, "swag.rank": 2})
 
 def test_small_members_are_stacked_as_far_as_memory_allows(monkeypatch):
     plan, data = pipeline.prepare(MANY)
-    assert stack_limit(plan, data, CPU) == (1, "")
+    assert MeasureStack(plan).run(Worker(data, None, CPU), None) == (1, "")
     assert stack_limit(plan, data, DEVICE)[0] == 50
     leave_free(monkeypatch, 30_000_000)
     limit, note = stack_limit(plan, data, DEVICE)

@@ -2,11 +2,10 @@
 
 import copy
 import os
-import queue
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,26 +16,22 @@ from members import Posterior
 from members.ambient import default_state
 from members.errors import DivergedError, InputError, MultiswagError, StorageError
 from members.inference.draws import using_mean
-from members.nn.devices import is_gpu
 from members.nn.models import device_of, forward
 from members.seeds import derive_seed, global_seed, seeded
 from members.usercode import own_lines
 from orchestrator.actor.initial_weights import starting_network
-from orchestrator.actor.loop import REPORT_SECONDS, TrainingUpdates
+from orchestrator.actor.loop import REPORT_SECONDS
 from orchestrator.actor.own.member import Member
 from orchestrator.actor.own.member_folder import MemberFolder, member_folder
 from orchestrator.actor.own.results import BUILD_IT, by_phase, write_posterior, write_summary
+from orchestrator.actor.worker import Send, TaskStopped, Worker
 from orchestrator.data import Dataset
 from orchestrator.locations import check_whole
 from orchestrator.methods import OWN
 from orchestrator.planning.plan import Plan
-from orchestrator.store.base_copies import fetch_base
 from orchestrator.store.phases import Checkpoint, Epoch, Resume, TrainingUpdate
-from orchestrator.store.storage import Storage
 
 WATCH_SECONDS = 2.0
-
-Send = Callable[[TrainingUpdates], None]
 
 
 class _Curves:
@@ -66,7 +61,8 @@ class _Curves:
 
         def watch() -> None:
             while not ended.wait(WATCH_SECONDS):
-                with self._lock, suppress(OSError):  # The next report or the end raises it again.
+                # The next report, or the end, raises these again.
+                with self._lock, suppress(OSError, TaskStopped):
                     if self._folder.is_quiet():
                         self.send()
 
@@ -88,24 +84,17 @@ class _Curves:
         self._send({self._folder.member: update})
 
 
-def call_function(
-    plan: Plan,
-    data: Dataset,
-    index: int,
-    resume: Resume,
-    storage: Storage,
-    device: torch.device,
-    send: Send,
-) -> None:
+def call_function(plan: Plan, worker: Worker, index: int, resume: Resume, send: Send) -> None:
     """Train the member in this thread. `send` gets each update, and the results last."""
     function, train = plan.function, plan.experiment.train
+    data, storage, device = worker.data, worker.storage, worker.device
     assert function
     for name, value in train.params.items():
         check_whole(f"train.params.{name}", value)
     with suppress(OSError):  # Relative paths mean what they do on the driver, if they can.
         os.chdir(function.folder)
     # Reading `data.loss` builds the user's datasets. Do it first: it imports their files anew.
-    _, base = data.loss, fetch_base(storage)
+    _, base = data.loss, worker.base
     model = starting_network(plan, index, device, base, resume.start)
     where = f"member {index}: {Path(function.code.path).name}:{function.code.function}"
     with member_folder(storage, index, resume.files) as folder:
@@ -162,27 +151,6 @@ def _agree(trained: Tensor | None, rebuilt: Tensor | None) -> bool:
         return True
     limit = 0.05 * max(float(rebuilt.nan_to_num().abs().max()), 1)
     return trained.shape == rebuilt.shape and trained.allclose(rebuilt, 0, limit, equal_nan=True)
-
-
-def in_thread(work: Callable[[Send], None], device: torch.device) -> Iterator[TrainingUpdates]:
-    """Yield what `work` sends, for an actor that must answer its driver while the work goes on."""
-    outcomes: queue.Queue[TrainingUpdates | BaseException | None] = queue.Queue(1)
-
-    def run() -> None:
-        try:
-            if is_gpu(device):  # Each thread has a current device of its own.
-                torch.cuda.set_device(device)
-            work(outcomes.put)
-        except BaseException as error:
-            outcomes.put(error)
-        else:
-            outcomes.put(None)
-
-    threading.Thread(target=run, daemon=True).start()
-    while (outcome := outcomes.get()) is not None:
-        if isinstance(outcome, BaseException):
-            raise outcome
-        yield outcome
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from members import MultiswagError
-from orchestrator.coordinator.capacity import Capacity
-from orchestrator.coordinator.retry_queue import ATTEMPTS, lost_too_often
+from orchestrator.coordinator.on_ray.capacity import Capacity
+from orchestrator.coordinator.scheduler import ATTEMPTS, LostTooOften
 from orchestrator.search.trial import TrialUpdate
 from orchestrator.search.trials import Search
 
@@ -100,7 +100,7 @@ class Progress(_PickledEmpty, tune.Callback):
         if self._lost_workers[trial.trial_id] < ATTEMPTS:
             display.note(f"{name}: lost its worker, and resumes from its checkpoint")
             return
-        self.fail(lost_too_often(f"the trial of {name} lost its worker"))
+        self.fail(LostTooOften.of(f"the trial of {name}", "resources.workers"))
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any

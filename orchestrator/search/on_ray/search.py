@@ -3,11 +3,12 @@
 import io
 import logging
 import signal
+import sys
 import tempfile
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
@@ -16,8 +17,10 @@ from ray import cloudpickle, tune
 
 from members import MultiswagError
 from members.ambient import variables
-from orchestrator.actor.on_ray import node_name
-from orchestrator.coordinator.capacity import Capacity
+from orchestrator.actor.on_ray.actors import node_name
+from orchestrator.actor.worker import TaskStopped, Worker
+from orchestrator.coordinator.on_ray.engine import RayEngine
+from orchestrator.coordinator.tasks import Context
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.cluster.runtime import temporary_root
@@ -25,9 +28,9 @@ from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import as_multiswag_error
 from orchestrator.search.on_ray import hooks
 from orchestrator.search.on_ray.attempts import AttemptFolder, Attempts
-from orchestrator.search.trial import Trial, TrialUpdate
+from orchestrator.search.trial import RunTrial, TrialUpdate
 from orchestrator.search.trials import Search
-from orchestrator.store.storage import DirectStorage, FileServer, Probe, RelayedStorage, Storage
+from orchestrator.store.storage import DirectStorage, Probe, RelayedStorage, Storage
 
 # Tune's own limit on the trials that wait for resources, when it is given a grid.
 MOST_PENDING = 200
@@ -52,8 +55,11 @@ class _Assignments:
         return bytes(cloudpickle.dumps((self._search.specs[name], self._stored[id(data)])))
 
 
-def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
-    space = search.space
+def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
+    """`context` is that of the search's own folder."""
+    engine.stop_workers()  # Tune starts its own workers, which need these resources.
+    space, capacity, shared = search.space, engine.capacity, engine.shared[context]
+    capacity.watch(working=True)
     # Known trials are all queued, so that a node that joins takes one. But Optuna needs earlier
     # results, and under a time limit, queued pretrainings would crowd out all scoring.
     hurried = search.budget_seconds and space.varies_pretraining
@@ -70,14 +76,17 @@ def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
         time_budget_s=search.budget_seconds,
         reuse_actors=True,
     )
+    targets = _Assignments(search, shared.data), Attempts(search), shared.server
     with (
-        closing(FileServer(search.folder.path, search.display.note)) as server,
-        driver_proxies(_Assignments(search, data), Attempts(search), server) as proxies,
+        search.started(capacity.slots(), engine.where()),
+        driver_proxies() as proxy_for,
         variables({"TUNE_MAX_PENDING_TRIALS_PG": str(min(at_once, MOST_PENDING))}),
         _quiet_tune() as scratch,
     ):
         trainable = tune.with_resources(
-            tune.with_parameters(_trial, probe=server.probe, proxies=proxies),
+            tune.with_parameters(
+                _trial, probe=shared.server.probe, proxies=list(map(proxy_for, targets))
+            ),
             {"cpu": capacity.request.cpus, "gpu": capacity.request.gpus},
         )
         run = tune.RunConfig(
@@ -92,7 +101,7 @@ def run_trials(search: Search, data: ray.ObjectRef, capacity: Capacity) -> None:
         raise progress.error
     for last in (results[index].metrics for index in range(len(results))):
         if last and "failure" in last:
-            search.display.run_log.log(last["trace"])
+            search.display.log(last["trace"])
             raise MultiswagError(last["failure"])
     if results.errors:
         raise MultiswagError("a trial failed (run.log has the details)") from results.errors[0]
@@ -128,26 +137,35 @@ def _trial(config: dict[str, Any], probe: Probe, proxies: list[Any]) -> None:
     name, (assignments, attempts, server) = config["name"], proxies
     spec, data = cloudpickle.loads(assignments.of(name))
 
-    def updates() -> Iterator[TrialUpdate]:
-        # In a generator, so that the exit with which `tune.report` stops a trial is not caught.
-        with as_multiswag_error(f"the trial of {spec.label}"):
-            device = claim_device(spec.plan.experiment.resources.cpus_per_member)
-            spec.plan.check_installed()
-            folder: Any = AttemptFolder(attempts, name)
-            if probe.address not in _storages:
-                storage: Storage = RelayedStorage(server, probe.address)
-                if server.passes(probe.run(), node_name()):
-                    storage = DirectStorage(probe.location)
-                _storages[probe.address] = storage
-            yield from Trial(spec, _held[data], folder, _storages[probe.address], device).run()
+    is_stopped = threading.Event()
+
+    def report(update: TrialUpdate) -> None:
+        """Tune stops a trial by an exit, and only in the thread that happens to report."""
+        try:
+            if not is_stopped.is_set():
+                return tune.report(asdict(update))
+        except SystemExit:
+            is_stopped.set()
+        raise TaskStopped
 
     if data not in _held:
         _held.clear()
         _held[data] = ray.get(data)
     try:
-        for update in updates():
-            tune.report(asdict(update))
+        with as_multiswag_error(spec.title):
+            device = claim_device(spec.plan.experiment.resources.cpus_per_member)
+            spec.plan.check_installed()
+            if probe.address not in _storages:
+                storage: Storage = RelayedStorage(server, probe.address)
+                if server.passes(probe.run(), node_name()):
+                    storage = DirectStorage(probe.location)
+                _storages[probe.address] = storage
+            worker = Worker(_held[data], spec.storage_in(_storages[probe.address]), device)
+            folder: Any = AttemptFolder(attempts, name)
+            RunTrial(spec, folder).run(worker, report)
     except MultiswagError as error:
         # If it were raised, Tune would retry this trial, and then run all the others.
         failure = {"failure": str(error), "trace": traceback.format_exc()}
         tune.report(asdict(TrialUpdate("failed", 1)) | failure)
+    if is_stopped.is_set():
+        sys.exit(0)

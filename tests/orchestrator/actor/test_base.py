@@ -16,15 +16,16 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.storage import FileServer, RelayedStorage
 from tests.orchestrator.cases import (
-    CPU,
     LOCAL,
     birds,
     contents,
     evaluate_here,
+    initial_weights,
     on_table,
     run_here,
     train_here,
     tune_here,
+    worker_of,
 )
 
 NETWORK = """import builtins
@@ -158,7 +159,7 @@ def test_frozen_weights_that_are_not_shared_stay_with_their_member(same, first, 
 def test_checkpoints_leave_the_base_out_and_resume(finished, tmp_path):
     experiment, out, _ = finished
     with pipeline.opened(experiment.override({"train.checkpoint_seconds": 0}), tmp_path) as session:
-        session.initial_weights.store_base()
+        initial_weights(session).store_base()
         train_here(
             session, 1, lambda one: one.phase == "swag" and one.epochs > 2 and one.checkpoint
         )
@@ -176,8 +177,8 @@ def test_checkpoints_of_the_user_send_only_what_differs_from_the_base(finished, 
         state["body.0.bias"] += 1 + (member == 2)
         torch.save(state, tmp_path / f"{member}.pt")
     with pipeline.opened(experiment, tmp_path / "run") as session:
-        session.initial_weights.store_base()
-        sent = [set(session.initial_weights.resume(member).start) for member in range(3)]
+        initial_weights(session).store_base()
+        sent = [set(initial_weights(session).resume(member).start) for member in range(3)]
         assert sent == [{"fc.weight", "fc.bias"}] * 2 + [{"fc.weight", "fc.bias", "body.0.bias"}]
         train_here(session, 1)
     stored = Posterior.load(tmp_path / "run/members/001/anneal.safetensors").mean
@@ -190,9 +191,9 @@ def test_a_stack_holds_the_base_once(finished, tmp_path):
         experiment.override({"resources.members_per_worker": 3}), tmp_path
     ) as session:
         assert session.plan.stack == 3
-        session.initial_weights.store_base()
-        resumes = {member: session.initial_weights.resume(member) for member in range(3)}
-        updates = train_members(session.plan, session.data, resumes, session.folder.storage, CPU)
+        initial_weights(session).store_base()
+        resumes = {member: initial_weights(session).resume(member) for member in range(3)}
+        updates = train_members(session.plan, worker_of(session), resumes)
         next(updates)
         models = [phase.trainer.model for phase in updates.gi_frame.f_locals["phases"]]
         assert len({model.body[2].weight.data_ptr() for model in models}) == 1
@@ -234,7 +235,7 @@ def test_a_worker_without_a_path_to_the_folder_fetches_the_base_once(finished, t
             return content
 
     with pipeline.opened(finished[0], tmp_path) as session:
-        session.initial_weights.store_base()
+        initial_weights(session).store_base()
         storage = RelayedStorage(server := Counting(tmp_path), "the driver")
         for member in range(3):
             train_here(session, member, storage=storage)

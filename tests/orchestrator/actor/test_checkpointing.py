@@ -108,7 +108,7 @@ def test_a_run_with_slow_storage_and_frequent_checkpoints_resumes_from_each(
     slow = SimpleNamespace(file=direct.file, create=lambda *f: time.sleep(0.1) or direct.create(*f))
     RunFolder(finished).phase_path(0, "swag").unlink()
     with pipeline.opened(TINY.override({"train.checkpoint_seconds": 1e-9}), finished) as steps:
-        while steps.untrained():
+        while steps.members.untrained(steps.plan):
             train_here(steps, 0, stop=lambda report: report.checkpoint, storage=slow)
             starts += 1
     assert starts > 1  # The first snapshot waits for the first checkpoint, however fast steps are.

@@ -12,6 +12,7 @@ from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import (
     TINY,
     birds,
+    initial_weights,
     on_table,
     run_here,
     train_here,
@@ -88,7 +89,7 @@ def test_the_choice_among_a_checkpoints_weights_is_said_and_kept(tmp_path, prefi
     experiment = experiment.override({"model.checkpoints": [tmp_path / "both.pt"]})
     chosen = experiment.override({"model.checkpoint_prefix": prefix})
     with pipeline.opened(chosen, tmp_path / "run") as steps:
-        torch.testing.assert_close(steps.initial_weights.resume(0).start, dict(states[member]))
+        torch.testing.assert_close(initial_weights(steps).resume(0).start, dict(states[member]))
     note = 'in both.pt: "model" is taken. For another, set model.checkpoint_prefix to "ema"'
     assert any(note in one for one in steps.plan.notes) == (prefix is None)
     with pytest.raises(InputError, match=r"different experiment \(model.checkpoint_prefix"):

@@ -6,7 +6,7 @@ from members import Posterior, files
 from members.data.images import Images
 from members.errors import DivergedError
 from orchestrator import pipeline
-from tests.orchestrator.cases import TINY, contents, train_here
+from tests.orchestrator.cases import TINY, contents, run_here, train_here
 
 
 def weights_in(out):
@@ -68,8 +68,5 @@ def test_the_settings_reach_the_posterior_and_the_history(reference):
 
 
 def test_a_member_that_diverges_is_named_with_the_setting_to_lower(tmp_path):
-    with (
-        pipeline.opened(TINY.override({"swag.lr": 1e20}), tmp_path) as steps,
-        pytest.raises(DivergedError, match=r"member 1, swag phase.*lower swag\.lr"),
-    ):
-        train_here(steps, 1)
+    with pytest.raises(DivergedError, match=r"member 0, swag phase.*lower swag\.lr"):
+        run_here(TINY.override({"swag.lr": 1e20}), tmp_path)

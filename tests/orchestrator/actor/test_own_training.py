@@ -7,12 +7,20 @@ from upath import UPath
 
 from multiswag import Experiment, Mixture, MultiswagError, Posterior, Predictor, compare, export
 from orchestrator import pipeline
-from orchestrator.actor.worker import Worker
+from orchestrator.actor.training import TrainMembers
 from orchestrator.report import write_report
 from orchestrator.report.status import Status
 from orchestrator.store.choices import read_gaps
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import CPU, LOCAL, birds, on_table, run_here, tune_here
+from tests.orchestrator.cases import (
+    LOCAL,
+    birds,
+    initial_weights,
+    on_table,
+    run_here,
+    tune_here,
+    worker_of,
+)
 
 LOOP = """import torch
 from torch.utils.data import DataLoader
@@ -192,11 +200,10 @@ def test_a_function_resumes_from_its_folder(place, tmp_path, monkeypatch):
 def test_a_worker_passes_on_updates_while_the_function_runs(tmp_path):
     experiment = own(tmp_path, after_epoch="1 / (epoch - 3)").override(LOCAL)
     with pipeline.opened(experiment, tmp_path / "run") as session:
-        resumes = {0: session.initial_weights.resume(0)}
-        updates = Worker(session.plan, session.data, CPU).train(resumes, session.folder.storage)
-        assert [len(next(updates)[0].history) for _ in range(4)] == [0, 1, 2, 3]
+        task = TrainMembers(session.plan, [0], {0: initial_weights(session).resume(0)})
         with pytest.raises(MultiswagError) as error:
-            next(updates)
+            task.run(worker_of(session), (sent := []).append)
+    assert [len(updates[0].history) for updates in sent] == [0, 1, 2, 3]
     assert str(error.value).splitlines() == [
         "member 0: own.py:train failed with ZeroDivisionError: division by zero",
         "  own.py:29, in train: 1 / (epoch - 3)",

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from orchestrator.actor import rendezvous
+from orchestrator.actor.on_ray import rendezvous
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ from members import files
 from members.errors import InputError
 from members.likelihoods.averaging import mean_of
 from orchestrator import pipeline
-from orchestrator.evaluator.surfaces import LossSurface, plane_of
+from orchestrator.actor.worker import Worker
+from orchestrator.evaluator.surfaces import SurfacePoints, plane_of
 from orchestrator.planning.loading import data_of
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK, on_table
@@ -151,7 +152,8 @@ def test_a_surfaces_rows_are_along_y(every_method):
         folder.read_analysis()["surfaces"]["swa"],
     )
     corner = replace(plane, xs=stored["xs"][2:], ys=stored["ys"][:1])
-    found = LossSurface(plan, data, torch.device("cpu")).losses(corner, 0, range(1))
+    worker = Worker(data, folder.storage, torch.device("cpu"))
+    found = SurfacePoints(plan, "swa", 0, range(1))._losses(worker, corner)
     assert found[0].tolist() == pytest.approx(
         [stored[s][0][2] for s in ("train", "test")], rel=1e-4
     )

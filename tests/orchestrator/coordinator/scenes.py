@@ -1,6 +1,7 @@
 """Ways to observe a run on real Ray, and to inject faults."""
 
 import os
+import queue
 import signal
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +11,12 @@ import pytest
 import ray
 from ray.exceptions import RayActorError
 
-from orchestrator.actor.on_ray import WorkerActor
-from orchestrator.coordinator import on_ray
-from orchestrator.coordinator.scheduler import Coordinator
-from orchestrator.coordinator.worker_pool import WorkerPool
+from members.errors import LostWorker
+from orchestrator.actor.on_ray.actors import Done, WorkerActor
+from orchestrator.coordinator.on_ray import engine
+from orchestrator.coordinator.on_ray.engine import RayEngine
+from orchestrator.coordinator.on_ray.worker_pool import WorkerPool
 from orchestrator.distributed.cluster import runtime
-from orchestrator.distributed.failures import LostWorker
 from tests.orchestrator.cases import TINY
 
 QUICK = TINY.override({"ensemble.methods": ["multiswag"]})
@@ -40,24 +41,61 @@ def kill(handle):
 
 def break_gpu(handle):
     """The worker is lost at its next step of training, but its process can be used again."""
-
-    def step():
-        raise LostWorker("its GPU failed")
-
-    handle.actor.__ray_call__.remote(lambda me: setattr(me, "_updates", iter(step, None)))
+    handle.actor.__ray_call__.remote(lambda me: setattr(me._messages, "is_broken", True))
 
 
 def on_each_update(monkeypatch, act):
-    """Call `act(coordinator, handle, member, update)` after each update is stored."""
-    receive = Coordinator._receive
+    """Call `act(engine, handle, member, update)` after each update of training is stored.
 
-    def received(self, result):
-        receive(self, result)
-        for member, update in result.outcome.items() if isinstance(result.outcome, dict) else ():
-            self.training.writer.wait_for(member)
-            act(self, result.handle, member, update)
+    Workers wait at each update until the next is asked for, so a fault strikes at a known step.
+    """
+    begin, receive = RayEngine._begin, RayEngine._receive
 
-    monkeypatch.setattr(Coordinator, "_receive", received)
+    class InStep(queue.Queue):
+        is_broken = is_paused = False
+
+        def put(self, message):
+            super().put(message)
+            if not isinstance(message, Done):
+                self.join()
+                if self.is_broken:
+                    raise LostWorker("its GPU failed")
+
+        def get(self):
+            if self.is_paused:
+                self.task_done()
+            self.is_paused = True
+            return super().get()
+
+    def begun(engine, handle, attempt):
+        handle.actor.__ray_call__.remote(lambda me: setattr(me, "_messages", InStep()))
+        begin(engine, handle, attempt)
+
+    def received(engine, handle, outcome):
+        attempt = engine._running[handle]
+        receive(engine, handle, outcome)
+        if isinstance(outcome, list) and isinstance(outcome[0], dict):
+            for member, update in outcome[0].items():
+                attempt.supervisor._coordinator.writer.wait_for(member)
+                act(engine, handle, member, update)
+
+    monkeypatch.setattr(RayEngine, "_begin", begun)
+    monkeypatch.setattr(RayEngine, "_receive", received)
+
+
+def kill_at_first(monkeypatch, kind):
+    """Kill the worker that first gets a task of that kind. Return the list of such tasks."""
+    begin, tasks = RayEngine._begin, []
+
+    def begun(engine, handle, attempt):
+        if isinstance(attempt.task, kind) and handle in engine.shared[attempt.context].storages:
+            if not tasks:
+                kill(handle)
+            tasks.append(attempt.task)
+        begin(engine, handle, attempt)
+
+    monkeypatch.setattr(RayEngine, "_begin", begun)
+    return tasks
 
 
 def lend(monkeypatch, spares):
@@ -75,11 +113,13 @@ def lend(monkeypatch, spares):
         return WorkerActor.options(num_cpus=0).remote(*arguments)
 
     def pool(start, capacity, display):
-        return WorkerPool(
-            lambda: borrow(*start.__self__._arguments), capacity, display, stop=spares.extend
-        )
+        return WorkerPool(lambda: borrow(*start.args), capacity, display, stop=spares.extend)
 
-    monkeypatch.setattr(on_ray, "WorkerPool", pool)
+    monkeypatch.setattr(engine, "WorkerPool", pool)
+
+
+def pool_of(steps):
+    return steps.scheduler.engine_for(steps.context).pool
 
 
 def warm(pool, workers):

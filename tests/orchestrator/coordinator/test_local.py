@@ -13,8 +13,8 @@ import torch
 
 from members import files
 from members.nn.devices import worker_numerics
-from orchestrator import run
-from orchestrator.actor.worker import Worker
+from orchestrator import pipeline, run
+from orchestrator.actor.training import TrainMembers
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, SEARCH, TINY, contents, first, run_here, write_network
 
@@ -162,7 +162,7 @@ def test_work_has_a_workers_arithmetic_and_the_caller_gets_its_own_back(tmp_path
         seen.add(state())
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Worker, "train", interrupt)
+    monkeypatch.setattr(TrainMembers, "run", interrupt)
     before = state()
     with pytest.raises(KeyboardInterrupt):
         run(TINY.override(LOCAL | {"resources.cpus_per_member": 2.5}), tmp_path)
@@ -182,3 +182,15 @@ def test_threads_that_the_caller_has_started_flush_denormals_only_for_the_durati
     finally:
         torch.set_num_threads(threads)
     assert shares == [0, 1, 1, 0]
+
+
+def test_a_member_is_evaluated_while_others_still_train(tmp_path):
+    """Member 1's training is held back until member 0 has its predictions."""
+    predicted = tmp_path / "members/000/predictions/multiswag.safetensors"
+    experiment = TINY.override(LOCAL | {"swag.lr": 0.05, "swag.scale": 0.5})
+    with pipeline.opened(experiment, tmp_path) as steps:
+        turns = iter(range(10_000))
+        steps.may_start = lambda member: not member or (next(turns) >= 0 and predicted.exists())
+        steps.scheduler.complete(steps.finish())
+    log = (tmp_path / "run.log").read_text()
+    assert log.index("member 0: multiswag is evaluated") < log.index("member 1 starts")

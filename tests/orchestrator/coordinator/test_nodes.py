@@ -26,6 +26,7 @@ from tests.orchestrator.coordinator.scenes import (
     inside,
     listening_under,
     on_each_update,
+    pool_of,
     unshared,
     warm,
 )
@@ -76,7 +77,7 @@ def test_members_get_a_node_each_outlive_its_loss_and_use_one_that_joins(
 ):
     places, lost = {}, []
 
-    def cut_the_power(coordinator, handle, member, update):
+    def cut_the_power(engine, handle, member, update):
         if handle not in places:
             places[handle] = handle.node, len(inside(handle, ray.get_gpu_ids))
         if (update.phase, update.epochs) == ("swag", 2) and not lost:
@@ -89,7 +90,7 @@ def test_members_get_a_node_each_outlive_its_loss_and_use_one_that_joins(
     experiment = EVERY_STEP.override({"resources.gpus_per_member": None})
     try:
         with pipeline.opened(experiment, tmp_path, address=nodes.address) as steps:
-            warm(steps.executor.pool, 2)
+            warm(pool_of(steps), 2)
             steps.train()
             steps.evaluate()
     finally:
@@ -115,8 +116,8 @@ def test_a_fixed_cluster_refuses_at_once_and_an_autoscaling_one_waits_to_a_deadl
             pytest.raises(MultiswagError, match=r"^no node that fits came within 0.04 minutes"),
             pipeline.opened(large.override({"resources.wait_minutes": 0.04}), tmp_path) as steps,
         ):
-            list(steps.executor.pool.results(2))
-            assert len(steps.executor.pool.handles) == 2  # What the autoscaler sees as demand.
+            list(pool_of(steps).results(2))
+            assert len(pool_of(steps).handles) == 2  # What the autoscaler sees as demand.
             steps.train()
     assert "Waiting up to 0.04 minutes for nodes: a member asks for 2" in capfd.readouterr().err
 

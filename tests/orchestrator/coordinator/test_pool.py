@@ -17,11 +17,12 @@ from upath import UPath
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
 from orchestrator import export, locations, pipeline, run
-from orchestrator.coordinator.sharding import ShardCoordinator
-from orchestrator.coordinator.training import Training
+from orchestrator.coordinator.members import _Gatherer
+from orchestrator.coordinator.tasks import Supervisor
 from orchestrator.data.images.loading import ImageData
 from orchestrator.deploy.predicting import predict
-from orchestrator.evaluator.evaluation import LossSurfaces
+from orchestrator.evaluator.scoring import PredictShard
+from orchestrator.evaluator.surfaces import SurfacePoints
 from orchestrator.planning import own_training as planning
 from orchestrator.planning.own_training import TrainingFunction
 from orchestrator.store.runs import RunFolder
@@ -43,8 +44,10 @@ from tests.orchestrator.coordinator.scenes import (
     break_gpu,
     inside,
     kill,
+    kill_at_first,
     lend,
     on_each_update,
+    pool_of,
     unshared,
     warm,
 )
@@ -71,8 +74,8 @@ def used_workers(spares, monkeypatch):
 def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_path, monkeypatch):
     at_once, gpus, stored, put = [], {}, [], ray.put
 
-    def watch(coordinator, handle, *_):
-        at_once.append(coordinator.pool.busy)
+    def watch(engine, handle, *_):
+        at_once.append(len(engine._running))
         if handle not in gpus:
             gpus[handle] = inside(handle, ray.get_gpu_ids)
 
@@ -80,9 +83,9 @@ def test_5_members_at_six_tenths_of_two_gpus_run_in_waves_of_2(reference, tmp_pa
     monkeypatch.setattr(ray, "put", lambda value: stored.append(type(value)) or put(value))
     experiment = TINY.override({"ensemble.members": 5, "resources.gpus_per_member": 0.6})
     with pipeline.opened(experiment, tmp_path) as steps:
-        warm(steps.executor.pool, 2)
+        warm(pool_of(steps), 2)
         steps.train()
-        assert len(steps.executor.pool.handles) == 2
+        assert len(pool_of(steps).handles) == 2
         steps.evaluate()
 
     results = pd.read_csv(tmp_path / "results.csv")
@@ -101,19 +104,10 @@ def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
     every_method, tmp_path, monkeypatch
 ):
     """No worker can reach the folder, and one is killed while it computes a surface."""
-    start, shards = ShardCoordinator._start, []
-
-    def start_and_kill(coordinator, handle, shard):
-        if isinstance(coordinator.work, LossSurfaces):
-            if not shards:
-                kill(handle)
-            shards.append(shard)
-        start(coordinator, handle, shard)
-
-    monkeypatch.setattr(ShardCoordinator, "_start", start_and_kill)
+    tasks = kill_at_first(monkeypatch, SurfacePoints)
     run(EVERY_METHOD.override({"resources.workers": 3}), unshared(tmp_path, monkeypatch))
     assert (tmp_path / "run.log").read_text().count("pass through the driver") == 1
-    assert (len(set(shards)), len(shards)) == (6, 7)
+    assert (len({(one.plane, one.points) for one in tasks}), len(tasks)) == (6, 7)
     for pattern in ("*.safetensors", "*.csv", "analysis.json"):
         assert contents(tmp_path, pattern) == contents(every_method, pattern)
 
@@ -170,7 +164,7 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
     """Its worker also has 4 threads, the user's home, and no sight of the network's files."""
     seen, name = set(), write_network(tmp_path / "code", fails_in_training=True)
 
-    def look(coordinator, handle, *_):
+    def look(engine, handle, *_):
         seen.add(inside(handle, lambda: (torch.get_num_threads(), Path.home())))
 
     on_each_update(monkeypatch, look)
@@ -197,7 +191,7 @@ def test_members_that_keep_dying_or_diverge_are_named_and_left_out(finished, mon
     folder.phase_path(0, "pretrain").write_bytes(files.encode("checkpoint", state, metadata))
     folder.phase_path(0, "swag").unlink()
 
-    def harm(coordinator, handle, member, update):
+    def harm(engine, handle, member, update):
         starts[member] += not update.epochs
         if member == 2:
             break_gpu(handle)
@@ -226,9 +220,9 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
         | {"ensemble": {"members": 3, "min_members": 2, "methods": ["multiswag"]}}
         | {"resources.members_per_worker": 3, "resources.workers": 1}
     )
-    folder, stacks, start = RunFolder(tmp_path / "run"), [], Training.start_stack
+    folder, stacks, start = RunFolder(tmp_path / "run"), [], _Gatherer.start
 
-    def harm(coordinator, handle, member, update):
+    def harm(engine, handle, member, update):
         if update.result and member == 2 and len(stacks) == 1:
             state, metadata = files.read(folder.phase_path(1, "pretrain"), "checkpoint")
             state["model"]["fc.bias"] = state["model"]["fc.bias"] * torch.nan
@@ -238,15 +232,15 @@ def test_a_stack_outlives_its_worker_and_a_member_that_diverges(tmp_path, monkey
             break_gpu(handle)
 
     def started(*arguments):
-        resumes = start(*arguments)
-        stacks.append(sorted(resumes))
-        return resumes
+        task = start(*arguments)
+        stacks.append(sorted(task.resumes))
+        return task
 
     on_each_update(monkeypatch, harm)
-    monkeypatch.setattr(Training, "start_stack", started)
+    monkeypatch.setattr(_Gatherer, "start", started)
     with pipeline.opened(experiment, folder.path) as steps:
         steps.train()
-    assert (stacks, list(steps.active_members.failures)) == ([[0, 1, 2], [0, 1, 2], [0, 2]], [1])
+    assert (stacks, list(steps.members.failures)) == ([[0, 1, 2], [0, 1, 2], [0, 2]], [1])
     with pipeline.opened(experiment, tmp_path / "alone") as alone:
         train_here(alone, 2)
     found, expected = (one.read_posterior(2, "swag") for one in (folder, alone.folder))
@@ -314,13 +308,18 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(reference, tmp_path, monkey
 
 
 @pytest.mark.usefixtures("used_workers")
-def test_two_evaluators_that_share_draws_change_no_result(reference, finished, capfd):
+def test_two_evaluators_that_share_draws_change_no_result(reference, finished, capfd, monkeypatch):
+    tasks, start = [], Supervisor.start
+    monkeypatch.setattr(Supervisor, "start", lambda *call: tasks.append(call[1]) or start(*call))
     damaged = finished / "members/000/predictions/multiswag.safetensors"
     damaged.write_bytes(damaged.read_bytes()[:-4] + b"oops")
-    run(TINY.override({"resources.workers": 2}), finished)
+    run(TINY.override({"resources.workers": 4}), finished)
     screen = capfd.readouterr().err
     assert f"{damaged} is damaged" in screen
-    assert "Evaluating 7 draw(s) on 2 worker(s)" in screen
+    assert [len(task.shard.draws) for task in tasks if isinstance(task, PredictShard)] in (
+        [3, 4],
+        [4, 3],
+    )
     assert contents(finished / "members") == contents(reference / "members")
 
 
@@ -383,7 +382,7 @@ def test_a_slow_move_of_one_members_file_holds_up_no_other_member(tmp_path, monk
     monkeypatch.setattr(locations, "move", slow_move)
     with pipeline.opened(QUICK.override(ALONE), tmp_path) as steps:
         steps.train()
-        assert not steps.untrained()
+        assert not steps.members.untrained(steps.plan)
 
 
 @pytest.mark.usefixtures("used_workers")
@@ -395,7 +394,7 @@ def test_a_worker_writes_to_s3_itself(reference, bucket, monkeypatch):
     monkeypatch.setattr(locations, "creating", None)
     with pipeline.opened(QUICK.override(ALONE | {"ensemble.members": 1}), out) as steps:
         steps.train()
-        steps.predict()
+        steps.evaluate()
     for name in ("swag.safetensors", "predictions/multiswag.safetensors"):
         assert (out / "members/000" / name).read_bytes() == (
             reference / "members/000" / name
@@ -410,25 +409,19 @@ def thrice_killed(tmp_path_factory, spares):
     Its tests come last, so that they use up the spare workers and need fewer new ones.
     """
     out, resumed = tmp_path_factory.mktemp("killed"), {}
-    due, killed, receive = [("pretrain", 1.25), ("swag", 2.5)], {}, ShardCoordinator._receive
+    due, killed = [("pretrain", 1.25), ("swag", 2.5)], {}
 
-    def kill_member(coordinator, handle, member, update):
+    def kill_member(engine, handle, member, update):
         if killed and handle not in killed.values():
             resumed.setdefault(list(killed)[-1], (update.phase, update.epochs))
         if due and (update.phase, update.epochs) == due[0]:
             killed[due.pop(0)] = handle
             kill(handle)
 
-    def kill_evaluator(self, result):
-        receive(self, result)
-        if "evaluator" not in killed:
-            killed["evaluator"] = result.handle
-            kill(result.handle)
-
     with pytest.MonkeyPatch.context() as patch:
         lend(patch, spares)
         on_each_update(patch, kill_member)
-        patch.setattr(ShardCoordinator, "_receive", kill_evaluator)
+        kill_at_first(patch, PredictShard)
         run(EVERY_STEP.override(ALONE), out)
     return out, resumed
 

@@ -10,8 +10,10 @@ from members import Mixture, Posterior
 from members.evaluation import metrics
 from members.likelihoods.averaging import average_by_halves
 from members.likelihoods.classification import from_logits
+from orchestrator.actor.worker import Worker
 from orchestrator.evaluator import scoring
-from orchestrator.evaluator.scoring import Refresh, Scorer, Shard, merge, plan_shards
+from orchestrator.evaluator.scoring import Refresh, Scorer
+from orchestrator.evaluator.shards import Shard, merge, plan_shards
 from orchestrator.methods import METHODS
 from orchestrator.pipeline import prepare
 from orchestrator.store.runs import RunFolder, Scored
@@ -19,37 +21,51 @@ from tests.orchestrator.cases import CPU, TINY
 
 
 @pytest.fixture(scope="module")
-def scorer():
-    plan, data = prepare(TINY)
-    return Scorer(plan, data, "test", plan.conditions, CPU)
+def plan():
+    return prepare(TINY)[0]
+
+
+@pytest.fixture(scope="module")
+def scorer(reference):
+    return scorer_of(*prepare(TINY), reference)
+
+
+def scorer_of(plan, data, run):
+    return Scorer(plan, Worker(data, RunFolder(run).storage, CPU), "test", plan.conditions)
+
+
+def shards_of(member, draws, batches, workers):
+    return plan_shards(member, {"multiswag": draws}, {"multiswag": batches}, workers)["multiswag"]
 
 
 @given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.integers(1, 6), st.integers(1, 40))
 def test_shards_cover_each_draw_of_each_batch_once(counts, batches, workers):
-    draws = {("multiswag", member): count for member, count in enumerate(counts)}
-    shards = plan_shards(draws, batches, workers)
+    draws = dict(zip("abcde", counts, strict=False))
+    by_method = plan_shards(0, draws, dict.fromkeys(draws, batches), workers)
+    shards = [shard for some in by_method.values() for shard in some]
     covered = Counter(
-        (s.job, draw, batch) for s in shards for draw in s.draws for batch in s.batches
+        (s.method, draw, batch) for s in shards for draw in s.draws for batch in s.batches
     )
-    wanted = [(job, d, b) for job in draws for d in range(draws[job]) for b in range(batches)]
+    wanted = [(name, d, b) for name in draws for d in range(draws[name]) for b in range(batches)]
     assert covered == Counter(wanted)
     assert all(shard.draws and shard.batches for shard in shards)
     if sum(counts) >= workers:
         assert all(len(shard.batches) == batches for shard in shards)
 
 
-@pytest.mark.parametrize(("members", "workers", "shards"), [(4, 2, 4), (2, 8, 8), (1, 16, 21)])
-def test_a_member_is_cut_only_to_keep_workers_busy(members, workers, shards):
-    draws = {("multiswag", member): 7 for member in range(members)}
-    assert len(plan_shards(draws, 5, workers)) == shards
+@pytest.mark.parametrize(("workers", "shards"), [(1, 1), (4, 4), (16, 21)])
+def test_a_member_is_cut_only_to_keep_workers_busy(workers, shards):
+    assert len(shards_of(0, 7, 5, workers)) == shards
 
 
 @pytest.mark.parametrize("workers", [1, 3, 16])
-def test_11_rows_and_7_draws_give_the_same_on_any_number_of_workers(reference, scorer, workers):
+def test_11_rows_and_7_draws_give_the_same_on_any_number_of_workers(
+    reference, plan, scorer, workers
+):
     posterior = Posterior.load(reference / "members/001/swag.safetensors")
-    shards = plan_shards({("multiswag", 1): 7}, len(scorer.batches), workers)
+    shards = shards_of(1, 7, len(scorer.batches), workers)
     assert len(shards) >= workers
-    found = merge({shard: scorer.score(shard, posterior, 0.5) for shard in reversed(shards)})
+    found = merge({shard: scorer.score(plan, shard, posterior) for shard in reversed(shards)})
     expected = RunFolder(reference).read_scored("multiswag", 1)
     assert found.each.shape == (11 * 5 + 13, 7)
     assert torch.equal(found.each, expected.each)
@@ -70,7 +86,7 @@ def test_no_cut_changes_a_bit_even_of_near_certain_predictions(draws, workers):
         return Scored(prediction, mine[..., 0].T, torch.ones(len(mine)))
 
     whole, cut = (
-        merge({shard: scored(shard) for shard in plan_shards({("multiswag", 0): draws}, 7, count)})
+        merge({shard: scored(shard) for shard in shards_of(0, draws, 7, count)})
         for count in (1, workers)
     )
     torch.testing.assert_close(vars(cut.prediction), vars(whole.prediction), rtol=0, atol=0)
@@ -83,9 +99,7 @@ def test_the_table_holds_the_scores_of_the_public_mixture(finished, scorer, meth
     posterior = Posterior.load(finished / f"members/000/{METHODS[method].phase.name}.safetensors")
     mixture = Mixture([posterior if method == "multiswag" else posterior.at_mean()])
     inputs = scorer.rows["test"].shifted_inputs(slice(11), "gaussian_noise", 5, seed=0)
-    prediction = mixture.predict(
-        scorer.model, inputs, 7, Refresh.of(scorer.train, scorer.experiment, 0)
-    )
+    prediction = mixture.predict(scorer.model, inputs, 7, Refresh.of(scorer.train, TINY, 0))
 
     table = pd.read_csv(finished / "results.csv").set_index(
         ["method", "members", "shift", "severity"]
@@ -119,20 +133,20 @@ def test_the_table_has_every_method_size_and_shift_and_averages_probabilities(re
     assert (row["shift"].item(), row["value"].item()) == ("none", pytest.approx(float(nll)))
 
 
-def test_each_draws_likelihoods_keep_their_rows_across_chunks(reference, scorer, monkeypatch):
+def test_each_draws_likelihoods_keep_their_rows_across_chunks(reference, plan, scorer, monkeypatch):
     monkeypatch.setattr(scoring, "CACHE_BYTES", 20_000)
     folder, shard = (
         RunFolder(reference),
-        Shard(("multiswag", 1), range(7), range(len(scorer.batches))),
+        Shard("multiswag", 1, range(7), range(len(scorer.batches))),
     )
-    found = scorer.score(shard, folder.read_posterior(1, "swag"), 0.5)
+    found = scorer.score(plan, shard, folder.read_posterior(1, "swag"))
     test, validation = (scorer.rows[split].labels for split in ("test", "validation"))
     expected = found.prediction.log_prob(torch.cat([test, validation, *[test] * 4]))
     torch.testing.assert_close(found.each.exp().mean(1).log(), expected.float())
 
 
 def test_the_refresh_takes_as_many_training_rows_as_asked(scorer):
-    assert sum(len(labels) for _, labels in Refresh.of(scorer.train, scorer.experiment, 0)) == 64
+    assert sum(len(labels) for _, labels in Refresh.of(scorer.train, TINY, 0)) == 64
     plan, _ = prepare(TINY.override({"evaluate.bn_examples": "all"}))
     whole = Refresh.of(scorer.train, plan.experiment, 0)
     assert sum(len(labels) for _, labels in whole) == 120
@@ -147,10 +161,10 @@ def test_running_out_of_memory_halves_the_batches_and_changes_no_result(referenc
             if len(inputs[0]) > most:
                 raise torch.OutOfMemoryError
 
-        scorer = Scorer(plan, data, "test", plan.conditions, CPU)
+        scorer = scorer_of(plan, data, reference)
         scorer.model.register_forward_pre_hook(limit)
-        shard = Shard(("deep_ensemble", 0), range(1), range(len(scorer.batches)))
-        return scorer.score(shard, posterior, None).each
+        shard = Shard("deep_ensemble", 0, range(1), range(len(scorer.batches)))
+        return scorer.score(plan, shard, posterior).each
 
     torch.testing.assert_close(score(most=3), score(most=16))
     with pytest.raises(torch.OutOfMemoryError):

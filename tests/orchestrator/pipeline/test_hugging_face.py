@@ -22,7 +22,7 @@ from orchestrator.deploy.predicting import predict
 from orchestrator.store.phases import open_base
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.architectures import write_architecture
-from tests.orchestrator.cases import CPU, contents, run_here, write_images
+from tests.orchestrator.cases import CPU, contents, initial_weights, run_here, write_images
 from tests.orchestrator.hub_models import questions, write_image_model, write_text_model
 
 QUICK = Experiment(
@@ -56,8 +56,8 @@ def on_questions(root, name, table=None, **settings):
 def first_network(experiment, out):
     """Member 0's network before training."""
     with pipeline.opened(experiment, out) as session:
-        session.initial_weights.store_base()
-        start, base = session.initial_weights.resume(0).start, open_base(session.folder.storage)
+        initial_weights(session).store_base()
+        start, base = initial_weights(session).resume(0).start, open_base(session.folder.storage)
         return starting_network(session.plan, 0, CPU, base, start).eval(), session.data
 
 
@@ -345,9 +345,9 @@ def test_a_worker_reads_its_base_once_and_neither_initialises_nor_checksums_it(
         monkeypatch.setattr(owner, name, counted)
 
     with pipeline.opened(on_questions(tmp_path, bert), tmp_path / "run") as steps:
-        steps.initial_weights.store_base()
-        steps.initial_weights.fetch([0])
-        monkeypatch.setattr(steps.initial_weights, "store_base", lambda: None)
+        initial_weights(steps).store_base()
+        initial_weights(steps).fetch([0])
+        monkeypatch.setattr(initial_weights(steps), "store_base", lambda: None)
         count(files, "_checksums", dict.values)
         count(files, "each_loaded", dict.values)
         with RandomFills() as filled:
@@ -372,7 +372,7 @@ def test_a_training_function_that_changes_the_base_changes_only_its_own(bert, tm
     assert second.equal(first + 1)
 
     with pipeline.opened(experiment, tmp_path / "other") as steps:
-        steps.initial_weights.store_base()
+        initial_weights(steps).store_base()
         base = open_base(steps.folder.storage)
         changed, other = (starting_network(steps.plan, at, CPU, base, {}) for at in range(2))
         changed.get_parameter(name).data += 1

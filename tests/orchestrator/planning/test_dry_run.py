@@ -135,7 +135,7 @@ def test_a_healthy_network_trains_without_a_note(tmp_path, parts):
     settings = experiment(tmp_path, **parts, **{"train.lr": 0.01, "train.batch_size": 32})
     with pipeline.opened(settings.override({"ensemble.members": 1}), tmp_path / "run") as steps:
         train_here(steps, 0)
-        assert (steps.plan.notes, steps.untrained()) == ([], [])
+        assert (steps.plan.notes, steps.members.untrained(steps.plan)) == ([], [])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import torch
 from members import Predictor
 from members.networks import Network
 from members.networks.tabular import robust_scaling
-from members.training import table_pilot
 from orchestrator import Experiment, export, pipeline
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import birds, run_here, tune_here
@@ -60,12 +59,6 @@ def test_a_spike_in_a_mixtures_loss_is_no_divergence(finished):
     assert min(recipe.slack for recipe in plan.recipes.values()) > 2.7 - 1.6
 
 
-def test_going_on_runs_no_pilot(finished, monkeypatch):
-    monkeypatch.delattr(table_pilot, "run_pilot")
-    plan = pipeline.prepare(finished[0], RunFolder(finished[1]))[0]
-    assert plan.experiment.train == RunFolder(finished[1]).experiment.train
-
-
 def test_its_own_files_are_checkpoints_for_the_same_network(finished):
     given = {"model.checkpoints": [finished[1] / "members/000/pretrain.safetensors"]}
     plan = pipeline.prepare(finished[0].override(given | {"ensemble.members": 1}))[0]
@@ -85,17 +78,6 @@ def test_mlp_keeps_its_likelihood_unless_asked(tmp_path, settings, name, outputs
     experiment = experiment_on(tmp_path, birds(), train={"epochs": 1, "weight_decay": 0})
     plan, _ = pipeline.prepare(experiment.override(settings | {"data.target": "grams"}))
     assert (plan.network.name, plan.network.outputs) == (name, outputs)
-
-
-@pytest.mark.slow
-def test_noise_trains_more_briefly_or_under_a_stronger_prior_than_a_precise_table(tmp_path):
-    x = np.random.default_rng(0).normal(size=(300, 4))
-    found = []
-    for y in (x[:, 3], x[:, 0] + x[:, 1] / 2):
-        table = pd.DataFrame(x[:, :3]).add_prefix("x").assign(y=y)
-        found.append(pipeline.prepare(experiment_on(tmp_path, table))[0].experiment.train)
-    noisy, precise = found
-    assert noisy.epochs / noisy.weight_decay < precise.epochs / precise.weight_decay / 10
 
 
 def test_a_search_of_components_trains_each_number_and_leaves_the_scale_to_the_run(tmp_path):

@@ -23,8 +23,8 @@ def test_a_live_run_shows_its_work_and_then_how_it_ended(command, tmp_path):
     experiment = TINY.override({"train.checkpoint_seconds": 0})
     with pytest.raises(KeyboardInterrupt), pipeline.opened(experiment, tmp_path / "run") as steps:
         train_here(steps, 0, stop=lambda report: (report.phase, report.epochs) == ("anneal", 2.25))
-        steps.display.run_log.activity.work["member 0"] = "[anneal]"
-        steps.display.run_log._save()
+        steps.run_log.activity.work["member 0"] = "[anneal]"
+        steps.run_log._save()
         live = command("status", "run")[1]
         raise KeyboardInterrupt
     assert "State: running on" in live
@@ -63,7 +63,7 @@ def test_a_search_shows_its_trials_and_winner(command, searched):
 def test_a_failed_member_is_shown_and_tried_again_unless_it_diverged(command, finished, kind):
     three = TINY.override({"ensemble.members": 3, "ensemble.min_members": 2})
     with pipeline.opened(three, finished) as steps:
-        steps.active_members.drop(2, "pretrain", kind("member 2 <failed>"))
+        steps.members.drop(2, "pretrain", kind("member 2 <failed>"))
     code, out, _ = command("evaluate", finished)
     assert code == 0
     assert "2 of 3 member(s)" in out
@@ -74,10 +74,10 @@ def test_a_failed_member_is_shown_and_tried_again_unless_it_diverged(command, fi
     assert "Results: on 2 of 3 member(s)\nFailed: member 2 <failed>" in out
 
     with pipeline.opened(three, finished) as steps:
-        steps.active_members.readmit()
-        assert steps.untrained() == ([] if kind is DivergedError else [2])
+        steps.members.readmit()
+        assert steps.members.untrained(steps.plan) == ([] if kind is DivergedError else [2])
     # With no room for a failure, it gets another try whatever happened.
     with pipeline.opened(three.override({"ensemble.min_members": 3}), finished) as steps:
-        steps.active_members.readmit()
+        steps.members.readmit()
     assert run_here(three, finished)["members"].max() == 3
     assert "Failed" not in command("status", finished)[1]

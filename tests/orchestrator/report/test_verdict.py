@@ -15,7 +15,7 @@ from orchestrator.analysis.comparing import choose
 from orchestrator.analysis.finding import Finding
 from orchestrator.report.results import RunResults
 from orchestrator.report.verdict import WITHHELD, judged
-from orchestrator.store.old_analysis import upgrade_analysis
+from orchestrator.store.migrations.analysis import upgrade_analysis
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK, on_table
 from tests.orchestrator.cases import TINY, birds, run_here

@@ -11,7 +11,7 @@ import pytest
 from members.errors import InputError
 from members.training.trainer import Trainer
 from orchestrator import Experiment, run_best, tune
-from orchestrator.search.trial import Trial
+from orchestrator.search.trials import Search
 from orchestrator.settings.template import commented_toml
 from orchestrator.store.choices import read_gaps
 from orchestrator.store.runs import RunFolder
@@ -153,16 +153,12 @@ def test_the_report_and_the_status_show_every_method_and_pretraining(wide, tmp_p
 def test_an_interrupted_search_resumes_from_its_own_file_and_repeats_no_step(
     wide, tmp_path, steps_taken
 ):
-    run_trial = Trial.run
-
-    def interrupted(trial):
-        for update in run_trial(trial):
-            if trial.spec.label == "pretrain, train.lr 0.02" and "epoch 1/2" in update.status:
-                raise KeyboardInterrupt
-            yield update
+    def interrupt(search, name, update):
+        if search.specs[name].label == "pretrain, train.lr 0.02" and "epoch 1/2" in update.status:
+            raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trial, "run", interrupted)
+        patch.setattr(Search, "show", interrupt)
         tune(wide[0].override({"train.checkpoint_seconds": 0}), tmp_path)
     tune(tmp_path / "experiment.toml", tmp_path)
     assert wide[2] <= len(steps_taken) <= wide[2] + 1  # A checkpoint is written in the background.
@@ -254,7 +250,7 @@ def test_a_method_that_the_users_training_does_not_give_has_no_winner(tmp_path):
     assert sorted(tune(experiment, tmp_path / "search")["scale"]) == [0.25, 0.5, 1]
     assert list(SearchFolder(tmp_path / "search").winners()) == ["multiswag", "multiswa"]
     assert "deep_ensemble" not in Experiment.load(tmp_path / "search/best.toml").ensemble.methods
-    with pytest.raises(InputError, match="gave no posterior for deep_ensemble"):
+    with pytest.raises(InputError, match="returned no posterior for deep_ensemble"):
         tune(experiment.override({"ensemble.methods": ["deep_ensemble"]}), tmp_path / "search")
     with pytest.raises(InputError, match=r"train\.lr cannot be searched: your own training"):
         tune(experiment.override({"tune.space": {"train.lr": [0.1]}}), tmp_path / "other")

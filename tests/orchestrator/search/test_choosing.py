@@ -1,4 +1,5 @@
 import shutil
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -8,14 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from members.evaluation.calibration.cross_fitting import RowScores
+from members.evaluation.calibration.cross_fitting import RowScores, folds
 from members.posteriors.stored import StoredPosterior
 from multiswag import SWAG, Mixture, MultiswagError, Posterior, Predictor, export
 from orchestrator import pipeline
-from orchestrator.actor.worker import Worker
 from orchestrator.analysis.predictions import StoredPredictions
-from orchestrator.search.selection import best, optimism
-from orchestrator.search.unset import Candidate, Candidates, unset_keys
+from orchestrator.search import choice as choosing
+from orchestrator.search.choice_space import ChoiceSpace, unset_keys
+from orchestrator.search.selection import held_out_minus_chosen, select
 from orchestrator.store.phases import PhaseFiles
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, contents, on_table, run_here
@@ -84,12 +85,12 @@ def test_test_rows_do_not_change_the_choice(chosen, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow_cases
-@pytest.mark.parametrize("stage", [(Worker, "_scorer_for"), (PhaseFiles, "keep_variant")])
+@pytest.mark.parametrize("stage", [(choosing, "select"), (PhaseFiles, "keep_variant")])
 def test_an_interrupted_choice_goes_on(stage, chosen, tmp_path, monkeypatch):
     experiment, folder, results = chosen
     experiment = experiment.override({"reuse": [folder.path]})
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
@@ -99,12 +100,13 @@ def test_an_interrupted_choice_goes_on(stage, chosen, tmp_path, monkeypatch):
     assert contents(tmp_path / "members") == contents(folder.path / "members")
 
 
-def test_every_rate_is_reused_from_a_run_that_has_not_chosen_yet(chosen, tmp_path):
+def test_every_rate_is_reused_from_a_run_that_has_not_chosen_yet(chosen, tmp_path, monkeypatch):
     experiment, folder, _ = chosen
+    monkeypatch.setattr(pipeline, "choose", lambda *_: sys.exit())
     for source, out in ((folder.path, tmp_path / "first"), (tmp_path / "first", tmp_path / "next")):
-        with pipeline.opened(experiment.override({"reuse": [source]}), out) as session:
-            pipeline.train_each_rate(session, Candidates(session.plan, session.data, KEYS))
-    assert "1 reuses pretrain, anneal, swag-0.015, swag-0.0015" in session.folder.log.read_text()
+        with pytest.raises(SystemExit):
+            run_here(experiment.override({"reuse": [source]}), out)
+    assert "1 reuses pretrain, anneal, swag-0.015, swag-0.0015" in (out / "run.log").read_text()
 
 
 def test_the_choice_holds_for_more_members_and_yields_to_the_user(chosen, tmp_path):
@@ -156,10 +158,8 @@ def test_choosing_adds_under_half_to_the_rows_that_pass_through_the_network(
 
 
 def test_at_scale_zero_there_is_one_draw_and_the_user_is_told(chosen, tmp_path, monkeypatch):
-    monkeypatch.setattr(Candidates, "second_round", lambda *_: [])
-    monkeypatch.setattr(
-        "orchestrator.search.choosing.best", lambda scores, sample: list(scores)[-1]
-    )
+    monkeypatch.setattr(ChoiceSpace, "second_round", lambda *_: [])
+    monkeypatch.setattr(choosing, "select", lambda scores, *_, **__: len(scores) - 1)
     results = run_here(chosen[0].override({"reuse": [chosen[1].path]}), tmp_path / "run")
     assert "MultiSWAG is MultiSWA" in (tmp_path / "run/run.log").read_text()
     nll = results.query("members == 2 and metric == 'nll'").set_index("method")
@@ -190,18 +190,17 @@ def test_cross_fitting_removes_the_luck_of_the_best_of_many():
     lucky, corrected = [], []
     for _ in range(40):
         noise = torch.randn(20, 50, dtype=torch.float64)
-        scores = {Candidate(0.1, at, 1.0): RowScores(one, one) for at, one in enumerate(noise)}
-        lucky.append(scores[best(scores)].nll.mean())
-        corrected.append(lucky[-1] + optimism(scores, torch.ones(50, dtype=torch.int64)).nll.mean())
+        scores, sizes = [RowScores(one, one) for one in noise], torch.ones(50, dtype=torch.int64)
+        winner, by_fold = scores[select(scores)], [scores[select(scores, ~f)] for f in folds(sizes)]
+        lucky.append(winner.nll.mean())
+        corrected.append(lucky[-1] + held_out_minus_chosen(by_fold, winner, sizes).nll.mean())
     assert np.mean(lucky) < -0.2 and abs(np.mean(corrected)) < 0.07
 
 
 def test_a_gain_within_noise_keeps_the_default():
-    default, other = Candidate(0.1, None, 0.5), Candidate(0.1, None, 0.0)
     noise = torch.tensor([1.0, -1.0] * 50)  # Its standard error is 0.1.
-    for gain, expected in ((0.04, default), (0.06, other)):
-        scores = {default: RowScores(0 * noise, noise), other: RowScores(noise - gain, noise)}
-        assert best(scores) == expected
+    for gain, expected in ((0.04, 0), (0.06, 1)):
+        assert select([RowScores(0 * noise, noise), RowScores(noise - gain, noise)]) == expected
 
 
 @given(st.integers(2, 6), st.integers(0, 4))

@@ -77,7 +77,7 @@ def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, mo
     best = Experiment.load(tmp_path / "search/best.toml", {"ensemble.methods": ["multiswag"]})
     with pipeline.opened(best, "../run") as steps:
         steps.train()
-        assert "executor" not in vars(steps)
+        assert steps.scheduler.engine is None
     results = run_here(best, "../run")
     assert set(results["members"]) == {1, 2}
 

@@ -36,7 +36,7 @@ METHODS = ["multiswag", "multiswa"]
 def no_reports():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("orchestrator.search.tuning.write_search_report", lambda folder: None)
-        patch.setattr(pipeline, "write_report", lambda folder: None)
+        patch.setattr(pipeline, "report_files", lambda folder: {})
         yield
 
 
@@ -159,9 +159,9 @@ def test_trials_of_other_rows_are_scored_again_without_training(
     if recorded:
         trial["validation"] = "other rows"
     else:  # As format 7 left it.
-        del trial["validation"], search.record["first_validation"]
+        del trial["validation"]
         search.record["data"]["digests"]["validation"] = "other rows"
-        search._save(search.record)
+        search._save(search.record | {"format": 7})
         monkeypatch.setattr(Folder, "check_same", lambda *_: None)
     path.write_text(json.dumps(trial))
     steps = counting(monkeypatch)

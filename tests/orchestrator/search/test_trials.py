@@ -14,25 +14,28 @@ from members.evaluation import metrics
 from members.training.trainer import Trainer
 from orchestrator import Experiment, pipeline, run, tune
 from orchestrator.conditions import Condition
+from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.data import load_dataset
-from orchestrator.evaluator.scoring import Scorer, Shard
+from orchestrator.evaluator.scoring import Scorer
+from orchestrator.evaluator.shards import Shard
 from orchestrator.planning.loading import data_of
 from orchestrator.report.figures.search import effects
 from orchestrator.report.search_page import front
 from orchestrator.search.proposals import propose
 from orchestrator.search.space import Space
-from orchestrator.search.trial import Trial
+from orchestrator.search.trial import _Trial
+from orchestrator.search.trials import Search
 from orchestrator.store.choices import read_gaps
 from orchestrator.store.searches import SearchFolder
 from tests.members.cases import flat, follow
 from tests.orchestrator.cases import (
-    CPU,
     SEARCH,
     contents,
     on_table,
     run_here,
     train_here,
     tune_here,
+    worker_of,
     write_images,
 )
 
@@ -63,10 +66,10 @@ def directly(setting, out, members=1, conditions=(Condition(),)):  # noqa: B008
     posteriors = [steps.folder.read_posterior(member, "swag") for member in range(members)]
     losses = []
     for condition in conditions:
-        scorer = Scorer(steps.plan, steps.data, "validation", [condition], CPU)
-        shards = [Shard(("multiswag", m), range(3), range(1)) for m in range(members)]
+        scorer = Scorer(steps.plan, worker_of(steps), "validation", [condition])
+        shards = [Shard("multiswag", m, range(3), range(1)) for m in range(members)]
         each = [
-            scorer.score(s, p, setting[3]).prediction.mean
+            scorer.score(steps.plan, s, p).prediction.mean
             for s, p in zip(shards, posteriors, strict=True)
         ]
         losses.append(
@@ -214,7 +217,7 @@ def test_only_training_that_would_come_out_the_same_is_reused(
     reference, tmp_path, monkeypatch, overrides, taken
 ):
     experiment = Experiment.load(reference / "experiment.toml", overrides | {"reuse": [reference]})
-    monkeypatch.setattr(pipeline.RunSession, "untrained", lambda _: [])
+    monkeypatch.setattr(ActiveMembers, "untrained", lambda *_: [])
     with pipeline.opened(experiment, tmp_path) as steps:
         steps.train()
     assert sorted(path.stem for path in tmp_path.glob("members/001/*.safetensors")) == taken
@@ -228,17 +231,14 @@ def test_an_interrupted_trial_resumes_and_repeats_no_step(
 ):
     for path in [*searched.rglob("swag-0.05.*"), searched / "trials.csv"]:
         path.unlink()
-    run_trial = Trial.run
 
-    def interrupted(trial):
-        for update in run_trial(trial):
-            if trial.spec.lr == 0.05 and stop in update.status:
-                raise KeyboardInterrupt
-            yield update
+    def interrupt(search, name, update):
+        if name == "swag-0.05" and stop in update.status:
+            raise KeyboardInterrupt
 
     experiment = SEARCH.override({"train.checkpoint_seconds": 0})
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Trial, "run", interrupted)
+        patch.setattr(Search, "show", interrupt)
         tune_here(experiment, searched)
     tune_here(experiment, searched)
     assert len(steps_taken) == 4 * 4
@@ -289,9 +289,8 @@ def test_a_winner_on_an_edge_that_could_move_is_warned_of(tmp_path, monkeypatch,
             wins = (trial.spec.lr, *one.values()) == best
             scores = dict.fromkeys(metrics.SCORES["classification"], 0.5 if wins else 1.0)
             record.scores.append({"method": "multiswag", "slice": one, "metrics": scores})
-        return ()
 
-    monkeypatch.setattr(Trial, "_score", rigged)
+    monkeypatch.setattr(_Trial, "_score", rigged)
     axes = {"tune.lr": [0.01, 0.02, 0.05], "tune.scale": [0.5, 1.0, 2.0]}
     tune_here(SEARCH.override(axes | {"ensemble.methods": ["multiswag"]}), tmp_path)
     for name in ("run.log", "report.html"):

@@ -12,16 +12,14 @@ from members import Predictor, files
 from members.errors import InputError
 from orchestrator import Experiment, export, pipeline, run
 from orchestrator.coordinator.reuse import reuse_phases
-from orchestrator.repeating import repeat
-from orchestrator.report.comparison import ComparedRun
-from orchestrator.store.folder import FORMAT
+from orchestrator.planning import defaults
+from orchestrator.store.migrations.records import FORMAT
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import (
     TINY,
     as_in,
     contents,
     evaluate_here,
-    run_here,
     train_here,
     tune_here,
     write_images,
@@ -52,6 +50,17 @@ def test_a_different_experiment_is_refused_and_nothing_changes(finished, overrid
     with pytest.raises(InputError, match=re.escape(f"different experiment ({message})")):
         run(TINY.override(overrides), finished)
     assert contents(finished) == before
+
+
+def test_a_resumed_run_keeps_its_defaults_but_not_a_value_that_the_user_took_back(
+    finished, monkeypatch
+):
+    monkeypatch.setitem(defaults.USUAL_LR, "sgd", 0.3)  # As a later release might.
+    assert pipeline.prepare(TINY)[0].experiment.train.lr == 0.3
+    with pipeline.opened(TINY, finished) as steps:
+        assert steps.plan.experiment.train.lr == 0.1
+    with pytest.raises(InputError, match=r"train\.epochs is 2 there and 20 here"):
+        run(TINY.override({"train": {}}), finished)
 
 
 def test_data_may_move_but_not_change(tmp_path):
@@ -128,7 +137,7 @@ def test_a_prediction_of_another_posterior_is_not_kept(finished):
 def test_members_that_are_not_trained_cannot_be_evaluated_and_nothing_changes(finished):
     before = contents(finished)
     with pytest.raises(InputError, match=r"not trained \(2, 3\)"):
-        pipeline.opened(TINY.override({"ensemble.members": 4}), finished, trained=True)
+        pipeline.opened(TINY.override({"ensemble.members": 4}), finished, trained=True).__enter__()
     assert contents(finished) == before
 
 
@@ -216,7 +225,7 @@ def test_each_format_opens_whole_and_trains_nothing(stored, command, step, name,
     assert command("status", folder, "--verify")[0] == 0
     assert command("report", folder)[0] == 0
     if step == "run":
-        lacking = RunFolder(folder).record["format"] < 4
+        lacking = format_of(folder) < 4
         assert ("from an earlier version" in (folder / "report.html").read_text()) == lacking
         with pipeline.opened(RunFolder(folder).experiment, folder, trained=True) as steps:
             evaluate_here(steps)
@@ -224,7 +233,7 @@ def test_each_format_opens_whole_and_trains_nothing(stored, command, step, name,
     assert contents(folder / "members/000", "[aps]*.*") == trained
     now = as_in(pd.read_csv(folder / table), scores)[: len(scores)]
     pd.testing.assert_frame_equal(now, scores, rtol=1e-3, atol=1e-5)
-    assert RunFolder(folder).record["format"] == FORMAT
+    assert format_of(folder) == FORMAT
 
 
 def test_training_of_each_format_is_reused_and_goes_on(stored):
@@ -245,6 +254,10 @@ def test_a_run_of_each_format_is_exported_with_the_numbers_it_stored(stored):
     torch.testing.assert_close(found.mean.float(), expected, rtol=1e-3, atol=1e-5)
 
 
+def format_of(folder):
+    return json.loads((folder / "run.json").read_bytes())["format"]
+
+
 def on_birds(stored):
     return Experiment(
         data={"source": stored / "birds.csv", "target": "grams"},
@@ -255,40 +268,25 @@ def on_birds(stored):
     )
 
 
-@pytest.mark.parametrize("stored", [4], indirect=True)
-def test_an_old_regression_that_does_not_fit_lends_no_defaults(stored):
-    longer = on_birds(stored).override({"reuse": [stored / "table"], "train.epochs": 21})
-    assert pipeline.prepare(longer)[0].experiment.train.beta_nll == 0.5
-
-
-@pytest.mark.parametrize("stored", [4], indirect=True)
-def test_further_repeats_keep_the_defaults_of_the_first(stored, monkeypatch):
-    shutil.copytree(stored / "table", stored / "repeats/seed-0")
-    monkeypatch.setattr(pipeline, "run", lambda given, out, address: run_here(given, out))
-    *_, last = repeat(on_birds(stored), stored / "repeats", 2, None, None)
-    found = RunFolder(last).experiment
-    assert (found.train.beta_nll, found.train.lr) == (0, 0.003)
-    assert (found.swag.lr, found.swag.scale) == (0.0015, 0.5)
-    assert found.evaluate.pooled_temperature is False
-    folders = (RunFolder(stored / f"repeats/seed-{seed}") for seed in (0, 1))
-    old, new = (ComparedRun(folder).settings([]) for folder in folders)
-    assert old["evaluate.pooled_temperature"] == new["evaluate.pooled_temperature"]
-
-
 @pytest.mark.slow_cases
 @pytest.mark.parametrize(
     ("stored", "beta", "lr"),
-    [(4, 0, 0.003), (5, 0.5, 0.01), (6, 0.5, 0.01), (7, 0.5, 0.01), (8, 0.5, 0.01)],
+    [
+        (4, 0, 0.003),
+        (5, 0.5, 0.01),
+        (6, 0.5, 0.01),
+        *((at, 0.5, 0.01) for at in range(7, FORMAT + 1)),
+    ],
     indirect=["stored"],
 )
 def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, lr):
     """The experiment is the user's own, which leaves both to the defaults."""
     folder = stored / "table"
     given = on_birds(stored)
-    if RunFolder(folder).record["format"] >= 7:  # By then it was no longer the default.
+    if format_of(folder) >= 7:  # By then it was no longer the default.
         given = given.override({"model.name": "mlp", "resources.engine": "local"})
     scores = pd.read_csv(folder / "results.csv")
-    if RunFolder(folder).record["format"] == 7:  # It left a test row out, which now counts.
+    if format_of(folder) == 7:  # It left a test row out, which now counts.
         scores = scores.query("metric == 'validation_nll'").reset_index(drop=True)
     for _ in range(2):
         pd.testing.assert_frame_equal(
@@ -296,6 +294,12 @@ def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, l
         )
         train = RunFolder(folder).experiment.train
         assert (train.beta_nll, train.lr) == (beta, lr)
+    # A new folder gets today's defaults, so it must be given the old ones to reuse the training.
+    fresh = pipeline.prepare(given.override({"reuse": [folder]}))[0].experiment
+    assert fresh.train.beta_nll == 0.5
+    outliers = RunFolder(folder).experiment.data.keep_outliers
+    old = {"model.name": "mlp", "train.beta_nll": beta, "data.keep_outliers": outliers}
+    given = given.override(old)
     tune_here(given.override({"reuse": [folder], "tune.scale": [0.5]}), stored / "tuned")
     assert "reuses pretrain, swag" in (stored / "tuned/run.log").read_text()
     with pipeline.opened(given.override({"reuse": [folder]}), stored / "new") as steps:

@@ -15,7 +15,8 @@ from members import files
 from members.errors import StorageError
 from orchestrator import locations, pipeline
 from orchestrator.actor.worker import Worker
-from orchestrator.evaluator.scoring import Shard
+from orchestrator.evaluator.scoring import PredictShard
+from orchestrator.evaluator.shards import Shard
 from orchestrator.methods import branching_at
 from orchestrator.store import storage
 from orchestrator.store.runs import RunFolder
@@ -141,7 +142,9 @@ def test_an_evaluator_fetches_only_what_its_shard_needs(every_method, tmp_path, 
     posteriors = {phase: folder.read_posterior(0, phase) for phase in ("swag", "cyclic")}
     for phase, posterior in posteriors.items():
         posterior.save(folder.phase_path(0, phase))
-    worker, server = Worker(*pipeline.prepare(EVERY_METHOD), CPU), Metered(folder.path)
+    (plan, data), server = pipeline.prepare(EVERY_METHOD), Metered(folder.path)
+    relayed = Worker(data, RelayedStorage(server, ""), CPU)
+    direct = Worker(data, RunFolder(every_method).storage, CPU)
     unbuffered = SimpleNamespace(BufferedReader=lambda raw: raw)
     monkeypatch.setattr(storage, "io", unbuffered)
 
@@ -158,11 +161,11 @@ def test_an_evaluator_fetches_only_what_its_shard_needs(every_method, tmp_path, 
         ("fge", "cyclic", 2, centre + 2 * size(cyclic.mean)),
     ]:
         server.sizes.clear()
-        shard = Shard((name, 0), range(draws), range(1))
-        found = worker.score(shard, RelayedStorage(server, ""))
+        task = PredictShard(plan, Shard(name, 0, range(draws), range(1)))
+        found = task.run(relayed, None)
         header = int.from_bytes(folder.phase_path(0, phase).read_bytes()[:8], "little")
         assert needed <= sum(server.sizes) - header <= 1.1 * needed, name
-        assert found.each.equal(worker.score(shard, RunFolder(every_method).storage).each)
+        assert found.each.equal(task.run(direct, None).each)
 
 
 def test_a_table_is_read_from_an_http_server(tmp_path):

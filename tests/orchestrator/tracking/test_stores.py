@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 from orchestrator import pipeline
-from orchestrator.coordinator.training import Training
+from orchestrator.coordinator.members import _Gatherer
 from orchestrator.store.phases import TrainingUpdate
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, SEARCH, TINY, on_table, run_here, tune_here
@@ -99,15 +99,16 @@ def nll_of(results, members, shift="none", severity=0):
 @pytest.mark.slow
 def test_an_interrupted_moved_and_grown_run_is_one_run_without_repeats(stores, tmp_path, capsys):
     experiment = on_table(tmp_path).override({"train.epochs": 4} | stores.settings)
-    commit = Training.commit
+    commit = _Gatherer.receive
 
     def until_the_third_epoch(training, updates):
-        commit(training, updates)
+        saved = commit(training, updates)
         if updates[0].epochs >= 3:
             raise KeyboardInterrupt
+        return saved
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Training, "commit", until_the_third_epoch)
+        patch.setattr(_Gatherer, "receive", until_the_third_epoch)
         run_here(experiment, tmp_path / "first")
     assert stores.mlflow_run().info.status == "KILLED"
     assert [step for step, _ in stores.series()["pretrain/loss/member_000"]] == [1, 2, 3]

@@ -6,7 +6,7 @@ import pytest
 import ray
 
 from members.errors import InputError, MultiswagError
-from orchestrator.coordinator.capacity import Capacity
+from orchestrator.coordinator.on_ray.capacity import Capacity
 from orchestrator.deploy.on_ray import gpus_to_use
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import LOGICAL_GPUS, _cpus_beside_gpu, claim_device

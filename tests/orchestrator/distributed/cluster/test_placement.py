@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import pytest
 
 from members.errors import InputError
-from orchestrator.coordinator import capacity
+from orchestrator.coordinator.on_ray import capacity
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.placement import (
     WorkerResources,
@@ -72,9 +72,9 @@ def room(monkeypatch):
         monkeypatch.setenv("MULTISWAG_LOGICAL_GPUS", "1")
         monkeypatch.setattr(capacity, "_nodes", lambda: nodes)
         monkeypatch.setattr(capacity, "autoscaled_kinds", lambda: kinds)
-        return capacity.Capacity(
-            replace(plan, member_bytes=member_bytes, posterior_bytes=member_bytes), Mock()
-        )
+        found = capacity.Capacity(plan, Mock())
+        found.admit(replace(plan, member_bytes=member_bytes, posterior_bytes=member_bytes))
+        return found
 
     return make
 

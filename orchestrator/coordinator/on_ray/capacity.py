@@ -40,8 +40,7 @@ class Capacity:
         self._last_progress = time.monotonic()
         kinds = None if runtime.embedded() else autoscaled_kinds()
         self._autoscaling = kinds is not None
-        memory = plan.member_bytes + WORKER_BYTES
-        self.request = worker_resources(self._resources, memory, [*self._nodes, *(kinds or ())])
+        self.request = worker_resources(self._resources, 0, [*self._nodes, *(kinds or ())])
         requested = self._resources.gpus_per_member is not None
         growing = self._autoscaling or self._resources.wait_minutes
         if self.request.gpus:
@@ -50,6 +49,11 @@ class Capacity:
                     self.request = replace(self.request, gpus=0)
         elif growing and not requested:
             display.note(f"No GPU is up, so members use CPUs; {SETTING} = 1 asks for GPUs")
+
+    def admit(self, plan: Plan) -> None:
+        """Make room for the plan's members, or raise if no node can hold their posteriors."""
+        memory = max(self.request.memory, plan.member_bytes + WORKER_BYTES)
+        self.request = replace(self.request, memory=memory)
         fitting = [node for node in self._nodes if self.request.slots([node])]
         if fitting and not self._autoscaling and not runtime.embedded():
             largest = max(n.get("memory", 0) + n.get("object_store_memory", 0) for n in fitting)

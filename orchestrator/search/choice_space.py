@@ -1,14 +1,12 @@
 """Which settings a run chooses, which values it tries, and how much work that may take."""
 
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from members.posteriors.posterior import default_scale
-from members.training import schedules
 from orchestrator.data import Dataset
-from orchestrator.methods import METHODS, PHASES, SWAG
+from orchestrator.methods import METHODS, PHASES, SWAG, method_named
 from orchestrator.planning.plan import Plan, longest_window
+from orchestrator.search.candidates import Candidate, distinct
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import rounded
 from orchestrator.stages import Stage
@@ -25,14 +23,6 @@ LEAST_DRAWS, MOST_DRAWS = 2, 10
 STEP_PASSES = 3
 
 
-class Candidate(NamedTuple):
-    """Values of the three settings. A window of None is all snapshots."""
-
-    lr: float | None
-    window: int | None
-    scale: float
-
-
 def unset_keys(given: Experiment, plan: Plan, data: Dataset) -> list[str]:
     """Return the settings that a new run chooses. `given` is the experiment without defaults."""
     if SWAG not in plan.recipes or data.rows("validation") < LEAST_ROWS:
@@ -42,13 +32,13 @@ def unset_keys(given: Experiment, plan: Plan, data: Dataset) -> list[str]:
     # If the rate and the scale are both set, as by a search, the window is left alone too.
     if keys and given.swag.window is None and len(_windows(plan)) > 1:
         keys.append(WINDOW)
-    while keys and Candidates(plan, data, keys).draws < LEAST_DRAWS:
+    while keys and ChoiceSpace(plan, data, keys).draws < LEAST_DRAWS:
         keys = [key for key in keys if key != LR] if LR in keys and SCALE in keys else []
     return keys
 
 
 @dataclass(frozen=True)
-class Candidates:
+class ChoiceSpace:
     """The values that are tried for the settings in `keys`. Others stay as in the plan."""
 
     plan: Plan
@@ -57,52 +47,68 @@ class Candidates:
 
     @property
     def default(self) -> Candidate:
-        """What the run would use without choosing."""
+        """What the run would use without choosing. A window of None is all snapshots."""
         swag = self.plan.experiment.swag
         scale = default_scale(self.plan.rank) if swag.scale is None else swag.scale
-        return Candidate(swag.lr, swag.window, scale if _has_draws(self.plan) else 0.0)
+        return {LR: swag.lr, WINDOW: swag.window, SCALE: scale if _has_draws(self.plan) else 0.0}
 
     @property
     def is_possible(self) -> bool:
-        """False if the user's own training turned out to give nothing to draw from."""
-        return LR in self.keys or (SWAG in self.plan.recipes and _has_draws(self.plan))
+        """Whether there is a choice to make. The user's training may give nothing to draw from."""
+        has_draws = SWAG in self.plan.recipes and _has_draws(self.plan)
+        return LR in self.keys or (bool(self.keys) and has_draws)
+
+    @property
+    def unaffected(self) -> list[str]:
+        """The predictions that are certain to be needed, and that the choice cannot change."""
+        if self.plan.experiment.own_training:  # Its methods are known once all members are in.
+            return []
+        waiting = self._following_the_rate | ({SWAG} if self.keys else set())
+        return [name for name in self.plan.scored if method_named(name).phase.name not in waiting]
 
     @property
     def phases(self) -> dict[float | None, str]:
         """The phase that is trained for each learning rate."""
-        lr = self.default.lr
+        lr = self.default[LR]
         if LR not in self.keys or lr is None:
             return {lr: SWAG}
         rates = [lr if factor == 1 else rounded(factor * lr) for factor in LR_FACTORS]
         return {rate: trial_phase(rate) for rate in rates}
 
+    @property
+    def rates(self) -> dict[str, float]:
+        """The learning rate of each SWAG phase that is trained, by its name."""
+        return {name: lr for lr, name in self.phases.items() if lr and SWAG in self.plan.recipes}
+
+    @property
+    def _following_the_rate(self) -> set[str]:
+        """The phases that must wait for the choice of the rate."""
+        constant = (name for name in self.plan.recipes if Stage.CONSTANT_LR in PHASES[name].stages)
+        return set(constant) if LR in self.keys else set()
+
     def training_plan(self) -> Plan:
         """Return the plan that trains each rate, and no other phase that depends on the rate."""
-        if LR not in self.keys:
-            return self.plan
-        recipes, ranks = self.plan.recipes, self.plan.ranks
-        kept = {n: r for n, r in recipes.items() if Stage.CONSTANT_LR not in PHASES[n].stages}
-        tried = {
-            name: replace(recipes[SWAG], schedule=partial(schedules.constant, lr=lr or 0))
-            for lr, name in self.phases.items()
-        }
-        return replace(
-            self.plan, recipes=kept | tried, ranks=ranks | dict.fromkeys(tried, ranks[SWAG])
-        )
+        plan, waiting = self.plan, self._following_the_rate
+        if not waiting:
+            return plan
+        kept = {name: plan for name in plan.recipes if name not in waiting}
+        tried = {name: plan.with_settings({LR: lr}) for name, lr in self.rates.items()}
+        return plan.training(kept | tried)
 
     def first_round(self) -> list[Candidate]:
         """Try each rate at the defaults, and at each window: at scale 0, unless a scale is set."""
-        windows = _windows(self.plan) if WINDOW in self.keys else [self.default.window]
-        scale = 0.0 if SCALE in self.keys else self.default.scale
-        found = [self.default._replace(lr=lr) for lr in self.phases]
-        found += [Candidate(lr, window, scale) for lr in self.phases for window in windows]
-        return list(dict.fromkeys(found))
+        default = self.default
+        windows = _windows(self.plan) if WINDOW in self.keys else [default[WINDOW]]
+        scale = 0.0 if SCALE in self.keys else default[SCALE]
+        found = [default | {LR: lr} for lr in self.phases]
+        found += [{LR: lr, WINDOW: one, SCALE: scale} for lr in self.phases for one in windows]
+        return distinct(found)
 
     def second_round(self, leader: Candidate) -> list[Candidate]:
         """Try each scale at the first round's best, and at the default, whose draws vary most."""
-        scales = [rounded(f * self.default.scale) for f in SCALE_FACTORS if SCALE in self.keys]
-        found = (one._replace(scale=scale) for one in (leader, self.default) for scale in scales)
-        return [one for one in dict.fromkeys(found) if one not in self.first_round()]
+        scales = [rounded(f * self.default[SCALE]) for f in SCALE_FACTORS if SCALE in self.keys]
+        found = (one | {SCALE: scale} for one in (leader, self.default) for scale in scales)
+        return [one for one in distinct(found) if one not in self.first_round()]
 
     @property
     def draws(self) -> int:
@@ -119,7 +125,7 @@ class Candidates:
             usual += plan.draws(name) * (rows + refresh)
         spare = EXTRA_COST * usual - epoch * plan.recipes[SWAG].epochs * (len(self.phases) - 1)
         first = self.first_round()
-        means = sum(not one.scale for one in first)
+        means = sum(not one[SCALE] for one in first)
         sampled = len(first) - means + len(self.second_round(first[-1]))
         affordable = spare / (data.rows("validation") + refresh) - means
         return min(int(affordable / max(sampled, 1)), most)

@@ -1,0 +1,1 @@
+"""The actor: a worker that trains members, and runs any other task."""

@@ -1,0 +1,1 @@
+"""Workers as Ray actors: alone, or in a group that trains one member together."""

@@ -1,0 +1,115 @@
+"""The Ray actor, which runs the tasks of any run, one at a time."""
+
+import queue
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import ray
+import torch
+from torch import distributed
+
+from members.errors import LostWorker, MultiswagError
+from members.training.parallel import DataParallelRank
+from orchestrator.actor.worker import Send, Task, Worker
+from orchestrator.distributed.cluster.devices import claim_device
+from orchestrator.distributed.failures import as_multiswag_error
+from orchestrator.planning.plan import Plan
+from orchestrator.store.storage import Probe, ProbeResult
+
+# A task goes on while the driver is busy, until this many of its updates wait.
+MOST_WAITING = 100
+
+
+def node_name() -> str:
+    """Return the node's address, with the start of its id to tell apart nodes on one machine."""
+    return f"{ray.util.get_node_ip_address()} ({ray.get_runtime_context().get_node_id()[:6]})"
+
+
+class Order(NamedTuple):
+    """A task, with its run's number, data and folder. `CheckWorker` is given no folder."""
+
+    task: Task[Any]
+    run: int
+    data: ray.ObjectRef
+    storage: Any
+
+
+class Done(NamedTuple):
+    """A task's last message. It has the result, or else the error."""
+
+    result: Any = None
+    error: Exception | None = None
+
+
+@dataclass
+class Host:
+    """Runs orders in this process, and keeps the `Worker` of the last one's run."""
+
+    device: torch.device
+    parallel: DataParallelRank | None = None
+    _loaded: tuple[int, Worker] | None = None
+
+    def execute(self, order: Order, send: Send) -> Done:
+        try:
+            with as_multiswag_error(order.task.label):
+                if not self._loaded or self._loaded[0] != order.run:
+                    self._loaded = None  # Free the last run's memory first.
+                    worker = Worker(ray.get(order.data), order.storage, self.device, self.parallel)
+                    self._loaded = order.run, worker
+                self._loaded[1].storage = order.storage
+                return Done(order.task.run(self._loaded[1], send))
+        except (MultiswagError, LostWorker) as error:
+            if not hasattr(error, "__notes__"):  # A pickled error loses its traceback.
+                error.add_note(traceback.format_exc())
+            return Done(error=error)
+        except BaseException as error:  # The driver would otherwise wait for ever.
+            return Done(error=LostWorker(repr(error)))
+
+
+@dataclass(frozen=True)
+class CheckWorker(Task[list[ProbeResult]]):
+    """A worker's first task in a run: compare its modules with the driver's, and try the folder."""
+
+    plan: Plan
+    probe: Probe
+
+    @property
+    def label(self) -> str:
+        return "a worker"
+
+    def run(self, worker: Worker, send: Send) -> list[ProbeResult]:
+        results = [self.probe.run()]
+        if worker.parallel:
+            results *= worker.parallel.size
+            distributed.all_gather_object(results, results[0])
+        self.plan.check_installed()
+        return results
+
+
+@ray.remote
+class WorkerActor:
+    """Lives for many tasks, because starting PyTorch takes seconds.
+
+    Ray never restarts it, since it would come back without its task. The driver retries that.
+    """
+
+    def __init__(self, cpus: float | None) -> None:
+        # Tasks have a thread of their own, so that the actor can pass on their updates meanwhile.
+        self._thread = ThreadPoolExecutor(1)
+        self._host = Host(self._thread.submit(claim_device, cpus).result())
+        self._messages: queue.Queue[Any] = queue.Queue(MOST_WAITING)
+
+    def ready(self) -> str:
+        return node_name()
+
+    def begin(self, order: Order) -> list[Any]:
+        send = self._messages.put
+        self._thread.submit(lambda: send(self._host.execute(order, send)))
+        return self.advance()
+
+    def advance(self) -> list[Any]:
+        """Wait for the task's next messages. They are its updates, and at last a `Done`."""
+        first = self._messages.get()
+        return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]

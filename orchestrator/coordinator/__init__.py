@@ -1,0 +1,1 @@
+"""The coordinator: it schedules tasks, retries lost ones, and gathers the members."""

@@ -1,0 +1,143 @@
+"""The Ray engine: it runs tasks on a pool of actors, which any run may use."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import ray
+
+from members.errors import LostWorker
+from orchestrator.actor.on_ray import data_parallel
+from orchestrator.actor.on_ray.actors import CheckWorker, Done, Order, WorkerActor
+from orchestrator.actor.worker import Task
+from orchestrator.coordinator.on_ray.capacity import Capacity
+from orchestrator.coordinator.on_ray.worker_pool import WorkerHandle, WorkerPool
+from orchestrator.coordinator.tasks import Attempt, Backlog, Context
+from orchestrator.distributed.driver_proxy import driver_proxies
+from orchestrator.planning.plan import Plan
+from orchestrator.progress import Display
+from orchestrator.store.storage import FileServer, RelayedStorage, Storage
+
+
+@dataclass
+class _Shared:
+    """A context's data in Ray's object store, and the way by which each worker gets its files."""
+
+    data: ray.ObjectRef
+    server: FileServer
+    storages: dict[WorkerHandle, Storage] = field(default_factory=dict)
+
+
+class RayEngine:
+    """Uses the connected cluster. `plan` is the first run's; all runs have its `resources`."""
+
+    def __init__(self, plan: Plan, display: Display) -> None:
+        self.capacity = Capacity(plan, display)
+        self.has_gpus = bool(self.capacity.request.gpus)
+        self._cpus, self._display = plan.experiment.resources.cpus_per_member, display
+        self.pool = self._new_pool(1)
+        self.shared: dict[Context, _Shared] = {}
+        self._running: dict[WorkerHandle, Attempt] = {}
+        self._loaded: dict[WorkerHandle, Context] = {}
+        self._cleanup = ExitStack()
+
+    def slots(self, processes: int = 1) -> int:
+        return self.capacity.slots(processes)
+
+    def where(self, processes: int = 1) -> str:
+        group = f"{processes} workers of " if processes > 1 else ""
+        return f"on {group}{self.capacity.request} each"
+
+    def admit(self, context: Context) -> None:
+        self.capacity.admit(context.plan)
+        server = FileServer(context.storage.path, context.display.note)
+        self.shared[context] = _Shared(ray.put(context.data), server)
+
+    def advance(self, backlog: Backlog) -> None:
+        # Groups and single workers compete for the same nodes, so only one kind is up at a time.
+        attempts = (*backlog, *self._running.values())
+        size = max((one.task.processes for one in attempts), default=self.pool.size)
+        if size != self.pool.size and not self._running:
+            self.stop_workers()
+            self.pool = self._new_pool(size)
+        pool = self.pool
+        for handle in list(pool.idle) if size == pool.size else ():
+            if len(self._running) >= self.slots(size):
+                break
+            if attempt := backlog.take(self._loaded.get(handle), handle.node, pool.nodes, size):
+                self._running[handle], self._loaded[handle] = attempt, attempt.context
+                self._begin(handle, attempt)
+        for handle, outcome in pool.results(sum(one.task.processes == size for one in backlog)):
+            self._receive(handle, outcome)
+
+    def forget(self, context: Context) -> None:
+        for handle in [one for one in self._running if self._running[one].context is context]:
+            del self._running[handle]
+            self.pool.stop(handle)
+        self._loaded = {one: last for one, last in self._loaded.items() if last is not context}
+        self.shared.pop(context).server.close()
+
+    def stop_workers(self) -> None:
+        self._running, self._loaded = {}, {}
+        self.pool.shut_down()
+
+    def close(self) -> None:
+        with self._cleanup:
+            self.stop_workers()
+
+    @cached_property
+    def proxy_for(self) -> Callable[[object], Any]:
+        """Gives workers a way to call the driver. It takes a process, so it starts on first use."""
+        return self._cleanup.enter_context(driver_proxies())
+
+    def _new_pool(self, size: int) -> WorkerPool:
+        request = self.capacity.request
+        if size > 1:
+            start = partial(data_parallel.start, size, self._cpus, request)
+            return WorkerPool(start, self.capacity, self._display, size, data_parallel.stop)
+        actor = WorkerActor.options(num_cpus=request.cpus, num_gpus=request.gpus)  # type: ignore[attr-defined]
+        return WorkerPool(partial(actor.remote, self._cpus), self.capacity, self._display)
+
+    def _begin(self, handle: WorkerHandle, attempt: Attempt) -> None:
+        """Send the attempt's task. A worker that is new to the run is first sent a check."""
+        context, shared = attempt.context, self.shared[attempt.context]
+        attempt.node = handle.node
+        task: Task[Any]
+        if storage := shared.storages.get(handle):
+            task = attempt.start(handle.node)
+        else:
+            task = CheckWorker(context.plan, shared.server.probe)
+        order = Order(task, context.number, shared.data, storage)
+        self.pool.send(handle, handle.actor.begin.remote(order))
+
+    def _receive(self, handle: WorkerHandle, outcome: list[Any] | Exception) -> None:
+        attempt = self._running[handle]
+        *updates, last = outcome if isinstance(outcome, list) else [Done(error=outcome)]
+        if not isinstance(last, Done):
+            self.pool.send(handle, handle.actor.advance.remote())
+            updates.append(last)
+        for update in updates:
+            attempt.receive(update)
+        if not isinstance(last, Done):
+            return
+        shared = self.shared[attempt.context]
+        if handle not in shared.storages and not last.error and not attempt.outcome.done():
+            shared.storages[handle] = self._storage_for(handle, attempt.context, last.result)
+            self._begin(handle, attempt)
+            return
+        del self._running[handle]
+        if isinstance(last.error, LostWorker):
+            self.pool.replace(handle, last.error)
+        elif last.error and self.pool.size > 1:
+            self.pool.stop(handle)  # The group's other processes may be in the middle of a step.
+        else:
+            self.pool.idle.append(handle)
+        attempt.end(*last)
+
+    def _storage_for(self, handle: WorkerHandle, context: Context, probes: list[Any]) -> Storage:
+        server = self.shared[context].server
+        if all(server.passes(one, handle.node) for one in probes):
+            return context.storage
+        return RelayedStorage(self.proxy_for(server), str(server.path))

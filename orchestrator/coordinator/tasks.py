@@ -1,0 +1,124 @@
+"""Tasks on their way to a worker, and the interface of the engines that run them."""
+
+from collections.abc import Collection
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, Protocol
+
+from orchestrator.actor.worker import Task
+from orchestrator.data import Dataset
+from orchestrator.planning.plan import Plan
+from orchestrator.progress import Display
+from orchestrator.store.storage import DirectStorage
+
+_numbers = count()
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """What the tasks of one run share. A worker loads it once. Earlier ones have lower numbers."""
+
+    plan: Plan
+    data: Dataset
+    storage: DirectStorage
+    display: Display
+    number: int = field(default_factory=_numbers.__next__)
+
+
+class Supervisor:
+    """The driver's side of a task that sends updates. This one is for a task that sends none."""
+
+    def start(self, task: Any, node: str) -> Task[Any]:
+        """Return the task as a worker on `node` should run it now."""
+        started: Task[Any] = task
+        return started
+
+    def receive(self, update: Any) -> bool:
+        """Handle an update, and return whether it saved progress."""
+        return False
+
+    def has_settled(self) -> bool:
+        """Whether everything that it has received is stored."""
+        return True
+
+
+@dataclass(eq=False)
+class Attempt:
+    """One try at a task. `avoid` has the nodes that should not get it, unless there is no other."""
+
+    context: Context
+    task: Task[Any]
+    supervisor: Supervisor
+    priority: int
+    avoid: Collection[str] = ()
+    node: str = ""
+    has_progressed: bool = False
+    outcome: Future[Any] = field(default_factory=Future)
+
+    def start(self, node: str) -> Task[Any]:
+        self.node = node
+        return self.supervisor.start(self.task, node)
+
+    def receive(self, update: Any) -> None:
+        if not self.outcome.done():
+            self.has_progressed |= self.supervisor.receive(update)
+
+    def end(self, result: Any = None, error: BaseException | None = None) -> None:
+        if not self.outcome.done():  # Otherwise it was cancelled.
+            self.outcome.set_exception(error) if error else self.outcome.set_result(result)
+
+
+class Backlog(list[Attempt]):
+    """The attempts that wait for a worker."""
+
+    def take(
+        self,
+        loaded: Context | None,
+        node: str = "",
+        nodes: Collection[str] = (),
+        processes: int = 1,
+    ) -> Attempt | None:
+        """Remove and return the next attempt for a worker on `node`, which is one of `nodes`.
+
+        The run that the worker has `loaded` goes first, and then the runs that began earliest.
+        """
+        fitting = (
+            one
+            for one in self
+            if one.task.processes == processes
+            and (node not in one.avoid or set(nodes) <= set(one.avoid))
+        )
+        found = min(
+            fitting,
+            key=lambda one: (one.context is not loaded, one.context.number, one.priority),
+            default=None,
+        )
+        if found:
+            self.remove(found)
+        return found
+
+
+class Engine(Protocol):
+    """Decides where tasks run. It retries nothing, but ends an attempt with `LostWorker`."""
+
+    @property
+    def has_gpus(self) -> bool: ...
+
+    def slots(self, processes: int = 1) -> int:
+        """Return how many tasks of that many processes fit at once, or 0 if that is not known."""
+
+    def where(self, processes: int = 1) -> str:
+        """Describe what such a task gets, as in "on 1 CPU each"."""
+
+    def admit(self, context: Context) -> None:
+        """Prepare for the context's tasks, or raise if no worker can hold them."""
+
+    def advance(self, backlog: Backlog) -> None:
+        """Give attempts to idle workers, and pass on what happens next. Return within a moment."""
+
+    def forget(self, context: Context) -> None:
+        """Stop any of the context's tasks that still run, and free its data."""
+
+    def stop_workers(self) -> None:
+        """Free the workers' memory. Later tasks start new ones."""

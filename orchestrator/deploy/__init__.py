@@ -1,0 +1,1 @@
+"""Export a run as a predictor, and predict or serve with one."""

@@ -1,0 +1,1 @@
+"""The evaluator: it cuts predictions into shards, computes them, and merges them."""

@@ -1,0 +1,1 @@
+"""The search: for a run's own unset settings, and for `multiswag tune`."""

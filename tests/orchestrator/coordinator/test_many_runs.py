@@ -1,0 +1,75 @@
+"""Runs that share workers, on a real Ray with two CPUs."""
+
+import pytest
+
+from orchestrator import Experiment, run_best
+from orchestrator.coordinator.on_ray.engine import RayEngine
+from orchestrator.coordinator.on_ray.worker_pool import WorkerPool
+from orchestrator.distributed.cluster import runtime
+from orchestrator.many_runs import repeat
+from tests.orchestrator.cases import LOCAL, contents, on_table, run_here
+from tests.orchestrator.coordinator.scenes import unshared
+
+
+@pytest.fixture(scope="module", autouse=True)
+def two_cpus(forked_workers):
+    with runtime.ray_session(num_cpus=2, num_gpus=0, object_store_memory=200_000_000):
+        yield
+
+
+class Watch:
+    """The workers that were started, and the kinds of task and the runs that they had."""
+
+    def __init__(self, monkeypatch):
+        self.workers, self.kinds, self.runs_at_once, self.runs_of = set(), set(), 0, {}
+        ping, begin = WorkerPool._ping, RayEngine._begin
+
+        def begun(engine, handle, attempt):
+            self.kinds.add(attempt.task.label)
+            self.runs_of.setdefault(handle, set()).add(attempt.context)
+            at_once = len({one.context for one in engine._running.values()})
+            self.runs_at_once = max(self.runs_at_once, at_once)
+            begin(engine, handle, attempt)
+
+        monkeypatch.setattr(WorkerPool, "_ping", lambda *c: self.workers.add(c[1]) or ping(*c))
+        monkeypatch.setattr(RayEngine, "_begin", begun)
+
+
+def results_in(folder):
+    kinds = ("*.safetensors", "*.csv", "analysis.json")
+    return {name: content for kind in kinds for name, content in contents(folder, kind).items()}
+
+
+def test_repeats_of_one_member_share_two_workers_and_store_what_they_do_alone(
+    tmp_path, monkeypatch
+):
+    """No worker can reach the folders, so even an analysis reads through the driver."""
+    experiment = Experiment(
+        data=on_table(tmp_path).data,
+        train={"epochs": 4},
+        ensemble={"members": 1, "methods": ["multiswag"]},
+        evaluate={"samples": 2, "surface_points": 0, "calibration_rows": 0},
+    )
+    watch = Watch(monkeypatch)
+    folders = repeat(experiment, unshared(tmp_path / "out", monkeypatch), 3, None, None)
+    assert (len(watch.workers), watch.runs_at_once) == (2, 2)
+    assert max(map(len, watch.runs_of.values())) > 1
+    assert {"the pilot", "member 0", "the analysis", "the report"} <= watch.kinds
+    for seed, folder in enumerate(folders):
+        run_here(experiment.override({"seed": seed}), tmp_path / f"alone-{seed}")
+        assert results_in(folder) == results_in(tmp_path / f"alone-{seed}")
+        assert (folder / "report.html").exists()
+
+
+def test_winners_share_two_workers_and_each_pretraining_is_done_once(
+    reference_search, tmp_path, monkeypatch
+):
+    settings = {"ensemble.members": 3, "evaluate.shifts": []}
+    run_best(reference_search, tmp_path / "in turn", overrides=settings | LOCAL)
+    watch = Watch(monkeypatch)
+    run_best(reference_search, tmp_path / "out", overrides=settings | {"resources.engine": "ray"})
+    assert (len(watch.workers), watch.runs_at_once) == (2, 2)
+    for method in ("deep_ensemble", "multiswa", "multiswag"):
+        assert results_in(tmp_path / "out" / method) == results_in(tmp_path / "in turn" / method)
+    logs = b"".join(contents(tmp_path / "out", "run.log").values())
+    assert logs.count(b"pretrain 0/2") == 2  # The search has the first member's.
