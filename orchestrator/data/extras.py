@@ -10,9 +10,9 @@ from members.errors import InputError
 from members.seeds import derive_seed
 from orchestrator.conditions import OOD, SECOND_TEST
 from orchestrator.data.dataset import Dataset
+from orchestrator.data.file_kinds import is_table
 from orchestrator.data.sources import local_path
 from orchestrator.data.splits import Rows, stratified_order
-from orchestrator.data.tables.files import is_table
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import DATA_SETS, PHOTO_PATCHES
 

@@ -8,12 +8,12 @@ from members.errors import InputError, error_context
 from members.networks.huggingface.download import Tokenizer
 from orchestrator.data.custom.loading import load_custom
 from orchestrator.data.dataset import NAMES, Dataset, Kind
+from orchestrator.data.file_kinds import is_table
 from orchestrator.data.images import archives, folders, known
 from orchestrator.data.images.loading import load_images
 from orchestrator.data.images.source import Source
 from orchestrator.data.rules import USUAL_RULES, Rules
 from orchestrator.data.sources import local_path
-from orchestrator.data.tables.files import is_table
 from orchestrator.data.tables.loading import load_table
 from orchestrator.data.tables.texts import load_texts
 from orchestrator.locations import check_whole

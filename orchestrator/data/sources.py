@@ -4,7 +4,7 @@ from pathlib import Path
 
 from members.errors import InputError
 from members.redaction import redacted_settings
-from orchestrator.data.tables.files import is_table
+from orchestrator.data.file_kinds import is_table
 from orchestrator.locations import check_whole, download, file_name, is_uri, locate
 from orchestrator.settings.checking import offer
 from orchestrator.settings.experiment import DATA_SETS, OTHER_SOURCES

@@ -18,8 +18,9 @@ from members.data.preprocessing.tables import TableFormat
 from members.deploy.bundle import Bundle
 from members.deploy.predictor import chunk_rows
 from members.errors import InputError, error_context
-from orchestrator.data.images.listing import images_under, is_image, left_out
-from orchestrator.data.tables.files import ReadOptions, TableFile, is_table
+from orchestrator.data.file_kinds import is_image, is_table
+from orchestrator.data.images.listing import images_under, left_out
+from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.data.tables.summaries import labelled_summary
 from orchestrator.settings.checking import offer
 

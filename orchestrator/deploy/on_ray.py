@@ -16,11 +16,11 @@ from members.deploy.bundle import Bundle
 from members.deploy.predictor import WORKER_BYTES
 from members.errors import LostWorker, error_context
 from orchestrator.deploy.inputs import Chunk
-from orchestrator.deploy.output import PredictedChunk, rows_of
 from orchestrator.devices import Note, can_use_gpu
 from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
 from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import as_multiswag_error, fetch, short_cause
+from orchestrator.output_tables import PredictedChunk, rows_of
 from orchestrator.store.storage import FileServer, RelayedStorage
 
 # The predictor that this worker process last used, by the token of the command that sent it.

@@ -13,9 +13,9 @@ from members import Predictor
 from members.deploy.bundle import Bundle
 from members.deploy.drift import Tally, note_of
 from orchestrator.deploy.inputs import Chunk, TableOptions, read_chunks
-from orchestrator.deploy.output import PredictedChunk, check_out, output_names, rows_of, write_rows
 from orchestrator.devices import driver_device, to_stderr
 from orchestrator.distributed.cluster import joining, runtime
+from orchestrator.output_tables import PredictedChunk, check_out, output_names, rows_of, write_rows
 
 
 def predict(

@@ -12,8 +12,8 @@ from members.evaluation.metrics import METRICS, SCORES
 from orchestrator import locations
 from orchestrator.analysis.finding import CONFIDENT, NEGLIGIBLE
 from orchestrator.conditions import CLEAN
-from orchestrator.deploy.output import escape_formulas
 from orchestrator.methods import METHODS
+from orchestrator.output_tables import escape_formulas
 from orchestrator.report.figures import data_uri, figures_of, rendered
 from orchestrator.report.results import RunResults
 from orchestrator.report.tables import (

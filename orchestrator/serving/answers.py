@@ -15,7 +15,7 @@ from members import Predictor
 from members.deploy import drift
 from members.deploy.bundle import Bundle
 from members.likelihoods.interface import Columns
-from orchestrator.deploy.output import output_names
+from orchestrator.output_tables import output_names
 from orchestrator.serving.inputs import EncodedRequest, Reader
 from orchestrator.serving.metrics import ServiceMetrics
 

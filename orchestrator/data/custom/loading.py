@@ -83,7 +83,6 @@ class CustomData(Dataset):
     maker: DatasetFactory
     picked: dict[str, tuple[str, Rows]]
     digest: str
-    collates: bool
     squeeze: bool
     ignore_index: int | None
     labelled_count: int
@@ -202,7 +201,6 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
         digests={split: samples[split] + digest_of(_rounded(found[split])) for split in items},
         sources={f"data: {name}": text for name, text in code.content().items()},
         has_own_collate="collate" in parts,
-        collates="collate" in parts,
         maker=maker,
         picked=picked,
         digest=samples["train"],

@@ -10,7 +10,8 @@ from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
 from members.errors import InputError
-from orchestrator.data.images.listing import is_image, listing, subfolders
+from orchestrator.data.file_kinds import is_image
+from orchestrator.data.images.listing import listing, subfolders
 
 MOST_FILES = 5_000_000
 # An archive may unpack to this many times its size, and to this many bytes however small it is.

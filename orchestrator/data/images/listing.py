@@ -8,12 +8,8 @@ from typing import NamedTuple
 from members.data.preprocessing.decoding import has_several_frames
 from members.data.preprocessing.names import escaped
 from members.errors import InputError
+from orchestrator.data.file_kinds import is_image
 
-# Photo formats that Pillow needs a plug-in for are listed too: an error beats leaving them out.
-SUFFIXES = {
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp"),
-    *(".ppm", ".pgm", ".pbm", ".jp2", ".avif", ".heic", ".heif"),
-}
 DEEPEST = 100
 _WITH_FRAMES = (".tif", ".tiff", ".gif", ".webp", ".avif")
 # Files that often lie beside images. Skipping them needs no note.
@@ -52,11 +48,6 @@ def listing(folder: Path) -> Listing:
 
 def subfolders(folder: Path) -> list[Path]:
     return listing(folder).folders
-
-
-def is_image(path: Path) -> bool:
-    """Whether a file's name is that of an image. The file is not opened."""
-    return path.suffix.lower() in SUFFIXES and not path.name.startswith(".")
 
 
 def walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Listing]:

@@ -13,16 +13,20 @@ from pathlib import Path
 from statistics import multimode
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+from pyarrow import compute
+from pyarrow import csv as arrow_csv
 
 from members.data.preprocessing.numbers import looks_like_number
 from members.errors import InputError
 from orchestrator.data.tables.headers import folded_names
-from orchestrator.data.tables.records import HEAD_ROWS, Record, first_filled, table_of
+from orchestrator.data.tables.records import HEAD_ROWS, Record, first_filled, numbered, table_of
 
 # On a tie the earlier wins, since it is the less likely to be part of a value.
 SEPARATORS = "\t;|,"
 LONGEST_QUOTED_CELL = 10_000_000
+MOST_THREADS = 4
 # The header that R's write.table gives by default.
 _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')
 
@@ -54,25 +58,28 @@ class DelimitedText:
             return first_filled(self._records(lines, self.separator))
 
     def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
+        """Split regular lines with pyarrow, and the rest with `csv`, which locates errors."""
         with self._lines() as lines:
             spans = self._spans(lines, self.separator, 1)
             number = 1 + next(end for at, _, end in spans if at == after)
-
-            def records(some: list[str]) -> Iterator[Record]:
-                """Split some lines. The last record may go on into the lines that follow."""
-                nonlocal number
-                start, trim = number, self._is_padded("".join(some))
+            while some := list(islice(lines, rows)):
+                end = number + len(some)
+                if (columns := self._split(some, width)) is not None:
+                    yield numbered(columns, np.arange(number, end))
+                    number = end
+                    continue
+                records, trim = [], self._is_padded("".join(some))
+                # The last record may go on into the lines that follow.
                 for first, cells, last in self._spans(
-                    chain(some, lines), self.separator, start, trim
+                    chain(some, lines), self.separator, number, trim
                 ):
                     if last > first:
                         self._refuse_stray_quotes(first, last, cells)
-                    yield first, cells if some[first - start].strip() else []
-                    if (number := last + 1) >= start + len(some):
-                        return
-
-            while some := list(islice(lines, rows)):
-                yield table_of(records(some), width, self.unit, may_be_short=False)
+                    is_blank = not some[first - end].strip()
+                    records.append((first, [] if is_blank else cells))
+                    if (number := last + 1) >= end:
+                        break
+                yield table_of(records, width, self.unit, may_be_short=False)
 
     @contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:
@@ -98,8 +105,7 @@ class DelimitedText:
     def _has_literal_quotes(self) -> bool:
         """Whether this is tab-separated text in which quotation marks enclose nothing.
 
-        That is so if a line has a mark out of place, and every line from there on has the usual
-        number of tabs.
+        It is if some line has a mark out of place, and from there on all have the usual tabs.
         """
         with self._lines() as lines:
             filled = (line for line in lines if line.strip())
@@ -107,6 +113,9 @@ class DelimitedText:
             tabs = max(multimode(line.count("\t") for line in head), default=0)
             rest = dropwhile(_is_well_quoted, chain(head, filled) if tabs else ())
             return {line.count("\t") for line in rest} == {tabs}
+
+    def _quotes(self, separator: str) -> bool:
+        return not (self._literal_tabs and separator == "\t")
 
     def _find_separator(self) -> str:
         if _QUOTED_NAMES.fullmatch(self._first_line):
@@ -128,6 +137,36 @@ class DelimitedText:
         if self.separator == " " or f"{self.separator} " in self._first_line:
             return True
         return ' "' in text and bool(re.search(f'(?:^|[\r\n{self.separator}]) +"', text))
+
+    def _split(self, lines: list[str], width: int) -> list[pa.Array] | None:
+        """Split lines into columns. Return None unless each is a row of `width` regular cells."""
+        text, separator = "".join(lines), re.escape(self.separator)
+        if self.separator == " " or text.startswith("\ufeff") or any(map(str.isspace, lines)):
+            return None
+        if (quotes := self._quotes(self.separator)) and '"' in text:
+            cell = f'(?:"(?:(?:[^" ]|"")(?:[^"]|"")*)?"|[^"{separator}]*)'
+            regular = compute.match_substring_regex(
+                lines, rf"^{cell}(?:{separator}{cell})*[\r\n]*$"
+            )
+            if not compute.all(regular).as_py():
+                return None
+        names, content = list(map(str, range(width))), text.encode()
+        # A block for each thread. Every block has a cost for each column, so they are few.
+        block_size = len(content) // min(pa.cpu_count(), MOST_THREADS) + 4 * max(map(len, lines))
+        try:
+            table = arrow_csv.read_csv(
+                pa.py_buffer(content),
+                arrow_csv.ReadOptions(block_size=block_size, column_names=names),
+                arrow_csv.ParseOptions(delimiter=self.separator, quote_char=quotes and '"'),
+                arrow_csv.ConvertOptions(
+                    check_utf8=False, column_types=dict.fromkeys(names, pa.large_string())
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        if self._is_padded(text):
+            return [compute.ascii_ltrim(column, " ") for column in table.columns]
+        return table.columns
 
     def _refuse_stray_quotes(self, first: int, last: int, cells: list[str]) -> None:
         """Raise if two stray quotes have joined the lines between them into one row.
@@ -180,8 +219,7 @@ class DelimitedText:
         self, lines: Iterable[str], separator: str, start: int, trim: bool = True
     ) -> Iterator[tuple[int, list[str], int]]:
         """Yield each record's first line number, its cells and its last line number."""
-        is_literal = self._literal_tabs and separator == "\t"
-        quoting: Any = csv.QUOTE_NONE if is_literal else csv.QUOTE_MINIMAL
+        quoting: Any = csv.QUOTE_MINIMAL if self._quotes(separator) else csv.QUOTE_NONE
         reader = csv.reader(
             lines, delimiter=separator, quoting=quoting, skipinitialspace=trim, strict=True
         )

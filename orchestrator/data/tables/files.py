@@ -11,16 +11,13 @@ import pyarrow as pa
 from members.data.preprocessing.numbers import NUMBER_MARK
 from members.errors import InputError
 from orchestrator.data.dataset import check_fits
+from orchestrator.data.file_kinds import EXCEL, PARQUET, TEXT
 from orchestrator.data.tables import parquet
 from orchestrator.data.tables.delimited import DelimitedText
 from orchestrator.data.tables.headers import column_names, find_header
 from orchestrator.data.tables.records import DataRows, RowSource
-from orchestrator.locations import file_name, is_uri
 from orchestrator.settings.checking import offer
 
-TEXT = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz")
-EXCEL = (".xlsx", ".xlsm")
-UNSUPPORTED = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".jsonl", ".feather", ".arff")
 # A wide file comes in fewer rows at a time.
 CHUNK_CELLS = 2**21
 
@@ -42,12 +39,6 @@ class ReadOptions(NamedTuple):
 DEFAULTS = ReadOptions()
 
 
-def is_table(address: str | Path) -> bool:
-    if not is_uri(address) and Path(address).is_dir():
-        return parquet.is_parquet_folder(Path(address))
-    return file_name(address).lower().endswith((*TEXT, *parquet.SUFFIXES, *EXCEL, *UNSUPPORTED))
-
-
 class TableFile:
     """A table's file. Cells are text, except Parquet's numbers. The index holds row numbers.
 
@@ -66,7 +57,7 @@ class TableFile:
         # The time zone of each typed column that has one.
         self.zones: dict[str, str] = {}
         self._path, self._wanted, self._options = path, set(wanted), options
-        self._is_parquet = path.is_dir() or path.suffix.lower() in parquet.SUFFIXES
+        self._is_parquet = path.is_dir() or path.suffix.lower() in PARQUET
         self._unit = "row"
         if options.sheet and not options.prefer_sheet and path.suffix.lower() not in EXCEL:
             raise InputError(f"{options.prefix}sheet goes with an xlsx file, and this is none")

@@ -1,6 +1,5 @@
 """Read the rows of a Parquet file, or of a folder of them with Hive partitions."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,24 +13,13 @@ import pyarrow as pa
 from pyarrow import parquet, types
 
 from members.errors import InputError
-from orchestrator.data.images.listing import is_image
+from orchestrator.data.file_kinds import PARQUET, visible_files
 from orchestrator.data.splits import SPLIT_NAMES
 from orchestrator.data.tables.records import cell_text
 
-SUFFIXES = (".parquet", ".pq")
 _EMPTY_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # float64 holds whole numbers of this many digits exactly.
 _EXACT_DIGITS = 15
-
-
-def is_parquet_folder(folder: Path) -> bool:
-    """Whether a folder is a Parquet table, and not images with a Parquet file of metadata."""
-    found = False
-    for path in _visible_files(folder):
-        if is_image(path):
-            return False
-        found = found or path.suffix.lower() in SUFFIXES
-    return found or folder.suffix.lower() in SUFFIXES
 
 
 class ParquetTable:
@@ -143,13 +131,6 @@ def _decoded(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if types.is_dictionary(kind) else kind
 
 
-def _visible_files(folder: Path) -> Iterator[Path]:
-    """Walk a folder, but skip Spark's and Hive's metadata, whose names start with . or _."""
-    for parent, folders, files in os.walk(folder, followlinks=True):
-        folders[:] = [name for name in folders if "=" in name or not name.startswith((".", "_"))]
-        yield from (Path(parent, name) for name in files if not name.startswith((".", "_")))
-
-
 def _files_in(folder: Path, notes: list[str]) -> list[Path]:
     """List a folder's Parquet files in natural order, so that part-2 comes before part-10."""
 
@@ -162,9 +143,9 @@ def _files_in(folder: Path, notes: list[str]) -> list[Path]:
             "it is a Delta or Iceberg table, whose folder keeps deleted rows too; export the table "
             "to plain Parquet"
         )
-    every = sorted(_visible_files(folder), key=natural)
+    every = sorted(visible_files(folder), key=natural)
     # Hive's files have no suffix.
-    files = [path for path in every if path.suffix.lower() in SUFFIXES] or every
+    files = [path for path in every if path.suffix.lower() in PARQUET] or every
     if not files:
         raise InputError("the folder holds no Parquet files")
     if others := sorted(set(every) - set(files)):

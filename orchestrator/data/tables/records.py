@@ -30,10 +30,10 @@ class RowSource(Protocol):
     may_have_row_names: bool
 
     def head(self) -> list[Record]:
-        """Return the first `HEAD_ROWS` rows that are not empty."""
+        """The first `HEAD_ROWS` rows that are not empty."""
 
     def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
-        """Yield the rows below number `after`, about `rows` at a time, from `table_of`."""
+        """The rows below number `after`, about `rows` at a time, as `table_of` arranges them."""
 
 
 def first_filled(records: Iterable[Record]) -> list[Record]:
@@ -41,30 +41,28 @@ def first_filled(records: Iterable[Record]) -> list[Record]:
     return list(islice(filled, HEAD_ROWS))
 
 
-def table_of(records: Iterable[Record], width: int, unit: str, may_be_short: bool) -> pa.Table:
+def table_of(records: list[Record], width: int, unit: str, may_be_short: bool) -> pa.Table:
     """Arrange rows as a column of row numbers and `width` columns of text.
 
     A row that does not fit is refused, and one without any cell gets nulls.
     """
-    numbers, flat = [], list[str | None]()
+    rows: list[list[str] | list[None]] = []
     for number, cells in records:
-        numbers.append(number)
-        if len(cells) == width:
-            flat += cells
-            continue
-        is_short = len(cells) < width and any(map(str.strip, cells))
-        if any(map(str.strip, cells[width:])) or (is_short and not may_be_short):
-            raise InputError(
-                f"{unit} {number} has {len(cells)} cell(s) and the header {width} (it starts "
-                f"'{cells[0]:.30}'); remove notes, and quote any value that holds the separator"
-            )
-        flat += (cells + [""] * width)[:width] if cells else [None] * width
-    # One conversion of all cells is much quicker than one for each column.
-    every = pa.array(flat, pa.large_string())
-    return _numbered([every[at::width] for at in range(width)], np.array(numbers))
+        if len(cells) != width:
+            is_short = len(cells) < width and any(map(str.strip, cells))
+            if any(map(str.strip, cells[width:])) or (is_short and not may_be_short):
+                raise InputError(
+                    f"{unit} {number} has {len(cells)} cell(s) and the header {width} (it starts "
+                    f"'{cells[0]:.30}'); remove notes, and quote any value that holds the separator"
+                )
+            rows.append((cells + [""] * width)[:width] if cells else [None] * width)
+        else:
+            rows.append(cells)
+    columns = [pa.array(column, pa.large_string()) for column in zip(*rows, strict=True)]
+    return numbered(columns, np.array([number for number, _ in records]))
 
 
-def _numbered(columns: list[pa.Array], numbers: NDArray[np.int64]) -> pa.Table:
+def numbered(columns: list[pa.Array], numbers: NDArray[np.int64]) -> pa.Table:
     return pa.Table.from_arrays([pa.array(numbers), *columns], [""] * (1 + len(columns)))
 
 
@@ -72,7 +70,7 @@ def _with_empty_rows(table: pa.Table, numbers: NDArray[np.int64]) -> pa.Table:
     if not len(numbers):
         return table
     cells = pa.repeat(pa.scalar("", pa.large_string()), len(numbers))
-    table = pa.concat_tables([table, _numbered([cells] * (table.num_columns - 1), numbers)])
+    table = pa.concat_tables([table, numbered([cells] * (table.num_columns - 1), numbers)])
     return table.take(compute.sort_indices(table[0]))
 
 

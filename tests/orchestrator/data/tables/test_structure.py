@@ -16,7 +16,8 @@ from pyarrow import parquet
 
 from members.errors import InputError
 from orchestrator.data import load_dataset
-from orchestrator.data.tables.files import ReadOptions, TableFile, is_table
+from orchestrator.data.file_kinds import is_table
+from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.settings.sections import Data
 from tests.orchestrator.cases import birds, write_images
 
