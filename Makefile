@@ -5,7 +5,7 @@ PYTEST := $(BIN)/pytest $(PARALLEL)
 # Modules are compiled when first used, which is far quicker than all at install, and must be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-all test-oldest test-newest lint bench
+.PHONY: install demo test test-all test-oldest test-newest lint docs bench
 
 install: .venv/installed
 
@@ -39,6 +39,14 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
+
+# Writes build/site, and fails on a broken link or anchor.
+docs: .venv/docs-installed
+	$(BIN)/mkdocs build
+
+.venv/docs-installed: .venv/installed
+	$(BIN)/pip install --quiet --no-compile --editable ".[docs]"
+	touch $@
 
 # CIFAR=FOLDER adds the check of the NLL.
 bench: install .venv-rival/installed

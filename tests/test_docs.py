@@ -1,3 +1,4 @@
+import pkgutil
 import re
 import tomllib
 from functools import cache
@@ -5,12 +6,15 @@ from pathlib import Path
 
 import pytest
 
+from docs.generator import reference
 from multiswag import Experiment
 from orchestrator.methods import METHODS
 from orchestrator.pipeline import prepare
 
 ROOT = Path(__file__).parents[1]
-PAGES = [page for at in ("*.md", "[ce]*/README.md", "docs/*.md") for page in sorted(ROOT.glob(at))]
+MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "cluster/README.md", ROOT / "examples/README.md"]
+MOST_WORDS = 17_000
 CODE = ("members", "orchestrator", "multiswag", "cluster", "benchmarks", "examples", "tests")
 # Names from other software, placeholders, and names that the code puts together from parts.
 NOT_IN_THE_CODE = {
@@ -19,6 +23,8 @@ NOT_IN_THE_CODE = {
     *("KUBERAY_SCHEMA", "openAPIV3Schema", "LogSoftmax", "OUT", "p_CLASS"),
     *("curl", "cross_val_score", "Pipeline", "sample_weight", "GridSearchCV"),
     *("label_upper", "conformal_lower", "conformal_upper", "preresnet56", "preresnet110"),
+    *("multiswag_drifted_measures", "members/000/"),
+    *("furnish", "swag.rnak"),  # A name that the changelog says is gone, and a deliberate typo.
 }
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -82,13 +88,13 @@ def test_named_settings_exist(page):
     keys = Experiment().flat()
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     named = re.findall(rf"(?:`|--set )((?:{sections})\.\w+)[` =]", page.read_text())
-    assert [key for key in named if key not in keys and not key.endswith(".py")] == []
+    assert {key for key in named if not key.endswith(".py")} - set(keys) <= NOT_IN_THE_CODE
 
 
 @each_page
 def test_named_paths_exist(page):
     paths = [text for text in quoted(page) if re.fullmatch(rf"({'|'.join(CODE)})/[\w/.]*", text)]
-    assert [path for path in paths if not (ROOT / path).exists()] == []
+    assert {path for path in paths if not (ROOT / path).exists()} <= NOT_IN_THE_CODE
 
 
 @each_page
@@ -98,6 +104,33 @@ def test_names_occur_in_the_code(page):
     assert {name[1] for name in names if name} - known == set()
 
 
-def test_the_methods_page_lists_every_method_and_the_readme_counts_them():
+def test_the_methods_page_lists_every_method():
     assert set(METHODS) <= set(quoted(ROOT / "docs/methods.md"))
-    assert f"The {len(METHODS)} methods" in (ROOT / "README.md").read_text()
+
+
+def test_the_manual_is_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) <= MOST_WORDS
+
+
+def test_only_the_changelog_names_older_versions():
+    older = re.compile(r"(multiswag|version) 0\.\d|(older|earlier) (version|format)", re.IGNORECASE)
+    pages = [page for page in PAGES if page.name != "CHANGELOG.md"]
+    assert [page.name for page in pages if older.search(page.read_text())] == []
+
+
+def test_the_reference_has_every_setting_with_its_default_and_limits():
+    rows = dict(re.findall(r"^\| `(\S+)` \|(.*)", reference.settings(), re.MULTILINE))
+    assert set(Experiment().flat()) <= set(rows)
+    assert re.search(r"`4`.*at least 1, at most 100,000", rows["ensemble.members"])
+
+
+def test_the_reference_has_nested_commands_and_their_options():
+    assert "--follow" in reference.commands().partition("## multiswag submit logs")[2]
+
+
+def test_the_references_python_names_exist():
+    """mkdocstrings skips a missing attribute without a word."""
+    for name, attributes in reference.ATTRIBUTES.items():
+        owner = pkgutil.resolve_name(name)
+        known = {*dir(owner), *getattr(owner, "__annotations__", ())}
+        assert set(attributes.split()) <= known, name

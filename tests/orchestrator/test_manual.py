@@ -7,15 +7,17 @@ import argparse
 import re
 import runpy
 import shlex
+import shutil
 import sys
 import tomllib
+from contextlib import chdir
 from pathlib import Path
 
 import pytest
 import torch
 import typer
 
-from orchestrator import Experiment, cli
+from orchestrator import Experiment, cli, export, run
 from tests.orchestrator.cases import birds, run_here, write_images
 from tests.orchestrator.hub_models import questions, write_text_model
 from tests.test_docs import PAGES, ROOT
@@ -37,11 +39,11 @@ SHORT = {
     "evaluate.surface_points": 0,
     "tune.scale": [0.5],
 }
-TABLE = '[data]\nsource = "birds.csv"\ntarget = "species"\n'
-# The runs that a page takes to exist.
-BEFORE = {"deployment": "run", "serving": "run", "faults": "runs/first", "comparison": "runs/other"}
-# Their commands need whole data sets or a cluster, so only their arguments are checked.
-ELSEWHERE = ("docs/results.md", "docs/papers.md", "docs/speed.md", "cluster/README.md")
+# These pages go on from the tutorial's run and predictor.
+AFTER_THE_TUTORIAL = ("comparison", "deployment", "faults", "runs", "serving", "tracking")
+# Only these pages' arguments are checked. They need whole data sets or a cluster, or they repeat a
+# command of the tutorial.
+NOT_RUN = ("results", "README")
 SLOW = ("comparison", "deployment", "models")
 
 
@@ -64,23 +66,41 @@ def commands(program):
 
 
 def is_run_here(page):
-    blocks = "".join(block for _, block in fenced(page, "sh"))
-    return re.search(r"multiswag (?!submit)", blocks) and not str(page).endswith(ELSEWHERE)
+    blocks = "".join(block for _, block in fenced(page, "sh|py"))
+    return re.search(r"multiswag(?! submit)", blocks) and page.stem not in NOT_RUN
+
+
+def save_files(page):
+    """Save the blocks that a page tells its reader to save."""
+    for name, block in re.findall(r" as `(\w+\.\w+)`.*\n\n```\w+\n([^`]*)```", page.read_text()):
+        Path(name).write_text(block)
+    for _, block in fenced(page, "ini"):
+        if named := re.match(r"# (\w+\.toml)\n", block):
+            Path(named[1]).write_text(block)
+
+
+def write_birds():
+    names = {"coast": "island", "wing": "bill_length_mm", "kind": "species"}
+    table = birds(180).replace("north", "Dream").rename(columns=names)
+    table[list(names.values())].to_csv("birds.csv", index=False)
+
+
+@pytest.fixture(scope="module")
+def tutorial_folder(tmp_path_factory):
+    """What a reader has after the tutorial."""
+    with chdir(folder := tmp_path_factory.mktemp("tutorial")):
+        write_birds()
+        save_files(ROOT / "docs/tutorial.md")
+        run(Experiment.load("table.toml", SHORT), "runs/table")
+        export("runs/table", "model")
+    return folder
 
 
 @pytest.fixture
 def reader_files(command, monkeypatch, tmp_path):
-    """A working directory with a reader's files."""
-    table = (
-        birds(180).replace("north", "Dream").rename(columns={"kind": "species", "coast": "island"})
-    )
-    table = table.rename(columns={"wing": "bill_length_mm"})[
-        ["island", "bill_length_mm", "species"]
-    ]
-    table.to_csv("birds.csv", index=False)
-    table.drop(columns="species").to_csv("new.csv", index=False)
+    """A working directory with a reader's data."""
+    write_birds()
     write_images(tmp_path / "photos", {"cats": 25, "dogs": 25})
-    Path("experiment.toml").write_text(TABLE)
     load = Experiment.load
 
     def shortened(source, overrides=()):
@@ -90,8 +110,6 @@ def reader_files(command, monkeypatch, tmp_path):
         if experiment.model.name.startswith("hf:"):
             questions().rename(columns={"topic": "intent"}).to_csv("questions.csv", index=False)
             return experiment.override({"model.name": write_text_model(tmp_path / "bert")})
-        if experiment.data.source.endswith("birds.csv") and "table" in str(source):
-            return experiment.override({"train.epochs": 10, "train.lr": 0.01})  # For a verdict.
         return experiment
 
     monkeypatch.setattr(Experiment, "load", shortened)
@@ -106,12 +124,16 @@ def reader_files(command, monkeypatch, tmp_path):
         for page in filter(is_run_here, PAGES)
     ],
 )
-def test_a_pages_commands_and_snippets_succeed(page, reader_files, command, request):
-    if page.stem in BEFORE:
-        assert command("run", "experiment.toml", "--out", BEFORE[page.stem])[0] == 0
-    for _, block in fenced(page, "ini"):
-        if named := re.match(r"# (\w+\.toml)\n", block):
-            Path(named[1]).write_text(block)
+def test_a_pages_commands_and_snippets_succeed(
+    page, tutorial_folder, reader_files, command, request
+):
+    if page.stem in AFTER_THE_TUTORIAL:
+        shutil.copytree(tutorial_folder, Path.cwd(), dirs_exist_ok=True)
+    if page.stem == "comparison":
+        Path("runs/table").rename("runs/other")
+    if page.stem == "deployment":
+        shutil.rmtree("model")
+    save_files(page)
     for language, block in fenced(page, "sh|py"):
         if language == "py":
             exec(block, {})
@@ -119,30 +141,19 @@ def test_a_pages_commands_and_snippets_succeed(page, reader_files, command, requ
         if "s3://bucket" in block:
             block = block.replace("s3://bucket", request.getfixturevalue("bucket"))
         for program, *words in filter(None, lines(block)):
-            if program != "multiswag":
+            if program != "multiswag" or "--address" in words:
                 continue
-            if words[:3] == ["submit", "run", "own.toml"]:  # The same run, without the cluster.
-                Path("own.py").write_text(fenced(ROOT / "docs/own-training.md", "python")[0][1])
-                words = [*words[1:3], *words[5:]]
-            if words[0] == "submit":
-                continue
-            if words[0] == "serve":  # It stops when it is ready, and needs no cluster.
-                if "--address" in words:
-                    continue
+            if words[0] == "serve":  # It stops when it is ready.
                 words += ["--port", "0"]
-            if words[0] == "init":
-                Path("experiment.toml").unlink()
             code, _, said = command(*words)
             assert code == 0, (words, said)
-            if words[0] == "init":  # The reader's edit.
-                Path("experiment.toml").write_text([*fenced(page, "ini"), ("", TABLE)][0][1])
             if "--out" in words and "://" not in (out := words[words.index("--out") + 1]):
                 assert Path(out).exists()
 
 
 def test_the_checkpoints_and_the_network_of_the_models_page_train_together(reader_files):
     page = ROOT / "docs/models.md"
-    Path("net.py").write_text(fenced(page, "python")[0][1])
+    save_files(page)
     Path("ensemble").mkdir()
     for name in "ab":
         torch.save(runpy.run_path("net.py")["build"](10, 1).state_dict(), f"ensemble/{name}.pt")
