@@ -17,14 +17,14 @@ NVIDIA_PCI_ID = "0x10de"
 CUDA_13_CAPABILITY = (7, 5)
 WHEELS = "https://download.pytorch.org/whl"
 
-Note = Callable[[str], None]
+Notify = Callable[[str], None]
 
 
 def to_stderr(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def choose_device(gpus: float | None, note: Note = to_stderr) -> torch.device:
+def choose_device(gpus: float | None, note: Notify = to_stderr) -> torch.device:
     """Return the device for that value of `resources.gpus_per_member`."""
     with error_context(SETTING):
         return device_named(None if gpus is None else "cuda" if gpus else "cpu", note)
@@ -38,7 +38,7 @@ def driver_device(name: str | None, on_ray: bool) -> torch.device:
         return device_named("cpu" if on_ray else name)
 
 
-def device_named(name: str | torch.device | None, note: Note = to_stderr) -> torch.device:
+def device_named(name: str | torch.device | None, note: Notify = to_stderr) -> torch.device:
     """Return that device, or raise. Without a name, return a GPU if one works, else the CPU."""
     if name is not None and not re.fullmatch("cpu|cuda(:[0-9]{1,2})?", str(name)):
         raise InputError(f"must be cpu, cuda, or a GPU's number such as cuda:1; got '{name}'")
@@ -50,7 +50,7 @@ def device_named(name: str | torch.device | None, note: Note = to_stderr) -> tor
     return torch.device("cuda", torch.cuda.current_device() if index is None else index)
 
 
-def can_use_gpu(problem: str, requested: bool, note: Note) -> bool:
+def can_use_gpu(problem: str, requested: bool, note: Notify) -> bool:
     """Return True if there is no `problem`. Else raise if a GPU was requested, or leave a note."""
     if problem and requested:
         raise InputError(f"a GPU was requested and cannot be used: {problem}")

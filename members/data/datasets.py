@@ -11,7 +11,7 @@ from torch import Tensor
 from members.data.batches import Batches
 from members.data.transfer import send
 from members.errors import InputError
-from members.likelihoods import Task
+from members.likelihoods import TaskKind
 from members.likelihoods.classification import UNLABELLED
 from members.nn.models import Batch
 from members.seeds import seeded
@@ -41,7 +41,7 @@ class Items(Batches):
     collate: Callable[[list[Any]], Any]
     batch_size: int
     squeeze: bool = False
-    task: Task | None = None
+    task: TaskKind | None = None
     ignore_index: int | None = None
     device: torch.device | str = "cpu"
 

@@ -27,7 +27,7 @@ from members.deploy.replicas import Replicas, WeightFiles
 from members.errors import InputError
 from members.evaluation.calibration import Calibration
 from members.inference.draws import Masked
-from members.likelihoods import Task
+from members.likelihoods import TaskKind
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
 from members.likelihoods.interface import Columns
 from members.memory import total_memory
@@ -164,7 +164,7 @@ class Predictor:
         return {name: self.file_content(name) for name in self.bundle.weight_files}
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskKind:
         return self.bundle.likelihood.task
 
     @property

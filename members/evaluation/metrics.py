@@ -9,7 +9,7 @@ from torch import Tensor
 from members.evaluation.calibration import Calibration
 from members.evaluation.calibration.targets import paired
 from members.likelihoods import LIKELIHOODS, Predictive
-from members.likelihoods.scores import PLAIN, Sample, Score, mean_score, share_score
+from members.likelihoods.scores import PLAIN, Score, WeightsAndGroups, mean_score, share_score
 
 
 class LabelledRows(NamedTuple):
@@ -17,7 +17,7 @@ class LabelledRows(NamedTuple):
 
     prediction: Any
     targets: Tensor
-    sample: Sample = PLAIN
+    sample: WeightsAndGroups = PLAIN
 
     def subset(self, rows: Tensor) -> "LabelledRows":
         return LabelledRows(self.prediction[rows], self.targets[rows], self.sample[rows])
@@ -47,8 +47,8 @@ class LabelledRows(NamedTuple):
 
 
 def risk_curve(
-    prediction: Predictive, targets: Tensor, sample: Sample = PLAIN
-) -> tuple[Tensor, Sample]:
+    prediction: Predictive, targets: Tensor, sample: WeightsAndGroups = PLAIN
+) -> tuple[Tensor, WeightsAndGroups]:
     """Return the error of the 1, 2, 3, ... most certain rows, and `sample` in that order.
 
     This is the risk-coverage curve of selective prediction (Geifman and El-Yaniv, 2017).
@@ -76,7 +76,7 @@ def fpr95(clean: Tensor, shifted: Tensor) -> float:
     return float((shifted <= threshold).double().mean())
 
 
-def _aurc(prediction: Predictive, targets: Tensor, sample: Sample) -> Score:
+def _aurc(prediction: Predictive, targets: Tensor, sample: WeightsAndGroups) -> Score:
     """Return the area under the risk-coverage curve (Geifman et al., 2019)."""
     risks, ordered = risk_curve(prediction, targets, sample)
     return Score(float(ordered.mean(risks)))
@@ -85,7 +85,9 @@ def _aurc(prediction: Predictive, targets: Tensor, sample: Sample) -> Score:
 def _on_labelled(metric: Callable[..., Score]) -> Callable[..., Score]:
     """Let a metric take any targets, and leave out the missing ones. `sample` is of the others."""
 
-    def score(prediction: Predictive, targets: Any, sample: Sample = PLAIN, **more: Any) -> Score:
+    def score(
+        prediction: Predictive, targets: Any, sample: WeightsAndGroups = PLAIN, **more: Any
+    ) -> Score:
         prediction, targets = paired(prediction, targets)
         return metric(prediction, targets, sample, **more) if len(targets) else Score(None)
 
@@ -99,5 +101,5 @@ METRICS = {
 SCORES = {task: likelihood.main_metrics for task, likelihood in LIKELIHOODS.items()}
 
 
-def nll(prediction: Predictive, targets: Any, sample: Sample = PLAIN) -> Score:
+def nll(prediction: Predictive, targets: Any, sample: WeightsAndGroups = PLAIN) -> Score:
     return METRICS[prediction.task]["nll"](prediction, targets, sample)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from members.likelihoods.scores import PLAIN, Sample, widening
+from members.likelihoods.scores import PLAIN, WeightsAndGroups, widening
 from members.seeds import derive_seed
 
 RESAMPLES = 2000
@@ -22,11 +22,11 @@ _BLOCK = 2**22
 Subsets = Sequence[Sequence[int]]
 
 
-def least_items(sample: Sample) -> int:
+def least_items(sample: WeightsAndGroups) -> int:
     return LEAST_ITEMS if sample.groups is None else LEAST_GROUPS
 
 
-def resampled_means(values: Tensor, sizes: Tensor, sample: Sample = PLAIN) -> Tensor:
+def resampled_means(values: Tensor, sizes: Tensor, sample: WeightsAndGroups = PLAIN) -> Tensor:
     """Return each column's mean in each bootstrap resample (Efron, 1979) of the items.
 
     All columns share the resamples. An item is a group of consecutive rows, such as a sentence's
@@ -78,7 +78,7 @@ def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:
 
 
 def nll_of_draws(
-    members: Iterable[tuple[Tensor, Tensor]], chosen: Subsets, sample: Sample = PLAIN
+    members: Iterable[tuple[Tensor, Tensor]], chosen: Subsets, sample: WeightsAndGroups = PLAIN
 ) -> Tensor:
     """Return the mixture's NLL for each subset of draws, which all members use.
 

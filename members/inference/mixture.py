@@ -14,7 +14,7 @@ from members.ambient import default_device
 from members.errors import InputError
 from members.files import Readable
 from members.inference.draws import average_draws
-from members.likelihoods import LIKELIHOODS, Task
+from members.likelihoods import LIKELIHOODS, TaskKind
 from members.likelihoods.averaging import Average
 from members.nn.inputs import feeding
 from members.nn.models import Batch, Inputs, check_sized, device_of, unwrap
@@ -58,7 +58,7 @@ class Mixture:
         *,
         scale: float | None = None,
         batch_size: int | None = None,
-        task: Task = "classification",
+        task: TaskKind = "classification",
     ) -> Any:
         """Average the predictions of `samples` draws from each member.
 

@@ -1,7 +1,7 @@
 """Likelihoods: how a network's outputs give a training loss and a predictive distribution.
 
 To add one, implement the protocols `Likelihood` and `Predictive` in a new module. Then add it to
-`Task` and `LIKELIHOODS`. The report also needs a template named after its task.
+`TaskKind` and `LIKELIHOODS`. The report also needs a template named after its task.
 """
 
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from members.likelihoods.classification import UNLABELLED, Categorical
-from members.likelihoods.interface import Likelihood, Predictive, Task
+from members.likelihoods.interface import Likelihood, Predictive, TaskKind
 from members.likelihoods.log_mixture import LogMixture
 from members.likelihoods.mixture_density import GaussianMixture
 from members.likelihoods.multilabel import MultiLabel
@@ -27,10 +27,10 @@ __all__ = [
     "MultiLabel",
     "Predictive",
     "SeveralTargets",
-    "Task",
+    "TaskKind",
 ]
 
-LIKELIHOODS: dict[Task, type[Likelihood]] = {
+LIKELIHOODS: dict[TaskKind, type[Likelihood]] = {
     "classification": Categorical,
     "regression": Gaussian,
     "multilabel": MultiLabel,

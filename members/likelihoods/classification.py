@@ -17,16 +17,16 @@ from members.likelihoods.bins import log_bins, top_class_bins
 from members.likelihoods.interface import (
     Calibrator,
     Columns,
+    ConformalThreshold,
     Likelihood,
     Metric,
+    Number,
     Predictive,
     RowFields,
-    Task,
-    Threshold,
-    Value,
+    TaskKind,
 )
 from members.likelihoods.ranking import Measure, average_precision, roc_auc
-from members.likelihoods.scores import PLAIN, Sample, Score, mean_score, share_score
+from members.likelihoods.scores import PLAIN, Score, WeightsAndGroups, mean_score, share_score
 from members.nn.inputs import as_targets
 
 # Marks a position without a label.
@@ -50,7 +50,7 @@ class Prediction(RowFields):
     training. `slack` raises a row's conformal threshold, and an infinite one admits every class.
     """
 
-    task: ClassVar[Task] = "classification"
+    task: ClassVar[TaskKind] = "classification"
     discrete: ClassVar[bool] = True
     missing: ClassVar[float] = UNLABELLED
     outlier_nll: ClassVar[float] = 7.0  # About a thousandth of the median row's probability.
@@ -163,22 +163,22 @@ class Prediction(RowFields):
         """Return each label's NLL, which gives the least ambiguous sets (Sadinle et al., 2019)."""
         return (-self.log_prob(labels)).clamp_max(MAX_SCORE)
 
-    def conformal_region(self, threshold: Threshold) -> Tensor:
+    def conformal_region(self, threshold: ConformalThreshold) -> Tensor:
         """Mark the classes in each row's set. The top class is always in it, so none is empty."""
         logs, limits = self.log_mean, self.log_mean.new_tensor(threshold)
         limits = limits if self.slack is None else limits + self.slack[..., None]
         return ((-logs).clamp_max(MAX_SCORE) <= limits) | (logs == logs.amax(-1, keepdim=True))
 
-    def slack_needed(self, threshold: Threshold, labels: Tensor) -> Tensor:
+    def slack_needed(self, threshold: ConformalThreshold, labels: Tensor) -> Tensor:
         limits = self.log_mean.new_tensor(threshold).expand(self.log_mean.shape[-1])[labels]
         return (self.conformal_scores(labels) - limits).clamp_min(0) * self.errors(labels)
 
-    def region_stats(self, threshold: Threshold, labels: Tensor) -> tuple[Tensor, Tensor]:
+    def region_stats(self, threshold: ConformalThreshold, labels: Tensor) -> tuple[Tensor, Tensor]:
         within = self.conformal_region(threshold)
         return within.gather(-1, labels[:, None]), within.sum(dim=-1)
 
     def calibration_curves(
-        self, labels: Tensor, levels: Tensor, sample: Sample = PLAIN
+        self, labels: Tensor, levels: Tensor, sample: WeightsAndGroups = PLAIN
     ) -> dict[str, Any]:
         top = top_class_bins(self.mean, labels, weights=sample.weights)
         every = log_bins(self.mean, labels, sample.weights)
@@ -239,12 +239,14 @@ class Prediction(RowFields):
             }
 
 
-def ece(prediction: Prediction, labels: Tensor, sample: Sample = PLAIN, bins: int = 15) -> Score:
+def ece(
+    prediction: Prediction, labels: Tensor, sample: WeightsAndGroups = PLAIN, bins: int = 15
+) -> Score:
     """Return the top class's expected calibration error (Naeini et al., 2015; Guo et al., 2017)."""
     return Score(top_class_bins(prediction.mean, labels, bins, sample.weights).error)
 
 
-def brier(prediction: Prediction, labels: Tensor, sample: Sample = PLAIN) -> Score:
+def brier(prediction: Prediction, labels: Tensor, sample: WeightsAndGroups = PLAIN) -> Score:
     """Return the squared error summed over classes, from 0 to 2 (Brier, 1950)."""
     truth = functional.one_hot(labels, prediction.log_mean.shape[-1])
     return mean_score((prediction.mean - truth).square().sum(dim=-1), sample)
@@ -254,7 +256,7 @@ def ranking_score(
     measure: Measure,
     prediction: Prediction,
     labels: Tensor,
-    sample: Sample = PLAIN,
+    sample: WeightsAndGroups = PLAIN,
     positive: int | None = None,
 ) -> Score:
     """Score how well the class `positive` is ranked above all others.
@@ -280,7 +282,7 @@ def ranking_score(
 class Categorical(Likelihood):
     """The softmax likelihood: the network outputs one logit for each class."""
 
-    task: ClassVar[Task] = "classification"
+    task: ClassVar[TaskKind] = "classification"
     predictive: ClassVar[type[Predictive]] = Prediction
     output_meaning: ClassVar[str] = "a logit for each class"
     takes_beta: ClassVar[bool] = False
@@ -318,11 +320,11 @@ class Categorical(Likelihood):
         return from_logits(outputs)
 
     @staticmethod
-    def point_sum(errors: Value, rows: int) -> Value:
+    def point_sum(errors: Number, rows: int) -> Number:
         return rows - errors
 
     @staticmethod
-    def from_mean(mean: Value) -> Value:
+    def from_mean(mean: Number) -> Number:
         return mean
 
 

@@ -12,17 +12,17 @@ from typing import Any, ClassVar, Literal, Protocol, Self, TypeVar
 import torch
 from torch import Tensor
 
-from members.likelihoods.scores import Sample, Score
+from members.likelihoods.scores import Score, WeightsAndGroups
 
 # The name of a likelihood, in settings and in stored files.
-Task = Literal["classification", "regression", "multilabel"]
+TaskKind = Literal["classification", "regression", "multilabel"]
 # Scores a prediction against a flat tensor of targets, none of which is missing.
-Metric = Callable[[Any, Tensor, Sample], Score]
+Metric = Callable[[Any, Tensor, WeightsAndGroups], Score]
 # Columns of the file that `multiswag predict` writes. None leaves a column empty.
 Columns = dict[str, Tensor | list[str] | None]
 # A bound on the conformal score: one for all classes, or one for each.
-Threshold = float | Sequence[float]
-Value = TypeVar("Value", Tensor, float)
+ConformalThreshold = float | Sequence[float]
+Number = TypeVar("Value", Tensor, float)
 
 
 class Calibrator(Protocol):
@@ -39,7 +39,7 @@ class Calibrator(Protocol):
 class Predictive(Protocol):
     """A predictive distribution for each row, averaged over one or more draws of the weights."""
 
-    task: ClassVar[Task]
+    task: ClassVar[TaskKind]
     # Whether the targets are labels, so that a row's error is 0 or 1.
     discrete: ClassVar[bool]
     # The value that marks a missing target.
@@ -104,7 +104,7 @@ class Predictive(Protocol):
         """Return the least `slack` at which each row's conformal region contains its target."""
 
     def calibration_curves(
-        self, targets: Tensor, levels: Tensor, sample: Sample = ..., /
+        self, targets: Tensor, levels: Tensor, sample: WeightsAndGroups = ..., /
     ) -> dict[str, Any]:
         """Return the data of the report's calibration figures, as plain lists."""
 
@@ -129,7 +129,7 @@ class Likelihood(Protocol):
     whose targets are of one kind.
     """
 
-    task: ClassVar[Task]
+    task: ClassVar[TaskKind]
     predictive: ClassVar[type[Predictive]]
     # What the last dimension of the outputs holds, for error messages.
     output_meaning: ClassVar[str]
@@ -160,11 +160,11 @@ class Likelihood(Protocol):
         """Return the size of one unit of slack for each target: its deviation, or a nat."""
 
     @staticmethod
-    def point_sum(errors: Value, rows: int) -> Value:
+    def point_sum(errors: Number, rows: int) -> Number:
         """Convert the summed errors of `rows` rows to the sum that the point metric averages."""
 
     @staticmethod
-    def from_mean(mean: Value) -> Value:
+    def from_mean(mean: Number) -> Number:
         """Convert a mean of errors, or of `point_sum`, to the value that is reported."""
 
     def describe(self) -> dict[str, Any]:

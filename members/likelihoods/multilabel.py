@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from members.errors import InputError
 from members.likelihoods.classification import Categorical, Prediction, from_logits, ranking_score
-from members.likelihoods.interface import Calibrator, Columns, Metric, Task
+from members.likelihoods.interface import Calibrator, Columns, Metric, TaskKind
 from members.likelihoods.ranking import average_precision, roc_auc
 
 # The names of a label's two classes.
@@ -63,7 +63,7 @@ class MultiLabel(Categorical):
     Targets are shaped (rows, labels), and are 0, 1, or −100 where they are not known.
     """
 
-    task: ClassVar[Task] = "multilabel"
+    task: ClassVar[TaskKind] = "multilabel"
     output_meaning: ClassVar[str] = "a logit for each label"
     metrics: ClassVar[Mapping[str, Metric]] = {
         **Categorical.metrics,

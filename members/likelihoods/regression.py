@@ -10,16 +10,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from members.errors import InputError
-from members.likelihoods.interface import Likelihood, Metric, Predictive, Task, Value
+from members.likelihoods.interface import Likelihood, Metric, Number, Predictive, TaskKind
 from members.likelihoods.normal_mixtures import log_density
 from members.likelihoods.regression_prediction import RegressionPrediction
-from members.likelihoods.scores import PLAIN, Sample, Score, mean_score, share_score
+from members.likelihoods.scores import PLAIN, Score, WeightsAndGroups, mean_score, share_score
 
 # Keeps the likelihood bounded where a network fits its training rows exactly.
 LEAST_STD = 1e-4
 
 
-def rmse(prediction: RegressionPrediction, targets: Tensor, sample: Sample = PLAIN) -> Score:
+def rmse(
+    prediction: RegressionPrediction, targets: Tensor, sample: WeightsAndGroups = PLAIN
+) -> Score:
     squared = mean_score(prediction.errors(targets), sample)
     return Score(*(None if value is None else math.sqrt(value) for value in squared))
 
@@ -27,7 +29,7 @@ def rmse(prediction: RegressionPrediction, targets: Tensor, sample: Sample = PLA
 class Quantities(Likelihood):
     """What the likelihoods of all regressions share, such as their metrics."""
 
-    task: ClassVar[Task] = "regression"
+    task: ClassVar[TaskKind] = "regression"
     predictive: ClassVar[type[Predictive]] = RegressionPrediction
     takes_beta: ClassVar[bool] = True
     metrics: ClassVar[Mapping[str, Metric]] = {
@@ -47,11 +49,11 @@ class Quantities(Likelihood):
         return ~targets.isnan()
 
     @staticmethod
-    def point_sum(errors: Value, rows: int) -> Value:
+    def point_sum(errors: Number, rows: int) -> Number:
         return errors
 
     @staticmethod
-    def from_mean(mean: Value) -> Value:
+    def from_mean(mean: Number) -> Number:
         return mean.sqrt() if isinstance(mean, Tensor) else math.sqrt(mean)
 
 

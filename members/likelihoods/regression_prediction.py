@@ -12,9 +12,9 @@ from torch import Tensor
 
 from members.ambient import without_autocast
 from members.errors import InputError
-from members.likelihoods.interface import Calibrator, Columns, RowFields, Task
+from members.likelihoods.interface import Calibrator, Columns, RowFields, TaskKind
 from members.likelihoods.normal_mixtures import NormalMixture, in_blocks, log_density
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.nn.inputs import as_targets
 
 
@@ -35,7 +35,7 @@ class RegressionPrediction(RowFields):
     training. `slack` moves a target's bounds outward, and empties them if it is infinite.
     """
 
-    task: ClassVar[Task] = "regression"
+    task: ClassVar[TaskKind] = "regression"
     discrete: ClassVar[bool] = False
     missing: ClassVar[float] = math.nan
     outlier_nll: ClassVar[float] = 10.0  # 4.5 standard deviations: real errors have heavy tails.
@@ -267,7 +267,7 @@ class RegressionPrediction(RowFields):
         return (lower <= targets) & (targets <= upper), upper - lower
 
     def calibration_curves(
-        self, targets: Tensor, levels: Tensor, sample: Sample = PLAIN
+        self, targets: Tensor, levels: Tensor, sample: WeightsAndGroups = PLAIN
     ) -> dict[str, Any]:
         central = (2 * self._by_rows(NormalMixture.cdf, targets) - 1).abs()
         return {"coverage": sample.mean(central[:, None] <= levels).tolist()}

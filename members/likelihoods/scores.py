@@ -19,7 +19,7 @@ class Score(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class WeightsAndGroups:
     """The weights and groups of the rows that are scored.
 
     `weights` are positive, in float64. `groups` numbers each row's group; a group's rows are
@@ -71,7 +71,7 @@ class Sample:
         return widening(count) * Z_95 * float(sums.norm())
 
 
-PLAIN = Sample()
+PLAIN = WeightsAndGroups()
 
 
 def widening(groups: int) -> float:
@@ -81,7 +81,7 @@ def widening(groups: int) -> float:
     return math.sqrt(groups / (groups - 1)) * float(stdtrit(groups - 1, 0.975)) / Z_95
 
 
-def share_score(hits: Tensor, sample: Sample = PLAIN) -> Score:
+def share_score(hits: Tensor, sample: WeightsAndGroups = PLAIN) -> Score:
     """Return the fraction that is True, with the score interval of Wilson (1927).
 
     Under weights or groups, that is for the effective number of rows (Korn and Graubard, 1998).
@@ -101,7 +101,7 @@ def share_score(hits: Tensor, sample: Sample = PLAIN) -> Score:
     return Score(share, max(centre - half, 0.0), min(centre + half, 1.0))
 
 
-def mean_score(rows: Tensor | None, sample: Sample = PLAIN, least: float = 0.0) -> Score:
+def mean_score(rows: Tensor | None, sample: WeightsAndGroups = PLAIN, least: float = 0.0) -> Score:
     """Return the mean with its normal interval, which is cut off below at `least`."""
     if rows is None:
         return Score(None)

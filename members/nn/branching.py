@@ -38,7 +38,7 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-class Order:
+class ExecutionOrder:
     """Parameters in order of first use. `points` says how many were used before each module."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -86,7 +86,7 @@ def check_point(point: str, points: Collection[str]) -> None:
         )
 
 
-def traced_order(model: nn.Module) -> Order | None:
+def traced_order(model: nn.Module) -> ExecutionOrder | None:
     """The order as `torch.fx` sees it without inputs; None where tracing cannot tell."""
     model = unwrap(model)
     try:
@@ -94,7 +94,7 @@ def traced_order(model: nn.Module) -> Order | None:
             stand_in, graph = splitting.traced(model)
     except Exception:  # Tracing runs the user's code on proxies, which can raise anything.
         return None
-    order = Order(model)
+    order = ExecutionOrder(model)
     for node in graph.nodes:
         leaf = plain_name(node.target) if node.op == "call_module" else None
         order.enter(leaf or "")
@@ -104,17 +104,17 @@ def traced_order(model: nn.Module) -> Order | None:
     return order if len(order.parameters) == len(parameters_of(model)) else None
 
 
-def observed_order(model: nn.Module, inputs: Inputs) -> Order:
+def observed_order(model: nn.Module, inputs: Inputs) -> ExecutionOrder:
     """The order in one real forward pass, which leaves the model as it was."""
     model = unwrap(model)
-    order = Order(model)
+    order = ExecutionOrder(model)
     with _on_entry(model, order.enter), _ParameterUses(order):
         _run(model, inputs)
     return order
 
 
 @dataclass(frozen=True)
-class Point:
+class BranchPoint:
     """A branchout point, with the branch's share of the weights and of the operations."""
 
     name: str
@@ -123,7 +123,7 @@ class Point:
     operation_share: float
 
 
-def describe_points(model: nn.Module, inputs: Inputs) -> list[Point]:
+def describe_points(model: nn.Module, inputs: Inputs) -> list[BranchPoint]:
     """Every point in order. Operations are those of convolutions and matrix products."""
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -140,7 +140,9 @@ def describe_points(model: nn.Module, inputs: Inputs) -> list[Point]:
     for point in order.points:
         weights = sum(sizes[name] for name in order.branch(point))
         spent = _operations_before(point, before)
-        points.append(Point(point, weights, weights / sum(sizes.values()), 1 - spent / operations))
+        points.append(
+            BranchPoint(point, weights, weights / sum(sizes.values()), 1 - spent / operations)
+        )
     return points
 
 
@@ -180,7 +182,7 @@ def _on_entry(model: nn.Module, callback: Callable[[str], object]) -> Iterator[N
 
 
 class _ParameterUses(TorchFunctionMode):
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: ExecutionOrder) -> None:
         super().__init__()
         self.order = order
 

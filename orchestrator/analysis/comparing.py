@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from members.evaluation.resampling import percentile_interval, resampled_means
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from orchestrator.analysis.finding import NEGLIGIBLE
 from orchestrator.analysis.scores import ScoredRun
 from orchestrator.analysis.skill import without_skill
@@ -38,7 +38,7 @@ def choose(
     sizes: Tensor,
     costs: Mapping[str, tuple[float, float]],
     excluded: Collection[str] = (),
-    sample: Sample = PLAIN,
+    sample: WeightsAndGroups = PLAIN,
 ) -> dict[str, Any]:
     """Return the cheapest `method` of those `tied` with the lowest NLL, and every method's gap.
 

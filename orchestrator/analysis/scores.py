@@ -16,7 +16,7 @@ from members.evaluation.metrics import METRICS, LabelledRows, auroc, fpr95, risk
 from members.likelihoods import Predictive
 from members.likelihoods.classification import MOST_RANKED, ranking_score
 from members.likelihoods.ranking import average_precision, roc_auc
-from members.likelihoods.scores import PLAIN, Sample, Score, share_score
+from members.likelihoods.scores import PLAIN, Score, WeightsAndGroups, share_score
 from orchestrator.analysis.examples import examples
 from orchestrator.analysis.finding import CONFIDENT
 from orchestrator.analysis.predictions import StoredPredictions
@@ -141,7 +141,9 @@ def single_network(run: StoredPredictions) -> dict[str, Any]:
     return {"method": method, "scores": means | run.costs.of(method, 1), "mistakes": mistakes}
 
 
-def confidently_wrong(prediction: Any, targets: Tensor | None, sample: Sample = PLAIN) -> float:
+def confidently_wrong(
+    prediction: Any, targets: Tensor | None, sample: WeightsAndGroups = PLAIN
+) -> float:
     """Return the share of rows with a wrong class at `CONFIDENT`, or outside their 95% interval.
 
     `targets` is None for inputs of no known class, to which every answer is wrong.
@@ -174,7 +176,7 @@ def _detection(run: StoredPredictions, whole: Predictive, other: Condition) -> S
         positions = run.data.positions(condition.split("test"))
         if values is None or positions is None:
             return values
-        rows = Sample(groups=positions[:, 0])  # A row of several targets gets their mean.
+        rows = WeightsAndGroups(groups=positions[:, 0])  # A row of several targets gets their mean.
         return rows.by_group(values) / rows.by_group(torch.ones_like(values))
 
     scores = {}

@@ -5,9 +5,9 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import (
+    ExperimentArgument,
     Head,
     Sets,
-    Source,
     check_count,
     default_out,
     import_pytorch,
@@ -67,7 +67,7 @@ def run_best(
 
 @app.command()
 def repeat(
-    experiment: Source,
+    experiment: ExperimentArgument,
     out: Annotated[
         str | None,
         typer.Option(metavar="DIR", help="The folder of the runs. Default: runs/NAME-repeats."),

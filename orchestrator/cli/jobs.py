@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from orchestrator.cli.options import Sets, Source, default_out
+from orchestrator.cli.options import ExperimentArgument, Sets, default_out
 
 if TYPE_CHECKING:
     from orchestrator.distributed.jobs.client import Jobs, SubmittedJob
@@ -34,7 +34,7 @@ _THEN = "follow it, and bring back its results. The same command again resumes."
 @app.command("run", help=f"Send a run, {_THEN}")
 def submit(
     context: typer.Context,
-    experiment: Source,
+    experiment: ExperimentArgument,
     out: Annotated[
         str | None,
         typer.Option(

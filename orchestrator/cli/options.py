@@ -11,7 +11,7 @@ import typer
 if TYPE_CHECKING:
     from orchestrator.settings import Experiment
 
-Source = Annotated[
+ExperimentArgument = Annotated[
     str, typer.Argument(metavar="EXPERIMENT", help="A TOML file, or a preset such as demo.")
 ]
 Out = Annotated[

@@ -11,11 +11,11 @@ from orchestrator.cli.options import Sets, check_count, import_pytorch
 
 MOST_WORKERS, MOST_BODY_MB = 100_000, 2000
 
-Model = Annotated[Path, typer.Argument(metavar="MODEL", help="An exported predictor.")]
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="An exported predictor.")]
 TrustCode = Annotated[
     bool, typer.Option("--trust-code", help="Run the Python files that build its network.")
 ]
-Device = Annotated[
+DeviceOption = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="cpu, cuda or cuda:N. Default: a GPU, if one works."),
 ]
@@ -44,7 +44,7 @@ def export(
         ),
     ] = None,
     sets: Sets = None,
-    device: Device = None,
+    device: DeviceOption = None,
     abstain: Abstain = None,
     format: Annotated[
         str, typer.Option(metavar="NAME", help="pytorch, or onnx to add MODEL/model.onnx.")
@@ -85,7 +85,7 @@ def export(
 
 @app.command()
 def predict(
-    model: Model,
+    model: ModelArgument,
     source: Annotated[
         Path, typer.Argument(metavar="INPUT", help="A table, an image, or a folder of images.")
     ],
@@ -111,7 +111,7 @@ def predict(
         str | None,
         typer.Option(metavar="HOST:PORT", help="Shard them over this cluster, or auto."),
     ] = None,
-    device: Device = None,
+    device: DeviceOption = None,
     abstain: Abstain = None,
 ) -> None:
     """Write one row an input, with its uncertainty."""
@@ -133,7 +133,7 @@ def predict(
 
 @app.command()
 def serve(
-    model: Model,
+    model: ModelArgument,
     host: Annotated[
         str,
         typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback it needs a token."),
@@ -160,7 +160,7 @@ def serve(
         int | None, typer.Option(min=1, metavar="N", help="Ray Serve's replicas. Default: 1.")
     ] = None,
     trust_code: TrustCode = False,
-    device: Device = None,
+    device: DeviceOption = None,
     abstain: Abstain = None,
 ) -> None:
     """Answer HTTP requests with what predict writes."""

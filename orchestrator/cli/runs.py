@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import (
+    ExperimentArgument,
     Head,
     Out,
     SearchOut,
     Sets,
-    Source,
     default_out,
     import_pytorch,
     load,
@@ -20,7 +20,7 @@ from orchestrator.cli.options import (
 
 app = typer.Typer()
 
-Target = Annotated[
+RunArgument = Annotated[
     str, typer.Argument(metavar="RUN", help="A run's folder or URI; or, with --out, an experiment.")
 ]
 RunOf = Annotated[
@@ -29,7 +29,9 @@ RunOf = Annotated[
 
 
 @app.command()
-def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
+def run(
+    experiment: ExperimentArgument, out: Out = None, sets: Sets = None, address: Head = None
+) -> None:
     """Train, evaluate and report. The same command again resumes."""
     import_pytorch()
     from orchestrator import pipeline
@@ -40,7 +42,9 @@ def run(experiment: Source, out: Out = None, sets: Sets = None, address: Head = 
 
 
 @app.command()
-def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head = None) -> None:
+def train(
+    experiment: ExperimentArgument, out: Out = None, sets: Sets = None, address: Head = None
+) -> None:
     """Train the members that the run folder lacks."""
     import_pytorch()
     from orchestrator import pipeline
@@ -52,7 +56,9 @@ def train(experiment: Source, out: Out = None, sets: Sets = None, address: Head 
 
 
 @app.command()
-def evaluate(target: Target, out: RunOf = None, sets: Sets = None, address: Head = None) -> None:
+def evaluate(
+    target: RunArgument, out: RunOf = None, sets: Sets = None, address: Head = None
+) -> None:
     """Score a trained run, and write results.csv."""
     import_pytorch()
     from members.errors import InputError
@@ -73,7 +79,7 @@ def evaluate(target: Target, out: RunOf = None, sets: Sets = None, address: Head
 
 
 @app.command()
-def report(target: Target, out: RunOf = None) -> None:
+def report(target: RunArgument, out: RunOf = None) -> None:
     """Write report.html from an evaluated run, or from a search."""
     import_pytorch()
     from orchestrator.report import write_report, write_search_report
@@ -91,7 +97,7 @@ def report(target: Target, out: RunOf = None) -> None:
 
 @app.command()
 def tune(
-    experiment: Source, out: SearchOut = None, sets: Sets = None, address: Head = None
+    experiment: ExperimentArgument, out: SearchOut = None, sets: Sets = None, address: Head = None
 ) -> None:
     """Search the settings in [tune], and find each method's best."""
     import_pytorch()
@@ -123,7 +129,7 @@ def status(
 
 @app.command()
 def layers(
-    experiment: Source,
+    experiment: ExperimentArgument,
     sets: Sets = None,
     depth: Annotated[int, typer.Option(min=1, help="Levels of nested modules to list.")] = 2,
 ) -> None:

@@ -18,7 +18,7 @@ from members.deploy.bundle import Preprocessing
 from members.errors import InputError
 from members.evaluation.calibration.targets import rows_by_number
 from members.likelihoods import GaussianMixture, Likelihood
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.memory import total_memory
 from members.networks import Shape
 from members.networks.huggingface.download import ModelFiles
@@ -144,7 +144,7 @@ class Dataset(ABC):
         """Return each item's number of targets. Items are independent; their targets are not."""
         return torch.ones(self.rows(split), dtype=torch.int64)
 
-    def sample(self, split: str) -> Sample:
+    def sample(self, split: str) -> WeightsAndGroups:
         """Return the weights and groups of `targets`, for their scores."""
         return PLAIN
 

@@ -12,7 +12,7 @@ from orchestrator.conditions import OOD, SECOND_TEST
 from orchestrator.data.dataset import Dataset
 from orchestrator.data.file_kinds import is_table
 from orchestrator.data.sources import local_path
-from orchestrator.data.splits import Rows, stratified_order
+from orchestrator.data.splits import RowNumbers, stratified_order
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import DATA_SETS, PHOTO_PATCHES
 
@@ -50,7 +50,9 @@ def extra_source(key: str, experiment: Experiment, scratch: Path, table: bool) -
     return source
 
 
-def split_rows(labels: Rows, strata: Rows, experiment: Experiment, key: str) -> dict[str, Rows]:
+def split_rows(
+    labels: RowNumbers, strata: RowNumbers, experiment: Experiment, key: str
+) -> dict[str, RowNumbers]:
     """Choose up to `data.test_examples` rows for each split. Rows labelled −1 are OOD."""
     order = stratified_order(strata, derive_seed(experiment.seed, "split", key))
     parts = {SECOND: order[labels[order] >= 0], UNKNOWN: order[labels[order] < 0]}
@@ -58,7 +60,7 @@ def split_rows(labels: Rows, strata: Rows, experiment: Experiment, key: str) -> 
     return {split: rows[:most] for split, rows in parts.items() if len(rows)}
 
 
-def match_classes(names: list[str], classes: list[str], notes: list[str]) -> Rows:
+def match_classes(names: list[str], classes: list[str], notes: list[str]) -> RowNumbers:
     """Return each name's label, or −1. Without an exact match, case and separators are ignored."""
 
     def plain(name: str) -> str:

@@ -10,7 +10,7 @@ from members.errors import InputError
 from members.seeds import derive_seed
 from orchestrator.settings.sections import Data
 
-Rows = NDArray[np.int64]
+RowNumbers = NDArray[np.int64]
 
 # The words that name each split in a folder's name or a table's cell.
 SPLIT_NAMES = {
@@ -24,12 +24,12 @@ SPLIT_OF_WORD = {word: split for split, words in SPLIT_NAMES.items() for word in
 class Keys(NamedTuple):
     """Each row's class, and perhaps its group's number and its time."""
 
-    labels: Rows
-    groups: Rows | None = None
+    labels: RowNumbers
+    groups: RowNumbers | None = None
     times: NDArray[np.float64] | None = None
 
 
-def stratified_order(labels: Rows, seed: int) -> Rows:
+def stratified_order(labels: RowNumbers, seed: int) -> RowNumbers:
     """Shuffle the rows so that every prefix and suffix has the classes in proportion.
 
     One row of each class comes first. A subset is a prefix, so smaller ones lie within larger
@@ -46,7 +46,7 @@ def stratified_order(labels: Rows, seed: int) -> Rows:
 
 def choose_rows(
     pools: Mapping[str, Keys], settings: Data, seed: int, test: bool, has_test: bool, classes: int
-) -> dict[str, tuple[str, Rows]]:
+) -> dict[str, tuple[str, RowNumbers]]:
     """Return, for each split, the name of the pool that it comes from and its rows there.
 
     A pool is the rows that the user gave for a split. Missing splits are held out of the pool
@@ -58,7 +58,7 @@ def choose_rows(
     if settings.fold is not None and not settings.folds and not settings.test_rows:
         raise InputError("data.fold: goes with data.folds or data.test_rows")
 
-    def order(name: str) -> tuple[Rows, Rows]:
+    def order(name: str) -> tuple[RowNumbers, RowNumbers]:
         return _ordered(pools[name], derive_seed(seed, "split", name))
 
     (train, blocks), tested = order("train"), {}
@@ -98,7 +98,7 @@ def choose_rows(
     return {"train": ("train", train), "validation": validation} | tested
 
 
-def drawn_splits(picked: Mapping[str, tuple[str, Rows]]) -> tuple[str, ...]:
+def drawn_splits(picked: Mapping[str, tuple[str, RowNumbers]]) -> tuple[str, ...]:
     """Return the splits that `choose_rows` held out of the training pool."""
     return tuple(split for split, (pool, _) in picked.items() if pool == "train" != split)
 
@@ -109,7 +109,7 @@ def fold_of(settings: Data, count: int) -> int:
     return fold
 
 
-def _ordered(keys: Keys, seed: int) -> tuple[Rows, Rows]:
+def _ordered(keys: Keys, seed: int) -> tuple[RowNumbers, RowNumbers]:
     """Return the rows sorted by block, and each one's block. The last blocks are held out first.
 
     Groups are shuffled, and stratified by their rarest class. With times, they are then sorted by
@@ -146,7 +146,7 @@ def _test_rows(rows: int, settings: Data) -> tuple[int, int]:
     return held[0], held[-1] + 1
 
 
-def _test_blocks(blocks: Rows, settings: Data, kept: int) -> tuple[int, int]:
+def _test_blocks(blocks: RowNumbers, settings: Data, kept: int) -> tuple[int, int]:
     """Return where the test rows start and stop, between blocks. At least `kept` blocks remain."""
     starts, rows = _starts(blocks), len(blocks)
     if not settings.folds:
@@ -182,9 +182,9 @@ def _check_enough(blocks: int, settings: Data, has_test: bool, draws_validation:
         )
 
 
-def _starts(blocks: Rows) -> Rows:
+def _starts(blocks: RowNumbers) -> RowNumbers:
     return np.flatnonzero(np.diff(blocks, prepend=-1))
 
 
-def _nearest(positions: Rows, wanted: float) -> int:
+def _nearest(positions: RowNumbers, wanted: float) -> int:
     return int(positions[np.abs(positions - wanted).argmin()])

@@ -41,7 +41,7 @@ from orchestrator.planning.defaults import resolved
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import NOT_PORTABLE, Plan
 from orchestrator.planning.probing.dry_run import dry_run_notes
-from orchestrator.report.verdict import recommended, unlearned_in
+from orchestrator.report.verdict import recommended
 from orchestrator.scratch import clean_up_after_kill, move_files, scratch_for
 from orchestrator.search.choice_space import ChoiceSpace
 from orchestrator.settings.experiment import Overrides
@@ -120,7 +120,7 @@ def export(
         warnings.warn(str(error), stacklevel=3)
 
     with suppress(DamagedError):  # The predictor does not need the analysis.
-        if folder.record["evaluated"] and method in unlearned_in(folder.read_analysis()):
+        if folder.record["evaluated"] and method in folder.read_analysis()["unlearned"]:
             warning = f"The run's health checks found that {method} learned nothing; see its report"
             print(warning, file=sys.stderr)
 

@@ -16,7 +16,7 @@ from members.deploy.bundle import Bundle
 from members.deploy.predictor import WORKER_BYTES
 from members.errors import LostWorker, error_context
 from orchestrator.deploy.inputs import Chunk
-from orchestrator.devices import Note, can_use_gpu
+from orchestrator.devices import Notify, can_use_gpu
 from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
 from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import as_multiswag_error, fetch, short_cause
@@ -27,7 +27,7 @@ from orchestrator.store.storage import FileServer, RelayedStorage
 _loaded: dict[str, Predictor] = {}
 
 
-def gpus_to_use(device: str | None, note: Note) -> int:
+def gpus_to_use(device: str | None, note: Notify) -> int:
     """Return how many of the cluster's GPUs predict, if `device` is "cuda" or not given."""
     gpus = int(ray.cluster_resources().get("GPU", 0))
     if device == "cpu" or not (gpus or device):

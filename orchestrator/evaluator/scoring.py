@@ -9,7 +9,7 @@ from typing import Self, cast
 import torch
 from torch import Tensor
 
-from members.data.batches import Batches, batch_slices
+from members.data.batches import TrainingRows, batch_slices
 from members.errors import DivergedError
 from members.inference.draws import CACHE_BYTES, Masked, WeightDistribution, average_draws
 from members.inference.shared_trunk import SharedTrunk
@@ -17,7 +17,7 @@ from members.likelihoods.averaging import Predictive
 from members.nn.devices import is_gpu
 from members.nn.models import Batch
 from members.nn.precision import without_tf32
-from members.seeds import derive_seed, seeded_generator
+from members.seeds import derive_seed
 from orchestrator.actor.worker import Send, Task, Worker
 from orchestrator.conditions import Condition
 from orchestrator.data import Dataset
@@ -169,19 +169,17 @@ class Scorer:
 class Refresh:
     """The training rows for a member's batch-norm refresh. Every pass gives the same batches."""
 
-    rows: Batches
+    rows: TrainingRows
     seed: int
 
     @classmethod
     def of(
-        cls, train: Batches, experiment: Experiment, member: int, most: int | None = None
+        cls, train: TrainingRows, experiment: Experiment, member: int, most: int | None = None
     ) -> Self:
         seed = derive_seed(experiment.seed, "refresh", member)
         count = experiment.evaluate.bn_examples
-        if count == "all" and not most:
-            return cls(train, seed)
-        rows = torch.randperm(train.rows, generator=seeded_generator(seed, "rows"))
-        return cls(train.subset(rows[: None if count == "all" else count][:most]), seed)
+        limits = [limit for limit in (count, most) if isinstance(limit, int)]
+        return cls(train.sample(min(limits), seed) if limits else train, seed)
 
     def __iter__(self) -> Iterator[Batch]:
         return self.rows.epoch(self.seed)

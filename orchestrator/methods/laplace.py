@@ -20,7 +20,7 @@ from members.errors import DivergedError, InputError
 from members.files import Tensors
 from members.inference.draws import using_mean
 from members.likelihoods import Likelihood
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.nn.models import (
     Batch,
     Inputs,
@@ -160,7 +160,7 @@ def choose_prior(
     fitted: KroneckerGaussian,
     validation: Iterator[tuple[Tensor, Tensor]],
     likelihood: Likelihood,
-    sample: Sample = PLAIN,
+    sample: WeightsAndGroups = PLAIN,
 ) -> KroneckerGaussian:
     """Choose τ by the validation NLL, or by the marginal likelihood if there are no such rows."""
     candidates = [replace(fitted, prior_precision=precision) for precision in PRIOR_PRECISIONS]

@@ -79,12 +79,12 @@ class SamplerPhase(Phase):
         return replace(found, shares=tuple(reversed(shares)))
 
 
-class Sampler(SnapshotMethod):
+class SamplerMethod(SnapshotMethod):
     spread_settings = ("sampler.temperature",)
 
 
 SAMPLERS = [
-    Sampler(name, label, SamplerPhase(name, label, "sampler.lr", cyclical, momentum))
+    SamplerMethod(name, label, SamplerPhase(name, label, "sampler.lr", cyclical, momentum))
     for name, label, cyclical, momentum in (
         ("sgld", "SGLD", False, False),
         ("sghmc", "SGHMC", False, True),

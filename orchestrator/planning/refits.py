@@ -17,7 +17,7 @@ from members.likelihoods import Predictive
 from members.seeds import derive_seed
 from orchestrator.data import Dataset
 from orchestrator.data.dataset import digest_of
-from orchestrator.data.splits import Rows
+from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables.loading import TableData
 from orchestrator.methods import METHODS
 from orchestrator.planning.plan import Plan
@@ -45,14 +45,14 @@ class Refit:
     """
 
     name: str
-    trained: Rows
-    held: Rows
+    trained: RowNumbers
+    held: RowNumbers
     column: int | None = None
     shrinkage: float = 1.0
-    earlier: Rows = field(default_factory=lambda: np.arange(0))
+    earlier: RowNumbers = field(default_factory=lambda: np.arange(0))
 
     @property
-    def predicted(self) -> Rows:
+    def predicted(self) -> RowNumbers:
         return np.concatenate([self.held, self.earlier])
 
     def data_from(self, data: Dataset) -> TableData:
@@ -184,6 +184,6 @@ def _moving_with(data: TableData, column: int) -> list[int]:
     return [column, *together]
 
 
-def _by(groups: Rows, rows: Rows) -> Rows:
+def _by(groups: RowNumbers, rows: RowNumbers) -> RowNumbers:
     """Sort rows so that each group's are together."""
     return rows[groups[rows].argsort(kind="stable")]

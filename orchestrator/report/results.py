@@ -120,7 +120,7 @@ class RunResults:
     @property
     def opens_breakdown(self) -> bool:
         """Whether to show it unasked: for several targets, and if a table's sets go by class."""
-        by_class = self.folder.experiment.evaluate.class_conditional
+        by_class = self.experiment.evaluate.class_conditional
         is_default = by_class is None and self.data["kind"] == "table" and self.data["classes"]
         return bool("targets" in self.data or by_class or is_default)
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from members.data.preprocessing.names import printable
 from members.evaluation.metrics import SCORES
-from members.nn.branching import Point
+from members.nn.branching import BranchPoint
 from orchestrator.analysis.finding import CONFIDENT
 from orchestrator.locations import Address
 from orchestrator.methods import METHODS
@@ -107,7 +107,7 @@ def print_search(address: Address) -> None:
         _print(_table(shown, [], "Each method's winner"), map(itemgetter(*shown), winners))
 
 
-def print_points(points: Sequence[Point]) -> None:
+def print_points(points: Sequence[BranchPoint]) -> None:
     headings = ("Weights sampled", "Of all weights", "Of all operations")
     rows = (
         [one.name, f"{one.weights:,}", f"{one.weight_share:.1%}", f"{one.operation_share:.1%}"]

@@ -105,10 +105,6 @@ def judged(run: RunResults) -> Verdict:
     return Verdict(method, confirmed, sentences, notes, findings)
 
 
-def unlearned_in(analysis: Analysis) -> list[str]:
-    return list(analysis["unlearned"])
-
-
 def _settings_note(run: RunResults) -> list[str]:
     chosen, said = run.analysis["chosen"], []
     if values := [f"{key} = {value:g}" for key, value in chosen.items() if value is not None]:

@@ -3,11 +3,11 @@
 import numpy as np
 
 from members.errors import InputError
-from members.nn.branching import Point, check_point
+from members.nn.branching import BranchPoint, check_point
 from orchestrator.settings.tuning import Range
 
 
-def points_of(axis: list[str] | Range[str], points: list[Point]) -> list[Point]:
+def points_of(axis: list[str] | Range[str], points: list[BranchPoint]) -> list[BranchPoint]:
     """Return the branchout points that the axis names, in order of execution."""
     names = [point.name for point in points]
     for name in axis if isinstance(axis, list) else (axis.min, axis.max):
@@ -20,9 +20,11 @@ def points_of(axis: list[str] | Range[str], points: list[Point]) -> list[Point]:
     return spread(points[first : last + 1], axis.points, last=points[last])
 
 
-def spread(points: list[Point], count: int, last: Point | None = None) -> list[Point]:
+def spread(
+    points: list[BranchPoint], count: int, last: BranchPoint | None = None
+) -> list[BranchPoint]:
     """Choose `count` points evenly spaced in cost, with both ends, preferring outer modules."""
-    distinct: dict[int, Point] = {}
+    distinct: dict[int, BranchPoint] = {}
     for point in sorted(points, key=lambda point: point.name.count(".")):
         distinct.setdefault(point.weights, point)
     first = points[0]

@@ -17,10 +17,10 @@ from orchestrator.progress import Display
 from orchestrator.search.candidates import Candidate
 from orchestrator.search.choice_space import LEAST_DRAWS, LR, SCALE, ChoiceSpace
 from orchestrator.search.selection import held_out_minus_chosen, select
-from orchestrator.store.choices import Choice
+from orchestrator.store.choices import StoredChoice
 from orchestrator.store.runs import RunFolder
 
-Scores = list[tuple[Candidate, RowScores]]
+Tried = list[tuple[Candidate, RowScores]]
 
 
 async def choose(
@@ -35,7 +35,7 @@ async def choose(
     rows, sample = data.rows("validation"), data.sample("validation")
     display.note(f"Choosing {', '.join(space.keys)} on {rows:,} validation rows")
 
-    async def scored(candidates: list[Candidate]) -> Scores:
+    async def scored(candidates: list[Candidate]) -> Tried:
         found = await together(_score(space, evaluator, members, one) for one in candidates)
         return [(one, scores) for one, scores in zip(candidates, found, strict=True) if scores]
 
@@ -53,7 +53,7 @@ async def choose(
         for one, scores in tried
     ]
     gaps = [_optimism(space, tried, means) for means in (False, True) if tried]
-    folder.write_choice(chosen, Choice(listed, *gaps))
+    folder.write_choice(chosen, StoredChoice(listed, *gaps))
     display.note(_described(chosen))
     return replace(plan.with_settings(chosen), chosen=chosen)
 
@@ -78,7 +78,7 @@ async def _score(
     return RowScores.of(mean_of([one.prediction for one in found]), targets)
 
 
-def _optimism(space: ChoiceSpace, tried: Scores, means: bool) -> RowScores:
+def _optimism(space: ChoiceSpace, tried: Tried, means: bool) -> RowScores:
     """Measure how much the choice flatters the rows that made it.
 
     With `means`, score the mean weights at each choice's rate and window, where those were tried.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from members.evaluation.calibration.cross_fitting import RowScores, folds
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 
 # A candidate replaces the default only if it gains this many standard errors. Clean rows cannot
 # show what draws gain under a shift, so noise alone should not remove them.
@@ -14,7 +14,9 @@ LEAST_GAIN = 0.5
 
 
 def select(
-    scores: Sequence[RowScores], rows: Tensor | slice = slice(None), sample: Sample = PLAIN
+    scores: Sequence[RowScores],
+    rows: Tensor | slice = slice(None),
+    sample: WeightsAndGroups = PLAIN,
 ) -> int:
     """Return which candidate gains most on `rows` over the default, which is the first."""
     default = scores[0].nll[rows]

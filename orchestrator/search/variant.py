@@ -11,7 +11,7 @@ from typing import Any
 
 from members.data.batches import batch_slices
 from members.errors import InputError, error_context
-from members.nn.branching import Point, describe_points
+from members.nn.branching import BranchPoint, describe_points
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, PHASES, SWAG
 from orchestrator.methods.interface import TrainingSize
@@ -84,7 +84,7 @@ class Variant:
         return replace(plan, ranks=plan.ranks | {SWAG: plan.experiment.swag.rank}, sampled=sampled)
 
 
-def measure(experiment: Experiment, data: Dataset) -> tuple[list[Point], int]:
+def measure(experiment: Experiment, data: Dataset) -> tuple[list[BranchPoint], int]:
     """Return the network's branchout points, and the number of snapshots that SWAG takes."""
     points = describe_points(*probe(network_of(experiment, data), data, experiment.seed))
     return points, _snapshots(experiment, data)

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from members.data.images import Augment
 from members.data.preprocessing.dates import DateOrder
 from members.data.shifts import IMAGE_SHIFTS, SHIFTS
-from members.likelihoods import Task
+from members.likelihoods import TaskKind
 from members.networks import check_name
 from members.posteriors.moments import Centre
 from members.training.optimizers import OptimizerName
@@ -76,7 +76,7 @@ class Data(Section):
         Annotated[int, Field(ge=8, le=10**6)] | None, Changes(Stage.PRETRAINING)
     ] = None
     """Truncate each text to this many tokens. Absent: the model's limit, up to 512."""
-    task: Annotated[Task | None, Changes(Stage.PRETRAINING)] = None
+    task: Annotated[TaskKind | None, Changes(Stage.PRETRAINING)] = None
     """classification, regression or multilabel. Absent: by the target; few integers are classes."""
     group: Name | None = None
     """A table's column, such as a patient's, whose rows belong together: in one split."""

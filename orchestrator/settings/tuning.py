@@ -136,7 +136,7 @@ def _axis(key: str, given: Any) -> list[Any] | Span:
 Listed = Annotated[list[T], Field(min_length=1), distinct, Tag("list")]
 Ranged = Annotated[T, Tag("range")]
 # Telling the forms apart first keeps an error to the form that the user meant.
-Axis = Annotated[T, Discriminator(_form)]
+ListOrRange = Annotated[T, Discriminator(_form)]
 
 
 class Tune(Section):
@@ -144,15 +144,15 @@ class Tune(Section):
 
     STAGE = Stage.SEARCH
 
-    lr: Axis[Listed[Rate] | Ranged[Rates]] | None = None
+    lr: ListOrRange[Listed[Rate] | Ranged[Rates]] | None = None
     """Learning rates: a list, or a range such as {min = 0.01, max = 0.1, points = 4}."""
-    rank: Annotated[Axis[Listed[Rank] | Ranged[Ranks]] | None, Changes(Stage.TRIALS)] = None
+    rank: Annotated[ListOrRange[Listed[Rank] | Ranged[Ranks]] | None, Changes(Stage.TRIALS)] = None
     """Values of swag.rank: a list or a range."""
-    branchout: Annotated[Axis[Listed[str] | Ranged[Branchouts]] | None, Changes(Stage.TRIALS)] = (
-        None
-    )
+    branchout: Annotated[
+        ListOrRange[Listed[str] | Ranged[Branchouts]] | None, Changes(Stage.TRIALS)
+    ] = None
     """Values of swag.branchout: a list, or a range such as {min = "layer2", max = "fc"}."""
-    scale: Axis[Listed[NonNegative] | Ranged[Scales]] | None = None
+    scale: ListOrRange[Listed[NonNegative] | Ranged[Scales]] | None = None
     """Values of swag.scale: a list or a range."""
     space: Annotated[dict[str, list[Any] | Span], BeforeValidator(_by_dotted_key)] = {}
     """Any settings, each as a list or a range: {"train.weight_decay" = [0.0003, 0.003]}."""

@@ -14,7 +14,7 @@ CHOICE_FILE = "choice.safetensors"
 GAPS_FILE = "search-gaps.safetensors"
 
 
-class Choice(NamedTuple):
+class StoredChoice(NamedTuple):
     """`tried` has each candidate with its validation NLL.
 
     The winner's validation scores are optimistic, since the same rows chose it. Adding `of_draws`

@@ -17,7 +17,7 @@ import pandas as pd
 import tomli_w
 
 from members.errors import DamagedError, InputError
-from members.likelihoods import Task
+from members.likelihoods import TaskKind
 from members.networks.huggingface.download import ModelFiles
 from members.posteriors.base import BASE_FILE, Base
 from members.redaction import redacted_settings
@@ -32,7 +32,7 @@ from orchestrator.stages import OPTIONAL_STAGES, Stage
 from orchestrator.store.migrations.records import FORMAT, upgrade
 from orchestrator.store.migrations.secrets import scrub
 from orchestrator.store.phases import PhaseFiles
-from orchestrator.store.records import CalibrationSteps, Failure, Record, parsed, read_json
+from orchestrator.store.records import CalibrationSteps, Failure, RunRecord, parsed, read_json
 from orchestrator.version import __version__
 
 # Marks a fetched copy of a job's folder, until a driver works in it.
@@ -77,7 +77,7 @@ class Folder(PhaseFiles):
             content = locations.read(self._record)
             stored: dict[str, Any] = json.loads(content)
             if stored["format"] <= FORMAT:
-                parsed(Record, content, upgrade)
+                parsed(RunRecord, content, upgrade)
                 return upgrade(stored)
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise DamagedError(
@@ -106,7 +106,7 @@ class Folder(PhaseFiles):
         return Rules(**self.record.get("rules", {}))
 
     @property
-    def task(self) -> Task:
+    def task(self) -> TaskKind:
         return self.record["data"]["task"]
 
     @property

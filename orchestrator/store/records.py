@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from members.errors import DamagedError
-from members.likelihoods import Task
+from members.likelihoods import TaskKind
 from orchestrator.data.rules import Rules
 from orchestrator.locations import Location, read
 
@@ -56,7 +56,7 @@ class _Settings(BaseModel):
 
 class _Data(BaseModel):
     kind: str
-    task: Task
+    task: TaskKind
     classes: list[Any]
     rows: dict[str, int]
     digests: dict[str, str]
@@ -91,7 +91,7 @@ class _Outcome(BaseModel):
     warnings: list[str]
 
 
-class Record(BaseModel):
+class RunRecord(BaseModel):
     """What readers rely on in `run.json`. Other entries are ignored."""
 
     kind: Literal["run", "search"]

@@ -15,14 +15,14 @@ from members.errors import DamagedError, InputError
 from members.evaluation.calibration.cross_fitting import RowScores
 from members.files import Groups, Tensors
 from members.likelihoods import LIKELIHOODS, Predictive
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from orchestrator import locations
 from orchestrator.locations import Address, Location
 from orchestrator.methods import SWAG, method_named
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
 from orchestrator.stages import Stage
-from orchestrator.store.choices import CHOICE_FILE, Choice, gaps_for
+from orchestrator.store.choices import CHOICE_FILE, StoredChoice, gaps_for
 from orchestrator.store.folder import Folder
 from orchestrator.store.migrations.analysis import analysis_of_results, upgrade_analysis
 from orchestrator.store.phases import with_retrain_advice
@@ -46,7 +46,7 @@ class Losses(NamedTuple):
 
     nll: Tensors
     sizes: Tensor
-    sample: Sample = PLAIN
+    sample: WeightsAndGroups = PLAIN
 
 
 class RunFolder(Folder):
@@ -102,18 +102,18 @@ class RunFolder(Folder):
     def _refit_path(self, refit: str, name: str) -> Location:
         return self.path / "refits" / f"{refit}-{name}.safetensors"
 
-    def write_choice(self, chosen: dict[str, Any], choice: Choice) -> None:
+    def write_choice(self, chosen: dict[str, Any], choice: StoredChoice) -> None:
         """Record the settings that validation rows chose. They hold for the rest of the run."""
         self.write(self.path / CHOICE_FILE, choice.to_bytes())
         by_data = sorted({*self.record["by_data"], *chosen})
         self.record_settings(chosen, chosen=chosen, to_choose=[], by_data=by_data)
 
-    def read_choice(self) -> Choice:
+    def read_choice(self) -> StoredChoice:
         """A run that chose nothing has an empty one."""
         if not self.record.get("chosen"):
-            return Choice([])
+            return StoredChoice([])
         try:
-            return Choice.read(self.path / CHOICE_FILE)
+            return StoredChoice.read(self.path / CHOICE_FILE)
         except FileNotFoundError:
             raise DamagedError(
                 f"{self.path / CHOICE_FILE} is missing: restore it, or run this folder's "
@@ -174,7 +174,9 @@ class RunFolder(Folder):
         groups, metadata = files.read(self._losses, "losses")
         current = metadata["analysis"] == self.record.get("analysis_checksum")
         sizes = groups["items"].pop("sizes")
-        return Losses(groups["nll"], sizes, Sample(**groups["items"])) if current else None
+        return (
+            Losses(groups["nll"], sizes, WeightsAndGroups(**groups["items"])) if current else None
+        )
 
     def write_results(self, results: pd.DataFrame, left_out: dict[int, str]) -> None:
         """Store the results. `left_out` says why each excluded member was excluded."""

@@ -1,10 +1,7 @@
 """A tiny experiment, folders of images, and runs and searches on the local engine."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import pandas as pd
-import pytest
 import torch
 from PIL import Image
 
@@ -12,9 +9,7 @@ from orchestrator import Experiment, run, tune
 from orchestrator.actor.initial_weights import InitialWeights
 from orchestrator.actor.loop import train_members
 from orchestrator.actor.worker import Worker
-from orchestrator.coordinator import engines
 from orchestrator.coordinator.local import LocalEngine
-from orchestrator.coordinator.scheduler import Scheduler
 
 LOCAL = {"resources.engine": "local"}
 CPU = torch.device("cpu")
@@ -178,18 +173,6 @@ SEARCH = TINY.override(
         },
     }
 )
-
-
-@contextmanager
-def search_without_ray():
-    """Every session uses the local engine, whatever its settings say."""
-
-    def local_engine(context):
-        return LocalEngine(CPU)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(engines, "Scheduler", lambda _, shown: Scheduler(local_engine, shown))
-        yield
 
 
 def tune_here(experiment, out):

@@ -12,9 +12,9 @@ from torch import Tensor
 from members.errors import InputError
 from members.evaluation.calibration import beta, conformal
 from members.evaluation.calibration.targets import paired, rows_by_number
-from members.likelihoods import Predictive, Task
+from members.likelihoods import Predictive, TaskKind
 from members.likelihoods.classification import Prediction
-from members.likelihoods.interface import Threshold
+from members.likelihoods.interface import ConformalThreshold
 from members.likelihoods.multilabel import LabelPrediction
 from members.likelihoods.regression_prediction import RegressionPrediction
 from members.likelihoods.several_targets import TargetsPrediction
@@ -40,9 +40,9 @@ class Calibration:
     threshold: float | None
     maps: beta.Maps
     counts: beta.Counts | None = None
-    task: Task | None = None
+    task: TaskKind | None = None
     by_class: Sequence[float] | None = None
-    by_target: Sequence[Threshold | None] | None = None
+    by_target: Sequence[ConformalThreshold | None] | None = None
 
     @classmethod
     def fit(
@@ -90,7 +90,7 @@ class Calibration:
         `pool_rare`.
         """
 
-        def limit(rows: Tensor | slice) -> Threshold | None:
+        def limit(rows: Tensor | slice) -> ConformalThreshold | None:
             overall = conformal.quantile(scores[rows], self.coverage)
             if overall is None or not classes:
                 return overall
@@ -104,7 +104,7 @@ class Calibration:
         return replace(self, threshold=overall)._with_limit(limit(slice(None)))
 
     @property
-    def limit(self) -> Threshold | None:
+    def limit(self) -> ConformalThreshold | None:
         """What bounds the conformal scores of a single target."""
         return self.by_class or self.threshold
 
@@ -114,7 +114,7 @@ class Calibration:
             return self
         return replace(self, by_target=None)._with_limit(self.by_target[at])
 
-    def _with_limit(self, limit: Threshold | None) -> Self:
+    def _with_limit(self, limit: ConformalThreshold | None) -> Self:
         if isinstance(limit, Sequence):
             return replace(self, by_class=limit)
         return replace(self, threshold=limit, by_class=None)

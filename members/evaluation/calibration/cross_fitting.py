@@ -11,7 +11,7 @@ from torch import Tensor
 
 from members.evaluation.calibration.temperature import bounded, fit_temperature
 from members.likelihoods.averaging import Predictive, mean_of
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 
 FOLDS = 5
 # Keeps an NLL finite in float32.
@@ -44,7 +44,10 @@ def folds(item_sizes: Tensor) -> Iterator[Tensor]:
 
 
 def cross_fitted_temperature(
-    members: Sequence[Predictive], targets: Tensor, item_sizes: Tensor, sample: Sample = PLAIN
+    members: Sequence[Predictive],
+    targets: Tensor,
+    item_sizes: Tensor,
+    sample: WeightsAndGroups = PLAIN,
 ) -> RowScores:
     """Score each fold of the members' average, at the temperature that the other folds give."""
     scores = RowScores.of(mean_of(members), targets)

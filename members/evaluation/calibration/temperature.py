@@ -9,7 +9,7 @@ from torch import Tensor
 from members.evaluation.calibration.targets import paired
 from members.evaluation.resampling import log_mean
 from members.likelihoods.averaging import Predictive, mean_of
-from members.likelihoods.scores import PLAIN, Sample
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
 
 BOUNDS = (math.log(0.05), math.log(50))
 # The search stops just short of a bound, so a temperature within 1% of one counts as at it.
@@ -19,7 +19,7 @@ MOST_INFLUENCE = 25.0
 
 
 def fit_temperature(
-    members: Sequence[Predictive], targets: Tensor, sample: Sample = PLAIN
+    members: Sequence[Predictive], targets: Tensor, sample: WeightsAndGroups = PLAIN
 ) -> float:
     """Find the temperature, shared by all members, that minimises the NLL of their average.
 

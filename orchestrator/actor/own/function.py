@@ -17,7 +17,7 @@ from members.ambient import default_state
 from members.errors import DivergedError, InputError, MultiswagError, StorageError
 from members.inference.draws import using_mean
 from members.nn.models import device_of, forward
-from members.seeds import derive_seed, global_seed, seeded
+from members.seeds import derive_seed, seeded
 from members.usercode import own_lines
 from orchestrator.actor.initial_weights import starting_network
 from orchestrator.actor.loop import REPORT_SECONDS
@@ -107,8 +107,7 @@ def call_function(plan: Plan, worker: Worker, index: int, resume: Resume, send: 
             curves.watching(),
             _user_errors(where, index),
             default_state(),
-            seeded(seed, alone=False),
-            global_seed(seed, device=device, alone=False),
+            seeded(seed, device=device, alone=False),
         ):
             returned = function.code.call(member)
     try:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Subset
 
 from members.errors import InputError
-from members.likelihoods import LIKELIHOODS, UNLABELLED, Categorical, Task
+from members.likelihoods import LIKELIHOODS, UNLABELLED, Categorical, TaskKind
 
 MOST_CLASSES = 1_000_000
 # What segmentation masks usually hold where a pixel has no label.
@@ -27,7 +27,7 @@ LIKE_SOFT_LABELS = (
 Found = Mapping[str, Tensor]
 
 
-def labelled(targets: Tensor, split: str, task: Task, ignore_index: int | None) -> Tensor:
+def labelled(targets: Tensor, split: str, task: TaskKind, ignore_index: int | None) -> Tensor:
     """Check a split's targets, and return those that are not masked."""
     likelihood = LIKELIHOODS[task]()
     counts = likelihood.labelled(targets)

@@ -19,14 +19,14 @@ from torch.utils.data import IterableDataset, Subset, default_collate
 from members.data.batches import batch_slices
 from members.data.datasets import Items
 from members.errors import InputError, error_context
-from members.likelihoods import LIKELIHOODS, Likelihood, Task
+from members.likelihoods import LIKELIHOODS, Likelihood, TaskKind
 from members.nn.models import tensors_held
 from members.seeds import seeded
 from members.usercode import Code, one_line
 from orchestrator.data import duplicates
 from orchestrator.data.custom import labels
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
-from orchestrator.data.splits import Keys, Rows, choose_rows, drawn_splits
+from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits
 from orchestrator.settings import Experiment
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
@@ -81,7 +81,7 @@ class CustomData(Dataset):
 
     KIND, USER_DEFINED = "own", True
     maker: DatasetFactory
-    picked: dict[str, tuple[str, Rows]]
+    picked: dict[str, tuple[str, RowNumbers]]
     digest: str
     squeeze: bool
     ignore_index: int | None
@@ -225,7 +225,7 @@ def _is_splits(found: Any) -> bool:
 
 
 def _items(
-    parts: dict[str, Any], name: str, rows: Rows, batch_size: int = SCAN_ROWS, *options: Any
+    parts: dict[str, Any], name: str, rows: RowNumbers, batch_size: int = SCAN_ROWS, *options: Any
 ) -> Items:
     collate = parts.get("collate", default_collate)
     return Items(parts[name], torch.from_numpy(rows.copy()), collate, batch_size, *options)
@@ -243,7 +243,7 @@ class _Scan(NamedTuple):
 
 
 def _scan(
-    items: Items, split: str, task: Task, ignore_index: int | None, notes: list[str]
+    items: Items, split: str, task: TaskKind, ignore_index: int | None, notes: list[str]
 ) -> _Scan:
     found, prints, has_nan, distributions = [], [], False, True
     for rows in batch_slices(items.rows, items.batch_size):

@@ -34,7 +34,7 @@ from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import SECOND, extra_source, match_classes, split_rows
 from orchestrator.data.images import archives, folders, known, overlaps
 from orchestrator.data.images.source import Pool, Source
-from orchestrator.data.splits import Keys, Rows, choose_rows, drawn_splits
+from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits
 from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
 
@@ -49,7 +49,7 @@ class Labelled(NamedTuple):
     """uint8 pixels shaped (rows, height, width, channels). NumPy, so that workers share them."""
 
     pixels: NDArray[np.uint8] | ImageFiles
-    labels: Rows
+    labels: RowNumbers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -203,7 +203,7 @@ def _extra_pool(
     return whole.test() if whole.test else whole.train, whole.classes
 
 
-def file_names(pool: Pool, rows: Rows) -> list[str]:
+def file_names(pool: Pool, rows: RowNumbers) -> list[str]:
     """Name images without their folders, since an image's folder tells its class."""
     return [escaped(PurePath(pool.paths[row]).name) for row in rows] if pool.paths else []
 
@@ -222,7 +222,9 @@ def _should_stream(source: Source, settings: Data, form: ImageFormat, rows: int)
     return False
 
 
-def _decoded(pool: Pool, rows: Rows, form: ImageFormat) -> Iterator[tuple[int, NDArray[np.uint8]]]:
+def _decoded(
+    pool: Pool, rows: RowNumbers, form: ImageFormat
+) -> Iterator[tuple[int, NDArray[np.uint8]]]:
     step = min(max(DECODED_AT_ONCE_BYTES // form.image_bytes, 1), 1024)
     for at in range(0, len(rows), step):
         with error_context("data.source"):
@@ -230,7 +232,7 @@ def _decoded(pool: Pool, rows: Rows, form: ImageFormat) -> Iterator[tuple[int, N
         yield at, block
 
 
-def _files(pool: Pool, rows: Rows, form: ImageFormat) -> ImageFiles:
+def _files(pool: Pool, rows: RowNumbers, form: ImageFormat) -> ImageFiles:
     return ImageFiles(np.array([os.fsencode(pool.paths[row]) for row in rows], np.bytes_), form)
 
 

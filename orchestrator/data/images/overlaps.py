@@ -10,10 +10,10 @@ from members.errors import InputError
 from orchestrator.data.duplicates import Fingerprints
 from orchestrator.data.images.listing import images_under
 from orchestrator.data.images.source import Pool
-from orchestrator.data.splits import Rows
+from orchestrator.data.splits import RowNumbers
 
 # For each split, its pool and the rows that it takes. Training comes first, and testing last.
-Chosen = dict[str, tuple[Pool, Rows]]
+Chosen = dict[str, tuple[Pool, RowNumbers]]
 
 
 def share_a_file(one: Path, other: Path) -> bool:
@@ -64,7 +64,7 @@ def duplicate_notes(chosen: Chosen, hashes: Mapping[str, Fingerprints]) -> Itera
     _, firsts, groups = np.unique(together, return_index=True, return_inverse=True)
     original = firsts[groups]
 
-    def example(rows: Rows) -> str:
+    def example(rows: RowNumbers) -> str:
         return f"{paths[rows[0]]} and {paths[original[rows[0]]]}"
 
     if len(leaked := np.flatnonzero(splits != splits[original])):

@@ -18,12 +18,12 @@ from members.data.preprocessing.cells import column_name, texts
 from members.data.preprocessing.columns import Text
 from members.data.preprocessing.tables import TableFormat
 from members.likelihoods import GaussianMixture
-from members.likelihoods.scores import Sample
+from members.likelihoods.scores import WeightsAndGroups
 from orchestrator.data.dataset import Dataset, as_tensor, check_fits, digest_of
 from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import UNKNOWN, extra_source, match_classes, split_rows
 from orchestrator.data.rules import USUAL_RULES, Rules
-from orchestrator.data.splits import Rows
+from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables.leaks import leaks_of
 from orchestrator.data.tables.rows import RowSample, TableRows
 from orchestrator.data.tables.source import SourceTable
@@ -111,14 +111,14 @@ class RowData(Dataset):
     def row_weights(self, split: str) -> Tensor | None:
         return self._of_rows(split)[0]
 
-    def sample(self, split: str) -> Sample:
+    def sample(self, split: str) -> WeightsAndGroups:
         weights, groups = self._of_rows(split)
-        sample = Sample(None if weights is None else weights.double(), groups)
+        sample = WeightsAndGroups(None if weights is None else weights.double(), groups)
         if (positions := self.positions(split)) is None:
             return sample
         # The targets of one row are not independent.
         rows = positions[:, 0]
-        return sample[rows] if groups is not None else Sample(sample[rows].weights, rows)
+        return sample[rows] if groups is not None else WeightsAndGroups(sample[rows].weights, rows)
 
     def item_sizes(self, split: str, batch_size: int) -> Tensor:
         if (groups := self.sample(split).groups) is None:
@@ -171,7 +171,7 @@ class RowData(Dataset):
             )
         return TableRows.labelled(table, target, form.names, self.chosen["task"])
 
-    def _extra_labels(self, part: TableRows, key: str) -> Rows:
+    def _extra_labels(self, part: TableRows, key: str) -> RowNumbers:
         """Return each row's class: −1 if it is unknown, and 0 if the target is not one class."""
         classes = list(self.likelihood.classes)
         if key == UNKNOWN or not classes or self.likelihood.target_names:
@@ -181,7 +181,7 @@ class RowData(Dataset):
             names, codes = np.unique(spelt, return_inverse=True)
             return match_classes(names.tolist(), classes, self.notes)[codes]
 
-    def _extra_targets(self, part: TableRows, labels: Rows, split: str) -> NDArray[Any]:
+    def _extra_targets(self, part: TableRows, labels: RowNumbers, split: str) -> NDArray[Any]:
         """Return the targets of an extra split. Those of OOD rows are zeros."""
         classes, trained = list(self.likelihood.classes), self.splits["train"][1]
         if split == UNKNOWN:

@@ -18,7 +18,7 @@ from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.training_range import TrainingRange
 from orchestrator.data.dataset import Device, as_tensor, check_fits
 from orchestrator.data.rules import Rules
-from orchestrator.data.splits import Rows
+from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables import dates as dated
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.columns import ColumnFitter, counts_rows
@@ -74,7 +74,7 @@ class TableData(RowData):
             split, splits=rows, sizes=len(targets), samples=sample, places=inputs.index
         )
 
-    def resplit(self, **parts: Mapping[str, Rows]) -> Self:
+    def resplit(self, **parts: Mapping[str, RowNumbers]) -> Self:
         """Return data with only the named splits, each made of rows of the present ones.
 
         `resplit(test={"train": rows})` has those training rows as its test split.

@@ -12,8 +12,8 @@ from members.data.preprocessing.columns import Date, Numeric
 from members.data.preprocessing.dates import clocks_of, offsets_of, order_of
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
-from members.likelihoods import Task
-from orchestrator.data.splits import Rows
+from members.likelihoods import TaskKind
+from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.dates import date_orders, holds_dates, last_year_of
 from orchestrator.data.tables.outliers import Floats
@@ -25,7 +25,7 @@ class RowSample(NamedTuple):
     """The weight and the group's number of each row of a split. None if equal, or independent."""
 
     weights: NDArray[np.float32] | None = None
-    groups: Rows | None = None
+    groups: RowNumbers | None = None
 
     def subset(self, rows: NDArray[np.intp]) -> "RowSample":
         weights = None if self.weights is None else self.weights[rows]
@@ -55,7 +55,9 @@ class TableRows(NamedTuple):
     rows: pd.DataFrame
 
     @classmethod
-    def labelled(cls, table: SourceTable, target: Target, inputs: list[str], task: Task) -> Self:
+    def labelled(
+        cls, table: SourceTable, target: Target, inputs: list[str], task: TaskKind
+    ) -> Self:
         """Return the table's rows that have a target, and a weight above 0."""
         with table.error_context():
             rows = table.labelled(target, inputs, task == "regression")

@@ -12,7 +12,7 @@ from pandas.api.types import is_numeric_dtype
 from members.data.preprocessing.cells import column_name, place, texts
 from members.data.preprocessing.numbers import is_mostly_numbers
 from members.errors import InputError, error_context
-from members.likelihoods import Task
+from members.likelihoods import TaskKind
 from orchestrator.data.rules import Rules
 from orchestrator.data.splits import (
     SPLIT_NAMES,
@@ -37,7 +37,7 @@ class TableSplits(NamedTuple):
     """A table's rows by split. `drawn` names the splits that were held out, and not given."""
 
     target: Target
-    task: Task
+    task: TaskKind
     classes: list[str]
     parts: dict[str, TableRows]
     drawn: tuple[str, ...]
@@ -126,7 +126,7 @@ def split_table(
     return TableSplits(target, task, read_as, parts, drawn_splits(picked))
 
 
-def _task_of(table: SourceTable, known: pd.DataFrame, target: str) -> Task:
+def _task_of(table: SourceTable, known: pd.DataFrame, target: str) -> TaskKind:
     is_number = is_mostly_numbers(known[target])
     task = table.settings.task or "classification"
     if not table.settings.task and is_number:
@@ -182,7 +182,7 @@ def _pools(usable: TableRows, assigned: NDArray[Any]) -> dict[str, TableRows]:
 
 
 def _test_pool(
-    path: Path, source: SourceTable, target: Target, inputs: list[str], task: Task
+    path: Path, source: SourceTable, target: Target, inputs: list[str], task: TaskKind
 ) -> TableRows:
     """Read `data.test_source`, which has the same columns as the training table `source`."""
     settings = source.settings.model_copy(update={"target": target})

@@ -14,9 +14,9 @@ from members.data.preprocessing.numbers import is_mostly_numbers
 from members.errors import InputError
 from members.likelihoods import (
     UNLABELLED,
-    Task,
+    TaskKind,
 )
-from orchestrator.data.splits import Rows
+from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables.columns import near_duplicates_note, with_units
 
 # A target with at most this many distinct whole numbers is taken for classes.
@@ -47,7 +47,7 @@ def quoted(target: Target) -> str:
     return ", ".join([*(f"'{name}'" for name in names[:6]), *(["..."] if names[6:] else [])])
 
 
-def infer_task(cells: pd.Series, notes: list[str]) -> Task:
+def infer_task(cells: pd.Series, notes: list[str]) -> TaskKind:
     """Choose the task for a numeric target."""
     values = numbers(cells, ADVICE)
     distinct = np.unique(values[~np.isnan(values)])
@@ -113,7 +113,7 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
     return classes if wrong.any() else [classes[at] for at in np.argsort(values, kind="stable")]
 
 
-def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
+def labels_of(cells: pd.Series, classes: list[str]) -> RowNumbers:
     names = texts(cells, literal=True)
     labels = pd.Index(classes, dtype=object).get_indexer(pd.Index(names)).astype(np.int64)
     if (absent := labels < 0).any():  # Another file may spell a class otherwise.
@@ -126,7 +126,7 @@ def labels_of(cells: pd.Series, classes: list[str]) -> Rows:
     return labels
 
 
-def presence_of(cells: pd.Series) -> Rows:
+def presence_of(cells: pd.Series) -> RowNumbers:
     """Return 1, 0, or −100 for an empty cell. Raise for anything else."""
     if (wrong := np.isnan(codes := _label_codes(cells))).any():
         at = int(wrong.argmax())
@@ -142,7 +142,7 @@ def last_labels(frame: pd.DataFrame, names: list[str]) -> list[str]:
     return list(takewhile(lambda name: _holds_labels(frame[name]), reversed(names)))[::-1]
 
 
-def task_of_several(known: pd.DataFrame, given: Task | None, notes: list[str]) -> Task:
+def task_of_several(known: pd.DataFrame, given: TaskKind | None, notes: list[str]) -> TaskKind:
     """Tell the task from the target columns, and check that they suit it."""
     names = list(map(str, known))
     if given == "classification":
@@ -162,7 +162,7 @@ def task_of_several(known: pd.DataFrame, given: Task | None, notes: list[str]) -
     return task
 
 
-def rarest_labels(presence: Rows) -> Rows:
+def rarest_labels(presence: RowNumbers) -> RowNumbers:
     """Return each row's rarest label, by which it is stratified."""
     present = presence == 1
     counts = np.where(present, present.sum(axis=0), np.inf)

@@ -13,7 +13,7 @@ from members import Calibration
 from members.evaluation.calibration import conformal
 from members.evaluation.metrics import METRICS
 from members.likelihoods.classification import from_logits
-from members.likelihoods.scores import Sample
+from members.likelihoods.scores import WeightsAndGroups
 from members.seeds import seeded_generator
 
 REFERENCES = {"roc_auc": roc_auc_score, "average_precision": average_precision_score}
@@ -34,7 +34,9 @@ def test_they_are_scikit_learns_with_ties_and_weights(seed, bias):
     weights = torch.rand(150, generator=seeded_generator(seed, "w")).double() + 0.1
     scored = [int(np.argmin(bias))] if len(bias) == 2 else range(3)
     for name, reference in REFERENCES.items():
-        found = METRICS["classification"][name](prediction, labels, sample=Sample(weights))
+        found = METRICS["classification"][name](
+            prediction, labels, sample=WeightsAndGroups(weights)
+        )
         logs = prediction.log_mean
         each = [reference(labels == at, logs[:, at], sample_weight=weights) for at in scored]
         assert found.value == pytest.approx(np.mean(each))

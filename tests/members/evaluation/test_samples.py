@@ -13,7 +13,7 @@ from members.evaluation.calibration.temperature import fit_temperature
 from members.evaluation.metrics import METRICS
 from members.evaluation.resampling import percentile_interval, resampled_means
 from members.likelihoods import Categorical, Gaussian
-from members.likelihoods.scores import Sample, mean_score, share_score
+from members.likelihoods.scores import WeightsAndGroups, mean_score, share_score
 from members.seeds import seeded_generator
 
 
@@ -30,7 +30,7 @@ def scored(likelihood, seed, rows=60):
 @given(st.integers(0, 1000), st.sampled_from([Categorical("abc"), Gaussian()]))
 def test_a_whole_weight_counts_as_that_many_copies(seed, likelihood):
     prediction, targets, counts = scored(likelihood, seed)
-    copies, sample = torch.repeat_interleave(counts), Sample(0.37 * counts.double())
+    copies, sample = torch.repeat_interleave(counts), WeightsAndGroups(0.37 * counts.double())
     for name, metric in METRICS[likelihood.task].items():
         found = metric(prediction, targets, sample=sample).value
         expected = metric(prediction[copies], targets[copies]).value
@@ -44,7 +44,9 @@ def test_a_whole_weight_counts_as_that_many_copies(seed, likelihood):
 
 def test_weighted_scores_are_scikit_learns():
     prediction, labels, counts = scored(Categorical("abc"), 0)
-    found = METRICS["classification"]["nll"](prediction, labels, sample=Sample(counts.double()))
+    found = METRICS["classification"]["nll"](
+        prediction, labels, sample=WeightsAndGroups(counts.double())
+    )
     assert found.value == pytest.approx(
         reference.log_loss(labels.numpy(), prediction.mean.numpy(), sample_weight=counts.numpy())
     )
@@ -53,7 +55,7 @@ def test_weighted_scores_are_scikit_learns():
 def test_equal_groups_give_students_interval_of_their_means():
     generator = seeded_generator(0)
     values = torch.randn(8, 1, generator=generator) + torch.randn(8, 25, generator=generator)
-    sample = Sample(groups=torch.arange(8).repeat_interleave(25))
+    sample = WeightsAndGroups(groups=torch.arange(8).repeat_interleave(25))
     expected = stats.ttest_1samp(values.double().mean(1), 0).confidence_interval()
     assert mean_score(values, sample, least=-np.inf)[1:] == pytest.approx(expected)
     means = resampled_means(values.view(-1, 1), torch.full([8], 25), sample)
@@ -62,7 +64,10 @@ def test_equal_groups_give_students_interval_of_their_means():
 
 
 def test_intervals_of_grouped_shares_cover_where_those_of_rows_do_not():
-    generator, sample = seeded_generator(1), Sample(groups=torch.arange(15).repeat_interleave(40))
+    generator, sample = (
+        seeded_generator(1),
+        WeightsAndGroups(groups=torch.arange(15).repeat_interleave(40)),
+    )
     covered = []
     for _ in range(200):
         chances = 0.4 + 0.6 * torch.rand(15, 1, generator=generator)
@@ -71,7 +76,7 @@ def test_intervals_of_grouped_shares_cover_where_those_of_rows_do_not():
         covered.append([one.low < 0.7 < one.high for one in scores])
     by_row, by_group = np.mean(covered, axis=0)
     assert by_row < 0.7 and 0.91 < by_group < 0.99
-    assert share_score(hits, Sample(groups=torch.zeros(600).long())).low is None
+    assert share_score(hits, WeightsAndGroups(groups=torch.zeros(600).long())).low is None
 
 
 def test_an_epoch_draws_each_row_in_proportion_to_its_weight():

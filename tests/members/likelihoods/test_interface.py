@@ -15,7 +15,7 @@ from members.likelihoods import (
     Gaussian,
     Likelihood,
     Predictive,
-    Task,
+    TaskKind,
     likelihood_of,
 )
 from tests.members.cases import wander
@@ -26,7 +26,9 @@ def members_of(protocol):
 
 
 def test_the_settings_offer_every_registered_likelihood():
-    assert get_args(Task) == tuple(LIKELIHOODS) == tuple(one.task for one in LIKELIHOODS.values())
+    assert (
+        get_args(TaskKind) == tuple(LIKELIHOODS) == tuple(one.task for one in LIKELIHOODS.values())
+    )
 
 
 @pytest.mark.parametrize("likelihood", [Categorical(["a", "b"]), Gaussian(3.0, 0.5)])

@@ -7,7 +7,7 @@ CLEARS = "\x1b[2J"
 
 
 def test_names_from_the_data_cannot_command_the_terminal(tmp_path, command, monkeypatch):
-    monkeypatch.setattr(pipeline, "write_report", lambda folder: None)
+    monkeypatch.setattr(pipeline, "report_files", lambda folder: {})
     table = birds().rename(columns={"wing": f"wing{CLEARS}"}).replace({"auk": f"auk{CLEARS}"})
     table.loc[7, f"wing{CLEARS}"] = 1e9
     settings = LOCAL | {"ensemble": {"members": 1, "methods": ["multiswa"]}, "train.epochs": 2}

@@ -173,6 +173,18 @@ def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path, monkeyp
     pd.testing.assert_frame_equal(*histories, rtol=1e-4)
 
 
+def test_a_submitted_job_brings_back_the_files_of_a_local_run(nodes, reference, tmp_path, command):
+    """It reuses the training, and has one method: every process of a job takes seconds to start."""
+    less = {"ensemble.methods": ["deep_ensemble"], "evaluate.shifts": [], "resources.workers": 1}
+    experiment = TINY.override(less | {"reuse": [reference]})
+    run_here(experiment, tmp_path / "here")
+    code, _, err = command("submit", "run", saved(experiment, tmp_path / "e.toml"), "--out", "back")
+    assert code == 0, err
+    for pattern in ("*.safetensors", "*.csv"):
+        assert contents(tmp_path / "back", pattern) == contents(tmp_path / "here", pattern)
+    assert "member 1: deep_ensemble is evaluated" in err
+
+
 @pytest.mark.slow
 def test_a_job_is_detached_listed_stopped_sent_again_and_brought_back(nodes, tmp_path, command):
     # One method and one corruption: the job draws the report's figures, which takes seconds.

@@ -25,7 +25,7 @@ QUICK = {
 
 @pytest.fixture(autouse=True)
 def _no_reports(monkeypatch):
-    monkeypatch.setattr(pipeline, "write_report", lambda folder: None)
+    monkeypatch.setattr(pipeline, "report_files", lambda folder: {})
 
 
 def on(root, table, **settings):

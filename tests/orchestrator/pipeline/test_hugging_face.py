@@ -345,9 +345,10 @@ def test_a_worker_reads_its_base_once_and_neither_initialises_nor_checksums_it(
         monkeypatch.setattr(owner, name, counted)
 
     with pipeline.opened(on_questions(tmp_path, bert), tmp_path / "run") as steps:
-        initial_weights(steps).store_base()
-        initial_weights(steps).fetch([0])
-        monkeypatch.setattr(initial_weights(steps), "store_base", lambda: None)
+        (drivers := initial_weights(steps)).store_base()
+        drivers.fetch([0])
+        monkeypatch.setattr(drivers, "store_base", lambda: None)
+        monkeypatch.setattr("orchestrator.coordinator.members.InitialWeights", lambda *_: drivers)
         count(files, "_checksums", dict.values)
         count(files, "each_loaded", dict.values)
         with RandomFills() as filled:

@@ -1,9 +1,7 @@
 """Every size has a limit, and passing it is one line."""
 
 import re
-from types import SimpleNamespace
 
-import psutil
 import pytest
 
 from members.errors import InputError
@@ -110,7 +108,7 @@ def test_a_search_too_wide_to_tabulate_is_refused(tmp_path, rates, scales, limit
 )
 def test_work_that_cannot_fit_in_memory_is_refused(tmp_path, monkeypatch, overrides, message):
     opened = pipeline.opened(TINY.override(overrides), tmp_path / "run")
-    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=30_000_000))
+    monkeypatch.setattr("orchestrator.coordinator.session.total_memory", lambda: 30_000_000)
     with pytest.raises(InputError, match=message), opened:
         pass
     assert not (tmp_path / "run").exists()

@@ -161,7 +161,7 @@ def test_train_sends_the_curves_of_reused_phases_and_no_scores(reference, tmp_pa
     experiment = TINY.override(LOCAL | {"reuse": [reference], "tracking.tensorboard": stores.logs})
     with pipeline.opened(experiment, tmp_path / "new") as steps:
         steps.train()
-    assert "Every member has its phases" in steps.folder.log.read_text()
+    assert "starts on" not in steps.folder.log.read_text()
     assert_same(stores.events(), stored_curves(reference))
 
 
