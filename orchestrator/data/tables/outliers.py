@@ -36,7 +36,10 @@ class Spread(NamedTuple):
     width: float
 
 
-def spread_of(values: NDArray[np.float64]) -> Spread:
+Floats = NDArray[np.float64]
+
+
+def spread_of(values: Floats) -> Spread:
     """Find a column's usual range: grow it from the middle half until a wide gap stops it.
 
     The middle covers the quartiles of both the rows and the distinct values, so that a column of
@@ -71,7 +74,7 @@ def are_few(chosen: NDArray[np.bool_]) -> bool:
     return bool(chosen.sum() <= max(FEW_CELLS, FEW_SHARE * len(chosen)))
 
 
-def are_outliers(values: NDArray[np.float64], spread: Spread | None = None) -> NDArray[np.bool_]:
+def are_outliers(values: Floats, spread: Spread | None = None) -> NDArray[np.bool_]:
     low, high, *_ = spread or spread_of(values)
     return far_outside(values, low, high, GAP)
 
@@ -93,7 +96,7 @@ def coarse(value: float, width: float) -> float:
     return round(value, -math.floor(math.log10(width / 50))) if 0 < width < math.inf else value
 
 
-def end_widths(distinct: NDArray[np.float64]) -> tuple[float, float]:
+def end_widths(distinct: Floats) -> tuple[float, float]:
     """Return the widths in which to measure a distance below and above sorted, distinct values.
 
     That is their range, or less at an end where they crowd together, as incomes do near zero.
@@ -116,9 +119,7 @@ def refuse_codes(values: pd.Series, are_classes: bool) -> None:
                 )
 
 
-def _are_codes(
-    ordered: NDArray[np.float64], counts: np.ndarray, count: int, are_classes: bool
-) -> bool:
+def _are_codes(ordered: Floats, counts: np.ndarray, count: int, are_classes: bool) -> bool:
     """Whether the first `count` of the distinct values are codes. They begin at either end."""
     codes, others = ordered[:count], ordered[count:]
     is_low, usual = codes[0] < others[0], spread_of(others)
