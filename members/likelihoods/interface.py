@@ -22,7 +22,7 @@ Metric = Callable[[Any, Tensor, WeightsAndGroups], Score]
 Columns = dict[str, Tensor | list[str] | None]
 # A bound on the conformal score: one for all classes, or one for each.
 ConformalThreshold = float | Sequence[float]
-Number = TypeVar("Value", Tensor, float)
+Number = TypeVar("Number", Tensor, float)
 
 
 class Calibrator(Protocol):

@@ -8,14 +8,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 # Takes each row's score, whether it is of the class, and its share of all the weight.
-Measure = Callable[[NDArray[np.float64], Flags, NDArray[np.float64]], NDArray[np.float64]]
+Measure = Callable[[Floats, Flags, Floats], Floats]
 
 
-def roc_auc(
-    scores: NDArray[np.float64], positive: Flags, shares: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def roc_auc(scores: Floats, positive: Flags, shares: Floats) -> Floats:
     """The chance that a row of the class has a higher score than another row. Ties count half.
 
     The values vary as the rows' influence does, which gives the interval of DeLong et al. (1988).
@@ -28,9 +27,7 @@ def roc_auc(
     return area + np.where(positive, influences[0][ranks], influences[1][ranks])
 
 
-def average_precision(
-    scores: NDArray[np.float64], positive: Flags, shares: NDArray[np.float64]
-) -> NDArray[np.float64]:
+def average_precision(scores: Floats, positive: Flags, shares: Floats) -> Floats:
     """The mean precision at the scores of the class's rows, without interpolation."""
     _, ours, others = (one[::-1] for one in _tallies(scores, positive, shares))
     precisions = ours.cumsum() / np.maximum((ours + others).cumsum(), np.finfo(float).tiny)
@@ -38,8 +35,8 @@ def average_precision(
 
 
 def _tallies(
-    scores: NDArray[np.float64], positive: Flags, shares: NDArray[np.float64]
-) -> tuple[NDArray[np.intp], NDArray[np.float64], NDArray[np.float64]]:
+    scores: Floats, positive: Flags, shares: Floats
+) -> tuple[NDArray[np.intp], Floats, Floats]:
     """Return each row's rank, and the weight of the class and of the others at each rank.
 
     Only the class's own scores are sorted. All rows between two of those share a rank.

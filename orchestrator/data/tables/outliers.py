@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import PLACES_SHOWN, places_of
 from members.data.preprocessing.columns import far_outside
 from members.errors import InputError
+from members.likelihoods.ranking import Floats
 from orchestrator.data.dataset import Caution
 
 # A value is an outlier if a gap of this many times the range of the others lies before it.
@@ -34,9 +35,6 @@ class Spread(NamedTuple):
     high: float
     median: float
     width: float
-
-
-Floats = NDArray[np.float64]
 
 
 def spread_of(values: Floats) -> Spread:

@@ -30,7 +30,7 @@ def test_a_program_for_the_released_version_works_with_todays_network_for_tables
 
 
 def test_the_changelogs_upgrade_steps_give_the_released_numbers(tmp_path):
-    found = workflow_numbers(tmp_path, {"model.name": "mlp", "train.weight_decay": 0.0172})
+    found = workflow_numbers(tmp_path, {"model.name": "mlp", "train.weight_decay": 0.0345})
     compared = pd.read_csv(tmp_path / "comparison/comparison.csv")
     assert len(compared) == found["compared"]
     found["compared"] -= compared["metric"].isin(LATER_METRICS).sum()
