@@ -1,10 +1,12 @@
 """The local engine: tasks run in the calling thread, in turn, and Ray is never imported."""
 
+import time
+
 import torch
 
 from members.nn.devices import is_gpu, worker_numerics
 from orchestrator.actor.worker import Worker
-from orchestrator.coordinator.tasks import Backlog, Context
+from orchestrator.coordinator.tasks import PAUSE_SECONDS, Backlog, Context
 
 
 class LocalEngine:
@@ -38,6 +40,9 @@ class LocalEngine:
                 attempt.end(task.run(self._workers[context], attempt.receive))
         except Exception as error:
             attempt.end(error=error)
+        # Otherwise the next task would run to its end before an error of this one was raised.
+        while not attempt.supervisor.has_settled():
+            time.sleep(PAUSE_SECONDS)
 
     def forget(self, context: Context) -> None:
         self._workers.pop(context, None)

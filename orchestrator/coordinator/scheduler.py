@@ -14,15 +14,20 @@ from orchestrator.actor.worker import Place, Task
 from orchestrator.coordinator import flows
 from orchestrator.coordinator.flows import Flow, until
 from orchestrator.coordinator.local import LocalEngine
-from orchestrator.coordinator.tasks import Attempt, Backlog, Context, Engine, Supervisor
+from orchestrator.coordinator.tasks import (
+    PAUSE_SECONDS,
+    Attempt,
+    Backlog,
+    Context,
+    Engine,
+    Supervisor,
+)
 from orchestrator.progress import Display
 
 T = TypeVar("T")
 
 # A task is given up after losing its worker this often, with no saved progress in between.
 ATTEMPTS = 3
-# The pause while flows wait for something other than a task, such as a file being stored.
-PAUSE_SECONDS = 0.002
 
 
 class LostTooOften(MultiswagError):

@@ -12,6 +12,9 @@ from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 from orchestrator.store.storage import DirectStorage
 
+# The pause while the driver waits for something other than a task, such as a file being stored.
+PAUSE_SECONDS = 0.002
+
 _numbers = count()
 
 

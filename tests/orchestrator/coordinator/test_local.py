@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 import traceback
 from pathlib import Path
 
@@ -189,8 +190,24 @@ def test_a_member_is_evaluated_while_others_still_train(tmp_path):
     predicted = tmp_path / "members/000/predictions/multiswag.safetensors"
     experiment = TINY.override(LOCAL | {"swag.lr": 0.05, "swag.scale": 0.5})
     with pipeline.opened(experiment, tmp_path) as steps:
-        turns = iter(range(10_000))
+        turns = iter(range(10_000))  # The test fails, and does not hang, if it never has.
         steps.may_start = lambda member: not member or (next(turns) >= 0 and predicted.exists())
         steps.scheduler.complete(steps.finish())
     log = (tmp_path / "run.log").read_text()
     assert log.index("member 0: multiswag is evaluated") < log.index("member 1 starts")
+
+
+def test_an_error_ends_the_run_before_the_next_member_even_if_storage_is_slow(
+    tmp_path, monkeypatch
+):
+    commit, train = RunFolder.commit, TrainMembers.run
+
+    def fail_at_the_end(*call):
+        train(*call)
+        raise OSError("no")
+
+    monkeypatch.setattr(RunFolder, "commit", lambda *call: time.sleep(0.05) or commit(*call))
+    monkeypatch.setattr(TrainMembers, "run", fail_at_the_end)
+    with pytest.raises(OSError, match=r"^no$"):
+        run_here(TINY.override({"ensemble.methods": ["deep_ensemble"]}), tmp_path)
+    assert "member 1 starts" not in (tmp_path / "run.log").read_text()

@@ -4,6 +4,7 @@ import errno
 import os
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -164,8 +165,11 @@ def test_an_error_in_the_users_code_is_shown_once_with_its_line(tmp_path, monkey
     """Its worker also has 4 threads, the user's home, and no sight of the network's files."""
     seen, name = set(), write_network(tmp_path / "code", fails_in_training=True)
 
+    def state():  # Like a task's thread, a new one gets the number that was set last.
+        return ThreadPoolExecutor().submit(torch.get_num_threads).result(), Path.home()
+
     def look(engine, handle, *_):
-        seen.add(inside(handle, lambda: (torch.get_num_threads(), Path.home())))
+        seen.add(inside(handle, state))
 
     on_each_update(monkeypatch, look)
     overrides = {"model.name": name, "swag.branchout": None, "resources.cpus_per_member": 4}

@@ -33,7 +33,7 @@ def rents(rows=400):
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tabular")
     quick = {"ensemble": {"members": 2, "methods": ["multiswag"]}, "train": {"epochs": 12}}
-    quick |= {"evaluate": {"samples": 2, "surface_points": 0}}
+    quick |= {"evaluate": {"samples": 2, "surface_points": 0, "calibration_rows": 0}}
     experiment = experiment_on(folder, rents(), **quick)
     return experiment, folder / "run", run_here(experiment, folder / "run")
 

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import tarfile
@@ -277,7 +278,8 @@ def test_a_run_and_a_predictor_that_hold_an_unescaped_class_still_work(tmp_path)
         assert r"caf\\udce9" in path.read_text()
         path.write_text(path.read_text().replace(r"caf\\udce9", r"caf\udce9"))
 
-    unescape(tmp_path / "run/run.json")
+    unescape(record := tmp_path / "run/run.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"format": 8}))
     unescape(export(tmp_path / "run", tmp_path / "model") / "predictor.json")
     (root / "scan.dcm").touch()
     _, notes = predict(tmp_path / "model", root, tmp_path / "out.csv")
