@@ -29,8 +29,6 @@ KEYS = ["settings", "method", "shift", "severity", "metric"]
 NOT_COMPARED = {"seed"} | settings_of(
     Stage.NONE, Stage.PREDICTIONS, Stage.REPORT, Stage.TRIALS, Stage.SEARCH
 )
-# Settings that earlier runs lack.
-ABSENT_IS_FALSE = "data.keep_outliers", "evaluate.class_conditional", "evaluate.pooled_temperature"
 # The settings of [data] that decide which rows are tested on.
 CHOOSE_ROWS = {
     *("source", "target", "task", "test_source", "test_rows", "split_column"),
