@@ -62,6 +62,7 @@ nav:
       - clusters.md
       - cluster/README.md
       - faults.md
+      - limits.md
       - gpus.md
   - Deployment:
       - deployment.md

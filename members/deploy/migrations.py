@@ -2,7 +2,8 @@
 
 A pickle without a version holds objects, which it names by their module. So these classes must stay
 where they are: `Bundle`, `RiskCurve`, `Threshold`, `Reference`, `Calibration`, `FileInMemory`,
-`Code`, `RowEncoder`, and the networks, likelihoods, input formats and columns.
+`Code`, `RowEncoder`, `Bounds`, `Later`, `TrainingRange`, `MissingCodes`, and the networks,
+likelihoods, input formats and columns.
 """
 
 from typing import Any

@@ -142,8 +142,9 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
                 session.train()
                 notes = [*session.data.notes[1:], *session.plan.notes]
             model = exporting.export(folder / RUN, folder / "model")
+            loaded = Predictor.load(model, trust_code=True)  # Any code is what `settings` named.
             # A pickle holds the weights, and so outlives the folder.
-            self.predictor_: Predictor = pickle.loads(pickle.dumps(Predictor.load(model)))
+            self.predictor_: Predictor = pickle.loads(pickle.dumps(loaded))
             self.experiment_ = RunFolder(folder / RUN).experiment.override(_paths_in(Path()))
             self.notes_ = [note for note in notes if not _OF_THE_PLACEHOLDER.search(note)]
             self._given, self._archive = given, _zipped(folder, skipped="model")

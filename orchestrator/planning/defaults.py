@@ -59,6 +59,7 @@ def resolved(experiment: Experiment, data: Dataset, stored: Experiment | None = 
     `stored` is the experiment being resumed, whose checkpoints and posteriors may be gone by now.
     """
     experiment = experiment.override({f"data.{key}": value for key, value in data.chosen.items()})
+    experiment = filled(experiment, {"evaluate.pooled_temperature": True})
     first = (
         data.likelihood.parts[0] if isinstance(data.likelihood, SeveralTargets) else data.likelihood
     )

@@ -67,6 +67,8 @@ class ComparedRun(RunResults):
     def settings(self, unused: Iterable[str]) -> dict[str, Any]:
         flat, skipped = self.experiment.flat(), {*NOT_COMPARED, *unused}
         flat |= {"ensemble.members": self.members, "data.fold": None}
+        # Off and absent differ only in a table's conformal sets, so such runs count as repeats.
+        flat["evaluate.class_conditional"] = flat["evaluate.class_conditional"] or None
         flat["code"] = fingerprint(code) if (code := self.folder.read_code()) else None
         return {key: value for key, value in flat.items() if key not in skipped}
 

@@ -300,8 +300,8 @@ class Evaluate(Section):
     """The target coverage of conformal sets and intervals."""
     class_conditional: Annotated[bool | None, Changes(Stage.SCORES)] = None
     """Let conformal sets reach that coverage in every class. Absent: in each that has the rows."""
-    pooled_temperature: Annotated[bool, Changes(Stage.SCORES)] = True
-    """Apply a temperature to the members' average, not to each."""
+    pooled_temperature: Annotated[bool | None, Changes(Stage.SCORES)] = None
+    """Apply a temperature to the members' average, not to each. Absent: true."""
     calibration_rows: Annotated[Rank, Changes(Stage.SCORES)] = 400
     """If a table has fewer validation rows than this, cross-validate on its training rows too."""
     examples: Annotated[bool | None, Changes(Stage.REPORT)] = None

@@ -161,7 +161,7 @@ def unusual_shops():
     return rows
 
 
-@pytest.mark.slow
+@pytest.mark.slow_cases
 @pytest.mark.filterwarnings("ignore::members.data.preprocessing.tables.UnseenWarning")
 @pytest.mark.parametrize(
     "likelihood",

@@ -1,7 +1,8 @@
 """Pickles of predictors and estimators open whole.
 
 `pickles-0.7.tar.xz` has those that version 0.7 wrote of made-up rows, which between them name every
-class that such a pickle can. `pickles-1.tar.xz` has some of the same in the format with a version.
+class that such a pickle can. `pickles-0.8.tar.xz` adds those of bounds. `pickles-1.tar.xz` has some
+of the first in the format with a version.
 """
 
 import io
@@ -26,7 +27,7 @@ INPUTS = ["email", "shop", "size"]
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pickles")
-    for version in ("0.7", "1"):
+    for version in ("0.7", "0.8", "1"):
         archive = ROOT / f"tests/fixtures/pickles-{version}.tar.xz"
         shutil.unpack_archive(archive, folder / version, filter="data")
     return folder
@@ -67,6 +68,15 @@ def test_a_predictor_predicts_as_it_did_and_is_pickled_again_under_one_name(stor
         np.testing.assert_allclose(one.predict(inputs).mean, then["mean"], 1e-4, 1e-6)
         assert ("abstain" in one.columns(one.predict(inputs))) == ("mixture" in name)
     assert our_classes_in(again) == {"members.deploy.predictor.Predictor"}
+
+
+@pytest.mark.filterwarnings("ignore::members.data.preprocessing.tables.UnseenWarning")
+def test_the_bounds_in_a_pickle_without_a_version_are_kept(stored):
+    rows = pd.read_csv(stored / "0.8/rows.csv")
+    for predictor in (opened(stored, "0.8/predictor"), opened(stored, "0.8/regressor").predictor_):
+        found = predictor.predict(rows)
+        for name in ("mean", "lower", "upper"):
+            np.testing.assert_allclose(getattr(found, name), rows[name], 1e-4)
 
 
 def test_a_trained_predictor_keeps_its_calibration_and_its_drift_test(stored, rows):

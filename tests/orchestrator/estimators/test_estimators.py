@@ -242,3 +242,14 @@ def test_an_arrow_table_keeps_its_dates_and_categories():
     assert found.experiment_.data.categorical == ["coast"]
     np.testing.assert_array_equal(found.predict(arrow), expected.predict(table))
     np.testing.assert_array_equal(found.predictor_.predict(arrow).mean, expected.predict(table))
+
+
+def test_the_network_may_be_the_users_own(tmp_path):
+    (tmp_path / "net.py").write_text("import torch\nnet = lambda: torch.nn.Linear(2, 2)")
+    x = np.random.default_rng(0).normal(size=(60, 2))
+    settings = {"model.name": f"{tmp_path}/net.py:net", "evaluate.calibration_rows": 0}
+    model = MultiSWAGClassifier(members=1, epochs=20, learning_rate=0.1, settings=settings)
+    expected = model.fit(x, x[:, 0] > 0).predict_proba(x)
+    assert model.score(x, x[:, 0] > 0) > 0.9
+    predictor = Predictor.load(model.export(tmp_path / "model"), trust_code=True)
+    np.testing.assert_allclose(predictor.predict(x).mean, expected, atol=1e-5)

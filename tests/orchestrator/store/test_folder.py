@@ -13,9 +13,11 @@ from members.errors import InputError
 from orchestrator import Experiment, export, pipeline, run
 from orchestrator.coordinator.reuse import reuse_phases
 from orchestrator.planning import defaults
+from orchestrator.report.comparison import Comparison
 from orchestrator.store.migrations.records import FORMAT
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import (
+    LOCAL,
     TINY,
     as_in,
     contents,
@@ -234,6 +236,12 @@ def test_each_format_opens_whole_and_trains_nothing(stored, command, step, name,
     now = as_in(pd.read_csv(folder / table), scores)[: len(scores)]
     pd.testing.assert_frame_equal(now, scores, rtol=1e-3, atol=1e-5)
     assert format_of(folder) == FORMAT
+
+
+@pytest.mark.parametrize("stored", [7], indirect=True)
+def test_a_new_seed_of_an_old_run_is_its_repeat(stored):
+    run(Experiment.load(stored / "run/experiment.toml", LOCAL | {"seed": 1}), stored / "next")
+    assert [one.group for one in Comparison([stored / "run", stored / "next"]).runs] == ["", ""]
 
 
 def test_training_of_each_format_is_reused_and_goes_on(stored):

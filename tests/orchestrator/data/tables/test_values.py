@@ -114,7 +114,7 @@ def test_a_test_file_matches_in_any_case_and_its_copied_rows_are_counted(load, t
     tested.to_csv(tmp_path / "test.csv", index=False)
     data = load(birds(), test_source=tmp_path / "test.csv", validation_fraction=0)
     assert "90 of 110 test rows are identical to" in "".join(data.notes)
-    assert "test rows have the same" not in "".join(load(birds()).notes)
+    assert "are identical to" not in "".join(load(birds()).notes)
 
 
 def test_an_identifier_of_twenty_digits_is_an_identifier(load):
