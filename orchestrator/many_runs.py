@@ -2,13 +2,13 @@
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import product
+from itertools import product, takewhile
 from pathlib import Path
 
 import pandas as pd
 
 from members.ambient import default_state, in_turn
-from members.errors import InputError
+from members.errors import InputError, MultiswagError
 from orchestrator import locations
 from orchestrator.coordinator.engines import scheduler_for
 from orchestrator.coordinator.flows import together
@@ -32,40 +32,47 @@ from orchestrator.store.searches import SearchFolder
 def run_together(
     runs: Iterable[tuple[Experiment, Location]], resources: Resources, address: str | None
 ) -> list[Location]:
-    """Finish each experiment in its folder, and return the folders. A failure interrupts them all.
+    """Finish each experiment in its folder, and return the folders.
 
     A run starts whenever workers would otherwise stand idle, if the driver has room for its data.
-    A member waits for its counterpart in each run that it may copy phases from.
+    Once one has failed, none starts, and its error is raised when those under way have ended.
     """
     under_way: dict[Run, Experiment] = {}
-    data_bytes = 0
+    errors: list[Exception] = []
 
     async def finish(experiment: Experiment, out: Location) -> Location:
-        nonlocal data_bytes
         sources = [
-            other
+            other.arrivals
             for other, theirs in under_way.items()
             if str(other.folder.path) in experiment.reuse and shares_pretraining(theirs, experiment)
         ]
-        with Run(scheduler, experiment, out, out.name) as run:
-            run.may_start = lambda member: all(other.has_arrived(member) for other in sources)
-            under_way[run] = experiment
-            await run.open()
-            data_bytes = max(data_bytes, run.data.nbytes)
-            await run.finish()
+        under_way[run := Run(scheduler, experiment, out, out.name, sources)] = experiment
+        try:
+            with run:
+                await run.open()
+                await run.finish()
+            print(f"Finished {out}", file=sys.stderr)
+        except Exception as error:
+            if isinstance(error, MultiswagError):
+                error.args = (f"{out.name}: {error}",)
+            errors.append(error)
+            print(f"Failed: {out}", file=sys.stderr)
         del under_way[run]
-        print(f"Finished {out}", file=sys.stderr)
         return out
 
     def may_start(count: int) -> bool:
-        has_room = not count or (count + 1) * data_bytes <= memory_limit()
-        return has_room and scheduler.wants_work(count)
+        largest = max((run.context.data.nbytes for run in under_way), default=0)
+        return (count + 1) * largest <= memory_limit() and scheduler.wants_work(count)
 
     async def all_runs() -> list[Location]:
-        return await together((finish(*one) for one in runs), may_start)
+        begun = takewhile(lambda _: not errors, runs)
+        return await together((finish(*one) for one in begun), may_start)
 
     with scheduler_for(resources, address) as scheduler:
-        return scheduler.complete(all_runs())
+        folders = scheduler.complete(all_runs())
+    if errors:
+        raise errors[0]
+    return folders
 
 
 def repeat(

@@ -1,6 +1,6 @@
 """One run, from top to bottom: plan, train, choose, evaluate, analyse, report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,7 +17,7 @@ from orchestrator.analysis import analyse
 from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.coordinator.engines import scheduler_for
 from orchestrator.coordinator.flows import Flow, together
-from orchestrator.coordinator.members import Coordinator
+from orchestrator.coordinator.members import Arrivals, Coordinator
 from orchestrator.coordinator.reuse import reuse_gaps
 from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.session import Session
@@ -103,25 +103,26 @@ class Run(Session):
     members: ActiveMembers
     evaluator: Evaluator
 
-    def __init__(self, scheduler: Scheduler, given: Experiment, out: Address, name: str = ""):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        given: Experiment,
+        out: Address,
+        name: str = "",
+        after: Sequence[Arrivals] = (),
+    ) -> None:
+        """A member trains only once it is among all of `after`, whose phases it may then reuse."""
         super().__init__(scheduler, RunFolder(out), name)
         self._given = given
-        # Whether a member's training may begin. Runs that reuse each other wait their turn.
-        self.may_start: Callable[[int], bool] = lambda member: True
-        # The members that have all their phases but those that wait for the run's choice.
-        self._arrived: set[int] = set()
-        self._have_all_arrived = False
-
-    def has_arrived(self, member: int) -> bool:
-        """Whether another run would gain nothing by waiting any longer to copy this member."""
-        return self._have_all_arrived or member in self._arrived
+        self._after, self.arrivals = after, Arrivals()
+        self.callback(self.arrivals.close)
 
     async def open(self, trained: bool = False) -> None:
         """Plan the run, lock its folder, run any pilot, and record the settings."""
         given, folder = self._given, self.folder
         check_workers_have_code(given.anchored(Path.cwd()))
         folder.check_free()
-        resumed = folder if folder.exists() else None
+        resumed = folder if folder.has_begun() else None
         plan, data = prepare(given, resumed)
         _check_members(plan, folder, trained)
         self.lock(plan, data)
@@ -130,7 +131,7 @@ class Run(Session):
             plan = make_plan(resolved(piloted, data), data)
         by_data, settings = left_to_data(given, plan.experiment), plan.experiment.flat()
         to_choose = _still_to_choose(plan, folder) if resumed else unset_keys(given, plan, data)
-        defaults = left_to_defaults(given)
+        defaults = left_to_defaults(given, plan.recipes)
         self.begin(plan, plan.experiment, by_data=by_data, defaults=defaults, to_choose=to_choose)
         if by_data:
             listed = ", ".join(f"{key} = {settings[key]}" for key in by_data)
@@ -138,6 +139,7 @@ class Run(Session):
         self.plan, self.data = plan, data
         self.members = ActiveMembers.of_run(plan, folder)
         self.evaluator = Evaluator(self, folder, self.members)
+        self.callback(delattr, self, "evaluator")  # The cycle would keep the data in memory.
 
     async def finish(self) -> None:
         """Do all that the folder lacks."""
@@ -147,7 +149,7 @@ class Run(Session):
 
     def train(self) -> None:
         """Train and choose, which is all that an export needs."""
-        self.plan = self.scheduler.complete(self._train(evaluating=False))
+        self.scheduler.complete(self._train(evaluating=False))
 
     def evaluate(self) -> None:
         """Compute the predictions that are missing, and write the analysis and `results.csv`."""
@@ -167,17 +169,18 @@ class Run(Session):
             self.display.note(f"Every member has its phases: {', '.join(plan.trained_phases)}")
 
         async def arrive(member: int) -> None:
-            self._arrived.add(member)
+            self.arrivals.add(member)
             await self.evaluator.evaluate(plan, space.unaffected if evaluating else (), member)
 
         await Coordinator(
-            self, space.training_plan(), self.members, space.rates, self.may_start, arrive
+            self, space.training_plan(), self.members, space.rates, self._after, arrive
         ).gather()
-        self._have_all_arrived = True
+        self.arrivals.close()
         plan = await self._choose()
         if self.members.untrained(plan):  # Other phases at SWAG's rate have waited for the choice.
             await Coordinator(self, plan, self.members, self._choice_space(plan).rates).gather()
-        await self._predict(plan, plan.scored if evaluating else [])
+        later = [name for name in plan.scored if name not in space.unaffected]
+        await self._predict(plan, later if evaluating else [])
         return plan
 
     async def _evaluate(self) -> None:
@@ -197,6 +200,7 @@ class Run(Session):
             self._keep_chosen_rate()
         reuse_gaps(folder)
         self.tracking.send_choice(plan.experiment)
+        self.plan = plan
         return plan
 
     async def _predict(self, plan: Plan, names: list[str]) -> None:

@@ -56,7 +56,10 @@ class Display:
 
     def detail(self, text: str) -> None:
         """Log a line, and print it unless a terminal shows progress bars instead."""
-        self.log(text) if self._bars.console.is_interactive else self.note(text)
+        if self._bars.console.is_interactive:
+            self.log(text)
+        else:
+            self.note(text)
 
     def log(self, text: str) -> None:
         for run_log in self._run_logs:
@@ -80,9 +83,10 @@ class Display:
 
     def count(self, name: str, done: int, total: int, unit: str) -> None:
         """Show a bar for as long as fewer than `total` are done."""
-        self.bar(name, done, total, f"{done}/{total} {unit}") if done < total else self.drop_bar(
-            name
-        )
+        if done < total:
+            self.bar(name, done, total, f"{done}/{total} {unit}")
+        else:
+            self.drop_bar(name)
 
     def drop_bar(self, name: str) -> None:
         for run_log in self._run_logs:

@@ -36,13 +36,16 @@ class LocalEngine:
         usual = torch.get_num_threads() if self.has_gpus else None
         try:
             task = attempt.start(str(self.device))
-            with worker_numerics(context.plan.experiment.resources.cpus_per_member or usual):
-                attempt.end(task.run(self._workers[context], attempt.receive))
+            try:
+                with worker_numerics(context.plan.experiment.resources.cpus_per_member or usual):
+                    result = task.run(self._workers[context], attempt.receive)
+            finally:  # Otherwise the next task would run before an error of this one was raised.
+                while not attempt.supervisor.has_settled():
+                    time.sleep(PAUSE_SECONDS)
         except Exception as error:
             attempt.end(error=error)
-        # Otherwise the next task would run to its end before an error of this one was raised.
-        while not attempt.supervisor.has_settled():
-            time.sleep(PAUSE_SECONDS)
+        else:
+            attempt.end(result)
 
     def forget(self, context: Context) -> None:
         self._workers.pop(context, None)

@@ -1,7 +1,7 @@
 """The coordinator: it has a folder's missing members trained, and gathers their files."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from members.errors import DivergedError, MultiswagError
@@ -26,11 +26,29 @@ async def _nothing(member: int) -> None:
     pass
 
 
+class Arrivals:
+    """The members that a run has trained, which another run may wait for in order to copy them."""
+
+    def __init__(self) -> None:
+        self._members: set[int] = set()
+        self._is_closed = False
+
+    def __contains__(self, member: int) -> bool:
+        return self._is_closed or member in self._members
+
+    def add(self, member: int) -> None:
+        self._members.add(member)
+
+    def close(self) -> None:
+        """Say that no other member is worth waiting for."""
+        self._is_closed = True
+
+
 class Coordinator:
     """Gathers the members of `plan` in the session's folder.
 
     `rates` maps the name of each SWAG phase to its learning rate, by which `reuse` finds it. A
-    member is begun only once it `may_start`. The flow `then` runs for each that is trained.
+    member is begun once it is among all of `after`. The flow `then` runs when it is trained.
     """
 
     def __init__(
@@ -39,13 +57,13 @@ class Coordinator:
         plan: Plan,
         members: ActiveMembers,
         rates: dict[str, float],
-        may_start: Callable[[int], bool] = lambda member: True,
+        after: Sequence[Arrivals] = (),
         then: Callable[[int], Flow[None]] = _nothing,
     ) -> None:
         self.session, self.plan, self.source = session, plan, source_of(plan)
         self.initial_weights = InitialWeights(plan, session.folder)
         self.writer = Writer(session.folder)
-        self._members, self._rates, self._may_start, self._then = members, rates, may_start, then
+        self._members, self._rates, self._after, self._then = members, rates, after, then
         self._left: set[int] = set()
         self._count = 0
 
@@ -66,10 +84,13 @@ class Coordinator:
     def untrained(self, members: Iterable[int]) -> list[int]:
         return self._members.untrained(self.plan, members)
 
+    def _may_start(self, member: int) -> bool:
+        return all(member in arrivals for arrivals in self._after)
+
     async def _gather(self, members: list[int]) -> None:
         session = self.session
         for note in reuse_phases(self.plan, session.folder, self._rates, members):
-            session.display.note_once(note)
+            session.display.note_once(note.text)
         session.tracking.send_stored_curves()
         untrained = self.untrained(members)
         self.initial_weights.fetch(untrained)

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 from itertools import compress, product
 from operator import not_
-from typing import Any
+from typing import Any, NamedTuple
 
 from members import files
 from members.errors import InputError
@@ -20,9 +20,16 @@ from orchestrator.store.phases import upload_name
 from orchestrator.store.searches import SearchFolder, stored_phase, trial_phase
 
 
+class ReuseNote(NamedTuple):
+    """A message, and whether it says that something was copied."""
+
+    text: str
+    is_copy: bool = False
+
+
 def reuse_phases(
     plan: Plan, folder: Folder, rates: dict[str, float], members: Sequence[int] | None = None
-) -> Iterator[str]:
+) -> Iterator[ReuseNote]:
     """Copy the phases that `folder` lacks from the folders in `reuse`, and yield messages.
 
     `rates` maps the name of each SWAG phase that `folder` needs to its learning rate.
@@ -33,12 +40,12 @@ def reuse_phases(
     sources = [source for source in sources if source.path != folder.path]
     # A search's best.toml gives two paths to it, and one may be stale: so warn only if none opens.
     if not sources and any(folder.missing_phases(member, names) for member in members):
-        yield from (f"Nothing to reuse: {error}" for error in errors)
+        yield from (ReuseNote(f"Nothing to reuse: {error}") for error in errors)
     for source in sources:
         parts = [one for one in _with_inner(source) if one.path != folder.path]
         differences = [_difference(plan, part, folder, PRETRAIN) for part in parts]
         if all(differences):
-            yield f"Nothing to reuse in {source.path}: it differs in {differences[-1]}"
+            yield ReuseNote(f"Nothing to reuse in {source.path}: it differs in {differences[-1]}")
         for part, member in product(compress(parts, map(not_, differences)), members):
             taken = [
                 name
@@ -46,7 +53,7 @@ def reuse_phases(
                 if _copy_phase(plan, part, folder, member, name, rates.get(name))
             ]
             if taken:
-                yield f"member {member} reuses {', '.join(taken)} from {part.path}"
+                yield ReuseNote(f"member {member} reuses {', '.join(taken)} from {part.path}", True)
 
 
 def reuse_gaps(run: Folder) -> None:

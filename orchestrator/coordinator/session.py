@@ -24,6 +24,7 @@ from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
 from orchestrator.store.run_log import RunLog
 from orchestrator.tracking import RunTracking
+from orchestrator.tracking.run import trackers_for
 
 T = TypeVar("T")
 
@@ -54,30 +55,35 @@ class Session(ExitStack):
         for address in plan.experiment.reuse:  # Otherwise it would be skipped silently.
             if any(self.folder.missing_phases(member, plan.trained_phases) for member in members):
                 check_installed(address)
-        RunTracking(plan.experiment, self.folder, plan.recipes)  # It refuses a missing package.
+        trackers_for(plan.experiment, self.folder)  # Refuses a missing package.
         _check_memory(plan, data)
         self._starts = InitialWeights(plan, self.folder).digests()
         self.enter_context(self.folder.locked())
         self.enter_context(self.display.shown())
         self.context = Context(plan, data, self.folder.storage, self.display)
-        self.callback(self.scheduler.forget, self.context)
 
-    def begin(self, plan: Plan, experiment: Experiment, **entries: Any) -> None:
-        """Record `experiment` in the folder, with the `entries` of `Folder.claimed`."""
+    def claim(self, plan: Plan, experiment: Experiment, **entries: Any) -> None:
+        """Record `experiment` in the folder, with the `entries` of `Folder.claimed`, and log."""
         folder, data = self.folder, self.context.data
         notes = [_summary(experiment, data), *data.notes, *plan.notes, *self._changes(experiment)]
         self.enter_context(
             folder.claimed(experiment, data.describe(), plan.sources, self._starts, **entries)
         )
-        if data.model_files:
-            folder.write_model_files(data.model_files)
-        self.enter_context(self._logging())
-        self.tracking = RunTracking(plan.experiment, folder, plan.recipes)
-        self.enter_context(self.tracking.started(self.display.note))
+        if not self.run_log.is_open:
+            self.enter_context(self._logging())
         # Workers must have stopped writing before the folder is cleared of their leftovers.
         self.callback(self.scheduler.forget, self.context)
         for note in notes:
-            self.display.note(note)
+            self.display.note_once(note)
+
+    def begin(self, plan: Plan, experiment: Experiment, **entries: Any) -> None:
+        """Claim the folder for the final settings, and start any tracking."""
+        self.claim(plan, experiment, **entries)
+        if files := self.context.data.model_files:
+            self.folder.write_model_files(files)
+        self.tracking = RunTracking(plan.experiment, self.folder, plan.recipes)
+        self.enter_context(self.tracking.started(self.display.note))
+        self.callback(self.scheduler.forget, self.context)  # A tracker may be slow to end.
 
     def _changes(self, experiment: Experiment) -> Iterator[str]:
         now = experiment.resources.workers_per_member
@@ -120,7 +126,7 @@ def _summary(experiment: Experiment, data: Dataset) -> str:
 
 def _check_memory(plan: Plan, data: Dataset) -> None:
     """Check that this machine has room for its part. A cluster's nodes are checked later."""
-    if plan.experiment.resources.engine == "local" or not runtime.connected():
+    if plan.experiment.resources.engine == "local" or runtime.embedded() or not runtime.connected():
         with error_context("swag.rank"):
             check_memory(plan.posterior_bytes, total_memory(), plan.rank)
         if data.image_size:

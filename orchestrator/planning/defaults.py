@@ -2,6 +2,7 @@
 
 import fnmatch
 import glob
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -42,9 +43,10 @@ def left_to_data(given: Experiment, resolved: Experiment) -> list[str]:
     return [key for key in BY_DATA if is_set(resolved, key) and not is_set(given, key)]
 
 
-def left_to_defaults(given: Experiment) -> list[str]:
-    """List the unset settings of training. A run's folder keeps the defaults that they get."""
-    training = settings_of(Stage.PRETRAINING, *PHASES[SWAG].stages) - {"seed"}
+def left_to_defaults(given: Experiment, phases: Iterable[str] = ()) -> list[str]:
+    """List the unset settings of pretraining, SWAG and `phases`. A folder keeps their values."""
+    stages = (stage for name in (SWAG, *phases) for stage in PHASES[name].stages)
+    training = settings_of(Stage.PRETRAINING, *stages) - {"seed"}
     return [key for key in training if not key.startswith("data.") and not is_set(given, key)]
 
 

@@ -40,6 +40,7 @@ def keys_to_pilot(given: Experiment, resolved: Experiment, data: Dataset) -> lis
 
 async def pilot(session: Session, plan: Plan, keys: list[str]) -> dict[str, Any]:
     """Run the pilot, and return the values of `keys`."""
+    session.claim(plan, plan.experiment, awaits_pilot=True)
     rows, display = session.context.data.rows("train"), session.display
     display.note(f"Choosing {' and '.join(keys)} on the {rows:,} training rows (set to skip this)")
     found = await session.run(RunPilot(plan, keys))

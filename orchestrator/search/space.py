@@ -19,7 +19,7 @@ from members.errors import InputError, error_context
 from members.evaluation.metrics import SCORES
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
-from orchestrator.planning.defaults import resolved
+from orchestrator.planning.defaults import left_to_defaults, resolved
 from orchestrator.planning.filling import filled
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import Plan
@@ -69,7 +69,8 @@ class Space:
         stored, own = folder.experiment if folder else None, given
         if DECAY in given.tune.space:  # No trial uses this value, so a pilot need not choose it.
             own = filled(given, {DECAY: (stored or given).train.weight_decay})
-        self.experiment = _resolved_with_axes(filled(own, self._piloted), data, stored)
+        kept = self._piloted | (folder.defaults if folder else {})
+        self.experiment = _resolved_with_axes(filled(own, kept), data, stored)
         self.to_pilot = keys_to_pilot(own, self.experiment, data)
         self.tune = tune = self.experiment.tune
         self.axes = _training_axes(tune)
@@ -144,13 +145,24 @@ class Space:
             given, data = self._given.override(settings), self.data_for(settings)
             if DECAY in self.axes:
                 given = filled(given, {DECAY: self.experiment.train.weight_decay})
-            inner = self._inner_folder(settings)
-            given = filled(given, inner.defaults if inner else {})
+            given = filled(given, self._kept_defaults(settings))
             found = resolved(given, data, self.experiment)
             if piloted := self._piloted_for(found, keys_to_pilot(given, found, data)):
                 found = resolved(given.override(piloted), data, self.experiment)
             self._resolved[key] = found
         return self._resolved[key]
+
+    def left_to_defaults(self, settings: Candidate) -> list[str]:
+        """List the defaults that the folder of that pretraining keeps."""
+        unset = left_to_defaults(self._given.override(settings))
+        return [key for key in unset if key not in self.axes]
+
+    def _kept_defaults(self, settings: Candidate) -> Candidate:
+        """Return the defaults that the candidate's folder keeps, but none that it may change."""
+        pretraining = of_pretraining(settings)
+        folder = self._inner_folder(settings) if pretraining else self._folder
+        kept = folder.defaults if folder else {}
+        return of_pretraining(kept) if settings.keys() - {*pretraining, "swag.lr"} else kept
 
     def _piloted_for(self, candidate: Experiment, keys: list[str]) -> Candidate:
         """Return the pilot's values for those keys. Other batches keep the number of steps."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 from members.evaluation.calibration.cross_fitting import RowScores
 from orchestrator.actor.initial_weights import InitialWeights
 from orchestrator.actor.sources import source_of
-from orchestrator.coordinator.reuse import reuse_phases
+from orchestrator.coordinator.reuse import ReuseNote, reuse_phases
 from orchestrator.methods import SWAG
 from orchestrator.search.candidates import Candidate
 from orchestrator.search.spec import TrialSpec
@@ -21,7 +21,7 @@ class TrialFolder:
         self._spec, self._search, self._folder = spec, search, folder
         self._initial = InitialWeights(spec.plan, folder)
 
-    def prepare(self, sources: list[str]) -> Iterator[str]:
+    def prepare(self, sources: list[str]) -> Iterator[ReuseNote]:
         """Fetch what training starts from, and copy what `sources` have. Yield messages."""
         spec, plan = self._spec, self._spec.plan
         source_of(plan).forget_incomplete(self._folder)

@@ -99,7 +99,7 @@ class Search:
         del self._waiting[spec.name]
         self.running[spec.name] = files = TrialFolder(spec, self.folder, self._folder_of(spec))
         for note in files.prepare(self._sources):
-            (self.display.note if " reuses " in note else self.display.log)(note)
+            (self.display.note if note.is_copy else self.display.log)(note.text)
         return spec
 
     async def run_on(self, scheduler: Scheduler) -> None:
@@ -199,9 +199,10 @@ class Search:
             folder = self._folders[spec.inner] = self.folder.inner(spec.inner)
             experiment = self.space.resolved(of_pretraining(spec.settings))
             data, plan = self.space.data_for(spec.settings), (spec.after or spec).plan
+            defaults = self.space.left_to_defaults(of_pretraining(spec.settings))
             starts = InitialWeights(plan, folder).digests()
             self._claims.enter_context(
-                folder.claimed(experiment, data.describe(), plan.sources, starts)
+                folder.claimed(experiment, data.describe(), plan.sources, starts, defaults=defaults)
             )
             if data.model_files:
                 folder.write_model_files(data.model_files)

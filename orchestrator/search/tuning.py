@@ -21,15 +21,17 @@ from orchestrator.planning.loading import data_of
 from orchestrator.report import write_search_report
 from orchestrator.search import outcome
 from orchestrator.search.axes import with_checked_space
-from orchestrator.search.candidates import Candidate
 from orchestrator.search.optimism import search_gaps
-from orchestrator.search.pilot import DECAY, EPOCHS, pilot
+from orchestrator.search.pilot import pilot
 from orchestrator.search.space import Space
 from orchestrator.search.trials import Search
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import SHORT_NAMES
 from orchestrator.store.choices import add_gaps
 from orchestrator.store.searches import SearchFolder
+
+# A resumed search gives these defaults to its new pretrainings too, so that all are comparable.
+SHARED_DEFAULTS = ("model.name", "train.beta_nll", "data.keep_outliers")
 
 
 @in_turn("workflow")
@@ -49,8 +51,9 @@ def tune(
     check_workers_have_code(experiment)
     folder = SearchFolder(out)
     folder.check_free()
-    resumed = folder if folder.exists() else None
-    experiment, piloted = _with_stored_defaults(experiment, resumed)
+    resumed = folder if folder.has_begun() else None
+    kept, piloted = (folder.defaults, folder.record.get("piloted", {})) if resumed else ({}, {})
+    experiment = filled(experiment, {key: kept[key] for key in SHARED_DEFAULTS if key in kept})
     space = Space(experiment, data_of(experiment, False, resumed), resumed, piloted)
     if space.proposes and not find_spec("optuna"):
         raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
@@ -60,10 +63,12 @@ def tune(
         Session(scheduler, folder) as session,
     ):
         session.lock(space.plan, space.data)
-        if keys := [key for key in space.to_pilot if key not in piloted]:
-            piloted |= scheduler.complete(pilot(session, space.plan, keys))
+        if space.to_pilot and not resumed:
+            piloted = scheduler.complete(pilot(session, space.plan, space.to_pilot))
             space = Space(experiment, space.data, resumed, piloted)
-        session.begin(space.plan, space.experiment, defaults=piloted)
+        session.begin(
+            space.plan, space.experiment, defaults=space.left_to_defaults({}), piloted=piloted
+        )
         folder.keep_multiswag_only(space.multiswag_only)
         if space.tune.space:
             folder.write_as_given(experiment)
@@ -76,15 +81,6 @@ def tune(
             session.display.note(warning)
         write_search_report(folder)
         return folder.read_table()[0]
-
-
-def _with_stored_defaults(
-    given: Experiment, resumed: SearchFolder | None
-) -> tuple[Experiment, Candidate]:
-    """Fill in the defaults that a resumed search keeps. Its pilot's values are returned apart."""
-    kept = resumed.defaults if resumed else {}
-    piloted = {key: kept.pop(key) for key in (EPOCHS, DECAY) if key in kept}
-    return filled(given, kept), piloted
 
 
 def _pretrain(session: Session, search: Search) -> None:

@@ -68,6 +68,10 @@ class Folder(PhaseFiles):
     def exists(self) -> bool:
         return self._record.is_file()
 
+    def has_begun(self) -> bool:
+        """Whether its settings are final. Until its pilot ends, they may be replaced."""
+        return self.exists() and not self.record.get("awaits_pilot")
+
     @cached_property
     def record(self) -> dict[str, Any]:
         """The format version, the settings, the data's description and the versions used."""
@@ -144,7 +148,9 @@ class Folder(PhaseFiles):
         """
         record: dict[str, Any] = {"kind": self.KIND, "versions": [], "evaluated": None}
         lists = {"by_data": set(by_data), "defaults": set(defaults)}
-        if self._record.exists():
+        if self.exists():
+            record["id"] = self.record["id"]
+        if self.has_begun():
             scrub(self.path)
             self.check_same(experiment, data, sources)
             self._check_starts(experiment, starts or {})
@@ -315,7 +321,10 @@ class Folder(PhaseFiles):
     def write_report(self, report: ReportFiles) -> None:
         scrub(self.path)
         for name, content in report.items():
-            self.write(self.path / name, content) if content else locations.remove(self.path / name)
+            if content:
+                self.write(self.path / name, content)
+            else:
+                locations.remove(self.path / name)
 
     def _save(self, record: dict[str, Any]) -> None:
         self.write(self._record, json.dumps(record, indent=2, allow_nan=False).encode())

@@ -24,6 +24,8 @@ from orchestrator.store.storage import PROBE_PREFIX, DirectStorage, RelayedPath,
 
 # One epoch's line of a training history.
 Epoch = dict[str, float | None]
+# The folder in which a search keeps one folder for each pretraining.
+INNER = "pretrainings"
 _UPLOAD = re.compile(r"members/(\d+)/checkpoints/([^/]+)/[0-9a-f]{16}\.safetensors")
 
 

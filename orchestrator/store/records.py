@@ -107,6 +107,7 @@ class RunRecord(BaseModel):
     calibration: CalibrationSteps = CalibrationSteps()
     to_choose: list[str] = []
     chosen: dict[str, float | None] = {}
+    piloted: dict[str, float] = {}
     starts: dict[int, str]
     left_out: dict[int, str] = {}
     failures: dict[int, Failure] = {}

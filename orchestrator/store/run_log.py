@@ -40,17 +40,17 @@ class RunLog:
 
     def __init__(self, folder: Folder) -> None:
         self.activity = Activity()
-        self._folder, self._is_open = folder, False
+        self._folder, self.is_open = folder, False
         self._saved = self._uploaded = -math.inf
         self._unsaved = ""
 
     def open(self) -> None:
-        self._is_open = True
+        self.is_open = True
 
     def log(self, text: str) -> None:
         self._unsaved += f"{time.strftime('%Y-%m-%d %H:%M:%S')} {printable(redacted(text))}\n"
         # An object cannot be appended to, so there lines gather until the next upload.
-        if self._is_open and isinstance(log := self._folder.log, Path):
+        if self.is_open and isinstance(log := self._folder.log, Path):
             lines, self._unsaved = self._unsaved, ""
             try:
                 with log.open("a", encoding="utf-8", errors="replace") as file:
@@ -60,7 +60,7 @@ class RunLog:
         self.save_if_due()
 
     def save_if_due(self) -> None:
-        if self._is_open and time.monotonic() - self._saved >= SAVE_SECONDS:
+        if self.is_open and time.monotonic() - self._saved >= SAVE_SECONDS:
             self._save()
 
     def end(self, ending: Ending, error: str = "") -> None:

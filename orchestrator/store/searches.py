@@ -27,8 +27,7 @@ from orchestrator.settings.experiment import SEARCHED, settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
 from orchestrator.store.migrations.records import unlisted_candidates, upgrade_trial
-from orchestrator.store.migrations.secrets import INNER
-from orchestrator.store.phases import open_base
+from orchestrator.store.phases import INNER, open_base
 from orchestrator.store.records import read_json
 
 _DEFAULTS = Experiment().flat()

@@ -105,6 +105,7 @@ class FileServer:
         self._noted: set[str] = set()
         self.probe = Probe(str(path), None if isinstance(path, Path) else {**path.storage_options})
         self._uploads: dict[str, tuple[IO[bytes], ExitStack]] = {}
+        self._is_closed = False
 
     def passes(self, result: ProbeResult, node: str) -> bool:
         """Whether the worker can use the folder itself. Each reason why not is noted once."""
@@ -141,6 +142,8 @@ class FileServer:
 
     def append(self, name: str, chunk: bytes) -> None:
         """Add a chunk to a new file. An empty one ends it."""
+        if self._is_closed:
+            raise StorageError(f"the driver has left {self.path}")
         with ExitStack() as stack:
             if name in self._uploads:
                 file, opened = self._uploads.pop(name)
@@ -152,7 +155,8 @@ class FileServer:
                 self._uploads[name] = file, stack.pop_all()
 
     def close(self) -> None:
-        """Discard the files that lost workers left unfinished."""
+        """Discard the files that lost workers left unfinished, and accept no more."""
+        self._is_closed = True
         while self._uploads:
             _, (_, opened) = self._uploads.popitem()
             opened.__exit__(StorageError, StorageError("its worker was lost"), None)

@@ -29,7 +29,8 @@ class Writer(ThreadPoolExecutor):
     def wait_for(self, member: int) -> None:
         """Wait until all that the member has sent is stored."""
         if member in self._writes:
-            self._writes.pop(member).result()
+            self._writes[member].result()  # A failed write stays, in case its error is swallowed.
+            del self._writes[member]
 
     def check(self) -> None:
         """Raise the error of any write that has failed."""

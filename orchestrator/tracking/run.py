@@ -36,7 +36,7 @@ class RunTracking:
 
     def __init__(self, experiment: Experiment, folder: Folder, phases: Iterable[str]) -> None:
         self._experiment, self._folder, self._phases = experiment, folder, list(phases)
-        self._trackers = _trackers(experiment.tracking) if isinstance(folder, RunFolder) else []
+        self._trackers = trackers_for(experiment, folder)
         self._feeds: list[Feed] = []
         self._is_choosing = False
 
@@ -101,9 +101,10 @@ class RunTracking:
             yield from curve_points(phase, self._folder.history(member, phase))
 
 
-def _trackers(settings: Tracking) -> list[Tracker]:
+def trackers_for(experiment: Experiment, folder: Folder) -> list[Tracker]:
     """Create the trackers, and import their libraries: on a feed's thread that could race."""
     trackers: list[Tracker] = []
+    settings = experiment.tracking if isinstance(folder, RunFolder) else Tracking()
     if settings.tensorboard:
         _require("tracking.tensorboard", "tensorboard", "tensorboard")
         from orchestrator.tracking.to_tensorboard import TensorBoard

@@ -36,7 +36,8 @@ class Capacity:
         self._display = display
         self._nodes, self._polled = _nodes(), time.monotonic()
         self._short_since: float | None = None
-        self._had_room = False
+        # The sizes of group that have fitted at some time.
+        self._had_room: set[int] = set()
         self._last_progress = time.monotonic()
         kinds = None if runtime.embedded() else autoscaled_kinds()
         self._autoscaling = kinds is not None
@@ -93,7 +94,8 @@ class Capacity:
             self._last_progress = now
             self._wait(workers)
             return
-        self._short_since, self._had_room = None, True
+        self._short_since = None
+        self._had_room.add(workers)
         self._display.drop_bar("waiting")
         if working:
             self._last_progress = now
@@ -102,11 +104,11 @@ class Capacity:
             self._display.note("Still waiting for a worker: other jobs may be using the cluster")
 
     def _wait(self, workers: int) -> None:
-        minutes = self._resources.wait_minutes
+        minutes, had_room = self._resources.wait_minutes, workers in self._had_room
         if minutes is None:
-            minutes = DEFAULT_WAIT_MINUTES if self._autoscaling or self._had_room else 0
+            minutes = DEFAULT_WAIT_MINUTES if self._autoscaling or had_room else 0
         lack = shortage(self.request, workers, self._nodes)
-        if not minutes and not self._had_room:
+        if not minutes and not had_room:
             keys = f"{_KEYS}, resources.workers_per_member" if workers > 1 else _KEYS
             raise InputError(f"{keys}: {lack}")
         if self._short_since is None:

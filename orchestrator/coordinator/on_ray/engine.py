@@ -1,7 +1,7 @@
 """The Ray engine: it runs tasks on a pool of actors, which any run may use."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -68,9 +68,11 @@ class RayEngine:
                 break
             if attempt := backlog.take(self._loaded.get(handle), handle.node, pool.nodes, size):
                 self._running[handle], self._loaded[handle] = attempt, attempt.context
-                self._begin(handle, attempt)
+                with self._ending_on_error(handle):
+                    self._begin(handle, attempt)
         for handle, outcome in pool.results(sum(one.task.processes == size for one in backlog)):
-            self._receive(handle, outcome)
+            with self._ending_on_error(handle):
+                self._receive(handle, outcome)
 
     def forget(self, context: Context) -> None:
         for handle in [one for one in self._running if self._running[one].context is context]:
@@ -99,6 +101,17 @@ class RayEngine:
             return WorkerPool(start, self.capacity, self._display, size, data_parallel.stop)
         actor = WorkerActor.options(num_cpus=request.cpus, num_gpus=request.gpus)  # type: ignore[attr-defined]
         return WorkerPool(partial(actor.remote, self._cpus), self.capacity, self._display)
+
+    @contextmanager
+    def _ending_on_error(self, handle: WorkerHandle) -> Iterator[None]:
+        """An error on the driver's side of a task, such as a failed write, is that task's alone."""
+        attempt = self._running[handle]
+        try:
+            yield
+        except Exception as error:
+            if self._running.pop(handle, None):
+                self.pool.stop(handle)
+            attempt.end(error=error)
 
     def _begin(self, handle: WorkerHandle, attempt: Attempt) -> None:
         """Send the attempt's task. A worker that is new to the run is first sent a check."""

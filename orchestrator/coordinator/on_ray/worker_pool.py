@@ -87,6 +87,7 @@ class WorkerPool:
 
     def stop(self, handle: WorkerHandle) -> None:
         self.handles.remove(handle)
+        self.idle = [one for one in self.idle if one is not handle]
         self._calls = {call: one for call, one in self._calls.items() if one is not handle}
         self._stop_actors([handle.actor])
 

@@ -10,6 +10,8 @@ RULES_SINCE_8 = (
     *("utf8_zip_names", "drop_rare_values", "interpret_dates"),
     *("examine_targets", "robust_targets", "remember_spellings"),
 )
+# The settings that a pilot chose for each network, until format 9.
+PILOTED = {"tabular": ("epochs", "weight_decay"), "mlp": ("weight_decay",)}
 
 Json = dict[str, Any]
 
@@ -37,7 +39,7 @@ def upgrade(record: Json) -> Json:
     upgraded = {"id": "", "by_data": [], "starts": {}} | record
     upgraded.pop("earlier_encoding", None)
     upgraded |= {"format": FORMAT, "data": data, "experiment": experiment, "evaluated": evaluated}
-    upgraded["defaults"] = _defaults(upgraded, records_its_pilot=is_run and found >= 4)
+    upgraded["defaults"] = _defaults(upgraded)
     upgraded["rules"] = dict.fromkeys(RULES_SINCE_8, not before_8)
     upgraded["calibration"] = {
         "cross_fits": not before_7,
@@ -52,6 +54,10 @@ def upgrade(record: Json) -> Json:
     if not is_run:
         upgraded["multiswag_only"] = found < 7 or record.get("multiswag_only", False)
         upgraded.setdefault("first_validation", data["digests"]["validation"])
+        piloted = PILOTED.get(experiment["model"]["name"], ()) if experiment else ()
+        upgraded["piloted"] = {
+            f"train.{key}": record["experiment"]["train"][key] for key in piloted
+        }
         if outcome := record.get("outcome"):
             winner = {"settings": outcome["best"], "objective": None}
             upgraded["outcome"] = {"winners": {"multiswag": winner}} | outcome
@@ -62,17 +68,19 @@ def _with(settings: Json | None, implied: Json) -> Json | None:
     return settings and settings | {name: implied[name] | settings[name] for name in implied}
 
 
-def _defaults(record: Json, records_its_pilot: bool) -> list[str]:
+def _defaults(record: Json) -> list[str]:
     """List the stored settings that may have been defaults, and that today's would differ from."""
     settings, is_table = record["experiment"], record["data"]["kind"] == "table"
+    # Searches, and runs that were begun before format 4, did not list what a pilot chose.
+    hides_pilot = len(record["data"]["shape"] or ()) == 1 and not record["by_data"]
     were_defaults = {
         "train.beta_nll": not settings["train"]["beta_nll"],
         "data.keep_outliers": settings["data"].get("keep_outliers"),
         "model.name": is_table and settings["model"]["name"] in ("mlp", "tabular"),
         "evaluate.class_conditional": record["kind"] == "run",
         "evaluate.pooled_temperature": record["kind"] == "run",
-        "train.epochs": len(record["data"]["shape"] or ()) == 1 and not records_its_pilot,
-        "train.weight_decay": len(record["data"]["shape"] or ()) == 1 and not records_its_pilot,
+        "train.epochs": hides_pilot,
+        "train.weight_decay": hides_pilot,
     }
     return sorted({*record["by_data"], *(key for key, was in were_defaults.items() if was)})
 

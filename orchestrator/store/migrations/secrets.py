@@ -12,9 +12,7 @@ import tomli_w
 from members.redaction import redacted, redacted_settings
 from orchestrator import locations
 from orchestrator.locations import Location
-
-# The folder in which a search keeps one folder for each pretraining.
-INNER = "pretrainings"
+from orchestrator.store.phases import INNER
 
 
 def redacted_record(record: dict[str, Any]) -> dict[str, Any]:

@@ -53,7 +53,7 @@ def test_checkpoints_may_go_once_used_but_not_change(started, tmp_path, no_ray):
     with pytest.raises(InputError, match=r"member 1 .* started from other weights"):
         run(stored, tmp_path / "run")
     with pipeline.opened(started.override({"reuse": [tmp_path / "run"]}), tmp_path / "new") as new:
-        assert [note[:15] for note in reuse_phases(new.plan, new.folder, {})] == ["member 0 reuses"]
+        assert [note.is_copy for note in reuse_phases(new.plan, new.folder, {})] == [True]
 
 
 def test_a_search_starts_from_them_and_its_winner_has_a_member_for_each(started, tmp_path):

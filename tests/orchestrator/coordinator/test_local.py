@@ -189,9 +189,14 @@ def test_a_member_is_evaluated_while_others_still_train(tmp_path):
     """Member 1's training is held back until member 0 has its predictions."""
     predicted = tmp_path / "members/000/predictions/multiswag.safetensors"
     experiment = TINY.override(LOCAL | {"swag.lr": 0.05, "swag.scale": 0.5})
+    turns = iter(range(10_000))  # The test fails, and does not hang, if it never has.
+
+    class Gate:
+        def __contains__(self, member):
+            return not member or (next(turns) >= 0 and predicted.exists())
+
     with pipeline.opened(experiment, tmp_path) as steps:
-        turns = iter(range(10_000))  # The test fails, and does not hang, if it never has.
-        steps.may_start = lambda member: not member or (next(turns) >= 0 and predicted.exists())
+        steps._after = [Gate()]
         steps.scheduler.complete(steps.finish())
     log = (tmp_path / "run.log").read_text()
     assert log.index("member 0: multiswag is evaluated") < log.index("member 1 starts")

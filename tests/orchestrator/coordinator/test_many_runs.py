@@ -1,12 +1,19 @@
 """Runs that share workers, on a real Ray with two CPUs."""
 
+import gc
+import weakref
+from functools import partial
+
 import pytest
 
-from orchestrator import Experiment, run_best
+from members.errors import DamagedError
+from orchestrator import Experiment, many_runs, pipeline, run_best
 from orchestrator.coordinator.on_ray.engine import RayEngine
 from orchestrator.coordinator.on_ray.worker_pool import WorkerPool
 from orchestrator.distributed.cluster import runtime
 from orchestrator.many_runs import repeat
+from orchestrator.store.folder import Folder
+from orchestrator.store.run_log import read_activity
 from tests.orchestrator.cases import LOCAL, contents, on_table, run_here
 from tests.orchestrator.coordinator.scenes import unshared
 
@@ -73,3 +80,40 @@ def test_winners_share_two_workers_and_each_pretraining_is_done_once(
         assert results_in(tmp_path / "out" / method) == results_in(tmp_path / "in turn" / method)
     logs = b"".join(contents(tmp_path / "out", "run.log").values())
     assert logs.count(b"pretrain 0/2") == 2  # The search has the first member's.
+
+
+def test_a_run_that_fails_is_named_and_lets_an_earlier_one_finish(tmp_path):
+    """The workers of the table's pilots reach its folder, which has no final settings yet."""
+    experiment = on_table(tmp_path).override(
+        {"train": {"epochs": 4}, "ensemble": {"members": 1, "methods": ["multiswa"]}}
+    )
+    with pipeline.opened(experiment.override({"seed": 1} | LOCAL), tmp_path / "seed-1") as steps:
+        (damaged := steps.folder.checkpoint_path(0, "pretrain")).parent.mkdir(parents=True)
+        damaged.write_text("junk")
+    with pytest.raises(DamagedError, match=r"^seed-1: .*pretrain\.safetensors"):
+        repeat(experiment, tmp_path, 2, None, None)
+    endings = [read_activity(Folder(tmp_path / f"seed-{seed}")).ending for seed in (0, 1)]
+    assert endings == ["finished", "failed"]
+    assert "through the driver" not in (tmp_path / "seed-0/run.log").read_text()
+
+
+def test_finished_runs_hold_no_data_and_large_data_is_loaded_one_run_at_a_time(
+    tmp_path, monkeypatch
+):
+    loaded, alive, prepare = [], [], pipeline.prepare
+
+    def counting(*arguments):
+        alive.append(sum(data() is not None for data in loaded))
+        plan, data = prepare(*arguments)
+        loaded.append(weakref.ref(data))
+        monkeypatch.setattr(many_runs, "memory_limit", partial(float, 1.5 * data.nbytes))
+        return plan, data
+
+    monkeypatch.setattr(pipeline, "prepare", counting)
+    quick = {"train": {"epochs": 4}, "ensemble": {"members": 1, "methods": ["multiswa"]}}
+    gc.disable()
+    try:
+        repeat(on_table(tmp_path).override(quick), tmp_path / "out", 3, None, None)
+    finally:
+        gc.enable()
+    assert alive == [0, 0, 0]

@@ -154,10 +154,11 @@ def test_a_training_function_resumes_after_its_worker_is_killed(shared, tmp_path
 
 
 def test_a_request_that_cannot_be_met_fails_and_does_not_wait(tmp_path):
+    piloted = {"train": {"epochs": 2}, "resources.workers_per_member": 5}  # One worker does fit.
     with pytest.raises(InputError, match=r"asks for 5 CPU.*nodes have 4 CPU and 2 GPU"):
-        run(QUICK.override({"resources.cpus_per_member": 5}), tmp_path)
+        run(QUICK.override({"resources.cpus_per_member": 5}), tmp_path / "run")
     with pytest.raises(InputError, match=r"workers_per_member: a member asks for 5 workers, each"):
-        run(QUICK.override({"resources.workers_per_member": 5}), tmp_path)
+        run(on_table(tmp_path).override(piloted), tmp_path / "table")
 
 
 @pytest.mark.usefixtures("used_workers")

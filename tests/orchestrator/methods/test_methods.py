@@ -198,7 +198,7 @@ def test_a_phases_settings_may_change_until_it_is_begun(finished, every_method, 
     with pipeline.opened(
         EVERY_METHOD.override(hotter | {"reuse": [copy]}), tmp_path / "new"
     ) as steps:
-        said = next(reuse_phases(steps.plan, steps.folder, {}))
+        said = next(reuse_phases(steps.plan, steps.folder, {})).text
     assert "reuses pretrain, anneal, cyclic, dropout, dropout_swa from" in said
     assert steps.folder.read_posterior(0, "cyclic").kind == "snapshots"
 

@@ -144,7 +144,7 @@ def test_counts_over_four_orders_of_magnitude_are_right_at_the_low_end_too(tmp_p
     (tmp_path / "run/run.json").write_text(json.dumps(record))
     again = on(tmp_path, table.round(2), reuse=[tmp_path / "run"])
     with pipeline.opened(again, tmp_path / "new") as steps:
-        assert "the scale of its target" in " ".join(reuse_phases(steps.plan, steps.folder, {}))
+        assert "the scale of its target" in next(reuse_phases(steps.plan, steps.folder, {})).text
 
 
 def test_an_estimator_stores_no_rare_value_and_marks_what_it_has_not_seen(tmp_path):

@@ -92,7 +92,7 @@ def test_an_earlier_run_with_outliers_goes_on_with_its_own_numbers(tmp_path, com
     with pipeline.opened(
         again.override({"reuse": ["run"], "data.keep_outliers": True}), "new"
     ) as steps:
-        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
+        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {})).text
 
 
 def test_a_run_that_set_rows_aside_keeps_its_weights_and_is_scored_on_all_rows(command):

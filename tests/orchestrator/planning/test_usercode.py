@@ -148,7 +148,7 @@ def test_code_may_move_or_gain_comments_but_not_change_under_trained_members(tmp
     with pytest.raises(InputError, match=r"has changed since .* delete .*code\.json"):
         run(moved, out)
     with pipeline.opened(moved.override({"reuse": [out]}), tmp_path / "new") as steps:
-        assert list(reuse_phases(steps.plan, steps.folder, {}))[-1].endswith(
+        assert list(reuse_phases(steps.plan, steps.folder, {}))[-1].text.endswith(
             "it differs in your code"
         )
 

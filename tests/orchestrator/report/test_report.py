@@ -75,7 +75,7 @@ def test_reused_pretraining_without_validation_rows_has_no_validation_curve(tmp_
     run_here(small.override({"data.validation_fraction": 0}), tmp_path / "first")
     later = {"reuse": [str(tmp_path / "first")], "ensemble.methods": ["multiswa"]}
     with pipeline.opened(small.override(later), tmp_path / "run") as steps:
-        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
+        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {})).text
     run_here(small.override(later), tmp_path / "run")
     figure = curves.training(RunFolder(tmp_path / "run").read_analysis())
     drawn = {one.get_title(): [line.get_label() for line in one.lines] for one in figure.axes}
@@ -93,7 +93,7 @@ def test_reused_training_keeps_its_validation_scores_only_for_the_same_rows(tmp_
     table.to_csv(tmp_path / "birds.csv", index=False)
     later = experiment.override({"reuse": [str(tmp_path / "first")]})
     with pipeline.opened(later, tmp_path / "run") as steps:
-        assert "reuses pretrain, anneal" in next(reuse_phases(steps.plan, steps.folder, {}))
+        assert "reuses pretrain, anneal" in next(reuse_phases(steps.plan, steps.folder, {})).text
     run_here(later, tmp_path / "run")
     then, now = (pd.read_csv(tmp_path / one / "members/000/anneal.csv") for one in ("first", "run"))
     blank = {"validation_nll": np.nan, "validation_accuracy": np.nan} if is_changed else {}

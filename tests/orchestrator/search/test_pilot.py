@@ -1,5 +1,7 @@
 """The pilot that chooses a table's epochs and weight decay."""
 
+import json
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -99,3 +101,36 @@ def test_a_search_has_one_pilot_and_keeps_its_steps_at_another_batch_size(tmp_pa
     trained = [one.experiment.train for one in SearchFolder(tmp_path / "search").inner_folders()]
     found = {(one.batch_size, one.epochs, one.weight_decay) for one in trained}
     assert (found, len(pilots)) == ({(32, 30, 0.123), (64, 60, 0.123)}, 1)
+
+
+def test_an_interrupted_pilot_is_logged_and_its_settings_may_then_be_given(tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(table_pilot, "run_pilot", interrupt)
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            piloted(by_default(tmp_path), tmp_path / "run")
+    assert (tmp_path / "run/run.log").read_text().count("Interrupted") == 2
+    given = by_default(tmp_path, train={"epochs": 6, "weight_decay": 0.1})
+    assert piloted(given, tmp_path / "run").swag.epochs == 3
+
+
+@pytest.mark.parametrize("number", [8, 9])
+@pytest.mark.parametrize(
+    "space", [{"swag.epochs": [2]}, {"train.lr": [0.02]}], ids=["own", "inner"]
+)
+def test_a_resumed_search_keeps_its_pilot_and_its_defaults(
+    tmp_path, pilots, monkeypatch, number, space
+):
+    settings = {"tune.space": space, "ensemble.methods": ["multiswag"], "evaluate.samples": 2}
+    monkeypatch.setattr("orchestrator.search.pilot.PILOT_FACTOR", 0.04)
+    expected = tune_here(experiment := by_default(tmp_path, **settings), tmp_path / "search")
+    if number == 9:
+        monkeypatch.setattr("orchestrator.planning.table_defaults.TABULAR_LR", 0.5)
+    for path in tmp_path.rglob("run.json") if number == 8 else ():
+        record = json.loads(path.read_bytes())
+        kept = {key: record[key] for key in record.keys() - {"defaults", "piloted"}}
+        path.write_text(json.dumps(kept | {"format": 8}))
+    pd.testing.assert_frame_equal(tune_here(experiment, tmp_path / "search"), expected)
+    assert len(pilots) == 1

@@ -247,7 +247,7 @@ def test_a_new_seed_of_an_old_run_is_its_repeat(stored):
 def test_training_of_each_format_is_reused_and_goes_on(stored):
     best = Experiment.load(stored / "search/best.toml", {"ensemble.methods": ["deep_ensemble"]})
     with pipeline.opened(best, stored / "new") as steps:
-        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {}))
+        assert "reuses pretrain" in next(reuse_phases(steps.plan, steps.folder, {})).text
         train_here(steps, 0)
     before, after = (pd.read_csv(stored / f"new/members/000/{p}.csv") for p in steps.plan.recipes)
     assert after["loss"].iloc[0] < before["loss"].iloc[-1]
@@ -311,8 +311,9 @@ def test_a_regression_keeps_the_loss_and_rate_that_it_began_with(stored, beta, l
     tune_here(given.override({"reuse": [folder], "tune.scale": [0.5]}), stored / "tuned")
     assert "reuses pretrain, swag" in (stored / "tuned/run.log").read_text()
     with pipeline.opened(given.override({"reuse": [folder]}), stored / "new") as steps:
-        assert "reuses pretrain, swag" in next(
-            reuse_phases(steps.plan, steps.folder, {"swag": lr / 2})
+        assert (
+            "reuses pretrain, swag"
+            in next(reuse_phases(steps.plan, steps.folder, {"swag": lr / 2})).text
         )
     birds = pd.read_csv(stored / "birds.csv")
     found = Predictor.load(export(folder, stored / "model")).predict(birds)
@@ -324,7 +325,7 @@ def test_a_folder_in_reuse_that_cannot_be_read_is_named_with_the_cause(finished,
     out = tmp_path_factory.mktemp("new")
     with pipeline.opened(TINY.override({"reuse": [finished]}), out) as steps:
         (said,) = reuse_phases(steps.plan, steps.folder, {})
-    assert said.startswith(f"Nothing to reuse: {finished}/run.json is damaged")
+    assert said.text.startswith(f"Nothing to reuse: {finished}/run.json is damaged")
 
 
 def test_weights_are_reused_although_their_history_is_gone(finished, tmp_path_factory):
