@@ -154,8 +154,7 @@ class Space:
 
     def left_to_defaults(self, settings: Candidate) -> list[str]:
         """List the defaults that the folder of that pretraining keeps."""
-        unset = left_to_defaults(self._given.override(settings))
-        return [key for key in unset if key not in self.axes]
+        return left_to_defaults(self._given.override(settings))
 
     def _kept_defaults(self, settings: Candidate) -> Candidate:
         """Return the defaults that the candidate's folder keeps, but none that it may change."""

@@ -100,12 +100,17 @@ def test_a_file_is_whole_or_absent(place, relayed, monkeypatch):
             raise KeyboardInterrupt
         yield b"b" * 10
 
-    server = FileServer(place)
-    way = RelayedStorage(server, str(place)) if relayed else DirectStorage(place)
+    def storage(server):
+        return RelayedStorage(server, str(place)) if relayed else DirectStorage(place)
+
+    way = storage(server := FileServer(place))
     with pytest.raises(KeyboardInterrupt):
         way.create("file", chunks(fails=True))
     server.close()
+    with pytest.raises(StorageError, match="the driver has left"):
+        server.append("late", b"a")
     assert [path.name for path in place.iterdir()] == ["run.json"]
+    way = storage(FileServer(place))
     way.create("file", chunks(fails=False))
     assert way.file("file").read_bytes() == b"a" * part + b"b" * 10
 
