@@ -3,7 +3,8 @@
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,8 @@ from torch import Tensor, nn
 from members.deploy.bundle import Bundle
 from members.deploy.replicas import WeightFiles
 from members.inference.draws import checked
-from members.inference.pooling import of_members, pooled
 from members.inference.stacked import StackedDraws
-from members.likelihoods.averaging import Predictive, concatenate
+from members.likelihoods.averaging import Predictive, concatenate, mean_of
 from members.nn.devices import is_gpu
 from members.nn.models import device_of, size_of, state_of
 from members.seeds import seeded_generator
@@ -40,16 +40,27 @@ class Averaging:
     def __call__(self, outputs: Tensor) -> Predictive:
         temperature = self._bundle.temperature
         if not temperature or self._bundle.pooled:
-            average = pooled(self._each(outputs), self._weights)
+            average = self._each(outputs).pooled(self._weights)
             return average.tempered(temperature) if temperature else average
         if len(self._weights) == len(self._within):  # Each member is one draw.
-            return pooled(self._each(outputs).tempered(temperature), self._weights)
+            return self._each(outputs).tempered(temperature).pooled(self._weights)
         members = zip(outputs.split(list(map(len, self._within))), self._within, strict=True)
-        averages = (pooled(self._each(draws), weights) for draws, weights in members)
-        return of_members([one.tempered(temperature) for one in averages])
+        averages = (self._each(draws).pooled(weights) for draws, weights in members)
+        return _of_members([one.tempered(temperature) for one in averages])
 
     def _each(self, outputs: Tensor) -> Predictive:
         return self._bundle.likelihood.predict(outputs.flatten(0, 1))
+
+
+def _of_members(members: Sequence[Any]) -> Predictive:
+    """Average members as `mean_of` does, but without NumPy, so that it converts to ONNX."""
+    if len(members) == 1 or not members[0].discrete:
+        return mean_of(members)
+    weights = torch.full((len(members),), 1 / len(members), dtype=torch.float64)
+    between: Any = concatenate([replace(one, variance=None) for one in members]).pooled(weights)
+    within = sum(one.variance for one in members if one.variance is not None) / len(members)
+    draws = sum(one.draws for one in members)
+    return replace(between, draws=draws, variance=between.variance + within)
 
 
 class QuickEnsemble:

@@ -24,6 +24,7 @@ from members.likelihoods.interface import (
     Predictive,
     RowFields,
     TaskKind,
+    by_draw,
 )
 from members.likelihoods.ranking import Measure, average_precision, roc_auc
 from members.likelihoods.scores import PLAIN, Score, WeightsAndGroups, mean_score, share_score
@@ -138,6 +139,20 @@ class Prediction(RowFields):
         variance = None if self.variance is None else self.variance / weight
         log_mean = self.log_mean - math.log(weight)
         return type(self)(log_mean, self.aleatoric / weight, self.draws, variance)
+
+    def pooled(self, weights: Tensor) -> Self:
+        if len(weights) == 1:
+            return self
+        logs, entropies = (by_draw(one, weights) for one in (self.log_mean, self.aleatoric))
+        shares = weights.view(-1, *[1] * (logs.ndim - 1))
+        log_mean = (logs + shares.log()).logsumexp(dim=0)
+        return replace(
+            self,
+            log_mean=log_mean,
+            aleatoric=(entropies * weights.view(-1, *[1] * (entropies.ndim - 1))).sum(dim=0),
+            draws=len(weights),
+            variance=((logs.exp() - log_mean.exp()).square() * shares).sum(dim=0),
+        )
 
     @classmethod
     def from_stored(cls, tensors: Mapping[str, Tensor], draws: int) -> Self:

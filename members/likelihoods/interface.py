@@ -79,6 +79,13 @@ class Predictive(Protocol):
     def divided(self, weight: float) -> Self:
         """Turn a running sum into an average."""
 
+    def pooled(self, weights: Tensor) -> Self:
+        """Average in a few tensor operations, which convert to ONNX, what a running sum would.
+
+        The rows are all those of the first draw, then those of the second, and so on. `weights`
+        has a float64 for each draw, and sums to one.
+        """
+
     def compact(self) -> Self:
         """Convert to the precision that is stored. A run stores the fields that are tensors."""
 
@@ -197,6 +204,11 @@ class Likelihood(Protocol):
     def in_own_units(self, at: int, prediction: Any, targets: Tensor) -> tuple[Predictive, Tensor]:
         """Convert target `at`'s rows of `predict_labelled` and `labelled_targets` to its units."""
         return prediction, targets
+
+
+def by_draw(values: Tensor, weights: Tensor) -> Tensor:
+    """Give the rows that `Predictive.pooled` takes a first dimension for the draws."""
+    return values.unflatten(0, (len(weights), -1))
 
 
 class RowFields:

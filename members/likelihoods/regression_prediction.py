@@ -12,7 +12,7 @@ from torch import Tensor
 
 from members.ambient import without_autocast
 from members.errors import InputError
-from members.likelihoods.interface import Calibrator, Columns, RowFields, TaskKind
+from members.likelihoods.interface import Calibrator, Columns, RowFields, TaskKind, by_draw
 from members.likelihoods.normal_mixtures import NormalMixture, in_blocks, log_density
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.nn.inputs import as_targets
@@ -217,6 +217,20 @@ class RegressionPrediction(RowFields):
 
     def divided(self, weight: float) -> Self:
         return replace(self, weights=self.weights / weight)
+
+    def pooled(self, weights: Tensor) -> Self:
+        def draws_at(place: int, values: Tensor) -> Tensor:
+            return torch.movedim(by_draw(values.squeeze(place), weights), 0, place).contiguous()
+
+        if len(weights) == 1:
+            return self
+        shapes = None if self.shapes is None else draws_at(-2, self.shapes)
+        means, stds = draws_at(-1, self.means), draws_at(-1, self.stds)
+        floor = self.floor
+        if floor is not None and floor.ndim:
+            floor = by_draw(floor, weights)[0]
+        weights = weights.clone()
+        return replace(self, means=means, stds=stds, weights=weights, shapes=shapes, floor=floor)
 
     @classmethod
     def from_stored(cls, tensors: Mapping[str, Tensor], draws: int) -> Self:

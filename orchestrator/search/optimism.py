@@ -1,11 +1,11 @@
 """Measure how much a search's winners are flattered by the validation rows that picked them."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from functools import partial
 
 from members.evaluation.calibration.cross_fitting import RowScores
 from orchestrator.search.outcome import Row, winning_experiment
-from orchestrator.search.selection import held_out_minus_chosen
+from orchestrator.search.selection import select
 from orchestrator.search.space import Space
 from orchestrator.store.choices import SearchGap, searchable_values
 from orchestrator.store.searches import SearchFolder
@@ -24,23 +24,16 @@ def search_gaps(
         winner = ranked[picker][0]
         if not winner.without_fold:
             continue
-        picks = [winner, *fold_winners(ranked[picker])]
-        found = [_row_scores(folder, method, ranked[method], pick) for pick in picks]
-        if len(scores := [one for one in found if one]) == len(picks):
+        eligible = [row for row in ranked[picker] if row.status == "scored" and row.without_fold]
+        scores_of = partial(_row_scores, folder, method, ranked[method])
+        if gaps := select(eligible, Row.places).optimism(scores_of, sizes):
             values = searchable_values(winning_experiment(space, winner, [picker]))
             yield SearchGap(
                 method,
                 {key: values[key] for key in space.searched if key in winner.settings},
                 space.data_for(winner.spec.settings).digests["validation"],
-                held_out_minus_chosen(scores[1:], scores[0], sizes),
+                gaps,
             )
-
-
-def fold_winners(rows: list[Row]) -> list[Row]:
-    """Return, for each fold, the row that would have won without that fold."""
-    eligible = (row for row in rows if row.status == "scored" and row.without_fold)
-    rescored = ([replace(row, metrics=one) for one in row.without_fold] for row in eligible)
-    return [min(rivals, key=Row.place) for rivals in zip(*rescored, strict=True)]
 
 
 def _row_scores(folder: SearchFolder, method: str, rows: list[Row], pick: Row) -> RowScores | None:

@@ -4,7 +4,7 @@ import ast
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pandas as pd
@@ -54,6 +54,10 @@ class Row:
             return True, True, 0, 0, cost
         objective = self.spec.to_minimise(self.metrics)
         return self.status != "scored", False, objective, self.metrics["nll"], cost
+
+    def places(self) -> list[tuple[Any, ...]]:
+        """Return its `place` on all rows, and then on all but each fold."""
+        return [replace(self, metrics=one).place() for one in (self.metrics, *self.without_fold)]
 
 
 def ranked_rows(

@@ -1,42 +1,46 @@
-"""Pick a candidate by its validation NLL, and measure how much that flatters the same rows."""
+"""Pick the best candidate on validation rows, and measure how much that flatters those rows."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from members.evaluation.calibration.cross_fitting import RowScores, folds
-from members.likelihoods.scores import PLAIN, WeightsAndGroups
 
-# A candidate replaces the default only if it gains this many standard errors. Clean rows cannot
-# show what draws gain under a shift, so noise alone should not remove them.
-LEAST_GAIN = 0.5
+C = TypeVar("C")
 
 
-def select(
-    scores: Sequence[RowScores],
-    rows: Tensor | slice = slice(None),
-    sample: WeightsAndGroups = PLAIN,
-) -> int:
-    """Return which candidate gains most on `rows` over the default, which is the first."""
-    default = scores[0].nll[rows]
-    sample = sample[rows]
-    shares = sample.shares(len(default))
+@dataclass(frozen=True)
+class Selection(Generic[C]):
+    """The best candidate on all rows, and for each fold the best without that fold."""
 
-    def cautious_gap(at: int) -> float:
-        gaps = scores[at].nll[rows] - default
-        mean = sample.mean(gaps)
-        return float(mean + LEAST_GAIN * sample.by_group(shares * (gaps - mean)).norm())
+    winner: C
+    without_fold: list[C]
 
-    return min(range(len(scores)), key=cautious_gap)
+    def optimism(
+        self, scores_of: Callable[[C], RowScores | None], item_sizes: Tensor
+    ) -> RowScores | None:
+        """Score each fold with the candidate that won without it, minus the winner's scores.
+
+        Return None if one of those candidates has no scores.
+        """
+        own, *held_out = map(scores_of, [self.winner, *self.without_fold])
+        if not (own and all(held_out)):
+            return None
+        gaps = RowScores(*map(torch.zeros_like, own))
+        for fold, scores in zip(folds(item_sizes), filter(None, held_out), strict=True):
+            for gap, theirs, ours in zip(gaps, scores, own, strict=True):
+                gap[fold] = (theirs - ours)[fold]
+        return gaps
 
 
-def held_out_minus_chosen(
-    by_fold: Iterable[RowScores], chosen: RowScores, item_sizes: Tensor
-) -> RowScores:
-    """Take each fold's rows from the choice that was made without them, and subtract `chosen`."""
-    gaps = RowScores(*map(torch.zeros_like, chosen))
-    for fold, scores in zip(folds(item_sizes), by_fold, strict=True):
-        for gap, held_out, own in zip(gaps, scores, chosen, strict=True):
-            gap[fold] = (held_out - own)[fold]
-    return gaps
+def select(candidates: Sequence[C], losses: Callable[[C], Sequence[Any]]) -> Selection[C]:
+    """Pick the candidates of least loss. A tie goes to the earlier one.
+
+    `losses` returns a candidate's loss on all rows, and then on all but each fold.
+    """
+    by_rows = zip(*map(losses, candidates), strict=True)
+    winner, *without_fold = (candidates[rivals.index(min(rivals))] for rivals in by_rows)
+    return Selection(winner, without_fold)

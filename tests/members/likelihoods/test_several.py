@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn import functional
 
 from members import Calibration, Mixture
-from members.inference.pooling import pooled
 from members.likelihoods import (
     Gaussian,
     GaussianMixture,
@@ -93,7 +92,7 @@ def test_labels_have_the_bernoulli_likelihood():
 @each_kind
 def test_draws_pooled_at_once_give_the_same_columns(likelihood):
     draws = [likelihood.predict(drawn(likelihood, 6, seed)[0]) for seed in range(3)]
-    quick = pooled(concatenate(draws), torch.full([3], 1 / 3, dtype=torch.float64))
+    quick = concatenate(draws).pooled(torch.full([3], 1 / 3, dtype=torch.float64))
     found, expected = (one.columns(["a", "b"], None) for one in (quick, mean_of(draws)))
     assert found.pop("labels", None) == expected.pop("labels", None)
     torch.testing.assert_close(found, expected)

@@ -162,6 +162,7 @@ def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path, monkeyp
         monkeypatch.setattr(steps.folder, "commit", listen_and_commit)
         steps.train()
         assert heard == {"127.0.0.1"}
+        steps.scheduler.engine.stop_workers()
         assert all(g["state"] == "REMOVED" for g in ray.util.placement_group_table().values())
     assert ") + 127.0.0.1 (" in (tmp_path / "two/run.log").read_text()
     for member in range(2):

@@ -1,12 +1,11 @@
 import shutil
-from unittest.mock import patch
 
 import pandas as pd
 import pytest
 from scipy import stats
 
 from members.errors import InputError
-from orchestrator import Experiment, compare, pipeline
+from orchestrator import Experiment, compare
 from orchestrator.report.comparison import Comparison, Gap
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.analysis.cases import on_table
@@ -54,8 +53,8 @@ def first(tmp_path_factory):
 def test_folds_are_averaged_and_paired_though_their_defaults_differ(command, tmp_path):
     birds(91).to_csv("birds.csv", index=False)
     (tmp_path / "e.toml").write_text(TOML)
-    with patch.object(pipeline, "run", lambda experiment, out, address: run_here(experiment, out)):
-        status, said, _ = command("repeat", "e.toml", "--folds", 3, "--out", "all")
+    local = ("--set", "resources.engine=local")
+    status, said, _ = command("repeat", "e.toml", "--folds", 3, "--out", "all", *local)
     runs = [tmp_path / f"all/seed-0-fold-{fold}" for fold in range(3)]
     assert len({RunFolder(run).experiment.train.weight_decay for run in runs}) > 1
     assert sum(RunFolder(run).record["data"]["rows"]["test"] for run in runs) == 91

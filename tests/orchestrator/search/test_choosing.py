@@ -9,14 +9,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from members.evaluation.calibration.cross_fitting import RowScores, folds
+from members.evaluation.calibration.cross_fitting import RowScores
+from members.likelihoods.scores import PLAIN
 from members.posteriors.stored import StoredPosterior
 from multiswag import SWAG, Mixture, MultiswagError, Posterior, Predictor, export
 from orchestrator import pipeline
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.search import choice as choosing
+from orchestrator.search.choice import cautiously_selected
 from orchestrator.search.choice_space import ChoiceSpace, unset_keys
-from orchestrator.search.selection import held_out_minus_chosen, select
+from orchestrator.search.selection import select
 from orchestrator.store.phases import PhaseFiles
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, contents, on_table, run_here
@@ -159,7 +161,7 @@ def test_choosing_adds_under_half_to_the_rows_that_pass_through_the_network(
 
 def test_at_scale_zero_there_is_one_draw_and_the_user_is_told(chosen, tmp_path, monkeypatch):
     monkeypatch.setattr(ChoiceSpace, "second_round", lambda *_: [])
-    monkeypatch.setattr(choosing, "select", lambda scores, *_, **__: len(scores) - 1)
+    monkeypatch.setattr(choosing, "select", lambda tried, losses: select(tried[-1:], losses))
     results = run_here(chosen[0].override({"reuse": [chosen[1].path]}), tmp_path / "run")
     assert "MultiSWAG is MultiSWA" in (tmp_path / "run/run.log").read_text()
     nll = results.query("members == 2 and metric == 'nll'").set_index("method")
@@ -190,17 +192,18 @@ def test_cross_fitting_removes_the_luck_of_the_best_of_many():
     lucky, corrected = [], []
     for _ in range(40):
         noise = torch.randn(20, 50, dtype=torch.float64)
-        scores, sizes = [RowScores(one, one) for one in noise], torch.ones(50, dtype=torch.int64)
-        winner, by_fold = scores[select(scores)], [scores[select(scores, ~f)] for f in folds(sizes)]
-        lucky.append(winner.nll.mean())
-        corrected.append(lucky[-1] + held_out_minus_chosen(by_fold, winner, sizes).nll.mean())
+        tried, sizes = [({}, RowScores(one, one)) for one in noise], torch.ones(50, dtype=int)
+        selection = cautiously_selected(tried, sizes, PLAIN)
+        lucky.append(selection.winner[1].nll.mean())
+        corrected.append(lucky[-1] + selection.optimism(lambda one: one[1], sizes).nll.mean())
     assert np.mean(lucky) < -0.2 and abs(np.mean(corrected)) < 0.07
 
 
 def test_a_gain_within_noise_keeps_the_default():
     noise = torch.tensor([1.0, -1.0] * 50)  # Its standard error is 0.1.
     for gain, expected in ((0.04, 0), (0.06, 1)):
-        assert select([RowScores(0 * noise, noise), RowScores(noise - gain, noise)]) == expected
+        tried = list(enumerate([RowScores(0 * noise, noise), RowScores(noise - gain, noise)]))
+        assert cautiously_selected(tried, torch.ones(100, dtype=int), PLAIN).winner[0] == expected
 
 
 @given(st.integers(2, 6), st.integers(0, 4))

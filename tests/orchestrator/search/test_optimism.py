@@ -15,9 +15,8 @@ from multiswag import Predictor, export
 from orchestrator import Experiment, pipeline, run, tune
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.coordinator.reuse import reuse_gaps
-from orchestrator.search.optimism import fold_winners
 from orchestrator.search.outcome import Row
-from orchestrator.search.selection import held_out_minus_chosen
+from orchestrator.search.selection import select
 from orchestrator.store import archiving
 from orchestrator.store.choices import GAPS_FILE, read_gaps
 from orchestrator.store.folder import Folder
@@ -91,14 +90,15 @@ def test_the_best_of_many_equals_covers_only_when_cross_fitted():
     for _ in range(100):
         errors = torch.randn(50, 39, generator=generator).abs()
         scores = [RowScores(one.square() / 2, one) for one in errors]
-        means = torch.stack([errors[:, ~fold].square().mean(1) for fold in folds(sizes)], dim=1)
+        subsets = [slice(None), *(~fold for fold in folds(sizes))]
+        means = torch.stack([errors[:, rows].square().mean(1) for rows in subsets], dim=1)
         rows = [
-            Row(spec, None, {"at": at}, None, "scored", [{"nll": nll} for nll in one])
-            for at, one in enumerate(means.tolist())
+            Row(spec, one, {}, {"nll": whole}, "scored", [{"nll": nll} for nll in partial])
+            for one, (whole, *partial) in zip(scores, means.tolist(), strict=True)
         ]
-        own = min(scores, key=lambda one: one.nll.mean())
-        by_fold = [scores[row.slice["at"]] for row in fold_winners(rows)]
-        crossed = own.plus(held_out_minus_chosen(by_fold, own, sizes))
+        selection = select(rows, Row.places)
+        own = selection.winner.record
+        crossed = own.plus(selection.optimism(lambda row: row.record, sizes))
         thresholds.append([conformal.quantile(one.conformal, 0.95) for one in (own, crossed)])
     plain, cross_fitted = torch.erf(torch.tensor(thresholds) / 2**0.5).mean(0).tolist()
     assert plain < 0.9 and 0.935 < cross_fitted < 0.965
