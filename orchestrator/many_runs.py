@@ -12,7 +12,7 @@ from members.errors import InputError, MultiswagError
 from orchestrator import locations
 from orchestrator.coordinator.engines import scheduler_for
 from orchestrator.coordinator.flows import together
-from orchestrator.coordinator.reuse import shares_pretraining
+from orchestrator.coordinator.reuse import phase_keys
 from orchestrator.data.dataset import memory_limit
 from orchestrator.locations import Address, Location
 from orchestrator.methods import METHODS
@@ -44,9 +44,10 @@ def run_together(
         sources = [
             other.arrivals
             for other, theirs in under_way.items()
-            if str(other.folder.path) in experiment.reuse and shares_pretraining(theirs, experiment)
+            if str(other.folder.path) in experiment.reuse
+            and phase_keys(theirs)[0] == phase_keys(experiment)[0]
         ]
-        under_way[run := Run(scheduler, experiment, out, out.name, sources)] = experiment
+        under_way[run := Run(scheduler, experiment, out, out.name, (), sources)] = experiment
         try:
             with run:
                 await run.open()

@@ -16,9 +16,9 @@ from orchestrator.actor.worker import Place, Send, Task, Worker
 from orchestrator.analysis import analyse
 from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.coordinator.engines import scheduler_for
-from orchestrator.coordinator.flows import Flow, together
+from orchestrator.coordinator.flows import Flow, together, until
 from orchestrator.coordinator.members import Arrivals, Coordinator
-from orchestrator.coordinator.reuse import reuse_gaps
+from orchestrator.coordinator.reuse import reuse_gaps, shared_pilot
 from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.session import Session
 from orchestrator.data import Dataset
@@ -109,26 +109,39 @@ class Run(Session):
         given: Experiment,
         out: Address,
         name: str = "",
+        siblings: Sequence[str] = (),
         after: Sequence[Arrivals] = (),
     ) -> None:
-        """A member trains only once it is among all of `after`, whose phases it may then reuse."""
-        super().__init__(scheduler, RunFolder(out), name)
+        """`after` are the siblings under way. A member trains only once it is among all of them."""
+        super().__init__(scheduler, RunFolder(out), name, siblings)
         self._given = given
         self._after, self.arrivals = after, Arrivals()
         self.callback(self.arrivals.close)
 
+    def rehearse(self) -> None:
+        """Raise what `open` would raise about the settings, but write nothing."""
+        plan, data = self._planned(trained=False)
+        self.check(plan, data)
+        if self.folder.has_begun():
+            self.folder.check_same(plan.experiment, data.describe(), plan.sources)
+
+    def _planned(self, trained: bool) -> tuple[Plan, Dataset]:
+        check_workers_have_code(self._given.anchored(Path.cwd()))
+        self.folder.check_free()
+        plan, data = prepare(self._given, self.folder if self.folder.has_begun() else None)
+        _check_members(plan, self.folder, trained)
+        return plan, data
+
     async def open(self, trained: bool = False) -> None:
         """Plan the run, lock its folder, run any pilot, and record the settings."""
         given, folder = self._given, self.folder
-        check_workers_have_code(given.anchored(Path.cwd()))
-        folder.check_free()
-        resumed = folder if folder.has_begun() else None
-        plan, data = prepare(given, resumed)
-        _check_members(plan, folder, trained)
+        plan, data = self._planned(trained)
+        resumed = folder.has_begun()
         self.lock(plan, data)
         if not resumed and (keys := keys_to_pilot(given, plan.experiment, data)):
-            piloted = given.anchored(Path.cwd()).override(await pilot(self, plan, keys))
-            plan = make_plan(resolved(piloted, data), data)
+            await until(lambda: all(0 in arrivals for arrivals in self._after))
+            found = shared_pilot(plan, data, keys, self.siblings) or await pilot(self, plan, keys)
+            plan = make_plan(resolved(given.anchored(Path.cwd()).override(found), data), data)
         by_data, settings = left_to_data(given, plan.experiment), plan.experiment.flat()
         to_choose = _still_to_choose(plan, folder) if resumed else unset_keys(given, plan, data)
         defaults = left_to_defaults(given, plan.recipes)

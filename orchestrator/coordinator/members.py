@@ -89,7 +89,7 @@ class Coordinator:
 
     async def _gather(self, members: list[int]) -> None:
         session = self.session
-        for note in reuse_phases(self.plan, session.folder, self._rates, members):
+        for note in reuse_phases(self.plan, session.folder, self._rates, members, session.siblings):
             session.display.note_once(note.text)
         session.tracking.send_stored_curves()
         untrained = self.untrained(members)

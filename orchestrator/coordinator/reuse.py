@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from members import files
 from members.errors import InputError
-from orchestrator.methods import OWN, PHASES, PRETRAIN, SWAG
+from orchestrator.data import Dataset
+from orchestrator.methods import OWN, PHASES, PRETRAIN, SWAG, phases_for
 from orchestrator.planning.plan import Plan
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import SEARCHED, settings_of
@@ -17,7 +18,12 @@ from orchestrator.stages import Stage
 from orchestrator.store.choices import add_gaps, gaps_for
 from orchestrator.store.folder import DATA_FUNCTION, Folder, identity
 from orchestrator.store.phases import upload_name
-from orchestrator.store.searches import SearchFolder, stored_phase, trial_phase
+from orchestrator.store.searches import SearchFolder, digest_of, stored_phase, trial_phase
+
+# A posterior can be cut down to a lower rank or a later branchout.
+SLICED = {"swag.rank", "swag.branchout"}
+EVALUATED_INPUTS = {"evaluate.second_test", "evaluate.ood"}
+PILOTED = ("train.epochs", "train.weight_decay")
 
 
 class ReuseNote(NamedTuple):
@@ -28,11 +34,16 @@ class ReuseNote(NamedTuple):
 
 
 def reuse_phases(
-    plan: Plan, folder: Folder, rates: dict[str, float], members: Sequence[int] | None = None
+    plan: Plan,
+    folder: Folder,
+    rates: dict[str, float],
+    members: Sequence[int] | None = None,
+    siblings: Sequence[str] = (),
 ) -> Iterator[ReuseNote]:
     """Copy the phases that `folder` lacks from the folders in `reuse`, and yield messages.
 
-    `rates` maps the name of each SWAG phase that `folder` needs to its learning rate.
+    `rates` maps the name of each SWAG phase that `folder` needs to its learning rate. `siblings`
+    are more folders to copy from. The user did not name those, so only a copy gives a message.
     """
     sources, errors = _opened(plan.experiment.reuse)
     members = range(plan.experiment.ensemble.members) if members is None else members
@@ -41,10 +52,10 @@ def reuse_phases(
     # A search's best.toml gives two paths to it, and one may be stale: so warn only if none opens.
     if not sources and any(folder.missing_phases(member, names) for member in members):
         yield from (ReuseNote(f"Nothing to reuse: {error}") for error in errors)
-    for source in sources:
+    for source in [*sources, *_opened(siblings)[0]]:
         parts = [one for one in _with_inner(source) if one.path != folder.path]
         differences = [_difference(plan, part, folder, PRETRAIN) for part in parts]
-        if all(differences):
+        if all(differences) and source in sources:
             yield ReuseNote(f"Nothing to reuse in {source.path}: it differs in {differences[-1]}")
         for part, member in product(compress(parts, map(not_, differences)), members):
             taken = [
@@ -62,11 +73,39 @@ def reuse_gaps(run: Folder) -> None:
     add_gaps(run, [gap for source in sources for gap in gaps_for(run, source)])
 
 
-def shares_pretraining(first: Experiment, second: Experiment) -> bool:
-    return _setting_that_differs(first, second, PRETRAIN) is None
+def phase_keys(experiment: Experiment) -> list[str]:
+    """Hash the settings that decide each phase, with pretraining's first.
+
+    Runs with an equal key can probably copy that phase. A copy still compares data and defaults.
+    """
+    settings, keys = identity(experiment), []
+    for phase in phases_for(experiment.ensemble.methods, experiment.own_training):
+        stages = (Stage.INPUTS, Stage.SPLITS, Stage.PRETRAINING, *phase.stages)
+        deciding = sorted(settings_of(*stages) - SLICED - EVALUATED_INPUTS)
+        keys.append(digest_of({"phase": phase.name} | {key: settings[key] for key in deciding}))
+    return keys
 
 
-def _opened(paths: list[str]) -> tuple[list[Folder], list[InputError]]:
+def shared_pilot(
+    plan: Plan, data: Dataset, keys: list[str], siblings: Sequence[str]
+) -> dict[str, Any]:
+    """Return the values that a sibling's pilot chose for `keys`, if it was the same pilot."""
+    for source in _opened(siblings)[0]:
+        record, stored = source.record, source.experiment.flat()
+        found = {key: stored[key] for key in record["by_data"] if key in PILOTED}
+        if (
+            found.keys() == set(keys)
+            and record["data"]["digests"]["train"] == data.digests["train"]
+            and _target_scales(record["data"]) == _target_scales(data.describe())
+            and not _setting_that_differs(
+                source.experiment, plan.experiment.override(found), PRETRAIN
+            )
+        ):
+            return found
+    return {}
+
+
+def _opened(paths: Sequence[str]) -> tuple[list[Folder], list[InputError]]:
     """The folders that can be read, and why each of the others cannot."""
     sources, errors = [], []
     for path in paths:

@@ -3,7 +3,7 @@
 import math
 import textwrap
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import PurePath
 from typing import Any, TypeVar
@@ -32,23 +32,26 @@ T = TypeVar("T")
 class Session(ExitStack):
     """One command's hold on a folder, until the `with` block ends. Call `lock`, and then `begin`.
 
-    `name` precedes its messages, if the command works in several folders.
+    `name` precedes its messages, if the command works in several folders. `siblings` are those of
+    them from which it may copy phases.
     """
 
     context: Context
     tracking: RunTracking
 
-    def __init__(self, scheduler: Scheduler, folder: Folder, name: str = "") -> None:
+    def __init__(
+        self, scheduler: Scheduler, folder: Folder, name: str = "", siblings: Sequence[str] = ()
+    ) -> None:
         super().__init__()
-        self.scheduler, self.folder, self.name = scheduler, folder, name
+        self.scheduler, self.folder, self.name, self.siblings = scheduler, folder, name, siblings
         self.run_log = RunLog(folder)
         self.display = scheduler.display.for_folder(self.run_log, name)
 
     async def run(self, task: Task[T], supervisor: Supervisor | None = None) -> T:
         return await self.scheduler.run(self.context, task, supervisor)
 
-    def lock(self, plan: Plan, data: Dataset) -> None:
-        """Refuse a plan that this machine cannot carry out, and lock the folder."""
+    def check(self, plan: Plan, data: Dataset) -> None:
+        """Refuse a plan that this machine cannot carry out. It writes nothing."""
         if plan.objection and not self.folder.exists():
             raise InputError(plan.objection)
         members = range(plan.experiment.ensemble.members)
@@ -57,6 +60,10 @@ class Session(ExitStack):
                 check_installed(address)
         trackers_for(plan.experiment, self.folder)  # Refuses a missing package.
         _check_memory(plan, data)
+
+    def lock(self, plan: Plan, data: Dataset) -> None:
+        """Check the plan, and lock the folder."""
+        self.check(plan, data)
         self._starts = InitialWeights(plan, self.folder).digests()
         self.enter_context(self.folder.locked())
         self.enter_context(self.display.shown())

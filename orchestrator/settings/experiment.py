@@ -26,6 +26,7 @@ from orchestrator.settings.sections import (
     Swag,
     Train,
 )
+from orchestrator.settings.study import Study
 from orchestrator.settings.tracking import Tracking
 from orchestrator.settings.tuning import Tune
 from orchestrator.stages import OPTIONAL_STAGES, Changes, Stage
@@ -63,6 +64,7 @@ class Experiment(Section):
     resources: Resources = Resources()
     tracking: Tracking = Tracking()
     tune: Tune = Tune()
+    study: Study = Study()
 
     def __init__(self, /, **settings: Any) -> None:
         try:
@@ -176,10 +178,26 @@ class Experiment(Section):
                 each = (self.override({"tune": {}, key: name}) for name in names)
                 names = [one.anchored(folder, for_job).flat()[key] for one in each]
                 paths["tune.space"] = paths.get("tune.space", self.tune.space) | {key: names}
+        if self.study.grid:
+            paths["study.grid"] = self._anchored_grid(folder, for_job)
         return self.override(paths | self.tracking.paths(resolved))
 
+    def _anchored_grid(self, folder: Location, for_job: bool) -> dict[str, list[Any]]:
+        """Check each value of `study.grid` as its setting, and resolve it if it is a path."""
+        plain = self.override({"study": {}})
+
+        def anchored(key: str, value: Any) -> Any:
+            flat = plain.override(changes_of(key, value)).anchored(folder, for_job).flat()
+            if is_section(key):
+                return {name: flat.get(f"{key}.{name}", one) for name, one in value.items()}
+            return value if flat.get(key) is None else flat[key]
+
+        with error_context("study.grid"):
+            return {key: [anchored(key, v) for v in axis] for key, axis in self.study.grid.items()}
+
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:
-        """Return the settings that are not None, without secrets, for TOML or JSON."""
+        """Return one run's settings that are not None, without secrets, for TOML or JSON."""
+        exclude = {"study", *(exclude or ())}
         return dict(redacted_settings(self.model_dump(exclude_none=True, exclude=exclude)))
 
     def flat(self) -> dict[str, Any]:
@@ -222,6 +240,18 @@ LOOP_SETTINGS = {
     *settings_of(Stage.LATER_PHASES, Stage.OPTIMIZER, Stage.CONSTANT_LR, Stage.SWAG),
     *settings_of(*OPTIONAL_STAGES),
 } - {"train.function", "train.params", "train.batch_size"}
+
+
+def is_section(key: str) -> bool:
+    field = Experiment.model_fields.get(key)
+    return bool(field and isinstance(field.default, Section))
+
+
+def changes_of(key: str, value: Any) -> dict[str, Any]:
+    """Return the overrides for a value of `study.grid`. A section's sets several keys at once."""
+    if is_section(key) and isinstance(value, dict):
+        return {f"{key}.{name}": one for name, one in value.items()}
+    return {key: value}
 
 
 def is_function(source: str) -> bool:

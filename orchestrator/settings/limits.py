@@ -8,6 +8,7 @@ LARGEST_RATE = 1e30
 # For sizes that the data or the work bounds anyway. A huge value is then a way to say "all".
 LARGEST_INTEGER = 2**63 - 1
 LONGEST_LIST = 1_000_000
+MOST_RUNS = 100_000
 LARGEST_FILE_BYTES = 100_000_000
 MOST_CHAIN_SAMPLES = 1_000_000
 MOST_SETTINGS_PER_RATE = 100_000

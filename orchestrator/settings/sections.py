@@ -20,14 +20,8 @@ from orchestrator.settings.checking import (
     storable,
 )
 from orchestrator.settings.limits import LARGEST_INTEGER, LARGEST_RATE, MOST_MEMBERS
+from orchestrator.settings.method_names import METHOD_NAMES
 from orchestrator.stages import Changes, Stage
-
-# The keys of `orchestrator.methods.METHODS`, which reads the settings and so cannot be imported.
-METHOD_NAMES = (
-    *("deep_ensemble", "multiswa", "multiswag", "multiswag_diag", "multiswa_cyclic", "fge"),
-    *("sgld", "sghmc", "csgld", "csghmc", "mc_dropout", "multiswa_dropout"),
-    *("deep_ensemble_temp", "multiswa_temp", "laplace", "multiswag_temp"),
-)
 
 MOST_EPOCHS = MOST_FOLDS = 10_000_000
 LARGEST_IMAGE = 8192

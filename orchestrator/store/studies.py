@@ -1,0 +1,97 @@
+"""A study's folder: `study.json` lists its runs, and each run has a subfolder."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+from pydantic import BaseModel
+
+from members.errors import InputError
+from orchestrator import locations
+from orchestrator.locations import Address, Location
+from orchestrator.methods import METHODS
+from orchestrator.store.locks import Lock, holding, lock_of
+from orchestrator.store.records import read_json
+from orchestrator.store.runs import RunFolder
+
+FORMAT = 1
+RECORD = "study.json"
+# The subfolder of a run's search. Each method's winner then has a subfolder of the method's name.
+SEARCH = "search"
+
+# A setting's value as tables show it. A path is shortened, and a list or a table is text.
+Label = bool | int | float | str
+
+
+class StudyRun(BaseModel):
+    """One cell at one seed and fold. `error` says why the last command could not finish it."""
+
+    name: str
+    cell: dict[str, Label]
+    seed: int
+    fold: int | None
+    error: str = ""
+
+
+class StudyRecord(BaseModel):
+    """`axes` has each grid setting's values. With `searches`, each run tunes every method first.
+
+    `leaders` names, for the key of each phase, the run from which others copy that phase.
+    """
+
+    format: int = FORMAT
+    id: str
+    axes: dict[str, list[Label]]
+    searches: bool
+    runs: list[StudyRun]
+    leaders: dict[str, str]
+
+
+class StudyFolder:
+    def __init__(self, address: Address) -> None:
+        self.path = locations.locate(address).absolute()
+        self.report = self.path / "report.html"
+        self._lock: Lock | None = None
+
+    def exists(self) -> bool:
+        return (self.path / RECORD).is_file()
+
+    def is_held(self) -> bool | None:
+        return lock_of(self.path).is_held()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            with holding(self.path) as self._lock:
+                vars(self).pop("record", None)
+                yield
+        finally:
+            self._lock = None
+
+    @cached_property
+    def record(self) -> StudyRecord:
+        remedy = "delete it, and run the study's command again"
+        if (found := read_json(_Versioned, self.path / RECORD, remedy).format) > FORMAT:
+            raise InputError.too_new(self.path, found, FORMAT)
+        return read_json(StudyRecord, self.path / RECORD, remedy)
+
+    def save(self, record: StudyRecord) -> None:
+        self.write(RECORD, json.dumps(record.model_dump(), indent=2).encode())
+        self.record = record
+
+    def write(self, name: str, content: bytes) -> None:
+        if self._lock:
+            self._lock.check()
+        locations.write(self.path / name, content)
+
+    def folders_of(self, run: StudyRun) -> list[RunFolder]:
+        """Return the run's folder, or after a search that of each method's winner, if begun."""
+        paths: list[Location] = [self.path / run.name]
+        if self.record.searches:
+            paths = [paths[0] / method for method in METHODS]
+        return [folder for folder in map(RunFolder, paths) if folder.exists()]
+
+
+class _Versioned(BaseModel):
+    format: int
