@@ -15,7 +15,7 @@ from members import (
     RegressionPrediction,
     gaussian_loss,
 )
-from orchestrator import Experiment, compare, export, run, run_best, tune, verdict
+from orchestrator import Experiment, compare, export, run, run_best, study, tune, verdict
 from orchestrator.version import __version__
 
 if _TYPE_CHECKING:
@@ -39,6 +39,7 @@ __all__ = [
     "gaussian_loss",
     "run",
     "run_best",
+    "study",
     "tune",
     "verdict",
 ]

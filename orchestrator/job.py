@@ -34,33 +34,46 @@ def main(spec_file: str) -> None:
     from members.errors import InputError
     from orchestrator import Experiment, run, tune
     from orchestrator.cli import plain_errors
-    from orchestrator.locations import from_home, is_uri
+    from orchestrator.locations import from_home
     from orchestrator.report.terminal import print_run, print_search
-    from orchestrator.settings.experiment import DATA_FILES, DATA_SETS, OTHER_SOURCES, is_function
-    from orchestrator.store.folder import Folder
+    from orchestrator.settings.experiment import DATA_FILES, OTHER_SOURCES
+    from orchestrator.store.archiving import identifier
+    from orchestrator.studies.cells import Grid, has_search
+    from orchestrator.studies.running import run_study
 
     with plain_errors():
         experiment = Experiment(**spec["experiment"]).anchored(Path.home())
-        for key in ("data.source", *DATA_FILES, *OTHER_SOURCES):
-            path = experiment.flat()[key]
-            local = path and path not in DATA_SETS and not is_uri(path) and not is_function(path)
-            if local and not Path(path).exists():
-                raise InputError(
-                    f"{key}: the cluster cannot see {path}. Data is not sent with a job: put it on "
-                    f"the head node ({socket.gethostname()}) or a disk that it mounts, and give "
-                    "its path there; or give data.source a URI"
-                )
+        cells = Grid(experiment, False).cells if spec["kind"] == "study" else ()
+        for flat in (one.flat() for one in [cell.experiment for cell in cells] or [experiment]):
+            for key in ("data.source", *DATA_FILES, *OTHER_SOURCES):
+                _check_visible(key, flat[key])
         usercode.shipped.update(spec["code"])
-        work, show = (run, print_run) if spec["kind"] == "run" else (tune, print_search)
         folder = from_home(spec["storage"])
-        stored = Folder(folder)
-        if spec["copy_of"] not in (None, stored.exists() and stored.record.get("id", "")):
+        if spec["copy_of"] not in (None, identifier(folder)):
             raise InputError(
                 f"--out holds a copy of a run that this cluster does not have in {folder}: give "
                 "another --out, or the --storage that holds that run"
             )
-        work(experiment, folder)
-        show(folder)
+        if spec["kind"] == "study":
+            run_study(experiment, folder, None, has_search(experiment)).show()
+        else:
+            work, show = (run, print_run) if spec["kind"] == "run" else (tune, print_search)
+            work(experiment, folder)
+            show(folder)
+
+
+def _check_visible(key: str, path: "str | None") -> None:
+    from members.errors import InputError
+    from orchestrator.locations import is_uri
+    from orchestrator.settings.experiment import DATA_SETS, is_function
+
+    local = path and path not in DATA_SETS and not is_uri(path) and not is_function(path)
+    if path and local and not Path(path).exists():
+        raise InputError(
+            f"{key}: the cluster cannot see {path}. Data is not sent with a job: put it on "
+            f"the head node ({socket.gethostname()}) or a disk that it mounts, and give "
+            "its path there; or give data.source a URI"
+        )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from pathlib import Path
 import pandas as pd
 
 from multiswag import Experiment, compare
-from orchestrator.many_runs import repeat
+from orchestrator.studies.running import repeat
 
 TABLES = ("concrete", "wine", "energy", "yacht")
 
@@ -20,6 +20,7 @@ def measure(folder: Path, out: Path, sets: list[str], splits: int) -> pd.DataFra
             evaluate={"branchouts": [], "surface_points": 0},
             resources={"members_per_worker": 4, "workers": 1},
         ).override(sets)
-        means = compare(list(repeat(experiment, out / name, 1, splits, None)))
+        repeat(experiment, out / name, 1, splits, None).checked()
+        means = compare([out / name])
         found[name] = means.set_index(["metric", "method"]).loc[["nll", "rmse", "crps", "coverage"]]
     return pd.concat(found)[["mean", "standard_error"]]

@@ -1,4 +1,4 @@
-"""The commands that compare or repeat runs."""
+"""The commands that work on several runs."""
 
 from typing import Annotated
 
@@ -56,8 +56,8 @@ def run_best(
     """Run each method at its own best settings, and compare. The same command again resumes."""
     import_pytorch()
     from orchestrator.locations import locate
-    from orchestrator.many_runs import run_winners
     from orchestrator.report.terminal import print_comparison
+    from orchestrator.studies.winners import run_winners
 
     out = validated_out(out or f"{locate(search).absolute()}-winners")
     found = run_winners(search, out, sets or (), address)
@@ -86,8 +86,29 @@ def repeat(
     check_count("--folds", folds, MOST_REPEATS)
     check_count("--seeds times --folds", seeds * (folds or 1), MOST_REPEATS)
     import_pytorch()
-    from orchestrator import many_runs
+    from orchestrator.studies import running
 
     settings = load(experiment, sets)
     out = validated_out(out or default_out(experiment, "-repeats"))
-    compare(list(map(str, many_runs.repeat(settings, out, seeds, folds, address))), out)
+    outcome = running.repeat(settings, out, seeds, folds, address)
+    outcome.checked()
+    compare([str(outcome.folder.path / run.name) for run in outcome.folder.record.runs], out)
+
+
+@app.command()
+def study(
+    experiment: ExperimentArgument,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The study's folder or URI. Default: runs/NAME-study."),
+    ] = None,
+    sets: Sets = None,
+    address: Head = None,
+) -> None:
+    """Run every cell of [study], and compare the methods. The same command again resumes."""
+    import_pytorch()
+    from orchestrator.studies.cells import has_search
+    from orchestrator.studies.running import run_study
+
+    settings, out = load(experiment, sets), validated_out(out or default_out(experiment, "-study"))
+    run_study(settings, out, address, has_search(settings)).show()

@@ -1,4 +1,4 @@
-"""`multiswag submit`: runs and searches as jobs on a cluster."""
+"""`multiswag submit`: runs, searches and studies as jobs on a cluster."""
 
 import shlex
 import sys
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from orchestrator.distributed.jobs.client import Jobs, SubmittedJob
     from orchestrator.settings import Experiment
 
-app = typer.Typer(help="Run or tune as a job on a Ray cluster.", no_args_is_help=True)
+app = typer.Typer(help="Send work as a job to a Ray cluster.", no_args_is_help=True)
 
 LOCAL_DASHBOARD = "http://127.0.0.1:8265"
 Dashboard = Annotated[
@@ -30,6 +30,7 @@ JobName = Annotated[str, typer.Argument(metavar="JOB", help="A name from `multis
 _THEN = "follow it, and bring back its results. The same command again resumes."
 
 
+@app.command("study", help=f"Send a study, {_THEN}")
 @app.command("tune", help=f"Send a search, {_THEN}")
 @app.command("run", help=f"Send a run, {_THEN}")
 def submit(
@@ -39,7 +40,7 @@ def submit(
         str | None,
         typer.Option(
             metavar="DIR",
-            help="The results' folder or URI. Default: runs/NAME, or runs/NAME-tune for a search.",
+            help="The results' folder or URI. Default: runs/NAME, with -tune or -study.",
         ),
     ] = None,
     sets: Sets = None,
@@ -59,7 +60,7 @@ def submit(
 ) -> None:
     kind = str(context.info_name)
     settings, jobs = _load(experiment, sets), _connect(address)
-    out = out or default_out(experiment, "-tune" if kind == "tune" else "")
+    out = out or default_out(experiment, "" if kind == "run" else f"-{kind}")
     _follow_and_fetch(jobs, jobs.submit(kind, settings, out, storage), storage, detach, weights)
 
 

@@ -1,6 +1,7 @@
 """The commands that work on a run or a search from this machine."""
 
 import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -37,6 +38,8 @@ def run(
     from orchestrator import pipeline
 
     settings, out = load(experiment, sets), validated_out(out or default_out(experiment))
+    if settings.study.model_dump(exclude_defaults=True):
+        print("This is one run, without [study]. `multiswag study` runs all", file=sys.stderr)
     pipeline.run(settings, out, address=address)
     _summarise(out)
 
@@ -80,14 +83,20 @@ def evaluate(
 
 @app.command()
 def report(target: RunArgument, out: RunOf = None) -> None:
-    """Write report.html from an evaluated run, or from a search."""
+    """Write report.html from an evaluated run, a search or a study."""
     import_pytorch()
     from orchestrator.report import write_report, write_search_report
+    from orchestrator.report.study import print_study, write_study_report
     from orchestrator.store.runs import RunFolder
     from orchestrator.store.searches import SearchFolder
+    from orchestrator.store.studies import StudyFolder
 
     path = out or target
-    if RunFolder(path).record["kind"] == SearchFolder.KIND:
+    if (study := StudyFolder(path)).exists():
+        write_study_report(study)
+        print_study(study)
+        print(f"Wrote {study.report}")
+    elif RunFolder(path).record["kind"] == SearchFolder.KIND:
         write_search_report(SearchFolder(path))
         _summarise_search(path)
     else:
@@ -111,7 +120,7 @@ def tune(
 @app.command()
 def status(
     target: Annotated[
-        str, typer.Argument(metavar="RUN", help="A run's or search's folder or URI.")
+        str, typer.Argument(metavar="RUN", help="The folder or URI of a run, search or study.")
     ],
     verify: Annotated[
         bool, typer.Option("--verify", help="Read every tensor, to check its checksum.")
@@ -120,8 +129,11 @@ def status(
     """Show the members, progress and failures of a run, whether or not it is still going."""
     import_pytorch()
     from orchestrator.report.status import Status
+    from orchestrator.report.study_status import StudyStatus
+    from orchestrator.store.studies import StudyFolder
 
-    found = Status(target, verify)
+    study = StudyFolder(target)
+    found = StudyStatus(study, verify) if study.exists() else Status(target, verify)
     found.show()
     if found.damage:
         raise typer.Exit(2)

@@ -47,6 +47,9 @@ class LocalEngine:
         else:
             attempt.end(result)
 
+    def proxy_for(self, target: object) -> object:
+        return target
+
     def forget(self, context: Context) -> None:
         self._workers.pop(context, None)
 

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import count
 from typing import Self, TypeVar
 
@@ -12,7 +12,7 @@ from members import MultiswagError
 from members.errors import LostWorker
 from orchestrator.actor.worker import Place, Task
 from orchestrator.coordinator import flows
-from orchestrator.coordinator.flows import Flow, until
+from orchestrator.coordinator.flows import Flow, until, until_done
 from orchestrator.coordinator.local import LocalEngine
 from orchestrator.coordinator.tasks import (
     PAUSE_SECONDS,
@@ -70,7 +70,7 @@ class Scheduler:
             avoid = lost_on if len(lost_on) == ATTEMPTS - 1 else []
             attempt = Attempt(context, task, supervisor, priority, avoid)
             with self._queued(attempt):
-                await until(attempt.outcome.done)
+                await until_done(attempt.outcome)
             await until(supervisor.has_settled)
             if not isinstance(attempt.outcome.exception(), LostWorker):
                 result: T = attempt.outcome.result()
@@ -108,15 +108,14 @@ class Scheduler:
         if not in_driver:
             self.engine_for(attempt.context)
         backlog = self._for_driver if in_driver else self._backlog
-        backlog.append(attempt)
+        backlog.add(attempt)
         self._unended += 1
         try:
             yield
         finally:
             self._unended -= 1
             if attempt.outcome.cancel():  # Its flow was cancelled.
-                with suppress(ValueError):
-                    backlog.remove(attempt)
+                backlog.discard(attempt)
 
     def _advance(self) -> None:
         if self._for_driver:

@@ -1,9 +1,10 @@
 """Tasks on their way to a worker, and the interface of the engines that run them."""
 
+from bisect import bisect_left, insort
 from collections.abc import Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import chain, count
 from typing import Any, Protocol
 
 from orchestrator.actor.worker import Task
@@ -72,8 +73,29 @@ class Attempt:
             self.outcome.set_exception(error) if error else self.outcome.set_result(result)
 
 
-class Backlog(list[Attempt]):
-    """The attempts that wait for a worker."""
+class Backlog:
+    """The attempts that wait for a worker. They are kept sorted, so that none is searched for."""
+
+    def __init__(self) -> None:
+        self._sorted: list[Attempt] = []
+
+    def __len__(self) -> int:
+        return len(self._sorted)
+
+    def add(self, attempt: Attempt) -> None:
+        insort(self._sorted, attempt, key=_place)
+
+    def discard(self, attempt: Attempt) -> None:
+        at = bisect_left(self._sorted, _place(attempt), key=_place)
+        if self._sorted[at : at + 1] == [attempt]:
+            del self._sorted[at]
+
+    def count(self, processes: int) -> int:
+        return len(self._span(processes))
+
+    @property
+    def most_processes(self) -> int:
+        return self._sorted[-1].task.processes if self._sorted else 0
 
     def take(
         self,
@@ -86,20 +108,21 @@ class Backlog(list[Attempt]):
 
         The run that the worker has `loaded` goes first, and then the runs that began earliest.
         """
-        fitting = (
-            one
-            for one in self
-            if one.task.processes == processes
-            and (node not in one.avoid or set(nodes) <= set(one.avoid))
-        )
-        found = min(
-            fitting,
-            key=lambda one: (one.context is not loaded, one.context.number, one.priority),
-            default=None,
-        )
-        if found:
-            self.remove(found)
-        return found
+        own = self._span(processes, loaded.number) if loaded else ()
+        for at in chain(own, self._span(processes)):
+            avoid = self._sorted[at].avoid
+            if node not in avoid or set(nodes) <= set(avoid):
+                return self._sorted.pop(at)
+        return None
+
+    def _span(self, *start: int) -> range:
+        """Return the positions of the attempts whose `_place` starts with those numbers."""
+        following = (*start[:-1], start[-1] + 1)
+        return range(*(bisect_left(self._sorted, one, key=_place) for one in (start, following)))
+
+
+def _place(attempt: Attempt) -> tuple[int, ...]:
+    return attempt.task.processes, attempt.context.number, attempt.priority
 
 
 class Engine(Protocol):
@@ -119,6 +142,9 @@ class Engine(Protocol):
 
     def advance(self, backlog: Backlog) -> None:
         """Give attempts to idle workers, and pass on what happens next. Return within a moment."""
+
+    def proxy_for(self, target: object) -> Any:
+        """Return something that a task can hold in order to call `target` in the driver."""
 
     def forget(self, context: Context) -> None:
         """Stop any of the context's tasks that still run, and free its data."""

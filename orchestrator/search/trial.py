@@ -14,6 +14,7 @@ from orchestrator.actor.loop import PhaseTrainer, TrainingUpdates, train_until
 from orchestrator.actor.sources import source_of
 from orchestrator.actor.worker import Send, Task, TaskStopped, Worker
 from orchestrator.methods import METHODS, OWN
+from orchestrator.search.attempts import AttemptFolder, Attempts
 from orchestrator.search.candidates import Candidate, key_of
 from orchestrator.search.scoring import TrialScorer
 from orchestrator.search.spec import TrialSpec
@@ -34,20 +35,34 @@ class TrialUpdate:
     nll: float = math.inf
 
 
+def run_trial(spec: TrialSpec, folder: TrialFolder, worker: Worker, send: Send) -> None:
+    """Send `TrialUpdate`s until the trial ends, or `send` stops it. All state is in `folder`."""
+    with suppress(TaskStopped):
+        _Trial(spec, folder, worker, send).run()
+
+
 @dataclass(frozen=True)
-class RunTrial(Task[None]):
-    """Sends `TrialUpdate`s. All its state is in `folder`, which may be a proxy."""
+class ScheduledTrial(Task[None]):
+    """A trial that the scheduler runs, and not Ray Tune. `attempts` may be a proxy."""
 
     spec: TrialSpec
-    folder: TrialFolder
+    attempts: Attempts
+
+    MEMORY_SETTINGS = "resources.workers"
 
     @property
     def label(self) -> str:
         return self.spec.title
 
     def run(self, worker: Worker, send: Send) -> None:
-        with suppress(TaskStopped):
-            _Trial(self.spec, self.folder, worker, send).run()
+        folder: Any = AttemptFolder(self.attempts, self.spec.name)
+
+        def report(update: TrialUpdate) -> None:
+            send(update)
+            if folder.must_stop(update):
+                raise TaskStopped
+
+        run_trial(self.spec, folder, worker, report)
 
 
 class _Trial:

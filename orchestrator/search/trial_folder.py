@@ -1,7 +1,8 @@
 """The driver's side of one trial's files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from members.evaluation.calibration.cross_fitting import RowScores
 from orchestrator.actor.initial_weights import InitialWeights
@@ -16,6 +17,9 @@ from orchestrator.store.searches import SearchFolder, TrialRecord
 
 class TrialFolder:
     """All that a trial asks of the driver. `folder` is the search's, or its inner one."""
+
+    # Decides, from an update, whether the trial stops there. Ray Tune asks the search instead.
+    must_stop: Callable[[Any], bool]
 
     def __init__(self, spec: TrialSpec, search: SearchFolder, folder: SearchFolder) -> None:
         self._spec, self._search, self._folder = spec, search, folder

@@ -3,21 +3,22 @@
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from orchestrator.actor.initial_weights import InitialWeights
-from orchestrator.actor.worker import TaskStopped
+from orchestrator.coordinator.flows import Flow, together
 from orchestrator.coordinator.scheduler import Scheduler
-from orchestrator.coordinator.tasks import Context, Supervisor
+from orchestrator.coordinator.tasks import Context, Engine, Supervisor
 from orchestrator.data import Dataset
 from orchestrator.progress import Display
+from orchestrator.search.attempts import Attempts
 from orchestrator.search.candidates import Candidate, key_of
 from orchestrator.search.early_stopping import ASHAWithMargin
 from orchestrator.search.proposals import Result, propose
 from orchestrator.search.space import Space, of_pretraining
 from orchestrator.search.spec import TrialSpec
-from orchestrator.search.trial import RunTrial, TrialUpdate
+from orchestrator.search.trial import ScheduledTrial, TrialUpdate
 from orchestrator.search.trial_folder import TrialFolder
 from orchestrator.store.searches import SearchFolder
 
@@ -28,7 +29,9 @@ class Search:
     `count` candidates are left. Trials are known by name; `running` has those handed out.
     """
 
-    def __init__(self, space: Space, folder: SearchFolder, display: Display) -> None:
+    def __init__(
+        self, space: Space, folder: SearchFolder, display: Display, siblings: Sequence[str] = ()
+    ) -> None:
         self.space, self.folder, self.display = space, folder, display
         self.budget_seconds = space.tune.minutes and 60 * space.tune.minutes
         self.specs: dict[str, TrialSpec] = {}
@@ -43,10 +46,11 @@ class Search:
         self._asha: dict[str, ASHAWithMargin] = {}
         self._results: dict[str, Result] = {}
         self._shown: dict[str, str] = {}
+        self._rungs_in_turn = False
         # Inner folders are named after the searched keys. If those have changed, the search reuses
         # what it trained under the old names.
         rekeyed = any(one.keys() != space.axes.keys() for one in self._begun.values())
-        self._sources = [str(folder.path)] * rekeyed + space.experiment.reuse
+        self._sources = [str(folder.path)] * rekeyed + [*space.experiment.reuse, *siblings]
         self._check_inner_folders(self.tabulated)
 
     @property
@@ -102,17 +106,40 @@ class Search:
             (self.display.note if note.is_copy else self.display.log)(note.text)
         return spec
 
-    async def run_on(self, scheduler: Scheduler) -> None:
-        """Run the trials one after another as the scheduler's tasks, until the time is up."""
+    async def run_on(self, scheduler: Scheduler, engine: Engine) -> None:
+        """Run the trials as the scheduler's tasks, until the time is up.
+
+        A trial waits for those whose results could change it, so timing changes no result.
+        """
         deadline = time.monotonic() + (self.budget_seconds or math.inf)
-        while time.monotonic() < deadline and (spec := self.next_trial()):
-            storage = spec.storage_in(self.folder.storage)
-            context = Context(spec.plan, self.data_for(spec.name), storage, self.display)
-            supervisor = _TrialSupervisor(self, spec.name, deadline)
-            await scheduler.run(context, RunTrial(spec, self.running[spec.name]), supervisor)
-            scheduler.forget(context)
-            self.show_end(spec.name, supervisor.last)
-            self.end(spec.name)
+        attempts, self._rungs_in_turn = engine.proxy_for(Attempts(self.running)), True
+        ready: list[TrialSpec] = []
+
+        def may_start(running: int) -> bool:
+            has_room = not running or (running < engine.slots() and not self.space.open_ended)
+            if has_room and time.monotonic() < deadline and (spec := self.next_trial()):
+                ready.append(spec)
+            return bool(ready) or not running
+
+        async def run(spec: TrialSpec) -> None:
+            name, storage = spec.name, spec.storage_in(self.folder.storage)
+            context = Context(spec.plan, self.data_for(name), storage, self.display)
+            supervisor = _TrialSupervisor(self, name)
+            self.running[name].must_stop = lambda update: (
+                self.stops_early(name, update) or time.monotonic() >= deadline
+            )
+            try:
+                await scheduler.run(context, ScheduledTrial(spec, attempts), supervisor)
+            finally:
+                scheduler.forget(context)
+                self.end(name)
+            self.show_end(name, supervisor.last)
+
+        def trials() -> Iterator[Flow[None]]:
+            while ready:
+                yield run(ready.pop())
+
+        await together(trials(), may_start)
 
     def data_for(self, name: str) -> Dataset:
         return self.space.data_for(self.specs[name].settings)
@@ -152,6 +179,10 @@ class Search:
         return spec.name in self._waiting or spec.name in self.running
 
     def _is_ready(self, spec: TrialSpec) -> bool:
+        if self._rungs_in_turn and spec.rungs:  # ASHA compares it with the earlier ones.
+            running = map(self.specs.__getitem__, self.running)
+            if any(one.rungs and one.inner == spec.inner for one in running):
+                return False
         return not (spec.after and self._is_open(spec.after))
 
     def _is_under_way(self, candidate: Candidate) -> bool:
@@ -221,16 +252,17 @@ class Search:
 
 
 class _TrialSupervisor(Supervisor):
-    """Shows a trial's updates, and stops it if ASHA says so or the time is up."""
+    """Shows a trial's updates."""
 
-    last: TrialUpdate
-
-    def __init__(self, search: Search, name: str, deadline: float) -> None:
-        self._search, self._name, self._deadline = search, name, deadline
+    def __init__(self, search: Search, name: str) -> None:
+        self._search, self._name = search, name
+        self.last, self._furthest = TrialUpdate("starting", 0), 0.0
 
     def receive(self, update: TrialUpdate) -> bool:
-        self.last = update
         self._search.show(self._name, update)
-        if self._search.stops_early(self._name, update) or time.monotonic() >= self._deadline:
-            raise TaskStopped
-        return False
+        before, self._furthest, self.last = (
+            self._furthest,
+            max(self._furthest, update.share),
+            update,
+        )
+        return update.share > before

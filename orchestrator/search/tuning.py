@@ -1,5 +1,6 @@
 """The steps of a search: run the trials, and choose each method's best settings."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, cast
@@ -13,6 +14,7 @@ from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.coordinator.engines import scheduler_for
 from orchestrator.coordinator.local import LocalEngine
 from orchestrator.coordinator.members import Coordinator
+from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.session import Session
 from orchestrator.locations import Address
 from orchestrator.planning.checks import check_workers_have_code
@@ -47,62 +49,91 @@ def tune(
     """
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
-    experiment = with_checked_space(experiment.anchored(Path.cwd()))
-    check_workers_have_code(experiment)
-    folder = SearchFolder(out)
-    folder.check_free()
-    resumed = folder if folder.has_begun() else None
-    kept, piloted = (folder.defaults, folder.record.get("piloted", {})) if resumed else ({}, {})
-    experiment = filled(experiment, {key: kept[key] for key in SHARED_DEFAULTS if key in kept})
-    space = Space(experiment, data_of(experiment, False, resumed), resumed, piloted)
-    if space.proposes and not find_spec("optuna"):
-        raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
-
     with (
         scheduler_for(experiment.resources, address) as scheduler,
-        Session(scheduler, folder) as session,
+        Tuning(scheduler, experiment, out) as this,
     ):
-        session.lock(space.plan, space.data)
-        if space.to_pilot and not resumed:
-            piloted = scheduler.complete(pilot(session, space.plan, space.to_pilot))
-            space = Space(experiment, space.data, resumed, piloted)
-        session.begin(
-            space.plan, space.experiment, defaults=space.left_to_defaults({}), piloted=piloted
-        )
+        scheduler.complete(this.finish())
+        return this.folder.read_table()[0]
+
+
+class Tuning(Session):
+    """A search's steps. One that has a `name` shares its workers, and so does without Ray Tune."""
+
+    folder: SearchFolder
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        given: Experiment,
+        out: Address,
+        name: str = "",
+        siblings: Sequence[str] = (),
+    ) -> None:
+        super().__init__(scheduler, SearchFolder(out), name, siblings)
+        self._given = given
+
+    def rehearse(self) -> None:
+        """Raise what `finish` would raise about the settings, but write nothing."""
+        _, space, _ = self._planned()
+        self.check(space.plan, space.data)
+        if self.folder.has_begun():
+            self.folder.check_same(space.experiment, space.data.describe(), space.plan.sources)
+
+    def _planned(self) -> tuple[Experiment, Space, dict[str, Any]]:
+        """Return the checked experiment, its space, and what a resumed search's pilot chose."""
+        experiment, folder = with_checked_space(self._given.anchored(Path.cwd())), self.folder
+        check_workers_have_code(experiment)
+        folder.check_free()
+        resumed = folder if folder.has_begun() else None
+        kept, piloted = (folder.defaults, folder.record.get("piloted", {})) if resumed else ({}, {})
+        experiment = filled(experiment, {key: kept[key] for key in SHARED_DEFAULTS if key in kept})
+        space = Space(experiment, data_of(experiment, False, resumed), resumed, piloted)
+        if space.proposes and not find_spec("optuna"):
+            raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
+        return experiment, space, piloted
+
+    async def finish(self) -> None:
+        """Do all that the folder lacks."""
+        experiment, space, piloted = self._planned()
+        folder, is_new = self.folder, not self.folder.has_begun()
+        self.lock(space.plan, space.data)
+        if space.to_pilot and is_new:
+            piloted = await pilot(self, space.plan, space.to_pilot)
+            space = Space(experiment, space.data, None, piloted)
+        defaults = space.left_to_defaults({})
+        self.begin(space.plan, space.experiment, defaults=defaults, piloted=piloted)
         folder.keep_multiswag_only(space.multiswag_only)
         if space.tune.space:
             folder.write_as_given(experiment)
-        search = Search(space, folder, session.display)
+        search = Search(space, folder, self.display, self.siblings)
         if search.count:
             if not space.varies_pretraining:
-                _pretrain(session, search)
-            _run_trials(session, search)
+                await self._pretrain(search)
+            await self._run_trials(search)
         for warning in _conclude(search):
-            session.display.note(warning)
+            self.display.note(warning)
         write_search_report(folder)
-        return folder.read_table()[0]
 
+    async def _pretrain(self, search: Search) -> None:
+        """Train the members from which every trial starts."""
+        plan = search.space.plan
+        members = ActiveMembers(plan, self.folder)
+        members.readmit()
+        if not members.untrained(plan):
+            self.display.note(f"Every member has its phases: {', '.join(plan.trained_phases)}")
+        await Coordinator(self, plan, members, search.rates()).gather()
 
-def _pretrain(session: Session, search: Search) -> None:
-    """Train the members from which every trial starts."""
-    plan = search.space.plan
-    members = ActiveMembers(plan, session.folder)
-    members.readmit()
-    if not members.untrained(plan):
-        session.display.note(f"Every member has its phases: {', '.join(plan.trained_phases)}")
-    session.scheduler.complete(Coordinator(session, plan, members, search.rates()).gather())
+    async def _run_trials(self, search: Search) -> None:
+        engine = self.scheduler.engine_for(self.context)
+        if self.name or isinstance(engine, LocalEngine):
+            with search.started(engine.slots(), engine.where()):
+                await search.run_on(self.scheduler, engine)
+            return
+        # Importing Ray Tune takes a while, and Ray must be set up first.
+        from orchestrator.search.on_ray.search import run_trials
 
-
-def _run_trials(session: Session, search: Search) -> None:
-    engine = session.scheduler.engine_for(session.context)
-    if isinstance(engine, LocalEngine):
-        with search.started(1, engine.where()):
-            session.scheduler.complete(search.run_on(session.scheduler))
-        return
-    # Importing Ray Tune takes a while, and Ray must be set up first.
-    from orchestrator.search.on_ray.search import run_trials
-
-    run_trials(search, cast(Any, engine), session.context)
+        run_trials(search, cast(Any, engine), self.context)
 
 
 def _conclude(search: Search) -> list[str]:

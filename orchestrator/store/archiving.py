@@ -16,9 +16,19 @@ from orchestrator.locations import Location
 from orchestrator.store.choices import GAPS_FILE
 from orchestrator.store.folder import COPY_OF
 from orchestrator.store.locks import holding
+from orchestrator.store.studies import RECORD
 
 # Ray's dashboard ends a download after five minutes, so an archive is sent in parts.
 PART_BYTES = 2**25
+RECORDS = ("run.json", RECORD)
+
+
+def identifier(folder: Location) -> str | None:
+    """Return the id of the run, search or study in the folder, if it holds one."""
+    for record in (folder / name for name in RECORDS):
+        if record.exists():
+            return str(json.loads(locations.read(record)).get("id", ""))
+    return None
 
 
 def copied_run(out: Location) -> str | None:
@@ -53,7 +63,7 @@ def pack(folder: Location, parts: Path, weights: bool, held: Mapping[str, str]) 
         with zipfile.ZipFile(whole, "w") as archive:
             for name in locations.files_in(folder):
                 # A search's winners need their gaps even if they are trained anew.
-                is_optional = name.endswith(".safetensors") and name != GAPS_FILE
+                is_optional = name.endswith(".safetensors") and not name.endswith(GAPS_FILE)
                 if "/checkpoints/" in f"/{name}" or (is_optional and not weights):
                     continue
                 with suppress(FileNotFoundError):
@@ -78,10 +88,10 @@ def unpack(parts: Iterable[bytes], out: Path) -> None:
                 archive.extractall(unpacked)
         except zipfile.BadZipFile as error:
             raise MultiswagError(f"the results were damaged on their way ({error})") from error
-        run = json.loads((unpacked / "run.json").read_bytes()).get("id", "")
+        run = identifier(unpacked) or ""
         check_destination(out, run)
         locations.write(out / COPY_OF, run.encode())
-        for name in sorted(locations.files_in(unpacked), key=lambda name: name == "run.json"):
+        for name in sorted(locations.files_in(unpacked), key=lambda name: name.endswith(RECORDS)):
             (out / name).parent.mkdir(parents=True, exist_ok=True)
             (unpacked / name).replace(out / name)
 

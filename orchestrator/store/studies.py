@@ -4,13 +4,13 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from typing import Any
 
 from pydantic import BaseModel
 
 from members.errors import InputError
 from orchestrator import locations
 from orchestrator.locations import Address, Location
-from orchestrator.methods import METHODS
 from orchestrator.store.locks import Lock, holding, lock_of
 from orchestrator.store.records import read_json
 from orchestrator.store.runs import RunFolder
@@ -19,19 +19,24 @@ FORMAT = 1
 RECORD = "study.json"
 # The subfolder of a run's search. Each method's winner then has a subfolder of the method's name.
 SEARCH = "search"
+OUTPUTS = ("study.csv", "gaps.csv", "report.html", "figures", "tables")
 
 # A setting's value as tables show it. A path is shortened, and a list or a table is text.
 Label = bool | int | float | str
 
 
 class StudyRun(BaseModel):
-    """One cell at one seed and fold. `error` says why the last command could not finish it."""
+    """One cell at one seed and fold. `error` says why the last command could not finish it.
+
+    `methods` are those for which its search found a winner.
+    """
 
     name: str
     cell: dict[str, Label]
     seed: int
     fold: int | None
     error: str = ""
+    methods: list[str] = []
 
 
 class StudyRecord(BaseModel):
@@ -80,6 +85,13 @@ class StudyFolder:
         self.write(RECORD, json.dumps(record.model_dump(), indent=2).encode())
         self.record = record
 
+    def update(self, name: str, **entries: Any) -> None:
+        """Change the entries of one run."""
+        runs = [
+            run.model_copy(update=entries) if run.name == name else run for run in self.record.runs
+        ]
+        self.save(self.record.model_copy(update={"runs": runs}))
+
     def write(self, name: str, content: bytes) -> None:
         if self._lock:
             self._lock.check()
@@ -89,7 +101,7 @@ class StudyFolder:
         """Return the run's folder, or after a search that of each method's winner, if begun."""
         paths: list[Location] = [self.path / run.name]
         if self.record.searches:
-            paths = [paths[0] / method for method in METHODS]
+            paths = [paths[0] / method for method in run.methods]
         return [folder for folder in map(RunFolder, paths) if folder.exists()]
 
 

@@ -57,20 +57,19 @@ class RayEngine:
 
     def advance(self, backlog: Backlog) -> None:
         # Groups and single workers compete for the same nodes, so only one kind is up at a time.
-        attempts = (*backlog, *self._running.values())
-        size = max((one.task.processes for one in attempts), default=self.pool.size)
+        size = max(backlog.most_processes, self.pool.size * bool(self._running)) or self.pool.size
         if size != self.pool.size and not self._running:
             self.stop_workers()
             self.pool = self._new_pool(size)
-        pool = self.pool
+        pool, slots, nodes = self.pool, self.slots(size), self.pool.nodes
         for handle in list(pool.idle) if size == pool.size else ():
-            if len(self._running) >= self.slots(size):
+            if not backlog or len(self._running) >= slots:
                 break
-            if attempt := backlog.take(self._loaded.get(handle), handle.node, pool.nodes, size):
+            if attempt := backlog.take(self._loaded.get(handle), handle.node, nodes, size):
                 self._running[handle], self._loaded[handle] = attempt, attempt.context
                 with self._ending_on_error(handle):
                     self._begin(handle, attempt)
-        for handle, outcome in pool.results(sum(one.task.processes == size for one in backlog)):
+        for handle, outcome in pool.results(backlog.count(size)):
             with self._ending_on_error(handle):
                 self._receive(handle, outcome)
 
@@ -89,8 +88,11 @@ class RayEngine:
         with self._cleanup:
             self.stop_workers()
 
+    def proxy_for(self, target: object) -> Any:
+        return self._proxies(target)
+
     @cached_property
-    def proxy_for(self) -> Callable[[object], Any]:
+    def _proxies(self) -> Callable[[object], Any]:
         """Gives workers a way to call the driver. It takes a process, so it starts on first use."""
         return self._cleanup.enter_context(driver_proxies())
 

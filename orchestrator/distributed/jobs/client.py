@@ -36,6 +36,7 @@ from orchestrator.distributed.jobs import download
 from orchestrator.distributed.jobs.download import PART_SECONDS
 from orchestrator.locations import S3, file_name, is_uri, locate
 from orchestrator.settings import Experiment
+from orchestrator.settings.experiment import changes_of
 from orchestrator.store import archiving
 from orchestrator.version import __version__
 
@@ -284,19 +285,25 @@ class Jobs:
 def extras_for(kind: str, experiment: Experiment, storage: str) -> list[str]:
     """Return the extras of multiswag that a job is known to need."""
     values = [storage, *experiment.flat().values()]
+    values += [value for changes in _grid_changes(experiment) for value in changes.values()]
     needs = {
         "hf": any(map(is_hugging_face, _names_in(experiment, "model.name"))),
         "s3": any(str(value).startswith(S3) for value in values),
-        "optuna": kind == "tune" and experiment.tune.search == "optuna",
+        "optuna": kind != "run" and experiment.tune.search == "optuna",
         "tensorboard": bool(experiment.tracking.tensorboard),
     }
     return [extra for extra, is_needed in needs.items() if is_needed]
 
 
+def _grid_changes(experiment: Experiment) -> list[dict[str, Any]]:
+    return [changes_of(key, one) for key, axis in experiment.study.grid.items() for one in axis]
+
+
 def _names_in(experiment: Experiment, key: str) -> list[str]:
-    """Return a setting's value, and those that a search would give it."""
+    """Return a setting's value, and those that a search or a study would give it."""
     searched = experiment.tune.space.get(key)
     names = [experiment.flat()[key], *(searched if isinstance(searched, list) else ())]
+    names += [changes[key] for changes in _grid_changes(experiment) if key in changes]
     return [name for name in names if isinstance(name, str)]
 
 

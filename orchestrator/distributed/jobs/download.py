@@ -27,7 +27,7 @@ def main(spec_file: str) -> None:
     parts, count = Path(cluster["session_dir"], "logs", spec["folder"]), 0
     parts.mkdir()
     try:
-        if (folder / "run.json").exists():
+        if archiving.identifier(folder) is not None:
             count = archiving.pack(folder, parts, spec["weights"], spec["held"])
         print(PACKED, cluster["node_id"], count, flush=True)
         time.sleep(PART_SECONDS * count)  # The client usually stops this job sooner.

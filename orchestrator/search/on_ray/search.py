@@ -26,9 +26,9 @@ from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.cluster.runtime import temporary_root
 from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import as_multiswag_error
+from orchestrator.search.attempts import AttemptFolder, Attempts
 from orchestrator.search.on_ray import hooks
-from orchestrator.search.on_ray.attempts import AttemptFolder, Attempts
-from orchestrator.search.trial import RunTrial, TrialUpdate
+from orchestrator.search.trial import TrialUpdate, run_trial
 from orchestrator.search.trials import Search
 from orchestrator.store.storage import DirectStorage, Probe, RelayedStorage, Storage
 
@@ -76,7 +76,7 @@ def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
         time_budget_s=search.budget_seconds,
         reuse_actors=True,
     )
-    targets = _Assignments(search, shared.data), Attempts(search), shared.server
+    targets = _Assignments(search, shared.data), Attempts(search.running), shared.server
     with (
         search.started(capacity.slots(), engine.where()),
         driver_proxies() as proxy_for,
@@ -162,7 +162,7 @@ def _trial(config: dict[str, Any], probe: Probe, proxies: list[Any]) -> None:
                 _storages[probe.address] = storage
             worker = Worker(_held[data], spec.storage_in(_storages[probe.address]), device)
             folder: Any = AttemptFolder(attempts, name)
-            RunTrial(spec, folder).run(worker, report)
+            run_trial(spec, folder, worker, report)
     except MultiswagError as error:
         # If it were raised, Tune would retry this trial, and then run all the others.
         failure = {"failure": str(error), "trace": traceback.format_exc()}

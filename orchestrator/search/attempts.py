@@ -1,4 +1,4 @@
-"""Let only a trial's latest attempt use the folder, since Tune retries a trial that seems lost."""
+"""Let only a trial's latest attempt use the folder, since one that seemed lost may go on."""
 
 import threading
 from collections import Counter
@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from members.errors import StorageError
-from orchestrator.search.trials import Search
+from orchestrator.search.trial_folder import TrialFolder
 
 
 class Attempts:
-    """Runs in the driver, and numbers the attempts at each trial."""
+    """Runs in the driver, and numbers the attempts at each of the `running` trials."""
 
-    def __init__(self, search: Search) -> None:
-        self._search = search
+    def __init__(self, running: dict[str, TrialFolder]) -> None:
+        self._running = running
         self._latest: Counter[str] = Counter()
         self._locks: dict[str, threading.Lock] = {}
 
@@ -24,10 +24,9 @@ class Attempts:
 
     def call(self, name: str, attempt: int, method: str, *arguments: Any) -> Any:
         with self._locks[name]:
-            folder = self._search.running.get(name)
+            folder = self._running.get(name)
             if attempt != self._latest[name] or folder is None:
-                label = self._search.specs[name].label
-                raise StorageError(f"another worker has taken over the trial of {label}")
+                raise StorageError(f"another worker has taken over the trial {name}")
             return getattr(folder, method)(*arguments)
 
 

@@ -1,0 +1,1 @@
+"""Several runs that share one set of workers: `study`, `repeat` and `run-best`."""
