@@ -243,6 +243,7 @@ def _network_to_json(network: Network) -> tuple[dict[str, Any], dict[str, str]]:
         "pretrained": network.pretrained,
         "lora": lora,
         "scaling": network.scaling,
+        "params": network.params or {},
         "code": list(sources),
         "digest": code.digest if code else "",
     }
@@ -262,8 +263,10 @@ def _network_from_json(stored: dict[str, Any], open_file: FileOpener) -> Network
         paths = {file: open_file(f"code/{_inside(file)}") for file in stored["code"]}
         sources = {file: path.read_bytes().decode() for file, path in paths.items()}
         code = Code(str(paths[first]) if sources else first, function, sources, stored["digest"])
-    scaling = tuple(map(tuple, stored["scaling"]))
-    return Network(name, shape and tuple(shape), *options, code, scaling=scaling)
+    scaling, params = tuple(map(tuple, stored["scaling"])), dict(stored["params"]) or None
+    network = Network(name, shape and tuple(shape), *options, code, scaling=scaling, params=params)
+    network.check_params()
+    return network
 
 
 def _preprocessing(stored: dict[str, Any], open_file: FileOpener) -> Preprocessing:

@@ -11,7 +11,7 @@ from typing import Any
 from members.data.preprocessing.names import escaped
 
 # The versions of predictor.json and of a pickle.
-FORMAT, PICKLE_FORMAT = 6, 1
+FORMAT, PICKLE_FORMAT = 7, 1
 
 
 def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
@@ -20,7 +20,8 @@ def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
     manifest = dict.fromkeys(unset) | {"pooled": False} | manifest
     if not manifest.get("shares"):
         manifest["shares"] = [[1.0] * (len(member) - 1) for member in manifest["members"]]
-    manifest["network"] = {"lora": None, "scaling": [], "digest": ""} | manifest["network"]
+    network: dict[str, Any] = {"lora": None, "scaling": [], "digest": "", "params": {}}
+    manifest["network"] = network | manifest["network"]
     # Classes that were named after folders may not be valid UTF-8.
     classes = list(map(escaped, manifest["likelihood"]["classes"]))
     return manifest | {"likelihood": manifest["likelihood"] | {"classes": classes}}

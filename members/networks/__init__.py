@@ -1,5 +1,6 @@
 """Networks by name: built in, torchvision's, timm's, Hugging Face's, or the user's own."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,13 +21,14 @@ from members.nn.models import check_sized, cpu_copy, evaluating, lazy_names, par
 from members.nn.precision import widen_pretrained
 from members.posteriors.base import Base
 from members.seeds import seeded
-from members.usercode import Code, is_user_defined
+from members.usercode import Code, check_params, is_user_defined
 
 # Channels, height and width for images; the number of features for a table.
 Shape = tuple[int, ...]
 
 TABULAR = "tabular"
-BUILT_IN: dict[str, Callable[[Any, int], nn.Module]] = {
+# A network's arguments that are named in `LARGEST` can be set by `model.params`.
+BUILT_IN: dict[str, Callable[..., nn.Module]] = {
     **{f"preresnet{depth}": partial(PreResNet, depth) for depth in (8, 20, 56, 110, 164)},
     "cnn": cnn,
     "mlp": mlp,
@@ -34,6 +36,7 @@ BUILT_IN: dict[str, Callable[[Any, int], nn.Module]] = {
     "vgg16": vgg16,
     "wideresnet28_10": partial(PreResNet, 28, widen=10),
 }
+LARGEST = {"width": 8192, "depth": 100}
 # Built in by way of torchvision's network of that name, with a stem for small images.
 ADAPTED = {
     "mobilenetv2": "mobilenet_v2",
@@ -88,7 +91,7 @@ class Network:
     """A recipe for building a network on any machine. `shape` is that of one input, if any.
 
     `pretrained` builds the architecture that published weights need, without loading them.
-    `scaling` is that of `tabular`'s features.
+    `scaling` is that of `tabular`'s features. `params` are more arguments for its function.
     """
 
     name: str
@@ -98,6 +101,7 @@ class Network:
     pretrained: bool = False
     code: Code | None = None
     scaling: Scaling = field(default=(), kw_only=True)
+    params: Mapping[str, Any] | None = field(default=None, kw_only=True)
 
     @property
     def channels_last(self) -> bool:
@@ -169,6 +173,20 @@ class Network:
                 )
         return cpu_copy({name: published[name] for name in trunk})
 
+    def check_params(self) -> None:
+        """Refuse `params` that a network does not take, unless it is the user's."""
+        if self.code or not self.params:
+            return
+        takes = inspect.signature(BUILT_IN[self.name]).parameters if self.name in BUILT_IN else ()
+        possible = [name for name in LARGEST if name in takes]
+        check_params(self.params, possible, self.name, "model.params")
+        for name, value in self.params.items():
+            if type(value) is not int or not 1 <= value <= LARGEST[name]:
+                raise InputError(
+                    f"model.params: {name} should be a whole number from 1 to {LARGEST[name]:,}; "
+                    f"got {value!r:.60}"
+                )
+
     def _size_lazy_layers(self, model: nn.Module) -> None:
         if not self.shape:
             raise InputError(
@@ -185,22 +203,22 @@ class Network:
         check_sized(model)
 
     def _maker(self) -> Callable[[], nn.Module]:
-        shape = self.shape
+        shape, params = self.shape, self.params or {}
         if self.code:
             offered: dict[str, Any] = {"num_classes": self.outputs}
             offered |= {"in_channels": shape[0], "input_shape": shape} if shape else {}
-            return partial(self.code.load(), **offered)
+            return partial(self.code.load(params, "model.params"), **offered)
         if self.name == TABULAR:
             if not shape or len(shape) != 1:
                 raise InputError(f"{TABULAR} takes a table, or rows of numbers; these are neither")
-            return partial(tabular, shape, self.outputs, self.scaling)
+            return partial(tabular, shape, self.outputs, self.scaling, **params)
         if not shape or (len(shape) != 3 and self.name != "mlp"):
             wanted = "a tensor of features" if self.name == "mlp" else "images"
             other = "mlp or your own network" if shape else "your own network"
             raise InputError(f"{self.name} takes {wanted}, which these inputs are not; use {other}")
         library, inner = _library(self.name)
         if not library:
-            return partial(BUILT_IN[self.name], shape, self.outputs)
+            return partial(BUILT_IN[self.name], shape, self.outputs, **params)
         # Of the networks named as torchvision's own, only ResNets get the small stem.
         stem = self.small_stem and (self.name in ADAPTED or "resne" in inner)
         return partial(library.classifier, inner, shape, self.outputs, stem, self.pretrained)

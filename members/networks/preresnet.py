@@ -37,24 +37,24 @@ class Block(nn.Module):
 
 
 class PreResNet(nn.Module):
-    """Three stages of width 16, 32 and 64. From depth 56 on, the blocks are bottlenecks.
+    """Three stages of 1, 2 and 4 times `width`. From depth 56 on, the blocks are bottlenecks.
 
     With `widen` it is a Wide ResNet: the stages are that many times as wide.
     """
 
     def __init__(
-        self, depth: int, shape: tuple[int, int, int], classes: int, widen: int = 1
+        self, depth: int, shape: tuple[int, int, int], classes: int, widen: int = 1, width: int = 16
     ) -> None:
         super().__init__()
         bottleneck = depth >= 56
         # A Wide ResNet's depth is 6n + 4, not 6n + 2. Rounding down gives n for both.
         blocks = (depth - 2) // (9 if bottleneck else 6)
-        self.conv1 = conv(shape[0], 16, 3)
-        channels, stages = 16, []
-        for width, stride in ((16, 1), (32, 2), (64, 2)):
+        self.conv1 = conv(shape[0], width, 3)
+        channels, stages = width, []
+        for inner, stride in ((width, 1), (2 * width, 2), (4 * width, 2)):
             stage = nn.Sequential()
             for index in range(blocks):
-                block = Block(channels, widen * width, stride if index == 0 else 1, bottleneck)
+                block = Block(channels, widen * inner, stride if index == 0 else 1, bottleneck)
                 channels = block.outputs
                 stage.append(block)
             stages.append(stage)

@@ -5,11 +5,11 @@ from collections import OrderedDict
 
 from torch import nn
 
-# The width of each stage, and its number of convolutions.
-VGG_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
+# The width of each stage, as a multiple of the first's, and its number of convolutions.
+VGG_STAGES = ((1, 2), (2, 2), (4, 3), (8, 3), (8, 3))
 
 
-def cnn(shape: tuple[int, int, int], classes: int) -> nn.Module:
+def cnn(shape: tuple[int, int, int], classes: int, width: int = 16) -> nn.Module:
     """Three convolutions with batch norm, of which the last two halve the image."""
 
     def stage(inputs: int, outputs: int, stride: int) -> nn.Module:
@@ -20,48 +20,50 @@ def cnn(shape: tuple[int, int, int], classes: int) -> nn.Module:
 
     return nn.Sequential(
         OrderedDict(
-            layer1=stage(shape[0], 16, 1),
-            layer2=stage(16, 32, 2),
-            layer3=stage(32, 64, 2),
+            layer1=stage(shape[0], width, 1),
+            layer2=stage(width, 2 * width, 2),
+            layer3=stage(2 * width, 4 * width, 2),
             pool=nn.AdaptiveAvgPool2d(2),
             flatten=nn.Flatten(),
-            fc=nn.Linear(64 * 2 * 2, classes),
+            fc=nn.Linear(4 * width * 2 * 2, classes),
         )
     )
 
 
-def mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
-    """Two hidden layers of 128 units, without batch norm."""
-    return nn.Sequential(
-        OrderedDict(
-            flatten=nn.Flatten(),
-            layer1=nn.Linear(math.prod(shape), 128),
-            relu1=nn.ReLU(),
-            layer2=nn.Linear(128, 128),
-            relu2=nn.ReLU(),
-            fc=nn.Linear(128, classes),
-        )
-    )
+def mlp(shape: tuple[int, ...], classes: int, width: int = 128, depth: int = 2) -> nn.Module:
+    """`depth` hidden layers of `width` units, without batch norm."""
+    layers = dense_layers(math.prod(shape), classes, width, depth)
+    return nn.Sequential(OrderedDict(flatten=nn.Flatten(), **layers))
 
 
-def vgg16(shape: tuple[int, int, int], classes: int) -> nn.Module:
+def dense_layers(inputs: int, outputs: int, width: int, depth: int) -> dict[str, nn.Module]:
+    layers: dict[str, nn.Module] = {}
+    for number, size in enumerate([inputs, *[width] * (depth - 1)], 1):
+        layers |= {f"layer{number}": nn.Linear(size, width), f"relu{number}": nn.ReLU()}
+    return layers | {"fc": nn.Linear(width, outputs)}
+
+
+def vgg16(shape: tuple[int, int, int], classes: int, width: int = 64) -> nn.Module:
     """Thirteen convolutions without batch norm, and three narrow layers."""
     layers: OrderedDict[str, nn.Module] = OrderedDict()
     channels = shape[0]
-    for number, (width, depth) in enumerate(VGG_STAGES, 1):
+    for number, (factor, depth) in enumerate(VGG_STAGES, 1):
         stage = layers[f"layer{number}"] = nn.Sequential()
         for _ in range(depth):
             stage.extend(
-                [_for_relu(nn.Conv2d(channels, width, 3, padding=1)), nn.ReLU(inplace=True)]
+                [
+                    _for_relu(nn.Conv2d(channels, factor * width, 3, padding=1)),
+                    nn.ReLU(inplace=True),
+                ]
             )
-            channels = width
+            channels = factor * width
         stage.append(nn.MaxPool2d(2, ceil_mode=True))
     layers["pool"], layers["flatten"] = nn.AdaptiveAvgPool2d(1), nn.Flatten()
     for name in ("dense1", "dense2"):
         layers[name] = nn.Sequential(
-            nn.Dropout(), _for_relu(nn.Linear(512, 512)), nn.ReLU(inplace=True)
+            nn.Dropout(), _for_relu(nn.Linear(channels, channels)), nn.ReLU(inplace=True)
         )
-    layers["fc"] = nn.Linear(512, classes)
+    layers["fc"] = nn.Linear(channels, classes)
     return nn.Sequential(layers)
 
 

@@ -11,7 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-WIDTH, FREQUENCIES, EMBEDDING = 128, 8, 4
+from members.networks.small import dense_layers
+
+FREQUENCIES, EMBEDDING = 8, 4
 # Scaled values approach this bound, so that an outlier cannot dominate a layer.
 CLIP = 4.0
 # Each feature is multiplied by 1 + GATE_RATE · gate, which learns this much faster than a weight.
@@ -81,10 +83,10 @@ class FeatureEmbedding(nn.Module):
         return torch.cat([gated, (waves @ self.mixing).transpose(0, 1).flatten(1)], dim=1)
 
 
-def tabular(shape: tuple[int, ...], outputs: int, scaling: Scaling = ()) -> nn.Module:
-    """An embedding of the features, and three hidden layers."""
+def tabular(
+    shape: tuple[int, ...], outputs: int, scaling: Scaling = (), width: int = 128, depth: int = 3
+) -> nn.Module:
+    """An embedding of the features, and `depth` hidden layers of `width` units."""
     embedding = FeatureEmbedding(shape[0], scaling)
-    layers: dict[str, nn.Module] = {"embedding": embedding}
-    for depth, inputs in enumerate((embedding.outputs, WIDTH, WIDTH), 1):
-        layers |= {f"layer{depth}": nn.Linear(inputs, WIDTH), f"relu{depth}": nn.ReLU()}
-    return nn.Sequential(OrderedDict(layers, fc=nn.Linear(WIDTH, outputs)))
+    layers = dense_layers(embedding.outputs, outputs, width, depth)
+    return nn.Sequential(OrderedDict(embedding=embedding, **layers))

@@ -1,6 +1,6 @@
 """Users' own Python files and modules."""
 
-from members.usercode.running import Code, one_line, own_lines, shipped
+from members.usercode.running import Code, check_params, one_line, own_lines, shipped
 from members.usercode.sources import (
     Sources,
     fingerprint,
@@ -13,6 +13,7 @@ from members.usercode.sources import (
 __all__ = [
     "Code",
     "Sources",
+    "check_params",
     "fingerprint",
     "is_user_defined",
     "one_line",

@@ -1,13 +1,14 @@
 """Load and call a user's function on any node, from source code that is sent with the job."""
 
 import atexit
+import copy
 import inspect
 import platform
 import shutil
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
@@ -115,29 +116,41 @@ class Code:
         """Call the function. If its file has just built a network, it sees the same classes."""
         return self.find(again=False)(argument)
 
-    def load(self) -> Callable[..., Any]:
+    def load(self, params: Mapping[str, Any] = {}, key: str = "params") -> Callable[..., Any]:
         """Import the function, wrapped to receive only the keyword arguments that it declares.
 
         `**kwargs` receives only the first, since it is usually passed on to a constructor. The
-        files are run again each time, so that no state passes from one member to the next.
+        function also gets all of `params`, which are the user's setting `key`. The files are run
+        again each time, so that no state passes from one member to the next.
         """
         function = self.find()
         parameters = inspect.signature(function).parameters.values()
+        named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
+        takes_any = any(one.kind == one.VAR_KEYWORD for one in parameters)
 
         def call(**offered: Any) -> Any:
-            for one in parameters:
-                named = one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)
-                if named and one.default is one.empty and one.name not in offered:
+            names = [one.name for one in named]
+            for name in params.keys() & offered.keys():
+                raise InputError(f"{key}: multiswag gives '{name}' itself; use another name")
+            if not takes_any:
+                check_params(params, [n for n in names if n not in offered], self.function, key)
+            for one in named:
+                if one.default is one.empty and one.name not in {*offered, *params}:
                     raise InputError(
                         f"{self.function} needs the argument '{one.name}', and can be given only "
-                        f"{', '.join(offered)}"
+                        f"{', '.join(offered)} and what {key} has"
                     )
-            names = {one.name for one in parameters}
-            if any(one.kind == one.VAR_KEYWORD for one in parameters):
-                names.add(next(iter(offered)))
-            return function(**{name: offered[name] for name in offered if name in names})
+            names += list(offered)[:1] if takes_any else []
+            wanted = {name: offered[name] for name in offered if name in names}
+            return function(**wanted, **copy.deepcopy(params))
 
         return call
+
+
+def check_params(params: Mapping[str, Any], possible: list[str], owner: str, key: str) -> None:
+    for name in (name for name in params if name not in possible):
+        others = f"choose from {', '.join(possible)}" if possible else "it has none to set"
+        raise InputError(f"{key}: {owner} has no argument '{name}'; {others}")
 
 
 def one_line(error: BaseException) -> str:

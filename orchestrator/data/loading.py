@@ -29,7 +29,7 @@ ONLY_FOR: dict[tuple[Kind, ...], tuple[str, ...]] = {
     ("table", "text", "images"): ("encoding",),
     ("table",): ("keep_outliers", "features"),
     ("text",): ("text", "max_tokens"),
-    ("own",): ("ignore_index",),
+    ("own",): ("ignore_index", "params"),
 }
 
 
@@ -57,7 +57,7 @@ def load_dataset(
     kind = kind_of(source, tokenizer is not None)
     for others, keys in ONLY_FOR.items():
         for key in keys if kind not in others else ():
-            if getattr(settings, key) not in (None, []):
+            if getattr(settings, key) not in (None, [], {}):
                 raise InputError(
                     f"data.{key}: goes with {NAMES[others[0]]}, and data.source is {NAMES[kind]}"
                 )

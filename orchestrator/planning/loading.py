@@ -60,6 +60,12 @@ def _with_mixture(data: Dataset, components: int, rules: Rules) -> Dataset:
 
 
 def network_of(experiment: Experiment, data: Dataset) -> Network:
+    network = replace(_named_network(experiment, data), params=experiment.model.params or None)
+    network.check_params()
+    return network
+
+
+def _named_network(experiment: Experiment, data: Dataset) -> Network:
     model = experiment.model
     if model.name == TABULAR:
         return tabular_network(data)

@@ -8,19 +8,20 @@ from orchestrator.methods.interface import Method, Phase
 from orchestrator.settings import Experiment
 from orchestrator.settings.checking import offer
 from orchestrator.settings.experiment import CHANGES, LOOP_SETTINGS
-from orchestrator.settings.tuning import PARAMS, SHORT_NAMES, Range, Span
+from orchestrator.settings.tuning import PARAMS, SHORT_NAMES, TABLES, Range, Span
 from orchestrator.stages import Stage
 
 Axis = list[Any] | Range[Any]
 
 # These change what the network is given, and not which rows are held out.
 PREPARATION = ("data.image_size", "data.ignore", "data.categorical", "data.text")
+_ENTRIES = tuple(f"{key}." for key in TABLES)
 _OTHER_ROWS = "it changes the validation rows, so the trials could not be compared"
 _NO_SCORE = "it changes no score on the validation rows"
 _REFUSED: dict[str | Stage, str] = {
     "seed": f"{_OTHER_ROWS}; `multiswag repeat` varies it",
     "data.task": "scores of different tasks cannot be compared",
-    "train.params": f'name each value, as in "{PARAMS}rate"',
+    **{key: f'name each value, as in "{key}.NAME"' for key in TABLES},
     "ensemble.members": "a search scores tune.members members",
     "ensemble.methods": "every method that it lists is scored",
     "model.checkpoints": "each of its files starts one member of every trial",
@@ -36,7 +37,7 @@ _REFUSED: dict[str | Stage, str] = {
 
 
 def stage_of(key: str) -> Stage:
-    if key.startswith(PARAMS) or key in PREPARATION:
+    if key.startswith(_ENTRIES) or key in PREPARATION:
         return Stage.PRETRAINING
     return CHANGES[key].stage
 
@@ -86,13 +87,15 @@ def with_checked_space(experiment: Experiment) -> Experiment:
 
 
 def _check_searchable(key: str, experiment: Experiment) -> None:
-    if key.startswith(PARAMS):
-        reason = "" if experiment.train.function else "it goes with train.function"
+    if key.startswith(_ENTRIES):
+        is_unread = key.startswith(PARAMS) and not experiment.train.function
+        reason = "it goes with train.function" if is_unread else ""
     elif key in CHANGES:
         reason = _refusal(key)
     else:
         possible = [one for one in CHANGES if not _refusal(one)]
-        raise InputError(f"{key} is not a setting{offer(key, [*possible, f'{PARAMS}NAME'])}")
+        possible += [f"{prefix}NAME" for prefix in _ENTRIES]
+        raise InputError(f"{key} is not a setting{offer(key, possible)}")
     if not reason and experiment.model.posteriors and stage_of(key) is not Stage.DRAWS:
         reason = "model.posteriors are trained already"
     if not reason and experiment.own_training and key in LOOP_SETTINGS:

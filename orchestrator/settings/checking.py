@@ -20,7 +20,7 @@ from pydantic import (
 )
 
 from members.errors import InputError
-from members.redaction import redacted
+from members.redaction import redacted, redacted_settings
 from members.usercode import is_user_defined
 from orchestrator.settings.limits import LONGEST_LIST, written
 from orchestrator.stages import Stage
@@ -116,6 +116,15 @@ def storable(values: dict[str, Any]) -> dict[str, Any]:
                 f"{key} should be text, a finite number, true or false, or a list or table of "
                 f"those; got {shown(value)}"
             ) from None
+    return values
+
+
+def without_secrets(values: dict[str, Any]) -> dict[str, Any]:
+    for key in (key for key, one in redacted_settings(values).items() if one != values[key]):
+        raise ValueError(
+            f"{key} looks like a password, token or key, and a predictor stores these values: "
+            "read it from the environment in your function, or give it another name"
+        )
     return values
 
 

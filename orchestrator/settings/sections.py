@@ -18,6 +18,7 @@ from orchestrator.settings.checking import (
     one_of,
     or_all,
     storable,
+    without_secrets,
 )
 from orchestrator.settings.limits import LARGEST_INTEGER, LARGEST_RATE, MOST_MEMBERS
 from orchestrator.settings.method_names import METHOD_NAMES
@@ -54,6 +55,7 @@ TextColumns = Annotated[
 ]
 Means = Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=1)]
 Deviations = Annotated[list[Annotated[float, Field(gt=0, le=1)]], Field(min_length=1)]
+Params = Annotated[dict[str, Any], AfterValidator(storable)]
 Severities = Annotated[list[Annotated[int, Field(ge=1, le=5)]], Field(min_length=1), distinct]
 
 
@@ -62,6 +64,8 @@ class Data(Section):
 
     source: Annotated[str, Field(min_length=1), Changes(Stage.INPUTS)] = "digits"
     """A table, a folder of images by class, file.py:function, or a known set such as cifar10."""
+    params: Annotated[Params, Changes(Stage.PRETRAINING)] = {}
+    """Arguments for your function, such as {fold = 2}."""
     target: Targets = None
     """A table's column to predict, or a list of quantities or of labels. Absent: the last."""
     text: TextColumns = []
@@ -104,6 +108,8 @@ class Data(Section):
     """Train on a stratified subset of this size. Absent: all."""
     test_examples: Annotated[Count | None, Changes(Stage.TEST_SPLIT)] = None
     """Test on a stratified subset of this size. Absent: all."""
+    label_noise: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of training and validation labels that are redrawn at random."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
     """The share of training rows held out, where the data has no validation split."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
@@ -147,6 +153,8 @@ class Model(Section):
 
     name: Annotated[str, AfterValidator(check_name)] = "preresnet8"
     """Built in, torchvision:NAME, timm:NAME, hf:NAME, or your file.py:function. Tables: tabular."""
+    params: Annotated[Params, AfterValidator(without_secrets)] = {}
+    """Arguments for your function, or a built-in network's own, such as {width = 64}."""
     pretrained: bool | None = None
     """Start from published weights, with a fresh head. Absent: for hf, timm, or a tag."""
     lora: Annotated[int, Field(ge=0, le=8192)] | None = None
@@ -168,7 +176,7 @@ class Train(Section):
 
     function: Annotated[str, AfterValidator(function_name)] | None = None
     """Your own file.py:function, which trains a member and returns its posterior."""
-    params: Annotated[dict[str, Any], AfterValidator(storable)] = {}
+    params: Params = {}
     """Values for that function, which gets them as member.params."""
     epochs: Annotated[int, Field(ge=0, le=MOST_EPOCHS)] = 20
     """Epochs of pretraining. Tables: by their size. Pretrained: 5. From checkpoints: 0."""

@@ -26,6 +26,8 @@ T = TypeVar("T")
 # The settings that have a key of their own in `[tune]`, and a column of that name in `trials.csv`.
 SHORT_NAMES = {f"swag.{name}": name for name in ("lr", "rank", "branchout", "scale")}
 PARAMS = "train.params."
+# Each entry of these settings is searched by a key of its own, such as "model.params.width".
+TABLES = ("data.params", "model.params", "train.params")
 
 
 class Range(Section, Generic[T]):

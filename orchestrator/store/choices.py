@@ -7,7 +7,7 @@ from members.errors import DamagedError
 from members.evaluation.calibration.cross_fitting import RowScores
 from members.files import Readable
 from orchestrator.settings import Experiment
-from orchestrator.settings.tuning import PARAMS
+from orchestrator.settings.tuning import TABLES
 from orchestrator.store.folder import Folder, identity
 
 CHOICE_FILE = "choice.safetensors"
@@ -50,7 +50,8 @@ class SearchGap(NamedTuple):
 
 def searchable_values(experiment: Experiment) -> dict[str, Any]:
     """Return the settings by the keys of `tune.space`, without the folders of the user's code."""
-    params = {PARAMS + name: value for name, value in experiment.train.params.items()}
+    flat = experiment.flat()
+    params = {f"{key}.{name}": value for key in TABLES for name, value in flat[key].items()}
     return identity(experiment) | params
 
 

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -21,12 +21,15 @@ from members.data.datasets import Items
 from members.errors import InputError, error_context
 from members.likelihoods import LIKELIHOODS, Likelihood, TaskKind
 from members.nn.models import tensors_held
-from members.seeds import seeded
+from members.seeds import derive_seed, seeded
 from members.usercode import Code, one_line
 from orchestrator.data import duplicates
 from orchestrator.data.custom import labels
+from orchestrator.data.custom.relabelled import Relabelled, check_items_hold_labels
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
+from orchestrator.data.label_noise import NOISY_SPLITS, check_has_labels
 from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits
+from orchestrator.locations import check_whole
 from orchestrator.settings import Experiment
 from orchestrator.settings.checking import offer
 from orchestrator.settings.sections import Data
@@ -45,13 +48,14 @@ class DatasetFactory:
     root: str | None
     seed: int
     folder: str
+    params: dict[str, Any]
 
     def __call__(self) -> dict[str, Any]:
         with suppress(OSError):
             os.chdir(self.folder)
         offered = {"seed": self.seed} | ({"root": Path(self.root)} if self.root else {})
         with seeded(self.seed, "data"):
-            found = self.code.load()(**offered)
+            found = self.code.load(self.params, "data.params")(**offered)
         if _is_splits(found):
             found = dict(zip(SPLITS if len(found) == 3 else SPLITS[::2], found, strict=True))
         parts = dict(found) if isinstance(found, Mapping) else {"train": found}
@@ -86,6 +90,7 @@ class CustomData(Dataset):
     squeeze: bool
     ignore_index: int | None
     labelled_count: int
+    label_noise: float
 
     @cached_property
     def parts(self) -> dict[str, Any]:
@@ -116,11 +121,19 @@ class CustomData(Dataset):
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Items:
         options = self.squeeze, self.likelihood.task, self.ignore_index, device
-        return _items(self.parts, *self.picked[split], batch_size, *options)
+        items = _items(self.parts, *self.picked[split], batch_size, *options)
+        return replace(items, dataset=self._dataset(split))
 
     def items(self, split: str) -> Subset[Any]:
+        return Subset(self._dataset(split), self.picked[split][1].tolist())
+
+    def _dataset(self, split: str) -> Any:
+        """Return the dataset that the split's rows index."""
         name, rows = self.picked[split]
-        return Subset(self.parts[name], rows.tolist())
+        if not self.label_noise or split not in NOISY_SPLITS:
+            return self.parts[name]
+        noise = len(self.likelihood.classes), self.label_noise, self.maker.seed, split
+        return Relabelled(self.parts[name], rows, *noise, self.ignore_index)
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:
@@ -160,7 +173,9 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
     with error_context("data.source"):
         code = Code.named(settings.source)
     assert code
-    maker = DatasetFactory(code, settings.root, seed, str(Path.cwd()))
+    for name, value in settings.params.items():
+        check_whole(f"data.params.{name}", value)
+    maker = DatasetFactory(code, settings.root, seed, str(Path.cwd()), settings.params)
     with _user_errors(code):
         parts = maker()
         overlap = duplicates.overlap({split: parts[split] for split in SPLITS if split in parts})
@@ -172,6 +187,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
         items = {split: _items(parts, *picked[split]) for split in picked}
         inputs, first = items["train"].batch(slice(SCAN_ROWS))
         task = settings.task or ("regression" if first.is_floating_point() else "classification")
+        check_has_labels(settings.label_noise, task)
         scans = {
             split: _scan(items[split], split, task, settings.ignore_index, notes) for split in items
         }
@@ -190,6 +206,12 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
             prints = scans[held].prints, scans[seen].prints
             notes += duplicates.copies_note(*prints, f"{held} items", f"{seen} items")
         samples = {split: _first_batch_digest(items[split]) for split in items}
+        digests = {split: samples[split] + digest_of(_rounded(found[split])) for split in items}
+        if settings.label_noise:
+            check_items_hold_labels(items["train"])
+            # The clean labels and these two numbers decide the noisy ones.
+            noise = digest_of(np.array([settings.label_noise]), np.array([derive_seed(seed)]))
+            digests |= {split: digests[split] + noise for split in NOISY_SPLITS}
     if not objections:
         _check_scoring_fits(found, likelihood)
     data = CustomData(
@@ -198,7 +220,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
         chosen={"task": task},
         notes=notes,
         sizes={split: items[split].rows for split in items},
-        digests={split: samples[split] + digest_of(_rounded(found[split])) for split in items},
+        digests=digests,
         sources={f"data: {name}": text for name, text in code.content().items()},
         has_own_collate="collate" in parts,
         maker=maker,
@@ -207,6 +229,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
         squeeze=first.shape[1:] == (1,),
         ignore_index=settings.ignore_index,
         labelled_count=len(found["train"]),
+        label_noise=settings.label_noise,
         drawn=drawn_splits(picked),
     )
     vars(data)["parts"] = parts

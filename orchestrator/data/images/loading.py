@@ -34,6 +34,7 @@ from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import SECOND, extra_source, match_classes, split_rows
 from orchestrator.data.images import archives, folders, known, overlaps
 from orchestrator.data.images.source import Pool, Source
+from orchestrator.data.label_noise import with_noise
 from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits
 from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
@@ -172,9 +173,12 @@ def load_images(
                 counts += _histograms(block)
             if not streams:
                 pixels[at : at + len(block)] = block
-        digest.update(pool.labels[rows].data)
+        labels = with_noise(
+            pool.labels[rows], len(source.classes), settings.label_noise, seed, split
+        )
+        digest.update(labels.data)
         digests[split] = digest.hexdigest()
-        splits[split] = Labelled(_files(pool, rows, form) if streams else pixels, pool.labels[rows])
+        splits[split] = Labelled(_files(pool, rows, form) if streams else pixels, labels)
     if source.train.paths:
         notes += overlaps.duplicate_notes(chosen, hashes)
     form = replace(form, **(({} if published else _moments(counts)) | given))

@@ -54,7 +54,7 @@ class RowData(Dataset):
 
         The columns `text` are the input, so they are not examined for repeated identifiers.
         """
-        target, task, classes, parts, drawn = divided
+        target, task, classes, parts, drawn, _ = divided
         table = parts["train"].table
         with table.error_context():
             likelihood = likelihood_for(target, classes, truth, table.rules.robust_targets)
@@ -75,7 +75,7 @@ class RowData(Dataset):
         for split, part in divided.parts.items():
             if split != "train":
                 inputs = part.inputs(self.preprocessing)
-                targets = part.targets(divided.target, divided.classes)
+                targets = divided.targets(split)
                 data = data.with_rows(split, inputs, targets, part.sample(), f"the {split} split")
         notes = [f"Predicting {quoted(divided.target)} from {inputs_named}"]
         notes += [*map(" ".join, self.cautions), *data.notes]

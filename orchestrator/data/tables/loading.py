@@ -117,7 +117,8 @@ def load_table(paths: Paths, settings: Data, seed: int, test: bool, rules: Rules
     if not classes and not rules.robust_targets and not settings.keep_outliers:
         train = _without_extremes(train, target)
 
-    truth, sample = train.targets(target, classes), train.sample()
+    truth = divided.targets("train") if classes else train.targets(target, [])
+    sample = train.sample()
     exact, inputs, cross_fitted = _fit_format(train, truth, names, categorical)
     whole = anonymous(exact, inputs, sample.groups)
     exact, form = exact.required, whole.required

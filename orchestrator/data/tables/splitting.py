@@ -13,6 +13,7 @@ from members.data.preprocessing.cells import column_name, place, texts
 from members.data.preprocessing.numbers import is_mostly_numbers
 from members.errors import InputError, error_context
 from members.likelihoods import TaskKind
+from orchestrator.data.label_noise import check_has_labels, with_noise
 from orchestrator.data.rules import Rules
 from orchestrator.data.splits import (
     SPLIT_NAMES,
@@ -41,6 +42,13 @@ class TableSplits(NamedTuple):
     classes: list[str]
     parts: dict[str, TableRows]
     drawn: tuple[str, ...]
+    seed: int
+
+    def targets(self, split: str) -> NDArray[Any]:
+        """Return a split's targets, with `data.label_noise`."""
+        part, count = self.parts[split], 2 if self.task == "multilabel" else len(self.classes)
+        clean = part.targets(self.target, self.classes)
+        return with_noise(clean, count, part.table.settings.label_noise, self.seed, split)
 
 
 def open_table(paths: Paths, settings: Data, rules: Rules) -> SourceTable:
@@ -100,6 +108,7 @@ def split_table(
             task = _task_of(table, known, target)
         else:
             task = targets.task_of_several(known, table.settings.task, table.notes)
+    check_has_labels(table.settings.label_noise, task)
     pools = _pools(TableRows.labelled(table, target, inputs, task), assigned)
     classes: list[str] = []
     if task == "classification" and isinstance(target, str):
@@ -123,7 +132,7 @@ def split_table(
         )
     parts = {split: pools[name].subset(rows) for split, (name, rows) in picked.items()}
     table.notes += split_notes(parts)
-    return TableSplits(target, task, read_as, parts, drawn_splits(picked))
+    return TableSplits(target, task, read_as, parts, drawn_splits(picked), seed)
 
 
 def _task_of(table: SourceTable, known: pd.DataFrame, target: str) -> TaskKind:

@@ -106,7 +106,7 @@ def load_texts(
     _skip_empty_texts(table, form)
     divided = split_table(table, target, names, paths, seed, test)
     train = divided.parts["train"]
-    truth = train.targets(target, divided.classes)
+    truth = divided.targets("train")
     chosen = {"text": names, "max_tokens": form.max_tokens}
     data = TextData.begun(divided, truth, names, preprocessing=form, chosen=chosen)
     data = data.with_rows("train", train.inputs(form), truth, train.sample(), "the train split")
