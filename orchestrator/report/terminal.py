@@ -116,6 +116,11 @@ def print_points(points: Sequence[BranchPoint]) -> None:
     _print(_table([Column("Branchout", no_wrap=True)], headings), rows)
 
 
+def print_rows(title: str, headings: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
+    """Print a table whose first column holds words, and whose others hold numbers."""
+    _print(_table(headings[:1], headings[1:], _text(title)), rows)
+
+
 def _table(first: Iterable[str | Column], numbers: Iterable[str], title: str | Text = "") -> Table:
     """Create a table from the headings of its first columns, and of those that hold numbers."""
     right = [Column(heading, justify="right") for heading in numbers]

@@ -1,22 +1,6 @@
-"""A study's tables, figures and page, from its folder alone."""
+"""The report of a study: its CSV files, page, figures and tables, and its summary."""
 
-import pandas as pd
+from orchestrator.report.study.page import write_study_report
+from orchestrator.report.study.terminal import print_study
 
-from orchestrator.output_tables import escape_formulas
-from orchestrator.store.studies import StudyFolder
-
-
-def write_study_report(folder: StudyFolder) -> pd.DataFrame:
-    """Write the study's files, and return the rows of `study.csv`."""
-    table = pd.concat(
-        pd.DataFrame({**run.cell, "seed": run.seed, **one.read_results()[0]})
-        for run in folder.record.runs
-        if not run.error
-        for one in folder.folders_of(run)
-    )
-    folder.write("study.csv", escape_formulas(table)[0].to_csv(index=False).encode())
-    return table
-
-
-def print_study(folder: StudyFolder) -> None:
-    print(f"{len(folder.record.runs)} runs")
+__all__ = ["print_study", "write_study_report"]
