@@ -17,9 +17,11 @@ from orchestrator.data.images import known
 from orchestrator.distributed.cluster import runtime
 from orchestrator.report import page, search_page
 from orchestrator.report.figures import figures_of
+from orchestrator.report.study import page as study_page
 from tests.orchestrator.cases import EVERY_METHOD, SEARCH, TINY, run_here, tune_here
 
 RENDER_SEARCH_FIGURE = search_page._uri
+STUDY_FIGURES = study_page.figures_of
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -30,6 +32,7 @@ def _without_figures():
     """
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(page, "figures_of", lambda *_: ())
+        patch.setattr(study_page, "figures_of", lambda _: ())
         patch.setattr(search_page, "_uri", lambda _: "")
         yield
 
@@ -45,6 +48,7 @@ def _digits_parsed_once():
 @pytest.fixture
 def figures(monkeypatch):
     monkeypatch.setattr(page, "figures_of", figures_of)
+    monkeypatch.setattr(study_page, "figures_of", STUDY_FIGURES)
 
 
 def run_once(experiment, name, tmp_path_factory):
@@ -117,6 +121,7 @@ def reference_search(tmp_path_factory):
     """The tiny search, finished on the local engine. Tests must not change it."""
     out = tmp_path_factory.mktemp("search")
     with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(study_page, "figures_of", lambda _: ())
         patch.setattr(search_page, "_uri", RENDER_SEARCH_FIGURE)
         tune_here(SEARCH, out)
     return out

@@ -32,7 +32,7 @@ def paired_gaps(scores: pd.DataFrame) -> pd.DataFrame:
     """
     repeat, repeats = pd.factorize(scores["repeat"])
     method, methods = pd.factorize(scores["method"])
-    score, names = pd.MultiIndex.from_frame(scores[SCORE]).factorize()
+    score, names = scores.groupby(SCORE, sort=False).ngroup(), scores[SCORE].drop_duplicates()
     values = np.full((len(repeats), len(methods), len(names)), np.nan)
     values[repeat, method, score] = scores["value"]
     first, other = np.nonzero(~np.eye(len(methods), dtype=bool))
@@ -43,8 +43,8 @@ def paired_gaps(scores: pd.DataFrame) -> pd.DataFrame:
         variance = np.nansum((each - mean) ** 2, 0) / (count - 1)
         half = np.where(np.isfinite(mean), t_quantile(count) * np.sqrt(variance / count), np.nan)
     pair, at = np.nonzero(count)
-    columns = {"method": methods[first[pair]], "other": methods[other[pair]]}
-    columns |= {key: names.get_level_values(level)[at] for level, key in enumerate(SCORE)}
+    columns: dict[str, Any] = {"method": methods[first[pair]], "other": methods[other[pair]]}
+    columns |= {key: names[key].to_numpy()[at] for key in SCORE}
     numbers = {"value": mean, "low": mean - half, "high": mean + half, "repeats": count}
     gaps = pd.DataFrame(columns | {name: one[pair, at] for name, one in numbers.items()})
     return gaps.astype(dict.fromkeys(("method", "other", "shift", "metric"), "category"))

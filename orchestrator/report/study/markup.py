@@ -9,7 +9,7 @@ from members.data.preprocessing.names import printable
 _LATEX = {
     **{one: rf"\{one}" for one in "&%$#_{}"},
     # After the end of a row, LaTeX would take these for its options.
-    **{one: f"{{{one}}}" for one in "[]*("},
+    **{one: f"{{{one}}}" for one in "[]*"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",

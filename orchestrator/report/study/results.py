@@ -8,6 +8,7 @@ import pandas as pd
 from members.data.shifts import SHIFTS
 from members.errors import InputError
 from members.evaluation.metrics import SCORES
+from members.likelihoods import TaskKind
 from members.redaction import redacted
 from orchestrator.conditions import CLEAN, SECOND_TEST, Condition
 from orchestrator.methods import METHODS
@@ -55,11 +56,14 @@ class Check:
 
 @dataclass(eq=False)
 class Cell:
-    """One combination of the grid's values. `labels` has those of the settings that vary."""
+    """One combination of the grid's values. `labels` has those of the settings that vary.
+
+    `repeats` counts its runs with results. If there are none, the later fields mean nothing.
+    """
 
     values: dict[str, Label]
     labels: dict[str, str]
-    task: str = ""
+    task: TaskKind = "classification"
     repeats: int = 0
     # Whether its repeats were all tested on the same rows.
     same_rows: bool = True
@@ -110,8 +114,8 @@ class StudyResults:
         )
 
     @property
-    def tasks(self) -> list[str]:
-        return list(dict.fromkeys(cell.task for cell in self.cells if cell.task))
+    def tasks(self) -> list[TaskKind]:
+        return list(dict.fromkeys(cell.task for cell in self.cells if cell.repeats))
 
     @property
     def hardest(self) -> list[Condition]:

@@ -8,6 +8,7 @@ import pandas as pd
 
 from members.data.shifts import SHIFTS
 from members.evaluation.metrics import SCORES
+from members.likelihoods import TaskKind
 from orchestrator.analysis.finding import NEGLIGIBLE
 from orchestrator.conditions import CLEAN, Condition
 from orchestrator.methods import METHODS
@@ -48,7 +49,7 @@ def outcome_table(outcomes: Outcomes) -> Table:
     return Table("outcomes", "Wins, ties and losses, counted", caption, headings, 3, groups)
 
 
-def score_table(study: StudyResults, task: str, condition: Condition) -> Table:
+def score_table(study: StudyResults, task: TaskKind, condition: Condition) -> Table:
     groups = [
         _headed(cell.labels.values(), rows)
         for cell in study.cells
@@ -77,7 +78,7 @@ def _score_rows(cell: Cell, condition: Condition) -> list[list[str]]:
     return rows
 
 
-def gap_table(outcomes: Outcomes, task: str, condition: Condition) -> Table:
+def gap_table(outcomes: Outcomes, task: TaskKind, condition: Condition) -> Table:
     study, point, groups = outcomes.study, SCORES[task][1], []
     # The first method needs a column only if a tempered form of it competes too.
     names = ["Method", "Rival"] if len({pair.ours for pair in outcomes.contests}) > 1 else ["Rival"]
@@ -117,7 +118,7 @@ def suffix_of(condition: Condition) -> str:
     return "clean" if condition == CLEAN else condition.shift
 
 
-def _named(kind: str, study: StudyResults, task: str, condition: Condition) -> tuple[str, str]:
+def _named(kind: str, study: StudyResults, task: TaskKind, condition: Condition) -> tuple[str, str]:
     """Return a table's name and title, which give the task only if the study has several."""
     parts = [kind, task] if len(study.tasks) > 1 else [kind]
     title = f"{', '.join(parts).capitalize()}: {title_of(*condition)}"

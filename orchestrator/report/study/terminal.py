@@ -46,5 +46,5 @@ def _print_cell(cell: Cell, outcomes: Outcomes) -> None:
     ]
     last = f"{METHODS[outcomes.subject].label}'s gap" if against else ""
     headings = ["Method", *(HEADINGS[metric] for metric in metrics), last]
-    runs = f"{cell.repeats} run{'s' * (cell.repeats > 1)} on clean test rows"
-    print_rows(f"{cell.name}: {runs}" if cell.name else runs, headings, rows)
+    runs = f"Clean test rows, {cell.repeats} run{'s' * (cell.repeats > 1)}"
+    print_rows(f"{cell.name}\n{runs}".strip(), headings, rows)

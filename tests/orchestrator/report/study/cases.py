@@ -4,6 +4,7 @@ import shutil
 from itertools import product
 
 import numpy as np
+import pandas as pd
 
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.studies import StudyFolder, StudyRecord, StudyRun
@@ -39,3 +40,24 @@ def study_of(source, path, axes=None, seeds=2, change=noisy, folds=(None,)):
     folder = StudyFolder(path)
     folder.save(StudyRecord(id="made-up", axes=axes, searches=False, runs=runs, leaders={}))
     return folder
+
+
+def with_gaps(gaps):
+    """Put a method's NLL at the deep ensemble's plus `gaps(run)[method]`, and drop the others."""
+
+    def change(run, rows):
+        ensemble = noisy(run, rows[rows["method"] == "deep_ensemble"])
+        is_nll = ensemble["metric"] == "nll"
+        return pd.concat(
+            ensemble.assign(method=method, value=ensemble["value"] + gap * is_nll)
+            for method, gap in gaps(run).items()
+        )
+
+    return change
+
+
+def amend(folder, **entries):
+    """Replace entries of a run's analysis."""
+    rows = folder.read_results()[0]
+    folder.write_analysis(folder.read_analysis() | entries, folder.read_losses())
+    folder.write_results(rows, {})
