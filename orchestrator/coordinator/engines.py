@@ -28,6 +28,7 @@ def scheduler_for(resources: Resources, address: str | None) -> Iterator[Schedul
     address = address or ("auto" if joining.in_job() and not is_local else None)
     display = Display()
     with ExitStack() as stack:
+        stack.callback(display.drop_bars)
 
         def start(first: Context) -> Engine:
             if is_local:

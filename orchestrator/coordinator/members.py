@@ -64,8 +64,9 @@ class Coordinator:
         self.initial_weights = InitialWeights(plan, session.folder)
         self.writer = Writer(session.folder)
         self._members, self._rates, self._after, self._then = members, rates, after, then
-        self._left: set[int] = set()
-        self._count = 0
+        self._count = self._ended = 0
+        # The share of its epochs that each member under way has trained.
+        self._shares: dict[int, float] = {}
 
     async def gather(self) -> None:
         """Copy the phases that `reuse` supplies, and train the others."""
@@ -84,6 +85,11 @@ class Coordinator:
     def untrained(self, members: Iterable[int]) -> list[int]:
         return self._members.untrained(self.plan, members)
 
+    def show_share(self, member: int, share: float) -> None:
+        """Count the member as partly trained, so the time left is known before any has ended."""
+        self._shares[member] = share
+        self._show_progress()
+
     def _may_start(self, member: int) -> bool:
         return all(member in arrivals for arrivals in self._after)
 
@@ -96,7 +102,7 @@ class Coordinator:
         self.initial_weights.fetch(untrained)
         stacks = await self._stacks(untrained) if untrained else []
         self._count += len(untrained)
-        self._show_left(self._left | set(untrained))
+        self._show_progress()
         trained = sorted(set(members) - set(untrained))
         await together([*map(self._train, stacks), *map(self._then, trained)])
 
@@ -137,9 +143,11 @@ class Coordinator:
         trained = [member for member in stack if member not in self._members.failures]
         for member in stack:
             display.drop_bar(f"member {member}")
+            self._shares.pop(member, None)
         for member in trained:
             display.note(f"member {member} is trained")
-        self._show_left(self._left - set(stack))
+        self._ended += len(stack)
+        self._show_progress()
         await together(map(self._then, trained))
 
     def _phase_of(self, member: int) -> str:
@@ -150,9 +158,9 @@ class Coordinator:
         phase = phase_named(self._phase_of(member)).name
         self.session.display.note(self._members.drop(member, phase, error))
 
-    def _show_left(self, left: set[int]) -> None:
-        self._left = left
-        self.session.display.count("training", self._count - len(left), self._count, "members")
+    def _show_progress(self) -> None:
+        partly = sum(self._shares.values())
+        self.session.display.count("training", self._ended, self._count, "members", partly)
 
 
 class _Gatherer(Supervisor):
@@ -190,6 +198,8 @@ class _Gatherer(Supervisor):
             if progress := coordinator.source.progress(update):
                 done, total, status, milestone = progress
                 self._display.bar(f"member {member}", done, total, status)
+                if total:
+                    coordinator.show_share(member, done / total)
                 if self._milestones.get(member, self) != milestone:
                     self._milestones[member] = milestone
                     self._display.detail(f"member {member}: {status}")
