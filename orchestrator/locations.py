@@ -240,12 +240,11 @@ def remove_if_empty(folder: Location) -> None:
             folder.rmdir()
 
 
-def remove_partial_files(folder: Location, subfolders: Iterable[str]) -> None:
-    """Delete what killed writers left on a disk. An object store shows no unfinished upload."""
+def partial_files(folder: Location, subfolders: Iterable[str]) -> Iterator[Location]:
+    """Yield what killed writers left on a disk. An object store shows no unfinished upload."""
     if isinstance(folder, Path):
         for within in ("", *(f"{name}/**/" for name in subfolders)):
-            for partial in folder.glob(f"{within}.*.partial"):
-                remove(partial)
+            yield from folder.glob(f"{within}.*.partial")
 
 
 @contextmanager

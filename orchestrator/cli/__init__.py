@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import comparisons, jobs, predictors, runs
+from orchestrator.cli import comparisons, costs, jobs, predictors, runs
 from orchestrator.version import __version__
 
 # Errors that mean the user gave a bad path.
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 app.add_typer(runs.app)
 app.add_typer(comparisons.app)
+app.add_typer(costs.app)
 app.add_typer(predictors.app)
 app.add_typer(jobs.app, name="submit")
 

@@ -13,6 +13,7 @@ from members.memory import total_memory
 from members.posteriors.swag import check_memory
 from orchestrator.actor.initial_weights import InitialWeights
 from orchestrator.actor.worker import Task
+from orchestrator.coordinator.disk import DiskUse
 from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.tasks import Context, Supervisor
 from orchestrator.data import Dataset
@@ -60,6 +61,7 @@ class Session(ExitStack):
                 check_installed(address)
         trackers_for(plan.experiment, self.folder)  # Refuses a missing package.
         _check_memory(plan, data)
+        DiskUse(plan, data).check(self.folder)
 
     def lock(self, plan: Plan, data: Dataset) -> None:
         """Check the plan, and lock the folder."""
@@ -85,6 +87,8 @@ class Session(ExitStack):
 
     def begin(self, plan: Plan, experiment: Experiment, **entries: Any) -> None:
         """Claim the folder for the final settings, and start any tracking."""
+        if "swag.lr" in entries.get("to_choose", ()):  # Choosing stores a second SWAG phase.
+            DiskUse(plan, self.context.data).check(self.folder, rates=2)
         self.claim(plan, experiment, **entries)
         if files := self.context.data.model_files:
             self.folder.write_model_files(files)

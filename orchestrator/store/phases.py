@@ -3,6 +3,7 @@
 import io
 import re
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,6 +28,8 @@ Epoch = dict[str, float | None]
 # The folder in which a search keeps one folder for each pretraining.
 INNER = "pretrainings"
 _UPLOAD = re.compile(r"members/(\d+)/checkpoints/([^/]+)/[0-9a-f]{16}\.safetensors")
+
+_WEIGHTS = re.compile(r"members/(\d+)/(?:checkpoints/)?([^/]+)\.safetensors")
 
 
 def member_name(member: int) -> str:
@@ -222,7 +225,8 @@ class PhaseFiles:
     def commit_result(self, member: int, phase: str, upload: str, history: bytes) -> None:
         self.write(self._member(member) / f"{phase}.csv", history)
         locations.move(self.path / upload, self.phase_path(member, phase))
-        self._remove_unneeded(member, phase)
+        self.remove(self._unneeded(member, phase))
+        locations.remove_if_empty(self.path / _uploads(member, phase))
 
     def keep_variant(self, phase: str, variant: str) -> None:
         """Rename `variant`, such as "swag-0.01", to `phase` in each member. Delete the others."""
@@ -236,28 +240,50 @@ class PhaseFiles:
             elif path.stem.startswith(f"{phase}-"):
                 locations.remove(path)
 
-    def remove_leftovers(self) -> None:
-        """Delete the files that were never committed. No worker of this driver may be writing."""
-        self._check_lock()
-        locations.remove_partial_files(self.path, ("members", "trials", "surfaces", "figures"))
+    def leftovers(self) -> Iterator[Location]:
+        """Yield the files that were never committed, or that finished phases have left behind."""
+        yield from locations.partial_files(self.path, ("members", "trials", "surfaces", "figures"))
         for path in self.path.iterdir():
             if path.name.startswith(PROBE_PREFIX):
-                locations.remove_folder(path)
+                yield from (path / name for name in locations.files_in(path))
         uploads = filter(None, map(_UPLOAD.fullmatch, self._files_in("members")))
         for member, phase in {(int(match[1]), match[2]) for match in uploads}:
             with suppress(InputError):  # A damaged checkpoint is reported if it is needed.
-                self._remove_unneeded(member, phase)
+                yield from self._unneeded(member, phase)
 
-    def _remove_unneeded(self, member: int, phase: str) -> None:
-        """Delete a finished phase's checkpoint, and every upload that no checkpoint lists."""
-        self._check_lock()
-        if self.phase_path(member, phase).exists():
-            locations.remove(self.checkpoint_path(member, phase))
-        checkpoint = self.read_checkpoint(member, phase)
+    def remove_leftovers(self) -> None:
+        """No worker of this driver may be writing."""
+        self.remove(self.leftovers())
+        for path in self.path.iterdir():
+            if path.name.startswith(PROBE_PREFIX):
+                locations.remove_if_empty(path)
+
+    def remove(self, paths: Iterable[Location]) -> None:
+        """Delete files, and any folder of uploads that this leaves empty."""
+        for path in list(paths):
+            self._check_lock()
+            locations.remove(path)
+            if path.parent.parent.name == "checkpoints":
+                locations.remove_if_empty(path.parent)
+
+    def phase_files(self) -> dict[str, list[Location]]:
+        """Return every member's weights by the phase's stored name: results, and checkpoints."""
+        found = defaultdict(list)
+        for name in self._files_in("members"):
+            if match := _UPLOAD.fullmatch(name) or _WEIGHTS.fullmatch(name):
+                found[match[2]].append(self.path / name)
+        return found
+
+    def _unneeded(self, member: int, phase: str) -> Iterator[Location]:
+        """Yield a finished phase's checkpoint, and every upload that no checkpoint lists."""
+        checkpoint = None
+        if not self.phase_path(member, phase).exists():
+            checkpoint = self.read_checkpoint(member, phase)
+        elif (listing := self.checkpoint_path(member, phase)).exists():
+            yield listing
         for name in filter(_UPLOAD.fullmatch, self._files_in(_uploads(member, phase))):
             if not checkpoint or name not in checkpoint.parts.values():
-                locations.remove(self.path / name)
-        locations.remove_if_empty(self.path / _uploads(member, phase))
+                yield self.path / name
 
     def read_history(self, member: int, phase: str) -> bytes:
         """Return a phase's CSV file, or no bytes if it is gone."""
