@@ -1,13 +1,58 @@
 """The commands that say what work will cost, and free the disk after it."""
 
+import json
 import sys
+from dataclasses import asdict
+from enum import StrEnum
 from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import import_pytorch
+from orchestrator.cli.options import ExperimentArgument, Sets, import_pytorch, load
 
 app = typer.Typer()
+
+
+class Kind(StrEnum):
+    RUN = "run"
+    SEARCH = "search"
+    STUDY = "study"
+
+
+@app.command()
+def estimate(
+    experiment: ExperimentArgument,
+    sets: Sets = None,
+    kind: Annotated[
+        Kind | None,
+        typer.Option("--as", help="Default: a study if it has [study], or a search if [tune]."),
+    ] = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(min=1, help="The workers of a cluster like this machine. Default: its own."),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Time a few steps, and estimate the time, disk and memory of the whole."""
+    import_pytorch()
+    from orchestrator import costs
+    from orchestrator.coordinator.disk import size_text
+    from orchestrator.progress.pace import duration
+
+    found = costs.estimate(load(experiment, sets), kind.value if kind else None, workers)
+    if as_json:
+        print(json.dumps(asdict(found)))
+        return
+    runs = f" of {found.runs:,} run(s)" if found.kind == "study" else ""
+    longest = sorted(found.parts.items(), key=lambda part: -part[1])[:3]
+    parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in longest)
+    print(f"A {found.kind}{runs}, with {found.workers:,} worker(s) on {found.device}")
+    print(f"Time:   about {duration(found.seconds)} ({parts})")
+    disk, peak = size_text(found.disk_bytes), size_text(found.peak_disk_bytes)
+    print(f"Disk:   {disk}, and up to {peak} on the way")
+    print(f"Memory: {size_text(found.worker_memory_bytes)} for each worker")
+    if found.timed_cells < found.cells:
+        print(f"Only {found.timed_cells:,} of {found.cells:,} cells were timed, picked at random")
 
 
 @app.command()

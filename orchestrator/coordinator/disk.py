@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path, PurePath
 
@@ -29,6 +30,11 @@ class DiskUse:
     def base(self) -> int:
         """The frozen weights, which are stored once."""
         return self._sizes["frozen"]
+
+    def results(self, name: str, members: Collection[int]) -> int:
+        """Those members' results of a phase. The first member's SWAG also has its last weights."""
+        has_last = name == SWAG and name in self._plan.ranks and 0 in members
+        return len(members) * self.phase(name) + has_last * self._sizes["trained"] if members else 0
 
     def phase(self, name: str) -> int:
         """One member's result of that phase."""
@@ -67,7 +73,10 @@ class DiskUse:
         has_base = not plan.frozen or (folder and (folder.path / BASE_FILE).exists())
         return (
             (0 if has_base else self.base)
-            + sum(count * self.phase(name) for name, count in missing.items() if count > 0)
+            + sum(
+                self.results(name, range(members - count, members))
+                for name, count in missing.items()
+            )
             + sum(max(members - predictions[name], 0) * self.prediction(name) for name in scored)
         )
 
