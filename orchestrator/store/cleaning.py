@@ -109,9 +109,10 @@ def _find(path: Location, depth: int) -> Iterator[Folder | StudyFolder]:
         return
     if (study := StudyFolder(path)).exists():
         yield study
-    for inner in sorted(path.iterdir(), key=str) if depth else ():
+    for name in sorted(one.name for one in path.iterdir()) if depth else ():
+        inner = path / name
         is_link = isinstance(inner, Path) and inner.is_symlink()
-        if inner.is_dir() and not is_link and not inner.name.startswith("."):
+        if inner.is_dir() and not is_link and not name.startswith("."):
             yield from _find(inner, depth - 1)
 
 

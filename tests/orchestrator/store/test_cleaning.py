@@ -134,6 +134,7 @@ def test_losing_pretrainings_go_and_can_be_trained_again(tmp_path, trained):
     tune = {"space": {"train.weight_decay": [0.001, 0.01, 3.0]}, "lr": [0.001, 0.01], "members": 2}
     experiment = on_table(tmp_path, target="kind").override({"tune": tune, "swag.scale": 0.5})
     tune_here(experiment, out := tmp_path / "search")
+    tune_here(experiment, out)  # The first resume adds defaults to experiment.toml.
     untouched, before = shutil.copytree(out, tmp_path / "untouched"), stored(out)
     gone = cleaned(out)
     assert any(name.endswith("pretrain.safetensors") for name in gone)
