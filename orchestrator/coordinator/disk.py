@@ -12,7 +12,7 @@ from members.posteriors.base import BASE_FILE
 from members.posteriors.swag import summary_bytes
 from orchestrator.data import Dataset
 from orchestrator.locations import Location
-from orchestrator.methods import PRETRAIN, SWAG, method_named, phase_named
+from orchestrator.methods import PRETRAIN, SWAG, method_named
 from orchestrator.planning.plan import Plan
 from orchestrator.store.folder import Folder
 
@@ -64,7 +64,7 @@ class DiskUse:
         scored = [name for name in plan.scored if method_named(name).phase.name in plan.recipes]
         files = map(PurePath, folder.member_files() if folder else ())
         stored = [one for one in files if one.suffix == ".safetensors"]
-        phases = Counter(phase_named(one.stem).name for one in stored if len(one.parts) == 3)
+        phases = Counter(one.stem.partition("-")[0] for one in stored if len(one.parts) == 3)
         predictions = Counter(one.stem for one in stored if one.parent.name == "predictions")
         missing = {n: members * (rates if n == SWAG else 1) - phases[n] for n in plan.recipes}
         if later := [count for name, count in missing.items() if name != PRETRAIN]:

@@ -33,7 +33,7 @@ def test_only_what_is_still_to_be_written_must_fit(finished, disk):
     with opened(TINY.override(LOCAL), finished):
         pass
     more = TINY.override(LOCAL | {"ensemble.members": 3})
-    one_member = DiskUse(*prepare(more)).unwritten() // 3
+    one_member = DiskUse(*prepare(more)).unwritten() - DiskUse(*prepare(TINY)).unwritten()
     disk.free = one_member - 1
     refusal = r"needs .*B more, and its disk has .*B free"
     with pytest.raises(InputError, match=refusal), opened(more, finished):
