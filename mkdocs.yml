@@ -58,6 +58,7 @@ nav:
       - comparison.md
       - tuning.md
       - runs.md
+      - costs.md
       - tracking.md
       - clusters.md
       - cluster/README.md

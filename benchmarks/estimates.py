@@ -27,6 +27,14 @@ CASES = {
         "ensemble": {"members": 2},
         "evaluate": {"samples": 10, "surface_points": 0, "branchouts": []},
     },
+    "shifts": {
+        "data": {"source": "digits", "image_size": 32, "train_examples": 512},
+        "model": {"name": "preresnet8"},
+        "train": {"epochs": 2},
+        "swag": {"epochs": 2, "lr": 0.01, "scale": 0.5, "branchout": "layer3"},
+        "ensemble": {"members": 2},
+        "evaluate": {"samples": 10, "shifts": ["gaussian_blur", "jpeg"], "severities": [1, 3, 5]},
+    },
     "table": {"data": TABLE, "ensemble": {"members": 2}},
     "search": {
         "data": {"source": "digits"},

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import tomli_w
+from torch import Tensor
 
 from members.training.trainer import Trainer
 from orchestrator import costs, study
@@ -48,7 +49,9 @@ def test_a_run_counts_its_pilot_its_second_rate_and_its_refits(tmp_path, steps):
     assert "swag.lr" in json.loads((tmp_path / "run/run.json").read_text())["chosen"]
 
 
-@pytest.mark.parametrize("space", [{}, {"train.epochs": [2, 5]}])
+@pytest.mark.parametrize(
+    "space", [pytest.param({}, marks=pytest.mark.slow), {"train.epochs": [2, 5]}]
+)
 def test_a_search_counts_each_pretraining_once(tmp_path, steps, space):
     tune = {"lr": [0.001, 0.01], "space": space, "early_stop": False}
     experiment = on_table(tmp_path, target="kind").override({"train.epochs": 3, "tune": tune})
@@ -82,7 +85,7 @@ def test_a_prediction_is_scaled_by_its_rows_draws_and_refresh(tmp_path, monkeypa
     passed, build = SimpleNamespace(rows=0), timing.Plan.predicting_network
 
     def count(_, inputs):
-        passed.rows += len(inputs[0]) if type(inputs[0]).__name__ == "Tensor" else 0
+        passed.rows += len(inputs[0]) if isinstance(inputs[0], Tensor) else 0  # Tracing has none.
 
     def counting(*arguments):
         (model := build(*arguments)).fc.register_forward_pre_hook(count)
