@@ -1,4 +1,4 @@
-"""1-D regression from a table: train, export, and draw the predictor's uncertainty band."""
+"""1-D regression from a table: draw the bands of MultiSWAG and of variational inference."""
 
 import argparse
 from pathlib import Path
@@ -21,20 +21,23 @@ def observations(rows: int = 600) -> pd.DataFrame:
     return pd.DataFrame({"x": x, "y": generator.normal(curve(x), 0.05 + 0.04 * (x + 4))})
 
 
-def draw(predictor: Predictor, seen: pd.DataFrame) -> Figure:
+def draw(predictors: dict[str, Predictor], seen: pd.DataFrame) -> Figure:
     x = np.linspace(-6, 6, 400)
-    prediction = predictor.predict({"x": x})
-    figure = Figure(figsize=(7, 5.5), layout="constrained")
-    above, below = figure.subplots(2, sharex=True, height_ratios=(2, 1))
-    above.fill_between(x, prediction.lower, prediction.upper, color="#cfe3f0", label="95% interval")
-    above.scatter(seen["x"], seen["y"], s=4, color="#555555", label="Observations")
-    above.plot(x, curve(x), "--", color="black", linewidth=1, label="True curve")
-    above.plot(x, prediction.mean, color="#0072B2", label="Mean")
-    above.set(ylabel="y")
-    below.plot(x, prediction.aleatoric.sqrt(), color="#E69F00", label="Noise (aleatoric)")
-    below.plot(x, prediction.epistemic.sqrt(), color="#009E73", label="Disagreement (epistemic)")
-    below.set(xlabel="x", ylabel="Standard deviation", ylim=(0, None))
-    for panel in (above, below):
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    axes = figure.subplots(2, len(predictors), sharex=True, sharey="row", height_ratios=(2, 1))
+    for (above, below), (title, predictor) in zip(axes.T, predictors.items(), strict=True):
+        found = predictor.predict({"x": x})
+        above.fill_between(x, found.lower, found.upper, color="#cfe3f0", label="95% interval")
+        above.scatter(seen["x"], seen["y"], s=4, color="#555555", label="Observations")
+        above.plot(x, curve(x), "--", color="black", linewidth=1, label="True curve")
+        above.plot(x, found.mean, color="#0072B2", label="Mean")
+        above.set(title=title)
+        below.plot(x, found.aleatoric.sqrt(), color="#E69F00", label="Noise (aleatoric)")
+        below.plot(x, found.epistemic.sqrt(), color="#009E73", label="Disagreement (epistemic)")
+        below.set(xlabel="x")
+    axes[0, 0].set(ylabel="y")
+    axes[1, 0].set(ylabel="Standard deviation", ylim=(0, None))
+    for panel in axes[:, 0]:
         panel.legend(frameon=False)
     return figure
 
@@ -47,8 +50,15 @@ if __name__ == "__main__":
     out, seen = arguments.out, observations()
     out.mkdir(parents=True, exist_ok=True)
     seen.to_csv(out / "curve.csv", index=False)
-    experiment = Experiment(data={"source": out / "curve.csv", "target": "y"})
+    experiment = Experiment(
+        data={"source": out / "curve.csv", "target": "y"},
+        ensemble={"methods": ["multiswag", "variational"]},
+    )
     run(experiment.override(arguments.set), out / "run")
-    predictor = Predictor.load(export(out / "run", out / "model"))
-    draw(predictor, seen).savefig(out / "band.png", dpi=130)
+    models = {
+        "MultiSWAG": export(out / "run", out / "model", method="multiswag"),
+        "Mean-field VI": export(out / "run", out / "variational", method="variational"),
+    }
+    predictors = {title: Predictor.load(model) for title, model in models.items()}
+    draw(predictors, seen).savefig(out / "band.png", dpi=130)
     print(f"Wrote {out / 'band.png'}")

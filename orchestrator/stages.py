@@ -16,7 +16,7 @@ class Stage(Enum):
     SPLITS = auto()
     TEST_SPLIT = auto()
     PRETRAINING = auto()
-    # Every phase after pretraining. The next six stages change only some of those phases.
+    # Every phase after pretraining. The next seven stages change only some of those phases.
     LATER_PHASES = auto()
     OPTIMIZER = auto()
     CONSTANT_LR = auto()
@@ -24,6 +24,7 @@ class Stage(Enum):
     CYCLIC = auto()
     SAMPLER = auto()
     DROPOUT = auto()
+    VARIATIONAL = auto()
     # The weights that are drawn from a trained member.
     DRAWS = auto()
     # The inputs that those draws predict.
@@ -39,7 +40,7 @@ class Stage(Enum):
 
 
 # Stages that matter only to the methods whose phase names them.
-OPTIONAL_STAGES = frozenset({Stage.CYCLIC, Stage.SAMPLER, Stage.DROPOUT})
+OPTIONAL_STAGES = frozenset({Stage.CYCLIC, Stage.SAMPLER, Stage.DROPOUT, Stage.VARIATIONAL})
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,10 @@ class Optimizer(ABC):
     name: str = field(init=False)
     state: Tensors = field(default_factory=dict, kw_only=True)
 
+    def before_gradient(self, step: int) -> None:
+        """Move the weights to where this step's gradient is to be taken."""
+        return
+
     @abstractmethod
     def step(self, lr: float, step: int) -> None:
         """Update the weights, and clear their gradients. `step` counts from 0 in each phase."""

@@ -41,9 +41,9 @@ class Stack(Trainer):
         super().__init__(lead.model, lead.data, lead.recipe, lead.seed, optimizer=optimizer)
         self.trainers, self.step = trainers, lead.step
         self.loss, self.autocast = lead.loss, lead.autocast
-        state = dict(lead._optimizer.state)
+        state = dict(lead.optimizer.state)
         for entry in filterfalse(_is_step_count, state):
-            state[entry] = _transposed(torch.stack([t._optimizer.state[entry] for t in trainers]))
+            state[entry] = _transposed(torch.stack([t.optimizer.state[entry] for t in trainers]))
         optimizer.load(state)
         self._epoch_loss = torch.stack([one._epoch_loss for one in trainers])
         self._first_and_best = torch.stack([one._first_and_best for one in trainers], dim=1)
@@ -69,9 +69,9 @@ class Stack(Trainer):
     def unstack_optimizer(self) -> None:
         """Give each trainer its slice of the optimiser's state, for a checkpoint."""
         for at, one in enumerate(self.trainers):
-            one._optimizer.state = {
+            one.optimizer.state = {
                 entry: value if _is_step_count(entry) else _transposed(value)[at]
-                for entry, value in self._optimizer.state.items()
+                for entry, value in self.optimizer.state.items()
             }
 
     def _batches(self, epoch: int, start: int) -> Iterator[Batch]:

@@ -47,6 +47,7 @@ class Recipe:
     overrides `optimizer`, and `snapshot_steps` (from 0) overrides `snapshot_every`. `slack` is how
     many nats higher the loss may end before training counts as diverged; None never stops it.
     `fused` uses PyTorch's fused optimiser on a CPU too, which is quicker but rounds differently.
+    `make_optimizer` builds a method's own optimiser, from the arguments of `build_optimizer`.
     """
 
     epochs: int
@@ -62,8 +63,11 @@ class Recipe:
     snapshot_steps: tuple[int, ...] = ()
     slack: float | None = 0.0
     fused: bool = False
+    make_optimizer: "Callable[[Recipe, Tensors, int, bool], Optimizer] | None" = None
 
     def build_optimizer(self, weights: Tensors, seed: int, fused: bool) -> Optimizer:
+        if self.make_optimizer:
+            return self.make_optimizer(self, weights, seed, fused)
         if self.langevin:
             return SGMCMC(weights, self.langevin, self.weight_decay, seed)
         return TorchOptimizer(
@@ -138,8 +142,8 @@ class Trainer:
         weights = {name: one for name, one in parameters_of(model).items() if one.requires_grad}
         fused = recipe.fused or is_gpu(self._device)
         self._not_autocast = [one for one in model.modules() if isinstance(one, self.NOT_AUTOCAST)]
-        self._optimizer = optimizer or recipe.build_optimizer(weights, seed, fused)
-        self._weights = self._optimizer.weights
+        self.optimizer = optimizer or recipe.build_optimizer(weights, seed, fused)
+        self._weights = self.optimizer.weights
         model.zero_grad()
         self._epoch_loss = torch.zeros((), device=self._device)
         # The untrained network's loss, and the lowest of any epoch. Later phases inherit both.
@@ -192,7 +196,7 @@ class Trainer:
         }
         return {
             "model": state_of(self.model),
-            self._optimizer.name: self._optimizer.state,
+            self.optimizer.name: self.optimizer.state,
             "loop": loop,
             "swag": self.swag.state_dict() if self.swag else {},
         }
@@ -201,7 +205,7 @@ class Trainer:
         """Start where another phase ended. An optimiser of the same kind keeps its state."""
         load_weights(self.model, state["model"], "the checkpoint")
         self._first_and_best.copy_(state["loop"]["first_and_best"])
-        self._optimizer.load(state.get(self._optimizer.name, {}))
+        self.optimizer.load(state.get(self.optimizer.name, {}))
 
     def restore(self, state: Groups) -> None:
         """Resume from a `state()` of this same phase."""
@@ -236,6 +240,7 @@ class Trainer:
     def _descend(self, batch: Batch, lr: float) -> None:
         batch, weight = self.parallel.part(batch) if self.parallel else (batch, None)
         inputs, targets = (to_device(part, self._device) for part in batch)
+        self.optimizer.before_gradient(self.step)
         with autocast_except(self._not_autocast, self._device) if self.autocast else nullcontext():
             loss = self._loss(inputs, targets)
         if weight is not None:
@@ -247,7 +252,7 @@ class Trainer:
                 one.grad = one.grad.to_dense()
         if self.recipe.clip_norm is not None:
             self._clip(self.recipe.clip_norm)
-        self._optimizer.step(lr, self.step)
+        self.optimizer.step(lr, self.step)
         # All workers use the same loss, so they agree on whether training has diverged.
         loss = self.parallel.mean(loss.detach()) if self.parallel else loss.detach()
         self._epoch_loss += loss

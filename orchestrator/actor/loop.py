@@ -236,7 +236,8 @@ class PhaseTrainer:
         return name
 
     def _result(self) -> Posterior:
-        if not self.swag:
-            return Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
-        found = self.plan.with_kind(self.name, self.swag.last_posterior())
+        if self.swag:
+            found = self.plan.with_kind(self.name, self.swag.last_posterior())
+        else:
+            found = Posterior(parameters_of(self.trainer.model), buffers_of(self.trainer.model))
         return self.spec.finish(self.plan, self.index, self.trainer, found, self.log_likelihoods)

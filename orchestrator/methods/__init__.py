@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from orchestrator.methods import cyclic, dropout, ensemble, laplace, sgmcmc, swag
+from orchestrator.methods import cyclic, dropout, ensemble, laplace, sgmcmc, swag, variational
 from orchestrator.methods.interface import Method, Phase
 
 # The order is that of tables and of the colours in figures.
@@ -22,6 +22,7 @@ METHODS: dict[str, Method] = {
         swag.MULTISWA.tempered("Tempered MultiSWA"),
         laplace.LAPLACE,
         swag.MULTISWAG.tempered("Tempered MultiSWAG"),
+        variational.VARIATIONAL,
     )
 }
 PHASES: dict[str, Phase] = {

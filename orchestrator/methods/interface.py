@@ -111,7 +111,10 @@ class Phase(ABC):
     def finish(
         self, plan: Setup, member: int, trainer: Trainer, found: Posterior, scores: list[float]
     ) -> Posterior:
-        """Return the posterior to store, given the collector's and the snapshots' `scores`."""
+        """Return the posterior to store, given the collector's or else the last weights.
+
+        `scores` are the snapshots', if `scores_snapshots`.
+        """
         return found
 
 

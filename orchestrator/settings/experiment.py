@@ -29,6 +29,7 @@ from orchestrator.settings.sections import (
 from orchestrator.settings.study import Study
 from orchestrator.settings.tracking import Tracking
 from orchestrator.settings.tuning import Tune
+from orchestrator.settings.variational import Variational
 from orchestrator.stages import OPTIONAL_STAGES, Changes, Stage
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parents[1].glob("presets/*.toml"))}
@@ -59,6 +60,7 @@ class Experiment(Section):
     cyclic: Cyclic = Cyclic()
     sampler: Sampler = Sampler()
     dropout: Dropout = Dropout()
+    variational: Variational = Variational()
     ensemble: Ensemble = Ensemble()
     evaluate: Evaluate = Evaluate()
     resources: Resources = Resources()

@@ -4,5 +4,5 @@
 METHOD_NAMES = (
     *("deep_ensemble", "multiswa", "multiswag", "multiswag_diag", "multiswa_cyclic", "fge"),
     *("sgld", "sghmc", "csgld", "csghmc", "mc_dropout", "multiswa_dropout"),
-    *("deep_ensemble_temp", "multiswa_temp", "laplace", "multiswag_temp"),
+    *("deep_ensemble_temp", "multiswa_temp", "laplace", "multiswag_temp", "variational"),
 )

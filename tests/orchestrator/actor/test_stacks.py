@@ -15,7 +15,7 @@ STACKED = {"resources.members_per_worker": 2}
 
 
 def test_every_phase_of_a_stack_gives_its_members_own_results(tmp_path):
-    """But for dropout, whose masks are drawn for the whole stack."""
+    """But for dropout and variational inference, whose noise is drawn for the whole stack."""
     experiment = on_table(tmp_path).override(
         {"ensemble.methods": "all", "train.epochs": 2, "train.optimizer": "sgd"}
         | {"sampler": {"temperature": 0.0, "cycles": 2, "cycle_weights": True}}
@@ -27,7 +27,8 @@ def test_every_phase_of_a_stack_gives_its_members_own_results(tmp_path):
     assert (stacked.plan.stack, stacked.plan.member_bytes) == (2, 2 * alone.plan.member_bytes)
     for phase in PHASES:
         found, expected = (pd.DataFrame(one.folder.history(1, phase)) for one in (stacked, alone))
-        pd.testing.assert_frame_equal(found, expected, rtol=0.5 if "dropout" in phase else 1e-4)
+        is_noisy = "dropout" in phase or phase == "variational"
+        pd.testing.assert_frame_equal(found, expected, rtol=0.5 if is_noisy else 1e-4)
     for phase in ("swag", "csghmc"):
         found, expected = (one.folder.read_posterior(1, phase) for one in (stacked, alone))
         torch.testing.assert_close(found.deviations, expected.deviations)

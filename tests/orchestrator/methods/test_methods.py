@@ -20,7 +20,7 @@ from tests.orchestrator.cases import EVERY_METHOD, TINY, contents, on_table, run
 
 def test_every_name_plans_on_the_demo_with_its_defaults_and_equal_epochs():
     plan, _ = pipeline.prepare(Experiment.load("demo", ["ensemble.methods=all"]))
-    assert [recipe.epochs for recipe in plan.recipes.values()] == [16] + [10] * 9
+    assert [recipe.epochs for recipe in plan.recipes.values()] == [16] + [10] * 10
     draws = {name: plan.draws(name) for name in METHODS}
     assert [draws[name] for name in ("multiswa_cyclic", "fge", "mc_dropout")] == [1, 4, 10]
     assert {draws[name] for name in ("sgld", "sghmc", "csgld", "csghmc")} == {12}
@@ -46,7 +46,7 @@ def test_many_outputs_get_no_sweep_or_surface_unasked(monkeypatch):
 def test_no_two_methods_predict_the_same(every_method):
     results = RunFolder(every_method).read_results()[0]
     nll = results.query("metric == 'nll' and members == 2 and shift == 'none'")
-    assert (list(nll["method"]), nll["value"].nunique()) == (list(METHODS), 16)
+    assert (list(nll["method"]), nll["value"].nunique()) == (list(METHODS), 17)
 
 
 def test_adding_methods_changes_no_other(every_method, reference):
@@ -199,7 +199,7 @@ def test_a_phases_settings_may_change_until_it_is_begun(finished, every_method, 
         EVERY_METHOD.override(hotter | {"reuse": [copy]}), tmp_path / "new"
     ) as steps:
         said = next(reuse_phases(steps.plan, steps.folder, {})).text
-    assert "reuses pretrain, anneal, cyclic, dropout, dropout_swa from" in said
+    assert "reuses pretrain, anneal, cyclic, dropout, dropout_swa, variational from" in said
     assert steps.folder.read_posterior(0, "cyclic").kind == "snapshots"
 
 
@@ -212,5 +212,5 @@ def test_each_phase_records_the_kind_of_its_posterior(every_method):
 
 def test_status_counts_every_phase_and_method(every_method, command):
     status, said, _ = command("status", every_method, "--verify")
-    assert (status, "7/7 done" in said, "16/16" in said) == (0, True, True)
+    assert (status, "8/8 done" in said, "17/17" in said) == (0, True, True)
     assert len(pd.read_csv(every_method / "members/000/csgld.csv")) == 4

@@ -14,7 +14,7 @@ def test_every_setting_has_one_stage_and_every_stage_has_a_setting():
 
 def test_every_setting_of_training_affects_some_phase():
     stages = {Stage.PRETRAINING, *(stage for phase in PHASES.values() for stage in phase.stages)}
-    sections = ("train.", "swag.", "cyclic.", "sampler.", "dropout.")
+    sections = ("train.", "swag.", "cyclic.", "sampler.", "dropout.", "variational.")
     others = {key for key in CHANGES if key.startswith(sections)} - settings_of(*stages)
     assert others == {"train.checkpoint_seconds", "swag.scale", "swag.window"}
     assert stages > OPTIONAL_STAGES
