@@ -32,16 +32,20 @@ def analyse(
     by_size = [row for method in run.methods for row in curves.by_size(run, method)]
     rows = [row for one in by_method.values() for row in one.rows]
     results = pd.DataFrame([*rows, *curves.equivalents(run, by_size)], columns=COLUMNS)
+    choice = comparing.choice(run)
+    alone = comparing.one_member(run, choice["method"]) if choice else None
+    is_enough = alone and alone["would_do"]
     analysis = {
         "members": members,
         "targets": digest_of(run.targets[CLEAN].numpy()),
         "examples": by_method[run.default_method].examples,
-        "choice": comparing.choice(run),
+        "choice": choice,
+        "one_member": alone,
         "chosen": plan.chosen,
         "level": plan.experiment.evaluate.coverage,
         "target_names": list(data.likelihood.target_names),
         "mistakes": {method: one.mistakes for method, one in by_method.items()},
-        "single": single_network(run),
+        "single": single_network(run, choice["method"] if choice and is_enough else None),
         "yardstick": curves.yardstick(run),
         "methods": {method: one.details for method, one in by_method.items()},
         "differences": list(comparing.differences(run)),

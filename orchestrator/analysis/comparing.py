@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from members.evaluation.resampling import percentile_interval, resampled_means
+from members.evaluation.resampling import log_mean, percentile_interval, resampled_means
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from orchestrator.analysis.finding import NEGLIGIBLE
 from orchestrator.analysis.scores import ScoredRun
 from orchestrator.analysis.skill import without_skill
-from orchestrator.conditions import ALL_SHIFTS, SECOND_TEST, VALIDATION, Condition
+from orchestrator.conditions import ALL_SHIFTS, CLEAN, SECOND_TEST, VALIDATION, Condition
 from orchestrator.methods import METHODS
 
 DIFFERENCE = ("method", "other", "shift", "severity", "metric", "value", "low", "high")
+# Fewer validation rows may well hold none on which the members disagree.
+LEAST_ROWS = 20
 
 
 def choice(run: ScoredRun) -> dict[str, Any] | None:
@@ -63,6 +65,26 @@ def choose(
             for name, (low, high) in zip(losses, intervals, strict=True)
         },
     }
+
+
+def one_member(run: ScoredRun, method: str) -> dict[str, Any] | None:
+    """Return how far a lone member's NLL is above the ensemble's, and whether one `would_do`.
+
+    Validation rows decide that. They cannot speak for shifted or unknown inputs, so a run that
+    tests any keeps its members.
+    """
+    if len(run.members) < 2 or run.validated < LEAST_ROWS:
+        return None
+    each = torch.stack([log_mean(one.each, one.shares) for one in run.scored(method)], 1).double()
+    found: dict[str, Any] = {}
+    for split, condition in (("validation", VALIDATION), ("test", CLEAN)):
+        own, sample = each[run.spans[condition]], run.samples[condition]
+        gaps = log_mean(own) - own.mean(dim=1)
+        means = resampled_means(gaps[:, None], run.item_sizes(split), sample)
+        low, high = percentile_interval(means).flatten().tolist()
+        found[split] = {"gap": float(sample.mean(gaps)), "low": low, "high": high}
+    is_alike = run.targets.keys() <= {VALIDATION, CLEAN}
+    return found | {"would_do": is_alike and found["validation"]["gap"] <= NEGLIGIBLE}
 
 
 def differences(run: ScoredRun) -> Iterator[dict[str, Any]]:

@@ -13,6 +13,7 @@ from members.files import each_loaded
 from members.likelihoods.averaging import Average, mean_of
 from orchestrator.analysis import coverage, extremes
 from orchestrator.analysis.finding import NEGLIGIBLE, Finding, listed
+from orchestrator.analysis.overtraining import overtrained
 from orchestrator.analysis.scores import ScoredRun
 from orchestrator.analysis.unlearned import unlearned, unlearned_targets
 from orchestrator.conditions import CLEAN, VALIDATION
@@ -33,7 +34,7 @@ IN_OWN_TRAINING = "Make the like change in your own training, which does not rea
 def findings(run: ScoredRun) -> Iterator[Finding]:
     """Yield what every check finds: first in the data, then in training, then in the scores."""
     of_learning = unlearned, unlearned_targets
-    of_training = _little_movement, _wide_draws, _few_snapshots, _identical_members
+    of_training = overtrained, _little_movement, _wide_draws, _few_snapshots, _identical_members
     of_counts = _few_draws, _flawless, _few_test_rows
     of_extremes = extremes.outliers, extremes.temperatures, extremes.conformal_width
     of_coverage = coverage.drift, coverage.by_class, coverage.few_rows

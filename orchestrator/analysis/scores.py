@@ -126,13 +126,15 @@ def sweep(run: StoredPredictions) -> Iterator[dict[str, Any]]:
         yield start | {metric: score.value for metric, score in scores.items()}
 
 
-def single_network(run: StoredPredictions) -> dict[str, Any]:
-    """Score each member alone and average the scores, for the method with the fewest draws."""
-    method = min((name for name in METHODS if name in run.plan.scored), key=run.plan.draws)
+def single_network(run: StoredPredictions, method: str | None = None) -> dict[str, Any]:
+    """Average the scores of each member alone: by default, of the method with the fewest draws."""
+    method = method or min((one for one in METHODS if one in run.plan.scored), key=run.plan.draws)
+    temperature = run.temperature(method, 1)
     metrics, scores, wrong = run.likelihood.main_metrics[:2], [], []
     for one in run.scored(method):
-        scores.append([run.rows_of(one.prediction, CLEAN).score(name).value for name in metrics])
-        wrong.append(_mistakes(run, one.prediction))
+        alone = one.prediction.tempered(temperature) if temperature else one.prediction
+        scores.append([run.rows_of(alone, CLEAN).score(name).value for name in metrics])
+        wrong.append(_mistakes(run, alone))
     means = dict(zip(metrics, map(fmean, zip(*scores, strict=True)), strict=True))
     mistakes = [
         same[0] | {"share": fmean(one["share"] for one in same)}

@@ -56,6 +56,11 @@ class RunResults:
     def analysis(self) -> Analysis:
         return self.folder.read_analysis()
 
+    @property
+    def one_would_do(self) -> bool:
+        """Whether one member of the chosen method is enough. `SINGLE` is then that member."""
+        return bool((alone := self.analysis["one_member"]) and alone["would_do"])
+
     @cached_property
     def summaries(self) -> dict[str, Summary]:
         """That of `SINGLE`, and then each method's. It is empty if the analysis lacks them."""

@@ -1,8 +1,9 @@
 """The verdict in words: what to use, what that gains, and what it costs."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from members.errors import InputError
 from orchestrator.analysis.finding import NEGLIGIBLE, listed
@@ -11,7 +12,7 @@ from orchestrator.locations import Address
 from orchestrator.methods import METHODS, default_method
 from orchestrator.report.results import SINGLE, RunResults, Summary
 from orchestrator.report.tables import amount, gap_text, number, title_of
-from orchestrator.store.runs import Analysis, RunFolder
+from orchestrator.store.runs import EQUIVALENT, Analysis, RunFolder
 
 WITHHELD = "No method is recommended until that is fixed."
 OUTDATED = (
@@ -23,6 +24,7 @@ NO_VALIDATION = (
     "Run it into a new folder with data.validation_fraction above 0.",
 )
 ELSEWHERE = {"Under the shifts": ALL_SHIFTS, "On the second test set": SECOND_TEST}
+TO_USE_ONE = "To export one member, or to train only one next time, add --set ensemble.members=1."
 AT_SCALE_0 = "At scale 0 every draw is the mean, so MultiSWAG is MultiSWA."
 
 
@@ -35,6 +37,7 @@ class Verdict:
     sentences: list[str]
     notes: list[str]
     findings: list[dict[str, Any]]
+    members: int | None = None
 
     @property
     def serious(self) -> list[dict[str, Any]]:
@@ -49,6 +52,7 @@ def verdict(run: Address) -> dict[str, Any]:
     """Return the verdict of an evaluated run, given its folder or URI, as plain values.
 
     - `method`: the one to use, or None if none is recommended.
+    - `members`: how many members to use it with: 1 if one would do, or else all of the run's.
     - `text`: what to use, what it gains, what it costs and how it does on later dates, or why not.
     - `confirmed`: whether the test rows agree, or None if they cannot tell.
     - `notes`: further remarks, such as the settings that validation rows chose.
@@ -59,6 +63,7 @@ def verdict(run: Address) -> dict[str, Any]:
     found = judged(RunResults(RunFolder(run)))
     return {
         "method": found.method,
+        "members": found.members,
         "text": " ".join(found.sentences),
         "confirmed": found.confirmed,
         "notes": found.notes,
@@ -93,16 +98,63 @@ def judged(run: RunResults) -> Verdict:
 
     left_out = {*analysis["unlearned"], *(choice["excluded"] if choice else ())}
     others = [name for name in methods if name != method and name not in left_out]
-    confirmed, use = None, f"Use {found[method].label}"
+    is_one = run.one_would_do
+    confirmed, use = None, f"{'Among the methods, use' if is_one else 'Use'} {found[method].label}"
     if others:
         confirmed, tested = _on_test_rows(run, method, others)
         use += f": on the validation rows it {_reason(found, choice, others)}{tested}."
     else:
         use += f", the only method {'that learned' if len(methods) > 1 else 'in this run'}."
-    rival = _rival(run, method, others)
-    sentences = [use, _gain(run, found[method], rival), _cost(found[method], rival), *later]
-    notes = [*_once_calibrated(run, method), *_elsewhere(run, method, others), *notes]
-    return Verdict(method, confirmed, sentences, notes, findings)
+    whose = "the whole ensemble's" if is_one else "its"
+    notes = [*_once_calibrated(run, method, whose), *_elsewhere(run, method, others), *notes]
+    if not is_one:
+        rival = _rival(run, method, others)
+        sentences = [use, _gain(run, found[method], rival), _cost(found[method], rival), *later]
+        notes += _members_on_clean_rows(run)
+        return Verdict(method, confirmed, sentences, notes, findings, run.members)
+
+    holds, one_would_do = _one_would_do(run, method)
+    answers = [holds, confirmed] if others else [holds]
+    confirmed = False if False in answers else all(answers) or None
+    figures = _gain(run, found[SINGLE], None).replace("It", "On average, one member", 1)
+    sentences = [
+        one_would_do,
+        use,
+        figures,
+        _cost(found[SINGLE], found[method]),
+        TO_USE_ONE,
+        *later,
+    ]
+    return Verdict(method, confirmed, sentences, notes, findings, 1)
+
+
+def _one_would_do(run: RunResults, method: str) -> tuple[bool | None, str]:
+    """Return whether the test rows agree that one member is enough, and the sentence."""
+    held, tested = (run.analysis["one_member"][split] for split in ("validation", "test"))
+    holds, clause = None, "; the test rows are too few to confirm it"
+    if tested["low"] is not None:
+        gap = gap_text(tested["gap"])
+        if tested["gap"] <= NEGLIGIBLE:
+            holds, clause = True, "; the test rows confirm it"
+        elif tested["low"] > NEGLIGIBLE:
+            holds, clause = False, f", but the test rows contradict that (by {gap} there)"
+        else:
+            clause = f"; on the test rows they lower it by {gap}, within noise of a tie"
+    is_network = run.summaries[method].cost[0] == run.members
+    return holds, (
+        f"One {'network' if is_network else 'member'} would do: on the validation rows, "
+        f"{run.members} members lower the NLL by only {gap_text(held['gap'])}{clause}."
+    )
+
+
+def _members_on_clean_rows(run: RunResults) -> Iterator[str]:
+    """Say so if the members are kept only for the run's shifted or unknown inputs."""
+    if (alone := run.analysis["one_member"]) and alone["validation"]["gap"] <= NEGLIGIBLE:
+        yield (
+            f"On the validation rows, {run.members} members lower the NLL of one by only "
+            f"{gap_text(alone['validation']['gap'])}. Those rows cannot show what more members "
+            "gain on other kinds of input, which this run also tests."
+        )
 
 
 def _settings_note(run: RunResults) -> list[str]:
@@ -167,29 +219,58 @@ def _rival(run: RunResults, method: str, others: list[str]) -> Summary | None:
     return None if is_itself else found[SINGLE]
 
 
-def _gain(run: RunResults, ours: Summary, rival: Summary | None) -> str:
-    def instead(metric: str, mine: float, theirs: float) -> str:
-        if rival is None:
-            return ""
-        text = number(metric, theirs)
-        return " (no change)" if text == number(metric, mine) else f" instead of {text}"
+class _Figure(NamedTuple):
+    """A test score, with `{}` for it in `words`. `fault` is lower for the better of two."""
 
-    theirs, condition = rival or ours, list(ours.mistakes)[-1]
-    metric, is_several = "rmse" if run.is_regression else "accuracy", run.analysis["target_names"]
-    score = number(metric, ours.scores[metric])
-    change = instead(metric, ours.scores[metric], theirs.scores[metric])
+    words: str
+    text: str
+    fault: float
+
+
+def _figures(run: RunResults, entry: Summary) -> list[_Figure]:
+    """Return the accuracy or RMSE, the confident mistakes, and the NLL."""
+    is_several, condition = run.analysis["target_names"], list(entry.mistakes)[-1]
     rows = {CLEAN: "them", SECOND_TEST: "the second test set", OOD: "unknown inputs"}
     where = rows.get(condition) or f"them under {title_of(*condition).partition(' (')[0]}"
-    wrong = f"{ours.mistakes[condition]:.1%} of {where}"
-    wrong += instead("accuracy", ours.mistakes[condition], theirs.mistakes[condition])
-    start = f"Compared with {_in_a_sentence(rival)}, it" if rival else "It"
-    if metric == "accuracy":
-        tested = "the test rows' labels" if is_several else "test rows"
-        return (
-            f"{start} gets {score} of {tested} right{change}, and is confidently wrong on {wrong}."
-        )
-    tested = "standard deviations on test targets" if is_several else "on test rows"
-    return f"{start} has an RMSE of {score} {tested}{change}, and its 95% intervals miss {wrong}."
+    wrong, nll = entry.mistakes[condition], entry.scores.get("nll", math.inf)
+    last = _Figure("has a test NLL of {}", number("nll", nll), nll)
+    if run.is_regression:
+        tested, rmse = "standard deviations on test targets", entry.scores["rmse"]
+        words = f"has an RMSE of {{}} {tested if is_several else 'on test rows'}"
+        where = where.replace("them", "the targets")
+        # An interval that misses under 5% is too wide, which is no gain either.
+        missed = f"misses {{}} of {where} with its 95% intervals", f"{wrong:.1%}", abs(wrong - 0.05)
+        return [_Figure(words, number("rmse", rmse), rmse), _Figure(*missed), last]
+    tested, right = "the test rows' labels" if is_several else "test rows", entry.scores["accuracy"]
+    return [
+        _Figure(f"gets {{}} of {tested} right", f"{right:.1%}", -right),
+        _Figure(f"is confidently wrong on {{}} of {where}", f"{wrong:.1%}", wrong),
+        last,
+    ]
+
+
+def _gain(run: RunResults, ours: Summary, rival: Summary | None) -> str:
+    """Give the test scores. Those that are worse than the rival's are called so, and come last."""
+    figures = _figures(run, ours)
+    if rival is None:
+        return f"It {', and '.join(one.words.format(one.text) for one in figures[:2])}."
+    kept: list[str] = []
+    lost: list[str] = []
+    has_gain = False
+    for at, (mine, theirs) in enumerate(zip(figures, _figures(run, rival), strict=True)):
+        is_same = mine.text == theirs.text
+        is_worse = not is_same and mine.fault > theirs.fault
+        if at == 2 and has_gain and not (lost or is_worse):  # The NLL would add nothing.
+            break
+        change = "(no change)" if is_same else f"instead of {theirs.text}"
+        said, clauses = f"{mine.words.format(mine.text)} {change}", lost if is_worse else kept
+        clauses.append(said if clauses else said.replace(" of them", " of test rows"))
+        has_gain |= not (is_same or is_worse)
+    start = f"Compared with {_in_a_sentence(rival)}, it"
+    if not has_gain:
+        return f"{start} gains nothing on these scores: it {listed([*kept, *lost])}."
+    worse = f" But it also does worse: it {listed(lost)}." if lost else ""
+    return f"{start} {', and '.join(kept)}.{worse}"
 
 
 def _cost(ours: Summary, rival: Summary | None) -> str:
@@ -226,7 +307,11 @@ def _equivalent(run: RunResults) -> list[str]:
     analysis, found, members = run.analysis, run.summaries, run.members
     methods = list(analysis["mistakes"])
     method = default_method(methods)
-    if not analysis["yardstick"] or METHODS[method].stored_as == "deep_ensemble":
+    if (
+        run.one_would_do
+        or not analysis["yardstick"]
+        or METHODS[method].stored_as == "deep_ensemble"
+    ):
         return []
     kind = "A tempered" if METHODS[analysis["yardstick"]].tempers else "An untempered"
     needed, ours = found[method].equivalent, found[method].scores["nll"]
@@ -235,18 +320,20 @@ def _equivalent(run: RunResults) -> list[str]:
     is_tie = needed.startswith("more") and 0 < gap <= NEGLIGIBLE
     is_one = needed.split()[-1] == "1"
     tie = f", but at {members} the gap is too small to matter" if is_tie else ""
+    is_fewer = found[method].scores.get(EQUIVALENT, members) < members - 0.05
+    needed = f"only {needed}" if is_fewer else needed
     return [
         f"{kind} deep ensemble needs {needed} member{'' if is_one else 's'} to match the "
         f"clean test NLL of {found[method].label} with {members}{tie}."
     ]
 
 
-def _once_calibrated(run: RunResults, method: str) -> Iterator[str]:
+def _once_calibrated(run: RunResults, method: str, whose: str) -> Iterator[str]:
     """Give a regression's conformal coverage, since its other figures are before calibration."""
     level, held = run.analysis["level"], run.summaries[method].scores.get("conformal_coverage", 0)
     if run.is_regression and level and held > 0:
         yield (
-            f"Once calibrated, as an export gives them, its {100 * level:g}% intervals hold "
+            f"Once calibrated, as an export gives them, {whose} {100 * level:g}% intervals hold "
             f"{held:.1%} of the test targets."
         )
 

@@ -25,7 +25,7 @@ def upgrade_analysis(analysis: dict[str, Any], experiment: Experiment) -> dict[s
     empty: dict[str, Any] = dict.fromkeys(("targets", "level", "choice", "single", "yardstick"))
     empty |= {key: {} for key in ("chosen", "mistakes", "methods", "training", "surfaces")}
     empty |= {key: [] for key in ("target_names", "differences", "by_draws", "sweep")}
-    analysis = empty | {"health": [], "unlearned": []} | analysis
+    analysis = empty | {"one_member": None, "health": [], "unlearned": []} | analysis
     for details in analysis["methods"].values():
         details.setdefault("breakdown", {})
         details["later_dates"] = [{"growth": 0} | one for one in details.get("later_dates", ())]

@@ -30,7 +30,9 @@ def choice_of(nll, noise=0.0, passes=PASSES, excluded=()):
     return choose(losses, torch.ones(100).long(), costs, excluded)
 
 
-def verdict_on(validation, test, half=0.01, noise=0.0, shifted=0.0, health=(), yardstick=None):
+def verdict_on(
+    validation, test, half=0.01, noise=0.0, shifted=0.0, health=(), yardstick=None, **changes
+):
     """A deep ensemble, and a ten times costlier MultiSWAG whose NLL is lower by those leads."""
     rows = [
         (method, 2, *condition, metric, value, None)
@@ -51,12 +53,15 @@ def verdict_on(validation, test, half=0.01, noise=0.0, shifted=0.0, health=(), y
         return [{"shift": "none", "severity": 0, "share": share}]
 
     single = {"nll": 2, "accuracy": 0.7, "training_epochs": 30, "forward_passes": 1}
+    single |= changes.get("single", {})
+    single_wrong = changes.get("single_wrong", 0.09)
     analysis = {
         "examples": {"shows_rows": False},
         "methods": {"deep_ensemble": {}, "multiswag": {}},
         "choice": choice_of({"deep_ensemble": 1, "multiswag": 1 - validation}, noise),
         "mistakes": {"deep_ensemble": wrong(0.04), "multiswag": wrong(0.01)},
-        "single": {"method": "deep_ensemble", "scores": single, "mistakes": wrong(0.09)},
+        "single": {"method": "deep_ensemble", "scores": single, "mistakes": wrong(single_wrong)},
+        "one_member": changes.get("one_member"),
         "yardstick": yardstick,
         "differences": [
             pair | {"shift": shift, "low": half and gap - half, "high": half and gap + half}
@@ -126,6 +131,43 @@ def test_the_deep_ensemble_equivalent_does_not_make_a_tie_look_like_a_lead(lead,
     assert "needs more than 2 members" in note and note.endswith(ending)
 
 
+@pytest.mark.parametrize(
+    ("accuracy", "wrong", "nll", "said"),
+    [
+        (
+            *(0.7, 0.02, 2),
+            "gets 80.0% of test rows right instead of 70.0%, and has a test NLL of 1.000 instead "
+            "of 2.000. But it also does worse: it is confidently wrong on 4.0% of test rows "
+            "instead of 2.0%.",
+        ),
+        (0.9, 0.09, 2, "does worse: it gets 80.0% of test rows right instead of 90.0%."),
+        (0.7, 0.09, 0.5, "does worse: it has a test NLL of 1.000 instead of 0.500."),
+        (0.8, 0.04, 2, "(no change), and has a test NLL of 1.000 instead of 2.000."),
+        (0.8, 0.02, 0.5, "it gains nothing on these scores: it gets 80.0%"),
+    ],
+)
+def test_a_loss_is_never_given_as_a_gain(accuracy, wrong, nll, said):
+    found = verdict_on(0, 0, single={"accuracy": accuracy, "nll": nll}, single_wrong=wrong)
+    assert said in found.sentences[1]
+
+
+@pytest.mark.parametrize(
+    ("gap", "low", "confirmed", "said"),
+    [
+        (0.01, 0.005, True, "confirm it."),
+        (0.03, 0.01, None, "within noise"),
+        (0.3, 0.1, False, "contradict that (by 0.3 there)"),
+        (0.01, None, None, "too few"),
+    ],
+)
+def test_test_rows_do_not_decide_whether_one_network_would_do(gap, low, confirmed, said):
+    alone = {"would_do": True, "validation": {"gap": 0.004}, "test": {"gap": gap, "low": low}}
+    found = verdict_on(0, 0, one_member=alone)
+    assert (found.method, found.members, found.confirmed) == ("deep_ensemble", 1, confirmed)
+    assert "2 members lower the NLL by only 0.004" in found.sentences[0]
+    assert said in found.sentences[0]
+
+
 def test_a_clear_lead_under_shifts_is_a_note():
     (note,) = verdict_on(0, 0, shifted=0.4).notes
     assert note.startswith("Under the shifts") and "MultiSWAG has an NLL lower by 0.4" in note
@@ -165,6 +207,18 @@ def test_python_the_terminal_the_page_and_export_have_one_verdict(on_birds, tmp_
     assert found["text"].partition(":")[0] in opening and opening.count("<table") == 1
     code, said, _ = command("export", out, "--method", "best", "--out", "model")
     assert (code, f"recommends {found['method']}\n" in said) == (0, True)
+
+
+def test_one_network_would_do_for_a_table_like_the_tutorials(tmp_path, command):
+    table = birds(300)[["coast", "wing", "kind"]].dropna()
+    quick = {"ensemble.methods": ["deep_ensemble"], "train.epochs": 6}
+    found = run_here(on_table(tmp_path, table).override(quick), "run").attrs["verdict"]
+    assert (found["method"], found["members"]) == ("deep_ensemble", 1)
+    assert found["text"].startswith("One network would do") and "Compared" not in found["text"]
+    assert "1 forward pass per input and 10 epochs of training, instead of 2 and" in found["text"]
+    assert '"chosen"><td class="text">Single network' in (tmp_path / "run/report.html").read_text()
+    assert command("export", "run", "--set", "ensemble.members=1", "--out", "model")[0] == 0
+    assert len(multiswag.Predictor.load("model").bundle.members) == 1
 
 
 def test_other_test_targets_leave_the_choice_as_it_is(on_birds, tmp_path):
