@@ -21,7 +21,7 @@ from orchestrator.report.tables import HEADINGS, SHOWN, title_of
 # In inches: a panel, its margins to the left and below, a line of text, and one of its letters.
 WIDTH, HEIGHT, LEFT, BELOW, LINE, LETTER = 1.9, 1.6, 0.76, 0.48, 0.15, 0.066
 SIZE, LONGEST = 8, 32
-MOST_ROWS, MOST_RIVALS = 24, 4
+MOST_TICKS, MOST_ROWS, MOST_RIVALS = 10, 24, 4
 
 
 class Labels:
@@ -66,7 +66,7 @@ def chart_figure(chart: Chart, labels: Labels) -> Figure:
             _lines(ax, panel.lines)
             is_cost = along.name in COMPUTE  # Costs differ between cells, unlike settings.
             _scale(ax, values := _places([panel] if is_cost else chart.panels))
-            if not is_cost:
+            if not is_cost and len(values) <= MOST_TICKS:
                 _tick_at(ax, values)
         if SHOWN[panel.metric].form == "share":
             ax.yaxis.set_major_formatter(lambda share, _: f"{100 * share:g}%")
@@ -172,8 +172,8 @@ def _places(panels: list[Panel]) -> list[float]:
 def _scale(ax: Any, values: list[float]) -> None:
     """Use a log scale where the values grow by factors."""
     if not is_geometric(values):
-        return
-    if values[0] > 0:
+        ax.locator_params(axis="x", integer=all(value == int(value) for value in values))
+    elif values[0] > 0:
         ax.set_xscale("log")
         steps = (1, 2, 5) if values[-1] < 100 * values[0] else (1,)
         ax.xaxis.set_major_locator(LogLocator(subs=steps))

@@ -33,7 +33,8 @@ class Bold(str):
 class Table(NamedTuple):
     """Rows of text in groups. The first `words` columns hold words, and the others numbers.
 
-    `name` is that of its files. The caption holds none of the user's text.
+    `name` is that of its files. The caption holds none of the user's text. The first `axes`
+    columns name a group's cell, in its first row.
     """
 
     name: str
@@ -42,10 +43,15 @@ class Table(NamedTuple):
     headings: list[str]
     words: int
     groups: list[list[list[str]]]
+    axes: int = 0
 
 
 def as_latex(table: Table) -> str:
-    r"""Write a `tabular` for the booktabs package, to `\input` into a table of one's own."""
+    r"""Write a `tabular` for the booktabs package, to `\input` into a table of one's own.
+
+    A cell is named above its rows, since a column for each setting would not fit on a page.
+    """
+    headings, words = table.headings[table.axes :], table.words - table.axes
 
     def line(row: list[str]) -> str:
         cells = (
@@ -55,12 +61,16 @@ def as_latex(table: Table) -> str:
 
     lines = [
         f"% {table.caption}",
-        rf"\begin{{tabular}}{{{('l' * table.words).ljust(len(table.headings), 'r')}}}",
+        rf"\begin{{tabular}}{{{('l' * words).ljust(len(headings), 'r')}}}",
         r"\toprule",
-        line(table.headings),
+        line(headings),
     ]
     for group in table.groups:
-        lines += [r"\midrule", *map(line, group)]
+        lines.append(r"\midrule")
+        if settings := [f"{table.headings[at]} = {group[0][at]}" for at in range(table.axes)]:
+            name = _latex(", ".join(settings))
+            lines.append(rf"\multicolumn{{{len(headings)}}}{{l}}{{\emph{{{name}}}}} \\")
+        lines += [line(row[table.axes :]) for row in group]
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", ""])
 
 

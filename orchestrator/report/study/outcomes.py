@@ -28,6 +28,11 @@ class Pair(NamedTuple):
     def title(self) -> str:
         return f"{METHODS[self.ours].label} against {METHODS[self.rival].label}"
 
+    @property
+    def is_uneven(self) -> bool:
+        """Whether only one of the two has a temperature."""
+        return bool(METHODS[self.ours].tempers) != bool(METHODS[self.rival].tempers)
+
 
 class Gap(NamedTuple):
     """Our score minus the rival's, with its 95% interval."""
@@ -120,7 +125,7 @@ class Outcomes:
 
     @property
     def cautions(self) -> list[str]:
-        return [*self._of_runs(), *self._of_repeats(), *self._of_contests()]
+        return [*self._of_runs(), *self._of_repeats(), *self._of_contests(), *self._of_fairness()]
 
     def _of_runs(self) -> Iterator[str]:
         study = self.study
@@ -128,6 +133,13 @@ class Outcomes:
             yield f"Results are missing for {failed} of the {len(study.record.runs)} runs."
         for method, runs in study.unlearned.items():
             yield f"{METHODS[method].label} learned nothing in {listed(runs)}."
+        if partly := {
+            METHODS[method].label: None
+            for cell in study.cells
+            for method in cell.methods
+            if cell.scores[CLEAN, method, "nll"].repeats < cell.repeats
+        }:
+            yield f"Some runs lack {listed([*partly], 'or')}, whose means leave those runs out."
         if study.incomplete:
             yield f"Members were left out of {listed(study.incomplete)}, so fewer were scored."
         if checks := [f"{name} in {len(one.runs)}" for name, one in study.checks.items()]:
@@ -160,18 +172,25 @@ class Outcomes:
             )
         if len(tested) > 1 and (decided := [one for one in tested if one.outcome != TIE]):
             firm = [one for one in decided if one.nll.excludes_zero(among=len(tested))]
-            left = "them all" if len(firm) == len(decided) else tally(firm) or "none"
             yield (
-                f"Among {len(tested)} comparisons, some may exclude zero by chance. Of the "
-                f"{tally(decided)}, Bonferroni's correction for that many leaves {left}."
+                f"Among {len(tested)} comparisons, some may exclude zero by chance. Wins and "
+                f"losses that survive Bonferroni's correction for that many: {len(firm)} of "
+                f"{len(decided)}{f' ({tally(firm)})' if 0 < len(firm) < len(decided) else ''}."
             )
-        uneven = [p for p in self.contests if METHODS[p.rival].tempers and p.ours == self.subject]
-        if uneven:
-            yield f"Only the rival has a temperature in {listed([one.title for one in uneven])}."
-        if uneven := [
-            p for p in self.contests if not METHODS[p.rival].tempers and p.ours != self.subject
-        ]:
-            yield f"The rival has no temperature in {listed([one.title for one in uneven])}."
+
+    def _of_fairness(self) -> Iterator[str]:
+        for tempered, side in enumerate(("first method", "rival")):
+            if titles := [
+                pair.title
+                for pair in self.contests
+                if pair.is_uneven and bool(METHODS[pair.rival].tempers) == tempered
+            ]:
+                yield f"Only the {side} has a temperature in {listed(titles)}."
+        if not self.study.record.searches and any(one.outcome == WIN for one in self._all):
+            yield (
+                "No search tuned the rivals, and a win can vanish once one does. A [tune] section "
+                "gives every method the same search."
+            )
 
 
 def tally(contests: Iterable[Contest]) -> str:
@@ -193,7 +212,7 @@ def _contests(cell: Cell, subject: str) -> Iterator[tuple[Pair, Condition, Conte
     rows = cell.gaps[cell.gaps["method"].isin(forms) & cell.gaps["metric"].isin(["nll", point])]
     gaps = {row[:5]: Gap(*row[5:]) for row in rows.itertuples(index=False, name=None)}
     for (ours, rival, shift, severity, metric), gap in gaps.items():
-        alike = min(forms, key=lambda m: bool(METHODS[m].tempers) != bool(METHODS[rival].tempers))
+        alike = min(forms, key=lambda form: Pair(form, rival).is_uneven)
         if metric == "nll" and ours == alike and rival not in forms:
             other = gaps.get((ours, rival, shift, severity, point))
             contest = Contest(gap, other, bool(cell.spoiled & {ours, rival}))

@@ -19,7 +19,7 @@ from orchestrator.report.tables import HEADINGS, SHOWN, gap_text, number, title_
 
 RULE = (
     "A win or a loss is a gap in test NLL whose paired 95% interval excludes zero, and which is "
-    f"above {NEGLIGIBLE}. Any other gap with an interval is a tie."
+    f"above {NEGLIGIBLE}. Any other gap is a tie, or untested if it has no interval."
 )
 MARKS = "? marks an undecided tie, and † a method that a health check found unusable."
 
@@ -60,9 +60,8 @@ def score_table(study: StudyResults, task: TaskKind, condition: Condition) -> Ta
         "members. Bold marks a cell's best mean, whether or not its lead is beyond noise."
     )
     headings = [*study.axes, "Method", "Runs", *(HEADINGS[metric] for metric in SCORES[task])]
-    return Table(
-        *_named("scores", study, task, condition), caption, headings, len(study.axes) + 1, groups
-    )
+    name, title = _named("scores", study, task, condition)
+    return Table(name, title, caption, headings, len(study.axes) + 1, groups, len(study.axes))
 
 
 def _score_rows(cell: Cell, condition: Condition) -> list[list[str]]:
@@ -102,7 +101,7 @@ def gap_table(outcomes: Outcomes, task: TaskKind, condition: Condition) -> Table
     in_points = ", points" if SHOWN[point].form == "share" else ""
     headings = [*study.axes, *names, "Outcome", "NLL", HEADINGS[point] + in_points]
     name, title = _named("gaps", study, task, condition)
-    return Table(name, title, caption, headings, len(headings) - 2, groups)
+    return Table(name, title, caption, headings, len(headings) - 2, groups, len(study.axes))
 
 
 def signed(value: float) -> str:

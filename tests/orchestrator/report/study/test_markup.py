@@ -38,12 +38,15 @@ def test_latex_leaves_no_command_or_option_in_a_text():
         r"\textbackslash{}input\{x\} & \textbf{$-$1.0 $\pm$ 2\%$^\dagger$} \\",
     ]
     assert lines[7].startswith(r"{[}1{]} 5\% a-{}-b\textbackslash{}n\&(U+4E2D) & ")
+    by_cell = as_latex(table_of(["5%", "b"])._replace(axes=1)).splitlines()
+    assert by_cell[3:6] == [r"NLL \\", r"\midrule", r"\multicolumn{1}{l}{\emph{a.b\_c = 5\%}} \\"]
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="pdflatex is not installed")
 def test_latex_compiles_with_any_text(tmp_path):
-    (tmp_path / "t.tex").write_text(as_latex(table_of([*TEXTS, *map(chr, range(400))])))
+    table = table_of([string.punctuation, *TEXTS, *map(chr, range(400))])
+    (tmp_path / "t.tex").write_text(as_latex(table) + as_latex(table._replace(axes=1)))
     paper = r"\documentclass{article}\usepackage{booktabs}\begin{document}\input{t}\end{document}"
     (tmp_path / "paper.tex").write_text(paper)
     command = ["pdflatex", "-interaction=nonstopmode", "-halt-on-error", "paper.tex"]

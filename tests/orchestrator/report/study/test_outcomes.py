@@ -48,10 +48,8 @@ def test_the_verdict_counts_cells_and_says_what_weakens_it(reference, tmp_path):
     cautions = " ".join(outcomes.cautions)
     assert "Deep ensemble learned nothing in run-1." in cautions
     assert "With 3 seeds, an interval reaches 4.3 standard errors" in cautions
-    assert (
-        "Of the 5 wins and 5 losses, Bonferroni's correction for that many leaves 5 wins."
-        in cautions
-    )
+    assert "survive Bonferroni's correction for that many: 5 of 10 (5 wins)." in cautions
+    assert "No search tuned the rivals" in cautions and "Some runs lack" not in cautions
 
 
 def test_a_tempered_rival_meets_tempered_multiswag_in_the_cells_that_have_it(reference, tmp_path):
@@ -64,10 +62,19 @@ def test_a_tempered_rival_meets_tempered_multiswag_in_the_cells_that_have_it(ref
         ("multiswag_temp", "deep_ensemble_temp"): ["win"],
         ("multiswag", "deep_ensemble_temp"): ["loss"],
     }
-    assert "Only the rival has a temperature in MultiSWAG against Temp" in outcomes.cautions[-1]
+    assert "Only the rival has a temperature in MultiSWAG against Temp" in outcomes.cautions[-2]
 
 
 def test_without_multiswag_the_ensembles_challenger_is_judged(reference, tmp_path):
     change = with_gaps(lambda _: {"deep_ensemble": 0, "laplace": 0.2})
     outcomes = Outcomes(StudyResults(study_of(reference, tmp_path, change=change)))
     assert clean(outcomes) == {("laplace", "deep_ensemble"): ["loss"]}
+    assert not any("No search" in line for line in outcomes.cautions)
+
+
+def test_a_method_that_some_runs_lack_is_paired_on_the_others(reference, tmp_path):
+    change = with_gaps(lambda run: {"deep_ensemble": 0} | ({"multiswag": 1} if run.seed else {}))
+    outcomes = Outcomes(StudyResults(study_of(reference, tmp_path, seeds=3, change=change)))
+    (contest,) = outcomes.of(("multiswag", "deep_ensemble"), [CLEAN])
+    assert contest.nll == pytest.approx((1, 1, 1, 2))
+    assert outcomes.cautions[0].startswith("Some runs lack MultiSWAG")
