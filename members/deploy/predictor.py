@@ -299,7 +299,7 @@ class Predictor:
             batches = []
             with self._replicas.lock:  # Finding a conversion may run the network.
                 for part in parts:
-                    batches += stack.enter_context(feeding(self._model, part, batch_size))
+                    batches += stack.enter_context(feeding(self._model, [part], batch_size))
             members, bundle = self.by_member(batches), self.bundle
             return mean_of([mean_of(members)] if bundle.pooled else members, bundle.temperature)
 

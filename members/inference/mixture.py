@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from members.ambient import default_device
+from members.data.loaders import inputs_of
 from members.errors import InputError
 from members.files import Readable
 from members.inference.draws import average_draws
@@ -69,6 +71,9 @@ class Mixture:
         with the classes last, and the result is a `Prediction`; or, for regression, what
         `gaussian_loss` takes, and the result is a `RegressionPrediction`. For "multilabel" it
         returns a logit for each label, and the result's `mean` is the probability of each.
+
+        `inputs` may also be a `DataLoader` of inputs, or of `(inputs, targets)`. It is read once,
+        into memory. The rows come in its dataset's order, even with `shuffle` or `drop_last`.
         """
         if task not in tuple(LIKELIHOODS):
             raise InputError(f"task must be one of {tuple(LIKELIHOODS)}; got {task!r}")
@@ -83,10 +88,11 @@ class Mixture:
         check_sized(model)
         if isinstance(bn_data, Iterator):
             bn_data = list(bn_data)
+        parts = inputs_of(inputs, seed) if isinstance(inputs, DataLoader) else [inputs]
         likelihood = LIKELIHOODS[task]()
         average = Average()
         checked: dict[str, int] = {}
-        with _running(model), feeding(unwrap(model), inputs, batch_size, widen=True) as batches:
+        with _running(model), feeding(unwrap(model), parts, batch_size, widen=True) as batches:
             for index, member in enumerate(self):
                 check_fits(member, model, known=checked)
                 checked |= member.base

@@ -69,9 +69,9 @@ def checked_batch_size(size: object) -> int:
 
 @contextmanager
 def feeding(
-    model: nn.Module, inputs: Any, batch_size: int | None, widen: bool = False
+    model: nn.Module, parts: list[Any], batch_size: int | None, widen: bool = False
 ) -> Iterator[list[Inputs]]:
-    """Yield the inputs as batches that the model accepts.
+    """Yield the inputs, which come in `parts` of one form, as batches that the model accepts.
 
     Inside the block the caller's autocast is off, and with `widen` the model runs `in_float32`. If
     the model fails that way, both are left as the caller had them.
@@ -83,13 +83,13 @@ def feeding(
         if widen:
             stack.enter_context(in_float32(model))
         try:
-            convert = conversion_for(model, inputs, batch_size, always_try=autocast or widen)
+            convert = conversion_for(model, parts[0], batch_size, always_try=autocast or widen)
         except InputError:
             if not (autocast or widen):
                 raise
             stack.close()
-            convert = conversion_for(model, inputs, batch_size, always_try=True)
-        yield _batches(convert(inputs), batch_size)
+            convert = conversion_for(model, parts[0], batch_size, always_try=True)
+        yield [batch for part in parts for batch in _batches(convert(part), batch_size)]
 
 
 def conversion_for(

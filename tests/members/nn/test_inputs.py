@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from members import Mixture, MultiswagError, Posterior, RegressionPrediction
 from members.likelihoods.classification import from_logits
@@ -123,3 +124,41 @@ def test_targets_may_be_listed_and_a_column_of_them_is_never_broadcast():
     for wrong in (torch.zeros(2, 1), [0, 1, 2]):
         with pytest.raises(MultiswagError, match=r"targets must be shaped \[2\]"):
             normal.cdf(wrong)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"batch_size": 3},
+        {"batch_size": 3, "shuffle": True, "drop_last": True},
+        {"batch_size": 4, "collate_fn": lambda items: torch.stack([x for x, _ in items]).double()},
+        {"batch_size": 4, "collate_fn": lambda items: [torch.stack([x for x, _ in items])]},
+        {"collate_fn": lambda items: {"input": items[0][0][None], "labels": items[0][1]}},
+        {"batch_size": 4, "sampler": SubsetRandomSampler(range(10))},
+    ],
+)
+def test_a_loader_gives_what_its_inputs_give_in_the_datasets_order(options):
+    model, rows = normed_mlp(), torch.randn(10, 4)
+    mixture, state = Mixture([wander(model), wander(model)]), torch.get_rng_state()
+    loader = DataLoader(TensorDataset(rows, torch.arange(10)), **options)
+    found = mixture.predict(model, loader, 3, [(rows,)])
+    assert torch.equal(state, torch.get_rng_state())
+    expected = mixture.predict(model, rows, 3, [(rows,)])
+    torch.testing.assert_close((found.mean, found.epistemic), (expected.mean, expected.epistemic))
+
+
+def test_a_loader_in_an_order_of_its_own_is_read_once():
+    class Shuffling(IterableDataset):
+        orders = []
+
+        def __iter__(self):
+            self.orders.append(torch.randperm(10))
+            return iter(rows[self.orders[-1]])
+
+    model, rows = normed_mlp(), torch.randn(10, 4)
+    mixture = Mixture([wander(model), wander(model)])
+    found = mixture.predict(model, DataLoader(Shuffling(), 4), 3, [(rows,)])
+    (order,) = Shuffling.orders
+    torch.testing.assert_close(found.mean, mixture.predict(model, rows, 3, [(rows,)]).mean[order])
+    with pytest.raises(MultiswagError, match="no inputs"):
+        mixture.predict(model, DataLoader([]))
