@@ -53,6 +53,7 @@ nav:
       - own-training.md
       - frameworks.md
       - library.md
+      - notebooks.md
       - estimators.md
   - Experiments:
       - comparison.md

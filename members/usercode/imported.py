@@ -9,6 +9,8 @@ import ast
 import dis
 import hashlib
 import inspect
+import io
+import logging
 import platform
 import re
 import sys
@@ -24,12 +26,15 @@ from importlib import import_module
 from importlib.util import find_spec, resolve_name
 from itertools import takewhile
 from numbers import Number
+from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from members.usercode.sources import OURS
 
@@ -40,7 +45,8 @@ _WRAPPED = ("__func__", "fget", "func", "args", "keywords")
 _SKIPPED = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
 _ADDING = ("append", "extend", "add", "update", "setdefault")
 # A path or a device says where the code runs, and not what it computes.
-_OF_THE_MACHINE = re.compile(r"/.*|cpu|mps|cuda(:\d+)?")
+_DEVICE = r"cpu|mps|cuda(:\d+)?"
+_OF_THE_MACHINE = re.compile(rf"/.*|{_DEVICE}")
 # A package's `version` may say whether it was built for a GPU.
 _VARIES = re.compile(r"^__main__$|\._?version$")
 _LIBRARY_FOLDERS = re.compile(
@@ -48,12 +54,13 @@ _LIBRARY_FOLDERS = re.compile(
 )
 
 
-def digest_of(function: Any, module: str) -> str:
+def digest_of(function: Any, module: str, deep: bool = False) -> str:
     """Hash the function's bytecode, with the user's functions, classes and values that it names.
 
-    Bytecode differs between versions of Python, so the result begins with the version.
+    Bytecode differs between versions of Python, so the result begins with the version. With
+    `deep`, paths, tables, weights and the attributes of any object count too.
     """
-    described = _Description(module.partition(".")[0]).of(function)
+    described = (_DeepDescription if deep else _Description)(module.partition(".")[0]).of(function)
     return f"{platform.python_version()}-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
 
 
@@ -121,6 +128,8 @@ def _module_parts(module: ModuleType) -> Iterator[Any]:
 class _Description:
     """Follows names into `package` and the user's other modules. A library's are only named."""
 
+    IGNORED = _OF_THE_MACHINE
+
     def __init__(self, package: str) -> None:
         self._package = package
         # Each value is kept, so that its id is not used again.
@@ -150,7 +159,7 @@ class _Description:
             return [getattr(value, name, None) for name in _WRAPPED]
         if isinstance(value, ModuleType):
             found = vars(value) if self._is_own(value.__name__) else {}
-            return [value.__name__, *(found[n] for n in names if _is_setting(n, found))]
+            return [value.__name__, *(found[n] for n in names if self._is_setting(n, found))]
         if isinstance(value, FunctionType) and self._is_own(value.__globals__.get("__name__")):
             return list(self._function(value))
         if isinstance(value, type):
@@ -177,8 +186,8 @@ class _Description:
     def _function(self, function: FunctionType) -> Iterator[Any]:
         code, found = function.__code__, function.__globals__
         yield code, function.__defaults__, function.__kwdefaults__
-        steps = [step for one in _with_nested(code) for step in _steps(one)]
-        names = tuple(name for one in _with_nested(code) for name in one.co_names)
+        steps = [step for one in with_nested(code) for step in _steps(one)]
+        names = tuple(name for one in with_nested(code) for name in one.co_names)
         state = _written(steps)
 
         def described(name: str, value: Any) -> str:
@@ -189,7 +198,7 @@ class _Description:
                 yield described(name, cell.cell_contents)
         for at, (operation, name) in enumerate(steps):
             if operation in ("LOAD_GLOBAL", "LOAD_NAME"):
-                if name in state or _is_setting(name, found):
+                if name in state or self._is_setting(name, found):
                     yield described(name, found.get(name))
             elif operation == "IMPORT_NAME":
                 with suppress(ImportError):
@@ -202,17 +211,59 @@ class _Description:
         package = (module or "__main__").partition(".")[0]
         return package == self._package or not is_library(package)
 
+    def _is_setting(self, name: str, found: dict[str, Any]) -> bool:
+        if name not in found or name.startswith("__"):
+            return False
+        return not (isinstance(found[name], str) and self.IGNORED.fullmatch(found[name]))
 
-def _is_setting(name: str, found: dict[str, Any]) -> bool:
-    if name not in found or name.startswith("__"):
-        return False
-    return not (isinstance(found[name], str) and _OF_THE_MACHINE.fullmatch(found[name]))
+
+class _DeepDescription(_Description):
+    IGNORED = re.compile(_DEVICE)
+    # Attributes are followed through this many objects. A figure's would lead on for thousands.
+    MOST_NESTED = 6
+    _nested = 0
+
+    def _parts(self, value: Any, names: tuple[str, ...]) -> list[Any]:
+        if isinstance(value, pd.Series | pd.Index) or _holds_objects(value):
+            value = pd.DataFrame(value.ravel() if _holds_objects(value) else value)
+        if isinstance(value, pd.DataFrame):
+            return [(str(name), _cells(cells)) for name, cells in value.items()]
+        if isinstance(value, nn.Module):
+            attributes = [_public(one) | {"training": None} for one in value.modules()]
+            weights = [one.detach() for one in value.parameters() if not is_lazy(one)]
+            return [*super()._parts(value, names), attributes, weights]
+        if isinstance(value, MethodType):
+            return [value.__func__, value.__self__]
+        return [str(value)] if isinstance(value, PurePath) else super()._parts(value, names)
+
+    def _instance(self, value: Any) -> list[Any]:
+        # These lead to the state of the whole process.
+        is_opaque = isinstance(value, logging.Logger | io.IOBase | FunctionType)
+        if is_opaque or self._nested == self.MOST_NESTED:
+            return super()._instance(value)
+        self._nested += 1
+        attributes = self.of(_public(value))
+        self._nested -= 1
+        return [*super()._instance(value), attributes]
 
 
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
+def _public(value: Any) -> dict[str, Any]:
+    return {n: one for n, one in getattr(value, "__dict__", {}).items() if n[:1] != "_"}
+
+
+def _holds_objects(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.hasobject
+
+
+def _cells(column: pd.Series) -> int:
+    hashable = column.astype(str) if column.dtype.kind == "O" else column
+    return zlib.crc32(pd.util.hash_pandas_object(hashable, index=False).to_numpy().tobytes())
+
+
+def with_nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
-        yield from _with_nested(constant) if isinstance(constant, CodeType) else ()
+        yield from with_nested(constant) if isinstance(constant, CodeType) else ()
 
 
 def _steps(code: CodeType) -> list[tuple[str, Any]]:

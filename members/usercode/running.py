@@ -27,8 +27,9 @@ from weakref import WeakSet
 from members.ambient import in_turn
 from members.errors import InputError
 from members.files import write_whole
+from members.usercode.held import HeldFunction, is_held
 from members.usercode.imported import digest_of, is_library
-from members.usercode.sources import Sources, gather, split_module, split_reference
+from members.usercode.sources import HELD, Sources, gather, split_module, split_reference
 
 MOST_LINES = 10
 # Sources that came with a job, by the path that their first file has on the sender's machine.
@@ -47,13 +48,15 @@ class Code:
     """A user's function. `sources` holds the file at `path`, then the local files that it imports.
 
     Without sources, `path` names a module that is installed wherever the function is called.
-    `digest` then says what the function must be, if weights were exported with it.
+    `digest` then says what the function must be, if weights were exported with it. A function
+    that was given as a Python object is `held`, and needs neither.
     """
 
     path: str
     function: str
     sources: Sources
     digest: str = ""
+    held: HeldFunction | None = None
 
     @classmethod
     def named(cls, name: str) -> "Code | None":
@@ -62,6 +65,8 @@ class Code:
             return cls(*parts, {})
         if not (parts := split_reference(name)):
             return None
+        if is_held(name):
+            return cls(HELD, parts[1], {}, held=HeldFunction(name))
         return cls(*parts, shipped.get(parts[0]) or gather(Path(parts[0])))
 
     def find(self, again: bool = True) -> Callable[..., Any]:
@@ -69,6 +74,8 @@ class Code:
 
         The files are run afresh, unless `again` is False and they were the last to be imported.
         """
+        if self.held:
+            return self.held.find(again)
         if not self.sources:
             return self._function_in(_installed(self.path))
         with in_turn("seeding"):
@@ -85,6 +92,9 @@ class Code:
 
     def content(self) -> Sources:
         """Return what identifies the code: its files, or else a line that holds its digest."""
+        if self.held:
+            digest = self.held.digest
+            return {f"{self.function}()": f"code = {digest!r}"} if digest else {}
         # Python's version is left out, since most updates leave the bytecode as it is.
         digest = self.current_digest().rpartition("-")[2]
         return self.sources or {f"{self.path}:{self.function}": f"code = {digest!r}"}
@@ -107,8 +117,10 @@ class Code:
                 for name, value in vars(module).items()
                 if callable(value) and getattr(value, "__module__", None) == module.__name__
             ]
+            advice = ". Define it first, or give a predictor its network as model="
             raise InputError(
                 f"{self.path} has no function '{self.function}'; it has {', '.join(own) or 'none'}"
+                + advice * (self.path == "__main__")
             )
         return function
 

@@ -11,15 +11,18 @@ from members.errors import InputError
 
 Sources = Mapping[str, str]
 
+# The name of a caller's Python object starts with this.
+HELD = "/<python>"
 _REFERENCE = re.compile(r"(.+\.py):(\w+)")
+_HELD_FUNCTION = re.compile(rf"({HELD}/.+)/(\w+)")
 _MODULE = re.compile(r"([A-Za-z_]\w*(?:\.[A-Za-z_]\w*)*):([A-Za-z_]\w*)")
 _LIBRARIES = ("torchvision", "timm", "hf")
 OURS = ("members", "orchestrator", "multiswag")
 
 
 def split_reference(name: str) -> tuple[str, str] | None:
-    """The two parts of "file.py:function"."""
-    match = _REFERENCE.fullmatch(name)
+    """The two parts of "file.py:function", or of the name of a Python object that is no table."""
+    match = _REFERENCE.fullmatch(name) or _HELD_FUNCTION.fullmatch(name)
     return (match[1], match[2]) if match else None
 
 

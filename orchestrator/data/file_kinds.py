@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from members.usercode.held import is_frame
 from orchestrator.locations import file_name, is_uri
 
 # Photo formats that Pillow needs a plug-in for are listed too: an error beats leaving them out.
@@ -23,6 +24,8 @@ def is_image(path: Path) -> bool:
 
 
 def is_table(address: str | Path) -> bool:
+    if is_frame(address):
+        return True
     if not is_uri(address) and Path(address).is_dir():
         return _is_parquet_folder(Path(address))
     return file_name(address).lower().endswith((*TEXT, *PARQUET, *EXCEL, *UNSUPPORTED))

@@ -3,12 +3,15 @@
 import tempfile
 from pathlib import Path
 
+from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.images import ImageFormat
 from members.errors import InputError, error_context
 from members.networks.huggingface.download import Tokenizer
+from members.usercode import held
 from orchestrator.data.custom.loading import load_custom
 from orchestrator.data.dataset import NAMES, Dataset, Kind
 from orchestrator.data.file_kinds import is_table
+from orchestrator.data.frames import categorical_names
 from orchestrator.data.images import archives, folders, known
 from orchestrator.data.images.loading import load_images
 from orchestrator.data.images.source import Source
@@ -79,9 +82,26 @@ def load_dataset(
         keys = ("source", "test_source", "test_rows")
         given = {key: address for key in keys if (address := getattr(settings, key))}
         paths = {key: local_path(f"data.{key}", address, scratch) for key, address in given.items()}
+        settings = _for_frame(settings) if held.is_frame(source) else settings
         if tokenizer:
             return load_texts(paths, settings, seed, test, tokenizer, rules)
         return load_table(paths, settings, seed, test, rules)
+
+
+def _for_frame(settings: Data) -> Data:
+    """Keep a DataFrame's categories as such, even if they are numbers."""
+    frame, tested = held.object_named(settings.source), settings.test_source or ""
+    if held.is_frame(tested) and frame.equals(held.object_named(tested)):
+        raise InputError("data.test_source: it is data.source, which is trained on")
+    with error_context("data.source"):
+        codes = categorical_names(frame)
+    targets = list(map(column_name, settings.targets or frame.columns[-1:].map(str)))
+    task = settings.task or (
+        "classification" if len(targets) == 1 and targets[0] in codes else None
+    )
+    return settings.model_copy(
+        update={"categorical": [*settings.categorical, *codes], "task": task}
+    )
 
 
 def _images(settings: Data, scratch: Path, rules: Rules) -> Source:

@@ -2,16 +2,26 @@
 
 from pathlib import Path
 
-from members.errors import InputError
+from members.errors import InputError, error_context
 from members.redaction import redacted_settings
+from members.usercode import held
 from orchestrator.data.file_kinds import is_table
+from orchestrator.data.frames import FRAME_FILE, plain_table
 from orchestrator.locations import check_whole, download, file_name, is_uri, locate
 from orchestrator.settings.checking import offer
 from orchestrator.settings.experiment import DATA_SETS, OTHER_SOURCES
 
 
 def local_path(key: str, address: str, scratch: Path) -> Path:
-    """Return the file or folder that the setting `key` names, downloaded if it is a URI."""
+    """Return the file or folder that the setting `key` names, downloaded if it is a URI.
+
+    A DataFrame is written to `scratch`, and then read as any other table is.
+    """
+    if held.is_frame(address):
+        (scratch / key).mkdir()
+        with error_context(key):
+            plain_table(held.object_named(address)).to_parquet(path := scratch / key / FRAME_FILE)
+        return path
     check_whole(key, address)
     place = locate(address)
     if not place.exists():

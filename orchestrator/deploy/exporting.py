@@ -31,6 +31,7 @@ from orchestrator import locations
 from orchestrator.data import Dataset
 from orchestrator.data.custom.loading import MisleadingDataError
 from orchestrator.deploy.export_calibration import all_refits, calibrated
+from orchestrator.deploy.held_code import exportable
 from orchestrator.devices import device_named
 from orchestrator.evaluator.scoring import Refresh
 from orchestrator.locations import Address
@@ -130,6 +131,7 @@ def export(
             refits = all_refits(folder, plan, data, METHODS[method].stored_as, members, device)
             predictor = Predictor(partial.joinpath, True, None, device, bundle, WORKER_BYTES)
             bundle = calibrated(predictor, folder, plan, data, refits, may_temper)
+        bundle = replace(bundle, network=exportable(plan.network, data))
         _write_description(partial, bundle.abstaining(abstain), format)
     return out
 

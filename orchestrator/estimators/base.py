@@ -32,8 +32,9 @@ from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.evaluation.calibration.conformal import least_rows
 from orchestrator import locations, pipeline
+from orchestrator.data.frames import categorical_names
 from orchestrator.deploy import exporting
-from orchestrator.estimators.frames import categorical_names, table_of, target_names
+from orchestrator.estimators.frames import table_of, target_names
 from orchestrator.estimators.migrations import PICKLE_FORMAT, upgrade_pickle
 from orchestrator.evaluator.refitting import MOST_STACKED
 from orchestrator.settings import Experiment
@@ -126,7 +127,8 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
         task, values = self._targets(y, fitting=True)
         check_consistent_length(table, values)
         self._target_names = target_names(y, values.shape[1], table)
-        codes = categorical_names(X, table)
+        is_frame = isinstance(X, pd.DataFrame)
+        codes = categorical_names(X.set_axis(table.columns, axis=1)) if is_frame else []
         codes += self._target_names if task == "classification" else []
         given = self._experiment(task, codes)
         with TemporaryDirectory() as scratch, self._quiet(), default_state():

@@ -3,14 +3,12 @@
 from typing import Any
 
 import pandas as pd
-from pandas.api.types import is_complex_dtype, is_object_dtype
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, validate_data
 
 from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.layout import as_pandas
-from members.errors import InputError
-from orchestrator.data.tables.headers import column_names
+from orchestrator.data.frames import plain_table
 
 
 def table_of(estimator: BaseEstimator, inputs: Any, fitting: bool) -> pd.DataFrame:
@@ -24,24 +22,7 @@ def table_of(estimator: BaseEstimator, inputs: Any, fitting: bool) -> pd.DataFra
         validate_data(estimator, inputs, reset=fitting, skip_check_array=True)
     given = getattr(estimator, "feature_names_in_", None)
     names = [f"x{at}" for at in range(inputs.shape[1])] if given is None else given
-    table = inputs.set_axis(column_names(names), axis=1).reset_index(drop=True).infer_objects()
-    for name, kind in table.dtypes.items():
-        if is_complex_dtype(kind):
-            raise InputError(f"Complex data not supported: '{name}' holds complex numbers")
-        if kind.kind == "m":  # A duration, in NumPy or in Arrow.
-            table[name] = table[name].dt.total_seconds()
-        elif is_object_dtype(kind) or isinstance(kind, pd.CategoricalDtype | pd.PeriodDtype):
-            table[name] = table[name].astype("string")
-        elif isinstance(kind, pd.SparseDtype):
-            table[name] = table[name].sparse.to_dense()
-    return table
-
-
-def categorical_names(inputs: Any, table: pd.DataFrame) -> list[str]:
-    """Return the table's names for the columns of X that pandas holds as categories."""
-    kinds = inputs.dtypes if isinstance(inputs, pd.DataFrame) else ()
-    pairs = zip(table.columns, kinds, strict=False)
-    return [name for name, kind in pairs if isinstance(kind, pd.CategoricalDtype)]
+    return plain_table(inputs.set_axis(names, axis=1))
 
 
 def target_names(targets: Any, count: int, table: pd.DataFrame) -> list[str]:

@@ -21,7 +21,7 @@ from members.usercode.imported import module_digests, modules_behind
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, PHASES, PRETRAIN, SWAG, phases_for
 from orchestrator.methods.interface import Method, Phase, TrainingSize, UntrainedNetwork
-from orchestrator.planning.checks import check_combinations, check_complex
+from orchestrator.planning.checks import check_built_anew, check_combinations, check_complex
 from orchestrator.planning.loading import network_of
 from orchestrator.planning.own_training import (
     SUPPLIED,
@@ -81,6 +81,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
 
     network = network_of(experiment, data)
     model, example = probe(network, data, experiment.seed, batch_size)
+    check_built_anew(network, model)
     fresh_head = network.pretrained and not experiment.model.checkpoints
     if fresh_head and experiment.model.lora is None and not own_training:
         factors = dict.fromkeys(network.head(model), HEAD_FACTOR)
@@ -171,7 +172,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
 def _installed(experiment: Experiment, *codes: Code | None) -> dict[str, str]:
     """Describe the modules that Ray's workers must import for themselves."""
     on_ray = experiment.resources.engine != "local"
-    named = (code.path for code in codes if code and not code.sources and on_ray)
+    named = (code.path for code in codes if code and not (code.sources or code.held) and on_ray)
     return module_digests(name for module in named for name in modules_behind(module))
 
 

@@ -2,10 +2,12 @@
 
 from torch import nn
 
-from members.errors import InputError
+from members.errors import InputError, error_context
+from members.networks import Network
 from members.nn.models import parameters_of
 from members.training.trainer import Recipe
 from members.usercode import split_module
+from members.usercode.held import HeldFunction, is_frame, is_held
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS
 from orchestrator.planning.defaults import pretrained
@@ -20,10 +22,26 @@ def check_workers_have_code(experiment: Experiment) -> None:
     for key in ("model.name", "data.source", "train.function"):
         searched = experiment.tune.space.get(key)
         for name in [experiment.flat()[key], *(searched if isinstance(searched, list) else ())]:
+            if is_held(name) and not is_frame(name):
+                with error_context(key):
+                    _ = HeldFunction(name).pickled
             if (parts := split_module(name or "")) and parts[0] == "__main__":
                 raise InputError(
-                    f"{key}: Ray's workers cannot import {name}. Move it to a file, and name it as "
-                    f'file.py:{parts[1]}; or set resources.engine = "local"'
+                    f"{key}: Ray's workers cannot import {name}. Give the function itself, or "
+                    f'name it as file.py:{parts[1]}; or set resources.engine = "local"'
+                )
+
+
+def check_built_anew(network: Network, model: nn.Module) -> None:
+    """Refuse a caller's function that hands out its own layers, which members would share."""
+    if network.code and network.code.held:
+        others = set(map(id, network.build().parameters()))
+        for name, weight in parameters_of(model).items():
+            if weight.requires_grad and id(weight) in others:
+                raise InputError(
+                    f"model.name: {network.code.function} returns the same weight '{name}' each "
+                    "time, and each member needs its own: create the layers inside the function, "
+                    "or copy them there with copy.deepcopy"
                 )
 
 

@@ -71,7 +71,8 @@ def _named_network(experiment: Experiment, data: Dataset) -> Network:
         return tabular_network(data)
     with error_context("model.name"):
         code = Code.named(model.name)
-    common = model.name, data.shape, data.likelihood.outputs, bool(model.small_stem)
+    name = f"__main__:{code.function}" if code and code.held else model.name
+    common = name, data.shape, data.likelihood.outputs, bool(model.small_stem)
     if files := data.model_files:
         return HuggingFaceNetwork(*common, pretrained(experiment), None, files.config, model.lora)
     return Network(*common, pretrained(experiment), code)

@@ -1,6 +1,7 @@
 """The `Experiment` class: all settings, read from a file or a preset, with overrides."""
 
 import tomllib
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, get_type_hints
@@ -11,9 +12,11 @@ from members.errors import InputError, error_context
 from members.networks import HUGGING_FACE, is_hugging_face
 from members.redaction import redacted_settings
 from members.usercode import is_user_defined, split_module, split_reference
+from members.usercode.held import as_stored, is_held
 from orchestrator.locations import Address, Location, absolute, is_uri, locate
 from orchestrator.settings.checking import Section, distinct, explain, offer, shown
 from orchestrator.settings.limits import LARGEST_FILE_BYTES
+from orchestrator.settings.objects import with_names
 from orchestrator.settings.sections import (
     Cyclic,
     Data,
@@ -47,7 +50,11 @@ Overrides = Iterable[str] | Mapping[str, Any]
 
 
 class Experiment(Section):
-    """All settings of a run. Sections are given as dicts: `Experiment(swag={"rank": 5})`."""
+    """All settings of a run. Sections are given as dicts: `Experiment(swag={"rank": 5})`.
+
+    `model.name`, `train.function` and `data.source` also take a function, and `data.source` a
+    DataFrame, a `Dataset` or a dict of them by split. Each is read when a run starts.
+    """
 
     seed: Annotated[int, Field(ge=0, le=2**256 - 1), Changes(Stage.PRETRAINING)] = 0
     """Decides splits, initial weights, batch orders and draws."""
@@ -69,10 +76,13 @@ class Experiment(Section):
     study: Study = Study()
 
     def __init__(self, /, **settings: Any) -> None:
+        objects: list[Any] = []
         try:
-            super().__init__(**settings)
+            super().__init__(**with_names(settings, objects))
         except ValidationError as error:
             raise explain(error, type(self)) from None
+        if objects:  # They live as long as this experiment does.
+            weakref.finalize(self, objects.clear)
         for key, values in self.tune.space.items():
             if redacted_settings({key: values}) != {key: values}:
                 raise InputError(
@@ -131,7 +141,7 @@ class Experiment(Section):
         """
 
         def resolved(key: str, path: str, here: bool = not for_job) -> str:
-            if is_uri(path) or (not here and path.startswith(("~", "/"))):
+            if is_uri(path) or is_held(path) or (not here and path.startswith(("~", "/"))):
                 return path
             with error_context(key):
                 return str(absolute(path, folder))
@@ -144,7 +154,7 @@ class Experiment(Section):
                 with error_context(key):
                     found = [file for file in files if absolute(file, folder).is_file()]
                 name = f"{found[0]}:{module[1]}" if found else name
-            in_file = split_reference(name)
+            in_file = None if is_held(name) else split_reference(name)
             return f"{resolved(key, in_file[0], here=True)}:{in_file[1]}" if in_file else name
 
         def hugging_face(model: str) -> str:
@@ -200,7 +210,9 @@ class Experiment(Section):
     def to_table(self, exclude: set[str] | None = None) -> dict[str, Any]:
         """Return one run's settings that are not None, without secrets, for TOML or JSON."""
         exclude = {"study", *(exclude or ())}
-        return dict(redacted_settings(self.model_dump(exclude_none=True, exclude=exclude)))
+        return dict(
+            as_stored(redacted_settings(self.model_dump(exclude_none=True, exclude=exclude)))
+        )
 
     def flat(self) -> dict[str, Any]:
         """Return every value by its dotted key."""

@@ -217,7 +217,10 @@ class Folder(PhaseFiles):
                 "another --out, and name this folder in `reuse` to keep the training that fits"
             )
         if sources and self.has_training() and not self.was_built_by(sources):
-            names = " or ".join(dict.fromkeys(name.rpartition(": ")[2] for name in sources))
+            code = self.read_code()
+            changed = [name for name in sources if code.get(name) != sources[name]] or sources
+            names = " or ".join(dict.fromkeys(name.rpartition(": ")[2] for name in changed))
+            names += ", or something that it uses," * names.endswith("()")
             raise InputError(
                 f"{names} has changed since {self.path} was trained: undo that, start another run, "
                 f"or delete {self._code} if the change leaves the stored members as they would be"
@@ -312,7 +315,9 @@ class Folder(PhaseFiles):
         if not any(name.startswith(TRAINING_CODE) for name in sources):
             stored = {n: text for n, text in stored.items() if not n.startswith(TRAINING_CODE)}
         # A module's function is compared only if the folder recorded it.
-        sources = {n: text for n, text in sources.items() if n in stored or n.endswith(".py")}
+        sources = {
+            n: text for n, text in sources.items() if n in stored or n.endswith((".py", "()"))
+        }
         try:
             return not stored or same_program(stored, sources)
         except SyntaxError as error:

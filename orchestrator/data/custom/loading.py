@@ -1,5 +1,6 @@
 """Load the `Dataset`s that a user's function returns. Each worker calls the function itself."""
 
+import hashlib
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -188,9 +189,9 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
         inputs, first = items["train"].batch(slice(SCAN_ROWS))
         task = settings.task or ("regression" if first.is_floating_point() else "classification")
         check_has_labels(settings.label_noise, task)
-        scans = {
-            split: _scan(items[split], split, task, settings.ignore_index, notes) for split in items
-        }
+        # A Python object has no file that would show an edit, so all of its items are hashed.
+        options = task, settings.ignore_index, notes, bool(code.held)
+        scans = {split: _scan(items[split], split, *options) for split in items}
         found = {split: scan.targets for split, scan in scans.items()}
         likelihood = LIKELIHOODS[task]()
         if task == "classification":
@@ -206,7 +207,10 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
             prints = scans[held].prints, scans[seen].prints
             notes += duplicates.copies_note(*prints, f"{held} items", f"{seen} items")
         samples = {split: _first_batch_digest(items[split]) for split in items}
-        digests = {split: samples[split] + digest_of(_rounded(found[split])) for split in items}
+        digests = {
+            split: samples[split] + digest_of(_rounded(found[split])) + scans[split].digest
+            for split in items
+        }
         if settings.label_noise:
             check_items_hold_labels(items["train"])
             # The clean labels and these two numbers decide the noisy ones.
@@ -257,22 +261,34 @@ def _items(
 class _Scan(NamedTuple):
     """A split's labelled targets in float64, and a hash of each item.
 
-    `distributions` says that the targets of every batch sum to one over a dimension.
+    `distributions` says that the targets of every batch sum to one over a dimension. `digest`
+    hashes all inputs, if that was asked for.
     """
 
     targets: Tensor
     prints: duplicates.Fingerprints
     distributions: bool
+    digest: str = ""
 
 
 def _scan(
-    items: Items, split: str, task: TaskKind, ignore_index: int | None, notes: list[str]
+    items: Items,
+    split: str,
+    task: TaskKind,
+    ignore_index: int | None,
+    notes: list[str],
+    hashed: bool,
 ) -> _Scan:
     found, prints, has_nan, distributions = [], [], False, True
+    digest = hashlib.sha256()
     for rows in batch_slices(items.rows, items.batch_size):
         inputs, targets = items.batch(rows)
         found.append(targets.flatten().double().cpu())
         prints.append(duplicates.item_fingerprints((inputs, targets), rows.stop - rows.start))
+        for one in tensors_held((inputs, targets)) if hashed else ():
+            digest.update(
+                one.detach().cpu().to_dense().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
         has_nan = has_nan or any(one.isnan().any() for one in tensors_held(inputs))
         distributions = distributions and labels.sums_to_one(targets.double())
     if has_nan:
@@ -280,7 +296,7 @@ def _scan(
     if not found:
         return _Scan(torch.empty(0, dtype=torch.float64), np.empty(0, np.int64), False)
     targets = labels.labelled(torch.cat(found), split, task, ignore_index)
-    return _Scan(targets, np.concatenate(prints), distributions)
+    return _Scan(targets, np.concatenate(prints), distributions, digest.hexdigest() * hashed)
 
 
 def _check_loss_takes_masks(data: CustomData) -> None:

@@ -13,9 +13,9 @@ from members.data.preprocessing.numbers import UNKNOWN
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.redaction import may_be_credential
+from orchestrator.data.column_names import UNNAMED
 from orchestrator.data.rules import Rules
 from orchestrator.data.tables.dates import date_note
-from orchestrator.data.tables.headers import UNNAMED
 from orchestrator.data.tables.outliers import LONG_TAIL, Floats, are_outliers, coarse, spread_of
 from orchestrator.data.tables.rare_values import is_sparse, rare_values
 from orchestrator.data.tables.target_encoding import MOST_ONE_HOT, fit_target_encoding

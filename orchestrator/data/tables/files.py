@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from members.data.preprocessing.numbers import NUMBER_MARK
 from members.errors import InputError
+from orchestrator.data.column_names import column_names
 from orchestrator.data.dataset import check_fits
 from orchestrator.data.file_kinds import EXCEL, PARQUET, TEXT
 from orchestrator.data.tables import parquet
 from orchestrator.data.tables.delimited import DelimitedText
-from orchestrator.data.tables.headers import column_names, find_header
+from orchestrator.data.tables.headers import find_header
 from orchestrator.data.tables.records import DataRows, RowSource
 from orchestrator.settings.checking import offer
 

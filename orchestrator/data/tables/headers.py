@@ -1,8 +1,7 @@
-"""Find a table's header among its first rows, and name its columns."""
+"""Find a table's header among its first rows."""
 
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 from itertools import pairwise
 
 from members.data.preprocessing.cells import column_name
@@ -10,8 +9,6 @@ from members.data.preprocessing.numbers import looks_like_number
 from members.errors import InputError
 from orchestrator.data.tables.records import Record, RowSource
 
-UNNAMED = "Unnamed: "
-MOST_COLUMNS = 1_000_000
 _YEAR = re.compile(r"\s*(19|20)\d\d\s*")
 
 
@@ -53,15 +50,6 @@ def find_header(source: RowSource, wanted: Collection[str], notes: list[str]) ->
             "are names, give data.target"
         )
     return number, header
-
-
-def column_names(header: Sequence[str]) -> list[str]:
-    if len(header) > MOST_COLUMNS:
-        raise InputError(f"it has {len(header):,} columns, and the limit is {MOST_COLUMNS:,}")
-    names = [column_name(cell) or f"{UNNAMED}{at}" for at, cell in enumerate(header)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise InputError(f"two columns are named '{repeated[0]}'")
-    return names
 
 
 def _has_row_names(header: list[str], below: list[list[str]]) -> bool:

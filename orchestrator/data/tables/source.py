@@ -35,6 +35,7 @@ from members.data.preprocessing.numbers import (
 )
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError, error_context
+from orchestrator.data.frames import FRAME_FILE
 from orchestrator.data.rules import Rules
 from orchestrator.data.tables.columns import ADVICE, IDENTIFYING
 from orchestrator.data.tables.files import ReadOptions, TableFile
@@ -68,8 +69,8 @@ class SourceTable:
         commas: bool = False,
         mark: str | None = None,
     ) -> None:
-        self._where, self.settings, self.notes = f"{key}: {path}", settings, notes
-        self.rules = rules
+        self._where = key if path.name == FRAME_FILE else f"{key}: {path}"
+        self.settings, self.notes, self.rules = settings, notes, rules
         expected = list(map(column_name, settings.targets))
         options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
         inputs = [*inputs, *map(column_name, settings.text)]
