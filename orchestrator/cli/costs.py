@@ -71,6 +71,8 @@ def clean(
     from orchestrator.store.cleaning import Cleaning
 
     found = Cleaning(target)
+    if found.spared:
+        print(f"{found.spared:,} folder(s) keep their weights, which an unfinished run may copy")
     if not found.counts:
         print(f"Nothing to delete in {found.path}")
         return

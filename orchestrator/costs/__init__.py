@@ -38,6 +38,8 @@ Kind = Literal["run", "search", "study"]
 # These are not timed, and are typical of a server: importing PyTorch, starting Ray with its first
 # workers, starting Ray Tune, and a study's report.
 IMPORT_SECONDS, RAY_SECONDS, TUNE_SECONDS, STUDY_REPORT_SECONDS = 4.0, 10.0, 5.0, 5.0
+# What a worker holds beside the timed work: Ray, or the libraries that draw a report.
+UNTIMED_BYTES = 200_000_000
 # A study's cells are timed for this long, or for this share of the study if that is longer.
 TIMING_SECONDS, TIMING_SHARE = 15.0, 0.06
 
@@ -78,7 +80,7 @@ def estimate(
 ) -> Estimate:
     """Estimate the work from its start, on `workers` like this machine's, or on all that fit here.
 
-    Without a `kind`, the experiment's sections decide it. The memory is this process's own peak.
+    Without a `kind`, the experiment's sections decide it. Memory is measured in this process.
     """
     experiment, kind = experiment.anchored(Path.cwd()), kind or kind_of(experiment)
     resources = experiment.resources
@@ -106,7 +108,7 @@ def estimate(
         kind,
         seconds=round(sum(parts.values()), 1),
         disk_bytes=disk,
-        worker_memory_bytes=_peak_memory() + min(counter.cached_bytes, CACHE_BYTES),
+        worker_memory_bytes=_peak_memory() + UNTIMED_BYTES + min(counter.cached_bytes, CACHE_BYTES),
         peak_disk_bytes=disk + max(work.passing_bytes for work in works),
         workers=counter.workers,
         device=device.type,

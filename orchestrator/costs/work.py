@@ -112,16 +112,18 @@ class WorkCounter:
         if not space.varies_pretraining:
             seconds = self.watch.phase(space.plan, space.data, PRETRAIN)
             work.add("training", *[seconds] * (members - min(copied.get(PRETRAIN, 0), members)))
-        specs, factor = sampled_trials(space)
-        tasks = [self._trial(one, space.data_for(one.settings), copied) for one in specs]
-        work.disk_bytes = trial_bytes(space) + SEARCH_REPORT_BYTES
-        if factor == 1 and not space.tune.minutes:
+        trials, planning = self.watch.timed(partial(sampled_trials, space))
+        specs = [spec for spec, _ in trials]
+        tasks = [n * self._trial(one, space.data_for(one.settings), copied) for one, n in trials]
+        most, share = max(count for _, count in trials), 1.0
+        if most == 1 and not space.tune.minutes:
             work.add("trials", *tasks)
-        else:
-            whole = factor * sum(tasks)
-            allowed = min(whole, 60 * workers * (space.tune.minutes or whole))
-            work.add("trials", allowed, divide=True)
-            work.disk_bytes = int(work.disk_bytes * allowed / whole)
+        else:  # The driver plans each candidate when its turn comes.
+            if space.tune.minutes:
+                share = min(60 * space.tune.minutes / (most * planning + sum(tasks) / workers), 1)
+            work.add("planning", share * most * planning)
+            work.add("trials", share * sum(tasks), divide=True)
+        work.disk_bytes = int(share * trial_bytes(space)) + SEARCH_REPORT_BYTES
         work.add("report", SEARCH_REPORT_SECONDS)
         if run_winners:
             work.extend(self._winners(space, specs, copied))

@@ -70,6 +70,11 @@ class Cleaning:
     def folders(self) -> int:
         return len(self._files)
 
+    @property
+    def spared(self) -> int:
+        """The folders that keep their weights, since an unfinished run may copy from them."""
+        return len(self._awaited)
+
     def delete(self) -> int:
         """Delete the files that were found and are still unneeded, and return their bytes."""
         freed = 0

@@ -171,3 +171,10 @@ def test_it_cleans_a_folder_of_runs_at_a_uri(bucket, trained):
     assert not Folder(out).phase_path(0, "pretrain").exists()
     trained.clear()
     assert run_here(TINY, out).equals(results) and trained == []
+
+
+def test_a_run_that_an_unfinished_one_may_copy_is_spared(finished, tmp_path, command):
+    with opened(TINY.override(LOCAL | {"swag.lr": 0.002}), tmp_path / "begun"):
+        pass
+    assert command("clean", tmp_path)[1].startswith("1 folder(s) keep their weights")
+    assert len(list(finished.glob("members/*/pretrain.safetensors"))) == 2
