@@ -21,7 +21,7 @@ FLOAT32 = EVERY_METHOD.override(
 # Their training draws dropout masks on the device, so it has a test of its own, with fixed masks.
 DROPOUT = ["mc_dropout", "multiswa_dropout"]
 # Their noise is drawn on the device too, so they are checked through their exported draws.
-GAUSSIAN = ["multiswag", "multiswag_diag"]
+GAUSSIAN = ["multiswag", "multiswag_diag", "variational"]
 
 
 def nlls(results):

@@ -13,8 +13,9 @@ import multiswag
 from orchestrator.analysis import _plain
 from orchestrator.analysis.comparing import choose
 from orchestrator.analysis.finding import Finding
-from orchestrator.report.results import RunResults
-from orchestrator.report.verdict import WITHHELD, judged
+from orchestrator.conditions import CLEAN
+from orchestrator.report.results import RunResults, Summary
+from orchestrator.report.verdict import WITHHELD, _gain, judged
 from orchestrator.store.migrations.analysis import upgrade_analysis
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.analysis.cases import NO_CHOICE, ONE_NETWORK, on_table
@@ -149,6 +150,14 @@ def test_the_deep_ensemble_equivalent_does_not_make_a_tie_look_like_a_lead(lead,
 def test_a_loss_is_never_given_as_a_gain(accuracy, wrong, nll, said):
     found = verdict_on(0, 0, single={"accuracy": accuracy, "nll": nll}, single_wrong=wrong)
     assert said in found.sentences[1]
+
+
+@pytest.mark.parametrize(("missed", "is_worse"), [(0.0, True), (0.05, False), (0.2, True)])
+def test_intervals_are_better_the_nearer_they_miss_5_percent(missed, is_worse):
+    run = SimpleNamespace(is_regression=True, analysis={"target_names": []})
+    ours = Summary("Ours", {"rmse": 1, "nll": 1}, {CLEAN: missed})
+    said = _gain(run, ours, Summary("Theirs", {"rmse": 2, "nll": 2}, {CLEAN: 0.07}))
+    assert (f"worse: it misses {missed:.1%}" in said) == is_worse
 
 
 @pytest.mark.parametrize(
