@@ -57,6 +57,7 @@ nav:
       - estimators.md
   - Experiments:
       - comparison.md
+      - studies.md
       - tuning.md
       - runs.md
       - costs.md

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.papers import branchouts, ensembles, presets, samplers, tables
+from benchmarks.papers import branchouts, ensembles, presets, samplers
 from multiswag import Experiment
 from orchestrator.distributed.cluster.runtime import ray_session
 
@@ -18,17 +18,13 @@ ON_IMAGES = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.papers", description=__doc__)
-    parser.add_argument("part", choices=[*ON_IMAGES, "tables", "presets"])
-    parser.add_argument("--uci", type=Path, default=Path("uci"), help="the folder of the tables")
+    parser.add_argument("part", choices=[*ON_IMAGES, "presets"])
     parser.add_argument("--set", action="append", default=[], help="a setting")
-    parser.add_argument("--splits", type=int, default=20, help="how many of the tables' splits")
     parser.add_argument("--out", type=Path, default=Path("runs/papers"))
     given = parser.parse_args()
     out = given.out.resolve() / given.part
     with ray_session():
-        if given.part == "tables":
-            table = tables.measure(given.uci, out, given.set, given.splits)
-        elif given.part == "presets":
+        if given.part == "presets":
             table = presets.measure(given.set, out)
         else:
             experiment = Experiment.load(Path(__file__).with_name(f"{given.part}.toml"), given.set)

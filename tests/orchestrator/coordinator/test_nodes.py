@@ -20,7 +20,15 @@ from members.errors import InputError
 from orchestrator import pipeline, run
 from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import SEARCH, TINY, contents, run_here, tune_here, with_own_network
+from tests.orchestrator.cases import (
+    SEARCH,
+    TINY,
+    contents,
+    run_here,
+    tune_here,
+    with_own_network,
+    write_network,
+)
 from tests.orchestrator.coordinator.scenes import (
     EVERY_STEP,
     inside,
@@ -30,6 +38,7 @@ from tests.orchestrator.coordinator.scenes import (
     unshared,
     warm,
 )
+from tests.orchestrator.studies.test_study import QUICK
 
 # A driver that is killed with half of the list of a checkpoint's parts written.
 DIES_WRITING = """
@@ -184,6 +193,20 @@ def test_a_submitted_job_brings_back_the_files_of_a_local_run(nodes, reference, 
     for pattern in ("*.safetensors", "*.csv"):
         assert contents(tmp_path / "back", pattern) == contents(tmp_path / "here", pattern)
     assert "member 1: deep_ensemble is evaluated" in err
+
+
+@pytest.mark.slow
+def test_a_study_is_a_job_that_brings_the_code_of_its_grid_and_can_grow(nodes, tmp_path, command):
+    networks = ["mlp", write_network(tmp_path / "code")]
+    experiment = QUICK.override({"resources.engine": "ray", "resources.workers": 1})
+    sending = ["submit", "study", saved(experiment, tmp_path / "e.toml"), "--out", "back"]
+    for count in (1, 2):
+        code, _, err = command(*sending, "--set", f"study.grid.model.name={networks[:count]}")
+        assert code == 0, err
+    assert set(pd.read_csv("back/study.csv")["model.name"]) == {"mlp", "net.py:build"}
+    assert "finished (2 finished)" in command("status", "back")[1]
+    code, _, err = command(*sending, "--set", "study.grid.data.source=['digits', '/no/t.csv']")
+    assert code == 2 and "the cluster cannot see /no/t.csv" in err
 
 
 @pytest.mark.slow

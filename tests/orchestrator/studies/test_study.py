@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -17,6 +18,7 @@ from orchestrator.store.studies import StudyFolder
 from orchestrator.studies.cells import Grid, has_search
 from tests.orchestrator.cases import LOCAL, birds, contents, run_here
 
+STUDIES = sorted((Path(__file__).parents[3] / "benchmarks/studies").glob("*.toml"))
 QUICK = Experiment(
     data={"train_examples": 100, "test_examples": 20, "validation_fraction": 0.3},
     model={"name": "mlp"},
@@ -175,3 +177,18 @@ def test_each_cell_has_a_folder_of_its_own_and_waits_only_for_earlier_runs(value
     assert not any("/" in name or name.startswith(".") for name in names)
     for at, run in enumerate(grid.in_running_order()):
         assert set(grid.siblings(run)) <= set(names[:at])
+
+
+def test_a_study_of_each_format_is_reported_and_resumed(tmp_path, trained, command):
+    shutil.unpack_archive(Path(__file__).parents[2] / "fixtures/study-1.tar.xz", tmp_path)
+    before = pd.read_csv("study/study.csv")
+    assert command("report", "study")[0] == 0
+    pd.testing.assert_frame_equal(pd.read_csv("study/study.csv"), before)
+    study("study.toml", "study")
+    assert not trained
+
+
+@pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.stem)
+def test_the_benchmarks_studies_have_several_runs(path):
+    experiment = Experiment.load(path)
+    assert len(Grid(experiment, has_search(experiment)).runs) >= 3
