@@ -2,7 +2,7 @@
 
 python -m benchmarks.scheduling busy     # 24 runs of 4 sleeping members, on 16 Ray workers
 python -m benchmarks.scheduling shared   # a study of 12 small runs, against those runs one by one
-python -m benchmarks.scheduling tasks    # the driver's time for a task, with 1,000 simulated workers
+python -m benchmarks.scheduling tasks    # the driver's time for a task, on 1,000 simulated workers
 python -m benchmarks.scheduling memory   # the driver's memory for 10 and for 100 runs
 """
 

@@ -44,7 +44,7 @@ AFTER_THE_TUTORIAL = ("comparison", "deployment", "faults", "runs", "serving", "
 # Only these pages' arguments are checked. They need whole data sets or a cluster, or they repeat a
 # command of the tutorial.
 NOT_RUN = ("results", "README")
-SLOW = ("comparison", "deployment", "models")
+SLOW = ("comparison", "deployment", "models", "studies")
 
 
 def fenced(page, languages):
