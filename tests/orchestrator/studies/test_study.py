@@ -81,6 +81,14 @@ def test_a_study_that_grows_or_moves_trains_only_what_is_missing(tmp_path, train
     assert newly(over({"swag.lr": [0.01]}, two, seeds=2)) == (3, 3)
 
 
+@pytest.mark.slow
+def test_cells_share_a_phase_in_an_object_store(bucket, trained, command):
+    for _ in range(2):
+        study(over({"swag.lr": [0.01, 0.05]}), f"{bucket}/study")
+    assert trained == {"pretrain": 1, "swag": 2}
+    assert "finished (2 finished)" in command("status", f"{bucket}/study")[1]
+
+
 def test_cells_of_a_table_share_a_pilot(tmp_path, monkeypatch):
     pilots = []
     monkeypatch.setattr(pilot.table_pilot, "run_pilot", lambda *_: pilots.append(1) or (2, 5))
