@@ -88,7 +88,9 @@ def test_named_settings_exist(page):
     keys = Experiment().flat()
     sections = "|".join({key.partition(".")[0] for key in keys if "." in key})
     named = re.findall(rf"(?:`|--set )((?:{sections})\.\w+)[` =]", page.read_text())
-    assert {key for key in named if not key.endswith(".py")} - set(keys) <= NOT_IN_THE_CODE
+    assert {key for key in named if not key.endswith((".py", ".csv", ".json"))} - set(
+        keys
+    ) <= NOT_IN_THE_CODE
 
 
 @each_page

@@ -93,6 +93,7 @@ def repeat(
     outcome = running.repeat(settings, out, seeds, folds, address)
     outcome.checked()
     compare([str(outcome.folder.path / run.name) for run in outcome.folder.record.runs], out)
+    print(f"Wrote {outcome.folder.report}")
 
 
 @app.command()
