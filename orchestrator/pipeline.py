@@ -15,6 +15,7 @@ from orchestrator.actor.sources import source_of
 from orchestrator.actor.worker import Place, Send, Task, Worker
 from orchestrator.analysis import analyse
 from orchestrator.coordinator.active_members import ActiveMembers
+from orchestrator.coordinator.disk import DiskUse
 from orchestrator.coordinator.engines import scheduler_for
 from orchestrator.coordinator.flows import Flow, together, until
 from orchestrator.coordinator.members import Arrivals, Coordinator
@@ -118,12 +119,16 @@ class Run(Session):
         self._after, self.arrivals = after, Arrivals()
         self.callback(self.arrivals.close)
 
-    def rehearse(self) -> None:
-        """Raise what `open` would raise about the settings, but write nothing."""
+    def rehearse(self, repeats: Sequence[Address] = ()) -> int:
+        """Raise what `open` would raise about the settings, but write nothing.
+
+        Return the bytes that runs like this one have still to write into the folders `repeats`.
+        """
         plan, data = self._planned(trained=False)
         self.check(plan, data)
         if self.folder.has_begun():
             self.folder.check_same(plan.experiment, data.describe(), plan.sources)
+        return sum(map(DiskUse(plan, data).unwritten, map(RunFolder, repeats)))
 
     def _planned(self, trained: bool) -> tuple[Plan, Dataset]:
         check_workers_have_code(self._given.anchored(Path.cwd()))

@@ -123,6 +123,8 @@ class Status:
         done, saved = folder.phase_path(member, phase), folder.checkpoint_path(member, phase)
         if done in self._files:
             return "damaged" if self._files[done] is None else "done"
+        if phase == PRETRAIN and saved not in self._files and folder.read_history(member, phase):
+            return "done"  # `multiswag clean` has deleted its checkpoint.
         if (metadata := self._files.get(saved, {})) is None:
             return "damaged"
         if phase == OWN and metadata:

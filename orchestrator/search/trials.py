@@ -46,6 +46,9 @@ class Search:
         self._asha: dict[str, ASHAWithMargin] = {}
         self._results: dict[str, Result] = {}
         self._shown: dict[str, str] = {}
+        # The share that is done of each trial under way, and the number that have ended.
+        self._shares: dict[str, float] = {}
+        self._ends = 0
         self._rungs_in_turn = False
         # Inner folders are named after the searched keys. If those have changed, the search reuses
         # what it trained under the old names.
@@ -83,6 +86,8 @@ class Search:
         self.display.note(
             f"Trying up to {self.count} {what} at {slices} setting(s) each{at_once} {where}"
         )
+        self._start = time.monotonic()
+        self._claims.callback(self.display.drop_bar, "search")
         with self._claims:
             yield
 
@@ -156,6 +161,8 @@ class Search:
 
     def show(self, name: str, update: TrialUpdate) -> None:
         label = self.specs[name].label
+        self._shares[name] = update.share
+        self._show_progress()
         self.display.bar(label, update.share, 1, update.status)
         if self._shown.get(name) != update.status and update.share < 1:
             self._shown[name] = update.status
@@ -164,11 +171,22 @@ class Search:
     def show_end(self, name: str, last: TrialUpdate) -> None:
         label = self.specs[name].label
         self.display.drop_bar(label)
+        self._shares.pop(name, None)
+        self._ends += 1
+        self._show_progress()
         ending = "" if last.rung is None else "stopped early, with "
         self.display.note(f"{label}: {ending}{last.status}")
 
     def end(self, name: str) -> None:
         self.running.pop(name, None)
+
+    def _show_progress(self) -> None:
+        """Candidates that have not begun are taken to need as many trials as those that have."""
+        begun = self.count - len(self._left) - self._unproposed
+        total = round(len(self.specs) * self.count / max(begun, 1))
+        spent = min((time.monotonic() - self._start) / (self.budget_seconds or math.inf), 1)
+        partly = max(sum(self._shares.values()), spent * total - self._ends)
+        self.display.count("search", self._ends, total, "trials", partly)
 
     def _is_due(self, candidate: Candidate) -> bool:
         if self.space.open_ended and key_of(candidate) not in self._begun:

@@ -11,6 +11,7 @@ from members.ambient import default_state, in_turn
 from members.errors import InputError
 from orchestrator.actor.sources import source_of
 from orchestrator.coordinator.active_members import ActiveMembers
+from orchestrator.coordinator.disk import check_room, free_bytes
 from orchestrator.coordinator.engines import scheduler_for
 from orchestrator.coordinator.local import LocalEngine
 from orchestrator.coordinator.members import Coordinator
@@ -23,6 +24,7 @@ from orchestrator.planning.loading import data_of
 from orchestrator.report import write_search_report
 from orchestrator.search import outcome
 from orchestrator.search.axes import with_checked_space
+from orchestrator.search.disk import trial_bytes
 from orchestrator.search.optimism import search_gaps
 from orchestrator.search.pilot import pilot
 from orchestrator.search.space import Space
@@ -73,12 +75,15 @@ class Tuning(Session):
         super().__init__(scheduler, SearchFolder(out), name, siblings)
         self._given = given
 
-    def rehearse(self) -> None:
-        """Raise what `finish` would raise about the settings, but write nothing."""
+    def rehearse(self, repeats: Sequence[Address] = ()) -> int:
+        """Raise what `finish` would raise about the settings, and return bytes as a run does."""
         _, space, _ = self._planned()
         self.check(space.plan, space.data)
         if self.folder.has_begun():
             self.folder.check_same(space.experiment, space.data.describe(), space.plan.sources)
+        return sum(
+            trial_bytes(space, SearchFolder(path)) for path in repeats if not space.tune.minutes
+        )
 
     def _planned(self) -> tuple[Experiment, Space, dict[str, Any]]:
         """Return the checked experiment, its space, and what a resumed search's pilot chose."""
@@ -97,6 +102,8 @@ class Tuning(Session):
         """Do all that the folder lacks."""
         experiment, space, piloted = self._planned()
         folder, is_new = self.folder, not self.folder.has_begun()
+        if not space.tune.minutes and free_bytes(folder.path) is not None:
+            check_room(folder.path, trial_bytes(space, folder))
         self.lock(space.plan, space.data)
         if space.to_pilot and is_new:
             piloted = await pilot(self, space.plan, space.to_pilot)

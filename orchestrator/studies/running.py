@@ -1,6 +1,7 @@
 """One study, from top to bottom: check every cell, finish the runs, and report."""
 
 import secrets
+from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from members.ambient import default_state, in_turn
 from members.errors import DamagedError, InputError, error_context
 from members.redaction import redacted
 from orchestrator import locations
+from orchestrator.coordinator.disk import check_room, free_bytes
 from orchestrator.coordinator.engines import scheduler_for
 from orchestrator.coordinator.flows import together, until
 from orchestrator.locations import Address, Location
@@ -102,15 +104,20 @@ class _Study:
         scheduler, first = self.shared.scheduler, self.grid.runs[0].seed
         if len(self.grid.cells) > 1:
             scheduler.display.note(f"Checking {len(self.grid.cells):,} cells")
+        needed, repeats = 0, defaultdict(list)
+        for run in self.grid.runs if free_bytes(self.folder.path) is not None else ():
+            repeats[run.cell.name].append(self.folder.path / run.name)
         for run in {one.cell.name: one for one in self.grid.runs if one.seed == first}.values():
             where = f"study.grid, at {described(run.cell.labels)}" if run.cell.labels else run.name
-            path = self.folder.path / run.name
+            path, paths = self.folder.path / run.name, repeats[run.cell.name]
             # A damaged folder is that run's failure, and should stop no other.
             with error_context(where), suppress(DamagedError):
                 if self.grid.searches:
-                    Tuning(scheduler, run.experiment, path / SEARCH).rehearse()
+                    search = Tuning(scheduler, run.experiment, path / SEARCH)
+                    needed += search.rehearse([one / SEARCH for one in paths])
                 else:
-                    Run(scheduler, run.experiment, path).rehearse()
+                    needed += Run(scheduler, run.experiment, path).rehearse(paths)
+        check_room(self.folder.path, needed)
 
     def finish(self) -> None:
         grid, folder, scheduler = self.grid, self.folder, self.shared.scheduler

@@ -70,6 +70,7 @@ class SharedWorkers:
             on_end(name)
             display.count("study", ended, len(works), "runs")
 
+        display.count("study", 0, len(works), "runs")
         await together(map(attempt, works), self.may_start)
 
     def may_start(self, count: int) -> bool:

@@ -10,7 +10,7 @@ from orchestrator.pipeline import opened
 from orchestrator.progress import Display, pace, screens
 from orchestrator.store.folder import Folder
 from orchestrator.store.run_log import RunLog
-from tests.orchestrator.cases import LOCAL, TINY
+from tests.orchestrator.cases import LOCAL, TINY, on_table, tune_here
 
 
 @pytest.mark.parametrize("terminal", [False, True])
@@ -113,3 +113,12 @@ def test_a_notebook_gets_one_output_that_is_replaced(clock, monkeypatch):
     assert versions[12]["text/plain"] == "training: 600/1000 members, about 4 s left"
     assert '<progress value="600" max="1000">' in versions[12]["text/html"]
     assert "&lt;b&gt;a column" in (last := versions[-1]["text/html"]) and "<progress" not in last
+
+
+def test_a_search_says_its_time_left(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "TELLING_SECONDS", 0)
+    monkeypatch.setattr(progress, "TELLING_SHARE", 0)
+    monkeypatch.setattr(pace, "LEAST_SECONDS", 0)
+    changes = {"train.epochs": 2, "tune.lr": [0.001, 0.01]}
+    tune_here(on_table(tmp_path, target="kind").override(changes), tmp_path / "search")
+    assert re.search(r"search: 2/3 trials, about \d+ \w+ left", capsys.readouterr().err)

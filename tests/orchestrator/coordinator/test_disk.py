@@ -4,11 +4,12 @@ from types import SimpleNamespace
 import pytest
 
 from members.errors import InputError
+from orchestrator import study
 from orchestrator.coordinator.disk import DiskUse
 from orchestrator.pipeline import opened, prepare
 from orchestrator.store.cleaning import Cleaning
 from orchestrator.store.runs import RunFolder
-from tests.orchestrator.cases import LOCAL, TINY, on_table
+from tests.orchestrator.cases import LOCAL, SEARCH, TINY, on_table, tune_here
 
 
 @pytest.fixture
@@ -52,3 +53,20 @@ def test_a_second_learning_rate_must_fit_too(tmp_path, disk):
         pass
     with opened(experiment.override({"swag.lr": 0.001}), tmp_path / "run"):
         pass
+
+
+def test_a_study_is_refused_if_its_runs_fit_only_one_by_one(tmp_path, disk):
+    disk.free = 3 * DiskUse(*prepare(TINY)).unwritten()
+    grid = {"study": {"seeds": 2, "grid": {"swag.lr": [0.01, 0.02]}}}
+    with pytest.raises(InputError, match=r"study needs .* more"):
+        study(TINY.override(LOCAL | grid), tmp_path / "study")
+    assert not (tmp_path / "study").exists()
+
+
+def test_a_search_needs_room_for_the_trials_that_are_left(searched, tmp_path, disk):
+    tune_here(SEARCH, searched)
+    disk.free = int(
+        0.9 * sum(one.stat().st_size for one in searched.glob("members/*/*.safetensors"))
+    )
+    with pytest.raises(InputError, match="its disk has"):
+        tune_here(SEARCH, tmp_path / "new")

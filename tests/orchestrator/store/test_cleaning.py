@@ -89,8 +89,7 @@ def test_a_cleaned_run_gives_the_same_bytes(name, request, tmp_path, command, tr
     export(out, tmp_path / "before")
     status = command("status", out)[1]
     assert len(cleaned(out)) == 2
-    # Only the column of pretraining differs.
-    assert command("status", out)[1].split() == status.replace(" done ", " - ", 1).split()
+    assert command("status", out)[1] == status
     before = stored(out)
     trained.clear()
     export(out, tmp_path / "after")
