@@ -16,10 +16,11 @@ import re
 import sys
 import sysconfig
 import zlib
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from datetime import date, timedelta
 from enum import Enum
 from functools import cached_property, partial
 from importlib import import_module
@@ -27,7 +28,14 @@ from importlib.util import find_spec, resolve_name
 from itertools import takewhile
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    CodeType,
+    FunctionType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -39,6 +47,8 @@ from torch.nn.parameter import is_lazy
 from members.usercode.sources import OURS
 
 _PLAIN = (type(None), Number, str, bytes, range, slice, Enum, torch.dtype)
+_AS_TEXT = (PurePath, date, timedelta, re.Pattern, np.bool_, np.datetime64)
+_CONTAINERS = (dict, list, set, deque, np.ndarray, torch.Tensor)
 _WRAPPERS = (staticmethod, classmethod, MethodType, property, cached_property, partial)
 _WRAPPED = ("__func__", "fget", "func", "args", "keywords")
 # These follow the layout of the text, and which imports were compiled with it.
@@ -224,17 +234,27 @@ class _DeepDescription(_Description):
     _nested = 0
 
     def _parts(self, value: Any, names: tuple[str, ...]) -> list[Any]:
-        if isinstance(value, pd.Series | pd.Index) or _holds_objects(value):
+        if isinstance(value, pd.Series):  # It may be looked up by its labels.
+            return [value.to_frame(), value.index.to_flat_index()]
+        if isinstance(value, pd.Index) or _holds_objects(value):
             value = pd.DataFrame(value.ravel() if _holds_objects(value) else value)
         if isinstance(value, pd.DataFrame):
             return [(str(name), _cells(cells)) for name, cells in value.items()]
         if isinstance(value, nn.Module):
-            attributes = [_public(one) | {"training": None} for one in value.modules()]
+            attributes = [self._attributes(one) | {"training": None} for one in value.modules()]
             weights = [one.detach() for one in value.parameters() if not is_lazy(one)]
             return [*super()._parts(value, names), attributes, weights]
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
-        return [str(value)] if isinstance(value, PurePath) else super()._parts(value, names)
+        if isinstance(value, type) and self._is_own(value.__module__):
+            stepped = _counters(value)
+            private = [
+                (name, one)
+                for name, one in vars(value).items()
+                if re.match("_[^_]", name) and isinstance(one, Number | str) and name not in stepped
+            ]
+            return [*super()._parts(value, names), *private]
+        return [str(value)] if isinstance(value, _AS_TEXT) else super()._parts(value, names)
 
     def _instance(self, value: Any) -> list[Any]:
         # These lead to the state of the whole process.
@@ -242,13 +262,38 @@ class _DeepDescription(_Description):
         if is_opaque or self._nested == self.MOST_NESTED:
             return super()._instance(value)
         self._nested += 1
-        attributes = self.of(_public(value))
+        attributes = self.of(self._attributes(value))
         self._nested -= 1
         return [*super()._instance(value), attributes]
 
+    def _attributes(self, value: Any) -> dict[str, Any]:
+        """Return the public attributes, and the private ones that are not caches or counters."""
+        if (kind := type(value)) not in self._layouts:
+            self._layouts[kind] = _layout(kind)
+        slots, constant, filled = self._layouts[kind]
+        found = {**getattr(value, "__dict__", {}), **{n: getattr(value, n, None) for n in slots}}
+        caches = {name for name in filled if isinstance(found.get(name), _CONTAINERS)}
+        return {n: one for n, one in found.items() if n[:1] != "_" or n in constant - caches}
 
-def _public(value: Any) -> dict[str, Any]:
-    return {n: one for n, one in getattr(value, "__dict__", {}).items() if n[:1] != "_"}
+    @cached_property
+    def _layouts(self) -> dict[type, tuple[list[str], set[str], set[str]]]:
+        return {}
+
+
+def _layout(kind: type) -> tuple[list[str], set[str], set[str]]:
+    """Name the slots of a user's class, what only its constructor sets, and what it may add to."""
+    own = [one for one in kind.__mro__ if not is_library(str(one.__module__).partition(".")[0])]
+    parts = [part for one in own for part in vars(one).items()]
+    first, later, filled = set[str](), set[str](), set[str]()
+    for name, part in parts:
+        if isinstance(method := getattr(part, "fget", part), FunctionType):
+            steps = _steps(getattr(inspect.unwrap(method), "__code__", method.__code__))
+            builds = name in ("__init__", "__post_init__")
+            (first if builds else later).update(n for step, n in steps if step == "STORE_ATTR")
+            if not builds and any(one[0] == "STORE_SUBSCR" or _adds(one) for one in steps):
+                filled.update(n for step, n in steps if step == "LOAD_ATTR")
+    slots = [name for name, part in parts if isinstance(part, MemberDescriptorType)]
+    return slots, first - later, filled
 
 
 def _holds_objects(value: Any) -> bool:

@@ -99,6 +99,51 @@ def test_a_new_kernel_resumes_unless_a_cell_was_edited(monkeypatch, tmp_path):
             trained(experiment, tmp_path)
 
 
+OPTIONS = """import datetime, re
+import pandas as pd
+from dataclasses import dataclass
+
+class Options:
+    _DEPTH = 2
+
+    def __init__(self, widths):
+        self._widths, self._seen, self._last = widths, {}, None
+
+    def width(self, at):
+        self._last = at
+        return self._widths[at] + self.remembered(at)
+
+    def remembered(self, at):
+        return self._seen.setdefault(at, 1)
+
+@dataclass(slots=True)
+class Slotted:
+    width: int
+
+def build():
+    return used
+"""
+
+
+@pytest.mark.parametrize(
+    ("first", "edit"),
+    [
+        ("Options([4])", "used = Options([5])"),
+        ("Options", "Options._DEPTH = 3"),
+        ("Slotted(4)", "used.width = 5"),
+        ("pd.Series({'a': 1, 'b': 2})", "used.index = ['b', 'a']"),
+        ("datetime.date(2020, 1, 1)", "used = datetime.date(2021, 1, 1)"),
+        ("re.compile('head')", "used = re.compile('body')"),
+    ],
+)
+def test_an_edit_within_an_object_is_noticed(monkeypatch, first, edit):
+    def content(*cells):
+        build = Kernel(monkeypatch, OPTIONS, f"used = {first}", *cells).build
+        return Code.named(quick("digits", build).model.name).content()
+
+    assert content() == content("if isinstance(used, Options): used.width(0)") != content(edit)
+
+
 def test_a_predictor_has_the_networks_text_and_loads_without_the_notebook(monkeypatch, tmp_path):
     kernel = Kernel(monkeypatch, *CELLS)
     out = trained(quick(kernel.rows, kernel.build), tmp_path / "run")
