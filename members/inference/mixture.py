@@ -73,7 +73,8 @@ class Mixture:
         returns a logit for each label, and the result's `mean` is the probability of each.
 
         `inputs` may also be a `DataLoader` of inputs, or of `(inputs, targets)`. It is read once,
-        into memory. The rows come in its dataset's order, even with `shuffle` or `drop_last`.
+        into memory. The rows come in its dataset's order, even with `shuffle`, `drop_last` or
+        one of PyTorch's random samplers. Any other sampler decides their order itself.
         """
         if task not in tuple(LIKELIHOODS):
             raise InputError(f"task must be one of {tuple(LIKELIHOODS)}; got {task!r}")

@@ -5,7 +5,15 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from members import Mixture, MultiswagError, Posterior, RegressionPrediction
 from members.likelihoods.classification import from_logits
@@ -135,6 +143,10 @@ def test_targets_may_be_listed_and_a_column_of_them_is_never_broadcast():
         {"batch_size": 4, "collate_fn": lambda items: [torch.stack([x for x, _ in items])]},
         {"collate_fn": lambda items: {"input": items[0][0][None], "labels": items[0][1]}},
         {"batch_size": 4, "sampler": SubsetRandomSampler(range(10))},
+        {"batch_size": 4, "sampler": WeightedRandomSampler([1.0] * 10, 10)},
+        {"batch_size": 4, "sampler": RandomSampler(range(10), num_samples=7)},
+        {"batch_size": None, "sampler": BatchSampler(RandomSampler(range(10)), 4, True)},
+        {"batch_size": None, "shuffle": True, "collate_fn": lambda item: item[0][None]},
     ],
 )
 def test_a_loader_gives_what_its_inputs_give_in_the_datasets_order(options):
@@ -157,7 +169,7 @@ def test_a_loader_in_an_order_of_its_own_is_read_once():
 
     model, rows = normed_mlp(), torch.randn(10, 4)
     mixture = Mixture([wander(model), wander(model)])
-    found = mixture.predict(model, DataLoader(Shuffling(), 4), 3, [(rows,)])
+    found = mixture.predict(model, DataLoader(Shuffling(), 4, drop_last=True), 3, [(rows,)])
     (order,) = Shuffling.orders
     torch.testing.assert_close(found.mean, mixture.predict(model, rows, 3, [(rows,)]).mean[order])
     with pytest.raises(MultiswagError, match="no inputs"):
