@@ -80,6 +80,8 @@ class Phase(ABC):
     # The stages whose settings affect this phase, besides pretraining's.
     stages: ClassVar[tuple[Stage, ...]] = (Stage.LATER_PHASES,)
     needs_pretraining: ClassVar[bool] = True
+    # The copies of the trained weights that it holds in memory, beyond those of plain training.
+    extra_copies: ClassVar[int] = 0
 
     @abstractmethod
     def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:

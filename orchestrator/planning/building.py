@@ -100,7 +100,8 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         for phase, rank in ranks.items()
     ]
     weights, trained = summary_bytes(model, (), 0), summary_bytes(model, (), 0, frozen)
-    size = max(sizes, default=0) + weights + TRAINING_COPIES * trained
+    extra = max(phase.extra_copies for phase in phases) * trained
+    size = max([*sizes, extra]) + weights + TRAINING_COPIES * trained
     with error_context("ensemble.methods"):
         inspected = _inspect(UntrainedNetwork(experiment, model, example, notes), phases)
     usable = [name for name in experiment.ensemble.methods if METHODS[name] in inspected]

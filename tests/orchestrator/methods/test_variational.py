@@ -103,3 +103,16 @@ def test_a_search_chooses_its_settings_and_a_run_reuses_the_winner(tmp_path, cap
     assert best.variational.initial_std == 0.001
     run_here(best, tmp_path / "run")
     assert "reuses pretrain, variational" in "".join(capsys.readouterr())
+
+
+def test_the_plan_has_memory_for_all_that_a_step_and_its_checkpoint_hold(tmp_path):
+    experiment = on_table(tmp_path).override(ALONE | {"train.optimizer": "adam"})
+    with pipeline.opened(experiment, tmp_path / "run") as steps:
+        plan, data = steps.plan, steps.data
+    own, batches = plan.recipes["variational"], data.batches("train", plan.batch_size)
+    trainer = Trainer(plan.new_network(), batches, own, seed=0, loss=data.likelihood.loss)
+    next(trainer.steps())
+    (fitted := trainer.optimizer).before_gradient(1)
+    stored = [*fitted.weights.values(), *fitted.state.values()]
+    drawn = [one for pair in fitted._drawn.values() for one in pair]
+    assert plan.member_bytes >= sum(one.nbytes for one in (*stored, *stored, *drawn))
