@@ -144,9 +144,19 @@ def _losers(search: SearchFolder, parts: list[Folder]) -> Iterator[Location]:
     if not has_ended or any(trial.status == "unfinished" for trial in search.trials()):
         return
     keys = {part: _pretraining_key(part.experiment) for part in parts}
-    winners = [Experiment.read(path)[0] for path in search.winners().values()]
-    if not set(map(_pretraining_key, winners)) <= set(keys.values()):
-        return  # A winner's file was edited, so its trial is not known.
+    winners = []
+    for method, path in search.winners().items():
+        # If a winner's file was moved or edited, its trial is not known.
+        if not path.exists():
+            return
+        winners.append(winner := Experiment.read(path)[0])
+        phase = phases_for([method], winner.own_training)[-1].name
+        if not any(
+            part.phase_path(0, stored_phase(phase, winner, part.experiment)).exists()
+            for part in parts
+            if keys[part] == _pretraining_key(winner)
+        ):
+            return
     for part in parts:
         own = [one for one in winners if _pretraining_key(one) == keys[part]]
         if own and search.experiment.own_training:

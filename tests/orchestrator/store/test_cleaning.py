@@ -128,6 +128,15 @@ def test_a_search_keeps_its_winners_and_its_scores(searched, command, trained):
     assert trained == [] and (searched / "trials.csv").read_bytes() == table
 
 
+def test_a_search_is_spared_if_its_winners_file_was_edited_or_moved(searched):
+    best = searched / "best.toml"
+    lr = Experiment.load(best).swag.lr
+    best.write_text(best.read_text().replace(f"\nlr = {lr}\n", "\nlr = 0.00123\n", 1))
+    assert Experiment.load(best).swag.lr == 0.00123 and not cleaned(searched)
+    best.unlink()
+    assert not cleaned(searched)
+
+
 @pytest.mark.slow
 def test_losing_pretrainings_go_and_can_be_trained_again(tmp_path, trained):
     tune = {"space": {"train.weight_decay": [0.001, 0.01, 3.0]}, "lr": [0.001, 0.01], "members": 2}
