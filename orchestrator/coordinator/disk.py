@@ -12,7 +12,7 @@ from members.posteriors.base import BASE_FILE
 from members.posteriors.swag import summary_bytes
 from orchestrator.data import Dataset
 from orchestrator.locations import Location
-from orchestrator.methods import PRETRAIN, SWAG, method_named
+from orchestrator.methods import PHASES, PRETRAIN, SWAG, method_named
 from orchestrator.planning.plan import Plan
 from orchestrator.store.folder import Folder
 
@@ -46,7 +46,7 @@ class DiskUse:
             state = bool(train.momentum) if train.optimizer == "sgd" else 2
             return sizes["buffers"] + (1 + state) * sizes["trained"]
         varying = sizes["sampled" if name == SWAG else "trained"]
-        columns = plan.ranks[name] + 1 if name in plan.ranks else 0
+        columns = plan.ranks[name] + 1 if name in plan.ranks else PHASES[name].fits_variance
         return sizes["buffers"] + sizes["trained"] + columns * varying
 
     def prediction(self, name: str) -> int:

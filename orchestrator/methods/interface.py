@@ -82,6 +82,8 @@ class Phase(ABC):
     needs_pretraining: ClassVar[bool] = True
     # The copies of the trained weights that it holds in memory, beyond those of plain training.
     extra_copies: ClassVar[int] = 0
+    # Whether it stores a variance for each weight although it takes no snapshots.
+    fits_variance: ClassVar[bool] = False
 
     @abstractmethod
     def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:

@@ -103,6 +103,7 @@ class VariationalPhase(Phase):
     stages = (Stage.LATER_PHASES, Stage.VARIATIONAL)
     # log σ and its two moments, a checkpoint's copies of those, and a step's μ and σ ⊙ ε.
     extra_copies = 8
+    fits_variance = True
 
     def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         settings, recipe = experiment.variational, annealing_recipe(experiment)

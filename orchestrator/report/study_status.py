@@ -9,7 +9,6 @@ from rich.text import Text
 
 from members.data.preprocessing.names import printable
 from members.errors import InputError
-from orchestrator.methods import METHODS
 from orchestrator.report.status import Status
 from orchestrator.settings.tuning import described
 from orchestrator.store.folder import Folder
@@ -62,9 +61,7 @@ class StudyStatus:
 
     def _state(self, run: StudyRun, verify: bool) -> str:
         path, searches = self._folder.path / run.name, self._folder.record.searches
-        parts = (
-            [path / name for name in (SEARCH, *(run.methods or METHODS))] if searches else [path]
-        )
+        parts = [path / name for name in (SEARCH, *run.winners)] if searches else [path]
         begun = [folder for folder in map(Folder, parts) if folder.exists()]
         if verify:
             self.damage += [one for folder in begun for one in Status(folder.path, True).damage]
@@ -76,4 +73,4 @@ class StudyStatus:
             self._work.append(f"Running: {run.name}" + f" ({doing})" * bool(doing))
             return "running"
         endings = [(activity := read_activity(one)) and activity.ending for one in begun]
-        return "finished" if endings == ["finished"] * len(parts) else "waiting"
+        return "finished" if endings == ["finished"] * len(parts) and not run.pending else "waiting"

@@ -53,7 +53,8 @@ class Search:
         # Inner folders are named after the searched keys. If those have changed, the search reuses
         # what it trained under the old names.
         rekeyed = any(one.keys() != space.axes.keys() for one in self._begun.values())
-        self._sources = [str(folder.path)] * rekeyed + [*space.experiment.reuse, *siblings]
+        self._sources = [str(folder.path)] * rekeyed + [*space.experiment.reuse]
+        self._siblings = siblings
         self._check_inner_folders(self.tabulated)
 
     @property
@@ -71,11 +72,12 @@ class Search:
         return not self._unproposed and not any(map(self._is_due, self._candidates))
 
     def rates(self) -> dict[str, float]:
-        """Return the rates of the SWAG phases to come, if nothing else tells them apart."""
+        """Return the rates of the SWAG phases to copy, if nothing else tells them apart."""
         if self.space.open_ended or self.space.axes.keys() - {"swag.lr"}:
             return {}
         trials = (spec for one in self._left for spec in self.space.trials(one))
-        return {spec.stored_as: spec.lr for spec in trials if spec.lr}
+        copied = (spec for spec in trials if not (spec.rungs and self._siblings))
+        return {spec.stored_as: spec.lr for spec in copied if spec.lr}
 
     @contextmanager
     def started(self, slots: int, where: str) -> Iterator[None]:
@@ -107,7 +109,8 @@ class Search:
                 return None
         del self._waiting[spec.name]
         self.running[spec.name] = files = TrialFolder(spec, self.folder, self._folder_of(spec))
-        for note in files.prepare(self._sources):
+        # A copied phase has no scores at the rungs, so ASHA would decide otherwise than alone.
+        for note in files.prepare([*self._sources, *(() if spec.rungs else self._siblings)]):
             (self.display.note if note.is_copy else self.display.log)(note.text)
         return spec
 

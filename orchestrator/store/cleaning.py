@@ -200,7 +200,7 @@ def _awaited_in_studies(studies: list[StudyFolder], folders: list[Folder]) -> It
         runs, waiting = study.record.runs, set()
         for run in runs:
             finished = sum(map(_is_finished, study.folders_of(run)))
-            if finished < max(len(run.methods), 1):
+            if run.pending or finished < max(len(run.winners), 1):
                 waiting.add(key(run))
         paths = {study.path / run.name for run in runs if key(run) in waiting}
         yield from (one for one in folders if {one.path, one.path.parent} & paths)

@@ -1,10 +1,10 @@
 """A study's folder: `study.json` lists its runs, and each run has a subfolder."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
 
 from pydantic import BaseModel
 
@@ -17,7 +17,7 @@ from orchestrator.store.runs import RunFolder
 
 FORMAT = 1
 RECORD = "study.json"
-# The subfolder of a run's search. Each method's winner then has a subfolder of the method's name.
+# The subfolder of a run's search. Each method's winner then has a subfolder beside it.
 SEARCH = "search"
 OUTPUTS = ("study.csv", "gaps.csv", "report.html", "figures", "tables")
 
@@ -28,15 +28,19 @@ Label = bool | int | float | str
 class StudyRun(BaseModel):
     """One cell at one seed and fold. `error` says why the last command could not finish it.
 
-    `methods` are those for which its search found a winner.
+    `digest` is that of the cell's settings. Until a command has finished the run at those, it is
+    `pending`, and its folder may hold the results of others. After a search, `winners` names the
+    subfolder of each method's winner.
     """
 
     name: str
     cell: dict[str, Label]
     seed: int
     fold: int | None
+    digest: str = ""
+    pending: bool = False
     error: str = ""
-    methods: list[str] = []
+    winners: list[str] = []
 
 
 class StudyRecord(BaseModel):
@@ -58,6 +62,7 @@ class StudyFolder:
         self.path = locations.locate(address).absolute()
         self.report = self.path / "report.html"
         self._lock: Lock | None = None
+        self._next_save = 0.0
 
     def exists(self) -> bool:
         return (self.path / RECORD).is_file()
@@ -82,15 +87,15 @@ class StudyFolder:
         return read_json(StudyRecord, self.path / RECORD, remedy)
 
     def save(self, record: StudyRecord) -> None:
+        start = time.monotonic()
         self.write(RECORD, json.dumps(record.model_dump(), indent=2).encode())
-        self.record = record
+        self.record, end = record, time.monotonic()
+        self._next_save = end + 10 * (end - start)
 
-    def update(self, name: str, **entries: Any) -> None:
-        """Change the entries of one run."""
-        runs = [
-            run.model_copy(update=entries) if run.name == name else run for run in self.record.runs
-        ]
-        self.save(self.record.model_copy(update={"runs": runs}))
+    def save_progress(self) -> None:
+        """Save the record, unless saving would then take over a tenth of a large study's time."""
+        if time.monotonic() >= self._next_save:
+            self.save(self.record)
 
     def write(self, name: str, content: bytes) -> None:
         if self._lock:
@@ -101,7 +106,7 @@ class StudyFolder:
         """Return the run's folder, or after a search that of each method's winner, if begun."""
         paths: list[Location] = [self.path / run.name]
         if self.record.searches:
-            paths = [paths[0] / method for method in run.methods]
+            paths = [paths[0] / name for name in run.winners]
         return [folder for folder in map(RunFolder, paths) if folder.exists()]
 
 

@@ -47,6 +47,10 @@ class Cell:
     def keys(self) -> list[str]:
         return phase_keys(self.experiment)
 
+    @cached_property
+    def digest(self) -> str:
+        return digest_of(self.experiment.to_table(exclude={"resources", "tracking"}))
+
 
 @dataclass(frozen=True)
 class PlannedRun:
@@ -72,7 +76,14 @@ class PlannedRun:
         return [digest_of({"phase": key, "at": [self.seed, self.fold]}) for key in self.cell.keys]
 
     def described(self) -> StudyRun:
-        return StudyRun(name=self.name, cell=self.cell.labels, seed=self.seed, fold=self.fold)
+        return StudyRun(
+            name=self.name,
+            cell=self.cell.labels,
+            seed=self.seed,
+            fold=self.fold,
+            digest=self.cell.digest,
+            pending=True,
+        )
 
 
 def has_search(experiment: Experiment) -> bool:
@@ -131,17 +142,25 @@ class Grid:
         named = {key for key, name in SHORT_NAMES.items() if getattr(tune, name) is not None}
         searched = (named | tune.space.keys() or SHORT_NAMES.keys()) if self.searches else set()
         for axis, values in axes.items():
-            for key in {key for value in values for key in changes_of(axis, value)}:
+            keys = {key for value in values for key in changes_of(axis, value)}
+            for key in sorted(keys):
                 reason = _NOT_IN_A_GRID.get(key.partition(".")[0])
-                if key in seen:
+                if any(_overlap(key, other) for other in seen):
                     reason = "another entry of the grid sets it too"
-                if key in searched:
+                if any(_overlap(key, other) for other in searched):
                     reason = "[tune] searches it"
+                if key.startswith("tune.") and not self.searches:
+                    reason = "[tune] sets nothing, so there is no search"
                 if key == "data.fold" and experiment.study.folds:
                     reason = "study.folds gives the folds"
                 if reason:
                     raise InputError(f"{key} cannot be in the grid: {reason}")
-                seen.add(key)
+            seen |= keys
+
+
+def _overlap(key: str, other: str) -> bool:
+    """Whether the keys are the same, or one names a table that holds the other."""
+    return f"{key}.".startswith(f"{other}.") or f"{other}.".startswith(f"{key}.")
 
 
 def _cell(plain: Experiment, chosen: dict[str, tuple[Label, Any]], folds: int | None) -> Cell:

@@ -5,13 +5,13 @@ from collections import defaultdict
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
 from members.ambient import default_state, in_turn
 from members.errors import DamagedError, InputError, error_context
-from members.redaction import redacted
+from members.redaction import redacted, redacted_settings, was_redacted
 from orchestrator import locations
 from orchestrator.coordinator.disk import check_room, free_bytes
 from orchestrator.coordinator.engines import scheduler_for
@@ -24,7 +24,7 @@ from orchestrator.search.tuning import Tuning
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import described
 from orchestrator.store.folder import COPY_OF, Folder
-from orchestrator.store.searches import SearchFolder
+from orchestrator.store.searches import SearchFolder, digest_of
 from orchestrator.store.studies import OUTPUTS, SEARCH, StudyFolder, StudyRecord
 from orchestrator.studies.cells import Grid, PlannedRun, has_search
 from orchestrator.studies.sharing import SharedWorkers
@@ -32,21 +32,20 @@ from orchestrator.studies.winners import earlier, winners_of
 
 
 class Outcome(NamedTuple):
-    """A study's folder, the rows of `study.csv` unless every run failed, and the first error."""
+    """A study's folder, the rows of `study.csv`, and the first error."""
 
     folder: StudyFolder
-    table: pd.DataFrame | None
+    table: pd.DataFrame
     error: Exception | None
 
     def checked(self) -> pd.DataFrame:
         if self.error:
             raise self.error
-        assert self.table is not None
         return self.table
 
     def show(self) -> None:
         """Print the results that there are, and then raise any error."""
-        if self.table is not None:
+        if not self.table.empty:
             print_study(self.folder)
             print(f"Wrote {self.folder.report}")
         self.checked()
@@ -88,8 +87,7 @@ def run_study(experiment: Experiment, out: Address, address: str | None, searche
             this.finish()
             if scheduler.engine:
                 scheduler.engine.stop_workers()
-            has_results = len(this.shared.failures) < len(grid.runs)
-            table = write_study_report(folder) if has_results else None
+            table = write_study_report(folder)
     return Outcome(folder, table, this.shared.error())
 
 
@@ -97,19 +95,21 @@ class _Study:
     def __init__(self, grid: Grid, folder: StudyFolder, shared: SharedWorkers) -> None:
         self.grid, self.folder, self.shared = grid, folder, shared
         self._earlier_leaders = folder.record.leaders if folder.exists() else {}
-        self._unended = {run.name for run in grid.runs}
+        self._earlier = {run.name: run for run in folder.record.runs} if folder.exists() else {}
+        self._entries = {run.name: run.described() for run in grid.runs}
+        self._unended = set(self._entries)
 
     def rehearse(self) -> None:
-        """Refuse a bad cell before any other trains. Its first seed, at its last fold, is tried."""
-        scheduler, first = self.shared.scheduler, self.grid.runs[0].seed
+        """Refuse a bad cell before any other trains."""
+        scheduler = self.shared.scheduler
         if len(self.grid.cells) > 1:
             scheduler.display.note(f"Checking {len(self.grid.cells):,} cells")
         needed, repeats = 0, defaultdict(list)
         for run in self.grid.runs if free_bytes(self.folder.path) is not None else ():
             repeats[run.cell.name].append(self.folder.path / run.name)
-        for run in {one.cell.name: one for one in self.grid.runs if one.seed == first}.values():
+        for run in self._to_rehearse():
             where = f"study.grid, at {described(run.cell.labels)}" if run.cell.labels else run.name
-            path, paths = self.folder.path / run.name, repeats[run.cell.name]
+            path, paths = self.folder.path / run.name, repeats.pop(run.cell.name, [])
             # A damaged folder is that run's failure, and should stop no other.
             with error_context(where), suppress(DamagedError):
                 if self.grid.searches:
@@ -119,14 +119,31 @@ class _Study:
                     needed += Run(scheduler, run.experiment, path).rehearse(paths)
         check_room(self.folder.path, needed)
 
+    def _to_rehearse(self) -> list[PlannedRun]:
+        """Return each cell's first seed at its last fold, and a run that shows any other settings.
+
+        That is the cell's first run which an earlier command has begun.
+        """
+        runs, begun = self.grid.runs, dict[str, PlannedRun]()
+        for run in runs:
+            if run.name in self._earlier and run.cell.name not in begun:
+                path = self.folder.path / run.name
+                if Folder(path / SEARCH if self.grid.searches else path).exists():
+                    begun[run.cell.name] = run
+        last_folds = {run.cell.name: run for run in runs if run.seed == runs[0].seed}
+        return list({run.name: run for run in (*last_folds.values(), *begun.values())}.values())
+
     def finish(self) -> None:
         grid, folder, scheduler = self.grid, self.folder, self.shared.scheduler
+        for name, entry in self._entries.items():
+            if (before := self._earlier.get(name)) and before.digest == entry.digest:
+                entry.pending, entry.winners = before.pending, before.winners
         folder.save(
             StudyRecord(
                 id=folder.record.id if folder.exists() else secrets.token_hex(8),
                 axes=grid.axes,
                 searches=grid.searches,
-                runs=[run.described() for run in grid.runs],
+                runs=list(self._entries.values()),
                 leaders=self._earlier_leaders | grid.leaders,
             )
         )
@@ -135,7 +152,10 @@ class _Study:
         scheduler.display.note(f"{len(grid.runs):,} run(s) in {len(grid.cells):,} cell(s){first}")
         work = self._search_and_run if grid.searches else self._run
         works = {run.name: partial(work, run) for run in grid.in_running_order()}
-        scheduler.complete(self.shared.each(works, self._on_end))
+        try:
+            scheduler.complete(self.shared.each(works, self._on_end))
+        finally:
+            folder.save(folder.record)
 
     async def _run(self, run: PlannedRun) -> None:
         path = self.folder.path / run.name
@@ -148,14 +168,14 @@ class _Study:
         await until(lambda: self._unended.isdisjoint(leaders))
         searches = [one / SEARCH for one in siblings]
         await shared.search(run.experiment, path / SEARCH, f"{run.name}/{SEARCH}", searches)
-        winners = winners_of(SearchFolder(path / SEARCH))
-        # A search always scores MultiSWAG, but only the listed methods are compared.
-        winners = {m: one for m, one in winners.items() if m in run.experiment.ensemble.methods}
-        self.folder.update(run.name, methods=list(winners))
-        others = [one / method for one in siblings for method in METHODS]
+        winners = _winners(SearchFolder(path / SEARCH), run.experiment)
+        self._entries[run.name].winners = list(winners)
+        self.folder.save_progress()
+        others = [one for parent in (path, *siblings) for one in _winners_in(parent)]
+        others = [one for one in others if one.parent != path or one.name not in winners]
         flows = (
-            shared.run(one, path / m, f"{run.name}/{m}", [*earlier(winners, m, path), *others])
-            for m, one in winners.items()
+            shared.run(one, path / n, f"{run.name}/{n}", [*earlier(winners, n, path), *others])
+            for n, one in winners.items()
         )
         await together(flows, shared.may_start)
 
@@ -165,8 +185,43 @@ class _Study:
 
     def _on_end(self, name: str) -> None:
         self._unended.remove(name)
-        if error := self.shared.failures.get(name):
-            self.folder.update(name, error=redacted(error))
+        entry = self._entries[name]
+        entry.error = redacted(self.shared.failures.get(name, ""))
+        entry.pending = bool(entry.error)
+        self.folder.save_progress()
+
+
+def _winners(search: SearchFolder, given: Experiment) -> dict[str, Experiment]:
+    """Return the winners' experiments by the names of their folders.
+
+    A name has a digest of the winning settings, since a wider search may find other ones.
+    """
+    found = search.record["outcome"]["winners"]
+    overrides = _secrets_of(given) | {"reuse": [str(search.path), *given.reuse]}
+    return {
+        f"{method}-{digest_of(found[method]['settings'])}": experiment
+        for method, experiment in winners_of(search, overrides).items()
+        if method in given.ensemble.methods  # A search always scores MultiSWAG.
+    }
+
+
+def _secrets_of(experiment: Experiment) -> dict[str, Any]:
+    """Return the settings that a winner's file holds without their secrets, by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in experiment.flat().items():
+        is_table = isinstance(value, dict)
+        flat |= {f"{key}.{name}": one for name, one in value.items()} if is_table else {key: value}
+    return {
+        key: value
+        for key, value in flat.items()
+        if was_redacted(redacted_settings({key.rpartition(".")[2]: value}))
+    }
+
+
+def _winners_in(run: Location) -> list[Location]:
+    """List the folders of all the winners that a run's search has had."""
+    names = sorted(path.name for path in run.iterdir()) if run.is_dir() else []
+    return [run / name for name in names if name.rpartition("-")[0] in METHODS]
 
 
 def _check_folder(folder: StudyFolder, searches: bool) -> None:

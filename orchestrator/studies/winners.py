@@ -79,8 +79,8 @@ def winners_of(search: SearchFolder, overrides: Overrides = ()) -> dict[str, Exp
     }
 
 
-def earlier(winners: dict[str, Experiment], method: str, root: Location) -> list[Location]:
-    """Return the folders of the winners before that method's which have its pretraining."""
-    before = list(winners)[: list(winners).index(method)]
-    key = phase_keys(winners[method])[0]
+def earlier(winners: dict[str, Experiment], name: str, root: Location) -> list[Location]:
+    """Return the folders of the winners before the named one which have its pretraining."""
+    before = list(winners)[: list(winners).index(name)]
+    key = phase_keys(winners[name])[0]
     return [root / other for other in before if phase_keys(winners[other])[0] == key]

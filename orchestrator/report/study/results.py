@@ -165,7 +165,7 @@ class StudyResults:
         for folder in folders:
             path = f"{run.name}/{folder.path.name}" if self.record.searches else run.name
             try:
-                if folder.record["evaluated"] is None:
+                if run.pending or folder.record["evaluated"] is None:
                     raise InputError("not finished")
                 results = RunResults(folder)
                 self._note_health(results, run, path, cell)

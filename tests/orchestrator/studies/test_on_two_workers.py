@@ -98,7 +98,7 @@ def test_a_cell_searches_on_the_shared_workers_as_it_would_alone(tmp_path, monke
     assert "stopped" in set(tune_here(experiment, tmp_path / "search")["status"])
     run_best(tmp_path / "search", tmp_path / "winners", overrides=LOCAL)
     for name in ("search", "winners/deep_ensemble", "winners/multiswag"):
-        ours = tmp_path / "out/seed-0" / name.removeprefix("winners/")
+        (ours,) = (tmp_path / "out/seed-0").glob(name.removeprefix("winners/") + "*")
         assert results_in(ours) == results_in(tmp_path / name)
 
 

@@ -13,10 +13,11 @@ from hypothesis import strategies as st
 from members.errors import DivergedError, InputError
 from orchestrator import Experiment, pipeline, study
 from orchestrator.actor.loop import PhaseTrainer
+from orchestrator.report.study import page
 from orchestrator.search import pilot
 from orchestrator.store.studies import StudyFolder
 from orchestrator.studies.cells import Grid, has_search
-from tests.orchestrator.cases import LOCAL, birds, contents, run_here
+from tests.orchestrator.cases import LOCAL, birds, contents, run_here, tune_here
 
 STUDIES = sorted((Path(__file__).parents[3] / "benchmarks/studies").glob("*.toml"))
 QUICK = Experiment(
@@ -28,11 +29,24 @@ QUICK = Experiment(
     evaluate={"samples": 2, "shifts": [], "branchouts": [], "surface_points": 0},
     resources={"engine": "local", "gpus_per_member": 0},
 )
+WIDTHS = {"tune.space": {"model.params.width": [4, 8]}}
 
 
 @pytest.fixture(autouse=True)
 def _no_pages_of_runs(monkeypatch):
     monkeypatch.setattr(pipeline, "report_files", lambda folder: {})
+    monkeypatch.setattr(page, "figures_of", lambda outcomes: [])
+
+
+def interrupted(experiment, out, monkeypatch):
+    """Stop a study when its first run has all but its report."""
+
+    def stop(folder):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(pipeline, "report_files", stop)
+        study(experiment, out)
 
 
 @pytest.fixture
@@ -112,6 +126,72 @@ def test_a_failed_cell_is_named_and_stops_no_other(tmp_path, command):
     assert status == 0 and "not running (1 finished, 1 failed)" in said and "diverged" in said
 
 
+def test_a_study_whose_runs_all_fail_keeps_no_results_of_an_earlier_grid(tmp_path):
+    study(over({"swag.lr": [0.01]}), tmp_path)
+    with pytest.raises(DivergedError):
+        study(over({"swag.lr": [1e30]}), tmp_path)
+    assert all(pd.read_csv(tmp_path / name).empty for name in ("study.csv", "gaps.csv"))
+    assert "diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_runs_of_earlier_settings_are_not_reported_as_those_of_the_new(
+    tmp_path, command, monkeypatch
+):
+    one = QUICK.override({"study.seeds": 2})
+    study(one, tmp_path)
+    interrupted(one, tmp_path, monkeypatch)
+    assert command("report", ".")[0] == 0 and set(pd.read_csv("study.csv")["seed"]) == {0, 1}
+    interrupted(one.override({"ensemble.members": 2}), tmp_path, monkeypatch)
+    assert "not running (2 waiting)" in command("status", ".")[1]
+    assert command("report", ".")[0] == 0 and pd.read_csv("study.csv").empty
+
+
+def test_other_settings_are_refused_whichever_run_was_begun(tmp_path, monkeypatch):
+    interrupted(QUICK.override({"seed": 1}), tmp_path, monkeypatch)
+    with pytest.raises(InputError, match="different experiment"):
+        study(QUICK.override({"study.seeds": 2, "train.epochs": 2}), tmp_path)
+    assert not (tmp_path / "seed-0").exists()
+
+
+def test_a_cell_that_follows_another_stops_the_same_trials_as_alone(tmp_path):
+    searched = QUICK.override({"swag.epochs": 6, "tune": {"lr": [0.01, 1.0], "scale": [0.5]}})
+    study(over({"ensemble.members": [1, 2]}, searched), tmp_path / "out")
+    assert "stopped" in set(tune_here(searched, tmp_path / "alone")["status"])
+    ours = tmp_path / "out/ensemble.members-1_seed-0/search"
+    assert contents(ours, "trials.csv") == contents(tmp_path / "alone", "trials.csv")
+    assert contents(ours / "trials", "*.json") == contents(tmp_path / "alone/trials", "*.json")
+
+
+def test_a_wider_search_runs_its_new_winner_and_keeps_the_old(tmp_path, trained):
+    def searching(*epochs):
+        trained.clear()
+        table = study(QUICK.override({"tune.space": {"train.epochs": [*epochs]}}), tmp_path)
+        (name,) = StudyFolder(tmp_path).record.runs[0].winners
+        return table, Experiment.load(tmp_path / "seed-0" / name / "experiment.toml").train.epochs
+
+    first, epochs = searching(1)
+    assert (epochs, searching(1, 8)[1], trained["pretrain"]) == (1, 8, 1)
+    pd.testing.assert_frame_equal(searching(1)[0], first)
+    assert not trained
+
+
+def test_the_winners_of_a_search_get_the_secrets_that_no_file_holds(tmp_path):
+    (tmp_path / "private.py").write_text(
+        "import torch\n"
+        "def load(api_key):\n"
+        "    assert len(api_key) == 14\n"
+        "    x = torch.linspace(-1, 1, 150)[:, None]\n"
+        "    rows = torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())\n"
+        "    return {'train': rows}\n"
+    )
+    data = {
+        "data.source": f"{tmp_path}/private.py:load",
+        "data.params": {"api_key": "hunter2hunter2"},
+    }
+    assert not study(QUICK.override(data | WIDTHS), tmp_path / "out").empty
+    assert not any(b"hunter2" in one for one in contents(tmp_path / "out").values())
+
+
 def test_status_shows_the_whole_study_while_it_runs(tmp_path, command, monkeypatch):
     seen = []
     monkeypatch.setattr(
@@ -134,6 +214,9 @@ def test_status_shows_the_whole_study_while_it_runs(tmp_path, command, monkeypat
         ({"seed": [1, 2]}, r"study\.seeds gives"),
         ({"resources.workers": [1, 2]}, "share one set"),
         ({"swag": [{"rank": 1}], "swag.rank": [2]}, "sets it too"),
+        ({"model.params.width": [8], "model.params": [{"depth": 1}]}, "sets it too"),
+        ({"model": [{"params": {}}], "model.params.width": [8]}, "sets it too"),
+        ({"tune.lr": [[0.1], [0.2]]}, "no search"),
         ({"swag": [3]}, "should be a section"),
         ({"swag.rank": [*range(400)], "train.epochs": [*range(400)]}, "at most"),
     ],
@@ -152,6 +235,7 @@ def test_other_settings_and_other_files_are_refused_and_left_alone(tmp_path):
         (QUICK.override({"train.epochs": 2, "study.seeds": 2}), "out", "different experiment"),
         (QUICK.override({"tune.lr": [0.1]}), "out", "without a search"),
         (over({"swag.lr": [0.1]}).override({"tune.lr": [0.1]}), "new", "searches it"),
+        (over({"model.params": [{"width": 8}]}).override(WIDTHS), "new", "searches it"),
         (QUICK, "out/seed-0", "single run"),
         (QUICK, "mine", "figures"),
     ]:

@@ -117,7 +117,7 @@ def test_paths_on_the_cluster_are_sent_as_written(tmp_path):
 
 def test_a_job_names_data_that_its_cluster_cannot_see(tmp_path, capsys):
     experiment = {"data": {"source": f"{tmp_path}/photos"}}
-    order = {"python": ">=3", "requirements": [], "experiment": experiment}
+    order = {"python": ">=3", "requirements": [], "kind": "run", "experiment": experiment}
     (tmp_path / "order.json").write_text(json.dumps(order))
     with pytest.raises(SystemExit, match="2"):
         job.main(tmp_path / "order.json")

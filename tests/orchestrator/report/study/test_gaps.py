@@ -79,7 +79,7 @@ def test_the_winners_of_one_search_are_paired_by_their_losses(reference, tmp_pat
         stored = Losses({method: torch.tensor(each).float()}, torch.ones(400).long())
         run.write_analysis(run.read_analysis() | {"differences": []}, stored)
         run.write_results(rows, {})
-    runs = [StudyRun(name="seed-0", cell={}, seed=0, fold=None, methods=list(losses))]
+    runs = [StudyRun(name="seed-0", cell={}, seed=0, fold=None, winners=list(losses))]
     folder = StudyFolder(tmp_path)
     folder.save(StudyRecord(id="", axes={}, searches=True, runs=runs, leaders={}))
     assert list(write_study_report(folder)["method"].unique()) == list(losses)

@@ -57,7 +57,7 @@ def test_the_users_text_stays_text(reference, tmp_path):
 
 def test_runs_without_results_are_named_and_left_out(reference, tmp_path, capsys):
     folder = study_of(reference, tmp_path, {"a.b": [1, 2]}, 3, only_clean)
-    folder.update("run-0", error="it diverged at https://me:hunter2@host/x")
+    folder.record.runs[0].error = "it diverged at https://me:hunter2@host/x"
     (tmp_path / "run-1/results.csv").write_text("edited")
     (tmp_path / "run-2/run.json").unlink()
     unfinished = RunFolder(tmp_path / "run-3")
@@ -72,8 +72,8 @@ def test_runs_without_results_are_named_and_left_out(reference, tmp_path, capsys
             assert words in text
         assert "not finished" in text and "hunter2" not in text and str(tmp_path) not in text
 
-    for name in ("run-4", "run-5"):
-        folder.update(name, error="no")
+    for run in folder.record.runs[4:6]:
+        run.error = "no"
     assert write_study_report(folder).empty and "No run has results" in folder.report.read_text()
 
 
