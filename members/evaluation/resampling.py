@@ -1,8 +1,9 @@
-"""The bootstrap, subsampling and the jackknife, for the sampling error of a score."""
+"""The bootstrap, subsampling, the jackknife and Student's t, for the sampling error of a score."""
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import torch
@@ -103,3 +104,10 @@ def jackknife(values: Tensor) -> tuple[float, float]:
     whole, rest = values[0], values[1:]
     others = len(rest) - 1
     return float(others * (rest.mean() - whole)), math.sqrt(others * rest.var(correction=0))
+
+
+def t_quantile(repeats: Any, tail: float = 0.025) -> Any:
+    """Return how many standard errors Student's interval reaches on each side of a mean."""
+    from scipy.special import stdtrit
+
+    return stdtrit(repeats - 1, 1 - tail)

@@ -12,14 +12,19 @@ import pandas as pd
 
 from members.errors import InputError
 from members.evaluation.metrics import SCORES
-from members.evaluation.resampling import LEAST_ITEMS, percentile_interval, resampled_means
+from members.evaluation.resampling import (
+    LEAST_ITEMS,
+    percentile_interval,
+    resampled_means,
+    t_quantile,
+)
 from members.usercode import fingerprint
 from orchestrator import locations
 from orchestrator.locations import Address, Location
 from orchestrator.methods import METHODS
 from orchestrator.report.page import filled
 from orchestrator.report.results import RunResults
-from orchestrator.report.tables import COSTS, HEADINGS, SHOWN, at_full_size, gap_text, number
+from orchestrator.report.tables import COSTS, HEADINGS, at_full_size, gap_text, with_error
 from orchestrator.settings.experiment import CHANGES, settings_of
 from orchestrator.stages import OPTIONAL_STAGES, Stage
 from orchestrator.store.runs import RunFolder
@@ -195,7 +200,7 @@ class Comparison:
             row["NLL above the best"] = gap_text(gap.value) + interval if shown else ""
             for metric in (*SCORES[self.task], *COSTS):
                 mean, error = (scores[n].get(metric, math.nan) for n in ("mean", "standard_error"))
-                row[HEADINGS[metric]] = _with_error(metric, mean, error)
+                row[HEADINGS[metric]] = with_error(metric, mean, error)
             rows.setdefault(entry[0], []).append(row)
         return rows
 
@@ -208,8 +213,6 @@ class Comparison:
         return page
 
     def _gap(self, entry: tuple[str, str], best: tuple[str, str]) -> Gap:
-        from scipy.special import stdtrit
-
         nll = self._rows.query("shift == 'none' and metric == 'nll'")
         ours, theirs = (
             nll[(nll[KEYS[:2]] == list(one)).all(axis=1)].set_index("run")["value"]
@@ -222,7 +225,7 @@ class Comparison:
         ]
         gaps = pd.Series([ours[a] - theirs[b] for a, b in pairs], dtype=float)
         if len(gaps) > 1:
-            mean, half = gaps.mean(), stdtrit(len(gaps) - 1, 0.975) * gaps.sem()
+            mean, half = gaps.mean(), t_quantile(len(gaps)) * gaps.sem()
             return Gap(mean, mean - half, mean + half, f"{len(gaps)} repeats")
         for pair in pairs:
             one, other = (self.runs[at].folder.read_losses() for at in pair)
@@ -244,13 +247,6 @@ def compare(runs: Iterable[Address], out: Address | None = None) -> pd.DataFrame
     if out is not None:
         found.write(out)
     return found.table
-
-
-def _with_error(metric: str, mean: float, error: float) -> str:
-    if metric in COSTS or math.isnan(error):
-        return number(metric, mean)
-    text = gap_text(error) if SHOWN[metric].form == "target units" else number(metric, error)
-    return f"{number(metric, mean)} ± {text}"
 
 
 def _name(group: str, method: str) -> str:

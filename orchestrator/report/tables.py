@@ -149,6 +149,14 @@ def number(metric: str, value: float, digits: int = 3) -> str:
     return f"{value:.1%}" if form == "share" else f"{value:.{digits}f}"
 
 
+def with_error(metric: str, mean: float, error: float) -> str:
+    """Format a mean and its standard error. A cost, and a mean of one value, have none."""
+    if metric in COSTS or math.isnan(error):
+        return number(metric, mean)
+    text = gap_text(error) if SHOWN[metric].form == "target units" else number(metric, error)
+    return f"{number(metric, mean)} ± {text}"
+
+
 def amount(value: float) -> str:
     return f"{value:,.1f}".removesuffix(".0")
 

@@ -8,20 +8,13 @@ import numpy as np
 import pandas as pd
 import torch
 
-from members.evaluation.resampling import percentile_interval, resampled_means
+from members.evaluation.resampling import percentile_interval, resampled_means, t_quantile
 from orchestrator.conditions import CLEAN
 from orchestrator.store.runs import RunFolder
 
 SCORE = ["shift", "severity", "metric"]
 KEYS = ["method", "other", *SCORE]
 COLUMNS = [*KEYS, "value", "low", "high"]
-
-
-def t_quantile(repeats: Any, tail: float = 0.025) -> Any:
-    """Return how many standard errors Student's interval reaches on each side of a mean."""
-    from scipy.special import stdtrit
-
-    return stdtrit(repeats - 1, 1 - tail)
 
 
 def paired_gaps(scores: pd.DataFrame) -> pd.DataFrame:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from members.evaluation.metrics import SCORES
+from members.evaluation.resampling import t_quantile
 from orchestrator.analysis.finding import NEGLIGIBLE, listed
 from orchestrator.conditions import CLEAN, SECOND_TEST, Condition
 from orchestrator.methods import METHODS
-from orchestrator.report.study.gaps import t_quantile
 from orchestrator.report.study.results import Cell, StudyResults
 
 WIN, TIE, LOSS, UNTESTED = "win", "tie", "loss", "untested"

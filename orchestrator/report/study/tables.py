@@ -15,7 +15,7 @@ from orchestrator.methods import METHODS
 from orchestrator.report.study.markup import Bold, Table
 from orchestrator.report.study.outcomes import LOSS, TIE, UNTESTED, WIN, Gap, Outcomes
 from orchestrator.report.study.results import Cell, Mean, StudyResults
-from orchestrator.report.tables import HEADINGS, SHOWN, gap_text, number, title_of
+from orchestrator.report.tables import HEADINGS, SHOWN, gap_text, title_of, with_error
 
 RULE = (
     "A win or a loss is a gap in test NLL whose paired 95% interval excludes zero, and which is "
@@ -131,11 +131,7 @@ def _headed(labels: Iterable[str], rows: list[list[str]]) -> list[list[str]]:
 
 
 def mean_text(metric: str, mean: Mean) -> str:
-    text = number(metric, mean.value).replace("-", "−", mean.value < 0)
-    if math.isnan(mean.error):
-        return text
-    in_units = SHOWN[metric].form == "target units"
-    return f"{text} ± {gap_text(mean.error) if in_units else number(metric, mean.error)}"
+    return with_error(metric, mean.value, mean.error).replace("-", "−", mean.value < 0)
 
 
 def _gap_text(gap: Gap | None, scale: float = 1) -> str:

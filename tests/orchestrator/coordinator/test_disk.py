@@ -29,6 +29,11 @@ def test_the_sizes_are_those_of_the_files(reference):
     assert use.unwritten(folder) == 0
 
 
+def test_a_variational_phase_stores_a_variance_beside_each_mean():
+    use = DiskUse(*prepare(TINY.override({"ensemble.methods": ["deep_ensemble", "variational"]})))
+    assert use.phase("variational") == pytest.approx(2 * use.phase("anneal"), 0.05)
+
+
 def test_only_what_is_still_to_be_written_must_fit(finished, disk):
     Cleaning(finished).delete()
     with opened(TINY.override(LOCAL), finished):
