@@ -90,6 +90,8 @@ def _check_searchable(key: str, experiment: Experiment) -> None:
     if key.startswith(_ENTRIES):
         is_unread = key.startswith(PARAMS) and not experiment.train.function
         reason = "it goes with train.function" if is_unread else ""
+        if key.count(".") > 2:
+            reason = "it is within a table; give your function that value as a parameter of its own"
     elif key in CHANGES:
         reason = _refusal(key)
     else:

@@ -290,7 +290,10 @@ def _resolved_with_axes(given: Experiment, data: Dataset, stored: Experiment | N
     swag, tune, names = experiment.swag, experiment.tune, set(SHORT_NAMES.values())
     stated = tune.model_dump(exclude_none=True)
     everything = not (names & stated.keys() or tune.space)
-    kept = stored.tune.model_dump(include=names) if stored and not everything else {}
+    kept = {}
+    if stored and not everything:  # The earlier values stay, unless [swag] now gives another.
+        same = {name for name in names if getattr(swag, name) == getattr(stored.swag, name)}
+        kept = stored.tune.model_dump(include=same)
     scales = [] if swag.scale is None else [swag.scale]
     axes: dict[str, Any] = {"scale": (USUAL_SCALES * everything + scales) or None}
     if experiment.own_training:

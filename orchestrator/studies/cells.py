@@ -104,7 +104,7 @@ class Grid:
         count = math.prod(map(len, axes.values())) * study.seeds * (study.folds or 1)
         check_at_most("study.grid, study.seeds, study.folds", count, MOST_RUNS, "runs")
         with error_context("study.grid"):
-            self._check_keys(experiment, axes)
+            keys = self._checked_keys(experiment, axes)
             self.axes = {key: _labels(key, axis) for key, axis in axes.items()}
         plain = experiment.override({"study": {}})
         choices = [zip(self.axes[key], axes[key], strict=True) for key in axes]
@@ -112,6 +112,8 @@ class Grid:
             _cell(plain, dict(zip(axes, one, strict=True)), study.folds)
             for one in product(*choices)
         ]
+        for cell in self.cells if searches else ():
+            _check_unsearched(keys, cell.experiment.tune)
         seeds = range(experiment.seed, experiment.seed + study.seeds)
         folds = range(study.folds) if study.folds else [None]
         self.runs = [PlannedRun(*one) for one in product(self.cells, seeds, folds)]
@@ -137,18 +139,15 @@ class Grid:
 
         return sorted(self.runs, key=size, reverse=True)
 
-    def _check_keys(self, experiment: Experiment, axes: dict[str, list[Any]]) -> None:
-        tune, seen = experiment.tune, set[str]()
-        named = {key for key, name in SHORT_NAMES.items() if getattr(tune, name) is not None}
-        searched = (named | tune.space.keys() or SHORT_NAMES.keys()) if self.searches else set()
+    def _checked_keys(self, experiment: Experiment, axes: dict[str, list[Any]]) -> set[str]:
+        """Return the dotted keys that the grid sets."""
+        seen = set[str]()
         for axis, values in axes.items():
             keys = {key for value in values for key in changes_of(axis, value)}
             for key in sorted(keys):
                 reason = _NOT_IN_A_GRID.get(key.partition(".")[0])
                 if any(_overlap(key, other) for other in seen):
                     reason = "another entry of the grid sets it too"
-                if any(_overlap(key, other) for other in searched):
-                    reason = "[tune] searches it"
                 if key.startswith("tune.") and not self.searches:
                     reason = "[tune] sets nothing, so there is no search"
                 if key == "data.fold" and experiment.study.folds:
@@ -156,6 +155,14 @@ class Grid:
                 if reason:
                     raise InputError(f"{key} cannot be in the grid: {reason}")
             seen |= keys
+        return seen
+
+
+def _check_unsearched(keys: set[str], tune: Tune) -> None:
+    named = {key for key, name in SHORT_NAMES.items() if getattr(tune, name) is not None}
+    for key, searched in product(sorted(keys), named | tune.space.keys() or SHORT_NAMES):
+        if _overlap(key, searched):
+            raise InputError(f"study.grid: {key} cannot be in the grid: [tune] searches it")
 
 
 def _overlap(key: str, other: str) -> bool:

@@ -23,7 +23,8 @@ from orchestrator.report.study import print_study, write_study_report
 from orchestrator.search.tuning import Tuning
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import described
-from orchestrator.store.folder import COPY_OF, Folder
+from orchestrator.store.folder import COPY_OF, Folder, identity
+from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder, digest_of
 from orchestrator.store.studies import OUTPUTS, SEARCH, StudyFolder, StudyRecord
 from orchestrator.studies.cells import Grid, PlannedRun, has_search
@@ -194,15 +195,16 @@ class _Study:
 def _winners(search: SearchFolder, given: Experiment) -> dict[str, Experiment]:
     """Return the winners' experiments by the names of their folders.
 
-    A name has a digest of the winning settings, since a wider search may find other ones.
+    A name has a digest of the settings that the next command's search may change, and a run not.
     """
-    found = search.record["outcome"]["winners"]
+    found, winners = search.record["outcome"]["winners"], {}
     overrides = _secrets_of(given) | {"reuse": [str(search.path), *given.reuse]}
-    return {
-        f"{method}-{digest_of(found[method]['settings'])}": experiment
-        for method, experiment in winners_of(search, overrides).items()
-        if method in given.ensemble.methods  # A search always scores MultiSWAG.
-    }
+    for method, experiment in winners_of(search, overrides).items():
+        if method in given.ensemble.methods:  # A search always scores MultiSWAG.
+            settings = identity(experiment)
+            fixed = {key: settings[key] for key in search.MAY_CHANGE - RunFolder.MAY_CHANGE}
+            winners[f"{method}-{digest_of(fixed | found[method]['settings'])}"] = experiment
+    return winners
 
 
 def _secrets_of(experiment: Experiment) -> dict[str, Any]:

@@ -293,6 +293,7 @@ def test_keys_may_be_quoted_or_nested():
         ({"seed": [1, 2]}, "seed cannot be searched: it changes the validation rows"),
         ({"data.validation_fraction": [0.1]}, "fraction cannot be searched: it changes the valid"),
         ({"data.test_examples": [5]}, "examples cannot be searched: a search never loads test"),
+        ({"data.params.options.noise": [1]}, "noise cannot be searched: it is within a table"),
         ({"resources.workers": [1]}, "resources.workers cannot be searched: it changes no score"),
         ({"tune.members": [1]}, "tune.members cannot be searched"),
         ({"train.params.rate": [1]}, "rate cannot be searched: it goes with train.function"),

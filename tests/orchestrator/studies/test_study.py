@@ -175,6 +175,19 @@ def test_a_wider_search_runs_its_new_winner_and_keeps_the_old(tmp_path, trained)
     assert not trained
 
 
+def test_a_resumed_search_follows_a_change_in_swag_or_refuses_it(tmp_path, trained):
+    methods = {"ensemble.methods": ["deep_ensemble", "multiswag"]}
+    searched = QUICK.override(methods | {"tune.lr": [0.01]})
+    study(searched, tmp_path / "out")
+    trained.clear()
+    changed = searched.override({"swag.scale": 0.25, "swag.lr": 0.02})
+    resumed = study(changed, tmp_path / "out")
+    assert not trained
+    pd.testing.assert_frame_equal(resumed, study(changed, tmp_path / "new"))
+    with pytest.raises(InputError, match=r"tune\.rank is \[3\] there and \[2\] here"):
+        study(changed.override({"swag.rank": 2}), tmp_path / "out")
+
+
 def test_the_winners_of_a_search_get_the_secrets_that_no_file_holds(tmp_path):
     (tmp_path / "private.py").write_text(
         "import torch\n"
@@ -236,6 +249,7 @@ def test_other_settings_and_other_files_are_refused_and_left_alone(tmp_path):
         (QUICK.override({"tune.lr": [0.1]}), "out", "without a search"),
         (over({"swag.lr": [0.1]}).override({"tune.lr": [0.1]}), "new", "searches it"),
         (over({"model.params": [{"width": 8}]}).override(WIDTHS), "new", "searches it"),
+        (over({"tune.rank": [[2]], "swag.rank": [3]}).override(WIDTHS), "new", "searches it"),
         (QUICK, "out/seed-0", "single run"),
         (QUICK, "mine", "figures"),
     ]:
