@@ -161,6 +161,7 @@ def test_the_demo_learns_quietly_on_loopback_and_leaves_nothing(
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
     ours = ("cnn on 10 classes", "Training 2", "member ", "Choosing", "Chose", "Evaluating")
+    ours += ("training: ", "evaluating: ")  # The time left, which only a long wait shows.
     assert [line for line in log.splitlines() if not line.startswith(ours)] == []
     assert "MultiSWAG" in (tmp_path / "out").read_text()
     results = pd.read_csv(tmp_path / "runs/demo/results.csv")
