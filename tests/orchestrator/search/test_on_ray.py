@@ -67,7 +67,7 @@ def test_2_trials_of_3_members_finish_on_2_cpus_from_relative_paths(tmp_path, mo
     trials = tune(experiment, "search")
     out, err = capfd.readouterr()
     ours = ("cnn on", "There is no test", "Every member", "Trying", "lr 0.0", "The best")
-    ours += ("anneal",)
+    ours += ("anneal", "search: ")
     assert (out, [line for line in err.splitlines() if not line.startswith(ours)]) == ("", [])
     assert "2 rate(s) at 3 setting(s) each, 2 at a time" in err
     pd.testing.assert_frame_equal(trials, expected, check_exact=True)
