@@ -16,6 +16,7 @@ import re
 import sys
 import sysconfig
 import zlib
+from array import array
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -28,6 +29,7 @@ from importlib.util import find_spec, resolve_name
 from itertools import takewhile
 from numbers import Number
 from pathlib import PurePath
+from random import Random, SystemRandom
 from types import (
     CodeType,
     FunctionType,
@@ -49,6 +51,7 @@ from members.usercode.sources import OURS
 _PLAIN = (type(None), Number, str, bytes, range, slice, Enum, torch.dtype)
 _AS_TEXT = (PurePath, date, timedelta, re.Pattern, np.bool_, np.datetime64)
 _CONTAINERS = (dict, list, set, deque, np.ndarray, torch.Tensor)
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, Random)
 _WRAPPERS = (staticmethod, classmethod, MethodType, property, cached_property, partial)
 _WRAPPED = ("__func__", "fget", "func", "args", "keywords")
 # These follow the layout of the text, and which imports were compiled with it.
@@ -243,7 +246,14 @@ class _DeepDescription(_Description):
         if isinstance(value, nn.Module):
             attributes = [self._attributes(one) | {"training": None} for one in value.modules()]
             weights = [one.detach() for one in value.parameters() if not is_lazy(one)]
-            return [*super()._parts(value, names), attributes, weights]
+            # Running statistics are left out, since every forward pass in training changes them.
+            fixed = (one for one in value.modules() if not hasattr(one, "running_mean"))
+            buffers = [b for one in fixed for b in one.buffers(recurse=False) if not is_lazy(b)]
+            return [*super()._parts(value, names), attributes, weights, buffers]
+        if isinstance(value, deque | bytearray | memoryview | array):
+            return list(value)
+        if isinstance(value, _GENERATORS):
+            return [_origin(value)]
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, type) and self._is_own(value.__module__):
@@ -294,6 +304,17 @@ def _layout(kind: type) -> tuple[list[str], set[str], set[str]]:
                 filled.update(n for step, n in steps if step == "LOAD_ATTR")
     slots = [name for name, part in parts if isinstance(part, MemberDescriptorType)]
     return slots, first - later, filled
+
+
+def _origin(generator: Any) -> Any:
+    """Return a random generator's seed, or its state if it keeps no seed."""
+    if isinstance(generator, torch.Generator):
+        return generator.initial_seed()
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.seed_seq)
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return None if isinstance(generator, SystemRandom) else generator.getstate()
 
 
 def _holds_objects(value: Any) -> bool:

@@ -99,8 +99,10 @@ def test_a_new_kernel_resumes_unless_a_cell_was_edited(monkeypatch, tmp_path):
             trained(experiment, tmp_path)
 
 
-OPTIONS = """import datetime, re
+OPTIONS = """import collections, datetime, random, re
+import numpy as np
 import pandas as pd
+import torch
 from dataclasses import dataclass
 
 class Options:
@@ -133,6 +135,13 @@ def build():
         ("Slotted(4)", "used.width = 5"),
         ("pd.Series({'a': 1, 'b': 2})", "used.index = ['b', 'a']"),
         ("datetime.date(2020, 1, 1)", "used = datetime.date(2021, 1, 1)"),
+        ("torch.nn.Identity(); used.register_buffer('mask', torch.ones(2))", "used.mask[0] = 0"),
+        ("collections.deque([1])", "used.append(2)"),
+        ("bytearray(b'a')", "used[0] = 0"),
+        ("np.random.default_rng(0)", "used = np.random.default_rng(1)"),
+        ("np.random.RandomState(0)", "used.seed(1)"),
+        ("random.Random(0)", "used.seed(1)"),
+        ("torch.Generator().manual_seed(0)", "used.manual_seed(1)"),
         ("re.compile('head')", "used = re.compile('body')"),
     ],
 )
