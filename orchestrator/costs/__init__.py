@@ -29,8 +29,6 @@ from orchestrator.methods import phases_for
 from orchestrator.pipeline import prepare
 from orchestrator.planning.plan import Plan
 from orchestrator.settings import Experiment
-from orchestrator.settings.study import Study
-from orchestrator.settings.tuning import described
 from orchestrator.studies.cells import Grid, has_search
 
 Kind = Literal["run", "search", "study"]
@@ -65,7 +63,7 @@ class Estimate:
 
 
 def kind_of(experiment: Experiment) -> Kind:
-    if experiment.study.model_dump() != Study().model_dump():
+    if experiment.study.model_dump(exclude_defaults=True):
         return "study"
     return "search" if has_search(experiment) else "run"
 
@@ -134,9 +132,7 @@ def _time_cells(grid: Grid, counter: WorkCounter) -> list[Work]:
     works: list[Work] = []
     start = counter.watch.clock()
     for run, copied in cells:
-        with error_context(
-            f"study.grid, at {described(run.cell.labels)}" if run.cell.labels else run.name
-        ):
+        with error_context(run.where):
             if not works:  # The first plan also imports things, which a study does only once.
                 prepare(run.experiment)
             works.append(count(run.experiment, copied))

@@ -15,7 +15,7 @@ from orchestrator.coordinator.reuse import phase_keys
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import changes_of
 from orchestrator.settings.limits import MOST_RUNS, check_at_most
-from orchestrator.settings.tuning import SHORT_NAMES, Tune
+from orchestrator.settings.tuning import SHORT_NAMES, Tune, described
 from orchestrator.store.searches import digest_of
 from orchestrator.store.studies import Label, StudyRun
 
@@ -64,6 +64,11 @@ class PlannedRun:
     def name(self) -> str:
         fold = "" if self.fold is None else f"-fold-{self.fold}"
         return "_".join(filter(None, [self.cell.name, f"seed-{self.seed}{fold}"]))
+
+    @property
+    def where(self) -> str:
+        """What an error in its settings starts with."""
+        return f"study.grid, at {described(self.cell.labels)}" if self.cell.labels else self.name
 
     @property
     def experiment(self) -> Experiment:

@@ -22,7 +22,6 @@ from orchestrator.pipeline import Run
 from orchestrator.report.study import print_study, write_study_report
 from orchestrator.search.tuning import Tuning
 from orchestrator.settings import Experiment
-from orchestrator.settings.tuning import described
 from orchestrator.store.folder import COPY_OF, Folder, identity
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder, digest_of
@@ -109,10 +108,9 @@ class _Study:
         for run in self.grid.runs if free_bytes(self.folder.path) is not None else ():
             repeats[run.cell.name].append(self.folder.path / run.name)
         for run in self._to_rehearse():
-            where = f"study.grid, at {described(run.cell.labels)}" if run.cell.labels else run.name
             path, paths = self.folder.path / run.name, repeats.pop(run.cell.name, [])
             # A damaged folder is that run's failure, and should stop no other.
-            with error_context(where), suppress(DamagedError):
+            with error_context(run.where), suppress(DamagedError):
                 if self.grid.searches:
                     search = Tuning(scheduler, run.experiment, path / SEARCH)
                     needed += search.rehearse([one / SEARCH for one in paths])
