@@ -3,14 +3,15 @@
 import errno
 import os
 import string
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import IO, Any, Self
 from urllib.parse import quote
 
 from upath import UPath
+from upath.implementations.cloud import S3Path
 
 from members import files
 from members.errors import InputError, MultiswagError, StorageError
@@ -22,6 +23,27 @@ S3 = ("s3://", "s3a://")
 _WEB = ("http://", "https://")
 # An upload holds a few parts in memory. S3 takes 10,000 parts, so a file may have 167 GB.
 UPLOAD_PART_BYTES = 2**24
+
+
+class _WaitingS3Path(S3Path):
+    """A path whose client waits out an outage, in any process that it is sent to."""
+
+    __slots__ = ()
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        # UPath makes only registered classes, and registering would change the user's own paths.
+        return object.__new__(cls)
+
+    @classmethod
+    def _fs_factory(cls, urlpath: str, protocol: str, storage_options: Mapping[str, Any]) -> Any:
+        from orchestrator.s3 import WaitingS3  # s3fs is optional.
+
+        return WaitingS3(**storage_options)
+
+
+def remote_path(uri: str, **options: Any) -> UPath:
+    """Make a path object without asking its store anything."""
+    return (_WaitingS3Path if uri.startswith(S3) else UPath)(uri, **options)
 
 
 def is_uri(address: Address) -> bool:
@@ -56,6 +78,8 @@ def check_installed(address: Address) -> None:
 
 def locate(address: Address) -> Location:
     """Convert an address to a path object. Raise if its store is unreachable or refuses access."""
+    if type(address) is S3Path:
+        return remote_path(str(address), **address.storage_options)
     if isinstance(address, UPath):
         return address
     if not isinstance(address, str | os.PathLike):
@@ -74,13 +98,13 @@ def locate(address: Address) -> Location:
         elif str(address).startswith(_WEB) and "?" in str(address):
             # A signature covers the URL as it is spelt, so the client must not quote it anew.
             address, options["encoded"] = quote(str(address), safe=string.punctuation), True
-        location = UPath(address, use_listings_cache=False, **options)
+        location = remote_path(str(address), use_listings_cache=False, **options)
         if location.protocol == "file":
             return _checked(Path(location.path))
         location.fs.info(location.path)
     except FileNotFoundError:
         pass
-    except InputError:
+    except MultiswagError:
         raise
     except ImportError as error:
         raise InputError(f"{address} needs a package that is missing: {error}") from error

@@ -1,6 +1,7 @@
 """Allow one driver in a folder: by a file lock on a disk, or by a lease in an object store."""
 
 import json
+import secrets
 import threading
 import time
 from collections.abc import Iterator
@@ -12,10 +13,11 @@ from filelock import FileLock, Timeout
 from upath import UPath
 
 from members.errors import InputError, StorageError
-from orchestrator import locations
+from orchestrator import locations, outages
 from orchestrator.locations import Location
 
 LEASE_SECONDS = 20.0
+LOOKS = 40
 
 
 class Lock(Protocol):
@@ -88,12 +90,16 @@ class Lease:
 
     A contender that finds the lease renewed after all withdraws by deleting its own file. So a file
     that vanishes never means a free lease: the previous holder was alive a moment ago.
+
+    The holder waits out an outage. Its other writes then wait until it has renewed the lease.
     """
 
     def __init__(self, folder: UPath) -> None:
         self._folder = folder
         self._number = 0
         self._safe_until = 0.0
+        self._failure: Exception | None = None
+        self._guarded = folder.parent.path.rstrip("/") + "/"
         self._renewing = threading.Lock()
         self._released = threading.Event()
 
@@ -101,29 +107,31 @@ class Lease:
         last = self._last()
         try:
             seen = self._renewed(last)
-            expires = time.monotonic() + LEASE_SECONDS
-            while seen is not None and time.monotonic() < expires:
-                time.sleep(LEASE_SECONDS / 40)
+            # Looks are counted and not timed, since the holder cannot renew during an outage.
+            for _ in range(LOOKS):
+                if seen is None:
+                    break
+                time.sleep(LEASE_SECONDS / LOOKS)
                 if (now := self._renewed(last)) not in (seen, None):
                     return False
                 seen = now
         except FileNotFoundError:
             return False
-        self._number = last + 1
-        try:
-            self._folder.fs.pipe_file(self._file(self._number).path, _stamp(), mode="create")
-        except FileExistsError:
+        self._number, start = last + 1, time.monotonic()
+        if not self._create():
             return False
-        except Exception as error:
-            raise StorageError.writing(self._folder.parent, error) from error
         if not self._is_unopposed(last, seen):
             with suppress(FileNotFoundError):  # `unlink` would take [ ] in the URI for a pattern.
                 self._folder.fs.rm_file(self._file(self._number).path)
             return False
+        self._safe_until = start + LEASE_SECONDS / 2
+        outages.guards[self._guarded] = self._allows
         threading.Thread(target=self._keep, daemon=True).start()
         return True
 
     def release(self) -> None:
+        if outages.guards.get(self._guarded) == self._allows:
+            del outages.guards[self._guarded]
         with self._renewing, suppress(StorageError):
             self._released.set()
             locations.write(self._file(self._number), b'{"renewed": null}')
@@ -139,6 +147,26 @@ class Lease:
             return True
         return renewed is not None and time.time() - renewed < LEASE_SECONDS
 
+    def _create(self) -> bool:
+        file, stamp = self._file(self._number), _stamp()
+        try:
+            self._folder.fs.pipe_file(file.path, stamp, mode="create")
+        except FileExistsError:  # It is ours if an earlier try made it, and lost its answer.
+            with suppress(FileNotFoundError):
+                return locations.read(file) == stamp
+            return False
+        except Exception as error:
+            raise StorageError.writing(self._folder.parent, error) from error
+        return True
+
+    def _allows(self, path: str) -> bool:
+        """Whether `path` may be written now. If not, `_keep` is about to find out."""
+        if time.monotonic() <= self._safe_until or path.startswith(f"{self._folder.path}/"):
+            return True
+        if self._failure:
+            raise StorageError(str(self._failure))
+        return False
+
     def _is_unopposed(self, last: int, seen: float | None) -> bool:
         """Whether the previous lease stayed expired, and no later one exists.
 
@@ -151,9 +179,15 @@ class Lease:
             return False
 
     def _keep(self) -> None:
-        while not self._released.wait(LEASE_SECONDS / 5):
-            with suppress(Exception):  # `check` renews again, and raises in the driver's thread.
+        while True:
+            # A renewal that has waited for the store is out of date, so the next follows at once.
+            is_due = time.monotonic() > self._safe_until and not self._failure
+            if self._released.wait(0 if is_due else LEASE_SECONDS / 5):
+                return
+            try:
                 self._renew()
+            except Exception as error:  # `check` renews again, and raises in the driver's thread.
+                self._failure = error
 
     def _renew(self) -> None:
         with self._renewing:
@@ -164,7 +198,7 @@ class Lease:
             if self._last() != self._number:
                 self._safe_until = 0
                 raise StorageError(f"another multiswag has taken over {self._folder.parent}")
-            self._safe_until = start + LEASE_SECONDS / 2
+            self._safe_until, self._failure = start + LEASE_SECONDS / 2, None
 
     def _last(self) -> int:
         names = (name.removesuffix(".json") for name in locations.files_in(self._folder))
@@ -181,4 +215,4 @@ class Lease:
 
 
 def _stamp() -> bytes:
-    return json.dumps({"renewed": time.time()}).encode()
+    return json.dumps({"renewed": time.time(), "token": secrets.token_hex(8)}).encode()

@@ -5,9 +5,11 @@ into place or listing them in a checkpoint. It takes no more reports from a work
 """
 
 import io
+import math
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -15,13 +17,11 @@ from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import IO, Any, Protocol, Self
 
-from upath import UPath
-
 from members import files
-from members.errors import StorageError
+from members.errors import LostWorker, StorageError
 from members.files import Readable
 from members.usercode import one_line
-from orchestrator import locations
+from orchestrator import locations, outages
 from orchestrator.locations import Location
 
 PROBE_PREFIX = ".probe-"
@@ -61,10 +61,11 @@ class DirectStorage:
 
 @dataclass(frozen=True)
 class ProbeResult:
-    """The folder that a worker made as a test, or else why it could not."""
+    """The folder that a worker made as a test, or else why it could not, and when it began."""
 
     written: str = ""
     error: str = ""
+    began: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -76,15 +77,20 @@ class Probe:
 
     @property
     def location(self) -> Location:
-        return Path(self.address) if self.options is None else UPath(self.address, **self.options)
+        if self.options is None:
+            return Path(self.address)
+        return locations.remote_path(self.address, **self.options)
 
     def run(self) -> ProbeResult:
         """Try to read and write in the folder. An unreachable store or disk may never answer."""
+        outages.keep_quiet()
         results: list[ProbeResult] = []
+        began = time.time()
         thread = threading.Thread(target=lambda: results.append(self._try()), daemon=True)
         thread.start()
         thread.join(PROBE_SECONDS)
-        return results[0] if results else ProbeResult(error=f"no answer in {PROBE_SECONDS:g} s")
+        result = results[0] if results else ProbeResult(error=f"no answer in {PROBE_SECONDS:g} s")
+        return replace(result, began=began)
 
     def _try(self) -> ProbeResult:
         name = PROBE_PREFIX + secrets.token_hex(8)
@@ -108,7 +114,14 @@ class FileServer:
         self._is_closed = False
 
     def passes(self, result: ProbeResult, node: str) -> bool:
-        """Whether the worker can use the folder itself. Each reason why not is noted once."""
+        """Whether the worker can use the folder itself. Each reason why not is noted once.
+
+        A probe that met an outage proves nothing, so its worker is replaced once that is over.
+        """
+        if result.error and not isinstance(self.path, Path):
+            self.is_file("run.json")  # Waits for the store.
+            if outages.was_away_since(result.began):
+                raise LostWorker(f"the worker on {node} started while the store was away")
         if (error := self.access_error(result)) and error not in self._noted:
             self._noted.add(error)
             self._note(

@@ -12,6 +12,7 @@ from functools import cache
 import pytest
 from filelock import FileLock
 
+from benchmarks import s3_server
 from orchestrator import cli
 from orchestrator.data.images import known
 from orchestrator.distributed.cluster import runtime
@@ -149,8 +150,12 @@ def command(monkeypatch, capsys, tmp_path, no_ray):
 
 
 @pytest.fixture(scope="session")
-def s3():
-    """The address of an S3 server on loopback."""
+def s3(tmp_path_factory):
+    """The address of an S3 server on loopback: moto, or a real one with TEST_S3=seaweedfs."""
+    if os.environ.get("TEST_S3") == "seaweedfs":
+        with s3_server.running(tmp_path_factory.mktemp("seaweedfs")) as endpoint:
+            yield endpoint
+        return
     from moto.server import ThreadedMotoServer
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)

@@ -17,13 +17,14 @@ def folder(monkeypatch):
     clock = SimpleNamespace(now=1000.0)
 
     def sleep(seconds):
-        clock.now += 10 * seconds
+        clock.now += seconds
 
     def read():
         clock.now += 1e-3
         return clock.now
 
     monkeypatch.setattr(locks, "time", SimpleNamespace(time=read, monotonic=read, sleep=sleep))
+    monkeypatch.setattr(locks, "LOOKS", 4)
     monkeypatch.setattr(Lease, "_keep", lambda _: None)
     folder = UPath(f"memory://{secrets.token_hex(4)}/.lease")
     yield folder
