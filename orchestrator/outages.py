@@ -144,7 +144,8 @@ def _is_interrupted() -> bool:
     """Whether the main thread is clearing up after Ctrl-C or an exit, wherever that reached it."""
     handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
     error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled  # 3.11
-    while error and not isinstance(error, KeyboardInterrupt | SystemExit):
+    # A subclass only cancels some of the work, and the command may go on.
+    while error is not None and type(error) not in (KeyboardInterrupt, SystemExit):
         error = error.__context__
     return error is not None
 

@@ -103,6 +103,10 @@ class Probe:
         return ProbeResult(written=name)
 
 
+class _ProbedInOutage(LostWorker, ConnectionError):
+    """The worker's task is retried. As an `OSError`, it also passes through the driver's proxy."""
+
+
 class FileServer:
     """The driver's side: checks workers' probes, and reads and writes for those that failed."""
 
@@ -121,7 +125,7 @@ class FileServer:
         if result.error and not isinstance(self.path, Path):
             self.is_file("run.json")  # Waits for the store.
             if outages.was_away_since(result.began):
-                raise LostWorker(f"the worker on {node} started while the store was away")
+                raise _ProbedInOutage(f"the worker on {node} started while the store was away")
         if (error := self.access_error(result)) and error not in self._noted:
             self._noted.add(error)
             self._note(
