@@ -1,9 +1,14 @@
 """Take passwords, tokens and signatures out of messages and settings."""
 
+import os
 import re
 from typing import Any
 
 HIDDEN = "***"
+# This variable names those of a job's variables that hold secrets.
+SECRET_VARIABLES = "MULTISWAG_SECRETS"
+# A shorter value is a switch or a number, and would be found all over a text.
+SHORTEST_SECRET = 6
 
 _LOGIN = re.compile(
     r"""
@@ -61,7 +66,10 @@ _REDACTED = re.compile(r"://(\*{3}@|(?:(?!://).)*[?&#]\*{3})|=\*{3}")
 
 
 def redacted(text: str) -> str:
-    """Replace the login and the query of each URL in `text` with `***`."""
+    """Replace the login and the query of each URL in `text`, and a job's secrets, with `***`."""
+    values = (os.environ.get(name, "") for name in os.environ.get(SECRET_VARIABLES, "").split())
+    for value in sorted(values, key=len, reverse=True):
+        text = text.replace(value, HIDDEN) if len(value) >= SHORTEST_SECRET else text
     return _QUERY_IN_TEXT.sub(_without_values, _without_login(text))
 
 
@@ -75,25 +83,25 @@ def _without_values(query: re.Match[str]) -> str:
     return query[1] + "&".join(kept if kept == parts else [*kept, HIDDEN])
 
 
-def redacted_settings(value: Any, is_secret: bool = False) -> Any:
+def redacted_settings(value: Any, hides: bool = False) -> Any:
     """Copy settings without the secrets in their URLs, or under names such as `api_key`."""
     if isinstance(value, dict):
         return {
-            name: redacted_settings(one, is_secret or _is_secret(str(name)))
+            name: redacted_settings(one, hides or is_secret(str(name)))
             for name, one in value.items()
         }
     if isinstance(value, list):
-        flags = [str(one).startswith("--") and _is_secret(one) for one in ["", *value]]
-        return [redacted_settings(one, is_secret or flags[at]) for at, one in enumerate(value)]
+        flags = [str(one).startswith("--") and is_secret(one) for one in ["", *value]]
+        return [redacted_settings(one, hides or flags[at]) for at, one in enumerate(value)]
     # A small number under such a name is a size or a switch, as in `dims_per_token`.
-    if is_secret and (isinstance(value, str) or (isinstance(value, int) and value > 9999)):
+    if hides and (isinstance(value, str) or (isinstance(value, int) and value > 9999)):
         return HIDDEN if value else value
     if isinstance(value, str) and "://" in value:
         value = _QUERY_TO_THE_END.sub(_without_values, _without_login(value))
     return _SECRET_IN_VALUE.sub(rf"\1{HIDDEN}", value) if isinstance(value, str) else value
 
 
-def _is_secret(name: str) -> bool:
+def is_secret(name: str) -> bool:
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name).lower()
     return bool(_SECRET_NAME.search(_HARMLESS_NAME.sub("", words)))
 
@@ -104,7 +112,7 @@ def is_credential(column: str, cell: str) -> bool:
         return True
     if _PASSWORD_NAME.fullmatch(column):
         return not _ANSWER.fullmatch(cell)
-    is_named = _is_secret(column) and not _DATABASE_KEY.fullmatch(column)
+    is_named = is_secret(column) and not _DATABASE_KEY.fullmatch(column)
     return is_named and bool(_LOOKS_RANDOM.search(cell))
 
 

@@ -4,11 +4,16 @@ import json
 import platform
 import socket
 import sys
+import time
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
+from pkgutil import resolve_name
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
+
+# A driver outlives its head by a minute, and its lease outlives it.
+PREDECESSOR_SECONDS = 180
 
 
 def mismatches(python: str, requirements: "list[str]") -> "list[str]":
@@ -30,14 +35,21 @@ def main(spec_file: str) -> None:
         print(f"error: every node of the cluster needs {'; '.join(lacking)}", file=sys.stderr)
         sys.exit(2)
 
+    from orchestrator.cli import plain_errors
+
+    if "errand" in spec:
+        with plain_errors():
+            resolve_name(spec["errand"])(**spec["arguments"])
+        return
+
     from members import usercode
     from members.errors import InputError
     from orchestrator import Experiment, run, tune
-    from orchestrator.cli import plain_errors
     from orchestrator.locations import from_home
     from orchestrator.report.terminal import print_run, print_search
     from orchestrator.settings.experiment import DATA_FILES, OTHER_SOURCES
     from orchestrator.store.archiving import identifier
+    from orchestrator.store.locks import lock_of
     from orchestrator.studies.cells import Grid, has_search
     from orchestrator.studies.running import run_study
 
@@ -49,6 +61,9 @@ def main(spec_file: str) -> None:
                 _check_visible(key, flat[key])
         usercode.shipped.update(spec["code"])
         folder = from_home(spec["storage"])
+        deadline = time.monotonic() + PREDECESSOR_SECONDS * spec["again"]
+        while time.monotonic() < deadline and lock_of(folder).is_held():
+            time.sleep(1)
         if spec["copy_of"] not in (None, identifier(folder)):
             raise InputError(
                 f"--out holds a copy of a run that this cluster does not have in {folder}: give "

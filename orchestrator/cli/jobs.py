@@ -11,7 +11,8 @@ import typer
 from orchestrator.cli.options import ExperimentArgument, Sets, default_out
 
 if TYPE_CHECKING:
-    from orchestrator.distributed.jobs.client import Jobs, SubmittedJob
+    from orchestrator.distributed.jobs.client import Jobs
+    from orchestrator.distributed.jobs.submitting import Submission
     from orchestrator.settings import Experiment
 
 app = typer.Typer(help="Send work as a job to a Ray cluster.", no_args_is_help=True)
@@ -26,6 +27,16 @@ Dashboard = Annotated[
     ),
 ]
 BringWeights = Annotated[bool, typer.Option(help="Bring back the members' tensor files too.")]
+Variables = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME[=VALUE]", help="Set a variable on the cluster. NAME alone passes your value."
+    ),
+]
+Packages = Annotated[
+    list[str] | None,
+    typer.Option(metavar="PACKAGE", help="Install a package for the job, on each node it uses."),
+]
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A name from `multiswag submit list`.")]
 _THEN = "follow it, and bring back its results. The same command again resumes."
 
@@ -57,11 +68,15 @@ def submit(
         bool, typer.Option("--detach", help="Print the job's name and leave it to run.")
     ] = False,
     weights: BringWeights = True,
+    env: Variables = None,
+    pip: Packages = None,
 ) -> None:
     kind = str(context.info_name)
-    settings, jobs = _load(experiment, sets), _connect(address)
+    settings, jobs = _load(experiment, sets), _connect(address, env, pip)
+    from orchestrator.distributed.jobs.submitting import Submission
+
     out = out or default_out(experiment, "" if kind == "run" else f"-{kind}")
-    _follow_and_fetch(jobs, jobs.submit(kind, settings, out, storage), storage, detach, weights)
+    _follow_and_fetch(jobs, Submission(jobs, kind, settings, out, storage), detach, weights)
 
 
 @app.command("list")
@@ -84,7 +99,7 @@ def status(name: JobName, address: Dashboard = LOCAL_DASHBOARD) -> None:
     job = jobs.find(name)
     print(f"{job.name}: {job.kind}, {job.state}, started {_date(job.started)}")
     print(f"Storage: {job.storage}\nOut: {job.out}")
-    for line in (jobs.logs(job) or job.message).splitlines()[-12:]:
+    for line in (jobs.logs(job.name) or job.message).splitlines()[-12:]:
         print(f"  {line}")
 
 
@@ -96,17 +111,23 @@ def logs(
 ) -> None:
     """Print a job's output."""
     jobs = _connect(address)
-    if follow:
-        jobs.follow(jobs.find(name), sys.stdout)
-    else:
-        print(jobs.logs(jobs.find(name)), end="")
+    from members import MultiswagError
+    from orchestrator.distributed.jobs.following import Follower
+
+    jobs.find(name)
+    if not follow:
+        print(jobs.logs(name), end="")
+    elif not Follower(jobs, name, sys.stdout).follow():
+        raise MultiswagError(
+            f"{name} was lost when the head restarted; the command that sent it resumes it"
+        )
 
 
 @app.command()
 def stop(name: JobName, address: Dashboard = LOCAL_DASHBOARD) -> None:
     """Stop a job. The command that sent it resumes it."""
     jobs = _connect(address)
-    print(f"{name}: {jobs.stop(jobs.find(name)).state}")
+    print(f"{name}: {jobs.stop(jobs.find(name).name).state}")
 
 
 @app.command()
@@ -121,11 +142,13 @@ def fetch(
         typer.Option(metavar="URI", help="The job's storage, if its URI has a password."),
     ] = None,
     weights: BringWeights = True,
+    env: Variables = None,
+    pip: Packages = None,
 ) -> None:
     """Bring back a job's folder as it stands."""
-    jobs = _connect(address)
+    jobs = _connect(address, env, pip)
     job = jobs.find(name)
-    jobs.fetch(job, out or job.out, storage, weights)
+    _fetch(jobs, storage or job.storage, out or job.out, weights)
     print(f"Wrote {out or job.out} (the job is {job.state})")
 
 
@@ -143,45 +166,59 @@ def _load(source: str, sets: list[str] | None) -> "Experiment":
     return experiment.anchored(Path.cwd(), for_job=True)
 
 
-def _connect(address: str) -> "Jobs":
+def _connect(address: str, env: list[str] | None = None, pip: list[str] | None = None) -> "Jobs":
     from orchestrator.distributed.cluster.runtime import require_ray
 
     require_ray()
     from orchestrator.distributed.jobs.client import Jobs
+    from orchestrator.distributed.jobs.dashboard import Dashboard
+    from orchestrator.distributed.jobs.environment import Environment
 
-    return Jobs(address)
+    environment = Environment.parsed(env or (), pip or ())
+    return Jobs(Dashboard(address), environment)
 
 
-def _follow_and_fetch(
-    jobs: "Jobs", job: "SubmittedJob", storage: str | None, detach: bool, weights: bool
-) -> None:
+def _fetch(jobs: "Jobs", storage: str, out: str, weights: bool) -> None:
+    from members.errors import InputError
+    from orchestrator.distributed.jobs.fetching import fetch
+
+    if not fetch(jobs, storage, out, weights):
+        raise InputError(f"{storage} holds no run on the cluster, or none yet")
+
+
+def _follow_and_fetch(jobs: "Jobs", sent: "Submission", detach: bool, weights: bool) -> None:
     from members import MultiswagError
+    from orchestrator.distributed.jobs.dashboard import Unreachable
+    from orchestrator.distributed.jobs.fetching import fetch
 
-    later = f"multiswag submit {{logs --follow|stop|fetch}} {job.name} --address {jobs.address}"
-    print(f"Sent {job.name}, which keeps its files in {job.storage}", file=sys.stderr)
+    address = ["--address", jobs.dashboard.address]
+
+    def later() -> str:
+        return f"multiswag submit {{logs --follow|stop|fetch}} {shlex.join([sent.name, *address])}"
+
+    sent.send()
     if detach:
-        print(f"Later: {later}", file=sys.stderr)
-        print(job.name)
+        print(f"Later: {later()}", file=sys.stderr)
+        print(sent.name)
         return
     try:
-        job = jobs.follow(job, sys.stderr)
-    except (KeyboardInterrupt, MultiswagError):
-        print(f"The job goes on: {later}", file=sys.stderr)
+        job = sent.see_through()
+    except (KeyboardInterrupt, Unreachable):
+        print(f"The job goes on: {later()}", file=sys.stderr)
         raise
     if job.state == "succeeded":
-        if not job.is_shared:
-            jobs.fetch(job, job.out, storage, weights)
+        if not sent.is_shared:
+            _fetch(jobs, sent.storage, sent.out, weights)
         print(f"Wrote {job.out}/report.html")
         if job.kind == "tune":
-            best = [f"{job.out}/best.toml", "--out", f"{job.out}-best", "--address", jobs.address]
-            print(f"Next: multiswag submit run {shlex.join(best)}")
+            best = [f"{job.out}/best.toml", "--out", f"{job.out}-best", *address]
+            print(f"Next: multiswag submit run {shlex.join([*best, *jobs.environment.options()])}")
     elif job.state == "failed" and job.exit_status in (1, 2):  # The job has said why.
-        if job.exit_status == 1 and not job.is_shared:
-            jobs.fetch(job, job.out, storage, weights=False, missing_ok=True)
+        if job.exit_status == 1 and not sent.is_shared:
+            fetch(jobs, sent.storage, sent.out, weights=False)
         raise typer.Exit(job.exit_status)
     else:
-        cause = job.message.partition("\n")[0].partition(", last available logs")[0]
-        raise MultiswagError(f"{job.name} has {job.state} ({cause}); the same command resumes")
+        raise MultiswagError(f"{job.name} has {job.state} ({job.cause}); the same command resumes")
 
 
 def _date(seconds: float) -> str:

@@ -13,19 +13,19 @@ from orchestrator.methods import METHODS
 from orchestrator.planning.defaults import pretrained
 from orchestrator.planning.own_training import check_own_training
 from orchestrator.settings import Experiment
+from orchestrator.settings.values import CODE_SETTINGS, values_of
 
 
 def check_workers_have_code(experiment: Experiment) -> None:
     """A Ray worker's `__main__` is its own program. `experiment` must be anchored."""
     if experiment.resources.engine == "local":
         return
-    for key in ("model.name", "data.source", "train.function"):
-        searched = experiment.tune.space.get(key)
-        for name in [experiment.flat()[key], *(searched if isinstance(searched, list) else ())]:
+    for key in CODE_SETTINGS:
+        for name in values_of(experiment, key):
             if is_held(name) and not is_frame(name):
                 with error_context(key):
                     _ = HeldFunction(name).pickled
-            if (parts := split_module(name or "")) and parts[0] == "__main__":
+            if (parts := split_module(name)) and parts[0] == "__main__":
                 raise InputError(
                     f"{key}: Ray's workers cannot import {name}. Give the function itself, or "
                     f'name it as file.py:{parts[1]}; or set resources.engine = "local"'

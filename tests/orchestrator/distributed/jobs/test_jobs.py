@@ -6,16 +6,13 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from importlib.metadata import version
-from unittest.mock import ANY, Mock
 
 import pytest
 from packaging.requirements import Requirement
 
-from orchestrator import Experiment, job
+from orchestrator import job
 from orchestrator.cli import jobs
 from orchestrator.distributed.cluster import runtime
-from orchestrator.distributed.jobs import client
 
 
 @pytest.fixture
@@ -70,27 +67,20 @@ def test_an_old_ray_or_another_server_is_named(command, server, monkeypatch, ans
     assert message in err
 
 
-def test_a_job_checks_the_extras_that_its_experiment_needs(server):
-    server.answer, orders = json.dumps({"ray_version": version("ray")}), []
-    connected = client.Jobs(f"127.0.0.1:{server.server_port}")
-    experiment = Experiment(model={"name": "hf:some/model"}, tune={"search": "optuna"})
-    for kind, given, storage in (("run", Experiment(), "r"), ("tune", experiment, "s3://b/r")):
-        orders.append(connected._requirements(client.extras_for(kind, given, storage)))
-    plain, more = ({Requirement(one).name for one in order} for order in orders)
+def test_a_job_checks_the_extras_that_its_experiment_needs(head, command):
+    more = ("--set", "model.name=hf:some/model", "--set", "tune.search=optuna", "--out", "s3://b/r")
+    for arguments in (("run", "demo"), ("tune", "demo", *more)):
+        assert command("submit", *arguments, "--detach")[0] == 0
+    plain, more = ({Requirement(one).name for one in o["requirements"]} for o in head.orders)
     assert more - plain == {"accelerate", "peft", "transformers", "optuna", "s3fs"}
 
 
-def test_a_search_sends_the_files_that_only_its_space_names(server, tmp_path, monkeypatch):
-    server.answer, sent = json.dumps({"ray_version": version("ray")}), {}
-    connected = client.Jobs(f"127.0.0.1:{server.server_port}")
-    monkeypatch.setattr(connected, "_send", lambda _, __, spec, ___: sent.update(spec))
-    monkeypatch.setattr(connected, "all", list)
-    monkeypatch.setattr(connected, "find", str)
+def test_a_search_sends_the_files_that_only_its_space_names(head, command, tmp_path):
     (tmp_path / "net.py").write_text("def build(): ...")
-    space = {"model.name": [f"{tmp_path}/net.py:build", "hf:some/model"]}
-    connected.submit("tune", Experiment(tune={"space": space}), str(tmp_path / "out"), None)
-    assert sent["code"] == {f"{tmp_path}/net.py": {"net.py": "def build(): ..."}}
-    assert "peft" in {Requirement(one).name for one in sent["requirements"]}
+    (tmp_path / "e.toml").write_text('tune.space."model.name" = ["net.py:build", "hf:some/model"]')
+    assert command("submit", "tune", "e.toml", "--detach")[0] == 0
+    assert head.orders[0]["code"] == {f"{tmp_path}/net.py": {"net.py": "def build(): ..."}}
+    assert "peft" in {Requirement(one).name for one in head.orders[0]["requirements"]}
 
 
 def test_windows_may_submit_since_ray_runs_elsewhere(command, server, monkeypatch):
@@ -141,7 +131,7 @@ def test_a_job_names_what_its_cluster_lacks_without_importing_it(tmp_path):
 
 
 @pytest.mark.parametrize(("kind", "out"), [("run", "runs/demo"), ("tune", "runs/demo-tune")])
-def test_each_command_sends_its_kind_of_job_to_its_own_folder(command, monkeypatch, kind, out):
-    monkeypatch.setattr("orchestrator.cli.jobs._connect", connect := Mock())
+def test_each_command_sends_its_kind_of_job_to_its_own_folder(head, command, tmp_path, kind, out):
     assert command("submit", kind, "demo", "--detach")[0] == 0
-    connect.return_value.submit.assert_called_once_with(kind, ANY, out, None)
+    labels = head.sent[0]["metadata"]
+    assert (labels["kind"], labels["out"]) == (kind, str(tmp_path / out))
