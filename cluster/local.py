@@ -1,6 +1,7 @@
 """Several Ray nodes on this machine, on loopback alone, to try jobs, placement and faults."""
 
 import argparse
+import json
 import os
 import shlex
 import signal
@@ -23,15 +24,13 @@ START_SECONDS = 180
 STORE_BYTES = 300_000_000
 # `ray start --address` refuses to add a node to a cluster that is kept to loopback.
 NODE = """
-import signal, sys
+import json, signal, sys
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-cpus, gpus, store = map(int, sys.argv[3:])
 settings = RayParams(
-    gcs_address=sys.argv[1], node_ip_address="127.0.0.1", num_cpus=cpus, num_gpus=gpus,
-    object_store_memory=store, include_log_monitor=False, node_manager_port=0,
-    min_worker_port=0, max_worker_port=0, dashboard_agent_listen_port=0, temp_dir=sys.argv[2],
+    node_ip_address="127.0.0.1", node_manager_port=0, min_worker_port=0, max_worker_port=0,
+    dashboard_agent_listen_port=0, **json.loads(sys.argv[1]),
 )
 node = Node(settings, head=False)
 print("Ray runtime started")
@@ -88,11 +87,13 @@ class LocalCluster:
             self.kill_node(node)
         self.scratch.cleanup()
 
-    def add_node(self, cpus: int, gpus: int = 0) -> subprocess.Popen[bytes]:
-        sizes = map(str, (cpus, gpus, STORE_BYTES))
+    def add_node(self, cpus: int, gpus: int = 0, **more: object) -> subprocess.Popen[bytes]:
+        """`more` may have Ray's `labels` and `resources`."""
+        settings = {"gcs_address": self.address, "num_cpus": cpus, "num_gpus": gpus, **more}
         # If they shared this folder, a node that unpacks a job's files would delete another's.
         scratch = f"{self.scratch.name}/{self._started}"
-        return self._start(sys.executable, "-c", NODE, self.address, scratch, *sizes, gpus=gpus)
+        settings |= {"temp_dir": scratch, "object_store_memory": STORE_BYTES}
+        return self._start(sys.executable, "-c", NODE, json.dumps(settings), gpus=gpus)
 
     def kill_node(self, node: subprocess.Popen[bytes]) -> None:
         """Kill a node and all its processes at once, as a power cut would."""

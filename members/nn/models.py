@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.nn.parameter import is_lazy
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from members import heartbeat
 from members.errors import InputError
 from members.files import Tensors, checksum
 from members.seeds import seeded
@@ -198,6 +199,7 @@ def _dense_tensors(model: nn.Module) -> Tensors:
 
 def forward(model: Callable[..., Any], inputs: Inputs) -> Tensor:
     """The model's logits, whether it returns them bare or as `logits` of an object or dict."""
+    heartbeat.beat()
     if isinstance(inputs, Mapping):
         output = model(**inputs)
     elif isinstance(inputs, tuple | list):

@@ -19,7 +19,7 @@ from members.training.trainer import Step, Trainer
 from members.training.validation import ValidationScores, validation_scores
 from orchestrator.actor.checkpointing import Checkpointer, MemberState
 from orchestrator.actor.initial_weights import starting_network
-from orchestrator.actor.worker import Worker
+from orchestrator.actor.worker import Paused, Worker
 from orchestrator.methods import PRETRAIN, phase_named
 from orchestrator.planning.plan import Plan
 from orchestrator.store.phases import (
@@ -106,7 +106,7 @@ def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUp
                     phase.log_likelihoods.append(sums.log_likelihood)
             if step.loss is not None:
                 _record_epoch(trainer, phases, step)
-            if trainer.step == stop:
+            if trainer.step == stop or lead.pause.is_set():
                 break
             if checkpointer.is_due():
                 begin_checkpoint()
@@ -120,11 +120,13 @@ def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUp
             ):
                 yield reports(written)
                 reported = now
-        if stop < trainer.total_steps:
+        if trainer.step < stop or stop < trainer.total_steps:
             if written := checkpointer.finished(block=True):
                 yield reports(written)
             begin_checkpoint()
             yield reports(checkpointer.finished(block=True))
+            if trainer.step < stop:
+                raise Paused
             return
     if stack:
         stack.unstack_optimizer()
@@ -181,7 +183,7 @@ class PhaseTrainer:
         self.likelihood = data.likelihood
         self.name, self.index = name, index
         self.history: list[Epoch] = []
-        self.device = device
+        self.device, self.pause = device, worker.pause
         self.leads = not parallel or parallel.leads
         self.swag = None
         self.scores_snapshots = self.spec.scores_snapshots(experiment)

@@ -35,5 +35,9 @@ class TrainMembers(Task[None]):
     def processes(self) -> int:
         return self.plan.experiment.resources.workers_per_member
 
+    @property
+    def parts(self) -> int:
+        return len(self.members)
+
     def run(self, worker: Worker, send: Send) -> None:
         source_of(self.plan).train(worker, self.resumes, send)

@@ -1,5 +1,6 @@
 """A task, and the worker that runs it: in a Ray actor, or in the driver's own process."""
 
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 
+from members.errors import LostWorker
 from members.posteriors.base import Base
 from members.training.parallel import DataParallelRank
 from orchestrator.data import Dataset
@@ -25,13 +27,15 @@ Send = Callable[[Any], None]
 class Worker:
     """What a process has loaded of one run. It is kept until the process takes another run's task.
 
-    `parallel` is set if the process is one of several that train a member together.
+    `parallel` is set if the process is one of several that train a member together. Setting
+    `pause` asks the built-in loop to write a checkpoint and raise `Paused`.
     """
 
     data: Dataset
     storage: Storage
     device: torch.device
     parallel: DataParallelRank | None = None
+    pause: threading.Event = field(default_factory=threading.Event)
     _held: dict[object, Any] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -59,6 +63,14 @@ class Worker:
 
 class TaskStopped(BaseException):
     """Raised by `send` to end a task early. The user's `except Exception` lets it through."""
+
+
+class Paused(LostWorker):
+    """The task has stored all its progress and stopped, as it was asked to."""
+
+
+class Hung(LostWorker):
+    """The task has stopped making progress. The message has its stack."""
 
 
 class Place(Enum):
@@ -94,6 +106,11 @@ class Task(ABC, Generic[T]):
     @property
     def processes(self) -> int:
         """The number of processes that run the task together."""
+        return 1
+
+    @property
+    def parts(self) -> int:
+        """The number of tasks that it could be divided into, if more workers came."""
         return 1
 
     @abstractmethod

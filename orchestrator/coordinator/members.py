@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from members.errors import DivergedError, MultiswagError
 from orchestrator.actor.initial_weights import InitialWeights
 from orchestrator.actor.loop import TrainingUpdates
 from orchestrator.actor.sources import source_of
 from orchestrator.actor.stack_size import MeasureStack
 from orchestrator.actor.training import TrainMembers
-from orchestrator.actor.worker import Place
+from orchestrator.actor.worker import Paused, Place
 from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.coordinator.flows import Flow, together
+from orchestrator.coordinator.retries import LostTooOften
 from orchestrator.coordinator.reuse import reuse_phases
-from orchestrator.coordinator.scheduler import LostTooOften
 from orchestrator.coordinator.session import Session
 from orchestrator.coordinator.tasks import Supervisor
 from orchestrator.methods import phase_named
@@ -90,6 +92,12 @@ class Coordinator:
         self._shares[member] = share
         self._show_progress()
 
+    def share(self, count: int) -> int:
+        """Return the size of stack at which that many members would fill the workers there are."""
+        engine = self.session.scheduler.engine_for(self.session.context)
+        slots = engine.slots(self.plan.experiment.resources.workers_per_member)
+        return math.ceil(count / (slots or 1))
+
     def _may_start(self, member: int) -> bool:
         return all(member in arrivals for arrivals in self._after)
 
@@ -104,7 +112,9 @@ class Coordinator:
         self._count += len(untrained)
         self._show_progress()
         trained = sorted(set(members) - set(untrained))
-        await together([*map(self._train, stacks), *map(self._then, trained)])
+        await together(
+            [*(self._train(one, len(untrained)) for one in stacks), *map(self._then, trained)]
+        )
 
     async def _stacks(self, members: list[int]) -> list[list[int]]:
         """Divide the members into stacks, but not into fewer than there are workers."""
@@ -113,24 +123,34 @@ class Coordinator:
             return [[member] for member in members]
         engine = session.scheduler.engine_for(session.context)
         processes = self.plan.experiment.resources.workers_per_member
-        slots = min(engine.slots(processes), count)
-        share = math.ceil(count / (slots or 1))
-        if share > 1 and engine.has_gpus and (measure := MeasureStack(self.plan)).is_needed:
+        if (
+            self.share(count) > 1
+            and engine.has_gpus
+            and (measure := MeasureStack(self.plan)).is_needed
+        ):
             size, note = await session.run(measure)
             if note:
                 session.display.note_once(note)
-        size = min(size, share)
+        size, slots = min(size, self.share(count)), min(engine.slots(processes), count)
         stacks = f" stack(s) of {size}" if size > 1 else ""
         at_once = f", {slots}{stacks} at a time," if slots else ""
         session.display.note(f"Training {count} member(s){at_once} {engine.where(processes)}")
         return [members[at : at + size] for at in range(0, count, size)]
 
-    async def _train(self, stack: list[int]) -> None:
-        """Train a stack. If one of its members diverges, the others go on without it."""
+    async def _train(self, stack: list[int], count: int) -> None:
+        """Train a stack from a wave of `count` members. If one diverges, the others go on."""
         display, members = self.session.display, stack
         while members:
             try:
-                await self.session.run(TrainMembers(self.plan, members), _Gatherer(self, members))
+                gatherer = _Gatherer(self, members, count)
+                await self.session.run(TrainMembers(self.plan, members), gatherer)
+                members = []
+            except Paused:
+                parts = math.ceil(len(members) / self.share(count))
+                display.note(f"A stack of {len(members)} is divided in {parts}: nodes have joined")
+                stack = [member for member in stack if member not in members]
+                stacks = np.array_split(members, parts)
+                await together(self._train(one.tolist(), count) for one in stacks)
                 members = []
             except DivergedError as error:
                 explained = self.source.explain(error, self._phase_of(error.member))
@@ -169,8 +189,8 @@ class _Gatherer(Supervisor):
     Files are moved into place in the background, so slow storage holds up no other member.
     """
 
-    def __init__(self, coordinator: Coordinator, members: list[int]) -> None:
-        self._coordinator, self._members = coordinator, members
+    def __init__(self, coordinator: Coordinator, members: list[int], count: int) -> None:
+        self._coordinator, self._members, self._count = coordinator, members, count
         self._display = coordinator.session.display
         self._milestones: dict[int, object] = {}
         self._starts = 0
@@ -210,3 +230,6 @@ class _Gatherer(Supervisor):
         is_busy = self._coordinator.writer.is_busy_with(self._members)
         self._coordinator.writer.check()
         return not is_busy
+
+    def should_divide(self) -> bool:
+        return len(self._members) > self._coordinator.share(self._count)

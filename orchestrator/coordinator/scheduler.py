@@ -1,19 +1,19 @@
 """The scheduler: it gives the tasks of all runs to one engine, and retries those that are lost."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
-from typing import Self, TypeVar
+from typing import TypeVar
 
 import torch
 
-from members import MultiswagError
 from members.errors import LostWorker
-from orchestrator.actor.worker import Place, Task
+from orchestrator.actor.worker import Paused, Place, Task
 from orchestrator.coordinator import flows
 from orchestrator.coordinator.flows import Flow, until, until_done
 from orchestrator.coordinator.local import LocalEngine
+from orchestrator.coordinator.retries import Retries
 from orchestrator.coordinator.tasks import (
     PAUSE_SECONDS,
     Attempt,
@@ -25,21 +25,6 @@ from orchestrator.coordinator.tasks import (
 from orchestrator.progress import Display
 
 T = TypeVar("T")
-
-# A task is given up after losing its worker this often, with no saved progress in between.
-ATTEMPTS = 3
-
-
-class LostTooOften(MultiswagError):
-    """A task has no attempt left."""
-
-    @classmethod
-    def of(cls, label: str, memory_settings: str, nodes: Sequence[str] = ()) -> Self:
-        where = f", on {' and '.join(dict.fromkeys(nodes))}" if nodes else ""
-        return cls(
-            f"{label} lost its worker {ATTEMPTS} times without progress{where}; if memory ran "
-            f"out, lower {memory_settings} (run.log has the details)"
-        )
 
 
 class Scheduler:
@@ -62,23 +47,27 @@ class Scheduler:
     async def run(self, context: Context, task: Task[T], supervisor: Supervisor | None = None) -> T:
         """Run a task, and return its result. If its worker is lost, run it again on another.
 
-        The last attempt avoids the nodes on which the task was lost.
+        `Paused` is raised only if the supervisor wants the task divided.
         """
         supervisor, priority = supervisor or Supervisor(), next(self._priorities)
-        lost_on: list[str] = []
+        retries = Retries(task.label, type(task), context.display)
         while True:
-            avoid = lost_on if len(lost_on) == ATTEMPTS - 1 else []
-            attempt = Attempt(context, task, supervisor, priority, avoid)
+            attempt = Attempt(context, task, supervisor, priority, retries.avoid, retries.hangs)
             with self._queued(attempt):
                 await until_done(attempt.outcome)
             await until(supervisor.has_settled)
-            if not isinstance(attempt.outcome.exception(), LostWorker):
+            error = attempt.outcome.exception()
+            if not isinstance(error, LostWorker):
                 result: T = attempt.outcome.result()
                 return result
-            lost_on = [attempt.node] if attempt.has_progressed else [*lost_on, attempt.node]
-            if len(lost_on) == ATTEMPTS:
-                raise LostTooOften.of(task.label, task.MEMORY_SETTINGS, lost_on)
-            context.display.note(f"{task.label} lost its worker, and {task.ON_RETRY}")
+            if attempt.has_progressed:
+                retries.lost_on.clear()
+            if not isinstance(error, Paused):
+                retries.lost(error, attempt.node)
+            elif attempt.leaves:
+                retries.paused(attempt.leaves)
+            elif supervisor.should_divide():
+                raise error
 
     def engine_for(self, context: Context) -> Engine:
         """Return the engine, ready for the context's tasks."""

@@ -46,16 +46,25 @@ class Supervisor:
         """Whether everything that it has received is stored."""
         return True
 
+    def should_divide(self) -> bool:
+        """Whether the task should pause, so that its parts can go to workers that have come."""
+        return False
+
 
 @dataclass(eq=False)
 class Attempt:
-    """One try at a task. `avoid` has the nodes that should not get it, unless there is no other."""
+    """One try at a task. `avoid` has the nodes that should not get it, unless there is no other.
+
+    `hangs` counts the earlier tries that hung. `leaves` says why it was asked to leave its worker.
+    """
 
     context: Context
     task: Task[Any]
     supervisor: Supervisor
     priority: int
     avoid: Collection[str] = ()
+    hangs: int = 0
+    leaves: str = ""
     node: str = ""
     has_progressed: bool = False
     outcome: Future[Any] = field(default_factory=Future)
@@ -78,17 +87,20 @@ class Backlog:
 
     def __init__(self) -> None:
         self._sorted: list[Attempt] = []
+        # The number of workers that they could use.
+        self.parts = 0
 
     def __len__(self) -> int:
         return len(self._sorted)
 
     def add(self, attempt: Attempt) -> None:
         insort(self._sorted, attempt, key=_place)
+        self.parts += attempt.task.parts
 
     def discard(self, attempt: Attempt) -> None:
         at = bisect_left(self._sorted, _place(attempt), key=_place)
         if self._sorted[at : at + 1] == [attempt]:
-            del self._sorted[at]
+            self._pop(at)
 
     def count(self, processes: int) -> int:
         return len(self._span(processes))
@@ -112,8 +124,12 @@ class Backlog:
         for at in chain(own, self._span(processes)):
             avoid = self._sorted[at].avoid
             if node not in avoid or set(nodes) <= set(avoid):
-                return self._sorted.pop(at)
+                return self._pop(at)
         return None
+
+    def _pop(self, at: int) -> Attempt:
+        self.parts -= self._sorted[at].task.parts
+        return self._sorted.pop(at)
 
     def _span(self, *start: int) -> range:
         """Return the positions of the attempts whose `_place` starts with those numbers."""

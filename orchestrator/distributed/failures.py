@@ -21,12 +21,22 @@ from members.errors import LostWorker, MultiswagError
 from members.usercode import one_line
 
 
+class GPUFailed(LostWorker):
+    """A GPU failed during a task."""
+
+
+class UnusableGPU(MultiswagError):
+    """A worker's GPU cannot run the simplest kernel."""
+
+    node = ""
+
+
 def last_line(message: object) -> str:
     """Return a message's last line, which is where Ray puts the cause."""
     return str(message).strip().rpartition("\n")[2]
 
 
-def short_cause(error: LostWorker) -> str:
+def short_cause(error: object) -> str:
     return textwrap.shorten(last_line(error), 200, placeholder=" ...")
 
 
@@ -41,7 +51,7 @@ def as_multiswag_error(who: str) -> Iterator[None]:
         text = one_line(error)
         # A failed assertion on the device is the code's fault; the rest may be the device's.
         if isinstance(error, torch.AcceleratorError) and "device-side assert" not in str(error):
-            raise LostWorker(text) from None
+            raise GPUFailed(text) from None
         if isinstance(error, torch.distributed.DistError) or "/gloo/" in str(error):
             raise LostWorker(str(error)) from None  # Another process of its group has ended.
         if isinstance(error, torch.OutOfMemoryError | MemoryError):

@@ -8,7 +8,7 @@ import torch
 from members.errors import DivergedError
 from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.coordinator.flows import together
-from orchestrator.coordinator.scheduler import LostTooOften
+from orchestrator.coordinator.retries import LostTooOften
 from orchestrator.coordinator.session import Session
 from orchestrator.evaluator.refitting import TrainRefit
 from orchestrator.evaluator.scoring import PredictShard, batches_under

@@ -1,7 +1,7 @@
 """Progress: messages and bars on the command's screen, and every message in `run.log`."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from members.data.preprocessing.names import printable
@@ -27,6 +27,8 @@ class Display:
         self._run_logs: list[RunLog] = []
         self._bars: dict[str, Bar] = {}
         self._noted: set[str] = set()
+        # Each of the command's is called with a bar's label, and the share of it that is done.
+        self.meters: list[Callable[[str, float], None]] = command.meters if command else []
         self._next_telling = time.monotonic() + TELLING_SECONDS
 
     def for_folder(self, run_log: RunLog, name: str = "") -> "Display":
@@ -88,6 +90,8 @@ class Display:
         if bar.pace and total:
             bar.pace.record(done, total)
         self._screen.update(bar)
+        if total:
+            self._meter(name, done / total)
         (self._command or self)._tell_time_left()
 
     def count(self, name: str, done: int, total: int, unit: str, partly: float = 0) -> None:
@@ -98,6 +102,7 @@ class Display:
         if done < total:
             self.bar(name, done + partly, total, f"{done}/{total} {unit}", paced=True)
         else:
+            self._meter(name, 1)
             self.drop_bar(name)
 
     def drop_bar(self, name: str) -> None:
@@ -109,6 +114,10 @@ class Display:
     def drop_bars(self) -> None:
         for name in list(self._bars):
             self.drop_bar(name)
+
+    def _meter(self, name: str, share: float) -> None:
+        for meter in self.meters:
+            meter(printable(redacted(self._prefix + name)), share)
 
     def _tell_time_left(self) -> None:
         bar, now = self._screen.main_bar, time.monotonic()

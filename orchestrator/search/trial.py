@@ -48,6 +48,7 @@ class ScheduledTrial(Task[None]):
     spec: TrialSpec
     attempts: Attempts
 
+    ON_RETRY = "resumes from its checkpoint"
     MEMORY_SETTINGS = "resources.workers"
 
     @property

@@ -68,6 +68,11 @@ class Search:
         return bool(self._waiting or self._left or self._unproposed)
 
     @property
+    def unended(self) -> int:
+        """About how many trials could be running now, given the workers."""
+        return len(self.running) + len(self._waiting) + len(self._left) + self._unproposed
+
+    @property
     def is_complete(self) -> bool:
         return not self._unproposed and not any(map(self._is_due, self._candidates))
 
@@ -182,6 +187,10 @@ class Search:
 
     def end(self, name: str) -> None:
         self.running.pop(name, None)
+
+    def put_back(self, name: str) -> None:
+        """Hand out again a trial that has left its worker before its end."""
+        self._waiting = {name: self.specs[name]} | self._waiting
 
     def _show_progress(self) -> None:
         """Candidates that have not begun are taken to need as many trials as those that have."""

@@ -3,6 +3,7 @@
 import difflib
 import json
 import os
+import re
 import reprlib
 from collections.abc import Collection, Sequence
 from typing import Any, ClassVar
@@ -189,3 +190,16 @@ def _section_at(path: Sequence[str], section: type[Section]) -> type[Section]:
         inner = section.model_fields[key].annotation
         section = inner if isinstance(inner, type) and issubclass(inner, Section) else Section
     return section
+
+
+def label_selector(labels: dict[str, str]) -> dict[str, str]:
+    """Refuse what Ray would not take as a selector of nodes."""
+    word = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+    for key, value in labels.items():
+        pattern = rf"({word}/)?{word}=!?({word}|in\({word}(, ?{word})*\))"
+        if not re.fullmatch(pattern, f"{key}={value}", re.ASCII):
+            raise ValueError(
+                f"{shown(key)} = {shown(value)} is not a label of Ray's: use up to 63 letters and "
+                "digits, with - _ or . between them"
+            )
+    return labels

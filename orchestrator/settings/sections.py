@@ -15,6 +15,7 @@ from orchestrator.settings.checking import (
     Section,
     distinct,
     function_name,
+    label_selector,
     one_of,
     or_all,
     storable,
@@ -327,6 +328,10 @@ class Resources(Section):
     """A worker's CPUs and threads, or a fraction. Absent: 1, with more threads on a GPU."""
     gpus_per_member: Annotated[float, Field(ge=0, le=1)] | None = None
     """Absent: 1 where there are GPUs. A fraction shares a GPU; 0 trains on CPUs."""
+    accelerator: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """Use only nodes with this one of Ray's accelerator types, such as H100."""
+    labels: Annotated[dict[str, Name], AfterValidator(label_selector)] = {}
+    """Use only nodes with these Ray labels. A value may also be in(a,b), !a or !in(a,b)."""
     workers_per_member: MemberCount = 1
     """Train each member data-parallel on this many workers, each with the CPUs and GPU above."""
     members_per_worker: Count | None = None

@@ -1,9 +1,10 @@
 """The Ray actor, which runs the tasks of any run, one at a time."""
 
 import queue
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ray
@@ -12,19 +13,17 @@ from torch import distributed
 
 from members.errors import LostWorker, MultiswagError
 from members.training.parallel import DataParallelRank
+from orchestrator.actor.watchdog import Patience, Watchdog
 from orchestrator.actor.worker import Send, Task, Worker
 from orchestrator.distributed.cluster.devices import claim_device
+from orchestrator.distributed.cluster.nodes import node_name
 from orchestrator.distributed.failures import as_multiswag_error
+from orchestrator.distributed.output import Labelled
 from orchestrator.planning.plan import Plan
 from orchestrator.store.storage import Probe, ProbeResult
 
 # A task goes on while the driver is busy, until this many of its updates wait.
 MOST_WAITING = 100
-
-
-def node_name() -> str:
-    """Return the node's address, with the start of its id to tell apart nodes on one machine."""
-    return f"{ray.util.get_node_ip_address()} ({ray.get_runtime_context().get_node_id()[:6]})"
 
 
 class Order(NamedTuple):
@@ -34,13 +33,15 @@ class Order(NamedTuple):
     run: int
     data: ray.ObjectRef
     storage: Any
+    patience: Patience
 
 
 class Done(NamedTuple):
-    """A task's last message. It has the result, or else the error."""
+    """A task's last message. It has the result or the error, and the bytes that it printed."""
 
     result: Any = None
     error: Exception | None = None
+    printed: int = 0
 
 
 @dataclass
@@ -49,15 +50,26 @@ class Host:
 
     device: torch.device
     parallel: DataParallelRank | None = None
+    pause: threading.Event = field(default_factory=threading.Event)
     _loaded: tuple[int, Worker] | None = None
 
     def execute(self, order: Order, send: Send) -> Done:
+        """A task that hangs never returns, so its `Done` is sent."""
+        with Labelled(order.task.label, order.run) as output:
+            if self.parallel and not self.parallel.leads:  # It idles while the leader validates.
+                done = self._execute(order, send)
+            else:
+                with Watchdog(order.patience, lambda hung: send(Done(error=hung))) as watchdog:
+                    done = self._execute(order, watchdog.excusing(send))
+        return done._replace(printed=output.size)
+
+    def _execute(self, order: Order, send: Send) -> Done:
         try:
             with as_multiswag_error(order.task.label):
                 if not self._loaded or self._loaded[0] != order.run:
                     self._loaded = None  # Free the last run's memory first.
-                    worker = Worker(ray.get(order.data), order.storage, self.device, self.parallel)
-                    self._loaded = order.run, worker
+                    data, shared = ray.get(order.data), (self.device, self.parallel, self.pause)
+                    self._loaded = order.run, Worker(data, order.storage, *shared)
                 self._loaded[1].storage = order.storage
                 return Done(order.task.run(self._loaded[1], send))
         except (MultiswagError, LostWorker) as error:
@@ -88,7 +100,7 @@ class CheckWorker(Task[list[ProbeResult]]):
         return results
 
 
-@ray.remote
+@ray.remote(concurrency_groups={"pausing": 1})  # type: ignore[call-overload]
 class WorkerActor:
     """Lives for many tasks, because starting PyTorch takes seconds.
 
@@ -98,16 +110,22 @@ class WorkerActor:
     def __init__(self, cpus: float | None) -> None:
         # Tasks have a thread of their own, so that the actor can pass on their updates meanwhile.
         self._thread = ThreadPoolExecutor(1)
-        self._host = Host(self._thread.submit(claim_device, cpus).result())
+        self._cpus = cpus
         self._messages: queue.Queue[Any] = queue.Queue(MOST_WAITING)
 
     def ready(self) -> str:
+        self._host = Host(self._thread.submit(claim_device, self._cpus).result())
         return node_name()
 
     def begin(self, order: Order) -> list[Any]:
         send = self._messages.put
+        self._host.pause.clear()
         self._thread.submit(lambda: send(self._host.execute(order, send)))
         return self.advance()
+
+    @ray.method(concurrency_group="pausing")
+    def pause(self) -> None:
+        self._host.pause.set()
 
     def advance(self) -> list[Any]:
         """Wait for the task's next messages. They are its updates, and at last a `Done`."""

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from members import Posterior
+from members import Posterior, heartbeat
 from members.ambient import default_state
 from members.errors import DivergedError, InputError, MultiswagError, StorageError
 from members.inference.draws import using_mean
@@ -46,6 +46,7 @@ class _Curves:
         self._lock = threading.Lock()
 
     def record(self, scores: Epoch) -> None:
+        heartbeat.beat()
         with self._lock:
             if self._resumed and (epoch := scores.get("epoch")) is not None:
                 # The function goes back to its last checkpoint, and repeats what came after it.

@@ -3,10 +3,12 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from members import files
 from orchestrator import locations
@@ -63,14 +65,24 @@ class MemberFolder:
 
 @contextmanager
 def member_folder(storage: Storage, member: int, stored: list[str]) -> Iterator[MemberFolder]:
-    """Open the member's folder. `stored` names the files that the run has in it."""
+    """Open the member's folder. `stored` names the files that the run has in it.
+
+    A worker that seemed lost may still be at work there. Its successor then works in a copy.
+    """
     if isinstance(storage, DirectStorage) and isinstance(storage.path, Path):
         (path := storage.path / own_files(member)).mkdir(parents=True, exist_ok=True)
-        yield MemberFolder(path, member)
-        return
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(FileLock(path.with_name(f".{path.name}.lock"), timeout=0))
+            except Timeout:
+                pass
+            else:
+                yield MemberFolder(path, member)
+                return
     with tempfile.TemporaryDirectory(prefix="multiswag-") as copy:
         for name in stored:
             with (
+                suppress(FileNotFoundError),  # That worker may have deleted an old checkpoint.
                 storage.file(f"{own_files(member)}/{name}").open("rb") as source,
                 files.writing(Path(copy, name)) as target,
             ):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import ray
@@ -11,14 +11,19 @@ import ray
 from members.errors import LostWorker
 from orchestrator.actor.on_ray import data_parallel
 from orchestrator.actor.on_ray.actors import CheckWorker, Done, Order, WorkerActor
-from orchestrator.actor.worker import Task
+from orchestrator.actor.watchdog import Patience
+from orchestrator.actor.worker import Paused, Task
 from orchestrator.coordinator.on_ray.capacity import Capacity
+from orchestrator.coordinator.on_ray.metrics import Metrics
 from orchestrator.coordinator.on_ray.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.coordinator.tasks import Attempt, Backlog, Context
 from orchestrator.distributed.driver_proxy import driver_proxies
+from orchestrator.distributed.output import Output
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 from orchestrator.store.storage import FileServer, RelayedStorage, Storage
+
+OWED = "another job is owed its share of the cluster"
 
 
 @dataclass
@@ -41,7 +46,12 @@ class RayEngine:
         self.shared: dict[Context, _Shared] = {}
         self._running: dict[WorkerHandle, Attempt] = {}
         self._loaded: dict[WorkerHandle, Context] = {}
+        self.output, self.metrics = Output(display.log), Metrics()
+        display.meters.append(self.metrics.progress)
         self._cleanup = ExitStack()
+        self._cleanup.callback(display.meters.remove, self.metrics.progress)
+        self._cleanup.callback(self.output.close)
+        self._cleanup.callback(self.capacity.close)
 
     def slots(self, processes: int = 1) -> int:
         return self.capacity.slots(processes)
@@ -54,6 +64,8 @@ class RayEngine:
         self.capacity.admit(context.plan)
         server = FileServer(context.storage.path, context.display.note)
         self.shared[context] = _Shared(ray.put(context.data), server)
+        display = context.display
+        self.output.follow(context.number, display.log if self.output.is_printed else display.note)
 
     def advance(self, backlog: Backlog) -> None:
         # Groups and single workers compete for the same nodes, so only one kind is up at a time.
@@ -61,17 +73,27 @@ class RayEngine:
         if size != self.pool.size and not self._running:
             self.stop_workers()
             self.pool = self._new_pool(size)
-        pool, slots, nodes = self.pool, self.slots(size), self.pool.nodes
+        pool, nodes = self.pool, self.pool.nodes
+        slots = min(self.slots(size), self.capacity.share(size))
         for handle in list(pool.idle) if size == pool.size else ():
             if not backlog or len(self._running) >= slots:
                 break
+            if self.capacity.reason_to_leave(handle.node):
+                continue
             if attempt := backlog.take(self._loaded.get(handle), handle.node, nodes, size):
                 self._running[handle], self._loaded[handle] = attempt, attempt.context
                 with self._ending_on_error(handle):
                     self._begin(handle, attempt)
-        for handle, outcome in pool.results(backlog.count(size)):
+        # An autoscaler is asked for a worker for each member of a stack, which is then divided.
+        more = (
+            backlog.parts - len(backlog) + sum(one.task.parts - 1 for one in self._running.values())
+        )
+        more *= self.capacity.is_autoscaling
+        for handle, outcome in pool.results(backlog.count(size) + more):
             with self._ending_on_error(handle):
                 self._receive(handle, outcome)
+        self.output.deliver()
+        self.metrics.busy(len(self._running))
 
     def forget(self, context: Context) -> None:
         for handle in [one for one in self._running if self._running[one].context is context]:
@@ -79,6 +101,7 @@ class RayEngine:
             self.pool.stop(handle)
         self._loaded = {one: last for one, last in self._loaded.items() if last is not context}
         self.shared.pop(context).server.close()
+        self.output.finish(context.number)
 
     def stop_workers(self) -> None:
         self._running, self._loaded = {}, {}
@@ -87,6 +110,7 @@ class RayEngine:
     def close(self) -> None:
         with self._cleanup:
             self.stop_workers()
+            self.metrics.busy(0)
 
     def proxy_for(self, target: object) -> Any:
         return self._proxies(target)
@@ -97,12 +121,21 @@ class RayEngine:
         return self._cleanup.enter_context(driver_proxies())
 
     def _new_pool(self, size: int) -> WorkerPool:
-        request = self.capacity.request
+        def start(name: str) -> Any:
+            request, labels = self.capacity.request, self.capacity.labels
+            if size > 1:
+                return data_parallel.start(size, self._cpus, request, labels, name)
+            return WorkerActor.options(  # type: ignore[attr-defined]
+                name=name,
+                num_cpus=request.cpus,
+                num_gpus=request.gpus,
+                resources=request.custom,
+                label_selector=labels or None,
+            ).remote(self._cpus)
+
         if size > 1:
-            start = partial(data_parallel.start, size, self._cpus, request)
             return WorkerPool(start, self.capacity, self._display, size, data_parallel.stop)
-        actor = WorkerActor.options(num_cpus=request.cpus, num_gpus=request.gpus)  # type: ignore[attr-defined]
-        return WorkerPool(partial(actor.remote, self._cpus), self.capacity, self._display)
+        return WorkerPool(start, self.capacity, self._display)
 
     @contextmanager
     def _ending_on_error(self, handle: WorkerHandle) -> Iterator[None]:
@@ -124,32 +157,48 @@ class RayEngine:
             task = attempt.start(handle.node)
         else:
             task = CheckWorker(context.plan, shared.server.probe)
-        order = Order(task, context.number, shared.data, storage)
-        self.pool.send(handle, handle.actor.begin.remote(order))
+        order = Order(task, context.number, shared.data, storage, Patience.after(attempt.hangs))
+        self.pool.send(handle, handle.actor.begin.options(name=task.label).remote(order))
 
     def _receive(self, handle: WorkerHandle, outcome: list[Any] | Exception) -> None:
         attempt = self._running[handle]
         *updates, last = outcome if isinstance(outcome, list) else [Done(error=outcome)]
         if not isinstance(last, Done):
-            self.pool.send(handle, handle.actor.advance.remote())
+            self._pause_if_due(handle, attempt)
+            self.pool.send(handle, handle.actor.advance.options(name=attempt.task.label).remote())
             updates.append(last)
         for update in updates:
             attempt.receive(update)
         if not isinstance(last, Done):
             return
         shared = self.shared[attempt.context]
+        self.output.expect(attempt.context.number, last.printed)
         if handle not in shared.storages and not last.error and not attempt.outcome.done():
             shared.storages[handle] = self._storage_for(handle, attempt.context, last.result)
             self._begin(handle, attempt)
             return
         del self._running[handle]
-        if isinstance(last.error, LostWorker):
+        if isinstance(last.error, LostWorker) and not isinstance(last.error, Paused):
+            self.metrics.lost()
+            self.capacity.blame(last.error, handle.node)
             self.pool.replace(handle, last.error)
-        elif last.error and self.pool.size > 1:
-            self.pool.stop(handle)  # The group's other processes may be in the middle of a step.
+        elif last.error and (self.pool.size > 1 or attempt.leaves):
+            self.pool.stop(handle)  # A group's other processes may be in the middle of a step.
         else:
             self.pool.idle.append(handle)
-        attempt.end(*last)
+        attempt.end(last.result, last.error)
+
+    def _pause_if_due(self, handle: WorkerHandle, attempt: Attempt) -> None:
+        """Only training pauses. Any other task runs to its end, and its worker stops then."""
+        share = self.capacity.share(self.pool.size)
+        attempt.leaves = attempt.leaves or self.capacity.reason_to_leave(handle.node)
+        if (
+            len(self._running) > share
+            and sum(not one.leaves for one in self._running.values()) > share
+        ):
+            attempt.leaves = attempt.leaves or OWED
+        if attempt.leaves or attempt.supervisor.should_divide():
+            handle.actor.pause.remote()
 
     def _storage_for(self, handle: WorkerHandle, context: Context, probes: list[Any]) -> Storage:
         server = self.shared[context].server

@@ -1,15 +1,17 @@
 """A pool of Ray actors that grows as the cluster has room, and replaces those that are lost."""
 
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 import ray
 
 from members.errors import LostWorker, MultiswagError
 from orchestrator.coordinator.on_ray.capacity import Capacity
-from orchestrator.distributed.failures import fetch, short_cause
+from orchestrator.distributed.failures import UnusableGPU, fetch, short_cause
 from orchestrator.progress import Display
 
 # A worker that is not needed is stopped after this long, which frees its node.
@@ -34,12 +36,13 @@ def _kill(actors: list[Any]) -> None:
 class WorkerPool:
     """An actor is `idle` only once it has answered a ping, so no task waits for an unplaced one.
 
-    `start` and `stop` create and end actors. Each actor stands for `size` worker processes.
+    `start` creates an actor with a given name, and `stop` ends actors.
+    Each actor stands for `size` worker processes.
     """
 
     def __init__(
         self,
-        start: Callable[[], Any],
+        start: Callable[[str], Any],
         capacity: Capacity,
         display: Display,
         size: int = 1,
@@ -52,6 +55,9 @@ class WorkerPool:
         self._capacity, self._display = capacity, display
         self._pings: dict[ray.ObjectRef, WorkerHandle] = {}
         self._calls: dict[ray.ObjectRef, WorkerHandle] = {}
+        # Commands may share a namespace, in which a name is taken only once.
+        pool = secrets.token_hex(3)
+        self._names = (f"multiswag-{pool}-worker-{number}" for number in count())
         self._failed_starts = 0
         self._needed = time.monotonic()
 
@@ -70,8 +76,10 @@ class WorkerPool:
 
         An outcome is what the call returned, or the `LostWorker` or `MultiswagError` it raised.
         """
-        self._capacity.watch(self.size, working=bool(self._calls or self.idle))
-        self._resize(min(len(self._calls) + waiting, self._capacity.slots_to_request(self.size)))
+        busy = len(self._calls)
+        self._capacity.watch(self.size, busy + waiting, busy + len(self.idle))
+        self._give_way()
+        self._resize(min(busy + waiting, self._capacity.slots_to_request(self.size)))
         if not (calls := [*self._pings, *self._calls]):
             time.sleep(WAIT_SECONDS)
         ray.wait(calls, timeout=WAIT_SECONDS)
@@ -103,10 +111,20 @@ class WorkerPool:
         self.handles, self.idle, self._pings, self._calls = [], [], {}, {}
         self._stop_actors(actors)
 
+    def _give_way(self) -> None:
+        """Stop the workers without a task whose node must go, or that other drivers are owed."""
+        for handle in [one for one in self.idle if self._capacity.reason_to_leave(one.node)]:
+            self.stop(handle)
+        while len(self._calls) + len(self.idle) > self._capacity.share(self.size) and self.idle:
+            self.stop(self.idle[-1])
+        most = self._capacity.slots_to_request(self.size)
+        while most <= self._capacity.share(self.size) < len(self.handles) and self._pings:
+            self.stop(self._pings.popitem()[1])
+
     def _resize(self, wanted: int) -> None:
         now = time.monotonic()
         while len(self.handles) < wanted:
-            self.handles.append(WorkerHandle(self._start_actor()))
+            self.handles.append(WorkerHandle(self._start_actor(next(self._names))))
             self._ping(self.handles[-1])
         if len(self.handles) == wanted:
             self._needed = now
@@ -117,6 +135,10 @@ class WorkerPool:
         self._pings[handle.actor.ready.remote()] = handle
 
     def _on_ping_result(self, handle: WorkerHandle, outcome: Any) -> None:
+        if isinstance(outcome, UnusableGPU):
+            self.stop(handle)
+            self._capacity.blame(outcome, handle.node)
+            return
         if isinstance(outcome, MultiswagError):
             raise outcome
         if not isinstance(outcome, LostWorker):

@@ -40,6 +40,8 @@ def joined(address: str) -> Iterator[None]:
         import ray
         from ray.exceptions import AuthenticationError
 
+        from orchestrator.distributed.output import quiet_ray
+
         try:
             address = _resolved(address)
             if _is_on_loopback(address):
@@ -47,7 +49,7 @@ def joined(address: str) -> Iterator[None]:
             environment = None if in_job() else {"py_modules": PACKAGES, "excludes": ["*.pyc"]}
             stack.callback(ray.shutdown)
             ray.init(
-                address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR
+                address, runtime_env=environment, log_to_driver=True, logging_level=logging.ERROR
             )
         except AuthenticationError as error:
             raise InputError(f"{address} wants a token, or another: {TOKEN_ADVICE}") from error
@@ -64,7 +66,8 @@ def joined(address: str) -> Iterator[None]:
                 f"cannot join {address}: {cause} (the driver must be on a node of the cluster, "
                 "with its Ray and Python; from another machine use `multiswag submit`)"
             ) from error
-        yield
+        with quiet_ray():
+            yield
 
 
 def _resolved(address: str) -> str:

@@ -10,7 +10,9 @@ import yaml
 
 from orchestrator.settings.sections import Resources
 
-Node = Mapping[str, float]
+# What a node has of each resource.
+Amounts = Mapping[str, float]
+ACCELERATOR = "accelerator_type:"
 
 
 @dataclass(frozen=True)
@@ -24,43 +26,59 @@ class WorkerResources:
     cpus: float
     gpus: float
     memory: int = 0
+    accelerator: str | None = None
 
     def __str__(self) -> str:
         return f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
 
-    def slots(self, nodes: Sequence[Node]) -> int:
+    @property
+    def custom(self) -> dict[str, float]:
+        """The request for the accelerator's type, as Ray's own `accelerator_type` makes it."""
+        return {ACCELERATOR + self.accelerator: 0.001} if self.accelerator else {}
+
+    @property
+    def bundle(self) -> dict[str, float]:
+        return {"CPU": self.cpus, **({"GPU": self.gpus} if self.gpus else {}), **self.custom}
+
+    def slots(self, nodes: Sequence[Amounts]) -> int:
         return sum(map(self._slots, nodes))
 
-    def _slots(self, node: Node) -> int:
+    def _slots(self, node: Amounts) -> int:
         # The memory is an estimate, so it never keeps the first member off a node.
         limits = [_how_many(self.cpus, node.get("CPU", 0))]
         if self.memory:
             limits.append(max(_how_many(self.memory, node.get("memory", 0)), 1))
         if self.gpus:  # A fraction cannot straddle two GPUs.
             limits.append(int(node.get("GPU", 0)) * _how_many(self.gpus, 1))
-        return min(limits)
+        return min(limits) if self.custom.keys() <= node.keys() else 0
 
 
-def worker_resources(resources: Resources, memory: int, nodes: Sequence[Node]) -> WorkerResources:
+def worker_resources(
+    resources: Resources, memory: int, nodes: Sequence[Amounts]
+) -> WorkerResources:
     gpus = resources.gpus_per_member
     if gpus is None:
-        gpus = float(any(node.get("GPU") for node in nodes))
-    return WorkerResources(resources.cpus_per_member or 1.0, gpus, memory)
+        gpus = float(bool(resources.accelerator) or any(node.get("GPU") for node in nodes))
+    return WorkerResources(resources.cpus_per_member or 1.0, gpus, memory, resources.accelerator)
 
 
-def shortage(request: WorkerResources, workers: int, nodes: Sequence[Node]) -> str:
+def shortage(request: WorkerResources, workers: int, nodes: Sequence[Amounts]) -> str:
     """Describe what a member asks for and what the nodes have, for a message."""
-    kinds = [f"{node.get('CPU', 0):g} CPU and {node.get('GPU', 0):g} GPU" for node in nodes]
+    kinds = list(map(_described, nodes))
     have = "; ".join(
         kind + (f" ({kinds.count(kind)} of them)" if kinds.count(kind) > 1 else "")
         for kind in sorted(set(kinds))
     )
     each = f"{workers} workers, each with " if workers > 1 else ""
-    asked = f"{each}{request.cpus:g} CPU and {request.gpus:g} GPU"
-    return f"a member asks for {asked}, and nodes have {have}"
+    return f"a member asks for {each}{_described(request.bundle)}, and nodes have {have}"
 
 
-def autoscaled_kinds() -> list[Node] | None:
+def _described(node: Amounts) -> str:
+    kinds = (f" ({key.removeprefix(ACCELERATOR)})" for key in node if key.startswith(ACCELERATOR))
+    return f"{node.get('CPU', 0):g} CPU and {node.get('GPU', 0):g} GPU{''.join(kinds)}"
+
+
+def autoscaled_kinds() -> list[Amounts] | None:
     """Return the node types that an autoscaler can add, or None for a cluster of fixed size.
 
     Ray has no API for this. The cluster launcher leaves its file. KubeRay starts the head without

@@ -130,6 +130,8 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
     """Start Ray, and kill all its processes after the block or after a failed start."""
     import ray
 
+    from orchestrator.distributed.output import quiet_ray
+
     # Workers get the user's home, for its caches.
     workers = {"env_vars": {"HOME": str(Path.home())}}
     older = set(psutil.Process().children())
@@ -144,14 +146,15 @@ def _started(home: str, options: dict[str, Any]) -> Iterator[None]:
                     address="local",
                     _node_ip_address="127.0.0.1",
                     include_dashboard=False,
-                    log_to_driver=False,
+                    log_to_driver=True,
                     logging_level=logging.ERROR,
                     runtime_env=workers,
                     **_memory_options(options.get("object_store_memory")) | options,
                 )
         finally:
             daemons = set(psutil.Process().children()) - older
-        yield
+        with quiet_ray():
+            yield
     finally:
         started = with_descendants(daemons)
         try:

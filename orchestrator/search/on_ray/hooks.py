@@ -1,6 +1,6 @@
 """Adapters through which Ray Tune calls a `Search`. They all run in the driver."""
 
-from collections import Counter
+import sys
 from dataclasses import fields
 from typing import Any
 
@@ -9,10 +9,15 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from members import MultiswagError
-from orchestrator.coordinator.on_ray.capacity import Capacity
-from orchestrator.coordinator.scheduler import ATTEMPTS, LostTooOften
-from orchestrator.search.trial import TrialUpdate
+from orchestrator.actor.worker import Paused
+from orchestrator.coordinator.on_ray.engine import RayEngine
+from orchestrator.coordinator.retries import Retries
+from orchestrator.distributed.failures import UnusableGPU
+from orchestrator.search.trial import ScheduledTrial, TrialUpdate
 from orchestrator.search.trials import Search
+
+# The status of a trial that has left its worker, and will go on.
+LEFT = "waiting for another worker"
 
 
 class _PickledEmpty:
@@ -46,7 +51,11 @@ class EarlyStopping(_PickledEmpty, FIFOScheduler):
 
 
 class NextTrial(_PickledEmpty, Searcher):
-    """Gives Tune the search's trials as they become ready, at most `at_once` at a time."""
+    """Gives Tune the search's trials as they become ready, at most `at_once` at a time.
+
+    Tune retries a trial with the same request. So one that must leave its node ends, and is given
+    again as a new one.
+    """
 
     def __init__(self, search: Search, at_once: int, progress: "Progress") -> None:
         super().__init__(metric="share", mode="max")
@@ -54,9 +63,9 @@ class NextTrial(_PickledEmpty, Searcher):
         self._names: dict[str, str] = {}
 
     def suggest(self, trial_id: str) -> Any:
-        if not self._search.has_more or self._progress.failed:
+        if not (self._search.has_more or self._names) or self._progress.failed:
             return self.FINISHED
-        if len(self._names) >= self._at_once:
+        if len(self._names) >= min(self._at_once, self._progress.most_trials):
             return None
         try:
             spec = self._search.next_trial(self._at_once)
@@ -65,20 +74,52 @@ class NextTrial(_PickledEmpty, Searcher):
             return self.FINISHED
         if spec:
             self._names[trial_id] = spec.name
-        return spec and {"name": spec.name}
+        return spec and {"name": spec.name, "labels": self._progress.engine.capacity.labels}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        self._search.end(self._names.pop(trial_id, ""))
+        self._search.end(name := self._names.pop(trial_id, ""))
+        if name in self._progress.incidents:
+            self._progress.recover(name)
+            self._search.put_back(name)
 
 
 class Progress(_PickledEmpty, tune.Callback):
     """Shows the trials, and stops them if nodes do not come or a trial keeps losing its worker."""
 
-    def __init__(self, search: Search, capacity: Capacity, stopper: FirstFailure) -> None:
+    def __init__(self, search: Search, engine: RayEngine, stopper: FirstFailure) -> None:
         self.error: MultiswagError | None = None
-        self._search, self._capacity, self._stopper = search, capacity, stopper
+        # Why a trial has left its worker, and that worker's node, by the trial's name.
+        self.incidents: dict[str, tuple[Exception, str]] = {}
+        self._search, self.engine, self._stopper = search, engine, stopper
         self._furthest: dict[str, float] = {}
-        self._lost_workers: Counter[str] = Counter()
+        self._retries: dict[str, Retries] = {}
+
+    @property
+    def most_trials(self) -> int:
+        """One trial waits beyond those that fit, so that Tune keeps a finished one's worker."""
+        capacity = self.engine.capacity
+        if capacity.is_autoscaling and capacity.slots() <= capacity.share():
+            return sys.maxsize
+        return min(capacity.slots() + 1, capacity.share())
+
+    def retries(self, name: str) -> Retries:
+        title = self._search.specs[name].title
+        return self._retries.setdefault(name, Retries(title, ScheduledTrial, self._search.display))
+
+    def recover(self, name: str, error: Exception | None = None) -> None:
+        """Account for a trial that has left its worker, or stop the search if it may not go on."""
+        error, node = self.incidents.pop(name, (error, ""))
+        capacity = self.engine.capacity
+        try:
+            capacity.blame(error, node)
+            if isinstance(error, Paused):
+                self.retries(name).paused(str(error))
+            elif not isinstance(error, UnusableGPU):
+                self._search.display.lost_worker(error)
+                self.engine.metrics.lost()
+                self.retries(name).lost(error, node)
+        except MultiswagError as last:
+            self.fail(last)
 
     @property
     def failed(self) -> bool:
@@ -88,29 +129,28 @@ class Progress(_PickledEmpty, tune.Callback):
         self.error, self._stopper.failed = error, True
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
+        running = sum(trial.status == trial.RUNNING for trial in trials)
+        self.engine.output.deliver()
+        self.engine.metrics.busy(running)
         try:
-            self._capacity.watch(working=any(trial.status == trial.RUNNING for trial in trials))
+            self.engine.capacity.watch(1, self._search.unended, running)
         except MultiswagError as error:
             self.fail(error)
 
     def on_trial_recover(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        display, name = self._search.display, self._search.specs[trial.config["name"]].label
-        display.lost_worker(trial.get_error())
-        self._lost_workers[trial.trial_id] += 1
-        if self._lost_workers[trial.trial_id] < ATTEMPTS:
-            display.note(f"{name}: lost its worker, and resumes from its checkpoint")
-            return
-        self.fail(LostTooOften.of(f"the trial of {name}", "resources.workers"))
+        self.recover(trial.config["name"], trial.get_error())
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
-        if result["share"] > self._furthest.get(trial.trial_id, 0):
-            self._furthest[trial.trial_id], self._lost_workers[trial.trial_id] = result["share"], 0
-        self._search.show(trial.config["name"], _update(result))
+        name = trial.config["name"]
+        if result["share"] > self._furthest.get(name, 0):
+            self._furthest[name] = result["share"]
+            self.retries(name).lost_on.clear()
+        self._search.show(name, _update(result))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
-        if "status" in trial.last_result:
+        if trial.last_result.get("status", LEFT) != LEFT:
             self._search.show_end(trial.config["name"], _update(trial.last_result))
 
 

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 import tempfile
@@ -10,6 +11,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import ray
@@ -17,15 +19,17 @@ from ray import cloudpickle, tune
 
 from members import MultiswagError
 from members.ambient import variables
-from orchestrator.actor.on_ray.actors import node_name
-from orchestrator.actor.worker import TaskStopped, Worker
-from orchestrator.coordinator.on_ray.engine import RayEngine
+from orchestrator.actor.watchdog import Patience, Watchdog
+from orchestrator.actor.worker import Hung, Paused, TaskStopped, Worker
+from orchestrator.coordinator.on_ray.engine import OWED, RayEngine
 from orchestrator.coordinator.tasks import Context
 from orchestrator.data import Dataset
 from orchestrator.distributed.cluster.devices import claim_device
+from orchestrator.distributed.cluster.nodes import node_name
 from orchestrator.distributed.cluster.runtime import temporary_root
 from orchestrator.distributed.driver_proxy import driver_proxies
-from orchestrator.distributed.failures import as_multiswag_error
+from orchestrator.distributed.failures import GPUFailed, UnusableGPU, as_multiswag_error
+from orchestrator.distributed.output import Labelled
 from orchestrator.search.attempts import AttemptFolder, Attempts
 from orchestrator.search.on_ray import hooks
 from orchestrator.search.trial import TrialUpdate, run_trial
@@ -41,25 +45,42 @@ _held: dict[ray.ObjectRef, Dataset] = {}
 
 
 class _Assignments:
-    """Runs in the driver, and tells a worker what its trial is. Each dataset is stored once."""
+    """Runs in the driver, and answers the workers of trials. Each dataset is stored once."""
 
-    def __init__(self, search: Search, data: ray.ObjectRef) -> None:
-        self._search, self._lock = search, threading.Lock()
-        self._stored = {id(search.space.data): data}
+    def __init__(
+        self, search: Search, engine: RayEngine, context: Context, progress: hooks.Progress
+    ) -> None:
+        self._search, self._engine, self._progress = search, engine, progress
+        self._run, self._lock = context.number, threading.Lock()
+        self._stored = {id(search.space.data): engine.shared[context].data}
 
     def of(self, name: str) -> bytes:
         data = self._search.data_for(name)
         with self._lock:
             if id(data) not in self._stored:
                 self._stored[id(data)] = ray.put(data)
-        return bytes(cloudpickle.dumps((self._search.specs[name], self._stored[id(data)])))
+        patience = Patience.after(self._progress.retries(name).hangs)
+        assignment = self._search.specs[name], self._stored[id(data)], self._run, patience
+        return bytes(cloudpickle.dumps(assignment))
+
+    def reason_to_leave(self, name: str, node: str) -> str:
+        """The trials that began last make way for other drivers."""
+        capacity = self._engine.capacity
+        is_owed = name in list(self._search.running)[capacity.share() :]
+        return capacity.reason_to_leave(node) or (OWED if is_owed else "")
+
+    def record(self, name: str, error: Exception, node: str) -> None:
+        self._progress.incidents[name] = error, node
+
+    def printed(self, size: int) -> None:
+        self._engine.output.expect(self._run, size)
 
 
 def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
     """`context` is that of the search's own folder."""
     engine.stop_workers()  # Tune starts its own workers, which need these resources.
     space, capacity, shared = search.space, engine.capacity, engine.shared[context]
-    capacity.watch(working=True)
+    capacity.watch(1, search.unended)
     # Known trials are all queued, so that a node that joins takes one. But Optuna needs earlier
     # results, and under a time limit, queued pretrainings would crowd out all scoring.
     hurried = search.budget_seconds and space.varies_pretraining
@@ -68,7 +89,7 @@ def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
     else:
         at_once = space.experiment.resources.workers or search.count * len(space.methods)
     stopper = hooks.FirstFailure()
-    progress = hooks.Progress(search, capacity, stopper)
+    progress = hooks.Progress(search, engine, stopper)
     config = tune.TuneConfig(
         scheduler=hooks.EarlyStopping(search),
         search_alg=hooks.NextTrial(search, at_once, progress),
@@ -76,7 +97,11 @@ def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
         time_budget_s=search.budget_seconds,
         reuse_actors=True,
     )
-    targets = _Assignments(search, shared.data), Attempts(search.running), shared.server
+    targets = (
+        _Assignments(search, engine, context, progress),
+        Attempts(search.running),
+        shared.server,
+    )
     with (
         search.started(capacity.slots(), engine.where()),
         driver_proxies() as proxy_for,
@@ -87,7 +112,7 @@ def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
             tune.with_parameters(
                 _trial, probe=shared.server.probe, proxies=list(map(proxy_for, targets))
             ),
-            {"cpu": capacity.request.cpus, "gpu": capacity.request.gpus},
+            partial(_request, capacity.request.bundle),
         )
         run = tune.RunConfig(
             storage_path=scratch,
@@ -133,14 +158,24 @@ def _quiet_tune() -> Iterator[str]:
             signal.signal(signal.SIGINT, handler)
 
 
+def _request(bundle: dict[str, float], config: dict[str, Any]) -> tune.PlacementGroupFactory:
+    return tune.PlacementGroupFactory([bundle], bundle_label_selector=[config["labels"]])
+
+
 def _trial(config: dict[str, Any], probe: Probe, proxies: list[Any]) -> None:
     name, (assignments, attempts, server) = config["name"], proxies
-    spec, data = cloudpickle.loads(assignments.of(name))
+    spec, data, run, patience = cloudpickle.loads(assignments.of(name))
+    node, is_stopped, pause, reason = node_name(), threading.Event(), threading.Event(), ""
 
-    is_stopped = threading.Event()
+    def on_hang(error: Hung) -> None:
+        assignments.record(name, error, node)
+        os._exit(1)
 
     def report(update: TrialUpdate) -> None:
         """Tune stops a trial by an exit, and only in the thread that happens to report."""
+        nonlocal reason
+        if reason := reason or assignments.reason_to_leave(name, node):
+            pause.set()
         try:
             if not is_stopped.is_set():
                 return tune.report(asdict(update))
@@ -152,20 +187,30 @@ def _trial(config: dict[str, Any], probe: Probe, proxies: list[Any]) -> None:
         _held.clear()
         _held[data] = ray.get(data)
     try:
-        with as_multiswag_error(spec.title):
+        with (
+            Labelled(spec.title, run) as output,
+            Watchdog(patience, on_hang) as watchdog,
+            as_multiswag_error(spec.title),
+        ):
             device = claim_device(spec.plan.experiment.resources.cpus_per_member)
             spec.plan.check_installed()
             if probe.address not in _storages:
                 storage: Storage = RelayedStorage(server, probe.address)
-                if server.passes(probe.run(), node_name()):
+                if server.passes(probe.run(), node):
                     storage = DirectStorage(probe.location)
                 _storages[probe.address] = storage
-            worker = Worker(_held[data], spec.storage_in(_storages[probe.address]), device)
+            storage = spec.storage_in(_storages[probe.address])
+            worker = Worker(_held[data], storage, device, pause=pause)
             folder: Any = AttemptFolder(attempts, name)
-            run_trial(spec, folder, worker, report)
+            run_trial(spec, folder, worker, watchdog.excusing(report))
+    except (Paused, GPUFailed, UnusableGPU) as error:
+        assignments.record(name, Paused(reason) if isinstance(error, Paused) else error, node)
+        tune.report(asdict(TrialUpdate(hooks.LEFT, 0)))
     except MultiswagError as error:
         # If it were raised, Tune would retry this trial, and then run all the others.
         failure = {"failure": str(error), "trace": traceback.format_exc()}
         tune.report(asdict(TrialUpdate("failed", 1)) | failure)
+    finally:
+        assignments.printed(output.size)
     if is_stopped.is_set():
         sys.exit(0)

@@ -7,14 +7,17 @@ from upath import UPath
 
 from multiswag import Experiment, Mixture, MultiswagError, Posterior, Predictor, compare, export
 from orchestrator import pipeline
+from orchestrator.actor.own.member_folder import member_folder
 from orchestrator.actor.training import TrainMembers
 from orchestrator.report import write_report
 from orchestrator.report.status import Status
 from orchestrator.store.choices import read_gaps
 from orchestrator.store.runs import RunFolder
+from orchestrator.store.storage import DirectStorage
 from tests.orchestrator.cases import (
     LOCAL,
     birds,
+    contents,
     initial_weights,
     on_table,
     run_here,
@@ -362,3 +365,16 @@ def test_a_lightning_module_is_not_trained_by_another_loop_in_silence(tmp_path):
     experiment = experiment.override({"train": {}, "model.name": f"{tmp_path / 'own.py'}:Net"})
     with pytest.raises(MultiswagError, match=r"LightningModule.*lightning\.SWAGCallback"):
         run_here(experiment, tmp_path / "run")
+
+
+def test_the_successor_of_a_worker_that_still_writes_has_a_folder_of_its_own(tmp_path):
+    storage = DirectStorage(tmp_path)
+    with member_folder(storage, 0, []) as lost:
+        (lost.path / "last.pt").write_text("epoch 3")
+        with member_folder(storage, 0, ["last.pt", "rotated-away.pt"]) as successor:
+            (lost.path / "last.pt").write_text("half of epoch 4")
+            assert contents(successor.path) == {"last.pt": b"epoch 3"}
+            (successor.path / "last.pt").write_text("epoch 10")
+            assert (tmp_path / successor.changes()["last.pt"]).read_text() == "epoch 10"
+    with member_folder(storage, 0, ["last.pt"]) as later:
+        assert later.path == lost.path

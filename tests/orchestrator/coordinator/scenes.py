@@ -3,6 +3,7 @@
 import os
 import queue
 import signal
+import textwrap
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,10 +18,37 @@ from orchestrator.coordinator.on_ray import engine
 from orchestrator.coordinator.on_ray.engine import RayEngine
 from orchestrator.coordinator.on_ray.worker_pool import WorkerPool
 from orchestrator.distributed.cluster import runtime
-from tests.orchestrator.cases import TINY
+from tests.orchestrator.cases import TINY, with_own_network
 
 QUICK = TINY.override({"ensemble.methods": ["multiswag"]})
 EVERY_STEP = TINY.override({"train.checkpoint_seconds": 0})
+# A search of two pretrainings, all of which Ray Tune runs.
+EACH_PRETRAINS = {
+    "data.validation_fraction": 0.2,
+    "ensemble.methods": ["multiswag"],
+    "tune": {"lr": [0.01], "rank": [2], "branchout": ["fc"], "scale": [0.5], "early_stop": False},
+    "tune.space": {"train.lr": [0.01, 0.02]},
+}
+STEPPING = """
+import os, pathlib, sys, time, warnings
+here, steps, plain = pathlib.Path({root!r}), 0, Net.forward
+
+
+def stepping(self, inputs):
+    global steps
+    if self.training and len(inputs) > 8 and sys.argv[0].endswith("default_worker.py"):
+        steps += 1
+{body}
+    return plain(self, inputs)
+
+
+Net.forward = stepping
+"""
+HANGS_ONCE = """
+if steps == 3 and not (here / "hung").exists():
+    (here / "hung").touch()
+    time.sleep(9999)
+"""
 
 
 def unshared(folder, monkeypatch):
@@ -104,16 +132,17 @@ def lend(monkeypatch, spares):
     Spares reserve nothing, so that they leave the cluster to tests of what a worker is given.
     """
 
-    def borrow(*arguments):
+    def borrow(cpus):
         while spares:
             actor = spares.pop()
             with suppress(RayActorError):
-                ray.get(actor.__ray_call__.remote(lambda me, *new: me.__init__(*new), *arguments))
+                ray.get(actor.__ray_call__.remote(lambda me: me.__init__(cpus)))
                 return actor
-        return WorkerActor.options(num_cpus=0).remote(*arguments)
+        return WorkerActor.options(num_cpus=0).remote(cpus)
 
     def pool(start, capacity, display):
-        return WorkerPool(lambda: borrow(*start.args), capacity, display, stop=spares.extend)
+        cpus = capacity._resources.cpus_per_member
+        return WorkerPool(lambda _: borrow(cpus), capacity, display, stop=spares.extend)
 
     monkeypatch.setattr(engine, "WorkerPool", pool)
 
@@ -135,3 +164,14 @@ def listening_under(*pids):
         with suppress(psutil.NoSuchProcess):
             found |= {one.laddr.ip for one in process.net_connections() if one.status == "LISTEN"}
     return {address.removeprefix("::ffff:") for address in found}
+
+
+def with_forward(root, statements):
+    """The tiny experiment, with a network that runs those statements in each step of training.
+
+    In them, `here` is `root`, and `steps` counts the steps of this process.
+    """
+    experiment = with_own_network(root)
+    with (root / "net.py").open("a") as file:
+        file.write(STEPPING.format(root=str(root), body=textwrap.indent(statements, " " * 8)))
+    return experiment

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +18,7 @@ from upath import UPath
 
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
-from orchestrator import export, locations, pipeline, run
+from orchestrator import export, locations, pipeline, run, tune
 from orchestrator.coordinator.members import _Gatherer
 from orchestrator.coordinator.tasks import Supervisor
 from orchestrator.data.images.loading import ImageData
@@ -40,7 +41,9 @@ from tests.orchestrator.cases import (
     write_network,
 )
 from tests.orchestrator.coordinator.scenes import (
+    EACH_PRETRAINS,
     EVERY_STEP,
+    HANGS_ONCE,
     QUICK,
     break_gpu,
     inside,
@@ -51,6 +54,7 @@ from tests.orchestrator.coordinator.scenes import (
     pool_of,
     unshared,
     warm,
+    with_forward,
 )
 from tests.orchestrator.data.custom.programs import TAGGER, own
 from tests.orchestrator.distributed import installed
@@ -405,6 +409,43 @@ def test_a_worker_writes_to_s3_itself(reference, bucket, monkeypatch):
             reference / "members/000" / name
         ).read_bytes()
     assert not locations.files_in(out / "members/000/checkpoints")
+
+
+@pytest.mark.usefixtures("used_workers")
+def test_what_a_member_prints_reaches_the_log_up_to_a_bound_and_just_before_its_error(tmp_path):
+    chatty = """
+for _ in range(40):
+    print("chat " * 1000)
+if steps == 3:
+    warnings.warn("look out")
+    os.write(2, b"10%\\r100% from C")
+    raise Odd("no")
+"""
+    with pytest.raises(MultiswagError, match="failed with Odd"):
+        run(with_forward(tmp_path / "code", chatty).override(ALONE), tmp_path / "run")
+    log = (tmp_path / "run/run.log").read_text()
+    assert (log.count("[member 0] chat"), log.count("the rest is only in Ray's logs")) == (50, 1)
+    assert re.search(r"\[member 0\] .*net.py:\d+: UserWarning: look out", log)
+    assert "[member 0] 100% from C" in log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", [run, tune])
+def test_a_hung_member_is_shown_and_restarted_and_changes_no_file(
+    work, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv("MULTISWAG_HUNG_SECONDS", "2")
+    experiment = with_forward(tmp_path / "code", HANGS_ONCE).override(ALONE)
+    if work is tune:
+        experiment = experiment.override(EACH_PRETRAINS)
+    work(experiment.override({"resources.engine": "local"}), tmp_path / "here")
+    work(experiment, tmp_path / "ray")
+    screen = capfd.readouterr().err
+    assert re.search(
+        r"has shown no progress for .*net.py\", line \d+, in stepping", screen, re.DOTALL
+    )
+    assert screen.count("lost its worker, and resumes from its checkpoint") == 1
+    assert contents(tmp_path / "ray", "*.csv") == contents(tmp_path / "here", "*.csv")
 
 
 @pytest.fixture(scope="module")

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from members.errors import LostWorker, MultiswagError
 from orchestrator.actor.worker import Place, Task
 from orchestrator.coordinator.flows import Cancelled, complete, together, until
-from orchestrator.coordinator.scheduler import ATTEMPTS, LostTooOften, Scheduler
+from orchestrator.coordinator.retries import ATTEMPTS, LostTooOften
+from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.tasks import Context, Supervisor
 from orchestrator.distributed.failures import as_multiswag_error
 from orchestrator.progress import Display

@@ -6,10 +6,12 @@ import pytest
 import ray
 
 from members.errors import InputError, MultiswagError
+from orchestrator.coordinator.on_ray import capacity
 from orchestrator.coordinator.on_ray.capacity import Capacity
 from orchestrator.deploy.on_ray import gpus_to_use
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import LOGICAL_GPUS, _cpus_beside_gpu, claim_device
+from orchestrator.distributed.cluster.nodes import Node
 from orchestrator.distributed.failures import fetch
 from orchestrator.pipeline import prepare
 from tests.orchestrator.cases import TINY
@@ -29,8 +31,8 @@ def capacity_for(gpus, display):
 
 
 def test_members_that_asked_for_no_gpu_get_every_cpu_and_a_warning():
-    capacity = capacity_for(None, display := Mock())
-    assert (capacity.request.gpus, capacity.slots()) == (0, 2)
+    found = capacity_for(None, display := Mock())
+    assert (found.request.gpus, found.slots()) == (0, 2)
     (note,) = display.note.call_args.args
     assert note.startswith("Using CPUs, since the GPU cannot be used: on 127.0.0.1, ")
 
@@ -46,9 +48,8 @@ def test_a_gpu_workers_threads_are_its_share_of_the_nodes_cpus():
 
 
 def test_a_request_for_the_gpu_is_refused(monkeypatch):
-    monkeypatch.setattr(
-        ray, "remote", Mock(return_value=lambda _: Mock(remote=lambda: ray.put("bad")))
-    )
+    found = ray.put((ray.get_runtime_context().get_node_id(), "bad"))
+    monkeypatch.setattr(ray, "remote", Mock(return_value=lambda _: Mock(remote=lambda: found)))
     with pytest.raises(InputError, match=r"^resources.gpus_per_member: .* cannot be used: bad$"):
         capacity_for(0.5, Mock())
     with pytest.raises(InputError, match=r"^--device: .* cannot be used: bad$"):
@@ -64,6 +65,7 @@ def test_no_task_is_started_for_cpus_or_logical_gpus(monkeypatch):
     assert capacity_for(None, Mock()).request.gpus == 1
     monkeypatch.delenv(LOGICAL_GPUS)
     monkeypatch.setattr(ray, "cluster_resources", lambda: {"CPU": 2})
+    monkeypatch.setattr(capacity, "live_nodes", lambda: [Node("head", {"CPU": 2})])
     assert capacity_for(1, Mock()).request.gpus == 1  # An autoscaler may add one.
     with pytest.raises(InputError, match="Ray counts no GPU"):
         gpus_to_use("cuda", Mock())

@@ -1,0 +1,121 @@
+"""The watchdog, on a clock that the tests move, so that no result depends on the machine's load."""
+
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from members import files, heartbeat
+from members.errors import InputError
+from orchestrator import outages
+from orchestrator.actor import watchdog
+from orchestrator.actor.watchdog import Patience, Watchdog
+
+
+class Watched:
+    """`rest` blocks this thread while the watchdog takes one sample for each of those seconds."""
+
+    def __init__(self, monkeypatch, restarts=0):
+        self.now, self.until, self.hangs = 0, 0, []
+        self._go, self._back = threading.Semaphore(0), threading.Lock()
+        self._back.acquire()
+        self._is_over = False
+        monkeypatch.setattr(watchdog, "time", SimpleNamespace(monotonic=lambda: self.now))
+        self.dog = Watchdog(Patience(10, restarts), self._hung)
+        self.dog._ended = self
+
+    def rest(self, seconds):
+        if not self.hangs:
+            self.until = self.now + seconds
+            self._go.release()
+            self._back.acquire()
+
+    def steps(self, *pauses):
+        for pause in pauses:
+            heartbeat.beat()
+            self.rest(pause + 1)
+
+    def wait(self, _):
+        if self.now == self.until:
+            if self.now:
+                self._back.release()
+            self._go.acquire()
+            time.sleep(0.01)  # For the watched thread to block.
+        self.now += 1
+        return self._is_over
+
+    def set(self):
+        self._is_over = True
+        self._go.release()
+
+    def _hung(self, error):
+        self.hangs.append(str(error))
+        self._back.release()
+
+
+@pytest.mark.parametrize(
+    ("pauses", "restarts", "allowed"),
+    [([0, 0], 0, 10), ([3, 1, 0], 0, 60), ([0, 0], 1, 50), ([3, 0], 2, 1500), ([0], 0, 50)],
+)
+def test_a_task_is_hung_after_20_times_its_longest_pause(monkeypatch, pauses, restarts, allowed):
+    task = Watched(monkeypatch, restarts)
+    with task.dog:
+        task.steps(*pauses)
+        task.rest(allowed)
+        assert not task.hangs
+        task.rest(1)
+    (report,) = task.hangs
+    assert report.startswith("has shown no progress for ")
+    assert "in test_a_task_is_hung_after" in report and "task.rest(1)" in report
+
+
+def test_work_that_never_calls_the_network_is_reported_once_and_left(monkeypatch, capsys):
+    task = Watched(monkeypatch)
+    with task.dog:
+        task.rest(200)
+    assert not task.hangs
+    assert capsys.readouterr().err.count("has shown no progress for 12 s") == 1
+
+
+@pytest.mark.parametrize("cause", ["driver", "store", "disk"])
+def test_waiting_for_others_is_no_hang_and_does_not_count_afterwards(monkeypatch, tmp_path, cause):
+    task = Watched(monkeypatch)
+    with task.dog:
+        task.steps(0, 0)
+        with monkeypatch.context() as patch:
+            if cause == "driver":
+                task.dog.excusing(task.rest)(300)
+            elif cause == "store":
+                patch.setattr(outages, "is_waiting", lambda: True)
+                task.rest(300)
+            else:
+                patch.setattr("os.fsync", lambda _: task.rest(300))
+                files.write_whole(tmp_path / "file", b"")
+        task.rest(9)
+        assert not task.hangs
+        task.rest(3)
+    assert task.hangs
+
+
+def test_the_users_function_is_hung_only_while_it_stands_still(monkeypatch):
+    def function():
+        task.steps(0, 0)
+        for _ in range(3):
+            task.rest(8)
+            task.rest(8)
+        assert not task.hangs
+        task.rest(12)
+
+    monkeypatch.setattr(watchdog, "call_function", function)
+    task = Watched(monkeypatch)
+    with task.dog:
+        function()
+    assert task.hangs
+
+
+@pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "2 min"])
+def test_a_wrong_least_time_is_refused(monkeypatch, text):
+    monkeypatch.setenv(watchdog.VARIABLE, text)
+    with pytest.raises(InputError, match=f"^MULTISWAG_HUNG_SECONDS must be .* got '{text}'"):
+        Patience.after(0)
