@@ -63,6 +63,7 @@ nav:
       - costs.md
       - tracking.md
       - clusters.md
+      - jobs.md
       - cluster/README.md
       - faults.md
       - limits.md

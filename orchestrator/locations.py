@@ -16,6 +16,7 @@ from upath.implementations.cloud import S3Path
 from members import files
 from members.errors import InputError, MultiswagError, StorageError
 from members.redaction import redacted_settings, was_redacted
+from members.sent import here
 
 Location = Path | UPath
 Address = str | os.PathLike[str] | UPath
@@ -84,7 +85,7 @@ def locate(address: Address) -> Location:
         return address
     if not isinstance(address, str | os.PathLike):
         raise InputError(f"expected a path or a URI; got {type(address).__name__}")
-    if not is_uri(address):
+    if not is_uri(address := here(os.fspath(address))):
         return _checked(Path(address))
     if was_redacted(address):
         raise InputError(f"{address} lacks its password, token or signature: give the whole URL")

@@ -1,21 +1,34 @@
-"""`multiswag submit`: runs, searches and studies as jobs on a cluster."""
+"""`multiswag submit`: send a command as a job to a cluster, and manage jobs and stored runs."""
 
 import shlex
 import sys
 import time
+from collections.abc import Callable, Sequence
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from orchestrator.cli.options import ExperimentArgument, Sets, default_out
+from orchestrator.cli import comparisons, predictors, runs
+from orchestrator.cli.options import default_out, import_pytorch
 
 if TYPE_CHECKING:
     from orchestrator.distributed.jobs.client import Jobs
     from orchestrator.distributed.jobs.submitting import Submission
-    from orchestrator.settings import Experiment
 
 app = typer.Typer(help="Send work as a job to a Ray cluster.", no_args_is_help=True)
+
+# The ordinary commands that a job can run.
+COMMANDS: dict[str, Callable[..., None]] = {
+    "run": runs.run,
+    "tune": runs.tune,
+    "study": comparisons.study,
+    "evaluate": runs.evaluate,
+    "export": predictors.export,
+    "predict": predictors.predict,
+}
+_WITHOUT = {"export": ("weights",), "predict": ("weights", "storage")}
 
 LOCAL_DASHBOARD = "http://127.0.0.1:8265"
 Dashboard = Annotated[
@@ -26,6 +39,18 @@ Dashboard = Annotated[
         help="The cluster's dashboard, which serves the Jobs API.",
     ),
 ]
+Storage = Annotated[
+    str | None,
+    typer.Option(
+        metavar="FOLDER",
+        help="Where the cluster keeps the run: a URI, or a folder on the head node. Default: "
+        "the run's own URI, else a folder in ~/multiswag-runs there.",
+    ),
+]
+WholeStorage = Annotated[
+    str | None, typer.Option(metavar="URI", help="The run's storage, if its URI has a password.")
+]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the job's name and leave it to run.")]
 BringWeights = Annotated[bool, typer.Option(help="Bring back the members' tensor files too.")]
 Variables = Annotated[
     list[str] | None,
@@ -38,58 +63,101 @@ Packages = Annotated[
     typer.Option(metavar="PACKAGE", help="Install a package for the job, on each node it uses."),
 ]
 JobName = Annotated[str, typer.Argument(metavar="JOB", help="A name from `multiswag submit list`.")]
-_THEN = "follow it, and bring back its results. The same command again resumes."
+StoredName = Annotated[
+    str,
+    typer.Argument(
+        metavar="NAME", help="A job's name, or one from `multiswag submit list --stored`."
+    ),
+]
 
 
-@app.command("study", help=f"Send a study, {_THEN}")
-@app.command("tune", help=f"Send a search, {_THEN}")
-@app.command("run", help=f"Send a run, {_THEN}")
-def submit(
-    context: typer.Context,
-    experiment: ExperimentArgument,
-    out: Annotated[
-        str | None,
-        typer.Option(
-            metavar="DIR",
-            help="The results' folder or URI. Default: runs/NAME, with -tune or -study.",
-        ),
-    ] = None,
-    sets: Sets = None,
+def _submit(
+    kind: str,
+    /,
     address: Dashboard = LOCAL_DASHBOARD,
-    storage: Annotated[
-        str | None,
-        typer.Option(
-            metavar="FOLDER",
-            help="Where the job keeps its files: a URI, or a folder on the head node. Default: "
-            "--out if that is a URI, else a folder in ~/multiswag-runs there.",
-        ),
-    ] = None,
-    detach: Annotated[
-        bool, typer.Option("--detach", help="Print the job's name and leave it to run.")
-    ] = False,
+    storage: Storage = None,
+    detach: Detach = False,
     weights: BringWeights = True,
     env: Variables = None,
     pip: Packages = None,
+    **arguments: Any,
 ) -> None:
-    kind = str(context.info_name)
-    settings, jobs = _load(experiment, sets), _connect(address, env, pip)
+    jobs = _connect(address, env, pip)
+    from orchestrator.distributed.jobs.dashboard import Unreachable
+    from orchestrator.distributed.jobs.orders import order_for
     from orchestrator.distributed.jobs.submitting import Submission
 
-    out = out or default_out(experiment, "" if kind == "run" else f"-{kind}")
-    _follow_and_fetch(jobs, Submission(jobs, kind, settings, out, storage), detach, weights)
+    if "experiment" in arguments and not arguments["out"]:
+        arguments["out"] = default_out(arguments["experiment"], f"-{kind}" * (kind != "run"))
+    sent = Submission(jobs, order_for(jobs, kind, storage, **arguments))
+
+    def later() -> str:
+        words = shlex.join([sent.name, "--address", jobs.dashboard.address])
+        return f"multiswag submit {{logs --follow|stop|fetch}} {words}"
+
+    sent.send()
+    if detach:
+        print(f"Later: {later()}", file=sys.stderr)
+        print(sent.name)
+        return
+    try:
+        _follow_and_fetch(jobs, sent, weights)
+    except (KeyboardInterrupt, Unreachable):
+        print(f"The job goes on: {later()}", file=sys.stderr)
+        raise
+
+
+def _add_submitted(kind: str, ordinary: Callable[..., None]) -> None:
+    """Add a command that has the ordinary one's options, and then those of a job."""
+
+    def command(**given: Any) -> None:
+        _submit(kind, **given)
+
+    options = signature(_submit).parameters.copy()
+    for name in ("kind", "arguments", *_WITHOUT.get(kind, ())):
+        del options[name]
+    own = [one for one in signature(ordinary).parameters.values() if one.name not in options]
+    listed = [one.replace(kind=Parameter.KEYWORD_ONLY) for one in (*own, *options.values())]
+    command.__signature__ = Signature(listed)  # type: ignore[attr-defined]
+    command.__annotations__ = {one.name: one.annotation for one in listed}
+    app.command(kind, help=f"Send `multiswag {kind}`, follow it, and bring back its results.")(
+        command
+    )
+
+
+for _kind, _ordinary in COMMANDS.items():
+    _add_submitted(_kind, _ordinary)
 
 
 @app.command("list")
-def list_jobs(address: Dashboard = LOCAL_DASHBOARD) -> None:
+def list_jobs(
+    address: Dashboard = LOCAL_DASHBOARD,
+    is_stored: Annotated[
+        bool, typer.Option("--stored", help="List the stored runs, which outlive a head's restart.")
+    ] = False,
+) -> None:
     """List multiswag's jobs, oldest first."""
-    rows = [
-        (job.name, job.kind, job.state, _date(job.started), job.out)
-        for job in _connect(address).all()
+    jobs = _connect(address)
+    if not is_stored:
+        rows = [(job.name, job.kind, job.state, _date(job.started), job.out) for job in jobs.all()]
+        _print_table(("Job", "Kind", "State", "Started", "Out"), rows)
+        return
+    from rich.filesize import decimal
+
+    from orchestrator.distributed.jobs.stored import listed
+
+    found = [
+        (
+            one.name,
+            one.kind,
+            _date(one.started),
+            decimal(size) if size else "",
+            one.storage,
+            one.out,
+        )
+        for one, size in listed(jobs)
     ]
-    rows.insert(0, ("Job", "Kind", "State", "Started", "Out"))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    _print_table(("Name", "Last job", "Started", "Size", "Storage", "Out"), found)
 
 
 @app.command()
@@ -132,41 +200,44 @@ def stop(name: JobName, address: Dashboard = LOCAL_DASHBOARD) -> None:
 
 @app.command()
 def fetch(
-    name: JobName,
+    name: StoredName,
     out: Annotated[
         str | None, typer.Option(metavar="DIR", help="Default: the --out it was sent with.")
     ] = None,
     address: Dashboard = LOCAL_DASHBOARD,
-    storage: Annotated[
-        str | None,
-        typer.Option(metavar="URI", help="The job's storage, if its URI has a password."),
-    ] = None,
+    storage: WholeStorage = None,
     weights: BringWeights = True,
     env: Variables = None,
     pip: Packages = None,
 ) -> None:
-    """Bring back a job's folder as it stands."""
+    """Bring back a run's folder as it stands, or the output of an export or a prediction."""
     jobs = _connect(address, env, pip)
-    job = jobs.find(name)
-    _fetch(jobs, storage or job.storage, out or job.out, weights)
-    print(f"Wrote {out or job.out} (the job is {job.state})")
+    from orchestrator.distributed.jobs import fetching, stored
+
+    record = stored.record_of(jobs, name)
+    out = out or record.out or str(Path("runs", record.name))
+    fetching.fetch(jobs, record.kind, storage or record.storage, out, weights)
+    job = jobs.get(record.job) if record.job else None
+    print(f"Wrote {out}" + (f" (the job is {job.state})" if job else ""))
 
 
-def _load(source: str, sets: list[str] | None) -> "Experiment":
-    from members.errors import InputError
-    from orchestrator.settings import Experiment
+@app.command()
+def delete(
+    name: StoredName,
+    address: Dashboard = LOCAL_DASHBOARD,
+    storage: WholeStorage = None,
+    env: Variables = None,
+    pip: Packages = None,
+) -> None:
+    """Delete a stored run, and the files that were sent for it alone. A fetched copy stays."""
+    jobs = _connect(address, env, pip)
+    from orchestrator.distributed.jobs import stored
 
-    experiment, folder = Experiment.read(source)
-    experiment = experiment.anchored(folder, for_job=True).override(sets or ())
-    if experiment.resources.engine == "local":
-        raise InputError(
-            "resources.engine: `multiswag submit` needs Ray, and the engine is local; add --set "
-            "resources.engine=ray, or use `multiswag run` or `multiswag tune`"
-        )
-    return experiment.anchored(Path.cwd(), for_job=True)
+    print(f"Deleted {stored.delete(jobs, name, storage)}")
 
 
 def _connect(address: str, env: list[str] | None = None, pip: list[str] | None = None) -> "Jobs":
+    import_pytorch()
     from orchestrator.distributed.cluster.runtime import require_ray
 
     require_ray()
@@ -178,47 +249,33 @@ def _connect(address: str, env: list[str] | None = None, pip: list[str] | None =
     return Jobs(Dashboard(address), environment)
 
 
-def _fetch(jobs: "Jobs", storage: str, out: str, weights: bool) -> None:
-    from members.errors import InputError
-    from orchestrator.distributed.jobs.fetching import fetch
-
-    if not fetch(jobs, storage, out, weights):
-        raise InputError(f"{storage} holds no run on the cluster, or none yet")
-
-
-def _follow_and_fetch(jobs: "Jobs", sent: "Submission", detach: bool, weights: bool) -> None:
+def _follow_and_fetch(jobs: "Jobs", sent: "Submission", weights: bool) -> None:
     from members import MultiswagError
-    from orchestrator.distributed.jobs.dashboard import Unreachable
     from orchestrator.distributed.jobs.fetching import fetch
 
-    address = ["--address", jobs.dashboard.address]
-
-    def later() -> str:
-        return f"multiswag submit {{logs --follow|stop|fetch}} {shlex.join([sent.name, *address])}"
-
-    sent.send()
-    if detach:
-        print(f"Later: {later()}", file=sys.stderr)
-        print(sent.name)
-        return
-    try:
-        job = sent.see_through()
-    except (KeyboardInterrupt, Unreachable):
-        print(f"The job goes on: {later()}", file=sys.stderr)
-        raise
-    if job.state == "succeeded":
-        if not sent.is_shared:
-            _fetch(jobs, sent.storage, sent.out, weights)
-        print(f"Wrote {job.out}/report.html")
-        if job.kind == "tune":
-            best = [f"{job.out}/best.toml", "--out", f"{job.out}-best", *address]
-            print(f"Next: multiswag submit run {shlex.join([*best, *jobs.environment.options()])}")
-    elif job.state == "failed" and job.exit_status in (1, 2):  # The job has said why.
-        if job.exit_status == 1 and not sent.is_shared:
-            fetch(jobs, sent.storage, sent.out, weights=False)
+    job, order = sent.see_through(), sent.order
+    if job.state == "failed" and job.exit_status in (1, 2):  # The job has said why.
+        if job.exit_status == 1 and not (sent.is_shared or order.output):
+            fetch(jobs, job.kind, sent.storage, order.out, weights=False, missing_ok=True)
         raise typer.Exit(job.exit_status)
-    else:
+    if job.state != "succeeded":
         raise MultiswagError(f"{job.name} has {job.state} ({job.cause}); the same command resumes")
+    if not sent.is_shared:
+        fetch(jobs, job.kind, sent.storage, order.out, weights)
+    main = "" if order.output else "/results.csv" if job.kind == "evaluate" else "/report.html"
+    print(f"Wrote {job.out}{main}")
+    if job.kind == "export":
+        predictors.suggest_use(Path(order.out))
+    if job.kind == "tune":
+        best = [f"{job.out}/best.toml", "--out", f"{job.out}-best"]
+        best += ["--address", jobs.dashboard.address, *jobs.environment.options()]
+        print(f"Next: multiswag submit run {shlex.join(best)}")
+
+
+def _print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for row in (header, *rows):
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _date(seconds: float) -> str:

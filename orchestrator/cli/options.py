@@ -68,10 +68,19 @@ def validated_out(out: str) -> str:
     return out
 
 
-def load(source: str, sets: list[str] | None = None) -> "Experiment":
+def load(source: "str | Experiment", sets: list[str] | None = None) -> "Experiment":
+    """Read an experiment. A job is given one that its sender has read."""
     from orchestrator.settings import Experiment
 
-    return Experiment.load(source, sets or ())
+    return source if isinstance(source, Experiment) else Experiment.load(source, sets or ())
+
+
+def suggest(line: str) -> None:
+    """Print a command to go on with, unless this is a job: its paths are not the user's."""
+    from members.sent import in_submitted_job
+
+    if not in_submitted_job():
+        print(line)
 
 
 def default_out(source: str, suffix: str = "") -> str:

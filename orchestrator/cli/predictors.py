@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Sets, check_count, import_pytorch
+from orchestrator.cli.options import Sets, check_count, import_pytorch, suggest
 
 MOST_WORKERS, MOST_BODY_MB = 100_000, 2000
 
@@ -73,14 +73,21 @@ def export(
         print(
             f"For an error of {abstain:g}, it answers {threshold.kept:.0%} of the validation rows"
         )
+    suggest_use(folder)
+
+
+def suggest_use(folder: Path) -> None:
+    from members.deploy.bundle import Bundle
+
+    bundle = Bundle.read(folder.joinpath)
     has_code = bundle.network.code is not None
     if bundle.preprocessing is None:
         trusting = ", trust_code=True" if has_code else ""
         call = f"Predictor.load({str(folder)!r}{trusting}).predict(inputs)"
-        print(f"Next, in Python: from members import Predictor; {call}")
+        suggest(f"Next, in Python: from members import Predictor; {call}")
     else:
         command = ["multiswag", "predict", str(folder), "INPUT", "--out", "predictions.csv"]
-        print(f"Next: {shlex.join([*command, '--trust-code'] if has_code else command)}")
+        suggest(f"Next: {shlex.join([*command, '--trust-code'] if has_code else command)}")
 
 
 @app.command()

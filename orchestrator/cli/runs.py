@@ -16,6 +16,7 @@ from orchestrator.cli.options import (
     default_out,
     import_pytorch,
     load,
+    suggest,
     validated_out,
 )
 
@@ -203,6 +204,6 @@ def _summarise_search(out: str) -> None:
     print(f"Wrote {folder / 'report.html'}")
     if len(SearchFolder(out).winners()) > 1:
         command = ["multiswag", "run-best", str(folder), "--out", f"{folder}-winners"]
-        print(f"To compare the methods: {shlex.join(command)}")
+        suggest(f"To compare the methods: {shlex.join(command)}")
     command = ["multiswag", "run", str(folder / "best.toml"), "--out", f"{folder}-best"]
-    print(f"Next: {shlex.join(command)}")
+    suggest(f"Next: {shlex.join(command)}")

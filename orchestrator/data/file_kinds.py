@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from members.sent import here
 from members.usercode.held import is_frame
 from orchestrator.locations import file_name, is_uri
 
@@ -26,8 +27,8 @@ def is_image(path: Path) -> bool:
 def is_table(address: str | Path) -> bool:
     if is_frame(address):
         return True
-    if not is_uri(address) and Path(address).is_dir():
-        return _is_parquet_folder(Path(address))
+    if not is_uri(address) and (path := Path(here(str(address)))).is_dir():
+        return _is_parquet_folder(path)
     return file_name(address).lower().endswith((*TEXT, *PARQUET, *EXCEL, *UNSUPPORTED))
 
 

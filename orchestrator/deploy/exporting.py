@@ -43,9 +43,10 @@ from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import NOT_PORTABLE, Plan
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.report.verdict import recommended
-from orchestrator.scratch import clean_up_after_kill, move_files, scratch_for
+from orchestrator.scratch import move_files, scratch_for
 from orchestrator.search.choice_space import ChoiceSpace
 from orchestrator.settings.experiment import Overrides
+from orchestrator.store.archiving import check_output
 from orchestrator.store.phases import open_base, with_retrain_advice
 from orchestrator.store.runs import RunFolder
 from orchestrator.version import __version__
@@ -171,12 +172,8 @@ def stored_values_note(form: TableFormat, bundle: Bundle) -> str:
 def _checked(out: str | os.PathLike[str], format: str) -> Path:
     if format not in FORMATS:
         raise InputError(f"--format is {' or '.join(FORMATS)}; got '{format}'")
-    if locations.is_uri(out):
-        raise InputError(f"a predictor is written to a local folder; got {out}")
-    clean_up_after_kill(out := Path(out))
-    if locations.is_in_use(out):
-        raise InputError(f"{out} is in use: remove it, or give another --out")
-    return out
+    check_output(str(out))
+    return Path(out)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from ray.exceptions import (
 
 from members.errors import LostWorker, MultiswagError
 from members.usercode import one_line
+from orchestrator.lacking import naming_lacks
 
 
 class GPUFailed(LostWorker):
@@ -44,7 +45,8 @@ def short_cause(error: object) -> str:
 def as_multiswag_error(who: str) -> Iterator[None]:
     """Convert a worker's errors to multiswag's own, since the driver may lack other classes."""
     try:
-        yield
+        with naming_lacks(who):
+            yield
     except (MultiswagError, LostWorker):
         raise
     except (Exception, SystemExit) as error:

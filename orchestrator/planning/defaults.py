@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from members import sent
 from members.data.batches import batch_slices
 from members.data.shifts import IMAGE_SHIFTS
 from members.errors import InputError, error_context
@@ -228,6 +229,6 @@ def _matches(key: str, pattern: str, used: list[str]) -> list[str]:
         return [pattern]
     # Only * is special: a folder's name may hold brackets.
     stars = glob.escape(pattern).replace("[*]", "*")
-    if not (found := {*glob.glob(stars), *fnmatch.filter(used, stars)}):  # noqa: PTH207
+    if not (found := {*sent.matches(stars), *fnmatch.filter(used, stars)}):
         raise InputError(f"{key}: no file matches {pattern}")
     return sorted(found)

@@ -2,9 +2,9 @@
 
 import math
 from contextlib import suppress
-from glob import glob
 from typing import Any, cast
 
+from members import sent
 from members.data.batches import Vectors, batch_slices
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
@@ -34,7 +34,7 @@ def is_tabular(experiment: Experiment) -> bool:
         return model.name == TABULAR
     if files := model.checkpoints or model.posteriors:
         # Both safetensors and `torch.save` put the tensors' names first, as plain text.
-        path = next(iter(glob(files[0])), files[0])  # noqa: PTH207
+        path = next(iter(sent.matches(files[0])), files[0])
         with suppress(OSError, InputError), locate(path).open("rb") as file:
             return b"embedding.gate" in file.read(2**16)
         return False

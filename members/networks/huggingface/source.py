@@ -13,6 +13,7 @@ from typing import Any
 from members.errors import InputError
 from members.networks import HUGGING_FACE
 from members.networks.huggingface import transformers
+from members.sent import here
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin", "adapter_*.*")
@@ -52,7 +53,7 @@ def sources_of(name: str, pins: Sequence[str] = ()) -> tuple[PinnedModel, Pinned
     `pins` are those of an earlier call, the adapter's first. A folder whose weights have changed
     since is refused.
     """
-    place, revision = name.removeprefix(HUGGING_FACE), None
+    place, revision = here(name.removeprefix(HUGGING_FACE)), None
     if "@" in place and not (Path(place).is_absolute() or Path(place).is_dir()):
         place, _, revision = place.partition("@")
     named = _pinned(place, revision, pins[0] if pins else None)
@@ -63,7 +64,7 @@ def sources_of(name: str, pins: Sequence[str] = ()) -> tuple[PinnedModel, Pinned
     settings = json.loads(adapter.read_bytes())
     if not (base := settings.get("base_model_name_or_path")):
         raise InputError(f"{place} holds an adapter, and its {ADAPTER_CONFIG} names no base model")
-    return _pinned(base, settings.get("revision"), pins[-1] if pins else None), named
+    return _pinned(here(base), settings.get("revision"), pins[-1] if pins else None), named
 
 
 def _pinned(place: str, revision: str | None, pin: str | None) -> PinnedModel:

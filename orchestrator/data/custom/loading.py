@@ -23,6 +23,7 @@ from members.errors import InputError, error_context
 from members.likelihoods import LIKELIHOODS, Likelihood, TaskKind
 from members.nn.models import tensors_held
 from members.seeds import derive_seed, seeded
+from members.sent import here
 from members.usercode import Code, one_line
 from orchestrator.data import duplicates
 from orchestrator.data.custom import labels
@@ -54,7 +55,7 @@ class DatasetFactory:
     def __call__(self) -> dict[str, Any]:
         with suppress(OSError):
             os.chdir(self.folder)
-        offered = {"seed": self.seed} | ({"root": Path(self.root)} if self.root else {})
+        offered = {"seed": self.seed} | ({"root": Path(here(self.root))} if self.root else {})
         with seeded(self.seed, "data"):
             found = self.code.load(self.params, "data.params")(**offered)
         if _is_splits(found):

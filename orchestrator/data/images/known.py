@@ -16,6 +16,7 @@ from PIL import Image
 from members.data.images import Augment
 from members.data.preprocessing.images import as_shown
 from members.errors import InputError
+from members.sent import here
 from orchestrator.data.images.source import Pool, Source
 from orchestrator.settings.experiment import PHOTO_PATCHES
 
@@ -57,7 +58,7 @@ def source_of(name: str, root: str | None, scratch: Path, section: str) -> Sourc
         return _digits()
     if name == PHOTO_PATCHES:
         return _photo_patches()
-    return _torchvision_set(name, Path(root) if root else None, scratch, section)
+    return _torchvision_set(name, Path(here(root)) if root else None, scratch, section)
 
 
 def _digits() -> Source:

@@ -12,6 +12,7 @@ from ray.job_submission import JobDetails
 
 from members.errors import InputError
 from members.redaction import redacted
+from members.sent import SENT
 from orchestrator.distributed.cluster.joining import PACKAGES
 from orchestrator.distributed.jobs.dashboard import Dashboard
 from orchestrator.distributed.jobs.environment import Environment
@@ -64,23 +65,36 @@ class Jobs:
     dashboard: Dashboard
     environment: Environment = field(default_factory=Environment)
 
-    def start(self, name: str, order: dict[str, Any], labels: dict[str, str]) -> None:
+    def start(
+        self,
+        name: str,
+        spec: dict[str, Any],
+        labels: dict[str, str],
+        places: dict[str, str],
+        packages: list[str],
+    ) -> None:
         """Start a job, unless an earlier call has, whose answer was lost.
 
-        The order is sent as a file, since the command goes through a shell.
+        `spec` is sent as a file, since the command goes through a shell. `places` says where the
+        cluster has each sent path, and `packages` are those of them that workers read.
         """
         if self.get(name):
             return
+        runtime_env = self.environment.for_ray()
+        runtime_env["py_modules"] = [*PACKAGES, *packages]
+        # Ray would take $NAME in a variable's value for another variable.
+        runtime_env["env_vars"][SENT] = json.dumps(places).replace("$", r"\u0024")
+        for package in packages:
+            self.dashboard.pin(package.removeprefix("gcs://"))
         with (
             tempfile.TemporaryDirectory(prefix="multiswag-") as folder,
             self.dashboard.asking() as client,
         ):
-            Path(folder, "order.json").write_text(json.dumps(order), encoding="ascii")
-            files = {"working_dir": folder, "py_modules": PACKAGES, "excludes": ["*.pyc"]}
+            Path(folder, "order.json").write_text(json.dumps(spec), encoding="ascii")
             client.submit_job(
                 entrypoint="exec python -m orchestrator.job order.json",
                 submission_id=name,
-                runtime_env=files | self.environment.for_ray(),
+                runtime_env=runtime_env | {"working_dir": folder, "excludes": ["*.pyc"]},
                 metadata=labels,
             )
 
@@ -98,7 +112,8 @@ class Jobs:
         if name not in jobs:
             latest = ", ".join(list(jobs)[-3:]) or "none"
             raise InputError(
-                f"{self.dashboard.address} has no job '{name}'; its latest are: {latest}"
+                f"{self.dashboard.address} has no job '{name}'; its latest are: {latest}. "
+                "`multiswag submit list --stored` also has runs from before a restart"
             )
         return jobs[name]
 

@@ -105,6 +105,10 @@ class Dashboard:
             response.raise_for_status()
             return response
 
+    def pin(self, package: str) -> None:
+        """Have Ray keep a package for ten minutes, and then delete it unless a job uses it."""
+        self.request("GET", f"/api/packages/gcs/{package}")
+
     def patiently(self, action: Callable[[], T]) -> T:
         """Repeat a short action until the head answers. Say once that it is lost, and once back."""
         deadline = None

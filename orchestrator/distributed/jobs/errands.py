@@ -29,7 +29,7 @@ def answer(value: Any) -> None:
 
 
 class Errand:
-    """The client's side of a job that calls `function` on the head."""
+    """The client's side of a job that calls `function` on the head, with its own `name` too."""
 
     def __init__(self, jobs: Jobs, function: Callable[..., None], **arguments: Any) -> None:
         self._jobs, self._function, self._arguments = jobs, function, arguments
@@ -37,13 +37,13 @@ class Errand:
     def run(self, talk: Callable[["Errand"], T]) -> T:
         """Start the job, and return what `talk` makes of it. Both are repeated if it is lost."""
         jobs, function = self._jobs, self._function
-        order = needs(jobs.dashboard, "", None, str(self._arguments.get("storage", "")))
-        order |= {"errand": f"{function.__module__}:{function.__name__}"}
+        spec = needs(jobs.dashboard, "", None, [self._arguments.get("storage") or ""])
+        spec["function"] = f"{function.__module__}:{function.__name__}"
         for _ in range(1 + MOST_RESENDS):
             self.name, self._answers = f"multiswag-{function.__name__}-{secrets.token_hex(4)}", 0
-            order["arguments"] = self._arguments | {"name": self.name}
+            spec["arguments"] = self._arguments | {"name": self.name}
             try:
-                jobs.dashboard.patiently(partial(jobs.start, self.name, order, {}))
+                jobs.dashboard.patiently(partial(jobs.start, self.name, spec, {}, {}, []))
                 return talk(self)
             except _Lost:
                 pass
@@ -76,6 +76,11 @@ class Errand:
             return response.content
 
         return self._jobs.dashboard.patiently(attempt)
+
+    def upload(self, package: str, content: bytes) -> None:
+        """Put a package into Ray's store, for the job to take."""
+        self._jobs.dashboard.patiently(partial(self._jobs.dashboard.pin, package))
+        self.request("PUT", f"/api/packages/gcs/{package}", data=content)
 
     def _state(self) -> tuple[SubmittedJob, str]:
         if not (job := self._jobs.get(self.name)) or job.was_lost:

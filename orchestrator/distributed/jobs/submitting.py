@@ -1,69 +1,70 @@
-"""Send a command as a job, and see it through: a job that is lost is sent again, and resumes."""
+"""Send an order as a job, and see it through: a job that is lost is sent again, and resumes."""
 
-import getpass
-import hashlib
-import os
-import re
 import secrets
 import sys
+import time
 from pathlib import Path
+from typing import Any
 
 from members.errors import InputError, MultiswagError
 from members.redaction import redacted_settings
 from orchestrator.distributed.jobs.client import MOST_RESENDS, Jobs, SubmittedJob
 from orchestrator.distributed.jobs.dashboard import say
+from orchestrator.distributed.jobs.delivery import Delivery, Shipment
 from orchestrator.distributed.jobs.following import Follower
+from orchestrator.distributed.jobs.local_files import is_here, read_by_workers
 from orchestrator.distributed.jobs.needs import needs, own_code
-from orchestrator.locations import file_name, is_uri, locate
+from orchestrator.distributed.jobs.orders import Order
+from orchestrator.locations import is_uri
 from orchestrator.settings import Experiment
-from orchestrator.store import archiving
+from orchestrator.store import archiving, head
 from orchestrator.version import __version__
 
 
 class Submission:
-    """A command for a cluster. `storage` is its folder there, and `out` the user's copy."""
+    """An order, and the job that last took it. `storage` is that job's folder."""
 
     name: str
+    storage: str
 
-    def __init__(
-        self, jobs: Jobs, kind: str, experiment: Experiment, out: str, storage: str | None
-    ) -> None:
-        self._jobs, self._kind = jobs, kind
-        self.out = out = out.rstrip("/") if is_uri(out) else str(locate(out).resolve())
-        storage = storage.rstrip("/") if storage else out if is_uri(out) else _usual_storage(out)
-        if is_uri(out) and storage != out:
-            raise InputError("--storage: a job with a URI for --out keeps its files there")
-        if storage != out:
-            archiving.check_destination(Path(out))
-        self.storage = storage
-        self._order = needs(jobs.dashboard, kind, experiment, storage) | {
-            "kind": kind,
-            "experiment": experiment.model_dump(exclude_unset=True),
-            "code": own_code(experiment),
-            "copy_of": None if is_uri(out) else archiving.copied_run(Path(out)),
-            "storage": storage,
-        }
+    def __init__(self, jobs: Jobs, order: Order) -> None:
+        self._jobs, self.order, self.storage = jobs, order, order.storage
+        # Code and data are read once, so that an edit cannot keep a lost job from resuming.
+        self._code = own_code(order.experiment, order.kind) if order.experiment else {}
+        local = {path: key for path, key in order.paths.items() if is_here(path)}
+        self._shipment = Shipment(local, read_by_workers(order.experiment or Experiment()))
 
     @property
     def is_shared(self) -> bool:
-        """Whether `out` is the folder that the job writes, so that nothing needs downloading."""
-        if is_uri(self.out):
+        """Whether the job writes to `out` itself, so that nothing needs downloading."""
+        if (out := self.order.out) != self.storage:
+            return False
+        if is_uri(out) or (self.order.kind == "evaluate" and not Path(out).exists()):
             return True
-        is_there = self.out == self.storage and archiving.identifier(Path(self.out)) is not None
-        return is_there and archiving.copied_run(Path(self.out)) is None
+        return archiving.identifier(Path(out)) is not None and not archiving.copied_run(Path(out))
 
     def send(self, again: bool = False) -> None:
-        jobs, shown = self._jobs, redacted_settings({"storage": self.storage, "out": self.out})
-        for job in jobs.dashboard.patiently(jobs.all):
-            if job.storage == shown["storage"] and not job.ended:
-                raise InputError(
-                    f"{job.name} is at work in {self.storage}: follow it, or stop it first"
-                )
-        self.name = f"{_slug(self.out)}-{secrets.token_hex(3)}"
-        labels = {"multiswag": __version__, "kind": self._kind} | shown
-        order = self._order | {"again": again}
-        jobs.dashboard.patiently(lambda: jobs.start(self.name, order, labels))
-        say(f"Sent {self.name}, which keeps its files in {shown['storage']}")
+        jobs, order = self._jobs, self.order
+        uris = [order.storage, *(str(one) for one in order.arguments.get("run", {}).values())]
+        needs(jobs.dashboard, order.kind, order.experiment, uris)  # It refuses an old Ray early.
+        self._check_free()
+        delivered = self._shipment.deliver(jobs)
+        if order.seed and order.seed not in delivered.digests:  # The cluster has that run itself.
+            self.storage = delivered.places[order.seed]
+            self._check_free()
+        self.name = f"{head.slug(order.out)}-{secrets.token_hex(3)}"
+        labels = redacted_settings({"kind": order.kind, "storage": self.storage, "out": order.out})
+        record = labels | {"job": self.name, "started": time.time()}
+        record["contents"] = sorted(delivered.digests.values())
+        uris += delivered.places.values()
+        spec = needs(jobs.dashboard, order.kind, order.experiment, uris)
+        spec["function"] = "orchestrator.cli.in_job:carry_out"
+        spec["arguments"] = self._arguments(delivered) | {"record": record, "again": again}
+        labels["multiswag"] = __version__
+        jobs.dashboard.patiently(
+            lambda: jobs.start(self.name, spec, labels, delivered.places, delivered.packages)
+        )
+        say(f"Sent {self.name}, which keeps its files in {labels['storage']}")
 
     def see_through(self) -> SubmittedJob:
         """Follow the job until it succeeds, is stopped, or fails with an error of its own."""
@@ -78,12 +79,24 @@ class Submission:
             self.send(again=True)
         return job
 
+    def _arguments(self, delivered: Delivery) -> dict[str, Any]:
+        order = self.order
+        is_seeded = order.seed in delivered.digests
+        is_copy = not (is_uri(order.out) or order.output or is_seeded)
+        folder = {"path": "/".join(filter(None, [self.storage, order.output]))}
+        return {
+            "arguments": order.arguments | {order.folder_as: folder},
+            "storage": self.storage,
+            "seed": order.seed if is_seeded else None,
+            "copy_of": archiving.copied_run(Path(order.out)) if is_copy else None,
+            "code": self._code,
+            "not_sent": {p: key for p, key in order.paths.items() if p not in delivered.places},
+            "address": self._jobs.dashboard.address,
+        }
 
-def _usual_storage(out: str) -> str:
-    """Return the default storage. It depends on the user and `--out` alone, so jobs resume."""
-    digest = hashlib.sha256(os.fsencode(f"{getpass.getuser()} {out}")).hexdigest()
-    return f"~/multiswag-runs/{_slug(out)}-{digest[:8]}"
-
-
-def _slug(out: str) -> str:
-    return re.sub(r"[^A-Za-z0-9]+", "-", file_name(out)).strip("-")[:40] or "run"
+    def _check_free(self) -> None:
+        for job in self._jobs.dashboard.patiently(self._jobs.all):
+            if job.storage == redacted_settings(self.storage) and not job.ended:
+                raise InputError(
+                    f"{job.name} is at work in {self.storage}: follow it, or stop it first"
+                )

@@ -23,6 +23,7 @@ from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import (
     SEARCH,
     TINY,
+    birds,
     contents,
     run_here,
     tune_here,
@@ -186,7 +187,7 @@ def test_two_workers_on_two_nodes_take_the_steps_of_one(nodes, tmp_path, monkeyp
 def test_a_submitted_job_brings_back_the_files_of_a_local_run(nodes, reference, tmp_path, command):
     """It reuses the training, and has one method: every process of a job takes seconds to start."""
     less = {"ensemble.methods": ["deep_ensemble"], "evaluate.shifts": [], "resources.workers": 1}
-    experiment = TINY.override(less | {"reuse": [reference]})
+    experiment = TINY.override(less | {"reuse": [f"file://{reference}"]})
     run_here(experiment, tmp_path / "here")
     code, _, err = command("submit", "run", saved(experiment, tmp_path / "e.toml"), "--out", "back")
     assert code == 0, err
@@ -267,6 +268,20 @@ def test_a_search_is_a_job_whose_trials_need_no_disk(nodes, searched, tmp_path, 
     assert len(expected) == 2
     assert contents(nodes.folder / "kept", "*.safetensors")
     assert [*contents(tmp_path / "back", "*.safetensors")] == ["search-gaps.safetensors"]
+
+
+@pytest.mark.slow
+def test_a_run_is_exported_and_predicts_on_the_cluster(nodes, tmp_path, command):
+    birds(120).to_csv("birds.csv", index=False)
+    run_here(QUICK.override({"data": {"source": "birds.csv", "target": "kind"}}), "run")
+    assert command("submit", "export", "run", "--out", "model")[0] == 0
+    # Each process has its own working directory, so the head lacks this file.
+    code, _, err = command(
+        "submit", "predict", "model", "/proc/self/cwd/birds.csv", "--out", "p.csv"
+    )
+    assert (code, err.count("Sending ")) == (0, 1), err
+    assert command("predict", "model", "birds.csv", "--out", "here.csv")[0] == 0
+    pd.testing.assert_frame_equal(pd.read_csv("p.csv"), pd.read_csv("here.csv"))
 
 
 @pytest.mark.slow

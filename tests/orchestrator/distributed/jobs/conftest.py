@@ -49,6 +49,8 @@ class Head:
                     await stream.send_str(line)
                 await stream.receive()  # It falls silent, as if the power were cut.
                 return stream
+            case "GET", ["v0", "logs", "file"]:
+                return web.Response(body=(self.log_folder / request.query["filename"]).read_bytes())
         return web.Response(status=404)
 
     def _start(self, sent):
@@ -59,7 +61,11 @@ class Head:
         )
         self.jobs[name] = sent | {"type": "SUBMISSION", "status": "RUNNING"}
         self.logs[name], self.steps[name] = "", list(self.scripts.pop(0) if self.scripts else ())
+        self.on_start(name, self.orders[-1])
         return {"job_id": name, "submission_id": name}
+
+    def on_start(self, name, spec):
+        pass
 
     def _step(self, name):
         match step := self.steps[name].pop(0) if self.steps[name] else {}:

@@ -48,7 +48,8 @@ def test_a_lost_job_is_sent_again_with_the_same_order(head, command, fate):
     head.scripts = [["first\n", fate], ["second\n", DONE]]
     code, _, err = command(*SENDING, "--env", "A=1")
     assert (code, err.count("sending it again"), err.count("second\n")) == (0, 1, 1)
-    assert head.orders[1] == head.orders[0] | {"again": True} != head.orders[0]
+    first, second = (order["arguments"] | {"record": None} for order in head.orders)
+    assert second == first | {"again": True} != first
     assert head.sent[0]["runtime_env"]["env_vars"] == head.sent[1]["runtime_env"]["env_vars"]
 
 

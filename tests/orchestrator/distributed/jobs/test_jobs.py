@@ -8,9 +8,10 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+import typer
 from packaging.requirements import Requirement
 
-from orchestrator import job
+from orchestrator import cli
 from orchestrator.cli import jobs
 from orchestrator.distributed.cluster import runtime
 
@@ -79,7 +80,9 @@ def test_a_search_sends_the_files_that_only_its_space_names(head, command, tmp_p
     (tmp_path / "net.py").write_text("def build(): ...")
     (tmp_path / "e.toml").write_text('tune.space."model.name" = ["net.py:build", "hf:some/model"]')
     assert command("submit", "tune", "e.toml", "--detach")[0] == 0
-    assert head.orders[0]["code"] == {f"{tmp_path}/net.py": {"net.py": "def build(): ..."}}
+    assert head.orders[0]["arguments"]["code"] == {
+        f"{tmp_path}/net.py": {"net.py": "def build(): ..."}
+    }
     assert "peft" in {Requirement(one).name for one in head.orders[0]["requirements"]}
 
 
@@ -97,22 +100,24 @@ def test_a_token_that_is_not_plain_text_is_named_and_not_shown(command, server):
     assert (code, "not one line of plain text" in err, "secret" in err) == (2, True, False)
 
 
-def test_paths_on_the_cluster_are_sent_as_written(tmp_path):
+def test_paths_on_the_cluster_are_sent_as_written(head, command, tmp_path):
     (tmp_path / "link").symlink_to("/")
-    (tmp_path / "e.toml").write_text('reuse = ["~/a", "b"]\nmodel.name = "net.py:build"')
-    sent = jobs._load(tmp_path / "e.toml", [f"data.source={tmp_path}/link/data"])
-    assert (sent.reuse, sent.data.source) == (["~/a", f"{tmp_path}/b"], f"{tmp_path}/link/data")
-    assert sent.model.name == f"{tmp_path}/net.py:build"
+    (tmp_path / "e.toml").write_text('reuse = ["~/not-here", "b"]')
+    command("submit", "run", "e.toml", "--set", f"data.source={tmp_path}/link/gone", "--detach")
+    sent = head.orders[0]["arguments"]["arguments"]["experiment"]["settings"]
+    assert sent["reuse"] == ["~/not-here", f"{tmp_path}/b"]
+    assert sent["data"]["source"] == f"{tmp_path}/link/gone"
 
 
-def test_a_job_names_data_that_its_cluster_cannot_see(tmp_path, capsys):
-    experiment = {"data": {"source": f"{tmp_path}/photos"}}
-    order = {"python": ">=3", "requirements": [], "kind": "run", "experiment": experiment}
-    (tmp_path / "order.json").write_text(json.dumps(order))
-    with pytest.raises(SystemExit, match="2"):
-        job.main(tmp_path / "order.json")
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"error: data.source: the cluster cannot see {tmp_path}/photos")
+@pytest.mark.parametrize("kind", jobs.COMMANDS)
+def test_a_submitted_command_has_the_options_of_the_ordinary_one(kind):
+    root = typer.main.get_command(cli.app)
+    ordinary, sent = (
+        {(one.opts[0], one.help) for one in group.commands[kind].params if one.name != "address"}
+        for group in (root, root.commands["submit"])
+    )
+    assert ordinary < sent
+    assert {"--env", "--pip", "--detach"} <= {name for name, _ in sent - ordinary}
 
 
 def test_a_job_names_what_its_cluster_lacks_without_importing_it(tmp_path):
@@ -127,6 +132,7 @@ def test_a_job_names_what_its_cluster_lacks_without_importing_it(tmp_path):
     assert done.returncode == 2
     assert all(text in error for text in ("Python >=4 (it has 3.", "torch<2 (it has 2.", "none"))
     assert "numpy" not in error
+    assert f"the head ({socket.gethostname()}) needs" in error and "--pip" in error
     assert not {line.rpartition("|")[2].strip() for line in imports} & {"torch", "pydantic"}
 
 
