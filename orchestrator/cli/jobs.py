@@ -135,9 +135,11 @@ def list_jobs(
     is_stored: Annotated[
         bool, typer.Option("--stored", help="List the stored runs, which outlive a head's restart.")
     ] = False,
+    env: Variables = None,
+    pip: Packages = None,
 ) -> None:
     """List multiswag's jobs, oldest first."""
-    jobs = _connect(address)
+    jobs = _connect(address, env, pip)
     if not is_stored:
         rows = [(job.name, job.kind, job.state, _date(job.started), job.out) for job in jobs.all()]
         _print_table(("Job", "Kind", "State", "Started", "Out"), rows)
