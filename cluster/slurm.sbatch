@@ -3,6 +3,8 @@
 # environment active:
 #   sbatch cluster/slurm.sbatch run cifar10-small --out runs/first --set resources.gpus_per_member=1
 #
+# Two to three minutes before its time limit, the job checkpoints and goes back into the queue.
+#
 #SBATCH --job-name=multiswag
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -10,15 +12,22 @@
 #SBATCH --gpus-per-node=1
 #SBATCH --mem=16G
 #SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@120
 #SBATCH --requeue
 #SBATCH --open-mode=append
 
 set -euo pipefail
 
-fail() {
+say() {
     echo "slurm.sbatch: $1" >&2
+}
+
+fail() {
+    say "$1"
     exit 1
 }
+
+trap 'fail "the time limit is near, and Ray has yet to start; give sbatch a longer --time"' USR1
 
 (($#)) || fail "give multiswag's arguments, such as: run cifar10-small --out runs/first"
 [[ ${SLURMD_NODENAME:-} ]] || fail "this is no batch job; submit the script with sbatch"
@@ -26,6 +35,10 @@ for program in python ray multiswag; do
     command -v "$program" >/dev/null ||
         fail "$program is not on PATH; activate multiswag's environment before sbatch"
 done
+requeues=${MULTISWAG_REQUEUES:-10}
+limit=${MULTISWAG_JOIN_SECONDS:-300}
+[[ $requeues =~ ^(0|[1-9][0-9]*)$ ]] || fail "MULTISWAG_REQUEUES is no whole number: $requeues"
+[[ $limit =~ ^(0|[1-9][0-9]*)$ ]] || fail "MULTISWAG_JOIN_SECONDS is no whole number: $limit"
 
 running() {
     [[ $'\n'$(jobs -pr)$'\n' == *$'\n'$1$'\n'* ]]
@@ -37,9 +50,8 @@ ended() {
 
 # The driver goes first, while it still has a cluster. When srun ends, Slurm ends its step.
 driver=""
-steps=()
 finish() {
-    trap '' INT TERM
+    trap '' INT TERM USR1
     if [[ $driver ]] && running "$driver"; then
         kill "$driver" 2>/dev/null || true
         wait "$driver" || true
@@ -58,10 +70,12 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 export RAY_AUTH_TOKEN RAY_AUTH_MODE=token
 # Without the URL, Ray reports that reports are off.
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=disabled
+# Otherwise a cancelled job prints native stack traces.
+export RAY_DISABLE_FAILURE_SIGNAL_HANDLER=1
 
 # New at each start, so a requeued job meets nothing stale. Short, since it holds Unix sockets.
 temp_dir=$(mktemp -d "${RAY_TMPDIR:-/tmp}/ray-$SLURM_JOB_ID-XXXXXX")
-echo "Ray's logs are in $temp_dir on each node"
+say "Ray's logs are in $temp_dir on each node"
 
 # Ray's metrics would be served on every interface with no token. Two of their three servers have
 # no switch, but do not start on a port that cannot exist.
@@ -74,26 +88,54 @@ options=(
     --block --temp-dir="$temp_dir" --num-cpus="$cpus"
     --min-worker-port=0 --max-worker-port=0 --dashboard-agent-listen-port=0
 )
-# Ray counts only the job's GPUs, but would count all the machine's memory.
+# Ray would count all the machine's memory.
 bytes=$((${SLURM_MEM_PER_NODE:-$((${SLURM_MEM_PER_CPU:-0} * cpus))} * 1024 * 1024))
 if ((bytes)); then
     options+=(--memory=$((bytes * 7 / 10)) --object-store-memory=$((bytes * 3 / 10)))
 fi
 
+# Each node runs this, and becomes `ray start`. Ray would count GPUs that belong to other jobs.
+node='
+import os, socket, sys, psutil
+folder, *options = sys.argv[1:]
+os.makedirs(folder, 0o700, exist_ok=True)
+options.append("--num-gpus=" + os.environ.get("SLURM_GPUS_ON_NODE", "0"))
+if name := os.environ.get("MULTISWAG_INTERFACE"):
+    own = {
+        interface: one.address
+        for interface, addresses in psutil.net_if_addrs().items()
+        for one in reversed(addresses)
+        if one.family == socket.AF_INET
+    }
+    if name not in own:
+        sys.exit(f"MULTISWAG_INTERFACE is {name}, but this node has IPv4 only on {sorted(own)}")
+    options.append("--node-ip-address=" + own[name])
+os.execvp("ray", ["ray", "start", *options])
+'
+
+# A step's output is shown only if it fails: even a good end prints errors.
 hosts=()
+steps=()
 start_node() {
     srun --nodes=1 --ntasks=1 --nodelist="$1" --cpus-per-task="$cpus" --export=ALL \
-        ray start "${@:2}" "${options[@]}" &
+        python -c "$node" "$temp_dir" "${@:2}" "${options[@]}" &>"$temp_dir/$1.log" &
     steps+=($!)
     hosts+=("$1")
 }
 
-limit=${MULTISWAG_JOIN_SECONDS:-300}
+all_nodes_run() {
+    for i in "${!steps[@]}"; do
+        if ended "${steps[i]}"; then
+            say "Ray ended on ${hosts[i]}. Its last lines:"
+            tail -n 20 "$temp_dir/${hosts[i]}.log" >&2
+            return 1
+        fi
+    done
+}
+
 await() {
     until "$@"; do
-        for i in "${!steps[@]}"; do
-            running "${steps[i]}" || fail "Ray ended on ${hosts[i]} before all nodes had joined"
-        done
+        all_nodes_run || exit 1
         ((SECONDS < limit)) ||
             fail "not all nodes joined within $limit s; MULTISWAG_JOIN_SECONDS sets the limit"
         sleep 0.2
@@ -121,7 +163,49 @@ counter=$!
 await ended "$counter"
 wait "$counter" || fail "could not count the nodes at $address"
 
+# A drain notice makes members checkpoint. This returns when all have stopped, or after a minute.
+drain='
+import sys, time, ray
+from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION as reason
+ray.init(address=sys.argv[1], logging_level="ERROR", log_to_driver=False)
+held = ray.put(0)  # An empty node would leave at once, and this one has the driver.
+deadline, gcs = time.time() + 60, ray._raylet.GcsClient(address=sys.argv[1])
+for node in ray.nodes():
+    gcs.drain_node(node["NodeID"], reason, "the time limit is near", int(deadline * 1000))
+while time.time() < deadline:
+    if ray.available_resources().get("CPU") == ray.cluster_resources().get("CPU"):
+        break
+    time.sleep(0.5)
+'
+
+restarts=${SLURM_RESTART_COUNT:-0}
+late=""
+near_the_limit() {
+    if ((restarts < requeues)); then
+        late=yes
+    else
+        say "the time limit is near, and MULTISWAG_REQUEUES=$requeues allows no more requeues"
+    fi
+}
+trap near_the_limit USR1
+
 # In the background, since bash runs no trap until a foreground command ends.
 multiswag "$@" --address "$address" &
 driver=$!
-wait "$driver"
+while running "$driver" && [[ ! $late ]]; do
+    wait "$driver" || true
+done
+
+if running "$driver"; then
+    say "the time limit is near, so the job stops for requeue $((restarts + 1)) of $requeues"
+    timeout 75 python -c "$drain" "$address" || say "members resume from their last checkpoints"
+    if running "$driver" || ! wait "$driver"; then
+        scontrol requeue "$SLURM_JOB_ID" || fail "Slurm refused; the same sbatch command resumes"
+        exit 1
+    fi
+fi
+
+status=0
+wait "$driver" || status=$?
+((status == 0)) || all_nodes_run || true
+exit "$status"
