@@ -15,10 +15,19 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev openssh-client rsync wget \
     && rm -rf /var/lib/apt/lists/*
 
-# No virtual environment: the launcher's login shells reset PATH. Its autoscaler needs boto3 on AWS.
+# No virtual environment: the launcher's login shells reset PATH.
 WORKDIR /opt/multiswag
 COPY . .
-RUN pip install --no-cache-dir ".[${EXTRAS}]" "ray==${RAY_VERSION}" boto3
+# pip would only warn of an extra that does not exist.
+RUN for extra in $(echo "${EXTRAS}" | tr , ' '); do \
+        sed -n '/^\[project.optional-dependencies]/,/^\[/p' pyproject.toml | grep -q "^$extra = " \
+            || { echo "EXTRAS: multiswag has no extra named $extra" >&2; exit 1; }; \
+    done
+# Keep pip, and the virtualenv that comes with Ray: `multiswag submit --pip` needs both.
+RUN pip install --no-cache-dir ".[${EXTRAS}]" "ray==${RAY_VERSION}"
+# The launcher's autoscaler needs boto3. The newest does not suit s3fs's botocore, and pip finds
+# no solution if it is asked for both at once.
+RUN pip install --no-cache-dir boto3 $(pip freeze | grep '^botocore==')
 
 # The launcher mounts the token in ~/.ray as a file of its SSH user, whose id is usually 1000.
 RUN useradd --create-home --uid 1000 --shell /bin/bash ray \

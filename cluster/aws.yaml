@@ -1,4 +1,4 @@
-# The security group and the head's role that launcher.yaml names, for CloudFormation: see README.md.
+# The security group and the roles that launcher.yaml names, for CloudFormation: see README.md.
 AWSTemplateFormatVersion: "2010-09-09"
 
 Parameters:
@@ -10,7 +10,7 @@ Parameters:
     AllowedPattern: '(\d{1,3}\.){3}\d{1,3}/(1[6-9]|2\d|3[0-2])'
   Bucket:
     Type: String
-    Description: The head may read this bucket, and write under runs/ in it.
+    Description: The nodes may read this bucket, and write under runs/ in it.
   ClusterName:
     Type: String
     Description: The cluster_name of launcher.yaml.
@@ -77,6 +77,12 @@ Resources:
                 Resource: {"Fn::Sub": "arn:aws:ec2:${AWS::Region}:${AWS::AccountId}:instance/*"}
                 Condition:
                   StringEquals: {"aws:ResourceTag/ray-cluster-name": {Ref: ClusterName}}
+              - Sid: GiveThemTheirRoleAndNoOther
+                Effect: Allow
+                Action: ["iam:PassRole"]
+                Resource: {"Fn::GetAtt": [WorkerRole, Arn]}
+                Condition:
+                  StringEquals: {"iam:PassedToService": ec2.amazonaws.com}
               - Sid: ReadTheBucket
                 Effect: Allow
                 Action: ["s3:ListBucket", "s3:GetObject"]
@@ -92,6 +98,35 @@ Resources:
     Properties:
       InstanceProfileName: {"Fn::Sub": "${ClusterName}-head"}
       Roles: [{Ref: HeadRole}]
+
+  WorkerRole:
+    Type: AWS::IAM::Role
+    Properties:
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - {Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: "sts:AssumeRole"}
+      Policies:
+        - PolicyName: multiswag-worker
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement:
+              - Sid: ReadTheBucket
+                Effect: Allow
+                Action: ["s3:ListBucket", "s3:GetObject"]
+                Resource:
+                  - "Fn::Sub": "arn:aws:s3:::${Bucket}"
+                  - "Fn::Sub": "arn:aws:s3:::${Bucket}/*"
+              # Only the driver moves and deletes files.
+              - Sid: AddToRuns
+                Effect: Allow
+                Action: ["s3:PutObject", "s3:AbortMultipartUpload"]
+                Resource: {"Fn::Sub": "arn:aws:s3:::${Bucket}/runs/*"}
+  WorkerProfile:
+    Type: AWS::IAM::InstanceProfile
+    Properties:
+      InstanceProfileName: {"Fn::Sub": "${ClusterName}-worker"}
+      Roles: [{Ref: WorkerRole}]
 
 Outputs:
   SecurityGroup:

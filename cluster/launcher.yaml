@@ -43,7 +43,10 @@ available_node_types:
     # Filled in from the instance type.
     resources: {}
     node_config:
+      IamInstanceProfile: {Name: multiswag-worker}
       InstanceType: g5.xlarge
+      # For spot instances. Your account then needs the role AWSServiceRoleForEC2Spot.
+      # InstanceMarketOptions: {MarketType: spot}
       ImageId: ami-YOUR-IMAGE
       SecurityGroupIds: [sg-YOUR-GROUP]
       BlockDeviceMappings:
@@ -60,7 +63,8 @@ head_start_ray_commands:
   - ray stop
   - >-
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
-    --autoscaling-config=~/ray_bootstrap_config.yaml
+    --metrics-export-port=8080 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379
+  - ray start --address=$RAY_HEAD_IP:6379 --metrics-export-port=8080
+  - setsid --fork sh /opt/multiswag/cluster/watch_spot.sh </dev/null >/tmp/watch_spot.log 2>&1

@@ -1,5 +1,5 @@
 # One run on a Ray cluster of its own, for KubeRay 1.6 or newer.
-# Fill in the image (twice) and the bucket, and create the Secret: see README.md.
+# Fill in the image (twice) and the bucket, and create the Secrets: see README.md.
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -24,6 +24,16 @@ data:
     [resources]
     gpus_per_member = 1  # Explicit, since the cluster has no GPU until one is asked for.
     wait_minutes = 20    # A new node must boot and pull the image.
+  # KubeRay retries a job that fails with any status, but not one that is stopped. Status 2 is a
+  # bad setting, which a new cluster would refuse too.
+  job.sh: |
+    multiswag "$@"
+    status=$?
+    if [ $status = 2 ]; then
+        echo "A retry cannot help, so the job stops"
+        ray job stop multiswag
+    fi
+    exit $status
 ---
 apiVersion: ray.io/v1
 kind: RayJob
@@ -31,9 +41,10 @@ metadata:
   name: multiswag
 spec:
   entrypoint: >-
-    multiswag run /etc/multiswag/experiment.toml
+    sh /etc/multiswag/job.sh run /etc/multiswag/experiment.toml
     --out s3://YOUR-BUCKET/runs/first
     --address auto
+  jobId: multiswag  # job.sh names it.
   # A retry runs the same command on a new cluster, and so resumes from the run folder.
   backoffLimit: 3
   shutdownAfterJobFinishes: true
@@ -66,7 +77,6 @@ spec:
               env:
                 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
                 - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
-              # Workers that lack this volume send their files through the driver.
               envFrom:
                 - secretRef:
                     name: multiswag-s3
@@ -95,6 +105,7 @@ spec:
             labels: {multiswag: job}
           spec:
             restartPolicy: Never
+            terminationGracePeriodSeconds: 120
             securityContext:
               runAsNonRoot: true
             tolerations:
@@ -102,6 +113,13 @@ spec:
             containers:
               - name: worker
                 image: registry.example.com/multiswag:ray2.61.0
+                # When its pod is deleted, Ray drains the node this long, and members checkpoint.
+                env:
+                  - {name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S, value: "100"}
+                # These keys need only what WorkerRole has in aws.yaml.
+                envFrom:
+                  - secretRef:
+                      name: multiswag-s3-workers
                 resources:
                   requests: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}
                   limits: {cpu: "3", memory: 12Gi, nvidia.com/gpu: "1"}
@@ -111,7 +129,7 @@ spec:
               - name: shm
                 emptyDir: {medium: Memory, sizeLimit: 4Gi}
 ---
-# Only the cluster's own pods may reach the ports that have no token: Ray's metrics, and PyTorch's.
+# Ray's metrics and PyTorch's ports have no token, so few pods may reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -125,3 +143,8 @@ spec:
             matchLabels: {multiswag: job}
     # KubeRay's way in, which checks Ray's token.
     - ports: [{port: 8265}]
+    # Ray's metrics, for the namespace that your Prometheus is in.
+    - from:
+        - namespaceSelector:
+            matchLabels: {kubernetes.io/metadata.name: monitoring}
+      ports: [{port: 8080}]

@@ -17,6 +17,11 @@ RUN apt-get update \
 RUN pip install --no-cache-dir --index-url "${TORCH_INDEX}" torch torchvision
 WORKDIR /opt/multiswag
 COPY . .
+# pip would only warn of an extra that does not exist.
+RUN for extra in $(echo "${EXTRAS}" | tr , ' '); do \
+        sed -n '/^\[project.optional-dependencies]/,/^\[/p' pyproject.toml | grep -q "^$extra = " \
+            || { echo "EXTRAS: multiswag has no extra named $extra" >&2; exit 1; }; \
+    done
 RUN pip install --no-cache-dir ".[${EXTRAS}]" "ray==${RAY_VERSION}"
 
 RUN useradd --create-home --uid 1000 --shell /bin/bash ray

@@ -5,9 +5,9 @@ import json
 import os
 import re
 import shlex
+import signal
 import subprocess
 import sys
-import time
 import tomllib
 from contextlib import suppress
 from importlib.metadata import distribution
@@ -22,6 +22,7 @@ from packaging.requirements import Requirement
 
 from orchestrator import Experiment, cli
 from orchestrator.serving.options import TOKEN_VARIABLE
+from tests.cluster.slurm import until
 
 ROOT = Path(__file__).parents[2]
 CLUSTER = ROOT / "cluster"
@@ -74,17 +75,35 @@ def test_the_launcher_starts_a_private_head_alone():
     assert {"--dashboard-host=127.0.0.1", "--disable-usage-stats"} <= set(start)
 
 
+def rules_of(node):
+    """The rules behind the instance profile that the launcher gives that kind of node."""
+    resources = yaml.safe_load((CLUSTER / "aws.yaml").read_text())["Resources"]
+    profile = resources[f"{node.title()}Profile"]["Properties"]
+    assert profile["InstanceProfileName"] == {"Fn::Sub": f"${{ClusterName}}-{node}"}
+    (role,) = profile["Roles"]
+    (policy,) = resources[role["Ref"]]["Properties"]["Policies"]
+    return policy["PolicyDocument"]["Statement"]
+
+
+def test_workers_may_read_and_add_files_and_the_head_may_pass_on_only_their_role():
+    allowed = {action: rule["Resource"] for rule in rules_of("worker") for action in rule["Action"]}
+    writes = {"s3:PutObject", "s3:AbortMultipartUpload"}
+    assert allowed.keys() == {"s3:ListBucket", "s3:GetObject", *writes}
+    assert all(allowed[action]["Fn::Sub"].endswith("/runs/*") for action in writes)
+    (passing,) = [rule for rule in rules_of("head") if "iam:PassRole" in rule["Action"]]
+    assert passing["Resource"] == {"Fn::GetAtt": ["WorkerRole", "Arn"]}
+
+
 def test_the_launcher_names_its_own_group_and_role_so_that_ray_makes_no_wider_ones():
     launcher, stack = yaml.safe_load(LAUNCHER), yaml.safe_load((CLUSTER / "aws.yaml").read_text())
     head, worker = (one["node_config"] for one in launcher["available_node_types"].values())
     assert head["SecurityGroupIds"] == worker["SecurityGroupIds"] != []
     assert head["IamInstanceProfile"] == {"Name": f"{launcher['cluster_name']}-head"}
-    assert "IamInstanceProfile" not in worker
+    assert worker["IamInstanceProfile"] == {"Name": f"{launcher['cluster_name']}-worker"}
     assert stack["Parameters"]["ClusterName"]["Default"] == launcher["cluster_name"]
     ssh_from = re.compile(stack["Parameters"]["SshFrom"]["AllowedPattern"])
     assert ssh_from.fullmatch("203.0.113.7/32") and not ssh_from.fullmatch("0.0.0.0/0")
-    (policy,) = stack["Resources"]["HeadRole"]["Properties"]["Policies"]
-    for rule in policy["PolicyDocument"]["Statement"]:
+    for rule in rules_of("head") + rules_of("worker"):
         assert not any("*" in action for action in rule["Action"])
         assert rule["Resource"] != "*" or all(":Describe" in action for action in rule["Action"])
 
@@ -97,7 +116,8 @@ def test_the_launcher_names_its_own_group_and_role_so_that_ray_makes_no_wider_on
     ],
 )
 def test_other_pods_reach_only_the_ports_that_check_a_token(cluster, policy, ports):
-    selector, (inside, outside) = policy["spec"]["podSelector"], policy["spec"]["ingress"]
+    selector, (inside, outside, *others) = policy["spec"]["podSelector"], policy["spec"]["ingress"]
+    assert all(rule["from"] and rule["ports"] == [{"port": 8080}] for rule in others)  # Metrics.
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         assert group["template"]["metadata"]["labels"] == selector["matchLabels"]
     assert inside == {"from": [{"podSelector": selector}]}
@@ -136,7 +156,7 @@ def test_a_misspelt_rayjob_does_not(kuberay_schema, key):
 
 
 def test_the_rayjob_runs_a_valid_experiment_from_its_config_map():
-    path = Path(shlex.split(JOB["spec"]["entrypoint"])[2])
+    path = Path(shlex.split(JOB["spec"]["entrypoint"])[3])
     mounts = {mount["mountPath"]: mount["name"] for mount in container(HEAD)["volumeMounts"]}
     volumes = {volume["name"]: volume for volume in HEAD["template"]["spec"]["volumes"]}
     assert volumes[mounts[str(path.parent)]]["configMap"]["name"] == CONFIG_MAP["metadata"]["name"]
@@ -144,10 +164,26 @@ def test_the_rayjob_runs_a_valid_experiment_from_its_config_map():
     assert experiment.resources.gpus_per_member == 1
 
 
-def test_the_rayjobs_head_has_the_credentials_and_no_members():
+@pytest.mark.parametrize(("status", "calls"), [(0, ""), (1, ""), (2, "job stop multiswag")])
+def test_the_rayjob_stops_itself_only_for_a_bad_setting(status, calls):
+    stand_ins = f'multiswag() {{ return {status}; }}; ray() {{ printf %s "$*" >&2; }}\n'
+    script = stand_ins + CONFIG_MAP["data"]["job.sh"]
+    done = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (status, calls)
+    assert JOB["spec"]["jobId"] == "multiswag" and JOB["spec"]["backoffLimit"] > 0
+
+
+def test_a_deleted_workers_pod_outlasts_rays_drain():
+    variables = {one["name"]: one["value"] for one in container(WORKERS)["env"]}
+    drain = int(variables["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
+    assert 0 < drain < WORKERS["template"]["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_rayjobs_workers_have_their_own_credentials_and_its_head_no_members():
     assert HEAD["rayStartParams"] == {"num-cpus": "0", "num-gpus": "0"}
-    assert "envFrom" in container(HEAD)
-    assert "envFrom" not in container(WORKERS)
+    secrets = {container(group)["envFrom"][0]["secretRef"]["name"] for group in (HEAD, WORKERS)}
+    created = re.findall(r"create secret generic (\S+)", (CLUSTER / "README.md").read_text())
+    assert len(secrets) == 2 and secrets <= set(created)
     assert RAY_CLUSTER["authOptions"] == {"mode": "token"}
     assert RAY_CLUSTER["enableInTreeAutoscaling"]
     assert WORKERS["replicas"] == WORKERS["minReplicas"] == 0
@@ -168,6 +204,8 @@ def test_the_image_gets_what_its_install_needs():
     admitted = re.findall(r"^!(.+)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)
     packages = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     assert {"pyproject.toml", PROJECT["project"]["readme"], *packages} <= set(admitted)
+    (watcher,) = re.findall(r"/opt/multiswag/(\S+)", LAUNCHER)
+    assert watcher in admitted and (ROOT / watcher).exists()
     (extra,) = re.findall(r"^ARG EXTRAS=(.+)", DOCKERFILE, re.MULTILINE)
     assert extra in PROJECT["project"]["optional-dependencies"] and '".[${EXTRAS}]"' in DOCKERFILE
 
@@ -178,6 +216,16 @@ def test_each_image_has_tritons_compiler_and_finds_gkes_driver(name):
     assert {"gcc", "libc6-dev"} <= set(packages.split())
     (path,) = re.findall(r"^ENV LD_LIBRARY_PATH=(\S+)", text, re.MULTILINE)
     assert "/usr/local/nvidia/lib64" in path.split(":")
+
+
+@pytest.mark.parametrize("name", ["Dockerfile", "serve.Dockerfile"])
+def test_each_image_takes_every_extra_and_refuses_a_misspelt_one(name):
+    text = (CLUSTER / name).read_text().replace("\\\n", "")
+    (check,) = re.findall(r"^RUN (for extra .+)", text, re.MULTILINE)
+    every = ",".join(PROJECT["project"]["optional-dependencies"])
+    for extras, status in [(every, 0), ("", 0), ("s3,huggingface", 1), ("dependencies", 1)]:
+        variables = {"PATH": os.defpath, "EXTRAS": extras}
+        assert subprocess.call(["sh", "-c", check], cwd=ROOT, env=variables) == status
 
 
 def test_the_rayservices_cluster_fits_kuberays_schema_of_a_cluster(kuberay_schema):
@@ -224,7 +272,7 @@ elif name == "python":
     os.execv(sys.executable, [sys.executable, "-S", *args])
 elif name == "srun":
     env["ON_HOST"] = options["--nodelist"]
-    os.execvp("ray", args[args.index("ray") :])
+    os.execvp("python", args[args.index("python") :])
 elif name == "ray":
     if call["host"] == env.get("BROKEN"):
         sys.exit(1)
@@ -234,7 +282,8 @@ elif name == "ray":
     (folder / f"joined-{{call['host']}}").touch()
     time.sleep(60)
 elif name == "multiswag":
-    time.sleep(int(env.get("WORK_SECONDS", 0)))
+    while env.get("UNTIL") and not (folder / env["UNTIL"]).exists():
+        time.sleep(0.1)
     sys.exit(int(env.get("STATUS", 0)))
 """
 
@@ -248,6 +297,15 @@ def nodes():
     return [{"Alive": False}] + [{"Alive": True} for _ in Path(__file__).parent.glob("joined-*")]
 """
 
+PSUTIL_MODULE = """
+import os, socket, types
+
+def net_if_addrs():
+    ipv6 = types.SimpleNamespace(family=socket.AF_INET6, address="::1")
+    ipv4 = types.SimpleNamespace(family=socket.AF_INET, address="ib0-of-" + os.environ["ON_HOST"])
+    return {"ib0": [ipv6, ipv4], "eth0": [ipv6]}
+"""
+
 
 class Batch:
     """The Slurm script, started among stand-ins."""
@@ -259,6 +317,7 @@ class Batch:
             (folder / "bin" / name).write_text(STAND_IN)
             (folder / "bin" / name).chmod(0o755)
         (folder / "ray.py").write_text(RAY_MODULE)
+        (folder / "psutil.py").write_text(PSUTIL_MODULE)
         (folder / "calls").touch()
         environment = {
             "PATH": f"{folder / 'bin'}{os.pathsep}{os.defpath}",
@@ -295,6 +354,12 @@ class Batch:
     def calls(self, name=None):
         calls = map(json.loads, (self.folder / "calls").read_text().splitlines())
         return [call for call in calls if name in (None, call["name"])]
+
+    def requeues(self):
+        return [call["args"] for call in self.calls("scontrol") if "requeue" in call["args"]]
+
+    def wait_for(self, condition):
+        until(condition, self.log, 30)
 
     def head_options(self):
         (head,) = [call for call in self.calls("ray") if "--head" in call["args"]]
@@ -333,10 +398,18 @@ def test_slurm_starts_one_node_a_host_and_waits_for_all(sbatch, hosts, head):
     assert [call["joined"] for call in batch.calls("multiswag")] == [len(hosts)]
 
 
+def test_slurm_gives_each_node_its_own_address_and_only_the_jobs_gpus(sbatch):
+    batch = sbatch(MULTISWAG_INTERFACE="ib0", SLURM_GPUS_ON_NODE="2")
+    assert batch.finish() == 0
+    found = {call["host"]: call["args"][-2:] for call in batch.calls("ray")}
+    assert found == {host: ["--num-gpus=2", f"--node-ip-address=ib0-of-{host}"] for host in HOSTS}
+
+
 def test_slurm_passes_on_the_arguments_and_the_status(sbatch):
     args = ["run", "my  experiment.toml", "--out", "*", "--set", 'model.name="$HOME"', ""]
     batch = sbatch(args, STATUS="3")
     assert batch.finish() == 3
+    assert batch.requeues() == []
     assert [call["args"] for call in batch.calls("multiswag")] == [[*args, "--address", ADDRESS]]
 
 
@@ -382,6 +455,8 @@ def test_slurm_tells_ray_the_jobs_memory(sbatch, variables, mebibytes):
     [
         ({"args": []}, "give multiswag's arguments"),
         ({"SLURMD_NODENAME": ""}, "submit the script with sbatch"),
+        ({"MULTISWAG_REQUEUES": "many"}, "MULTISWAG_REQUEUES is no whole number: many"),
+        ({"MULTISWAG_INTERFACE": "eth0"}, "is eth0, but this node has IPv4 only on ['ib0']"),
         ({"BROKEN": "node1"}, "Ray ended on node1"),
         ({"BROKEN": "node3"}, "Ray ended on node3"),
         ({"ABSENT": "node3", "MULTISWAG_JOIN_SECONDS": "2"}, "not all nodes joined within 2 s"),
@@ -394,11 +469,23 @@ def test_slurm_says_why_it_did_not_start(sbatch, options, message):
     assert batch.calls("multiswag") == []
 
 
-def test_slurm_ends_everything_when_preempted(sbatch):
-    batch = sbatch(WORK_SECONDS="60")
-    deadline = time.monotonic() + 30
-    while not batch.calls("multiswag"):
-        assert time.monotonic() < deadline, batch.log()
-        time.sleep(0.1)
-    batch.process.terminate()
-    assert batch.finish() == 143
+@pytest.mark.parametrize(
+    ("number", "status", "requeues"),
+    [(signal.SIGTERM, 143, []), (signal.SIGUSR1, 1, [["requeue", "7"]])],
+)
+def test_slurm_ends_everything_and_requeues_only_at_the_limit(sbatch, number, status, requeues):
+    batch = sbatch(UNTIL="never", SLURM_RESTART_COUNT="9")
+    batch.wait_for(lambda: batch.calls("multiswag"))
+    batch.process.send_signal(number)
+    assert batch.finish() == status
+    assert batch.requeues() == requeues
+
+
+def test_slurm_uses_the_rest_of_its_time_after_the_last_requeue(sbatch):
+    batch = sbatch(UNTIL="done", SLURM_RESTART_COUNT="10")
+    batch.wait_for(lambda: batch.calls("multiswag"))
+    batch.process.send_signal(signal.SIGUSR1)
+    batch.wait_for(lambda: "allows no more requeues" in batch.log())
+    (batch.folder / "done").touch()
+    assert batch.finish() == 0
+    assert batch.requeues() == []
