@@ -165,7 +165,10 @@ def is_in_use(folder: Location) -> bool:
     """Whether it is a file, or holds anything that is not hidden."""
     if folder.is_file():
         return True
-    return folder.exists() and any(not one.name.startswith(".") for one in folder.iterdir())
+    inside = folder.iterdir() if folder.exists() else ()
+    visible = (one for one in inside if not one.name.startswith("."))
+    # SeaweedFS still lists a folder for some minutes after its last file has gone.
+    return any(isinstance(one, Path) or is_in_use(one) for one in visible)
 
 
 def files_in(folder: Location) -> list[str]:

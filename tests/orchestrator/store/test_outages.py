@@ -334,8 +334,8 @@ def test_a_run_whose_requests_fail_at_random_stores_the_same_bytes(folder, gatew
 
 @pytest.mark.slow
 def test_ctrl_c_ends_a_command_that_waits(bucket, gateway):
-    out = locations.locate(f"{bucket}/run")
-    command = [sys.executable, "-m", "multiswag", "run", "demo", "--out", str(out)]
+    command = [sys.executable, "-c", "from orchestrator.cli import main; main()", "run", "demo"]
+    command += ["--out", f"{bucket}/run"]
     command += ["--set", "resources.engine=local", "--set", "train.epochs=1000"]
     environment = os.environ | {"AWS_ENDPOINT_URL": gateway.endpoint}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as driver:

@@ -61,7 +61,9 @@ def test_a_worker_that_shares_the_folder_passes_and_leaves_nothing(place):
     result = server.probe.run()
     assert (place / result.written / "test").exists()
     assert server.access_error(result) == ""
-    assert [path.name for path in place.iterdir()] == ["run.json"]
+    # SeaweedFS removes an empty folder by itself, a little later.
+    assert [path.name for path in place.iterdir() if locations.is_in_use(path)] == ["run.json"]
+    assert place.as_uri().startswith("s3") or not (place / result.written).exists()
 
 
 def test_a_worker_without_the_folder_fails_and_does_not_make_it(place):

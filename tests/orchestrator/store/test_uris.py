@@ -1,5 +1,6 @@
-"""Folders, locks and data in an object store: moto's S3 server."""
+"""Folders, locks and data in an object store: moto's S3 server, or SeaweedFS."""
 
+import os
 import re
 import shutil
 import sys
@@ -14,7 +15,7 @@ from members import Posterior, files
 from members.errors import InputError, StorageError
 from orchestrator import Experiment, pipeline, run
 from orchestrator.data import load_dataset
-from orchestrator.locations import locate, write
+from orchestrator.locations import is_in_use, locate, remove, write
 from orchestrator.store import locks
 from orchestrator.store.locks import Lease
 from orchestrator.store.runs import RunFolder
@@ -98,10 +99,17 @@ def test_a_search_in_s3_gives_a_winner_that_reuses_it(bucket, tmp_path, capsys):
     assert f"reuses pretrain, swag from {bucket}/search" in capsys.readouterr().err
 
 
-def test_other_objects_are_left_alone_and_a_missing_bucket_is_named(bucket):
-    write(locate(f"{bucket}/mine/notes.txt"), b"mine")
+def test_other_objects_are_left_alone_until_they_are_deleted(bucket):
+    write(notes := locate(f"{bucket}/mine/old/notes.txt"), b"mine")
     with pytest.raises(InputError, match="not a run folder"):
         run(TINY, f"{bucket}/mine")
+    remove(notes)
+    assert not is_in_use(locate(f"{bucket}/mine"))
+
+
+@pytest.mark.skipif("TEST_S3" in os.environ, reason="SeaweedFS makes a missing bucket")
+@pytest.mark.usefixtures("bucket")
+def test_a_missing_bucket_is_named():
     with pytest.raises(StorageError, match=r"s3://absent/run: .*bucket does not exist"):
         run(TINY, "s3://absent/run")
 
