@@ -7,11 +7,12 @@ import asyncio
 import math
 import os
 import random
+import signal
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from members.errors import StorageError, first_line
@@ -19,15 +20,17 @@ from members.redaction import redacted
 
 LIMIT_SECONDS = 3600.0
 # A store that has never answered may be a wrong address, so it gets only this long.
-FIRST_CONTACT_SECONDS = 4.0
-# A shorter outage is not mentioned.
-TELLING_SECONDS = 3.0
+FIRST_CONTACT_SECONDS = 8.0
+# A shorter outage is not mentioned. A worker leaves that to the driver for much longer, but not for
+# ever, since it may be the only one that is cut off.
+TELLING_SECONDS, WORKERS_TELLING_SECONDS = 3.0, 600.0
 LONGEST_PAUSE_SECONDS, POLL_SECONDS = 2.0, 0.2
 
 T = TypeVar("T")
 
 _stores: dict[str, "Store"] = {}
-_is_quiet = False
+_is_worker = False
+_ctrl_c_checks: list[Callable[[], bool]] = []
 # For each leased folder, whether a path in it may be written now. It raises if the lease is lost.
 guards: dict[str, Callable[[str], bool]] = {}
 
@@ -39,8 +42,33 @@ def is_waiting() -> bool:
 
 def keep_quiet() -> None:
     """Leave it to the driver to mention outages. A worker calls this."""
-    global _is_quiet
-    _is_quiet = True
+    global _is_worker
+    _is_worker = True
+
+
+@contextmanager
+def hearing_caught_ctrl_c() -> Iterator[None]:
+    """End a wait at Ctrl-C, though the block catches that with a handler which removes itself.
+
+    Ray Tune does so, and would act on it only once the store is back.
+    """
+    original, was_replaced = signal.getsignal(signal.SIGINT), False
+
+    def was_pressed() -> bool:
+        nonlocal was_replaced
+        is_replaced = signal.getsignal(signal.SIGINT) is not original
+        was_replaced |= is_replaced
+        return was_replaced and not is_replaced
+
+    _ctrl_c_checks.append(was_pressed)
+    try:
+        yield
+    except Exception:
+        if was_pressed():
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        _ctrl_c_checks.remove(was_pressed)
 
 
 def was_away_since(moment: float) -> bool:
@@ -102,7 +130,7 @@ class Store:
         task = asyncio.ensure_future(work(*arguments))
         try:
             while not task.done():
-                if self._is_failing and _is_interrupted():
+                if _is_interrupted() and self._is_failing:
                     raise self._given_up("does not answer")
                 await asyncio.wait([task], timeout=POLL_SECONDS)
         finally:
@@ -124,7 +152,7 @@ class Store:
             return
         self._retrying.add(request)
         self._check_limit(began, first_line(error))
-        if waited >= TELLING_SECONDS:
+        if waited >= (WORKERS_TELLING_SECONDS if _is_worker else TELLING_SECONDS):
             self.last_away = time.time()
             if self._away_since is None:
                 self._away_since = began
@@ -143,14 +171,19 @@ class Store:
 def _is_interrupted() -> bool:
     """Whether the main thread is clearing up after Ctrl-C or an exit, wherever that reached it."""
     handled = sys._current_exceptions().get(threading.main_thread().ident or 0)
-    error: BaseException | None = handled[1] if isinstance(handled, tuple) else handled  # 3.11
+    error = handled[1] if isinstance(handled, tuple) else handled  # Python 3.11 gives a tuple.
+    return bool(interruption_behind(error)) or any(check() for check in list(_ctrl_c_checks))
+
+
+def interruption_behind(error: BaseException | None) -> BaseException | None:
+    """Return the Ctrl-C or exit that `error` is, or that was being handled when it was raised."""
     # A subclass only cancels some of the work, and the command may go on.
     while error is not None and type(error) not in (KeyboardInterrupt, SystemExit):
         error = error.__context__
-    return error is not None
+    return error
 
 
 def _tell(line: str) -> None:
-    if not _is_quiet and os.environ.get("MULTISWAG_QUIET", "") in ("", "0"):
+    if os.environ.get("MULTISWAG_QUIET", "") in ("", "0"):
         with suppress(OSError, ValueError):  # A closed stream must not fail the request.
             print(line, file=sys.stderr, flush=True)

@@ -43,6 +43,10 @@ def holding(folder: Location) -> Iterator[Lock]:
         raise InputError(f"another multiswag is at work in {folder}")
     try:
         yield lock
+    except StorageError as error:  # After Ctrl-C, clearing up does not wait for a store.
+        if interruption := outages.interruption_behind(error):
+            raise interruption from None
+        raise
     finally:
         lock.release()
 

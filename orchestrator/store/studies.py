@@ -90,7 +90,7 @@ class StudyFolder:
         start = time.monotonic()
         self.write(RECORD, json.dumps(record.model_dump(), indent=2).encode())
         self.record, end = record, time.monotonic()
-        self._next_save = end + 10 * (end - start)
+        self._next_save = end + min(10 * (end - start), 60)  # A save may have met an outage.
 
     def save_progress(self) -> None:
         """Save the record, unless saving would then take over a tenth of a large study's time."""

@@ -30,6 +30,7 @@ from orchestrator.distributed.cluster.runtime import temporary_root
 from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import GPUFailed, UnusableGPU, as_multiswag_error
 from orchestrator.distributed.output import Labelled
+from orchestrator.outages import hearing_caught_ctrl_c
 from orchestrator.search.attempts import AttemptFolder, Attempts
 from orchestrator.search.on_ray import hooks
 from orchestrator.search.trial import TrialUpdate, run_trial
@@ -147,6 +148,7 @@ def _quiet_tune() -> Iterator[str]:
                 {"TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1", "TUNE_DISABLE_SIGINT_HANDLER": "0"}
             ),
             redirect_stdout(io.StringIO()),
+            hearing_caught_ctrl_c(),
         ):
             yield scratch
         # Tune returns from Ctrl-C as if it had finished, but only then puts the old handler back.

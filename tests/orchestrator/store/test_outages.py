@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -86,7 +86,7 @@ def gateway(s3, monkeypatch):
     for name, seconds in quick.items():
         monkeypatch.setattr(outages, f"{name}_SECONDS", seconds)
     monkeypatch.setattr(outages, "_stores", {})
-    monkeypatch.setattr(outages, "_is_quiet", False)
+    monkeypatch.setattr(outages, "_is_worker", False)
     with Gateway(s3.removeprefix("http://")) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -221,6 +221,30 @@ def test_after_ctrl_c_no_thread_waits(folder, gateway, pool):
     assert locations.files_in(folder) == ["file"]
 
 
+def test_ctrl_c_stays_the_reason_though_clearing_up_fails(folder, gateway):
+    with pytest.raises(KeyboardInterrupt), locks.holding(folder):
+        try:
+            gateway.fail("closed")
+            raise KeyboardInterrupt
+        finally:
+            locations.write(folder / "status", b"interrupted")
+
+
+def test_a_ctrl_c_that_tune_catches_ends_the_wait_too(folder, gateway, monkeypatch):
+    def pressed_at_the_third_try(_):
+        if len(gateway.seen) == 2:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return "closed"
+
+    original = signal.getsignal(signal.SIGINT)
+    monkeypatch.setattr(outages, "LIMIT_SECONDS", 20)
+    gateway.seen, gateway.fault = [], pressed_at_the_third_try
+    with pytest.raises(KeyboardInterrupt) as ended, outages.hearing_caught_ctrl_c():
+        signal.signal(signal.SIGINT, lambda *_: signal.signal(signal.SIGINT, original))
+        locations.write(folder / "status", b"running")
+    assert "does not answer" in str(ended.value.__context__)
+
+
 def test_writes_whose_answers_were_lost_count_once(folder, gateway, monkeypatch):
     monkeypatch.setattr(locations, "UPLOAD_PART_BYTES", 5 * 2**20)
     landed = set()
@@ -241,25 +265,29 @@ def test_writes_whose_answers_were_lost_count_once(folder, gateway, monkeypatch)
         assert locations.files_in(folder / ".lease") == ["1.json"]
 
 
-@pytest.mark.parametrize("other", [None, b"other"])
-def test_an_upload_that_the_store_forgot_is_not_taken_for_complete(folder, monkeypatch, other):
-    call = S3FileSystem._call_s3
+@pytest.mark.parametrize("stored", ["the upload", "nothing", "another object"])
+def test_an_upload_that_the_store_has_forgotten_counts_only_if_it_is_there(
+    folder, monkeypatch, stored
+):
+    """Some stores refuse to complete an upload twice, which neither of our servers does."""
+    call, path = S3FileSystem._call_s3, folder / "upload"
 
     async def forgetful(self, method, *defaults, **options):
-        if method == "complete_multipart_upload":
-            reply = {"Error": {"Code": "NoSuchUpload"}, "ResponseMetadata": {"HTTPStatusCode": 404}}
-            raise translate_boto_error(ClientError(reply, method))
-        return await call(self, method, *defaults, **options)
+        if method != "complete_multipart_upload":
+            return await call(self, method, *defaults, **options)
+        if stored == "the upload":
+            await call(self, method, *defaults, **options)
+        reply = {"Error": {"Code": "NoSuchUpload"}, "ResponseMetadata": {"HTTPStatusCode": 404}}
+        raise translate_boto_error(ClientError(reply, method))
 
-    if other:
-        locations.write(folder / "upload", other)
+    if stored == "another object":
+        locations.write(path, b"other")
     monkeypatch.setattr(S3FileSystem, "_call_s3", forgetful)
     monkeypatch.setattr(locations, "UPLOAD_PART_BYTES", 5 * 2**20)
-    with (
-        pytest.raises(StorageError, match="NoSuchUpload"),
-        locations.creating(folder / "upload") as file,
-    ):
+    refused = pytest.raises(StorageError, match="NoSuchUpload")
+    with nullcontext() if stored == "the upload" else refused, locations.creating(path) as file:
         file.write(18 * CONTENT)
+    assert path.exists() == (stored == "the upload")
 
 
 def test_a_lease_outlasts_an_outage_and_keeps_out_a_driver_that_waited_too(
@@ -304,8 +332,9 @@ def test_a_probe_that_met_an_outage_does_not_make_its_worker_relay(folder, gatew
     server = FileServer(folder, notes.append)
     during = ProbeResult(error="no answer", began=time.time())
     gateway.fail("closed", 3)
-    with pytest.raises(LostWorker, match="node-1 started while the store was away"):
+    with pytest.raises(LostWorker, match="node-1 started while the store was away") as lost:
         server.passes(during, "node-1")
+    assert isinstance(lost.value, OSError)  # Only those reach a trial through the driver's proxy.
     assert not notes
     assert not server.passes(ProbeResult(error="no answer", began=time.time()), "node-1")
     assert len(notes) == 1
