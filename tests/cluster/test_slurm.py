@@ -25,10 +25,11 @@ class Network(nn.Sequential):
 def build(num_classes):
     return Network(nn.Flatten(), nn.Linear(64, 16), nn.Dropout(0.1), nn.Linear(16, num_classes))
 """
+# No checkpoint falls due, so a job can resume only from one that the drain notice caused.
 SETTINGS = [
     *("resources.gpus_per_member=1", "ensemble.members=2", "model.name=net.py:build"),
     *("train.epochs=30", "train.lr=0.01", "swag.lr=0.01"),
-    *("train.checkpoint_seconds=1", "evaluate.samples=2"),
+    *("train.checkpoint_seconds=9999", "evaluate.samples=2"),
 ]
 
 
