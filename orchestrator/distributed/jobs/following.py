@@ -9,6 +9,7 @@ from typing import TextIO
 import aiohttp
 
 from members.errors import MultiswagError
+from members.redaction import redacted
 from orchestrator.distributed.jobs.client import POLL_SECONDS, Jobs, SubmittedJob
 
 # After this long without output, the head is asked about the job: the stream has no heartbeat.
@@ -66,5 +67,6 @@ class Follower:
 
     def _show(self, text: str, start: int) -> None:
         """Print the unseen part of a text that begins at that place in the log."""
-        print(text[max(self._shown - start, 0) :], end="", file=self._screen, flush=True)
+        # Ray's own lines may quote the URL of a package.
+        print(redacted(text[max(self._shown - start, 0) :]), end="", file=self._screen, flush=True)
         self._shown = max(self._shown, start + len(text))
