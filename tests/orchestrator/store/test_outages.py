@@ -26,12 +26,13 @@ from members.errors import LostWorker, StorageError
 from orchestrator import locations, outages
 from orchestrator.store import locks
 from orchestrator.store.locks import Lease
-from orchestrator.store.storage import FileServer, ProbeResult
+from orchestrator.store.storage import PROBE_PREFIX, PROBE_SECONDS, FileServer, ProbeResult
 from tests.orchestrator.cases import TINY, contents, run_here
 
 pytestmark = pytest.mark.usefixtures("no_ray")
 
 CONTENT = random.Random(0).randbytes(300_000)
+MULTISWAG = sys.executable, "-c", "from orchestrator.cli import main; main()"
 
 
 class Forwarding(BaseHTTPRequestHandler):
@@ -363,8 +364,7 @@ def test_a_run_whose_requests_fail_at_random_stores_the_same_bytes(folder, gatew
 
 @pytest.mark.slow
 def test_ctrl_c_ends_a_command_that_waits(bucket, gateway):
-    command = [sys.executable, "-c", "from orchestrator.cli import main; main()", "run", "demo"]
-    command += ["--out", f"{bucket}/run"]
+    command = [*MULTISWAG, "run", "demo", "--out", f"{bucket}/run"]
     command += ["--set", "resources.engine=local", "--set", "train.epochs=1000"]
     environment = os.environ | {"AWS_ENDPOINT_URL": gateway.endpoint}
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as driver:
@@ -377,6 +377,32 @@ def test_ctrl_c_ends_a_command_that_waits(bucket, gateway):
         finally:
             driver.kill()
     assert (driver.returncode, "Traceback" in rest) == (130, False), rest
+
+
+@pytest.mark.slow
+def test_workers_on_ray_that_start_in_an_outage_still_use_the_store_themselves(bucket, gateway):
+    """The store goes during the probe of a search's first worker, and of its first trial's."""
+    probes, ends = [], [0.0]
+
+    def away_for_longer_than_a_probe(request):
+        is_probe = request.command == "PUT" and PROBE_PREFIX in request.path
+        if is_probe and request.path not in probes:
+            probes.append(request.path)
+            if len(probes) in (1, 3):
+                ends.append(time.monotonic() + PROBE_SECONDS + 3)
+        return "closed" if time.monotonic() < ends[-1] else None
+
+    gateway.fault = away_for_longer_than_a_probe
+    settings = ["train.epochs=1", "swag.epochs=3", "swag.rank=2", "resources.workers=1"]
+    settings += ["evaluate.samples=2", "tune={lr=[0.01],scale=[0.5],rank=[2]}"]
+    command = [*MULTISWAG, "tune", "demo", "--out", f"{bucket}/search"]
+    command += [f"--set={one}" for one in settings]
+    environment = os.environ | {"AWS_ENDPOINT_URL": gateway.endpoint}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "cannot use the folder" not in done.stderr
+    lines = "is away", "is back", "lost its worker"
+    assert [done.stderr.count(line) for line in lines] == [2, 2, 2], done.stderr
 
 
 @pytest.mark.slow
