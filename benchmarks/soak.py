@@ -21,6 +21,8 @@ from pathlib import Path
 import psutil
 
 from cluster.local import LocalCluster
+from orchestrator.store.archiving import RECORDS
+from orchestrator.store.folder import COPY_OF
 
 SETTINGS = (
     *("model.name=cnn", "train.epochs=20", "swag.epochs=12", "train.checkpoint_seconds=0.5"),
@@ -28,6 +30,36 @@ SETTINGS = (
 )
 VICTIMS = {"worker": 5, "node": 2, "driver, SIGKILL": 2, "driver, Ctrl-C": 1}
 NODES = 2
+# The files that may differ between two runs of one experiment, and why.
+LEFT_OUT = {
+    "*.log": "times and faults",
+    "status.json": "the driver's host and its lost workers",
+    ".lock": "the driver's claim",
+    COPY_OF: "the folder's random id",
+}
+
+
+def contents(folder: Path) -> dict[Path, bytes]:
+    """Read the files of a run or a study, but for `LEFT_OUT` and the records' random ids."""
+    found = {}
+    for path in folder.rglob("*"):
+        if path.is_file() and not any(map(path.match, LEFT_OUT)):
+            content = path.read_bytes()
+            if path.name in RECORDS:
+                content = content.replace(json.loads(content)["id"].encode(), b"")
+            found[path.relative_to(folder)] = content
+    return found
+
+
+def check_identical(unbroken: Path, broken: Path) -> None:
+    wanted, found = contents(unbroken), contents(broken)
+    if not any(path.suffix == ".safetensors" for path in wanted):
+        sys.exit(f"{unbroken} holds no weights to compare")
+    if wrong := sorted(str(path) for path in wanted | found if wanted.get(path) != found.get(path)):
+        sys.exit(f"{broken} differs from {unbroken} in {', '.join(wrong)}")
+    left_out = "; ".join(f"{name} ({reason})" for name, reason in LEFT_OUT.items())
+    print(f"{broken.name}: all {len(found)} files are identical", flush=True)
+    print(f"Left out: {left_out}; and the random id in {' and '.join(RECORDS)}", flush=True)
 
 
 class Driver:
@@ -71,13 +103,12 @@ class Driver:
             self.start()
         return self.process.poll() != 0
 
-    def files(self) -> dict[Path, bytes]:
+    def finish(self) -> Path:
         while self.is_running():
             self.process.wait()
         if ("pass through the driver" in (self.out / "run.log").read_text()) != self.relay:
             sys.exit(f"the workers of {self.out} took the other way to their files")
-        paths = [*self.out.glob("members/**/*.*"), self.out / "results.csv"]
-        return {path.relative_to(self.out): path.read_bytes() for path in paths}
+        return self.out
 
 
 def strike(victim: str, driver: Driver, chance: random.Random) -> bool:
@@ -119,7 +150,7 @@ def main() -> None:
     with LocalCluster(folder / "home", jobs_api=False) as cluster:
         for _ in range(NODES):
             cluster.add_node(1)
-        unbroken, runs = Driver(cluster, folder / "unbroken", settings, relay=False).files(), 0
+        unbroken, runs = Driver(cluster, folder / "unbroken", settings, relay=False).finish(), 0
         while len(kills) < options.kills:
             runs += 1
             driver = Driver(cluster, folder / f"broken-{runs}", settings, options.relay)
@@ -132,10 +163,7 @@ def main() -> None:
                 if (stage := driver.stage()) and strike(victim, driver, chance):
                     kills.append((victim, stage))
                     print(f"{len(kills)}: {victim} ({stage})", flush=True)
-            found = driver.files()
-            if wrong := [str(p) for p in unbroken | found if unbroken.get(p) != found.get(p)]:
-                sys.exit(f"run {runs} differs in {', '.join(wrong)}")
-            print(f"Run {runs}: all {len(found)} files are identical", flush=True)
+            check_identical(unbroken, driver.finish())
     for side in zip(*kills, strict=True):
         print("; ".join(f"{name}: {count}" for name, count in Counter(side).most_common()))
 
