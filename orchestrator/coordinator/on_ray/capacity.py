@@ -3,22 +3,21 @@
 import math
 import sys
 import time
-from collections import Counter
 from dataclasses import replace
 
 from members.errors import InputError, MultiswagError, error_context
 from members.posteriors.swag import check_memory
 from orchestrator.coordinator.on_ray.sharing import CLAIM_SECONDS, Claim, Claims, fair_share
+from orchestrator.coordinator.on_ray.usable_nodes import UsableNodes
 from orchestrator.devices import SETTING, can_use_gpu
 from orchestrator.distributed.cluster import runtime
-from orchestrator.distributed.cluster.devices import MOST_PROBED, cluster_gpu_problem
-from orchestrator.distributed.cluster.nodes import Node, live_nodes, without
+from orchestrator.distributed.cluster.devices import cluster_gpu_problem
+from orchestrator.distributed.cluster.nodes import live_nodes
 from orchestrator.distributed.cluster.placement import (
     autoscaled_kinds,
     shortage,
     worker_resources,
 )
-from orchestrator.distributed.failures import GPUFailed, UnusableGPU, short_cause
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 
@@ -27,8 +26,6 @@ WORKER_BYTES = 600_000_000
 DEFAULT_WAIT_MINUTES = 10.0
 POLL_SECONDS = 1.0
 REMINDER_SECONDS = 120.0
-# A node is given up when its GPUs have failed during this many tasks.
-GPU_FAILURES = 2
 
 
 class Capacity:
@@ -38,10 +35,7 @@ class Capacity:
         self._resources = plan.experiment.resources
         self._members = plan.experiment.ensemble.members
         self._display = display
-        self._faulty: set[str] = set()
-        self._see(live_nodes())
         self._polled = -math.inf
-        self._gpu_failures: Counter[str] = Counter()
         self._claims = None if runtime.embedded() else Claims()
         # The workers that fairness allows, and the last time at which this driver had more.
         self._share, self._exceeded = sys.maxsize, -math.inf
@@ -51,75 +45,29 @@ class Capacity:
         self._last_progress = time.monotonic()
         kinds = None if runtime.embedded() else autoscaled_kinds()
         self.is_autoscaling = kinds is not None
-        self.request = worker_resources(self._resources, 0, [*self._nodes, *(kinds or ())])
+        self.nodes = UsableNodes(self._resources.labels, self.is_autoscaling, display.note)
+        self.nodes.update(live_nodes())
+        self.request = worker_resources(self._resources, 0, [*self.nodes.amounts, *(kinds or ())])
         # Whether members get GPUs depends on the nodes, and a restarted cluster has none at first.
-        while not self.is_autoscaling and self._has_no_workers:
+        while not self.is_autoscaling and self.nodes.has_no_workers:
             self.watch()
             time.sleep(POLL_SECONDS)
-            self.request = worker_resources(self._resources, 0, self._nodes)
+            self.request = worker_resources(self._resources, 0, self.nodes.amounts)
         requested = self._resources.gpus_per_member is not None or bool(self.request.accelerator)
         growing = self.is_autoscaling or self._resources.wait_minutes
         if self.request.gpus:
             with error_context(SETTING):
-                problem = cluster_gpu_problem(self.request.gpus, self._fitting)
+                problem = cluster_gpu_problem(self.request.gpus, self.nodes.fitting(self.request))
                 if not can_use_gpu(problem, requested, display.note):
                     self.request = replace(self.request, gpus=0)
         elif growing and not requested:
             display.note(f"No GPU is up, so members use CPUs; {SETTING} = 1 asks for GPUs")
 
-    def _see(self, live: list[Node]) -> None:
-        """Sort the nodes. Usable ones have the user's labels, and are sound and here to stay."""
-        self._live, labels = live, self._resources.labels
-        self._unwanted = [node for node in live if node.is_draining or node.id in self._faulty]
-        self._usable = [
-            node for node in live if node not in self._unwanted and node.matches(labels)
-        ]
-        self._nodes = [node.resources for node in self._usable]
-
-    @property
-    def _fitting(self) -> list[Node]:
-        return [node for node in self._usable if self.request.slots([node.resources])]
-
-    @property
-    def _has_no_workers(self) -> bool:
-        return not any(node.resources.get("CPU") for node in self._live)
-
-    @property
-    def labels(self) -> dict[str, str]:
-        """The label selector for a new worker."""
-        return without(self._resources.labels, self._unwanted)
-
-    def reason_to_leave(self, names: str) -> str:
-        """Say why a worker on the nodes with those names should not stay there, or return ""."""
-        for node in (node for node in self._unwanted if node.is_in(names)):
-            return "its node is being drained" if node.is_draining else "its node has a faulty GPU"
-        return ""
-
-    def blame(self, error: BaseException | None, names: str) -> None:
-        """Stop using a node, if `error` shows that it has a faulty GPU and there are others.
-
-        If there are none, raise the error, unless the GPU may still work.
-        """
-        is_unusable = isinstance(error, UnusableGPU)
-        names = error.node if isinstance(error, UnusableGPU) else names
-        if isinstance(error, GPUFailed):
-            self._gpu_failures[names] += 1
-        blamed = {node.id for node in self._live if node.is_in(names)}
-        if not (is_unusable or self._gpu_failures[names] >= GPU_FAILURES) or blamed <= self._faulty:
-            return
-        may_grow = self.is_autoscaling and len(self._faulty) < MOST_PROBED - 1
-        if len(blamed) == 1 and (may_grow or {node.id for node in self._fitting} - blamed):
-            self._faulty |= blamed
-            self._see(self._live)
-            self._display.note(f"The node {names} is left out: {short_cause(error)}")
-        elif isinstance(error, UnusableGPU):
-            raise error
-
     def admit(self, plan: Plan) -> None:
         """Make room for the plan's members, or raise if no node can hold their posteriors."""
         memory = max(self.request.memory, plan.member_bytes + WORKER_BYTES)
         self.request = replace(self.request, memory=memory)
-        fitting = [node.resources for node in self._fitting]
+        fitting = [node.resources for node in self.nodes.fitting(self.request)]
         if fitting and not self.is_autoscaling and not runtime.embedded():
             largest = max(n.get("memory", 0) + n.get("object_store_memory", 0) for n in fitting)
             with error_context("swag.rank"):
@@ -127,7 +75,7 @@ class Capacity:
 
     def slots(self, workers: int = 1) -> int:
         """Return how many groups of `workers` workers fit on the nodes, as last polled."""
-        slots = self.request.slots(self._nodes) // workers
+        slots = self.request.slots(self.nodes.amounts) // workers
         return min(slots, self._resources.workers or slots)
 
     def slots_to_request(self, workers: int = 1) -> int:
@@ -149,7 +97,9 @@ class Capacity:
     @property
     def short_of_memory(self) -> bool:
         """Whether Ray, left to itself, would start more workers than memory allows."""
-        return self.request.slots(self._nodes) < replace(self.request, memory=0).slots(self._nodes)
+        return self.request.slots(self.nodes.amounts) < replace(self.request, memory=0).slots(
+            self.nodes.amounts
+        )
 
     def watch(self, workers: int = 1, wanted: int = 0, held: int = 0) -> None:
         """Poll the nodes, show any wait, and raise at its deadline. It must be called often.
@@ -160,11 +110,11 @@ class Capacity:
         if self._claims:
             wanted = self._claims.lately(min(wanted, self._resources.workers or wanted) * workers)
         if now - self._polled >= POLL_SECONDS:
-            before, self._polled = len(self._live), now
-            self._see(live_nodes())
-            if len(self._live) != before:  # A lost node's members say so themselves.
-                tell = self._display.note if len(self._live) > before else self._display.log
-                tell(f"The cluster has {len(self._live)} node(s), and had {before}")
+            before, self._polled = len(self.nodes.live), now
+            self.nodes.update(live_nodes())
+            if len(self.nodes.live) != before:  # A lost node's members say so themselves.
+                tell = self._display.note if len(self.nodes.live) > before else self._display.log
+                tell(f"The cluster has {len(self.nodes.live)} node(s), and had {before}")
             self._claim(wanted)
         if held > self.share(workers):
             self._exceeded = now
@@ -188,7 +138,7 @@ class Capacity:
     def _claim(self, wanted: int) -> None:
         if not self._claims:
             return
-        request, nodes = self.request, self._fitting
+        request, nodes = self.request, self.nodes.fitting(self.request)
         slots = {node.id: request.slots([node.resources]) for node in nodes}
         mine = Claim(self._claims.began, request.cpus, request.gpus, wanted, slots)
         self._share = sys.maxsize
@@ -199,12 +149,12 @@ class Capacity:
     def _wait(self, workers: int) -> None:
         resources, had_room = self._resources, workers in self._had_room
         if (minutes := resources.wait_minutes) is None:
-            may_grow = self.is_autoscaling or had_room or self._has_no_workers
+            may_grow = self.is_autoscaling or had_room or self.nodes.has_no_workers
             minutes = DEFAULT_WAIT_MINUTES if may_grow else 0
-        lack = shortage(self.request, workers, self._nodes)
-        if resources.labels and not self._nodes:
+        lack = shortage(self.request, workers, self.nodes.amounts)
+        if resources.labels and not self.nodes.amounts:
             lack = f"no usable node has the labels {resources.labels}"
-        elif unused := len(self._live) - len(self._nodes):
+        elif unused := len(self.nodes.live) - len(self.nodes.amounts):
             lack += f"; {unused} more lack the labels, have a faulty GPU or are being drained"
         if not minutes and not had_room:
             keys = ["cpus_per_member", "gpus_per_member", *["workers_per_member"] * (workers > 1)]

@@ -78,7 +78,7 @@ class RayEngine:
         for handle in list(pool.idle) if size == pool.size else ():
             if not backlog or len(self._running) >= slots:
                 break
-            if self.capacity.reason_to_leave(handle.node):
+            if self.capacity.nodes.reason_to_leave(handle.node):
                 continue
             if attempt := backlog.take(self._loaded.get(handle), handle.node, nodes, size):
                 self._running[handle], self._loaded[handle] = attempt, attempt.context
@@ -122,7 +122,7 @@ class RayEngine:
 
     def _new_pool(self, size: int) -> WorkerPool:
         def start(name: str) -> Any:
-            request, labels = self.capacity.request, self.capacity.labels
+            request, labels = self.capacity.request, self.capacity.nodes.selector
             if size > 1:
                 return data_parallel.start(size, self._cpus, request, labels, name)
             return WorkerActor.options(  # type: ignore[attr-defined]
@@ -180,7 +180,7 @@ class RayEngine:
         del self._running[handle]
         if isinstance(last.error, LostWorker) and not isinstance(last.error, Paused):
             self.metrics.lost()
-            self.capacity.blame(last.error, handle.node)
+            self.capacity.nodes.blame(last.error, handle.node, self.capacity.request)
             self.pool.replace(handle, last.error)
         elif last.error and (self.pool.size > 1 or attempt.leaves):
             self.pool.stop(handle)  # A group's other processes may be in the middle of a step.
@@ -191,7 +191,7 @@ class RayEngine:
     def _pause_if_due(self, handle: WorkerHandle, attempt: Attempt) -> None:
         """Only training pauses. Any other task runs to its end, and its worker stops then."""
         share = self.capacity.share(self.pool.size)
-        attempt.leaves = attempt.leaves or self.capacity.reason_to_leave(handle.node)
+        attempt.leaves = attempt.leaves or self.capacity.nodes.reason_to_leave(handle.node)
         if (
             len(self._running) > share
             and sum(not one.leaves for one in self._running.values()) > share

@@ -113,7 +113,7 @@ class WorkerPool:
 
     def _give_way(self) -> None:
         """Stop the workers without a task whose node must go, or that other drivers are owed."""
-        for handle in [one for one in self.idle if self._capacity.reason_to_leave(one.node)]:
+        for handle in [one for one in self.idle if self._capacity.nodes.reason_to_leave(one.node)]:
             self.stop(handle)
         while len(self._calls) + len(self.idle) > self._capacity.share(self.size) and self.idle:
             self.stop(self.idle[-1])
@@ -137,7 +137,7 @@ class WorkerPool:
     def _on_ping_result(self, handle: WorkerHandle, outcome: Any) -> None:
         if isinstance(outcome, UnusableGPU):
             self.stop(handle)
-            self._capacity.blame(outcome, handle.node)
+            self._capacity.nodes.blame(outcome, handle.node, self._capacity.request)
             return
         if isinstance(outcome, MultiswagError):
             raise outcome

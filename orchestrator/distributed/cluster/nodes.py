@@ -1,7 +1,7 @@
-"""A cluster's nodes, and which of them workers may use."""
+"""A cluster's nodes, with their labels and drain notices."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import ray
@@ -36,12 +36,6 @@ def live_nodes() -> list[Node]:
         for node in ray.nodes()
         if node["Alive"]
     ]
-
-
-def without(selector: Mapping[str, str], nodes: Iterable[Node]) -> dict[str, str]:
-    """Return a label selector that also avoids those nodes."""
-    ids = ",".join(sorted(node.id for node in nodes))
-    return {**selector, **({"ray.io/node-id": f"!in({ids})"} if ids else {})}
 
 
 def node_name() -> str:

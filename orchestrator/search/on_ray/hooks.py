@@ -74,7 +74,7 @@ class NextTrial(_PickledEmpty, Searcher):
             return self.FINISHED
         if spec:
             self._names[trial_id] = spec.name
-        return spec and {"name": spec.name, "labels": self._progress.engine.capacity.labels}
+        return spec and {"name": spec.name, "labels": self._progress.engine.capacity.nodes.selector}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
         self._search.end(name := self._names.pop(trial_id, ""))
@@ -111,7 +111,7 @@ class Progress(_PickledEmpty, tune.Callback):
         error, node = self.incidents.pop(name, (error, ""))
         capacity = self.engine.capacity
         try:
-            capacity.blame(error, node)
+            capacity.nodes.blame(error, node, capacity.request)
             if isinstance(error, Paused):
                 self.retries(name).paused(str(error))
             elif not isinstance(error, UnusableGPU):

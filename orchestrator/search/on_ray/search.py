@@ -68,7 +68,7 @@ class _Assignments:
         """The trials that began last make way for other drivers."""
         capacity = self._engine.capacity
         is_owed = name in list(self._search.running)[capacity.share() :]
-        return capacity.reason_to_leave(node) or (OWED if is_owed else "")
+        return capacity.nodes.reason_to_leave(node) or (OWED if is_owed else "")
 
     def record(self, name: str, error: Exception, node: str) -> None:
         self._progress.incidents[name] = error, node

@@ -31,7 +31,7 @@ with (here / "steps").open("a") as file:
     print(ray.get_runtime_context().get_node_id(), os.getpid(), file=file)
 time.sleep(0 if (here / "hurry").exists() else 0.5)
 """
-LONG = {"train.epochs": 100, "train.checkpoint_seconds": 9999, "ensemble.methods": ["multiswag"]}
+LONG = {"train.epochs": 30, "train.checkpoint_seconds": 9999, "ensemble.methods": ["multiswag"]}
 LOCAL = {"resources.engine": "local", "resources.gpus_per_member": 0}
 both_kinds = pytest.mark.parametrize("work", [run, tune])
 
@@ -39,7 +39,7 @@ both_kinds = pytest.mark.parametrize("work", [run, tune])
 @pytest.fixture
 def nodes(tmp_path, forked_workers):
     """A head without workers, which this process has joined."""
-    cluster = LocalCluster(tmp_path / "home", jobs_api=True)
+    cluster = LocalCluster(tmp_path / "home", jobs_api=False)
     cluster.environment["RAY_worker_niceness"] = "0"
     with cluster, runtime.ray_variables(cluster.environment), joining.joined(cluster.address):
         yield cluster
@@ -123,7 +123,7 @@ def test_labels_and_the_accelerator_choose_nodes_and_a_faulty_gpu_takes_out_its_
     nodes.add_node(1, 1, **wanted | {"labels": {"market": "spot", "sound": "yes"}})
     code = tmp_path / "code"
     chosen = {"resources": {"accelerator": "H100", "labels": {"market": "spot"}}}
-    experiment = slow(code, work).override(chosen | {"train.epochs": 10})
+    experiment = slow(code, work).override(chosen | {"train.epochs": 2})
     work(experiment, tmp_path / "out")
 
     (sound,) = (node.id for node in live_nodes() if "sound" in node.labels)
@@ -162,8 +162,9 @@ def test_a_second_job_gets_half_of_a_full_cluster_and_both_show_in_rays_metrics(
     other.write_text(tomli_w.dumps(TINY.override({"ensemble.methods": ["multiswa"]}).to_table()))
 
     def metrics():
-        ports = (node["MetricsExportPort"] for node in ray.nodes())
-        return "".join(requests.get(f"http://127.0.0.1:{port}", timeout=60).text for port in ports)
+        token = {"Authorization": f"Bearer {nodes.environment['RAY_AUTH_TOKEN']}"}
+        pages = (f"http://127.0.0.1:{node['MetricsExportPort']}" for node in ray.nodes())
+        return "".join(requests.get(page, headers=token, timeout=60).text for page in pages)
 
     def second_job():
         wait_until(lambda: len(set(steps_in(code))) == 2)

@@ -144,24 +144,24 @@ def unusable_on(node):
 
 def test_a_faulty_gpu_takes_out_its_node_unless_that_is_the_last(room):
     found = room(1, [SERVER] * 3)
-    found.blame(unusable_on(0), "")
-    found.blame(GPUFailed("ECC"), "host (111111)")
+    found.nodes.blame(unusable_on(0), "", found.request)
+    found.nodes.blame(GPUFailed("ECC"), "host (111111)", found.request)
     assert found.slots() == 4
-    found.blame(GPUFailed("ECC"), "host (111111)")
-    assert found.labels == {"ray.io/node-id": f"!in({'0' * 56},{'1' * 56})"}
+    found.nodes.blame(GPUFailed("ECC"), "host (111111)", found.request)
+    assert found.nodes.selector == {"ray.io/node-id": f"!in({'0' * 56},{'1' * 56})"}
     for _ in range(2):
-        found.blame(GPUFailed("ECC"), "host (222222)")
-    assert (found.slots(), found.reason_to_leave("host (222222)")) == (2, "")
+        found.nodes.blame(GPUFailed("ECC"), "host (222222)", found.request)
+    assert (found.slots(), found.nodes.reason_to_leave("host (222222)")) == (2, "")
     with pytest.raises(UnusableGPU):
-        found.blame(unusable_on(2), "")
+        found.nodes.blame(unusable_on(2), "", found.request)
 
 
 def test_an_autoscaler_may_replace_two_faulty_nodes_before_the_image_is_blamed(room):
     found = room(1, [SERVER], [])
     for node in range(3):
-        found._see([Node(str(node) * 56, SERVER)])
+        found.nodes.update([Node(str(node) * 56, SERVER)])
         with pytest.raises(UnusableGPU) if node == 2 else nullcontext():
-            found.blame(unusable_on(node), "")
+            found.nodes.blame(unusable_on(node), "", found.request)
 
 
 def test_a_cluster_without_workers_is_waited_for_before_gpus_are_decided(room, monkeypatch):
