@@ -12,6 +12,7 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import PurePath
 from types import FrameType
 from typing import Any, Self
 
@@ -109,7 +110,7 @@ class Watchdog:
                 self._on_hang(Hung(self._report(paused)))
                 return
             if paused - elapsed <= 1.1 * limit < paused:  # A stuck task has been ended by now.
-                print(f"It has not been restarted, but {self._report(paused)}", file=sys.stderr)
+                print(f"It may only be slow, but it {self._report(paused)}", file=sys.stderr)
 
     def _place(self) -> object:
         """Return the stack of the user's training function, or None for any other task."""
@@ -120,8 +121,13 @@ class Watchdog:
         return sys._current_frames()[self._watched]
 
     def _report(self, paused: float) -> str:
-        stack = "".join(traceback.format_stack(self._frame(), FRAMES_SHOWN)).rstrip()
-        return f"has shown no progress for {duration(paused)}, at:\n{stack}"
+        stack = traceback.extract_stack(self._frame())
+        calls = [one for one in stack if not one.filename.endswith("nn/modules/module.py")]
+        lines = (
+            f"  {PurePath(one.filename).name}:{one.lineno}, in {one.name}: {one.line}"
+            for one in calls[-FRAMES_SHOWN:]
+        )
+        return "\n".join([f"has shown no progress for {duration(paused)}, at:", *lines])
 
 
 def _frames(innermost: FrameType) -> list[FrameType]:

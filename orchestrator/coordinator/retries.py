@@ -51,4 +51,5 @@ class Retries:
                 f"{self.label} lost its worker {ATTEMPTS} times without progress"
                 f"{nodes and f', on {nodes}'}; {advice} (run.log has the details)"
             )
-        self.display.note(f"{self.label} lost its worker, and {self.kind.ON_RETRY}")
+        fate = "is stopped" if isinstance(error, Hung) else "lost its worker"
+        self.display.note(f"{self.label} {fate}, and {self.kind.ON_RETRY}")

@@ -152,8 +152,9 @@ class Capacity:
             may_grow = self.is_autoscaling or had_room or self.nodes.has_no_workers
             minutes = DEFAULT_WAIT_MINUTES if may_grow else 0
         lack = shortage(self.request, workers, self.nodes.amounts)
-        if resources.labels and not self.nodes.amounts:
-            lack = f"no usable node has the labels {resources.labels}"
+        if not self.nodes.usable:
+            labelled = f"no usable node has the labels {resources.labels}"
+            lack = labelled if resources.labels else "every node is faulty or being drained"
         elif unused := len(self.nodes.live) - len(self.nodes.amounts):
             lack += f"; {unused} more lack the labels, have a faulty GPU or are being drained"
         if not minutes and not had_room:

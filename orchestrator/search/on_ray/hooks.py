@@ -10,6 +10,7 @@ from ray.tune.search import Searcher
 
 from members import MultiswagError
 from orchestrator.actor.worker import Paused
+from orchestrator.coordinator.on_ray.capacity import Capacity
 from orchestrator.coordinator.on_ray.engine import RayEngine
 from orchestrator.coordinator.retries import Retries
 from orchestrator.distributed.failures import UnusableGPU
@@ -40,10 +41,19 @@ class FirstFailure(tune.Stopper):
         return self.failed
 
 
-class EarlyStopping(_PickledEmpty, FIFOScheduler):
-    def __init__(self, search: Search) -> None:
+class TrialScheduler(_PickledEmpty, FIFOScheduler):
+    """Stops trials early, and frees the workers that other drivers are owed."""
+
+    def __init__(self, search: Search, capacity: Capacity) -> None:
         super().__init__()
-        self._search = search
+        self._search, self._capacity = search, capacity
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        running = sum(trial.status == trial.RUNNING for trial in tune_controller.get_live_trials())
+        if running >= self._capacity.share():
+            # Tune keeps a worker for a trial that may come, and has no public way to free it.
+            tune_controller._cleanup_cached_actors(force_all=True)
+        return super().choose_trial_to_run(tune_controller)
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         stops = self._search.stops_early(trial.config["name"], _update(result))
@@ -147,7 +157,8 @@ class Progress(_PickledEmpty, tune.Callback):
         if result["share"] > self._furthest.get(name, 0):
             self._furthest[name] = result["share"]
             self.retries(name).lost_on.clear()
-        self._search.show(name, _update(result))
+        if result["status"] != LEFT:
+            self._search.show(name, _update(result))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if trial.last_result.get("status", LEFT) != LEFT:

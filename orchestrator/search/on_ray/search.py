@@ -92,7 +92,7 @@ def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
     stopper = hooks.FirstFailure()
     progress = hooks.Progress(search, engine, stopper)
     config = tune.TuneConfig(
-        scheduler=hooks.EarlyStopping(search),
+        scheduler=hooks.TrialScheduler(search, capacity),
         search_alg=hooks.NextTrial(search, at_once, progress),
         num_samples=-1,
         time_budget_s=search.budget_seconds,

@@ -441,10 +441,8 @@ def test_a_hung_member_is_shown_and_restarted_and_changes_no_file(
     work(experiment.override({"resources.engine": "local"}), tmp_path / "here")
     work(experiment, tmp_path / "ray")
     screen = capfd.readouterr().err
-    assert re.search(
-        r"has shown no progress for .*net.py\", line \d+, in stepping", screen, re.DOTALL
-    )
-    assert screen.count("lost its worker, and resumes from its checkpoint") == 1
+    assert re.search(r"has shown no progress for .*net.py:\d+, in stepping", screen, re.DOTALL)
+    assert screen.count("is stopped, and resumes from its checkpoint") == 1
     assert contents(tmp_path / "ray", "*.csv") == contents(tmp_path / "here", "*.csv")
 
 
