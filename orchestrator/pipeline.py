@@ -148,6 +148,9 @@ class Run(Session):
             found = shared_pilot(plan, data, keys, self.siblings) or await pilot(self, plan, keys)
             plan = make_plan(resolved(given.anchored(Path.cwd()).override(found), data), data)
         by_data, settings = left_to_data(given, plan.experiment), plan.experiment.flat()
+        if resumed:  # The folder knows where the values that it kept came from.
+            stored = folder.experiment.flat()
+            by_data = [key for key in by_data if stored[key] != settings[key]]
         to_choose = _still_to_choose(plan, folder) if resumed else unset_keys(given, plan, data)
         defaults = left_to_defaults(given, plan.recipes)
         self.begin(plan, plan.experiment, by_data=by_data, defaults=defaults, to_choose=to_choose)

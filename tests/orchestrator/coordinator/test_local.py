@@ -216,3 +216,9 @@ def test_an_error_ends_the_run_before_the_next_member_even_if_storage_is_slow(
     with pytest.raises(OSError, match=r"^no$"):
         run_here(TINY.override({"ensemble.methods": ["deep_ensemble"]}), tmp_path)
     assert "member 1 starts" not in (tmp_path / "run.log").read_text()
+
+
+def test_opening_a_run_again_leaves_its_record_as_it_was(finished):
+    before = (finished / "run.json").read_text()
+    with pipeline.opened(TINY.override({"resources.engine": "local"}), finished):
+        assert (finished / "run.json").read_text() == before
