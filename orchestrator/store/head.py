@@ -78,7 +78,8 @@ def stored() -> list[JobRecord]:
 
 def find(name: str) -> JobRecord | None:
     """Look up a stored run, by its own name or by that of a job that worked in it."""
-    return next((one for one in reversed(_records()) if name in (one.name, one.job)), None)
+    found = (one for one in reversed(_records()) if name in (one.name, one.job or None))
+    return next(found, None)
 
 
 def original_of(copy: str, run: str) -> str | None:

@@ -120,3 +120,4 @@ def test_records_of_the_first_format_and_folders_without_one_are_found(tmp_path)
     (records / "damaged.json").write_text("{")
     assert {one.name for one in head.stored()} == {"table-5c2f5cd2", "older-12345678"}
     assert head.find("table-f7c72d").out == "/home/user/runs/table"
+    assert head.find("") is None  # A shell gives that for a variable that is not set.
