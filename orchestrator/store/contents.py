@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tarfile
 import tempfile
@@ -17,10 +18,12 @@ from members.errors import InputError, MultiswagError
 KEPT_DAYS = 30
 # What an entry takes in an archive, beside its bytes.
 ENTRY_BYTES = 1024
+# A project's history and its credentials often lie beside its data.
+_LEFT_OUT = re.compile(r"\.(git|env|env\..*|envrc|netrc|aws|ray|ssh)")
 
 
 def entries(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield a file, or a folder and all that it holds but .git. Links are followed."""
+    """Yield a file, or a folder and all that it holds but `_LEFT_OUT`. Links are followed."""
     if path.is_file():
         yield path
     elif path.is_dir():
@@ -28,7 +31,7 @@ def entries(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
             raise InputError(f"{path} is a link to a folder that holds it, so it cannot be sent")
         yield path
         for inner in sorted(path.iterdir(), key=lambda one: one.name):
-            if inner.name != ".git":
+            if not _LEFT_OUT.fullmatch(inner.name):
                 yield from entries(inner, (*above, path.resolve()))
 
 

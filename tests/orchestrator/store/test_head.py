@@ -65,6 +65,14 @@ def test_content_arrives_whole_and_is_dropped_once_changed_or_long_unused(folder
     assert not store.has(digest)
 
 
+def test_credentials_beside_the_data_are_not_sent(folder):
+    for name in (".env", ".env.local", "cats/.env", ".netrc"):
+        (folder / name).write_text("KEY=hunter2")
+    store, digest = head.sent_contents(), contents.digest_of(folder)
+    store.add(digest, "data", packed(folder))
+    assert [path.name for path in store.place(digest, "data").rglob(".*")] == [".gitignore"]
+
+
 def test_a_folder_that_holds_itself_is_refused(folder):
     (folder / "cats/up").symlink_to(folder)
     with pytest.raises(InputError, match="is a link to a folder that holds it"):
