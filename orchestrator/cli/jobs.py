@@ -166,10 +166,12 @@ def list_jobs(
 def status(name: JobName, address: Dashboard = LOCAL_DASHBOARD) -> None:
     """Show a job's state, its folders and its latest lines."""
     jobs = _connect(address)
+    from members.redaction import redacted
+
     job = jobs.find(name)
     print(f"{job.name}: {job.kind}, {job.state}, started {_date(job.started)}")
     print(f"Storage: {job.storage}\nOut: {job.out}")
-    for line in (jobs.logs(job.name) or job.message).splitlines()[-12:]:
+    for line in redacted(jobs.logs(job.name) or job.message).splitlines()[-12:]:
         print(f"  {line}")
 
 
@@ -182,11 +184,12 @@ def logs(
     """Print a job's output."""
     jobs = _connect(address)
     from members import MultiswagError
+    from members.redaction import redacted
     from orchestrator.distributed.jobs.following import Follower
 
     jobs.find(name)
     if not follow:
-        print(jobs.logs(name), end="")
+        print(redacted(jobs.logs(name)), end="")
     elif not Follower(jobs, name, sys.stdout).follow():
         raise MultiswagError(
             f"{name} was lost when the head restarted; the command that sent it resumes it"

@@ -9,7 +9,7 @@ from typing import Any, Self
 from packaging.requirements import InvalidRequirement, Requirement
 
 from members.errors import InputError
-from members.redaction import SECRET_VARIABLES, is_secret
+from members.redaction import SECRET_VARIABLES, is_secret, redacted
 
 # Ray sets these for each process itself.
 _RAYS_OWN = ("RAY_ADDRESS", "RAY_JOB_ID", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICES")
@@ -32,9 +32,7 @@ class Environment:
     def options(self) -> list[str]:
         """Return the options that pass the same again. They hold no variable's value."""
         pairs = [("--env", name) for name in self.variables]
-        pairs += [
-            ("--pip", Requirement(one).name if "://" in one else one) for one in self.packages
-        ]
+        pairs += [("--pip", redacted(one)) for one in self.packages]
         return [word for pair in pairs for word in pair]
 
 

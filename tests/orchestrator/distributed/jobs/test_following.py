@@ -101,6 +101,14 @@ def test_a_secret_is_only_in_the_jobs_variables(head, command, monkeypatch):
     assert redacted("hunter2-a, hunter2=b, somewhere") == "***, ***, somewhere"
 
 
+def test_a_packages_url_is_kept_without_its_password(head, command):
+    package = "ours @ https://me:hunter2@example.org/ours.whl"
+    head.scripts = [[f"Collecting {package}\n", DONE]]
+    said = [command("submit", "tune", *SENDING[2:], "--pip", package)[1]]
+    said += [command("submit", shown, *head.jobs)[1] for shown in ("logs", "status")]
+    assert [package.replace("me:hunter2", "***") in text for text in said] == [True] * 3
+
+
 @pytest.mark.parametrize(
     ("option", "value", "message"),
     [
