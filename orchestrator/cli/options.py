@@ -75,8 +75,8 @@ def load(source: "str | Experiment", sets: list[str] | None = None) -> "Experime
     return source if isinstance(source, Experiment) else Experiment.load(source, sets or ())
 
 
-def suggest(line: str) -> None:
-    """Print a command to go on with, unless this is a job: its paths are not the user's."""
+def print_unless_job(line: str) -> None:
+    """Print a line about the user's paths. A job has other paths, so its sender prints those."""
     from members.sent import in_submitted_job
 
     if not in_submitted_job():

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Sets, check_count, import_pytorch, suggest
+from orchestrator.cli.options import Sets, check_count, import_pytorch, print_unless_job
 
 MOST_WORKERS, MOST_BODY_MB = 100_000, 2000
 
@@ -64,7 +64,7 @@ def export(
     bundle = Bundle.read(folder.joinpath)
     if method == "best":
         print(f"The verdict recommends {bundle.about['method']}")
-    print(f"Wrote {folder} ({size / 1e6:,.1f} MB)")
+    print_unless_job(f"Wrote {folder} ({size / 1e6:,.1f} MB)")
     if format == "onnx":
         print(
             f"{folder / exporting.MODEL_FILE} needs only an ONNX runtime, and agrees with PyTorch"
@@ -84,10 +84,10 @@ def suggest_use(folder: Path) -> None:
     if bundle.preprocessing is None:
         trusting = ", trust_code=True" if has_code else ""
         call = f"Predictor.load({str(folder)!r}{trusting}).predict(inputs)"
-        suggest(f"Next, in Python: from members import Predictor; {call}")
+        print_unless_job(f"Next, in Python: from members import Predictor; {call}")
     else:
         command = ["multiswag", "predict", str(folder), "INPUT", "--out", "predictions.csv"]
-        suggest(f"Next: {shlex.join([*command, '--trust-code'] if has_code else command)}")
+        print_unless_job(f"Next: {shlex.join([*command, '--trust-code'] if has_code else command)}")
 
 
 @app.command()
@@ -135,7 +135,7 @@ def predict(
     )
     for note in notes:
         print(printable(note), file=sys.stderr)
-    print(f"Wrote {rows:,} row(s) to {out}")
+    print_unless_job(f"Wrote {rows:,} row(s) to {out}")
 
 
 @app.command()

@@ -16,7 +16,7 @@ from orchestrator.cli.options import (
     default_out,
     import_pytorch,
     load,
-    suggest,
+    print_unless_job,
     validated_out,
 )
 
@@ -191,7 +191,7 @@ def _summarise(out: str, written: str = "report.html") -> None:
 
     folder = locate(out)
     print_run(folder)
-    print(f"Wrote {folder / written}")
+    print_unless_job(f"Wrote {folder / written}")
 
 
 def _summarise_search(out: str) -> None:
@@ -201,9 +201,9 @@ def _summarise_search(out: str) -> None:
 
     folder = locate(out)
     print_search(folder)
-    print(f"Wrote {folder / 'report.html'}")
+    print_unless_job(f"Wrote {folder / 'report.html'}")
     if len(SearchFolder(out).winners()) > 1:
         command = ["multiswag", "run-best", str(folder), "--out", f"{folder}-winners"]
-        suggest(f"To compare the methods: {shlex.join(command)}")
+        print_unless_job(f"To compare the methods: {shlex.join(command)}")
     command = ["multiswag", "run", str(folder / "best.toml"), "--out", f"{folder}-best"]
-    suggest(f"Next: {shlex.join(command)}")
+    print_unless_job(f"Next: {shlex.join(command)}")

@@ -12,6 +12,7 @@ import pandas as pd
 from members.ambient import default_state, in_turn
 from members.errors import DamagedError, InputError, error_context
 from members.redaction import redacted, redacted_settings, was_redacted
+from members.sent import in_submitted_job
 from orchestrator import locations
 from orchestrator.coordinator.disk import check_room, free_bytes
 from orchestrator.coordinator.engines import scheduler_for
@@ -47,7 +48,8 @@ class Outcome(NamedTuple):
         """Print the results that there are, and then raise any error."""
         if not self.table.empty:
             print_study(self.folder)
-            print(f"Wrote {self.folder.report}")
+            if not in_submitted_job():  # Its sender names the user's own copy.
+                print(f"Wrote {self.folder.report}")
         self.checked()
 
 

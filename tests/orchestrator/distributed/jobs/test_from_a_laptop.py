@@ -107,6 +107,7 @@ def save(experiment):
 def succeeds(command, *arguments):
     code, out, err = command(*arguments)
     assert code == 0, err
+    assert (out + err).count("Wrote ") <= 1
     return out + err
 
 
