@@ -42,9 +42,13 @@ def places() -> dict[str, str]:
 @cache
 def _places(listed: str) -> dict[str, str]:
     found = {}
-    for given, place in sorted(json.loads(listed).items(), reverse=True):  # The innermost is first.
+    for given, place in json.loads(listed).items():
         if "://" not in place:
             paths = (Path(entry, place) for entry in sys.path if place.startswith(PACKAGE))
-            place = str(next(filter(Path.exists, paths), Path.home() / os.path.expanduser(place)))  # noqa: PTH111
-        found[str((Path.home() / given).resolve())] = place  # As the job resolves its settings.
-    return found
+            place = str(next(filter(Path.exists, paths), _from_home(place)))
+        found[str(_from_home(given).resolve())] = place  # As the job resolves its settings.
+    return dict(sorted(found.items(), reverse=True))  # The innermost is first.
+
+
+def _from_home(path: str) -> Path:
+    return Path.home() / os.path.expanduser(path)  # noqa: PTH111

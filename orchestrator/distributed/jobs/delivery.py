@@ -162,6 +162,8 @@ def _already_here(parcel: Parcel) -> str | None:
         return None
     if parcel.digest is None:
         return parcel.path
+    if parcel.for_workers:  # They may lack what the head has.
+        return None
     is_small = contents.size_of(path, MOST_BYTES) <= MOST_BYTES
     return parcel.path if is_small and contents.digest_of(path) == parcel.digest else None
 

@@ -61,8 +61,10 @@ class Submission:
         spec["function"] = "orchestrator.cli.in_job:carry_out"
         spec["arguments"] = self._arguments(delivered) | {"record": record, "again": again}
         labels["multiswag"] = __version__
+        # The run must not land in the head's copy of a sent folder that holds its path.
+        places = ({} if is_uri(self.storage) else {self.storage: self.storage}) | delivered.places
         jobs.dashboard.patiently(
-            lambda: jobs.start(self.name, spec, labels, delivered.places, delivered.packages)
+            lambda: jobs.start(self.name, spec, labels, places, delivered.packages)
         )
         say(f"Sent {self.name}, which keeps its files in {labels['storage']}")
 

@@ -15,9 +15,12 @@ import torch
 
 from members.ambient import variables
 from members.errors import InputError, MultiswagError
+from members.sent import SENT
 from orchestrator import Experiment, job, pipeline, run
+from orchestrator.data.images.loading import _check_visible
 from orchestrator.deploy import predicting
 from orchestrator.distributed.jobs import delivery, errands, fetching, following, orders, stored
+from orchestrator.lacking import naming_lacks
 from orchestrator.locations import from_home
 from orchestrator.store.locks import holding
 from orchestrator.store.runs import RunFolder
@@ -226,6 +229,24 @@ def test_a_functions_root_goes_to_every_node_and_what_it_lacks_is_named(cluster,
     torch.save((torch.eye(4).repeat(20, 1), torch.arange(80) % 4), "rows/.rows.pt")
     succeeds(command, *sending)
     assert len(cluster.sent[-2]["runtime_env"]["py_modules"]) == 1
+
+
+@pytest.mark.slow
+def test_a_root_that_the_head_has_goes_to_workers_and_may_hold_the_storage(cluster, command):
+    Path("data.py").write_text(OWN_DATA)
+    (root := cluster.home / "project").mkdir()
+    torch.save((torch.eye(4).repeat(20, 1), torch.arange(80) % 4), root / ".rows.pt")
+    shutil.copytree(root, f"{cluster.disk}{root}")
+    save(QUICK.override({"data": {"source": "data.py:load", "root": str(root)}}))
+    succeeds(command, *SENDING, "--env", "REGION=here", "--storage", "~/project/run")
+    assert len(cluster.sent[1]["runtime_env"]["py_modules"]) == 1
+    assert (root / "run/run.json").exists()
+
+
+def test_images_that_are_streamed_unasked_name_the_setting_that_sends_them(monkeypatch):
+    monkeypatch.setenv(SENT, "{}")
+    with pytest.raises(InputError, match=r"only with data\.stream = true"), naming_lacks("it"):
+        _check_visible(Mock(paths=[b"/on/the/head.png"]))
 
 
 @pytest.mark.slow
