@@ -251,7 +251,10 @@ def _connect(address: str, env: list[str] | None = None, pip: list[str] | None =
     from orchestrator.distributed.jobs.environment import Environment
 
     environment = Environment.parsed(env or (), pip or ())
-    return Jobs(Dashboard(address), environment)
+    jobs = Jobs(Dashboard(address), environment)
+    if pip:  # Ray shows nothing meanwhile, and tries a failed installation three times.
+        print("Each node installs the --pip packages once, which may take minutes", file=sys.stderr)
+    return jobs
 
 
 def _follow_and_fetch(jobs: "Jobs", sent: "Submission", weights: bool) -> None:

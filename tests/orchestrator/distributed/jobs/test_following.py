@@ -80,6 +80,7 @@ def test_a_fetch_starts_again_after_a_restart_and_has_the_environment(head, comm
     head.scripts = [[DONE], ["restart"], ['multiswag answers: ["node", 0]\n']]
     code, _, err = command("submit", "run", "demo", "--env", "A=1", "--pip", "timm>=1")
     assert (code, "holds no run on the cluster" in err) == (2, True)
+    assert err.startswith("Each node installs the --pip packages once")
     given = [sent["runtime_env"] for sent in head.sent]
     assert [(one["env_vars"]["A"], one["pip"]["packages"]) for one in given] == [
         ("1", ["timm>=1"])
