@@ -220,7 +220,8 @@ def fetch(
     from orchestrator.distributed.jobs import fetching, stored
 
     record = stored.record_of(jobs, name)
-    out = out or record.out or str(Path("runs", record.name))
+    has_copy = record.out and not record.out.startswith("~")  # That is the head's home.
+    out = out or (record.out if has_copy else str(Path("runs", record.name)))
     fetching.fetch(jobs, record.kind, storage or record.storage, out, weights)
     job = jobs.get(record.job) if record.job else None
     print(f"Wrote {out}" + (f" (the job is {job.state})" if job else ""))

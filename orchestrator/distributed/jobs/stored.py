@@ -1,5 +1,6 @@
 """List, look up and delete what a cluster stores. Each is an errand, since Ray may forget jobs."""
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from members.errors import InputError
@@ -59,8 +60,11 @@ def delete(jobs: Jobs, name: str, storage: str | None) -> str:
 
 def list_stored(name: str) -> None:
     def size(storage: str) -> int:
-        folder = from_home(storage)
-        return sum((folder / file).stat().st_size for file in files_in(folder))
+        folder, total = from_home(storage), 0
+        for file in files_in(folder):
+            with suppress(FileNotFoundError):  # A live run deletes its older checkpoints.
+                total += (folder / file).stat().st_size
+        return total
 
     found = head.stored()
     answer(

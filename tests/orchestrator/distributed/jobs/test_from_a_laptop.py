@@ -22,6 +22,7 @@ from orchestrator.deploy import predicting
 from orchestrator.distributed.jobs import delivery, errands, fetching, following, orders, stored
 from orchestrator.lacking import naming_lacks
 from orchestrator.locations import from_home
+from orchestrator.store.head import JobRecord
 from orchestrator.store.locks import holding
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import birds, contents, write_images
@@ -197,6 +198,18 @@ def test_a_path_on_the_cluster_alone_is_used_and_one_on_neither_is_named(
     assert "neither on" in command(*sending, "--set", "model.checkpoints=['a.pt']")[2]
     assert "Sending " not in succeeds(command, *sending)
     assert RunFolder("back").experiment.data.source == f"{cluster.home}/birds.csv"
+
+
+def test_a_run_on_the_cluster_alone_is_listed_while_live_and_fetched_by_its_name(
+    cluster, command, monkeypatch
+):
+    (folder := from_home(storage := "~/multiswag-runs/older")).mkdir(parents=True)
+    (folder / "run.json").write_text('{"id": "1"}')
+    JobRecord(job="older-1", kind="evaluate", storage=storage, out=storage, started=1).save()
+    succeeds(command, "submit", "fetch", "older")
+    assert Path("runs/older/run.json").exists()
+    monkeypatch.setattr(stored, "files_in", lambda folder: ["run.json", "a replaced checkpoint"])
+    assert "11 bytes" in succeeds(command, "submit", "list", "--stored")
 
 
 def test_a_tilde_means_this_machines_home_if_the_file_is_there(tmp_path, monkeypatch):
