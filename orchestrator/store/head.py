@@ -22,7 +22,7 @@ from orchestrator.store.contents import Contents
 from orchestrator.store.folder import Folder
 from orchestrator.store.locks import holding
 from orchestrator.store.records import read_json
-from orchestrator.store.studies import OUTPUTS, RECORD, StudyFolder
+from orchestrator.store.studies import OUTPUT_FILES, OUTPUT_FOLDERS, RECORD, WRITTEN, StudyFolder
 
 ROOT = "~/multiswag-runs"
 FORMAT = 1
@@ -119,9 +119,16 @@ def _delete_run(folder: Location) -> None:
     except InputError as error:
         raise InputError(f"{error}. Only a run of multiswag's is deleted") from error
     with holding(folder):
+        StudyFolder(folder).remove_written()
+        for name in OUTPUT_FOLDERS:
+            locations.remove_if_empty(folder / name)
         names = {path.name for path in folder.iterdir()} - {".lock", ".lease"}
         for name in sorted(names, key=archiving.RECORDS.__contains__):  # The record goes last.
-            if not is_study or name in (RECORD, *OUTPUTS) or _STUDY_RUN.fullmatch(name):
+            if (
+                not is_study
+                or name in (RECORD, WRITTEN, *OUTPUT_FILES)
+                or _STUDY_RUN.fullmatch(name)
+            ):
                 _remove(folder / name)
     _remove(folder / (".lock" if isinstance(folder, Path) else ".lease"))
     locations.remove_if_empty(folder)

@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
@@ -19,7 +19,10 @@ FORMAT = 1
 RECORD = "study.json"
 # The subfolder of a run's search. Each method's winner then has a subfolder beside it.
 SEARCH = "search"
-OUTPUTS = ("study.csv", "gaps.csv", "report.html", "figures", "tables")
+OUTPUT_FILES, OUTPUT_FOLDERS = ("study.csv", "gaps.csv", "report.html"), ("figures", "tables")
+OUTPUTS = (*OUTPUT_FILES, *OUTPUT_FOLDERS)
+# Lists the figures and tables that the study wrote, so that none of the user's is ever deleted.
+WRITTEN = "report-files.txt"
 
 # A setting's value as tables show it. A path is shortened, and a list or a table is text.
 Label = bool | int | float | str
@@ -101,6 +104,15 @@ class StudyFolder:
         if self._lock:
             self._lock.check()
         locations.write(self.path / name, content)
+
+    def remove_written(self, kept: Collection[str] = ()) -> None:
+        """Delete the figures and tables that the last report wrote, except `kept`."""
+        if (listing := self.path / WRITTEN).exists():
+            outdated = set(locations.read(listing).decode(errors="replace").split()) - set(kept)
+            for kind in OUTPUT_FOLDERS:
+                for name in locations.files_in(self.path / kind):
+                    if f"{kind}/{name}" in outdated:
+                        locations.remove(self.path / kind / name)
 
     def folders_of(self, run: StudyRun) -> list[RunFolder]:
         """Return the run's folder, or after a search that of each method's winner, if begun."""

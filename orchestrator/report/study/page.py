@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from orchestrator import locations
 from orchestrator.output_tables import escape_formulas
 from orchestrator.report.figures import data_uri, rendered
 from orchestrator.report.page import filled
@@ -16,11 +15,9 @@ from orchestrator.report.study.markup import as_latex, as_markdown
 from orchestrator.report.study.outcomes import Outcomes, tally
 from orchestrator.report.study.results import StudyResults, label_of
 from orchestrator.report.tables import title_of
-from orchestrator.store.studies import Label, StudyFolder
+from orchestrator.store.studies import WRITTEN, Label, StudyFolder
 
 RESULTS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]
-# Lists the figures and tables, so that the next report deletes its own and none of the user's.
-WRITTEN = "report-files.txt"
 # The page lists this many cells and runs. The files have them all.
 MOST_LISTED = 200
 
@@ -120,12 +117,7 @@ def _write_csv(
 
 def _replace_files(folder: StudyFolder, files: dict[str, bytes]) -> None:
     """Write the figures and tables, and delete those of an earlier report that it no longer has."""
-    if (listing := folder.path / WRITTEN).exists():
-        outdated = set(locations.read(listing).decode(errors="replace").split()) - set(files)
-        for kind in ("figures", "tables"):
-            for name in locations.files_in(folder.path / kind):
-                if f"{kind}/{name}" in outdated:
-                    locations.remove(folder.path / kind / name)
+    folder.remove_written(kept=files)
     folder.write(WRITTEN, "".join(f"{name}\n" for name in files).encode())
     for name, content in files.items():
         folder.write(name, content)

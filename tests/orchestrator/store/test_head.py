@@ -89,6 +89,7 @@ def write_study(place):
     (study := StudyFolder(place)).save(record)
     for name in ("study.csv", "lr-1_seed-0/run.json", "figures/a.svg"):
         study.write(name, b"{}")
+    study.write("report-files.txt", b"figures/a.svg\n")
     return study
 
 
@@ -100,6 +101,12 @@ def test_a_study_is_deleted_without_the_files_beside_it_and_not_while_it_is_live
     assert head.stored() == [record]
     head.delete(record)
     assert (set(folder.iterdir()), head.find(record.job)) == (before, None)
+
+
+def test_the_users_own_figure_outlives_a_study(folder):
+    write_study(folder).write("figures/mine.svg", b"")
+    head.delete(recorded(folder))
+    assert [path.name for path in (folder / "figures").iterdir()] == ["mine.svg"]
 
 
 def test_a_study_in_a_bucket_is_deleted(bucket):
