@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils._pytree import tree_map_only
 
+from members import heartbeat
 from members.errors import first_line
 from members.nn.models import Inputs, cloned, forward, is_one_row, parameters_of, with_rows
 from members.nn.replay import Replay
@@ -212,10 +213,12 @@ class _OneRow(NamedTuple):
 
 
 def _run_trunk(trunk: nn.Module, inputs: Inputs) -> Any:
+    heartbeat.beat()
     return _OneRow(trunk(inputs)) if is_one_row(inputs) else trunk(inputs)
 
 
 def _run_branch(branch: nn.Module, found: Any) -> Tensor:
+    heartbeat.beat()
     if isinstance(found, _OneRow):
         return torch.atleast_2d(branch(*found.features))
     return branch(*found)

@@ -31,8 +31,11 @@ PAUSES, LEAST_SECONDS = 20, 120.0
 GROWTH = 5
 SAMPLE_SECONDS = 0.1
 FRAMES_SHOWN = 8
+# The descriptor, since the user's code may replace `sys.stderr` with something that has none.
+STDERR = 2
 # A thread in one of these waits for a disk or for the driver. A restart would not help it.
 _WAITING = {"members.files", "orchestrator.locations", "orchestrator.distributed.driver_proxy"}
+_OURS = ("members.", "orchestrator.")
 
 
 @dataclass(frozen=True)
@@ -60,8 +63,8 @@ class Watchdog:
     """Watches the thread that enters the block. An overdue task's stack goes to standard error.
 
     If the task is also stuck, `on_hang` is called from another thread, and must have the process
-    ended. The user's training function need not report regularly, so it counts as stuck only while
-    its stack stays the same.
+    ended. A task is stuck while multiswag's part of its stack stays the same. For the user's
+    training function, which need not report regularly, the whole stack must stay the same.
     """
 
     def __init__(self, patience: Patience, on_hang: Callable[[Hung], Any]) -> None:
@@ -77,7 +80,6 @@ class Watchdog:
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._thread.join()
-        faulthandler.cancel_dump_traceback_later()
 
     def excusing(self, send: Send) -> Send:
         """Wrap `send`, so that waiting for a busy driver does not count as a pause."""
@@ -92,6 +94,12 @@ class Watchdog:
         return excused
 
     def _watch(self) -> None:
+        try:
+            self._sample()
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _sample(self) -> None:
         count, place, sampled = self._first, None, time.monotonic()
         longest = paused = stuck = 0.0
         while not self._ended.wait(SAMPLE_SECONDS):
@@ -99,13 +107,16 @@ class Watchdog:
             elapsed = min(sampled - before, 1)  # The whole process may have been suspended.
             limit, beats = self._patience.seconds(longest), heartbeat.count - self._first
             if beats:  # Code that holds Python's lock stops this thread too, but not that timer.
-                faulthandler.dump_traceback_later(min(GROWTH * limit, 1e9), exit=True)
-            if heartbeat.count != count or self._is_sending or outages.is_waiting():
+                faulthandler.dump_traceback_later(min(GROWTH * limit, 1e9), file=STDERR, exit=True)
+            if heartbeat.count != count:
                 count, longest, paused, stuck = heartbeat.count, max(longest, paused), 0, 0
+                place = self._place()
+                continue
+            if self._is_sending or outages.is_waiting():  # The clock stands still meanwhile.
                 continue
             last, place = place, self._place()
             paused += elapsed
-            stuck = stuck + elapsed if place == last and not _is_waiting() else 0
+            stuck = stuck + elapsed * (not _is_waiting()) if place == last else 0
             if beats and stuck > limit * (GROWTH if beats == 1 else 1):
                 self._on_hang(Hung(self._report(paused)))
                 return
@@ -113,9 +124,11 @@ class Watchdog:
                 print(f"It may only be slow, but it {self._report(paused)}", file=sys.stderr)
 
     def _place(self) -> object:
-        """Return the stack of the user's training function, or None for any other task."""
-        stack = [(frame.f_code, frame.f_lasti) for frame in _frames(self._frame())]
-        return stack if any(code is call_function.__code__ for code, _ in stack) else None
+        """Return the part of the stack in which any change shows that the task is not stuck."""
+        frames = _frames(self._frame())
+        if not any(frame.f_code is call_function.__code__ for frame in frames):
+            frames = [frame for frame in frames if _module(frame).startswith(_OURS)]
+        return [(frame.f_code, frame.f_lasti) for frame in frames]
 
     def _frame(self) -> FrameType:
         return sys._current_frames()[self._watched]
@@ -136,4 +149,8 @@ def _frames(innermost: FrameType) -> list[FrameType]:
 
 def _is_waiting() -> bool:
     frames = (frame for one in sys._current_frames().values() for frame in _frames(one))
-    return any(frame.f_globals.get("__name__") in _WAITING for frame in frames)
+    return any(_module(frame) in _WAITING for frame in frames)
+
+
+def _module(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -129,5 +129,8 @@ class WorkerActor:
 
     def advance(self) -> list[Any]:
         """Wait for the task's next messages. They are its updates, and at last a `Done`."""
-        first = self._messages.get()
-        return [first, *(self._messages.get() for _ in range(self._messages.qsize()))]
+        messages = [self._messages.get()]
+        # A task that was given up as hung may wake, and send more after its `Done`.
+        while self._messages.qsize() and not isinstance(messages[-1], Done):
+            messages.append(self._messages.get())
+        return messages

@@ -1,13 +1,18 @@
 """The watchdog, on a clock that the tests move, so that no result depends on the machine's load."""
 
+import io
 import threading
 import time
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 
 import pytest
+import torch
+from torch import nn
 
 from members import files, heartbeat
 from members.errors import InputError
+from members.nn import splitting
 from orchestrator import outages
 from orchestrator.actor import watchdog
 from orchestrator.actor.watchdog import Patience, Watchdog
@@ -112,6 +117,48 @@ def test_the_users_function_is_hung_only_while_it_stands_still(monkeypatch):
     with task.dog:
         function()
     assert task.hangs
+
+
+def test_short_waits_for_the_driver_do_not_hide_a_hang(monkeypatch):
+    task = Watched(monkeypatch)
+    with task.dog:
+        task.steps(0, 0)
+        for _ in range(6):
+            task.rest(2)
+            task.dog.excusing(task.rest)(1)
+    assert task.hangs
+
+
+def test_multiswags_own_work_is_not_hung_while_it_moves_on_without_the_network(monkeypatch):
+    work = compile("for _ in range(5):\n task.rest(8)\n task.rest(8)", "work.py", "exec")
+    for module, hangs in (("members.work", 0), ("users_net", 1)):
+        task = Watched(monkeypatch)
+        with task.dog:
+            task.steps(0, 0)
+            exec(work, {"__name__": module, "task": task})
+        assert len(task.hangs) == hangs
+
+
+def test_a_redirected_standard_error_does_not_end_the_watch(monkeypatch):
+    task = Watched(monkeypatch)
+    with task.dog, redirect_stderr(io.StringIO()):
+        task.steps(0, 0)
+        task.rest(12)
+    assert task.hangs
+
+
+@pytest.mark.parametrize("kind", ["traced", "replayed"])
+def test_each_half_of_a_split_network_counts_as_progress(monkeypatch, kind):
+    if kind == "replayed":
+        monkeypatch.setattr(splitting, "traced", None)
+    model, inputs = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)).eval(), torch.ones(3, 2)
+    with torch.no_grad():
+        halves = splitting.split(model, ["1.weight", "1.bias"], [inputs])
+        before = heartbeat.count
+        features = halves.trunk(inputs)
+        between = heartbeat.count
+        halves.branch(features)
+    assert halves.kind == kind and before < between < heartbeat.count
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "nan", "inf", "2 min"])
