@@ -67,7 +67,9 @@ _REDACTED = re.compile(r"://(\*{3}@|(?:(?!://).)*[?&#]\*{3})|=\*{3}")
 
 def redacted(text: str) -> str:
     """Replace the login and the query of each URL in `text`, and a job's secrets, with `***`."""
-    values = (os.environ.get(name, "") for name in os.environ.get(SECRET_VARIABLES, "").split())
+    names = os.environ.get(SECRET_VARIABLES, "").split()
+    # Output arrives line by line, and a key may have several.
+    values = (line.strip() for name in names for line in os.environ.get(name, "").splitlines())
     for value in sorted(values, key=len, reverse=True):
         text = text.replace(value, HIDDEN) if len(value) >= SHORTEST_SECRET else text
     return _QUERY_IN_TEXT.sub(_without_values, _without_login(text))

@@ -11,6 +11,8 @@ from typing import Any
 from ray._private import worker as ray_worker
 from ray._private.ray_constants import LOG_PREFIX_ACTOR_NAME
 
+from members.redaction import redacted
+
 # The characters that are kept of each task's standard output, and again of its standard error.
 MOST_CHARACTERS, LONGEST_LINE = 50_000, 1000
 # Lines arrive a moment after their task has ended. A run waits this long for the last.
@@ -102,12 +104,15 @@ class Output:
     def _collect(self, batch: dict[str, Any]) -> None:
         label, _, number = (batch.get("actor_name") or "").rpartition(_OF_RUN)
         label, run = (label, int(number)) if label and number.isdecimal() else ("Ray", None)
+        if batch.get("pid") == "autoscaler":  # Its whole status, every few seconds.
+            return
         stream = run, label, batch["is_err"]
         for line in batch["lines"]:
             # A progress bar redraws its line after each carriage return.
-            text = line.rpartition("\r")[2].rstrip()[:LONGEST_LINE]
+            text = line.rpartition("\r")[2].rstrip()
             if text and self._kept[stream] < MOST_CHARACTERS:
-                self._kept[stream] += len(text := f"[{label}] {text}")
+                text = f"[{label}] {redacted(text)[:LONGEST_LINE]}"  # A cut secret is not found.
+                self._kept[stream] += len(text)
                 self._lines.append((run, text))
                 if self._kept[stream] >= MOST_CHARACTERS:
                     self._lines.append((run, f"[{label}] ... (the rest is only in Ray's logs)"))

@@ -1,0 +1,26 @@
+from contextlib import closing
+
+from members.redaction import SECRET_VARIABLES
+from orchestrator.distributed.output import LONGEST_LINE, Output
+
+
+def forwarded(*batches):
+    with closing(Output((lines := []).append)) as output:
+        for batch in batches:
+            output._collect({"is_err": False} | batch)
+        output.deliver()
+    return lines
+
+
+def test_the_autoscalers_status_leaves_room_for_rays_notices():
+    status = {"pid": "autoscaler", "lines": ["Node status"] * 10_000}
+    assert forwarded(status, {"pid": "raylet", "lines": ["It died"]}) == ["[Ray] It died"]
+
+
+def test_a_secret_is_hidden_though_it_has_several_lines_or_its_line_is_cut(monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLES, "MY_KEY")
+    monkeypatch.setenv("MY_KEY", "first-line-of-it\nsecond-line-of-it")
+    start = "." * (LONGEST_LINE - 9)
+    lines = [f"{start}first-line-of-it", "second-line-of-it"]
+    shown = forwarded({"actor_name": "member 0 of run 1", "lines": lines})
+    assert shown == [f"[member 0] {start}***", "[member 0] ***"]
