@@ -92,7 +92,7 @@ class Coordinator:
         self._shares[member] = share
         self._show_progress()
 
-    def share(self, count: int) -> int:
+    def stack_size(self, count: int) -> int:
         """Return the size of stack at which that many members would fill the workers there are."""
         engine = self.session.scheduler.engine_for(self.session.context)
         slots = engine.slots(self.plan.experiment.resources.workers_per_member)
@@ -124,14 +124,14 @@ class Coordinator:
         engine = session.scheduler.engine_for(session.context)
         processes = self.plan.experiment.resources.workers_per_member
         if (
-            self.share(count) > 1
+            self.stack_size(count) > 1
             and engine.has_gpus
             and (measure := MeasureStack(self.plan)).is_needed
         ):
             size, note = await session.run(measure)
             if note:
                 session.display.note_once(note)
-        size, slots = min(size, self.share(count)), min(engine.slots(processes), count)
+        size, slots = min(size, self.stack_size(count)), min(engine.slots(processes), count)
         stacks = f" stack(s) of {size}" if size > 1 else ""
         at_once = f", {slots}{stacks} at a time," if slots else ""
         session.display.note(f"Training {count} member(s){at_once} {engine.where(processes)}")
@@ -146,7 +146,7 @@ class Coordinator:
                 await self.session.run(TrainMembers(self.plan, members), gatherer)
                 members = []
             except Paused:
-                parts = math.ceil(len(members) / self.share(count))
+                parts = math.ceil(len(members) / self.stack_size(count))
                 display.note(f"A stack of {len(members)} is divided in {parts}: nodes have joined")
                 stack = [member for member in stack if member not in members]
                 stacks = np.array_split(members, parts)
@@ -232,4 +232,4 @@ class _Gatherer(Supervisor):
         return not is_busy
 
     def should_divide(self) -> bool:
-        return len(self._members) > self._coordinator.share(self._count)
+        return len(self._members) > self._coordinator.stack_size(self._count)

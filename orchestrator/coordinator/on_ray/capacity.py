@@ -115,7 +115,7 @@ class Capacity:
             if len(self.nodes.live) != before:  # A lost node's members say so themselves.
                 tell = self._display.note if len(self.nodes.live) > before else self._display.log
                 tell(f"The cluster has {len(self.nodes.live)} node(s), and had {before}")
-            self._claim(wanted)
+            self._claim(wanted, workers)
         if held > self.share(workers):
             self._exceeded = now
         if not self.slots(workers):
@@ -135,12 +135,12 @@ class Capacity:
         if self._claims:
             self._claims.withdraw()
 
-    def _claim(self, wanted: int) -> None:
+    def _claim(self, wanted: int, size: int) -> None:
         if not self._claims:
             return
         request, nodes = self.request, self.nodes.fitting(self.request)
         slots = {node.id: request.slots([node.resources]) for node in nodes}
-        mine = Claim(self._claims.began, request.cpus, request.gpus, wanted, slots)
+        mine = Claim(self._claims.began, request.cpus, request.gpus, wanted, slots, size)
         self._share = sys.maxsize
         if others := self._claims.exchange(mine):
             total = sum(node.resources["GPU" if request.gpus else "CPU"] for node in nodes)

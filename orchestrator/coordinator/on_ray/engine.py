@@ -192,11 +192,11 @@ class RayEngine:
         """Only training pauses. Any other task runs to its end, and its worker stops then."""
         share = self.capacity.share(self.pool.size)
         attempt.leaves = attempt.leaves or self.capacity.nodes.reason_to_leave(handle.node)
-        if (
-            len(self._running) > share
-            and sum(not one.leaves for one in self._running.values()) > share
-        ):
-            attempt.leaves = attempt.leaves or OWED
+        if len(self._running) > share:
+            staying = [one for one in self._running if not self._running[one].leaves]
+            # Whole nodes are freed first, since the other job's workers may be larger.
+            if handle in sorted(staying, key=lambda one: one.node)[share:]:
+                attempt.leaves = OWED
         if attempt.leaves or attempt.supervisor.should_divide():
             handle.actor.pause.remote()
 

@@ -18,18 +18,23 @@ _NAMESPACE = "multiswag-claims-1"
 
 @dataclass(frozen=True)
 class Claim:
-    """A driver's wish for `workers`. `slots` says how many of them fit on each node, by its id."""
+    """A driver's wish for `workers`, which are of use only in groups of `size`.
+
+    `slots` says how many workers fit on each node, by its id.
+    """
 
     began: float
     cpus: float
     gpus: float
     workers: int
     slots: Mapping[str, int]
+    size: int = 1
 
 
 def fair_share(mine: Claim, others: Sequence[Claim], total: float) -> int:
-    """Return my number of workers under max-min fairness, with ties going to the earlier driver.
+    """Return my number of workers under max-min fairness.
 
+    A tie goes to the smaller group, which may leave no room for a larger, and then to the earlier.
     `total` is what my nodes have of the resource that is shared out: GPUs if I use any, else CPUs.
     Another driver is expected to fill the nodes that I cannot use first.
     """
@@ -37,15 +42,15 @@ def fair_share(mine: Claim, others: Sequence[Claim], total: float) -> int:
     for at, one in enumerate([mine, *others]):
         here = sum(count for node, count in one.slots.items() if mine.slots.get(node))
         wanted = min(one.workers - (sum(one.slots.values()) - here), here)
-        if wanted > 0 and (each := one.gpus if mine.gpus else one.cpus):
-            turns.append((0.0, one.began, at, each, wanted))
+        if wanted >= one.size and (each := one.gpus if mine.gpus else one.cpus):
+            turns.append((0.0, each * one.size, one.began, at, wanted // one.size))
     heapq.heapify(turns)
     while turns:
-        held, began, at, each, wanted = heapq.heappop(turns)
+        held, each, began, at, wanted = heapq.heappop(turns)
         if each <= total + 1e-9:
-            total, share = total - each, share + (at == 0)
+            total, share = total - each, share + mine.size * (at == 0)
             if wanted > 1:
-                heapq.heappush(turns, (held + each, began, at, each, wanted - 1))
+                heapq.heappush(turns, (held + each, each, began, at, wanted - 1))
     return share
 
 

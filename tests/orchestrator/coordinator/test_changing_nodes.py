@@ -31,6 +31,12 @@ with (here / "steps").open("a") as file:
     print(ray.get_runtime_context().get_node_id(), os.getpid(), file=file)
 time.sleep(0 if (here / "hurry").exists() else 0.5)
 """
+FOLLOWER_HANGS = """
+import torch
+if torch.distributed.get_rank() and (here / "hang").exists():
+    (here / "hang").unlink()
+    time.sleep(9999)
+"""
 LONG = {"train.epochs": 30, "train.checkpoint_seconds": 9999, "ensemble.methods": ["multiswag"]}
 LOCAL = {"resources.engine": "local", "resources.gpus_per_member": 0}
 both_kinds = pytest.mark.parametrize("work", [run, tune])
@@ -82,6 +88,14 @@ def meanwhile(act, root):
         raise errors[0]
 
 
+def drain_a_busy_node(root):
+    node = wait_until(lambda: steps_in(root)[5:])[0][0]
+    deadline = int(1000 * (time.time() + 300))
+    client = ray._private.worker.global_worker.gcs_client
+    assert client.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "notice", deadline)[0]
+    wait_until(lambda: node not in {one.id for one in live_nodes()})  # It ends once it is idle.
+
+
 def same_results(work, experiment, tmp_path):
     work(experiment.override(LOCAL), tmp_path / "here")
     return contents(tmp_path / "out", "*.csv") == contents(tmp_path / "here", "*.csv")
@@ -92,15 +106,8 @@ def test_a_drained_node_checkpoints_first_so_no_step_is_taken_twice(nodes, tmp_p
     code = tmp_path / "code"
     experiment = slow(code, work, **{"resources.workers": 1, "ensemble.members": 1})
 
-    def drain():
-        node = wait_until(lambda: steps_in(code)[5:])[0][0]
-        deadline = int(1000 * (time.time() + 300))
-        client = ray._private.worker.global_worker.gcs_client
-        assert client.drain_node(node, DRAIN_NODE_REASON_PREEMPTION, "notice", deadline)[0]
-        wait_until(lambda: node not in {one.id for one in live_nodes()})  # It ends once it is idle.
-
     nodes.add_node(1), nodes.add_node(1)
-    with meanwhile(drain, code):
+    with meanwhile(lambda: drain_a_busy_node(code), code):
         work(experiment, tmp_path / "out")
     screen, drained = capfd.readouterr().err, steps_in(code)
     assert screen.count("leaves its worker: its node is being drained") == 1
@@ -109,6 +116,34 @@ def test_a_drained_node_checkpoints_first_so_no_step_is_taken_twice(nodes, tmp_p
     work(experiment, tmp_path / "unbroken")
     assert len({node for node, _ in drained}) == 2
     assert len(steps_in(code)) == 2 * len(drained)
+
+
+def test_a_data_parallel_member_keeps_to_its_labels_and_outlasts_a_drain_and_a_hang(
+    nodes, tmp_path, capfd, monkeypatch
+):
+    monkeypatch.setenv("MULTISWAG_HUNG_SECONDS", "15")
+    code = tmp_path / "code"
+    pair = {"ensemble.members": 1, "resources": {"workers_per_member": 2, "labels": {"ok": "yes"}}}
+    experiment = with_forward(code, SLOW + FOLLOWER_HANGS).override(LONG | pair)
+
+    def strike():
+        drain_a_busy_node(code)
+        before = len(steps_in(code))
+        wait_until(lambda: steps_in(code)[before + 4 :])
+        (code / "hang").touch()
+
+    nodes.add_node(2)
+    for _ in range(3):
+        nodes.add_node(1, labels={"ok": "yes"})
+    labelled = {node.id for node in live_nodes() if "ok" in node.labels}
+    with meanwhile(strike, code):
+        run(experiment, tmp_path / "out")
+    screen = capfd.readouterr().err
+    assert screen.count("leaves its worker: its node is being drained") == 1
+    assert screen.count("is stopped, and resumes from its checkpoint") == 1
+    assert {node for node, _ in steps_in(code)} == labelled
+    run(experiment, tmp_path / "unbroken")
+    assert contents(tmp_path / "out/members") == contents(tmp_path / "unbroken/members")
 
 
 @both_kinds

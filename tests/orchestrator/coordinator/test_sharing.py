@@ -33,6 +33,10 @@ def test_drivers_agree_on_shares_that_are_max_min_fair_and_waste_nothing(wishes,
         # A job on GPUs keeps them all, and a job on CPUs leaves it a CPU for each.
         (Claim(1, 1, 1, MANY, {"a": 2}), Claim(0, 1, 0, 99, {"a": 16}), 2, 2),
         (Claim(0, 1, 0, MANY, {"a": 16}), Claim(1, 1, 1, 9, {"a": 2}), 16, 14),
+        # A data-parallel member is left a whole group, or nothing.
+        (Claim(1, 1, 0, MANY, {"a": 4}), Claim(0, 1, 0, 8, {"a": 4}, size=4), 4, 4),
+        (Claim(0, 1, 0, MANY, {"a": 6}), Claim(1, 1, 0, 8, {"a": 6}, size=4), 6, 2),
+        (Claim(1, 1, 0, MANY, {"a": 6}, size=4), Claim(0, 1, 0, 9, {"a": 6}), 6, 4),
         # The other has nodes of its own.
         (Claim(0, 1, 0, MANY, {"a": 4}), Claim(1, 1, 0, 99, {"b": 4}), 4, 4),
         (Claim(0, 1, 0, MANY, {"a": 4}), Claim(1, 1, 0, 5, {"a": 4, "b": 4}), 4, 3),
