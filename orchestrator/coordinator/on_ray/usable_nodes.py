@@ -62,7 +62,10 @@ class UsableNodes:
         blamed = {node.id for node in self.live if node.is_in(names)}
         if blamed <= self._faulty:
             return
-        may_grow = self._is_autoscaling and len(self._faulty) < MOST_PROBED - 1
+        are_few = len(self._faulty) < MOST_PROBED - 1
+        if not are_few and isinstance(error, GPUFailed):  # The user's code is the likelier cause.
+            return
+        may_grow = self._is_autoscaling and are_few
         if len(blamed) == 1 and (may_grow or {one.id for one in self.fitting(request)} - blamed):
             self._faulty |= blamed
             self.update(self.live)
