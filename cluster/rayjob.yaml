@@ -27,6 +27,7 @@ data:
   # KubeRay retries a job that fails with any status, but not one that is stopped. Status 2 is a
   # bad setting, which a new cluster would refuse too.
   job.sh: |
+    export MULTISWAG_AWAIT_STORE=1  # A retry may start while the store is away.
     multiswag "$@"
     status=$?
     if [ $status = 2 ]; then
@@ -129,7 +130,7 @@ spec:
               - name: shm
                 emptyDir: {medium: Memory, sizeLimit: 4Gi}
 ---
-# Ray's metrics and PyTorch's ports have no token, so few pods may reach them.
+# PyTorch's ports have no token, so only the job's own pods may reach them.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

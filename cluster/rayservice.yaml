@@ -77,7 +77,7 @@ spec:
                   requests: {cpu: "2", memory: 4Gi}
                   limits: {cpu: "2", memory: 4Gi}
 ---
-# Ray's metrics have no token, so only the cluster's own pods may reach them.
+# Only the cluster's own pods need Ray's other ports.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

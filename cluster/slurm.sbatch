@@ -77,10 +77,6 @@ export RAY_DISABLE_FAILURE_SIGNAL_HANDLER=1
 temp_dir=$(mktemp -d "${RAY_TMPDIR:-/tmp}/ray-$SLURM_JOB_ID-XXXXXX")
 say "Ray's logs are in $temp_dir on each node"
 
-# Ray's metrics would be served on every interface with no token. Two of their three servers have
-# no switch, but do not start on a port that cannot exist.
-export RAY_enable_metrics_collection=0 AUTOSCALER_METRIC_PORT=-1 DASHBOARD_METRIC_PORT=-1
-
 # Port 0 is any free port, so that two jobs can share a node. Only the client server refuses it.
 client_port=$(python -c 'import socket; s = socket.socket(); s.bind(("", 0)); print(s.getsockname()[1])')
 cpus=${SLURM_CPUS_PER_TASK:-1}
@@ -179,6 +175,7 @@ while time.time() < deadline:
 '
 
 restarts=${SLURM_RESTART_COUNT:-0}
+((restarts == 0)) || export MULTISWAG_AWAIT_STORE=1 # Its address was right before.
 late=""
 near_the_limit() {
     if ((restarts < requeues)); then

@@ -21,6 +21,8 @@ from members.redaction import redacted
 LIMIT_SECONDS = 3600.0
 # A store that has never answered may be a wrong address, so it gets only this long.
 FIRST_CONTACT_SECONDS = 8.0
+# With this variable set, the driver awaits such a store too. A job that is started again has it.
+AWAIT_VARIABLE = "MULTISWAG_AWAIT_STORE"
 # A shorter outage is not mentioned. A worker leaves that to the driver for much longer, but not for
 # ever, since it may be the only one that is cut off.
 TELLING_SECONDS, WORKERS_TELLING_SECONDS = 3.0, 600.0
@@ -95,7 +97,8 @@ class Store:
         self.requests = 0
         # The time of day of the last failure in an outage that was long enough to mention.
         self.last_away = -math.inf
-        self._has_answered = self._is_failing = False
+        self._has_answered = os.environ.get(AWAIT_VARIABLE) == "1"
+        self._is_failing = False
         # The requests that have failed so far, and when the outage began if it was mentioned.
         self._retrying: set[object] = set()
         self._away_since: float | None = None
@@ -148,7 +151,8 @@ class Store:
         self._is_failing, waited = True, time.monotonic() - began
         if not self._has_answered:
             if waited >= FIRST_CONTACT_SECONDS:
-                raise error
+                cause = first_line(error)
+                raise StorageError(f"{self._name} does not answer ({cause})") from error
             return
         self._retrying.add(request)
         self._check_limit(began, first_line(error))

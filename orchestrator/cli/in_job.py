@@ -1,5 +1,6 @@
 """On the head, carry out an order: call the ordinary command, with its paths as they are here."""
 
+import os
 import shlex
 import shutil
 import socket
@@ -9,6 +10,7 @@ from typing import Any
 
 from members import sent, usercode
 from members.errors import InputError, MultiswagError
+from orchestrator import outages
 from orchestrator.cli.jobs import COMMANDS
 from orchestrator.locations import Location, from_home, is_uri
 from orchestrator.settings import Experiment
@@ -34,6 +36,8 @@ def carry_out(
     again: bool,
 ) -> None:
     """See `Order`. `not_sent` has the paths that the sender lacks, each with its setting."""
+    if again:
+        os.environ[outages.AWAIT_VARIABLE] = "1"
     job, folder = head.JobRecord(**record), from_home(storage)
     absent = {str(from_home(p)): key for p, key in not_sent.items() if not from_home(p).exists()}
     for path, key in absent.items():

@@ -261,7 +261,6 @@ name, args, env = Path(sys.argv[0]).name, sys.argv[1:], os.environ
 folder = Path(env["STAND_INS"])
 options = dict(arg.split("=", 1) for arg in args if "=" in arg)
 call = dict(name=name, args=args, host=env.get("ON_HOST"), token=env.get("RAY_AUTH_TOKEN"))
-call["metrics"] = sorted(value for key, value in env.items() if "metric" in key.lower())
 call["joined"] = len(list(folder.glob("joined-*")))
 with open(folder / "calls", "a") as calls:
     calls.write(json.dumps(call) + "\\n")
@@ -394,7 +393,6 @@ def test_slurm_starts_one_node_a_host_and_waits_for_all(sbatch, hosts, head):
         role = "--head" if call["host"] == head else f"--address={ADDRESS}"
         assert call["args"][:2] == ["start", role]
         assert {"--block", "--num-cpus=4"} <= set(call["args"])
-        assert call["metrics"] == ["-1", "-1", "0"]  # Their servers would ask for no token.
     assert [call["joined"] for call in batch.calls("multiswag")] == [len(hosts)]
 
 

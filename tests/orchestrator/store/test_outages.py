@@ -193,9 +193,18 @@ def test_a_store_that_has_never_answered_is_not_awaited(capsys, monkeypatch):
     monkeypatch.setattr(outages, "LIMIT_SECONDS", 5)
     with Gateway("") as closed:
         path = locations.remote_path("s3://bucket/run", endpoint_url=closed.endpoint)
-    with pytest.raises(Exception, match=r"^Could not connect"):
+    with pytest.raises(StorageError, match=r"does not answer \(Could not connect"):
         path.is_file()
     assert not capsys.readouterr().err
+
+
+def test_a_job_that_is_started_again_awaits_a_store_that_has_not_answered(monkeypatch):
+    monkeypatch.setenv(outages.AWAIT_VARIABLE, "1")
+    monkeypatch.setattr(outages, "LIMIT_SECONDS", 0.5)
+    with Gateway("") as closed:
+        path = locations.remote_path("s3://bucket/run", endpoint_url=closed.endpoint)
+    with pytest.raises(StorageError, match="has been away for"):
+        path.is_file()
 
 
 def test_at_the_limit_it_is_an_error_and_not_a_missing_file(folder, gateway, monkeypatch):
