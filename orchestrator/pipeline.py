@@ -290,8 +290,8 @@ def _check_members(plan: Plan, folder: RunFolder, trained: bool) -> None:
     if trained and (members.untrained(plan) or not members.enough):
         untrained = ", ".join(map(str, sorted([*members.untrained(plan), *members.failures])))
         raise InputError(
-            f"{folder.path} has members that are not trained ({untrained}): run `multiswag train` "
-            "first"
+            f"{folder.path} has members that are not trained ({untrained}): train them first, "
+            "with `multiswag train` or the command that began the run"
         )
 
 

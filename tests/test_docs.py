@@ -23,6 +23,7 @@ NOT_IN_THE_CODE = {
     *("KUBERAY_SCHEMA", "openAPIV3Schema", "LogSoftmax", "OUT", "p_CLASS"),
     *("curl", "cross_val_score", "Pipeline", "sample_weight", "GridSearchCV"),
     *("label_upper", "conformal_lower", "conformal_upper", "preresnet56", "preresnet110"),
+    *("ray_multiswag_progress", "ray_multiswag_busy_workers", "ray_multiswag_lost_workers_total"),
     *("multiswag_drifted_measures", "members/000/"),
     *("furnish", "swag.rnak"),  # A name that the changelog says is gone, and a deliberate typo.
 }

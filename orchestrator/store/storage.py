@@ -98,6 +98,8 @@ class Probe:
             path = self.location
             locations.read(path / "run.json")  # Otherwise the folder would be made on this node.
             locations.write(path / name / "test", b"test")
+        except FileNotFoundError:
+            return ProbeResult(error="its machine does not have it")
         except Exception as error:  # Each store's client has errors of its own.
             return ProbeResult(error=one_line(error))
         return ProbeResult(written=name)

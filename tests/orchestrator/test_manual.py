@@ -43,7 +43,7 @@ SHORT = {
 AFTER_THE_TUTORIAL = ("comparison", "deployment", "faults", "runs", "serving", "tracking")
 # Only these pages' arguments are checked. They need whole data sets or a cluster, or they repeat a
 # command of the tutorial.
-NOT_RUN = ("results", "README")
+NOT_RUN = ("jobs", "results", "README")
 SLOW = ("comparison", "deployment", "models", "studies")
 
 

@@ -78,7 +78,6 @@ def test_runs_searches_and_repeats_need_no_ray_and_the_default_engine_asks_for_i
     ("arguments", "message"),
     [
         (["run", "demo", "--address", "auto"], "--address joins a Ray cluster"),
-        (["submit", "run", "demo"], "`multiswag submit` needs Ray"),
         (["tune", "demo", "--set", "resources.workers_per_member=2"], "has one worker"),
     ],
 )

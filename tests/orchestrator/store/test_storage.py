@@ -69,7 +69,7 @@ def test_a_worker_that_shares_the_folder_passes_and_leaves_nothing(place):
 def test_a_worker_without_the_folder_fails_and_does_not_make_it(place):
     server = FileServer(place)
     elsewhere = replace(server.probe, address=str(place / "absent"))
-    assert "FileNotFoundError" in server.access_error(elsewhere.run())
+    assert server.access_error(elsewhere.run()) == "its machine does not have it"
     assert not (place / "absent").exists()
 
 

@@ -69,6 +69,12 @@ def test_a_job_that_was_stopped_or_failed_is_not_sent_again(head, command, fate,
     assert (code, len(head.sent), message in err) == (status, 1, True)
 
 
+def test_the_local_engine_cannot_be_submitted(head, command):
+    code, _, err = command(*SENDING, "--set", "resources.engine=local")
+    assert (code, err.count("\n"), head.sent) == (2, 1, [])
+    assert "`multiswag submit` needs Ray" in err
+
+
 def test_sending_again_is_bounded(head, command):
     head.scripts = [["restart"]] * 20
     code, _, err = command(*SENDING)
