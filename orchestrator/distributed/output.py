@@ -17,6 +17,8 @@ from members.redaction import redacted
 MOST_CHARACTERS, LONGEST_LINE = 50_000, 1000
 # Lines arrive a moment after their task has ended. A run waits this long for the last.
 LATE_SECONDS = 5.0
+# PyTorch advises against an option that data-parallel members need in order to resume exactly.
+_NOT_FOR_USERS = "find_unused_parameters=True was specified"
 _OF_RUN = " of run "
 _RAYS_HANDLER = "ray_print_logs"
 _dispatcher = ray_worker.global_worker_stdstream_dispatcher
@@ -37,6 +39,7 @@ class Labelled:
         self.size = self._written() - self._start
         if self.size:  # The last line may be unfinished.
             self._print("")
+        self._print(LOG_PREFIX_ACTOR_NAME)  # What Ray prints as it ends the worker is its own.
 
     def _print(self, line: str) -> None:
         for stream in (sys.stdout, sys.stderr):
@@ -73,6 +76,8 @@ class Output:
         self._takers: dict[int, Callable[[str], None]] = {}
         self._lines: deque[tuple[int | None, str]] = deque()
         self._kept: Counter[tuple[int | None, str, bool]] = Counter()
+        # Ray repeats some of its lines every second.
+        self._said: set[str] = set()
         self._expected: Counter[int] = Counter()
         self._arrived: Counter[int | None] = Counter()
         # A caller's own Ray prints the lines itself, or else does not forward them.
@@ -110,7 +115,10 @@ class Output:
         for line in batch["lines"]:
             # A progress bar redraws its line after each carriage return.
             text = line.rpartition("\r")[2].rstrip()
-            if text and self._kept[stream] < MOST_CHARACTERS:
+            is_noise = _NOT_FOR_USERS in text or (run is None and text in self._said)
+            if text and not is_noise and self._kept[stream] < MOST_CHARACTERS:
+                if run is None:
+                    self._said.add(text)
                 text = f"[{label}] {redacted(text)[:LONGEST_LINE]}"  # A cut secret is not found.
                 self._kept[stream] += len(text)
                 self._lines.append((run, text))

@@ -141,6 +141,7 @@ def test_a_data_parallel_member_keeps_to_its_labels_and_outlasts_a_drain_and_a_h
     screen = capfd.readouterr().err
     assert screen.count("leaves its worker: its node is being drained") == 1
     assert screen.count("is stopped, and resumes from its checkpoint") == 1
+    assert "find_unused_parameters" not in screen
     assert {node for node, _ in steps_in(code)} == labelled
     run(experiment, tmp_path / "unbroken")
     assert contents(tmp_path / "out/members") == contents(tmp_path / "unbroken/members")

@@ -12,9 +12,10 @@ def forwarded(*batches):
     return lines
 
 
-def test_the_autoscalers_status_leaves_room_for_rays_notices():
-    status = {"pid": "autoscaler", "lines": ["Node status"] * 10_000}
-    assert forwarded(status, {"pid": "raylet", "lines": ["It died"]}) == ["[Ray] It died"]
+def test_the_autoscalers_status_and_rays_repeats_leave_room_for_its_notices():
+    status = {"pid": "autoscaler", "lines": [f"Status {at}" for at in range(10_000)]}
+    repeats, notice = {"lines": ["Waiting"] * 10_000}, {"pid": "raylet", "lines": ["It died"]}
+    assert forwarded(status, repeats, notice) == ["[Ray] Waiting", "[Ray] It died"]
 
 
 def test_a_secret_is_hidden_though_it_has_several_lines_or_its_line_is_cut(monkeypatch):

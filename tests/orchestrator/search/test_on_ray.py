@@ -154,7 +154,7 @@ def test_an_interrupted_search_and_a_killed_trial_resume_without_repeating_finis
 
     monkeypatch.setattr(Progress, "on_trial_result", kill_once)
     tune(experiment.override({"resources.cpus_per_member": 1.5}), unshared(tmp_path, monkeypatch))
-    assert "lr 0.05: lost its worker, and resumes" in (tmp_path / "run.log").read_text()
+    assert "lr 0.05 lost its worker, and resumes" in (tmp_path / "run.log").read_text()
     assert (tmp_path / "run.log").read_text().count("pass through the driver") == 1
     # The copy of the reference's log has one.
     assert (tmp_path / "run.log").read_text().count("lr 0.01: scoring") == 2
