@@ -1,5 +1,6 @@
 """The Ray actor, which runs the tasks of any run, one at a time."""
 
+import os
 import queue
 import threading
 import traceback
@@ -110,6 +111,8 @@ class WorkerActor:
     def __init__(self, cpus: float | None) -> None:
         # Tasks have a thread of their own, so that the actor can pass on their updates meanwhile.
         self._thread = ThreadPoolExecutor(1)
+        # When Ray ends the worker, Python would wait for that thread, which would keep its GPU.
+        threading._register_atexit(os._exit, 1)  # type: ignore[attr-defined]
         self._cpus = cpus
         self._messages: queue.Queue[Any] = queue.Queue(MOST_WAITING)
 

@@ -4,12 +4,14 @@ import errno
 import os
 import re
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
+import psutil
 import pytest
 import ray
 import torch
@@ -19,6 +21,7 @@ from upath import UPath
 from members import MultiswagError, files
 from members.errors import DivergedError, InputError
 from orchestrator import export, locations, pipeline, run, tune
+from orchestrator.actor.on_ray.actors import WorkerActor
 from orchestrator.coordinator.members import _Gatherer
 from orchestrator.coordinator.tasks import Supervisor
 from orchestrator.data.images.loading import ImageData
@@ -444,6 +447,19 @@ def test_a_hung_member_is_shown_and_restarted_and_changes_no_file(
     assert re.search(r"has shown no progress for .*net.py:\d+, in stepping", screen, re.DOTALL)
     assert screen.count("is stopped, and resumes from its checkpoint") == 1
     assert contents(tmp_path / "ray", "*.csv") == contents(tmp_path / "here", "*.csv")
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_told_to_end_does_not_wait_for_its_task():
+    def occupy(me):
+        me._thread.submit(time.sleep, 600)
+        return os.getpid()
+
+    actor = WorkerActor.options(num_cpus=0).remote(1)
+    process = psutil.Process(ray.get(actor.__ray_call__.remote(occupy)))
+    process.terminate()
+    process.wait(60)
+    assert not process.is_running()
 
 
 @pytest.fixture(scope="module")
