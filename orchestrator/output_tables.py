@@ -2,49 +2,23 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from pathlib import Path
-from typing import Any, NamedTuple
+from pathlib import Path, PurePath
+from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from pandas.api.types import is_numeric_dtype
-from torch import Tensor
 
-from members import Predictor
 from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.names import free_names
-from members.deploy.drift import Tally
 from members.errors import InputError
-from orchestrator.data.dataset import as_tensor
+from orchestrator.locations import file_name, is_uri
 from orchestrator.scratch import scratch_for
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
 _CALIBRATED = ("label_", "recalibrated_", "conformal_")
 # With a carriage return in the line terminator, pandas quotes cells that contain one.
 _TEXT: dict[str, Any] = {"index": False, "lineterminator": "\r\n"}
-
-
-class PredictedChunk(NamedTuple):
-    """A chunk's predictions, and its counts for the drift test if the predictor has one."""
-
-    table: pd.DataFrame
-    tally: Tally | None
-
-
-def rows_of(predictor: Predictor, encoded: NDArray[Any]) -> PredictedChunk:
-    """Predict a chunk of inputs as a table. A column that does not apply is left empty."""
-    prediction, tally = predictor.predict_encoded(chunk := as_tensor(encoded)), None
-    if reference := predictor.bundle.reference:
-        tally = reference.tally(predictor.drift_measures(chunk, prediction))
-    cells = {name: _cells(column) for name, column in predictor.columns(prediction).items()}
-    return PredictedChunk(pd.DataFrame(cells), tally)
-
-
-def _cells(column: Tensor | list[str] | None) -> Any:
-    if isinstance(column, Tensor):
-        return column.flatten().numpy()
-    return np.nan if column is None else column
 
 
 def output_names(kept: Sequence[str], predicted: Sequence[str]) -> list[str]:
@@ -59,10 +33,25 @@ def output_names(kept: Sequence[str], predicted: Sequence[str]) -> list[str]:
     return [*(free[name] for name in kept), *predicted]
 
 
-def check_out(out: Path, source: Path) -> None:
-    if out.suffix.lower() not in SEPARATORS or out.is_dir():
-        raise InputError(f"--out must be a file that ends in {', '.join(SEPARATORS)}; got {out}")
-    if out.exists() and source.exists() and out.samefile(source):
+def is_folder_out(out: str) -> bool:
+    """Whether `--out` names a folder of predictions, and not one table."""
+    return PurePath(file_name(out)).suffix.lower() not in SEPARATORS
+
+
+def check_out(out: str, source: str) -> None:
+    if is_folder_out(out):
+        if not is_uri(out) and Path(out).suffix and not Path(out).is_dir():  # As in p.xlsx.
+            raise InputError(
+                f"--out must be a file that ends in {', '.join(SEPARATORS)}, or a folder; got {out}"
+            )
+        inner, outer = (PurePath(o if is_uri(o) else Path(o).resolve()) for o in (out, source))
+        if inner.is_relative_to(outer):
+            raise InputError(f"--out must not lie in the input, {source}")
+    elif is_uri(out) or is_uri(source):
+        raise InputError(f"--out must be a folder if it or the input is a URI; got {out}")
+    elif Path(out).is_dir():
+        raise InputError(f"--out is a folder, though its name is that of a table: {out}")
+    elif Path(out).exists() and Path(source).exists() and Path(out).samefile(source):
         raise InputError(f"--out would overwrite the input, {source}")
 
 

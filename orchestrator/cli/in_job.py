@@ -10,7 +10,7 @@ from typing import Any
 
 from members import sent, usercode
 from members.errors import InputError, MultiswagError
-from orchestrator import outages
+from orchestrator import locations, outages
 from orchestrator.cli.jobs import COMMANDS
 from orchestrator.locations import Location, from_home, is_uri
 from orchestrator.settings import Experiment
@@ -54,9 +54,11 @@ def carry_out(
             "another --out, or the --storage that holds that run"
         )
     try:
-        if has_output := job.kind in head.OUTPUT_KINDS:
-            shutil.rmtree(str(folder), ignore_errors=True)
-            folder.mkdir(parents=True)
+        if has_output := job.kind in head.OUTPUT_KINDS and not is_uri(storage):
+            if job.kind == "export":  # Predictions resume.
+                shutil.rmtree(str(folder), ignore_errors=True)
+            folder.mkdir(parents=True, exist_ok=True)
+            locations.remove(folder / archiving.FINISHED)
         elif seed:
             _start_from(Path(sent.here(seed)), folder)
         COMMANDS[job.kind](**{name: _decoded(value) for name, value in arguments.items()})

@@ -94,9 +94,14 @@ def suggest_use(folder: Path) -> None:
 def predict(
     model: ModelArgument,
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A table, an image, or a folder of images.")
+        str, typer.Argument(metavar="INPUT", help="A table or an image, or a folder of either.")
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="A .csv, .tsv or .parquet file.")],
+    out: Annotated[
+        str,
+        typer.Option(
+            metavar="PATH", help="A .csv, .tsv or .parquet file, or a folder, which can resume."
+        ),
+    ],
     keep: Annotated[
         list[str] | None,
         typer.Option(metavar="COLUMN", help="Copy this column too, as identifiers are."),
@@ -112,11 +117,11 @@ def predict(
     ] = None,
     trust_code: TrustCode = False,
     workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Shard the rows over N Ray workers.")
+        int | None, typer.Option(min=1, metavar="N", help="Predict on N workers, with Ray Data.")
     ] = None,
     address: Annotated[
         str | None,
-        typer.Option(metavar="HOST:PORT", help="Shard them over this cluster, or auto."),
+        typer.Option(metavar="HOST:PORT", help="Predict on this cluster, or auto."),
     ] = None,
     device: DeviceOption = None,
     abstain: Abstain = None,

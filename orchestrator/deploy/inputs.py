@@ -40,6 +40,13 @@ class TableOptions(NamedTuple):
     encoding: str | None = None
     sheet: str | None = None
 
+    def check(self, bundle: Bundle) -> None:
+        if self.decimal not in (None, ".", ","):
+            raise InputError(f'--decimal is "." or ","; got "{self.decimal}"')
+        given = [name for name, value in self._asdict().items() if value]
+        if given and isinstance(bundle.input_format, ImageFormat):
+            raise InputError(f"--{given[0]} goes with a table, and this predictor takes images")
+
 
 def read_chunks(
     bundle: Bundle, path: Path, options: TableOptions, notes: list[str]
@@ -48,8 +55,6 @@ def read_chunks(
     form = bundle.input_format
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    if options.decimal not in (None, ".", ","):
-        raise InputError(f'--decimal is "." or ","; got "{options.decimal}"')
     return _READERS[form.kind](form, path, chunk_rows(bundle), options, notes)
 
 
@@ -57,7 +62,8 @@ def _table(
     form: TableFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
 ) -> Iterator[Chunk]:
     if not is_table(path):
-        raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx")
+        many = ". For a folder of such files, give --out a folder" * path.is_dir()
+        raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx{many}")
     keep, numbers = list(map(column_name, options.keep)), None
     unseen: dict[tuple[str, str], Unseen] = {}
     # The last rows, which may lie in two chunks.
@@ -98,8 +104,6 @@ def _images(
 ) -> Iterator[Chunk]:
     if not path.is_dir() and not is_image(path):
         raise InputError(f"{path}: this predictor takes an image, or a folder of them")
-    if given := [name for name, value in options._asdict().items() if value]:
-        raise InputError(f"--{given[0]} goes with a table, and this predictor takes images")
     notes += left_out(path) if path.is_dir() else []
     paths, root = (images_under(path), path) if path.is_dir() else (iter([str(path)]), path.parent)
     if not (chunk := list(islice(paths, rows))):

@@ -1,30 +1,39 @@
-"""Batch prediction as Ray tasks. Workers read the predictor's files, or ask the driver for them."""
+"""Batch prediction on Ray Data. Workers read the predictor's files, or ask the driver for them."""
 
+import logging
 import os
+import pickle
 import secrets
-from collections import deque
-from collections.abc import Generator, Iterable
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import ray
-from numpy.typing import NDArray
+from ray.exceptions import RayError
 
 from members import MultiswagError, Predictor
 from members.deploy.bundle import Bundle
 from members.deploy.predictor import WORKER_BYTES
 from members.errors import LostWorker, error_context
-from orchestrator.deploy.inputs import Chunk
-from orchestrator.devices import Notify, can_use_gpu
+from orchestrator.coordinator.retries import ATTEMPTS
+from orchestrator.deploy.work import R, T
+from orchestrator.devices import Notify, can_use_gpu, to_stderr
 from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
+from orchestrator.distributed.cluster.nodes import node_name
 from orchestrator.distributed.driver_proxy import driver_proxies
-from orchestrator.distributed.failures import as_multiswag_error, fetch, short_cause
-from orchestrator.output_tables import PredictedChunk, rows_of
-from orchestrator.store.storage import FileServer, RelayedStorage
+from orchestrator.distributed.failures import as_multiswag_error, short_cause
+from orchestrator.locations import Location
+from orchestrator.store.locks import lock_file
+from orchestrator.store.storage import FileServer, RelayedStorage, Storage, storage_on
 
-# The predictor that this worker process last used, by the token of the command that sent it.
-_loaded: dict[str, Predictor] = {}
+# What this worker process has made for the last command that used it, by that command's token.
+_made: dict[str, dict[str, Any]] = {}
 
 
 def gpus_to_use(device: str | None, note: Notify) -> int:
@@ -37,43 +46,130 @@ def gpus_to_use(device: str | None, note: Notify) -> int:
         return gpus if can_use_gpu(problem, device is not None, note) else 0
 
 
-def predict_chunks(
-    bundle: Bundle, folder: Path, chunks: Iterable[Chunk], workers: int | None, gpus: int
-) -> Generator[tuple[pd.DataFrame, PredictedChunk], None, None]:
-    """Yield each chunk's kept columns and its predictions, in order.
+class RayWorkers:
+    """At most `most` workers of the connected cluster. What they need ends with `stack`."""
 
-    At most one chunk for each worker is in flight. Ray runs a task again if its worker is lost.
-    """
-    shared, token = ray.put(bundle), secrets.token_hex(8)
-    # By default, a task that had a GPU ends its process.
-    score = ray.remote(num_cpus=1, num_gpus=min(gpus, 1), max_calls=0)(_score)
-    pending: deque[tuple[pd.DataFrame, ray.ObjectRef]] = deque()
-    with driver_proxies() as proxy_for:
-        relay = RelayedStorage(proxy_for(FileServer(folder)), str(folder))
-        for chunk in chunks:
-            pending.append((chunk.kept, score.remote(token, shared, relay, chunk.encoded)))
-            if len(pending) >= (workers or gpus or ray.cluster_resources().get("CPU", 1)):
-                yield _finished(*pending.popleft())
-        yield from (_finished(*one) for one in pending)
+    def __init__(
+        self, stack: ExitStack, bundle: Bundle, model: Path, most: int | None, device: str | None
+    ) -> None:
+        self._stack, self._token, self._most = stack, secrets.token_hex(8), most
+        self._gpus = gpus_to_use(device, to_stderr)
+        self._proxy_for = stack.enter_context(driver_proxies())
+        load = partial(_load, bundle, model, self.relay_to(model))
+        self._predictor = partial(_once, self._token, "predictor", load)
+
+    def relay_to(self, folder: Location) -> Storage:
+        return RelayedStorage(self._proxy_for(FileServer(folder)), str(folder))
+
+    def way_to(self, folder: Location, note: Notify) -> Callable[[], Storage]:
+        folder = folder.absolute() if isinstance(folder, Path) else folder
+        server = self._stack.enter_context(closing(FileServer(folder, note)))
+        probe, proxy = (
+            replace(server.probe, known_file=lock_file(folder).name),
+            self._proxy_for(server),
+        )
+        return partial(_once, self._token, "out", lambda: storage_on(node_name(), probe, proxy))
+
+    def map(self, work: Callable[[Predictor, T], R], items: Iterable[T]) -> Iterator[R]:
+        from ray import data
+
+        logger = logging.getLogger("ray.data")
+        self._stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.CRITICAL)
+        self._stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"ray\.data\.")  # Its advice is not for our users.
+        feed = _Feed(iter(items))
+        proxy, here = self._proxy_for(feed), ray.get_runtime_context().get_node_id()
+        rows: data.Dataset = data.from_items([0])
+        rows.context.enable_progress_bars = False
+        rows.context.execution_options.preserve_order = True
+        rows.context.target_max_block_size = 1  # Each item becomes a task of its own.
+        rows = rows.map_batches(
+            lambda _: _taken(proxy), num_cpus=0, label_selector={"ray.io/node-id": here}
+        )
+        rows = rows.map(
+            partial(_worked, proxy, self._predictor, work),
+            compute=data.TaskPoolStrategy(self._most),
+            num_cpus=1,
+            num_gpus=min(self._gpus, 1),
+            max_calls=0,  # By default, a task that had a GPU ends its process.
+        )
+        batches: Any = iter(rows.iter_batches(batch_size=None))
+        self._stack.callback(batches.close)
+        try:
+            for outcome in (pickle.loads(one) for batch in batches for one in batch["outcome"]):
+                if isinstance(outcome, Exception):
+                    raise outcome
+                yield outcome
+        except RayError as error:
+            raise MultiswagError(f"a worker failed with {short_cause(error)}") from error
+        if feed.error:
+            raise feed.error
 
 
-def _score(
-    token: str, bundle: Bundle, relay: RelayedStorage, encoded: NDArray[Any]
-) -> PredictedChunk:
-    with as_multiswag_error("a prediction"):
-        if token not in _loaded:
-            _loaded.clear()
-            # Weight files are named by their content, so any that are there are the right ones.
-            folder = Path(relay.address)
-            is_here = all(os.access(folder / name, os.R_OK) for name in bundle.weight_files)
-            opener = folder.joinpath if is_here else relay.file
-            # The driver has loaded it already, so any code in it was trusted.
-            _loaded[token] = Predictor(opener, True, None, claim_device(1), bundle, WORKER_BYTES)
-        return rows_of(_loaded[token], encoded)
+class _Feed:
+    """Runs in the driver. Ray Data repeats a lost task without limit, so this counts the tries."""
+
+    def __init__(self, items: Iterator[Any]) -> None:
+        self._items, self._taken = items, 0
+        self._tries: Counter[int] = Counter()
+        self.error: Exception | None = None
+
+    def take(self, number: int) -> bytes | None:
+        """Return the next item, or None at the end or after an `error`."""
+        try:
+            if number != self._taken:  # Ray Data would drop as many items as it has had already.
+                raise MultiswagError("the process that hands out the inputs was lost")
+            self._taken += 1
+            return pickle.dumps(next(self._items))
+        except StopIteration:
+            pass
+        except Exception as error:
+            self.error = self.error or error
+        return None
+
+    def begin(self, number: int) -> None:
+        self._tries[number] += 1
+        if self._tries[number] > ATTEMPTS:
+            raise MultiswagError(
+                f"a part of the input lost its worker {ATTEMPTS} times; if memory ran out, lower "
+                "--workers"
+            )
 
 
-def _finished(kept: pd.DataFrame, call: ray.ObjectRef) -> tuple[pd.DataFrame, PredictedChunk]:
+def _taken(feed: Any) -> Iterator[dict[str, list[Any]]]:
+    for number in count():
+        if (item := feed.take(number)) is None:
+            return
+        yield {"number": [number], "item": [item]}
+
+
+def _worked(
+    feed: Any, predictor: Callable[[], Predictor], work: Callable[..., Any], row: dict[str, Any]
+) -> dict[str, bytes]:
+    """An error is a result too, so that it reaches the driver as it was raised."""
     try:
-        return kept, fetch(call)
+        with as_multiswag_error("a prediction"):
+            feed.begin(int(row["number"]))
+            outcome = work(predictor(), pickle.loads(row["item"]))
+    except MultiswagError as error:
+        outcome = error
     except LostWorker as error:
-        raise MultiswagError(f"a chunk kept losing its worker ({short_cause(error)})") from error
+        outcome = MultiswagError(f"a prediction failed with {error}")
+    return {"outcome": pickle.dumps(outcome)}
+
+
+def _once(token: str, name: str, make: Callable[[], T]) -> T:
+    if token not in _made:
+        _made.clear()
+    if name not in (made := _made.setdefault(token, {})):
+        made[name] = make()
+    return made[name]
+
+
+def _load(bundle: Bundle, folder: Path, relay: Storage) -> Predictor:
+    # Weight files are named by their content, so any that are there are the right ones.
+    is_here = all(os.access(folder / name, os.R_OK) for name in bundle.weight_files)
+    opener = folder.joinpath if is_here else relay.file
+    # The driver has loaded it already, so any code in it was trusted.
+    return Predictor(opener, True, None, claim_device(1), bundle, WORKER_BYTES)

@@ -74,6 +74,7 @@ class Probe:
 
     address: str
     options: dict[str, Any] | None
+    known_file: str = "run.json"
 
     @property
     def location(self) -> Location:
@@ -96,7 +97,7 @@ class Probe:
         name = PROBE_PREFIX + secrets.token_hex(8)
         try:
             path = self.location
-            locations.read(path / "run.json")  # Otherwise the folder would be made on this node.
+            locations.read(path / self.known_file)  # Otherwise the folder would be made here.
             locations.write(path / name / "test", b"test")
         except FileNotFoundError:
             return ProbeResult(error="its machine does not have it")
@@ -179,6 +180,13 @@ class FileServer:
         while self._uploads:
             _, (_, opened) = self._uploads.popitem()
             opened.__exit__(StorageError, StorageError("its worker was lost"), None)
+
+
+def storage_on(node: str, probe: Probe, server: Any) -> Storage:
+    """Return this worker's way to a folder. `server` is a proxy for the driver's `FileServer`."""
+    if server.passes(probe.run(), node):
+        return DirectStorage(probe.location)
+    return RelayedStorage(server, probe.address)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from members.errors import InputError
 from orchestrator.data.file_kinds import PARQUET, visible_files
 from orchestrator.data.splits import SPLIT_NAMES
 from orchestrator.data.tables.records import cell_text
+from orchestrator.locations import Location
 
 _EMPTY_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # float64 holds whole numbers of this many digits exactly.
@@ -131,6 +132,14 @@ def _decoded(kind: pa.DataType) -> pa.DataType:
     return kind.value_type if types.is_dictionary(kind) else kind
 
 
+def check_plain(folder: Location) -> None:
+    if (folder / "_delta_log").exists() or any(folder.glob("metadata/*.metadata.json")):
+        raise InputError(
+            "it is a Delta or Iceberg table, whose folder keeps deleted rows too; export the table "
+            "to plain Parquet"
+        )
+
+
 def _files_in(folder: Path, notes: list[str]) -> list[Path]:
     """List a folder's Parquet files in natural order, so that part-2 comes before part-10."""
 
@@ -138,11 +147,7 @@ def _files_in(folder: Path, notes: list[str]) -> list[Path]:
         parts = re.split("([0-9]+)", path.relative_to(folder).as_posix())
         return [*(int(part) if at % 2 else part for at, part in enumerate(parts)), str(path)]
 
-    if (folder / "_delta_log").exists() or any(folder.glob("metadata/*.metadata.json")):
-        raise InputError(
-            "it is a Delta or Iceberg table, whose folder keeps deleted rows too; export the table "
-            "to plain Parquet"
-        )
+    check_plain(folder)
     every = sorted(visible_files(folder), key=natural)
     # Hive's files have no suffix.
     files = [path for path in every if path.suffix.lower() in PARQUET] or every

@@ -17,7 +17,7 @@ from orchestrator.distributed.jobs.local_files import (
     with_own_home,
 )
 from orchestrator.locations import check_folder, is_uri, locate
-from orchestrator.output_tables import check_out
+from orchestrator.output_tables import check_out, is_folder_out
 from orchestrator.settings import Experiment
 from orchestrator.store import archiving
 from orchestrator.store.folder import Folder
@@ -101,15 +101,20 @@ def _exporting(
 
 
 def _predicting(
-    jobs: Jobs, kind: str, storage: None, model: Path, source: Path, out: Path, **options: Any
+    jobs: Jobs, kind: str, storage: None, model: Path, source: str, out: str, **options: Any
 ) -> Order:
     check_out(out, source)
-    check_folder(out.parent)
-    paths = {"model": _path(model), "source": _path(source)}
+    paths = {"model": _path(model), "source": source if is_uri(source) else _path(source)}
     arguments = options | {name: {"path": path} for name, path in paths.items()}
-    output, whole = f"predictions{out.suffix}", _whole(str(out))
-    order = Order(kind, arguments | {"address": "auto"}, whole, usual_storage(whole, kind))
-    order.output, order.paths = output, {paths["model"]: "MODEL", paths["source"]: "INPUT"}
+    order = Order(kind, arguments | {"address": "auto"}, _whole(out), storage=_whole(out))
+    order.paths = {paths["model"]: "MODEL"} | ({} if is_uri(source) else {paths["source"]: "INPUT"})
+    if not is_uri(out):
+        check_folder(Path(out).parent)
+        order.storage, order.output = usual_storage(order.out, kind), "predictions"
+        if is_folder_out(out):
+            archiving.check_output(out)
+        else:
+            order.output += Path(out).suffix
     return order
 
 

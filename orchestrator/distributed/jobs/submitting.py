@@ -45,7 +45,8 @@ class Submission:
 
     def send(self, again: bool = False) -> None:
         jobs, order = self._jobs, self.order
-        uris = [order.storage, *(str(one) for one in order.arguments.get("run", {}).values())]
+        read = (order.arguments.get(name, {}).get("path", "") for name in ("run", "source"))
+        uris = [order.storage, *read]
         needs(jobs.dashboard, order.kind, order.experiment, uris)  # It refuses an old Ray early.
         self._check_free()
         delivered = self._shipment.deliver(jobs)

@@ -35,7 +35,7 @@ from orchestrator.search.attempts import AttemptFolder, Attempts
 from orchestrator.search.on_ray import hooks
 from orchestrator.search.trial import TrialUpdate, run_trial
 from orchestrator.search.trials import Search
-from orchestrator.store.storage import DirectStorage, Probe, RelayedStorage, Storage
+from orchestrator.store.storage import Probe, Storage, storage_on
 
 # Tune's own limit on the trials that wait for resources, when it is given a grid.
 MOST_PENDING = 200
@@ -197,10 +197,7 @@ def _trial(config: dict[str, Any], probe: Probe, proxies: list[Any]) -> None:
             device = claim_device(spec.plan.experiment.resources.cpus_per_member)
             spec.plan.check_installed()
             if probe.address not in _storages:
-                storage: Storage = RelayedStorage(server, probe.address)
-                if server.passes(probe.run(), node):
-                    storage = DirectStorage(probe.location)
-                _storages[probe.address] = storage
+                _storages[probe.address] = storage_on(node, probe, server)
             storage = spec.storage_in(_storages[probe.address])
             worker = Worker(_held[data], storage, device, pause=pause)
             folder: Any = AttemptFolder(attempts, name)

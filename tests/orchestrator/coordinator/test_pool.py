@@ -347,7 +347,7 @@ def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monk
     monkeypatch.setattr("members.deploy.predictor.CHUNK_ROWS", 16)
     model, table = export(tmp_path / "ray", tmp_path / "model"), tmp_path / "birds.csv"
     predict(model, table, tmp_path / "here.csv")
-    monkeypatch.setattr("orchestrator.deploy.predicting.rows_of", None)
+    monkeypatch.setattr("orchestrator.deploy.predicting.ThisProcess", None)
     relayed, read = [], FileServer.read
     monkeypatch.setattr(FileServer, "read", lambda *call: relayed.append(call[1]) or read(*call))
     assert predict(model, table, tmp_path / "ray.csv", workers=2)[0] == 90

@@ -9,6 +9,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from unittest.mock import Mock
 
+import pandas as pd
 import pytest
 import tomli_w
 import torch
@@ -139,6 +140,14 @@ def test_a_local_table_is_sent_once_and_gives_what_this_machine_gives(
     arguments = ("model", "new $HOME.csv", "--out", "p.csv", "--keep", "kind")
     assert succeeds(command, "submit", "predict", *arguments).count("Sending ") == 1
     assert Path("p.csv").read_bytes() == Path("here.csv").read_bytes()
+
+    Path("many").mkdir()
+    for name in ("a.csv", "b.csv"):
+        shutil.copy("birds.csv", Path("many", name))
+    for is_repeated in (False, True):
+        said = succeeds(command, "submit", "predict", "model", "many", "--out", "parts")
+        assert ("Sending " in said, len(pd.read_parquet("parts"))) == (not is_repeated, 240)
+        shutil.rmtree("parts")
 
 
 def test_an_edit_is_sent_and_refused_and_the_advised_command_clears_the_way(cluster, command):

@@ -1,0 +1,165 @@
+"""Predict into a folder, with a Parquet file for each part of the input. The same command resumes.
+
+Each file is written whole or not at all, and its footer records what it was made from.
+"""
+
+import hashlib
+import secrets
+import tempfile
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import pyarrow as pa
+from pyarrow import parquet
+from pydantic import BaseModel
+
+from members import Predictor
+from members.data.preprocessing.images import ImageFormat
+from members.deploy.bundle import MANIFEST, Bundle
+from members.errors import InputError
+from members.files import CHUNK_BYTES
+from orchestrator import locations
+from orchestrator.deploy.inputs import TableOptions, read_chunks
+from orchestrator.deploy.parts import Part, parts_of
+from orchestrator.deploy.totals import Totals
+from orchestrator.deploy.work import Workers, predict_chunk
+from orchestrator.locations import Location
+from orchestrator.progress import Display
+from orchestrator.store.locks import holding
+from orchestrator.store.storage import Storage
+
+FORMAT, FOOTER_KEY = 1, "multiswag"
+# Spark, Hadoop and their schedulers take this file to mean that a folder is complete.
+SUCCESS = "_SUCCESS"
+UPLOAD = "multiswag-upload-"
+MOST_NOTES, FOOTERS_AT_ONCE = 20, 16
+
+
+class Footer(BaseModel):
+    """`basis` is a digest of the predictor and the options, and `input` that of the part."""
+
+    format: int = FORMAT
+    basis: str
+    input: str
+    totals: Totals
+
+    @classmethod
+    def read(cls, path: Location) -> "Footer":
+        with suppress(pa.ArrowException, KeyError, ValueError), path.open("rb") as file:
+            footer = cls.model_validate_json(
+                parquet.read_metadata(file).metadata[FOOTER_KEY.encode()]
+            )
+            if footer.format <= FORMAT:
+                return footer
+        raise InputError(f"{path} is not a prediction of this multiswag's: give another --out")
+
+
+def predict_to_folder(
+    model: Path,
+    bundle: Bundle,
+    source: Location,
+    out: Location,
+    options: TableOptions,
+    started: Callable[[], AbstractContextManager[Workers]],
+    notes: list[str],
+) -> Totals:
+    """Return the totals of all parts. `started` is called only if any part is missing."""
+    takes_images = isinstance(bundle.input_format, ImageFormat)
+    parts = parts_of(source, takes_images, notes)
+    made_by = ascii([tuple(options), bundle.threshold]).encode() + (model / MANIFEST).read_bytes()
+    basis, totals, display = hashlib.sha256(made_by).hexdigest()[:32], Totals(), Display()
+    locations.check_folder(out)
+    _predicted(out, parts)  # A folder of other files must not even get a lock.
+    with holding(out) as lock, ExitStack() as stack:
+        stack.callback(display.drop_bars)
+        done = _finished(out, parts, basis)
+        for footer in done.values():
+            totals.add(footer.totals)
+        if missing := [part for part in parts if part.name not in done]:
+            if done:
+                display.note(f"{len(done):,} of {len(parts):,} parts are predicted already")
+            locations.remove(out / SUCCESS)
+            stack.callback(_remove_uploads, out)
+            workers = stack.enter_context(started())
+            ways = workers.relay_to(parts[0].root), workers.way_to(out, display.note)
+            results = workers.map(partial(_predict_part, basis, options, *ways), missing)
+            said: dict[str, str] = {}
+            for at, (part, result) in enumerate(zip(missing, results, strict=True), 1):
+                lock.check()
+                locations.move(out / result.upload, out / part.name)
+                totals.add(result.totals)
+                for note in () if takes_images else result.notes:  # The listing gave those.
+                    said.setdefault(note, f"{next(iter(part.files))}: {note}")
+                display.count("predicting", at, len(missing), "parts")
+            notes += list(said.values())[:MOST_NOTES]
+            if len(said) > MOST_NOTES:
+                notes.append(f"{len(said) - MOST_NOTES:,} more such notes are left out")
+        locations.write(out / SUCCESS, b"")
+    return totals
+
+
+def _predicted(out: Location, parts: list[Part]) -> list[str]:
+    """List the folder's outputs. Refuse any other file, which readers would mix in."""
+    names = [name for name in locations.files_in(out) if name != SUCCESS]
+    if others := sorted(set(names) - {part.name for part in parts}):
+        raise InputError(
+            f"{out} has {len(others):,} file(s) that are no predictions of this input, such as "
+            f"{others[0]}: remove those, or give another --out"
+        )
+    return names
+
+
+def _finished(out: Location, parts: list[Part], basis: str) -> dict[str, Footer]:
+    """Return the footer of each output whose input has not changed since."""
+    names, digests = _predicted(out, parts), {part.name: part.digest for part in parts}
+    with ThreadPoolExecutor(FOOTERS_AT_ONCE) as threads:
+        footers = dict(zip(names, threads.map(Footer.read, map(out.joinpath, names)), strict=True))
+    if any(footer.basis != basis for footer in footers.values()):
+        raise InputError(
+            f"{out} was written by another predictor, or with other options: give another --out"
+        )
+    return {name: footer for name, footer in footers.items() if footer.input == digests[name]}
+
+
+def _remove_uploads(out: Location) -> None:
+    """Delete what the workers of this command, or of a killed one, left unfinished."""
+    for path in out.iterdir():
+        if path.name.lstrip(".").startswith(UPLOAD) and path.name.startswith("."):
+            locations.remove(path)
+
+
+class _Result(NamedTuple):
+    """`upload` is the hidden name under which a worker wrote the part's output."""
+
+    upload: str
+    totals: Totals
+    notes: list[str]
+
+
+def _predict_part(
+    basis: str,
+    options: TableOptions,
+    inputs: Storage,
+    outputs: Callable[[], Storage],
+    predictor: Predictor,
+    part: Part,
+) -> _Result:
+    result = _Result(f".{UPLOAD}{secrets.token_hex(8)}", Totals(), [])
+    with part.on_this_machine(inputs) as path, tempfile.TemporaryFile() as file:
+        with ExitStack() as stack:
+            for chunk in read_chunks(predictor.bundle, path, options, result.notes):
+                table, totals = predict_chunk(predictor, chunk)
+                columns = pa.Table.from_pandas(table, preserve_index=False)
+                if not result.totals.rows:
+                    writer = stack.enter_context(parquet.ParquetWriter(file, columns.schema))
+                writer.write_table(columns)
+                result.totals.add(totals)
+            footer = Footer(basis=basis, input=part.digest, totals=result.totals)
+            writer.add_key_value_metadata({FOOTER_KEY: footer.model_dump_json()})
+        file.seek(0)
+        outputs().create(result.upload, iter(partial(file.read, CHUNK_BYTES), b""))
+    return result

@@ -1,0 +1,145 @@
+"""Divide the input of `predict` into parts that workers read by themselves: tables, or images."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote
+
+from members.errors import InputError, MultiswagError, error_context
+from members.files import CHUNK_BYTES
+from members.redaction import redacted
+from orchestrator import locations
+from orchestrator.data.file_kinds import EXCEL, PARQUET, TEXT, is_image, visible_files
+from orchestrator.data.images.listing import images_under, left_out
+from orchestrator.data.tables.parquet import check_plain
+from orchestrator.locations import Location
+from orchestrator.store.storage import Storage
+
+PART_IMAGES = 4096
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some `files` in the folder `root`, each with its stamp, and the `name` of their output."""
+
+    name: str
+    root: Location
+    files: dict[str, str]
+
+    @property
+    def digest(self) -> str:
+        """It changes if any of the files does."""
+        return hashlib.sha256(ascii(list(self.files.items())).encode()).hexdigest()[:32]
+
+    @contextmanager
+    def on_this_machine(self, relay: Storage) -> Iterator[Path]:
+        """Yield a path at which the part alone can be read. An error names the user's own file.
+
+        `relay` reads `root` through the driver, for the files that this machine lacks.
+        """
+        first = PurePosixPath(next(iter(self.files)))
+        with tempfile.TemporaryDirectory(prefix="multiswag-") as scratch:
+            if is_image(Path(first)):
+                places = {name: Path(scratch, name) for name in self.files}
+                read, meant = Path(scratch), self.root
+            elif first.name.lower().endswith((*TEXT, *EXCEL)):
+                read, meant = Path(scratch, first.name), self.root / str(first)
+                places = {str(first): read}
+            else:  # Folders such as year=2024 hold a column of the table.
+                keys = (folder for folder in first.parent.parts if "=" in folder)
+                places = {str(first): Path(scratch, *keys, "it.parquet")}
+                read, meant = Path(scratch), self.root / str(first)
+            for name, place in places.items():
+                self._bring(name, place, relay)
+            try:
+                yield read
+            except MultiswagError as error:
+                text = str(error).replace(str(read), redacted(str(meant)))
+                inside = places[str(first)].relative_to(scratch)
+                error.args = (text.replace(f": {inside} is", ": it is"),)
+                raise
+
+    def _bring(self, name: str, place: Path, relay: Storage) -> None:
+        place.parent.mkdir(parents=True, exist_ok=True)
+        if not isinstance(path := self.root / name, Path):
+            locations.download(path, place)
+            return
+        with suppress(OSError):
+            if _stamp(path) == self.files[name] and os.access(path, os.R_OK):
+                place.symlink_to(path)
+                return
+        with relay.file(name).open("rb") as source, place.open("wb") as copy:
+            shutil.copyfileobj(source, copy, CHUNK_BYTES)
+
+
+def parts_of(source: Location, takes_images: bool, notes: list[str]) -> list[Part]:
+    """Each table is a part, as are `PART_IMAGES` images. No file is read whole."""
+    if not source.exists():
+        raise InputError(f"{source} does not exist")
+    source = source.absolute() if isinstance(source, Path) else source
+    root, stamps = source if source.is_dir() else source.parent, _listed(source, takes_images)
+    if takes_images:
+        names = [name for name in stamps if is_image(Path(name))]
+        notes += left_out(source) if isinstance(source, Path) and source.is_dir() else []
+        groups = {
+            f"part-{at:06}.parquet": names[start : start + PART_IMAGES]
+            for at, start in enumerate(range(0, len(names), PART_IMAGES))
+        }
+    else:
+        names = _tables_among(list(stamps), source, notes)
+        groups = {_output_name(name): [name] for name in names}
+        if len(groups) < len(names):
+            raise InputError(f"{source} has two tables whose names differ only by .parquet")
+    if not groups:
+        wanted = "images" if takes_images else "table in CSV, TSV, Parquet or xlsx"
+        raise InputError(f"{source} holds no {wanted}, which this predictor takes")
+    return [Part(name, root, {one: stamps[one] for one in some}) for name, some in groups.items()]
+
+
+def _tables_among(names: list[str], source: Location, notes: list[str]) -> list[str]:
+    if source.is_dir():
+        with error_context(source):
+            check_plain(source)
+    tables = [name for name in names if name.lower().endswith((*PARQUET, *TEXT, *EXCEL))]
+    tables = [name for name in tables if not name.lower().endswith(".txt")] or tables  # A README.
+    if source.suffix.lower() in PARQUET:  # Hive's files have no suffix.
+        tables = tables or names
+    if others := sorted(set(names) - set(tables)):
+        notes.append(f"Ignoring {len(others):,} file(s) that are not tables, such as {others[0]}")
+    return tables
+
+
+def _output_name(table: str) -> str:
+    """All outputs lie in one folder, since readers would take a subfolder's name for a column."""
+    return quote(os.fsencode(table).removesuffix(b".parquet"), safe="= ") + ".parquet"
+
+
+def _listed(source: Location, takes_images: bool) -> dict[str, str]:
+    """Return the stamp of the file, or of each visible file in the folder, by its name there."""
+    if isinstance(source, Path):
+        if not source.is_dir():
+            return {source.name: _stamp(source)}
+        paths = map(Path, images_under(source)) if takes_images else sorted(visible_files(source))
+        try:
+            return {path.relative_to(source).as_posix(): _stamp(path) for path in paths}
+        except OSError as error:
+            raise InputError(f"{error.filename} cannot be read ({error.strerror})") from error
+    start = (source if source.is_dir() else source.parent).path.rstrip("/") + "/"
+    stamps, marks = {}, (".", "__MACOSX" if takes_images else "_")
+    for path, info in sorted(source.fs.find(source.path, detail=True).items()):
+        *folders, file = (name := path.removeprefix(start)).split("/")
+        hidden = [file, *(folder for folder in folders if "=" not in folder)]
+        if file and not any(one.startswith(marks) for one in hidden):
+            version = next(filter(None, map(info.get, ("ETag", "etag", "mtime", "created"))), "")
+            stamps[name] = f"{info['size']} {version}"
+    return stamps
+
+
+def _stamp(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
