@@ -5,6 +5,7 @@ import os
 import string
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from glob import has_magic
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import IO, Any, Self
@@ -197,8 +198,9 @@ def read(location: Location) -> bytes:
 def download(source: UPath, copy: Path) -> None:
     """Copy a file or a folder to this machine."""
     try:
-        # `get` would take a ? for a pattern.
-        if source.protocol.startswith("http") and "?" in source.path:
+        # `get` would take ? or [ ] for a pattern.
+        is_web = source.protocol.startswith("http")
+        if ("?" in source.path) if is_web else (has_magic(source.path) and source.is_file()):
             source.fs.get_file(source.path, str(copy))
         else:
             source.fs.get(source.path, str(copy), recursive=True)

@@ -12,7 +12,7 @@ from pandas.api.types import is_numeric_dtype
 from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.names import free_names
 from members.errors import InputError
-from orchestrator.locations import file_name, is_uri
+from orchestrator.locations import is_uri
 from orchestrator.scratch import scratch_for
 
 SEPARATORS = {".csv": ",", ".tsv": "\t", ".parquet": None}
@@ -35,22 +35,23 @@ def output_names(kept: Sequence[str], predicted: Sequence[str]) -> list[str]:
 
 def is_folder_out(out: str) -> bool:
     """Whether `--out` names a folder of predictions, and not one table."""
-    return PurePath(file_name(out)).suffix.lower() not in SEPARATORS
+    return is_uri(out) or out.endswith("/") or Path(out).suffix.lower() not in SEPARATORS
 
 
 def check_out(out: str, source: str) -> None:
     if is_folder_out(out):
-        if not is_uri(out) and Path(out).suffix and not Path(out).is_dir():  # As in p.xlsx.
+        if not (is_uri(out) or out.endswith("/") or Path(out).is_dir()) and Path(out).suffix:
             raise InputError(
-                f"--out must be a file that ends in {', '.join(SEPARATORS)}, or a folder; got {out}"
+                f"--out must end in {', '.join(SEPARATORS)}, or in / for a folder; got {out}"
             )
-        inner, outer = (PurePath(o if is_uri(o) else Path(o).resolve()) for o in (out, source))
+        places = (one.removeprefix("file://") for one in (out, source))
+        inner, outer = (PurePath(one) if is_uri(one) else Path(one).resolve() for one in places)
         if inner.is_relative_to(outer):
             raise InputError(f"--out must not lie in the input, {source}")
-    elif is_uri(out) or is_uri(source):
-        raise InputError(f"--out must be a folder if it or the input is a URI; got {out}")
+    elif is_uri(source):
+        raise InputError(f"--out must be a folder if the input is a URI; got {out}")
     elif Path(out).is_dir():
-        raise InputError(f"--out is a folder, though its name is that of a table: {out}")
+        raise InputError(f"--out: {out} is a folder; end it in / to write many files there")
     elif Path(out).exists() and Path(source).exists() and Path(out).samefile(source):
         raise InputError(f"--out would overwrite the input, {source}")
 

@@ -70,8 +70,10 @@ def carry_out(
             message = message.replace(place, given)
         if any(path in message for path in absent):
             message += f". {_nowhere()}"
-        elif str(folder) in message and any(
-            one in message for one in ("another --out", "another run")
+        elif (
+            str(folder) in message
+            and any(one in message for one in ("another --out", "another run"))
+            and not (job.kind == "predict" and is_uri(storage))  # The head has no copy of that.
         ):
             clear = shlex.join(["multiswag", "submit", "delete", job.name, "--address", address])
             message += f". To start afresh, delete any copy of yours, and the cluster's: {clear}"

@@ -271,7 +271,7 @@ def _follow_and_fetch(jobs: "Jobs", sent: "Submission", weights: bool) -> None:
         raise MultiswagError(f"{job.name} has {job.state} ({job.cause}); the same command resumes")
     if not sent.is_shared:
         fetch(jobs, job.kind, sent.storage, order.out, weights)
-    main = "" if order.output else "/results.csv" if job.kind == "evaluate" else "/report.html"
+    main = {"export": "", "predict": "", "evaluate": "/results.csv"}.get(job.kind, "/report.html")
     print(f"Wrote {job.out}{main}")
     if job.kind == "export":
         predictors.suggest_use(Path(order.out))

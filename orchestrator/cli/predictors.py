@@ -130,6 +130,7 @@ def predict(
     import_pytorch()
     from members.data.preprocessing.names import printable
     from members.nn.devices import keep_freed_memory
+    from members.redaction import redacted
     from orchestrator.deploy import predicting
 
     check_count("--workers", workers, MOST_WORKERS)
@@ -140,7 +141,7 @@ def predict(
     )
     for note in notes:
         print(printable(note), file=sys.stderr)
-    print_unless_job(f"Wrote {rows:,} row(s) to {out}")
+    print_unless_job(f"Wrote {rows:,} row(s) to {redacted(out)}")
 
 
 @app.command()

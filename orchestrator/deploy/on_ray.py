@@ -22,7 +22,7 @@ from members.deploy.bundle import Bundle
 from members.deploy.predictor import WORKER_BYTES
 from members.errors import LostWorker, error_context
 from orchestrator.coordinator.retries import ATTEMPTS
-from orchestrator.deploy.work import R, T
+from orchestrator.deploy.work import R, T, Work
 from orchestrator.devices import Notify, can_use_gpu, to_stderr
 from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_problem
 from orchestrator.distributed.cluster.nodes import node_name
@@ -70,7 +70,7 @@ class RayWorkers:
         )
         return partial(_once, self._token, "out", lambda: storage_on(node_name(), probe, proxy))
 
-    def map(self, work: Callable[[Predictor, T], R], items: Iterable[T]) -> Iterator[R]:
+    def map(self, work: Work[T, R], items: Iterable[T], in_order: bool = True) -> Iterator[R]:
         from ray import data
 
         logger = logging.getLogger("ray.data")
@@ -82,7 +82,7 @@ class RayWorkers:
         proxy, here = self._proxy_for(feed), ray.get_runtime_context().get_node_id()
         rows: data.Dataset = data.from_items([0])
         rows.context.enable_progress_bars = False
-        rows.context.execution_options.preserve_order = True
+        rows.context.execution_options.preserve_order = in_order
         rows.context.target_max_block_size = 1  # Each item becomes a task of its own.
         rows = rows.map_batches(
             lambda _: _taken(proxy), num_cpus=0, label_selector={"ray.io/node-id": here}
@@ -148,14 +148,18 @@ def _worked(
     feed: Any, predictor: Callable[[], Predictor], work: Callable[..., Any], row: dict[str, Any]
 ) -> dict[str, bytes]:
     """An error is a result too, so that it reaches the driver as it was raised."""
-    try:
-        with as_multiswag_error("a prediction"):
-            feed.begin(int(row["number"]))
-            outcome = work(predictor(), pickle.loads(row["item"]))
-    except MultiswagError as error:
-        outcome = error
-    except LostWorker as error:
-        outcome = MultiswagError(f"a prediction failed with {error}")
+    for attempt in range(ATTEMPTS):
+        try:
+            with as_multiswag_error("a prediction"):
+                if not attempt:
+                    feed.begin(int(row["number"]))
+                outcome = work(predictor(), pickle.loads(row["item"]))
+        except LostWorker as error:  # As when a store was away while the worker tried it.
+            outcome = MultiswagError(f"a prediction failed with {error}")
+            continue
+        except MultiswagError as error:
+            outcome = error
+        break
     return {"outcome": pickle.dumps(outcome)}
 
 

@@ -6,24 +6,27 @@ Each file is written whole or not at all, and its footer records what it was mad
 import hashlib
 import secrets
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import pandas as pd
 import pyarrow as pa
 from pyarrow import parquet
 from pydantic import BaseModel
 
 from members import Predictor
+from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.images import ImageFormat
 from members.deploy.bundle import MANIFEST, Bundle
 from members.errors import InputError
 from members.files import CHUNK_BYTES
 from orchestrator import locations
-from orchestrator.deploy.inputs import TableOptions, read_chunks
+from orchestrator.data.tables.files import NoRows
+from orchestrator.deploy.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.deploy.parts import Part, parts_of
 from orchestrator.deploy.totals import Totals
 from orchestrator.deploy.work import Workers, predict_chunk
@@ -35,7 +38,7 @@ from orchestrator.store.storage import Storage
 FORMAT, FOOTER_KEY = 1, "multiswag"
 # Spark, Hadoop and their schedulers take this file to mean that a folder is complete.
 SUCCESS = "_SUCCESS"
-UPLOAD = "multiswag-upload-"
+UPLOAD = ".multiswag-upload-"
 MOST_NOTES, FOOTERS_AT_ONCE = 20, 16
 
 
@@ -68,8 +71,7 @@ def predict_to_folder(
     notes: list[str],
 ) -> Totals:
     """Return the totals of all parts. `started` is called only if any part is missing."""
-    takes_images = isinstance(bundle.input_format, ImageFormat)
-    parts = parts_of(source, takes_images, notes)
+    parts = parts_of(source, isinstance(bundle.input_format, ImageFormat), notes)
     made_by = ascii([tuple(options), bundle.threshold]).encode() + (model / MANIFEST).read_bytes()
     basis, totals, display = hashlib.sha256(made_by).hexdigest()[:32], Totals(), Display()
     locations.check_folder(out)
@@ -86,18 +88,22 @@ def predict_to_folder(
             stack.callback(_remove_uploads, out)
             workers = stack.enter_context(started())
             ways = workers.relay_to(parts[0].root), workers.way_to(out, display.note)
-            results = workers.map(partial(_predict_part, basis, options, *ways), missing)
-            said: dict[str, str] = {}
-            for at, (part, result) in enumerate(zip(missing, results, strict=True), 1):
+            work, said = partial(_predict_part, basis, options, *ways), 0
+            for at, result in enumerate(workers.map(work, missing, in_order=False), 1):
                 lock.check()
-                locations.move(out / result.upload, out / part.name)
+                if result.totals.rows:
+                    locations.move(out / result.upload, out / result.name)
+                else:
+                    locations.remove(out / result.name)
                 totals.add(result.totals)
-                for note in () if takes_images else result.notes:  # The listing gave those.
-                    said.setdefault(note, f"{next(iter(part.files))}: {note}")
+                for note in result.notes:  # At once, since a finished part is not read again.
+                    if (said := said + 1) <= MOST_NOTES:
+                        display.note(note)
                 display.count("predicting", at, len(missing), "parts")
-            notes += list(said.values())[:MOST_NOTES]
-            if len(said) > MOST_NOTES:
-                notes.append(f"{len(said) - MOST_NOTES:,} more such notes are left out")
+            if said > MOST_NOTES:
+                notes.append(f"{said - MOST_NOTES:,} more notes on single files are left out")
+        if not totals.rows:
+            raise InputError(f"{source} has no rows of data")
         locations.write(out / SUCCESS, b"")
     return totals
 
@@ -128,13 +134,14 @@ def _finished(out: Location, parts: list[Part], basis: str) -> dict[str, Footer]
 def _remove_uploads(out: Location) -> None:
     """Delete what the workers of this command, or of a killed one, left unfinished."""
     for path in out.iterdir():
-        if path.name.lstrip(".").startswith(UPLOAD) and path.name.startswith("."):
+        if path.name.startswith((UPLOAD, f".{UPLOAD}")):
             locations.remove(path)
 
 
 class _Result(NamedTuple):
-    """`upload` is the hidden name under which a worker wrote the part's output."""
+    """A worker wrote the output `name` under the hidden name `upload`, unless it has no rows."""
 
+    name: str
     upload: str
     totals: Totals
     notes: list[str]
@@ -148,18 +155,41 @@ def _predict_part(
     predictor: Predictor,
     part: Part,
 ) -> _Result:
-    result = _Result(f".{UPLOAD}{secrets.token_hex(8)}", Totals(), [])
+    upload, totals, notes = UPLOAD + secrets.token_hex(8), Totals(), list[str]()
     with part.on_this_machine(inputs) as path, tempfile.TemporaryFile() as file:
         with ExitStack() as stack:
-            for chunk in read_chunks(predictor.bundle, path, options, result.notes):
-                table, totals = predict_chunk(predictor, chunk)
+            for chunk in _alike_chunks(predictor.bundle, path, options, notes):
+                table, counted = predict_chunk(predictor, chunk)
                 columns = pa.Table.from_pandas(table, preserve_index=False)
-                if not result.totals.rows:
+                if not totals.rows:
                     writer = stack.enter_context(parquet.ParquetWriter(file, columns.schema))
                 writer.write_table(columns)
-                result.totals.add(totals)
-            footer = Footer(basis=basis, input=part.digest, totals=result.totals)
-            writer.add_key_value_metadata({FOOTER_KEY: footer.model_dump_json()})
-        file.seek(0)
-        outputs().create(result.upload, iter(partial(file.read, CHUNK_BYTES), b""))
-    return result
+                totals.add(counted)
+            if totals.rows:
+                footer = Footer(basis=basis, input=part.digest, totals=totals)
+                writer.add_key_value_metadata({FOOTER_KEY: footer.model_dump_json()})
+        if totals.rows:
+            file.seek(0)
+            outputs().create(upload, iter(partial(file.read, CHUNK_BYTES), b""))
+    first = next(iter(part.files))
+    return _Result(part.name, upload, totals, [f"{first}: {note}" for note in notes])
+
+
+def _alike_chunks(
+    bundle: Bundle, path: Path, options: TableOptions, notes: list[str]
+) -> Iterator[Chunk]:
+    """Give every part the same copied columns, as text, so that the folder reads as one table."""
+    form: Any = bundle.input_format
+    if isinstance(form, ImageFormat):  # Listing the images gave the notes.
+        yield from read_chunks(bundle, path, options, [])
+        return
+    names = list(dict.fromkeys([*form.identifiers, *map(column_name, options.keep)]))
+    try:
+        for encoded, kept in read_chunks(bundle, path, options, notes):
+            folded = {str(name).casefold(): kept[name] for name in kept}
+            copies = {name: kept.get(name, folded.get(name.casefold())) for name in names}
+            yield Chunk(encoded, pd.DataFrame(copies, kept.index).astype("string"))
+    except InputError as error:
+        if not isinstance(error.__cause__, NoRows):
+            raise
+        notes.append("it has no rows of data, so it gets no file")

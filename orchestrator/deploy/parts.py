@@ -2,13 +2,14 @@
 
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote
+from typing import Any
 
 from members.errors import InputError, MultiswagError, error_context
 from members.files import CHUNK_BYTES
@@ -16,11 +17,15 @@ from members.redaction import redacted
 from orchestrator import locations
 from orchestrator.data.file_kinds import EXCEL, PARQUET, TEXT, is_image, visible_files
 from orchestrator.data.images.listing import images_under, left_out
-from orchestrator.data.tables.parquet import check_plain
+from orchestrator.data.tables.parquet import check_distinct, check_plain
 from orchestrator.locations import Location
 from orchestrator.store.storage import Storage
 
 PART_IMAGES = 4096
+# In bytes. Most disks allow 255.
+LONGEST_NAME = 200
+# Readers skip a file whose name starts with _ or a dot.
+_UNSAFE = re.compile(r'^[_.]|[%/\\:*?"<>|\x00-\x1f\ud800-\udfff]')
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,9 @@ class Part:
     @property
     def digest(self) -> str:
         """It changes if any of the files does."""
-        return hashlib.sha256(ascii(list(self.files.items())).encode()).hexdigest()[:32]
+        return hashlib.sha256(ascii([redacted(str(self.root)), self.files]).encode()).hexdigest()[
+            :32
+        ]
 
     @contextmanager
     def on_this_machine(self, relay: Storage) -> Iterator[Path]:
@@ -69,7 +76,7 @@ class Part:
         if not isinstance(path := self.root / name, Path):
             locations.download(path, place)
             return
-        with suppress(OSError):
+        with suppress(InputError):
             if _stamp(path) == self.files[name] and os.access(path, os.R_OK):
                 place.symlink_to(path)
                 return
@@ -79,6 +86,8 @@ class Part:
 
 def parts_of(source: Location, takes_images: bool, notes: list[str]) -> list[Part]:
     """Each table is a part, as are `PART_IMAGES` images. No file is read whole."""
+    if str(source).startswith(("http://", "https://")):
+        raise InputError(f"{source} is a web address: download it, and give the file")
     if not source.exists():
         raise InputError(f"{source} does not exist")
     source = source.absolute() if isinstance(source, Path) else source
@@ -92,43 +101,63 @@ def parts_of(source: Location, takes_images: bool, notes: list[str]) -> list[Par
         }
     else:
         names = _tables_among(list(stamps), source, notes)
+        if root == source:
+            _check_tables(root, names)
         groups = {_output_name(name): [name] for name in names}
-        if len(groups) < len(names):
-            raise InputError(f"{source} has two tables whose names differ only by .parquet")
     if not groups:
         wanted = "images" if takes_images else "table in CSV, TSV, Parquet or xlsx"
         raise InputError(f"{source} holds no {wanted}, which this predictor takes")
-    return [Part(name, root, {one: stamps[one] for one in some}) for name, some in groups.items()]
+    return [
+        Part(name, root, {one: stamps[one] or _stamp(root / one) for one in some})
+        for name, some in groups.items()
+    ]
 
 
 def _tables_among(names: list[str], source: Location, notes: list[str]) -> list[str]:
-    if source.is_dir():
-        with error_context(source):
-            check_plain(source)
-    tables = [name for name in names if name.lower().endswith((*PARQUET, *TEXT, *EXCEL))]
-    tables = [name for name in tables if not name.lower().endswith(".txt")] or tables  # A README.
-    if source.suffix.lower() in PARQUET:  # Hive's files have no suffix.
-        tables = tables or names
+    """Parquet files go before other tables, and those before `.txt`, which may be a README."""
+    own = [name for name in names if not PurePosixPath(name).name.startswith("~$")]  # Excel's.
+    of_hive = own if source.suffix.lower() in PARQUET else []  # Hive's files have no suffix.
+    of_hive = [name for name in of_hive if not PurePosixPath(name).suffix]
+
+    def ending(*suffixes: str) -> list[str]:
+        return [name for name in own if name.lower().endswith(suffixes)]
+
+    tables = ending(*PARQUET) or of_hive or ending(*{*TEXT, *EXCEL} - {".txt"}) or ending(".txt")
     if others := sorted(set(names) - set(tables)):
-        notes.append(f"Ignoring {len(others):,} file(s) that are not tables, such as {others[0]}")
+        notes.append(f"Ignoring {len(others):,} file(s) of another kind, such as {others[0]}")
     return tables
 
 
+def _check_tables(root: Location, names: list[str]) -> None:
+    """Refuse a folder that would give any row twice, or a deleted one."""
+    folders = {str(folder) for name in names for folder in PurePosixPath(name).parents}
+    for folder in sorted(one for one in folders if "=" not in one):
+        with error_context(path := root if folder == "." else root / folder):
+            check_plain(path)
+    if isinstance(root, Path):
+        with error_context(root):
+            check_distinct([root / name for name in names])
+
+
 def _output_name(table: str) -> str:
-    """All outputs lie in one folder, since readers would take a subfolder's name for a column."""
-    return quote(os.fsencode(table).removesuffix(b".parquet"), safe="= ") + ".parquet"
+    """Escape a table's path as in a URL, as far as is needed to make it one visible file's name.
+
+    A subfolder would not do, since readers would take its name for a column.
+    """
+    name = re.sub(_UNSAFE, lambda found: "%" + os.fsencode(found[0]).hex("%").upper(), table)
+    if len(encoded := name.encode()) > LONGEST_NAME:
+        start = encoded[: LONGEST_NAME - 17].decode(errors="ignore")
+        name = f"{start}-{hashlib.sha256(encoded).hexdigest()[:16]}"
+    return name if name.endswith(".parquet") else f"{name}.parquet"
 
 
 def _listed(source: Location, takes_images: bool) -> dict[str, str]:
-    """Return the stamp of the file, or of each visible file in the folder, by its name there."""
+    """Name the file, or each visible file in the folder. A store's listing gives stamps too."""
     if isinstance(source, Path):
         if not source.is_dir():
-            return {source.name: _stamp(source)}
+            return {source.name: ""}
         paths = map(Path, images_under(source)) if takes_images else sorted(visible_files(source))
-        try:
-            return {path.relative_to(source).as_posix(): _stamp(path) for path in paths}
-        except OSError as error:
-            raise InputError(f"{error.filename} cannot be read ({error.strerror})") from error
+        return {path.relative_to(source).as_posix(): "" for path in paths}
     start = (source if source.is_dir() else source.parent).path.rstrip("/") + "/"
     stamps, marks = {}, (".", "__MACOSX" if takes_images else "_")
     for path, info in sorted(source.fs.find(source.path, detail=True).items()):
@@ -140,6 +169,10 @@ def _listed(source: Location, takes_images: bool) -> dict[str, str]:
     return stamps
 
 
-def _stamp(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
+def _stamp(path: Any) -> str:
+    """Tools that keep a file's date cannot keep the time at which its inode changed."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror})") from error
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -18,11 +18,12 @@ from orchestrator.store.storage import DirectStorage, Storage
 
 T = TypeVar("T")
 R = TypeVar("R")
+Work = Callable[[Predictor, T], R]
 
 
 class Workers(Protocol):
-    def map(self, work: Callable[[Predictor, T], R], items: Iterable[T]) -> Iterator[R]:
-        """Yield each item's result, in order. `work` may be called again if its worker is lost."""
+    def map(self, work: Work[T, R], items: Iterable[T], in_order: bool = True) -> Iterator[R]:
+        """Yield each item's result. `work` may be called again if its worker is lost."""
 
     def relay_to(self, folder: Location) -> Storage:
         """Return a storage through which `work` can read one of the driver's folders."""
@@ -35,7 +36,7 @@ class ThisProcess:
     def __init__(self, predictor: Predictor) -> None:
         self._predictor = predictor
 
-    def map(self, work: Callable[[Predictor, T], R], items: Iterable[T]) -> Iterator[R]:
+    def map(self, work: Work[T, R], items: Iterable[T], in_order: bool = True) -> Iterator[R]:
         return (work(self._predictor, item) for item in items)
 
     def relay_to(self, folder: Location) -> Storage:

@@ -23,6 +23,10 @@ from orchestrator.settings.checking import offer
 CHUNK_CELLS = 2**21
 
 
+class NoRows(InputError):
+    """A table has its columns, but no row."""
+
+
 class ReadOptions(NamedTuple):
     """The user's options for reading a table. In messages, `prefix` precedes their names.
 
@@ -98,7 +102,7 @@ class TableFile:
             count += len(table)
             yield table
         if not count:
-            raise InputError("it has no rows of data")
+            raise NoRows("it has no rows of data")
 
     def _parquet(self, rows: int) -> Iterator[pa.Table]:
         source, done = parquet.ParquetTable(self._path, self.notes), 0

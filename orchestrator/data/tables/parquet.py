@@ -140,6 +140,11 @@ def check_plain(folder: Location) -> None:
         )
 
 
+def check_distinct(files: list[Path]) -> None:
+    if len({path.resolve() for path in files}) < len(files):
+        raise InputError("links in the folder lead to the same file twice; remove them")
+
+
 def _files_in(folder: Path, notes: list[str]) -> list[Path]:
     """List a folder's Parquet files in natural order, so that part-2 comes before part-10."""
 
@@ -155,8 +160,7 @@ def _files_in(folder: Path, notes: list[str]) -> list[Path]:
         raise InputError("the folder holds no Parquet files")
     if others := sorted(set(every) - set(files)):
         notes.append(f"Ignoring {len(others):,} file(s) that are not Parquet, such as {others[0]}")
-    if len({path.resolve() for path in files}) < len(files):
-        raise InputError("links in the folder lead to the same file twice; remove them")
+    check_distinct(files)
     tops = (path.relative_to(folder).parts[0].lower() for path in files)
     words = {word for top in tops if "=" not in top for word in re.findall("[a-z]+", top)}
     if len(splits := [split for split, names in SPLIT_NAMES.items() if words & set(names)]) > 1:

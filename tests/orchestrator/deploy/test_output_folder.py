@@ -1,7 +1,6 @@
 """`predict` from many files to many files, compared with predicting each file alone."""
 
 import os
-import shutil
 import signal
 
 import pandas as pd
@@ -18,7 +17,7 @@ from tests.orchestrator.cases import birds, contents, on_table, run_here, write_
 from tests.orchestrator.coordinator.scenes import unshared
 from tests.test_docs import ROOT
 
-TABLES = {"a.csv": "a.csv.parquet", "2024/b.tsv": "2024%2Fb.tsv.parquet", "c.parquet": "c.parquet"}
+TABLES = {"a.csv": "a.csv.parquet", "2024/b.tsv": "2024%2Fb.tsv.parquet", "c.csv": "c.csv.parquet"}
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +33,7 @@ def tables(tmp_path):
     (folder := tmp_path / "in").joinpath("2024").mkdir(parents=True)
     birds(30, 1).to_csv(folder / "a.csv", index=False)
     birds(40, 2).assign(wing=500).to_csv(folder / "2024/b.tsv", sep="\t", index=False)
-    birds(50, 3).astype({"ring_id": str}).to_parquet(folder / "c.parquet")
+    birds(50, 3).to_csv(folder / "c.csv", index=False)
     (folder / "README.txt").write_text("Birds")
     return folder
 
@@ -67,19 +66,19 @@ def test_each_table_gets_its_own_predictions_and_the_notes_count_all(model, tabl
     marked = (whole["outside_training"] != "").sum()
     assert rows == len(whole) == 120 and marked >= 40
     assert any(note.startswith(f"outside_training marks {marked} of 120") for note in notes)
-    assert "Ignoring 1 file(s) that are not tables, such as README.txt" in notes
+    assert "Ignoring 1 file(s) of another kind, such as README.txt" in notes
     assert locations.files_in(tmp_path / "out") == sorted(["_SUCCESS", *TABLES.values()])
 
 
 def test_only_missing_and_changed_parts_are_predicted_again(model, tables, tmp_path, predicted):
-    out, good = tmp_path / "out", (tables / "c.parquet").read_bytes()
+    out, good = tmp_path / "out", (tables / "c.csv").read_bytes()
     unbroken = predict(model, tables, tmp_path / "unbroken")
-    (tables / "c.parquet").write_bytes(good[:99])
-    with pytest.raises(InputError, match=rf"^{tables}/c.parquet: it is not a whole Parquet file"):
+    (tables / "c.csv").write_bytes(good.replace(b"wing", b"beak"))
+    with pytest.raises(InputError, match=rf"^{tables}/c.csv: .*wing"):
         predict(model, tables, out)
     assert not (out / "_SUCCESS").exists()
 
-    (tables / "c.parquet").write_bytes(good)
+    (tables / "c.csv").write_bytes(good)
     (out / ".multiswag-upload-0").touch()
     predicted.clear()
     rows, notes = predict(model, tables, out)
@@ -95,15 +94,17 @@ def test_a_folder_with_anything_else_is_refused_and_kept(model, tables, tmp_path
     predict(model, tables, out := tmp_path / "out")
     before = contents(out)
     (tmp_path / "own").mkdir()
-    shutil.copy(tables / "c.parquet", tmp_path / "own")
+    birds().to_parquet(tmp_path / "own/c.csv.parquet")
     with pytest.raises(InputError, match="another predictor, or with other options"):
         predict(model, tables, out, ["kind"])
     with pytest.raises(InputError, match=r"2 file\(s\) that are no predictions of this input"):
         predict(model, tables / "a.csv", out)
     with pytest.raises(InputError, match="must not lie in the input"):
         predict(model, tables, tables / "out")
-    with pytest.raises(InputError, match=r"c\.parquet is not a prediction of this multiswag's"):
-        predict(model, tables / "c.parquet", tmp_path / "own")
+    with pytest.raises(
+        InputError, match=r"c\.csv\.parquet is not a prediction of this multiswag's"
+    ):
+        predict(model, tables / "c.csv", tmp_path / "own")
     with pytest.raises(InputError, match="give --out a folder"):
         predict(model, tables / "2024", tmp_path / "one.csv")
     assert contents(out) == before
@@ -115,10 +116,46 @@ def test_a_partitions_key_is_a_column_of_its_files(model, tmp_path):
     predict(model, tmp_path / "in", tmp_path / "one.parquet", ["coast"])
     many, one = (pd.read_parquet(tmp_path / name) for name in ("out", "one.parquet"))
     assert many["coast"].nunique() == 3
-    pd.testing.assert_frame_equal(many, one, atol=1e-6)
+    pd.testing.assert_frame_equal(many, one.astype(many.dtypes[:2]), atol=1e-6)
     (tmp_path / "in/_delta_log").mkdir()
     with pytest.raises(InputError, match="Delta or Iceberg"):
         predict(model, tmp_path / "in", tmp_path / "out")
+
+
+def test_unlike_parts_with_odd_names_read_as_one_table(model, tmp_path, capsys):
+    tables = {
+        "_day=1/a.parquet": birds(3).astype({"ring_id": "int32"}),
+        f"{'鳥' * 60}/{'鳥' * 60}.parquet": birds(3).rename(columns={"ring_id": "Ring_ID"}),
+        "text.parquet": birds(3).assign(ring_id="007"),
+        "unnamed.parquet": birds(3).drop(columns="ring_id"),
+        "empty.parquet": birds(3)[:0],
+    }
+    for name, table in tables.items():
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        table.to_parquet(tmp_path / "in" / name)
+    (tmp_path / "in/manifest.csv").symlink_to("gone")
+    assert predict(model, tmp_path / "in", f"{tmp_path}/v1.2/")[0] == 12
+    ids = pd.read_parquet(tmp_path / "v1.2")["ring_id"].fillna("")
+    assert sorted(ids) == sorted(["", "007"] * 3 + ["1000", "1001", "1002"] * 2)
+    assert "empty.parquet: it has no rows of data" in capsys.readouterr().err
+
+    (tmp_path / "in/text.parquet").write_bytes(b"PAR1")
+    with pytest.raises(
+        InputError, match=rf"^{tmp_path}/in/text.parquet: it is not a whole Parquet"
+    ):
+        predict(model, tmp_path / "in", tmp_path / "v1.2")
+    (tmp_path / "in/latest.parquet").symlink_to("unnamed.parquet")
+    with pytest.raises(InputError, match="the same file twice"):
+        predict(model, tmp_path / "in", tmp_path / "v1.2")
+
+
+def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(model, tables, tmp_path):
+    predict(model, tables, tmp_path / "out")
+    before = (path := tables / "a.csv").stat()
+    path.write_text(path.read_text().replace("\n10", "\n90"))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    predict(model, tables, tmp_path / "out")
+    assert pd.read_parquet(tmp_path / "out/a.csv.parquet")["ring_id"].min() == "9000"
 
 
 def test_images_go_in_parts_of_a_fixed_size(reference, tmp_path, monkeypatch):
@@ -145,8 +182,9 @@ def test_it_reads_and_writes_a_bucket_and_resumes_there(model, tables, tmp_path,
     locations.download(out, tmp_path / "copy")
     assert rows_in(tmp_path / "copy") == rows_in(tmp_path / "out")
     predicted.clear()
-    locations.write(source / "a.csv", birds(7).to_csv(index=False).encode())
-    assert (predict(model, str(source), str(out))[0], predicted) == (97, [7])
+    for name in ("a.csv", "new[1].csv"):
+        locations.write(source / name, birds(7).to_csv(index=False).encode())
+    assert (predict(model, str(source), str(out))[0], predicted) == (104, [7, 7])
 
 
 def test_a_footer_of_format_1_is_read():
@@ -164,7 +202,7 @@ def test_workers_on_ray_give_the_same_files(
     monkeypatch.setattr(FileServer, "read", lambda *call: relayed.add(call[1]) or read(*call))
     source, out = (p if is_shared else unshared(p, monkeypatch) for p in (tables, tmp_path / "ray"))
     assert predict(model, source, out, workers=2) == expected
-    assert contents(tmp_path / "ray") == contents(tmp_path / "here")
+    assert rows_in(tmp_path / "ray") == rows_in(tmp_path / "here")
     assert relayed == (set() if is_shared else set(TABLES))
 
 

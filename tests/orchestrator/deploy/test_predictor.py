@@ -286,7 +286,7 @@ def test_commands_refuse_to_overwrite_or_to_guess(weigher, command, reference_se
     birds(seed=5).to_csv("other.csv", index=False)
     for arguments, message in [
         (("predict", weigher, table, "--out", table), "would overwrite the input"),
-        (("predict", weigher, table, "--out", "o.xlsx"), "ends in .csv"),
+        (("predict", weigher, table, "--out", "o.xlsx"), "must end in .csv"),
         (("predict", weigher, tmp_path, "--out", "o.csv"), "takes a table"),
         (("predict", run, table, "--out", "o.csv"), "it is a run"),
         (("export", run, "--out", weigher), "is in use"),
