@@ -5,12 +5,10 @@ import os
 import pickle
 import secrets
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +26,13 @@ from orchestrator.distributed.cluster.devices import claim_device, cluster_gpu_p
 from orchestrator.distributed.cluster.nodes import node_name
 from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import as_multiswag_error, short_cause
+from orchestrator.distributed.feed import Feed, taken_from
 from orchestrator.locations import Location
 from orchestrator.store.locks import lock_file
 from orchestrator.store.storage import FileServer, RelayedStorage, Storage, storage_on
 
+# Unless it is told how many, even a small cluster gets work for this many, in case it can grow.
+WORKERS_ASKED_FOR = 16
 # What this worker process has made for the last command that used it, by that command's token.
 _made: dict[str, dict[str, Any]] = {}
 
@@ -78,14 +79,15 @@ class RayWorkers:
         logger.setLevel(logging.CRITICAL)
         self._stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray\.data\.")  # Its advice is not for our users.
-        feed = _Feed(iter(items))
+        most = self._most or max(int(ray.cluster_resources().get("CPU", 0)), WORKERS_ASKED_FOR)
+        feed = self._stack.enter_context(closing(Feed(iter(items), ahead=2 * most + 2)))
         proxy, here = self._proxy_for(feed), ray.get_runtime_context().get_node_id()
         rows: data.Dataset = data.from_items([0])
         rows.context.enable_progress_bars = False
         rows.context.execution_options.preserve_order = in_order
         rows.context.target_max_block_size = 1  # Each item becomes a task of its own.
         rows = rows.map_batches(
-            lambda _: _taken(proxy), num_cpus=0, label_selector={"ray.io/node-id": here}
+            partial(taken_from, proxy), num_cpus=0, label_selector={"ray.io/node-id": here}
         )
         rows = rows.map(
             partial(_worked, proxy, self._predictor, work),
@@ -100,6 +102,7 @@ class RayWorkers:
             for outcome in (pickle.loads(one) for batch in batches for one in batch["outcome"]):
                 if isinstance(outcome, Exception):
                     raise outcome
+                feed.finish()
                 yield outcome
         except RayError as error:
             raise MultiswagError(f"a worker failed with {short_cause(error)}") from error
@@ -107,52 +110,17 @@ class RayWorkers:
             raise feed.error
 
 
-class _Feed:
-    """Runs in the driver. Ray Data repeats a lost task without limit, so this counts the tries."""
-
-    def __init__(self, items: Iterator[Any]) -> None:
-        self._items, self._taken = items, 0
-        self._tries: Counter[int] = Counter()
-        self.error: Exception | None = None
-
-    def take(self, number: int) -> bytes | None:
-        """Return the next item, or None at the end or after an `error`."""
-        try:
-            if number != self._taken:  # Ray Data would drop as many items as it has had already.
-                raise MultiswagError("the process that hands out the inputs was lost")
-            self._taken += 1
-            return pickle.dumps(next(self._items))
-        except StopIteration:
-            pass
-        except Exception as error:
-            self.error = self.error or error
-        return None
-
-    def begin(self, number: int) -> None:
-        self._tries[number] += 1
-        if self._tries[number] > ATTEMPTS:
-            raise MultiswagError(
-                f"a part of the input lost its worker {ATTEMPTS} times; if memory ran out, lower "
-                "--workers"
-            )
-
-
-def _taken(feed: Any) -> Iterator[dict[str, list[Any]]]:
-    for number in count():
-        if (item := feed.take(number)) is None:
-            return
-        yield {"number": [number], "item": [item]}
-
-
 def _worked(
     feed: Any, predictor: Callable[[], Predictor], work: Callable[..., Any], row: dict[str, Any]
 ) -> dict[str, bytes]:
     """An error is a result too, so that it reaches the driver as it was raised."""
-    for attempt in range(ATTEMPTS):
+    outcome = MultiswagError(
+        f"a part of the input lost its worker {ATTEMPTS} times; if memory ran out, lower --workers"
+    )
+    # Ray Data repeats a lost task without limit, so the driver counts the tries.
+    while feed.begin(int(row["number"])) <= ATTEMPTS:
         try:
             with as_multiswag_error("a prediction"):
-                if not attempt:
-                    feed.begin(int(row["number"]))
                 outcome = work(predictor(), pickle.loads(row["item"]))
         except LostWorker as error:  # As when a store was away while the worker tried it.
             outcome = MultiswagError(f"a prediction failed with {error}")

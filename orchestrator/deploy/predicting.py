@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
 import pandas as pd
@@ -11,7 +11,7 @@ from rich.console import Console
 
 from members import Predictor
 from members.deploy.bundle import Bundle
-from orchestrator.deploy.inputs import TableOptions, read_chunks
+from orchestrator.deploy.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.deploy.output_folder import predict_to_folder
 from orchestrator.deploy.totals import Totals
 from orchestrator.deploy.work import ThisProcess, Workers, predict_chunk
@@ -19,6 +19,9 @@ from orchestrator.devices import driver_device
 from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.locations import locate
 from orchestrator.output_tables import check_out, is_folder_out, write_rows
+
+# A task of Ray Data costs about as much as predicting one chunk of a table, so it gets several.
+TABLE_CHUNKS = 6
 
 
 def predict(
@@ -77,14 +80,21 @@ def _predict_to_file(
     notes: list[str],
 ) -> Totals:
     chunks, totals = read_chunks(bundle, source, options, notes), Totals()
-    first = next(chunks)  # Most bad inputs are refused before Ray starts.
+    size = TABLE_CHUNKS if bundle.input_format.kind == "table" else 1
+    groups = iter(lambda: list(islice(chunks, size)), [])
+    first = next(groups)  # Most bad inputs are refused before Ray starts.
     with started() as workers, Console(stderr=True).status("Predicting") as status:
 
         def tables() -> Iterator[pd.DataFrame]:
-            for table, counted in workers.map(predict_chunk, chain([first], chunks)):
+            results = workers.map(_predict_group, chain([first], groups))
+            for table, counted in chain.from_iterable(results):
                 totals.add(counted)
                 status.update(f"Predicted {totals.rows:,} rows")
                 yield table
 
         write_rows(tables(), out, notes)
     return totals
+
+
+def _predict_group(predictor: Predictor, chunks: list[Chunk]) -> list[tuple[pd.DataFrame, Totals]]:
+    return [predict_chunk(predictor, chunk) for chunk in chunks]

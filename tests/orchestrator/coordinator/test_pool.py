@@ -344,7 +344,7 @@ def test_a_regression_is_sharded_by_draw_and_its_predictor_by_row(tmp_path, monk
     run(experiment, tmp_path / "ray")
     assert contents(tmp_path / "ray/members") == contents(tmp_path / "here/members")
 
-    monkeypatch.setattr("members.deploy.predictor.CHUNK_ROWS", 16)
+    monkeypatch.setattr("members.deploy.predictor.CHUNK_ROWS", 4)
     model, table = export(tmp_path / "ray", tmp_path / "model"), tmp_path / "birds.csv"
     predict(model, table, tmp_path / "here.csv")
     monkeypatch.setattr("orchestrator.deploy.predicting.ThisProcess", None)

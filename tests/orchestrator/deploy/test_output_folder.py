@@ -1,5 +1,6 @@
 """`predict` from many files to many files, compared with predicting each file alone."""
 
+import operator
 import os
 import signal
 
@@ -221,7 +222,10 @@ def test_on_ray_a_lost_worker_changes_nothing_and_errors_keep_their_kind(cluster
         raise InputError("a bad line")
 
     with _started(Predictor.load(model), model, 2, None, "cpu") as workers:
-        assert list(workers.map(doubled, range(9))) == list(range(0, 18, 2))
+        items = iter(range(20))
+        for at, result in enumerate(workers.map(doubled, items)):
+            assert result == 2 * at and operator.length_hint(items) >= 20 - (at + 1) - 6
+        assert at == 19
         for items, message in (([1, "bad"], "^a bad item"), (unreadable(), "^a bad line")):
             with pytest.raises(InputError, match=message):
                 list(workers.map(doubled, items))
