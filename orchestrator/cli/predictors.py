@@ -141,7 +141,7 @@ def predict(
     )
     for note in notes:
         print(printable(note), file=sys.stderr)
-    print_unless_job(f"Wrote {rows:,} row(s) to {redacted(out)}")
+    print_unless_job(f"Wrote {rows:,} row(s) to {redacted(str(out))}")
 
 
 @app.command()

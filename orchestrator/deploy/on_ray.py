@@ -28,7 +28,6 @@ from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import as_multiswag_error, short_cause
 from orchestrator.distributed.feed import Feed, taken_from
 from orchestrator.locations import Location
-from orchestrator.store.locks import lock_file
 from orchestrator.store.storage import FileServer, RelayedStorage, Storage, storage_on
 
 # Unless it is told how many, even a small cluster gets work for this many, in case it can grow.
@@ -62,13 +61,10 @@ class RayWorkers:
     def relay_to(self, folder: Location) -> Storage:
         return RelayedStorage(self._proxy_for(FileServer(folder)), str(folder))
 
-    def way_to(self, folder: Location, note: Notify) -> Callable[[], Storage]:
-        folder = folder.absolute() if isinstance(folder, Path) else folder
+    def way_to(self, file: Location, note: Notify) -> Callable[[], Storage]:
+        folder = (file.absolute() if isinstance(file, Path) else file).parent
         server = self._stack.enter_context(closing(FileServer(folder, note)))
-        probe, proxy = (
-            replace(server.probe, known_file=lock_file(folder).name),
-            self._proxy_for(server),
-        )
+        probe, proxy = replace(server.probe, known_file=file.name), self._proxy_for(server)
         return partial(_once, self._token, "out", lambda: storage_on(node_name(), probe, proxy))
 
     def map(self, work: Work[T, R], items: Iterable[T], in_order: bool = True) -> Iterator[R]:

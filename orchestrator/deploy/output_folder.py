@@ -87,7 +87,8 @@ def predict_to_folder(
             locations.remove(out / SUCCESS)
             stack.callback(_remove_uploads, out)
             workers = stack.enter_context(started())
-            ways = workers.relay_to(parts[0].root), workers.way_to(out, display.note)
+            locations.write(marker := out / f"{UPLOAD}here", b"here")  # Workers look for it.
+            ways = workers.relay_to(parts[0].root), workers.way_to(marker, display.note)
             work, said = partial(_predict_part, basis, options, *ways), 0
             for at, result in enumerate(workers.map(work, missing, in_order=False), 1):
                 lock.check()

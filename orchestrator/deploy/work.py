@@ -28,8 +28,8 @@ class Workers(Protocol):
     def relay_to(self, folder: Location) -> Storage:
         """Return a storage through which `work` can read one of the driver's folders."""
 
-    def way_to(self, folder: Location, note: Notify) -> Callable[[], Storage]:
-        """Return a function that gives `work` its best way to write in a folder that is locked."""
+    def way_to(self, file: Location, note: Notify) -> Callable[[], Storage]:
+        """Return a function that gives `work` its best way to write beside that file."""
 
 
 class ThisProcess:
@@ -42,8 +42,8 @@ class ThisProcess:
     def relay_to(self, folder: Location) -> Storage:
         return DirectStorage(folder)
 
-    def way_to(self, folder: Location, note: Notify) -> Callable[[], Storage]:
-        return lambda: DirectStorage(folder)
+    def way_to(self, file: Location, note: Notify) -> Callable[[], Storage]:
+        return lambda: DirectStorage(file.parent)
 
 
 def predict_chunk(predictor: Predictor, chunk: Chunk) -> tuple[pd.DataFrame, Totals]:

@@ -20,7 +20,7 @@ from orchestrator.locations import Location, file_name, from_home, is_uri
 from orchestrator.store import archiving
 from orchestrator.store.contents import Contents
 from orchestrator.store.folder import Folder
-from orchestrator.store.locks import holding, lock_file
+from orchestrator.store.locks import holding
 from orchestrator.store.records import read_json
 from orchestrator.store.studies import OUTPUT_FILES, OUTPUT_FOLDERS, RECORD, WRITTEN, StudyFolder
 
@@ -130,7 +130,7 @@ def _delete_run(folder: Location) -> None:
                 or _STUDY_RUN.fullmatch(name)
             ):
                 _remove(folder / name)
-    _remove(lock_file(folder))
+    _remove(folder / (".lock" if isinstance(folder, Path) else ".lease"))
     locations.remove_if_empty(folder)
 
 

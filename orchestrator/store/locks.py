@@ -32,12 +32,8 @@ class Lock(Protocol):
         """Whether any driver holds it; None if that cannot be told."""
 
 
-def lock_file(folder: Location) -> Location:
-    return folder / (".lock" if isinstance(folder, Path) else ".lease")
-
-
 def lock_of(folder: Location) -> Lock:
-    return DiskLock(path) if isinstance(path := lock_file(folder), Path) else Lease(path)
+    return DiskLock(folder / ".lock") if isinstance(folder, Path) else Lease(folder / ".lease")
 
 
 @contextmanager

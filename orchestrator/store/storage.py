@@ -133,7 +133,7 @@ class FileServer:
             self._noted.add(error)
             self._note(
                 f"The worker on {node} cannot use the folder ({error}), so its files pass through "
-                "the driver; a shared disk or a bucket is faster for large members"
+                "the driver; a shared disk or a bucket is faster"
             )
         return not error
 

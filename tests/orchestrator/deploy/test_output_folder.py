@@ -194,6 +194,16 @@ def test_a_footer_of_format_1_is_read():
 
 
 @pytest.mark.slow
+def test_workers_on_ray_use_a_bucket_themselves(model, tables, bucket, capsys):
+    """It comes before the tests that share a Ray, whose workers lack the bucket's address."""
+    source, out = (locations.locate(f"{bucket}/{name}") for name in ("in", "out"))
+    for name in TABLES:
+        locations.write(source / name, (tables / name).read_bytes())
+    assert predict(model, str(source), str(out), workers=2)[0] == 120
+    assert "pass through the driver" not in capsys.readouterr().err
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("is_shared", [True, False])
 def test_workers_on_ray_give_the_same_files(
     cluster, model, tables, tmp_path, monkeypatch, is_shared
