@@ -39,9 +39,8 @@ class Part:
     @property
     def digest(self) -> str:
         """It changes if any of the files does."""
-        return hashlib.sha256(ascii([redacted(str(self.root)), self.files]).encode()).hexdigest()[
-            :32
-        ]
+        facts = ascii([redacted(str(self.root)), self.files])
+        return hashlib.sha256(facts.encode()).hexdigest()[:32]
 
     @contextmanager
     def on_this_machine(self, relay: Storage) -> Iterator[Path]:
@@ -104,6 +103,8 @@ def parts_of(source: Location, takes_images: bool, notes: list[str]) -> list[Par
         if root == source:
             _check_tables(root, names)
         groups = {_output_name(name): [name] for name in names}
+        if clashing := [name for name in names if groups[_output_name(name)] != [name]]:
+            raise InputError(f"{root / clashing[0]} would get another table's output: rename it")
     if not groups:
         wanted = "images" if takes_images else "table in CSV, TSV, Parquet or xlsx"
         raise InputError(f"{source} holds no {wanted}, which this predictor takes")
@@ -164,6 +165,8 @@ def _listed(source: Location, takes_images: bool) -> dict[str, str]:
         *folders, file = (name := path.removeprefix(start)).split("/")
         hidden = [file, *(folder for folder in folders if "=" not in folder)]
         if file and not any(one.startswith(marks) for one in hidden):
+            if "" in folders:  # No path on a disk can stand for it.
+                raise InputError(f"{source} has a file with // in its name, {path}: rename it")
             version = next(filter(None, map(info.get, ("ETag", "etag", "mtime", "created"))), "")
             stamps[name] = f"{info['size']} {version}"
     return stamps

@@ -148,6 +148,11 @@ def test_unlike_parts_with_odd_names_read_as_one_table(model, tmp_path, capsys):
     (tmp_path / "in/latest.parquet").symlink_to("unnamed.parquet")
     with pytest.raises(InputError, match="the same file twice"):
         predict(model, tmp_path / "in", tmp_path / "v1.2")
+    (tmp_path / "in/latest.parquet").unlink()
+    for name in ("b.pq", "b.pq.parquet"):
+        birds(3).to_parquet(tmp_path / "in" / name)
+    with pytest.raises(InputError, match=r"b\.pq would get another table's output"):
+        predict(model, tmp_path / "in", tmp_path / "v1.2")
 
 
 def test_an_edit_that_keeps_the_size_and_the_date_is_noticed(model, tables, tmp_path):
@@ -186,6 +191,9 @@ def test_it_reads_and_writes_a_bucket_and_resumes_there(model, tables, tmp_path,
     for name in ("a.csv", "new[1].csv"):
         locations.write(source / name, birds(7).to_csv(index=False).encode())
     assert (predict(model, str(source), str(out))[0], predicted) == (104, [7, 7])
+    source.fs.pipe_file(f"{source.path}//d.csv", b"a")
+    with pytest.raises(InputError, match="with // in its name"):
+        predict(model, str(source), str(out))
 
 
 def test_a_footer_of_format_1_is_read():
