@@ -45,10 +45,10 @@ def _places(listed: str) -> dict[str, str]:
     for given, place in json.loads(listed).items():
         if "://" not in place:
             paths = (Path(entry, place) for entry in sys.path if place.startswith(PACKAGE))
-            place = str(next(filter(Path.exists, paths), _from_home(place)))
-        found[str(_from_home(given).resolve())] = place  # As the job resolves its settings.
+            place = str(next(filter(Path.exists, paths), under_home(place)))
+        found[str(under_home(given).resolve())] = place  # As the job resolves its settings.
     return dict(sorted(found.items(), reverse=True))  # The innermost is first.
 
 
-def _from_home(path: str) -> Path:
+def under_home(path: str) -> Path:
     return Path.home() / os.path.expanduser(path)  # noqa: PTH111

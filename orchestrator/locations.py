@@ -17,12 +17,12 @@ from upath.implementations.cloud import S3Path
 from members import files
 from members.errors import InputError, MultiswagError, StorageError
 from members.redaction import redacted_settings, was_redacted
-from members.sent import here
+from members.sent import here, under_home
 
 Location = Path | UPath
 Address = str | os.PathLike[str] | UPath
 S3 = ("s3://", "s3a://")
-_WEB = ("http://", "https://")
+WEB = ("http://", "https://")
 # An upload holds a few parts in memory. S3 takes 10,000 parts, so a file may have 167 GB.
 UPLOAD_PART_BYTES = 2**24
 
@@ -97,7 +97,7 @@ def locate(address: Address) -> Location:
         if str(address).startswith(S3):
             # Cloudflare R2 refuses an upload whose parts differ in size.
             options |= {"default_cache_type": "none", "fixed_upload_size": True}
-        elif str(address).startswith(_WEB) and "?" in str(address):
+        elif str(address).startswith(WEB) and "?" in str(address):
             # A signature covers the URL as it is spelt, so the client must not quote it anew.
             address, options["encoded"] = quote(str(address), safe=string.punctuation), True
         location = remote_path(str(address), use_listings_cache=False, **options)
@@ -157,9 +157,7 @@ def check_run_folder(folder: Location) -> None:
 
 def from_home(address: str) -> Location:
     """Locate a path relative to the home folder, since a job's working directory is temporary."""
-    if is_uri(address):
-        return locate(address)
-    return Path.home() / os.path.expanduser(address)  # noqa: PTH111
+    return locate(address) if is_uri(address) else under_home(address)
 
 
 def is_in_use(folder: Location) -> bool:

@@ -1,9 +1,9 @@
 """Write predictions as a table. The file is replaced atomically."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path, PurePath
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -56,32 +56,41 @@ def check_out(out: str, source: str) -> None:
         raise InputError(f"--out would overwrite the input, {source}")
 
 
-def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> int:
-    """Write the tables to one file and return the number of rows. Warnings go into `notes`."""
-    separator, count = SEPARATORS[out.suffix.lower()], 0
+def write_rows(tables: Iterable[pd.DataFrame], out: Path, notes: list[str]) -> None:
+    """Write the tables to one file. Warnings go into `notes`."""
     escaped: set[str] = set()
     with scratch_for(out) as partial:
-        with ExitStack() as stack:
-            for table in tables:
-                if separator:
-                    safe, changed = escape_formulas(table)
-                    safe.to_csv(partial, sep=separator, mode="a", header=not count, **_TEXT)
-                    escaped.update(changed)
-                else:
-                    from pyarrow import Table, parquet
-
-                    columns = Table.from_pandas(table, preserve_index=False)
-                    if not count:
-                        writer = stack.enter_context(parquet.ParquetWriter(partial, columns.schema))
-                    writer.write_table(columns)
-                count += len(table)
+        if separator := SEPARATORS[out.suffix.lower()]:
+            for at, table in enumerate(tables):
+                safe, changed = escape_formulas(table)
+                safe.to_csv(partial, sep=separator, mode="a", header=not at, **_TEXT)
+                escaped.update(changed)
+        else:
+            write_parquet(tables, partial)
         partial.replace(out)
     if escaped:
         notes.append(
             f"Some cells of {', '.join(sorted(escaped))} got an apostrophe before them, so that a "
             "spreadsheet does not run them as formulas; a .parquet output has them unchanged"
         )
-    return count
+
+
+def write_parquet(
+    tables: Iterable[pd.DataFrame],
+    file: Path | IO[bytes],
+    footer: Callable[[], dict[str, str]] | None = None,
+) -> None:
+    """Write nothing if there are no tables. `footer` is called for metadata after the last."""
+    from pyarrow import Table, parquet
+
+    converted = (Table.from_pandas(table, preserve_index=False) for table in tables)
+    if (first := next(converted, None)) is None:
+        return
+    with parquet.ParquetWriter(file, first.schema) as writer:
+        for columns in chain([first], converted):
+            writer.write_table(columns)
+        if footer:
+            writer.add_key_value_metadata(footer())
 
 
 def escape_formulas(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

@@ -31,6 +31,7 @@ from orchestrator.deploy.parts import Part, parts_of
 from orchestrator.deploy.totals import Totals
 from orchestrator.deploy.work import Workers, predict_chunk
 from orchestrator.locations import Location
+from orchestrator.output_tables import write_parquet
 from orchestrator.progress import Display
 from orchestrator.store.locks import holding
 from orchestrator.store.storage import Storage
@@ -157,18 +158,18 @@ def _predict_part(
     part: Part,
 ) -> _Result:
     upload, totals, notes = UPLOAD + secrets.token_hex(8), Totals(), list[str]()
+
+    def tables(path: Path) -> Iterator[pd.DataFrame]:
+        for chunk in _alike_chunks(predictor.bundle, path, options, notes):
+            table, counted = predict_chunk(predictor, chunk)
+            totals.add(counted)
+            yield table
+
+    def footer() -> dict[str, str]:
+        return {FOOTER_KEY: Footer(basis=basis, input=part.digest, totals=totals).model_dump_json()}
+
     with part.on_this_machine(inputs) as path, tempfile.TemporaryFile() as file:
-        with ExitStack() as stack:
-            for chunk in _alike_chunks(predictor.bundle, path, options, notes):
-                table, counted = predict_chunk(predictor, chunk)
-                columns = pa.Table.from_pandas(table, preserve_index=False)
-                if not totals.rows:
-                    writer = stack.enter_context(parquet.ParquetWriter(file, columns.schema))
-                writer.write_table(columns)
-                totals.add(counted)
-            if totals.rows:
-                footer = Footer(basis=basis, input=part.digest, totals=totals)
-                writer.add_key_value_metadata({FOOTER_KEY: footer.model_dump_json()})
+        write_parquet(tables(path), file, footer)
         if totals.rows:
             file.seek(0)
             outputs().create(upload, iter(partial(file.read, CHUNK_BYTES), b""))

@@ -85,7 +85,7 @@ class Part:
 
 def parts_of(source: Location, takes_images: bool, notes: list[str]) -> list[Part]:
     """Each table is a part, as are `PART_IMAGES` images. No file is read whole."""
-    if str(source).startswith(("http://", "https://")):
+    if str(source).startswith(locations.WEB):
         raise InputError(f"{source} is a web address: download it, and give the file")
     if not source.exists():
         raise InputError(f"{source} does not exist")
