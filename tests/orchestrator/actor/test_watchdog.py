@@ -1,6 +1,8 @@
 """The watchdog, on a clock that the tests move, so that no result depends on the machine's load."""
 
+import inspect
 import io
+import queue
 import threading
 import time
 from contextlib import redirect_stderr
@@ -15,7 +17,9 @@ from members.errors import InputError
 from members.nn import splitting
 from orchestrator import outages
 from orchestrator.actor import watchdog
+from orchestrator.actor.on_ray.actors import Done, WorkerActor
 from orchestrator.actor.watchdog import Patience, Watchdog
+from orchestrator.actor.worker import Hung
 
 
 class Watched:
@@ -166,3 +170,11 @@ def test_a_wrong_least_time_is_refused(monkeypatch, text):
     monkeypatch.setenv(watchdog.VARIABLE, text)
     with pytest.raises(InputError, match=f"^MULTISWAG_HUNG_SECONDS must be .* got '{text}'"):
         Patience.after(0)
+
+
+def test_what_a_woken_task_sends_after_its_verdict_does_not_reach_the_driver():
+    messages = queue.Queue()
+    for message in ("before", verdict := Done(error=Hung("stuck")), "after"):
+        messages.put(message)
+    advance = inspect.unwrap(WorkerActor.__ray_actor_class__.advance)
+    assert advance(SimpleNamespace(_messages=messages)) == ["before", verdict]
