@@ -84,6 +84,11 @@ def error_context(where: object) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from error
 
 
+def is_caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
+    """Whether the error is of that kind, or was before `error_context` added to its message."""
+    return error is not None and (isinstance(error, kind) or is_caused_by(error.__cause__, kind))
+
+
 @contextmanager
 def attributed_to_member(member: int) -> Iterator[None]:
     """Record in a `DivergedError` which member of a stack it came from."""

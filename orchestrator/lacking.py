@@ -19,9 +19,6 @@ _SIGNS = {
     r"GatedRepoError|RepositoryNotFoundError": (
         "cannot see that model: if it is private or gated, pass --env HF_TOKEN"
     ),
-    r"streamed images must lie": (
-        "lacks them: a folder of your machine's goes to the workers only with data.stream = true"
-    ),
 }
 _NAMED = ". The machine "
 

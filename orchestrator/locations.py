@@ -193,6 +193,14 @@ def read(location: Location) -> bytes:
     return location.read_bytes()
 
 
+def read_part(location: Location, start: int, count: int) -> bytes:
+    if isinstance(location, UPath):
+        return location.fs.cat_file(location.path, start=start, end=start + count)
+    with location.open("rb") as file:
+        file.seek(start)
+        return file.read(count)
+
+
 def download(source: UPath, copy: Path) -> None:
     """Copy a file or a folder to this machine."""
     try:

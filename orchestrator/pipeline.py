@@ -42,6 +42,7 @@ from orchestrator.settings import Experiment
 from orchestrator.store.folder import ReportFiles
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import trial_phase
+from orchestrator.streaming.site import Site
 
 T = TypeVar("T")
 
@@ -74,20 +75,22 @@ def opened(
 ) -> Iterator["Run"]:
     """Hold the folder of one run, to take its steps one by one. `trained` requires its members."""
     with (
-        scheduler_for(experiment.resources, address) as scheduler,
+        scheduler_for(experiment.resources, address, out) as scheduler,
         Run(scheduler, experiment, out) as this,
     ):
         scheduler.complete(this.open(trained))
         yield this
 
 
-def prepare(given: Experiment, folder: RunFolder | None = None) -> tuple[Plan, Dataset]:
-    """Load the data, resolve the settings and plan. It trains nothing, and writes nothing.
+def prepare(
+    given: Experiment, folder: RunFolder | None = None, site: Site | None = None
+) -> tuple[Plan, Dataset]:
+    """Load the data, resolve the settings and plan. It trains nothing, and writes only shards.
 
     `folder` holds the run that is being resumed, whose defaults and choices stay as they were.
     """
     experiment = filled(given.anchored(Path.cwd()), folder.defaults if folder else {})
-    data = with_extras(data_of(experiment, folder=folder), experiment)
+    data = with_extras(data_of(experiment, folder=folder, site=site), experiment)
     experiment = resolved(experiment, data, folder.experiment if folder else None)
     # The choice is applied last, so that defaults derived from swag.lr stay as the run began.
     chosen, stated = folder.record.get("chosen", {}) if folder else {}, given.flat()
@@ -133,7 +136,8 @@ class Run(Session):
     def _planned(self, trained: bool) -> tuple[Plan, Dataset]:
         check_workers_have_code(self._given.anchored(Path.cwd()))
         self.folder.check_free()
-        plan, data = prepare(self._given, self.folder if self.folder.has_begun() else None)
+        resumed = self.folder if self.folder.has_begun() else None
+        plan, data = prepare(self._given, resumed, self.scheduler.site)
         _check_members(plan, self.folder, trained)
         return plan, data
 

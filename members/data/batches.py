@@ -16,6 +16,11 @@ from members.nn.models import Batch
 from members.seeds import seeded_generator
 
 
+def batch_count(rows: int, size: int) -> int:
+    """Count the batches of `batch_slices` without building them."""
+    return -(-rows // size) - (rows > 1 and (rows - 1) % size == 0)
+
+
 def batch_slices(rows: int, size: int) -> list[slice]:
     """Cut rows into batches. A last single row joins the previous batch: batch norm needs two."""
     starts = list(range(0, rows, size))
@@ -53,6 +58,10 @@ class Batches(ABC):
     def rows(self) -> int:
         return len(getattr(self, self.PER_ROW[0]))
 
+    @property
+    def is_weighted(self) -> bool:
+        return self.weights is not None
+
     @abstractmethod
     def batch(self, rows: slice) -> Batch:
         """Return those rows, not augmented."""
@@ -82,10 +91,7 @@ class Batches(ABC):
             yield tree_map(lambda *tensors: torch.stack(tensors), *batches)
 
     def __len__(self) -> int:
-        """Count the batches of `batch_slices` without building them: training asks every step."""
-        whole, rest = divmod(self.rows, self.batch_size)
-        alone = self.rows > 1 and (self.rows - 1) % self.batch_size == 0
-        return whole + bool(rest) - alone
+        return batch_count(self.rows, self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
         return map(self.batch, batch_slices(self.rows, self.batch_size))

@@ -1,4 +1,4 @@
-"""Serve batches of images, which stay as uint8, or in their files, until they are needed."""
+"""Serve batches of images, which stay as uint8 until they are needed."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from members.data.batches import GatheredBatches
-from members.data.preprocessing.images import ImageFiles, normalised
+from members.data.preprocessing.images import normalised
 from members.data.shifts import shifted
 from members.data.transfer import gathered, send
 from members.nn.models import Batch
@@ -27,13 +27,15 @@ class Images(GatheredBatches):
     """
 
     PER_ROW = ("labels", "pixels")
-    pixels: Tensor | ImageFiles
+    pixels: Tensor
     labels: Tensor
     mean: Tensor
     std: Tensor
     batch_size: int
     augment: Augment = "none"
     channels_last: bool = True
+    # The first row's number in its split, by which corruptions are seeded.
+    first_row: int = 0
 
     def batch(self, rows: slice) -> Batch:
         return self.inputs(rows), self.labels[rows]
@@ -46,7 +48,7 @@ class Images(GatheredBatches):
 
     def shifted_inputs(self, rows: slice, shift: str, severity: int, seed: int) -> Tensor:
         indices: Sequence[int] = range(len(self.labels))[rows]
-        seeds = [derive_seed(seed, shift, severity, row) for row in indices]
+        seeds = [derive_seed(seed, shift, severity, self.first_row + row) for row in indices]
         return self._normalised(
             shifted(self._pixels(rows).permute(0, 3, 1, 2), shift, severity, seeds)
         )
@@ -76,8 +78,7 @@ class Images(GatheredBatches):
         )
 
     def _pixels(self, rows: slice) -> Tensor:
-        pixels = self.pixels[rows]
-        return send(pixels if isinstance(pixels, Tensor) else pixels.to("cpu"), self.labels.device)
+        return send(self.pixels[rows], self.labels.device)
 
     def _normalised(self, images: Tensor) -> Tensor:
         return normalised(images, self.mean, self.std, self.channels_last)

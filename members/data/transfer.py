@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from members.data.preprocessing.images import ImageFiles
 from members.nn.devices import is_gpu
 from members.nn.models import Inputs, as_tree, to_device
 
@@ -32,19 +31,19 @@ def send(inputs: Inputs, device: torch.device | str) -> Inputs:
 
 
 def gathered(
-    source: Tensor | ImageFiles, order: Tensor, batches: list[slice], device: torch.device
+    source: Tensor, order: Tensor, batches: list[slice], device: torch.device
 ) -> Iterator[Tensor]:
     """Yield the rows `order[:, batch]` of `source` on `device`, flattened, for each batch.
 
     If a GPU does not hold `source`, a thread loads ahead into pinned memory.
     """
-    if isinstance(source, Tensor) and source.device == device:
+    if source.device == device:
         order = send(order, device)
         yield from (source.index_select(0, order[:, rows].flatten()) for rows in batches)
         return
 
     def load(rows: slice) -> Tensor:
-        loaded = source[order[:, rows].flatten()].to("cpu")
+        loaded = source[order[:, rows].flatten()]
         return loaded.pin_memory() if is_gpu(device) else loaded
 
     if not is_gpu(device):

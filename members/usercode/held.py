@@ -19,8 +19,8 @@ from members.errors import InputError, first_line
 from members.usercode.imported import digest_of, is_library
 from members.usercode.sources import HELD
 
-# The end of a DataFrame's label.
-FRAME = ".DataFrame"
+# The end of a DataFrame's label, and the label of a `ray.data.Dataset`.
+FRAME, RAY_DATASET = ".DataFrame", "ray.data.Dataset"
 _ID = re.compile(rf"^{HELD}/\w+(?=/\w+/[^/]+$)")
 
 _objects: WeakValueDictionary[str, Any] = WeakValueDictionary()
@@ -43,6 +43,19 @@ def is_held(name: object) -> bool:
 
 def is_frame(name: object) -> bool:
     return is_held(name) and str(name).endswith(FRAME)
+
+
+def is_ray_dataset(name: object) -> bool:
+    return is_held(name) and str(name).endswith(RAY_DATASET)
+
+
+def is_table(name: object) -> bool:
+    return is_frame(name) or is_ray_dataset(name)
+
+
+def is_of_ray_data(value: Any) -> bool:
+    """Whether it is a `ray.data.Dataset`. If it is, the caller has imported Ray."""
+    return isinstance(value, getattr(sys.modules.get("ray.data"), "Dataset", ()))
 
 
 def as_stored(value: Any) -> Any:
@@ -140,10 +153,14 @@ def _own_modules_by_value() -> Iterator[Callable[[Any], bytes]]:
 
 
 def _digest(value: Any) -> str:
+    if is_of_ray_data(value):  # Only running it would tell its rows, which a run then checks.
+        return "0" * 8
     return digest_of(value, "__main__", deep=True).rpartition("-")[2]
 
 
 def _label(value: Any) -> str:
+    if is_of_ray_data(value):
+        return RAY_DATASET
     if isinstance(value, pd.DataFrame):
         variables = list(vars(sys.modules["__main__"]).items())
         return next((n for n, one in variables if one is value and n[0] != "_"), "table") + FRAME

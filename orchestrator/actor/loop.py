@@ -176,8 +176,9 @@ class PhaseTrainer:
         self.spec.prepare(plan, model)
         validation = data.batches("validation", experiment.evaluate.batch_size, device)
         self.rows = {"training": train, "validation": validation}
+        self.scores_snapshots = self.spec.scores_snapshots(experiment)
         self.weights = {
-            "training": data.sample("train").weights,
+            "training": data.sample("train").weights if self.scores_snapshots else None,
             "validation": data.sample("validation").weights,
         }
         self.likelihood = data.likelihood
@@ -186,7 +187,6 @@ class PhaseTrainer:
         self.device, self.pause = device, worker.pause
         self.leads = not parallel or parallel.leads
         self.swag = None
-        self.scores_snapshots = self.spec.scores_snapshots(experiment)
         # The training rows' log likelihood under each snapshot, if the phase needs it.
         self.log_likelihoods: list[float] = []
         if name in plan.ranks and self.leads:

@@ -9,15 +9,19 @@ from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.tasks import Context, Engine
 from orchestrator.devices import choose_device
 from orchestrator.distributed.cluster import joining, runtime
+from orchestrator.locations import Address, locate
 from orchestrator.progress import Display
 from orchestrator.settings.sections import Resources
+from orchestrator.streaming.site import Site
 
 
 @contextmanager
-def scheduler_for(resources: Resources, address: str | None) -> Iterator[Scheduler]:
+def scheduler_for(
+    resources: Resources, address: str | None, out: Address | None = None
+) -> Iterator[Scheduler]:
     """Yield a command's scheduler. Its workers, and any embedded Ray, end with the block.
 
-    `address` names a cluster to join.
+    `address` names a cluster to join. Large data is prepared beside the folder `out`.
     """
     is_local = resources.engine == "local"
     if is_local and address:
@@ -41,4 +45,4 @@ def scheduler_for(resources: Resources, address: str | None) -> Iterator[Schedul
 
         if address and not runtime.connected():
             stack.enter_context(joining.joined(address))
-        yield Scheduler(start, display)
+        yield Scheduler(start, display, Site(locate(out), display) if out else None)

@@ -23,6 +23,7 @@ from orchestrator.coordinator.tasks import (
     Supervisor,
 )
 from orchestrator.progress import Display
+from orchestrator.streaming.site import Site
 
 T = TypeVar("T")
 
@@ -30,8 +31,10 @@ T = TypeVar("T")
 class Scheduler:
     """Runs flows and their tasks. `start_engine` is called when the first task needs a worker."""
 
-    def __init__(self, start_engine: Callable[[Context], Engine], display: Display) -> None:
-        self.display = display
+    def __init__(
+        self, start_engine: Callable[[Context], Engine], display: Display, site: Site | None = None
+    ) -> None:
+        self.display, self.site = display, site
         self.engine: Engine | None = None
         self._start_engine = start_engine
         self._driver = LocalEngine(torch.device("cpu"))

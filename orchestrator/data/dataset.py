@@ -25,6 +25,7 @@ from members.networks.huggingface.download import ModelFiles
 from members.nn.devices import has_room, is_gpu
 from members.usercode import Sources
 from orchestrator.data.rules import Rules
+from orchestrator.locations import Location
 from orchestrator.settings import Experiment
 
 Kind = Literal["images", "table", "text", "own"]
@@ -55,6 +56,8 @@ class Dataset(ABC):
     USER_DEFINED: ClassVar[bool] = False
     # Whether its inputs are encoded columns, which the network `tabular` is the default for.
     HAS_COLUMNS: ClassVar[bool] = False
+    # Whether its training rows are read from shards, and are not in memory.
+    STREAMED: ClassVar[bool] = False
 
     likelihood: Likelihood
     # The shape of one input, if it is fixed.
@@ -111,6 +114,14 @@ class Dataset(ABC):
     def image_size(self) -> int | None:
         """The side of the images, if `data.image_size` decides it."""
         return self.chosen.get("image_size")
+
+    def training_sample(self, batch_size: int) -> Batches:
+        """Return the training rows, or of a streamed table, the random ones that are in memory."""
+        return self.batches("train", batch_size)
+
+    def for_workers(self, relay_to: Callable[[Location], Any]) -> Self:
+        """Return the data as Ray's workers get it. `relay_to` gives a `Storage` via the driver."""
+        return self
 
     def defaults(self) -> dict[str, Any]:
         """Return the defaults, by dotted key, that follow from the kind of data alone."""
@@ -236,6 +247,10 @@ class BatchItems(torch.utils.data.Dataset[Any]):
         return inputs[0], targets[0]
 
 
+class TooLarge(InputError):
+    """Data does not fit in memory."""
+
+
 def memory_limit() -> float:
     """Return the most bytes of data. The driver holds a copy, as does Ray's object store (30%)."""
     return total_memory() / 4
@@ -244,7 +259,7 @@ def memory_limit() -> float:
 def check_fits(needed: int, what: str, remedy: str) -> None:
     """Raise if `needed` bytes exceed the memory limit. `what` names them in the message."""
     if needed > (limit := memory_limit()):
-        raise InputError(
+        raise TooLarge(
             f"{what} take {needed / 1e9:,.1f} GB, and the limit is a quarter of the memory, "
             f"{limit / 1e9:,.1f} GB; {remedy}"
         )

@@ -24,7 +24,8 @@ from orchestrator.settings.experiment import DATA_SETS, is_function
 from orchestrator.settings.sections import Data
 
 ONLY_FOR: dict[tuple[Kind, ...], tuple[str, ...]] = {
-    ("images",): ("image_size", "augment", "mean", "std", "stream"),
+    ("images",): ("image_size", "augment", "mean", "std"),
+    ("table", "images"): ("stream",),
     ("table", "text"): (
         *("target", "ignore", "decimal", "date_order", "sheet", "categorical"),
         *("test_source", "test_rows", "split_column", "group", "time", "weight", "missing"),
@@ -43,6 +44,29 @@ def kind_of(source: str, tokenised: bool) -> Kind:
     return "images" if not is_table(source) else "text" if tokenised else "table"
 
 
+def checked_kind(settings: Data, tokenised: bool) -> Kind:
+    """Tell the kind of data, and refuse the settings that go with another."""
+    source = settings.source
+    check_whole("data.source", source)
+    kind = kind_of(source, tokenised)
+    for others, keys in ONLY_FOR.items():
+        for key in keys if kind not in others else ():
+            if getattr(settings, key) not in (None, [], {}):
+                raise InputError(
+                    f"data.{key}: goes with {NAMES[others[0]]}, and data.source is {NAMES[kind]}"
+                )
+    if settings.task == "multilabel" and kind not in ("table", "text"):
+        raise InputError(
+            f"data.task: multilabel goes with a table, and data.source is {NAMES[kind]}"
+        )
+    if kind != "own" and settings.root is not None and source not in known.TORCHVISION_SETS:
+        raise InputError(
+            f"data.root: goes with {', '.join(known.TORCHVISION_SETS)} and your own datasets only; "
+            "give a folder of images or a table as data.source"
+        )
+    return kind
+
+
 def load_dataset(
     settings: Data,
     seed: int,
@@ -55,26 +79,9 @@ def load_dataset(
 
     `published` and `tokenizer` are the preprocessing of a pretrained network.
     """
-    source = settings.source
-    check_whole("data.source", source)
-    kind = kind_of(source, tokenizer is not None)
-    for others, keys in ONLY_FOR.items():
-        for key in keys if kind not in others else ():
-            if getattr(settings, key) not in (None, [], {}):
-                raise InputError(
-                    f"data.{key}: goes with {NAMES[others[0]]}, and data.source is {NAMES[kind]}"
-                )
-    if settings.task == "multilabel" and kind not in ("table", "text"):
-        raise InputError(
-            f"data.task: multilabel goes with a table, and data.source is {NAMES[kind]}"
-        )
+    source, kind = settings.source, checked_kind(settings, tokenizer is not None)
     if kind == "own":
         return load_custom(settings, seed, test)
-    if settings.root is not None and source not in known.TORCHVISION_SETS:
-        raise InputError(
-            f"data.root: goes with {', '.join(known.TORCHVISION_SETS)} and your own datasets only; "
-            "give a folder of images or a table as data.source"
-        )
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if kind == "images":
@@ -111,4 +118,4 @@ def _images(settings: Data, scratch: Path, rules: Rules) -> Source:
     with error_context("data.source"):
         encoding = settings.encoding if rules.utf8_zip_names else "cp437"
         folder = archives.unpacked(path, scratch / "all", encoding)
-        return folders.image_folder(folder, persistent=not folder.is_relative_to(scratch))
+        return folders.image_folder(folder)

@@ -24,6 +24,9 @@ class Rules:
     # Read later files by the training table's decimal mark and units, and match their categories in
     # any spelling. Off: each file is read on its own.
     remember_spellings: bool = True
+    # Stream large data. Off: only images that do not fit in memory are, and they get the splits
+    # and the digests that they would have there.
+    stream_by_size: bool = True
 
 
 USUAL_RULES = Rules()

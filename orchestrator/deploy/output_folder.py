@@ -22,14 +22,14 @@ from members import Predictor
 from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.images import ImageFormat
 from members.deploy.bundle import MANIFEST, Bundle
-from members.errors import InputError
+from members.errors import InputError, is_caused_by
 from members.files import CHUNK_BYTES
 from orchestrator import locations
 from orchestrator.data.tables.files import NoRows
 from orchestrator.deploy.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.deploy.parts import Part, parts_of
 from orchestrator.deploy.totals import Totals
-from orchestrator.deploy.work import Workers, predict_chunk
+from orchestrator.deploy.work import Predictors, predict_chunk
 from orchestrator.locations import Location
 from orchestrator.output_tables import write_parquet
 from orchestrator.progress import Display
@@ -68,7 +68,7 @@ def predict_to_folder(
     source: Location,
     out: Location,
     options: TableOptions,
-    started: Callable[[], AbstractContextManager[Workers]],
+    started: Callable[[], AbstractContextManager[Predictors]],
     notes: list[str],
 ) -> Totals:
     """Return the totals of all parts. `started` is called only if any part is missing."""
@@ -87,11 +87,12 @@ def predict_to_folder(
                 display.note(f"{len(done):,} of {len(parts):,} parts are predicted already")
             locations.remove(out / SUCCESS)
             stack.callback(_remove_uploads, out)
-            workers = stack.enter_context(started())
+            predictors = stack.enter_context(started())
+            workers = predictors.workers
             locations.write(marker := out / f"{UPLOAD}here", b"here")  # Workers look for it.
             ways = workers.relay_to(parts[0].root), workers.way_to(marker, display.note)
             work, said = partial(_predict_part, basis, options, *ways), 0
-            for at, result in enumerate(workers.map(work, missing, in_order=False), 1):
+            for at, result in enumerate(predictors.map(work, missing, in_order=False), 1):
                 lock.check()
                 if result.totals.rows:
                     locations.move(out / result.upload, out / result.name)
@@ -173,7 +174,7 @@ def _predict_part(
         if totals.rows:
             file.seek(0)
             outputs().create(upload, iter(partial(file.read, CHUNK_BYTES), b""))
-    first = next(iter(part.files))
+    first = next(iter(part.stamps))
     return _Result(part.name, upload, totals, [f"{first}: {note}" for note in notes])
 
 
@@ -192,6 +193,6 @@ def _alike_chunks(
             copies = {name: kept.get(name, folded.get(name.casefold())) for name in names}
             yield Chunk(encoded, pd.DataFrame(copies, kept.index).astype("string"))
     except InputError as error:
-        if not isinstance(error.__cause__, NoRows):
+        if not is_caused_by(error, NoRows):
             raise
         notes.append("it has no rows of data, so it gets no file")

@@ -14,11 +14,12 @@ from members.deploy.bundle import Bundle
 from orchestrator.deploy.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.deploy.output_folder import predict_to_folder
 from orchestrator.deploy.totals import Totals
-from orchestrator.deploy.work import ThisProcess, Workers, predict_chunk
+from orchestrator.deploy.work import Predictors, predict_chunk
 from orchestrator.devices import driver_device
 from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.locations import locate
 from orchestrator.output_tables import check_out, is_folder_out, write_rows
+from orchestrator.streaming.workers import ThisProcess
 
 # A task of Ray Data costs about as much as predicting one chunk of a table, so it gets several.
 TABLE_CHUNKS = 6
@@ -58,17 +59,17 @@ def predict(
 @contextmanager
 def _started(
     predictor: Predictor, model: Path, count: int | None, address: str | None, device: str | None
-) -> Iterator[Workers]:
+) -> Iterator[Predictors]:
     if not (count or address):
-        yield ThisProcess(predictor)
+        yield Predictors(ThisProcess(), lambda: predictor)
         return
     with ExitStack() as stack:
         if address and not runtime.connected():
             stack.enter_context(joining.joined(address))
         stack.enter_context(runtime.ray_session())
-        from orchestrator.deploy.on_ray import RayWorkers
+        from orchestrator.deploy.on_ray import ray_predictors
 
-        yield RayWorkers(stack, predictor.bundle, model.absolute(), count, device)
+        yield ray_predictors(stack, predictor.bundle, model.absolute(), count, device)
 
 
 def _predict_to_file(
@@ -76,17 +77,17 @@ def _predict_to_file(
     source: Path,
     out: Path,
     options: TableOptions,
-    started: Callable[[], AbstractContextManager[Workers]],
+    started: Callable[[], AbstractContextManager[Predictors]],
     notes: list[str],
 ) -> Totals:
     chunks, totals = read_chunks(bundle, source, options, notes), Totals()
     size = TABLE_CHUNKS if bundle.input_format.kind == "table" else 1
     groups = iter(lambda: list(islice(chunks, size)), [])
     first = next(groups)  # Most bad inputs are refused before Ray starts.
-    with started() as workers, Console(stderr=True).status("Predicting") as status:
+    with started() as predictors, Console(stderr=True).status("Predicting") as status:
 
         def tables() -> Iterator[pd.DataFrame]:
-            results = workers.map(_predict_group, chain([first], groups))
+            results = predictors.map(_predict_group, chain([first], groups))
             for table, counted in chain.from_iterable(results):
                 totals.add(counted)
                 status.update(f"Predicted {totals.rows:,} rows")

@@ -1,7 +1,7 @@
 """Where `predict` does its work, and what it computes for each chunk of inputs."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -11,39 +11,21 @@ from members import Predictor
 from orchestrator.data.dataset import as_tensor
 from orchestrator.deploy.inputs import Chunk
 from orchestrator.deploy.totals import Totals
-from orchestrator.devices import Notify
-from orchestrator.locations import Location
 from orchestrator.output_tables import output_names
-from orchestrator.store.storage import DirectStorage, Storage
-
-T = TypeVar("T")
-R = TypeVar("R")
-Work = Callable[[Predictor, T], R]
+from orchestrator.streaming.workers import R, T, Workers
 
 
-class Workers(Protocol):
-    def map(self, work: Work[T, R], items: Iterable[T], in_order: bool = True) -> Iterator[R]:
-        """Yield each item's result. `work` may be called again if its worker is lost."""
+class Predictors(NamedTuple):
+    """Workers, and a function that gives each of them its predictor."""
 
-    def relay_to(self, folder: Location) -> Storage:
-        """Return a storage through which `work` can read one of the driver's folders."""
+    workers: Workers
+    predictor: Callable[[], Predictor]
 
-    def way_to(self, file: Location, note: Notify) -> Callable[[], Storage]:
-        """Return a function that gives `work` its best way to write beside that file."""
-
-
-class ThisProcess:
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor = predictor
-
-    def map(self, work: Work[T, R], items: Iterable[T], in_order: bool = True) -> Iterator[R]:
-        return (work(self._predictor, item) for item in items)
-
-    def relay_to(self, folder: Location) -> Storage:
-        return DirectStorage(folder)
-
-    def way_to(self, file: Location, note: Notify) -> Callable[[], Storage]:
-        return lambda: DirectStorage(file.parent)
+    def map(
+        self, work: Callable[[Predictor, T], R], items: Iterable[T], in_order: bool = True
+    ) -> Iterator[R]:
+        predictor = self.predictor
+        return self.workers.map(lambda item: work(predictor(), item), items, in_order)
 
 
 def predict_chunk(predictor: Predictor, chunk: Chunk) -> tuple[pd.DataFrame, Totals]:

@@ -196,7 +196,7 @@ class Laplace(Method):
         sampled = _names_of(layer, model)
         rows, held = (data.batches(s, plan.batch_size, device) for s in ("train", "validation"))
         # An epoch draws rows in proportion to their weights.
-        trained = rows if rows.weights is None else rows.epoch(plan.experiment.seed)
+        trained = rows.epoch(plan.experiment.seed) if rows.is_weighted else rows
         train, validation = (
             labelled_features(model, layer, one, data.likelihood) for one in (trained, held)
         )

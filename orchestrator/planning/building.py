@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from members.data.batches import batch_slices
+from members.data.batches import batch_count
 from members.errors import InputError, error_context
 from members.networks import Network
 from members.nn.batchnorm import batch_norms, check_refreshable
@@ -61,7 +61,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
     check_combinations(experiment, data)
     swag, batch_size = experiment.swag, experiment.train.batch_size
     assert batch_size
-    batches = len(batch_slices(data.rows("train"), batch_size))
+    batches = batch_count(data.rows("train"), batch_size)
     own_training = experiment.own_training
     phases = phases_for(experiment.ensemble.methods, own_training)
     training_size = TrainingSize(data.training_targets, batches)

@@ -7,7 +7,7 @@ from members.networks import Network
 from members.nn.models import parameters_of
 from members.training.trainer import Recipe
 from members.usercode import split_module
-from members.usercode.held import HeldFunction, is_frame, is_held
+from members.usercode.held import HeldFunction, is_held, is_table
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS
 from orchestrator.planning.defaults import pretrained
@@ -22,7 +22,7 @@ def check_workers_have_code(experiment: Experiment) -> None:
         return
     for key in CODE_SETTINGS:
         for name in values_of(experiment, key):
-            if is_held(name) and not is_frame(name):
+            if is_held(name) and not is_table(name):
                 with error_context(key):
                     _ = HeldFunction(name).pickled
             if (parts := split_module(name)) and parts[0] == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from members import sent
-from members.data.batches import batch_slices
+from members.data.batches import batch_count
 from members.data.shifts import IMAGE_SHIFTS
 from members.errors import InputError, error_context
 from members.likelihoods import GaussianMixture, SeveralTargets
@@ -163,8 +163,8 @@ def _has_small_stem(data: Dataset, trained: bool) -> bool | None:
 def _check_chains(experiment: Experiment, rows: int) -> None:
     """Refuse a chain with too many samples, since the plan lists the step of each."""
     if any(Stage.SAMPLER in METHODS[method].phase.stages for method in experiment.ensemble.methods):
-        sampler, batches = experiment.sampler, batch_slices(rows, experiment.train.batch_size or 0)
-        steps = int(sampler.sampling_share * experiment.swag.epochs * len(batches))
+        sampler, batches = experiment.sampler, batch_count(rows, experiment.train.batch_size or 0)
+        steps = int(sampler.sampling_share * experiment.swag.epochs * batches)
         samples = min(sampler.cycles * sampler.samples_per_cycle, steps)
         keys = "sampler.cycles, sampler.samples_per_cycle"
         check_at_most(keys, samples, MOST_CHAIN_SAMPLES, "samples in a chain")
@@ -214,7 +214,7 @@ def _for_hugging_face(experiment: Experiment, rows: int) -> Experiment:
     experiment = filled(experiment, first)
     if fresh and experiment.train.optimizer != "sgd":
         experiment = filled(experiment, {"train.lr": ADAPTER_LR if adapted else TRANSFORMER_LR})
-    batches = len(batch_slices(rows, experiment.train.batch_size or 0))
+    batches = batch_count(rows, experiment.train.batch_size or 0)
     epochs = min(max(round(FINE_TUNING_STEPS / batches), 2), MOST_FINE_TUNING_EPOCHS)
     experiment = filled(experiment, {"train.epochs": epochs})
     swag_epochs = max(round(0.6 * (experiment.train.epochs or epochs)), 1)

@@ -9,19 +9,26 @@ from members.networks import TABULAR, Network, is_hugging_face, published_format
 from members.networks.huggingface.download import model_files
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.usercode import Code, is_user_defined
-from orchestrator.data import Dataset, load_dataset
+from orchestrator.data import Dataset
 from orchestrator.data.loading import kind_of
 from orchestrator.data.rules import Rules
 from orchestrator.planning.defaults import pretrained
 from orchestrator.planning.table_defaults import is_tabular, tabular_network
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
+from orchestrator.streaming.loading import Loader
+from orchestrator.streaming.site import Site
 
 # The Gaussians in `tabular`'s likelihood.
 COMPONENTS = 5
 
 
-def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = None) -> Dataset:
+def data_of(
+    experiment: Experiment,
+    test: bool = True,
+    folder: Folder | None = None,
+    site: Site | None = None,
+) -> Dataset:
     """Load the data for the network, as `folder` has it if one is being continued."""
     name, published, settings = experiment.model.name, None, experiment.data
     files = folder.model_files(experiment) if folder else None
@@ -42,7 +49,11 @@ def data_of(experiment: Experiment, test: bool = True, folder: Folder | None = N
         if tabular and not settings.features:
             settings = settings.model_copy(update={"features": "full"})
     tokenizer = files.tokenizer if files else None
-    data = load_dataset(settings, experiment.seed, test, published, tokenizer, rules)
+    stream, site = settings.stream, site or (Site(folder.path) if folder else Site())
+    if stream is None and folder and rules.stream_by_size:  # Its splits depend on that.
+        stream = bool(folder.experiment.data.stream)
+    loaded = experiment.model_copy(update={"data": settings})
+    data = Loader(loaded, test, published, tokenizer, rules, site).load(stream)
     if experiment.model.components or (tabular and data.has_gaussian_loss):
         data = _with_mixture(data, experiment.model.components or COMPONENTS, rules)
     return replace(data, model_files=files, channels_last=not (is_user_defined(name) or files))

@@ -92,10 +92,10 @@ class Refit:
 
 
 def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
-    """Plan the folds and backtests. Only a table that multiswag trains from scratch has any."""
+    """Plan the folds and backtests of a table in memory that multiswag trains from scratch."""
     experiment = plan.experiment
     is_ours = plan.portable and not (experiment.own_training or experiment.model.checkpoints)
-    if not isinstance(data, TableData) or not is_ours or plan.frozen:
+    if not isinstance(data, TableData) or data.STREAMED or not is_ours or plan.frozen:
         return []
     groups = data.samples["train"].groups
     groups = np.arange(data.rows("train")) if groups is None else groups

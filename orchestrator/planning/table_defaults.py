@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, cast
 
 from members import sent
-from members.data.batches import Vectors, batch_slices
+from members.data.batches import Vectors, batch_count
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.networks import TABULAR, Network
@@ -43,7 +43,7 @@ def is_tabular(experiment: Experiment) -> bool:
 
 def tabular_network(data: Dataset) -> Network:
     """Scale by the training rows. A user's own rows are taken to be standardised measurements."""
-    rows, form, scaling = data.batches("train", 2), data.preprocessing, cast(Scaling, ())
+    rows, form, scaling = data.training_sample(2), data.preprocessing, cast(Scaling, ())
     if isinstance(form, TableFormat) and isinstance(rows, Vectors):
         scaling = robust_scaling(rows.features, form.quantities)
     elif data.shape and len(data.shape) == 1:
@@ -68,7 +68,7 @@ def for_tables(experiment: Experiment, data: Dataset) -> Experiment:
         is_noisy = train.beta_nll and (experiment.model.name, train.optimizer) == ("mlp", "adam")
         lr = BETA_LR if is_noisy else TABLE_LR[train.optimizer]
         experiment = filled(experiment, {"train.lr": lr})
-    batches = len(batch_slices(rows, train.batch_size or 0))
+    batches = batch_count(rows, train.batch_size or 0)
     epochs, decay = usual_epochs(batches), weight_decay_at(USUAL_PRECISION, rows)
     experiment = filled(experiment, {"train.epochs": epochs, "train.weight_decay": decay})
     swag_epochs = max((experiment.train.epochs or epochs) // 2, 2)

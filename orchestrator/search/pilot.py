@@ -32,7 +32,7 @@ def keys_to_pilot(given: Experiment, resolved: Experiment, data: Dataset) -> lis
     is_fresh = train.epochs and not (model.checkpoints or resolved.own_training)
     if not is_fresh or data.rows("train") not in PILOT_ROWS.get(model.name, ()):
         return []
-    if train.optimizer != "adam" or not isinstance(data.batches("train", 2), Vectors):
+    if train.optimizer != "adam" or not isinstance(data.training_sample(2), Vectors):
         return []
     keys = [key for key in (EPOCHS, DECAY) if not is_set(given, key)]
     return keys if DECAY in keys or model.name == TABULAR else []
@@ -62,9 +62,9 @@ class RunPilot(Task[dict[str, Any]]):
 
     def run(self, worker: Worker, send: Send) -> dict[str, Any]:
         experiment, data = self.plan.experiment, worker.data
-        train, rows = experiment.train, data.batches("train", self.plan.batch_size)
+        train, rows = experiment.train, data.training_sample(self.plan.batch_size)
         assert isinstance(rows, Vectors) and train.lr
-        precisions = PRECISIONS[experiment.model.name]
+        precisions, batches = PRECISIONS[experiment.model.name], self.plan.size.batches
         precision, steps = table_pilot.run_pilot(
             partial(self.plan.network.build, experiment.seed),
             replace(rows, batch_size=min(rows.batch_size, rows.rows)),
@@ -73,8 +73,8 @@ class RunPilot(Task[dict[str, Any]]):
             train.lr,
             experiment.seed,
             precisions if DECAY in self.keys else [train.weight_decay * rows.rows],
-            table_pilot.STOPS[-1] if EPOCHS in self.keys else train.epochs * len(rows),
+            table_pilot.STOPS[-1] if EPOCHS in self.keys else train.epochs * batches,
         )
-        epochs = math.ceil(PILOT_FACTOR * steps / len(rows)) if steps else usual_epochs(len(rows))
-        found = {EPOCHS: epochs, DECAY: weight_decay_at(precision, rows.rows)}
+        epochs = math.ceil(PILOT_FACTOR * steps / batches) if steps else usual_epochs(batches)
+        found = {EPOCHS: epochs, DECAY: weight_decay_at(precision, data.rows("train"))}
         return {key: found[key] for key in self.keys}

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from members.data.batches import batch_slices
+from members.data.batches import batch_count
 from members.errors import InputError, error_context
 from members.evaluation.metrics import SCORES
 from orchestrator.data import Dataset
@@ -168,7 +168,7 @@ class Space:
         piloted = {key: value for key, value in self._piloted.items() if key in keys}
         if EPOCHS in piloted:
             theirs, ours = (
-                len(batch_slices(self.data.rows("train"), one.train.batch_size or 0))
+                batch_count(self.data.rows("train"), one.train.batch_size or 0)
                 for one in (self.experiment, candidate)
             )
             piloted[EPOCHS] = math.ceil(piloted[EPOCHS] * theirs / ours)
@@ -185,7 +185,9 @@ class Space:
         deciding = ("data.", "model.name", "model.pretrained", "model.components")
         changes = {key: value for key, value in settings.items() if key.startswith(deciding)}
         if (key := key_of(changes)) not in self._data:
-            experiment = self._given.override(changes)
+            streaming = (key for key in ("stream", "cache") if key in self.data.chosen)
+            same = {f"data.{key}": self.data.chosen[key] for key in streaming}
+            experiment = self._given.override(same | changes)
             data = data_of(experiment, False, self._inner_folder(settings) or self._folder)
             size = experiment.evaluate.batch_size
             if not torch.equal(*(one.targets("validation", size) for one in (data, self.data))):

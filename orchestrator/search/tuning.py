@@ -52,7 +52,7 @@ def tune(
     if not isinstance(experiment, Experiment):
         experiment = Experiment.load(experiment)
     with (
-        scheduler_for(experiment.resources, address) as scheduler,
+        scheduler_for(experiment.resources, address, out) as scheduler,
         Tuning(scheduler, experiment, out) as this,
     ):
         scheduler.complete(this.finish())
@@ -93,7 +93,8 @@ class Tuning(Session):
         resumed = folder if folder.has_begun() else None
         kept, piloted = (folder.defaults, folder.record.get("piloted", {})) if resumed else ({}, {})
         experiment = filled(experiment, {key: kept[key] for key in SHARED_DEFAULTS if key in kept})
-        space = Space(experiment, data_of(experiment, False, resumed), resumed, piloted)
+        data = data_of(experiment, False, resumed, self.scheduler.site)
+        space = Space(experiment, data, resumed, piloted)
         if space.proposes and not find_spec("optuna"):
             raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
         return experiment, space, piloted

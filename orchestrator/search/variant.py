@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from members.data.batches import batch_slices
+from members.data.batches import batch_count
 from members.errors import InputError, error_context
 from members.nn.branching import BranchPoint, describe_points
 from orchestrator.data import Dataset
@@ -148,7 +148,7 @@ def _check_slices(variant: Variant, tune: Tune) -> None:
 
 
 def _snapshots(experiment: Experiment, data: Dataset) -> int:
-    batches = batch_slices(data.rows("train"), experiment.train.batch_size or 0)
-    size = TrainingSize(data.training_targets, len(batches))
+    batches = batch_count(data.rows("train"), experiment.train.batch_size or 0)
+    size = TrainingSize(data.training_targets, batches)
     with error_context("swag.epochs, swag.snapshot_every"):
         return PHASES[SWAG].recipe(experiment, size).snapshots(size.batches)

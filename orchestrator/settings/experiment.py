@@ -53,7 +53,8 @@ class Experiment(Section):
     """All settings of a run. Sections are given as dicts: `Experiment(swag={"rank": 5})`.
 
     `model.name`, `train.function` and `data.source` also take a function, and `data.source` a
-    DataFrame, a `Dataset` or a dict of them by split. Each is read when a run starts.
+    DataFrame, a `ray.data.Dataset`, a `Dataset` or a dict of those by split. Each is read when a
+    run starts.
     """
 
     seed: Annotated[int, Field(ge=0, le=2**256 - 1), Changes(Stage.PRETRAINING)] = 0
@@ -166,7 +167,8 @@ class Experiment(Section):
             return HUGGING_FACE + (resolved("model.name", model) if is_folder else model)
 
         flat, source = self.flat(), self.data.source
-        paths: dict[str, Any] = {key: resolved(key, flat[key]) for key in DATA_FILES if flat[key]}
+        keys = (*DATA_FILES, "data.cache")
+        paths: dict[str, Any] = {key: resolved(key, flat[key]) for key in keys if flat[key]}
         for key in ("reuse", "model.checkpoints", "model.posteriors"):
             if flat[key]:
                 paths[key] = [resolved(key, path) for path in flat[key]]

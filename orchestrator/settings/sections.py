@@ -112,9 +112,9 @@ class Data(Section):
     label_noise: Annotated[float, Field(ge=0, le=1)] = 0.0
     """The share of training and validation labels that are redrawn at random."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The share of training rows held out, where the data has no validation split."""
+    """The share of training rows held out, unless given. Streamed: at most 50,000 rows if unset."""
     test_fraction: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """The share of rows held out, where the data has no test split."""
+    """The share of rows held out, unless given. Streamed: at most 50,000 rows if unset."""
     test_source: Annotated[str | None, Changes(Stage.INPUTS)] = None
     """A second table, to test on."""
     split_column: Name | None = None
@@ -134,7 +134,9 @@ class Data(Section):
     std: Annotated[Deviations | None, Changes(Stage.PRETRAINING)] = None
     """The same for the standard deviation."""
     stream: Annotated[bool | None, Changes(Stage.NONE)] = None
-    """Read a folder's images in each epoch. Absent: if they exceed a quarter of the memory."""
+    """Prepare a table or images once, as shards that members read. Absent: if they are large."""
+    cache: Annotated[str | None, Changes(Stage.NONE)] = None
+    """The folder or URI that keeps those shards. Absent: .multiswag-data, beside --out."""
 
     @property
     def targets(self) -> list[str]:

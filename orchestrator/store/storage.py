@@ -42,6 +42,9 @@ class Storage(Protocol):
     def create(self, name: str, chunks: Iterable[bytes]) -> None:
         """Write a file that does not exist yet. It is whole or absent."""
 
+    def write(self, name: str, content: bytes) -> None:
+        """Write a small file in one step, so that another worker may write the same one too."""
+
 
 @dataclass(frozen=True)
 class DirectStorage:
@@ -57,6 +60,9 @@ class DirectStorage:
         with locations.creating(self.path / name) as file:
             for chunk in chunks:
                 file.write(chunk)
+
+    def write(self, name: str, content: bytes) -> None:
+        locations.write(self.path / name, content)
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,10 @@ class Probe:
     address: str
     options: dict[str, Any] | None
     known_file: str = "run.json"
+
+    @classmethod
+    def of(cls, path: Location) -> Self:
+        return cls(str(path), None if isinstance(path, Path) else {**path.storage_options})
 
     @property
     def location(self) -> Location:
@@ -116,7 +126,7 @@ class FileServer:
     def __init__(self, path: Location, note: Callable[[str], None] = lambda _: None) -> None:
         self.path, self._note = path, note
         self._noted: set[str] = set()
-        self.probe = Probe(str(path), None if isinstance(path, Path) else {**path.storage_options})
+        self.probe = Probe.of(path)
         self._uploads: dict[str, tuple[IO[bytes], ExitStack]] = {}
         self._is_closed = False
 
@@ -159,6 +169,9 @@ class FileServer:
         with (self.path / name).open("rb") as file:
             file.seek(start)
             return file.read(count)
+
+    def write(self, name: str, content: bytes) -> None:
+        locations.write(self.path / name, content)
 
     def append(self, name: str, chunk: bytes) -> None:
         """Add a chunk to a new file. An empty one ends it."""
@@ -210,6 +223,9 @@ class RelayedStorage:
     def create(self, name: str, chunks: Iterable[bytes]) -> None:
         for chunk in chain(filter(None, chunks), [b""]):
             self.server.append(self.subfolder + name, chunk)
+
+    def write(self, name: str, content: bytes) -> None:
+        self.server.write(self.subfolder + name, content)
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def repeat(
 def run_study(experiment: Experiment, out: Address, address: str | None, searches: bool) -> Outcome:
     grid, folder = Grid(experiment.anchored(Path.cwd()), searches), StudyFolder(out)
     _check_folder(folder, searches)
-    with scheduler_for(experiment.resources, address) as scheduler:
+    with scheduler_for(experiment.resources, address, out) as scheduler:
         this = _Study(grid, folder, SharedWorkers(scheduler))
         this.rehearse()
         with folder.locked():

@@ -52,7 +52,7 @@ def run_winners(
     winners = winners_of(
         folder, overrides if isinstance(overrides, str | Mapping) else [*overrides]
     )
-    with scheduler_for(next(iter(winners.values())).resources, address) as scheduler:
+    with scheduler_for(next(iter(winners.values())).resources, address, out) as scheduler:
         shared = SharedWorkers(scheduler)
         works = {
             method: partial(shared.run, one, root / method, method, earlier(winners, method, root))

@@ -3,9 +3,9 @@
 import gc
 import pickle
 import re
-import threading
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -19,8 +19,10 @@ from members import SWAG, Mixture, Predictor, ambient
 from members.data.batches import Vectors
 from members.data.datasets import Items
 from members.data.images import Images
-from members.data.preprocessing.images import ImageFiles, ImageFormat
+from members.data.shards import Shards, blocks_of
 from members.data.shifts import IMAGE_SHIFTS
+from members.data.streamed import Streamed
+from members.data.transfer import send
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian
 from members.networks import Network
@@ -41,7 +43,7 @@ from orchestrator.deploy import exporting, predicting
 from orchestrator.report import page
 from tests.members.cases import HeadFirst, batches, wander
 from tests.orchestrator.actor.test_models_on_gpu import KINDS, check_as_on_the_cpu
-from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
+from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here
 from tests.orchestrator.coordinator.test_gpu import check_dropout_with_the_same_masks
 from tests.orchestrator.hub_models import write_text_model
 from tests.simulated_gpu import device as simulated
@@ -181,29 +183,37 @@ class Noisy:
         return torch.randn(1, 1, 8).expand(1, 8, 8), row % 2
 
 
-def sources(root, device):
+def sources(device):
     """Twelve labelled inputs of 1×8×8, in each way that they can be held."""
     pixels = torch.arange(12 * 64).view(12, 8, 8, 1).byte()
     labels, moments = (torch.arange(12) % 2).to(device), torch.full((2, 1), 99.0).to(device)
-    paths = np.array(sorted(map(bytes, write_images(root, {"a": 12}).rglob("*.png"))))
+    records = np.empty(12, [("inputs", "u1", (8, 8, 1)), ("targets", "<i8")])
+    records["inputs"], records["targets"] = pixels, np.arange(12) % 2
+    shards = Shards(
+        records.dtype, ["a"], blocks_of(records), Mock(read=lambda *_: records.tobytes())
+    )
+
+    def in_memory(inputs, targets, _):
+        return replace(images, pixels=send(inputs, device), labels=send(targets, device))
+
     images = Images(pixels.to(device), labels, *moments, 4, "crop_flip")
     floats = pixels.view(12, 1, 8, 8) / 255
     return {
         "images": images,
         "images on the host": replace(images, pixels=pixels),
-        "files": replace(images, pixels=ImageFiles(paths, ImageFormat(8, 1))),
+        "shards": Streamed(shards, 4, in_memory),
         "vectors": Vectors(floats.to(device), labels, 4),
         "vectors on the host": Vectors(floats, labels, 4),
         "items": Items(Noisy(), torch.arange(12), default_collate, 4, device=device),
     }
 
 
-def test_batches_are_the_cpus_and_arrive_without_a_wait(tmp_path):
+def test_batches_are_the_cpus_and_arrive_without_a_wait():
     def read(rows):
         return [*rows, *rows.epoch(3, 1), *rows.epochs([3, 4])]
 
-    expected = sources(tmp_path, CPU)
-    for name, rows in sources(tmp_path, DEVICE).items():
+    expected = sources(CPU)
+    for name, rows in sources(DEVICE).items():
         waits.clear()
         found = read(rows)
         assert waits == [], name
@@ -212,21 +222,12 @@ def test_batches_are_the_cpus_and_arrive_without_a_wait(tmp_path):
 
 
 @pytest.mark.parametrize("shift", IMAGE_SHIFTS)
-def test_shifted_images_are_the_cpus(tmp_path, shift):
+def test_shifted_images_are_the_cpus(shift):
     found, expected = (
-        sources(tmp_path, device)["images"].shifted_inputs(slice(3), shift, 5, 0)
-        for device in (DEVICE, CPU)
+        sources(device)["images"].shifted_inputs(slice(3), shift, 5, 0) for device in (DEVICE, CPU)
     )
     assert found.device == DEVICE
     assert_close(found.cpu(), expected)
-
-
-def test_a_thread_loads_files_ahead_of_the_batch_in_use(tmp_path, monkeypatch):
-    decoded, decode = threading.Semaphore(0), ImageFiles.to
-    monkeypatch.setattr(ImageFiles, "to", lambda *given: (decode(*given), decoded.release())[0])
-    epoch = sources(tmp_path, DEVICE)["files"].epoch(0)
-    next(epoch)
-    assert all(decoded.acquire(timeout=30) for _ in range(3))
 
 
 @pytest.mark.parametrize("stacked", [False, True])
@@ -240,7 +241,7 @@ def test_a_thread_loads_files_ahead_of_the_batch_in_use(tmp_path, monkeypatch):
     ids=["sgd", "adamw", "sghmc"],
 )
 def test_only_an_epochs_last_step_waits(tmp_path, stacked, rule, likelihood):
-    rows = sources(tmp_path, DEVICE)["images"]
+    rows = sources(DEVICE)["images"]
     recipe = Recipe(2, lambda _: 0.01, snapshot_every=2, slack=None, **rule)
     networks = [Network("cnn", (1, 8, 8), 2).build(0, at, DEVICE) for at in range(1 + stacked)]
     trainers = [

@@ -5,8 +5,8 @@ import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -131,28 +131,6 @@ class ImageFormat(InputFormat):
         left, top = (round((side - self.size) / 2) for side in (width, height))
         image = image.resize((width, height), resample)
         return image.crop((left, top, left + self.size, top + self.size))
-
-
-@dataclass(frozen=True, eq=False)
-class ImageFiles:
-    """A lazy stand-in for a tensor of pixels. Indexing selects files, and `to` decodes them.
-
-    `paths` holds encoded paths, which take little room and are shared between processes.
-    """
-
-    paths: NDArray[np.bytes_]
-    format: ImageFormat
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return len(self.paths), self.format.size, self.format.size, self.format.channels
-
-    def __getitem__(self, rows: slice | Tensor) -> Self:
-        return replace(self, paths=self.paths[rows if isinstance(rows, slice) else rows.tolist()])
-
-    def to(self, device: torch.device | str) -> Tensor:
-        pixels = self.format.pixels(list(map(os.fsdecode, self.paths)))
-        return torch.from_numpy(pixels).to(device)
 
 
 def normalised(images: Tensor, mean: Tensor, std: Tensor, channels_last: bool) -> Tensor:

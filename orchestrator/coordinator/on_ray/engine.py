@@ -17,8 +17,11 @@ from orchestrator.coordinator.on_ray.capacity import Capacity
 from orchestrator.coordinator.on_ray.metrics import Metrics
 from orchestrator.coordinator.on_ray.worker_pool import WorkerHandle, WorkerPool
 from orchestrator.coordinator.tasks import Attempt, Backlog, Context
+from orchestrator.data import Dataset
+from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.output import Output
+from orchestrator.locations import Location
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 from orchestrator.store.storage import FileServer, RelayedStorage, Storage
@@ -51,6 +54,8 @@ class RayEngine:
         self._cleanup = ExitStack()
         self._cleanup.callback(display.meters.remove, self.metrics.progress)
         self._cleanup.callback(self.output.close)
+        runtime.engines.add(self)
+        self._cleanup.callback(runtime.engines.discard, self)
         self._cleanup.callback(self.capacity.close)
 
     def slots(self, processes: int = 1) -> int:
@@ -63,9 +68,17 @@ class RayEngine:
     def admit(self, context: Context) -> None:
         self.capacity.admit(context.plan)
         server = FileServer(context.storage.path, context.display.note)
-        self.shared[context] = _Shared(ray.put(context.data), server)
+        self.shared[context] = _Shared(self.put(context.data), server)
         display = context.display
         self.output.follow(context.number, display.log if self.output.is_printed else display.note)
+
+    def put(self, data: Dataset) -> ray.ObjectRef:
+        """Put data into Ray's object store. A worker that lacks its shards will ask the driver."""
+
+        def relay_to(folder: Location) -> Storage:
+            return RelayedStorage(self.proxy_for(FileServer(folder)), str(folder))
+
+        return ray.put(data.for_workers(relay_to))
 
     def advance(self, backlog: Backlog) -> None:
         # Groups and single workers compete for the same nodes, so only one kind is up at a time.

@@ -46,9 +46,14 @@ def unpacked(archive: Path, scratch: Path, encoding: str | None) -> Path:
             f"{archive} is not a table, a folder of images, or a whole zip or tar "
             f"archive of one ({cause})"
         ) from error
-    top = listing(scratch)
+    return innermost(scratch)
+
+
+def innermost(folder: Path) -> Path:
+    """Return the one folder that wraps all that an archive held, or else `folder`."""
+    top = listing(folder)
     only_wraps = len(top.folders) == 1 and (not top.images or subfolders(top.folders[0]))
-    return top.folders[0] if only_wraps else scratch
+    return top.folders[0] if only_wraps else folder
 
 
 def _unzip(archive: Path, scratch: Path, encoding: str) -> None:
@@ -67,7 +72,7 @@ def _unzip(archive: Path, scratch: Path, encoding: str) -> None:
         for entry in entries:
             # Some Windows tools write backslashes.
             name = entry.filename = entry.filename.replace("\\", "/")
-            if is_image(Path(name)) and checksums.setdefault(name, entry.CRC) != entry.CRC:
+            if is_image(name) and checksums.setdefault(name, entry.CRC) != entry.CRC:
                 raise InputError(f"{archive} holds two different images named {name}; rename one")
         packed.extractall(scratch, entries)
 

@@ -23,7 +23,7 @@ from orchestrator.data.images.source import Pool, Source
 _MASK_ENDING = re.compile(r"[-_. ](mask|seg|segmentation|gt)(_\d+)?$", re.IGNORECASE)
 
 
-def image_folder(root: Path, persistent: bool) -> Source:
+def image_folder(root: Path) -> Source:
     """Read `root/CLASS/`, or `root/train/CLASS/` with or without `test/` and `val/` beside it."""
     splits, notes = find_splits(root)
     files = files_by_class(splits["train"])
@@ -51,7 +51,7 @@ def image_folder(root: Path, persistent: bool) -> Source:
     # The test pool is opened later, outside the caller's error context.
     test = error_context("data.source")(partial(pool, "test")) if "test" in splits else None
     validation = pool("validation") if "validation" in splits else None
-    return Source(classes, 3, None, "crop_flip", train, test, validation, notes, persistent)
+    return Source(classes, 3, None, "crop_flip", train, test, validation, notes)
 
 
 def scored_pool(

@@ -34,13 +34,13 @@ def listing(folder: Path) -> Listing:
             for entry in sorted(entries, key=lambda entry: entry.name):
                 if entry.name.startswith((".", "__MACOSX")):
                     continue
-                path, link = folder / entry.name, entry.is_symlink()
-                if path.is_dir() if link else entry.is_dir():
-                    found.folders.append(path)
-                elif is_image(path) and (link or entry.is_file()):
-                    found.images.append(str(path))
+                link = entry.is_symlink()
+                if Path(entry).is_dir() if link else entry.is_dir():
+                    found.folders.append(folder / entry.name)
+                elif is_image(entry.name) and (link or entry.is_file()):
+                    found.images.append(entry.path)
                 else:
-                    found.others.append(str(path))
+                    found.others.append(entry.path)
     except OSError as error:
         raise InputError(f"{error.filename or folder} cannot be read ({error.strerror})") from error
     return found

@@ -1,9 +1,7 @@
-"""Split an experiment's images, and decode them into memory or prepare to stream them."""
+"""Split an experiment's images, and decode them into memory."""
 
 import base64
-import hashlib
 import io
-import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
@@ -17,9 +15,10 @@ from PIL import Image
 from torch import Tensor
 
 from members.data.images import Images
-from members.data.preprocessing.images import ImageFiles, ImageFormat, as_shown
+from members.data.preprocessing.images import ImageFormat, as_shown
 from members.data.preprocessing.names import escaped
 from members.data.shifts import IMAGE_SHIFTS
+from members.data.transfer import send
 from members.errors import InputError, error_context
 from members.likelihoods import Categorical
 from orchestrator.data.dataset import (
@@ -28,7 +27,6 @@ from orchestrator.data.dataset import (
     as_tensor,
     check_fits,
     digest_of,
-    memory_limit,
 )
 from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import SECOND, extra_source, match_classes, split_rows
@@ -41,6 +39,8 @@ from orchestrator.settings.sections import Data
 
 LARGEST_DEFAULT_SIZE = 64
 LARGEST_SIZE = 8192
+# The default size is chosen from this many training images.
+SIZED_IMAGES = 32
 DECODED_AT_ONCE_BYTES = 2**22
 # The longest side of an image in the report.
 THUMBNAIL = 96
@@ -49,7 +49,7 @@ THUMBNAIL = 96
 class Labelled(NamedTuple):
     """uint8 pixels shaped (rows, height, width, channels). NumPy, so that workers share them."""
 
-    pixels: NDArray[np.uint8] | ImageFiles
+    pixels: NDArray[np.uint8]
     labels: RowNumbers
 
 
@@ -62,15 +62,14 @@ class ImageData(Dataset):
     places: dict[str, list[str]]
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Images:
-        stored, labels = self.splits[split]
-        if isinstance(stored, ImageFiles):
-            _check_visible(stored)
-        pixels = (
-            stored if isinstance(stored, ImageFiles) else self._inputs_on(device, split, stored)
-        )
-        mean, std = torch.tensor([self.preprocessing.mean, self.preprocessing.std], device=device)
-        options = batch_size, self.chosen["augment"], self.channels_last
-        return Images(pixels, as_tensor(labels, device), mean, std, *options)
+        pixels, labels = self.splits[split]
+        inputs = self._inputs_on(device, split, pixels)
+        return self._images(inputs, as_tensor(labels, device), batch_size)
+
+    def _images(self, pixels: Tensor, labels: Tensor, batch_size: int) -> Images:
+        form, options = self.preprocessing, (self.chosen["augment"], self.channels_last)
+        mean, std = send(torch.tensor([form.mean, form.std]), labels.device)
+        return Images(pixels, labels, mean, std, batch_size, *options)
 
     def targets(self, split: str, batch_size: int) -> Tensor:
         return as_tensor(self.splits[split].labels)
@@ -80,8 +79,7 @@ class ImageData(Dataset):
 
     @property
     def nbytes(self) -> int:
-        stored = (pixels for pixels, _ in self.splits.values())
-        return sum((one.paths if isinstance(one, ImageFiles) else one).nbytes for one in stored)
+        return sum(pixels.nbytes for pixels, _ in self.splits.values())
 
     def defaults(self) -> dict[str, Any]:
         """The settings' own defaults are those for images."""
@@ -91,7 +89,7 @@ class ImageData(Dataset):
         return self.places[split][row] if self.places[split] else super().place(split, row)
 
     def shown(self, split: str, row: int) -> dict[str, Any]:
-        pixels = self.batches(split, 1).pixels[row : row + 1].to("cpu")[0]
+        pixels = self.batches(split, 1).subset(torch.tensor([row])).pixels[0]
         image = Image.fromarray(pixels.squeeze(2).numpy())
         image.thumbnail((THUMBNAIL, THUMBNAIL))
         image.save(file := io.BytesIO(), "PNG")
@@ -122,16 +120,58 @@ class ImageData(Dataset):
         return data
 
     def _copies_note(self, pixels: NDArray[np.uint8], key: str) -> list[str]:
-        if isinstance(trained := self.splits["train"].pixels, ImageFiles):
+        if self.STREAMED:
             return []
-        names = f"images of evaluate.{key}", "training images"
+        names, trained = (f"images of evaluate.{key}", "training images"), self.splits["train"][0]
         return copies_note(fingerprints(pixels), fingerprints(trained), *names)
 
 
 def load_images(
     source: Source, settings: Data, seed: int, test: bool, published: ImageFormat | None
 ) -> ImageData:
-    """Load the splits. Even streamed images are decoded once, to find broken files early."""
+    chosen, drawn, notes = choose_images(source, settings, seed, test)
+    with error_context("data.source"):
+        first = [
+            as_shown(source.train.image(row)).size for row in chosen["train"][1][:SIZED_IMAGES]
+        ]
+    form = format_for(source, first, settings, published, notes)
+    sizes = {split: len(rows) for split, (_, rows) in chosen.items()}
+    what = f"data: {sum(sizes.values()):,} images of {form.size}×{form.size}"
+    remedy = "lower data.image_size or data.train_examples"
+    check_fits(sum(sizes.values()) * form.image_bytes, what, remedy)
+
+    splits, digests, counts = {}, {}, np.zeros((form.channels, 256), np.int64)
+    hashes = {split: np.empty(size, np.int64) for split, size in sizes.items()}
+    for split, (pool, rows) in chosen.items():
+        pixels = np.empty((len(rows), form.size, form.size, form.channels), np.uint8)
+        for at, block in _decoded(pool, rows, form):
+            if pool.paths:
+                hashes[split][at : at + len(block)] = fingerprints(block)
+            if split == "train":
+                counts += histograms(block)
+            pixels[at : at + len(block)] = block
+        splits[split] = Labelled(pixels, labels_of(source, chosen, split, settings, seed))
+        digests[split] = digest_of(*splits[split])
+    if source.train.paths:
+        notes += overlaps.duplicate_notes(chosen, hashes)
+    return ImageData(
+        likelihood=Categorical(source.classes),
+        shape=(form.channels, form.size, form.size),
+        preprocessing=with_moments(form, None if published else counts, settings),
+        chosen={"image_size": form.size, "augment": settings.augment or source.augment},
+        notes=list(map(escaped, notes)),
+        sizes=sizes,
+        digests=digests,
+        splits=splits,
+        drawn=drawn,
+        places={split: file_names(*chosen[split]) for split in chosen if split != "train"},
+    )
+
+
+def choose_images(
+    source: Source, settings: Data, seed: int, test: bool
+) -> tuple[overlaps.Chosen, tuple[str, ...], list[str]]:
+    """Return each split's images, the splits that were held out and not given, and notes."""
     if settings.task == "regression":
         raise InputError("data.task: regression on images needs your own datasets")
     pools = {"train": source.train, "validation": source.validation}
@@ -142,58 +182,44 @@ def load_images(
     notes = list(source.notes)
     if source.test is None and not settings.folds and source.train.paths:
         notes.append("There is no test folder, so data.test_fraction of the images is held out")
-
-    with error_context("data.source"):
-        if source.train.paths:
+    if source.train.paths:
+        with error_context("data.source"):
             chosen = overlaps.without_shared_files(chosen, notes)
-        first = (as_shown(source.train.image(row)) for row in chosen["train"][1][:32])
-        short, long = np.median([sorted(image.size) for image in first], axis=0)
+    return chosen, drawn_splits(picked), notes
+
+
+def labels_of(
+    source: Source, chosen: overlaps.Chosen, split: str, settings: Data, seed: int
+) -> RowNumbers:
+    pool, rows = chosen[split]
+    return with_noise(pool.labels[rows], len(source.classes), settings.label_noise, seed, split)
+
+
+def format_for(
+    source: Source,
+    sizes: list[tuple[int, int]],
+    settings: Data,
+    published: ImageFormat | None,
+    notes: list[str],
+) -> ImageFormat:
+    """Choose how images are resized, given the `sizes` of some. `with_moments` completes it."""
+    short, long = np.median(list(map(sorted, sizes)), axis=0)
     usual = source.size or int(np.clip(short, 2, LARGEST_DEFAULT_SIZE))
     form = published or ImageFormat(usual, source.channels)
-    form = replace(form, size=settings.image_size or form.size)
     if long > 1.5 * short:
         notes.append(
             f"Images are cropped to their central square, about {short / long:.0%} of each"
         )
-    given = _given_moments(settings, form.channels)
-    sizes = {split: len(rows) for split, (_, rows) in chosen.items()}
-    if streams := _should_stream(source, settings, form, sum(sizes.values())):
-        notes.append("Images are read from their files in each epoch, by every node")
+    _given_moments(settings, form.channels)  # Refuses wrong ones before any image is decoded.
+    return replace(form, size=settings.image_size or form.size)
 
-    splits, digests, counts = {}, {}, np.zeros((form.channels, 256), np.int64)
-    hashes = {split: np.empty(size, np.int64) for split, size in sizes.items()}
-    for split, (pool, rows) in chosen.items():
-        shape = (0 if streams else len(rows), form.size, form.size, form.channels)
-        pixels, digest = np.empty(shape, np.uint8), hashlib.sha256()
-        for at, block in _decoded(pool, rows, form):
-            digest.update(block.data)
-            if pool.paths:
-                hashes[split][at : at + len(block)] = fingerprints(block)
-            if split == "train":
-                counts += _histograms(block)
-            if not streams:
-                pixels[at : at + len(block)] = block
-        labels = with_noise(
-            pool.labels[rows], len(source.classes), settings.label_noise, seed, split
-        )
-        digest.update(labels.data)
-        digests[split] = digest.hexdigest()
-        splits[split] = Labelled(_files(pool, rows, form) if streams else pixels, labels)
-    if source.train.paths:
-        notes += overlaps.duplicate_notes(chosen, hashes)
-    form = replace(form, **(({} if published else _moments(counts)) | given))
-    return ImageData(
-        likelihood=Categorical(source.classes),
-        shape=(form.channels, form.size, form.size),
-        preprocessing=form,
-        chosen={"image_size": form.size, "augment": settings.augment or source.augment},
-        notes=list(map(escaped, notes)),
-        sizes=sizes,
-        digests=digests,
-        splits=splits,
-        drawn=drawn_splits(picked),
-        places={split: file_names(*chosen[split]) for split in chosen if split != "train"},
-    )
+
+def with_moments(
+    form: ImageFormat, counts: NDArray[np.int64] | None, settings: Data
+) -> ImageFormat:
+    """Add the means and deviations that are set, or else those of the training `histograms`."""
+    own = {} if counts is None else _moments(counts)
+    return replace(form, **(own | _given_moments(settings, form.channels)))
 
 
 def _extra_pool(
@@ -212,20 +238,6 @@ def file_names(pool: Pool, rows: RowNumbers) -> list[str]:
     return [escaped(PurePath(pool.paths[row]).name) for row in rows] if pool.paths else []
 
 
-def _should_stream(source: Source, settings: Data, form: ImageFormat, rows: int) -> bool:
-    needed = rows * form.image_bytes
-    streamable = form.size <= LARGEST_SIZE
-    if source.persistent and settings.stream is not False and streamable:
-        return bool(settings.stream) or needed > memory_limit()
-    way = "set data.stream" if source.persistent else "give a plain folder, which can be streamed"
-    remedy = "lower data.image_size or data.train_examples"
-    what = f"data: {rows:,} images of {form.size}×{form.size}"
-    check_fits(needed, what, f"{remedy}, or {way}" if streamable else remedy)
-    if settings.stream:
-        raise InputError("data.stream: only a plain folder of images can be streamed")
-    return False
-
-
 def _decoded(
     pool: Pool, rows: RowNumbers, form: ImageFormat
 ) -> Iterator[tuple[int, NDArray[np.uint8]]]:
@@ -236,29 +248,16 @@ def _decoded(
         yield at, block
 
 
-def _files(pool: Pool, rows: RowNumbers, form: ImageFormat) -> ImageFiles:
-    return ImageFiles(np.array([os.fsencode(pool.paths[row]) for row in rows], np.bytes_), form)
-
-
-def _check_visible(files: ImageFiles) -> None:
-    for path in map(os.fsdecode, files.paths[:1]):
-        if not os.access(path, os.R_OK):
-            raise InputError(
-                f"data.source: a worker cannot read {path}; streamed images must lie at the same "
-                "path on every node"
-            )
-
-
-def _histograms(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:
+def histograms(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:
     channels = torch.from_numpy(pixels).unbind(-1)
     return torch.stack([torch.bincount(one.flatten(), minlength=256) for one in channels]).numpy()
 
 
-def _moments(histograms: NDArray[np.int64]) -> dict[str, Any]:
+def _moments(by_channel: NDArray[np.int64]) -> dict[str, Any]:
     """Compute each channel's mean and standard deviation exactly, without a float copy."""
     levels = np.arange(256)
     means, stds = [], []
-    for counts in histograms:
+    for counts in by_channel:
         means.append(float(np.average(levels, weights=counts)))
         stds.append(float(np.average((levels - means[-1]) ** 2, weights=counts)) ** 0.5 or 1.0)
     return {"mean": means, "std": stds}

@@ -21,10 +21,7 @@ class Pool:
 
 @dataclass(frozen=True)
 class Source:
-    """A set of images. `size` and `augment` are its defaults, and `test()` opens its test pool.
-
-    `persistent` says that the pools' files will still be there during training.
-    """
+    """A set of images. `size` and `augment` are its defaults, and `test()` opens its test pool."""
 
     classes: list[str]
     channels: int
@@ -34,4 +31,3 @@ class Source:
     test: Callable[[], Pool] | None = None
     validation: Pool | None = None
     notes: Sequence[str] = ()
-    persistent: bool = False

@@ -1,7 +1,8 @@
 """Decide from the training rows how each input column is encoded, or that it is left out."""
 
 import re
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -17,8 +18,13 @@ from orchestrator.data.column_names import UNNAMED
 from orchestrator.data.rules import Rules
 from orchestrator.data.tables.dates import date_note
 from orchestrator.data.tables.outliers import LONG_TAIL, Floats, are_outliers, coarse, spread_of
-from orchestrator.data.tables.rare_values import is_sparse, rare_values
-from orchestrator.data.tables.target_encoding import MOST_ONE_HOT, fit_target_encoding
+from orchestrator.data.tables.rare_values import is_sparse, rare_among, rare_values
+from orchestrator.data.tables.target_encoding import (
+    MOST_ONE_HOT,
+    CrossFitted,
+    Tally,
+    fit_target_encoding,
+)
 
 MOST_CATEGORIES = 100
 # Fewer rows than this may all differ by chance.
@@ -48,6 +54,7 @@ class ColumnFitter:
     """Fits a table's input columns one by one to their training rows, and then gives the format.
 
     With `signals`, which describe the rows' targets, a column of many categories is target-encoded.
+    If the rows are a sample, `tallies` describes such columns in all training rows.
     """
 
     rules: Rules
@@ -55,10 +62,11 @@ class ColumnFitter:
     groups: NDArray[np.int64] | None
     signals: Floats | None
     notes: list[str]
+    tallies: Mapping[str, Tally] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # The training rows' out-of-fold target encodings, by column.
-        self.cross_fitted: dict[str, Floats] = {}
+        self.cross_fitted: dict[str, CrossFitted] = {}
         self._columns: list[Column] = []
         # The names of the columns that are left out, by the reason.
         self._left: dict[str, list[str]] = {PERSONAL: [], IDENTIFIER: [], CONSTANT: []}
@@ -91,17 +99,21 @@ class ColumnFitter:
         values = texts(cells).rename(name := str(cells.name))
         if not is_listed:
             _check_units(values, self.notes)
-        filled = values[values != ""]
-        rare = rare_values(values, self.groups) if self.rules.drop_rare_values else set()
-        if not is_listed and len(filled) >= ENOUGH_ROWS and _mostly_differ(filled):
+        if tally := self.tallies.get(name):
+            # A group lies in one fold, so a category has at least as many groups as folds.
+            folds = pd.Series((tally.rows > 0).sum(axis=1), tally.names)
+            rare = rare_among(name, tally.counts.drop("", errors="ignore"), folds, self.groups)
+        else:
+            rare = rare_values(values, self.groups) if self.rules.drop_rare_values else set()
+        if not is_listed and _texts_identify(values):
             self._left[IDENTIFIER].append(name)
         elif _is_constant(values):
             self._add_constant(values)
-        elif len(rare) == values.nunique():
+        elif len(rare) == (len(tally.names) if tally else values.nunique()):
             self._left[PERSONAL].append(name)
             self._copied.append(name)
         elif self.signals is not None and values.nunique() > MOST_ONE_HOT:
-            column, own = fit_target_encoding(values, self.signals, self.groups, rare)
+            column, own = fit_target_encoding(values, self.signals, self.groups, rare, tally)
             self.notes += near_duplicates_note(name, sorted(column.categories[:MOST_CATEGORIES]))
             self._columns.append(column)
             self.cross_fitted[name] = own
@@ -142,6 +154,12 @@ class ColumnFitter:
         if not np.isfinite(std):
             raise InputError(f"'{name}' holds numbers too large to work with; rescale them")
         return replace(column, mean=mean, std=std or 1.0)
+
+
+def has_many_categories(cells: pd.Series, is_listed: bool) -> bool:
+    """Whether `ColumnFitter.add_text` may target-encode the column."""
+    values = texts(cells)
+    return values.nunique() > MOST_ONE_HOT and (is_listed or not _texts_identify(values))
 
 
 def counts_rows(values: NDArray[np.float64]) -> bool:
@@ -192,6 +210,10 @@ def _is_constant(values: pd.Series) -> bool:
 
 def _mostly_differ(values: pd.Series) -> bool:
     return values.nunique() > 0.9 * len(values)
+
+
+def _texts_identify(values: pd.Series) -> bool:
+    return len(filled := values[values != ""]) >= ENOUGH_ROWS and _mostly_differ(filled)
 
 
 def _numbers_identify(values: pd.Series) -> bool:

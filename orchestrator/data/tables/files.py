@@ -1,6 +1,6 @@
 """Read a CSV, TSV, Parquet or xlsx table as data frames, whole or in chunks."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ CHUNK_CELLS = 2**21
 
 
 class NoRows(InputError):
-    """A table has its columns, but no row."""
+    """A table has its columns, but no row that can be used."""
 
 
 class ReadOptions(NamedTuple):
@@ -44,6 +44,17 @@ class ReadOptions(NamedTuple):
 DEFAULTS = ReadOptions()
 
 
+class Cells(NamedTuple):
+    """Rows of a table, the name of their file for messages, and what its `TableFile` found."""
+
+    frame: pd.DataFrame
+    where: str
+    commas_likely: bool
+    zones: dict[str, str]
+    chosen_sheet: str | None = None
+    notes: Sequence[str] = ()
+
+
 class TableFile:
     """A table's file. Cells are text, except Parquet's numbers. The index holds row numbers.
 
@@ -52,7 +63,10 @@ class TableFile:
     """
 
     def __init__(
-        self, path: Path, wanted: Collection[str] = (), options: ReadOptions = DEFAULTS
+        self,
+        path: Path | parquet.ParquetTable,
+        wanted: Collection[str] = (),
+        options: ReadOptions = DEFAULTS,
     ) -> None:
         self.notes: list[str] = []
         # Semicolons are the separator where the comma is the decimal mark.
@@ -62,9 +76,10 @@ class TableFile:
         # The time zone of each typed column that has one.
         self.zones: dict[str, str] = {}
         self._path, self._wanted, self._options = path, set(wanted), options
-        self._is_parquet = path.is_dir() or path.suffix.lower() in PARQUET
+        suffix = path.suffix.lower() if isinstance(path, Path) and not path.is_dir() else PARQUET[0]
+        self._is_parquet = suffix in PARQUET
         self._unit = "row"
-        if options.sheet and not options.prefer_sheet and path.suffix.lower() not in EXCEL:
+        if options.sheet and not options.prefer_sheet and suffix not in EXCEL:
             raise InputError(f"{options.prefix}sheet goes with an xlsx file, and this is none")
 
     def whole(self) -> pd.DataFrame:
@@ -75,6 +90,14 @@ class TableFile:
             # Text takes more memory than the numbers that it spells, and is freed before training.
             check_fits(size // 3, "a third of its cells", "train on a part of the table")
         return self._frame(pa.concat_tables(tables))
+
+    def chunks(self, rows: int) -> Iterator[pd.DataFrame]:
+        return map(self._frame, self._tables(rows))
+
+    def cells(self, frame: pd.DataFrame, where: str) -> Cells:
+        """Describe some rows that were read. They get the notes that no earlier ones got."""
+        notes, self.notes[:] = list(self.notes), []
+        return Cells(frame, where, self.commas_likely, self.zones, self.chosen_sheet, notes)
 
     def chunks_with_copies(
         self, rows: int, copied: Collection[str]
@@ -105,7 +128,9 @@ class TableFile:
             raise NoRows("it has no rows of data")
 
     def _parquet(self, rows: int) -> Iterator[pa.Table]:
-        source, done = parquet.ParquetTable(self._path, self.notes), 0
+        source = self._path
+        source = parquet.ParquetTable.at(source, self.notes) if isinstance(source, Path) else source
+        done = source.rows_before
         names, rows = column_names(source.names), _chunk_rows(len(source.names), rows)
         self.zones = {name: zone for name, zone in zip(names, source.zones, strict=True) if zone}
         for table in _in_chunks(source.tables(rows), rows):
@@ -123,6 +148,7 @@ class TableFile:
         self.notes += data.notes()
 
     def _row_source(self) -> RowSource:
+        assert isinstance(self._path, Path)
         name, options = self._path.name.lower(), self._options
         if name.endswith(TEXT):
             text = DelimitedText(

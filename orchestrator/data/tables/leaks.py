@@ -24,9 +24,8 @@ FEW_GROUPS = 10
 Parts = Mapping[str, TableRows]
 
 
-def check_groups_apart(parts: Parts) -> None:
-    """Raise if splits that the user gave share a group."""
-    groups = {split: one for split in parts if (one := parts[split].groups()) is not None}
+def check_groups_apart(groups: Mapping[str, pd.Series]) -> None:
+    """Raise if splits that the user gave share a group. `groups` has those of each one's rows."""
     for (first, ours), (second, theirs) in combinations(groups.items(), 2):
         if (shared := theirs.isin(ours.unique())).any():
             name = theirs[shared].iloc[0]
@@ -63,13 +62,13 @@ def leaks_of(parts: Parts, skipped: list[str]) -> dict[str, Caution]:
     split = "test" if "test" in parts else "validation"
     train, held = parts["train"], parts[split]
     found = {
-        "repeated_identifier": _repeated_identifier(train.rows, held.rows, split, skipped),
+        "repeated_identifier": repeated_identifier(train.rows, held.rows, split, skipped),
         "time_overlap": _time_overlap(train, held, split),
     }
     return {check: one for check, one in found.items() if one}
 
 
-def _repeated_identifier(
+def repeated_identifier(
     train: pd.DataFrame, held: pd.DataFrame, split: str, skipped: list[str]
 ) -> Caution | None:
     shared = {}

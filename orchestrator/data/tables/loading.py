@@ -1,7 +1,7 @@
 """Split a table and encode it as floats. The encoding is fitted on training rows only."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -21,17 +21,32 @@ from orchestrator.data.rules import Rules
 from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables import dates as dated
 from orchestrator.data.tables import targets
-from orchestrator.data.tables.columns import ColumnFitter, counts_rows
+from orchestrator.data.tables.columns import ColumnFitter, counts_rows, has_many_categories
 from orchestrator.data.tables.dataset import RowData
-from orchestrator.data.tables.outliers import are_few, are_outliers, caution_of, refuse_codes
+from orchestrator.data.tables.outliers import (
+    Floats,
+    are_few,
+    are_outliers,
+    caution_of,
+    refuse_codes,
+)
 from orchestrator.data.tables.rare_values import anonymous
 from orchestrator.data.tables.rows import RowSample, TableRows
-from orchestrator.data.tables.splitting import Paths, choose_columns, open_table, split_table
-from orchestrator.data.tables.target_encoding import signals_of
+from orchestrator.data.tables.splitting import (
+    Paths,
+    TableSplits,
+    choose_columns,
+    open_table,
+    split_table,
+)
+from orchestrator.data.tables.target_encoding import CrossFitted, Tally, folds_of, signals_of
 from orchestrator.settings.sections import Data
 
 # The report shows this many of a row's inputs.
 INPUTS_SHOWN = 8
+
+# Takes the names of columns, and a sample's targets with their signals.
+TallyRows = Callable[[list[str], NDArray[Any], Floats], dict[str, Tally]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +122,20 @@ class TableData(RowData):
 def load_table(paths: Paths, settings: Data, seed: int, test: bool, rules: Rules) -> TableData:
     table = open_table(paths, settings, rules)
     target, names = choose_columns(table)
+    return fit_table(split_table(table, target, names, paths, seed, test), names)[0]
+
+
+def fit_table(
+    divided: TableSplits, names: list[str], tally: TallyRows | None = None
+) -> tuple[TableData, dict[str, CrossFitted]]:
+    """Fit the encoding of the columns `names`, and encode the splits.
+
+    If those are a sample of a table, `tally` counts the categories in all its training rows.
+    """
+    target, train, classes = divided.target, divided.parts["train"], divided.classes
+    table = train.table
+    settings, rules = table.settings, table.rules
     categorical = [table.column("categorical", name) for name in settings.categorical]
-    divided = split_table(table, target, names, paths, seed, test)
-    train, classes = divided.parts["train"], divided.classes
     if settings.missing is None and rules.examine_targets and target not in categorical:
         with table.error_context():
             for values in _numbers_in(list(divided.parts.values()), target, classes):
@@ -119,8 +145,8 @@ def load_table(paths: Paths, settings: Data, seed: int, test: bool, rules: Rules
 
     truth = divided.targets("train") if classes else train.targets(target, [])
     sample = train.sample()
-    exact, inputs, cross_fitted = _fit_format(train, truth, names, categorical)
-    whole = anonymous(exact, inputs, sample.groups)
+    exact, inputs, cross_fitted = _fit_format(train, truth, names, categorical, tally)
+    whole = anonymous(exact, inputs, sample.groups, not rules.drop_rare_values)
     exact, form = exact.required, whole.required
     rows = sum(len(part.rows) for part in divided.parts.values())
     remedy = "lower data.train_examples, or list columns in data.ignore"
@@ -145,13 +171,25 @@ def load_table(paths: Paths, settings: Data, seed: int, test: bool, rules: Rules
     ).with_held_out(divided, _listed(form))
 
     # Only now, since cross-fitting makes a training row differ from its copy in the test split.
-    for column, span in zip(form.columns, form.spans, strict=True):
-        if column.name in cross_fitted:
-            features[:, span][:, : column.quantities] = cross_fitted[column.name]
-    encoding = _format_bytes(exact)
+    cross_fit(features, form, inputs, cross_fitted, folds_of(len(truth), sample.groups))
+    encoding = format_bytes(exact)
     digests = {split: data.digest(split, encoding) for split in data.splits}
     whole = replace(whole, decimal_commas=table.numbers.has_decimal_commas)
-    return replace(data, preprocessing=whole.required, with_constants=whole, digests=digests)
+    data = replace(data, preprocessing=whole.required, with_constants=whole, digests=digests)
+    return data, cross_fitted
+
+
+def cross_fit(
+    features: NDArray[np.float32],
+    form: TableFormat,
+    inputs: pd.DataFrame,
+    cross_fitted: Mapping[str, CrossFitted],
+    folds: RowNumbers,
+) -> None:
+    """Give encoded training rows the target encodings that leave out their own folds."""
+    for column, span in zip(form.columns, form.spans, strict=True):
+        if own := cross_fitted.get(column.name):
+            features[:, span][:, : column.quantities] = own.of(inputs[column.name], folds)
 
 
 def _by_target(parts: list[TableRows], target: targets.Target) -> list[pd.Series]:
@@ -183,8 +221,12 @@ def _without_extremes(train: TableRows, target: targets.Target) -> TableRows:
 
 
 def _fit_format(
-    train: TableRows, truth: NDArray[Any], names: list[str], categorical: list[str]
-) -> tuple[TableFormat, pd.DataFrame, dict[str, NDArray[np.float64]]]:
+    train: TableRows,
+    truth: NDArray[Any],
+    names: list[str],
+    categorical: list[str],
+    tally: TallyRows | None,
+) -> tuple[TableFormat, pd.DataFrame, dict[str, CrossFitted]]:
     """Return the format, the inputs with their numbers parsed, and their cross-fitted encodings."""
     table, rows = train
     settings, is_full = table.settings, table.settings.features == "full"
@@ -201,8 +243,14 @@ def _fit_format(
         numeric = [name for name in inputs if name in typed or is_mostly_numbers(rows[name])]
         rows, is_numeric = table.with_floats(rows[names], numeric), set(numeric)
         signals, groups = signals_of(truth) if is_full else None, train.sample().groups
+    tallies = {}
+    if tally and signals is not None:
+        others = (name for name in names if name not in orders and name not in is_numeric)
+        many = [name for name in others if has_many_categories(rows[name], name in categorical)]
+        tallies = tally(many, truth, signals) if many else {}
+    with table.error_context():
         fitter = ColumnFitter(
-            table.rules, bool(settings.keep_outliers), groups, signals, table.notes
+            table.rules, bool(settings.keep_outliers), groups, signals, table.notes, tallies
         )
         for name in names:
             if name in orders:
@@ -228,7 +276,7 @@ def _fit_format(
     return table.with_spellings(form), rows, fitter.cross_fitted
 
 
-def _format_bytes(form: TableFormat) -> NDArray[np.uint8]:
+def format_bytes(form: TableFormat) -> NDArray[np.uint8]:
     """Serialise the columns' names, categories and scales, which the features do not show."""
     # These say only how later rows are read, so training that lacked them can still be reused.
     ranges = "low", "high", "intervals", "clamped", "other_rows"

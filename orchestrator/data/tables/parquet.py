@@ -1,11 +1,13 @@
 """Read the rows of a Parquet file, or of a folder of them with Hive partitions."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from copy import copy
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
 import pandas as pd
@@ -13,7 +15,8 @@ import pyarrow as pa
 from pyarrow import parquet, types
 
 from members.errors import InputError
-from orchestrator.data.file_kinds import PARQUET, visible_files
+from members.files import Readable
+from orchestrator.data.file_kinds import PARQUET, TEXT, visible_files
 from orchestrator.data.splits import SPLIT_NAMES
 from orchestrator.data.tables.records import cell_text
 from orchestrator.locations import Location
@@ -21,22 +24,33 @@ from orchestrator.locations import Location
 _EMPTY_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 # float64 holds whole numbers of this many digits exactly.
 _EXACT_DIGITS = 15
+FOOTER_THREADS = 8
+
+
+class RowGroups(NamedTuple):
+    """Some row groups of the file `name`, which has `before` rows before their own `rows`."""
+
+    name: str
+    groups: list[int]
+    before: int
+    rows: int
 
 
 class ParquetTable:
-    """A Parquet table. `names` lists partition keys, a named pandas index, then other columns."""
+    """A Parquet table. `names` lists partition keys, a named pandas index, then other columns.
 
-    def __init__(self, path: Path, notes: list[str]) -> None:
-        self._root = path
-        self._files = _files_in(path, notes) if path.is_dir() else [path]
-        schemas = list(map(self._schema, self._files))
-        for file, schema in zip(self._files, schemas, strict=True):
-            if different := sorted(set(schema.names) ^ set(schemas[0].names)):
-                raise InputError(
-                    f"only one of {self._files[0].relative_to(path)} and {file.relative_to(path)} "
-                    f"has the column '{different[0]}'; the files of a table need the same columns"
-                )
+    `files` has its files, by their names within its folder. A table of one file names it "".
+    """
+
+    def __init__(self, files: Mapping[str, Readable]) -> None:
+        self._files = files
+        self._only: RowGroups | None = None
+        with ThreadPoolExecutor(FOOTER_THREADS) as threads:
+            schemas, sizes = zip(*threads.map(self._footer, files), strict=True)
+        self._sizes = dict(zip(files, sizes, strict=True))
         self.names: list[str] = schemas[0].names
+        for name, schema in zip(files, schemas, strict=True):
+            check_same_columns({next(iter(files)): self.names, name: schema.names})
         self._types = schemas[0]
         if len(schemas) > 1:
             try:
@@ -44,47 +58,89 @@ class ParquetTable:
             except pa.ArrowException as error:
                 raise InputError(f"its files store a column as different types ({error})") from None
 
+    @classmethod
+    def at(cls, path: Path, notes: list[str]) -> Self:
+        return cls(_files_in(path, notes) if path.is_dir() else {"": path})
+
     @property
     def zones(self) -> list[str | None]:
         """The time zone of each column, if it has one."""
         return [getattr(self._types.field(at).type, "tz", None) for at in range(len(self.names))]
 
+    @property
+    def rows(self) -> int:
+        return sum(map(sum, self._sizes.values()))
+
+    @property
+    def rows_before(self) -> int:
+        return self._only.before if self._only else 0
+
+    def pieces(self, cells: int) -> Iterator[RowGroups]:
+        """Divide each file into runs of row groups, which end once they have that many cells."""
+        for name, sizes in self._sizes.items():
+            groups, before, rows = list[int](), 0, 0
+            for at, size in enumerate(sizes):
+                groups, rows = [*groups, at], rows + size
+                if rows * len(self.names) >= cells or at == len(sizes) - 1:
+                    yield RowGroups(name, groups, before, rows)
+                    groups, before, rows = [], before + rows, 0
+
+    def only(self, piece: RowGroups, file: Readable) -> Self:
+        """Return the table with just those rows, which are read from `file`."""
+        table = copy(self)
+        table._files, table._only, table._sizes = {piece.name: file}, piece, {}
+        return table
+
     def tables(self, rows: int) -> Iterator[pa.Table]:
-        for path in self._files:
-            with self._opened(path) as file:
+        for name in self._files:
+            with self._opened(name) as file:
                 stored = set(file.schema_arrow.names)
-                keys = {k: v for k, v in self._partition(path).items() if k not in stored}
-                columns = [name for name in self.names if name in stored]
-                for batch in file.iter_batches(rows, columns=columns):
+                keys = {k: v for k, v in partition_of(name).items() if k not in stored}
+                columns = [column for column in self.names if column in stored]
+                groups = self._only.groups if self._only else None
+                for batch in file.iter_batches(rows, groups, columns):
                     table = pa.table(batch)
                     for key, value in keys.items():
-                        table = table.append_column(key, pa.repeat(value, len(table)))
+                        cells = pa.repeat(pa.scalar(value, pa.string()), len(table))
+                        table = table.append_column(key, cells)
                     yield table.select(self.names).cast(self._types)
 
-    def _schema(self, path: Path) -> pa.Schema:
-        with self._opened(path) as file:
+    def _footer(self, name: str) -> tuple[pa.Schema, list[int]]:
+        """Return a file's columns, and the number of rows in each of its row groups."""
+        with self._opened(name) as file:
             schema = file.schema_arrow
+            sizes = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
         # pandas writes a frame's index last, and makes up a name if it has none.
         index = (schema.pandas_metadata or {}).get("index_columns", [])
         fields = [field for field in schema if not field.name.startswith("__index_level_")]
         fields.sort(key=lambda field: field.name not in index)
-        keys = [(key, pa.string()) for key in self._partition(path) if key not in schema.names]
-        return pa.schema([*keys, *((field.name, _decoded(field.type)) for field in fields)])
-
-    def _partition(self, path: Path) -> dict[str, pa.Scalar]:
-        """Read values from folder names such as `year=2024`, as text, so that 007 stays 007."""
-        folders = path.relative_to(self._root).parts[:-1]
-        pairs = (map(unquote, folder.split("=", 1)) for folder in folders if "=" in folder)
-        return {k: pa.scalar(None if v == _EMPTY_PARTITION else v, pa.string()) for k, v in pairs}
+        keys = [(key, pa.string()) for key in partition_of(name) if key not in schema.names]
+        return pa.schema([*keys, *((field.name, _decoded(field.type)) for field in fields)]), sizes
 
     @contextmanager
-    def _opened(self, path: Path) -> Iterator[Any]:
+    def _opened(self, name: str) -> Iterator[Any]:
         try:
-            with path.open("rb") as stream:
+            with self._files[name].open("rb") as stream:
                 yield parquet.ParquetFile(stream, pre_buffer=False, buffer_size=2**20)
         except (pa.ArrowException, OSError, UnicodeError) as error:
-            which = "it" if path == self._root else path.relative_to(self._root)
+            which = "it" if self._only or not name else name
             raise InputError(f"{which} is not a whole Parquet file ({error})") from None
+
+
+def partition_of(name: str) -> dict[str, str | None]:
+    """Read values from a file's folders, such as `year=2024`, as text, so that 007 stays 007."""
+    pairs = (map(unquote, one.split("=", 1)) for one in name.split("/")[:-1] if "=" in one)
+    return {key: None if value == _EMPTY_PARTITION else value for key, value in pairs}
+
+
+def check_same_columns(files: Mapping[str, Collection[str]]) -> None:
+    """Raise unless the first and the last of the files, given by name, have the same columns."""
+    names, columns = list(files), list(files.values())
+    if different := sorted(set(columns[0]) ^ set(columns[-1])):
+        raise InputError(
+            f"only one of {names[0]} and {names[-1]} has the column '{different[0]}'; the files "
+            "of a table need the same columns"
+        )
 
 
 def cells_of(column: Any) -> pd.Series:
@@ -145,27 +201,31 @@ def check_distinct(files: list[Path]) -> None:
         raise InputError("links in the folder lead to the same file twice; remove them")
 
 
-def _files_in(folder: Path, notes: list[str]) -> list[Path]:
-    """List a folder's Parquet files in natural order, so that part-2 comes before part-10."""
+def in_natural_order(names: Collection[str]) -> list[str]:
+    """Sort a table's files so that part-2 comes before part-10. Raise if they mix splits."""
 
-    def natural(path: Path) -> list[str | int]:
-        parts = re.split("([0-9]+)", path.relative_to(folder).as_posix())
-        return [*(int(part) if at % 2 else part for at, part in enumerate(parts)), str(path)]
+    def natural(name: str) -> list[str | int]:
+        parts = re.split("([0-9]+)", name)
+        return [*(int(part) if at % 2 else part for at, part in enumerate(parts)), name]
 
-    check_plain(folder)
-    every = sorted(visible_files(folder), key=natural)
-    # Hive's files have no suffix.
-    files = [path for path in every if path.suffix.lower() in PARQUET] or every
-    if not files:
-        raise InputError("the folder holds no Parquet files")
-    if others := sorted(set(every) - set(files)):
-        notes.append(f"Ignoring {len(others):,} file(s) that are not Parquet, such as {others[0]}")
-    check_distinct(files)
-    tops = (path.relative_to(folder).parts[0].lower() for path in files)
+    tops = (name.partition("/")[0].lower() for name in names)
     words = {word for top in tops if "=" not in top for word in re.findall("[a-z]+", top)}
-    if len(splits := [split for split, names in SPLIT_NAMES.items() if words & set(names)]) > 1:
+    if len(splits := [split for split, own in SPLIT_NAMES.items() if words & set(own)]) > 1:
         raise InputError(
             f"the folder holds the splits {' and '.join(splits)}, which would be mixed; give the "
             "files or the folder of one split, and the test split as data.test_source"
         )
-    return files
+    return sorted(names, key=natural)
+
+
+def _files_in(folder: Path, notes: list[str]) -> dict[str, Path]:
+    check_plain(folder)
+    every = [path.relative_to(folder).as_posix() for path in visible_files(folder)]
+    of_hive = [name for name in every if not name.lower().endswith(TEXT)]  # They have no suffix.
+    names = [name for name in every if name.lower().endswith(PARQUET)] or of_hive
+    if not names:
+        raise InputError("the folder holds no Parquet files")
+    if others := sorted(folder / name for name in set(every) - set(names)):
+        notes.append(f"Ignoring {len(others):,} file(s) that are not Parquet, such as {others[0]}")
+    check_distinct([folder / name for name in names])
+    return {name: folder / name for name in in_natural_order(names)}

@@ -30,15 +30,23 @@ ENOUGH_TO_LEARN = 20
 
 def rare_values(values: pd.Series, groups: NDArray[np.int64] | None) -> set[str]:
     """Return the categories that too few rows or groups share, and any that are private."""
-    counts = values[values != ""].value_counts()
-    is_personal = len(counts) > MANY_VALUES and 2 * counts[counts < FEW_ROWS].sum() > counts.sum()
-    is_rare = counts < (LEAST_IF_PERSONAL if is_personal else LEAST_SHARED)
+    counts, holders = values[values != ""].value_counts(), None
     if groups is not None:
         holders = pd.Series(groups).groupby(values.to_numpy()).nunique()
+    return rare_among(str(values.name), counts, holders, groups)
+
+
+def rare_among(
+    name: str, counts: pd.Series, holders: pd.Series | None, groups: NDArray[np.int64] | None
+) -> set[str]:
+    """The same, from each category's `counts` of rows and the number of groups that hold it."""
+    is_personal = len(counts) > MANY_VALUES and 2 * counts[counts < FEW_ROWS].sum() > counts.sum()
+    is_rare = counts < (LEAST_IF_PERSONAL if is_personal else LEAST_SHARED)
+    if groups is not None and holders is not None:
         # A few groups are sites or batches rather than people.
         least = LEAST_SHARED if len(np.unique(groups)) > MANY_VALUES else 2
         is_rare |= holders.reindex(counts.index) < least
-    name, common = str(values.name), counts.index[~is_rare]
+    common = counts.index[~is_rare]
     private = (one for one in common if _EMAIL.search(one) or is_credential(name, one))
     return {*counts.index[is_rare], *private}
 
@@ -55,15 +63,17 @@ def is_sparse(values: pd.Series) -> bool:
 
 
 def anonymous(
-    form: TableFormat, train: pd.DataFrame, groups: NDArray[np.int64] | None
+    form: TableFormat, train: pd.DataFrame, groups: NDArray[np.int64] | None, has_rare: bool
 ) -> TableFormat:
     """Return the format with ranges that end at no row's value, and without rare categories.
 
-    A format has such categories only without `Rules.drop_rare_values`. They get names that match
-    no cell, so that the other features keep their places.
+    A format `has_rare` categories only without `Rules.drop_rare_values`. They get names that
+    match no cell, so that the other features keep their places.
     """
 
     def hidden(column: Column) -> Column:
+        if isinstance(column, Text) and not has_rare:
+            return column
         if isinstance(column, Text):
             rare = rare_values(values := texts(train[column.name]).rename(column.name), groups)
             names = [

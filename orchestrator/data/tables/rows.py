@@ -9,13 +9,14 @@ from pandas.api.types import is_numeric_dtype
 
 from members.data.preprocessing.cells import EMPTY, column_name, numbers, place, texts
 from members.data.preprocessing.columns import Date, Numeric
-from members.data.preprocessing.dates import clocks_of, offsets_of, order_of
+from members.data.preprocessing.dates import DateOrder, clocks_of, offsets_of, order_of
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.likelihoods import TaskKind
 from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.dates import date_orders, holds_dates, last_year_of
+from orchestrator.data.tables.files import NoRows
 from orchestrator.data.tables.outliers import Floats
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.targets import Target
@@ -26,6 +27,15 @@ class RowSample(NamedTuple):
 
     weights: NDArray[np.float32] | None = None
     groups: RowNumbers | None = None
+
+    @classmethod
+    def of(cls, weights: Floats | None, groups: Any) -> "RowSample":
+        """Number the groups, and scale the weights to average 1, so that they have no unit."""
+        scaled = None
+        if weights is not None and len(weights) and np.ptp(weights):
+            shares = weights / weights.max()
+            scaled = (shares / shares.mean()).clip(1e-30).astype(np.float32)
+        return cls(scaled, None if groups is None else pd.factorize(groups)[0].astype(np.int64))
 
     def subset(self, rows: NDArray[np.intp]) -> "RowSample":
         weights = None if self.weights is None else self.weights[rows]
@@ -46,6 +56,14 @@ class RowSample(NamedTuple):
     @property
     def arrays(self) -> list[NDArray[np.generic]]:
         return [one for one in self if one is not None]
+
+
+class Clock(NamedTuple):
+    """How `data.time` is read: as numbers, or as dates with that order and century."""
+
+    has_dates: bool
+    order: DateOrder | None = None
+    last_year: int | None = None
 
 
 class TableRows(NamedTuple):
@@ -87,14 +105,7 @@ class TableRows(NamedTuple):
             return np.column_stack([self._numbers(name, advice) for name in target])
 
     def sample(self) -> RowSample:
-        """Return weights and groups. Weights are scaled to average 1, so they have no unit."""
-        weights, groups = self.weights(), self.groups()
-        scaled = None
-        if weights is not None and len(weights) and np.ptp(weights):
-            shares = weights / weights.max()
-            scaled = (shares / shares.mean()).clip(1e-30).astype(np.float32)
-        numbered = None if groups is None else pd.factorize(groups)[0].astype(np.int64)
-        return RowSample(scaled, numbered)
+        return RowSample.of(self.weights(), self.groups())
 
     def groups(self) -> pd.Series | None:
         if not (name := self._role("group")):
@@ -107,24 +118,31 @@ class TableRows(NamedTuple):
             _refuse_empty("group", self.rows[name], empty, advice)
         return groups
 
-    def times(self) -> Floats | None:
+    def clock(self) -> Clock:
+        """Find out from the whole table how its times are written."""
+        name, frame = self._role("time"), self.table.frame
+        if not name or is_numeric_dtype(frame[name]) or not holds_dates(frame[name]):
+            return Clock(has_dates=False)
+        with self.table.error_context():
+            if not (order := self.table.settings.date_order or order_of(frame[name])):
+                dates = [one for one in map(str, frame) if holds_dates(frame[one])]
+                order = date_orders(frame, dates, None)[name]
+            interpret = self.table.rules.interpret_dates
+            return Clock(True, order, last_year_of(frame[name], order) if interpret else None)
+
+    def times(self, clock: Clock | None = None) -> Floats | None:
         """Return numbers as they are, and dates as seconds in UTC."""
         if not (name := self._role("time")):
             return None
-        cells, frame = self.rows[name], self.table.frame
+        cells, (has_dates, order, last_year) = self.rows[name], clock or self.clock()
         with self.table.error_context():
-            if is_numeric_dtype(cells) or not holds_dates(frame[name]):
+            if not has_dates:
                 advice = "; data.time takes numbers, or dates such as 2021-03-04"
                 times = self._numbers(name, advice)
             else:
-                if not (order := self.table.settings.date_order or order_of(frame[name])):
-                    dates = [one for one in map(str, frame) if holds_dates(frame[one])]
-                    order = date_orders(frame, dates, None)[name]
-                interpret = self.table.rules.interpret_dates
-                last_year = last_year_of(frame[name], order) if interpret else None
                 advice = 'set data.date_order to "dmy", "mdy" or "ymd"'
                 clocks, zones = clocks_of(cells, order, advice, last_year)
-                if not interpret:  # Ignore names such as EST.
+                if not self.table.rules.interpret_dates:  # Ignore names such as EST.
                     zones[[str(zone).isalpha() for zone in zones]] = ""
                 ahead = np.nan_to_num(offsets_of(zones) / np.timedelta64(1, "s"))
                 times = np.where(np.isnat(clocks), np.nan, clocks.astype(float) - ahead)
@@ -152,7 +170,7 @@ class TableRows(NamedTuple):
         first = place(self.rows, int((weights == 0).argmax()))
         if not weights.any():
             with self.table.error_context():
-                raise InputError(
+                raise NoRows(
                     f"the weight '{self.table.settings.weight}' is 0 in every row, from {first} "
                     "on; data.weight needs some above 0"
                 )

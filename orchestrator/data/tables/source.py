@@ -38,7 +38,8 @@ from members.errors import InputError, error_context
 from orchestrator.data.frames import FRAME_FILE
 from orchestrator.data.rules import Rules
 from orchestrator.data.tables.columns import ADVICE, IDENTIFYING
-from orchestrator.data.tables.files import ReadOptions, TableFile
+from orchestrator.data.tables.files import Cells, NoRows, ReadOptions, TableFile
+from orchestrator.data.tables.parquet import ParquetTable
 from orchestrator.data.tables.summaries import labelled_summary, summed_row
 from orchestrator.data.tables.targets import Target, names_of, numbered_classes, quoted
 from orchestrator.settings.checking import offer
@@ -50,8 +51,17 @@ FORMATTED_COLUMNS_SUMMED = 4
 POSSIBLE_CLASSES = [word for word in EMPTY if word[:1].isalpha()]
 
 
+def table_file(
+    key: str, path: Path | ParquetTable, settings: Data, inputs: Collection[str] = ()
+) -> TableFile:
+    """Open the file of the setting `key`. It is known to have the columns `inputs`."""
+    wanted = [*map(column_name, settings.targets), *inputs, *map(column_name, settings.text)]
+    options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
+    return TableFile(path, wanted, options)
+
+
 class SourceTable:
-    """A table that was read whole from the file that the setting `key` names.
+    """A table from the file that the setting `key` names: read whole, or some of its `Cells`.
 
     Remarks on it are appended to `notes`. A test file is read like the training table, which had
     the columns `inputs`, text in the columns `codes`, decimal `commas` or not, and that `mark`.
@@ -60,7 +70,7 @@ class SourceTable:
     def __init__(
         self,
         key: str,
-        path: Path,
+        path: Path | Cells,
         settings: Data,
         rules: Rules,
         notes: list[str],
@@ -69,20 +79,23 @@ class SourceTable:
         commas: bool = False,
         mark: str | None = None,
     ) -> None:
-        self._where = key if path.name == FRAME_FILE else f"{key}: {path}"
+        if isinstance(read := path, Path):
+            file, where = table_file(key, read, settings, inputs), str(read)
+            where = "" if read.name == FRAME_FILE else where
+            with error_context(f"{key}: {where}" if where else key):
+                read = file.cells(file.whole(), where)
+        self._where = f"{key}: {read.where}" if read.where else key
         self.settings, self.notes, self.rules = settings, notes, rules
         expected = list(map(column_name, settings.targets))
-        options = ReadOptions(settings.encoding, settings.sheet, prefer_sheet=key != "data.source")
         inputs = [*inputs, *map(column_name, settings.text)]
-        file = TableFile(path, [*expected, *inputs], options)
         roles = {role: column_name(name) for role, name in settings.roles.items()}
         unused = set(map(column_name, settings.ignore))
         unused |= {roles[role] for role in roles.keys() & {"group", "split_column"}}
         self._categorical = set(map(column_name, settings.categorical))
         codes = {*codes, *unused, *self._categorical, *map(column_name, settings.text)}
         with self.error_context():
-            self._cells = _renamed(file.whole(), {*expected, *inputs, *codes, *roles.values()})
-            commas = commas or file.commas_likely
+            self._cells = _renamed(read.frame, {*expected, *inputs, *codes, *roles.values()})
+            commas = commas or read.commas_likely
             mark = mark if rules.remember_spellings else None
             self.numbers = Numbers(settings.decimal, commas, "data.decimal", codes, mark)
             names = list(map(str, self._cells))
@@ -103,10 +116,10 @@ class SourceTable:
                     raise InputError(f"it lacks '{name}', the column of data.{role}")
         # Rows that `labelled` leaves out, whatever they hold.
         self.skipped = np.zeros(len(self.frame), bool)
-        self.chosen_sheet = file.chosen_sheet
+        self.chosen_sheet = read.chosen_sheet
         # The time zone of each typed column that has one, by its name in lower case.
-        self.zones = {name.casefold(): zone for name, zone in file.zones.items()}
-        notes += file.notes
+        self.zones = {name.casefold(): zone for name, zone in read.zones.items()}
+        notes += read.notes
 
     def _clear(
         self, missing: MissingCodes, spared: Collection[str], codes: Collection[str]
@@ -194,7 +207,7 @@ class SourceTable:
                 empty &= ~self._named_like_empty(cells)
             unlabelled &= empty
         if unlabelled.all():
-            raise InputError(f"the target {quoted(target)} is empty in every row")
+            raise NoRows(f"the target {quoted(target)} is empty in every row")
         lacking = quoted(target) if isinstance(target, str) else "any target"
         inputs = [name for name in inputs if name in frame]
         # A row without any input is a footnote, unless its target is a number or a known class.
@@ -214,7 +227,7 @@ class SourceTable:
                     f"Skipping {rows.sum():,} row(s) without {lack}; the first is {first}"
                 )
         if (left_out := unlabelled | bare | self.skipped).all():
-            raise InputError("no row has both a target and an input")
+            raise NoRows("no row has both a target and an input")
         return frame[~left_out] if left_out.any() else frame
 
     def _named_like_empty(self, cells: pd.Series) -> NDArray[np.bool_]:

@@ -1,8 +1,9 @@
 """Open a table, choose its target and its task, and divide its rows into splits."""
 
 import json
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -19,19 +20,24 @@ from orchestrator.data.splits import (
     SPLIT_NAMES,
     SPLIT_OF_WORD,
     Keys,
+    RowNumbers,
     choose_rows,
     drawn_splits,
     fold_of,
 )
 from orchestrator.data.tables import targets
+from orchestrator.data.tables.files import Cells
 from orchestrator.data.tables.leaks import check_groups_apart, split_notes
 from orchestrator.data.tables.rows import TableRows
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.targets import Target
+from orchestrator.locations import Location
 from orchestrator.settings.sections import Data
 
-# The local path of the file that each `[data]` setting names, by its key.
-Paths = dict[str, Path]
+# The file that each `[data]` setting names, by its key: a local path, or a table's rows.
+Paths = Mapping[str, Path | Cells]
+# For each split, the name of the pool that it comes from, and its rows there.
+Picked = dict[str, tuple[str, RowNumbers]]
 
 
 class TableSplits(NamedTuple):
@@ -51,21 +57,29 @@ class TableSplits(NamedTuple):
         return with_noise(clean, count, part.table.settings.label_noise, self.seed, split)
 
 
-def open_table(paths: Paths, settings: Data, rules: Rules) -> SourceTable:
-    """Read `data.source`, unless the settings for its test rows contradict it or each other."""
+def check_test_rows(settings: Data, source: Location, tested: Location | None) -> None:
+    """Raise if the settings for the test rows contradict each other, or name training's files."""
     given = [k for k in ("test_source", "test_rows", "split_column") if getattr(settings, k)]
     if len(given) > 1:
         raise InputError(f"data.{given[1]}: give this or data.{given[0]}, not both")
-    if "test_source" in paths:
-        source, tested = paths["source"].resolve(), paths["test_source"].resolve()
-        if tested.samefile(source):
-            raise InputError("data.test_source: it is data.source, which is trained on")
-        if tested.is_relative_to(source) or source.is_relative_to(tested):
-            raise InputError(
-                "data.test_source: it and data.source lie one within the other, so the same rows "
-                "would train and test"
-            )
-    return SourceTable("data.source", paths["source"], settings, rules, [])
+    if tested is None:
+        return
+    first, second = (f"{one.resolve()}".rstrip("/") + "/" for one in (source, tested))
+    are_local = isinstance(source, Path) and isinstance(tested, Path)
+    if first == second or (are_local and Path(first).samefile(Path(second))):
+        raise InputError("data.test_source: it is data.source, which is trained on")
+    if first.startswith(second) or second.startswith(first):
+        raise InputError(
+            "data.test_source: it and data.source lie one within the other, so the same rows "
+            "would train and test"
+        )
+
+
+def open_table(paths: Paths, settings: Data, rules: Rules) -> SourceTable:
+    source, tested = paths["source"], paths.get("test_source")
+    if isinstance(source, Path):
+        check_test_rows(settings, source, tested if isinstance(tested, Path) else None)
+    return SourceTable("data.source", source, settings, rules, [])
 
 
 def choose_columns(table: SourceTable) -> tuple[Target, list[str]]:
@@ -98,10 +112,20 @@ def choose_columns(table: SourceTable) -> tuple[Target, list[str]]:
 
 
 def split_table(
-    table: SourceTable, target: Target, inputs: list[str], paths: Paths, seed: int, test: bool
+    table: SourceTable,
+    target: Target,
+    inputs: list[str],
+    paths: Paths,
+    seed: int,
+    test: bool,
+    pick: Callable[[dict[str, TableRows], "Reading"], Picked] | None = None,
 ) -> TableSplits:
-    """Find the task and the classes, and split the rows. Test rows influence neither."""
-    assigned = _assigned_splits(table, paths.get("test_rows"))
+    """Find the task and the classes, and split the rows. Test rows influence neither.
+
+    `pick` replaces the usual choice of rows. It is given the pools, and how they were read.
+    """
+    test_rows = paths.get("test_rows")
+    assigned = assigned_splits(table, test_rows if isinstance(test_rows, Path) else None)
     known = table.frame[targets.names_of(target)][assigned != "test"]
     with table.error_context():
         if isinstance(target, str):
@@ -109,7 +133,9 @@ def split_table(
         else:
             task = targets.task_of_several(known, table.settings.task, table.notes)
     check_has_labels(table.settings.label_noise, task)
-    pools = _pools(TableRows.labelled(table, target, inputs, task), assigned)
+    pools = pools_of(TableRows.labelled(table, target, inputs, task), assigned)
+    for split in (split for split, pool in pools.items() if pool.rows.empty):
+        raise InputError(f"data: no row that has a target is given to the {split} split")
     classes: list[str] = []
     if task == "classification" and isinstance(target, str):
         with table.error_context():
@@ -118,11 +144,15 @@ def split_table(
     # Labels are read as classes are, but a row may have any number of them.
     read_as = targets.names_of(target) if task == "multilabel" else classes
     if "test_source" in paths and test:
-        pools["test"] = _test_pool(paths["test_source"], table, target, inputs, task)
-    check_groups_apart(pools)
+        reading = Reading.of(table, target, inputs, task)
+        pools["test"] = reading.rows("data.test_source", paths["test_source"], table.notes)
+    check_groups_apart({n: one for n, pool in pools.items() if (one := pool.groups()) is not None})
     keys = {n: _keys(pool, target, read_as) for n, pool in pools.items() if test or n != "test"}
     has_test, settings = "test" in pools or "test_source" in paths, table.settings
-    picked = choose_rows(keys, settings, seed, test, has_test, len(classes))
+    if pick:
+        picked = pick(pools, Reading.of(table, target, inputs, task))
+    else:
+        picked = choose_rows(keys, settings, seed, test, has_test, len(classes))
     trained = set(keys["train"].labels[picked["train"][1]].tolist())
     absent = [name for label, name in enumerate(classes) if label not in trained]
     if absent and (settings.group or settings.time):
@@ -147,7 +177,7 @@ def _task_of(table: SourceTable, known: pd.DataFrame, target: str) -> TaskKind:
     return task
 
 
-def _assigned_splits(table: SourceTable, test_rows: Path | None) -> NDArray[np.object_]:
+def assigned_splits(table: SourceTable, test_rows: Path | None = None) -> NDArray[np.object_]:
     """Return each row's given split: "train" by default, and NaN for an unknown name."""
     if name := table.settings.split_column:
         return texts(table.frame[column_name(name)]).str.lower().map(SPLIT_OF_WORD).to_numpy(object)
@@ -172,7 +202,7 @@ def _folds(path: Path, rows: int) -> list[list[int]]:
     )
 
 
-def _pools(usable: TableRows, assigned: NDArray[Any]) -> dict[str, TableRows]:
+def pools_of(usable: TableRows, assigned: NDArray[Any]) -> dict[str, TableRows]:
     """Group the usable rows by their split. `assigned` has that of every row of the table."""
     table, rows = usable
     splits = assigned[table.frame.index.isin(rows.index)]
@@ -183,26 +213,35 @@ def _pools(usable: TableRows, assigned: NDArray[Any]) -> dict[str, TableRows]:
             f"'{cells[wrong].iloc[0]:.40}', which is not train, validation or test"
         )
     given = [split for split in SPLIT_NAMES if split == "train" or (assigned == split).any()]
-    pools = {split: usable.subset(splits == split) if given[1:] else usable for split in given}
-    for split, pool in pools.items():
-        if pool.rows.empty:
-            raise InputError(f"data: no row that has a target is given to the {split} split")
-    return pools
+    return {split: usable.subset(splits == split) if given[1:] else usable for split in given}
 
 
-def _test_pool(
-    path: Path, source: SourceTable, target: Target, inputs: list[str], task: TaskKind
-) -> TableRows:
-    """Read `data.test_source`, which has the same columns as the training table `source`."""
-    settings = source.settings.model_copy(update={"target": target})
-    codes = [name for name in inputs if not is_numeric_dtype(source.frame[name])]
-    common = "data.test_source", path, settings, source.rules, source.notes
-    table = SourceTable(*common, codes=codes, mark=source.numbers.mark)
-    with table.error_context():
-        is_class = task == "classification"
-        if is_class and isinstance(target, str) and is_mostly_numbers(table.frame[target]):
-            table.unify_classes(target)
-    return TableRows.labelled(table, target, inputs, task)
+class Reading(NamedTuple):
+    """How the training table was read, so that other rows with its columns are read alike."""
+
+    settings: Data
+    rules: Rules
+    target: Target
+    inputs: list[str]
+    task: TaskKind
+    codes: list[str]
+    mark: str | None
+
+    @classmethod
+    def of(cls, source: SourceTable, target: Target, inputs: list[str], task: TaskKind) -> Self:
+        settings = source.settings.model_copy(update={"target": target})
+        codes = [name for name in inputs if not is_numeric_dtype(source.frame[name])]
+        return cls(settings, source.rules, target, inputs, task, codes, source.numbers.mark)
+
+    def rows(self, key: str, path: Path | Cells, notes: list[str]) -> TableRows:
+        """Return the usable rows of what the setting `key` names."""
+        common, target = (key, path, self.settings, self.rules, notes), self.target
+        table = SourceTable(*common, codes=self.codes, mark=self.mark)
+        with table.error_context():
+            is_class = self.task == "classification"
+            if is_class and isinstance(target, str) and is_mostly_numbers(table.frame[target]):
+                table.unify_classes(target)
+        return TableRows.labelled(table, target, self.inputs, self.task)
 
 
 def _keys(pool: TableRows, target: Target, classes: list[str]) -> Keys:

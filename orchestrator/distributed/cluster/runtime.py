@@ -54,6 +54,8 @@ START_ATTEMPTS = 3
 _FIT_FOR_SOCKETS = re.compile(r"[\w/.-]{1,35}", re.ASCII)
 SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 _embedded = False
+# The engines of this process whose workers may hold a cluster's resources.
+engines: set[object] = set()
 
 
 def connected() -> bool:

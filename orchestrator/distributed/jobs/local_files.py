@@ -37,10 +37,8 @@ def is_here(path: str) -> bool:
 
 def read_by_workers(experiment: Experiment) -> list[str]:
     """Return the paths that workers open themselves. The driver reads all others for them."""
-    cells = [experiment.data.stream, *experiment.study.grid.get("data.stream", ())]
     sources = values_of(experiment, "data.source")
-    roots = values_of(experiment, "data.root") if any(map(is_function, sources)) else []
-    return roots + (sources if any(cells) else [])
+    return values_of(experiment, "data.root") if any(map(is_function, sources)) else []
 
 
 def with_own_home(experiment: Experiment) -> Experiment:

@@ -59,7 +59,7 @@ class _Assignments:
         data = self._search.data_for(name)
         with self._lock:
             if id(data) not in self._stored:
-                self._stored[id(data)] = ray.put(data)
+                self._stored[id(data)] = self._engine.put(data)
         patience = Patience.after(self._progress.retries(name).hangs)
         assignment = self._search.specs[name], self._stored[id(data)], self._run, patience
         return bytes(cloudpickle.dumps(assignment))

@@ -5,7 +5,7 @@ from typing import Any
 from members.data.preprocessing.names import escaped
 from orchestrator.store.migrations.secrets import redacted_record
 
-FORMAT = 9
+FORMAT = 10
 RULES_SINCE_8 = (
     *("utf8_zip_names", "drop_rare_values", "interpret_dates"),
     *("examine_targets", "robust_targets", "remember_spellings"),
@@ -18,8 +18,14 @@ Json = dict[str, Any]
 
 def upgrade(record: Json) -> Json:
     """Return `run.json` in today's format. It is written back once a driver holds the folder."""
-    if (found := record["format"]) == FORMAT:
+    if record["format"] == FORMAT:
         return record
+    record = record if record["format"] == 9 else _to_format_9(record)
+    return record | {"format": FORMAT, "rules": record.get("rules", {}) | {"stream_by_size": False}}
+
+
+def _to_format_9(record: Json) -> Json:
+    found = record["format"]
     record = redacted_record(record)
     data = {"kind": "images", "task": "classification"} | record["data"]
     data["classes"] = list(map(escaped, data["classes"]))  # They may not have been UTF-8.
@@ -38,7 +44,7 @@ def upgrade(record: Json) -> Json:
 
     upgraded = {"id": "", "by_data": [], "starts": {}} | record
     upgraded.pop("earlier_encoding", None)
-    upgraded |= {"format": FORMAT, "data": data, "experiment": experiment, "evaluated": evaluated}
+    upgraded |= {"data": data, "experiment": experiment, "evaluated": evaluated}
     upgraded["defaults"] = _defaults(upgraded)
     upgraded["rules"] = dict.fromkeys(RULES_SINCE_8, not before_8)
     upgraded["calibration"] = {

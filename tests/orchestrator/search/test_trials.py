@@ -15,7 +15,8 @@ from members.training.trainer import Trainer
 from orchestrator import Experiment, pipeline, run, tune
 from orchestrator.conditions import Condition
 from orchestrator.coordinator.active_members import ActiveMembers
-from orchestrator.data import load_dataset
+from orchestrator.data.images.folders import image_folder
+from orchestrator.data.images.loading import choose_images
 from orchestrator.evaluator.scoring import Scorer
 from orchestrator.evaluator.shards import Shard
 from orchestrator.planning.loading import data_of
@@ -158,8 +159,8 @@ def test_test_data_is_never_read(tmp_path, given_split):
     counts = {"train/a": 20, "train/b": 20} | ({"test/a": 3, "test/b": 3} if given_split else {})
     images = write_images(tmp_path / "images", counts)
     experiment = SEARCH.override({"data.source": images, "tune.lr": [0.05], "tune.rank": [2]})
-    streamed = load_dataset(experiment.override({"data.stream": True}).data, 0)
-    test_files = [Path(path.decode()) for path in streamed.splits["test"].pixels.paths]
+    pool, rows = choose_images(image_folder(images), experiment.data, 0, test=True)[0]["test"]
+    test_files = [Path(pool.paths[row]) for row in rows]
     assert len(test_files) == (6 if given_split else 8)
     for path in test_files:
         path.write_bytes(b"not an image")

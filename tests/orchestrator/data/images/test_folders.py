@@ -94,12 +94,11 @@ def test_a_split_that_is_a_link_to_another_is_refused(tmp_path):
         load(tmp_path, validation_fraction=0)
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_copies_are_noted_and_kept(tmp_path, stream):
+def test_copies_are_noted_and_kept(tmp_path):
     splits(tmp_path, "train", "test")
     Image.open(tmp_path / "train/cat/0.png").save(tmp_path / "test/cat/copy.bmp")
     shutil.copy(tmp_path / "test/cat/0.png", tmp_path / "test/dog/twin.png")
-    data = load(tmp_path, stream=stream)
+    data = load(tmp_path)
     assert data.rows("test") == 22
     leaked, torn = (note for note in data.notes if "identical copies" in note)
     assert leaked.startswith("1 validation or test") and "copy.bmp" in leaked

@@ -9,7 +9,6 @@ import tarfile
 import threading
 import zipfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +19,6 @@ from hypothesis import strategies as st
 from PIL import Image
 from torchvision import datasets
 
-from members.data.preprocessing.images import ImageFiles
 from members.errors import InputError
 from orchestrator.data import load_dataset
 from orchestrator.data.splits import stratified_order
@@ -345,32 +343,6 @@ def test_a_known_set_is_downloaded_once_to_the_cache(tmp_path, monkeypatch):
         server.shutdown()
     assert load(source="mnist").describe() == downloaded
     assert load(source="mnist", root=tmp_path / "cache/multiswag").describe() == downloaded
-
-
-def test_streamed_images_are_the_same_batches_and_hold_no_pixels(tmp_path):
-    root = write_images(tmp_path, {"a": 9, "é": 9}, size=(40, 30))
-    held, streamed = load(source=root), load(source=root, stream=True)
-    assert streamed.describe() == held.describe()
-    assert len(pickle.dumps(streamed)) < len(pickle.dumps(held)) / 5
-    rows = torch.tensor([4, 0, 7, 2, 9])
-
-    def everything(data):
-        images = data.batches("train", 4)
-        shifted = images.shifted_inputs(slice(2, 5), "gaussian_noise", 3, seed=0)
-        return [*images, *images.epoch(3, start=1), *images.subset(rows).epoch(5), shifted]
-
-    torch.testing.assert_close(everything(streamed), everything(held), rtol=0, atol=0)
-    shutil.rmtree(root)
-    with pytest.raises(InputError, match="same path on every node"):
-        streamed.batches("train", 4)
-
-
-def test_a_folder_beyond_memory_streams_and_an_archive_is_refused(tmp_path, monkeypatch):
-    root = write_images(tmp_path / "set", {"a": 6, "b": 6})
-    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8000))
-    assert isinstance(load(source=root).splits["train"].pixels, ImageFiles)
-    with pytest.raises(InputError, match="give a plain folder"):
-        load(source=shutil.make_archive(tmp_path / "packed", "zip", root))
 
 
 def test_a_given_mean_and_deviation_replace_the_datas():

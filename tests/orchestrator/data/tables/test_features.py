@@ -11,7 +11,7 @@ from members.data.preprocessing.dates import moments_of, order_of
 from members.errors import InputError
 from orchestrator.data import load_dataset
 from orchestrator.data.tables.dates import holds_dates
-from orchestrator.data.tables.target_encoding import fit_target_encoding, signals_of
+from orchestrator.data.tables.target_encoding import fit_target_encoding, folds_of, signals_of
 from orchestrator.settings.sections import Data
 
 DAYS = pd.Series(pd.date_range("2019-01-01", periods=200, freq="5D"))
@@ -140,7 +140,8 @@ def with_effects(spread, categories=2000, rows=12_000):
 
 def test_thousands_of_categories_keep_what_their_rows_can_tell():
     cells, effects, targets = with_effects(1.0)
-    column, own = fit_target_encoding(cells, signals_of(targets))
+    column, by_fold = fit_target_encoding(cells, signals_of(targets))
+    own = by_fold.of(cells, folds_of(len(cells), None))
     # The best estimate from n rows with unit noise has a squared correlation of n / (n + 1).
     others = 0.9 * (cells.map(cells.value_counts()) - 1)
     best = np.sqrt((others / (others + 1)).mean())

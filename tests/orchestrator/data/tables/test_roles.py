@@ -14,7 +14,7 @@ from members import MultiswagError, Predictor
 from orchestrator import export
 from orchestrator.data import load_dataset
 from orchestrator.data.splits import Keys, choose_rows
-from orchestrator.data.tables.target_encoding import fit_target_encoding
+from orchestrator.data.tables.target_encoding import fit_target_encoding, folds_of
 from orchestrator.settings.sections import Data
 from tests.orchestrator.cases import on_table, run_here
 
@@ -145,8 +145,11 @@ def test_target_encoding_does_not_read_a_rows_own_group():
     groups = np.arange(600) // 10
     signals = np.random.default_rng(0).normal(size=(60, 1))[groups]
     ward = pd.Series(groups.astype(str), name="ward")
-    assert np.corrcoef(fit_target_encoding(ward, signals)[1][:, 0], signals[:, 0])[0, 1] > 0.9
-    assert not fit_target_encoding(ward, signals, groups)[1].any()
+    apart, together = (
+        fit_target_encoding(ward, signals, own)[1].of(ward, folds_of(len(ward), own))
+        for own in (None, groups)
+    )
+    assert np.corrcoef(apart[:, 0], signals[:, 0])[0, 1] > 0.9 and not together.any()
 
 
 def test_weights_decide_what_is_learned_and_scored_and_a_repeated_id_is_reported(tmp_path):

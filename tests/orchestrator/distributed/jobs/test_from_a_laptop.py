@@ -16,12 +16,9 @@ import torch
 
 from members.ambient import variables
 from members.errors import InputError, MultiswagError
-from members.sent import SENT
 from orchestrator import Experiment, job, pipeline, run
-from orchestrator.data.images.loading import _check_visible
 from orchestrator.deploy import predicting
 from orchestrator.distributed.jobs import delivery, errands, fetching, following, orders, stored
-from orchestrator.lacking import naming_lacks
 from orchestrator.locations import from_home
 from orchestrator.store.head import JobRecord
 from orchestrator.store.locks import holding
@@ -263,12 +260,6 @@ def test_a_root_that_the_head_has_goes_to_workers_and_may_hold_the_storage(clust
     succeeds(command, *SENDING, "--env", "REGION=here", "--storage", "~/project/run")
     assert len(cluster.sent[1]["runtime_env"]["py_modules"]) == 1
     assert (root / "run/run.json").exists()
-
-
-def test_images_that_are_streamed_unasked_name_the_setting_that_sends_them(monkeypatch):
-    monkeypatch.setenv(SENT, "{}")
-    with pytest.raises(InputError, match=r"only with data\.stream = true"), naming_lacks("it"):
-        _check_visible(Mock(paths=[b"/on/the/head.png"]))
 
 
 @pytest.mark.slow
