@@ -1,8 +1,9 @@
 """Kill workers, nodes and drivers at random, and compare every file with an unbroken run's.
 
-    python -m benchmarks.soak --kills 50 --seed 0 [--relay]
+    python -m benchmarks.soak --kills 50 --seed 0 [--relay] [--stream ROWS]
 
 The seed decides what is killed and after how long. What that hits depends on the machine's speed.
+With --stream, a table is prepared in a bucket of SeaweedFS, and the number of nodes changes.
 """
 
 import argparse
@@ -15,18 +16,26 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
+from benchmarks import s3_server
+from benchmarks.streaming import write_table
 from cluster.local import LocalCluster
+from orchestrator import locations
 from orchestrator.store.archiving import RECORDS
 from orchestrator.store.folder import COPY_OF
 
 SETTINGS = (
     *("model.name=cnn", "train.epochs=20", "swag.epochs=12", "train.checkpoint_seconds=0.5"),
     *("ensemble.members=4", "evaluate.samples=20"),
+)
+STREAMED = (
+    *("data.source=s3://runs/table", "data.cache=s3://runs/cache", "data.stream=true"),
+    *("train.epochs=2", "train.batch_size=512", "train.weight_decay=1e-5", "swag.epochs=1"),
+    *("train.checkpoint_seconds=0.5", "ensemble.members=3"),
 )
 VICTIMS = {"worker": 5, "node": 2, "driver, SIGKILL": 2, "driver, Ctrl-C": 1}
 NODES = 2
@@ -65,12 +74,15 @@ def check_identical(unbroken: Path, broken: Path) -> None:
 class Driver:
     def __init__(self, cluster: LocalCluster, out: Path, settings: list[str], relay: bool) -> None:
         self.cluster, self.out, self.settings, self.relay = cluster, out, settings, relay
+        self.streams = STREAMED[0] in settings
         self.start()
 
     def start(self) -> None:
         # In another process /proc/self is another folder, so workers cannot reach that path.
         out = f"/proc/self/cwd/{self.out.name}" if self.relay else self.out
-        command = [Path(sys.executable).with_name("multiswag"), "run", "demo", "--out", out]
+        self.out.with_name("empty.toml").touch()
+        experiment, self._started = "empty.toml" if self.streams else "demo", time.monotonic()
+        command = [Path(sys.executable).with_name("multiswag"), "run", experiment, "--out", out]
         command += ["--address", self.cluster.address, *(f"--set={one}" for one in self.settings)]
         with self.out.with_suffix(".txt").open("ab") as log:
             self.process = subprocess.Popen(
@@ -85,6 +97,8 @@ class Driver:
 
     def stage(self) -> str | None:
         """What some worker is at, by this driver's own account."""
+        if self.streams and not self.out.exists() and time.monotonic() > self._started + 20:
+            return "prepare"
         with suppress(FileNotFoundError):
             activity = json.loads((self.out / "status.json").read_bytes())
             if activity["pid"] == self.process.pid:
@@ -119,15 +133,18 @@ def strike(victim: str, driver: Driver, chance: random.Random) -> bool:
         for node in cluster.nodes[1:]:
             for process in psutil.Process(node.pid).children(recursive=True):
                 with suppress(psutil.NoSuchProcess):
-                    if process.name().startswith(("ray::Worker", "ray::RayTrainWo")):
+                    if process.name().startswith(("ray::Worker", "ray::RayTrainWo", "ray::Map(")):
                         workers.append(process)
         with suppress(psutil.NoSuchProcess, IndexError):
             workers[int(pick * len(workers))].kill()
             return True
         return False
     if victim == "node":
-        cluster.kill_node(cluster.nodes[1 + int(pick * NODES)])
-        cluster.add_node(1)
+        cluster.kill_node(cluster.nodes[1 + int(pick * (len(cluster.nodes) - 1))])
+        wanted = chance.randint(1, NODES + 1) if driver.streams else NODES
+        while len(cluster.nodes) - 1 < wanted:
+            cluster.add_node(1)
+        print(f"There are {len(cluster.nodes) - 1} nodes", flush=True)
     else:
         driver.process.send_signal(signal.SIGKILL if "KILL" in victim else signal.SIGINT)
         if not driver.process.wait():
@@ -141,18 +158,29 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--relay", action="store_true", help="hide the folder from the workers")
+    parser.add_argument("--stream", type=int, metavar="ROWS", help="train on a table in S3")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     options = parser.parse_args()
-    chance, settings = random.Random(options.seed), [*SETTINGS, *options.set]
+    chance = random.Random(options.seed)
+    settings = [*(STREAMED if options.stream else SETTINGS), *options.set]
     kills: list[tuple[str, str]] = []
     folder = Path(tempfile.mkdtemp(prefix="soak-"))
     print(f"Runs and their logs go to {folder}", flush=True)
-    with LocalCluster(folder / "home", jobs_api=False) as cluster:
+    with ExitStack() as stack:
+        if options.stream:
+            (folder / "store").mkdir()
+            endpoint = stack.enter_context(s3_server.running(folder / "store"))
+            os.environ.update(s3_server.KEYS, AWS_ENDPOINT_URL=endpoint)
+            for path in write_table(folder / "table", options.stream).iterdir():
+                locations.write(locations.locate("s3://runs/table") / path.name, path.read_bytes())
+        cluster = stack.enter_context(LocalCluster(folder / "home", jobs_api=False))
         for _ in range(NODES):
             cluster.add_node(1)
         unbroken, runs = Driver(cluster, folder / "unbroken", settings, relay=False).finish(), 0
         while len(kills) < options.kills:
             runs += 1
+            if options.stream:  # So that kills hit the preparation too.
+                locations.remove_folder(locations.locate("s3://runs/cache"))
             driver = Driver(cluster, folder / f"broken-{runs}", settings, options.relay)
             while driver.is_running() and len(kills) < options.kills:
                 if not driver.stage():

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from members.data.preprocessing.tables import TableFormat
 from members.deploy.bundle import Bundle
 from members.deploy.predictor import chunk_rows
 from members.errors import InputError, error_context
-from orchestrator.data.file_kinds import is_image, is_table
+from orchestrator.data.file_kinds import PARQUET, is_image, is_table, visible_files
 from orchestrator.data.images.listing import images_under, left_out
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.data.tables.summaries import labelled_summary
@@ -61,7 +61,8 @@ def read_chunks(
 def _table(
     form: TableFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
 ) -> Iterator[Chunk]:
-    if not is_table(path):
+    is_parquet = any(one.suffix.lower() in PARQUET for one in chain([path], visible_files(path)))
+    if not (is_parquet if path.is_dir() else is_table(path)):
         many = ". For a folder of such files, give --out a folder" * path.is_dir()
         raise InputError(f"{path}: this predictor takes a table: CSV, TSV, Parquet or xlsx{many}")
     keep, numbers = list(map(column_name, options.keep)), None

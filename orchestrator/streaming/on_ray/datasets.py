@@ -41,7 +41,8 @@ def write_dataset(dataset: Dataset, storage: Callable[[], Storage]) -> list[str]
         )
         return sorted(one["name"] for one in written.take_all())
     except RayError as error:
-        cause = short_cause(error)
+        # Ray Data puts its own error and advice after that of the user's function.
+        cause = short_cause(str(error).partition("The above exception was the direct cause")[0])
         raise InputError(f"data.source: the ray.data.Dataset failed with {cause}") from error
 
 

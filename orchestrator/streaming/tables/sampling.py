@@ -1,6 +1,7 @@
 """Draw a random sample of a table's unparsed rows, to which its split and encoding are fitted."""
 
 import math
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,20 +42,20 @@ class Sample(NamedTuple):
 
 
 class _Drawn(NamedTuple):
-    """The rows whose luck is at most `share`, and `examples` of the values in some columns."""
+    """The rows whose luck is at most `share`, and `examples` of each value in some `columns`."""
 
     rows: pd.DataFrame
     share: float
-    examples: dict[str, pd.DataFrame]
+    examples: pd.DataFrame
+    columns: frozenset[str] = frozenset()
 
     def plus(self, other: "_Drawn", most: float) -> "_Drawn":
         rows, share = pd.concat([self.rows, other.rows]), min(self.share, other.share)
         if (luck := rows[_LUCK].to_numpy()).size > most:
             share = min(share, np.partition(luck, int(most) - 1)[int(most) - 1])
-        examples = self.examples | other.examples
-        for name in self.examples.keys() & other.examples.keys():
-            examples[name] = _examples(pd.concat([self.examples[name], other.examples[name]]), name)
-        return _Drawn(rows[luck <= share], share, examples)
+        columns = self.columns | other.columns
+        examples = _examples(pd.concat([self.examples, other.examples]), columns)
+        return _Drawn(rows[luck <= share], share, examples, columns)
 
 
 def sample_of(table: TableFiles, job: Preparation, whole: bool = False) -> Sample:
@@ -73,7 +74,7 @@ def sample_of(table: TableFiles, job: Preparation, whole: bool = False) -> Sampl
         notes += cells.notes
     if not drawn or not first:
         raise InputError(f"{table.key}: {table.address}: it has no rows of data")
-    rows = pd.concat([drawn.rows, *drawn.examples.values()])
+    rows = pd.concat([drawn.rows, drawn.examples])
     rows = rows[~rows.index.duplicated()].sort_values([_FILE, _LINE])
     frame = rows.drop(columns=_CARRIED).rename_axis(str(first[1].frame.index.name))
     draws = pd.DataFrame({LUCK: rows[_LUCK], POSITION: rows[_POSITION]})
@@ -86,22 +87,22 @@ def _sample_piece(
 ) -> tuple[Cells, _Drawn] | None:
     """Return the piece's columns without rows, and more than its share of the sample."""
     drawn, first, notes = None, None, list[str]()
+    targets, given = list[str](), list[str]()
     for cells in piece.chunks(settings, relay, notes):
         frame, draws = cells.frame, piece.draws(cells.frame.index, seed)
         notes += cells.notes
         if first is None:
             first = cells._replace(frame=frame.iloc[:0].copy())
             # A wrong setting is refused here, before all the rest is read.
-            named = [] if whole or piece.key != "data.source" else _naming_columns(cells, settings)
+            if not whole and piece.key == "data.source":
+                targets, given = _naming_columns(cells, settings)
         carried = [draws[LUCK], draws[POSITION], piece.number, frame.index]
         rows = pd.concat([frame, pd.DataFrame(dict(enumerate(carried)), frame.index)], axis=1)
-        examples = {
-            name: _examples(rows[~is_empty(frame[named[0]])], name)
-            for name in named
-            if name != named[0] or _may_be_classes(frame[name], settings)
-        }
+        columns = frozenset([*(n for n in targets if _may_be_classes(frame[n], settings)), *given])
+        is_empty_row = np.all([is_empty(frame[name]) for name in targets], axis=0)
+        labelled = rows[~is_empty_row] if columns else rows.iloc[:0]
+        more = _Drawn(rows, 1.0, _examples(labelled, columns), columns)
         most = _most_rows(cells, whole)
-        more = _Drawn(rows, 1.0, examples)
         drawn = (drawn or _none_of(more)).plus(more, min(most, 2 * most * piece.share + 1000))
     if not drawn or not first:
         return None
@@ -109,31 +110,34 @@ def _sample_piece(
     def placed(rows: pd.DataFrame) -> pd.DataFrame:
         return rows.set_axis(piece.places(rows.index))
 
-    examples = {name: placed(rows) for name, rows in drawn.examples.items()}
-    return first._replace(notes=notes), _Drawn(placed(drawn.rows), drawn.share, examples)
+    drawn = drawn._replace(rows=placed(drawn.rows), examples=placed(drawn.examples))
+    return first._replace(notes=notes), drawn
 
 
-def _naming_columns(cells: Cells, settings: Data) -> list[str]:
-    """Return the first target and any column that names the split, as the file spells them."""
+def _naming_columns(cells: Cells, settings: Data) -> tuple[list[str], list[str]]:
+    """Return the targets, and any column that names the split, as the file spells them."""
     table = SourceTable("data.source", cells, settings, USUAL_RULES, [])
-    names = [names_of(choose_columns(table)[0])[0]]
-    names += [column_name(settings.split_column)] if settings.split_column else []
-    spelt = dict(zip(table.frame, cells.frame, strict=True))
-    return [str(spelt[name]) for name in names]
+    spelt = dict(zip(table.frame, map(str, cells.frame), strict=True))
+    targets = [spelt[name] for name in names_of(choose_columns(table)[0])]
+    return targets, [spelt[column_name(one)] for one in [settings.split_column] if one]
 
 
 def _may_be_classes(cells: pd.Series, settings: Data) -> bool:
     if settings.task or not is_mostly_numbers(cells):
-        return settings.task in (None, "classification")
+        return settings.task != "regression"
     return cells.nunique() <= 2 * MOST_NUMBERED_CLASSES
 
 
-def _examples(rows: pd.DataFrame, name: str) -> pd.DataFrame:
-    return rows.groupby(name, sort=False).head(2).head(2 * MOST_CLASSES)
+def _examples(rows: pd.DataFrame, columns: Collection[str]) -> pd.DataFrame:
+    """Keep the first two rows of each value in each of the columns."""
+    is_kept = np.zeros(len(rows), bool)
+    for name in columns:
+        is_kept |= (rows.groupby(name, dropna=False).cumcount() < 2).to_numpy()
+    return rows[is_kept].head(2 * MOST_CLASSES)
 
 
 def _none_of(drawn: _Drawn) -> _Drawn:
-    return _Drawn(drawn.rows.iloc[:0], 1.0, {})
+    return _Drawn(drawn.rows.iloc[:0], 1.0, drawn.rows.iloc[:0])
 
 
 def _most_rows(cells: Cells, whole: bool) -> float:

@@ -213,6 +213,18 @@ def test_a_class_that_the_sample_misses_is_known_and_label_noise_spares_the_test
         assert (names != own["kind"]).mean() == pytest.approx(0.4 * (split != "test"), abs=0.06)
 
 
+def test_several_targets_and_a_label_that_the_sample_misses(load, tmp_path, monkeypatch):
+    table = sales().drop(columns=["shop", "day"]).assign(up=lambda t: t["x"] > 0, rare=0)
+    table.loc[4321, "rare"], table.loc[::7, "price"] = 1, np.nan
+    folder = write_parts(tmp_path / "t", table)
+    monkeypatch.setattr("orchestrator.streaming.tables.sampling.MOST_ROWS", 200)
+    for targets in (["up", "rare"], ["price", "x"]):
+        data = load(folder, target=targets)
+        assert list(data.likelihood.target_names) == targets
+        for split, own in split_rows(data, table).items():
+            np.testing.assert_array_equal(rows_of(data, split)[1], own[targets].astype(float))
+
+
 def test_a_repeated_identifier_is_found_where_the_sample_cannot_show_it(
     load, tmp_path, monkeypatch
 ):
