@@ -48,7 +48,8 @@ class Files:
         path = self.root / name
         with suppress(Exception):  # Each store's client has errors of its own.
             if not isinstance(path, Path):
-                return path if path.fs.info(path.path) else relay.file(name)
+                path.fs.info(path.path)
+                return path
             if _stamp(str(path)) == self.stamps[name] and os.access(path, os.R_OK):
                 return path
         return relay.file(name)

@@ -5,6 +5,7 @@ temporary one, with a small file of each image's name.
 """
 
 import io
+import re
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ from orchestrator.data.images import archives
 from orchestrator.data.images.folders import image_folder
 from orchestrator.data.images.loading import SIZED_IMAGES
 from orchestrator.data.images.source import Source
+from orchestrator.data.splits import SPLIT_OF_WORD
 from orchestrator.locations import Location
 from orchestrator.store.storage import Storage
 from orchestrator.streaming.files import Files, listed
@@ -107,8 +109,14 @@ class ImageFiles:
         each = job.each("listing", work, [self.files.only([name]) for name in names])
         for archive, (stamps, some) in zip(names, each, strict=True):
             sizes += some
+            folder, images = PurePosixPath(archive).parent, filter(is_image, stamps)
+            # In train-01.tar, cat/1.jpg is a training image.
+            has_splits = all(_split_in(f"{folder / name}".partition("/")[0]) for name in images)
+            folder /= (
+                "" if has_splits or len(names) == 1 else _split_in(PurePosixPath(archive).name)
+            )
             for name, stamp in stamps.items():
-                path = _outline(root, str(PurePosixPath(archive).parent / name), stamp)
+                path = _outline(root, str(folder / name), stamp)
                 origins[str(path)] = Origin(archive, name)
         return origins, sizes
 
@@ -169,6 +177,12 @@ def _contents(relay: Storage, encoding: str | None, archive: Files) -> tuple[dic
         some = images[:: max(len(images) // SIZED_IMAGES, 1)]
         stamps = {one: str(zlib.crc32((folder / one).read_bytes())) for one in names}
         return stamps, [as_shown(folder / one).size for one in some]
+
+
+def _split_in(name: str) -> str:
+    """Return the split that a word of the name stands for, or ""."""
+    words = re.findall("[a-z]+", name.lower())
+    return next((SPLIT_OF_WORD[word] for word in words if word in SPLIT_OF_WORD), "")
 
 
 def _outline(root: Path, name: str, content: str) -> Path:

@@ -3,6 +3,7 @@
 import shutil
 import tarfile
 from dataclasses import replace
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -92,6 +93,16 @@ def test_archives_give_the_images_of_their_folder(load, root, tmp_path):
     (tars / "3.tar.gz").write_bytes((tars / "3.tar.gz").read_bytes()[:-200])
     with pytest.raises(InputError, match=f"^data.source: {tars}/3.tar.gz is not"):
         load(tars)
+
+
+@pytest.mark.parametrize("inside", ["", "{}/"])
+def test_archives_that_are_named_for_splits_stay_apart(load, root, tmp_path, inside):
+    (tars := tmp_path / "tars").mkdir()
+    for split, numbers in {"train": range(17), "test": range(17, 20)}.items():
+        with tarfile.open(tars / f"{split}-00.tar", "w") as tar:
+            for kind, at in product("aé", numbers):
+                tar.add(root / kind / f"{at}.png", f"{inside.format(split)}{kind}/{at}.png")
+    assert sorted(load(tars).places["test"]) == sorted(["17.png", "18.png", "19.png"] * 2)
 
 
 def test_images_in_a_bucket_give_the_same_shards_and_refusals(load, root, bucket):
