@@ -47,6 +47,7 @@ nav:
       - data.md
       - hugging-face.md
       - datasets.md
+      - large-data.md
   - Training:
       - settings.md
       - models.md

@@ -183,7 +183,9 @@ def main() -> None:
                 locations.remove_folder(locations.locate("s3://runs/cache"))
             driver = Driver(cluster, folder / f"broken-{runs}", settings, options.relay)
             while driver.is_running() and len(kills) < options.kills:
-                if not driver.stage():
+                # A preparation starts over, so it would otherwise take every kill.
+                is_spared = sum(stage == "prepare" for _, stage in kills) >= options.kills / 5
+                if not (stage := driver.stage()) or (stage == "prepare" and is_spared):
                     time.sleep(0.2)
                     continue
                 victim = chance.choices(list(VICTIMS), list(VICTIMS.values()))[0]

@@ -34,7 +34,8 @@ class SWAGCallback(PhaseCallback, Callback):
     """Ends training at a constant learning rate, and fits SWAG to snapshots of the weights.
 
     Call `posterior()` after `trainer.fit`. The state is kept in Lightning's checkpoints, so
-    `ckpt_path` resumes it. `PhaseCallback` describes the arguments.
+    `ckpt_path` resumes it. Lightning does not restore random generators, so a resumed posterior
+    can differ from an unbroken run's. `PhaseCallback` describes the arguments.
     """
 
     _fitting = False

@@ -33,7 +33,8 @@ class SWAGCallback(PhaseCallback, TrainerCallback):
     """Ends training at a constant learning rate, and fits SWAG to snapshots of the weights.
 
     Call `posterior()` after `trainer.train`. The state is a file in each checkpoint's folder, so
-    `resume_from_checkpoint` resumes it. `PhaseCallback` describes the arguments.
+    `resume_from_checkpoint` resumes it. If you have moved that folder, give its path in
+    `TrainingArguments` too. `PhaseCallback` describes the arguments.
     """
 
     _hook: RemovableHandle | None = None

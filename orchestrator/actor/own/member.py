@@ -21,6 +21,9 @@ class Member:
 
     `model` is on `device`, with its initial weights. `seed` is the member's own. `params` is
     `train.params`. Files in `folder` outlive a lost worker.
+
+    If the worker cannot reach the run's folder, or a lost worker still uses it, `folder` is a copy,
+    which is uploaded as it changes and at each `report`. Hidden files are not uploaded.
     """
 
     model: nn.Module
