@@ -190,10 +190,13 @@ def exported_draws(
     bn_data: Iterable[Batch],
     base: Collection[str] = (),
 ) -> Iterator[Tensors]:
-    """Yield the tensors that all draws share, but for those in `base`, and then each draw's own."""
-    model = unwrap(model)
+    """Yield the tensors that all draws share, but for those in `base`, and then each draw's own.
+
+    The network is run, on `example` and `bn_data`, only if it has batch norm to refresh.
+    """
+    model, branch = unwrap(model), posterior.sampled if posterior.stale_norms else ()
     with using_mean(model, posterior):
-        member = _SampledModel(model, posterior, posterior.sampled, scale, bn_data, example)
+        member = _SampledModel(model, posterior, branch, scale, bn_data, example)
         statistics = member.refresh(keys, CACHE_BYTES)
         tensors = {name: one for name, one in state_of(model).items() if name not in base}
         refreshed = set(map(id, member.statistics.values()))
