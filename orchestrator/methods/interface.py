@@ -121,6 +121,10 @@ class Phase(ABC):
         """
         return found
 
+    def used_part(self, experiment: Experiment, stored: StoredPosterior) -> StoredPosterior:
+        """Return what the phase's methods draw from, if the settings leave some snapshots out."""
+        return stored
+
 
 @dataclass(frozen=True)
 class Method:

@@ -67,6 +67,9 @@ class SwagPhase(Phase):
         # A loss surface needs one member's last weights.
         return replace(found, last=parameters_of(trainer.model)) if member == 0 else found
 
+    def used_part(self, experiment: Experiment, stored: StoredPosterior) -> StoredPosterior:
+        return stored.windowed(window) if (window := experiment.swag.window) else stored
+
 
 @dataclass(frozen=True)
 class GaussianMethod(Method):

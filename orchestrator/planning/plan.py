@@ -131,10 +131,8 @@ class Plan(Setup):
 
     def distribution(self, name: str, posterior: StoredPosterior) -> WeightDistribution:
         """What that method draws from, given the posterior that its phase stored."""
-        method, window = method_named(name), self.experiment.swag.window
-        if window and method.phase.name == SWAG:
-            posterior = posterior.windowed(window)
-        return method.distribution(self, posterior)
+        method = method_named(name)
+        return method.distribution(self, method.phase.used_part(self.experiment, posterior))
 
     def refreshed_rows(self, data: Dataset) -> int:
         """Count the training rows that pass through the network to refresh a draw's batch norm."""
