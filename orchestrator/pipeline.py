@@ -24,6 +24,9 @@ from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.session import Session
 from orchestrator.data import Dataset
 from orchestrator.data.extras import with_extras
+from orchestrator.deploy.export_calibration import lacks_targets
+from orchestrator.deploy.export_facts import store_facts
+from orchestrator.deploy.fitted_draws import store_draws
 from orchestrator.evaluator.evaluator import Evaluator
 from orchestrator.locations import Address
 from orchestrator.methods import SWAG
@@ -169,7 +172,7 @@ class Run(Session):
         self.folder.write_report(await self.run(_ReadFolder("the report", _report)))
 
     def train(self) -> None:
-        """Train and choose, which is all that an export needs."""
+        """Train and choose. An export can follow, but needs the data until the run is evaluated."""
         self.scheduler.complete(self._train(evaluating=False))
 
     def evaluate(self) -> None:
@@ -238,13 +241,16 @@ class Run(Session):
         folder, members = self.folder, self.members.remaining
         for warning in source_of(plan).leak_warnings(self.data, folder.storage, members[0]):
             self.display.note(warning)
-        if self.scheduler.engine and not self.name:  # No other run needs the workers.
+        await store_draws(self, folder, plan, members)
+        needs_workers = self.name or lacks_targets(self.data)  # For other runs, or `store_facts`.
+        if self.scheduler.engine and not needs_workers:
             self.scheduler.engine.stop_workers()
         task = _ReadFolder("the analysis", partial(analyse, plan, members=members))
         results, analysis, losses = await self.run(task)
         folder.write_analysis(analysis, losses)
         folder.write_results(results, {m: one.reason for m, one in self.members.failures.items()})
         self.tracking.send_scores(results)
+        await store_facts(self, folder, plan, members, analysis)
 
     def _choice_space(self, plan: Plan) -> ChoiceSpace:
         return ChoiceSpace(plan, self.data, self.folder.record["to_choose"])

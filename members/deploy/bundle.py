@@ -120,6 +120,12 @@ class Bundle:
 
     def description(self) -> dict[str, bytes]:
         """Return the content of every file except the weights, with the manifest last."""
+        manifest, texts = self.to_json()
+        texts[MANIFEST] = json.dumps(manifest, indent=2, allow_nan=False)
+        return {name: text.encode() for name, text in texts.items()}
+
+    def to_json(self) -> tuple[dict[str, Any], dict[str, str]]:
+        """Return the manifest, and the text of the files that it names."""
         network, texts = _network_to_json(self.network)
         preprocessing = {}
         if form := self.preprocessing:
@@ -134,16 +140,36 @@ class Bundle:
             "base": self.base,
             "members": self.members,
             "shares": self.shares,
+            "abstain": self.abstain,
+        }
+        return manifest | self.fitted_entries(), texts
+
+    def fitted_entries(self) -> dict[str, Any]:
+        """Return the manifest's entries that were fitted on held-out rows."""
+        return {
             "temperature": self.temperature,
             "pooled": self.pooled,
             "calibration": self.calibration and asdict(self.calibration),
             "bounds": self.bounds and asdict(self.bounds),
-            "abstain": self.abstain,
             "risks": self.risks and asdict(self.risks),
             "reference": self.reference and asdict(self.reference),
         }
-        texts[MANIFEST] = json.dumps(manifest, indent=2, allow_nan=False)
-        return {name: text.encode() for name, text in texts.items()}
+
+    @classmethod
+    def from_json(cls, manifest: dict[str, Any], open_file: FileOpener) -> Self:
+        stored = upgrade(manifest)
+        return cls(
+            network=_network_from_json(stored["network"], open_file),
+            preprocessing=_preprocessing(stored["preprocessing"], open_file),
+            likelihood=likelihood_of(stored["likelihood"]),
+            members=[list(map(_inside, member)) for member in stored["members"]],
+            base=stored["base"] and _inside(stored["base"]),
+            calibration=stored["calibration"] and Calibration(**stored["calibration"]),
+            risks=stored["risks"] and RiskCurve(**stored["risks"]),
+            reference=stored["reference"] and Reference(**stored["reference"]),
+            bounds=stored["bounds"] and Bounds.from_json(stored["bounds"]),
+            **{k: stored[k] for k in ("about", "shares", "temperature", "pooled", "abstain")},
+        )
 
     @classmethod
     def read(cls, open_file: FileOpener) -> Self:
@@ -153,24 +179,12 @@ class Bundle:
             stored = json.loads(path.read_bytes())
             if stored["format"] > FORMAT:
                 raise InputError.too_new(path, stored["format"], FORMAT)
-            stored = upgrade(stored)
-            members = [list(map(_inside, member)) for member in stored["members"]]
-            if min(map(len, members)) < 2:
+            bundle = cls.from_json(stored, open_file)
+            if min(map(len, bundle.members)) < 2:
                 raise ValueError("a member has no draw")
-            if [len(one) + 1 for one in stored["shares"]] != list(map(len, members)):
+            if [len(one) + 1 for one in bundle.shares] != list(map(len, bundle.members)):
                 raise ValueError("its shares do not match its draws")
-            return cls(
-                network=_network_from_json(stored["network"], open_file),
-                preprocessing=_preprocessing(stored["preprocessing"], open_file),
-                likelihood=likelihood_of(stored["likelihood"]),
-                members=members,
-                base=stored["base"] and _inside(stored["base"]),
-                calibration=stored["calibration"] and Calibration(**stored["calibration"]),
-                risks=stored["risks"] and RiskCurve(**stored["risks"]),
-                reference=stored["reference"] and Reference(**stored["reference"]),
-                bounds=stored["bounds"] and Bounds.from_json(stored["bounds"]),
-                **{k: stored[k] for k in ("about", "shares", "temperature", "pooled", "abstain")},
-            )
+            return bundle
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, AttributeError, FileNotFoundError) as error:

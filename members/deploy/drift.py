@@ -7,7 +7,7 @@ gives away a validation row's value.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -32,6 +32,8 @@ TRIMMED = 2
 FINEST = 2**-8
 # The grid is shifted by this share of a step, so that it misses round numbers.
 OFFSET = 0.382
+# The measures that follow those of the inputs.
+UNCERTAINTIES = ("total uncertainty", "epistemic uncertainty")
 
 # Shaped (rows, measures).
 Measures = NDArray[np.float32]
@@ -80,6 +82,11 @@ class Reference:
             cuts.append(_cut_points(ordered, groups or len(ordered)).tolist())
             below.append(np.searchsorted(ordered, cuts[-1], side="right").tolist())
         return cls(len(measures), list(names), cuts, below, groups)
+
+    def joined(self, other: Self) -> Self:
+        """Add other measures of the same rows."""
+        names, cuts = [*self.names, *other.names], [*self.cuts, *other.cuts]
+        return replace(self, names=names, cuts=cuts, below=[*self.below, *other.below])
 
     @cached_property
     def _tables(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
@@ -141,17 +148,16 @@ def note_of(drifts: Sequence[Drift]) -> str:
     )
 
 
-def measure_names(form: InputFormat) -> list[str]:
-    """Name the columns of `measured`. The features of one table column share its name."""
-    return [*form.drift_names, "total uncertainty", "epistemic uncertainty"]
-
-
 def measured(inputs: Measures, prediction: Predictive) -> Measures:
     """Add each row's uncertainties to the measures of its inputs."""
+    return np.concatenate([inputs, of_prediction(prediction)], axis=1, dtype=np.float32)
+
+
+def of_prediction(prediction: Predictive) -> Measures:
+    """Measure each row's `UNCERTAINTIES`. A row with several targets gets their mean."""
     total, epistemic = prediction.total, prediction.epistemic
     both = torch.stack([total, torch.zeros_like(total) if epistemic is None else epistemic], dim=1)
-    by_row = both.reshape(len(both), 2, -1).mean(dim=2).clamp_max(1e38)
-    return np.concatenate([inputs, by_row.numpy()], axis=1, dtype=np.float32)
+    return both.reshape(len(both), 2, -1).mean(dim=2).clamp_max(1e38).float().numpy()
 
 
 def of_batch(form: InputFormat, batch: Inputs) -> Measures:

@@ -1,124 +1,159 @@
-"""Fit an exported predictor's temperature, bounds, abstention and drift test on held-out rows."""
+"""Fit a predictor's temperature, bounds, abstention and drift test on held-out rows."""
 
 import sys
 from dataclasses import replace
-from itertools import islice
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from members import Predictor
-from members.data.batches import Batches
 from members.deploy import drift
 from members.deploy.abstention import RiskCurve
 from members.deploy.bundle import Bundle
-from members.deploy.predictor import chunk_rows
-from members.evaluation.calibration.temperature import bound_warning
-from members.inference.draws import Masked
-from members.likelihoods.averaging import Predictive, concatenate, mean_of, to_temper
+from members.inference.draws import Masked, average_draws
+from members.likelihoods.averaging import Predictive, mean_of, to_temper
 from members.nn.devices import worker_numerics
+from orchestrator.actor.worker import Worker
 from orchestrator.analysis.calibrating import HeldOut
+from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.data import Dataset
+from orchestrator.deploy.fitted_draws import fitted
 from orchestrator.evaluator.refitting import refitted
+from orchestrator.evaluator.scoring import Refresh
 from orchestrator.methods import METHODS
-from orchestrator.planning.plan import Plan
 from orchestrator.planning.refits import Refit, refits_of, split_column, stored_refits
-from orchestrator.store.runs import RunFolder
 
 
-def all_refits(
-    folder: RunFolder,
-    plan: Plan,
-    data: Dataset,
-    method: str,
-    members: list[int],
-    device: torch.device,
-) -> dict[Refit, Predictive | None]:
-    """Return the refits' predictions. Those that the run lacks are trained here, and not stored."""
-    refits = refits_of(plan, data)
-    found = stored_refits(plan, folder, refits, method, members)
-    if missing := [refit for refit in refits if refit not in found]:
-        print(f"Training {len(missing)} refit(s), to calibrate the bounds", file=sys.stderr)
-    with worker_numerics(plan.experiment.resources.cpus_per_member):
-        found |= {
-            one: refitted(plan, data, one, members, [method], device)[method] for one in missing
-        }
-    return {refit: found[refit] for refit in refits}
+class Calibrator:
+    """Calibrates a run's methods from its stored predictions. `worker` computes what those lack."""
 
+    def __init__(self, run: StoredPredictions, worker: Worker) -> None:
+        self._run, self._worker, self._data = run, worker, run.data
+        self._evaluate = run.experiment.evaluate
 
-def calibrated(
-    predictor: Predictor,
-    folder: RunFolder,
-    plan: Plan,
-    data: Dataset,
-    refits: dict[Refit, Predictive | None],
-    may_temper: bool,
-) -> Bundle:
-    """Add a temperature and calibration, fitted to the exported weights' validation outputs."""
-    bundle, evaluate = predictor.bundle, plan.experiment.evaluate
-    method = METHODS[bundle.about["method"]]
-    rows = data.batches("validation", evaluate.batch_size)
-    cast = Tensor.float if plan.network.takes_floats else lambda inputs: inputs
-    pooled = bool(evaluate.pooled_temperature or not method.tempers)
-
-    def predicted(split: str, as_one: bool) -> list[Predictive]:
-        pairs, parts = data.batches(split, evaluate.batch_size), []
-        batches = (Masked(cast(inputs), data.likelihood.labelled(y)) for inputs, y in pairs)
-        while chunk := list(islice(batches, max(chunk_rows(bundle) // evaluate.batch_size, 1))):
-            parts.append(to_temper(predictor.by_member(chunk), as_one))
-        return list(map(concatenate, zip(*parts, strict=True)))
-
-    validated = predicted("validation", pooled)
-    optimism = folder.optimism(method.name, validated[0].target_shape[0] if validated else 0)
-    column = split_column(data, plan.experiment.data.time)
-    latest = None if column is None else (column, predicted("test", True)[0])
-    tempers, cross_fits = bool(method.tempers), folder.calibration.cross_fits
-    held = HeldOut(evaluate, data, validated, refits, optimism, tempers, latest, cross_fits)
-    if not held.members:
-        return replace(bundle, bounds=held.bounds)
-    held = held.tempered_if_needed() if may_temper else held
-    if held.tempers and not method.tempers:
-        print(
-            f"Held-out rows call for a temperature of {held.temperature:.3g}, which the predictor "
-            f"applies; --method {method.name} exports without it",
-            file=sys.stderr,
+    def held_out(self, name: str, is_scored: bool) -> HeldOut:
+        """`is_scored` says whether the run has the predictions that the exported draws give."""
+        run, data, method = self._run, self._data, METHODS[name]
+        if is_scored:
+            held = run.calibrating(name)
+            is_whole = len(held.refits) == len(self._refits)
+            return held if is_whole else replace(held, refits=self._all_refits(name))
+        validated = self._predicted(name, "validation") if data.rows("validation") else []
+        column = split_column(data, run.experiment.data.time)
+        latest = None if column is None else (column, mean_of(self._predicted(name, "test")))
+        refits, optimism = self._all_refits(name), run.folder.optimism(name, run.validated)
+        tempers, cross_fits = bool(method.tempers), run.folder.calibration.cross_fits
+        return HeldOut(
+            self._evaluate, data, validated, refits, optimism, tempers, latest, cross_fits
         )
-    if warning := bound_warning(temperature := held.temperature):
-        print(warning, file=sys.stderr)
-    bundle = replace(bundle, temperature=temperature, pooled=pooled and held.tempers)
-    bundle = replace(bundle, calibration=held.calibration, bounds=held.bounds)
-    if held.data is not data and not data.likelihood.target_names:  # The folds' rows count too.
-        bundle = replace(
-            bundle, risks=RiskCurve.fit(held.prediction, held.targets, data.likelihood)
+
+    def calibrated(self, bundle: Bundle, name: str, held: HeldOut) -> Bundle:
+        """Add all that held-out rows decide. The drift reference has only the uncertainties."""
+        bundle = replace(bundle, bounds=held.bounds, reference=None)
+        if not held.data.rows("validation"):
+            return bundle
+        return replace(
+            bundle,
+            temperature=held.temperature,
+            pooled=self._pools(name) and held.tempers,
+            calibration=held.calibration,
+            risks=_risks(held),
+            reference=self._uncertainty_reference(name, held) if self._tests_drift else None,
         )
-    if not validated:
-        return bundle
-    prediction = mean_of(validated, temperature)
-    targets = data.targets("validation", rows.batch_size)
-    if data.likelihood.target_names:  # Whole rows, in their own units, as `predict` gives them.
-        found = predictor.by_member([cast(inputs) for inputs, _ in rows])
-        prediction = mean_of(to_temper(found, pooled), temperature)
-        targets = torch.cat([values for _, values in rows])
-    return _with_reference(bundle, rows, prediction, targets, data.sample("validation").groups)
+
+    def input_reference(self) -> drift.Reference | None:
+        """Return the part of the drift reference that all methods share."""
+        if not (self._tests_drift and (form := self._data.exported_preprocessing)):
+            return None
+        rows = self._data.batches("validation", self._evaluate.batch_size)
+        measures = np.concatenate([drift.of_batch(form, inputs) for inputs, _ in rows])
+        return drift.Reference.fit(form.drift_names, measures, self._groups)
+
+    def _uncertainty_reference(self, name: str, held: HeldOut) -> drift.Reference:
+        likelihood, prediction = self._data.likelihood, held.prediction[: self._run.validated]
+        if lacks_targets(self._data):
+            members = self._predicted(name, "validation", every_target=True)
+            prediction = mean_of(members, held.temperature)
+        count = len(likelihood.target_names) or 1
+        # `predict` gives each target in its own units.
+        each = (
+            likelihood.in_own_units(at, prediction[at::count], torch.empty(0))[0]
+            for at in range(count)
+        )
+        measures = np.stack(list(map(drift.of_prediction, each))).mean(axis=0, dtype=np.float64)
+        return drift.Reference.fit(drift.UNCERTAINTIES, measures.astype(np.float32), self._groups)
+
+    @property
+    def _tests_drift(self) -> bool:
+        return bool(self._data.exported_preprocessing and self._data.rows("validation"))
+
+    @cached_property
+    def _groups(self) -> int | None:
+        groups = self._data.sample("validation").groups
+        return None if groups is None else len(groups.unique())
+
+    @cached_property
+    def _refits(self) -> list[Refit]:
+        return refits_of(self._run.plan, self._data)
+
+    def _pools(self, name: str) -> bool:
+        return bool(self._evaluate.pooled_temperature or not METHODS[name].tempers)
+
+    def _all_refits(self, name: str) -> dict[Refit, Predictive | None]:
+        """Return the refits' predictions. Those that the run lacks are trained, and not stored."""
+        plan, members, method = self._run.plan, self._run.members, METHODS[name].stored_as
+        found = stored_refits(plan, self._run.folder, self._refits, method, members)
+        if missing := [refit for refit in self._refits if refit not in found]:
+            print(f"Training {len(missing)} refit(s), to calibrate the bounds", file=sys.stderr)
+        with worker_numerics(plan.experiment.resources.cpus_per_member):
+            for one in missing:
+                each = refitted(plan, self._data, one, members, [method], self._worker.device)
+                found[one] = each[method]
+        return {refit: found[refit] for refit in self._refits}
+
+    def _predicted(self, name: str, split: str, every_target: bool = False) -> list[Predictive]:
+        """Predict the labelled targets, or else every one, as `to_temper` gives them."""
+        plan, data, device = self._run.plan, self._data, self._worker.device
+        model = plan.predicting_network(0, device, self._worker.base)
+        train = data.batches("train", plan.batch_size, device)
+
+        def of_member(member: int) -> Predictive:
+            posterior, keys = fitted(plan, self._run.folder, name, member, data, model)
+            rows = data.batches(split, self._evaluate.batch_size, device)
+            batches = (Masked(x, data.likelihood.labelled(y) | every_target) for x, y in rows)
+            refresh = Refresh.of(train, plan.experiment, member)
+            return average_draws(
+                model,
+                posterior,
+                batches,
+                keys,
+                plan.scale(name),
+                refresh,
+                likelihood=data.likelihood,
+            )
+
+        return to_temper(map(of_member, self._run.members), self._pools(name))
 
 
-def _with_reference(
-    bundle: Bundle, rows: Batches, prediction: Predictive, targets: Tensor, groups: Tensor | None
-) -> Bundle:
-    """Add what abstention and the drift test need to know about the validation rows."""
-    if prediction.target_shape[0] != rows.rows:  # Tokens or nodes are not independent rows.
-        return bundle
-    known = bundle.likelihood.labelled(targets).view(rows.rows, -1).all(dim=1)
-    has_error = prediction.discrete or targets.ndim == 1  # Several units share no RMSE.
-    if has_error and known.any() and not bundle.risks:
-        risks = RiskCurve.fit(prediction[known], targets[known], bundle.likelihood)
-        bundle = replace(bundle, risks=risks)
-    if (form := bundle.preprocessing) is None:
-        return bundle
-    inputs = np.concatenate([drift.of_batch(form, inputs) for inputs, _ in rows])
-    measures = drift.measured(inputs, prediction)
-    count = None if groups is None else len(groups.unique())
-    return replace(
-        bundle, reference=drift.Reference.fit(drift.measure_names(form), measures, count)
-    )
+def lacks_targets(data: Dataset) -> bool:
+    """Whether validation rows lack some of their several targets.
+
+    A run stores no prediction for a missing target, but the drift test needs one.
+    """
+    positions = data.positions("validation")
+    cells = data.rows("validation") * len(data.likelihood.target_names)
+    return positions is not None and len(positions) < cells
+
+
+def _risks(held: HeldOut) -> RiskCurve | None:
+    """Fit abstention on the rows that each have one target, or a whole set of labels."""
+    likelihood, positions = held.source.likelihood, held.source.positions("validation")
+    if positions is None:
+        if len(held.targets) != held.data.rows("validation"):  # Tokens are not independent rows.
+            return None
+        return RiskCurve.fit(held.prediction, held.targets, likelihood)
+    rows, count = positions[:, 0], len(likelihood.target_names)
+    cells = (rows.bincount()[rows] == count).nonzero().view(-1, count)
+    if not (likelihood.predictive.discrete and len(cells)):  # Several units share no RMSE.
+        return None
+    return RiskCurve.fit(held.prediction[cells], held.targets[cells], likelihood)

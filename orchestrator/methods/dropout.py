@@ -57,7 +57,8 @@ class DropoutMethod(Method):
     spread_settings = ("dropout.rate",)
 
     def distribution(self, plan: Setup, stored: StoredPosterior) -> dropout.DropoutPosterior:
-        return dropout.DropoutPosterior(stored.at_mean(), plan.inspected[self.phase].rates)
+        rates, _ = plan.inspected[self.phase]
+        return dropout.DropoutPosterior(stored.at_mean(), rates)
 
     def branch(self, plan: Setup, model: nn.Module, example: Inputs) -> tuple[str, list[str]]:
         rates = plan.inspected[self.phase].rates

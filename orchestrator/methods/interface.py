@@ -36,16 +36,19 @@ class UntrainedNetwork(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """The part of a run's `Plan` that phases and methods read."""
+    """The part of a run's `Plan` that phases and methods read.
+
+    An export gives `Method.distribution` only the `experiment`, and its phase's `inspected`.
+    """
 
     experiment: Experiment
-    batch_size: int
+    batch_size: int = 0
     # The number of snapshots that each phase keeps, if it takes any.
-    ranks: dict[str, int]
+    ranks: dict[str, int] = field(default_factory=dict)
     # The parameters for which the SWAG phase keeps them.
-    sampled: list[str]
+    sampled: list[str] = field(default_factory=list)
     # The sampled parameters of each branchout that is scored.
-    sweep: dict[str, list[str]]
+    sweep: dict[str, list[str]] = field(default_factory=dict)
     # The result of each method's and phase's `inspect`.
     inspected: "dict[Method | Phase, Any]"
     # The settings that validation rows chose.
@@ -94,7 +97,10 @@ class Phase(ABC):
         return len(recipe.snapshot_steps) or None
 
     def inspect(self, network: UntrainedNetwork) -> Any:
-        """Refuse a network that does not suit the phase. The result goes into `Plan.inspected`."""
+        """Refuse a network that does not suit the phase. The result goes into `Plan.inspected`.
+
+        An export gets it back from JSON, so a `distribution` must take a list for a tuple.
+        """
         return None
 
     def prepare(self, plan: Setup, model: nn.Module) -> None:
@@ -141,6 +147,8 @@ class Method:
     # Whether a member takes `evaluate.samples` random draws.
     is_random: ClassVar[bool] = False
     uses_scale: ClassVar[bool] = False
+    # Whether `fit` reads the data. A run then stores the draws, for its export.
+    fits_on_data: ClassVar[bool] = False
     # Settings that ruin the draws if they are too high, beside the phase's learning rate.
     spread_settings: ClassVar[tuple[str, ...]] = ()
     # The method that predicts with this one's mean, and advice for draws that are far worse.
@@ -173,7 +181,7 @@ class Method:
         return stored.at_mean()
 
     def fit(self, distribution: Any, context: MemberContext) -> WeightDistribution:
-        """Complete `distribution`, for a method that needs the data to do so."""
+        """Complete `distribution`, for a method that `fits_on_data`."""
         return distribution
 
     def branch(

@@ -185,7 +185,7 @@ def choose_prior(
 
 
 class Laplace(Method):
-    is_random = True
+    is_random = fits_on_data = True
 
     def inspect(self, network: UntrainedNetwork) -> str:
         return last_layer(network.model, network.example)

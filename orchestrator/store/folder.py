@@ -40,6 +40,8 @@ COPY_OF = ".copy-of"
 DATA_FUNCTION = "the function of data.source"
 # Marks the files of `train.function` among the user's sources.
 TRAINING_CODE = "train: "
+# Marks those of `data.source`.
+DATA_CODE = "data: "
 LIBRARIES = ("torch", "torchvision", "ray", "numpy")
 
 # The content of each file of a report, by its name in the folder. None deletes an outdated one.
@@ -271,6 +273,12 @@ class Folder(PhaseFiles):
             )
         self._save(self.record | {"base": identifier})
         self.storage.create(BASE_FILE, base.in_chunks())
+
+    def commit_as(self, upload: str, path: Location) -> None:
+        """Accept a worker's file that is no phase's result."""
+        self._check_lock()
+        locations.move(self.path / upload, path)
+        locations.remove_if_empty((self.path / upload).parent)
 
     def pin_published(self, checksum: int) -> None:
         """Record which published weights members start from, and refuse others after that."""

@@ -51,7 +51,9 @@ def model(tmp_path_factory):
     measures = plain.drift_measures(encoded, found)
     unsure = found.rejection_scores() > found.rejection_scores().median()
     fields = {
-        "reference": drift.Reference.fit(drift.measure_names(EVERY_COLUMN), measures),
+        "reference": drift.Reference.fit(
+            [*EVERY_COLUMN.drift_names, *drift.UNCERTAINTIES], measures
+        ),
         "risks": RiskCurve.fit(found, (found.mean.argmax(1) + unsure) % 3, CLASSES),
     }
     return write_predictor(root / "model", "mlp", EVERY_COLUMN, CLASSES, abstain=0.05, **fields)
