@@ -41,7 +41,7 @@ def carry_out(
     job, folder = head.JobRecord(**record), from_home(storage)
     absent = {str(from_home(p)): key for p, key in not_sent.items() if not from_home(p).exists()}
     for path, key in absent.items():
-        if key not in _MAY_BE_GONE:
+        if key not in _MAY_BE_GONE and job.kind != "export":  # That says if it needs the data.
             raise InputError(f"{key}: the cluster cannot see {path}. {_nowhere()}")
     job.save()
     usercode.shipped.update(code)

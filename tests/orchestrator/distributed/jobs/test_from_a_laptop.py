@@ -150,6 +150,19 @@ def test_a_local_table_is_sent_once_and_gives_what_this_machine_gives(
         shutil.rmtree("parts")
 
 
+def test_an_export_on_the_cluster_asks_for_the_data_only_if_it_needs_it(cluster, command):
+    succeeds(command, *SENDING)
+    Path("birds.csv").rename("moved.csv")
+    succeeds(command, "submit", "export", "back", "--out", "model")
+    succeeds(command, "export", "back", "--out", "local-model")
+    assert contents(Path("model")) == contents(Path("local-model")) != {}
+    more = "submit", "export", "back", "--out", "more", "--set", "evaluate.samples=3"
+    code, _, err = command(*more)
+    assert (code, "samples = 2, not 3" in err, "nor on the head" in err) == (2, True, True), err
+    succeeds(command, *more, "--set", "data.source=moved.csv")
+    assert len(json.loads(Path("more/predictor.json").read_text())["shares"][0]) == 3
+
+
 def test_an_edit_is_sent_and_refused_and_the_advised_command_clears_the_way(cluster, command):
     succeeds(command, *SENDING)
     shutil.rmtree("back")
