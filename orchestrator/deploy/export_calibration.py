@@ -2,7 +2,7 @@
 
 import sys
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -116,11 +116,13 @@ class Calibrator:
         plan, data, device = self._run.plan, self._data, self._worker.device
         model = plan.predicting_network(0, device, self._worker.base)
         train = data.batches("train", plan.batch_size, device)
+        everything = partial(torch.ones_like, dtype=torch.bool)
+        mask_of = everything if every_target else data.likelihood.labelled
 
         def of_member(member: int) -> Predictive:
             posterior, keys = fitted(plan, self._run.folder, name, member, data, model)
             rows = data.batches(split, self._evaluate.batch_size, device)
-            batches = (Masked(x, data.likelihood.labelled(y) | every_target) for x, y in rows)
+            batches = (Masked(inputs, mask_of(targets)) for inputs, targets in rows)
             refresh = Refresh.of(train, plan.experiment, member)
             return average_draws(
                 model,

@@ -47,7 +47,6 @@ def facts_of(
 
     is_held = plan.network.code and plan.network.code.held
     return ExportFacts(
-        plan.portable,
         *replace(bundle, reference=calibrator.input_reference()).to_json(),
         outline_of(first_rows(data, 2)[0]) if is_held else None,
         {name: of_method(name, may_temper) for name, may_temper in methods.items()},
@@ -59,7 +58,8 @@ async def store_facts(
 ) -> None:
     """Store the facts of an evaluated run's methods, unless they are up to date."""
     data, names = session.context.data, plan.experiment.ensemble.methods
-    if not folder.calibration.refits and refits_of(plan, data):  # Only its export trains them.
+    lacks_refits = not folder.calibration.refits and refits_of(plan, data)  # An export trains them.
+    if lacks_refits or not plan.portable:
         return
     unnamed = default_method(names), analysis["choice"] and analysis["choice"]["method"]
     methods = {name: name in unnamed and folder.calibration.tempers_export for name in names}

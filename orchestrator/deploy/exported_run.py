@@ -29,12 +29,15 @@ from orchestrator.planning.probing import first_rows
 from orchestrator.planning.probing.dry_run import dry_run_notes
 from orchestrator.search.choice_space import ChoiceSpace
 from orchestrator.settings import Experiment
-from orchestrator.settings.experiment import settings_of
+from orchestrator.settings.experiment import DATA_FILES, settings_of
 from orchestrator.stages import Stage
 from orchestrator.store.draws import StoredDraws, draws_path
 from orchestrator.store.exports import ExportFacts, MethodFacts, NotStored, read_facts
 from orchestrator.store.folder import DATA_CODE, identity
 from orchestrator.store.runs import RunFolder
+
+# Digests show that the data is the same at another place. Other settings may change its format.
+_PLACES = frozenset({"data.source", *DATA_FILES})
 
 
 class ExportedRun:
@@ -58,16 +61,16 @@ class ExportedRun:
         self._loaded: tuple[Plan, Dataset] | None = None
 
     def facts(self, may_temper: bool) -> ExportFacts:
+        """Return the stored facts, or else work them out. Data that the user names is checked."""
         folder, wanted = self.folder, {self.method.name: may_temper}
-        try:
-            for key in (key for key in self._overridden if key.startswith("data.")):
-                raise NotStored(f"{key} was given, and is checked against the run")
-            facts = read_facts(folder, self.experiment, self.members, wanted)
-        except NotStored as lack:
-            why = str(lack)
-        else:
-            _check_portable(facts.portable)
-            return facts
+        if given := [key for key in self._overridden if key.startswith("data.")]:
+            self._load(f"{given[0]} was given")
+        why = "it is to be read in another way"
+        if _PLACES.issuperset(given):
+            try:
+                return read_facts(folder, self.experiment, self.members, wanted)
+            except NotStored as lack:
+                why = str(lack)
         plan, data = self._load(why)
         worker = Worker(data, folder.storage, self.device)
         return facts_of(plan, worker, self.members, wanted, self._is_scored(data))
@@ -165,15 +168,11 @@ class ExportedRun:
         keys = folder.record.get("to_choose")
         if keys and self.method.phase.name == SWAG and ChoiceSpace(plan, data, keys).is_possible:
             raise InputError(f"{folder.path} has not yet chosen {', '.join(keys)}: finish it first")
-        _check_portable(plan.portable)
+        if not plan.portable:
+            raise InputError(f"model.name: {NOT_PORTABLE}")
         try:
             dry_run_notes(plan.network, data, plan.experiment, plan.recipes)
         except InputError as error:  # It would stop a new run, but these weights are trained.
             warnings.warn(str(error), stacklevel=1)
         self.experiment = plan.experiment
         return plan
-
-
-def _check_portable(portable: bool) -> None:
-    if not portable:
-        raise InputError(f"model.name: {NOT_PORTABLE}")

@@ -43,7 +43,7 @@ async def store_draws(session: Session, folder: RunFolder, plan: Plan, members: 
         folder.commit_as(upload, draws_path(folder, name, member))
 
     names = [name for name in plan.experiment.ensemble.methods if METHODS[name].fits_on_data]
-    pairs = product(names, members)
+    pairs = product(names, members) if plan.portable else ()
     try:
         await together(store(*pair) for pair in pairs if not has_draws(folder, *pair))
     except LostTooOften as error:

@@ -51,7 +51,6 @@ class ExportFacts(NamedTuple):
     batch, if the network was given as a Python object.
     """
 
-    portable: bool
     manifest: dict[str, Any]
     texts: dict[str, str]
     outline: Any

@@ -87,7 +87,8 @@ def test_signed_tables_train_resume_and_export_and_leave_no_secret(web, command,
     assert (code, "has expired" in said) == (2, True)
     code, said = call("run", web.url("first.toml"), *urls())
     assert (code, "Every member has its phases" in said) == (0, True)
-    for words in (["evaluate", "runs/first"], ["export", "runs/first", "--out", "model"]):
+    other_draws = ["export", "runs/first", "--out", "model", "--set=evaluate.samples=1"]
+    for words in (["evaluate", "runs/first"], other_draws):
         code, said = call(*words)
         assert (code, "Give it again with --set data.source=..." in said) == (2, True)
     assert "--set evaluate.second_test=..." in call("evaluate", "runs/first", urls()[0])[1]

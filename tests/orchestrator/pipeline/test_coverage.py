@@ -60,6 +60,7 @@ def test_a_small_table_is_calibrated_on_folds_that_are_trained_once(tmp_path, ca
     capsys.readouterr()
     run(on(tmp_path, table[:150]), tmp_path / "run")
     assert "again" not in capsys.readouterr().err and contents(tmp_path / "run/refits") == refits
+    (tmp_path / "run/export.json").unlink()
     for name in refits:  # An export trains what the folder lacks, and gets the same.
         (tmp_path / "run/refits" / name).unlink()
     assert contents(export(tmp_path / "run", tmp_path / "other")) == contents(tmp_path / "model")
