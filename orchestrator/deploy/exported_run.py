@@ -38,6 +38,7 @@ from orchestrator.store.runs import RunFolder
 
 # Digests show that the data is the same at another place. Other settings may change its format.
 _PLACES = frozenset({"data.source", *DATA_FILES})
+_OF_PREDICTIONS = settings_of(Stage.DRAWS, Stage.PREDICTIONS)
 
 
 class ExportedRun:
@@ -55,16 +56,14 @@ class ExportedRun:
         self.experiment, self.method = experiment.anchored(Path.cwd()), METHODS[method]
         stored = identity(folder.experiment)
         self._overridden = [key for key, one in identity(experiment).items() if one != stored[key]]
-        self._draws_as_scored = settings_of(Stage.DRAWS, Stage.PREDICTIONS).isdisjoint(
-            self._overridden
-        )
+        self._draws_as_scored = _OF_PREDICTIONS.isdisjoint(self._overridden)
         self._loaded: tuple[Plan, Dataset] | None = None
 
     def facts(self, may_temper: bool) -> ExportFacts:
         """Return the stored facts, or else work them out. Data that the user names is checked."""
         folder, wanted = self.folder, {self.method.name: may_temper}
         if given := [key for key in self._overridden if key.startswith("data.")]:
-            self._load(f"{given[0]} was given")
+            self._load(f"you gave {given[0]}, which is checked against the run")
         why = "it is to be read in another way"
         if _PLACES.issuperset(given):
             try:
@@ -94,9 +93,8 @@ class ExportedRun:
         found = method.distribution(setup, method.phase.used_part(self.experiment, stored))
         if not method.fits_on_data:
             return found
-        if self._draws_as_scored and (
-            draws := StoredDraws.read(folder, method.name, member, found)
-        ):
+        draws = StoredDraws.read(folder, method.name, member, found)
+        if draws and self._draws_as_scored:
             return draws
         plan, data = self._load(
             f"{method.name} is fitted on training rows, and "
