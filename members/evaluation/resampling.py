@@ -72,6 +72,17 @@ def subsets(count: int, size: int, most: int) -> list[tuple[int, ...]]:
     return found[:most]
 
 
+def sizes_up_to(count: int, every: int) -> list[int]:
+    """Return every number up to `every`, then geometrically spaced ones up to `count`."""
+    later = np.geomspace(min(every, count), count, 6).round().astype(int).tolist()
+    return sorted({*range(1, min(every, count)), *later})
+
+
+def ensemble_subsets(members: int, most: int) -> dict[int, list[tuple[int, ...]]]:
+    """Return the subsets of members at each size of a curve of NLL against the ensemble's size."""
+    return {size: subsets(members, size, most) for size in sizes_up_to(members, every=10)}
+
+
 def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:
     """Compute log(weighted mean(exp(logs))) along the last dimension."""
     weights = torch.ones(logs.shape[-1]) if shares is None else shares

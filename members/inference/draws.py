@@ -113,7 +113,7 @@ def average_draws(
         shared = shared if base else None
         # A member with one set of weights has no branch, but may share the layers before its own.
         branch = posterior.sampled or list(posterior.mean if shared else ())
-        member = _SampledModel(model, posterior, branch, scale, bn_data, first.inputs)
+        member = SampledModel(model, posterior, branch, scale, bn_data, first.inputs)
         load_draw = partial(member.load_draw, keys, member.refresh(keys, cache_bytes))
         trunk = None
         if shared:
@@ -167,7 +167,7 @@ def average_branches(
     trunk = trunk or unshared(network)
     features = (Masked(trunk(batch.inputs, batch.key), batch.keep) for batch in batches)
     parts = []
-    for chunk in _chunks(features, cache_bytes):
+    for chunk in chunks_of(features, cache_bytes):
         parts.append(average_by_halves(range(len(shares)), partial(one_draw, chunk), shares))
         chunk.clear()
     return checked(concatenate(parts))
@@ -193,7 +193,7 @@ def exported_draws(
     """Yield the tensors that all draws share, but for those in `base`, and then each draw's own."""
     model = unwrap(model)
     with using_mean(model, posterior):
-        member = _SampledModel(model, posterior, posterior.sampled, scale, bn_data, example)
+        member = SampledModel(model, posterior, posterior.sampled, scale, bn_data, example)
         statistics = member.refresh(keys, CACHE_BYTES)
         tensors = {name: one for name, one in state_of(model).items() if name not in base}
         refreshed = set(map(id, member.statistics.values()))
@@ -211,7 +211,7 @@ def on_device(batches: Iterable[Inputs | Masked], device: torch.device) -> Itera
         yield Masked(to_device(masked.inputs, device), to_device(masked.keep, device), masked.key)
 
 
-class _SampledModel:
+class SampledModel:
     """A model at a posterior's mean, split before the first weight of `branch`."""
 
     def __init__(
@@ -304,7 +304,7 @@ class _SampledModel:
             yield batch[0]
 
 
-def _chunks(batches: Iterable[Masked], limit: int) -> Iterator[list[Masked]]:
+def chunks_of(batches: Iterable[Masked], limit: int) -> Iterator[list[Masked]]:
     chunk, size = [], 0
     for batch in batches:
         chunk.append(batch)

@@ -9,6 +9,8 @@ from torch import Tensor
 # Fifteen bins on each side of one half. The outermost take all within 0.0001 of 0 or of 1.
 HALF_EDGES = torch.from_numpy(np.geomspace(1e-4, 0.5, 15))
 LOG_EDGES = torch.cat([HALF_EDGES, 1 - HALF_EDGES.flip(0)[1:]])
+# The equal bins of the top class's probability.
+TOP_BINS = 15
 
 
 class Bins(NamedTuple):
@@ -28,12 +30,16 @@ class Bins(NamedTuple):
 
 
 def top_class_bins(
-    probabilities: Tensor, labels: Tensor, bins: int = 15, weights: Tensor | None = None
+    probabilities: Tensor, labels: Tensor, bins: int = TOP_BINS, weights: Tensor | None = None
 ) -> Bins:
     """Bin the top class's probability into equal bins, which include their upper edge."""
     confidence, chosen = probabilities.double().flatten(end_dim=-2).max(dim=-1)
+    return equal_bins(confidence, chosen == labels.flatten(), bins, weights)
+
+
+def equal_bins(confidence: Tensor, is_right: Tensor, bins: int, weights: Tensor | None) -> Bins:
     index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
-    return _binned(index, confidence, chosen == labels.flatten(), weights)
+    return _binned(index, confidence, is_right, weights)
 
 
 def log_bins(probabilities: Tensor, labels: Tensor, weights: Tensor | None = None) -> Bins:

@@ -2,6 +2,7 @@
 
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from members.errors import InputError
-from members.likelihoods.bins import log_bins, top_class_bins
+from members.likelihoods.bins import TOP_BINS, Bins, log_bins, top_class_bins
 from members.likelihoods.interface import (
     Calibrator,
     Columns,
@@ -40,8 +41,46 @@ CLASSES_SHOWN = 5
 MOST_RANKED = 1000
 
 
+class OfClasses(RowFields, ABC):
+    """The scores that follow from each row's top class, and the probability of its label."""
+
+    task: ClassVar[TaskKind] = "classification"
+    discrete: ClassVar[bool] = True
+    missing: ClassVar[float] = UNLABELLED
+    outlier_nll: ClassVar[float] = 7.0  # About a thousandth of the median row's probability.
+    region_metric: ClassVar[str] = "conformal_size"
+
+    @property
+    @abstractmethod
+    def top_class(self) -> Tensor: ...
+
+    @abstractmethod
+    def log_prob(self, labels: Any) -> Tensor: ...
+
+    def to(self, dtype: torch.dtype) -> Self:
+        return self._with_rows(lambda one: one.to(dtype) if one.is_floating_point() else one)
+
+    def errors(self, labels: Tensor) -> Tensor:
+        return (self.top_class != labels).double()
+
+    def conformal_scores(self, labels: Tensor) -> Tensor:
+        """Return each label's NLL, which gives the least ambiguous sets (Sadinle et al., 2019)."""
+        return (-self.log_prob(labels)).clamp_max(MAX_SCORE)
+
+    def slack_needed(self, threshold: ConformalThreshold, labels: Tensor) -> Tensor:
+        limits = (scores := self.conformal_scores(labels)).new_tensor(threshold)
+        limits = limits[labels] if limits.ndim else limits
+        return (scores - limits).clamp_min(0) * self.errors(labels)
+
+    def against_constant(self, labels: Tensor) -> tuple[Tensor, Tensor]:
+        frequencies = labels.long().bincount().double() / len(labels)
+        gains = self.log_prob(labels) - frequencies[labels.long()].log()
+        # One wrong label must not outweigh every other row.
+        return gains.clamp_min(-self.outlier_nll), (labels != frequencies.argmax()).double()
+
+
 @dataclass(frozen=True, eq=False)
-class Prediction(RowFields):
+class Prediction(OfClasses):
     """Class probabilities averaged over `draws`, classes last. Uncertainties are in nats.
 
     `aleatoric` is the mean of the draws' own entropies. `variance` is that of each class's
@@ -50,12 +89,6 @@ class Prediction(RowFields):
     A predictor also sets the rest. `outside` marks the input columns in which a row is unlike
     training. `slack` raises a row's conformal threshold, and an infinite one admits every class.
     """
-
-    task: ClassVar[TaskKind] = "classification"
-    discrete: ClassVar[bool] = True
-    missing: ClassVar[float] = UNLABELLED
-    outlier_nll: ClassVar[float] = 7.0  # About a thousandth of the median row's probability.
-    region_metric: ClassVar[str] = "conformal_size"
 
     log_mean: Tensor
     aleatoric: Tensor
@@ -71,6 +104,10 @@ class Prediction(RowFields):
     @property
     def mean(self) -> Tensor:
         return self.log_mean.exp()
+
+    @property
+    def top_class(self) -> Tensor:
+        return self.log_mean.argmax(dim=-1)
 
     @property
     def total(self) -> Tensor:
@@ -111,9 +148,6 @@ class Prediction(RowFields):
         top = self.log_mean.argmax(dim=-1, keepdim=True)
         variance = None if self.variance is None else self.variance.gather(-1, top)
         return replace(self, log_mean=self.log_mean.gather(-1, top), variance=variance)
-
-    def to(self, dtype: torch.dtype) -> Self:
-        return self._with_rows(lambda one: one.to(dtype) if one.is_floating_point() else one)
 
     def compact(self) -> Self:
         return self.to(torch.float32)
@@ -168,15 +202,8 @@ class Prediction(RowFields):
             )
         return values.long()
 
-    def errors(self, labels: Tensor) -> Tensor:
-        return (self.log_mean.argmax(dim=-1) != labels).double()
-
     def rejection_scores(self) -> Tensor:
         return -self.log_mean.amax(dim=-1)
-
-    def conformal_scores(self, labels: Tensor) -> Tensor:
-        """Return each label's NLL, which gives the least ambiguous sets (Sadinle et al., 2019)."""
-        return (-self.log_prob(labels)).clamp_max(MAX_SCORE)
 
     def conformal_region(self, threshold: ConformalThreshold) -> Tensor:
         """Mark the classes in each row's set. The top class is always in it, so none is empty."""
@@ -184,26 +211,23 @@ class Prediction(RowFields):
         limits = limits if self.slack is None else limits + self.slack[..., None]
         return ((-logs).clamp_max(MAX_SCORE) <= limits) | (logs == logs.amax(-1, keepdim=True))
 
-    def slack_needed(self, threshold: ConformalThreshold, labels: Tensor) -> Tensor:
-        limits = self.log_mean.new_tensor(threshold).expand(self.log_mean.shape[-1])[labels]
-        return (self.conformal_scores(labels) - limits).clamp_min(0) * self.errors(labels)
-
     def region_stats(self, threshold: ConformalThreshold, labels: Tensor) -> tuple[Tensor, Tensor]:
         within = self.conformal_region(threshold)
         return within.gather(-1, labels[:, None]), within.sum(dim=-1)
 
+    def squared_errors(self, labels: Tensor) -> Tensor:
+        truth = functional.one_hot(labels, self.log_mean.shape[-1])
+        return (self.mean - truth).square().sum(dim=-1)
+
+    def reliability(self, labels: Tensor, weights: Tensor | None, bins: int = TOP_BINS) -> Bins:
+        return top_class_bins(self.mean, labels, bins, weights)
+
     def calibration_curves(
         self, labels: Tensor, levels: Tensor, sample: WeightsAndGroups = PLAIN
     ) -> dict[str, Any]:
-        top = top_class_bins(self.mean, labels, weights=sample.weights)
+        top = self.reliability(labels, sample.weights)
         every = log_bins(self.mean, labels, sample.weights)
         return {"bins": top.as_lists(), "log_bins": every.as_lists()}
-
-    def against_constant(self, labels: Tensor) -> tuple[Tensor, Tensor]:
-        frequencies = labels.long().bincount().double() / len(labels)
-        gains = self.log_prob(labels) - frequencies[labels.long()].log()
-        # One wrong label must not outweigh every other row.
-        return gains.clamp_min(-self.outlier_nll), (labels != frequencies.argmax()).double()
 
     def variation(self, labels: Tensor) -> float:
         return float((self.mean - self.mean[0]).abs().max())
@@ -255,21 +279,27 @@ class Prediction(RowFields):
 
 
 def ece(
-    prediction: Prediction, labels: Tensor, sample: WeightsAndGroups = PLAIN, bins: int = 15
+    prediction: Prediction, labels: Tensor, sample: WeightsAndGroups = PLAIN, bins: int = TOP_BINS
 ) -> Score:
     """Return the top class's expected calibration error (Naeini et al., 2015; Guo et al., 2017)."""
-    return Score(top_class_bins(prediction.mean, labels, bins, sample.weights).error)
+    return Score(prediction.reliability(labels, sample.weights, bins).error)
+
+
+def ece_log(prediction: OfClasses, labels: Tensor, sample: WeightsAndGroups = PLAIN) -> Score:
+    """Return the calibration error of every class's probability, if those were kept."""
+    if not isinstance(prediction, Prediction):
+        return Score(None)
+    return Score(log_bins(prediction.mean, labels, sample.weights).error)
 
 
 def brier(prediction: Prediction, labels: Tensor, sample: WeightsAndGroups = PLAIN) -> Score:
     """Return the squared error summed over classes, from 0 to 2 (Brier, 1950)."""
-    truth = functional.one_hot(labels, prediction.log_mean.shape[-1])
-    return mean_score((prediction.mean - truth).square().sum(dim=-1), sample)
+    return mean_score(prediction.squared_errors(labels), sample)
 
 
 def ranking_score(
     measure: Measure,
-    prediction: Prediction,
+    prediction: OfClasses,
     labels: Tensor,
     sample: WeightsAndGroups = PLAIN,
     positive: int | None = None,
@@ -277,7 +307,10 @@ def ranking_score(
     """Score how well the class `positive` is ranked above all others.
 
     By default that is the rarer of two classes. For more, it is the mean over those with rows.
+    The score is empty unless every class's probability was kept.
     """
+    if not isinstance(prediction, Prediction):
+        return Score(None)
     logs, counts = prediction.log_mean, labels.bincount(minlength=prediction.log_mean.shape[-1])
     if positive is None and len(counts) == 2:
         positive = int(counts[1] <= counts[0])
@@ -309,7 +342,7 @@ class Categorical(Likelihood):
         "total_uncertainty": lambda p, _, sample: mean_score(p.total, sample),
         "aleatoric_uncertainty": lambda p, _, sample: mean_score(p.aleatoric, sample),
         "epistemic_uncertainty": lambda p, _, sample: mean_score(p.epistemic, sample),
-        "ece_log": lambda p, labels, sample: Score(log_bins(p.mean, labels, sample.weights).error),
+        "ece_log": ece_log,
         "roc_auc": partial(ranking_score, roc_auc),
         "average_precision": partial(ranking_score, average_precision),
     }

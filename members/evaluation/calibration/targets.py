@@ -7,6 +7,7 @@ from torch import Tensor
 from members.errors import InputError
 from members.likelihoods import LIKELIHOODS
 from members.likelihoods.multilabel import LabelPrediction
+from members.likelihoods.summaries import LabelSummary
 from members.nn.inputs import as_targets
 
 
@@ -21,7 +22,7 @@ def paired(prediction: Any, targets: Any) -> tuple[Any, Tensor]:
     NaN marks a missing target, and so does `prediction.missing`. Dimensions of size 1 may differ
     between the two.
     """
-    kinds: Any = tuple(one.predictive for one in LIKELIHOODS.values())
+    kinds: Any = (LabelSummary, *(one.predictive for one in LIKELIHOODS.values()))
     if not isinstance(prediction, kinds):
         raise InputError(
             "the prediction must be what Mixture.predict or Predictor.predict returns; got "

@@ -10,8 +10,8 @@ from members.evaluation.calibration.targets import paired
 from members.evaluation.resampling import log_mean
 from members.likelihoods.averaging import Predictive, mean_of
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
+from members.likelihoods.summaries import TEMPERATURE_BOUNDS
 
-BOUNDS = (math.log(0.05), math.log(50))
 # The search stops just short of a bound, so a temperature within 1% of one counts as at it.
 AT_BOUND = 0.01
 # In nats, beyond the median row: an error of seven standard deviations.
@@ -39,7 +39,7 @@ def fit_temperature(
             right = right.lerp(right.expm1().neg().clamp_min(1e-15).log(), smoothing)
         return -float(sample.mean(right if members[0].discrete else bounded(right)))
 
-    return math.exp(minimize_scalar(nll, bounds=BOUNDS, options={"xatol": 1e-4}).x)
+    return math.exp(minimize_scalar(nll, bounds=TEMPERATURE_BOUNDS, options={"xatol": 1e-4}).x)
 
 
 def bounded(log_likelihoods: Tensor) -> Tensor:
@@ -51,7 +51,9 @@ def bound_warning(temperature: float | None) -> str | None:
     """Return a warning if the temperature is at a bound of its range."""
     if temperature is None:
         return None
-    for bound, end, fault in zip(BOUNDS, ("lower", "upper"), ("little", "much"), strict=True):
+    for bound, end, fault in zip(
+        TEMPERATURE_BOUNDS, ("lower", "upper"), ("little", "much"), strict=True
+    ):
         if abs(math.log(temperature) - bound) < AT_BOUND:
             return (
                 f"The temperature stopped at its {end} bound of {math.exp(bound):g}, so the "

@@ -106,7 +106,7 @@ def test_no_step_within_an_epoch_waits_for_the_gpu(stacked, held):
 
 PROCESS_SETTINGS = """
 import json, psutil, resource, sys, torch
-from members.inference.draws import CACHE_BYTES, Masked, _chunks
+from members.inference.draws import CACHE_BYTES, Masked, chunks_of
 from members.nn.devices import dedicate_process, keep_freed_memory
 
 def faults():
@@ -126,7 +126,7 @@ found["nonzero"] = [int(one.view(torch.int32).count_nonzero()) for one in tiny]
 torch.set_num_threads(1)
 features = [torch.ones(2**21) for _ in range(32)][::2]
 before = psutil.Process().memory_info().rss
-chunk = next(_chunks(map(Masked, features), CACHE_BYTES))
+chunk = next(chunks_of(map(Masked, features), CACHE_BYTES))
 found["released"] = (before - psutil.Process().memory_info().rss) / 2**23
 found["modules"] = list(sys.modules)
 """
