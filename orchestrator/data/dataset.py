@@ -187,10 +187,13 @@ class Dataset(ABC):
     def rows(self, split: str) -> int:
         return self.sizes[split]
 
+    def target_count(self, split: str) -> int:
+        """How many labelled targets the split's rows have in all."""
+        return self.rows(split)
+
     @property
     def training_targets(self) -> int:
-        """How many labelled targets the training rows have in all."""
-        return self.rows("train")
+        return self.target_count("train")
 
     def describe(self) -> dict[str, Any]:
         """Return the metadata that a run records. Digests identify the data even if it moves."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from members.data.batches import batch_slices
 from members.errors import InputError, error_context
+from members.likelihoods.summaries import SUMMARISED, needs_summaries
 from members.networks import Network
 from members.nn.batchnorm import batch_norms, check_refreshable
 from members.nn.branching import observed_order
@@ -136,6 +137,8 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
     if stack > 1 and (obstacle := why_not_stackable(network, data) if portable else NOT_PORTABLE):
         notes.append(f"{NOT_STACKED}: {obstacle}")
         stack = 1
+    if summarises := needs_summaries(data.likelihood, _scored_targets(experiment, data)):
+        notes.append(SUMMARISED)
     return Plan(
         experiment=experiment,
         network=network,
@@ -161,6 +164,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         sweep=sweep,
         surface_points=points,
         splits=[split for split in data.sizes if data.rows(split)],
+        summarises=summarises,
         stack=stack,
         frozen=frozen,
         function=function,
@@ -196,6 +200,15 @@ def _inspect(network: UntrainedNetwork, phases: list[Phase]) -> dict[Method | Ph
                 raise
             network.notes.append(f"The method {name} is left out: {error}")
     return inspected
+
+
+def _scored_targets(experiment: Experiment, data: Dataset) -> int:
+    """Count the targets of a prediction. A search has no test rows, and shifts the validation's."""
+    counts = {split: data.target_count(split) for split in data.sizes if split != "train"}
+    is_run = bool(counts.get("test"))
+    section = experiment.evaluate if is_run else experiment.tune
+    shifts = len(section.shifts) * len(section.severities)
+    return sum(counts.values()) + shifts * counts["test" if is_run else "validation"]
 
 
 def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:

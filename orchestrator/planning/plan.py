@@ -67,6 +67,8 @@ class Plan(Setup):
     installed: dict[str, str]
     # The splits that have rows.
     splits: list[str]
+    # Whether predictions are too large to keep, so that only a summary of each row is.
+    summarises: bool
     surface_points: int
     notes: list[str]
     # A reason to refuse a new run. One that has begun may go on.

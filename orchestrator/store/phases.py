@@ -242,7 +242,8 @@ class PhaseFiles:
 
     def leftovers(self) -> Iterator[Location]:
         """Yield the files that were never committed, or that finished phases have left behind."""
-        yield from locations.partial_files(self.path, ("members", "trials", "surfaces", "figures"))
+        written = "members", "trials", "summaries", "surfaces", "figures"
+        yield from locations.partial_files(self.path, written)
         for path in self.path.iterdir():
             if path.name.startswith(PROBE_PREFIX):
                 yield from (path / name for name in locations.files_in(path))

@@ -21,6 +21,7 @@ from members.data.batches import batch_slices
 from members.data.datasets import Items
 from members.errors import InputError, error_context
 from members.likelihoods import LIKELIHOODS, Likelihood, TaskKind
+from members.likelihoods.summaries import needs_summaries
 from members.nn.models import tensors_held
 from members.seeds import derive_seed, seeded
 from members.sent import here
@@ -91,7 +92,7 @@ class CustomData(Dataset):
     digest: str
     squeeze: bool
     ignore_index: int | None
-    labelled_count: int
+    labelled_counts: dict[str, int]
     label_noise: float
 
     @cached_property
@@ -117,9 +118,8 @@ class CustomData(Dataset):
     def load_extra(self, key: str, experiment: Experiment) -> Self:
         raise InputError(f"evaluate.{key}: goes with images or a table, not your own datasets")
 
-    @property
-    def training_targets(self) -> int:
-        return self.labelled_count
+    def target_count(self, split: str) -> int:
+        return self.labelled_counts[split]
 
     def batches(self, split: str, batch_size: int, device: Device = "cpu") -> Items:
         options = self.squeeze, self.likelihood.task, self.ignore_index, device
@@ -233,7 +233,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
         digest=samples["train"],
         squeeze=first.shape[1:] == (1,),
         ignore_index=settings.ignore_index,
-        labelled_count=len(found["train"]),
+        labelled_counts={split: len(targets) for split, targets in found.items()},
         label_noise=settings.label_noise,
         drawn=drawn_splits(picked),
     )
@@ -330,6 +330,8 @@ def _rounded(tensor: Tensor) -> Any:
 def _check_scoring_fits(found: dict[str, Tensor], likelihood: Likelihood) -> None:
     for split in found.keys() - {"train"}:
         targets, outputs = len(found[split]), likelihood.outputs
+        if needs_summaries(likelihood, targets):
+            continue
         key = "test_examples" if split == "test" else "validation_fraction"
         # Averaging over draws holds about four predictions at once, in float64.
         check_fits(

@@ -19,6 +19,7 @@ from members.data.preprocessing.columns import Text
 from members.data.preprocessing.tables import TableFormat
 from members.likelihoods import GaussianMixture
 from members.likelihoods.scores import WeightsAndGroups
+from members.likelihoods.summaries import needs_summaries
 from orchestrator.data.dataset import Dataset, as_tensor, check_fits, digest_of
 from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import UNKNOWN, extra_source, match_classes, split_rows
@@ -60,7 +61,7 @@ class RowData(Dataset):
             likelihood = likelihood_for(target, classes, truth, table.rules.robust_targets)
         held_out = sum(len(part.rows) for split, part in parts.items() if split != "train")
         check_fits(
-            8 * held_out * likelihood.outputs,
+            0 if needs_summaries(likelihood, held_out) else 8 * held_out * likelihood.outputs,
             f"data: predictions for {held_out:,} rows of {likelihood.outputs:,} classes",
             "lower data.test_examples and data.validation_fraction",
         )
