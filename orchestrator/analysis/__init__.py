@@ -60,6 +60,7 @@ def analyse(
         "health": [finding._asdict() for finding in health.findings(run)],
         "unlearned": left_out(run),
     }
+    analysis |= {"summarised": True} if plan.summarises else {}
     losses = {method: one.losses[CLEAN].float() for method, one in by_method.items()}
     return results, _plain(analysis), Losses(losses, run.item_sizes("test"), run.samples[CLEAN])
 

@@ -54,7 +54,8 @@ def by_target(data: Dataset, prediction: Predictive) -> Iterator[TargetRows]:
     positions = data.positions("test")
     for at, cells in enumerate(data.rows_by_target("test") or [torch.arange(len(targets))]):
         part, truth = likelihood.in_own_units(at, prediction[cells], targets[cells])
-        unit = likelihood.of_target(at).slack_unit(part)
+        nats = torch.ones(len(truth), dtype=torch.float64)
+        unit = nats if part.discrete else likelihood.of_target(at).slack_unit(part)
         rows = cells if positions is None else positions[cells, 0]
         yield TargetRows(part, truth, unit, rows, data.sample("test")[cells].groups)
 

@@ -14,6 +14,7 @@ from members.deploy.bounds import Bounds, Later, reach_of
 from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
+from members.likelihoods.multilabel import OUTCOMES
 from orchestrator.analysis.backtests import TargetRows, Trend, by_target, later_dates, trend_of
 from orchestrator.data import Dataset
 from orchestrator.data.tables.loading import TableData
@@ -105,7 +106,9 @@ class HeldOut:
         held, scores = self.prediction, self.scores.conformal
         if not self.cross_fits:
             scores = held.conformal_scores(self.targets)
-        classes = held.mean.shape[-1] if held.discrete and by_class is not False else 0
+        likelihood = self.source.likelihood
+        names = OUTCOMES if likelihood.target_names else likelihood.classes
+        classes = len(names) if held.discrete and by_class is not False else 0
         return Calibration.fit(held, self.targets, coverage).with_scores(
             scores, self.targets, classes, self.data.rows_by_target("validation"), not by_class
         )

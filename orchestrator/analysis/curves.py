@@ -6,48 +6,34 @@ from functools import cache
 from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from members.evaluation.resampling import log_mean, subsets
-from members.likelihoods.averaging import Predictive, to_temper
+from members.evaluation.resampling import ensemble_subsets, log_mean, sizes_up_to, subsets
 from members.likelihoods.scores import Score
 from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.conditions import CLEAN
-from orchestrator.evaluator.scoring import LEAST_LOG
+from orchestrator.methods import METHODS
 from orchestrator.store.runs import EQUIVALENT
 
 MEMBER_SUBSETS, DRAW_SUBSETS = 32, 10
-# Larger predictions are read again for each subset.
-MOST_VALUES_KEPT = 2**25
 
 
 def by_size(run: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
     """Yield the NLL at each size m. All subsets use the temperature fitted for the first m."""
-    count, targets = len(run.members), torch.cat(list(run.targets.values()))
+    tempered = run.source.tempered_subsets(method)
 
     @cache
     def plain() -> Tensor:
         each = [log_mean(one.each, one.shares) for one in run.scored(method)]
         return torch.stack(each, 1)
 
-    def read(at: int) -> Predictive:
-        return run.of_member(method, run.members[at]).prediction
-
-    values = len(targets) * run.likelihood.outputs * run.plan.draws(method)
-    member = cache(read) if count * values <= MOST_VALUES_KEPT else read
-
     def log_likelihoods(some: Sequence[int], temperature: float | None) -> Tensor:
-        if not temperature:
-            return log_mean(plain()[:, list(some)])
-        chosen = to_temper(map(member, some), run.pooled)
-        each = [one.tempered(temperature).log_prob(targets) for one in chosen]
-        return log_mean(torch.stack(each, 1).clamp_min(LEAST_LOG))
+        return tempered(some, temperature) if temperature else log_mean(plain()[:, list(some)])
 
-    for size in _steps(count, every=10):
+    most = run.source.MOST_SUBSETS if METHODS[method].tempers else MEMBER_SUBSETS
+    for size, chosen in ensemble_subsets(len(run.members), most).items():
         temperature = run.temperature(method, size)
-        chosen = subsets(count, size, MEMBER_SUBSETS)
         losses = torch.stack([-log_likelihoods(some, temperature) for some in chosen])
         start = {"method": method, "members": size, "samples": run.plan.draws(method)}
         for condition in run.tested:
@@ -59,7 +45,7 @@ def by_draws(run: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
     """Yield the clean NLL of the whole ensemble at each number of draws."""
     if (count := run.plan.draws(method)) == 1:
         return
-    chosen = {size: subsets(count, size, DRAW_SUBSETS) for size in _steps(count, every=3)}
+    chosen = {size: subsets(count, size, DRAW_SUBSETS) for size in sizes_up_to(count, every=3)}
     found = run.nll_of_draws(method, CLEAN, [some for group in chosen.values() for some in group])
     for size, values in zip(chosen, found.split(list(map(len, chosen.values()))), strict=True):
         start = {"method": method, "members": len(run.members), "samples": size}
@@ -107,12 +93,6 @@ def equivalents(run: StoredPredictions, points: list[dict[str, Any]]) -> Iterato
         condition = row["shift"], row["severity"]
         score = members_to_match(ensemble[condition], row["nll"])
         yield row["method"], row["members"], row["samples"], *condition, EQUIVALENT, *score
-
-
-def _steps(count: int, every: int) -> list[int]:
-    """Return every number up to `every`, then geometrically spaced ones up to `count`."""
-    later = np.geomspace(min(every, count), count, 6).round().astype(int).tolist()
-    return sorted({*range(1, min(every, count)), *later})
 
 
 def _spread(values: Tensor) -> dict[str, float]:

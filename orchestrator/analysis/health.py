@@ -10,7 +10,7 @@ from members.evaluation import resampling
 from members.evaluation.calibration.temperature import is_flawless
 from members.evaluation.resampling import jackknife, jackknife_subsets, log_mean
 from members.files import each_loaded
-from members.likelihoods.averaging import Average, mean_of
+from members.likelihoods.averaging import mean_of
 from orchestrator.analysis import coverage, extremes
 from orchestrator.analysis.finding import NEGLIGIBLE, Finding, listed
 from orchestrator.analysis.overtraining import overtrained
@@ -120,11 +120,9 @@ def _identical_members(run: ScoredRun) -> Iterator[Finding]:
     if len(run.members) < 2:
         return
     method, rows = run.default_method, _held_out_rows(run)
-    average, totals = Average(), []
-    for scored in run.scored(method):
-        average.add(part := scored.prediction[rows].to(torch.float64))
-        totals.append(float(part.total.mean()))
-    total = float(average.result().total.mean())
+    each = (one.prediction[rows].to(torch.float64) for one in run.scored(method))
+    totals = [float(one.total.mean()) for one in each]
+    total = float(run.source.average(method, rows).total.mean())
     if total and (between := max(1 - fmean(totals) / total, 0)) < LEAST_DISAGREEMENT:
         started = run.experiment.model.checkpoints
         faster = "" if "swag.lr" in run.plan.chosen else ", or raise swag.lr"
@@ -167,7 +165,7 @@ def _flawless(run: ScoredRun) -> Iterator[Finding]:
         METHODS[method].label
         for method in run.methods
         if METHODS[method].tempers
-        and is_flawless(mean_of(run.on_validation(method)), run.targets[VALIDATION])
+        and is_flawless(mean_of(run.source.on_validation(method)), run.targets[VALIDATION])
     ]
     if flawless:
         yield Finding(

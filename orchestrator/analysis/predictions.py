@@ -1,19 +1,20 @@
-"""A run's stored predictions, read one member at a time, and the targets that go with them."""
+"""A run's stored predictions, the targets that go with them, and each method's calibration."""
 
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
 
-import torch
 from torch import Tensor
 
 from members.evaluation.calibration.temperature import fit_temperature
 from members.evaluation.metrics import LabelledRows
 from members.evaluation.resampling import Subsets, nll_of_draws
-from members.likelihoods.averaging import Average, Predictive, mean_of, to_temper
+from members.likelihoods.averaging import Predictive, mean_of
 from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.analysis.costs import Costs
-from orchestrator.conditions import CLEAN, OOD, VALIDATION, Condition
+from orchestrator.analysis.sources import Source, WholePredictions
+from orchestrator.analysis.summarised import SummarisedPredictions
+from orchestrator.conditions import OOD, VALIDATION, Condition
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, default_method, method_named
 from orchestrator.planning.plan import Plan
@@ -45,7 +46,8 @@ class StoredPredictions:
         # The labelled test conditions, and the number of validation targets.
         self.tested = [one for one in self.targets if one not in (VALIDATION, OOD)]
         self.validated = len(self.targets.get(VALIDATION, ()))
-        self.pooled = self.experiment.evaluate.pooled_temperature
+        kind = SummarisedPredictions if plan.summarises else WholePredictions
+        self.source: Source = kind(plan, data, folder, members, self.targets, self.spans)
         self._refits = refits_of(plan, data)
         self._held_out: dict[str, HeldOut] = {}
         self._temperatures: dict[tuple[str, int], float] = {}
@@ -55,28 +57,19 @@ class StoredPredictions:
         part = whole[self.spans[condition]]
         return LabelledRows(part, self.targets[condition], self.samples[condition])
 
-    def scored(self, name: str, size: int | None = None) -> Iterator[Scored]:
-        """Read the predictions of the first `size` members, without a temperature."""
-        return (self.of_member(name, member) for member in self.members[:size])
-
-    def of_member(self, name: str, member: int) -> Scored:
-        return self.folder.read_scored(method_named(name).stored_as, member)
+    def scored(self, name: str) -> Iterator[Scored]:
+        """Read each member's prediction, without a temperature."""
+        return self.source.scored(name)
 
     def average(self, name: str, condition: Condition) -> LabelledRows:
         """Return the members' average for one condition, without a temperature."""
-        part = mean_of(one.prediction[self.spans[condition]] for one in self.scored(name))
+        part = self.source.average(name, self.spans[condition])
         return LabelledRows(part, self.targets[condition], self.samples[condition])
 
     def nll_of_draws(self, name: str, condition: Condition, draws: Subsets) -> Tensor:
         """Return the ensemble's NLL for each subset of draws, which all members use."""
         members = ((one.each[self.spans[condition]], one.shares) for one in self.scored(name))
         return nll_of_draws(members, draws, self.samples[condition])
-
-    def on_validation(self, name: str, size: int | None = None) -> list[Predictive]:
-        """Return each member's validation prediction, or only their average if `pooled`."""
-        span = self.spans[VALIDATION]
-        rows = torch.arange(span.start, span.stop)  # A slice would keep the other rows in memory.
-        return to_temper((one.prediction[rows] for one in self.scored(name, size)), self.pooled)
 
     def validation_losses(self) -> dict[str, Tensor]:
         """Return each method's cross-fitted NLL for each validation target, if there are any."""
@@ -89,35 +82,29 @@ class StoredPredictions:
             return self.calibrating(name).temperature
         if method_named(name).tempers and (name, size) not in self._temperatures:
             held = self.targets[VALIDATION], self.samples[VALIDATION]
-            self._temperatures[name, size] = fit_temperature(self.on_validation(name, size), *held)
+            validated = self.source.on_validation(name, size)
+            self._temperatures[name, size] = fit_temperature(validated, *held)
         return self._temperatures.get((name, size))
+
+    def temperatures(self, name: str) -> list[float | None]:
+        """Return the temperature for the first 1, 2, 3, ... members."""
+        return [self.temperature(name, size + 1) for size in range(len(self.members))]
 
     def calibrating(self, name: str) -> HeldOut:
         """Return the whole ensemble's predictions for the rows that calibrate it."""
         if name not in self._held_out:
             method, refits = method_named(name), self._refits if name in METHODS else []
-            validated = self.on_validation(name) if VALIDATION in self.targets else []
+            validated = self.source.on_validation(name) if VALIDATION in self.targets else []
             column = split_column(self.data, self.experiment.data.time)
+            stored = stored_refits(self.plan, self.folder, refits, method.stored_as, self.members)
             self._held_out[name] = HeldOut(
                 self.experiment.evaluate,
                 self.data,
                 validated if method.tempers or not validated else [mean_of(validated)],
-                stored_refits(self.plan, self.folder, refits, method.stored_as, self.members),
+                {refit: one and self.source.of_refit(refit, one) for refit, one in stored.items()},
                 self.folder.optimism(name, self.validated),
                 bool(method.tempers),
-                None if column is None else (column, self.average(name, CLEAN).prediction),
+                None if column is None else (column, self.source.latest(name)),
                 self.folder.calibration.cross_fits,
             )
         return self._held_out[name]
-
-    def ensembles(self, name: str) -> Iterator[Predictive]:
-        """Yield the average prediction of the first 1, 2, 3, ... members."""
-        average = Average()
-        for size, scored in enumerate(self.scored(name), 1):
-            average.add(scored.prediction)
-            if not (temperature := self.temperature(name, size)):
-                yield average.result()
-            elif self.pooled:
-                yield average.result().tempered(temperature)
-            else:
-                yield mean_of((one.prediction for one in self.scored(name, size)), temperature)

@@ -69,7 +69,7 @@ def _score_method(run: StoredPredictions, method: str) -> MethodScores:
         start = (method, size, run.plan.draws(method), *condition)
         rows.extend((*start, metric, *score) for metric, score in scores.items())
 
-    for size, whole in enumerate(run.ensembles(method), 1):
+    for size, whole in enumerate(run.source.ensembles(method, run.temperatures(method)), 1):
         parts = {one: run.rows_of(whole, one) for one in run.targets}
         for one in run.tested:
             keep(one, {name: parts[one].score(name) for name in METRICS[run.likelihood.task]})
@@ -129,10 +129,8 @@ def sweep(run: StoredPredictions) -> Iterator[dict[str, Any]]:
 def single_network(run: StoredPredictions, method: str | None = None) -> dict[str, Any]:
     """Average the scores of each member alone: by default, of the method with the fewest draws."""
     method = method or min((one for one in METHODS if one in run.plan.scored), key=run.plan.draws)
-    temperature = run.temperature(method, 1)
     metrics, scores, wrong = run.likelihood.main_metrics[:2], [], []
-    for one in run.scored(method):
-        alone = one.prediction.tempered(temperature) if temperature else one.prediction
+    for alone in run.source.alone(method, run.temperature(method, 1)):
         scores.append([run.rows_of(alone, CLEAN).score(name).value for name in metrics])
         wrong.append(_mistakes(run, alone))
     means = dict(zip(metrics, map(fmean, zip(*scores, strict=True)), strict=True))
@@ -221,7 +219,7 @@ def _breakdown(
             own = LabelledRows(*likelihood.in_own_units(at, prediction, targets), sample)
             yield likelihood.target_names[at], _of_target(own, calibration.of_target(at))
     if not likelihood.target_names and 0 < len(likelihood.classes) <= MOST_RANKED:
-        chosen = clean.prediction.log_mean.argmax(dim=-1)
+        chosen = clean.prediction.top_class
         for at in clean.targets.unique().tolist():
             own = clean.subset(clean.targets == at)
             scores = {"rows": Score(len(own.targets)), "nll": own.score("nll")}
@@ -238,7 +236,7 @@ def _of_target(rows: LabelledRows, calibration: Calibration) -> Scores:
     return {
         **scores,
         "present": Score(len(present.targets)),
-        **_of_class(rows, 1, rows.prediction.log_mean.argmax(dim=-1)),
+        **_of_class(rows, 1, rows.prediction.top_class),
         **rows.region_scores(calibration),
         "conformal_coverage_present": present.region_scores(calibration)["conformal_coverage"],
     }

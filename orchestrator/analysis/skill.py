@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from members.likelihoods import Predictive
+from members.likelihoods.classification import Prediction
 
 # A squared error is an outlier if it is this many times the 90th percentile.
 OUTLIER_ERROR = 100.0
@@ -65,8 +66,11 @@ def without_skill(skills: Mapping[Key, Skill]) -> list[Key]:
 
 
 def ranks_classes(prediction: Predictive, labels: Tensor) -> bool:
-    """Whether a class gets a clearly higher probability in its own rows than in all rows."""
-    if not prediction.discrete:
+    """Whether a class gets a clearly higher probability in its own rows than in all rows.
+
+    Only a prediction that has every class's probability can show that.
+    """
+    if not isinstance(prediction, Prediction):
         return False
     chances = prediction.mean.double()
     centred = chances - chances.mean(dim=0)

@@ -7,17 +7,22 @@ from functools import cached_property
 from pathlib import Path, PurePath
 
 from members.errors import InputError
+from members.evaluation.resampling import ensemble_subsets
+from members.likelihoods.summaries import CURVE_POINTS
 from members.nn.models import buffers_of, size_of
 from members.posteriors.base import BASE_FILE
 from members.posteriors.swag import summary_bytes
 from orchestrator.data import Dataset
 from orchestrator.locations import Location
-from orchestrator.methods import PHASES, PRETRAIN, SWAG, method_named
+from orchestrator.methods import METHODS, PHASES, PRETRAIN, SWAG, method_named
 from orchestrator.planning.plan import Plan
 from orchestrator.store.folder import Folder
+from orchestrator.store.summaries import TEMPERED_SUBSETS, stored_bytes
 
 # A prediction of quantities keeps every draw, in about this many bytes for each output.
 MIXTURE_BYTES = 5
+# The numbers for each row in a `LabelSummary`, in a `Summary`, and for a conformal set.
+LABEL_NUMBERS, SUMMARY_NUMBERS, SET_NUMBERS = 4, 7, 1.25
 
 
 class DiskUse:
@@ -52,11 +57,30 @@ class DiskUse:
     def prediction(self, name: str) -> int:
         """One member's stored prediction under that name."""
         plan, data = self._plan, self._data
-        rows = sum(data.rows(one.split("test")) for one in plan.scored_on(name))
+        rows = sum(data.target_count(one.split("test")) for one in plan.scored_on(name))
         draws, outputs = plan.draws(name), plan.network.outputs
+        if plan.summarises:
+            return self._summaries(name, rows)
         if data.likelihood.classes:  # The draws are averaged, and only their likelihoods are kept.
             return 4 * rows * (outputs * (1 + (draws > 1)) + 1 + draws)
         return rows * draws * (MIXTURE_BYTES * outputs + 4)
+
+    def _summaries(self, name: str, rows: int) -> int:
+        """One member's share of both passes."""
+        plan, validated = self._plan, self._data.target_count("validation")
+        count, methods = plan.experiment.ensemble.members, plan.experiment.ensemble.methods
+        # The first members together and each alone; then what the first pass keeps.
+        scored, first = (2 * count - 1) * SUMMARY_NUMBERS + SET_NUMBERS, LABEL_NUMBERS
+        has_own_temperature = any(METHODS[one].tempers == name for one in methods)
+        scored *= 1 + has_own_temperature
+        if validated and (has_own_temperature or name == "deep_ensemble"):
+            groups = ensemble_subsets(count, TEMPERED_SUBSETS).values()
+            scored += LABEL_NUMBERS * (
+                sum(map(len, groups)) - has_own_temperature * (2 * count - 1)
+            )
+            first = count * (LABEL_NUMBERS + len(CURVE_POINTS))
+        mixes = (rows * scored + validated * first) / count
+        return int(4 * (mixes + (rows + validated) * plan.draws(name)))
 
     def unwritten(self, folder: Folder | None = None, rates: int = 1) -> int:
         """Count what the folder still lacks, if each member trains SWAG at that many `rates`."""
@@ -71,13 +95,17 @@ class DiskUse:
             # A member that has its later phases does without a pretraining that was deleted.
             missing[PRETRAIN] = min(missing.get(PRETRAIN, 0), max(later))
         has_base = not plan.frozen or (folder and (folder.path / BASE_FILE).exists())
+        predicted = sum(max(members - predictions[n], 0) * self.prediction(n) for n in scored)
+        if plan.summarises:
+            predicted = members * sum(map(self.prediction, scored))
+            predicted = max(predicted - (stored_bytes(folder) if folder else 0), 0)
         return (
             (0 if has_base else self.base)
             + sum(
                 self.results(name, range(members - count, members))
                 for name, count in missing.items()
             )
-            + sum(max(members - predictions[name], 0) * self.prediction(name) for name in scored)
+            + predicted
         )
 
     def check(self, folder: Folder, rates: int = 1) -> None:

@@ -1,18 +1,19 @@
 """Compute a shard: the average of some draws' predictions, and each draw's log likelihoods."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Self, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from members.data.batches import TrainingRows, batch_slices
 from members.errors import DivergedError
 from members.inference.draws import CACHE_BYTES, Masked, WeightDistribution, average_draws
 from members.inference.shared_trunk import SharedTrunk
+from members.inference.summarising import DrawingMember, Mix, Summaries, summarise
 from members.likelihoods.averaging import Predictive
 from members.nn.devices import is_gpu
 from members.nn.models import Batch
@@ -110,12 +111,7 @@ class Scorer:
 
     def _score(self, plan: Plan, shard: Shard, posterior: WeightDistribution) -> Scored:
         name, member = shard.method, shard.member
-        method, model = method_named(name), self.model
-        if not plan.portable:
-            model = plan.predicting_network(member, self._device, self._base)
-        posterior = method.fit(
-            posterior, MemberContext(plan, self._data, member, model, self._device)
-        )
+        model, posterior = self._fitted(plan, name, member, posterior)
         keys = posterior.draw_keys(self._seed, member, shard.draws)
         targets_seen: list[Tensor] = []
         each: list[list[Tensor]] = [[] for _ in keys]
@@ -148,12 +144,46 @@ class Scorer:
                 self._shared,
             )
         except DivergedError:
-            remedy = " or ".join([*method.spread_settings, method.phase.lr_setting])
-            raise DivergedError(
-                f"member {member}, {name}: outputs are not finite; lower {remedy}"
-            ) from None
+            raise _diverged(name, member) from None
         shares = torch.tensor(list(map(posterior.share, keys)), dtype=torch.float64)
         return Scored(prediction, torch.stack(list(map(torch.cat, each)), dim=1), shares)
+
+    def drawing(
+        self, plan: Plan, name: str, member: int, posterior: WeightDistribution, draws: int
+    ) -> DrawingMember:
+        """Prepare a member's draws for `summarise`."""
+        with without_tf32(self._device):
+            model, posterior = self._fitted(plan, name, member, posterior)
+            keys = posterior.draw_keys(self._seed, member, range(draws))
+            refresh = Refresh.of(self.train, plan.experiment, member)
+            example = self._batch(*self.batches[0])[0].inputs
+            return DrawingMember(
+                model, posterior, keys, plan.scale(name), refresh, example, plan.portable
+            )
+
+    def summarise(
+        self,
+        name: str,
+        members: Mapping[int, DrawingMember],
+        batches: Iterable[tuple[Condition, slice]],
+        mixes: Mapping[str, Mix],
+    ) -> Summaries | None:
+        """Take those batches through all members. Return None if they have no label."""
+        try:
+            with without_tf32(self._device):
+                labelled = starmap(self._batch, batches)
+                return summarise(members, labelled, self.likelihood.outputs, mixes)
+        except DivergedError as error:
+            raise _diverged(name, error.member) from None
+
+    def _fitted(
+        self, plan: Plan, name: str, member: int, posterior: WeightDistribution
+    ) -> tuple[nn.Module, WeightDistribution]:
+        model = self.model
+        if not plan.portable:
+            model = plan.predicting_network(member, self._device, self._base)
+        context = MemberContext(plan, self._data, member, model, self._device)
+        return model, method_named(name).fit(posterior, context)
 
     def _batch(self, condition: Condition, part: slice) -> tuple[Masked, Tensor]:
         rows = self.rows[condition.split(self._split)]
@@ -183,6 +213,14 @@ class Refresh:
 
     def __iter__(self) -> Iterator[Batch]:
         return self.rows.epoch(self.seed)
+
+
+def _diverged(name: str, member: int) -> DivergedError:
+    method = method_named(name)
+    remedy = " or ".join([*method.spread_settings, method.phase.lr_setting])
+    error = DivergedError(f"member {member}, {name}: outputs are not finite; lower {remedy}")
+    error.member = member
+    return error
 
 
 def _joined(batches: Iterable[Masked]) -> Iterator[Masked]:

@@ -9,6 +9,7 @@ import pandas as pd
 
 from members.evaluation.calibration.beta import SHAPES
 from members.evaluation.metrics import METRICS, SCORES
+from members.likelihoods.summaries import SUMMARISED
 from orchestrator import locations
 from orchestrator.analysis.finding import CONFIDENT, NEGLIGIBLE
 from orchestrator.conditions import CLEAN
@@ -110,6 +111,7 @@ def report_files(folder: RunFolder) -> ReportFiles:
         members=run.members,
         left_out=folder.left_out,
         analysis=run.analysis,
+        summarised=SUMMARISED if run.analysis.get("summarised") else "",
         verdict=judged(run),
         summary=run.shown,
         point_metric=SCORES[task][1],

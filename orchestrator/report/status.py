@@ -24,6 +24,7 @@ from orchestrator.store.phases import missing_base
 from orchestrator.store.run_log import Activity, read_activity
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import SearchFolder
+from orchestrator.store.summaries import SummaryFiles
 
 
 class Status:
@@ -134,6 +135,8 @@ class Status:
 
     def _scored(self, member: int, method: str) -> bool:
         assert isinstance(self._folder, RunFolder)
+        if SummaryFiles(self._folder, method, "scoring").covers(member):
+            return True
         metadata = self._files.get(self._folder.prediction_path(method, member))
         try:
             return (metadata or {}).get("basis") == self._folder.basis(method, member)

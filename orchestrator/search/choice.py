@@ -7,13 +7,9 @@ from torch import Tensor
 
 from members.errors import DivergedError
 from members.evaluation.calibration.cross_fitting import RowScores, folds
-from members.likelihoods.averaging import mean_of
 from members.likelihoods.scores import WeightsAndGroups
-from orchestrator.conditions import VALIDATION
 from orchestrator.coordinator.flows import together
 from orchestrator.evaluator.evaluator import Evaluator
-from orchestrator.evaluator.scoring import batches_under
-from orchestrator.evaluator.shards import Shard
 from orchestrator.planning.plan import Plan
 from orchestrator.progress import Display
 from orchestrator.search.candidates import Candidate
@@ -75,19 +71,16 @@ async def _score(
 ) -> RowScores | None:
     """Score the whole ensemble on each validation row. Return None if a draw is not finite."""
     plan, data = space.plan.with_settings(candidate), space.data
-    every = batches_under(plan.conditions, data, "test", plan)
-    held_out = [at for at, (condition, _) in enumerate(every) if condition == VALIDATION]
-    batches, phase = range(held_out[0], held_out[-1] + 1), space.phases[candidate[LR]]
     method, draws = "multiswag", max(space.draws, LEAST_DRAWS)
     if not candidate[SCALE]:
         method, draws = "multiswa", 1
-    shards = (Shard(method, member, range(draws), batches) for member in members)
+    phase = space.phases[candidate[LR]]
     try:
-        found = await together(evaluator.predict(plan, [shard], phase) for shard in shards)
+        found = await evaluator.on_validation(plan, method, members, draws, phase)
     except DivergedError:
         return None
     targets = data.targets("validation", plan.experiment.evaluate.batch_size)
-    return RowScores.of(mean_of([one.prediction for one in found]), targets)
+    return RowScores.of(found, targets)
 
 
 def cautiously_selected(

@@ -63,6 +63,8 @@ class ChoiceSpace:
         """The predictions that are certain to be needed, and that the choice cannot change."""
         if self.plan.experiment.own_training:  # Its methods are known once all members are in.
             return []
+        if self.plan.summarises:  # Rows go through all members together.
+            return []
         waiting = self._following_the_rate | ({SWAG} if self.keys else set())
         return [name for name in self.plan.scored if method_named(name).phase.name not in waiting]
 

@@ -123,7 +123,8 @@ class _Trial:
             mean = relative_to(self.worker.base, mean, phase.trainer.model)
             del phase
             average.add(self.scorer.predict_mean(member, mean))
-        nll = record.rungs[rung] = self.spec.objective(self.scorer.metrics(average.result()), "nll")
+        metrics = self.scorer.metrics(average.result(), only=["nll"])
+        nll = record.rungs[rung] = self.spec.objective(metrics, "nll")
         self.folder.write_record(record)
         self.send(TrialUpdate(f"SWA NLL {nll:.4f} at epoch {rung}", self._done(), rung, nll))
 

@@ -67,12 +67,12 @@ class RunFolder(Folder):
         A damaged one counts as absent, since it can be computed again, and is added to `damaged`.
         """
         path, basis = self.prediction_path(name, member), self.basis(name, member)
-        return self._current(path, "prediction", basis) is not None
+        return self.current(path, "prediction", basis) is not None
 
     def write_scored(self, name: str, member: int, scored: Scored) -> None:
         prediction = scored.prediction
         groups = {
-            "test": _tensors_of(prediction),
+            "test": tensors_of(prediction),
             "draws": {"each": scored.each, "shares": scored.shares},
         }
         metadata = {"draws": prediction.draws, "basis": self.basis(name, member)}
@@ -88,13 +88,13 @@ class RunFolder(Folder):
     def write_refit(
         self, refit: str, name: str, basis: dict[str, Any], prediction: Predictive | None
     ) -> None:
-        groups = {"held": _tensors_of(prediction)} if prediction else {}
+        groups = {"held": tensors_of(prediction)} if prediction else {}
         metadata = {"draws": prediction.draws if prediction else 0, "basis": basis}
         self.write(self._refit_path(refit, name), files.encode("refit", groups, metadata))
 
     def read_refit(self, refit: str, name: str, basis: dict[str, Any]) -> Predictive | None:
         """Raise KeyError unless it is stored with that basis. A diverged refit gives None."""
-        if not (found := self._current(self._refit_path(refit, name), "refit", basis)):
+        if not (found := self.current(self._refit_path(refit, name), "refit", basis)):
             raise KeyError(refit)
         kind, draws = LIKELIHOODS[self.task].predictive, found[1]["draws"]
         return kind.from_stored(found[0]["held"], draws) if draws else None
@@ -143,7 +143,7 @@ class RunFolder(Folder):
 
     def read_surface(self, name: str, member: int) -> tuple[Tensor, dict[str, Any]] | None:
         """Return the losses and the plane, if they are for the current posterior and settings."""
-        found = self._current(self._surface_path(name), "surface", self._surface_basis(member))
+        found = self.current(self._surface_path(name), "surface", self._surface_basis(member))
         return found and (found[0]["surface"]["losses"], found[1]["plane"])
 
     def write_analysis(self, analysis: Analysis, losses: Losses) -> None:
@@ -212,7 +212,7 @@ class RunFolder(Folder):
         return basis if method.is_random else basis | {"samples": 1}
 
     def prediction_path(self, name: str, member: int) -> Location:
-        return self._member(member) / "predictions" / f"{quote(name, safe='@')}.safetensors"
+        return self._member(member) / "predictions" / f"{file_name_of(name)}.safetensors"
 
     def _surface_path(self, name: str) -> Location:
         return self.path / "surfaces" / f"{name}.safetensors"
@@ -230,9 +230,10 @@ class RunFolder(Folder):
         with with_retrain_advice():
             return files.read_header(self.phase_path(member, phase), "posterior")["checksum"]
 
-    def _current(
+    def current(
         self, path: Location, kind: str, basis: dict[str, Any]
     ) -> tuple[Groups, dict[str, Any]] | None:
+        """Read a file, unless it is absent, damaged, or was stored with another basis."""
         try:
             groups, metadata = files.read(path, kind)
         except FileNotFoundError:
@@ -243,6 +244,10 @@ class RunFolder(Folder):
         return (groups, metadata) if metadata["basis"] == basis else None
 
 
-def _tensors_of(prediction: Any) -> Tensors:
+def file_name_of(method: str) -> str:
+    return quote(method, safe="@")
+
+
+def tensors_of(prediction: Any) -> Tensors:
     values = {field.name: getattr(prediction, field.name) for field in fields(prediction)}
     return {key: value for key, value in values.items() if isinstance(value, Tensor)}

@@ -17,9 +17,11 @@ EDGE = 2e-5
 DOTS = "#444444"
 
 
-def reliability(analysis: Analysis, bins: str) -> Figure:
+def reliability(analysis: Analysis, bins: str) -> Figure | None:
     """Draw a reliability diagram for each method. A point's area grows with its bin's cases."""
     methods, shown = analysis["methods"], _shown(analysis)
+    if bins not in next(iter(methods.values()))["conditions"][0]:
+        return None
 
     def placed(values: Any) -> Any:
         inside = np.clip(values, EDGE, 1 - EDGE)

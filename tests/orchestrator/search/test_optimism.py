@@ -119,7 +119,7 @@ def test_a_winners_run_and_export_add_the_gap_and_outlive_the_search(search, tmp
 
     plan, data = pipeline.prepare(best, folder)
     stored = StoredPredictions(plan, data, folder, [0])
-    (held,) = stored.on_validation("multiswag")
+    (held,) = stored.source.on_validation("multiswag")
     plain = held.conformal_scores(data.targets("validation", ROWS))
     crossed = plain + expected["multiswag"][1]
     torch.testing.assert_close(stored.calibrating("multiswag").scores.conformal, crossed.double())
