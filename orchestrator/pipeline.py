@@ -14,6 +14,7 @@ from members.errors import InputError
 from orchestrator.actor.sources import source_of
 from orchestrator.actor.worker import Place, Send, Task, Worker
 from orchestrator.analysis import analyse
+from orchestrator.analysis.passes import store_summaries
 from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.coordinator.disk import DiskUse
 from orchestrator.coordinator.engines import scheduler_for
@@ -226,6 +227,9 @@ class Run(Session):
 
     async def _predict(self, plan: Plan, names: list[str]) -> None:
         """Store a table's refits, and each member's predictions under those names."""
+        if plan.summarises and names:
+            await store_summaries(plan, self.data, self.folder, self.evaluator, self.members)
+            return
         evaluator, members = self.evaluator, self.members.remaining
         flows: list[Flow[None]] = [evaluator.refit(plan)]
         flows += [evaluator.evaluate(plan, names, member) for member in members]

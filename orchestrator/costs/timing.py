@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from members.inference.summarising import Mix
 from members.nn.devices import is_gpu
 from members.posteriors.stored import StoredPosterior
 from members.training.stacking import Stack
@@ -179,9 +180,16 @@ class Stopwatch:
         batches = range(0, count, max(count // max(math.ceil(wanted / size), 1), 1))
         batches = range(count) if share == 1 else batches
 
+        def predict(draws: int, distribution: Any) -> object:
+            if not plan.summarises:
+                return scorer.score(plan, Shard(name, 0, range(draws), batches), distribution)
+            member = scorer.drawing(plan, name, 0, distribution, draws)
+            # A run makes about two summaries for each member.
+            mixes = dict.fromkeys(("alone", "together"), Mix((0,), "scores"))
+            return scorer.summarise(name, {0: member}, [scorer.batches[i] for i in batches], mixes)
+
         def seconds(draws: int) -> float:
-            shard = Shard(name, 0, range(draws), batches)
-            return self.timed(lambda: scorer.score(plan, shard, self._distribution(plan, name)))[1]
+            return self.timed(lambda: predict(draws, self._distribution(plan, name)))[1]
 
         first = seconds(1)
         if first < 10 * PASS_SECONDS:  # A first call also sets things up, unless that is dwarfed.
