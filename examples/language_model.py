@@ -1,12 +1,11 @@
 """An LSTM language model with tied weights, scored by perplexity: a label for each token.
 
 TEXT is a folder with test.txt and train.txt, or else valid.txt, each plain or packed as .xz.
-WikiText-2 comes like that. Rare words become one, so perplexities are below published ones.
+WikiText-2 comes like that. Every word of both texts is a class, so no rare word is merged away.
 """
 
 import argparse
 import lzma
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 from multiswag import Experiment, run
 
-VOCABULARY, WINDOW, WIDTH = 2000, 35, 128
+WINDOW, WIDTH = 35, 128
 MASKED = -100
 
 
@@ -32,19 +31,18 @@ def words(root: Path, *names: str) -> list[str]:
 
 
 def text(root: Path) -> dict[str, Any]:
-    train = words(root, "train", "valid")
-    common = Counter(word for word in train if word != "<unk>").most_common(VOCABULARY - 1)
-    numbers = {word: number for number, (word, _) in enumerate([("<unk>", 0), *common])}
+    train, test = words(root, "train", "valid"), words(root, "test")
+    numbers = {word: number for number, word in enumerate(dict.fromkeys(train + test))}
 
     def windows(stream: list[str]) -> TensorDataset:
         """The last window is padded, and its padding is masked."""
-        tokens = torch.tensor([numbers.get(word, 0) for word in stream])
+        tokens = torch.tensor([numbers[word] for word in stream])
         return TensorDataset(
             pad_sequence(list(tokens[:-1].split(WINDOW)), batch_first=True),
             pad_sequence(list(tokens[1:].split(WINDOW)), batch_first=True, padding_value=MASKED),
         )
 
-    return {"train": windows(train), "test": windows(words(root, "test")), "classes": list(numbers)}
+    return {"train": windows(train), "test": windows(test), "classes": list(numbers)}
 
 
 class LanguageModel(nn.Module):
@@ -61,25 +59,27 @@ class LanguageModel(nn.Module):
         return self.head(self.drop(self.lstm(self.drop(self.embed(tokens)))[0]))
 
 
+def experiment_on(root: Path) -> Experiment:
+    return Experiment(
+        data={"source": f"{__file__}:text", "root": root, "validation_fraction": 0.03},
+        model={"name": f"{__file__}:LanguageModel"},
+        train={"epochs": 3, "lr": 0.01, "batch_size": 32, "weight_decay": 0.05},
+        swag={"epochs": 1, "lr": 0.005, "snapshot_every": 10, "rank": 10},
+        ensemble={
+            "members": 2,
+            "methods": ["deep_ensemble", "deep_ensemble_temp", "multiswa", "multiswag"],
+        },
+        evaluate={"samples": 4, "batch_size": 32},
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, metavar="TEXT")
     parser.add_argument("out", type=Path, help="the run's folder")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE")
     arguments = parser.parse_args()
-    experiment = Experiment(
-        data={
-            "source": f"{__file__}:text",
-            "root": arguments.text,
-            "validation_fraction": 0.03,
-            "test_examples": 400,
-        },
-        model={"name": f"{__file__}:LanguageModel"},
-        train={"epochs": 5, "lr": 0.01, "batch_size": 32, "weight_decay": 0.05},
-        swag={"epochs": 2, "snapshot_every": 20, "rank": 10},
-        ensemble={"members": 2},
-        evaluate={"samples": 8},
-    )
-    results = run(experiment.override(arguments.set), arguments.out).query("metric == 'nll'")
+    experiment = experiment_on(arguments.text).override(arguments.set)
+    results = run(experiment, arguments.out).query("metric == 'nll'")
     print("Test perplexity")
     print(np.exp(results.pivot(index="method", columns="members", values="value")).round(1))
