@@ -144,14 +144,8 @@ def _check_memory(plan: Plan, data: Dataset) -> None:
             rows = min(plan.batch_size, data.rows("train"))
             floats = rows * math.prod(data.shape or ())
             _check_fits("train.batch_size, data.image_size", f"a batch of {rows:,} images", floats)
-        if plan.summarises:  # A worker holds every member, and its probabilities for a batch.
-            members, size = plan.experiment.ensemble.members, plan.experiment.evaluate.batch_size
-            split = "test" if "test" in plan.splits else "validation"
-            targets = data.target_count(split) * min(size / data.rows(split), 1)
-            floats = (members + 1) * int(targets) * data.likelihood.outputs
-            floats += members * plan.posterior_bytes // (4 * plan.stack)
-            keys = "evaluate.batch_size, swag.rank, ensemble.members"
-            _check_fits(keys, f"scoring a batch with {members} member(s)", floats)
+        keys = "evaluate.batch_size, swag.rank, ensemble.members"
+        _check_fits(keys, "scoring a batch with all members", plan.summarising_bytes(data) // 4)
     for name in plan.scored:  # The driver holds every draw's likelihood of every row.
         if method_named(name).phase.name in plan.recipes:
             rows = sum(data.rows(one.split("test")) for one in plan.scored_on(name))

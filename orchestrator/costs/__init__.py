@@ -102,11 +102,12 @@ def estimate(
     if kind == "study":
         parts["report"] += STUDY_REPORT_SECONDS
     disk = int(copies * sum(work.disk_bytes for work in works))
+    held = min(counter.cached_bytes, CACHE_BYTES) + counter.summarising_bytes
     return Estimate(
         kind,
         seconds=round(sum(parts.values()), 1),
         disk_bytes=disk,
-        worker_memory_bytes=_peak_memory() + UNTIMED_BYTES + min(counter.cached_bytes, CACHE_BYTES),
+        worker_memory_bytes=_peak_memory() + UNTIMED_BYTES + held,
         peak_disk_bytes=disk + max(work.passing_bytes for work in works),
         workers=counter.workers,
         device=device.type,

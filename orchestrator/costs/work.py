@@ -78,13 +78,14 @@ class WorkCounter:
     """Counts anchored experiments' work. `workers_for` says how many workers fit a plan.
 
     `workers` is then the fewest for any plan, and `cached_bytes` the most inputs that a prediction
-    has.
+    has. `summarising_bytes` is the most of `Plan.summarising_bytes`.
     """
 
     watch: Stopwatch
     workers_for: Callable[[Plan], int]
     workers: int = 0
     cached_bytes: int = 0
+    summarising_bytes: int = 0
 
     def run(self, given: Experiment, copied: Copied) -> Work:
         _check_timeable(given)
@@ -236,6 +237,7 @@ class WorkCounter:
         rows = sum(data.rows(one.split("test")) for one in plan.conditions)
         inputs = 4 * math.prod(data.shape or ()) * (rows + plan.refreshed_rows(data))
         self.cached_bytes = max(self.cached_bytes, inputs)
+        self.summarising_bytes = max(self.summarising_bytes, plan.summarising_bytes(data))
         return workers
 
 

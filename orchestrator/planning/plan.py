@@ -143,6 +143,16 @@ class Plan(Setup):
         most, rows = self.experiment.evaluate.bn_examples, data.rows("train")
         return (rows if most == "all" else min(most, rows)) if self.has_batch_norm else 0
 
+    def summarising_bytes(self, data: Dataset) -> int:
+        """What a worker holds to summarise: every member, and its probabilities for a batch."""
+        if not self.summarises:
+            return 0
+        members, size = self.experiment.ensemble.members, self.experiment.evaluate.batch_size
+        split = "test" if "test" in self.splits else "validation"
+        targets = int(data.target_count(split) * min(size / data.rows(split), 1))
+        posteriors = members * self.posterior_bytes // self.stack
+        return posteriors + 4 * (members + 1) * targets * data.likelihood.outputs
+
     def with_kind(self, phase: str, posterior: Posterior) -> Posterior:
         """Mark a posterior whose snapshots are themselves the draws, so that its file says so."""
         is_snapshots = bool(self.recipes[phase].snapshot_steps)
