@@ -69,6 +69,8 @@ class Block:
             top=self.top.int(),
             log_label=self.log_prob(labels),
             log_top=self.log_prob(self.top),
+            total=self.total,
+            aleatoric=self.aleatoric,
             draws=self.draws,
             curve=self._curve() if with_curve else None,
         )
@@ -83,8 +85,6 @@ class Block:
         squares = torch.linalg.vecdot(self.values, self.values)
         return Summary(
             **vars(brief),
-            total=self.total,
-            aleatoric=self.aleatoric,
             brier=(squares - 2 * brief.log_label.exp() + 1).clamp_min(0),
             covered=covered,
             set_size=sizes,

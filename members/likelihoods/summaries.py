@@ -25,6 +25,8 @@ from members.likelihoods.scores import PLAIN, WeightsAndGroups
 TEMPERATURE_BOUNDS = (math.log(0.05), math.log(50))
 # A row's curve is kept at these log temperatures, which are Chebyshev points.
 CURVE_POINTS = torch.from_numpy(np.interp(chebpts2(128), (-1, 1), TEMPERATURE_BOUNDS))
+# The step in log temperature over which a curve's slope is measured.
+STEP = 1e-5
 # With no more classes than a curve has points, a summary would save little.
 FEW_CLASSES = len(CURVE_POINTS)
 # The most probabilities that a whole prediction has. The limit is higher for up to `MOST_RANKED`
@@ -48,7 +50,7 @@ def needs_summaries(likelihood: Likelihood, targets: int) -> bool:
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class LabelSummary(OfClasses):
-    """Each row's label and top class, and the log probabilities of those two.
+    """Each row's label and top class, the log probabilities of those two, and its uncertainties.
 
     With a `curve` it can be tempered. That is log Σ (p / p_top)^(1 / T) over all classes but the
     top one, at each log temperature in `CURVE_POINTS`.
@@ -60,6 +62,8 @@ class LabelSummary(OfClasses):
     top: Tensor
     log_label: Tensor
     log_top: Tensor
+    total: Tensor
+    aleatoric: Tensor
     draws: int
     curve: Tensor | None = None
 
@@ -70,6 +74,10 @@ class LabelSummary(OfClasses):
     @property
     def top_class(self) -> Tensor:
         return self.top.long()
+
+    @property
+    def epistemic(self) -> Tensor | None:
+        return (self.total - self.aleatoric).clamp_min(0) if self.draws > 1 else None
 
     def on_cpu(self) -> Self:
         return self._with_rows(Tensor.cpu)
@@ -93,25 +101,39 @@ class LabelSummary(OfClasses):
         return -self.log_top.double()
 
     def tempered(self, temperature: float) -> "LabelSummary":
-        """Interpolate the curve, which is right to 0.0001 nats or better."""
+        """Interpolate the curve, which gives log probabilities to 0.0001 nats or better.
+
+        The entropy follows from the slope of the top class's log probability in log T.
+        """
         assert self.curve is not None
-        log_top = functional.logsigmoid(-self.curve.double() @ _interpolating(temperature))
-        log_label = log_top + (self.log_label.double() - self.log_top) / temperature
-        return LabelSummary(
-            labels=self.labels, top=self.top, log_label=log_label, log_top=log_top, draws=self.draws
+        weights = [_interpolating(math.log(temperature) + step) for step in (0, -STEP, STEP)]
+        log_top, below, above = functional.logsigmoid(-torch.stack(weights) @ self.curve.double().T)
+        total = ((below - above) / (2 * STEP) - log_top).clamp_min(0)
+        return replace(
+            self,
+            log_label=log_top + (self.log_label.double() - self.log_top) / temperature,
+            log_top=log_top,
+            total=total,
+            aleatoric=total * (self.aleatoric / self.total).nan_to_num(1).clamp(0, 1),
+            curve=None,
         )
 
     def added_to(self, total: Self | None, held: float, weight: float) -> "LabelSummary":
-        """The label's probability is exact. The top class is known only where all parts agree."""
+        """The label's probability is exact. The top class is known only where all parts agree.
+
+        The uncertainties of an average need every class, and are NaN.
+        """
         own = self.divided(1 / weight)
         if total is None:
             return own
-        agree = own.top == total.top
+        agree, unknown = own.top == total.top, torch.full_like(own.total, math.nan)
         return LabelSummary(
             labels=own.labels,
             top=own.top.where(agree, UNKNOWN),
             log_label=own.log_label.logaddexp(total.log_label),
             log_top=own.log_top.logaddexp(total.log_top).where(agree, math.nan),
+            total=unknown,
+            aleatoric=unknown,
             draws=own.draws + total.draws,
         )
 
@@ -122,20 +144,14 @@ class LabelSummary(OfClasses):
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Summary(LabelSummary):
-    """Adds each row's uncertainties and Brier score.
+    """Adds each row's Brier score.
 
     If it was made with a conformal threshold, `covered` and `set_size` describe each row's set.
     """
 
-    total: Tensor
-    aleatoric: Tensor
     brier: Tensor
     covered: Tensor | None = None
     set_size: Tensor | None = None
-
-    @property
-    def epistemic(self) -> Tensor | None:
-        return (self.total - self.aleatoric).clamp_min(0) if self.draws > 1 else None
 
     def squared_errors(self, labels: Tensor) -> Tensor:
         return self.brier
@@ -173,12 +189,12 @@ class Summary(LabelSummary):
             }
 
 
-def _interpolating(temperature: float) -> Tensor:
+def _interpolating(log_temperature: float) -> Tensor:
     """Return each point's weight in the barycentric formula (Berrut and Trefethen, 2004)."""
-    gaps = math.log(temperature) - CURVE_POINTS
+    gaps = log_temperature - CURVE_POINTS
     if (is_at := gaps.abs() < 1e-12).any():
         return is_at.double()
-    assert gaps[0] > 0 > gaps[-1]
+    assert gaps[0] > -2 * STEP and gaps[-1] < 2 * STEP
     weights = 1 / gaps
     weights[1::2] *= -1
     weights[[0, -1]] /= 2

@@ -32,11 +32,14 @@ class SummarisedPredictions(Source):
     _last: dict[Pass, tuple[str, Summaries]] = field(default_factory=dict)
 
     def calibrating_request(self, name: str, tempers: bool) -> SummaryRequest:
-        """Ask for what `on_validation` and `latest` read. `tempers` if a method tempers `name`."""
+        """Ask for what `on_validation` and `latest` read. `tempers` if a method tempers `name`.
+
+        The whole ensemble always gets a curve, since `HeldOut` may find that it needs tempering.
+        """
         groups = [self._first(None)]
         if tempers:
             groups += self._prefixes if self.pooled else self._singles
-        mixes = {_key(some): Mix(some, "curve" if tempers else "label") for some in groups}
+        mixes = {_key(some): Mix(some, "curve") for some in groups}
         return self._request(name, self._calibrating, mixes)
 
     def scoring_request(
@@ -92,7 +95,8 @@ class SummarisedPredictions(Source):
         if refit.column is not None:
             return prediction
         labels = refit.data_from(self.data).targets("test", 1)
-        return Block(prediction.log_mean).label_summary(labels, with_curve=True)
+        block = Block(prediction.log_mean, prediction.aleatoric, prediction.draws)
+        return block.label_summary(labels, with_curve=True)
 
     @property
     def _calibrating(self) -> list[Condition]:

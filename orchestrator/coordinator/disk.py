@@ -22,7 +22,7 @@ from orchestrator.store.summaries import TEMPERED_SUBSETS, stored_bytes
 # A prediction of quantities keeps every draw, in about this many bytes for each output.
 MIXTURE_BYTES = 5
 # The numbers for each row in a `LabelSummary`, in a `Summary`, and for a conformal set.
-LABEL_NUMBERS, SUMMARY_NUMBERS, SET_NUMBERS = 4, 7, 1.25
+LABEL_NUMBERS, SUMMARY_NUMBERS, SET_NUMBERS = 6, 7, 1.25
 
 
 class DiskUse:
@@ -69,8 +69,8 @@ class DiskUse:
         """One member's share of both passes."""
         plan, validated = self._plan, self._data.target_count("validation")
         count, methods = plan.experiment.ensemble.members, plan.experiment.ensemble.methods
-        # The first members together and each alone; then what the first pass keeps.
-        scored, first = (2 * count - 1) * SUMMARY_NUMBERS + SET_NUMBERS, LABEL_NUMBERS
+        # The first members together, and each alone, are scored.
+        scored, curves = (2 * count - 1) * SUMMARY_NUMBERS + SET_NUMBERS, 1
         has_own_temperature = any(METHODS[one].tempers == name for one in methods)
         scored *= 1 + has_own_temperature
         if validated and (has_own_temperature or name == "deep_ensemble"):
@@ -78,8 +78,8 @@ class DiskUse:
             scored += LABEL_NUMBERS * (
                 sum(map(len, groups)) - has_own_temperature * (2 * count - 1)
             )
-            first = count * (LABEL_NUMBERS + len(CURVE_POINTS))
-        mixes = (rows * scored + validated * first) / count
+            curves = count
+        mixes = (rows * scored + validated * curves * (LABEL_NUMBERS + len(CURVE_POINTS))) / count
         return int(4 * (mixes + (rows + validated) * plan.draws(name)))
 
     def unwritten(self, folder: Folder | None = None, rates: int = 1) -> int:

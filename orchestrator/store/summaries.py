@@ -70,7 +70,7 @@ class SummaryFiles:
     def _read(self, part: int) -> Summaries:
         groups, metadata = files.read(self._part(part), KIND)
         mixes = {
-            name: (Summary if "total" in groups[name] else LabelSummary)(
+            name: (Summary if "brier" in groups[name] else LabelSummary)(
                 **groups[name], draws=draws
             )
             for name, draws in metadata["draws"].items()

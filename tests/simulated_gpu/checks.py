@@ -43,6 +43,7 @@ from tests.members.cases import HeadFirst, batches, wander
 from tests.orchestrator.actor.test_models_on_gpu import KINDS, check_as_on_the_cpu
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here, write_images
 from tests.orchestrator.coordinator.test_gpu import check_dropout_with_the_same_masks
+from tests.orchestrator.evaluator.test_summaries import summarise_everything
 from tests.orchestrator.hub_models import write_text_model
 from tests.simulated_gpu import device as simulated
 from tests.simulated_gpu.device import CPU, DEVICE, counts, memory, waits
@@ -87,6 +88,21 @@ def test_the_device_refuses_what_a_gpu_does_and_notes_each_wait():
         waits.clear()
         work()
         assert waits
+
+
+def test_summaries_score_as_on_the_cpu(tmp_path, monkeypatch):
+    summarise_everything(monkeypatch)
+    experiment = TINY.override(
+        FLOAT32
+        | {"data.train_examples": 40, "train.epochs": 1, "swag.epochs": 2, "train.lr": 0.02}
+        | {"evaluate.samples": 2, "evaluate.shifts": [], "evaluate.coverage": 0.5}
+        | {"ensemble.methods": ["multiswag_temp"]}
+    )
+    expected = run_here(experiment, tmp_path / "cpu")
+    counts.clear()
+    found = run_here(experiment.override(ON_GPU), tmp_path / "gpu")
+    assert counts["exp2"]
+    pd.testing.assert_frame_equal(found, expected, rtol=1e-2, atol=1e-3)
 
 
 def test_every_method_scores_exports_and_predicts_as_on_the_cpu(tmp_path):

@@ -105,6 +105,8 @@ def test_a_curve_is_right_for_classes_in_steps():
         expected = (logits.double() / temperature).log_softmax(-1)[:, 0]
         found = summary.tempered(temperature).log_prob(labels)
         worst = max(worst, float((found - expected).abs().max()))
+        entropy = torch.distributions.Categorical(logits=logits.double() / temperature).entropy()
+        assert_close(summary.tempered(temperature).total, entropy, 2e-3)
     assert worst < 1e-4
 
 

@@ -1,8 +1,10 @@
 """Runs that keep only summaries of their rows, against the same runs with whole predictions."""
 
+import itertools
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -12,8 +14,10 @@ from members import Posterior
 from members.errors import InputError
 from members.likelihoods import summaries
 from orchestrator import run
+from orchestrator.analysis.predictions import StoredPredictions
 from orchestrator.coordinator import session
 from orchestrator.coordinator.disk import DiskUse
+from orchestrator.costs import estimate
 from orchestrator.evaluator import summarising
 from orchestrator.evaluator.summarising import SummarisePart
 from orchestrator.pipeline import prepare
@@ -21,6 +25,7 @@ from orchestrator.report.status import Status
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import (
     EVERY_METHOD,
+    LOCAL,
     SEARCH,
     TINY,
     birds,
@@ -29,6 +34,7 @@ from tests.orchestrator.cases import (
     run_here,
     tune_here,
 )
+from tests.orchestrator.data.custom.programs import TAGGER, own
 
 KEYS = ["method", "members", "samples", "shift", "severity", "metric"]
 EMPTY = "ece_log|roc_auc|average_precision|wasserstein"
@@ -122,6 +128,27 @@ def test_a_table_chooses_and_scores_as_with_whole_predictions(
     assert_alike(*tried)
 
 
+@pytest.mark.parametrize("validation", [0.3, 0], ids=["validated", "without validation rows"])
+@pytest.mark.slow_cases
+def test_tokens_behind_a_frozen_trunk_score_as_with_whole_predictions(
+    validation, tmp_path, monkeypatch
+):
+    """The first sentence has no label, so neither has the first part."""
+    source = TAGGER.replace("Embedding(7, 8)", "Embedding(7, 8).requires_grad_(False)")
+    source = source.replace("tokens != 6,", "(tokens != 6) & (index > 0),")
+    experiment = own(tmp_path, source, name="mine.py:Tagger").override(
+        {"train.epochs": 2, "data.validation_fraction": validation}
+        | {"evaluate.batch_size": 1, "evaluate.examples": True, "evaluate.coverage": 0.8}
+    )
+    run_here(experiment, whole := tmp_path / "whole")
+    summarise_everything(monkeypatch)
+    monkeypatch.setattr(summarising, "PART_BATCHES", 1)
+    run_here(experiment, out := without_predictions(whole, tmp_path / "summarised"))
+    assert_same_scores(out, whole)
+    assert (out / "base.safetensors").exists()
+    assert ("Set: " in (out / "report.html").read_text()) == bool(validation)
+
+
 def test_a_search_scores_as_with_whole_predictions(tmp_path, monkeypatch):
     tune = {"lr": [0.01, 0.05], "rank": [2], "branchout": ["fc"], "scale": [0.5]}
     tune |= {"shifts": ["gaussian_noise"], "severities": [3], "early_stop": True, "members": 2}
@@ -191,6 +218,19 @@ def test_a_member_whose_outputs_are_not_finite_is_left_out(small, summarised, tm
     assert results.query("metric == 'nll'")["value"].tolist() == before["value"].tolist()
 
 
+def test_held_out_rows_can_try_a_temperature_on_any_method(small, reference, monkeypatch):
+    def tempered(folder):
+        run = StoredPredictions(*prepare(TINY, RunFolder(folder)), RunFolder(folder), [0, 1])
+        held = replace(run.calibrating("multiswag"), tempers=True)
+        prediction = held.prediction
+        rows = prediction.rejection_scores(), prediction.total, prediction.epistemic
+        return [held.temperature, *(one.tolist() for one in (*held.scores, *rows))]
+
+    expected = tempered(reference)
+    summarise_everything(monkeypatch)
+    assert_alike(tempered(small), expected)
+
+
 def test_the_report_says_what_is_empty_and_runs_compare(small, reference, command):
     assert "need every class" in (small / "report.html").read_text()
     assert "need every class" not in (reference / "report.html").read_text()
@@ -198,7 +238,7 @@ def test_the_report_says_what_is_empty_and_runs_compare(small, reference, comman
     assert not status and "MultiSWAG" in printed
 
 
-def test_the_disk_check_counts_the_summaries(summarised, tmp_path):
+def test_the_disk_check_and_the_estimate_count_the_summaries(summarised, tmp_path, monkeypatch):
     methods = ["deep_ensemble", "multiswag", "multiswag_temp"]
     experiment = on_table(tmp_path, birds(3000), target="kind", test_fraction=0.5).override(
         {"train.epochs": 1, "swag.lr": 0.01, "swag.scale": 1, "ensemble.methods": methods}
@@ -210,11 +250,14 @@ def test_the_disk_check_counts_the_summaries(summarised, tmp_path):
     assert use.unwritten(folder) == 0
     shutil.rmtree(out / "summaries")
     assert use.unwritten(folder) == pytest.approx(stored, rel=0.05)
+    monkeypatch.setattr(summarising.Scorer, "score", lambda *_: pytest.fail("a whole prediction"))
+    found = estimate(experiment.override(LOCAL), clock=itertools.count().__next__)
+    assert found.disk_bytes > stored and found.parts["evaluation"] > 0
 
 
 def test_a_batch_that_cannot_fit_is_refused_before_training(summarised, tmp_path, monkeypatch):
     plan, _ = prepare(TINY)
     monkeypatch.setattr(session, "total_memory", lambda: 2 * plan.posterior_bytes)
     monkeypatch.setattr(session, "check_memory", lambda *_: None)
-    with pytest.raises(InputError, match=r"evaluate\.batch_size, .* scoring a batch with 2 member"):
+    with pytest.raises(InputError, match=r"evaluate\.batch_size, .* scoring a batch with all"):
         run_here(TINY, tmp_path / "run")
