@@ -41,7 +41,7 @@ def measure(command: str, experiment: Experiment, out: Path) -> None:
                         names[one.pid] = "driver" if one is driver else one.name()
                         shares += one.memory_full_info().pss  # Shared pages count once.
             together = max(together, shares)
-            time.sleep(1)
+            time.sleep(2)
         screen.seek(0)
         if driver.returncode:
             sys.exit(screen.read())
