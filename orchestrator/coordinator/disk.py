@@ -75,10 +75,8 @@ class DiskUse:
         scored *= 1 + has_own_temperature
         if validated and (has_own_temperature or name == "deep_ensemble"):
             groups = ensemble_subsets(count, TEMPERED_SUBSETS).values()
-            scored += LABEL_NUMBERS * (
-                sum(map(len, groups)) - has_own_temperature * (2 * count - 1)
-            )
-            curves = count
+            others = sum(map(len, groups)) - has_own_temperature * (2 * count - 1)
+            scored, curves = scored + LABEL_NUMBERS * others, count
         mixes = (rows * scored + validated * curves * (LABEL_NUMBERS + len(CURVE_POINTS))) / count
         return int(4 * (mixes + (rows + validated) * plan.draws(name)))
 

@@ -54,7 +54,12 @@ class SummaryFiles:
         self._folder.remove(self._path / name for name in stored if name not in kept)
 
     def read(self) -> Summaries:
-        parts = map(self._read, range(self._stored_basis(0)["parts"]))
+        try:
+            parts = list(map(self._read, range(self._stored_basis(0)["parts"])))
+        except FileNotFoundError:
+            raise InputError(
+                f"{self._path} is missing or incomplete: `multiswag evaluate` writes it"
+            ) from None
         return Summaries.concatenate([part for part in parts if part.mixes])
 
     def covers(self, member: int) -> bool:

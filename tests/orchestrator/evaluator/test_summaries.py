@@ -229,6 +229,8 @@ def test_held_out_rows_can_try_a_temperature_on_any_method(small, reference, mon
     expected = tempered(reference)
     summarise_everything(monkeypatch)
     assert_alike(tempered(small), expected)
+    with pytest.raises(InputError, match="`multiswag evaluate` writes it"):
+        tempered(reference)
 
 
 def test_the_report_says_what_is_empty_and_runs_compare(small, reference, command):
