@@ -5,7 +5,7 @@ Memory grows with the batch, the classes and the members, but not with the rows 
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -76,7 +76,7 @@ class Summaries(NamedTuple):
 class DrawingMember:
     """A member's draws, with batch norm refreshed once for all rows. Members may share `model`.
 
-    With `may_share`, so may they a trunk of frozen weights.
+    With `may_share`, a trunk of frozen weights runs once for all of them.
     """
 
     def __init__(
@@ -92,17 +92,17 @@ class DrawingMember:
         self._model, self._posterior, self._keys = model, posterior, keys
         self.shares = torch.tensor(list(map(posterior.share, keys)), dtype=torch.float64)
         with using_mean(model, posterior) as base:
-            shares = may_share and bool(base)
-            branch = posterior.sampled or list(posterior.mean if shares else ())
+            shared = may_share and bool(base)
+            branch = posterior.sampled or list(posterior.mean if shared else ())
             self._network = network = SampledModel(
                 model, posterior, branch, scale, bn_data, example
             )
             self._statistics = network.refresh(keys, CACHE_BYTES)
             self._norms = dict(nn.ModuleList(network.norms).named_buffers())
             self._refreshed = cloned(self._norms)
-            self._trunk = (
-                identity_of(network.split, model, branch, posterior.mean) if shares else None
-            )
+            self._trunk = None
+            if shared:
+                self._trunk = identity_of(network.split, model, branch, posterior.mean)
 
     def average(
         self, batches: Sequence[Masked], labels: Sequence[Tensor], rows: int, shared: SharedTrunk
@@ -116,13 +116,9 @@ class DrawingMember:
         each = [own.new_empty(len(own), len(weights), dtype=torch.float32) for own in labels]
 
         def add(draw: int, at: int, outputs: Tensor) -> None:
-            keep, logits = batches[at].keep, outputs.flatten(end_dim=-2)
-            assert keep is not None
-            parts = (
-                one.split(rows) for one in (keep.flatten().nonzero()[:, 0], labels[at], each[at])
-            )
-            for average, kept, truth, found in zip(averages[at], *parts, strict=True):
-                block = Block.of_logits(logits.index_select(0, kept))
+            blocks = _blocks(outputs, cast(Tensor, batches[at].keep), rows)
+            parts = averages[at], labels[at].split(rows), each[at].split(rows)
+            for block, average, truth, found in zip(blocks, *parts, strict=True):
                 if math.isnan(block.least):
                     raise DivergedError("a draw's outputs are not finite")
                 average.add(block, weights[draw])
@@ -159,6 +155,22 @@ def summarise(
     return Summaries.concatenate(parts) if parts else None
 
 
+def summary_of_outputs(outputs: Tensor, keep: Tensor, labels: Tensor) -> LabelSummary:
+    """Summarise one draw's outputs at the positions in `keep`, which have those labels."""
+    rows = _block_rows(outputs.shape[-1], outputs.device)
+    pairs = zip(_blocks(outputs, keep, rows), labels.to(outputs.device).split(rows), strict=True)
+    return LabelSummary.concatenate([one.label_summary(truth) for one, truth in pairs]).on_cpu()
+
+
+def _block_rows(classes: int, device: torch.device) -> int:
+    return max((CPU_BLOCK_VALUES if device.type == "cpu" else GPU_BLOCK_VALUES) // classes, 1)
+
+
+def _blocks(outputs: Tensor, keep: Tensor, rows: int) -> Iterator[Block]:
+    logits, kept = outputs.flatten(end_dim=-2), keep.flatten().nonzero()[:, 0]
+    return (Block.of_logits(logits.index_select(0, some)) for some in kept.split(rows))
+
+
 def _summarised(
     members: Mapping[int, DrawingMember],
     chunk: list[tuple[Masked, Tensor]],
@@ -166,7 +178,7 @@ def _summarised(
     mixes: Mapping[str, Mix],
 ) -> Summaries:
     batches, labels = zip(*chunk, strict=True)
-    rows = max((CPU_BLOCK_VALUES if labels[0].is_cpu else GPU_BLOCK_VALUES) // classes, 1)
+    rows = _block_rows(classes, labels[0].device)
     shared, blocks, each = SharedTrunk(CACHE_BYTES), [], []
     for number, member in members.items():
         try:
