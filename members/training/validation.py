@@ -1,12 +1,14 @@
 """Quick scores of the current weights, computed during training."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from members.inference.summarising import summary_of_outputs
 from members.likelihoods import Likelihood
+from members.likelihoods.summaries import needs_summaries
 from members.nn.models import Batch, evaluating
 from members.training.trainer import Trainer
 
@@ -35,11 +37,17 @@ def validation_scores(
         for inputs, targets in rows:
             outputs, labelled = trainer.outputs(inputs), likelihood.labelled(targets)
             keep = labelled.expand(len(outputs), *labelled.shape)
-            prediction = likelihood.predict_labelled([(outputs, keep)])
             truth = likelihood.labelled_targets(targets).cpu().expand(len(outputs), -1)
+            prediction = _predicted(likelihood, outputs, keep, truth.flatten())
             sums_of = (prediction.log_prob, prediction.errors)
             each = torch.stack([one(truth.flatten()).view(truth.shape) for one in sums_of], dim=1)
             if weights is not None:
                 each = each * weights[count : count + truth.shape[1]]
             count, sums = count + truth.shape[1], sums + each.sum(dim=-1)
     return [ValidationScores(count, *own) for own in sums.tolist()]
+
+
+def _predicted(likelihood: Likelihood, outputs: Tensor, keep: Tensor, truth: Tensor) -> Any:
+    if needs_summaries(likelihood, len(truth)):
+        return summary_of_outputs(outputs, keep, truth)
+    return likelihood.predict_labelled([(outputs, keep)])

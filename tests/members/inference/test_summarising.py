@@ -1,6 +1,7 @@
 """Summaries of rows, against whole predictions in float64."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,10 +17,11 @@ from members.inference import summarising
 from members.inference.blocks import Block, BlockAverage
 from members.inference.draws import Masked
 from members.inference.summarising import DrawingMember, Mix, summarise
-from members.likelihoods import UNLABELLED, Categorical, Gaussian, MultiLabel
+from members.likelihoods import UNLABELLED, Categorical, Gaussian, MultiLabel, summaries
 from members.likelihoods.averaging import Average, mean_of
 from members.likelihoods.classification import MAX_SCORE, from_logits
 from members.likelihoods.summaries import needs_summaries
+from members.training.validation import validation_scores
 
 ROWS, CLASSES = 9, 40
 
@@ -187,6 +189,19 @@ def test_no_number_depends_on_which_batches_go_together(monkeypatch):
             vars(apart.mixes[name]), vars(together.mixes[name]), atol=0, rtol=0
         )
     assert summarise(members, batches[1:2], CLASSES, MIXES) is None
+
+
+def test_a_large_batch_is_validated_in_blocks_during_training(monkeypatch):
+    outputs, labels = drawn(0, 2, 8, 6, CLASSES), (drawn(1, 8, 6).abs() * 10).long()
+    labels[0], labels[1] = UNLABELLED, outputs[1, 1].argmax(-1)
+    trainer = SimpleNamespace(model=nn.Identity(), outputs=lambda _: outputs)
+    arguments = trainer, [(None, labels)], Categorical(["word"] * CLASSES)
+    expected = validation_scores(*arguments)
+    monkeypatch.setattr(summaries, "FEW_CLASSES", 0)
+    monkeypatch.setattr(summaries, "MOST_RANKED_VALUES", 0)
+    monkeypatch.setattr(summarising, "CPU_BLOCK_VALUES", 5 * CLASSES)
+    monkeypatch.setattr(Categorical, "predict", lambda *_: pytest.fail("a whole prediction"))
+    assert_close(torch.tensor(validation_scores(*arguments)), torch.tensor(expected))
 
 
 def test_the_member_whose_outputs_are_not_finite_is_named():
