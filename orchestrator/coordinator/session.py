@@ -144,6 +144,8 @@ def _check_memory(plan: Plan, data: Dataset) -> None:
             rows = min(plan.batch_size, data.rows("train"))
             floats = rows * math.prod(data.shape or ())
             _check_fits("train.batch_size, data.image_size", f"a batch of {rows:,} images", floats)
+        keys = "evaluate.batch_size, swag.rank, ensemble.members"
+        _check_fits(keys, "scoring a batch with all members", plan.summarising_bytes(data) // 4)
     for name in plan.scored:  # The driver holds every draw's likelihood of every row.
         if method_named(name).phase.name in plan.recipes:
             rows = sum(data.rows(one.split("test")) for one in plan.scored_on(name))
