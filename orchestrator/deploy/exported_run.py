@@ -35,6 +35,7 @@ from orchestrator.store.draws import StoredDraws, draws_path
 from orchestrator.store.exports import ExportFacts, MethodFacts, NotStored, read_facts
 from orchestrator.store.folder import DATA_CODE, identity
 from orchestrator.store.runs import RunFolder
+from orchestrator.store.summaries import SummaryFiles
 
 # Digests show that the data is the same at another place. Other settings may change its format.
 _PLACES = frozenset({"data.source", *DATA_FILES})
@@ -72,7 +73,7 @@ class ExportedRun:
                 why = str(lack)
         plan, data = self._load(why)
         worker = Worker(data, folder.storage, self.device)
-        return facts_of(plan, worker, self.members, wanted, self._is_scored(data))
+        return facts_of(plan, worker, self.members, wanted, self._is_scored(plan, data))
 
     def with_code(self, bundle: Bundle) -> Bundle:
         """Add the user's code for the network, from where the settings name it."""
@@ -131,10 +132,14 @@ class ExportedRun:
         why = "the network's code must be tried on some inputs, and it accepts no made-up ones"
         return first_rows(self._load(why)[1], 2)[0]
 
-    def _is_scored(self, data: Dataset) -> bool:
+    def _is_scored(self, plan: Plan, data: Dataset) -> bool:
         """Whether the run has stored what these draws predict for these rows."""
         folder, name = self.folder, self.method.stored_as
         is_same = self._draws_as_scored and data.digests == folder.record["data"]["digests"]
+        if plan.summarises:
+            # Summaries are of these members together, and were pooled as the run's settings say.
+            is_same = is_same and "evaluate.pooled_temperature" not in self._overridden
+            return is_same and SummaryFiles(folder, name, "calibrating").is_of(self.members)
         return is_same and all(folder.has_prediction(name, member) for member in self.members)
 
     def _load(self, why: str) -> tuple[Plan, Dataset]:

@@ -72,6 +72,11 @@ class SummaryFiles:
         except (FileNotFoundError, InputError):
             return False
 
+    def is_of(self, members: list[int]) -> bool:
+        """Whether it covers those members, and no others."""
+        is_covered = all(map(self.covers, members))
+        return is_covered and len(self._stored_basis(0)["members"]) == len(members)
+
     def _read(self, part: int) -> Summaries:
         groups, metadata = files.read(self._part(part), KIND)
         mixes = {

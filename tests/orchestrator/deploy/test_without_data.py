@@ -17,6 +17,7 @@ from orchestrator import export, pipeline
 from orchestrator.store.records import Failure
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, TINY, birds, contents, on_table, run_here, write_images
+from tests.orchestrator.evaluator.test_summaries import summarise_everything
 from tests.orchestrator.notebooks import Kernel
 from tests.orchestrator.pipeline.test_python_objects import CELLS, quick
 from tests.orchestrator.pipeline.test_targets import TAGS, houses
@@ -132,6 +133,26 @@ def test_folds_and_backtests_calibrate_as_they_do_with_the_data(tmp_path):
     found = manifest(export(tmp_path / "run", tmp_path / "model"))
     assert found["bounds"]["later"] and found["risks"]["rows"] > found["reference"]["rows"]
     assert_alike(found, manifest(predicted_again(tmp_path, tmp_path)))
+
+
+def test_a_summarised_run_calibrates_from_its_summaries(tmp_path, monkeypatch):
+    summarise_everything(monkeypatch)
+    table, settings = birds(300).assign(part=PARTS), {"ensemble.methods": ["multiswag"]}
+    finished(tmp_path, table, settings, target="kind", split_column="part")
+    found = manifest(export(run := tmp_path / "run", tmp_path / "model"))
+    one = with_data(tmp_path) | {"ensemble.members": 1}
+    alone = Predictor.load(export(run, tmp_path / "one", overrides=one))
+    assert_describes(alone, table[PARTS == "validation"])
+    shutil.move(run / "summaries", tmp_path)
+    expected = manifest(predicted_again(tmp_path, tmp_path))
+    for key in ("temperature", "risks"):
+        assert_alike(found[key], expected[key])
+    shutil.move(tmp_path / "summaries", run)
+    monkeypatch.setattr("orchestrator.deploy.export_calibration.average_draws", pytest.fail)
+    other = with_data(tmp_path) | {"evaluate.coverage": 0.8}
+    assert (
+        Predictor.load(export(run, tmp_path / "other", overrides=other)).calibration.coverage == 0.8
+    )
 
 
 def test_the_folder_gains_no_rows_target(weighed):
