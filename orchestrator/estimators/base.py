@@ -136,7 +136,8 @@ class MultiSWAGEstimator(BaseEstimator, ABC):
             rows = self._labelled(table, values)
             rows.to_parquet(folder / TRAIN)
             _placeholder(rows, given).to_parquet(folder / TEST)
-            experiment = given.override(_paths_in(folder))
+            # The rows are in memory already, and the folder does not outlive the fit.
+            experiment = given.override(_paths_in(folder) | {"data.stream": False})
             with (
                 _as_of_fit(folder),
                 pipeline.opened(experiment, folder / RUN, address=self.address) as session,

@@ -27,9 +27,10 @@ class Site:
 
     def cache(self, experiment: Experiment) -> Location:
         check_whole("data.cache", given := experiment.data.cache)
-        place = locate(given) if given else self.out
-        place = place.resolve() if isinstance(place, Path) else place
-        return place if given else place.parent / FOLDER
+        # A run records the default folder, which means nothing once the run is on another machine.
+        if given and ((place := locate(given)).name != FOLDER or place.parent.exists()):
+            return place
+        return (self.out.resolve() if isinstance(self.out, Path) else self.out).parent / FOLDER
 
     @contextmanager
     def workers(self, experiment: Experiment) -> Iterator[Workers]:
