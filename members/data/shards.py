@@ -130,11 +130,12 @@ class BlockOrder:
     With weights, rows are drawn in proportion to them, and a heavy block is visited several times.
     """
 
-    def __init__(self, shards: Shards, seed: int) -> None:
+    def __init__(self, shards: Shards, seed: int, by_weight: bool = True) -> None:
         self._shards, self._seed = shards, seed
+        self._by_weight = by_weight and is_weighted(shards.record)
         generator, most = np.random.default_rng(seed), rows_per_block(shards.record)
         draws = shards.blocks["rows"].astype(np.int64)
-        if is_weighted(shards.record):
+        if self._by_weight:
             draws = _systematic(shards.blocks["weight"], shards.rows, generator)
         visits = -(-draws // most)
         blocks = np.repeat(np.arange(len(draws)), visits)
@@ -153,7 +154,7 @@ class BlockOrder:
 
         def read(visit: int) -> tuple[slice, NDArray[Any]]:
             records, rows = self._shards.block(self._blocks[visit]), self._rows[visit]
-            if is_weighted(records.dtype):
+            if self._by_weight:
                 generator = np.random.default_rng([self._seed, visit])
                 records = records.repeat(_systematic(records[WEIGHT], rows, generator))
             begins = self._ends[visit] - rows

@@ -9,10 +9,9 @@ import io
 import json
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
@@ -23,6 +22,7 @@ from members.data.shards import BLOCK, Shards, blocks_of
 from members.errors import DamagedError, StorageError
 from members.usercode import one_line
 from orchestrator import locations
+from orchestrator.data.dataset import digest_of
 from orchestrator.devices import Notify
 from orchestrator.locations import Location
 from orchestrator.store.storage import Probe, Storage
@@ -44,7 +44,25 @@ class Shard(NamedTuple):
     blocks: NDArray[Any]
 
 
-WriteShard = Callable[[NDArray[Any]], Shard]
+@dataclass(frozen=True)
+class ShardWriter:
+    """Stores shards for a worker. `unmixed_folder` has those that are read only to be mixed."""
+
+    storage: Callable[[], Storage]
+    unmixed_folder: str
+
+    def final(self, records: NDArray[Any], folder: str = "") -> Shard:
+        name = f"{folder}{_digest(content := records.tobytes())}.shard"
+        self.storage().write(name, content)
+        return Shard(name, blocks_of(records))
+
+    def unmixed(self, records: NDArray[Any]) -> Shard:
+        return self.final(records, self.unmixed_folder)
+
+
+def digest_of_shards(shards: Sequence[Shard], *more: NDArray[Any]) -> str:
+    names = " ".join(one.name.rpartition("/")[2] for one in shards)
+    return digest_of(np.frombuffer(names.encode(), np.uint8), *more)
 
 
 class Prepared(NamedTuple):
@@ -105,9 +123,20 @@ class SourceCache:
         self._cache = cache
         self.path = cache / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name)[:40].strip('-')}-{digest[:16]}"
 
-    def writer(self, workers: Workers, note: Notify) -> WriteShard:
-        """Return the function by which a worker stores a shard."""
-        return partial(_write_shard, self.storage(workers, note))
+    @contextmanager
+    def writer(self, workers: Workers, note: Notify, settings: Json) -> Iterator[ShardWriter]:
+        """Unmixed shards end with the block. A later try replaces any that a kill leaves."""
+        unmixed = f"unmixed-{self._index(settings).stem}"
+        try:
+            yield ShardWriter(self.storage(workers, note), f"{unmixed}/")
+        finally:
+            locations.remove_folder(self.path / unmixed)
+
+    def shards(self, record: np.dtype[Any], written: Sequence[Shard]) -> Shards:
+        blocks = np.concatenate([np.empty(0, BLOCK), *(one.blocks for one in written)])
+        blocks["shard"] = np.repeat(range(len(written)), [len(one.blocks) for one in written])
+        names = [one.name for one in written]
+        return Shards(record, names, blocks, ShardFolder(Probe.of(self.path)))
 
     def storage(self, workers: Workers, note: Notify) -> Callable[[], Storage]:
         """Make the folder, and return a function that gives a worker its way to write there."""
@@ -122,8 +151,7 @@ class SourceCache:
         """Store it as what each of those settings gives."""
         arrays, splits = dict(prepared.arrays), {}
         for split, (record, shards) in prepared.shards.items():
-            blocks = np.concatenate([np.empty(0, BLOCK), *(one.blocks for one in shards)])
-            blocks["shard"] = np.repeat(range(len(shards)), [len(one.blocks) for one in shards])
+            blocks = self.shards(record, shards).blocks
             arrays[f"blocks of {split}"], arrays[f"record of {split}"] = blocks, np.empty(0, record)
             splits[split] = [one.name for one in shards]
         np.savez(file := io.BytesIO(), allow_pickle=False, **arrays)
@@ -163,12 +191,6 @@ def relayed(shards: Shards, relay_to: Callable[[Location], Storage]) -> Shards:
 
 def rows_per_shard(record: np.dtype[Any]) -> int:
     return max(SHARD_BYTES // record.itemsize, 1)
-
-
-def _write_shard(storage: Callable[[], Storage], records: NDArray[Any]) -> Shard:
-    name = f"{_digest(content := records.tobytes())}.shard"
-    storage().write(name, content)
-    return Shard(name, blocks_of(records))
 
 
 def _digest(content: bytes) -> str:

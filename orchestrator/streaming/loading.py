@@ -6,7 +6,7 @@ from typing import Protocol
 from rich.filesize import decimal
 
 from members.data.preprocessing.images import ImageFormat
-from members.errors import InputError, is_caused_by
+from members.errors import InputError, StorageError, is_caused_by
 from members.networks.huggingface.download import Tokenizer
 from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.dataset import TooLarge
@@ -14,8 +14,9 @@ from orchestrator.data.loading import checked_kind
 from orchestrator.data.rules import Rules
 from orchestrator.locations import file_name
 from orchestrator.settings import Experiment
-from orchestrator.streaming.cache import Json, Prepared, SourceCache, Stored, WriteShard
+from orchestrator.streaming.cache import Json, Prepared, ShardWriter, SourceCache, Stored
 from orchestrator.streaming.images.source import ImageSource
+from orchestrator.streaming.mixing import mixed
 from orchestrator.streaming.preparation import Preparation
 from orchestrator.streaming.site import Site
 from orchestrator.streaming.tables.source import TableSource
@@ -39,7 +40,7 @@ class Streamable(Protocol):
     def small(self, job: Preparation, test: bool) -> Dataset | None:
         """Load it into memory, unless `load_dataset` can."""
 
-    def prepare(self, job: Preparation, write: WriteShard) -> Prepared: ...
+    def prepare(self, job: Preparation, write: ShardWriter) -> Prepared: ...
 
     def dataset(self, stored: Stored, job: Preparation, test: bool) -> Dataset: ...
 
@@ -92,7 +93,11 @@ class Loader:
         root, name = self.site.cache(self.experiment), file_name(self.experiment.data.source)
         cache = SourceCache(root, name, source.digest)
         if not (stored := cache.load(self._key({}))):
-            self._prepare(source, cache, name)
+            try:
+                self._prepare(source, cache, name)
+            except StorageError:  # Another command may have ended first, and cleared up.
+                if not cache.load(self._key({})):
+                    raise
             stored = cache.load(self._key({}))
             assert stored
         data = source.dataset(stored, self._job, self.test)
@@ -102,11 +107,18 @@ class Loader:
         return replace(data, chosen=data.chosen | where, notes=[note, *data.notes])
 
     def _prepare(self, source: Streamable, cache: SourceCache, name: str) -> None:
-        note, settings = self.site.display.note, self.experiment.data
+        note = self.site.display.note
         note(f"Preparing {name} once, as shards in {cache.path}")
-        with self.site.workers(self.experiment) as workers:
+        with (
+            self.site.workers(self.experiment) as workers,
+            cache.writer(workers, note, self._key({})) as write,
+        ):
             job = self._job._replace(workers=workers)
-            prepared = source.prepare(job, cache.writer(workers, note))
+            prepared = mixed(source.prepare(job, write), cache, write, job)
+            self._save(source, prepared, cache, name)
+
+    def _save(self, source: Streamable, prepared: Prepared, cache: SourceCache, name: str) -> None:
+        settings = self.experiment.data
         if not (now := self._source()) or now.digest != source.digest:
             raise InputError(f"data.source: {name} changed while it was read; run this again")
         # A run records what was chosen, so its later commands come with those settings.

@@ -30,6 +30,8 @@ MOST_CATEGORIES = 100
 # Fewer rows than this may all differ by chance.
 ENOUGH_ROWS = 20
 FEW_VALUES = 4
+# A column identifies rows if it has more distinct values than this share of them.
+MOSTLY = 0.9
 ADVICE = "; correct or empty the cell, or list the column in data.categorical or data.ignore"
 IDENTIFYING = re.compile(
     rf"(?i:index|idx|row|rownames|key|#|{UNNAMED}\d+|(.*[\W_])?(id|uuid|no|nr)\.?)|.*[a-z]I[Dd]"
@@ -105,7 +107,7 @@ class ColumnFitter:
             rare = rare_among(name, tally.counts.drop("", errors="ignore"), folds, self.groups)
         else:
             rare = rare_values(values, self.groups) if self.rules.drop_rare_values else set()
-        if not is_listed and _texts_identify(values):
+        if not is_listed and (_tally_identifies(tally) if tally else _texts_identify(values)):
             self._left[IDENTIFIER].append(name)
         elif _is_constant(values):
             self._add_constant(values)
@@ -157,9 +159,12 @@ class ColumnFitter:
 
 
 def has_many_categories(cells: pd.Series, is_listed: bool) -> bool:
-    """Whether `ColumnFitter.add_text` may target-encode the column."""
+    """Whether `ColumnFitter.add_text` may target-encode a column, of which this is a sample.
+
+    A sample has few repeats, so any at all may be a sign of categories.
+    """
     values = texts(cells)
-    return values.nunique() > MOST_ONE_HOT and (is_listed or not _texts_identify(values))
+    return values.nunique() > MOST_ONE_HOT and (is_listed or not values[values != ""].is_unique)
 
 
 def counts_rows(values: NDArray[np.float64]) -> bool:
@@ -209,11 +214,16 @@ def _is_constant(values: pd.Series) -> bool:
 
 
 def _mostly_differ(values: pd.Series) -> bool:
-    return values.nunique() > 0.9 * len(values)
+    return values.nunique() > MOSTLY * len(values)
 
 
 def _texts_identify(values: pd.Series) -> bool:
     return len(filled := values[values != ""]) >= ENOUGH_ROWS and _mostly_differ(filled)
+
+
+def _tally_identifies(tally: Tally) -> bool:
+    counts = tally.counts.drop("", errors="ignore")
+    return bool(len(counts) + tally.others > MOSTLY * (counts.sum() + tally.others))
 
 
 def _numbers_identify(values: pd.Series) -> bool:

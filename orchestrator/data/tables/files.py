@@ -53,6 +53,7 @@ class Cells(NamedTuple):
     zones: dict[str, str]
     chosen_sheet: str | None = None
     notes: Sequence[str] = ()
+    may_have_totals: bool = True
 
 
 class TableFile:

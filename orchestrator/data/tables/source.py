@@ -107,7 +107,9 @@ class SourceTable:
             if settings.missing:
                 spared = {name for role, name in roles.items() if role != "time"}
                 self._clear(MissingCodes(settings.missing), spared, {*unused, *self._categorical})
-            if summary := labelled_summary(self._cells) or self._summed_row(codes):
+            if read.may_have_totals and (
+                summary := labelled_summary(self._cells) or self._summed_row(codes)
+            ):
                 raise InputError(f"{summary}; remove it")
             if key != "data.source" and (absent := [one for one in expected if one not in names]):
                 raise InputError(f"it lacks the target '{absent[0]}'")
@@ -116,6 +118,8 @@ class SourceTable:
                     raise InputError(f"it lacks '{name}', the column of data.{role}")
         # Rows that `labelled` leaves out, whatever they hold.
         self.skipped = np.zeros(len(self.frame), bool)
+        # Whether classes are known to be words, even if these rows have mostly numbers.
+        self.has_named_classes = False
         self.chosen_sheet = read.chosen_sheet
         # The time zone of each typed column that has one, by its name in lower case.
         self.zones = {name.casefold(): zone for name, zone in read.zones.items()}
@@ -232,7 +236,9 @@ class SourceTable:
 
     def _named_like_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
         """Mask the cells whose class is a word such as NA. Raise unless `data.missing` is set."""
-        if not self.rules.examine_targets or is_mostly_numbers(cells):
+        if not self.rules.examine_targets or (
+            is_mostly_numbers(cells) and not self.has_named_classes
+        ):
             return np.zeros(len(cells), bool)
         named = cells.str.strip().isin(POSSIBLE_CLASSES).to_numpy(bool)
         if named.any() and self.settings.missing is None:

@@ -226,6 +226,8 @@ class Reading(NamedTuple):
     task: TaskKind
     codes: list[str]
     mark: str | None
+    # Whether the classes are numbers. If None, each table's own cells decide.
+    is_numbered: bool | None = None
 
     @classmethod
     def of(cls, source: SourceTable, target: Target, inputs: list[str], task: TaskKind) -> Self:
@@ -233,14 +235,21 @@ class Reading(NamedTuple):
         codes = [name for name in inputs if not is_numeric_dtype(source.frame[name])]
         return cls(settings, source.rules, target, inputs, task, codes, source.numbers.mark)
 
+    def with_classes_of(self, sample: TableRows) -> Self:
+        """Decide once whether classes are numbers, since a part of a table may not show it."""
+        cells = sample.rows[targets.names_of(self.target)[0]]
+        return self._replace(is_numbered=is_mostly_numbers(cells))
+
     def rows(self, key: str, path: Path | Cells, notes: list[str]) -> TableRows:
         """Return the usable rows of what the setting `key` names."""
         common, target = (key, path, self.settings, self.rules, notes), self.target
         table = SourceTable(*common, codes=self.codes, mark=self.mark)
-        with table.error_context():
-            is_class = self.task == "classification"
-            if is_class and isinstance(target, str) and is_mostly_numbers(table.frame[target]):
-                table.unify_classes(target)
+        table.has_named_classes = self.is_numbered is False
+        if self.task == "classification" and isinstance(target, str):
+            is_own = self.is_numbered is None and is_mostly_numbers(table.frame[target])
+            if self.is_numbered or is_own:
+                with table.error_context():
+                    table.unify_classes(target)
         return TableRows.labelled(table, target, self.inputs, self.task)
 
 

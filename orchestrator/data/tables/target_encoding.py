@@ -35,7 +35,7 @@ def signals_of(targets: NDArray[Any]) -> Floats:
     `targets` has labels, or floats with NaN for a missing one. Ranks resist a long tail.
     """
     if targets.ndim == 1 and targets.dtype.kind == "i":
-        classes = np.argsort(-np.bincount(targets), kind="stable")[:-1]
+        classes = np.argsort(-np.bincount(targets, minlength=2), kind="stable")[:-1]
         values = (targets[:, None] == classes[:MOST_SIGNALS]).astype(np.float64)
     else:
         frame = pd.DataFrame(targets.reshape(len(targets), -1)[:, :MOST_SIGNALS])

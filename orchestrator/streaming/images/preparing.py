@@ -15,7 +15,6 @@ from members.data.preprocessing.decoding import as_shown
 from members.data.preprocessing.images import ImageFormat
 from members.data.preprocessing.names import escaped
 from members.errors import InputError, error_context
-from orchestrator.data.dataset import digest_of
 from orchestrator.data.images import overlaps
 from orchestrator.data.images.loading import (
     LARGEST_SIZE,
@@ -27,7 +26,13 @@ from orchestrator.data.images.loading import (
 )
 from orchestrator.data.splits import RowNumbers
 from orchestrator.store.storage import Storage
-from orchestrator.streaming.cache import Prepared, Shard, WriteShard, rows_per_shard
+from orchestrator.streaming.cache import (
+    Prepared,
+    Shard,
+    ShardWriter,
+    digest_of_shards,
+    rows_per_shard,
+)
 from orchestrator.streaming.files import Files
 from orchestrator.streaming.images.files import ImageFiles, Origin, reading
 from orchestrator.streaming.preparation import Preparation, held_fractions
@@ -66,7 +71,7 @@ class Decoder:
     form: ImageFormat
     relay: Storage
     encoding: str | None
-    write: WriteShard
+    write: ShardWriter
 
     @property
     def record(self) -> np.dtype[Any]:
@@ -85,12 +90,14 @@ class Decoder:
                     pixels[some] = self.form.pixels(read(run.names[some]))
                 hashes = b"".join(hashlib.sha256(one.tobytes()).digest()[:8] for one in pixels)
                 counts = histograms(np.ascontiguousarray(pixels))
-                found.append(Decoded(self.write(records), np.frombuffer(hashes, np.int64), counts))
+                is_unmixed = piece.is_archive and run.split == "train"
+                shard = (self.write.unmixed if is_unmixed else self.write.final)(records)
+                found.append(Decoded(shard, np.frombuffer(hashes, np.int64), counts))
         return found
 
 
 def prepare_images(
-    images: ImageFiles, published: ImageFormat | None, job: Preparation, write: WriteShard
+    images: ImageFiles, published: ImageFormat | None, job: Preparation, write: ShardWriter
 ) -> Prepared:
     settings, relay = job.settings, job.workers.relay_to(images.files.root)
     with images.layout(job, relay) as (source, origin, sizes, shown):
@@ -130,14 +137,13 @@ def prepare_images(
         stored = np.concatenate(order[split])
         names = [escaped(PurePosixPath(origins[split][row].name).name) for row in stored]
         arrays |= {f"{split} labels": labels[split][stored], f"{split} names": np.array(names, str)}
-    named = {split: " ".join(one.name for one in shards[split]).encode() for split in shards}
     facts = {
         "format": asdict(form),
         "classes": source.classes,
         "augment": source.augment,
         "chosen": {"image_size": form.size} | fractions,
         "notes": [escaped(shown(note)) for note in notes],
-        "digests": {split: digest_of(np.frombuffer(named[split], np.uint8)) for split in named},
+        "digests": {split: digest_of_shards(shards[split]) for split in shards},
         "drawn": drawn,
     }
     sharded = {split: (decoder.record, shards[split]) for split in shards}

@@ -7,7 +7,7 @@ from members.data.preprocessing.images import ImageFormat
 from orchestrator.data import Dataset
 from orchestrator.locations import locate
 from orchestrator.settings.experiment import DATA_SETS
-from orchestrator.streaming.cache import Prepared, Stored, WriteShard
+from orchestrator.streaming.cache import Prepared, ShardWriter, Stored
 from orchestrator.streaming.files import can_list
 from orchestrator.streaming.images.dataset import StreamedImages
 from orchestrator.streaming.images.files import ImageFiles
@@ -40,7 +40,7 @@ class ImageSource:
     def small(self, job: Preparation, test: bool) -> Dataset | None:
         return None
 
-    def prepare(self, job: Preparation, write: WriteShard) -> Prepared:
+    def prepare(self, job: Preparation, write: ShardWriter) -> Prepared:
         return prepare_images(self.images, self.published, job, write)
 
     def dataset(self, stored: Stored, job: Preparation, test: bool) -> Dataset:

@@ -25,7 +25,7 @@ from orchestrator.data.tables.splitting import Reading, TableSplits, assigned_sp
 from orchestrator.data.tables.target_encoding import CrossFitted, Tally, folds_of, signals_like
 from orchestrator.data.tables.targets import names_of
 from orchestrator.store.storage import Storage
-from orchestrator.streaming.cache import Arrays, Shard, WriteShard, rows_per_shard
+from orchestrator.streaming.cache import Arrays, Shard, ShardWriter, rows_per_shard
 from orchestrator.streaming.tables.pieces import LUCK, Piece
 from orchestrator.streaming.tables.splitting import Splitter, group_numbers
 
@@ -45,7 +45,7 @@ class PoolReader:
         self, piece: Piece, notes: list[str]
     ) -> Iterator[tuple[dict[str, TableRows], pd.DataFrame]]:
         """Yield each chunk's usable rows, by the split that they were given, and their draws."""
-        for cells in piece.chunks(self.reading.settings, self.relays[piece.key], notes):
+        for cells in piece.chunks(self.reading.settings, self.relays[piece.key]):
             remarks: list[str] = []
             try:
                 rows = self.reading.rows(piece.key, cells, remarks)
@@ -132,7 +132,7 @@ class Encoder:
     cross_fitted: Mapping[str, CrossFitted]
     record: np.dtype[Any]
     usual_weight: float
-    write: WriteShard
+    write: ShardWriter
 
     def encode(self, piece: Piece) -> Encoded:
         found = Encoded([], [], [], [])
@@ -143,7 +143,9 @@ class Encoder:
                     self.form.check_signs(self.form.matched(part.rows))
                 inputs, targets = part.inputs(self.form), divided.targets(split)
                 if split == "train":
-                    found.shards.extend(map(self.write, self._records(part, inputs, targets)))
+                    found.shards.extend(
+                        map(self.write.unmixed, self._records(part, inputs, targets))
+                    )
                     continue
                 held = {"inputs": self._features(inputs), "targets": targets}
                 found.held.append((split, held | self._of_rows(piece, part, draws)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain, pairwise
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 
@@ -25,6 +26,7 @@ from orchestrator.streaming.files import Files, tables_in
 # A table is large beyond this many cells. In a text file, a cell is taken to have this many bytes.
 LARGE_CELLS, CELL_BYTES, PACKED_CELL_BYTES = 2**25, 8, 2
 PIECE_CELLS, CHUNK_ROWS = 2**24, 2**17
+LEAST_SUMMED = 20
 # Each row gets two random numbers from 0 to 1: one for drawing samples, and one for its split.
 LUCK, POSITION = "luck", "position"
 
@@ -46,8 +48,8 @@ class Piece(NamedTuple):
     def name(self) -> str:
         return next(iter(self.file.stamps))
 
-    def chunks(self, settings: Data, relay: Storage, notes: list[str]) -> Iterator[Cells]:
-        """Yield the rows, unparsed. Remarks on the whole file are appended to `notes`."""
+    def chunks(self, settings: Data, relay: Storage) -> Iterator[Cells]:
+        """Yield the rows, unparsed."""
         where = str(self.file.root / self.name)
         with tempfile.TemporaryDirectory(prefix="multiswag-") as scratch:
             path: Path | ParquetTable = Path(scratch, PurePosixPath(self.name).name)
@@ -57,12 +59,14 @@ class Piece(NamedTuple):
                 self.file.bring(self.name, path, relay)
             with error_context(f"{self.key}: {where}"), suppress(NoRows):
                 file = table_file(self.key, path, settings)
-                for frame in file.chunks(CHUNK_ROWS):
+                for frame, following in pairwise(chain(file.chunks(CHUNK_ROWS), [None])):
+                    assert frame is not None
                     for key, value in reversed(partition_of(self.name).items()):
                         if key not in frame:
                             frame.insert(0, key, pd.Series(value or "", frame.index, "string"))
-                    yield file.cells(frame, where)
-                notes += file.notes
+                    # A few rows may add up by chance, and any may be labelled as an average.
+                    is_end = following is None and len(frame) >= LEAST_SUMMED
+                    yield file.cells(frame, where)._replace(may_have_totals=is_end)
 
     def draws(self, rows: pd.Index, seed: int) -> pd.DataFrame:
         """Return the random numbers of a chunk's rows, which are the same each time it is read."""
@@ -89,7 +93,8 @@ class TableFiles:
         with error_context(key):
             files = tables_in(source, notes)
         with error_context(f"{key}: {source}"):
-            return cls(key, str(source), files.only(in_natural_order(files.stamps)), notes)
+            names = in_natural_order(files.stamps) if source.is_dir() else files.stamps
+        return cls(key, str(source), files.only(names), notes)
 
     @property
     def is_text(self) -> bool:

@@ -19,7 +19,14 @@ from orchestrator.data.tables.rows import Clock, RowSample, TableRows
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.splitting import Picked, Reading, choose_columns, split_table
 from orchestrator.data.tables.target_encoding import CrossFitted, Tally
-from orchestrator.streaming.cache import Arrays, Json, Prepared, Shard, WriteShard
+from orchestrator.streaming.cache import (
+    Arrays,
+    Json,
+    Prepared,
+    Shard,
+    ShardWriter,
+    digest_of_shards,
+)
 from orchestrator.streaming.preparation import HELD_ROWS, Preparation, held_fractions
 from orchestrator.streaming.tables.encoding import Encoder, PoolReader, SplitReader, added, earliest
 from orchestrator.streaming.tables.pieces import LUCK, TableFiles
@@ -37,7 +44,7 @@ class TablePreparation:
     """`tables` has `data.source`, and any `data.test_source`."""
 
     def __init__(
-        self, tables: Mapping[str, TableFiles], job: Preparation, write: WriteShard
+        self, tables: Mapping[str, TableFiles], job: Preparation, write: ShardWriter
     ) -> None:
         self._tables, self._job, self._settings = tables, job, job.settings
         self._write = write
@@ -66,7 +73,10 @@ class TablePreparation:
         """Fit the split to the sample's pools, and return the sample's rows of each split."""
         job, settings, clock = self._job, self._settings, pools["train"].clock()
         relays = {one.key: job.workers.relay_to(one.files.root) for one in self._tables.values()}
-        self._reader, given = PoolReader(reading, job.seed, relays), pools.keys() - {"train"}
+        self._reader, given = (
+            PoolReader(reading.with_classes_of(pools["train"]), job.seed, relays),
+            pools.keys() - {"train"},
+        )
         samples = {name: self._samples[self._origin(name)] for name in pools}
         draws = {name: samples[name].draws for name in pools}
         luck = {name: draws[name].loc[pools[name].rows.index, LUCK].to_numpy() for name in pools}
@@ -82,13 +92,15 @@ class TablePreparation:
         splitter = splitter.fitted(train, draws["train"], share, given, effective)
         picked: Picked = {"train": ("train", np.arange(0)), "validation": ("train", np.arange(0))}
         for split, (name, rows) in splitter.picked(pools, draws).items():
-            rows, own_share = rows[is_random[name][rows]], samples[name].share
+            every, rows, own_share = rows, rows[is_random[name][rows]], samples[name].share
             most = settings.train_examples if split == "train" else self._most.get(split)
             if most and most < len(rows) / own_share:
                 wanted = most if split == "train" else SURPLUS * most
                 splitter = splitter.keeping(split, wanted, luck[name][rows], own_share)
             if split != "train":
                 self._held_rows += min(len(rows) / own_share, most or np.inf)
+            # The encoding is fitted to every class, but to the usual values of a quantity.
+            rows = every if split == "train" and reading.task != "regression" else rows
             picked[split] = name, rows[:most]
         self._splitter = splitter
         return picked
@@ -101,7 +113,7 @@ class TablePreparation:
         settings = self._settings
         if not (settings.group or settings.time):
             self._chosen = held_fractions(settings, rows, given)
-        elif "validation" not in given:
+        if settings.group or settings.time or "validation" in given:
             self._most["validation"] = HELD_ROWS
         is_many = (
             rows * (1 / settings.folds if settings.folds else settings.test_fraction) > HELD_ROWS
@@ -160,8 +172,7 @@ class TablePreparation:
         if not held["test"]:
             raise InputError("data: no row was drawn for the test split; raise data.test_fraction")
 
-        encoding, names = format_bytes(form), " ".join(one.name for one in shards).encode()
-        digests = {"train": digest_of(np.frombuffer(names, np.uint8), encoding)}
+        digests = {"train": digest_of_shards(shards, encoding := format_bytes(form))}
         splits = {"train": {"inputs": features, "targets": truth}}
         splits["train"] |= _named(sampled.samples["train"])
         for split, parts in held.items():

@@ -42,12 +42,12 @@ class Sample(NamedTuple):
 
 
 class _Drawn(NamedTuple):
-    """The rows whose luck is at most `share`, and `examples` of each value in some `columns`."""
+    """The rows whose luck is at most `share`, and `examples` for each set of `columns`."""
 
     rows: pd.DataFrame
     share: float
     examples: pd.DataFrame
-    columns: frozenset[str] = frozenset()
+    columns: frozenset[tuple[str, ...]] = frozenset()
 
     def plus(self, other: "_Drawn", most: float) -> "_Drawn":
         rows, share = pd.concat([self.rows, other.rows]), min(self.share, other.share)
@@ -78,7 +78,9 @@ def sample_of(table: TableFiles, job: Preparation, whole: bool = False) -> Sampl
     rows = rows[~rows.index.duplicated()].sort_values([_FILE, _LINE])
     frame = rows.drop(columns=_CARRIED).rename_axis(str(first[1].frame.index.name))
     draws = pd.DataFrame({LUCK: rows[_LUCK], POSITION: rows[_POSITION]})
-    cells = first[1]._replace(frame=frame, where=table.address, notes=notes)
+    cells = first[1]._replace(
+        frame=frame, where=table.address, notes=notes, may_have_totals=drawn.share == 1
+    )
     return Sample(cells, draws, float(drawn.share))
 
 
@@ -88,7 +90,7 @@ def _sample_piece(
     """Return the piece's columns without rows, and more than its share of the sample."""
     drawn, first, notes = None, None, list[str]()
     targets, given = list[str](), list[str]()
-    for cells in piece.chunks(settings, relay, notes):
+    for cells in piece.chunks(settings, relay):
         frame, draws = cells.frame, piece.draws(cells.frame.index, seed)
         notes += cells.notes
         if first is None:
@@ -98,7 +100,9 @@ def _sample_piece(
                 targets, given = _naming_columns(cells, settings)
         carried = [draws[LUCK], draws[POSITION], piece.number, frame.index]
         rows = pd.concat([frame, pd.DataFrame(dict(enumerate(carried)), frame.index)], axis=1)
-        columns = frozenset([*(n for n in targets if _may_be_classes(frame[n], settings)), *given])
+        # A class must be known from the rows that are not given to the test split.
+        of_classes = [(one, *given) for one in targets if _may_be_classes(frame[one], settings)]
+        columns = frozenset(filter(None, [*of_classes, tuple(given)]))
         is_empty_row = np.all([is_empty(frame[name]) for name in targets], axis=0)
         labelled = rows[~is_empty_row] if columns else rows.iloc[:0]
         more = _Drawn(rows, 1.0, _examples(labelled, columns), columns)
@@ -128,11 +132,11 @@ def _may_be_classes(cells: pd.Series, settings: Data) -> bool:
     return cells.nunique() <= 2 * MOST_NUMBERED_CLASSES
 
 
-def _examples(rows: pd.DataFrame, columns: Collection[str]) -> pd.DataFrame:
-    """Keep the first two rows of each value in each of the columns."""
+def _examples(rows: pd.DataFrame, columns: Collection[tuple[str, ...]]) -> pd.DataFrame:
+    """Keep the first two rows of each combination of values, in each set of columns."""
     is_kept = np.zeros(len(rows), bool)
-    for name in columns:
-        is_kept |= (rows.groupby(name, dropna=False).cumcount() < 2).to_numpy()
+    for names in columns:
+        is_kept |= (rows.groupby(list(names), dropna=False).cumcount() < 2).to_numpy()
     return rows[is_kept].head(2 * MOST_CLASSES)
 
 

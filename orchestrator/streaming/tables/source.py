@@ -12,7 +12,7 @@ from orchestrator.data.tables.loading import load_table
 from orchestrator.data.tables.splitting import check_test_rows
 from orchestrator.locations import Location, check_whole, locate
 from orchestrator.settings import Experiment
-from orchestrator.streaming.cache import Prepared, Stored, WriteShard
+from orchestrator.streaming.cache import Prepared, ShardWriter, Stored
 from orchestrator.streaming.files import Files, can_list
 from orchestrator.streaming.preparation import Preparation
 from orchestrator.streaming.site import Site
@@ -69,7 +69,7 @@ class TableSource:
         cells = {key: sample_of(one, job, whole=True).cells for key, one in self.tables.items()}
         return load_table(cells, job.settings, job.seed, test, job.rules)
 
-    def prepare(self, job: Preparation, write: WriteShard) -> Prepared:
+    def prepare(self, job: Preparation, write: ShardWriter) -> Prepared:
         return TablePreparation(self.tables, job, write).prepared()
 
     def dataset(self, stored: Stored, job: Preparation, test: bool) -> Dataset:

@@ -88,7 +88,7 @@ def test_archives_give_the_images_of_their_folder(load, root, tmp_path):
     assert packed.sizes == held.sizes and packed.likelihood == held.likelihood
     assert packed.targets("test", 1).tolist() == rows_of(packed, "test")[1].tolist()
     whole = load(shutil.make_archive(tmp_path / "one", "tar", tmp_path, "set"))
-    torch.testing.assert_close(rows_of(whole, "train"), rows_of(held, "train"), rtol=0, atol=0)
+    assert labelled_pixels(whole, "train") == labelled_pixels(held, "train")
 
     (tars / "3.tar.gz").write_bytes((tars / "3.tar.gz").read_bytes()[:-200])
     with pytest.raises(InputError, match=f"^data.source: {tars}/3.tar.gz is not"):

@@ -1,4 +1,4 @@
-"""Runs on streamed data that were stored earlier. Their shards are gone, and must come out alike."""
+"""Runs on streamed data that were stored earlier. Their shards must be made again."""
 
 import shutil
 from pathlib import Path

@@ -73,6 +73,17 @@ def test_a_small_folder_of_csv_files_is_the_table_in_one_file(load, tmp_path):
     )
 
 
+def test_files_for_each_of_many_classes_are_mixed(load, tmp_path, monkeypatch):
+    """A window has 8 blocks, and there are 24 files."""
+    monkeypatch.setattr("members.data.shards.BLOCK_BYTES", 12 * 40)
+    monkeypatch.setattr("members.data.shards.WINDOW_BLOCKS", 8)
+    table = pd.DataFrame({"x": np.sin(np.arange(7200)), "kind": np.arange(7200) // 300})
+    data = load(write_parts(tmp_path / "t", table, 24), task="classification")
+    windows = [labels.unique() for _, labels in data.batches("train", 64).epoch(0)]
+    assert np.mean(list(map(len, windows))) > 18  # Shuffled rows would give 22.4.
+    assert not list(tmp_path.rglob("unmixed*"))
+
+
 def test_groups_stay_in_one_split_and_are_scored_together(load, tmp_path):
     table = sales()
     data = load(write_parts(tmp_path / "t", table), group="shop")
@@ -213,6 +224,47 @@ def test_a_class_that_the_sample_misses_is_known_and_label_noise_spares_the_test
         assert (names != own["kind"]).mean() == pytest.approx(0.4 * (split != "test"), abs=0.06)
 
 
+@pytest.mark.parametrize(
+    ("usual", "in_one_file", "kept"),
+    [(["Low", "High", "None"], ["None", "1", "2"], 6000), (["0", "1"], ["NA"], 4000)],
+)
+def test_a_file_is_read_by_what_the_whole_table_shows(load, tmp_path, usual, in_one_file, kept):
+    table = sales()[["n", "x"]].assign(kind=np.resize(usual, 6000))
+    table.loc[4000:, "kind"] = np.resize(in_one_file, 2000)
+    assert sum(load(write_parts(tmp_path / "t", table, suffix=".csv")).sizes.values()) == kept
+
+
+def test_a_rare_class_is_known_from_its_training_rows(load, tmp_path, monkeypatch):
+    table = sales().drop(columns=["day", "price"]).assign(part="train", kind="usual")
+    table.loc[:999, "part"], table.loc[[5, 6, 7, 3000], "kind"] = "test", "rare"
+    monkeypatch.setattr("orchestrator.streaming.tables.sampling.MOST_ROWS", 300)
+    data = load(write_parts(tmp_path / "t", table), split_column="part")
+    assert list(data.likelihood.classes) == ["rare", "usual"] and "shop" in data.preprocessing.names
+
+
+def test_categories_that_a_sample_seldom_repeats_are_no_identifier(load, tmp_path, monkeypatch):
+    table = sales(24_000)[["x", "price"]]
+    table.insert(0, "shop", (table.index % 1000).map("s{}".format))
+    table.insert(0, "receipt", (table.index % 23_000).map("r{}".format))
+    monkeypatch.setattr("orchestrator.streaming.tables.sampling.MOST_ROWS", 200)
+    form = load(write_parts(tmp_path / "t", table)).preprocessing
+    assert form.names == ["shop", "x"] and list(form.identifiers) == ["receipt"]
+
+
+def test_only_the_end_of_a_file_is_taken_for_a_total(load, tmp_path):
+    table = sales()[["shop", "x", "price"]]
+    table.loc[499, "shop"] = "Average"
+    assert sum(load(write_parts(tmp_path / "t", table, suffix=".csv")).sizes.values()) == 6000
+    table.loc[1999, "shop"] = "Total"
+    with pytest.raises(InputError, match=r"part-0\.csv: line 2001 looks like a summary"):
+        load(write_parts(tmp_path / "t", table, suffix=".csv"))
+
+
+def test_one_file_may_be_named_for_two_splits(load, tmp_path):
+    sales(200).to_csv(tmp_path / "train_val.csv", index=False)
+    assert sum(load(tmp_path / "train_val.csv", stream=None).sizes.values()) == 200
+
+
 def test_several_targets_and_a_label_that_the_sample_misses(load, tmp_path, monkeypatch):
     table = sales().drop(columns=["shop", "day"]).assign(up=lambda t: t["x"] > 0, rare=0)
     table.loc[4321, "rare"], table.loc[::7, "price"] = 1, np.nan
@@ -264,10 +316,10 @@ def test_a_bad_cell_outside_the_sample_is_refused_by_file_and_line(
 
 
 def test_a_file_in_another_currency_is_refused(load, tmp_path, monkeypatch):
-    table = sales().assign(x=lambda t: np.where(t.index < 5990, "€", "$") + t["n"].astype(str))
-    write_parts(tmp_path / "t", table[:5990], suffix=".csv")
-    table[5990:].to_csv(tmp_path / "t/part-9.csv", index=False)
-    monkeypatch.setattr("orchestrator.streaming.tables.sampling.MOST_ROWS", 100)
+    table = sales().assign(x=lambda t: np.where(t.index < 5950, "€", "$") + t["n"].astype(str))
+    write_parts(tmp_path / "t", table[:5950], suffix=".csv")
+    table[5950:].to_csv(tmp_path / "t/part-9.csv", index=False)
+    monkeypatch.setattr("orchestrator.streaming.tables.sampling.MOST_ROWS", 40)
     with pytest.raises(InputError, match=r"part-9\.csv: line \d+: 'x' is in \$"):
         load(tmp_path / "t")
 
