@@ -316,12 +316,12 @@ def test_a_bad_cell_outside_the_sample_is_refused_by_file_and_line(
 
 
 def test_a_file_in_another_currency_is_refused(load, tmp_path, monkeypatch):
-    table = sales().assign(x=lambda t: np.where(t.index < 5950, "€", "$") + t["n"].astype(str))
-    write_parts(tmp_path / "t", table[:5950], suffix=".csv")
-    table[5950:].to_csv(tmp_path / "t/part-9.csv", index=False)
+    table = sales().assign(x=lambda t: np.where(t.index < 5995, "€", "$") + t["n"].astype(str))
+    write_parts(tmp_path / "t", table[:5995], suffix=".csv")
+    table[5995:].to_csv(tmp_path / "t/part-9.csv", index=False)
     monkeypatch.setattr("orchestrator.streaming.tables.sampling.MOST_ROWS", 40)
     with pytest.raises(InputError, match=r"part-9\.csv: line \d+: 'x' is in \$"):
-        load(tmp_path / "t")
+        load(tmp_path / "t", task="regression")
 
 
 def test_files_that_are_no_one_table_are_refused(load, tmp_path):
