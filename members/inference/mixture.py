@@ -75,6 +75,8 @@ class Mixture:
         `inputs` may also be a `DataLoader` of inputs, or of `(inputs, targets)`. It is read once,
         into memory. The rows come in its dataset's order, even with `shuffle`, `drop_last` or
         one of PyTorch's random samplers. Any other sampler decides their order itself.
+
+        A 16-bit model runs as a copy in float32, since rounding would look like uncertainty.
         """
         if task not in tuple(LIKELIHOODS):
             raise InputError(f"task must be one of {tuple(LIKELIHOODS)}; got {task!r}")

@@ -52,13 +52,16 @@ class Calibrator:
         bundle = replace(bundle, bounds=held.bounds, reference=None)
         if not held.data.rows("validation"):
             return bundle
+        # Summaries of members that are tempered one by one lack the uncertainty of their average.
+        has_uncertainty = not held.prediction.total.isnan().any()
+        tests_drift = has_uncertainty and self._tests_drift
         return replace(
             bundle,
             temperature=held.temperature,
             pooled=self._pools(name) and held.tempers,
             calibration=held.calibration,
-            risks=_risks(held),
-            reference=self._uncertainty_reference(name, held) if self._tests_drift else None,
+            risks=_risks(held) if has_uncertainty else None,
+            reference=self._uncertainty_reference(name, held) if tests_drift else None,
         )
 
     def input_reference(self) -> drift.Reference | None:

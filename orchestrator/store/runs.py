@@ -27,7 +27,16 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.migrations.analysis import analysis_of_results, upgrade_analysis
 from orchestrator.store.phases import with_retrain_advice
 
-# The contents of analysis.json. docs/runs.md lists its keys.
+# The contents of analysis.json, which has these keys:
+# - `differences`: the paired gap between each two methods.
+# - `by_size`, `by_draws`, `sweep`: scores against members, draws and branchout.
+# - `choice`, `chosen`: the method and the settings that validation rows chose.
+# - `mistakes`, `single`, `one_member`, `yardstick`: confident mistakes, a single network's scores,
+#   the gain of several members, and the ensemble behind the deep-ensemble equivalent.
+# - `health`, `unlearned`: the findings, and the methods that learned nothing.
+# - `methods`: each method's calibration curves, scores by class and tests on later dates.
+# - `targets`, `target_names`: a digest of the test targets, and their names.
+# - `members`, `training`, `examples`, `surfaces`: what those parts of the report show.
 Analysis = dict[str, Any]
 # The name of the deep-ensemble equivalent among the metrics in `results.csv`.
 EQUIVALENT = "deep_ensemble_equivalent"

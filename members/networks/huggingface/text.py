@@ -21,6 +21,7 @@ class TextTraits:
     """What a trial found: the `width` of the last states, and the `fewest` tokens that can be run.
 
     `reads_padding` is True if padding changes the real tokens' states in spite of the mask.
+    Such a model, as MobileBERT is, runs each length of text separately, which is slower.
     """
 
     width: int

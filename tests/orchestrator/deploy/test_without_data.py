@@ -155,6 +155,15 @@ def test_a_summarised_run_calibrates_from_its_summaries(tmp_path, monkeypatch):
     )
 
 
+def test_a_summarised_run_exports_a_temperature_for_each_member(tmp_path, monkeypatch):
+    summarise_everything(monkeypatch)
+    settings = {"ensemble.methods": ["deep_ensemble_temp"], "evaluate.pooled_temperature": False}
+    finished(tmp_path, birds(300).assign(part=PARTS), settings, target="kind", split_column="part")
+    found = manifest(export(tmp_path / "run", tmp_path / "model"))
+    results = pd.read_csv(tmp_path / "run/results.csv").query("metric == 'temperature'")
+    assert found["temperature"] == pytest.approx(results["value"].iloc[-1], rel=1e-3)
+
+
 def test_the_folder_gains_no_rows_target(weighed):
     text = (weighed / "run/export.json").read_text()
     numbers = {round(float(one), 2) for one in re.findall(r"\b\d{4}\.\d+", text)}
