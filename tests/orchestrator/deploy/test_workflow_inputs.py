@@ -48,7 +48,7 @@ def test_a_run_and_a_search_set_the_callers_settings_aside(tmp_path, monkeypatch
     def stop(*args, **kwargs):
         raise LookupError(settings())
 
-    monkeypatch.setattr("orchestrator.planning.loading.load_dataset", stop)
+    monkeypatch.setattr("orchestrator.streaming.loading.load_dataset", stop)
     fresh = settings()
     for state in STATES.values():
         with state(), pytest.raises(LookupError) as stopped:
