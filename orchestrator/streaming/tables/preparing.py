@@ -73,10 +73,8 @@ class TablePreparation:
         """Fit the split to the sample's pools, and return the sample's rows of each split."""
         job, settings, clock = self._job, self._settings, pools["train"].clock()
         relays = {one.key: job.workers.relay_to(one.files.root) for one in self._tables.values()}
-        self._reader, given = (
-            PoolReader(reading.with_classes_of(pools["train"]), job.seed, relays),
-            pools.keys() - {"train"},
-        )
+        self._reader = PoolReader(reading.with_classes_of(pools["train"]), job.seed, relays)
+        given = pools.keys() - {"train"}
         samples = {name: self._samples[self._origin(name)] for name in pools}
         draws = {name: samples[name].draws for name in pools}
         luck = {name: draws[name].loc[pools[name].rows.index, LUCK].to_numpy() for name in pools}
@@ -111,14 +109,12 @@ class TablePreparation:
     def _choose_sizes(self, rows: float, given: set[str]) -> None:
         """Hold out fewer rows. Groups and times keep their share, and some of it is scored."""
         settings = self._settings
-        if not (settings.group or settings.time):
+        if not (in_blocks := settings.group or settings.time):
             self._chosen = held_fractions(settings, rows, given)
-        if settings.group or settings.time or "validation" in given:
+        if in_blocks or "validation" in given:
             self._most["validation"] = HELD_ROWS
-        is_many = (
-            rows * (1 / settings.folds if settings.folds else settings.test_fraction) > HELD_ROWS
-        )
-        if (settings.group or settings.time) and is_many and "test" not in given:
+        is_drawn = "test" not in given and not settings.folds
+        if in_blocks and is_drawn and rows * settings.test_fraction > HELD_ROWS:
             self._chosen["test_examples"] = settings.test_examples or HELD_ROWS
         if most := settings.test_examples or self._chosen.get("test_examples"):
             self._most["test"] = most
