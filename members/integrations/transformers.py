@@ -34,7 +34,8 @@ class SWAGCallback(PhaseCallback, TrainerCallback):
 
     Call `posterior()` after `trainer.train`. The state is a file in each checkpoint's folder, so
     `resume_from_checkpoint` resumes it. If you have moved that folder, give its path in
-    `TrainingArguments` too. `PhaseCallback` describes the arguments.
+    `TrainingArguments` too. `PhaseCallback` describes the arguments. Data without a length needs
+    `snapshot_every` and a fractional `start`. `hyperparameter_search` is refused.
     """
 
     _hook: RemovableHandle | None = None

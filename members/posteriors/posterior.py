@@ -122,7 +122,10 @@ class Posterior(RandomDraws):
     def sample(
         self, generator: torch.Generator | None = None, scale: float | None = None
     ) -> Tensors:
-        """Draw every parameter in `mean`, as `mean + √scale · (σ ⊙ z₁ + D z₂ / √(k − 1))`."""
+        """Draw every parameter in `mean`, as `mean + √scale · (σ ⊙ z₁ + D z₂ / √(k − 1))`.
+
+        It has no buffers. Load it with `strict=False`, and then update batch norm yourself.
+        """
         device = generator.device if generator else None
         seed = int(torch.randint(2**62, (), generator=generator, device=device))
         branch = self.sample_branch(seed, scale)
