@@ -38,7 +38,6 @@ from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
 
 LARGEST_DEFAULT_SIZE = 64
-LARGEST_SIZE = 8192
 # The default size is chosen from this many training images.
 SIZED_IMAGES = 32
 DECODED_AT_ONCE_BYTES = 2**22

@@ -82,7 +82,7 @@ class TableData(RowData):
         self, split: str, inputs: pd.DataFrame, targets: NDArray[Any], sample: RowSample, where: str
     ) -> Self:
         form = self.preprocessing
-        rows = TrainingRange(form).filled(as_tensor(form.encode(inputs))).numpy(), targets
+        rows = features_of(form, inputs), targets
         if split != "validation":
             self.notes.extend(f"In {where}, {one.note}" for one in form.unseen(inputs))
         return self._with_split(
@@ -294,3 +294,8 @@ def _listed(form: TableFormat) -> str:
         for kind, column in (("numeric", Numeric), ("text", Text), ("date", Date))
         if (names := form.names_of(column))
     )
+
+
+def features_of(form: TableFormat, inputs: pd.DataFrame) -> NDArray[np.float32]:
+    """Encode rows, which may have empty cells or later dates that the fitted rows lacked."""
+    return TrainingRange(form).filled(as_tensor(form.encode(inputs))).numpy()

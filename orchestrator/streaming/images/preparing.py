@@ -17,7 +17,6 @@ from members.data.preprocessing.names import escaped
 from members.errors import InputError, error_context
 from orchestrator.data.images import overlaps
 from orchestrator.data.images.loading import (
-    LARGEST_SIZE,
     SIZED_IMAGES,
     choose_images,
     format_for,
@@ -25,6 +24,7 @@ from orchestrator.data.images.loading import (
     labels_of,
 )
 from orchestrator.data.splits import RowNumbers
+from orchestrator.settings.sections import LARGEST_IMAGE
 from orchestrator.store.storage import Storage
 from orchestrator.streaming.cache import (
     Prepared,
@@ -114,8 +114,8 @@ def prepare_images(
         with error_context("data.source"), reading(images.files, False, relay, None) as read:
             sizes = [as_shown(one).size for one in read(first)]
     form = format_for(source, sizes, settings, published, notes)
-    if form.size > LARGEST_SIZE:
-        raise InputError(f"data.image_size: is {form.size:,}, and the limit is {LARGEST_SIZE:,}")
+    if form.size > LARGEST_IMAGE:
+        raise InputError(f"data.image_size: is {form.size:,}, and the limit is {LARGEST_IMAGE:,}")
     labels = {split: labels_of(source, chosen, split, settings, job.seed) for split in chosen}
     decoder = Decoder(form, relay, settings.encoding, write)
     pieces = list(_pieces(images.files, origins, labels, rows_per_shard(decoder.record)))

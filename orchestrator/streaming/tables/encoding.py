@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import place, texts
 from members.data.preprocessing.tables import TableFormat
-from members.data.preprocessing.training_range import TrainingRange
 from members.data.shards import WEIGHT
 from members.errors import InputError, is_caused_by
 from members.seeds import derive_seed
-from orchestrator.data.dataset import Caution, as_tensor
+from orchestrator.data.dataset import Caution
 from orchestrator.data.tables.files import NoRows
 from orchestrator.data.tables.leaks import repeated_identifier
-from orchestrator.data.tables.loading import cross_fit
+from orchestrator.data.tables.loading import cross_fit, features_of
 from orchestrator.data.tables.outliers import Floats
 from orchestrator.data.tables.rows import Clock, TableRows
 from orchestrator.data.tables.splitting import Reading, TableSplits, assigned_splits, pools_of
@@ -147,17 +146,13 @@ class Encoder:
                         map(self.write.unmixed, self._records(part, inputs, targets))
                     )
                     continue
-                held = {"inputs": self._features(inputs), "targets": targets}
+                held = {"inputs": features_of(self.form, inputs), "targets": targets}
                 found.held.append((split, held | self._of_rows(piece, part, draws)))
             if "train" in parts and "test" in parts and len(parts["test"].rows) >= LEAST_TESTED:
                 rows = parts["train"].rows, parts["test"].rows
                 repeats = repeated_identifier(*rows, "test", names_of(divided.target))
                 found.repeats.extend([repeats] if repeats else [])
         return found
-
-    def _features(self, inputs: pd.DataFrame) -> NDArray[np.float32]:
-        """A column may have empty cells, or later dates, that the sample lacked."""
-        return TrainingRange(self.form).filled(as_tensor(self.form.encode(inputs))).numpy()
 
     def _records(
         self, part: TableRows, inputs: pd.DataFrame, targets: NDArray[Any]
@@ -166,7 +161,7 @@ class Encoder:
         folds = self.reader.folds(part) if self.cross_fitted else np.zeros(len(inputs), np.int64)
         for start in range(0, len(inputs), size):
             rows = slice(start, start + size)
-            features = self._features(some := inputs.iloc[rows])
+            features = features_of(self.form, some := inputs.iloc[rows])
             cross_fit(features, self.form, some, self.cross_fitted, folds[rows])
             records = np.empty(len(features), self.record)
             records["inputs"], records["targets"] = features, targets[rows]
