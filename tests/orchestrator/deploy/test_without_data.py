@@ -224,6 +224,13 @@ def test_after_a_change_it_says_why_it_needs_the_data(
     assert_describes(predictor, birds(300)[PARTS == "validation"])
 
 
+def test_a_calibration_for_other_held_out_rows_is_not_used(run, tmp_path):
+    digest = RunFolder(run).record["data"]["digests"]["validation"]
+    (path := run / "run.json").write_text(path.read_text().replace(digest, digest[::-1]))
+    with pytest.raises(InputError, match="data or choices have changed"):
+        export(run, tmp_path / "model")
+
+
 def test_other_settings_need_the_data_until_the_run_is_evaluated_with_them(weighed, run, tmp_path):
     more = {"evaluate.samples": 4, "evaluate.coverage": 0.8}
     with pytest.raises(InputError, match=r"evaluate\.samples = 3, not 4"):

@@ -51,6 +51,16 @@ def test_each_row_is_in_one_split_and_encoded_as_a_predictor_encodes_it(load, tm
     assert part["n"][int(line) - 1 - (unit == "line")] == numbers_in(data, "test")[5]
 
 
+def test_an_empty_cell_that_the_sample_misses_gets_the_mean(load, tmp_path):
+    table = sales()[["n", "x", "price"]]
+    table.loc[2500, "x"] = np.nan
+    data = load(write_parts(tmp_path / "t", table))
+    assert not data.preprocessing.columns[1].flagged
+    inputs = torch.cat([rows_of(data, split)[0] for split in SPLITS])
+    numbers = np.concatenate([numbers_in(data, split) for split in SPLITS])
+    assert inputs[numbers == table["n"][2500], 1].tolist() == [0]
+
+
 def test_size_starts_streaming_and_few_rows_are_held_out(load, tmp_path, monkeypatch):
     folder = write_parts(tmp_path / "t", sales())
     assert not load(folder, stream=None).STREAMED and not (tmp_path / "runs").exists()
