@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from members.data.transfer import gathered, send
 from members.nn.models import Batch
+from members.nn.transfer import gathered, send
 from members.seeds import seeded_generator
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from members.data.batches import Batches
-from members.data.transfer import send
 from members.errors import InputError
 from members.likelihoods import TaskKind
 from members.likelihoods.classification import UNLABELLED
 from members.nn.models import Batch
+from members.nn.transfer import send
 from members.seeds import seeded
 
 TARGET_KEYS = ("labels", "label", "targets", "target")

@@ -11,8 +11,8 @@ from torch.nn import functional
 from members.data.batches import GatheredBatches
 from members.data.preprocessing.images import normalised
 from members.data.shifts import shifted
-from members.data.transfer import gathered, send
 from members.nn.models import Batch
+from members.nn.transfer import gathered, send
 from members.seeds import derive_seed, seeded_generator
 
 Augment = Literal["none", "crop", "crop_flip"]

@@ -10,8 +10,8 @@ from torch import Tensor
 from members.data.batches import Batches
 from members.data.preprocessing.texts import Strings, TextFormat, text_inputs
 from members.data.shifts import shifted_text
-from members.data.transfer import send
 from members.nn.models import Batch, Inputs
+from members.nn.transfer import send
 from members.seeds import derive_seed, seeded_generator
 
 # Training sorts this many batches' rows by length. More would pad less, and shuffle less.

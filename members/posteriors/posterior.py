@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from members import files
 from members.errors import DamagedError, InputError
 from members.files import Groups, Readable, Tensors
-from members.nn.devices import has_room, is_gpu
+from members.nn.devices import has_room
 from members.nn.models import (
     buffers_of,
     check_match,
@@ -25,6 +25,7 @@ from members.nn.models import (
     state_of,
     to_device,
 )
+from members.nn.transfer import send
 from members.posteriors.base import (
     BASE_FILE,
     Base,
@@ -34,7 +35,7 @@ from members.posteriors.base import (
     rebuilt_weights,
 )
 from members.posteriors.moments import check_variance
-from members.seeds import derive_seed, draw_seeds
+from members.seeds import draw_seeds, seeded_generator
 
 # One set of weights; SWAG's Gaussian; or snapshots that are each a draw, as mean plus deviation.
 PosteriorKind = Literal["point", "gaussian", "snapshots"]
@@ -136,8 +137,8 @@ class Posterior(RandomDraws):
 
     def sample_branch(self, seed: int, scale: float | None) -> Tensors:
         # z₁ is seeded by tensor name and z₂ is a prefix of one stream, so posteriors that differ
-        # only in rank or branchout use the same random numbers. z₁ is made on the variance's
-        # device, and a GPU gives other numbers than a CPU.
+        # only in rank or branchout use the same random numbers. Both are made on the host: a GPU
+        # would give other numbers, and a run's calibration must fit its export on any device.
         root = math.sqrt(self._scale(scale))
         z2 = torch.from_numpy(np.random.default_rng(seed).standard_normal(self.rank))
         z2 /= math.sqrt(self._divisor)
@@ -147,13 +148,12 @@ class Posterior(RandomDraws):
             mean = self.mean[name]
             like = mean if mean.is_complex() else variance
             deviations = self.deviations[name]
-            device = like.device if is_gpu(like.device) else torch.device("cpu")
-            generator = torch.Generator(device).manual_seed(derive_seed(seed, name))
-            z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype, device=device)
+            generator = seeded_generator(seed, name)
+            z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype, device="cpu")
             if (place := (deviations.device, like.dtype)) not in placed:
-                placed[place] = z2.to(*place)
+                placed[place] = send(z2.to(like.dtype), deviations.device)
             low_rank = torch.tensordot(placed[place], deviations, dims=1).to(like)
-            weights[name] = mean + root * (variance.sqrt() * z1.to(like) + low_rank)
+            weights[name] = mean + root * (variance.sqrt() * send(z1, like.device) + low_rank)
         return weights
 
     def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:

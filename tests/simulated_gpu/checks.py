@@ -22,7 +22,6 @@ from members.data.images import Images
 from members.data.shards import Shards, blocks_of
 from members.data.shifts import IMAGE_SHIFTS
 from members.data.streamed import Streamed
-from members.data.transfer import send
 from members.errors import InputError
 from members.likelihoods import Categorical, Gaussian
 from members.networks import Network
@@ -31,6 +30,7 @@ from members.networks.huggingface.network import HuggingFaceNetwork
 from members.nn.batchnorm import batch_norms, refreshing
 from members.nn.models import to_device
 from members.nn.precision import in_float32
+from members.nn.transfer import send
 from members.posteriors import posterior
 from members.training import trainer
 from members.training.sgmcmc import Langevin
@@ -125,7 +125,7 @@ def test_every_method_scores_exports_and_predicts_as_on_the_cpu(tmp_path):
     for name, device in (("cpu", CPU), ("gpu", DEVICE)):
         counts.clear()
         model = export(tmp_path / name, tmp_path / f"{name}-model")
-        assert bool(counts["normal_"]) == (name == "gpu")
+        assert bool(counts["sqrt"]) == (name == "gpu") and not counts["normal_"]
         predictor = Predictor.load(model, device=device)
         predictions.append(predictor.predict(pixels).mean)
     assert_close(*predictions, atol=1e-4, rtol=0)
@@ -284,13 +284,13 @@ def test_a_split_is_uploaded_once_if_it_fits_and_is_never_pickled(monkeypatch):
 
 
 @pytest.mark.parametrize("room", [True, False])
-def test_noise_is_drawn_on_the_device_wherever_the_deviations_lie(monkeypatch, room):
+def test_the_noise_is_the_hosts_wherever_the_deviations_lie(monkeypatch, room):
     model, data = HeadFirst(), batches((4,), [8, 8])
     mixture = Mixture([wander(model, 7, rank=3)])
     expected = mixture.predict(model, data[0][0], 3, data)
     monkeypatch.setattr(posterior, "has_room", lambda *_: room)
     assert_close(mixture.predict(model.to(DEVICE), data[0][0], 3, data).mean, expected.mean)
-    assert counts["normal_"] >= 3 * len(mixture[0].variance)
+    assert counts["sqrt"] and not counts["normal_"]
 
 
 def test_predictions_are_made_without_tf32_and_the_callers_setting_returns():

@@ -43,7 +43,6 @@ WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2
 INDEXING = {"index", "index_put_", "_index_put_impl_"}
 # They change a tensor's description and not its values, so the CPU's kernels serve.
 VIEWS = ["as_strided", "view", "_reshape_alias", "unfold", "view_as_real", "view_as_complex"]
-_generators = {}
 
 
 def on_host(tensor):
@@ -85,7 +84,7 @@ def compute(op, *args, **kwargs):
             return [lowered(one, name in INDEXING) for one in value]
         if isinstance(value, torch.device):
             return CPU
-        if isinstance(value, torch._C.Generator) and value._cdata not in _generators:
+        if isinstance(value, torch._C.Generator):
             raise RuntimeError(f"{op} got a CPU generator for a tensor on {DEVICE}")
         if not isinstance(value, Tensor):
             return value
@@ -136,16 +135,6 @@ def deep_copy(tensor, memo, on_cpu=Tensor.__deepcopy__):
     return on_cpu(tensor, memo) if tensor.is_cpu else tensor.detach().clone()
 
 
-class Generator(torch.Generator):
-    """A CPU generator that, if it is made for the device, serves the device's tensors."""
-
-    def __new__(cls, device=CPU):
-        made = super().__new__(cls)
-        if torch.device(device).type == DEVICE.type:
-            _generators[made._cdata] = made
-        return made
-
-
 def in_bfloat16(op, *args, **kwargs):
     def cast(one):
         return one.bfloat16() if isinstance(one, Tensor) and one.dtype == torch.float32 else one
@@ -175,7 +164,6 @@ def stand_in_for_cuda(patch):
     from members.nn import devices
 
     patch.setattr(devices, "GPU", DEVICE.type)
-    patch.setattr(torch, "Generator", Generator)
     patch.setattr(Tensor, "pin_memory", pin_memory)
     patch.setattr(Tensor, "__deepcopy__", deep_copy)
     for name, answer in {

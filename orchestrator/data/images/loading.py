@@ -18,9 +18,9 @@ from members.data.images import Images
 from members.data.preprocessing.images import ImageFormat, as_shown
 from members.data.preprocessing.names import escaped
 from members.data.shifts import IMAGE_SHIFTS
-from members.data.transfer import send
 from members.errors import InputError, error_context
 from members.likelihoods import Categorical
+from members.nn.transfer import send
 from orchestrator.data.dataset import (
     Dataset,
     Device,

@@ -12,8 +12,8 @@ from members.data.images import Images
 from members.data.preprocessing.images import ImageFormat
 from members.data.shards import Shards
 from members.data.streamed import Streamed
-from members.data.transfer import send
 from members.likelihoods import Categorical
+from members.nn.transfer import send
 from orchestrator.data.dataset import Device, as_tensor
 from orchestrator.data.images.loading import ImageData, with_moments
 from orchestrator.data.splits import RowNumbers

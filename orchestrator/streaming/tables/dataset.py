@@ -13,8 +13,8 @@ from members.data.batches import Batches, Vectors
 from members.data.preprocessing.tables import TableFormat
 from members.data.shards import WEIGHT, Shards, is_weighted
 from members.data.streamed import Streamed
-from members.data.transfer import send
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
+from members.nn.transfer import send
 from orchestrator.data.dataset import Caution, Device, as_tensor
 from orchestrator.data.tables.loading import TableData
 from orchestrator.data.tables.rows import RowSample

@@ -1,4 +1,4 @@
-"""Move batches to a GPU without making the host wait for it."""
+"""Move tensors to a GPU without making the host wait for it."""
 
 from collections import deque
 from collections.abc import Iterator
