@@ -75,7 +75,8 @@ class Bundle:
             if self.risks is None:
                 raise InputError(
                     "it needs validation rows that each have one target or one set of labels, and "
-                    "a predictor that multiswag 0.7 or later exported"
+                    "a predictor that multiswag 0.7 or later exported. With very many classes, a "
+                    "tempered method also needs evaluate.pooled_temperature"
                 )
             self.risks.at(error)
         return replace(self, abstain=float(error))

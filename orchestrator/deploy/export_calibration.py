@@ -11,15 +11,18 @@ from members.deploy import drift
 from members.deploy.abstention import RiskCurve
 from members.deploy.bundle import Bundle
 from members.inference.draws import Masked, average_draws
+from members.inference.summarising import Mix, Summaries
 from members.likelihoods.averaging import Predictive, mean_of, to_temper
 from members.nn.devices import worker_numerics
 from orchestrator.actor.worker import Worker
 from orchestrator.analysis.calibrating import HeldOut
 from orchestrator.analysis.predictions import StoredPredictions
+from orchestrator.conditions import CLEAN, VALIDATION, Condition
 from orchestrator.data import Dataset
 from orchestrator.deploy.fitted_draws import fitted
 from orchestrator.evaluator.refitting import refitted
 from orchestrator.evaluator.scoring import Refresh
+from orchestrator.evaluator.summarising import SummarisePart, SummaryRequest
 from orchestrator.methods import METHODS
 from orchestrator.planning.refits import Refit, refits_of, split_column, stored_refits
 
@@ -54,14 +57,13 @@ class Calibrator:
             return bundle
         # Summaries of members that are tempered one by one lack the uncertainty of their average.
         has_uncertainty = not held.prediction.total.isnan().any()
-        tests_drift = has_uncertainty and self._tests_drift
         return replace(
             bundle,
             temperature=held.temperature,
             pooled=self._pools(name) and held.tempers,
             calibration=held.calibration,
             risks=_risks(held) if has_uncertainty else None,
-            reference=self._uncertainty_reference(name, held) if tests_drift else None,
+            reference=self._uncertainty_reference(name, held) if self._tests_drift else None,
         )
 
     def input_reference(self) -> drift.Reference | None:
@@ -74,6 +76,8 @@ class Calibrator:
 
     def _uncertainty_reference(self, name: str, held: HeldOut) -> drift.Reference:
         likelihood, prediction = self._data.likelihood, held.prediction[: self._run.validated]
+        if prediction.total.isnan().any():  # Without cut points, only the inputs are tested.
+            return drift.Reference(len(prediction.total), drift.UNCERTAINTIES, [[], []], [[], []])
         if lacks_targets(self._data):
             members = self._predicted(name, "validation", every_target=True)
             prediction = mean_of(members, held.temperature)
@@ -112,11 +116,14 @@ class Calibrator:
             for one in missing:
                 each = refitted(plan, self._data, one, members, [method], self._worker.device)
                 found[one] = each[method]
-        return {refit: found[refit] for refit in self._refits}
+        of_refit = self._run.source.of_refit
+        return {one: (own := found[one]) and of_refit(one, own) for one in self._refits}
 
     def _predicted(self, name: str, split: str, every_target: bool = False) -> list[Predictive]:
         """Predict the labelled targets, or else every one, as `to_temper` gives them."""
         plan, data, device = self._run.plan, self._data, self._worker.device
+        if plan.summarises:
+            return self._summarised(name, VALIDATION if split == "validation" else CLEAN)
         model = plan.predicting_network(0, device, self._worker.base)
         train = data.batches("train", plan.batch_size, device)
         everything = partial(torch.ones_like, dtype=torch.bool)
@@ -138,6 +145,16 @@ class Calibrator:
             )
 
         return to_temper(map(of_member, self._run.members), self._pools(name))
+
+    def _summarised(self, name: str, rows: Condition) -> list[Predictive]:
+        plan, members = self._run.plan, self._run.members
+        places = range(len(members))
+        groups = [tuple(places)] if self._pools(name) else [(at,) for at in places]
+        mixes = {str(some): Mix(some, "curve") for some in groups}
+        request = SummaryRequest(METHODS[name].stored_as, members, plan.draws(name), [rows], mixes)
+        tasks = (SummarisePart(plan, request, some) for some in request.parts(plan, self._data))
+        parts = [part for task in tasks if (part := task.run(self._worker, print))]
+        return list(Summaries.concatenate(parts).mixes.values())
 
 
 def lacks_targets(data: Dataset) -> bool:

@@ -77,7 +77,7 @@ class ExportedRun:
 
     def with_code(self, bundle: Bundle) -> Bundle:
         """Add the user's code for the network, from where the settings name it."""
-        with error_context("model.name"):
+        with error_context("model.name (if it has moved, give --set model.name=...)"):
             code = Code.named(self.experiment.model.name)
         if code and not self._loaded:
             stored = self.folder.read_code()
@@ -97,10 +97,9 @@ class ExportedRun:
         draws = StoredDraws.read(folder, method.name, member, found)
         if draws and self._draws_as_scored:
             return draws
-        plan, data = self._load(
-            f"{method.name} is fitted on training rows, and "
-            f"{draws_path(folder, method.name, member)} is missing, damaged or out of date"
-        )
+        lack = f"{draws_path(folder, method.name, member)} is missing, damaged or out of date"
+        lack = "the run scored it with other settings" if draws else lack
+        plan, data = self._load(f"{method.name} is fitted on training rows, and {lack}")
         return method.fit(found, MemberContext(plan, data, member, model, self.device))
 
     def draws(
@@ -137,8 +136,8 @@ class ExportedRun:
         folder, name = self.folder, self.method.stored_as
         is_same = self._draws_as_scored and data.digests == folder.record["data"]["digests"]
         if plan.summarises:
-            # Summaries are of these members together, and were pooled as the run's settings say.
-            is_same = is_same and "evaluate.pooled_temperature" not in self._overridden
+            # Only the summary of all members together is always stored.
+            is_same &= bool(plan.experiment.evaluate.pooled_temperature or not self.method.tempers)
             return is_same and SummaryFiles(folder, name, "calibrating").is_of(self.members)
         return is_same and all(folder.has_prediction(name, member) for member in self.members)
 

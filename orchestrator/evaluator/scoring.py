@@ -183,7 +183,11 @@ class Scorer:
         if not plan.portable:
             model = plan.predicting_network(member, self._device, self._base)
         context = MemberContext(plan, self._data, member, model, self._device)
-        return model, method_named(name).fit(posterior, context)
+        try:
+            return model, method_named(name).fit(posterior, context)
+        except DivergedError as error:
+            error.member = member
+            raise
 
     def _batch(self, condition: Condition, part: slice) -> tuple[Masked, Tensor]:
         rows = self.rows[condition.split(self._split)]

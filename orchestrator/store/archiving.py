@@ -16,6 +16,7 @@ from orchestrator import locations
 from orchestrator.locations import Location
 from orchestrator.scratch import clean_up_after_kill, move_files, scratch_for
 from orchestrator.store.choices import GAPS_FILE
+from orchestrator.store.exports import EXPORT_FILE
 from orchestrator.store.folder import COPY_OF
 from orchestrator.store.locks import holding
 from orchestrator.store.studies import RECORD
@@ -79,7 +80,8 @@ def pack(folder: Location, parts: Path, weights: bool, held: Mapping[str, str]) 
         with zipfile.ZipFile(whole, "w") as archive:
             for name in locations.files_in(folder):
                 # A search's winners need their gaps even if they are trained anew.
-                is_optional = name.endswith(".safetensors") and not name.endswith(GAPS_FILE)
+                is_tensors = name.endswith(".safetensors") and not name.endswith(GAPS_FILE)
+                is_optional = is_tensors or name.endswith(EXPORT_FILE)
                 if is_run and ("/checkpoints/" in f"/{name}" or (is_optional and not weights)):
                     continue
                 with suppress(FileNotFoundError):

@@ -117,7 +117,7 @@ def _content(folder: RunFolder) -> dict[str, Any]:
         if not folder.record["evaluated"]:
             raise NotStored("the run was not evaluated, so it has no calibration") from None
         raise NotStored(
-            f"the run has no {EXPORT_FILE} with its calibration (earlier releases wrote none)"
+            f"the run has no {EXPORT_FILE} with its calibration (`multiswag evaluate` writes it)"
         ) from None
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise NotStored(f"{path}, which holds the run's calibration, is damaged") from error

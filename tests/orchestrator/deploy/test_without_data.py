@@ -141,14 +141,17 @@ def test_a_summarised_run_calibrates_from_its_summaries(tmp_path, monkeypatch):
     finished(tmp_path, table, settings, target="kind", split_column="part")
     found = manifest(export(run := tmp_path / "run", tmp_path / "model"))
     one = with_data(tmp_path) | {"ensemble.members": 1}
-    alone = Predictor.load(export(run, tmp_path / "one", overrides=one))
-    assert_describes(alone, table[PARTS == "validation"])
+    alone = Predictor.load(export(run, tmp_path / "one", method="multiswag", overrides=one))
+    rows = table[PARTS == "validation"]
+    labels = torch.tensor(list(map(alone.classes.index, rows["kind"])))
+    fitted = Calibration.fit(alone.predict(rows), labels, 0.95)
+    assert alone.calibration.threshold == pytest.approx(fitted.threshold, rel=1e-4)
     shutil.move(run / "summaries", tmp_path)
     expected = manifest(predicted_again(tmp_path, tmp_path))
     for key in ("temperature", "risks"):
         assert_alike(found[key], expected[key])
     shutil.move(tmp_path / "summaries", run)
-    monkeypatch.setattr("orchestrator.deploy.export_calibration.average_draws", pytest.fail)
+    monkeypatch.setattr("orchestrator.deploy.export_calibration.SummarisePart", pytest.fail)
     other = with_data(tmp_path) | {"evaluate.coverage": 0.8}
     assert (
         Predictor.load(export(run, tmp_path / "other", overrides=other)).calibration.coverage == 0.8
@@ -162,6 +165,33 @@ def test_a_summarised_run_exports_a_temperature_for_each_member(tmp_path, monkey
     found = manifest(export(tmp_path / "run", tmp_path / "model"))
     results = pd.read_csv(tmp_path / "run/results.csv").query("metric == 'temperature'")
     assert found["temperature"] == pytest.approx(results["value"].iloc[-1], rel=1e-3)
+    predictor, rows = Predictor.load(tmp_path / "model"), birds(300)
+    assert not predictor.drift(rows)
+    assert [one.measure for one in predictor.drift(rows.assign(grams=1e4))] == ["grams"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"evaluate.samples": 2},
+        {"evaluate.calibration_rows": 100},
+        {"ensemble.methods": ["multiswag_temp"]},
+    ],
+    ids=str,
+)
+def test_a_summarised_run_calibrates_other_settings_as_a_whole_one_does(
+    tmp_path, monkeypatch, changes
+):
+    settings, found = {"ensemble.methods": ["multiswag"], "evaluate.pooled_temperature": False}, []
+    for root in (tmp_path / "whole", tmp_path / "summarised"):
+        root.mkdir()
+        finished(root, birds(300), settings, target="kind")
+        model = export(root / "run", root / "model", overrides=with_data(root) | changes)
+        calibration = Predictor.load(model).calibration
+        found.append([calibration.threshold, manifest(model)["temperature"] or 1])
+        summarise_everything(monkeypatch)
+        monkeypatch.setattr("orchestrator.deploy.export_calibration.average_draws", pytest.fail)
+    assert found[1] == pytest.approx(found[0], rel=1e-3)
 
 
 def test_the_folder_gains_no_rows_target(weighed):

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from members import Posterior
-from members.errors import InputError
+from members.errors import InputError, MultiswagError
 from members.likelihoods import summaries
 from orchestrator import run
 from orchestrator.analysis.predictions import StoredPredictions
@@ -216,6 +216,16 @@ def test_a_member_whose_outputs_are_not_finite_is_left_out(small, summarised, tm
     ]
     before = pd.read_csv(small / "results.csv").query("metric == 'nll' and members == 1")
     assert results.query("metric == 'nll'")["value"].tolist() == before["value"].tolist()
+
+
+def test_a_member_whose_fit_diverges_is_the_one_left_out(small, tmp_path, summarised):
+    out = shutil.copytree(small, tmp_path / "run")
+    posterior = Posterior.load(path := out / "members/001/anneal.safetensors")
+    next(iter(posterior.mean.values())).view(-1)[0] = math.nan
+    posterior.save(path)
+    with pytest.raises(MultiswagError):
+        run_here(TINY.override({"ensemble.methods": ["laplace"]}), out)
+    assert list(RunFolder(out).failures) == [1]
 
 
 def test_held_out_rows_can_try_a_temperature_on_any_method(small, reference, monkeypatch):

@@ -40,6 +40,12 @@ def test_an_archive_unpacks_whole_or_not_at_all_and_repeats_no_tensor(packed, fi
     assert contents(out, "[!.]*") == contents(finished, "[!.]*")
 
 
+def test_a_copy_without_weights_has_nothing_of_the_predictors(packed, finished, tmp_path):
+    archiving.unpack(packed(finished, out := tmp_path / "out", weights=False), out)
+    assert (finished / "export.json").exists() and (out / "results.csv").exists()
+    assert not (out / "export.json").exists() and not contents(out, "swag.safetensors")
+
+
 def test_a_copy_gives_way_neither_to_another_run_nor_once_it_is_worked_in(
     packed, finished, tmp_path
 ):
