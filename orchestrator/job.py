@@ -37,7 +37,7 @@ def main(spec_file: str) -> None:
         sys.exit(2)
 
     from orchestrator.cli import plain_errors
-    from orchestrator.cli.options import import_pytorch
+    from orchestrator.startup import import_pytorch
 
     with plain_errors():
         import_pytorch()

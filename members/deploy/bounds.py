@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from members.evaluation.calibration import conformal
@@ -29,6 +28,8 @@ def reach_of(scores: Tensor) -> float | None:
     """
     if (found := conformal.quantile(scores, LEVEL)) is not None or not len(scores):
         return found
+    from scipy.special import stdtrit
+
     student = stdtrit(len(scores), (1 + LEVEL) / 2) * float(scores.square().mean().sqrt())
     return max(min(student, LARGEST_Z), float(scores.max()))
 

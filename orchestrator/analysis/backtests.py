@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from members import Calibration
@@ -132,6 +131,8 @@ def _slopes(values: Tensor, features: Tensor, groups: Tensor | None, chance: flo
         error *= math.sqrt(len(found) / max(len(found) - features.shape[1] - 1, 1))
         shares = numbers.bincount(weights[:, 0].square())
         freedom = max(float(shares.sum() ** 2 / shares.square().sum().clamp_min(1e-12)) - 1, 1)
+        from scipy.special import stdtrit
+
         slopes = slopes.where(slopes.abs() > error * -stdtrit(freedom, chance / 2 / len(error)), 0)
     return slopes
 

@@ -10,10 +10,10 @@ from orchestrator.cli.options import (
     Sets,
     check_count,
     default_out,
-    import_pytorch,
     load,
     validated_out,
 )
+from orchestrator.startup import import_pytorch
 
 app = typer.Typer()
 

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import ExperimentArgument, Sets, import_pytorch, load
+from orchestrator.cli.options import ExperimentArgument, Sets, load
+from orchestrator.startup import import_pytorch
 
 app = typer.Typer()
 

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from orchestrator.cli import comparisons, predictors, runs
-from orchestrator.cli.options import default_out, import_pytorch
+from orchestrator.cli.options import default_out
+from orchestrator.startup import import_pytorch
 
 if TYPE_CHECKING:
     from orchestrator.distributed.jobs.client import Jobs

@@ -1,8 +1,5 @@
 """Arguments that several commands take."""
 
-import gc
-import sys
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -35,21 +32,6 @@ Head = Annotated[
         help="Join the cluster that this machine is a node of, or auto. Default: embed a Ray.",
     ),
 ]
-
-
-def import_pytorch() -> None:
-    """Import PyTorch and pandas, and hide their objects from the garbage collector.
-
-    They live as long as the command. Scanning them would add a second or more to its start and end.
-    """
-    if "torch" in sys.modules:
-        return
-    gc.disable()
-    try:
-        import_module("members")
-        gc.freeze()
-    finally:
-        gc.enable()
 
 
 def check_count(option: str, count: int | None, limit: int) -> None:

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli.options import Sets, check_count, import_pytorch, print_unless_job
+from orchestrator.cli.options import Sets, check_count, print_unless_job
+from orchestrator.startup import import_pytorch
 
 MOST_WORKERS, MOST_BODY_MB = 100_000, 2000
 

@@ -14,11 +14,11 @@ from orchestrator.cli.options import (
     SearchOut,
     Sets,
     default_out,
-    import_pytorch,
     load,
     print_unless_job,
     validated_out,
 )
+from orchestrator.startup import import_pytorch
 
 app = typer.Typer()
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from scipy.special import ndtri
 
 from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import TargetEncoded
@@ -40,6 +39,8 @@ def signals_of(targets: NDArray[Any]) -> Floats:
     else:
         frame = pd.DataFrame(targets.reshape(len(targets), -1)[:, :MOST_SIGNALS])
         frame = frame.mask(frame == UNLABELLED) if targets.dtype.kind == "i" else frame
+        from scipy.special import ndtri
+
         values = ndtri(((frame.rank() - 0.5) / frame.count()).to_numpy())
     centred = values - np.nanmean(values, axis=0)
     return np.nan_to_num(centred / np.maximum(np.nanstd(values, axis=0), 1e-12))
