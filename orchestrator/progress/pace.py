@@ -27,6 +27,8 @@ class Pace:
         (first, before), (last, done) = self._marks[0], self._marks[-1]
         if done <= before or last - self._start < LEAST_SECONDS:
             return None
+        if len(self._marks) < 3 and done - before < self._total / 100:
+            return None  # The time of a first small step is nearly all start-up.
         each = (last - first) / (done - before)
         # The clock runs down between marks, but by no more than one unit's time.
         return each * (self._total - done) - min(

@@ -166,9 +166,7 @@ class FileServer:
         return (self.path / name).stat().st_size
 
     def read(self, name: str, start: int, count: int) -> bytes:
-        with (self.path / name).open("rb") as file:
-            file.seek(start)
-            return file.read(count)
+        return locations.read_part(self.path / name, start, count)
 
     def write(self, name: str, content: bytes) -> None:
         locations.write(self.path / name, content)

@@ -60,6 +60,14 @@ def test_the_time_left_forgets_work_that_was_found_stored(clock):
     assert found.seconds_left() == pytest.approx(39 * 60)
 
 
+def test_a_slow_first_step_gives_no_time_left(clock):
+    found = pace.Pace()
+    found.record(0, 4000)
+    clock.now += 20
+    found.record(1, 4000)
+    assert found.seconds_left() is None
+
+
 def test_plain_lines_say_the_outermost_time_left_sparingly(clock, capsys, tmp_path):
     study = Display()
     run = study.for_folder(RunLog(Folder(tmp_path)), "seed-0")
