@@ -52,6 +52,11 @@ class Mix(NamedTuple):
         chosen = [mean_of_blocks(chosen)] if self.pooled else chosen
         return mean_of_blocks([one.tempered(self.temperature) for one in chosen])
 
+    def summary(self, members: list[Block], labels: Tensor, floors: Tensor | None) -> LabelSummary:
+        if self.keeps == "scores":
+            return self.of(members).summary(labels, floors)
+        return self.of(members).label_summary(labels, self.keeps == "curve")
+
 
 class Summaries(NamedTuple):
     """The summary of each mix, by its name.
@@ -189,16 +194,18 @@ def _summarised(
         blocks.append(found[0])
         each.append(found[1])
     floors = {name: _floors(mix.limit, blocks[0][0].logs) for name, mix in mixes.items()}
-    parts: dict[str, list[LabelSummary]] = {name: [] for name in mixes}
+    # Many small results, kept between the blocks' freed memory, could waste a gigabyte of heap.
+    joined: dict[str, LabelSummary] = {}
+    start, count = 0, sum(map(len, labels))
     for truth in (some for own in labels for some in own.split(rows)):
         met = [own.pop(0) for own in blocks]
         for name, mix in mixes.items():
-            block = mix.of(met)
-            if mix.keeps == "scores":
-                parts[name].append(block.summary(truth, floors[name]))
-            else:
-                parts[name].append(block.label_summary(truth, mix.keeps == "curve"))
-    joined = {name: own[0].concatenate(own).on_cpu() for name, own in parts.items()}
+            part = mix.summary(met, truth, floors[name])
+            if not start:
+                joined[name] = part.new_empty(count)
+            joined[name][start : start + len(truth)] = part
+        start += len(truth)
+    joined = {name: one.on_cpu() for name, one in joined.items()}
     return Summaries(joined, each, [member.shares for member in members.values()])
 
 

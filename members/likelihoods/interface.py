@@ -224,6 +224,13 @@ class RowFields:
     def __getitem__(self, rows: slice | Tensor) -> Self:
         return self._with_rows(lambda values: values[rows])
 
+    def __setitem__(self, rows: slice, other: Self) -> None:
+        for name in self._fields_by_row():
+            getattr(self, name)[rows] = getattr(other, name)
+
+    def new_empty(self, rows: int) -> Self:
+        return self._with_rows(lambda values: values.new_empty(rows, *values.shape[1:]))
+
     @classmethod
     def concatenate(cls, parts: Sequence[Any]) -> Self:
         names = parts[0]._fields_by_row()
