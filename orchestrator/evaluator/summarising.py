@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from members.inference.draws import WeightDistribution
 from members.inference.summarising import DrawingMember, Mix, Summaries
+from members.nn.devices import release_free_memory
 from orchestrator.actor.worker import Send, Task, Worker
 from orchestrator.conditions import Condition
 from orchestrator.data import Dataset
@@ -68,5 +69,6 @@ class SummarisePart(Task[Summaries | None]):
         settings = plan.scale(name), plan.experiment.swag.window, request.draws
         with with_retrain_advice():
             scorer, members = worker.hold((name, phase, *settings, *request.members), prepared)
+        release_free_memory()  # A worker's heap would keep what each earlier method has freed.
         rows = batches_under(request.conditions, worker.data, "test", plan)
         return scorer.summarise(name, members, [rows[at] for at in self.batches], request.mixes)
