@@ -72,9 +72,10 @@ def main() -> None:
         print(f"Scoring {count:,} of {windows:,} windows", flush=True)
         changes = {"data.test_examples": count, "reuse": [str(out / "trained")]}
         measure("run", experiment.override(changes), out / name)
-        nll = pd.read_csv(out / name / "results.csv").query("metric == 'nll'")
-        print("  Test perplexity")
-        print(np.exp(nll.pivot(index="method", columns="members", values="value")).round(1))
+        results = pd.read_csv(out / name / "results.csv").query("members == members.max()")
+        scores = results.pivot(index="method", columns="metric", values="value")
+        scores["perplexity"] = np.exp(scores["nll"])
+        print(scores[["perplexity", "conformal_coverage"]].round(3))
 
 
 if __name__ == "__main__":

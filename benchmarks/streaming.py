@@ -35,6 +35,8 @@ from orchestrator.streaming.site import Site
 
 INPUTS, FILE_ROWS = 29, 250_000
 SIZES = {"memory": 5_000_000, "epochs": 200_000, "quality": 100_000, "resume": 10_000}
+# A tenth of the larger table.
+WORKER_MEGABYTES = 1200
 ONE_MEMBER = {"ensemble.members": 1, "ensemble.methods": ["multiswag"], "evaluate.samples": 3}
 LOCAL = {"resources.engine": "local", "resources.gpus_per_member": 0}
 
@@ -64,6 +66,7 @@ def start(folder: Path, settings: dict) -> psutil.Popen:
 
 
 def memory(folder: Path, rows: int) -> None:
+    """The run is ended if one of Ray's processes has ever held more than `WORKER_MEGABYTES`."""
     table = write_table(folder / "table", rows)
     settings = {"data.source": table, "model.name": "mlp", "train.batch_size": 4096}
     settings |= {"train.epochs": 1, "swag.epochs": 1, "swag.lr": 0.0005}
@@ -74,6 +77,10 @@ def memory(folder: Path, rows: int) -> None:
             for process in (driver, *driver.children(recursive=True)):
                 name = "driver" if process is driver else _role(process.name())
                 peaks[name] = max(peaks[name], megabytes(process.pid, "VmHWM"))
+        if over := [name for name in peaks if name != "driver" and peaks[name] > WORKER_MEGABYTES]:
+            driver.terminate()
+            driver.wait()
+            sys.exit(f"{over[0]} took {peaks[over[0]]:,.0f} MB, over {WORKER_MEGABYTES:,}")
         if not prepared and (folder / "run/run.json").exists():
             prepared = time.monotonic() - began
         time.sleep(0.5)

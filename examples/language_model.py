@@ -2,6 +2,10 @@
 
 TEXT is a folder with test.txt and train.txt, or else valid.txt, each plain or packed as .xz.
 WikiText-2 comes like that. Every word of both texts is a class, so no rare word is merged away.
+
+The last tenth of the training text validates. Windows drawn at random would come from articles
+that the network has read, so they would be easier than the test text, and the prediction sets
+that they calibrate would be too small.
 """
 
 import argparse
@@ -42,7 +46,9 @@ def text(root: Path) -> dict[str, Any]:
             pad_sequence(list(tokens[1:].split(WINDOW)), batch_first=True, padding_value=MASKED),
         )
 
-    return {"train": windows(train), "test": windows(test), "classes": list(numbers)}
+    cut = len(train) * 9 // 10
+    streams = {"train": train[:cut], "validation": train[cut:], "test": test}
+    return {name: windows(stream) for name, stream in streams.items()} | {"classes": list(numbers)}
 
 
 class LanguageModel(nn.Module):
@@ -61,7 +67,7 @@ class LanguageModel(nn.Module):
 
 def experiment_on(root: Path) -> Experiment:
     return Experiment(
-        data={"source": f"{__file__}:text", "root": root, "validation_fraction": 0.03},
+        data={"source": f"{__file__}:text", "root": root},
         model={"name": f"{__file__}:LanguageModel"},
         train={"epochs": 3, "lr": 0.01, "batch_size": 32, "weight_decay": 0.05},
         swag={"epochs": 1, "lr": 0.005, "snapshot_every": 10, "rank": 10},
