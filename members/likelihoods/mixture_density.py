@@ -44,12 +44,12 @@ class GaussianMixture(Gaussian):
         """Whether to apply the softplus. Far from zero, it would only cost float32 its digits."""
         return self.nonnegative and self.centre < FAR_FROM_ZERO * self.spread
 
-    def log_densities(self, outputs: Tensor, scaled: Tensor) -> Tensor:
-        means, stds, log_weights = self._parts(outputs)
+    def _log_densities(self, scaled: Tensor, *parts: Tensor) -> Tensor:
+        means, stds, log_weights = parts
         return (log_density(scaled[..., None], means, stds) + log_weights).logsumexp(dim=-1)
 
-    def noises(self, outputs: Tensor) -> Tensor:
-        return _moments(*self._parts(outputs))[1]
+    def _noises(self, *parts: Tensor) -> Tensor:
+        return _moments(*parts)[1]
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
         return self._prediction(*self._parts(outputs.cpu().double()))

@@ -88,9 +88,10 @@ class Gaussian(Quantities):
         labelled = self.labelled(targets)
         scaled = self.standardised(targets.clamp(*self.limits) if self.limits else targets)
         scaled = scaled.where(labelled, 0).to(outputs.dtype)
-        each, count = self.log_densities(outputs, scaled).where(labelled, 0), labelled.sum()
+        parts, count = self._parts(outputs), labelled.sum()
+        each = self._log_densities(scaled, *parts).where(labelled, 0)
         if beta:
-            weights = self.noises(outputs.detach()).pow(2 * beta).where(labelled, 0)
+            weights = self._noises(*map(Tensor.detach, parts)).pow(2 * beta).where(labelled, 0)
             weights = weights * count / weights.sum().where(count > 0, 1)
             each = each.detach() + weights * (each - each.detach())
         return -each.sum() / count.clamp_min(1)
@@ -101,13 +102,16 @@ class Gaussian(Quantities):
     def slack_unit(self, prediction: Any) -> Tensor:
         return torch.full_like(prediction.mean, self.spread)
 
-    def log_densities(self, outputs: Tensor, scaled: Tensor) -> Tensor:
-        """Return the log density of targets that are on the standard scale."""
-        return log_density(scaled, *_mean_and_std(outputs))
+    def _parts(self, outputs: Tensor) -> tuple[Tensor, ...]:
+        """Return the parameters of each target's distribution, on the standard scale."""
+        return _mean_and_std(outputs)
 
-    def noises(self, outputs: Tensor) -> Tensor:
-        """Return the standard deviations on that scale."""
-        return _mean_and_std(outputs)[1]
+    def _log_densities(self, scaled: Tensor, *parts: Tensor) -> Tensor:
+        return log_density(scaled, *parts)
+
+    def _noises(self, *parts: Tensor) -> Tensor:
+        """Return the standard deviations."""
+        return parts[1]
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
         means, stds = (part[..., None] for part in _mean_and_std(outputs.cpu().double()))

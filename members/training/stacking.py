@@ -40,7 +40,7 @@ class Stack(Trainer):
         optimizer = lead.recipe.build_optimizer(weights, lead.seed, fused=True)
         super().__init__(lead.model, lead.data, lead.recipe, lead.seed, optimizer=optimizer)
         self.trainers, self.step = trainers, lead.step
-        self.loss, self.autocast = lead.loss, lead.autocast
+        self.loss, self.autocast, self.replays = lead.loss, lead.autocast, lead.replays
         state = dict(lead.optimizer.state)
         for entry in filterfalse(_is_step_count, state):
             state[entry] = _transposed(torch.stack([t.optimizer.state[entry] for t in trainers]))

@@ -5,6 +5,7 @@ gaining for thousands of steps under a weak prior.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ def run_pilot(
     seed: int,
     precisions: Sequence[float],
     most_steps: int = STOPS[-1],
+    replays: bool = False,
 ) -> Pilot:
     """Train a network at each precision, on the same batches, and score it on held-out rows.
 
@@ -56,7 +58,8 @@ def run_pilot(
     held, kept = train.subset(order[:count]), train.subset(order[count:])
     recipe = Recipe(STOPS[-1], lambda _: lr, "adam", clip_norm=1.0, slack=None)
     shuffling = derive_seed(seed, "pilot")
-    stack = _Candidates([Trainer(build(), kept, recipe, shuffling, loss=loss) for _ in precisions])
+    trainer = partial(Trainer, data=kept, recipe=recipe, seed=shuffling, loss=loss, replays=replays)
+    stack = _Candidates([trainer(build()) for _ in precisions])
     stack.decays = torch.tensor(precisions) / kept.rows
     inputs, targets = held.batch(slice(None))
     labelled, steps, scores = likelihood.labelled(targets), stack.steps(), []

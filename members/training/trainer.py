@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from members import heartbeat
 from members.data.batches import TrainingRows
 from members.errors import DivergedError, InputError
 from members.files import Groups, Tensors
@@ -30,6 +31,7 @@ from members.posteriors.swag import SWAG
 from members.seeds import derive_seed, global_seed
 from members.training.optimizers import Optimizer, OptimizerName, TorchOptimizer
 from members.training.parallel import DataParallelRank
+from members.training.recording import Recording
 from members.training.schedules import Schedule
 from members.training.sgmcmc import SGMCMC, Langevin
 
@@ -105,7 +107,8 @@ class Trainer:
     """Trains a model by a recipe, and takes snapshots for `swag` if it is given.
 
     Batches and dropout are seeded from the step's number, so a checkpoint needs no generator state.
-    `optimizer` overrides the recipe's own.
+    `optimizer` overrides the recipe's own. `replays` promises that every batch of one size runs the
+    same operations, so that on a CPU a step can be recorded once and replayed.
     """
 
     # Under autocast, cuDNN would run recurrent layers in float16, whose gradients underflow.
@@ -123,6 +126,7 @@ class Trainer:
         autocast: bool = False,
         parallel: DataParallelRank | None = None,
         optimizer: Optimizer | None = None,
+        replays: bool = False,
     ) -> None:
         if swag:
             recipe.snapshots(len(data))
@@ -138,6 +142,8 @@ class Trainer:
         self.last_loss = math.nan
         self.total_steps = recipe.epochs * len(data)
         self._device = device_of(model)
+        self.replays = replays and self._device.type == "cpu" and not (parallel or autocast)
+        self._recordings: dict[torch.Size, Recording] = {}
         self._network = parallel.wrap(model) if parallel else model
         weights = {name: one for name, one in parameters_of(model).items() if one.requires_grad}
         fused = recipe.fused or is_gpu(self._device)
@@ -164,6 +170,7 @@ class Trainer:
     def _steps(self, rank: list[int], seeded_gpu: torch.device | None) -> Iterator[Step]:
         batches = len(self.data)
         self._train_mode()
+        self._recordings.clear()  # The weights may have moved to other memory since.
         while self.step < self.total_steps:
             epoch, start = divmod(self.step, batches)
             seed = self._epoch_seed(epoch)
@@ -237,10 +244,10 @@ class Trainer:
             if is_frozen:  # Training leaves its statistics alone too.
                 norm.eval()
 
-    def _descend(self, batch: Batch, lr: float) -> None:
+    def _gradient(self, *batch: Inputs) -> Tensor:
+        """Give each weight its clipped gradient, and return the loss."""
         batch, weight = self.parallel.part(batch) if self.parallel else (batch, None)
         inputs, targets = (to_device(part, self._device) for part in batch)
-        self.optimizer.before_gradient(self.step)
         with autocast_except(self._not_autocast, self._device) if self.autocast else nullcontext():
             loss = self._loss(inputs, targets)
         if weight is not None:
@@ -252,9 +259,28 @@ class Trainer:
                 one.grad = one.grad.to_dense()
         if self.recipe.clip_norm is not None:
             self._clip(self.recipe.clip_norm)
+        return loss.detach()
+
+    def _replayed_gradient(self, *batch: Tensor) -> Tensor:
+        def work(*copies: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+            return self._gradient(*copies), [one.grad for one in self._weights.values()]
+
+        if recording := self._recordings.get(shape := batch[0].shape):
+            heartbeat.beat()
+            recording.replay(batch)
+        else:
+            recording = self._recordings[shape] = Recording(work, batch)
+        loss, gradients = recording.result
+        for weight, gradient in zip(self._weights.values(), gradients, strict=True):
+            weight.grad = gradient
+        return loss
+
+    def _descend(self, batch: Batch, lr: float) -> None:
+        self.optimizer.before_gradient(self.step)
+        loss = self._replayed_gradient(*batch) if self.replays else self._gradient(*batch)
         self.optimizer.step(lr, self.step)
         # All workers use the same loss, so they agree on whether training has diverged.
-        loss = self.parallel.mean(loss.detach()) if self.parallel else loss.detach()
+        loss = self.parallel.mean(loss) if self.parallel else loss
         self._epoch_loss += loss
         if self.step < len(self.data):
             # Record the first loss. Skip a zero, from a batch whose targets are all masked.

@@ -200,6 +200,7 @@ class PhaseTrainer:
             loss=data.loss_at(self.spec.beta_nll(experiment)),
             autocast=experiment.train.autocast and has_bfloat16(device),
             parallel=parallel,
+            replays=plan.replays,
         )
         records: dict[str, list[Any]] = {"history": self.history}
         records |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}

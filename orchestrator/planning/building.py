@@ -10,7 +10,7 @@ from torch import nn
 from members.data.batches import batch_count
 from members.errors import InputError, error_context
 from members.likelihoods.summaries import SUMMARISED, needs_summaries
-from members.networks import Network
+from members.networks import TABULAR, Network
 from members.nn.batchnorm import batch_norms, check_refreshable
 from members.nn.branching import observed_order
 from members.nn.models import Inputs, parameters_of
@@ -170,6 +170,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         function=function,
         objection="" if own_training else lightning_objection(model),
         snapshots=recipes[SWAG].snapshots(batches) if SWAG in ranks else 0,
+        replays=experiment.model.name in (TABULAR, "mlp") and not data.USER_DEFINED,
         has_batch_norm=not all(is_frozen for *_, is_frozen in batch_norms(model)),
     )
 

@@ -60,6 +60,8 @@ class Plan(Setup):
     # The names of the weights that do not train.
     frozen: list[str]
     has_batch_norm: bool
+    # Whether the network is small and every step runs the same operations. See `Recording`.
+    replays: bool
     # Whether any member's weights can be loaded into any member's build of the network.
     portable: bool
     # The user's source files, and the digests of their modules that are not sent to workers.
