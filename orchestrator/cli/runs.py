@@ -84,7 +84,7 @@ def evaluate(
 
 @app.command()
 def report(target: RunArgument, out: RunOf = None) -> None:
-    """Write report.html from an evaluated run, a search or a study."""
+    """Write report.html from an evaluated run, a search or a study, and its figures as PDFs."""
     import_pytorch()
     from orchestrator.report import write_report, write_search_report
     from orchestrator.report.study import print_study, write_study_report
@@ -101,7 +101,7 @@ def report(target: RunArgument, out: RunOf = None) -> None:
         write_search_report(SearchFolder(path))
         _summarise_search(path)
     else:
-        write_report(RunFolder(path))
+        write_report(RunFolder(path), with_pdfs=True)
         _summarise(path)
 
 

@@ -78,12 +78,15 @@ def page_of(template: str, folder: Folder, experiment: Experiment, **values: Any
     )
 
 
-def write_report(folder: RunFolder) -> None:
-    folder.write_report(report_files(folder))
+def write_report(folder: RunFolder, with_pdfs: bool = False) -> None:
+    folder.write_report(report_files(folder, with_pdfs))
 
 
-def report_files(folder: RunFolder) -> ReportFiles:
-    """Make the page, its figures and its table. It only reads the folder, so a worker can."""
+def report_files(folder: RunFolder, with_pdfs: bool = False) -> ReportFiles:
+    """Make the page, its figures and its table. It only reads the folder, so a worker can.
+
+    PDFs of the figures take longer than all the rest. Without them, any older ones are deleted.
+    """
     files: ReportFiles = {}
     run, task, figures = RunResults(folder), folder.task, {}
     if run.breakdown:
@@ -93,7 +96,8 @@ def report_files(folder: RunFolder) -> ReportFiles:
         files[folder.breakdown.name] = content.encode(errors="replace")
     for name, figure in figures_of(run):
         for kind in ("svg", "pdf"):
-            files[f"figures/{name}.{kind}"] = rendered(figure, kind) if figure else None
+            wanted = figure if with_pdfs or kind == "svg" else None
+            files[f"figures/{name}.{kind}"] = rendered(wanted, kind) if wanted else None
         if svg := files[f"figures/{name}.svg"]:
             figures[name] = data_uri(svg)
     present, sizes = set(run.table["metric"]), range(run.members, 0, -1)[:MOST_SIZES]

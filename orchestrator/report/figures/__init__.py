@@ -42,10 +42,12 @@ def rendered(figure: "Figure", kind: str) -> bytes:
     from matplotlib import rc_context
 
     file, date = io.BytesIO(), "Date" if kind == "svg" else "CreationDate"
+    if layout := figure.get_layout_engine():  # Otherwise saving would draw the figure twice.
+        layout.execute(figure)
+        figure.set_layout_engine(None)
     # Many publishers refuse the Type 3 fonts that a PDF has by default, so it gets TrueType.
     with rc_context({"svg.hashsalt": "multiswag", "pdf.fonttype": 42}):
         figure.savefig(file, format=kind, metadata={date: None})
-    figure.set_layout_engine(None)  # Laying it out again would double the time.
     return file.getvalue()
 
 

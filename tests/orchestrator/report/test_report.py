@@ -23,7 +23,7 @@ def test_the_page_needs_no_other_file_and_its_figures_are_files_too(
 ):
     folder = RunFolder(shutil.copytree(every_method, tmp_path / "run"))
     folder.write(folder.path / "figures/band.svg", b"of an earlier report")
-    write_report(folder)
+    write_report(folder, with_pdfs=True)
     page = folder.report.read_text()
     links = re.findall(r'(?:src|href)="([^"]*)"', page)
     assert all(link.startswith("data:") for link in links)
@@ -42,6 +42,8 @@ def test_the_page_needs_no_other_file_and_its_figures_are_files_too(
     assert sum(link.startswith("data:image/png") for link in links) == 10
     for value in pd.read_csv(folder.results).query("metric == 'nll'")["value"]:
         assert f">{value:.3f} <small>" in page
+    write_report(folder)
+    assert set(contents(folder.path / "figures")) == {f"{name}.svg" for name in names}
 
 
 def test_at_scale_0_the_page_describes_no_draws(reference, finished):
