@@ -12,6 +12,7 @@ from members.data.shifts import SHIFTS
 from orchestrator import cli
 from orchestrator.settings.experiment import PRESETS
 from orchestrator.settings.limits import written
+from orchestrator.settings.template import meanings
 
 _ESTIMATOR = "predict_uncertainty predict_distribution outside_training report export"
 # The attributes that users may rely on. The classes' other attributes serve multiswag itself.
@@ -47,14 +48,14 @@ BOUNDS = {
 
 def settings() -> str:
     """A table for each section of an experiment, then the shifts and the presets."""
-    schema, defaults = multiswag.Experiment.model_json_schema(), multiswag.Experiment().flat()
+    schema, usual = multiswag.Experiment.model_json_schema(), multiswag.Experiment()
     tables: dict[str, list[str]] = {}
-    for key, default in defaults.items():
+    for key, default in usual.flat().items():
         section, _, name = key.rpartition(".")
         owner = _definition(schema["properties"][section], schema) if section else schema
         field = owner["properties"][name]
         shown = "" if default is None else f"`{json.dumps(default)}`"
-        meaning = field["description"].replace("*", r"\*")
+        meaning = meanings(getattr(usual, section) if section else usual)[name].replace("*", r"\*")
         row = f"| `{key}` | {shown} | {meaning} | {_values(field, schema)} |"
         tables.setdefault(f"[{section}]" if section else "Top level", []).append(row)
     header = "| Setting | Default | Meaning | Values |\n| --- | --- | --- | --- |"

@@ -66,7 +66,9 @@ class StackedDraws:
             )
         self._vmapped = torch.vmap(partial(_one_draw, self._stages), in_dims=(0, 0, None))
         for found in (self.at_once(example), self.in_turn(example)):
-            torch.testing.assert_close(found[-1], expected, rtol=1e-3, atol=1e-4)
+            # `torch.testing` would take half a second to import what it needs.
+            if found.shape[1:] != expected.shape or not found[-1].allclose(expected, 1e-3, 1e-4):
+                raise ValueError("the traced network gives other outputs")
 
     def at_once(self, inputs: Tensor) -> Tensor:
         """Return the outputs, shaped (draws, rows, ...), from one batched pass."""

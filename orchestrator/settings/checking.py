@@ -30,13 +30,7 @@ from orchestrator.stages import Stage
 class Section(BaseModel):
     """A group of settings. Each field's docstring is its comment in `multiswag init`'s file."""
 
-    model_config = ConfigDict(
-        extra="forbid",
-        strict=True,
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-    )
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
     # The stage of the section's settings, unless one is annotated with its own.
     STAGE: ClassVar[Stage]
