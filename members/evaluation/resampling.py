@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from members.likelihoods.scores import PLAIN, WeightsAndGroups, widening
-from members.seeds import derive_seed
+from members.seeds import derive_seed, seeded_generator
 
 RESAMPLES = 2000
 # With fewer, a percentile interval is far too narrow.
@@ -19,6 +19,10 @@ LEAST_ITEMS = 30
 LEAST_GROUPS = 5
 # Resamples are drawn this many items at a time.
 _BLOCK = 2**22
+# More items than this are resampled in as many random groups, whose mean varies just as much.
+_MOST_ITEMS = 10_000
+# The subsets of one size hold about this many members in all. Larger subsets differ less.
+_USES = 64
 
 Subsets = Sequence[Sequence[int]]
 
@@ -35,8 +39,11 @@ def resampled_means(values: Tensor, sizes: Tensor, sample: WeightsAndGroups = PL
     """
     if (items := len(sizes)) < least_items(sample):
         return torch.full((1, values.shape[1]), math.nan, dtype=torch.float64)
-    sums = torch.zeros(items, values.shape[1], dtype=torch.float64)
     numbers = torch.repeat_interleave(sizes)
+    if items > _MOST_ITEMS:
+        order = torch.randperm(items, generator=seeded_generator(0, "groups"))
+        numbers, items = order[numbers] % _MOST_ITEMS, _MOST_ITEMS
+    sums = torch.zeros(items, values.shape[1], dtype=torch.float64)
     weights = torch.ones(len(values)).double() if sample.weights is None else sample.weights
     sums.index_add_(0, numbers, values.double() * weights[:, None])
     totals = numbers.bincount(weights, items)
@@ -80,7 +87,8 @@ def sizes_up_to(count: int, every: int) -> list[int]:
 
 def ensemble_subsets(members: int, most: int) -> dict[int, list[tuple[int, ...]]]:
     """Return the subsets of members at each size of a curve of NLL against the ensemble's size."""
-    return {size: subsets(members, size, most) for size in sizes_up_to(members, every=10)}
+    sizes = sizes_up_to(members, every=10)
+    return {size: subsets(members, size, min(most, math.ceil(_USES / size))) for size in sizes}
 
 
 def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:

@@ -78,12 +78,15 @@ class NormalMixture(NamedTuple):
         """E|X − Y| / 2 = ∫ F (1 − F), by the trapezoid rule, with fewer nodes in the tails."""
         centre = (self.weights * self.means).sum(dim=1)
         unit = (self.weights * _mean_distance(centre[:, None] - self.means, self.stds)).sum(1) / 2
-        # Three digits are enough, and float32 is several times faster.
-        means, stds = (self.means - centre[:, None]) / unit[:, None], self.stds / unit[:, None]
-        single = NormalMixture(means.float(), stds.float(), self.weights.float())
-        total = torch.zeros_like(centre)
+        # Three digits are enough. So this uses float32, and a logistic curve that is within 0.00015
+        # of Φ (Bowling et al., 2009) and five times as quick.
+        rates = unit[:, None] / self.stds
+        starts = ((centre[:, None] - self.means) / self.stds).float()
+        rates, weights, total = rates.float(), self.weights.float(), torch.zeros_like(centre)
+        linear = starts.new_tensor(1.5976)
         for node in np.linspace(-_REACH, _REACH, _NODES).tolist():
-            below = single.cdf(single.means.new_full((1,), math.sinh(node)))
+            z = starts.add(rates, alpha=math.sinh(node)).clamp_(-8, 8)
+            below = linear.addcmul(z, z, value=0.07056).mul_(z).sigmoid_().mul_(weights).sum(dim=1)
             total += below * (1 - below) * math.cosh(node)
         return total * unit * 2 * _REACH / (_NODES - 1)
 

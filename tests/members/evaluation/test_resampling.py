@@ -50,6 +50,14 @@ def test_the_bootstrap_is_paired_and_matches_scipy(monkeypatch):
     assert found.tolist() == pytest.approx(list(expected.confidence_interval), abs=0.005)
 
 
+def test_many_sorted_items_are_resampled_in_groups_with_the_same_standard_error(monkeypatch):
+    monkeypatch.setattr(resampling, "_MOST_ITEMS", 500)
+    values = torch.randn(5200).double().abs().sort().values
+    means = resampling.resampled_means(values[:, None], torch.ones(5200).long())
+    assert float(means.mean()) == pytest.approx(float(values.mean()), abs=0.001)
+    assert float(means.std()) == pytest.approx(float(values.std()) / 5200**0.5, rel=0.1)
+
+
 def test_the_bootstrap_keeps_an_items_rows_together_and_needs_30_items():
     sizes, values = torch.randint(1, 40, (200,)), torch.randn(200).double()
     rows = values.repeat_interleave(sizes)[:, None]
