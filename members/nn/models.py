@@ -1,5 +1,6 @@
 """How any `nn.Module` is called, and how its tensors are named, read and set."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import chain
@@ -137,13 +138,17 @@ def check_match(
 @torch.no_grad()
 def assign(targets: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
     """Copy each value into the target of the same name, which keeps ties, types and devices."""
+    by_type = defaultdict(list)
     for name, value in values.items():
         if (target := targets[name]) is value:
             continue
         # Neither shared memory nor what `expand` made may be written to.
         if vars(target).pop(SHARED, None) is not None or 0 in target.stride():
             target.data = torch.empty_like(target)
-        target.copy_(value)
+        by_type[target.dtype, target.is_contiguous()].append((target, value))
+    for pairs in by_type.values():  # A GPU copies tensors of one type and layout in one kernel.
+        into, sources = zip(*pairs, strict=True)
+        torch._foreach_copy_(into, sources)
 
 
 @torch.no_grad()

@@ -142,19 +142,26 @@ class Posterior(RandomDraws):
         root = math.sqrt(self._scale(scale))
         z2 = torch.from_numpy(np.random.default_rng(seed).standard_normal(self.rank))
         z2 /= math.sqrt(self._divisor)
-        weights, placed = {}, {}
+        if not (names := self.sampled):
+            return {}
+        noise, low_rank, placed = [], [], {}
         for name, variance in self.variance.items():
             check_variance(name, variance)
-            mean = self.mean[name]
+            mean, deviations = self.mean[name], self.deviations[name]
             like = mean if mean.is_complex() else variance
-            deviations = self.deviations[name]
             generator = seeded_generator(seed, name)
             z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype, device="cpu")
+            noise.append(send(z1, like.device))
             if (place := (deviations.device, like.dtype)) not in placed:
                 placed[place] = send(z2.to(like.dtype), deviations.device)
-            low_rank = torch.tensordot(placed[place], deviations, dims=1).to(like)
-            weights[name] = mean + root * (variance.sqrt() * send(z1, like.device) + low_rank)
-        return weights
+            low_rank.append(torch.tensordot(placed[place], deviations, dims=1).to(like))
+        # On a GPU, each of these is one kernel for all tensors.
+        torch._foreach_mul_(noise, torch._foreach_sqrt(list(self.variance.values())))
+        torch._foreach_add_(noise, low_rank)
+        del low_rank
+        torch._foreach_mul_(noise, root)
+        drawn = torch._foreach_add([self.mean[name] for name in names], noise)
+        return dict(zip(names, drawn, strict=True))
 
     def log_prob(self, weights: Mapping[str, Tensor], scale: float | None = None) -> Tensor:
         """Return the log density, in float64, of the weights that vary.

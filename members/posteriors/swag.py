@@ -16,6 +16,7 @@ from members.nn.batchnorm import batch_norms, check_refreshable
 from members.nn.devices import has_room
 from members.nn.models import (
     Inputs,
+    assign,
     buffers_of,
     check_match,
     check_modes_keep_weights,
@@ -105,7 +106,7 @@ class SWAG:
             self.follow_unfrozen(moved=True)
             left_out = weights.keys() - self._moments.mean.keys()
         self._moments.update({name: weights[name] for name in weights if name not in left_out})
-        self._buffers = {name: b.detach().clone() for name, b in buffers_of(self._model).items()}
+        self._buffers = self._copy_of_buffers()
 
     def follow_unfrozen(self, moved: bool = False) -> None:
         """Collect the weights that were unfrozen since the first snapshot, as constant until now.
@@ -190,6 +191,12 @@ class SWAG:
             moments.restore(groups, weights, self._STATE_HAS_SNAPSHOTS or bool(groups["recent"]))
         self._moments = moments
         self._resting, self._buffers = cpu_copy(groups["resting"]), cpu_copy(groups["buffers"])
+
+    def _copy_of_buffers(self) -> Tensors:
+        buffers = buffers_of(self._model)
+        copies = {name: torch.empty_like(one) for name, one in buffers.items()}
+        assign(copies, buffers)
+        return copies
 
     def _left_out(self) -> Collection[str]:
         """Name the weights that the posterior will not store, unless they are unfrozen later."""

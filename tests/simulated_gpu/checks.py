@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import default_collate
 
 from members import SWAG, Mixture, Predictor, ambient
@@ -23,12 +24,13 @@ from members.data.shards import Shards, blocks_of
 from members.data.shifts import IMAGE_SHIFTS
 from members.data.streamed import Streamed
 from members.errors import InputError
+from members.inference.draws import SampledModel, average_draws
 from members.likelihoods import Categorical, Gaussian
 from members.networks import Network
 from members.networks.huggingface.download import model_files
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.nn.batchnorm import batch_norms, refreshing
-from members.nn.models import to_device
+from members.nn.models import tensors_in, to_device
 from members.nn.precision import in_float32
 from members.nn.transfer import send
 from members.posteriors import posterior
@@ -352,13 +354,41 @@ def test_a_recurrent_layer_with_dropout_has_its_gpu_seeded_once(monkeypatch):
     assert seeded == [DEVICE, None, None, None]
 
 
-def test_a_snapshot_and_a_refresh_take_few_kernels():
-    model = Network("preresnet20", (3, 8, 8), 2).build(device=DEVICE)
+class Operations(TorchDispatchMode):
+    """Counts what computes on the device. One on a list of tensors counts once."""
+
+    count = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **kwargs or {})
+        is_free = op.is_view or re.search("empty|view|set_", op.name())
+        self.count += not is_free and any(not one.is_cpu for one in tensors_in((args, result)))
+        return result
+
+
+def test_a_snapshot_and_a_draw_take_few_operations_and_only_a_draws_outputs_wait():
+    model = Network("preresnet20", (3, 8, 8), 2).build(device=DEVICE).eval()
     (swag := SWAG(model, 2)).collect()
-    with torch.profiler.profile() as profile:  # The device sees each tensor of an operation alone.
+    waits.clear()
+    with Operations() as snapshot:
         swag.collect()
-    called = [one.name for one in profile.events() if not one.cpu_parent]
-    assert 0 < sum(bool(re.search("add|sub|mul|div", name)) for name in called) <= 12
+    assert 0 < snapshot.count <= 40 and not waits
+
+    found, images, waited = swag.posterior(), torch.ones(2, 3, 8, 8, device=DEVICE), []
+    sampled = SampledModel(model, found, found.sampled, None, [(images, None)], images)
+    statistics = sampled.refresh([0], 0)
+    with Operations() as draw:
+        sampled.load_draw([0], statistics, 0)
+    assert 0 < draw.count <= 2 * len(found.sampled) + 10
+    for draws in (2, 3):
+        waits.clear()
+        average_draws(model, found, [images] * 2, range(draws), bn_data=[(images, None)])
+        waited.append(len(waits))
+    assert waited[1] - waited[0] == 1
+
+
+def test_a_refresh_takes_few_kernels():
+    model = Network("preresnet20", (3, 8, 8), 2).build(device=DEVICE)
     norms, kernels = [norm for _, norm, _ in batch_norms(model)], []
     for block in (refreshing(norms), nullcontext()):
         with block, torch.no_grad():
