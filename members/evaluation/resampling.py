@@ -87,8 +87,13 @@ def sizes_up_to(count: int, every: int) -> list[int]:
 
 def ensemble_subsets(members: int, most: int) -> dict[int, list[tuple[int, ...]]]:
     """Return the subsets of members at each size of a curve of NLL against the ensemble's size."""
-    sizes = sizes_up_to(members, every=10)
-    return {size: subsets(members, size, min(most, math.ceil(_USES / size))) for size in sizes}
+
+    def count(size: int) -> int:
+        """Return whole rounds, in each of which every member occurs equally often."""
+        a_round = members // math.gcd(members, size)
+        return min(most, a_round * math.ceil(_USES / size / a_round))
+
+    return {size: subsets(members, size, count(size)) for size in sizes_up_to(members, every=10)}
 
 
 def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:

@@ -75,6 +75,13 @@ def test_the_bootstrap_keeps_an_items_rows_together_and_needs_30_items():
         assert resampling.percentile_interval(means).isnan().all() == missing
 
 
+@given(st.integers(1, 32))
+def test_a_curve_uses_every_member_equally_often(members):
+    for chosen in resampling.ensemble_subsets(members, 1000).values():
+        times = Counter(member for some in chosen for member in some)
+        assert len(times) == members and len(set(times.values())) == 1
+
+
 @given(st.integers(1, 14), st.integers(1, 14), st.integers(1, 40))
 def test_subsets_are_all_there_are_or_hold_each_item_equally_often(count, size, most):
     size = min(size, count)
