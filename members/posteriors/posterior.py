@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
@@ -144,21 +145,22 @@ class Posterior(RandomDraws):
         z2 /= math.sqrt(self._divisor)
         if not (names := self.sampled):
             return {}
-        noise, low_rank, placed = [], [], {}
+        noise = []
         for name, variance in self.variance.items():
             check_variance(name, variance)
-            mean, deviations = self.mean[name], self.deviations[name]
-            like = mean if mean.is_complex() else variance
+            like = mean if (mean := self.mean[name]).is_complex() else variance
             generator = seeded_generator(seed, name)
             z1 = torch.randn(variance.shape, generator=generator, dtype=like.dtype, device="cpu")
             noise.append(send(z1, like.device))
-            if (place := (deviations.device, like.dtype)) not in placed:
-                placed[place] = send(z2.to(like.dtype), deviations.device)
-            low_rank.append(torch.tensordot(placed[place], deviations, dims=1).to(like))
-        # On a GPU, each of these is one kernel for all tensors.
+        placed = cache(lambda device, dtype: send(z2.to(dtype), device))
+
+        def low_rank(name: str, like: Tensor) -> Tensor:
+            deviations = self.deviations[name]
+            return torch.tensordot(placed(deviations.device, like.dtype), deviations, 1).to(like)
+
+        # Each of these is one operation for all tensors, which a GPU needs to be kept busy.
         torch._foreach_mul_(noise, torch._foreach_sqrt(list(self.variance.values())))
-        torch._foreach_add_(noise, low_rank)
-        del low_rank
+        torch._foreach_add_(noise, list(map(low_rank, names, noise)))
         torch._foreach_mul_(noise, root)
         drawn = torch._foreach_add([self.mean[name] for name in names], noise)
         return dict(zip(names, drawn, strict=True))

@@ -51,6 +51,8 @@ HEAD_FACTOR = 25
 # Limits for `_is_small`: weights times input size, rows to score, and their outputs.
 SMALL_WORK, SMALL_ROWS, SMALL_OUTPUTS = 10**7, 10_000, 100_000
 SURFACE_POINTS = 11
+# Weights times rows. A larger step gains little from a recording, which holds all its memory.
+REPLAYED_WORK = 2**25
 
 
 def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Plan:
@@ -170,7 +172,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         function=function,
         objection="" if own_training else lightning_objection(model),
         snapshots=recipes[SWAG].snapshots(batches) if SWAG in ranks else 0,
-        replays=experiment.model.name in (TABULAR, "mlp") and not data.USER_DEFINED,
+        replays=_replays(experiment, model, data, batch_size),
         has_batch_norm=not all(is_frozen for *_, is_frozen in batch_norms(model)),
     )
 
@@ -219,6 +221,12 @@ def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
     built_in = not (network.code or data.USER_DEFINED or data.uneven_batches)
     few = scored <= min(SMALL_ROWS, SMALL_OUTPUTS / network.outputs)
     return built_in and few and weights * math.prod(data.shape or ()) <= SMALL_WORK
+
+
+def _replays(experiment: Experiment, model: nn.Module, data: Dataset, batch_size: int) -> bool:
+    work = max(batch_size, 32) * sum(weight.numel() for weight in model.parameters())
+    is_fixed = experiment.model.name in (TABULAR, "mlp") and not data.USER_DEFINED
+    return is_fixed and work <= REPLAYED_WORK
 
 
 def _sweep(

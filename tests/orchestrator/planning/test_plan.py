@@ -55,3 +55,11 @@ def test_defaults_follow_the_other_settings_and_resolving_twice_changes_nothing(
 def test_only_the_phases_that_the_methods_need_are_planned():
     alone = TINY.override({"ensemble.methods": ["deep_ensemble"], "swag.epochs": 1})
     assert list(prepare(alone)[0].recipes) == ["pretrain", "anneal"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "replays"),
+    [({}, True), ({"model.params": {"width": 2048}}, False), ({"model.name": "cnn"}, False)],
+)
+def test_only_small_dense_networks_replay_their_steps(changes, replays):
+    assert prepare(TINY.override({"model.name": "mlp"} | changes))[0].replays == replays
