@@ -127,6 +127,7 @@ def test_the_gpu_script_names_a_failed_step_and_runs_the_rest_within_nine_minute
 @pytest.mark.slow
 def test_every_part_gives_its_rows():
     parts = ["averaging", "branching", "stacking", "workers", "training", "memory", "gpu", "job"]
+    parts += ["tables", "analysis"]
     command = [sys.executable, "-m", "benchmarks.speed", *parts, "--quick", "--device", "cpu"]
     said = subprocess.check_output(command, cwd=ROOT, text=True)
     starts = (
@@ -136,6 +137,8 @@ def test_every_part_gives_its_rows():
         "Two workers",
         "An evaluator",
         "Ten members",
+        "2 steps of",
+        "3 classes",
         "`predict`",
     )
     assert [start for start in starts if f"| {start}" not in said] == []

@@ -151,6 +151,33 @@ def stacking(bench: Bench) -> None:
     bench.compare("20 MLPs, stacked", found.pop(OURS), found, 8)
 
 
+def tables(bench: Bench) -> None:
+    steps = bench.size(3000, 2)
+    for batch in (32, 128):
+        measure = partial(bench.run, "tabular.step", batch=batch, steps=steps)
+        ways = {OURS: True, "Not replayed": False}
+        found = bench.race({name: partial(measure, replays=one) for name, one in ways.items()}, 3)
+        bench.compare(f"{steps:,} steps of {batch} rows of a table", found.pop(OURS), found, 2)
+    found = bench.run("tabular.one_row", rounds=bench.size(5, 1))
+    bench.end_table()
+    print(
+        f"\n`predict` on one row takes {found['seconds'] / found['imports']:.2f} times as long as "
+        "importing PyTorch and pandas. The target is 1.2."
+    )
+
+
+def analysis(bench: Bench) -> None:
+    heading = "| Target | Members | Test rows | Training | Analysis |"
+    few, many, rows = bench.size(4, 1), bench.size(40, 2), bench.size(10_000, 50)
+    for classes in (0, bench.size(100, 3)):
+        for members, test in ((few, rows), (many, rows), (few, 10 * rows)):
+            sizes = {"members": members, "rows": bench.size(5000, 400), "test": test}
+            found = bench.run("tabular.analysis", classes=classes, **sizes)
+            times = (f"{found[part]:.1f} s" for part in ("training", "seconds"))
+            target = f"{classes} classes" if classes else "A number"
+            bench.row(heading, target, str(members), f"{test:,}", *times)
+
+
 def workers(bench: Bench) -> None:
     sizes = {"epochs": bench.size(2, 1), "draws": bench.size(20, 1)}
     pair = [bench.run("runs.scaling", None, workers=count, **sizes) for count in (1, 2)]
@@ -250,7 +277,7 @@ def job(bench: Bench) -> None:
                 compare(f"`{command}`", measure(f"job.{command}", folder=folder), part)
 
 
-USUAL = (averaging, branching, stacking, workers, training, memory, fidelity)
+USUAL = (averaging, branching, stacking, tables, analysis, workers, training, memory, fidelity)
 PARTS: dict[str, Callable[[Bench], None]] = {part.__name__: part for part in (*USUAL, gpu, job)}
 
 if __name__ == "__main__":
