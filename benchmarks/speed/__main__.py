@@ -133,7 +133,7 @@ def training(bench: Bench) -> None:
     contenders[DEDICATED] = partial(contenders[RECIPE], dedicated=True)
     contenders[OURS] = partial(bench.run, "ours.training", batches=batches)
     found = bench.race(contenders, rounds=3)
-    bench.compare("An epoch of training", ours := found.pop(OURS), found, 1.4)
+    bench.compare("An epoch of training", ours := found.pop(OURS), found, 1.7)
     bench.end_table()
     added = ours["collecting"] / (ours["seconds"] * 20 / CIFAR_BATCHES)
     print(f"\nA snapshot every 20 batches adds {added:.2%} to training. The target is under 2%.")

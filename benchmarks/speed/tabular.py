@@ -26,6 +26,8 @@ def made_up(rows: int, classes: int, seed: int) -> pd.DataFrame:
     """With no `classes`, the target is a number."""
     weights = np.random.default_rng(0).standard_normal((INPUTS, classes or 1))
     inputs = (generator := np.random.default_rng(seed)).standard_normal((rows, INPUTS))
+    if classes:  # No class may be so rare that the training rows lack it.
+        weights *= 3 / np.linalg.norm(weights, axis=0)
     noisy = np.sin(inputs) @ weights + generator.gumbel(size=(rows, classes or 1)) / 2
     targets = np.char.add("c", noisy.argmax(1).astype(str)) if classes else noisy[:, 0]
     return pd.DataFrame(inputs).add_prefix("x").assign(y=targets)
