@@ -153,6 +153,7 @@ def test_choosing_adds_under_half_to_the_rows_that_pass_through_the_network(
         return forward(layer, inputs)
 
     monkeypatch.setattr(torch.nn.Linear, "forward", counted)
+    monkeypatch.setattr("orchestrator.planning.building.REPLAYED_WORK", 0)  # Replays call no layer.
     run_here(experiment.override({"swag.lr": 0.015, "swag.scale": 0.5}), tmp_path / "given")
     usual = sum(rows)
     run_here(experiment, tmp_path / "chosen")
