@@ -373,6 +373,10 @@ def test_a_snapshot_and_a_draw_take_few_operations_and_only_a_draws_outputs_wait
     with Operations() as snapshot:
         swag.collect()
     assert 0 < snapshot.count <= 40 and not waits
+    with torch.profiler.profile() as profile:  # The device sees each tensor of an operation alone.
+        swag.collect()
+    called = [one.name for one in profile.events() if not one.cpu_parent]
+    assert 0 < sum(bool(re.search("add|sub|mul|div", name)) for name in called) <= 12
 
     found, images, waited = swag.posterior(), torch.ones(2, 3, 8, 8, device=DEVICE), []
     sampled = SampledModel(model, found, found.sampled, None, [(images, None)], images)
