@@ -79,7 +79,7 @@ class NormalMixture(NamedTuple):
         centre = (self.weights * self.means).sum(dim=1)
         unit = (self.weights * _mean_distance(centre[:, None] - self.means, self.stds)).sum(1) / 2
         # Three digits are enough. So this uses float32, and a logistic curve that is within 0.00015
-        # of Φ (Bowling et al., 2009) and five times as quick.
+        # of Φ and quicker.
         rates = unit[:, None] / self.stds
         starts = ((centre[:, None] - self.means) / self.stds).float()
         rates, weights, total = rates.float(), self.weights.float(), torch.zeros_like(centre)

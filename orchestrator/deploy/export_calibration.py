@@ -55,14 +55,12 @@ class Calibrator:
         bundle = replace(bundle, bounds=held.bounds, reference=None)
         if not held.data.rows("validation"):
             return bundle
-        # Summaries of members that are tempered one by one lack the uncertainty of their average.
-        has_uncertainty = not held.prediction.total.isnan().any()
         return replace(
             bundle,
             temperature=held.temperature,
             pooled=self._pools(name) and held.tempers,
             calibration=held.calibration,
-            risks=_risks(held) if has_uncertainty else None,
+            risks=_risks(held) if _has_uncertainty(held) else None,
             reference=self._uncertainty_reference(name, held) if self._tests_drift else None,
         )
 
@@ -76,7 +74,7 @@ class Calibrator:
 
     def _uncertainty_reference(self, name: str, held: HeldOut) -> drift.Reference:
         likelihood, prediction = self._data.likelihood, held.prediction[: self._run.validated]
-        if prediction.total.isnan().any():  # Without cut points, only the inputs are tested.
+        if not _has_uncertainty(held):  # Without cut points, only the inputs are tested.
             return drift.Reference(len(prediction.total), drift.UNCERTAINTIES, [[], []], [[], []])
         if lacks_targets(self._data):
             members = self._predicted(name, "validation", every_target=True)
@@ -165,6 +163,11 @@ def lacks_targets(data: Dataset) -> bool:
     positions = data.positions("validation")
     cells = data.rows("validation") * len(data.likelihood.target_names)
     return positions is not None and len(positions) < cells
+
+
+def _has_uncertainty(held: HeldOut) -> bool:
+    """Summaries of members that are tempered one by one lack the uncertainty of their average."""
+    return not held.prediction.total.isnan().any()
 
 
 def _risks(held: HeldOut) -> RiskCurve | None:
