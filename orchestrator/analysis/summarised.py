@@ -82,7 +82,7 @@ class SummarisedPredictions(Source):
         return lambda some, _: mixes[_key(some, True)].log_label.double().clamp_min(LEAST_LOG)
 
     def on_validation(self, name: str, size: int | None = None) -> list[Predictive]:
-        is_pooled = self.pooled or not method_named(name).tempers
+        is_pooled = method_named(name).pools(self.plan.experiment)
         groups = [self._first(size)] if is_pooled else self._singles[:size]
         mixes, rows = self._read(name, "calibrating").mixes, len(self.targets[VALIDATION])
         return [mixes[_key(some)][-rows:] for some in groups]

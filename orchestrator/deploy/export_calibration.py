@@ -102,7 +102,7 @@ class Calibrator:
         return refits_of(self._run.plan, self._data)
 
     def _pools(self, name: str) -> bool:
-        return bool(self._evaluate.pooled_temperature or not METHODS[name].tempers)
+        return METHODS[name].pools(self._run.experiment)
 
     def _all_refits(self, name: str) -> dict[Refit, Predictive | None]:
         """Return the refits' predictions. Those that the run lacks are trained, and not stored."""

@@ -59,7 +59,7 @@ async def store_facts(
     """Store the facts of an evaluated run's methods, unless they are up to date."""
     data, names = session.context.data, plan.experiment.ensemble.methods
     lacks_refits = not folder.calibration.refits and refits_of(plan, data)  # An export trains them.
-    if lacks_refits or not plan.portable:
+    if lacks_refits or not (plan.portable and folder.calibration.same_draws):
         return
     unnamed = default_method(names), analysis["choice"] and analysis["choice"]["method"]
     methods = {name: name in unnamed and folder.calibration.tempers_export for name in names}

@@ -135,9 +135,10 @@ class ExportedRun:
         """Whether the run has stored what these draws predict for these rows."""
         folder, name = self.folder, self.method.stored_as
         is_same = self._draws_as_scored and data.digests == folder.record["data"]["digests"]
+        is_same &= folder.calibration.same_draws
         if plan.summarises:
             # Only the summary of all members together is always stored.
-            is_same &= bool(plan.experiment.evaluate.pooled_temperature or not self.method.tempers)
+            is_same &= self.method.pools(plan.experiment)
             return is_same and SummaryFiles(folder, name, "calibrating").is_of(self.members)
         return is_same and all(folder.has_prediction(name, member) for member in self.members)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from members.data.batches import TrainingRows, batch_slices
-from members.errors import DivergedError
+from members.errors import DivergedError, attributed_to_member
 from members.inference.draws import CACHE_BYTES, Masked, WeightDistribution, average_draws
 from members.inference.shared_trunk import SharedTrunk
 from members.inference.summarising import DrawingMember, Mix, Summaries, summarise
@@ -183,11 +183,8 @@ class Scorer:
         if not plan.portable:
             model = plan.predicting_network(member, self._device, self._base)
         context = MemberContext(plan, self._data, member, model, self._device)
-        try:
+        with attributed_to_member(member):
             return model, method_named(name).fit(posterior, context)
-        except DivergedError as error:
-            error.member = member
-            raise
 
     def _batch(self, condition: Condition, part: slice) -> tuple[Masked, Tensor]:
         rows = self.rows[condition.split(self._split)]

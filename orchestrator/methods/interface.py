@@ -160,6 +160,10 @@ class Method:
         """The name under which its predictions are stored."""
         return self.tempers or self.name
 
+    def pools(self, experiment: Experiment) -> bool:
+        """Whether calibration needs only the members' average, and not each one's prediction."""
+        return bool(experiment.evaluate.pooled_temperature or not self.tempers)
+
     def tempered(self, label: str) -> Self:
         """Add temperature scaling (Guo et al., 2017, eq. 9): softmax(z / T), for a fitted T."""
         return replace(self, name=f"{self.name}_temp", label=label, tempers=self.name)

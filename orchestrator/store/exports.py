@@ -107,6 +107,8 @@ def read_facts(
 
 def _content(folder: RunFolder) -> dict[str, Any]:
     path = folder.path / EXPORT_FILE
+    if not folder.calibration.same_draws:
+        raise NotStored("an earlier release began the run, and stored no calibration")
     try:
         stored = json.loads(locations.read(path))
         if stored["format"] > EXPORT_FORMAT:

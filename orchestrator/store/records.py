@@ -77,11 +77,13 @@ class CalibrationSteps:
 
     With `cross_fits`, thresholds allow for the choices that validation rows made. With `refits`, a
     table's run trains folds and backtests. With `tempers_export`, an export may add a temperature.
+    With `same_draws`, the stored predictions come from the draws that an export makes.
     """
 
     cross_fits: bool = True
     refits: bool = True
     tempers_export: bool = True
+    same_draws: bool = True
 
 
 class _Outcome(BaseModel):

@@ -21,7 +21,12 @@ def upgrade(record: Json) -> Json:
     if record["format"] == FORMAT:
         return record
     record = record if record["format"] == 9 else _to_format_9(record)
-    return record | {"format": FORMAT, "rules": record.get("rules", {}) | {"stream_by_size": False}}
+    return record | {
+        "format": FORMAT,
+        "rules": record.get("rules", {}) | {"stream_by_size": False},
+        # A GPU drew other weights than a CPU, and the folder does not say which one scored it.
+        "calibration": record.get("calibration", {}) | {"same_draws": False},
+    }
 
 
 def _to_format_9(record: Json) -> Json:

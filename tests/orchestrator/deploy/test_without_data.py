@@ -144,8 +144,14 @@ def test_a_summarised_run_calibrates_from_its_summaries(tmp_path, monkeypatch):
     alone = Predictor.load(export(run, tmp_path / "one", method="multiswag", overrides=one))
     rows = table[PARTS == "validation"]
     labels = torch.tensor(list(map(alone.classes.index, rows["kind"])))
-    fitted = Calibration.fit(alone.predict(rows), labels, 0.95)
+    fitted = Calibration.fit(prediction := alone.predict(rows), labels, 0.95)
     assert alone.calibration.threshold == pytest.approx(fitted.threshold, rel=1e-4)
+    # Summaries are float32, so a row this near a cut point may count on either side of it.
+    reference, near = alone.bundle.reference, 3e-7
+    own = np.sort(drift.of_prediction(prediction).T.astype(float))
+    for values, cuts, below in zip(own, reference.cuts[-2:], reference.below[-2:], strict=True):
+        least, most = (values.searchsorted(np.add(cuts, by)) for by in (-near, near))
+        assert len(cuts) > 10 and (least <= below).all() and (below <= most).all()
     shutil.move(run / "summaries", tmp_path)
     expected = manifest(predicted_again(tmp_path, tmp_path))
     for key in ("temperature", "risks"):

@@ -262,6 +262,22 @@ def test_a_run_of_each_format_is_exported_with_the_numbers_it_stored(stored):
     torch.testing.assert_close(found.mean.float(), expected, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.parametrize("stored", [7, 9], indirect=True)
+@pytest.mark.parametrize("evaluated_again", [False, True])
+def test_an_old_runs_export_is_calibrated_on_its_own_draws(stored, evaluated_again):
+    """The stored predictions are changed, since a GPU would have drawn other weights."""
+    folder = RunFolder(shutil.copytree(stored / "run", stored / "from-a-gpu"))
+    groups, metadata = files.read(path := folder.prediction_path("multiswag", 0), "prediction")
+    groups["test"]["log_mean"] = (2 * groups["test"]["log_mean"]).log_softmax(dim=1)
+    path.write_bytes(files.encode("prediction", groups, metadata))
+    if evaluated_again:
+        run(folder.experiment.override(LOCAL), folder.path)
+    found, expected = (
+        Predictor.load(export(one, f"{one}-model")) for one in (folder.path, stored / "run")
+    )
+    assert found.bundle.fitted_entries() == expected.bundle.fitted_entries()
+
+
 def format_of(folder):
     return json.loads((folder / "run.json").read_bytes())["format"]
 
