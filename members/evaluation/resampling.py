@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import combinations
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from members.likelihoods.averaging import to_temper
 from members.likelihoods.scores import PLAIN, WeightsAndGroups, widening
 from members.seeds import derive_seed, seeded_generator
 
@@ -100,6 +102,29 @@ def log_mean(logs: Tensor, shares: Tensor | None = None) -> Tensor:
     """Compute log(weighted mean(exp(logs))) along the last dimension."""
     weights = torch.ones(logs.shape[-1]) if shares is None else shares
     return (logs.double() + weights.double().log()).logsumexp(-1) - weights.double().sum().log()
+
+
+def tempered_log_probs(
+    members: Sequence[Any],
+    targets: Tensor,
+    chosen: Subsets,
+    temperatures: Sequence[float],
+    pooled: bool,
+) -> Tensor:
+    """Return the targets' log likelihoods under each subset of members, at its own temperature."""
+    is_quick = pooled and members[0].discrete  # Probabilities add up far quicker than predictions.
+    probabilities = [one.log_mean.double().exp() for one in members] if is_quick else []
+
+    def of_subset(some: Sequence[int], temperature: float) -> Tensor:
+        if is_quick:
+            total = reduce(torch.add, (probabilities[at] for at in some))
+            logs = (total.clamp_min(1e-300).log() / temperature).log_softmax(dim=-1)
+            return logs.gather(-1, targets.long()[:, None])[:, 0]
+        parts = to_temper((members[at] for at in some), pooled)
+        each = [one.tempered(temperature).log_prob(targets) for one in parts]
+        return log_mean(torch.stack(each, dim=1))
+
+    return torch.stack(list(map(of_subset, chosen, temperatures)))
 
 
 def nll_of_draws(

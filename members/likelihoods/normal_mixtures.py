@@ -55,29 +55,35 @@ class NormalMixture(NamedTuple):
             standard = (guess[:, None] - left.means).div_(left.stds)
             density = standard.square_().mul_(-0.5).exp_().mul_(left.weights).div_(left.stds)
             step = guess - (reached - z) * (-0.5 * reached.square()).exp() / density.sum(dim=1)
-            is_open = ((reached - z).abs() > _TOLERANCE) & (low < high)
-            guess = step.where((low < step) & (step < high), (low + high) / 2)
+            error, is_inside = (reached - z).abs(), (low < step) & (step < high)
+            # A step of Newton's squares the error, so the last one needs no check.
+            is_open = (error.square().where(is_inside, error) > _TOLERANCE) & (low < high)
+            guess = step.where(is_inside, ((low + high) / 2).where(is_open, guess))
+            found[rows] = guess
             if not is_open.all():
                 left = NormalMixture(*(field[is_open] for field in left))
                 rows, guess, low, high = (one[is_open] for one in (rows, guess, low, high))
             if not len(rows):
                 break
-            found[rows] = guess
         return found
 
     def crps(self, values: Tensor) -> Tensor:
         """E|X − y| − E|X − Y| / 2, for independent draws X and Y (Gneiting and Raftery, 2007)."""
-        miss = (self.weights * _mean_distance(values[:, None] - self.means, self.stds)).sum(dim=1)
+        miss = self.miss(values)
         if self.means.shape[1] > _MOST_PAIRED:
             return miss - self._half_spread()
         gaps = self.means[:, None] - self.means[..., None]
         distances = _mean_distance(gaps, self.stds[:, None].hypot(self.stds[..., None]))
         return miss - (self.weights[:, None] * self.weights[..., None] * distances).sum((1, 2)) / 2
 
+    def miss(self, values: Tensor) -> Tensor:
+        """E|X − y|."""
+        return (self.weights * _mean_distance(values[:, None] - self.means, self.stds)).sum(dim=1)
+
     def _half_spread(self) -> Tensor:
         """E|X − Y| / 2 = ∫ F (1 − F), by the trapezoid rule, with fewer nodes in the tails."""
         centre = (self.weights * self.means).sum(dim=1)
-        unit = (self.weights * _mean_distance(centre[:, None] - self.means, self.stds)).sum(1) / 2
+        unit = self.miss(centre) / 2
         # Three digits are enough. So this uses float32, and a logistic curve that is within 0.00015
         # of Φ and quicker.
         rates = unit[:, None] / self.stds

@@ -1,8 +1,7 @@
 """NLL against the number of members and of draws, averaged over subsets of them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -21,20 +20,18 @@ MEMBER_SUBSETS, DRAW_SUBSETS = 32, 10
 
 def by_size(run: StoredPredictions, method: str) -> Iterator[dict[str, Any]]:
     """Yield the NLL at each size m. All subsets use the temperature fitted for the first m."""
-    tempered = run.source.tempered_subsets(method)
-
-    @cache
-    def plain() -> Tensor:
-        each = [log_mean(one.each, one.shares) for one in run.scored(method)]
-        return torch.stack(each, 1)
-
-    def log_likelihoods(some: Sequence[int], temperature: float | None) -> Tensor:
-        return tempered(some, temperature) if temperature else log_mean(plain()[:, list(some)])
-
-    most = run.source.MOST_SUBSETS if METHODS[method].tempers else MEMBER_SUBSETS
-    for size, chosen in ensemble_subsets(len(run.members), most).items():
-        temperature = run.temperature(method, size)
-        losses = torch.stack([-log_likelihoods(some, temperature) for some in chosen])
+    tempers = METHODS[method].tempers
+    chosen = ensemble_subsets(
+        len(run.members), run.source.MOST_SUBSETS if tempers else MEMBER_SUBSETS
+    )
+    every = [some for group in chosen.values() for some in group]
+    if tempers:
+        temperatures = [run.temperature(method, len(some)) or 1.0 for some in every]
+        found = run.source.tempered_subsets(method, every, temperatures)
+    else:
+        each = torch.stack([log_mean(one.each, one.shares) for one in run.scored(method)], dim=1)
+        found = torch.stack([log_mean(each[:, list(some)]) for some in every])
+    for size, losses in zip(chosen, (-found).split(list(map(len, chosen.values()))), strict=True):
         start = {"method": method, "members": size, "samples": run.plan.draws(method)}
         for condition in run.tested:
             means = run.samples[condition].mean(losses[:, run.spans[condition]].T)

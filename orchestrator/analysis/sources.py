@@ -1,15 +1,15 @@
 """Where the analysis gets the members' averages: from whole predictions, or from summaries."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from members.evaluation.resampling import log_mean
+from members.evaluation.growing import GrowingScores
+from members.evaluation.resampling import Subsets, tempered_log_probs
 from members.likelihoods.averaging import Average, Predictive, mean_of, to_temper
 from orchestrator.conditions import CLEAN, VALIDATION, Condition
 from orchestrator.data import Dataset
@@ -19,11 +19,10 @@ from orchestrator.planning.plan import Plan
 from orchestrator.planning.refits import Refit
 from orchestrator.store.runs import RunFolder, Scored
 
-# Larger predictions are read again for each subset.
+# Subsets of members are scored on so many values at a time.
 MOST_VALUES_KEPT = 2**25
-
-# Gives every row's log likelihood under the members at some positions, at a temperature.
-TemperedSubsets = Callable[[Sequence[int], float], Tensor]
+# Larger ensembles of a regression are scored from running sums, unless they are whole or tempered.
+MOST_RESCORED = 6
 
 
 @dataclass
@@ -65,7 +64,10 @@ class Source(ABC):
         """Yield the average of the first 1, 2, 3, ... members, each at its temperature."""
 
     @abstractmethod
-    def tempered_subsets(self, name: str) -> TemperedSubsets: ...
+    def tempered_subsets(
+        self, name: str, subsets: Subsets, temperatures: Sequence[float]
+    ) -> Tensor:
+        """Return each row's log likelihood under each subset of members, at its own temperature."""
 
     @abstractmethod
     def on_validation(self, name: str, size: int | None = None) -> list[Predictive]:
@@ -95,30 +97,32 @@ class WholePredictions(Source):
 
     def ensembles(self, name: str, temperatures: Sequence[float | None]) -> Iterator[Predictive]:
         average = Average()
+        growing: Any = None
         for size, scored in enumerate(self.scored(name), 1):
-            average.add(scored.prediction)
-            if not (temperature := temperatures[size - 1]):
-                yield average.result()
+            average.add(member := scored.prediction)
+            if growing and size < len(self.members):
+                yield growing.add(member, average.result())
+            elif not (temperature := temperatures[size - 1]):
+                yield (result := average.result())
+                if size == MOST_RESCORED < len(self.members) - 1 and not result.discrete:
+                    growing = GrowingScores(result, size, torch.cat(list(self.targets.values())))
             elif self.pooled:
                 yield average.result().tempered(temperature)
             else:
                 yield mean_of((one.prediction for one in self.scored(name, size)), temperature)
 
-    def tempered_subsets(self, name: str) -> TemperedSubsets:
+    def tempered_subsets(
+        self, name: str, subsets: Subsets, temperatures: Sequence[float]
+    ) -> Tensor:
         targets = torch.cat(list(self.targets.values()))
-
-        def read(at: int) -> Predictive:
-            return self._of_member(name, self.members[at]).prediction
-
-        values = len(targets) * self.data.likelihood.outputs * self.plan.draws(name)
-        member = cache(read) if len(self.members) * values <= MOST_VALUES_KEPT else read
-
-        def log_likelihoods(some: Sequence[int], temperature: float) -> Tensor:
-            chosen = to_temper(map(member, some), self.pooled)
-            each = [one.tempered(temperature).log_prob(targets) for one in chosen]
-            return log_mean(torch.stack(each, 1).clamp_min(LEAST_LOG))
-
-        return log_likelihoods
+        values = len(self.members) * self.data.likelihood.outputs * self.plan.draws(name)
+        parts = []
+        for rows in torch.arange(len(targets)).split(max(MOST_VALUES_KEPT // values, 1)):
+            members = [one.prediction[rows] for one in self.scored(name)]
+            parts.append(
+                tempered_log_probs(members, targets[rows], subsets, temperatures, self.pooled)
+            )
+        return torch.cat(parts, dim=1).clamp_min(LEAST_LOG)
 
     def on_validation(self, name: str, size: int | None = None) -> list[Predictive]:
         span = self.spans[VALIDATION]

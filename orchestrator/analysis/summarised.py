@@ -4,12 +4,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from members.evaluation.resampling import ensemble_subsets
+import torch
+from torch import Tensor
+
+from members.evaluation.resampling import Subsets, ensemble_subsets
 from members.inference.blocks import Block
 from members.inference.summarising import Mix, Summaries
 from members.likelihoods import Predictive
 from members.likelihoods.interface import ConformalThreshold
-from orchestrator.analysis.sources import Source, TemperedSubsets
+from orchestrator.analysis.sources import Source
 from orchestrator.conditions import CLEAN, VALIDATION, Condition
 from orchestrator.evaluator.scoring import LEAST_LOG
 from orchestrator.evaluator.summarising import SummaryRequest
@@ -77,9 +80,12 @@ class SummarisedPredictions(Source):
     def ensembles(self, name: str, temperatures: Sequence[float | None]) -> Iterator[Predictive]:
         return (self._mix(name, *pair) for pair in zip(self._prefixes, temperatures, strict=True))
 
-    def tempered_subsets(self, name: str) -> TemperedSubsets:
+    def tempered_subsets(
+        self, name: str, subsets: Subsets, temperatures: Sequence[float]
+    ) -> Tensor:
         mixes = self._read(name, "scoring").mixes
-        return lambda some, _: mixes[_key(some, True)].log_label.double().clamp_min(LEAST_LOG)
+        each = [mixes[_key(some, True)].log_label for some in subsets]
+        return torch.stack(each).double().clamp_min(LEAST_LOG)
 
     def on_validation(self, name: str, size: int | None = None) -> list[Predictive]:
         is_pooled = method_named(name).pools(self.plan.experiment)

@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from members import RegressionPrediction
 from members.evaluation import metrics, resampling
+from members.likelihoods.averaging import mean_of
 from members.likelihoods.classification import from_logits
 
 scores = st.lists(st.integers(0, 12), min_size=1, max_size=60)
@@ -90,6 +91,19 @@ def test_subsets_are_all_there_are_or_hold_each_item_equally_often(count, size, 
     assert {len(set(some)) for some in found} == {size}
     times = Counter(item for some in found for item in some)
     assert max(times.values()) - min(times[item] for item in range(count)) <= 1
+
+
+@given(seed=st.integers(0, 99), temperature=st.floats(0.2, 5))
+def test_tempered_subsets_of_classifiers_are_their_tempered_averages(seed, temperature):
+    torch.manual_seed(seed)
+    members, labels = list(map(from_logits, 20 * torch.randn(4, 9, 5))), torch.randint(5, (9,))
+    chosen, temperatures = [(2,), (0, 3), (1, 2, 3)], [1, temperature, 2 * temperature]
+    expected = [
+        mean_of(members[at] for at in some).tempered(own).log_prob(labels)
+        for some, own in zip(chosen, temperatures, strict=True)
+    ]
+    found = resampling.tempered_log_probs(members, labels, chosen, temperatures, pooled=True)
+    torch.testing.assert_close(found, torch.stack(expected))
 
 
 def test_the_nll_of_some_draws_is_that_of_their_mixture():

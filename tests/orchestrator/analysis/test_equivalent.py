@@ -8,9 +8,11 @@ import torch
 from members import RegressionPrediction
 from members.likelihoods.classification import from_logits
 from orchestrator import Experiment, pipeline
+from orchestrator.analysis import sources
 from orchestrator.analysis.curves import members_to_match
 from orchestrator.analysis.scores import confidently_wrong
 from orchestrator.store.runs import RunFolder
+from tests.orchestrator.analysis.cases import NO_CHOICE, on_table
 from tests.orchestrator.cases import birds, run_here
 
 
@@ -74,3 +76,20 @@ def test_the_demos_unknown_inputs_are_photographs_and_do_not_stop_it_on_a_table(
     }
     data = pipeline.prepare(Experiment.load("demo", table))[1]
     assert "ood" not in data.sizes and "evaluate.ood is skipped" in data.notes[-1]
+
+
+def test_many_members_are_scored_as_if_each_size_stood_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(pipeline, "report_files", lambda folder: {})
+    experiment = on_table(tmp_path, target="grams").override(
+        NO_CHOICE
+        | {"ensemble.members": 5, "train.epochs": 2, "swag.epochs": 2, "train.weight_decay": 0.01}
+        | {"evaluate.calibration_rows": 0, "evaluate.surface_points": 0, "evaluate.samples": 2}
+    )
+    whole = run_here(experiment, tmp_path / "run")
+    monkeypatch.setattr(sources, "MOST_RESCORED", 2)
+    monkeypatch.setattr(sources, "MOST_VALUES_KEPT", 500)
+    summed = run_here(experiment.override({"evaluate.examples": True}), tmp_path / "run")
+    pd.testing.assert_frame_equal(summed, whole, rtol=2e-3)
+    differs = ~np.isclose(summed["value"], whole["value"], rtol=1e-7, equal_nan=True)
+    assert set(whole[differs]["members"]) == {3, 4}
+    assert set(whole[differs]["metric"]) == {"crps", "width"}
