@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -27,6 +28,8 @@ HELD_SHARE, MOST_HELD = 0.2, 2000
 STOPS, SNAPSHOTS, PATIENCE = (70, 100, 150, 220, 330, 500, 750, 1100), 5, 2
 # One wild row can make a standard error as large as any gap, so the gap has this bound in nats.
 LARGEST_GAP = 0.15
+# The log likelihood of standardised targets whose errors are under a tenth of their spread.
+PRECISE = 0.9
 
 
 class Pilot(NamedTuple):
@@ -76,10 +79,22 @@ def run_pilot(
         mixed = torch.stack(snapshots).logsumexp(dim=0).nan_to_num(-1e30).clamp_min(-1e30)
         scores.append(weights * (mixed if likelihood.predictive.discrete else bounded(mixed)))
         at, best = _longest_of_the_best(torch.stack(scores))
-        # The few large targets of a skewed table may be learned long after the others.
-        if at + PATIENCE < len(scores) and not isinstance(likelihood, LogMixture):
+        best_rows = scores[at][best]
+        if at + PATIENCE < len(scores) and not _may_gain_later(likelihood, targets, best_rows):
             break
     return Pilot(precisions[best], None if stops[at] == stops[-1] else stops[at])
+
+
+def _may_gain_later(likelihood: Likelihood, targets: Tensor, scores: Tensor) -> bool:
+    """Whether a pause in the gains may be no sign of overfitting.
+
+    The few large targets of a skewed table may be learned long after the others. And where errors
+    are tiny, they come from the noise of training, which makes the scores jump about.
+    """
+    if likelihood.predictive.discrete:
+        return False
+    log_spread = np.log(np.nanstd(targets.numpy(), axis=0) + 1e-300).mean()
+    return isinstance(likelihood, LogMixture) or bool(scores.mean() + log_spread > PRECISE)
 
 
 def _longest_of_the_best(scores: Tensor) -> tuple[int, int]:

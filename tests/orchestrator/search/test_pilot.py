@@ -68,6 +68,23 @@ def test_it_runs_on_one_thread_and_a_candidate_that_diverges_loses():
         torch.set_num_threads(1)
 
 
+@pytest.mark.parametrize(("noise", "scorings"), [(0.3, 3), (0.02, 5)])
+def test_a_pause_in_the_gains_ends_it_unless_the_errors_are_tiny(monkeypatch, noise, scorings):
+    def build():
+        """The true distribution of the targets."""
+        layer = torch.nn.Linear(1, 2)
+        layer.weight.data = torch.tensor([[1.0], [0.0]])
+        layer.bias.data = torch.tensor([0, np.log(np.expm1(noise))]).float()
+        return layer
+
+    seen, inputs = [], torch.randn(200, 1)
+    monkeypatch.setattr(table_pilot, "STOPS", (2, 4, 6, 8, 10))
+    monkeypatch.setattr(table_pilot, "_longest_of_the_best", lambda one: seen.append(one) or (0, 0))
+    rows = Vectors(inputs, 1000 * (inputs[:, 0] + noise * torch.randn(200)), 32)
+    run_pilot(build, rows, likelihood := Gaussian(0, 1000), likelihood.loss, 0, 0, [1])
+    assert len(seen) == scorings
+
+
 def test_planning_trains_nothing_and_a_resumed_run_keeps_its_pilots_values(tmp_path, pilots):
     experiment = by_default(tmp_path)
     pipeline.prepare(experiment)
