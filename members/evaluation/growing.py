@@ -1,7 +1,7 @@
-"""Score a regression's ensemble as it grows, at a cost for each member that does not grow with it.
+"""Score a regression's ensemble as it grows, without going over every member's mixture again.
 
 A mixture's density and distribution function are sums over its members. The distribution function
-is summed on a grid for each row, from which the CRPS and the quantiles follow to three digits.
+is summed on a grid for each row, from which the CRPS and the interval follow to about three digits.
 """
 
 import math
@@ -19,8 +19,9 @@ from members.likelihoods.regression_prediction import RegressionPrediction
 
 # The grid is even in asinh, from a row's mean, and in units of a third of its standard deviation.
 _STEPS = torch.linspace(-5.5, 5.5, 96, dtype=torch.float64)
-# A row whose standard deviation has changed by more than this factor is scored without the grid.
-_MOST_CHANGE = 1.5
+# A row is scored without the grid if that is further off than this share for the first members, or
+# if its standard deviation has since changed by more than this factor.
+_MOST_ERROR, _MOST_CHANGE = 0.005, 1.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,24 +52,31 @@ class GrowingScores:
         self._centre, self._unit = first.mean[:, None], self._std[:, None] / 3
         self._log_density = first.log_prob(targets) + math.log(members)
         self._sums = members * self._terms(first)
+        exact = _exact(first, targets)
+        errors = (self._from_grid(first) - exact).abs()
+        sizes = torch.stack([exact[:, 0], *[exact[:, 2] - exact[:, 1]] * 2], dim=1)
+        self._fits = (errors <= _MOST_ERROR * sizes).all(dim=1)
 
     def add(self, member: RegressionPrediction, average: RegressionPrediction) -> _Scored:
         """Return the new `average`, ready to be scored on the targets and on no others."""
         targets, self._members = self._targets, self._members + 1
         self._log_density = self._log_density.logaddexp(member.log_prob(targets))
         self._sums += self._terms(member)
+        found, change = self._from_grid(average), (average.std / self._std).log().abs()
+        if (is_off := ~self._fits | (change > math.log(_MOST_CHANGE))).any():
+            found[is_off] = _exact(average[is_off], targets[is_off])
+        known = torch.cat([self._log_density[:, None] - math.log(self._members), found], dim=1)
+        fields = average.means, average.stds, average.weights, average.shapes, average.floor
+        return _Scored(*fields, known=known)
+
+    def _from_grid(self, average: RegressionPrediction) -> Tensor:
+        """Approximate `_exact`."""
         miss, at_target, below = (self._sums / self._members).tensor_split([1, 2], dim=1)
         half_spread = torch.trapezoid(below * (1 - below) * _STEPS.cosh(), _STEPS)[:, None]
         ends = [self._quantile(level, below, at_target) for level in (0.025, 0.975)]
         if (floor := average.floor) is not None:
             ends = [end.maximum(floor[..., None]) for end in ends]
-        log_density = self._log_density[:, None] - math.log(self._members)
-        known = torch.cat([log_density, miss - half_spread * self._unit, *ends], dim=1)
-        if (moved := (average.std / self._std).log().abs() > math.log(_MOST_CHANGE)).any():
-            some = average[moved]
-            known[moved, 1:] = torch.stack([some.crps(targets[moved]), some.lower, some.upper], 1)
-        fields = average.means, average.stds, average.weights, average.shapes, average.floor
-        return _Scored(*fields, known=known)
+        return torch.cat([miss - half_spread * self._unit, *ends], dim=1)
 
     def _terms(self, part: RegressionPrediction) -> Tensor:
         """Return each row's E|X − y| and F(y), and then F on its grid."""
@@ -94,3 +102,7 @@ class GrowingScores:
         found, targets = start.lerp(end, share), self._targets[:, None]
         above, under = (targets.nextafter(targets + way * math.inf) for way in (1, -1))
         return torch.where(at_target < level, found.fmax(above), found.fmin(under))
+
+
+def _exact(prediction: RegressionPrediction, targets: Tensor) -> Tensor:
+    return torch.stack([prediction.crps(targets), prediction.lower, prediction.upper], dim=1)

@@ -11,7 +11,8 @@ from torch.special import ndtri
 
 # Rows are taken in blocks of this many components, to stay in the CPU cache.
 _BLOCK = 2**16
-_MOST_STEPS, _TOLERANCE = 60, 1e-10
+# Newton's method can circle for ever, so rows that it has not solved by then are bisected.
+_NEWTON_STEPS, _MOST_STEPS, _TOLERANCE = 20, 80, 1e-10
 # The CRPS has a closed form with a term for each pair of components. For more, it is integrated.
 _MOST_PAIRED, _NODES, _REACH = 24, 48, 5.5
 # Beyond this many standard deviations, a tail's probability is too small for float64.
@@ -48,23 +49,22 @@ class NormalMixture(NamedTuple):
         low, high = (self.means + z * self.stds).aminmax(dim=1)
         found = (self.weights * (self.means + z * self.stds)).sum(dim=1)
         left, rows, guess = self, torch.arange(len(found), device=found.device), found.clone()
-        for _ in range(_MOST_STEPS):
+        for count in range(_MOST_STEPS):
             # Φ⁻¹(F(x)) is a straight line for one component, and nearly so for most mixtures.
             reached = ndtri(left.cdf(guess))
             low, high = guess.where(reached < z, low), high.where(reached < z, guess)
             standard = (guess[:, None] - left.means).div_(left.stds)
             density = standard.square_().mul_(-0.5).exp_().mul_(left.weights).div_(left.stds)
             step = guess - (reached - z) * (-0.5 * reached.square()).exp() / density.sum(dim=1)
-            error, is_inside = (reached - z).abs(), (low < step) & (step < high)
-            # A step of Newton's squares the error, so the last one needs no check.
-            is_open = (error.square().where(is_inside, error) > _TOLERANCE) & (low < high)
-            guess = step.where(is_inside, ((low + high) / 2).where(is_open, guess))
-            found[rows] = guess
+            is_open = ((reached - z).abs() > _TOLERANCE) & (low < high)
+            is_taken = (low < step) & (step < high) & (count < _NEWTON_STEPS)
+            guess = step.where(is_taken, (low + high) / 2)
             if not is_open.all():
                 left = NormalMixture(*(field[is_open] for field in left))
                 rows, guess, low, high = (one[is_open] for one in (rows, guess, low, high))
             if not len(rows):
                 break
+            found[rows] = guess
         return found
 
     def crps(self, values: Tensor) -> Tensor:

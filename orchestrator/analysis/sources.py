@@ -21,7 +21,7 @@ from orchestrator.store.runs import RunFolder, Scored
 
 # Subsets of members are scored on so many values at a time.
 MOST_VALUES_KEPT = 2**25
-# Larger ensembles of a regression are scored from running sums, unless they are whole or tempered.
+# Between this size and all members, an untempered regression is scored from running sums.
 MOST_RESCORED = 6
 
 
@@ -115,7 +115,9 @@ class WholePredictions(Source):
         self, name: str, subsets: Subsets, temperatures: Sequence[float]
     ) -> Tensor:
         targets = torch.cat(list(self.targets.values()))
-        values = len(self.members) * self.data.likelihood.outputs * self.plan.draws(name)
+        likelihood = self.data.likelihood
+        kept_draws = 1 if likelihood.predictive.discrete else self.plan.draws(name)
+        values = len(self.members) * likelihood.outputs * kept_draws
         parts = []
         for rows in torch.arange(len(targets)).split(max(MOST_VALUES_KEPT // values, 1)):
             members = [one.prediction[rows] for one in self.scored(name)]

@@ -18,12 +18,18 @@ LIKELIHOODS = [
 ]
 
 
-@given(likelihood=st.sampled_from(LIKELIHOODS), seed=st.integers(0, 99), wild=st.booleans())
-def test_nll_and_coverage_are_exact_and_crps_and_width_are_near(likelihood, seed, wild):
+@given(
+    likelihood=st.sampled_from(LIKELIHOODS),
+    seed=st.integers(0, 99),
+    odd=st.sampled_from([None, "an early member", "a late member", "a spike"]),
+)
+def test_nll_and_coverage_are_exact_and_crps_and_width_are_near(likelihood, seed, odd):
     torch.manual_seed(seed)
     outputs = torch.randn(ROWS, likelihood.outputs) + 0.3 * torch.randn(8, 2, ROWS, 1)
-    if wild:  # One late member is far off in some rows.
-        outputs[5, :, :5, 0] += 1e4
+    if odd == "a spike" and likelihood.outputs > 2:  # One narrow component has 98% of the weight.
+        outputs[..., [0, 3, 6, 7, 8]] = torch.tensor([-3.0, -9, 4.6, 0, 0])
+    elif odd:  # It is far off in some rows.
+        outputs[1 if odd == "an early member" else 5, 0, :5, 0] += 1e4
     members = [mean_of(map(likelihood.predict, draws)) for draws in outputs]
     targets = likelihood.centre + 2 * likelihood.spread * torch.randn(ROWS).double()
     targets[::7] = members[0].lower[::7]  # Some are at the floor, if there is one.

@@ -10,6 +10,7 @@ from members import Calibration, RegressionPrediction
 from members.errors import InputError
 from members.likelihoods import Gaussian, GaussianMixture, likelihood_of
 from members.likelihoods.averaging import concatenate, mean_of
+from members.likelihoods.normal_mixtures import NormalMixture
 
 MIXTURE = GaussianMixture(10.0, 3.0, components=3)
 seeds = st.integers(0, 10_000)
@@ -114,3 +115,12 @@ def test_a_temperature_stretches_the_whole_mixture():
     found = mean_of(map(MIXTURE.predict, outputs(3, 3)))
     wider = found.tempered(4.0)
     torch.testing.assert_close(wider.upper - wider.mean, 2 * (found.upper - found.mean))
+
+
+@pytest.mark.parametrize(("rows", "components"), [(100_000, 5), (5000, 40)])
+def test_quantiles_are_found_between_components_that_lie_far_apart(rows, components):
+    """With 40 equal components, the distribution function is flat at exactly 0.025."""
+    means, stds, logits = torch.randn(3, rows, components, dtype=torch.float64)
+    weights = (logits * 2 * (components == 5)).softmax(dim=1)
+    mixture = NormalMixture(10 * means**3, stds.exp(), weights)
+    assert (mixture.cdf(mixture.at_z(stats.norm.ppf(0.025))) - 0.025).abs().max() < 1e-8
