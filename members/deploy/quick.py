@@ -20,7 +20,8 @@ from members.seeds import seeded_generator
 
 # A network is small if one set of its weights, and all its sets together, are within these bytes.
 SMALL_BYTES, STACK_BYTES = 2**23, 2**27
-# All draws run at once for up to this many rows, or for images of this many values in all.
+# All draws run at once for up to this many rows, or for images of this many values in all. On
+# large batches, `vmap` is three times slower than one draw after another.
 AT_ONCE_ROWS, AT_ONCE_VALUES = 48, 2**10
 # On a CPU, fewer draws than this do not repay the overhead of `vmap`.
 AT_ONCE_DRAWS = 10

@@ -18,7 +18,7 @@ from members.likelihoods.normal_mixtures import NormalMixture, in_blocks
 from members.likelihoods.regression_prediction import RegressionPrediction
 
 # The grid is even in asinh, from a row's mean, and in units of a third of its standard deviation.
-_STEPS = torch.linspace(-5.5, 5.5, 96, dtype=torch.float64)
+_STEPS = torch.linspace(-5.5, 5.5, 64, dtype=torch.float64)
 # A row is scored without the grid if that is further off than this share for the first members, or
 # if its standard deviation has since changed by more than this factor.
 _MOST_ERROR, _MOST_CHANGE = 0.005, 1.5

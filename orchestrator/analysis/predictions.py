@@ -52,10 +52,12 @@ class StoredPredictions:
         self._held_out: dict[str, HeldOut] = {}
         self._temperatures: dict[tuple[str, int], float] = {}
 
-    def rows_of(self, whole: Predictive, condition: Condition) -> LabelledRows:
-        """Take one condition's rows out of a prediction."""
-        part = whole[self.spans[condition]]
-        return LabelledRows(part, self.targets[condition], self.samples[condition])
+    def parts_of(self, whole: Predictive) -> dict[Condition, LabelledRows]:
+        """Divide a prediction's rows by their condition."""
+        return {
+            one: LabelledRows(whole[span], self.targets[one], self.samples[one])
+            for one, span in self.spans.items()
+        }
 
     def scored(self, name: str) -> Iterator[Scored]:
         """Read each member's prediction, without a temperature."""

@@ -70,7 +70,7 @@ def _score_method(run: StoredPredictions, method: str) -> MethodScores:
         rows.extend((*start, metric, *score) for metric, score in scores.items())
 
     for size, whole in enumerate(run.source.ensembles(method, run.temperatures(method)), 1):
-        parts = {one: run.rows_of(whole, one) for one in run.targets}
+        parts = run.parts_of(whole)
         for one in run.tested:
             keep(one, {name: parts[one].score(name) for name in METRICS[run.likelihood.task]})
         if VALIDATION in parts:
@@ -107,7 +107,7 @@ def _score_method(run: StoredPredictions, method: str) -> MethodScores:
         ],
     }
     shown = examples(run, whole, method) if method == run.default_method else None
-    return MethodScores(rows, losses, errors, skills, details, _mistakes(run, whole), shown)
+    return MethodScores(rows, losses, errors, skills, details, _mistakes(run, parts), shown)
 
 
 def sweep(run: StoredPredictions) -> Iterator[dict[str, Any]]:
@@ -131,8 +131,9 @@ def single_network(run: StoredPredictions, method: str | None = None) -> dict[st
     method = method or min((one for one in METHODS if one in run.plan.scored), key=run.plan.draws)
     metrics, scores, wrong = run.likelihood.main_metrics[:2], [], []
     for alone in run.source.alone(method, run.temperature(method, 1)):
-        scores.append([run.rows_of(alone, CLEAN).score(name).value for name in metrics])
-        wrong.append(_mistakes(run, alone))
+        parts = run.parts_of(alone)
+        scores.append([parts[CLEAN].score(name).value for name in metrics])
+        wrong.append(_mistakes(run, parts))
     means = dict(zip(metrics, map(fmean, zip(*scores, strict=True)), strict=True))
     mistakes = [
         same[0] | {"share": fmean(one["share"] for one in same)}
@@ -154,7 +155,7 @@ def confidently_wrong(
     return float(sample.mean(is_sure if targets is None else is_sure * prediction.errors(targets)))
 
 
-def _mistakes(run: StoredPredictions, whole: Predictive) -> list[dict[str, Any]]:
+def _mistakes(run: StoredPredictions, parts: dict[Condition, LabelledRows]) -> list[dict[str, Any]]:
     """Return the share of confident mistakes on each of the test sets that open the report."""
     shown, found = [CLEAN], []
     if shifted := [one for one in run.tested if one.severity]:  # The first shift, at its heaviest.
@@ -162,7 +163,7 @@ def _mistakes(run: StoredPredictions, whole: Predictive) -> list[dict[str, Any]]
     # Among labels, "absent" is a right answer to an unknown input.
     shown += [SECOND_TEST, OOD] if run.likelihood.task == "classification" else [SECOND_TEST]
     for one in filter(run.targets.__contains__, shown):
-        prediction, targets, sample = run.rows_of(whole, one)
+        prediction, targets, sample = parts[one]
         share = confidently_wrong(prediction, None if one == OOD else targets, sample)
         found.append(one._asdict() | {"share": share})
     return found
