@@ -21,7 +21,8 @@ step() {  # NAME SECONDS ARGUMENTS...
 
 step "The machine" 25 -m benchmarks.machine "$@"
 step "CUDA tests of members" 50 -m pytest -q -m cuda tests/members/nn/test_devices.py \
-    tests/members/nn/test_precision.py tests/members/training/test_stacking.py
+    tests/members/nn/test_precision.py tests/members/training/test_stacking.py \
+    tests/members/training/test_recording.py
 step "CUDA test of a whole run" 100 -m pytest -q -m cuda -k local \
     tests/orchestrator/coordinator/test_gpu.py
 step "CUDA tests of adapters (if peft is installed), a training function and a mixture head" 55 \

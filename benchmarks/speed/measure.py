@@ -62,5 +62,5 @@ if __name__ == "__main__":
         import_module("members.nn.devices").dedicate_process()
     module, function = name.split(".")
     figures = getattr(import_module(f"benchmarks.speed.{module}"), function)(**options)
-    on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_allocated() / 1e6
+    on_gpu = torch.cuda.is_initialized() and torch.cuda.max_memory_reserved() / 1e6
     print(json.dumps({"peak": on_gpu or megabytes()} | figures))

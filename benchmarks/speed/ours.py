@@ -26,11 +26,11 @@ from members.inference.draws import average_draws
 from members.likelihoods.averaging import mean_of
 from members.networks import Network
 from members.nn.branching import describe_points
-from members.nn.devices import dedicate_process
+from members.nn.devices import dedicate_process, has_bfloat16
 from members.nn.models import evaluating
 from members.posteriors.swag import Collector
 from members.training import schedules
-from members.training.stacking import Stack
+from members.training.stacking import stack_of
 from members.training.trainer import Recipe, Trainer
 
 WARM_UP = 3
@@ -92,15 +92,16 @@ def averaging(
     return {"seconds": seconds, "allowed": draws / (1 + (draws - 1) * shares.get(branchout, 1))}
 
 
-def training(batches: int, device: str = "cpu", stacked: int = 1) -> Figures:
+def training(batches: int, device: str = "cpu", stacked: int = 1, autocast: bool = True) -> Figures:
     """An epoch of CIFAR-10 and its snapshot, for each member. `collecting` is the snapshot's."""
     rows = images(noise((batches + WARM_UP) * BATCH), device=device)
     network = Network("preresnet20", (3, 32, 32), 10)
+    autocast, on_gpu = autocast and has_bfloat16(torch.device(device)), device != "cpu"
     trainers = [
-        Trainer(network.build(0, at, device), rows, STEADY, at, autocast=device != "cpu")
+        Trainer(network.build(0, at, device), rows, STEADY, at, autocast=autocast, replays=on_gpu)
         for at in range(stacked)
     ]
-    steps = (Stack(trainers) if stacked > 1 else trainers[0]).steps()
+    steps = (stack_of(trainers) if stacked > 1 else trainers[0]).steps()
     list(islice(steps, WARM_UP))
     epoch = timed(lambda: list(steps)) * CIFAR_BATCHES / batches / stacked
     swag = Collector(trainers[0].model, RANK)

@@ -12,6 +12,7 @@ from members.errors import InputError
 from members.likelihoods.normal_mixtures import log_density
 from members.likelihoods.regression import Gaussian
 from members.likelihoods.regression_prediction import RegressionPrediction
+from members.nn.transfer import constants
 
 # A component on a repeated value would otherwise lower the NLL without bound.
 LEAST_STD = 1e-3
@@ -91,8 +92,8 @@ class StandardMixtures(GaussianMixture):
     parts: Sequence[GaussianMixture] = ()
 
     def _bounded(self, means: Tensor, stds: Tensor) -> tuple[Tensor, Tensor]:
-        each = [[one.nears_zero * one.centre / one.spread / 2] for one in self.parts]
-        halves = torch.tensor(each, dtype=means.dtype).to(means.device, non_blocking=True)
+        each = [one.nears_zero * one.centre / one.spread / 2 for one in self.parts]
+        halves = constants(each, means.dtype, means.device)[:, None]
         bounded = _above_zero(means, stds, halves.where(is_bounded := halves > 0, 1))
         return bounded[0].where(is_bounded, means), bounded[1].where(is_bounded, stds)
 

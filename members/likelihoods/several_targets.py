@@ -18,6 +18,7 @@ from members.likelihoods.log_mixture import LogMixture
 from members.likelihoods.mixture_density import GaussianMixture, StandardMixtures
 from members.likelihoods.regression import Gaussian, Quantities
 from members.likelihoods.regression_prediction import RegressionPrediction
+from members.nn.transfer import constants
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,8 +110,10 @@ class SeveralTargets(Quantities):
     def _standardised(self, targets: Tensor) -> Tensor:
         """Round as `rescaled` does, so that a target at its floor stays exactly there."""
         each = [(1 / part.spread, -part.centre / part.spread) for part in self.parts]
-        both = torch.tensor(each, dtype=torch.float64).to(targets.device, non_blocking=True)
-        return targets * both[:, 0] + both[:, 1]
+        factors, shifts = (
+            constants(one, torch.float64, targets.device) for one in zip(*each, strict=True)
+        )
+        return targets * factors + shifts
 
     def _by_part(self, outputs: Tensor) -> Iterable[tuple[Gaussian, Tensor]]:
         return zip(self.parts, self._by_target(outputs).unbind(-2), strict=True)

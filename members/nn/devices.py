@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import TypeVar
 
 import torch
 
@@ -15,6 +16,8 @@ _MALLOC = {-1: 2**30, -3: 2**28}
 _OMP_PAUSE_SOFT = 1
 # The type of device that counts as a GPU. PyTorch gives AMD's this name too.
 GPU = "cuda"
+
+T = TypeVar("T")
 
 
 def dedicate_process() -> None:
@@ -86,8 +89,10 @@ def is_gpu(device: torch.device) -> bool:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether training on the device gains from autocast to bfloat16."""
-    return is_gpu(device) and torch.cuda.is_bf16_supported(including_emulation=False)
+    """Whether the device multiplies in bfloat16 without emulating it."""
+    if is_gpu(device):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
 
 
 def has_room(device: torch.device, size: int) -> bool:
@@ -101,14 +106,18 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def peak_memory(work: Callable[[], object], device: torch.device) -> int:
-    """Call `work`, and return the most bytes that it holds on a GPU at once."""
-    # While cuDNN benchmarks, it takes whatever memory is free.
-    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+def peak_memory(work: Callable[[], T], device: torch.device, for_real: bool) -> tuple[T, int]:
+    """Return the result of `work`, and the most bytes that it takes from a GPU at once.
+
+    This empties PyTorch's cache of memory, and resets its record of the peak. cuDNN benchmarks only
+    if the same shapes will run `for_real`: that takes memory, but it never chooses a kernel twice.
+    """
+    benchmark = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = benchmark and for_real
+    torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
+    before = torch.cuda.memory_reserved(device)
     try:
-        work()
+        return work(), torch.cuda.max_memory_reserved(device) - before
     finally:
         torch.backends.cudnn.benchmark = benchmark
-    return torch.cuda.max_memory_allocated(device) - before

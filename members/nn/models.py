@@ -166,6 +166,10 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
     assign(targets, weights)
 
 
+def convolves(model: nn.Module) -> bool:
+    return any(isinstance(one, nn.Conv2d) for one in model.modules())
+
+
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Run the block in evaluation mode without gradients, then restore each module's mode."""

@@ -154,7 +154,8 @@ def autocast_except(layers: Iterable[nn.Module], device: torch.device) -> Iterat
         if running:
             running.pop().close()
 
-    with torch.autocast(device.type, torch.bfloat16), ExitStack() as hooks:
+    # Inside a caller's own autocast, the cache of cast weights would outlive the step.
+    with torch.autocast(device.type, torch.bfloat16, cache_enabled=False), ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_pre_hook(before, with_kwargs=True))
             hooks.enter_context(layer.register_forward_hook(after, always_call=True))

@@ -1,7 +1,7 @@
 """Move tensors to a GPU without making the host wait for it."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
@@ -28,6 +28,13 @@ def send(inputs: Inputs, device: torch.device | str) -> Inputs:
     if is_gpu(torch.device(device)):
         inputs = tree_map_only(Tensor, queued, as_tree(inputs))
     return to_device(inputs, device)
+
+
+def constants(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return a few numbers as a tensor. A GPU fills them in, as a graph cannot read the host."""
+    if not is_gpu(device):
+        return torch.tensor(values, dtype=dtype, device=device)
+    return torch.stack([torch.full((), one, dtype=dtype, device=device) for one in values])
 
 
 def gathered(

@@ -1,7 +1,7 @@
-"""Record the kernels of a training step once, and then run only those, as a CUDA graph does.
+"""Record the kernels of a training step once, and then run only those.
 
-On a CPU, much of a small network's step goes to Python, autograd and allocating memory. A
-replay has none of those, and rounds exactly as the recorded step did.
+Much of a small network's step goes to Python, autograd and allocating memory. A replay has none of
+those, and rounds exactly as the recorded step did.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,6 +13,10 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from members.nn.devices import has_room, peak_memory
+
+# An epoch's last batch is smaller than the others, and gets a recording of its own.
+GRAPHS = 2
 aten = torch.ops.aten
 # Their results need not be made again.
 _CONSTANT = {aten.empty, aten.empty_like, aten.new_empty_strided, aten.scalar_tensor}
@@ -28,6 +32,8 @@ class Recording(TorchDispatchMode):
     `replay` fills that result anew, from other inputs of the same shapes and from the present
     values of every other tensor that `work` read. So `work` must not decide anything by a value.
     """
+
+    can_replay = True
 
     def __init__(self, work: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
         super().__init__()
@@ -59,6 +65,28 @@ class Recording(TorchDispatchMode):
         elif _computes(op) and isinstance(result, Tensor | tuple | list):
             self._kernels.append(_into(result, op, args, kwargs))
         return result
+
+
+class CudaGraph:
+    """A `Recording` for a GPU. It holds all the memory of `work`, so it is made only if that fits.
+
+    `work` is called twice. The second call changes no tensor, since its kernels are only noted.
+    """
+
+    def __init__(self, work: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+        self._inputs, device = [one.clone() for one in inputs], inputs[0].device
+        self.result, needed = peak_memory(partial(work, *self._inputs), device, for_real=True)
+        self.can_replay = has_room(device, GRAPHS * needed)
+        if self.can_replay:
+            self._graph = torch.cuda.CUDAGraph()
+            # Other threads may load batches and write checkpoints meanwhile.
+            with torch.cuda.graph(self._graph, capture_error_mode="thread_local"):
+                self._replayed = work(*self._inputs)
+
+    def replay(self, inputs: tuple[Tensor, ...]) -> None:
+        torch._foreach_copy_(self._inputs, inputs)
+        self._graph.replay()
+        self.result = self._replayed
 
 
 def _computes(op: OpOverload) -> bool:

@@ -1,7 +1,7 @@
 """The training loop. Stopping after any step and resuming gives the same weights."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
@@ -31,7 +31,7 @@ from members.posteriors.swag import SWAG
 from members.seeds import derive_seed, global_seed
 from members.training.optimizers import Optimizer, OptimizerName, TorchOptimizer
 from members.training.parallel import DataParallelRank
-from members.training.recording import Recording
+from members.training.recording import CudaGraph, Recording
 from members.training.schedules import Schedule
 from members.training.sgmcmc import SGMCMC, Langevin
 
@@ -108,7 +108,8 @@ class Trainer:
 
     Batches and dropout are seeded from the step's number, so a checkpoint needs no generator state.
     `optimizer` overrides the recipe's own. `replays` promises that every batch of one size runs the
-    same operations, so that on a CPU a step can be recorded once and replayed.
+    same operations, so that a step can be recorded once and replayed. That is not done for
+    data-parallel members, under autocast on a CPU, or if a GPU lacks the room.
     """
 
     # Under autocast, cuDNN would run recurrent layers in float16, whose gradients underflow.
@@ -142,8 +143,8 @@ class Trainer:
         self.last_loss = math.nan
         self.total_steps = recipe.epochs * len(data)
         self._device = device_of(model)
-        self.replays = replays and self._device.type == "cpu" and not (parallel or autocast)
-        self._recordings: dict[torch.Size, Recording] = {}
+        self.replays = replays and not parallel and (is_gpu(self._device) or not autocast)
+        self._recordings: dict[torch.Size, Recording | CudaGraph] = {}
         self._network = parallel.wrap(model) if parallel else model
         weights = {name: one for name, one in parameters_of(model).items() if one.requires_grad}
         fused = recipe.fused or is_gpu(self._device)
@@ -155,8 +156,11 @@ class Trainer:
         # The untrained network's loss, and the lowest of any epoch. Later phases inherit both.
         self._first_and_best = torch.full((2,), math.inf, device=self._device)
 
-    def steps(self) -> Iterator[Step]:
-        """Train to the end, yielding after each step. Only an epoch's end waits for the device."""
+    def steps(self) -> Generator[Step, None, None]:
+        """Train to the end, yielding after each step. Only an epoch's end waits for the device.
+
+        To stop earlier, close the generator: a CUDA graph must not be freed while another is made.
+        """
         rank = [self.parallel.rank] if self.parallel else []
         recurrent = (one for one in self.model.modules() if isinstance(one, nn.RNNBase))
         if is_gpu(self._device) and any(one.dropout for one in recurrent):
@@ -164,8 +168,11 @@ class Trainer:
             path = self.seed, self.recipe.first_epoch, self.step, *rank
             with global_seed(*path, device=self._device, alone=False):
                 yield from self._steps(rank, None)
-        else:
+            return
+        try:
             yield from self._steps(rank, self._device)
+        finally:
+            self._recordings.clear()
 
     def _steps(self, rank: list[int], seeded_gpu: torch.device | None) -> Iterator[Step]:
         batches = len(self.data)
@@ -263,13 +270,18 @@ class Trainer:
 
     def _replayed_gradient(self, *batch: Tensor) -> Tensor:
         def work(*copies: Tensor) -> tuple[Tensor, list[Tensor | None]]:
+            for one in self._weights.values():
+                one.grad = None
             return self._gradient(*copies), [one.grad for one in self._weights.values()]
 
         if recording := self._recordings.get(shape := batch[0].shape):
             heartbeat.beat()
             recording.replay(batch)
         else:
-            recording = self._recordings[shape] = Recording(work, batch)
+            record = CudaGraph if is_gpu(self._device) else Recording
+            recording = self._recordings[shape] = record(work, batch)
+            if not recording.can_replay:
+                self.replays, self._recordings = False, {}
         loss, gradients = recording.result
         for weight, gradient in zip(self._weights.values(), gradients, strict=True):
             weight.grad = gradient

@@ -4,17 +4,17 @@ import math
 import time
 from collections import deque
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import zip_longest
 from typing import Any
 
 from members import Posterior, files
 from members.errors import DivergedError, attributed_to_member
 from members.files import Groups, Tensors
-from members.nn.devices import has_bfloat16
 from members.nn.models import buffers_of, cpu_copy, parameters_of
 from members.posteriors.posterior import relative_to
 from members.seeds import derive_seed
-from members.training.stacking import Stack, share_frozen
+from members.training.stacking import share_frozen, stack_of
 from members.training.trainer import Step, Trainer
 from members.training.validation import ValidationScores, validation_scores
 from orchestrator.actor.checkpointing import Checkpointer, MemberState
@@ -73,9 +73,11 @@ def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUp
     Progress updates come about every second, and for a lone member also after each epoch.
     """
     lead, stacked = phases[0], len(phases) > 1
-    stack = Stack([phase.trainer for phase in phases]) if stacked else None
+    stack = stack_of([phase.trainer for phase in phases]) if stacked else None
     trainer, stop = stack or lead.trainer, until * len(lead.trainer.data)
-    steps = trainer.steps() if trainer.step < stop else ()
+    steps = trainer.steps()
+    if trainer.step >= stop:
+        steps.close()
     if not lead.leads:
         deque(steps, maxlen=0)
         return
@@ -95,7 +97,7 @@ def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUp
         _record_epoch(trainer, phases, None)
     yield reports({})
     reported = time.monotonic()
-    with checkpointer:
+    with checkpointer, closing(steps):
         for step in steps:
             if (
                 lead.scores_snapshots
@@ -198,9 +200,9 @@ class PhaseTrainer:
             derive_seed(experiment.seed, "batches", index),
             swag=self.swag,
             loss=data.loss_at(self.spec.beta_nll(experiment)),
-            autocast=experiment.train.autocast and has_bfloat16(device),
+            autocast=plan.autocasts_on(device),
             parallel=parallel,
-            replays=plan.replays,
+            replays=plan.replays_on(device),
         )
         records: dict[str, list[Any]] = {"history": self.history}
         records |= {"log_likelihoods": self.log_likelihoods} if self.scores_snapshots else {}

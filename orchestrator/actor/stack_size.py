@@ -7,8 +7,9 @@ from itertools import islice
 import torch
 
 from members.memory import total_memory
-from members.nn.devices import free_memory, has_bfloat16, is_gpu, peak_memory
-from members.training.stacking import Stack
+from members.nn.devices import free_memory, is_gpu, peak_memory
+from members.training.recording import GRAPHS
+from members.training.stacking import stack_of
 from members.training.trainer import Recipe, Trainer
 from members.training.validation import validation_scores
 from members.usercode import one_line
@@ -56,7 +57,9 @@ def stack_limit(plan: Plan, data: Dataset, device: torch.device) -> tuple[int, s
     if most < 2 or (not given and plan.member_bytes > SMALL_BYTES):
         return 1, ""
     try:
-        obstacle = why_not_stackable(plan.network, data, device) if plan.portable else NOT_PORTABLE
+        obstacle = "" if plan.portable else NOT_PORTABLE
+        if plan.portable and not plan.fixed_steps:
+            obstacle = why_not_stackable(plan.network, data, device)
         needed = 0 if obstacle else _training_bytes(plan, data, device) + plan.member_bytes
     except Exception as error:  # The user's code can raise anything, and memory may run out.
         obstacle = one_line(error)
@@ -81,15 +84,15 @@ def _training_bytes(plan: Plan, data: Dataset, device: torch.device) -> int:
     validation = data.batches("validation", experiment.evaluate.batch_size, device)
     # Adam keeps the most state, which exists from the second step on.
     recipe = Recipe(2, lambda _: 0.0, "adam", clip_norm=experiment.train.clip_norm, slack=None)
-    autocast = experiment.train.autocast and has_bfloat16(device)
+    autocast, replays = plan.autocasts_on(device), plan.replays_on(device)
+    trainer = partial(Trainer, loss=data.loss, autocast=autocast, replays=replays)
 
     def work() -> None:
         networks = (plan.new_network(member, device) for member in range(2))
-        stack = Stack(
-            [Trainer(one, train, recipe, 0, loss=data.loss, autocast=autocast) for one in networks]
-        )
+        stack = stack_of([trainer(one, train, recipe, 0) for one in networks])
         list(islice(stack.steps(), 2))
         if validation.rows:
             validation_scores(stack, islice(validation, 1), data.likelihood)
 
-    return peak_memory(work, device) // 2
+    _, peak = peak_memory(work, device, for_real=replays)
+    return peak // 2 * (GRAPHS if replays else 1)

@@ -12,7 +12,7 @@ import torch
 from members.inference.summarising import Mix
 from members.nn.devices import is_gpu
 from members.posteriors.stored import StoredPosterior
-from members.training.stacking import Stack
+from members.training.stacking import stack_of
 from members.training.validation import validation_scores
 from orchestrator.actor.loop import PhaseTrainer
 from orchestrator.actor.stack_size import MeasureStack
@@ -119,7 +119,7 @@ class Stopwatch:
         endless = replace(plan.recipes[name], epochs=10**6, slack=None)
         plan = replace(plan, recipes={name: endless}, ranks={})
         phases = [PhaseTrainer(plan, self._worker(data), name, member) for member in range(stack)]
-        trainer = Stack([one.trainer for one in phases]) if stack > 1 else phases[0].trainer
+        trainer = stack_of([one.trainer for one in phases]) if stack > 1 else phases[0].trainer
         steps = trainer.steps()
         next(steps)  # The first step also sets things up.
         start, count = self._now(), 0

@@ -10,10 +10,10 @@ from torch import nn
 from members.data.batches import batch_count
 from members.errors import InputError, error_context
 from members.likelihoods.summaries import SUMMARISED, needs_summaries
-from members.networks import TABULAR, Network
+from members.networks import BUILT_IN, TABULAR, Network
 from members.nn.batchnorm import batch_norms, check_refreshable
 from members.nn.branching import observed_order
-from members.nn.models import Inputs, parameters_of
+from members.nn.models import Inputs, convolves, parameters_of
 from members.posteriors.base import frozen_weights
 from members.posteriors.swag import sampled_names, summary_bytes
 from members.training.trainer import Recipe
@@ -53,6 +53,8 @@ SMALL_WORK, SMALL_ROWS, SMALL_OUTPUTS = 10**7, 10_000, 100_000
 SURFACE_POINTS = 11
 # Weights times rows. A larger step gains little from a recording, which holds all its memory.
 REPLAYED_WORK = 2**25
+# In a batch of fewer pixels, a CPU spends more on converting to bfloat16 than that saves.
+AUTOCAST_PIXELS = 2**14
 
 
 def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Plan:
@@ -141,6 +143,8 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         stack = 1
     if summarises := needs_summaries(data.likelihood, _scored_targets(experiment, data)):
         notes.append(SUMMARISED)
+    fixed_steps = experiment.model.name in BUILT_IN and not data.USER_DEFINED
+    pixels = batch_size * math.prod((data.shape or ())[1:])
     return Plan(
         experiment=experiment,
         network=network,
@@ -172,7 +176,9 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         function=function,
         objection="" if own_training else lightning_objection(model),
         snapshots=recipes[SWAG].snapshots(batches) if SWAG in ranks else 0,
-        replays=_replays(experiment, model, data, batch_size),
+        fixed_steps=fixed_steps,
+        cpu_autocasts=fixed_steps and convolves(model) and pixels >= AUTOCAST_PIXELS,
+        small_and_dense=fixed_steps and _is_small_and_dense(experiment, model, batch_size),
         has_batch_norm=not all(is_frozen for *_, is_frozen in batch_norms(model)),
     )
 
@@ -223,10 +229,9 @@ def _is_small(network: Network, model: nn.Module, data: Dataset) -> bool:
     return built_in and few and weights * math.prod(data.shape or ()) <= SMALL_WORK
 
 
-def _replays(experiment: Experiment, model: nn.Module, data: Dataset, batch_size: int) -> bool:
+def _is_small_and_dense(experiment: Experiment, model: nn.Module, batch_size: int) -> bool:
     work = max(batch_size, 32) * sum(weight.numel() for weight in model.parameters())
-    is_fixed = experiment.model.name in (TABULAR, "mlp") and not data.USER_DEFINED
-    return is_fixed and work <= REPLAYED_WORK
+    return experiment.model.name in (TABULAR, "mlp") and work <= REPLAYED_WORK
 
 
 def _sweep(

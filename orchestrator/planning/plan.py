@@ -12,6 +12,7 @@ from members import Posterior
 from members.errors import InputError
 from members.inference.draws import WeightDistribution
 from members.networks import Network
+from members.nn.devices import has_bfloat16, is_gpu
 from members.nn.precision import match_precision
 from members.posteriors.base import Base
 from members.posteriors.stored import StoredPosterior
@@ -60,8 +61,12 @@ class Plan(Setup):
     # The names of the weights that do not train.
     frozen: list[str]
     has_batch_norm: bool
-    # Whether the network is small and every step runs the same operations. See `Recording`.
-    replays: bool
+    # Whether every step runs the same operations, so that a `Recording` can replay it.
+    fixed_steps: bool
+    # Whether the network is also a small `tabular` or `mlp`. A CPU gains from replaying only those.
+    small_and_dense: bool
+    # Whether a CPU that has bfloat16 trains the network faster in it.
+    cpu_autocasts: bool
     # Whether any member's weights can be loaded into any member's build of the network.
     portable: bool
     # The user's source files, and the digests of their modules that are not sent to workers.
@@ -75,6 +80,14 @@ class Plan(Setup):
     notes: list[str]
     # A reason to refuse a new run. One that has begun may go on.
     objection: str
+
+    def replays_on(self, device: torch.device) -> bool:
+        return self.fixed_steps if is_gpu(device) else self.small_and_dense
+
+    def autocasts_on(self, device: torch.device) -> bool:
+        """Small dense networks keep float32, since rounding would blur a precise table."""
+        gains = not self.small_and_dense if is_gpu(device) else self.cpu_autocasts
+        return self.experiment.train.autocast and gains and has_bfloat16(device)
 
     def with_settings(self, settings: Mapping[str, Any]) -> Self:
         """Return the plan at other learning rates of the later phases, or other draws."""

@@ -74,7 +74,7 @@ class RunPilot(Task[dict[str, Any]]):
             experiment.seed,
             precisions if DECAY in self.keys else [train.weight_decay * rows.rows],
             table_pilot.STOPS[-1] if EPOCHS in self.keys else train.epochs * batches,
-            self.plan.replays,
+            self.plan.small_and_dense,
         )
         epochs = math.ceil(PILOT_FACTOR * steps / batches) if steps else usual_epochs(batches)
         found = {EPOCHS: epochs, DECAY: weight_decay_at(precision, data.rows("train"))}

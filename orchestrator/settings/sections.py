@@ -200,7 +200,7 @@ class Train(Section):
     beta_nll: Annotated[float, Field(ge=0, le=1)] = 0.0
     """Regression: weigh a row's gradient by its predicted variance to this power. Tables: 0.5."""
     autocast: bool = True
-    """Train in bfloat16 on GPUs that have it. Weights and moments stay in float32."""
+    """Train in bfloat16 where that is faster. Weights and moments stay in float32."""
     checkpoint_seconds: Annotated[NonNegative, Changes(Stage.NONE)] = 30.0
     """Seconds between checkpoints, or more if they would take 2% of the time. 0: every step."""
 
@@ -259,7 +259,7 @@ class Sampler(Section):
     sampling_share: Annotated[float, Field(gt=0, le=1)] = 0.2
     """The share of each cycle, at its end, that adds noise and takes samples."""
     cycle_weights: bool = False
-    """Weigh each cycle's samples by their likelihood on the training rows."""
+    """Weigh cycles by their training likelihood. With many rows, one gets nearly all weight."""
 
 
 class Dropout(Section):

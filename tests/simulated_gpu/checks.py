@@ -44,6 +44,8 @@ from orchestrator.actor.worker import Worker
 from orchestrator.deploy import exporting, predicting
 from orchestrator.report import page
 from tests.members.cases import HeadFirst, batches, wander
+from tests.members.training import test_recording
+from tests.members.training.test_stacking import check_side_by_side_members_take_their_own_steps
 from tests.orchestrator.actor.test_models_on_gpu import KINDS, check_as_on_the_cpu
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here
 from tests.orchestrator.coordinator.test_gpu import check_dropout_with_the_same_masks
@@ -143,14 +145,18 @@ def test_every_method_scores_exports_and_predicts_as_on_the_cpu(tmp_path):
     assert_close(predictor.predict(pixels).mean, predictions[0], atol=1e-4, rtol=0)
 
 
-def test_by_default_a_table_trains_as_a_stack_in_bfloat16_and_comes_near_the_cpu(tmp_path):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_table_trains_as_a_stack_and_comes_near_the_cpu(tmp_path, monkeypatch, is_large):
+    if is_large:  # Only then does it train in bfloat16.
+        monkeypatch.setattr("orchestrator.planning.building.REPLAYED_WORK", 0)
     experiment = on_table(tmp_path, target="grams").override(
         {"train.epochs": 2, "swag.epochs": 2, "train.checkpoint_seconds": 0}
     )
     found = {}
     for name, gpus in (("cpu", 0), ("cuda", 1)):
         run_here(experiment.override({"resources.gpus_per_member": gpus}), tmp_path / name)
-        assert bool(counts["autocast"]) == bool(counts["bmm"]) == bool(gpus)
+        assert bool(counts["graph"]) == bool(counts["bmm"]) == bool(gpus)
+        assert bool(counts["autocast"]) == bool(gpus and is_large)
         assert ("as a stack" in (tmp_path / name / "run.log").read_text()) == bool(gpus)
         model = export(tmp_path / name, tmp_path / f"{name}-model", device=name)
         counts.clear()
@@ -274,6 +280,20 @@ def test_only_an_epochs_last_step_waits(tmp_path, stacked, rule, likelihood):
     assert waited == [False, False, True] * 2
 
 
+@pytest.mark.parametrize("name", test_recording.LIKELIHOODS)
+def test_a_stack_replays_a_graph(name):
+    test_recording.check_a_stack_replays(name, DEVICE)
+    assert counts["graph"] == 7
+
+
+def test_a_gpu_without_room_takes_plain_steps(monkeypatch):
+    test_recording.check_a_gpu_without_room_takes_plain_steps(DEVICE, monkeypatch)
+
+
+def test_side_by_side_members_take_their_own_steps():
+    check_side_by_side_members_take_their_own_steps(DEVICE, 2, {})
+
+
 def test_a_split_is_uploaded_once_if_it_fits_and_is_never_pickled(monkeypatch):
     data = pipeline.prepare(TINY)[1]
     size = len(pickle.dumps(data))
@@ -325,8 +345,9 @@ def test_small_members_are_stacked_as_far_as_memory_allows(monkeypatch):
 
 def test_a_stack_that_fails_only_in_bfloat16_is_found_before_training(monkeypatch):
     monkeypatch.setattr(Stack, "NOT_AUTOCAST", ())
-    assert stack_limit(*pipeline.prepare(MANY.override(FLOAT32)), DEVICE)[0] == 50
-    limit, note = stack_limit(*pipeline.prepare(MANY), DEVICE)
+    (plan, data), (exact, _) = map(pipeline.prepare, (MANY, MANY.override(FLOAT32)))
+    assert stack_limit(replace(exact, fixed_steps=False), data, DEVICE)[0] == 50
+    limit, note = stack_limit(replace(plan, fixed_steps=False), data, DEVICE)
     assert (limit, "cannot be stacked" in note) == (1, True)
 
 

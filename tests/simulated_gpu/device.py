@@ -8,6 +8,7 @@ process of its own.
 
 import weakref
 from collections import Counter
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils import backend_registration
+from torch.utils._pytree import tree_leaves
 
 
 class Module(backend_registration._DummyBackendModule):
@@ -72,6 +74,51 @@ def _release(size):
     memory.used -= size
 
 
+class Graph:
+    """Stands in for a CUDA graph. Its capture has to compute, and so undoes what it changes."""
+
+    capturing = None
+
+    def __init__(self):
+        self.kernels, self.before = [], {}
+
+    @contextmanager
+    def capture(self, **_):
+        Graph.capturing, noted = self, (len(waits), counts["uploaded"])
+        random = torch.get_rng_state()
+        try:
+            yield
+        finally:
+            Graph.capturing = None
+        assert noted == (len(waits), counts["uploaded"]), "a graph cannot involve the host"
+        torch.set_rng_state(random)
+        for storage, values in self.before.values():
+            storage.copy_(values)
+
+    @torch.no_grad()
+    def replay(self):
+        counts["graph"] += 1
+        for kernel, results in self.kernels:
+            for result, new in zip(results, tree_leaves(kernel()), strict=True):
+                if isinstance(result, Tensor) and result is not new:
+                    result.copy_(new)
+
+
+class Stream:
+    def __init__(self, device):
+        self.wait_stream = lambda other: None
+
+
+def launch(kernel):
+    if not (graph := Graph.capturing):
+        return kernel()
+    for one in tree_leaves([kernel.args, getattr(kernel.func, "__self__", None)]):
+        if isinstance(one, Tensor) and (storage := one.untyped_storage()).nbytes():
+            graph.before.setdefault(storage.data_ptr(), (storage, storage.clone()))
+    graph.kernels.append((kernel, tree_leaves(result := kernel())))
+    return result
+
+
 def compute(op, *args, **kwargs):
     """Run an operation on the CPU, if a GPU would accept its arguments."""
     name, given = op._opname, []
@@ -109,7 +156,8 @@ def compute(op, *args, **kwargs):
 
     if name in INDEXING and args[0].is_cpu:
         raise RuntimeError(f"{op} got indices on {DEVICE} for a tensor on the cpu")
-    found = raised(op(*map(lowered, args), **{key: lowered(one) for key, one in kwargs.items()}))
+    kernel = partial(op, *map(lowered, args), **{key: lowered(one) for key, one in kwargs.items()})
+    found = raised(launch(kernel))
     given.clear()  # The functions above are in a cycle, which would keep the tensors alive.
     return found
 
@@ -120,7 +168,7 @@ def copy(source, target, non_blocking=False):
         if not (non_blocking and hasattr(source.untyped_storage(), "pinned")):
             waits.append(f"a copy to {target.device}")
     into, values = (one if one.is_cpu else on_host(one) for one in (target, source))
-    into.copy_(values)
+    launch(partial(into.copy_, values))
     return target
 
 
@@ -171,7 +219,12 @@ def stand_in_for_cuda(patch):
         "mem_get_info": lambda _: (memory.total - memory.used, memory.total),
         "memory_reserved": lambda _: memory.used,
         "memory_allocated": lambda _: memory.used,
-        "max_memory_allocated": lambda _: memory.peak,
+        "max_memory_reserved": lambda _: memory.peak,
+        "CUDAGraph": Graph,
+        "graph": Graph.capture,
+        "Stream": Stream,
+        "current_stream": Stream,
+        "stream": nullcontext,
         "reset_peak_memory_stats": lambda _: setattr(memory, "peak", memory.used),
     }.items():
         patch.setattr(torch.cuda, name, answer)

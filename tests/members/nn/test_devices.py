@@ -5,6 +5,7 @@ import json
 import platform
 import subprocess
 import sys
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 
 from members import SWAG, Mixture, files
+from members.ambient import default_state
 from members.data.batches import Vectors
 from members.data.images import Images
 from members.networks import Network
@@ -20,7 +22,7 @@ from members.nn.devices import has_room
 from members.posteriors import posterior, swag
 from members.training import schedules
 from members.training.optimizers import TorchOptimizer
-from members.training.stacking import Stack
+from members.training.stacking import stack_of
 from members.training.trainer import Recipe, Trainer
 from tests.members.cases import HeadFirst, batches, wander
 
@@ -78,6 +80,16 @@ def test_bfloat16_training_learns_and_its_checkpoint_comes_back(device, tmp_path
     torch.testing.assert_close(files.read(path, "checkpoint")[0], trainer.state(), rtol=0, atol=0)
 
 
+def test_a_callers_autocast_does_not_change_bfloat16_training(device):
+    inputs, found = torch.randn(32, 4, device=device), []
+    data, recipe = Vectors(inputs, (inputs[:, 0] > 0).long(), 8), Recipe(2, lambda _: 0.1)
+    for callers in (nullcontext(), torch.autocast(device.type)):
+        model = Network("mlp", (4,), 2).build(device=device)
+        with callers, default_state():
+            found.append(list(Trainer(model, data, recipe, 0, autocast=True).steps()))
+    assert found[0] == found[1]
+
+
 @pytest.mark.cuda
 def test_a_gpu_has_room_for_little_and_not_for_all_of_its_memory():
     gpu = torch.device("cuda", 0)
@@ -88,13 +100,14 @@ def test_a_gpu_has_room_for_little_and_not_for_all_of_its_memory():
 @pytest.mark.cuda
 @pytest.mark.parametrize("stacked", [1, 2])
 @pytest.mark.parametrize("held", ["cuda", "cpu"])
-def test_no_step_within_an_epoch_waits_for_the_gpu(stacked, held):
+@pytest.mark.parametrize("replays", [False, True])
+def test_no_step_within_an_epoch_waits_for_the_gpu(stacked, held, replays):
     pixels = torch.randint(256, (64, 8, 8, 3), dtype=torch.uint8, device=held)
     labels, moments = torch.arange(64, device="cuda") % 2, torch.ones(2, 3, device="cuda")
     rows, recipe = Images(pixels, labels, *moments, 8, "crop_flip"), Recipe(2, lambda _: 1e-4)
     networks = [Network("cnn", (3, 8, 8), 2).build(0, at, "cuda") for at in range(stacked)]
-    members = [Trainer(one, rows, recipe, 0, autocast=True) for one in networks]
-    trainer = Stack(members) if stacked > 1 else members[0]
+    members = [Trainer(one, rows, recipe, 0, autocast=True, replays=replays) for one in networks]
+    trainer = stack_of(members) if stacked > 1 else members[0]
     steps = trainer.steps()
     list(islice(steps, 8))
     torch.cuda.set_sync_debug_mode("error")

@@ -12,6 +12,7 @@ from members.likelihoods import Categorical, Gaussian, GaussianMixture, SeveralT
 from members.likelihoods.log_mixture import LogMixture
 from members.networks.small import mlp
 from members.networks.tabular import tabular
+from members.training import recording
 from members.training.recording import Recording
 from members.training.stacking import Stack
 from members.training.trainer import Recipe, Trainer
@@ -26,7 +27,9 @@ LIKELIHOODS = {
 }
 
 
-def trainer(name, replays, rows=23, batch=8, member=0, optimizer="adam", dropout=False):
+def trainer(
+    name, replays, rows=23, batch=8, member=0, optimizer="adam", dropout=False, device="cpu"
+):
     torch.manual_seed(0)
     likelihood, features = LIKELIHOODS[name], torch.randn(rows, 3)
     if name == "classes":
@@ -39,8 +42,8 @@ def trainer(name, replays, rows=23, batch=8, member=0, optimizer="adam", dropout
     if dropout:
         model = nn.Sequential(nn.Dropout(0.3), mlp((3,), likelihood.outputs, width=8))
     recipe = Recipe(3, lambda done: 0.02 * (1 - done), optimizer, 0.9, 0.01, 0.5, slack=None)
-    data = Vectors(features, targets, batch)
-    return Trainer(model, data, recipe, member, loss=loss, replays=replays)
+    data = Vectors(features.to(device), targets.to(device), batch)
+    return Trainer(model.to(device), data, recipe, member, loss=loss, replays=replays)
 
 
 def trained(one):
@@ -59,18 +62,51 @@ def test_replays_give_the_same_weights_and_losses(**case):
     assert trained(trainer(replays=True, **case)) == trained(trainer(replays=False, **case))
 
 
-@pytest.mark.parametrize("name", LIKELIHOODS)
-def test_a_stack_replays_too(name):
-    plain, replaying = (Stack([trainer(name, r, member=m) for m in range(3)]) for r in (0, 1))
+def calls_of(network):
+    calls = []
+    network.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
+    return calls
+
+
+def check_a_stack_replays(name, device):
+    plain, replaying = (
+        Stack([trainer(name, r, member=m, device=device) for m in range(3)]) for r in (0, 1)
+    )
+    calls = calls_of(replaying.model)
     assert trained(replaying) == trained(plain)
-    assert len(replaying._recordings) == 2
+    assert calls == ([8, 7] if device.type == "cpu" else [8, 8, 7, 7])
+    assert not replaying._recordings  # They hold much memory.
+
+
+@pytest.mark.parametrize("name", LIKELIHOODS)
+def test_a_stack_replays_too(name, device):
+    check_a_stack_replays(name, device)
 
 
 def test_the_network_runs_once_for_each_size_of_batch_but_every_step_shows_life():
-    one, calls, before = trainer("classes", True), [], heartbeat.count
-    one.model.register_forward_hook(lambda _, inputs, __: calls.append(len(inputs[0])))
+    one, before = trainer("classes", True), heartbeat.count
+    calls = calls_of(one.model)
     assert len(list(one.steps())) == heartbeat.count - before == 9
     assert calls == [8, 7]
+
+
+@pytest.mark.cuda
+def test_a_graph_draws_the_dropout_masks_of_plain_steps():
+    plain, replaying = (trainer("classes", r, dropout=True, device="cuda") for r in (0, 1))
+    assert trained(replaying) == trained(plain)
+
+
+def check_a_gpu_without_room_takes_plain_steps(device, monkeypatch):
+    monkeypatch.setattr(recording, "has_room", lambda *_: False)
+    plain, cramped = (trainer("classes", r, device=device) for r in (0, 1))
+    calls = calls_of(cramped.model)
+    assert trained(cramped) == trained(plain)
+    assert calls == [8, 8, 7] * 3
+
+
+@pytest.mark.cuda
+def test_a_gpu_without_room_takes_plain_steps(monkeypatch):
+    check_a_gpu_without_room_takes_plain_steps("cuda", monkeypatch)
 
 
 def test_work_that_reads_a_value_is_refused():

@@ -14,14 +14,14 @@ from members.data.images import Images
 from members.errors import DivergedError
 from members.evaluation import metrics
 from members.likelihoods import Categorical, Gaussian
-from members.networks import Network
+from members.networks import BUILT_IN, TABULAR, Network
 from members.networks.preresnet import PreResNet
 from members.networks.small import mlp
 from members.nn.models import evaluating
 from members.seeds import global_seed
 from members.training import schedules
 from members.training.sgmcmc import Langevin
-from members.training.stacking import Stack
+from members.training.stacking import STREAMS, SideBySide, Stack, stack_of
 from members.training.trainer import Recipe, Trainer
 from members.training.validation import validation_scores
 from tests.members.cases import HeadFirst, Tied, normed_mlp
@@ -74,6 +74,49 @@ def test_stacked_members_take_their_own_steps(device, optimizer):
 )
 def test_other_networks_do_too(device, make, shape):
     assert_same_alone_and_stacked(make, rows(shape, device), RECIPE)
+
+
+def check_side_by_side_members_take_their_own_steps(device, members, rule):
+    make, data = partial(PreResNet, 8, (3, 4, 4), 3, width=2), rows((3, 4, 4), device)
+    recipe, seeds = replace(RECIPE, slack=None, **rule), range(members)
+    alone = trainers(make, data, recipe, seeds)
+    first, second = (trainers(make, data, recipe, seeds, replays=True) for _ in range(2))
+    list(islice(stack_of(first).steps(), 2))
+    for one, other in zip(first, second, strict=True):
+        other.restore(one.state())
+    list((stack := stack_of(second)).steps())
+    assert isinstance(stack, SideBySide)
+    scores = validation_scores(stack, data, Categorical("abc"))
+    for one, other, found in zip(alone, second, scores, strict=True):
+        list(one.steps())
+        torch.testing.assert_close(other.state(), one.state())
+        assert other.last_loss == pytest.approx(one.last_loss)
+        assert found == pytest.approx(validation_scores(one, data, Categorical("abc"))[0])
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("members", "rule"),
+    [(STREAMS + 2, {}), (2, {"optimizer": "adamw"}), (2, {"langevin": Langevin(0.5, 1e-4)})],
+)
+def test_side_by_side_members_take_their_own_steps(members, rule):
+    check_side_by_side_members_take_their_own_steps("cuda", members, rule)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", [name for name in BUILT_IN if name != TABULAR])
+def test_every_built_in_network_replays_in_bfloat16(name, monkeypatch):
+    inputs = torch.randn(32, 3, 8, 8, device="cuda").contiguous(memory_format=torch.channels_last)
+    data = Vectors(inputs, (inputs.mean(dim=(1, 2, 3)) > 0).long(), 8)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    moves, recipe = [], Recipe(1, lambda _: 1e-3, momentum=0, slack=None)
+    for replays in (False, True):
+        model = Network(name, (3, 8, 8), 2).build(device="cuda")
+        before = model.fc.weight.detach().clone()
+        list((one := Trainer(model, data, recipe, 0, autocast=True, replays=replays)).steps())
+        moves.append(model.fc.weight.detach() - before)
+        assert one.replays == replays
+    assert (moves[1] - moves[0]).norm() < 0.05 * moves[0].norm()
 
 
 def test_tied_weights_stay_tied():
@@ -156,6 +199,16 @@ def test_a_stack_of_convolutions_learns_in_bfloat16(device):
     rows = replace(data, features=inputs.contiguous(memory_format=torch.channels_last))
     for tally in validation_scores(stack, rows, Categorical("ab")):
         assert tally.errors < 16
+
+
+def test_a_stacks_batch_norm_never_gets_channels_last(monkeypatch):
+    """cuDNN's would raise. A convolution to one pixel may give this layout."""
+    members, strides = trainers(lambda: nn.BatchNorm2d(3), rows()), []
+    monkeypatch.setattr(nn.BatchNorm2d, "forward", lambda _, x: strides.append(x.stride()) or x)
+    for one in members:
+        one.model.register_forward_pre_hook(lambda _, x: x[0].view(4, 1, 1, 3).permute(0, 3, 1, 2))
+    Stack(members).outputs(torch.randn(4, 3).double())
+    assert strides == [(3, 1, 1, 1)]
 
 
 def test_rows_that_are_all_masked_give_no_scores():

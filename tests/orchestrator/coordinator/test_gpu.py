@@ -1,5 +1,6 @@
 """A whole run on a real GPU. Only the case on Ray needs Ray to be installed."""
 
+from functools import cache
 from importlib.util import find_spec
 
 import numpy as np
@@ -63,12 +64,15 @@ def check_dropout_with_the_same_masks(tmp_path, monkeypatch):
     """Train with dropout as a stack on the GPU and singly on the CPU, with masks from NumPy."""
     devices = set()
 
+    @cache  # A CUDA graph cannot copy from the host.
+    def kept(shape, rate, device):
+        return torch.from_numpy(np.random.default_rng(0).random(shape) >= rate).to(device)
+
     def drop(inputs, rate, training):
         if not training:
             return inputs
         devices.add(inputs.device.type)
-        kept = np.random.default_rng(0).random(inputs.shape) >= rate
-        return inputs * torch.from_numpy(kept).to(inputs.device) / (1 - rate)
+        return inputs * kept(inputs.shape, rate, inputs.device) / (1 - rate)
 
     monkeypatch.setitem(dropout._DROP, 2, drop)
     # Few steps and few units, so that rounding is unlikely to tip a ReLU.

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 
 from members.errors import InputError
 from orchestrator import Experiment, run
@@ -61,5 +62,25 @@ def test_only_the_phases_that_the_methods_need_are_planned():
     ("changes", "replays"),
     [({}, True), ({"model.params": {"width": 2048}}, False), ({"model.name": "cnn"}, False)],
 )
-def test_only_small_dense_networks_replay_their_steps(changes, replays):
-    assert prepare(TINY.override({"model.name": "mlp"} | changes))[0].replays == replays
+def test_a_cpu_replays_only_the_steps_of_small_dense_networks(changes, replays):
+    plan = prepare(TINY.override({"model.name": "mlp"} | changes))[0]
+    assert plan.replays_on(torch.device("cpu")) == replays
+    assert plan.replays_on(torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "autocasts"),
+    [
+        ({}, True),
+        ({"train.autocast": False}, False),
+        ({"data.image_size": 8}, False),
+        ({"model.name": "mlp"}, False),
+        ({"model.name": "mobilenetv2"}, False),
+    ],
+)
+def test_a_cpu_trains_only_large_built_in_convolutions_in_bfloat16(monkeypatch, changes, autocasts):
+    large = {"data.image_size": 32, "train.batch_size": 16, "swag.branchout": None}
+    plan = prepare(TINY.override(large | changes))[0]
+    for has_it in (False, True):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda has_it=has_it: has_it)
+        assert plan.autocasts_on(torch.device("cpu")) == (autocasts and has_it)
