@@ -76,6 +76,8 @@ nav:
       - methods.md
       - calibration.md
       - results.md
+      - speed.md
+      - benchmarks/README.md
       - glossary.md
       - examples/README.md
   - Reference:

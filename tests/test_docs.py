@@ -13,7 +13,8 @@ from orchestrator.pipeline import prepare
 
 ROOT = Path(__file__).parents[1]
 MANUAL = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
-PAGES = [*MANUAL, ROOT / "CHANGELOG.md", ROOT / "cluster/README.md", ROOT / "examples/README.md"]
+READMES = [ROOT / name / "README.md" for name in ("benchmarks", "cluster", "examples")]
+PAGES = [*MANUAL, ROOT / "CHANGELOG.md", *READMES]
 MOST_WORDS = 17_000
 CODE = ("members", "orchestrator", "multiswag", "cluster", "benchmarks", "examples", "tests")
 # Names from other software, placeholders, and names that the code puts together from parts.

@@ -21,6 +21,7 @@ Contenders = dict[str, Callable[[], Figures]]
 
 OURS, RECIPE, RIVAL = "Ours", "The recipe", "torch-uncertainty"
 DEDICATED = "The recipe, with our process settings"
+EXACT = "Ours in float32"
 SPEED = "| Work | Against | Its time | Its peak | Our time | Our peak | Ratio | Target |"
 MEMORY = "| Memory | Measured | Bound |"
 
@@ -94,7 +95,7 @@ class Bench:
     ) -> None:
         for label, other in others.items():
             ratio = other["seconds"] / ours["seconds"]
-            least = {RIVAL: 1, DEDICATED: None}.get(label, target)
+            least = {RIVAL: 1, DEDICATED: None, EXACT: None}.get(label, target)
             both = [(f"{one['seconds']:,.1f} s", f"{one['peak']:,.0f} MB") for one in (other, ours)]
             aim = f"{least:.3g}" if least else ""
             if least and ratio < least:
@@ -104,8 +105,10 @@ class Bench:
 
 def averaging(bench: Bench) -> None:
     measure = partial(bench.run, "ours.averaging", refresh=bench.refresh, **bench.sizes)
-    whole, ours = bench.race(bench.baselines("averaging", timed_draws=1, **bench.sizes)), measure()
-    few = bench.baselines("averaging", **bench.sizes | {"train": bench.refresh, "timed_draws": 2})
+    whole = bench.race(bench.baselines("averaging", timed_draws=1, **bench.sizes))
+    ours = measure(draws=(timed_draws := bench.size(4, 1)))
+    ours["seconds"] *= bench.sizes["draws"] / timed_draws
+    few = bench.baselines("averaging", **bench.sizes | {"train": bench.refresh, "timed_draws": 1})
     small = bench.race(few | {DEDICATED: partial(few[RECIPE], dedicated=True)})
     bench.compare("Model averaging", ours, whole, 8)
     bench.compare("The same, all with the small refresh set", ours, small, 1.5)
@@ -113,7 +116,7 @@ def averaging(bench: Bench) -> None:
 
 
 def branching(bench: Bench) -> None:
-    rows, draws = bench.size(64, 2), bench.size(30, 3)
+    rows, draws = bench.size(32, 2), bench.size(30, 3)
     network = {"network": "torchvision:resnet50", "size": bench.size(224, 64), "batch": 32}
     measure = partial(
         bench.run, "ours.averaging", train=rows, refresh=rows, test=2 * rows, **network
@@ -132,6 +135,7 @@ def training(bench: Bench) -> None:
     contenders = bench.baselines("training", batches=batches)
     contenders[DEDICATED] = partial(contenders[RECIPE], dedicated=True)
     contenders[OURS] = partial(bench.run, "ours.training", batches=batches)
+    contenders[EXACT] = partial(contenders[OURS], autocast=False)
     found = bench.race(contenders, rounds=3)
     bench.compare("An epoch of training", ours := found.pop(OURS), found, 1.7)
     bench.end_table()
@@ -277,12 +281,14 @@ def job(bench: Bench) -> None:
                 compare(f"`{command}`", measure(f"job.{command}", folder=folder), part)
 
 
-USUAL = (averaging, branching, stacking, tables, analysis, workers, training, memory, fidelity)
-PARTS: dict[str, Callable[[Bench], None]] = {part.__name__: part for part in (*USUAL, gpu, job)}
+USUAL = (averaging, branching, stacking, tables, analysis, workers, training, fidelity)
+PARTS: dict[str, Callable[[Bench], None]] = {
+    part.__name__: part for part in (*USUAL, memory, gpu, job)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. Default: not gpu or job.")
+    parser.add_argument("parts", nargs="*", help=f"Of {', '.join(PARTS)}. The last 3 need naming.")
     parser.add_argument("--rival", help="The Python of an environment with torch-uncertainty.")
     parser.add_argument("--cifar", help="CIFAR-10 as train/CLASS and test/CLASS folders.")
     parser.add_argument("--device", default="cuda", help="For the parts gpu and job.")

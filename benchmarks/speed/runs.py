@@ -47,9 +47,11 @@ def tables(rows: int, epochs: int, swag_epochs: int, members: int, stack: int) -
         frame.to_csv(source := Path(folder, "table.csv"), index=False)
         experiment = Experiment(
             data={"source": source, "split_column": "part"},
+            model={"name": "mlp"},
             train={"epochs": epochs, "weight_decay": 0.004},
-            swag={"epochs": swag_epochs, "snapshot_every": -(-rows // 32)},
+            swag={"epochs": swag_epochs, "snapshot_every": -(-rows // 32), "lr": 0.003, "scale": 1},
             ensemble={"members": members, "methods": ["multiswag"]},
+            evaluate={"calibration_rows": 0},  # Folds would train every member again.
             resources={"members_per_worker": stack},
         )
         with started(experiment, 1) as steps:
