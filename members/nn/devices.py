@@ -106,14 +106,13 @@ def free_memory(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def peak_memory(work: Callable[[], T], device: torch.device, for_real: bool) -> tuple[T, int]:
+def peak_memory(work: Callable[[], T], device: torch.device) -> tuple[T, int]:
     """Return the result of `work`, and the most bytes that it takes from a GPU at once.
 
-    This empties PyTorch's cache of memory, and resets its record of the peak. cuDNN benchmarks only
-    if the same shapes will run `for_real`: that takes memory, but it never chooses a kernel twice.
+    This empties PyTorch's cache of memory, and resets its record of the peak. cuDNN does not
+    benchmark meanwhile, since that takes memory, and it keeps the kernels that it then chooses.
     """
-    benchmark = torch.backends.cudnn.benchmark
-    torch.backends.cudnn.benchmark = benchmark and for_real
+    benchmark, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     before = torch.cuda.memory_reserved(device)

@@ -75,7 +75,7 @@ class CudaGraph:
 
     def __init__(self, work: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
         self._inputs, device = [one.clone() for one in inputs], inputs[0].device
-        self.result, needed = peak_memory(partial(work, *self._inputs), device, for_real=True)
+        self.result, needed = peak_memory(partial(work, *self._inputs), device)
         self.can_replay = has_room(device, GRAPHS * needed)
         if self.can_replay:
             self._graph = torch.cuda.CUDAGraph()

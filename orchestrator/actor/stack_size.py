@@ -94,5 +94,5 @@ def _training_bytes(plan: Plan, data: Dataset, device: torch.device) -> int:
         if validation.rows:
             validation_scores(stack, islice(validation, 1), data.likelihood)
 
-    _, peak = peak_memory(work, device, for_real=replays)
+    _, peak = peak_memory(work, device)
     return peak // 2 * (GRAPHS if replays else 1)
