@@ -20,6 +20,8 @@ LEAST_STD = 1e-3
 _AT_MEAN = 1.8545865421311408
 # A target whose mean is this many standard deviations above zero needs no bound at zero.
 FAR_FROM_ZERO = 100
+# A mixture's deviation is scored where it is this many times the mean of its components'.
+INFLATED = 1.5
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,16 @@ class GaussianMixture(Gaussian):
         means, stds, log_weights = parts
         return (log_density(scaled[..., None], means, stds) + log_weights).logsumexp(dim=-1)
 
-    def _noises(self, *parts: Tensor) -> Tensor:
-        return _moments(*parts)[1]
+    def _score_and_noises(self, logs: Tensor, scaled: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+        """Also score the deviation itself, where it is much larger than the components' own.
+
+        The NLL barely trains a component of little weight, which can still decide the deviation.
+        The added score is that of one Gaussian. It is proper (Dawid and Sebastiani, 1999), so rare
+        large errors that really occur keep their share.
+        """
+        (_, stds, log_weights), (mean, std) = parts, _moments(*parts)
+        is_inflated = std > INFLATED * (log_weights.exp() * stds).sum(dim=-1)
+        return logs + log_density(scaled, mean.detach(), std).where(is_inflated, 0) / 2, std
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
         return self._prediction(*self._parts(outputs.cpu().double()))

@@ -91,9 +91,10 @@ class Gaussian(Quantities):
         parts, count = self._parts(outputs), labelled.sum()
         each = self._log_densities(scaled, *parts).where(labelled, 0)
         if beta:
-            weights = self._noises(*map(Tensor.detach, parts)).pow(2 * beta).where(labelled, 0)
+            score, noises = self._score_and_noises(each, scaled, *parts)
+            weights = noises.detach().pow(2 * beta).where(labelled, 0)
             weights = weights * count / weights.sum().where(count > 0, 1)
-            each = each.detach() + weights * (each - each.detach())
+            each = each.detach() + weights * (score - score.detach())
         return -each.sum() / count.clamp_min(1)
 
     def standardised(self, targets: Tensor) -> Tensor:
@@ -109,9 +110,9 @@ class Gaussian(Quantities):
     def _log_densities(self, scaled: Tensor, *parts: Tensor) -> Tensor:
         return log_density(scaled, *parts)
 
-    def _noises(self, *parts: Tensor) -> Tensor:
-        """Return the standard deviations."""
-        return parts[1]
+    def _score_and_noises(self, logs: Tensor, scaled: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
+        """Return what β-NLL maximises, given the log densities, and the standard deviations."""
+        return logs, parts[1]
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
         means, stds = (part[..., None] for part in _mean_and_std(outputs.cpu().double()))

@@ -30,6 +30,8 @@ STOPS, SNAPSHOTS, PATIENCE = (70, 100, 150, 220, 330, 500, 750, 1100), 5, 2
 LARGEST_GAP = 0.15
 # The log likelihood of standardised targets whose errors are under a tenth of their spread.
 PRECISE = 0.9
+# Such errors come from the noise of training, which moves a score by up to this many nats.
+JITTER = 0.3
 
 
 class Pilot(NamedTuple):
@@ -78,35 +80,31 @@ def run_pilot(
                 snapshots.append(torch.stack([one.log_prob(targets)[labelled] for one in each]))
         mixed = torch.stack(snapshots).logsumexp(dim=0).nan_to_num(-1e30).clamp_min(-1e30)
         scores.append(weights * (mixed if likelihood.predictive.discrete else bounded(mixed)))
-        at, best = _longest_of_the_best(torch.stack(scores))
-        best_rows = scores[at][best]
-        if at + PATIENCE < len(scores) and not _may_gain_later(likelihood, targets, best_rows):
+        stacked = torch.stack(scores)
+        is_precise = _is_precise(likelihood, targets, stacked.mean(dim=2).max())
+        at, best = _longest_of_the_best(stacked, JITTER if is_precise else 0.0)
+        # The few large targets of a skewed table may be learned long after the others.
+        if at + PATIENCE < len(scores) and not (is_precise or isinstance(likelihood, LogMixture)):
             break
     return Pilot(precisions[best], None if stops[at] == stops[-1] else stops[at])
 
 
-def _may_gain_later(likelihood: Likelihood, targets: Tensor, scores: Tensor) -> bool:
-    """Whether a pause in the gains may be no sign of overfitting.
-
-    The few large targets of a skewed table may be learned long after the others. And where errors
-    are tiny, they come from the noise of training, which makes the scores jump about.
-    """
+def _is_precise(likelihood: Likelihood, targets: Tensor, score: Tensor) -> bool:
     if likelihood.predictive.discrete:
         return False
-    log_spread = np.log(np.nanstd(targets.numpy(), axis=0) + 1e-300).mean()
-    return isinstance(likelihood, LogMixture) or bool(scores.mean() + log_spread > PRECISE)
+    return bool(score + np.log(np.nanstd(targets.numpy(), axis=0) + 1e-300).mean() > PRECISE)
 
 
-def _longest_of_the_best(scores: Tensor) -> tuple[int, int]:
+def _longest_of_the_best(scores: Tensor, tie: float) -> tuple[int, int]:
     """Return the latest stop, and its weakest prior, within a standard error of the best score.
 
     `scores` has a log likelihood by stop, precision and row. Averaging over members repairs some
-    overfitting, but no underfitting.
+    overfitting, but no underfitting. A gap of up to `tie` nats never counts.
     """
     each = scores.flatten(0, 1)
     gaps = each[each.mean(dim=1).argmax()] - scores
     means, errors = gaps.mean(dim=2), gaps.std(dim=2, correction=0) / gaps.shape[2] ** 0.5
-    is_close = means <= errors.clamp_max(LARGEST_GAP)
+    is_close = means <= errors.clamp_max(LARGEST_GAP).clamp_min(tie)
     at = int(is_close.any(dim=1).nonzero().max())
     return at, int(is_close[at].nonzero().min())
 

@@ -60,6 +60,23 @@ def test_the_loss_is_the_predictions_nll_on_the_standard_scale():
         MIXTURE.predict(torch.zeros(5, 2))
 
 
+@pytest.mark.parametrize(("rare", "expected"), [(0, 0.01), (10, 0.1)])
+def test_a_light_wide_component_stays_only_if_large_errors_occur(rare, expected):
+    """With 1% of the errors a hundred times as large, the deviation is ten times as large."""
+    targets = torch.tensor([-0.01, 0.01]).repeat(500)
+    targets[:rare] *= 100
+    found = torch.tensor([0, 0, -4.6, 1, 0, -4.0], requires_grad=True)
+    likelihood = GaussianMixture(components=2)
+    # As in a network, weight decay holds up what has almost no gradient.
+    optimizer = torch.optim.Adam([found], lr=0.03)
+    for _ in range(400):
+        optimizer.zero_grad()
+        decay = 1e-4 * found[3:].square().sum()
+        (likelihood.loss(found.expand(1000, 6), targets, 0.5) + decay).backward()
+        optimizer.step()
+    assert float(likelihood.predict(found.detach()[None]).std) == pytest.approx(expected, rel=0.35)
+
+
 @pytest.mark.parametrize(("draws", "tolerance"), [(1, 1e-5), (8, 1e-5), (20, 5e-3)])
 def test_crps_is_the_integral_of_the_squared_gap_to_a_step(draws, tolerance):
     drawn = outputs(1, draws, rows=2, size=1.0)

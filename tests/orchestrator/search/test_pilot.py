@@ -79,10 +79,17 @@ def test_a_pause_in_the_gains_ends_it_unless_the_errors_are_tiny(monkeypatch, no
 
     seen, inputs = [], torch.randn(200, 1)
     monkeypatch.setattr(table_pilot, "STOPS", (2, 4, 6, 8, 10))
-    monkeypatch.setattr(table_pilot, "_longest_of_the_best", lambda one: seen.append(one) or (0, 0))
+    monkeypatch.setattr(table_pilot, "_longest_of_the_best", lambda *a: seen.append(a) or (0, 0))
     rows = Vectors(inputs, 1000 * (inputs[:, 0] + noise * torch.randn(200)), 32)
     run_pilot(build, rows, likelihood := Gaussian(0, 1000), likelihood.loss, 0, 0, [1])
-    assert len(seen) == scorings
+    assert len(seen) == scorings and (seen[-1][1] > 0) == (scorings == 5)
+
+
+@pytest.mark.parametrize(("tie", "chosen"), [(0.0, (0, 1)), (table_pilot.JITTER, (1, 0))])
+def test_the_jitter_of_a_precise_tables_scores_decides_nothing(tie, chosen):
+    by_stop_and_prior = torch.tensor([[3.09, 3.19], [3.08, 2.97]])
+    scores = by_stop_and_prior[..., None] + torch.randn(100)
+    assert table_pilot._longest_of_the_best(scores, tie) == chosen
 
 
 def test_planning_trains_nothing_and_a_resumed_run_keeps_its_pilots_values(tmp_path, pilots):
