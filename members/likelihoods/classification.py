@@ -216,8 +216,8 @@ class Prediction(OfClasses):
         return within.gather(-1, labels[:, None]), within.sum(dim=-1)
 
     def squared_errors(self, labels: Tensor) -> Tensor:
-        truth = functional.one_hot(labels, self.log_mean.shape[-1])
-        return (self.mean - truth).square().sum(dim=-1)
+        at, errors = labels[..., None], self.mean
+        return errors.scatter_(-1, at, errors.gather(-1, at) - 1).square_().sum(dim=-1)
 
     def reliability(self, labels: Tensor, weights: Tensor | None, bins: int = TOP_BINS) -> Bins:
         return top_class_bins(self.mean, labels, bins, weights)

@@ -53,18 +53,18 @@ class NormalMixture(NamedTuple):
             # Φ⁻¹(F(x)) is a straight line for one component, and nearly so for most mixtures.
             reached = ndtri(left.cdf(guess))
             low, high = guess.where(reached < z, low), high.where(reached < z, guess)
+            is_open = ((reached - z).abs() > _TOLERANCE) & (low < high)
+            if not is_open.any():
+                break
+            if not is_open.all():
+                left = NormalMixture(*(field[is_open] for field in left))
+                state = rows, guess, low, high, reached
+                rows, guess, low, high, reached = (one[is_open] for one in state)
             standard = (guess[:, None] - left.means).div_(left.stds)
             density = standard.square_().mul_(-0.5).exp_().mul_(left.weights).div_(left.stds)
             step = guess - (reached - z) * (-0.5 * reached.square()).exp() / density.sum(dim=1)
-            is_open = ((reached - z).abs() > _TOLERANCE) & (low < high)
             is_taken = (low < step) & (step < high) & (count < _NEWTON_STEPS)
-            guess = step.where(is_taken, (low + high) / 2)
-            if not is_open.all():
-                left = NormalMixture(*(field[is_open] for field in left))
-                rows, guess, low, high = (one[is_open] for one in (rows, guess, low, high))
-            if not len(rows):
-                break
-            found[rows] = guess
+            found[rows] = guess = step.where(is_taken, (low + high) / 2)
         return found
 
     def crps(self, values: Tensor) -> Tensor:

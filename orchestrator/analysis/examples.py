@@ -18,13 +18,13 @@ SHOWN, BAND_ROWS = 6, 300
 BANDS = 4
 
 
-def examples(predictions: StoredPredictions, whole: Predictive, method: str) -> dict[str, Any]:
+def examples(predictions: StoredPredictions, part: Predictive, method: str) -> dict[str, Any]:
     """Describe the method's most and least certain test rows, and a regression's bands.
 
-    `whole` is its prediction with all members, for the rows of every condition.
+    `part` is its prediction for the clean rows, with all members.
     """
     data, calibration = predictions.data, predictions.calibrating(method).calibration
-    part, targets = whole[predictions.spans[CLEAN]], predictions.targets[CLEAN]
+    targets = predictions.targets[CLEAN]
     order = part.rejection_scores().argsort(stable=True)
     count = min(SHOWN, max(len(targets) // 2, 1))
     found: dict[str, Any] = {"method": method}
@@ -68,7 +68,6 @@ def _band(data: Dataset | None, part: Any, targets: Tensor, most: int) -> dict[s
     name, along = (data and data.only_input("test")) or (None, part.mean)
     spaced = np.unique(np.linspace(0, len(along) - 1, most).round().astype(int))
     rows = along.argsort(stable=True)[spaced]
-    some = part[rows]
-    lines = {"x": along[rows], "truth": targets[rows], "mean": some.mean}
-    lines |= {"lower": some.lower, "upper": some.upper}
-    return {"input": name} | {key: line.tolist() for key, line in lines.items()}
+    lines = {"x": along, "truth": targets, "mean": part.mean}
+    lines |= {"lower": part.lower, "upper": part.upper}
+    return {"input": name} | {key: line[rows].tolist() for key, line in lines.items()}

@@ -106,7 +106,7 @@ def _score_method(run: StoredPredictions, method: str) -> MethodScores:
             for at, one in held_out.bounds.later.items()
         ],
     }
-    shown = examples(run, whole, method) if method == run.default_method else None
+    shown = examples(run, clean.prediction, method) if method == run.default_method else None
     return MethodScores(rows, losses, errors, skills, details, _mistakes(run, parts), shown)
 
 
