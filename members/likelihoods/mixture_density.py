@@ -20,8 +20,9 @@ LEAST_STD = 1e-3
 _AT_MEAN = 1.8545865421311408
 # A target whose mean is this many standard deviations above zero needs no bound at zero.
 FAR_FROM_ZERO = 100
-# A mixture's deviation is scored where it is this many times the mean of its components'.
-INFLATED = 1.5
+# A mixture's deviation is scored where its usual error is under this share of the target's spread,
+# and the deviation is this many times larger. Scoring it everywhere harms the NLL of real tables.
+NARROW, INFLATED = 0.05, 1.5
 
 
 @dataclass(frozen=True)
@@ -52,22 +53,27 @@ class GaussianMixture(Gaussian):
         return (log_density(scaled[..., None], means, stds) + log_weights).logsumexp(dim=-1)
 
     def _score_and_noises(self, logs: Tensor, scaled: Tensor, *parts: Tensor) -> tuple[Tensor, ...]:
-        """Also score the deviation itself, where it is much larger than the components' own.
+        """Also score the deviation itself, where a narrow mixture's is far above its usual error.
 
         The NLL barely trains a component of little weight, which can still decide the deviation.
         The added score is that of one Gaussian. It is proper (Dawid and Sebastiani, 1999), so rare
         large errors that really occur keep their share.
         """
-        (_, stds, log_weights), (mean, std) = parts, _moments(*parts)
-        is_inflated = std > INFLATED * (log_weights.exp() * stds).sum(dim=-1)
-        return logs + log_density(scaled, mean.detach(), std).where(is_inflated, 0) / 2, std
+        (means, stds, _), weights = parts, parts[2].exp()
+        mean, variance = _moments(means, stds, weights)
+        std = variance.detach().sqrt()
+        usual = (weights * stds.hypot(means - mean[..., None])).sum(dim=-1)
+        is_inflated = (usual < NARROW) & (std > INFLATED * usual)
+        penalty = variance.log() + (scaled - mean).square() / variance
+        return logs.sub(penalty * is_inflated, alpha=0.25), std
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
         return self._prediction(*self._parts(outputs.cpu().double()))
 
     def _prediction(self, means: Tensor, stds: Tensor, log_weights: Tensor) -> RegressionPrediction:
-        mean, std = (one[..., None] for one in _moments(means, stds, log_weights))
-        shapes = torch.stack([(means - mean) / std, stds / std, log_weights.exp()], dim=-2)
+        mean, variance = _moments(means, stds, weights := log_weights.exp())
+        mean, std = mean[..., None], variance.sqrt()[..., None]
+        shapes = torch.stack([(means - mean) / std, stds / std, weights], dim=-2)
         return RegressionPrediction(
             self.centre + self.spread * mean,
             self.spread * std,
@@ -117,7 +123,7 @@ def _above_zero(means: Tensor, stds: Tensor, half: Tensor | float) -> tuple[Tens
     return half * (functional.softplus(inner) - 2), stds * inner.sigmoid()
 
 
-def _moments(means: Tensor, stds: Tensor, log_weights: Tensor) -> tuple[Tensor, Tensor]:
-    weights = log_weights.exp()
-    mean = (weights * means).sum(dim=-1)
-    return mean, (weights * (stds.square() + (means - mean[..., None]).square())).sum(-1).sqrt()
+def _moments(means: Tensor, stds: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a mixture's mean, which has no gradient, and its variance."""
+    mean = (weights * means).sum(dim=-1).detach()
+    return mean, (weights * (stds.square() + (means - mean[..., None]).square())).sum(dim=-1)

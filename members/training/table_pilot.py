@@ -8,13 +8,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from members.data.batches import Vectors
 from members.evaluation.calibration.temperature import bounded
-from members.likelihoods import Likelihood
+from members.likelihoods import Likelihood, Predictive
 from members.likelihoods.log_mixture import LogMixture
 from members.nn.devices import one_thread
 from members.seeds import derive_seed, seeded_generator
@@ -28,8 +27,8 @@ HELD_SHARE, MOST_HELD = 0.2, 2000
 STOPS, SNAPSHOTS, PATIENCE = (70, 100, 150, 220, 330, 500, 750, 1100), 5, 2
 # One wild row can make a standard error as large as any gap, so the gap has this bound in nats.
 LARGEST_GAP = 0.15
-# The log likelihood of standardised targets whose errors are under a tenth of their spread.
-PRECISE = 0.9
+# A table is precise if the errors are under this share of its targets' spread.
+PRECISE = 0.1
 # Such errors come from the noise of training, which moves a score by up to this many nats.
 JITTER = 0.3
 
@@ -76,23 +75,24 @@ def run_pilot(
             while stack.step <= step:
                 next(steps)
             with torch.no_grad():
-                each = map(likelihood.predict, stack.outputs(inputs))
+                each = list(map(likelihood.predict, stack.outputs(inputs)))
                 snapshots.append(torch.stack([one.log_prob(targets)[labelled] for one in each]))
         mixed = torch.stack(snapshots).logsumexp(dim=0).nan_to_num(-1e30).clamp_min(-1e30)
         scores.append(weights * (mixed if likelihood.predictive.discrete else bounded(mixed)))
-        stacked = torch.stack(scores)
-        is_precise = _is_precise(likelihood, targets, stacked.mean(dim=2).max())
-        at, best = _longest_of_the_best(stacked, JITTER if is_precise else 0.0)
+        is_precise = any(_is_precise(one, targets) for one in each)
+        at, best = _longest_of_the_best(torch.stack(scores), JITTER if is_precise else 0.0)
         # The few large targets of a skewed table may be learned long after the others.
         if at + PATIENCE < len(scores) and not (is_precise or isinstance(likelihood, LogMixture)):
             break
     return Pilot(precisions[best], None if stops[at] == stops[-1] else stops[at])
 
 
-def _is_precise(likelihood: Likelihood, targets: Tensor, score: Tensor) -> bool:
-    if likelihood.predictive.discrete:
+def _is_precise(prediction: Predictive, targets: Tensor) -> bool:
+    """A high density would be no sign of that: a mixture can put spikes on repeated values."""
+    if prediction.discrete:
         return False
-    return bool(score + np.log(np.nanstd(targets.numpy(), axis=0) + 1e-300).mean() > PRECISE)
+    variances = (targets - targets.nanmean(dim=0)).square().nanmean(dim=0)
+    return bool((prediction.errors(targets) / variances).nanmean() < PRECISE**2)
 
 
 def _longest_of_the_best(scores: Tensor, tie: float) -> tuple[int, int]:

@@ -39,7 +39,9 @@ def fit_temperature(
             right = right.lerp(right.expm1().neg().clamp_min(1e-15).log(), smoothing)
         return -float(sample.mean(right if members[0].discrete else bounded(right)))
 
-    return math.exp(minimize_scalar(nll, bounds=TEMPERATURE_BOUNDS, options={"xatol": 1e-4}).x)
+    found = minimize_scalar(nll, bounds=TEMPERATURE_BOUNDS, options={"xatol": 1e-4})
+    # Spikes on repeated values fit only at 1, which the search can miss.
+    return math.exp(found.x) if found.fun <= nll(0) else 1.0
 
 
 def bounded(log_likelihoods: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from members.evaluation.calibration.cross_fitting import cross_fitted_temperature, folds
 from members.evaluation.calibration.temperature import fit_temperature
-from members.likelihoods import Categorical, Gaussian
+from members.likelihoods import Categorical, Gaussian, GaussianMixture
 from members.likelihoods.averaging import mean_of
 
 
@@ -45,3 +45,13 @@ def test_each_fold_gets_the_closed_form_temperature_of_the_others():
     for mask in masks:
         expected = errors[mask].abs() / errors[~mask].square().mean().sqrt()
         torch.testing.assert_close(found[mask], expected, rtol=1e-3, atol=0)
+
+
+def test_a_temperature_never_fits_worse_than_none():
+    generator = torch.Generator().manual_seed(0)
+    logits = torch.randn(200, 5, generator=generator)
+    outputs = torch.cat([torch.arange(5.0).expand(200, 5), torch.full((200, 5), -9.0), logits], 1)
+    targets = logits.softmax(1).multinomial(1, generator=generator)[:, 0].double()
+    outputs[:, 7] = 5  # One wide component gives the search a smooth slope to follow.
+    spikes = GaussianMixture().predict(outputs)
+    assert fit_temperature([spikes], targets) == pytest.approx(1, 1e-3)

@@ -10,7 +10,7 @@ import torch
 from members import gaussian_loss
 from members.data.batches import Vectors
 from members.errors import InputError
-from members.likelihoods import Gaussian
+from members.likelihoods import Gaussian, GaussianMixture
 from members.training import table_pilot
 from members.training.table_pilot import Pilot, run_pilot
 from orchestrator import Experiment, pipeline
@@ -83,6 +83,12 @@ def test_a_pause_in_the_gains_ends_it_unless_the_errors_are_tiny(monkeypatch, no
     rows = Vectors(inputs, 1000 * (inputs[:, 0] + noise * torch.randn(200)), 32)
     run_pilot(build, rows, likelihood := Gaussian(0, 1000), likelihood.loss, 0, 0, [1])
     assert len(seen) == scorings and (seen[-1][1] > 0) == (scorings == 5)
+
+
+def test_spikes_on_whole_numbers_do_not_make_a_table_precise():
+    targets = torch.tensor([0.0, 1.0]).repeat(50).double()
+    spikes = GaussianMixture(components=2).predict(torch.tensor([[0.0, 1, -9, -9, 0, 0]] * 100))
+    assert spikes.log_prob(targets).min() > 5 and not table_pilot._is_precise(spikes, targets)
 
 
 @pytest.mark.parametrize(("tie", "chosen"), [(0.0, (0, 1)), (table_pilot.JITTER, (1, 0))])
