@@ -35,7 +35,7 @@ from orchestrator.planning.building import make_plan
 from orchestrator.planning.checks import check_workers_have_code
 from orchestrator.planning.defaults import left_to_data, left_to_defaults, resolved
 from orchestrator.planning.filling import filled
-from orchestrator.planning.loading import data_of
+from orchestrator.planning.loading import data_of, with_inherited
 from orchestrator.planning.plan import Plan
 from orchestrator.report.page import report_files
 from orchestrator.report.verdict import verdict
@@ -44,6 +44,7 @@ from orchestrator.search.choice_space import LR, ChoiceSpace, unset_keys
 from orchestrator.search.pilot import keys_to_pilot, pilot
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import ReportFiles
+from orchestrator.store.origins import store_rows
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import trial_phase
 from orchestrator.streaming.site import Site
@@ -93,6 +94,7 @@ def prepare(
 
     `folder` holds the run that is being resumed, whose defaults and choices stay as they were.
     """
+    given = with_inherited(given, folder)
     experiment = filled(given.anchored(Path.cwd()), folder.defaults if folder else {})
     data = with_extras(data_of(experiment, folder=folder, site=site), experiment)
     experiment = resolved(experiment, data, folder.experiment if folder else None)
@@ -141,14 +143,15 @@ class Run(Session):
         check_workers_have_code(self._given.anchored(Path.cwd()))
         self.folder.check_free()
         resumed = self.folder if self.folder.has_begun() else None
+        self._given = with_inherited(self._given, resumed)
         plan, data = prepare(self._given, resumed, self.scheduler.site)
         _check_members(plan, self.folder, trained)
         return plan, data
 
     async def open(self, trained: bool = False) -> None:
         """Plan the run, lock its folder, run any pilot, and record the settings."""
-        given, folder = self._given, self.folder
         plan, data = self._planned(trained)
+        given, folder = self._given, self.folder
         resumed = folder.has_begun()
         self.lock(plan, data)
         if not resumed and (keys := keys_to_pilot(given, plan.experiment, data)):
@@ -162,6 +165,7 @@ class Run(Session):
         to_choose = _still_to_choose(plan, folder) if resumed else unset_keys(given, plan, data)
         defaults = left_to_defaults(given, plan.recipes)
         self.begin(plan, plan.experiment, by_data=by_data, defaults=defaults, to_choose=to_choose)
+        store_rows(folder, plan.experiment, data, plan.network.scaling)
         if by_data:
             listed = ", ".join(f"{key} = {settings[key]}" for key in by_data)
             self.display.log(f"Defaults for this data: {listed}")

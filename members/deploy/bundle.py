@@ -21,6 +21,7 @@ from members.deploy.drift import Reference
 from members.deploy.migrations import FORMAT, upgrade
 from members.errors import DamagedError, InputError, error_context
 from members.evaluation.calibration import Calibration
+from members.evaluation.calibration.adaptive import Track
 from members.files import FileInMemory, Readable, Tensors
 from members.likelihoods import Likelihood, likelihood_of
 from members.networks import HUGGING_FACE, Network, is_hugging_face
@@ -49,6 +50,7 @@ class Bundle:
 
     `temperature` applies to the average if `pooled`, and else to each member. `risks` and
     `reference` describe the validation rows, and `abstain` is the wanted error, if one is set.
+    `tracks` is the state of `Predictor.update`.
     """
 
     network: Network
@@ -65,6 +67,7 @@ class Bundle:
     reference: Reference | None = None
     abstain: float | None = None
     bounds: Bounds | None = None
+    tracks: Mapping[str, Track] | None = None
 
     def abstaining(self, error: float | None) -> Self:
         """Set the wanted error, unless it is None. Raise if it cannot be met."""
@@ -142,6 +145,7 @@ class Bundle:
             "members": self.members,
             "shares": self.shares,
             "abstain": self.abstain,
+            "tracks": {name: asdict(one) for name, one in (self.tracks or {}).items()},
         }
         return manifest | self.fitted_entries(), texts
 
@@ -169,6 +173,7 @@ class Bundle:
             risks=stored["risks"] and RiskCurve(**stored["risks"]),
             reference=stored["reference"] and Reference(**stored["reference"]),
             bounds=stored["bounds"] and Bounds.from_json(stored["bounds"]),
+            tracks={name: Track(**one) for name, one in stored["tracks"].items()} or None,
             **{k: stored[k] for k in ("about", "shares", "temperature", "pooled", "abstain")},
         )
 

@@ -11,13 +11,14 @@ from typing import Any
 from members.data.preprocessing.names import escaped
 
 # The versions of predictor.json and of a pickle.
-FORMAT, PICKLE_FORMAT = 7, 1
+FORMAT, PICKLE_FORMAT = 8, 1
 
 
 def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
     """Give a manifest the keys that its format lacked, with the values that it was used with."""
     unset = ("temperature", "calibration", "base", "risks", "reference", "abstain", "bounds")
-    manifest = dict.fromkeys(unset) | {"pooled": False} | manifest
+    lacking: dict[str, Any] = {"pooled": False, "tracks": {}}
+    manifest = dict.fromkeys(unset) | lacking | manifest
     if not manifest.get("shares"):
         manifest["shares"] = [[1.0] * (len(member) - 1) for member in manifest["members"]]
     network: dict[str, Any] = {"lora": None, "scaling": [], "digest": "", "params": {}}

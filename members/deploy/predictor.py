@@ -19,10 +19,12 @@ from members.ambient import default_state, without_autocast
 from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.columns import Unseen
 from members.data.preprocessing.tables import UnseenWarning
+from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle, FileOpener, opener_at, opener_of, read_base, read_weights
 from members.deploy.drift import Drift, Measures, measured
 from members.deploy.migrations import PICKLE_FORMAT, upgrade_pickle
 from members.deploy.quick import QuickEnsemble
+from members.deploy.recalibration import FreshRows, adapted
 from members.deploy.replicas import Replicas, WeightFiles
 from members.errors import InputError
 from members.evaluation.calibration import Calibration
@@ -174,7 +176,7 @@ class Predictor:
 
     @property
     def calibration(self) -> Calibration | None:
-        """The calibration that was fitted on the run's held-out rows, or None."""
+        """The calibration that was fitted on held-out rows, or None."""
         return self.bundle.calibration
 
     def predict(self, inputs: Any, *, batch_size: int | None = None) -> Any:
@@ -193,10 +195,39 @@ class Predictor:
             parts = [self._encoded(chunk, batch_size) for chunk in chunks]
             return parts[0] if len(parts) == 1 else concatenate(parts)
 
+    def update(self, inputs: Any, targets: Any) -> Self:
+        """Adapt the bounds or sets to the next batch of labelled rows, and return this predictor.
+
+        Call it for batches in time order, each after it was predicted. Coverage then holds in the
+        long run under any drift. `targets` are as in the training data, with classes by name; for
+        your own datasets, by index. `multiswag.export(predictor, out)` writes the result.
+        """
+        prediction, known, excess = self.predict(inputs), self.bundle.training_range, None
+        if self.bundle.preprocessing:
+            targets = encoded_targets(self.bundle.likelihood, targets)
+        if known:
+            excess = torch.cat(list(map(known.excess, self._chunks(inputs)[0])))
+        with self._replicas.lock, default_state():
+            self.bundle = adapted(self.bundle, FreshRows(prediction, targets, excess))
+        return self
+
     def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:
         """Predict one of the `chunks` that the input format encoded."""
         with self._turn, default_state(self._dtype, keep_autocast=True):
             return self._encoded(chunk, batch_size)
+
+    def predict_batches(self, batches: Sequence[Inputs]) -> Predictive:
+        """Predict the network's own batches, with the temperature but without bounds."""
+        with self._turn, default_state(self._dtype, keep_autocast=True):
+            return self._average(batches, None)
+
+    def features(self, chunk: Tensor) -> Tensor:
+        """Return what one network has made of each encoded row, before its last layer."""
+        form = self.bundle.input_format
+        with self._turn, default_state(self._dtype):
+            batches, order = form.batches(chunk, None, self._device, self._channels_last)
+            features = self._replicas.features(batches)
+        return features if order is None else features[order]
 
     def by_member(self, inputs: Sequence[Inputs | Masked]) -> Iterator[Predictive]:
         """Yield each member's prediction for the network's own batches, without a temperature."""

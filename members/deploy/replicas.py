@@ -3,7 +3,7 @@
 import copy
 import threading
 from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -18,7 +18,16 @@ from members.inference.draws import CACHE_BYTES, Masked, average_branches, on_de
 from members.inference.shared_trunk import SharedTrunk, identity_of
 from members.likelihoods import Predictive
 from members.nn.devices import is_gpu
-from members.nn.models import Inputs, assign, cloned, device_of, parameters_of, state_of
+from members.nn.models import (
+    Inputs,
+    assign,
+    cloned,
+    device_of,
+    forward,
+    parameters_of,
+    state_of,
+    to_device,
+)
 from members.nn.precision import without_tf32
 from members.nn.splitting import Split, split
 
@@ -113,6 +122,21 @@ class Replicas:
                     trunk=shared.of(network, replica.identities[member]),
                 )
             yield found
+
+    def features(self, batches: Sequence[Inputs]) -> Tensor:
+        """Return what the first draw's last linear layer reads, or else that draw's outputs."""
+        device, read, found = device_of(self._model), list[Tensor](), []
+        layers = [one for one in self._model.modules() if isinstance(one, nn.Linear)][-1:]
+        with self.lock, torch.no_grad(), ExitStack() as hooks:
+            self._start(_NetworkCopy(self._model, [], []), 0)
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, x: read.extend(x)))
+            for batch in batches:
+                outputs = forward(self._model, to_device(batch, device))
+                is_by_row = read and len(read[-1]) == len(outputs)
+                found.append((read[-1] if is_by_row else outputs).flatten(1).float().cpu())
+                read.clear()
+        return torch.cat(found)
 
     def _load(self, replica: _NetworkCopy, names: list[str], index: int) -> None:
         replica.load(self._weights[names[index]])

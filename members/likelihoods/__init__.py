@@ -6,11 +6,12 @@ To add one, implement the protocols `Likelihood` and `Predictive` in a new modul
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 
 from members.likelihoods.classification import UNLABELLED, Categorical
+from members.likelihoods.distilled import Distilled
 from members.likelihoods.interface import Likelihood, Predictive, TaskKind
 from members.likelihoods.log_mixture import LogMixture
 from members.likelihoods.mixture_density import GaussianMixture
@@ -39,6 +40,8 @@ LIKELIHOODS: dict[TaskKind, type[Likelihood]] = {
 
 def likelihood_of(description: Mapping[str, Any]) -> Likelihood:
     """Rebuild a likelihood from what its `describe` returned."""
+    if description.get("distilled"):
+        return cast(Likelihood, Distilled(likelihood_of({**description, "distilled": False})))
     if "parts" in description:
         parts: list[Any] = list(map(likelihood_of, description["parts"]))
         return SeveralTargets(description["targets"], parts)

@@ -289,3 +289,16 @@ def in_batches(inputs: Inputs, size: int) -> list[Inputs]:
 
 def with_rows(value: Any, rows: slice) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor[rows], value)
+
+
+def widened(old: Tensors, new: Tensors) -> Tensors:
+    """Fit trained tensors to a network with more outputs, which keep their weights in `new`."""
+    found = {}
+    for name, tensor in old.items():
+        if (like := new.get(name)) is not None and tensor.shape[1:] == like.shape[1:]:
+            found[name] = (
+                torch.cat([tensor, like.detach().cpu()[len(tensor) :]]) if tensor.ndim else tensor
+            )
+        if name not in found or found[name].shape != new[name].shape:
+            raise InputError(f"the trained '{name}' does not fit the network")
+    return found

@@ -18,11 +18,13 @@ from members.nn.checkpoints import choose_weights
 from members.nn.models import SHARED, assign, parameters_of, state_of
 from members.posteriors.base import Base, checksums_of
 from orchestrator import locations
+from orchestrator.actor.first_run import FirstRun
 from orchestrator.methods import OWN, PRETRAIN
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.posterior_files import files_of_members, header_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.phases import Resume, open_base, with_retrain_advice
+from orchestrator.store.runs import RunFolder
 
 
 def starting_network(
@@ -46,16 +48,20 @@ def _varies(weight: Tensor) -> bool:
 
 
 class InitialWeights:
-    """The user's checkpoints, taken in turn; or else a pretrained network's published trunk."""
+    """Another run's members, the user's checkpoints in turn, or a published trunk."""
 
     def __init__(self, plan: Plan, folder: Folder) -> None:
         self._plan, self._folder = plan, folder
-        self._paths = plan.experiment.model.checkpoints
+        self._paths, first = plan.experiment.model.checkpoints, plan.experiment.model.start_from
+        self._first = FirstRun(plan, RunFolder(first)) if first else None
 
     def digests(self) -> dict[str, str]:
         """Return each member's checkpoint's SHA-256, and check that those still needed fit."""
         if self._plan.experiment.model.posteriors:
             return self._posterior_digests()
+        if self._first:  # It may be gone once the members have their own weights.
+            members = range(self._plan.experiment.ensemble.members)
+            return self._first.digests(any(map(self._needs, members)))
         found = {}
         for member in range(self._plan.experiment.ensemble.members if self._paths else 0):
             needed = self._needs(member)
@@ -109,6 +115,8 @@ class InitialWeights:
         return weights
 
     def _start(self, member: int) -> Tensors | None:
+        if self._first:
+            return self._first.weights(member)
         return self._weights(member, self._read(member)) if self._paths else self._published
 
     def _without_base(self, weights: Tensors | None) -> Tensors | None:
@@ -140,7 +148,7 @@ class InitialWeights:
     @cached_property
     def _published(self) -> Tensors | None:
         network = self._plan.network
-        if not network.pretrained or self._paths:
+        if not network.pretrained or self._plan.experiment.model.starts_trained:
             return None
         with error_context("model.name"):
             trunk = network.published_trunk()

@@ -11,7 +11,11 @@ from torch import Tensor
 
 from members import Calibration
 from members.deploy.bounds import Bounds, Later, reach_of
-from members.evaluation.calibration.cross_fitting import RowScores, cross_fitted_temperature
+from members.evaluation.calibration.cross_fitting import (
+    ENOUGH_ROWS,
+    RowScores,
+    cross_fitted_temperature,
+)
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods.averaging import Predictive, concatenate, mean_of
 from members.likelihoods.multilabel import OUTCOMES
@@ -20,9 +24,6 @@ from orchestrator.data import Dataset
 from orchestrator.data.tables.loading import TableData
 from orchestrator.planning.refits import Refit
 from orchestrator.settings.sections import Evaluate
-
-# Fewer held-out rows than this cannot show that a temperature is needed, or that nothing drifts.
-ENOUGH_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -123,7 +124,11 @@ class HeldOut:
 
     def _later(self) -> dict[int, Later]:
         """Return what is known of each column's later dates."""
-        data, found, trends = self.source, {}, {}
+        data, trends = self.source, {}
+        found: dict[int, Later | None] = {}
+        if data.origin and isinstance(data, TableData):  # Its members have seen all old dates.
+            names = data.preprocessing.names
+            found = {names.index(name): one for name, one in data.origin.later.items()}
         calibration = self.calibration, self.data.rows("validation")
 
         def tested(rows: Dataset, prediction: Predictive) -> list[TargetRows]:
@@ -150,5 +155,4 @@ class HeldOut:
         if self.tempers or self.data.rows("validation") < ENOUGH_ROWS:
             return self
         other, sample = replace(self, tempers=True), self.data.sample("validation")
-        half_width = sample.half_width(gains := self.scores.nll - other.scores.nll)
-        return other if half_width and float(sample.mean(gains)) > half_width / 2 else self
+        return other if other.scores.beats(self.scores, sample) else self

@@ -10,7 +10,7 @@ from typing import Annotated
 
 import typer
 
-from orchestrator.cli import comparisons, costs, jobs, predictors, runs
+from orchestrator.cli import comparisons, costs, jobs, later, predictors, runs
 from orchestrator.version import __version__
 
 # Errors that mean the user gave a bad path.
@@ -27,6 +27,7 @@ app.add_typer(runs.app)
 app.add_typer(comparisons.app)
 app.add_typer(costs.app)
 app.add_typer(predictors.app)
+app.add_typer(later.app)
 app.add_typer(jobs.app, name="submit")
 
 

@@ -21,7 +21,7 @@ from orchestrator.store.locks import holding, lock_of
 # A driver outlives its head by a minute, and its lease outlives it.
 PREDECESSOR_SECONDS = 180
 # A run may go on without these: their content is in its folder, or they only save time.
-_MAY_BE_GONE = ("model.name", "model.checkpoints", "model.posteriors", "reuse")
+_MAY_BE_GONE = ("model.name", "model.checkpoints", "model.posteriors", "model.start_from", "reuse")
 
 
 def carry_out(

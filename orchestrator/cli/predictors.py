@@ -29,13 +29,38 @@ Abstain = Annotated[
     ),
 ]
 
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A trained run's folder or URI.")]
+NewModel = Annotated[str, typer.Option(metavar="MODEL", help="The new folder.")]
+Format = Annotated[
+    str, typer.Option(metavar="NAME", help="pytorch, or onnx to add MODEL/model.onnx.")
+]
+Keep = Annotated[
+    list[str] | None,
+    typer.Option(metavar="COLUMN", help="Copy this column too, as identifiers are."),
+]
+Decimal = Annotated[
+    str | None, typer.Option(metavar="MARK", help="The table's decimal mark, if it is unclear.")
+]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A text table's encoding. Default: UTF-8.")
+]
+Sheet = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The sheet to read in an xlsx file.")
+]
+Workers = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Predict on N workers, with Ray Data.")
+]
+Cluster = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="Predict on this cluster, or auto.")
+]
+
 app = typer.Typer()
 
 
 @app.command()
 def export(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="A trained run's folder or URI.")],
-    out: Annotated[str, typer.Option(metavar="MODEL", help="The new folder.")],
+    run: RunArgument,
+    out: NewModel,
     method: Annotated[
         str | None,
         typer.Option(
@@ -47,9 +72,7 @@ def export(
     sets: Sets = None,
     device: DeviceOption = None,
     abstain: Abstain = None,
-    format: Annotated[
-        str, typer.Option(metavar="NAME", help="pytorch, or onnx to add MODEL/model.onnx.")
-    ] = "pytorch",
+    format: Format = "pytorch",
 ) -> None:
     """Write a predictor that needs neither Ray nor the training data."""
     import_pytorch()
@@ -103,27 +126,13 @@ def predict(
             metavar="PATH", help="A .csv, .tsv or .parquet file, or a folder, which can resume."
         ),
     ],
-    keep: Annotated[
-        list[str] | None,
-        typer.Option(metavar="COLUMN", help="Copy this column too, as identifiers are."),
-    ] = None,
-    decimal: Annotated[
-        str | None, typer.Option(metavar="MARK", help="The table's decimal mark, if it is unclear.")
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A text table's encoding. Default: UTF-8.")
-    ] = None,
-    sheet: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The sheet to read in an xlsx file.")
-    ] = None,
+    keep: Keep = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+    sheet: Sheet = None,
     trust_code: TrustCode = False,
-    workers: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Predict on N workers, with Ray Data.")
-    ] = None,
-    address: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="Predict on this cluster, or auto."),
-    ] = None,
+    workers: Workers = None,
+    address: Cluster = None,
     device: DeviceOption = None,
     abstain: Abstain = None,
 ) -> None:
@@ -177,7 +186,7 @@ def serve(
     device: DeviceOption = None,
     abstain: Abstain = None,
 ) -> None:
-    """Answer HTTP requests with what predict writes."""
+    """Answer HTTP requests with what predict writes. A changed MODEL is checked, then served."""
     import_pytorch()
     from members.errors import InputError
     from members.nn.devices import keep_freed_memory

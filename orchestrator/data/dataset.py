@@ -24,6 +24,7 @@ from members.networks import Shape
 from members.networks.huggingface.download import ModelFiles
 from members.nn.devices import has_room, is_gpu
 from members.usercode import Sources
+from orchestrator.data.origin import Origin, RowKeys
 from orchestrator.data.rules import Rules
 from orchestrator.locations import Location
 from orchestrator.settings import Experiment
@@ -84,6 +85,9 @@ class Dataset(ABC):
     channels_last: bool = True
     # Whether the user's function joins items into batches, which then cannot be cut apart.
     has_own_collate: bool = False
+    # The run that is being continued, and the hashes of the splits' rows, if they are known.
+    origin: Origin | None = None
+    keys: dict[str, RowKeys] = field(default_factory=dict)
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what this process has cached."""
@@ -168,6 +172,15 @@ class Dataset(ABC):
         if (positions := self.positions(split)) is None:
             return []
         return rows_by_number(positions[:, 1], len(self.likelihood.target_names))
+
+    def row_keys(self) -> dict[str, RowKeys]:
+        """Return the hashes by which a run that continues this one finds each split's rows."""
+        return self.keys
+
+    @property
+    def old_features(self) -> list[int] | None:
+        """Each feature's position in the run that is being continued, or −1. None if as there."""
+        return None
 
     def row_weights(self, split: str) -> Tensor | None:
         """Return the weight of each of `items`, unless they are equal."""

@@ -15,6 +15,7 @@ from orchestrator.data.frames import categorical_names
 from orchestrator.data.images import archives, folders, known
 from orchestrator.data.images.loading import load_images
 from orchestrator.data.images.source import Source
+from orchestrator.data.origin import Origin
 from orchestrator.data.rules import USUAL_RULES, Rules
 from orchestrator.data.sources import local_path
 from orchestrator.data.tables.loading import load_table
@@ -74,25 +75,29 @@ def load_dataset(
     published: ImageFormat | None = None,
     tokenizer: Tokenizer | None = None,
     rules: Rules = USUAL_RULES,
+    origin: Origin | None = None,
 ) -> Dataset:
     """Load the data. With `test=False`, the test split is skipped and the others are unchanged.
 
     `published` and `tokenizer` are the preprocessing of a pretrained network.
     """
     source, kind = settings.source, checked_kind(settings, tokenizer is not None)
+    if origin and kind != origin.kind:
+        raise InputError(f"model.start_from: that run's data is not {NAMES[kind]}")
     if kind == "own":
         return load_custom(settings, seed, test)
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         if kind == "images":
-            return load_images(_images(settings, scratch, rules), settings, seed, test, published)
+            images = _images(settings, scratch, rules)
+            return load_images(images, settings, seed, test, published, origin)
         keys = ("source", "test_source", "test_rows")
         given = {key: address for key in keys if (address := getattr(settings, key))}
         paths = {key: local_path(f"data.{key}", address, scratch) for key, address in given.items()}
         settings = _for_frame(settings) if held.is_frame(source) else settings
         if tokenizer:
-            return load_texts(paths, settings, seed, test, tokenizer, rules)
-        return load_table(paths, settings, seed, test, rules)
+            return load_texts(paths, settings, seed, test, tokenizer, rules, origin)
+        return load_table(paths, settings, seed, test, rules, origin)
 
 
 def _for_frame(settings: Data) -> Data:

@@ -1,5 +1,6 @@
 """What an export takes from a run: from its folder if that has it, and else from its data."""
 
+import copy
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -64,16 +65,22 @@ class ExportedRun:
         """Return the stored facts, or else work them out. Data that the user names is checked."""
         folder, wanted = self.folder, {self.method.name: may_temper}
         if given := [key for key in self._overridden if key.startswith("data.")]:
-            self._load(f"you gave {given[0]}, which is checked against the run")
+            self.load(f"you gave {given[0]}, which is checked against the run")
         why = "it is to be read in another way"
         if _PLACES.issuperset(given):
             try:
                 return read_facts(folder, self.experiment, self.members, wanted)
             except NotStored as lack:
                 why = str(lack)
-        plan, data = self._load(why)
+        plan, data = self.load(why)
         worker = Worker(data, folder.storage, self.device)
         return facts_of(plan, worker, self.members, wanted, self._is_scored(plan, data))
+
+    def for_method(self, method: str) -> "ExportedRun":
+        """Return another method of the same run, which shares any data that is loaded."""
+        other = copy.copy(self)
+        other.method = METHODS[method]
+        return other
 
     def with_code(self, bundle: Bundle) -> Bundle:
         """Add the user's code for the network, from where the settings name it."""
@@ -99,7 +106,7 @@ class ExportedRun:
             return draws
         lack = f"{draws_path(folder, method.name, member)} is missing, damaged or out of date"
         lack = "the run scored it with other settings" if draws else lack
-        plan, data = self._load(f"{method.name} is fitted on training rows, and {lack}")
+        plan, data = self.load(f"{method.name} is fitted on training rows, and {lack}")
         return method.fit(found, MemberContext(plan, data, member, model, self.device))
 
     def draws(
@@ -114,7 +121,7 @@ class ExportedRun:
         example: Inputs = None
         refresh: Iterable[Batch] = ()
         if posterior.stale_norms:
-            plan, data = self._load(
+            plan, data = self.load(
                 f"the network has batch norm, which {self.method.name} refreshes on training rows"
             )
             train = data.batches("train", plan.batch_size, self.device)
@@ -129,7 +136,7 @@ class ExportedRun:
 
     def example(self) -> Inputs:
         why = "the network's code must be tried on some inputs, and it accepts no made-up ones"
-        return first_rows(self._load(why)[1], 2)[0]
+        return first_rows(self.load(why)[1], 2)[0]
 
     def _is_scored(self, plan: Plan, data: Dataset) -> bool:
         """Whether the run has stored what these draws predict for these rows."""
@@ -142,7 +149,7 @@ class ExportedRun:
             return is_same and SummaryFiles(folder, name, "calibrating").is_of(self.members)
         return is_same and all(folder.has_prediction(name, member) for member in self.members)
 
-    def _load(self, why: str) -> tuple[Plan, Dataset]:
+    def load(self, why: str) -> tuple[Plan, Dataset]:
         """Load the data once, and check it against the run. `why` is said if it cannot be had."""
         if not self._loaded:
             data = self._data(why)

@@ -32,7 +32,7 @@ from orchestrator.report.verdict import recommended
 from orchestrator.scratch import move_files, scratch_for
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.archiving import check_output
-from orchestrator.store.exports import MethodFacts
+from orchestrator.store.exports import ExportFacts, MethodFacts
 from orchestrator.store.phases import open_base, with_retrain_advice
 from orchestrator.store.runs import RunFolder
 from orchestrator.version import __version__
@@ -45,7 +45,7 @@ _NO_VALUE = re.compile(r"|\(rare value \d+\)")
 @in_turn("workflow")
 @default_state()
 def export(
-    run: Address,
+    run: Address | Predictor,
     out: str | os.PathLike[str],
     *,
     method: str | None = None,
@@ -56,6 +56,7 @@ def export(
 ) -> Path:
     """Write the folder `out`, which `members.Predictor.load` opens, and return its path.
 
+    `run` is a run's folder, or a `Predictor`, as after its `update`.
     `method` is one that the run trained, or "best" for the one that its verdict recommends; by
     default multiswag, or else its first. Unless it is named, it gets a temperature if held-out rows
     show that it needs one.
@@ -66,7 +67,25 @@ def export(
     `abstain` is the wanted error rate, or RMSE, of the rows that the predictor does not mark.
     With `format="onnx"`, the folder also gets `model.onnx`, which needs only an ONNX runtime.
     """
-    folder, out = RunFolder(run), _checked(out, format)
+    if isinstance(run, Predictor):
+        if method or overrides:
+            raise InputError("method and overrides go with a run, and this is a predictor")
+        return export_predictor(run, out, abstain=abstain, format=format)
+    out = checked_out(out, format)
+    source, facts, bundle = opened(run, method, overrides, device)
+    check_options(bundle, abstain, format)
+    _print_remarks(source.folder, source.method.name, bundle)
+    with new_folder(out) as scratch:
+        bundle = write_weights(scratch, source, bundle, facts.methods[source.method.name], format)
+        describe(scratch, bundle.abstaining(abstain), source, facts, format)
+    return out
+
+
+def opened(
+    run: Address, method: str | None, overrides: Overrides, device: str | torch.device | None
+) -> tuple[ExportedRun, ExportFacts, Bundle]:
+    """Check that a run can be exported, and describe its predictor apart from the weights."""
+    folder = RunFolder(run)
     if (kind := folder.record["kind"]) != folder.KIND:
         raise InputError(f"{run} holds a {kind}: run its best.toml, and export that run")
     experiment = folder.experiment.override(overrides)
@@ -85,15 +104,15 @@ def export(
         raise InputError(f"{run} has members that are not trained ({listed}): finish it first")
     source = ExportedRun(folder, experiment, method, members, device)
     facts = source.facts(may_temper)
-    bundle = source.with_code(facts.bundle(method, may_temper))
-    _check_options(bundle, abstain, format)
-    _print_remarks(folder, method, bundle)
-    with _new_folder(out) as scratch:
-        with without_tf32(device):
-            bundle = _write_weights(scratch, source, bundle, facts.methods[method], format)
-        network = exportable(bundle.network, facts.outline, source.example)
-        _write_description(scratch, replace(bundle, network=network).abstaining(abstain), format)
-    return out
+    return source, facts, source.with_code(facts.bundle(method, may_temper))
+
+
+def describe(
+    out: Path, bundle: Bundle, source: ExportedRun, facts: ExportFacts, format: str
+) -> None:
+    """Add the network's code and the manifest to a folder that has a run's weights."""
+    network = exportable(bundle.network, facts.outline, source.example)
+    _write_description(out, replace(bundle, network=network), format)
 
 
 @in_turn("workflow")
@@ -104,11 +123,12 @@ def export_predictor(
     *,
     abstain: float | None = None,
     format: str = "pytorch",
+    bundle: Bundle | None = None,
 ) -> Path:
-    """Write a loaded predictor's folder, without its run. The options are those of `export`."""
-    out, bundle = _checked(out, format), predictor.bundle.abstaining(abstain)
-    _check_options(bundle, abstain, format)
-    with _new_folder(out) as partial:
+    """Write a loaded predictor's folder, or its weights with another `bundle`. See `export`."""
+    out, bundle = checked_out(out, format), (bundle or predictor.bundle).abstaining(abstain)
+    check_options(bundle, abstain, format)
+    with new_folder(out) as partial:
         for name in bundle.weight_files:
             locations.write(partial / name, predictor.file_content(name))
         _write_description(partial, bundle, format)
@@ -126,14 +146,14 @@ def stored_values_note(form: TableFormat, bundle: Bundle) -> str:
     return "The predictor stores no values of any text column"
 
 
-def _checked(out: str | os.PathLike[str], format: str) -> Path:
+def checked_out(out: str | os.PathLike[str], format: str) -> Path:
     if format not in FORMATS:
         raise InputError(f"--format is {' or '.join(FORMATS)}; got '{format}'")
     check_output(str(out))
     return Path(out)
 
 
-def _check_options(bundle: Bundle, abstain: float | None, format: str) -> None:
+def check_options(bundle: Bundle, abstain: float | None, format: str) -> None:
     """Refuse what the predictor cannot give, before any weights are written."""
     bundle.abstaining(abstain)
     if format == "onnx":
@@ -157,7 +177,7 @@ def _print_remarks(folder: RunFolder, method: str, bundle: Bundle) -> None:
 
 
 @contextmanager
-def _new_folder(out: Path) -> Iterator[Path]:
+def new_folder(out: Path) -> Iterator[Path]:
     """Yield a scratch folder, whose files then move to `out`, with the manifest last."""
     with scratch_for(out) as partial:
         yield partial
@@ -177,8 +197,8 @@ def _write_description(out: Path, bundle: Bundle, format: str) -> None:
         print(stored_values_note(bundle.preprocessing, bundle), file=sys.stderr)
 
 
-def _write_weights(
-    out: Path, source: ExportedRun, bundle: Bundle, facts: MethodFacts, format: str
+def write_weights(
+    out: Path, source: ExportedRun, bundle: Bundle, facts: MethodFacts, format: str = "pytorch"
 ) -> Bundle:
     """Write the members' draws and the frozen weights that they share, and describe them."""
     folder, experiment, members = source.folder, source.experiment, source.members
@@ -210,7 +230,7 @@ def _write_weights(
             locations.write(out / name, content)
 
     for member in track(members, "Drawing", console=console, disable=not console.is_interactive):
-        with with_retrain_advice():
+        with with_retrain_advice(), without_tf32(source.device):
             write_member(member)
     if base_name := base_file(base) if base.tensors else None:
         with locations.creating(out / base_name) as file:

@@ -26,10 +26,14 @@ from orchestrator.settings.checking import offer
 
 
 class Chunk(NamedTuple):
-    """Encoded inputs, and the identifying columns (`kept`) that are copied to the output."""
+    """Encoded inputs, and the identifying columns (`kept`) that are copied to the output.
+
+    `targets` has any target columns that were asked for. For a table, its index has the lines.
+    """
 
     encoded: NDArray[Any]
     kept: pd.DataFrame
+    targets: pd.DataFrame
 
 
 class TableOptions(NamedTuple):
@@ -49,17 +53,30 @@ class TableOptions(NamedTuple):
 
 
 def read_chunks(
-    bundle: Bundle, path: Path, options: TableOptions, notes: list[str]
+    bundle: Bundle, path: Path, options: TableOptions, notes: list[str], targets: Sequence[str] = ()
 ) -> Iterator[Chunk]:
-    """Read and encode the inputs lazily. `notes` is complete once all chunks have been read."""
+    """Read and encode the inputs lazily. `notes` is complete once all chunks have been read.
+
+    `targets` names columns to read too. An image's target is the name of its outermost folder.
+    """
     form = bundle.input_format
     if not path.exists():
         raise InputError(f"{path} does not exist")
-    return _READERS[form.kind](form, path, chunk_rows(bundle), options, notes)
+    if isinstance(form, ImageFormat):
+        return _images(form, path, chunk_rows(bundle), notes, targets)
+    assert isinstance(form, TableFormat)
+    is_numeric = bundle.likelihood.task == "regression"
+    return _table(form, path, chunk_rows(bundle), options, notes, targets, is_numeric)
 
 
 def _table(
-    form: TableFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
+    form: TableFormat,
+    path: Path,
+    rows: int,
+    options: TableOptions,
+    notes: list[str],
+    targets: Sequence[str],
+    is_numeric: bool,
 ) -> Iterator[Chunk]:
     is_parquet = any(one.suffix.lower() in PARQUET for one in chain([path], visible_files(path)))
     if not (is_parquet if path.is_dir() else is_table(path)):
@@ -90,7 +107,9 @@ def _table(
                 key = one.column, one.kind
                 unseen[key] = unseen[key].joined(one) if key in unseen else one
             ending.append(frame)
-            yield Chunk(encoded, kept)
+            truth = {name: form.cells(frame, _heading(frame, name)) for name in targets}
+            cells = pd.DataFrame(truth, frame.index)
+            yield Chunk(encoded, kept, numbers.plain(cells, [*targets] * is_numeric, frame))
     if lacking := [name for name in form.identifiers if name.casefold() not in present]:
         notes.append(
             f"The table lacks the identifier(s) {', '.join(lacking)}; --keep copies other columns"
@@ -100,8 +119,15 @@ def _table(
     notes += [*file.notes, *(one.note for one in unseen.values())]
 
 
+def _heading(frame: pd.DataFrame, target: str) -> str:
+    headings = list(map(str, frame))
+    if not (found := [one for one in headings if one.casefold() == target.casefold()]):
+        raise InputError(f"it lacks the target '{target}'{offer(target, headings)}")
+    return target if target in found else found[0]
+
+
 def _images(
-    form: ImageFormat, path: Path, rows: int, options: TableOptions, notes: list[str]
+    form: ImageFormat, path: Path, rows: int, notes: list[str], targets: Sequence[str]
 ) -> Iterator[Chunk]:
     if not path.is_dir() and not is_image(path):
         raise InputError(f"{path}: this predictor takes an image, or a folder of them")
@@ -111,8 +137,7 @@ def _images(
         raise InputError(f"{path} holds no images")
     while chunk:
         names = [escaped(Path(one).relative_to(root).as_posix()) for one in chunk]
-        yield Chunk(form.pixels(chunk), pd.DataFrame({"file": names}))
+        folders = {target: [name.partition("/")[0] for name in names] for target in targets}
+        cells = pd.DataFrame(folders, pd.Index(names, name="file"))
+        yield Chunk(form.pixels(chunk), pd.DataFrame({"file": names}), cells)
         chunk = list(islice(paths, rows))
-
-
-_READERS: dict[str, Any] = {"table": _table, "text": _table, "images": _images}

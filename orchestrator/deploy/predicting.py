@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 import pandas as pd
@@ -14,15 +14,12 @@ from members.deploy.bundle import Bundle
 from orchestrator.deploy.inputs import Chunk, TableOptions, read_chunks
 from orchestrator.deploy.output_folder import predict_to_folder
 from orchestrator.deploy.totals import Totals
-from orchestrator.deploy.work import Predictors, predict_chunk
+from orchestrator.deploy.work import Predictors, grouped, predict_chunk
 from orchestrator.devices import driver_device
 from orchestrator.distributed.cluster import joining, runtime
 from orchestrator.locations import locate
 from orchestrator.output_tables import check_out, is_folder_out, write_rows
 from orchestrator.streaming.workers import ThisProcess
-
-# A task of Ray Data costs about as much as predicting one chunk of a table, so it gets several.
-TABLE_CHUNKS = 6
 
 
 def predict(
@@ -46,7 +43,7 @@ def predict(
     predictor = Predictor.load(model, trust_code=trust_code, device=here, abstain=abstain)
     bundle, options = predictor.bundle, TableOptions(tuple(keep), decimal, encoding, sheet)
     options.check(bundle)
-    started = partial(_started, predictor, model, workers, address, device)
+    started = partial(started_predictors, predictor, model, workers, address, device)
     notes: list[str] = []
     if is_folder_out(str(out)):
         places = locate(source), locate(out)
@@ -57,7 +54,7 @@ def predict(
 
 
 @contextmanager
-def _started(
+def started_predictors(
     predictor: Predictor, model: Path, count: int | None, address: str | None, device: str | None
 ) -> Iterator[Predictors]:
     if not (count or address):
@@ -80,14 +77,11 @@ def _predict_to_file(
     started: Callable[[], AbstractContextManager[Predictors]],
     notes: list[str],
 ) -> Totals:
-    chunks, totals = read_chunks(bundle, source, options, notes), Totals()
-    size = TABLE_CHUNKS if bundle.input_format.kind == "table" else 1
-    groups = iter(lambda: list(islice(chunks, size)), [])
-    first = next(groups)  # Most bad inputs are refused before Ray starts.
+    groups, totals = grouped(bundle, read_chunks(bundle, source, options, notes)), Totals()
     with started() as predictors, Console(stderr=True).status("Predicting") as status:
 
         def tables() -> Iterator[pd.DataFrame]:
-            results = predictors.map(_predict_group, chain([first], groups))
+            results = predictors.map(_predict_group, groups)
             for table, counted in chain.from_iterable(results):
                 totals.add(counted)
                 status.update(f"Predicted {totals.rows:,} rows")

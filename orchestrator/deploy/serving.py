@@ -29,6 +29,7 @@ def serve(
     for package in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
         import_extra(package, "serve")
     from orchestrator.serving import app, server
+    from orchestrator.serving.versions import Swapping, WatchedFolder
 
     if replicas and not address:
         raise InputError("--replicas needs a Ray cluster: give its --address")
@@ -40,11 +41,16 @@ def serve(
             f"{TOKEN_VARIABLE} or give --token-file. To let anyone use the service, give --open"
         )
     here = driver_device(device, on_ray=bool(address))
-    predictor = Predictor.load(model, trust_code=trust_code, device=here, abstain=abstain)
+    load = partial(Predictor.load, trust_code=trust_code, device=here, abstain=abstain)
+    versions = WatchedFolder(model, load)
+    predictor = versions()
+    assert predictor
     _ = predictor.bundle.input_format  # It raises for a predictor that cannot be served.
     with ExitStack() as stack:
         if not address:
-            service = app.create_app(predictor, options)
+            service = Swapping(predictor, partial(app.create_app, options=options))
+            del predictor
+            service.follow(versions)
             gc.freeze()  # Scanning PyTorch's million objects would stall every request.
             stack.callback(gc.unfreeze)
             door = stack.enter_context(server.bound(host, port))
@@ -61,7 +67,7 @@ def serve(
         del predictor
         where = f" of the cluster's head, with {count} replica(s)"
         announce = partial(_announce, model, host, port, where)
-        serve_replicas(bundle, weights, options, (host, port), count, gpus, announce)
+        serve_replicas(bundle, weights, versions, options, (host, port), count, gpus, announce)
 
 
 def _announce(model: Path, host: str, port: int, where: str) -> None:

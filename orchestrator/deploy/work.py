@@ -1,6 +1,7 @@
 """Where `predict` does its work, and what it computes for each chunk of inputs."""
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,11 +9,15 @@ import pandas as pd
 from torch import Tensor
 
 from members import Predictor
+from members.deploy.bundle import Bundle
 from orchestrator.data.dataset import as_tensor
 from orchestrator.deploy.inputs import Chunk
 from orchestrator.deploy.totals import Totals
 from orchestrator.output_tables import output_names
 from orchestrator.streaming.workers import R, T, Workers
+
+# A task of Ray Data costs about as much as predicting one chunk of a table, so it gets several.
+TABLE_CHUNKS = 6
 
 
 class Predictors(NamedTuple):
@@ -26,6 +31,13 @@ class Predictors(NamedTuple):
     ) -> Iterator[R]:
         predictor = self.predictor
         return self.workers.map(lambda item: work(predictor(), item), items, in_order)
+
+
+def grouped(bundle: Bundle, chunks: Iterator[Chunk]) -> Iterator[list[Chunk]]:
+    """Group chunks into tasks. The first is read now, so most bad inputs never start Ray."""
+    size = TABLE_CHUNKS if bundle.input_format.kind == "table" else 1
+    groups = iter(lambda: list(islice(chunks, size)), [])
+    return chain([next(groups)], groups)
 
 
 def predict_chunk(predictor: Predictor, chunk: Chunk) -> tuple[pd.DataFrame, Totals]:

@@ -4,29 +4,40 @@ import gc
 import logging
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
 import torch
-from fastapi import FastAPI
 from ray import serve
 from ray._common.network_utils import build_address
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve import metrics
 from ray.serve._private import replica
 from ray.serve.exceptions import RayServeException
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from members import MultiswagError, Predictor
 from members.deploy.bundle import Bundle, opener_of
-from members.errors import InputError
+from members.errors import InputError, first_line
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.failures import last_line
-from orchestrator.serving.app import Service, create_app
+from orchestrator.serving.answers import model_name
+from orchestrator.serving.app import create_app, predict_example
 from orchestrator.serving.metrics import ServiceMetrics
 from orchestrator.serving.options import DRAIN_SECONDS, TOKEN_VARIABLE, Options, token_digest
 from orchestrator.serving.server import MOST_CONNECTIONS, on_ending
+from orchestrator.serving.versions import (
+    POLL_SECONDS,
+    Swapping,
+    Versions,
+    WatchedFolder,
+    check_replaces,
+    say,
+)
 
 NAME = "multiswag"
 # An access log would repeat whatever a client puts in a URL, such as its token.
@@ -34,28 +45,31 @@ LOGGING = {"enable_access_log": False, "log_level": "WARNING"}
 
 
 class Replica:
-    """One copy of the service. `load` gives the predictor on a device, and `options` its limits."""
+    """One copy of the service. `load` gives the versions on a device, and `options` the limits."""
 
-    def __init__(self, load: Callable[[Any], Predictor], options: Callable[[], Options]) -> None:
+    def __init__(self, load: Callable[[Any], Versions], options: Callable[[], Options]) -> None:
         _listen_on_own_address()
         device = claim_device(_own_cpus())
         # cuDNN would tune itself again for each new size of batch.
         torch.backends.cudnn.benchmark = False
         name = serve.get_replica_context().replica_id.unique_id
-        self._app = create_app(load(device), options(), name)
+        first = (versions := load(device))()
+        assert first
+        self._app = Swapping(first, partial(create_app, options=options(), replica=name))
+        self._app.follow(versions)
         gc.freeze()  # Scanning PyTorch's million objects would stall every request.
         self._gauges: dict[str, metrics.Gauge] = {}
         self._published: set[tuple[str, tuple[tuple[str, str], ...]]] = set()
 
-    def __serve_build_asgi_app__(self) -> FastAPI:
+    def __serve_build_asgi_app__(self) -> Swapping:
         return self._app
 
     async def check_health(self) -> None:
         """Check the model, and publish the metrics. Ray replaces the replica if this raises."""
-        service: Service = self._app.state.service
-        await service.health()
-        await service.measure_drift()
-        self._publish(service.measured)
+        with self._app.held() as app:
+            await app.state.service.health()
+            await app.state.service.measure_drift()
+            self._publish(app.state.service.measured)
 
     def _publish(self, measured: ServiceMetrics) -> None:
         """Copy the metrics to Ray's, which has those of all replicas and labels them itself."""
@@ -112,10 +126,9 @@ def build(arguments: Mapping[str, Any]) -> Any:
     limits = Options(body_bytes, int(arguments.get("max_queue", Options.queue)))
     trusted, abstain = arguments.get("trust_code") is True, arguments.get("abstain")
 
-    def load(device: Any) -> Predictor:
-        return Predictor.load(
-            arguments["model"], trust_code=trusted, device=device, abstain=abstain
-        )
+    def load(device: Any) -> Versions:
+        opened = partial(Predictor.load, trust_code=trusted, device=device, abstain=abstain)
+        return WatchedFolder(Path(arguments["model"]), opened)
 
     def options() -> Options:
         if not (digest := token_digest()) and arguments.get("open") is not True:
@@ -131,6 +144,7 @@ def build(arguments: Mapping[str, Any]) -> Any:
 def serve_replicas(
     bundle: Bundle,
     weights: dict[str, bytes],
+    versions: Versions,
     options: Options,
     address: tuple[str, int],
     replicas: int,
@@ -140,16 +154,27 @@ def serve_replicas(
     """Serve on the head's `address` until SIGTERM or Ctrl-C, then finish what was accepted.
 
     `weights` moves to Ray's object store, for each replica that starts later, and is left empty.
+    So does each later one of the `versions`, once it has passed its checks here.
     """
     _check_room(replicas, gpus)
-    stored = ray.put((bundle, weights))
+    own_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    latest: Any = ray.remote(_Latest).options(num_cpus=0, scheduling_strategy=own_node).remote()
+    ray.get(latest.put.remote([ray.put((bundle, weights))]))
     weights.clear()
 
-    def load(device: Any) -> Predictor:
-        # The driver has loaded it already, so any code in it was trusted.
-        sent, files = ray.get(stored)
-        return Predictor(opener_of(files), True, None, device, sent)
+    def offer_new(old: Bundle) -> Bundle:
+        try:
+            if new := versions():
+                check_replaces(new.bundle, old)
+                predict_example(new)
+                latest.put.remote([ray.put((new.bundle, new.weight_contents()))])
+                say(f"Sending {model_name(new.bundle)} to the replicas")
+                return new.bundle
+        except Exception as error:  # A user's network can raise anything.
+            say(f"Keeping {model_name(old)}, since the new version fails: {first_line(error)}")
+        return old
 
+    load = partial(_Sent, latest)
     resources = {"num_cpus": 1, "num_gpus": min(gpus, 1)}
     deployment = _deployment(options.queue, num_replicas=replicas, ray_actor_options=resources)
     ending = threading.Event()
@@ -169,11 +194,38 @@ def serve_replicas(
             raise MultiswagError(f"Ray Serve could not start the service: {cause}") from error
         with on_ending(ending.set):
             announce()
-            while not ending.wait(1):
-                pass
+            while not ending.wait(POLL_SECONDS):
+                bundle = offer_new(bundle)
             serve.delete(NAME)
     finally:
         serve.shutdown()
+
+
+@dataclass
+class _Sent:
+    """The `Versions` that the driver has put in the object store."""
+
+    latest: Any
+    device: Any
+    seen: object = None
+
+    def __call__(self) -> Predictor | None:
+        if (stored := ray.get(self.latest.get.remote())[0]).hex() == self.seen:
+            return None
+        self.seen = stored.hex()
+        bundle, files = ray.get(stored)
+        # The driver has loaded it already, so any code in it was trusted.
+        return Predictor(opener_of(files), True, None, self.device, bundle)
+
+
+class _Latest:
+    """Names the newest version's object. It is in a list, or Ray would send the object itself."""
+
+    def put(self, stored: list[Any]) -> None:
+        self._stored = stored
+
+    def get(self) -> list[Any]:
+        return self._stored
 
 
 def _is_running() -> bool:

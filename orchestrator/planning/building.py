@@ -87,7 +87,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
     network = network_of(experiment, data)
     model, example = probe(network, data, experiment.seed, batch_size)
     check_built_anew(network, model)
-    fresh_head = network.pretrained and not experiment.model.checkpoints
+    fresh_head = network.pretrained and not experiment.model.starts_trained
     if fresh_head and experiment.model.lora is None and not own_training:
         factors = dict.fromkeys(network.head(model), HEAD_FACTOR)
         recipes[PRETRAIN] = replace(recipes[PRETRAIN], factors=factors)
@@ -121,14 +121,14 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
     check_complex(model, recipes, points)
     notes += split_warnings(model, example, sampled)
     portable = True
-    members, count = experiment.ensemble.members, len(experiment.model.checkpoints)
+    members = experiment.ensemble.members
     notes += checkpoint_notes(experiment, data, model)
     if network.code:
         second, builder = network.build(experiment.seed, 1), network.code.function
         pairs = parameters_of(model).values(), parameters_of(second).values()
         if (
             members > 1
-            and not (count or experiment.model.posteriors)
+            and not (experiment.model.starts_trained or experiment.model.posteriors)
             and all(map(torch.equal, *pairs))
         ):
             notes.append(
@@ -173,6 +173,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         summarises=summarises,
         stack=stack,
         frozen=frozen,
+        old_features=data.old_features,
         function=function,
         objection="" if own_training else lightning_objection(model),
         snapshots=recipes[SWAG].snapshots(batches) if SWAG in ranks else 0,

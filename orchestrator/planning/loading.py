@@ -9,18 +9,32 @@ from members.networks import TABULAR, Network, is_hugging_face, published_format
 from members.networks.huggingface.download import model_files
 from members.networks.huggingface.network import HuggingFaceNetwork
 from members.usercode import Code, is_user_defined
-from orchestrator.data import Dataset
+from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.loading import kind_of
 from orchestrator.data.rules import Rules
 from orchestrator.planning.defaults import pretrained
+from orchestrator.planning.filling import filled
 from orchestrator.planning.table_defaults import is_tabular, tabular_network
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
+from orchestrator.store.origins import origin_of
 from orchestrator.streaming.loading import Loader
 from orchestrator.streaming.site import Site
 
 # The Gaussians in `tabular`'s likelihood.
 COMPONENTS = 5
+
+
+def with_inherited(given: Experiment, folder: Folder | None) -> Experiment:
+    """Fill in the settings of the run that `model.start_from` names, if any."""
+    if not (origin := origin_of(given, folder)):
+        return given
+    if given.own_training or given.model.checkpoints or given.data.stream:
+        raise InputError(
+            "model.start_from: does not go with model.checkpoints, model.posteriors, "
+            "train.function or data.stream"
+        )
+    return filled(given, dict(origin.settings))
 
 
 def data_of(
@@ -32,7 +46,9 @@ def data_of(
     """Load the data for the network, as `folder` has it if one is being continued."""
     name, published, settings = experiment.model.name, None, experiment.data
     files = folder.model_files(experiment) if folder else None
-    rules = folder.rules if folder else Rules()
+    rules, origin = folder.rules if folder else Rules(), origin_of(experiment, folder)
+    if experiment.model.start_from and not files and is_hugging_face(name):
+        files = Folder(experiment.model.start_from).model_files(experiment)
     if is_hugging_face(name):
         kind = kind_of(experiment.data.source, tokenised=True)
         with error_context("model.name"):
@@ -53,9 +69,14 @@ def data_of(
     if stream is None and folder and rules.stream_by_size:  # Its splits depend on that.
         stream = bool(folder.experiment.data.stream)
     loaded = experiment.model_copy(update={"data": settings})
-    data = Loader(loaded, test, published, tokenizer, rules, site).load(stream)
+    if origin:
+        data = load_dataset(settings, experiment.seed, test, published, tokenizer, rules, origin)
+    else:
+        data = Loader(loaded, test, published, tokenizer, rules, site).load(stream)
     if experiment.model.components or (tabular and data.has_gaussian_loss):
         data = _with_mixture(data, experiment.model.components or COMPONENTS, rules)
+    if origin:
+        data = replace(data, likelihood=origin.with_old_scales(data.likelihood))
     return replace(data, model_files=files, channels_last=not (is_user_defined(name) or files))
 
 

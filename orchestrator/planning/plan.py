@@ -61,6 +61,8 @@ class Plan(Setup):
     # The names of the weights that do not train.
     frozen: list[str]
     has_batch_norm: bool
+    # As in `Dataset`.
+    old_features: list[int] | None
     # Whether every step runs the same operations, so that a `Recording` can replay it.
     fixed_steps: bool
     # Whether the network is also a small `tabular` or `mlp`. A CPU gains from replaying only those.

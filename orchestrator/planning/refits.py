@@ -94,7 +94,7 @@ class Refit:
 def refits_of(plan: Plan, data: Dataset) -> list[Refit]:
     """Plan the folds and backtests of a table in memory that multiswag trains from scratch."""
     experiment = plan.experiment
-    is_ours = plan.portable and not (experiment.own_training or experiment.model.checkpoints)
+    is_ours = plan.portable and not (experiment.own_training or experiment.model.starts_trained)
     if not isinstance(data, TableData) or data.STREAMED or not is_ours or plan.frozen:
         return []
     groups = data.samples["train"].groups

@@ -44,7 +44,11 @@ def is_tabular(experiment: Experiment) -> bool:
 def tabular_network(data: Dataset) -> Network:
     """Scale by the training rows. A user's own rows are taken to be standardised measurements."""
     rows, form, scaling = data.training_sample(2), data.preprocessing, cast(Scaling, ())
-    if isinstance(form, TableFormat) and isinstance(rows, Vectors):
+    if data.origin:
+        positions, scaling = data.old_features, data.origin.scaling
+        if positions:
+            scaling = tuple((positions.index(at), centre, by) for at, centre, by in scaling)
+    elif isinstance(form, TableFormat) and isinstance(rows, Vectors):
         scaling = robust_scaling(rows.features, form.quantities)
     elif data.shape and len(data.shape) == 1:
         scaling = tuple((at, 0.0, 1.0) for at in range(data.shape[0]))

@@ -29,7 +29,7 @@ PILOT_FACTOR = 0.6
 def keys_to_pilot(given: Experiment, resolved: Experiment, data: Dataset) -> list[str]:
     """List the settings that a pilot chooses. `given` is the experiment without its defaults."""
     model, train = resolved.model, resolved.train
-    is_fresh = train.epochs and not (model.checkpoints or resolved.own_training)
+    is_fresh = train.epochs and not (model.starts_trained or resolved.own_training)
     if not is_fresh or data.rows("train") not in PILOT_ROWS.get(model.name, ()):
         return []
     if train.optimizer != "adam" or not isinstance(data.training_sample(2), Vectors):

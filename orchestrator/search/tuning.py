@@ -88,6 +88,10 @@ class Tuning(Session):
     def _planned(self) -> tuple[Experiment, Space, dict[str, Any]]:
         """Return the checked experiment, its space, and what a resumed search's pilot chose."""
         experiment, folder = with_checked_space(self._given.anchored(Path.cwd())), self.folder
+        if experiment.model.start_from:
+            raise InputError(
+                "model.start_from: a search trains anew; a study can vary a continuation"
+            )
         check_workers_have_code(experiment)
         folder.check_free()
         resumed = folder if folder.has_begun() else None

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from members import Predictor
 from members.errors import DivergedError, InputError
+from orchestrator.data.dataset import as_tensor
 from orchestrator.serving import schema
 from orchestrator.serving.admission import ENCODED_BYTES, HELD_BODIES, Bodies, Lanes, Queue
 from orchestrator.serving.answers import Answers, model_name
@@ -60,6 +61,12 @@ def create_app(predictor: Predictor, options: Options, replica: str | None = Non
         }
         document["security"], document["paths"]["/health"]["get"]["security"] = [{"token": []}], []
     return app
+
+
+def predict_example(predictor: Predictor) -> None:
+    """Raise unless the predictor answers the example of its schema."""
+    reader = reader_for(predictor.bundle)
+    predictor.predict_encoded(as_tensor(reader.read(to_json(schema.example(reader))).encoded))
 
 
 class Service:

@@ -31,6 +31,7 @@ class ServiceMetrics:
         sizes = [4**power for power in range(7)]
         self.batch_rows = Histogram("batch_rows", "Rows predicted together", buckets=sizes, **own)
         self.abstained = Counter("abstained_rows", "Rows marked to pass to a person", **own)
+        self.refused_versions = Counter("refused_versions", "New versions that failed", **own)
         self._drifted = Gauge("drifted_measures", "Measures in which recent rows drifted", **own)
         self._distances = Gauge("drift_distance", "How far each has drifted", ["measure"], **own)
 

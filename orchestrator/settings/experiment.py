@@ -167,7 +167,7 @@ class Experiment(Section):
             return HUGGING_FACE + (resolved("model.name", model) if is_folder else model)
 
         flat, source = self.flat(), self.data.source
-        keys = (*DATA_FILES, "data.cache")
+        keys = (*DATA_FILES, "data.cache", "model.start_from")
         paths: dict[str, Any] = {key: resolved(key, flat[key]) for key in keys if flat[key]}
         for key in ("reuse", "model.checkpoints", "model.posteriors"):
             if flat[key]:

@@ -168,10 +168,17 @@ class Model(Section):
     """Files of trained weights, or patterns such as "*.pt". Each starts one member."""
     posteriors: Annotated[Names, Changes(Stage.INPUTS)] = []
     """Files of posteriors that were trained elsewhere, or patterns. Nothing is trained."""
+    start_from: Annotated[str | None, Changes(Stage.INPUTS)] = None
+    """A finished run, whose members go on training on this data. Its settings are the defaults."""
     checkpoint_prefix: str | None = None
     """Which weights to take from a checkpoint that holds several sets, such as "ema"."""
     small_stem: bool | None = None
     """Let a torchvision ResNet start at full resolution. Absent: from scratch, up to 64 pixels."""
+
+    @property
+    def starts_trained(self) -> bool:
+        """Whether each member starts from weights of its own, which have seen the data."""
+        return bool(self.checkpoints or self.start_from)
 
 
 class Train(Section):

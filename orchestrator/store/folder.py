@@ -300,6 +300,7 @@ class Folder(PhaseFiles):
 
     def _check_starts(self, experiment: Experiment, starts: dict[str, str]) -> None:
         key = "model.posteriors" if self.experiment.model.posteriors else "model.checkpoints"
+        key = "model.start_from" if self.experiment.model.start_from else key
         for member in range(experiment.ensemble.members):
             before, now = self.start_of(member), starts.get(str(member))
             # A checkpoint that is listed and no longer there is not needed any more.

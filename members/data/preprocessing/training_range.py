@@ -24,6 +24,7 @@ class TrainingRange:
 
     def __init__(self, form: TableLayout) -> None:
         self.names = form.names
+        self.is_ordered = [isinstance(column, Numeric | Date) for column in form.columns]
         spans = list(zip(form.columns, form.spans, strict=True))
         self.features = [span.start + _measured(column) for column, span in spans]
         each = list(map(_intervals, form.columns))

@@ -72,7 +72,7 @@ class Calibration:
             prediction.conformal_scores(targets),
             targets,
             prediction.mean.shape[-1] if class_conditional else 0,
-            _rows_by_target(whole, given),
+            rows_by_target(whole, given),
         )
 
     def with_scores(
@@ -101,7 +101,7 @@ class Calibration:
         if parts:
             return replace(self, threshold=None, by_target=list(map(limit, parts)))
         overall = conformal.quantile(scores, self.coverage)
-        return replace(self, threshold=overall)._with_limit(limit(slice(None)))
+        return replace(self, threshold=overall).with_limit(limit(slice(None)))
 
     @property
     def limit(self) -> ConformalThreshold | None:
@@ -112,9 +112,9 @@ class Calibration:
         """Return the calibration of one of several targets or labels."""
         if self.by_target is None:
             return self
-        return replace(self, by_target=None)._with_limit(self.by_target[at])
+        return replace(self, by_target=None).with_limit(self.by_target[at])
 
-    def _with_limit(self, limit: ConformalThreshold | None) -> Self:
+    def with_limit(self, limit: ConformalThreshold | None) -> Self:
         if isinstance(limit, Sequence):
             return replace(self, by_class=limit)
         return replace(self, threshold=limit, by_class=None)
@@ -143,6 +143,18 @@ class Calibration:
             if ends := self.of_target(at).conformal_interval(prediction.of_target(at)):
                 bounds[..., at] = torch.stack(ends)
         return bounds[0], bounds[1]
+
+    def held(self, prediction: Any, targets: Tensor) -> float | None:
+        """Return the share of the given targets within their regions. An empty bound holds none."""
+        if not prediction.discrete:
+            if (ends := self.conformal_interval(prediction)) is None:
+                return None
+            inside = (ends[0] <= targets) & (targets <= ends[1])
+            return float(inside[~targets.isnan()].double().mean())
+        if (within := self.conformal_set(prediction)) is None:
+            return None
+        hits = within.gather(-1, targets.clamp_min(0)[..., None])[..., 0]
+        return float(hits[targets != prediction.missing].double().mean())
 
     def credible_interval(
         self, prediction: Prediction, level: float = 0.95, *, recalibrated: bool = False
@@ -187,7 +199,7 @@ def beta_levels(prediction: Any, targets: Tensor) -> dict[str, beta.Floats]:
     return beta.observed_levels(*_thinned(prediction, targets))
 
 
-def _rows_by_target(prediction: Predictive, targets: Any) -> list[Tensor]:
+def rows_by_target(prediction: Predictive, targets: Any) -> list[Tensor]:
     """Find the labelled targets of each name, if the prediction has several."""
     if not isinstance(prediction, LabelPrediction | TargetsPrediction):
         return []

@@ -16,6 +16,8 @@ from members.likelihoods.scores import PLAIN, WeightsAndGroups
 FOLDS = 5
 # Keeps an NLL finite in float32.
 LARGEST_NLL = 1e30
+# Fewer held-out rows than this cannot show that a temperature is needed, or that nothing drifts.
+ENOUGH_ROWS = 100
 
 
 class RowScores(NamedTuple):
@@ -31,6 +33,11 @@ class RowScores(NamedTuple):
         return cls(
             nll.clamp_max(LARGEST_NLL).double(), prediction.conformal_scores(targets).double()
         )
+
+    def beats(self, other: Self, sample: WeightsAndGroups = PLAIN) -> bool:
+        """Whether the NLL is below the other's by more than a standard error."""
+        half_width = sample.half_width(gains := other.nll - self.nll)
+        return bool(half_width and float(sample.mean(gains)) > half_width / 2)
 
     def plus(self, other: Self | None) -> Self:
         return type(self)(*map(torch.add, self, other)) if other else self

@@ -1,5 +1,6 @@
 """Pair a prediction with its targets one to one, so that no score broadcasts them."""
 
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -38,6 +39,8 @@ def paired(prediction: Any, targets: Any) -> tuple[Any, Tensor]:
         )
     values = values.reshape(shape)
     prediction = prediction.as_classes() if isinstance(prediction, LabelPrediction) else prediction
+    if len(shape) > 1 and getattr(prediction, "outside", None) is not None:
+        prediction = replace(prediction, outside=None)  # It goes by input column, not by target.
     labelled = ~values.isnan() & (values != prediction.missing)
     if len(shape) != 1 or not labelled.all():
         prediction, values = prediction[labelled], values[labelled]

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from PIL import Image
@@ -33,6 +34,7 @@ from orchestrator.data.extras import SECOND, extra_source, match_classes, split_
 from orchestrator.data.images import archives, folders, known, overlaps
 from orchestrator.data.images.source import Pool, Source
 from orchestrator.data.label_noise import with_noise
+from orchestrator.data.origin import EARLIER, Origin, RowKeys, keys_of
 from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits
 from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
@@ -72,6 +74,12 @@ class ImageData(Dataset):
 
     def targets(self, split: str, batch_size: int) -> Tensor:
         return as_tensor(self.splits[split].labels)
+
+    def row_keys(self) -> dict[str, RowKeys]:
+        return self.keys | {
+            name: keys_of(pd.DataFrame(list(map(digest_of, pixels)), columns=[0]), labels)
+            for name, (pixels, labels) in self.splits.items()
+        }
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | asdict(self.preprocessing)
@@ -126,8 +134,15 @@ class ImageData(Dataset):
 
 
 def load_images(
-    source: Source, settings: Data, seed: int, test: bool, published: ImageFormat | None
+    source: Source,
+    settings: Data,
+    seed: int,
+    test: bool,
+    published: ImageFormat | None,
+    origin: Origin | None = None,
 ) -> ImageData:
+    if origin and isinstance(origin.preprocessing, ImageFormat):
+        published = origin.preprocessing
     chosen, drawn, notes = choose_images(source, settings, seed, test)
     with error_context("data.source"):
         first = [
@@ -153,7 +168,7 @@ def load_images(
         digests[split] = digest_of(*splits[split])
     if source.train.paths:
         notes += overlaps.duplicate_notes(chosen, hashes)
-    return ImageData(
+    data = ImageData(
         likelihood=Categorical(source.classes),
         shape=(form.channels, form.size, form.size),
         preprocessing=with_moments(form, None if published else counts, settings),
@@ -164,6 +179,34 @@ def load_images(
         splits=splits,
         drawn=drawn,
         places={split: file_names(*chosen[split]) for split in chosen if split != "train"},
+    )
+    return _continued(data, origin, file_names(*chosen["train"])) if origin else data
+
+
+def _continued(data: ImageData, origin: Origin, trained_files: list[str]) -> ImageData:
+    """Give images the class numbers and the splits that they had in the first run."""
+    classes = origin.classes_with(data.likelihood.classes, data.notes)
+    numbers = np.array(list(map(classes.index, data.likelihood.classes)))
+    old = {
+        name: Labelled(pixels, numbers[labels]) for name, (pixels, labels) in data.splits.items()
+    }
+    dealt = origin.dealt(replace(data, splits=old).row_keys(), data.drawn, data.notes)
+    files, splits, places = data.places | {"train": trained_files}, {}, {}
+    for name, sources in dealt.parts.items():
+        each = ([array[rows] for array in old[one]] for one, rows in sources.items())
+        splits[name] = Labelled(*map(np.concatenate, zip(*each, strict=True)))
+        places[name] = [
+            files[one][at] for one, rows in sources.items() if files[one] for at in rows
+        ]
+    return replace(
+        data,
+        likelihood=Categorical(classes),
+        splits=splits,
+        sizes={name: len(one.labels) for name, one in splits.items()},
+        digests={name: digest_of(*one) for name, one in splits.items()},
+        places=places | {"train": []},
+        origin=origin,
+        keys={EARLIER: dealt.earlier},
     )
 
 

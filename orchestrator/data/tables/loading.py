@@ -16,12 +16,20 @@ from members.data.preprocessing.columns import Date, Numeric, Text
 from members.data.preprocessing.numbers import is_mostly_numbers
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.training_range import TrainingRange
+from members.errors import InputError
 from orchestrator.data.dataset import Device, as_tensor, check_fits
+from orchestrator.data.origin import EARLIER, Origin
 from orchestrator.data.rules import Rules
 from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables import dates as dated
 from orchestrator.data.tables import targets
 from orchestrator.data.tables.columns import ColumnFitter, counts_rows, has_many_categories
+from orchestrator.data.tables.continuing import (
+    in_old_splits,
+    old_positions,
+    row_keys,
+    with_old_encoding,
+)
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.outliers import (
     Floats,
@@ -68,6 +76,13 @@ class TableData(RowData):
         inputs = self._inputs_on(device, split, features)
         return Vectors(inputs, as_tensor(values, device), batch_size, *self._of_rows(split))
 
+    @property
+    def old_features(self) -> list[int] | None:
+        if not (self.origin and isinstance(old := self.origin.preprocessing, TableFormat)):
+            return None
+        positions = old_positions(self.preprocessing, old)
+        return None if positions == list(range(old.width)) else positions
+
     def shown(self, split: str, row: int) -> dict[str, Any]:
         cells = self.preprocessing.decode(self.splits[split][0][row])
         return {"cells": list(cells.items())[:INPUTS_SHOWN]}
@@ -86,7 +101,12 @@ class TableData(RowData):
         if split != "validation":
             self.notes.extend(f"In {where}, {one.note}" for one in form.unseen(inputs))
         return self._with_split(
-            split, splits=rows, sizes=len(targets), samples=sample, places=inputs.index
+            split,
+            keys=row_keys(form, inputs, targets),
+            splits=rows,
+            sizes=len(targets),
+            samples=sample,
+            places=inputs.index,
         )
 
     def resplit(self, **parts: Mapping[str, RowNumbers]) -> Self:
@@ -119,18 +139,32 @@ class TableData(RowData):
         return super().describe() | described | hidden
 
 
-def load_table(paths: Paths, settings: Data, seed: int, test: bool, rules: Rules) -> TableData:
+def load_table(
+    paths: Paths, settings: Data, seed: int, test: bool, rules: Rules, origin: Origin | None = None
+) -> TableData:
     table = open_table(paths, settings, rules)
     target, names = choose_columns(table)
-    return fit_table(split_table(table, target, names, paths, seed, test), names)[0]
+    divided = split_table(table, target, names, paths, seed, test)
+    if not origin:
+        return fit_table(divided, names)[0]
+    assert isinstance(origin.preprocessing, TableFormat)
+    if unused := [name for name in origin.preprocessing.names if name not in names]:
+        raise InputError(f"model.start_from: its members need the input(s) {', '.join(unused)}")
+    divided, earlier = in_old_splits(divided, origin, origin.preprocessing)
+    data = fit_table(divided, names, old=origin.preprocessing)[0]
+    return replace(data, origin=origin, keys=data.keys | {EARLIER: earlier})
 
 
 def fit_table(
-    divided: TableSplits, names: list[str], tally: TallyRows | None = None
+    divided: TableSplits,
+    names: list[str],
+    tally: TallyRows | None = None,
+    old: TableFormat | None = None,
 ) -> tuple[TableData, dict[str, CrossFitted]]:
     """Fit the encoding of the columns `names`, and encode the splits.
 
     If those are a sample of a table, `tally` counts the categories in all its training rows.
+    `old` is the encoding of a run that is being continued.
     """
     target, train, classes = divided.target, divided.parts["train"], divided.classes
     table = train.table
@@ -147,6 +181,8 @@ def fit_table(
     sample = train.sample()
     exact, inputs, cross_fitted = _fit_format(train, truth, names, categorical, tally)
     whole = anonymous(exact, inputs, sample.groups, not rules.drop_rare_values)
+    if old:
+        exact = whole = with_old_encoding(whole, old, inputs, table.notes)
     exact, form = exact.required, whole.required
     rows = sum(len(part.rows) for part in divided.parts.values())
     remedy = "lower data.train_examples, or list columns in data.ignore"
@@ -154,6 +190,7 @@ def fit_table(
     numeric = [inputs[name] for name in form.names_of(Numeric)]
     numeric += [] if classes else _by_target([train], target)
     pairs = zip(form.columns, exact.columns, strict=True)
+    features = features_of(exact, inputs) if old else exact.encode(inputs)
     data = TableData.begun(
         divided,
         truth,
@@ -164,7 +201,8 @@ def fit_table(
         chosen={"keep_outliers": bool(settings.keep_outliers)}
         | ({"features": "full"} if settings.features == "full" else {}),
         cautions=[one for values in numeric for one in caution_of(values)],
-        splits={"train": (features := exact.encode(inputs), truth)},
+        splits={"train": (features, truth)},
+        keys={"train": row_keys(form, inputs, truth)},
         sizes={"train": len(truth)},
         samples={"train": sample},
         places={"train": inputs.index},
@@ -188,7 +226,7 @@ def cross_fit(
 ) -> None:
     """Give encoded training rows the target encodings that leave out their own folds."""
     for column, span in zip(form.columns, form.spans, strict=True):
-        if own := cross_fitted.get(column.name):
+        if column.quantities and (own := cross_fitted.get(column.name)):
             features[:, span][:, : column.quantities] = own.of(inputs[column.name], folds)
 
 

@@ -11,6 +11,7 @@ from members.data.preprocessing.cells import EMPTY, column_name, numbers, place,
 from members.data.preprocessing.columns import Date, Numeric
 from members.data.preprocessing.dates import DateOrder, clocks_of, offsets_of, order_of
 from members.data.preprocessing.tables import TableFormat
+from members.data.preprocessing.targets import labels_of, presence_of
 from members.errors import InputError
 from members.likelihoods import TaskKind
 from orchestrator.data.splits import RowNumbers
@@ -96,11 +97,11 @@ class TableRows(NamedTuple):
         """Return labels, or floats if there are no classes. Several targets get a column each."""
         with self.table.error_context():
             if isinstance(target, str) and classes:
-                return targets.labels_of(self.rows[target], classes)
+                return labels_of(self.rows[target], classes)
             if isinstance(target, str):
                 return self._numbers(target, targets.ADVICE)
             if classes:
-                return np.column_stack([targets.presence_of(self.rows[n]) for n in target])
+                return np.column_stack([presence_of(self.rows[n]) for n in target])
             advice = "; correct or empty the cell"
             return np.column_stack([self._numbers(name, advice) for name in target])
 

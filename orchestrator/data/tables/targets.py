@@ -9,8 +9,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import is_empty, numbers, parsed, place, texts
-from members.data.preprocessing.columns import Text
 from members.data.preprocessing.numbers import is_mostly_numbers
+from members.data.preprocessing.targets import label_codes, presence_of
 from members.errors import InputError
 from members.likelihoods import (
     UNLABELLED,
@@ -24,11 +24,6 @@ MOST_NUMBERED_CLASSES = 10
 ADVICE = '; correct or empty the cell, or set data.task = "classification"'
 # Each target is predicted, calibrated and reported in turn.
 MOST_TARGETS = {"regression": 100, "multilabel": 2000}
-SPELLINGS = {
-    **dict.fromkeys(("1", "true", "yes", "y"), 1),
-    **dict.fromkeys(("0", "false", "no", "n"), 0),
-    **dict.fromkeys(("", "?"), UNLABELLED),
-}
 # With these endings, a target's columns in `multiswag predict` would be named as another's are.
 _ENDINGS = ("_aleatoric", "_epistemic", "_conformal")
 LABEL_FORM = "two or more columns, one for each label, that hold 1 or 0"
@@ -113,30 +108,6 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
     return classes if wrong.any() else [classes[at] for at in np.argsort(values, kind="stable")]
 
 
-def labels_of(cells: pd.Series, classes: list[str]) -> RowNumbers:
-    names = texts(cells, literal=True)
-    labels = pd.Index(classes, dtype=object).get_indexer(pd.Index(names)).astype(np.int64)
-    if (absent := labels < 0).any():  # Another file may spell a class otherwise.
-        labels[absent] = Text("", classes, complete=True, lenient=True).codes(cells[absent])
-    if (labels < 0).any():
-        at = int(labels.argmin())
-        raise InputError(
-            f"{place(cells, at)} has the class '{names.iloc[at]}', which training lacks"
-        )
-    return labels
-
-
-def presence_of(cells: pd.Series) -> RowNumbers:
-    """Return 1, 0, or −100 for an empty cell. Raise for anything else."""
-    if (wrong := np.isnan(codes := _label_codes(cells))).any():
-        at = int(wrong.argmax())
-        raise InputError(
-            f"{place(cells, at)}: the label '{cells.name}' is '{cells.iloc[at]!s:.40}', and must "
-            "be 1 or 0, yes or no, true or false, or empty where it is not known"
-        )
-    return codes.astype(np.int64)
-
-
 def last_labels(frame: pd.DataFrame, names: list[str]) -> list[str]:
     """Return the columns at the end of `names` that hold labels."""
     return list(takewhile(lambda name: _holds_labels(frame[name]), reversed(names)))[::-1]
@@ -189,10 +160,5 @@ def _check_quantity(cells: pd.Series, names: list[str]) -> None:
 
 
 def _holds_labels(cells: pd.Series) -> bool:
-    codes = _label_codes(cells)
+    codes = label_codes(cells)
     return bool(not np.isnan(codes).any() and (codes >= 0).any())
-
-
-def _label_codes(cells: pd.Series) -> NDArray[np.float64]:
-    numbers, names = pd.factorize(texts(cells))
-    return np.array([SPELLINGS.get(name.lower(), np.nan) for name in names], float)[numbers]

@@ -20,8 +20,10 @@ from members.errors import InputError
 from members.networks.huggingface.download import USUAL_MAX_TOKENS, Tokenizer
 from members.nn.models import Batch
 from orchestrator.data.dataset import Device, as_tensor
+from orchestrator.data.origin import EARLIER, Origin
 from orchestrator.data.rules import Rules
 from orchestrator.data.tables import targets
+from orchestrator.data.tables.continuing import in_old_splits, row_keys
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.rows import RowSample
 from orchestrator.data.tables.source import SourceTable
@@ -90,13 +92,20 @@ class TextData(RowData):
             split,
             splits=TextSplit(strings[order], targets[order], lengths[order]),
             sizes=len(order),
+            keys=row_keys(self.preprocessing, inputs, targets),
             samples=sample.subset(order),
             places=inputs.index[order],
         )
 
 
 def load_texts(
-    paths: Paths, settings: Data, seed: int, test: bool, tokenizer: Tokenizer, rules: Rules
+    paths: Paths,
+    settings: Data,
+    seed: int,
+    test: bool,
+    tokenizer: Tokenizer,
+    rules: Rules,
+    origin: Origin | None = None,
 ) -> TextData:
     table = open_table(paths, settings, rules)
     target, others = choose_columns(table)
@@ -105,10 +114,15 @@ def load_texts(
     form = TextFormat.of(names, tokenizer.content, tokenizer.pad_id, limit, missing)
     _skip_empty_texts(table, form)
     divided = split_table(table, target, names, paths, seed, test)
+    keys = {}
+    if origin:
+        divided, keys[EARLIER] = in_old_splits(divided, origin, form)
     train = divided.parts["train"]
     truth = divided.targets("train")
     chosen = {"text": names, "max_tokens": form.max_tokens}
-    data = TextData.begun(divided, truth, names, preprocessing=form, chosen=chosen)
+    data = TextData.begun(
+        divided, truth, names, preprocessing=form, chosen=chosen, origin=origin, keys=keys
+    )
     data = data.with_rows("train", train.inputs(form), truth, train.sample(), "the train split")
     data = data.with_held_out(divided, f"the text in {' and '.join(map(repr, names))}")
     return replace(data, digests={split: data.digest(split) for split in data.splits})

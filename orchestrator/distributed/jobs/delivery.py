@@ -36,7 +36,7 @@ PART_BYTES, LAST, NOT_LAST = 2**24, b".", b"+"
 # How long the errand waits for the next part.
 PART_SECONDS = 900
 # The argument and the setting that name runs.
-_RUNS = ("RUN", "reuse")
+_RUNS = ("RUN", "reuse", "model.start_from")
 
 
 @dataclass(frozen=True)

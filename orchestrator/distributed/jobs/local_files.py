@@ -17,7 +17,7 @@ from orchestrator.settings.values import values_of
 
 DATA_SETTINGS = ("data.source", *DATA_FILES, *OTHER_SOURCES)
 PATTERN_SETTINGS = ("model.checkpoints", "model.posteriors")
-PATH_SETTINGS = (*DATA_SETTINGS, *PATTERN_SETTINGS, "model.name", "reuse")
+PATH_SETTINGS = (*DATA_SETTINGS, *PATTERN_SETTINGS, "model.name", "model.start_from", "reuse")
 
 
 def named_paths(experiment: Experiment, keys: Collection[str] = PATH_SETTINGS) -> dict[str, str]:

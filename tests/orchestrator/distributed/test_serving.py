@@ -24,10 +24,12 @@ from members import Predictor
 from members.errors import InputError
 from members.likelihoods import Categorical
 from orchestrator.serving import health
+from orchestrator.serving.versions import WatchedFolder
 from tests.cluster.test_files import CLUSTER
 from tests.members.deploy.cases import EVERY_COLUMN, shops, write_predictor
 from tests.orchestrator.coordinator.scenes import listening_under
 from tests.orchestrator.serving.cases import Client, records
+from tests.orchestrator.serving.test_versions import point, version
 
 pytest.importorskip("ray.serve", reason="needs the ray-serve extra")
 pytestmark = pytest.mark.slow
@@ -157,8 +159,8 @@ def test_a_replica_publishes_its_metrics_to_ray_and_fails_with_its_model(model, 
         monkeypatch.setattr(serving, name, lambda *_: None)
     for name, value in (("FRESH_SECONDS", 0), ("IDLE_SHARE", 1e9), ("WAIT_SECONDS", 60)):
         monkeypatch.setattr(health, name, value)
-    replica = serving.Replica(lambda _: Predictor.load(model), serving.Options)
-    replica._app.state.service.measured.requests.labels(200).inc(3)
+    replica = serving.Replica(lambda _: WatchedFolder(model, Predictor.load), serving.Options)
+    replica._app.service.measured.requests.labels(200).inc(3)
     asyncio.run(replica.check_health())
     assert published["multiswag_requests_total"] == (3, {"status": "200"})
     monkeypatch.setattr(Predictor, "predict_encoded", lambda *_: 1 / 0)
@@ -186,4 +188,22 @@ def test_the_config_of_the_rayservice_serves_with_its_nodes_token(nodes, model):
     with started(command, cluster, "of-the-node") as (process, client):
         assert_right(client.predict(ROWS), model)
         assert Client(client.port).predict(ROWS).status_code == 401
+        process.communicate(timeout=200)
+
+
+def test_replicas_take_a_new_version_without_dropping_a_request(nodes, model, tmp_path):
+    (cluster, node), link = nodes, tmp_path / "current"
+    point(link, model)
+    command = [*MAIN, "serve", link, "--address", cluster.address, "--port"]
+    with started(command, cluster, TOKEN) as (process, client):
+        replicas, name = replicas_under(node), client.predict(ROWS).json()["model"]
+        point(link, version(tmp_path / "bad", Categorical(["x", "y"])))
+        next(line for line in process.stdout if "does not give 'z'" in line)
+        point(link, new := version(tmp_path / "new", Categorical(["x", "y", "z", "w"])))
+        deadline = time.monotonic() + 120
+        while (answer := client.predict(ROWS)).json()["model"] == name:
+            assert time.monotonic() < deadline
+        assert_right(answer, new)
+        assert replicas_under(node) == replicas
+        process.terminate()
         process.communicate(timeout=200)

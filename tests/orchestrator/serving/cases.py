@@ -26,9 +26,12 @@ class Client(requests.Session):
         return self.post("/predict", data=json.dumps({key: rows}), **options)
 
 
-@contextmanager
 def served(predictor, **options):
-    app = create_app(predictor, Options(**options))
+    return running(create_app(predictor, Options(**options)))
+
+
+@contextmanager
+def running(app):
     server = server_of(app, log_config=None)
     with bound("127.0.0.1", 0) as door, Client(door.getsockname()[1]) as client:
         thread = threading.Thread(target=server.run, args=([door],))

@@ -1,0 +1,110 @@
+"""Split and encode a table as the run that `model.start_from` names did, with room for more."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from members.data.preprocessing.cells import texts
+from members.data.preprocessing.columns import Column, Date, Numeric, TargetEncoded, Text
+from members.data.preprocessing.tables import TableFormat
+from members.errors import InputError
+from orchestrator.data.origin import SPLITS, Origin, RowKeys, keys_of
+from orchestrator.data.tables.splitting import TableSplits
+
+
+def row_keys(form: TableFormat, inputs: pd.DataFrame, targets: NDArray[Any]) -> RowKeys:
+    """Identify rows by their values, however those are spelt. Numbers must be parsed already."""
+
+    def values(column: Column) -> NDArray[Any]:
+        cells = inputs[column.name]
+        if isinstance(column, Date):
+            return np.asarray(column.moments(cells), "datetime64[s]").view(np.int64)
+        if isinstance(column, Numeric):
+            return cells.to_numpy(np.float64, na_value=np.nan) + 0.0  # −0 is 0.
+        return texts(cells).to_numpy(object)
+
+    return keys_of(pd.DataFrame(dict(enumerate(map(values, form.required.columns)))), targets)
+
+
+def in_old_splits(
+    divided: TableSplits, origin: Origin, form: TableFormat
+) -> tuple[TableSplits, RowKeys]:
+    """Return the splits, and `Dealt.earlier`. `form` reads the first run's inputs."""
+    table, old = divided.parts["train"].table, origin.likelihood
+    for key, value in (("target", divided.target), ("task", divided.task)):
+        if value != (before := origin.settings[f"data.{key}"]):
+            raise InputError(f"data.{key}: is {value!r}, and in model.start_from it is {before!r}")
+    if old.task == "classification":
+        divided = divided._replace(classes=origin.classes_with(divided.classes, table.notes))
+    parts = {name: divided.parts[name] for name in SPLITS if name in divided.parts}
+    keys = {n: row_keys(form, one.inputs(form), divided.targets(n)) for n, one in parts.items()}
+    each = [groups for one in parts.values() if (groups := one.groups()) is not None]
+    numbers = pd.factorize(pd.concat(each))[0] if each else None
+    dealt = origin.dealt(keys, divided.drawn, table.notes, numbers, bool(table.settings.time))
+    for name, sources in dealt.parts.items():
+        frames = [divided.parts[one].rows.iloc[rows] for one, rows in sources.items() if len(rows)]
+        parts[name] = parts[name]._replace(rows=pd.concat(frames or [parts[name].rows[:0]]))
+    return divided._replace(parts=parts), dealt.earlier
+
+
+def with_old_encoding(
+    fresh: TableFormat, old: TableFormat, train: pd.DataFrame, notes: list[str]
+) -> TableFormat:
+    """Keep the old inputs and their scales. Ranges and new categories come from the new rows."""
+    fitted, old = {one.name: one for one in fresh.required.columns}, old.required
+    columns = [_merged(one, fitted.get(one.name), train[one.name]) for one in old.columns]
+    if unused := [name for name in fitted if name not in old.names]:
+        notes.append(f"The first run had no input {', '.join(unused):.200}, so it stays unused")
+    constants = {name: one for name, one in fresh.defaults.items() if name not in old.names}
+    columns += [one for one in fresh.columns if one.name in constants]
+    merged = replace(fresh, columns=columns, constants=list(constants.values()))
+    if new := new_features(merged, old):
+        notes.append(f"Taking in {len(new):,} new feature(s): {', '.join(new):.200}")
+    return merged
+
+
+def old_positions(form: TableFormat, old: TableFormat) -> list[int]:
+    """Return each feature's position in the old format, or −1 if it is new."""
+    positions = {name: at for at, name in enumerate(_features(old))}
+    return [positions.get(name, -1) for name in _features(form)]
+
+
+def new_features(form: TableFormat, old: TableFormat) -> list[str]:
+    pairs = zip(_features(form), old_positions(form, old), strict=True)
+    return [f"{column} = {value!r}" for (column, value), at in pairs if at < 0]
+
+
+def _features(form: TableFormat) -> Iterator[tuple[str, int | str]]:
+    """Name each feature by its column, and by its number there or its category. "" is empty."""
+    for column in form.required.columns:
+        flags = column.categories if isinstance(column, Text) else [""]
+        own = [*range(column.quantities), *flags][: column.width]
+        yield from ((column.name, one) for one in own)
+
+
+def _merged(old: Column, fresh: Column | None, cells: pd.Series) -> Column:
+    if isinstance(old, Numeric) and isinstance(fresh, Numeric):
+        scales: dict[str, Any] = {key: vars(old)[key] for key in ("mean", "std", "median", "scale")}
+        return replace(fresh, **scales, flagged=old.flagged or fresh.flagged)
+    if isinstance(old, Date) and isinstance(fresh, Date):
+        flagged = old.flagged or fresh.flagged
+        return replace(fresh, parts=old.parts, clamped=old.clamped, flagged=flagged)
+    if isinstance(old, TargetEncoded):
+        if isinstance(fresh, TargetEncoded) and fresh.quantities == old.quantities:
+            return fresh
+    elif isinstance(old, Text) and isinstance(fresh, Text):
+        common = fresh.categories[: fresh.width - fresh.quantities]
+        names = [*old.categories, *(name for name in common if old.code_of_cell(name) < 0)]
+        merged = replace(old, categories=names)
+        others = int((merged.codes(cells) < 0).sum())
+        return replace(merged, complete=not others, other_rows=others)
+    elif fresh is None:
+        return old
+    raise InputError(
+        f"model.start_from: '{old.name}' cannot be encoded as in the first run, since the kind of "
+        "its values or the number of classes has changed; train anew"
+    )

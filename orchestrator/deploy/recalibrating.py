@@ -1,0 +1,67 @@
+"""`multiswag calibrate`: write a predictor whose calibration is fitted on a file of fresh rows."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+
+from members import Predictor
+from members.data.preprocessing.targets import encoded_targets
+from members.deploy.bundle import Bundle
+from members.deploy.recalibration import FreshRows, adapted, refitted
+from members.errors import InputError, error_context
+from members.likelihoods.averaging import concatenate
+from orchestrator.data.dataset import as_tensor
+from orchestrator.deploy.exporting import checked_out, export_predictor
+from orchestrator.deploy.inputs import TableOptions, read_chunks
+
+
+def calibrate(
+    predictor: Predictor,
+    source: Path,
+    out: str,
+    options: TableOptions,
+    target: str | None = None,
+    adaptive: bool = False,
+    format: str = "pytorch",
+) -> list[str]:
+    """Write the folder `out`, and return notes for the user. `adaptive` is `Predictor.update`."""
+    checked_out(out, format)
+    bundle, notes = predictor.bundle, list[str]()
+    options.check(bundle)
+    form, known = bundle.input_format, bundle.training_range
+    predictions, cells, measures, excess = [], [], [], []
+    for chunk in read_chunks(bundle, source, options, notes, _target_names(bundle, target)):
+        predictions.append(predictor.predict_encoded(inputs := as_tensor(chunk.encoded)))
+        cells.append(chunk.targets)
+        measures.append(form.drift_measures(inputs))
+        excess += [known.excess(inputs)] if known else []
+    with error_context(source):
+        targets = encoded_targets(bundle.likelihood, pd.concat(cells))
+        rows = FreshRows(concatenate(predictions), targets, torch.cat(excess) if known else None)
+        if not bundle.likelihood.labelled(targets).any():
+            raise InputError("no row has a target")
+        new = adapted(bundle, rows) if adaptive else refitted(bundle, rows, np.vstack(measures))
+    export_predictor(predictor, out, format=format, bundle=new.abstaining(bundle.abstain))
+    return [*notes, _coverage_note(bundle, rows)]
+
+
+def _target_names(bundle: Bundle, given: str | None) -> list[str]:
+    if bundle.input_format.kind == "images":
+        return ["folder"]
+    if names := bundle.likelihood.target_names:
+        if given:
+            raise InputError(f"--target goes with one target, and this predictor has {len(names)}")
+        return list(names)
+    if not (name := given or bundle.about.get("target")):
+        raise InputError("this predictor does not record its target's name: give it as --target")
+    return [name]
+
+
+def _coverage_note(bundle: Bundle, rows: FreshRows) -> str:
+    scores = f"Calibrated on {int(bundle.likelihood.labelled(rows.targets).sum()):,} targets"
+    if not bundle.calibration or (held := bundle.calibration.held(*rows[:2])) is None:
+        return scores
+    wanted = f"{100 * bundle.calibration.coverage:g}%"
+    return f"{scores}. The old {wanted} bounds held {held:.1%} of them"

@@ -1,0 +1,42 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from members.evaluation.calibration import conformal
+from members.evaluation.calibration.adaptive import Track
+
+EMPTY = Track([0.9], [0.0])
+
+
+@given(st.integers(0, 10_000), st.integers(1, 300))
+def test_the_first_batch_gives_split_conformals_threshold_within_a_bin(seed, rows):
+    scores = np.random.default_rng(seed).exponential(size=rows)
+    found = EMPTY.updated(scores).threshold(0)
+    exact = conformal.quantile(torch.from_numpy(scores), 0.9)
+    assert found is None if exact is None else exact <= found <= 1.011 * exact
+
+
+DRIFTS = {
+    "none": lambda step: 1,
+    "ever wider": lambda step: 1.01**step,
+    "ever narrower": lambda step: 0.99**step,
+    "jumps": lambda step: 10 ** (step // 40 % 2),
+}
+
+
+@pytest.mark.parametrize("drift", DRIFTS)
+def test_coverage_holds_in_the_long_run_under_drift(drift):
+    generator, track, hits = np.random.default_rng(0), EMPTY, []
+    for step in range(800):
+        scores = DRIFTS[drift](step) * abs(generator.normal(size=24))
+        hits += [] if track is EMPTY else [np.mean(scores <= track.threshold(0))]
+        track = track.updated(scores)
+    assert np.mean(hits) == pytest.approx(0.9, abs=0.012)
+
+
+def test_the_state_shows_no_order_and_stays_small():
+    scores = np.random.default_rng(0).lognormal(size=100_000)
+    assert EMPTY.updated(scores) == EMPTY.updated(np.sort(scores))
+    assert len(EMPTY.updated(scores).bins) < 1000

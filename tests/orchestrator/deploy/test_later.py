@@ -1,0 +1,220 @@
+"""Distilling a run, recalibrating a predictor, and choosing rows to label."""
+
+import pickle
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from members.errors import InputError
+from multiswag import Predictor, export
+from orchestrator.deploy import inputs, work
+from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
+from tests.orchestrator.hub_models import questions, write_text_model
+
+TARGETS = {"kind": "kind", "grams": "grams", "two": ["grams", "wing"], "labels": ["big", "laying"]}
+QUICK = "--made-up", 500, "--steps", 60
+
+
+def flock(rows, seed=0):
+    """Birds whose kinds overlap, and which have two labels too."""
+    table = birds(rows, seed)
+    table["wing"] = (table["grams"] / 100 + np.random.default_rng(seed).normal(0, 2, rows)).round(2)
+    return table.assign(big=(table["grams"] > 2600) * 1, laying=(table["eggs"] > 2) * 1)
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """Gives the folder that has a `run` and its `model`, for one of `TARGETS`."""
+    folders = {}
+
+    def folder(name):
+        if name not in folders:
+            folders[name] = root = tmp_path_factory.mktemp(name)
+            ignored = ["big", "laying", "grams"]
+            ignored = [one for one in ignored if one not in TARGETS[name]]
+            data = {"target": TARGETS[name], "ignore": ignored, "validation_fraction": 0.25}
+            settings = {"model.name": "tabular", "train.epochs": 6, "swag.scale": 0.5}
+            run_here(on_table(root, flock(400), **data).override(settings), root / "run")
+            export(root / "run", root / "model")
+        return folders[name]
+
+    return folder
+
+
+def held(predictor, table, name):
+    targets = table[TARGETS[name]]
+    if name == "kind":
+        targets = targets.map(predictor.classes.index)
+    return predictor.calibration.held(predictor.predict(table), torch.tensor(targets.to_numpy()))
+
+
+def changed(rows, seed):
+    """The same inputs, with targets that are far noisier."""
+    table, generator = flock(rows, seed), np.random.default_rng([1, seed])
+    is_mixed = generator.random(rows) < 0.4
+    for name in ("kind", "big", "laying"):
+        table[name] = table[name].mask(is_mixed, generator.permutation(table[name]))
+    return table.assign(grams=table["grams"] + generator.normal(0, 600, rows))
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_calibrate_restores_coverage_and_changes_no_weight(trained, command, tmp_path, name):
+    model, before = trained(name) / "model", contents(trained(name))
+    changed(1500, 1).to_csv("fresh.csv", index=False)
+    status, _, said = command("calibrate", model, "fresh.csv", "--out", "new")
+    assert status == 0 and "The old 95% bounds held" in said, said
+    old, new, later = Predictor.load(model), Predictor.load("new"), changed(2000, 2)
+    assert held(old, later, name) < 0.9 and 0.93 < held(new, later, name) < 0.975
+    assert contents(tmp_path / "new/weights") == contents(model / "weights")
+    assert new.bundle.reference.rows == 1500 and not new.drift(later)
+    assert contents(trained(name)) == before
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_updates_follow_a_change_and_survive_saving(trained, tmp_path, name):
+    predictor, shares = Predictor.load(trained(name) / "model"), []
+    for seed in range(25):
+        shares.append(held(predictor, batch := changed(60, seed), name))
+        assert predictor.update(batch, batch[TARGETS[name]]) is predictor
+    assert shares[0] < 0.92 < np.mean(shares[3:]) < 0.98
+    for copied in (
+        Predictor.load(export(predictor, tmp_path / "m")),
+        pickle.loads(pickle.dumps(predictor)),
+    ):
+        assert copied.bundle.tracks == predictor.bundle.tracks
+        assert held(copied, batch, name) == held(predictor, batch, name)
+
+
+def test_calibrate_reads_a_spreadsheets_file_as_a_clean_one_and_adapts_as_update(trained, command):
+    model, table = trained("grams") / "model", changed(200, 1).round(2)
+    table.loc[::7, "grams"] = np.nan
+    table.rename(columns=str.upper).to_csv("eu.csv", index=False, sep=";", decimal=",")
+    assert command("calibrate", model, "eu.csv", "--out", "new", "--adaptive")[0] == 0
+    expected = Predictor.load(model).update(table, table["grams"]).bundle
+    assert Predictor.load("new").bundle.fitted_entries() == expected.fitted_entries()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda table: table[:5], "needs 19 labelled rows; got 5"),
+        (lambda table: table.drop(columns="kind"), "lacks the target 'kind'"),
+        (lambda table: table.assign(kind=""), "no row has a target"),
+        (lambda table: table.replace("tern", "emu"), "line 4 has the class 'emu'"),
+    ],
+)
+def test_calibrate_refuses_bad_rows_and_writes_nothing(trained, command, tmp_path, change, message):
+    change(flock(50)).to_csv("bad.csv", index=False)
+    status, _, said = command("calibrate", trained("kind") / "model", "bad.csv", "--out", "new")
+    assert status == 2 and message in said and not (tmp_path / "new").exists()
+
+
+def test_an_update_with_bad_targets_changes_nothing(trained):
+    predictor, table = Predictor.load(trained("grams") / "model"), flock(30)
+    before = predictor.bundle
+    for targets, message in ((table["grams"][:5], "shaped"), (table, "one column")):
+        with pytest.raises(InputError, match=message):
+            predictor.update(table, targets)
+    assert predictor.bundle is before
+
+
+def test_updates_give_bounds_to_the_dates_that_follow_them_and_to_no_others(tmp_path):
+    def days(first, count):
+        dates = pd.date_range("2020-01-01", periods=first + count)[first:]
+        return flock(count, first)[["wing", "grams"]].assign(day=dates)
+
+    experiment = on_table(tmp_path, days(0, 150), target="grams", validation_fraction=0.2)
+    run_here(experiment.override({"model.name": "tabular", "train.epochs": 2}), tmp_path / "run")
+    predictor, fresh = Predictor.load(export(tmp_path / "run", tmp_path / "m")), days(400, 40)
+    with pytest.warns(UserWarning, match="far outside"):
+        assert predictor.predict(days(440, 5)).lower.isnan().all()
+        predictor.update(fresh, fresh["grams"])
+        assert predictor.predict(soon := days(440, 5).assign(wing=26.0)).lower.isfinite().all()
+        assert predictor.predict(soon.assign(day="2023-01-01")).lower.isnan().all()
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_a_student_is_one_network_that_predicts_like_its_ensemble(trained, command, name):
+    flock(50, 3).to_csv("more.csv", index=False)
+    more = "--unlabelled", "more.csv", "--made-up", 3000, "--steps", 200
+    status, printed, said = command("distill", trained(name) / "run", "--out", "one", *more)
+    assert status == 0 and "On 80 test rows" in printed, said
+    student, teacher = Predictor.load("one"), Predictor.load(trained(name) / "model")
+    ours, theirs = student.predict(table := flock(1000, 4)), teacher.predict(table)
+    assert (
+        student.bundle.draws == 1 and student.columns(ours).keys() == teacher.columns(theirs).keys()
+    )
+    assert ((ours.mean - theirs.mean).abs().mean(0) < 0.25 * theirs.mean.std(0)).all()
+    assert np.corrcoef(ours.epistemic.flatten().log(), theirs.epistemic.flatten().log())[0, 1] > 0.4
+    assert held(student, table, name) > 0.88 and student.drift(table.assign(eggs=9))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "error"), [("kind", 0.4), ("grams", 900)])
+def test_a_student_has_a_graph_and_abstains(trained, command, tmp_path, name, error):
+    options = "--format", "onnx", "--abstain", error, *QUICK
+    status, _, said = command("distill", trained(name) / "run", "--out", "one", *options)
+    assert status == 0 and (tmp_path / "one/model.onnx").exists(), said
+    assert Predictor.load("one").bundle.threshold.kept > 0.5
+
+
+def test_select_picks_unfamiliar_rows_however_the_pool_is_cut(trained, command, monkeypatch):
+    model, pool = trained("grams") / "model", flock(300, 5).drop(columns="grams")
+    pool.loc[[17, 170], ["wing", "eggs"]] = [60, 40], [-5, -30]
+    pool.to_csv("pool.csv", index=False)
+    known = "--labelled", trained("grams") / "birds.csv"
+    assert command("select", model, "pool.csv", "--rows", 8, "--out", "all.csv", *known)[0] == 0
+    picks = pd.read_csv("all.csv")
+    assert list(picks) == ["ring_id", "line", "uncertainty"] and picks["line"].is_unique
+    assert picks["ring_id"].tolist() == pool["ring_id"][picks["line"] - 2].tolist()
+    assert {19, 172} <= set(picks["line"]) and len(picks) == 8
+    monkeypatch.setattr(inputs, "chunk_rows", lambda _: 50)
+    monkeypatch.setattr(work, "TABLE_CHUNKS", 1)
+    assert command("select", model, "pool.csv", "--rows", 8, "--out", "cut.csv", *known)[0] == 0
+    pd.testing.assert_frame_equal(pd.read_csv("cut.csv"), picks, rtol=1e-3)
+    assert "only 300" in command("select", model, "pool.csv", "--rows", 999, "--out", "o.csv")[2]
+    assert "overwrite" in command("select", model, "pool.csv", "--rows", 1, "--out", "pool.csv")[2]
+
+
+@pytest.mark.slow
+def test_select_on_ray_gives_the_same_picks(trained, cluster, tmp_path):
+    from orchestrator.cli.later import select
+
+    flock(300, 5).to_csv(pool := tmp_path / "pool.csv", index=False)
+    for name, workers in (("here.csv", None), ("ray.csv", 2)):
+        select(trained("kind") / "model", pool, 9, tmp_path / name, workers=workers, device="cpu")
+    pd.testing.assert_frame_equal(*(pd.read_csv(tmp_path / one) for one in ("here.csv", "ray.csv")))
+
+
+def test_images_are_distilled_recalibrated_and_selected(command, tmp_path):
+    write_images(tmp_path / "photos", {"cat": 60, "dog": 60})
+    data = {"source": tmp_path / "photos", "validation_fraction": 0.3}
+    run_here(
+        TINY.override({"data": data, "evaluate.shifts": [], "train.lr": 0.01}), tmp_path / "run"
+    )
+    assert command("distill", "run", "--out", "one", "--unlabelled", "photos/cat", *QUICK)[0] == 0
+    shutil.rmtree("run")
+    assert "on 120 targets" in command("calibrate", "one", "photos", "--out", "two")[2]
+    assert command("select", "two", "photos", "--rows", 3, "--out", "picks.csv")[0] == 0
+    picks = pd.read_csv("picks.csv")
+    assert list(picks) == ["file", "uncertainty"] and picks["file"].str.match("cat/|dog/").all()
+    assert Predictor.load("two").predict("photos/cat/0.png").epistemic > 0
+
+
+@pytest.mark.slow
+def test_adapters_are_distilled_onto_the_same_frozen_weights(command, tmp_path):
+    model = {"name": write_text_model(tmp_path / "bert"), "lora": 2}
+    experiment = on_table(
+        tmp_path, table := questions(150), text="question", validation_fraction=0.3
+    )
+    run_here(experiment.override({"model": model, "train.epochs": 2}), tmp_path / "run")
+    status, _, said = command("distill", "run", "--out", "one", "--unlabelled", "birds.csv", *QUICK)
+    assert status == 0, said
+    student, teacher = Predictor.load("one"), Predictor.load(export("run", "all"))
+    assert student.bundle.base == teacher.bundle.base is not None
+    assert (student.predict(table).mean - teacher.predict(table).mean).abs().mean() < 0.15
+    assert command("calibrate", "one", "birds.csv", "--out", "two")[0] == 0
+    assert command("select", "two", "birds.csv", "--rows", 3, "--out", "picks.csv")[0] == 0
