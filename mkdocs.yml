@@ -72,6 +72,7 @@ nav:
   - Deployment:
       - deployment.md
       - serving.md
+      - after.md
   - Background:
       - methods.md
       - calibration.md

@@ -18,7 +18,7 @@ _ESTIMATOR = "predict_uncertainty predict_distribution outside_training report e
 # The attributes that users may rely on. The classes' other attributes serve multiswag itself.
 ATTRIBUTES = {
     "multiswag.Experiment": "load override",
-    "multiswag.Predictor": "load predict columns outside_training abstains drift "
+    "multiswag.Predictor": "load predict update columns outside_training abstains drift "
     "task classes calibration",
     "multiswag.Prediction": "mean variance total aleatoric epistemic draws log_prob",
     "multiswag.RegressionPrediction": "mean std lower upper total aleatoric epistemic draws "
