@@ -24,6 +24,10 @@ from members.evaluation.calibration.targets import paired
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods import Predictive
 from members.likelihoods.normal_mixtures import LARGEST_Z
+from members.likelihoods.scores import PLAIN, WeightsAndGroups
+
+# A threshold from fewer fresh rows is so noisy that it may only widen the bounds.
+ROWS_TO_NARROW = 200
 
 
 class FreshRows(NamedTuple):
@@ -34,7 +38,9 @@ class FreshRows(NamedTuple):
     excess: Tensor | None = None
 
 
-def refitted(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
+def refitted(
+    bundle: Bundle, rows: FreshRows, inputs: drift.Measures, sample: WeightsAndGroups = PLAIN
+) -> Bundle:
     """Replace the temperature, bounds, abstention and drift test. `inputs` are for that test."""
     before, likelihood = _calibration_of(bundle), bundle.likelihood
     whole, (flat, targets) = rows.prediction, paired(rows.prediction, rows.targets)
@@ -43,15 +49,18 @@ def refitted(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
     scores = RowScores.of(flat, targets)
     # A temperature for each member cannot be fitted on their average.
     if len(targets) >= ENOUGH_ROWS and (bundle.pooled or not bundle.temperature):
-        items = torch.ones(len(targets), dtype=torch.int64)
-        if (tempered := cross_fitted_temperature([flat], targets, items)).beats(scores):
-            factor, scores = fit_temperature([flat], targets), tempered
+        numbers = torch.arange(len(targets)) if sample.groups is None else sample.groups
+        items = numbers.unique_consecutive(return_counts=True)[1]
+        if (tempered := cross_fitted_temperature([flat], targets, items, sample)).beats(
+            scores, sample
+        ):
+            factor, scores = fit_temperature([flat], targets, sample), tempered
             whole = whole.tempered(factor)
             bundle = replace(bundle, temperature=factor * (bundle.temperature or 1), pooled=True)
     parts = rows_by_target(whole, rows.targets)
     classes = len(before.of_target(0).by_class or ())
     calibration = Calibration.fit(whole, rows.targets, before.coverage).with_scores(
-        scores.conformal, targets, classes, parts, pool_rare=True
+        scores.conformal, targets, classes, parts, before.pools_rare
     )
     each = [] if whole.discrete else parts or [torch.arange(len(targets))]
     reach = [reach_of(scores.conformal[some]) for some in each]
@@ -82,6 +91,8 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
     def threshold(name: object, level: int, otherwise: Any) -> Any:
         if (found := tracks[str(name)].threshold(level)) is None:
             return otherwise
+        if sum(tracks[str(name)].counts) < ROWS_TO_NARROW:
+            found = max(found, otherwise or 0)
         return found if flat.discrete or found < LARGEST_Z else None
 
     def limit(at: int) -> Any:

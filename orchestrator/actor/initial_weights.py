@@ -59,9 +59,13 @@ class InitialWeights:
         """Return each member's checkpoint's SHA-256, and check that those still needed fit."""
         if self._plan.experiment.model.posteriors:
             return self._posterior_digests()
-        if self._first:  # It may be gone once the members have their own weights.
-            members = range(self._plan.experiment.ensemble.members)
-            return self._first.digests(any(map(self._needs, members)))
+        if self._first:
+            experiment, folder = self._plan.experiment, self._folder
+            is_needed = any(map(self._needs, range(experiment.ensemble.members)))
+            # Once the members have their own weights, the first run may be gone or replaced.
+            if is_needed or experiment.model.start_from != folder.experiment.model.start_from:
+                return self._first.digests(is_needed)
+            return {}
         found = {}
         for member in range(self._plan.experiment.ensemble.members if self._paths else 0):
             needed = self._needs(member)

@@ -42,6 +42,8 @@ class Origin:
     # The defaults of a run that continues it.
     settings: Mapping[str, Any]
     kind: str
+    # The setting `model.hold_out_new`.
+    holds_out_new: bool = True
 
     def classes_with(self, found: Sequence[str], notes: list[str]) -> list[str]:
         """Put new classes after the old ones, whose outputs then keep their places."""
@@ -91,7 +93,12 @@ class Origin:
                 "training rows. Give the old rows, with their values unchanged, and the new ones"
             )
         notes.append(f"Continuing with {(places < 0).sum():,} new row(s)")
-        notes += [f"{absent:,} of the first run's training rows are gone or changed"] * bool(absent)
+        earlier = old[is_absent & (before <= 1)]
+        if len(earlier):
+            notes.append(
+                f"{len(earlier):,} row(s) that the members trained on are gone or changed. A new "
+                "row may be one of those, or of its group, so none is drawn to validate or test"
+            )
         was = np.where(places < 0, len(SPLITS), np.where(before == 1, 0, before)[places])
         if groups is not None:
             was = pd.Series(was).groupby(groups).transform("min").to_numpy()
@@ -101,6 +108,8 @@ class Origin:
                 f"model.start_from: the first run trained on {leaks.sum():,} row(s) that are now "
                 f"given to the {SPLITS[now[leaks][0]]} split, or on their groups"
             )
+        if (len(earlier) and not by_time) or not self.holds_out_new:
+            was = np.where((was == len(SPLITS)) & np.isin(now, free), 0, was)
         moves = (was == 0) | (np.isin(was, free) & np.isin(now, free) & (not by_time))
         wanted = np.where(moves, was, now)
         parts = {
@@ -112,7 +121,7 @@ class Origin:
         }
         if "test" in sizes and not (wanted == SPLITS.index("test")).any():
             raise InputError("model.start_from: no row is left to test on; give data.test_source")
-        return Dealt(parts, old[is_absent & (before <= 1)])
+        return Dealt(parts, earlier)
 
 
 def _matches(new: RowKeys, old: RowKeys) -> RowNumbers:

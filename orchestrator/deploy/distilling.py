@@ -244,7 +244,8 @@ def _calibrated(student: Predictor, plan: Plan, data: Dataset) -> Bundle:
     """Calibrate on the validation rows. What is known of later dates stays the ensemble's."""
     inputs, targets = _split(plan, data, "validation")
     measures = np.vstack([drift.of_batch(student.bundle.input_format, one) for one in inputs])
-    return refitted(student.bundle, FreshRows(student.predict_batches(inputs), targets), measures)
+    rows = FreshRows(student.predict_batches(inputs), targets)
+    return refitted(student.bundle, rows, measures, data.sample("validation"))
 
 
 def _one_network(bundle: Bundle, member: list[str]) -> Bundle:

@@ -198,8 +198,9 @@ def recipe_of(phase: Phase, experiment: Experiment, size: TrainingSize) -> Recip
     if experiment.own_training:
         return PHASES[OWN].recipe(experiment, size)
     recipe = phase.recipe(experiment, size)
-    # One row far from a narrow component lifts an epoch's loss.
-    return replace(recipe, slack=NOISY_SLACK) if experiment.model.components else recipe
+    # One row far from a narrow component lifts an epoch's loss, and so may a continuation's start.
+    is_noisy = experiment.model.components or experiment.model.start_from
+    return replace(recipe, slack=NOISY_SLACK) if is_noisy else recipe
 
 
 def longest_window(experiment: Experiment, ranks: dict[str, int]) -> int:

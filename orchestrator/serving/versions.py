@@ -101,13 +101,17 @@ class Swapping:
         with self._lock:
             (old, tokens), self._current, self._bundle = self._current, (app, set()), new.bundle
         say(f"Serving {self.service.measured.model} in place of {name}")
-        while tokens:
-            time.sleep(POLL_SECONDS / 10)
-        # FastAPI's caches keep the old handlers. This frees their weights, threads and processes.
-        vars(old.state.service).clear()
-        gc.unfreeze()
-        gc.collect()
-        gc.freeze()
+        threading.Thread(target=_close, args=(old.state.service, tokens), daemon=True).start()
+
+
+def _close(service: Service, requests: set[object]) -> None:
+    """Free an old version's weights, threads and processes, once its requests have ended."""
+    while requests:
+        time.sleep(POLL_SECONDS / 10)
+    vars(service).clear()  # FastAPI's caches keep the object itself.
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 def check_replaces(new: Bundle, old: Bundle) -> None:

@@ -170,6 +170,8 @@ class Model(Section):
     """Files of posteriors that were trained elsewhere, or patterns. Nothing is trained."""
     start_from: Annotated[str | None, Changes(Stage.INPUTS)] = None
     """A finished run, whose members go on training on this data. Its settings are the defaults."""
+    hold_out_new: bool = True
+    """With start_from: new rows validate and test too. Set false if they were handpicked."""
     checkpoint_prefix: str | None = None
     """Which weights to take from a checkpoint that holds several sets, such as "ema"."""
     small_stem: bool | None = None

@@ -5,6 +5,7 @@ the settings that it took over, so that it does not depend on the first run once
 """
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,13 @@ _INHERITED = {
     *("swag.rank", "swag.branchout", "ensemble.methods", "evaluate.coverage"),
 } - {
     *("seed", "data.source", "data.test_rows", "data.train_examples", "model.start_from"),
-    *("model.checkpoints", "model.checkpoint_prefix", "evaluate.second_test", "evaluate.ood"),
+    *(
+        "model.hold_out_new",
+        "model.checkpoints",
+        "model.checkpoint_prefix",
+        "evaluate.second_test",
+        "evaluate.ood",
+    ),
 }
 
 
@@ -49,10 +56,10 @@ def origin_of(experiment: Experiment, folder: Folder | None) -> Origin | None:
         return None
     with error_context("model.start_from"):
         if folder and (folder.path / ORIGIN_FILE).exists():
-            return _origin(*_read(folder, ORIGIN_FILE))
-        return _origin(
-            *_of_first(RunFolder(experiment.anchored(Path.cwd()).model.start_from or ""))
-        )
+            stored = _read(folder, ORIGIN_FILE)
+        else:
+            stored = _of_first(RunFolder(experiment.anchored(Path.cwd()).model.start_from or ""))
+    return replace(_origin(*stored), holds_out_new=experiment.model.hold_out_new)
 
 
 def store_rows(folder: Folder, experiment: Experiment, data: Dataset, scaling: Scaling) -> None:

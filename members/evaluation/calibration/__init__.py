@@ -43,6 +43,8 @@ class Calibration:
     task: TaskKind | None = None
     by_class: Sequence[float] | None = None
     by_target: Sequence[ConformalThreshold | None] | None = None
+    # The `pool_rare` of `conformal.by_class`, for a later recalibration.
+    pools_rare: bool = True
 
     @classmethod
     def fit(
@@ -98,10 +100,11 @@ class Calibration:
                 scores[rows], targets[rows], classes, self.coverage, pool_rare
             )
 
+        fitted = replace(self, pools_rare=pool_rare or not classes)
         if parts:
-            return replace(self, threshold=None, by_target=list(map(limit, parts)))
+            return replace(fitted, threshold=None, by_target=list(map(limit, parts)))
         overall = conformal.quantile(scores, self.coverage)
-        return replace(self, threshold=overall).with_limit(limit(slice(None)))
+        return replace(fitted, threshold=overall).with_limit(limit(slice(None)))
 
     @property
     def limit(self) -> ConformalThreshold | None:

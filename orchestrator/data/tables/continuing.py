@@ -1,6 +1,6 @@
 """Split and encode a table as the run that `model.start_from` names did, with room for more."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -86,6 +86,10 @@ def _features(form: TableFormat) -> Iterator[tuple[str, int | str]]:
         yield from ((column.name, one) for one in own)
 
 
+def _with_features(column: Text) -> Sequence[str]:
+    return column.categories[: column.width - column.quantities]
+
+
 def _merged(old: Column, fresh: Column | None, cells: pd.Series) -> Column:
     if isinstance(old, Numeric) and isinstance(fresh, Numeric):
         scales: dict[str, Any] = {key: vars(old)[key] for key in ("mean", "std", "median", "scale")}
@@ -93,16 +97,24 @@ def _merged(old: Column, fresh: Column | None, cells: pd.Series) -> Column:
     if isinstance(old, Date) and isinstance(fresh, Date):
         flagged = old.flagged or fresh.flagged
         return replace(fresh, parts=old.parts, clamped=old.clamped, flagged=flagged)
-    if isinstance(old, TargetEncoded):
+    if isinstance(old, Text) and isinstance(fresh, Text):
+        # A category that is now rare or gone must not be stored any longer.
+        spelt = (fresh.code_of_cell(name) for name in _with_features(old))
+        codes = [*(code for code in spelt if code >= 0), *range(len(_with_features(fresh)))]
+        codes = list(dict.fromkeys(codes))
+        if not isinstance(old, TargetEncoded):
+            names = [fresh.categories[code] for code in codes]
+            others = int((replace(old, categories=names).codes(cells) < 0).sum())
+            return replace(old, categories=names, complete=not others, other_rows=others)
         if isinstance(fresh, TargetEncoded) and fresh.quantities == old.quantities:
-            return fresh
-    elif isinstance(old, Text) and isinstance(fresh, Text):
-        common = fresh.categories[: fresh.width - fresh.quantities]
-        names = [*old.categories, *(name for name in common if old.code_of_cell(name) < 0)]
-        merged = replace(old, categories=names)
-        others = int((merged.codes(cells) < 0).sum())
-        return replace(merged, complete=not others, other_rows=others)
-    elif fresh is None:
+            order = list(dict.fromkeys([*codes, *range(len(fresh.categories))]))
+            return replace(
+                fresh,
+                categories=[fresh.categories[code] for code in order],
+                one_hot=len(codes),
+                statistics=[fresh.statistics[code] for code in (*order, -1)],
+            )
+    elif fresh is None and not isinstance(old, Text):
         return old
     raise InputError(
         f"model.start_from: '{old.name}' cannot be encoded as in the first run, since the kind of "

@@ -218,3 +218,10 @@ def test_adapters_are_distilled_onto_the_same_frozen_weights(command, tmp_path):
     assert (student.predict(table).mean - teacher.predict(table).mean).abs().mean() < 0.15
     assert command("calibrate", "one", "birds.csv", "--out", "two")[0] == 0
     assert command("select", "two", "birds.csv", "--rows", 3, "--out", "picks.csv")[0] == 0
+
+
+def test_a_few_fresh_rows_never_narrow_the_bounds(trained):
+    predictor, table = Predictor.load(trained("grams") / "model"), flock(300, 6)
+    before, easy = predictor.calibration.threshold, predictor.predict(table).mean
+    assert predictor.update(table[:20], easy[:20]).calibration.threshold == before
+    assert predictor.update(table[20:], easy[20:]).calibration.threshold < before / 2

@@ -1,6 +1,7 @@
 """Continuing a run on more data."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -141,6 +142,7 @@ def test_in_time_the_latest_rows_are_held_out(tmp_path):
         (OLD, {"model.name": "cnn"}, "cnn takes images"),
         (OLD, {"model.params": {"width": 200}}, "does not fit"),
         (OLD, {"model.params": {"depth": 2}}, "does not fit"),
+        (OLD, {"data.folds": 2}, "rows keep the first run's splits"),
         (OLD, {"ensemble.members": 3}, "it has 2 member"),
         (OLD, {"data.source": "digits"}, "goes with a table|is not images"),
         (OLD, {"model.start_from": "nowhere"}, "model.start_from: .* is not a run folder"),
@@ -237,3 +239,61 @@ def test_it_goes_on_alike_on_ray(old_splits, tmp_path, cluster):
     pd.testing.assert_frame_equal(
         run(experiment, tmp_path / "ray"), run_here(experiment, tmp_path / "here")
     )
+
+
+@pytest.mark.parametrize("cause", ["edited", "handpicked"])
+def test_rows_that_may_not_be_held_out_only_train(old_splits, tmp_path, cause):
+    table = pd.concat([OLD, NEW])
+    if cause == "edited":
+        table["grams"] += (table["ring_id"] % 4 == 0) / 2
+    experiment = continuing(tmp_path, table).override({"model.hold_out_new": cause == "edited"})
+    assert splits_of(experiment, table)["train"] >= old_splits["train"] | {*NEW["ring_id"]}
+
+
+def test_a_category_whose_rows_are_deleted_is_not_exported(old_splits, tmp_path):
+    run_here(continuing(tmp_path, OLD[OLD["coast"] != "south"]), tmp_path / "second")
+    stored = (export(tmp_path / "second", tmp_path / "model") / "predictor.json").read_text()
+    assert "north" in stored and "south" not in stored
+
+
+def test_another_run_at_the_first_ones_path_does_no_harm(old_splits, tmp_path):
+    results = run_here(experiment := continuing(tmp_path, OLD), tmp_path / "second")
+    shutil.rmtree(tmp_path / "first")
+    shutil.copytree(tmp_path / "second", tmp_path / "first")
+    pd.testing.assert_frame_equal(run_here(experiment, tmp_path / "second"), results)
+    with pytest.raises(InputError, match="started from other weights"):
+        run_here(continuing(tmp_path, OLD, "second"), tmp_path / "second")
+
+
+def test_many_categories_keep_their_features_and_get_fresh_statistics(tmp_path):
+    def shops(rows, seed, favourite):
+        generator = np.random.default_rng(seed)
+        shop = np.where(generator.random(rows) < 0.5, favourite, generator.integers(150, size=rows))
+        return pd.DataFrame(
+            {
+                "shop": [f"s{one}" for one in shop],
+                "x": generator.random(rows),
+                "y": shop + generator.random(rows),
+            }
+        )
+
+    old = shops(3000, 0, 99)
+    experiment = on_table(tmp_path, old).override({"model.name": "tabular", "train.epochs": 1})
+    run_here(experiment, tmp_path / "first")
+    before = prepare(experiment)[1].preprocessing.columns[0]
+    data = prepare(continuing(tmp_path, pd.concat([old, shops(300, 1, 1000)])))[1]
+    after = data.preprocessing.columns[0]
+    assert after.categories[: after.one_hot] == [*before.categories[: before.one_hot], "s1000"]
+    effects = after.table[after.codes(pd.Series(["s3", "s99", "s1000"])), 0]
+    assert effects.tolist() == sorted(effects)
+
+
+def test_stored_rows_of_format_1_are_still_recognised(tmp_path):
+    shutil.unpack_archive(
+        Path(__file__).parents[2] / "fixtures/rows-1.tar.xz", tmp_path, filter="data"
+    )
+    data, second = {"source": tmp_path / "birds.csv"}, RunFolder(tmp_path / "second")
+    for first, folder, new in (("first", None, 20), ("second", None, 0), ("gone", second, 20)):
+        found = prepare(Experiment(data=data, model={"start_from": tmp_path / first}), folder)[1]
+        assert f"Continuing with {new} new row(s)" in found.notes
+        assert found.sizes == second.record["data"]["rows"]

@@ -72,12 +72,11 @@ def test_a_request_in_progress_ends_on_the_old_version(tmp_path, monkeypatch):
             slow = pool.submit(Client(client.port).predict, ROWS)
             wait_until(lambda: app.service._small.busy_since < float("inf"))
         point(tmp_path / "current", version(tmp_path / "two", Categorical(["x", "y", "z"])))
-        taking = pool.submit(app.take, folder)
+        app.take(folder)
         wait_until(lambda: client.get("/health").headers["multiswag-model"] != name)
         assert "p_z" in client.predict(ROWS).text and not slow.done()
         release.set()
         assert slow.result().json()["model"] == name
-        taking.result()
 
 
 def test_a_version_that_fails_is_refused_until_it_is_mended(tmp_path, capsys):
