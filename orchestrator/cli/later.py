@@ -95,6 +95,7 @@ def calibrate(
     sheet: given.Sheet = None,
     trust_code: given.TrustCode = False,
     device: given.DeviceOption = None,
+    abstain: given.Abstain = None,
     format: given.Format = "pytorch",
 ) -> None:
     """Write a predictor whose calibration is fitted on fresh labelled rows. Nothing is trained."""
@@ -107,7 +108,8 @@ def calibrate(
     here = driver_device(device, on_ray=False)
     predictor = Predictor.load(model, trust_code=trust_code, device=here)
     options = TableOptions((), decimal, encoding, sheet)
-    _print_notes(recalibrating.calibrate(predictor, source, out, options, target, adaptive, format))
+    choices = target, adaptive, abstain, format
+    _print_notes(recalibrating.calibrate(predictor, source, out, options, *choices))
     print(f"Wrote {out}")
 
 

@@ -54,6 +54,8 @@ EFFORT = {"table": (100, 8000), "images": (20, 2000), "text": (3, 500)}
 MOST_REAL, MOST_MADE_UP = 200_000, 100_000
 # The ensemble predicts this many batches with each set of weights, before it loads the next.
 BATCHES_AT_ONCE = 8
+# A quick prediction is repeated for this long, and its least time counts.
+LEAST_SECONDS = 0.1
 
 
 class Measured(NamedTuple):
@@ -97,7 +99,7 @@ def distill(
     """Write the student's folder. `invented` counts made-up inputs; the rest is as in `export`."""
     out = exporting.checked_out(out, format)
     source, facts, bundle = exporting.opened(run, method, overrides, device)
-    exporting.check_options(bundle, None, format)
+    exporting.check_options(bundle, abstain, format)
     plan, data = source.load("the student is trained and scored on it")
     own_facts = facts.methods[source.method.name]
     _check(plan, data, len(source.members) * own_facts.draws)
@@ -262,12 +264,14 @@ def _alone(network: Predictor, plan: Plan, data: Dataset) -> Measured:
 def _measured(predictor: Predictor, plan: Plan, data: Dataset, temperature: float = 1) -> Measured:
     inputs, targets = _split(plan, data, "test")
     predictor.predict_batches(inputs[:1])  # The first call prepares the network.
-    start = time.perf_counter()
-    prediction = predictor.predict_batches(inputs)
-    seconds = time.perf_counter() - start
+    times: list[float] = []
+    while sum(times) < LEAST_SECONDS:
+        start = time.perf_counter()
+        prediction = predictor.predict_batches(inputs)
+        times.append(time.perf_counter() - start)
     score = nll(prediction.tempered(temperature), targets, data.sample("test")).value
     assert score is not None
-    return Measured(score, seconds)
+    return Measured(score, min(times))
 
 
 def _split(plan: Plan, data: Dataset, split: str) -> tuple[list[Any], Tensor]:

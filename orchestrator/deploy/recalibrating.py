@@ -24,6 +24,7 @@ def calibrate(
     options: TableOptions,
     target: str | None = None,
     adaptive: bool = False,
+    abstain: float | None = None,
     format: str = "pytorch",
 ) -> list[str]:
     """Write the folder `out`, and return notes for the user. `adaptive` is `Predictor.update`."""
@@ -43,7 +44,8 @@ def calibrate(
         if not bundle.likelihood.labelled(targets).any():
             raise InputError("no row has a target")
         new = adapted(bundle, rows) if adaptive else refitted(bundle, rows, np.vstack(measures))
-    export_predictor(predictor, out, format=format, bundle=new.abstaining(bundle.abstain))
+    wanted = bundle.abstain if abstain is None else abstain
+    export_predictor(predictor, out, abstain=wanted, format=format, bundle=new)
     return [*notes, _coverage_note(bundle, rows)]
 
 

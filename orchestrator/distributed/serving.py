@@ -164,7 +164,7 @@ def serve_replicas(
 
     def offer_new(old: Bundle) -> Bundle:
         try:
-            if new := versions():
+            if (new := versions()) and model_name(new.bundle) != model_name(old):
                 check_replaces(new.bundle, old)
                 predict_example(new)
                 latest.put.remote([ray.put((new.bundle, new.weight_contents()))])

@@ -18,6 +18,7 @@ from members.data.preprocessing.names import printable
 from members.data.preprocessing.tables import TableFormat
 from members.deploy.bundle import Bundle
 from members.errors import InputError, first_line
+from orchestrator.serving.answers import model_name
 from orchestrator.serving.app import Service
 
 POLL_SECONDS = 1.0
@@ -90,7 +91,7 @@ class Swapping:
         """Switch to a new version, if there is one. Creating its service predicts an example."""
         name = self.service.measured.model
         try:
-            if (new := versions()) is None:
+            if (new := versions()) is None or model_name(new.bundle) == name:
                 return
             check_replaces(new.bundle, self._bundle)
             app = self._create(new)

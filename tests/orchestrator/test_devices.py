@@ -83,7 +83,7 @@ def test_a_run_stops_before_it_trains(gpu, tmp_path):
     gpu.error = NO_KERNEL
     with pytest.raises(InputError, match="no kernels for the Tesla V100"):
         run_here(TINY.override({"resources.gpus_per_member": 0.5}), tmp_path)
-    assert not contents(tmp_path, "*.safetensors")
+    assert list(contents(tmp_path, "*.safetensors")) == ["rows.safetensors"]
 
 
 def test_export_and_predict_take_a_device(gpu, command, reference, tmp_path):

@@ -42,8 +42,8 @@ SHORT = {
 # These pages go on from the tutorial's run and predictor.
 AFTER_THE_TUTORIAL = ("comparison", "deployment", "faults", "runs", "serving", "tracking")
 # Only these pages' arguments are checked. They need whole data sets or a cluster, or they repeat a
-# command of the tutorial.
-NOT_RUN = ("jobs", "results", "README")
+# command of the tutorial. `after` has a test of its own.
+NOT_RUN = ("jobs", "results", "README", "after")
 SLOW = ("comparison", "deployment", "models", "studies")
 
 
@@ -52,7 +52,8 @@ def fenced(page, languages):
 
 
 def lines(block):
-    return [shlex.split(line, comments=True) for line in block.replace("\\\n", "").splitlines()]
+    joined = block.replace("\\\n", "").replace(" &\n", "\n")
+    return [shlex.split(line, comments=True) for line in joined.splitlines()]
 
 
 def commands(program):

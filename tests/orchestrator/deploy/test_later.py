@@ -225,3 +225,11 @@ def test_a_few_fresh_rows_never_narrow_the_bounds(trained):
     before, easy = predictor.calibration.threshold, predictor.predict(table).mean
     assert predictor.update(table[:20], easy[:20]).calibration.threshold == before
     assert predictor.update(table[20:], easy[20:]).calibration.threshold < before / 2
+
+
+def test_calibrate_fits_abstention_to_the_fresh_rows(trained, command):
+    export(Predictor.load(trained("grams") / "model"), "old", abstain=400)
+    changed(1000, 1).to_csv("fresh.csv", index=False)
+    assert "no error as low as 400" in command("calibrate", "old", "fresh.csv", "--out", "new")[2]
+    assert command("calibrate", "old", "fresh.csv", "--out", "new", "--abstain", 900)[0] == 0
+    assert Predictor.load("new").bundle.threshold.bound > 550

@@ -12,7 +12,7 @@ from members.errors import InputError, MultiswagError
 from orchestrator import export, locations
 from orchestrator.deploy import output_folder, parts, work
 from orchestrator.deploy.output_folder import Footer
-from orchestrator.deploy.predicting import _started, predict
+from orchestrator.deploy.predicting import predict, started_predictors
 from orchestrator.store.storage import FileServer
 from tests.orchestrator.cases import birds, contents, on_table, run_here, write_images
 from tests.orchestrator.coordinator.scenes import unshared
@@ -239,7 +239,7 @@ def test_on_ray_a_lost_worker_changes_nothing_and_errors_keep_their_kind(cluster
         yield 1
         raise InputError("a bad line")
 
-    with _started(Predictor.load(model), model, 2, None, "cpu") as workers:
+    with started_predictors(Predictor.load(model), model, 2, None, "cpu") as workers:
         items = iter(range(20))
         for at, result in enumerate(workers.map(doubled, items)):
             assert result == 2 * at and operator.length_hint(items) >= 20 - (at + 1) - 6

@@ -91,6 +91,10 @@ def test_a_version_that_fails_is_refused_until_it_is_mended(tmp_path, capsys):
     }
     with watching(tmp_path) as (app, folder, client):
         before = client.predict(ROWS).json()
+        service = app.service
+        (tmp_path / "current/notes.txt").write_text("The same model")
+        app.take(folder)
+        assert app.service is service
         for message, path in failing.items():
             point(tmp_path / "current", path)
             app.take(folder)
