@@ -115,6 +115,8 @@ def _table(
             f"The table lacks the identifier(s) {', '.join(lacking)}; --keep copies other columns"
         )
     if summary := labelled_summary(pd.concat(ending)):
+        if targets:  # Its target would pass for a real one.
+            raise InputError(f"{path}: {summary}; remove it")
         notes.append(f"Every row was predicted, though {summary}")
     notes += [*file.notes, *(one.note for one in unseen.values())]
 

@@ -102,6 +102,7 @@ def test_calibrate_reads_a_spreadsheets_file_as_a_clean_one_and_adapts_as_update
     [
         (lambda table: table[:5], "needs 19 labelled rows; got 5"),
         (lambda table: table.drop(columns="kind"), "lacks the target 'kind'"),
+        (lambda table: pd.concat([table, table[:1].assign(ring_id="Total")]), "line 52"),
         (lambda table: table.assign(kind=""), "no row has a target"),
         (lambda table: table.replace("tern", "emu"), "line 4 has the class 'emu'"),
     ],
