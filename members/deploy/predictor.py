@@ -207,7 +207,7 @@ class Predictor:
             targets = encoded_targets(self.bundle.likelihood, targets)
         if known:
             excess = torch.cat(list(map(known.excess, self._chunks(inputs)[0])))
-        with self._replicas.lock, default_state():
+        with default_state(), self._replicas.lock:
             self.bundle = adapted(self.bundle, FreshRows(prediction, targets, excess))
         return self
 

@@ -16,7 +16,7 @@ from starlette.types import Receive, Scope, Send
 from members import Predictor
 from members.data.preprocessing.names import printable
 from members.data.preprocessing.tables import TableFormat
-from members.deploy.bundle import Bundle
+from members.deploy.bundle import MANIFEST, Bundle
 from members.errors import InputError, first_line
 from orchestrator.serving.answers import model_name
 from orchestrator.serving.app import Service
@@ -37,7 +37,7 @@ class WatchedFolder:
     def __call__(self) -> Predictor | None:
         folder, stamps = self._path.resolve(), []
         with suppress(OSError):  # It is being replaced.
-            for file in sorted(folder.rglob("*")):
+            for file in sorted(folder.rglob("*")) if (folder / MANIFEST).is_file() else ():
                 if "__pycache__" not in file.parts and file.is_file():
                     stamps.append((file, (status := file.stat()).st_size, status.st_mtime_ns))
         if stamps == self._seen:
