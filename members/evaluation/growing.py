@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.special import ndtri
 
 from members.likelihoods.normal_mixtures import NormalMixture, in_blocks
-from members.likelihoods.regression_prediction import RegressionPrediction
+from members.likelihoods.regression_prediction import ENDS, RegressionPrediction
 
 # The grid is even in asinh, from a row's mean, and in units of a third of its standard deviation.
 _STEPS = torch.linspace(-5.5, 5.5, 64, dtype=torch.float64)
@@ -73,7 +73,7 @@ class GrowingScores:
         """Approximate `_exact`."""
         miss, at_target, below = (self._sums / self._members).tensor_split([1, 2], dim=1)
         half_spread = torch.trapezoid(below * (1 - below) * _STEPS.cosh(), _STEPS)[:, None]
-        ends = [self._quantile(level, below, at_target) for level in (0.025, 0.975)]
+        ends = [self._quantile(level, below, at_target) for level in ENDS]
         if (floor := average.floor) is not None:
             ends = [end.maximum(floor[..., None]) for end in ends]
         return torch.cat([miss - half_spread * self._unit, *ends], dim=1)

@@ -17,6 +17,9 @@ from members.likelihoods.normal_mixtures import NormalMixture, in_blocks, log_de
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.nn.inputs import as_targets
 
+# The levels of `lower` and `upper`, before any calibration.
+ENDS = 0.025, 0.975
+
 
 @dataclass(frozen=True, eq=False)
 class RegressionPrediction(RowFields):
@@ -103,7 +106,7 @@ class RegressionPrediction(RowFields):
     @cached_property
     def _bounds(self) -> tuple[Tensor, Tensor]:
         if not self.reach:
-            return self.quantile(0.025), self.quantile(0.975)
+            return self.quantile(ENDS[0]), self.quantile(ENDS[1])
         empty = torch.full_like(self.mean, math.nan)
         return (empty, empty) if self.reach[0] is None else self._region(self.reach[0])
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from members.errors import InputError
 from members.nn.models import modules_of
+from members.nn.transfer import constants
 
 
 def batch_norms(model: nn.Module) -> Iterator[tuple[str, Any, bool]]:
@@ -99,14 +99,10 @@ class _PooledStatistics:
 
     def _write(self) -> None:
         means, variances = torch.stack(self.batches, dim=1)
-        counts, total = _on_device(self.counts, means)[:, None], sum(self.counts)
+        counts = constants(self.counts, means.dtype, means.device)[:, None]
+        total = sum(self.counts)
         mean = (means * counts).sum(dim=0) / total
         squares = (variances * (counts - 1) + (means - mean).square() * counts).sum(dim=0)
         self.norm.running_mean.copy_(mean)
         self.norm.running_var.copy_(squares / (total - 1))
         self.counts, self.batches = [total], [torch.stack([mean, squares / (total - 1)])]
-
-
-def _on_device(counts: list[int], like: Tensor) -> Tensor:
-    """Build the counts on the device, since copying them from the host would wait for it."""
-    return torch.cat([like.new_full((len(list(run)),), count) for count, run in groupby(counts)])

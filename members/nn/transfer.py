@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -31,10 +32,14 @@ def send(inputs: Inputs, device: torch.device | str) -> Inputs:
 
 
 def constants(values: Sequence[float], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return a few numbers as a tensor. A GPU fills them in, as a graph cannot read the host."""
+    """Return a few numbers as a tensor.
+
+    A GPU fills them in, since a copy from the host would wait for it, and cannot be in a graph.
+    """
     if not is_gpu(device):
         return torch.tensor(values, dtype=dtype, device=device)
-    return torch.stack([torch.full((), one, dtype=dtype, device=device) for one in values])
+    runs = ((len(list(run)), value) for value, run in groupby(values))
+    return torch.cat([torch.full((size,), one, dtype=dtype, device=device) for size, one in runs])
 
 
 def gathered(

@@ -68,6 +68,7 @@ def _band(data: Dataset | None, part: Any, targets: Tensor, most: int) -> dict[s
     name, along = (data and data.only_input("test")) or (None, part.mean)
     spaced = np.unique(np.linspace(0, len(along) - 1, most).round().astype(int))
     rows = along.argsort(stable=True)[spaced]
-    lines = {"x": along, "truth": targets, "mean": part.mean}
-    lines |= {"lower": part.lower, "upper": part.upper}
-    return {"input": name} | {key: line[rows].tolist() for key, line in lines.items()}
+    some = part[rows]
+    lines = {"x": along[rows], "truth": targets[rows], "mean": some.mean}
+    lines |= {"lower": some.lower, "upper": some.upper}
+    return {"input": name} | {key: line.tolist() for key, line in lines.items()}
