@@ -68,7 +68,7 @@ def run_pilot(
     inputs, targets = held.batch(slice(None))
     labelled, steps, scores = likelihood.labelled(targets), stack.steps(), []
     weights = torch.ones(held.rows) if held.weights is None else held.weights / held.weights.mean()
-    weights = weights[labelled.nonzero()[:, 0]]
+    weights, is_precise = weights[labelled.nonzero()[:, 0]], False
     for stop in stops:
         snapshots = []
         for step in spread(range(max(stack.step, stop // 2), stop), SNAPSHOTS):
@@ -79,7 +79,7 @@ def run_pilot(
                 snapshots.append(torch.stack([one.log_prob(targets)[labelled] for one in each]))
         mixed = torch.stack(snapshots).logsumexp(dim=0).nan_to_num(-1e30).clamp_min(-1e30)
         scores.append(weights * (mixed if likelihood.predictive.discrete else bounded(mixed)))
-        is_precise = any(_is_precise(one, targets) for one in each)
+        is_precise = is_precise or any(_is_precise(one, targets, weights) for one in each)
         at, best = _longest_of_the_best(torch.stack(scores), JITTER if is_precise else 0.0)
         # The few large targets of a skewed table may be learned long after the others.
         if at + PATIENCE < len(scores) and not (is_precise or isinstance(likelihood, LogMixture)):
@@ -87,12 +87,17 @@ def run_pilot(
     return Pilot(precisions[best], None if stops[at] == stops[-1] else stops[at])
 
 
-def _is_precise(prediction: Predictive, targets: Tensor) -> bool:
-    """A high density would be no sign of that: a mixture can put spikes on repeated values."""
+def _is_precise(prediction: Predictive, targets: Tensor, weights: Tensor) -> bool:
+    """Whether the errors are tiny. `weights` has one number for each target that is not missing.
+
+    A high density would be no sign of that: a mixture can put spikes on repeated values.
+    """
     if prediction.discrete:
         return False
     variances = (targets - targets.nanmean(dim=0)).square().nanmean(dim=0)
-    return bool((prediction.errors(targets) / variances).nanmean() < PRECISE**2)
+    ratios = (prediction.errors(targets) / variances)[~targets.isnan()]
+    varies = (variances > 0).expand_as(targets)[~targets.isnan()]
+    return bool((weights * ratios)[varies].sum() < PRECISE**2 * weights[varies].sum())
 
 
 def _longest_of_the_best(scores: Tensor, tie: float) -> tuple[int, int]:

@@ -60,6 +60,17 @@ def test_the_loss_is_the_predictions_nll_on_the_standard_scale():
         MIXTURE.predict(torch.zeros(5, 2))
 
 
+@pytest.mark.parametrize(("noise", "is_plain"), [(-1.0, True), (-4.6, False)])
+def test_only_a_narrow_mixture_has_another_gradient_than_its_nll(noise, is_plain):
+    found = torch.tensor([[0, 0, noise, 9, 0, -6.0]] * 2, requires_grad=True)
+    likelihood, targets = GaussianMixture(components=2), torch.tensor([0.01, torch.nan])
+    nll = -likelihood.predict(found).log_prob(targets.nan_to_num())[0]
+    ours, plain = (
+        torch.autograd.grad(one, found)[0] for one in (likelihood.loss(found, targets, 0.5), nll)
+    )
+    assert ours.allclose(plain, atol=1e-4) == is_plain and not ours[1].any()
+
+
 @pytest.mark.parametrize(("rare", "expected"), [(0, 0.01), (10, 0.1)])
 def test_a_light_wide_component_stays_only_if_large_errors_occur(rare, expected):
     """With 1% of the errors a hundred times as large, the deviation is ten times as large."""

@@ -88,7 +88,19 @@ def test_a_pause_in_the_gains_ends_it_unless_the_errors_are_tiny(monkeypatch, no
 def test_spikes_on_whole_numbers_do_not_make_a_table_precise():
     targets = torch.tensor([0.0, 1.0]).repeat(50).double()
     spikes = GaussianMixture(components=2).predict(torch.tensor([[0.0, 1, -9, -9, 0, 0]] * 100))
-    assert spikes.log_prob(targets).min() > 5 and not table_pilot._is_precise(spikes, targets)
+    assert spikes.log_prob(targets).min() > 5
+    assert not table_pilot._is_precise(spikes, targets, torch.ones(100))
+
+
+@pytest.mark.parametrize(("weight", "expected"), [(1e-4, True), (1.0, False)])
+def test_a_table_is_precise_by_its_rows_weights_and_its_targets_that_vary(weight, expected):
+    means = torch.stack([torch.linspace(-1, 1, 100), torch.zeros(100)], dim=1).double()
+    prediction = Gaussian().predict(torch.stack([means, means * 0], dim=-1))
+    targets, weights = means.clone(), torch.ones(101)
+    targets[0, 1], targets[1:, 1] = 3, torch.nan
+    targets[50:, 0] += 1
+    weights[51:] = weight
+    assert table_pilot._is_precise(prediction, targets, weights) == expected
 
 
 @pytest.mark.parametrize(("tie", "chosen"), [(0.0, (0, 1)), (table_pilot.JITTER, (1, 0))])
