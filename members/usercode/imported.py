@@ -46,6 +46,7 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from members.files import checksum
 from members.usercode.sources import OURS
 
 _PLAIN = (type(None), Number, str, bytes, range, slice, Enum, torch.dtype)
@@ -394,7 +395,6 @@ def _counters(kind: type) -> set[str]:
 def _checksum(values: Any) -> int | None:
     """Return None for weights, which training changes, and for what is not an array of numbers."""
     if isinstance(values, torch.Tensor):
-        if values.requires_grad or values.layout != torch.strided:
-            return None
-        values = values.cpu().contiguous().view(-1).view(torch.uint8).numpy()
+        is_left_out = values.requires_grad or values.layout != torch.strided
+        return None if is_left_out else checksum({"values": values})
     return None if values.dtype.hasobject else zlib.crc32(np.ravel(values).view(np.uint8).data)

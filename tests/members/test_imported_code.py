@@ -132,3 +132,15 @@ def test_an_edit_within_the_same_second_is_seen(tmp_path, monkeypatch):
 
 def test_swapping_two_files_makes_another_program():
     assert not same_program({"a.py": "x = 1", "b.py": "x = 2"}, {"a.py": "x = 2", "b.py": "x = 1"})
+
+
+@pytest.mark.parametrize(
+    "tensor", ["torch.tensor([[{}, 0.0]])[:, 0]", "torch.tensor([{}j, 1]).conj()"]
+)
+def test_a_view_of_a_tensor_counts_by_its_values(tensor):
+    def digest(expression):
+        return notebook(IMPORTS, f"MEAN = {expression}\ndef build(): return MEAN")
+
+    view = tensor.format(1)
+    assert digest(view) == digest(f"torch.tensor({view}.tolist())")
+    assert digest(view) != digest(tensor.format(2))
