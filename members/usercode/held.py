@@ -6,8 +6,7 @@ left out of stored settings. A run's folder holds no object, so a later process 
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -117,8 +116,7 @@ class HeldFunction:
     @cached_property
     def pickled(self) -> bytes:
         try:
-            with _own_modules_by_value() as dumps:
-                return dumps(self._value)
+            return _pickled_with_own_modules(self._value)
         except Exception as error:  # Any object may refuse in its own way.
             raise InputError(
                 f"{_label(self._value)} cannot be sent to Ray's workers ({first_line(error)}). "
@@ -133,8 +131,7 @@ class HeldFunction:
         return self
 
 
-@contextmanager
-def _own_modules_by_value() -> Iterator[Callable[[Any], bytes]]:
+def _pickled_with_own_modules(value: Any) -> bytes:
     """Send the code of the user's modules too, since a worker may not have their files."""
     import cloudpickle
 
@@ -146,7 +143,7 @@ def _own_modules_by_value() -> Iterator[Callable[[Any], bytes]]:
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        yield cloudpickle.dumps
+        return cloudpickle.dumps(value)
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)
