@@ -17,15 +17,13 @@ from members.seeds import seeded_generator
 
 
 def batch_count(rows: int, size: int) -> int:
-    """Count the batches of `batch_slices` without building them."""
+    """Count the batches. A last single row joins the previous batch: batch norm needs two."""
     return -(-rows // size) - (rows > 1 and (rows - 1) % size == 0)
 
 
 def batch_slices(rows: int, size: int) -> list[slice]:
-    """Cut rows into batches. A last single row joins the previous batch: batch norm needs two."""
-    starts = list(range(0, rows, size))
-    if len(starts) > 1 and starts[-1] == rows - 1:
-        starts.pop()
+    """Cut rows into `batch_count` batches."""
+    starts = range(0, batch_count(rows, size) * size, size)
     return [slice(start, stop) for start, stop in pairwise([*starts, rows])]
 
 
