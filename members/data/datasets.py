@@ -70,11 +70,9 @@ class Items(Batches):
             ignored is not None and not targets.is_floating_point()
         ):
             targets = targets.float() if targets.itemsize <= 2 else targets.double()
-        return (
-            targets
-            if ignored is None
-            else targets.masked_fill(targets.double() == ignored, math.nan)
-        )
+        if ignored is None:
+            return targets
+        return targets.masked_fill(targets.double() == ignored, math.nan)
 
 
 def _as_pair(batch: Any) -> Batch:

@@ -41,7 +41,7 @@ class Images(GatheredBatches):
         return self.inputs(rows), self.labels[rows]
 
     def inputs(self, rows: slice) -> Tensor:
-        return self._normalised(self._pixels(rows).permute(0, 3, 1, 2))
+        return self._normalised(self._channels_first(rows))
 
     def shifted(self, rows: slice, shift: str, severity: int, seed: int) -> Batch:
         return self.shifted_inputs(rows, shift, severity, seed), self.labels[rows]
@@ -49,9 +49,7 @@ class Images(GatheredBatches):
     def shifted_inputs(self, rows: slice, shift: str, severity: int, seed: int) -> Tensor:
         indices: Sequence[int] = range(len(self.labels))[rows]
         seeds = [derive_seed(seed, shift, severity, self.first_row + row) for row in indices]
-        return self._normalised(
-            shifted(self._pixels(rows).permute(0, 3, 1, 2), shift, severity, seeds)
-        )
+        return self._normalised(shifted(self._channels_first(rows), shift, severity, seeds))
 
     def _flat_batches(self, seeds: Sequence[int], start: int) -> Iterator[Batch]:
         pad = max(min(self.pixels.shape[1:3]) // 8, 1)
@@ -77,8 +75,8 @@ class Images(GatheredBatches):
             ]
         )
 
-    def _pixels(self, rows: slice) -> Tensor:
-        return send(self.pixels[rows], self.labels.device)
+    def _channels_first(self, rows: slice) -> Tensor:
+        return send(self.pixels[rows], self.labels.device).permute(0, 3, 1, 2)
 
     def _normalised(self, images: Tensor) -> Tensor:
         return normalised(images, self.mean, self.std, self.channels_last)

@@ -54,7 +54,5 @@ class Texts(Batches):
         batches = self._slices(0)
         for at in torch.randperm(len(batches), generator=seeded_generator(seed, "batches"))[start:]:
             rows = order[batches[at]]
-            yield (
-                self.inputs(self.strings[rows.numpy()]),
-                self.targets[send(rows, self.targets.device)],
-            )
+            inputs = self.inputs(self.strings[rows.numpy()])
+            yield inputs, self.targets[send(rows, self.targets.device)]

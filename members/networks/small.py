@@ -50,12 +50,8 @@ def vgg16(shape: tuple[int, int, int], classes: int, width: int = 64) -> nn.Modu
     for number, (factor, depth) in enumerate(VGG_STAGES, 1):
         stage = layers[f"layer{number}"] = nn.Sequential()
         for _ in range(depth):
-            stage.extend(
-                [
-                    _for_relu(nn.Conv2d(channels, factor * width, 3, padding=1)),
-                    nn.ReLU(inplace=True),
-                ]
-            )
+            stage.append(_for_relu(nn.Conv2d(channels, factor * width, 3, padding=1)))
+            stage.append(nn.ReLU(inplace=True))
             channels = factor * width
         stage.append(nn.MaxPool2d(2, ceil_mode=True))
     layers["pool"], layers["flatten"] = nn.AdaptiveAvgPool2d(1), nn.Flatten()

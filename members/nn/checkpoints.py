@@ -135,11 +135,5 @@ def _inert_types() -> list[Any]:
     """What training scripts save beside the weights: their arguments, paths and NumPy scores."""
     scalar = np.float64().__reduce__()[0]
     numbers = [type(np.dtype(code)) for code in "?ilefd"]
-    return [
-        Namespace,
-        PosixPath,
-        np.dtype,
-        scalar,
-        (scalar, "numpy.core.multiarray.scalar"),
-        *numbers,
-    ]
+    scalar_of_numpy_1 = scalar, "numpy.core.multiarray.scalar"
+    return [Namespace, PosixPath, np.dtype, scalar, scalar_of_numpy_1, *numbers]

@@ -98,6 +98,8 @@ class Numeric:
     the widths in which a distance below it and above it is measured.
     """
 
+    quantities = 1
+
     name: str
     mean: float
     std: float
@@ -108,10 +110,6 @@ class Numeric:
     scale: float | None = None
     sign: str | None = None
     intervals: Sequence[Sequence[float]] | None = None
-
-    @property
-    def quantities(self) -> int:
-        return 1
 
     @property
     def width(self) -> int:

@@ -39,9 +39,6 @@ class MissingCodes:
         places, names = factorized(cells, literal=True)
         return np.array([bool(name) and self.holds(name) for name in names])[places]
 
-    def emptied(self, values: NDArray[np.float64]) -> NDArray[np.float64]:
-        return np.where(np.isin(values, self.numbers), np.nan, values)
-
 
 def blanked(cells: pd.Series, chosen: NDArray[np.bool_]) -> pd.Series:
     """Empty the chosen cells. Text stays text, and numbers stay numbers."""

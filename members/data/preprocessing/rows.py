@@ -125,7 +125,7 @@ class RowEncoder:
 
     def _emptied(self, numbers: NDArray[np.float64]) -> NDArray[np.float64]:
         codes = self._layout.missing_codes
-        return codes.emptied(numbers) if codes else numbers
+        return np.where(np.isin(numbers, codes.numbers), np.nan, numbers) if codes else numbers
 
     def _without_numbers(self, numbers: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Mask the rows that may be blank. In a table of one column, an empty cell is usual."""
