@@ -85,11 +85,9 @@ def _aurc(prediction: Predictive, targets: Tensor, sample: WeightsAndGroups) -> 
 def _on_labelled(metric: Callable[..., Score]) -> Callable[..., Score]:
     """Let a metric take any targets, and leave out the missing ones. `sample` is of the others."""
 
-    def score(
-        prediction: Predictive, targets: Any, sample: WeightsAndGroups = PLAIN, **more: Any
-    ) -> Score:
+    def score(prediction: Predictive, targets: Any, sample: WeightsAndGroups = PLAIN) -> Score:
         prediction, targets = paired(prediction, targets)
-        return metric(prediction, targets, sample, **more) if len(targets) else Score(None)
+        return metric(prediction, targets, sample) if len(targets) else Score(None)
 
     return score
 

@@ -29,16 +29,9 @@ class Bins(NamedTuple):
         return {name: values.tolist() for name, values in self._asdict().items()}
 
 
-def top_class_bins(
-    probabilities: Tensor, labels: Tensor, bins: int = TOP_BINS, weights: Tensor | None = None
-) -> Bins:
+def top_class_bins(confidence: Tensor, is_right: Tensor, weights: Tensor | None) -> Bins:
     """Bin the top class's probability into equal bins, which include their upper edge."""
-    confidence, chosen = probabilities.double().flatten(end_dim=-2).max(dim=-1)
-    return equal_bins(confidence, chosen == labels.flatten(), bins, weights)
-
-
-def equal_bins(confidence: Tensor, is_right: Tensor, bins: int, weights: Tensor | None) -> Bins:
-    index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
+    index = ((confidence * TOP_BINS).ceil().long() - 1).clamp(0, TOP_BINS - 1)
     return _binned(index, confidence, is_right, weights)
 
 

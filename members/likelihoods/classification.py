@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from members.errors import InputError
-from members.likelihoods.bins import TOP_BINS, Bins, log_bins, top_class_bins
+from members.likelihoods.bins import Bins, log_bins, top_class_bins
 from members.likelihoods.interface import (
     Calibrator,
     Columns,
@@ -219,8 +219,9 @@ class Prediction(OfClasses):
         at, errors = labels[..., None], self.mean
         return errors.scatter_(-1, at, errors.gather(-1, at) - 1).square_().sum(dim=-1)
 
-    def reliability(self, labels: Tensor, weights: Tensor | None, bins: int = TOP_BINS) -> Bins:
-        return top_class_bins(self.mean, labels, bins, weights)
+    def reliability(self, labels: Tensor, weights: Tensor | None) -> Bins:
+        confidence, chosen = self.mean.double().flatten(end_dim=-2).max(dim=-1)
+        return top_class_bins(confidence, chosen == labels.flatten(), weights)
 
     def calibration_curves(
         self, labels: Tensor, levels: Tensor, sample: WeightsAndGroups = PLAIN
@@ -278,21 +279,19 @@ class Prediction(OfClasses):
             }
 
 
-def ece(
-    prediction: Prediction, labels: Tensor, sample: WeightsAndGroups = PLAIN, bins: int = TOP_BINS
-) -> Score:
+def ece(prediction: Prediction, labels: Tensor, sample: WeightsAndGroups) -> Score:
     """Return the top class's expected calibration error (Naeini et al., 2015; Guo et al., 2017)."""
-    return Score(prediction.reliability(labels, sample.weights, bins).error)
+    return Score(prediction.reliability(labels, sample.weights).error)
 
 
-def ece_log(prediction: OfClasses, labels: Tensor, sample: WeightsAndGroups = PLAIN) -> Score:
+def ece_log(prediction: OfClasses, labels: Tensor, sample: WeightsAndGroups) -> Score:
     """Return the calibration error of every class's probability, if those were kept."""
     if not isinstance(prediction, Prediction):
         return Score(None)
     return Score(log_bins(prediction.mean, labels, sample.weights).error)
 
 
-def brier(prediction: Prediction, labels: Tensor, sample: WeightsAndGroups = PLAIN) -> Score:
+def brier(prediction: Prediction, labels: Tensor, sample: WeightsAndGroups) -> Score:
     """Return the squared error summed over classes, from 0 to 2 (Brier, 1950)."""
     return mean_score(prediction.squared_errors(labels), sample)
 
@@ -301,7 +300,7 @@ def ranking_score(
     measure: Measure,
     prediction: OfClasses,
     labels: Tensor,
-    sample: WeightsAndGroups = PLAIN,
+    sample: WeightsAndGroups,
     positive: int | None = None,
 ) -> Score:
     """Score how well the class `positive` is ranked above all others.

@@ -13,15 +13,13 @@ from members.errors import InputError
 from members.likelihoods.interface import Likelihood, Metric, Number, Predictive, TaskKind
 from members.likelihoods.normal_mixtures import log_density
 from members.likelihoods.regression_prediction import RegressionPrediction
-from members.likelihoods.scores import PLAIN, Score, WeightsAndGroups, mean_score, share_score
+from members.likelihoods.scores import Score, WeightsAndGroups, mean_score, share_score
 
 # Keeps the likelihood bounded where a network fits its training rows exactly.
 LEAST_STD = 1e-4
 
 
-def rmse(
-    prediction: RegressionPrediction, targets: Tensor, sample: WeightsAndGroups = PLAIN
-) -> Score:
+def rmse(prediction: RegressionPrediction, targets: Tensor, sample: WeightsAndGroups) -> Score:
     squared = mean_score(prediction.errors(targets), sample)
     return Score(*(None if value is None else math.sqrt(value) for value in squared))
 

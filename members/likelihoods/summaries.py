@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from members.errors import InputError
-from members.likelihoods.bins import TOP_BINS, Bins, equal_bins
+from members.likelihoods.bins import Bins, top_class_bins
 from members.likelihoods.classification import MOST_RANKED, OfClasses
 from members.likelihoods.interface import Calibrator, ConformalThreshold, Likelihood
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
@@ -160,8 +160,8 @@ class Summary(LabelSummary):
         assert self.covered is not None and self.set_size is not None
         return self.covered, self.set_size
 
-    def reliability(self, labels: Tensor, weights: Tensor | None, bins: int = TOP_BINS) -> Bins:
-        return equal_bins(self.log_top.double().exp(), self.top == labels, bins, weights)
+    def reliability(self, labels: Tensor, weights: Tensor | None) -> Bins:
+        return top_class_bins(self.log_top.double().exp(), self.top == labels, weights)
 
     def calibration_curves(
         self, labels: Tensor, levels: Tensor, sample: WeightsAndGroups = PLAIN

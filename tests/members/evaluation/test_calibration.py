@@ -18,7 +18,7 @@ from members.evaluation import metrics
 from members.evaluation.calibration import beta, beta_levels, conformal
 from members.evaluation.calibration.temperature import bound_warning, fit_temperature
 from members.likelihoods.averaging import average_by_halves, mean_of
-from members.likelihoods.bins import LOG_EDGES, log_bins, top_class_bins
+from members.likelihoods.bins import LOG_EDGES, log_bins
 from members.likelihoods.classification import from_logits
 
 
@@ -126,16 +126,16 @@ def test_too_few_bimodal_cases_or_one_draw_are_not_applicable():
         calibration.conformal_interval(prediction)
 
 
-@given(st.integers(0, 99), st.integers(2, 6), st.integers(1, 20))
-def test_ece_and_its_bins_match_scikit_learn(seed, classes, bins):
+@given(st.integers(0, 99), st.integers(2, 6))
+def test_ece_and_its_bins_match_scikit_learn(seed, classes):
     torch.manual_seed(seed)
     prediction, labels = from_logits(2 * torch.randn(200, classes)), torch.randint(classes, (200,))
     confidence, chosen = prediction.mean.max(-1)
-    observed, predicted = calibration_curve(chosen == labels, confidence, n_bins=bins)
-    found = top_class_bins(prediction.mean, labels, bins)
+    observed, predicted = calibration_curve(chosen == labels, confidence, n_bins=15)
+    found = prediction.reliability(labels, None)
     np.testing.assert_allclose([found.observed, found.predicted], [observed, predicted])
-    cases = np.histogram(confidence, bins, (0, 1))[0]
-    score = metrics.METRICS["classification"]["ece"](prediction, labels, bins=bins)
+    cases = np.histogram(confidence, 15, (0, 1))[0]
+    score = metrics.METRICS["classification"]["ece"](prediction, labels)
     assert score.value == pytest.approx(abs(observed - predicted) @ cases[cases > 0] / 200)
 
 

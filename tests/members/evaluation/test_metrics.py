@@ -27,10 +27,9 @@ def test_uniform_predictions_score_ln_4_at_any_size(rows):
 
 
 def test_confidence_one_belongs_to_the_last_bin():
-    prediction = from_logits(torch.tensor([[0.92, 0.08], [1.0, 0.0]]).log())
-    assert metrics.METRICS["classification"]["ece"](
-        prediction, torch.tensor([0, 1]), bins=10
-    ).value == pytest.approx(0.46)
+    prediction = from_logits(torch.tensor([[0.94, 0.06], [1.0, 0.0]]).log())
+    score = metrics.METRICS["classification"]["ece"](prediction, torch.tensor([0, 1]))
+    assert score.value == pytest.approx(0.47)
 
 
 def test_logits_between_0_and_1_are_still_logits_and_probabilities_are_averaged():
