@@ -53,9 +53,5 @@ class LogMixture(GaussianMixture):
         parts = (means - self.centre) / self.spread, self.scale * variances.sqrt() / self.spread
         return self._prediction(*(one.flatten(-2) for one in (*parts, log_weights + shares.log())))
 
-    def describe(self) -> dict[str, Any]:
-        keys = ("origin", "scale", "log_centre", "log_spread")
-        return super().describe() | {key: getattr(self, key) for key in keys}
-
     def _bounded(self, means: Tensor, stds: Tensor) -> tuple[Tensor, Tensor]:
         return means, stds * (1 + (stds * self.log_spread / WIDE).square()).pow((POWER - 1) / 2)

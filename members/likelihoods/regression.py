@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 
 import torch
@@ -103,7 +103,13 @@ class Gaussian(Quantities):
 
     def _parts(self, outputs: Tensor) -> tuple[Tensor, ...]:
         """Return the parameters of each target's distribution, on the standard scale."""
-        return _mean_and_std(outputs)
+        if outputs.ndim < 2 or outputs.shape[-1] != 2:
+            raise InputError(
+                f"the model's output has shape {list(outputs.shape)}; regression needs two numbers "
+                "last, a mean and a noise"
+            )
+        means, noise = outputs.unbind(-1)
+        return means, functional.softplus(noise) + LEAST_STD
 
     def _log_densities(self, scaled: Tensor, *parts: Tensor) -> Tensor:
         return log_density(scaled, *parts)
@@ -113,19 +119,10 @@ class Gaussian(Quantities):
         return logs, parts[1]
 
     def predict(self, outputs: Tensor) -> RegressionPrediction:
-        means, stds = (part[..., None] for part in _mean_and_std(outputs.cpu().double()))
+        means, stds = (part[..., None] for part in self._parts(outputs.cpu().double()))
         one = means.new_ones(1)
         return RegressionPrediction(self.centre + self.spread * means, self.spread * stds, one)
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"centre": self.centre, "spread": self.spread}
-
-
-def _mean_and_std(outputs: Tensor) -> tuple[Tensor, Tensor]:
-    if outputs.ndim < 2 or outputs.shape[-1] != 2:
-        raise InputError(
-            f"the model's output has shape {list(outputs.shape)}; regression needs two numbers "
-            "last, a mean and a noise"
-        )
-    means, noise = outputs.unbind(-1)
-    return means, functional.softplus(noise) + LEAST_STD
+        names = [one.name for one in fields(self) if not one.kw_only]
+        return super().describe() | {name: getattr(self, name) for name in names}
