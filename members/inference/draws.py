@@ -292,10 +292,8 @@ class SampledModel:
         torch.clear_autocast_cache()
 
     def _refresh_features(self) -> Iterator[Any]:
-        return (self.split.trunk(cloned(inputs)) for inputs in self._refresh_inputs())
-
-    def _refresh_inputs(self) -> Iterator[Inputs]:
-        return (to_device(self.convert(inputs), self.device) for inputs in self._given_inputs())
+        for inputs in self._given_inputs():
+            yield self.split.trunk(cloned(to_device(self.convert(inputs), self.device)))
 
     def _given_inputs(self) -> Iterator[Any]:
         """Yield the inputs of `bn_data`. Callers seed this, in case a loader shuffles them."""

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, Self, cast
 import torch
 from torch import Tensor, nn
 
-from members.errors import DivergedError
+from members.errors import DivergedError, attributed_to_member
 from members.inference.blocks import Block, BlockAverage, mean_of_blocks
 from members.inference.draws import (
     CACHE_BYTES,
@@ -99,9 +99,8 @@ class DrawingMember:
         with using_mean(model, posterior) as base:
             shared = may_share and bool(base)
             branch = posterior.sampled or list(posterior.mean if shared else ())
-            self._network = network = SampledModel(
-                model, posterior, branch, scale, bn_data, example
-            )
+            network = SampledModel(model, posterior, branch, scale, bn_data, example)
+            self._network = network
             self._statistics = network.refresh(keys, CACHE_BYTES)
             self._norms = dict(nn.ModuleList(network.norms).named_buffers())
             self._refreshed = cloned(self._norms)
@@ -186,13 +185,10 @@ def _summarised(
     rows = _block_rows(classes, labels[0].device)
     shared, blocks, each = SharedTrunk(CACHE_BYTES), [], []
     for number, member in members.items():
-        try:
-            found = member.average(batches, labels, rows, shared)
-        except DivergedError as error:
-            error.member = number
-            raise
-        blocks.append(found[0])
-        each.append(found[1])
+        with attributed_to_member(number):
+            averages, log_likelihoods = member.average(batches, labels, rows, shared)
+        blocks.append(averages)
+        each.append(log_likelihoods)
     floors = {name: _floors(mix.limit, blocks[0][0].logs) for name, mix in mixes.items()}
     # Many small results, kept between the blocks' freed memory, could waste a gigabyte of heap.
     joined: dict[str, LabelSummary] = {}

@@ -4,7 +4,6 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -161,7 +160,10 @@ def _belongs(path: Path, entry: dict[str, Any]) -> bool:
 
 
 def _saved_state(args: Any, step: int, entry: dict[str, Any]) -> dict[str, Any]:
-    for folder in _places(args, step, entry):
+    folders = [_checkpoint(args.output_dir, step), _checkpoint(entry["folder"], step)]
+    if isinstance(args.resume_from_checkpoint, str | os.PathLike):
+        folders.insert(0, Path(args.resume_from_checkpoint))
+    for folder in folders:
         if _belongs(folder / FILE, entry):
             tensors, facts = files.read(folder / FILE, KIND)
             return {"facts": facts, "tensors": tensors}
@@ -170,13 +172,6 @@ def _saved_state(args: Any, step: int, entry: dict[str, Any]) -> dict[str, Any]:
         "run's. If the checkpoint was moved, give its path as resume_from_checkpoint in "
         "TrainingArguments too; else resume from multiswag.transformers.last_checkpoint(folder)"
     )
-
-
-def _places(args: Any, step: int, entry: dict[str, Any]) -> Iterator[Path]:
-    if isinstance(args.resume_from_checkpoint, str | os.PathLike):
-        yield Path(args.resume_from_checkpoint)
-    yield _checkpoint(args.output_dir, step)
-    yield _checkpoint(entry["folder"], step)
 
 
 def _check_arguments(args: Any) -> None:

@@ -51,10 +51,17 @@ class StoredPosterior:
 
     def load(self) -> Posterior:
         """Read all that sampling needs."""
-        return _loaded(self.lazy)
+        return replace(
+            self.lazy,
+            mean=all_loaded(self.lazy.mean),
+            buffers=all_loaded(self.lazy.buffers),
+            variance=all_loaded(self.lazy.variance),
+            deviations=all_loaded(self.lazy.deviations),
+            last={},
+        )
 
     def at_mean(self) -> Posterior:
-        return _loaded(self.lazy.at_mean())
+        return StoredPosterior(self.lazy.at_mean()).load()
 
     def column(self, index: int) -> Tensors:
         """Read one snapshot's deviation from the mean."""
@@ -92,14 +99,3 @@ class Snapshots:
 
     def sample_branch(self, key: int, scale: float | None, /) -> Tensors:
         return {name: self.mean[name] + self._column(key)[name] for name in self.sampled}
-
-
-def _loaded(lazy: Posterior) -> Posterior:
-    return replace(
-        lazy,
-        mean=all_loaded(lazy.mean),
-        buffers=all_loaded(lazy.buffers),
-        variance=all_loaded(lazy.variance),
-        deviations=all_loaded(lazy.deviations),
-        last={},
-    )

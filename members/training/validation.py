@@ -38,16 +38,13 @@ def validation_scores(
             outputs, labelled = trainer.outputs(inputs), likelihood.labelled(targets)
             keep = labelled.expand(len(outputs), *labelled.shape)
             truth = likelihood.labelled_targets(targets).cpu().expand(len(outputs), -1)
-            prediction = _predicted(likelihood, outputs, keep, truth.flatten())
+            if needs_summaries(likelihood, truth.numel()):
+                prediction: Any = summary_of_outputs(outputs, keep, truth.flatten())
+            else:
+                prediction = likelihood.predict_labelled([(outputs, keep)])
             sums_of = (prediction.log_prob, prediction.errors)
             each = torch.stack([one(truth.flatten()).view(truth.shape) for one in sums_of], dim=1)
             if weights is not None:
                 each = each * weights[count : count + truth.shape[1]]
             count, sums = count + truth.shape[1], sums + each.sum(dim=-1)
     return [ValidationScores(count, *own) for own in sums.tolist()]
-
-
-def _predicted(likelihood: Likelihood, outputs: Tensor, keep: Tensor, truth: Tensor) -> Any:
-    if needs_summaries(likelihood, len(truth)):
-        return summary_of_outputs(outputs, keep, truth)
-    return likelihood.predict_labelled([(outputs, keep)])
