@@ -87,6 +87,8 @@ class Phase(ABC):
     extra_copies: ClassVar[int] = 0
     # Whether it stores a variance for each weight although it takes no snapshots.
     fits_variance: ClassVar[bool] = False
+    # Whether it needs the gradient of the true likelihood, as a sampler and the ELBO do.
+    needs_plain_nll: ClassVar[bool] = False
 
     @abstractmethod
     def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
@@ -108,7 +110,7 @@ class Phase(ABC):
         return
 
     def beta_nll(self, experiment: Experiment) -> float:
-        return experiment.train.beta_nll
+        return 0 if self.needs_plain_nll else experiment.train.beta_nll
 
     def collector(self, plan: Setup, model: nn.Module, example: Inputs) -> Collector:
         """Return the object that takes snapshots. It is called only if `rank` is not None."""

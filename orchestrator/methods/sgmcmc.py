@@ -31,6 +31,7 @@ class SamplerPhase(Phase):
 
     stages = (Stage.LATER_PHASES, Stage.SAMPLER)
     needs_pretraining = False
+    needs_plain_nll = True
 
     def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         settings, steps = experiment.sampler, experiment.swag.epochs * size.batches
@@ -61,10 +62,6 @@ class SamplerPhase(Phase):
             snapshot_steps=samples,
             slack=NOISY_SLACK,
         )
-
-    def beta_nll(self, experiment: Experiment) -> float:
-        """Return 0: a sampler needs the gradient of the true likelihood."""
-        return 0
 
     def scores_snapshots(self, experiment: Experiment) -> bool:
         return self.cyclical and experiment.sampler.cycle_weights

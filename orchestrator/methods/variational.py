@@ -104,6 +104,7 @@ class VariationalPhase(Phase):
     # log σ and its two moments, a checkpoint's copies of those, and a step's μ and σ ⊙ ε.
     extra_copies = 8
     fits_variance = True
+    needs_plain_nll = True
 
     def recipe(self, experiment: Experiment, size: TrainingSize) -> Recipe:
         settings, recipe = experiment.variational, annealing_recipe(experiment)
@@ -124,10 +125,6 @@ class VariationalPhase(Phase):
             ),
             slack=NOISY_SLACK,
         )
-
-    def beta_nll(self, experiment: Experiment) -> float:
-        """Return 0: the ELBO has the true likelihood."""
-        return 0
 
     def inspect(self, network: UntrainedNetwork) -> None:
         for name, weight in network.model.named_parameters():
