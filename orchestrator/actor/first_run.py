@@ -60,6 +60,5 @@ class FirstRun:
 def _rearranged(weight: Tensor, positions: list[int], width: int) -> Tensor:
     """Move each feature's weights to its place. A new one gets zeros, so no prediction changes."""
     others = range(weight.shape[-1] - (width - len(positions)), weight.shape[-1])
-    return torch.cat([weight, torch.zeros_like(weight[..., :1])], dim=-1)[
-        ..., [*positions, *others]
-    ]
+    padded = torch.cat([weight, torch.zeros_like(weight[..., :1])], dim=-1)
+    return padded[..., [*positions, *others]]

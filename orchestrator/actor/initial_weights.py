@@ -51,23 +51,22 @@ class InitialWeights:
     """Another run's members, the user's checkpoints in turn, or a published trunk."""
 
     def __init__(self, plan: Plan, folder: Folder) -> None:
-        self._plan, self._folder = plan, folder
-        self._paths, first = plan.experiment.model.checkpoints, plan.experiment.model.start_from
+        self._plan, self._folder, self._settings = plan, folder, plan.experiment.model
+        self._members, first = range(plan.experiment.ensemble.members), self._settings.start_from
         self._first = FirstRun(plan, RunFolder(first)) if first else None
 
     def digests(self) -> dict[str, str]:
         """Return each member's checkpoint's SHA-256, and check that those still needed fit."""
-        if self._plan.experiment.model.posteriors:
+        if self._settings.posteriors:
             return self._posterior_digests()
         if self._first:
-            experiment, folder = self._plan.experiment, self._folder
-            is_needed = any(map(self._needs, range(experiment.ensemble.members)))
+            is_needed = any(map(self._needs, self._members))
             # Once the members have their own weights, the first run may be gone or replaced.
-            if is_needed or experiment.model.start_from != folder.experiment.model.start_from:
+            if is_needed or self._settings.start_from != self._folder.experiment.model.start_from:
                 return self._first.digests(is_needed)
             return {}
         found = {}
-        for member in range(self._plan.experiment.ensemble.members if self._paths else 0):
+        for member in self._members if self._settings.checkpoints else ():
             needed = self._needs(member)
             if needed or locations.is_file(self._path(member)):
                 content = self._read(member)
@@ -107,21 +106,22 @@ class InitialWeights:
         """Return the member's initial weights, or the mean of its given posterior."""
         model = self._plan.new_network(member)
         # There may be fewer members than that, and then fewer files.
-        assign(state_of(model), self._start(member % self._plan.experiment.ensemble.members) or {})
+        assign(state_of(model), self._start(member % len(self._members)) or {})
         weights = parameters_of(model)
-        if paths := self._plan.experiment.model.posteriors:
-            members = files_of_members(paths)
-            for path in list(members[member].values())[:1] if member < len(members) else ():
-                with error_context(f"model.posteriors: {path}"):
-                    given = Posterior.load(locations.locate(path)).mean
-                fitting = (n for n in weights if n in given and given[n].shape == weights[n].shape)
-                assign(weights, {name: given[name] for name in fitting})
+        if member < len(members := files_of_members(self._settings.posteriors)):
+            path = next(iter(members[member].values()))
+            with error_context(f"model.posteriors: {path}"):
+                given = Posterior.load(locations.locate(path)).mean
+            fitting = (n for n in weights if n in given and given[n].shape == weights[n].shape)
+            assign(weights, {name: given[name] for name in fitting})
         return weights
 
     def _start(self, member: int) -> Tensors | None:
         if self._first:
             return self._first.weights(member)
-        return self._weights(member, self._read(member)) if self._paths else self._published
+        if self._settings.checkpoints:
+            return self._weights(member, self._read(member))
+        return self._published
 
     def _without_base(self, weights: Tensors | None) -> Tensors | None:
         with with_retrain_advice():
@@ -133,12 +133,9 @@ class InitialWeights:
 
     def _posterior_digests(self) -> dict[str, str]:
         """Identify each member's files by their checksums. They may be gone once all are stored."""
-        paths, count = (
-            self._plan.experiment.model.posteriors,
-            self._plan.experiment.ensemble.members,
-        )
+        paths, count = self._settings.posteriors, len(self._members)
         is_whole = all(map(locations.is_file, paths))
-        if not is_whole and not any(map(self._needs, range(count))):
+        if not is_whole and not any(map(self._needs, self._members)):
             return {}
         if len(members := files_of_members(paths)) < count:
             raise InputError(
@@ -152,7 +149,7 @@ class InitialWeights:
     @cached_property
     def _published(self) -> Tensors | None:
         network = self._plan.network
-        if not network.pretrained or self._plan.experiment.model.starts_trained:
+        if not network.pretrained or self._settings.starts_trained:
             return None
         with error_context("model.name"):
             trunk = network.published_trunk()
@@ -161,7 +158,7 @@ class InitialWeights:
         return trunk
 
     def _path(self, member: int) -> str:
-        return self._paths[member % len(self._paths)]
+        return self._settings.checkpoints[member % len(self._settings.checkpoints)]
 
     def _read(self, member: int) -> bytes:
         locations.check_whole("model.checkpoints", self._path(member))
@@ -170,7 +167,7 @@ class InitialWeights:
         return locations.read(place)
 
     def _weights(self, member: int, content: bytes) -> Tensors:
-        prefix = self._plan.experiment.model.checkpoint_prefix
+        prefix = self._settings.checkpoint_prefix
         with error_context("model.checkpoints"):
             return choose_weights(self._model, content, self._path(member), prefix).weights
 
