@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +16,7 @@ from orchestrator.actor.loop import train_members
 from orchestrator.actor.own.function import call_function
 from orchestrator.actor.own.results import write_posterior, write_summary
 from orchestrator.actor.stack_size import MeasureStack
-from orchestrator.actor.worker import Place, Send, Worker
+from orchestrator.actor.worker import Place, Send, Task, Worker
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, OWN, SWAG, phase_named
 from orchestrator.planning.plan import Plan
@@ -90,6 +90,41 @@ def source_of(plan: Plan) -> MemberSource:
     if plan.experiment.model.posteriors:
         return PosteriorFiles(plan)
     return UsersFunction(plan) if plan.experiment.train.function else BuiltInLoop(plan)
+
+
+@dataclass(frozen=True)
+class TrainMembers(Task[None]):
+    """Trains one member, or a stack of them, and sends `TrainingUpdates`.
+
+    The driver fills in `resumes`, which say where each member stands, when a worker takes the task.
+    """
+
+    plan: Plan
+    members: list[int]
+    resumes: dict[int, Resume] = field(default_factory=dict)
+
+    ON_RETRY = "resumes from its checkpoint"
+    MEMORY_SETTINGS = "resources.workers"
+
+    @property
+    def label(self) -> str:
+        first, *others = self.members
+        return f"the stack of members {first} to {others[-1]}" if others else f"member {first}"
+
+    @property
+    def place(self) -> Place:
+        return source_of(self.plan).PLACE
+
+    @property
+    def processes(self) -> int:
+        return self.plan.experiment.resources.workers_per_member
+
+    @property
+    def parts(self) -> int:
+        return len(self.members)
+
+    def run(self, worker: Worker, send: Send) -> None:
+        source_of(self.plan).train(worker, self.resumes, send)
 
 
 class BuiltInLoop(MemberSource):

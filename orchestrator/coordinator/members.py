@@ -9,9 +9,8 @@ import numpy as np
 from members.errors import DivergedError, MultiswagError
 from orchestrator.actor.initial_weights import InitialWeights
 from orchestrator.actor.loop import TrainingUpdates
-from orchestrator.actor.sources import source_of
+from orchestrator.actor.sources import TrainMembers, source_of
 from orchestrator.actor.stack_size import MeasureStack
-from orchestrator.actor.training import TrainMembers
 from orchestrator.actor.worker import Paused, Place
 from orchestrator.coordinator.active_members import ActiveMembers
 from orchestrator.coordinator.flows import Flow, together

@@ -8,7 +8,7 @@ from upath import UPath
 from multiswag import Experiment, Mixture, MultiswagError, Posterior, Predictor, compare, export
 from orchestrator import pipeline
 from orchestrator.actor.own.member_folder import member_folder
-from orchestrator.actor.training import TrainMembers
+from orchestrator.actor.sources import TrainMembers
 from orchestrator.report import write_report
 from orchestrator.report.status import Status
 from orchestrator.store.choices import read_gaps

@@ -15,7 +15,7 @@ import torch
 from members import files
 from members.nn.devices import worker_numerics
 from orchestrator import pipeline, run
-from orchestrator.actor.training import TrainMembers
+from orchestrator.actor.sources import TrainMembers
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, SEARCH, TINY, contents, first, run_here, write_network
 
