@@ -281,14 +281,11 @@ class _ReadFolder(Task[T]):
     compute: Callable[[Dataset, RunFolder], T]
 
     MEMORY_SETTINGS = "resources.workers"
+    place = Place.ANYWHERE
 
     @property
     def label(self) -> str:
         return self.what
-
-    @property
-    def place(self) -> Place:
-        return Place.ANYWHERE
 
     def run(self, worker: Worker, send: Send) -> T:
         worker.release()

@@ -31,9 +31,7 @@ class MeasureStack(Task[tuple[int, str]]):
 
     plan: Plan
 
-    @property
-    def label(self) -> str:
-        return "a trial of stacking"
+    label = "a trial of stacking"
 
     @property
     def is_needed(self) -> bool:

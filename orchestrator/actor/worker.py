@@ -52,8 +52,7 @@ class Worker:
         if kind not in self._held:
             self._held.clear()
             self._held[kind] = build()
-        held: T = self._held[kind]
-        return held
+        return self._held[kind]
 
     def release(self, keep: object = None) -> None:
         """Free what is held, unless it is of the kind `keep`."""

@@ -114,7 +114,6 @@ def complete(flow: Flow[T], advance: Callable[[], Any]) -> T:
             else:
                 flow.send(None)
     except StopIteration as end:
-        result: T = end.value
-        return result
+        return end.value
     finally:
         flow.close()

@@ -61,8 +61,7 @@ class Scheduler:
             await until(supervisor.has_settled)
             error = attempt.outcome.exception()
             if not isinstance(error, LostWorker):
-                result: T = attempt.outcome.result()
-                return result
+                return attempt.outcome.result()
             if attempt.has_progressed:
                 retries.lost_on.clear()
             if not isinstance(error, Paused):

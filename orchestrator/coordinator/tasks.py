@@ -35,8 +35,7 @@ class Supervisor:
 
     def start(self, task: Any, node: str) -> Task[Any]:
         """Return the task as a worker on `node` should run it now."""
-        started: Task[Any] = task
-        return started
+        return task
 
     def receive(self, update: Any) -> bool:
         """Handle an update, and return whether it saved progress."""

@@ -208,8 +208,7 @@ class Stopwatch:
     def _once(self, key: Hashable, measure: Callable[[], T]) -> T:
         if key not in self._known:
             self._known[key] = measure()
-        found: T = self._known[key]
-        return found
+        return self._known[key]
 
     def _now(self) -> float:
         if is_gpu(self.device):

@@ -88,9 +88,7 @@ class CheckWorker(Task[list[ProbeResult]]):
     plan: Plan
     probe: Probe
 
-    @property
-    def label(self) -> str:
-        return "a worker"
+    label = "a worker"
 
     def run(self, worker: Worker, send: Send) -> list[ProbeResult]:
         results = [self.probe.run()]
