@@ -120,13 +120,9 @@ class Coordinator:
         session, size, count = self.session, self.plan.stack, len(members)
         if self.source.PLACE is Place.DRIVER:
             return [[member] for member in members]
-        engine = session.scheduler.engine_for(session.context)
+        engine, measure = session.scheduler.engine_for(session.context), MeasureStack(self.plan)
         processes = self.plan.experiment.resources.workers_per_member
-        if (
-            self.stack_size(count) > 1
-            and engine.has_gpus
-            and (measure := MeasureStack(self.plan)).is_needed
-        ):
+        if self.stack_size(count) > 1 and engine.has_gpus and measure.is_needed:
             size, note = await session.run(measure)
             if note:
                 session.display.note_once(note)

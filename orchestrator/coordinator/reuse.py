@@ -3,8 +3,7 @@
 import csv
 import io
 from collections.abc import Iterator, Sequence
-from itertools import compress, product
-from operator import not_
+from itertools import product
 from typing import Any, NamedTuple
 
 from members import files
@@ -57,7 +56,8 @@ def reuse_phases(
         differences = [_difference(plan, part, folder, PRETRAIN) for part in parts]
         if all(differences) and source in sources:
             yield ReuseNote(f"Nothing to reuse in {source.path}: it differs in {differences[-1]}")
-        for part, member in product(compress(parts, map(not_, differences)), members):
+        alike = [part for part, differs in zip(parts, differences, strict=True) if not differs]
+        for part, member in product(alike, members):
             taken = [
                 name
                 for name in folder.missing_phases(member, names)

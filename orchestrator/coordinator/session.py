@@ -98,10 +98,8 @@ class Session(ExitStack):
 
     def _changes(self, experiment: Experiment) -> Iterator[str]:
         now = experiment.resources.workers_per_member
-        before = (
-            self.folder.experiment.resources.workers_per_member if self.folder.exists() else now
-        )
-        if before != now:
+        stored = self.folder.experiment if self.folder.exists() else experiment
+        if (before := stored.resources.workers_per_member) != now:
             yield (
                 f"resources.workers_per_member was {before} and is {now}: batch norm, dropout "
                 "and β-NLL will differ from an unbroken run's in what is still to train"
@@ -148,8 +146,7 @@ def _check_memory(plan: Plan, data: Dataset) -> None:
         _check_fits(keys, "scoring a batch with all members", plan.summarising_bytes(data) // 4)
     for name in plan.scored:  # The driver holds every draw's likelihood of every row.
         if method_named(name).phase.name in plan.recipes:
-            rows = sum(data.rows(one.split("test")) for one in plan.scored_on(name))
-            draws = plan.draws(name)
+            rows, draws = plan.scored_rows(name, data), plan.draws(name)
             work = f"scoring {rows:,} rows with {draws:,} draws"
             _check_fits("evaluate.samples", work, rows * draws)
 

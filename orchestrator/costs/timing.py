@@ -91,7 +91,8 @@ class Stopwatch:
         snapshots = recipe.snapshots(batches) if name in plan.ranks else 0
         rows = recipe.epochs * data.rows("validation") * validates
         rows += snapshots * data.rows("train") * phase_named(name).scores_snapshots(plan.experiment)
-        once, snapshot = self._storing(plan, data, name)
+        key = "storing", name, *_kind_of(plan, data), plan.ranks.get(name), len(plan.sampled)
+        once, snapshot = self._once(key, lambda: self._write(plan, data, name))
         return recipe.epochs * batches * step + rows * row + stack * (once + snapshots * snapshot)
 
     def prediction(self, plan: Plan, data: Dataset, name: str, rows: int, draws: int) -> float:
@@ -131,10 +132,6 @@ class Stopwatch:
         scoring = self.timed(lambda: validation_scores(trainer, islice(rows, 1), data.likelihood))
         return StepCost(step, scoring[1] / min(rows.batch_size, rows.rows))
 
-    def _storing(self, plan: Plan, data: Dataset, name: str) -> tuple[float, float]:
-        key = "storing", name, *_kind_of(plan, data), plan.ranks.get(name), len(plan.sampled)
-        return self._once(key, lambda: self._write(plan, data, name))
-
     def _write(self, plan: Plan, data: Dataset, name: str) -> tuple[float, float]:
         """Store an untrained member's result. Return the time of that, and of one snapshot."""
         phase, once = self.timed(lambda: PhaseTrainer(plan, self._worker(data), name, 0))
@@ -154,7 +151,7 @@ class Stopwatch:
             self._write(plan, data, phase)
         draws = min(plan.draws(name), DRAWS)
         refreshes = bool(self._distribution(plan, name).stale_norms)
-        rows = sum(data.rows(one.split("test")) for one in plan.scored_on(name))
+        rows = plan.scored_rows(name, data)
         rows_per_pass = PASS_SECONDS / max(self._steps(plan, data, PRETRAIN, 1).row, 1e-9)
         most = max(rows_per_pass, 4 * FEWEST_ROWS)
         share = min(most / (rows + refreshes * plan.refreshed_rows(data)), 1)
@@ -169,8 +166,7 @@ class Stopwatch:
         self, plan: Plan, data: Dataset, name: str, draws: int, share: float, refreshes: bool
     ) -> tuple[int, float, float]:
         """Predict a share of the rows. Return their number, and a first and a later draw's time."""
-        conditions = plan.scored_on(name)
-        wanted = share * sum(data.rows(one.split("test")) for one in conditions)
+        conditions, wanted = plan.scored_on(name), share * plan.scored_rows(name, data)
         size = int(min(max(wanted, FEWEST_ROWS), plan.experiment.evaluate.batch_size))
         refreshed = max(int(share * plan.refreshed_rows(data)), FEWEST_ROWS)
         plan = plan.with_settings({"evaluate.batch_size": size, "evaluate.bn_examples": refreshed})
@@ -220,13 +216,8 @@ def _kind_of(plan: Plan, data: Dataset) -> tuple[Hashable, ...]:
     """Return what decides the speed of a step or a pass."""
     experiment = plan.experiment
     sizes = plan.batch_size, experiment.evaluate.batch_size, experiment.train.autocast
-    return (
-        repr(experiment.model),
-        experiment.data.source,
-        experiment.data.augment,
-        str(data.shape),
-        *sizes,
-    )
+    inputs = experiment.data.source, experiment.data.augment, str(data.shape)
+    return repr(experiment.model), *inputs, *sizes
 
 
 def _posterior_key(plan: Plan, data: Dataset, phase: str) -> Hashable:

@@ -95,9 +95,8 @@ class WorkCounter:
             found, seconds = self.watch.pilot(plan, data, keys)
             work.add("pilot", 0 if copied.get(PRETRAIN) else seconds)
             plan = make_plan(resolved(given.override(found), data), data, dry_run=False)
-        work.extend(
-            self._planned_run(ChoiceSpace(plan, data, unset_keys(given, plan, data)), copied)
-        )
+        space = ChoiceSpace(plan, data, unset_keys(given, plan, data))
+        work.extend(self._planned_run(space, copied))
         return work
 
     def search(self, given: Experiment, copied: Copied, run_winners: bool = False) -> Work:
@@ -138,14 +137,12 @@ class WorkCounter:
         if space.is_possible:
             work.add("choice", members * self._choice(space), divide=True)
         seconds = sum(
-            watch.prediction(plan, data, name, _scored_rows(plan, data, name), plan.draws(name))
+            watch.prediction(plan, data, name, plan.scored_rows(name, data), plan.draws(name))
             for name in plan.scored
         )
         work.add("evaluation", members * seconds, divide=True)
-        work.add(
-            "refits",
-            *(self._refit(plan, data, len(one.predicted)) for one in refits_of(plan, data)),
-        )
+        refits = [self._refit(plan, data, len(one.predicted)) for one in refits_of(plan, data)]
+        work.add("refits", *refits)
         if plan.surface_points:
             rows = sum(min(data.rows(split), surfaces.ROWS) for split in surfaces.SPLITS)
             refreshed = min(plan.refreshed_rows(data), surfaces.ROWS)
@@ -218,11 +215,10 @@ class WorkCounter:
             own = [one for one in specs if method in one.methods]
             own.sort(key=lambda one: sum(r.epochs for r in one.variant.plan.recipes.values()))
             for spec in own[len(own) // 2 :][:1]:
-                changes = {"ensemble.methods": [method]}
                 experiment, data = space.resolved(spec.settings), space.data_for(spec.settings)
-                experiment = experiment.override(changes)
+                experiment = experiment.override({"ensemble.methods": [method]})
                 plan, seconds = self.watch.timed(partial(make_plan, experiment, data))
-                keys = [key for key in unset_keys(experiment, plan, data) if space.leaves_scale]
+                keys = unset_keys(experiment, plan, data) if space.leaves_scale else []
                 stored = {name: max(have.get(name, 0), space.tune.members) for name in plan.recipes}
                 work.add("planning", seconds)
                 work.extend(self._planned_run(ChoiceSpace(plan, data, keys), stored))
@@ -239,10 +235,6 @@ class WorkCounter:
         self.cached_bytes = max(self.cached_bytes, inputs)
         self.summarising_bytes = max(self.summarising_bytes, plan.summarising_bytes(data))
         return workers
-
-
-def _scored_rows(plan: Plan, data: Dataset, name: str) -> int:
-    return sum(data.rows(one.split("test")) for one in plan.scored_on(name))
 
 
 def _check_timeable(experiment: Experiment) -> None:

@@ -11,7 +11,7 @@ from members.data.batches import batch_count
 from members.data.shifts import IMAGE_SHIFTS
 from members.errors import InputError, error_context
 from members.likelihoods import GaussianMixture, SeveralTargets
-from members.networks import TABULAR, is_pretrained
+from members.networks import is_pretrained
 from members.posteriors.posterior import default_scale
 from orchestrator.data import Dataset
 from orchestrator.locations import is_uri
@@ -19,7 +19,7 @@ from orchestrator.methods import METHODS, PHASES, SWAG
 from orchestrator.planning.filling import filled, is_set, usual_batch_size
 from orchestrator.planning.own_training import SUPPLIED
 from orchestrator.planning.posterior_files import files_of_members
-from orchestrator.planning.table_defaults import for_tables, is_tabular
+from orchestrator.planning.table_defaults import for_tables, with_table_network
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import LOOP_SETTINGS, settings_of
 from orchestrator.settings.limits import LARGEST_RATE, MOST_CHAIN_SAMPLES, check_at_most
@@ -63,9 +63,8 @@ def resolved(experiment: Experiment, data: Dataset, stored: Experiment | None = 
     """
     experiment = experiment.override({f"data.{key}": value for key, value in data.chosen.items()})
     experiment = filled(experiment, {"evaluate.pooled_temperature": True})
-    first = (
-        data.likelihood.parts[0] if isinstance(data.likelihood, SeveralTargets) else data.likelihood
-    )
+    likelihood = data.likelihood
+    first = likelihood.parts[0] if isinstance(likelihood, SeveralTargets) else likelihood
     if isinstance(first, GaussianMixture):
         experiment = filled(experiment, {"model.components": first.components})
     for key in ("model.checkpoints", "model.posteriors"):
@@ -74,13 +73,9 @@ def resolved(experiment: Experiment, data: Dataset, stored: Experiment | None = 
             files = [path for one in patterns for path in _matches(key, one, used)]
             experiment = experiment.override({key: files})
     rows, published = data.rows("train"), pretrained(experiment)
-    started = len(experiment.model.checkpoints)
-    images = len(data.shape or ()) == 3
+    started, axes = len(experiment.model.checkpoints), len(data.shape or ())
     # A row of whole numbers is a run of tokens, not a table's.
-    flat = (
-        len(data.shape or ()) == 1
-        and data.batches("train", 2).batch(slice(2))[0].is_floating_point()
-    )
+    flat = axes == 1 and data.batches("train", 2).batch(slice(2))[0].is_floating_point()
 
     for key in ("evaluate.shifts", "tune.shifts"):
         if data.SHIFTS and experiment.flat()[key] == list(IMAGE_SHIFTS):  # What "all" stands for.
@@ -90,7 +85,7 @@ def resolved(experiment: Experiment, data: Dataset, stored: Experiment | None = 
         return _for_own_training(experiment, data, flat, stored)
     if started:
         experiment = filled(experiment, {"train.epochs": 0, "ensemble.members": started})
-        experiment = filled(experiment, {"train.optimizer": "sgd"} if images else {})
+        experiment = filled(experiment, {"train.optimizer": "sgd"} if axes == 3 else {})
     if published and data.model_files:
         experiment = _for_hugging_face(experiment, rows)
     if published:
@@ -128,10 +123,10 @@ def _for_own_training(
     """Fill in what evaluation needs. `swag.scale` stays unset, so each posterior decides."""
     model, rows, published = experiment.model, data.rows("train"), pretrained(experiment)
     if model.posteriors and not is_set(experiment, "ensemble.members"):
-        same = stored and stored.model.posteriors == model.posteriors  # They may be gone by now.
-        count = (
-            stored.ensemble.members if stored and same else len(files_of_members(model.posteriors))
-        )
+        if stored and stored.model.posteriors == model.posteriors:  # They may be gone by now.
+            count = stored.ensemble.members
+        else:
+            count = len(files_of_members(model.posteriors))
         experiment = filled(experiment, {"ensemble.members": count})
     if model.checkpoints:
         experiment = filled(experiment, {"ensemble.members": len(model.checkpoints)})
@@ -142,8 +137,7 @@ def _for_own_training(
         usual = _fine_tuning(rows) | ({"evaluate.samples": 5} if data.model_files else {})
         experiment = filled(experiment, _for_evaluation(usual))
     if is_table:
-        name = TABULAR if data.HAS_COLUMNS and is_tabular(experiment) else "mlp"
-        experiment = filled(experiment, {"model.name": name, "evaluate.batch_size": 1024})
+        experiment = with_table_network(experiment, data)
     small_stem = _has_small_stem(data, trained=published or bool(model.checkpoints))
     return filled(
         experiment, {"train.batch_size": usual_batch_size(rows), "model.small_stem": small_stem}

@@ -142,6 +142,9 @@ class Plan(Setup):
         clean = [one for one in self.conditions if one in (CLEAN, VALIDATION)]
         return clean if name not in METHODS else self.conditions
 
+    def scored_rows(self, name: str, data: Dataset) -> int:
+        return sum(data.rows(one.split("test")) for one in self.scored_on(name))
+
     def draws(self, name: str) -> int:
         return method_named(name).num_draws(self)
 

@@ -55,12 +55,15 @@ def tabular_network(data: Dataset) -> Network:
     return Network(TABULAR, data.shape, data.likelihood.outputs, scaling=scaling)
 
 
+def with_table_network(experiment: Experiment, data: Dataset) -> Experiment:
+    name = TABULAR if data.HAS_COLUMNS and is_tabular(experiment) else "mlp"
+    return filled(experiment, {"model.name": name, "evaluate.batch_size": 1024})
+
+
 def for_tables(experiment: Experiment, data: Dataset) -> Experiment:
     """Fill in a table's defaults. A pilot may replace those of the epochs and the weight decay."""
     rows, from_scratch = data.rows("train"), not experiment.model.checkpoints
-    name = TABULAR if data.HAS_COLUMNS and is_tabular(experiment) else "mlp"
-    first = {"model.name": name, "train.optimizer": "adam", "evaluate.batch_size": 1024}
-    experiment = filled(experiment, first)
+    experiment = filled(with_table_network(experiment, data), {"train.optimizer": "adam"})
     if data.has_gaussian_loss:
         experiment = filled(experiment, {"train.beta_nll": TABLE_BETA})
     if experiment.model.name == TABULAR:
