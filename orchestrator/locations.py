@@ -94,13 +94,13 @@ def locate(address: Address) -> Location:
     try:
         # Another machine may be writing, so nothing is cached. Nor is anything read ahead.
         options: dict[str, Any] = {}
-        if str(address).startswith(S3):
+        if address.startswith(S3):
             # Cloudflare R2 refuses an upload whose parts differ in size.
             options |= {"default_cache_type": "none", "fixed_upload_size": True}
-        elif str(address).startswith(WEB) and "?" in str(address):
+        elif address.startswith(WEB) and "?" in address:
             # A signature covers the URL as it is spelt, so the client must not quote it anew.
-            address, options["encoded"] = quote(str(address), safe=string.punctuation), True
-        location = remote_path(str(address), use_listings_cache=False, **options)
+            address, options["encoded"] = quote(address, safe=string.punctuation), True
+        location = remote_path(address, use_listings_cache=False, **options)
         if location.protocol == "file":
             return _checked(Path(location.path))
         location.fs.info(location.path)

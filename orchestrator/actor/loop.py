@@ -99,11 +99,8 @@ def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUp
     reported = time.monotonic()
     with checkpointer, closing(steps):
         for step in steps:
-            if (
-                lead.scores_snapshots
-                and lead.swag
-                and lead.swag.snapshots > len(lead.log_likelihoods)
-            ):
+            snapshots = lead.swag.snapshots if lead.swag else 0
+            if lead.scores_snapshots and snapshots > len(lead.log_likelihoods):
                 for phase, sums in zip(phases, _scores(trainer, lead, "training"), strict=True):
                     phase.log_likelihoods.append(sums.log_likelihood)
             if step.loss is not None:
@@ -115,11 +112,8 @@ def train_until(phases: list["PhaseTrainer"], until: int) -> Iterator[TrainingUp
             if lead.swag and trainer.recipe.snapshot_follows(trainer.step, len(trainer.data)):
                 checkpointer.before_snapshot(rank)
             written, now = checkpointer.finished(), time.monotonic()
-            if (
-                written
-                or (step.loss is not None and not stacked)
-                or now - reported >= REPORT_SECONDS
-            ):
+            ends_lone_epoch = step.loss is not None and not stacked
+            if written or ends_lone_epoch or now - reported >= REPORT_SECONDS:
                 yield reports(written)
                 reported = now
         if trainer.step < stop or stop < trainer.total_steps:
@@ -169,12 +163,8 @@ class PhaseTrainer:
         base, parallel = worker.base, worker.parallel
         train = data.batches("train", plan.batch_size, device)
         model = starting_network(plan, index, device, base, start)
-        self.plan, self.spec, self.base, self.storage = (
-            plan,
-            phase_named(name),
-            base,
-            worker.storage,
-        )
+        self.plan, self.spec = plan, phase_named(name)
+        self.base, self.storage = base, worker.storage
         self.spec.prepare(plan, model)
         validation = data.batches("validation", experiment.evaluate.batch_size, device)
         self.rows = {"training": train, "validation": validation}

@@ -172,9 +172,8 @@ class _TrainedByUser(MemberSource):
     def forget_incomplete(self, folder: Folder) -> None:
         for member in range(self.plan.experiment.ensemble.members):
             marker = folder.phase_path(member, OWN)
-            if marker.exists() and folder.missing_phases(
-                member, _facts(folder.storage, member)["phases"]
-            ):
+            phases = _facts(folder.storage, member)["phases"] if marker.exists() else []
+            if phases and folder.missing_phases(member, phases):
                 locations.remove(marker)
 
     def usable_plan(self, storage: Storage, members: Iterable[int]) -> Plan:

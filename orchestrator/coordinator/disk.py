@@ -97,14 +97,8 @@ class DiskUse:
         if plan.summarises:
             predicted = members * sum(map(self.prediction, scored))
             predicted = max(predicted - (stored_bytes(folder) if folder else 0), 0)
-        return (
-            (0 if has_base else self.base)
-            + sum(
-                self.results(name, range(members - count, members))
-                for name, count in missing.items()
-            )
-            + predicted
-        )
+        results = sum(self.results(n, range(members - missing[n], members)) for n in missing)
+        return (0 if has_base else self.base) + results + predicted
 
     def check(self, folder: Folder, rates: int = 1) -> None:
         """Refuse the plan if what it has still to write cannot fit."""
@@ -145,7 +139,7 @@ def check_room(folder: Location, needed: int) -> None:
 
 
 def size_text(size: float) -> str:
-    unit, factor = next(
-        (one for one in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)) if size >= one[1]), ("kB", 1e3)
-    )
-    return f"{size / factor:,.1f} {unit}"
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= factor:
+            return f"{size / factor:,.1f} {unit}"
+    return f"{size / 1e3:,.1f} kB"

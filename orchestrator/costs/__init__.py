@@ -164,9 +164,8 @@ def _workers_here(plan: Plan, device: torch.device) -> int:
         return 1
     gpus = torch.cuda.device_count() if is_gpu(device) else 0
     node = {"CPU": _cpus(), "GPU": gpus, "memory": total_memory()}
-    slots = worker_resources(resources, max(plan.member_bytes, _peak_memory()), [node]).slots(
-        [node]
-    )
+    request = worker_resources(resources, max(plan.member_bytes, _peak_memory()), [node])
+    slots = request.slots([node])
     return max(min(slots, (resources.workers or slots) * resources.workers_per_member), 1)
 
 

@@ -82,14 +82,9 @@ class Scorer:
             for name in {condition.split(split) for condition in conditions}
         }
         self.model = plan.predicting_network(0, device, base)
-        self._base = base
+        self._data, self._device, self._base = data, device, base
+        self._seed, self._split = plan.experiment.seed, split
         self._shared = SharedTrunk(CACHE_BYTES) if plan.portable else None
-        self._seed, self._data, self._device, self._split = (
-            plan.experiment.seed,
-            data,
-            device,
-            split,
-        )
         self.batches = batches_under(conditions, data, split, plan)
         # The targets of a user's own datasets may depend on how they are batched.
         self._parts, self._cuts = 1, not data.USER_DEFINED

@@ -72,11 +72,8 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
     training_size = TrainingSize(data.training_targets, batches)
     recipes = {phase.name: recipe_of(phase, experiment, training_size) for phase in phases}
     ranks = {} if own_training else _ranks(experiment, recipes, batches)
-    if (
-        swag.window
-        and SWAG in recipes
-        and swag.window > (most := longest_window(experiment, ranks))
-    ):
+    most = longest_window(experiment, ranks)
+    if swag.window and SWAG in recipes and swag.window > most:
         raise InputError(
             f"swag.window: is {swag.window}, and can be {most} at most. It needs that many "
             "snapshots within swag.rank, from multiswag's own loop, with no swag.branchout and "
@@ -126,11 +123,8 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
     if network.code:
         second, builder = network.build(experiment.seed, 1), network.code.function
         pairs = parameters_of(model).values(), parameters_of(second).values()
-        if (
-            members > 1
-            and not (experiment.model.starts_trained or experiment.model.posteriors)
-            and all(map(torch.equal, *pairs))
-        ):
+        is_given = experiment.model.starts_trained or experiment.model.posteriors
+        if members > 1 and not is_given and all(map(torch.equal, *pairs)):
             notes.append(
                 f"All members start from the same weights; unless {builder} loads them, it sets a "
                 "seed, which it should leave to multiswag"
@@ -145,6 +139,9 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         notes.append(SUMMARISED)
     fixed_steps = experiment.model.name in BUILT_IN and not data.USER_DEFINED
     pixels = batch_size * math.prod((data.shape or ())[1:])
+    sources = {**(network.code.content() if network.code else {}), **data.sources}
+    if function:
+        sources |= {TRAINING_CODE + name: text for name, text in function.code.content().items()}
     return Plan(
         experiment=experiment,
         network=network,
@@ -156,14 +153,7 @@ def make_plan(experiment: Experiment, data: Dataset, dry_run: bool = True) -> Pl
         posterior_bytes=stack * max(sizes, default=0),
         member_bytes=stack * size,
         notes=list(dict.fromkeys(notes)),
-        sources={
-            **(network.code.content() if network.code else {}),
-            **data.sources,
-            **{
-                TRAINING_CODE + n: text
-                for n, text in (function.code.content() if function else {}).items()
-            },
-        },
+        sources=sources,
         installed=_installed(experiment, network.code, function.code if function else None),
         portable=portable,
         inspected=inspected,

@@ -90,10 +90,7 @@ def own_training_notes(experiment: Experiment, data: Dataset) -> Iterator[str]:
 def lightning_objection(model: nn.Module) -> str:
     """Say why the built-in loop must not train this network, or return "" if it may."""
     base = next((one for one in type(model).__mro__ if one.__name__ == "LightningModule"), None)
-    if (
-        base is None
-        or inspect.getattr_static(model, "training_step") is vars(base)["training_step"]
-    ):
+    if not base or inspect.getattr_static(model, "training_step") is vars(base)["training_step"]:
         return ""
     return (
         f"model.name: {type(model).__name__} is a LightningModule, whose training_step and "

@@ -31,9 +31,8 @@ class Pace:
             return None  # The time of a first small step is nearly all start-up.
         each = (last - first) / (done - before)
         # The clock runs down between marks, but by no more than one unit's time.
-        return each * (self._total - done) - min(
-            time.monotonic() - last, each * min(self._total - done, 1)
-        )
+        left = self._total - done
+        return each * left - min(time.monotonic() - last, each * min(left, 1))
 
 
 def duration(seconds: float) -> str:

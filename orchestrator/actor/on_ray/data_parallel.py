@@ -33,9 +33,8 @@ def start(
 
 def stop(groups: list[Any]) -> None:
     """Close the groups before killing them: a killed trainer can leave resources reserved."""
-    ray.wait(
-        [group.close.remote() for group in groups], num_returns=len(groups), timeout=STOP_SECONDS
-    )
+    closing = [group.close.remote() for group in groups]
+    ray.wait(closing, num_returns=len(groups), timeout=STOP_SECONDS)
     for group in groups:
         ray.kill(group)
 
@@ -145,9 +144,8 @@ def _work(cpus: float | None, request: WorkerResources, group: Any) -> None:
         threading.Event().wait()  # The driver closes the group, once it has heard why.
     # NCCL needs a whole GPU for each worker; gloo also works on CPUs and shared GPUs.
     whole = device.type == "cuda" and request.gpus == 1
-    parallel = DataParallelRank(
-        distributed.new_group(backend="nccl") if whole else distributed.group.WORLD
-    )
+    peers = distributed.new_group(backend="nccl") if whole else distributed.group.WORLD
+    parallel = DataParallelRank(peers)
     host = Host(device, parallel)
     ray.get(group.join.remote(node_name()))
 

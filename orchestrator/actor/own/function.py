@@ -38,9 +38,8 @@ class _Curves:
     """Collects a member's reports, and sends them on. They are stored when its folder changes."""
 
     def __init__(self, resume: Resume, folder: MemberFolder, device: str, send: Send) -> None:
-        self.history: list[Epoch] = (
-            resume.checkpoint.metadata["history"] if resume.checkpoint else []
-        )
+        saved = resume.checkpoint
+        self.history: list[Epoch] = saved.metadata["history"] if saved else []
         self._folder, self._device, self._send = folder, device, send
         self._resumed, self._sent = bool(self.history), -REPORT_SECONDS
         self._lock = threading.Lock()

@@ -50,9 +50,8 @@ class Member:
     def weights(self, split: str = "train") -> Tensor:
         """Return `data.weight` for each item of `dataset`, scaled to a mean of 1."""
         rows = len(self.dataset(split))  # type: ignore[arg-type]
-        return (
-            torch.ones(rows) if (found := self._data.row_weights(split)) is None else found.clone()
-        )
+        found = self._data.row_weights(split)
+        return torch.ones(rows) if found is None else found.clone()
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:

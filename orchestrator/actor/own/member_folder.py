@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -24,10 +24,9 @@ class MemberFolder:
     path: Path
     member: int
     storage: Storage | None = None
-    # The time of change and the size of each file, when it was last seen.
-    _seen: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        # The time of change and the size of each file, when it was last seen.
         self._seen = self._polled = self._listing()
 
     def is_quiet(self) -> bool:

@@ -72,9 +72,8 @@ def write_posterior(
     for name, tensor in (*posterior.mean.items(), *posterior.variance.items()):
         if not tensor.isfinite().all():
             raise DivergedError(f"'{name}' is not finite: training diverged")
-    storage.create(
-        upload := upload_name(member, phase), relative_to(base, posterior, model).in_chunks()
-    )
+    upload = upload_name(member, phase)
+    storage.create(upload, relative_to(base, posterior, model).in_chunks())
     return TrainingUpdate(phase, 0, "", [], result=upload)
 
 

@@ -97,9 +97,8 @@ class Capacity:
     @property
     def short_of_memory(self) -> bool:
         """Whether Ray, left to itself, would start more workers than memory allows."""
-        return self.request.slots(self.nodes.amounts) < replace(self.request, memory=0).slots(
-            self.nodes.amounts
-        )
+        unlimited = replace(self.request, memory=0)
+        return self.request.slots(self.nodes.amounts) < unlimited.slots(self.nodes.amounts)
 
     def watch(self, workers: int = 1, wanted: int = 0, held: int = 0) -> None:
         """Poll the nodes, show any wait, and raise at its deadline. It must be called often.

@@ -98,10 +98,8 @@ class RayEngine:
                 with self._ending_on_error(handle):
                     self._begin(handle, attempt)
         # An autoscaler is asked for a worker for each member of a stack, which is then divided.
-        more = (
-            backlog.parts - len(backlog) + sum(one.task.parts - 1 for one in self._running.values())
-        )
-        more *= self.capacity.is_autoscaling
+        stacked = sum(one.task.parts - 1 for one in self._running.values())
+        more = backlog.parts - len(backlog) + stacked if self.capacity.is_autoscaling else 0
         for handle, outcome in pool.results(backlog.count(size) + more):
             with self._ending_on_error(handle):
                 self._receive(handle, outcome)
