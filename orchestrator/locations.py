@@ -1,11 +1,12 @@
 """Check, read and write locations: local paths, or URIs in an object store."""
 
 import errno
+import fnmatch
+import glob
 import os
 import string
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from glob import has_magic
 from importlib.util import find_spec
 from pathlib import Path, PurePath
 from typing import IO, Any, Self
@@ -17,7 +18,7 @@ from upath.implementations.cloud import S3Path
 from members import files
 from members.errors import InputError, MultiswagError, StorageError
 from members.redaction import redacted_settings, was_redacted
-from members.sent import here, under_home
+from members.sent import here, matches, under_home
 
 Location = Path | UPath
 Address = str | os.PathLike[str] | UPath
@@ -181,6 +182,17 @@ def files_in(folder: Location) -> list[str]:
     return sorted(name for name in found if "/." not in f"/{name}")
 
 
+def files_matching(key: str, pattern: str, used: Iterable[str] = ()) -> list[str]:
+    """List the files that match. Those `used` before are included, even if now deleted."""
+    if is_uri(pattern) or "*" not in pattern or Path(pattern).exists():
+        return [pattern]
+    # Only * is special: a folder's name may hold brackets.
+    stars = glob.escape(pattern).replace("[*]", "*")
+    if not (found := {*matches(stars), *fnmatch.filter(used, stars)}):
+        raise InputError(f"{key}: no file matches {pattern}")
+    return sorted(found)
+
+
 def is_store_error(error: BaseException) -> bool:
     """Whether an error comes from the S3 or HTTP client, whose errors are not all `OSError`."""
     return type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp"))
@@ -206,7 +218,7 @@ def download(source: UPath, copy: Path) -> None:
     try:
         # `get` would take ? or [ ] for a pattern.
         is_web = source.protocol.startswith("http")
-        if ("?" in source.path) if is_web else (has_magic(source.path) and source.is_file()):
+        if ("?" in source.path) if is_web else (glob.has_magic(source.path) and source.is_file()):
             source.fs.get_file(source.path, str(copy))
         else:
             source.fs.get(source.path, str(copy), recursive=True)

@@ -1,20 +1,16 @@
 """Fill in the defaults that depend on an experiment's data and network."""
 
-import fnmatch
-import glob
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from members import sent
 from members.data.batches import batch_count
 from members.data.shifts import IMAGE_SHIFTS
-from members.errors import InputError, error_context
+from members.errors import error_context
 from members.likelihoods import GaussianMixture, SeveralTargets
 from members.networks import is_pretrained
 from members.posteriors.posterior import default_scale
 from orchestrator.data import Dataset
-from orchestrator.locations import is_uri
+from orchestrator.locations import files_matching
 from orchestrator.methods import METHODS, PHASES, SWAG
 from orchestrator.planning.filling import filled, is_set, usual_batch_size
 from orchestrator.planning.own_training import SUPPLIED
@@ -70,7 +66,7 @@ def resolved(experiment: Experiment, data: Dataset, stored: Experiment | None = 
     for key in ("model.checkpoints", "model.posteriors"):
         if patterns := experiment.flat()[key]:
             used = stored.flat()[key] if stored else []
-            files = [path for one in patterns for path in _matches(key, one, used)]
+            files = [path for one in patterns for path in files_matching(key, one, used)]
             experiment = experiment.override({key: files})
     rows, published = data.rows("train"), pretrained(experiment)
     started, axes = len(experiment.model.checkpoints), len(data.shape or ())
@@ -215,14 +211,3 @@ def _for_hugging_face(experiment: Experiment, rows: int) -> Experiment:
     experiment = filled(experiment, {"swag.epochs": swag_epochs})
     every = max(experiment.swag.epochs * batches // max(experiment.swag.rank, 10), 1)
     return filled(experiment, {"swag.snapshot_every": every})
-
-
-def _matches(key: str, pattern: str, used: list[str]) -> list[str]:
-    """List the files that match. Those `used` before are included, even if now deleted."""
-    if is_uri(pattern) or "*" not in pattern or Path(pattern).exists():
-        return [pattern]
-    # Only * is special: a folder's name may hold brackets.
-    stars = glob.escape(pattern).replace("[*]", "*")
-    if not (found := {*sent.matches(stars), *fnmatch.filter(used, stars)}):
-        raise InputError(f"{key}: no file matches {pattern}")
-    return sorted(found)

@@ -4,14 +4,13 @@ import math
 from contextlib import suppress
 from typing import Any, cast
 
-from members import sent
 from members.data.batches import Vectors, batch_count
 from members.data.preprocessing.tables import TableFormat
 from members.errors import InputError
 from members.networks import TABULAR, Network
 from members.networks.tabular import Scaling, robust_scaling
 from orchestrator.data import Dataset
-from orchestrator.locations import locate
+from orchestrator.locations import files_matching, locate
 from orchestrator.planning.filling import filled, is_set, usual_batch_size
 from orchestrator.settings import Experiment
 
@@ -34,9 +33,10 @@ def is_tabular(experiment: Experiment) -> bool:
         return model.name == TABULAR
     if files := model.checkpoints or model.posteriors:
         # Both safetensors and `torch.save` put the tensors' names first, as plain text.
-        path = next(iter(sent.matches(files[0])), files[0])
-        with suppress(OSError, InputError), locate(path).open("rb") as file:
-            return b"embedding.gate" in file.read(2**16)
+        with suppress(OSError, InputError):  # A missing file is refused later, if it is needed.
+            first = files_matching("model", files[0])[0]
+            with locate(first).open("rb") as file:
+                return b"embedding.gate" in file.read(2**16)
         return False
     return not experiment.own_training and experiment.data.features != "basic"
 

@@ -1,5 +1,7 @@
 """The default network for tables."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -63,6 +65,13 @@ def test_its_own_files_are_checkpoints_for_the_same_network(finished):
     given = {"model.checkpoints": [finished[1] / "members/000/pretrain.safetensors"]}
     plan = pipeline.prepare(finished[0].override(given | {"ensemble.members": 1}))[0]
     assert plan.network.name == "tabular"
+
+
+def test_a_pattern_of_checkpoints_may_have_brackets_in_its_folder(finished, tmp_path):
+    members = shutil.copytree(finished[1] / "members", tmp_path / "members[1]")
+    given = {"model.checkpoints": [members / "*/pretrain.safetensors"]}
+    found = pipeline.prepare(finished[0].override(given))[0].experiment
+    assert (found.model.name, found.model.components, found.data.features) == ("tabular", 5, "full")
 
 
 @pytest.mark.parametrize(
