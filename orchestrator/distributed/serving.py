@@ -26,7 +26,8 @@ from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
 from orchestrator.distributed.failures import last_line
 from orchestrator.serving.answers import model_name
-from orchestrator.serving.app import create_app, predict_example
+from orchestrator.serving.app import create_app
+from orchestrator.serving.inputs import reader_for
 from orchestrator.serving.metrics import ServiceMetrics
 from orchestrator.serving.options import DRAIN_SECONDS, TOKEN_VARIABLE, Options, token_digest
 from orchestrator.serving.server import MOST_CONNECTIONS, on_ending
@@ -166,7 +167,7 @@ def serve_replicas(
         try:
             if (new := versions()) and model_name(new.bundle) != model_name(old):
                 check_replaces(new.bundle, old)
-                predict_example(new)
+                new.predict_encoded(reader_for(new.bundle).encoded_example())
                 latest.put.remote([ray.put((new.bundle, new.weight_contents()))])
                 say(f"Sending {model_name(new.bundle)} to the replicas")
                 return new.bundle

@@ -42,15 +42,13 @@ def model_name(bundle: Bundle) -> str:
 class Answers:
     """Turns a batch of requests into their JSON answers, and keeps recent rows for the drift test.
 
-    `example` is predicted at once, to warm the predictor up and to learn its output `columns`.
+    An example is predicted at once, to warm the predictor up and to learn its output `columns`.
     """
 
-    def __init__(
-        self, predictor: Predictor, reader: Reader, metrics: ServiceMetrics, example: EncodedRequest
-    ) -> None:
+    def __init__(self, predictor: Predictor, reader: Reader, metrics: ServiceMetrics) -> None:
         self._predictor, self._reader, self._metrics = predictor, reader, metrics
         self._reference = predictor.bundle.reference
-        self._example = torch.from_numpy(example.encoded)
+        self._example = reader.encoded_example()
         columns = self.predict_example()
         self.names = output_names(reader.identifiers, list(columns))
         self.columns: Columns = dict(

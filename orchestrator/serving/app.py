@@ -12,13 +12,11 @@ from typing import Any
 from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST
-from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from members import Predictor
 from members.errors import DivergedError, InputError
-from orchestrator.data.dataset import as_tensor
 from orchestrator.serving import schema
 from orchestrator.serving.admission import ENCODED_BYTES, HELD_BODIES, Bodies, Lanes, Queue
 from orchestrator.serving.answers import Answers, model_name
@@ -63,12 +61,6 @@ def create_app(predictor: Predictor, options: Options, replica: str | None = Non
     return app
 
 
-def predict_example(predictor: Predictor) -> None:
-    """Raise unless the predictor answers the example of its schema."""
-    reader = reader_for(predictor.bundle)
-    predictor.predict_encoded(as_tensor(reader.read(to_json(schema.example(reader))).encoded))
-
-
 class Service:
     """The handlers of the application's paths. Their docstrings appear in its OpenAPI document."""
 
@@ -78,8 +70,7 @@ class Service:
         self._reader = reader = reader_for(bundle := predictor.bundle)
         self._lanes = Lanes(reader, options)
         self.measured = ServiceMetrics(model_name(bundle), bundle.about, replica)
-        example = reader.read(to_json(schema.example(reader)))
-        self._answers = answers = Answers(predictor, reader, self.measured, example)
+        self._answers = answers = Answers(predictor, reader, self.measured)
         most = min(reader.batch_rows, reader.most_rows)
         # Each has its own thread, so that a small request need not wait for a large one.
         self._small, self._large = Batcher(answers, most), Batcher(answers, most)

@@ -10,9 +10,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
+import torch
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from members.data.preprocessing.columns import Unseen
 from members.data.preprocessing.formats import InputFormat
@@ -22,8 +23,8 @@ from members.deploy.bundle import Bundle
 from members.deploy.predictor import CHUNK_ROWS, chunk_rows
 from members.errors import InputError, error_context
 
-# A request is small up to this many rows, tokens or images.
-SMALL_ROWS, SMALL_TOKENS, SMALL_IMAGES = 16, 64, 2
+# A request for texts is small up to this many tokens.
+SMALL_TOKENS = 64
 # A form may have one ignored field for each file that it could hold, and this many more.
 MOST_FIELDS = 32
 # In one image, and in all of a request's.
@@ -56,12 +57,14 @@ class Reader(ABC):
     # The most inputs that are predicted together, and that any predictor takes in a request.
     batch_rows: ClassVar[int] = 64
     most_inputs: ClassVar[int] = CHUNK_ROWS
+    # A request is small up to this many inputs.
+    small_inputs: ClassVar[int] = 16
     # Whether a short body is read by a library that releases Python's lock, so a thread will do.
     suits_threads: ClassVar[bool] = True
 
     def __init__(self, form: InputFormat, most_rows: int) -> None:
         self.form, self.most_rows = form, min(most_rows, self.most_inputs)
-        self.identifiers: Sequence[str] = ()
+        self.identifiers = form.identifiers if isinstance(form, TableFormat) else ()
 
     @abstractmethod
     def read(self, body: bytes) -> EncodedRequest:
@@ -71,9 +74,16 @@ class Reader(ABC):
         """Like `read`, but return None unless it is quick enough for the event loop."""
         return None
 
-    @abstractmethod
+    def example(self) -> dict[str, list[Any]]:
+        """Return a request that the predictor accepts."""
+        return {self.key: [self.form.example()]}
+
+    def encoded_example(self) -> torch.Tensor:
+        return torch.from_numpy(self.read(to_json(self.example())).encoded)
+
     def is_small(self, encoded: NDArray[Any]) -> bool:
         """Whether a request is so little work that it should pass the large ones."""
+        return len(encoded) <= self.small_inputs
 
     def other_bodies(self) -> dict[str, Any]:
         """Describe for OpenAPI the bodies that it takes beside JSON, by their media types."""
@@ -100,10 +110,6 @@ class TableReader(Reader):
     key, batch_rows, suits_threads = "rows", 2048, False
     form: TableFormat
 
-    def __init__(self, form: TableFormat, most_rows: int) -> None:
-        super().__init__(form, most_rows)
-        self.identifiers = form.identifiers
-
     def read(self, body: bytes) -> EncodedRequest:
         rows, index = self._rows(body)
         if few := self.form.encode_few(rows, index):
@@ -116,9 +122,6 @@ class TableReader(Reader):
         rows, index = self._rows(body)
         few = self.form.encode_few(rows, index)
         return few and self._request(rows, *few)
-
-    def is_small(self, encoded: NDArray[Any]) -> bool:
-        return len(encoded) <= SMALL_ROWS
 
     def _rows(self, body: bytes) -> tuple[list[dict[str, Any]], pd.Index]:
         rows: list[dict[str, Any]] = []
@@ -147,14 +150,11 @@ class TextReader(TableReader):
 class ImageReader(Reader):
     """Reads in two steps, `files` and `decoded`, since only the first shows the second's cost."""
 
-    key = "images"
+    key, small_inputs = "images", 2
     form: ImageFormat
 
     def read(self, body: bytes) -> EncodedRequest:
         return self.decoded(self.files(body)[0])
-
-    def is_small(self, encoded: NDArray[Any]) -> bool:
-        return len(encoded) <= SMALL_IMAGES
 
     def other_bodies(self) -> dict[str, Any]:
         file = {"type": "string", "contentMediaType": "application/octet-stream"}

@@ -15,17 +15,12 @@ Schema = dict[str, Any]
 _TEXT, _NUMBER = {"type": "string"}, {"type": "number"}
 
 
-def example(reader: Reader) -> dict[str, list[Any]]:
-    """Return a request that the predictor accepts."""
-    return {reader.key: [reader.form.example()]}
-
-
 def predict_operation(
     reader: Reader, names: Sequence[str], columns: Columns, options: Options
 ) -> Schema:
     """Describe POST /predict. `names` are an answer's identifiers, and then its `columns`."""
     items = _list_of(reader.form.schema()) | {"minItems": 1, "maxItems": reader.most_rows}
-    as_json = {"schema": _object({reader.key: items}), "example": example(reader)}
+    as_json = {"schema": _object({reader.key: items}), "example": reader.example()}
     content = {"application/json": as_json} | reader.other_bodies()
     row = {name: _output(columns[name]) if name in columns else IDENTIFIER_SCHEMA for name in names}
     drift = _list_of(_object({"measure": _TEXT, "distance": _NUMBER, "p_value": _NUMBER}))
