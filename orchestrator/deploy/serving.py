@@ -28,8 +28,8 @@ def serve(
     """Serve until SIGTERM or Ctrl-C. Ray is used only with an `address`."""
     for package in ("fastapi", "uvicorn", "prometheus_client", "python_multipart"):
         import_extra(package, "serve")
-    from orchestrator.serving import app, server
-    from orchestrator.serving.versions import Swapping, WatchedFolder
+    from orchestrator.serving import server
+    from orchestrator.serving.versions import WatchedFolder, following
 
     if replicas and not address:
         raise InputError("--replicas needs a Ray cluster: give its --address")
@@ -43,19 +43,16 @@ def serve(
     here = driver_device(device, on_ray=bool(address))
     load = partial(Predictor.load, trust_code=trust_code, device=here, abstain=abstain)
     versions = WatchedFolder(model, load)
-    predictor = versions()
-    assert predictor
-    _ = predictor.bundle.input_format  # It raises for a predictor that cannot be served.
     with ExitStack() as stack:
         if not address:
-            service = Swapping(predictor, partial(app.create_app, options=options))
-            del predictor
-            service.follow(versions)
-            gc.freeze()  # Scanning PyTorch's million objects would stall every request.
+            service = following(versions, options)
             stack.callback(gc.unfreeze)
             door = stack.enter_context(server.bound(host, port))
             server.run(service, door, lambda: _announce(model, host, door.getsockname()[1], ""))
             return
+        predictor = versions()
+        assert predictor
+        _ = predictor.bundle.input_format  # It raises for a predictor that cannot be served.
         if not runtime.connected():
             stack.enter_context(joining.joined(address))
         import_extra("ray.serve", "ray-serve")

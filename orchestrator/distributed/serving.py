@@ -1,6 +1,5 @@
 """Run the service as Ray Serve replicas, from `multiswag serve --address` or a `RayService`."""
 
-import gc
 import logging
 import threading
 from collections.abc import Callable, Mapping
@@ -17,16 +16,15 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve import metrics
 from ray.serve._private import replica
 from ray.serve.exceptions import RayServeException
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from members import MultiswagError, Predictor
 from members.deploy.bundle import Bundle, opener_of
 from members.errors import InputError, first_line
 from orchestrator.distributed.cluster import runtime
 from orchestrator.distributed.cluster.devices import claim_device
+from orchestrator.distributed.driver_proxy import beside_driver
 from orchestrator.distributed.failures import last_line
 from orchestrator.serving.answers import model_name
-from orchestrator.serving.app import create_app
 from orchestrator.serving.inputs import reader_for
 from orchestrator.serving.metrics import ServiceMetrics
 from orchestrator.serving.options import DRAIN_SECONDS, TOKEN_VARIABLE, Options, token_digest
@@ -36,7 +34,8 @@ from orchestrator.serving.versions import (
     Swapping,
     Versions,
     WatchedFolder,
-    check_replaces,
+    following,
+    replacement,
     say,
 )
 
@@ -54,11 +53,7 @@ class Replica:
         # cuDNN would tune itself again for each new size of batch.
         torch.backends.cudnn.benchmark = False
         name = serve.get_replica_context().replica_id.unique_id
-        first = (versions := load(device))()
-        assert first
-        self._app = Swapping(first, partial(create_app, options=options(), replica=name))
-        self._app.follow(versions)
-        gc.freeze()  # Scanning PyTorch's million objects would stall every request.
+        self._app = following(load(device), options(), name)
         self._gauges: dict[str, metrics.Gauge] = {}
         self._published: set[tuple[str, tuple[tuple[str, str], ...]]] = set()
 
@@ -158,15 +153,14 @@ def serve_replicas(
     So does each later one of the `versions`, once it has passed its checks here.
     """
     _check_room(replicas, gpus)
-    own_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    own_node = beside_driver()
     latest: Any = ray.remote(_Latest).options(num_cpus=0, scheduling_strategy=own_node).remote()
     ray.get(latest.put.remote([ray.put((bundle, weights))]))
     weights.clear()
 
     def offer_new(old: Bundle) -> Bundle:
         try:
-            if (new := versions()) and model_name(new.bundle) != model_name(old):
-                check_replaces(new.bundle, old)
+            if new := replacement(versions, old):
                 new.predict_encoded(reader_for(new.bundle).encoded_example())
                 latest.put.remote([ray.put((new.bundle, new.weight_contents()))])
                 say(f"Sending {model_name(new.bundle)} to the replicas")

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from fastapi import FastAPI
@@ -19,7 +20,8 @@ from members.data.preprocessing.tables import TableFormat
 from members.deploy.bundle import MANIFEST, Bundle
 from members.errors import InputError, first_line
 from orchestrator.serving.answers import model_name
-from orchestrator.serving.app import Service
+from orchestrator.serving.app import Service, create_app
+from orchestrator.serving.options import Options
 
 POLL_SECONDS = 1.0
 
@@ -91,9 +93,8 @@ class Swapping:
         """Switch to a new version, if there is one. Creating its service predicts an example."""
         name = self.service.measured.model
         try:
-            if (new := versions()) is None or model_name(new.bundle) == name:
+            if not (new := replacement(versions, self._bundle)):
                 return
-            check_replaces(new.bundle, self._bundle)
             app = self._create(new)
         except Exception as error:  # A user's network can raise anything.
             self.service.measured.refused_versions.inc()
@@ -103,6 +104,16 @@ class Swapping:
             (old, tokens), self._current, self._bundle = self._current, (app, set()), new.bundle
         say(f"Serving {self.service.measured.model} in place of {name}")
         threading.Thread(target=_close, args=(old.state.service, tokens), daemon=True).start()
+
+
+def following(versions: Versions, options: Options, replica: str | None = None) -> Swapping:
+    """Create the application of the first version, which then takes the later ones by itself."""
+    first = versions()
+    assert first
+    app = Swapping(first, partial(create_app, options=options, replica=replica))
+    app.follow(versions)
+    gc.freeze()  # Scanning PyTorch's million objects would stall every request.
+    return app
 
 
 def _close(service: Service, requests: set[object]) -> None:
@@ -115,8 +126,10 @@ def _close(service: Service, requests: set[object]) -> None:
     gc.freeze()
 
 
-def check_replaces(new: Bundle, old: Bundle) -> None:
-    """Raise unless the old version's requests still work, and its outputs are still given."""
+def replacement(versions: Versions, old: Bundle) -> Predictor | None:
+    """Return any new version. Raise unless it takes the old one's requests and has its outputs."""
+    if not (found := versions()) or model_name(new := found.bundle) == model_name(old):
+        return None
     form, before = new.input_format, old.input_format
     if (form.kind, new.likelihood.task) != (before.kind, old.likelihood.task):
         raise InputError(f"it is for {new.likelihood.task} on {form.kind}, unlike the old one")
@@ -127,6 +140,7 @@ def check_replaces(new: Bundle, old: Bundle) -> None:
         raise InputError(f"it needs the column(s) {', '.join(needed)}, which requests may lack")
     if lost := [name for name in _outputs(old) if name not in _outputs(new)]:
         raise InputError(f"it does not give {', '.join(lost)}")
+    return found
 
 
 def _outputs(bundle: Bundle) -> list[str]:
