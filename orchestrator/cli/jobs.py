@@ -149,17 +149,10 @@ def list_jobs(
 
     from orchestrator.distributed.jobs.stored import listed
 
-    found = [
-        (
-            one.name,
-            one.kind,
-            _date(one.started),
-            decimal(size) if size else "",
-            one.storage,
-            one.out,
-        )
-        for one, size in listed(jobs)
-    ]
+    found = []
+    for one, size in listed(jobs):
+        shown = decimal(size) if size else ""
+        found.append((one.name, one.kind, _date(one.started), shown, one.storage, one.out))
     _print_table(("Name", "Last job", "Started", "Size", "Storage", "Out"), found)
 
 

@@ -13,16 +13,14 @@ from orchestrator.data.frames import plain_table
 
 def table_of(estimator: BaseEstimator, inputs: Any, fitting: bool) -> pd.DataFrame:
     """Check X as scikit-learn does. Columns without names of text become x0, x1 and so on."""
-    if not isinstance(inputs := as_pandas(inputs), pd.DataFrame):
+    table = inputs = as_pandas(inputs)
+    if not isinstance(inputs, pd.DataFrame):
         rows = {"ensure_min_samples": 2 if fitting else 1, "estimator": estimator}
-        array = check_array(inputs, dtype=None, ensure_all_finite="allow-nan", **rows)
-        validate_data(estimator, inputs, reset=fitting, skip_check_array=True)
-        inputs = pd.DataFrame(array)
-    else:
-        validate_data(estimator, inputs, reset=fitting, skip_check_array=True)
+        table = pd.DataFrame(check_array(inputs, dtype=None, ensure_all_finite="allow-nan", **rows))
+    validate_data(estimator, inputs, reset=fitting, skip_check_array=True)
     given = getattr(estimator, "feature_names_in_", None)
-    names = [f"x{at}" for at in range(inputs.shape[1])] if given is None else given
-    return plain_table(inputs.set_axis(names, axis=1))
+    names = [f"x{at}" for at in range(table.shape[1])] if given is None else given
+    return plain_table(table.set_axis(names, axis=1))
 
 
 def target_names(targets: Any, count: int, table: pd.DataFrame) -> list[str]:

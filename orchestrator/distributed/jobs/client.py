@@ -4,7 +4,7 @@ import json
 import signal
 import tempfile
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +63,7 @@ class Jobs:
     """A cluster's jobs. Those that this starts get `environment`."""
 
     dashboard: Dashboard
-    environment: Environment = field(default_factory=Environment)
+    environment: Environment
 
     def start(
         self,
@@ -88,10 +88,10 @@ class Jobs:
             self.dashboard.pin(package.removeprefix("gcs://"))
         with (
             tempfile.TemporaryDirectory(prefix="multiswag-") as folder,
-            self.dashboard.asking() as client,
+            self.dashboard.plain_errors(),
         ):
             Path(folder, "order.json").write_text(json.dumps(spec), encoding="ascii")
-            client.submit_job(
+            self.dashboard.client.submit_job(
                 entrypoint="exec python -m orchestrator.job order.json",
                 submission_id=name,
                 runtime_env=runtime_env | {"working_dir": folder, "excludes": ["*.pyc"]},
@@ -99,8 +99,9 @@ class Jobs:
             )
 
     def all(self) -> list[SubmittedJob]:
-        with self.dashboard.asking() as client:
-            found = [job for job in client.list_jobs() if "multiswag" in (job.metadata or {})]
+        with self.dashboard.plain_errors():
+            listed = self.dashboard.client.list_jobs()
+        found = [job for job in listed if "multiswag" in (job.metadata or {})]
         return sorted(map(_job, found), key=lambda job: job.started)
 
     def get(self, name: str) -> SubmittedJob | None:

@@ -2,7 +2,6 @@
 
 import io
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from ray.job_submission import JobSubmissionClient
 from members.ambient import variables
 from members.errors import InputError, MultiswagError
 from members.redaction import redacted_settings
+from orchestrator.devices import to_stderr
 from orchestrator.distributed.cluster.joining import CONNECT_SECONDS, TOKEN_ADVICE
 from orchestrator.distributed.failures import last_line
 from orchestrator.locations import is_uri
@@ -75,11 +75,11 @@ class Dashboard:
         for name in NOISY_LOGGERS:
             logging.getLogger(f"ray.{name}").setLevel(logging.ERROR)
         # Ray's client prefers the environment's address to the one given.
-        with self._plain_errors(), variables({"RAY_API_SERVER_ADDRESS": url}):
+        with self.plain_errors(), variables({"RAY_API_SERVER_ADDRESS": url}):
             # A wrong address is named before a missing token.
             requests.get(f"{url}/api/version", timeout=CONNECT_SECONDS)
             try:
-                self._client = _Client(url)
+                self.client = _Client(url)
             except (requests.exceptions.InvalidHeader, UnicodeEncodeError):  # They quote the token.
                 raise InputError(
                     f"the token is not one line of plain text: {TOKEN_ADVICE}"
@@ -88,18 +88,12 @@ class Dashboard:
                 raise InputError(
                     f"what answers at {self.address} is not a Ray dashboard"
                 ) from error
-        self.ray_version: str | None = self._client._server_ray_version
-
-    @contextmanager
-    def asking(self) -> Iterator[JobSubmissionClient]:
-        """Yield Ray's client, and give its failures as one line each."""
-        with self._plain_errors():
-            yield self._client
+        self.ray_version: str | None = self.client._server_ray_version
 
     def request(self, method: str, endpoint: str, **options: Any) -> requests.Response | None:
         """Return the response, or None if the dashboard has no such thing."""
-        with self._plain_errors():
-            response = self._client._do_request(method, endpoint, **options)
+        with self.plain_errors():
+            response = self.client._do_request(method, endpoint, **options)
             if response.status_code == 404:
                 return None
             response.raise_for_status()
@@ -119,7 +113,7 @@ class Dashboard:
             except Unreachable as error:
                 if deadline is None:
                     deadline, self.outages = time.monotonic() + WAIT_SECONDS, self.outages + 1
-                    say(
+                    to_stderr(
                         f"The head at {self.address} does not answer: waiting up to "
                         f"{WAIT_SECONDS / 60:g} minutes for it"
                     )
@@ -129,11 +123,12 @@ class Dashboard:
                     ) from error
                 time.sleep(RETRY_SECONDS)
         if deadline is not None:
-            say("The head answers again")
+            to_stderr("The head answers again")
         return result
 
     @contextmanager
-    def _plain_errors(self) -> Iterator[None]:
+    def plain_errors(self) -> Iterator[None]:
+        """Give the failures of `client` as one line each."""
         try:
             yield
         except MultiswagError:
@@ -151,10 +146,6 @@ class Dashboard:
         except (RuntimeError, requests.RequestException) as error:
             last = last_line(error)
             raise MultiswagError(f"the Jobs API at {self.address} failed: {last:.300}") from error
-
-
-def say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
 
 
 def _is_web_address(address: str) -> bool:

@@ -22,8 +22,9 @@ from rich.filesize import decimal
 
 from members.errors import InputError, error_context
 from members.sent import PACKAGE
+from orchestrator.devices import to_stderr
 from orchestrator.distributed.jobs.client import POLL_SECONDS, Jobs
-from orchestrator.distributed.jobs.dashboard import ANSWER_SECONDS, say
+from orchestrator.distributed.jobs.dashboard import ANSWER_SECONDS
 from orchestrator.distributed.jobs.errands import Errand, answer
 from orchestrator.locations import from_home
 from orchestrator.store import archiving, contents, head
@@ -69,7 +70,7 @@ class Shipment:
     A job that is sent again thus gets what it had before, if the head still has that.
     """
 
-    def __init__(self, paths: Mapping[str, str], for_workers: Collection[str] = ()) -> None:
+    def __init__(self, paths: Mapping[str, str], for_workers: Collection[str]) -> None:
         # A path within another travels as a part of it. A run may be on the cluster already.
         plain = [path for path in paths if paths[path] not in _RUNS]
         self._outer = {path: path for path in paths}
@@ -85,14 +86,16 @@ class Shipment:
 
         def talk(errand: Errand) -> Delivery:
             for parcel in (parcels[index] for index in errand.next_answer()):
-                say(f"Sending {parcel.path} ({decimal(parcel.size)})")
+                to_stderr(f"Sending {parcel.path} ({decimal(parcel.size)})")
                 _upload(errand, parcel)
             return Delivery(*errand.next_answer())
 
         found = Errand(jobs, receive, parcels=list(map(asdict, parcels))).run(talk)
         for parcel in parcels:
             if parcel.digest is None and found.places[parcel.path] == parcel.path:
-                say(f"{parcel.path} is too large to send or compare, so the head's own is used")
+                to_stderr(
+                    f"{parcel.path} is too large to send or compare, so the head's own is used"
+                )
         for path, outer in self._outer.items():
             found.places[path] = found.places[outer] + path.removeprefix(outer).replace(os.sep, "/")
         return found

@@ -17,8 +17,8 @@ _RAYS_OWN = ("RAY_ADDRESS", "RAY_JOB_ID", "RAY_AUTH_TOKEN", "CUDA_VISIBLE_DEVICE
 
 @dataclass(frozen=True)
 class Environment:
-    variables: dict[str, str] = field(default_factory=dict, repr=False)
-    packages: Sequence[str] = ()
+    variables: dict[str, str] = field(repr=False)
+    packages: Sequence[str]
 
     @classmethod
     def parsed(cls, env: Sequence[str], pip: Sequence[str]) -> Self:

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from members.errors import InputError, MultiswagError
+from orchestrator.devices import to_stderr
 from orchestrator.distributed.failures import last_line
 from orchestrator.distributed.jobs.client import MOST_RESENDS, POLL_SECONDS, Jobs, SubmittedJob
-from orchestrator.distributed.jobs.dashboard import say
 from orchestrator.distributed.jobs.needs import needs
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Errand:
                 jobs.dashboard.patiently(partial(jobs.start, self.name, spec, {}, {}, []))
                 return talk(self)
             except _Lost:
-                say(f"The head has lost {self.name}, which is started again")
+                to_stderr(f"The head has lost {self.name}, which is started again")
             finally:
                 with suppress(MultiswagError):  # It also ends by itself.
                     jobs.ask_to_stop(self.name)

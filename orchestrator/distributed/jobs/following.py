@@ -43,8 +43,8 @@ class Follower:
     async def _stream(self) -> None:
         """Show the output as it comes. Return when the stream ends, or can no longer be trusted."""
         dashboard, start, quiet = self._jobs.dashboard, 0, 0
-        with dashboard.asking() as client:
-            texts, outages = client.tail_job_logs(self._name), dashboard.outages
+        with dashboard.plain_errors():
+            texts, outages = dashboard.client.tail_job_logs(self._name), dashboard.outages
         coming = asyncio.ensure_future(anext(texts, None))
         while quiet < MOST_QUIET:
             if (await asyncio.wait([coming], timeout=QUIET_SECONDS))[0]:

@@ -11,7 +11,6 @@ from orchestrator.distributed.jobs import stored
 from orchestrator.distributed.jobs.client import Jobs
 from orchestrator.distributed.jobs.local_files import (
     DATA_SETTINGS,
-    PATH_SETTINGS,
     is_here,
     named_paths,
     with_own_home,
@@ -77,7 +76,7 @@ def _evaluating(
     else:
         (settings, arguments), folder_as = _changed(run.experiment, sets), "target"
     order = Order(kind, arguments, run.out, run.storage, folder_as, experiment=_on_ray(settings))
-    order.paths = named_paths(settings, PATH_SETTINGS)
+    order.paths = named_paths(settings)
     if not run.storage:
         order.storage, order.seed, order.paths[run.out] = usual_storage(run.out), run.out, "RUN"
     return order
@@ -135,8 +134,7 @@ def _run_named(jobs: Jobs, name: str, storage: str | None) -> stored.StoredRun:
     run = stored.run_at(
         jobs, None if storage else name, [storage] if storage else [usual, _path(name)]
     )
-    run = run._replace(out=out if run.storage in (usual, storage) and not run.out else run.out)
-    return run._replace(out=run.out or run.storage)
+    return run._replace(out=run.out or (out if run.storage in (usual, storage) else run.storage))
 
 
 def _load(source: str, sets: list[str] | None) -> Experiment:

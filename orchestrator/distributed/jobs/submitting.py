@@ -8,8 +8,8 @@ from typing import Any
 
 from members.errors import InputError, MultiswagError
 from members.redaction import redacted_settings
+from orchestrator.devices import to_stderr
 from orchestrator.distributed.jobs.client import MOST_RESENDS, Jobs, SubmittedJob
-from orchestrator.distributed.jobs.dashboard import say
 from orchestrator.distributed.jobs.delivery import Delivery, Shipment
 from orchestrator.distributed.jobs.following import Follower
 from orchestrator.distributed.jobs.local_files import is_here, read_by_workers
@@ -67,7 +67,7 @@ class Submission:
         jobs.dashboard.patiently(
             lambda: jobs.start(self.name, spec, labels, places, delivered.packages)
         )
-        say(f"Sent {self.name}, which keeps its files in {labels['storage']}")
+        to_stderr(f"Sent {self.name}, which keeps its files in {labels['storage']}")
 
     def see_through(self) -> SubmittedJob:
         """Follow the job until it succeeds, is stopped, or fails with an error of its own."""
@@ -78,7 +78,9 @@ class Submission:
                 raise MultiswagError(
                     f"{self.name} {fate}, and was sent {resends} times; the same command resumes"
                 )
-            say(f"{self.name} {fate}: sending it again to resume ({resends} of {MOST_RESENDS})")
+            to_stderr(
+                f"{self.name} {fate}: sending it again to resume ({resends} of {MOST_RESENDS})"
+            )
             self.send(again=True)
         return job
 
