@@ -6,15 +6,26 @@ import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from orchestrator.cli import comparisons, costs, jobs, later, predictors, runs
+from orchestrator.startup import import_pytorch
 from orchestrator.version import __version__
 
 # Errors that mean the user gave a bad path.
 _BAD_PATH = (errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.EEXIST)
+
+
+class _Command(TyperCommand):
+    """Imports PyTorch once its arguments are parsed, which `--help` never reaches."""
+
+    def invoke(self, ctx: Any) -> Any:
+        import_pytorch()
+        return super().invoke(ctx)
+
 
 app = typer.Typer(
     help="Train MultiSWAG on Ray, and compare it with a deep ensemble.",
@@ -23,12 +34,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(runs.app)
-app.add_typer(comparisons.app)
-app.add_typer(costs.app)
-app.add_typer(predictors.app)
-app.add_typer(later.app)
-app.add_typer(jobs.app, name="submit")
+for _module in (runs, comparisons, costs, predictors, later, jobs):
+    for _command in _module.app.registered_commands:
+        _command.cls = _Command
+    app.add_typer(_module.app)
 
 
 def _print_version(asked: bool) -> None:

@@ -13,7 +13,6 @@ from orchestrator.cli.options import (
     load,
     validated_out,
 )
-from orchestrator.startup import import_pytorch
 
 app = typer.Typer()
 
@@ -31,7 +30,6 @@ def compare(
     ] = None,
 ) -> None:
     """Compare runs. Those that differ only in seed or fold are averaged, with standard errors."""
-    import_pytorch()
     from orchestrator.report.comparison import Comparison
     from orchestrator.report.terminal import print_comparison
 
@@ -54,7 +52,6 @@ def run_best(
     address: Head = None,
 ) -> None:
     """Run each method at its own best settings, and compare. The same command again resumes."""
-    import_pytorch()
     from orchestrator.locations import locate
     from orchestrator.report.terminal import print_comparison
     from orchestrator.studies.winners import run_winners
@@ -85,7 +82,6 @@ def repeat(
     check_count("--seeds", seeds, MOST_REPEATS)
     check_count("--folds", folds, MOST_REPEATS)
     check_count("--seeds times --folds", seeds * (folds or 1), MOST_REPEATS)
-    import_pytorch()
     from orchestrator.studies import running
 
     settings = load(experiment, sets)
@@ -107,7 +103,6 @@ def study(
     address: Head = None,
 ) -> None:
     """Run every cell of [study], and compare the methods. The same command again resumes."""
-    import_pytorch()
     from orchestrator.studies.cells import has_search
     from orchestrator.studies.running import run_study
 

@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import ExperimentArgument, Sets, load
-from orchestrator.startup import import_pytorch
 
 app = typer.Typer()
 
@@ -35,7 +34,6 @@ def estimate(
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Time a few steps, and estimate the time, disk and memory of the whole."""
-    import_pytorch()
     from orchestrator import costs
     from orchestrator.coordinator.disk import size_text
     from orchestrator.progress.pace import duration
@@ -67,7 +65,6 @@ def clean(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask first on a terminal.")] = False,
 ) -> None:
     """Delete the files that no result, resume or export needs."""
-    import_pytorch()
     from orchestrator.coordinator.disk import size_text
     from orchestrator.store.cleaning import Cleaning
 

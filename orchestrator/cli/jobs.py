@@ -12,13 +12,12 @@ import typer
 
 from orchestrator.cli import comparisons, predictors, runs
 from orchestrator.cli.options import default_out
-from orchestrator.startup import import_pytorch
 
 if TYPE_CHECKING:
     from orchestrator.distributed.jobs.client import Jobs
     from orchestrator.distributed.jobs.submitting import Submission
 
-app = typer.Typer(help="Send work as a job to a Ray cluster.", no_args_is_help=True)
+app = typer.Typer(name="submit", help="Send work as a job to a Ray cluster.", no_args_is_help=True)
 
 # The ordinary commands that a job can run.
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -237,7 +236,6 @@ def delete(
 
 
 def _connect(address: str, env: list[str] | None = None, pip: list[str] | None = None) -> "Jobs":
-    import_pytorch()
     from orchestrator.distributed.cluster.runtime import require_ray
 
     require_ray()

@@ -8,7 +8,6 @@ from typing import Annotated
 import typer
 
 from orchestrator.cli.options import Sets, check_count, print_unless_job
-from orchestrator.startup import import_pytorch
 
 MOST_WORKERS, MOST_BODY_MB = 100_000, 2000
 
@@ -75,7 +74,6 @@ def export(
     format: Format = "pytorch",
 ) -> None:
     """Write a predictor that needs neither Ray nor the training data."""
-    import_pytorch()
     from members.deploy.bundle import Bundle
     from members.nn.devices import keep_freed_memory
     from orchestrator.deploy import exporting
@@ -137,7 +135,6 @@ def predict(
     abstain: Abstain = None,
 ) -> None:
     """Write one row an input, with its uncertainty."""
-    import_pytorch()
     from members.data.preprocessing.names import printable
     from members.nn.devices import keep_freed_memory
     from members.redaction import redacted
@@ -187,7 +184,6 @@ def serve(
     abstain: Abstain = None,
 ) -> None:
     """Answer HTTP requests with what predict writes. A changed MODEL is checked, then served."""
-    import_pytorch()
     from members.errors import InputError
     from members.nn.devices import keep_freed_memory
     from orchestrator.deploy import serving

@@ -18,7 +18,6 @@ from orchestrator.cli.options import (
     print_unless_job,
     validated_out,
 )
-from orchestrator.startup import import_pytorch
 
 app = typer.Typer()
 
@@ -35,7 +34,6 @@ def run(
     experiment: ExperimentArgument, out: Out = None, sets: Sets = None, address: Head = None
 ) -> None:
     """Train, evaluate and report. The same command again resumes."""
-    import_pytorch()
     from orchestrator import pipeline
 
     settings, out = load(experiment, sets), validated_out(out or default_out(experiment))
@@ -50,7 +48,6 @@ def train(
     experiment: ExperimentArgument, out: Out = None, sets: Sets = None, address: Head = None
 ) -> None:
     """Train the members that the run folder lacks."""
-    import_pytorch()
     from orchestrator import pipeline
 
     settings, out = load(experiment, sets), validated_out(out or default_out(experiment))
@@ -64,7 +61,6 @@ def evaluate(
     target: RunArgument, out: RunOf = None, sets: Sets = None, address: Head = None
 ) -> None:
     """Score a trained run, and write results.csv."""
-    import_pytorch()
     from members.errors import InputError
     from orchestrator import pipeline
     from orchestrator.report import write_report
@@ -85,7 +81,6 @@ def evaluate(
 @app.command()
 def report(target: RunArgument, out: RunOf = None) -> None:
     """Write report.html from an evaluated run, a search or a study, and its figures as PDFs."""
-    import_pytorch()
     from orchestrator.report import write_report, write_search_report
     from orchestrator.report.study import print_study, write_study_report
     from orchestrator.store.runs import RunFolder
@@ -110,7 +105,6 @@ def tune(
     experiment: ExperimentArgument, out: SearchOut = None, sets: Sets = None, address: Head = None
 ) -> None:
     """Search the settings in [tune], and find each method's best."""
-    import_pytorch()
     from orchestrator.search import tuning
 
     settings, out = load(experiment, sets), validated_out(out or default_out(experiment, "-tune"))
@@ -128,7 +122,6 @@ def status(
     ] = False,
 ) -> None:
     """Show the members, progress and failures of a run, whether or not it is still going."""
-    import_pytorch()
     from orchestrator.report.status import Status
     from orchestrator.report.study_status import StudyStatus
     from orchestrator.store.studies import StudyFolder
@@ -147,7 +140,6 @@ def layers(
     depth: Annotated[int, typer.Option(min=1, help="Levels of nested modules to list.")] = 2,
 ) -> None:
     """List branchout points, with their share of weights and operations."""
-    import_pytorch()
     from members.nn.branching import describe_points
     from orchestrator.pipeline import prepare
     from orchestrator.planning.probing import probe
@@ -168,7 +160,6 @@ def init(
     ] = Path("experiment.toml"),
 ) -> None:
     """Write a commented experiment file to start from."""
-    import_pytorch()
     from members.errors import InputError
     from orchestrator.locations import check_folder, locate, write
     from orchestrator.settings import Experiment
