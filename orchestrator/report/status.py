@@ -6,17 +6,13 @@ from itertools import groupby
 from pathlib import PurePath
 from typing import Any
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from members import files
 from members.data.preprocessing.names import printable
 from members.errors import DamagedError, InputError
 from members.posteriors.base import BASE_FILE
 from orchestrator.locations import Address, Location
 from orchestrator.methods import METHODS, OWN, PRETRAIN, phases_for
+from orchestrator.report.terminal import print_table
 from orchestrator.settings.tuning import described
 from orchestrator.store.archiving import copied_run
 from orchestrator.store.folder import Folder
@@ -113,11 +109,11 @@ class Status:
         headings = [*phases, "other phases"] if others else [*phases]
         if methods:
             headings.append("evaluated")
-        table = Table("Member", *headings, "", box=box.SIMPLE_HEAD)
+        rows = []
         for row, alike in groupby(range(count), cells):
             first, *rest = alike
-            table.add_row(f"{first}-{rest[-1]}" if rest else str(first), *map(Text, row))
-        Console().print(table)
+            rows.append([f"{first}-{rest[-1]}" if rest else str(first), *row])
+        print_table(["Member", *headings, ""], [], rows)
 
     def _phase(self, member: int, phase: str) -> str:
         folder, experiment = self._folder, self._experiment
@@ -173,15 +169,13 @@ class Status:
         return metadata
 
     def _show_trials(self, folder: SearchFolder) -> None:
-        table = Table("Trial", "State", "Settings scored", "", box=box.SIMPLE_HEAD)
+        rows = []
         for trial in self._unless_damaged(folder.trials) or ():
             note = self._work.get(trial.label, trial.reason)
             scored = max(Counter(row["method"] for row in trial.scores).values(), default=0)
-            table.add_row(
-                Text(printable(trial.label)), trial.status, str(scored), Text(printable(note))
-            )
-        if table.rows:
-            Console().print(table)
+            rows.append([trial.label, trial.status, str(scored), note])
+        if rows:
+            print_table(["Trial", "State", "Settings scored", ""], [], rows)
 
     def _results(self) -> str:
         folder = self._folder

@@ -2,14 +2,10 @@
 
 from collections import Counter
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from members.data.preprocessing.names import printable
 from members.errors import InputError
 from orchestrator.report.status import Status
+from orchestrator.report.terminal import print_table
 from orchestrator.settings.tuning import described
 from orchestrator.store.folder import Folder
 from orchestrator.store.run_log import read_activity
@@ -48,11 +44,9 @@ class StudyStatus:
         cells = list(self._cells.items())
         if len(cells) > MOST_CELLS:
             cells.sort(key=lambda one: one[1]["finished"] == one[1].total())
-        table = Table("Cell", *map(str.capitalize, STATES), box=box.SIMPLE_HEAD)
-        for cell, found in cells[:MOST_CELLS]:
-            table.add_row(Text(printable(cell)), *(str(found[one] or "-") for one in STATES))
         if self._folder.record.axes:
-            Console().print(table)
+            rows = [[cell, *(str(found[one] or "-") for one in STATES)] for cell, found in cells]
+            print_table(["Cell", *map(str.capitalize, STATES)], [], rows[:MOST_CELLS])
         if len(cells) > MOST_CELLS:
             print(f"{len(cells) - MOST_CELLS:,} more cell(s) are not shown")
         failed = (f"Failed: {run.name}: {run.error}" for run in runs if run.error)

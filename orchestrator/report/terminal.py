@@ -46,34 +46,34 @@ def print_run(address: Address) -> None:
 def _print_scores(run: RunResults) -> None:
     metrics, left_out = SCORES[run.folder.task], len(run.folder.left_out)
     title = f"{run.members}{f' of {run.members + left_out}' if left_out else ''} member(s)"
-    table = _table(["Test data", "Method"], [HEADINGS[metric] for metric in metrics], title)
     tables = score_tables(run.table, run.members)
     scores = [(condition, rows) for condition, rows in tables.items() if has_any(rows, metrics)]
+    caption = ""
     if "targets" in run.data and run.is_regression:
-        table.caption = "Pooled, in each target's standard deviations"
+        caption = "Pooled, in each target's standard deviations"
     if sum(len(rows) for _, rows in scores) > MOST_ROWS:
-        table.caption, scores = "The report has the scores on the other test data", scores[:1]
+        caption, scores = "The report has the scores on the other test data", scores[:1]
+    lines: list[list[str | Text]] = []
     for condition, rows in scores:
         for index, (method, cells) in enumerate(rows.items()):
-            texts = [_text(cells[n].text, "bold green" if cells[n].best else "") for n in metrics]
-            table.add_row("" if index else condition, method, *texts)
-    Console().print(table)
+            texts = [Text(cells[n].text, "bold green" if cells[n].best else "") for n in metrics]
+            lines.append(["" if index else condition, method, *texts])
+    print_table(["Test data", "Method"], [HEADINGS[n] for n in metrics], lines, title, caption)
 
 
 def _print_breakdown(run: RunResults, method: str) -> None:
     by_name, kind = run.breakdown_tables().get(method, {}), run.part_name
     if 0 < len(by_name) <= MOST_ROWS:
         metrics, title = BREAKDOWN[kind], f"{METHODS[method].label}, by {kind}"
-        table = _table([kind.capitalize()], [HEADINGS[metric] for metric in metrics], title)
-        _print(table, ([name, *(row[n].text for n in metrics)] for name, row in by_name.items()))
+        rows = ([name, *(row[n].text for n in metrics)] for name, row in by_name.items())
+        print_table([kind.capitalize()], [HEADINGS[metric] for metric in metrics], rows, title)
 
 
 def _print_mistakes(run: RunResults) -> None:
     wrong = f"Wrong, and at least {CONFIDENT:.0%} sure"
     title = "Outside the 95% interval" if run.is_regression else wrong
-    table = _table([""], map(short_title, run.shown[SINGLE].mistakes), title)
-    shown = run.shown.values()
-    _print(table, ([one.label, *(f"{n:.1%}" for n in one.mistakes.values())] for one in shown))
+    rows = ([one.label, *(f"{n:.1%}" for n in one.mistakes.values())] for one in run.shown.values())
+    print_table([""], map(short_title, run.shown[SINGLE].mistakes), rows, title)
 
 
 def _print_verdict(verdict: Verdict) -> None:
@@ -90,7 +90,7 @@ def print_comparison(found: Comparison) -> None:
     """Print a table for each group of runs. The HTML page has more columns."""
     for group, rows in found.rows().items():
         shown = list(rows[0])[:5]
-        _print(_table(shown[:1], shown[1:], _text(group)), map(itemgetter(*shown), rows))
+        print_table(shown[:1], shown[1:], map(itemgetter(*shown), rows), verbatim(group))
     print(*map(printable, [*found.chosen, *found.verdict, *found.cautions]), sep="\n")
 
 
@@ -100,11 +100,10 @@ def print_search(address: Address) -> None:
     rows = trial_rows(folder, trials[trials["status"] == "scored"].head(5))
     shown = list(rows[0])[:-2]
     columns = [Column(heading, justify="right", no_wrap=True) for heading in shown]
-    table = _table(columns, [], "The best settings on validation data")
-    _print(table, map(itemgetter(*shown), rows))
+    print_table(columns, [], map(itemgetter(*shown), rows), "The best settings on validation data")
     if len(winners := winner_rows(folder)) > 1:
         shown = list(winners[0])[:3]
-        _print(_table(shown, [], "Each method's winner"), map(itemgetter(*shown), winners))
+        print_table(shown, [], map(itemgetter(*shown), winners), "Each method's winner")
 
 
 def print_points(points: Sequence[BranchPoint]) -> None:
@@ -113,26 +112,24 @@ def print_points(points: Sequence[BranchPoint]) -> None:
         [one.name, f"{one.weights:,}", f"{one.weight_share:.1%}", f"{one.operation_share:.1%}"]
         for one in points
     )
-    _print(_table([Column("Branchout", no_wrap=True)], headings), rows)
+    print_table([Column("Branchout", no_wrap=True)], headings, rows)
 
 
-def print_rows(title: str, headings: Sequence[str], rows: Iterable[Iterable[str]]) -> None:
-    """Print a table whose first column holds words, and whose others hold numbers."""
-    _print(_table(headings[:1], headings[1:], _text(title)), rows)
-
-
-def _table(first: Iterable[str | Column], numbers: Iterable[str], title: str | Text = "") -> Table:
-    """Create a table from the headings of its first columns, and of those that hold numbers."""
+def print_table(
+    first: Iterable[str | Column],
+    numbers: Iterable[str],
+    rows: Iterable[Iterable[str | Text]],
+    title: str | Text = "",
+    caption: str = "",
+) -> None:
+    """Print rows under the headings of the `first` columns, and of those that hold `numbers`."""
     right = [Column(heading, justify="right") for heading in numbers]
-    return Table(*first, *right, box=box.SIMPLE_HEAD, title=title)
-
-
-def _print(table: Table, rows: Iterable[Iterable[str]]) -> None:
+    table = Table(*first, *right, box=box.SIMPLE_HEAD, title=title, caption=caption)
     for row in rows:
-        table.add_row(*map(_text, row))
+        table.add_row(*(verbatim(cell) if isinstance(cell, str) else cell for cell in row))
     Console().print(table)
 
 
-def _text(text: str, style: str = "") -> Text:
-    """Show a cell as it is, whatever markup or control characters it holds."""
-    return Text(printable(text), style)
+def verbatim(text: str) -> Text:
+    """Show text as it is, whatever markup or control characters it holds."""
+    return Text(printable(text))

@@ -8,7 +8,7 @@ from orchestrator.report.study.outcomes import Outcomes
 from orchestrator.report.study.results import Cell, StudyResults
 from orchestrator.report.study.tables import mean_text, signed
 from orchestrator.report.tables import HEADINGS
-from orchestrator.report.terminal import MOST_ROWS, print_rows
+from orchestrator.report.terminal import MOST_ROWS, print_table, verbatim
 from orchestrator.store.studies import StudyFolder
 
 
@@ -45,6 +45,6 @@ def _print_cell(cell: Cell, outcomes: Outcomes) -> None:
         for method in cell.methods
     ]
     last = f"{METHODS[outcomes.subject].label}'s gap" if against else ""
-    headings = ["Method", *(HEADINGS[metric] for metric in metrics), last]
+    headings = [*(HEADINGS[metric] for metric in metrics), last]
     runs = f"Clean test rows, {cell.repeats} run{'s' * (cell.repeats > 1)}"
-    print_rows(f"{cell.name}\n{runs}".strip(), headings, rows)
+    print_table(["Method"], headings, rows, verbatim(f"{cell.name}\n{runs}".strip()))
