@@ -66,7 +66,8 @@ SHOWN = {
     "wasserstein_bimodal_calibrated": Shown("recalibrated"),
 }
 HEADINGS = {metric: one.heading for metric, one in SHOWN.items()}
-COSTS = ("training_epochs", "forward_passes")
+# Each cost, and the label of an axis that shows it.
+COSTS = {"training_epochs": "Epochs of training", "forward_passes": "Forward passes per input"}
 CELL_COLUMNS = ["method", "metric", "value", "low", "high", "best"]
 TITLES = {
     CLEAN: "Clean",

@@ -5,12 +5,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
 
 from orchestrator.conditions import CLEAN
 from orchestrator.methods import OWN, PHASES, PRETRAIN
 from orchestrator.report.figures import plots
-from orchestrator.report.tables import HEADINGS, by_condition
+from orchestrator.report.tables import COSTS, HEADINGS, by_condition
 from orchestrator.store.runs import Analysis
 
 MOST_REPORTED = 6
@@ -34,16 +33,15 @@ def nll_by_size(analysis: Analysis, shift: str) -> Figure | None:
 
 def nll_by_cost(analysis: Analysis, results: pd.DataFrame) -> Figure:
     curves = pd.DataFrame(analysis["by_size"])
-    units = {"training_epochs": "Epochs of training", "forward_passes": "Forward passes per input"}
-    costs = results[results["metric"].isin(units)]
-    units = {unit: label for unit, label in units.items() if unit in set(costs["metric"])}
+    costs = results[results["metric"].isin(COSTS)]
+    units = [unit for unit in COSTS if unit in set(costs["metric"])]
     costs = costs.pivot(index=["method", "members"], columns="metric", values="value")
     rows = curves[curves["shift"] == CLEAN.shift].join(costs, on=["method", "members"])
     figure, axes = plots.panels(len(units), height=3, width=5 + 2 * len(units))
     for panel, unit in zip(axes, units, strict=True):
         _lines(panel, rows, unit)
-        panel.set(xlabel=units[unit], ylabel="Clean test NLL")
-    _logarithmic(axes[-1])
+        panel.set(xlabel=COSTS[unit], ylabel="Clean test NLL")
+    plots.logarithmic(axes[-1])
     return plots.with_legend(figure)
 
 
@@ -53,7 +51,7 @@ def nll_by_draws(analysis: Analysis) -> Figure | None:
     figure, (panel,) = plots.panels(1, height=3, width=7)
     _lines(panel, pd.DataFrame(analysis["by_draws"]), "samples")
     panel.set(xlabel="Draws per member", ylabel="Clean test NLL")
-    _logarithmic(panel)
+    plots.logarithmic(panel)
     return plots.with_legend(figure)
 
 
@@ -122,10 +120,3 @@ def training(analysis: Analysis) -> Figure | None:
 def _lines(panel: Any, rows: pd.DataFrame, along: str) -> None:
     for method, curve in rows.groupby("method", sort=False):
         panel.plot(curve[along], curve["nll"], **plots.style(str(method)))
-
-
-def _logarithmic(panel: Any) -> None:
-    panel.set_xscale("log")
-    panel.minorticks_off()
-    panel.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-    panel.xaxis.set_major_formatter("{x:g}")

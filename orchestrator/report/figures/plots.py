@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from orchestrator.methods import METHODS
 
@@ -33,12 +34,25 @@ def panels(
     figure = Figure(figsize=(width, height * rows + 0.4), layout="constrained")
     axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
     for panel in axes:
-        panel.spines[["top", "right"]].set_visible(False)
-        panel.grid(axis="y", color="#e5e5e5")
-        panel.set_axisbelow(True)
-        panel.locator_params(nbins=5)
-        panel.ticklabel_format(useOffset=False)
+        restyle(panel, tick_gaps=5)
     return figure, axes
+
+
+def restyle(panel: Any, tick_gaps: int) -> None:
+    """Give a panel the open frame and the faint grid that every figure has."""
+    panel.spines[["top", "right"]].set_visible(False)
+    panel.grid(axis="y", color="#e5e5e5")
+    panel.set_axisbelow(True)
+    panel.locator_params(nbins=tick_gaps)
+    panel.ticklabel_format(useOffset=False)
+
+
+def logarithmic(panel: Any, steps: tuple[int, ...] = (1, 2, 5)) -> None:
+    """Put the horizontal axis on a log scale, with a tick at those steps of each decade."""
+    panel.set_xscale("log")
+    panel.minorticks_off()
+    panel.xaxis.set_major_locator(LogLocator(subs=steps))
+    panel.xaxis.set_major_formatter("{x:g}")
 
 
 def with_legend(figure: Figure) -> Figure:

@@ -11,11 +11,10 @@ from members.evaluation.metrics import SCORES
 from orchestrator.conditions import CLEAN, Condition
 from orchestrator.report.study.results import Cell, Mean, StudyResults
 from orchestrator.report.study.tables import suffix_of
-from orchestrator.report.tables import HEADINGS, title_of
+from orchestrator.report.tables import COSTS, HEADINGS, title_of
 
 # These bound the time of drawing, whatever the size of the grid.
 MOST_PANELS, MOST_SHIFTED, MOST_CATEGORIES = 12, 3, 40
-COMPUTE = {"training_epochs": "Epochs of training", "forward_passes": "Forward passes per input"}
 
 T = TypeVar("T")
 # For each method, the mean at each position along the horizontal axis.
@@ -41,13 +40,13 @@ class Panel(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """One figure. The page folds it unless `is_main`."""
+    """One figure. `shifted` is its one test set, unless clean. It is folded unless `is_main`."""
 
     name: str
     section: str
     caption: str
     along: Along
-    condition: Condition | None
+    shifted: Condition | None
     panels: list[Panel]
     is_main: bool
 
@@ -76,7 +75,7 @@ def charts_of(study: StudyResults) -> Iterator[Chart]:
     if any(len(curve) > 1 for cell in cells for curve in cell.curves.values()):
         along = Along("members", "Members")
         yield from _charts("By members", along, CLEAN, partial(_by_size, None), alone)
-    for cost, label in COMPUTE.items():
+    for cost, label in COSTS.items():
         yield from _charts("By compute", Along(cost, label), CLEAN, partial(_by_size, cost), alone)
 
 
@@ -107,17 +106,18 @@ def _charts(
     }
     if len(groups) == 1:
         by_metric = {"scores": [panel for panels in by_metric.values() for panel in panels]}
+    shifted = None if condition == CLEAN else condition
     for metric, panels in by_metric.items():
         is_first = metric in ("scores", "nll")
         if not panels or not (is_first or condition == CLEAN):
             continue
-        suffix = "" if condition in (CLEAN, None) else f"-{suffix_of(condition or CLEAN)}"
+        suffix = f"-{suffix_of(shifted)}" if shifted else ""
         caption = f"{HEADINGS.get(metric, 'Scores')} against {axis or along.label.lower()}"
-        caption += f": {title_of(*condition)}." if condition not in (CLEAN, None) else "."
+        caption += f": {title_of(*shifted)}." if shifted else "."
         if len(shown := spread(panels, MOST_PANELS)) < len(panels):
             caption += f" It shows {len(shown)} of {len(panels)} panels; study.csv has the rest."
         name = f"{metric}-by-{along.name}{suffix}"
-        yield Chart(name, section, caption, along, condition, shown, is_first)
+        yield Chart(name, section, caption, along, shifted, shown, is_first)
 
 
 def _by_axis(

@@ -7,16 +7,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator
 
 from orchestrator.analysis.finding import NEGLIGIBLE
-from orchestrator.conditions import CLEAN
 from orchestrator.methods import METHODS
 from orchestrator.report.figures import plots
-from orchestrator.report.study.charts import COMPUTE, MOST_SHIFTED, Chart, Lines, Panel, spread
+from orchestrator.report.study.charts import MOST_SHIFTED, Chart, Lines, Panel, spread
 from orchestrator.report.study.outcomes import Contest, Outcomes, Pair
 from orchestrator.report.study.results import Cell
-from orchestrator.report.tables import HEADINGS, SHOWN, title_of
+from orchestrator.report.tables import COSTS, HEADINGS, SHOWN, title_of
 
 # In inches: a panel, its margins to the left and below, a line of text, and one of its letters.
 WIDTH, HEIGHT, LEFT, BELOW, LINE, LETTER = 1.9, 1.6, 0.76, 0.48, 0.15, 0.066
@@ -55,7 +53,7 @@ def chart_figure(chart: Chart, labels: Labels) -> Figure:
         (LEFT, max(slant - LEFT, 0), LINE * max(map(len, titles)) + 0.12, BELOW + slant),
         [_style(method) for method in methods],
     )
-    where = f", {_short_title(chart)}" if chart.condition not in (CLEAN, None) else ""
+    where = f", {title_of(*chart.shifted).partition(' (')[0].lower()}" if chart.shifted else ""
     for ax, panel, title in zip(axes, chart.panels, titles, strict=True):
         if ticks:
             _points(ax, panel.lines, methods)
@@ -64,7 +62,7 @@ def chart_figure(chart: Chart, labels: Labels) -> Figure:
             ax.set_xlim(-0.5, len(ticks) - 0.5)
         else:
             _lines(ax, panel.lines)
-            is_cost = along.name in COMPUTE  # Costs differ between cells, unlike settings.
+            is_cost = along.name in COSTS  # Costs differ between cells, unlike settings.
             _scale(ax, values := _places([panel] if is_cost else chart.panels))
             if not is_cost and len(values) <= MOST_TICKS:
                 _tick_at(ax, values)
@@ -174,10 +172,7 @@ def _scale(ax: Any, values: list[float]) -> None:
     if not is_geometric(values):
         ax.locator_params(axis="x", integer=all(value == int(value) for value in values))
     elif values[0] > 0:
-        ax.set_xscale("log")
-        steps = (1, 2, 5) if values[-1] < 100 * values[0] else (1,)
-        ax.xaxis.set_major_locator(LogLocator(subs=steps))
-        ax.xaxis.set_major_formatter("{x:g}")
+        plots.logarithmic(ax, (1, 2, 5) if values[-1] < 100 * values[0] else (1,))
     else:  # Zero stands one step before the smallest of the others.
         step = math.log10(values[2] / values[1])
         ax.set_xscale("symlog", linthresh=values[1], linscale=0.9 * step)
@@ -234,19 +229,11 @@ def _grid(
         x = indent + left + column * (left + width)
         y = below + (rows - 1 - row) * (above + height + below)
         axes.append(ax := figure.add_axes((x / across, y / down, width / across, height / down)))
-        ax.spines[["top", "right"]].set_visible(False)
-        ax.grid(axis="y", color="#e5e5e5")
-        ax.set_axisbelow(True)
+        plots.restyle(ax, tick_gaps=4)
         ax.tick_params(labelsize=SIZE)
-        ax.locator_params(nbins=4)
-        ax.ticklabel_format(useOffset=False)
     handles = [Line2D([], [], **look) for look in legend]
     figure.legend(handles=handles, loc="upper center", ncols=beside, frameon=False, fontsize=SIZE)
     return figure, axes
-
-
-def _short_title(chart: Chart) -> str:
-    return title_of(*(chart.condition or CLEAN)).partition(" (")[0].lower()
 
 
 def _shortened(texts: Collection[str], kind: str) -> dict[str, str]:
