@@ -126,8 +126,8 @@ def sweep(run: StoredPredictions) -> Iterator[dict[str, Any]]:
         yield start | {metric: score.value for metric, score in scores.items()}
 
 
-def single_network(run: StoredPredictions, method: str | None = None) -> dict[str, Any]:
-    """Average the scores of each member alone: by default, of the method with the fewest draws."""
+def single_network(run: StoredPredictions, method: str | None) -> dict[str, Any]:
+    """Average the scores of each member alone: without a `method`, of that with fewest draws."""
     method = method or min((one for one in METHODS if one in run.plan.scored), key=run.plan.draws)
     metrics, scores, wrong = run.likelihood.main_metrics[:2], [], []
     for alone in run.source.alone(method, run.temperature(method, 1)):

@@ -86,7 +86,8 @@ class WholePredictions(Source):
     """Averages the members' stored predictions, which it reads one at a time."""
 
     def scored(self, name: str, size: int | None = None) -> Iterator[Scored]:
-        return (self._of_member(name, member) for member in self.members[:size])
+        stored_as = method_named(name).stored_as
+        return (self.folder.read_scored(stored_as, member) for member in self.members[:size])
 
     def alone(self, name: str, temperature: float | None) -> Iterator[Predictive]:
         for one in self.scored(name):
@@ -130,6 +131,3 @@ class WholePredictions(Source):
         span = self.spans[VALIDATION]
         rows = torch.arange(span.start, span.stop)  # A slice would keep the other rows in memory.
         return to_temper((one.prediction[rows] for one in self.scored(name, size)), self.pooled)
-
-    def _of_member(self, name: str, member: int) -> Scored:
-        return self.folder.read_scored(method_named(name).stored_as, member)

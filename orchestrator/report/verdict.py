@@ -117,14 +117,8 @@ def judged(run: RunResults) -> Verdict:
     answers = [holds, confirmed] if others else [holds]
     confirmed = False if False in answers else all(answers) or None
     figures = _gain(run, found[SINGLE], None).replace("It", "On average, one member", 1)
-    sentences = [
-        one_would_do,
-        use,
-        figures,
-        _cost(found[SINGLE], found[method]),
-        TO_USE_ONE,
-        *later,
-    ]
+    cost = _cost(found[SINGLE], found[method])
+    sentences = [one_would_do, use, figures, cost, TO_USE_ONE, *later]
     return Verdict(method, confirmed, sentences, notes, findings, 1)
 
 
@@ -307,11 +301,8 @@ def _equivalent(run: RunResults) -> list[str]:
     analysis, found, members = run.analysis, run.summaries, run.members
     methods = list(analysis["mistakes"])
     method = default_method(methods)
-    if (
-        run.one_would_do
-        or not analysis["yardstick"]
-        or METHODS[method].stored_as == "deep_ensemble"
-    ):
+    is_yardstick = METHODS[method].stored_as == "deep_ensemble"
+    if run.one_would_do or not analysis["yardstick"] or is_yardstick:
         return []
     kind = "A tempered" if METHODS[analysis["yardstick"]].tempers else "An untempered"
     needed, ours = found[method].equivalent, found[method].scores["nll"]

@@ -66,7 +66,7 @@ def run_winners(
     return Comparison(chosen, chosen)
 
 
-def winners_of(search: SearchFolder, overrides: Overrides = ()) -> dict[str, Experiment]:
+def winners_of(search: SearchFolder, overrides: Overrides) -> dict[str, Experiment]:
     """Return the experiment of each method's winner, with that method alone.
 
     In this order, a phase is stored whole before another method needs only a slice of it.

@@ -15,6 +15,7 @@ from orchestrator.report.study.markup import as_latex, as_markdown
 from orchestrator.report.study.outcomes import Outcomes, tally
 from orchestrator.report.study.results import StudyResults, label_of
 from orchestrator.report.tables import title_of
+from orchestrator.store.runs import RunFolder
 from orchestrator.store.studies import WRITTEN, Label, StudyFolder
 
 RESULTS = ["method", "members", "samples", "shift", "severity", "metric", "value", "low", "high"]
@@ -39,7 +40,10 @@ def write_study_report(folder: StudyFolder) -> pd.DataFrame:
     outcomes = Outcomes(study)
     axes = list(study.record.axes)
     repeat = ["seed", "fold"] if study.has_folds else ["seed"]
-    rows = list(_results(study, repeat))
+    rows = []
+    for run, path in study.finished:
+        results = RunFolder(folder.path / path).read_results()[0].reindex(columns=RESULTS)
+        rows.append((run.cell, results.assign(**{key: getattr(run, key) for key in repeat})))
     _write_csv(folder, "study.csv", axes, [*repeat, *RESULTS], rows)
     paired = [(cell.values, cell.gaps) for cell in study.cells if cell.gaps is not None]
     _write_csv(folder, "gaps.csv", axes, gaps.COLUMNS, paired)
@@ -49,7 +53,11 @@ def write_study_report(folder: StudyFolder) -> pd.DataFrame:
     for table in shown:
         files[f"tables/{table.name}.tex"] = as_latex(table).encode()
         files[f"tables/{table.name}.md"] = as_markdown(table).encode(errors="replace")
-    _replace_files(folder, files)
+    folder.remove_written(kept=files)
+    folder.write(WRITTEN, "".join(f"{name}\n" for name in files).encode())
+    for name, content in files.items():
+        folder.write(name, content)
+
     page = filled(
         "study.html",
         study=study,
@@ -86,14 +94,6 @@ def figures_of(outcomes: Outcomes) -> Iterator[Drawn]:
         yield Drawn(chart.name, chart.section, chart.caption, chart.is_main, pdf, data_uri(svg))
 
 
-def _results(
-    study: StudyResults, repeat: list[str]
-) -> Iterator[tuple[dict[str, Label], pd.DataFrame]]:
-    for one in study.finished:
-        table = study.folder_of(one).read_results()[0].reindex(columns=RESULTS)
-        yield one.run.cell, table.assign(**{key: getattr(one.run, key) for key in repeat})
-
-
 def _write_csv(
     folder: StudyFolder,
     name: str,
@@ -113,11 +113,3 @@ def _write_csv(
             file, index=False, header=False, float_format="%.8g", lineterminator="\r\n"
         )
     folder.write(name, file.getvalue())
-
-
-def _replace_files(folder: StudyFolder, files: dict[str, bytes]) -> None:
-    """Write the figures and tables, and delete those of an earlier report that it no longer has."""
-    folder.remove_written(kept=files)
-    folder.write(WRITTEN, "".join(f"{name}\n" for name in files).encode())
-    for name, content in files.items():
-        folder.write(name, content)

@@ -15,7 +15,6 @@ from orchestrator.methods import METHODS
 from orchestrator.report.results import RunResults
 from orchestrator.report.study.gaps import SCORE, paired_gaps, with_bootstrap
 from orchestrator.report.tables import COSTS, SHOWN, at_full_size
-from orchestrator.store.runs import RunFolder
 from orchestrator.store.studies import Label, StudyFolder, StudyRun
 
 # The scores that tables and figures show, and those that gaps.csv has.
@@ -187,9 +186,6 @@ class StudyResults:
             cell.spoiled.add(method)
         if results.folder.left_out:
             self.incomplete.append(path)
-
-    def folder_of(self, finished: Finished) -> RunFolder:
-        return RunFolder(self.folder.path / finished.path)
 
 
 def label_of(value: Label) -> str:
