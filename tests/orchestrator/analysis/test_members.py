@@ -11,7 +11,7 @@ import torch
 
 from members.likelihoods.scores import PLAIN
 from orchestrator.analysis.comparing import one_member
-from orchestrator.analysis.overtraining import earlier_peak
+from orchestrator.analysis.health import earlier_peak
 from orchestrator.conditions import CLEAN, OOD, VALIDATION
 from tests.orchestrator.analysis.cases import ONE_NETWORK
 from tests.orchestrator.cases import on_table, run_here
