@@ -127,8 +127,7 @@ class Folder(PhaseFiles):
     def locked(self) -> Iterator[None]:
         """Keep other drivers out. Raise if one is at work here, or if these are other files."""
         self._check_not_foreign()
-        with self._locked():
-            self.__dict__.pop("record", None)
+        with super().locked():
             yield
 
     @contextmanager
@@ -185,7 +184,7 @@ class Folder(PhaseFiles):
         locations.check_run_folder(self.path)
         self._check_not_foreign()
         if self.is_held():
-            with self._locked():  # It waits for the lease of a driver that has died.
+            with super().locked():  # It waits for the lease of a driver that has died.
                 pass
         if self.exists():
             self._check_kind()

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Protocol
 
 from filelock import FileLock, Timeout
 from upath import UPath
@@ -18,37 +17,6 @@ from orchestrator.locations import Location
 
 LEASE_SECONDS = 20.0
 LOOKS = 40
-
-
-class Lock(Protocol):
-    def acquire(self) -> bool: ...
-
-    def release(self) -> None: ...
-
-    def check(self) -> None:
-        """Raise unless the holder may still write."""
-
-    def is_held(self) -> bool | None:
-        """Whether any driver holds it; None if that cannot be told."""
-
-
-def lock_of(folder: Location) -> Lock:
-    return DiskLock(folder / ".lock") if isinstance(folder, Path) else Lease(folder / ".lease")
-
-
-@contextmanager
-def holding(folder: Location) -> Iterator[Lock]:
-    lock = lock_of(folder)
-    if not lock.acquire():
-        raise InputError(f"another multiswag is at work in {folder}")
-    try:
-        yield lock
-    except StorageError as error:  # After Ctrl-C, clearing up does not wait for a store.
-        if interruption := outages.interruption_behind(error):
-            raise interruption from None
-        raise
-    finally:
-        lock.release()
 
 
 class DiskLock:
@@ -72,9 +40,10 @@ class DiskLock:
         self._lock.release()
 
     def check(self) -> None:
-        pass
+        """Unlike a lease, it cannot be lost."""
 
     def is_held(self) -> bool | None:
+        """Whether any driver holds it; None if that cannot be told."""
         try:
             if self._path.exists():
                 self._lock.acquire(blocking=False)
@@ -141,6 +110,7 @@ class Lease:
             locations.write(self._file(self._number), b'{"renewed": null}')
 
     def check(self) -> None:
+        """Raise unless the holder may still write."""
         if time.monotonic() > self._safe_until:
             self._renew()
 
@@ -220,3 +190,45 @@ class Lease:
 
 def _stamp() -> bytes:
     return json.dumps({"renewed": time.time(), "token": secrets.token_hex(8)}).encode()
+
+
+def lock_of(folder: Location) -> DiskLock | Lease:
+    return DiskLock(folder / ".lock") if isinstance(folder, Path) else Lease(folder / ".lease")
+
+
+@contextmanager
+def holding(folder: Location) -> Iterator[DiskLock | Lease]:
+    lock = lock_of(folder)
+    if not lock.acquire():
+        raise InputError(f"another multiswag is at work in {folder}")
+    try:
+        yield lock
+    except StorageError as error:  # After Ctrl-C, clearing up does not wait for a store.
+        if interruption := outages.interruption_behind(error):
+            raise interruption from None
+        raise
+    finally:
+        lock.release()
+
+
+class Lockable:
+    """A folder at `path`, in which only the driver that holds its lock writes."""
+
+    path: Location
+    _lock: DiskLock | Lease | None = None
+
+    def is_held(self) -> bool | None:
+        return lock_of(self.path).is_held()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            with holding(self.path) as self._lock:
+                vars(self).pop("record", None)  # Another driver may have outdated the cached one.
+                yield
+        finally:
+            self._lock = None
+
+    def _check_lock(self) -> None:
+        if self._lock:
+            self._lock.check()

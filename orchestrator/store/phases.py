@@ -20,7 +20,7 @@ from members.posteriors.stored import StoredPosterior
 from orchestrator import locations
 from orchestrator.locations import Address, Location
 from orchestrator.methods import OWN, PRETRAIN
-from orchestrator.store.locks import Lock, holding, lock_of
+from orchestrator.store.locks import Lockable
 from orchestrator.store.storage import PROBE_PREFIX, DirectStorage, RelayedPath, Storage
 
 # One epoch's line of a training history.
@@ -131,7 +131,7 @@ class TrainingUpdate:
         return bool(self.checkpoint or self.result)
 
 
-class PhaseFiles:
+class PhaseFiles(Lockable):
     """The members' files in a folder. Only the driver that holds its lock commits a file."""
 
     def __init__(self, address: Address) -> None:
@@ -139,22 +139,6 @@ class PhaseFiles:
         is_relayed = isinstance(address, RelayedPath)
         self.path = cast(Location, address) if is_relayed else locations.locate(address).absolute()
         self.storage = DirectStorage(self.path)
-        self._lock: Lock | None = None
-
-    def is_held(self) -> bool | None:
-        return lock_of(self.path).is_held()
-
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        try:
-            with holding(self.path) as self._lock:
-                yield
-        finally:
-            self._lock = None
-
-    def _check_lock(self) -> None:
-        if self._lock:
-            self._lock.check()
 
     def write(self, path: Location, content: bytes) -> None:
         self._check_lock()

@@ -2,16 +2,15 @@
 
 import json
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from functools import cached_property
 
 from pydantic import BaseModel
 
 from members.errors import InputError
 from orchestrator import locations
-from orchestrator.locations import Address, Location
-from orchestrator.store.locks import Lock, holding, lock_of
+from orchestrator.locations import Address
+from orchestrator.store.locks import Lockable
 from orchestrator.store.records import read_json
 from orchestrator.store.runs import RunFolder
 
@@ -60,27 +59,14 @@ class StudyRecord(BaseModel):
     leaders: dict[str, str]
 
 
-class StudyFolder:
+class StudyFolder(Lockable):
     def __init__(self, address: Address) -> None:
         self.path = locations.locate(address).absolute()
         self.report = self.path / "report.html"
-        self._lock: Lock | None = None
         self._next_save = 0.0
 
     def exists(self) -> bool:
         return (self.path / RECORD).is_file()
-
-    def is_held(self) -> bool | None:
-        return lock_of(self.path).is_held()
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        try:
-            with holding(self.path) as self._lock:
-                vars(self).pop("record", None)
-                yield
-        finally:
-            self._lock = None
 
     @cached_property
     def record(self) -> StudyRecord:
@@ -101,8 +87,7 @@ class StudyFolder:
             self.save(self.record)
 
     def write(self, name: str, content: bytes) -> None:
-        if self._lock:
-            self._lock.check()
+        self._check_lock()
         locations.write(self.path / name, content)
 
     def remove_written(self, kept: Collection[str] = ()) -> None:
@@ -116,9 +101,8 @@ class StudyFolder:
 
     def folders_of(self, run: StudyRun) -> list[RunFolder]:
         """Return the run's folder, or after a search that of each method's winner, if begun."""
-        paths: list[Location] = [self.path / run.name]
-        if self.record.searches:
-            paths = [paths[0] / name for name in run.winners]
+        path = self.path / run.name
+        paths = [path / name for name in run.winners] if self.record.searches else [path]
         return [folder for folder in map(RunFolder, paths) if folder.exists()]
 
 
