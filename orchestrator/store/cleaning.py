@@ -2,10 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from enum import Enum
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from members.errors import InputError
 from orchestrator import locations
@@ -38,15 +38,11 @@ class Kind(Enum):
     )
 
 
-class Unneeded(NamedTuple):
-    kind: Kind
-    path: Location
-
-
 class Cleaning:
     """What can be freed in a run, a search or a study, or in a folder of those. It changes nothing.
 
-    `sizes` and `counts` have the bytes and the number of files of each kind.
+    `sizes` and `counts` have the bytes and the number of files of each kind, which lie in `folders`
+    folders. `spared` folders keep their weights, since an unfinished run may copy from them.
     """
 
     def __init__(self, address: Address) -> None:
@@ -60,51 +56,36 @@ class Cleaning:
         self._studies = [one for one in found if isinstance(one, StudyFolder)]
         folders = [one for one in found if isinstance(one, Folder)]
         self._awaited = {*_awaited_by_runs(folders), *_awaited_in_studies(self._studies, folders)}
-        self._files = {one: files for one in folders if (files := list(self._unneeded(one)))}
+        self._files = {one: files for one in folders if (files := self._unneeded(one))}
+        self.folders, self.spared = len(self._files), len(self._awaited)
         self.sizes, self.counts = Counter[Kind](), Counter[Kind]()
-        for kind, path in (one for files in self._files.values() for one in files):
-            self.sizes[kind] += path.stat().st_size
-            self.counts[kind] += 1
-
-    @property
-    def folders(self) -> int:
-        return len(self._files)
-
-    @property
-    def spared(self) -> int:
-        """The folders that keep their weights, since an unfinished run may copy from them."""
-        return len(self._awaited)
+        for files in self._files.values():
+            for path, kind in files.items():
+                self.sizes[kind] += path.stat().st_size
+                self.counts[kind] += 1
 
     def delete(self) -> int:
         """Delete the files that were found and are still unneeded, and return their bytes."""
         freed = 0
-        with self._studies_locked():
+        with ExitStack() as locks:
+            for study in self._studies:
+                locks.enter_context(study.locked())
             for folder, announced in self._files.items():
                 with folder.locked():  # Another command may have worked in it meanwhile.
-                    known = set(announced)
-                    paths = [one.path for one in self._unneeded(folder) if one in known]
+                    now = self._unneeded(folder)
+                    paths = [path for path, kind in now.items() if announced.get(path) is kind]
                     freed += sum(path.stat().st_size for path in paths)
                     folder.remove(paths)
         return freed
 
-    @contextmanager
-    def _studies_locked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for study in self._studies:
-                stack.enter_context(study.locked())
-            yield
-
-    def _unneeded(self, folder: Folder) -> Iterator[Unneeded]:
+    def _unneeded(self, folder: Folder) -> dict[Location, Kind]:
         parts = [folder, *(folder.inner_folders() if isinstance(folder, SearchFolder) else ())]
-        leftovers = dict.fromkeys(path for part in parts for path in part.leftovers())
-        yield from (Unneeded(Kind.LEFTOVERS, path) for path in leftovers)
+        found = {path: Kind.LEFTOVERS for part in parts for path in part.leftovers()}
         if folder in self._awaited:
-            return
+            return found
         if isinstance(folder, SearchFolder):
-            losers = (path for path in _losers(folder, parts) if path not in leftovers)
-            yield from (Unneeded(Kind.LOSERS, path) for path in losers)
-        else:
-            yield from (Unneeded(Kind.PRETRAINING, path) for path in _pretraining(folder))
+            return found | {one: Kind.LOSERS for one in _losers(folder, parts) if one not in found}
+        return found | dict.fromkeys(_pretraining(folder), Kind.PRETRAINING)
 
 
 def _find(path: Location, depth: int) -> Iterator[Folder | StudyFolder]:
