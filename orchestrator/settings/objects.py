@@ -56,9 +56,8 @@ def _checked(key: str, value: Any) -> Any:
     if key == "data.source" and isinstance(value, Mapping):
         return held.Splits(value)
     if key == "data.source":
-        fits = (
-            is_function or isinstance(value, pd.DataFrame | Dataset) or held.is_of_ray_data(value)
-        )
+        is_data = isinstance(value, pd.DataFrame | Dataset)
+        fits = is_function or is_data or held.is_of_ray_data(value)
     else:
         fits = isinstance(value, pd.DataFrame) if _TAKES[key] == _TABLE else is_function
     if not fits:

@@ -140,9 +140,9 @@ class Data(Section):
 
     @property
     def targets(self) -> list[str]:
-        return (
-            self.target if isinstance(self.target, list) else [self.target] if self.target else []
-        )
+        if isinstance(self.target, list):
+            return self.target
+        return [self.target] if self.target else []
 
     @property
     def roles(self) -> dict[str, str]:

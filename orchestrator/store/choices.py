@@ -1,11 +1,10 @@
 """What validation rows chose, in a run or a search, and corrections for picking the best."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from members import files
 from members.errors import DamagedError
 from members.evaluation.calibration.cross_fitting import RowScores
-from members.files import Readable
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import TABLES
 from orchestrator.store.folder import Folder, identity
@@ -24,16 +23,6 @@ class StoredChoice(NamedTuple):
     tried: list[dict[str, Any]]
     of_draws: RowScores | None = None
     of_means: RowScores | None = None
-
-    def to_bytes(self) -> bytes:
-        groups = {"of_draws": self.of_draws, "of_means": self.of_means}
-        tensors = {name: scores._asdict() for name, scores in groups.items() if scores}
-        return files.encode("choice", tensors, {"tried": self.tried})
-
-    @classmethod
-    def read(cls, path: Readable) -> Self:
-        groups, metadata = files.read(path, "choice")
-        return cls(metadata["tried"], **{name: RowScores(**one) for name, one in groups.items()})
 
 
 class SearchGap(NamedTuple):

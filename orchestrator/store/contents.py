@@ -117,6 +117,5 @@ class Contents:
         return []
 
     def _original(self, digest: str) -> Path | None:
-        return next(
-            (one for one in (self._folder / digest).glob("*") if not one.is_symlink()), None
-        )
+        names = (self._folder / digest).glob("*")
+        return next((one for one in names if not one.is_symlink()), None)

@@ -124,11 +124,8 @@ def _delete_run(folder: Location) -> None:
             locations.remove_if_empty(folder / name)
         names = {path.name for path in folder.iterdir()} - {".lock", ".lease"}
         for name in sorted(names, key=archiving.RECORDS.__contains__):  # The record goes last.
-            if (
-                not is_study
-                or name in (RECORD, WRITTEN, *OUTPUT_FILES)
-                or _STUDY_RUN.fullmatch(name)
-            ):
+            is_own = name in (RECORD, WRITTEN, *OUTPUT_FILES) or _STUDY_RUN.fullmatch(name)
+            if is_own or not is_study:
                 _remove(folder / name)
     _remove(folder / (".lock" if isinstance(folder, Path) else ".lease"))
     locations.remove_if_empty(folder)

@@ -113,7 +113,9 @@ class RunFolder(Folder):
 
     def write_choice(self, chosen: dict[str, Any], choice: StoredChoice) -> None:
         """Record the settings that validation rows chose. They hold for the rest of the run."""
-        self.write(self.path / CHOICE_FILE, choice.to_bytes())
+        gaps = {"of_draws": choice.of_draws, "of_means": choice.of_means}
+        groups = {name: scores._asdict() for name, scores in gaps.items() if scores}
+        self.write(self.path / CHOICE_FILE, files.encode("choice", groups, {"tried": choice.tried}))
         by_data = sorted({*self.record["by_data"], *chosen})
         self.record_settings(chosen, chosen=chosen, to_choose=[], by_data=by_data)
 
@@ -122,12 +124,13 @@ class RunFolder(Folder):
         if not self.record.get("chosen"):
             return StoredChoice([])
         try:
-            return StoredChoice.read(self.path / CHOICE_FILE)
+            groups, metadata = files.read(self.path / CHOICE_FILE, "choice")
         except FileNotFoundError:
             raise DamagedError(
                 f"{self.path / CHOICE_FILE} is missing: restore it, or run this folder's "
                 "experiment.toml with another --out and this folder in `reuse`"
             ) from None
+        return StoredChoice(metadata["tried"], **{n: RowScores(**one) for n, one in groups.items()})
 
     def optimism(self, name: str, targets: int) -> RowScores | None:
         """Return what to add to a method's validation scores, since those rows chose its settings.
@@ -181,11 +184,10 @@ class RunFolder(Folder):
         if not self._losses.exists():
             return None
         groups, metadata = files.read(self._losses, "losses")
-        current = metadata["analysis"] == self.record.get("analysis_checksum")
+        if metadata["analysis"] != self.record.get("analysis_checksum"):
+            return None
         sizes = groups["items"].pop("sizes")
-        return (
-            Losses(groups["nll"], sizes, WeightsAndGroups(**groups["items"])) if current else None
-        )
+        return Losses(groups["nll"], sizes, WeightsAndGroups(**groups["items"]))
 
     def write_results(self, results: pd.DataFrame, left_out: dict[int, str]) -> None:
         """Store the results. `left_out` says why each excluded member was excluded."""

@@ -79,12 +79,10 @@ class SummaryFiles:
 
     def _read(self, part: int) -> Summaries:
         groups, metadata = files.read(self._part(part), KIND)
-        mixes = {
-            name: (Summary if "brier" in groups[name] else LabelSummary)(
-                **groups[name], draws=draws
-            )
-            for name, draws in metadata["draws"].items()
-        }
+        mixes = {}
+        for name, draws in metadata["draws"].items():
+            kind = Summary if "brier" in groups[name] else LabelSummary
+            mixes[name] = kind(**groups[name], draws=draws)
         return Summaries(mixes, list(groups["each"].values()), list(groups["shares"].values()))
 
     def _stored_basis(self, part: int) -> Any:
