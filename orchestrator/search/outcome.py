@@ -1,22 +1,27 @@
-"""A search's outcome: each method's table and winner, and warnings about the ranges."""
+"""A search's outcome: each method's table and winner, that winner's optimism, and warnings."""
 
 import ast
 import json
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
 
 from members.errors import DivergedError, InputError, MultiswagError
+from members.evaluation.calibration.cross_fitting import RowScores
 from members.usercode import Code
 from orchestrator.methods import METHODS, SWAG
 from orchestrator.search.candidates import Candidate, key_of
+from orchestrator.search.selection import select
 from orchestrator.search.space import Space
 from orchestrator.search.spec import Metrics, TrialSpec
 from orchestrator.settings import Experiment
 from orchestrator.settings.tuning import PARAMS, SHORT_NAMES
+from orchestrator.store.choices import SearchGap, searchable_values
 from orchestrator.store.searches import SearchFolder, TrialRecord
 
 
@@ -76,8 +81,8 @@ def ranked_rows(
                 status = "scored" if spec.affordable(one) else "too_costly"
                 if not metrics:
                     status = unscored if metrics is None else "diverged"
-                partial = without_fold.get(key_of(one), [])
-                rows[method].append(Row(spec, record, one, metrics, status, partial))
+                by_fold = without_fold.get(key_of(one), [])
+                rows[method].append(Row(spec, record, one, metrics, status, by_fold))
     # A function that diverged did not show which posteriors it returns; its other trials did.
     lacking = {name for record in records.values() for name in record.lacking}
     kept = [n for n in rows if n not in lacking or any(row.metrics for row in rows[n])]
@@ -139,6 +144,39 @@ def winning_experiment(space: Space, row: Row, methods: list[str]) -> Experiment
     if space.leaves_scale:
         values["swag.scale"] = None
     return experiment.override(values | {"ensemble.methods": methods})
+
+
+def search_gaps(
+    space: Space, folder: SearchFolder, ranked: dict[str, list[Row]]
+) -> Iterator[SearchGap]:
+    """Measure how much the winners are flattered by the validation rows that picked them.
+
+    Yield each method's gap at its own winner, and then at the first method's. The second kind is
+    for `best.toml`, which runs every method at the settings that one picked.
+    """
+    first, *others = ranked
+    sizes = space.data.item_sizes("validation", space.experiment.evaluate.batch_size)
+    for picker, method in [*zip(ranked, ranked, strict=True), *((first, one) for one in others)]:
+        winner = ranked[picker][0]
+        if not winner.without_fold:
+            continue
+        eligible = [row for row in ranked[picker] if row.status == "scored" and row.without_fold]
+        scores_of = partial(_row_scores, folder, method, ranked[method])
+        if gaps := select(eligible, Row.places).optimism(scores_of, sizes):
+            values = searchable_values(winning_experiment(space, winner, [picker]))
+            yield SearchGap(
+                method,
+                {key: values[key] for key in space.searched if key in winner.settings},
+                space.data_for(winner.spec.settings).digests["validation"],
+                gaps,
+            )
+
+
+def _row_scores(folder: SearchFolder, method: str, rows: list[Row], pick: Row) -> RowScores | None:
+    """Read the method's scores at the settings of `pick`, if the search scored it there."""
+    settings = pick.settings.items()
+    row = next((one for one in rows if one.without_fold and one.settings.items() <= settings), None)
+    return folder.read_row_scores(row.spec.name, method, row.slice) if row else None
 
 
 def range_warnings(space: Space, ranked: dict[str, list[Row]]) -> list[str]:

@@ -14,11 +14,10 @@ from orchestrator.actor.loop import PhaseTrainer, TrainingUpdates, train_until
 from orchestrator.actor.sources import source_of
 from orchestrator.actor.worker import Send, Task, TaskStopped, Worker
 from orchestrator.methods import METHODS, OWN
-from orchestrator.search.attempts import AttemptFolder, Attempts
 from orchestrator.search.candidates import Candidate, key_of
 from orchestrator.search.scoring import TrialScorer
 from orchestrator.search.spec import TrialSpec
-from orchestrator.search.trial_folder import TrialFolder
+from orchestrator.search.trial_folder import AttemptFolder, Attempts, TrialFolder
 from orchestrator.store.searches import TrialRecord
 
 

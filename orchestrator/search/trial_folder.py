@@ -1,9 +1,13 @@
-"""The driver's side of one trial's files."""
+"""The driver's side of a trial's files, which only the trial's latest attempt may use."""
 
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from members.errors import StorageError
 from members.evaluation.calibration.cross_fitting import RowScores
 from orchestrator.actor.initial_weights import InitialWeights
 from orchestrator.actor.sources import source_of
@@ -61,3 +65,34 @@ class TrialFolder:
 
     def commit(self, member: int, update: TrainingUpdate) -> None:
         self._folder.commit(member, update.phase, update)
+
+
+class Attempts:
+    """Numbers the attempts at each `running` trial, since one that seemed lost may go on."""
+
+    def __init__(self, running: dict[str, TrialFolder]) -> None:
+        self._running = running
+        self._latest: Counter[str] = Counter()
+        self._locks: dict[str, threading.Lock] = {}
+
+    def begin(self, name: str) -> int:
+        with self._locks.setdefault(name, threading.Lock()):
+            self._latest[name] += 1
+            return self._latest[name]
+
+    def call(self, name: str, attempt: int, method: str, *arguments: Any) -> Any:
+        with self._locks[name]:
+            folder = self._running.get(name)
+            if attempt != self._latest[name] or folder is None:
+                raise StorageError(f"another worker has taken over the trial {name}")
+            return getattr(folder, method)(*arguments)
+
+
+class AttemptFolder:
+    """Stands for the `TrialFolder` in one attempt. `attempts` may be a proxy."""
+
+    def __init__(self, attempts: Attempts, name: str) -> None:
+        self._call = partial(attempts.call, name, attempts.begin(name))
+
+    def __getattr__(self, method: str) -> Any:
+        return partial(self._call, method)

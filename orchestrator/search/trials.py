@@ -12,14 +12,13 @@ from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.tasks import Context, Engine, Supervisor
 from orchestrator.data import Dataset
 from orchestrator.progress import Display
-from orchestrator.search.attempts import Attempts
 from orchestrator.search.candidates import Candidate, key_of
 from orchestrator.search.early_stopping import ASHAWithMargin
 from orchestrator.search.proposals import Result, propose
 from orchestrator.search.space import Space, of_pretraining
 from orchestrator.search.spec import TrialSpec
 from orchestrator.search.trial import ScheduledTrial, TrialUpdate
-from orchestrator.search.trial_folder import TrialFolder
+from orchestrator.search.trial_folder import Attempts, TrialFolder
 from orchestrator.store.searches import SearchFolder
 
 

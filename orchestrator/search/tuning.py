@@ -25,7 +25,6 @@ from orchestrator.report import write_search_report
 from orchestrator.search import outcome
 from orchestrator.search.axes import with_checked_space
 from orchestrator.search.disk import trial_bytes
-from orchestrator.search.optimism import search_gaps
 from orchestrator.search.pilot import pilot
 from orchestrator.search.space import Space
 from orchestrator.search.trials import Search
@@ -178,6 +177,6 @@ def _conclude(search: Search) -> list[str]:
         winners[method] = {"settings": settings, "objective": row.objective}
     entries = {"best": winners[first]["settings"], "winners": winners, "warnings": warnings}
     names = (name for row in ranked[first] for name in row.spec.variant.branches)
-    add_gaps(folder, list(search_gaps(space, folder, ranked)))
+    add_gaps(folder, list(outcome.search_gaps(space, folder, ranked)))
     folder.write_winners(experiments, entries | {"branchouts": list(dict.fromkeys(names))})
     return warnings

@@ -31,9 +31,9 @@ from orchestrator.distributed.driver_proxy import driver_proxies
 from orchestrator.distributed.failures import GPUFailed, UnusableGPU, as_multiswag_error
 from orchestrator.distributed.output import Labelled
 from orchestrator.outages import hearing_caught_ctrl_c
-from orchestrator.search.attempts import AttemptFolder, Attempts
 from orchestrator.search.on_ray import hooks
 from orchestrator.search.trial import TrialUpdate, run_trial
+from orchestrator.search.trial_folder import AttemptFolder, Attempts
 from orchestrator.search.trials import Search
 from orchestrator.store.storage import Probe, Storage, storage_on
 

@@ -1,7 +1,7 @@
 import pytest
 
 from members.errors import StorageError
-from orchestrator.search.attempts import AttemptFolder, Attempts
+from orchestrator.search.trial_folder import AttemptFolder, Attempts
 
 
 def test_only_the_latest_attempt_at_a_trial_may_write():
