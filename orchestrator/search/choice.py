@@ -107,7 +107,5 @@ def _described(chosen: Candidate) -> str:
         f"{key} = {value:g}" if value is not None else "all snapshots"
         for key, value in chosen.items()
     ]
-    swa = (
-        ". At scale 0 nothing is drawn, so MultiSWAG is MultiSWA" if chosen.get(SCALE) == 0 else ""
-    )
-    return f"Chose {', '.join(parts)}{swa}"
+    swa = ". At scale 0 nothing is drawn, so MultiSWAG is MultiSWA"
+    return f"Chose {', '.join(parts)}{swa if chosen.get(SCALE) == 0 else ''}"

@@ -64,12 +64,12 @@ class Space:
             )
         if (metric := given.tune.metric) not in SCORES[task := data.likelihood.task]:
             raise InputError(f"tune.metric: {metric} does not score {task}")
-        self.data, self._folder, self._piloted = data, folder, piloted or {}
+        self.data, self._folder, self.piloted = data, folder, piloted or {}
         self.multiswag_only = bool(folder and folder.multiswag_only and not given.tune.space)
         stored, own = folder.experiment if folder else None, given
         if DECAY in given.tune.space:  # No trial uses this value, so a pilot need not choose it.
             own = filled(given, {DECAY: (stored or given).train.weight_decay})
-        kept = self._piloted | (folder.defaults if folder else {})
+        kept = self.piloted | (folder.defaults if folder else {})
         self.experiment = _resolved_with_axes(filled(own, kept), data, stored)
         self.to_pilot = keys_to_pilot(own, self.experiment, data)
         self.tune = tune = self.experiment.tune
@@ -165,7 +165,7 @@ class Space:
 
     def _piloted_for(self, candidate: Experiment, keys: list[str]) -> Candidate:
         """Return the pilot's values for those keys. Other batches keep the number of steps."""
-        piloted = {key: value for key, value in self._piloted.items() if key in keys}
+        piloted = {key: value for key, value in self.piloted.items() if key in keys}
         if EPOCHS in piloted:
             theirs, ours = (
                 batch_count(self.data.rows("train"), one.train.batch_size or 0)
@@ -198,9 +198,8 @@ class Space:
     def variant(self, candidate: Candidate) -> Variant:
         others = {key: value for key, value in candidate.items() if key != "swag.lr"}
         if (key := key_of(others)) not in self._variants:
-            with (
-                error_context(f"tune.space, at {self._label(others)}") if others else nullcontext()
-            ):
+            where = f"tune.space, at {self._label(others)}"
+            with error_context(where) if others else nullcontext():
                 experiment, data = self.resolved(others), self.data_for(others)
                 self._variants[key] = make_variant(experiment, data, self.tune, self.methods)
         variant = self._variants[key]

@@ -45,6 +45,7 @@ class Search:
         self._asha: dict[str, ASHAWithMargin] = {}
         self._results: dict[str, Result] = {}
         self._shown: dict[str, str] = {}
+        self._furthest: dict[str, float] = {}
         # The share that is done of each trial under way, and the number that have ended.
         self._shares: dict[str, float] = {}
         self._ends = 0
@@ -166,7 +167,8 @@ class Search:
         self.folder.write_trial(record)
         return True
 
-    def show(self, name: str, update: TrialUpdate) -> None:
+    def show(self, name: str, update: TrialUpdate) -> bool:
+        """Show an update, and return whether the trial has never been that far."""
         label = self.specs[name].label
         self._shares[name] = update.share
         self._show_progress()
@@ -174,6 +176,9 @@ class Search:
         if self._shown.get(name) != update.status and update.share < 1:
             self._shown[name] = update.status
             self.display.detail(f"{label}: {update.status}")
+        before = self._furthest.get(name, 0)
+        self._furthest[name] = max(before, update.share)
+        return update.share > before
 
     def show_end(self, name: str, last: TrialUpdate) -> None:
         label = self.specs[name].label
@@ -271,10 +276,9 @@ class Search:
     def _check_inner_folders(self, candidates: list[Candidate]) -> None:
         """Refuse to mix scores of other code or data with new ones, even in finished trials."""
         trials = (spec for one in candidates for spec in self.space.trials(one))
-        for spec in {
-            spec.inner: spec for spec in trials if spec.inner not in self._folders
-        }.values():
-            if (folder := self.folder.inner(spec.inner)).exists():
+        unclaimed = {spec.inner: spec for spec in trials if spec.inner not in self._folders}
+        for inner, spec in unclaimed.items():
+            if (folder := self.folder.inner(inner)).exists():
                 experiment = self.space.resolved(of_pretraining(spec.settings))
                 data = self.space.data_for(spec.settings)
                 folder.check_same(experiment, data.describe(), spec.plan.sources)
@@ -285,13 +289,8 @@ class _TrialSupervisor(Supervisor):
 
     def __init__(self, search: Search, name: str) -> None:
         self._search, self._name = search, name
-        self.last, self._furthest = TrialUpdate("starting", 0), 0.0
+        self.last = TrialUpdate("starting", 0)
 
     def receive(self, update: TrialUpdate) -> bool:
-        self._search.show(self._name, update)
-        before, self._furthest, self.last = (
-            self._furthest,
-            max(self._furthest, update.share),
-            update,
-        )
-        return update.share > before
+        self.last = update
+        return self._search.show(self._name, update)

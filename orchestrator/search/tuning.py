@@ -76,7 +76,7 @@ class Tuning(Session):
 
     def rehearse(self, repeats: Sequence[Address] = ()) -> int:
         """Raise what `finish` would raise about the settings, and return bytes as a run does."""
-        _, space, _ = self._planned()
+        _, space = self._planned()
         self.check(space.plan, space.data)
         if self.folder.has_begun():
             self.folder.check_same(space.experiment, space.data.describe(), space.plan.sources)
@@ -84,8 +84,8 @@ class Tuning(Session):
             trial_bytes(space, SearchFolder(path)) for path in repeats if not space.tune.minutes
         )
 
-    def _planned(self) -> tuple[Experiment, Space, dict[str, Any]]:
-        """Return the checked experiment, its space, and what a resumed search's pilot chose."""
+    def _planned(self) -> tuple[Experiment, Space]:
+        """Return the checked experiment, and its space."""
         experiment, folder = with_checked_space(self._given.anchored(Path.cwd())), self.folder
         if experiment.model.start_from:
             raise InputError(
@@ -100,11 +100,11 @@ class Tuning(Session):
         space = Space(experiment, data, resumed, piloted)
         if space.proposes and not find_spec("optuna"):
             raise InputError("tune.search: Optuna is not installed; run `pip install optuna`")
-        return experiment, space, piloted
+        return experiment, space
 
     async def finish(self) -> None:
         """Do all that the folder lacks."""
-        experiment, space, piloted = self._planned()
+        experiment, space = self._planned()
         folder, is_new = self.folder, not self.folder.has_begun()
         if not space.tune.minutes and free_bytes(folder.path) is not None:
             check_room(folder.path, trial_bytes(space, folder))
@@ -113,7 +113,7 @@ class Tuning(Session):
             piloted = await pilot(self, space.plan, space.to_pilot)
             space = Space(experiment, space.data, None, piloted)
         defaults = space.left_to_defaults({})
-        self.begin(space.plan, space.experiment, defaults=defaults, piloted=piloted)
+        self.begin(space.plan, space.experiment, defaults=defaults, piloted=space.piloted)
         folder.keep_multiswag_only(space.multiswag_only)
         if space.tune.space:
             folder.write_as_given(experiment)

@@ -73,7 +73,7 @@ class NextTrial(_PickledEmpty, Searcher):
         self._names: dict[str, str] = {}
 
     def suggest(self, trial_id: str) -> Any:
-        if not (self._search.has_more or self._names) or self._progress.failed:
+        if not (self._search.has_more or self._names) or self._progress.stopper.failed:
             return self.FINISHED
         if len(self._names) >= min(self._at_once, self._progress.most_trials):
             return None
@@ -96,12 +96,11 @@ class NextTrial(_PickledEmpty, Searcher):
 class Progress(_PickledEmpty, tune.Callback):
     """Shows the trials, and stops them if nodes do not come or a trial keeps losing its worker."""
 
-    def __init__(self, search: Search, engine: RayEngine, stopper: FirstFailure) -> None:
+    def __init__(self, search: Search, engine: RayEngine) -> None:
         self.error: MultiswagError | None = None
         # Why a trial has left its worker, and that worker's node, by the trial's name.
         self.incidents: dict[str, tuple[Exception, str]] = {}
-        self._search, self.engine, self._stopper = search, engine, stopper
-        self._furthest: dict[str, float] = {}
+        self._search, self.engine, self.stopper = search, engine, FirstFailure()
         self._retries: dict[str, Retries] = {}
 
     @property
@@ -131,12 +130,8 @@ class Progress(_PickledEmpty, tune.Callback):
         except MultiswagError as last:
             self.fail(last)
 
-    @property
-    def failed(self) -> bool:
-        return self._stopper.failed
-
     def fail(self, error: MultiswagError) -> None:
-        self.error, self._stopper.failed = error, True
+        self.error, self.stopper.failed = error, True
 
     def on_step_begin(self, iteration: int, trials: Any, **info: Any) -> None:
         running = sum(trial.status == trial.RUNNING for trial in trials)
@@ -154,11 +149,8 @@ class Progress(_PickledEmpty, tune.Callback):
         self, iteration: int, trials: Any, trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
         name = trial.config["name"]
-        if result["share"] > self._furthest.get(name, 0):
-            self._furthest[name] = result["share"]
+        if result["status"] != LEFT and self._search.show(name, _update(result)):
             self.retries(name).lost_on.clear()
-        if result["status"] != LEFT:
-            self._search.show(name, _update(result))
 
     def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
         if trial.last_result.get("status", LEFT) != LEFT:

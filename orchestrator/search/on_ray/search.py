@@ -89,8 +89,7 @@ def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
         at_once = capacity.slots() or 1
     else:
         at_once = space.experiment.resources.workers or search.count * len(space.methods)
-    stopper = hooks.FirstFailure()
-    progress = hooks.Progress(search, engine, stopper)
+    progress = hooks.Progress(search, engine)
     config = tune.TuneConfig(
         scheduler=hooks.TrialScheduler(search, capacity),
         search_alg=hooks.NextTrial(search, at_once, progress),
@@ -98,27 +97,21 @@ def run_trials(search: Search, engine: RayEngine, context: Context) -> None:
         time_budget_s=search.budget_seconds,
         reuse_actors=True,
     )
-    targets = (
-        _Assignments(search, engine, context, progress),
-        Attempts(search.running),
-        shared.server,
-    )
+    assignments = _Assignments(search, engine, context, progress)
+    targets = assignments, Attempts(search.running), shared.server
     with (
         search.started(capacity.slots(), engine.where()),
         driver_proxies() as proxy_for,
         variables({"TUNE_MAX_PENDING_TRIALS_PG": str(min(at_once, MOST_PENDING))}),
         _quiet_tune() as scratch,
     ):
-        trainable = tune.with_resources(
-            tune.with_parameters(
-                _trial, probe=shared.server.probe, proxies=list(map(proxy_for, targets))
-            ),
-            partial(_request, capacity.request.bundle),
-        )
+        proxies = list(map(proxy_for, targets))
+        trainable = tune.with_parameters(_trial, probe=shared.server.probe, proxies=proxies)
+        trainable = tune.with_resources(trainable, partial(_request, capacity.request.bundle))
         run = tune.RunConfig(
             storage_path=scratch,
             verbose=0,
-            stop=stopper,
+            stop=progress.stopper,
             callbacks=[progress],
             failure_config=tune.FailureConfig(max_failures=-1),
         )
