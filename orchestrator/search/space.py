@@ -270,7 +270,7 @@ def _methods(experiment: Experiment) -> list[str]:
 
 def _is_searched(given: Experiment, tune: Tune, name: str) -> bool:
     axis = getattr(tune, name)
-    return bool(getattr(given.tune, name) or (axis and len(grid_of(axis)) > 1))
+    return bool(getattr(given.tune, name) or isinstance(axis, Range) or len(axis or ()) > 1)
 
 
 def _training_axes(tune: Tune) -> dict[str, Axis]:

@@ -311,3 +311,12 @@ def test_what_cannot_be_searched_is_refused_by_name_before_the_folder(tmp_path, 
     with pytest.raises(InputError, match=re.escape(message)):
         tune_here(SEARCH.override({"tune.space": space}), tmp_path / "search")
     assert not (tmp_path / "search").exists()
+
+
+def test_a_resumed_search_keeps_a_range_of_branchouts_that_is_no_longer_given(tmp_path):
+    tuning = {"space": {"swag.epochs": [2]}, "early_stop": False}
+    branchouts = {"min": "layer3", "max": "fc", "points": 2}
+    first = tune(SEARCH.override(LOCAL | {"tune": tuning | {"branchout": branchouts}}), tmp_path)
+    again = tune(SEARCH.override(LOCAL | {"tune": tuning}), tmp_path)
+    assert set(again["branchout"]) == {"layer3", "fc"}
+    pd.testing.assert_frame_equal(again, first)
