@@ -22,13 +22,7 @@ from members.data.shifts import IMAGE_SHIFTS
 from members.errors import InputError, error_context
 from members.likelihoods import Categorical
 from members.nn.transfer import send
-from orchestrator.data.dataset import (
-    Dataset,
-    Device,
-    as_tensor,
-    check_fits,
-    digest_of,
-)
+from orchestrator.data.dataset import Dataset, Device, as_tensor, check_fits, digest_of
 from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import SECOND, extra_source, match_classes, split_rows
 from orchestrator.data.images import archives, folders, known, overlaps
@@ -154,7 +148,7 @@ def load_images(
     remedy = "lower data.image_size or data.train_examples"
     check_fits(sum(sizes.values()) * form.image_bytes, what, remedy)
 
-    splits, digests, counts = {}, {}, np.zeros((form.channels, 256), np.int64)
+    splits, counts = {}, np.zeros((form.channels, 256), np.int64)
     hashes = {split: np.empty(size, np.int64) for split, size in sizes.items()}
     for split, (pool, rows) in chosen.items():
         pixels = np.empty((len(rows), form.size, form.size, form.channels), np.uint8)
@@ -164,8 +158,7 @@ def load_images(
             if split == "train":
                 counts += histograms(block)
             pixels[at : at + len(block)] = block
-        splits[split] = Labelled(pixels, labels_of(source, chosen, split, settings, seed))
-        digests[split] = digest_of(*splits[split])
+        splits[split] = Labelled(pixels, pool.labels[rows])
     if source.train.paths:
         notes += overlaps.duplicate_notes(chosen, hashes)
     data = ImageData(
@@ -175,12 +168,19 @@ def load_images(
         chosen={"image_size": form.size, "augment": settings.augment or source.augment},
         notes=list(map(escaped, notes)),
         sizes=sizes,
-        digests=digests,
         splits=splits,
         drawn=drawn,
         places={split: file_names(*chosen[split]) for split in chosen if split != "train"},
     )
-    return _continued(data, origin, file_names(*chosen["train"])) if origin else data
+    if origin:
+        data = _continued(data, origin, file_names(*chosen["train"]))
+    # Only now, since a continuation moves images between the splits, and test labels stay clean.
+    noise = len(data.likelihood.classes), settings.label_noise, seed
+    splits = {
+        split: Labelled(pixels, with_noise(labels, *noise, split))
+        for split, (pixels, labels) in data.splits.items()
+    }
+    return replace(data, splits=splits, digests={one: digest_of(*splits[one]) for one in splits})
 
 
 def _continued(data: ImageData, origin: Origin, trained_files: list[str]) -> ImageData:
@@ -203,7 +203,6 @@ def _continued(data: ImageData, origin: Origin, trained_files: list[str]) -> Ima
         likelihood=Categorical(classes),
         splits=splits,
         sizes={name: len(one.labels) for name, one in splits.items()},
-        digests={name: digest_of(*one) for name, one in splits.items()},
         places=places | {"train": []},
         origin=origin,
         keys={EARLIER: dealt.earlier},
@@ -228,13 +227,6 @@ def choose_images(
         with error_context("data.source"):
             chosen = overlaps.without_shared_files(chosen, notes)
     return chosen, drawn_splits(picked), notes
-
-
-def labels_of(
-    source: Source, chosen: overlaps.Chosen, split: str, settings: Data, seed: int
-) -> RowNumbers:
-    pool, rows = chosen[split]
-    return with_noise(pool.labels[rows], len(source.classes), settings.label_noise, seed, split)
 
 
 def format_for(

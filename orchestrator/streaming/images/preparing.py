@@ -16,13 +16,8 @@ from members.data.preprocessing.images import ImageFormat
 from members.data.preprocessing.names import escaped
 from members.errors import InputError, error_context
 from orchestrator.data.images import overlaps
-from orchestrator.data.images.loading import (
-    SIZED_IMAGES,
-    choose_images,
-    format_for,
-    histograms,
-    labels_of,
-)
+from orchestrator.data.images.loading import SIZED_IMAGES, choose_images, format_for, histograms
+from orchestrator.data.label_noise import with_noise
 from orchestrator.data.splits import RowNumbers
 from orchestrator.settings.sections import LARGEST_IMAGE
 from orchestrator.store.storage import Storage
@@ -116,7 +111,11 @@ def prepare_images(
     form = format_for(source, sizes, settings, published, notes)
     if form.size > LARGEST_IMAGE:
         raise InputError(f"data.image_size: is {form.size:,}, and the limit is {LARGEST_IMAGE:,}")
-    labels = {split: labels_of(source, chosen, split, settings, job.seed) for split in chosen}
+    noise = len(source.classes), settings.label_noise, job.seed
+    labels = {
+        split: with_noise(pool.labels[rows], *noise, split)
+        for split, (pool, rows) in chosen.items()
+    }
     decoder = Decoder(form, relay, settings.encoding, write)
     pieces = list(_pieces(images.files, origins, labels, rows_per_shard(decoder.record)))
 

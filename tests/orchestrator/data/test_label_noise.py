@@ -8,6 +8,7 @@ import torch
 from members.errors import InputError
 from orchestrator.data import load_dataset
 from orchestrator.data.label_noise import with_noise
+from orchestrator.data.origin import EARLIER, Origin
 from orchestrator.settings.sections import Data
 from tests.orchestrator.cases import birds
 
@@ -85,6 +86,22 @@ def test_a_target_encoding_does_not_see_the_clean_labels(tmp_path):
         return abs(np.corrcoef(features[:, 0], labels)[0, 1])
 
     assert leak(0) > 0.99 and leak(1) < 0.4
+
+
+def test_continued_images_keep_clean_test_labels_and_noisy_training_ones():
+    clean, noisy = (load_dataset(Data(label_noise=share), 0) for share in (0, 0.4))
+    rows = noisy.row_keys() | {EARLIER: np.empty((0, 2), np.int64)}
+    origin = Origin(rows, noisy.preprocessing, noisy.likelihood, (), {}, {}, "images")
+    # Another seed draws other splits, so most test images must move back to theirs.
+    continued = load_dataset(Data(label_noise=0.4), 1, origin=origin)
+
+    def changed(split):
+        truth = dict(zip(map(bytes, clean.splits[split][0]), clean.splits[split][1], strict=True))
+        pixels, labels = continued.splits[split]
+        return np.mean([truth[bytes(image)] for image in pixels] != labels)
+
+    assert changed("test") == 0
+    assert changed("train") == pytest.approx(0.4 * 0.9, abs=0.02)
 
 
 def test_it_is_refused_where_it_has_no_meaning(sources):
