@@ -19,6 +19,9 @@ from orchestrator.data.splits import RowNumbers
 # a chain, and have been left out of its data since.
 EARLIER = "earlier"
 SPLITS = ("train", EARLIER, "validation", "test")
+# Splits are compared by their positions there. A row that the first run lacked comes after them all.
+_TRAIN, _EARLIER, _TEST = map(SPLITS.index, ("train", EARLIER, "test"))
+_NEW = len(SPLITS)
 # Shaped (rows, 2): a hash of each row's inputs, and one of its targets.
 RowKeys = NDArray[np.int64]
 
@@ -81,47 +84,58 @@ class Origin:
         Only `drawn` splits exchange rows. `by_time`, the latest rows must be the held-out ones, so
         only rows that were trained on are moved.
         """
-        sizes = {name: len(keys[name]) for name in SPLITS if name in keys}
-        now = np.repeat([SPLITS.index(name) for name in sizes], list(sizes.values()))
-        old = np.vstack([self.rows[name] for name in SPLITS])
-        before = np.repeat(range(len(SPLITS)), [len(self.rows[name]) for name in SPLITS])
-        places = _matches(np.vstack([keys[name] for name in sizes]), old)
-        is_absent = ~np.isin(np.arange(len(old)), places)
-        if 2 * (absent := int(is_absent[before == 0].sum())) > (trained := len(self.rows["train"])):
-            raise InputError(
-                f"model.start_from: the data lacks {absent:,} of the first run's {trained:,} "
-                "training rows. Give the old rows, with their values unchanged, and the new ones"
-            )
-        notes.append(f"Continuing with {(places < 0).sum():,} new row(s)")
-        earlier = old[is_absent & (before <= 1)]
-        if len(earlier):
-            notes.append(
-                f"{len(earlier):,} row(s) that the members trained on are gone or changed. A new "
-                "row may be one of those, or of its group, so none is drawn to validate or test"
-            )
-        was = np.where(places < 0, len(SPLITS), np.where(before == 1, 0, before)[places])
+        rows, now = _stacked(keys)
+        was, earlier = self._splits_of(rows, notes)
         if groups is not None:
             was = pd.Series(was).groupby(groups).transform("min").to_numpy()
         free = [SPLITS.index(name) for name in ("train", *drawn)]
-        if (leaks := (was == 0) & ~np.isin(now, free)).any():
+        is_free = np.isin(now, free)
+        if (leaks := (was == _TRAIN) & ~is_free).any():
             raise InputError(
                 f"model.start_from: the first run trained on {leaks.sum():,} row(s) that are now "
                 f"given to the {SPLITS[now[leaks][0]]} split, or on their groups"
             )
         if (len(earlier) and not by_time) or not self.holds_out_new:
-            was = np.where((was == len(SPLITS)) & np.isin(now, free), 0, was)
-        moves = (was == 0) | (np.isin(was, free) & np.isin(now, free) & (not by_time))
+            was = np.where((was == _NEW) & is_free, _TRAIN, was)
+        moves = (was == _TRAIN) | (np.isin(was, free) & is_free & (not by_time))
         wanted = np.where(moves, was, now)
+        if "test" in keys and _TEST not in wanted:
+            raise InputError("model.start_from: no row is left to test on; give data.test_source")
+        numbers = {name: number for number, name in enumerate(SPLITS) if name in keys}
         parts = {
             name: {
-                source: np.flatnonzero(wanted[now == SPLITS.index(source)] == SPLITS.index(name))
-                for source in sizes
+                source: np.flatnonzero(wanted[now == at] == to) for source, at in numbers.items()
             }
-            for name in sizes
+            for name, to in numbers.items()
         }
-        if "test" in sizes and not (wanted == SPLITS.index("test")).any():
-            raise InputError("model.start_from: no row is left to test on; give data.test_source")
         return Dealt(parts, earlier)
+
+    def _splits_of(self, rows: RowKeys, notes: list[str]) -> tuple[RowNumbers, RowKeys]:
+        """Return each row's split in the first run, and the trained rows that are now gone."""
+        old, before = _stacked(self.rows)
+        places = _matches(rows, old)
+        is_absent = ~np.isin(np.arange(len(old)), places)
+        absent, trained = is_absent[before == _TRAIN].sum(), len(self.rows["train"])
+        if 2 * absent > trained:
+            raise InputError(
+                f"model.start_from: the data lacks {absent:,} of the first run's {trained:,} "
+                "training rows. Give the old rows, with their values unchanged, and the new ones"
+            )
+        notes.append(f"Continuing with {(places < 0).sum():,} new row(s)")
+        before[before == _EARLIER] = _TRAIN
+        earlier = old[is_absent & (before == _TRAIN)]
+        if len(earlier):
+            notes.append(
+                f"{len(earlier):,} row(s) that the members trained on are gone or changed. A new "
+                "row may be one of those, or of its group, so none is drawn to validate or test"
+            )
+        return np.where(places < 0, _NEW, before[places]), earlier
+
+
+def _stacked(keys: Mapping[str, RowKeys]) -> tuple[RowKeys, RowNumbers]:
+    """Return the rows of all splits, and the position of each one's split in `SPLITS`."""
+    each = {number: keys[name] for number, name in enumerate(SPLITS) if name in keys}
+    return np.vstack(list(each.values())), np.repeat(list(each), list(map(len, each.values())))
 
 
 def _matches(new: RowKeys, old: RowKeys) -> RowNumbers:

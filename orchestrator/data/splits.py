@@ -1,7 +1,7 @@
 """Divide rows into stratified splits by a seed, keeping the rows of a group or a time together."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -101,6 +101,12 @@ def choose_rows(
 def drawn_splits(picked: Mapping[str, tuple[str, RowNumbers]]) -> tuple[str, ...]:
     """Return the splits that `choose_rows` held out of the training pool."""
     return tuple(split for split, (pool, _) in picked.items() if pool == "train" != split)
+
+
+def gathered(splits: Mapping[str, Any], rows: Mapping[str, RowNumbers]) -> tuple[NDArray[Any], ...]:
+    """Join those `rows` of several splits. Each split is a tuple of arrays, as the result is."""
+    each = ([array[own] for array in splits[split]] for split, own in rows.items())
+    return tuple(map(np.concatenate, zip(*each, strict=True)))
 
 
 def fold_of(settings: Data, count: int) -> int:

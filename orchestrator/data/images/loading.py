@@ -29,7 +29,7 @@ from orchestrator.data.images import archives, folders, known, overlaps
 from orchestrator.data.images.source import Pool, Source
 from orchestrator.data.label_noise import with_noise
 from orchestrator.data.origin import EARLIER, Origin, RowKeys, keys_of
-from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits
+from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits, gathered
 from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
 
@@ -193,8 +193,7 @@ def _continued(data: ImageData, origin: Origin, trained_files: list[str]) -> Ima
     dealt = origin.dealt(replace(data, splits=old).row_keys(), data.drawn, data.notes)
     files, splits, places = data.places | {"train": trained_files}, {}, {}
     for name, sources in dealt.parts.items():
-        each = ([array[rows] for array in old[one]] for one, rows in sources.items())
-        splits[name] = Labelled(*map(np.concatenate, zip(*each, strict=True)))
+        splits[name] = Labelled(*gathered(old, sources))
         places[name] = [
             files[one][at] for one, rows in sources.items() if files[one] for at in rows
         ]

@@ -25,6 +25,7 @@ from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import UNKNOWN, extra_source, match_classes, split_rows
 from orchestrator.data.rules import USUAL_RULES, Rules
 from orchestrator.data.splits import RowNumbers
+from orchestrator.data.tables.continuing import row_keys
 from orchestrator.data.tables.leaks import leaks_of
 from orchestrator.data.tables.rows import RowSample, TableRows
 from orchestrator.data.tables.source import SourceTable
@@ -71,13 +72,17 @@ class RowData(Dataset):
         return cls(likelihood=likelihood, notes=table.notes, drawn=drawn, leaks=leaks, **fields)
 
     def with_held_out(self, divided: TableSplits, inputs_named: str) -> Self:
-        """Add the other splits to the training split, and complete the notes."""
+        """Add the other splits, with hashes if the training split has them, and the notes."""
         data = self
         for split, part in divided.parts.items():
             if split != "train":
                 inputs = part.inputs(self.preprocessing)
                 targets = divided.targets(split)
                 data = data.with_rows(split, inputs, targets, part.sample(), f"the {split} split")
+                if "train" in self.keys:
+                    data = data._with_split(
+                        split, keys=row_keys(self.preprocessing, inputs, targets)
+                    )
         notes = [f"Predicting {quoted(divided.target)} from {inputs_named}"]
         notes += [*map(" ".join, self.cautions), *data.notes]
         if "test" in data.splits:
@@ -96,7 +101,7 @@ class RowData(Dataset):
         inputs, targets, *_ = self.splits[split]
         if inputs.dtype == object:
             inputs = np.frombuffer(json.dumps(inputs.tolist()).encode(), np.uint8)
-        return digest_of(inputs, targets, *more, *self.samples[split].arrays)
+        return digest_of(inputs, targets, *more, *self.samples[split].arrays.values())
 
     def values(self, split: str) -> Tensor:
         """Return the targets as the batches have them."""

@@ -20,24 +20,11 @@ from members.errors import InputError
 from orchestrator.data.dataset import Device, as_tensor, check_fits
 from orchestrator.data.origin import EARLIER, Origin
 from orchestrator.data.rules import Rules
-from orchestrator.data.splits import RowNumbers
-from orchestrator.data.tables import dates as dated
-from orchestrator.data.tables import targets
+from orchestrator.data.splits import RowNumbers, gathered
+from orchestrator.data.tables import continuing, dates, outliers, targets
 from orchestrator.data.tables.columns import ColumnFitter, counts_rows, has_many_categories
-from orchestrator.data.tables.continuing import (
-    in_old_splits,
-    old_positions,
-    row_keys,
-    with_old_encoding,
-)
 from orchestrator.data.tables.dataset import RowData
-from orchestrator.data.tables.outliers import (
-    Floats,
-    are_few,
-    are_outliers,
-    caution_of,
-    refuse_codes,
-)
+from orchestrator.data.tables.outliers import Floats
 from orchestrator.data.tables.rare_values import anonymous
 from orchestrator.data.tables.rows import RowSample, TableRows
 from orchestrator.data.tables.splitting import (
@@ -80,7 +67,7 @@ class TableData(RowData):
     def old_features(self) -> list[int] | None:
         if not (self.origin and isinstance(old := self.origin.preprocessing, TableFormat)):
             return None
-        positions = old_positions(self.preprocessing, old)
+        positions = continuing.old_positions(self.preprocessing, old)
         return None if positions == list(range(old.width)) else positions
 
     def shown(self, split: str, row: int) -> dict[str, Any]:
@@ -101,12 +88,7 @@ class TableData(RowData):
         if split != "validation":
             self.notes.extend(f"In {where}, {one.note}" for one in form.unseen(inputs))
         return self._with_split(
-            split,
-            keys=row_keys(form, inputs, targets),
-            splits=rows,
-            sizes=len(targets),
-            samples=sample,
-            places=inputs.index,
+            split, splits=rows, sizes=len(targets), samples=sample, places=inputs.index
         )
 
     def resplit(self, **parts: Mapping[str, RowNumbers]) -> Self:
@@ -116,13 +98,8 @@ class TableData(RowData):
         """
         splits, samples, places = {}, {}, {}
         for name, sources in parts.items():
-            each = [[one[rows] for one in self.splits[split]] for split, rows in sources.items()]
-            features, values = map(np.concatenate, zip(*each, strict=True))
-            splits[name] = features, values
-            chosen = [
-                (self.samples[split].subset(rows), len(rows)) for split, rows in sources.items()
-            ]
-            samples[name] = RowSample.joined(chosen)
+            splits[name] = gathered(self.splits, sources)
+            samples[name] = RowSample.joined(self.samples, sources)
             first, *others = (self.places[split][rows] for split, rows in sources.items())
             places[name] = first.append(others)
         sizes = {name: len(values) for name, (_, values) in splits.items()}
@@ -150,7 +127,7 @@ def load_table(
     assert isinstance(origin.preprocessing, TableFormat)
     if unused := [name for name in origin.preprocessing.names if name not in names]:
         raise InputError(f"model.start_from: its members need the input(s) {', '.join(unused)}")
-    divided, earlier = in_old_splits(divided, origin, origin.preprocessing)
+    divided, earlier = continuing.in_old_splits(divided, origin, origin.preprocessing)
     data = fit_table(divided, names, old=origin.preprocessing)[0]
     return replace(data, origin=origin, keys=data.keys | {EARLIER: earlier})
 
@@ -163,8 +140,8 @@ def fit_table(
 ) -> tuple[TableData, dict[str, CrossFitted]]:
     """Fit the encoding of the columns `names`, and encode the splits.
 
-    If those are a sample of a table, `tally` counts the categories in all its training rows.
-    `old` is the encoding of a run that is being continued.
+    If those are a sample of a table, `tally` counts the categories in all its training rows. Such
+    a run cannot be continued, so no rows are hashed. `old` is the encoding of one that is.
     """
     target, train, classes = divided.target, divided.parts["train"], divided.classes
     table = train.table
@@ -173,7 +150,7 @@ def fit_table(
     if settings.missing is None and rules.examine_targets and target not in categorical:
         with table.error_context():
             for values in _numbers_in(list(divided.parts.values()), target, classes):
-                refuse_codes(values, bool(classes))
+                outliers.refuse_codes(values, bool(classes))
     if not classes and not rules.robust_targets and not settings.keep_outliers:
         train = _without_extremes(train, target)
 
@@ -182,7 +159,7 @@ def fit_table(
     exact, inputs, cross_fitted = _fit_format(train, truth, names, categorical, tally)
     whole = anonymous(exact, inputs, sample.groups, not rules.drop_rare_values)
     if old:
-        exact = whole = with_old_encoding(whole, old, inputs, table.notes)
+        exact = whole = continuing.with_old_encoding(whole, old, inputs, table.notes)
     exact, form = exact.required, whole.required
     rows = sum(len(part.rows) for part in divided.parts.values())
     remedy = "lower data.train_examples, or list columns in data.ignore"
@@ -200,9 +177,9 @@ def fit_table(
         hides_categories=any(isinstance(one, Text) and one != other for one, other in pairs),
         chosen={"keep_outliers": bool(settings.keep_outliers)}
         | ({"features": "full"} if settings.features == "full" else {}),
-        cautions=[one for values in numeric for one in caution_of(values)],
+        cautions=[one for values in numeric for one in outliers.caution_of(values)],
         splits={"train": (features, truth)},
-        keys={"train": row_keys(form, inputs, truth)},
+        keys={} if tally else {"train": continuing.row_keys(form, inputs, truth)},
         sizes={"train": len(truth)},
         samples={"train": sample},
         places={"train": inputs.index},
@@ -254,8 +231,9 @@ def _numbers_in(
 
 def _without_extremes(train: TableRows, target: targets.Target) -> TableRows:
     """Leave out the rows whose target is extreme, if they are few."""
-    each = (are_outliers(values.to_numpy()) for values in _by_target([train], target))
-    return train.subset(np.all([~extreme | (not are_few(extreme)) for extreme in each], axis=0))
+    each = (outliers.are_outliers(values.to_numpy()) for values in _by_target([train], target))
+    kept = [~extreme | (not outliers.are_few(extreme)) for extreme in each]
+    return train.subset(np.all(kept, axis=0))
 
 
 def _fit_format(
@@ -270,13 +248,13 @@ def _fit_format(
     settings, is_full = table.settings, table.settings.features == "full"
     with table.error_context():
         inputs = [name for name in names if name not in categorical]
-        dates = [name for name in inputs if dated.holds_dates(rows[name])]
-        if dates and not is_full:
+        dated = [name for name in inputs if dates.holds_dates(rows[name])]
+        if dated and not is_full:
             table.notes.append(
-                f"The dates in {', '.join(dates)} are not read as dates: for that, set "
+                f"The dates in {', '.join(dated)} are not read as dates: for that, set "
                 'data.features = "full"'
             )
-        orders = dated.date_orders(table.frame, dates if is_full else [], settings.date_order)
+        orders = dates.date_orders(table.frame, dated if is_full else [], settings.date_order)
         inputs, typed = [n for n in inputs if n not in orders], set(rows.select_dtypes("number"))
         numeric = [name for name in inputs if name in typed or is_mostly_numbers(rows[name])]
         rows, is_numeric = table.with_floats(rows[names], numeric), set(numeric)
@@ -286,19 +264,14 @@ def _fit_format(
         others = (name for name in names if name not in orders and name not in is_numeric)
         many = [name for name in others if has_many_categories(rows[name], name in categorical)]
         tallies = tally(many, truth, signals) if many else {}
+    keep_outliers, interpret = bool(settings.keep_outliers), table.rules.interpret_dates
+    fitter = ColumnFitter(table.rules, keep_outliers, groups, signals, table.notes, tallies)
     with table.error_context():
-        fitter = ColumnFitter(
-            table.rules, bool(settings.keep_outliers), groups, signals, table.notes, tallies
-        )
         for name in names:
             if name in orders:
-                zone, forecasts = (
-                    table.zones.get(name.casefold()),
-                    name == column_name(settings.time or ""),
-                )
-                date = dated.fit_date(
-                    rows[name], orders[name], zone, forecasts, table.rules.interpret_dates
-                )
+                zone = table.zones.get(name.casefold())
+                forecasts = name == column_name(settings.time or "")
+                date = dates.fit_date(rows[name], orders[name], zone, forecasts, interpret)
                 fitter.add_dates(rows[name], date)
             elif name in is_numeric:
                 fitter.add_numbers(rows[name])

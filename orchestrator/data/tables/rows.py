@@ -1,5 +1,6 @@
 """Read some rows of a table: their inputs, targets, weights, groups and times."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -43,8 +44,9 @@ class RowSample(NamedTuple):
         return RowSample(weights, None if self.groups is None else self.groups[rows])
 
     @classmethod
-    def joined(cls, parts: list[tuple["RowSample", int]]) -> "RowSample":
-        """Join samples, each given with its number of rows. Two of them share no group."""
+    def joined(cls, samples: Mapping[str, Self], rows: Mapping[str, RowNumbers]) -> "RowSample":
+        """Join those `rows` of several splits. Two of them share no group."""
+        parts = [(samples[split].subset(own), len(own)) for split, own in rows.items()]
         weights = groups = None
         if any(one.weights is not None for one, _ in parts):
             each = [np.ones(rows) if one.weights is None else one.weights for one, rows in parts]
@@ -55,8 +57,8 @@ class RowSample(NamedTuple):
         return cls(weights, groups)
 
     @property
-    def arrays(self) -> list[NDArray[np.generic]]:
-        return [one for one in self if one is not None]
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        return {name: values for name, values in self._asdict().items() if values is not None}
 
 
 class Clock(NamedTuple):

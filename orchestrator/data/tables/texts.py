@@ -92,7 +92,6 @@ class TextData(RowData):
             split,
             splits=TextSplit(strings[order], targets[order], lengths[order]),
             sizes=len(order),
-            keys=row_keys(self.preprocessing, inputs, targets),
             samples=sample.subset(order),
             places=inputs.index[order],
         )
@@ -117,13 +116,13 @@ def load_texts(
     keys = {}
     if origin:
         divided, keys[EARLIER] = in_old_splits(divided, origin, form)
-    train = divided.parts["train"]
-    truth = divided.targets("train")
+    train, truth = divided.parts["train"], divided.targets("train")
+    keys["train"] = row_keys(form, inputs := train.inputs(form), truth)
     chosen = {"text": names, "max_tokens": form.max_tokens}
     data = TextData.begun(
         divided, truth, names, preprocessing=form, chosen=chosen, origin=origin, keys=keys
     )
-    data = data.with_rows("train", train.inputs(form), truth, train.sample(), "the train split")
+    data = data.with_rows("train", inputs, truth, train.sample(), "the train split")
     data = data.with_held_out(divided, f"the text in {' and '.join(map(repr, names))}")
     return replace(data, digests={split: data.digest(split) for split in data.splits})
 

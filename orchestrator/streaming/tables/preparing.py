@@ -169,8 +169,7 @@ class TablePreparation:
             raise InputError("data: no row was drawn for the test split; raise data.test_fraction")
 
         digests = {"train": digest_of_shards(shards, encoding := format_bytes(form))}
-        splits = {"train": {"inputs": features, "targets": truth}}
-        splits["train"] |= _named(sampled.samples["train"])
+        splits = {"train": {"inputs": features, "targets": truth} | sampled.samples["train"].arrays}
         for split, parts in held.items():
             splits[split] = rows = _joined(parts, splits["train"], self._most.get(split))
             digests[split] = digest_of(
@@ -213,10 +212,6 @@ def merged_notes(notes: list[str], more: Iterable[str], file: str) -> list[str]:
     return list(by_reason.values())
 
 
-def _named(sample: RowSample) -> Arrays:
-    return {name: values for name, values in sample._asdict().items() if values is not None}
-
-
 def _joined(parts: list[Arrays], like: Arrays, most: int | None) -> Arrays:
     """Join a held-out split's rows, keep `most` random ones, and put each group's together."""
     if not parts:
@@ -227,4 +222,4 @@ def _joined(parts: list[Arrays], like: Arrays, most: int | None) -> Arrays:
     kept = luck.argsort(kind="stable")[:most]
     kept = kept[np.lexsort([rows.get("groups", positions)[kept], positions[kept]])]
     rows = {name: values[kept] for name, values in rows.items()}
-    return rows | _named(RowSample.of(rows.pop("weights", None), rows.pop("groups", None)))
+    return rows | RowSample.of(rows.pop("weights", None), rows.pop("groups", None)).arrays
