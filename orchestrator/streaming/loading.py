@@ -15,7 +15,7 @@ from orchestrator.data.rules import Rules
 from orchestrator.locations import file_name
 from orchestrator.settings import Experiment
 from orchestrator.streaming.cache import Json, Prepared, ShardWriter, SourceCache, Stored
-from orchestrator.streaming.images.source import ImageSource
+from orchestrator.streaming.images.preparing import ImageSource
 from orchestrator.streaming.mixing import mixed
 from orchestrator.streaming.preparation import Preparation
 from orchestrator.streaming.site import Site

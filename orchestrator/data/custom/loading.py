@@ -26,11 +26,10 @@ from members.nn.models import tensors_held
 from members.seeds import derive_seed, seeded
 from members.sent import here
 from members.usercode import Code, one_line
-from orchestrator.data import duplicates
+from orchestrator.data import duplicates, label_noise
 from orchestrator.data.custom import labels
-from orchestrator.data.custom.relabelled import Relabelled, check_items_hold_labels
 from orchestrator.data.dataset import Dataset, Device, check_fits, digest_of
-from orchestrator.data.label_noise import NOISY_SPLITS, check_has_labels
+from orchestrator.data.label_noise import NOISY_SPLITS, Relabelled
 from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits
 from orchestrator.locations import check_whole
 from orchestrator.settings import Experiment
@@ -189,7 +188,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
         items = {split: _items(parts, *picked[split]) for split in picked}
         inputs, first = items["train"].batch(slice(SCAN_ROWS))
         task = settings.task or ("regression" if first.is_floating_point() else "classification")
-        check_has_labels(settings.label_noise, task)
+        label_noise.check_has_labels(settings.label_noise, task)
         # A Python object has no file that would show an edit, so all of its items are hashed.
         options = task, settings.ignore_index, notes, bool(code.held)
         scans = {split: _scan(items[split], split, *options) for split in items}
@@ -213,7 +212,7 @@ def load_custom(settings: Data, seed: int, test: bool) -> CustomData:
             for split in items
         }
         if settings.label_noise:
-            check_items_hold_labels(items["train"])
+            label_noise.check_items_hold_labels(items["train"])
             # The clean labels and these two numbers decide the noisy ones.
             noise = digest_of(np.array([settings.label_noise]), np.array([derive_seed(seed)]))
             digests |= {split: digests[split] + noise for split in NOISY_SPLITS}

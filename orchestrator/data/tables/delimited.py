@@ -20,8 +20,8 @@ from pyarrow import csv as arrow_csv
 
 from members.data.preprocessing.numbers import looks_like_number
 from members.errors import InputError
-from orchestrator.data.tables.headers import folded_names
-from orchestrator.data.tables.records import HEAD_ROWS, Record, first_filled, numbered, table_of
+from orchestrator.data.tables import records
+from orchestrator.data.tables.records import HEAD_ROWS, Record, folded_names
 
 # On a tie the earlier wins, since it is the less likely to be part of a value.
 SEPARATORS = "\t;|,"
@@ -55,7 +55,7 @@ class DelimitedText:
 
     def head(self) -> list[Record]:
         with self._lines() as lines:
-            return first_filled(self._records(lines, self.separator))
+            return records.first_filled(self._records(lines, self.separator))
 
     def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
         """Split regular lines with pyarrow, and the rest with `csv`, which locates errors."""
@@ -65,10 +65,10 @@ class DelimitedText:
             while some := list(islice(lines, rows)):
                 end = number + len(some)
                 if (columns := self._split(some, width)) is not None:
-                    yield numbered(columns, np.arange(number, end))
+                    yield records.numbered(columns, np.arange(number, end))
                     number = end
                     continue
-                records, trim = [], self._is_padded("".join(some))
+                found, trim = [], self._is_padded("".join(some))
                 # The last record may go on into the lines that follow.
                 for first, cells, last in self._spans(
                     chain(some, lines), self.separator, number, trim
@@ -76,10 +76,10 @@ class DelimitedText:
                     if last > first:
                         self._refuse_stray_quotes(first, last, cells)
                     is_blank = not some[first - end].strip()
-                    records.append((first, [] if is_blank else cells))
+                    found.append((first, [] if is_blank else cells))
                     if (number := last + 1) >= end:
                         break
-                yield table_of(records, width, self.unit, may_be_short=False)
+                yield records.table_of(found, width, self.unit, may_be_short=False)
 
     @contextmanager
     def _lines(self) -> Iterator[Iterator[str]]:

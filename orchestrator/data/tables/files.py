@@ -15,8 +15,7 @@ from orchestrator.data.dataset import check_fits
 from orchestrator.data.file_kinds import EXCEL, PARQUET, TEXT
 from orchestrator.data.tables import parquet
 from orchestrator.data.tables.delimited import DelimitedText
-from orchestrator.data.tables.headers import find_header
-from orchestrator.data.tables.records import DataRows, RowSource
+from orchestrator.data.tables.records import DataRows, RowSource, find_header
 from orchestrator.settings.checking import offer
 
 # A wide file comes in fewer rows at a time.

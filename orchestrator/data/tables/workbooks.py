@@ -14,8 +14,8 @@ from openpyxl.reader.excel import ExcelReader
 from openpyxl.worksheet.cell_range import CellRange
 
 from members.errors import InputError
-from orchestrator.data.tables.headers import folded_names, header_index
-from orchestrator.data.tables.records import Record, cell_text, first_filled, table_of
+from orchestrator.data.tables import records
+from orchestrator.data.tables.records import Record, first_filled, folded_names, header_index
 
 
 class Worksheet:
@@ -57,10 +57,10 @@ class Worksheet:
     def tables(self, after: int, width: int, rows: int) -> Iterator[pa.Table]:
         with _opened(self._path) as sheets:
             below = islice(self._unmerged(sheets[self.name]), after, None)
-            records = ((at, cells if any(cells) else []) for at, cells in below)
-            while some := list(islice(records, rows)):
+            found = ((at, cells if any(cells) else []) for at, cells in below)
+            while some := list(islice(found, rows)):
                 # A sheet does not store the empty cells at a row's end.
-                yield table_of(some, width, self.unit, may_be_short=True)
+                yield records.table_of(some, width, self.unit, may_be_short=True)
 
     def _unmerged(self, sheet: Any) -> Iterator[Record]:
         """Yield the rows, with the value of each merged range copied into all of its cells."""
@@ -112,7 +112,7 @@ def _formatted(cell: Any) -> str:
     """Convert a cell to text, with the leading zeros that its format adds, as in 00501."""
     if type(cell.value) is int and set(cell.number_format) == {"0"}:
         return str(cell.value).zfill(len(cell.number_format))
-    return cell_text(cell.value)
+    return records.cell_text(cell.value)
 
 
 def _merged_ranges(sheet: Any) -> list[CellRange]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,20 +15,19 @@ from members.data.preprocessing.decoding import as_shown
 from members.data.preprocessing.images import ImageFormat
 from members.data.preprocessing.names import escaped
 from members.errors import InputError, error_context
+from orchestrator.data import Dataset
 from orchestrator.data.images import overlaps
 from orchestrator.data.images.loading import SIZED_IMAGES, choose_images, format_for, histograms
 from orchestrator.data.label_noise import with_noise
 from orchestrator.data.splits import RowNumbers
+from orchestrator.locations import locate
+from orchestrator.settings.experiment import DATA_SETS
 from orchestrator.settings.sections import LARGEST_IMAGE
 from orchestrator.store.storage import Storage
-from orchestrator.streaming.cache import (
-    Prepared,
-    Shard,
-    ShardWriter,
-    digest_of_shards,
-    rows_per_shard,
-)
-from orchestrator.streaming.files import Files
+from orchestrator.streaming import cache
+from orchestrator.streaming.cache import Prepared, Shard, ShardWriter, Stored
+from orchestrator.streaming.files import Files, can_list
+from orchestrator.streaming.images.dataset import StreamedImages
 from orchestrator.streaming.images.files import ImageFiles, Origin, reading
 from orchestrator.streaming.preparation import Preparation, held_fractions
 
@@ -91,7 +90,40 @@ class Decoder:
         return found
 
 
-def prepare_images(
+@dataclass(frozen=True)
+class ImageSource:
+    """Images as data that can be streamed. `published` is the preprocessing of a pretrained network."""
+
+    images: ImageFiles
+    published: ImageFormat | None
+
+    @classmethod
+    def of(cls, address: str, published: ImageFormat | None) -> Self | None:
+        """Return None for images that can only be loaded into memory."""
+        if address in DATA_SETS or not can_list(place := locate(address)):
+            return None
+        return cls(images, published) if (images := ImageFiles.at(place)).files.stamps else None
+
+    @property
+    def digest(self) -> str:
+        return self.images.files.digest
+
+    @property
+    def is_large(self) -> bool:
+        return self.images.is_large
+
+    def small(self, job: Preparation, test: bool) -> Dataset | None:
+        return None
+
+    def prepare(self, job: Preparation, write: ShardWriter) -> Prepared:
+        return _prepared(self.images, self.published, job, write)
+
+    def dataset(self, stored: Stored, job: Preparation, test: bool) -> Dataset:
+        data = StreamedImages.of(stored, test, job.settings, self.published is not None)
+        return data if job.rules.stream_by_size else data.hashed_as_in_memory()
+
+
+def _prepared(
     images: ImageFiles, published: ImageFormat | None, job: Preparation, write: ShardWriter
 ) -> Prepared:
     settings, relay = job.settings, job.workers.relay_to(images.files.root)
@@ -117,7 +149,7 @@ def prepare_images(
         for split, (pool, rows) in chosen.items()
     }
     decoder = Decoder(form, relay, settings.encoding, write)
-    pieces = list(_pieces(images.files, origins, labels, rows_per_shard(decoder.record)))
+    pieces = list(_pieces(images.files, origins, labels, cache.rows_per_shard(decoder.record)))
 
     shards: dict[str, list[Shard]] = {split: [] for split in chosen}
     order: dict[str, list[RowNumbers]] = {split: [np.arange(0)] for split in chosen}
@@ -142,7 +174,7 @@ def prepare_images(
         "augment": source.augment,
         "chosen": {"image_size": form.size} | fractions,
         "notes": [escaped(shown(note)) for note in notes],
-        "digests": {split: digest_of_shards(shards[split]) for split in shards},
+        "digests": {split: cache.digest_of_shards(shards[split]) for split in shards},
         "drawn": drawn,
     }
     sharded = {split: (decoder.record, shards[split]) for split in shards}
