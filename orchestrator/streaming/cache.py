@@ -11,7 +11,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
@@ -185,8 +185,8 @@ class SourceCache:
 def relayed(shards: Shards, relay_to: Callable[[Location], Storage]) -> Shards:
     """Return the shards for workers, which may have to read them through the driver."""
     assert isinstance(shards.files, ShardFolder)
-    files = ShardFolder(folder := shards.files.folder, relay_to(folder.location))
-    return Shards(shards.record, shards.names, shards.blocks, files)
+    folder = shards.files.folder
+    return replace(shards, files=ShardFolder(folder, relay_to(folder.location)))
 
 
 def rows_per_shard(record: np.dtype[Any]) -> int:

@@ -115,16 +115,12 @@ class Loader:
         ):
             job = self._job._replace(workers=workers)
             prepared = mixed(source.prepare(job, write), cache, write, job)
-            self._save(source, prepared, cache, name)
-
-    def _save(self, source: Streamable, prepared: Prepared, cache: SourceCache, name: str) -> None:
-        settings = self.experiment.data
-        if not (now := self._source()) or now.digest != source.digest:
-            raise InputError(f"data.source: {name} changed while it was read; run this again")
-        # A run records what was chosen, so its later commands come with those settings.
-        chosen = {key: getattr(settings, key) for key in FRACTIONS} | prepared.facts["chosen"]
-        prepared.facts["chosen"] = chosen
-        cache.save(prepared, [self._key({}), self._key(chosen)])
+            if not (now := self._source()) or now.digest != source.digest:
+                raise InputError(f"data.source: {name} changed while it was read; run this again")
+            # A run records what was chosen, so its later commands come with those settings.
+            fractions = {key: getattr(job.settings, key) for key in FRACTIONS}
+            chosen = prepared.facts["chosen"] = fractions | prepared.facts["chosen"]
+            cache.save(prepared, [self._key({}), self._key(chosen)])
 
     def _key(self, chosen: Json) -> Json:
         """Return all that decides what is prepared from the files, given those settings too."""

@@ -3,7 +3,6 @@
 import base64
 import io
 import tempfile
-from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
@@ -15,6 +14,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from members.data.batches import batch_slices
 from members.data.images import Images
 from members.data.preprocessing.images import ImageFormat, as_shown
 from members.data.preprocessing.names import escaped
@@ -109,7 +109,10 @@ class ImageData(Dataset):
                 for split, rows in split_rows(labels, pool.labels, experiment, key).items():
                     check_fits(len(rows) * form.image_bytes, f"{len(rows):,} images", "give fewer")
                     pixels = form.pixels([pool.image(row) for row in rows])
-                    data.notes.extend(self._copies_note(pixels, key) if pool.paths else ())
+                    if pool.paths and not self.STREAMED:
+                        prints = fingerprints(pixels), fingerprints(self.splits["train"].pixels)
+                        what = f"images of evaluate.{key}"
+                        data.notes.extend(copies_note(*prints, what, "training images"))
                     found = Labelled(pixels, labels[rows].clip(0))
                     data = data._with_split(
                         split,
@@ -119,12 +122,6 @@ class ImageData(Dataset):
                         places=file_names(pool, rows),
                     )
         return data
-
-    def _copies_note(self, pixels: NDArray[np.uint8], key: str) -> list[str]:
-        if self.STREAMED:
-            return []
-        names, trained = (f"images of evaluate.{key}", "training images"), self.splits["train"][0]
-        return copies_note(fingerprints(pixels), fingerprints(trained), *names)
 
 
 def load_images(
@@ -150,14 +147,16 @@ def load_images(
 
     splits, counts = {}, np.zeros((form.channels, 256), np.int64)
     hashes = {split: np.empty(size, np.int64) for split, size in sizes.items()}
+    step = min(max(DECODED_AT_ONCE_BYTES // form.image_bytes, 1), 1024)
     for split, (pool, rows) in chosen.items():
         pixels = np.empty((len(rows), form.size, form.size, form.channels), np.uint8)
-        for at, block in _decoded(pool, rows, form):
+        for some in batch_slices(len(rows), step):
+            with error_context("data.source"):
+                pixels[some] = form.pixels([pool.image(row) for row in rows[some]])
             if pool.paths:
-                hashes[split][at : at + len(block)] = fingerprints(block)
+                hashes[split][some] = fingerprints(pixels[some])
             if split == "train":
-                counts += histograms(block)
-            pixels[at : at + len(block)] = block
+                counts += histograms(pixels[some])
         splits[split] = Labelled(pixels, pool.labels[rows])
     if source.train.paths:
         notes += overlaps.duplicate_notes(chosen, hashes)
@@ -269,16 +268,6 @@ def _extra_pool(
 def file_names(pool: Pool, rows: RowNumbers) -> list[str]:
     """Name images without their folders, since an image's folder tells its class."""
     return [escaped(PurePath(pool.paths[row]).name) for row in rows] if pool.paths else []
-
-
-def _decoded(
-    pool: Pool, rows: RowNumbers, form: ImageFormat
-) -> Iterator[tuple[int, NDArray[np.uint8]]]:
-    step = min(max(DECODED_AT_ONCE_BYTES // form.image_bytes, 1), 1024)
-    for at in range(0, len(rows), step):
-        with error_context("data.source"):
-            block = form.pixels([pool.image(row) for row in rows[at : at + step]])
-        yield at, block
 
 
 def histograms(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:

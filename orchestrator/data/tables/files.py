@@ -128,8 +128,9 @@ class TableFile:
             raise NoRows("it has no rows of data")
 
     def _parquet(self, rows: int) -> Iterator[pa.Table]:
-        source = self._path
-        source = parquet.ParquetTable.at(source, self.notes) if isinstance(source, Path) else source
+        if isinstance(source := self._path, Path):
+            files = parquet.files_in(source, self.notes) if source.is_dir() else {"": source}
+            source = parquet.ParquetTable(files)
         done = source.rows_before
         names, rows = column_names(source.names), _chunk_rows(len(source.names), rows)
         self.zones = {name: zone for name, zone in zip(names, source.zones, strict=True) if zone}

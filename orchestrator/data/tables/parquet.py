@@ -45,6 +45,8 @@ class ParquetTable:
     def __init__(self, files: Mapping[str, Readable]) -> None:
         self._files = files
         self._only: RowGroups | None = None
+        # How many rows of the file precede those that are read.
+        self.rows_before = 0
         with ThreadPoolExecutor(FOOTER_THREADS) as threads:
             schemas, sizes = zip(*threads.map(self._footer, files), strict=True)
         self._sizes = dict(zip(files, sizes, strict=True))
@@ -58,10 +60,6 @@ class ParquetTable:
             except pa.ArrowException as error:
                 raise InputError(f"its files store a column as different types ({error})") from None
 
-    @classmethod
-    def at(cls, path: Path, notes: list[str]) -> Self:
-        return cls(_files_in(path, notes) if path.is_dir() else {"": path})
-
     @property
     def zones(self) -> list[str | None]:
         """The time zone of each column, if it has one."""
@@ -70,10 +68,6 @@ class ParquetTable:
     @property
     def rows(self) -> int:
         return sum(map(sum, self._sizes.values()))
-
-    @property
-    def rows_before(self) -> int:
-        return self._only.before if self._only else 0
 
     def pieces(self, cells: int) -> Iterator[RowGroups]:
         """Divide each file into runs of row groups, which end once they have that many cells."""
@@ -89,6 +83,7 @@ class ParquetTable:
         """Return the table with just those rows, which are read from `file`."""
         table = copy(self)
         table._files, table._only, table._sizes = {piece.name: file}, piece, {}
+        table.rows_before = piece.before
         return table
 
     def tables(self, rows: int) -> Iterator[pa.Table]:
@@ -218,7 +213,7 @@ def in_natural_order(names: Collection[str]) -> list[str]:
     return sorted(names, key=natural)
 
 
-def _files_in(folder: Path, notes: list[str]) -> dict[str, Path]:
+def files_in(folder: Path, notes: list[str]) -> dict[str, Path]:
     check_plain(folder)
     every = [path.relative_to(folder).as_posix() for path in visible_files(folder)]
     of_hive = [name for name in every if not name.lower().endswith(TEXT)]  # They have no suffix.

@@ -82,7 +82,16 @@ class TableRows(NamedTuple):
         """Return the table's rows that have a target, and a weight above 0."""
         with table.error_context():
             rows = table.labelled(target, inputs, task == "regression")
-        return cls(table, rows).without_weightless()
+        if (weights := cls(table, rows).weights()) is None or weights.all():
+            return cls(table, rows)
+        if not weights.any():
+            with table.error_context():
+                raise NoRows(
+                    f"the weight '{table.settings.weight}' is 0 in every row, from "
+                    f"{place(rows, 0)} on; data.weight needs some above 0"
+                )
+        table.note_skipped(rows, weights == 0, "of weight 0")
+        return cls(table, rows[weights > 0])
 
     def subset(self, positions: NDArray[Any]) -> Self:
         return self._replace(rows=self.rows.iloc[positions])
@@ -165,22 +174,6 @@ class TableRows(NamedTuple):
                     "data.weight cannot be negative"
                 )
         return weights
-
-    def without_weightless(self) -> Self:
-        """Leave out the rows of weight 0, as if the table did not have them."""
-        if (weights := self.weights()) is None or weights.all():
-            return self
-        first = place(self.rows, int((weights == 0).argmax()))
-        if not weights.any():
-            with self.table.error_context():
-                raise NoRows(
-                    f"the weight '{self.table.settings.weight}' is 0 in every row, from {first} "
-                    "on; data.weight needs some above 0"
-                )
-        self.table.notes.append(
-            f"Skipping {(weights == 0).sum():,} row(s) of weight 0; the first is {first}"
-        )
-        return self._replace(rows=self.rows[weights > 0])
 
     def _numbers(self, name: str, advice: str) -> Floats:
         return numbers(self.table.values(self.rows, name), advice)

@@ -224,15 +224,16 @@ class SourceTable:
             names = texts(frame[name], literal=True)
             is_known = names[bare].isin(names[~bare]) | names[bare].map(looks_like_number).eq(True)
             bare[bare] = ~(is_known & (names[bare] != "")).to_numpy(bool)
-        for rows, lack in ((unlabelled, lacking), (bare, "any input")):
-            if rows.any():
-                first = place(frame, int(rows.argmax()))
-                self.notes.append(
-                    f"Skipping {rows.sum():,} row(s) without {lack}; the first is {first}"
-                )
+        self.note_skipped(frame, unlabelled, f"without {lacking}")
+        self.note_skipped(frame, bare, "without any input")
         if (left_out := unlabelled | bare | self.skipped).all():
             raise NoRows("no row has both a target and an input")
         return frame[~left_out] if left_out.any() else frame
+
+    def note_skipped(self, rows: pd.DataFrame, skipped: NDArray[np.bool_], why: str) -> None:
+        if skipped.any():
+            first = place(rows, int(skipped.argmax()))
+            self.notes.append(f"Skipping {skipped.sum():,} row(s) {why}; the first is {first}")
 
     def _named_like_empty(self, cells: pd.Series) -> NDArray[np.bool_]:
         """Mask the cells whose class is a word such as NA. Raise unless `data.missing` is set."""

@@ -12,10 +12,7 @@ from members.data.preprocessing.cells import is_empty, numbers, parsed, place, t
 from members.data.preprocessing.numbers import is_mostly_numbers
 from members.data.preprocessing.targets import label_codes, presence_of
 from members.errors import InputError
-from members.likelihoods import (
-    UNLABELLED,
-    TaskKind,
-)
+from members.likelihoods import UNLABELLED, TaskKind
 from orchestrator.data.splits import RowNumbers
 from orchestrator.data.tables.columns import near_duplicates_note, with_units
 
@@ -92,16 +89,13 @@ def classes_of(cells: pd.Series, notes: list[str]) -> list[str]:
     if len(lone):
         common = counts.index[counts > 1].tolist()
         close = difflib.get_close_matches(lone[0], common, n=1)
-        notes.append(
-            f"The class in {place(names[names == lone[0]], 0)} has no other row, and one is too "
-            "few to learn and to test"
-            + (
-                f"; is it a misspelling of that in {place(names[names == close[0]], 0)}?"
-                if close
-                else ""
-            )
-            + (f" {len(lone) - 1} more class(es) have one row" if len(lone) > 1 else "")
-        )
+        note = f"The class in {place(names[names == lone[0]], 0)} has no other row, and one is too "
+        note += "few to learn and to test"
+        if close:
+            note += f"; is it a misspelling of that in {place(names[names == close[0]], 0)}?"
+        if len(lone) > 1:
+            note += f" {len(lone) - 1} more class(es) have one row"
+        notes.append(note)
     classes = sorted(counts.index)
     notes += near_duplicates_note(str(cells.name), classes)
     values, wrong = parsed(pd.Series(classes))

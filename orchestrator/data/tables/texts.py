@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from members.data.preprocessing.cells import column_name, place
+from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.texts import Strings, TextFormat, text_inputs
 from members.data.shifts import TEXT_SHIFTS
 from members.data.texts import Texts
@@ -162,7 +162,5 @@ def _skip_empty_texts(table: SourceTable, form: TextFormat) -> None:
         empty = (form.strings(table.frame) == "").all(axis=1)
         if empty.all():
             raise InputError(f"the text '{form.names[0]}' is empty in every row")
-    if empty.any():
-        first = place(table.frame, int(empty.argmax()))
-        table.notes.append(f"Skipping {empty.sum():,} row(s) without text; the first is {first}")
-        table.skipped = empty
+    table.note_skipped(table.frame, empty, "without text")
+    table.skipped = empty

@@ -85,7 +85,6 @@ class ImageFiles:
         """In an error of the block, the temporary folder is named as the user's own."""
         with tempfile.TemporaryDirectory(prefix="multiswag-") as scratch:
             root, origins, sizes = Path(scratch), dict[str, Origin](), Sizes()
-            shown = partial(_replaced, scratch, str(self.address))
             with _naming(scratch, self.address):
                 if self.are_packed:
                     origins, sizes = self._outline_archives(job, relay, root)
@@ -98,7 +97,9 @@ class ImageFiles:
                 with error_context("data.source"):
                     source = image_folder(archives.innermost(root) if self.are_packed else root)
                 find = origins.__getitem__ if origins else lambda path: Origin("", path[start:])
-                yield Layout(source, find, sizes, shown)
+                yield Layout(
+                    source, find, sizes, lambda text: text.replace(scratch, str(self.address))
+                )
 
     def _outline_archives(
         self, job: Preparation, relay: Storage, root: Path
@@ -112,9 +113,8 @@ class ImageFiles:
             folder, images = PurePosixPath(archive).parent, filter(is_image, stamps)
             # In train-01.tar, cat/1.jpg is a training image.
             has_splits = all(_split_in(f"{folder / name}".partition("/")[0]) for name in images)
-            folder /= (
-                "" if has_splits or len(names) == 1 else _split_in(PurePosixPath(archive).name)
-            )
+            if not has_splits and len(names) > 1:
+                folder /= _split_in(PurePosixPath(archive).name)
             for name, stamp in stamps.items():
                 path = _outline(root, str(folder / name), stamp)
                 origins[str(path)] = Origin(archive, name)
@@ -195,14 +195,10 @@ def _outline(root: Path, name: str, content: str) -> Path:
     return path
 
 
-def _replaced(temporary: str, meant: str, text: str) -> str:
-    return text.replace(temporary, meant)
-
-
 @contextmanager
 def _naming(temporary: str, meant: Location) -> Iterator[None]:
     try:
         yield
     except MultiswagError as error:
-        error.args = (_replaced(temporary, str(meant), str(error)),)
+        error.args = (str(error).replace(temporary, str(meant)),)
         raise

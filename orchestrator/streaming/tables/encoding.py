@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -108,9 +107,9 @@ class SplitReader:
         return total
 
 
-def added(*tallies: dict[str, Tally]) -> dict[str, Tally]:
-    found = list(filter(None, tallies))
-    return {n: reduce(Tally.plus, (one[n] for one in found)) for n in (found[0] if found else ())}
+def added(ours: dict[str, Tally], theirs: dict[str, Tally]) -> dict[str, Tally]:
+    """Add the tallies of two parts. A part without training rows has none."""
+    return {n: ours[n].plus(theirs[n]) for n in ours} if ours and theirs else ours or theirs
 
 
 class Encoded(NamedTuple):
@@ -142,9 +141,8 @@ class Encoder:
                     self.form.check_signs(self.form.matched(part.rows))
                 inputs, targets = part.inputs(self.form), divided.targets(split)
                 if split == "train":
-                    found.shards.extend(
-                        map(self.write.unmixed, self._records(part, inputs, targets))
-                    )
+                    records = self._records(part, inputs, targets)
+                    found.shards.extend(map(self.write.unmixed, records))
                     continue
                 held = {"inputs": features_of(self.form, inputs), "targets": targets}
                 found.held.append((split, held | self._of_rows(piece, part, draws)))

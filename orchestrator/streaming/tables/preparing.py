@@ -19,14 +19,8 @@ from orchestrator.data.tables.rows import Clock, RowSample, TableRows
 from orchestrator.data.tables.source import SourceTable
 from orchestrator.data.tables.splitting import Picked, Reading, choose_columns, split_table
 from orchestrator.data.tables.target_encoding import CrossFitted, Tally
-from orchestrator.streaming.cache import (
-    Arrays,
-    Json,
-    Prepared,
-    Shard,
-    ShardWriter,
-    digest_of_shards,
-)
+from orchestrator.streaming import cache
+from orchestrator.streaming.cache import Arrays, Json, Prepared, Shard, ShardWriter
 from orchestrator.streaming.preparation import HELD_ROWS, Preparation, held_fractions
 from orchestrator.streaming.tables.encoding import Encoder, PoolReader, SplitReader, added, earliest
 from orchestrator.streaming.tables.pieces import LUCK, TableFiles
@@ -168,13 +162,12 @@ class TablePreparation:
         if not held["test"]:
             raise InputError("data: no row was drawn for the test split; raise data.test_fraction")
 
-        digests = {"train": digest_of_shards(shards, encoding := format_bytes(form))}
+        digests = {"train": cache.digest_of_shards(shards, encoding := format_bytes(form))}
         splits = {"train": {"inputs": features, "targets": truth} | sampled.samples["train"].arrays}
         for split, parts in held.items():
             splits[split] = rows = _joined(parts, splits["train"], self._most.get(split))
-            digests[split] = digest_of(
-                *(rows[name] for name in rows if name not in PLACE), encoding
-            )
+            hashed = (rows[name] for name in rows if name not in PLACE)
+            digests[split] = digest_of(*hashed, encoding)
         fitted = (
             f"The split and the encoding are fitted to a random sample, with {len(truth):,} "
             "training rows. Except for skipped rows, these counts are that sample's:"

@@ -62,14 +62,12 @@ class Splitter:
         picked: Picked = {}
         for name, pool in pools.items():
             luck = draws[name].loc[pool.rows.index, LUCK].to_numpy()
-            splits = np.full(len(luck), name)
+            splits, names = np.full(len(luck), name), [name]
             if name == "train":
                 after = self.starts.searchsorted(self.positions(pool, draws[name]), "right")
-                splits = self.splits[(after - 1).clip(0)]
+                splits, names = self.splits[(after - 1).clip(0)], self.splits.tolist()
             order = luck.argsort(kind="stable")
-            for split in filter(
-                None, dict.fromkeys(self.splits.tolist() if name == "train" else [name])
-            ):
+            for split in filter(None, dict.fromkeys(names)):
                 is_kept = (splits == split) & (luck <= self.kept.get(split, 1))
                 picked[split] = name, order[is_kept[order]]
         return picked
