@@ -16,10 +16,9 @@ from orchestrator.locations import file_name
 from orchestrator.settings import Experiment
 from orchestrator.streaming.cache import Json, Prepared, ShardWriter, SourceCache, Stored
 from orchestrator.streaming.images.preparing import ImageSource
-from orchestrator.streaming.mixing import mixed
-from orchestrator.streaming.preparation import Preparation
+from orchestrator.streaming.preparation import Preparation, mixed
 from orchestrator.streaming.site import Site
-from orchestrator.streaming.tables.source import TableSource
+from orchestrator.streaming.tables.preparing import TableSource
 from orchestrator.streaming.workers import ThisProcess
 
 # The settings that do not change what is prepared. The files stand for the first two.

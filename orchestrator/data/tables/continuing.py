@@ -62,7 +62,8 @@ def with_old_encoding(
     constants = {name: one for name, one in fresh.defaults.items() if name not in old.names}
     columns += [one for one in fresh.columns if one.name in constants]
     merged = replace(fresh, columns=columns, constants=list(constants.values()))
-    if new := new_features(merged, old):
+    pairs = zip(_features(merged), old_positions(merged, old), strict=True)
+    if new := [f"{column} = {value!r}" for (column, value), at in pairs if at < 0]:
         notes.append(f"Taking in {len(new):,} new feature(s): {', '.join(new):.200}")
     return merged
 
@@ -71,11 +72,6 @@ def old_positions(form: TableFormat, old: TableFormat) -> list[int]:
     """Return each feature's position in the old format, or −1 if it is new."""
     positions = {name: at for at, name in enumerate(_features(old))}
     return [positions.get(name, -1) for name in _features(form)]
-
-
-def new_features(form: TableFormat, old: TableFormat) -> list[str]:
-    pairs = zip(_features(form), old_positions(form, old), strict=True)
-    return [f"{column} = {value!r}" for (column, value), at in pairs if at < 0]
 
 
 def _features(form: TableFormat) -> Iterator[tuple[str, int | str]]:

@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from functools import partial, reduce
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -11,17 +13,31 @@ from numpy.typing import NDArray
 
 from members.data.shards import WEIGHT
 from members.errors import InputError
+from members.usercode import held
+from orchestrator.data import Dataset
 from orchestrator.data.dataset import check_fits, digest_of
+from orchestrator.data.file_kinds import EXCEL
 from orchestrator.data.tables.leaks import check_groups_apart
-from orchestrator.data.tables.loading import TableData, fit_table, format_bytes
+from orchestrator.data.tables.loading import TableData, fit_table, format_bytes, load_table
 from orchestrator.data.tables.outliers import Floats
 from orchestrator.data.tables.rows import Clock, RowSample, TableRows
 from orchestrator.data.tables.source import SourceTable
-from orchestrator.data.tables.splitting import Picked, Reading, choose_columns, split_table
+from orchestrator.data.tables.splitting import (
+    Picked,
+    Reading,
+    check_test_rows,
+    choose_columns,
+    split_table,
+)
 from orchestrator.data.tables.target_encoding import CrossFitted, Tally
+from orchestrator.locations import Location, check_whole, locate
+from orchestrator.settings import Experiment
 from orchestrator.streaming import cache
-from orchestrator.streaming.cache import Arrays, Json, Prepared, Shard, ShardWriter
+from orchestrator.streaming.cache import Arrays, Json, Prepared, Shard, ShardWriter, Stored
+from orchestrator.streaming.files import Files, can_list
 from orchestrator.streaming.preparation import HELD_ROWS, Preparation, held_fractions
+from orchestrator.streaming.site import Site
+from orchestrator.streaming.tables.dataset import StreamedTable
 from orchestrator.streaming.tables.encoding import Encoder, PoolReader, SplitReader, added, earliest
 from orchestrator.streaming.tables.pieces import LUCK, TableFiles
 from orchestrator.streaming.tables.sampling import sample_of
@@ -32,6 +48,68 @@ _SKIPPING = re.compile(r"Skipping ([\d,]+) (.*?); the first is (.*)", re.DOTALL)
 SURPLUS = 2
 # The arrays that say where a held-out row is.
 PLACE = ("files", "lines")
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """A table as data that can be streamed. `tables` has its files, by their key in `[data]`.
+
+    `many_files` says that `load_dataset` cannot read them, however small they are.
+    """
+
+    tables: dict[str, TableFiles]
+    many_files: bool
+
+    @classmethod
+    def of(cls, experiment: Experiment, site: Site) -> Self | None:
+        """Return None for a table that can only be loaded into memory."""
+        settings, is_copy = experiment.data, held.is_ray_dataset(experiment.data.source)
+        keys = ["source"] * (not is_copy) + ["test_source"] * bool(settings.test_source)
+        found = {key: _place(f"data.{key}", getattr(settings, key)) for key in keys}
+        places = {key: place for key, place in found.items() if place}
+        if settings.test_rows or len(places) < len(keys):
+            if is_copy:
+                raise InputError(
+                    "data.source: a ray.data.Dataset goes without data.test_rows, and with a "
+                    "data.test_source only if that is files which exist"
+                )
+            return None
+        tables = {key: TableFiles.at(f"data.{key}", place) for key, place in places.items()}
+        many_files = any(places[key].is_dir() and one.is_text for key, one in tables.items())
+        if is_copy:
+            copy = site.copy_of_dataset(experiment)
+            tables = {"source": TableFiles("data.source", "its rows", copy, [])} | tables
+            places["source"] = copy.root
+        if not all(one.files.stamps for one in tables.values()):
+            return None
+        check_test_rows(settings, places["source"], places.get("test_source"))
+        is_workbook = next(iter(tables["source"].files.stamps)).lower().endswith(EXCEL)
+        return None if is_workbook else cls(tables, many_files or is_copy)
+
+    @property
+    def digest(self) -> str:
+        return Files(Path(), {key: one.files.digest for key, one in self.tables.items()}).digest
+
+    @property
+    def is_large(self) -> bool:
+        return self.tables["source"].is_large
+
+    def small(self, job: Preparation, test: bool) -> Dataset | None:
+        if not self.many_files:
+            return None
+        cells = {key: sample_of(one, job, whole=True).cells for key, one in self.tables.items()}
+        return load_table(cells, job.settings, job.seed, test, job.rules)
+
+    def prepare(self, job: Preparation, write: ShardWriter) -> Prepared:
+        return TablePreparation(self.tables, job, write).prepared()
+
+    def dataset(self, stored: Stored, job: Preparation, test: bool) -> Dataset:
+        return StreamedTable.of(stored, test)
+
+
+def _place(key: str, address: str) -> Location | None:
+    check_whole(key, address)
+    return place if not held.is_held(address) and can_list(place := locate(address)) else None
 
 
 class TablePreparation:
