@@ -19,7 +19,7 @@ from orchestrator.data.splits import RowNumbers
 # a chain, and have been left out of its data since.
 EARLIER = "earlier"
 SPLITS = ("train", EARLIER, "validation", "test")
-# Splits are compared by their positions there. A row that the first run lacked comes after them all.
+# Splits are compared by their positions there. A row that the first run lacked comes last.
 _TRAIN, _EARLIER, _TEST = map(SPLITS.index, ("train", EARLIER, "test"))
 _NEW = len(SPLITS)
 # Shaped (rows, 2): a hash of each row's inputs, and one of its targets.

@@ -80,9 +80,8 @@ class RowData(Dataset):
                 targets = divided.targets(split)
                 data = data.with_rows(split, inputs, targets, part.sample(), f"the {split} split")
                 if "train" in self.keys:
-                    data = data._with_split(
-                        split, keys=row_keys(self.preprocessing, inputs, targets)
-                    )
+                    keys = row_keys(self.preprocessing, inputs, targets)
+                    data = data._with_split(split, keys=keys)
         notes = [f"Predicting {quoted(divided.target)} from {inputs_named}"]
         notes += [*map(" ".join, self.cautions), *data.notes]
         if "test" in data.splits:

@@ -140,8 +140,8 @@ def fit_table(
 ) -> tuple[TableData, dict[str, CrossFitted]]:
     """Fit the encoding of the columns `names`, and encode the splits.
 
-    If those are a sample of a table, `tally` counts the categories in all its training rows. Such
-    a run cannot be continued, so no rows are hashed. `old` is the encoding of one that is.
+    If those are a sample of a table, `tally` counts the categories in all its training rows, and
+    no row is hashed. `old` is the encoding of a run that is being continued.
     """
     target, train, classes = divided.target, divided.parts["train"], divided.classes
     table = train.table

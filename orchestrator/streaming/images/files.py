@@ -97,9 +97,8 @@ class ImageFiles:
                 with error_context("data.source"):
                     source = image_folder(archives.innermost(root) if self.are_packed else root)
                 find = origins.__getitem__ if origins else lambda path: Origin("", path[start:])
-                yield Layout(
-                    source, find, sizes, lambda text: text.replace(scratch, str(self.address))
-                )
+                meant = str(self.address)
+                yield Layout(source, find, sizes, lambda note: note.replace(scratch, meant))
 
     def _outline_archives(
         self, job: Preparation, relay: Storage, root: Path

@@ -92,7 +92,7 @@ class Decoder:
 
 @dataclass(frozen=True)
 class ImageSource:
-    """Images as data that can be streamed. `published` is the preprocessing of a pretrained network."""
+    """Images as data that can be streamed. `published` is a pretrained network's format."""
 
     images: ImageFiles
     published: ImageFormat | None

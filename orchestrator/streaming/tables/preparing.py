@@ -226,23 +226,23 @@ class TablePreparation:
         record = np.dtype(fields + [(WEIGHT, "<f4", ())] * bool(usual_weight))
         encoder = Encoder(reader, form, cross_fitted, record, usual_weight or 1, self._write)
         shards: list[Shard] = []
-        held: dict[str, list[Arrays]] = {"validation": [], "test": []}
+        by_split: dict[str, list[Arrays]] = {"validation": [], "test": []}
         notes, leaks = list[str](), dict(sampled.leaks)
         each = self._job.each("encoding", encoder.encode, self._pieces)
         for piece, found in zip(self._pieces, each, strict=True):
             shards += found.shards
             for split, rows in found.held:
-                held[split].append(rows)
+                by_split[split].append(rows)
             notes = merged_notes(notes, found.notes, piece.name * piece.has_siblings)
             if found.repeats and "repeated_identifier" not in leaks:
                 leaks["repeated_identifier"] = found.repeats[0]
                 notes.append(f"In a part of {piece.name}, {' '.join(found.repeats[0])}")
-        if not held["test"]:
+        if not by_split["test"]:
             raise InputError("data: no row was drawn for the test split; raise data.test_fraction")
 
         digests = {"train": cache.digest_of_shards(shards, encoding := format_bytes(form))}
         splits = {"train": {"inputs": features, "targets": truth} | sampled.samples["train"].arrays}
-        for split, parts in held.items():
+        for split, parts in by_split.items():
             splits[split] = rows = _joined(parts, splits["train"], self._most.get(split))
             hashed = (rows[name] for name in rows if name not in PLACE)
             digests[split] = digest_of(*hashed, encoding)
@@ -261,7 +261,7 @@ class TablePreparation:
             "digests": digests,
             "drawn": sampled.drawn,
             "unit": self._unit,
-            "files": {one: list(self._tables[self._origin(one)].files.stamps) for one in held},
+            "files": {one: list(self._tables[self._origin(one)].files.stamps) for one in by_split},
         }
         arrays = {
             f"{split} {name}": splits[split][name] for split in splits for name in splits[split]
