@@ -51,7 +51,7 @@ class Distilled:
             logits.cpu().double().sigmoid().reshape(-1, *whole.target_shape[1:], 1 + whole.discrete)
         )
         if not whole.discrete:
-            return _as_two_draws(whole, shares.clamp_max(1 - LEAST_SHARE))
+            return replace(whole, epistemic_share=shares[..., 0].clamp_max(1 - LEAST_SHARE))
         chances = whole.log_mean.exp()
         variance = shares[..., 1:] * chances * (1 - chances)
         aleatoric = whole.aleatoric * (1 - shares[..., 0])
@@ -89,20 +89,3 @@ class Distilled:
         return (
             fit + SHARE_WEIGHT * functional.smooth_l1_loss(logits, wanted, reduction="none").mean()
         )
-
-
-def _as_two_draws(whole: Any, shares: Tensor) -> Predictive:
-    """Split the variance between and within two draws. Their mixture stays exactly as it was."""
-    within, gaps = (1 - shares).sqrt(), shares.sqrt() * shares.new_tensor([-1, 1])
-    one = torch.ones_like(gaps[..., :1, None])
-    offsets, scales, weights = (
-        (0 * one, one, one) if whole.shapes is None else whole.shapes.unbind(-3)
-    )
-    parts = (offsets - gaps[..., None]) / within[..., None], scales / within[..., None], weights
-    return replace(
-        whole,
-        means=whole.means + whole.stds * gaps,
-        stds=(whole.stds * within).expand_as(gaps),
-        weights=gaps.new_full((2,), 0.5),
-        shapes=torch.stack([part.double().expand_as(parts[0]) for part in parts], dim=-3),
-    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -81,9 +81,6 @@ class GaussianMixture(Gaussian):
             shapes.unsqueeze(-2).float(),
             mean.new_zeros(()) if self.nonnegative else None,
         )
-
-    def describe(self) -> dict[str, Any]:
-        return super().describe() | {"components": self.components, "nonnegative": self.nonnegative}
 
     def _parts(self, outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the means and deviations on the target's standard scale, and the log weights."""

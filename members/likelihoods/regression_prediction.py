@@ -35,7 +35,8 @@ class RegressionPrediction(RowFields):
 
     A predictor also sets the rest. `reach` is the conformal threshold of `lower` and `upper`, for
     each named target or the only one. `outside` marks the input columns in which a row is unlike
-    training. `slack` moves a target's bounds outward, and empties them if it is infinite.
+    training. `slack` moves a target's bounds outward, and empties them if it is infinite. A student
+    has one draw, and gives the `epistemic_share` of each target's variance.
     """
 
     task: ClassVar[TaskKind] = "regression"
@@ -52,6 +53,7 @@ class RegressionPrediction(RowFields):
     reach: Sequence[float | None] = field(default=(), kw_only=True)
     outside: Tensor | None = field(default=None, kw_only=True)
     slack: Tensor | None = field(default=None, kw_only=True)
+    epistemic_share: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def draws(self) -> int:
@@ -77,11 +79,14 @@ class RegressionPrediction(RowFields):
     @property
     def aleatoric(self) -> Tensor:
         """The mean of the draws' own variances."""
-        return self._over_draws(self.stds.square())
+        variance = self._over_draws(self.stds.square())
+        return variance if self.epistemic_share is None else variance * (1 - self.epistemic_share)
 
     @property
     def epistemic(self) -> Tensor | None:
         """The variance of the draws' means. None when there is one draw."""
+        if self.epistemic_share is not None:
+            return self._over_draws(self.stds.square()) * self.epistemic_share
         if self.draws == 1:
             return None
         return self._over_draws((self.means - self.mean[..., None]).square())
@@ -156,7 +161,7 @@ class RegressionPrediction(RowFields):
         return in_blocks(len(flat.means), size, block).view(self.target_shape).to(self.means.dtype)
 
     def _fields_by_row(self) -> list[str]:
-        names = ("means", "stds", "shapes", "floor", "outside", "slack")
+        names = ("means", "stds", "shapes", "floor", "outside", "slack", "epistemic_share")
         return [name for name in names if (one := getattr(self, name)) is not None and one.ndim]
 
     def rescaled(self, factor: float, offset: float) -> Self:

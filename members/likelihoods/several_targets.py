@@ -30,7 +30,9 @@ class TargetsPrediction(RegressionPrediction):
     def of_target(self, at: int) -> RegressionPrediction:
         values = self.means, self.stds, self.weights, self.shapes, self.floor
         rows: Any = slice(None), at
-        return RegressionPrediction(*values, reach=self.reach[at : at + 1], slack=self.slack)[rows]
+        reach, share = self.reach[at : at + 1], self.epistemic_share
+        whole = RegressionPrediction(*values, reach=reach, slack=self.slack, epistemic_share=share)
+        return whole[rows]
 
     @cached_property
     def _bounds(self) -> tuple[Tensor, Tensor]:
