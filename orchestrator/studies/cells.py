@@ -117,6 +117,11 @@ class Grid:
             _cell(plain, dict(zip(axes, one, strict=True)), study.folds)
             for one in product(*choices)
         ]
+        if study.seeds > 1 and any(cell.experiment.model.start_from for cell in self.cells):
+            raise InputError(
+                "study.seeds: with model.start_from, all seeds would share the first run's members "
+                "and test rows, and their interval would be too narrow; use one seed"
+            )
         for cell in self.cells if searches else ():
             _check_unsearched(keys, cell.experiment.tune)
         seeds = range(experiment.seed, experiment.seed + study.seeds)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from members.errors import InputError
 from members.nn.models import assign, state_of
-from multiswag import Experiment, Predictor, export, tune
+from multiswag import Experiment, Predictor, export, study, tune
 from orchestrator.actor.first_run import FirstRun
 from orchestrator.data.origin import EARLIER, Origin
 from orchestrator.pipeline import prepare
@@ -152,6 +152,13 @@ def test_what_cannot_be_continued_is_refused(old_splits, tmp_path, table, settin
     with pytest.raises(InputError, match=message):
         run_here(continuing(tmp_path, table).override(settings), tmp_path / "second")
     assert not (tmp_path / "second/run.json").exists()
+
+
+def test_seeds_that_share_a_first_run_give_no_interval(old_splits, tmp_path):
+    experiment = continuing(tmp_path, pd.concat([OLD, NEW])).override({"study.seeds": 2})
+    with pytest.raises(InputError, match="interval would be too narrow"):
+        study(experiment, tmp_path / "study")
+    assert not (tmp_path / "study").exists()
 
 
 def test_the_first_run_is_not_overwritten_or_searched_from(old_splits, tmp_path):
