@@ -3,7 +3,8 @@
 python -m benchmarks.updating hotel hotel.csv.gz --out runs/updating     # each week, at 95%
 python -m benchmarks.updating prices prices.csv.gz --out runs/updating   # each day of 2019, at 90%
 
-A row without bounds counts as missed. The interval score is that of Gneiting and Raftery (2007).
+The last week before the scored rows is the first update, and is not trained on. A row without
+bounds counts as missed. The interval score is that of Gneiting and Raftery (2007).
 """
 
 import argparse
@@ -15,7 +16,7 @@ import pandas as pd
 
 from multiswag import Experiment, Predictor, export, run
 
-# The columns of time and target, the first date that is not trained on, the period, the coverage.
+# The columns of time and target, the first date that is scored, the period, the coverage.
 CASES = {
     "hotel": ("arrival_date", "avg_price_per_room", "2017-03-01", "W", 0.95),
     "prices": ("Date", "Spot", "2019-01-01", "D", 0.9),
@@ -25,7 +26,9 @@ CASES = {
 def measure(case, table, out, seed):
     time, target, start, period, coverage = CASES[case]
     rows = pd.read_csv(table, parse_dates=[time]).sort_values(time, kind="stable")
-    earlier, later = rows[rows[time] < start], rows[rows[time] >= start]
+    end = pd.Timestamp(start) - pd.Timedelta(weeks=1)
+    earlier, later = rows[rows[time] < end], rows[rows[time] >= start]
+    first = rows[rows[time].between(end, start, inclusive="left")]
     if not (model := out / f"{case}-{seed}-model").exists():
         data = {"source": earlier, "target": target, "test_fraction": 0.01}
         if case == "prices":  # The published inputs have no date, and a day's hours share theirs.
@@ -44,6 +47,8 @@ def measure(case, table, out, seed):
         export(out / f"{case}-{seed}", model)
     for name in ("fixed", "updated"):
         predictor, bounds = Predictor.load(model), []
+        if name == "updated":
+            predictor.update(first, first[target])
         for _, batch in later.groupby(later[time].dt.to_period(period)):
             columns = predictor.columns(predictor.predict(batch))
             bounds.append([columns[f"conformal_{end}"].numpy() for end in ("lower", "upper")])
