@@ -1,7 +1,7 @@
 """Choose which rows to pass to a person, for a wanted error (Geifman and El-Yaniv, 2017)."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from statistics import NormalDist
 from typing import Any, NamedTuple, Self
@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from members.errors import InputError
+from members.evaluation.calibration.adaptive import HALF_LIFE
 from members.likelihoods import Likelihood, Predictive
 
 # The error of the rows that are kept is bounded from above with this confidence.
@@ -32,6 +33,9 @@ class Threshold(NamedTuple):
         """Return whether each row is too uncertain to be answered, or unlike training."""
         marks = row_scores(prediction) > self.score
         return marks if prediction.outside is None else marks | prediction.outside.any(dim=1)
+
+
+KEEPS_NONE = Threshold(-1.0, 0.0, 0.0)  # No uncertainty is negative.
 
 
 @dataclass(frozen=True)
@@ -60,14 +64,33 @@ class RiskCurve:
         found = zip(cuts.tolist(), (kept / len(scores)).tolist(), shown, strict=True)
         return cls(len(scores), list(map(list, found)))
 
+    def updated(self, prediction: Predictive, targets: Tensor) -> Self:
+        """Move each threshold's bound towards the error of the fresh rows that it would keep."""
+        if not self.thresholds:
+            return self
+        cuts, shares, bounds = np.array(self.thresholds).T
+        scores = row_scores(prediction).double().numpy()
+        errors = _worst(prediction.errors(targets)).double().numpy()[scores.argsort()]
+        kept = np.searchsorted(np.sort(scores), cuts, side="right")
+        fresh = np.append(0, errors.cumsum())[kept] / np.maximum(kept, 1)
+        # A strict threshold sees few of the rows, but must adapt as soon as the others.
+        faded = 0.5 ** (kept / shares / HALF_LIFE)
+        power = 1 if prediction.discrete else 2
+        bounds = (faded * bounds**power + (1 - faded) * fresh) ** (1 / power)
+        return replace(self, thresholds=np.column_stack([cuts, shares, bounds]).tolist())
+
+    def within(self, error: float) -> Threshold:
+        """Return the threshold that keeps the most rows within the wanted error, or else none."""
+        thresholds = (Threshold(*one) for one in reversed(self.thresholds))
+        return next((one for one in thresholds if one.bound <= error), KEEPS_NONE)
+
     def at(self, error: float) -> Threshold:
-        """Return the threshold that keeps the most rows within the wanted error."""
-        thresholds = [Threshold(*one) for one in self.thresholds]
-        if not thresholds:
+        """Return `within`, but raise if that keeps no row."""
+        if not self.thresholds:
             raise InputError(f"{self.rows} validation rows are too few; it needs {LEAST_ROWS}")
-        if within := [one for one in thresholds if one.bound <= error]:
-            return within[-1]
-        least = min(one.bound for one in thresholds)
+        if (found := self.within(error)) is not KEEPS_NONE:
+            return found
+        least = min(Threshold(*one).bound for one in self.thresholds)
         raise InputError(
             f"the {self.rows:,} validation rows show no error as low as {error:g}, even among the "
             f"most certain; ask for {1.005 * least:.3g} or more, or train with more validation rows"

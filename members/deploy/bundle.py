@@ -18,6 +18,7 @@ from members.data.preprocessing.training_range import TrainingRange
 from members.deploy.abstention import RiskCurve, Threshold, check_error
 from members.deploy.bounds import Bounds
 from members.deploy.drift import Reference
+from members.deploy.fingerprint import Fingerprint
 from members.deploy.migrations import FORMAT, upgrade
 from members.errors import DamagedError, InputError, error_context
 from members.evaluation.calibration import Calibration
@@ -50,7 +51,7 @@ class Bundle:
 
     `temperature` applies to the average if `pooled`, and else to each member. `risks` and
     `reference` describe the validation rows, and `abstain` is the wanted error, if one is set.
-    `tracks` is the state of `Predictor.update`.
+    `tracks` is the state of `Predictor.update`, and `fingerprint` recognises training data.
     """
 
     network: Network
@@ -68,6 +69,7 @@ class Bundle:
     abstain: float | None = None
     bounds: Bounds | None = None
     tracks: Mapping[str, Track] | None = None
+    fingerprint: Fingerprint | None = None
 
     def abstaining(self, error: float | None) -> Self:
         """Set the wanted error, unless it is None. Raise if it cannot be met."""
@@ -86,7 +88,7 @@ class Bundle:
 
     @cached_property
     def threshold(self) -> Threshold | None:
-        return self.risks.at(self.abstain) if self.risks and self.abstain else None
+        return self.risks.within(self.abstain) if self.risks and self.abstain else None
 
     @property
     def input_format(self) -> InputFormat:
@@ -146,6 +148,7 @@ class Bundle:
             "shares": self.shares,
             "abstain": self.abstain,
             "tracks": {name: asdict(one) for name, one in (self.tracks or {}).items()},
+            "fingerprint": self.fingerprint and asdict(self.fingerprint),
         }
         return manifest | self.fitted_entries(), texts
 
@@ -174,6 +177,7 @@ class Bundle:
             reference=stored["reference"] and Reference(**stored["reference"]),
             bounds=stored["bounds"] and Bounds.from_json(stored["bounds"]),
             tracks={name: Track(**one) for name, one in stored["tracks"].items()} or None,
+            fingerprint=stored["fingerprint"] and Fingerprint(**stored["fingerprint"]),
             **{k: stored[k] for k in ("about", "shares", "temperature", "pooled", "abstain")},
         )
 

@@ -11,13 +11,13 @@ from typing import Any
 from members.data.preprocessing.names import escaped
 
 # The versions of predictor.json and of a pickle.
-FORMAT, PICKLE_FORMAT = 8, 1
+FORMAT, PICKLE_FORMAT = 9, 1
 
 
 def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:
     """Give a manifest the keys that its format lacked, with the values that it was used with."""
     unset = ("temperature", "calibration", "base", "risks", "reference", "abstain", "bounds")
-    lacking: dict[str, Any] = {"pooled": False, "tracks": {}}
+    lacking: dict[str, Any] = {"pooled": False, "tracks": {}, "fingerprint": None}
     manifest = dict.fromkeys(unset) | lacking | manifest
     if not manifest.get("shares"):
         manifest["shares"] = [[1.0] * (len(member) - 1) for member in manifest["members"]]

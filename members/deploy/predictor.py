@@ -196,7 +196,7 @@ class Predictor:
             return parts[0] if len(parts) == 1 else concatenate(parts)
 
     def update(self, inputs: Any, targets: Any) -> Self:
-        """Adapt the bounds or sets to the next batch of labelled rows, and return this predictor.
+        """Adapt the bounds, sets and abstention to the next labelled rows. Return this predictor.
 
         Call it for batches in time order, each after it was predicted. Coverage then holds in the
         long run under any drift. `targets` are as in the training data, with classes by name; for

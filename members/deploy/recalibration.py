@@ -25,6 +25,7 @@ from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods import Predictive
 from members.likelihoods.normal_mixtures import LARGEST_Z
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
+from members.nn.inputs import as_targets
 
 # A threshold from fewer fresh rows is so noisy that it may only widen the bounds.
 ROWS_TO_NARROW = 200
@@ -67,7 +68,7 @@ def refitted(
     groups = (old := bundle.reference) and old.groups and old.groups * len(inputs) // old.rows
     names = [*bundle.input_format.drift_names, *drift.UNCERTAINTIES]
     reference = drift.Reference.fit(names, drift.measured(inputs, whole), groups or None)
-    is_whole = likelihood.labelled(rows.targets).view(len(inputs), -1).all(dim=1)
+    is_whole = _whole_rows(whole, rows.targets)
     # Several numeric targets share no RMSE.
     has_risk = is_whole.any() and (whole.discrete or not parts)
     risks = RiskCurve.fit(whole[is_whole], rows.targets[is_whole], likelihood) if has_risk else None
@@ -80,7 +81,10 @@ def refitted(
 
 
 def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
-    """Move the thresholds of the bounds or sets. One with too few fresh rows stays as it was."""
+    """Move the thresholds of the bounds or sets, and of abstention.
+
+    A conformal threshold with too few fresh rows stays as it was.
+    """
     before, bounds = _calibration_of(bundle), bundle.bounds or Bounds()
     flat, targets = paired(rows.prediction, rows.targets)
     if not len(targets):
@@ -113,7 +117,17 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
         bounds = replace(bounds, reach=[threshold(at, 1, reach[at]) for at in numbers])
     if all(threshold(at, level, None) for at in numbers for level in (0, 1)):
         bounds = replace(bounds, later=_later(bundle, rows.excess, keeps_marks=True))
-    return replace(bundle, calibration=calibration, bounds=bounds, tracks=tracks)
+    risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
+    given = given.reshape(rows.prediction.target_shape)
+    if risks and (is_whole := _whole_rows(rows.prediction, given)).any():
+        risks = risks.updated(rows.prediction[is_whole], given[is_whole])
+    return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
+
+
+def _whole_rows(prediction: Predictive, targets: Tensor) -> Tensor:
+    """Mark the rows that have all their targets."""
+    is_missing = targets.isnan() | (targets == prediction.missing)
+    return ~is_missing.reshape(len(targets), -1).any(dim=1)
 
 
 def _calibration_of(bundle: Bundle) -> Calibration:

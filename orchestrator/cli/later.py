@@ -9,7 +9,6 @@ import typer
 
 from orchestrator.cli import predictors as given
 from orchestrator.cli.options import Sets, check_count
-from orchestrator.startup import import_pytorch
 
 # Choosing takes time in proportion to the square of this.
 MOST_PICKS = 20_000
@@ -45,7 +44,6 @@ def distill(
     format: given.Format = "pytorch",
 ) -> None:
     """Train one network on the ensemble's predictions, and write it as a predictor."""
-    import_pytorch()
     from orchestrator.deploy import distilling
     from orchestrator.deploy.inputs import TableOptions
 
@@ -99,7 +97,6 @@ def calibrate(
     format: given.Format = "pytorch",
 ) -> None:
     """Write a predictor whose calibration is fitted on fresh labelled rows. Nothing is trained."""
-    import_pytorch()
     from members import Predictor
     from orchestrator.deploy import recalibrating
     from orchestrator.deploy.inputs import TableOptions
@@ -135,7 +132,6 @@ def select(
     device: given.DeviceOption = None,
 ) -> None:
     """Write the rows of a pool to label next, best first."""
-    import_pytorch()
     from members import Predictor
     from orchestrator.deploy import selecting
     from orchestrator.deploy.inputs import TableOptions

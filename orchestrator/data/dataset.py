@@ -15,6 +15,7 @@ from torch.utils.data import default_collate
 
 from members.data.batches import Batches
 from members.deploy.bundle import Preprocessing
+from members.deploy.fingerprint import RowKeys
 from members.errors import InputError
 from members.evaluation.calibration.targets import rows_by_number
 from members.likelihoods import GaussianMixture, Likelihood
@@ -24,7 +25,7 @@ from members.networks import Shape
 from members.networks.huggingface.download import ModelFiles
 from members.nn.devices import has_room, is_gpu
 from members.usercode import Sources
-from orchestrator.data.origin import Origin, RowKeys
+from orchestrator.data.origin import Origin
 from orchestrator.data.rules import Rules
 from orchestrator.locations import Location
 from orchestrator.settings import Experiment

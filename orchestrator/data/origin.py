@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from members.deploy.bounds import Later
 from members.deploy.bundle import Preprocessing
+from members.deploy.fingerprint import RowKeys
 from members.errors import InputError
 from members.likelihoods import Likelihood
 from members.networks.tabular import Scaling
@@ -22,8 +23,6 @@ SPLITS = ("train", EARLIER, "validation", "test")
 # Splits are compared by their positions there. A row that the first run lacked comes last.
 _TRAIN, _EARLIER, _TEST = map(SPLITS.index, ("train", EARLIER, "test"))
 _NEW = len(SPLITS)
-# Shaped (rows, 2): a hash of each row's inputs, and one of its targets.
-RowKeys = NDArray[np.int64]
 
 
 class Dealt(NamedTuple):

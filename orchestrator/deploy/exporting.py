@@ -33,6 +33,7 @@ from orchestrator.scratch import move_files, scratch_for
 from orchestrator.settings.experiment import Overrides
 from orchestrator.store.archiving import check_output
 from orchestrator.store.exports import ExportFacts, MethodFacts
+from orchestrator.store.origins import fingerprint_of
 from orchestrator.store.phases import open_base, with_retrain_advice
 from orchestrator.store.runs import RunFolder
 from orchestrator.version import __version__
@@ -242,7 +243,8 @@ def write_weights(
         "run": folder.record.get("id"),
         "target": experiment.data.target,
     }
-    return replace(bundle, members=stored, shares=shares, base=base_name, about=about)
+    bundle = replace(bundle, about=about, fingerprint=fingerprint_of(folder))
+    return replace(bundle, members=stored, shares=shares, base=base_name)
 
 
 def _check_onnx_size(weight_bytes: int) -> None:

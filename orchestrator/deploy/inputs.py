@@ -20,6 +20,8 @@ from members.deploy.predictor import chunk_rows
 from members.errors import InputError, error_context
 from orchestrator.data.file_kinds import PARQUET, is_image, is_table, visible_files
 from orchestrator.data.images.listing import images_under, left_out
+from orchestrator.data.images.loading import image_values
+from orchestrator.data.tables.continuing import row_values
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.data.tables.summaries import labelled_summary
 from orchestrator.settings.checking import offer
@@ -29,11 +31,13 @@ class Chunk(NamedTuple):
     """Encoded inputs, and the identifying columns (`kept`) that are copied to the output.
 
     `targets` has any target columns that were asked for. For a table, its index has the lines.
+    With such columns, `values` has what identifies the inputs, for `keys_of`.
     """
 
     encoded: NDArray[Any]
     kept: pd.DataFrame
     targets: pd.DataFrame
+    values: pd.DataFrame
 
 
 class TableOptions(NamedTuple):
@@ -109,7 +113,9 @@ def _table(
             ending.append(frame)
             truth = {name: form.cells(frame, _heading(frame, name)) for name in targets}
             cells = pd.DataFrame(truth, frame.index)
-            yield Chunk(encoded, kept, numbers.plain(cells, [*targets] * is_numeric, frame))
+            cells = numbers.plain(cells, [*targets] * is_numeric, frame)
+            values = row_values(form, inputs) if targets else pd.DataFrame()
+            yield Chunk(encoded, kept, cells, values)
     if lacking := [name for name in form.identifiers if name.casefold() not in present]:
         notes.append(
             f"The table lacks the identifier(s) {', '.join(lacking)}; --keep copies other columns"
@@ -141,5 +147,6 @@ def _images(
         names = [escaped(Path(one).relative_to(root).as_posix()) for one in chunk]
         folders = {target: [name.partition("/")[0] for name in names] for target in targets}
         cells = pd.DataFrame(folders, pd.Index(names, name="file"))
-        yield Chunk(form.pixels(chunk), pd.DataFrame({"file": names}), cells)
+        pixels, kept = form.pixels(chunk), pd.DataFrame({"file": names})
+        yield Chunk(pixels, kept, cells, image_values(pixels) if targets else pd.DataFrame())
         chunk = list(islice(paths, rows))

@@ -188,10 +188,10 @@ def _alike_chunks(
         return
     names = list(dict.fromkeys([*form.identifiers, *map(column_name, options.keep)]))
     try:
-        for encoded, kept, targets in read_chunks(bundle, path, options, notes):
+        for encoded, kept, *others in read_chunks(bundle, path, options, notes):
             folded = {str(name).casefold(): kept[name] for name in kept}
             copies = {name: kept.get(name, folded.get(name.casefold())) for name in names}
-            yield Chunk(encoded, pd.DataFrame(copies, kept.index).astype("string"), targets)
+            yield Chunk(encoded, pd.DataFrame(copies, kept.index).astype("string"), *others)
     except InputError as error:
         if not is_caused_by(error, NoRows):
             raise

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import torch
 
 from members import Predictor
@@ -13,6 +12,7 @@ from members.deploy.recalibration import FreshRows, adapted, refitted
 from members.errors import InputError, error_context
 from members.likelihoods.averaging import concatenate
 from orchestrator.data.dataset import as_tensor
+from orchestrator.data.origin import keys_of
 from orchestrator.deploy.exporting import checked_out, export_predictor
 from orchestrator.deploy.inputs import TableOptions, read_chunks
 
@@ -32,19 +32,27 @@ def calibrate(
     bundle, notes = predictor.bundle, list[str]()
     options.check(bundle)
     form, known = bundle.input_format, bundle.training_range
-    predictions, cells, measures, excess = [], [], [], []
+    predictions, truths, measures, excess, keys = [], [], [], [], []
     for chunk in read_chunks(bundle, source, options, notes, _target_names(bundle, target)):
         predictions.append(predictor.predict_encoded(inputs := as_tensor(chunk.encoded)))
-        cells.append(chunk.targets)
         measures.append(form.drift_measures(inputs))
         excess += [known.excess(inputs)] if known else []
+        with error_context(source):
+            truths.append(encoded_targets(bundle.likelihood, chunk.targets))
+        keys.append(keys_of(chunk.values, truths[-1].numpy()))
     with error_context(source):
-        targets = encoded_targets(bundle.likelihood, pd.concat(cells))
+        targets = torch.cat(truths)
         rows = FreshRows(concatenate(predictions), targets, torch.cat(excess) if known else None)
         if not bundle.likelihood.labelled(targets).any():
             raise InputError("no row has a target")
+        if share := bundle.fingerprint and bundle.fingerprint.trained_share(np.vstack(keys)):
+            raise InputError(
+                f"the model trained on roughly {share:.0%} of these rows, which would make it "
+                "overconfident; give only rows that are new to it"
+            )
         new = adapted(bundle, rows) if adaptive else refitted(bundle, rows, np.vstack(measures))
-    wanted = bundle.abstain if abstain is None else abstain
+    # An update may leave no threshold for the wanted error. Every row then abstains.
+    wanted = bundle.abstain if abstain is None and not adaptive else abstain
     export_predictor(predictor, out, abstain=wanted, format=format, bundle=new)
     return [*notes, _coverage_note(bundle, rows)]
 

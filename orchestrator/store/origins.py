@@ -16,12 +16,13 @@ from members import files
 from members.data.preprocessing.images import ImageFormat
 from members.data.preprocessing.tables import TableFormat
 from members.deploy.bounds import Later
+from members.deploy.fingerprint import Fingerprint
 from members.errors import InputError, error_context
 from members.likelihoods import likelihood_of
 from members.networks.tabular import Scaling
 from members.usercode.held import is_held
 from orchestrator.data import Dataset
-from orchestrator.data.origin import SPLITS, Origin
+from orchestrator.data.origin import EARLIER, SPLITS, Origin
 from orchestrator.methods import default_method
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
@@ -74,6 +75,14 @@ def store_rows(folder: Folder, experiment: Experiment, data: Dataset, scaling: S
     folder.write(folder.path / ROWS_FILE, files.encode(_KIND, {"rows": rows}, facts))
 
 
+def fingerprint_of(folder: Folder) -> Fingerprint | None:
+    """Return the fingerprint of the rows that the members trained on, if the run lists its rows."""
+    if not (folder.path / ROWS_FILE).exists():
+        return None
+    rows = _read(folder, ROWS_FILE)[0]["rows"]
+    return Fingerprint.of(torch.cat([rows["train"], rows[EARLIER]]).numpy())
+
+
 def _of_first(first: RunFolder) -> tuple[files.Groups, dict[str, Any]]:
     if first.record["kind"] != first.KIND or first.experiment.own_training:
         raise InputError(f"{first.path} is not a run that multiswag's own loop trained")
@@ -96,6 +105,7 @@ def _taken(first: RunFolder) -> dict[str, Any]:
     found = {key: one for key, one in given if not (isinstance(one, str) and is_held(one))}
     found |= {"data.missing": []} if before.data.missing == [] else {}
     found["ensemble.members"] = before.ensemble.members - len(first.failures)
+    found["evaluate.surface_points"] = 0  # It would take up to a quarter of so short a run.
     if before.model.start_from:
         return found
     return found | {

@@ -11,13 +11,18 @@ from numpy.typing import NDArray
 from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import Column, Date, Numeric, TargetEncoded, Text
 from members.data.preprocessing.tables import TableFormat
+from members.deploy.fingerprint import RowKeys
 from members.errors import InputError
-from orchestrator.data.origin import SPLITS, Origin, RowKeys, keys_of
+from orchestrator.data.origin import SPLITS, Origin, keys_of
 from orchestrator.data.tables.splitting import TableSplits
 
 
 def row_keys(form: TableFormat, inputs: pd.DataFrame, targets: NDArray[Any]) -> RowKeys:
-    """Identify rows by their values, however those are spelt. Numbers must be parsed already."""
+    return keys_of(row_values(form, inputs), targets)
+
+
+def row_values(form: TableFormat, inputs: pd.DataFrame) -> pd.DataFrame:
+    """Return what identifies rows, however they are spelt. Numbers must be parsed already."""
 
     def values(column: Column) -> NDArray[Any]:
         cells = inputs[column.name]
@@ -27,7 +32,7 @@ def row_keys(form: TableFormat, inputs: pd.DataFrame, targets: NDArray[Any]) -> 
             return cells.to_numpy(np.float64, na_value=np.nan) + 0.0  # −0 is 0.
         return texts(cells).to_numpy(object)
 
-    return keys_of(pd.DataFrame(dict(enumerate(map(values, form.required.columns)))), targets)
+    return pd.DataFrame(dict(enumerate(map(values, form.required.columns))))
 
 
 def in_old_splits(

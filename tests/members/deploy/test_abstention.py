@@ -58,3 +58,23 @@ def test_true_is_not_taken_for_an_rmse_of_one():
     check_error(1, is_share=False)
     with pytest.raises(InputError, match="an RMSE above 0; got True"):
         check_error(True, is_share=False)
+
+
+@pytest.mark.parametrize(("likelihood", "wanted"), [(CLASSES, 0.15), (Gaussian(), 1.5)])
+def test_updates_bring_the_error_back_after_the_targets_get_noisier(likelihood, wanted):
+    def noisier(rows):
+        prediction = calibrated(likelihood, rows)[0]
+        worse = prediction.tempered(2.5)
+        if prediction.discrete:
+            return prediction, torch.multinomial(worse.mean, 1)[:, 0]
+        return prediction, torch.normal(worse.mean, worse.std)
+
+    def error(curve):
+        kept = ~curve.within(wanted).marks(later[0])
+        return float(likelihood.from_mean(later[0].errors(later[1])[kept].mean()))
+
+    curve, later = RiskCurve.fit(*calibrated(likelihood, 2000), likelihood), noisier(20_000)
+    assert error(curve) > 1.3 * wanted
+    for _ in range(200):
+        curve = curve.updated(*noisier(100))
+    assert error(curve) == pytest.approx(wanted, rel=0.12)

@@ -234,3 +234,33 @@ def test_calibrate_fits_abstention_to_the_fresh_rows(trained, command):
     assert "no error as low as 400" in command("calibrate", "old", "fresh.csv", "--out", "new")[2]
     assert command("calibrate", "old", "fresh.csv", "--out", "new", "--abstain", 900)[0] == 0
     assert Predictor.load("new").bundle.threshold.bound > 550
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_calibrate_refuses_the_rows_that_trained_however_they_are_saved(trained, command, name):
+    old = pd.read_csv(trained(name) / "birds.csv", keep_default_na=False, dtype=str)
+    pd.concat([flock(50, 1), old[::-1]]).iloc[:, ::-1].to_csv("all.tsv", index=False, sep="\t")
+    for more in ((), ("--adaptive",)):
+        status, _, said = command(
+            "calibrate", trained(name) / "model", "all.tsv", "--out", "n", *more
+        )
+        assert status == 2 and "the model trained on roughly" in said
+
+
+def test_abstention_follows_the_updates_even_if_no_row_is_then_sure_enough(trained, command):
+    predictor = Predictor.load(trained("grams") / "model", abstain=400)
+    worse, calm = changed(1000, 1), flock(5000, 2)
+    assert not predictor.abstains(predictor.predict(worse)).all()
+    export(predictor.update(worse, worse["grams"]), "passing")
+    assert (saved := Predictor.load("passing")).abstains(saved.predict(worse)).all()
+    worse.to_csv("worse.csv", index=False)
+    assert command("calibrate", "passing", "worse.csv", "--out", "new", "--adaptive")[0] == 0
+    assert not saved.update(calm, calm["grams"]).abstains(saved.predict(calm)).all()
+
+
+def test_a_streamed_table_is_distilled(command, tmp_path):
+    experiment = on_table(tmp_path, flock(400), target="grams", validation_fraction=0.25)
+    run_here(experiment.override({"data.stream": True, "train.epochs": 3}), tmp_path / "run")
+    status, _, said = command("distill", "run", "--out", "one", *QUICK)
+    assert status == 0, said
+    assert held(Predictor.load("one"), flock(1000, 4), "grams") > 0.88
