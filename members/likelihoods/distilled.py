@@ -14,7 +14,7 @@ from torch.nn import functional
 from members.likelihoods.interface import Likelihood, Predictive
 
 # A regression's student sees this many values of each target, drawn from the ensemble's mixture.
-SAMPLES = 8
+SAMPLES = 32
 # The weight of the shares in the loss, and the least share that is learned.
 SHARE_WEIGHT, LEAST_SHARE = 0.2, 1e-4
 

@@ -52,6 +52,8 @@ from orchestrator.settings.experiment import Overrides
 EFFORT = {"table": (100, 8000), "images": (20, 2000), "text": (3, 500)}
 # The most training rows that are taken, and the most that are made up by default.
 MOST_REAL, MOST_MADE_UP = 200_000, 100_000
+# A table's student starts at this share of the learning rate, which keeps more of its first member.
+TABLE_LR_SHARE = 0.3
 # The ensemble predicts this many batches with each set of weights, before it loads the next.
 BATCHES_AT_ONCE = 8
 # A quick prediction is repeated for this long, and its least time counts.
@@ -220,15 +222,16 @@ def _train(
 ) -> None:
     """Train as in pretraining, but with a learning rate that falls to zero."""
     train, recipe = plan.experiment.train, plan.recipes[PRETRAIN]
+    lr = train.lr or 0.0
     member_steps = (train.epochs + plan.experiment.swag.epochs) * plan.size.batches
     if data.KIND == "table":
-        rows = replace(rows, batch_size=max(plan.batch_size, 128))
+        rows, lr = replace(rows, batch_size=max(plan.batch_size, 128)), TABLE_LR_SHARE * lr
         # A table's weight decay stands for a prior, which weighs less against more rows.
         recipe = replace(recipe, weight_decay=recipe.weight_decay * data.rows("train") / rows.rows)
     elif data.KIND == "images":  # The ensemble predicted each image as it is.
         rows = replace(rows, augment="none")
     epochs = math.ceil((steps or max(2 * member_steps, EFFORT[data.KIND][1])) / len(rows))
-    falling = partial(schedules.anneal, lr=train.lr or 0.0)
+    falling = partial(schedules.anneal, lr=lr)
     trainer = Trainer(
         model,
         rows,
