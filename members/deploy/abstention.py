@@ -35,19 +35,18 @@ class Threshold(NamedTuple):
         return marks if prediction.outside is None else marks | prediction.outside.any(dim=1)
 
 
-KEEPS_NONE = Threshold(-1.0, 0.0, 0.0)  # No uncertainty is negative.
-
-
 @dataclass(frozen=True)
 class RiskCurve:
     """Error against the share of rows kept: a `Threshold` for each of some rising scores.
 
     It is measured on `rows` validation rows. The error is the share of wrong rows, or for
-    regression the RMSE in the target's units.
+    regression the RMSE in the target's units. After an update, `recent` has each threshold's error
+    on the latest rows, which must be within the wanted error too.
     """
 
     rows: int
     thresholds: Sequence[Sequence[float]]
+    recent: Sequence[float] = ()
 
     @classmethod
     def fit(cls, prediction: Predictive, targets: Tensor, likelihood: Likelihood) -> Self:
@@ -65,7 +64,7 @@ class RiskCurve:
         return cls(len(scores), list(map(list, found)))
 
     def updated(self, prediction: Predictive, targets: Tensor) -> Self:
-        """Move each threshold's bound towards the error of the fresh rows that it would keep."""
+        """Move each threshold's recent error towards that of the fresh rows that it would keep."""
         if not self.thresholds:
             return self
         cuts, shares, bounds = np.array(self.thresholds).T
@@ -76,25 +75,26 @@ class RiskCurve:
         # A strict threshold sees few of the rows, but must adapt as soon as the others.
         faded = 0.5 ** (kept / shares / HALF_LIFE)
         power = 1 if prediction.discrete else 2
-        bounds = (faded * bounds**power + (1 - faded) * fresh) ** (1 / power)
-        return replace(self, thresholds=np.column_stack([cuts, shares, bounds]).tolist())
-
-    def within(self, error: float) -> Threshold:
-        """Return the threshold that keeps the most rows within the wanted error, or else none."""
-        thresholds = (Threshold(*one) for one in reversed(self.thresholds))
-        return next((one for one in thresholds if one.bound <= error), KEEPS_NONE)
+        mean = faded * np.power(self.recent or bounds, power) + (1 - faded) * fresh
+        return replace(self, recent=(mean ** (1 / power)).tolist())
 
     def at(self, error: float) -> Threshold:
-        """Return `within`, but raise if that keeps no row."""
-        if not self.thresholds:
+        """Return the threshold that keeps the most rows within the wanted error.
+
+        Raise if the validation rows allow none. If only the recent rows forbid it, keep no row.
+        """
+        thresholds = [Threshold(*one) for one in self.thresholds]
+        if not thresholds:
             raise InputError(f"{self.rows} validation rows are too few; it needs {LEAST_ROWS}")
-        if (found := self.within(error)) is not KEEPS_NONE:
-            return found
-        least = min(Threshold(*one).bound for one in self.thresholds)
-        raise InputError(
-            f"the {self.rows:,} validation rows show no error as low as {error:g}, even among the "
-            f"most certain; ask for {1.005 * least:.3g} or more, or train with more validation rows"
-        )
+        if (least := min(one.bound for one in thresholds)) > error:
+            raise InputError(
+                f"the {self.rows:,} validation rows show no error as low as {error:g}, even among "
+                f"the most certain; ask for {1.005 * least:.3g} or more, or train with more "
+                "validation rows"
+            )
+        pairs = zip(thresholds, self.recent or [0.0] * len(thresholds), strict=True)
+        within = [one for one, recent in pairs if max(one.bound, recent) <= error]
+        return within[-1] if within else Threshold(-1.0, 0.0, 0.0)  # No uncertainty is negative.
 
 
 def check_error(error: Any, is_share: bool) -> None:

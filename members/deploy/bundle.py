@@ -88,7 +88,7 @@ class Bundle:
 
     @cached_property
     def threshold(self) -> Threshold | None:
-        return self.risks.within(self.abstain) if self.risks and self.abstain else None
+        return self.risks.at(self.abstain) if self.risks and self.abstain else None
 
     @property
     def input_format(self) -> InputFormat:

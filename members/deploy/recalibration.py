@@ -119,8 +119,11 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
         bounds = replace(bounds, later=_later(bundle, rows.excess, keeps_marks=True))
     risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
     given = given.reshape(rows.prediction.target_shape)
-    if risks and (is_whole := _whole_rows(rows.prediction, given)).any():
-        risks = risks.updated(rows.prediction[is_whole], given[is_whole])
+    counts = _whole_rows(rows.prediction, given)
+    if (outside := rows.prediction.outside) is not None:  # Such rows are always passed on.
+        counts &= ~outside.any(dim=1)
+    if risks and counts.any():
+        risks = risks.updated(rows.prediction[counts], given[counts])
     return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
 
 

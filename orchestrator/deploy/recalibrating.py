@@ -51,8 +51,7 @@ def calibrate(
                 "overconfident; give only rows that are new to it"
             )
         new = adapted(bundle, rows) if adaptive else refitted(bundle, rows, np.vstack(measures))
-    # An update may leave no threshold for the wanted error. Every row then abstains.
-    wanted = bundle.abstain if abstain is None and not adaptive else abstain
+    wanted = bundle.abstain if abstain is None else abstain
     export_predictor(predictor, out, abstain=wanted, format=format, bundle=new)
     return [*notes, _coverage_note(bundle, rows)]
 

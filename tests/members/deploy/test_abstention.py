@@ -70,7 +70,7 @@ def test_updates_bring_the_error_back_after_the_targets_get_noisier(likelihood, 
         return prediction, torch.normal(worse.mean, worse.std)
 
     def error(curve):
-        kept = ~curve.within(wanted).marks(later[0])
+        kept = ~curve.at(wanted).marks(later[0])
         return float(likelihood.from_mean(later[0].errors(later[1])[kept].mean()))
 
     curve, later = RiskCurve.fit(*calibrated(likelihood, 2000), likelihood), noisier(20_000)
@@ -78,3 +78,9 @@ def test_updates_bring_the_error_back_after_the_targets_get_noisier(likelihood, 
     for _ in range(200):
         curve = curve.updated(*noisier(100))
     assert error(curve) == pytest.approx(wanted, rel=0.12)
+
+
+def test_updates_never_keep_more_rows_than_the_validation_rows_allow():
+    curve = RiskCurve.fit(*calibrated(CLASSES, 500), CLASSES)
+    prediction = calibrated(CLASSES, 5000)[0]
+    assert curve.updated(prediction, prediction.top_class).at(0.1) == curve.at(0.1)
