@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 # At least this many rows share a bit.
 ROWS_PER_BIT, MOST_BYTES = 4, 4096
-# Trained rows are reported at this many standard errors: once in 2,000 files that have none.
-ERRORS = 3.3
+# Trained rows are reported at this many standard errors: once in 10,000 files that have none.
+ERRORS = 3.7
 
 # Shaped (rows, 2): a hash of each row's inputs, and one of its targets.
 RowKeys = NDArray[np.int64]

@@ -203,6 +203,7 @@ def write_weights(
 ) -> Bundle:
     """Write the members' draws and the frozen weights that they share, and describe them."""
     folder, experiment, members = source.folder, source.experiment, source.members
+    bundle = replace(bundle, fingerprint=fingerprint_of(folder))
     stored: list[list[str]] = []
     shares, console = [], Console(stderr=True)
     with with_retrain_advice():
@@ -243,8 +244,7 @@ def write_weights(
         "run": folder.record.get("id"),
         "target": experiment.data.target,
     }
-    bundle = replace(bundle, about=about, fingerprint=fingerprint_of(folder))
-    return replace(bundle, members=stored, shares=shares, base=base_name)
+    return replace(bundle, members=stored, shares=shares, base=base_name, about=about)
 
 
 def _check_onnx_size(weight_bytes: int) -> None:

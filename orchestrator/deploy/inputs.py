@@ -103,9 +103,8 @@ def _table(
                 options.decimal, commas, "--decimal", form.names_of(Text), form.decimal
             )
             form.check_signs(inputs := form.matched(frame))
-            if form.missing:
-                inputs = pd.DataFrame({name: form.cells(inputs, name) for name in form.names})
-            inputs = with_floats(numbers.plain(inputs, numeric, frame), numeric, "")
+            inputs = numbers.plain(_without_codes(form, inputs), numeric, frame)
+            inputs = _without_codes(form, with_floats(inputs, numeric, ""))
             (encoded,), found = form.chunks(inputs, len(inputs))
             for one in found:
                 key = one.column, one.kind
@@ -113,7 +112,7 @@ def _table(
             ending.append(frame)
             truth = {name: form.cells(frame, _heading(frame, name)) for name in targets}
             cells = pd.DataFrame(truth, frame.index)
-            cells = numbers.plain(cells, [*targets] * is_numeric, frame)
+            cells = _without_codes(form, numbers.plain(cells, [*targets] * is_numeric, frame))
             values = row_values(form, inputs) if targets else pd.DataFrame()
             yield Chunk(encoded, kept, cells, values)
     if lacking := [name for name in form.identifiers if name.casefold() not in present]:
@@ -125,6 +124,13 @@ def _table(
             raise InputError(f"{path}: {summary}; remove it")
         notes.append(f"Every row was predicted, though {summary}")
     notes += [*file.notes, *(one.note for one in unseen.values())]
+
+
+def _without_codes(form: TableFormat, frame: pd.DataFrame) -> pd.DataFrame:
+    """Empty the cells with a missing code. One such as "-9,999" shows only once it is parsed."""
+    if not form.missing:
+        return frame
+    return pd.DataFrame({name: form.cells(frame, name) for name in map(str, frame)}, frame.index)
 
 
 def _heading(frame: pd.DataFrame, target: str) -> str:

@@ -76,8 +76,11 @@ def store_rows(folder: Folder, experiment: Experiment, data: Dataset, scaling: S
 
 
 def fingerprint_of(folder: Folder) -> Fingerprint | None:
-    """Return the fingerprint of the rows that the members trained on, if the run lists its rows."""
-    if not (folder.path / ROWS_FILE).exists():
+    """Return the fingerprint of the rows that the members trained on, if the run lists its rows.
+
+    Grouped data gets none, since a hundred rows of one person would show that they trained.
+    """
+    if folder.experiment.data.group or not (folder.path / ROWS_FILE).exists():
         return None
     rows = _read(folder, ROWS_FILE)[0]["rows"]
     return Fingerprint.of(torch.cat([rows["train"], rows[EARLIER]]).numpy())

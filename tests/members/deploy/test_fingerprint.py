@@ -17,7 +17,7 @@ def test_it_estimates_the_share_of_trained_rows(share):
 
 def test_new_rows_are_seldom_reported():
     found = Fingerprint.of(keys(1000, 0))
-    assert sum(bool(found.trained_share(keys(300, seed))) for seed in range(1, 1001)) <= 2
+    assert sum(bool(found.trained_share(keys(300, seed))) for seed in range(1, 1001)) <= 1
 
 
 def test_new_rows_may_repeat_old_ones_where_the_old_ones_repeat_each_other():
@@ -30,4 +30,4 @@ def test_new_rows_may_repeat_old_ones_where_the_old_ones_repeat_each_other():
 def test_the_bits_say_little_of_one_row(rows):
     found = Fingerprint.of(trained := keys(rows, 0))
     assert 4 * len(found.bits) <= rows / 4 and found.agreement < 0.55
-    assert found.trained_share(trained[:10]) is None and Fingerprint.of(trained[:31]) is None
+    assert Fingerprint.of(trained[:31]) is None

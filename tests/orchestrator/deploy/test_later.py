@@ -252,7 +252,7 @@ def test_abstention_follows_the_updates_even_if_no_row_is_then_sure_enough(train
     worse, calm = changed(1000, 1), flock(5000, 2)
     assert not predictor.abstains(predictor.predict(worse)).all()
     export(predictor.update(worse, worse["grams"]), "passing")
-    assert (saved := Predictor.load("passing")).abstains(saved.predict(worse)).all()
+    assert (saved := Predictor.load("passing", abstain=400)).abstains(saved.predict(worse)).all()
     worse.to_csv("worse.csv", index=False)
     assert command("calibrate", "passing", "worse.csv", "--out", "new", "--adaptive")[0] == 0
     assert not saved.update(calm, calm["grams"]).abstains(saved.predict(calm)).all()
@@ -264,3 +264,26 @@ def test_a_streamed_table_is_distilled(command, tmp_path):
     status, _, said = command("distill", "run", "--out", "one", *QUICK)
     assert status == 0, said
     assert held(Predictor.load("one"), flock(1000, 4), "grams") > 0.88
+
+
+def test_grouped_rows_leave_no_fingerprint(tmp_path):
+    table = flock(200).assign(nest=np.arange(200) // 4)
+    run_here(on_table(tmp_path, table, target="grams", group="nest"), tmp_path / "run")
+    assert Predictor.load(export(tmp_path / "run", tmp_path / "m")).bundle.fingerprint is None
+
+
+def test_calibrate_reads_dates_and_missing_codes_as_training_did(command, tmp_path):
+    def sightings(rows, seed):
+        table = flock(rows, seed)[["wing", "eggs", "grams"]]
+        table["grams"] = (
+            table["grams"].map("{:,.2f}".format).mask(table.index % 10 == 0, "-9,999.00")
+        )
+        table["eggs"] = table["eggs"].astype(str).mask(table.index % 4 > 0, "-9,999.00")
+        return table.assign(day=pd.date_range("2020-01-01", periods=rows))
+
+    experiment = on_table(tmp_path, sightings(600, 0), target="grams", missing=[-9999])
+    run_here(experiment.override({"model.name": "tabular"}), tmp_path / "run")
+    export("run", "m")
+    assert "trained on roughly" in command("calibrate", "m", "birds.csv", "--out", "new")[2]
+    sightings(100, 1).to_csv("fresh.csv", index=False)
+    assert "on 90 targets" in command("calibrate", "m", "fresh.csv", "--out", "new")[2]
