@@ -13,7 +13,7 @@ from members.deploy.bounds import FARTHEST, LEVEL, Bounds, Later, reach_of
 from members.deploy.bundle import Bundle
 from members.errors import InputError
 from members.evaluation.calibration import Calibration, rows_by_target
-from members.evaluation.calibration.adaptive import Track
+from members.evaluation.calibration.adaptive import HALF_LIFE, Track
 from members.evaluation.calibration.conformal import least_rows
 from members.evaluation.calibration.cross_fitting import (
     ENOUGH_ROWS,
@@ -120,8 +120,9 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
     risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
     given = given.reshape(rows.prediction.target_shape)
     counts = _whole_rows(rows.prediction, given)
-    if (outside := rows.prediction.outside) is not None:  # Such rows are always passed on.
-        counts &= ~outside.any(dim=1)
+    if rows.excess is not None:  # Rows outside training are always passed on, but later dates not.
+        unmarked = Bounds(later=_later(bundle, rows.excess, keeps_marks=False))
+        counts &= ~unmarked.marks_and_slack(rows.excess)[0].any(dim=1)
     if risks and counts.any():
         risks = risks.updated(rows.prediction[counts], given[counts])
     return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
@@ -156,8 +157,8 @@ def _tracks(
 def _later(bundle: Bundle, excess: Tensor | None, keeps_marks: bool) -> dict[int, Later]:
     """Give bounds to a column's later values, such as dates, if most fresh rows have those.
 
-    They reach `FARTHEST` beyond the fresh rows. With `keeps_marks`, such rows still count as
-    outside training, so that an abstention which was not fitted on them passes them on.
+    They reach `FARTHEST` beyond the fresh rows. With `keeps_marks`, such rows count as outside
+    training until abstention has followed `HALF_LIFE` of them, and again after a gap.
     """
     later = dict(bundle.bounds.later if bundle.bounds else {})
     if excess is None or not bundle.training_range:
@@ -167,10 +168,11 @@ def _later(bundle: Bundle, excess: Tensor | None, keeps_marks: bool) -> dict[int
         if 2 * len(ahead) > len(column) and bundle.training_range.is_ordered[at]:
             # The very last value may be a typing error.
             horizon = float(f"{np.quantile(ahead, 0.9) + FARTHEST:.3g}")
-            marks = True
-            if old := later.get(at):
-                marks = old.drifts or bool(old.growth) or horizon > old.horizon
-                horizon = max(horizon, old.horizon if old.slack == old.growth == 0 else 0)
+            rows, marks = len(ahead), keeps_marks
+            if (old := later.get(at)) and old.slack == old.growth == 0:
+                if np.median(ahead) <= old.horizon:
+                    rows, marks = rows + old.rows, marks and old.drifts
+                horizon = max(horizon, old.horizon)
             coverage = _calibration_of(bundle).coverage
-            later[at] = Later(len(ahead), coverage, marks and keeps_marks, horizon, 0.0)
+            later[at] = Later(rows, coverage, marks and rows < HALF_LIFE, horizon, 0.0)
     return later

@@ -147,6 +147,8 @@ def _check(plan: Plan, data: Dataset, networks: int) -> None:
         )
     if networks == 1:
         raise InputError("this is one network already: export it")
+    if (network := plan.network).code and not network.head(network.build()):
+        raise InputError(f"a student has more outputs, so {network.name} must take num_classes")
     if (rows := data.rows("validation")) < (least := least_rows(plan.experiment.evaluate.coverage)):
         raise InputError(f"a student is calibrated on {least} validation rows; the run has {rows}")
 
@@ -212,8 +214,6 @@ def _starting_student(
     model = network.build(plan.experiment.seed, 0, device, base)
     trunk, branch = (read_weights(opener, name) for name in plain.members[0][:2])
     assign(state_of(model), widened(trunk | branch, state_of(model)))
-    if not network.head(model):
-        raise InputError(f"a student has more outputs, so {network.name} must take num_classes")
     return model, base
 
 

@@ -11,7 +11,15 @@ import torch
 from members.errors import InputError
 from multiswag import Predictor, export
 from orchestrator.deploy import inputs, work
-from tests.orchestrator.cases import TINY, birds, contents, on_table, run_here, write_images
+from tests.orchestrator.cases import (
+    TINY,
+    birds,
+    contents,
+    on_table,
+    run_here,
+    with_own_network,
+    write_images,
+)
 from tests.orchestrator.hub_models import questions, write_text_model
 
 TARGETS = {"kind": "kind", "grams": "grams", "two": ["grams", "wing"], "labels": ["big", "laying"]}
@@ -122,11 +130,26 @@ def test_an_update_with_bad_targets_changes_nothing(trained):
     assert predictor.bundle is before
 
 
-def test_updates_give_bounds_to_the_dates_that_follow_them_and_to_no_others(tmp_path):
-    def days(first, count):
-        dates = pd.date_range("2020-01-01", periods=first + count)[first:]
-        return flock(count, first)[["wing", "grams"]].assign(day=dates)
+def days(first, count, rows_a_day=1):
+    dates = pd.date_range("2020-01-01", periods=first + count)[first:].repeat(rows_a_day)
+    return flock(len(dates), first)[["wing", "grams"]].assign(day=dates)
 
+
+def test_later_dates_are_answered_once_abstention_has_followed_enough_of_them(tmp_path):
+    experiment = on_table(tmp_path, days(0, 200, 2), target="grams", validation_fraction=0.25)
+    run_here(experiment.override({"model.name": "tabular", "train.epochs": 4}), tmp_path / "run")
+    predictor = Predictor.load(export(tmp_path / "run", tmp_path / "m"), abstain=1000)
+
+    def passed_on_after(first):
+        predictor.update(fresh := days(first, 10, 20), fresh["grams"])
+        return predictor.abstains(predictor.predict(days(first + 10, 10, 20))).double().mean()
+
+    with pytest.warns(UserWarning, match="outside"):
+        shares = [passed_on_after(first) for first in (600, 610, 620, 630, 900)]
+    assert shares[0] == shares[1] == shares[4] == 1 and max(shares[2:4]) < 0.1
+
+
+def test_updates_give_bounds_to_the_dates_that_follow_them_and_to_no_others(tmp_path):
     experiment = on_table(tmp_path, days(0, 150), target="grams", validation_fraction=0.2)
     run_here(experiment.override({"model.name": "tabular", "train.epochs": 2}), tmp_path / "run")
     predictor, fresh = Predictor.load(export(tmp_path / "run", tmp_path / "m")), days(400, 40)
@@ -264,6 +287,34 @@ def test_a_streamed_table_is_distilled(command, tmp_path):
     status, _, said = command("distill", "run", "--out", "one", *QUICK)
     assert status == 0, said
     assert held(Predictor.load("one"), flock(1000, 4), "grams") > 0.88
+
+
+def test_a_network_with_fixed_outputs_is_refused_a_student(command, tmp_path):
+    (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.Linear(1, 3)")
+    experiment = on_table(tmp_path, flock(200)[["wing", "kind"]], validation_fraction=0.25)
+    run_here(experiment.override({"model.name": f"{tmp_path}/net.py:build"}), tmp_path / "run")
+    status, _, said = command("distill", "run", "--out", "one")
+    assert status == 2 and "must take num_classes" in said, said
+
+
+def test_calibrate_keeps_a_threshold_for_each_class(command, tmp_path):
+    experiment = on_table(tmp_path, flock(400), target="kind", ignore=["big", "laying", "grams"])
+    run_here(experiment.override({"evaluate.class_conditional": True}), tmp_path / "run")
+    export("run", "m")
+    changed(1500, 1).to_csv("fresh.csv", index=False)
+    assert command("calibrate", "m", "fresh.csv", "--out", "new")[0] == 0
+    new, later = Predictor.load("new"), changed(3000, 2)
+    assert len(set(new.calibration.by_class)) == 3
+    assert all(0.92 < held(new, rows, "kind") < 0.98 for _, rows in later.groupby("kind"))
+
+
+def test_calibrate_refuses_the_images_that_trained(command, tmp_path):
+    write_images(tmp_path / "photos", {"cat": 200, "dog": 200}, size=(12, 10))
+    data = {"source": tmp_path / "photos", "image_size": 8}
+    run_here(with_own_network(tmp_path).override({"data": data, "evaluate.shifts": []}), "run")
+    export("run", "m")
+    status, _, said = command("calibrate", "m", "photos", "--out", "new", "--trust-code")
+    assert status == 2 and "the model trained on roughly" in said
 
 
 def test_grouped_rows_leave_no_fingerprint(tmp_path):
