@@ -17,6 +17,7 @@ from orchestrator.distributed.jobs.local_files import (
 )
 from orchestrator.locations import check_folder, is_uri, locate
 from orchestrator.output_tables import check_out, is_folder_out
+from orchestrator.planning.loading import with_inherited
 from orchestrator.settings import Experiment
 from orchestrator.store import archiving
 from orchestrator.store.folder import Folder
@@ -61,6 +62,8 @@ def _training(
     if storage != out:
         archiving.check_destination(Path(out))
     arguments = {"experiment": {"settings": settings.model_dump(exclude_unset=True)}}
+    if (first := settings.model.start_from) and is_here(first):
+        settings = with_inherited(settings, None)  # The job needs the files that those name too.
     return Order(kind, arguments, out, storage, experiment=settings, paths=named_paths(settings))
 
 

@@ -160,6 +160,15 @@ def test_an_export_on_the_cluster_asks_for_the_data_only_if_it_needs_it(cluster,
     assert len(json.loads(Path("more/predictor.json").read_text())["shares"][0]) == 3
 
 
+def test_a_continuation_sends_the_network_that_its_first_run_names(cluster, command):
+    Path("net.py").write_text("import torch\ndef build(): return torch.nn.Linear(8, 3)")
+    save(TABLE.override({"model.name": "net.py:build"}))
+    run("e.toml", "first")
+    Path("e.toml").write_text('data.source = "birds.csv"\nresources.engine = "local"')
+    succeeds(command, *SENDING, "--set", "model.start_from=first")
+    assert RunFolder("back").experiment.model.name == RunFolder("first").experiment.model.name
+
+
 def test_an_edit_is_sent_and_refused_and_the_advised_command_clears_the_way(cluster, command):
     succeeds(command, *SENDING)
     shutil.rmtree("back")
