@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from members.ambient import default_state, without_autocast
 from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.columns import Unseen
-from members.data.preprocessing.tables import UnseenWarning
+from members.data.preprocessing.tables import TableFormat, UnseenWarning
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle, FileOpener, opener_at, opener_of, read_base, read_weights
 from members.deploy.drift import Drift, Measures, measured
@@ -203,8 +203,9 @@ class Predictor:
         your own datasets, by index. `multiswag.export(predictor, out)` writes the result.
         """
         prediction, known, excess = self.predict(inputs), self.bundle.training_range, None
-        if self.bundle.preprocessing:
-            targets = encoded_targets(self.bundle.likelihood, targets)
+        if form := self.bundle.preprocessing:
+            codes = form.missing_codes if isinstance(form, TableFormat) else None
+            targets = encoded_targets(self.bundle.likelihood, targets, codes)
         if known:
             excess = torch.cat(list(map(known.excess, self._chunks(inputs)[0])))
         with default_state(), self._replicas.lock:

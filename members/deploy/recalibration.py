@@ -29,6 +29,8 @@ from members.nn.inputs import as_targets
 
 # A threshold from fewer fresh rows is so noisy that it may only widen the bounds.
 ROWS_TO_NARROW = 200
+# Fewer fresh rows may all be mistyped, so they extend the dates that get bounds only by a step.
+ROWS_TO_LEAP = 20
 
 
 class FreshRows(NamedTuple):
@@ -68,14 +70,14 @@ def refitted(
     groups = (old := bundle.reference) and old.groups and old.groups * len(inputs) // old.rows
     names = [*bundle.input_format.drift_names, *drift.UNCERTAINTIES]
     reference = drift.Reference.fit(names, drift.measured(inputs, whole), groups or None)
-    is_whole = _whole_rows(whole, rows.targets)
+    is_whole = _is_labelled(rows).all(dim=1)
     # Several numeric targets share no RMSE.
     has_risk = is_whole.any() and (whole.discrete or not parts)
     risks = RiskCurve.fit(whole[is_whole], rows.targets[is_whole], likelihood) if has_risk else None
     fresh = replace(bundle, calibration=calibration, reference=reference, risks=risks, tracks={})
     return replace(
         fresh,
-        bounds=Bounds(reach, _later(bundle, rows.excess, keeps_marks=False)),
+        bounds=Bounds(reach, _later(bundle, rows, keeps_marks=False)),
         tracks=_tracks(fresh, scores.conformal, targets, parts),
     )
 
@@ -115,23 +117,23 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
     if not flat.discrete:
         reach = bounds.reach or [None] * len(numbers)
         bounds = replace(bounds, reach=[threshold(at, 1, reach[at]) for at in numbers])
-    if all(threshold(at, level, None) for at in numbers for level in (0, 1)):
-        bounds = replace(bounds, later=_later(bundle, rows.excess, keeps_marks=True))
     risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
-    given = given.reshape(rows.prediction.target_shape)
-    counts = _whole_rows(rows.prediction, given)
+    rows = rows._replace(targets=given.reshape(rows.prediction.target_shape))
+    if all(threshold(at, level, None) for at in numbers for level in (0, 1)):
+        bounds = replace(bounds, later=_later(bundle, rows, keeps_marks=True))
+    counts = _is_labelled(rows).all(dim=1)
     if rows.excess is not None:  # Rows outside training are always passed on, but later dates not.
-        unmarked = Bounds(later=_later(bundle, rows.excess, keeps_marks=False))
+        unmarked = Bounds(later=_later(bundle, rows, keeps_marks=False))
         counts &= ~unmarked.marks_and_slack(rows.excess)[0].any(dim=1)
     if risks and counts.any():
-        risks = risks.updated(rows.prediction[counts], given[counts])
+        risks = risks.updated(rows.prediction[counts], rows.targets[counts])
     return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
 
 
-def _whole_rows(prediction: Predictive, targets: Tensor) -> Tensor:
-    """Mark the rows that have all their targets."""
-    is_missing = targets.isnan() | (targets == prediction.missing)
-    return ~is_missing.reshape(len(targets), -1).any(dim=1)
+def _is_labelled(rows: FreshRows) -> Tensor:
+    """Mark the targets that are given, with a column for each."""
+    is_missing = rows.targets.isnan() | (rows.targets == rows.prediction.missing)
+    return ~is_missing.reshape(len(is_missing), -1)
 
 
 def _calibration_of(bundle: Bundle) -> Calibration:
@@ -154,25 +156,27 @@ def _tracks(
     }
 
 
-def _later(bundle: Bundle, excess: Tensor | None, keeps_marks: bool) -> dict[int, Later]:
-    """Give bounds to a column's later values, such as dates, if most fresh rows have those.
+def _later(bundle: Bundle, rows: FreshRows, keeps_marks: bool) -> dict[int, Later]:
+    """Give bounds to a column's later values, such as dates, if most labelled rows have those.
 
-    They reach `FARTHEST` beyond the fresh rows. With `keeps_marks`, such rows count as outside
+    They reach `FARTHEST` beyond these rows. With `keeps_marks`, such rows count as outside
     training until abstention has followed `HALF_LIFE` of them, and again after a gap.
     """
     later = dict(bundle.bounds.later if bundle.bounds else {})
-    if excess is None or not bundle.training_range:
+    if rows.excess is None or not bundle.training_range:
         return later
-    for at, column in enumerate(excess.double().T.numpy()):
+    for at, column in enumerate(rows.excess[_is_labelled(rows).any(dim=1)].double().T.numpy()):
         ahead = column[(column > 0) & (column < np.inf)]
-        if 2 * len(ahead) > len(column) and bundle.training_range.is_ordered[at]:
-            # The very last value may be a typing error.
-            horizon = float(f"{np.quantile(ahead, 0.9) + FARTHEST:.3g}")
-            rows, marks = len(ahead), keeps_marks
-            if (old := later.get(at)) and old.slack == old.growth == 0:
-                if np.median(ahead) <= old.horizon:
-                    rows, marks = rows + old.rows, marks and old.drifts
-                horizon = max(horizon, old.horizon)
-            coverage = _calibration_of(bundle).coverage
-            later[at] = Later(rows, coverage, marks and rows < HALF_LIFE, horizon, 0.0)
+        if 2 * len(ahead) <= len(column) or not bundle.training_range.is_ordered[at]:
+            continue
+        count, marks, reached = len(ahead), keeps_marks, FARTHEST
+        if (old := later.get(at)) and old.slack == old.growth == 0:
+            reached = old.horizon
+            if np.median(ahead) <= reached:
+                count, marks = count + old.rows, marks and old.drifts
+        last = np.quantile(ahead, 0.9, method="lower")  # The very last may be a typing error.
+        last = last if len(ahead) >= ROWS_TO_LEAP else min(last, reached)
+        horizon = max(float(f"{last + FARTHEST:.3g}"), reached)
+        coverage = _calibration_of(bundle).coverage
+        later[at] = Later(count, coverage, marks and count < HALF_LIFE, horizon, 0.0)
     return later

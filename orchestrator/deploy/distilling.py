@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -135,7 +136,11 @@ def distill(
         single = Measured(*map(fmean, zip(*singles, strict=True)))
         both = (_measured(one, plan, data) for one in (opened(bundle), learner(student)))
         kept = Kept(data.rows("test"), single, *both)
-        exporting.describe(folder, student.abstaining(abstain), source, facts, format)
+        with suppress(InputError):  # The student is kept, and the error is raised below.
+            student = student.abstaining(abstain)
+        exporting.describe(folder, student, source, facts, format)
+    with error_context(f"the student is written to {out}, but does not abstain"):
+        student.abstaining(abstain)
     return kept
 
 

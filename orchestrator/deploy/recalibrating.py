@@ -51,8 +51,9 @@ def calibrate(
                 "overconfident; give only rows that are new to it"
             )
         new = adapted(bundle, rows) if adaptive else refitted(bundle, rows, np.vstack(measures))
-    wanted = bundle.abstain if abstain is None else abstain
-    export_predictor(predictor, out, abstain=wanted, format=format, bundle=new)
+    with error_context(f"with {source} as validation rows"):
+        new = new.abstaining(bundle.abstain if abstain is None else abstain)
+    export_predictor(predictor, out, format=format, bundle=new)
     return [*notes, _coverage_note(bundle, rows)]
 
 
@@ -73,4 +74,4 @@ def _coverage_note(bundle: Bundle, rows: FreshRows) -> str:
     if not bundle.calibration or (held := bundle.calibration.held(*rows[:2])) is None:
         return scores
     wanted = f"{100 * bundle.calibration.coverage:g}%"
-    return f"{scores}. The old {wanted} bounds held {held:.1%} of them"
+    return f"{scores}. The old {wanted} bounds held {held:.1%} of them; an empty bound holds none"

@@ -12,6 +12,7 @@ from torch import Tensor
 from members.data.preprocessing.cells import EMPTY, column_name, numbers, place, texts
 from members.data.preprocessing.columns import Text
 from members.data.preprocessing.layout import as_pandas
+from members.data.preprocessing.missing import MissingCodes, blanked
 from members.errors import InputError
 from members.likelihoods import UNLABELLED, Likelihood
 
@@ -22,8 +23,10 @@ SPELLINGS = {
 }
 
 
-def encoded_targets(likelihood: Likelihood, targets: Any) -> Tensor:
-    """Convert targets as a table has them, with classes by name. An empty one stays missing."""
+def encoded_targets(
+    likelihood: Likelihood, targets: Any, codes: MissingCodes | None = None
+) -> Tensor:
+    """Convert a table's targets, with classes by name. Empty cells and `codes` become missing."""
     given = targets.numpy(force=True) if isinstance(targets, Tensor) else as_pandas(targets)
     is_one = pd.api.types.is_scalar(given)
     try:
@@ -36,7 +39,8 @@ def encoded_targets(likelihood: Likelihood, targets: Any) -> Tensor:
     if frame.shape[1] != max(len(names), 1):
         wanted = f"the columns {', '.join(names[:30])}" if names else "one column"
         raise InputError(f"targets must have {wanted}; got {frame.shape[1]} of them")
-    each = np.column_stack([_encoded(likelihood, cells) for _, cells in frame.items()])
+    columns = (blanked(one, codes.among(one)) if codes else one for _, one in frame.items())
+    each = np.column_stack([_encoded(likelihood, cells) for cells in columns])
     return torch.from_numpy(each if names else each[:, 0])
 
 

@@ -10,7 +10,7 @@ import torch
 
 from members.errors import InputError
 from multiswag import Predictor, export
-from orchestrator.deploy import inputs, work
+from orchestrator.deploy import distilling, inputs, work
 from tests.orchestrator.cases import (
     TINY,
     birds,
@@ -135,10 +135,16 @@ def days(first, count, rows_a_day=1):
     return flock(len(dates), first)[["wing", "grams"]].assign(day=dates)
 
 
-def test_later_dates_are_answered_once_abstention_has_followed_enough_of_them(tmp_path):
-    experiment = on_table(tmp_path, days(0, 200, 2), target="grams", validation_fraction=0.25)
-    run_here(experiment.override({"model.name": "tabular", "train.epochs": 4}), tmp_path / "run")
-    predictor = Predictor.load(export(tmp_path / "run", tmp_path / "m"), abstain=1000)
+@pytest.fixture(scope="module")
+def dated(tmp_path_factory):
+    root, data = tmp_path_factory.mktemp("dated"), {"validation_fraction": 0.25, "missing": [-9999]}
+    experiment = on_table(root, days(0, 200, 2), target="grams", **data)
+    run_here(experiment.override({"model.name": "tabular", "train.epochs": 4}), root / "run")
+    return export(root / "run", root / "m")
+
+
+def test_later_dates_are_answered_once_abstention_has_followed_enough_of_them(dated):
+    predictor = Predictor.load(dated, abstain=1000)
 
     def passed_on_after(first):
         predictor.update(fresh := days(first, 10, 20), fresh["grams"])
@@ -149,14 +155,33 @@ def test_later_dates_are_answered_once_abstention_has_followed_enough_of_them(tm
     assert shares[0] == shares[1] == shares[4] == 1 and max(shares[2:4]) < 0.1
 
 
-def test_updates_give_bounds_to_the_dates_that_follow_them_and_to_no_others(tmp_path):
-    experiment = on_table(tmp_path, days(0, 150), target="grams", validation_fraction=0.2)
-    run_here(experiment.override({"model.name": "tabular", "train.epochs": 2}), tmp_path / "run")
-    predictor, fresh = Predictor.load(export(tmp_path / "run", tmp_path / "m")), days(400, 40)
-    with pytest.warns(UserWarning, match="far outside"):
-        assert predictor.predict(days(440, 5)).lower.isnan().all()
+@pytest.mark.filterwarnings("ignore:.*outside")
+@pytest.mark.parametrize("empty", [np.nan, -9999])
+def test_rows_without_a_target_change_no_update(dated, empty):
+    fresh = days(600, 300)
+    few = Predictor.load(dated).update(fresh[:30], fresh["grams"][:30])
+    every = Predictor.load(dated).update(fresh, fresh["grams"].mask(fresh.index >= 30, empty))
+    assert every.bundle.bounds.later == few.bundle.bounds.later
+    assert every.calibration.threshold == pytest.approx(few.calibration.threshold)
+
+
+@pytest.mark.filterwarnings("ignore:.*outside")
+@pytest.mark.parametrize("rows", [1, 5, 30])
+def test_a_mistyped_year_gives_no_bounds_to_the_years_before_it(dated, rows):
+    predictor, mistyped = Predictor.load(dated), days(700, rows)
+    mistyped.loc[0, "day"] = pd.Timestamp("2120-01-01")
+    for fresh in (days(600, 100), mistyped):
         predictor.update(fresh, fresh["grams"])
-        assert predictor.predict(soon := days(440, 5).assign(wing=26.0)).lower.isfinite().all()
+    assert predictor.predict(days(800, 5)).lower.isnan().all()
+    assert predictor.predict(days(700, 5).assign(wing=26.0)).lower.isfinite().all()
+
+
+def test_updates_give_bounds_to_the_dates_that_follow_them_and_to_no_others(dated):
+    predictor, fresh = Predictor.load(dated), days(600, 40)
+    with pytest.warns(UserWarning, match="far outside"):
+        assert predictor.predict(days(640, 5)).lower.isnan().all()
+        predictor.update(fresh, fresh["grams"])
+        assert predictor.predict(soon := days(640, 5).assign(wing=26.0)).lower.isfinite().all()
         assert predictor.predict(soon.assign(day="2023-01-01")).lower.isnan().all()
 
 
@@ -279,6 +304,18 @@ def test_abstention_follows_the_updates_even_if_no_row_is_then_sure_enough(train
     worse.to_csv("worse.csv", index=False)
     assert command("calibrate", "passing", "worse.csv", "--out", "new", "--adaptive")[0] == 0
     assert not saved.update(calm, calm["grams"]).abstains(saved.predict(calm)).all()
+
+
+def test_a_student_that_cannot_meet_the_wanted_error_is_kept(trained, command, monkeypatch):
+    def forget(model, *_):
+        for weight in model.parameters():
+            weight.data.zero_()
+
+    monkeypatch.setattr(distilling, "_train", forget)
+    arguments = "--out", "one", "--abstain", 400, *QUICK
+    status, _, said = command("distill", trained("grams") / "run", *arguments)
+    assert status == 2 and "is written to one, but does not abstain" in said, said
+    assert Predictor.load("one").bundle.abstain is None
 
 
 def test_a_streamed_table_is_distilled(command, tmp_path):
