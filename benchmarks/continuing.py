@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_numeric_dtype
 
 from multiswag import Experiment, Predictor, export, run
 from orchestrator.deploy import selecting
@@ -26,7 +27,8 @@ from orchestrator.deploy.inputs import TableOptions
 from orchestrator.deploy.work import Predictors
 from orchestrator.streaming.workers import ThisProcess
 
-FIRST_ROWS, ADDED_ROWS, ROUNDS = 400, 100, 5
+# `select` starts with this many rows, or ten for each class, and adds a quarter of that each round.
+FIRST_ROWS, ROUNDS = 400, 5
 # Each round of `select` trains anew, with only what its error needs.
 QUICK = {
     "ensemble.methods": ["deep_ensemble"],
@@ -70,26 +72,27 @@ def student(rows, test, seed, out):
 
 def select(rows, test, seed, out):
     """Return the error after the last round, and its mean over the rounds."""
-    found = {}
+    target, found = rows.iloc[:, -1], {}
+    first = max(FIRST_ROWS, 0 if is_numeric_dtype(target) else 10 * target.nunique())
     for arm in ("random", "select"):
-        labelled, pool, errors = rows[:FIRST_ROWS], rows[FIRST_ROWS:], []
+        labelled, pool, errors = rows[:first], rows[first:], []
         for turn in range(ROUNDS + 1):
             folder = out / (f"{arm}-{turn}" if turn else "round-0")
             scores, _ = trained(labelled, test, seed, folder, QUICK)
             errors.append(scores["rmse"] if "rmse" in scores else 1 - scores["accuracy"])
             is_chosen = arm == "select" and turn < ROUNDS
-            picks = picked(folder, pool) if is_chosen else np.arange(ADDED_ROWS)
+            picks = picked(folder, pool, first // 4) if is_chosen else np.arange(first // 4)
             labelled, pool = pd.concat([labelled, pool.iloc[picks]]), pool.drop(pool.index[picks])
         found |= {arm: errors[-1], f"{arm} mean": np.mean(errors[1:])}
     return found | {"change": found["select"] / found["random"] - 1}
 
 
-def picked(folder, pool):
+def picked(folder, pool, count):
     with tempfile.TemporaryDirectory() as name:
         predictor = Predictor.load(export(folder, Path(name, "model")))
         pool.iloc[:, :-1].to_csv(source := Path(name, "pool.csv"), index=False)
         here, picks = nullcontext(Predictors(ThisProcess(), lambda: predictor)), Path(name, "p.csv")
-        given = ADDED_ROWS, picks, TableOptions(), folder.with_suffix(".csv")
+        given = count, picks, TableOptions(), folder.with_suffix(".csv")
         selecting.select(predictor.bundle, here, source, *given)
         return pd.read_csv(picks)["line"].to_numpy() - 2
 
