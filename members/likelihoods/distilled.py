@@ -15,6 +15,8 @@ from members.likelihoods.interface import Likelihood, Predictive
 
 # A regression's student sees this many values of each target, drawn from the ensemble's mixture.
 SAMPLES = 32
+# Classes are learned at this temperature, so that the unlikely ones count too.
+TEMPERATURE = 3.0
 # The weight of the shares in the loss, and the least share that is learned.
 SHARE_WEIGHT, LEAST_SHARE = 0.2, 1e-4
 
@@ -65,7 +67,9 @@ class Distilled:
             shares.append(teacher.variance.sum(dim=-1) / (chances * (1 - chances)).sum(dim=-1))
         logits = torch.stack(shares, dim=-1).nan_to_num(0).logit(LEAST_SHARE).flatten(1)
         if teacher.discrete:
-            return torch.cat([teacher.mean, logits], dim=1).float()
+            is_one_class = self.inner.task == "classification"
+            chances = (teacher.log_mean / TEMPERATURE).softmax(1) if is_one_class else teacher.mean
+            return torch.cat([chances, logits], dim=1).float()
         means, stds, weights = teacher.components()
         shape = (*means.shape[:-1], SAMPLES)
         # Stratified sampling, so that few values represent the components well.
@@ -79,7 +83,7 @@ class Distilled:
         own, logits = outputs.float().split([self.inner.outputs, self._shares], dim=1)
         targets, wanted = lesson[:, : -self._shares], lesson[:, -self._shares :].float()
         if self.inner.task == "classification":
-            fit = functional.cross_entropy(own, targets)
+            fit = TEMPERATURE**2 * functional.cross_entropy(own / TEMPERATURE, targets)
         elif self.inner.task == "multilabel":
             fit = functional.binary_cross_entropy_with_logits(own, targets) * own.shape[1]
         else:

@@ -225,7 +225,7 @@ def _starting_student(
 def _train(
     model: nn.Module, rows: Any, plan: Plan, data: Dataset, steps: int | None, device: torch.device
 ) -> None:
-    """Train as in pretraining, but with a learning rate that falls to zero."""
+    """Train as in pretraining, but without dropout, and with a learning rate that falls to 0."""
     train, recipe = plan.experiment.train, plan.recipes[PRETRAIN]
     lr = train.lr or 0.0
     member_steps = (train.epochs + plan.experiment.swag.epochs) * plan.size.batches
@@ -235,6 +235,9 @@ def _train(
         recipe = replace(recipe, weight_decay=recipe.weight_decay * data.rows("train") / rows.rows)
     elif data.KIND == "images":  # The ensemble predicted each image as it is.
         rows = replace(rows, augment="none")
+    for layer in model.modules():
+        if isinstance(layer, nn.Dropout):  # The ensemble predicted without it.
+            layer.p = 0.0
     epochs = math.ceil((steps or max(2 * member_steps, EFFORT[data.KIND][1])) / len(rows))
     falling = partial(schedules.anneal, lr=lr)
     trainer = Trainer(
