@@ -3,7 +3,7 @@
 python -m benchmarks.text banking77 TEXT --out runs/text   # NLL, and the sizes on disk
 python -m benchmarks.text clinc150 TEXT --out runs/text    # detection of out-of-scope questions
 python -m benchmarks.text time TEXT --out runs/text        # training, beside a plain peft loop
-python -m benchmarks.text table TEXT --out runs/text       # Banking77's embeddings, as a table
+python -m benchmarks.text tables TEXT --out runs/text      # tables for other benchmarks
 
 TEXT holds banking77.csv.gz, clinc150.csv.gz and clinc150-out-of-scope.csv.gz. The first two have
 the columns split, text and the intent.
@@ -68,11 +68,13 @@ def embeddings(texts):
     return torch.nn.functional.normalize(found).numpy()
 
 
-def write_embedded(folder, out):
+def write_tables(folder, out):
+    """Write Banking77 as embeddings, and CLINC150's few examples."""
     table = pd.read_csv(folder / "banking77.csv.gz")
     columns = pd.DataFrame(embeddings(table["text"].tolist())).add_prefix("x").round(4)
     out.mkdir(parents=True, exist_ok=True)
     columns.assign(intent=table.iloc[:, -1]).to_csv(out / "embedded.csv", index=False)
+    few_examples(folder, "clinc150").to_csv(out / "clinc150.csv", index=False)
 
 
 def logistic_regression(table, unknown):
@@ -181,14 +183,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("measure", choices=[*ROWS, "time", "table"])
+    parser.add_argument("measure", choices=[*ROWS, "time", "tables"])
     parser.add_argument("text", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/text"))
     parser.add_argument("--set", action="append", default=[], dest="sets")
     arguments = parser.parse_args()
     if arguments.measure == "time":
         time_training(arguments.text, arguments.out)
-    elif arguments.measure == "table":
-        write_embedded(arguments.text, arguments.out)
+    elif arguments.measure == "tables":
+        write_tables(arguments.text, arguments.out)
     else:
         compare(arguments.measure, arguments.text, arguments.out, arguments.sets)
