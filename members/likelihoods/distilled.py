@@ -15,8 +15,6 @@ from members.likelihoods.interface import Likelihood, Predictive
 
 # A regression's student sees this many values of each target, drawn from the ensemble's mixture.
 SAMPLES = 32
-# Classes are learned at this temperature, so that the unlikely ones count too.
-TEMPERATURE = 3.0
 # The weight of the shares in the loss, and the least share that is learned.
 SHARE_WEIGHT, LEAST_SHARE = 0.2, 1e-4
 
@@ -67,9 +65,7 @@ class Distilled:
             shares.append(teacher.variance.sum(dim=-1) / (chances * (1 - chances)).sum(dim=-1))
         logits = torch.stack(shares, dim=-1).nan_to_num(0).logit(LEAST_SHARE).flatten(1)
         if teacher.discrete:
-            is_one_class = self.inner.task == "classification"
-            chances = (teacher.log_mean / TEMPERATURE).softmax(1) if is_one_class else teacher.mean
-            return torch.cat([chances, logits], dim=1).float()
+            return torch.cat([teacher.mean, logits], dim=1).float()
         means, stds, weights = teacher.components()
         shape = (*means.shape[:-1], SAMPLES)
         # Stratified sampling, so that few values represent the components well.
@@ -79,11 +75,15 @@ class Distilled:
         values = means.gather(-1, chosen) + stds.gather(-1, chosen) * noise
         return torch.cat([values.movedim(-1, 1).flatten(1), logits], dim=1)
 
-    def loss(self, outputs: Tensor, lesson: Tensor, beta: float = 0.0) -> Tensor:
+    def loss(
+        self, outputs: Tensor, lesson: Tensor, beta: float = 0.0, temperature: float = 1.0
+    ) -> Tensor:
+        """A `temperature` above 1 gives more weight to the unlikely classes."""
         own, logits = outputs.float().split([self.inner.outputs, self._shares], dim=1)
         targets, wanted = lesson[:, : -self._shares], lesson[:, -self._shares :].float()
         if self.inner.task == "classification":
-            fit = TEMPERATURE**2 * functional.cross_entropy(own / TEMPERATURE, targets)
+            softened = functional.normalize(targets ** (1 / temperature), p=1)
+            fit = temperature**2 * functional.cross_entropy(own / temperature, softened)
         elif self.inner.task == "multilabel":
             fit = functional.binary_cross_entropy_with_logits(own, targets) * own.shape[1]
         else:

@@ -49,8 +49,17 @@ from orchestrator.methods import PRETRAIN
 from orchestrator.planning.plan import Plan
 from orchestrator.settings.experiment import Overrides
 
-# By kind of data: the made-up inputs for each real one, and the student's least number of steps.
-EFFORT = {"table": (100, 8000), "images": (20, 2000), "text": (3, 500)}
+
+class Teaching(NamedTuple):
+    """The made-up inputs for each real one, the least steps, and the loss's temperature."""
+
+    made_up: int
+    steps: int
+    temperature: float = 1.0
+
+
+# A temperature helped on text, made no difference on tables, and did harm on images.
+TEACHING = {"table": Teaching(100, 8000), "images": Teaching(20, 6000), "text": Teaching(3, 500, 3)}
 # The most training rows that are taken, and the most that are made up by default.
 MOST_REAL, MOST_MADE_UP = 200_000, 100_000
 # A table's student starts at this share of the learning rate, which keeps more of its first member.
@@ -187,7 +196,8 @@ def _lessons(
 ) -> Batches:
     """Return the real and the made-up rows, with targets from the ensemble's predictions."""
     seed, inputs = plan.experiment.seed, [inputs_of(real)]
-    count = min(EFFORT[data.KIND][0] * real.rows, MOST_MADE_UP) if count is None else count
+    if count is None:
+        count = min(TEACHING[data.KIND].made_up * real.rows, MOST_MADE_UP)
     size = 2 * inputs[0].nbytes * (count + real.rows) // real.rows
     check_fits(size, f"{count:,} made-up inputs", "lower --made-up")
     inputs += [made_up(real, data.preprocessing, count, seed)] if count else []
@@ -227,7 +237,7 @@ def _train(
 ) -> None:
     """Train as in pretraining, but without dropout, and with a learning rate that falls to 0."""
     train, recipe = plan.experiment.train, plan.recipes[PRETRAIN]
-    lr = train.lr or 0.0
+    lr, teaching = train.lr or 0.0, TEACHING[data.KIND]
     member_steps = (train.epochs + plan.experiment.swag.epochs) * plan.size.batches
     if data.KIND == "table":
         rows, lr = replace(rows, batch_size=max(plan.batch_size, 128)), TABLE_LR_SHARE * lr
@@ -238,14 +248,16 @@ def _train(
     for layer in model.modules():
         if isinstance(layer, nn.Dropout):  # The ensemble predicted without it.
             layer.p = 0.0
-    epochs = math.ceil((steps or max(2 * member_steps, EFFORT[data.KIND][1])) / len(rows))
+    epochs = math.ceil((steps or max(2 * member_steps, teaching.steps)) / len(rows))
     falling = partial(schedules.anneal, lr=lr)
     trainer = Trainer(
         model,
         rows,
         replace(recipe, epochs=epochs, schedule=falling, factors={}, slack=NOISY_SLACK),
         derive_seed(plan.experiment.seed, "student"),
-        loss=partial(Distilled(data.likelihood).loss, beta=train.beta_nll),
+        loss=partial(
+            Distilled(data.likelihood).loss, beta=train.beta_nll, temperature=teaching.temperature
+        ),
         autocast=plan.autocasts_on(device),
         replays=plan.replays_on(device),
     )

@@ -61,6 +61,15 @@ def test_the_loss_is_least_at_the_ensembles_mean_and_uncertainties(inner):
     torch.testing.assert_close(found.epistemic, first.epistemic, rtol=0.12, atol=0)
 
 
+@pytest.mark.parametrize("temperature", [1, 3])
+def test_the_gradient_at_a_temperature_is_that_of_hinton_et_al(temperature):
+    student, (wanted, own) = Distilled(EVERY[0]), torch.randn(2, 1, 5, generator=generator())
+    lesson = student.lesson(student.predict(wanted), generator())
+    student.loss(own.requires_grad_(), lesson, temperature=temperature).backward()
+    ours, theirs = ((one[:, :3] / temperature).softmax(1) for one in (own, wanted))
+    torch.testing.assert_close(own.grad[:, :3], temperature * (ours - theirs))
+
+
 def test_a_regressions_lesson_is_drawn_from_the_mixture():
     teacher = mean_of(map(MIXTURE.predict, torch.randn(4, 2000, 9, generator=generator())))
     values = Distilled(MIXTURE).lesson(teacher, generator())[:, :SAMPLES]
