@@ -34,8 +34,7 @@ from orchestrator.methods import SWAG
 from orchestrator.planning.building import make_plan
 from orchestrator.planning.checks import check_workers_have_code
 from orchestrator.planning.defaults import left_to_data, left_to_defaults, resolved
-from orchestrator.planning.filling import filled
-from orchestrator.planning.loading import data_of, with_inherited
+from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import Plan
 from orchestrator.report.page import report_files
 from orchestrator.report.verdict import verdict
@@ -43,8 +42,9 @@ from orchestrator.search.choice import choose
 from orchestrator.search.choice_space import LR, ChoiceSpace, unset_keys
 from orchestrator.search.pilot import keys_to_pilot, pilot
 from orchestrator.settings import Experiment
+from orchestrator.settings.filling import filled
 from orchestrator.store.folder import ReportFiles
-from orchestrator.store.origins import store_rows
+from orchestrator.store.origins import store_rows, with_inherited
 from orchestrator.store.runs import RunFolder
 from orchestrator.store.searches import trial_phase
 from orchestrator.streaming.site import Site

@@ -12,12 +12,12 @@ from members.posteriors.posterior import default_scale
 from orchestrator.data import Dataset
 from orchestrator.locations import files_matching
 from orchestrator.methods import METHODS, PHASES, SWAG
-from orchestrator.planning.filling import filled, is_set, usual_batch_size
 from orchestrator.planning.own_training import SUPPLIED
 from orchestrator.planning.posterior_files import files_of_members
 from orchestrator.planning.table_defaults import for_tables, with_table_network
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import LOOP_SETTINGS, settings_of
+from orchestrator.settings.filling import filled, is_set, usual_batch_size
 from orchestrator.settings.limits import LARGEST_RATE, MOST_CHAIN_SAMPLES, check_at_most
 from orchestrator.stages import Stage
 

@@ -13,7 +13,6 @@ from orchestrator.data import Dataset, load_dataset
 from orchestrator.data.loading import kind_of
 from orchestrator.data.rules import Rules
 from orchestrator.planning.defaults import pretrained
-from orchestrator.planning.filling import filled
 from orchestrator.planning.table_defaults import is_tabular, tabular_network
 from orchestrator.settings import Experiment
 from orchestrator.store.folder import Folder
@@ -23,25 +22,6 @@ from orchestrator.streaming.site import Site
 
 # The Gaussians in `tabular`'s likelihood.
 COMPONENTS = 5
-
-
-def with_inherited(given: Experiment, folder: Folder | None) -> Experiment:
-    """Fill in the settings of the run that `model.start_from` names, if any."""
-    if not (origin := origin_of(given, folder)):
-        if not given.model.hold_out_new:
-            raise InputError("model.hold_out_new: goes with model.start_from")
-        return given
-    if given.own_training or given.model.checkpoints or given.data.stream:
-        raise InputError(
-            "model.start_from: does not go with model.checkpoints, model.posteriors, "
-            "train.function or data.stream"
-        )
-    if not given.model.hold_out_new and (given.data.time or origin.settings.get("data.time")):
-        raise InputError("model.hold_out_new: with data.time, the latest rows must be held out")
-    for key in ("data.folds", "data.fold"):
-        if given.flat()[key] not in (None, origin.settings.get(key)):
-            raise InputError(f"{key}: with model.start_from, rows keep the first run's splits")
-    return filled(given, dict(origin.settings))
 
 
 def data_of(

@@ -11,8 +11,8 @@ from members.networks import TABULAR, Network
 from members.networks.tabular import Scaling, robust_scaling
 from orchestrator.data import Dataset
 from orchestrator.locations import files_matching, locate
-from orchestrator.planning.filling import filled, is_set, usual_batch_size
 from orchestrator.settings import Experiment
+from orchestrator.settings.filling import filled, is_set, usual_batch_size
 
 TABLE_LR = {"sgd": 0.01, "adam": 0.003, "adamw": 0.003}
 # For regression. A higher learning rate's noise keeps `mlp` from memorising a small table.

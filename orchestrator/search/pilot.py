@@ -11,10 +11,10 @@ from members.training import table_pilot
 from orchestrator.actor.worker import Send, Task, Worker
 from orchestrator.coordinator.session import Session
 from orchestrator.data import Dataset
-from orchestrator.planning.filling import is_set
 from orchestrator.planning.plan import Plan
 from orchestrator.planning.table_defaults import LARGE_ROWS, usual_epochs, weight_decay_at
 from orchestrator.settings import Experiment
+from orchestrator.settings.filling import is_set
 
 EPOCHS, DECAY = "train.epochs", "train.weight_decay"
 # The numbers of training rows at which each network gets a pilot. A larger table is seen too few

@@ -20,7 +20,6 @@ from members.evaluation.metrics import SCORES
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, OWN, PHASES, PRETRAIN, SWAG
 from orchestrator.planning.defaults import left_to_defaults, resolved
-from orchestrator.planning.filling import filled
 from orchestrator.planning.loading import data_of
 from orchestrator.planning.plan import Plan
 from orchestrator.search import candidates
@@ -31,6 +30,7 @@ from orchestrator.search.pilot import DECAY, EPOCHS, keys_to_pilot
 from orchestrator.search.spec import TrialSpec
 from orchestrator.search.variant import Variant, make_variant, measure
 from orchestrator.settings import Experiment
+from orchestrator.settings.filling import filled
 from orchestrator.settings.limits import LARGEST_RATE, MOST_SEARCH_ROWS, check_at_most
 from orchestrator.settings.tuning import SHORT_NAMES, Range, Tune, described, rounded, unmoved
 from orchestrator.stages import Stage

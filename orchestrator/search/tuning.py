@@ -19,7 +19,6 @@ from orchestrator.coordinator.scheduler import Scheduler
 from orchestrator.coordinator.session import Session
 from orchestrator.locations import Address
 from orchestrator.planning.checks import check_workers_have_code
-from orchestrator.planning.filling import filled
 from orchestrator.planning.loading import data_of
 from orchestrator.report import write_search_report
 from orchestrator.search import outcome
@@ -29,6 +28,7 @@ from orchestrator.search.pilot import pilot
 from orchestrator.search.space import Space
 from orchestrator.search.trials import Search
 from orchestrator.settings import Experiment
+from orchestrator.settings.filling import filled
 from orchestrator.settings.tuning import SHORT_NAMES
 from orchestrator.store.choices import add_gaps
 from orchestrator.store.searches import SearchFolder

@@ -26,6 +26,7 @@ from orchestrator.data.origin import EARLIER, SPLITS, Origin
 from orchestrator.methods import default_method
 from orchestrator.settings import Experiment
 from orchestrator.settings.experiment import settings_of
+from orchestrator.settings.filling import filled
 from orchestrator.stages import Stage
 from orchestrator.store.folder import Folder
 from orchestrator.store.runs import RunFolder
@@ -61,6 +62,25 @@ def origin_of(experiment: Experiment, folder: Folder | None) -> Origin | None:
         else:
             stored = _of_first(RunFolder(experiment.anchored(Path.cwd()).model.start_from or ""))
     return replace(_origin(*stored), holds_out_new=experiment.model.hold_out_new)
+
+
+def with_inherited(given: Experiment, folder: Folder | None) -> Experiment:
+    """Fill in the settings of the run that `model.start_from` names, if any."""
+    if not (origin := origin_of(given, folder)):
+        if not given.model.hold_out_new:
+            raise InputError("model.hold_out_new: goes with model.start_from")
+        return given
+    if given.own_training or given.model.checkpoints or given.data.stream:
+        raise InputError(
+            "model.start_from: does not go with model.checkpoints, model.posteriors, "
+            "train.function or data.stream"
+        )
+    if not given.model.hold_out_new and (given.data.time or origin.settings.get("data.time")):
+        raise InputError("model.hold_out_new: with data.time, the latest rows must be held out")
+    for key in ("data.folds", "data.fold"):
+        if given.flat()[key] not in (None, origin.settings.get(key)):
+            raise InputError(f"{key}: with model.start_from, rows keep the first run's splits")
+    return filled(given, dict(origin.settings))
 
 
 def store_rows(folder: Folder, experiment: Experiment, data: Dataset, scaling: Scaling) -> None:

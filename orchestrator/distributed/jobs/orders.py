@@ -17,11 +17,11 @@ from orchestrator.distributed.jobs.local_files import (
 )
 from orchestrator.locations import check_folder, is_uri, locate
 from orchestrator.output_tables import check_out, is_folder_out
-from orchestrator.planning.loading import with_inherited
 from orchestrator.settings import Experiment
 from orchestrator.store import archiving
 from orchestrator.store.folder import Folder
 from orchestrator.store.head import usual_storage
+from orchestrator.store.origins import with_inherited
 
 EXPORT_SETTINGS = (*(key for key in DATA_SETTINGS if key.startswith("data.")), "model.name")
 
