@@ -156,6 +156,7 @@ def test_an_interrupted_search_resumes_from_its_own_file_and_repeats_no_step(
     def interrupt(search, name, update):
         if search.specs[name].label == "pretrain, train.lr 0.02" and "epoch 1/2" in update.status:
             raise KeyboardInterrupt
+        return True
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Search, "show", interrupt)

@@ -236,6 +236,7 @@ def test_an_interrupted_trial_resumes_and_repeats_no_step(
     def interrupt(search, name, update):
         if name == "swag-0.05" and stop in update.status:
             raise KeyboardInterrupt
+        return True
 
     experiment = SEARCH.override({"train.checkpoint_seconds": 0})
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
