@@ -7,15 +7,22 @@ little more often. So a hundred rows give a sign, and one row gives almost none.
 
 import math
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
+from members.errors import InputError
+
 # At least this many rows share a bit.
-ROWS_PER_BIT, MOST_BYTES = 4, 4096
-# Trained rows are reported at this many standard errors: once in 10,000 files that have none.
-ERRORS = 3.7
+ROWS_PER_BIT, MOST_BYTES = 4, 2**16
+# New rows are wrongly refused at these standard errors: one file in 10,000, and one of a program's
+# many batches in 3 million.
+FILE_ERRORS, BATCH_ERRORS = 3.7, 5
+# Rows count as new if they are within `NEW_ERRORS` of having no trained row, and `MARGIN_ERRORS`
+# short of having `HARMFUL_SHARE`. On average, those that pass then cost under a point of coverage.
+NEW_ERRORS, MARGIN_ERRORS, HARMFUL_SHARE = 3, 2, 0.4
 
 # Shaped (rows, 2): a hash of each row's inputs, and one of its targets.
 RowKeys = NDArray[np.int64]
@@ -44,14 +51,39 @@ class Fingerprint:
         repeats = float(copies[copies > 1].sum()) / len(trained)
         return cls(np.packbits(sums > 0).tobytes().hex(), round(agreement, 3), round(repeats, 2))
 
-    def trained_share(self, rows: RowKeys) -> float | None:
-        """Estimate the share of the rows that were trained on. None if chance explains it."""
+    def refuse_trained(self, rows: RowKeys, errors: float = FILE_ERRORS) -> None:
+        """Raise if the rows agree with the bits by so many standard errors more than new ones."""
+        found, error = self._agreement_of(rows)
+        if found > self.repeats * self.agreement + errors * error:
+            raise InputError(
+                f"the model trained on roughly {min(found / self.agreement, 1):.0%} of these rows, "
+                "which would make it overconfident; give only rows that are new to it"
+            )
+
+    def shows_new(self, rows: RowKeys) -> bool:
+        """Return whether the rows are enough to show that few of them, if any, were trained on."""
+        found, error = self._agreement_of(rows)
+        return (
+            found < self.repeats * self.agreement + NEW_ERRORS * error
+            and found < HARMFUL_SHARE * self.agreement - MARGIN_ERRORS * error
+        )
+
+    def _agreement_of(self, rows: RowKeys) -> tuple[float, float]:
+        """Return the rows' mean agreement with the bits, and its standard error."""
         bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))
         places, votes = _places_and_votes(np.unique(_hashes(rows)), len(bits))
-        found = float(np.mean(votes * (2.0 * bits[places] - 1)))
-        if found <= self.repeats * self.agreement + ERRORS / math.sqrt(len(votes)):
-            return None
-        return min(found / self.agreement, 1)
+        return float(np.mean(votes * (2.0 * bits[places] - 1))), 1 / math.sqrt(len(votes))
+
+
+def keys_of(inputs: pd.DataFrame, targets: NDArray[Any]) -> RowKeys:
+    """Hash rows. Numbers count as float32, so that a file may be saved again in another way."""
+    frames = inputs, pd.DataFrame(targets.astype(np.float64))
+    with np.errstate(over="ignore"):
+        rounded = [
+            one.astype(dict.fromkeys(one.select_dtypes("float"), "float32")) for one in frames
+        ]
+    hashes = [pd.util.hash_pandas_object(one, index=False).to_numpy() for one in rounded]
+    return np.column_stack(hashes).view(np.int64)
 
 
 def _hashes(keys: RowKeys) -> NDArray[np.int64]:

@@ -22,6 +22,7 @@ from members.data.preprocessing.tables import TableFormat, UnseenWarning
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle, FileOpener, opener_at, opener_of, read_base, read_weights
 from members.deploy.drift import Drift, Measures, measured
+from members.deploy.fingerprint import BATCH_ERRORS, keys_of
 from members.deploy.migrations import PICKLE_FORMAT, upgrade_pickle
 from members.deploy.quick import QuickEnsemble
 from members.deploy.recalibration import FreshRows, adapted
@@ -206,6 +207,9 @@ class Predictor:
         if form := self.bundle.preprocessing:
             codes = form.missing_codes if isinstance(form, TableFormat) else None
             targets = encoded_targets(self.bundle.likelihood, targets, codes)
+            if self.bundle.fingerprint and len(targets) == len(prediction.mean):
+                keys = keys_of(form.identities(inputs), targets.numpy())
+                self.bundle.fingerprint.refuse_trained(keys, BATCH_ERRORS)
         if known:
             excess = torch.cat(list(map(known.excess, self._chunks(inputs)[0])))
         with default_state(), self._replicas.lock:

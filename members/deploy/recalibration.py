@@ -70,7 +70,7 @@ def refitted(
     groups = (old := bundle.reference) and old.groups and old.groups * len(inputs) // old.rows
     names = [*bundle.input_format.drift_names, *drift.UNCERTAINTIES]
     reference = drift.Reference.fit(names, drift.measured(inputs, whole), groups or None)
-    is_whole = _is_labelled(rows).all(dim=1)
+    is_whole = _is_labelled(bundle, rows).all(dim=1)
     # Several numeric targets share no RMSE.
     has_risk = is_whole.any() and (whole.discrete or not parts)
     risks = RiskCurve.fit(whole[is_whole], rows.targets[is_whole], likelihood) if has_risk else None
@@ -82,7 +82,15 @@ def refitted(
     )
 
 
-def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
+def widened(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
+    """Like `refitted`, for rows that may have trained: nothing becomes more confident."""
+    reference, new = refitted(bundle, rows, inputs).reference, adapted(bundle, rows, narrows=False)
+    if (risks := new.risks) and bundle.risks and bundle.risks.recent:
+        risks = replace(risks, recent=list(map(max, risks.recent, bundle.risks.recent)))
+    return replace(new, reference=reference, risks=risks, tracks=bundle.tracks)
+
+
+def adapted(bundle: Bundle, rows: FreshRows, narrows: bool = True) -> Bundle:
     """Move the thresholds of the bounds or sets, and of abstention.
 
     A conformal threshold with too few fresh rows stays as it was.
@@ -95,9 +103,10 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
     tracks = _tracks(bundle, flat.conformal_scores(targets), targets, parts)
 
     def threshold(name: object, level: int, otherwise: Any) -> Any:
-        if (found := tracks[str(name)].threshold(level)) is None:
+        found = tracks[str(name)].threshold(level)
+        if found is None or (otherwise is None and not narrows):
             return otherwise
-        if sum(tracks[str(name)].counts) < ROWS_TO_NARROW:
+        if not narrows or sum(tracks[str(name)].counts) < ROWS_TO_NARROW:
             found = max(found, otherwise or 0)
         return found if flat.discrete or found < LARGEST_Z else None
 
@@ -119,9 +128,9 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
         bounds = replace(bounds, reach=[threshold(at, 1, reach[at]) for at in numbers])
     risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
     rows = rows._replace(targets=given.reshape(rows.prediction.target_shape))
-    if all(threshold(at, level, None) for at in numbers for level in (0, 1)):
+    if all(threshold(at, level, 0.0) for at in numbers for level in (0, 1)):
         bounds = replace(bounds, later=_later(bundle, rows, keeps_marks=True))
-    counts = _is_labelled(rows).all(dim=1)
+    counts = _is_labelled(bundle, rows).all(dim=1)
     if rows.excess is not None:  # Rows outside training are always passed on, but later dates not.
         unmarked = Bounds(later=_later(bundle, rows, keeps_marks=False))
         counts &= ~unmarked.marks_and_slack(rows.excess)[0].any(dim=1)
@@ -130,10 +139,9 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
     return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
 
 
-def _is_labelled(rows: FreshRows) -> Tensor:
+def _is_labelled(bundle: Bundle, rows: FreshRows) -> Tensor:
     """Mark the targets that are given, with a column for each."""
-    is_missing = rows.targets.isnan() | (rows.targets == rows.prediction.missing)
-    return ~is_missing.reshape(len(is_missing), -1)
+    return bundle.likelihood.labelled(rows.targets).reshape(len(rows.targets), -1)
 
 
 def _calibration_of(bundle: Bundle) -> Calibration:
@@ -165,7 +173,8 @@ def _later(bundle: Bundle, rows: FreshRows, keeps_marks: bool) -> dict[int, Late
     later = dict(bundle.bounds.later if bundle.bounds else {})
     if rows.excess is None or not bundle.training_range:
         return later
-    for at, column in enumerate(rows.excess[_is_labelled(rows).any(dim=1)].double().T.numpy()):
+    excess = rows.excess[_is_labelled(bundle, rows).any(dim=1)]
+    for at, column in enumerate(excess.double().T.numpy()):
         ahead = column[(column > 0) & (column < np.inf)]
         if 2 * len(ahead) <= len(column) or not bundle.training_range.is_ordered[at]:
             continue

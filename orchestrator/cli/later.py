@@ -85,6 +85,9 @@ def calibrate(
     adaptive: Annotated[
         bool, typer.Option("--adaptive", help="The rows are the next batch of a series in time.")
     ] = False,
+    all_new: Annotated[
+        bool, typer.Option("--all-new", help="No row trained the model, so its bounds may narrow.")
+    ] = False,
     target: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The target. Default: as in training.")
     ] = None,
@@ -105,7 +108,7 @@ def calibrate(
     here = driver_device(device, on_ray=False)
     predictor = Predictor.load(model, trust_code=trust_code, device=here)
     options = TableOptions((), decimal, encoding, sheet)
-    choices = target, adaptive, abstain, format
+    choices = target, adaptive, all_new, abstain, format
     _print_notes(recalibrating.calibrate(predictor, source, out, options, *choices))
     print(f"Wrote {out}")
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from members.deploy.bounds import Later
 from members.deploy.bundle import Preprocessing
@@ -152,14 +151,3 @@ def _matches(new: RowKeys, old: RowKeys) -> RowNumbers:
         )
         places[ours] = np.append(theirs, -1)[offered.get_indexer(wanted)]
     return places
-
-
-def keys_of(inputs: pd.DataFrame, targets: NDArray[Any]) -> RowKeys:
-    """Hash rows. Numbers count as float32, so that a file may be saved again in another way."""
-    frames = inputs, pd.DataFrame(targets.astype(np.float64))
-    with np.errstate(over="ignore"):
-        rounded = [
-            one.astype(dict.fromkeys(one.select_dtypes("float"), "float32")) for one in frames
-        ]
-    hashes = [pd.util.hash_pandas_object(one, index=False).to_numpy() for one in rounded]
-    return np.column_stack(hashes).view(np.int64)

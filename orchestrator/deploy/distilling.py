@@ -51,19 +51,27 @@ from orchestrator.settings.experiment import Overrides
 
 
 class Teaching(NamedTuple):
-    """The made-up inputs for each real one, the least steps, and the loss's temperature."""
+    """How a student of one kind of data is trained.
+
+    `made_up` counts the made-up inputs for each real one, and `steps` is the least number of steps.
+    A lower `lr_share` of the members' learning rate keeps more of the first member's weights.
+    """
 
     made_up: int
     steps: int
     temperature: float = 1.0
+    lr_share: float = 1.0
+    least_batch_size: int = 1
 
 
 # A temperature helped on text, made no difference on tables, and did harm on images.
-TEACHING = {"table": Teaching(100, 8000), "images": Teaching(20, 6000), "text": Teaching(3, 500, 3)}
+TEACHING = {
+    "table": Teaching(100, 8000, lr_share=0.3, least_batch_size=128),
+    "images": Teaching(20, 6000),
+    "text": Teaching(3, 500, temperature=3),
+}
 # The most training rows that are taken, and the most that are made up by default.
 MOST_REAL, MOST_MADE_UP = 200_000, 100_000
-# A table's student starts at this share of the learning rate, which keeps more of its first member.
-TABLE_LR_SHARE = 0.3
 # The ensemble predicts this many batches with each set of weights, before it loads the next.
 BATCHES_AT_ONCE = 8
 # A quick prediction is repeated for this long, and its least time counts.
@@ -236,12 +244,10 @@ def _train(
     model: nn.Module, rows: Any, plan: Plan, data: Dataset, steps: int | None, device: torch.device
 ) -> None:
     """Train as in pretraining, but without dropout, and with a learning rate that falls to 0."""
-    train, recipe = plan.experiment.train, plan.recipes[PRETRAIN]
-    lr, teaching = train.lr or 0.0, TEACHING[data.KIND]
+    train, recipe, teaching = plan.experiment.train, plan.recipes[PRETRAIN], TEACHING[data.KIND]
+    rows = replace(rows, batch_size=max(plan.batch_size, teaching.least_batch_size))
     member_steps = (train.epochs + plan.experiment.swag.epochs) * plan.size.batches
-    if data.KIND == "table":
-        rows, lr = replace(rows, batch_size=max(plan.batch_size, 128)), TABLE_LR_SHARE * lr
-        # A table's weight decay stands for a prior, which weighs less against more rows.
+    if data.KIND == "table":  # Its weight decay stands for a prior, which more rows outweigh.
         recipe = replace(recipe, weight_decay=recipe.weight_decay * data.rows("train") / rows.rows)
     elif data.KIND == "images":  # The ensemble predicted each image as it is.
         rows = replace(rows, augment="none")
@@ -249,7 +255,7 @@ def _train(
         if isinstance(layer, nn.Dropout):  # The ensemble predicted without it.
             layer.p = 0.0
     epochs = math.ceil((steps or max(2 * member_steps, teaching.steps)) / len(rows))
-    falling = partial(schedules.anneal, lr=lr)
+    falling = partial(schedules.anneal, lr=teaching.lr_share * (train.lr or 0.0))
     trainer = Trainer(
         model,
         rows,

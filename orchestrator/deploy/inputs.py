@@ -20,8 +20,6 @@ from members.deploy.predictor import chunk_rows
 from members.errors import InputError, error_context
 from orchestrator.data.file_kinds import PARQUET, is_image, is_table, visible_files
 from orchestrator.data.images.listing import images_under, left_out
-from orchestrator.data.images.loading import image_values
-from orchestrator.data.tables.continuing import row_values
 from orchestrator.data.tables.files import ReadOptions, TableFile
 from orchestrator.data.tables.summaries import labelled_summary
 from orchestrator.settings.checking import offer
@@ -31,7 +29,7 @@ class Chunk(NamedTuple):
     """Encoded inputs, and the identifying columns (`kept`) that are copied to the output.
 
     `targets` has any target columns that were asked for. For a table, its index has the lines.
-    With such columns, `values` has what identifies the inputs, for `keys_of`.
+    With such columns, `values` has the inputs' `identities`.
     """
 
     encoded: NDArray[Any]
@@ -111,9 +109,8 @@ def _table(
                 unseen[key] = unseen[key].joined(one) if key in unseen else one
             ending.append(frame)
             truth = {name: form.cells(frame, _heading(frame, name)) for name in targets}
-            cells = pd.DataFrame(truth, frame.index)
-            cells = _without_codes(form, numbers.plain(cells, [*targets] * is_numeric, frame))
-            values = row_values(form, inputs) if targets else pd.DataFrame()
+            cells = numbers.plain(pd.DataFrame(truth, frame.index), [*targets] * is_numeric, frame)
+            values = form.identities(inputs) if targets else pd.DataFrame()
             yield Chunk(encoded, kept, cells, values)
     if lacking := [name for name in form.identifiers if name.casefold() not in present]:
         notes.append(
@@ -154,5 +151,5 @@ def _images(
         folders = {target: [name.partition("/")[0] for name in names] for target in targets}
         cells = pd.DataFrame(folders, pd.Index(names, name="file"))
         pixels, kept = form.pixels(chunk), pd.DataFrame({"file": names})
-        yield Chunk(pixels, kept, cells, image_values(pixels) if targets else pd.DataFrame())
+        yield Chunk(pixels, kept, cells, form.identities(pixels) if targets else pd.DataFrame())
         chunk = list(islice(paths, rows))

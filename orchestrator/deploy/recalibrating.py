@@ -6,15 +6,20 @@ import numpy as np
 import torch
 
 from members import Predictor
+from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle
-from members.deploy.recalibration import FreshRows, adapted, refitted
+from members.deploy.fingerprint import keys_of
+from members.deploy.recalibration import FreshRows, adapted, refitted, widened
 from members.errors import InputError, error_context
 from members.likelihoods.averaging import concatenate
 from orchestrator.data.dataset import as_tensor
-from orchestrator.data.origin import keys_of
 from orchestrator.deploy.exporting import checked_out, export_predictor
 from orchestrator.deploy.inputs import TableOptions, read_chunks
+
+_IN_DOUBT = (
+    "it cannot be ruled out that the model trained on these rows. If it did not, add --all-new"
+)
 
 
 def calibrate(
@@ -24,37 +29,47 @@ def calibrate(
     options: TableOptions,
     target: str | None = None,
     adaptive: bool = False,
+    all_new: bool = False,
     abstain: float | None = None,
     format: str = "pytorch",
 ) -> list[str]:
-    """Write the folder `out`, and return notes for the user. `adaptive` is `Predictor.update`."""
+    """Write the folder `out`, and return notes for the user. `adaptive` is `Predictor.update`.
+
+    `all_new` is the user's word that the model trained on none of the rows.
+    """
     checked_out(out, format)
     bundle, notes = predictor.bundle, list[str]()
     options.check(bundle)
     form, known = bundle.input_format, bundle.training_range
+    codes = form.missing_codes if isinstance(form, TableFormat) else None
     predictions, truths, measures, excess, keys = [], [], [], [], []
     for chunk in read_chunks(bundle, source, options, notes, _target_names(bundle, target)):
         predictions.append(predictor.predict_encoded(inputs := as_tensor(chunk.encoded)))
         measures.append(form.drift_measures(inputs))
         excess += [known.excess(inputs)] if known else []
         with error_context(source):
-            truths.append(encoded_targets(bundle.likelihood, chunk.targets))
+            truths.append(encoded_targets(bundle.likelihood, chunk.targets, codes))
         keys.append(keys_of(chunk.values, truths[-1].numpy()))
     with error_context(source):
         targets = torch.cat(truths)
         rows = FreshRows(concatenate(predictions), targets, torch.cat(excess) if known else None)
-        if not bundle.likelihood.labelled(targets).any():
+        if not (labelled := int(bundle.likelihood.labelled(targets).sum())):
             raise InputError("no row has a target")
-        if share := bundle.fingerprint and bundle.fingerprint.trained_share(np.vstack(keys)):
-            raise InputError(
-                f"the model trained on roughly {share:.0%} of these rows, which would make it "
-                "overconfident; give only rows that are new to it"
-            )
-        new = adapted(bundle, rows) if adaptive else refitted(bundle, rows, np.vstack(measures))
+        notes.append(f"Calibrated on {labelled:,} targets{_coverage_note(bundle, rows)}")
+        if bundle.fingerprint:
+            bundle.fingerprint.refuse_trained(np.vstack(keys))
+            all_new = all_new or bundle.fingerprint.shows_new(np.vstack(keys))
+        if adaptive:
+            new = adapted(bundle, rows)
+        elif all_new or _are_harder(bundle, rows):
+            new = refitted(bundle, rows, np.vstack(measures))
+        else:
+            new = widened(bundle, rows, np.vstack(measures))
+            notes.append(f"Nothing was made more confident, since {_IN_DOUBT}")
     with error_context(f"with {source} as validation rows"):
         new = new.abstaining(bundle.abstain if abstain is None else abstain)
     export_predictor(predictor, out, format=format, bundle=new)
-    return [*notes, _coverage_note(bundle, rows)]
+    return notes
 
 
 def _target_names(bundle: Bundle, given: str | None) -> list[str]:
@@ -70,8 +85,14 @@ def _target_names(bundle: Bundle, given: str | None) -> list[str]:
 
 
 def _coverage_note(bundle: Bundle, rows: FreshRows) -> str:
-    scores = f"Calibrated on {int(bundle.likelihood.labelled(rows.targets).sum()):,} targets"
     if not bundle.calibration or (held := bundle.calibration.held(*rows[:2])) is None:
-        return scores
+        return ""
     wanted = f"{100 * bundle.calibration.coverage:g}%"
-    return f"{scores}. The old {wanted} bounds held {held:.1%} of them; an empty bound holds none"
+    return f". The old {wanted} bounds held {held:.1%} of them; an empty bound holds none"
+
+
+def _are_harder(bundle: Bundle, rows: FreshRows) -> bool:
+    """Return whether the old bounds hold too few of the rows. Training rows look easy instead."""
+    if not bundle.calibration or (held := bundle.calibration.held(*rows[:2])) is None:
+        raise InputError(f"the predictor has no bounds to fall back on, and {_IN_DOUBT}")
+    return held < bundle.calibration.coverage

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any, ClassVar, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -35,6 +36,10 @@ class InputFormat(ABC):
     @abstractmethod
     def chunks(self, inputs: Any, rows: int) -> EncodedChunks:
         """Encode inputs lazily, `rows` at a time, and report what is unlike training."""
+
+    @abstractmethod
+    def identities(self, inputs: Any) -> pd.DataFrame:
+        """Return a row of values for each input, which are the same however it was saved."""
 
     def joined(self, chunks: Sequence[NDArray[Any]]) -> NDArray[Any]:
         return np.concatenate(chunks)

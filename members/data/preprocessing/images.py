@@ -1,6 +1,7 @@
 """The input format of images, which are resized and cropped to square arrays of 8-bit pixels."""
 
 import base64
+import hashlib
 import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
@@ -83,6 +85,10 @@ class ImageFormat(InputFormat):
             return (fitted[at : at + rows].copy() for at in range(0, len(fitted), rows)), []
         pictures = as_pictures(inputs)
         return (self.pixels(pictures[at : at + rows]) for at in range(0, len(pictures), rows)), []
+
+    def identities(self, inputs: Any) -> pd.DataFrame:
+        images = (one for chunk in self.chunks(inputs, BATCH_IMAGES)[0] for one in chunk)
+        return pd.DataFrame({0: [hashlib.sha256(one.tobytes()).hexdigest() for one in images]})
 
     def batches(
         self, encoded: Tensor, size: int | None, device: torch.device, channels_last: bool

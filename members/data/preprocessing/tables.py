@@ -11,9 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from members.data.preprocessing.columns import Date, Unseen, column_from
+from members.data.preprocessing.cells import texts
+from members.data.preprocessing.columns import Column, Date, Numeric, Unseen, column_from
 from members.data.preprocessing.formats import EncodedChunks, InputFormat, OrderedBatches
 from members.data.preprocessing.layout import TableLayout, as_pandas
+from members.data.preprocessing.numbers import floats_of
 from members.data.preprocessing.rows import RowEncoder
 from members.data.preprocessing.training_range import TrainingRange
 from members.errors import InputError
@@ -66,6 +68,21 @@ class TableFormat(TableLayout, InputFormat):
         parsed = encoder.parse_few(inputs) or encoder.parse(self.matched(inputs))
         chunks = (encoder.features(parsed, some) for some in _slices(len(parsed.places), rows))
         return chunks, encoder.unseen(parsed)
+
+    def identities(self, inputs: Any) -> pd.DataFrame:
+        frame, layout = self.matched(as_pandas(inputs)), self.required
+        cells = {name: self.cells(frame, name) for name in layout.names}
+        numbers = floats_of({name: cells[name] for name in layout.names_of(Numeric)}, self.decimal)
+
+        def values(column: Column) -> NDArray[Any]:
+            if isinstance(column, Date):
+                moments = column.moments(cells[column.name])
+                return np.asarray(moments, "datetime64[s]").view(np.int64)
+            if isinstance(column, Numeric):
+                return numbers[column.name] + 0.0  # −0 is 0.
+            return texts(cells[column.name]).to_numpy(object)
+
+        return pd.DataFrame(dict(enumerate(map(values, layout.columns))))
 
     def batches(
         self, encoded: Tensor, size: int | None, device: torch.device, channels_last: bool

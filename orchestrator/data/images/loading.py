@@ -8,7 +8,6 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from PIL import Image
@@ -19,7 +18,7 @@ from members.data.images import Images
 from members.data.preprocessing.images import ImageFormat, as_shown
 from members.data.preprocessing.names import escaped
 from members.data.shifts import IMAGE_SHIFTS
-from members.deploy.fingerprint import RowKeys
+from members.deploy.fingerprint import RowKeys, keys_of
 from members.errors import InputError, error_context
 from members.likelihoods import Categorical
 from members.nn.transfer import send
@@ -29,7 +28,7 @@ from orchestrator.data.extras import SECOND, extra_source, match_classes, split_
 from orchestrator.data.images import archives, folders, known, overlaps
 from orchestrator.data.images.source import Pool, Source
 from orchestrator.data.label_noise import with_noise
-from orchestrator.data.origin import EARLIER, Origin, keys_of
+from orchestrator.data.origin import EARLIER, Origin
 from orchestrator.data.splits import Keys, RowNumbers, choose_rows, drawn_splits, gathered
 from orchestrator.settings import Experiment
 from orchestrator.settings.sections import Data
@@ -72,7 +71,7 @@ class ImageData(Dataset):
 
     def row_keys(self) -> dict[str, RowKeys]:
         return self.keys | {
-            name: keys_of(image_values(pixels), labels)
+            name: keys_of(self.preprocessing.identities(pixels), labels)
             for name, (pixels, labels) in self.splits.items()
         }
 
@@ -269,11 +268,6 @@ def _extra_pool(
 def file_names(pool: Pool, rows: RowNumbers) -> list[str]:
     """Name images without their folders, since an image's folder tells its class."""
     return [escaped(PurePath(pool.paths[row]).name) for row in rows] if pool.paths else []
-
-
-def image_values(pixels: NDArray[np.uint8]) -> pd.DataFrame:
-    """Return what identifies images, for `keys_of`."""
-    return pd.DataFrame(list(map(digest_of, pixels)), columns=[0])
 
 
 def histograms(pixels: NDArray[np.uint8]) -> NDArray[np.int64]:

@@ -4,35 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from members.data.preprocessing.cells import texts
 from members.data.preprocessing.columns import Column, Date, Numeric, TargetEncoded, Text
 from members.data.preprocessing.tables import TableFormat
-from members.deploy.fingerprint import RowKeys
+from members.deploy.fingerprint import RowKeys, keys_of
 from members.errors import InputError
-from orchestrator.data.origin import SPLITS, Origin, keys_of
+from orchestrator.data.origin import SPLITS, Origin
 from orchestrator.data.tables.splitting import TableSplits
-
-
-def row_keys(form: TableFormat, inputs: pd.DataFrame, targets: NDArray[Any]) -> RowKeys:
-    return keys_of(row_values(form, inputs), targets)
-
-
-def row_values(form: TableFormat, inputs: pd.DataFrame) -> pd.DataFrame:
-    """Return what identifies rows, however they are spelt. Numbers must be parsed already."""
-
-    def values(column: Column) -> NDArray[Any]:
-        cells = inputs[column.name]
-        if isinstance(column, Date):
-            return np.asarray(column.moments(cells), "datetime64[s]").view(np.int64)
-        if isinstance(column, Numeric):
-            return cells.to_numpy(np.float64, na_value=np.nan) + 0.0  # −0 is 0.
-        return texts(cells).to_numpy(object)
-
-    return pd.DataFrame(dict(enumerate(map(values, form.required.columns))))
 
 
 def in_old_splits(
@@ -46,7 +25,10 @@ def in_old_splits(
     if old.task == "classification":
         divided = divided._replace(classes=origin.classes_with(divided.classes, table.notes))
     parts = {name: divided.parts[name] for name in SPLITS if name in divided.parts}
-    keys = {n: row_keys(form, one.inputs(form), divided.targets(n)) for n, one in parts.items()}
+    keys = {
+        name: keys_of(form.identities(one.inputs(form)), divided.targets(name))
+        for name, one in parts.items()
+    }
     each = [groups for one in parts.values() if (groups := one.groups()) is not None]
     numbers = pd.factorize(pd.concat(each))[0] if each else None
     dealt = origin.dealt(keys, divided.drawn, table.notes, numbers, bool(table.settings.time))

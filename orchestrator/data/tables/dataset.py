@@ -17,6 +17,7 @@ from torch import Tensor
 from members.data.preprocessing.cells import column_name, texts
 from members.data.preprocessing.columns import Text
 from members.data.preprocessing.tables import TableFormat
+from members.deploy.fingerprint import keys_of
 from members.likelihoods import GaussianMixture
 from members.likelihoods.scores import WeightsAndGroups
 from members.likelihoods.summaries import needs_summaries
@@ -25,7 +26,6 @@ from orchestrator.data.duplicates import copies_note, fingerprints
 from orchestrator.data.extras import UNKNOWN, extra_source, match_classes, split_rows
 from orchestrator.data.rules import USUAL_RULES, Rules
 from orchestrator.data.splits import RowNumbers
-from orchestrator.data.tables.continuing import row_keys
 from orchestrator.data.tables.leaks import leaks_of
 from orchestrator.data.tables.rows import RowSample, TableRows
 from orchestrator.data.tables.source import SourceTable
@@ -80,7 +80,7 @@ class RowData(Dataset):
                 targets = divided.targets(split)
                 data = data.with_rows(split, inputs, targets, part.sample(), f"the {split} split")
                 if "train" in self.keys:
-                    keys = row_keys(self.preprocessing, inputs, targets)
+                    keys = keys_of(self.preprocessing.identities(inputs), targets)
                     data = data._with_split(split, keys=keys)
         notes = [f"Predicting {quoted(divided.target)} from {inputs_named}"]
         notes += [*map(" ".join, self.cautions), *data.notes]

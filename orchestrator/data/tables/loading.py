@@ -16,6 +16,7 @@ from members.data.preprocessing.columns import Date, Numeric, Text
 from members.data.preprocessing.numbers import is_mostly_numbers
 from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.training_range import TrainingRange
+from members.deploy.fingerprint import keys_of
 from members.errors import InputError
 from orchestrator.data.dataset import Device, as_tensor, check_fits
 from orchestrator.data.origin import EARLIER, Origin
@@ -179,7 +180,7 @@ def fit_table(
         | ({"features": "full"} if settings.features == "full" else {}),
         cautions=[one for values in numeric for one in outliers.caution_of(values)],
         splits={"train": (features, truth)},
-        keys={} if tally else {"train": continuing.row_keys(form, inputs, truth)},
+        keys={} if tally else {"train": keys_of(form.identities(inputs), truth)},
         sizes={"train": len(truth)},
         samples={"train": sample},
         places={"train": inputs.index},

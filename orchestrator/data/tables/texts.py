@@ -16,6 +16,7 @@ from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.texts import Strings, TextFormat, text_inputs
 from members.data.shifts import TEXT_SHIFTS
 from members.data.texts import Texts
+from members.deploy.fingerprint import keys_of
 from members.errors import InputError
 from members.networks.huggingface.download import USUAL_MAX_TOKENS, Tokenizer
 from members.nn.models import Batch
@@ -23,7 +24,7 @@ from orchestrator.data.dataset import Device, as_tensor
 from orchestrator.data.origin import EARLIER, Origin
 from orchestrator.data.rules import Rules
 from orchestrator.data.tables import targets
-from orchestrator.data.tables.continuing import in_old_splits, row_keys
+from orchestrator.data.tables.continuing import in_old_splits
 from orchestrator.data.tables.dataset import RowData
 from orchestrator.data.tables.rows import RowSample
 from orchestrator.data.tables.source import SourceTable
@@ -117,7 +118,7 @@ def load_texts(
     if origin:
         divided, keys[EARLIER] = in_old_splits(divided, origin, form)
     train, truth = divided.parts["train"], divided.targets("train")
-    keys["train"] = row_keys(form, inputs := train.inputs(form), truth)
+    keys["train"] = keys_of(form.identities(inputs := train.inputs(form)), truth)
     chosen = {"text": names, "max_tokens": form.max_tokens}
     data = TextData.begun(
         divided, truth, names, preprocessing=form, chosen=chosen, origin=origin, keys=keys

@@ -2,13 +2,16 @@
 
 import pickle
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 
+from members.deploy.recalibration import FreshRows, refitted
 from members.errors import InputError
+from members.likelihoods.scores import WeightsAndGroups
 from multiswag import Predictor, export
 from orchestrator.deploy import distilling, inputs, work
 from tests.orchestrator.cases import (
@@ -295,6 +298,54 @@ def test_calibrate_refuses_the_rows_that_trained_however_they_are_saved(trained,
         assert status == 2 and "the model trained on roughly" in said
 
 
+@pytest.fixture(scope="module", params=["plain", "stream", "group"])
+def memorised(request, tmp_path_factory):
+    """A predictor of noise, which is far too sure of the rows that it trained on."""
+    root, generator = tmp_path_factory.mktemp(request.param), np.random.default_rng(0)
+    table = pd.DataFrame(generator.normal(size=(300, 21)).round(3)).add_prefix("x")
+    data = {"stream": {"stream": True}, "group": {"group": "nest"}}.get(request.param, {})
+    given = table.assign(nest=np.arange(300) // 2) if "group" in data else table
+    experiment = on_table(root, given, target="x0", validation_fraction=0.2, **data)
+    settings = {"train.epochs": 60, "train.lr": 0.01, "train.weight_decay": 0, "swag.scale": 0.1}
+    run_here(experiment.override(settings), root / "run")
+    model = export(root / "run", root / "m", abstain=5)
+    errors = (Predictor.load(model).predict(table).mean - torch.tensor(table["x0"])).abs()
+    return model, table.iloc[errors.argsort()[:40]]
+
+
+def test_rows_that_may_have_trained_make_nothing_more_confident(memorised, command):
+    model, easiest = memorised
+    easiest.to_csv("easy.csv", index=False)
+    status, _, said = command("calibrate", model, "easy.csv", "--out", "new")
+    assert status == 0 and "Nothing was made more confident" in said, said
+    old, new = Predictor.load(model).bundle, Predictor.load("new").bundle
+    for name in ("calibration", "bounds", "temperature", "threshold", "tracks"):
+        assert getattr(new, name) == getattr(old, name)
+    assert new.reference.rows == 40
+    assert command("calibrate", model, "easy.csv", "--out", "sure", "--all-new")[0] == 0
+    assert Predictor.load("sure").calibration.threshold < old.calibration.threshold / 2
+
+
+def test_rows_that_are_shown_to_be_new_narrow_the_bounds(trained, command):
+    old, table = Predictor.load(model := trained("grams") / "model"), flock(1000, 6)
+    calm = (old.predict(table).mean.numpy() + table["grams"]) / 2
+    table.assign(grams=calm).to_csv("calm.csv", index=False)
+    assert command("calibrate", model, "calm.csv", "--out", "new")[0] == 0
+    assert held(old, table.assign(grams=calm), "grams") > 0.99
+    assert 0.94 < held(Predictor.load("new"), table.assign(grams=calm), "grams") < 0.96
+
+
+def test_a_predictor_without_bounds_gets_them_only_from_new_rows(trained, command):
+    old = Predictor.load(trained("grams") / "model")
+    old.bundle = replace(old.bundle, calibration=None, fingerprint=None)
+    export(old, "old")
+    flock(100, 6).to_csv("fresh.csv", index=False)
+    status, _, said = command("calibrate", "old", "fresh.csv", "--out", "new")
+    assert status == 2 and "add --all-new" in said
+    assert command("calibrate", "old", "fresh.csv", "--out", "new", "--all-new")[0] == 0
+    assert Predictor.load("new").calibration.threshold
+
+
 def test_abstention_follows_the_updates_even_if_no_row_is_then_sure_enough(trained, command):
     predictor = Predictor.load(trained("grams") / "model", abstain=400)
     worse, calm = changed(1000, 1), flock(5000, 2)
@@ -318,6 +369,21 @@ def test_a_student_that_cannot_meet_the_wanted_error_is_kept(trained, command, m
     assert Predictor.load("one").bundle.abstain is None
 
 
+def test_a_students_temperature_follows_the_weights_of_the_rows(trained):
+    predictor, table = Predictor.load(trained("grams") / "model"), flock(600, 7)
+    prediction, is_wide = predictor.predict(table), torch.arange(600) % 2 == 0
+    noise = torch.randn(600, generator=torch.Generator().manual_seed(0))
+    rows = FreshRows(
+        prediction, prediction.mean + noise * prediction.total.sqrt() * (2 + 4 * is_wide)
+    )
+    measures = np.zeros((600, len(predictor.bundle.input_format.drift_names)), np.float32)
+    narrow, wide = (
+        refitted(predictor.bundle, rows, measures, WeightsAndGroups(0.01 + one.double(), None))
+        for one in (~is_wide, is_wide)
+    )
+    assert wide.temperature > 2 * narrow.temperature
+
+
 def test_a_streamed_table_is_distilled(command, tmp_path):
     experiment = on_table(tmp_path, flock(400), target="grams", validation_fraction=0.25)
     run_here(experiment.override({"data.stream": True, "train.epochs": 3}), tmp_path / "run")
@@ -326,7 +392,23 @@ def test_a_streamed_table_is_distilled(command, tmp_path):
     assert held(Predictor.load("one"), flock(1000, 4), "grams") > 0.88
 
 
-def test_a_network_with_fixed_outputs_is_refused_a_student(command, tmp_path):
+def test_a_student_trains_without_dropout(command, tmp_path, monkeypatch):
+    source = "Sequential(Linear(1, 8), Dropout(0.5), Linear(8, num_classes))"
+    (tmp_path / "net.py").write_text(f"from torch.nn import *\ndef f(num_classes): return {source}")
+    experiment = on_table(tmp_path, flock(200)[["wing", "kind"]], validation_fraction=0.25)
+    run_here(experiment.override({"model.name": f"{tmp_path}/net.py:f"}), tmp_path / "run")
+    rates, trainer = [], distilling.Trainer
+
+    def watched(model, *arguments, **options):
+        rates.append(model[1].p)
+        return trainer(model, *arguments, **options)
+
+    monkeypatch.setattr(distilling, "Trainer", watched)
+    assert command("distill", "run", "--out", "one", *QUICK)[0] == 0 and rates == [0]
+
+
+def test_fixed_outputs_are_refused_before_the_ensemble_predicts(command, tmp_path, monkeypatch):
+    monkeypatch.delattr(distilling, "_lessons")
     (tmp_path / "net.py").write_text("import torch\ndef build(): return torch.nn.Linear(1, 3)")
     experiment = on_table(tmp_path, flock(200)[["wing", "kind"]], validation_fraction=0.25)
     run_here(experiment.override({"model.name": f"{tmp_path}/net.py:build"}), tmp_path / "run")
@@ -352,6 +434,19 @@ def test_calibrate_refuses_the_images_that_trained(command, tmp_path):
     export("run", "m")
     status, _, said = command("calibrate", "m", "photos", "--out", "new", "--trust-code")
     assert status == 2 and "the model trained on roughly" in said
+    paths = sorted(tmp_path.glob("photos/*/*"))
+    with pytest.raises(InputError, match="the model trained on roughly"):
+        Predictor.load("m", trust_code=True).update(paths, [one.parent.name for one in paths])
+
+
+def test_an_update_refuses_the_rows_that_trained(tmp_path):
+    table = flock(1000).assign(day=pd.date_range("2020-01-01", periods=1000))
+    run_here(on_table(tmp_path, table, target="kind"), tmp_path / "run")
+    predictor = Predictor.load(export(tmp_path / "run", tmp_path / "m"))
+    for rows in (table, table.astype(str).to_dict("records")):
+        with pytest.raises(InputError, match="the model trained on roughly"):
+            predictor.update(rows, table["kind"])
+    assert not predictor.bundle.tracks
 
 
 def test_grouped_rows_leave_no_fingerprint(tmp_path):

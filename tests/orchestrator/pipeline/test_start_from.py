@@ -71,6 +71,12 @@ def test_old_rows_keep_their_splits_however_the_file_is_saved(old_splits, tmp_pa
     assert all(rows & {*NEW["ring_id"]} for rows in found.values())
 
 
+def test_a_loss_that_rises_as_training_resumes_is_no_divergence(old_splits, tmp_path):
+    first = prepare(RunFolder(tmp_path / "first").experiment.override({"data.source": OLD}))[0]
+    second = prepare(continuing(tmp_path, pd.concat([OLD, NEW])))[0]
+    assert all(one.slack > first.recipes[name].slack for name, one in second.recipes.items())
+
+
 def test_new_categories_and_classes_change_no_prediction_at_the_start(old_splits, tmp_path):
     model = export(tmp_path / "first", tmp_path / "model", method="multiswa")
     more = NEW.assign(coast="east", eggs=NEW["eggs"].mask(NEW.index < 20))
