@@ -78,6 +78,15 @@ class RiskCurve:
         mean = faded * np.power(self.recent or bounds, power) + (1 - faded) * fresh
         return replace(self, recent=(mean ** (1 / power)).tolist())
 
+    def at_least(self, other: "RiskCurve | None") -> "RiskCurve | None":
+        """Raise each threshold's bound to another curve's for the same share of kept rows."""
+        if not (self.thresholds and other and other.thresholds):
+            return other
+        (cuts, shares, bounds), theirs = np.array(self.thresholds).T, np.array(other.thresholds).T
+        floors = np.interp(shares, theirs[1], np.maximum(theirs[2], other.recent or 0))
+        raised = np.column_stack([cuts, shares, np.maximum(bounds, floors)])
+        return replace(self, thresholds=raised.tolist())
+
     def at(self, error: float) -> Threshold:
         """Return the threshold that keeps the most rows within the wanted error.
 

@@ -25,7 +25,7 @@ from members.deploy.drift import Drift, Measures, measured
 from members.deploy.fingerprint import BATCH_ERRORS, keys_of
 from members.deploy.migrations import PICKLE_FORMAT, upgrade_pickle
 from members.deploy.quick import QuickEnsemble
-from members.deploy.recalibration import FreshRows, adapted
+from members.deploy.recalibration import FreshRows, adapted, check_new
 from members.deploy.replicas import Replicas, WeightFiles
 from members.errors import InputError
 from members.evaluation.calibration import Calibration
@@ -203,17 +203,20 @@ class Predictor:
         long run under any drift. `targets` are as in the training data, with classes by name; for
         your own datasets, by index. `multiswag.export(predictor, out)` writes the result.
         """
+        inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         prediction, known, excess = self.predict(inputs), self.bundle.training_range, None
         if form := self.bundle.preprocessing:
             codes = form.missing_codes if isinstance(form, TableFormat) else None
             targets = encoded_targets(self.bundle.likelihood, targets, codes)
-            if self.bundle.fingerprint and len(targets) == len(prediction.mean):
-                keys = keys_of(form.identities(inputs), targets.numpy())
-                self.bundle.fingerprint.refuse_trained(keys, BATCH_ERRORS)
         if known:
             excess = torch.cat(list(map(known.excess, self._chunks(inputs)[0])))
+        rows = FreshRows(prediction, targets, excess)
         with default_state(), self._replicas.lock:
-            self.bundle = adapted(self.bundle, FreshRows(prediction, targets, excess))
+            new = adapted(self.bundle, rows)
+            if form and new.fingerprint:
+                keys = keys_of(form.identities(inputs), targets.numpy())
+                check_new(new, rows, keys, BATCH_ERRORS)
+            self.bundle = new
         return self
 
     def predict_encoded(self, chunk: Tensor, batch_size: int | None = None) -> Predictive:

@@ -1,5 +1,6 @@
 """Fit a predictor's calibration to fresh labelled rows: anew, or adaptively, batch by batch."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from members.deploy import drift
 from members.deploy.abstention import RiskCurve
 from members.deploy.bounds import FARTHEST, LEVEL, Bounds, Later, reach_of
 from members.deploy.bundle import Bundle
+from members.deploy.fingerprint import FILE_ERRORS, RowKeys
 from members.errors import InputError
 from members.evaluation.calibration import Calibration, rows_by_target
 from members.evaluation.calibration.adaptive import HALF_LIFE, Track
@@ -31,6 +33,9 @@ from members.nn.inputs import as_targets
 ROWS_TO_NARROW = 200
 # Fewer fresh rows may all be mistyped, so they extend the dates that get bounds only by a step.
 ROWS_TO_LEAP = 20
+# Rows are new if this share of them lie above one column's training range, as later dates do.
+BEYOND_SHARE = 0.9
+_LIMITS = "threshold", "by_class", "by_target"
 
 
 class FreshRows(NamedTuple):
@@ -41,10 +46,31 @@ class FreshRows(NamedTuple):
     excess: Tensor | None = None
 
 
+def check_new(bundle: Bundle, rows: FreshRows, keys: RowKeys, errors: float = FILE_ERRORS) -> bool:
+    """Raise if the model trained on some labelled rows. Return whether they are shown to be new."""
+    if not (chosen := _is_labelled(bundle, rows).any(dim=1)).any():
+        return False
+    if bundle.fingerprint:
+        bundle.fingerprint.refuse_trained(keys[chosen.numpy()], errors)
+        if bundle.fingerprint.shows_new(keys[chosen.numpy()]):
+            return True
+    if rows.excess is None:
+        return False
+    is_beyond = (rows.excess > 0) & rows.excess.isfinite()
+    return bool(is_beyond[chosen].double().mean(dim=0).max() >= BEYOND_SHARE)
+
+
 def refitted(
-    bundle: Bundle, rows: FreshRows, inputs: drift.Measures, sample: WeightsAndGroups = PLAIN
+    bundle: Bundle,
+    rows: FreshRows,
+    inputs: drift.Measures,
+    sample: WeightsAndGroups = PLAIN,
+    least_factor: float = 0,
 ) -> Bundle:
-    """Replace the temperature, bounds, abstention and drift test. `inputs` are for that test."""
+    """Replace the temperature, bounds, abstention and drift test. `inputs` are for that test.
+
+    The temperature stays if it would be multiplied by less than `least_factor`.
+    """
     before, likelihood = _calibration_of(bundle), bundle.likelihood
     whole, (flat, targets) = rows.prediction, paired(rows.prediction, rows.targets)
     if len(targets) < (least := least_rows(before.coverage)):
@@ -54,19 +80,23 @@ def refitted(
     if len(targets) >= ENOUGH_ROWS and (bundle.pooled or not bundle.temperature):
         numbers = torch.arange(len(targets)) if sample.groups is None else sample.groups
         items = numbers.unique_consecutive(return_counts=True)[1]
-        if (tempered := cross_fitted_temperature([flat], targets, items, sample)).beats(
-            scores, sample
-        ):
-            factor, scores = fit_temperature([flat], targets, sample), tempered
-            whole = whole.tempered(factor)
+        tempered = cross_fitted_temperature([flat], targets, items, sample)
+        factor = fit_temperature([flat], targets, sample)
+        if factor >= least_factor and tempered.beats(scores, sample):
+            whole, scores = whole.tempered(factor), tempered
             bundle = replace(bundle, temperature=factor * (bundle.temperature or 1), pooled=True)
     parts = rows_by_target(whole, rows.targets)
-    classes = len(before.of_target(0).by_class or ())
+    classes = max(len(before.of_target(at).by_class or ()) for at in range(len(parts) or 1))
     calibration = Calibration.fit(whole, rows.targets, before.coverage).with_scores(
         scores.conformal, targets, classes, parts, before.pools_rare
     )
     each = [] if whole.discrete else parts or [torch.arange(len(targets))]
-    reach = [reach_of(scores.conformal[some]) for some in each]
+    reach = [_uncapped(reach_of(scores.conformal[some])) for some in each]
+    if not whole.discrete:
+        by_target = calibration.by_target and list(map(_uncapped, calibration.by_target))
+        calibration = replace(
+            calibration, threshold=_uncapped(calibration.threshold), by_target=by_target
+        )
     groups = (old := bundle.reference) and old.groups and old.groups * len(inputs) // old.rows
     names = [*bundle.input_format.drift_names, *drift.UNCERTAINTIES]
     reference = drift.Reference.fit(names, drift.measured(inputs, whole), groups or None)
@@ -83,14 +113,23 @@ def refitted(
 
 
 def widened(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
-    """Like `refitted`, for rows that may have trained: nothing becomes more confident."""
-    reference, new = refitted(bundle, rows, inputs).reference, adapted(bundle, rows, narrows=False)
-    if (risks := new.risks) and bundle.risks and bundle.risks.recent:
-        risks = replace(risks, recent=list(map(max, risks.recent, bundle.risks.recent)))
-    return replace(new, reference=reference, risks=risks, tracks=bundle.tracks)
+    """Refit on rows that may have trained, and keep the more cautious of each old and new value.
+
+    Thresholds are compared at the old temperature, which may rise only if all of them do.
+    """
+    new, old = refitted(bundle, rows, inputs, least_factor=np.inf), _calibration_of(bundle)
+    found, bounds = vars(_calibration_of(new)), new.bounds or Bounds()
+    limits = {name: _larger(vars(old)[name], found[name]) for name in _LIMITS}
+    reach = _larger(bundle.bounds.reach, bounds.reach) if bundle.bounds else bounds.reach
+    if reach == bounds.reach and limits.items() <= found.items():
+        new = refitted(bundle, rows, inputs, least_factor=1)
+    else:
+        bounds = replace(bounds, reach=reach if bundle.bounds else ())
+        new = replace(new, calibration=replace(old, **limits), bounds=bounds, tracks={})
+    return replace(new, risks=new.risks and new.risks.at_least(bundle.risks))
 
 
-def adapted(bundle: Bundle, rows: FreshRows, narrows: bool = True) -> Bundle:
+def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
     """Move the thresholds of the bounds or sets, and of abstention.
 
     A conformal threshold with too few fresh rows stays as it was.
@@ -103,12 +142,11 @@ def adapted(bundle: Bundle, rows: FreshRows, narrows: bool = True) -> Bundle:
     tracks = _tracks(bundle, flat.conformal_scores(targets), targets, parts)
 
     def threshold(name: object, level: int, otherwise: Any) -> Any:
-        found = tracks[str(name)].threshold(level)
-        if found is None or (otherwise is None and not narrows):
+        if (found := tracks[str(name)].threshold(level)) is None:
             return otherwise
-        if not narrows or sum(tracks[str(name)].counts) < ROWS_TO_NARROW:
+        if sum(tracks[str(name)].counts) < ROWS_TO_NARROW:
             found = max(found, otherwise or 0)
-        return found if flat.discrete or found < LARGEST_Z else None
+        return found if flat.discrete else _uncapped(found)
 
     def limit(at: int) -> Any:
         own = before.of_target(at)
@@ -128,7 +166,7 @@ def adapted(bundle: Bundle, rows: FreshRows, narrows: bool = True) -> Bundle:
         bounds = replace(bounds, reach=[threshold(at, 1, reach[at]) for at in numbers])
     risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
     rows = rows._replace(targets=given.reshape(rows.prediction.target_shape))
-    if all(threshold(at, level, 0.0) for at in numbers for level in (0, 1)):
+    if all(threshold(at, level, None) for at in numbers for level in (0, 1)):
         bounds = replace(bounds, later=_later(bundle, rows, keeps_marks=True))
     counts = _is_labelled(bundle, rows).all(dim=1)
     if rows.excess is not None:  # Rows outside training are always passed on, but later dates not.
@@ -137,6 +175,18 @@ def adapted(bundle: Bundle, rows: FreshRows, narrows: bool = True) -> Bundle:
     if risks and counts.any():
         risks = risks.updated(rows.prediction[counts], rows.targets[counts])
     return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
+
+
+def _uncapped(threshold: Any) -> float | None:
+    """A regression's scores are capped, so a threshold at the cap would miss too many rows."""
+    return None if threshold is None or threshold >= LARGEST_Z else threshold
+
+
+def _larger(old: Any, new: Any) -> Any:
+    """Compare thresholds, or lists of them. None gives no bound at all, and so is the largest."""
+    if old is None or new is None:
+        return None
+    return list(map(_larger, old, new)) if isinstance(old, Sequence) else max(old, new)
 
 
 def _is_labelled(bundle: Bundle, rows: FreshRows) -> Tensor:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from members.data.preprocessing.cells import column_name
 from members.data.preprocessing.columns import Numeric, Text, Unseen
-from members.data.preprocessing.images import ImageFormat
+from members.data.preprocessing.images import ImageFormat, pixel_identities
 from members.data.preprocessing.names import escaped
 from members.data.preprocessing.numbers import Numbers, with_floats
 from members.data.preprocessing.tables import TableFormat
@@ -151,5 +151,5 @@ def _images(
         folders = {target: [name.partition("/")[0] for name in names] for target in targets}
         cells = pd.DataFrame(folders, pd.Index(names, name="file"))
         pixels, kept = form.pixels(chunk), pd.DataFrame({"file": names})
-        yield Chunk(pixels, kept, cells, form.identities(pixels) if targets else pd.DataFrame())
+        yield Chunk(pixels, kept, cells, pixel_identities(pixels) if targets else pd.DataFrame())
         chunk = list(islice(paths, rows))

@@ -10,7 +10,7 @@ from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle
 from members.deploy.fingerprint import keys_of
-from members.deploy.recalibration import FreshRows, adapted, refitted, widened
+from members.deploy.recalibration import FreshRows, adapted, check_new, refitted, widened
 from members.errors import InputError, error_context
 from members.likelihoods.averaging import concatenate
 from orchestrator.data.dataset import as_tensor
@@ -56,16 +56,16 @@ def calibrate(
         if not (labelled := int(bundle.likelihood.labelled(targets).sum())):
             raise InputError("no row has a target")
         notes.append(f"Calibrated on {labelled:,} targets{_coverage_note(bundle, rows)}")
-        if bundle.fingerprint:
-            bundle.fingerprint.refuse_trained(np.vstack(keys))
-            all_new = all_new or bundle.fingerprint.shows_new(np.vstack(keys))
+        are_new = check_new(bundle, rows, np.vstack(keys)) or all_new
         if adaptive:
             new = adapted(bundle, rows)
-        elif all_new or _are_harder(bundle, rows):
+        elif are_new:
             new = refitted(bundle, rows, np.vstack(measures))
-        else:
+        elif bundle.calibration and bundle.calibration.held(*rows[:2]) is not None:
             new = widened(bundle, rows, np.vstack(measures))
-            notes.append(f"Nothing was made more confident, since {_IN_DOUBT}")
+            notes.append(f"No bound is narrowed, since {_IN_DOUBT}")
+        else:
+            raise InputError(f"the predictor has no bounds to fall back on, and {_IN_DOUBT}")
     with error_context(f"with {source} as validation rows"):
         new = new.abstaining(bundle.abstain if abstain is None else abstain)
     export_predictor(predictor, out, format=format, bundle=new)
@@ -89,10 +89,3 @@ def _coverage_note(bundle: Bundle, rows: FreshRows) -> str:
         return ""
     wanted = f"{100 * bundle.calibration.coverage:g}%"
     return f". The old {wanted} bounds held {held:.1%} of them; an empty bound holds none"
-
-
-def _are_harder(bundle: Bundle, rows: FreshRows) -> bool:
-    """Return whether the old bounds hold too few of the rows. Training rows look easy instead."""
-    if not bundle.calibration or (held := bundle.calibration.held(*rows[:2])) is None:
-        raise InputError(f"the predictor has no bounds to fall back on, and {_IN_DOUBT}")
-    return held < bundle.calibration.coverage

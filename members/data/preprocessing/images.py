@@ -87,8 +87,7 @@ class ImageFormat(InputFormat):
         return (self.pixels(pictures[at : at + rows]) for at in range(0, len(pictures), rows)), []
 
     def identities(self, inputs: Any) -> pd.DataFrame:
-        images = (one for chunk in self.chunks(inputs, BATCH_IMAGES)[0] for one in chunk)
-        return pd.DataFrame({0: [hashlib.sha256(one.tobytes()).hexdigest() for one in images]})
+        return pd.concat(map(pixel_identities, self.chunks(inputs, BATCH_IMAGES)[0]))
 
     def batches(
         self, encoded: Tensor, size: int | None, device: torch.device, channels_last: bool
@@ -204,3 +203,8 @@ def _not_an_image(given: str) -> InputError:
         "(height, width, channels), of uint8 or of floats from 0 to 1 that are not normalised; "
         f"got {given}"
     )
+
+
+def pixel_identities(pixels: NDArray[np.uint8]) -> pd.DataFrame:
+    """Return the `identities` of images that are resized and cropped already."""
+    return pd.DataFrame({0: [hashlib.sha256(one.tobytes()).hexdigest() for one in pixels]})

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from members.data.batches import batch_slices
 from members.data.images import Images
-from members.data.preprocessing.images import ImageFormat, as_shown
+from members.data.preprocessing.images import ImageFormat, as_shown, pixel_identities
 from members.data.preprocessing.names import escaped
 from members.data.shifts import IMAGE_SHIFTS
 from members.deploy.fingerprint import RowKeys, keys_of
@@ -71,7 +71,7 @@ class ImageData(Dataset):
 
     def row_keys(self) -> dict[str, RowKeys]:
         return self.keys | {
-            name: keys_of(self.preprocessing.identities(pixels), labels)
+            name: keys_of(pixel_identities(pixels), labels)
             for name, (pixels, labels) in self.splits.items()
         }
 

@@ -1,5 +1,6 @@
 """Distilling a run, recalibrating a predictor, and choosing rows to label."""
 
+import hashlib
 import pickle
 import shutil
 from dataclasses import replace
@@ -9,6 +10,7 @@ import pandas as pd
 import pytest
 import torch
 
+from members.data.preprocessing.images import ImageFormat
 from members.deploy.recalibration import FreshRows, refitted
 from members.errors import InputError
 from members.likelihoods.scores import WeightsAndGroups
@@ -315,15 +317,59 @@ def memorised(request, tmp_path_factory):
 
 def test_rows_that_may_have_trained_make_nothing_more_confident(memorised, command):
     model, easiest = memorised
+    # Neither rows without targets nor a few that get no bounds make them pass as new.
+    unlabelled = pd.concat([easiest * (1 + at / 1000) for at in range(1, 50)]).assign(x0=np.nan)
+    outside = easiest[:4].assign(x1=1000.0)
+    pd.concat([easiest, unlabelled, outside]).to_csv("mixed.csv", index=False)
+    assert "No bound is narrowed" in command("calibrate", model, "mixed.csv", "--out", "mixed")[2]
     easiest.to_csv("easy.csv", index=False)
     status, _, said = command("calibrate", model, "easy.csv", "--out", "new")
-    assert status == 0 and "Nothing was made more confident" in said, said
+    assert status == 0 and "No bound is narrowed" in said, said
     old, new = Predictor.load(model).bundle, Predictor.load("new").bundle
-    for name in ("calibration", "bounds", "temperature", "threshold", "tracks"):
+    for name in ("calibration", "bounds", "temperature"):
         assert getattr(new, name) == getattr(old, name)
-    assert new.reference.rows == 40
+    assert new.threshold.bound > 0.9 * min(one[2] for one in old.risks.thresholds)
+    assert new.reference.rows == 40 and not Predictor.load("new").drift(easiest)
     assert command("calibrate", model, "easy.csv", "--out", "sure", "--all-new")[0] == 0
     assert Predictor.load("sure").calibration.threshold < old.calibration.threshold / 2
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_rows_in_doubt_widen_the_bounds_that_miss_them_and_narrow_no_other(trained, command, name):
+    old = Predictor.load(trained(name) / "model")
+    old.bundle = replace(old.bundle, fingerprint=None)
+    fresh, later = changed(1500, 1), changed(2000, 2)
+    if name == "two":
+        fresh["wing"] = old.predict(fresh).mean[:, 1].numpy()
+    fresh.to_csv("fresh.csv", index=False)
+    assert command("calibrate", export(old, "old"), "fresh.csv", "--out", "new")[0] == 0
+    new = Predictor.load("new")
+    assert held(old, later, name) < 0.9 and not new.drift(later)
+    if name == "two":
+        (grams, wing), before = new.calibration.by_target, old.calibration.by_target
+        assert grams > 2 * before[0] and wing == before[1]
+    else:
+        assert 0.93 < held(new, later, name) < 0.975
+    if name == "kind":
+        assert min(np.subtract(new.calibration.by_class, old.calibration.by_class)) == 0
+    if name == "grams":
+        assert new.bundle.temperature > (old.bundle.temperature or 1)
+
+
+def test_bounds_are_empty_if_a_few_rows_miss_by_more_than_a_score_can_tell(trained, command):
+    (far := flock(60, 8)).assign(grams=far["grams"] + 1e6).to_csv("far.csv", index=False)
+    model = trained("grams") / "model"
+    assert command("calibrate", model, "far.csv", "--out", "new", "--all-new")[0] == 0
+    new = Predictor.load("new")
+    assert new.calibration.threshold is None and new.predict(far).upper.isnan().all()
+
+
+def test_later_dates_are_new_however_few_they_are(dated, command):
+    days(600, 40).to_csv("later.csv", index=False)
+    days(100, 40).to_csv("within.csv", index=False)
+    assert "No bound is narrowed" not in command("calibrate", dated, "later.csv", "--out", "a")[2]
+    assert "No bound is narrowed" in command("calibrate", dated, "within.csv", "--out", "b")[2]
+    assert Predictor.load("a").bundle.bounds.later
 
 
 def test_rows_that_are_shown_to_be_new_narrow_the_bounds(trained, command):
@@ -436,7 +482,18 @@ def test_calibrate_refuses_the_images_that_trained(command, tmp_path):
     assert status == 2 and "the model trained on roughly" in said
     paths = sorted(tmp_path.glob("photos/*/*"))
     with pytest.raises(InputError, match="the model trained on roughly"):
-        Predictor.load("m", trust_code=True).update(paths, [one.parent.name for one in paths])
+        Predictor.load("m", trust_code=True).update(iter(paths), [one.parent.name for one in paths])
+
+
+def test_a_cropped_image_is_known_by_the_hash_of_its_pixels_on_every_way_in(tmp_path):
+    write_images(tmp_path, {"cat": 3}, size=(12, 10))
+    form, paths = (
+        ImageFormat(size=8, channels=3, mean=[0] * 3, std=[1] * 3, crop=0.8),
+        sorted(tmp_path.glob("cat/*")),
+    )
+    expected = [hashlib.sha256(one.tobytes()).hexdigest() for one in form.pixels(paths)]
+    (chunk,) = inputs._images(form, tmp_path, 9, [], ["folder"])
+    assert chunk.values[0].tolist() == form.identities(paths)[0].tolist() == expected
 
 
 def test_an_update_refuses_the_rows_that_trained(tmp_path):
