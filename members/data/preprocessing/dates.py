@@ -54,8 +54,8 @@ POSIX_LAST_YEAR = 2068
 # What databases and spreadsheets hold for "no date": words, and spans of days since 1970.
 NO_DATE = (*NO_NUMBER, "0000-00-00", "unknown", "Unknown", "UNKNOWN", "TBD", "never", "Never")
 PLACEHOLDER_DAYS = ((-1e6, -718_000), (-25_569, -25_566), (2.5e6, 1e7))
-# pandas 2 cannot parse the years 1 and 9999.
-_FAR_YEAR = r"(?:0001|9999)[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.](?:0001|9999)\b"
+# pandas 2 cannot parse the years 0, 1 and 9999.
+_FAR_YEAR = r"(?:000[01]|9999)[-/.]\d\d?[-/.]\d|\d\d?[-/.]\d\d?[-/.](?:000[01]|9999)\b"
 _SECONDS_A_DAY, _SAMPLE = 86_400, 200
 
 
@@ -101,7 +101,8 @@ def date_share(cells: pd.Series) -> float:
     if (names := names[~names.isin(["", *NO_DATE])]).empty:
         return 0.0
     spelled = (names.map(partial(_respelled, order=one)) for one in get_args(DateOrder))
-    return 1 - float(np.all([np.isnat(_parsed(one, "mixed")) for one in spelled], 0).mean())
+    is_date = np.any([~np.isnat(_parsed(one, "mixed")) for one in spelled], 0)
+    return float((is_date | names.str.match(_FAR_YEAR).to_numpy(bool)).mean())
 
 
 def order_of(cells: pd.Series) -> DateOrder | None:
@@ -177,6 +178,9 @@ def clocks_of(
     is_iso = strings.str.fullmatch(ISO).to_numpy(bool)
     found = np.full(len(names), np.datetime64("NaT", "s"))
     found[is_iso] = _parsed(strings[is_iso], "ISO8601")
+    for at in np.flatnonzero(is_iso & np.isnat(found)).tolist():
+        with suppress(ValueError):  # pandas 2 reads only the years from 1677 to 2262.
+            found[at] = np.datetime64(strings[at], "s")
     if (is_day := strings.str.fullmatch(_DAY_NUMBER).to_numpy(bool)).any():
         days = strings[is_day].str.replace(",", ".").to_numpy(np.float64) - _EXCEL_1970
         found[is_day] = (days * _SECONDS_A_DAY).round().astype("datetime64[s]")

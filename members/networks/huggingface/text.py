@@ -1,5 +1,6 @@
 """A head on a transformer for text, and the trial passes that show how to run that transformer."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -124,9 +125,9 @@ class _NoPooler(nn.Module):
 
 
 def _backbone_of(transformer: Any) -> Any:
-    # An encoder that was saved without its decoder is built with one, and only its class says so.
-    configs = transformer.config, type(transformer.config)
-    is_split = any(getattr(one, "is_encoder_decoder", False) for one in configs)
+    # An encoder that was saved without its decoder is built with one, though its config denies it.
+    is_split = "decoder_input_ids" in inspect.signature(transformer.forward).parameters
+    is_split = is_split or getattr(transformer.config, "is_encoder_decoder", False)
     backbone = transformer.get_encoder() if is_split else transformer
     if getattr(backbone, "pooler", None) is not None:
         backbone.pooler = _NoPooler()

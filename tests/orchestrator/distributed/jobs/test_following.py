@@ -113,7 +113,9 @@ def test_a_packages_url_is_kept_without_its_password(head, command):
     head.scripts = [[f"Collecting {package}\n", DONE]]
     said = [command("submit", "tune", *SENDING[2:], "--pip", package)[1]]
     said += [command("submit", shown, *head.jobs)[1] for shown in ("logs", "status")]
-    assert [package.replace("me:hunter2", "***") in text for text in said] == [True] * 3
+    assert all(
+        "@ https://***@example.org/ours.whl" in text and "hunter2" not in text for text in said
+    )
 
 
 @pytest.mark.parametrize(
