@@ -18,12 +18,12 @@ def released_program():
     return runpy.run_path(str(FIXTURES / "released_program.py"))
 
 
-def assert_as_released(found, name, folder):
+def assert_as_released(found, name, folder, rtol=1e-3):
     shutil.unpack_archive(FIXTURES / "released-0.5.tar.xz", folder / "then", filter="data")
     expected = json.loads((folder / f"then/{name}.json").read_text())
     assert found.keys() == expected.keys()
     for key in expected:
-        np.testing.assert_allclose(found[key], expected[key], rtol=1e-3, atol=1e-5, err_msg=key)
+        np.testing.assert_allclose(found[key], expected[key], rtol=rtol, atol=1e-5, err_msg=key)
 
 
 def test_the_librarys_objects_give_the_released_numbers(tmp_path):

@@ -179,6 +179,7 @@ class _Description:
         if isinstance(value, type):
             found = dict(vars(value)) if self._is_own(value.__module__) else {}
             found |= dict.fromkeys(found.keys() & _counters(value)) if found else {}
+            found.pop("__annotate_func__", None)  # From Python 3.14, it holds the class's line.
             kept = [(n, one) for n, one in found.items() if n[0] != "_" or hasattr(one, "__get__")]
             return [value.__name__, *(value.__bases__ if found else ()), *kept]
         if isinstance(value, nn.Module):
@@ -336,13 +337,15 @@ def with_nested(code: CodeType) -> Iterator[CodeType]:
 def _steps(code: CodeType) -> list[tuple[str, Any]]:
     """List the operations and their arguments. A jump's is the number of the step it leads to."""
     kept = [one for one in dis.get_instructions(code) if one.opname not in _SKIPPED]
-    steps = []
+    steps: list[tuple[str, Any]] = []
     for one in kept:
         argument = one.argval
         if one.opcode in dis.hasjrel:
             argument = sum(other.offset < one.argval for other in kept)
         elif one.opname == "KW_NAMES":
             argument = code.co_consts[one.arg or 0]
+        elif (one.opname, argument) == ("STORE_NAME", "__firstlineno__"):
+            steps.pop()  # From Python 3.13, a class stores the number of its line.
         steps.append((one.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
     return steps
 

@@ -250,7 +250,8 @@ class RelayedPath:
     exists = is_file
 
     def open(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_RelayedReader(self.server, str(self.inside)))
+        # Python 3.14's default would fetch 128 kB to read a header.
+        return io.BufferedReader(_RelayedReader(self.server, str(self.inside)), buffer_size=8192)
 
     def read_bytes(self) -> bytes:
         with self.open("rb") as file:

@@ -90,6 +90,11 @@ def test_layout_calls_and_unused_values_do_not():
     assert set(others) == {notebook(IMPORTS, CELL)}
 
 
+def test_a_class_inside_a_function_may_move_to_another_line():
+    cell = "def build():\n    class Net:\n        width: int = 3\n    return Net"
+    assert notebook(cell) == notebook("\n" * 300 + cell) != notebook(cell.replace("3", "4"))
+
+
 def project(root, value, line="from pieces import sizes"):
     (root / "pieces").mkdir(parents=True, exist_ok=True)
     (root / "pieces/sizes.py").write_text(f"WIDTH = {value}")

@@ -35,7 +35,7 @@ def test_the_distance_is_just_below_scipys_and_chunks_add_up(seed, rows):
     reference = Reference.fit(NAMES, held_out)
     whole = reference.drifts(reference.tally(batch))
     assert whole == reference.drifts(reference.tally(batch[:7]).plus(reference.tally(batch[7:])))
-    exact = stats.ks_2samp(held_out[:, 0], batch[:, 0], method="asymp").statistic
+    exact = stats.ks_2samp(*(one[:, 0].astype(float) for one in (held_out, batch))).statistic
     assert whole[0].measure == "a" and exact - 0.04 < whole[0].distance < exact + 1e-9
 
 

@@ -61,7 +61,7 @@ from tests.orchestrator.coordinator.scenes import (
 )
 from tests.orchestrator.data.custom.programs import TAGGER, own
 from tests.orchestrator.distributed import installed
-from tests.orchestrator.search.test_choosing import noiseless
+from tests.orchestrator.search.test_choosing import overfitting
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -123,7 +123,7 @@ def test_every_method_and_the_surfaces_are_the_same_on_three_workers(
 @pytest.mark.slow
 @pytest.mark.usefixtures("used_workers")
 def test_workers_choose_the_same_settings_as_the_local_engine(tmp_path):
-    experiment = noiseless(tmp_path).override(
+    experiment = overfitting(tmp_path).override(
         {"ensemble.methods": ["multiswag", "multiswa_dropout"]}
     )
     run_here(experiment, tmp_path / "local")

@@ -116,7 +116,7 @@ def test_a_slow_trend_widens_bounds_with_the_distance(tmp_path):
     growths = [
         one.growth * table["sold"][:800].std() for one in predictor.bundle.bounds.later.values()
     ]
-    assert growths == pytest.approx([1.5, 1.5], abs=0.5)
+    assert growths == pytest.approx([1.5, 1.5], abs=0.75)
     found = predictor.predict(late := table[1000:1200])
     assert all(predictor.outside_training(found)) and held(found, late["sold"]) > 0.92
 

@@ -26,10 +26,13 @@ from tests.orchestrator.cases import LOCAL, contents, on_table, run_here
 KEYS = ["swag.lr", "swag.scale", "swag.window"]
 
 
-def noiseless(root):
-    x = np.random.default_rng(0).uniform(-1, 1, (200, 2))
-    table = pd.DataFrame(x, columns=["a", "b"]).assign(y=x[:, 0] * x[:, 1])
-    settings = {"train.epochs": 20, "train.lr": 0.03, "swag": {"epochs": 5, "rank": 10}}
+def overfitting(root):
+    """The usual swag.lr memorises this table, so the lower one wins by more than any rounding."""
+    generator = np.random.default_rng(0)
+    x = generator.uniform(-1, 1, (200, 20))
+    table = pd.DataFrame(x).add_prefix("x").assign(y=x[:, 0] + generator.normal(0, 0.3, 200))
+    train = {"epochs": 8, "lr": 0.03, "weight_decay": 0}
+    settings = {"train": train, "swag": {"epochs": 10, "rank": 10}}
     settings["ensemble.methods"] = ["deep_ensemble", "multiswa", "multiswag"]
     return on_table(root, table, validation_fraction=0.2).override(settings | LOCAL)
 
@@ -37,7 +40,7 @@ def noiseless(root):
 @pytest.fixture(scope="module")
 def chosen(tmp_path_factory):
     root = tmp_path_factory.mktemp("chosen")
-    experiment = noiseless(root)
+    experiment = overfitting(root)
     return experiment, RunFolder(root / "run"), run_here(experiment, root / "run")
 
 
@@ -138,7 +141,7 @@ def test_the_choice_holds_for_more_members_and_yields_to_the_user(chosen, tmp_pa
     ],
 )
 def test_only_unset_values_are_chosen_within_the_budget(settings, keys, tmp_path):
-    experiment = noiseless(tmp_path).override(settings)
+    experiment = overfitting(tmp_path).override({"train.epochs": 20, "swag.epochs": 5} | settings)
     assert unset_keys(experiment, *pipeline.prepare(experiment)) == keys
 
 
@@ -226,4 +229,4 @@ def test_a_window_that_was_not_kept_is_refused(tmp_path):
         with pytest.raises(
             MultiswagError, match=r"swag\.window: is \d+, and can be (10|0) at most"
         ):
-            pipeline.prepare(noiseless(tmp_path).override(settings))
+            pipeline.prepare(overfitting(tmp_path).override(settings))

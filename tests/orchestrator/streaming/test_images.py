@@ -70,7 +70,7 @@ def test_many_images_stream_and_so_do_those_beyond_memory(load, root, tmp_path, 
         patch.setattr(files, "LARGE_IMAGES", 40)
         assert load(root, stream=None).STREAMED
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8000))
-    assert load(shutil.make_archive(tmp_path / "packed", "zip", root), stream=None).STREAMED
+    assert load(shutil.make_archive(tmp_path / "packed", "gztar", root), stream=None).STREAMED
     with pytest.raises(InputError, match="the limit is a quarter of the memory"):
         load(root, stream=False)
 

@@ -14,7 +14,7 @@ from orchestrator.coordinator.members import _Gatherer
 from orchestrator.store.phases import TrainingUpdate
 from orchestrator.store.runs import RunFolder
 from tests.orchestrator.cases import LOCAL, SEARCH, TINY, on_table, run_here, tune_here
-from tests.orchestrator.search.test_choosing import noiseless
+from tests.orchestrator.search.test_choosing import overfitting
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +145,7 @@ def test_evaluate_tracks_a_run_that_was_trained_without_tracking(finished, tmp_p
 
 
 def test_trackers_get_the_chosen_settings_and_their_curves(stores, tmp_path):
-    with pipeline.opened(noiseless(tmp_path).override(stores.settings), tmp_path / "r") as steps:
+    with pipeline.opened(overfitting(tmp_path).override(stores.settings), tmp_path / "r") as steps:
         steps.train()
     params, hyperparameters = stores.mlflow_run().data.params, stores.hyperparameters()
     for key, value in (("swag.lr", 0.0015), ("swag.scale", steps.folder.experiment.swag.scale)):
