@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -20,6 +21,8 @@ sys.path.append(_startup)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _startup]))
 # No test cuts the power, so none needs to wait for the disk.
 os.fsync = lambda descriptor: None
+# A shell's background job ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # Ray lowers its workers' priority, so the other test process would starve them.
 os.environ.setdefault("RAY_worker_niceness", "0")
 # These files start first, so that the two test processes finish at about the same time.

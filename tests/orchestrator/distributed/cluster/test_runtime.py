@@ -180,7 +180,6 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_resumes(environment, refe
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.default_int_handler),
     ) as driver:
         next(line for line in driver.stderr if "member 0 is trained" in line)
         processes = started_with(environment)
