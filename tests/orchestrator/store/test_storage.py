@@ -152,7 +152,7 @@ def test_an_evaluator_fetches_only_what_its_shard_needs(every_method, tmp_path, 
     (plan, data), server = pipeline.prepare(EVERY_METHOD), Metered(folder.path)
     relayed = Worker(data, RelayedStorage(server, ""), CPU)
     direct = Worker(data, RunFolder(every_method).storage, CPU)
-    unbuffered = SimpleNamespace(BufferedReader=lambda raw: raw)
+    unbuffered = SimpleNamespace(BufferedReader=lambda raw, buffer_size: raw)
     monkeypatch.setattr(storage, "io", unbuffered)
 
     def size(*groups, within=""):
