@@ -15,7 +15,8 @@ import pandas as pd
 from torch.utils.data import Dataset
 
 from members.errors import InputError, first_line
-from members.usercode.imported import digest_of, is_library
+from members.usercode.digests import digest_of
+from members.usercode.libraries import is_library
 from members.usercode.sources import HELD
 
 # The end of a DataFrame's label, and the label of a `ray.data.Dataset`.

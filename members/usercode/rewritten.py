@@ -23,7 +23,8 @@ import torch
 
 from members.errors import InputError
 from members.redaction import redacted_settings
-from members.usercode.imported import is_library, with_nested
+from members.usercode.bytecode import with_nested
+from members.usercode.libraries import is_library
 from members.usercode.sources import Sources, gather
 
 FILE = "notebook.py"

@@ -27,8 +27,9 @@ from weakref import WeakSet
 from members.ambient import in_turn
 from members.errors import InputError
 from members.files import write_whole
+from members.usercode.digests import digest_of
 from members.usercode.held import HeldFunction, is_held
-from members.usercode.imported import digest_of, is_library
+from members.usercode.libraries import is_library
 from members.usercode.sources import HELD, Sources, gather, split_module, split_reference
 
 MOST_LINES = 10

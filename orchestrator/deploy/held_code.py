@@ -14,7 +14,7 @@ from members.networks import Network
 from members.nn.models import Inputs, cloned, evaluating, forward, state_of, tensors_held
 from members.seeds import seeded
 from members.usercode import Code, one_line
-from members.usercode.imported import digest_of
+from members.usercode.digests import digest_of
 from members.usercode.rewritten import FILE, as_sources
 from members.usercode.sources import HELD
 

@@ -18,7 +18,7 @@ from members.posteriors.base import frozen_weights
 from members.posteriors.swag import sampled_names, summary_bytes
 from members.training.trainer import Recipe
 from members.usercode import Code
-from members.usercode.imported import module_digests, modules_behind
+from members.usercode.modules import module_digests, modules_behind
 from orchestrator.data import Dataset
 from orchestrator.methods import METHODS, PHASES, PRETRAIN, SWAG, phases_for
 from orchestrator.methods.interface import Method, Phase, TrainingSize, UntrainedNetwork

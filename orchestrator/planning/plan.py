@@ -18,7 +18,7 @@ from members.posteriors.base import Base
 from members.posteriors.stored import StoredPosterior
 from members.training.trainer import NOISY_SLACK, Recipe
 from members.usercode import Sources
-from members.usercode.imported import module_digests
+from members.usercode.modules import module_digests
 from orchestrator.conditions import CLEAN, OOD, SECOND_TEST, VALIDATION, Condition, conditions
 from orchestrator.data import Dataset
 from orchestrator.methods import (

@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 
 from members.usercode import Code, same_program
-from members.usercode.imported import digest_of
+from members.usercode.digests import digest_of
 
 IMPORTS = "import dataclasses, functools, torch\nfrom torch import nn\n"
 CELL = """

@@ -1,39 +1,28 @@
-"""Identify code that is imported from a module, whose files are not sent with a run.
-
-`digest_of` hashes all that a function would run, since a notebook's has no file to read.
-`module_digests` leaves variables out, since they may rightly differ between two processes.
-"""
+"""Hash all that a function would run, since one from a notebook has no file to read."""
 
 import argparse
-import ast
-import dis
 import hashlib
-import inspect
 import io
 import logging
 import platform
 import re
-import sys
-import sysconfig
 import zlib
 from array import array
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
 from datetime import date, timedelta
 from enum import Enum
 from functools import cached_property, partial
 from importlib import import_module
-from importlib.util import find_spec, resolve_name
-from itertools import takewhile
+from importlib.util import resolve_name
 from numbers import Number
 from pathlib import PurePath
 from random import Random, SystemRandom
 from types import (
     CodeType,
     FunctionType,
-    MemberDescriptorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -47,7 +36,14 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from members.files import checksum
-from members.usercode.sources import OURS
+from members.usercode.bytecode import (
+    counters_of,
+    layout_of,
+    steps_of,
+    with_nested,
+    written_variables,
+)
+from members.usercode.libraries import is_library
 
 _PLAIN = (type(None), Number, str, bytes, range, slice, Enum, torch.dtype)
 _AS_TEXT = (PurePath, date, timedelta, re.Pattern, np.bool_, np.datetime64)
@@ -55,17 +51,9 @@ _CONTAINERS = (dict, list, set, deque, np.ndarray, torch.Tensor)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, Random)
 _WRAPPERS = (staticmethod, classmethod, MethodType, property, cached_property, partial)
 _WRAPPED = ("__func__", "fget", "func", "args", "keywords")
-# These follow the layout of the text, and which imports were compiled with it.
-_SKIPPED = ("NOP", "EXTENDED_ARG", "PUSH_NULL")
-_ADDING = ("append", "extend", "add", "update", "setdefault")
 # A path or a device says where the code runs, and not what it computes.
 _DEVICE = r"cpu|mps|cuda(:\d+)?"
 _OF_THE_MACHINE = re.compile(rf"/.*|{_DEVICE}")
-# A package's `version` may say whether it was built for a GPU.
-_VARIES = re.compile(r"^__main__$|\._?version$")
-_LIBRARY_FOLDERS = re.compile(
-    rf"[/\\](site|dist)-packages[/\\]|^{re.escape(sysconfig.get_path('stdlib'))}"
-)
 
 
 def digest_of(function: Any, module: str, deep: bool = False) -> str:
@@ -76,67 +64,6 @@ def digest_of(function: Any, module: str, deep: bool = False) -> str:
     """
     described = (_DeepDescription if deep else _Description)(module.partition(".")[0]).of(function)
     return f"{platform.python_version()}-{hashlib.sha256(described.encode()).hexdigest()[:16]}"
-
-
-def is_library(package: str) -> bool:
-    """Whether a top-level name is Python's, multiswag's, or that of an installed distribution."""
-    if package == "__main__":
-        return False
-    try:
-        spec = find_spec(package)
-    except (ImportError, ValueError):  # It was made in memory.
-        return False
-    if spec is None:
-        return True
-    place = spec.origin or next(iter(spec.submodule_search_locations or ()), "")
-    return (
-        package in OURS or place in ("built-in", "frozen") or bool(_LIBRARY_FOLDERS.search(place))
-    )
-
-
-def modules_behind(module: str) -> list[str]:
-    """Name a module, and the user's other modules that it has imported from, directly or not."""
-    package, found = module.partition(".")[0], [module]
-    for name in found:
-        for value in list(vars(sys.modules[name]).values()):
-            other = _home_of(value)
-            is_new = other in sys.modules and other not in found and not _VARIES.search(other)
-            if is_new and ((top := other.partition(".")[0]) == package or not is_library(top)):
-                found.append(other)
-    return found
-
-
-def module_digests(names: Iterable[str]) -> dict[str, str]:
-    """Hash each module's text, and its constants and bytecode, which may be older or changed."""
-    return {
-        name: hashlib.sha256(repr(list(_module_parts(import_module(name)))).encode()).hexdigest()
-        for name in names
-    }
-
-
-def _home_of(value: Any) -> str:
-    if isinstance(value, ModuleType):
-        return value.__name__
-    return value.__module__ if isinstance(value, type | FunctionType) else ""
-
-
-def _module_parts(module: ModuleType) -> Iterator[Any]:
-    try:
-        tree = ast.parse(inspect.getsource(module))
-    except (OSError, TypeError):  # It is compiled, empty, or only a folder.
-        return
-    yield ast.dump(tree)
-    names = (one for one in ast.walk(tree) if isinstance(one, ast.Name))
-    assigned = Counter(one.id for one in names if isinstance(one.ctx, ast.Store))
-    for statement in tree.body:
-        match statement:
-            case ast.Assign([ast.Name(name)], ast.Constant()) if assigned[name] == 1:
-                yield getattr(module, name, None)
-            case ast.FunctionDef(name) | ast.ClassDef(name):
-                value = getattr(module, name, None)
-                for one in vars(value).values() if isinstance(value, type) else [value]:
-                    if isinstance(one, FunctionType) and one.__globals__ is vars(module):
-                        yield digest_of(one.__code__, "").rpartition("-")[2]
 
 
 class _Description:
@@ -168,7 +95,7 @@ class _Description:
         if isinstance(value, dict):
             return list(value.items())
         if isinstance(value, CodeType):
-            return [value.co_varnames, *_steps(value)]
+            return [value.co_varnames, *steps_of(value)]
         if isinstance(value, _WRAPPERS):
             return [getattr(value, name, None) for name in _WRAPPED]
         if isinstance(value, ModuleType):
@@ -178,7 +105,7 @@ class _Description:
             return list(self._function(value))
         if isinstance(value, type):
             found = dict(vars(value)) if self._is_own(value.__module__) else {}
-            found |= dict.fromkeys(found.keys() & _counters(value)) if found else {}
+            found |= dict.fromkeys(found.keys() & counters_of(value)) if found else {}
             found.pop("__annotate_func__", None)  # From Python 3.14, it holds the class's line.
             kept = [(n, one) for n, one in found.items() if n[0] != "_" or hasattr(one, "__get__")]
             return [value.__name__, *(value.__bases__ if found else ()), *kept]
@@ -201,9 +128,9 @@ class _Description:
     def _function(self, function: FunctionType) -> Iterator[Any]:
         code, found = function.__code__, function.__globals__
         yield code, function.__defaults__, function.__kwdefaults__
-        steps = [step for one in with_nested(code) for step in _steps(one)]
+        steps = [step for one in with_nested(code) for step in steps_of(one)]
         names = tuple(name for one in with_nested(code) for name in one.co_names)
-        state = _written(steps)
+        state = written_variables(steps)
 
         def described(name: str, value: Any) -> str:
             return self.of(_unwritten(value, state[name]) if name in state else value, names)
@@ -259,7 +186,7 @@ class _DeepDescription(_Description):
         if isinstance(value, MethodType):
             return [value.__func__, value.__self__]
         if isinstance(value, type) and self._is_own(value.__module__):
-            stepped = _counters(value)
+            stepped = counters_of(value)
             private = [
                 (name, one)
                 for name, one in vars(value).items()
@@ -281,7 +208,7 @@ class _DeepDescription(_Description):
     def _attributes(self, value: Any) -> dict[str, Any]:
         """Return the public attributes, and the private ones that are not caches or counters."""
         if (kind := type(value)) not in self._layouts:
-            self._layouts[kind] = _layout(kind)
+            self._layouts[kind] = layout_of(kind)
         slots, constant, filled = self._layouts[kind]
         found = {**getattr(value, "__dict__", {}), **{n: getattr(value, n, None) for n in slots}}
         caches = {name for name in filled if isinstance(found.get(name), _CONTAINERS)}
@@ -290,22 +217,6 @@ class _DeepDescription(_Description):
     @cached_property
     def _layouts(self) -> dict[type, tuple[list[str], set[str], set[str]]]:
         return {}
-
-
-def _layout(kind: type) -> tuple[list[str], set[str], set[str]]:
-    """Name the slots of a user's class, what only its constructor sets, and what it may add to."""
-    own = [one for one in kind.__mro__ if not is_library(str(one.__module__).partition(".")[0])]
-    parts = [part for one in own for part in vars(one).items()]
-    first, later, filled = set[str](), set[str](), set[str]()
-    for name, part in parts:
-        if isinstance(method := getattr(part, "fget", part), FunctionType):
-            steps = _steps(getattr(inspect.unwrap(method), "__code__", method.__code__))
-            builds = name in ("__init__", "__post_init__")
-            (first if builds else later).update(n for step, n in steps if step == "STORE_ATTR")
-            if not builds and any(one[0] == "STORE_SUBSCR" or _adds(one) for one in steps):
-                filled.update(n for step, n in steps if step == "LOAD_ATTR")
-    slots = [name for name, part in parts if isinstance(part, MemberDescriptorType)]
-    return slots, first - later, filled
 
 
 def _origin(generator: Any) -> Any:
@@ -328,71 +239,10 @@ def _cells(column: pd.Series) -> int:
     return zlib.crc32(pd.util.hash_pandas_object(hashable, index=False).to_numpy().tobytes())
 
 
-def with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        yield from with_nested(constant) if isinstance(constant, CodeType) else ()
-
-
-def _steps(code: CodeType) -> list[tuple[str, Any]]:
-    """List the operations and their arguments. A jump's is the number of the step it leads to."""
-    kept = [one for one in dis.get_instructions(code) if one.opname not in _SKIPPED]
-    steps: list[tuple[str, Any]] = []
-    for one in kept:
-        argument = one.argval
-        if one.opcode in dis.hasjrel:
-            argument = sum(other.offset < one.argval for other in kept)
-        elif one.opname == "KW_NAMES":
-            argument = code.co_consts[one.arg or 0]
-        elif (one.opname, argument) == ("STORE_NAME", "__firstlineno__"):
-            steps.pop()  # From Python 3.13, a class stores the number of its line.
-        steps.append((one.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
-    return steps
-
-
-def _written(steps: list[tuple[str, Any]]) -> dict[str, set[str] | None]:
-    """Name the outer variables that the code itself changes, such as counters, logs and caches.
-
-    Each has the keys that are changed, or None if the code does not spell them all out.
-    """
-    stores = ("STORE_GLOBAL", "STORE_DEREF")
-    found: dict[str, set[str] | None] = {name: None for kind, name in steps if kind in stores}
-    for at, (operation, name) in enumerate(steps):
-        if operation not in ("LOAD_GLOBAL", "LOAD_DEREF"):
-            continue
-        second, third, fourth = [*steps[at + 1 : at + 4], *[("", None)] * 3][:3]
-        if _adds(second):  # As in config.update(outputs=3).
-            call = takewhile(lambda step: not step[0].startswith("CALL"), steps[at + 2 :])
-            keywords = [one for _, one in call if isinstance(one, tuple)]
-            keys = {key for one in keywords for key in one} if second[1] == "update" else set()
-        elif third[0] == "STORE_SUBSCR" or (third[0].startswith("BINARY") and _adds(fourth)):
-            keys = {second[1]} if second[0] == "LOAD_CONST" else set()
-        else:
-            continue
-        earlier = found.get(name, set())
-        found[name] = earlier | keys if keys and earlier is not None else None
-    return found
-
-
-def _adds(step: tuple[str, Any]) -> bool:
-    return step[0] == "LOAD_ATTR" and step[1] in _ADDING
-
-
 def _unwritten(value: Any, keys: set[str] | None) -> Any:
     """Return the part of a variable that its code leaves alone."""
     is_partial = keys and isinstance(value, dict)
     return {k: one for k, one in value.items() if k not in (keys or ())} if is_partial else None
-
-
-def _counters(kind: type) -> set[str]:
-    """Name the attributes that a class's methods step on the class, as in `Block.count += 1`."""
-    methods = (getattr(one, "__func__", one) for one in vars(kind).values())
-    steps = [s for one in methods if isinstance(one, FunctionType) for s in _steps(one.__code__)]
-    return {
-        name
-        for (_, owner), (middle, _), (last, name) in zip(steps, steps[1:], steps[2:], strict=False)
-        if (middle, last) == ("COPY", "LOAD_ATTR") and owner != "self"
-    }
 
 
 def _checksum(values: Any) -> int | None:
