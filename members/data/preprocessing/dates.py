@@ -178,9 +178,6 @@ def clocks_of(
     is_iso = strings.str.fullmatch(ISO).to_numpy(bool)
     found = np.full(len(names), np.datetime64("NaT", "s"))
     found[is_iso] = _parsed(strings[is_iso], "ISO8601")
-    for at in np.flatnonzero(is_iso & np.isnat(found)).tolist():
-        with suppress(ValueError):  # pandas 2 reads only the years from 1677 to 2262.
-            found[at] = np.datetime64(strings[at], "s")
     if (is_day := strings.str.fullmatch(_DAY_NUMBER).to_numpy(bool)).any():
         days = strings[is_day].str.replace(",", ".").to_numpy(np.float64) - _EXCEL_1970
         found[is_day] = (days * _SECONDS_A_DAY).round().astype("datetime64[s]")
@@ -266,4 +263,9 @@ def _parsed(names: pd.Series, form: str) -> NDArray[np.datetime64]:
     # One cell with nanoseconds would limit all of them to the years 1677 to 2262.
     whole_seconds = names.str.replace(r"(:\d\d:\d\d)[.,]\d+", r"\1", regex=True)
     found = pd.to_datetime(whole_seconds, format=form, errors="coerce")
-    return pd.DatetimeIndex(found).to_numpy("datetime64[s]")
+    moments = pd.DatetimeIndex(found).to_numpy("datetime64[s]", copy=True)
+    for at in np.flatnonzero(np.isnat(moments)).tolist():
+        if re.fullmatch(ISO, name := whole_seconds.iloc[at]):
+            with suppress(ValueError):  # pandas 2 reads only the years from 1677 to 2262.
+                moments[at] = np.datetime64(name, "s")
+    return moments
