@@ -55,11 +55,17 @@ class TableOptions(NamedTuple):
 
 
 def read_chunks(
-    bundle: Bundle, path: Path, options: TableOptions, notes: list[str], targets: Sequence[str] = ()
+    bundle: Bundle,
+    path: Path,
+    options: TableOptions,
+    notes: list[str],
+    targets: Sequence[str] = (),
+    skips_blank: bool = False,
 ) -> Iterator[Chunk]:
     """Read and encode the inputs lazily. `notes` is complete once all chunks have been read.
 
     `targets` names columns to read too. An image's target is the name of its outermost folder.
+    `skips_blank` leaves out a table's rows that have no input, such as a row of units.
     """
     form = bundle.input_format
     if not path.exists():
@@ -68,7 +74,7 @@ def read_chunks(
         return _images(form, path, chunk_rows(bundle), notes, targets)
     assert isinstance(form, TableFormat)
     is_numeric = bundle.likelihood.task == "regression"
-    return _table(form, path, chunk_rows(bundle), options, notes, targets, is_numeric)
+    return _table(form, path, chunk_rows(bundle), options, notes, targets, is_numeric, skips_blank)
 
 
 def _table(
@@ -79,6 +85,7 @@ def _table(
     notes: list[str],
     targets: Sequence[str],
     is_numeric: bool,
+    skips_blank: bool,
 ) -> Iterator[Chunk]:
     is_parquet = any(one.suffix.lower() in PARQUET for one in chain([path], visible_files(path)))
     if not (is_parquet if path.is_dir() else is_table(path)):
@@ -88,6 +95,12 @@ def _table(
     unseen: dict[tuple[str, str], Unseen] = {}
     # The last rows, which may lie in two chunks.
     ending: deque[pd.DataFrame] = deque(maxlen=2)
+
+    def count(findings: list[Unseen]) -> None:
+        for one in findings:
+            key = one.column, one.kind
+            unseen[key] = unseen[key].joined(one) if key in unseen else one
+
     with error_context(path):
         reading = ReadOptions(options.encoding, options.sheet, "--", keep_empty=True)
         file, numeric = TableFile(path, form.required.names, reading), form.names_of(Numeric)
@@ -103,15 +116,20 @@ def _table(
             form.check_signs(inputs := form.matched(frame))
             inputs = numbers.plain(_without_codes(form, inputs), numeric, frame)
             inputs = _without_codes(form, with_floats(inputs, numeric, ""))
+            if skips_blank and (blank := form.blank(inputs)).any():
+                count(Unseen.among(frame.index, blank, "", "blank", "no input, and are left out"))
+                frame, kept, inputs = frame[~blank], kept[~blank], inputs[~blank]
+                if blank.all():
+                    continue
             (encoded,), found = form.chunks(inputs, len(inputs))
-            for one in found:
-                key = one.column, one.kind
-                unseen[key] = unseen[key].joined(one) if key in unseen else one
+            count(found)
             ending.append(frame)
             truth = {name: form.cells(frame, _heading(frame, name)) for name in targets}
             cells = numbers.plain(pd.DataFrame(truth, frame.index), [*targets] * is_numeric, frame)
             values = form.identities(inputs) if targets else pd.DataFrame()
             yield Chunk(encoded, kept, cells, values)
+        if not ending:
+            raise InputError("no row has an input")
     if lacking := [name for name in form.identifiers if name.casefold() not in present]:
         notes.append(
             f"The table lacks the identifier(s) {', '.join(lacking)}; --keep copies other columns"

@@ -42,7 +42,8 @@ def select(
         check_out(str(out), str(source))
     options.check(bundle)
     notes: list[str] = []
-    groups, known = grouped(bundle, read_chunks(bundle, pool, options, notes)), None
+    groups = grouped(bundle, read_chunks(bundle, pool, options, notes, skips_blank=True))
+    known = None
     if labelled:
         known = grouped(bundle, read_chunks(bundle, labelled, options._replace(keep=()), []))
     with started as predictors:

@@ -51,6 +51,10 @@ class TableFormat(TableLayout, InputFormat):
         """Report the rows of such a frame that are unlike training's."""
         return self._encoder.unseen(self._encoder.parse(frame))
 
+    def blank(self, frame: pd.DataFrame) -> NDArray[np.bool_]:
+        """Mark the rows of such a frame that have no input at all."""
+        return self._encoder.parse(frame).blank
+
     def encode_few(
         self, inputs: Any, index: pd.Index | None = None
     ) -> tuple[NDArray[np.float32], list[Unseen]] | None:

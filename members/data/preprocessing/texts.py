@@ -100,6 +100,9 @@ class TextFormat(TableFormat):
     def encode(self, frame: pd.DataFrame) -> NDArray[Any]:
         return self.tokens(self.strings(frame))
 
+    def blank(self, frame: pd.DataFrame) -> NDArray[np.bool_]:
+        return np.all(self.strings(frame) == "", axis=1)
+
     def encode_few(self, inputs: Any, index: pd.Index | None = None) -> None:
         """Return None: texts always go through pandas, whose cost is small beside the model's."""
 
