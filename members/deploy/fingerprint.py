@@ -3,6 +3,8 @@
 This is a count sketch (Charikar et al., 2002) that keeps only its signs. Each row's hash votes for
 the value of one bit. A new row then agrees with its bit half of the time, and a trained one a
 little more often. So a hundred rows give a sign, and one row gives almost none.
+
+It never shows that rows are new, since a rounded copy of a trained row has another hash.
 """
 
 import math
@@ -13,16 +15,15 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.errors import InputError
+from members.errors import InputError, error_context
 
 # At least this many rows share a bit.
 ROWS_PER_BIT, MOST_BYTES = 4, 2**16
 # New rows are wrongly refused at these standard errors: one file in 10,000, and one of a program's
 # many batches in 3 million.
 FILE_ERRORS, BATCH_ERRORS = 3.7, 5
-# Rows count as new if they are within `NEW_ERRORS` of having no trained row, and `MARGIN_ERRORS`
-# short of having `HARMFUL_SHARE`. On average, those that pass then cost under a point of coverage.
-NEW_ERRORS, MARGIN_ERRORS, HARMFUL_SHARE = 3, 2, 0.4
+# Small batches show too little alone, so this many of the latest rows are checked together.
+RECENT_ROWS = 2000
 
 # Shaped (rows, 2): a hash of each row's inputs, and one of its targets.
 RowKeys = NDArray[np.int64]
@@ -53,26 +54,24 @@ class Fingerprint:
 
     def refuse_trained(self, rows: RowKeys, errors: float = FILE_ERRORS) -> None:
         """Raise if the rows agree with the bits by so many standard errors more than new ones."""
-        found, error = self._agreement_of(rows)
-        if found > self.repeats * self.agreement + errors * error:
+        if not len(rows):
+            return
+        bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))
+        places, votes = _places_and_votes(np.unique(_hashes(rows)), len(bits))
+        found = float(np.mean(votes * (2.0 * bits[places] - 1)))
+        if found > self.repeats * self.agreement + errors / math.sqrt(len(votes)):
             raise InputError(
                 f"the model trained on roughly {min(found / self.agreement, 1):.0%} of these rows, "
                 "which would make it overconfident; give only rows that are new to it"
             )
 
-    def shows_new(self, rows: RowKeys) -> bool:
-        """Return whether the rows are enough to show that few of them, if any, were trained on."""
-        found, error = self._agreement_of(rows)
-        return (
-            found < self.repeats * self.agreement + NEW_ERRORS * error
-            and found < HARMFUL_SHARE * self.agreement - MARGIN_ERRORS * error
-        )
-
-    def _agreement_of(self, rows: RowKeys) -> tuple[float, float]:
-        """Return the rows' mean agreement with the bits, and its standard error."""
-        bits = np.unpackbits(np.frombuffer(bytes.fromhex(self.bits), np.uint8))
-        places, votes = _places_and_votes(np.unique(_hashes(rows)), len(bits))
-        return float(np.mean(votes * (2.0 * bits[places] - 1))), 1 / math.sqrt(len(votes))
+    def checked_batch(self, batch: RowKeys, recent: RowKeys) -> RowKeys:
+        """Check a batch alone, and with the `recent` rows. Return the rows that are recent now."""
+        self.refuse_trained(batch, BATCH_ERRORS)
+        recent = np.vstack([recent, batch])[-RECENT_ROWS:]
+        with error_context(f"this batch and those before it, which have {len(recent):,} rows"):
+            self.refuse_trained(recent, BATCH_ERRORS)
+        return recent
 
 
 def keys_of(inputs: pd.DataFrame, targets: NDArray[Any]) -> RowKeys:

@@ -11,6 +11,7 @@ from itertools import chain
 from os import PathLike
 from typing import Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -18,14 +19,14 @@ from torch import Tensor, nn
 from members.ambient import default_state, without_autocast
 from members.data.preprocessing.cells import parsed
 from members.data.preprocessing.columns import Unseen
-from members.data.preprocessing.tables import TableFormat, UnseenWarning
+from members.data.preprocessing.tables import UnseenWarning
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle, FileOpener, opener_at, opener_of, read_base, read_weights
 from members.deploy.drift import Drift, Measures, measured
-from members.deploy.fingerprint import BATCH_ERRORS, keys_of
+from members.deploy.fingerprint import keys_of
 from members.deploy.migrations import PICKLE_FORMAT, upgrade_pickle
 from members.deploy.quick import QuickEnsemble
-from members.deploy.recalibration import FreshRows, adapted, check_new
+from members.deploy.recalibration import FreshRows, adapted, has_target
 from members.deploy.replicas import Replicas, WeightFiles
 from members.errors import InputError
 from members.evaluation.calibration import Calibration
@@ -109,6 +110,8 @@ class Predictor:
         self._replicas = Replicas(self._model, self.bundle, self._weights, own, is_known)
         # Empty until the first prediction, and then [None] if the draws cannot be stacked.
         self._quick: list[QuickEnsemble | None] = []
+        # The hashes of the rows that `update` was last given. They are never saved.
+        self._recent = np.empty((0, 2), np.int64)
 
     @classmethod
     def load(
@@ -196,26 +199,29 @@ class Predictor:
             parts = [self._encoded(chunk, batch_size) for chunk in chunks]
             return parts[0] if len(parts) == 1 else concatenate(parts)
 
-    def update(self, inputs: Any, targets: Any) -> Self:
+    def update(self, inputs: Any, targets: Any, *, all_new: bool = False) -> Self:
         """Adapt the bounds, sets and abstention to the next labelled rows. Return this predictor.
 
         Call it for batches in time order, each after it was predicted. Coverage then holds in the
         long run under any drift. `targets` are as in the training data, with classes by name; for
         your own datasets, by index. `multiswag.export(predictor, out)` writes the result.
+
+        Training rows would make it overconfident, so it raises if it recognises them. A batch
+        narrows the bounds by at most 2%, unless it has later dates or you say that it is `all_new`.
         """
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         prediction, known, excess = self.predict(inputs), self.bundle.training_range, None
         if form := self.bundle.preprocessing:
-            codes = form.missing_codes if isinstance(form, TableFormat) else None
-            targets = encoded_targets(self.bundle.likelihood, targets, codes)
+            targets = encoded_targets(self.bundle.likelihood, targets, form.missing_codes)
         if known:
             excess = torch.cat(list(map(known.excess, self._chunks(inputs)[0])))
         rows = FreshRows(prediction, targets, excess)
         with default_state(), self._replicas.lock:
-            new = adapted(self.bundle, rows)
+            new = adapted(self.bundle, rows, all_new)
             if form and new.fingerprint:
                 keys = keys_of(form.identities(inputs), targets.numpy())
-                check_new(new, rows, keys, BATCH_ERRORS)
+                labelled = keys[has_target(new, rows).numpy()]
+                self._recent = new.fingerprint.checked_batch(labelled, self._recent)
             self.bundle = new
         return self
 

@@ -12,7 +12,6 @@ from members.deploy import drift
 from members.deploy.abstention import RiskCurve
 from members.deploy.bounds import FARTHEST, LEVEL, Bounds, Later, reach_of
 from members.deploy.bundle import Bundle
-from members.deploy.fingerprint import FILE_ERRORS, RowKeys
 from members.errors import InputError
 from members.evaluation.calibration import Calibration, rows_by_target
 from members.evaluation.calibration.adaptive import HALF_LIFE, Track
@@ -25,6 +24,7 @@ from members.evaluation.calibration.cross_fitting import (
 from members.evaluation.calibration.targets import paired
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods import Predictive
+from members.likelihoods.classification import MAX_SCORE
 from members.likelihoods.normal_mixtures import LARGEST_Z
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.nn.inputs import as_targets
@@ -35,6 +35,9 @@ ROWS_TO_NARROW = 200
 ROWS_TO_LEAP = 20
 # Rows are new if this share of them lie above one column's training range, as later dates do.
 BEYOND_SHARE = 0.9
+# A batch that may have trained lowers a threshold by at most this share. That costs normal 95%
+# bounds half a point of coverage.
+MOST_NARROWING = 0.02
 _LIMITS = "threshold", "by_class", "by_target"
 
 
@@ -46,18 +49,16 @@ class FreshRows(NamedTuple):
     excess: Tensor | None = None
 
 
-def check_new(bundle: Bundle, rows: FreshRows, keys: RowKeys, errors: float = FILE_ERRORS) -> bool:
-    """Raise if the model trained on some labelled rows. Return whether they are shown to be new."""
-    if not (chosen := _is_labelled(bundle, rows).any(dim=1)).any():
-        return False
-    if bundle.fingerprint:
-        bundle.fingerprint.refuse_trained(keys[chosen.numpy()], errors)
-        if bundle.fingerprint.shows_new(keys[chosen.numpy()]):
-            return True
+def has_target(bundle: Bundle, rows: FreshRows) -> Tensor:
+    return _is_labelled(bundle, rows).any(dim=1)
+
+
+def are_later(bundle: Bundle, rows: FreshRows) -> bool:
+    """Return whether the labelled rows lie beyond the training rows, and so cannot be those."""
     if rows.excess is None:
         return False
-    is_beyond = (rows.excess > 0) & rows.excess.isfinite()
-    return bool(is_beyond[chosen].double().mean(dim=0).max() >= BEYOND_SHARE)
+    excess = rows.excess[has_target(bundle, rows)]
+    return bool(((excess > 0) & excess.isfinite()).double().mean(dim=0).max() >= BEYOND_SHARE)
 
 
 def refitted(
@@ -77,7 +78,8 @@ def refitted(
         raise InputError(f"calibrating needs {least:,} labelled rows; got {len(targets):,}")
     scores = RowScores.of(flat, targets)
     # A temperature for each member cannot be fitted on their average.
-    if len(targets) >= ENOUGH_ROWS and (bundle.pooled or not bundle.temperature):
+    can_temper = len(targets) >= ENOUGH_ROWS and (bundle.pooled or not bundle.temperature)
+    if can_temper and least_factor < np.inf:
         numbers = torch.arange(len(targets)) if sample.groups is None else sample.groups
         items = numbers.unique_consecutive(return_counts=True)[1]
         tempered = cross_fitted_temperature([flat], targets, items, sample)
@@ -129,10 +131,11 @@ def widened(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
     return replace(new, risks=new.risks and new.risks.at_least(bundle.risks))
 
 
-def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
+def adapted(bundle: Bundle, rows: FreshRows, all_new: bool = False) -> Bundle:
     """Move the thresholds of the bounds or sets, and of abstention.
 
-    A conformal threshold with too few fresh rows stays as it was.
+    A conformal threshold with too few fresh rows stays as it was. It falls only by a small step,
+    unless the rows are later ones or `all_new`.
     """
     before, bounds = _calibration_of(bundle), bundle.bounds or Bounds()
     flat, targets = paired(rows.prediction, rows.targets)
@@ -140,12 +143,18 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
         return bundle
     parts = rows_by_target(rows.prediction, rows.targets)
     tracks = _tracks(bundle, flat.conformal_scores(targets), targets, parts)
+    risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
+    rows = rows._replace(targets=given.reshape(rows.prediction.target_shape))
+    least_share = 0 if all_new or are_later(bundle, rows) else 1 - MOST_NARROWING
 
     def threshold(name: object, level: int, otherwise: Any) -> Any:
         if (found := tracks[str(name)].threshold(level)) is None:
             return otherwise
         if sum(tracks[str(name)].counts) < ROWS_TO_NARROW:
             found = max(found, otherwise or 0)
+        # A class that was in every set steps down from the threshold of all classes.
+        last = before.threshold if otherwise == MAX_SCORE else otherwise
+        found = max(found, least_share * (last or 0))
         return found if flat.discrete else _uncapped(found)
 
     def limit(at: int) -> Any:
@@ -164,8 +173,6 @@ def adapted(bundle: Bundle, rows: FreshRows) -> Bundle:
     if not flat.discrete:
         reach = bounds.reach or [None] * len(numbers)
         bounds = replace(bounds, reach=[threshold(at, 1, reach[at]) for at in numbers])
-    risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
-    rows = rows._replace(targets=given.reshape(rows.prediction.target_shape))
     if all(threshold(at, level, None) for at in numbers for level in (0, 1)):
         bounds = replace(bounds, later=_later(bundle, rows, keeps_marks=True))
     counts = _is_labelled(bundle, rows).all(dim=1)
@@ -223,7 +230,7 @@ def _later(bundle: Bundle, rows: FreshRows, keeps_marks: bool) -> dict[int, Late
     later = dict(bundle.bounds.later if bundle.bounds else {})
     if rows.excess is None or not bundle.training_range:
         return later
-    excess = rows.excess[_is_labelled(bundle, rows).any(dim=1)]
+    excess = rows.excess[has_target(bundle, rows)]
     for at, column in enumerate(excess.double().T.numpy()):
         ahead = column[(column > 0) & (column < np.inf)]
         if 2 * len(ahead) <= len(column) or not bundle.training_range.is_ordered[at]:

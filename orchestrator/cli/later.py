@@ -83,7 +83,7 @@ def calibrate(
     ],
     out: given.NewModel,
     adaptive: Annotated[
-        bool, typer.Option("--adaptive", help="The rows are new, and next in a series in time.")
+        bool, typer.Option("--adaptive", help="The rows are the next in a series in time.")
     ] = False,
     all_new: Annotated[
         bool, typer.Option("--all-new", help="No row trained the model, so its bounds may narrow.")

@@ -6,11 +6,18 @@ import numpy as np
 import torch
 
 from members import Predictor
-from members.data.preprocessing.tables import TableFormat
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle
 from members.deploy.fingerprint import keys_of
-from members.deploy.recalibration import FreshRows, adapted, check_new, refitted, widened
+from members.deploy.recalibration import (
+    MOST_NARROWING,
+    FreshRows,
+    adapted,
+    are_later,
+    has_target,
+    refitted,
+    widened,
+)
 from members.errors import InputError, error_context
 from members.likelihoods.averaging import concatenate
 from orchestrator.data.dataset import as_tensor
@@ -41,31 +48,37 @@ def calibrate(
     bundle, notes = predictor.bundle, list[str]()
     options.check(bundle)
     form, known = bundle.input_format, bundle.training_range
-    codes = form.missing_codes if isinstance(form, TableFormat) else None
     predictions, truths, measures, excess, keys = [], [], [], [], []
     for chunk in read_chunks(bundle, source, options, notes, _target_names(bundle, target)):
         predictions.append(predictor.predict_encoded(inputs := as_tensor(chunk.encoded)))
         measures.append(form.drift_measures(inputs))
         excess += [known.excess(inputs)] if known else []
         with error_context(source):
-            truths.append(encoded_targets(bundle.likelihood, chunk.targets, codes))
+            truths.append(encoded_targets(bundle.likelihood, chunk.targets, form.missing_codes))
         keys.append(keys_of(chunk.values, truths[-1].numpy()))
     with error_context(source):
         targets = torch.cat(truths)
         rows = FreshRows(concatenate(predictions), targets, torch.cat(excess) if known else None)
         if not (labelled := int(bundle.likelihood.labelled(targets).sum())):
             raise InputError("no row has a target")
-        notes.append(f"Calibrated on {labelled:,} targets{_coverage_note(bundle, rows)}")
-        are_new = check_new(bundle, rows, np.vstack(keys)) or all_new
-        if adaptive:
-            new = adapted(bundle, rows)
-        elif are_new:
-            new = refitted(bundle, rows, np.vstack(measures))
-        elif bundle.calibration and bundle.calibration.held(*rows[:2]) is not None:
-            new = widened(bundle, rows, np.vstack(measures))
-            notes.append(f"No bound is narrowed, since {_IN_DOUBT}")
-        else:
+        if bundle.fingerprint:
+            bundle.fingerprint.refuse_trained(np.vstack(keys)[has_target(bundle, rows).numpy()])
+        are_new = all_new or are_later(bundle, rows)
+        notes.append(f"Calibrated on {labelled:,} targets")
+        if (old := bundle.calibration) and (held := old.held(*rows[:2])) is not None:
+            notes[-1] += (
+                f". The old {100 * old.coverage:g}% bounds held {held:.1%} of them; an empty bound "
+                "holds none"
+            )
+        elif not are_new:
             raise InputError(f"the predictor has no bounds to fall back on, and {_IN_DOUBT}")
+        if adaptive:
+            new = adapted(bundle, rows, are_new)
+        else:
+            new = (refitted if are_new else widened)(bundle, rows, np.vstack(measures))
+        if not are_new:
+            amount = f" by more than {MOST_NARROWING:.0%}" * adaptive
+            notes.append(f"No bound is narrowed{amount}, since {_IN_DOUBT}")
     with error_context(f"with {source} as validation rows"):
         new = new.abstaining(bundle.abstain if abstain is None else abstain)
     export_predictor(predictor, out, format=format, bundle=new)
@@ -82,10 +95,3 @@ def _target_names(bundle: Bundle, given: str | None) -> list[str]:
     if not (name := given or bundle.about.get("target")):
         raise InputError("this predictor does not record its target's name: give it as --target")
     return [name]
-
-
-def _coverage_note(bundle: Bundle, rows: FreshRows) -> str:
-    if not bundle.calibration or (held := bundle.calibration.held(*rows[:2])) is None:
-        return ""
-    wanted = f"{100 * bundle.calibration.coverage:g}%"
-    return f". The old {wanted} bounds held {held:.1%} of them; an empty bound holds none"

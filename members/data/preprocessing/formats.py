@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from members.data.preprocessing.columns import Unseen
+from members.data.preprocessing.missing import MissingCodes
 from members.data.preprocessing.training_range import TrainingRange
 from members.nn.models import Inputs
 
@@ -53,6 +54,11 @@ class InputFormat(ABC):
     @abstractmethod
     def unbatched(self, batch: Inputs) -> Tensor:
         """Convert a batch of the network's inputs back to encoded rows."""
+
+    @property
+    def missing_codes(self) -> MissingCodes | None:
+        """The values that stand for an empty cell, in the inputs and in the targets."""
+        return None
 
     @property
     def training_range(self) -> TrainingRange | None:

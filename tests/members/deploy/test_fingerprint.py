@@ -23,27 +23,28 @@ def test_a_refusal_estimates_the_share_of_trained_rows(share, said):
 
 
 @pytest.mark.parametrize("trained", [1000, 500_000])
-def test_new_rows_are_not_refused_and_a_thousand_are_shown_to_be_new(trained):
-    found, batches = Fingerprint.of(keys(trained, 0)), [keys(1000, seed) for seed in range(1, 301)]
-    assert not any(map(found.refuse_trained, batches))
-    assert np.mean(list(map(found.shows_new, batches))) > 0.98
+def test_new_rows_are_not_refused_in_files_or_in_batches(trained):
+    found, recent = Fingerprint.of(keys(trained, 0)), keys(0, 0)
+    for seed in range(1, 301):
+        found.refuse_trained(keys(1000, seed))
+        recent = found.checked_batch(keys(50, seed), recent)
+    assert np.array_equal(recent, np.vstack([keys(50, seed) for seed in range(261, 301)]))
 
 
-@pytest.mark.parametrize("run", [20_000, 500_000])
-@pytest.mark.parametrize("rows", [30, 200, 500, 1000, 3000])
-def test_rows_that_pass_as_new_cost_under_a_point_of_coverage(run, rows):
-    """At worst no trained row is missed, so 95% bounds miss 5% / (1 − share) of the new ones."""
-    found = Fingerprint.of(trained := keys(run, 0))
-    for share in (0.1, 0.15, 0.2, 0.3, 0.5, 0.7, 0.9):
-        passes = [found.shows_new(mixed(trained, rows, share, seed)) for seed in range(1, 201)]
-        assert np.mean(passes) * (0.05 / (1 - share) - 0.05) < 0.01
+@pytest.mark.parametrize("rows", [1, 50])
+def test_trained_rows_are_refused_however_small_the_batches(rows):
+    found, recent = Fingerprint.of(trained := keys(20_000, 0)), keys(0, 0)
+    with pytest.raises(InputError, match="those before it"):
+        for at in range(0, 400, rows):
+            recent = found.checked_batch(trained[at : at + rows], recent)
 
 
 def test_new_rows_may_repeat_old_ones_where_the_old_ones_repeat_each_other():
     possible, generator = keys(4000, 0), np.random.default_rng(1)
     trained, new = generator.choice(possible, (2, 5000))
     Fingerprint.of(trained).refuse_trained(new)
-    assert not Fingerprint.of(trained).shows_new(trained)
+    with pytest.raises(InputError, match="trained on"):
+        Fingerprint(**vars(Fingerprint.of(trained)) | {"repeats": 0}).refuse_trained(new)
 
 
 @pytest.mark.parametrize("rows", [32, 100, 5000])

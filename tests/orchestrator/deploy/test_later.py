@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from members.data.preprocessing.images import ImageFormat
-from members.deploy.recalibration import FreshRows, refitted
 from members.errors import InputError
-from members.likelihoods.scores import WeightsAndGroups
+from members.likelihoods.classification import MAX_SCORE
 from multiswag import Predictor, export
 from orchestrator.deploy import distilling, inputs, work
 from tests.orchestrator.cases import (
@@ -233,6 +232,23 @@ def test_select_picks_unfamiliar_rows_however_the_pool_is_cut(trained, command, 
     assert "overwrite" in command("select", model, "pool.csv", "--rows", 1, "--out", "pool.csv")[2]
 
 
+@pytest.mark.parametrize("chunk", [1, 50])
+def test_select_leaves_out_rows_without_any_input(trained, command, monkeypatch, chunk):
+    monkeypatch.setattr(inputs, "chunk_rows", lambda _: chunk)
+    model, pool = trained("grams") / "model", flock(9, 5).astype(object)
+    pool.loc[[0, 4]] = "-"
+    pool.loc[[0, 4], ["coast", "kind"]] = ""
+    pool.to_csv("pool.csv", index=False)
+    said = command("select", model, "pool.csv", "--rows", 9, "--out", "picks.csv")[2]
+    assert "2 row(s) have no input, and are left out. See line 2, line 6" in said
+    picks = pd.read_csv("picks.csv").sort_values("line")
+    assert picks["line"].tolist() == [3, 4, 5, 7, 8, 9, 10]
+    assert picks["ring_id"].tolist() == pool["ring_id"].drop([0, 4]).tolist()
+    pool.loc[[0, 4]].to_csv("none.csv", index=False)
+    status, _, said = command("select", model, "none.csv", "--rows", 1, "--out", "o.csv")
+    assert status == 2 and "none.csv: no row has an input" in said
+
+
 @pytest.mark.slow
 def test_select_on_ray_gives_the_same_picks(trained, cluster, tmp_path):
     from orchestrator.cli.later import select
@@ -277,8 +293,20 @@ def test_adapters_are_distilled_onto_the_same_frozen_weights(command, tmp_path):
 def test_a_few_fresh_rows_never_narrow_the_bounds(trained):
     predictor, table = Predictor.load(trained("grams") / "model"), flock(300, 6)
     before, easy = predictor.calibration.threshold, predictor.predict(table).mean
-    assert predictor.update(table[:20], easy[:20]).calibration.threshold == before
-    assert predictor.update(table[20:], easy[20:]).calibration.threshold < before / 2
+    assert predictor.update(table[:20], easy[:20], all_new=True).calibration.threshold == before
+    assert predictor.update(table[20:], easy[20:], all_new=True).calibration.threshold < before / 2
+
+
+@pytest.mark.filterwarnings("ignore:.*outside")
+def test_later_dates_narrow_the_bounds_at_once_and_other_rows_step_by_step(dated):
+    def narrowing(*batches):
+        before = (predictor := Predictor.load(dated)).calibration.threshold
+        for one in batches:
+            predictor.update(one, predictor.predict(one).mean)
+        return predictor.calibration.threshold / before
+
+    assert narrowing(days(600, 300)) < 0.5
+    assert narrowing(*(days(at, 100, 3) for at in range(1, 6))) == pytest.approx(0.98**5)
 
 
 def test_calibrate_fits_abstention_to_the_fresh_rows(trained, command):
@@ -312,11 +340,11 @@ def memorised(request, tmp_path_factory):
     run_here(experiment.override(settings), root / "run")
     model = export(root / "run", root / "m", abstain=5)
     errors = (Predictor.load(model).predict(table).mean - torch.tensor(table["x0"])).abs()
-    return model, table.iloc[errors.argsort()[:40]]
+    return model, table.iloc[errors.argsort()]
 
 
 def test_rows_that_may_have_trained_make_nothing_more_confident(memorised, command):
-    model, easiest = memorised
+    model, easiest = memorised[0], memorised[1][:40]
     # Neither rows without targets nor a few that get no bounds make them pass as new.
     unlabelled = pd.concat([easiest * (1 + at / 1000) for at in range(1, 50)]).assign(x0=np.nan)
     outside = easiest[:4].assign(x1=1000.0)
@@ -334,10 +362,24 @@ def test_rows_that_may_have_trained_make_nothing_more_confident(memorised, comma
     assert Predictor.load("sure").calibration.threshold < old.calibration.threshold / 2
 
 
+def test_a_rounded_copy_of_the_training_rows_narrows_nothing_or_by_one_step(memorised, command):
+    (model, table), old = memorised, Predictor.load(memorised[0]).calibration.threshold
+    copies = pd.concat([table[:200].round(2) + at / 1000 for at in range(5)])
+    copies.to_csv("copy.csv", index=False)
+    assert command("calibrate", model, "copy.csv", "--out", "new")[0] == 0
+    assert Predictor.load("new").calibration.threshold == old
+    said = command("calibrate", model, "copy.csv", "--out", "step", "--adaptive")[2]
+    assert "No bound is narrowed by more than 2%" in said
+    for one in (Predictor.load("step"), Predictor.load(model).update(copies, copies["x0"])):
+        assert one.calibration.threshold == pytest.approx(0.98 * old)
+        assert one.bundle.bounds.reach == [pytest.approx(0.98 * old)]
+    sure = Predictor.load(model).update(copies, copies["x0"], all_new=True)
+    assert sure.calibration.threshold < old / 2
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_rows_in_doubt_widen_the_bounds_that_miss_them_and_narrow_no_other(trained, command, name):
     old = Predictor.load(trained(name) / "model")
-    old.bundle = replace(old.bundle, fingerprint=None)
     fresh, later = changed(1500, 1), changed(2000, 2)
     if name == "two":
         fresh["wing"] = old.predict(fresh).mean[:, 1].numpy()
@@ -372,18 +414,18 @@ def test_later_dates_are_new_however_few_they_are(dated, command):
     assert Predictor.load("a").bundle.bounds.later
 
 
-def test_rows_that_are_shown_to_be_new_narrow_the_bounds(trained, command):
+def test_rows_that_are_said_to_be_new_narrow_the_bounds(trained, command):
     old, table = Predictor.load(model := trained("grams") / "model"), flock(1000, 6)
     calm = (old.predict(table).mean.numpy() + table["grams"]) / 2
     table.assign(grams=calm).to_csv("calm.csv", index=False)
-    assert command("calibrate", model, "calm.csv", "--out", "new")[0] == 0
+    assert command("calibrate", model, "calm.csv", "--out", "new", "--all-new")[0] == 0
     assert held(old, table.assign(grams=calm), "grams") > 0.99
     assert 0.94 < held(Predictor.load("new"), table.assign(grams=calm), "grams") < 0.96
 
 
 def test_a_predictor_without_bounds_gets_them_only_from_new_rows(trained, command):
     old = Predictor.load(trained("grams") / "model")
-    old.bundle = replace(old.bundle, calibration=None, fingerprint=None)
+    old.bundle = replace(old.bundle, calibration=None)
     export(old, "old")
     flock(100, 6).to_csv("fresh.csv", index=False)
     status, _, said = command("calibrate", "old", "fresh.csv", "--out", "new")
@@ -415,19 +457,16 @@ def test_a_student_that_cannot_meet_the_wanted_error_is_kept(trained, command, m
     assert Predictor.load("one").bundle.abstain is None
 
 
-def test_a_students_temperature_follows_the_weights_of_the_rows(trained):
-    predictor, table = Predictor.load(trained("grams") / "model"), flock(600, 7)
-    prediction, is_wide = predictor.predict(table), torch.arange(600) % 2 == 0
-    noise = torch.randn(600, generator=torch.Generator().manual_seed(0))
-    rows = FreshRows(
-        prediction, prediction.mean + noise * prediction.total.sqrt() * (2 + 4 * is_wide)
-    )
-    measures = np.zeros((600, len(predictor.bundle.input_format.drift_names)), np.float32)
-    narrow, wide = (
-        refitted(predictor.bundle, rows, measures, WeightsAndGroups(0.01 + one.double(), None))
-        for one in (~is_wide, is_wide)
-    )
-    assert wide.temperature > 2 * narrow.temperature
+def test_a_students_temperature_follows_the_weights_of_the_rows(command, tmp_path):
+    """The rows that count are far noisier than the others, and the inputs cannot tell which."""
+    table, generator = flock(1200)[["wing"]].dropna(), np.random.default_rng(0)
+    counts = generator.random(len(table)) < 0.5
+    noise = generator.normal(size=len(table)) * np.where(counts, 10, 1)
+    table = table.assign(grams=noise, weight=np.where(counts, 1, 0.01))
+    data = {"target": "grams", "weight": "weight", "validation_fraction": 0.4}
+    run_here(on_table(tmp_path, table, **data).override({"model.name": "tabular"}), "run")
+    assert command("distill", "run", "--out", "one", *QUICK)[0] == 0
+    assert Predictor.load("one").predict(table).total.sqrt().mean() == pytest.approx(10, rel=0.15)
 
 
 def test_a_streamed_table_is_distilled(command, tmp_path):
@@ -467,10 +506,15 @@ def test_calibrate_keeps_a_threshold_for_each_class(command, tmp_path):
     run_here(experiment.override({"evaluate.class_conditional": True}), tmp_path / "run")
     export("run", "m")
     changed(1500, 1).to_csv("fresh.csv", index=False)
-    assert command("calibrate", "m", "fresh.csv", "--out", "new")[0] == 0
+    assert command("calibrate", "m", "fresh.csv", "--out", "new", "--all-new")[0] == 0
     new, later = Predictor.load("new"), changed(3000, 2)
     assert len(set(new.calibration.by_class)) == 3
     assert all(0.92 < held(new, rows, "kind") < 0.98 for _, rows in later.groupby("kind"))
+    # Too few validation rows had put each class in every set.
+    before = (old := Predictor.load("m")).calibration
+    easy = np.array(old.classes)[old.predict(later).mean.argmax(dim=1)]
+    assert min(before.by_class) == MAX_SCORE
+    assert old.update(later, easy).calibration.by_class == [0.98 * before.threshold] * 3
 
 
 def test_calibrate_refuses_the_images_that_trained(command, tmp_path):
@@ -504,6 +548,9 @@ def test_an_update_refuses_the_rows_that_trained(tmp_path):
         with pytest.raises(InputError, match="the model trained on roughly"):
             predictor.update(rows, table["kind"])
     assert not predictor.bundle.tracks
+    with pytest.raises(InputError, match=r"those before it.* the model trained on roughly"):
+        for _, batch in table.groupby(table.index // 20):
+            predictor.update(batch, batch["kind"])
 
 
 def test_grouped_rows_leave_no_fingerprint(tmp_path):
