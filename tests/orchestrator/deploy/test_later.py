@@ -4,6 +4,7 @@ import hashlib
 import pickle
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -275,7 +276,8 @@ def test_images_are_distilled_recalibrated_and_selected(command, tmp_path):
 
 
 @pytest.mark.slow
-def test_adapters_are_distilled_onto_the_same_frozen_weights(command, tmp_path):
+def test_adapters_are_distilled_onto_the_same_frozen_weights(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(distilling, "Trainer", trainer := Mock(wraps=distilling.Trainer))
     model = {"name": write_text_model(tmp_path / "bert"), "lora": 2}
     experiment = on_table(
         tmp_path, table := questions(150), text="question", validation_fraction=0.3
@@ -283,11 +285,14 @@ def test_adapters_are_distilled_onto_the_same_frozen_weights(command, tmp_path):
     run_here(experiment.override({"model": model, "train.epochs": 2}), tmp_path / "run")
     status, _, said = command("distill", "run", "--out", "one", "--unlabelled", "birds.csv", *QUICK)
     assert status == 0, said
+    assert trainer.call_args.kwargs["loss"].keywords["temperature"] == 3
     student, teacher = Predictor.load("one"), Predictor.load(export("run", "all"))
     assert student.bundle.base == teacher.bundle.base is not None
     assert (student.predict(table).mean - teacher.predict(table).mean).abs().mean() < 0.15
     assert command("calibrate", "one", "birds.csv", "--out", "two")[0] == 0
-    assert command("select", "two", "birds.csv", "--rows", 3, "--out", "picks.csv")[0] == 0
+    table.assign(question=table["question"].mask(table.index > 1, "")).to_csv("pool.csv")
+    assert command("select", "two", "pool.csv", "--rows", 3, "--out", "picks.csv")[0] == 0
+    assert set(pd.read_csv("picks.csv")["line"]) == {2, 3}
 
 
 def test_a_few_fresh_rows_never_narrow_the_bounds(trained):
@@ -482,14 +487,9 @@ def test_a_student_trains_without_dropout(command, tmp_path, monkeypatch):
     (tmp_path / "net.py").write_text(f"from torch.nn import *\ndef f(num_classes): return {source}")
     experiment = on_table(tmp_path, flock(200)[["wing", "kind"]], validation_fraction=0.25)
     run_here(experiment.override({"model.name": f"{tmp_path}/net.py:f"}), tmp_path / "run")
-    rates, trainer = [], distilling.Trainer
-
-    def watched(model, *arguments, **options):
-        rates.append(model[1].p)
-        return trainer(model, *arguments, **options)
-
-    monkeypatch.setattr(distilling, "Trainer", watched)
-    assert command("distill", "run", "--out", "one", *QUICK)[0] == 0 and rates == [0]
+    monkeypatch.setattr(distilling, "Trainer", trainer := Mock(wraps=distilling.Trainer))
+    assert command("distill", "run", "--out", "one", *QUICK)[0] == 0
+    assert trainer.call_args.args[0][1].p == 0
 
 
 def test_fixed_outputs_are_refused_before_the_ensemble_predicts(command, tmp_path, monkeypatch):

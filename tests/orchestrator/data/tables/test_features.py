@@ -37,6 +37,13 @@ def test_every_spelling_is_recognised_and_gives_the_same_days(spelling):
     assert moments_of(cells, order_of(cells)).tolist() == DAYS[:40].tolist()
 
 
+@pytest.mark.parametrize("first", ["1500-01-01", "2300-01-01"])
+def test_dates_are_recognised_in_any_century(first):
+    days = np.datetime64(first) + np.arange(40)
+    assert holds_dates(cells := pd.Series(days.astype(str)))
+    np.testing.assert_array_equal(moments_of(cells, None).to_numpy(), days)
+
+
 def test_every_kind_of_file_gives_the_same_features(tmp_path):
     expected = load(tmp_path, {"day": DAYS}, "t.parquet")
     assert list(expected.preprocessing.columns[0].parts) == [
