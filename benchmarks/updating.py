@@ -45,15 +45,15 @@ def measure(case, table, out, seed):
         )
         run(experiment, out / f"{case}-{seed}")
         export(out / f"{case}-{seed}", model)
-    for name in ("fixed", "updated", "all_new"):
+    for name in ("fixed", "updated"):
         predictor, bounds = Predictor.load(model), []
-        if name != "fixed":
-            predictor.update(first, first[target], all_new=name == "all_new")
+        if name == "updated":
+            predictor.update(first, first[target])
         for _, batch in later.groupby(later[time].dt.to_period(period)):
             columns = predictor.columns(predictor.predict(batch))
             bounds.append([columns[f"conformal_{end}"].numpy() for end in ("lower", "upper")])
-            if name != "fixed":
-                predictor.update(batch, batch[target], all_new=name == "all_new")
+            if name == "updated":
+                predictor.update(batch, batch[target])
         (lower, upper), truth = np.concatenate(bounds, axis=1), later[target].to_numpy()
         misses = (lower - truth).clip(0) + (truth - upper).clip(0)
         yield {

@@ -15,15 +15,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from members.errors import InputError, error_context
+from members.errors import InputError
 
 # At least this many rows share a bit.
 ROWS_PER_BIT, MOST_BYTES = 4, 2**16
 # New rows are wrongly refused at these standard errors: one file in 10,000, and one of a program's
 # many batches in 3 million.
 FILE_ERRORS, BATCH_ERRORS = 3.7, 5
-# Small batches show too little alone, so this many of the latest rows are checked together.
-RECENT_ROWS = 2000
 
 # Shaped (rows, 2): a hash of each row's inputs, and one of its targets.
 RowKeys = NDArray[np.int64]
@@ -64,14 +62,6 @@ class Fingerprint:
                 f"the model trained on roughly {min(found / self.agreement, 1):.0%} of these rows, "
                 "which would make it overconfident; give only rows that are new to it"
             )
-
-    def checked_batch(self, batch: RowKeys, recent: RowKeys) -> RowKeys:
-        """Check a batch alone, and with the `recent` rows. Return the rows that are recent now."""
-        self.refuse_trained(batch, BATCH_ERRORS)
-        recent = np.vstack([recent, batch])[-RECENT_ROWS:]
-        with error_context(f"this batch and those before it, which have {len(recent):,} rows"):
-            self.refuse_trained(recent, BATCH_ERRORS)
-        return recent
 
 
 def keys_of(inputs: pd.DataFrame, targets: NDArray[Any]) -> RowKeys:

@@ -11,7 +11,7 @@ from typing import Any
 from members.data.preprocessing.names import escaped
 
 # The versions of predictor.json and of a pickle.
-FORMAT, PICKLE_FORMAT = 9, 1
+FORMAT, PICKLE_FORMAT = 10, 1
 
 
 def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:

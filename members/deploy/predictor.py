@@ -11,7 +11,6 @@ from itertools import chain
 from os import PathLike
 from typing import Any, Self
 
-import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor, nn
@@ -23,7 +22,7 @@ from members.data.preprocessing.tables import UnseenWarning
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle, FileOpener, opener_at, opener_of, read_base, read_weights
 from members.deploy.drift import Drift, Measures, measured
-from members.deploy.fingerprint import keys_of
+from members.deploy.fingerprint import BATCH_ERRORS, keys_of
 from members.deploy.migrations import PICKLE_FORMAT, upgrade_pickle
 from members.deploy.quick import QuickEnsemble
 from members.deploy.recalibration import FreshRows, adapted, has_target
@@ -110,8 +109,6 @@ class Predictor:
         self._replicas = Replicas(self._model, self.bundle, self._weights, own, is_known)
         # Empty until the first prediction, and then [None] if the draws cannot be stacked.
         self._quick: list[QuickEnsemble | None] = []
-        # The hashes of the rows that `update` was last given. They are never saved.
-        self._recent = np.empty((0, 2), np.int64)
 
     @classmethod
     def load(
@@ -206,8 +203,9 @@ class Predictor:
         long run under any drift. `targets` are as in the training data, with classes by name; for
         your own datasets, by index. `multiswag.export(predictor, out)` writes the result.
 
-        Training rows would make it overconfident, so it raises if it recognises them. A batch
-        narrows the bounds by at most 2%, unless it has later dates or you say that it is `all_new`.
+        Training rows would make it overconfident. So it raises if it recognises them, and bounds
+        narrow only after they have once had to widen. `all_new` says that no row trained the
+        model, and lets them narrow from the start.
         """
         inputs = list(inputs) if isinstance(inputs, Iterator) else inputs
         prediction, known, excess = self.predict(inputs), self.bundle.training_range, None
@@ -220,8 +218,7 @@ class Predictor:
             new = adapted(self.bundle, rows, all_new)
             if form and new.fingerprint:
                 keys = keys_of(form.identities(inputs), targets.numpy())
-                labelled = keys[has_target(new, rows).numpy()]
-                self._recent = new.fingerprint.checked_batch(labelled, self._recent)
+                new.fingerprint.refuse_trained(keys[has_target(new, rows).numpy()], BATCH_ERRORS)
             self.bundle = new
         return self
 

@@ -24,20 +24,16 @@ from members.evaluation.calibration.cross_fitting import (
 from members.evaluation.calibration.targets import paired
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods import Predictive
-from members.likelihoods.classification import MAX_SCORE
 from members.likelihoods.normal_mixtures import LARGEST_Z
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.nn.inputs import as_targets
 
-# A threshold from fewer fresh rows is so noisy that it may only widen the bounds.
-ROWS_TO_NARROW = 200
 # Fewer fresh rows may all be mistyped, so they extend the dates that get bounds only by a step.
 ROWS_TO_LEAP = 20
-# Rows are new if this share of them lie above one column's training range, as later dates do.
-BEYOND_SHARE = 0.9
-# A batch that may have trained lowers a threshold by at most this share. That costs normal 95%
-# bounds half a point of coverage.
-MOST_NARROWING = 0.02
+IN_DOUBT = (
+    "it cannot be ruled out that the model trained on these rows. If it did not, add --all-new, or "
+    "all_new=True in Python"
+)
 _LIMITS = "threshold", "by_class", "by_target"
 
 
@@ -51,14 +47,6 @@ class FreshRows(NamedTuple):
 
 def has_target(bundle: Bundle, rows: FreshRows) -> Tensor:
     return _is_labelled(bundle, rows).any(dim=1)
-
-
-def are_later(bundle: Bundle, rows: FreshRows) -> bool:
-    """Return whether the labelled rows lie beyond the training rows, and so cannot be those."""
-    if rows.excess is None:
-        return False
-    excess = rows.excess[has_target(bundle, rows)]
-    return bool(((excess > 0) & excess.isfinite()).double().mean(dim=0).max() >= BEYOND_SHARE)
 
 
 def refitted(
@@ -106,11 +94,9 @@ def refitted(
     # Several numeric targets share no RMSE.
     has_risk = is_whole.any() and (whole.discrete or not parts)
     risks = RiskCurve.fit(whole[is_whole], rows.targets[is_whole], likelihood) if has_risk else None
-    fresh = replace(bundle, calibration=calibration, reference=reference, risks=risks, tracks={})
+    bounds = Bounds(reach, _later(bundle, rows, keeps_marks=False))
     return replace(
-        fresh,
-        bounds=Bounds(reach, _later(bundle, rows, keeps_marks=False)),
-        tracks=_tracks(fresh, scores.conformal, targets, parts),
+        bundle, calibration=calibration, bounds=bounds, reference=reference, risks=risks, tracks={}
     )
 
 
@@ -120,6 +106,7 @@ def widened(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
     Thresholds are compared at the old temperature, which may rise only if all of them do.
     """
     new, old = refitted(bundle, rows, inputs, least_factor=np.inf), _calibration_of(bundle)
+    _check_has_bounds(bundle, rows)
     found, bounds = vars(_calibration_of(new)), new.bounds or Bounds()
     limits = {name: _larger(vars(old)[name], found[name]) for name in _LIMITS}
     reach = _larger(bundle.bounds.reach, bounds.reach) if bundle.bounds else bounds.reach
@@ -127,41 +114,35 @@ def widened(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
         new = refitted(bundle, rows, inputs, least_factor=1)
     else:
         bounds = replace(bounds, reach=reach if bundle.bounds else ())
-        new = replace(new, calibration=replace(old, **limits), bounds=bounds, tracks={})
+        new = replace(new, calibration=replace(old, **limits), bounds=bounds)
     return replace(new, risks=new.risks and new.risks.at_least(bundle.risks))
 
 
 def adapted(bundle: Bundle, rows: FreshRows, all_new: bool = False) -> Bundle:
     """Move the thresholds of the bounds or sets, and of abstention.
 
-    A conformal threshold with too few fresh rows stays as it was. It falls only by a small step,
-    unless the rows are later ones or `all_new`.
+    `all_new` is the user's word that the model trained on none of the rows.
     """
     before, bounds = _calibration_of(bundle), bundle.bounds or Bounds()
     flat, targets = paired(rows.prediction, rows.targets)
     if not len(targets):
         return bundle
     parts = rows_by_target(rows.prediction, rows.targets)
-    tracks = _tracks(bundle, flat.conformal_scores(targets), targets, parts)
-    risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu().double()
+    tracks = _tracks(bundle, flat.conformal_scores(targets), targets, parts, all_new)
+    risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu()
     rows = rows._replace(targets=given.reshape(rows.prediction.target_shape))
-    least_share = 0 if all_new or are_later(bundle, rows) else 1 - MOST_NARROWING
+    if not (all_new or bundle.tracks):
+        _check_has_bounds(bundle, rows)
 
-    def threshold(name: object, level: int, otherwise: Any) -> Any:
-        if (found := tracks[str(name)].threshold(level)) is None:
-            return otherwise
-        if sum(tracks[str(name)].counts) < ROWS_TO_NARROW:
-            found = max(found, otherwise or 0)
-        # A class that was in every set steps down from the threshold of all classes.
-        last = before.threshold if otherwise == MAX_SCORE else otherwise
-        found = max(found, least_share * (last or 0))
-        return found if flat.discrete else _uncapped(found)
+    def threshold(name: object, level: int, present: Any) -> Any:
+        found = tracks[str(name)].next_threshold(level, present)
+        return found if flat.discrete or found == present else _uncapped(found)
 
     def limit(at: int) -> Any:
         own = before.of_target(at)
         if not own.by_class:
             return threshold(at, 0, own.threshold)
-        overall, old = threshold(at, 0, 0.0), enumerate(own.by_class)
+        overall, old = tracks[str(at)].threshold(0) or 0, enumerate(own.by_class)
         return [threshold(f"{at}/{label}", 0, max(one, overall)) for label, one in old]
 
     numbers = range(len(parts) or 1)
@@ -172,8 +153,10 @@ def adapted(bundle: Bundle, rows: FreshRows, all_new: bool = False) -> Bundle:
         calibration = calibration.with_limit(limit(0))
     if not flat.discrete:
         reach = bounds.reach or [None] * len(numbers)
-        bounds = replace(bounds, reach=[threshold(at, 1, reach[at]) for at in numbers])
-    if all(threshold(at, level, None) for at in numbers for level in (0, 1)):
+        reach = [threshold(at, 1, reach[at]) for at in numbers]
+        bounds = replace(bounds, reach=reach if bounds.reach or any(reach) else ())
+    own = (tracks[str(at)].threshold(level) for at in numbers for level in (0, 1))
+    if all(own if flat.discrete else map(_uncapped, own)):
         bounds = replace(bounds, later=_later(bundle, rows, keeps_marks=True))
     counts = _is_labelled(bundle, rows).all(dim=1)
     if rows.excess is not None:  # Rows outside training are always passed on, but later dates not.
@@ -182,6 +165,11 @@ def adapted(bundle: Bundle, rows: FreshRows, all_new: bool = False) -> Bundle:
     if risks and counts.any():
         risks = risks.updated(rows.prediction[counts], rows.targets[counts])
     return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
+
+
+def _check_has_bounds(bundle: Bundle, rows: FreshRows) -> None:
+    if _calibration_of(bundle).held(rows.prediction, rows.targets) is None:
+        raise InputError(f"the predictor has no bounds to fall back on, and {IN_DOUBT}")
 
 
 def _uncapped(threshold: Any) -> float | None:
@@ -206,19 +194,22 @@ def _calibration_of(bundle: Bundle) -> Calibration:
 
 
 def _tracks(
-    bundle: Bundle, scores: Tensor, targets: Tensor, parts: list[Tensor]
+    bundle: Bundle, scores: Tensor, targets: Tensor, parts: list[Tensor], all_new: bool
 ) -> dict[str, Track]:
     """Add the scores to each target's track, and to each class's if it has its own threshold."""
-    calibration, groups = _calibration_of(bundle), {}
+    calibration, reach = _calibration_of(bundle), bundle.bounds and bundle.bounds.reach
+    groups: dict[str, tuple[Tensor, list[float | None]]] = {}
     for at, rows in enumerate(parts or [torch.arange(len(targets))]):
-        groups[str(at)] = rows
-        for label in range(len(calibration.of_target(at).by_class or ())):
-            groups[f"{at}/{label}"] = rows[targets[rows] == label]
-    empty, known = Track([calibration.coverage, LEVEL], [0.0, 0.0]), bundle.tracks or {}
-    values = scores.double().numpy()
-    return {
-        name: known.get(name, empty).updated(values[rows.numpy()]) for name, rows in groups.items()
-    }
+        own = calibration.of_target(at)
+        groups[str(at)] = rows, [own.threshold, reach[at] if reach else None]
+        for label, threshold in enumerate(own.by_class or ()):
+            groups[f"{at}/{label}"] = rows[targets[rows] == label], [threshold, None]
+    empty, tracks = Track([calibration.coverage, LEVEL], [0.0, 0.0]), dict(bundle.tracks or {})
+    for name, (rows, present) in groups.items():
+        track = tracks.get(name, empty)
+        track = track.trusting() if all_new else track.doubting(present)
+        tracks[name] = track.updated(scores[rows].double().numpy())
+    return tracks
 
 
 def _later(bundle: Bundle, rows: FreshRows, keeps_marks: bool) -> dict[int, Later]:

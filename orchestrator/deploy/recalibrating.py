@@ -9,24 +9,12 @@ from members import Predictor
 from members.data.preprocessing.targets import encoded_targets
 from members.deploy.bundle import Bundle
 from members.deploy.fingerprint import keys_of
-from members.deploy.recalibration import (
-    MOST_NARROWING,
-    FreshRows,
-    adapted,
-    are_later,
-    has_target,
-    refitted,
-    widened,
-)
+from members.deploy.recalibration import IN_DOUBT, FreshRows, adapted, has_target, refitted, widened
 from members.errors import InputError, error_context
 from members.likelihoods.averaging import concatenate
 from orchestrator.data.dataset import as_tensor
 from orchestrator.deploy.exporting import checked_out, export_predictor
 from orchestrator.deploy.inputs import TableOptions, read_chunks
-
-_IN_DOUBT = (
-    "it cannot be ruled out that the model trained on these rows. If it did not, add --all-new"
-)
 
 
 def calibrate(
@@ -63,22 +51,20 @@ def calibrate(
             raise InputError("no row has a target")
         if bundle.fingerprint:
             bundle.fingerprint.refuse_trained(np.vstack(keys)[has_target(bundle, rows).numpy()])
-        are_new = all_new or are_later(bundle, rows)
         notes.append(f"Calibrated on {labelled:,} targets")
         if (old := bundle.calibration) and (held := old.held(*rows[:2])) is not None:
             notes[-1] += (
                 f". The old {100 * old.coverage:g}% bounds held {held:.1%} of them; an empty bound "
                 "holds none"
             )
-        elif not are_new:
-            raise InputError(f"the predictor has no bounds to fall back on, and {_IN_DOUBT}")
         if adaptive:
-            new = adapted(bundle, rows, are_new)
+            new = adapted(bundle, rows, all_new)
         else:
-            new = (refitted if are_new else widened)(bundle, rows, np.vstack(measures))
-        if not are_new:
-            amount = f" by more than {MOST_NARROWING:.0%}" * adaptive
-            notes.append(f"No bound is narrowed{amount}, since {_IN_DOUBT}")
+            new = (refitted if all_new else widened)(bundle, rows, np.vstack(measures))
+    if not (all_new or adaptive):
+        notes.append(f"No bound is narrowed, since {IN_DOUBT}")
+    elif any(one.floors and one.floors[0] is not None for one in (new.tracks or {}).values()):
+        notes.append(f"A bound narrows only after it has had to widen, since {IN_DOUBT}")
     with error_context(f"with {source} as validation rows"):
         new = new.abstaining(bundle.abstain if abstain is None else abstain)
     export_predictor(predictor, out, format=format, bundle=new)

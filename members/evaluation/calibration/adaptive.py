@@ -4,11 +4,15 @@
 
 Bounds are set at the level 1 − αₜ of the recent scores, and errₜ is the share of the next batch
 that they miss. Since αₜ stays bounded, the mean of errₜ tends to α, however the rows drift.
+
+Rows that trained the model are too easy, and would make the bounds too narrow. So a track of rows
+in doubt starts with floors: the thresholds from before it. They are lifted for good once its own
+threshold reaches that level, since such rows are as hard as held-out ones.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,18 +23,43 @@ from members.evaluation.calibration.conformal import least_rows
 STEP, LARGEST_STEP = 0.001, 0.1
 # A score loses half its weight after this many later ones.
 HALF_LIFE = 500
+# A threshold from fewer rows is so noisy that it may only widen the bounds.
+ROWS_TO_NARROW = 200
 # Scores are counted in bins that are 1% wide, so that neither their order nor a row is stored.
 BINS_PER_OCTAVE, LEAST_SCORE, LEAST_COUNT = 64, 1e-9, 1e-3
 
 
 @dataclass(frozen=True)
 class Track:
-    """A histogram of recent scores, and α − αₜ for each of the `coverages` that are wanted."""
+    """A histogram of recent scores, and α − αₜ for each of the `coverages` that are wanted.
+
+    `floors` has a threshold for each too, or is empty. A floor of None stands for no bound at all.
+    """
 
     coverages: Sequence[float]
     corrections: Sequence[float]
     bins: Sequence[int] = ()
     counts: Sequence[float] = ()
+    floors: Sequence[float | None] = field(default_factory=list)
+
+    @property
+    def is_young(self) -> bool:
+        return sum(self.counts) < ROWS_TO_NARROW
+
+    def doubting(self, present: Sequence[float | None]) -> "Track":
+        """Prepare for rows that may have trained the model. `present` has the thresholds in use."""
+        return replace(self, floors=present) if self.is_young and not self.floors else self
+
+    def trusting(self) -> "Track":
+        """Prepare for rows that are known to be new, and forget any that were in doubt."""
+        return Track(self.coverages, [0.0] * len(self.coverages)) if self.floors else self
+
+    def next_threshold(self, at: int, present: float | None) -> float | None:
+        """Return the threshold to use after the `present` one."""
+        if (found := self.threshold(at)) is None:
+            return present
+        floor = self.floors[at] if self.floors else 0
+        return None if floor is None else max(found, floor, self.is_young * (present or 0))
 
     def threshold(self, at: int) -> float | None:
         """Return the threshold for one of the coverages, or None while scores are too few."""
@@ -58,4 +87,9 @@ class Track:
         counts = np.bincount(places, [*faded, *np.ones(len(new))])
         kept = counts >= LEAST_COUNT
         histogram = bins[kept].astype(int).tolist(), counts[kept].round(6).tolist()
-        return Track(self.coverages, corrections, *histogram)
+        track = Track(self.coverages, corrections, *histogram)
+        if not self.floors:
+            return track
+        own, floor = track.threshold(0), self.floors[0]
+        is_hard = not track.is_young and own is not None and floor is not None and own >= floor
+        return track if is_hard else replace(track, floors=self.floors)

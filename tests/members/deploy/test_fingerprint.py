@@ -23,20 +23,9 @@ def test_a_refusal_estimates_the_share_of_trained_rows(share, said):
 
 
 @pytest.mark.parametrize("trained", [1000, 500_000])
-def test_new_rows_are_not_refused_in_files_or_in_batches(trained):
-    found, recent = Fingerprint.of(keys(trained, 0)), keys(0, 0)
-    for seed in range(1, 301):
-        found.refuse_trained(keys(1000, seed))
-        recent = found.checked_batch(keys(50, seed), recent)
-    assert np.array_equal(recent, np.vstack([keys(50, seed) for seed in range(261, 301)]))
-
-
-@pytest.mark.parametrize("rows", [1, 50])
-def test_trained_rows_are_refused_however_small_the_batches(rows):
-    found, recent = Fingerprint.of(trained := keys(20_000, 0)), keys(0, 0)
-    with pytest.raises(InputError, match="those before it"):
-        for at in range(0, 400, rows):
-            recent = found.checked_batch(trained[at : at + rows], recent)
+def test_new_rows_are_not_refused(trained):
+    found = Fingerprint.of(keys(trained, 0))
+    assert not any(found.refuse_trained(keys(1000, seed)) for seed in range(1, 301))
 
 
 def test_new_rows_may_repeat_old_ones_where_the_old_ones_repeat_each_other():

@@ -40,3 +40,19 @@ def test_the_state_shows_no_order_and_stays_small():
     scores = np.random.default_rng(0).lognormal(size=100_000)
     assert EMPTY.updated(scores) == EMPTY.updated(np.sort(scores))
     assert len(EMPTY.updated(scores).bins) < 1000
+
+
+@pytest.mark.parametrize("rows", [1, 30, 3000])
+def test_easy_rows_in_doubt_never_take_a_threshold_below_its_floor(rows):
+    scores, track = np.random.default_rng(0).uniform(0, 1, (3000 // rows, rows)), EMPTY
+    for batch in scores:
+        track = track.doubting([2.0]).updated(batch)
+        assert track.next_threshold(0, 2.0) == 2
+    assert track.threshold(0) < 1 and track.trusting() == EMPTY
+
+
+def test_a_few_hard_rows_lift_no_floor_and_many_lift_it_for_good():
+    few = EMPTY.doubting([2.0]).updated(np.full(50, 3.0))
+    assert few.next_threshold(0, 2.0) > 2.9 and few.floors == [2.0]
+    calm = few.updated(np.full(200, 3.0)).doubting([3.0]).updated(np.full(5000, 1.0))
+    assert calm.next_threshold(0, 3.0) == 1

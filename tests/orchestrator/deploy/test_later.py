@@ -302,16 +302,21 @@ def test_a_few_fresh_rows_never_narrow_the_bounds(trained):
     assert predictor.update(table[20:], easy[20:], all_new=True).calibration.threshold < before / 2
 
 
-@pytest.mark.filterwarnings("ignore:.*outside")
-def test_later_dates_narrow_the_bounds_at_once_and_other_rows_step_by_step(dated):
-    def narrowing(*batches):
-        before = (predictor := Predictor.load(dated)).calibration.threshold
-        for one in batches:
-            predictor.update(one, predictor.predict(one).mean)
-        return predictor.calibration.threshold / before
+@pytest.mark.parametrize("name", ["grams", "two"])
+def test_bounds_narrow_once_they_have_had_to_widen(trained, name):
+    predictor = Predictor.load(trained(name) / "model")
+    before = predictor.calibration.of_target(0).threshold
 
-    assert narrowing(days(600, 300)) < 0.5
-    assert narrowing(*(days(at, 100, 3) for at in range(1, 6))) == pytest.approx(0.98**5)
+    def threshold_after(error, batches):
+        for seed in range(batches):
+            mean = predictor.predict(batch := flock(100, seed)).mean
+            truth = torch.tensor(batch[TARGETS[name]].to_numpy())
+            predictor.update(batch, mean + error * (truth - mean))
+        return predictor.calibration.of_target(0).threshold
+
+    assert threshold_after(0.3, 5) == before
+    assert threshold_after(1.5, 5) > before
+    assert threshold_after(0.3, 40) < 0.7 * before
 
 
 def test_calibrate_fits_abstention_to_the_fresh_rows(trained, command):
@@ -367,19 +372,24 @@ def test_rows_that_may_have_trained_make_nothing_more_confident(memorised, comma
     assert Predictor.load("sure").calibration.threshold < old.calibration.threshold / 2
 
 
-def test_a_rounded_copy_of_the_training_rows_narrows_nothing_or_by_one_step(memorised, command):
-    (model, table), old = memorised, Predictor.load(memorised[0]).calibration.threshold
-    copies = pd.concat([table[:200].round(2) + at / 1000 for at in range(5)])
+def test_a_rounded_copy_of_the_training_rows_narrows_nothing(memorised, command):
+    (model, table), old = memorised, Predictor.load(memorised[0]).bundle
+    copies = pd.concat([table[:200].round(2) + at / 1000 for at in range(3)]).sample(frac=1)
     copies.to_csv("copy.csv", index=False)
-    assert command("calibrate", model, "copy.csv", "--out", "new")[0] == 0
-    assert Predictor.load("new").calibration.threshold == old
-    said = command("calibrate", model, "copy.csv", "--out", "step", "--adaptive")[2]
-    assert "No bound is narrowed by more than 2%" in said
-    for one in (Predictor.load("step"), Predictor.load(model).update(copies, copies["x0"])):
-        assert one.calibration.threshold == pytest.approx(0.98 * old)
-        assert one.bundle.bounds.reach == [pytest.approx(0.98 * old)]
-    sure = Predictor.load(model).update(copies, copies["x0"], all_new=True)
-    assert sure.calibration.threshold < old / 2
+    for at, more in enumerate([(), ("--adaptive",)]):
+        said = command("calibrate", model, "copy.csv", "--out", f"doubt{at}", *more)[2]
+        assert "add --all-new" in said
+        assert command("calibrate", model, "copy.csv", "--out", at, "--all-new", *more)[0] == 0
+        assert Predictor.load(str(at)).calibration.threshold < old.calibration.threshold / 2
+    batched, reloaded = Predictor.load(model), Predictor.load("doubt1")
+    for at in range(0, 600, 20):
+        batched.update(batch := copies[at : at + 20], batch["x0"])
+    reloaded.update(batch, batch["x0"]).update(batch, batch["x0"], all_new=True)
+    for new in (Predictor.load("doubt0"), Predictor.load("doubt1"), batched, reloaded):
+        assert new.calibration.threshold == old.calibration.threshold
+        assert new.bundle.bounds == old.bounds
+    sure = batched.update(copies, copies["x0"], all_new=True)
+    assert sure.calibration.threshold < old.calibration.threshold / 2
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -411,12 +421,14 @@ def test_bounds_are_empty_if_a_few_rows_miss_by_more_than_a_score_can_tell(train
     assert new.calibration.threshold is None and new.predict(far).upper.isnan().all()
 
 
-def test_later_dates_are_new_however_few_they_are(dated, command):
+def test_calibrate_gives_later_dates_bounds_that_are_no_narrower(dated, command):
     days(600, 40).to_csv("later.csv", index=False)
-    days(100, 40).to_csv("within.csv", index=False)
-    assert "No bound is narrowed" not in command("calibrate", dated, "later.csv", "--out", "a")[2]
-    assert "No bound is narrowed" in command("calibrate", dated, "within.csv", "--out", "b")[2]
-    assert Predictor.load("a").bundle.bounds.later
+    assert command("calibrate", dated, "later.csv", "--out", "a")[0] == 0
+    new, old = Predictor.load("a"), Predictor.load(dated)
+    assert new.calibration.threshold >= old.calibration.threshold
+    with pytest.warns(UserWarning, match="outside"):
+        assert new.predict(soon := days(640, 5).assign(wing=26.0)).lower.isfinite().all()
+        assert old.predict(soon).lower.isnan().all()
 
 
 def test_rows_that_are_said_to_be_new_narrow_the_bounds(trained, command):
@@ -433,8 +445,11 @@ def test_a_predictor_without_bounds_gets_them_only_from_new_rows(trained, comman
     old.bundle = replace(old.bundle, calibration=None)
     export(old, "old")
     flock(100, 6).to_csv("fresh.csv", index=False)
-    status, _, said = command("calibrate", "old", "fresh.csv", "--out", "new")
-    assert status == 2 and "add --all-new" in said
+    for more in ((), ("--adaptive",)):
+        status, _, said = command("calibrate", "old", "fresh.csv", "--out", "new", *more)
+        assert status == 2 and "add --all-new" in said
+    with pytest.raises(InputError, match="no bounds to fall back on"):
+        old.update(flock(100, 6), flock(100, 6)["grams"])
     assert command("calibrate", "old", "fresh.csv", "--out", "new", "--all-new")[0] == 0
     assert Predictor.load("new").calibration.threshold
 
@@ -514,7 +529,7 @@ def test_calibrate_keeps_a_threshold_for_each_class(command, tmp_path):
     before = (old := Predictor.load("m")).calibration
     easy = np.array(old.classes)[old.predict(later).mean.argmax(dim=1)]
     assert min(before.by_class) == MAX_SCORE
-    assert old.update(later, easy).calibration.by_class == [0.98 * before.threshold] * 3
+    assert old.update(later, easy).calibration.by_class == before.by_class
 
 
 def test_calibrate_refuses_the_images_that_trained(command, tmp_path):
@@ -548,9 +563,6 @@ def test_an_update_refuses_the_rows_that_trained(tmp_path):
         with pytest.raises(InputError, match="the model trained on roughly"):
             predictor.update(rows, table["kind"])
     assert not predictor.bundle.tracks
-    with pytest.raises(InputError, match=r"those before it.* the model trained on roughly"):
-        for _, batch in table.groupby(table.index // 20):
-            predictor.update(batch, batch["kind"])
 
 
 def test_grouped_rows_leave_no_fingerprint(tmp_path):

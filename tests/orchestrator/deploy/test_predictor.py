@@ -334,6 +334,18 @@ def test_a_predictor_of_each_format_gives_the_numbers_that_it_gave_when_written(
         assert Predictor.load(name)._stacked()
 
 
+@pytest.mark.parametrize("version", [9, 10])
+def test_the_stored_state_of_updates_opens_whole(tmp_path, version):
+    archive = Path(__file__).parents[2] / f"fixtures/predictor-{version}.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    stored = json.loads((tmp_path / "table/predictor.json").read_text())["tracks"]
+    tracks = Predictor.load(tmp_path / "table").bundle.tracks
+    assert {name: vars(one) for name, one in tracks.items()} == {
+        name: {"floors": []} | one for name, one in stored.items()
+    }
+    assert any(one.floors for one in tracks.values()) == (version > 9)
+
+
 def test_abstention_and_drift_are_fitted_on_validation_rows_and_reported(tmp_path, command):
     def blurred(rows, seed):
         table = birds(rows, seed).drop(columns="grams")

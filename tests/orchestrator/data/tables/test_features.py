@@ -40,7 +40,8 @@ def test_every_spelling_is_recognised_and_gives_the_same_days(spelling):
 @pytest.mark.parametrize("first", ["1500-01-01", "2300-01-01"])
 def test_dates_are_recognised_in_any_century(first):
     days = np.datetime64(first) + np.arange(40)
-    assert holds_dates(cells := pd.Series(days.astype(str)))
+    cells = pd.Series(days.astype(str))
+    assert holds_dates(cells)
     np.testing.assert_array_equal(moments_of(cells, None).to_numpy(), days)
 
 
