@@ -24,6 +24,7 @@ from members.evaluation.calibration.cross_fitting import (
 from members.evaluation.calibration.targets import paired
 from members.evaluation.calibration.temperature import fit_temperature
 from members.likelihoods import Predictive
+from members.likelihoods.classification import MAX_SCORE
 from members.likelihoods.normal_mixtures import LARGEST_Z
 from members.likelihoods.scores import PLAIN, WeightsAndGroups
 from members.nn.inputs import as_targets
@@ -34,11 +35,12 @@ IN_DOUBT = (
     "it cannot be ruled out that the model trained on these rows. If it did not, add --all-new, or "
     "all_new=True in Python"
 )
+_NO_BOUNDS = f"the predictor has no bounds to fall back on, and {IN_DOUBT}"
 _LIMITS = "threshold", "by_class", "by_target"
 
 
 class FreshRows(NamedTuple):
-    """Rows that the predictor did not train on. `excess` is that of a table's `TrainingRange`."""
+    """Labelled rows and their prediction. `excess` is that of a table's `TrainingRange`."""
 
     prediction: Predictive
     targets: Tensor
@@ -103,13 +105,20 @@ def refitted(
 def widened(bundle: Bundle, rows: FreshRows, inputs: drift.Measures) -> Bundle:
     """Refit on rows that may have trained, and keep the more cautious of each old and new value.
 
-    Thresholds are compared at the old temperature, which may rise only if all of them do.
+    Thresholds are compared at the old temperature, which may rise only if all of them do. A target
+    or class with too few rows keeps its own.
     """
     new, old = refitted(bundle, rows, inputs, least_factor=np.inf), _calibration_of(bundle)
-    _check_has_bounds(bundle, rows)
+    if old.held(rows.prediction, rows.targets) is None:
+        raise InputError(_NO_BOUNDS)
     found, bounds = vars(_calibration_of(new)), new.bounds or Bounds()
     limits = {name: _larger(vars(old)[name], found[name]) for name in _LIMITS}
-    reach = _larger(bundle.bounds.reach, bounds.reach) if bundle.bounds else bounds.reach
+    reach: Any = _larger(bundle.bounds.reach, bounds.reach) if bundle.bounds else bounds.reach
+    for at, count in enumerate(_is_labelled(bundle, rows).sum(dim=0).tolist()):
+        if old.by_target and count < least_rows(old.coverage):
+            limits["by_target"][at] = old.by_target[at]
+            if bundle.bounds and bundle.bounds.reach:
+                reach[at] = bundle.bounds.reach[at]
     if reach == bounds.reach and limits.items() <= found.items():
         new = refitted(bundle, rows, inputs, least_factor=1)
     else:
@@ -131,8 +140,8 @@ def adapted(bundle: Bundle, rows: FreshRows, all_new: bool = False) -> Bundle:
     tracks = _tracks(bundle, flat.conformal_scores(targets), targets, parts, all_new)
     risks, given = bundle.risks, as_targets(rows.targets, "targets").cpu()
     rows = rows._replace(targets=given.reshape(rows.prediction.target_shape))
-    if not (all_new or bundle.tracks):
-        _check_has_bounds(bundle, rows)
+    if all(one.floors and one.floors[0] is None for one in tracks.values()):
+        raise InputError(_NO_BOUNDS)
 
     def threshold(name: object, level: int, present: Any) -> Any:
         found = tracks[str(name)].next_threshold(level, present)
@@ -167,11 +176,6 @@ def adapted(bundle: Bundle, rows: FreshRows, all_new: bool = False) -> Bundle:
     return replace(bundle, calibration=calibration, bounds=bounds, risks=risks, tracks=tracks)
 
 
-def _check_has_bounds(bundle: Bundle, rows: FreshRows) -> None:
-    if _calibration_of(bundle).held(rows.prediction, rows.targets) is None:
-        raise InputError(f"the predictor has no bounds to fall back on, and {IN_DOUBT}")
-
-
 def _uncapped(threshold: Any) -> float | None:
     """A regression's scores are capped, so a threshold at the cap would miss too many rows."""
     return None if threshold is None or threshold >= LARGEST_Z else threshold
@@ -181,6 +185,8 @@ def _larger(old: Any, new: Any) -> Any:
     """Compare thresholds, or lists of them. None gives no bound at all, and so is the largest."""
     if old is None or new is None:
         return None
+    if new == MAX_SCORE:  # The class had too few rows to tell.
+        return old
     return list(map(_larger, old, new)) if isinstance(old, Sequence) else max(old, new)
 
 

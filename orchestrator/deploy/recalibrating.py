@@ -63,7 +63,7 @@ def calibrate(
             new = (refitted if all_new else widened)(bundle, rows, np.vstack(measures))
     if not (all_new or adaptive):
         notes.append(f"No bound is narrowed, since {IN_DOUBT}")
-    elif any(one.floors and one.floors[0] is not None for one in (new.tracks or {}).values()):
+    elif any(one.floors for one in (new.tracks or {}).values()):
         notes.append(f"A bound narrows only after it has had to widen, since {IN_DOUBT}")
     with error_context(f"with {source} as validation rows"):
         new = new.abstaining(bundle.abstain if abstain is None else abstain)

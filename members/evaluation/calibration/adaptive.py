@@ -34,6 +34,7 @@ class Track:
     """A histogram of recent scores, and α − αₜ for each of the `coverages` that are wanted.
 
     `floors` has a threshold for each too, or is empty. A floor of None stands for no bound at all.
+    `doubted` counts the rows that came while there were floors.
     """
 
     coverages: Sequence[float]
@@ -41,25 +42,28 @@ class Track:
     bins: Sequence[int] = ()
     counts: Sequence[float] = ()
     floors: Sequence[float | None] = field(default_factory=list)
-
-    @property
-    def is_young(self) -> bool:
-        return sum(self.counts) < ROWS_TO_NARROW
+    doubted: int = 0
 
     def doubting(self, present: Sequence[float | None]) -> "Track":
         """Prepare for rows that may have trained the model. `present` has the thresholds in use."""
-        return replace(self, floors=present) if self.is_young and not self.floors else self
+        return replace(self, floors=present) if not (self.floors or self.doubted) else self
 
     def trusting(self) -> "Track":
-        """Prepare for rows that are known to be new, and forget any that were in doubt."""
-        return Track(self.coverages, [0.0] * len(self.coverages)) if self.floors else self
+        """Prepare for rows that are known to be new. Forget those in doubt, if they were easy."""
+        if not self.floors:
+            return self
+        if self.threshold(0) is None or self._reaches_floor:
+            return replace(self, floors=[], doubted=0)
+        return Track(self.coverages, [0.0] * len(self.coverages))
 
     def next_threshold(self, at: int, present: float | None) -> float | None:
         """Return the threshold to use after the `present` one."""
         if (found := self.threshold(at)) is None:
             return present
         floor = self.floors[at] if self.floors else 0
-        return None if floor is None else max(found, floor, self.is_young * (present or 0))
+        if sum(self.counts) < ROWS_TO_NARROW:
+            found = max(found, present or 0)
+        return None if floor is None else max(found, floor)
 
     def threshold(self, at: int) -> float | None:
         """Return the threshold for one of the coverages, or None while scores are too few."""
@@ -87,9 +91,12 @@ class Track:
         counts = np.bincount(places, [*faded, *np.ones(len(new))])
         kept = counts >= LEAST_COUNT
         histogram = bins[kept].astype(int).tolist(), counts[kept].round(6).tolist()
-        track = Track(self.coverages, corrections, *histogram)
-        if not self.floors:
-            return track
-        own, floor = track.threshold(0), self.floors[0]
-        is_hard = not track.is_young and own is not None and floor is not None and own >= floor
-        return track if is_hard else replace(track, floors=self.floors)
+        doubted = self.doubted + len(scores) * bool(self.floors)
+        track = Track(self.coverages, corrections, *histogram, self.floors, doubted)
+        is_lifted = doubted >= ROWS_TO_NARROW and track._reaches_floor
+        return replace(track, floors=[]) if is_lifted else track
+
+    @property
+    def _reaches_floor(self) -> bool:
+        own, floor = self.threshold(0), self.floors[0] if self.floors else None
+        return own is not None and floor is not None and own >= floor

@@ -56,3 +56,18 @@ def test_a_few_hard_rows_lift_no_floor_and_many_lift_it_for_good():
     assert few.next_threshold(0, 2.0) > 2.9 and few.floors == [2.0]
     calm = few.updated(np.full(200, 3.0)).doubting([3.0]).updated(np.full(5000, 1.0))
     assert calm.next_threshold(0, 3.0) == 1
+
+
+def test_trusted_rows_lift_no_floor_for_the_rows_in_doubt_that_follow():
+    track, present = EMPTY.updated(np.linspace(0, 2, 300)), 1.8
+    for _ in range(100):
+        track = track.doubting([present]).updated(np.full(10, 0.1))
+        present = track.next_threshold(0, present)
+    assert present == 1.8
+
+
+def test_a_track_widens_even_if_only_every_other_batch_is_trusted():
+    track = EMPTY
+    for _ in range(20):
+        track = track.trusting().updated(np.full(5, 4.0)).doubting([2.0]).updated(np.full(5, 4.0))
+    assert track.next_threshold(0, 2.0) >= 4

@@ -413,12 +413,29 @@ def test_rows_in_doubt_widen_the_bounds_that_miss_them_and_narrow_no_other(train
         assert new.bundle.temperature > (old.bundle.temperature or 1)
 
 
+@pytest.mark.parametrize("labels", [0, 18])
+def test_a_target_or_class_with_too_few_fresh_rows_keeps_its_bounds(trained, command, labels):
+    fresh = changed(600, 1)
+    is_cut = fresh["kind"].eq("tern") & (fresh["kind"].eq("tern").cumsum() > labels)
+    fresh[~is_cut].to_csv("kind.csv", index=False)
+    fresh.assign(grams=fresh["grams"][:labels]).to_csv("two.csv", index=False)
+    old, new = {}, {}
+    for name in ("kind", "two"):
+        assert command("calibrate", trained(name) / "model", f"{name}.csv", "--out", name)[0] == 0
+        old[name], new[name] = (Predictor.load(one) for one in (trained(name) / "model", name))
+    assert new["kind"].calibration.by_class[2] == old["kind"].calibration.by_class[2] < MAX_SCORE
+    assert new["two"].calibration.by_target[0] == old["two"].calibration.by_target[0]
+    assert new["two"].bundle.bounds.reach[0] == old["two"].bundle.bounds.reach[0]
+
+
 def test_bounds_are_empty_if_a_few_rows_miss_by_more_than_a_score_can_tell(trained, command):
     (far := flock(60, 8)).assign(grams=far["grams"] + 1e6).to_csv("far.csv", index=False)
     model = trained("grams") / "model"
     assert command("calibrate", model, "far.csv", "--out", "new", "--all-new")[0] == 0
     new = Predictor.load("new")
     assert new.calibration.threshold is None and new.predict(far).upper.isnan().all()
+    with pytest.raises(InputError, match="all_new=True"):
+        new.update(far, far["grams"] + 1e6, all_new=True).update(far, far["grams"])
 
 
 def test_calibrate_gives_later_dates_bounds_that_are_no_narrower(dated, command):

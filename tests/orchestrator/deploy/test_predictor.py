@@ -341,7 +341,7 @@ def test_the_stored_state_of_updates_opens_whole(tmp_path, version):
     stored = json.loads((tmp_path / "table/predictor.json").read_text())["tracks"]
     tracks = Predictor.load(tmp_path / "table").bundle.tracks
     assert {name: vars(one) for name, one in tracks.items()} == {
-        name: {"floors": []} | one for name, one in stored.items()
+        name: {"floors": [], "doubted": 0} | one for name, one in stored.items()
     }
     assert any(one.floors for one in tracks.values()) == (version > 9)
 
