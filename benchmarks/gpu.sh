@@ -23,10 +23,9 @@ step "The machine" 25 -m benchmarks.machine "$@"
 step "CUDA tests of members" 50 -m pytest -q -m cuda tests/members/nn/test_devices.py \
     tests/members/nn/test_precision.py tests/members/training/test_stacking.py \
     tests/members/training/test_recording.py
-step "CUDA test of a whole run" 100 -m pytest -q -m cuda -k local \
-    tests/orchestrator/coordinator/test_gpu.py
-step "CUDA tests of adapters (if peft is installed), a training function and a mixture head" 55 \
-    -m pytest -q -rs -m cuda tests/orchestrator/actor/test_models_on_gpu.py
+step "CUDA tests of whole runs, and of the commands after them" 160 -m pytest -q -rs -m cuda \
+    -k "not ray" tests/orchestrator/coordinator/test_gpu.py \
+    tests/orchestrator/actor/test_models_on_gpu.py tests/orchestrator/deploy/test_later_on_gpu.py
 step "Ten members, scaled to 300 epochs" 125 -m benchmarks.speed gpu "$@"
 step "Run, export and predict" 175 -m benchmarks.speed job "$@"
 

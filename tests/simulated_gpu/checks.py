@@ -48,7 +48,9 @@ from tests.members.training import test_recording
 from tests.members.training.test_stacking import check_side_by_side_members_take_their_own_steps
 from tests.orchestrator.actor.test_models_on_gpu import KINDS, check_as_on_the_cpu
 from tests.orchestrator.cases import EVERY_METHOD, TINY, birds, on_table, run_here
+from tests.orchestrator.conftest import command, no_ray  # noqa: F401
 from tests.orchestrator.coordinator.test_gpu import check_dropout_with_the_same_masks
+from tests.orchestrator.deploy.test_later_on_gpu import SOURCES, check_later_steps
 from tests.orchestrator.evaluator.test_summaries import summarise_everything
 from tests.orchestrator.hub_models import write_text_model
 from tests.simulated_gpu import device as simulated
@@ -186,6 +188,13 @@ def test_several_weighted_targets_score_as_on_the_cpu(tmp_path, names):
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_models_train_export_and_predict_as_on_the_cpu(kind, tmp_path):
     check_as_on_the_cpu(kind, tmp_path, DEVICE)
+    assert counts
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", SOURCES)
+def test_each_later_step_gives_what_it_does_on_the_cpu(kind, command, tmp_path):  # noqa: F811
+    check_later_steps(kind, command, tmp_path, DEVICE)
     assert counts
 
 
